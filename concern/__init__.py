@@ -1,0 +1,11 @@
+"""What every other package shares: the experiment language, errors, meters, seeding and geometry."""
+
+from concern.meters import AverageMeter
+
+__all__ = ["AverageMeter"]
+__version__ = "0.1.0"
+
+COMPONENTS = {
+    "settings": {"logger": ["Logger"]},
+    "writer": {"writers": ["MemoryWriter", "WandbWriter"]},
+}

@@ -1,0 +1,57 @@
+"""Polygons, as (n, 2) arrays of x and y, and affine maps, as 3 × 3 matrices."""
+
+import numpy as np
+import pyclipper
+
+
+def area(polygon: np.ndarray) -> float:
+    x, y = polygon.T.astype(np.float64)
+    return abs(float(x[:-1] @ y[1:] - y[:-1] @ x[1:] + x[-1] * y[0] - y[-1] * x[0])) / 2
+
+
+def perimeter(polygon: np.ndarray) -> float:
+    edges = np.diff(polygon.astype(np.float64), axis=0, append=polygon[:1])
+    return float(np.hypot(edges[:, 0], edges[:, 1]).sum())
+
+
+def offset(polygon: np.ndarray, distance: float) -> list[np.ndarray]:
+    """Grow a polygon with round joins, or shrink it if `distance` is negative. It may vanish or split."""
+    clipper = pyclipper.PyclipperOffset()
+    clipper.AddPath(polygon.astype(np.int64).tolist(), pyclipper.JT_ROUND, pyclipper.ET_CLOSEDPOLYGON)
+    return [np.array(ring, dtype=np.int32) for ring in clipper.Execute(distance)]
+
+
+def distance_to_outline(polygon: np.ndarray, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
+    """The distance from each point of the grid `ys` × `xs` to the nearest edge."""
+    nearest = np.full((len(ys), len(xs)), np.inf, dtype=np.float32)
+    corners = polygon.tolist()
+    xs, ys = xs.astype(np.float32), ys.astype(np.float32)[:, None]
+    for (x0, y0), (x1, y1) in zip(corners, corners[1:] + corners[:1], strict=True):
+        dx, dy, px, py = x1 - x0, y1 - y0, xs - x0, ys - y0
+        squared_length = max(dx * dx + dy * dy, 1e-12)
+        along = px * (dx / squared_length) + py * (dy / squared_length)
+        along = np.minimum(np.maximum(along, 0), 1)
+        np.minimum(nearest, (px - along * dx) ** 2 + (py - along * dy) ** 2, out=nearest)
+    return np.sqrt(nearest)
+
+
+def transform(points: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    return points @ matrix[:2, :2].T + matrix[:2, 2]
+
+
+def translation(x: float, y: float) -> np.ndarray:
+    return np.array([[1, 0, x], [0, 1, y], [0, 0, 1]], dtype=np.float64)
+
+
+def scaling(x: float, y: float) -> np.ndarray:
+    return np.array([[x, 0, 0], [0, y, 0], [0, 0, 1]], dtype=np.float64)
+
+
+def rotation(degrees: float) -> np.ndarray:
+    """Clockwise on the screen, where y points down."""
+    cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
+    return np.array([[cos, -sin, 0], [sin, cos, 0], [0, 0, 1]])
+
+
+def shearing(degrees: float) -> np.ndarray:
+    return np.array([[1, -np.tan(np.radians(degrees)), 0], [0, 1, 0], [0, 0, 1]])

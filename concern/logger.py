@@ -1,0 +1,43 @@
+"""The settings for what a run records, and where."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from concern.interval import Interval
+from concern.roles import Writer
+from concern.slots import Objection
+from concern.writers import TensorBoardWriter, WandbWriter
+
+
+@dataclass(kw_only=True)
+class Logger:
+    """Where runs are kept and how they report.
+
+    Args:
+        log_dir: The save root.
+        log_interval: How often the mean losses are recorded.
+        level: The least severe message that the terminal shows.
+        verbose: Also show the time of each phase of a step.
+        tensorboard: Write curves and pictures to `summaries/`.
+        wandb: Also log to Weights & Biases, with WandbWriter's defaults.
+        writers: Further places for the same values.
+    """
+
+    log_dir: Path = Path("workspace")
+    log_interval: Interval = Interval(100)
+    level: Literal["debug", "info", "warning", "error"] = "info"
+    verbose: bool = False
+    tensorboard: bool = True
+    wandb: bool = False
+    writers: Sequence[Writer] = ()
+
+    @staticmethod
+    def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        if arguments.get("wandb"):
+            yield from (replace(one, key="wandb") for one in WandbWriter.objections({}))
+
+    def all_writers(self) -> list[Any]:
+        wandb = self.wandb and not any(isinstance(writer, WandbWriter) for writer in self.writers)
+        return [*[TensorBoardWriter()] * self.tensorboard, *[WandbWriter()] * wandb, *self.writers]

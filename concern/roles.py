@@ -1,0 +1,78 @@
+"""The methods that make a class a component of each role."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
+
+Sample = dict[str, Any]
+
+
+class ModelBuilder(Protocol):
+    def build(self, device: Any) -> Any:
+        """Return the model, on `device`."""
+
+
+class Representer(Protocol):
+    def represent(self, batch: Any, pred: Any) -> Any:
+        """Turn the model's prediction into the output that people care about."""
+
+
+class Measurer(Protocol):
+    def validate_measure(self, batch: Any, output: Any) -> Any:
+        """Return one batch's raw result, or the tuple `(raw, interested)`."""
+
+    def gather_measure(self, raws: list[Any], logger: logging.Logger) -> Mapping[str, Any]:
+        """Turn the raw results of a whole set into floats or AverageMeters, by name."""
+
+
+class Visualizer(Protocol):
+    def visualize(self, batch: Any, output: Any, interested: Any) -> Mapping[str, Any]:
+        """Return images or matplotlib figures, by name."""
+
+
+class Plotter(Protocol):
+    def plot(self, model: Any) -> Mapping[str, Any]:
+        """A visualizer's other method: images, figures or text that need only the model."""
+
+
+class LearningRate(Protocol):
+    def get_learning_rate(self, epoch: int, step: int) -> float:
+        """The rate for the update that follows `step` finished ones. Epochs count from 0."""
+
+
+class Dataset(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Any: ...
+
+
+class Stream(Protocol):
+    """A dataset that can only be read in order."""
+
+    def __iter__(self) -> Iterator[Any]: ...
+
+
+class Process(Protocol):
+    def __call__(self, sample: Sample) -> Sample: ...
+
+
+class Collator(Protocol):
+    def __call__(self, samples: list[Any]) -> Any: ...
+
+
+class Writer(Protocol):
+    def write_scalars(self, split: str, step: int, values: Mapping[str, float]) -> None:
+        """Take the values of one row of metrics.jsonl."""
+
+
+ROLES: dict[str, type] = {
+    "builder": ModelBuilder,
+    "representer": Representer,
+    "measurer": Measurer,
+    "visualizer": Visualizer,
+    "learning_rate": LearningRate,
+    "dataset": Dataset,
+    "writer": Writer,
+    "process": Process,
+    "collator": Collator,
+}

@@ -1,0 +1,28 @@
+"""Randomness that is derived from the seed and a position, so that no generator state is carried."""
+
+import hashlib
+import random
+
+import numpy as np
+import torch
+
+
+def derive_seed(*position: int | str) -> int:
+    """A 64-bit seed that depends on `position` alone, in every process and on every machine."""
+    text = "\0".join(map(str, position))
+    return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest(), "little")
+
+
+def generator(*position: int | str) -> np.random.Generator:
+    return np.random.Generator(np.random.PCG64(derive_seed(*position)))
+
+
+def seed_globals(*position: int | str, device: torch.device | None = None) -> None:
+    """Reseed the global generators of Python, NumPy and torch, and that of `device`."""
+    seed = derive_seed(*position)
+    # Python and NumPy share an algorithm; seeded alike, they could draw the same numbers.
+    random.seed(seed)
+    np.random.seed(seed >> 32)
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed visits every backend: 80 times slower
+    if device is not None and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)

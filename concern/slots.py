@@ -1,0 +1,30 @@
+"""Markers for `Annotated` that tell the checker more about a constructor's argument than its type does."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Role:
+    """The argument takes a component of this role."""
+
+    name: str
+    default: str | None = None  # the class meant when the file names none
+    home: str | None = None  # a module whose classes may be named without it, such as torch.optim
+    listed: bool = False  # also accept DB's `[Name, args…]` and `{cls: Name, …}`
+
+
+@dataclass(frozen=True)
+class Supplied:
+    """On a `Callable[..., T]`: the file describes a T less these arguments, which the caller passes."""
+
+    names: tuple[str, ...]
+    stricter: tuple[tuple[str, object], ...] = ()  # annotations to use in place of the class's own
+
+
+@dataclass(frozen=True)
+class Objection:
+    """What a class's static `objections(arguments)` yields when arguments do not fit together."""
+
+    key: str | None
+    problem: str
+    fix: str
