@@ -1,0 +1,206 @@
+"""Matching the keys written for one component with its constructor's parameters."""
+
+import inspect
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from concern.config.compose import ROOT, SECTIONS
+from concern.config.nodes import Broken, Entry, Items, KeyPath, Node, Reference, Scalar, Table, describe
+from concern.config.plan import Call
+from concern.config.shapes import ANYTHING, NULL, Shape, Slot, in_words, shapes_of
+from concern.config.signature import Parameter, is_configurable, signature_of
+from concern.config.syntax import ARGUMENT_SUFFIXES, unescape_key
+from concern.errors import nearest, suggest
+
+if TYPE_CHECKING:
+    from concern.config.check import Checker
+
+Kind = inspect.Parameter
+
+
+@dataclass
+class Given:
+    """An argument as it was written."""
+
+    entry: Entry
+    path: KeyPath
+    table: Table | None = None
+
+    def drop(self) -> None:
+        """Take it out of the tree too, so that the saved file holds only what counts."""
+        if self.table:
+            self.table.entries.pop(self.entry.key.text, None)
+
+
+def is_unset(node: Node, shapes: tuple[Shape, ...]) -> bool:
+    """Whether this is a null that takes an inherited value away, as opposed to the value None."""
+    return isinstance(node, Scalar) and node.unsets and NULL not in shapes and ANYTHING not in shapes
+
+
+class ArgumentChecker:
+    """Fills in a Call's arguments."""
+
+    def __init__(self, checker: "Checker", call: Call, slot: Slot) -> None:
+        self.checker = checker
+        self.report = checker.report
+        self.call = call
+        self.name = call.component.__name__
+        self.signature = signature_of(call.component)
+        self.class_keys = ("class", "cls") if slot.role and slot.role.listed else ("class",)
+        self.supplied = slot.supplied.names if slot.supplied else ()
+        self.parameters = {
+            key: one for key, one in self.signature.parameters.items() if key not in self.supplied
+        }
+        for key, annotation in slot.supplied.stricter if slot.supplied else ():
+            if key in self.parameters:
+                nullable = (NULL,) * (NULL in self.parameters[key].shapes)
+                self.parameters[key] = replace(self.parameters[key], shapes=shapes_of(annotation) + nullable)
+        self.slots = [
+            key for key, one in self.parameters.items() if any(isinstance(s, Slot) for s in one.shapes)
+        ]
+        self.given: dict[str, Given] = {}
+        self.meant: set[str] = set()  # parameters whose absence is already explained by a misspelt key
+
+    def check(self, node: Table, beside: tuple[Entry, ...]) -> None:
+        failures = self.report.failures
+        self.gather(node, self.call.path)
+        for entry in beside:
+            self.gather_beside(entry)
+        self.choose_among_alternatives()
+        besides = {key: self.take_beside(key) for key in self.slots}
+        for key, given in list(self.given.items()):
+            parameter = self.parameters.get(key) or self.unknown(key, given)
+            if parameter and not parameter.required and is_unset(given.entry.node, parameter.shapes):
+                given.drop()
+            elif parameter:
+                plan = self.checker.value(
+                    given.entry.node, parameter.shapes, given.path, besides.get(key, ())
+                )
+                self.call.arguments[key] = plan
+        if not self.checker.templates:
+            self.report_missing()
+            if self.report.failures == failures and not self.report.incomplete:
+                self.hear_objections()
+        self.pass_by_position()
+
+    def gather(self, table: Table, path: KeyPath) -> None:
+        for key, entry in list(table.entries.items()):
+            if key in self.class_keys and path == self.call.path:
+                continue
+            name = key if key in self.parameters else unescape_key(key)
+            if name not in self.parameters and name.removesuffix("_class") in self.slots:
+                name = name.removesuffix("_class")
+            self.add(name, Given(entry, (*path, key), table))
+
+    def gather_beside(self, entry: Entry) -> None:
+        path = (*self.call.path[:-1], entry.key.text) if entry.key.text else self.call.path
+        node = entry.node
+        if isinstance(node, Reference):
+            self.checker.used.add(node.name)
+            node = self.checker.definitions[node.name]
+        if isinstance(node, Table):
+            self.gather(node, path)
+        elif isinstance(node, Items):
+            self.gather_positional(node, path, first=0 if entry.key.text else 1)
+        elif isinstance(node, Broken):
+            self.meant.update(self.parameters)
+            self.report.failures += 1
+        elif not (isinstance(node, Scalar) and node.null):
+            self.meant.update(self.parameters)
+            problem = f"expected the arguments of {self.name}, found {describe(node)}"
+            self.report.add(node.origin, path, problem, "write them as `{name: value}`")
+
+    def gather_positional(self, node: Items, path: KeyPath, first: int) -> None:
+        names = [key for key, one in self.parameters.items() if one.kind is not Kind.KEYWORD_ONLY]
+        for index, item in enumerate(node.items):
+            if index == len(names):
+                problem = f"{self.name} takes {len(names)} arguments by position"
+                self.report.add(item.origin, path, problem, "name the arguments in a mapping")
+                return
+            key = Scalar(item.origin, names[index])
+            if self.parameters[key.text].kind is Kind.VAR_POSITIONAL:
+                self.add(key.text, Given(Entry(key, Items(item.origin, node.items[index:])), path))
+                return
+            self.add(key.text, Given(Entry(key, item), (*path, str(index + first))))
+
+    def add(self, name: str, given: Given) -> None:
+        self.given[name] = self.later(self.given[name], given) if name in self.given else given
+
+    def later(self, one: Given, other: Given) -> Given:
+        """Of two ways to say one thing, a later file or an override wins. In one file they clash."""
+        earlier, later = sorted((one, other), key=lambda given: given.entry.rank)
+        if earlier.entry.rank == later.entry.rank:
+            problem = f"`{later.path[-1]}` clashes with `{earlier.path[-1]}` at {earlier.entry.key.origin}"
+            self.report.add(later.entry.key.origin, later.path, problem, "keep one of them")
+        earlier.drop()
+        return later
+
+    def choose_among_alternatives(self) -> None:
+        keys = getattr(self.call.component, "alternatives", ())
+        given = [self.given[key] for key in keys if key in self.given] if isinstance(keys, tuple) else []
+        if len(given) == 2 and not any(getattr(one.entry.node, "null", False) for one in given):
+            del self.given[keys[self.later(*given) is given[0]]]
+
+    def take_beside(self, key: str) -> tuple[Entry, ...]:
+        names = [key + suffix for suffix in ARGUMENT_SUFFIXES if key + suffix not in self.parameters]
+        beside = [self.given.pop(name) for name in names if name in self.given]
+        if beside and key not in self.given and not self.parameters[key].required:
+            origin, path = beside[0].entry.key.origin, beside[0].path
+            self.report.missing(origin, path, f"`{path[-1]}` has no class to go to", f"add `{key}: …`")
+        return tuple(given.entry for given in beside)
+
+    def unknown(self, key: str, given: Given) -> Parameter | None:
+        origin = given.entry.key.origin
+        if key in self.supplied:
+            self.report.add(origin, given.path, f"labrig supplies `{key}` itself", "remove it")
+            return None
+        if self.signature.open and not is_configurable(self.call.component):
+            return Parameter((ANYTHING,))
+        names = [*self.parameters]
+        if not self.call.path:
+            names += SECTIONS if origin.source.path else self.checker.definitions.keys() - {ROOT}
+        spellings = [slot + suffix for slot in self.slots for suffix in ("_args", "_class")]
+        match = nearest(key, [*names, *spellings, "class", "base"])
+        fix = f"did you mean `{match}`?" if match else suggest(key, names)
+        if self.signature.open:
+            self.report.warn(origin, given.path, f"{self.name} has no State `{key}`", fix)
+            return Parameter((ANYTHING,))
+        self.report.add(origin, given.path, f"unknown key `{key}` for {self.name}", fix)
+        if match in self.parameters and match not in self.given:
+            self.meant.add(match)
+            self.check_as_meant(given, self.parameters[match])
+        return None
+
+    def check_as_meant(self, given: Given, parameter: Parameter) -> None:
+        """A misspelt section's own mistakes are worth telling now, rather than on the next try."""
+        if isinstance(given.entry.node, Table) and any(isinstance(one, Slot) for one in parameter.shapes):
+            self.checker.value(given.entry.node, parameter.shapes, given.path)
+
+    def report_missing(self) -> None:
+        for key, parameter in self.parameters.items():
+            if parameter.required and key not in self.given and key not in self.meant:
+                fix = f"add `{key}`: {in_words(parameter.shapes)}"
+                self.report.missing(self.call.origin, self.call.path, f"{self.name} needs `{key}`", fix)
+
+    def hear_objections(self) -> None:
+        objections = getattr(self.call.component, "objections", None)
+        for objection in objections(self.call.arguments) if inspect.isroutine(objections) else ():
+            given = self.given.get(objection.key or "")
+            origin, path = (
+                (given.entry.key.origin, given.path) if given else (self.call.origin, self.call.path)
+            )
+            self.report.add(origin, path, objection.problem, objection.fix)
+
+    def pass_by_position(self) -> None:
+        """Move what cannot be passed by name, and all before it, into the positional arguments."""
+        arguments: dict[str, Any] = self.call.arguments
+        keys = list(self.parameters)
+        unnamed = [
+            index
+            for index, (key, one) in enumerate(self.parameters.items())
+            if key in arguments and one.kind in (Kind.POSITIONAL_ONLY, Kind.VAR_POSITIONAL)
+        ]
+        for key in keys[: max(unnamed, default=-1) + 1]:
+            value = arguments.pop(key, self.parameters[key].default)
+            spread = self.parameters[key].kind is Kind.VAR_POSITIONAL and isinstance(value, list)
+            self.call.positional += value if spread else [value]

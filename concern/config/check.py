@@ -1,0 +1,263 @@
+"""Walking the resolved nodes beside the annotations that they must fit. Nothing is constructed.
+
+The walk reports every mistake and returns a plan: plain values, with a Call for each component.
+"""
+
+import inspect
+from typing import Annotated, Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from concern.config.arguments import ArgumentChecker, is_unset
+from concern.config.compose import ROOT
+from concern.config.mistakes import Budget, Report
+from concern.config.nodes import Broken, Entry, Items, KeyPath, Node, Reference, Scalar, Table, describe
+from concern.config.plan import Call
+from concern.config.registry import Component, Registry
+from concern.config.resolve import path_of
+from concern.config.scalars import Misfit, read_scalar
+from concern.config.shapes import ANYTHING, NULL, Keyed, Listed, Shape, Single, Slot, in_words
+from concern.config.slot_fit import default_component, misfit, unknown_class
+from concern.config.syntax import unescape_key
+from concern.errors import nearest
+
+Shapes = tuple[Shape, ...]
+
+ANY_LIST = Listed([(ANYTHING,)], fixed=False, container=list)
+ANY_MAPPING = Keyed((ANYTHING,), (ANYTHING,))
+ANY_SLOT = Slot(object)
+
+
+class Checker:
+    def __init__(self, definitions: dict[str, Node], registry: Registry, report: Report) -> None:
+        self.definitions = definitions
+        self.registry = registry
+        self.report = report
+        self.budget = Budget(report)
+        self.depth = 0
+        self.open_definitions: list[str] = []
+        self.used = {ROOT}
+        self.shared: dict[tuple[Node, Component, bool], Call] = {}
+        self.templates = False  # while checking definitions that only others complete
+
+    def check(self, root: type) -> Any:
+        self.open_definitions = [ROOT]
+        return self.value(self.definitions[ROOT], (Slot(root),), ())
+
+    def check_unused(self) -> None:
+        self.templates = True
+        for name, node in self.definitions.items():
+            if name not in self.used:
+                self.open_definitions = [name]
+                self.value(node, (ANYTHING,), path_of(name))
+
+    def value(self, node: Node, shapes: Shapes, path: KeyPath, beside: tuple[Entry, ...] = ()) -> Any:
+        """The plan for `node`. `beside` holds any `_args` written next to a class's name."""
+        self.depth += 1
+        self.budget.spend(node.origin, self.depth - len(self.open_definitions) // 2, path)
+        try:
+            if isinstance(node, Broken):
+                self.report.failures += 1
+                return node
+            if isinstance(node, Reference):
+                return self.reference(node, shapes, path, beside)
+            if isinstance(node, Scalar):
+                return self.scalar(node, shapes, path, beside)
+            if isinstance(node, Items):
+                return self.items(node, shapes, path)
+            assert isinstance(node, Table)
+            return self.table(node, shapes, path, beside)
+        finally:
+            self.depth -= 1
+
+    def reference(self, node: Reference, shapes: Shapes, path: KeyPath, beside: tuple[Entry, ...]) -> Any:
+        if node.name in self.open_definitions:
+            cycle = " → ".join([*self.open_definitions[self.open_definitions.index(node.name) :], node.name])
+            return self.report.add(node.origin, path, f"the references form a cycle: {cycle}", "remove one")
+        self.used.add(node.name)
+        definition = self.definitions[node.name]
+        if isinstance(definition, Table) and not self.admits(definition, shapes, node, path):
+            self.used.discard(node.name)  # its own arguments are still to be checked
+            return Broken(node.origin)
+        self.open_definitions.append(node.name)
+        try:
+            if beside and isinstance(definition, Table):  # arguments of its own make it another object
+                replaced = [
+                    key for entry in beside if isinstance(entry.node, Table) for key in entry.node.entries
+                ]
+                return self.value(definition.without(*replaced), shapes, path, beside)
+            return self.value(definition, shapes, path_of(node.name))
+        finally:
+            self.open_definitions.pop()
+
+    def admits(self, definition: Table, shapes: Shapes, use: Reference, path: KeyPath) -> bool:
+        """Whether a definition is the right kind of thing; if not, the mistake is where it is used."""
+        if ANYTHING in shapes:
+            return True
+        slots, name = of_kind(Slot, shapes), definition.get("class")
+        if not slots and (name or not of_kind(Keyed, shapes)):
+            self.unexpected(use, shapes, path)
+            return False
+        component = self.registry.find(name, home_of(slots)) if isinstance(name, Scalar) else None
+        return component is None or self.slot_for(component, slots, use, path) is not None
+
+    def scalar(self, node: Scalar, shapes: Shapes, path: KeyPath, beside: tuple[Entry, ...]) -> Any:
+        if ANYTHING in shapes:
+            return node.natural
+        try:
+            return read_scalar(node, shapes)
+        except Misfit as reason:
+            slots = of_kind(Slot, shapes)
+            names_class = isinstance(node.natural, str) and slots
+            if names_class and (self.registry.find(node, home_of(slots)) or not singles(shapes)):
+                return self.component(node, Table(node.origin), slots, path, beside, bare=True)
+            return self.unexpected(node, shapes, path, str(reason))
+
+    def items(self, node: Items, shapes: Shapes, path: KeyPath) -> Any:
+        if node.items and (
+            slots := [slot for slot in of_kind(Slot, shapes) if slot.role and slot.role.listed]
+        ):
+            rest = Entry(Scalar(node.origin, ""), Items(node.origin, node.items[1:]))
+            return self.component(node.items[0], Table(node.origin), slots, path, (rest,))
+        lists = [ANY_LIST] if ANYTHING in shapes else of_kind(Listed, shapes)
+        fitting = [shape for shape in lists if not shape.fixed or len(shape.items) == len(node.items)]
+        if not fitting:
+            return self.unexpected(node, shapes, path)
+        for shape in fitting if len(fitting) > 1 else ():
+            with self.report.trial():
+                failures = self.report.failures
+                plan = self.list_of(node, shape, path)
+                if self.report.failures == failures:
+                    return plan
+        return self.list_of(node, fitting[0], path)
+
+    def list_of(self, node: Items, shape: Listed, path: KeyPath) -> Any:
+        plans = [
+            self.value(item, shape.items[index if shape.fixed else 0], (*path, str(index)))
+            for index, item in enumerate(node.items)
+        ]
+        try:
+            if shape.constraints:
+                TypeAdapter(Annotated[list, *shape.constraints]).validate_python(plans)
+            return shape.container(plans)
+        except ValidationError as error:
+            return self.report.add(node.origin, path, error.errors()[0]["msg"], "change the list")
+        except TypeError:
+            return self.report.add(node.origin, path, "a set cannot hold lists or mappings", "flatten it")
+
+    def table(self, node: Table, shapes: Shapes, path: KeyPath, beside: tuple[Entry, ...]) -> Any:
+        slots = [ANY_SLOT] if ANYTHING in shapes else of_kind(Slot, shapes)
+        mappings = [ANY_MAPPING] if ANYTHING in shapes else of_kind(Keyed, shapes)
+        name = node.get("class") or (
+            node.get("cls") if any(s.role and s.role.listed for s in slots) else None
+        )
+        if name is None and mappings:
+            return self.mapping(node, mappings[0], path)
+        if not slots:
+            return self.unexpected(
+                node, shapes, path, "write a key called `class` as `class_`" * bool(mappings)
+            )
+        if name is None and node.laid_over and self.registry.find(node.laid_over, home_of(slots)):
+            name = node.laid_over
+            node.entries = Table(node.origin).put("class", name).entries | node.entries
+        if name is not None:
+            return self.component(name, node, slots, path, beside)
+        for slot in slots:
+            if component := default_component(slot, self.registry):
+                return self.call(component, node, slot, path, beside)
+        if misspelt := nearest("class", node.entries):
+            key = node.entries[misspelt].key
+            return self.report.add(
+                key.origin, (*path, misspelt), f"unknown key `{misspelt}`", "did you mean `class`?"
+            )
+        return self.report.missing(
+            node.origin, path, f"expected {in_words(shapes)}, but no `class` is named", "add `class: …`"
+        )
+
+    def mapping(self, node: Table, shape: Keyed, path: KeyPath) -> dict[Any, Any]:
+        plan = {}
+        for key, entry in list(node.entries.items()):
+            if is_unset(entry.node, shape.values):
+                del node.entries[key]
+                continue
+            name = self.value(entry.key, shape.keys, (*path, key))
+            plan[unescape_key(key) if name == key else name] = self.value(
+                entry.node, shape.values, (*path, key)
+            )
+        return plan
+
+    def component(
+        self,
+        name: Node,
+        node: Table,
+        slots: list[Slot],
+        path: KeyPath,
+        beside: tuple[Entry, ...],
+        bare: bool = False,
+    ) -> Any:
+        component = self.find(name, slots, path)
+        if component is None:
+            for key, entry in node.entries.items():  # the components inside it can still be checked
+                self.value(entry.node, (ANYTHING,), (*path, key))
+            self.report.failures += 1
+            return Broken(name.origin)
+        slot = self.slot_for(component, slots, name, path)
+        if slot is None:
+            return Broken(name.origin)
+        is_the_callable = bare and inspect.isfunction(component) and slot.methods == ["__call__"]
+        if (slot.uncalled or is_the_callable) and not beside and not node.without("class").entries:
+            return component
+        return self.call(component, node, slot, path, beside)
+
+    def find(self, name: Node, slots: list[Slot], path: KeyPath) -> Component | None:
+        if not isinstance(name, Scalar) or name.null:
+            if not isinstance(name, Broken):
+                problem = f"expected the name of a class, found {describe(name)}"
+                self.report.add(name.origin, path, problem, "write an argument called `class` as `class_`")
+            return None
+        component = self.registry.find(name, home_of(slots))
+        if component is None and not self.registry.incomplete:
+            self.report.missing(
+                name.origin, path, *unknown_class(name, slots[0], self.registry, self.definitions)
+            )
+        return component
+
+    def slot_for(self, component: Component, slots: list[Slot], at: Node, path: KeyPath) -> Slot | None:
+        misfits = [misfit(component, slot, self.registry) for slot in slots]
+        if None in misfits:
+            return slots[misfits.index(None)]
+        self.report.add(at.origin, path, *next(filter(None, misfits)))
+        return None
+
+    def call(
+        self, component: Component, node: Table, slot: Slot, path: KeyPath, beside: tuple[Entry, ...]
+    ) -> Call:
+        partial = slot.supplied is not None or slot.uncalled
+        if (node, component, partial) not in self.shared:
+            call = Call(component, (node.get("class") or node).origin, path, partial=partial)
+            ArgumentChecker(self, call, slot).check(node, beside)
+            self.shared[node, component, partial] = call
+        return self.shared[node, component, partial]
+
+    def unexpected(self, node: Node, shapes: Shapes, path: KeyPath, fix: str = "") -> Broken:
+        expected = in_words(shapes)
+        if not fix and isinstance(node, Scalar):
+            choices = [str(one) for shape in singles(shapes) for one in shape.schema.get("enum", ())]
+            if match := nearest(node.text, choices):
+                fix = f"did you mean `{match}`?"
+            elif of_kind(Listed, shapes) and not singles(shapes):
+                fix = "write a list in brackets: `[first, second]`"
+        fix = fix or f"give {expected}"
+        return self.report.add(node.origin, path, f"expected {expected}, found {describe(node)}", fix)
+
+
+def of_kind(kind: Any, shapes: Shapes) -> list[Any]:
+    return [shape for shape in shapes if isinstance(shape, kind)]
+
+
+def singles(shapes: Shapes) -> list[Single]:
+    return [shape for shape in of_kind(Single, shapes) if shape is not NULL]
+
+
+def home_of(slots: list[Slot]) -> str | None:
+    return next((slot.role.home for slot in slots if slot.role), None)

@@ -1,0 +1,121 @@
+"""The stages of the language, in order."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from concern.config.check import Checker
+from concern.config.compose import ROOT, Composition, files_beside, is_file
+from concern.config.mistakes import Mistake, Report
+from concern.config.nodes import Items, KeyPath, Node, Origin, Reference, Scalar, Source, Table
+from concern.config.overrides import Override, apply_overrides, parse_override, python_override
+from concern.config.plan import Call
+from concern.config.registry import Registry
+from concern.config.resolve import Resolver
+from concern.config.signature import signature_of, takes_flags
+from concern.errors import InputError, nearest
+
+Peek = Callable[[KeyPath], Node | None]
+Overrides = Sequence[str] | Mapping[str, Any]
+
+
+@dataclass
+class Document:
+    """An experiment that has passed the check."""
+
+    plan: Call
+    definitions: dict[str, Node]  # resolved, and only those in use
+    packages: list[str]
+    code: list[Path]  # the user's Python files
+    warnings: list[Mistake]
+    takes_flags: bool  # some component is DB-style
+
+    def tree(self) -> Table:
+        """The experiment complete in itself: no imports, `base` or `${}`, and absolute paths."""
+        origin = Origin(Source("resolved", ""))
+        tree = Table(origin)
+        if self.packages:
+            tree.put("package", Items(origin, [Scalar(origin, name, quoted=True) for name in self.packages]))
+        tables = {name: node for name, node in self.definitions.items() if isinstance(node, Table)}
+        named = [Table(origin).put("name", Scalar(tables[name].origin, name, quoted=True)) for name in tables]
+        for heading, table in zip(named, tables.values(), strict=True):
+            heading.entries |= table.entries
+        if others := [one for one, name in zip(named, tables, strict=True) if name != ROOT]:
+            tree.put("define", Items(origin, [*others]))
+        tree.entries |= tables[ROOT].entries
+        return tree
+
+    def forget(self, *keys: str) -> None:
+        """Leave a value out of the tree, with any mapping that held nothing else. The plan keeps it."""
+        self.remove(self.definitions[ROOT], keys)
+
+    def remove(self, node: Node | None, keys: KeyPath) -> bool:
+        table = self.definitions[node.name] if isinstance(node, Reference) else node
+        if not isinstance(table, Table) or keys[0] not in table.entries:
+            return False
+        if len(keys) == 1 or self.remove(table.get(keys[0]), keys[1:]):
+            del table.entries[keys[0]]
+        return not table.entries and table is node
+
+
+def load_document(
+    path: Path,
+    root: type,
+    registry: Registry,
+    overrides: Overrides = (),
+    shorthands: Callable[[Peek], Iterable[Override]] | None = None,
+) -> Document:
+    """Read and check a file, or raise a ConfigError with all its mistakes.
+
+    `shorthands` gives the overrides that flags stand for, which may depend on what the experiment holds.
+    """
+    require_file(path)
+    report = Report()
+    fields = signature_of(root).parameters
+    composition = Composition(path, report)
+    if isinstance(overrides, Mapping):
+        parsed = [python_override(key, value, composition.budget) for key, value in overrides.items()]
+    else:
+        parsed = [one for text in overrides if (one := parse_override(text, composition.budget))]
+    apply_overrides(composition, parsed, fields)
+    if shorthands:
+        with report.trial():
+            flags = list(shorthands(Resolver(composition, fields).peek))
+        apply_overrides(composition, flags, fields)
+    resolver = Resolver(composition, fields)
+    definitions = resolver.resolve()
+    for package in composition.packages:
+        registry.add_package(package, report)
+
+    checker = Checker(definitions, registry, report)
+    plan = checker.check(root)
+    used, calls = set(checker.used), list(checker.shared.values())
+    checker.check_unused()
+    if report.mistakes:
+        raise report.error()
+    warn_of_unused(composition, resolver, checker.used)
+    in_use = {name: node for name, node in definitions.items() if name in used}
+    flagged = any(takes_flags(call.component) for call in calls)
+    warnings = list(report.warnings.values())
+    return Document(plan, in_use, list(reversed(registry.packages)), registry.files, warnings, flagged)
+
+
+def require_file(path: Path) -> None:
+    if not is_file(path):
+        match = nearest(path.name, [file.name for file in files_beside(path) if is_file(file)])
+        hint = f"; did you mean {path.with_name(match)}?" if match else ""
+        raise InputError(f"there is no experiment file {path.absolute()}{hint}")
+
+
+def warn_of_unused(composition: Composition, resolver: Resolver, used: set[str]) -> None:
+    """Of an imported file's definitions some may well go unused, but not those just written or changed."""
+    for name, definition in composition.definitions.items():
+        last = definition.layers[-1].origin
+        if name not in used | resolver.drawn_on and last.source.rank >= composition.main.rank:
+            fix = f"use it as `^{name}`, or remove it"
+            composition.report.warn(last, (name,), f"`{name}` is defined but never used", fix)
+    load_root = resolver.peek(("load_root",))
+    if load_root and not load_root.origin.source.path and not resolver.uses_load_root:
+        problem = "nothing in the experiment uses `$load_root$`"
+        composition.report.warn(load_root.origin, ("load_root",), problem, "change the data paths themselves")

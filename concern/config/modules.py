@@ -1,0 +1,58 @@
+"""Importing the user's own Python files, whatever they are called and wherever labrig runs."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+
+from concern.config.compose import is_file
+
+ALIAS_PREFIX = "_labrig_"
+
+loaded_files: dict[Path, ModuleType] = {}
+
+
+def module_file(name: str, folders: Iterable[Path]) -> Path | None:
+    """The file of the dotted module `name` in the first of `folders` that has it."""
+    for folder in folders:
+        place = folder.joinpath(*name.split("."))
+        for file in (place / "__init__.py", place.parent / f"{place.name}.py"):
+            if is_file(file):
+                return file
+    return None
+
+
+def import_file(file: Path) -> ModuleType:
+    """Import a file under its natural name, or under an alias if that name is taken, as `data` is."""
+    file = file.resolve()
+    if file not in loaded_files:
+        root, parts = file.parent, [] if file.stem == "__init__" else [file.stem]
+        while (root / "__init__.py").is_file() and root != root.parent:
+            root, parts = root.parent, [root.name, *parts]
+        # Last on the path, its neighbours can be imported but hide nothing that is installed.
+        sys.path += [folder for folder in {str(root): 0, str(file.parent): 0} if folder not in sys.path]
+        importlib.invalidate_caches()
+        natural = all(map(str.isidentifier, parts)) and is_found_in(parts[0], root)
+        loaded_files[file] = importlib.import_module(".".join(parts)) if natural else import_as_alias(file)
+    return loaded_files[file]
+
+
+def is_found_in(name: str, root: Path) -> bool:
+    try:
+        spec = importlib.util.find_spec(name)
+    except ValueError:  # already imported, and not from a file
+        return False
+    places = (root / f"{name}.py", root / name / "__init__.py")
+    return bool(spec and spec.origin and Path(spec.origin).resolve() in places)
+
+
+def import_as_alias(file: Path) -> ModuleType:
+    name = ALIAS_PREFIX + hashlib.blake2b(bytes(file), digest_size=6).hexdigest()
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,151 @@
+"""The inert tree that a file becomes."""
+
+import contextlib
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+KeyPath = tuple[str, ...]
+
+NULLS = {"", "~", "null", "Null", "NULL"}
+TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+INTEGER = re.compile(r"[-+]?\d+(_\d+)*|0x[0-9a-fA-F]+", re.ASCII)
+DECIMAL = re.compile(r"[-+]?(\d+(_\d+)*(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+NOT_FINITE = re.compile(r"[-+]?\.(inf|nan)", re.IGNORECASE)
+
+
+@dataclass(eq=False)
+class Source:
+    """A file, or one override from the command line."""
+
+    name: str
+    text: str
+    path: Path | None = None
+    rank: int = 0  # sources of higher rank are applied later
+
+    @cached_property
+    def lines(self) -> list[str]:
+        return re.split("[\n\x85\u2028\u2029]", self.text)
+
+    @property
+    def folder(self) -> Path:
+        return self.path.parent if self.path else Path.cwd()
+
+
+@dataclass(frozen=True)
+class Origin:
+    source: Source
+    line: int = 1
+    column: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.source.name}:{self.line}:{self.column}" if self.source.path else self.source.name
+
+
+@dataclass(eq=False)
+class Node:
+    origin: Origin
+
+
+@dataclass(eq=False)
+class Scalar(Node):
+    """Text as it was written. Whether `12e3` is a name or a number depends on the argument it reaches."""
+
+    text: str
+    quoted: bool = False
+    literal: bool = False  # `^` and `$` mean nothing in it
+    unsets: bool = False  # a null that was laid over an inherited value
+    reading: Any = None  # what the checker took it for
+
+    @property
+    def natural(self) -> Any:
+        """The value where no annotation says otherwise."""
+        return self.text if self.quoted else interpret(self.text)
+
+    @property
+    def null(self) -> bool:
+        return not self.quoted and self.text in NULLS
+
+
+@dataclass(eq=False)
+class Items(Node):
+    items: list[Node] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: Scalar
+    node: Node
+
+    @property
+    def rank(self) -> int:
+        return self.key.origin.source.rank
+
+
+@dataclass(eq=False)
+class Table(Node):
+    entries: dict[str, Entry] = field(default_factory=dict)
+    laid_over: Scalar | None = None  # the text it replaced, which in a component's place is its class
+
+    def get(self, key: str) -> Node | None:
+        return self.entries[key].node if key in self.entries else None
+
+    def put(self, key: str, node: Node) -> "Table":
+        self.entries[key] = Entry(Scalar(node.origin, key), node)
+        return self
+
+    def without(self, *keys: str) -> "Table":
+        return Table(self.origin, {key: entry for key, entry in self.entries.items() if key not in keys})
+
+
+@dataclass(eq=False)
+class Layers(Node):
+    """Values still to be merged, each over those before it."""
+
+    layers: list[Node]
+
+
+@dataclass(eq=False)
+class Reference(Node):
+    name: str
+
+
+@dataclass(eq=False)
+class Broken(Node):
+    """Stands for a value whose mistake is already reported, so that it causes no others."""
+
+
+def interpret(text: str) -> Any:
+    """Read unquoted text as YAML does, except that `4e-4` is a number, `010` is ten and dates are text."""
+    if text in NULLS:
+        return None
+    if text.lower() in TRUTHS:
+        return TRUTHS[text.lower()]
+    if INTEGER.fullmatch(text):
+        with contextlib.suppress(ValueError):  # more digits than Python converts
+            return int(text, 16 if "x" in text else 10)
+    elif DECIMAL.fullmatch(text):
+        return float(text)
+    elif NOT_FINITE.fullmatch(text):
+        return float(text.replace(".", ""))
+    return text
+
+
+def scalar_of(value: Any, origin: Origin) -> Scalar:
+    """The scalar for a Python value, such as JSON or TOML gives."""
+    if value is None or isinstance(value, bool):
+        return Scalar(origin, {None: "null", True: "true", False: "false"}[value])
+    if isinstance(value, int | float):
+        return Scalar(origin, str(value).replace("inf", ".inf").replace("nan", ".nan"))
+    return Scalar(origin, str(value), quoted=True)
+
+
+def describe(node: Node) -> str:
+    if isinstance(node, Scalar):
+        text = node.text if len(node.text) <= 60 else node.text[:57] + "…"
+        return "nothing" if node.null else f"`{text}`" if text else "empty text"
+    if isinstance(node, Items):
+        return f"a list of {len(node.items)}"
+    return f"`^{node.name}`" if isinstance(node, Reference) else "a mapping"

@@ -1,0 +1,72 @@
+"""A checked experiment as calls still to be made, and the making of them."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from concern.config.nodes import KeyPath, Origin
+from concern.config.registry import Component
+from concern.config.signature import takes_flags
+from concern.errors import InputError
+
+
+@dataclass(eq=False)
+class Call:
+    component: Component
+    origin: Origin
+    path: KeyPath
+    arguments: dict[str, Any] = field(default_factory=dict)
+    positional: list[Any] = field(default_factory=list)
+    partial: bool = False  # the caller supplies the remaining arguments
+
+    def __str__(self) -> str:
+        return f"{self.origin}: {'.'.join(self.path) or 'the experiment'} ({self.component.__name__})"
+
+
+class Construction:
+    """Makes each call once, so a definition is one object wherever it is used.
+
+    Args:
+        before: Called just before each constructor, with the component's key path.
+        flags: Passed as `cmd` to DB-style components.
+    """
+
+    def __init__(self, before: Callable[[KeyPath], None], flags: dict[str, Any]) -> None:
+        self.before = before
+        self.flags = flags
+        self.built: dict[Call, Any] = {}
+
+    def build(self, plan: Any) -> Any:
+        if isinstance(plan, Call):
+            if plan not in self.built:
+                self.built[plan] = self.call(plan)
+            return self.built[plan]
+        if type(plan) is dict:
+            return {key: self.build(value) for key, value in plan.items()}
+        return type(plan)(map(self.build, plan)) if type(plan) in (list, tuple, set, frozenset) else plan
+
+    def call(self, call: Call) -> Any:
+        positional, arguments = self.build(call.positional), self.build(call.arguments)
+        if takes_flags(call.component):
+            arguments.setdefault("cmd", dict(self.flags))
+        if call.partial:
+            return functools.partial(call.component, *positional, **arguments)
+        self.before(call.path)
+        try:
+            return call.component(*positional, **arguments)
+        except InputError as error:
+            raise InputError(f"{call}: {error}") from None
+        except Exception as error:
+            error.add_note(f"while building {call}")
+            raise
+
+    def locate(self, error: BaseException) -> None:
+        """Note on an error the innermost component whose method it passed through."""
+        calls = {id(built): call for call, built in self.built.items()}
+        found, traceback = None, error.__traceback__
+        while traceback:
+            found = calls.get(id(traceback.tb_frame.f_locals.get("self")), found)
+            traceback = traceback.tb_next
+        if found and not hasattr(error, "__notes__"):
+            error.add_note(f"in the component at {found}")

@@ -1,0 +1,197 @@
+"""An annotation as the alternatives that it admits: what checking, listing and the schema all work from."""
+
+import enum
+import inspect
+import os
+import re
+import types
+import typing
+from collections import abc
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import PurePath
+from typing import Annotated, Any, Literal
+
+from pydantic import TypeAdapter
+
+from concern.roles import ROLES
+from concern.slots import Role, Supplied
+
+NOUNS = {
+    type(None): "null",
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    PurePath: "a path",
+}
+BOUNDS = {
+    "minimum": "at least",
+    "exclusiveMinimum": "above",
+    "maximum": "at most",
+    "exclusiveMaximum": "below",
+    "multipleOf": "a multiple of",
+}
+SEQUENCES = (list, tuple, set, frozenset, abc.Sequence, abc.MutableSequence, abc.Iterable, abc.Collection)
+MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
+
+
+class Shape:
+    pass
+
+
+class Anything(Shape):
+    def __str__(self) -> str:
+        return "any value"
+
+
+ANYTHING = Anything()
+
+
+@dataclass(eq=False)
+class Single(Shape):
+    """One value, which pydantic checks."""
+
+    kind: Any
+    annotation: Any
+
+    @cached_property
+    def adapter(self) -> TypeAdapter[Any]:
+        return TypeAdapter(self.annotation)
+
+    @cached_property
+    def schema(self) -> dict[str, Any]:
+        schema = self.adapter.json_schema()
+        return {key: value for key, value in schema.items() if key not in ("title", "format")}
+
+    def __str__(self) -> str:
+        if self.kind not in NOUNS:
+            choices = self.schema.get("enum") or [
+                self.schema[key] for key in ("const",) if key in self.schema
+            ]
+            words = [f"`{str(one).lower() if isinstance(one, bool) else one}`" for one in choices]
+            return " or ".join(words) or self.schema.get("description", "a value")
+        bounds = [f"{words} {self.schema[key]:g}" for key, words in BOUNDS.items() if key in self.schema]
+        return NOUNS[self.kind] + f" ({', '.join(bounds)})" * bool(bounds)
+
+
+@dataclass(eq=False)
+class Listed(Shape):
+    """A list: of one item for each of `items`, or of any number like the only one."""
+
+    items: list[tuple[Shape, ...]]
+    fixed: bool
+    container: type
+    constraints: tuple[Any, ...] = ()
+
+    def __str__(self) -> str:
+        kinds = list(dict.fromkeys(map(in_words, self.items)))
+        length = f" of {len(self.items)}" * self.fixed
+        return f"a list{length}" + f", each {kinds[0]}" * (len(kinds) == 1 and kinds[0] != str(ANYTHING))
+
+
+@dataclass(eq=False)
+class Keyed(Shape):
+    keys: tuple[Shape, ...]
+    values: tuple[Shape, ...]
+
+    def __str__(self) -> str:
+        return "a mapping" + f" of names to {in_words(self.values)}" * (self.values != (ANYTHING,))
+
+
+@dataclass(eq=False)
+class Slot(Shape):
+    """A place for a component."""
+
+    wanted: type
+    role: Role | None = None
+    supplied: Supplied | None = None
+    uncalled: bool = False  # `type[X]`: the class itself is passed
+
+    def __str__(self) -> str:
+        if self.wanted is object:
+            return "a component"
+        return with_article(self.role.name if self.role else self.wanted.__name__) + " class" * self.uncalled
+
+    @property
+    def methods(self) -> list[str] | None:
+        """The methods asked for, if methods rather than a base class are what is asked for."""
+        if self.wanted is abc.Callable:  # type: ignore[comparison-overlap]
+            return ["__call__"]
+        if not getattr(self.wanted, "_is_protocol", False):
+            return None
+        members = vars(self.wanted).items()
+        return [
+            name
+            for name, value in members
+            if inspect.isfunction(value) and value.__name__ == name != "__init__"
+        ]
+
+    def lacking(self, cls: type) -> list[str]:
+        # A class is always callable itself, so ask what its instances will have.
+        owners = [base for base in cls.__mro__ if base is not self.wanted]
+        lacking = [name for name in self.methods or () if not any(name in vars(base) for base in owners)]
+        return [] if self.any_method_suffices and lacking != self.methods else lacking
+
+    @property
+    def any_method_suffices(self) -> bool:
+        return getattr(self.wanted, "any_method_suffices", False)
+
+
+NULL = Single(type(None), None)
+
+
+def shapes_of(annotation: Any, extras: tuple[Any, ...] = ()) -> tuple[Shape, ...]:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if annotation in (None, type(None)):
+        return (NULL,)
+    if origin is Annotated:
+        return shapes_of(arguments[0], (*arguments[1:], *extras))
+    if origin in (typing.Union, types.UnionType):
+        return tuple(shape for member in arguments for shape in shapes_of(member, extras))
+    if inner := getattr(annotation, "__supertype__", None) or getattr(annotation, "__value__", None):
+        return shapes_of(inner, extras)  # a NewType or a `type` alias
+    return (shape_of(annotation, origin or annotation, arguments, extras),)
+
+
+def shape_of(annotation: Any, kind: Any, arguments: tuple[Any, ...], extras: tuple[Any, ...]) -> Shape:
+    role = next((extra for extra in extras if isinstance(extra, Role)), None)
+    supplied = next((extra for extra in extras if isinstance(extra, Supplied)), None)
+    constraints = tuple(extra for extra in extras if not isinstance(extra, Role | Supplied))
+    if kind is os.PathLike:
+        return Single(PurePath, PurePath)
+    if kind is Literal or is_single(kind):
+        constrained = Annotated[annotation, *constraints] if constraints else annotation
+        return Single(PurePath if kind is not Literal and issubclass(kind, PurePath) else kind, constrained)
+    if kind in SEQUENCES or kind is abc.Set:
+        fixed = kind is tuple and bool(arguments) and arguments[-1] is not ...
+        items = [shapes_of(item) for item in (arguments if fixed else arguments[:1] or [Any])]
+        return Listed(items, fixed, kind if kind in (tuple, set, frozenset) else list, constraints)
+    if kind in MAPPINGS or typing.is_typeddict(kind):
+        return Keyed(*map(shapes_of, arguments if len(arguments) == 2 else (Any, Any)))
+    if kind is type or supplied:
+        wanted = typing.get_origin(arguments[-1]) or arguments[-1] if arguments else object
+        known = inspect.isclass(wanted) and wanted not in (Any, types.UnionType)
+        return Slot(wanted if known else object, role, supplied, uncalled=kind is type)
+    if kind in (Any, object) or not inspect.isclass(kind):
+        return ANYTHING
+    return Slot(kind, role or next((Role(name) for name, one in ROLES.items() if one is kind), None))
+
+
+def is_single(kind: Any) -> bool:
+    if not inspect.isclass(kind) or hasattr(kind, "model_fields"):
+        return False
+    return (
+        kind in NOUNS
+        or issubclass(kind, PurePath | enum.Enum)
+        or hasattr(kind, "__get_pydantic_core_schema__")
+    )
+
+
+def in_words(shapes: tuple[Shape, ...]) -> str:
+    return " or ".join(dict.fromkeys(map(str, [shape for shape in shapes if shape is not NULL] or shapes)))
+
+
+def with_article(noun: str) -> str:
+    noun = noun.replace("_", " ")
+    return f"an {noun}" if re.match("[aeiou]", noun, re.IGNORECASE) else f"a {noun}"

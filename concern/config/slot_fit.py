@@ -1,0 +1,88 @@
+"""Whether a class suits a slot, and what to say when it does not."""
+
+import inspect
+from collections.abc import Collection
+
+from concern.config.nodes import Scalar, describe
+from concern.config.registry import Component, Registry
+from concern.config.shapes import Slot, with_article
+from concern.config.signature import signature_of
+from concern.errors import nearest, suggest
+from concern.roles import ROLES
+
+Complaint = tuple[str, str]  # the problem and its fix
+
+
+def fits(component: Component, slot: Slot, registry: Registry) -> bool:
+    if not inspect.isclass(component) or slot.wanted is object:
+        return True  # what a function returns is known only once it has run
+    role = registry.role_of(component)
+    if role and slot.role and role != slot.role.name:
+        return False
+    if slot.methods is None:
+        return slot.wanted in component.__mro__ or issubclass(component, slot.wanted)
+    return not slot.lacking(component)
+
+
+def role_of(component: Component, registry: Registry) -> str | None:
+    """A built-in's role, or else the one that the class's bases and methods suggest."""
+    if role := registry.role_of(component):
+        return role
+    bases = getattr(component, "__mro__", ())
+    if any(base.__name__ == "Module" and base.__module__.startswith("torch.") for base in bases):
+        return "model"
+    inherited = (registry.role_of(base) for base in bases)
+    shown = (name for name, protocol in ROLES.items() if bases and fits(component, Slot(protocol), registry))
+    return next(filter(None, inherited), None) or next(shown, None)
+
+
+def misfit(component: Component, slot: Slot, registry: Registry) -> Complaint | None:
+    if fits(component, slot, registry):
+        return None
+    assert inspect.isclass(component)
+    name, role = component.__name__, role_of(component, registry)
+    found = f"is {with_article(role)}" if role and role != "settings" else "is not one"
+    if registry.role_of(component):
+        fix = "choose from " + ", ".join(choices) if (choices := suitable(slot, registry)) else f"name {slot}"
+    elif lacking := slot.lacking(component):
+        joint = " or " if slot.any_method_suffices else " and "
+        fix = f"name {slot}, or give {name} " + joint.join(f"`{method}`" for method in lacking)
+    else:
+        fix = f"name {slot}, or derive {name} from {slot.wanted.__name__}"
+    return f"expected {slot}, but {name} {found}", fix
+
+
+def suitable(slot: Slot, registry: Registry) -> list[str]:
+    own = [name for name, component in registry.own_components().items() if fits(component, slot, registry)]
+    role = slot.role.name if slot.role else None
+    built_in = [
+        name for name, one in registry.builtins.items() if one.role == role or name == slot.wanted.__name__
+    ]
+    return [*own, *built_in][:12]
+
+
+def unknown_class(name: Scalar, slot: Slot, registry: Registry, definitions: Collection[str]) -> Complaint:
+    problem = f"unknown class {describe(name)}"
+    if name.text in definitions:
+        return problem, f"write `^{name.text}` to use the definition, or `base: {name.text}` to start from it"
+    if "." in name.text:
+        return problem, suggest(name.text, registry.names_beside(name), "check that its module is installed")
+    role, home = (slot.role.name, slot.role.home) if slot.role else (None, None)
+    if match := nearest(name.text, registry.names(role, home)):
+        return problem, f"did you mean `{match}`?"
+    choices = ", ".join(suitable(slot, registry)) if role else ""
+    return problem, f"choose from {choices}, or " * bool(
+        choices
+    ) + "add the file that defines it to `package`"
+
+
+def default_component(slot: Slot, registry: Registry) -> Component | None:
+    """The class that a mapping without `class` stands for, where the slot settles it."""
+    if slot.role and slot.role.default:
+        return registry.find_plain(slot.role.default)
+    vague = slot.wanted is object or slot.methods is not None or inspect.isabstract(slot.wanted)
+    if vague or slot.uncalled or slot.wanted.__module__.startswith("torch"):
+        return None
+    return (
+        None if signature_of(slot.wanted).open and not signature_of(slot.wanted).parameters else slot.wanted
+    )

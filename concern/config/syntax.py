@@ -1,0 +1,20 @@
+"""The text that means something in a value, and how to write it so that it does not."""
+
+import re
+
+REFERENCE = re.compile(r"(\^+)(\w[\w-]*)")
+CLASS = re.compile(r"(\$+)([A-Z]\w*|(?:[A-Za-z_]\w*\.)+[A-Z]\w*)")
+PLACEHOLDER = re.compile(r"(?<!\$)(\$+)(load_root\$|\{[^{}]*\}?)")
+RESERVED_KEY = re.compile(r"(class|base)_+")
+ARGUMENT_SUFFIXES = ("_args", "_kwargs")
+
+
+def escape(text: str) -> str:
+    if REFERENCE.fullmatch(text) or CLASS.fullmatch(text):
+        return text[0] + text
+    return PLACEHOLDER.sub(r"\1\1\2", text)
+
+
+def unescape_key(key: str) -> str:
+    """`base_` is how a file writes a key that is really called `base`."""
+    return key[:-1] if RESERVED_KEY.fullmatch(key) else key
