@@ -1,0 +1,6 @@
+"""What is fed: datasets, label formats, processes and the loader."""
+
+COMPONENTS = {
+    "settings": {"loader": ["DataLoader"]},
+    "process": {"processes.keys": ["FilterKeys"], "processes.normalize": ["NormalizeImage"]},
+}

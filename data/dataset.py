@@ -1,0 +1,51 @@
+"""Datasets whose samples pass through a list of processes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from concern.errors import InputError
+from concern.roles import Process, Sample
+from concern.seeding import generator
+from data.processes.warp import Geometric, drawn
+
+
+class ProcessedDataset(ABC):
+    """The loader calls `draw_sample` with a generator that depends on the seed, the epoch and the index."""
+
+    def __init__(self, processes: Sequence[Process]) -> None:
+        self.processes = processes
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def load(self, index: int) -> Sample:
+        """The sample before any process."""
+
+    def __getitem__(self, index: int) -> Sample:
+        return self.draw_sample(range(len(self))[index], generator(index))
+
+    def draw_sample(self, index: int, rng: np.random.Generator) -> Sample:
+        sample = self.load(index)
+        for process in self.processes:
+            sample["rng"] = rng
+            sample = apply(process, sample)
+        sample.pop("rng", None)
+        return drawn(sample)
+
+
+def apply(process: Process, sample: Sample) -> Sample:
+    name = type(process).__name__
+    if missing := [key for key in getattr(process, "needs", ()) if key not in sample]:
+        raise InputError(
+            f"{name} needs `{missing[0]}`, but the sample has only {', '.join(sample)}; "
+            "check the order of `processes`"
+        )
+    if isinstance(process, Geometric) and type(process).__call__ is Geometric.__call__:
+        return process.compose(sample)
+    result = process(drawn(sample))
+    if not isinstance(result, dict):
+        raise InputError(f"the process {name} returned {type(result).__name__}; it must return the sample")
+    return result

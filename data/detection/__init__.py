@@ -1,0 +1,13 @@
+"""Text detection: images with polygon labels, their augmentation and DBNet's targets."""
+
+COMPONENTS = {
+    "dataset": {"dataset": ["ImageDataset"], "rendered": ["RenderedWords"]},
+    "process": {
+        "augment": ["AugmentDetectionData"],
+        "crop": ["RandomCropData", "RandomWindow"],
+        "sample": ["MakeICDARData"],
+        "targets": ["MakeSegDetectionData", "MakeBorderMap"],
+    },
+    "augmenter": {"augmenters": ["Fliplr", "Affine", "Resize"]},
+    "collator": {"sample": ["ICDARCollectFN"]},
+}

@@ -1,0 +1,112 @@
+"""Random moves of a canvas, with imgaug's names and meanings. A pair of numbers is a uniform range."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal, NamedTuple, Protocol
+
+import numpy as np
+from pydantic import Field, PositiveFloat
+
+from concern.bounds import LARGEST_SIDE, Fraction, Side
+from concern.geometry import rotation, scaling, shearing, translation
+
+Amount = float | tuple[float, float]
+Factor = Annotated[float, Field(gt=0, lt=16)]
+Pixels = Annotated[int, Field(ge=16, le=LARGEST_SIDE)]
+Length = Side | tuple[Side, Side] | Literal["keep", "keep-aspect-ratio"]
+
+
+class Move(NamedTuple):
+    """Where points go, and the size of the canvas afterwards."""
+
+    matrix: np.ndarray
+    width: int
+    height: int
+
+
+class Augmenter(Protocol):
+    def move(self, width: int, height: int, rng: np.random.Generator) -> Move: ...
+
+
+def pick(amount: Amount, rng: np.random.Generator) -> float:
+    return amount if isinstance(amount, int | float) else rng.uniform(min(amount), max(amount))
+
+
+def stretch(width: int, height: int, new_width: float, new_height: float) -> Move:
+    new_width, new_height = max(round(new_width), 1), max(round(new_height), 1)
+    return Move(scaling(new_width / width, new_height / height), new_width, new_height)
+
+
+@dataclass
+class Fliplr:
+    """Mirror left and right.
+
+    Args:
+        p: The chance of mirroring.
+    """
+
+    p: Fraction = 1.0
+
+    def move(self, width: int, height: int, rng: np.random.Generator) -> Move:
+        mirror = translation(width, 0) @ scaling(-1, 1)
+        return Move(mirror if rng.random() < self.p else np.eye(3), width, height)
+
+
+@dataclass(kw_only=True)
+class Affine:
+    """Scale, shear, rotate and shift about the centre. The canvas keeps its size.
+
+    Args:
+        scale: A factor.
+        rotate: Degrees, clockwise.
+        shear: Degrees, along x.
+        translate_percent: A fraction of the width and height.
+    """
+
+    scale: PositiveFloat | tuple[PositiveFloat, PositiveFloat] = 1.0
+    rotate: Amount = 0.0
+    shear: Amount = 0.0
+    translate_percent: Amount = 0.0
+
+    def move(self, width: int, height: int, rng: np.random.Generator) -> Move:
+        scale = pick(self.scale, rng)
+        shift_x, shift_y = pick(self.translate_percent, rng), pick(self.translate_percent, rng)
+        matrix = (
+            translation(width * (0.5 + shift_x), height * (0.5 + shift_y))
+            @ rotation(pick(self.rotate, rng))
+            @ shearing(pick(self.shear, rng))
+            @ scaling(scale, scale)
+            @ translation(-width / 2, -height / 2)
+        )
+        return Move(matrix, width, height)
+
+
+@dataclass
+class Size:
+    """A width and a height: pixels, a range of pixels, `keep` or `keep-aspect-ratio`."""
+
+    width: Length = "keep"
+    height: Length = "keep"
+
+
+@dataclass
+class Resize:
+    """Change the size of the canvas.
+
+    Args:
+        size: A factor under 16, the side of a square in pixels, a range of either, or `{width, height}`.
+    """
+
+    size: Factor | Pixels | tuple[Factor, Factor] | tuple[Pixels, Pixels] | Size
+
+    def move(self, width: int, height: int, rng: np.random.Generator) -> Move:
+        if not isinstance(self.size, Size):
+            amount = pick(self.size, rng)
+            size = (width * amount, height * amount) if amount < 16 else (amount, amount)
+            return stretch(width, height, *size)
+        new_width = width if isinstance(self.size.width, str) else pick(self.size.width, rng)
+        new_height = height if isinstance(self.size.height, str) else pick(self.size.height, rng)
+        if self.size.width == "keep-aspect-ratio":
+            new_width = width * new_height / height
+        elif self.size.height == "keep-aspect-ratio":
+            new_height = height * new_width / width
+        return stretch(width, height, new_width, new_height)

@@ -1,0 +1,83 @@
+"""The forms that a detection sample takes on its way to a batch."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from concern.errors import InputError
+from concern.geometry import transform
+from concern.roles import Sample
+from data.processes.warp import Warp
+
+IGNORED_TEXT = "###"
+TARGET_MAPS = ("gt", "mask", "thresh_map", "thresh_mask")
+
+
+def polys_of(sample: Sample) -> list[dict[str, Any]]:
+    """The sample's `polys`. The first process to ask makes them from the dataset's `lines`."""
+    if "polys" not in sample:
+        if "lines" not in sample:
+            raise InputError("the sample has no `lines`; augment and crop before MakeICDARData")
+        image = Warp.of(sample["image"])
+        sample["shape"] = (image.height, image.width)
+        sample["polys"] = [
+            {"points": as_points(line["poly"]), "ignore": line["text"] == IGNORED_TEXT, "text": line["text"]}
+            for line in sample["lines"]
+        ]
+    return sample["polys"]
+
+
+def moved(polys: list[dict[str, Any]], matrix: np.ndarray) -> list[dict[str, Any]]:
+    return [{**poly, "points": transform(as_points(poly["points"]), matrix)} for poly in polys]
+
+
+def as_points(points: Any) -> np.ndarray:
+    return np.asarray(points, dtype=np.float64).reshape(-1, 2)
+
+
+class MakeICDARData:
+    """Leave `image`, `polygons`, `ignore_tags`, `shape`, `filename` and `is_training` in the sample."""
+
+    def __call__(self, sample: Sample) -> Sample:
+        polys = polys_of(sample)
+        return {
+            "image": sample["image"],
+            "polygons": [as_points(poly["points"]) for poly in polys],
+            "ignore_tags": np.array([poly["ignore"] for poly in polys], dtype=bool),
+            "shape": np.array(sample["shape"]),
+            "filename": sample.get("filename", sample.get("data_id")),
+            "is_training": sample.get("is_training", True),
+        }
+
+
+class ICDARCollectFN:
+    """Stack `image` and keep a list for every other key.
+
+    Images of mixed sizes are padded at the right and bottom, and `unpadded` holds their heights and widths.
+    """
+
+    def __call__(self, samples: list[Sample]) -> dict[str, Any]:
+        batch: dict[str, Any] = {key: [sample[key] for sample in samples] for key in samples[0]}
+        if not isinstance(batch["image"][0], torch.Tensor):
+            raise InputError("the images are not tensors yet; end `processes` with NormalizeImage")
+        sizes = [tuple(image.shape[-2:]) for image in batch["image"]]
+        if len(set(sizes)) > 1:
+            batch["unpadded"] = sizes
+        batch["image"] = stack_padded(batch["image"])
+        return batch
+
+
+def collate(samples: list[Sample]) -> dict[str, Any]:
+    """The detection datasets' default: as ICDARCollectFN, with the target maps stacked too."""
+    batch = ICDARCollectFN()(samples)
+    return batch | {key: stack_padded(batch[key]) for key in TARGET_MAPS if key in batch}
+
+
+def stack_padded(maps: list[Any]) -> torch.Tensor:
+    tensors = [torch.as_tensor(one) for one in maps]
+    height, width = (max(tensor.shape[axis] for tensor in tensors) for axis in (-2, -1))
+    margins = [(0, width - tensor.shape[-1], 0, height - tensor.shape[-2]) for tensor in tensors]
+    pairs = zip(tensors, margins, strict=True)
+    return torch.stack([functional.pad(one, margin) if any(margin) else one for one, margin in pairs])

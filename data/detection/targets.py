@@ -1,0 +1,109 @@
+"""The maps that DBNet learns to draw."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import cv2
+import numpy as np
+from pydantic import Field, NonNegativeFloat
+
+from concern.bounds import Fraction
+from concern.geometry import area, distance_to_outline, offset, perimeter
+from concern.roles import Sample
+from concern.slots import Objection
+
+ShrinkRatio = Annotated[float, Field(gt=0, lt=1)]
+
+
+def margin(polygon: np.ndarray, shrink_ratio: float) -> float:
+    """The paper's D: how far an outline moves in for the text kernel, and out for the border."""
+    return area(polygon) * (1 - shrink_ratio**2) / max(perimeter(polygon), 1e-9)
+
+
+def size_of(sample: Sample) -> tuple[int, int]:
+    image = sample["image"]
+    return image.shape[:2] if isinstance(image, np.ndarray) else tuple(image.shape[-2:])
+
+
+@dataclass
+class MakeSegDetectionData:
+    """Add `gt`, the shrunk polygons, and `mask`, which is 0 where the loss must not look.
+
+    Args:
+        min_text_size: A polygon with a bounding side under this many pixels is ignored.
+        shrink_ratio: Nearer 1, polygons shrink less.
+    """
+
+    min_text_size: NonNegativeFloat = 8
+    shrink_ratio: ShrinkRatio = 0.4
+
+    needs = ("polygons", "ignore_tags")
+
+    def __call__(self, sample: Sample) -> Sample:
+        height, width = size_of(sample)
+        polygons = [np.asarray(polygon, dtype=np.float64) for polygon in sample["polygons"]]
+        if sample.get("is_training", True):
+            polygons = [polygon.clip(0, (width - 1, height - 1)) for polygon in polygons]
+        ignored = np.array(sample["ignore_tags"], dtype=bool)
+        gt = np.zeros((height, width), dtype=np.float32)
+        mask = np.ones((height, width), dtype=np.float32)
+        for index, polygon in enumerate(polygons):
+            kernels = [] if ignored[index] else self.shrink(polygon)
+            if kernels:
+                cv2.fillPoly(gt, kernels, (1,))
+            else:
+                cv2.fillPoly(mask, [polygon.astype(np.int32)], (0,))
+                ignored[index] = True
+        sample.update(polygons=polygons, ignore_tags=ignored, gt=gt[None], mask=mask)
+        return sample
+
+    def shrink(self, polygon: np.ndarray) -> list[np.ndarray]:
+        if np.ptp(polygon, axis=0).min() < self.min_text_size or area(polygon) < 1:
+            return []
+        return offset(polygon, -margin(polygon, self.shrink_ratio))
+
+
+@dataclass
+class MakeBorderMap:
+    """Add `thresh_map`, which peaks on each outline, and `thresh_mask`, the grown polygons.
+
+    Args:
+        shrink_ratio: Nearer 1, the border is narrower.
+        thresh_min: The map's value away from outlines.
+        thresh_max: The map's value on an outline.
+    """
+
+    shrink_ratio: ShrinkRatio = 0.4
+    thresh_min: Fraction = 0.3
+    thresh_max: Fraction = 0.7
+
+    needs = ("polygons", "ignore_tags")
+
+    @classmethod
+    def objections(cls, arguments: dict[str, Any]) -> Iterator[Objection]:
+        if arguments.get("thresh_min", cls.thresh_min) >= arguments.get("thresh_max", cls.thresh_max):
+            yield Objection("thresh_min", "`thresh_min` is not below `thresh_max`", "try 0.3 and 0.7")
+
+    def __call__(self, sample: Sample) -> Sample:
+        nearness = np.zeros(size_of(sample), dtype=np.float32)
+        mask = np.zeros_like(nearness)
+        for polygon, ignored in zip(sample["polygons"], sample["ignore_tags"], strict=True):
+            if not ignored:
+                self.draw_border(np.asarray(polygon, dtype=np.float64), nearness, mask)
+        nearness *= self.thresh_max - self.thresh_min
+        nearness += self.thresh_min
+        sample.update(thresh_map=nearness, thresh_mask=mask)
+        return sample
+
+    def draw_border(self, polygon: np.ndarray, nearness: np.ndarray, mask: np.ndarray) -> None:
+        distance = margin(polygon, self.shrink_ratio)
+        if not distance or not (rings := offset(polygon, distance)):
+            return
+        grown = max(rings, key=area)  # any others are holes
+        cv2.fillPoly(mask, [grown], (1,))
+        left, top = grown.min(axis=0).clip(0, mask.shape[::-1])
+        right, bottom = (grown.max(axis=0) + 1).clip(0, mask.shape[::-1])
+        box = nearness[top:bottom, left:right]
+        distances = distance_to_outline(polygon, np.arange(left, right), np.arange(top, bottom))
+        np.maximum(box, 1 - distances / distance, out=box)

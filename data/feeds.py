@@ -1,0 +1,189 @@
+"""The sources of batches: a dataset with indices, one that is read in order, and none at all."""
+
+import copy
+import logging
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from itertools import count, islice
+from typing import Any, NamedTuple
+
+from concern.errors import InputError
+from concern.roles import Collator
+from concern.seeding import seed_globals
+from data.fetcher import Fetcher, one_thread
+from data.sampler import Position, Sampler, Ticket
+from data.workers import Workers
+
+log = logging.getLogger("labrig")
+
+
+class Batch(NamedTuple):
+    content: Any
+    samples: list[int] | range  # their indices in the dataset, or their places in a stream
+    epoch: int
+    after: Position
+
+
+def batch_at(position: Position, content: Any, samples: list[int] | range, last: bool) -> Batch:
+    epoch, sample = position
+    return Batch(
+        content, samples, epoch, Position(epoch + 1) if last else Position(epoch, sample + len(samples))
+    )
+
+
+class Feed(ABC):
+    samples: int | None = None  # in an epoch, where that is known
+
+    def batches_left(self, sample: int = 0) -> int | None:
+        """In an epoch, from that sample on."""
+        return None
+
+    @abstractmethod
+    def once(self) -> Iterator[Batch]:
+        """The first epoch, for validation."""
+
+    @abstractmethod
+    def endless(self, start: Position) -> Iterator[Batch]: ...
+
+    def state_dict(self) -> Any:
+        return None
+
+    def load_state_dict(self, state: Any) -> None:  # noqa: B027
+        pass
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+
+class IndexedFeed(Feed):
+    def __init__(self, sampler: Sampler, fetcher: Fetcher, workers: Workers | None) -> None:
+        self.sampler = sampler
+        self.fetcher = fetcher
+        self.workers = workers
+        self.samples = min(sampler.size, len(sampler.starts()) * sampler.batch_size)
+
+    def batches_left(self, sample: int = 0) -> int:
+        return len(self.sampler.starts(sample))
+
+    def once(self) -> Iterator[Batch]:
+        return self.fetch(self.sampler.epoch(Position()))
+
+    def endless(self, start: Position) -> Iterator[Batch]:
+        return self.fetch(self.sampler.endless(start))
+
+    def fetch(self, tickets: Iterator[Ticket]) -> Iterator[Batch]:
+        for ticket, content in self.workers.fetch(tickets) if self.workers else map(self.fetch_here, tickets):
+            yield batch_at(ticket.position, content, ticket.indices, ticket.last)
+
+    def fetch_here(self, ticket: Ticket) -> tuple[Ticket, Any]:
+        with one_thread():
+            return ticket, self.fetcher(ticket)
+
+    def close(self) -> None:
+        if self.workers:
+            self.workers.close()
+
+
+class StreamFeed(Feed):
+    """Reads an iterable dataset in the main process, one batch ahead so as to know where an epoch ends."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        collate: Collator,
+        batch_size: int,
+        drop_last: bool,
+        seeds: tuple[int, str],
+        most: int | None,
+    ) -> None:
+        self.dataset = dataset
+        self.collate = collate
+        self.batch_size = batch_size
+        self.drop_last = drop_last
+        self.seeds = seeds
+        self.limit = most * batch_size if most else math.inf
+        self.stateful = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+        self.state: Any = None  # the dataset's, as it was just after the batch last given out
+        if hasattr(dataset, "__len__"):
+            self.samples = int(min(len(dataset), self.limit))
+
+    def batches_left(self, sample: int = 0) -> int | None:
+        if self.samples is None:
+            return None
+        return len(range(sample, self.samples - (self.batch_size - 1) * self.drop_last, self.batch_size))
+
+    def once(self) -> Iterator[Batch]:
+        # Every validation must read the same samples, wherever the last one stopped.
+        before = self.snapshot()
+        try:
+            yield from self.epoch(Position())
+        finally:
+            if self.stateful:
+                self.dataset.load_state_dict(before)
+
+    def endless(self, start: Position) -> Iterator[Batch]:
+        yield from self.epoch(start)
+        for epoch in count(start.epoch + 1):
+            yield from self.epoch(Position(epoch))
+
+    def epoch(self, start: Position) -> Iterator[Batch]:
+        batches = self.read(start)
+        ahead = next(batches, None)
+        if ahead is None and not start.sample:
+            raise InputError(
+                f"{type(self.dataset).__name__} gave no batch of {self.batch_size} in epoch {start.epoch}; "
+                "its __iter__ must start again once it is used up"
+            )
+        while ahead:
+            position, content, size = ahead
+            state = self.snapshot()
+            ahead = next(batches, None)
+            self.state = state if ahead else self.snapshot()
+            yield batch_at(position, content, range(position.sample, position.sample + size), last=not ahead)
+
+    def read(self, start: Position) -> Iterator[tuple[Position, Any, int]]:
+        sample = start.sample if self.state is not None else 0
+        if sample < start.sample:
+            name = type(self.dataset).__name__
+            log.info(f"{name} has no state_dict: replaying {start.sample} samples of epoch {start.epoch}")
+        seed_globals(*self.seeds, "open", start.epoch)
+        with one_thread():
+            iterator = iter(self.dataset)
+        while sample < self.limit:
+            size = min(self.batch_size, start.sample - sample) if sample < start.sample else self.batch_size
+            seed_globals(*self.seeds, "fetch", start.epoch, sample)
+            with one_thread():
+                samples = list(islice(iterator, size))
+                if len(samples) < (size if self.drop_last else 1):
+                    return
+                content = self.collate(samples) if sample >= start.sample else None
+            if sample >= start.sample:
+                yield Position(start.epoch, sample), content, len(samples)
+            sample += len(samples)
+
+    def snapshot(self) -> Any:
+        return copy.deepcopy(self.dataset.state_dict()) if self.stateful else None
+
+    def state_dict(self) -> Any:
+        return self.state
+
+    def load_state_dict(self, state: Any) -> None:
+        if self.stateful and state is not None:
+            self.state = state
+            self.dataset.load_state_dict(copy.deepcopy(state))
+
+
+class SizeFeed(Feed):
+    """For a model that draws its own samples: each batch is just the batch size, and there is one epoch."""
+
+    def __init__(self, batch_size: int) -> None:
+        self.batch_size = batch_size
+
+    def once(self) -> Iterator[Batch]:
+        return islice(self.endless(Position()), 1)
+
+    def endless(self, start: Position) -> Iterator[Batch]:
+        for sample in count(start.sample, self.batch_size):
+            samples = range(sample, sample + self.batch_size)
+            yield batch_at(Position(start.epoch, sample), self.batch_size, samples, last=False)

@@ -1,0 +1,1 @@
+"""Processes that suit any task."""

@@ -1,0 +1,27 @@
+"""Choosing what a sample keeps."""
+
+from collections.abc import Sequence
+
+from concern.errors import InputError, suggest
+from concern.roles import Sample
+
+
+class FilterKeys:
+    """Keep only some of a sample's keys.
+
+    Args:
+        required: The keys to keep.
+        superfluous: The keys to drop.
+    """
+
+    alternatives = ("required", "superfluous")
+
+    def __init__(self, required: Sequence[str] = (), superfluous: Sequence[str] = ()) -> None:
+        self.required = required
+        self.superfluous = superfluous
+
+    def __call__(self, sample: Sample) -> Sample:
+        for key in (*self.required, *self.superfluous):
+            if key not in sample:
+                raise InputError(f"FilterKeys: the sample has no `{key}`; {suggest(key, sample)}")
+        return {key: sample[key] for key in self.required or sample if key not in self.superfluous}

@@ -1,0 +1,59 @@
+"""Which samples make up each batch: a function of the seed and the position, so resuming is a seek."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from concern.seeding import generator
+
+
+class Position(NamedTuple):
+    """Counted in samples, so that it keeps its meaning when the batch size changes."""
+
+    epoch: int = 0
+    sample: int = 0
+
+
+class Ticket(NamedTuple):
+    """An order for one batch."""
+
+    position: Position
+    indices: list[int]
+    last: bool  # of its epoch
+
+
+@dataclass
+class Sampler:
+    size: int
+    batch_size: int
+    shuffle: bool
+    drop_last: bool
+    seed: int
+    weights: np.ndarray | None = None
+    most_batches: int | None = None
+
+    def order(self, epoch: int) -> np.ndarray:
+        rng = generator(self.seed, "order", epoch)
+        if self.weights is not None:
+            return rng.choice(self.size, self.size, p=self.weights / self.weights.sum())
+        return rng.permutation(self.size) if self.shuffle else np.arange(self.size)
+
+    def starts(self, first: int = 0) -> range:
+        """Where in an epoch each batch starts, from the sample `first` on."""
+        end = min(self.size, self.most_batches * self.batch_size) if self.most_batches else self.size
+        return range(first, end - (self.batch_size - 1) * self.drop_last, self.batch_size)
+
+    def epoch(self, position: Position) -> Iterator[Ticket]:
+        order, starts = self.order(position.epoch), self.starts(position.sample)
+        for start in starts:
+            indices = order[start : start + self.batch_size].tolist()
+            yield Ticket(Position(position.epoch, start), indices, last=start == starts[-1])
+
+    def endless(self, start: Position) -> Iterator[Ticket]:
+        """One stream for all epochs, so that workers are already fetching the next when one ends."""
+        yield from self.epoch(start)
+        for epoch in count(start.epoch + 1):
+            yield from self.epoch(Position(epoch))

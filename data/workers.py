@@ -1,0 +1,114 @@
+"""Fetching batches in other processes, through torch's DataLoader."""
+
+import logging
+import multiprocessing
+import os
+import shutil
+import signal
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from concern.errors import InputError
+from concern.tensors import bytes_in
+from data.fetcher import Fetcher, calm_opencv
+from data.sampler import Ticket
+
+log = logging.getLogger("labrig")
+
+SHARED_MEMORY = Path("/dev/shm")
+PREFETCHED = 2
+STOP_SIGNALS = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
+]
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Workers:
+    """Processes that stay alive from one call of `fetch` to the next."""
+
+    def __init__(self, fetcher: Fetcher, count: int, start_method: str | None, pin: bool) -> None:
+        if count > usable_cores():
+            log.info(f"using {usable_cores()} workers rather than {count}: one for each core")
+            count = usable_cores()
+        self.tickets = Tickets()
+        self.loader: Any = torch.utils.data.DataLoader(
+            Desk(fetcher, batches_in_flight=count * PREFETCHED + 1),
+            batch_size=None,
+            sampler=self.tickets,
+            collate_fn=unchanged,
+            num_workers=count,
+            prefetch_factor=PREFETCHED,
+            persistent_workers=True,
+            pin_memory=pin,
+            worker_init_fn=start_worker,
+            multiprocessing_context=start_method,
+            generator=torch.Generator(),  # or torch would draw from the global one
+        )
+
+    def fetch(self, tickets: Iterator[Ticket]) -> Iterator[tuple[Ticket, Any]]:
+        self.tickets.source = tickets
+        for ticket, batch in self.loader:
+            if isinstance(batch, InputError):
+                raise batch
+            yield ticket, batch
+
+    def close(self) -> None:
+        if self.loader._iterator:
+            self.loader._iterator._shutdown_workers()
+
+
+class Tickets:
+    source: Iterator[Ticket]
+
+    def __iter__(self) -> Iterator[Ticket]:
+        return self.source
+
+
+class Desk(torch.utils.data.Dataset[Any]):
+    """Where a worker trades a ticket for a batch."""
+
+    def __init__(self, fetcher: Fetcher, batches_in_flight: int) -> None:
+        self.fetcher = fetcher
+        self.batches_in_flight = batches_in_flight
+        self.room = shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else None
+
+    def __getitem__(self, ticket: Ticket) -> tuple[Ticket, Any]:
+        try:
+            batch = self.fetcher(ticket)
+            self.check_room(batch)
+        except InputError as error:
+            return ticket, error  # raised, it would come back wrapped in a traceback
+        return ticket, batch
+
+    def check_room(self, batch: Any) -> None:
+        room, self.room = self.room, None  # the first batch stands for all
+        if room is not None and (needed := bytes_in(batch) * self.batches_in_flight) > room:
+            raise InputError(
+                f"the workers need about {(needed >> 20) + 1} MiB of shared memory, but {SHARED_MEMORY} has "
+                f"{room >> 20} MiB free; enlarge it (Docker's --shm-size), or lower `num_workers`"
+            )
+
+
+def unchanged(value: Any) -> Any:
+    return value
+
+
+def start_worker(index: int) -> None:
+    # Ctrl-C and schedulers signal every process, but the main one must finish its step and save.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=die_with_parent, daemon=True).start()
+    calm_opencv()
+
+
+def die_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
