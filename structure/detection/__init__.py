@@ -1,0 +1,10 @@
+"""Text detection with DBNet (Liao et al., AAAI 2020)."""
+
+COMPONENTS = {
+    "model": {"model": ["SegDetectorModel"]},
+    "decoder": {"decoder": ["SegDetector"]},
+    "loss": {"losses": ["L1BalanceCELoss", "BalanceBCELoss", "DiceLoss"]},
+    "representer": {"representer": ["SegDetectorRepresenter"]},
+    "measurer": {"measurer": ["QuadMeasurer"]},
+    "visualizer": {"visualizer": ["SegDetectorVisualizer"]},
+}

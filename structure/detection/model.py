@@ -1,0 +1,52 @@
+"""A backbone, a decoder and a loss as one model."""
+
+from typing import Annotated, Any
+
+import torch
+from torch import nn
+from torch.nn.functional import pad
+
+from concern.errors import InputError
+from concern.slots import Role
+from structure.detection.losses import L1BalanceCELoss
+
+STRIDE = 32
+
+
+class SegDetectorModel(nn.Module):
+    """A text detector. Its prediction is a probability map of shape (N, 1, height, width).
+
+    Args:
+        backbone: Gives features at strides 4, 8, 16 and 32.
+        decoder: Turns them into maps.
+        loss: Compares the maps with the batch's targets; by default L1BalanceCELoss.
+    """
+
+    def __init__(
+        self,
+        backbone: Annotated[nn.Module, Role("backbone")],
+        decoder: Annotated[nn.Module, Role("decoder")],
+        loss: Annotated[nn.Module, Role("loss")] | None = None,
+    ) -> None:
+        super().__init__()
+        given, taken = getattr(backbone, "channels", None), getattr(decoder, "in_channels", None)
+        if isinstance(given, tuple) and isinstance(taken, tuple) and given != taken:
+            raise InputError(
+                f"the decoder takes features of {list(taken)} channels; "
+                f"set its `in_channels` to the backbone's {list(given)}"
+            )
+        self.backbone = backbone
+        self.decoder = decoder
+        self.loss = L1BalanceCELoss() if loss is None else loss
+
+    def forward(self, batch: dict[str, Any], training: bool = True) -> Any:
+        images = batch["image"]
+        height, width = images.shape[-2:]
+        if height % STRIDE or width % STRIDE:
+            images = pad(images, (0, -width % STRIDE, 0, -height % STRIDE))
+        maps = self.decoder(self.backbone(images), training=training)
+        if not training:
+            return maps[..., :height, :width]
+        maps = {name: one[..., :height, :width] for name, one in maps.items()}
+        with torch.autocast(images.device.type, enabled=False):
+            return self.loss(maps, batch), maps

@@ -1,0 +1,114 @@
+"""From a probability map to scored regions."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+import cv2
+import numpy as np
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
+
+from concern.bounds import Fraction
+from concern.geometry import area, offset, perimeter
+
+log = logging.getLogger("labrig")
+
+Detections = tuple[list[list[np.ndarray]], list[list[float]]]
+
+SMALLEST_KERNEL = 3
+SMALLEST_REGION = 5
+
+
+def unpadded(batch: dict[str, Any], maps: Tensor) -> list[np.ndarray]:
+    """Each image's (channels, height, width) array, less any padding that batching added."""
+    arrays = maps.detach().float().cpu().numpy()
+    sizes = batch.get("unpadded") or [arrays.shape[-2:]] * len(arrays)
+    return [array[:, :height, :width] for array, (height, width) in zip(arrays, sizes, strict=True)]
+
+
+@dataclass
+class SegDetectorRepresenter:
+    """Return `(regions per image, scores per image)`, in the original image's coordinates.
+
+    Args:
+        thresh: The probability above which a pixel is text.
+        box_thresh: The least mean probability of a region.
+        max_candidates: The most regions in an image; the best-scoring are kept.
+        polygon: Return outlines in place of rotated rectangles.
+        grow_ratio: A region grows by this × area / perimeter; by default 1.5, or 2 for polygons.
+    """
+
+    thresh: Fraction = 0.3
+    box_thresh: Fraction = 0.6
+    max_candidates: PositiveInt = 1000
+    polygon: bool = False
+    grow_ratio: PositiveFloat | None = None
+
+    def represent(self, batch: dict[str, Any], pred: Tensor | dict[str, Tensor]) -> Detections:
+        maps = unpadded(batch, pred["binary"] if isinstance(pred, dict) else pred)
+        found = [self.find(one[0], *map(int, shape)) for one, shape in zip(maps, batch["shape"], strict=True)]
+        return [regions for regions, _ in found], [scores for _, scores in found]
+
+    def result_files(self, batch: dict[str, Any], output: Detections) -> Iterator[tuple[str, str]]:
+        """The name and text of each image's file, in the ICDAR competition's format."""
+        for filename, regions, scores in zip(batch["filename"], *output, strict=True):
+            rows = [
+                ",".join(map(str, region.ravel().tolist())) + f",{score:.4f}\n"
+                for region, score in zip(regions, scores, strict=True)
+            ]
+            yield f"res_{PurePath(filename).stem}.txt", "".join(rows)
+
+    def find(self, probability: np.ndarray, height: int, width: int) -> tuple[list[np.ndarray], list[float]]:
+        text = (probability > self.thresh).view(np.uint8)
+        contours, _ = cv2.findContours(text, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
+        trace = self.trace_polygon if self.polygon else self.trace_box
+        found = [region for contour in contours if (region := trace(contour, probability))]
+        if len(found) > self.max_candidates:
+            log.warning(
+                f"kept the best {self.max_candidates} of {len(found)} regions; raise `max_candidates`"
+            )
+            found = sorted(found, key=lambda region: -region[1])[: self.max_candidates]
+        scale = (width / probability.shape[1], height / probability.shape[0])
+        regions = [(points * scale).round().clip(0, (width, height)).astype(np.int32) for points, _ in found]
+        return regions, [score for _, score in found]
+
+    def trace_box(self, contour: np.ndarray, probability: np.ndarray) -> tuple[np.ndarray, float] | None:
+        centre, (width, height), angle = rectangle = cv2.minAreaRect(contour)
+        if min(width, height) < SMALLEST_KERNEL:
+            return None
+        score = mean_inside(cv2.boxPoints(rectangle), probability)
+        growth = (self.grow_ratio or 1.5) * width * height / (width + height)  # both sides together
+        if score < self.box_thresh or min(width, height) + growth < SMALLEST_REGION:
+            return None
+        return clockwise(cv2.boxPoints((centre, (width + growth, height + growth), angle))), score
+
+    def trace_polygon(self, contour: np.ndarray, probability: np.ndarray) -> tuple[np.ndarray, float] | None:
+        points = cv2.approxPolyDP(contour, 0.002 * cv2.arcLength(contour, True), True).reshape(-1, 2)
+        if len(points) < 4 or (score := mean_inside(points, probability)) < self.box_thresh:
+            return None
+        rings = offset(points, (self.grow_ratio or 2.0) * area(points) / perimeter(points))
+        grown = max(rings, key=area, default=None)  # any others are holes
+        if grown is None or min(cv2.minAreaRect(grown)[1]) < SMALLEST_REGION:
+            return None
+        return grown, score
+
+
+def mean_inside(polygon: np.ndarray, probability: np.ndarray) -> float:
+    limit = (probability.shape[1] - 1, probability.shape[0] - 1)
+    left, top = np.floor(polygon.min(axis=0)).clip(0, limit).astype(int)
+    right, bottom = np.ceil(polygon.max(axis=0)).clip(0, limit).astype(int) + 1
+    mask = np.zeros((bottom - top, right - left), dtype=np.uint8)
+    cv2.fillPoly(mask, [(polygon - (left, top)).astype(np.int32)], (1,))
+    return cv2.mean(probability[top:bottom, left:right], mask)[0]
+
+
+def clockwise(corners: np.ndarray) -> np.ndarray:
+    """A rectangle's corners, clockwise from the top left."""
+    by_x = sorted(corners.tolist())
+    (top_left, bottom_left), (top_right, bottom_right) = (
+        sorted(pair, key=lambda corner: corner[1]) for pair in (by_x[:2], by_x[2:])
+    )
+    return np.array([top_left, top_right, bottom_right, bottom_left])

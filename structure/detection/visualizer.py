@@ -1,0 +1,72 @@
+"""Pictures of what the detector found."""
+
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+import cv2
+import numpy as np
+from pydantic import PositiveInt
+from torch import Tensor
+
+from structure.detection.measurer import match_batch
+from structure.detection.representer import Detections, unpadded
+
+# Green, orange, magenta and grey, as BGR.
+COLOURS = {"matched": (90, 175, 0), "missed": (0, 150, 255), "false": (230, 40, 230), "ignored": (150,) * 3}
+LEGEND_HEIGHT = 26
+
+
+@dataclass
+class SegDetectorVisualizer:
+    """Draw each image with its matched, missed, false and ignored regions, beside its probability map.
+
+    Args:
+        vis_num: The most pictures from one batch; by default all.
+    """
+
+    vis_num: PositiveInt | None = None
+
+    def visualize(self, batch: dict[str, Any], output: Detections, interested: Any) -> dict[str, np.ndarray]:
+        images = unpadded(batch, batch["image"])
+        # A measurer of the user's own may pass on something other than the prediction.
+        maps = unpadded(batch, interested) if isinstance(interested, Tensor) else None
+        pictures = {}
+        for index, matching in enumerate(match_batch(batch, output)[: self.vis_num]):
+            truths, found = batch["polygons"][index], output[0][index]
+            groups = {
+                "matched": [found[one] for _, one in matching.matched],
+                "missed": [truths[one] for one in matching.missed],
+                "false": [found[one] for one in matching.false],
+                "ignored": [truths[one] for one in np.flatnonzero(batch["ignore_tags"][index])],
+            }
+            panels = [outlined(images[index], groups, batch["shape"][index])]
+            if maps is not None:
+                shades = (np.nan_to_num(maps[index][0]) * 255).astype(np.uint8)
+                panels.append(cv2.applyColorMap(shades, cv2.COLORMAP_INFERNO))
+            picture = np.hstack(panels)
+            name = PurePath(batch["filename"][index]).stem
+            pictures[name] = np.vstack([legend(groups, picture.shape[1]), picture])
+        return pictures
+
+
+def outlined(planes: np.ndarray, groups: dict[str, list[Any]], original_shape: Any) -> np.ndarray:
+    # Stretching to the full range undoes any normalisation well enough to look at.
+    stretched = (planes - planes.min()) * (255 / max(float(np.ptp(planes)), 1e-6))
+    image = stretched.transpose(1, 2, 0).astype(np.uint8, order="C")
+    scale = (image.shape[1] / int(original_shape[1]), image.shape[0] / int(original_shape[0]))
+    for kind, polygons in groups.items():
+        outlines = [(np.asarray(polygon) * scale).round().astype(np.int32) for polygon in polygons]
+        cv2.polylines(image, outlines, True, COLOURS[kind], 2, cv2.LINE_AA)
+    return image
+
+
+def legend(groups: dict[str, list[Any]], width: int) -> np.ndarray:
+    strip = np.full((LEGEND_HEIGHT, width, 3), 255, dtype=np.uint8)
+    left = 6
+    for kind, polygons in groups.items():
+        label = f"{len(polygons)} {kind}"
+        cv2.rectangle(strip, (left, 7), (left + 12, 19), COLOURS[kind], cv2.FILLED)
+        cv2.putText(strip, label, (left + 17, 18), cv2.FONT_HERSHEY_SIMPLEX, 0.45, (0, 0, 0), 1, cv2.LINE_AA)
+        left += 32 + cv2.getTextSize(label, cv2.FONT_HERSHEY_SIMPLEX, 0.45, 1)[0][0]
+    return strip
