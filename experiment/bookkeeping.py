@@ -1,0 +1,120 @@
+"""What is written to a run folder as a run opens and closes."""
+
+import errno
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from concern.errors import InputError, RunError
+from concern.files import atomically, shown, write_text
+from experiment.console import FILE_ONLY
+from experiment.journal import as_json
+from experiment.monitor import Record
+from experiment.provenance import describe_start, save_code
+from experiment.recipe import Recipe
+from experiment.resume import Start, model_folder, newest_first, run_of
+from experiment.run_folder import RunFolder
+from experiment.saver import periodic_name
+from experiment.state import RunState
+
+log = logging.getLogger("labrig")
+
+
+def open_version(recipe: Recipe, stack: ExitStack) -> RunFolder:
+    if recipe.setting("fast_dev_run"):
+        run = RunFolder(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="labrig-"))))
+    else:
+        run = RunFolder.create(recipe.home, recipe.setting("version"))
+    stack.callback(run.release)
+    return run
+
+
+def furnish(run: RunFolder, recipe: Recipe, start: Start, state: RunState) -> int:
+    """Write what describes the run. Returns how many bytes of metrics.jsonl lead up to where it starts."""
+    folder = run.path / state.settings.model_saver.dir_path
+    if (before := model_folder(run.path)) != folder and before.is_dir() and before != run.path:
+        os.renames(before, folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    run.clear_partials(folder)
+    facts = describe_start(state.device, recipe.path.parent) | {"started": now()}
+    if start.is_full:
+        resumed = {**facts, "from": str(start.path), "step": state.progress.step}
+        facts = facts | run.facts | {"resumed": [*run.facts.get("resumed", []), resumed]}
+    run.note(**facts | {"status": "running", "pid": os.getpid(), "seed": recipe.seed, "error": None})
+    run.note(model_dir=state.settings.model_saver.dir_path)
+    write_text(run.path / "config.yaml", state.config)
+    save_code(run.path / "code", recipe.document.code, recipe.path.parent)
+    if not start.is_full:
+        return 0
+    assert start.path
+    if not start.run:
+        inherit(run, run_of(start.path), start.checkpoint["metrics_bytes"], state)
+    elif (folder / "final").exists() and not state.course.is_over(state.progress) and not start.skipped:
+        (folder / "final").replace(folder / periodic_name(state.progress.epoch, state.progress.step))
+    return start.checkpoint["metrics_bytes"]
+
+
+def inherit(run: RunFolder, source: Path | None, metrics_bytes: int, state: RunState) -> None:
+    """A new version that branches from another takes its history, and its `best` if that is from before."""
+    saver = state.settings.model_saver
+    if source and (source / "metrics.jsonl").is_file():
+        with (source / "metrics.jsonl").open("rb") as rows:
+            (run.path / "metrics.jsonl").write_bytes(rows.read(metrics_bytes))
+    steps = newest_first(source, []) if source else {}
+    if best := next((path for path, step in steps.items() if step == saver.record.step), None):
+        with atomically(run.path / saver.dir_path / "best") as copy, best.open("rb") as original:
+            shutil.copyfileobj(original, copy)
+    elif saver.record.step is not None:
+        log.info(f"the best checkpoint so far, of step {saver.record.step}, is gone; `best` starts afresh")
+        saver.record = Record()
+
+
+def conclude(run: RunFolder, state: RunState, **facts: Any) -> None:
+    before = run.facts.get("seconds", {})
+    seconds = before | {
+        phase: round(before.get(phase, 0) + one, 3) for phase, one in state.watch.seconds.items()
+    }
+    record = state.settings.model_saver.record
+    best = {"metric": record.metric, "value": record.value, "step": record.step} if record.step else None
+    run.note(
+        **facts,
+        ended=now(),
+        step=state.progress.step,
+        scores=as_json(state.scores),
+        best=best,
+        seconds=seconds,
+    )
+    why = f", by {facts['stopped_by']}" if facts["status"] == "stopped" else f": {facts['stopped_by']}"
+    log.info(f"{facts['status']} at step {state.progress.step}" + why * bool(facts["stopped_by"]))
+
+
+@contextmanager
+def recording_failure(run: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        told = isinstance(error, InputError | RunError | KeyboardInterrupt)
+        log.error(f"the run failed: {error!r}", exc_info=not told, extra=FILE_ONLY)
+        with suppress(OSError):
+            run.note(status="failed", error=f"{type(error).__name__}: {error}", ended=now())
+        if isinstance(error, OSError) and is_about(run, error):
+            reason = f"could not write in {shown(run.path)}: {error.strerror}"
+            raise RunError(f"{reason}. The earlier checkpoints are intact.") from None
+        raise
+
+
+def is_about(run: RunFolder, error: OSError) -> bool:
+    """Whether the run folder cannot be written, as opposed to some file of the user's code."""
+    if isinstance(error.filename, str | Path):
+        return Path(error.filename).is_relative_to(run.path)
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")

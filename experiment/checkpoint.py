@@ -1,0 +1,110 @@
+"""The checkpoint file: safe to open, never half written, and checked when read."""
+
+import copy
+import pickle
+import zipfile
+import zlib
+from collections import OrderedDict, deque
+from collections.abc import Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from concern.errors import InputError, RunError
+from concern.files import atomically, shown
+
+FORMAT = 1
+ARRAY = "numpy.ndarray"  # the only key of a dict that stands for an array
+
+
+class Unsound(InputError):
+    """The file is there, but is not a whole checkpoint."""
+
+
+def storable(value: Any, where: str) -> Any:
+    """`value` in the types that torch.load(weights_only=True) accepts."""
+    if isinstance(value, np.generic):
+        return storable(value.item(), where)
+    if value is None or isinstance(value, torch.Tensor | torch.dtype | torch.device | torch.Size):
+        return value
+    if type(value) in (bool, int, float, complex, str):
+        return value
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return {ARRAY: torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))}
+    if isinstance(value, Mapping):
+        items = {storable(key, where): storable(item, f"{where}[{key!r}]") for key, item in value.items()}
+        if not hasattr(value, "_metadata"):
+            return items
+        versioned: Any = OrderedDict(items)  # a module's state dict, with the versions of its layers
+        versioned._metadata = value._metadata
+        return versioned
+    if isinstance(value, list | tuple | set | deque):
+        kind = tuple if isinstance(value, tuple) else set if isinstance(value, set) else list
+        return kind(storable(item, f"{where}[{index}]") for index, item in enumerate(value))
+    if isinstance(value, PurePath):
+        return str(value)
+    raise InputError(
+        f"{where} is of type {type(value).__name__}, which a checkpoint cannot hold; "
+        "use tensors, arrays, numbers and text, in lists and dicts"
+    )
+
+
+def with_arrays(value: Any) -> Any:
+    """A component's state with its NumPy arrays as it gave them."""
+    if isinstance(value, dict):
+        if value.keys() == {ARRAY}:
+            return value[ARRAY].numpy()
+        restored = copy.copy(value)  # with any `_metadata`
+        restored.update({key: with_arrays(item) for key, item in value.items()})
+        return restored
+    return type(value)(map(with_arrays, value)) if type(value) in (list, tuple) else value
+
+
+def write_checkpoint(state: dict[str, Any], path: Path) -> None:
+    try:
+        with atomically(path) as file:
+            torch.save(state, file)
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch hides a failed write
+        reason = cause.strerror if isinstance(cause, OSError) else error
+        raise RunError(
+            f"could not write {shown(path)}: {reason}. The earlier checkpoints are intact."
+        ) from None
+
+
+def read_checkpoint(path: Path, lazily: bool = False) -> dict[str, Any]:
+    """A labrig checkpoint, or a bare state dict as `{"model": …}`. `lazily` leaves the tensors unread."""
+    if not path.is_file():
+        raise InputError(f"there is no checkpoint {path.absolute()}")
+    try:
+        is_archive = zipfile.is_zipfile(path)
+        if is_archive and not lazily:
+            verify(path)
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=lazily and is_archive)
+    except PermissionError as error:
+        raise InputError(f"cannot read {shown(path)}: {error.strerror}") from None
+    except Exception as error:  # damage can show as almost any error
+        if isinstance(error, pickle.UnpicklingError) and "Unsupported global" in str(error):
+            raise Unsound(
+                f"{shown(path)} holds Python objects, which are not safe to load; save a plain state dict"
+            ) from None
+        raise Unsound(f"{shown(path)} is truncated, damaged or not a checkpoint") from None
+    if isinstance(state, dict) and isinstance(state.get("format"), int) and "model" in state:
+        if state["format"] > FORMAT:
+            raise InputError(
+                f"{shown(path)} has format {state['format']}, from a newer labrig; upgrade to open it"
+            )
+        return state
+    if isinstance(state, dict) and state and all(isinstance(one, torch.Tensor) for one in state.values()):
+        return {"model": state}
+    raise Unsound(f"{shown(path)} is neither a labrig checkpoint nor a state dict")
+
+
+def verify(path: Path) -> None:
+    """torch.load does not look at the checksums that torch.save writes."""
+    with zipfile.ZipFile(path) as archive:
+        # torch can be told not to compute them, and then writes zeros.
+        if any(member.CRC for member in archive.infolist()) and archive.testzip():
+            raise zlib.error

@@ -1,0 +1,90 @@
+"""What the terminal shows. Messages and progress go to stderr, which leaves stdout for results."""
+
+import logging
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tqdm import tqdm
+
+log = logging.getLogger("labrig")
+
+FILE_ONLY = {"file_only": True}
+
+
+class Console(logging.Handler):
+    """Prints above any progress bar, and keeps the first messages for a log file that does not exist yet."""
+
+    def __init__(self, level: str) -> None:
+        super().__init__()
+        self.shown_level = logging.getLevelNamesMapping()[level.upper()]
+        self.backlog: list[logging.LogRecord] | None = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self.backlog is not None:
+            self.backlog.append(record)
+        if record.levelno >= self.shown_level and not getattr(record, "file_only", False):
+            prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+            try:
+                tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+            except OSError:  # the terminal or pipe has gone, which is no reason to lose the run
+                self.shown_level = logging.CRITICAL + 1
+
+    def hand_over(self) -> list[logging.LogRecord]:
+        backlog, self.backlog = self.backlog or [], None
+        return backlog
+
+
+@contextmanager
+def console(level: str) -> Iterator[Console]:
+    handler = Console(level)
+    log.setLevel(min(handler.shown_level, logging.INFO))
+    log.propagate = False
+    log.addHandler(handler)
+    try:
+        yield handler
+    finally:
+        log.removeHandler(handler)
+        log.propagate = True
+
+
+def is_interactive() -> bool:
+    return sys.stderr.isatty() or "ipykernel" in sys.modules
+
+
+def progress_bar(total: int | None, label: str, unit: str, initial: int = 0) -> "tqdm[Any]":
+    return tqdm(
+        total=total,
+        desc=label,
+        unit=unit,
+        initial=initial,
+        leave=False,
+        dynamic_ncols=True,
+        disable=not is_interactive(),
+    )
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """Names to the left and figures to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows
+    )
+
+
+def figure(value: float) -> str:
+    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{value:.3e}"
+
+
+def in_line(values: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {figure(value)}" for name, value in values.items())
+
+
+def score_table(scores: Mapping[str, Mapping[str, float]]) -> str:
+    names = list(dict.fromkeys(name for metrics in scores.values() for name in metrics))
+    rows = [
+        [loader, *(figure(one[name]) if name in one else "" for name in names)]
+        for loader, one in scores.items()
+    ]
+    return table([["", *names], *rows])

@@ -1,0 +1,138 @@
+"""Scoring a checkpoint, apart from training."""
+
+import json
+import logging
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from concern.config.plan import Call
+from concern.errors import InputError, suggest
+from concern.files import make_folder, shown, write_text
+from experiment.checkpoint import read_checkpoint, with_arrays
+from experiment.evaluator import Evaluator, Outputs, plot
+from experiment.journal import as_json
+from experiment.machine import machine_for
+from experiment.recipe import Recipe
+from experiment.result import Result
+from experiment.resume import chosen_run, differences, model_folder, newest_first, run_of
+from experiment.run_folder import is_run, read_facts
+from experiment.weights import load_exactly
+
+log = logging.getLogger("labrig")
+
+AFFECTS_SCORES = ("structure", "validation.data_loaders", "evaluation.data_loaders", "seed", "precision")
+
+
+def evaluate(
+    recipe: Recipe,
+    data: str | None = None,
+    result_dir: Path | None = None,
+    visualize: bool = False,
+    sample: bool = False,
+) -> Result:
+    """Score `final` on the `evaluation` loaders, or else `validation`'s. `sample` takes `best`, and plots."""
+    with recipe.reporting():
+        section = choose_loaders(recipe, data, needed=not sample)
+        visualizer = getattr(recipe.setting("structure", "visualizer"), "component", None)
+        if visualize and visualizer is None:
+            raise InputError("--visualize needs a visualizer; add `structure.visualizer`")
+        if not section and not hasattr(visualizer, "plot"):
+            raise InputError(
+                "there is nothing to score or generate; add `evaluation`, or a visualizer with `plot`"
+            )
+        path = choose_checkpoint(recipe, ("best", "final") if sample else ("final",))
+        checkpoint = read_checkpoint(path)
+        if sample:
+            result_dir = (run_of(path) or Path.cwd()) / "sample"
+        with machine_for(recipe, checkpoint.get("threads")) as device:
+            experiment = recipe.build(
+                train=None, validation=None, logger=None, trainer=None, hooks=None, evaluation=section
+            )
+            model = recipe.build_model(experiment, device)
+            load_exactly(model, with_arrays(checkpoint["model"]), path)
+            step = checkpoint.get("progress", {}).get("step")
+            log.info(f"scoring {shown(path)}" + f", of step {step}" * (step is not None))
+            tell_differences(checkpoint, recipe)
+            settings = experiment.evaluation
+            visualize = visualize or sample or bool(settings and settings.visualize)
+            outputs = Outputs(
+                result_dir / "visualize" if result_dir and visualize else None, None, result_dir
+            )
+            scores = {}
+            if settings:
+                with closing(Evaluator(experiment, settings, device)) as evaluator:
+                    if result_dir:
+                        make_folder(result_dir, "--result-dir")
+                    scores = evaluator.evaluate(model, outputs)
+            if outputs.pictures:
+                for file in plot(experiment, model, device, outputs.pictures).files:
+                    if file.suffix == ".txt":
+                        log.info(f"{file.stem}:\n{file.read_text(encoding='utf-8')}")
+        if result_dir:
+            record = {
+                "scores": as_json(scores),
+                "checkpoint": str(path),
+                "step": step,
+                "config": recipe.yaml(),
+            }
+            write_text(
+                make_folder(result_dir, "--result-dir") / "scores.json", json.dumps(record, indent=2) + "\n"
+            )
+        pictures = outputs.pictures if outputs.pictures and outputs.pictures.is_dir() else None
+        return Result(
+            step=step, scores=scores, model=model, folder=run_of(path), checkpoint=path, pictures=pictures
+        )
+
+
+def choose_loaders(recipe: Recipe, name: str | None, needed: bool) -> Call | None:
+    sections = [
+        recipe.setting(one) for one in ("evaluation", "validation") if recipe.setting(one, "data_loaders")
+    ]
+    if not sections:
+        if needed:
+            raise InputError(f"{shown(recipe.path)} has no `data_loaders` under `evaluation` or `validation`")
+        return None
+    if name is None:
+        return sections[0]
+    for section in sections:
+        if loader := section.arguments["data_loaders"].get(name):
+            return replace(section, arguments=section.arguments | {"data_loaders": {name: loader}})
+    names = [one for section in sections for one in section.arguments["data_loaders"]]
+    raise InputError(f"--data: there is no loader `{name}`; {suggest(name, names)}")
+
+
+def choose_checkpoint(recipe: Recipe, preferred: tuple[str, ...]) -> Path:
+    given = recipe.setting("evaluation", "resume") or recipe.setting("validation", "resume")
+    if isinstance(given, Path) and not is_run(given):
+        return given
+    run = given if isinstance(given, Path) else chosen_run(recipe)
+    if run is None:
+        version = recipe.setting("version")
+        wanted = "run" if version is None else f"version_{version}"
+        raise InputError(
+            f"there is no checkpoint to score: {recipe.home} holds no {wanted}; "
+            "train first, or give --resume PATH"
+        )
+    if given in ("final", "best"):
+        preferred = (given,)
+    elif recipe.setting("train", "model_saver", "best_only"):
+        preferred = ("best", "final")
+    for name in preferred:
+        if (model_folder(run) / name).exists():
+            return model_folder(run) / name
+    newest = next(iter(newest_first(run, [])), None)
+    advice = f"its newest is --resume {shown(newest)}" if newest else "it has no other either"
+    status = read_facts(run).get("status", "unknown")
+    raise InputError(f"{shown(run)} (status: {status}) has no checkpoint `{preferred[0]}`; {advice}")
+
+
+def tell_differences(checkpoint: dict[str, Any], recipe: Recipe) -> None:
+    if "config" not in checkpoint:
+        return
+    relevant = (*AFFECTS_SCORES, *(f"{name}." for name in recipe.document.definitions))
+    if changes := [
+        line for line in differences(checkpoint["config"], recipe.yaml()) if line.startswith(relevant)
+    ]:
+        log.info("\n  ".join(["the experiment differs from the one that was trained:", *changes]))

@@ -1,0 +1,106 @@
+"""The root of an experiment file."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, NonNegativeInt, PositiveInt
+
+from concern.files import safe_name
+from concern.logger import Logger
+from concern.slots import Objection, Role
+from experiment.hooks import Hook
+from experiment.settings import TrainSettings, ValidationSettings
+from experiment.trainer import Trainer
+from structure.structure import Structure
+
+
+def folder_name(text: str) -> str:
+    if safe_name(text) != text:
+        raise ValueError(f"it names a folder, so use a name such as `{safe_name(text)}`")
+    return text
+
+
+def device_name(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|(cuda|mps|xpu)(:\d{1,2})?", text, re.ASCII):
+        raise ValueError("write `auto`, `cpu`, `cuda`, `cuda:1`, `mps` or `xpu`")
+    return text
+
+
+FolderName = Annotated[str, AfterValidator(folder_name)]
+
+
+@dataclass(kw_only=True)
+class Experiment:
+    """Everything that a run depends on.
+
+    Args:
+        structure: The model and how it is judged.
+        train: The data, the optimizer and the length of training.
+        validation: What is scored during training.
+        evaluation: What is scored after it, and by `labrig eval`.
+        logger: Where runs are kept and how they report.
+        trainer: A subclass of Trainer, to change the step.
+        hooks: Called at a few points of the loop.
+        seed: All randomness is derived from it.
+        name: The name of the runs' folder; by default the file's stem.
+        tag: Added to that name.
+        version: The number of the run; by default the next, or the newest to resume or score.
+        load_root: What `$load_root$` stands for.
+        device: `auto` is CUDA where there is any, or else the CPU.
+        precision: Of the forward pass.
+        threads: Torch's CPU threads; by default its own choice, or the checkpoint's.
+        cudnn_benchmark: Let cuDNN pick its fastest algorithms, which need not repeat their results.
+        debug: A toy-sized run, kept apart under the tag `debug`.
+        fast_dev_run: Two steps through every stage, saving nothing.
+        cmd: The flags that DB-style components receive; labrig fills it in.
+    """
+
+    structure: Structure
+    train: TrainSettings | None = None
+    validation: ValidationSettings | None = None
+    evaluation: ValidationSettings | None = None
+    logger: Logger = field(default_factory=Logger)
+    trainer: Annotated[Trainer, Role("trainer")] = field(default_factory=Trainer)
+    hooks: Sequence[Annotated[Hook, Role("hook")]] = ()
+    seed: NonNegativeInt = 0
+    name: FolderName | None = None
+    tag: FolderName | None = None
+    version: NonNegativeInt | None = None
+    load_root: Path = Path("datasets")
+    device: Annotated[str, AfterValidator(device_name)] = "auto"
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    threads: PositiveInt | None = None
+    cudnn_benchmark: bool = False
+    debug: bool = False
+    fast_dev_run: bool = False
+    cmd: dict[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        def given(*keys: str) -> Any:
+            value = arguments.get(keys[0])
+            for key in keys[1:]:
+                value = getattr(value, "arguments", {}).get(key)
+            return value
+
+        validates = given("validation", "data_loaders")
+        for keys in (("early_stopping",), ("model_saver", "monitor"), ("model_saver", "best_only")):
+            if given("train", *keys) and not validates:
+                yield Objection(
+                    "train", f"`{keys[-1]}` needs scores to follow", "add `validation.data_loaders`"
+                )
+        for section in ("validation", "evaluation"):
+            if given(section, "visualize") and not given("structure", "visualizer"):
+                yield Objection(section, "`visualize` needs a visualizer", "add `structure.visualizer`")
+        if given("train", "plot_interval"):
+            visualizer = getattr(given("structure", "visualizer"), "component", None)
+            if not hasattr(visualizer, "plot"):
+                yield Objection("train", "`plot_interval` needs a visualizer with `plot(model)`", "add one")
+
+    @property
+    def most_batches(self) -> int | None:
+        """The cap on each dataset, and on the run at twice as many steps."""
+        return 1 if self.fast_dev_run else 2 if self.debug else None

@@ -1,0 +1,60 @@
+"""Additions to the loop."""
+
+import logging
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
+import torch
+
+from concern.files import shown
+
+if TYPE_CHECKING:
+    from experiment.trainer import Trainer
+
+log = logging.getLogger("labrig")
+
+POINTS = ("before_train", "before_step", "after_step", "after_validation", "after_train")
+
+
+class Hook(Protocol):
+    """A hook has any of these methods. They are called in this order, and hooks in the order listed.
+
+    With `state_dict` and `load_state_dict` it is saved in checkpoints, and restored before `before_train`.
+    """
+
+    any_method_suffices: ClassVar[bool] = True
+
+    def before_train(self, trainer: "Trainer") -> None:
+        """At each start, resumed or not."""
+
+    def before_step(self, trainer: "Trainer") -> None:
+        """The learning rate is set, and `trainer.step` counts the steps before this one."""
+
+    def after_step(self, trainer: "Trainer") -> None:
+        """After the update, and before that step's logging, validation and checkpoint."""
+
+    def after_validation(self, trainer: "Trainer", scores: dict[str, dict[str, float]]) -> None:
+        """`scores` holds each loader's metrics."""
+
+    def after_train(self, trainer: "Trainer") -> None:
+        """When the loop ends, whether finished or stopped, but not after an error."""
+
+
+class Trace:
+    """Profiles a few steps, after two that warm up."""
+
+    def before_train(self, trainer: "Trainer") -> None:
+        self.file = trainer.folder / "trace.json"
+        left = (trainer.total_steps or trainer.step + 5) - trainer.step
+        schedule = torch.profiler.schedule(wait=0, warmup=min(2, max(left - 3, 0)), active=3, repeat=1)
+        self.profiler = torch.profiler.profile(schedule=schedule, on_trace_ready=self.write)
+        self.profiler.start()
+
+    def after_step(self, trainer: "Trainer") -> None:
+        self.profiler.step()
+
+    def after_train(self, trainer: "Trainer") -> None:
+        self.profiler.stop()
+
+    def write(self, profiler: Any) -> None:
+        profiler.export_chrome_trace(str(self.file))
+        log.info(f"wrote {shown(self.file)}; open it in chrome://tracing or Perfetto")

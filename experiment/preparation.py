@@ -1,0 +1,80 @@
+"""Building what a run trains, and bringing it to where it starts."""
+
+import logging
+
+import torch
+
+from concern.errors import InputError
+from concern.files import shown
+from concern.seeding import seed_globals
+from experiment.checkpoint import read_checkpoint, with_arrays
+from experiment.progress import Progress
+from experiment.recipe import Recipe
+from experiment.resume import Start, differences
+from experiment.state import RunState
+from experiment.weights import load_exactly, load_what_fits
+
+log = logging.getLogger("labrig")
+
+
+def prepare(recipe: Recipe, start: Start, device: torch.device) -> RunState:
+    skipped = [name for name in ("validation", "evaluation") if recipe.setting(name, "enabled") is False]
+    experiment = recipe.build(**dict.fromkeys(skipped))
+    assert experiment.train
+    given, trainer = experiment.train.checkpoint, experiment.trainer
+    model = recipe.build_model(experiment, device).train()
+    progress = Progress(step=given.start_iter, epoch=given.start_epoch, next_epoch=given.start_epoch)
+    if start.is_full:
+        progress = Progress(**start.checkpoint["progress"])
+    elif start.path:
+        load_exactly(model, start.checkpoint["model"], start.path)
+        log.info(
+            f"{shown(start.path)} holds weights alone; training starts from them at epoch {progress.epoch}"
+        )
+    elif given.weights:
+        load_what_fits(model, with_arrays(read_checkpoint(given.weights)["model"]), given.weights)
+    state = RunState(experiment, model, device, progress, recipe.yaml())
+    trainer.experiment, trainer.settings, trainer.model, trainer.device = (
+        experiment,
+        experiment.train,
+        model,
+        device,
+    )
+    seed_globals(recipe.seed, "optimizers", device=device)
+    trainer.optimizers = trainer.build_optimizers()
+    state.adopt(trainer.optimizers, recipe.components())
+    if start.is_full:
+        resume(state, start)
+    elif state.course.is_over(progress):
+        raise InputError(
+            "`start_epoch` or `start_iter` is at or past the end of the run, so there is no step to take"
+        )
+    return state
+
+
+def resume(state: RunState, start: Start) -> None:
+    assert start.path
+    state.restore(start.checkpoint, start.path)
+    log.info(f"resuming from {shown(start.path)} at step {state.progress.step}")
+    if changes := differences(start.checkpoint["config"], state.config):
+        log.info("\n  ".join(["the experiment has changed since; the current values win:", *changes]))
+    if is_longer(state, start.checkpoint["length"]):
+        state.progress.ended_by = None
+    if (
+        state.course.is_over(state.progress)
+        and state.evaluator
+        and state.progress.validated != state.progress.step
+    ):
+        state.progress.owed = list(dict.fromkeys([*state.progress.owed, "validate"]))  # the run was shortened
+
+
+def is_longer(state: RunState, before: dict[str, int | None]) -> bool:
+    unit = "steps" if before["steps"] and state.course.steps else "epochs"
+    return (state.course.length[unit] or 0) > (before[unit] or 0)
+
+
+def has_finished(start: Start, state: RunState) -> bool:
+    assert start.run
+    finished = start.run.facts.get("status") == "finished" and start.is_full and not start.skipped
+    ended = state.course.is_over(state.progress) or state.settings.model_saver.best_suffices
+    return finished and ended and not is_longer(state, start.checkpoint["length"])

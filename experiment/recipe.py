@@ -1,0 +1,130 @@
+"""A checked experiment, of which a command builds only what it needs."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from concern.config.document import Overrides, Peek, load_document
+from concern.config.mistakes import Budget, Report
+from concern.config.nodes import KeyPath
+from concern.config.overrides import Override, python_override
+from concern.config.plan import Call, Construction
+from concern.config.registry import Registry, catalogue
+from concern.config.writing import as_yaml
+from concern.errors import InputError, RunError
+from concern.files import safe_name
+from concern.seeding import seed_globals
+from experiment.console import Console, console, log
+from experiment.experiment import Experiment
+from experiment.run_folder import is_run
+
+RECIPES = Path(__file__).resolve().parent.parent / "experiments"
+ONE_TIME_FLAGS = ("resume", "version")
+
+
+def new_registry() -> Registry:
+    return Registry(catalogue(["experiment", "structure", "data", "concern"]))
+
+
+def locate(file: str | Path) -> Path:
+    """An experiment file, given as its path, a run folder or the name of a recipe that ships with labrig."""
+    path = Path(file).expanduser()
+    shipped = {recipe.stem: recipe for recipe in RECIPES.glob("*.yaml")}
+    if str(file) in shipped and not path.is_file() and not is_run(path):
+        return shipped[str(file)]
+    return path / "config.yaml" if len(str(file)) < 255 and is_run(path) else path
+
+
+class Recipe:
+    def __init__(
+        self,
+        file: str | Path,
+        overrides: Overrides = (),
+        shorthands: Callable[[Peek], Iterable[Override]] | None = None,
+        flags: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.path = locate(file).absolute()
+        self.document = load_document(self.path, Experiment, new_registry(), overrides, shorthands)
+        self.flags = {**self.setting("cmd", default={}), **(flags or {})}
+        self.seed: int = self.setting("seed", default=0)
+        self.name: str = self.setting("name") or safe_name(self.path.stem)
+        self.construction = Construction(self.seed_for, self.flags)
+        # These say where this one start goes on from, so the saved file leaves them out.
+        self.document.forget("version")
+        self.document.forget("train", "checkpoint", "resume")
+
+    def setting(self, *keys: str, default: Any = None) -> Any:
+        """A checked value, read without building anything."""
+        value: Any = self.document.plan
+        for key in keys:
+            value = value.arguments.get(key) if isinstance(value, Call) else None
+        return default if value is None else value
+
+    @property
+    def home(self) -> Path:
+        """The folder that holds this experiment's versions."""
+        parts = [self.name, self.setting("tag"), "debug" * self.setting("debug", default=False)]
+        return self.setting("logger", "log_dir", default=Path("workspace").absolute()) / "_".join(
+            filter(None, parts)
+        )
+
+    @property
+    def own_run(self) -> Path | None:
+        """The run whose config.yaml this is, if it is one."""
+        return self.path.parent if self.path.name == "config.yaml" and is_run(self.path.parent) else None
+
+    def yaml(self, origins: bool = False) -> str:
+        tree = self.document.tree()
+        extra: dict[str, Any] = {"name": self.name, "seed": self.seed}
+        extra = {key: value for key, value in extra.items() if self.setting(key) is None}
+        if self.document.takes_flags:
+            extra["cmd"] = {key: value for key, value in self.flags.items() if key not in ONE_TIME_FLAGS}
+        for key, value in extra.items():
+            tree.put(key, python_override(key, value, Budget(Report()), source="default").value)
+        return as_yaml(tree, origins)
+
+    def seed_for(self, path: KeyPath) -> None:
+        # Each component has a stream of its own, so it is the same whatever else is built. A loader of one
+        # name is the same in `evaluation` as in `validation`.
+        seed_globals(
+            self.seed, "build", *(("validation", *path[1:]) if path[:1] == ("evaluation",) else path)
+        )
+
+    def build(self, **replacements: Any) -> Experiment:
+        """The experiment, with other plans for some of its fields; None leaves one out."""
+        self.construction = Construction(self.seed_for, self.flags)
+        arguments = self.document.plan.arguments | replacements
+        kept = {key: value for key, value in arguments.items() if value is not None}
+        return self.construction.build(replace(self.document.plan, arguments=kept))
+
+    def components(self) -> list[Any]:
+        """All that was built, in an order that does not depend on how the file is arranged."""
+        return [built for _, built in sorted(self.construction.built.items(), key=lambda item: item[0].path)]
+
+    def build_model(self, experiment: Experiment, device: torch.device) -> nn.Module:
+        seed_globals(self.seed, "model", device=device)
+        model = experiment.structure.builder.build(device)
+        if not isinstance(model, nn.Module):
+            raise InputError(
+                f"the builder's build() returned {type(model).__name__}; it must return the model"
+            )
+        return model
+
+    @contextmanager
+    def reporting(self) -> Iterator[Console]:
+        """Show messages, and give a failure in a component its place in the file."""
+        with console(self.setting("logger", "level", default="info")) as terminal:
+            for warning in self.document.warnings:
+                log.warning(str(warning))
+            try:
+                yield terminal
+            except (InputError, RunError):
+                raise
+            except Exception as error:
+                self.construction.locate(error)
+                raise

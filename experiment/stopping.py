@@ -1,0 +1,58 @@
+"""Requests to stop between two steps: signals and the time limit."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import monotonic
+from types import FrameType
+
+from concern.interval import Duration
+from data.workers import STOP_SIGNALS
+
+SAFETY = 1.5
+EXIT_SECONDS = 1.0  # for closing files and workers, and for Python itself to end
+REPEAT_SECONDS = 0.5  # a wrapper such as make passes on the Ctrl-C that the terminal already sent
+
+
+class Stopped(Exception):
+    """The run was asked to stop, and can be resumed."""
+
+
+class StopRequests:
+    def __init__(self, time_limit: Duration | None, started: float) -> None:
+        self.deadline = started + time_limit.seconds if time_limit else None
+        self.signal: signal.Signals | None = None
+        self.signalled_at = 0.0
+        self.save_seconds = 0.0
+        self.longest_gap = 0.0
+        self.last_check: float | None = None
+
+    def check(self) -> None:
+        """Raise Stopped after a signal, or if there is no time to reach the next check and then save."""
+        if self.signal:
+            raise Stopped(self.signal.name)
+        if self.deadline is None:
+            return
+        now = monotonic()
+        # A slow first step or validation is forgotten gradually.
+        self.longest_gap = max(self.longest_gap * 0.999, now - (self.last_check or now))
+        self.last_check = now
+        if now + SAFETY * (self.longest_gap + self.save_seconds) + EXIT_SECONDS > self.deadline:
+            raise Stopped("the time limit")
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        is_main = threading.current_thread() is threading.main_thread()
+        before = {number: signal.signal(number, self.hear) for number in STOP_SIGNALS if is_main}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def hear(self, number: int, frame: FrameType | None) -> None:
+        if self.signal is None:
+            self.signal, self.signalled_at = signal.Signals(number), monotonic()
+        elif number == signal.SIGINT and monotonic() - self.signalled_at > REPEAT_SECONDS:
+            raise KeyboardInterrupt
