@@ -1,0 +1,49 @@
+"""Run PyTorch experiments from one YAML file.
+
+    result = labrig.load("experiment.yaml", {"train.epochs": 5}).train()
+
+Importing labrig does not import torch; the names below load on first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from labrig.shadowing import refuse_shadowing
+
+if TYPE_CHECKING:
+    from concern import AverageMeter, __version__
+    from concern.errors import InputError, RunError
+    from experiment.result import Result
+    from experiment.trainer import Trainer
+    from labrig.api import LoadedExperiment, load
+
+__all__ = [
+    "AverageMeter",
+    "InputError",
+    "LoadedExperiment",
+    "Result",
+    "RunError",
+    "Trainer",
+    "__version__",
+    "load",
+]
+
+_HOMES = {
+    "AverageMeter": "concern",
+    "InputError": "concern.errors",
+    "LoadedExperiment": "labrig.api",
+    "Result": "experiment.result",
+    "RunError": "concern.errors",
+    "Trainer": "experiment.trainer",
+    "__version__": "concern",
+    "load": "labrig.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'labrig' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+refuse_shadowing()

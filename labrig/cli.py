@@ -1,0 +1,132 @@
+"""The command line. It imports nothing heavy until the arguments are understood, so help comes at once."""
+
+import argparse
+import gc
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from time import monotonic
+from typing import NoReturn
+
+from concern import __version__
+from concern.errors import InputError, RunError, nearest, suggest
+from labrig import flags
+
+COMMANDS = {
+    "train": "train an experiment, or resume its run",
+    "eval": "score a checkpoint",
+    "check": "report every mistake in an experiment, building nothing",
+    "new": "write a small working experiment with its own parts.py",
+    "list": "show the components, or one with its arguments",
+    "schema": "write a JSON Schema for completion in editors",
+}
+
+
+def parser_for(command: str, program: str) -> argparse.ArgumentParser:
+    summary = COMMANDS[command]
+    parser = argparse.ArgumentParser(
+        program, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
+    )
+    add = parser.add_argument
+    if command == "new":
+        add("folder", metavar="DIR", help="where experiment.yaml and parts.py go")
+    elif command == "list":
+        add("topic", nargs="?", metavar="ROLE | CLASS", help="such as dataset, or DataLoader")
+        add("-c", "--config", "--cfg", metavar="FILE", help="include this experiment's packages")
+    elif command == "schema":
+        add("-o", "--output", metavar="FILE", help="where to write it (default: standard output)")
+        add("-c", "--config", "--cfg", metavar="FILE", help="include this experiment's packages")
+    else:
+        parser.usage = "%(prog)s FILE [path=value ...] [options]"
+        parser.epilog = "Flags take - and _ alike. A flag wins over path=value, and that over the file."
+        add(
+            "words",
+            nargs="*",
+            metavar="FILE path=value",
+            help="a file, run folder or recipe name; then overrides",
+        )
+        add("-c", "--config", "--cfg", metavar="FILE", help="another way to give FILE")
+        add("--print-config-only", action="store_true", help="print the resolved experiment and stop")
+        add("--origins", action="store_true", help="the same, with the origin of each value")
+        for flag in flags.EVAL if command == "eval" else flags.TRAIN:
+            flag.add_to(parser)
+    if command == "train":
+        add(
+            "-s", "--sample", action="store_true", help="do not train: score the best checkpoint and generate"
+        )
+    if command == "eval":
+        add("--data", metavar="NAME", help="score only this loader")
+        add(
+            "--result-dir",
+            metavar="DIR",
+            default="results",
+            help="for scores and result files (default: results)",
+        )
+        add("--visualize", action="store_true", help="save every picture there too")
+        add("--json", action="store_true", help="print the scores as JSON")
+    return parser
+
+
+def overview() -> str:
+    commands = "\n".join(f"  {name:8}{summary}" for name, summary in COMMANDS.items())
+    return (
+        f"usage: labrig COMMAND ...\n\nRun PyTorch experiments from one YAML file.\n\n{commands}\n\n"
+        "`labrig COMMAND --help` tells more. To begin, try `labrig train quickstart`."
+    )
+
+
+def parse(command: str, program: str, words: Sequence[str]) -> argparse.Namespace:
+    parser = parser_for(command, program)
+    parts = [word.partition("=") for word in words]
+    spelt = [
+        (name.replace("_", "-") if name.startswith("--") else name) + equals + rest
+        for name, equals, rest in parts
+    ]
+    arguments, unknown = parser.parse_known_intermixed_args(spelt)
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        match = nearest(word, parser._option_string_actions) if word.startswith("-") else None
+        raise InputError(
+            f"unknown argument {word}; " + (f"did you mean {match}?" if match else f"see `{program} --help`")
+        )
+    return arguments
+
+
+def run(words: Sequence[str], script: str | None) -> int:
+    started = monotonic()
+    command, *rest = [script, *words] if script else words or ["--help"]
+    if command in ("-h", "--help", "help", "--version"):
+        print(f"labrig {__version__}" if command == "--version" else overview())
+        return 0
+    if command not in COMMANDS:
+        raise InputError(f"unknown command `{command}`; {suggest(command, COMMANDS)}")
+    arguments = parse(command, f"{script}.py" if script else f"labrig {command}", rest)
+    arguments.started = started
+    # Importing torch makes a great many objects and no garbage; collecting meanwhile only costs time.
+    gc.disable()
+    module = importlib.import_module(f"labrig.commands.{command}")
+    gc.freeze()
+    gc.enable()
+    return module.run(arguments)
+
+
+def main(script: str | None = None) -> NoReturn:
+    """Run the command in sys.argv; `script` is the command that train.py or eval.py stands for."""
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        status = run(sys.argv[1:], script)
+        sys.stdout.flush()
+    except (InputError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        status = 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        status = 128 + signal.SIGINT
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 1
+    sys.exit(status)

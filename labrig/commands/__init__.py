@@ -1,0 +1,1 @@
+"""One module for each command, each with a `run(arguments)` that returns the exit status."""

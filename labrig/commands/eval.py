@@ -1,0 +1,25 @@
+import json
+from argparse import Namespace
+
+from concern.config.resolve import absolute
+from concern.files import shown
+from experiment.console import score_table
+from experiment.evaluation import evaluate
+from experiment.journal import as_json
+from labrig import flags
+from labrig.commands.shared import load_recipe, print_config
+
+
+def run(arguments: Namespace) -> int:
+    recipe = load_recipe(arguments, flags.EVAL)
+    if print_config(recipe, arguments):
+        return 0
+    folder = absolute(arguments.result_dir)
+    result = evaluate(recipe, arguments.data, folder, arguments.visualize)
+    if arguments.json:
+        print(json.dumps(as_json(result.scores)))
+        return 0
+    print(f"{score_table(result.scores)}\n\nResults:  {shown(folder)}")
+    if result.pictures:
+        print(f"Pictures: {shown(result.pictures)}")
+    return 0

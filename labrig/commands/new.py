@@ -1,0 +1,25 @@
+import shlex
+import shutil
+from argparse import Namespace
+from pathlib import Path
+
+from concern.errors import InputError
+from concern.files import make_folder
+
+TEMPLATE = Path(__file__).resolve().parent.parent / "template"
+FILES = ("experiment.yaml", "parts.py")
+
+
+def run(arguments: Namespace) -> int:
+    folder = Path(arguments.folder).expanduser()
+    if existing := [str(folder / name) for name in FILES if (folder / name).exists()]:
+        raise InputError(f"this would overwrite {' and '.join(existing)}; choose another folder")
+    make_folder(folder, "another DIR")
+    try:
+        for name in FILES:
+            shutil.copyfile(TEMPLATE / name, folder / name)
+    except OSError as error:
+        raise InputError(f"cannot write in {folder}: {error.strerror}") from None
+    print(f"Wrote {folder / FILES[0]} and {folder / FILES[1]}")
+    print(f"Next, try: labrig train {shlex.quote(str(folder / FILES[0]))}")
+    return 0

@@ -1,0 +1,22 @@
+import json
+from argparse import Namespace
+from pathlib import Path
+
+from concern.config.schema import SchemaWriter
+from concern.errors import InputError
+from experiment.experiment import Experiment
+from labrig.commands.shared import registry_for
+
+
+def run(arguments: Namespace) -> int:
+    text = json.dumps(SchemaWriter(registry_for(arguments.config)).write(Experiment), indent=1) + "\n"
+    if arguments.output is None:
+        print(text, end="")
+        return 0
+    try:
+        Path(arguments.output).write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"cannot write {arguments.output}: {error.strerror}") from None
+    print(f"Wrote {arguments.output}. Start an experiment with:")
+    print(f"# yaml-language-server: $schema={arguments.output}")
+    return 0

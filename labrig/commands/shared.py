@@ -1,0 +1,71 @@
+"""What the commands that take an experiment have in common."""
+
+import os
+import shlex
+import shutil
+import sys
+from argparse import Namespace
+from functools import partial
+from pathlib import Path
+
+from concern.config.compose import Composition, is_file
+from concern.config.document import require_file
+from concern.config.mistakes import Report
+from concern.config.nodes import interpret
+from concern.config.registry import Registry
+from concern.errors import InputError
+from concern.files import shown
+from experiment.recipe import Recipe, locate, new_registry
+from labrig.flags import Flag, given, overrides_for
+
+
+def load_recipe(arguments: Namespace, flags: list[Flag]) -> Recipe:
+    words, file = list(arguments.words), arguments.config
+    if file is None:
+        file = next((word for word in words if "=" not in word or is_file(Path(word))), None)
+        if file is None:
+            raise InputError("name an experiment file, or a recipe such as `quickstart`")
+        words.remove(file)
+    values = given(flags, arguments)
+    typed = {
+        flag.key: interpret(one) if flag.value in ("N", "P", "RATE") else one for flag, one in values.items()
+    }
+    return Recipe(file, words, partial(overrides_for, values), typed)
+
+
+def print_config(recipe: Recipe, arguments: Namespace) -> bool:
+    """Print the resolved experiment if that is all that was asked for."""
+    if asked := arguments.print_config_only or arguments.origins:
+        with recipe.reporting():
+            print(recipe.yaml(arguments.origins), end="")
+    return asked
+
+
+def registry_for(file: str | None) -> Registry:
+    """The built-ins, and the packages of an experiment that need not be right in other ways."""
+    registry, report = new_registry(), Report()
+    if file:
+        require_file(path := locate(file))
+        for package in Composition(path, report).packages:
+            registry.add_package(package, report)
+        if report.mistakes:
+            raise report.error()
+    return registry
+
+
+def command_line(command: str, *words: str) -> str:
+    """A command to paste, in the form that the user called this one."""
+    program = Path(sys.argv[0])
+    if program.name in ("train.py", "eval.py"):
+        start = [short(sys.executable), str(program.with_name(f"{command}.py"))]
+    elif program.stem == "labrig":
+        start = [short(str(program)), command]
+    else:
+        start = [short(sys.executable), "-m", "labrig", command]
+    return shlex.join([*start, *words])
+
+
+def short(program: str) -> str:
+    name, path = Path(program).name, Path(os.path.abspath(program))  # noqa: PTH100 - a venv's links must stay
+    found = shutil.which(name)
+    return name if found and Path(found).absolute() == path else shown(path)

@@ -1,0 +1,53 @@
+import signal
+import sys
+from argparse import Namespace
+from dataclasses import replace
+
+from concern.files import shown
+from experiment.console import score_table
+from experiment.evaluation import evaluate
+from experiment.launch import train
+from experiment.recipe import Recipe
+from experiment.result import Result
+from experiment.run_folder import VERSION
+from labrig import flags
+from labrig.commands.shared import command_line, load_recipe, print_config
+
+
+def run(arguments: Namespace) -> int:
+    # Without training, --resume names the checkpoint to sample from.
+    to_sample = [
+        replace(flag, paths="evaluation.resume") if flag.key == "resume" else flag for flag in flags.TRAIN
+    ]
+    if arguments.sample and arguments.resume == "auto":
+        arguments.resume = None
+    recipe = load_recipe(arguments, to_sample if arguments.sample else flags.TRAIN)
+    if print_config(recipe, arguments):
+        return 0
+    result = evaluate(recipe, sample=True) if arguments.sample else train(recipe, arguments.started)
+    if result.status == "stopped":
+        print(f"To resume: {resume_command(result)}")
+        by_signal = signal.Signals.__members__.get(str(result.stopped_by))
+        return 128 + by_signal if by_signal else 0
+    print(summary(recipe, result))
+    return 0
+
+
+def resume_command(result: Result) -> str:
+    words = sys.argv[1:] if sys.argv[0].endswith("train.py") else sys.argv[2:]
+    if result.folder and (version := VERSION.fullmatch(result.folder.name)):
+        ending = ["--resume", "auto", "--version", version[1]]
+        words += ending if words[-4:] != ending else []
+    return command_line("train", *words)
+
+
+def summary(recipe: Recipe, result: Result) -> str:
+    parts = [score_table(result.scores)] if result.scores else []
+    if result.evaluation:
+        parts.append(f"Evaluation:\n{score_table(result.evaluation)}")
+    places = {"Pictures": result.pictures, "Checkpoint": result.checkpoint, "Run folder": result.folder}
+    lines = [f"{label + ':':12}{shown(place)}" for label, place in places.items() if place]
+    if result.folder and (result.scores or result.evaluation):
+        extra = ["--visualize"] if recipe.setting("structure", "visualizer") else []
+        lines.append(f"{'Next, try:':12}{command_line('eval', shown(result.folder), *extra)}")
+    return "\n" + "\n\n".join([*parts, "\n".join(lines) or "Every stage ran. Nothing was saved."])
