@@ -60,8 +60,12 @@ class Workers:
             yield ticket, batch
 
     def close(self) -> None:
-        if self.loader._iterator:
-            self.loader._iterator._shutdown_workers()
+        # torch offers no way to end persistent workers but to wait for the garbage collector.
+        if (iterator := self.loader._iterator) is not None:
+            iterator._shutdown_workers()
+            for worker in iterator._workers:
+                worker.kill()  # one that is stuck ignores the SIGTERM that torch sent
+                worker.join()
 
 
 class Tickets:

@@ -12,7 +12,7 @@ define:
         augmenter_args:
           - {cls: Affine, rotate: [-2, 2]}
           - [Resize, {height: [820, 1280], width: keep-aspect-ratio}]
-      - {class: RandomWindow, size: [320, 192]}
+      - {class: RandomWindow, size: [256, 256]}
       - class: MakeICDARData
       # The paper's shrink_ratio of 0.4 leaves too little of a long, thin line.
       - {class: MakeSegDetectionData, shrink_ratio: 0.6, min_text_size: 5}
@@ -40,7 +40,7 @@ structure:
       backbone: {class: SlimBackbone, channels: [16, 32, 48, 64]}
       decoder: {class: SegDetector, in_channels: [16, 32, 48, 64], inner_channels: 32, adaptive: true, k: 50}
       loss: L1BalanceCELoss
-  representer: {class: SegDetectorRepresenter, thresh: 0.5}
+  representer: {class: SegDetectorRepresenter, thresh: 0.5, grow_ratio: 1.2}
   measurer: QuadMeasurer
   visualizer: SegDetectorVisualizer
 
@@ -50,8 +50,8 @@ train:
     optimizer: AdamW
     optimizer_args: {lr: 0.006}
     learning_rate: {class: LinearWarmup, steps: 50, origin_lr: CosineLearningRate}
-  model_saver: {save_interval: 500, keep_last: 2}
-  steps: 3000
+  model_saver: {save_interval: 600, keep_last: 2}
+  steps: 3600
 
 validation:
   data_loaders:

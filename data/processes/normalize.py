@@ -3,10 +3,8 @@
 import numpy as np
 import torch
 
+from concern.pixels import MEANS
 from concern.roles import Sample
-
-# DB subtracts these RGB means from B, G and R. That is a slip, but its trained weights depend on it.
-MEANS = np.array([122.67891434, 116.66876762, 104.00698793], dtype=np.float32)
 
 
 class NormalizeImage:
@@ -14,7 +12,7 @@ class NormalizeImage:
 
     def __call__(self, sample: Sample) -> Sample:
         planes = sample["image"].transpose(2, 0, 1).astype(np.float32, order="C")
-        planes -= MEANS[:, None, None]
+        planes -= MEANS
         planes /= 255
         sample["image"] = torch.from_numpy(planes)
         return sample

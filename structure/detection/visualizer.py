@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import PositiveInt
 from torch import Tensor
 
+from concern.pixels import MEANS
 from structure.detection.measurer import match_batch
 from structure.detection.representer import Detections, unpadded
 
@@ -51,7 +52,8 @@ class SegDetectorVisualizer:
 
 
 def outlined(planes: np.ndarray, groups: dict[str, list[Any]], original_shape: Any) -> np.ndarray:
-    # Stretching to the full range undoes any normalisation well enough to look at.
+    planes = planes + MEANS / 255
+    # After a normalisation of the user's own, stretching to the full range still gives a fair picture.
     stretched = (planes - planes.min()) * (255 / max(float(np.ptp(planes)), 1e-6))
     image = stretched.transpose(1, 2, 0).astype(np.uint8, order="C")
     scale = (image.shape[1] / int(original_shape[1]), image.shape[0] / int(original_shape[0]))
