@@ -1,0 +1,32 @@
+import os
+import shutil
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.support import FIXTURES, SHARED
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+# Tests run side by side. Those about threads ask for more themselves.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A user's folder, outside the checkout, with points.yaml and parts.py. It is the working directory."""
+    folder = tmp_path / "project"
+    shutil.copytree(FIXTURES, folder, ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.chdir(folder)
+    return folder
+
+
+@pytest.fixture
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("the real data and reference results are not in ../shared")
+    return SHARED

@@ -1,0 +1,116 @@
+"""Against what DB itself computes."""
+
+import json
+import re
+import runpy
+import zipfile
+from logging import getLogger
+
+import cv2
+import numpy as np
+import pytest
+import shapely
+import torch
+
+from data.detection.targets import MakeBorderMap, MakeSegDetectionData
+from data.processes.normalize import NormalizeImage
+from structure.backbones import resnet
+from structure.detection.decoder import SegDetector
+from structure.detection.icdar import match
+from structure.detection.losses import L1BalanceCELoss
+from structure.detection.measurer import QuadMeasurer
+from structure.detection.model import SegDetectorModel
+from structure.detection.representer import SegDetectorRepresenter
+
+
+def overlap(one, other):
+    union = np.logical_or(one, other).sum()
+    return np.logical_and(one, other).sum() / union if union else 1
+
+
+def test_targets(shared):
+    folder = shared / "reference/targets"
+    for name, case in json.loads((folder / "cases.json").read_text()).items():
+        image = np.zeros((case["height"], case["width"], 3), np.uint8)
+        sample = {"image": image, "polygons": case["polygons"], "ignore_tags": case["ignore"]}
+        sample = MakeBorderMap()(MakeSegDetectionData()(sample))
+        expected = np.load(folder / f"{name}.npz")
+        assert overlap(sample["gt"][0], expected["gt"]) >= 0.98, name
+        assert overlap(1 - sample["mask"], 1 - expected["mask"]) >= 0.98, name
+        assert overlap(sample["thresh_mask"], expected["thresh_mask"]) >= 0.98, name
+        errors = np.abs(sample["thresh_map"] - expected["thresh_map"])[expected["thresh_mask"] > 0]
+        assert errors.sum() <= 0.01 * errors.size, name
+
+
+def test_loss(shared):
+    targets = [np.load(shared / f"reference/targets/ic15_img_{number}.npz") for number in (1, 2, 3, 4)]
+    batch = {key: torch.tensor(np.stack([one[key] for one in targets])).float() for key in targets[0]}
+    random = np.random.RandomState(0)
+    binary, thresh = (torch.tensor(random.uniform(0.01, 0.99, (4, 1, 720, 1280))).float() for _ in range(2))
+    maps = {"binary": binary, "thresh": thresh, "thresh_binary": (50 * (binary - thresh)).sigmoid()}
+    terms = {name: term.item() for name, term in L1BalanceCELoss()(maps, batch).items()}
+    assert terms == pytest.approx({"bce": 5 * 3.55944, "l1": 10 * 0.26244, "dice": 0.99715}, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["resnet18", "resnet50"])
+def test_model(shared, name):
+    folder = shared / "reference/models"
+    theirs = runpy.run_path(str(folder.parent / "make_checkpoint.py"))["state_dict_for"](
+        folder / f"{name}.keys.json"
+    )
+    ours = {}
+    for key, value in theirs.items():
+        key = re.sub(r"decoder\.in(\d)", lambda m: f"decoder.laterals.{int(m[1]) - 2}", key)
+        key = re.sub(r"decoder\.out(\d)(\.0)?", lambda m: f"decoder.outputs.{int(m[1]) - 2}", key)
+        if not re.search(r"\.(fc|smooth)\.", key):
+            ours[key.removeprefix("model.module.")] = value
+    backbone = getattr(resnet, name)(pretrained=False)
+    model = SegDetectorModel(backbone, SegDetector(backbone.channels, adaptive=True, k=50)).eval()
+    model.load_state_dict(ours)
+    image = NormalizeImage()({"image": cv2.imread(str(folder / "input.png"))})["image"]
+    with torch.no_grad():
+        found = model({"image": image[None]}, training=False).numpy()
+    assert np.abs(found - np.load(folder / f"{name}.expected.npy")).max() < 1e-3
+
+
+@pytest.mark.parametrize("kind", ["boxes", "polygons"])
+def test_regions(shared, kind):
+    folder = shared / "reference/postprocess"
+    found_count = expected_count = twins = 0
+    for name, case in json.loads((folder / "expected.json").read_text()).items():
+        if case[kind] is None:
+            continue
+        probability = cv2.imread(str(folder / f"{name}.png"), cv2.IMREAD_GRAYSCALE).astype(np.float32) / 255
+        regions, _ = SegDetectorRepresenter(polygon=kind == "polygons").find(
+            probability, case["height"], case["width"]
+        )
+        found = [shapely.Polygon(region).buffer(0) for region in regions]
+        found_count, expected_count = found_count + len(found), expected_count + len(case[kind])
+        for region in case[kind]:
+            shape = shapely.Polygon(region["points"]).buffer(0)
+            near = [one for one in found if one.intersects(shape)]
+            twins += any(one.intersection(shape).area >= 0.8 * one.union(shape).area for one in near)
+    assert found_count == pytest.approx(expected_count, rel=0.01)
+    assert twins >= 0.99 * expected_count
+
+
+def rows_by_image(path):
+    with zipfile.ZipFile(path) as archive:
+        texts = {
+            re.search(r"\d+", name)[0]: archive.read(name).decode("utf-8-sig") for name in archive.namelist()
+        }
+    return {number: [line.split(",") for line in text.splitlines() if line] for number, text in texts.items()}
+
+
+@pytest.mark.parametrize(("results", "expected"), [("pixellink", 0.822702), ("submission", 0.820711)])
+def test_scores(shared, results, expected):
+    truths, found = (rows_by_image(shared / f"reference/scoring/ic15_{name}.zip") for name in ("gt", results))
+
+    def quads(rows):
+        return [np.array(row[:8], float).reshape(4, 2) for row in rows]
+
+    raws = [
+        match(quads(rows), [row[8] == "###" for row in rows], quads(found.get(number, [])))
+        for number, rows in truths.items()
+    ]
+    assert QuadMeasurer().gather_measure([raws], getLogger())["fmeasure"] == pytest.approx(expected, abs=1e-6)

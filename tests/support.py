@@ -1,0 +1,86 @@
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+import labrig
+from concern.config.mistakes import ConfigError
+
+ROOT = Path(__file__).resolve().parent.parent
+SHARED = ROOT.parent / "shared"
+FIXTURES = ROOT / "tests" / "fixtures"
+LABRIG = str(Path(sys.executable).with_name("labrig"))
+RUN = Path("workspace/points/version_0")
+
+
+def command(*words, status=0, program=(LABRIG,), env=None, **options):
+    environment = os.environ | (env or {})
+    done = subprocess.run(
+        [*program, *map(str, words)], capture_output=True, text=True, timeout=120, env=environment, **options
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def write(name, text):
+    path = Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(text).lstrip("\n"), encoding="utf-8")
+    return path
+
+
+def add_parts(code):
+    """More of the user's classes, for the test at hand."""
+    with Path("parts.py").open("a") as file:
+        file.write("\n\n" + textwrap.dedent(code))
+
+
+def variant(text, name="variant.yaml"):
+    return write(name, "import: [points.yaml]\n" + textwrap.dedent(text).lstrip("\n"))
+
+
+def train(*overrides, file="points.yaml"):
+    return labrig.load(file, overrides).train()
+
+
+def mistakes(file, *overrides):
+    with pytest.raises(ConfigError) as caught:
+        labrig.load(file, overrides)
+    return caught.value.mistakes
+
+
+def only_mistake(file, *overrides):
+    found = mistakes(file, *overrides)
+    assert len(found) == 1, "\n".join(map(str, found))
+    return str(found[0])
+
+
+def checkpoint(path):
+    return torch.load(path, weights_only=True)
+
+
+def weights(run):
+    return checkpoint(Path(run) / "model" / "final")["model"]
+
+
+def same(one, other):
+    return one.keys() == other.keys() and all(torch.equal(one[key], other[key]) for key in one)
+
+
+def rows(run, split=None):
+    every = [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
+    return [row for row in every if split in (None, row["split"])]
+
+
+def saved(run):
+    return sorted(path.name for path in (Path(run) / "model").iterdir())
+
+
+def assert_same_run(one, other):
+    assert same(weights(one), weights(other))
+    assert rows(one) == rows(other)
