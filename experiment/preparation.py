@@ -28,6 +28,7 @@ def prepare(recipe: Recipe, start: Start, device: torch.device) -> RunState:
         progress = Progress(**start.checkpoint["progress"])
     elif start.path:
         load_exactly(model, start.checkpoint["model"], start.path)
+        recipe.document.remember("train", "checkpoint", "weights", text=str(start.path))  # for a repeat
         log.info(
             f"{shown(start.path)} holds weights alone; training starts from them at epoch {progress.epoch}"
         )

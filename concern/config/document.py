@@ -15,6 +15,7 @@ from concern.config.registry import Registry
 from concern.config.resolve import Resolver
 from concern.config.signature import signature_of, takes_flags
 from concern.errors import InputError, nearest
+from concern.files import shown
 
 Peek = Callable[[KeyPath], Node | None]
 Overrides = Sequence[str] | Mapping[str, Any]
@@ -45,6 +46,18 @@ class Document:
             tree.put("define", Items(origin, [*others]))
         tree.entries |= tables[ROOT].entries
         return tree
+
+    def remember(self, *keys: str, text: str) -> None:
+        """Add a value to the tree, and not to the plan."""
+        node = self.definitions[ROOT]
+        for key in keys[:-1]:
+            assert isinstance(node, Table)
+            if not isinstance(node.get(key), Table | Reference):
+                node.put(key, Table(node.origin))
+            inner = node.entries[key].node
+            node = self.definitions[inner.name] if isinstance(inner, Reference) else inner
+        assert isinstance(node, Table)
+        node.put(keys[-1], Scalar(node.origin, text, quoted=True))
 
     def forget(self, *keys: str) -> None:
         """Leave a value out of the tree, with any mapping that held nothing else. The plan keeps it."""
@@ -104,7 +117,7 @@ def load_document(
 def require_file(path: Path) -> None:
     if not is_file(path):
         match = nearest(path.name, [file.name for file in files_beside(path) if is_file(file)])
-        hint = f"; did you mean {path.with_name(match)}?" if match else ""
+        hint = f"; did you mean {shown(path.with_name(match))}?" if match else ""
         raise InputError(f"there is no experiment file {path.absolute()}{hint}")
 
 

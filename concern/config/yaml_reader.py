@@ -5,6 +5,7 @@ from typing import Any
 
 import yaml
 
+from concern.config import limits
 from concern.config.mistakes import Budget, Report
 from concern.config.nodes import Broken, Entry, Items, KeyPath, Node, Origin, Scalar, Source, Table
 from concern.errors import suggest
@@ -109,6 +110,10 @@ class YamlReader:
 
     def syntax_mistake(self, error: yaml.MarkedYAMLError) -> Broken:
         origin = self.at(error.problem_mark)
+        if "nesting depth" in str(
+            error.problem
+        ):  # libyaml looks far enough ahead to meet its own limit first
+            self.budget.spend(origin, limits.NESTING + 1)
         fix = "check the indentation, the brackets and the quotes; quote text that holds `: ` or ` #`"
         if error.context and error.context_mark:
             opened = self.at(error.context_mark)

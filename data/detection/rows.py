@@ -133,6 +133,8 @@ def count_points(row: Row, points: Points, polygons: bool) -> int:
 
 def continues_outline(row: Row) -> bool:
     """Whether the numbers after the fourth point extend it to a plausible polygon."""
+    if any(re.match(r"0\d", field) for field in row.fields[8 : row.numbers // 2 * 2]):
+        return False  # nobody writes a coordinate as 007
     polygon = row.region(row.numbers // 2).polygon
     compact = np.ptp(polygon, axis=0).max() <= 2 * np.ptp(polygon[:4], axis=0).max()
     return bool(compact and shapely.Polygon(polygon).is_valid)
