@@ -1,0 +1,55 @@
+import os
+import re
+import shlex
+import subprocess
+
+import pytest
+
+import labrig
+from experiment.recipe import new_registry
+from labrig import flags
+from tests.support import LABRIG, ROOT, command, write
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, kind):
+    return re.findall(rf"```{kind}\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+def test_the_language_reference_says_what_happens(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command("new", ".")
+    for text in blocks("language.md", "yaml"):
+        write(text.split()[1], text)
+    for text in blocks("language.md", "console"):
+        typed, *expected = text.splitlines()
+        done = subprocess.run(
+            [LABRIG, *shlex.split(typed)[2:]], capture_output=True, text=True, env=os.environ
+        )
+        assert done.returncode == (2 if expected[0].startswith("error") else 0), done.stderr
+        printed = iter((done.stdout + done.stderr).splitlines())
+        assert all(line in printed for line in expected), done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("page", ["training.md", "detection.md"])
+def test_other_examples_pass_the_check(tmp_path, page):
+    (text,) = blocks(page, "yaml")
+    text = (
+        text.replace("path/to", str(ROOT))
+        if "import" in text
+        else f"import: {ROOT}/experiments/receipts.yaml\n{text}"
+    )
+    assert labrig.load(write(tmp_path / "example.yaml", text)).config["train"]
+
+
+def test_every_flag_and_builtin_is_documented():
+    page = (ROOT / "docs/commands.md").read_text(encoding="utf-8").replace("--no-", "--")
+    assert [flag.long for flag in flags.TRAIN + flags.EVAL if flag.long not in page] == []
+    assert [name for name, one in new_registry().all_components().items() if not one.__doc__] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([^)#:]+)[#)]", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []

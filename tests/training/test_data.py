@@ -1,0 +1,67 @@
+import os
+import shutil
+from collections import Counter, namedtuple
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import labrig
+from concern.tensors import to_device
+from data.loader import DataLoader
+from data.sampler import Position
+from tests.support import add_parts, assert_same_run, train
+
+NOISY = ["points.class=NoisyPoints", "points.size=48", "structure.builder.model.dropout=0.3", "threads=2"]
+
+
+class Draws:
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return torch.rand(()).item(), os.getpid()
+
+
+def test_workers_change_no_bit(project):
+    alone = train(*NOISY)
+    for loader in ("{num_workers: 1}", "{num_workers: 64}", "{num_workers: 1, start_method: spawn}"):
+        assert_same_run(alone.folder, train(*NOISY, f"train.data_loader={loader}").folder)
+    assert train(*NOISY, "seed=1").history != alone.history
+
+
+def test_each_epoch_draws_afresh_from_the_same_workers():
+    feed = DataLoader(dataset=Draws(), batch_size=4, num_workers=1).feed(0, training=True)
+    batches = feed.endless(Position())
+    (first, pids), (second, later_pids) = next(batches).content, next(batches).content
+    feed.close()
+    assert not set(first.tolist()) & set(second.tolist())
+    assert pids[0] == later_pids[0] != os.getpid()
+
+
+def test_weighted_sampling_follows_the_weights(project):
+    add_parts("class Watched(Watched):\n    chances = [0, 1, 9] + [0] * 97")
+    train("points={class: Watched, size: 100, log: loaded}", "train.data_loader.weights=chances")
+    counts = Counter(Path("loaded").read_text().split())
+    assert counts.keys() == {"1", "2"}
+    assert 5 < counts["2"] / counts["1"] < 16
+
+
+def test_too_little_shared_memory_is_told_with_the_size_needed(project, monkeypatch):
+    monkeypatch.setattr("data.workers.SHARED_MEMORY", project)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100))
+    with pytest.raises(labrig.InputError, match="need about 1 MiB of shared memory"):
+        train("train.data_loader.num_workers=1")
+
+
+def test_tensors_move_however_they_are_nested():
+    pair = namedtuple("Pair", "left right")
+    moved = to_device(
+        {"a": [pair(torch.ones(1), "text")], "b": ({"c": torch.ones(1)},)}, torch.device("meta")
+    )
+    assert (moved["a"][0].left.is_meta, moved["a"][0].right, moved["b"][0]["c"].is_meta) == (
+        True,
+        "text",
+        True,
+    )

@@ -1,0 +1,323 @@
+import json
+import os
+import random
+import resource
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+
+import labrig
+from tests.support import (
+    LABRIG,
+    RUN,
+    add_parts,
+    assert_same_run,
+    checkpoint,
+    command,
+    rows,
+    same,
+    saved,
+    train,
+    variant,
+    weights,
+)
+
+AUTO = "train.checkpoint.resume=auto"
+HARD = """
+    define: [{name: points, class: NoisyPoints, size: 60}]
+    structure: {builder: {model: {dropout: 0.3, norm: true}}}
+    train: {accumulate: 3, ema: 0.9, epochs: 4, scheduler: {learning_rate: CosineLearningRate}}
+    validation: {interval: 5}
+    logger: {log_interval: 4, writers: [MemoryWriter]}
+    hooks: [Interrupt]
+"""
+
+
+@pytest.fixture
+def stopped_at(project, monkeypatch):
+    def run(step, *overrides, file="points.yaml"):
+        with monkeypatch.context() as patch:
+            patch.setenv("STOP_AT", str(step))
+            result = train("hooks=[Interrupt]", *overrides, file=file)
+        assert (result.status, result.step) == ("stopped", step)
+        return result
+
+    return run
+
+
+def log(run=RUN):
+    return (run / "output.log").read_text()
+
+
+@pytest.mark.parametrize(
+    "extra", ["precision=fp16", f"train.data_loader.weights={list(range(60))}"], ids=["fp16", "weighted"]
+)
+def test_stopping_after_every_step_changes_nothing(stopped_at, extra):
+    straight = train(extra, "tag=straight", file=variant(HARD))
+    for step in range(1, 12):  # mid-epoch, at epochs' ends, and with a validation owed
+        stopped_at(step, extra, AUTO, file="variant.yaml")
+    resumed = train(extra, AUTO, file="variant.yaml")
+    assert_same_run(straight.folder, resumed.folder)
+    assert len(checkpoint(resumed.checkpoint)["components"]["MemoryWriter"]["history"]) == len(
+        resumed.history
+    )
+
+
+def test_kills_at_random_moments_change_nothing(project):
+    variant(HARD)
+    words = ["variant.yaml", "train.epochs=30", "train.model_saver={save_interval: 1, keep_last: 2}"]
+    command("train", *words, "--tag", "straight")
+    metrics, moments = Path("workspace/variant/version_0/metrics.jsonl"), random.Random(0)
+    for workers, rows_wanted in enumerate((4, 12, 20)):
+        resume = [LABRIG, "train", *words, "--resume", "auto", "--num-workers", str(workers)]
+        with subprocess.Popen(resume, stderr=subprocess.PIPE) as process:
+            while process.poll() is None and not (
+                metrics.exists() and metrics.read_text().count("\n") >= rows_wanted
+            ):
+                time.sleep(0.005)
+            time.sleep(moments.random() * 0.03)
+            process.kill()
+            process.communicate(timeout=60)  # the pipe closes only once the workers have gone too
+        assert process.returncode == -signal.SIGKILL
+    command("train", *words, "--resume", "auto")
+    assert_same_run("workspace/variant_straight/version_0", metrics.parent)
+    assert not list(metrics.parent.rglob("*.partial"))
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR2"])
+def test_a_signal_to_the_whole_group_saves_and_says_how_to_resume(project, name):
+    words = [
+        "train",
+        "points.yaml",
+        f"hooks=[{{class: Interrupt, name: {name}, group: true}}]",
+        "--num-workers",
+        "1",
+    ]
+    done = command(*words, status=128 + getattr(signal, name), env={"STOP_AT": "7"}, start_new_session=True)
+    assert saved(RUN) == ["model_epoch_0_minibatch_7"]
+    assert "--resume auto --version 0" in done.stdout
+    assert "Traceback" not in done.stderr
+
+
+def test_the_time_limit_is_a_success_that_can_be_resumed(project):
+    done = command(
+        "train",
+        "points.yaml",
+        "train.time_limit=8s",
+        "train.steps=999",
+        "hooks=[{class: Interrupt, pause: 0.05}]",
+    )
+    assert "by the time limit" in done.stderr
+    assert json.loads((RUN / "run.json").read_text())["status"] == "stopped"
+    assert_same_run(train("train.steps=999", AUTO).folder, train("train.steps=999").folder)
+
+
+def test_no_skipped_sample_is_loaded_even_with_another_batch_size(stopped_at):
+    watched = ["points={class: Watched, size: 160, log: loaded}", "train.epochs=1"]
+    stopped_at(7, *watched)
+    assert train(*watched, AUTO, "train.data_loader.batch_size=4").step == 7 + (160 - 56) // 4
+    assert sorted(map(int, Path("loaded").read_text().split())) == list(range(160))
+
+
+@pytest.mark.parametrize("kind", ["Flow", "SeekableFlow"])
+def test_an_iterable_dataset_resumes_by_its_state_or_by_replay(stopped_at, kind):
+    add_parts("""
+        class Flow(torch.utils.data.IterableDataset):
+            at = 0
+            def __iter__(self):
+                while self.at < 44:
+                    self.at += 1
+                    yield {"x": torch.randn(2) + self.at / 44, "y": self.at % 2}
+                self.at = 0
+
+        class SeekableFlow(Flow):
+            def state_dict(self): return {"at": self.at}
+            def load_state_dict(self, state): self.at = state["at"]
+    """)
+    flow = [f"points.class={kind}", "train.accumulate=2", "validation.interval=1 epoch"]
+    straight = train(*flow, "tag=straight")
+    assert [row["step"] for row in rows(straight.folder, "dev")] == [3, 6, 9]
+    for step in (2, 3, 4):
+        stopped_at(step, *flow, AUTO)
+    assert_same_run(straight.folder, train(*flow, AUTO).folder)
+    assert ("replaying 32 samples" in log()) == (kind == "Flow")
+
+
+def test_a_trainer_subclass_with_two_optimizers_resumes_exactly(stopped_at):
+    add_parts("""
+        import labrig
+        class Halves(labrig.Trainer):
+            def __init__(self, turns: int): self.turns = turns
+            def build_optimizers(self):
+                create = self.settings.scheduler.create_optimizer
+                return {"first": create(self.model.first), "last": create(self.model.last)}
+            def train_step(self, batches):
+                for name in ["first"] * self.turns + ["last"]:
+                    self.optimize(batches, self.model, name)
+    """)
+    halves = ["trainer={class: Halves, turns: 2}", "structure.builder.model.dropout=0.2"]
+    stopped_at(13, *halves)
+    assert_same_run(train(*halves, AUTO).folder, train(*halves).folder)
+    assert rows(RUN, "train")[0].keys() >= {"first/loss", "last/loss", "last/lr"}
+
+
+def test_best_and_early_stopping_remember_across_a_restart(stopped_at):
+    scripted = [
+        "structure.measurer={class: Scripted, scores: [0.4, 0.8, 0.7, 0.6, 0.9]}",
+        "validation.interval=5",
+    ]
+    scripted.append("train.early_stopping={patience: 2}")
+    stopped_at(17, *scripted)
+    result = train(*scripted, AUTO)
+    assert (result.step, result.status, checkpoint(RUN / "model/best")["progress"]["step"]) == (
+        20,
+        "finished",
+        10,
+    )
+    branch = train(*scripted, f"train.checkpoint.resume={RUN}/model/best")
+    assert branch.folder.name == "version_1"
+    assert_same_run(RUN, branch.folder)
+    assert "best" in saved(branch.folder)
+
+
+def test_the_current_file_wins_and_the_differences_are_told(stopped_at):
+    stopped_at(30, "threads=2")
+    train(AUTO, "train.scheduler.optimizer_args.lr=0.01", "train.frozen=[first]")
+    assert "train.scheduler.optimizer_args.lr: 0.1 → 0.01" in log()
+    assert (rows(RUN, "train")[-1]["lr"], checkpoint(RUN / "model/final")["threads"]) == (0.01, 2)
+    assert "resume" not in (RUN / "config.yaml").read_text()
+
+
+def test_a_finished_run_does_nothing_unless_its_length_is_raised(project):
+    train(AUTO)
+    before = {file: file.read_bytes() for file in RUN.rglob("*") if file.is_file()}
+    assert train(AUTO).step == 60
+    assert before == {file: file.read_bytes() for file in RUN.rglob("*") if file.is_file()}
+    assert same(weights(train(AUTO, "train.epochs=4").folder), weights(train("train.epochs=4").folder))
+
+
+@pytest.mark.parametrize("damage", ["truncated", "flipped"])
+def test_a_damaged_checkpoint_is_skipped_and_no_curve_doubles_back(stopped_at, damage):
+    often = ["logger.log_interval=5", "validation.interval=100"]
+    stopped_at(30, *often)
+    newest = RUN / "model/model_epoch_1_minibatch_30"
+    content, weight = newest.read_bytes(), checkpoint(newest)["model"]["last.weight"].numpy().tobytes()
+    newest.write_bytes(content[:-100] if damage == "truncated" else content.replace(weight, weight[::-1]))
+    assert_same_run(train(*often, AUTO).folder, train(*often).folder)
+    assert f"skipped a checkpoint: {newest}" in log()
+    assert "minibatch_20 at step 20" in log()
+    curves = EventAccumulator(str(RUN / "summaries"), size_guidance={"tensors": 0}).Reload()
+    assert [event.step for event in curves.Tensors("train/loss")] == list(range(5, 65, 5))
+
+
+def test_if_no_checkpoint_opens_nothing_is_touched(stopped_at):
+    stopped_at(5, "logger.log_interval=1")
+    (RUN / "model/model_epoch_0_minibatch_5").write_bytes(b"")
+    with pytest.raises(labrig.InputError, match=r"no checkpoint of .* opens"):
+        train(AUTO)
+    assert len(rows(RUN)) == 5
+
+
+def test_a_write_that_fails_is_loud_and_loses_nothing(stopped_at):
+    large = ["structure.builder.model.width=4000", "train.model_saver.keep_last=1"]
+    stopped_at(10, *large)
+
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+    message = command("train", "points.yaml", *large, AUTO, status=1, preexec_fn=limit_file_size).stderr
+    assert "could not write workspace/points/version_0/model/best: File too large" in message
+    assert "Traceback" not in message
+    assert saved(RUN) == ["model_epoch_0_minibatch_10"]
+    assert_same_run(train(*large, AUTO).folder, train(*large).folder)
+
+
+def test_an_unwritable_save_root_is_told(project):
+    Path("taken").write_text("")
+    assert "cannot create" in command("train", "points.yaml", "--save-root", "taken", status=2).stderr
+
+
+def test_a_failure_in_validation_keeps_the_training_so_far(project):
+    with pytest.raises(labrig.InputError, match="did you mean `accuracy`"):
+        train("train.model_saver={monitor: acuracy, save_interval: 1000}")
+    assert saved(RUN) == ["model_epoch_0_minibatch_20"]
+    assert json.loads((RUN / "run.json").read_text())["status"] == "failed"
+    assert_same_run(train(AUTO).folder, train().folder)
+
+
+def test_a_second_process_cannot_write_to_a_run_and_a_file_asks_for_a_save(project):
+    words = [
+        "train",
+        "points.yaml",
+        "train.steps=99999",
+        "train.model_saver={signal_path: save, save_interval: 1h}",
+    ]
+    words += ["hooks=[{class: Interrupt, pause: 0.02}]", "--no-validate"]
+    with subprocess.Popen([LABRIG, *words], stderr=subprocess.DEVNULL) as first:
+        try:
+            while first.poll() is None and not (RUN / "metrics.jsonl").exists():
+                time.sleep(0.05)
+            assert f"in use by another process (pid {first.pid})" in command(*words, AUTO, status=2).stderr
+            (RUN / "save").touch()
+            while first.poll() is None and (RUN / "save").exists():
+                time.sleep(0.05)
+            assert len(saved(RUN)) == 1
+        finally:
+            first.kill()
+
+
+def test_keep_last_and_best_only(stopped_at):
+    assert saved(train("train.model_saver.keep_last=1", "tag=one").folder) == [
+        "best",
+        "final",
+        "model_epoch_2_minibatch_60",
+    ]
+    only = [
+        "train.model_saver={best_only: true, mode: min}",
+        "structure.measurer={class: Scripted, scores: [2, 1, 3]}",
+    ]
+    stopped_at(45, *only)
+    train(*only, AUTO)
+    assert (saved(RUN), checkpoint(RUN / "model/best")["progress"]["step"]) == (["best"], 40)
+    train(*only, AUTO)
+    assert log().count("finished at step 60") == 1
+    assert labrig.load("points.yaml", only).evaluate().step == 40
+
+
+def test_weights_that_do_not_fit(project):
+    final, wider = train().checkpoint, "structure.builder.model.width=8"
+    with pytest.raises(labrig.InputError, match=r"first.bias \(\(32,\) there, \(8,\) here\)"):
+        labrig.load("points.yaml", [wider]).evaluate()
+    with pytest.raises(labrig.InputError, match="do not fit"):
+        train(wider, AUTO)
+    tuned = train(wider, f"train.checkpoint.weights={final}", "train.frozen=[last.bias]")
+    assert "loaded 1 of 4 tensors" in log(tuned.folder)
+    assert torch.equal(weights(tuned.folder)["last.bias"], weights(RUN)["last.bias"])
+    torch.save({"other": torch.ones(1)}, "other.pt")
+    with pytest.raises(labrig.InputError, match="none of the weights"):
+        train("train.checkpoint.weights=other.pt")
+
+
+def test_a_bare_state_dict_gives_its_weights_and_honours_start_epoch(project):
+    torch.save(weights(train().folder), "bare.pt")
+    result = train(
+        "train.checkpoint={resume: bare.pt, start_epoch: 2}", "train.scheduler.optimizer_args.lr=0"
+    )
+    assert (result.step, result.history[-1]["epoch"]) == (20, 2)
+    assert same(weights(result.folder), weights(RUN))
+    assert same(weights(train(file=result.folder / "config.yaml").folder), weights(RUN))
+
+
+def test_objects_are_neither_saved_nor_loaded(project):
+    add_parts("class Scripted(Scripted):\n    def state_dict(self): return {'rng': random.Random()}")
+    with pytest.raises(labrig.InputError, match=r"Scripted.state_dict\(\)\['rng'\] is of type Random"):
+        train("structure.measurer={class: Scripted, scores: [1]}")
+    assert not Path("workspace").exists()
+    torch.save({"model": os.getcwd}, "pickled.pt")
+    with pytest.raises(labrig.InputError, match=r"pickled\.pt"):
+        train("train.checkpoint.weights=pickled.pt")
