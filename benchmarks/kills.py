@@ -1,0 +1,57 @@
+"""Kill a run again and again, at random moments, and compare its end with a straight run's.
+
+python -m benchmarks.kills [KILLS [quickstart]]
+"""
+
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from benchmarks.harness import LABRIG, scratch_project, seconds
+from tests.support import same, variant, weights
+from tests.training.test_resume import HARD
+
+
+def newest_change(folder: Path) -> int:
+    return folder.stat().st_mtime_ns if folder.exists() else 0
+
+
+def kill_once(words: list[str], run: Path, longest_wait: float, moments: random.Random) -> bool:
+    """Returns whether the kill left half a checkpoint."""
+    workers = f"train.data_loader.num_workers={moments.randrange(3)}"
+    before = newest_change(run / "summaries")
+    with subprocess.Popen(
+        [LABRIG, *words, workers, "--resume", "auto"], stderr=subprocess.DEVNULL
+    ) as process:
+        if moments.random() < 0.1:  # anywhere in start-up, the opening of the run folder included
+            time.sleep(moments.uniform(0, 3))
+        else:
+            while process.poll() is None and newest_change(run / "summaries") == before:
+                time.sleep(0.002)
+            time.sleep(moments.uniform(0, longest_wait))
+        if process.poll() is not None:
+            raise SystemExit(f"the run ended, with status {process.returncode}, before all the kills")
+        process.kill()
+    return any(run.glob("model/.*.partial"))
+
+
+def main(kills: int, quickstart: bool) -> None:
+    file = "quickstart" if quickstart else str(variant(HARD))
+    words = ["train", file, "--name", "run", "train.model_saver={save_interval: 2, keep_last: 2}"]
+    words += [] if quickstart else [f"train.epochs={8 * kills}"]
+    straight, killed = Path("workspace/run_straight/version_0"), Path("workspace/run/version_0")
+    seconds(LABRIG, *words, "--tag", "straight")
+    moments = random.Random(0)
+    mid_save = sum(kill_once(words, killed, 60 / kills if quickstart else 0.4, moments) for _ in range(kills))
+    seconds(LABRIG, *words, "--resume", "auto")
+    same_rows = (straight / "metrics.jsonl").read_bytes() == (killed / "metrics.jsonl").read_bytes()
+    same_weights = same(weights(straight), weights(killed))
+    print(f"{kills} kills, {mid_save} of them leaving half a checkpoint: {same_weights=}, {same_rows=}")
+    sys.exit(not (same_weights and same_rows))
+
+
+if __name__ == "__main__":
+    with scratch_project():
+        main(int(sys.argv[1]) if sys.argv[1:] else 100, "quickstart" in sys.argv)
