@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from concern.interval import Interval
 from concern.roles import Writer
-from concern.slots import Objection
+from concern.slots import NoEffect, Objection
 from concern.writers import TensorBoardWriter, WandbWriter
 
 
@@ -23,6 +23,7 @@ class Logger:
         tensorboard: Write curves and pictures to `summaries/`.
         wandb: Also log to Weights & Biases, with WandbWriter's defaults.
         writers: Further places for the same values.
+        database_dir: DB's second place for logs.
     """
 
     log_dir: Path = Path("workspace")
@@ -32,6 +33,7 @@ class Logger:
     tensorboard: bool = True
     wandb: bool = False
     writers: Sequence[Writer] = ()
+    database_dir: Annotated[str | None, NoEffect("all of a run is under `log_dir`")] = None
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:

@@ -28,3 +28,10 @@ class Objection:
     key: str | None
     problem: str
     fix: str
+
+
+@dataclass(frozen=True)
+class NoEffect:
+    """The argument is accepted for the sake of DB's files; setting it gets a warning with this reason."""
+
+    reason: str

@@ -2,5 +2,9 @@
 
 COMPONENTS = {
     "settings": {"loader": ["DataLoader"]},
-    "process": {"processes.keys": ["FilterKeys"], "processes.normalize": ["NormalizeImage"]},
+    "process": {
+        "processes.keys": ["FilterKeys"],
+        "processes.colour": ["ColorJitter", "RandomBlur"],
+        "processes.normalize": ["NormalizeImage"],
+    },
 }

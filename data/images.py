@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 
 from concern.errors import InputError
+from concern.roles import Sample
 
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp"}
 
@@ -29,3 +30,9 @@ def visible_files(folder: Path) -> list[Path]:
     if not folder.is_dir():
         raise InputError(f"there is no folder {folder.absolute()}")
     return sorted(path for path in folder.iterdir() if not path.name.startswith(".") and not path.is_dir())
+
+
+def pixels_of(sample: Sample, process: object) -> np.ndarray:
+    if not isinstance(sample["image"], np.ndarray):
+        raise InputError(f"{type(process).__name__} needs pixels, not a tensor; put it before NormalizeImage")
+    return sample["image"]

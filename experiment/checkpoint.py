@@ -1,9 +1,6 @@
 """The checkpoint file: safe to open, never half written, and checked when read."""
 
 import copy
-import pickle
-import zipfile
-import zlib
 from collections import OrderedDict, deque
 from collections.abc import Mapping
 from pathlib import Path, PurePath
@@ -14,13 +11,10 @@ import torch
 
 from concern.errors import InputError, RunError
 from concern.files import atomically, shown
+from concern.state_dicts import Unsound, is_state_dict, load_tensors
 
 FORMAT = 1
 ARRAY = "numpy.ndarray"  # the only key of a dict that stands for an array
-
-
-class Unsound(InputError):
-    """The file is there, but is not a whole checkpoint."""
 
 
 def storable(value: Any, where: str) -> Any:
@@ -76,35 +70,13 @@ def write_checkpoint(state: dict[str, Any], path: Path) -> None:
 
 def read_checkpoint(path: Path, lazily: bool = False) -> dict[str, Any]:
     """A labrig checkpoint, or a bare state dict as `{"model": …}`. `lazily` leaves the tensors unread."""
-    if not path.is_file():
-        raise InputError(f"there is no checkpoint {path.absolute()}")
-    try:
-        is_archive = zipfile.is_zipfile(path)
-        if is_archive and not lazily:
-            verify(path)
-        state = torch.load(path, map_location="cpu", weights_only=True, mmap=lazily and is_archive)
-    except PermissionError as error:
-        raise InputError(f"cannot read {shown(path)}: {error.strerror}") from None
-    except Exception as error:  # damage can show as almost any error
-        if isinstance(error, pickle.UnpicklingError) and "Unsupported global" in str(error):
-            raise Unsound(
-                f"{shown(path)} holds Python objects, which are not safe to load; save a plain state dict"
-            ) from None
-        raise Unsound(f"{shown(path)} is truncated, damaged or not a checkpoint") from None
+    state = load_tensors(path, lazily)
     if isinstance(state, dict) and isinstance(state.get("format"), int) and "model" in state:
         if state["format"] > FORMAT:
             raise InputError(
                 f"{shown(path)} has format {state['format']}, from a newer labrig; upgrade to open it"
             )
         return state
-    if isinstance(state, dict) and state and all(isinstance(one, torch.Tensor) for one in state.values()):
+    if is_state_dict(state):
         return {"model": state}
     raise Unsound(f"{shown(path)} is neither a labrig checkpoint nor a state dict")
-
-
-def verify(path: Path) -> None:
-    """torch.load does not look at the checksums that torch.save writes."""
-    with zipfile.ZipFile(path) as archive:
-        # torch can be told not to compute them, and then writes zeros.
-        if any(member.CRC for member in archive.infolist()) and archive.testzip():
-            raise zlib.error

@@ -10,9 +10,10 @@ import torch
 
 from concern.errors import InputError
 from concern.files import shown
+from concern.state_dicts import Unsound
 from concern.tensors import bytes_in
 from experiment.bookkeeping import conclude, furnish, open_version, recording_failure
-from experiment.checkpoint import Unsound, read_checkpoint, with_arrays
+from experiment.checkpoint import read_checkpoint, with_arrays
 from experiment.console import table
 from experiment.evaluator import Evaluator, Outputs
 from experiment.journal import Journal, as_json

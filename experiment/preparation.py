@@ -12,7 +12,7 @@ from experiment.progress import Progress
 from experiment.recipe import Recipe
 from experiment.resume import Start, differences
 from experiment.state import RunState
-from experiment.weights import load_exactly, load_what_fits
+from experiment.weights import load_exactly, load_pretrained, load_what_fits
 
 log = logging.getLogger("labrig")
 
@@ -34,6 +34,8 @@ def prepare(recipe: Recipe, start: Start, device: torch.device) -> RunState:
         )
     elif given.weights:
         load_what_fits(model, with_arrays(read_checkpoint(given.weights)["model"]), given.weights)
+    else:
+        load_pretrained(model)
     state = RunState(experiment, model, device, progress, recipe.yaml())
     trainer.experiment, trainer.settings, trainer.model, trainer.device = (
         experiment,

@@ -11,7 +11,8 @@ import yaml
 
 from concern.errors import InputError
 from concern.files import shown
-from experiment.checkpoint import Unsound, read_checkpoint
+from concern.state_dicts import Unsound
+from experiment.checkpoint import read_checkpoint
 from experiment.recipe import Recipe
 from experiment.run_folder import RunFolder, is_run, read_facts, versions
 from experiment.saver import periodic_checkpoints

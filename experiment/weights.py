@@ -36,7 +36,21 @@ def some(names: list[str]) -> str:
     return ", ".join(names[:6]) + ", …" * (len(names) > 6)
 
 
+def translated(model: Any, weights: dict[str, Any]) -> dict[str, Any]:
+    """A model may know how to read weights that were saved under other names."""
+    return model.translate_weights(weights) if hasattr(model, "translate_weights") else weights
+
+
+def load_pretrained(model: nn.Module) -> None:
+    """Apart from construction, so that nothing is fetched when a checkpoint follows."""
+    modules: list[Any] = list(model.modules())
+    for module in modules:
+        if hasattr(module, "load_pretrained"):
+            module.load_pretrained()
+
+
 def load_exactly(model: nn.Module, weights: dict[str, Any], path: Path) -> None:
+    weights = translated(model, weights)
     if misfits := compare(model, weights)[1]:
         advice = "Use the run's own config.yaml, or fine-tune what fits with `train --weights`."
         raise InputError(
@@ -46,6 +60,7 @@ def load_exactly(model: nn.Module, weights: dict[str, Any], path: Path) -> None:
 
 
 def load_what_fits(model: nn.Module, weights: dict[str, Any], path: Path) -> None:
+    weights = translated(model, weights)
     fitting, misfits = compare(model, weights)
     if all(name.endswith("num_batches_tracked") for name in fitting):
         raise InputError("\n  ".join([f"none of the weights in {shown(path)} fits this model:", *misfits]))

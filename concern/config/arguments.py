@@ -77,6 +77,9 @@ class ArgumentChecker:
                     given.entry.node, parameter.shapes, given.path, besides.get(key, ())
                 )
                 self.call.arguments[key] = plan
+                if parameter.no_effect and plan:
+                    problem = f"`{key}` does nothing: {parameter.no_effect.reason}"
+                    self.report.warn(given.entry.key.origin, given.path, problem, "remove it")
         if not self.checker.templates:
             self.report_missing()
             if self.report.failures == failures and not self.report.incomplete:

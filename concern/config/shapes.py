@@ -15,7 +15,7 @@ from typing import Annotated, Any, Literal
 from pydantic import TypeAdapter
 
 from concern.roles import ROLES
-from concern.slots import Role, Supplied
+from concern.slots import NoEffect, Role, Supplied
 
 NOUNS = {
     type(None): "null",
@@ -157,7 +157,7 @@ def shapes_of(annotation: Any, extras: tuple[Any, ...] = ()) -> tuple[Shape, ...
 def shape_of(annotation: Any, kind: Any, arguments: tuple[Any, ...], extras: tuple[Any, ...]) -> Shape:
     role = next((extra for extra in extras if isinstance(extra, Role)), None)
     supplied = next((extra for extra in extras if isinstance(extra, Supplied)), None)
-    constraints = tuple(extra for extra in extras if not isinstance(extra, Role | Supplied))
+    constraints = tuple(extra for extra in extras if not isinstance(extra, Role | Supplied | NoEffect))
     if kind is os.PathLike:
         return Single(PurePath, PurePath)
     if kind is Literal or is_single(kind):

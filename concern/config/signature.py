@@ -12,6 +12,7 @@ from typing import Any
 from concern.config.configurable import Configurable
 from concern.config.registry import Component
 from concern.config.shapes import Shape, shapes_of
+from concern.slots import NoEffect
 
 REQUIRED = inspect.Parameter.empty
 DOCUMENTED = re.compile(r"^ {4}(\w+)(?: \([^\n]*?\))?:\s+(.*(?:\n {5,}.*)*)", re.MULTILINE)
@@ -22,6 +23,7 @@ class Parameter:
     shapes: tuple[Shape, ...]
     default: Any = REQUIRED
     kind: Any = inspect.Parameter.KEYWORD_ONLY
+    no_effect: NoEffect | None = None
 
     @property
     def required(self) -> bool:
@@ -63,7 +65,8 @@ def signature_of(component: Component) -> Signature:
             signature.parameters[name] = Parameter(shapes_of(list[annotation]), (), one.kind)  # type: ignore[valid-type]
         else:
             shapes = shapes_of(annotation) + shapes_of(None) * (one.default is None)
-            signature.parameters[name] = Parameter(tuple(dict.fromkeys(shapes)), one.default, one.kind)
+            idle = next((x for x in getattr(annotation, "__metadata__", ()) if isinstance(x, NoEffect)), None)
+            signature.parameters[name] = Parameter(tuple(dict.fromkeys(shapes)), one.default, one.kind, idle)
     if is_configurable(component):
         states = {name: Parameter(shapes_of(Any), state.default) for name, state in component.states.items()}
         named = {

@@ -8,6 +8,6 @@ COMPONENTS = {
         "sample": ["MakeICDARData"],
         "targets": ["MakeSegDetectionData", "MakeBorderMap"],
     },
-    "augmenter": {"augmenters": ["Fliplr", "Affine", "Resize"]},
+    "augmenter": {"augmenters": ["Fliplr", "Flipud", "Rot90", "Affine", "Resize", "GaussianBlur"]},
     "collator": {"sample": ["ICDARCollectFN"]},
 }

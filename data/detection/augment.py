@@ -48,16 +48,15 @@ class AugmentDetectionData(Geometric):
     def compose(self, sample: Sample) -> Sample:
         polys = polys_of(sample)
         image = Warp.of(sample["image"])
-        matrix, width, height = np.eye(3), image.width, image.height
+        matrix, result = np.eye(3), image
         for augmenter in self.augmenters:
-            step, width, height = augmenter.move(width, height, sample["rng"])
-            matrix = step @ matrix
-        if self.only_resize:
-            if self.keep_ratio:
-                width = math.ceil(height * image.width / image.height / STRIDE) * STRIDE
-            matrix = stretch(image.width, image.height, width, height).matrix
-        else:
+            move = augmenter.move(result.width, result.height, sample["rng"])
+            matrix, result = move.matrix @ matrix, result.then(*move)
+        if not self.only_resize:
             sample["polys"] = moved(polys, matrix)
-        sample["image"] = image.then(matrix, width, height)
+        elif self.keep_ratio:
+            width = math.ceil(result.height * image.width / image.height / STRIDE) * STRIDE
+            result = image.then(*stretch(image.width, image.height, width, result.height))
+        sample["image"] = result
         sample["is_training"] = not self.only_resize
         return sample

@@ -11,16 +11,18 @@ from concern.geometry import rotation, scaling, shearing, translation
 
 Amount = float | tuple[float, float]
 Factor = Annotated[float, Field(gt=0, lt=16)]
+Sigma = Annotated[float, Field(ge=0, le=100)]
 Pixels = Annotated[int, Field(ge=16, le=LARGEST_SIDE)]
 Length = Side | tuple[Side, Side] | Literal["keep", "keep-aspect-ratio"]
 
 
 class Move(NamedTuple):
-    """Where points go, and the size of the canvas afterwards."""
+    """Where points go, the size of the canvas afterwards, and the sigma of any blur."""
 
     matrix: np.ndarray
     width: int
     height: int
+    blur: float = 0.0
 
 
 class Augmenter(Protocol):
@@ -49,6 +51,47 @@ class Fliplr:
     def move(self, width: int, height: int, rng: np.random.Generator) -> Move:
         mirror = translation(width, 0) @ scaling(-1, 1)
         return Move(mirror if rng.random() < self.p else np.eye(3), width, height)
+
+
+class Flipud(Fliplr):
+    """Mirror top and bottom."""
+
+    def move(self, width: int, height: int, rng: np.random.Generator) -> Move:
+        mirror = translation(0, height) @ scaling(1, -1)
+        return Move(mirror if rng.random() < self.p else np.eye(3), width, height)
+
+
+@dataclass
+class Rot90:
+    """Turn clockwise by quarters. The canvas turns too, so nothing is cut off or squeezed.
+
+    Args:
+        k: The number of quarter turns, or a range of them.
+    """
+
+    k: int | tuple[int, int] = (0, 3)
+
+    def move(self, width: int, height: int, rng: np.random.Generator) -> Move:
+        turns = self.k if isinstance(self.k, int) else int(rng.integers(min(self.k), max(self.k) + 1))
+        size = (height, width) if turns % 2 else (width, height)
+        turn = rotation(90 * turns).round()
+        return Move(
+            translation(size[0] / 2, size[1] / 2) @ turn @ translation(-width / 2, -height / 2), *size
+        )
+
+
+@dataclass
+class GaussianBlur:
+    """Blur the image.
+
+    Args:
+        sigma: The standard deviation, in pixels.
+    """
+
+    sigma: Sigma | tuple[Sigma, Sigma] = (0.0, 3.0)
+
+    def move(self, width: int, height: int, rng: np.random.Generator) -> Move:
+        return Move(np.eye(3), width, height, pick(self.sigma, rng))
 
 
 @dataclass(kw_only=True)

@@ -1,5 +1,6 @@
 """Geometry that is composed before pixels move."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -20,15 +21,20 @@ class Warp:
     matrix: np.ndarray
     width: int
     height: int
+    blur: float = 0.0  # a sigma on that canvas
 
     @classmethod
     def of(cls, image: "np.ndarray | Warp") -> "Warp":
         return image if isinstance(image, Warp) else cls(image, np.eye(3), image.shape[1], image.shape[0])
 
-    def then(self, matrix: np.ndarray, width: int, height: int) -> "Warp":
-        return Warp(self.pixels, matrix @ self.matrix, width, height)
+    def then(self, matrix: np.ndarray, width: int, height: int, blur: float = 0.0) -> "Warp":
+        scale = math.sqrt(abs(matrix[0, 0] * matrix[1, 1] - matrix[0, 1] * matrix[1, 0]))
+        return Warp(self.pixels, matrix @ self.matrix, width, height, math.hypot(self.blur * scale, blur))
 
     def draw(self) -> np.ndarray:
+        return cv2.GaussianBlur(self.resample(), (0, 0), self.blur) if self.blur > 0.01 else self.resample()
+
+    def resample(self) -> np.ndarray:
         size = (self.width, self.height)
         if max(size) > LARGEST_SIDE:
             raise InputError(f"an image was resized to {size}; no side may pass {LARGEST_SIDE} pixels")

@@ -2,7 +2,16 @@
 
 COMPONENTS = {
     "backbone": {
-        "resnet": ["resnet18", "resnet34", "resnet50", "resnet101", "resnet152"],
+        "resnet": [
+            "resnet18",
+            "resnet34",
+            "resnet50",
+            "resnet101",
+            "resnet152",
+            "deformable_resnet18",
+            "deformable_resnet50",
+        ],
+        "mobilenet": ["mobilenet_v3_large"],
         "slim": ["SlimBackbone"],
     }
 }

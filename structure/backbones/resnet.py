@@ -1,11 +1,12 @@
 """ResNets (He et al., 2016), with the key names that published weights use."""
 
-import logging
+from pathlib import Path
 
 from torch import Tensor, nn
 from torch.nn.functional import max_pool2d, relu
 
-log = logging.getLogger("labrig")
+from structure.backbones.deformable import deformable_conv, offset_conv
+from structure.backbones.pretrained import load_into
 
 
 def conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
@@ -20,7 +21,25 @@ def shortcut(inputs: int, outputs: int, stride: int) -> nn.Module:
     return nn.Sequential(conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs))
 
 
-class BasicBlock(nn.Module):
+class Block(nn.Module):
+    """What both kinds of block share: a second convolution that may be deformable."""
+
+    expansion: int
+    conv2: nn.Conv2d
+    conv2_offset: nn.Conv2d
+
+    def deform(self, strided_offsets: bool) -> None:
+        self.conv2_offset = offset_conv(
+            self.conv2.in_channels, self.conv2.stride[0] if strided_offsets else 1
+        )
+
+    def second(self, x: Tensor) -> Tensor:
+        if not hasattr(self, "conv2_offset"):
+            return self.conv2(x)
+        return deformable_conv(x, self.conv2_offset(x), self.conv2.weight, self.conv2.stride[0])
+
+
+class BasicBlock(Block):
     expansion = 1
 
     def __init__(self, inputs: int, width: int, stride: int) -> None:
@@ -31,10 +50,10 @@ class BasicBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         y = relu(self.bn1(self.conv1(x)), inplace=True)
-        return relu(self.bn2(self.conv2(y)) + self.downsample(x), inplace=True)
+        return relu(self.bn2(self.second(y)) + self.downsample(x), inplace=True)
 
 
-class Bottleneck(nn.Module):
+class Bottleneck(Block):
     expansion = 4
 
     def __init__(self, inputs: int, width: int, stride: int) -> None:
@@ -47,7 +66,7 @@ class Bottleneck(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         y = relu(self.bn1(self.conv1(x)), inplace=True)
-        y = relu(self.bn2(self.conv2(y)), inplace=True)
+        y = relu(self.bn2(self.second(y)), inplace=True)
         return relu(self.bn3(self.conv3(y)) + self.downsample(x), inplace=True)
 
 
@@ -55,19 +74,16 @@ class ResNet(nn.Module):
     """A ResNet without its classifier.
 
     Args:
-        pretrained: Ask for ImageNet weights. labrig does not fetch them yet, and warns.
+        pretrained: Start from timm's ImageNet weights on the Hugging Face hub, or from this file.
     """
 
     block: type[BasicBlock | Bottleneck]
     depths: tuple[int, int, int, int]
+    hub_name: str
 
-    def __init__(self, pretrained: bool = True) -> None:
+    def __init__(self, pretrained: bool | Path = True) -> None:
         super().__init__()
-        if pretrained:
-            log.warning(
-                f"{type(self).__name__} starts from random weights: labrig does not fetch pretrained ones. "
-                "Set `pretrained: false` to accept that."
-            )
+        self.pretrained = pretrained
         self.conv1, self.bn1 = conv(3, 64, 7, stride=2), nn.BatchNorm2d(64)
         self.channels = tuple(width * self.block.expansion for width in (64, 128, 256, 512))
         self.layer1, self.layer2, self.layer3, self.layer4 = map(self.stage, range(4))
@@ -77,6 +93,16 @@ class ResNet(nn.Module):
         first = self.block(inputs, width, stride=2 if index else 1)
         rest = [self.block(self.channels[index], width, stride=1) for _ in range(self.depths[index] - 1)]
         return nn.Sequential(first, *rest)
+
+    def load_pretrained(self) -> None:
+        if self.pretrained:
+            load_into(self, self.hub_name if self.pretrained is True else Path(self.pretrained))
+
+    def deform(self, strided_offsets: bool) -> None:
+        for stage in (self.layer2, self.layer3, self.layer4):
+            for block in stage:
+                assert isinstance(block, Block)
+                block.deform(strided_offsets)
 
     def forward(self, images: Tensor) -> list[Tensor]:
         features = [max_pool2d(relu(self.bn1(self.conv1(images)), inplace=True), 3, stride=2, padding=1)]
@@ -89,27 +115,53 @@ class resnet18(ResNet):
     """ResNet-18, with features of 64, 128, 256 and 512 channels."""
 
     block, depths = BasicBlock, (2, 2, 2, 2)
+    hub_name = "timm/resnet18.a1_in1k"
 
 
 class resnet34(ResNet):
     """ResNet-34, with features of 64, 128, 256 and 512 channels."""
 
     block, depths = BasicBlock, (3, 4, 6, 3)
+    hub_name = "timm/resnet34.a1_in1k"
 
 
 class resnet50(ResNet):
     """ResNet-50, with features of 256, 512, 1024 and 2048 channels."""
 
     block, depths = Bottleneck, (3, 4, 6, 3)
+    hub_name = "timm/resnet50.a1_in1k"
 
 
 class resnet101(ResNet):
     """ResNet-101, with features of 256, 512, 1024 and 2048 channels."""
 
     block, depths = Bottleneck, (3, 4, 23, 3)
+    hub_name = "timm/resnet101.a1_in1k"
 
 
 class resnet152(ResNet):
     """ResNet-152, with features of 256, 512, 1024 and 2048 channels."""
 
     block, depths = Bottleneck, (3, 8, 36, 3)
+    hub_name = "timm/resnet152.a1_in1k"
+
+
+class deformable_resnet18(resnet18):
+    """ResNet-18 with a deformable convolution in each block of its last three stages."""
+
+    def __init__(self, pretrained: bool | Path = True) -> None:
+        super().__init__(pretrained)
+        self.deform(strided_offsets=True)
+
+
+class deformable_resnet50(resnet50):
+    """ResNet-50 with a deformable convolution in each block of its last three stages.
+
+    Args:
+        strided_offsets: Compute a strided block's offsets at its own stride. DB does not, so they land on the
+            wrong pixels; its checkpoints need false, and new models are better off with true.
+    """
+
+    def __init__(self, pretrained: bool | Path = True, strided_offsets: bool = False) -> None:
+        super().__init__(pretrained)
+        self.deform(strided_offsets)

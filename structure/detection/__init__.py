@@ -2,7 +2,7 @@
 
 COMPONENTS = {
     "model": {"model": ["SegDetectorModel"]},
-    "decoder": {"decoder": ["SegDetector"]},
+    "decoder": {"decoder": ["SegDetector", "SegSpatialScaleDetector"]},
     "loss": {"losses": ["L1BalanceCELoss", "BalanceBCELoss", "DiceLoss"]},
     "representer": {"representer": ["SegDetectorRepresenter"]},
     "measurer": {"measurer": ["QuadMeasurer"]},

@@ -8,6 +8,11 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
+from structure.detection.attention import AttentionType, ScaleFusion
+
+Widths = tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt]
+InnerWidth = Annotated[int, Field(ge=4, multiple_of=4)]
+
 
 def head(inputs: int, width: int, bias: bool, start: float) -> nn.Sequential:
     """From stride 4 to one channel of logits at full size, which begin as a flat map near `start`."""
@@ -49,8 +54,8 @@ class SegDetector(nn.Module):
 
     def __init__(
         self,
-        in_channels: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt] = (64, 128, 256, 512),
-        inner_channels: Annotated[int, Field(ge=4, multiple_of=4)] = 256,
+        in_channels: Widths = (64, 128, 256, 512),
+        inner_channels: InnerWidth = 256,
         k: PositiveFloat = 10,
         bias: bool = False,
         adaptive: bool = False,
@@ -79,8 +84,11 @@ class SegDetector(nn.Module):
             maps.append(interpolate(output, scale_factor=2**level) if level else output)
         return maps
 
+    def fuse(self, maps: list[Tensor]) -> Tensor:
+        return torch.cat(maps, dim=1)
+
     def forward(self, features: list[Tensor], training: bool = False) -> Tensor | dict[str, Tensor]:
-        fused = torch.cat(self.pyramid(features), dim=1)
+        fused = self.fuse(self.pyramid(features))
         binary = self.binarize(fused).float().sigmoid()  # k × (binary − thresh) needs full precision
         if not training:
             return binary
@@ -90,3 +98,28 @@ class SegDetector(nn.Module):
             fused = torch.cat([fused, interpolate(binary, fused.shape[2:])], dim=1)
         thresh = self.thresh(fused).float().sigmoid()
         return {"binary": binary, "thresh": thresh, "thresh_binary": (self.k * (binary - thresh)).sigmoid()}
+
+
+class SegSpatialScaleDetector(SegDetector):
+    """DBNet++'s decoder: SegDetector, with learnt weights for the pyramid's scales.
+
+    Args:
+        attention_type: Whether the weights also attend to channels.
+    """
+
+    def __init__(
+        self,
+        in_channels: Widths = (64, 128, 256, 512),
+        inner_channels: InnerWidth = 256,
+        k: PositiveFloat = 10,
+        bias: bool = False,
+        adaptive: bool = False,
+        smooth: Literal[False] = False,
+        serial: bool = False,
+        attention_type: AttentionType = "scale_spatial",
+    ) -> None:
+        super().__init__(in_channels, inner_channels, k, bias, adaptive, smooth, serial)
+        self.fusion = ScaleFusion(inner_channels, attention_type)
+
+    def fuse(self, maps: list[Tensor]) -> Tensor:
+        return self.fusion(maps)

@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from concern.errors import InputError
 from concern.slots import Role
+from structure.detection.db_weights import from_db
 from structure.detection.losses import L1BalanceCELoss
 
 STRIDE = 32
@@ -38,6 +39,9 @@ class SegDetectorModel(nn.Module):
         self.backbone = backbone
         self.decoder = decoder
         self.loss = L1BalanceCELoss() if loss is None else loss
+
+    def translate_weights(self, weights: dict[str, Any]) -> dict[str, Any]:
+        return from_db(weights, self.state_dict())
 
     def forward(self, batch: dict[str, Any], training: bool = True) -> Any:
         images = batch["image"]

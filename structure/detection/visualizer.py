@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any
+from typing import Annotated, Any
 
 import cv2
 import numpy as np
 from pydantic import PositiveInt
 from torch import Tensor
 
-from concern.pixels import MEANS
+from concern.pixels import denormalize
+from concern.slots import NoEffect
 from structure.detection.measurer import match_batch
 from structure.detection.representer import Detections, unpadded
 
@@ -24,9 +25,11 @@ class SegDetectorVisualizer:
 
     Args:
         vis_num: The most pictures from one batch; by default all.
+        eager_show: DB's switch for showing pictures in a window. labrig saves them instead.
     """
 
     vis_num: PositiveInt | None = None
+    eager_show: Annotated[bool, NoEffect("pictures are saved, not shown")] = False
 
     def visualize(self, batch: dict[str, Any], output: Detections, interested: Any) -> dict[str, np.ndarray]:
         images = unpadded(batch, batch["image"])
@@ -41,7 +44,8 @@ class SegDetectorVisualizer:
                 "false": [found[one] for one in matching.false],
                 "ignored": [truths[one] for one in np.flatnonzero(batch["ignore_tags"][index])],
             }
-            panels = [outlined(images[index], groups, batch["shape"][index])]
+            style = batch["normalization"][index] if "normalization" in batch else "db"
+            panels = [outlined(denormalize(images[index], style), groups, batch["shape"][index])]
             if maps is not None:
                 shades = (np.nan_to_num(maps[index][0]) * 255).astype(np.uint8)
                 panels.append(cv2.applyColorMap(shades, cv2.COLORMAP_INFERNO))
@@ -51,11 +55,7 @@ class SegDetectorVisualizer:
         return pictures
 
 
-def outlined(planes: np.ndarray, groups: dict[str, list[Any]], original_shape: Any) -> np.ndarray:
-    planes = planes + MEANS / 255
-    # After a normalisation of the user's own, stretching to the full range still gives a fair picture.
-    stretched = (planes - planes.min()) * (255 / max(float(np.ptp(planes)), 1e-6))
-    image = stretched.transpose(1, 2, 0).astype(np.uint8, order="C")
+def outlined(image: np.ndarray, groups: dict[str, list[Any]], original_shape: Any) -> np.ndarray:
     scale = (image.shape[1] / int(original_shape[1]), image.shape[0] / int(original_shape[0]))
     for kind, polygons in groups.items():
         outlines = [(np.asarray(polygon) * scale).round().astype(np.int32) for polygon in polygons]

@@ -4,6 +4,7 @@ import json
 import re
 import runpy
 import zipfile
+from functools import partial
 from logging import getLogger
 
 import cv2
@@ -14,8 +15,10 @@ import torch
 
 from data.detection.targets import MakeBorderMap, MakeSegDetectionData
 from data.processes.normalize import NormalizeImage
+from experiment.weights import load_exactly
 from structure.backbones import resnet
-from structure.detection.decoder import SegDetector
+from structure.backbones.mobilenet import mobilenet_v3_large
+from structure.detection.decoder import SegDetector, SegSpatialScaleDetector
 from structure.detection.icdar import match
 from structure.detection.losses import L1BalanceCELoss
 from structure.detection.measurer import QuadMeasurer
@@ -52,21 +55,26 @@ def test_loss(shared):
     assert terms == pytest.approx({"bce": 5 * 3.55944, "l1": 10 * 0.26244, "dice": 0.99715}, rel=1e-4)
 
 
-@pytest.mark.parametrize("name", ["resnet18", "resnet50"])
+MODELS = {
+    "resnet18": (resnet.resnet18, None),
+    "resnet50": (resnet.resnet50, None),
+    "deformable_resnet18": (resnet.deformable_resnet18, None),
+    "deformable_resnet50": (resnet.deformable_resnet50, None),
+    "mobilenet_v3_large": (mobilenet_v3_large, None),
+    "resnet18_asf_spatial": (resnet.resnet18, "scale_spatial"),
+    "deformable_resnet50_asf": (resnet.deformable_resnet50, "scale_channel_spatial"),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
 def test_model(shared, name):
     folder = shared / "reference/models"
-    theirs = runpy.run_path(str(folder.parent / "make_checkpoint.py"))["state_dict_for"](
-        folder / f"{name}.keys.json"
-    )
-    ours = {}
-    for key, value in theirs.items():
-        key = re.sub(r"decoder\.in(\d)", lambda m: f"decoder.laterals.{int(m[1]) - 2}", key)
-        key = re.sub(r"decoder\.out(\d)(\.0)?", lambda m: f"decoder.outputs.{int(m[1]) - 2}", key)
-        if not re.search(r"\.(fc|smooth)\.", key):
-            ours[key.removeprefix("model.module.")] = value
-    backbone = getattr(resnet, name)(pretrained=False)
-    model = SegDetectorModel(backbone, SegDetector(backbone.channels, adaptive=True, k=50)).eval()
-    model.load_state_dict(ours)
+    make = runpy.run_path(str(folder.parent / "make_checkpoint.py"))["state_dict_for"]
+    theirs = {key: one for key, one in make(folder / f"{name}.keys.json").items() if "tracked" not in key}
+    backbone, attention = MODELS[name][0](), MODELS[name][1]
+    decoder = partial(SegSpatialScaleDetector, attention_type=attention) if attention else SegDetector
+    model = SegDetectorModel(backbone, decoder(backbone.channels, adaptive=True, k=50)).eval()
+    load_exactly(model, theirs, folder)
     image = NormalizeImage()({"image": cv2.imread(str(folder / "input.png"))})["image"]
     with torch.no_grad():
         found = model({"image": image[None]}, training=False).numpy()

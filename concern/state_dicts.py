@@ -1,0 +1,56 @@
+"""Opening files of tensors without unpickling any object."""
+
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from concern.errors import InputError
+from concern.files import shown
+
+
+class Unsound(InputError):
+    """The file is there, but is not a whole checkpoint."""
+
+
+def load_tensors(path: Path, lazily: bool = False) -> Any:
+    """What torch.save or safetensors wrote. `lazily` leaves the tensors unread and unverified."""
+    if not path.is_file():
+        raise InputError(f"there is no checkpoint {path.absolute()}")
+    try:
+        if path.suffix == ".safetensors":
+            from safetensors.torch import load_file
+
+            return load_file(path)
+        is_archive = zipfile.is_zipfile(path)
+        if is_archive and not lazily:
+            verify(path)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=lazily and is_archive)
+    except PermissionError as error:
+        raise InputError(f"cannot read {shown(path)}: {error.strerror}") from None
+    except Exception as error:  # damage can show as almost any error
+        if isinstance(error, pickle.UnpicklingError) and "Unsupported global" in str(error):
+            raise Unsound(
+                f"{shown(path)} holds Python objects, which are not safe to load; save a plain state dict"
+            ) from None
+        raise Unsound(f"{shown(path)} is truncated, damaged or not a checkpoint") from None
+
+
+def verify(path: Path) -> None:
+    """torch.load does not look at the checksums that torch.save writes."""
+    with zipfile.ZipFile(path) as archive:
+        # torch can be told not to compute them, and then writes zeros.
+        if any(member.CRC for member in archive.infolist()) and archive.testzip():
+            raise zipfile.BadZipFile
+
+
+def is_state_dict(value: Any) -> bool:
+    return isinstance(value, dict) and bool(value) and all(map(torch.is_tensor, value.values()))
+
+
+def read_state_dict(path: Path) -> dict[str, torch.Tensor]:
+    if not is_state_dict(state := load_tensors(path)):
+        raise InputError(f"{shown(path)} is not a plain state dict")
+    return state

@@ -1,0 +1,15 @@
+# Street scenes (ICDAR 2015), in DB's folders under --load-root.
+import: [dbnet.yaml]
+define:
+  - name: train_data
+    base: train_data
+    data_dir: $load_root$/icdar2015
+    data_list: $load_root$/icdar2015/train_list.txt
+  - name: test_data
+    base: test_data
+    data_dir: $load_root$/icdar2015
+    data_list: $load_root$/icdar2015/test_list.txt
+    processes:
+      AugmentDetectionData:
+        augmenter_args: [[Resize, {width: 1280, height: 736}]]
+        keep_ratio: false
