@@ -25,7 +25,7 @@ class Supplied:
 class Objection:
     """What a class's static `objections(arguments)` yields when arguments do not fit together."""
 
-    key: str | None
+    key: object  # an argument's name, a component among the arguments, or None for the whole
     problem: str
     fix: str
 

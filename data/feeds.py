@@ -4,7 +4,7 @@ import copy
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from itertools import count, islice
 from typing import Any, NamedTuple
 
@@ -40,7 +40,7 @@ class Feed(ABC):
         return None
 
     @abstractmethod
-    def once(self) -> Iterator[Batch]:
+    def once(self) -> Generator[Batch, None, None]:
         """The first epoch, for validation."""
 
     @abstractmethod
@@ -66,8 +66,8 @@ class IndexedFeed(Feed):
     def batches_left(self, sample: int = 0) -> int:
         return len(self.sampler.starts(sample))
 
-    def once(self) -> Iterator[Batch]:
-        return self.fetch(self.sampler.epoch(Position()))
+    def once(self) -> Generator[Batch, None, None]:
+        yield from self.fetch(self.sampler.epoch(Position()))
 
     def endless(self, start: Position) -> Iterator[Batch]:
         return self.fetch(self.sampler.endless(start))
@@ -113,7 +113,7 @@ class StreamFeed(Feed):
             return None
         return len(range(sample, self.samples - (self.batch_size - 1) * self.drop_last, self.batch_size))
 
-    def once(self) -> Iterator[Batch]:
+    def once(self) -> Generator[Batch, None, None]:
         # Every validation must read the same samples, wherever the last one stopped.
         before = self.snapshot()
         try:
@@ -180,8 +180,8 @@ class SizeFeed(Feed):
     def __init__(self, batch_size: int) -> None:
         self.batch_size = batch_size
 
-    def once(self) -> Iterator[Batch]:
-        return islice(self.endless(Position()), 1)
+    def once(self) -> Generator[Batch, None, None]:
+        yield from islice(self.endless(Position()), 1)
 
     def endless(self, start: Position) -> Iterator[Batch]:
         for sample in count(start.sample, self.batch_size):

@@ -13,6 +13,7 @@ from typing import Any
 
 from concern.errors import InputError, RunError
 from concern.files import atomically, shown, write_text
+from experiment.checkpoint import read_checkpoint
 from experiment.console import FILE_ONLY
 from experiment.journal import as_json
 from experiment.monitor import Record
@@ -20,17 +21,17 @@ from experiment.provenance import describe_start, save_code
 from experiment.recipe import Recipe
 from experiment.resume import Start, model_folder, newest_first, run_of
 from experiment.run_folder import RunFolder
-from experiment.saver import periodic_name
+from experiment.saver import ModelSaver, periodic_name
 from experiment.state import RunState
 
 log = logging.getLogger("labrig")
 
 
-def open_version(recipe: Recipe, stack: ExitStack) -> RunFolder:
+def open_version(recipe: Recipe, version: int | None, stack: ExitStack) -> RunFolder:
     if recipe.setting("fast_dev_run"):
         run = RunFolder(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="labrig-"))))
     else:
-        run = RunFolder.create(recipe.home, recipe.setting("version"))
+        run = RunFolder.create(recipe.home, version)
     stack.callback(run.release)
     return run
 
@@ -57,7 +58,21 @@ def furnish(run: RunFolder, recipe: Recipe, start: Start, state: RunState) -> in
         inherit(run, run_of(start.path), start.checkpoint["metrics_bytes"], state)
     elif (folder / "final").exists() and not state.course.is_over(state.progress) and not start.skipped:
         (folder / "final").replace(folder / periodic_name(state.progress.epoch, state.progress.step))
+    confirm_best(folder / "best", state.settings.model_saver)
+    rows = run.path / "metrics.jsonl"
+    if (rows.stat().st_size if rows.exists() else 0) < start.checkpoint["metrics_bytes"]:
+        log.warning("metrics.jsonl lacks rows from before the checkpoint; it goes on without them")
+        return rows.read_bytes().rfind(b"\n") + 1 if rows.exists() else 0
     return start.checkpoint["metrics_bytes"]
+
+
+def confirm_best(best: Path, saver: ModelSaver) -> None:
+    """A record whose checkpoint is lost must not keep a sound one from becoming `best`."""
+    with suppress(InputError, KeyError):
+        if saver.record.step is None or read_checkpoint(best)["progress"]["step"] == saver.record.step:
+            return
+    log.warning(f"the best checkpoint so far, of step {saver.record.step}, is gone; `best` starts afresh")
+    saver.record = Record()
 
 
 def inherit(run: RunFolder, source: Path | None, metrics_bytes: int, state: RunState) -> None:
@@ -70,9 +85,6 @@ def inherit(run: RunFolder, source: Path | None, metrics_bytes: int, state: RunS
     if best := next((path for path, step in steps.items() if step == saver.record.step), None):
         with atomically(run.path / saver.dir_path / "best") as copy, best.open("rb") as original:
             shutil.copyfileobj(original, copy)
-    elif saver.record.step is not None:
-        log.info(f"the best checkpoint so far, of step {saver.record.step}, is gone; `best` starts afresh")
-        saver.record = Record()
 
 
 def conclude(run: RunFolder, state: RunState, **facts: Any) -> None:
@@ -90,6 +102,8 @@ def conclude(run: RunFolder, state: RunState, **facts: Any) -> None:
         best=best,
         seconds=seconds,
     )
+    if state.updater.skipped:
+        log.warning(f"{state.updater.skipped} updates were skipped as not finite")
     why = f", by {facts['stopped_by']}" if facts["status"] == "stopped" else f": {facts['stopped_by']}"
     log.info(f"{facts['status']} at step {state.progress.step}" + why * bool(facts["stopped_by"]))
 

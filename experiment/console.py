@@ -61,6 +61,7 @@ def progress_bar(total: int | None, label: str, unit: str, initial: int = 0) -> 
         initial=initial,
         leave=False,
         dynamic_ncols=True,
+        bar_format="{l_bar}{bar}| {n}/{total_fmt} {remaining} left, {rate_fmt}{postfix}" if total else None,
         disable=not is_interactive(),
     )
 

@@ -66,6 +66,8 @@ def evaluate(
                     if result_dir:
                         make_folder(result_dir, "--result-dir")
                     scores = evaluator.evaluate(model, outputs)
+            if sample and not hasattr(visualizer, "plot"):
+                log.info("nothing is generated: that needs a visualizer with `plot(model)`")
             if outputs.pictures:
                 for file in plot(experiment, model, device, outputs.pictures).files:
                     if file.suffix == ".txt":
@@ -111,9 +113,10 @@ def choose_checkpoint(recipe: Recipe, preferred: tuple[str, ...]) -> Path:
     if run is None:
         version = recipe.setting("version")
         wanted = "run" if version is None else f"version_{version}"
+        is_debug = recipe.home.with_name(f"{recipe.home.name}_debug").is_dir()
         raise InputError(
             f"there is no checkpoint to score: {recipe.home} holds no {wanted}; "
-            "train first, or give --resume PATH"
+            + ("add --debug to score the debug run" if is_debug else "train first, or give --resume PATH")
         )
     if given in ("final", "best"):
         preferred = (given,)

@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, NonNegativeInt, PositiveInt
 
+from concern.errors import suggest
 from concern.files import safe_name
 from concern.logger import Logger
 from concern.slots import Objection, Role
-from experiment.hooks import Hook
+from experiment.hooks import Hook, complaints
 from experiment.settings import TrainSettings, ValidationSettings
 from experiment.trainer import Trainer
 from structure.structure import Structure
@@ -95,6 +96,13 @@ class Experiment:
         for section in ("validation", "evaluation"):
             if given(section, "visualize") and not given("structure", "visualizer"):
                 yield Objection(section, "`visualize` needs a visualizer", "add `structure.visualizer`")
+            for name, loader in (given(section, "data_loaders") or {}).items():
+                if "dataset" not in loader.arguments and given("train", "data_loader", "dataset"):
+                    others = [one for one in given(section, "data_loaders") if one != name]
+                    fix = suggest(name, others, "add one, or `dataset: null` if the model draws its own")
+                    yield Objection(loader, f"the loader `{name}` has no `dataset`", fix)
+        for hook in arguments.get("hooks", ()):
+            yield from (Objection(hook, *complaint) for complaint in complaints(hook.component))
         if given("train", "plot_interval"):
             visualizer = getattr(given("structure", "visualizer"), "component", None)
             if not hasattr(visualizer, "plot"):

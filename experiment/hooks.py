@@ -1,10 +1,13 @@
 """Additions to the loop."""
 
+import inspect
 import logging
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import torch
 
+from concern.errors import suggest
 from concern.files import shown
 
 if TYPE_CHECKING:
@@ -37,6 +40,19 @@ class Hook(Protocol):
 
     def after_train(self, trainer: "Trainer") -> None:
         """When the loop ends, whether finished or stopped, but not after an error."""
+
+
+def complaints(hook: Any) -> Iterator[tuple[str, str]]:
+    """The methods of a hook's class that look meant for the loop, but that it would not or could not call."""
+    for name, method in inspect.getmembers(hook, inspect.isfunction):
+        if name not in POINTS and name.startswith(("before_", "after_")):
+            yield f"the loop never calls {hook.__name__}.{name}", suggest(name, POINTS)
+        elif name in POINTS and not isinstance(inspect.getattr_static(hook, name), staticmethod):
+            wanted = list(inspect.signature(getattr(Hook, name)).parameters)
+            try:
+                inspect.signature(method).bind(*wanted)
+            except TypeError:
+                yield f"{hook.__name__}.{name} takes other arguments", f"write `{name}({', '.join(wanted)})`"
 
 
 class Trace:

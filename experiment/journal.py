@@ -82,7 +82,7 @@ class Journal:
                 if hasattr(writer, "close"):
                     stack.callback(quietly, writer.close)
             self.total_steps = total_steps
-            self.bar = stack.enter_context(progress_bar(total_steps, "training", "step", self.progress.step))
+            self.bar = stack.enter_context(progress_bar(total_steps, "", "step", self.progress.step))
             self.closing = stack.pop_all()
         return self
 
@@ -108,7 +108,7 @@ class Journal:
         headline = {
             name: value for name, value in values.items() if name.rpartition("/")[2] in ("loss", "lr")
         }
-        self.bar.set_postfix_str(in_line(headline), refresh=False)
+        self.bar.set_postfix_str(" ".join(f"{k} {v:.3g}" for k, v in headline.items()), refresh=False)
         shown = self.settings.verbose or (
             not is_interactive() and (last or monotonic() - self.last_line > QUIET_SECONDS)
         )
@@ -143,7 +143,7 @@ class Journal:
         self.last_report = (self.progress.step, now)
         spent = {phase: seconds - before.get(phase, 0) for phase, seconds in now.items()}
         steps, seconds = (
-            self.progress.step - step,
+            max(self.progress.step - step, 1),
             max(sum(spent.get(phase, 0) for phase in STEP_PHASES), 1e-9),
         )
         text = f"{steps / seconds:.3g} steps/s  waiting for data {spent.get('data', 0) / seconds:.0%}"

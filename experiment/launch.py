@@ -20,7 +20,7 @@ from experiment.journal import Journal, as_json
 from experiment.machine import machine_for
 from experiment.monitor import Scores
 from experiment.parameters import parameter_rows
-from experiment.preparation import has_finished, prepare
+from experiment.preparation import has_finished, prepare, would_rewind
 from experiment.recipe import Recipe
 from experiment.result import Result
 from experiment.resume import find_start, model_folder, newest_first
@@ -44,7 +44,8 @@ def train(recipe: Recipe, started: float | None = None) -> Result:
         device = stack.enter_context(machine_for(recipe, start.checkpoint.get("threads")))
         state = stack.enter_context(closing(prepare(recipe, start, device)))
         if start.run and has_finished(start, state):
-            log.info(f"{shown(start.run.path)} has finished; raise `train.epochs` or `train.steps` to go on")
+            ending = f" ({state.progress.ended_by})" * bool(state.progress.ended_by)
+            log.info(f"{shown(start.run.path)} has finished{ending}; raise its length to go on")
             return result_of(state, start.run)
         stops = StopRequests(state.settings.time_limit, started)
         stops.save_seconds = (
@@ -52,7 +53,10 @@ def train(recipe: Recipe, started: float | None = None) -> Result:
         )  # a state it cannot hold fails here too
         test = final_evaluator(state, stack)
         stack.enter_context(stops.listening())
-        run = start.run or open_version(recipe, stack)
+        version = recipe.setting("version")
+        if start.run and would_rewind(start, state):
+            start.run = version = None
+        run = start.run or open_version(recipe, version, stack)
         with recording_failure(run):
             kept = furnish(run, recipe, start, state)
             journal = Journal(run.path, state.experiment.logger, state.progress, kept, state.watch)
@@ -81,10 +85,13 @@ def introduce(run: RunFolder, state: RunState) -> None:
 def fit(
     run: RunFolder, state: RunState, journal: Journal, stops: StopRequests, test: Evaluator | None
 ) -> Result:
+    first_step = state.progress.step
     try:
         state.experiment.trainer._fit(state, journal, stops)
         evaluation = evaluate_best(run, state, journal, stops, test) if test else {}
     except Stopped as stop:
+        if state.progress.step == first_step and not stops.signal:
+            log.warning("`train.time_limit` left no time for a step; raise it")
         conclude(run, state, status="stopped", stopped_by=str(stop))
     else:
         conclude(

@@ -1,5 +1,6 @@
 """Following one validation score over a run."""
 
+import logging
 import math
 import re
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from concern.errors import InputError, suggest
 
 if TYPE_CHECKING:
     from experiment.trainer import Trainer
+
+log = logging.getLogger("labrig")
 
 Mode = Literal["max", "min"]
 Scores = dict[str, dict[str, float]]
@@ -52,6 +55,8 @@ class Record:
         )
         mode = mode or ("min" if LOWER_IS_BETTER.search(own_name) else "max")
         if (name, mode) != (self.metric, self.mode):  # the first validation, or the file has changed
+            if self.metric:
+                log.info(f"now following the {mode} of {name}; the record of {self.metric} starts afresh")
             self.metric, self.mode, self.value, self.step, self.since = name, mode, None, None, 0
         sign = 1 if mode == "max" else -1
         if math.isfinite(value) and (self.value is None or sign * (value - self.value) > margin):
@@ -103,4 +108,4 @@ class EarlyStopping(Watcher):
 
     def after_validation(self, trainer: "Trainer", scores: Scores) -> None:
         if self.watch(trainer, scores) >= self.patience:
-            trainer.stop(f"{self.record.metric} has not improved in {self.record.since} validations")
+            trainer.stop(f"{self.record.metric} has not improved since step {self.record.step or 0}")

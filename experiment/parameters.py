@@ -21,7 +21,7 @@ def matching(pattern: str, names: Iterable[str], setting: str) -> list[str]:
 
 def freeze(model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
     """Stop training these parameters. Returns the norm layers among them, whose statistics must stop too."""
-    parameters = dict(model.named_parameters())
+    parameters = dict(model.named_parameters(remove_duplicate=False))
     frozen = {parameters[name] for pattern in patterns for name in matching(pattern, parameters, "frozen")}
     for parameter in frozen:
         parameter.requires_grad_(False)

@@ -1,13 +1,19 @@
 """Building what a run trains, and bringing it to where it starts."""
 
 import logging
+from contextlib import closing
+from dataclasses import replace
 
 import torch
+from torch import nn
 
 from concern.errors import InputError
 from concern.files import shown
 from concern.seeding import seed_globals
+from concern.tensors import to_device
+from data.loader import DataLoader
 from experiment.checkpoint import read_checkpoint, with_arrays
+from experiment.evaluator import evaluating
 from experiment.progress import Progress
 from experiment.recipe import Recipe
 from experiment.resume import Start, differences
@@ -23,6 +29,7 @@ def prepare(recipe: Recipe, start: Start, device: torch.device) -> RunState:
     assert experiment.train
     given, trainer = experiment.train.checkpoint, experiment.trainer
     model = recipe.build_model(experiment, device).train()
+    materialize(model, recipe, experiment.train.data_loader, device)
     progress = Progress(step=given.start_iter, epoch=given.start_epoch, next_epoch=given.start_epoch)
     if start.is_full:
         progress = Progress(**start.checkpoint["progress"])
@@ -44,10 +51,13 @@ def prepare(recipe: Recipe, start: Start, device: torch.device) -> RunState:
         device,
     )
     seed_globals(recipe.seed, "optimizers", device=device)
+    experiment.train.scheduler.whole_model = model
     trainer.optimizers = trainer.build_optimizers()
     state.adopt(trainer.optimizers, recipe.components())
     if start.is_full:
         resume(state, start)
+        if experiment.most_batches and not start.run and state.course.is_over(progress):
+            raise InputError("a debug or fast run ends before that checkpoint's step; give it as --weights")
     elif state.course.is_over(progress):
         raise InputError(
             "`start_epoch` or `start_iter` is at or past the end of the run, so there is no step to take"
@@ -61,6 +71,8 @@ def resume(state: RunState, start: Start) -> None:
     log.info(f"resuming from {shown(start.path)} at step {state.progress.step}")
     if changes := differences(start.checkpoint["config"], state.config):
         log.info("\n  ".join(["the experiment has changed since; the current values win:", *changes]))
+    if state.settings.checkpoint.start_epoch or state.settings.checkpoint.start_iter:
+        log.info("the checkpoint has its own position, so `start_epoch` and `start_iter` do not apply")
     if is_longer(state, start.checkpoint["length"]):
         state.progress.ended_by = None
     if (
@@ -81,3 +93,20 @@ def has_finished(start: Start, state: RunState) -> bool:
     finished = start.run.facts.get("status") == "finished" and start.is_full and not start.skipped
     ended = state.course.is_over(state.progress) or state.settings.model_saver.best_suffices
     return finished and ended and not is_longer(state, start.checkpoint["length"])
+
+
+def would_rewind(start: Start, state: RunState) -> bool:
+    """Whether going on in the same folder would overwrite a finished run, as when it kept only `best`."""
+    assert start.run
+    facts = start.run.facts
+    return facts.get("status") == "finished" and facts["step"] > state.progress.step and not start.skipped
+
+
+def materialize(model: nn.Module, recipe: Recipe, loader: DataLoader, device: torch.device) -> None:
+    """Lazy modules take their shapes from a first batch."""
+    if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
+        with closing(replace(loader, num_workers=0).feed(recipe.seed, training=True).once()) as batches:
+            batch = to_device(next(batches).content, device)
+        seed_globals(recipe.seed, "materialize", device=device)
+        with evaluating(model):
+            model(batch, training=True)

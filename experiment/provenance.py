@@ -1,7 +1,6 @@
 """What a run was made with."""
 
 import platform
-import shutil
 import subprocess
 import sys
 from importlib.metadata import PackageNotFoundError, version
@@ -11,9 +10,11 @@ from typing import Any
 import torch
 
 from concern import __version__
+from concern.config.modules import import_root
 from concern.files import UniqueNames
 from data.workers import usable_cores
 
+OWN_PACKAGES = ("labrig", "experiment", "structure", "data", "concern")
 LIBRARIES = ("numpy", "opencv-python-headless")
 
 
@@ -52,17 +53,25 @@ def describe_start(device: torch.device, source: Path) -> dict[str, Any]:
 def save_code(folder: Path, files: list[Path], source: Path) -> None:
     """Copy the user's files and uncommitted changes. A file that changed since a former start is numbered."""
     folder.mkdir(exist_ok=True)
-    contents = [(file.stem, file.suffix, file.read_bytes()) for file in files]
+    contents = [(name, file.read_bytes()) for file, name in with_neighbours(files).items()]
     if diff := git(source, "diff", "--no-ext-diff", "--no-textconv", "HEAD"):
-        contents.append(("uncommitted", ".diff", diff))
-    for stem, suffix, content in contents:
-        names = UniqueNames()
-        while (copy := folder / names(stem, suffix)).exists() and copy.read_bytes() != content:
+        contents.append((Path("uncommitted.diff"), diff))
+    for name, content in contents:
+        names, place = UniqueNames(), folder / name.parent
+        place.mkdir(parents=True, exist_ok=True)
+        while (copy := place / names(name.stem, name.suffix)).exists() and copy.read_bytes() != content:
             pass
         copy.write_bytes(content)
-    for package in (file.parent for file in files if file.name == "__init__.py"):
-        for module in package.rglob("*.py"):
-            if not module.is_relative_to(folder.parent.parent.parent):
-                copy = folder / module.relative_to(package.parent)
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(module, copy)
+
+
+def with_neighbours(files: list[Path]) -> dict[Path, Path]:
+    """The files, and the modules imported from beside them, each with its path from there."""
+    roots = dict.fromkeys(import_root(file)[0] for file in files)
+    found = {file: file.relative_to(import_root(file)[0]) for file in files}
+    for name, module in list(sys.modules.items()):
+        origin = getattr(module, "__dict__", {}).get("__file__")
+        for root in roots if isinstance(origin, str) and name.split(".")[0] not in OWN_PACKAGES else ():
+            stem = root.joinpath(*name.split("."))
+            if origin in (f"{stem}.py", str(stem / "__init__.py")):
+                found[Path(origin)] = Path(origin).relative_to(root)
+    return {file: name for file, name in found.items() if file.is_file()}

@@ -27,14 +27,18 @@ RECIPES = Path(__file__).resolve().parent.parent / "experiments"
 ONE_TIME_FLAGS = ("resume", "version")
 
 
+def shipped_recipes() -> dict[str, Path]:
+    return {file.relative_to(RECIPES).with_suffix("").as_posix(): file for file in RECIPES.rglob("*.yaml")}
+
+
 def new_registry() -> Registry:
-    return Registry(catalogue(["experiment", "structure", "data", "concern"]))
+    return Registry(catalogue(["experiment", "structure", "data", "concern"]), shipped_recipes())
 
 
 def locate(file: str | Path) -> Path:
     """An experiment file, given as its path, a run folder or the name of a recipe that ships with labrig."""
     path = Path(file).expanduser()
-    shipped = {recipe.stem: recipe for recipe in RECIPES.glob("*.yaml")}
+    shipped = shipped_recipes()
     if str(file) in shipped and not path.is_file() and not is_run(path):
         return shipped[str(file)]
     return path / "config.yaml" if len(str(file)) < 255 and is_run(path) else path

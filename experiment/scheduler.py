@@ -1,10 +1,10 @@
 """The optimizer and its learning rate."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from pydantic import NonNegativeFloat
+from pydantic import Field, NonNegativeFloat
 from torch import nn
 from torch.optim import Optimizer
 
@@ -14,7 +14,14 @@ from concern.roles import LearningRate
 from concern.slots import Role, Supplied
 from experiment.parameters import matching
 
-RANGES = (("lr", NonNegativeFloat), ("weight_decay", NonNegativeFloat), ("momentum", Fraction))
+Beta = Annotated[float, Field(ge=0, lt=1)]
+RANGES = (
+    ("lr", NonNegativeFloat),
+    ("weight_decay", NonNegativeFloat),
+    ("momentum", Fraction),
+    ("eps", NonNegativeFloat | tuple[float | None, float]),
+    ("betas", tuple[Beta, ...]),
+)
 
 
 @dataclass(kw_only=True)
@@ -34,20 +41,21 @@ class OptimizerScheduler:
     learning_rate: LearningRate | None = None
     parameter_groups: dict[str, dict[str, Any]] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.whole_model: nn.Module | None = None  # the groups' names are its, whatever part is optimized
+
     def create_optimizer(self, model: nn.Module) -> Optimizer:
         """An optimizer, as the file describes it, for the trained parameters of `model`."""
-        parameters = dict(model.named_parameters())
-        left = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
+        left = dict.fromkeys(parameter for parameter in model.parameters() if parameter.requires_grad)
         if not left:
-            raise InputError("the model has no parameter to train")
+            raise InputError(f"{type(model).__name__} has no parameter to train; is all of it `frozen`?")
         groups = []
-        for pattern, options in self.parameter_groups.items():
-            names = [name for name in matching(pattern, parameters, "parameter_groups") if name in left]
-            if not names:
-                raise InputError(f"`parameter_groups`: all of `{pattern}` is frozen or in an earlier group")
-            groups.append({**options, "params": [left.pop(name) for name in names]})
+        for parameters, options in self.named_groups(model if self.whole_model is None else self.whole_model):
+            if members := [parameter for parameter in left if parameter in parameters]:
+                groups.append({**options, "params": members})
+                left = {parameter: None for parameter in left if parameter not in parameters}
         if left:
-            groups.insert(0, {"params": list(left.values())})
+            groups.insert(0, {"params": list(left)})
         try:
             optimizer = self.optimizer(groups)
         except ValueError as error:
@@ -57,6 +65,16 @@ class OptimizerScheduler:
         for pattern, options in self.parameter_groups.items():
             check_options(pattern, options, optimizer.defaults)
         return optimizer
+
+    def named_groups(self, model: nn.Module) -> Iterator[tuple[set[nn.Parameter], dict[str, Any]]]:
+        named = dict(model.named_parameters(remove_duplicate=False))
+        taken = {parameter for parameter in named.values() if not parameter.requires_grad}
+        for pattern, options in self.parameter_groups.items():
+            parameters = {named[name] for name in matching(pattern, named, "parameter_groups")} - taken
+            if not parameters:
+                raise InputError(f"`parameter_groups`: all of `{pattern}` is frozen or in an earlier group")
+            taken |= parameters
+            yield parameters, options
 
 
 def check_options(pattern: str, options: dict[str, Any], defaults: dict[str, Any]) -> None:

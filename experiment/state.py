@@ -17,7 +17,7 @@ from experiment.averaging import Average
 from experiment.checkpoint import FORMAT, storable, with_arrays
 from experiment.evaluator import Evaluator
 from experiment.hooks import POINTS, Trace
-from experiment.learning_rates import nested
+from experiment.learning_rates import Schedule, nested
 from experiment.monitor import Scores, Watcher
 from experiment.optimizers import Optimizers
 from experiment.parameters import freeze
@@ -57,6 +57,8 @@ class RunState:
         experiment, settings, most = self.experiment, self.settings, self.experiment.most_batches
         feed = settings.data_loader.feed(experiment.seed, True, self.device.type == "cuda", most)
         self.course = Course(feed, settings.accumulate, settings.epochs, settings.steps, most and 2 * most)
+        if not self.progress.step:  # with `start_epoch` alone, schedules by step must agree with it
+            self.progress.step = self.progress.next_epoch * self.course.steps_left(0)
         self.course.measure(self.progress)
         self.epochs_before = 0.0
         validation, saver = experiment.validation, settings.model_saver
@@ -75,6 +77,9 @@ class RunState:
         settings = self.settings
         own = [*nested(settings.scheduler.learning_rate), settings.early_stopping, settings.trace and Trace()]
         self.listeners: list[Any] = [*own, *self.experiment.hooks]
+        watchers = [type(one).__name__ for one in own if isinstance(one, Watcher)]
+        for name in [] if self.evaluator else watchers + ["`best_only`"] * settings.model_saver.best_only:
+            log.warning(f"without validation, {name} does nothing")
         self.hooks = {
             point: [getattr(one, point) for one in self.listeners if hasattr(one, point)] for point in POINTS
         }
@@ -82,6 +87,12 @@ class RunState:
     def adopt(self, optimizers: dict[str, torch.optim.Optimizer], built: list[Any]) -> None:
         """Take charge of the optimizers, and of every component with a state of its own."""
         schedule = self.settings.scheduler.learning_rate
+        given = getattr(self.settings.scheduler.optimizer, "keywords", {}).get("lr")
+        for rate in nested(schedule):
+            if isinstance(rate, Schedule) and None not in (given, rate.lr) and given != rate.lr:
+                log.warning(
+                    f"{type(rate).__name__}'s own lr of {rate.lr} is used, not the optimizer's {given}"
+                )
         self.optimizers = Optimizers(optimizers, self.model, schedule, self.course.epochs, self.course.steps)
         saved_elsewhere = {id(one) for one in (*self.model.modules(), *optimizers.values())}
         saved_elsewhere |= {id(feed.dataset) for feed in self.streams()}

@@ -35,6 +35,7 @@ class Updater:
         self.watch = watch
         self.scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
         self.tally = Tally()
+        self.skipped = 0
         self.streaks: dict[str, int] = {}  # of skipped updates, for each optimizer
         # A forward pass with NaN in it spoils running statistics even though the update is skipped.
         norms = [module for module in model.modules() if getattr(module, "track_running_stats", False)]
@@ -102,6 +103,7 @@ class Updater:
         listed = ", ".join(map(str, samples[:NAMED_SAMPLES])) + ", …" * (len(samples) > NAMED_SAMPLES)
         cause = f"the {'loss' if failed else 'gradient'} is not finite ({terms}) on samples {listed}"
         log.warning(f"step {step}: update skipped: {cause}")
+        self.skipped += 1
         self.streaks[name] = self.streaks.get(name, 0) + 1
         if self.streaks[name] >= (self.settings.non_finite_limit or math.inf):
             raise RunError(

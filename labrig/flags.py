@@ -84,6 +84,7 @@ TRAIN = [
     Flag("--resume", "train.checkpoint.resume", "auto, a checkpoint or a run folder", "FROM"),
     Flag("--weights", "train.checkpoint.weights", "fine-tune these weights in a new run", "FILE"),
     Flag("--epochs", with_schedule("train.epochs", "epochs"), "the length of the run", "N"),
+    Flag("--steps", "train.steps", "the length in steps", "N"),
     Flag("--lr", with_schedule("train.scheduler.optimizer_args.lr", "lr"), "the learning rate", "RATE"),
     Flag("--optimizer", "train.scheduler.optimizer", "a name from torch.optim", "NAME"),
     Flag("-b --batch-size", "train.data_loader.batch_size", "samples in a training batch", "N"),

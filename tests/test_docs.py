@@ -35,11 +35,7 @@ def test_the_language_reference_says_what_happens(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", ["training.md", "detection.md"])
 def test_other_examples_pass_the_check(tmp_path, page):
     (text,) = blocks(page, "yaml")
-    text = (
-        text.replace("path/to", str(ROOT))
-        if "import" in text
-        else f"import: {ROOT}/experiments/receipts.yaml\n{text}"
-    )
+    text = text if "import" in text else f"import: receipts\n{text}"
     assert labrig.load(write(tmp_path / "example.yaml", text)).config["train"]
 
 

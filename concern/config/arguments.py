@@ -4,6 +4,7 @@ import inspect
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from concern.config.advice import misplaced
 from concern.config.compose import ROOT, SECTIONS
 from concern.config.nodes import Broken, Entry, Items, KeyPath, Node, Reference, Scalar, Table, describe
 from concern.config.plan import Call
@@ -76,7 +77,7 @@ class ArgumentChecker:
                 plan = self.checker.value(
                     given.entry.node, parameter.shapes, given.path, besides.get(key, ())
                 )
-                self.call.arguments[key] = plan
+                self.call.arguments[key], self.call.origins[key] = plan, given.entry.node.origin
                 if parameter.no_effect and plan:
                     problem = f"`{key}` does nothing: {parameter.no_effect.reason}"
                     self.report.warn(given.entry.key.origin, given.path, problem, "remove it")
@@ -162,9 +163,12 @@ class ArgumentChecker:
         names = [*self.parameters]
         if not self.call.path:
             names += SECTIONS if origin.source.path else self.checker.definitions.keys() - {ROOT}
-        spellings = [slot + suffix for slot in self.slots for suffix in ("_args", "_class")]
+        suffixes = [suffix for suffix in ("_args", "_class") if nearest(key[-len(suffix) :], [suffix])]
+        spellings = [slot + suffix for slot in self.slots for suffix in suffixes]
         match = nearest(key, [*names, *spellings, "class", "base"])
         fix = f"did you mean `{match}`?" if match else suggest(key, names)
+        if elsewhere := misplaced(key, self.call, self.checker.definitions, origin, match):
+            match, fix = None, elsewhere
         if self.signature.open:
             self.report.warn(origin, given.path, f"{self.name} has no State `{key}`", fix)
             return Parameter((ANYTHING,))
@@ -188,10 +192,9 @@ class ArgumentChecker:
     def hear_objections(self) -> None:
         objections = getattr(self.call.component, "objections", None)
         for objection in objections(self.call.arguments) if inspect.isroutine(objections) else ():
-            given = self.given.get(objection.key or "")
-            origin, path = (
-                (given.entry.key.origin, given.path) if given else (self.call.origin, self.call.path)
-            )
+            given = self.given.get(objection.key) if isinstance(objection.key, str) else None
+            about = objection.key if isinstance(objection.key, Call) else self.call
+            origin, path = (given.entry.key.origin, given.path) if given else (about.origin, about.path)
             self.report.add(origin, path, objection.problem, objection.fix)
 
     def pass_by_position(self) -> None:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from concern.config.advice import slip_in
 from concern.config.arguments import ArgumentChecker, is_unset
 from concern.config.compose import ROOT
 from concern.config.mistakes import Budget, Report
@@ -142,8 +143,13 @@ class Checker:
             return shape.container(plans)
         except ValidationError as error:
             return self.report.add(node.origin, path, error.errors()[0]["msg"], "change the list")
-        except TypeError:
-            return self.report.add(node.origin, path, "a set cannot hold lists or mappings", "flatten it")
+        except (TypeError, ValueError):
+            return self.report.add(
+                node.origin,
+                path,
+                f"these items do not make a {shape.container.__name__}",
+                "give plain values",
+            )
 
     def table(self, node: Table, shapes: Shapes, path: KeyPath, beside: tuple[Entry, ...]) -> Any:
         slots = [ANY_SLOT] if ANYTHING in shapes else of_kind(Slot, shapes)
@@ -170,8 +176,11 @@ class Checker:
             return self.report.add(
                 key.origin, (*path, misspelt), f"unknown key `{misspelt}`", "did you mean `class`?"
             )
+        fix = "add `class: …`" + f", or `base: {path[0]}` to extend an earlier definition" * (
+            len(path) == 1 and path[0] in self.definitions
+        )
         return self.report.missing(
-            node.origin, path, f"expected {in_words(shapes)}, but no `class` is named", "add `class: …`"
+            node.origin, path, f"expected {in_words(shapes)}, but no `class` is named", fix
         )
 
     def mapping(self, node: Table, shape: Keyed, path: KeyPath) -> dict[Any, Any]:
@@ -204,7 +213,7 @@ class Checker:
         slot = self.slot_for(component, slots, name, path)
         if slot is None:
             return Broken(name.origin)
-        is_the_callable = bare and inspect.isfunction(component) and slot.methods == ["__call__"]
+        is_the_callable = bare and inspect.isroutine(component) and slot.methods == ["__call__"]
         if (slot.uncalled or is_the_callable) and not beside and not node.without("class").entries:
             return component
         return self.call(component, node, slot, path, beside)
@@ -241,10 +250,14 @@ class Checker:
 
     def unexpected(self, node: Node, shapes: Shapes, path: KeyPath, fix: str = "") -> Broken:
         expected = in_words(shapes)
-        if not fix and isinstance(node, Scalar):
+        if fix and isinstance(node, Scalar):  # a validator's own reason
+            return self.report.add(node.origin, path, f"{describe(node)} is not allowed here", fix)
+        if isinstance(node, Scalar) and not (fix := slip_in(node) or ""):
             choices = [str(one) for shape in singles(shapes) for one in shape.schema.get("enum", ())]
             if match := nearest(node.text, choices):
                 fix = f"did you mean `{match}`?"
+            elif slots := [slot for slot in of_kind(Slot, shapes) if not singles(shapes)]:
+                fix = f"give a class or a mapping of its arguments; see `labrig list {slots[0].topic}`"
             elif of_kind(Listed, shapes) and not singles(shapes):
                 fix = "write a list in brackets: `[first, second]`"
         fix = fix or f"give {expected}"

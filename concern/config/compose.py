@@ -1,6 +1,7 @@
 """From a file and those it imports to one set of definitions."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from concern.config import limits
@@ -24,7 +25,8 @@ def is_file(path: Path) -> bool:
 class Composition:
     """Each definition as the layers that were laid on it. The experiment is the definition `Experiment`."""
 
-    def __init__(self, path: Path, report: Report) -> None:
+    def __init__(self, path: Path, report: Report, recipes: Mapping[str, Path]) -> None:
+        self.recipes = recipes
         self.report = report
         self.budget = Budget(report)
         self.main = open_source(path)
@@ -54,12 +56,12 @@ class Composition:
     def follow(self, name: Scalar, importers: list[Source]) -> None:
         relative, folder = Path(name.text.replace("\\", "/")), name.origin.source.folder
         places = list(dict.fromkeys(base / relative for base in (folder, Path.cwd(), *folder.parents)))
-        found = next(filter(is_file, places), None)
+        found = next(filter(is_file, places), self.recipes.get(name.text))
         if found is None:
             self.report.incomplete = True
             tried = ", ".join(map(str, places))
             siblings = [str(relative.with_name(file.name)) for file in files_beside(places[0])]
-            fix = suggest(str(relative), siblings, "give its path from this file's folder")
+            fix = suggest(str(relative), [*siblings, *self.recipes], "give its path from this file's folder")
             self.report.add(name.origin, ("import",), f"cannot find {describe(name)}; tried {tried}", fix)
             return
         source, chain = open_source(found), [importer.path for importer in importers]

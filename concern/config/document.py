@@ -86,7 +86,7 @@ def load_document(
     require_file(path)
     report = Report()
     fields = signature_of(root).parameters
-    composition = Composition(path, report)
+    composition = Composition(path, report, registry.recipes)
     if isinstance(overrides, Mapping):
         parsed = [python_override(key, value, composition.budget) for key, value in overrides.items()]
     else:
@@ -115,6 +115,8 @@ def load_document(
 
 
 def require_file(path: Path) -> None:
+    if runs := sorted(one.name for one in files_beside(path / "runs") if one.name.startswith("version_")):
+        raise InputError(f"{shown(path)} holds several runs; name one, such as {shown(path / runs[-1])}")
     if not is_file(path):
         match = nearest(path.name, [file.name for file in files_beside(path) if is_file(file)])
         hint = f"; did you mean {shown(path.with_name(match))}?" if match else ""
@@ -125,7 +127,16 @@ def warn_of_unused(composition: Composition, resolver: Resolver, used: set[str])
     """Of an imported file's definitions some may well go unused, but not those just written or changed."""
     for name, definition in composition.definitions.items():
         last = definition.layers[-1].origin
-        if name not in used | resolver.drawn_on and last.source.rank >= composition.main.rank:
+        # One without a class may be there just to hold anchors.
+        meant = not last.source.path or any(
+            getattr(one, "entries", {}).keys() & {"class", "base"} for one in definition.layers
+        )
+        if (
+            meant
+            and name not in used
+            and name not in resolver.drawn_on
+            and last.source.rank >= composition.main.rank
+        ):
             fix = f"use it as `^{name}`, or remove it"
             composition.report.warn(last, (name,), f"`{name}` is defined but never used", fix)
     load_root = resolver.peek(("load_root",))

@@ -14,16 +14,22 @@ ClassName = Callable[[Node], str | None]
 INDEX = re.compile(r"-?\d{1,9}", re.ASCII)
 
 
+def is_blank(node: Node) -> bool:
+    return isinstance(node, Scalar) and node.null and not node.text
+
+
 def layered(under: Node, over: Node) -> Node:
     if isinstance(over, Scalar) and over.null:
         return replace(over, unsets=True)
     return Layers(over.origin, [*(under.layers if isinstance(under, Layers) else [under]), over])
 
 
-def merge_tables(under: Table, over: Table, class_name: ClassName) -> Table:
+def merge_tables(under: Table, over: Table, class_name: ClassName, path: KeyPath, report: Report) -> Table:
     def changes(old: Node | None, new: Node | None) -> bool:
-        names = (class_name(old), class_name(new)) if old and new else (None, None)
-        return None not in names and names[0] != names[1]
+        before, after = (class_name(old), class_name(new)) if old and new else (None, None)
+        if before is None or after is None:
+            return False
+        return not (f".{before}".endswith(f".{after}") or f".{after}".endswith(f".{before}"))
 
     if changes(under.get("class"), over.get("class")):
         return over
@@ -32,15 +38,34 @@ def merge_tables(under: Table, over: Table, class_name: ClassName) -> Table:
         stem = key.removesuffix("_class")
         beside = [stem + suffix for suffix in ARGUMENT_SUFFIXES if stem + suffix in entries]
         if beside and changes(under.get(stem) or under.get(stem + "_class"), entry.node):
+            if not entry.key.origin.source.path:
+                problem = f"another `{key}` drops the file's `{beside[0]}`"
+                report.warn(entry.key.origin, (*path, key), problem, "give again any that should stay")
             entries = {name: kept for name, kept in entries.items() if name not in beside}
     for key, entry in over.entries.items():
+        if key in entries and is_blank(entry.node) and not is_blank(entries[key].node):
+            problem = f"`{key}` is left empty, which would take away the value that it inherits"
+            report.add(
+                entry.key.origin, (*path, key), problem, "remove the key, or write `null` to mean that"
+            )
+            continue
         entries[key] = Entry(entry.key, layered(entries[key].node, entry.node)) if key in entries else entry
     # The mapping stays where it was first written: that is where a missing argument belongs.
     return Table(under.origin if under.entries else over.origin, entries, under.laid_over)
 
 
+def is_named_call(node: Items) -> bool:
+    """Whether this is like `[Resize, {height: 736}]`, where a key can only mean one of that mapping's."""
+    kinds = [type(item) for item in node.items]
+    return kinds in ([Scalar, Table], [Scalar, Layers]) and not getattr(node.items[1], "entries", {}).get(
+        "class"
+    )
+
+
 def patch_items(under: Items, over: Table, class_name: ClassName, path: KeyPath, report: Report) -> Node:
     """Change items by position or class. Null removes an item, and the position after the last adds one."""
+    if is_named_call(under) and not any(INDEX.fullmatch(key) or key[:1].isupper() for key in over.entries):
+        return Items(under.origin, [under.items[0], layered(under.items[1], over)])
     items: dict[int, Node] = dict(enumerate(under.items))
     length = len(items)
     for key, entry in over.entries.items():

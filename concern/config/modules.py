@@ -25,13 +25,19 @@ def module_file(name: str, folders: Iterable[Path]) -> Path | None:
     return None
 
 
+def import_root(file: Path) -> tuple[Path, list[str]]:
+    """The folder above the outermost package that holds `file`, and the module's dotted name from there."""
+    root, parts = file.parent, [] if file.stem == "__init__" else [file.stem]
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root, parts = root.parent, [root.name, *parts]
+    return root, parts
+
+
 def import_file(file: Path) -> ModuleType:
     """Import a file under its natural name, or under an alias if that name is taken, as `data` is."""
     file = file.resolve()
     if file not in loaded_files:
-        root, parts = file.parent, [] if file.stem == "__init__" else [file.stem]
-        while (root / "__init__.py").is_file() and root != root.parent:
-            root, parts = root.parent, [root.name, *parts]
+        root, parts = import_root(file)
         # Last on the path, its neighbours can be imported but hide nothing that is installed.
         sys.path += [folder for folder in {str(root): 0, str(file.parent): 0} if folder not in sys.path]
         importlib.invalidate_caches()

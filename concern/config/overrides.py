@@ -22,7 +22,7 @@ def parse_override(text: str, budget: Budget) -> Override | None:
     source = Source("override", text)
     key, equals, value = text.partition("=")
     path = split_path(key)
-    if not equals or not all(path):
+    if not equals or not all(path) or not value.strip():
         budget.report.add(Origin(source), (), "an override is `path=value`", "write it as `train.epochs=5`")
         return None
     if value.lstrip().startswith(("[", "{", '"', "'")):

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any
 
 from concern.config.nodes import KeyPath, Origin
@@ -18,10 +19,17 @@ class Call:
     path: KeyPath
     arguments: dict[str, Any] = field(default_factory=dict)
     positional: list[Any] = field(default_factory=list)
+    origins: dict[str, Origin] = field(default_factory=dict)  # of the arguments
     partial: bool = False  # the caller supplies the remaining arguments
 
     def __str__(self) -> str:
         return f"{self.origin}: {'.'.join(self.path) or 'the experiment'} ({self.component.__name__})"
+
+    def place_of(self, complaint: str) -> str:
+        """The place of the one path that a complaint is about, or else of the component."""
+        paths = {key: value for key, value in self.arguments.items() if isinstance(value, PurePath)}
+        named = [key for key, value in paths.items() if str(value) in complaint]
+        return f"{self.origins[named[0]]}: {'.'.join([*self.path, *named])}" if len(named) == 1 else str(self)
 
 
 class Construction:
@@ -56,7 +64,7 @@ class Construction:
         try:
             return call.component(*positional, **arguments)
         except InputError as error:
-            raise InputError(f"{call}: {error}") from None
+            raise InputError(f"{call.place_of(str(error))}: {error}") from None
         except Exception as error:
             error.add_note(f"while building {call}")
             raise

@@ -43,7 +43,7 @@ def catalogue(packages: Iterable[str]) -> dict[str, Builtin]:
 
 
 def is_component(value: Any) -> bool:
-    return inspect.isclass(value) or inspect.isfunction(value)
+    return inspect.isclass(value) or inspect.isfunction(value) or inspect.isbuiltin(value)
 
 
 def is_defined_in(value: Any, module: ModuleType) -> bool:
@@ -73,7 +73,8 @@ def import_if_present(name: str) -> ModuleType | None:
 class Registry:
     """Looks in the user's packages, the latest first, then in entry points, then among the built-ins."""
 
-    def __init__(self, builtins: dict[str, Builtin]) -> None:
+    def __init__(self, builtins: dict[str, Builtin], recipes: dict[str, Path]) -> None:
+        self.recipes = recipes  # which a file may import by name
         self.builtins = builtins
         self.packages: dict[str, ModuleType] = {}  # by the name that finds it from any folder
         self.files: list[Path] = []

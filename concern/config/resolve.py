@@ -123,7 +123,7 @@ class Resolver:
         under = self.follow(under)
         if isinstance(under, Table):
             self.merging.spend(over.origin, 0, path, values=len(under.entries) // 8)
-            return merge_tables(under, over, lambda node: self.class_name(node, path))
+            return merge_tables(under, over, lambda node: self.class_name(node, path), path, self.report)
         if isinstance(under, Items) and "class" not in over.entries:
             return patch_items(under, over, lambda node: self.class_name(node, path), path, self.report)
         if isinstance(under, Scalar) and not under.null:
@@ -233,7 +233,9 @@ class Resolver:
                     f"`${{{'.'.join(keys)}}}` finds no `{key}` in {'.'.join(walked) or 'the experiment'}"
                 )
                 names = [*inside, *(self.definitions.keys() - {ROOT} if not walked else ())]
-                return self.report.missing(origin, path, problem, suggest(key, names, "set that value first"))
+                fix = suggest(key, names, "write that value in the file; defaults are not seen here")
+                fix = f"write `${{env:{key}}}`" if key.isupper() and not walked else fix
+                return self.report.missing(origin, path, problem, fix)
             walked = (*walked, key)
             node = self.settle(inside[key], walked)
         return node

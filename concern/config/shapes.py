@@ -1,9 +1,11 @@
 """An annotation as the alternatives that it admits: what checking, listing and the schema all work from."""
 
+import contextlib
 import enum
 import inspect
 import os
 import re
+import sys
 import types
 import typing
 from collections import abc
@@ -12,7 +14,7 @@ from functools import cached_property
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
-from pydantic import TypeAdapter
+from pydantic import AfterValidator, TypeAdapter
 
 from concern.roles import ROLES
 from concern.slots import NoEffect, Role, Supplied
@@ -81,7 +83,7 @@ class Listed(Shape):
 
     items: list[tuple[Shape, ...]]
     fixed: bool
-    container: type
+    container: Any
     constraints: tuple[Any, ...] = ()
 
     def __str__(self) -> str:
@@ -96,7 +98,7 @@ class Keyed(Shape):
     values: tuple[Shape, ...]
 
     def __str__(self) -> str:
-        return "a mapping" + f" of names to {in_words(self.values)}" * (self.values != (ANYTHING,))
+        return "a mapping" + f" to {in_words(self.values)}" * (self.values != (ANYTHING,))
 
 
 @dataclass(eq=False)
@@ -112,6 +114,10 @@ class Slot(Shape):
         if self.wanted is object:
             return "a component"
         return with_article(self.role.name if self.role else self.wanted.__name__) + " class" * self.uncalled
+
+    @property
+    def topic(self) -> str:
+        return self.role.name if self.role else self.wanted.__name__
 
     @property
     def methods(self) -> list[str] | None:
@@ -158,6 +164,8 @@ def shape_of(annotation: Any, kind: Any, arguments: tuple[Any, ...], extras: tup
     role = next((extra for extra in extras if isinstance(extra, Role)), None)
     supplied = next((extra for extra in extras if isinstance(extra, Supplied)), None)
     constraints = tuple(extra for extra in extras if not isinstance(extra, Role | Supplied | NoEffect))
+    if getattr(kind, "__module__", "") == "torch" and (shape := torch_shape(kind)):
+        return shape
     if kind is os.PathLike:
         return Single(PurePath, PurePath)
     if kind is Literal or is_single(kind):
@@ -176,6 +184,26 @@ def shape_of(annotation: Any, kind: Any, arguments: tuple[Any, ...], extras: tup
     if kind in (Any, object) or not inspect.isclass(kind):
         return ANYTHING
     return Slot(kind, role or next((Role(name) for name, one in ROLES.items() if one is kind), None))
+
+
+def torch_shape(kind: Any) -> Shape | None:
+    """Torch's own kinds of value. It is already imported, since an annotation names it."""
+    torch = sys.modules["torch"]
+    if kind is torch.Tensor:
+        return Listed([(ANYTHING,)], fixed=False, container=torch.tensor)
+    if kind not in (torch.dtype, torch.device):
+        return None
+
+    def convert(text: str) -> Any:
+        with contextlib.suppress(RuntimeError):
+            value = (
+                torch.device(text) if kind is torch.device else vars(torch).get(text.removeprefix("torch."))
+            )
+            if isinstance(value, kind):
+                return value
+        raise ValueError(f"write a {kind.__name__} such as `{'cpu' if kind is torch.device else 'float16'}`")
+
+    return Single(str, Annotated[str, AfterValidator(convert)])
 
 
 def is_single(kind: Any) -> bool:

@@ -1,5 +1,6 @@
 """A component's constructor, read as its schema, and its docstring, read as its documentation."""
 
+import enum
 import inspect
 import re
 import sys
@@ -34,8 +35,9 @@ class Parameter:
             return "; required"
         if isinstance(self.default, bool):
             return f"; default {str(self.default).lower()}"
-        text = str(list(self.default) if isinstance(self.default, tuple) else self.default)
-        return "" if self.default is None or text in ("[]", "<factory>") else f"; default {text}"
+        value = self.default.value if isinstance(self.default, enum.Enum) else self.default
+        text = str(list(value) if isinstance(value, tuple) else getattr(value, "__name__", value))
+        return "" if self.default is None or text in ("", "[]", "<factory>") else f"; default {text}"
 
 
 @dataclass

@@ -1,8 +1,10 @@
 """Whether a class suits a slot, and what to say when it does not."""
 
 import inspect
+import sys
 from collections.abc import Collection
 
+from concern.config.advice import slip_in
 from concern.config.nodes import Scalar, describe
 from concern.config.registry import Component, Registry
 from concern.config.shapes import Slot, with_article
@@ -11,6 +13,11 @@ from concern.errors import nearest, suggest
 from concern.roles import ROLES
 
 Complaint = tuple[str, str]  # the problem and its fix
+
+TORCH_HOMES = {
+    "torch.nn": "did you mean `torch.nn.{}`?",
+    "torch.optim.lr_scheduler": "write `{{class: BuiltinLearningRate, klass: {}, kwargs: …}}`",
+}
 
 
 def fits(component: Component, slot: Slot, registry: Registry) -> bool:
@@ -44,6 +51,8 @@ def misfit(component: Component, slot: Slot, registry: Registry) -> Complaint | 
     found = f"is {with_article(role)}" if role and role != "settings" else "is not one"
     if registry.role_of(component):
         fix = "choose from " + ", ".join(choices) if (choices := suitable(slot, registry)) else f"name {slot}"
+    elif component.__module__ == "torch.optim.lr_scheduler":
+        fix = TORCH_HOMES[component.__module__].format(name)
     elif lacking := slot.lacking(component):
         joint = " or " if slot.any_method_suffices else " and "
         fix = f"name {slot}, or give {name} " + joint.join(f"`{method}`" for method in lacking)
@@ -63,8 +72,13 @@ def suitable(slot: Slot, registry: Registry) -> list[str]:
 
 def unknown_class(name: Scalar, slot: Slot, registry: Registry, definitions: Collection[str]) -> Complaint:
     problem = f"unknown class {describe(name)}"
+    if slip := slip_in(name):
+        return problem, slip
     if name.text in definitions:
         return problem, f"write `^{name.text}` to use the definition, or `base: {name.text}` to start from it"
+    for module in TORCH_HOMES:
+        if inspect.isclass(getattr(sys.modules.get(module), name.text.rpartition(".")[2], None)):
+            return problem, TORCH_HOMES[module].format(name.text.rpartition(".")[2])
     if "." in name.text:
         return problem, suggest(name.text, registry.names_beside(name), "check that its module is installed")
     role, home = (slot.role.name, slot.role.home) if slot.role else (None, None)

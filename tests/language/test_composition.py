@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
@@ -230,3 +231,31 @@ def test_origins_say_where_each_value_came_from(project):
     assert "epochs: 5  # override train.epochs=5" in text
     assert "width: 32  # points.yaml:7:32" in text
     assert yaml.safe_load(text)["package"] == [str(Path("parts.py").resolve())]
+
+
+def test_torchs_own_kinds_of_value(project):
+    add_parts("""
+        from collections.abc import Callable
+        class Typed:
+            def __init__(self, dtype: torch.dtype, device: torch.device, act: Callable):
+                vars(self).update(locals())
+            def after_step(self, trainer): pass
+    """)
+    variant("""
+        structure: {builder: {loss: {class: CrossEntropyLoss, weight: [1.0, 2.0]}}}
+        hooks: [{class: Typed, dtype: torch.float16, device: cpu, act: torch.relu}]
+    """)
+    built = Recipe(write("again.yaml", Recipe("variant.yaml").yaml())).build()
+    assert built.structure.builder.loss.weight.tolist() == [1, 2]
+    assert (built.hooks[0].dtype, built.hooks[0].device.type, built.hooks[0].act) == (
+        torch.half,
+        "cpu",
+        torch.relu,
+    )
+
+
+def test_an_augmenters_mapping_changes_by_key_and_a_respelt_class_keeps_its_arguments():
+    height, respelt = "test_data.processes.0.augmenter_args.Resize.height=320", "torch.optim.AdamW"
+    resolved = config("receipts", height, f"train.scheduler.optimizer={respelt}")
+    assert resolved["define"][1]["processes"][0]["augmenter_args"] == [["Resize", {"height": 320}]]
+    assert resolved["train"]["scheduler"]["optimizer_args"] == {"lr": 0.006}

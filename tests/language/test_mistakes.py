@@ -100,6 +100,18 @@ def test_eight_mistakes_in_two_imports_and_an_override_are_told_at_once(project)
         ("hooks: Interrupt", "write a list in brackets"),
         ("trainer: Net", "derive Net from Trainer"),
         ("name: ../up", "it names a folder"),
+        ("validation:", "is left empty"),
+        ("validation: {data_loaders: {deb: {batch_size: 3}}}", "did you mean `dev`"),
+        ("train: {batch_size: 3}", "did you mean `train.data_loader.batch_size`"),
+        ("lr: 3", "did you mean `train.scheduler.optimizer_args.lr`"),
+        ("train.epochs: 3", "nest the keys"),
+        ("points: {size: 3}", "{name: points, base: points"),
+        ("train:\n  epochs:3", "put a space after the colon"),
+        ("train: {clip_norm: None}", "write `null`"),
+        ("train: {scheduler: {learning_rate: StepLR}}", "klass: StepLR"),
+        ("train: {scheduler: {optimizer: Adam, optimizer_args: {betas: [0.9, 2]}}}", "betas.1: expected"),
+        ("structure: {builder: {model: nn.GELU}}", "did you mean `torch.nn.GELU`"),
+        ("seed: ${HOME}", "${env:HOME}"),
         ("trian: {}", "did you mean `train`"),
         ("package: [./prats.py]", "did you mean `parts.py`"),
         ("seed: ${train.epoch}", "did you mean `epochs`"),
@@ -130,6 +142,7 @@ def test_one_mistake_gives_one_message(project, text, expected):
         ("train_data.processes.0.augmenter_args=[{cls: Affine, rotat: 2}]", "did you mean `rotate`"),
         ("structure.builder.model.backbone=SegDetector", "expected a backbone, but SegDetector is a decoder"),
         ("train_dta.size=3", "did you mean `train_data`"),
+        ("train.epochs=", "an override is `path=value`"),
         ("epochs", "an override is `path=value`"),
     ],
 )
@@ -156,6 +169,18 @@ def test_an_import_cycle_is_spelt_out(project):
     write("a.yaml", "import: [points.yaml, b.yaml]")
     write("b.yaml", "import: [a.yaml]")
     assert "a.yaml → b.yaml → a.yaml" in only_mistake("a.yaml")
+
+
+def test_a_hooks_methods_are_checked(project):
+    add_parts("class Mine:\n    def after_validation(self, t): pass\n    def after_epoch(self, t): pass")
+    told = "".join(map(str, mistakes(variant("hooks: [Mine]"))))
+    assert "never calls Mine.after_epoch" in told
+    assert "write `after_validation(self, trainer, scores)`" in told
+
+
+def test_a_missing_folder_is_told_where_it_was_written(project):
+    with pytest.raises(labrig.InputError, match=r"^override: train_data\.image_dir: there is no folder"):
+        labrig.load("receipts", ["train_data.image_dir=gone"]).train()
 
 
 def test_an_empty_file_says_what_it_needs(project):

@@ -292,3 +292,25 @@ def test_a_compiled_model_learns_and_saves_plain_names(project, monkeypatch):
     result = train("train.compile=true")
     assert graphs
     assert same(weights(result.folder), weights(train().folder))
+
+
+def test_tied_weights_freeze_under_either_name_and_lazy_modules_train(project):
+    add_parts("""
+        class Net(Net):
+            def __init__(self, width):
+                super().__init__(width)
+                self.twin, self.last = self.first, nn.LazyLinear(2)
+    """)
+    still = train("train.scheduler.optimizer_args.lr=0", "train.steps=1")
+    result = train("train.frozen=[twin]")
+    assert torch.equal(weights(result.folder)["first.weight"], weights(still.folder)["first.weight"])
+    assert result.scores["dev"]["accuracy"] > 0.9
+
+
+def test_modules_imported_beside_the_users_file_are_kept_with_it(project):
+    Path("beside_parts.py").write_text("SIZE = 1")
+    add_parts("import beside_parts")
+    assert sorted(file.name for file in (train().folder / "code").iterdir()) == [
+        "beside_parts.py",
+        "parts.py",
+    ]

@@ -161,9 +161,11 @@ def test_a_trainer_subclass_with_two_optimizers_resumes_exactly(stopped_at):
                     self.optimize(batches, self.model, name)
     """)
     halves = ["trainer={class: Halves, turns: 2}", "structure.builder.model.dropout=0.2"]
+    halves.append("train.scheduler.parameter_groups={last: {lr: 0.02}}")
     stopped_at(13, *halves)
     assert_same_run(train(*halves, AUTO).folder, train(*halves).folder)
-    assert rows(RUN, "train")[0].keys() >= {"first/loss", "last/loss", "last/lr"}
+    (row,) = rows(RUN, "train")
+    assert (row["first/lr"], row["last/lr"], row["first/loss"] > 0) == (0.1, 0.02, True)
 
 
 def test_best_and_early_stopping_remember_across_a_restart(stopped_at):
@@ -308,7 +310,7 @@ def test_a_bare_state_dict_gives_its_weights_and_honours_start_epoch(project):
     result = train(
         "train.checkpoint={resume: bare.pt, start_epoch: 2}", "train.scheduler.optimizer_args.lr=0"
     )
-    assert (result.step, result.history[-1]["epoch"]) == (20, 2)
+    assert (result.step, result.history[-1]["epoch"]) == (60, 2)
     assert same(weights(result.folder), weights(RUN))
     assert same(weights(train(file=result.folder / "config.yaml").folder), weights(RUN))
 
@@ -321,3 +323,21 @@ def test_objects_are_neither_saved_nor_loaded(project):
     torch.save({"model": os.getcwd}, "pickled.pt")
     with pytest.raises(labrig.InputError, match=r"pickled\.pt"):
         train("train.checkpoint.weights=pickled.pt")
+
+
+def test_best_only_never_ends_without_a_checkpoint_nor_overwrites_a_finished_run(stopped_at):
+    only = ["train.model_saver.best_only=true", "structure.measurer={class: Scripted, scores: [9, 5, 1, 1]}"]
+    stopped_at(25, *only)
+    (RUN / "model/best").unlink()
+    history = train(*only, AUTO).history
+    assert (saved(RUN), checkpoint(RUN / "model/best")["progress"]["step"]) == (["best"], 40)
+    assert train(*only, AUTO, "train.epochs=4").folder.name == "version_1"
+    assert rows(RUN) == history
+
+
+def test_a_run_shortened_below_its_checkpoint_is_validated_and_finished(stopped_at):
+    stopped_at(25)
+    with pytest.raises(labrig.InputError, match="--weights"):
+        train(AUTO, "fast_dev_run=true")
+    result = train(AUTO, "train.steps=10")
+    assert (result.status, result.step, rows(RUN, "dev")[-1]["step"]) == ("finished", 25, 25)
