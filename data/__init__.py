@@ -2,6 +2,7 @@
 
 COMPONENTS = {
     "settings": {"loader": ["DataLoader"]},
+    "dataset": {"combined": ["JoinedDataset", "SplitDataset"]},
     "process": {
         "processes.keys": ["FilterKeys"],
         "processes.colour": ["ColorJitter", "RandomBlur"],

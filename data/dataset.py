@@ -28,12 +28,15 @@ class ProcessedDataset(ABC):
         return self.draw_sample(range(len(self))[index], generator(index))
 
     def draw_sample(self, index: int, rng: np.random.Generator) -> Sample:
-        sample = self.load(index)
-        for process in self.processes:
-            sample["rng"] = rng
-            sample = apply(process, sample)
-        sample.pop("rng", None)
-        return drawn(sample)
+        return run_processes(self.processes, self.load(index), rng)
+
+
+def run_processes(processes: Sequence[Process], sample: Sample, rng: np.random.Generator) -> Sample:
+    for process in processes:
+        sample["rng"] = rng
+        sample = apply(process, sample)
+    sample.pop("rng", None)
+    return drawn(sample)
 
 
 def apply(process: Process, sample: Sample) -> Sample:

@@ -1,28 +1,75 @@
 """Reading image files."""
 
+import warnings
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import cv2
 import numpy as np
+from PIL import Image
 
+from concern.bounds import LARGEST_SIDE
 from concern.errors import InputError
 from concern.roles import Sample
 
+Orientation = Literal["stored", "upright"]
+
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp"}
+LARGEST_PIXELS = 150_000_000
+LIMITS = f"{LARGEST_PIXELS // 10**6} megapixels, or {LARGEST_SIDE:,} pixels a side"
+EXIF_ORIENTATION = 0x0112
+END_MARKS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND"}
 
 
-def read_image(path: Path) -> np.ndarray:
-    """The stored pixels as 8-bit BGR. An EXIF rotation is left alone, as the benchmarks' labels need."""
+class Header(NamedTuple):
+    width: int
+    height: int
+    turned: bool  # an EXIF tag says to show it otherwise than it is stored
+
+
+def read_header(path: Path) -> Header:
+    """Refuse a missing, oversized or truncated image, as a rule without decoding it."""
+    too_large = f"{path} passes the limit of {LIMITS}; scale it down"
+    try:
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"), Image.open(file) as image:
+            if image.width * image.height > LARGEST_PIXELS or max(image.size) > LARGEST_SIDE:
+                raise InputError(too_large)
+            turned = "exif" in image.info and image.getexif().get(EXIF_ORIENTATION, 1) in range(2, 9)
+            file.seek(max(path.stat().st_size - 64, 0))
+            if END_MARKS.get(str(image.format), b"") not in file.read():
+                image.load()  # cut short, or merely followed by other data
+            return Header(image.width, image.height, turned)
+    except Image.DecompressionBombError:
+        raise InputError(too_large) from None
+    except FileNotFoundError:
+        raise InputError(f"there is no image {path.absolute()}") from None
+    except (OSError, ValueError, SyntaxError) as error:
+        raise unreadable(path, getattr(error, "strerror", None)) from None
+
+
+def read_image(path: Path, orientation: Orientation = "stored") -> np.ndarray:
+    """8-bit BGR. Transparent parts are white, as a viewer would show them."""
+    flags = cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION * (orientation == "stored")
     try:
         encoded = np.fromfile(path, dtype=np.uint8)  # cv2.imread fails on non-ASCII paths in Windows
-        image = cv2.imdecode(encoded, cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION)
-    except OSError as error:
-        raise InputError(f"cannot read the image {path}: {error.strerror}") from None
-    except cv2.error:
-        image = None
+        image = cv2.imdecode(encoded, flags)
+    except (OSError, cv2.error) as error:
+        raise unreadable(path, getattr(error, "strerror", None)) from None
     if image is None:
-        raise InputError(f"{path} is damaged or is not an image; replace or remove it")
-    return image
+        raise unreadable(path)
+    return image if path.suffix.lower() in (".jpg", ".jpeg") else on_white(image, path)
+
+
+def on_white(image: np.ndarray, path: Path) -> np.ndarray:
+    with warnings.catch_warnings(action="ignore"), Image.open(path) as opened:
+        if not opened.has_transparency_data or opened.size != image.shape[1::-1]:
+            return image
+        opacity = np.asarray(opened.convert("RGBA"))[..., 3:] / np.float32(255)
+    return (image * opacity + 255 * (1 - opacity)).round().astype(np.uint8)
+
+
+def unreadable(path: Path, reason: str | None = None) -> InputError:
+    return InputError(f"cannot read {path}: {reason}" if reason else f"{path} is damaged or is not an image")
 
 
 def visible_files(folder: Path) -> list[Path]:

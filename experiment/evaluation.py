@@ -31,6 +31,7 @@ def evaluate(
     result_dir: Path | None = None,
     visualize: bool = False,
     sample: bool = False,
+    speed: bool = False,
 ) -> Result:
     """Score `final` on the `evaluation` loaders, or else `validation`'s. `sample` takes `best`, and plots."""
     with recipe.reporting():
@@ -57,15 +58,16 @@ def evaluate(
             tell_differences(checkpoint, recipe)
             settings = experiment.evaluation
             visualize = visualize or sample or bool(settings and settings.visualize)
-            outputs = Outputs(
-                result_dir / "visualize" if result_dir and visualize else None, None, result_dir
-            )
+            pictures = result_dir / "visualize" if result_dir and visualize else None
+            outputs = Outputs(pictures, results=result_dir, detailed=True)
             scores = {}
             if settings:
                 with closing(Evaluator(experiment, settings, device)) as evaluator:
                     if result_dir:
                         make_folder(result_dir, "--result-dir")
                     scores = evaluator.evaluate(model, outputs)
+            for name, (seconds, samples) in outputs.seconds.items() if speed else ():
+                log.info(f"{name}: {samples / seconds:.3g} samples/s through the model and the representer")
             if sample and not hasattr(visualizer, "plot"):
                 log.info("nothing is generated: that needs a visualizer with `plot(model)`")
             if outputs.pictures:
@@ -77,6 +79,8 @@ def evaluate(
                 "scores": as_json(scores),
                 "checkpoint": str(path),
                 "step": step,
+                "protocol": getattr(experiment.structure.measurer, "protocol", None),
+                "breakdowns": as_json(outputs.breakdowns),
                 "config": recipe.yaml(),
             }
             write_text(
@@ -84,7 +88,13 @@ def evaluate(
             )
         pictures = outputs.pictures if outputs.pictures and outputs.pictures.is_dir() else None
         return Result(
-            step=step, scores=scores, model=model, folder=run_of(path), checkpoint=path, pictures=pictures
+            step=step,
+            scores=scores,
+            breakdowns=outputs.breakdowns,
+            model=model,
+            folder=run_of(path),
+            checkpoint=path,
+            pictures=pictures,
         )
 
 
@@ -135,7 +145,6 @@ def tell_differences(checkpoint: dict[str, Any], recipe: Recipe) -> None:
     if "config" not in checkpoint:
         return
     relevant = (*AFFECTS_SCORES, *(f"{name}." for name in recipe.document.definitions))
-    if changes := [
-        line for line in differences(checkpoint["config"], recipe.yaml()) if line.startswith(relevant)
-    ]:
+    changes = [line for line in differences(checkpoint["config"], recipe.yaml()) if line.startswith(relevant)]
+    if changes := [line for line in changes if ".num_workers:" not in line]:
         log.info("\n  ".join(["the experiment differs from the one that was trained:", *changes]))

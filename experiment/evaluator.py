@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,6 +18,7 @@ from concern.pictures import Album
 from concern.seeding import seed_globals
 from concern.tensors import to_device
 from experiment.console import progress_bar
+from experiment.db_calls import output_call
 from experiment.forward import autocast, own_name, read_loss
 from experiment.monitor import Scores
 from experiment.settings import ValidationSettings
@@ -35,7 +37,11 @@ class Outputs:
     max_pictures: int | None = None
     results: Path | None = None
     albums: dict[str, Album] = field(default_factory=dict)
-    result_files: int = 0
+    detailed: bool = False  # ask the measurer for its `breakdown` too
+    breakdowns: dict[str, Scores] = field(default_factory=dict)
+    seconds: dict[str, tuple[float, int]] = field(
+        default_factory=dict
+    )  # to make the outputs of so many samples
 
 
 class Evaluator:
@@ -44,6 +50,11 @@ class Evaluator:
         self.structure = experiment.structure
         self.settings = settings
         self.device = device
+        representer, measurer = self.structure.representer, self.structure.measurer
+        if representer:
+            self.represent = output_call(representer.represent, representer, experiment.cmd)
+        if measurer:
+            self.measure = output_call(measurer.validate_measure, representer, experiment.cmd)
         self.feeds = {
             name: loader.feed(experiment.seed, False, device.type == "cuda", experiment.most_batches)
             for name, loader in settings.data_loaders.items()
@@ -78,18 +89,26 @@ class Evaluator:
                     for key, value in read_loss(self.call(model, batch, index, training=True))[1].items():
                         losses.add(key, value, len(fetched.samples))
                 if measurer or representer or visualize:
+                    started = perf_counter()
                     interested = pred = self.call(model, batch, index, training=False)
-                    output = representer.represent(batch, pred) if representer else pred
+                    output = self.represent(batch, pred) if representer else pred
+                    seconds, samples = outputs.seconds.get(name, (0, 0))
+                    outputs.seconds[name] = (
+                        seconds + perf_counter() - started,
+                        samples + len(fetched.samples),
+                    )
                     if measurer:
-                        raw = measurer.validate_measure(batch, output)
+                        raw = self.measure(batch, output)
                         raw, interested = raw if type(raw) is tuple and len(raw) == 2 else (raw, pred)
                         raws.append(raw)
                     if visualize and not album.full:
                         album.add(visualize(batch, output, interested))
                     if outputs.results and hasattr(representer, "result_files"):
                         files = representer.result_files(batch, output)  # type: ignore[union-attr]
-                        outputs.result_files += write_results(files, outputs.results / own_folder, names)
+                        write_results(files, outputs.results / own_folder, names)
                 bar.update()
+        if outputs.detailed and (breakdown := getattr(measurer, "breakdown", None)):
+            outputs.breakdowns[name] = {row: as_floats(values) for row, values in breakdown(raws).items()}
         metrics = as_floats(measurer.gather_measure(raws, log)) if measurer else {}
         return metrics | {key: value for key, value in losses.take().items() if key not in metrics}
 
@@ -125,15 +144,12 @@ def plot(experiment: "Experiment", model: nn.Module, device: torch.device, folde
     return album
 
 
-def write_results(files: Iterator[tuple[str, str]], folder: Path, names: UniqueNames) -> int:
+def write_results(files: Iterator[tuple[str, str]], folder: Path, names: UniqueNames) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    count = 0
     for name, text in files:
         stem, dot, suffix = name.rpartition(".")
         unique = names(stem, dot + safe_name(suffix)) if dot else names(name, "")
         (folder / unique).write_text(text, encoding="utf-8")
-        count += 1
-    return count
 
 
 def as_floats(metrics: Any) -> dict[str, float]:

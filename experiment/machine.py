@@ -6,13 +6,17 @@ from contextlib import contextmanager
 import torch
 
 from concern.errors import InputError
+from experiment.experiment import device_name
 from experiment.recipe import Recipe
 
 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(name)
+    try:
+        device = torch.device(device_name(name))
+    except ValueError as error:
+        raise InputError(f"there is no device `{name}`; {error}") from None
     if device.type == "cpu":
         return device
     module = torch.get_device_module(device)

@@ -20,6 +20,7 @@ from concern.errors import InputError, RunError
 from concern.files import safe_name
 from concern.seeding import seed_globals
 from experiment.console import Console, console, log
+from experiment.db_calls import builder_call
 from experiment.experiment import Experiment
 from experiment.run_folder import is_run
 
@@ -102,7 +103,7 @@ class Recipe:
     def build(self, **replacements: Any) -> Experiment:
         """The experiment, with other plans for some of its fields; None leaves one out."""
         self.construction = Construction(self.seed_for, self.flags)
-        arguments = self.document.plan.arguments | replacements
+        arguments = self.document.plan.arguments | {"cmd": self.flags} | replacements
         kept = {key: value for key, value in arguments.items() if value is not None}
         return self.construction.build(replace(self.document.plan, arguments=kept))
 
@@ -112,7 +113,7 @@ class Recipe:
 
     def build_model(self, experiment: Experiment, device: torch.device) -> nn.Module:
         seed_globals(self.seed, "model", device=device)
-        model = experiment.structure.builder.build(device)
+        model = builder_call(experiment.structure.builder)(device)
         if not isinstance(model, nn.Module):
             raise InputError(
                 f"the builder's build() returned {type(model).__name__}; it must return the model"

@@ -20,6 +20,7 @@ class Result:
         step: The steps that the weights have been trained for, if known.
         scores: The last validation's metrics, or the evaluation's, by loader.
         evaluation: After training, the scores of the `evaluation` loaders.
+        breakdowns: From `evaluate`, any further table of the measurer's, by loader.
         model: The model, with the weights of `checkpoint`.
         folder: The run folder, if there is one.
         checkpoint: The checkpoint that was last written, or was scored.
@@ -31,6 +32,7 @@ class Result:
     step: int | None
     scores: Scores
     evaluation: Scores = field(default_factory=dict)
+    breakdowns: dict[str, Scores] = field(default_factory=dict)
     model: nn.Module = field(repr=False)
     folder: Path | None
     checkpoint: Path | None

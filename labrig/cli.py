@@ -7,16 +7,21 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from time import monotonic
 from typing import NoReturn
 
 from concern import __version__
 from concern.errors import InputError, RunError, nearest, suggest
 from labrig import flags
+from labrig.db_flags import add_idle_flags, tell_idle_flags
 
 COMMANDS = {
     "train": "train an experiment, or resume its run",
     "eval": "score a checkpoint",
+    "predict": "find text in images with a trained detector",
+    "score": "score detection result files against truth files",
+    "export": "write a detector as ONNX or safetensors",
     "check": "report every mistake in an experiment, building nothing",
     "new": "write a small working experiment with its own parts.py",
     "list": "show the components, or one with its arguments",
@@ -32,6 +37,14 @@ def parser_for(command: str, program: str) -> argparse.ArgumentParser:
     add = parser.add_argument
     if command == "new":
         add("folder", metavar="DIR", help="where experiment.yaml and parts.py go")
+    elif command == "score":
+        add("truth", metavar="TRUTH", help="a folder or zip file of gt_<image>.txt")
+        add("results", metavar="RESULTS", help="a folder or zip file of res_<image>.txt")
+        add("--points", metavar="N", help="points in each truth row, or any (default: judged from the files)")
+        add("--encoding", default="utf-8", help="of the files (default: utf-8)")
+        add("--json", action="store_true", help="print the scores as JSON")
+    elif command in ("predict", "export"):
+        add_detector_arguments(parser, command)
     elif command == "list":
         add("topic", nargs="?", metavar="ROLE | CLASS", help="such as dataset, or DataLoader")
         add("-c", "--config", "--cfg", metavar="FILE", help="include this experiment's packages")
@@ -52,6 +65,10 @@ def parser_for(command: str, program: str) -> argparse.ArgumentParser:
         add("--origins", action="store_true", help="the same, with the origin of each value")
         for flag in flags.EVAL if command == "eval" else flags.TRAIN:
             flag.add_to(parser)
+    if command in ("train", "eval", "predict"):
+        add_idle_flags(parser)
+    if command == "check":
+        add("--data", action="store_true", help="also read every image and label, and draw a contact sheet")
     if command == "train":
         add(
             "-s", "--sample", action="store_true", help="do not train: score the best checkpoint and generate"
@@ -64,13 +81,49 @@ def parser_for(command: str, program: str) -> argparse.ArgumentParser:
             default="results",
             help="for scores and result files (default: results)",
         )
+        add("--speed", action="store_true", help="report samples a second")
         add("--visualize", action="store_true", help="save every picture there too")
         add("--json", action="store_true", help="print the scores as JSON")
     return parser
 
 
+def add_detector_arguments(parser: argparse.ArgumentParser, command: str) -> None:
+    add = parser.add_argument
+    parser.usage = f"%(prog)s MODEL {'IMAGES ... ' * (command == 'predict')}[path=value ...] [options]"
+    add(
+        "words",
+        nargs="*",
+        metavar="MODEL",
+        help="a checkpoint, an exported file, a run folder or an experiment",
+    )
+    add("-c", "--config", "--cfg", metavar="FILE", help="another way to give an experiment")
+    add("--image-short-side", metavar="N", help="resize by the shorter side (default: as in validation)")
+    for flag in flags.PREDICT:
+        flag.add_to(parser)
+    if command == "export":
+        add(
+            "-o",
+            "--output",
+            metavar="FILE",
+            default="model.onnx",
+            help=".onnx or .safetensors (default: model.onnx)",
+        )
+        return
+    add("--image-path", action="append", metavar="IMAGES", help="a file, a folder or a pattern")
+    add("--result-dir", metavar="DIR", default="demo_results", help="(default: demo_results)")
+    add("--json", action="store_true", help="write res_<image>.json in place of .txt")
+    add("--visualize", action="store_true", help="also save each image with its regions drawn")
+    add(
+        "--orientation",
+        choices=("upright", "stored"),
+        default="upright",
+        help="upright applies EXIF rotations",
+    )
+    add("--device", default="auto", help="auto, cpu, cuda, cuda:1, mps or xpu")
+
+
 def overview() -> str:
-    commands = "\n".join(f"  {name:8}{summary}" for name, summary in COMMANDS.items())
+    commands = "\n".join(f"  {name:9}{summary}" for name, summary in COMMANDS.items())
     return (
         f"usage: labrig COMMAND ...\n\nRun PyTorch experiments from one YAML file.\n\n{commands}\n\n"
         "`labrig COMMAND --help` tells more. To begin, try `labrig train quickstart`."
@@ -102,7 +155,8 @@ def run(words: Sequence[str], script: str | None) -> int:
         return 0
     if command not in COMMANDS:
         raise InputError(f"unknown command `{command}`; {suggest(command, COMMANDS)}")
-    arguments = parse(command, f"{script}.py" if script else f"labrig {command}", rest)
+    arguments = parse(command, Path(sys.argv[0]).name if script else f"labrig {command}", rest)
+    tell_idle_flags(arguments)
     arguments.started = started
     # Importing torch makes a great many objects and no garbage; collecting meanwhile only costs time.
     gc.disable()
@@ -113,7 +167,7 @@ def run(words: Sequence[str], script: str | None) -> int:
 
 
 def main(script: str | None = None) -> NoReturn:
-    """Run the command in sys.argv; `script` is the command that train.py or eval.py stands for."""
+    """Run the command in sys.argv; `script` is the command that train.py, eval.py or demo.py stands for."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")

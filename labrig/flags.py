@@ -65,6 +65,12 @@ def in_scored_sections(key: str) -> Paths:
     )
 
 
+OUTPUT = [
+    Flag("--thresh", "structure.representer.thresh", "the representer's thresh", "P"),
+    Flag("--box-thresh", "structure.representer.box_thresh", "the representer's box_thresh", "P"),
+    Flag("--polygon", "structure.representer.polygon", "the representer's polygon"),
+    Flag("--dest", "structure.representer.dest", "the representer's dest", "MAP"),
+]
 COMMON = [
     Flag("--load-root", "load_root", "what $load_root$ stands for (default: datasets)", "DIR"),
     Flag("--save-root", "logger.log_dir", "where runs are kept (default: workspace)", "DIR"),
@@ -76,9 +82,7 @@ COMMON = [
     Flag("--cudnn --benchmark", "cudnn_benchmark", "let cuDNN pick its fastest, unrepeatable algorithms"),
     Flag("--debug", "debug", "a toy-sized run, kept under the tag debug"),
     Flag("--verbose", "logger.verbose", "show the time of each phase"),
-    Flag("--thresh", "structure.representer.thresh", "the representer's thresh", "P"),
-    Flag("--box-thresh", "structure.representer.box_thresh", "the representer's box_thresh", "P"),
-    Flag("--polygon", "structure.representer.polygon", "the representer's polygon"),
+    *OUTPUT,
 ]
 TRAIN = [
     Flag("--resume", "train.checkpoint.resume", "auto, a checkpoint or a run folder", "FROM"),
@@ -104,6 +108,9 @@ EVAL = [
     Flag("--num-workers", in_scored_loaders("num_workers"), "for every loader", "N"),
     *COMMON,
 ]
+
+FINDS_A_RUN = ("resume", "load_root", "save_root", "name", "tag", "version", "debug")
+PREDICT = [*(flag for flag in EVAL if flag.key in FINDS_A_RUN), *OUTPUT]
 
 
 def given(flags: list[Flag], arguments: argparse.Namespace) -> dict[Flag, Any]:

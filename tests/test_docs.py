@@ -32,7 +32,7 @@ def test_the_language_reference_says_what_happens(tmp_path, monkeypatch):
         assert all(line in printed for line in expected), done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("page", ["training.md", "detection.md"])
+@pytest.mark.parametrize("page", ["training.md", "own-data.md"])
 def test_other_examples_pass_the_check(tmp_path, page):
     (text,) = blocks(page, "yaml")
     text = text if "import" in text else f"import: receipts\n{text}"

@@ -170,7 +170,8 @@ class ArgumentChecker:
         if elsewhere := misplaced(key, self.call, self.checker.definitions, origin, match):
             match, fix = None, elsewhere
         if self.signature.open:
-            self.report.warn(origin, given.path, f"{self.name} has no State `{key}`", fix)
+            if origin.source.name != "flag":  # a flag reaches it through `cmd`
+                self.report.warn(origin, given.path, f"{self.name} has no State `{key}`", fix)
             return Parameter((ANYTHING,))
         self.report.add(origin, given.path, f"unknown key `{key}` for {self.name}", fix)
         if match in self.parameters and match not in self.given:

@@ -42,7 +42,9 @@ def import_file(file: Path) -> ModuleType:
         sys.path += [folder for folder in {str(root): 0, str(file.parent): 0} if folder not in sys.path]
         importlib.invalidate_caches()
         natural = all(map(str.isidentifier, parts)) and is_found_in(parts[0], root)
-        loaded_files[file] = importlib.import_module(".".join(parts)) if natural else import_as_alias(file)
+        loaded_files[file] = (
+            importlib.import_module(".".join(parts)) if natural else import_as_alias(file, parts)
+        )
     return loaded_files[file]
 
 
@@ -55,8 +57,12 @@ def is_found_in(name: str, root: Path) -> bool:
     return bool(spec and spec.origin and Path(spec.origin).resolve() in places)
 
 
-def import_as_alias(file: Path) -> ModuleType:
-    name = ALIAS_PREFIX + hashlib.blake2b(bytes(file), digest_size=6).hexdigest()
+def import_as_alias(file: Path, parts: list[str]) -> ModuleType:
+    # A file in a DB checkout's data/processes/ joins our package of that name, so its relative imports work.
+    package = ".".join(parts[:-1]) if parts[:-1] == ["data", "processes"] else ""
+    name = (
+        f"{package}." * bool(package) + ALIAS_PREFIX + hashlib.blake2b(bytes(file), digest_size=6).hexdigest()
+    )
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -79,6 +79,7 @@ class Registry:
         self.packages: dict[str, ModuleType] = {}  # by the name that finds it from any folder
         self.files: list[Path] = []
         self.incomplete = False
+        self.builtins_only = False  # for a file that must not make us import anything
 
     def add_package(self, name: Scalar, report: Report) -> None:
         text = name.text.replace("\\", "/")
@@ -114,6 +115,8 @@ class Registry:
         return {point.name: point for point in entry_points(group=ENTRY_POINTS)}
 
     def find(self, name: Scalar, home: str | None = None) -> Component | None:
+        if self.builtins_only and name.text not in self.builtins:
+            return None
         with importing(name):
             found = self.find_dotted(name) if "." in name.text else self.find_plain(name.text, home)
         return found if is_component(found) else None
@@ -174,7 +177,7 @@ class Registry:
         return [*self.own_components(), *self.entry_points, *builtins, *at_home]
 
     def names_beside(self, name: Scalar) -> list[str]:
-        module, attribute = self.module_of(name)
+        module, attribute = (None, "") if self.builtins_only else self.module_of(name)
         return [name.text.removesuffix(attribute) + one for one in classes_of(module)] if module else []
 
 

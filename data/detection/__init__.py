@@ -8,6 +8,8 @@ COMPONENTS = {
         "sample": ["MakeICDARData"],
         "targets": ["MakeSegDetectionData", "MakeBorderMap"],
     },
-    "augmenter": {"augmenters": ["Fliplr", "Flipud", "Rot90", "Affine", "Resize", "GaussianBlur"]},
+    "augmenter": {
+        "augmenters": ["Fliplr", "Flipud", "Rot90", "Affine", "Resize", "ShortSide", "GaussianBlur"]
+    },
     "collator": {"sample": ["ICDARCollectFN"]},
 }

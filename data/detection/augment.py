@@ -8,7 +8,7 @@ import numpy as np
 
 from concern.roles import Sample
 from concern.slots import Objection, Role
-from data.detection.augmenters import Augmenter, Resize, stretch
+from data.detection.augmenters import Augmenter, Resize, ShortSide, stretch
 from data.detection.sample import moved, polys_of
 from data.processes.warp import Geometric, Warp
 
@@ -41,7 +41,7 @@ class AugmentDetectionData(Geometric):
             yield Objection("keep_ratio", "`keep_ratio` works only with `only_resize`", fix)
         if arguments.get("only_resize"):
             kinds = [augmenter.component for augmenter in arguments.get("augmenter_args", ())]
-            if others := [kind.__name__ for kind in kinds if kind is not Resize]:
+            if others := [kind.__name__ for kind in kinds if kind not in (Resize, ShortSide)]:
                 problem = f"{others[0]} does nothing under `only_resize`"
                 yield Objection("augmenter_args", problem, "keep Resize alone")
 

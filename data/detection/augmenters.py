@@ -1,5 +1,6 @@
 """Random moves of a canvas, with imgaug's names and meanings. A pair of numbers is a uniform range."""
 
+import math
 from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple, Protocol
 
@@ -153,3 +154,18 @@ class Resize:
         elif self.size.height == "keep-aspect-ratio":
             new_height = height * new_width / width
         return stretch(width, height, new_width, new_height)
+
+
+@dataclass
+class ShortSide:
+    """Scale the shorter side to `size`, and round the longer up to a multiple of 32.
+
+    Args:
+        size: Pixels.
+    """
+
+    size: Pixels
+
+    def move(self, width: int, height: int, rng: np.random.Generator) -> Move:
+        longer = math.ceil(self.size * max(width, height) / min(width, height) / 32) * 32
+        return stretch(width, height, *((longer, self.size) if height < width else (self.size, longer)))

@@ -12,6 +12,7 @@ from concern.roles import Process, Sample
 from concern.seeding import generator
 from data.dataset import ProcessedDataset
 from data.detection.sample import collate
+from data.detection.sheet import contact_sheet
 
 FONTS = (cv2.FONT_HERSHEY_SIMPLEX, cv2.FONT_HERSHEY_DUPLEX, cv2.FONT_HERSHEY_COMPLEX)
 TEXT_HEIGHTS = (14, 32)
@@ -33,6 +34,7 @@ class RenderedWords(ProcessedDataset):
     """
 
     collate = staticmethod(collate)
+    contact_sheet = staticmethod(contact_sheet)
 
     def __init__(
         self,

@@ -9,9 +9,9 @@ from torch.nn import functional
 from concern.errors import InputError
 from concern.geometry import transform
 from concern.roles import Sample
+from data.detection.formats.regions import IGNORED_TEXT
 from data.processes.warp import Warp
 
-IGNORED_TEXT = "###"
 TARGET_MAPS = ("gt", "mask", "thresh_map", "thresh_mask")
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import cv2
 import numpy as np
+import shapely
 from pydantic import Field, NonNegativeFloat
 
 from concern.bounds import Fraction
@@ -55,11 +56,17 @@ class MakeSegDetectionData:
             else:
                 cv2.fillPoly(mask, [polygon.astype(np.int32)], (0,))
                 ignored[index] = True
+        if not sample.get(
+            "is_training", True
+        ):  # DB's published scores depend on this, so it is only reported
+            sample["newly_ignored"] = int(ignored.sum() - np.sum(sample["ignore_tags"]))
         sample.update(polygons=polygons, ignore_tags=ignored, gt=gt[None], mask=mask)
         return sample
 
     def shrink(self, polygon: np.ndarray) -> list[np.ndarray]:
         if np.ptp(polygon, axis=0).min() < self.min_text_size or area(polygon) < 1:
+            return []
+        if len(polygon) > 3 and not shapely.is_valid(shapely.polygons(polygon)):
             return []
         return offset(polygon, -margin(polygon, self.shrink_ratio))
 

@@ -15,10 +15,15 @@ def run(arguments: Namespace) -> int:
     if print_config(recipe, arguments):
         return 0
     folder = absolute(arguments.result_dir)
-    result = evaluate(recipe, arguments.data, folder, arguments.visualize)
+    result = evaluate(recipe, arguments.data, folder, arguments.visualize, speed=arguments.speed)
     if arguments.json:
         print(json.dumps(as_json(result.scores)))
         return 0
+    for name, rows in result.breakdowns.items():
+        if rows:
+            print(
+                f"{name}, at other settings (choosing one tunes it on these samples):\n{score_table(rows)}\n"
+            )
     print(f"{score_table(result.scores)}\n\nResults:  {shown(folder)}")
     if result.pictures:
         print(f"Pictures: {shown(result.pictures)}")

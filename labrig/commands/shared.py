@@ -33,6 +33,11 @@ def load_recipe(arguments: Namespace, flags: list[Flag]) -> Recipe:
     return Recipe(file, words, partial(overrides_for, values), typed)
 
 
+def is_experiment(word: str) -> bool:
+    """As opposed to a file of weights."""
+    return locate(word).suffix.lower() in (".yaml", ".yml", ".json", ".toml") or Path(word).is_dir()
+
+
 def print_config(recipe: Recipe, arguments: Namespace) -> bool:
     """Print the resolved experiment if that is all that was asked for."""
     if asked := arguments.print_config_only or arguments.origins:

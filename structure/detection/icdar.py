@@ -18,7 +18,7 @@ class Matching:
     invalid: int  # truths and detections that cross themselves or have no area
 
 
-def match(truths: Sequence[Any], ignored: Sequence[bool], detections: Sequence[Any]) -> Matching:
+def match(truths: Sequence[Any], ignored: Any, detections: Sequence[Any]) -> Matching:
     """Pair truths and detections, in order, where their IoU is above 0.5.
 
     A detection with more than half its area in one ignored truth is set aside. So is an invalid polygon,
@@ -44,6 +44,16 @@ def match(truths: Sequence[Any], ignored: Sequence[bool], detections: Sequence[A
             matched.append((one, other))
     invalid = int((~valid_truth & ~skip).sum() + (~valid_found).sum())
     return Matching(matched, np.flatnonzero(missed).tolist(), np.flatnonzero(false).tolist(), invalid)
+
+
+def best_overlap(truths: Sequence[Any], ignored: Any, detections: Sequence[Any]) -> float:
+    """The highest IoU of any detection with a truth that counts."""
+    cared_for, found = as_shapes(truths)[~np.asarray(ignored, dtype=bool)], as_shapes(detections)
+    truth, other = shapely.STRtree(found).query(cared_for)
+    shared = shapely.area(shapely.intersection(cared_for[truth], found[other]))
+    return float(
+        np.max(shared / (shapely.area(cared_for[truth]) + shapely.area(found[other]) - shared), initial=0)
+    )
 
 
 def as_shapes(polygons: Sequence[Any]) -> np.ndarray:

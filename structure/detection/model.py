@@ -14,6 +14,12 @@ from structure.detection.losses import L1BalanceCELoss
 STRIDE = 32
 
 
+def padded(images: torch.Tensor) -> torch.Tensor:
+    """With zeros at the right and bottom, up to a multiple of the backbone's stride."""
+    margins = (0, -images.shape[-1] % STRIDE, 0, -images.shape[-2] % STRIDE)
+    return pad(images, margins) if any(margins) else images
+
+
 class SegDetectorModel(nn.Module):
     """A text detector. Its prediction is a probability map of shape (N, 1, height, width).
 
@@ -46,9 +52,13 @@ class SegDetectorModel(nn.Module):
     def forward(self, batch: dict[str, Any], training: bool = True) -> Any:
         images = batch["image"]
         height, width = images.shape[-2:]
-        if height % STRIDE or width % STRIDE:
-            images = pad(images, (0, -width % STRIDE, 0, -height % STRIDE))
-        maps = self.decoder(self.backbone(images), training=training)
+        if "unpadded" in batch and not training:  # padding would change the maps, and so the scores
+            maps = images.new_zeros(len(images), 1, height, width)
+            for index, (rows, columns) in enumerate(batch["unpadded"]):
+                alone = {"image": images[index : index + 1, :, :rows, :columns]}
+                maps[index, :, :rows, :columns] = self(alone, training=False)[0]
+            return maps
+        maps = self.decoder(self.backbone(padded(images)), training=training)
         if not training:
             return maps[..., :height, :width]
         maps = {name: one[..., :height, :width] for name, one in maps.items()}

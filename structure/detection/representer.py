@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import PurePath
 from typing import Any
 
@@ -12,14 +13,28 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from concern.bounds import Fraction
+from concern.errors import InputError
 from concern.geometry import area, offset, perimeter
 
 log = logging.getLogger("labrig")
 
-Detections = tuple[list[list[np.ndarray]], list[list[float]]]
+Found = tuple[list[list[np.ndarray]], list[list[float]]]
 
 SMALLEST_KERNEL = 3
 SMALLEST_REGION = 5
+
+
+class Detections(tuple[list[list[np.ndarray]], list[list[float]]]):
+    """`(regions per image, scores per image)`, which also remembers the candidates under `box_thresh`."""
+
+    candidates: Found
+    box_thresh: float
+
+
+def result_rows(regions: list[np.ndarray], scores: list[float]) -> str:
+    """An image's results in the ICDAR competition's format."""
+    pairs = zip(regions, scores, strict=True)
+    return "".join(",".join(map(str, one.ravel().tolist())) + f",{score:.4f}\n" for one, score in pairs)
 
 
 def unpadded(batch: dict[str, Any], maps: Tensor) -> list[np.ndarray]:
@@ -39,6 +54,7 @@ class SegDetectorRepresenter:
         max_candidates: The most regions in an image; the best-scoring are kept.
         polygon: Return outlines in place of rotated rectangles.
         grow_ratio: A region grows by this × area / perimeter; by default 1.5, or 2 for polygons.
+        dest: Which of a model's maps to read, if it returns several.
     """
 
     thresh: Fraction = 0.3
@@ -46,30 +62,33 @@ class SegDetectorRepresenter:
     max_candidates: PositiveInt = 1000
     polygon: bool = False
     grow_ratio: PositiveFloat | None = None
+    dest: str = "binary"
 
     def represent(self, batch: dict[str, Any], pred: Tensor | dict[str, Tensor]) -> Detections:
-        maps = unpadded(batch, pred["binary"] if isinstance(pred, dict) else pred)
-        found = [self.find(one[0], *map(int, shape)) for one, shape in zip(maps, batch["shape"], strict=True)]
-        return [regions for regions, _ in found], [scores for _, scores in found]
+        maps = pred if isinstance(pred, dict) else {"binary": pred}
+        if self.dest not in maps:
+            raise InputError(f"`dest`: in evaluation the model gives only {', '.join(maps)}, not {self.dest}")
+        images = zip(unpadded(batch, maps[self.dest]), batch["shape"], strict=True)
+        found = [self.find(one[0], *map(int, shape)) for one, shape in images]
+        regions, scores = [regions for regions, _ in found], [scores for _, scores in found]
+        sure = [[score >= self.box_thresh for score in image] for image in scores]
+        detections = Detections((chosen(regions, sure), chosen(scores, sure)))
+        detections.candidates, detections.box_thresh = (regions, scores), self.box_thresh
+        return detections
 
     def result_files(self, batch: dict[str, Any], output: Detections) -> Iterator[tuple[str, str]]:
-        """The name and text of each image's file, in the ICDAR competition's format."""
         for filename, regions, scores in zip(batch["filename"], *output, strict=True):
-            rows = [
-                ",".join(map(str, region.ravel().tolist())) + f",{score:.4f}\n"
-                for region, score in zip(regions, scores, strict=True)
-            ]
-            yield f"res_{PurePath(filename).stem}.txt", "".join(rows)
+            yield f"res_{PurePath(filename).stem}.txt", result_rows(regions, scores)
 
     def find(self, probability: np.ndarray, height: int, width: int) -> tuple[list[np.ndarray], list[float]]:
+        """The candidates in one map, whatever their scores."""
         text = (probability > self.thresh).view(np.uint8)
         contours, _ = cv2.findContours(text, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
         trace = self.trace_polygon if self.polygon else self.trace_box
         found = [region for contour in contours if (region := trace(contour, probability))]
+        if (count := sum(score >= self.box_thresh for _, score in found)) > self.max_candidates:
+            log.warning(f"kept the best {self.max_candidates} of {count} regions; raise `max_candidates`")
         if len(found) > self.max_candidates:
-            log.warning(
-                f"kept the best {self.max_candidates} of {len(found)} regions; raise `max_candidates`"
-            )
             found = sorted(found, key=lambda region: -region[1])[: self.max_candidates]
         scale = (width / probability.shape[1], height / probability.shape[0])
         regions = [(points * scale).round().clip(0, (width, height)).astype(np.int32) for points, _ in found]
@@ -81,19 +100,23 @@ class SegDetectorRepresenter:
             return None
         score = mean_inside(cv2.boxPoints(rectangle), probability)
         growth = (self.grow_ratio or 1.5) * width * height / (width + height)  # both sides together
-        if score < self.box_thresh or min(width, height) + growth < SMALLEST_REGION:
+        if min(width, height) + growth < SMALLEST_REGION:
             return None
         return clockwise(cv2.boxPoints((centre, (width + growth, height + growth), angle))), score
 
     def trace_polygon(self, contour: np.ndarray, probability: np.ndarray) -> tuple[np.ndarray, float] | None:
         points = cv2.approxPolyDP(contour, 0.002 * cv2.arcLength(contour, True), True).reshape(-1, 2)
-        if len(points) < 4 or (score := mean_inside(points, probability)) < self.box_thresh:
+        if len(points) < 4:
             return None
         rings = offset(points, (self.grow_ratio or 2.0) * area(points) / perimeter(points))
         grown = max(rings, key=area, default=None)  # any others are holes
         if grown is None or min(cv2.minAreaRect(grown)[1]) < SMALLEST_REGION:
             return None
-        return grown, score
+        return grown, mean_inside(points, probability)
+
+
+def chosen(images: list[list[Any]], flags: list[list[bool]]) -> list[list[Any]]:
+    return [list(compress(*pair)) for pair in zip(images, flags, strict=True)]
 
 
 def mean_inside(polygon: np.ndarray, probability: np.ndarray) -> float:

@@ -1,3 +1,5 @@
+import logging
+
 import cv2
 import numpy as np
 import pytest
@@ -10,20 +12,32 @@ from concern.geometry import area, distance_to_outline, perimeter
 from concern.seeding import generator
 from data.dataset import ProcessedDataset
 from data.detection.augment import AugmentDetectionData
-from data.detection.augmenters import Affine, Fliplr, Resize, Size
+from data.detection.augmenters import Affine, Fliplr, Flipud, GaussianBlur, Resize, Rot90, Size
 from data.detection.crop import RandomCropData, RandomWindow
 from data.detection.sample import MakeICDARData, collate
 from data.detection.targets import MakeBorderMap, MakeSegDetectionData
+from data.processes.colour import ColorJitter, RandomBlur
 from data.processes.normalize import NormalizeImage
+from structure.backbones.deformable import deformable_conv
 from structure.backbones.slim import SlimBackbone
 from structure.detection.decoder import SegDetector
 from structure.detection.icdar import match
 from structure.detection.losses import hardest
+from structure.detection.measurer import QuadMeasurer
 from structure.detection.model import SegDetectorModel
 from structure.detection.representer import SegDetectorRepresenter
 
 POLYGONS = st.lists(st.tuples(st.integers(-20, 90), st.integers(-20, 90)), min_size=1, max_size=7)
-AUGMENT = AugmentDetectionData([Fliplr(0.5), Affine(rotate=(-20, 20), shear=(-5, 5)), Resize((0.7, 2.0))])
+AUGMENT = AugmentDetectionData(
+    [
+        Fliplr(0.5),
+        Affine(rotate=(-20, 20), shear=(-5, 5)),
+        Resize((0.7, 2.0)),
+        Flipud(0.5),
+        Rot90(),
+        GaussianBlur((0, 0.5)),
+    ]
+)
 TARGETS = [MakeICDARData(), MakeSegDetectionData(), MakeBorderMap(), NormalizeImage()]
 
 
@@ -142,3 +156,56 @@ def test_the_best_regions_are_kept_and_mapped_to_the_original(caplog):
     assert scores[0] > scores[1]
     assert regions[0].mean(axis=0) == pytest.approx([31.5 * 4, 27.5 * 2], abs=1)
     assert "kept the best 2 of 3" in caplog.text
+
+
+def test_images_of_mixed_sizes_get_the_maps_that_they_get_alone():
+    samples = [Page(TARGETS, size=size)[0] for size in ((120, 200), (90, 150))]
+    model = SegDetectorModel(SlimBackbone(), SegDetector((16, 32, 48, 64), 16)).eval()
+    together, alone = model(collate(samples), training=False), model(collate(samples[1:]), training=False)
+    assert torch.equal(together[1, :, :90, :150], alone[0])
+
+
+def test_a_bow_tie_is_masked_and_the_rest_kept():
+    sample = Page(TARGETS, [box(60, 40, 140, 70), [[0, 0], [50, 40], [50, 0], [0, 20]]])[0]
+    assert (sample["ignore_tags"].tolist(), sample["mask"][20, 45], sample["gt"][0, 55, 100]) == (
+        [False, True],
+        0,
+        1,
+    )
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_deformable_convolution_moved_by_whole_pixels_is_a_shifted_plain_one(stride):
+    x, weight = torch.randn(2, 3, 9, 8), torch.randn(4, 3, 3, 3)
+    plain = torch.nn.functional.conv2d(x, weight, stride=stride, padding=1)
+    steering = torch.zeros(2, 27, *plain.shape[2:])
+    steering[:, 1:18:2] = stride
+    moved = deformable_conv(x, steering, weight, stride)
+    torch.testing.assert_close(moved[..., :-1], plain[..., 1:] / 2, atol=1e-4, rtol=0)
+
+
+def test_colour_changes_keep_grey_grey_and_blur_softens_edges():
+    jittered = Page([ColorJitter(brightness=0.5, contrast=0.5, hue=0.5)]).draw_sample(0, generator(1))[
+        "image"
+    ]
+    assert np.ptp(jittered, axis=2).max() <= 1
+    assert not np.array_equal(jittered, Page([])[0]["image"])
+    assert 0 < Page([RandomBlur(p=1, sigma=(1, 1))])[0]["image"][39, 100, 0] < 128
+
+
+@pytest.mark.parametrize(
+    ("probability", "left", "cause"),
+    [
+        (0.1, 8, "no region above"),
+        (0.45, 8, "best scoring 0.45 against box_thresh 0.6"),
+        (0.9, 40, "No candidate fits"),
+    ],
+)
+def test_a_score_of_zero_is_explained(caplog, probability, left, cause):
+    pred = torch.zeros(1, 1, 64, 64)
+    pred[..., 0:12, left : left + 20] = probability
+    batch = {"shape": [(64, 64)], "polygons": [[box(2, 0, 33, 16)]], "ignore_tags": [[False]]}
+    raws = [QuadMeasurer().validate_measure(batch, SegDetectorRepresenter().represent(batch, pred))]
+    assert QuadMeasurer().gather_measure(raws, logging.getLogger())["fmeasure"] == 0
+    assert cause in caplog.text
+    assert QuadMeasurer().breakdown(raws)["box_thresh 0.4"]["fmeasure"] == (probability == 0.45)

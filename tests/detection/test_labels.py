@@ -1,12 +1,18 @@
+import json
+
 import cv2
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from concern.errors import InputError
+from data.combined import JoinedDataset, SplitDataset
 from data.detection.dataset import ImageDataset
-from data.detection.rows import read_labels
+from data.detection.formats.annotations import read_annotations
+from data.detection.formats.rows import read_rows
+from data.images import read_image
 
 QUAD = "10,20,90,20,90,40,10,40"
 HEXAGON = "10,20,50,18,90,20,90,40,50,42,10,40"
@@ -15,8 +21,8 @@ HEXAGON = "10,20,50,18,90,20,90,40,50,42,10,40"
 def read(folder, content, points=None):
     file = folder / "labels.txt"
     file.write_bytes(content.encode() if isinstance(content, str) else content)
-    (regions,) = read_labels([file], points, "utf-8-sig")
-    return [(len(region.polygon), region.text) for region in regions]
+    dataset = ImageDataset(image_dir=folder_of(folder, {"labels.png": None}), points=points)
+    return [(len(region.polygon), region.text) for region in dataset.regions(0)]
 
 
 def folder_of(folder, files):
@@ -58,9 +64,9 @@ def test_bad_rows_are_told_together(tmp_path):
     st.lists(st.tuples(st.integers(-999, 9999), st.integers(-999, 9999)), min_size=3, max_size=12),
     st.text(st.characters(categories=["L", "N", "P"], exclude_characters='"#'), max_size=20),
 )
-def test_a_written_row_reads_back(tmp_path, points, text):
-    (tmp_path / "a.txt").write_text(",".join(str(n) for point in points for n in point) + f",{text}", "utf-8")
-    ((region,),) = read_labels([tmp_path / "a.txt"], len(points), "utf-8")
+def test_a_written_row_reads_back(points, text):
+    row = ",".join(str(n) for point in points for n in point) + f",{text}"
+    (region,) = read_rows(row, "a.txt", len(points), False, [])
     assert (region.polygon.tolist(), region.text) == ([list(point) for point in points], text)
 
 
@@ -69,7 +75,7 @@ def test_any_text_is_read_or_refused(tmp_path, content, points):
     try:
         assert all(count >= 1 for count, _ in read(tmp_path, content, points))
     except InputError as error:
-        assert "labels.txt:" in str(error)
+        assert "labels.txt:" in str(error) or "every label" in str(error)
 
 
 def test_label_files_are_found_by_any_usual_name_and_may_be_empty(tmp_path):
@@ -98,7 +104,7 @@ def test_labels_that_are_all_ignored_and_damaged_images_are_refused(tmp_path):
 
 def test_real_datasets_are_read_without_options(shared):
     def sizes(dataset):
-        return [size for _, ends, _ in dataset.labels for size in np.diff(ends, prepend=0)]
+        return [len(region.polygon) for index in range(len(dataset)) for region in dataset.regions(index)]
 
     receipts, icdar, curved = (
         shared / "data" / name for name in ("receipts/train", "icdar2015", "total_text")
@@ -108,3 +114,116 @@ def test_real_datasets_are_read_without_options(shared):
     rows = [row for file in sorted((curved / "train_gts").iterdir()) for row in file.read_text().splitlines()]
     assert len(sizes(dataset := ImageDataset(curved, curved / "train_list.txt"))) == len(rows)
     assert max(sizes(dataset)) > 10
+
+
+def regions_by_image(dataset):
+    return {
+        dataset.labels.images[index].rpartition("/")[2]: [
+            (region.polygon.tolist(), region.text == "###") for region in dataset.regions(index)
+        ]
+        for index in range(len(dataset))
+    }
+
+
+def test_every_format_gives_the_same_regions(shared):
+    ten, icdar = shared / "data/formats/ten-images", shared / "data/icdar2015"
+    expected = regions_by_image(ImageDataset(image_dir=ten / "imgs/test", label_dir=ten / "annotations/test"))
+    assert len(expected) == 10
+    for options in (
+        {"image_dir": ten / "imgs/test", "label_dir": ten / "labelme"},
+        {"annotations": ten / "instances_test.json", "image_dir": ten / "imgs"},
+        {"annotations": ten / "instances_test.txt", "image_dir": ten / "imgs"},
+        {"annotations": ten / "textdet_test.json"},
+    ):
+        assert regions_by_image(ImageDataset(**options)) == expected, options
+    paddle = ImageDataset(annotations=shared / "data/formats/paddle_icdar2015_test.txt", image_dir=icdar)
+    assert regions_by_image(paddle) == regions_by_image(ImageDataset(icdar, icdar / "test_list.txt"))
+
+
+def test_td500_total_text_and_dbs_flags(tmp_path):
+    files = {"a.JPG": None, "a.gt": "0 0 10 20 80 20 1.5707963\n1 1 0 0 4 4 0", "b.png": None}
+    files["poly_gt_b.txt"] = "x: [[1 9\n 9]], y: [[1 1 9]], ornt: [u'c'], transcriptions: [u'a,b']\n"
+    files["poly_gt_b.txt"] += "x: [[1 9 9]], y: [[1 1 9]], ornt: [u'#'], transcriptions: [u'#']"
+    dataset = ImageDataset(image_dir=folder_of(tmp_path / "own", files))
+    assert dataset.regions(0)[0].polygon == pytest.approx(
+        np.array([[60, -10], [60, 70], [40, 70], [40, -10]])
+    )
+    assert [one.text for index in (0, 1) for one in dataset.regions(index)] == ["", "###", "a,b", "###"]
+    files = {"test_list.txt": "a.png", "test_images/a.png": None, "test_gts/a.png.txt": f"{QUAD},0\n{QUAD},1"}
+    flagged = ImageDataset(folder_of(tmp_path, files), tmp_path / "test_list.txt")
+    assert [one.text for one in flagged.regions(0)] == ["0", "###"]
+
+
+KEYS = (
+    "images annotations data_list instances img_path file_name id image_id bbox polygon segmentation points"
+)
+JSON = st.recursive(
+    st.none() | st.integers(-1, 2) | st.floats() | st.text("a1", max_size=2),
+    lambda inner: (
+        st.lists(inner, max_size=4) | st.dictionaries(st.sampled_from(KEYS.split()), inner, max_size=4)
+    ),
+)
+
+
+@given(
+    JSON,
+    st.sampled_from(
+        ["{}", '{{"images": [{{"id": 0, "file_name": "a"}}], "annotations": [{}]}}', "a.png\t[{}]"]
+    ),
+)
+def test_any_json_is_read_or_refused_with_its_place(value, frame):
+    problems = []
+    read = list(read_annotations(frame.format(json.dumps(value)), "labels", problems))
+    assert all(np.isfinite(region.polygon).all() for _, regions in read for region in regions)
+    assert all(problem.startswith("labels") for problem in problems)
+
+
+def test_unreadable_images_are_told_together_or_skipped_up_to_a_bound(tmp_path, caplog):
+    folder_of(tmp_path, {"a.png": None, "b.png": "junk", **{f"{name}.txt": f"{QUAD},x" for name in "abcd"}})
+    noise = cv2.imencode(".jpg", np.random.default_rng(0).integers(255, size=(99, 99, 3), dtype=np.uint8))[1]
+    (tmp_path / "c.jpg").write_bytes(noise.tobytes()[:-3000])
+    Image.new("1", (33_000, 2)).save(tmp_path / "d.png")
+    with pytest.raises(
+        InputError, match=r"(?s)3 images.*b.png is damaged.*c.jpg is damaged.*d.png passes the limit"
+    ):
+        ImageDataset(image_dir=tmp_path, skip_unreadable=2)
+    assert len(ImageDataset(image_dir=tmp_path, skip_unreadable=3)) == 1
+    assert "skipping 3 images" in caplog.text
+
+
+def test_grey_deep_transparent_and_large_images(tmp_path):
+    cases = {
+        "grey.png": (np.full((4, 4), 100, np.uint8), 100),
+        "deep.png": (np.full((4, 4, 3), 100 * 257, np.uint16), 100),
+        "clear.png": (np.zeros((4, 4, 4), np.uint8), 255),
+        "large.jpg": (np.full((7000, 5000), 100, np.uint8), 100),
+    }
+    for name, (pixels, value) in cases.items():
+        cv2.imwrite(str(tmp_path / name), pixels)
+        image = read_image(tmp_path / name)
+        assert (image.shape, image.dtype, image.min(), image.max()) == (
+            (*pixels.shape[:2], 3),
+            np.uint8,
+            value,
+            value,
+        )
+
+
+def test_exif_rotation_is_applied_only_for_labelme_or_when_asked(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    shapes = {"shapes": [{"label": "x", "shape_type": "rectangle", "points": [[9, 8], [1, 2]]}]}
+    folder_of(tmp_path, {"a.txt": f"{QUAD},x", "b.json": json.dumps(shapes)})
+    for name in "ab":
+        Image.new("RGB", (100, 50)).save(tmp_path / f"{name}.jpg", exif=exif)
+    dataset = ImageDataset(image_dir=tmp_path)
+    assert [dataset[index]["image"].shape[0] for index in (0, 1)] == [50, 100]
+    assert dataset.regions(1)[0].polygon.tolist() == [[1, 2], [9, 2], [9, 8], [1, 8]]
+    assert ImageDataset(image_dir=tmp_path, orientation="upright")[0]["image"].shape[0] == 100
+
+
+def test_datasets_join_and_split():
+    joined = JoinedDataset([range(7), range(7, 20)])
+    rest, held_out = (list(SplitDataset(joined, part, 0.25, seed=3)) for part in ("rest", "held_out"))
+    assert (sorted(rest + held_out), len(held_out)) == (list(range(20)), 5)
+    assert held_out != list(SplitDataset(joined, "held_out", 0.25, seed=4))

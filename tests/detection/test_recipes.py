@@ -1,19 +1,28 @@
 import json
+import zipfile
 from pathlib import Path
 
 import cv2
 import numpy as np
+import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import labrig
+from data.detection.rendered import RenderedWords
+from experiment.recipe import Recipe
 from structure.detection.visualizer import COLOURS, LEGEND_HEIGHT, SegDetectorVisualizer
 from tests.detection.test_geometry import box
-from tests.support import assert_same_run, command, train
+from tests.support import assert_same_run, checkpoint, command, train, write
 
 
-def test_a_short_quickstart_finds_words_and_eval_writes_them_out(project):
-    result = train("train.epochs=2", "unseen_data.size=20", file="quickstart")
+@pytest.fixture(scope="module")
+def result(tmp_path_factory):
+    root = f"logger.log_dir={tmp_path_factory.mktemp('runs')}"
+    return train("train.epochs=2", "unseen_data.size=20", root, file="quickstart")
+
+
+def test_a_short_quickstart_finds_words_and_eval_writes_them_out(project, result):
     assert result.scores["unseen"]["fmeasure"] > 0.8
     assert len(list(result.pictures.glob("*.png"))) == 8
     assert len(EventAccumulator(str(result.folder / "summaries")).Reload().Images("unseen/words_1_0")) == 2
@@ -58,3 +67,80 @@ def test_pictures_tell_matched_missed_and_false_apart():
         COLOURS[k] for k in ("matched", "missed", "false")
     ]
     assert (picture[:, 400:] == cv2.applyColorMap(np.uint8([[255]]), cv2.COLORMAP_INFERNO)).all()
+
+
+def write_pages(folder):
+    for index, size in enumerate([(320, 320), (450, 210)]):
+        page = RenderedWords(1, size, seed=9)[0]
+        rows = [
+            ",".join(map(str, line["poly"].ravel().round())) + f",{line['text']}" for line in page["lines"]
+        ]
+        write(f"{folder}/gt_a.{index}.txt", "\n".join(rows))
+        cv2.imwrite(f"{folder}/a.{index}.png", page["image"])
+
+
+def regions_in(folder):
+    return {file.name: np.loadtxt(file, delimiter=",", ndmin=2) for file in Path(folder).glob("res_*.txt")}
+
+
+def test_predict_needs_only_the_checkpoint_and_survives_a_bad_image(project, result):
+    write_pages("pages")
+    write("pages/bad.jpg", "junk")
+    Path("model").write_bytes(result.checkpoint.read_bytes())
+    assert "bad.jpg is damaged" in command("predict", "model", "pages", "--visualize", status=2).stderr
+    assert sorted(file.name for file in Path("demo_results").iterdir()) == [
+        f"res_a.{index}.{kind}" for index in (0, 1) for kind in ("png", "txt")
+    ]
+    assert json.loads(command("score", "pages", "demo_results", "--json").stdout)["fmeasure"] > 0.7
+    command("predict", result.folder, "pages/*.png", "--json", "--polygon", "--image_short_side", "320")
+    assert len(json.loads(Path("demo_results/res_a.1.json").read_text())["regions"][0]["points"]) > 4
+
+
+def test_exported_models_carry_their_thresholds_and_find_the_same_regions(project, result):
+    write_pages("pages")
+    command("predict", result.checkpoint, "pages", "--thresh", "0.7", "--result-dir", "torch")
+    for kind in ("onnx", "safetensors"):
+        command("export", result.checkpoint, "--thresh", "0.7", "-o", f"model.{kind}")
+        command("predict", f"model.{kind}", "pages", "--result-dir", kind)
+        assert len(regions_in(kind)) == 2
+        for name, rows in regions_in("torch").items():
+            assert regions_in(kind)[name] == pytest.approx(rows, abs=2e-4)
+
+
+def test_a_checkpoint_cannot_make_predict_import_code(project, result):
+    write_pages("pages")
+    write("mine.py", "open('imported', 'w')")
+    state = checkpoint(result.checkpoint)
+    state["config"] = "package: [mine]\n" + state["config"].replace("SlimBackbone", "mine.Backbone")
+    torch.save(state, "model")
+    assert "name its experiment file" in command("predict", "model", "pages", status=2).stderr
+    assert not Path("imported").exists()
+
+
+def test_the_data_check_counts_locates_problems_and_draws_a_sheet(project):
+    write_pages("pages")
+    write("pages/gt_a.1.txt", "1,1,50,1,50,20,1,20,fine\n0,0,50,40,50,0,0,20,bow\n1,1,9,1,9,9,1,9,###")
+    folders = "{image_dir: pages, label_dir: null}"
+    told = command("check", "receipts", "--data", f"train_data={folders}", "-b", "2", status=2).stdout
+    assert all(
+        words in told for words in ("2 images", "1 ignored", "gt_a.1.txt:2: the polygon crosses itself")
+    )
+    assert "validation test\n  error:" in told
+    assert cv2.imread("workspace/receipts/contact_sheet.png").shape == (1280, 1280, 3)
+
+
+def test_score_refuses_stray_results_and_oversized_archives(project):
+    write_pages("pages")
+    write("found/res_other.txt", "")
+    assert "res_other.txt has no truth file" in command("score", "pages", "found", status=2).stderr
+    with zipfile.ZipFile("large.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("res_a.0.txt", " " * 2**25)
+    assert "more than the limit" in command("score", "pages", "large.zip", status=2).stderr
+
+
+@pytest.mark.parametrize("data", ["icdar2015", "total_text", "td500"])
+@pytest.mark.parametrize("model", ["resnet50", "dbnetpp", "mobilenet"])
+def test_each_benchmark_recipe_takes_each_model(project, data, model):
+    recipe = Recipe(write("mine.yaml", f"import: [{data}, models/{model}]"))
+    built = recipe.build(train=None, validation=None).structure.builder.model.eval()
+    assert built({"image": torch.zeros(1, 3, 64, 64)}, training=False).shape == (1, 1, 64, 64)

@@ -1,11 +1,8 @@
 """Against what DB itself computes."""
 
 import json
-import re
 import runpy
-import zipfile
 from functools import partial
-from logging import getLogger
 
 import cv2
 import numpy as np
@@ -19,11 +16,10 @@ from experiment.weights import load_exactly
 from structure.backbones import resnet
 from structure.backbones.mobilenet import mobilenet_v3_large
 from structure.detection.decoder import SegDetector, SegSpatialScaleDetector
-from structure.detection.icdar import match
 from structure.detection.losses import L1BalanceCELoss
-from structure.detection.measurer import QuadMeasurer
 from structure.detection.model import SegDetectorModel
 from structure.detection.representer import SegDetectorRepresenter
+from tests.support import command
 
 
 def overlap(one, other):
@@ -89,9 +85,8 @@ def test_regions(shared, kind):
         if case[kind] is None:
             continue
         probability = cv2.imread(str(folder / f"{name}.png"), cv2.IMREAD_GRAYSCALE).astype(np.float32) / 255
-        regions, _ = SegDetectorRepresenter(polygon=kind == "polygons").find(
-            probability, case["height"], case["width"]
-        )
+        batch, pred = {"shape": [(case["height"], case["width"])]}, torch.from_numpy(probability)[None, None]
+        (regions,), _ = SegDetectorRepresenter(polygon=kind == "polygons").represent(batch, pred)
         found = [shapely.Polygon(region).buffer(0) for region in regions]
         found_count, expected_count = found_count + len(found), expected_count + len(case[kind])
         for region in case[kind]:
@@ -102,23 +97,17 @@ def test_regions(shared, kind):
     assert twins >= 0.99 * expected_count
 
 
-def rows_by_image(path):
-    with zipfile.ZipFile(path) as archive:
-        texts = {
-            re.search(r"\d+", name)[0]: archive.read(name).decode("utf-8-sig") for name in archive.namelist()
-        }
-    return {number: [line.split(",") for line in text.splitlines() if line] for number, text in texts.items()}
-
-
-@pytest.mark.parametrize(("results", "expected"), [("pixellink", 0.822702), ("submission", 0.820711)])
-def test_scores(shared, results, expected):
-    truths, found = (rows_by_image(shared / f"reference/scoring/ic15_{name}.zip") for name in ("gt", results))
-
-    def quads(rows):
-        return [np.array(row[:8], float).reshape(4, 2) for row in rows]
-
-    raws = [
-        match(quads(rows), [row[8] == "###" for row in rows], quads(found.get(number, [])))
-        for number, rows in truths.items()
-    ]
-    assert QuadMeasurer().gather_measure([raws], getLogger())["fmeasure"] == pytest.approx(expected, abs=1e-6)
+@pytest.mark.parametrize(
+    ("truth", "results", "expected"),
+    [
+        ("ic15_gt", "ic15_pixellink", (1696, 2046, 2077, 0.822702)),
+        ("ic15_gt", "ic15_submission", (1593, 1805, 2077, 0.820711)),
+        ("totaltext_gt", "totaltext_baseline", (1553, 1932, 2214, 0.749156)),
+    ],
+)
+def test_scores(shared, truth, results, expected):
+    files = [shared / f"reference/scoring/{name}.zip" for name in (truth, results)]
+    scores = json.loads(command("score", *files, "--json").stdout)
+    assert [scores[key] for key in ("matched", "detections", "truths", "fmeasure")] == pytest.approx(
+        expected, abs=1e-6
+    )

@@ -1,0 +1,45 @@
+"""Whether workers' memory levels off over a dataset of 300,000 labels. It reads Linux's /proc."""
+
+import multiprocessing
+import re
+from itertools import islice
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from benchmarks.harness import scratch_project
+from data.detection.dataset import ImageDataset
+from data.detection.sample import MakeICDARData
+from data.loader import DataLoader
+from data.processes.normalize import NormalizeImage
+from data.sampler import Position
+
+IMAGES, ROWS, BATCH = 3_000, 100, 10
+
+
+def private_megabytes() -> float:
+    texts = [Path(f"/proc/{one.pid}/smaps_rollup").read_text() for one in multiprocessing.active_children()]
+    return float(np.mean([int(re.findall(r"Private_Dirty: +(\d+)", text)[0]) for text in texts])) / 1024
+
+
+if __name__ == "__main__":
+    with scratch_project():
+        Path("set").mkdir()
+        for index in range(IMAGES):
+            cv2.imwrite(f"set/{index}.jpg", np.zeros((8, 8, 3), np.uint8))
+            Path(f"set/{index}.txt").write_text(
+                "".join(f"{n},0,9,0,9,9,0,9,word{index}\n" for n in range(ROWS))
+            )
+        dataset = ImageDataset(image_dir=Path("set"), processes=[MakeICDARData(), NormalizeImage()])
+        feed = DataLoader(dataset=dataset, batch_size=BATCH, num_workers=4).feed(0, training=True)
+        batches, sizes = feed.endless(Position()), []
+        for count in (IMAGES // BATCH // 10, 2 * IMAGES // BATCH):
+            for _ in islice(batches, count):
+                pass
+            sizes.append(private_megabytes())
+        feed.close()
+        print(
+            f"a worker's own memory after two epochs over that after a tenth of one: {sizes[1] / sizes[0]:.2f}×"
+        )
+        print(f"({sizes[1]:.0f} MB and {sizes[0]:.0f} MB)")

@@ -1,0 +1,81 @@
+"""Datasets made of other datasets."""
+
+import bisect
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+from concern.errors import InputError
+from concern.roles import Dataset
+from concern.seeding import generator
+
+
+class View(ABC):
+    def __init__(self, datasets: Sequence[Any]) -> None:
+        self.datasets = datasets
+        self.collate = getattr(datasets[0], "collate", None)
+
+    @abstractmethod
+    def locate(self, index: int) -> tuple[Any, int]: ...
+
+    def __getitem__(self, index: int) -> Any:
+        dataset, inner = self.locate(index)
+        return dataset[inner]
+
+    def draw_sample(self, index: int, rng: np.random.Generator) -> Any:
+        dataset, inner = self.locate(index)
+        return dataset.draw_sample(inner, rng) if hasattr(dataset, "draw_sample") else dataset[inner]
+
+
+class JoinedDataset(View):
+    """Several datasets, one after another.
+
+    Args:
+        datasets: Their samples must have the same form.
+    """
+
+    def __init__(self, datasets: Annotated[Sequence[Dataset], Field(min_length=1)]) -> None:
+        super().__init__(datasets)
+        self.starts = [0, *accumulate(map(len, datasets))]
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def locate(self, index: int) -> tuple[Any, int]:
+        index = range(len(self))[index]
+        which = bisect.bisect_right(self.starts, index) - 1
+        return self.datasets[which], index - self.starts[which]
+
+
+class SplitDataset(View):
+    """One side of a random split. Two with the same `held_out` and `seed` share no sample.
+
+    Args:
+        dataset: What is split.
+        part: The held-out fraction, or the rest.
+        held_out: That fraction.
+        seed: The split depends on this and the dataset's length alone, not on the run's seed.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        part: Literal["rest", "held_out"],
+        held_out: Annotated[float, Field(gt=0, lt=1)] = 0.1,
+        seed: int = 0,
+    ) -> None:
+        super().__init__([dataset])
+        order, count = generator("split", seed).permutation(len(dataset)), round(len(dataset) * held_out)
+        if not 0 < count < len(dataset):
+            raise InputError(f"holding out {held_out} of {len(dataset)} samples leaves one side empty")
+        self.indices = np.sort(order[:count] if part == "held_out" else order[count:])
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def locate(self, index: int) -> tuple[Any, int]:
+        return self.datasets[0], int(self.indices[index])

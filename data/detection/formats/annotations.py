@@ -1,0 +1,118 @@
+"""Labels in JSON: COCO, MMOCR, JSON Lines and PaddleOCR for a whole dataset, and LabelMe for one image."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from data.detection.formats.regions import (
+    IGNORED_TEXT,
+    Region,
+    collecting,
+    numbered_lines,
+    polygon_of,
+    rectangle,
+)
+
+Named = tuple[str, list[Region]]  # an image's name and its regions
+
+TEXT_KEYS = ("text", "transcription", "utf8_string")
+PADDLE_IGNORED = ("*", IGNORED_TEXT)
+
+
+def read_annotations(text: str, source: Path, problems: list[str]) -> Iterator[Named]:
+    """The format is known by its keys."""
+    lines = numbered_lines(text)
+    if lines and not lines[0][1].startswith(("{", "[")):
+        yield from read_lines(lines, source, problems)
+        return
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        if getattr(error, "msg", "") == "Extra data":
+            yield from read_lines(lines, source, problems)
+        else:
+            problems.append(f"{source}: not valid JSON: {error}")
+        return
+    with collecting(problems, source):
+        if "data_list" in document:
+            for index, item in enumerate(document["data_list"]):
+                with collecting(problems, f"{source}: data_list.{index}"):
+                    yield (
+                        str(item["img_path"]),
+                        [region for one in item["instances"] for region in regions_of(one)],
+                    )
+        elif "images" in document:
+            yield from read_coco(document, source, problems)
+        elif "file_name" in document:
+            yield from read_lines(lines, source, problems)
+        else:
+            raise ValueError("expected COCO's `images`, MMOCR's `data_list`, JSON Lines or PaddleOCR's lines")
+
+
+def read_lines(lines: list[tuple[int, str]], source: Path, problems: list[str]) -> Iterator[Named]:
+    for number, line in lines:
+        with collecting(problems, f"{source}:{number}", line):
+            if line.startswith("{"):
+                record = json.loads(line)
+                found = [region for one in record["annotations"] for region in regions_of(one, number)]
+                yield str(record["file_name"]), found
+                continue
+            name, tab, labels = line.partition("\t")
+            if not tab:
+                raise ValueError("expected an image's name, a tab and a JSON list")
+            yield name.strip(), [paddle_region(one, number) for one in json.loads(labels)]
+
+
+def paddle_region(label: dict[str, Any], line: int) -> Region:
+    text = str(label["transcription"])
+    ignored = text.strip() in PADDLE_IGNORED or label.get("difficult") is True
+    return Region(polygon_of(label["points"]), IGNORED_TEXT if ignored else text, line)
+
+
+def read_coco(document: dict[str, Any], source: Path, problems: list[str]) -> Iterator[Named]:
+    names = {image["id"]: str(image["file_name"]) for image in document["images"]}
+    regions: dict[Any, list[Region]] = defaultdict(list)
+    for index, annotation in enumerate(document["annotations"]):
+        with collecting(problems, f"{source}: annotations.{index}"):
+            if annotation["image_id"] not in names:
+                raise ValueError(f"no image has the id {annotation['image_id']!r}")
+            regions[annotation["image_id"]] += regions_of(annotation)
+    return ((name, regions[key]) for key, name in names.items())
+
+
+def regions_of(annotation: dict[str, Any], line: int = 0) -> list[Region]:
+    """A COCO annotation or an MMOCR instance. One without an outline is its box."""
+    ignored = annotation.get("iscrowd") or annotation.get("ignore")
+    text = (
+        IGNORED_TEXT
+        if ignored
+        else next((str(annotation[key]) for key in TEXT_KEYS if key in annotation), "")
+    )
+    outlines = annotation.get("polygon") or annotation.get("segmentation")
+    if isinstance(outlines, dict) and not ignored:
+        raise ValueError("the segmentation is a run-length mask; export polygons instead")
+    if not outlines or isinstance(outlines, dict):
+        x, y, right, bottom = polygon_of(annotation["bbox"]).ravel()
+        corner = (right, bottom) if "bbox_label" in annotation else (x + right, y + bottom)  # MMOCR; COCO
+        return [Region(rectangle(x, y, *corner), text, line)]
+    is_one = "polygon" in annotation or not isinstance(outlines[0], list)
+    return [Region(polygon_of(outline), text, line) for outline in ([outlines] if is_one else outlines)]
+
+
+def read_labelme(text: str, source: Path, problems: list[str]) -> list[Region]:
+    regions = []
+    with collecting(problems, source):
+        for index, shape in enumerate(json.loads(text)["shapes"]):
+            with collecting(problems, f"{source}: shapes.{index}"):
+                points, kind = polygon_of(shape["points"]), shape.get("shape_type") or "polygon"
+                if kind == "rectangle":
+                    points = rectangle(*np.min(points, axis=0), *np.max(points, axis=0))
+                elif kind not in ("polygon", "rotation"):
+                    raise ValueError(f"a {kind} is not a region; draw a polygon or a rectangle")
+                label = str(shape.get("label") or "").strip()
+                regions.append(Region(points, IGNORED_TEXT if shape.get("difficult") is True else label))
+    return regions

@@ -1,0 +1,89 @@
+"""What every label format is read into."""
+
+import codecs
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from concern.errors import InputError
+
+IGNORED_TEXT = "###"
+LARGEST_FILE = 16 * 2**20  # of one image's labels
+LARGEST_ANNOTATIONS = 2**31  # of a whole dataset's
+LARGEST_COORDINATE = 1e6
+
+
+@dataclass(frozen=True)
+class Region:
+    polygon: np.ndarray
+    text: str
+    line: int = 0  # where the format has lines
+
+
+@dataclass(frozen=True)
+class Labelled:
+    image: Path
+    source: Path
+    regions: list[Region]
+
+
+def polygon_of(numbers: Any) -> np.ndarray:
+    polygon = np.array(numbers, dtype=np.float64)
+    if not polygon.size or polygon.size % 2:
+        raise ValueError(f"expected pairs of coordinates, found {polygon.size} numbers")
+    if not np.abs(polygon).max() <= LARGEST_COORDINATE:
+        raise ValueError(f"a coordinate is not a number within {LARGEST_COORDINATE:.0f} pixels")
+    return polygon.reshape(-1, 2)
+
+
+def rectangle(left: float, top: float, right: float, bottom: float) -> np.ndarray:
+    return polygon_of([left, top, right, top, right, bottom, left, bottom])
+
+
+def python_encoding(name: str) -> str:
+    """The codec to read with: for UTF-8, the one that also drops a BOM."""
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError("Python knows no such text encoding") from None
+    return "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name
+
+
+def read_text(file: Path, encoding: str, largest: int = LARGEST_FILE) -> str:
+    try:
+        if file.stat().st_size > largest:
+            raise InputError(f"{file} is larger than the limit of {largest >> 20} MiB")
+        return file.read_text(encoding=encoding)
+    except OSError as error:
+        raise InputError(f"cannot read {file.absolute()}: {error.strerror}") from None
+    except UnicodeError:
+        raise InputError(f"{file} is not {encoding.removesuffix('-sig')} text; set `encoding`") from None
+
+
+def numbered_lines(text: str) -> list[tuple[int, str]]:
+    """The lines that hold anything, with their numbers."""
+    lines = enumerate(text.split("\n"), 1)
+    return [(number, line.strip()) for number, line in lines if line.replace(",", "").strip()]
+
+
+@contextmanager
+def collecting(problems: list[str], place: object, shown: str = "") -> Iterator[None]:
+    """Turn whatever a malformed record causes into a problem at `place`."""
+    quote = f": {shown[:100]!r}" * bool(shown)
+    try:
+        yield
+    except InputError as error:
+        problems.append(str(error))
+    except json.JSONDecodeError as error:
+        problems.append(f"{place}: not valid JSON: {error}{quote}")
+    except KeyError as error:
+        problems.append(f"{place}: the key {error} is missing{quote}")
+    except (TypeError, AttributeError, IndexError, RecursionError):
+        problems.append(f"{place}: this does not have the format's layout{quote}")
+    except (ValueError, OverflowError) as error:
+        problems.append(f"{place}: {error}{quote}")

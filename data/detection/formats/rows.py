@@ -1,0 +1,140 @@
+"""Text files with a row for each region, above all `x1,y1,…,xn,yn,text`, whose text may hold commas."""
+
+import re
+from collections.abc import Iterable
+from typing import Literal
+
+import numpy as np
+import shapely
+
+from concern.geometry import rotation, transform, translation
+from data.detection.formats.regions import (
+    IGNORED_TEXT,
+    Region,
+    collecting,
+    numbered_lines,
+    polygon_of,
+    rectangle,
+)
+
+Points = int | Literal["any"] | None
+
+POLYGON_SHARE = 0.05  # with fewer long rows than this, they are as likely to be numbers in the text
+
+NUMBER = re.compile(r"\s*[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?\s*", re.ASCII)
+GROUPED_NUMBER = re.compile(r"\s*-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?([^,\d][^,]*)?", re.ASCII)
+TOTAL_TEXT = re.compile(r"x:\s*\[\[([^]]*)\]\],\s*y:\s*\[\[([^]]*)\]\]")
+QUOTED_WORD = re.compile(r"""(['"])(.*)\1""")
+QUOTED = re.compile(r'"((?:[^"]|"")*,(?:[^"]|"")*)"')
+
+
+class Row:
+    def __init__(self, line: str) -> None:
+        self.fields = line.split(",")
+        self.numbers = next(
+            (index for index, field in enumerate(self.fields) if not NUMBER.fullmatch(field)),
+            len(self.fields),
+        )
+
+    @property
+    def long(self) -> bool:
+        """More than a quadrilateral's numbers lead the row."""
+        return self.numbers >= 10
+
+    @property
+    def ends_in_amount(self) -> bool:
+        """It reads as a quadrilateral and then a number such as 12,500,000."""
+        return bool(GROUPED_NUMBER.fullmatch(",".join(self.fields[8:])))
+
+    def region(self, points: int, line: int = 0) -> Region:
+        if self.numbers < 2 * points or not points:
+            raise ValueError(
+                f"expected {2 * points or 'x1,y1,…'} coordinates between commas, but the row starts with "
+                f"{self.numbers} numbers"
+            )
+        polygon = polygon_of([float(field) for field in self.fields[: 2 * points]])
+        text = ",".join(self.fields[2 * points :]).strip()
+        if quoted := QUOTED.fullmatch(text):  # as a spreadsheet saves text with commas
+            text = quoted[1].replace('""', '"')
+        return Region(polygon, IGNORED_TEXT if text.rstrip(", ") == IGNORED_TEXT else text, line)
+
+
+def holds_polygons(texts: Iterable[str]) -> bool:
+    """Whether rows hold any polygons, as opposed to quadrilaterals: a fact about a whole dataset."""
+    rows = long_rows = 0
+    for text in texts:
+        lines = numbered_lines(text)
+        rows += len(lines)
+        long_rows += sum(row.long and not row.ends_in_amount for row in (Row(line) for _, line in lines))
+    return long_rows > POLYGON_SHARE * rows
+
+
+def read_rows(text: str, source: object, points: Points, polygons: bool, problems: list[str]) -> list[Region]:
+    regions = []
+    if text.lstrip().startswith("x:"):
+        return read_total_text(text, source, problems)
+    for number, line in numbered_lines(text):
+        with collecting(problems, f"{source}:{number}", line):
+            row = Row(line)
+            regions.append(row.region(count_points(row, points, polygons or points == "any"), number))
+    return regions
+
+
+def read_total_text(text: str, source: object, problems: list[str]) -> list[Region]:
+    """Total-Text's own files: `x: [[…]], y: [[…]], ornt: […], transcriptions: […]`, which may wrap."""
+    regions, number = [], 1
+    for record in re.split(r"(?m)^(?=x:)", text):
+        with collecting(problems, f"{source}:{number}", record.strip()):
+            if found := TOTAL_TEXT.match(record):
+                xs, ys = (part.replace(",", " ").split() for part in found.group(1, 2))
+                if len(xs) != len(ys):
+                    raise ValueError(f"{len(xs)} values of x, but {len(ys)} of y")
+                words = QUOTED_WORD.search(record.partition("transcriptions:")[2])
+                word = words[2] if words else ""
+                polygon = polygon_of([*zip(xs, ys, strict=True)])
+                regions.append(Region(polygon, IGNORED_TEXT if word == "#" else word, number))
+            elif record.strip():
+                raise ValueError("expected `x: [[…]], y: [[…]]`")
+        number += record.count("\n")
+    return regions
+
+
+def read_td500(text: str, source: object, problems: list[str]) -> list[Region]:
+    """MSRA-TD500's rows: `index difficult x y w h radians`, a rectangle turned about its centre."""
+    regions = []
+    for number, line in numbered_lines(text):
+        with collecting(problems, f"{source}:{number}", line):
+            if len(fields := line.split()) != 7:
+                raise ValueError("expected `index difficult x y w h radians`")
+            _, difficult, x, y, width, height, radians = polygon_of([*fields, 0]).ravel()[:7]
+            corners = rectangle(-width / 2, -height / 2, width / 2, height / 2)
+            matrix = translation(x + width / 2, y + height / 2) @ rotation(np.degrees(radians))
+            regions.append(Region(transform(corners, matrix), IGNORED_TEXT if difficult else "", number))
+    return regions
+
+
+def count_points(row: Row, points: Points, polygons: bool) -> int:
+    if isinstance(points, int):
+        return points
+    if polygons:
+        is_amount = points is None and row.long and row.ends_in_amount and not continues_outline(row)
+        return 4 if is_amount else row.numbers // 2
+    if row.long and not row.ends_in_amount:
+        raise ValueError(
+            "this is either a polygon or a quadrilateral whose text starts with numbers; "
+            "set `points` to `any` or `4`"
+        )
+    if 0 < row.numbers < 8:
+        raise ValueError(
+            f"expected 8 coordinates, found {row.numbers}; correct the row, or set `points` to `any`"
+        )
+    return 4
+
+
+def continues_outline(row: Row) -> bool:
+    """Whether the numbers after the fourth point extend it to a plausible polygon."""
+    if any(re.match(r"0\d", field) for field in row.fields[8 : row.numbers // 2 * 2]):
+        return False  # nobody writes a coordinate as 007
+    polygon = row.region(row.numbers // 2).polygon
+    compact = np.ptp(polygon, axis=0).max() <= 2 * np.ptp(polygon[:4], axis=0).max()
+    return bool(compact and shapely.Polygon(polygon).is_valid)

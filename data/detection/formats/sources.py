@@ -1,0 +1,109 @@
+"""Finding a dataset's images and reading their labels, in whichever format they are."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from concern.errors import InputError
+from data.detection.formats.annotations import read_annotations, read_labelme
+from data.detection.formats.regions import (
+    LARGEST_ANNOTATIONS,
+    Labelled,
+    collecting,
+    numbered_lines,
+    read_text,
+)
+from data.detection.formats.rows import Points, holds_polygons, read_rows, read_td500
+from data.images import IMAGE_SUFFIXES, visible_files
+
+log = logging.getLogger("labrig")
+
+LABEL_NAMES = (
+    "{name}.txt",
+    "gt_{stem}.txt",
+    "poly_gt_{stem}.txt",
+    "{stem}.txt",
+    "{stem}.csv",
+    "{stem}.gt",
+    "{stem}.json",
+)
+LABEL_SUFFIXES = (".txt", ".csv", ".gt", ".json")
+LARGEST_LABELME = 2**28  # it may embed its image
+
+
+@dataclass
+class Sources:
+    """Each method yields what it can, and leaves the rest in `problems`."""
+
+    encoding: str
+    points: Points
+    problems: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)  # images, which a dataset may be allowed to skip
+
+    def folder(self, image_dir: Path, label_dir: Path) -> Iterator[Labelled]:
+        images = [file for file in visible_files(image_dir) if file.suffix.lower() in IMAGE_SUFFIXES]
+        if not images:
+            raise InputError(f"{image_dir.absolute()} holds no images ({', '.join(sorted(IMAGE_SUFFIXES))})")
+        pairs = self.pair(images, label_dir)
+        labels = {file for file in visible_files(label_dir) if file.suffix.lower() in LABEL_SUFFIXES}
+        if spare := labels - {label for _, label in pairs}:
+            log.warning(f"{len(spare)} label files belong to no image in {image_dir}, such as {min(spare)}")
+        return self.read(pairs)
+
+    def listing(self, folder: Path, listing: Path, split: str | None) -> Iterator[Labelled]:
+        """DB's layout."""
+        split = split or ("train" if "train" in listing.name.lower() else "test")
+        lines = numbered_lines(read_text(listing, self.encoding, LARGEST_ANNOTATIONS))
+        if not lines:
+            raise InputError(f"{listing.absolute()} names no images")
+        images = [folder / f"{split}_images" / name.replace("\\", "/") for _, name in lines]
+        return self.read(self.pair(images, folder / f"{split}_gts"))
+
+    def annotations(self, file: Path, image_dir: Path) -> Iterator[Labelled]:
+        text = read_text(file, self.encoding, LARGEST_ANNOTATIONS)
+        for name, regions in read_annotations(text, file, self.problems):
+            yield Labelled(image_dir / name.replace("\\", "/"), file, regions)
+
+    def pair(self, images: list[Path], label_dir: Path) -> list[tuple[Path, Path]]:
+        """Find each image's label file, whatever its letter case."""
+        files = visible_files(label_dir)
+        labels = {file.name.lower(): file for file in files} | {file.name: file for file in files}
+        pairs = []
+        for image in images:
+            names = [pattern.format(name=image.name, stem=image.stem) for pattern in LABEL_NAMES]
+            if label := next(
+                (labels[name] for name in [*names, *map(str.lower, names)] if name in labels), None
+            ):
+                pairs.append((image, label))
+            elif image.is_file():
+                self.problems.append(
+                    f"{image.name} has no label file in {label_dir}: tried {', '.join(names)}"
+                )
+            else:
+                self.missing.append(f"there is no image {image.absolute()}")
+        return pairs
+
+    def read(self, pairs: list[tuple[Path, Path]]) -> Iterator[Labelled]:
+        polygons = self.points is None and holds_polygons(self.row_texts(pairs))
+        for image, file in pairs:
+            kind, regions = file.suffix.lower(), []
+            with collecting(self.problems, file):
+                if kind == ".json":
+                    regions = read_labelme(
+                        read_text(file, self.encoding, LARGEST_LABELME), file, self.problems
+                    )
+                elif kind == ".gt":
+                    regions = read_td500(read_text(file, self.encoding), file, self.problems)
+                else:
+                    regions = read_rows(
+                        read_text(file, self.encoding), file, self.points, polygons, self.problems
+                    )
+            yield Labelled(image, file, regions)
+
+    def row_texts(self, pairs: list[tuple[Path, Path]]) -> Iterator[str]:
+        for _, file in pairs:
+            with suppress(InputError):  # the second reading reports it
+                if file.suffix.lower() in (".txt", ".csv"):
+                    yield read_text(file, self.encoding)

@@ -1,0 +1,57 @@
+"""A whole dataset's labels in a few arrays: forked workers would copy each Python object that they touch."""
+
+from array import array
+from collections.abc import Iterable
+
+import numpy as np
+
+from data.detection.formats.regions import Labelled, Region
+
+
+class Texts:
+    def __init__(self) -> None:
+        self.content = bytearray()
+        self.ends = array("q", [0])
+
+    def append(self, text: str) -> None:
+        self.content += text.encode(errors="surrogatepass")
+        self.ends.append(len(self.content))
+
+    def __len__(self) -> int:
+        return len(self.ends) - 1
+
+    def __getitem__(self, index: int) -> str:
+        return self.content[self.ends[index] : self.ends[index + 1]].decode(errors="surrogatepass")
+
+
+class Labels:
+    def __init__(self, items: Iterable[Labelled]) -> None:
+        self.images, self.sources, self.texts = Texts(), Texts(), Texts()
+        self.coordinates, self.lines = array("f"), array("q")
+        self.region_ends, self.coordinate_ends = array("q", [0]), array("q", [0])
+        for item in items:
+            self.images.append(str(item.image))
+            self.sources.append(str(item.source))
+            for region in item.regions:
+                self.coordinates.extend(region.polygon.ravel().tolist())
+                self.coordinate_ends.append(len(self.coordinates))
+                self.texts.append(region.text)
+                self.lines.append(region.line)
+            self.region_ends.append(len(self.lines))
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def regions(self, image: int) -> list[Region]:
+        ends = self.coordinate_ends
+        return [
+            Region(
+                np.array(self.coordinates[ends[i] : ends[i + 1]], np.float64).reshape(-1, 2),
+                self.texts[i],
+                self.lines[i],
+            )
+            for i in range(self.region_ends[image], self.region_ends[image + 1])
+        ]
+
+    def all_among(self, *texts: str) -> bool:
+        return bool(self.lines) and all(self.texts[index] in texts for index in range(len(self.texts)))

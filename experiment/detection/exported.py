@@ -1,0 +1,119 @@
+"""Exported models: ONNX and safetensors files that carry their preprocessing and thresholds."""
+
+import importlib
+import io
+import warnings
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+import yaml
+from torch import Tensor, nn
+
+from concern.errors import InputError, RunError
+from concern.files import atomically, shown
+from structure.detection.model import SegDetectorModel, padded
+
+FORMAT = 1
+OPSET = 17
+TOLERANCE = 1e-3
+PROBE_SHAPES = ((1, 3, 96, 160), (2, 3, 224, 128))  # neither is the traced one
+
+
+def extra(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError:
+        raise InputError(f"{name} is not installed; run `pip install onnx onnxruntime`") from None
+
+
+def metadata_for(spec: dict[str, Any]) -> dict[str, str]:
+    return {"labrig_format": str(FORMAT), "labrig_spec": yaml.safe_dump(spec, sort_keys=False)}
+
+
+def spec_in(metadata: dict[str, str] | None, path: Path) -> dict[str, Any] | None:
+    if not metadata or "labrig_spec" not in metadata:
+        return None
+    if metadata.get("labrig_format") != str(FORMAT):
+        raise InputError(f"{shown(path)} is from a newer labrig; upgrade to open it")
+    return yaml.safe_load(metadata["labrig_spec"])
+
+
+def write_safetensors(model: nn.Module, spec: dict[str, Any] | None, path: Path) -> None:
+    from safetensors.torch import save
+
+    # Copies, since the format refuses tensors that share memory.
+    tensors = {name: one.cpu().clone().contiguous() for name, one in model.state_dict().items()}
+    with atomically(path) as file:
+        file.write(save(tensors, metadata_for(spec) if spec else None))
+
+
+def read_safetensors_spec(path: Path) -> dict[str, Any] | None:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "pt") as file:
+            return spec_in(file.metadata(), path)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"cannot read {shown(path)}: {error}") from None
+
+
+class Graph(nn.Module):
+    """What the ONNX file computes: from normalised images, whose sides are multiples of 32, to their maps."""
+
+    def __init__(self, model: SegDetectorModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, image: Tensor) -> Tensor:
+        return self.model.decoder(self.model.backbone(image), training=False)
+
+
+def write_onnx(model: nn.Module, spec: dict[str, Any], path: Path) -> float:
+    """Write the file only if it agrees with the model at other sizes, and return the largest difference."""
+    if not isinstance(model, SegDetectorModel):
+        raise InputError(
+            f"only a SegDetectorModel exports to ONNX, not {type(model).__name__}; use .safetensors"
+        )
+    onnx, graph = extra("onnx"), Graph(model).eval()
+    buffer: Any = io.BytesIO()
+    axes = {0: "batch", 2: "height", 3: "width"}
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        names: dict[str, Any] = {"input_names": ["image"], "output_names": ["probability"]}
+        names["dynamic_axes"] = {"image": axes, "probability": axes}
+        torch.onnx.export(
+            graph, (torch.zeros(1, 3, 64, 64),), buffer, opset_version=OPSET, dynamo=False, **names
+        )
+        proto = onnx.load_from_string(buffer.getvalue())
+        onnx.helper.set_model_props(proto, metadata_for(spec))
+        content = proto.SerializeToString()
+        exported, rng = OnnxModel(path, content), torch.Generator().manual_seed(0)
+        probes = [torch.rand(shape, generator=rng) - 0.5 for shape in PROBE_SHAPES]
+        difference = max(float((exported({"image": one}) - graph(one)).abs().max()) for one in probes)
+    if not difference <= TOLERANCE:
+        raise RunError(
+            f"the exported model differs from the original by {difference:.2g}; nothing was written"
+        )
+    with atomically(path) as file:
+        file.write(content)
+    return difference
+
+
+class OnnxModel:
+    """Called as the model that it was exported from."""
+
+    def __init__(self, path: Path, content: bytes | None = None) -> None:
+        runtime = extra("onnxruntime")
+        try:
+            self.runner = runtime.InferenceSession(
+                content or path.read_bytes(), providers=["CPUExecutionProvider"]
+            )
+        except Exception as error:  # its errors have no common base
+            raise InputError(f"cannot run {shown(path)}: {error}") from None
+        self.spec = spec_in(self.runner.get_modelmeta().custom_metadata_map, path)
+
+    def __call__(self, batch: dict[str, Any], training: bool = False) -> Tensor:
+        height, width = batch["image"].shape[-2:]
+        (maps,) = self.runner.run(None, {"image": padded(batch["image"]).numpy()})
+        return torch.from_numpy(maps)[..., :height, :width]

@@ -1,0 +1,86 @@
+"""Running a detector over image files."""
+
+import glob
+import json
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from concern.errors import InputError
+from concern.files import UniqueNames, make_folder
+from concern.pictures import Album
+from data.images import IMAGE_SUFFIXES, Orientation, read_header, read_image, visible_files
+from experiment.console import progress_bar
+from experiment.detection.detector import Detector
+from structure.detection.representer import result_rows
+from structure.detection.visualizer import COLOURS
+
+log = logging.getLogger("labrig")
+
+
+def find_images(words: Sequence[str]) -> list[Path]:
+    """Each word is a file, a folder or a pattern."""
+    images: list[Path] = []
+    for word in map(os.path.expanduser, words):
+        if (path := Path(word)).is_file() or not (path.is_dir() or glob.has_magic(word)):
+            images.append(path)  # if it is missing, that is told with the other failures
+            continue
+        files = visible_files(path) if path.is_dir() else map(Path, sorted(glob.glob(word, recursive=True)))  # noqa: PTH207
+        if not (found := [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]):
+            raise InputError(f"there are no images in {word}")
+        images += found
+    return list(dict.fromkeys(images))
+
+
+def predict_files(
+    detector: Detector,
+    images: list[Path],
+    folder: Path,
+    as_json: bool,
+    overlays: bool,
+    orientation: Orientation,
+) -> list[str]:
+    """Write each image's results as soon as it is done. Returns why any could not be read."""
+    names, album, failures = UniqueNames(), Album(folder), []
+    with progress_bar(len(images), "", "image") as bar:
+        for path in images:
+            bar.update()
+            try:
+                read_header(path)
+                image = read_image(path, orientation)
+                regions, scores = detector.detect(image.copy(), str(path))
+            except InputError as error:
+                failures.append(str(error))
+                continue
+            file = make_folder(folder, "--result-dir") / names(
+                f"res_{path.stem}", ".json" if as_json else ".txt"
+            )
+            if not file.stem.endswith(path.stem):
+                log.warning(f"the results of {path} are in {file.name}, as another image has its name")
+            text = json_result(path, image, regions, scores) if as_json else result_rows(regions, scores)
+            file.write_text(text, encoding="utf-8")
+            if overlays:
+                outlines = [region.astype(np.int32) for region in regions]
+                thickness = max(2, max(image.shape) // 600)
+                album.add(
+                    {
+                        file.stem: cv2.polylines(
+                            image, outlines, True, COLOURS["matched"], thickness, cv2.LINE_AA
+                        )
+                    }
+                )
+    return failures
+
+
+def json_result(path: Path, image: np.ndarray, regions: list[np.ndarray], scores: list[float]) -> str:
+    found = [
+        {"points": one.tolist(), "score": round(score, 4)} for one, score in zip(regions, scores, strict=True)
+    ]
+    return (
+        json.dumps({"image": str(path), "width": image.shape[1], "height": image.shape[0], "regions": found})
+        + "\n"
+    )

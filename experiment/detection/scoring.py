@@ -1,0 +1,77 @@
+"""Scoring result files against truth files, in the ICDAR competition's format."""
+
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from concern.errors import InputError, raise_together
+from data.detection.formats.regions import IGNORED_TEXT, LARGEST_FILE, read_text
+from data.detection.formats.rows import Points, holds_polygons, read_rows
+from data.images import visible_files
+from structure.detection.icdar import match
+from structure.detection.measurer import counts_of, rates
+
+LARGEST_ARCHIVE = 2**30  # unpacked
+IMAGE_NAME = re.compile(
+    r"(?:poly_gt_|gt_|res_)?(.*?)(?:\.(?:jpe?g|png|bmp|tiff?|webp))?\.(?:txt|csv)", re.I | re.S
+)
+
+
+def score_files(truth: Path, results: Path, points: Points, encoding: str) -> dict[str, float]:
+    """A missing result file means no detections."""
+    truths, found = files_by_image(truth, encoding), files_by_image(results, encoding)
+    problems = [f"{found[image][0]} has no truth file" for image in found.keys() - truths.keys()]
+    polygons = points is None and holds_polygons(text for _, text in truths.values())
+    matchings = []
+    for image, (name, text) in truths.items():
+        regions = read_rows(text, name, points, polygons, problems)
+        name, text = found.get(image, ("", ""))
+        detections = read_rows(text, name, "any", True, problems)  # an odd last number is the score
+        ignored = [region.text == IGNORED_TEXT for region in regions]
+        matchings.append(
+            match([one.polygon for one in regions], ignored, [one.polygon for one in detections])
+        )
+    raise_together("these files cannot be scored:", sorted(problems))
+    counts = counts_of(matchings)
+    return {**rates(counts), **counts, "images": len(truths), "without_results": len(truths) - len(found)}
+
+
+def files_by_image(place: Path, encoding: str) -> dict[str, tuple[str, str]]:
+    files: dict[str, tuple[str, str]] = {}
+    for name, text in texts_in(place, encoding):
+        image = IMAGE_NAME.sub(r"\1", PurePosixPath(name.replace("\\", "/")).name)
+        if image in files:
+            raise InputError(f"{files[image][0]} and {name} are both for the image `{image}`; remove one")
+        files[image] = name, text
+    if not files:
+        raise InputError(f"{place} holds no .txt files")
+    return files
+
+
+def texts_in(place: Path, encoding: str) -> Iterator[tuple[str, str]]:
+    if place.is_dir():
+        files = [file for file in visible_files(place) if IMAGE_NAME.fullmatch(file.name)]
+        yield from ((str(file), read_text(file, encoding)) for file in files)
+        return
+    try:
+        with zipfile.ZipFile(place) as archive:
+            members = [one for one in archive.infolist() if is_label(PurePosixPath(one.filename).name)]
+            sizes = [member.file_size for member in members]  # zipfile never unpacks more than this says
+            if sum(sizes) > LARGEST_ARCHIVE or max(sizes, default=0) > LARGEST_FILE:
+                limits = f"{LARGEST_ARCHIVE >> 30} GiB, or {LARGEST_FILE >> 20} MiB for a file"
+                raise InputError(f"{place} unpacks to more than the limit of {limits}")
+            for member in members:
+                name = f"{place}/{member.filename}"
+                yield name, archive.read(member).decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeError:
+        raise InputError(f"{name} is not {encoding.removesuffix('-sig')} text; set --encoding") from None
+    except FileNotFoundError:
+        raise InputError(f"there is no folder or zip file {place.absolute()}") from None
+    except (OSError, zipfile.BadZipFile, zlib.error, RuntimeError, EOFError) as error:
+        raise InputError(f"cannot read {place} as a folder or a zip file: {error}") from None
+
+
+def is_label(name: str) -> bool:
+    return bool(IMAGE_NAME.fullmatch(name)) and not name.startswith(".")

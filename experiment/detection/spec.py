@@ -1,0 +1,98 @@
+"""The part of an experiment that prediction needs. It travels inside exported models."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Annotated, Any
+
+import yaml
+
+from concern.config import limits
+from concern.config.syntax import REFERENCE
+from concern.errors import InputError
+from concern.roles import ModelBuilder, Process, Representer
+from concern.slots import Role
+
+DEFAULT_SHORT_SIDE = 736
+RESIZER = "AugmentDetectionData"
+FOR_TRAINING = ("MakeSegDetectionData", "MakeBorderMap")
+
+
+@dataclass(kw_only=True)
+class PredictionStructure:
+    representer: Representer
+    builder: Annotated[ModelBuilder, Role("builder", default="Builder")] | None = (
+        None  # an ONNX file needs none
+    )
+
+
+@dataclass(kw_only=True)
+class Prediction:
+    """The root of a spec, as Experiment is of an experiment file."""
+
+    structure: PredictionStructure
+    processes: Sequence[Process]
+    cmd: dict[str, Any] = field(default_factory=dict)
+
+
+def spec_of(config: str) -> dict[str, Any]:
+    """From the text of a resolved experiment: the model, the representer and validation's processes."""
+    try:
+        experiment = inlined(yaml.safe_load(config))
+        structure = experiment["structure"]
+        structure = {
+            key: one for key, one in structure.items() if key.startswith(("builder", "representer")) and one
+        }
+        loaders = [(experiment.get(one) or {}).get("data_loaders") for one in ("evaluation", "validation")]
+        if scored := next(filter(None, loaders), None):
+            processes = processes_of(next(iter(scored.values())))
+        else:
+            trained = processes_of(experiment["train"]["data_loader"])
+            normalize = [one for one in trained if class_of(one) == "NormalizeImage"]
+            processes = with_short_side(["MakeICDARData", *normalize], DEFAULT_SHORT_SIDE)
+    except (yaml.YAMLError, KeyError, TypeError, AttributeError, IndexError, RecursionError):
+        raise InputError(
+            "this is not a text detector: its datasets have no `processes` to prepare an image"
+        ) from None
+    if not any(key.startswith("representer") for key in structure):
+        raise InputError("prediction needs `structure.representer`, to turn the model's map into regions")
+    kept: dict[str, Any] = {key: experiment[key] for key in ("package", "cmd") if key in experiment}
+    return {
+        **kept,
+        "structure": structure,
+        "processes": [one for one in processes if class_of(one) not in FOR_TRAINING],
+    }
+
+
+def processes_of(loader: dict[str, Any]) -> list[Any]:
+    dataset = loader["dataset"]
+    while "processes" not in dataset:  # a split or a join
+        dataset = dataset.get("dataset") or dataset["datasets"][0]
+    return list(dataset["processes"])
+
+
+def class_of(component: Any) -> Any:
+    return component.get("class") if isinstance(component, dict) else component
+
+
+def with_short_side(processes: list[Any], side: Any) -> list[Any]:
+    resize = {"class": RESIZER, "augmenter_args": [["ShortSide", side]], "only_resize": True}
+    return [resize, *(one for one in processes if class_of(one) != RESIZER)]
+
+
+def inlined(experiment: dict[str, Any]) -> dict[str, Any]:
+    """With each `^name` replaced by its definition."""
+    definitions = {one.pop("name"): one for one in experiment.pop("define", ())}
+    visits = count()
+
+    def inline(value: Any) -> Any:
+        if next(visits) > 2 * limits.VALUES:
+            raise InputError(f"the experiment expands to more than {limits.VALUES:,} values")
+        if isinstance(value, dict):
+            return {key: inline(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [inline(item) for item in value]
+        found = REFERENCE.fullmatch(value) if isinstance(value, str) else None
+        return inline(definitions[found[2]]) if found and found[1] == "^" else value
+
+    return inline(experiment)

@@ -1,0 +1,6 @@
+# Import this after a benchmark's recipe: import: [icdar2015, models/resnet50]
+structure:
+  builder:
+    model:
+      backbone: {class: deformable_resnet50, strided_offsets: true}
+      decoder: {in_channels: [256, 512, 1024, 2048]}
