@@ -39,7 +39,5 @@ if __name__ == "__main__":
                 pass
             sizes.append(private_megabytes())
         feed.close()
-        print(
-            f"a worker's own memory after two epochs over that after a tenth of one: {sizes[1] / sizes[0]:.2f}×"
-        )
+        print(f"a worker's own memory after two epochs over a tenth of one: {sizes[1] / sizes[0]:.2f}×")
         print(f"({sizes[1]:.0f} MB and {sizes[0]:.0f} MB)")

@@ -29,7 +29,8 @@ class Mistake:
             heading,
             f"{gutter} | {line[start : start + SHOWN_COLUMNS + 20]}",
             f"{' ' * len(gutter)} | {' ' * (column - start)}^",
-            f"  fix: {self.fix}",
+            f"  fix: {self.fix}"
+            + "; this line has a no-break space, so retype its spaces" * ("\xa0" in line),
         ]
         return "\n".join("".join(c if c.isprintable() else " " for c in line).rstrip() for line in lines)
 

@@ -45,6 +45,19 @@ def test_files_as_people_save_them(tmp_path):
     assert read(tmp_path, content) == [(4, "one"), (4, "###"), (4, "a,b"), (4, "")]
 
 
+@pytest.mark.parametrize("separator", [";", "\t", " ", '","'])
+def test_other_separators(tmp_path, separator):
+    quote = '"' * ('"' in separator)
+    row = quote + separator.join([*QUAD.split(","), "red, green"]) + quote
+    assert read(tmp_path, row) == [(4, "red, green")]
+
+
+def test_a_flag_written_as_text_is_still_a_flag():
+    labels = [{"iscrowd": flag, "bbox": [0, 0, 4, 4]} for flag in ("0", "1", "false")]
+    ((_, regions),) = read_annotations(json.dumps({"file_name": "a", "annotations": labels}), "labels", [])
+    assert [region.text for region in regions] == ["", "###", ""]
+
+
 def test_an_ambiguous_row_names_the_option_that_settles_it(tmp_path):
     content = f"{QUAD},word\n" * 30 + f"{QUAD},12,14,High Street"
     with pytest.raises(InputError, match=r"labels.txt:31: .*`points`"):

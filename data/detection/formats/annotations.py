@@ -67,9 +67,17 @@ def read_lines(lines: list[tuple[int, str]], source: Path, problems: list[str]) 
             yield name.strip(), [paddle_region(one, number) for one in json.loads(labels)]
 
 
+def is_set(record: dict[str, Any], key: str) -> bool:
+    """A flag, also where a converter has written it as text."""
+    text = str(record.get(key) or 0).strip().lower()
+    if text not in ("0", "0.0", "false", "1", "1.0", "true"):
+        raise ValueError(f"`{key}` must be 0, 1, true or false, not {text!r:.30}")
+    return text in ("1", "1.0", "true")
+
+
 def paddle_region(label: dict[str, Any], line: int) -> Region:
     text = str(label["transcription"])
-    ignored = text.strip() in PADDLE_IGNORED or label.get("difficult") is True
+    ignored = text.strip() in PADDLE_IGNORED or is_set(label, "difficult")
     return Region(polygon_of(label["points"]), IGNORED_TEXT if ignored else text, line)
 
 
@@ -86,7 +94,7 @@ def read_coco(document: dict[str, Any], source: Path, problems: list[str]) -> It
 
 def regions_of(annotation: dict[str, Any], line: int = 0) -> list[Region]:
     """A COCO annotation or an MMOCR instance. One without an outline is its box."""
-    ignored = annotation.get("iscrowd") or annotation.get("ignore")
+    ignored = is_set(annotation, "iscrowd") or is_set(annotation, "ignore")
     text = (
         IGNORED_TEXT
         if ignored
@@ -114,5 +122,5 @@ def read_labelme(text: str, source: Path, problems: list[str]) -> list[Region]:
                 elif kind not in ("polygon", "rotation"):
                     raise ValueError(f"a {kind} is not a region; draw a polygon or a rectangle")
                 label = str(shape.get("label") or "").strip()
-                regions.append(Region(points, IGNORED_TEXT if shape.get("difficult") is True else label))
+                regions.append(Region(points, IGNORED_TEXT if is_set(shape, "difficult") else label))
     return regions

@@ -68,7 +68,7 @@ def read_text(file: Path, encoding: str, largest: int = LARGEST_FILE) -> str:
 def numbered_lines(text: str) -> list[tuple[int, str]]:
     """The lines that hold anything, with their numbers."""
     lines = enumerate(text.split("\n"), 1)
-    return [(number, line.strip()) for number, line in lines if line.replace(",", "").strip()]
+    return [(number, line.strip()) for number, line in lines if line.strip(",; \t\xa0\r\f\v")]
 
 
 @contextmanager

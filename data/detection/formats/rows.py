@@ -21,16 +21,19 @@ Points = int | Literal["any"] | None
 
 POLYGON_SHARE = 0.05  # with fewer long rows than this, they are as likely to be numbers in the text
 
-NUMBER = re.compile(r"\s*[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?\s*", re.ASCII)
+NUMBER = re.compile(r'\s*("?)[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?\1\s*', re.ASCII)
+SEPARATOR = re.compile(r'"?[-+.\d]+"?(?: *([,;\t])|( ))')  # whatever follows the first number
 GROUPED_NUMBER = re.compile(r"\s*-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?([^,\d][^,]*)?", re.ASCII)
 TOTAL_TEXT = re.compile(r"x:\s*\[\[([^]]*)\]\],\s*y:\s*\[\[([^]]*)\]\]")
 QUOTED_WORD = re.compile(r"""(['"])(.*)\1""")
-QUOTED = re.compile(r'"((?:[^"]|"")*,(?:[^"]|"")*)"')
+QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
 
 class Row:
     def __init__(self, line: str) -> None:
-        self.fields = line.split(",")
+        found = SEPARATOR.match(line)
+        self.separator = (found[1] or found[2]) if found else ","
+        self.fields = line.split(None if self.separator == " " else self.separator)
         self.numbers = next(
             (index for index, field in enumerate(self.fields) if not NUMBER.fullmatch(field)),
             len(self.fields),
@@ -44,19 +47,20 @@ class Row:
     @property
     def ends_in_amount(self) -> bool:
         """It reads as a quadrilateral and then a number such as 12,500,000."""
-        return bool(GROUPED_NUMBER.fullmatch(",".join(self.fields[8:])))
+        return bool(GROUPED_NUMBER.fullmatch(self.separator.join(self.fields[8:])))
 
     def region(self, points: int, line: int = 0) -> Region:
         if self.numbers < 2 * points or not points:
             raise ValueError(
-                f"expected {2 * points or 'x1,y1,…'} coordinates between commas, but the row starts with "
+                f"expected {2 * points or 'x1,y1,…'} coordinates, but the row starts with "
                 f"{self.numbers} numbers"
             )
-        polygon = polygon_of([float(field) for field in self.fields[: 2 * points]])
-        text = ",".join(self.fields[2 * points :]).strip()
-        if quoted := QUOTED.fullmatch(text):  # as a spreadsheet saves text with commas
+        polygon = polygon_of([float(field.replace('"', "")) for field in self.fields[: 2 * points]])
+        text = self.separator.join(self.fields[2 * points :]).strip()
+        # A spreadsheet quotes text that holds the separator, or else every field.
+        if (quoted := QUOTED.fullmatch(text)) and (self.separator in text or '"' in self.fields[0]):
             text = quoted[1].replace('""', '"')
-        return Region(polygon, IGNORED_TEXT if text.rstrip(", ") == IGNORED_TEXT else text, line)
+        return Region(polygon, IGNORED_TEXT if text.rstrip(",; ") == IGNORED_TEXT else text, line)
 
 
 def holds_polygons(texts: Iterable[str]) -> bool:
