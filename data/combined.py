@@ -20,6 +20,9 @@ class View(ABC):
         self.collate = getattr(datasets[0], "collate", None)
 
     @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
     def locate(self, index: int) -> tuple[Any, int]: ...
 
     def __getitem__(self, index: int) -> Any:

@@ -1,5 +1,6 @@
 """Reading image files."""
 
+import logging
 import warnings
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -12,9 +13,12 @@ from concern.bounds import LARGEST_SIDE
 from concern.errors import InputError
 from concern.roles import Sample
 
+log = logging.getLogger("labrig")
+
 Orientation = Literal["stored", "upright"]
 
-IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp"}
+IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp"}
+OTHER_IMAGES = {".heic", ".heif", ".avif", ".gif", ".pdf", ".jp2"}
 LARGEST_PIXELS = 150_000_000
 LIMITS = f"{LARGEST_PIXELS // 10**6} megapixels, or {LARGEST_SIDE:,} pixels a side"
 EXIF_ORIENTATION = 0x0112
@@ -77,6 +81,19 @@ def visible_files(folder: Path) -> list[Path]:
     if not folder.is_dir():
         raise InputError(f"there is no folder {folder.absolute()}")
     return sorted(path for path in folder.iterdir() if not path.name.startswith(".") and not path.is_dir())
+
+
+def images_in(folder: Path) -> list[Path]:
+    """The images directly in a folder, with a warning for any that are passed over."""
+    files = visible_files(folder)
+    skipped = [file.name for file in files if file.suffix.lower() in OTHER_IMAGES]
+    for inner in sorted(one for one in folder.iterdir() if one.is_dir() and not one.name.startswith(".")):
+        skipped += [f"{inner.name}/"] * any(one.suffix.lower() in IMAGE_SUFFIXES for one in inner.glob("*"))
+    if skipped:
+        log.warning(f"subfolders and other kinds of image in {folder} are not read: {', '.join(skipped[:9])}")
+    if images := [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]:
+        return images
+    raise InputError(f"{folder.absolute()} holds no images ({', '.join(sorted(IMAGE_SUFFIXES))})")
 
 
 def pixels_of(sample: Sample, process: object) -> np.ndarray:

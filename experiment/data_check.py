@@ -53,6 +53,8 @@ class DataCheck:
             survey = dataset.survey(dataset)
             self.failed |= bool(survey.errors)
             yield from [*survey.summary(), *survey.notes, *(f"error: {error}" for error in survey.errors)]
+        if isinstance(loader.dataset, View):
+            yield f"this loader takes {len(loader.dataset)} samples"
         with closing(replace(loader, num_workers=0, weights=None).feed(self.recipe.seed, training)) as feed:
             # A survey has read every sample already, and a stream may never end.
             if feed.samples is None or all(hasattr(one, "survey") for one in datasets):

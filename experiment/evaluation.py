@@ -1,5 +1,6 @@
 """Scoring a checkpoint, apart from training."""
 
+import hashlib
 import json
 import logging
 from contextlib import closing
@@ -19,6 +20,7 @@ from experiment.result import Result
 from experiment.resume import chosen_run, differences, model_folder, newest_first, run_of
 from experiment.run_folder import is_run, read_facts
 from experiment.weights import load_exactly
+from structure.structure import Structure
 
 log = logging.getLogger("labrig")
 
@@ -75,17 +77,14 @@ def evaluate(
                     if file.suffix == ".txt":
                         log.info(f"{file.stem}:\n{file.read_text(encoding='utf-8')}")
         if result_dir:
-            record = {
+            record: dict[str, Any] = {
                 "scores": as_json(scores),
-                "checkpoint": str(path),
-                "step": step,
-                "protocol": getattr(experiment.structure.measurer, "protocol", None),
                 "breakdowns": as_json(outputs.breakdowns),
-                "config": recipe.yaml(),
+                "step": step,
             }
-            write_text(
-                make_folder(result_dir, "--result-dir") / "scores.json", json.dumps(record, indent=2) + "\n"
-            )
+            record |= conditions(path, experiment.structure) | {"config": recipe.yaml()}
+            file = make_folder(result_dir, "--result-dir") / "scores.json"
+            write_text(file, json.dumps(record, indent=2) + "\n")
         pictures = outputs.pictures if outputs.pictures and outputs.pictures.is_dir() else None
         return Result(
             step=step,
@@ -96,6 +95,19 @@ def evaluate(
             checkpoint=path,
             pictures=pictures,
         )
+
+
+def conditions(checkpoint: Path, structure: Structure) -> dict[str, Any]:
+    """What two people must share to get the same score, beside the file: it leaves defaults unsaid."""
+    with checkpoint.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    settings = getattr(structure.representer, "__dict__", {})
+    return {
+        "checkpoint": str(checkpoint),
+        "sha256": digest,
+        "protocol": str(getattr(structure.measurer, "protocol", type(structure.measurer).__name__)),
+        "representer": {key: one for key, one in settings.items() if type(one) in (bool, int, float, str)},
+    }
 
 
 def choose_loaders(recipe: Recipe, name: str | None, needed: bool) -> Call | None:

@@ -83,6 +83,8 @@ class ImageDataset(ProcessedDataset):
         self.ignore_text = "1" if ignore_text is None and is_flagged else ignore_text
         if self.labels.all_among(IGNORED_TEXT):
             raise InputError(f"every label's text is {IGNORED_TEXT}, which means ignore; give the real text")
+        if self.labels.coordinates and 0 < np.abs(self.labels.coordinates).max() <= 1:
+            raise InputError("every coordinate is from 0 to 1; give them in pixels")
         self.orientation = orientation
         self.file_per_image = not annotations
         self.decoded: dict[int, np.ndarray] | None = {} if cache else None
@@ -98,7 +100,9 @@ class ImageDataset(ProcessedDataset):
             fix = "give `image_dir`, `annotations`, or `data_dir` and `data_list`"
             yield Objection(None, "no images are named", fix)
         elif arguments.get("label_dir") and (annotations or not images):
-            yield Objection("label_dir", "`label_dir` goes with `image_dir` alone", "remove it")
+            yield Objection(
+                "label_dir", "`label_dir` goes with `image_dir` alone", "remove it, or set it to null"
+            )
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -134,18 +138,25 @@ def as_list(paths: Path | Sequence[Path]) -> list[Path]:
 
 
 def readable(items: Iterable[Labelled], sources: Sources, allowed: int) -> Iterator[Labelled]:
-    unreadable = sources.missing
+    unreadable, resized, found = sources.missing, [], False
     for item in items:
         try:
-            read_header(item.image)
+            width, height, turned = read_header(item.image)
         except InputError as error:
             unreadable.append(str(error))
-        else:
-            yield item
-    if len(unreadable) > allowed:
-        advice = (
-            f"{len(unreadable)} images cannot be read: mend them, or allow that many with `skip_unreadable`"
-        )
+            continue
+        if item.size and item.size not in ((width, height), (height, width) if turned else None):
+            resized.append(
+                f"{item.image} is {width} × {height}, but labelled at {item.size[0]} × {item.size[1]}"
+            )
+        found = True
+        yield item
+    if resized:
+        log.warning(f"images whose size is not their labels': {len(resized)}; {resized[0]}")
+    if unreadable and not found:
+        sources.problems += ["no image can be read: `image_dir` must be where their names start", *unreadable]
+    elif len(unreadable) > allowed:
+        advice = f"{len(unreadable)} images cannot be read: mend them, or allow that with `skip_unreadable`"
         sources.problems += [advice, *unreadable]
     elif unreadable:
         log.warning("\n  ".join([f"skipping {len(unreadable)} images:", *unreadable]))

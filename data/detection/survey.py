@@ -30,6 +30,8 @@ class LabelSurvey:
                 self.look_at(dataset, index)
             except InputError as error:
                 self.errors.append(str(error))
+        if self.counts["unusable"] and not self.heights:
+            self.errors.append("no region can be used; check the order and the units of the coordinates")
 
     def look_at(self, dataset: "ImageDataset", index: int) -> None:
         path, source = Path(dataset.labels.images[index]), dataset.labels.sources[index]
@@ -37,7 +39,7 @@ class LabelSurvey:
             self.notes.append(f"{path}: has an EXIF rotation, and is read {dataset.orientation_of(index)}")
         height, width = dataset.image(index).shape[:2]
         regions = dataset.regions(index)
-        self.counts.update({"images": 1, "without labels": not regions, "regions": len(regions)})
+        self.counts.update({"images": 1, "without labels": int(not regions), "regions": len(regions)})
         for number, region in enumerate(regions):
             if region.text == IGNORED_TEXT:
                 self.counts["ignored"] += 1
@@ -51,7 +53,7 @@ class LabelSurvey:
                 self.heights.append(min(cv2.minAreaRect(region.polygon.astype(np.float32))[1]))
 
     def summary(self) -> list[str]:
-        lines = [", ".join(f"{count} {kind}" for kind, count in self.counts.items() if count)]
+        lines = [", ".join(f"{kind} {count}" for kind, count in self.counts.items())]
         if self.heights:
             low, middle, high = np.percentile(self.heights, [5, 50, 95])
             lines.append(

@@ -13,7 +13,7 @@ import numpy as np
 from concern.errors import InputError
 from concern.files import UniqueNames, make_folder
 from concern.pictures import Album
-from data.images import IMAGE_SUFFIXES, Orientation, read_header, read_image, visible_files
+from data.images import IMAGE_SUFFIXES, Orientation, images_in, read_header, read_image
 from experiment.console import progress_bar
 from experiment.detection.detector import Detector
 from structure.detection.representer import result_rows
@@ -29,7 +29,7 @@ def find_images(words: Sequence[str]) -> list[Path]:
         if (path := Path(word)).is_file() or not (path.is_dir() or glob.has_magic(word)):
             images.append(path)  # if it is missing, that is told with the other failures
             continue
-        files = visible_files(path) if path.is_dir() else map(Path, sorted(glob.glob(word, recursive=True)))  # noqa: PTH207
+        files = images_in(path) if path.is_dir() else map(Path, sorted(glob.glob(word, recursive=True)))  # noqa: PTH207
         if not (found := [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]):
             raise InputError(f"there are no images in {word}")
         images += found

@@ -22,6 +22,8 @@ IMAGE_NAME = re.compile(
 def score_files(truth: Path, results: Path, points: Points, encoding: str) -> dict[str, float]:
     """A missing result file means no detections."""
     truths, found = files_by_image(truth, encoding), files_by_image(results, encoding)
+    if all(Path(name).name.startswith("res_") for name, _ in truths.values()):
+        raise InputError(f"{truth} holds results, not truths; name the truths first")
     problems = [f"{found[image][0]} has no truth file" for image in found.keys() - truths.keys()]
     polygons = points is None and holds_polygons(text for _, text in truths.values())
     matchings = []
@@ -46,7 +48,7 @@ def files_by_image(place: Path, encoding: str) -> dict[str, tuple[str, str]]:
             raise InputError(f"{files[image][0]} and {name} are both for the image `{image}`; remove one")
         files[image] = name, text
     if not files:
-        raise InputError(f"{place} holds no .txt files")
+        raise InputError(f"{place} holds no .txt or .csv files of rows, the only format that is scored")
     return files
 
 

@@ -39,8 +39,8 @@ def run(arguments: Namespace) -> int:
     if not places or not (model or arguments.config):
         raise InputError("name a checkpoint or an experiment, and then an image, a folder or a pattern")
     arguments.words = [*model, *overrides]
-    images, folder = find_images(places), absolute(arguments.result_dir)
     with console("info"):
+        images, folder = find_images(places), absolute(arguments.result_dir)
         detector = load_detector(arguments, arguments.device, arguments.image_short_side)
         failures = predict_files(
             detector, images, folder, arguments.json, arguments.visualize, arguments.orientation

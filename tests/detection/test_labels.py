@@ -52,9 +52,37 @@ def test_other_separators(tmp_path, separator):
     assert read(tmp_path, row) == [(4, "red, green")]
 
 
+@pytest.mark.parametrize("text", ["Latin,###", '"###"', "#######", "###,"])
+def test_other_spellings_of_ignore(tmp_path, text):
+    assert read(tmp_path, f"{QUAD},{text}\n{QUAD},#1") == [(4, "###"), (4, "#1")]
+
+
+def test_what_looks_wrong_is_not_passed_over(tmp_path, caplog):
+    shapes = {
+        "imageWidth": 640,
+        "imageHeight": 480,
+        "shapes": [{"label": "x", "points": [[1, 1], [9, 1], [9, 9]]}],
+    }
+    files = {"a.png": None, "a.json": json.dumps(shapes), "sub/b.png": None, "c.heic": ""}
+    ImageDataset(
+        image_dir=folder_of(tmp_path / "one", files | {"d.png": None, "d.txt": f"{HEXAGON},x"}), points=4
+    )
+    assert all(words in caplog.text for words in ("labelled at 640 × 480", "c.heic, sub", "`points: 4`"))
+    with pytest.raises(InputError, match="from 0 to 1"):
+        read(tmp_path, "0.1,0.1,0.5,0.1,0.5,0.2,0.1,0.2,x")
+
+
+def test_a_cvat_box_keeps_its_rotation():
+    label = {"bbox": [0, 0, 8, 2], "attributes": {"rotation": 90}}
+    ((_, (region,), _),) = read_annotations(
+        json.dumps({"file_name": "a", "annotations": [label]}), "labels", []
+    )
+    assert region.polygon == pytest.approx(np.array([[5, -3], [5, 5], [3, 5], [3, -3]]))
+
+
 def test_a_flag_written_as_text_is_still_a_flag():
     labels = [{"iscrowd": flag, "bbox": [0, 0, 4, 4]} for flag in ("0", "1", "false")]
-    ((_, regions),) = read_annotations(json.dumps({"file_name": "a", "annotations": labels}), "labels", [])
+    ((_, regions, _),) = read_annotations(json.dumps({"file_name": "a", "annotations": labels}), "labels", [])
     assert [region.text for region in regions] == ["", "###", ""]
 
 
@@ -67,7 +95,7 @@ def test_an_ambiguous_row_names_the_option_that_settles_it(tmp_path):
 
 
 def test_bad_rows_are_told_together(tmp_path):
-    with pytest.raises(InputError, match=r"(?s)labels.txt:1: expected 8.*labels.txt:3: expected 8"):
+    with pytest.raises(InputError, match=r"(?s)labels.txt:1: expected 8.*labels.txt:3: .*two corners"):
         read(tmp_path, f"x1,y1\n{QUAD},fine\n1,2,3,4,short")
     with pytest.raises(InputError, match=r"labels.txt is not utf-8 text.*`encoding`"):
         read(tmp_path, f"{QUAD},café".encode("latin-1"))
@@ -187,7 +215,7 @@ JSON = st.recursive(
 def test_any_json_is_read_or_refused_with_its_place(value, frame):
     problems = []
     read = list(read_annotations(frame.format(json.dumps(value)), "labels", problems))
-    assert all(np.isfinite(region.polygon).all() for _, regions in read for region in regions)
+    assert all(np.isfinite(region.polygon).all() for _, regions, _ in read for region in regions)
     assert all(problem.startswith("labels") for problem in problems)
 
 

@@ -29,6 +29,9 @@ def test_a_short_quickstart_finds_words_and_eval_writes_them_out(project, result
 
     scored = command("eval", result.folder, "--visualize", "--json", "--batch_size", "3")
     assert json.loads(scored.stdout) == result.scores
+    record = json.loads(Path("results/scores.json").read_text())
+    assert record["breakdowns"]["unseen"]["box_thresh 0.6"] == result.scores["unseen"]
+    assert (record["representer"]["box_thresh"], record["protocol"][:10]) == (0.6, "ICDAR 2015")
     assert (
         len(list(Path("results/visualize").glob("*.png"))) == len(list(Path("results").glob("res_*"))) == 20
     )
@@ -120,13 +123,21 @@ def test_a_checkpoint_cannot_make_predict_import_code(project, result):
 def test_the_data_check_counts_locates_problems_and_draws_a_sheet(project):
     write_pages("pages")
     write("pages/gt_a.1.txt", "1,1,50,1,50,20,1,20,fine\n0,0,50,40,50,0,0,20,bow\n1,1,9,1,9,9,1,9,###")
-    folders = "{image_dir: pages, label_dir: null}"
-    told = command("check", "receipts", "--data", f"train_data={folders}", "-b", "2", status=2).stdout
+    told = command(
+        "check",
+        "dbnet_cpu",
+        "--data",
+        "train_data.image_dir=pages",
+        "test_data.image_dir=gone",
+        "-b",
+        "2",
+        status=2,
+    ).stdout
     assert all(
-        words in told for words in ("2 images", "1 ignored", "gt_a.1.txt:2: the polygon crosses itself")
+        words in told for words in ("images 2", "ignored 1", "gt_a.1.txt:2: the polygon crosses itself")
     )
     assert "validation test\n  error:" in told
-    assert cv2.imread("workspace/receipts/contact_sheet.png").shape == (1280, 1280, 3)
+    assert cv2.imread("workspace/dbnet_cpu/contact_sheet.png").shape == (1280, 1280, 3)
 
 
 def test_score_refuses_stray_results_and_oversized_archives(project):

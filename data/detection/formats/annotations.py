@@ -11,13 +11,15 @@ import numpy as np
 from data.detection.formats.regions import (
     IGNORED_TEXT,
     Region,
+    Size,
     collecting,
     numbered_lines,
     polygon_of,
     rectangle,
+    turned,
 )
 
-Named = tuple[str, list[Region]]  # an image's name and its regions
+Named = tuple[str, list[Region], Size]  # an image's name, its regions and its stated size
 
 TEXT_KEYS = ("text", "transcription", "utf8_string")
 PADDLE_IGNORED = ("*", IGNORED_TEXT)
@@ -41,10 +43,8 @@ def read_annotations(text: str, source: Path, problems: list[str]) -> Iterator[N
         if "data_list" in document:
             for index, item in enumerate(document["data_list"]):
                 with collecting(problems, f"{source}: data_list.{index}"):
-                    yield (
-                        str(item["img_path"]),
-                        [region for one in item["instances"] for region in regions_of(one)],
-                    )
+                    found = [region for one in item["instances"] for region in regions_of(one)]
+                    yield str(item["img_path"]), found, size_in(item)
         elif "images" in document:
             yield from read_coco(document, source, problems)
         elif "file_name" in document:
@@ -59,12 +59,17 @@ def read_lines(lines: list[tuple[int, str]], source: Path, problems: list[str]) 
             if line.startswith("{"):
                 record = json.loads(line)
                 found = [region for one in record["annotations"] for region in regions_of(one, number)]
-                yield str(record["file_name"]), found
+                yield str(record["file_name"]), found, size_in(record)
                 continue
             name, tab, labels = line.partition("\t")
             if not tab:
                 raise ValueError("expected an image's name, a tab and a JSON list")
-            yield name.strip(), [paddle_region(one, number) for one in json.loads(labels)]
+            yield name.strip(), [paddle_region(one, number) for one in json.loads(labels)], None
+
+
+def size_in(record: dict[str, Any], keys: tuple[str, str] = ("width", "height")) -> Size:
+    width, height = (int(float(record.get(key) or 0)) for key in keys)
+    return (width, height) if width and height else None
 
 
 def is_set(record: dict[str, Any], key: str) -> bool:
@@ -82,14 +87,14 @@ def paddle_region(label: dict[str, Any], line: int) -> Region:
 
 
 def read_coco(document: dict[str, Any], source: Path, problems: list[str]) -> Iterator[Named]:
-    names = {image["id"]: str(image["file_name"]) for image in document["images"]}
+    names = {str(image["id"]): (str(image["file_name"]), size_in(image)) for image in document["images"]}
     regions: dict[Any, list[Region]] = defaultdict(list)
     for index, annotation in enumerate(document["annotations"]):
         with collecting(problems, f"{source}: annotations.{index}"):
-            if annotation["image_id"] not in names:
+            if str(annotation["image_id"]) not in names:
                 raise ValueError(f"no image has the id {annotation['image_id']!r}")
-            regions[annotation["image_id"]] += regions_of(annotation)
-    return ((name, regions[key]) for key, name in names.items())
+            regions[str(annotation["image_id"])] += regions_of(annotation)
+    return ((name, regions[key], size) for key, (name, size) in names.items())
 
 
 def regions_of(annotation: dict[str, Any], line: int = 0) -> list[Region]:
@@ -106,15 +111,18 @@ def regions_of(annotation: dict[str, Any], line: int = 0) -> list[Region]:
     if not outlines or isinstance(outlines, dict):
         x, y, right, bottom = polygon_of(annotation["bbox"]).ravel()
         corner = (right, bottom) if "bbox_label" in annotation else (x + right, y + bottom)  # MMOCR; COCO
-        return [Region(rectangle(x, y, *corner), text, line)]
+        degrees = float((annotation.get("attributes") or {}).get("rotation") or 0)  # CVAT's
+        return [Region(turned(rectangle(x, y, *corner), degrees), text, line)]
     is_one = "polygon" in annotation or not isinstance(outlines[0], list)
     return [Region(polygon_of(outline), text, line) for outline in ([outlines] if is_one else outlines)]
 
 
-def read_labelme(text: str, source: Path, problems: list[str]) -> list[Region]:
-    regions = []
+def read_labelme(text: str, source: Path, problems: list[str]) -> tuple[list[Region], Size]:
+    regions, size = [], None
     with collecting(problems, source):
-        for index, shape in enumerate(json.loads(text)["shapes"]):
+        document = json.loads(text)
+        size = size_in(document, ("imageWidth", "imageHeight"))
+        for index, shape in enumerate(document["shapes"]):
             with collecting(problems, f"{source}: shapes.{index}"):
                 points, kind = polygon_of(shape["points"]), shape.get("shape_type") or "polygon"
                 if kind == "rectangle":
@@ -123,4 +131,4 @@ def read_labelme(text: str, source: Path, problems: list[str]) -> list[Region]:
                     raise ValueError(f"a {kind} is not a region; draw a polygon or a rectangle")
                 label = str(shape.get("label") or "").strip()
                 regions.append(Region(points, IGNORED_TEXT if is_set(shape, "difficult") else label))
-    return regions
+    return regions, size

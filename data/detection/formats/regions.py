@@ -11,11 +11,15 @@ from typing import Any
 import numpy as np
 
 from concern.errors import InputError
+from concern.geometry import rotation, transform
 
 IGNORED_TEXT = "###"
 LARGEST_FILE = 16 * 2**20  # of one image's labels
 LARGEST_ANNOTATIONS = 2**31  # of a whole dataset's
 LARGEST_COORDINATE = 1e6
+
+
+Size = tuple[int, int] | None  # the width and height that the labels say the image has
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Labelled:
     image: Path
     source: Path
     regions: list[Region]
+    size: Size = None
 
 
 def polygon_of(numbers: Any) -> np.ndarray:
@@ -43,6 +48,12 @@ def polygon_of(numbers: Any) -> np.ndarray:
 
 def rectangle(left: float, top: float, right: float, bottom: float) -> np.ndarray:
     return polygon_of([left, top, right, top, right, bottom, left, bottom])
+
+
+def turned(polygon: np.ndarray, degrees: float) -> np.ndarray:
+    """Clockwise about its centre."""
+    centre = polygon.mean(axis=0)
+    return polygon_of(transform(polygon - centre, rotation(degrees)) + centre) if degrees else polygon
 
 
 def python_encoding(name: str) -> str:
@@ -62,7 +73,9 @@ def read_text(file: Path, encoding: str, largest: int = LARGEST_FILE) -> str:
     except OSError as error:
         raise InputError(f"cannot read {file.absolute()}: {error.strerror}") from None
     except UnicodeError:
-        raise InputError(f"{file} is not {encoding.removesuffix('-sig')} text; set `encoding`") from None
+        raise InputError(
+            f"{file} is not {encoding.removesuffix('-sig')} text; set `encoding`, say to utf-16"
+        ) from None
 
 
 def numbered_lines(text: str) -> list[tuple[int, str]]:

@@ -7,7 +7,6 @@ from typing import Literal
 import numpy as np
 import shapely
 
-from concern.geometry import rotation, transform, translation
 from data.detection.formats.regions import (
     IGNORED_TEXT,
     Region,
@@ -15,6 +14,7 @@ from data.detection.formats.regions import (
     numbered_lines,
     polygon_of,
     rectangle,
+    turned,
 )
 
 Points = int | Literal["any"] | None
@@ -24,6 +24,7 @@ POLYGON_SHARE = 0.05  # with fewer long rows than this, they are as likely to be
 NUMBER = re.compile(r'\s*("?)[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?\1\s*', re.ASCII)
 SEPARATOR = re.compile(r'"?[-+.\d]+"?(?: *([,;\t])|( ))')  # whatever follows the first number
 GROUPED_NUMBER = re.compile(r"\s*-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?([^,\d][^,]*)?", re.ASCII)
+IGNORED = re.compile(r'(\w+, *)?"?#{3,}"?[,; ]*')  # also after MLT's script name, or CTW1500's four marks
 TOTAL_TEXT = re.compile(r"x:\s*\[\[([^]]*)\]\],\s*y:\s*\[\[([^]]*)\]\]")
 QUOTED_WORD = re.compile(r"""(['"])(.*)\1""")
 QUOTED = re.compile(r'"((?:[^"]|"")*)"')
@@ -60,7 +61,7 @@ class Row:
         # A spreadsheet quotes text that holds the separator, or else every field.
         if (quoted := QUOTED.fullmatch(text)) and (self.separator in text or '"' in self.fields[0]):
             text = quoted[1].replace('""', '"')
-        return Region(polygon, IGNORED_TEXT if text.rstrip(",; ") == IGNORED_TEXT else text, line)
+        return Region(polygon, IGNORED_TEXT if IGNORED.fullmatch(text) else text, line)
 
 
 def holds_polygons(texts: Iterable[str]) -> bool:
@@ -111,9 +112,8 @@ def read_td500(text: str, source: object, problems: list[str]) -> list[Region]:
             if len(fields := line.split()) != 7:
                 raise ValueError("expected `index difficult x y w h radians`")
             _, difficult, x, y, width, height, radians = polygon_of([*fields, 0]).ravel()[:7]
-            corners = rectangle(-width / 2, -height / 2, width / 2, height / 2)
-            matrix = translation(x + width / 2, y + height / 2) @ rotation(np.degrees(radians))
-            regions.append(Region(transform(corners, matrix), IGNORED_TEXT if difficult else "", number))
+            corners = turned(rectangle(x, y, x + width, y + height), np.degrees(radians))
+            regions.append(Region(corners, IGNORED_TEXT if difficult else "", number))
     return regions
 
 
@@ -128,7 +128,11 @@ def count_points(row: Row, points: Points, polygons: bool) -> int:
             "this is either a polygon or a quadrilateral whose text starts with numbers; "
             "set `points` to `any` or `4`"
         )
-    if 0 < row.numbers < 8:
+    if row.numbers in (4, 5):
+        raise ValueError("this looks like a box of two corners, or YOLO's; write all four corners in pixels")
+    if not row.numbers:
+        raise ValueError("expected 8 coordinates at the start of the row; remove any heading or comment")
+    if row.numbers < 8:
         raise ValueError(
             f"expected 8 coordinates, found {row.numbers}; correct the row, or set `points` to `any`"
         )

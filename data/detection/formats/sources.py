@@ -11,12 +11,13 @@ from data.detection.formats.annotations import read_annotations, read_labelme
 from data.detection.formats.regions import (
     LARGEST_ANNOTATIONS,
     Labelled,
+    Region,
     collecting,
     numbered_lines,
     read_text,
 )
 from data.detection.formats.rows import Points, holds_polygons, read_rows, read_td500
-from data.images import IMAGE_SUFFIXES, visible_files
+from data.images import images_in, visible_files
 
 log = logging.getLogger("labrig")
 
@@ -43,13 +44,11 @@ class Sources:
     missing: list[str] = field(default_factory=list)  # images, which a dataset may be allowed to skip
 
     def folder(self, image_dir: Path, label_dir: Path) -> Iterator[Labelled]:
-        images = [file for file in visible_files(image_dir) if file.suffix.lower() in IMAGE_SUFFIXES]
-        if not images:
-            raise InputError(f"{image_dir.absolute()} holds no images ({', '.join(sorted(IMAGE_SUFFIXES))})")
-        pairs = self.pair(images, label_dir)
+        pairs = self.pair(images_in(image_dir), label_dir)
         labels = {file for file in visible_files(label_dir) if file.suffix.lower() in LABEL_SUFFIXES}
         if spare := labels - {label for _, label in pairs}:
-            log.warning(f"{len(spare)} label files belong to no image in {image_dir}, such as {min(spare)}")
+            reason = "no image has their name, or it has another label file"
+            log.warning(f"label files not read, since {reason}: {len(spare)}, such as {min(spare)}")
         return self.read(pairs)
 
     def listing(self, folder: Path, listing: Path, split: str | None) -> Iterator[Labelled]:
@@ -63,8 +62,8 @@ class Sources:
 
     def annotations(self, file: Path, image_dir: Path) -> Iterator[Labelled]:
         text = read_text(file, self.encoding, LARGEST_ANNOTATIONS)
-        for name, regions in read_annotations(text, file, self.problems):
-            yield Labelled(image_dir / name.replace("\\", "/"), file, regions)
+        for name, regions, size in read_annotations(text, file, self.problems):
+            yield Labelled(image_dir / name.replace("\\", "/"), file, regions, size)
 
     def pair(self, images: list[Path], label_dir: Path) -> list[tuple[Path, Path]]:
         """Find each image's label file, whatever its letter case."""
@@ -79,19 +78,25 @@ class Sources:
                 pairs.append((image, label))
             elif image.is_file():
                 self.problems.append(
-                    f"{image.name} has no label file in {label_dir}: tried {', '.join(names)}"
+                    f"{image.name} has no label file in {label_dir}: tried {', '.join(names)}. "
+                    "Add an empty one if it has no text, or give one file of all labels as `annotations`"
                 )
             else:
                 self.missing.append(f"there is no image {image.absolute()}")
         return pairs
 
     def read(self, pairs: list[tuple[Path, Path]]) -> Iterator[Labelled]:
-        polygons = self.points is None and holds_polygons(self.row_texts(pairs))
+        polygons = self.points in (None, 4) and holds_polygons(self.row_texts(pairs))
+        if polygons and self.points:
+            log.warning(
+                f"many rows like those of {pairs[0][1]} seem to be polygons, which `points: 4` cuts short"
+            )
         for image, file in pairs:
-            kind, regions = file.suffix.lower(), []
+            kind, size = file.suffix.lower(), None
+            regions: list[Region] = []
             with collecting(self.problems, file):
                 if kind == ".json":
-                    regions = read_labelme(
+                    regions, size = read_labelme(
                         read_text(file, self.encoding, LARGEST_LABELME), file, self.problems
                     )
                 elif kind == ".gt":
@@ -100,7 +105,7 @@ class Sources:
                     regions = read_rows(
                         read_text(file, self.encoding), file, self.points, polygons, self.problems
                     )
-            yield Labelled(image, file, regions)
+            yield Labelled(image, file, regions, size)
 
     def row_texts(self, pairs: list[tuple[Path, Path]]) -> Iterator[str]:
         for _, file in pairs:
