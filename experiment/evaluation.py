@@ -24,6 +24,7 @@ from structure.structure import Structure
 
 log = logging.getLogger("labrig")
 
+NOT_BUILT = ("train", "validation", "logger", "trainer", "hooks")
 AFFECTS_SCORES = ("structure", "validation.data_loaders", "evaluation.data_loaders", "seed", "precision")
 
 
@@ -49,52 +50,49 @@ def evaluate(
         checkpoint = read_checkpoint(path)
         if sample:
             result_dir = (run_of(path) or Path.cwd()) / "sample"
-        with machine_for(recipe, checkpoint.get("threads")) as device:
-            experiment = recipe.build(
-                train=None, validation=None, logger=None, trainer=None, hooks=None, evaluation=section
-            )
-            model = recipe.build_model(experiment, device)
-            load_exactly(model, with_arrays(checkpoint["model"]), path)
-            step = checkpoint.get("progress", {}).get("step")
-            log.info(f"scoring {shown(path)}" + f", of step {step}" * (step is not None))
-            tell_differences(checkpoint, recipe)
-            settings = experiment.evaluation
-            visualize = visualize or sample or bool(settings and settings.visualize)
-            pictures = result_dir / "visualize" if result_dir and visualize else None
-            outputs = Outputs(pictures, results=result_dir, detailed=True)
-            scores = {}
-            if settings:
-                with closing(Evaluator(experiment, settings, device)) as evaluator:
-                    if result_dir:
-                        make_folder(result_dir, "--result-dir")
-                    scores = evaluator.evaluate(model, outputs)
-            for name, (seconds, samples) in outputs.seconds.items() if speed else ():
-                log.info(f"{name}: {samples / seconds:.3g} samples/s through the model and the representer")
-            if sample and not hasattr(visualizer, "plot"):
+            if not hasattr(visualizer, "plot"):
                 log.info("nothing is generated: that needs a visualizer with `plot(model)`")
-            if outputs.pictures:
-                for file in plot(experiment, model, device, outputs.pictures).files:
-                    if file.suffix == ".txt":
-                        log.info(f"{file.stem}:\n{file.read_text(encoding='utf-8')}")
-        if result_dir:
-            record: dict[str, Any] = {
-                "scores": as_json(scores),
-                "breakdowns": as_json(outputs.breakdowns),
-                "step": step,
-            }
-            record |= conditions(path, experiment.structure) | {"config": recipe.yaml()}
-            file = make_folder(result_dir, "--result-dir") / "scores.json"
-            write_text(file, json.dumps(record, indent=2) + "\n")
-        pictures = outputs.pictures if outputs.pictures and outputs.pictures.is_dir() else None
-        return Result(
-            step=step,
-            scores=scores,
-            breakdowns=outputs.breakdowns,
-            model=model,
-            folder=run_of(path),
-            checkpoint=path,
-            pictures=pictures,
-        )
+        visualize = visualize or sample or bool(section and section.arguments.get("visualize"))
+        pictures = result_dir / "visualize" if result_dir and visualize else None
+        outputs = Outputs(pictures, results=result_dir, detailed=True)
+        result = score_checkpoint(recipe, section, path, checkpoint, outputs)
+        for name, (seconds, samples) in outputs.seconds.items() if speed else ():
+            log.info(f"{name}: {samples / seconds:.3g} samples/s through the model and the representer")
+        return result
+
+
+def score_checkpoint(
+    recipe: Recipe, section: Call | None, path: Path, checkpoint: dict[str, Any], outputs: Outputs
+) -> Result:
+    with machine_for(recipe, checkpoint.get("threads")) as device:
+        experiment = recipe.build(**dict.fromkeys(NOT_BUILT), evaluation=section)
+        model = recipe.build_model(experiment, device)
+        load_exactly(model, with_arrays(checkpoint["model"]), path)
+        step = checkpoint.get("progress", {}).get("step")
+        log.info(f"scoring {shown(path)}" + f", of step {step}" * (step is not None))
+        tell_differences(checkpoint, recipe)
+        if outputs.results:
+            make_folder(outputs.results, "--result-dir")
+        scores = {}
+        if experiment.evaluation:
+            with closing(Evaluator(experiment, experiment.evaluation, device)) as evaluator:
+                scores = evaluator.evaluate(model, outputs)
+        for file in plot(experiment, model, device, outputs.pictures).files if outputs.pictures else ():
+            if file.suffix == ".txt":
+                log.info(f"{file.stem}:\n{file.read_text(encoding='utf-8')}")
+    if outputs.results:
+        record = as_json({"scores": scores, "breakdowns": outputs.breakdowns, "step": step})
+        record |= conditions(path, experiment.structure) | {"config": recipe.yaml()}
+        write_text(outputs.results / "scores.json", json.dumps(record, indent=2) + "\n")
+    return Result(
+        step=step,
+        scores=scores,
+        breakdowns=outputs.breakdowns,
+        model=model,
+        folder=run_of(path),
+        checkpoint=path,
+        pictures=outputs.pictures if outputs.pictures and outputs.pictures.is_dir() else None,
+    )
 
 
 def conditions(checkpoint: Path, structure: Structure) -> dict[str, Any]:

@@ -31,6 +31,7 @@ from experiment.weights import load_exactly
 
 log = logging.getLogger("labrig")
 
+CHECKPOINTS_AT_ONCE = 3  # best, periodic and final
 SLOW_DISK = 50e6  # bytes a second: the guess for a save until one has been timed
 
 
@@ -48,9 +49,8 @@ def train(recipe: Recipe, started: float | None = None) -> Result:
             log.info(f"{shown(start.run.path)} has finished{ending}; raise its length to go on")
             return result_of(state, start.run)
         stops = StopRequests(state.settings.time_limit, started)
-        stops.save_seconds = (
-            3 * bytes_in(state.capture(0)) / SLOW_DISK
-        )  # a state it cannot hold fails here too
+        size = bytes_in(state.capture(0))  # a state that no checkpoint can hold fails here, not hours in
+        stops.save_seconds = CHECKPOINTS_AT_ONCE * size / SLOW_DISK
         test = final_evaluator(state, stack)
         stack.enter_context(stops.listening())
         version = recipe.setting("version")
