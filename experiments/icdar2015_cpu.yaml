@@ -15,6 +15,8 @@ structure:
     model:
       backbone: resnet18
       decoder: {inner_channels: 64}
+  # So short a run is not yet sure of itself. These were chosen on training images.
+  representer: {thresh: 0.4, box_thresh: 0.5}
 
 train:
   data_loader: {batch_size: 6, num_workers: 0}
