@@ -1,5 +1,6 @@
 """What a visualizer returns, as files."""
 
+import logging
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +12,8 @@ from PIL import Image
 
 from concern.errors import InputError
 from concern.files import UniqueNames
+
+log = logging.getLogger("labrig")
 
 
 def as_rgb(name: str, picture: Any) -> np.ndarray:
@@ -77,3 +80,8 @@ class Album:
             else:
                 Image.fromarray(content).save(path, compress_level=1)
             self.files.append(path)
+
+    def log_texts(self) -> None:
+        for file in self.files:
+            if file.suffix == ".txt":
+                log.info(f"{file.stem}:\n{file.read_text(encoding='utf-8')}")

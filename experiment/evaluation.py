@@ -77,9 +77,8 @@ def score_checkpoint(
         if experiment.evaluation:
             with closing(Evaluator(experiment, experiment.evaluation, device)) as evaluator:
                 scores = evaluator.evaluate(model, outputs)
-        for file in plot(experiment, model, device, outputs.pictures).files if outputs.pictures else ():
-            if file.suffix == ".txt":
-                log.info(f"{file.stem}:\n{file.read_text(encoding='utf-8')}")
+        if outputs.pictures:
+            plot(experiment, model, device, outputs.pictures).log_texts()
     if outputs.results:
         record = as_json({"scores": scores, "breakdowns": outputs.breakdowns, "step": step})
         record |= conditions(path, experiment.structure) | {"config": recipe.yaml()}

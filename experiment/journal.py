@@ -123,9 +123,8 @@ class Journal:
 
     def pictures(self, albums: Mapping[str, Album]) -> None:
         for split, album in albums.items():
+            album.log_texts()
             for file in album.files:
-                if file.suffix == ".txt":
-                    log.info(f"{file.stem}:\n{file.read_text(encoding='utf-8')}")
                 for writer in self.writers:
                     if hasattr(writer, "write_picture"):
                         writer.write_picture(split, self.progress.step, file)
