@@ -32,8 +32,11 @@ def seconds(*command: str, status: int = 0) -> float:
 
 def compare(label: str, one: Callable[[], float], other: Callable[[], float], repeats: int = 7) -> None:
     one(), other()  # warm the caches
-    pairs = [(one(), other()) for _ in range(repeats)]
+    report(label, [(one(), other()) for _ in range(repeats)])
+
+
+def report(label: str, pairs: list[tuple[float, float]]) -> None:
     ratios = [first / second for first, second in pairs]
     medians = [statistics.median(times) for times in zip(*pairs, strict=True)]
     spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-    print(f"{label}: {statistics.median(ratios):.2f}× ({spread}; {medians[0]:.2f} s and {medians[1]:.2f} s)")
+    print(f"{label}: {statistics.median(ratios):.2f}× ({spread}; {medians[0]:.3g} s and {medians[1]:.3g} s)")

@@ -39,6 +39,12 @@ class Tally:
         self.sums[name] = self.sums.get(name, 0) + weighted
         self.weights[name] = self.weights.get(name, 0) + weight
 
+    def merge(self, state: dict[str, Any]) -> None:
+        """Take in another tally's `state_dict`."""
+        for name, total in state["sums"].items():
+            self.sums[name] = self.sums.get(name, 0) + total
+            self.weights[name] = self.weights.get(name, 0) + state["weights"][name]
+
     def take(self) -> dict[str, float]:
         """The means so far; the tally then starts again."""
         means = {name: float(total) / self.weights[name] for name, total in self.sums.items()}

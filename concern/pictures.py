@@ -53,6 +53,13 @@ def render_figure(figure: Any) -> np.ndarray:
     return np.asarray(canvas.buffer_rgba())[..., :3].copy()
 
 
+def develop(pictures: Any) -> dict[str, np.ndarray | str]:
+    """What a visualizer returned, as RGB arrays and text. This closes figures."""
+    if not isinstance(pictures, Mapping):
+        raise InputError(f"the visualizer returned {type(pictures).__name__}; it must return a dict")
+    return {name: one if isinstance(one, str) else as_rgb(name, one) for name, one in pictures.items()}
+
+
 class Album:
     """A folder of pictures, which takes no more than `limit`."""
 
@@ -67,12 +74,12 @@ class Album:
         return self.limit is not None and len(self.files) >= self.limit
 
     def add(self, pictures: Mapping[str, Any]) -> None:
-        if not isinstance(pictures, Mapping):
-            raise InputError(f"the visualizer returned {type(pictures).__name__}; it must return a dict")
-        for name, picture in pictures.items():
-            content = picture if isinstance(picture, str) else as_rgb(name, picture)  # this closes figures
+        self.add_developed(develop(pictures))
+
+    def add_developed(self, developed: Mapping[str, np.ndarray | str]) -> None:
+        for name, content in developed.items():
             if self.full:
-                continue
+                return
             self.folder.mkdir(parents=True, exist_ok=True)
             path = self.folder / self.names(name, ".txt" if isinstance(content, str) else ".png")
             if isinstance(content, str):

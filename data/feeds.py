@@ -5,14 +5,15 @@ import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
+from contextlib import closing
 from itertools import count, islice
 from typing import Any, NamedTuple
 
 from concern.errors import InputError
 from concern.roles import Collator
 from concern.seeding import seed_globals
-from data.fetcher import Fetcher, one_thread
-from data.sampler import Position, Sampler, Ticket
+from data.fetcher import STAND_IN, Fetcher, one_thread
+from data.sampler import Position, Sampler, Share, Ticket
 from data.workers import Workers
 
 log = logging.getLogger("labrig")
@@ -21,15 +22,16 @@ log = logging.getLogger("labrig")
 class Batch(NamedTuple):
     content: Any
     samples: list[int] | range  # their indices in the dataset, or their places in a stream
+    total: int  # of the samples of all processes
     epoch: int
     after: Position
 
 
-def batch_at(position: Position, content: Any, samples: list[int] | range, last: bool) -> Batch:
+def batch_at(position: Position, content: Any, samples: list[int] | range, last: bool, share: Share) -> Batch:
     epoch, sample = position
-    return Batch(
-        content, samples, epoch, Position(epoch + 1) if last else Position(epoch, sample + len(samples))
-    )
+    places = share.of(len(samples))
+    after = Position(epoch + 1) if last else Position(epoch, sample + len(samples))
+    return Batch(content, samples[places.start : places.stop], len(samples), epoch, after)
 
 
 class Feed(ABC):
@@ -43,8 +45,15 @@ class Feed(ABC):
     def once(self) -> Generator[Batch, None, None]:
         """The first epoch, for validation."""
 
+    def dealt(self, share: Share) -> Generator[Batch | None, None, None]:
+        """The same, with whole batches dealt to the processes in turn. In the last round some get None."""
+        with closing(self.once()) as batches:
+            while one_round := list(islice(batches, share.size)):
+                yield one_round[share.rank] if share.rank < len(one_round) else None
+
     @abstractmethod
-    def endless(self, start: Position) -> Iterator[Batch]: ...
+    def endless(self, start: Position, share: Share = Share()) -> Iterator[Batch]:
+        """For training: this process's share of every batch."""
 
     def state_dict(self) -> Any:
         return None
@@ -69,12 +78,17 @@ class IndexedFeed(Feed):
     def once(self) -> Generator[Batch, None, None]:
         yield from self.fetch(self.sampler.epoch(Position()))
 
-    def endless(self, start: Position) -> Iterator[Batch]:
-        return self.fetch(self.sampler.endless(start))
+    def dealt(self, share: Share) -> Generator[Batch | None, None, None]:
+        yield from self.fetch(islice(self.sampler.epoch(Position()), share.rank, None, share.size))
+        if 0 < self.batches_left() % share.size <= share.rank:
+            yield None
+
+    def endless(self, start: Position, share: Share = Share()) -> Iterator[Batch]:
+        return self.fetch(self.sampler.endless(start, share))
 
     def fetch(self, tickets: Iterator[Ticket]) -> Iterator[Batch]:
         for ticket, content in self.workers.fetch(tickets) if self.workers else map(self.fetch_here, tickets):
-            yield batch_at(ticket.position, content, ticket.indices, ticket.last)
+            yield batch_at(ticket.position, content, ticket.indices, ticket.last, ticket.share)
 
     def fetch_here(self, ticket: Ticket) -> tuple[Ticket, Any]:
         with one_thread():
@@ -86,7 +100,10 @@ class IndexedFeed(Feed):
 
 
 class StreamFeed(Feed):
-    """Reads an iterable dataset in the main process, one batch ahead so as to know where an epoch ends."""
+    """Reads an iterable dataset in the main process, one batch ahead so as to know where an epoch ends.
+
+    Each of several processes reads all of it, and keeps its share.
+    """
 
     def __init__(
         self,
@@ -117,18 +134,18 @@ class StreamFeed(Feed):
         # Every validation must read the same samples, wherever the last one stopped.
         before = self.snapshot()
         try:
-            yield from self.epoch(Position())
+            yield from self.epoch(Position(), Share())
         finally:
             if self.stateful:
                 self.dataset.load_state_dict(before)
 
-    def endless(self, start: Position) -> Iterator[Batch]:
-        yield from self.epoch(start)
+    def endless(self, start: Position, share: Share = Share()) -> Iterator[Batch]:
+        yield from self.epoch(start, share)
         for epoch in count(start.epoch + 1):
-            yield from self.epoch(Position(epoch))
+            yield from self.epoch(Position(epoch), share)
 
-    def epoch(self, start: Position) -> Iterator[Batch]:
-        batches = self.read(start)
+    def epoch(self, start: Position, share: Share) -> Iterator[Batch]:
+        batches = self.read(start, share)
         ahead = next(batches, None)
         if ahead is None and not start.sample:
             raise InputError(
@@ -140,9 +157,11 @@ class StreamFeed(Feed):
             state = self.snapshot()
             ahead = next(batches, None)
             self.state = state if ahead else self.snapshot()
-            yield batch_at(position, content, range(position.sample, position.sample + size), last=not ahead)
+            yield batch_at(
+                position, content, range(position.sample, position.sample + size), not ahead, share
+            )
 
-    def read(self, start: Position) -> Iterator[tuple[Position, Any, int]]:
+    def read(self, start: Position, share: Share) -> Iterator[tuple[Position, Any, int]]:
         sample = start.sample if self.state is not None else 0
         if sample < start.sample:
             name = type(self.dataset).__name__
@@ -157,7 +176,10 @@ class StreamFeed(Feed):
                 samples = list(islice(iterator, size))
                 if len(samples) < (size if self.drop_last else 1):
                     return
-                content = self.collate(samples) if sample >= start.sample else None
+                places = share.of(len(samples)) or STAND_IN
+                content = (
+                    self.collate(samples[places.start : places.stop]) if sample >= start.sample else None
+                )
             if sample >= start.sample:
                 yield Position(start.epoch, sample), content, len(samples)
             sample += len(samples)
@@ -183,7 +205,8 @@ class SizeFeed(Feed):
     def once(self) -> Generator[Batch, None, None]:
         yield from islice(self.endless(Position()), 1)
 
-    def endless(self, start: Position) -> Iterator[Batch]:
+    def endless(self, start: Position, share: Share = Share()) -> Iterator[Batch]:
+        own = len(share.of(self.batch_size) or STAND_IN)
         for sample in count(start.sample, self.batch_size):
             samples = range(sample, sample + self.batch_size)
-            yield batch_at(Position(start.epoch, sample), self.batch_size, samples, last=False)
+            yield batch_at(Position(start.epoch, sample), own, samples, False, share)

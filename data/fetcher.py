@@ -14,6 +14,9 @@ from concern.roles import Collator
 from concern.seeding import generator, seed_globals
 from data.sampler import Ticket
 
+# A process with no share of a short batch still has to take the step. It takes this sample, with no weight.
+STAND_IN = range(1)
+
 
 @contextmanager
 def one_thread() -> Iterator[None]:
@@ -35,16 +38,18 @@ class Fetcher:
     repeats: bool = False  # a sample may come twice in an epoch, and should not look the same
 
     def __call__(self, ticket: Ticket) -> Any:
-        epoch, start = ticket.position
+        places = ticket.share.of(len(ticket.indices)) or STAND_IN
+        epoch, start = ticket.position.epoch, ticket.position.sample + places.start
+        indices = ticket.indices[places.start : places.stop]
         seed_globals(self.seed, self.stream, "fetch", epoch, start)
         if hasattr(self.dataset, "draw_sample"):
-            turns = range(start, start + len(ticket.indices)) if self.repeats else ticket.indices
+            turns = range(start, start + len(indices)) if self.repeats else indices
             samples = [
                 self.dataset.draw_sample(index, generator(self.seed, self.stream, epoch, turn))
-                for index, turn in zip(ticket.indices, turns, strict=True)
+                for index, turn in zip(indices, turns, strict=True)
             ]
         else:
-            samples = [self.dataset[index] for index in ticket.indices]
+            samples = [self.dataset[index] for index in indices]
         return self.collate(samples)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -17,12 +17,26 @@ class Position(NamedTuple):
     sample: int = 0
 
 
+class Share(NamedTuple):
+    """Which of several processes this is."""
+
+    rank: int = 0
+    size: int = 1
+
+    def of(self, samples: int) -> range:
+        """Its places in a batch. The earlier processes take any that are left over."""
+        each, extra = divmod(samples, self.size)
+        start = self.rank * each + min(self.rank, extra)
+        return range(start, start + each + (self.rank < extra))
+
+
 class Ticket(NamedTuple):
-    """An order for one batch."""
+    """An order for one batch, or for one process's share of it."""
 
     position: Position
     indices: list[int]
     last: bool  # of its epoch
+    share: Share = Share()
 
 
 @dataclass
@@ -46,14 +60,14 @@ class Sampler:
         end = min(self.size, self.most_batches * self.batch_size) if self.most_batches else self.size
         return range(first, end - (self.batch_size - 1) * self.drop_last, self.batch_size)
 
-    def epoch(self, position: Position) -> Iterator[Ticket]:
+    def epoch(self, position: Position, share: Share = Share()) -> Iterator[Ticket]:
         order, starts = self.order(position.epoch), self.starts(position.sample)
         for start in starts:
             indices = order[start : start + self.batch_size].tolist()
-            yield Ticket(Position(position.epoch, start), indices, last=start == starts[-1])
+            yield Ticket(Position(position.epoch, start), indices, start == starts[-1], share)
 
-    def endless(self, start: Position) -> Iterator[Ticket]:
+    def endless(self, start: Position, share: Share) -> Iterator[Ticket]:
         """One stream for all epochs, so that workers are already fetching the next when one ends."""
-        yield from self.epoch(start)
+        yield from self.epoch(start, share)
         for epoch in count(start.epoch + 1):
-            yield from self.epoch(Position(epoch))
+            yield from self.epoch(Position(epoch), share)

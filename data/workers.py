@@ -34,9 +34,10 @@ class Workers:
     """Processes that stay alive from one call of `fetch` to the next."""
 
     def __init__(self, fetcher: Fetcher, count: int, start_method: str | None, pin: bool) -> None:
-        if count > usable_cores():
-            log.info(f"using {usable_cores()} workers rather than {count}: one for each core")
-            count = usable_cores()
+        most = max(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
+        if count > most:
+            log.info(f"using {most} workers rather than {count}: one for each core")
+            count = most
         self.tickets = Tickets()
         self.loader: Any = torch.utils.data.DataLoader(
             Desk(fetcher, batches_in_flight=count * PREFETCHED + 1),

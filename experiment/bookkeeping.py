@@ -15,6 +15,7 @@ from concern.errors import InputError, RunError
 from concern.files import atomically, shown, write_text
 from experiment.checkpoint import read_checkpoint
 from experiment.console import FILE_ONLY
+from experiment.distributed.group import Group
 from experiment.journal import as_json
 from experiment.monitor import Record
 from experiment.provenance import describe_start, save_code
@@ -43,7 +44,10 @@ def furnish(run: RunFolder, recipe: Recipe, start: Start, state: RunState) -> in
         os.renames(before, folder)
     folder.mkdir(parents=True, exist_ok=True)
     run.clear_partials(folder)
-    facts = describe_start(state.device, recipe.path.parent) | {"started": now()}
+    facts = describe_start(state.device, recipe.path.parent) | {
+        "processes": state.group.size,
+        "started": now(),
+    }
     if start.is_full:
         resumed = {**facts, "from": str(start.path), "step": state.progress.step}
         facts = facts | run.facts | {"resumed": [*run.facts.get("resumed", []), resumed]}
@@ -102,21 +106,32 @@ def conclude(run: RunFolder, state: RunState, **facts: Any) -> None:
         best=best,
         seconds=seconds,
     )
-    if state.updater.skipped:
+    if state.updater.skipped and state.group.is_first:
         log.warning(f"{state.updater.skipped} updates were skipped as not finite")
     why = f", by {facts['stopped_by']}" if facts["status"] == "stopped" else f": {facts['stopped_by']}"
     log.info(f"{facts['status']} at step {state.progress.step}" + why * bool(facts["stopped_by"]))
 
 
 @contextmanager
-def recording_failure(run: RunFolder) -> Iterator[None]:
+def recording_failure(run: RunFolder, group: Group) -> Iterator[None]:
+    def record(cause: str) -> None:
+        with suppress(OSError):
+            run.note(status="failed", error=cause, ended=now())
+
+    def record_anothers(cause: str) -> None:
+        log.error(f"the run failed: {cause}", extra=FILE_ONLY)
+        record(cause)
+
+    if group.watch:
+        group.watch.before_exit = record_anothers
     try:
         yield
     except BaseException as error:
+        if group.watch:
+            group.watch.yield_to_earlier_failure()
         told = isinstance(error, InputError | RunError | KeyboardInterrupt)
         log.error(f"the run failed: {error!r}", exc_info=not told, extra=FILE_ONLY)
-        with suppress(OSError):
-            run.note(status="failed", error=f"{type(error).__name__}: {error}", ended=now())
+        record(f"{type(error).__name__}: {error}")
         if isinstance(error, OSError) and is_about(run, error):
             reason = f"could not write in {shown(run.path)}: {error.strerror}"
             raise RunError(f"{reason}. The earlier checkpoints are intact.") from None

@@ -56,6 +56,10 @@ def with_arrays(value: Any) -> Any:
     return type(value)(map(with_arrays, value)) if type(value) in (list, tuple) else value
 
 
+def processes_of(checkpoint: dict[str, Any]) -> int:
+    return 1 + len(checkpoint.get("other_processes", ()))
+
+
 def write_checkpoint(state: dict[str, Any], path: Path) -> None:
     try:
         with atomically(path) as file:

@@ -8,6 +8,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from experiment.distributed.group import own_place
+
 log = logging.getLogger("labrig")
 
 FILE_ONLY = {"file_only": True}
@@ -20,12 +22,17 @@ class Console(logging.Handler):
         super().__init__()
         self.shown_level = logging.getLevelNamesMapping()[level.upper()]
         self.backlog: list[logging.LogRecord] | None = []
+        self.rank = own_place().rank
 
     def emit(self, record: logging.LogRecord) -> None:
         if self.backlog is not None:
             self.backlog.append(record)
+        # Until the work starts, all processes say the same. Then the others may have warnings of their own.
+        if self.rank and (self.backlog is not None or record.levelno < logging.WARNING):
+            return
         if record.levelno >= self.shown_level and not getattr(record, "file_only", False):
             prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+            prefix += f"process {self.rank}: " * bool(self.rank)
             try:
                 tqdm.write(prefix + record.getMessage(), file=sys.stderr)
             except OSError:  # the terminal or pipe has gone, which is no reason to lose the run
@@ -62,7 +69,7 @@ def progress_bar(total: int | None, label: str, unit: str, initial: int = 0) -> 
         leave=False,
         dynamic_ncols=True,
         bar_format="{l_bar}{bar}| {n}/{total_fmt} {remaining} left, {rate_fmt}{postfix}" if total else None,
-        disable=not is_interactive(),
+        disable=not is_interactive() or own_place().rank > 0,
     )
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from experiment.distributed.group import local_rank
+
 
 def offering(method: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     parameters = inspect.signature(method).parameters
@@ -12,7 +14,7 @@ def offering(method: Callable[..., Any], **options: Any) -> Callable[..., Any]:
 
 
 def builder_call(builder: Any) -> Callable[..., Any]:
-    return offering(builder.build, distributed=False, local_rank=0)
+    return offering(builder.build, distributed=False, local_rank=local_rank())  # labrig does the distributing
 
 
 def output_call(method: Callable[..., Any], representer: Any, flags: dict[str, Any]) -> Callable[..., Any]:

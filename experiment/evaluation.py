@@ -8,13 +8,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import nn
+
 from concern.config.plan import Call
 from concern.errors import InputError, suggest
 from concern.files import make_folder, shown, write_text
-from experiment.checkpoint import read_checkpoint, with_arrays
+from experiment.checkpoint import processes_of, read_checkpoint, with_arrays
+from experiment.distributed.group import Group
 from experiment.evaluator import Evaluator, Outputs, plot
+from experiment.experiment import Experiment
 from experiment.journal import as_json
-from experiment.machine import machine_for
+from experiment.machine import configured, group_for
+from experiment.monitor import Scores
 from experiment.recipe import Recipe
 from experiment.result import Result
 from experiment.resume import chosen_run, differences, model_folder, newest_first, run_of
@@ -37,7 +43,7 @@ def evaluate(
     speed: bool = False,
 ) -> Result:
     """Score `final` on the `evaluation` loaders, or else `validation`'s. `sample` takes `best`, and plots."""
-    with recipe.reporting():
+    with recipe.reporting() as terminal, group_for(recipe) as (group, device):
         section = choose_loaders(recipe, data, needed=not sample)
         visualizer = getattr(recipe.setting("structure", "visualizer"), "component", None)
         if visualize and visualizer is None:
@@ -46,8 +52,10 @@ def evaluate(
             raise InputError(
                 "there is nothing to score or generate; add `evaluation`, or a visualizer with `plot`"
             )
-        path = choose_checkpoint(recipe, ("best", "final") if sample else ("final",))
-        checkpoint = read_checkpoint(path)
+        path = group.first_does(
+            lambda: choose_checkpoint(recipe, ("best", "final") if sample else ("final",))
+        )
+        checkpoint = group.first_does(lambda: read_checkpoint(path))
         if sample:
             result_dir = (run_of(path) or Path.cwd()) / "sample"
             if not hasattr(visualizer, "plot"):
@@ -55,34 +63,24 @@ def evaluate(
         visualize = visualize or sample or bool(section and section.arguments.get("visualize"))
         pictures = result_dir / "visualize" if result_dir and visualize else None
         outputs = Outputs(pictures, results=result_dir, detailed=True)
-        result = score_checkpoint(recipe, section, path, checkpoint, outputs)
+        threads = checkpoint.get("threads") if group.size <= processes_of(checkpoint) else None
+        with configured(recipe, threads):
+            experiment = group.first_leads(
+                lambda: recipe.build(**dict.fromkeys(NOT_BUILT), evaluation=section)
+            )
+            model = recipe.build_model(experiment, device)
+            load_exactly(model, with_arrays(checkpoint["model"]), path)
+            step = checkpoint.get("progress", {}).get("step")
+            log.info(f"scoring {shown(path)}" + f", of step {step}" * (step is not None))
+            tell_differences(checkpoint, recipe)
+            terminal.hand_over()
+            scores = score_model(experiment, model, device, group, outputs)
+        if outputs.results and group.is_first:
+            record = as_json({"scores": scores, "breakdowns": outputs.breakdowns, "step": step})
+            record |= conditions(path, experiment.structure) | {"config": recipe.yaml()}
+            write_text(outputs.results / "scores.json", json.dumps(record, indent=2) + "\n")
         for name, (seconds, samples) in outputs.seconds.items() if speed else ():
             log.info(f"{name}: {samples / seconds:.3g} samples/s through the model and the representer")
-        return result
-
-
-def score_checkpoint(
-    recipe: Recipe, section: Call | None, path: Path, checkpoint: dict[str, Any], outputs: Outputs
-) -> Result:
-    with machine_for(recipe, checkpoint.get("threads")) as device:
-        experiment = recipe.build(**dict.fromkeys(NOT_BUILT), evaluation=section)
-        model = recipe.build_model(experiment, device)
-        load_exactly(model, with_arrays(checkpoint["model"]), path)
-        step = checkpoint.get("progress", {}).get("step")
-        log.info(f"scoring {shown(path)}" + f", of step {step}" * (step is not None))
-        tell_differences(checkpoint, recipe)
-        if outputs.results:
-            make_folder(outputs.results, "--result-dir")
-        scores = {}
-        if experiment.evaluation:
-            with closing(Evaluator(experiment, experiment.evaluation, device)) as evaluator:
-                scores = evaluator.evaluate(model, outputs)
-        if outputs.pictures:
-            plot(experiment, model, device, outputs.pictures).log_texts()
-    if outputs.results:
-        record = as_json({"scores": scores, "breakdowns": outputs.breakdowns, "step": step})
-        record |= conditions(path, experiment.structure) | {"config": recipe.yaml()}
-        write_text(outputs.results / "scores.json", json.dumps(record, indent=2) + "\n")
     return Result(
         step=step,
         scores=scores,
@@ -92,6 +90,20 @@ def score_checkpoint(
         checkpoint=path,
         pictures=outputs.pictures if outputs.pictures and outputs.pictures.is_dir() else None,
     )
+
+
+def score_model(
+    experiment: Experiment, model: nn.Module, device: torch.device, group: Group, outputs: Outputs
+) -> Scores:
+    if outputs.results and group.is_first:
+        make_folder(outputs.results, "--result-dir")
+    scores = {}
+    if experiment.evaluation:
+        with closing(Evaluator(experiment, experiment.evaluation, device, group)) as evaluator:
+            scores = evaluator.evaluate(model, outputs)
+    if outputs.pictures and group.is_first:
+        plot(experiment, model, device, outputs.pictures).log_texts()
+    return scores
 
 
 def conditions(checkpoint: Path, structure: Structure) -> dict[str, Any]:

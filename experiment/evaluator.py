@@ -14,11 +14,13 @@ from torch import nn
 from concern.errors import InputError
 from concern.files import UniqueNames, safe_name
 from concern.meters import Tally
-from concern.pictures import Album
+from concern.pictures import Album, develop
 from concern.seeding import seed_globals
 from concern.tensors import to_device
+from data.feeds import Batch
 from experiment.console import progress_bar
 from experiment.db_calls import output_call
+from experiment.distributed.group import Group
 from experiment.forward import autocast, own_name, read_loss
 from experiment.monitor import Scores
 from experiment.settings import ValidationSettings
@@ -27,6 +29,18 @@ if TYPE_CHECKING:
     from experiment.experiment import Experiment
 
 log = logging.getLogger("labrig")
+
+
+@dataclass
+class Finding:
+    """What came of one batch."""
+
+    samples: int
+    raw: Any = None
+    losses: dict[str, Any] = field(default_factory=dict)
+    pictures: dict[str, Any] = field(default_factory=dict)
+    files: list[tuple[str, str]] = field(default_factory=list)
+    seconds: float = 0  # in the model and the representer
 
 
 @dataclass
@@ -39,13 +53,19 @@ class Outputs:
     albums: dict[str, Album] = field(default_factory=dict)
     detailed: bool = False  # ask the measurer for its `breakdown` too
     breakdowns: dict[str, Scores] = field(default_factory=dict)
-    seconds: dict[str, tuple[float, int]] = field(
-        default_factory=dict
-    )  # to make the outputs of so many samples
+    seconds: dict[str, tuple[float, int]] = field(default_factory=dict)  # for so many samples
+
+    def count_time(self, name: str, finding: Finding) -> None:
+        if finding.seconds:
+            seconds, samples = self.seconds.get(name, (0, 0))
+            self.seconds[name] = (seconds + finding.seconds, samples + finding.samples)
 
 
 class Evaluator:
-    def __init__(self, experiment: "Experiment", settings: ValidationSettings, device: torch.device) -> None:
+    def __init__(
+        self, experiment: "Experiment", settings: ValidationSettings, device: torch.device, group: Group
+    ) -> None:
+        self.group = group
         self.experiment = experiment
         self.structure = experiment.structure
         self.settings = settings
@@ -76,41 +96,59 @@ class Evaluator:
     def score(
         self, model: nn.Module, name: str, outputs: Outputs, check_in: Callable[[], None]
     ) -> dict[str, float]:
-        measurer, representer, feed = self.structure.measurer, self.structure.representer, self.feeds[name]
+        """The processes take whole batches in turn, and the first collects their findings in that order."""
+        feed, group, measurer = self.feeds[name], self.group, self.structure.measurer
         own_folder = safe_name(name) if len(self.feeds) > 1 else ""
-        visualize = getattr(self.structure.visualizer, "visualize", None) if outputs.pictures else None
         album = outputs.albums[name] = Album((outputs.pictures or Path()) / own_folder, outputs.max_pictures)
+        draw = bool(outputs.pictures) and hasattr(self.structure.visualizer, "visualize")
         raws, losses, names = [], Tally(), UniqueNames()
         with progress_bar(feed.batches_left(), name, "batch") as bar:
-            for index, fetched in enumerate(feed.once()):
+            for turn, batch in enumerate(feed.dealt(group.share)):
                 check_in()
-                batch = to_device(fetched.content, self.device)
-                if measurer is None or self.settings.loss:
-                    for key, value in read_loss(self.call(model, batch, index, training=True))[1].items():
-                        losses.add(key, value, len(fetched.samples))
-                if measurer or representer or visualize:
-                    started = perf_counter()
-                    interested = pred = self.call(model, batch, index, training=False)
-                    output = self.represent(batch, pred) if representer else pred
-                    seconds, samples = outputs.seconds.get(name, (0, 0))
-                    outputs.seconds[name] = (
-                        seconds + perf_counter() - started,
-                        samples + len(fetched.samples),
-                    )
-                    if measurer:
-                        raw = self.measure(batch, output)
-                        raw, interested = raw if type(raw) is tuple and len(raw) == 2 else (raw, pred)
-                        raws.append(raw)
-                    if visualize and not album.full:
-                        album.add(visualize(batch, output, interested))
-                    if outputs.results and hasattr(representer, "result_files"):
-                        files = representer.result_files(batch, output)  # type: ignore[union-attr]
-                        write_results(files, outputs.results / own_folder, names)
-                bar.update()
-        if outputs.detailed and (breakdown := getattr(measurer, "breakdown", None)):
-            outputs.breakdowns[name] = {row: as_floats(values) for row, values in breakdown(raws).items()}
-        metrics = as_floats(measurer.gather_measure(raws, log)) if measurer else {}
-        return metrics | {key: value for key, value in losses.take().items() if key not in metrics}
+                draw = draw and group.first_does(lambda: not album.full)
+                index = turn * group.size + group.rank
+                own = batch and self.examine(model, batch, index, draw, bool(outputs.results))
+                for finding in filter(None, group.gather(own)):
+                    raws.append(finding.raw)
+                    for key, value in finding.losses.items():
+                        losses.add(key, value, finding.samples)
+                    album.add_developed(finding.pictures)
+                    if outputs.results and finding.files:
+                        write_results(finding.files, outputs.results / own_folder, names)
+                    outputs.count_time(name, finding)
+                    bar.update()
+
+        def conclude() -> tuple[dict[str, float], Scores]:
+            breakdown = getattr(measurer, "breakdown", None) if outputs.detailed else None
+            rows = {row: as_floats(values) for row, values in breakdown(raws).items()} if breakdown else {}
+            metrics = as_floats(measurer.gather_measure(raws, log)) if measurer else {}
+            return metrics | {key: value for key, value in losses.take().items() if key not in metrics}, rows
+
+        metrics, rows = group.first_does(conclude)
+        if outputs.detailed and hasattr(measurer, "breakdown"):
+            outputs.breakdowns[name] = rows
+        return metrics
+
+    def examine(self, model: nn.Module, fetched: Batch, index: int, draw: bool, files: bool) -> Finding:
+        measurer, representer = self.structure.measurer, self.structure.representer
+        visualizer: Any = self.structure.visualizer
+        batch, finding = to_device(fetched.content, self.device), Finding(len(fetched.samples))
+        if measurer is None or self.settings.loss:
+            finding.losses = read_loss(self.call(model, batch, index, training=True))[1]
+        if not (measurer or representer or draw):
+            return finding
+        started = perf_counter()
+        interested = pred = self.call(model, batch, index, training=False)
+        output = self.represent(batch, pred) if representer else pred
+        finding.seconds = perf_counter() - started
+        if measurer:
+            raw = self.measure(batch, output)
+            finding.raw, interested = raw if type(raw) is tuple and len(raw) == 2 else (raw, pred)
+        if draw:
+            finding.pictures = develop(visualizer.visualize(batch, output, interested))
+        if files and hasattr(representer, "result_files"):
+            finding.files = list(representer.result_files(batch, output))  # type: ignore[union-attr]
+        return finding
 
     def call(self, model: nn.Module, batch: Any, index: int, training: bool) -> Any:
         seed_globals(self.experiment.seed, "validation", "forward", index, device=self.device)
@@ -144,7 +182,7 @@ def plot(experiment: "Experiment", model: nn.Module, device: torch.device, folde
     return album
 
 
-def write_results(files: Iterator[tuple[str, str]], folder: Path, names: UniqueNames) -> None:
+def write_results(files: list[tuple[str, str]], folder: Path, names: UniqueNames) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in files:
         stem, dot, suffix = name.rpartition(".")

@@ -22,7 +22,7 @@ from experiment.progress import Progress
 log = logging.getLogger("labrig")
 
 QUIET_SECONDS = 10  # between plain progress lines
-STEP_PHASES = ("data", "forward", "backward", "update", "other")
+STEP_PHASES = ("data", "forward", "backward", "exchange", "update", "other")
 
 
 def as_json(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -155,6 +155,23 @@ class Journal:
                 f"{phase} {1000 * one / steps:.2f}" for phase, one in spent.items()
             )
         return text
+
+
+class Bystander(Journal):
+    """The journal of a process other than the first: it writes nothing."""
+
+    def open(self, total_steps: int | None, backlog: list[logging.LogRecord]) -> Self:
+        self.total_steps, self.bar, self.closing = total_steps, progress_bar(None, "", ""), ExitStack()
+        return self
+
+    def mark(self) -> int:
+        return 0
+
+    def write(self, split: str, values: Mapping[str, float], checkpoint: str | None = None) -> None:
+        pass
+
+    def pictures(self, albums: Mapping[str, Album]) -> None:
+        pass
 
 
 def quietly(close: Any) -> None:

@@ -12,20 +12,23 @@ from concern.files import shown
 from concern.seeding import seed_globals
 from concern.tensors import to_device
 from data.loader import DataLoader
-from experiment.checkpoint import read_checkpoint, with_arrays
+from experiment.checkpoint import processes_of, read_checkpoint, with_arrays
+from experiment.distributed.batch_norm import synchronise_batch_norms
+from experiment.distributed.group import Group
 from experiment.evaluator import evaluating
 from experiment.progress import Progress
 from experiment.recipe import Recipe
 from experiment.resume import Start, differences
+from experiment.settings import TrainSettings
 from experiment.state import RunState
 from experiment.weights import load_exactly, load_pretrained, load_what_fits
 
 log = logging.getLogger("labrig")
 
 
-def prepare(recipe: Recipe, start: Start, device: torch.device) -> RunState:
+def prepare(recipe: Recipe, start: Start, device: torch.device, group: Group) -> RunState:
     skipped = [name for name in ("validation", "evaluation") if recipe.setting(name, "enabled") is False]
-    experiment = recipe.build(**dict.fromkeys(skipped))
+    experiment = group.first_leads(lambda: recipe.build(**dict.fromkeys(skipped)))
     assert experiment.train
     given, trainer = experiment.train.checkpoint, experiment.trainer
     model = recipe.build_model(experiment, device).train()
@@ -40,10 +43,13 @@ def prepare(recipe: Recipe, start: Start, device: torch.device) -> RunState:
             f"{shown(start.path)} holds weights alone; training starts from them at epoch {progress.epoch}"
         )
     elif given.weights:
-        load_what_fits(model, with_arrays(read_checkpoint(given.weights)["model"]), given.weights)
+        path = given.weights
+        load_what_fits(model, with_arrays(group.first_does(lambda: read_checkpoint(path)["model"])), path)
     else:
-        load_pretrained(model)
-    state = RunState(experiment, model, device, progress, recipe.yaml())
+        group.first_leads(lambda: load_pretrained(model))
+    if group.size > 1:
+        share_out(model, experiment.train, group)
+    state = RunState(experiment, model, device, progress, recipe.yaml(), group)
     trainer.experiment, trainer.settings, trainer.model, trainer.device = (
         experiment,
         experiment.train,
@@ -65,10 +71,20 @@ def prepare(recipe: Recipe, start: Start, device: torch.device) -> RunState:
     return state
 
 
+def share_out(model: nn.Module, settings: TrainSettings, group: Group) -> None:
+    group.copy_from_first([*model.parameters(), *model.buffers()])
+    if settings.sync_batch_norm:
+        synchronise_batch_norms(model)
+    if (size := settings.data_loader.batch_size) < group.size:
+        log.warning(f"`batch_size` is the total, so {group.size - size} of the processes get no sample")
+
+
 def resume(state: RunState, start: Start) -> None:
     assert start.path
     state.restore(start.checkpoint, start.path)
     log.info(f"resuming from {shown(start.path)} at step {state.progress.step}")
+    if (before := processes_of(start.checkpoint)) != state.group.size:
+        log.info(f"the number of processes changes from {before} to {state.group.size}")
     if changes := differences(start.checkpoint["config"], state.config):
         log.info("\n  ".join(["the experiment has changed since; the current values win:", *changes]))
     if state.settings.checkpoint.start_epoch or state.settings.checkpoint.start_iter:

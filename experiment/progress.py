@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from concern.interval import Interval, Timetable
 from data.feeds import Batch, Feed
-from data.sampler import Position
+from data.sampler import Position, Share
 
 
 @dataclass
@@ -70,10 +70,10 @@ class Course:
     def timetable(self, interval: Interval | None) -> Timetable:
         return Timetable(interval, self.steps, knows_epoch_length=self.feed.samples is not None)
 
-    def batches_by_step(self, start: Position) -> Iterator[list[Batch]]:
+    def batches_by_step(self, start: Position, share: Share) -> Iterator[list[Batch]]:
         """An epoch's last step takes the batches that are left."""
         group = []
-        for batch in self.feed.endless(start):
+        for batch in self.feed.endless(start, share):
             group.append(batch)
             if len(group) == self.accumulate or batch.after.epoch > batch.epoch:
                 yield group

@@ -15,6 +15,7 @@ from concern.files import PARTIAL_SUFFIX, make_folder, shown, write_text
 log = logging.getLogger("labrig")
 
 FORMAT = 1
+NOT_HELD = -1
 VERSION = re.compile(r"version_(\d+)", re.ASCII)
 
 
@@ -38,7 +39,7 @@ def read_facts(folder: Path) -> dict[str, Any]:
 
 
 class RunFolder:
-    """A folder that this process alone may write to, until `release`."""
+    """A folder that this process alone may write to, until `release`. A copy sent to another only reads."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -59,6 +60,9 @@ class RunFolder:
                 f"this file system has no locks, so nothing keeps a second process out of {shown(path)}"
             )
         self.facts = read_facts(path)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"lock": NOT_HELD}
 
     @classmethod
     def create(cls, home: Path, version: int | None) -> "RunFolder":
@@ -86,7 +90,8 @@ class RunFolder:
 
     def note(self, **facts: Any) -> None:
         self.facts = {"format": FORMAT, **self.facts, **facts}
-        write_text(self.path / "run.json", json.dumps(self.facts, indent=2) + "\n")
+        if self.lock != NOT_HELD:
+            write_text(self.path / "run.json", json.dumps(self.facts, indent=2) + "\n")
 
     def release(self) -> None:
         os.close(self.lock)

@@ -11,10 +11,11 @@ import torch
 from torch import nn
 
 from concern import __version__
-from concern.meters import Stopwatch
+from concern.meters import Stopwatch, Tally
 from data.feeds import Batch
 from experiment.averaging import Average
 from experiment.checkpoint import FORMAT, storable, with_arrays
+from experiment.distributed.group import Group
 from experiment.evaluator import Evaluator
 from experiment.hooks import POINTS, Trace
 from experiment.learning_rates import Schedule, nested
@@ -39,15 +40,17 @@ class RunState:
         device: torch.device,
         progress: Progress,
         config: str,
+        group: Group,
     ) -> None:
         assert experiment.train
+        self.group = group
         self.experiment, self.settings = experiment, experiment.train
         self.model, self.device, self.progress, self.config = model, device, progress, config
         self.scores: Scores = {}
         self.feed_state: Any = None
         self.watch = Stopwatch()
         self.average = Average(model, self.settings.ema)
-        self.updater = Updater(model, self.settings, device, experiment.precision, self.watch)
+        self.updater = Updater(model, self.settings, device, experiment.precision, self.watch, group)
         for norm in freeze(model, self.settings.frozen):
             norm.eval()
         self.lay_out_course()
@@ -63,7 +66,7 @@ class RunState:
         self.epochs_before = 0.0
         validation, saver = experiment.validation, settings.model_saver
         validation = validation if validation and validation.enabled and validation.data_loaders else None
-        self.evaluator = validation and Evaluator(experiment, validation, self.device)
+        self.evaluator = validation and Evaluator(experiment, validation, self.device, self.group)
         intervals = {"log": experiment.logger.log_interval}  # in the order that they are done
         if hasattr(experiment.structure.visualizer, "plot"):
             intervals["plot"] = settings.plot_interval or (validation.interval if validation else None)  # type: ignore[assignment]
@@ -72,10 +75,12 @@ class RunState:
         if not (saver.best_only and validation):
             intervals["save"] = saver.save_interval
         self.timetables = {duty: self.course.timetable(interval) for duty, interval in intervals.items()}
+        self.by_the_clock = any(interval and interval.unit == "second" for interval in intervals.values())
 
     def gather_hooks(self) -> None:
         settings = self.settings
-        own = [*nested(settings.scheduler.learning_rate), settings.early_stopping, settings.trace and Trace()]
+        trace = settings.trace and self.group.is_first and Trace()
+        own = [*nested(settings.scheduler.learning_rate), settings.early_stopping, trace]
         self.listeners: list[Any] = [*own, *self.experiment.hooks]
         watchers = [type(one).__name__ for one in own if isinstance(one, Watcher)]
         for name in [] if self.evaluator else watchers + ["`best_only`"] * settings.model_saver.best_only:
@@ -125,7 +130,12 @@ class RunState:
         self.progress.step += 1
         self.progress.next_epoch, self.progress.next_sample = batches[-1].after
         self.feed_state = self.course.feed.state_dict()
+        self.group.copy_from_first(self.model.buffers())  # so between steps all hold the same model
         self.average.update()
+
+    def agree_on_end(self) -> None:
+        """A hook may have ended the run in one process only."""
+        self.progress.ended_by = self.group.any_wish(self.progress.ended_by)
 
     def due(self) -> list[str]:
         """The duties after this step. After the last, all are due but the periodic save."""
@@ -138,10 +148,19 @@ class RunState:
         ]
         if self.evaluator and "validate" in due and step <= self.evaluator.settings.exempt and not last:
             due.remove("validate")
-        return due
+        return self.group.first_does(lambda: due) if self.by_the_clock else due
 
     def capture(self, metrics_bytes: int) -> dict[str, Any]:
-        state = {
+        """All processes take part, but only the first gets a whole checkpoint."""
+        own = {
+            "updater": self.updater.state_dict(),
+            "components": {
+                name: storable(one.state_dict(), f"{name}.state_dict()")
+                for name, one in self.components.items()
+            },
+        }
+        others = self.group.gather(None if self.group.is_first else own)[1:]
+        state = own | {
             "format": FORMAT,
             "labrig": __version__,
             "config": self.config,
@@ -151,14 +170,11 @@ class RunState:
             "metrics_bytes": metrics_bytes,
             "scores": self.scores,
             "optimizers": storable(self.optimizers.state_dict(), "the optimizers' state"),
-            "updater": self.updater.state_dict(),
             "stream": storable(self.feed_state, "the dataset's state_dict()"),
-            "components": {
-                name: storable(one.state_dict(), f"{name}.state_dict()")
-                for name, one in self.components.items()
-            },
             "model": storable(self.model.state_dict(), "the model's state_dict()"),
         }
+        if others:
+            state["other_processes"] = others
         if self.average.values:
             state["trained_model"] = state["model"]
             with self.average.applied():
@@ -171,11 +187,22 @@ class RunState:
         if "trained_model" in state:
             load_exactly(self.model, with_arrays(state["trained_model"]), path)
         self.optimizers.load_state_dict(with_arrays(state["optimizers"]))
-        self.updater.load_state_dict(state["updater"])
         self.feed_state = with_arrays(state["stream"])
         self.course.feed.load_state_dict(self.feed_state)
         self.scores = state["scores"]
         self.progress.owed = [duty for duty in self.progress.owed if duty in self.timetables]
+        processes = [state, *state.get("other_processes", ())]
+        if len(processes) == self.group.size:
+            self.restore_own(processes[self.group.rank])
+            return
+        self.restore_own(state)
+        self.updater.tally = Tally()
+        for one in processes if self.group.is_first else ():
+            self.updater.tally.merge(one["updater"]["tally"])
+
+    def restore_own(self, state: dict[str, Any]) -> None:
+        """What may differ between processes."""
+        self.updater.load_state_dict(state["updater"])
         for name in sorted(self.components.keys() | state["components"].keys()):
             if name not in state["components"]:
                 log.info(f"{name} has no state in the checkpoint, and starts afresh")

@@ -9,7 +9,9 @@ from types import FrameType
 
 from concern.interval import Duration
 from data.workers import STOP_SIGNALS
+from experiment.distributed.group import Group
 
+TIME_LIMIT = "the time limit"
 SAFETY = 1.5
 EXIT_SECONDS = 1.0  # for closing files and workers, and for Python itself to end
 REPEAT_SECONDS = 0.5  # a wrapper such as make passes on the Ctrl-C that the terminal already sent
@@ -20,7 +22,8 @@ class Stopped(Exception):
 
 
 class StopRequests:
-    def __init__(self, time_limit: Duration | None, started: float) -> None:
+    def __init__(self, time_limit: Duration | None, started: float, group: Group) -> None:
+        self.group = group
         self.deadline = started + time_limit.seconds if time_limit else None
         self.signal: signal.Signals | None = None
         self.signalled_at = 0.0
@@ -29,17 +32,22 @@ class StopRequests:
         self.last_check: float | None = None
 
     def check(self) -> None:
-        """Raise Stopped after a signal, or if there is no time to reach the next check and then save."""
+        """Raise Stopped in every process, if any of them has a reason."""
+        if reason := self.group.any_wish(self.reason()):
+            raise Stopped(reason)
+
+    def reason(self) -> str | None:
+        """A signal, or too little time to reach the next check and then save."""
         if self.signal:
-            raise Stopped(self.signal.name)
+            return self.signal.name
         if self.deadline is None:
-            return
+            return None
         now = monotonic()
         # A slow first step or validation is forgotten gradually.
         self.longest_gap = max(self.longest_gap * 0.999, now - (self.last_check or now))
         self.last_check = now
-        if now + SAFETY * (self.longest_gap + self.save_seconds) + EXIT_SECONDS > self.deadline:
-            raise Stopped("the time limit")
+        end = now + SAFETY * (self.longest_gap + self.save_seconds) + EXIT_SECONDS
+        return TIME_LIMIT if end > self.deadline else None
 
     @contextmanager
     def listening(self) -> Iterator[None]:

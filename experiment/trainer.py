@@ -32,7 +32,7 @@ class Trainer:
     """Runs the loop. A subclass may replace `build_optimizers` and `train_step`, and add a `state_dict`.
 
     Subclasses and hooks may read `experiment`, `settings`, `model`, `optimizers`, `device`, `folder`, `step`,
-    `epoch` and `total_steps`, and call `optimize`, `record` and `stop`.
+    `epoch`, `total_steps`, `process_index` and `process_count`, and call `optimize`, `record` and `stop`.
     """
 
     experiment: "Experiment"
@@ -83,18 +83,32 @@ class Trainer:
     def total_steps(self) -> int | None:
         return self._state.course.steps
 
+    @property
+    def process_index(self) -> int:
+        return self._state.group.rank
+
+    @property
+    def process_count(self) -> int:
+        return self._state.group.size
+
     def _fit(self, state: RunState, journal: Journal, stops: StopRequests) -> None:
         self._state, self._journal, self._stops = state, journal, stops
         self._forward = torch.compile(self.model) if self.settings.compile else self.model
         self.folder = journal.folder
         self._whole = False  # whether a checkpoint taken now would be one that a straight run passes through
         self._saved_step = self.step
+        for optimizer in self.optimizers.values() if self.process_count > 1 else ():
+            optimizer.register_step_pre_hook(
+                lambda one, *_: state.updater.exchange_by_hand(one, self._batches)
+            )
         seed_globals(self.experiment.seed, "start", self.step, device=self.device)
         self._call_hooks("before_train")
+        state.agree_on_end()
         try:
             self._loop()
         except Exception as error:
-            if self._whole and self.step > self._saved_step:
+            together = isinstance(error, Stopped) or self.process_count == 1  # a checkpoint needs them all
+            if together and self._whole and self.step > self._saved_step:
                 self._save_place()
             if isinstance(error, Stopped):
                 self._call_hooks("after_train")
@@ -103,7 +117,7 @@ class Trainer:
 
     def _loop(self) -> None:
         state, progress = self._state, self._state.progress
-        steps = state.course.batches_by_step(progress.position)
+        steps = state.course.batches_by_step(progress.position, state.group.share)
         self._do_what_is_owed()
         while not state.course.is_over(progress):
             self._stops.check()
@@ -119,17 +133,19 @@ class Trainer:
         state = self._state
         self._whole, self._batches = False, batches
         state.begin_step(batches)
-        seed_globals(self.experiment.seed, "step", self.step, device=self.device)
+        stream = f"step of process {self.process_index}" if self.process_index else "step"
+        seed_globals(self.experiment.seed, stream, self.step, device=self.device)
         self._call_hooks("before_step")
         self.train_step([to_device(batch.content, self.device) for batch in batches])
         state.end_step(batches)
         self._call_hooks("after_step")
+        state.agree_on_end()
         state.progress.owed = state.due()
         self._journal.bar.update()
 
     def _do_what_is_owed(self) -> None:
         """Each duty is struck off when done, so a run stopped in the middle of one does it on resuming."""
-        owed, saver = self._state.progress.owed, self.settings.model_saver
+        owed, saver, group = self._state.progress.owed, self.settings.model_saver, self._state.group
         names = []
         self._whole = True
         while owed:
@@ -142,23 +158,26 @@ class Trainer:
             else:
                 names.append(periodic_name(self.epoch, self.step))
             self._state.timetables[owed.pop(0)].restart()
-        if requests := saver.requests(self.folder):
+        requests = group.first_does(lambda: saver.requests(self.folder)) if saver.signal_path else []
+        if requests:
             names.append(periodic_name(self.epoch, self.step))
         if names:
             self._save(list(dict.fromkeys(names)))
-        for request in requests:
+        for request in requests if group.is_first else ():
             request.unlink(missing_ok=True)
             log.info(f"saved {names[-1]}, as asked")
         self._whole = True
 
     def _log(self) -> None:
         whole, self._whole = self._whole, False
-        if means := self._state.updater.tally.take():
+        if means := self._state.updater.take_means():
             last = self._state.course.is_over(self._state.progress)
             self._journal.losses(means | self._state.optimizers.rates(), last)
         self._whole = whole
 
     def _plot(self) -> None:
+        if self.process_index:
+            return
         with self._state.average.applied():
             album = plot(self.experiment, self.model, self.device, self._picture_folder())
         self._journal.pictures({"plot": album})
@@ -181,6 +200,7 @@ class Trainer:
         self._journal.pictures(outputs.albums)
         is_best = saver.record.update(scores, self.step, monitor, saver.mode)
         self._call_hooks("after_validation", scores)
+        state.agree_on_end()
         state.watch.lap("validation")
         return is_best
 
@@ -188,7 +208,9 @@ class Trainer:
         self._whole = False
         self._state.watch.lap("other")
         if names:
-            self.settings.model_saver.save(self._state.capture(self._journal.mark()), self.folder, names)
+            checkpoint = self._state.capture(self._journal.mark())
+            if not self.process_index:
+                self.settings.model_saver.save(checkpoint, self.folder, names)
             self._saved_step = self.step
             self._stops.save_seconds = self._state.watch.lap("checkpoints")
 

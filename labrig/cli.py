@@ -6,7 +6,7 @@ import importlib
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from time import monotonic
 from typing import NoReturn
@@ -27,6 +27,18 @@ COMMANDS = {
     "list": "show the components, or one with its arguments",
     "schema": "write a JSON Schema for completion in editors",
 }
+
+
+MOST_PROCESSES = 256
+
+
+def between(least: int, most: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not (text.isdecimal() and least <= int(text) <= most):
+            raise argparse.ArgumentTypeError(f"expected a whole number from {least} to {most}, not `{text}`")
+        return int(text)
+
+    return whole_number
 
 
 def parser_for(command: str, program: str) -> argparse.ArgumentParser:
@@ -65,6 +77,22 @@ def parser_for(command: str, program: str) -> argparse.ArgumentParser:
         add("--origins", action="store_true", help="the same, with the origin of each value")
         for flag in flags.EVAL if command == "eval" else flags.TRAIN:
             flag.add_to(parser)
+    if command in ("train", "eval"):
+        add(
+            "-g",
+            "--num-gpus",
+            "--nproc",
+            type=between(0, MOST_PROCESSES),
+            metavar="N",
+            help="processes to start (default: one for each GPU)",
+        )
+        add(
+            "-p",
+            "--port-offset",
+            type=between(0, 65535 - 29600),
+            metavar="N",
+            help="they meet on port 29600 + N (default: a free one)",
+        )
     if command in ("train", "eval", "predict"):
         add_idle_flags(parser)
     if command == "check":
@@ -119,6 +147,7 @@ def add_detector_arguments(parser: argparse.ArgumentParser, command: str) -> Non
         default="upright",
         help="upright applies EXIF rotations",
     )
+    add("-g", "--num-gpus", type=int, choices=[0, 1], help=argparse.SUPPRESS)  # DB's; predict has one process
     add("--device", default="auto", help="auto, cpu, cuda, cuda:1, mps or xpu")
 
 

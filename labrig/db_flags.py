@@ -1,6 +1,7 @@
 """DB's flags that have nothing to do in labrig. They are accepted, so that its users' commands run."""
 
 import argparse
+import os
 import sys
 
 from concern.errors import InputError
@@ -11,11 +12,10 @@ IDLE = {
     "--no-force-reload": "labels are read afresh each time",
     "--resize": "results are always in the original image's coordinates",
     "--eager --eager-show": "pictures are saved, not shown",
-    "-d --distributed": "labrig runs in one process",
-    "-g --num-gpus": "labrig runs in one process",
-    "--local-rank": "labrig runs in one process",
+    "-d --distributed": "labrig joins the group of processes that it finds",
+    "--local-rank": "the launcher's LOCAL_RANK is used",
 }
-TAKE_A_NUMBER = ("--max-size", "-g --num-gpus", "--local-rank")
+TAKE_A_NUMBER = ("--max-size", "--local-rank")
 
 
 def add_idle_flags(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def add_idle_flags(parser: argparse.ArgumentParser) -> None:
 
 def tell_idle_flags(arguments: argparse.Namespace) -> None:
     given = {names: value for names in IDLE if (value := getattr(arguments, names, None)) is not None}
-    if given.get("-g --num-gpus", 1) > 1 or given.get("--local-rank", 0) > 0:
-        raise InputError("labrig runs in one process; leave out --num_gpus and the launcher")
-    for names in given:
+    if given.get("--local-rank", 0) > 0 and "LOCAL_RANK" not in os.environ:
+        raise InputError("--local-rank comes from a launcher; use --num-gpus, or start labrig with torchrun")
+    for names in given if os.environ.get("LOCAL_RANK", "0") == "0" else ():
         print(f"note: {names.split()[-1]} does nothing: {IDLE[names]}", file=sys.stderr)

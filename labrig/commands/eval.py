@@ -4,18 +4,23 @@ from argparse import Namespace
 from concern.config.resolve import absolute
 from concern.files import shown
 from experiment.console import score_table
+from experiment.distributed.group import own_place
 from experiment.evaluation import evaluate
 from experiment.journal import as_json
 from labrig import flags
-from labrig.commands.shared import load_recipe, print_config
+from labrig.commands.shared import load_recipe, print_config, start_processes
 
 
 def run(arguments: Namespace) -> int:
     recipe = load_recipe(arguments, flags.EVAL)
     if print_config(recipe, arguments):
         return 0
+    if (status := start_processes(recipe, arguments)) is not None:
+        return status
     folder = absolute(arguments.result_dir)
     result = evaluate(recipe, arguments.data, folder, arguments.visualize, speed=arguments.speed)
+    if own_place().rank:
+        return 0
     if arguments.json:
         print(json.dumps(as_json(result.scores)))
         return 0

@@ -15,6 +15,8 @@ from concern.config.nodes import interpret
 from concern.config.registry import Registry
 from concern.errors import InputError
 from concern.files import shown
+from experiment.distributed.group import is_launched, own_place
+from experiment.distributed.launcher import STARTED, launch, process_count
 from experiment.recipe import Recipe, locate, new_registry
 from labrig.flags import Flag, given, overrides_for
 
@@ -31,6 +33,19 @@ def load_recipe(arguments: Namespace, flags: list[Flag]) -> Recipe:
         flag.key: interpret(one) if flag.value in ("N", "P", "RATE") else one for flag, one in values.items()
     }
     return Recipe(file, words, partial(overrides_for, values), typed)
+
+
+def start_processes(recipe: Recipe, arguments: Namespace, most: int | None = None) -> int | None:
+    """Run this command in several processes if it should be, and return their exit status."""
+    asked = arguments.num_gpus
+    if is_launched():
+        local = int(os.environ.get("LOCAL_WORLD_SIZE", own_place().size))
+        if asked and asked not in (local, own_place().size):
+            raise InputError(f"--num-gpus is {asked}, but the launcher started {local} here; leave it out")
+        arguments.started = float(os.environ.get(STARTED, arguments.started))
+        return None
+    count = process_count(recipe, asked, most)
+    return launch(count, arguments.port_offset, arguments.started) if count > 1 else None
 
 
 def is_experiment(word: str) -> bool:

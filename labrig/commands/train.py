@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from concern.files import shown
 from experiment.console import score_table
+from experiment.distributed.group import own_place
 from experiment.evaluation import evaluate
 from experiment.launch import train
 from experiment.recipe import Recipe
 from experiment.result import Result
 from experiment.run_folder import VERSION
 from labrig import flags
-from labrig.commands.shared import command_line, load_recipe, print_config
+from labrig.commands.shared import command_line, load_recipe, print_config, start_processes
 
 
 def run(arguments: Namespace) -> int:
@@ -24,7 +25,12 @@ def run(arguments: Namespace) -> int:
     recipe = load_recipe(arguments, to_sample if arguments.sample else flags.TRAIN)
     if print_config(recipe, arguments):
         return 0
+    most = 1 if arguments.sample else recipe.setting("train", "data_loader", "batch_size", default=1)
+    if (status := start_processes(recipe, arguments, most)) is not None:
+        return status
     result = evaluate(recipe, sample=True) if arguments.sample else train(recipe, arguments.started)
+    if own_place().rank:
+        return 0
     if result.status == "stopped":
         print(f"To resume: {resume_command(result)}")
         by_signal = signal.Signals.__members__.get(str(result.stopped_by))

@@ -1,0 +1,89 @@
+"""A step of the quickstart's model on two processes, over a hand-written DistributedDataParallel loop.
+
+The samples are made beforehand, so that the time to render them hides no overhead.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
+
+import labrig
+from benchmarks.harness import report
+from concern.tensors import to_device
+from experiment.recipe import Recipe
+
+WARM_UP, STEPS, REPEATS, BATCH = 5, 40, 9, 8
+KEYS = ("image", "gt", "mask", "thresh_map", "thresh_mask")
+SAMPLES: list[dict[str, torch.Tensor]] = []
+
+
+class Rendered:
+    def __len__(self) -> int:
+        return BATCH * (WARM_UP + STEPS)
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        return SAMPLES[index % len(SAMPLES)]
+
+
+class Clock:
+    seconds = 0.0
+
+    def after_step(self, trainer: labrig.Trainer) -> None:
+        self.tick(trainer.step, trainer.device)
+
+    def tick(self, step: int, device: torch.device) -> None:
+        if step in (WARM_UP, WARM_UP + STEPS):
+            torch.get_device_module(device).synchronize()
+            Clock.seconds = time.perf_counter() - Clock.seconds * (step > WARM_UP)
+
+
+def with_labrig(folder: str) -> float:
+    settings = ["train.data_loader.dataset=__main__.Rendered", "train.epochs=1", "hooks=[__main__.Clock]"]
+    settings += ["validation.enabled=false", "logger.level=error", f"logger.log_dir={folder}"]
+    labrig.load("quickstart", settings).train()
+    return Clock.seconds / STEPS
+
+
+def by_hand() -> float:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    recipe = Recipe("quickstart")
+    model = DistributedDataParallel(recipe.build_model(recipe.build(train=None, validation=None), device))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.008)
+    data = Rendered()
+    loader = DataLoader(data, BATCH // dist.get_world_size(), sampler=DistributedSampler(data))
+    for step, batch in enumerate(loader, 1):
+        optimizer.zero_grad()
+        loss = sum(model(to_device(batch, device))[0].values())
+        loss.backward()
+        optimizer.step()
+        if step % 20 == 0:
+            loss.item()
+        Clock().tick(step, device)
+    return Clock.seconds / STEPS
+
+
+def measure() -> None:
+    dataset = Recipe("quickstart").build(validation=None).train.data_loader.dataset
+    for index in range(64):
+        batch = dataset.collate([dataset[index]])
+        SAMPLES.append({key: batch[key][0] for key in KEYS})
+    with tempfile.TemporaryDirectory() as folder:
+        pairs = [(with_labrig(folder), by_hand()) for _ in range(REPEATS + 1)][1:]
+    if dist.get_rank() == 0:
+        report("a step on two processes over hand-written DistributedDataParallel", pairs)
+
+
+if __name__ == "__main__":
+    if "RANK" in os.environ:
+        measure()
+    else:
+        launcher = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+        command = [sys.executable, "-m", *launcher, "-m", "benchmarks.processes"]
+        sys.exit(subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}).returncode)

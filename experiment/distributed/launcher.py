@@ -1,0 +1,97 @@
+"""Starting this same command several times on this machine, as torchrun would."""
+
+import logging
+import os
+import signal
+import sys
+from contextlib import suppress
+from types import FrameType
+
+import torch
+import torch.distributed as dist
+
+from concern.errors import InputError, RunError
+from data.workers import STOP_SIGNALS, usable_cores
+from experiment.distributed.watch import LAUNCHER
+from experiment.machine import choose_device
+from experiment.recipe import Recipe
+
+BASE_PORT = 29600
+STARTED = "LABRIG_STARTED"  # when the command began, for the time limit
+
+
+def process_count(recipe: Recipe, asked: int | None, most: int | None) -> int:
+    """By default, one for each visible GPU that there is work for."""
+    name = recipe.setting("device", default="auto")
+    gpus = torch.cuda.device_count() if name in ("auto", "cuda") else 0
+    if asked is None:
+        return max(min(gpus, most or gpus), 1)
+    if asked > gpus > 0:
+        raise InputError(f"--num-gpus {asked}: torch finds {gpus} here; ask for fewer, or add --device cpu")
+    if not gpus:
+        choose_device(name)  # one that is not there is told once, not by each process
+    return asked
+
+
+def launch(count: int, port_offset: int | None, started: float) -> int:
+    """Returns the status to exit with."""
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
+
+    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
+    store = open_store(port_offset)
+    shared = {
+        "WORLD_SIZE": count,
+        "LOCAL_WORLD_SIZE": count,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": store.port,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS")
+        or max(min(torch.get_num_threads(), usable_cores()) // count, 1),
+        LAUNCHER: os.getpid(),
+        STARTED: started,
+    }
+    environments = {
+        rank: {key: str(value) for key, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}
+        for rank in range(count)
+    }
+    words = dict.fromkeys(range(count), tuple(sys.orig_argv[1:]))
+    processes = start_processes("labrig", sys.executable, words, environments, DefaultLogsSpecs(os.devnull))
+    heard: list[int] = []
+
+    def pass_on(number: int, frame: FrameType | None) -> None:
+        heard.append(number)
+        for pid in processes.pids().values():
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    # torch's own handlers allow 30 seconds, which may not be enough to finish a step and save.
+    for number in [
+        *STOP_SIGNALS,
+        *(getattr(signal, one) for one in ("SIGHUP", "SIGQUIT") if hasattr(signal, one)),
+    ]:
+        signal.signal(number, pass_on)
+    outcome = processes.wait(period=0.05)
+    assert outcome
+    return exit_status({rank: one.exitcode for rank, one in outcome.failures.items()}, heard)
+
+
+def open_store(port_offset: int | None) -> dist.TCPStore:
+    """Port 0 is any free one."""
+    port = 0 if port_offset is None else BASE_PORT + port_offset
+    try:
+        return dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
+    except dist.DistError:
+        raise InputError(
+            f"port {port} is in use; give another --port-offset, or leave it out to take a free port"
+        ) from None
+
+
+def exit_status(failures: dict[int, int], heard: list[int]) -> int:
+    """That of the process which ended first. The rest end with 1, or by the launcher's SIGTERM."""
+    for rank, status in failures.items():
+        if -status in heard:
+            return 128 - status
+        if status < 0 and (status != -signal.SIGTERM or max(failures.values()) < 0):
+            advice = "; the system may have run out of memory" * (status == -signal.SIGKILL)
+            raise RunError(f"process {rank} was killed by {signal.Signals(-status).name}{advice}")
+    return max(failures.values(), default=0)

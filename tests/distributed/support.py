@@ -1,0 +1,80 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from tests.support import weights, write
+
+TORCHRUN = str(Path(sys.executable).with_name("torchrun"))
+IN_TURN = """
+    import json, os, sys
+    import labrig
+
+    for job in json.loads(sys.argv[1]):
+        os.environ["STOP_AT"] = str(job.pop("stop_at", "")) if os.environ["RANK"] == "1" else ""
+        job.pop("stop_at", None)
+        experiment = labrig.load(job.pop("file", "points.yaml"), job.get("overrides", []))
+        experiment.evaluate(**job["evaluate"]) if "evaluate" in job else experiment.train()
+"""
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def together(count, *jobs):
+    """Run the jobs one after another in a group of processes, which spares each the import of torch."""
+    script = write("in_turn.py", IN_TURN)
+    group = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    with Path("together.log").open("w+") as output:
+        processes = [
+            subprocess.Popen(
+                [sys.executable, script, json.dumps(jobs)],
+                env=os.environ | group | {"RANK": str(rank)},
+                stderr=output,
+            )
+            for rank in range(count)
+        ]
+        try:
+            statuses = [process.wait(200) for process in processes]
+        finally:
+            for process in processes:
+                process.kill()
+    text = Path("together.log").read_text()
+    assert not any(statuses), text
+    return text
+
+
+def job(name, *overrides, **more):
+    return {"overrides": [f"name={name}", *overrides], **more}
+
+
+def run(name):
+    return Path("workspace", name, "version_0")
+
+
+def assert_close_weights(one, other):
+    torch.testing.assert_close(weights(run(one)), weights(run(other)), rtol=1e-4, atol=1e-5)
+
+
+def left_behind():
+    """The other live processes that work in this folder, once they have had a moment to end."""
+    for _ in range(50):
+        found = []
+        for entry in Path("/proc").glob("[0-9]*"):
+            try:
+                if (entry / "cwd").readlink() == Path.cwd() and int(entry.name) != os.getpid():
+                    found.append((entry / "cmdline").read_text())
+            except OSError:
+                continue
+        if not found:
+            break
+        time.sleep(0.1)
+    return found

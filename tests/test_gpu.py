@@ -1,0 +1,81 @@
+"""The CUDA paths. They are skipped where there is no GPU."""
+
+import pytest
+import torch
+
+import labrig
+from tests.distributed.support import assert_close_weights, run
+from tests.support import add_parts, assert_same_run, command, rows, train, variant, weights, write
+from tests.training.test_resume import AUTO, HARD
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+@pytest.fixture(autouse=True)
+def on_the_gpu(project, monkeypatch):
+    monkeypatch.delenv("STOP_AT", raising=False)
+
+
+def straight_and_stopped(monkeypatch, file, *overrides):
+    train("name=straight", *overrides, file=file)
+    for step in (3, 7, None):
+        monkeypatch.setenv("STOP_AT", str(step))
+        result = train("name=stopped", AUTO, *overrides, file=file)
+    assert next(result.model.parameters()).is_cuda
+    assert_same_run(run("straight"), run("stopped"))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_resuming_changes_no_bit(monkeypatch, precision):
+    straight_and_stopped(
+        monkeypatch, variant(HARD), f"precision={precision}", "train.data_loader.num_workers=2"
+    )
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_the_detector_resumes_to_the_same_bits(monkeypatch, precision):
+    file = write("detector.yaml", "import: [quickstart]\npackage: [./parts.py]\nhooks: [Interrupt]")
+    straight_and_stopped(monkeypatch, file, f"precision={precision}", "train.steps=20", "unseen_data.size=10")
+
+
+def test_a_compiled_model_learns_and_its_checkpoint_is_scored_on_the_cpu():
+    result = train("train.compile=true", "precision=bf16")
+    assert result.scores["dev"]["accuracy"] > 0.9
+    assert labrig.load("points.yaml", ["device=cpu"]).evaluate().scores["dev"]["accuracy"] > 0.9
+
+
+def test_a_nan_is_skipped_as_on_the_cpu():
+    poisoned = [
+        "points.class=Watched",
+        "points.size=160",
+        "points.poison=[7]",
+        "structure.builder.model.norm=true",
+    ]
+    train("name=gpu", *poisoned)
+    train("name=cpu", "device=cpu", *poisoned)
+    torch.testing.assert_close(
+        weights(run("gpu")), weights(run("cpu")), rtol=1e-3, atol=1e-4, check_device=False
+    )
+    assert (run("gpu") / "output.log").read_text().count("update skipped") == 3
+
+
+def test_two_processes_match_one():
+    add_parts("""
+        class Hits:
+            def validate_measure(self, batch, output):
+                return output.argmax(1) == batch["y"]
+
+            def gather_measure(self, raws, logger):
+                return {"accuracy": torch.cat(raws).float().mean(), "on_gpu": raws[-1].is_cuda}
+    """)
+    device = "device=cuda" if torch.cuda.device_count() > 1 else "device=cuda:0"
+    settings = [
+        device,
+        "structure.builder.model.norm=true",
+        "train.sync_batch_norm=true",
+        "structure.measurer=Hits",
+    ]
+    train("name=one", *settings)
+    command("train", "points.yaml", "name=two", "-g", 2, *settings)
+    assert_close_weights("one", "two")
+    assert rows(run("one"), "dev") == rows(run("two"), "dev")
