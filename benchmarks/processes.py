@@ -19,7 +19,7 @@ from benchmarks.harness import report
 from concern.tensors import to_device
 from experiment.recipe import Recipe
 
-WARM_UP, STEPS, REPEATS, BATCH = 5, 40, 9, 8
+WARM_UP, STEPS, REPEATS, BATCH = 4, 16, 31, 8
 KEYS = ("image", "gt", "mask", "thresh_map", "thresh_mask")
 SAMPLES: list[dict[str, torch.Tensor]] = []
 

@@ -117,6 +117,7 @@ def evaluate_best(
     best = model_folder(run.path) / "best"
     weights = state.group.first_does(lambda: sound_weights(best))
     name = "final" if weights is None else "best"
+    state.group.settle(state.average.values)
     with state.average.applied():
         last: dict[str, Any] = {
             key: one.clone() if torch.is_tensor(one) else one for key, one in state.model.state_dict().items()

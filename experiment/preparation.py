@@ -72,7 +72,7 @@ def prepare(recipe: Recipe, start: Start, device: torch.device, group: Group) ->
 
 
 def share_out(model: nn.Module, settings: TrainSettings, group: Group) -> None:
-    group.copy_from_first([*model.parameters(), *model.buffers()])
+    group.settle([*model.parameters(), *model.buffers()])
     if settings.sync_batch_norm:
         synchronise_batch_norms(model)
     if (size := settings.data_loader.batch_size) < group.size:

@@ -130,7 +130,6 @@ class RunState:
         self.progress.step += 1
         self.progress.next_epoch, self.progress.next_sample = batches[-1].after
         self.feed_state = self.course.feed.state_dict()
-        self.group.copy_from_first(self.model.buffers())  # so between steps all hold the same model
         self.average.update()
 
     def agree_on_end(self) -> None:

@@ -2,10 +2,12 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from time import monotonic
 from types import FrameType
+
+from torch import Tensor
 
 from concern.interval import Duration
 from data.workers import STOP_SIGNALS
@@ -24,6 +26,7 @@ class Stopped(Exception):
 class StopRequests:
     def __init__(self, time_limit: Duration | None, started: float, group: Group) -> None:
         self.group = group
+        self.agreed: list[str | None] = []  # an answer for the next check, if there is one yet
         self.deadline = started + time_limit.seconds if time_limit else None
         self.signal: signal.Signals | None = None
         self.signalled_at = 0.0
@@ -33,8 +36,18 @@ class StopRequests:
 
     def check(self) -> None:
         """Raise Stopped in every process, if any of them has a reason."""
-        if reason := self.group.any_wish(self.reason()):
+        reason = self.agreed.pop() if self.agreed else self.group.any_wish(self.reason())
+        if reason:
             raise Stopped(reason)
+
+    def confer(self, ended_by: str | None, buffers: Iterable[Tensor]) -> str | None:
+        """One message after a step makes the buffers alike, and settles the run's end and the next check."""
+        if self.group.size == 1:
+            return ended_by
+        own = (ended_by, self.reason())
+        wishes = [one for one in self.group.settle(buffers, None if own == (None, None) else own) if one]
+        self.agreed = [next((reason for _, reason in wishes if reason), None)]
+        return next((end for end, _ in wishes if end is not None), None)
 
     def reason(self) -> str | None:
         """A signal, or too little time to reach the next check and then save."""

@@ -139,7 +139,7 @@ class Trainer:
         self.train_step([to_device(batch.content, self.device) for batch in batches])
         state.end_step(batches)
         self._call_hooks("after_step")
-        state.agree_on_end()
+        state.progress.ended_by = self._stops.confer(state.progress.ended_by, self.model.buffers())
         state.progress.owed = state.due()
         self._journal.bar.update()
 
@@ -189,6 +189,7 @@ class Trainer:
         assert evaluator
         pictures = self._picture_folder() if evaluator.settings.visualize else None
         outputs = Outputs(pictures, evaluator.settings.max_pictures)
+        state.group.settle(state.average.values)  # each averaged its own buffers
         with state.average.applied():
             scores = evaluator.evaluate(self.model, outputs, self._stops.check)
         monitor = saver.monitor or evaluator.main_metric(scores)

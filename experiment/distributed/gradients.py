@@ -33,12 +33,13 @@ class Bucket:
         self.work: Any = None
 
     def send(self) -> None:
-        self.unused = {index for index, one in enumerate(self.parameters) if one.grad is None}
+        made = [parameter.grad for parameter in self.parameters]
+        self.unused = {index for index, one in enumerate(made) if one is None}
         self.users.fill_(1)
         for index in self.unused:
             self.views[index].zero_()
             self.users[index].zero_()
-        if gradients := [one.grad.to_dense() for one in self.parameters if one.grad is not None]:
+        if gradients := [one.to_dense() if one.is_sparse else one for one in made if one is not None]:
             views = [view for index, view in enumerate(self.views) if index not in self.unused]
             torch._foreach_copy_(views, gradients)
         self.work = dist.all_reduce(self.flat, async_op=True)
@@ -50,7 +51,7 @@ class Bucket:
         users = self.users.tolist() if self.unused else []
         for index, (parameter, view) in enumerate(zip(self.parameters, self.views, strict=True)):
             if index not in self.unused or users[index]:
-                parameter.grad = view.to_sparse(1) if parameter in sparse else view
+                parameter.grad = view.to_sparse(1) if sparse and parameter in sparse else view
 
 
 class Exchange:

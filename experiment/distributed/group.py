@@ -1,14 +1,15 @@
 """What the processes of a run tell each other. Every process must make the same calls in the same order."""
 
 import os
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from concern.tensors import map_tensors
 from data.sampler import Share
@@ -91,27 +92,63 @@ class Group:
 
     def any_wish(self, wish: T | None) -> T | None:
         """The first of the processes' wishes. It costs little when none has one."""
-        if self.size == 1:
-            return wish
-        count = torch.tensor([wish is not None], dtype=torch.int32)
-        dist.all_reduce(count, group=self.channel)
-        return next(one for one in self.pool(wish) if one is not None) if count else None
+        return next((one for one in self.settle((), wish) if one is not None), None)
 
-    def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
-        """Overwrite the tensors with the first process's, in one message for each type."""
+    def settle(self, tensors: Iterable[Tensor], wish: T | None = None) -> list[T | None]:
+        """Overwrite the tensors with the first process's, and return the wishes if there are any.
+
+        Every step ends with this, and a message costs more than its bytes, so CPU tensors go with the vote.
+        """
         if self.size == 1:
+            return [wish]
+        # The widest types go first, so that each stays aligned among the bytes.
+        dense = sorted(
+            (one.detach() for one in tensors if one.layout == torch.strided), key=lambda one: -one.itemsize
+        )
+        if on_device := [one for one in dense if not one.is_cpu]:
+            packed = pack(on_device)
+            dist.broadcast(packed, 0)
+            self.unpack(packed, on_device)
+        on_host = [one for one in dense if one.is_cpu]
+        packed = pack([*on_host, torch.tensor(wish is not None)])
+        self.ask_first(packed)
+        self.unpack(packed[:-1], on_host)
+        return self.pool(wish) if packed[-1] else []
+
+    def ask_first(self, packed: Tensor) -> None:
+        """Send the last byte, a vote, and get the first's bytes with the outcome.
+
+        That is two hops, where Gloo's all_reduce goes twice round a ring.
+        """
+        if not self.is_first:
+            vote = packed[-1:].clone()
+            wait_for([dist.irecv(packed, 0, self.channel), dist.isend(vote, 0, self.channel)])
             return
-        kinds = defaultdict(list)
-        for tensor in tensors:
-            if tensor.layout == torch.strided:
-                kinds[tensor.dtype, tensor.device].append(tensor.detach())
-        for alike in kinds.values():
-            flat = torch.cat([one.reshape(-1) for one in alike])
-            dist.broadcast(flat.view(torch.uint8), 0, self.channel if flat.is_cpu else None)
-            if not self.is_first:
-                parts = flat.split([one.numel() for one in alike])
-                shaped = [part.view_as(one) for part, one in zip(parts, alike, strict=True)]
-                torch._foreach_copy_(alike, shaped)
+        votes = packed[-1:].repeat(self.size, 1)
+        wait_for([dist.irecv(votes[rank], rank, self.channel) for rank in range(1, self.size)])
+        packed[-1] = votes.max()
+        wait_for([dist.isend(packed, rank, self.channel) for rank in range(1, self.size)])
+
+    def unpack(self, packed: Tensor, tensors: list[Tensor]) -> None:
+        if self.is_first:
+            return
+        start = 0
+        for dtype, run in groupby(tensors, lambda one: one.dtype):
+            alike = list(run)
+            end = start + sum(one.nbytes for one in alike)
+            values = _unflatten_dense_tensors(packed[start:end].view(dtype), alike)
+            torch._foreach_copy_(alike, values)
+            start = end
+
+
+def wait_for(messages: list[Any]) -> None:
+    for message in messages:
+        message.wait()
+
+
+def pack(tensors: list[Tensor]) -> Tensor:
+    runs = groupby(tensors, lambda one: one.dtype)
+    return torch.cat([_flatten_dense_tensors(list(run)).view(torch.uint8) for _, run in runs])
 
 
 def portable(value: Any) -> Any:

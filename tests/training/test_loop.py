@@ -124,6 +124,23 @@ def test_schedules(project, schedule, rates):
     assert column(result, "lr") == pytest.approx(rates)
 
 
+@pytest.mark.parametrize("optimizer", ["SGD", "Adam", "AdamW"])
+def test_the_faster_optimizer_kernels_change_no_bit(project, optimizer):
+    add_parts("""
+        class Deep(Net):
+            def __init__(self, width: int):
+                super().__init__(width)
+                self.norm = nn.Sequential(*(nn.Linear(width, width) for _ in range(4)))
+    """)
+    settings = ["structure.builder.model={class: Deep, width: 37}", "train.scheduler.optimizer_args=null"]
+    settings += [
+        f"train.scheduler.optimizer={optimizer}",
+        "train.scheduler.optimizer_args={lr: 0.01, weight_decay: 0.1}",
+    ]
+    chosen, plain = train(*settings), train(*settings, "train.scheduler.optimizer_args.foreach=false")
+    assert same(weights(chosen.folder), weights(plain.folder))
+
+
 def test_clipping_bounds_the_update_and_logs_the_norm(project):
     start = train("train.steps=1", "train.scheduler.optimizer_args.lr=0")
     clipped = train("train.steps=1", "train.clip_norm=0.01")
