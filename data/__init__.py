@@ -6,6 +6,7 @@ COMPONENTS = {
     "process": {
         "processes.keys": ["FilterKeys"],
         "processes.colour": ["ColorJitter", "RandomBlur"],
+        "processes.geometry": ["ResizeToFill", "JitterGeometry"],
         "processes.normalize": ["NormalizeImage"],
     },
 }

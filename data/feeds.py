@@ -86,6 +86,10 @@ class IndexedFeed(Feed):
     def endless(self, start: Position, share: Share = Share()) -> Iterator[Batch]:
         return self.fetch(self.sampler.endless(start, share))
 
+    def single(self, index: int) -> Batch:
+        ticket, content = self.fetch_here(Ticket(Position(0, index), [index], last=False))
+        return batch_at(ticket.position, content, ticket.indices, ticket.last, ticket.share)
+
     def fetch(self, tickets: Iterator[Ticket]) -> Iterator[Batch]:
         for ticket, content in self.workers.fetch(tickets) if self.workers else map(self.fetch_here, tickets):
             yield batch_at(ticket.position, content, ticket.indices, ticket.last, ticket.share)

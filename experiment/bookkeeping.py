@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from concern.errors import InputError, RunError
@@ -20,12 +21,16 @@ from experiment.journal import as_json
 from experiment.monitor import Record
 from experiment.provenance import describe_start, save_code
 from experiment.recipe import Recipe
+from experiment.reporting.page import write_report
 from experiment.resume import Start, model_folder, newest_first, run_of
 from experiment.run_folder import RunFolder
 from experiment.saver import ModelSaver, periodic_name
 from experiment.state import RunState
 
 log = logging.getLogger("labrig")
+
+REPORT_SECONDS = 30  # at least, between two reports during a run
+REPORT_SHARE = 0.002  # of its time, at most
 
 
 def open_version(recipe: Recipe, version: int | None, stack: ExitStack) -> RunFolder:
@@ -52,7 +57,7 @@ def furnish(run: RunFolder, recipe: Recipe, start: Start, state: RunState) -> in
         resumed = {**facts, "from": str(start.path), "step": state.progress.step}
         facts = facts | run.facts | {"resumed": [*run.facts.get("resumed", []), resumed]}
     run.note(**facts | {"status": "running", "pid": os.getpid(), "seed": recipe.seed, "error": None})
-    run.note(model_dir=state.settings.model_saver.dir_path)
+    run.note(model_dir=state.settings.model_saver.dir_path, step=state.progress.step)
     write_text(run.path / "config.yaml", state.config)
     save_code(run.path / "code", recipe.document.code, recipe.path.parent)
     if not start.is_full:
@@ -91,21 +96,45 @@ def inherit(run: RunFolder, source: Path | None, metrics_bytes: int, state: RunS
             shutil.copyfileobj(original, copy)
 
 
-def conclude(run: RunFolder, state: RunState, **facts: Any) -> None:
-    before = run.facts.get("seconds", {})
-    seconds = before | {
-        phase: round(before.get(phase, 0) + one, 3) for phase, one in state.watch.seconds.items()
-    }
-    record = state.settings.model_saver.record
-    best = {"metric": record.metric, "value": record.value, "step": record.step} if record.step else None
-    run.note(
-        **facts,
-        ended=now(),
-        step=state.progress.step,
-        scores=as_json(state.scores),
-        best=best,
-        seconds=seconds,
-    )
+class Accounts:
+    """Keeps run.json and the report up to date, so that a run which is killed has both."""
+
+    def __init__(self, run: RunFolder, state: RunState) -> None:
+        self.run, self.state = run, state
+        self.earlier_seconds = run.facts.get("seconds", {})
+        self.next_report = monotonic() + REPORT_SECONDS
+
+    def standing(self) -> dict[str, Any]:
+        state, before = self.state, self.earlier_seconds
+        seconds = {phase: round(before.get(phase, 0) + one, 3) for phase, one in state.watch.seconds.items()}
+        record = state.settings.model_saver.record
+        best = {key: getattr(record, key) for key in ("metric", "mode", "value", "step")}
+        return {
+            "step": state.progress.step,
+            "scores": as_json(state.scores),
+            "best": best if record.step else None,
+            "seconds": before | seconds,
+        }
+
+    def after_save(self) -> None:
+        self.run.note(**self.standing())
+        if (started := monotonic()) > self.next_report:
+            report(self.run)
+            self.next_report = monotonic() + max(REPORT_SECONDS, (monotonic() - started) / REPORT_SHARE)
+
+
+def report(run: RunFolder) -> None:
+    try:
+        if run.is_held:
+            write_report(run.path)
+    except (OSError, InputError) as error:
+        log.warning(f"could not write the report: {error}")
+
+
+def conclude(accounts: Accounts, **facts: Any) -> None:
+    run, state = accounts.run, accounts.state
+    run.note(**facts, ended=now(), **accounts.standing())
+    report(run)
     if state.updater.skipped and state.group.is_first:
         log.warning(f"{state.updater.skipped} updates were skipped as not finite")
     why = f", by {facts['stopped_by']}" if facts["status"] == "stopped" else f": {facts['stopped_by']}"
@@ -117,10 +146,11 @@ def recording_failure(run: RunFolder, group: Group) -> Iterator[None]:
     def record(cause: str) -> None:
         with suppress(OSError):
             run.note(status="failed", error=cause, ended=now())
+            report(run)
 
     def record_anothers(cause: str) -> None:
         log.error(f"the run failed: {cause}", extra=FILE_ONLY)
-        record(cause)
+        record(cause.partition("\n")[0])
 
     if group.watch:
         group.watch.before_exit = record_anothers

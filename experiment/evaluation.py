@@ -15,6 +15,7 @@ from concern.config.plan import Call
 from concern.errors import InputError, suggest
 from concern.files import make_folder, shown, write_text
 from experiment.checkpoint import processes_of, read_checkpoint, with_arrays
+from experiment.differences import differences
 from experiment.distributed.group import Group
 from experiment.evaluator import Evaluator, Outputs, plot
 from experiment.experiment import Experiment
@@ -23,7 +24,7 @@ from experiment.machine import configured, group_for
 from experiment.monitor import Scores
 from experiment.recipe import Recipe
 from experiment.result import Result
-from experiment.resume import chosen_run, differences, model_folder, newest_first, run_of
+from experiment.resume import chosen_run, model_folder, newest_first, run_of
 from experiment.run_folder import is_run, read_facts
 from experiment.weights import load_exactly
 from structure.structure import Structure

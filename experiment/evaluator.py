@@ -1,7 +1,10 @@
 """Scoring a model. Validation, the final test and `labrig eval` all come through here."""
 
+import heapq
 import logging
-from collections.abc import Callable, Iterator, Mapping
+import math
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +12,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import torch
+from PIL import Image
 from torch import nn
 
 from concern.errors import InputError
@@ -17,12 +21,13 @@ from concern.meters import Tally
 from concern.pictures import Album, develop
 from concern.seeding import seed_globals
 from concern.tensors import to_device
-from data.feeds import Batch
+from data.feeds import Batch, Feed, IndexedFeed
 from experiment.console import progress_bar
 from experiment.db_calls import output_call
 from experiment.distributed.group import Group
 from experiment.forward import autocast, own_name, read_loss
 from experiment.monitor import Scores
+from experiment.run_folder import WORST
 from experiment.settings import ValidationSettings
 
 if TYPE_CHECKING:
@@ -35,7 +40,7 @@ log = logging.getLogger("labrig")
 class Finding:
     """What came of one batch."""
 
-    samples: int
+    samples: list[int] | range
     raw: Any = None
     losses: dict[str, Any] = field(default_factory=dict)
     pictures: dict[str, Any] = field(default_factory=dict)
@@ -58,7 +63,7 @@ class Outputs:
     def count_time(self, name: str, finding: Finding) -> None:
         if finding.seconds:
             seconds, samples = self.seconds.get(name, (0, 0))
-            self.seconds[name] = (seconds + finding.seconds, samples + finding.samples)
+            self.seconds[name] = (seconds + finding.seconds, samples + len(finding.samples))
 
 
 class Evaluator:
@@ -101,7 +106,7 @@ class Evaluator:
         own_folder = safe_name(name) if len(self.feeds) > 1 else ""
         album = outputs.albums[name] = Album((outputs.pictures or Path()) / own_folder, outputs.max_pictures)
         draw = bool(outputs.pictures) and hasattr(self.structure.visualizer, "visualize")
-        raws, losses, names = [], Tally(), UniqueNames()
+        raws, samples, losses, names = [], [], Tally(), UniqueNames()
         with progress_bar(feed.batches_left(), name, "batch") as bar:
             for turn, batch in enumerate(feed.dealt(group.share)):
                 check_in()
@@ -110,8 +115,9 @@ class Evaluator:
                 own = batch and self.examine(model, batch, index, draw, bool(outputs.results))
                 for finding in filter(None, group.gather(own)):
                     raws.append(finding.raw)
+                    samples.append(finding.samples)
                     for key, value in finding.losses.items():
-                        losses.add(key, value, finding.samples)
+                        losses.add(key, value, len(finding.samples))
                     album.add_developed(finding.pictures)
                     if outputs.results and finding.files:
                         write_results(finding.files, outputs.results / own_folder, names)
@@ -119,6 +125,8 @@ class Evaluator:
                     bar.update()
 
         def conclude() -> tuple[dict[str, float], Scores]:
+            if outputs.pictures and measurer:
+                self.draw_summary(model, feed, raws, samples, album)
             breakdown = getattr(measurer, "breakdown", None) if outputs.detailed else None
             rows = {row: as_floats(values) for row, values in breakdown(raws).items()} if breakdown else {}
             metrics = as_floats(measurer.gather_measure(raws, log)) if measurer else {}
@@ -129,10 +137,33 @@ class Evaluator:
             outputs.breakdowns[name] = rows
         return metrics
 
+    def draw_summary(
+        self, model: nn.Module, feed: Feed, raws: list[Any], samples: list[Any], album: Album
+    ) -> None:
+        """The worst samples are known only now, so they go through the model again, each alone."""
+        visualizer, errors = (
+            self.structure.visualizer,
+            getattr(self.structure.measurer, "sample_errors", None),
+        )
+        worst = []
+        if errors and isinstance(feed, IndexedFeed) and hasattr(visualizer, "visualize"):
+            shutil.rmtree(album.folder / WORST, ignore_errors=True)  # an earlier pass may have had others
+            (album.folder / WORST).mkdir(parents=True, exist_ok=True)
+            own = Album(album.folder / WORST)
+            for place, index in enumerate(
+                worst_samples(map(errors, raws), samples, self.settings.max_pictures), 1
+            ):
+                pictures = self.examine(model, feed.single(index), index, draw=True, files=False).pictures
+                own.add_developed({f"{place}_{name}": picture for name, picture in pictures.items()})
+                worst += [Image.fromarray(one) for one in pictures.values() if not isinstance(one, str)]
+        if summarize := getattr(visualizer, "summarize", None):
+            album.limit = None
+            album.add(summarize(raws, worst))
+
     def examine(self, model: nn.Module, fetched: Batch, index: int, draw: bool, files: bool) -> Finding:
         measurer, representer = self.structure.measurer, self.structure.representer
         visualizer: Any = self.structure.visualizer
-        batch, finding = to_device(fetched.content, self.device), Finding(len(fetched.samples))
+        batch, finding = to_device(fetched.content, self.device), Finding(fetched.samples)
         if measurer is None or self.settings.loss:
             finding.losses = read_loss(self.call(model, batch, index, training=True))[1]
         if not (measurer or representer or draw):
@@ -158,6 +189,22 @@ class Evaluator:
     def close(self) -> None:
         for feed in self.feeds.values():
             feed.close()
+
+
+def worst_samples(errors: Iterable[Any], samples: list[Any], count: int) -> list[int]:
+    """Of those with any error. NaN is the worst of all."""
+    found = []
+    for amounts, indices in zip(errors, samples, strict=True):
+        if len(amounts) != len(indices):
+            raise InputError(
+                f"the measurer's sample_errors gave {len(amounts)} numbers for {len(indices)} samples"
+            )
+        found += [
+            (-math.inf if math.isnan(one) else -one, index)
+            for one, index in zip(map(float, amounts), indices, strict=True)
+            if one
+        ]
+    return [index for _, index in heapq.nsmallest(count, found)]
 
 
 @contextmanager

@@ -15,7 +15,8 @@ from tqdm import tqdm
 from concern.logger import Logger
 from concern.meters import Stopwatch
 from concern.pictures import Album
-from experiment.console import FILE_ONLY, in_line, is_interactive, progress_bar
+from concern.tables import in_line
+from experiment.console import FILE_ONLY, is_interactive, progress_bar
 from experiment.monitor import Scores
 from experiment.progress import Progress
 
@@ -35,12 +36,6 @@ def as_json(values: Mapping[str, Any]) -> dict[str, Any]:
         else one
         for key, one in values.items()
     }
-
-
-def read_rows(folder: Path) -> list[dict[str, Any]]:
-    file = folder / "metrics.jsonl"
-    lines = file.read_bytes().splitlines(keepends=True) if file.exists() else []
-    return [json.loads(line) for line in lines if line.endswith(b"\n")]
 
 
 class LogFile(logging.FileHandler):

@@ -12,10 +12,10 @@ import torch
 from concern.errors import InputError
 from concern.files import shown
 from concern.state_dicts import Unsound
+from concern.tables import table
 from concern.tensors import bytes_in
-from experiment.bookkeeping import conclude, furnish, open_version, recording_failure
+from experiment.bookkeeping import Accounts, conclude, furnish, open_version, recording_failure
 from experiment.checkpoint import processes_of, read_checkpoint, with_arrays
-from experiment.console import table
 from experiment.evaluator import Evaluator, Outputs
 from experiment.journal import Bystander, Journal, as_json
 from experiment.machine import configured, group_for
@@ -95,17 +95,17 @@ def introduce(run: RunFolder, state: RunState) -> None:
 def fit(
     run: RunFolder, state: RunState, journal: Journal, stops: StopRequests, test: Evaluator | None
 ) -> Result:
-    first_step = state.progress.step
+    first_step, accounts = state.progress.step, Accounts(run, state)
     try:
-        state.experiment.trainer._fit(state, journal, stops)
+        state.experiment.trainer._fit(state, journal, stops, accounts.after_save)
         evaluation = evaluate_best(run, state, journal, stops, test) if test else {}
     except Stopped as stop:
         if state.progress.step == first_step and str(stop) == TIME_LIMIT and state.group.is_first:
             log.warning("`train.time_limit` left no time for a step; raise it")
-        conclude(run, state, status="stopped", stopped_by=str(stop))
+        conclude(accounts, status="stopped", stopped_by=str(stop))
     else:
         conclude(
-            run, state, status="finished", stopped_by=state.progress.ended_by, evaluation=as_json(evaluation)
+            accounts, status="finished", stopped_by=state.progress.ended_by, evaluation=as_json(evaluation)
         )
         state.group.first_does(lambda: state.settings.model_saver.tidy(run.path))
     return result_of(state, run)

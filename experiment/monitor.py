@@ -24,6 +24,10 @@ LOWER_IS_BETTER = re.compile(
 )
 
 
+def natural_mode(name: str) -> Mode:
+    return "min" if LOWER_IS_BETTER.search(name) else "max"
+
+
 def full_name(metric: str, scores: Scores) -> str:
     """`loader/metric`; a metric alone is the first loader's."""
     names = {f"{loader}/{name}" for loader, metrics in scores.items() for name in metrics}
@@ -53,7 +57,7 @@ class Record:
             for key, value in ones.items()
             if f"{loader}/{key}" == name
         )
-        mode = mode or ("min" if LOWER_IS_BETTER.search(own_name) else "max")
+        mode = mode or natural_mode(own_name)
         if (name, mode) != (self.metric, self.mode):  # the first validation, or the file has changed
             if self.metric:
                 log.info(f"now following the {mode} of {name}; the record of {self.metric} starts afresh")

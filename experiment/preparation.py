@@ -13,12 +13,13 @@ from concern.seeding import seed_globals
 from concern.tensors import to_device
 from data.loader import DataLoader
 from experiment.checkpoint import processes_of, read_checkpoint, with_arrays
+from experiment.differences import differences
 from experiment.distributed.batch_norm import synchronise_batch_norms
 from experiment.distributed.group import Group
 from experiment.evaluator import evaluating
 from experiment.progress import Progress
 from experiment.recipe import Recipe
-from experiment.resume import Start, differences
+from experiment.resume import Start
 from experiment.settings import TrainSettings
 from experiment.state import RunState
 from experiment.weights import load_exactly, load_pretrained, load_what_fits

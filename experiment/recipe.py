@@ -73,7 +73,10 @@ class Recipe:
     @property
     def home(self) -> Path:
         """The folder that holds this experiment's versions."""
-        parts = [self.name, self.setting("tag"), "debug" * self.setting("debug", default=False)]
+        return self.home_for(self.setting("tag"))
+
+    def home_for(self, tag: str | None) -> Path:
+        parts = [self.name, tag, "debug" * self.setting("debug", default=False)]
         return self.setting("logger", "log_dir", default=Path("workspace").absolute()) / "_".join(
             filter(None, parts)
         )

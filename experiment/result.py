@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from experiment.journal import read_rows
 from experiment.monitor import Scores
+from experiment.run_folder import read_rows
 
 
 @dataclass(kw_only=True)

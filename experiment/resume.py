@@ -1,13 +1,10 @@
 """Deciding what a run starts from, and in which folder."""
 
 import logging
-from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from concern.errors import InputError
 from concern.files import shown
@@ -116,27 +113,3 @@ def claim(run: Path, stack: ExitStack) -> RunFolder:
     folder = RunFolder(run)
     stack.callback(folder.release)
     return folder
-
-
-def differences(old: str, new: str) -> list[str]:
-    """What changed between two resolved experiments."""
-    before, after = (dict(flattened(yaml.safe_load(text), "")) for text in (old, new))
-    return [
-        f"{path}: {before.get(path, '(not set)')} → {after.get(path, '(not set)')}"
-        for path in before | after
-        if before.get(path) != after.get(path)
-    ]
-
-
-def flattened(value: Any, path: str) -> Iterator[tuple[str, str]]:
-    if path == "define":
-        for definition in value:
-            name = definition.pop("name")
-            yield from flattened(definition, f"{name}.")
-    elif isinstance(value, dict) or (
-        isinstance(value, list) and any(isinstance(one, dict | list) for one in value)
-    ):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from flattened(item, f"{path.removesuffix('.')}.{key}" if path else str(key))
-    else:
-        yield path, str(value)

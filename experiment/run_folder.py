@@ -16,6 +16,7 @@ log = logging.getLogger("labrig")
 
 FORMAT = 1
 NOT_HELD = -1
+WORST = "worst"  # the folder of the worst samples, among a validation's pictures
 VERSION = re.compile(r"version_(\d+)", re.ASCII)
 
 
@@ -36,6 +37,21 @@ def read_facts(folder: Path) -> dict[str, Any]:
         return dict(json.loads((folder / "run.json").read_bytes()))
     except (OSError, ValueError, TypeError):
         return {}
+
+
+def read_rows(folder: Path) -> list[dict[str, Any]]:
+    file = folder / "metrics.jsonl"
+    lines = file.read_bytes().splitlines(keepends=True) if file.exists() else []
+    rows = []
+    for number, line in enumerate(lines, 1):
+        if not (line.endswith(b"\n") and line.strip()):  # the last may be still being written
+            continue
+        try:
+            rows.append(row := json.loads(line))
+            row["step"], row["split"]
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{shown(file)}:{number} is not a row of metrics; remove that line") from None
+    return rows
 
 
 class RunFolder:
@@ -64,6 +80,10 @@ class RunFolder:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"lock": NOT_HELD}
 
+    @property
+    def is_held(self) -> bool:
+        return self.lock != NOT_HELD
+
     @classmethod
     def create(cls, home: Path, version: int | None) -> "RunFolder":
         make_folder(home, "--save-root")
@@ -90,7 +110,7 @@ class RunFolder:
 
     def note(self, **facts: Any) -> None:
         self.facts = {"format": FORMAT, **self.facts, **facts}
-        if self.lock != NOT_HELD:
+        if self.is_held:
             write_text(self.path / "run.json", json.dumps(self.facts, indent=2) + "\n")
 
     def release(self) -> None:

@@ -91,8 +91,10 @@ class Trainer:
     def process_count(self) -> int:
         return self._state.group.size
 
-    def _fit(self, state: RunState, journal: Journal, stops: StopRequests) -> None:
-        self._state, self._journal, self._stops = state, journal, stops
+    def _fit(
+        self, state: RunState, journal: Journal, stops: StopRequests, after_save: Callable[[], None]
+    ) -> None:
+        self._state, self._journal, self._stops, self._after_save = state, journal, stops, after_save
         self._forward = torch.compile(self.model) if self.settings.compile else self.model
         self.folder = journal.folder
         self._whole = False  # whether a checkpoint taken now would be one that a straight run passes through
@@ -212,6 +214,7 @@ class Trainer:
             checkpoint = self._state.capture(self._journal.mark())
             if not self.process_index:
                 self.settings.model_saver.save(checkpoint, self.folder, names)
+                self._after_save()
             self._saved_step = self.step
             self._stops.save_seconds = self._state.watch.lap("checkpoints")
 

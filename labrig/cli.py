@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from concern import __version__
 from concern.errors import InputError, RunError, nearest, suggest
+from concern.orphans import end_with_starter
 from labrig import flags
 from labrig.db_flags import add_idle_flags, tell_idle_flags
 
@@ -23,6 +24,9 @@ COMMANDS = {
     "score": "score detection result files against truth files",
     "export": "write a detector as ONNX or safetensors",
     "check": "report every mistake in an experiment, building nothing",
+    "sweep": "train a grid of settings, given as path=a,b, and compare the runs",
+    "compare": "show the scores of runs, with the settings that differ",
+    "report": "write a run's report.html",
     "new": "write a small working experiment with its own parts.py",
     "list": "show the components, or one with its arguments",
     "schema": "write a JSON Schema for completion in editors",
@@ -57,6 +61,11 @@ def parser_for(command: str, program: str) -> argparse.ArgumentParser:
         add("--json", action="store_true", help="print the scores as JSON")
     elif command in ("predict", "export"):
         add_detector_arguments(parser, command)
+    elif command == "report":
+        add("run", metavar="RUN", help="a run folder, or a folder of them")
+        add("-o", "--output", metavar="FILE", help="where to write it (default: report.html in the run)")
+    elif command == "compare":
+        add("runs", nargs="+", metavar="RUN", help="run folders, or folders of them")
     elif command == "list":
         add("topic", nargs="?", metavar="ROLE | CLASS", help="such as dataset, or DataLoader")
         add("-c", "--config", "--cfg", metavar="FILE", help="include this experiment's packages")
@@ -64,7 +73,9 @@ def parser_for(command: str, program: str) -> argparse.ArgumentParser:
         add("-o", "--output", metavar="FILE", help="where to write it (default: standard output)")
         add("-c", "--config", "--cfg", metavar="FILE", help="include this experiment's packages")
     else:
-        parser.usage = "%(prog)s FILE [path=value ...] [options]"
+        parser.usage = (
+            f"%(prog)s FILE {'path=a,b ...' if command == 'sweep' else '[path=value ...]'} [options]"
+        )
         parser.epilog = "Flags take - and _ alike. A flag wins over path=value, and that over the file."
         add(
             "words",
@@ -77,7 +88,11 @@ def parser_for(command: str, program: str) -> argparse.ArgumentParser:
         add("--origins", action="store_true", help="the same, with the origin of each value")
         for flag in flags.EVAL if command == "eval" else flags.TRAIN:
             flag.add_to(parser)
-    if command in ("train", "eval"):
+    if command in ("compare", "sweep"):
+        formats = parser.add_mutually_exclusive_group()
+        formats.add_argument("--json", action="store_true", help="print the comparison as JSON")
+        formats.add_argument("--csv", action="store_true", help="print it as CSV, a row for each run")
+    if command in ("train", "eval", "sweep", "check"):
         add(
             "-g",
             "--num-gpus",
@@ -178,6 +193,9 @@ def parse(command: str, program: str, words: Sequence[str]) -> argparse.Namespac
 
 def run(words: Sequence[str], script: str | None) -> int:
     started = monotonic()
+    end_with_starter()
+    if not script and len(words) > 1 and words[0].replace("_", "-").startswith("--local-rank="):
+        words = [*words[1:], words[0]]  # torch.distributed.launch puts it first
     command, *rest = [script, *words] if script else words or ["--help"]
     if command in ("-h", "--help", "help", "--version"):
         print(f"labrig {__version__}" if command == "--version" else overview())

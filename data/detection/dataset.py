@@ -13,12 +13,13 @@ from concern.errors import InputError, raise_together
 from concern.roles import Process, Sample
 from concern.slots import Objection
 from data.dataset import ProcessedDataset
-from data.detection.formats.regions import IGNORED_TEXT, Labelled, Region, python_encoding
+from data.detection.formats.regions import IGNORED_TEXT, Labelled, Region
 from data.detection.formats.sources import Sources
 from data.detection.labels import Labels
 from data.detection.sample import collate
 from data.detection.sheet import contact_sheet
 from data.detection.survey import LabelSurvey
+from data.encodings import python_encoding
 from data.images import Orientation, read_header, read_image
 
 log = logging.getLogger("labrig")

@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -13,12 +14,12 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
+from concern.errors import InputError, RunError
 from experiment.distributed.group import local_rank
 
 POLL_SECONDS = 0.2
 GRACE_SECONDS = 1.0  # for the process that failed to tell its error first
 FOR_EVER = timedelta(days=3650)
-LAUNCHER = "LABRIG_LAUNCHER"  # its process id
 
 
 class Watch:
@@ -67,12 +68,17 @@ class Watch:
         self.yield_to_earlier_failure()
         self.over.set()
         self.lookout.join()
-        cause = f"process {self.rank} failed: {type(error).__name__}: {error}"
+        # An error from a data worker has that worker's traceback as its message.
+        message = (str(error).strip().splitlines() or [""])[-1 if "Traceback" in str(error) else 0]
+        cause = f"process {self.rank} failed: {type(error).__name__}: {message}"
+        cause += "\n" + "".join(traceback.format_exception(error))
+        cause = cause.encode(errors="replace").decode()
         if (posted := self.post(cause)) != cause:
             self.leave(posted)
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # or the launcher could cut the traceback short
-        error.add_note(f"This was process {self.rank} of {self.size}.")
+        if self.rank and isinstance(error, InputError | RunError):  # a traceback gets its rank from torch
+            error.args = (f"in process {self.rank}: {error}",)
         self.say_farewell()
         self.listener.join(GRACE_SECONDS)
 
@@ -86,7 +92,7 @@ class Watch:
         """Returns the cause that was posted first."""
         assert self.store is not None
         try:
-            return self.store.compare_set("failure", "", cause.encode(errors="replace").decode()).decode()
+            return self.store.compare_set("failure", "", cause).decode()
         except RuntimeError:
             return cause
 
@@ -98,12 +104,7 @@ class Watch:
             return "the launcher of the first process has gone"
 
     def look_out(self) -> None:
-        # Launchers start their processes in sessions of their own, so a kill leaves them as orphans.
-        parent = int(os.environ.get(LAUNCHER, os.getppid()))
-        launched = LAUNCHER in os.environ or dist.is_torchelastic_launched()
         while not self.over.wait(POLL_SECONDS):
-            if launched and os.getppid() != parent:
-                os._exit(1)
             if cause := self.failure():
                 self.leave(cause)
 

@@ -3,7 +3,7 @@ from argparse import Namespace
 
 from concern.config.resolve import absolute
 from concern.files import shown
-from experiment.console import score_table
+from concern.tables import score_table
 from experiment.distributed.group import own_place
 from experiment.evaluation import evaluate
 from experiment.journal import as_json
@@ -24,11 +24,14 @@ def run(arguments: Namespace) -> int:
     if arguments.json:
         print(json.dumps(as_json(result.scores)))
         return 0
+    title = (
+        getattr(recipe.setting("structure", "measurer").component, "breakdown_title", "in detail")
+        if result.breakdowns
+        else ""
+    )
     for name, rows in result.breakdowns.items():
         if rows:
-            print(
-                f"{name}, at other settings (choosing one tunes it on these samples):\n{score_table(rows)}\n"
-            )
+            print(f"{name}, {title}:\n{score_table(rows)}\n")
     print(f"{score_table(result.scores)}\n\nResults:  {shown(folder)}")
     if result.pictures:
         print(f"Pictures: {shown(result.pictures)}")

@@ -3,9 +3,9 @@ from argparse import Namespace
 from pathlib import Path
 
 from concern.errors import InputError
-from data.detection.formats.regions import python_encoding
+from concern.tables import figure, table
 from data.detection.formats.rows import Points
-from experiment.console import figure, table
+from data.encodings import python_encoding
 from experiment.detection.scoring import score_files
 
 

@@ -22,12 +22,20 @@ from labrig.flags import Flag, given, overrides_for
 
 
 def load_recipe(arguments: Namespace, flags: list[Flag]) -> Recipe:
+    return recipe_for(*file_and_overrides(arguments), arguments, flags)
+
+
+def file_and_overrides(arguments: Namespace) -> tuple[str, list[str]]:
     words, file = list(arguments.words), arguments.config
     if file is None:
         file = next((word for word in words if "=" not in word or is_file(Path(word))), None)
         if file is None:
             raise InputError("name an experiment file, or a recipe such as `quickstart`")
         words.remove(file)
+    return file, words
+
+
+def recipe_for(file: str, words: list[str], arguments: Namespace, flags: list[Flag]) -> Recipe:
     values = given(flags, arguments)
     typed = {
         flag.key: interpret(one) if flag.value in ("N", "P", "RATE") else one for flag, one in values.items()

@@ -3,8 +3,10 @@ import sys
 from argparse import Namespace
 from dataclasses import replace
 
+import torch.distributed as dist
+
 from concern.files import shown
-from experiment.console import score_table
+from concern.tables import score_table
 from experiment.distributed.group import own_place
 from experiment.evaluation import evaluate
 from experiment.launch import train
@@ -43,6 +45,8 @@ def resume_command(result: Result) -> str:
     words = sys.argv[1:] if sys.argv[0].endswith("train.py") else sys.argv[2:]
     if result.folder and (version := VERSION.fullmatch(result.folder.name)):
         ending = ["--resume", "auto", "--version", version[1]]
+        if dist.is_torchelastic_launched():
+            return f"start torchrun again, with {' '.join(ending)}"
         words += ending if words[-4:] != ending else []
     return command_line("train", *words)
 
@@ -52,6 +56,8 @@ def summary(recipe: Recipe, result: Result) -> str:
     if result.evaluation:
         parts.append(f"Evaluation:\n{score_table(result.evaluation)}")
     places = {"Pictures": result.pictures, "Checkpoint": result.checkpoint, "Run folder": result.folder}
+    if result.folder and (result.folder / "report.html").exists():
+        places["Report"] = result.folder / "report.html"
     lines = [f"{label + ':':12}{shown(place)}" for label, place in places.items() if place]
     if result.folder and (result.scores or result.evaluation):
         extra = ["--visualize"] if recipe.setting("structure", "visualizer") else []

@@ -1,4 +1,7 @@
-"""Image backbones. Each returns features at strides 4, 8, 16 and 32, whose widths are its `channels`."""
+"""Image backbones. Each returns a list of features, whose widths are its `channels`.
+
+Detection needs four, at strides 4, 8, 16 and 32, which all but PlainBackbone give.
+"""
 
 COMPONENTS = {
     "backbone": {
@@ -12,6 +15,7 @@ COMPONENTS = {
             "deformable_resnet50",
         ],
         "mobilenet": ["mobilenet_v3_large"],
+        "plain": ["PlainBackbone"],
         "slim": ["SlimBackbone"],
     }
 }

@@ -63,6 +63,7 @@ class QuadMeasurer:
     """Score regions by the ICDAR 2015 protocol. Counts are summed over all images before dividing."""
 
     main_metric = "fmeasure"
+    breakdown_title = "at other settings (choosing one tunes it on these samples)"
     protocol = "ICDAR 2015: one-to-one matches at IoU above 0.5"
 
     def validate_measure(self, batch: dict[str, Any], output: Any) -> list[Judged]:
@@ -88,6 +89,10 @@ class QuadMeasurer:
         if rates(counts)["fmeasure"] < NEAR_ZERO:
             logger.warning(diagnosis(images, counts))
         return rates(counts)
+
+    def sample_errors(self, raw: list[Judged]) -> list[int]:
+        """The missed and false regions of each image."""
+        return [len(image.matching.missed) + len(image.matching.false) for image in raw]
 
     def breakdown(self, raws: list[list[Judged]]) -> dict[str, dict[str, float]]:
         """The scores at other thresholds. Picking one of these tunes it on the scored images."""

@@ -15,6 +15,8 @@ from structure.detection.visualizer import COLOURS, LEGEND_HEIGHT, SegDetectorVi
 from tests.detection.test_geometry import box
 from tests.support import assert_same_run, checkpoint, command, train, write
 
+pytestmark = pytest.mark.xdist_group("quickstart")
+
 
 @pytest.fixture(scope="module")
 def result(tmp_path_factory):

@@ -59,7 +59,8 @@ def test_one_failure_ends_a_busy_process_too_and_is_told_first(armed, kind, firs
     told = command("train", "points.yaml", "-g", 2, hook, "--num-workers", 1, status=1).stderr
     assert time.time() - float(Path("fired").read_text()) < 25  # torch's launcher would wait for 30
     assert first_words in next(line for line in told.splitlines() if "rror" in line and "raise" not in line)
-    assert told.count("Traceback") == (kind == "raise")
+    assert told.count("Traceback") == (RUN / "output.log").read_text().count("Traceback") == (kind == "raise")
+    assert ("in the component at" in told) == (kind == "raise")
     assert facts()["status"] == "failed" and facts()["error"].startswith(error)
     assert not left_behind()
 

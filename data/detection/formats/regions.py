@@ -1,6 +1,5 @@
 """What every label format is read into."""
 
-import codecs
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -54,15 +53,6 @@ def turned(polygon: np.ndarray, degrees: float) -> np.ndarray:
     """Clockwise about its centre."""
     centre = polygon.mean(axis=0)
     return polygon_of(transform(polygon - centre, rotation(degrees)) + centre) if degrees else polygon
-
-
-def python_encoding(name: str) -> str:
-    """The codec to read with: for UTF-8, the one that also drops a BOM."""
-    try:
-        "".encode(name)
-    except LookupError:
-        raise ValueError("Python knows no such text encoding") from None
-    return "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name
 
 
 def read_text(file: Path, encoding: str, largest: int = LARGEST_FILE) -> str:

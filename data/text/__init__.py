@@ -1,0 +1,3 @@
+"""Running text, for language models."""
+
+COMPONENTS = {"dataset": {"windows": ["TextWindows"]}}

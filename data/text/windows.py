@@ -1,0 +1,89 @@
+"""A text file as windows of tokens. A token is a byte of UTF-8, so any text needs no vocabulary."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from pydantic import AfterValidator, PositiveInt
+
+from concern.bounds import Fraction
+from concern.errors import InputError
+from concern.slots import Objection
+from data.encodings import python_encoding
+
+NO_TARGET = -100  # cross_entropy's default `ignore_index`
+LARGEST_BYTES = 4 << 30
+
+
+def read_tokens(file: Path, encoding: str) -> np.ndarray:
+    try:
+        if file.stat().st_size > LARGEST_BYTES:
+            raise InputError(
+                f"{file} passes the limit of {LARGEST_BYTES >> 30} GiB; split it, and join the datasets"
+            )
+        text = file.read_text(encoding)
+    except FileNotFoundError:
+        raise InputError(f"there is no file {file.absolute()}") from None
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from None
+    except UnicodeError:
+        text = "\0"
+    if "\0" in text:  # as when UTF-16 is read as UTF-8
+        name = encoding.removesuffix("-sig")
+        raise InputError(f"{file} is not {name} text; give its `encoding`, such as utf-16 or cp1252")
+    return np.frombuffer(text.encode(), np.uint8)
+
+
+class TextWindows:
+    """Samples of `tokens` and the `targets` that follow them. Each token but the first is a target once.
+
+    Args:
+        file: Any text.
+        length: Tokens in a window. The last window is padded.
+        span: The part of the file to use, as two shares of its length.
+        anywhere: For training: start each window at a random place, not where the one before ended.
+        encoding: The file's encoding.
+    """
+
+    def __init__(
+        self,
+        file: Path,
+        length: PositiveInt = 128,
+        span: tuple[Fraction, Fraction] = (0, 1),
+        anywhere: bool = False,
+        encoding: Annotated[str, AfterValidator(python_encoding)] = "utf-8",
+    ) -> None:
+        whole = read_tokens(file, python_encoding(encoding))
+        start, end = (round(share * len(whole)) for share in span)
+        self.tokens = whole[start:end].copy()
+        self.length, self.anywhere = length, anywhere
+        if len(self.tokens) < 2:
+            raise InputError(f"{file} has {len(whole)} bytes of text, too few for the span {list(span)}")
+
+    @staticmethod
+    def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        start, end = arguments.get("span", (0, 1))
+        if start >= end:
+            yield Objection("span", "the span is empty", "give its start and then its end, such as [0.9, 1]")
+
+    def __len__(self) -> int:
+        return math.ceil((len(self.tokens) - 1) / self.length)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self.window(range(len(self))[index] * self.length)
+
+    def draw_sample(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
+        return (
+            self.window(int(rng.integers(max(len(self.tokens) - self.length, 1))))
+            if self.anywhere
+            else self[index]
+        )
+
+    def window(self, start: int) -> dict[str, Any]:
+        text = self.tokens[start : start + self.length + 1]
+        tokens, targets = np.zeros(self.length, np.int64), np.full(self.length, NO_TARGET, np.int64)
+        tokens[: len(text) - 1], targets[: len(text) - 1] = text[:-1], text[1:]
+        return {"tokens": torch.from_numpy(tokens), "targets": torch.from_numpy(targets), "start": start}

@@ -1,0 +1,171 @@
+"""Runs side by side: their scores, and only the settings that differ."""
+
+import csv
+import io
+import json
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from concern.files import shown
+from concern.tables import figure, table
+from experiment.differences import INCIDENTAL
+from experiment.reporting.runs import Run, Values
+
+NOT_SETTINGS = ("name", "tag", "logger.log_dir", "cmd.name", "cmd.tag", "cmd.save_root")
+UNSET = "-"
+FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+class Comparison:
+    """The best run comes first, if all follow the same score."""
+
+    def __init__(self, folders: Iterable[Path]) -> None:
+        runs = [Run(folder) for folder in {folder.resolve(): folder for folder in folders}.values()]
+        followed = {(run.best["metric"], run.best["mode"]) for run in runs if run.best}
+        self.metric: str | None
+        self.mode: str | None
+        self.metric, self.mode = followed.pop() if len(followed) == 1 else (None, None)
+        self.settings = [
+            path
+            for path in keys_of(run.settings for run in runs)
+            if path not in NOT_SETTINGS
+            and any(run.settings.get(path) != runs[0].settings.get(path) for run in runs)
+        ]
+        self.runs = sorted(map(self.describe, runs), key=lambda run: self.rank(run["scores"]))
+        self.scores = keys_of(run["scores"] for run in self.runs)
+
+    def describe(self, run: Run) -> dict[str, Any]:
+        best = {f"best {run.best['metric']}": run.best["value"]} if run.best else {}
+        return {
+            "run": shown(run.folder),
+            "status": run.status,
+            "step": run.step,
+            "settings": {path: run.settings[path] for path in self.settings if path in run.settings},
+            "scores": best
+            | run.scores()
+            | {f"evaluation {name}": one for name, one in run.evaluation.items()},
+        }
+
+    def rank(self, scores: Values) -> tuple[bool, float]:
+        value = scores.get(f"best {self.metric}")
+        return value is None, (value or 0) * (-1 if self.mode == "max" else 1)
+
+    def over_seeds(self) -> list[dict[str, Any]]:
+        """Finished runs that differ in the seed alone, as the mean and standard deviation of each score."""
+        groups: dict[str, dict[Any, dict[str, Any]]] = {}
+        for run in sorted(self.runs, key=lambda run: run["run"]):
+            if run["status"] == "finished":
+                rest = {path: one for path, one in run["settings"].items() if sets_apart(path)}
+                # A repeat of one seed is no further sample.
+                groups.setdefault(json.dumps(rest), {})[run["settings"].get("seed")] = run["scores"]
+        if all(len(seeds) == 1 for seeds in groups.values()):
+            return []
+        summaries = [
+            {"settings": json.loads(rest)} | spread(list(seeds.values())) for rest, seeds in groups.items()
+        ]
+        return sorted(summaries, key=lambda one: self.rank(one["mean"]))
+
+    def as_json(self) -> str:
+        return json.dumps({"runs": self.runs, "over_seeds": self.over_seeds()}, indent=2)
+
+    def as_csv(self) -> str:
+        rows = [["run", "status", "step", *self.settings, *self.scores]]
+        for run in self.runs:
+            values = [*map(run["settings"].get, self.settings), *map(run["scores"].get, self.scores)]
+            rows.append([run["run"], run["status"], run["step"], *values])
+        csv.writer(text := io.StringIO(), lineterminator="\n").writerows([map(inert, row) for row in rows])
+        return text.getvalue().removesuffix("\n")
+
+    def as_text(self) -> str:
+        headings = short_names(self.settings)
+        names = without_shared_folder([run["run"] for run in self.runs])
+        rows = [["run", "status", "step", *headings.values(), *self.scores]]
+        for name, run in zip(names, self.runs, strict=True):
+            scores = [figure(run["scores"][key]) if key in run["scores"] else UNSET for key in self.scores]
+            rows.append(
+                [name, run["status"], str(run["step"]), *cells(run["settings"], self.settings), *scores]
+            )
+        parts = [table([list(map(printable, row)) for row in rows])]
+        if groups := self.over_seeds():
+            paths = [path for path in self.settings if sets_apart(path)]
+            rows = [["seeds", *map(headings.__getitem__, paths), *self.scores]]
+            rows += [
+                [
+                    str(one["seeds"]),
+                    *cells(one["settings"], paths),
+                    *(plus_minus(one, key) for key in self.scores),
+                ]
+                for one in groups
+            ]
+            parts.append(
+                "Mean ± standard deviation over seeds:\n" + table([list(map(printable, row)) for row in rows])
+            )
+        return "\n\n".join(parts)
+
+
+def sets_apart(path: str) -> bool:
+    """Whether runs that differ here are more than other seeds of one experiment."""
+    return path != "seed" and not INCIDENTAL.fullmatch(path)
+
+
+def keys_of(mappings: Iterable[dict[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(key for mapping in mappings for key in mapping))
+
+
+def spread(scores: list[Values]) -> dict[str, Any]:
+    """A score that is not finite for one seed has no mean."""
+    samples: dict[str, Any] = {key: [one.get(key) for one in scores] for key in keys_of(scores)}
+    return {
+        "seeds": len(scores),
+        "mean": {key: None if None in ones else statistics.mean(ones) for key, ones in samples.items()},
+        "std": {
+            key: None if None in ones or len(ones) < 2 else statistics.stdev(ones)
+            for key, ones in samples.items()
+        },
+    }
+
+
+def plus_minus(group: dict[str, Any], key: str) -> str:
+    if key not in group["mean"]:
+        return UNSET
+    return figure(group["mean"][key]) + (
+        "" if group["std"][key] is None else f" ± {figure(group['std'][key])}"
+    )
+
+
+def cells(settings: dict[str, Any], paths: Sequence[str]) -> list[str]:
+    return [as_text(settings[path]) if path in settings else UNSET for path in paths]
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def short_names(paths: Sequence[str]) -> dict[str, str]:
+    """The shortest ending of each key path that says which it is."""
+    endings = {path: [path.split(".", cut)[-1] for cut in range(path.count("."), -1, -1)] for path in paths}
+    uses = Counter(ending for ones in endings.values() for ending in ones)
+    return {
+        path: next((one for one in ones if uses[one] == 1 and one != "class" and not one[:1].isdigit()), path)
+        for path, ones in endings.items()
+    }
+
+
+def without_shared_folder(names: list[str]) -> list[str]:
+    roots = {Path(name).parent.parent for name in names}
+    return [Path(*Path(name).parts[-2:]).as_posix() for name in names] if len(roots) == 1 else names
+
+
+def printable(text: str) -> str:
+    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
+
+
+def inert(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula, unless an apostrophe leads."""
+    if value is None or type(value) in (int, float):
+        return value
+    text = printable(as_text(value))
+    return f"'{text}" if text.lstrip().startswith(FORMULA_STARTS) else text

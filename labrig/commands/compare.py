@@ -1,0 +1,22 @@
+from argparse import Namespace
+from collections.abc import Iterable
+from pathlib import Path
+
+from experiment.reporting.comparison import Comparison
+from experiment.reporting.runs import find_runs
+
+
+def run(arguments: Namespace) -> int:
+    show([run for word in arguments.runs for run in find_runs(Path(word).expanduser())], arguments)
+    return 0
+
+
+def show(runs: Iterable[Path], arguments: Namespace) -> None:
+    comparison = Comparison(runs)
+    print(
+        comparison.as_json()
+        if arguments.json
+        else comparison.as_csv()
+        if arguments.csv
+        else comparison.as_text()
+    )

@@ -1,0 +1,7 @@
+"""Image classification."""
+
+COMPONENTS = {
+    "model": {"model": ["ClassifierModel"]},
+    "measurer": {"measurer": ["ClassifierMeasurer"]},
+    "visualizer": {"visualizer": ["ClassifierVisualizer"]},
+}

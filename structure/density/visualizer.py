@@ -1,0 +1,51 @@
+"""A model's points beside the density that they should follow."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw
+from pydantic import PositiveFloat, PositiveInt
+
+from concern.drawing import font, tiled
+from structure.density.densities import Density
+
+BINS, SIDE = 160, 320
+INK = np.array([30, 64, 175])
+
+
+@dataclass
+class DensityVisualizer:
+    """Plot the target's density beside a histogram of the model's points.
+
+    Args:
+        target: Has `log_prob(points)`.
+        reach: Both axes run from minus this to this.
+        points: How many are drawn.
+    """
+
+    target: Density
+    reach: PositiveFloat = 4
+    points: PositiveInt = 50_000
+
+    def plot(self, model: Any) -> dict[str, Image.Image]:
+        drawn = model(self.points, training=False)["points"].float()
+        edges = torch.linspace(-self.reach, self.reach, BINS + 1)
+        middles = ((edges[1:] + edges[:-1]) / 2).to(drawn.device)
+        wanted = self.target.log_prob(torch.cartesian_prod(middles, middles)).softmax(0).view(BINS, BINS)
+        x, y = drawn.nan_to_num(np.inf).cpu().numpy().T
+        counts = np.histogram2d(x, y, edges.numpy())[0]
+        panels = {"target": wanted.cpu().numpy(), "model": counts / self.points}
+        return {"density": tiled([panel(name, one / float(wanted.max())) for name, one in panels.items()], 2)}
+
+
+def panel(title: str, density: np.ndarray) -> Image.Image:
+    """`density` is indexed by x and then y, and is 1 at full colour."""
+    strength = np.sqrt(density.clip(0, 1)).T[::-1, :, None]
+    picture = Image.fromarray((255 + (INK - 255) * strength).astype(np.uint8))
+    picture = picture.resize((SIDE, SIDE), Image.Resampling.NEAREST)
+    pen = ImageDraw.Draw(picture)
+    pen.rectangle((0, 0, SIDE - 1, SIDE - 1), outline="silver")
+    pen.text((8, 6), title, "black", font(14))
+    return picture

@@ -1,0 +1,93 @@
+"""A decoder-only transformer with rotary positions (Su et al., 2021)."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional
+
+from concern.bounds import Fraction
+from concern.errors import InputError
+from concern.slots import Objection
+
+BYTES = 256
+
+
+def rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = heads.chunk(2, -1)
+    return torch.cat([first * cos - second * sin, first * sin + second * cos], -1).to(heads.dtype)
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width, bias=False))
+        self.merge = nn.Sequential(nn.Linear(width, width, bias=False), nn.Dropout(dropout))
+        self.perceptron = nn.Sequential(
+            nn.LayerNorm(width),
+            nn.Linear(width, 4 * width, bias=False),
+            nn.GELU(),
+            nn.Linear(4 * width, width, bias=False),
+            nn.Dropout(dropout),
+        )
+
+    def forward(self, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        query, key, value = self.project(states).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        query, key = rotated(query, cos, sin), rotated(key, cos, sin)
+        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        states = states + self.merge(attended.transpose(1, 2).flatten(2))
+        return states + self.perceptron(states)
+
+
+class ByteTransformer(nn.Module):
+    """Predicts each next byte. Its prediction is logits of shape (batch, length, 256).
+
+    Args:
+        context: The most bytes that it reads at once.
+        width: Of its states.
+        layers: Blocks of attention and perceptron.
+        heads: In each attention.
+        dropout: After each attention and perceptron.
+    """
+
+    def __init__(
+        self,
+        context: PositiveInt = 128,
+        width: PositiveInt = 128,
+        layers: PositiveInt = 3,
+        heads: PositiveInt = 4,
+        dropout: Fraction = 0,
+    ) -> None:
+        super().__init__()
+        self.context = context
+        self.head_width = width // heads
+        self.embedding = nn.Embedding(BYTES, width)
+        nn.init.normal_(self.embedding.weight, std=width**-0.5)
+        self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, BYTES))
+
+    @staticmethod
+    def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        if arguments.get("width", 128) % (multiple := 2 * arguments.get("heads", 4)):
+            yield Objection(
+                None, "each head needs an even share of `width`", f"make it a multiple of {multiple}"
+            )
+
+    def forward(self, batch: dict[str, Tensor], training: bool = True) -> Any:
+        tokens = batch["tokens"]
+        if (length := tokens.shape[1]) > self.context:
+            raise InputError(
+                f"the windows' `length` of {length} passes the model's `context` of {self.context}"
+            )
+        rates = 10_000 ** -(torch.arange(0, self.head_width, 2, device=tokens.device) / self.head_width)
+        angles = torch.arange(length, device=tokens.device)[:, None] * rates
+        states, cos, sin = self.embedding(tokens), angles.cos(), angles.sin()
+        for block in self.blocks:
+            states = block(states, cos, sin)
+        logits = self.head(states)
+        if not training:
+            return logits
+        return functional.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten()), logits
