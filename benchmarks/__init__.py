@@ -1,1 +1,1 @@
-"""Measurements, each run from the checkout as `python -m benchmarks.NAME`. See docs/figures.md."""
+"""Measurements, run from the checkout as `python -m benchmarks [NAME ...]`. See docs/figures.md."""

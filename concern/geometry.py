@@ -10,7 +10,7 @@ def area(polygon: np.ndarray) -> float:
 
 
 def perimeter(polygon: np.ndarray) -> float:
-    edges = np.diff(polygon.astype(np.float64), axis=0, append=polygon[:1])
+    edges = np.concatenate([polygon[1:], polygon[:1]], dtype=np.float64) - polygon
     return float(np.hypot(edges[:, 0], edges[:, 1]).sum())
 
 
@@ -21,18 +21,34 @@ def offset(polygon: np.ndarray, distance: float) -> list[np.ndarray]:
     return [np.array(ring, dtype=np.int32) for ring in clipper.Execute(distance)]
 
 
-def distance_to_outline(polygon: np.ndarray, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
-    """The distance from each point of the grid `ys` × `xs` to the nearest edge."""
+def distance_to_outline(polygon: np.ndarray, xs: range, ys: range, reach: float = 1e9) -> np.ndarray:
+    """The distance from each pixel of `ys` × `xs` to the nearest edge. Past `reach` it may be too large."""
     nearest = np.full((len(ys), len(xs)), np.inf, dtype=np.float32)
     corners = polygon.tolist()
-    xs, ys = xs.astype(np.float32), ys.astype(np.float32)[:, None]
+    columns, rows = (
+        np.arange(xs.start, xs.stop, dtype=np.float32),
+        np.arange(ys.start, ys.stop, dtype=np.float32),
+    )
     for (x0, y0), (x1, y1) in zip(corners, corners[1:] + corners[:1], strict=True):
-        dx, dy, px, py = x1 - x0, y1 - y0, xs - x0, ys - y0
+        across, down = near(x0, x1, reach, xs.start), near(y0, y1, reach, ys.start)
+        dx, dy, px, py = x1 - x0, y1 - y0, columns[across] - x0, rows[down, None] - y0
         squared_length = max(dx * dx + dy * dy, 1e-12)
         along = px * (dx / squared_length) + py * (dy / squared_length)
-        along = np.minimum(np.maximum(along, 0), 1)
-        np.minimum(nearest, (px - along * dx) ** 2 + (py - along * dy) ** 2, out=nearest)
-    return np.sqrt(nearest)
+        np.minimum(np.maximum(along, 0, out=along), 1, out=along)
+        off_x = along * dx
+        np.square(np.subtract(px, off_x, out=off_x), out=off_x)
+        along *= dy
+        off_x += np.square(np.subtract(py, along, out=along), out=along)
+        box = nearest[down, across]
+        np.minimum(box, off_x, out=box)
+    return np.sqrt(nearest, out=nearest)
+
+
+def near(one: float, other: float, reach: float, first: int) -> slice:
+    """The places within reach of a span, on an axis that starts at `first`."""
+    return slice(
+        max(int(min(one, other) - reach) - 1 - first, 0), max(int(max(one, other) + reach) + 2 - first, 0)
+    )
 
 
 def transform(points: np.ndarray, matrix: np.ndarray) -> np.ndarray:

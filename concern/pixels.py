@@ -1,10 +1,13 @@
 """Ways to normalise an image, shared by the code that applies them and the code that shows their result."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 Style = Literal["db", "imagenet"]
+
+STRIP_PIXELS = 64_000  # as floats they fit in a core's own cache
 
 
 class Normalization(NamedTuple):
@@ -28,11 +31,24 @@ NORMALIZATIONS = {
 
 def normalize(image: np.ndarray, style: str) -> np.ndarray:
     """From height × width × BGR to float planes."""
+    return normalize_all([image], style)[0]
+
+
+def normalize_all(images: Sequence[np.ndarray], style: str) -> np.ndarray:
+    import cv2  # which an experiment without images should not wait for
+
     channels, means, spreads = NORMALIZATIONS[style]
-    planes = image.transpose(2, 0, 1)[channels].astype(np.float32, order="C")
-    planes -= means
-    planes /= spreads
-    return planes
+    height, width, depth = images[0].shape
+    stack, rows = np.empty((len(images), depth, height, width), np.float32), max(STRIP_PIXELS // width, 1)
+    for image, planes in zip(images, stack, strict=True):
+        for top in range(0, height, rows):
+            strip, source = planes[:, top : top + rows], image[top : top + rows]
+            parts = cv2.split(source) if source.dtype == np.uint8 else source.transpose(2, 0, 1)
+            for plane, part in zip(strip, parts[channels], strict=True):
+                plane[...] = part
+            strip -= means
+            strip /= spreads
+    return stack
 
 
 def denormalize(planes: np.ndarray, style: str) -> np.ndarray:

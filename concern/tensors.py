@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from concern.narrow import NarrowBatch, widened
+
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     if isinstance(value, torch.Tensor):
@@ -28,9 +30,17 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> A
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    if device.type == "cpu":
-        return batch
-    return map_tensors(batch, lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+    kind = device.type
+    if kind == "cuda":
+        batch = map_tensors(batch, lambda tensor: pinned(tensor).to(device, non_blocking=True))
+    elif kind != "cpu":
+        batch = map_tensors(batch, lambda tensor: tensor.to(device))
+    return widened(batch) if type(batch) is NarrowBatch else batch
+
+
+def pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy from other memory makes the host wait for the GPU. Workers' batches come pinned already."""
+    return tensor.pin_memory() if tensor.is_cpu and tensor.layout == torch.strided else tensor
 
 
 def bytes_in(value: Any) -> int:

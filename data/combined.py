@@ -33,6 +33,14 @@ class View(ABC):
         dataset, inner = self.locate(index)
         return dataset.draw_sample(inner, rng) if hasattr(dataset, "draw_sample") else dataset[inner]
 
+    def draw_narrow(self, index: int, rng: np.random.Generator) -> Any:
+        dataset, inner = self.locate(index)
+        return (
+            dataset.draw_narrow(inner, rng)
+            if hasattr(dataset, "draw_narrow")
+            else self.draw_sample(index, rng)
+        )
+
 
 class JoinedDataset(View):
     """Several datasets, one after another.

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from concern.errors import InputError
+from concern.narrow import widened
 from concern.roles import Process, Sample
 from concern.seeding import generator
+from data.processes.narrowing import Narrowing
 from data.processes.warp import Geometric, drawn
 
 
@@ -28,10 +30,17 @@ class ProcessedDataset(ABC):
         return self.draw_sample(range(len(self))[index], generator(index))
 
     def draw_sample(self, index: int, rng: np.random.Generator) -> Sample:
+        return widened(run_processes(self.processes, self.load(index), rng))
+
+    def draw_narrow(self, index: int, rng: np.random.Generator) -> Sample:
+        """For a collator that `takes_narrow` values."""
+        if type(self).draw_sample is not ProcessedDataset.draw_sample:
+            return self.draw_sample(index, rng)
         return run_processes(self.processes, self.load(index), rng)
 
 
 def run_processes(processes: Sequence[Process], sample: Sample, rng: np.random.Generator) -> Sample:
+    """The result may hold Narrow values."""
     for process in processes:
         sample["rng"] = rng
         sample = apply(process, sample)
@@ -47,8 +56,10 @@ def apply(process: Process, sample: Sample) -> Sample:
             "check the order of `processes`"
         )
     if isinstance(process, Geometric) and type(process).__call__ is Geometric.__call__:
-        return process.compose(sample)
-    result = process(drawn(sample))
+        return process.compose(widened(sample))
+    if isinstance(process, Narrowing) and type(process).__call__ is Narrowing.__call__:
+        return process.narrowly(drawn(sample))
+    result = process(widened(drawn(sample)))
     if not isinstance(result, dict):
         raise InputError(f"the process {name} returned {type(result).__name__}; it must return the sample")
     return result

@@ -9,6 +9,8 @@ from contextlib import closing
 from itertools import count, islice
 from typing import Any, NamedTuple
 
+import torch
+
 from concern.errors import InputError
 from concern.roles import Collator
 from concern.seeding import seed_globals
@@ -95,6 +97,8 @@ class IndexedFeed(Feed):
             yield batch_at(ticket.position, content, ticket.indices, ticket.last, ticket.share)
 
     def fetch_here(self, ticket: Ticket) -> tuple[Ticket, Any]:
+        if torch.get_num_threads() == 1:
+            return ticket, self.fetcher(ticket)
         with one_thread():
             return ticket, self.fetcher(ticket)
 

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from torch.utils.data import TensorDataset, default_collate
 
 from concern.config.modules import import_file, loaded_files
 from concern.roles import Collator
@@ -42,15 +44,17 @@ class Fetcher:
         epoch, start = ticket.position.epoch, ticket.position.sample + places.start
         indices = ticket.indices[places.start : places.stop]
         seed_globals(self.seed, self.stream, "fetch", epoch, start)
-        if hasattr(self.dataset, "draw_sample"):
+        dataset = self.dataset
+        if hasattr(dataset, "draw_sample"):
+            narrow = getattr(self.collate, "takes_narrow", False) and hasattr(dataset, "draw_narrow")
+            draw = dataset.draw_narrow if narrow else dataset.draw_sample
             turns = range(start, start + len(indices)) if self.repeats else indices
-            samples = [
-                self.dataset.draw_sample(index, generator(self.seed, self.stream, epoch, turn))
-                for index, turn in zip(indices, turns, strict=True)
-            ]
-        else:
-            samples = [self.dataset[index] for index in indices]
-        return self.collate(samples)
+            rngs = (generator(self.seed, self.stream, epoch, turn) for turn in turns)
+            return self.collate(list(map(draw, indices, rngs)))
+        if self.collate is default_collate and type(dataset).__getitem__ is TensorDataset.__getitem__:
+            rows = torch.from_numpy(np.array(indices))  # one lookup gives the same batch as all the samples
+            return [tensor.index_select(0, rows.to(tensor.device)) for tensor in dataset.tensors]
+        return self.collate([dataset[index] for index in indices])
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A spawned worker must import the user's files before it can unpickle their classes.

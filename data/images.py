@@ -55,7 +55,7 @@ def read_image(path: Path, orientation: Orientation = "stored") -> np.ndarray:
     """8-bit BGR. Transparent parts are white, as a viewer would show them."""
     flags = cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION * (orientation == "stored")
     try:
-        encoded = np.fromfile(path, dtype=np.uint8)  # cv2.imread fails on non-ASCII paths in Windows
+        encoded = np.frombuffer(path.read_bytes(), np.uint8)  # cv2.imread fails on non-ASCII paths in Windows
         image = cv2.imdecode(encoded, flags)
     except (OSError, cv2.error) as error:
         raise unreadable(path, getattr(error, "strerror", None)) from None

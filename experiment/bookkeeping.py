@@ -9,28 +9,23 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from time import monotonic
 from typing import Any
 
 from concern.errors import InputError, RunError
 from concern.files import atomically, shown, write_text
+from experiment.accounts import Accounts, report
 from experiment.checkpoint import read_checkpoint
 from experiment.console import FILE_ONLY
 from experiment.distributed.group import Group
-from experiment.journal import as_json
 from experiment.monitor import Record
 from experiment.provenance import describe_start, save_code
 from experiment.recipe import Recipe
-from experiment.reporting.page import write_report
 from experiment.resume import Start, model_folder, newest_first, run_of
 from experiment.run_folder import RunFolder
 from experiment.saver import ModelSaver, periodic_name
 from experiment.state import RunState
 
 log = logging.getLogger("labrig")
-
-REPORT_SECONDS = 30  # at least, between two reports during a run
-REPORT_SHARE = 0.002  # of its time, at most
 
 
 def open_version(recipe: Recipe, version: int | None, stack: ExitStack) -> RunFolder:
@@ -96,47 +91,12 @@ def inherit(run: RunFolder, source: Path | None, metrics_bytes: int, state: RunS
             shutil.copyfileobj(original, copy)
 
 
-class Accounts:
-    """Keeps run.json and the report up to date, so that a run which is killed has both."""
-
-    def __init__(self, run: RunFolder, state: RunState) -> None:
-        self.run, self.state = run, state
-        self.earlier_seconds = run.facts.get("seconds", {})
-        self.next_report = monotonic() + REPORT_SECONDS
-
-    def standing(self) -> dict[str, Any]:
-        state, before = self.state, self.earlier_seconds
-        seconds = {phase: round(before.get(phase, 0) + one, 3) for phase, one in state.watch.seconds.items()}
-        record = state.settings.model_saver.record
-        best = {key: getattr(record, key) for key in ("metric", "mode", "value", "step")}
-        return {
-            "step": state.progress.step,
-            "scores": as_json(state.scores),
-            "best": best if record.step else None,
-            "seconds": before | seconds,
-        }
-
-    def after_save(self) -> None:
-        self.run.note(**self.standing())
-        if (started := monotonic()) > self.next_report:
-            report(self.run)
-            self.next_report = monotonic() + max(REPORT_SECONDS, (monotonic() - started) / REPORT_SHARE)
-
-
-def report(run: RunFolder) -> None:
-    try:
-        if run.is_held:
-            write_report(run.path)
-    except (OSError, InputError) as error:
-        log.warning(f"could not write the report: {error}")
-
-
 def conclude(accounts: Accounts, **facts: Any) -> None:
     run, state = accounts.run, accounts.state
     run.note(**facts, ended=now(), **accounts.standing())
     report(run)
-    if state.updater.skipped and state.group.is_first:
-        log.warning(f"{state.updater.skipped} updates were skipped as not finite")
+    if state.updater.outcomes.skipped and state.group.is_first:
+        log.warning(f"{state.updater.outcomes.skipped} updates were skipped as not finite")
     why = f", by {facts['stopped_by']}" if facts["status"] == "stopped" else f": {facts['stopped_by']}"
     log.info(f"{facts['status']} at step {state.progress.step}" + why * bool(facts["stopped_by"]))
 

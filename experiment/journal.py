@@ -84,10 +84,12 @@ class Journal:
     def close(self) -> None:
         self.closing.close()
 
-    def mark(self) -> int:
-        """Make the rows so far durable, and return their length for a checkpoint to keep."""
-        os.fsync(self.metrics.fileno())
+    def length(self) -> int:
+        """Of the rows so far, for a checkpoint to keep."""
         return os.fstat(self.metrics.fileno()).st_size
+
+    def sync(self) -> None:
+        os.fsync(self.metrics.fileno())
 
     def write(self, split: str, values: Mapping[str, float], checkpoint: str | None = None) -> None:
         place = {"step": self.progress.step, "epoch": self.progress.epoch, "split": split}
@@ -159,7 +161,7 @@ class Bystander(Journal):
         self.total_steps, self.bar, self.closing = total_steps, progress_bar(None, "", ""), ExitStack()
         return self
 
-    def mark(self) -> int:
+    def length(self) -> int:
         return 0
 
     def write(self, split: str, values: Mapping[str, float], checkpoint: str | None = None) -> None:

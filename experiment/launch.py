@@ -14,7 +14,8 @@ from concern.files import shown
 from concern.state_dicts import Unsound
 from concern.tables import table
 from concern.tensors import bytes_in
-from experiment.bookkeeping import Accounts, conclude, furnish, open_version, recording_failure
+from experiment.accounts import Accounts
+from experiment.bookkeeping import conclude, furnish, open_version, recording_failure
 from experiment.checkpoint import processes_of, read_checkpoint, with_arrays
 from experiment.evaluator import Evaluator, Outputs
 from experiment.journal import Bystander, Journal, as_json
@@ -95,9 +96,10 @@ def introduce(run: RunFolder, state: RunState) -> None:
 def fit(
     run: RunFolder, state: RunState, journal: Journal, stops: StopRequests, test: Evaluator | None
 ) -> Result:
-    first_step, accounts = state.progress.step, Accounts(run, state)
+    first_step, accounts = state.progress.step, Accounts(run, state, journal)
     try:
-        state.experiment.trainer._fit(state, journal, stops, accounts.after_save)
+        with closing(accounts.background):
+            state.experiment.trainer._fit(state, journal, stops, accounts)
         evaluation = evaluate_best(run, state, journal, stops, test) if test else {}
     except Stopped as stop:
         if state.progress.step == first_step and str(stop) == TIME_LIMIT and state.group.is_first:

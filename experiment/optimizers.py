@@ -79,12 +79,15 @@ class Optimizers:
             if saved is None or saved["class"] != type(optimizer).__name__:
                 log.warning(f"the checkpoint has no state for {type(optimizer).__name__}; it starts afresh")
             elif saved["parameters"] == self.layout(optimizer):
-                optimizer.load_state_dict(saved["state_dict"])
-                # Loading brought back the old options too. Where the file has changed one, the file wins.
+                # Loading brings back the old options too. Where the file has changed one, the file wins.
                 for group, old, new in zip(
-                    optimizer.param_groups, saved["configured"], self.configured[name], strict=False
+                    saved["state_dict"]["param_groups"],
+                    saved["configured"],
+                    self.configured[name],
+                    strict=False,
                 ):
                     group.update({key: value for key, value in new.items() if old.get(key) != value})
+                optimizer.load_state_dict(saved["state_dict"])
             else:
                 self.load_regrouped(optimizer, saved)
 

@@ -39,6 +39,18 @@ def read_facts(folder: Path) -> dict[str, Any]:
         return {}
 
 
+def was_killed(folder: Path) -> bool:
+    """Whether a run that says it is running has no process. Where that cannot be told, it is not."""
+    if read_facts(folder).get("pid") == os.getpid() or not hasattr(os, "lockf"):
+        return False  # closing the file would free this process's own lock
+    try:
+        with (folder / ".lock").open("rb") as file:
+            os.lockf(file.fileno(), os.F_TEST, 0)
+    except OSError:
+        return False
+    return True
+
+
 def read_rows(folder: Path) -> list[dict[str, Any]]:
     file = folder / "metrics.jsonl"
     lines = file.read_bytes().splitlines(keepends=True) if file.exists() else []

@@ -6,15 +6,15 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeFloat
 from torch import nn
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import Optimizer
 
 from concern.bounds import Fraction
 from concern.errors import InputError, suggest
 from concern.roles import LearningRate
 from concern.slots import Role, Supplied
+from experiment.kernels import choose_kernels
 from experiment.parameters import matching
 
-FEW = 8  # tensors, for which a plain loop is as fast
 Beta = Annotated[float, Field(ge=0, lt=1)]
 RANGES = (
     ("lr", NonNegativeFloat),
@@ -65,7 +65,7 @@ class OptimizerScheduler:
             raise
         for pattern, options in self.parameter_groups.items():
             check_options(pattern, options, optimizer.defaults)
-        choose_kernels(optimizer)
+        choose_kernels(optimizer, model)
         return optimizer
 
     def named_groups(self, model: nn.Module) -> Iterator[tuple[set[nn.Parameter], dict[str, Any]]]:
@@ -77,16 +77,6 @@ class OptimizerScheduler:
                 raise InputError(f"`parameter_groups`: all of `{pattern}` is frozen or in an earlier group")
             taken |= parameters
             yield parameters, options
-
-
-def choose_kernels(optimizer: Optimizer) -> None:
-    """On the CPU torch loops over the parameters in Python, though `foreach` gives the same bits sooner."""
-    if type(optimizer) not in (SGD, Adam, AdamW):
-        return
-    for group in optimizer.param_groups:
-        unset = group["foreach"] is None and group["fused"] is None and not group["differentiable"]
-        if unset and len(group["params"]) > FEW and all(one.is_cpu for one in group["params"]):
-            group["foreach"] = True
 
 
 def check_options(pattern: str, options: dict[str, Any], defaults: dict[str, Any]) -> None:

@@ -195,9 +195,9 @@ class RunState:
             self.restore_own(processes[self.group.rank])
             return
         self.restore_own(state)
-        self.updater.tally = Tally()
+        self.updater.outcomes.tally = Tally()
         for one in processes if self.group.is_first else ():
-            self.updater.tally.merge(one["updater"]["tally"])
+            self.updater.outcomes.tally.merge(one["updater"]["tally"])
 
     def restore_own(self, state: dict[str, Any]) -> None:
         """What may differ between processes."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from concern.interval import Duration
 from data.workers import STOP_SIGNALS
+from experiment.background import Background
 from experiment.distributed.group import Group
 
 TIME_LIMIT = "the time limit"
@@ -30,7 +31,8 @@ class StopRequests:
         self.deadline = started + time_limit.seconds if time_limit else None
         self.signal: signal.Signals | None = None
         self.signalled_at = 0.0
-        self.save_seconds = 0.0
+        self.save_seconds = 0.0  # a guess, until a save has been timed
+        self.background: Background | None = None
         self.longest_gap = 0.0
         self.last_check: float | None = None
 
@@ -59,7 +61,10 @@ class StopRequests:
         # A slow first step or validation is forgotten gradually.
         self.longest_gap = max(self.longest_gap * 0.999, now - (self.last_check or now))
         self.last_check = now
-        end = now + SAFETY * (self.longest_gap + self.save_seconds) + EXIT_SECONDS
+        saving = self.save_seconds
+        if self.background:  # a write that is under way comes before the last one
+            saving = (self.background.seconds or saving) * (2 if self.background.job else 1)
+        end = now + SAFETY * (self.longest_gap + saving) + EXIT_SECONDS
         return TIME_LIMIT if end > self.deadline else None
 
     @contextmanager

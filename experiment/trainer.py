@@ -13,6 +13,7 @@ from concern.errors import InputError
 from concern.seeding import seed_globals
 from concern.tensors import to_device
 from data.feeds import Batch
+from experiment.accounts import Accounts
 from experiment.evaluator import Outputs, plot
 from experiment.forward import own_name, scalar
 from experiment.journal import Journal
@@ -57,15 +58,15 @@ class Trainer:
         """
         if optimizer not in self.optimizers or len(batches) != len(self._batches):
             raise InputError(f"optimize() takes the step's batches and one of {list(self.optimizers)}")
-        given = [
-            fetched._replace(content=batch) for fetched, batch in zip(self._batches, batches, strict=True)
-        ]
+        given = [Batch(batch, *fetched[1:]) for fetched, batch in zip(self._batches, batches, strict=True)]
         self._state.updater.update(given, compute_loss, optimizer, self.optimizers[optimizer], self.step + 1)
 
     def record(self, name: str, value: Any) -> None:
         """Log the mean of a value over the steps until the next logging step."""
         value = scalar(value)
-        self._state.updater.tally.add(own_name(name), value.detach() if torch.is_tensor(value) else value)
+        self._state.updater.outcomes.tally.add(
+            own_name(name), value.detach() if torch.is_tensor(value) else value
+        )
 
     def stop(self, reason: str) -> None:
         """Make this step the run's last."""
@@ -91,18 +92,15 @@ class Trainer:
     def process_count(self) -> int:
         return self._state.group.size
 
-    def _fit(
-        self, state: RunState, journal: Journal, stops: StopRequests, after_save: Callable[[], None]
-    ) -> None:
-        self._state, self._journal, self._stops, self._after_save = state, journal, stops, after_save
+    def _fit(self, state: RunState, journal: Journal, stops: StopRequests, accounts: Accounts) -> None:
+        self._state, self._journal, self._stops, self._accounts = state, journal, stops, accounts
+        stops.background = accounts.background
         self._forward = torch.compile(self.model) if self.settings.compile else self.model
         self.folder = journal.folder
         self._whole = False  # whether a checkpoint taken now would be one that a straight run passes through
         self._saved_step = self.step
-        for optimizer in self.optimizers.values() if self.process_count > 1 else ():
-            optimizer.register_step_pre_hook(
-                lambda one, *_: state.updater.exchange_by_hand(one, self._batches)
-            )
+        for optimizer in self.optimizers.values() if state.updater.exchanges else ():
+            optimizer.register_step_pre_hook(self._before_optimizer_step)
         seed_globals(self.experiment.seed, "start", self.step, device=self.device)
         self._call_hooks("before_train")
         state.agree_on_end()
@@ -110,7 +108,7 @@ class Trainer:
             self._loop()
         except Exception as error:
             together = isinstance(error, Stopped) or self.process_count == 1  # a checkpoint needs them all
-            if together and self._whole and self.step > self._saved_step:
+            if together and self._whole:
                 self._save_place()
             if isinstance(error, Stopped):
                 self._call_hooks("after_train")
@@ -122,6 +120,7 @@ class Trainer:
         steps = state.course.batches_by_step(progress.position, state.group.share)
         self._do_what_is_owed()
         while not state.course.is_over(progress):
+            self._accounts.background.check()
             self._stops.check()
             state.watch.lap("other")
             batches = next(steps)
@@ -129,7 +128,7 @@ class Trainer:
             self._take_step(batches)
             self._do_what_is_owed()
         self._log()
-        self._save([] if self.settings.model_saver.best_suffices else ["final"])
+        self._save([] if self.settings.model_saver.best_suffices else ["final"], wait=True)
 
     def _take_step(self, batches: list[Batch]) -> None:
         state = self._state
@@ -164,7 +163,7 @@ class Trainer:
         if requests:
             names.append(periodic_name(self.epoch, self.step))
         if names:
-            self._save(list(dict.fromkeys(names)))
+            self._save(list(dict.fromkeys(names)), wait=bool(requests))
         for request in requests if group.is_first else ():
             request.unlink(missing_ok=True)
             log.info(f"saved {names[-1]}, as asked")
@@ -172,7 +171,7 @@ class Trainer:
 
     def _log(self) -> None:
         whole, self._whole = self._whole, False
-        if means := self._state.updater.take_means():
+        if means := self._state.updater.outcomes.take_means():
             last = self._state.course.is_over(self._state.progress)
             self._journal.losses(means | self._state.optimizers.rates(), last)
         self._whole = whole
@@ -207,21 +206,27 @@ class Trainer:
         state.watch.lap("validation")
         return is_best
 
-    def _save(self, names: list[str]) -> None:
+    def _save(self, names: list[str], wait: bool = False) -> None:
         self._whole = False
         self._state.watch.lap("other")
         if names:
-            checkpoint = self._state.capture(self._journal.mark())
-            if not self.process_index:
-                self.settings.model_saver.save(checkpoint, self.folder, names)
-                self._after_save()
+            self._accounts.save(names)
             self._saved_step = self.step
-            self._stops.save_seconds = self._state.watch.lap("checkpoints")
+        if wait:
+            self._accounts.background.wait()
+        self._state.watch.lap("checkpoints")
 
     def _save_place(self) -> None:
-        name = periodic_name(self.epoch, self.step)
-        self._save([name])
-        log.info(f"saved {name}")
+        """Before the run ends early. It may have saved this step already, and be writing still."""
+        names = [periodic_name(self.epoch, self.step)] * (self.step > self._saved_step)
+        self._save(names, wait=True)
+        for name in names:
+            log.info(f"saved {name}")
+
+    def _before_optimizer_step(self, optimizer: Optimizer, *arguments: Any) -> None:
+        assert self._state.updater.exchanges
+        share = sum(len(one.samples) for one in self._batches) / sum(one.total for one in self._batches)
+        self._state.updater.exchanges.before_step(optimizer, share)
 
     def _picture_folder(self) -> Path:
         return self.folder / "visualize" / f"step_{self.step}"

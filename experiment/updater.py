@@ -1,26 +1,22 @@
 """One optimizer update: accumulation, mixed precision, clipping, and skipping what is not finite."""
 
-import logging
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.optim import Optimizer
 
-from concern.errors import RunError
-from concern.meters import Stopwatch, Tally
+from concern.meters import Stopwatch
 from data.feeds import Batch
-from experiment.distributed.gradients import Exchange
+from experiment.distributed.gradients import Exchanges
 from experiment.distributed.group import Group
 from experiment.forward import autocast, read_loss
+from experiment.kernels import can_skip_on_device, step_unless
+from experiment.outcomes import Outcome, Outcomes, Part
 from experiment.settings import TrainSettings
-
-log = logging.getLogger("labrig")
-
-NAMED_SAMPLES = 32
 
 
 class Updater:
@@ -33,24 +29,14 @@ class Updater:
         watch: Stopwatch,
         group: Group,
     ) -> None:
-        self.model = model
-        self.group = group
-        self.exchanges: dict[Optimizer, Exchange] = {}
-        self.settings = settings
-        self.device = device
-        self.precision = precision
+        self.clip, self.checks = settings.clip_norm, bool(settings.non_finite_limit)
         self.watch = watch
-        self.scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
-        self.tally = Tally()
-        self.skipped = 0
-        self.stepping = False
-        self.streaks: dict[str, int] = {}  # of skipped updates, for each optimizer
-        # A forward pass with NaN in it spoils running statistics even though the update is skipped.
-        norms = [module for module in model.modules() if getattr(module, "track_running_stats", False)]
-        self.statistics = (
-            [one for norm in norms for one in norm.buffers()] if settings.non_finite_limit else []
-        )
-        self.backup = [one.clone() for one in self.statistics]
+        self.on_cpu = device.type == "cpu"
+        self.autocast = autocast(device, precision)
+        self.scaler = torch.amp.GradScaler(device.type) if precision == "fp16" else None
+        self.exchanges = Exchanges(model) if group.size > 1 else None
+        self.outcomes = Outcomes(settings.non_finite_limit, group)
+        self.statistics = Statistics(model) if self.checks else None
 
     def update(
         self,
@@ -64,114 +50,95 @@ class Updater:
         for parameter in parameters:
             parameter.grad = None
         if self.statistics:
-            torch._foreach_copy_(self.backup, self.statistics)
-        exchange = self.exchange_for(optimizer)
-        results = self.accumulate(batches, compute, exchange)
-        losses = sum(values["loss"] for _, values in results)
-        if exchange:
-            losses = exchange.finish(losses)
+            self.statistics.keep()
+        outcome = Outcome(step, name, self.accumulate(batches, compute, optimizer))
+        losses = [part.values["loss"] for part in outcome.parts]
+        if self.exchanges:
+            losses = [self.exchanges.finish(optimizer, sum(losses))]
             self.watch.lap("exchange")
-        self.scaler.unscale_(optimizer)
-        clip, limit = self.settings.clip_norm, self.settings.non_finite_limit
-        norm: Any = gradient_norm(parameters) if clip or limit else None
-        if limit and not math.isfinite(losses + norm):
-            self.skip(batches, [values for _, values in results], name, step)
-        else:
-            self.streaks[name] = 0
-            if clip:
-                nn.utils.clip_grads_with_norm_(parameters, clip, norm)
-                results.append((1.0, {"grad_norm": norm}))
-            self.stepping = True
-            self.scaler.step(optimizer)
-            self.stepping = False
-            for share, values in results:
-                for key, value in values.items() if share else ():
-                    self.tally.add(f"{name}/{key}" if name else key, value, share)
-        self.scaler.update()
+        if self.scaler:
+            outcome.scale = self.scaler.scale(torch.ones_like(losses[0], dtype=torch.float32))
+            self.scaler.unscale_(optimizer)
+        self.apply(optimizer, parameters, losses, outcome)
+        if self.exchanges:
+            self.exchanges.summed = None
+        if self.scaler:
+            self.scaler.update()
+        self.outcomes.add(outcome, at_once=self.on_cpu)
         self.watch.lap("update")
 
-    def exchange_for(self, optimizer: Optimizer) -> Exchange | None:
-        if self.group.size == 1:
-            return None
-        trained = [one for group in optimizer.param_groups for one in group["params"] if one.requires_grad]
-        old = self.exchanges.pop(optimizer, None)
-        if old and list(map(id, old.parameters)) != list(map(id, trained)):  # a hook froze or thawed some
-            old.close()
-            old = None
-        if trained:
-            self.exchanges[optimizer] = old or Exchange(trained, self.model)
-        return self.exchanges.get(optimizer)
-
-    def exchange_by_hand(self, optimizer: Optimizer, batches: Sequence[Batch]) -> None:
-        """For a `train_step` that calls an optimizer itself: the processes must not drift apart."""
-        if not self.stepping and (exchange := self.exchange_for(optimizer)):
-            share = sum(len(batch.samples) for batch in batches) / sum(batch.total for batch in batches)
-            for parameter in exchange.parameters:
-                if parameter.grad is not None:
-                    parameter.grad.mul_(share)
-            exchange.finish(0)
-
     def accumulate(
-        self, batches: Sequence[Batch], compute: Callable[[Any], Any], exchange: Exchange | None
-    ) -> list[tuple[float, dict[str, Any]]]:
+        self, batches: Sequence[Batch], compute: Callable[[Any], Any], optimizer: Optimizer
+    ) -> list[Part]:
         """Sum gradients, weighting each batch by its share of the step's samples in all processes."""
-        samples, results = sum(batch.total for batch in batches), []
+        samples, parts = sum([batch.total for batch in batches]), []
         for batch in batches:
-            with autocast(self.device, self.precision):
+            with self.autocast:
                 result = compute(batch.content)
             loss, values = read_loss(result)
             self.watch.lap("forward")
             share = len(batch.samples) / samples
-            with exchange.during_backward() if exchange and batch is batches[-1] else nullcontext():
-                self.scaler.scale(loss if share == 1 else loss * share).backward()
-            results.append((share, values))
+            loss = loss if share == 1 else loss * share
+            if self.exchanges and batch is batches[-1]:
+                self.exchanges.expect_last_pass(optimizer)
+            (self.scaler.scale(loss) if self.scaler else loss).backward()
+            parts.append(Part(batch.samples, share, values))
             self.watch.lap("backward")
-        return results
+        return parts
 
-    def skip(self, batches: Sequence[Batch], results: list[dict[str, Any]], name: str, step: int) -> None:
-        if self.statistics:
-            torch._foreach_copy_(self.statistics, self.backup)
-        own = [
-            (batch.samples, {key: float(value) for key, value in values.items()})
-            for batch, values in zip(batches, results, strict=True)
-        ]
-        parts = [part for process in self.group.pool(own) for part in process]
-        failed = [(samples, values) for samples, values in parts if not math.isfinite(values["loss"])]
-        if not failed and self.scaler.get_scale() > 1:
-            return  # the scaler is finding its scale
-        culprits = failed or parts
-        samples = [sample for part, _ in culprits for sample in part]
-        terms = ", ".join(f"{key} {value:.4g}" for key, value in culprits[0][1].items())
-        listed = ", ".join(map(str, samples[:NAMED_SAMPLES])) + ", …" * (len(samples) > NAMED_SAMPLES)
-        cause = f"the {'loss' if failed else 'gradient'} is not finite ({terms}) on samples {listed}"
-        if self.group.is_first:
-            log.warning(f"step {step}: update skipped: {cause}")
-        self.skipped += 1
-        self.streaks[name] = self.streaks.get(name, 0) + 1
-        if self.streaks[name] >= (self.settings.non_finite_limit or math.inf):
-            raise RunError(
-                f"{self.streaks[name]} updates in a row were not finite, the last at step {step}: {cause}. "
-                "Lower the learning rate, set `train.clip_norm`, or look at those samples."
-            )
-
-    def take_means(self) -> dict[str, float]:
-        """Over all processes, since the last call. Only the first gets them."""
-        for state in self.group.gather(self.tally.state_dict())[1:]:
-            self.tally.merge(state)
-        means = self.tally.take()
-        return means if self.group.is_first else {}
+    def apply(self, optimizer: Optimizer, parameters: list[Any], losses: list[Any], outcome: Outcome) -> None:
+        """Clip and step, unless a loss or the gradient is not finite."""
+        norms = gradient_norms(parameters) if self.clip or self.checks else []
+        if self.clip:
+            outcome.norm = torch.linalg.vector_norm(torch.stack([*norms])) if norms else torch.zeros(())
+            nn.utils.clip_grads_with_norm_(parameters, self.clip, outcome.norm)
+            norms = [outcome.norm] * bool(norms)
+        if not self.checks:
+            self.scaler.step(optimizer) if self.scaler else optimizer.step()
+        elif can_skip_on_device(optimizer):
+            outcome.spoilt = ~torch.stack([*norms, *losses]).isfinite().all()
+            step_unless(optimizer, outcome.spoilt)
+        else:
+            numbers = [*norms, *losses] if self.on_cpu else [torch.stack([*norms, *losses]).sum()]
+            outcome.spoilt = not math.isfinite(sum([number.item() for number in numbers]))
+            if not outcome.spoilt:
+                optimizer.step()
+        if self.statistics and outcome.spoilt is not False:
+            self.statistics.put_back(outcome.spoilt)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"scaler": self.scaler.state_dict(), "tally": self.tally.state_dict(), "streaks": self.streaks}
+        return {"scaler": self.scaler.state_dict() if self.scaler else {}, **self.outcomes.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["scaler"]:
+        if self.scaler and state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
-        self.tally.load_state_dict(state["tally"])
-        self.streaks = state["streaks"]
+        self.outcomes.load_state_dict(state)
 
 
-def gradient_norm(parameters: list[nn.Parameter]) -> torch.Tensor:
-    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+def gradient_norms(parameters: list[nn.Parameter]) -> Sequence[Tensor]:
+    gradients = [one for parameter in parameters if (one := parameter.grad) is not None]
     dense = [one.coalesce().values() if one.is_sparse else one for one in gradients]
-    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(dense))) if dense else torch.zeros(())
+    return torch._foreach_norm(dense) if dense else []
+
+
+class Statistics:
+    """Norm layers' running statistics, which a pass with NaN in it spoils even if the update is skipped."""
+
+    def __init__(self, model: nn.Module) -> None:
+        kinds: dict[tuple[Any, ...], list[Tensor]] = {}
+        for module in model.modules():
+            for one in module.buffers() if getattr(module, "track_running_stats", False) else ():
+                kinds.setdefault((one.dtype, one.device), []).append(one)
+        self.groups = list(kinds.values())
+
+    def __bool__(self) -> bool:
+        return bool(self.groups)
+
+    def keep(self) -> None:
+        self.kept = [_flatten_dense_tensors(group).clone() for group in self.groups]  # one alone is a view
+
+    def put_back(self, spoilt: Any) -> None:
+        """`spoilt` may be a tensor, which is not read."""
+        for kept, group in zip(self.kept, self.groups, strict=True):
+            chosen = kept if spoilt is True else kept.where(spoilt, _flatten_dense_tensors(group))
+            torch._foreach_copy_(group, _unflatten_dense_tensors(chosen, group))

@@ -7,21 +7,27 @@ import numpy as np
 import torch
 
 from concern.errors import InputError
+from concern.narrow import narrow_batch
 from concern.roles import Process, Sample
 from data.dataset import ProcessedDataset
 
 
 def collate(samples: list[Sample]) -> dict[str, Any]:
     """Stack `image` and `label`, give the names in `classes` once, and keep a list for every other key."""
-    batch: dict[str, Any] = {key: [sample[key] for sample in samples] for key in samples[0]}
-    if not isinstance(batch["image"][0], torch.Tensor):
-        raise InputError("the images are not tensors yet; end `processes` with NormalizeImage")
-    if len({image.shape for image in batch["image"]}) > 1:
-        raise InputError("the images of a batch differ in size; start `processes` with ResizeToFill")
+    batch = narrow_batch(samples, ["image"])
+    if isinstance(images := batch["image"], list):
+        if not isinstance(images[0], torch.Tensor):
+            raise InputError("the images are not tensors yet; end `processes` with NormalizeImage")
+        if len({image.shape for image in images}) > 1:
+            raise InputError("the images of a batch differ in size; start `processes` with ResizeToFill")
+        batch["image"] = torch.stack(images)
     if any(names != batch["classes"][0] for names in batch["classes"]):
         raise InputError("the joined datasets have different classes; give them all the same `classes`")
-    stacked = {"image": torch.stack(batch["image"]), "label": torch.tensor(batch["label"])}
-    return batch | stacked | {"classes": batch["classes"][0]}
+    batch.update(label=torch.tensor(batch["label"]), classes=batch["classes"][0])
+    return batch
+
+
+collate.takes_narrow = True  # type: ignore[attr-defined]
 
 
 class LabelledImages(ProcessedDataset):

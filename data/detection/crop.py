@@ -1,5 +1,6 @@
 """Cutting a training image down to the model's input size."""
 
+import math
 from typing import Any
 
 import cv2
@@ -50,9 +51,9 @@ class RandomCropData(Geometric):
     def choose(self, boxes: np.ndarray, width: int, height: int, rng: np.random.Generator) -> tuple[int, ...]:
         xs, ys = clear_cuts(boxes[:, 0::2], width), clear_cuts(boxes[:, 1::2], height)
         for _ in range(self.max_tries if len(xs) and len(ys) else 0):
-            (left, right), (top, bottom) = sorted(rng.choice(xs, 2)), sorted(rng.choice(ys, 2))
+            (left, right), (top, bottom) = two_of(xs, rng), two_of(ys, rng)
             share = min((right - left) / width, (bottom - top) / height)
-            crop = (int(left), int(top), int(right), int(bottom))
+            crop = (left, top, right, bottom)
             if share > 0 and share >= self.min_crop_side_ratio and overlapping(boxes, crop).any():
                 return crop
         return 0, 0, width, height
@@ -99,6 +100,10 @@ class RandomWindow(Geometric):
         ]
 
 
+def two_of(places: np.ndarray, rng: np.random.Generator) -> list[int]:
+    return sorted(places[rng.integers(len(places), size=2)].tolist())
+
+
 def bounding_boxes(polys: list[dict[str, Any]]) -> np.ndarray:
     """Left, top, right and bottom of each."""
     if not polys:
@@ -119,6 +124,6 @@ def within(polys: list[dict[str, Any]], box: tuple[float, ...]) -> list[dict[str
 def clear_cuts(spans: np.ndarray, length: int) -> np.ndarray:
     """The positions from 0 to `length` that lie inside no span."""
     clear = np.ones(length + 1, dtype=bool)
-    for start, end in spans:
-        clear[max(int(np.floor(start)) + 1, 0) : max(int(np.ceil(end)), 0)] = False
+    for start, end in spans.tolist():
+        clear[max(math.floor(start) + 1, 0) : max(math.ceil(end), 0)] = False
     return np.flatnonzero(clear)

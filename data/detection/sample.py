@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from concern.errors import InputError
 from concern.geometry import transform
+from concern.narrow import narrow_batch, stacked
 from concern.roles import Sample
 from data.detection.formats.regions import IGNORED_TEXT
 from data.processes.warp import Warp
@@ -59,23 +60,31 @@ class ICDARCollectFN:
     """
 
     def __call__(self, samples: list[Sample]) -> dict[str, Any]:
-        batch: dict[str, Any] = {key: [sample[key] for sample in samples] for key in samples[0]}
-        if not isinstance(batch["image"][0], torch.Tensor):
-            raise InputError("the images are not tensors yet; end `processes` with NormalizeImage")
-        sizes = [tuple(image.shape[-2:]) for image in batch["image"]]
-        if len(set(sizes)) > 1:
-            batch["unpadded"] = sizes
-        batch["image"] = stack_padded(batch["image"])
-        return batch
+        return stacking(samples, ["image"])
 
 
 def collate(samples: list[Sample]) -> dict[str, Any]:
     """The detection datasets' default: as ICDARCollectFN, with the target maps stacked too."""
-    batch = ICDARCollectFN()(samples)
-    return batch | {key: stack_padded(batch[key]) for key in TARGET_MAPS if key in batch}
+    return stacking(samples, ["image", *(key for key in TARGET_MAPS if key in samples[0])])
+
+
+collate.takes_narrow = True  # type: ignore[attr-defined]
+
+
+def stacking(samples: list[Sample], keys: list[str]) -> dict[str, Any]:
+    batch = narrow_batch(samples, keys)
+    if isinstance(images := batch["image"], list):
+        if not isinstance(images[0], torch.Tensor):
+            raise InputError("the images are not tensors yet; end `processes` with NormalizeImage")
+        if len(set(sizes := [tuple(image.shape[-2:]) for image in images])) > 1:
+            batch["unpadded"] = sizes
+    batch.update({key: stack_padded(batch[key]) for key in keys if isinstance(batch[key], list)})
+    return batch
 
 
 def stack_padded(maps: list[Any]) -> torch.Tensor:
+    if all(isinstance(one, np.ndarray) and one.shape == maps[0].shape for one in maps):
+        return stacked(maps)
     tensors = [torch.as_tensor(one) for one in maps]
     height, width = (max(tensor.shape[axis] for tensor in tensors) for axis in (-2, -1))
     margins = [(0, width - tensor.shape[-1], 0, height - tensor.shape[-2]) for tensor in tensors]

@@ -11,8 +11,10 @@ from pydantic import Field, NonNegativeFloat
 
 from concern.bounds import Fraction
 from concern.geometry import area, distance_to_outline, offset, perimeter
+from concern.narrow import Narrow
 from concern.roles import Sample
 from concern.slots import Objection
+from data.processes.narrowing import Narrowing
 
 ShrinkRatio = Annotated[float, Field(gt=0, lt=1)]
 
@@ -23,12 +25,12 @@ def margin(polygon: np.ndarray, shrink_ratio: float) -> float:
 
 
 def size_of(sample: Sample) -> tuple[int, int]:
-    image = sample["image"]
+    image = sample["image"].values if isinstance(sample["image"], Narrow) else sample["image"]
     return image.shape[:2] if isinstance(image, np.ndarray) else tuple(image.shape[-2:])
 
 
 @dataclass
-class MakeSegDetectionData:
+class MakeSegDetectionData(Narrowing):
     """Add `gt`, the shrunk polygons, and `mask`, which is 0 where the loss must not look.
 
     Args:
@@ -41,14 +43,15 @@ class MakeSegDetectionData:
 
     needs = ("polygons", "ignore_tags")
 
-    def __call__(self, sample: Sample) -> Sample:
+    def narrowly(self, sample: Sample) -> Sample:
         height, width = size_of(sample)
         polygons = [np.asarray(polygon, dtype=np.float64) for polygon in sample["polygons"]]
         if sample.get("is_training", True):
-            polygons = [polygon.clip(0, (width - 1, height - 1)) for polygon in polygons]
+            corner = np.array([width - 1, height - 1], dtype=np.float64)
+            polygons = [np.minimum(np.maximum(polygon, 0), corner) for polygon in polygons]
         ignored = np.array(sample["ignore_tags"], dtype=bool)
-        gt = np.zeros((height, width), dtype=np.float32)
-        mask = np.ones((height, width), dtype=np.float32)
+        gt = np.zeros((height, width), dtype=np.uint8)
+        mask = np.ones((height, width), dtype=np.uint8)
         for index, polygon in enumerate(polygons):
             kernels = [] if ignored[index] else self.shrink(polygon)
             if kernels:
@@ -56,15 +59,15 @@ class MakeSegDetectionData:
             else:
                 cv2.fillPoly(mask, [polygon.astype(np.int32)], (0,))
                 ignored[index] = True
-        if not sample.get(
-            "is_training", True
-        ):  # DB's published scores depend on this, so it is only reported
+        # DB's published scores depend on this, so it is only reported.
+        if not sample.get("is_training", True):
             sample["newly_ignored"] = int(ignored.sum() - np.sum(sample["ignore_tags"]))
-        sample.update(polygons=polygons, ignore_tags=ignored, gt=gt[None], mask=mask)
+        sample.update(polygons=polygons, ignore_tags=ignored, gt=Narrow(gt[None]), mask=Narrow(mask))
         return sample
 
     def shrink(self, polygon: np.ndarray) -> list[np.ndarray]:
-        if np.ptp(polygon, axis=0).min() < self.min_text_size or area(polygon) < 1:
+        xs, ys = polygon.T.tolist()
+        if min(max(xs) - min(xs), max(ys) - min(ys)) < self.min_text_size or area(polygon) < 1:
             return []
         if len(polygon) > 3 and not shapely.is_valid(shapely.polygons(polygon)):
             return []
@@ -72,7 +75,7 @@ class MakeSegDetectionData:
 
 
 @dataclass
-class MakeBorderMap:
+class MakeBorderMap(Narrowing):
     """Add `thresh_map`, which peaks on each outline, and `thresh_mask`, the grown polygons.
 
     Args:
@@ -92,25 +95,27 @@ class MakeBorderMap:
         if arguments.get("thresh_min", cls.thresh_min) >= arguments.get("thresh_max", cls.thresh_max):
             yield Objection("thresh_min", "`thresh_min` is not below `thresh_max`", "try 0.3 and 0.7")
 
-    def __call__(self, sample: Sample) -> Sample:
-        nearness = np.zeros(size_of(sample), dtype=np.float32)
-        mask = np.zeros_like(nearness)
+    def narrowly(self, sample: Sample) -> Sample:
+        border = np.full(size_of(sample), self.thresh_min, dtype=np.float32)
+        mask = np.zeros(border.shape, dtype=np.uint8)
         for polygon, ignored in zip(sample["polygons"], sample["ignore_tags"], strict=True):
             if not ignored:
-                self.draw_border(np.asarray(polygon, dtype=np.float64), nearness, mask)
-        nearness *= self.thresh_max - self.thresh_min
-        nearness += self.thresh_min
-        sample.update(thresh_map=nearness, thresh_mask=mask)
+                self.draw_border(np.asarray(polygon, dtype=np.float64), border, mask)
+        sample.update(thresh_map=border, thresh_mask=Narrow(mask))
         return sample
 
-    def draw_border(self, polygon: np.ndarray, nearness: np.ndarray, mask: np.ndarray) -> None:
+    def draw_border(self, polygon: np.ndarray, border: np.ndarray, mask: np.ndarray) -> None:
         distance = margin(polygon, self.shrink_ratio)
         if not distance or not (rings := offset(polygon, distance)):
             return
-        grown = max(rings, key=area)  # any others are holes
+        grown = max(rings, key=area) if rings[1:] else rings[0]  # any others are holes
         cv2.fillPoly(mask, [grown], (1,))
-        left, top = grown.min(axis=0).clip(0, mask.shape[::-1])
-        right, bottom = (grown.max(axis=0) + 1).clip(0, mask.shape[::-1])
-        box = nearness[top:bottom, left:right]
-        distances = distance_to_outline(polygon, np.arange(left, right), np.arange(top, bottom))
-        np.maximum(box, 1 - distances / distance, out=box)
+        x, y, width, height = cv2.boundingRect(grown)
+        left, right = (min(max(one, 0), mask.shape[1]) for one in (x, x + width))
+        top, bottom = (min(max(one, 0), mask.shape[0]) for one in (y, y + height))
+        box = border[top:bottom, left:right]
+        nearness = distance_to_outline(polygon, range(left, right), range(top, bottom), reach=distance)
+        np.subtract(1, np.divide(nearness, distance, out=nearness), out=nearness)
+        nearness *= self.thresh_max - self.thresh_min
+        nearness += self.thresh_min
+        np.maximum(box, nearness, out=box)

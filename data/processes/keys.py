@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from concern.errors import InputError, suggest
 from concern.roles import Sample
+from data.processes.narrowing import Narrowing
 
 
-class FilterKeys:
+class FilterKeys(Narrowing):
     """Keep only some of a sample's keys.
 
     Args:
@@ -20,7 +21,7 @@ class FilterKeys:
         self.required = required
         self.superfluous = superfluous
 
-    def __call__(self, sample: Sample) -> Sample:
+    def narrowly(self, sample: Sample) -> Sample:
         for key in (*self.required, *self.superfluous):
             if key not in sample:
                 raise InputError(f"FilterKeys: the sample has no `{key}`; {suggest(key, sample)}")

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 
-import torch
-
-from concern.pixels import Style, normalize
+from concern.narrow import Narrow
+from concern.pixels import Style
 from concern.roles import Sample
 from data.images import pixels_of
+from data.processes.narrowing import Narrowing
 
 
 @dataclass
-class NormalizeImage:
+class NormalizeImage(Narrowing):
     """Turn a BGR image into a float tensor of shape (3, height, width).
 
     Args:
@@ -19,8 +19,8 @@ class NormalizeImage:
 
     style: Style = "db"
 
-    def __call__(self, sample: Sample) -> Sample:
-        sample["image"] = torch.from_numpy(normalize(pixels_of(sample, self), self.style))
+    def narrowly(self, sample: Sample) -> Sample:
+        sample["image"] = Narrow(pixels_of(sample, self), self.style)
         if self.style != "db":
             sample["normalization"] = self.style  # for the visualizer to undo
         return sample

@@ -29,6 +29,7 @@ from experiment.detection.spec import Prediction, spec_of, with_short_side
 from experiment.evaluation import choose_checkpoint
 from experiment.recipe import Recipe, new_registry
 from experiment.weights import load_exactly
+from structure.detection.inference import speed_up
 
 Shorthands = Callable[[Peek], Iterable[Override]]
 
@@ -110,15 +111,23 @@ class Detector:
         self.spec = yaml.safe_load(as_yaml(document.tree()))
         return Construction(lambda path: None, spec.get("cmd", {})).build(document.plan)
 
-    def prepare(self, image: np.ndarray, name: str) -> dict[str, Any]:
-        sample = {"image": image, "filename": name, "data_id": name, "lines": []}
-        return to_device(collate([run_processes(self.parts.processes, sample, generator(0))]), self.device)
+    def speed_up(self) -> None:
+        """For prediction alone: the model is then no longer fit to export."""
+        if isinstance(self.model, torch.nn.Module):
+            speed_up(self.model)
 
-    def detect(self, image: np.ndarray, name: str = "image") -> tuple[list[np.ndarray], list[float]]:
-        """The regions of a BGR image, in its coordinates, and their scores."""
-        batch = self.prepare(image, name)
-        with torch.no_grad():
-            regions, scores = self.represent(batch, self.model(batch, training=False))
-        return [np.asarray(region).round().astype(int) for region in regions[0]], [
-            float(one) for one in scores[0]
-        ]
+    def prepare(self, image: np.ndarray, name: str) -> dict[str, Any]:
+        """A batch of one BGR image, still on the host."""
+        sample = {"image": image, "filename": name, "data_id": name, "lines": []}
+        return collate([run_processes(self.parts.processes, sample, generator(0))])
+
+    @torch.no_grad()
+    def run(self, prepared: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+        batch = to_device(prepared, self.device)
+        return batch, self.model(batch, training=False)
+
+    @torch.no_grad()
+    def regions(self, batch: dict[str, Any], pred: Any) -> tuple[list[np.ndarray], list[float]]:
+        """In the image's own coordinates, with their scores."""
+        regions, scores = self.represent(batch, pred)
+        return [np.asarray(one).round().astype(int) for one in regions[0]], list(map(float, scores[0]))

@@ -5,7 +5,10 @@ import json
 import logging
 import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, pairwise
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -44,36 +47,55 @@ def predict_files(
     overlays: bool,
     orientation: Orientation,
 ) -> list[str]:
-    """Write each image's results as soon as it is done. Returns why any could not be read."""
-    names, album, failures = UniqueNames(), Album(folder), []
-    with progress_bar(len(images), "", "image") as bar:
-        for path in images:
+    """Write each image's results as soon as it is done. Returns why any could not be read.
+
+    While the model has one image, a thread reads the next, and another finishes the one before.
+    """
+    names, album = UniqueNames(), Album(folder)
+    failures: list[str] = []
+
+    def load(path: Path) -> tuple[np.ndarray, dict[str, Any]]:
+        read_header(path)
+        image = read_image(path, orientation)
+        return image, detector.prepare(image.copy(), str(path))
+
+    def finish(path: Path, image: np.ndarray, batch: dict[str, Any], pred: Any) -> None:
+        regions, scores = detector.regions(batch, pred)
+        file = make_folder(folder, "--result-dir") / names(f"res_{path.stem}", ".json" if as_json else ".txt")
+        if not file.stem.endswith(path.stem):
+            log.warning(f"the results of {path} are in {file.name}, as another image has its name")
+        text = json_result(path, image, regions, scores) if as_json else result_rows(regions, scores)
+        file.write_text(text, encoding="utf-8")
+        if overlays:
+            album.add({file.stem: outlined(image, regions)})
+
+    with (
+        ThreadPoolExecutor(1) as reader,
+        ThreadPoolExecutor(1) as writer,
+        progress_bar(len(images), "", "image") as bar,
+    ):
+        loads = (reader.submit(load, path) for path in images)
+        finishing = None
+        for path, (loading, _) in zip(images, pairwise(chain(loads, [None])), strict=True):
+            assert loading
             bar.update()
             try:
-                read_header(path)
-                image = read_image(path, orientation)
-                regions, scores = detector.detect(image.copy(), str(path))
+                image, prepared = loading.result()
+                batch, pred = detector.run(prepared)
             except InputError as error:
                 failures.append(str(error))
                 continue
-            file = make_folder(folder, "--result-dir") / names(
-                f"res_{path.stem}", ".json" if as_json else ".txt"
-            )
-            if not file.stem.endswith(path.stem):
-                log.warning(f"the results of {path} are in {file.name}, as another image has its name")
-            text = json_result(path, image, regions, scores) if as_json else result_rows(regions, scores)
-            file.write_text(text, encoding="utf-8")
-            if overlays:
-                outlines = [region.astype(np.int32) for region in regions]
-                thickness = max(2, max(image.shape) // 600)
-                album.add(
-                    {
-                        file.stem: cv2.polylines(
-                            image, outlines, True, COLOURS["matched"], thickness, cv2.LINE_AA
-                        )
-                    }
-                )
+            if finishing:
+                finishing.result()
+            finishing = writer.submit(finish, path, image, batch, pred)
+        if finishing:
+            finishing.result()
     return failures
+
+
+def outlined(image: np.ndarray, regions: list[np.ndarray]) -> np.ndarray:
+    outlines, thickness = [region.astype(np.int32) for region in regions], max(2, max(image.shape) // 600)
+    return cv2.polylines(image, outlines, True, COLOURS["matched"], thickness, cv2.LINE_AA)
 
 
 def json_result(path: Path, image: np.ndarray, regions: list[np.ndarray], scores: list[float]) -> str:

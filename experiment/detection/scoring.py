@@ -10,7 +10,7 @@ from concern.errors import InputError, raise_together
 from data.detection.formats.regions import IGNORED_TEXT, LARGEST_FILE, read_text
 from data.detection.formats.rows import Points, holds_polygons, read_rows
 from data.images import visible_files
-from structure.detection.icdar import match
+from structure.detection.icdar import match_all
 from structure.detection.measurer import counts_of, rates
 
 LARGEST_ARCHIVE = 2**30  # unpacked
@@ -26,17 +26,15 @@ def score_files(truth: Path, results: Path, points: Points, encoding: str) -> di
         raise InputError(f"{truth} holds results, not truths; name the truths first")
     problems = [f"{found[image][0]} has no truth file" for image in found.keys() - truths.keys()]
     polygons = points is None and holds_polygons(text for _, text in truths.values())
-    matchings = []
+    images = []
     for image, (name, text) in truths.items():
         regions = read_rows(text, name, points, polygons, problems)
         name, text = found.get(image, ("", ""))
         detections = read_rows(text, name, "any", True, problems)  # an odd last number is the score
         ignored = [region.text == IGNORED_TEXT for region in regions]
-        matchings.append(
-            match([one.polygon for one in regions], ignored, [one.polygon for one in detections])
-        )
+        images.append(([one.polygon for one in regions], ignored, [one.polygon for one in detections]))
     raise_together("these files cannot be scored:", sorted(problems))
-    counts = counts_of(matchings)
+    counts = counts_of(match_all(*zip(*images, strict=True)))
     return {**rates(counts), **counts, "images": len(truths), "without_results": len(truths) - len(found)}
 
 

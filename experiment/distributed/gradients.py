@@ -6,12 +6,12 @@ the model's `forward`, and serves one optimizer.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from concern.errors import InputError
 
@@ -74,15 +74,10 @@ class Exchange:
         ]
         self.places = {one: index for index, bucket in enumerate(self.buckets) for one in bucket.parameters}
 
-    @contextmanager
-    def during_backward(self) -> Iterator[None]:
-        """Around a step's last backward pass: send each bucket as soon as it is whole."""
+    def expect_last_pass(self) -> None:
+        """From now on, send each bucket as soon as it is whole."""
         self.missing = [set(bucket.parameters) for bucket in self.buckets]
         self.next_bucket = 0 if self.overlaps else None
-        try:
-            yield
-        finally:
-            self.next_bucket = None
 
     def on_gradient(self, parameter: Any) -> None:
         if self.next_bucket is None:
@@ -99,8 +94,8 @@ class Exchange:
 
     def finish(self, loss: Tensor | float) -> Tensor:
         """Send the rest and wait for all. Returns 0, or NaN if any process's `loss` is not finite."""
-        alarm = self.buckets[-1].alarm
-        alarm.fill_(loss * 0)
+        alarm, self.next_bucket = self.buckets[-1].alarm, None
+        alarm.zero_().add_(loss * 0)
         for bucket in self.buckets:
             if bucket.work is None:
                 bucket.send()
@@ -111,6 +106,41 @@ class Exchange:
     def close(self) -> None:
         for hook in self.hooks:
             hook.remove()
+
+
+class Exchanges:
+    """An Exchange for each optimizer."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.by_optimizer: dict[Optimizer, Exchange] = {}
+        self.summed: Optimizer | None = None  # whose present gradients are those of all processes
+
+    def of(self, optimizer: Optimizer) -> Exchange | None:
+        trained = [one for group in optimizer.param_groups for one in group["params"] if one.requires_grad]
+        old = self.by_optimizer.pop(optimizer, None)
+        if old and list(map(id, old.parameters)) != list(map(id, trained)):  # a hook froze or thawed some
+            old.close()
+            old = None
+        if trained:
+            self.by_optimizer[optimizer] = old or Exchange(trained, self.model)
+        return self.by_optimizer.get(optimizer)
+
+    def expect_last_pass(self, optimizer: Optimizer) -> None:
+        if exchange := self.of(optimizer):
+            exchange.expect_last_pass()
+
+    def finish(self, optimizer: Optimizer, loss: Any) -> Tensor:
+        self.summed, exchange = optimizer, self.by_optimizer.get(optimizer)
+        return exchange.finish(loss) if exchange else torch.zeros_like(loss)
+
+    def before_step(self, optimizer: Optimizer, share: float) -> None:
+        """For a `train_step` that calls an optimizer itself: the processes must not drift apart."""
+        if self.summed is not optimizer and (exchange := self.of(optimizer)):
+            for parameter in exchange.parameters:
+                if parameter.grad is not None:
+                    parameter.grad.mul_(share)
+            exchange.finish(0)
 
 
 def cut_up(parameters: list[nn.Parameter]) -> Iterator[list[nn.Parameter]]:

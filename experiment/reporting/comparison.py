@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -16,6 +17,7 @@ from experiment.reporting.runs import Run, Values
 
 NOT_SETTINGS = ("name", "tag", "logger.log_dir", "cmd.name", "cmd.tag", "cmd.save_root")
 UNSET = "-"
+MOST_COLUMNS = 16
 FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -72,15 +74,17 @@ class Comparison:
         return json.dumps({"runs": self.runs, "over_seeds": self.over_seeds()}, indent=2)
 
     def as_csv(self) -> str:
-        rows = [["run", "status", "step", *self.settings, *self.scores]]
+        rows: list[list[Any]] = [["run", "status", "step", *self.settings, *self.scores]]
         for run in self.runs:
-            values = [*map(run["settings"].get, self.settings), *map(run["scores"].get, self.scores)]
+            scores = {key: math.nan if one is None else one for key, one in run["scores"].items()}
+            values = [*map(run["settings"].get, self.settings), *map(scores.get, self.scores)]
             rows.append([run["run"], run["status"], run["step"], *values])
         csv.writer(text := io.StringIO(), lineterminator="\n").writerows([map(inert, row) for row in rows])
         return text.getvalue().removesuffix("\n")
 
     def as_text(self) -> str:
-        headings = short_names(self.settings)
+        many = len(self.settings) > MOST_COLUMNS
+        headings = {path: path for path in self.settings} if many else short_names(self.settings)
         names = without_shared_folder([run["run"] for run in self.runs])
         rows = [["run", "status", "step", *headings.values(), *self.scores]]
         for name, run in zip(names, self.runs, strict=True):
@@ -88,7 +92,7 @@ class Comparison:
             rows.append(
                 [name, run["status"], str(run["step"]), *cells(run["settings"], self.settings), *scores]
             )
-        parts = [table([list(map(printable, row)) for row in rows])]
+        parts = [laid_out(rows)]
         if groups := self.over_seeds():
             paths = [path for path in self.settings if sets_apart(path)]
             rows = [["seeds", *map(headings.__getitem__, paths), *self.scores]]
@@ -100,15 +104,19 @@ class Comparison:
                 ]
                 for one in groups
             ]
-            parts.append(
-                "Mean ± standard deviation over seeds:\n" + table([list(map(printable, row)) for row in rows])
-            )
+            parts.append("Mean ± standard deviation over seeds:\n" + laid_out(rows))
         return "\n\n".join(parts)
 
 
 def sets_apart(path: str) -> bool:
     """Whether runs that differ here are more than other seeds of one experiment."""
     return path != "seed" and not INCIDENTAL.fullmatch(path)
+
+
+def laid_out(rows: list[list[str]]) -> str:
+    """Unlike runs differ in many settings, and then each gets a column rather than a row."""
+    turned = len(rows[0]) > max(MOST_COLUMNS, len(rows))
+    return table([list(map(printable, row)) for row in (zip(*rows, strict=True) if turned else rows)])
 
 
 def keys_of(mappings: Iterable[dict[str, Any]]) -> list[str]:

@@ -64,8 +64,9 @@ def table(heading: Sequence[str], rows: Iterable[Sequence[str]], kind: str = "")
 
 
 def outcome(run: Run) -> str:
-    status = "running, or killed" if run.status == "running" else run.status
-    cause = {"failed": run.facts.get("error"), "running": None}.get(run.status, run.facts.get("stopped_by"))
+    status = run.status
+    causes = {"failed": run.facts.get("error"), "running": "this page may be behind", "killed": None}
+    cause = causes.get(status, run.facts.get("stopped_by"))
     text = f"at step {run.step:,}" + f": {cause}" * bool(cause)
     return f'<p><span class="status {escape(run.status)}">{escape(status)}</span> {escape(text)}</p>'
 

@@ -12,7 +12,7 @@ from concern.errors import InputError
 from concern.files import shown
 from experiment.differences import flattened
 from experiment.monitor import natural_mode
-from experiment.run_folder import is_run, read_facts, read_rows, versions
+from experiment.run_folder import is_run, read_facts, read_rows, versions, was_killed
 
 ROW_KEYS = ("step", "epoch", "split", "checkpoint")
 NUMBER = re.compile(r"[-+]?\d+(\.\d*)?e[-+]?\d+", re.IGNORECASE | re.ASCII)  # which PyYAML takes for text
@@ -24,6 +24,8 @@ def find_runs(path: Path) -> list[Path]:
     """A run folder, an experiment's versions, or all the runs under a save root."""
     if is_run(path):
         return [path]
+    if run := next(filter(is_run, path.parents), None):
+        raise InputError(f"{shown(path)} is inside a run; name the run itself: {shown(run)}")
     if not path.is_dir():
         raise InputError(f"there is no run folder {path.absolute()}")
     homes = [path, *sorted(one for one in path.iterdir() if one.is_dir())]
@@ -42,6 +44,8 @@ class Run:
         self.facts = read_facts(folder)
         self.rows = read_rows(folder)
         self.status: str = self.facts.get("status", "unknown")
+        if self.status == "running" and was_killed(folder):
+            self.status = "killed"
         self.step: int = max(self.rows[-1]["step"] if self.rows else 0, self.facts.get("step") or 0)
 
     @property
@@ -60,7 +64,8 @@ class Run:
             tree = yaml.safe_load(self.config) or {}
         except yaml.YAMLError as error:
             raise InputError(f"{shown(self.folder / 'config.yaml')} is damaged: {error}") from None
-        return {path: as_number(value) for path, value in flattened(tree, "")}
+        # `X` and `{class: X}` are one setting.
+        return {path.removesuffix(".class"): as_number(value) for path, value in flattened(tree, "")}
 
     def scores(self, step: int | None = None) -> Values:
         """As `loader/metric`, from the validation at that step, or else the last."""

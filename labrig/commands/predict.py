@@ -42,6 +42,7 @@ def run(arguments: Namespace) -> int:
     with console("info"):
         images, folder = find_images(places), absolute(arguments.result_dir)
         detector = load_detector(arguments, arguments.device, arguments.image_short_side)
+        detector.speed_up()
         failures = predict_files(
             detector, images, folder, arguments.json, arguments.visualize, arguments.orientation
         )

@@ -19,6 +19,14 @@ from labrig.commands.shared import file_and_overrides, recipe_for
 def run(arguments: Namespace) -> int:
     if is_launched():
         raise InputError("a sweep starts its own processes; leave out the launcher, and give --num-gpus")
+    for flag, value in flags.given(flags.TRAIN, arguments).items():
+        if flag.value in ("N", "P", "RATE") and "," in value:
+            path = (
+                flag.paths
+                if isinstance(flag.paths, str)
+                else ".".join(next(iter(flag.paths(lambda keys: None)), ["PATH"]))
+            )
+            raise InputError(f"{flag.long} takes one value; to sweep it, write {path}={value}")
     file, words = file_and_overrides(arguments)
     points = plan(words, lambda overrides: recipe_for(file, overrides, arguments, flags.TRAIN))
     first = recipe_for(file, points[0].overrides, arguments, flags.TRAIN)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from concern.errors import InputError
-from structure.detection.icdar import Matching, best_overlap, match
+from structure.detection.icdar import Matching, best_overlap, match, match_all
 from structure.detection.representer import Detections
 
 NEAR_ZERO = 0.05
@@ -37,7 +37,7 @@ def match_batch(batch: dict[str, Any], output: Any) -> list[Matching]:
         raise InputError("scoring needs `polygons` in the batch; add MakeICDARData to the `processes`")
     if not isinstance(output, tuple | list):
         raise InputError("scoring needs regions, not maps; add `representer: SegDetectorRepresenter`")
-    return list(map(match, batch["polygons"], batch["ignore_tags"], output[0]))
+    return match_all(batch["polygons"], batch["ignore_tags"], output[0])
 
 
 def counts_of(matchings: Iterable[Matching]) -> dict[str, int]:

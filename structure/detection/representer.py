@@ -1,9 +1,9 @@
 """From a probability map to scored regions."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import compress
+from itertools import accumulate, compress, pairwise
 from pathlib import PurePath
 from typing import Any
 
@@ -19,6 +19,7 @@ from concern.geometry import area, offset, perimeter
 log = logging.getLogger("labrig")
 
 Found = tuple[list[list[np.ndarray]], list[list[float]]]
+Traced = tuple[list[np.ndarray], list[float]]
 
 SMALLEST_KERNEL = 3
 SMALLEST_REGION = 5
@@ -84,25 +85,37 @@ class SegDetectorRepresenter:
         """The candidates in one map, whatever their scores."""
         text = (probability > self.thresh).view(np.uint8)
         contours, _ = cv2.findContours(text, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
-        trace = self.trace_polygon if self.polygon else self.trace_box
-        found = [region for contour in contours if (region := trace(contour, probability))]
-        if (count := sum(score >= self.box_thresh for _, score in found)) > self.max_candidates:
+        regions, scores = (self.trace_polygons if self.polygon else self.trace_boxes)(contours, probability)
+        if (count := sum(score >= self.box_thresh for score in scores)) > self.max_candidates:
             log.warning(f"kept the best {self.max_candidates} of {count} regions; raise `max_candidates`")
-        if len(found) > self.max_candidates:
-            found = sorted(found, key=lambda region: -region[1])[: self.max_candidates]
+        if len(scores) > self.max_candidates:
+            best = sorted(range(len(scores)), key=lambda index: -scores[index])[: self.max_candidates]
+            regions, scores = [regions[index] for index in best], [scores[index] for index in best]
+        if not scores:
+            return [], []
         scale = (width / probability.shape[1], height / probability.shape[0])
-        regions = [(points * scale).round().clip(0, (width, height)).astype(np.int32) for points, _ in found]
-        return regions, [score for _, score in found]
+        points = (np.concatenate(regions) * scale).round().clip(0, (width, height)).astype(np.int32)
+        ends = list(accumulate(map(len, regions)))
+        return [points[start:end] for start, end in pairwise([0, *ends])], scores
 
-    def trace_box(self, contour: np.ndarray, probability: np.ndarray) -> tuple[np.ndarray, float] | None:
-        centre, (width, height), angle = rectangle = cv2.minAreaRect(contour)
-        if min(width, height) < SMALLEST_KERNEL:
-            return None
-        score = mean_inside(cv2.boxPoints(rectangle), probability)
-        growth = (self.grow_ratio or 1.5) * width * height / (width + height)  # both sides together
-        if min(width, height) + growth < SMALLEST_REGION:
-            return None
-        return clockwise(cv2.boxPoints((centre, (width + growth, height + growth), angle))), score
+    def trace_boxes(self, contours: Sequence[np.ndarray], probability: np.ndarray) -> Traced:
+        kernels, grown = [], []
+        for centre, (width, height), angle in map(cv2.minAreaRect, contours):
+            if min(width, height) < SMALLEST_KERNEL:
+                continue
+            growth = (self.grow_ratio or 1.5) * width * height / (width + height)  # both sides together
+            if min(width, height) + growth >= SMALLEST_REGION:
+                kernels.append(cv2.boxPoints((centre, (width, height), angle)))
+                grown.append(cv2.boxPoints((centre, (width + growth, height + growth), angle)))
+        if not grown:
+            return [], []
+        return list(clockwise(np.array(grown, dtype=np.float64))), means_inside(
+            np.array(kernels), probability
+        )
+
+    def trace_polygons(self, contours: Sequence[np.ndarray], probability: np.ndarray) -> Traced:
+        found = [region for contour in contours if (region := self.trace_polygon(contour, probability))]
+        return [points for points, _ in found], [score for _, score in found]
 
     def trace_polygon(self, contour: np.ndarray, probability: np.ndarray) -> tuple[np.ndarray, float] | None:
         points = cv2.approxPolyDP(contour, 0.002 * cv2.arcLength(contour, True), True).reshape(-1, 2)
@@ -112,26 +125,29 @@ class SegDetectorRepresenter:
         grown = max(rings, key=area, default=None)  # any others are holes
         if grown is None or min(cv2.minAreaRect(grown)[1]) < SMALLEST_REGION:
             return None
-        return grown, mean_inside(points, probability)
+        return grown, means_inside(points[None], probability)[0]
 
 
 def chosen(images: list[list[Any]], flags: list[list[bool]]) -> list[list[Any]]:
     return [list(compress(*pair)) for pair in zip(images, flags, strict=True)]
 
 
-def mean_inside(polygon: np.ndarray, probability: np.ndarray) -> float:
+def means_inside(polygons: np.ndarray, probability: np.ndarray) -> list[float]:
+    """For polygons of one number of points. NumPy's cost is mostly for each call, so it takes all at once."""
     limit = (probability.shape[1] - 1, probability.shape[0] - 1)
-    left, top = np.floor(polygon.min(axis=0)).clip(0, limit).astype(int)
-    right, bottom = np.ceil(polygon.max(axis=0)).clip(0, limit).astype(int) + 1
-    mask = np.zeros((bottom - top, right - left), dtype=np.uint8)
-    cv2.fillPoly(mask, [(polygon - (left, top)).astype(np.int32)], (1,))
-    return cv2.mean(probability[top:bottom, left:right], mask)[0]
+    starts = np.floor(polygons.min(axis=1)).clip(0, limit).astype(int)
+    ends = np.ceil(polygons.max(axis=1)).clip(0, limit).astype(int) + 1
+    outlines, means = (polygons - starts[:, None]).astype(np.int32), []
+    for outline, (left, top), (right, bottom) in zip(outlines, starts.tolist(), ends.tolist(), strict=True):
+        mask = np.zeros((bottom - top, right - left), dtype=np.uint8)
+        cv2.fillPoly(mask, [outline], (1,))
+        means.append(cv2.mean(probability[top:bottom, left:right], mask)[0])
+    return means
 
 
-def clockwise(corners: np.ndarray) -> np.ndarray:
-    """A rectangle's corners, clockwise from the top left."""
-    by_x = sorted(corners.tolist())
-    (top_left, bottom_left), (top_right, bottom_right) = (
-        sorted(pair, key=lambda corner: corner[1]) for pair in (by_x[:2], by_x[2:])
-    )
-    return np.array([top_left, top_right, bottom_right, bottom_left])
+def clockwise(boxes: np.ndarray) -> np.ndarray:
+    """Each rectangle's corners, clockwise from the top left."""
+    which = np.arange(len(boxes))[:, None]
+    sides = boxes[which, np.lexsort((boxes[..., 1], boxes[..., 0]))].reshape(-1, 2, 2)  # left, right, left, …
+    downwards = np.where((sides[:, :1, 1:] > sides[:, 1:, 1:]), sides[:, ::-1], sides)
+    return downwards.reshape(-1, 4, 2)[:, [0, 2, 3, 1]]

@@ -99,11 +99,14 @@ def test_only_resize_leaves_polygons_and_rounds_the_width_up():
 
 @given(POLYGONS.filter(lambda points: len(points) >= 3))
 def test_measures_agree_with_shapely(points):
-    polygon, ring, grid = np.array(points), shapely.LineString([*points, points[0]]), np.arange(0, 80, 9)
+    polygon, ring, grid = np.array(points), shapely.LineString([*points, points[0]]), range(0, 80)
     assert area(polygon) == pytest.approx(shapely.Polygon([*points, points[0]]).area)
     assert perimeter(polygon) == pytest.approx(ring.length)
     expected = shapely.distance(ring, shapely.points(*np.meshgrid(grid, grid)))
-    assert distance_to_outline(polygon, grid, grid) == pytest.approx(expected, abs=1e-3)
+    np.testing.assert_allclose(distance_to_outline(polygon, grid, grid), expected, atol=1e-3)
+    np.testing.assert_allclose(
+        distance_to_outline(polygon, grid, grid, 7).clip(0, 7), expected.clip(0, 7), atol=1e-3
+    )
 
 
 @given(

@@ -54,6 +54,7 @@ def test_every_point_is_checked_before_the_first_trains(project):
     told = command("sweep", "points.yaml", "points.size=160,many", f"{RATE}=0.1,-1", status=2).stderr
     assert told.count("fix:") == 2 and "at: size=many,lr=0.1 and 1 more" in told
     assert "does a flag win" in command("sweep", "points.yaml", "seed=0,1", "--seed", 3, status=2).stderr
+    assert f"write {RATE}=1,2" in command("sweep", "points.yaml", "--lr", "1,2", status=2).stderr
     assert not Path("workspace").exists()
 
 

@@ -105,8 +105,8 @@ def test_a_run_that_failed_or_was_killed_has_a_report(project):
     with Path("killed/version_0/metrics.jsonl").open("a") as rows:
         rows.write('{"step": 30, "spl')
     page = Path(command("report", "killed", "-o", "page.html").stdout.strip()).read_text()
-    assert all(words in page for words in ("running, or killed", "best, at step 20", "backward"))
-    assert "holds no run" in command("report", "workspace/points/version_0/model", status=2).stderr
+    assert all(words in page for words in (">killed<", "best, at step 20", "backward"))
+    assert "name the run itself" in command("report", "workspace/points/version_0/model", status=2).stderr
 
 
 def test_a_long_curve_keeps_its_spike():

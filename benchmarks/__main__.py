@@ -1,0 +1,20 @@
+"""Run the benchmarks that are named, or all but the long `kills`, each in a process of its own."""
+
+import subprocess
+import sys
+
+from benchmarks.harness import ROOT
+
+USUAL = ["loop", "first_step", "pipelines", "regions", "scoring", "deformable", "predicting", "saving"]
+USUAL += ["scaling", "processes", "startup", "resume", "memory", "labels"]
+
+if __name__ == "__main__":
+    names = sys.argv[1:] or USUAL
+    if unknown := set(names) - {*USUAL, "kills", "gpu"}:
+        sys.exit(f"there is no benchmark {unknown.pop()}; choose from {', '.join(USUAL)}, kills, gpu")
+    failed = []
+    for name in names:
+        print(f"\n== {name}", flush=True)
+        if subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], cwd=ROOT).returncode:
+            failed.append(name)
+    sys.exit(f"\nfailed: {', '.join(failed)}" if failed else 0)

@@ -1,0 +1,9 @@
+package: [benchmarks.loops.task]
+structure:
+  builder: {model: Perceptron, loss: CrossEntropyLoss}
+train:
+  data_loader: {dataset: OwnNoise, batch_size: 32}
+  scheduler: {optimizer: SGD, optimizer_args: {lr: 0.01}}
+  steps: 3000
+logger:
+  log_interval: 50

@@ -1,0 +1,21 @@
+import torch
+from accelerate import Accelerator
+from torch.nn.functional import cross_entropy
+
+from benchmarks.loops import task
+
+
+def train(steps: int) -> None:
+    accelerator, model = Accelerator(cpu=True), task.Perceptron()
+    optimizer = torch.optim.SGD(model.parameters(), task.RATE)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, task.loader())
+    step, logged = 0, []
+    for _ in range(task.epochs(steps)):
+        for inputs, labels in loader:
+            optimizer.zero_grad()
+            loss = cross_entropy(model(inputs), labels)
+            accelerator.backward(loss)
+            optimizer.step()
+            step += 1
+            if step % task.LOG_INTERVAL == 0:
+                logged.append(loss.item())

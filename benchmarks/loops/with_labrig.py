@@ -1,0 +1,9 @@
+from pathlib import Path
+
+import labrig
+
+FILE = Path(__file__).with_name("experiment.yaml")
+
+
+def train(steps: int, dataset: str = "OwnNoise") -> None:
+    labrig.load(FILE, {"train.steps": steps, "train.data_loader.dataset": dataset}).train()

@@ -1,0 +1,66 @@
+"""A training sample from DB's unedited pipelines, over cv2.imread of the same file.
+
+A sample's time runs until the model could take it, so collating and widening to floats count too.
+"""
+
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import cv2
+import numpy as np
+import torch
+
+from benchmarks.harness import SHARED, need_shared, on_one_core, report, scratch_project, timed
+from concern.tensors import bytes_in, to_device
+from data.sampler import Position
+from experiment.recipe import Recipe
+
+TARGETS = {"ic15": 2.7, "totaltext": 2.5}
+ROUNDS, BATCHES = 9, 4
+SIDE, PLANES = 640, 7  # of a sample: three colours and four maps
+CPU = torch.device("cpu")
+
+
+def measure(name: str) -> None:
+    file = SHARED / f"reference/db/experiments/seg_detector/{name}_resnet18_deform_thre.yaml"
+    recipe = Recipe(file, ["train.data_loader.num_workers=0"])
+    loader = recipe.construction.build(recipe.setting("train", "data_loader"))
+    batches, samples = loader.feed(0, training=True).endless(Position()), []
+
+    def fetch(widen: bool) -> None:
+        samples.clear()
+        for batch in islice(batches, BATCHES):
+            if widen:
+                to_device(batch.content, CPU)
+            samples.extend(batch.samples)
+
+    def decode(and_more: bool = False) -> None:
+        for index in samples:
+            image = cv2.imread(loader.dataset.labels.images[index])
+            if and_more:
+                cv2.warpAffine(image, cv2.getRotationMatrix2D((0, 0), 5, 1.5), (SIDE, SIDE))
+                floats[index % len(floats)].fill(1)
+
+    count = BATCHES * loader.batch_size
+    floats = np.ones((loader.batch_size, PLANES, SIDE, SIDE), np.float32)
+    works = {
+        f"a sample of {name} over cv2.imread": (partial(fetch, True), f"≤ {TARGETS[name]}"),
+        "  without widening, which a GPU would do": (partial(fetch, False), ""),
+        "  a floor: imread, one warp and filling the floats": (partial(decode, True), ""),
+    }
+    for label, (work, target) in works.items():
+        pairs = [(timed(work)() / count, timed(decode)() / count) for _ in range(ROUNDS + 1)]
+        report(label, pairs[1:], target)
+    content = next(batches).content
+    sent, used = (bytes_in(one) / loader.batch_size / 1e6 for one in (content, to_device(content, CPU)))
+    print(f"  {sent:.1f} MB a sample leaves the loader, and is {used:.1f} MB on the device")
+
+
+if __name__ == "__main__":
+    need_shared()
+    on_one_core()
+    with scratch_project():
+        Path("datasets").symlink_to(SHARED / "data")
+        for name in TARGETS:
+            measure(name)
