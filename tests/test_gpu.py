@@ -1,9 +1,12 @@
 """The CUDA paths. They are skipped where there is no GPU."""
 
+import numpy as np
 import pytest
 import torch
 
 import labrig
+from concern.narrow import Narrow, narrow_batch
+from concern.tensors import to_device
 from tests.distributed.support import assert_close_weights, run
 from tests.support import add_parts, assert_same_run, command, rows, train, variant, weights, write
 from tests.training.test_resume import AUTO, HARD
@@ -79,3 +82,49 @@ def test_two_processes_match_one():
     command("train", "points.yaml", "name=two", "-g", 2, *settings)
     assert_close_weights("one", "two")
     assert rows(run("one"), "dev") == rows(run("two"), "dev")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_the_host_waits_for_the_gpu_only_at_logging_steps(precision, workers):
+    add_parts("""
+        class Strict:
+            def before_step(self, trainer):
+                torch.cuda.set_sync_debug_mode("error" if trainer.step > 2 else "default")
+
+            def after_step(self, trainer):
+                if trainer.step % 10 == 0:
+                    torch.cuda.set_sync_debug_mode("default")
+    """)
+    file = write("detector.yaml", "import: [quickstart]\npackage: [./parts.py]\nhooks: [Strict]")
+    settings = [
+        "train.steps=20",
+        "logger.log_interval=10",
+        "train.clip_norm=5",
+        "train.ema=0.9",
+        "validation.enabled=false",
+    ]
+    try:
+        result = train(
+            *settings, f"precision={precision}", f"train.data_loader.num_workers={workers}", file=file
+        )
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert [row["step"] for row in result.history if row["loss"] > 0] == [10, 20]
+
+
+@pytest.mark.parametrize("style", ["db", "imagenet"])
+def test_images_widen_to_the_same_bits_as_on_the_cpu(style):
+    images = np.random.default_rng(0).integers(256, size=(2, 9, 14, 3), dtype=np.uint8)
+    batch = narrow_batch([{"image": Narrow(one, style)} for one in images], ["image"])
+    there, here = (to_device(batch, torch.device(name))["image"] for name in ("cuda", "cpu"))
+    assert there.is_cuda and there.is_contiguous() and torch.equal(there.cpu(), here)
+
+
+@pytest.mark.parametrize(("first", "then"), [("cuda", "cpu"), ("cpu", "cuda")])
+def test_a_run_moves_between_devices(first, then):
+    adam = "train.scheduler={optimizer: Adam, optimizer_args: {lr: 0.01}}"
+    train("name=straight", "device=cpu", adam)
+    train("name=moved", f"device={first}", "train.epochs=1", adam)
+    train("name=moved", f"device={then}", AUTO, adam)
+    torch.testing.assert_close(weights(run("moved")), weights(run("straight")), rtol=1e-3, atol=1e-4)
