@@ -42,12 +42,12 @@ if __name__ == "__main__":
     on_one_core()
     with scratch_project():
         plain = per_step(by_hand.train)
-        compare("labrig", per_step(with_labrig.train), plain, 11, "≤ 1.10")
+        compare("labrig", per_step(with_labrig.train), plain, 15, "≤ 1.10")
         compare(
             "labrig on a TensorDataset, over a loop that indexes the tensors with no DataLoader",
             per_step(partial(with_labrig.train, dataset="Noise")),
             per_step(partial(by_hand.train, batches=by_hand.Indexed())),
-            11,
+            7,
         )
         peers = {name: import_module(f"benchmarks.loops.with_{name}").train for name in installed_peers()}
         if "lightning" in peers:

@@ -37,14 +37,18 @@ class Stretches:
             Path("plain").unlink()
 
     def before_step(self, trainer: labrig.Trainer) -> None:
-        self.rounds[-1].setdefault("resumed", time.perf_counter())
+        if trainer.step % ROUND in (0, STRETCH):
+            self.rounds[-1]["fetched" if trainer.step % ROUND else "resumed"] = time.perf_counter()
 
 
 def measure(where: str) -> None:
     saver = f"train.model_saver={{save_interval: {ROUND}, keep_last: 1}}"
     train_detector(f"train.steps={ROUND * (ROUNDS + 2)}", saver, "hooks=[__main__.Stretches]", "threads=1")
     rounds = Stretches.rounds[2:-1]
-    report(f"the pause, {where}", [(one["resumed"] - one["start"], one["plain"]) for one in rounds])
+    pauses = [
+        (one["resumed"] - one["start"] - (one["fetched"] - one["middle"]), one["plain"]) for one in rounds
+    ]
+    report(f"the pause, {where}", pauses)
     lost = [(2 * one["middle"] - one["start"] - one["end"], one["plain"]) for one in rounds]
     report(f"the time lost, {where}", lost, "≤ 0.5")
 

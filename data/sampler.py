@@ -25,6 +25,8 @@ class Share(NamedTuple):
 
     def of(self, samples: int) -> range:
         """Its places in a batch. The earlier processes take any that are left over."""
+        if self.size == 1:
+            return range(samples)
         each, extra = divmod(samples, self.size)
         start = self.rank * each + min(self.rank, extra)
         return range(start, start + each + (self.rank < extra))

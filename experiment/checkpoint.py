@@ -15,16 +15,15 @@ from concern.state_dicts import Unsound, is_state_dict, load_tensors
 
 FORMAT = 1
 ARRAY = "numpy.ndarray"  # the only key of a dict that stands for an array
+PLAIN = {bool, int, float, complex, str, type(None), torch.dtype, torch.device, torch.Size}
 
 
 def storable(value: Any, where: str) -> Any:
     """`value` in the types that torch.load(weights_only=True) accepts."""
+    if type(value) in PLAIN or isinstance(value, torch.Tensor):
+        return value
     if isinstance(value, np.generic):
         return storable(value.item(), where)
-    if value is None or isinstance(value, torch.Tensor | torch.dtype | torch.device | torch.Size):
-        return value
-    if type(value) in (bool, int, float, complex, str):
-        return value
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         return {ARRAY: torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))}
     if isinstance(value, Mapping):

@@ -32,7 +32,9 @@ def scalar(value: Any) -> Any:
 
 def read_loss(result: Any) -> tuple[Tensor, dict[str, Any]]:
     """The total loss, and the detached values to log: `loss`, its terms and the model's own metrics."""
-    loss = result
+    loss = result[0] if type(result) is tuple and len(result) == 2 else result
+    if type(loss) is Tensor and loss.dtype is torch.float32 and not loss.ndim:  # the usual case, in short
+        return loss, {"loss": loss.detach()}
     metrics: Any = {}
     if isinstance(result, tuple | list) and len(result) in (2, 3):
         loss, metrics = result[0], result[2] if len(result) == 3 and result[2] is not None else {}

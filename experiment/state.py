@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
@@ -75,7 +76,12 @@ class RunState:
         if not (saver.best_only and validation):
             intervals["save"] = saver.save_interval
         self.timetables = {duty: self.course.timetable(interval) for duty, interval in intervals.items()}
-        self.by_the_clock = any(interval and interval.unit == "second" for interval in intervals.values())
+        units = {interval.unit for interval in intervals.values() if interval}
+        self.by_the_clock, self.by_epochs = "second" in units, "epoch" in units
+        # With every interval in steps, nothing is due between the multiples of this.
+        self.stride = (
+            math.gcd(*(int(one.amount) for one in intervals.values() if one)) if units == {"step"} else 1
+        )
 
     def gather_hooks(self) -> None:
         settings = self.settings
@@ -122,7 +128,8 @@ class RunState:
         return [one.monitor for one in self.listeners if isinstance(one, Watcher) and one.monitor]
 
     def begin_step(self, batches: list[Batch]) -> None:
-        self.epochs_before = self.course.epochs_done(self.progress)
+        if self.by_epochs:
+            self.epochs_before = self.course.epochs_done(self.progress)
         self.progress.epoch = batches[0].epoch
         self.optimizers.set_rates(self.progress.epoch, self.progress.step)
 
@@ -139,6 +146,8 @@ class RunState:
     def due(self) -> list[str]:
         """The duties after this step. After the last, all are due but the periodic save."""
         step, last = self.progress.step, self.course.is_over(self.progress)
+        if step % self.stride and not last:
+            return []
         epochs = (self.epochs_before, self.course.epochs_done(self.progress))
         due = [
             duty

@@ -2,12 +2,12 @@
 
 import signal
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from time import monotonic
 from types import FrameType
 
-from torch import Tensor
+from torch import nn
 
 from concern.interval import Duration
 from data.workers import STOP_SIGNALS
@@ -42,12 +42,14 @@ class StopRequests:
         if reason:
             raise Stopped(reason)
 
-    def confer(self, ended_by: str | None, buffers: Iterable[Tensor]) -> str | None:
+    def confer(self, ended_by: str | None, model: nn.Module) -> str | None:
         """One message after a step makes the buffers alike, and settles the run's end and the next check."""
         if self.group.size == 1:
             return ended_by
         own = (ended_by, self.reason())
-        wishes = [one for one in self.group.settle(buffers, None if own == (None, None) else own) if one]
+        wishes = [
+            one for one in self.group.settle(model.buffers(), None if own == (None, None) else own) if one
+        ]
         self.agreed = [next((reason for _, reason in wishes if reason), None)]
         return next((end for end, _ in wishes if end is not None), None)
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -49,7 +50,7 @@ class Trainer:
 
     def train_step(self, batches: list[Any]) -> None:
         """Take one step on `accumulate` batches, which are already on the device."""
-        self.optimize(batches, lambda batch: self._forward(batch, training=True))
+        self.optimize(batches, self._forward)
 
     def optimize(self, batches: list[Any], compute_loss: Callable[[Any], Any], optimizer: str = "") -> None:
         """Update one optimizer, with the file's precision, clipping and logging.
@@ -95,7 +96,9 @@ class Trainer:
     def _fit(self, state: RunState, journal: Journal, stops: StopRequests, accounts: Accounts) -> None:
         self._state, self._journal, self._stops, self._accounts = state, journal, stops, accounts
         stops.background = accounts.background
-        self._forward = torch.compile(self.model) if self.settings.compile else self.model
+        self._forward = partial(
+            torch.compile(self.model) if self.settings.compile else self.model, training=True
+        )
         self.folder = journal.folder
         self._whole = False  # whether a checkpoint taken now would be one that a straight run passes through
         self._saved_step = self.step
@@ -134,21 +137,23 @@ class Trainer:
         state = self._state
         self._whole, self._batches = False, batches
         state.begin_step(batches)
-        stream = f"step of process {self.process_index}" if self.process_index else "step"
-        seed_globals(self.experiment.seed, stream, self.step, device=self.device)
+        stream = f"step of process {state.group.rank}" if state.group.rank else "step"
+        seed_globals(self.experiment.seed, stream, state.progress.step, device=self.device)
         self._call_hooks("before_step")
         self.train_step([to_device(batch.content, self.device) for batch in batches])
         state.end_step(batches)
         self._call_hooks("after_step")
-        state.progress.ended_by = self._stops.confer(state.progress.ended_by, self.model.buffers())
+        state.progress.ended_by = self._stops.confer(state.progress.ended_by, self.model)
         state.progress.owed = state.due()
         self._journal.bar.update()
 
     def _do_what_is_owed(self) -> None:
         """Each duty is struck off when done, so a run stopped in the middle of one does it on resuming."""
         owed, saver, group = self._state.progress.owed, self.settings.model_saver, self._state.group
-        names = []
         self._whole = True
+        if not (owed or saver.signal_path):
+            return
+        names = []
         while owed:
             if owed[0] == "log":
                 self._log()

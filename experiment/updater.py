@@ -14,7 +14,7 @@ from data.feeds import Batch
 from experiment.distributed.gradients import Exchanges
 from experiment.distributed.group import Group
 from experiment.forward import autocast, read_loss
-from experiment.kernels import can_skip_on_device, step_unless
+from experiment.kernels import can_skip_on_device, step_unless, take_step
 from experiment.outcomes import Outcome, Outcomes, Part
 from experiment.settings import TrainSettings
 
@@ -32,11 +32,12 @@ class Updater:
         self.clip, self.checks = settings.clip_norm, bool(settings.non_finite_limit)
         self.watch = watch
         self.on_cpu = device.type == "cpu"
+        self.all_plain, self.found, self.one = True, torch.zeros(()), torch.ones(())
         self.autocast = autocast(device, precision)
         self.scaler = torch.amp.GradScaler(device.type) if precision == "fp16" else None
         self.exchanges = Exchanges(model) if group.size > 1 else None
         self.outcomes = Outcomes(settings.non_finite_limit, group)
-        self.statistics = Statistics(model) if self.checks else None
+        self.statistics = (self.checks and Statistics(model)) or None
 
     def update(
         self,
@@ -88,23 +89,40 @@ class Updater:
 
     def apply(self, optimizer: Optimizer, parameters: list[Any], losses: list[Any], outcome: Outcome) -> None:
         """Clip and step, unless a loss or the gradient is not finite."""
-        norms = gradient_norms(parameters) if self.clip or self.checks else []
+        gradients = [one for parameter in parameters if (one := parameter.grad) is not None]
+        witnesses = losses  # not finite if anything is not
         if self.clip:
-            outcome.norm = torch.linalg.vector_norm(torch.stack([*norms])) if norms else torch.zeros(())
+            outcome.norm = total_norm(gradients)
             nn.utils.clip_grads_with_norm_(parameters, self.clip, outcome.norm)
-            norms = [outcome.norm] * bool(norms)
+            witnesses = [*losses, outcome.norm] if gradients else losses
         if not self.checks:
-            self.scaler.step(optimizer) if self.scaler else optimizer.step()
-        elif can_skip_on_device(optimizer):
-            outcome.spoilt = ~torch.stack([*norms, *losses]).isfinite().all()
+            self.scaler.step(optimizer) if self.scaler else take_step(optimizer)
+            return
+        if gradients and not self.clip:
+            witnesses = [*losses, *self.probe(gradients)]
+        if can_skip_on_device(optimizer):
+            outcome.spoilt = ~torch.stack(witnesses).isfinite().all()
             step_unless(optimizer, outcome.spoilt)
         else:
-            numbers = [*norms, *losses] if self.on_cpu else [torch.stack([*norms, *losses]).sum()]
-            outcome.spoilt = not math.isfinite(sum([number.item() for number in numbers]))
+            outcome.spoilt = not math.isfinite(sum(map(float, witnesses)))
             if not outcome.spoilt:
-                optimizer.step()
+                take_step(optimizer)
         if self.statistics and outcome.spoilt is not False:
             self.statistics.put_back(outcome.spoilt)
+
+    def probe(self, gradients: list[Tensor]) -> list[Tensor]:
+        """Their norm, unless the gradients are known to be finite."""
+        if self.on_cpu and self.all_plain:
+            # GradScaler's check costs a third of the norm. It sets the flag if it finds something.
+            try:
+                torch._amp_foreach_non_finite_check_and_unscale_(gradients, self.found, self.one)
+            except RuntimeError:  # some are sparse or complex
+                self.all_plain = False
+            else:
+                if not self.found.item():
+                    return []
+                self.found.zero_()
+        return [total_norm(gradients)]
 
     def state_dict(self) -> dict[str, Any]:
         return {"scaler": self.scaler.state_dict() if self.scaler else {}, **self.outcomes.state_dict()}
@@ -115,10 +133,9 @@ class Updater:
         self.outcomes.load_state_dict(state)
 
 
-def gradient_norms(parameters: list[nn.Parameter]) -> Sequence[Tensor]:
-    gradients = [one for parameter in parameters if (one := parameter.grad) is not None]
+def total_norm(gradients: list[Tensor]) -> Tensor:
     dense = [one.coalesce().values() if one.is_sparse else one for one in gradients]
-    return torch._foreach_norm(dense) if dense else []
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(dense))) if dense else torch.zeros(())
 
 
 class Statistics:

@@ -49,7 +49,7 @@ class Supervised(nn.Module):
         self._loss = loss
 
     def forward(self, batch: Any, training: bool = True) -> Any:
-        if not isinstance(batch, list | tuple) or len(batch) != 2:
+        if not isinstance(batch, (list, tuple)) or len(batch) != 2:
             raise InputError("with the builder's `loss`, each sample must be a pair: (input, target)")
         pred = self.module(batch[0])
         return (self._loss(pred, batch[1]), pred) if training else pred

@@ -13,6 +13,7 @@ from experiment.detection.exported import write_onnx
 from structure.backbones import resnet
 from structure.backbones.mobilenet import mobilenet_v3_large
 from structure.detection.decoder import SegSpatialScaleDetector
+from structure.detection.inference import speed_up
 from structure.detection.model import SegDetectorModel
 from tests.support import ROOT, command, train, write
 
@@ -149,3 +150,17 @@ def test_deformable_and_attentive_models_export_with_dynamic_sizes(project, make
         norm.momentum = 1.0
     model({"image": torch.rand(2, 3, 96, 96) - 0.5}, training=False)  # for sound statistics
     assert write_onnx(model.eval(), {}, project / "model.onnx") < 1e-3
+
+
+@pytest.mark.parametrize("make", [resnet.deformable_resnet18, resnet.resnet50, mobilenet_v3_large])
+def test_a_detector_that_is_sped_up_gives_the_same_maps(make):
+    torch.manual_seed(0)
+    backbone, batch = make(), {"image": torch.randn(2, 3, 64, 96)}
+    model = SegDetectorModel(backbone, SegSpatialScaleDetector(backbone.channels, 32))
+    with torch.no_grad():
+        for _ in range(20):  # so that the statistics are not the neutral ones
+            model(batch, training=False)
+        before, layers = model.eval()(batch, training=False), str(model).count("BatchNorm")
+        speed_up(model)
+        torch.testing.assert_close(model(batch, training=False), before, rtol=0, atol=1e-3)
+    assert before.std() > 1e-3 and str(model).count("BatchNorm") < layers / 3

@@ -1,5 +1,7 @@
 import json
 import zipfile
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
@@ -9,7 +11,9 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import labrig
+from concern.tensors import bytes_in, to_device
 from data.detection.rendered import RenderedWords
+from data.detection.sample import TARGET_MAPS, collate
 from experiment.recipe import Recipe
 from structure.detection.visualizer import COLOURS, LEGEND_HEIGHT, SegDetectorVisualizer
 from tests.detection.test_geometry import box
@@ -157,3 +161,22 @@ def test_each_benchmark_recipe_takes_each_model(project, data, model):
     recipe = Recipe(write("mine.yaml", f"import: [{data}, models/{model}]"))
     built = recipe.build(train=None, validation=None).structure.builder.model.eval()
     assert built({"image": torch.zeros(1, 3, 64, 64)}, training=False).shape == (1, 1, 64, 64)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_batches_travel_in_8_bits_and_arrive_as_their_samples_would_stack(workers):
+    recipe = Recipe("quickstart", [f"train.data_loader.num_workers={workers}"])
+    loader = recipe.construction.build(recipe.setting("train", "data_loader"))
+
+    def first_batch(**changes):
+        with closing(replace(loader, **changes).feed(0, training=True)) as feed:
+            return next(feed.once()).content
+
+    narrow, seen = first_batch(), []
+    wide = first_batch(num_workers=0, collect_fn=lambda samples: seen.extend(samples) or collate(samples))
+    assert seen[0]["image"].dtype == torch.float32 and seen[0]["gt"].dtype == np.float32
+    assert bytes_in(narrow) < 0.4 * bytes_in(wide)
+    arrived = to_device(narrow, torch.device("cpu"))
+    assert type(arrived) is dict and all(
+        torch.equal(arrived[key], wide[key]) for key in ("image", *TARGET_MAPS)
+    )

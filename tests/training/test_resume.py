@@ -350,3 +350,30 @@ def test_a_stored_checkpoint_of_format_1_still_resumes(project):
     torch.testing.assert_close(
         weights(resumed.folder), weights(train("train.ema=0.9").folder), atol=1e-4, rtol=0
     )
+
+
+LARGE = ["structure.builder.model.width=60000", "train.scheduler.optimizer_args.lr=1e-4", "train.steps=6"]
+
+
+def test_a_checkpoint_written_in_the_background_is_of_its_own_step(project, monkeypatch):
+    third = train(*LARGE, "train.steps=3")
+    save = torch.save
+    monkeypatch.setattr(torch, "save", lambda *arguments: time.sleep(0.2) or save(*arguments))
+    longer = train(*LARGE, "train.model_saver.save_interval=3")
+    one, other = checkpoint(longer.folder / "model/model_epoch_0_minibatch_3"), checkpoint(third.checkpoint)
+    assert same(one["model"], other["model"])
+    momenta = [state["optimizers"][""]["state_dict"]["state"][0] for state in (one, other)]
+    assert same(*momenta)
+
+
+def test_a_write_that_fails_in_the_background_ends_the_run(stopped_at):
+    stopped_at(2, *LARGE)
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limit[1]))
+    try:
+        with pytest.raises(labrig.RunError, match="The earlier checkpoints are intact"):
+            train(*LARGE, AUTO, "train.model_saver={save_interval: 1, keep_last: 1}")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limit)
+    assert saved(RUN) == ["model_epoch_0_minibatch_2"]
+    assert json.loads((RUN / "run.json").read_text())["status"] == "failed"
