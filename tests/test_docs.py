@@ -1,5 +1,6 @@
 import os
 import re
+import runpy
 import shlex
 import subprocess
 
@@ -30,6 +31,16 @@ def test_the_language_reference_says_what_happens(tmp_path, monkeypatch):
         assert done.returncode == (2 if expected[0].startswith("error") else 0), done.stderr
         printed = iter((done.stdout + done.stderr).splitlines())
         assert all(line in printed for line in expected), done.stdout + done.stderr
+
+
+def test_the_tutorial_ends_with_a_model_that_predicts(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    parts, use = blocks("tutorial.md", "python")
+    runpy.run_path(write("make.py", blocks("tutorial.md", "sh")[1].split('"')[1]))
+    write("table.py", parts)
+    labrig.load(write("table.yaml", *blocks("tutorial.md", "yaml"))).train()
+    runpy.run_path(write("use.py", use))
+    assert float(re.findall(r"tensor\(\[\[(.*?)\]", capsys.readouterr().out)[0]) == pytest.approx(2, abs=0.2)
 
 
 @pytest.mark.parametrize("page", ["training.md", "own-data.md"])
