@@ -13,7 +13,7 @@ import labrig
 from benchmarks.detector import train_detector
 from benchmarks.harness import on_one_core, report, scratch_project, timed
 
-STRETCH, ROUNDS = 4, 21  # steps, which outlast a write
+STRETCH, ROUNDS = 3, 21  # steps, which outlast a write
 ROUND = 2 * STRETCH + 1
 
 

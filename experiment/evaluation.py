@@ -17,15 +17,16 @@ from concern.files import make_folder, shown, write_text
 from experiment.checkpoint import processes_of, read_checkpoint, with_arrays
 from experiment.differences import differences
 from experiment.distributed.group import Group
-from experiment.evaluator import Evaluator, Outputs, plot
+from experiment.evaluator import Evaluator, plot
 from experiment.experiment import Experiment
+from experiment.findings import Outputs
 from experiment.journal import as_json
 from experiment.machine import configured, group_for
 from experiment.monitor import Scores
 from experiment.recipe import Recipe
 from experiment.result import Result
 from experiment.resume import chosen_run, model_folder, newest_first, run_of
-from experiment.run_folder import is_run, read_facts
+from experiment.run_folder import WORST, is_run, read_facts
 from experiment.weights import load_exactly
 from structure.structure import Structure
 
@@ -63,7 +64,9 @@ def evaluate(
                 log.info("nothing is generated: that needs a visualizer with `plot(model)`")
         visualize = visualize or sample or bool(section and section.arguments.get("visualize"))
         pictures = result_dir / "visualize" if result_dir and visualize else None
-        outputs = Outputs(pictures, results=result_dir, detailed=True)
+        outputs = Outputs(
+            pictures, results=result_dir, worst=result_dir and result_dir / WORST, detailed=True
+        )
         threads = checkpoint.get("threads") if group.size <= processes_of(checkpoint) else None
         with configured(recipe, threads):
             experiment = group.first_leads(

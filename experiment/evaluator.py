@@ -1,12 +1,8 @@
 """Scoring a model. Validation, the final test and `labrig eval` all come through here."""
 
-import heapq
 import logging
-import math
-import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -25,45 +21,15 @@ from data.feeds import Batch, Feed, IndexedFeed
 from experiment.console import progress_bar
 from experiment.db_calls import output_call
 from experiment.distributed.group import Group
+from experiment.findings import Finding, Outputs, worst_album, worst_samples, write_results
 from experiment.forward import autocast, own_name, read_loss
 from experiment.monitor import Scores
-from experiment.run_folder import WORST
 from experiment.settings import ValidationSettings
 
 if TYPE_CHECKING:
     from experiment.experiment import Experiment
 
 log = logging.getLogger("labrig")
-
-
-@dataclass
-class Finding:
-    """What came of one batch."""
-
-    samples: list[int] | range
-    raw: Any = None
-    losses: dict[str, Any] = field(default_factory=dict)
-    pictures: dict[str, Any] = field(default_factory=dict)
-    files: list[tuple[str, str]] = field(default_factory=list)
-    seconds: float = 0  # in the model and the representer
-
-
-@dataclass
-class Outputs:
-    """Where one pass leaves its files: in a folder for each loader, if there are several."""
-
-    pictures: Path | None = None
-    max_pictures: int | None = None
-    results: Path | None = None
-    albums: dict[str, Album] = field(default_factory=dict)
-    detailed: bool = False  # ask the measurer for its `breakdown` too
-    breakdowns: dict[str, Scores] = field(default_factory=dict)
-    seconds: dict[str, tuple[float, int]] = field(default_factory=dict)  # for so many samples
-
-    def count_time(self, name: str, finding: Finding) -> None:
-        if finding.seconds:
-            seconds, samples = self.seconds.get(name, (0, 0))
-            self.seconds[name] = (seconds + finding.seconds, samples + len(finding.samples))
 
 
 class Evaluator:
@@ -126,7 +92,14 @@ class Evaluator:
 
         def conclude() -> tuple[dict[str, float], Scores]:
             if outputs.pictures and measurer:
-                self.draw_summary(model, feed, raws, samples, album)
+                worst = (
+                    self.draw_worst(model, feed, raws, samples, outputs.worst / own_folder)
+                    if outputs.worst
+                    else []
+                )
+                if summarize := getattr(self.structure.visualizer, "summarize", None):
+                    album.limit = None
+                    album.add(summarize(raws, worst))
             breakdown = getattr(measurer, "breakdown", None) if outputs.detailed else None
             rows = {row: as_floats(values) for row, values in breakdown(raws).items()} if breakdown else {}
             metrics = as_floats(measurer.gather_measure(raws, log)) if measurer else {}
@@ -137,9 +110,9 @@ class Evaluator:
             outputs.breakdowns[name] = rows
         return metrics
 
-    def draw_summary(
-        self, model: nn.Module, feed: Feed, raws: list[Any], samples: list[Any], album: Album
-    ) -> None:
+    def draw_worst(
+        self, model: nn.Module, feed: Feed, raws: list[Any], samples: list[Any], folder: Path
+    ) -> list[Image.Image]:
         """The worst samples are known only now, so they go through the model again, each alone."""
         visualizer, errors = (
             self.structure.visualizer,
@@ -147,18 +120,14 @@ class Evaluator:
         )
         worst = []
         if errors and isinstance(feed, IndexedFeed) and hasattr(visualizer, "visualize"):
-            shutil.rmtree(album.folder / WORST, ignore_errors=True)  # an earlier pass may have had others
-            (album.folder / WORST).mkdir(parents=True, exist_ok=True)
-            own = Album(album.folder / WORST)
+            own = worst_album(folder)
             for place, index in enumerate(
                 worst_samples(map(errors, raws), samples, self.settings.max_pictures), 1
             ):
                 pictures = self.examine(model, feed.single(index), index, draw=True, files=False).pictures
-                own.add_developed({f"{place}_{name}": picture for name, picture in pictures.items()})
+                own.add_developed({f"worst_{place}_{name}": picture for name, picture in pictures.items()})
                 worst += [Image.fromarray(one) for one in pictures.values() if not isinstance(one, str)]
-        if summarize := getattr(visualizer, "summarize", None):
-            album.limit = None
-            album.add(summarize(raws, worst))
+        return worst
 
     def examine(self, model: nn.Module, fetched: Batch, index: int, draw: bool, files: bool) -> Finding:
         measurer, representer = self.structure.measurer, self.structure.representer
@@ -191,22 +160,6 @@ class Evaluator:
             feed.close()
 
 
-def worst_samples(errors: Iterable[Any], samples: list[Any], count: int) -> list[int]:
-    """Of those with any error. NaN is the worst of all."""
-    found = []
-    for amounts, indices in zip(errors, samples, strict=True):
-        if len(amounts) != len(indices):
-            raise InputError(
-                f"the measurer's sample_errors gave {len(amounts)} numbers for {len(indices)} samples"
-            )
-        found += [
-            (-math.inf if math.isnan(one) else -one, index)
-            for one, index in zip(map(float, amounts), indices, strict=True)
-            if one
-        ]
-    return [index for _, index in heapq.nsmallest(count, found)]
-
-
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
@@ -227,14 +180,6 @@ def plot(experiment: "Experiment", model: nn.Module, device: torch.device, folde
         with evaluating(model):
             album.add(draw(model))
     return album
-
-
-def write_results(files: list[tuple[str, str]], folder: Path, names: UniqueNames) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, text in files:
-        stem, dot, suffix = name.rpartition(".")
-        unique = names(stem, dot + safe_name(suffix)) if dot else names(name, "")
-        (folder / unique).write_text(text, encoding="utf-8")
 
 
 def as_floats(metrics: Any) -> dict[str, float]:

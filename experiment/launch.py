@@ -17,7 +17,8 @@ from concern.tensors import bytes_in
 from experiment.accounts import Accounts
 from experiment.bookkeeping import conclude, furnish, open_version, recording_failure
 from experiment.checkpoint import processes_of, read_checkpoint, with_arrays
-from experiment.evaluator import Evaluator, Outputs
+from experiment.evaluator import Evaluator
+from experiment.findings import Outputs
 from experiment.journal import Bystander, Journal, as_json
 from experiment.machine import configured, group_for
 from experiment.monitor import Scores
@@ -26,7 +27,7 @@ from experiment.preparation import has_finished, prepare, would_rewind
 from experiment.recipe import Recipe
 from experiment.result import Result
 from experiment.resume import find_start, model_folder, newest_first
-from experiment.run_folder import RunFolder
+from experiment.run_folder import WORST, RunFolder
 from experiment.state import RunState
 from experiment.stopping import TIME_LIMIT, Stopped, StopRequests
 from experiment.weights import load_exactly
@@ -127,7 +128,9 @@ def evaluate_best(
         if weights is not None:
             load_exactly(state.model, with_arrays(weights), best)
         outputs = Outputs(
-            run.path / "visualize" / name if test.settings.visualize else None, test.settings.max_pictures
+            run.path / "visualize" / name if test.settings.visualize else None,
+            test.settings.max_pictures,
+            worst=run.path / WORST / name,
         )
         try:
             scores = test.evaluate(state.model, outputs, stops.check)

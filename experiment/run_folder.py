@@ -16,7 +16,7 @@ log = logging.getLogger("labrig")
 
 FORMAT = 1
 NOT_HELD = -1
-WORST = "worst"  # the folder of the worst samples, among a validation's pictures
+WORST = "worst"  # the folder of the worst samples' pictures
 VERSION = re.compile(r"version_(\d+)", re.ASCII)
 
 

@@ -15,10 +15,12 @@ from concern.seeding import seed_globals
 from concern.tensors import to_device
 from data.feeds import Batch
 from experiment.accounts import Accounts
-from experiment.evaluator import Outputs, plot
+from experiment.evaluator import plot
+from experiment.findings import Outputs
 from experiment.forward import own_name, scalar
 from experiment.journal import Journal
 from experiment.monitor import Scores, full_name
+from experiment.run_folder import WORST
 from experiment.saver import periodic_name
 from experiment.settings import TrainSettings
 from experiment.state import RunState
@@ -194,7 +196,9 @@ class Trainer:
         state, saver, evaluator = self._state, self.settings.model_saver, self._state.evaluator
         assert evaluator
         pictures = self._picture_folder() if evaluator.settings.visualize else None
-        outputs = Outputs(pictures, evaluator.settings.max_pictures)
+        outputs = Outputs(
+            pictures, evaluator.settings.max_pictures, worst=self.folder / WORST / f"step_{self.step}"
+        )
         state.group.settle(state.average.values)  # each averaged its own buffers
         with state.average.applied():
             scores = evaluator.evaluate(self.model, outputs, self._stops.check)

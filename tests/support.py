@@ -10,6 +10,7 @@ import torch
 
 import labrig
 from concern.config.mistakes import ConfigError
+from tests.forked import run_script
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
@@ -20,9 +21,11 @@ RUN = Path("workspace/points/version_0")
 
 def command(*words, status=0, program=(LABRIG,), env=None, **options):
     environment = os.environ | (env or {})
-    done = subprocess.run(
-        [*program, *map(str, words)], capture_output=True, text=True, timeout=120, env=environment, **options
-    )
+    line = [*program, *map(str, words)]
+    if line[0] == LABRIG and not (env or options):
+        done = run_script(line, environment, timeout=120)
+    else:
+        done = subprocess.run(line, capture_output=True, text=True, timeout=120, env=environment, **options)
     assert done.returncode == status, done.stdout + done.stderr
     return done
 

@@ -1,15 +1,13 @@
-import os
 import re
 import runpy
 import shlex
-import subprocess
 
 import pytest
 
 import labrig
 from experiment.recipe import new_registry
 from labrig import flags
-from tests.support import LABRIG, ROOT, command, write
+from tests.support import ROOT, command, write
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -25,10 +23,7 @@ def test_the_language_reference_says_what_happens(tmp_path, monkeypatch):
         write(text.split()[1], text)
     for text in blocks("language.md", "console"):
         typed, *expected = text.splitlines()
-        done = subprocess.run(
-            [LABRIG, *shlex.split(typed)[2:]], capture_output=True, text=True, env=os.environ
-        )
-        assert done.returncode == (2 if expected[0].startswith("error") else 0), done.stderr
+        done = command(*shlex.split(typed)[2:], status=2 if expected[0].startswith("error") else 0)
         printed = iter((done.stdout + done.stderr).splitlines())
         assert all(line in printed for line in expected), done.stdout + done.stderr
 

@@ -8,8 +8,6 @@ from pathlib import Path
 
 from PIL import Image
 
-from experiment.run_folder import WORST
-
 MOST_PICTURES = 32  # from one folder
 LONGEST_SIDE = 1400
 LARGEST_PNG = 150_000  # bytes; a larger picture is embedded as JPEG
@@ -21,20 +19,15 @@ def in_order(path: Path) -> list[int | str]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", path.name))]
 
 
-def latest_folders(run: Path, last_step: int) -> tuple[list[Path], list[Path]]:
-    """The folders of worst samples, and those of other pictures, from the last step that has any of each."""
-    steps = [one for one in (run / "visualize").glob("step_*") if one.name[5:].isdecimal()]
-    steps = sorted((one for one in steps if int(one.name[5:]) <= last_step), key=in_order, reverse=True)
-    worst: list[Path] = []
-    others: list[Path] = []
-    for step in steps:
-        folders = [one for one in [step, *sorted(step.rglob("*"))] if one.is_dir() and shown_files(one)]
-        others = others or [one for one in folders if one.name != WORST]
-        # A step with scores and no worst samples had no mistake, and an earlier step's would mislead.
-        worst = [one for one in step.rglob(WORST) if one.is_dir()]
-        if worst:
-            break
-    return sorted(worst), others
+def latest_folders(root: Path, last_step: int) -> list[Path]:
+    """The innermost folders of the last step, and any above them that hold pictures too."""
+    steps = [
+        one for one in root.glob("step_*") if one.name[5:].isdecimal() and int(one.name[5:]) <= last_step
+    ]
+    if not (step := max(steps, key=in_order, default=None)):
+        return []
+    inner = sorted(one for one in step.iterdir() if one.is_dir())
+    return [step] * bool(shown_files(step) or not inner) + inner
 
 
 def shown_files(folder: Path) -> list[Path]:

@@ -13,6 +13,7 @@ from concern.tables import figure
 from experiment.reporting.charts import COLOURS, Curve, chart
 from experiment.reporting.gallery import gallery, latest_folders
 from experiment.reporting.runs import Run, values_of
+from experiment.run_folder import WORST
 
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 MOST_CHARTS = 60
@@ -26,7 +27,7 @@ def write_report(folder: Path, file: Path | None = None) -> Path:
 
 
 def page(run: Run) -> str:
-    worst, others = latest_folders(run.folder, run.step)
+    worst, others = (latest_folders(run.folder / name, run.step) for name in (WORST, "visualize"))
     sections = {
         "Scores": scores(run),
         "Curves": curves(run),

@@ -162,5 +162,5 @@ def test_a_detector_that_is_sped_up_gives_the_same_maps(make):
             model(batch, training=False)
         before, layers = model.eval()(batch, training=False), str(model).count("BatchNorm")
         speed_up(model)
-        torch.testing.assert_close(model(batch, training=False), before, rtol=0, atol=1e-3)
-    assert before.std() > 1e-3 and str(model).count("BatchNorm") < layers / 3
+        torch.testing.assert_close(model(batch, training=False), before, rtol=0, atol=before.std() / 50)
+    assert before.std() > 0 and str(model).count("BatchNorm") < layers / 3

@@ -74,6 +74,7 @@ def left_behind():
                     found.append((entry / "cmdline").read_text())
             except OSError:
                 continue
+        found = [one for one in found if "from multiprocessing." not in one]  # the servers of tests.forked
         if not found:
             break
         time.sleep(0.1)

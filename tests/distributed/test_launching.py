@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.distributed.support import TORCHRUN, free_port, left_behind, run
+from tests.distributed.support import TORCHRUN, free_port, job, left_behind, run, together
 from tests.support import ROOT, RUN, add_parts, assert_same_run, command, rows, variant
-from tests.training.test_resume import HARD
+from tests.training.test_resume import AUTO, HARD
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/cwd").exists(), reason="looks for processes in /proc")
 
@@ -72,7 +72,8 @@ def test_a_killed_launcher_or_worker_changes_no_bit(armed):
 
     command("train", *words, "-n", "killed", "--nproc", 2, mishap("launcher", True), status=-signal.SIGKILL)
     assert not left_behind()
-    command("train", *words, "-n", "killed", "-g", 2)
+    again = ["train.model_saver.save_interval=2", AUTO]
+    together(2, *(job(name, *again, file=str(file)) for name in ("killed", "straight")))
 
     Path("armed").touch()
     restarting = [
@@ -82,12 +83,13 @@ def test_a_killed_launcher_or_worker_changes_no_bit(armed):
         "--nproc-per-node=2",
         "--max-restarts=1",
     ]
-    command("--", ROOT / "train.py", *words, "--name", "restarted", mishap("die", False), program=restarting)
+    done = command(
+        "--", ROOT / "train.py", *words, "--name", "restarted", mishap("die", False), program=restarting
+    )
+    assert done.stdout.count("Run folder") == done.stderr.count("finished at step") == 1
     assert [start["step"] for start in facts(run("restarted"))["resumed"]] == [6]
     assert not left_behind()
 
-    done = command("train", *words, "-n", "straight", "-g", 2)
-    assert done.stdout.count("Run folder") == done.stderr.count("finished at step") == 1
     assert_same_run(run("straight"), run("killed"))
     assert_same_run(run("straight"), run("restarted"))
 

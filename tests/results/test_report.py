@@ -73,7 +73,7 @@ def test_the_page_shows_the_run_in_a_browser_and_text_stays_text(project):
     command("report", folder)
     page = in_browser(folder / "report.html")
     assert page["title"] == f"{HOSTILE}/version_0"
-    assert page["captions"][:4] == ["1_sample100", "2_sample50", "3_sample3", f'"{HOSTILE}']
+    assert page["captions"][:4] == ["worst_1_sample100", "worst_2_sample50", "worst_3_sample3", f'"{HOSTILE}']
     assert page["widths"] == [20] * 11
     assert len(page["lines"]) == 4 and min(page["lines"]) > 100
     assert (page["active"], page["overflow"]) == (0, 0)

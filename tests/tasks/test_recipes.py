@@ -132,7 +132,7 @@ def test_a_classifier_shows_its_classes_and_worst_mistakes():
     assert list(classes) == list("0123456789") and right / 12 == pytest.approx(
         result.scores["held_out"]["accuracy"]
     )
-    assert len(list((result.pictures / "worst").iterdir())) == 12 - round(right) > 0
+    assert len(list(Path("scored/worst").iterdir())) == 12 - round(right) > 0
     assert {"confusion_matrix.png", "worst_mistakes.png"} <= {one.name for one in result.pictures.iterdir()}
 
 

@@ -1,0 +1,34 @@
+"""Starting the `labrig` command in a process that has torch imported already, to save seconds each time."""
+
+import multiprocessing
+import os
+import runpy
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+SERVER = multiprocessing.get_context("forkserver")
+SERVER.set_forkserver_preload(["torch", "torch._dynamo"])
+FIRST_PATH = list(sys.path)  # before any test's project joins it
+
+
+def run_script(words, environment, timeout):
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = [Path(folder, name) for name in ("stdout", "stderr")]
+        process = SERVER.Process(target=become, args=(words, environment, outputs, FIRST_PATH))
+        process.start()
+        process.join(timeout)
+        process.kill()
+        process.join()
+        return subprocess.CompletedProcess(words, process.exitcode, *(one.read_text() for one in outputs))
+
+
+def become(words, environment, outputs, path):
+    for descriptor, file in enumerate(outputs, 1):
+        os.dup2(os.open(file, os.O_WRONLY | os.O_CREAT), descriptor)
+    os.environ.clear()
+    os.environ.update(environment)
+    multiprocessing.set_start_method(None, force=True)
+    sys.argv, sys.orig_argv, sys.path = words, [sys.executable, *words], path
+    runpy.run_path(words[0], run_name="__main__")
