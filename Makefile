@@ -3,6 +3,9 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
+# The tests start many processes, which should not each compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: quickstart test
 
 quickstart: .venv/installed
@@ -17,7 +20,7 @@ test: .venv/installed-dev
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile "$(TORCH)" --editable .
+	$(BIN)/pip install --quiet "$(TORCH)" --editable .
 	touch $@
 
 .venv/installed-dev: .venv/installed

@@ -91,12 +91,8 @@ class Evaluator:
                     bar.update()
 
         def conclude() -> tuple[dict[str, float], Scores]:
-            if outputs.pictures and measurer:
-                worst = (
-                    self.draw_worst(model, feed, raws, samples, outputs.worst / own_folder)
-                    if outputs.worst
-                    else []
-                )
+            if outputs.pictures and outputs.worst and measurer:
+                worst = self.draw_worst(model, feed, raws, samples, outputs.worst / own_folder)
                 if summarize := getattr(self.structure.visualizer, "summarize", None):
                     album.limit = None
                     album.add(summarize(raws, worst))
@@ -114,19 +110,18 @@ class Evaluator:
         self, model: nn.Module, feed: Feed, raws: list[Any], samples: list[Any], folder: Path
     ) -> list[Image.Image]:
         """The worst samples are known only now, so they go through the model again, each alone."""
-        visualizer, errors = (
-            self.structure.visualizer,
-            getattr(self.structure.measurer, "sample_errors", None),
-        )
-        worst = []
-        if errors and isinstance(feed, IndexedFeed) and hasattr(visualizer, "visualize"):
-            own = worst_album(folder)
-            for place, index in enumerate(
-                worst_samples(map(errors, raws), samples, self.settings.max_pictures), 1
-            ):
-                pictures = self.examine(model, feed.single(index), index, draw=True, files=False).pictures
-                own.add_developed({f"worst_{place}_{name}": picture for name, picture in pictures.items()})
-                worst += [Image.fromarray(one) for one in pictures.values() if not isinstance(one, str)]
+        errors = getattr(self.structure.measurer, "sample_errors", None)
+        if not (errors and isinstance(feed, IndexedFeed) and hasattr(self.structure.visualizer, "visualize")):
+            return []
+        amounts = list(map(errors, raws))
+        if any(one is None for one in amounts):
+            return []
+        album, worst = worst_album(folder), []
+        indices = worst_samples(amounts, samples, self.settings.max_pictures)
+        for place, index in enumerate(indices, 1):
+            pictures = self.examine(model, feed.single(index), index, draw=True, files=False).pictures
+            album.add_developed({f"worst_{place}_{name}": picture for name, picture in pictures.items()})
+            worst += [Image.fromarray(one) for one in pictures.values() if not isinstance(one, str)]
         return worst
 
     def examine(self, model: nn.Module, fetched: Batch, index: int, draw: bool, files: bool) -> Finding:

@@ -90,8 +90,10 @@ class QuadMeasurer:
             logger.warning(diagnosis(images, counts))
         return rates(counts)
 
-    def sample_errors(self, raw: list[Judged]) -> list[int]:
-        """The missed and false regions of each image."""
+    def sample_errors(self, raw: list[Judged]) -> list[int] | None:
+        """The missed and false regions of each image; None for a subclass's raw results of another form."""
+        if not (isinstance(raw, list) and all(isinstance(image, Judged) for image in raw)):
+            return None
         return [len(image.matching.missed) + len(image.matching.false) for image in raw]
 
     def breakdown(self, raws: list[list[Judged]]) -> dict[str, dict[str, float]]:
