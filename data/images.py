@@ -76,6 +76,16 @@ def unreadable(path: Path, reason: str | None = None) -> InputError:
     return InputError(f"cannot read {path}: {reason}" if reason else f"{path} is damaged or is not an image")
 
 
+def skip_or_refuse(unreadable: list[str], allowed: int) -> list[str]:
+    """The problems to raise if more than `allowed` images cannot be read. Fewer get a warning."""
+    if len(unreadable) > allowed:
+        advice = f"{len(unreadable)} images cannot be read: mend them, or allow that with `skip_unreadable`"
+        return [advice, *unreadable]
+    if unreadable:
+        log.warning("\n  ".join([f"skipping {len(unreadable)} images:", *unreadable]))
+    return []
+
+
 def visible_files(folder: Path) -> list[Path]:
     """The files of a folder in name order, less hidden ones such as macOS's `._img.jpg`."""
     if not folder.is_dir():

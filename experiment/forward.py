@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from concern.errors import InputError
+from experiment.run_folder import ROW_KEYS
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-ROW_KEYS = {"step", "epoch", "split", "checkpoint"}
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:

@@ -16,6 +16,7 @@ log = logging.getLogger("labrig")
 
 FORMAT = 1
 NOT_HELD = -1
+ROW_KEYS = {"step", "epoch", "split", "checkpoint"}  # labrig's own, in a row of metrics.jsonl
 WORST = "worst"  # the folder of the worst samples' pictures
 VERSION = re.compile(r"version_(\d+)", re.ASCII)
 

@@ -14,6 +14,7 @@ from typing import NoReturn
 from concern import __version__
 from concern.errors import InputError, RunError, nearest, suggest
 from concern.orphans import end_with_starter
+from experiment.distributed import BASE_PORT
 from labrig import flags
 from labrig.db_flags import add_idle_flags, tell_idle_flags
 
@@ -104,9 +105,9 @@ def parser_for(command: str, program: str) -> argparse.ArgumentParser:
         add(
             "-p",
             "--port-offset",
-            type=between(0, 65535 - 29600),
+            type=between(0, 65535 - BASE_PORT),
             metavar="N",
-            help="they meet on port 29600 + N (default: a free one)",
+            help=f"they meet on port {BASE_PORT} + N (default: a free one)",
         )
     if command in ("train", "eval", "predict"):
         add_idle_flags(parser)

@@ -12,7 +12,7 @@ from concern.errors import InputError, raise_together, suggest
 from concern.roles import Process, Sample
 from concern.slots import Objection
 from data.classification.dataset import LabelledImages
-from data.images import Orientation, images_in, read_header, read_image
+from data.images import Orientation, images_in, read_header, read_image, skip_or_refuse
 
 log = logging.getLogger("labrig")
 
@@ -59,11 +59,7 @@ class ClassFolders(LabelledImages):
                     labels.append(numbers[name])
                 except InputError as error:
                     damaged.append(str(error))
-        if len(damaged) > skip_unreadable:
-            advice = f"{len(damaged)} images cannot be read: mend them, or allow that with `skip_unreadable`"
-            problems += [advice, *damaged]
-        elif damaged:
-            log.warning("\n  ".join([f"skipping {len(damaged)} images:", *damaged]))
+        problems += skip_or_refuse(damaged, skip_unreadable)
         raise_together("the dataset has problems:", problems)
         super().__init__(np.array(labels, dtype=np.int64), list(numbers), processes)
         self.folder, self.orientation = folder, orientation

@@ -20,7 +20,7 @@ from data.detection.sample import collate
 from data.detection.sheet import contact_sheet
 from data.detection.survey import LabelSurvey
 from data.encodings import python_encoding
-from data.images import Orientation, read_header, read_image
+from data.images import Orientation, read_header, read_image, skip_or_refuse
 
 log = logging.getLogger("labrig")
 
@@ -156,8 +156,5 @@ def readable(items: Iterable[Labelled], sources: Sources, allowed: int) -> Itera
         log.warning(f"images whose size is not their labels': {len(resized)}; {resized[0]}")
     if unreadable and not found:
         sources.problems += ["no image can be read: `image_dir` must be where their names start", *unreadable]
-    elif len(unreadable) > allowed:
-        advice = f"{len(unreadable)} images cannot be read: mend them, or allow that with `skip_unreadable`"
-        sources.problems += [advice, *unreadable]
-    elif unreadable:
-        log.warning("\n  ".join([f"skipping {len(unreadable)} images:", *unreadable]))
+    else:
+        sources.problems += skip_or_refuse(unreadable, allowed)

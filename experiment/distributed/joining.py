@@ -42,9 +42,7 @@ def joined(device: torch.device, own_device: bool) -> Iterator[Group]:
 
 def connect(rank: int, size: int, device: torch.device, own_device: bool) -> dist.Store:
     """Make torch's default group, which lasts as long as the process."""
-    if (
-        dist.is_torchelastic_launched()
-    ):  # in a session of its own, so a killed torchrun would leave it running
+    if dist.is_torchelastic_launched():  # a killed torchrun would leave its workers running
         end_with(os.getppid())
     try:
         shared = next(dist.rendezvous("env://", timeout=JOINING))[0]

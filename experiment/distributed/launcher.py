@@ -13,10 +13,10 @@ import torch.distributed as dist
 from concern.errors import InputError, RunError
 from concern.orphans import PARENT
 from data.workers import STOP_SIGNALS, usable_cores
+from experiment.distributed import BASE_PORT
 from experiment.machine import choose_device
 from experiment.recipe import Recipe
 
-BASE_PORT = 29600
 STARTED = "LABRIG_STARTED"  # when the command began, for the time limit
 
 

@@ -12,9 +12,8 @@ from concern.errors import InputError
 from concern.files import shown
 from experiment.differences import flattened
 from experiment.monitor import natural_mode
-from experiment.run_folder import is_run, read_facts, read_rows, versions, was_killed
+from experiment.run_folder import ROW_KEYS, is_run, read_facts, read_rows, versions, was_killed
 
-ROW_KEYS = ("step", "epoch", "split", "checkpoint")
 NUMBER = re.compile(r"[-+]?\d+(\.\d*)?e[-+]?\d+", re.IGNORECASE | re.ASCII)  # which PyYAML takes for text
 
 Values = dict[str, float | None]
