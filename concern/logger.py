@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from concern.config.slots import NoEffect, Objection
 from concern.interval import Interval
 from concern.roles import Writer
-from concern.slots import NoEffect, Objection
 from concern.writers import TensorBoardWriter, WandbWriter
 
 

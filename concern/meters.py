@@ -27,7 +27,7 @@ class AverageMeter:
         return self.sum / self.count if self.count else 0.0
 
 
-class Tally:
+class RunningMeans:
     """Means by name. Tensors stay on their device until `take`."""
 
     def __init__(self) -> None:
@@ -58,7 +58,7 @@ class Tally:
         self.sums, self.weights = state["sums"], state["weights"]
 
 
-class Stopwatch:
+class PhaseTimer:
     """Seconds by phase. Each `lap` credits a phase with the time since the lap before."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from concern.pixels import NORMALIZATIONS, normalize, normalize_all
+from concern.imaging.pixels import NORMALIZATIONS, normalize, normalize_all
 
 
 @dataclass

@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 from PIL import Image
 
-from concern.slots import Objection
+from concern.config.slots import Objection
 
 
 class TensorBoardWriter:

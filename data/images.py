@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from concern.bounds import LARGEST_SIDE
+from concern.config.bounds import LARGEST_SIDE
 from concern.errors import InputError
 from concern.roles import Sample
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
+from concern.config.slots import Objection, Role
 from concern.errors import InputError, suggest
 from concern.roles import Collator, Dataset, Stream
-from concern.slots import Objection, Role
 from data.feeds import Feed, IndexedFeed, SizeFeed, StreamFeed
 from data.fetcher import Fetcher, calm_opencv
 from data.sampler import Sampler

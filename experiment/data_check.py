@@ -9,7 +9,7 @@ from typing import Any
 from concern.config.plan import Call
 from concern.errors import InputError
 from concern.files import make_folder, shown
-from concern.pictures import Album
+from concern.imaging.pictures import Album
 from concern.seeding import generator
 from data.combined import View
 from data.loader import DataLoader

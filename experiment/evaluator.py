@@ -13,8 +13,8 @@ from torch import nn
 
 from concern.errors import InputError
 from concern.files import UniqueNames, safe_name
-from concern.meters import Tally
-from concern.pictures import Album, develop
+from concern.imaging.pictures import Album, develop
+from concern.meters import RunningMeans
 from concern.seeding import seed_globals
 from concern.tensors import to_device
 from data.feeds import Batch, Feed, IndexedFeed
@@ -72,7 +72,7 @@ class Evaluator:
         own_folder = safe_name(name) if len(self.feeds) > 1 else ""
         album = outputs.albums[name] = Album((outputs.pictures or Path()) / own_folder, outputs.max_pictures)
         draw = bool(outputs.pictures) and hasattr(self.structure.visualizer, "visualize")
-        raws, samples, losses, names = [], [], Tally(), UniqueNames()
+        raws, samples, losses, names = [], [], RunningMeans(), UniqueNames()
         with progress_bar(feed.batches_left(), name, "batch") as bar:
             for turn, batch in enumerate(feed.dealt(group.share)):
                 check_in()

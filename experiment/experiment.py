@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, NonNegativeInt, PositiveInt
 
+from concern.config.slots import Objection, Role
 from concern.errors import suggest
 from concern.files import safe_name
 from concern.logger import Logger
-from concern.slots import Objection, Role
 from experiment.hooks import Hook, complaints
 from experiment.settings import TrainSettings, ValidationSettings
 from experiment.trainer import Trainer

@@ -9,7 +9,7 @@ from typing import Any
 
 from concern.errors import InputError
 from concern.files import UniqueNames, safe_name
-from concern.pictures import Album
+from concern.imaging.pictures import Album
 from experiment.monitor import Scores
 
 

@@ -12,9 +12,9 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
+from concern.imaging.pictures import Album
 from concern.logger import Logger
-from concern.meters import Stopwatch
-from concern.pictures import Album
+from concern.meters import PhaseTimer
 from concern.tables import in_line
 from experiment.console import FILE_ONLY, is_interactive, progress_bar
 from experiment.monitor import Scores
@@ -47,7 +47,7 @@ class Journal:
     """`kept` is the bytes of metrics.jsonl that the checkpoint knew; later rows will be made again."""
 
     def __init__(
-        self, folder: Path, settings: Logger, progress: Progress, kept: int, watch: Stopwatch
+        self, folder: Path, settings: Logger, progress: Progress, kept: int, watch: PhaseTimer
     ) -> None:
         self.folder = folder
         self.settings = settings

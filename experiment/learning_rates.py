@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from concern.config.slots import Objection
 from concern.errors import InputError, suggest
 from concern.roles import LearningRate
-from concern.slots import Objection
 from experiment.monitor import Scores, Watcher
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from concern.errors import RunError
-from concern.meters import Tally
+from concern.meters import RunningMeans
 from experiment.distributed.group import Group
 
 log = logging.getLogger("labrig")
@@ -45,7 +45,7 @@ class Outcomes:
     def __init__(self, limit: int | None, group: Group) -> None:
         self.limit, self.group = limit, group
         self.unread: list[Outcome] = []
-        self.tally = Tally()
+        self.tally = RunningMeans()
         self.skipped = 0
         self.streaks: dict[str, int] = {}  # of skipped updates, for each optimizer
 

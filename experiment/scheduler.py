@@ -8,10 +8,10 @@ from pydantic import Field, NonNegativeFloat
 from torch import nn
 from torch.optim import Optimizer
 
-from concern.bounds import Fraction
+from concern.config.bounds import Fraction
+from concern.config.slots import Role, Supplied
 from concern.errors import InputError, suggest
 from concern.roles import LearningRate
-from concern.slots import Role, Supplied
 from experiment.kernels import choose_kernels
 from experiment.parameters import matching
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from concern.config.slots import Objection
 from concern.interval import Duration, Interval
-from concern.slots import Objection
 from data.loader import DataLoader
 from experiment.monitor import EarlyStopping
 from experiment.saver import ModelSaver

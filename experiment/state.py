@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from concern import __version__
-from concern.meters import Stopwatch, Tally
+from concern.meters import PhaseTimer, RunningMeans
 from data.feeds import Batch
 from experiment.averaging import Average
 from experiment.checkpoint import FORMAT, storable, with_arrays
@@ -49,7 +49,7 @@ class RunState:
         self.model, self.device, self.progress, self.config = model, device, progress, config
         self.scores: Scores = {}
         self.feed_state: Any = None
-        self.watch = Stopwatch()
+        self.watch = PhaseTimer()
         self.average = Average(model, self.settings.ema)
         self.updater = Updater(model, self.settings, device, experiment.precision, self.watch, group)
         for norm in freeze(model, self.settings.frozen):
@@ -204,7 +204,7 @@ class RunState:
             self.restore_own(processes[self.group.rank])
             return
         self.restore_own(state)
-        self.updater.outcomes.tally = Tally()
+        self.updater.outcomes.tally = RunningMeans()
         for one in processes if self.group.is_first else ():
             self.updater.outcomes.tally.merge(one["updater"]["tally"])
 

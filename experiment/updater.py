@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.optim import Optimizer
 
-from concern.meters import Stopwatch
+from concern.meters import PhaseTimer
 from data.feeds import Batch
 from experiment.distributed.gradients import Exchanges
 from experiment.distributed.group import Group
@@ -26,7 +26,7 @@ class Updater:
         settings: TrainSettings,
         device: torch.device,
         precision: str,
-        watch: Stopwatch,
+        watch: PhaseTimer,
         group: Group,
     ) -> None:
         self.clip, self.checks = settings.clip_norm, bool(settings.non_finite_limit)

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from concern import __version__
 from concern.errors import InputError, RunError, nearest, suggest
-from concern.orphans import end_with_starter
+from concern.parent_process import exit_with_launcher
 from experiment.distributed import BASE_PORT
 from labrig import flags
 from labrig.db_flags import add_idle_flags, tell_idle_flags
@@ -194,7 +194,7 @@ def parse(command: str, program: str, words: Sequence[str]) -> argparse.Namespac
 
 def run(words: Sequence[str], script: str | None) -> int:
     started = monotonic()
-    end_with_starter()
+    exit_with_launcher()
     if not script and len(words) > 1 and words[0].replace("_", "-").startswith("--local-rank="):
         words = [*words[1:], words[0]]  # torch.distributed.launch puts it first
     command, *rest = [script, *words] if script else words or ["--help"]

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import torch
 from torch import nn
 
+from concern.config.slots import Objection, Role
 from concern.errors import InputError
-from concern.slots import Objection, Role
 
 LOSS_PREFIX = "_loss."
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated
 
+from concern.config.slots import Role
 from concern.roles import Measurer, ModelBuilder, Plotter, Representer, Visualizer
-from concern.slots import Role
 
 
 @dataclass(kw_only=True)

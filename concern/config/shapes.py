@@ -16,8 +16,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, TypeAdapter
 
+from concern.config.slots import NoEffect, Role, Supplied
 from concern.roles import ROLES
-from concern.slots import NoEffect, Role, Supplied
 
 NOUNS = {
     type(None): "null",

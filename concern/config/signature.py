@@ -13,7 +13,7 @@ from typing import Any
 from concern.config.configurable import Configurable
 from concern.config.registry import Component
 from concern.config.shapes import Shape, shapes_of
-from concern.slots import NoEffect
+from concern.config.slots import NoEffect
 
 REQUIRED = inspect.Parameter.empty
 DOCUMENTED = re.compile(r"^ {4}(\w+)(?: \([^\n]*?\))?:\s+(.*(?:\n {5,}.*)*)", re.MULTILINE)

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from pydantic import NonNegativeInt
 
+from concern.config.slots import Objection
 from concern.errors import InputError, raise_together, suggest
 from concern.roles import Process, Sample
-from concern.slots import Objection
 from data.classification.dataset import LabelledImages
 from data.images import Orientation, images_in, read_header, read_image, skip_or_refuse
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from concern.config.slots import Objection, Role
 from concern.roles import Sample
-from concern.slots import Objection, Role
 from data.detection.augmenters import Augmenter, Resize, ShortSide, stretch
 from data.detection.sample import moved, polys_of
 from data.processes.warp import Geometric, Warp

@@ -7,8 +7,8 @@ from typing import Annotated, Literal, NamedTuple, Protocol
 import numpy as np
 from pydantic import Field, PositiveFloat
 
-from concern.bounds import LARGEST_SIDE, Fraction, Side
-from concern.geometry import rotation, scaling, shearing, translation
+from concern.config.bounds import LARGEST_SIDE, Fraction, Side
+from concern.imaging.geometry import rotation, scaling, shearing, translation
 
 Amount = float | tuple[float, float]
 Factor = Annotated[float, Field(gt=0, lt=16)]

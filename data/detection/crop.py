@@ -8,8 +8,8 @@ import numpy as np
 import shapely
 from pydantic import PositiveInt
 
-from concern.bounds import Fraction, Side
-from concern.geometry import scaling, translation
+from concern.config.bounds import Fraction, Side
+from concern.imaging.geometry import scaling, translation
 from concern.roles import Sample
 from data.detection.sample import as_points, moved, polys_of
 from data.processes.warp import Geometric, Warp

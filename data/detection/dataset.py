@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import AfterValidator, Field, NonNegativeInt
 
+from concern.config.slots import Objection
 from concern.errors import InputError, raise_together
 from concern.roles import Process, Sample
-from concern.slots import Objection
 from data.dataset import ProcessedDataset
 from data.detection.formats.regions import IGNORED_TEXT, Labelled, Region
 from data.detection.formats.sources import Sources

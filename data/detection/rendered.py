@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from concern.geometry import rotation, transform, translation
+from concern.imaging.geometry import rotation, transform, translation
 from concern.roles import Process, Sample
 from concern.seeding import generator
 from data.dataset import ProcessedDataset

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from concern.errors import InputError
-from concern.geometry import transform
+from concern.imaging.geometry import transform
 from concern.narrow import narrow_batch, stacked
 from concern.roles import Sample
 from data.detection.formats.regions import IGNORED_TEXT

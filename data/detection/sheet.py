@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from concern.pixels import denormalize
+from concern.imaging.pixels import denormalize
 from concern.roles import Sample
 
 CELL = 320

@@ -9,7 +9,7 @@ import numpy as np
 import shapely
 
 from concern.errors import InputError
-from concern.geometry import area
+from concern.imaging.geometry import area
 from data.detection.formats.regions import IGNORED_TEXT
 from data.images import read_header
 

@@ -9,11 +9,11 @@ import numpy as np
 import shapely
 from pydantic import Field, NonNegativeFloat
 
-from concern.bounds import Fraction
-from concern.geometry import area, distance_to_outline, offset, perimeter
+from concern.config.bounds import Fraction
+from concern.config.slots import Objection
+from concern.imaging.geometry import area, distance_to_outline, offset, perimeter
 from concern.narrow import Narrow
 from concern.roles import Sample
-from concern.slots import Objection
 from data.processes.narrowing import Narrowing
 
 ShrinkRatio = Annotated[float, Field(gt=0, lt=1)]

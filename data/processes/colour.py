@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from pydantic import Field
 
-from concern.bounds import Fraction
+from concern.config.bounds import Fraction
 from concern.roles import Sample
 from data.images import pixels_of
 

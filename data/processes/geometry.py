@@ -7,9 +7,9 @@ import cv2
 import numpy as np
 from pydantic import Field
 
-from concern.bounds import Fraction, Side
+from concern.config.bounds import Fraction, Side
 from concern.errors import InputError
-from concern.geometry import scaling, translation
+from concern.imaging.geometry import scaling, translation
 from concern.roles import Sample
 from data.images import pixels_of
 from data.processes.warp import Geometric, Warp

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from concern.imaging.pixels import Style
 from concern.narrow import Narrow
-from concern.pixels import Style
 from concern.roles import Sample
 from data.images import pixels_of
 from data.processes.narrowing import Narrowing

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from concern.bounds import LARGEST_SIDE
+from concern.config.bounds import LARGEST_SIDE
 from concern.errors import InputError
-from concern.geometry import scaling, translation
+from concern.imaging.geometry import scaling, translation
 from concern.roles import Sample
 
 

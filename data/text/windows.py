@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from pydantic import AfterValidator, PositiveInt
 
-from concern.bounds import Fraction
+from concern.config.bounds import Fraction
+from concern.config.slots import Objection
 from concern.errors import InputError
-from concern.slots import Objection
 from data.encodings import python_encoding
 
 NO_TARGET = -100  # cross_entropy's default `ignore_index`

@@ -15,7 +15,7 @@ import numpy as np
 
 from concern.errors import InputError
 from concern.files import UniqueNames, make_folder
-from concern.pictures import Album
+from concern.imaging.pictures import Album
 from data.images import IMAGE_SUFFIXES, Orientation, images_in, read_header, read_image
 from experiment.console import progress_bar
 from experiment.detection.detector import Detector

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 import yaml
 
 from concern.config import limits
+from concern.config.slots import Role
 from concern.config.syntax import REFERENCE
 from concern.errors import InputError
 from concern.roles import ModelBuilder, Process, Representer
-from concern.slots import Role
 
 DEFAULT_SHORT_SIDE = 736
 RESIZER = "AugmentDetectionData"

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from concern.errors import RunError
-from concern.orphans import end_with
+from concern.parent_process import exit_with_parent
 from experiment.distributed.group import Group, is_connected, own_place
 from experiment.distributed.watch import Watch
 
@@ -43,7 +43,7 @@ def joined(device: torch.device, own_device: bool) -> Iterator[Group]:
 def connect(rank: int, size: int, device: torch.device, own_device: bool) -> dist.Store:
     """Make torch's default group, which lasts as long as the process."""
     if dist.is_torchelastic_launched():  # a killed torchrun would leave its workers running
-        end_with(os.getppid())
+        exit_with_parent(os.getppid())
     try:
         shared = next(dist.rendezvous("env://", timeout=JOINING))[0]
     except dist.DistError as error:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from concern.errors import InputError, RunError
-from concern.orphans import PARENT
+from concern.parent_process import PARENT_PID_VARIABLE
 from data.workers import STOP_SIGNALS, usable_cores
 from experiment.distributed import BASE_PORT
 from experiment.machine import choose_device
@@ -47,7 +47,7 @@ def launch(count: int, port_offset: int | None, started: float) -> int:
         "TORCHELASTIC_USE_AGENT_STORE": True,
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS")
         or max(min(torch.get_num_threads(), usable_cores()) // count, 1),
-        PARENT: os.getpid(),
+        PARENT_PID_VARIABLE: os.getpid(),
         STARTED: started,
     }
     environments = {

@@ -6,7 +6,7 @@ from argparse import Namespace
 from types import FrameType
 
 from concern.errors import InputError
-from concern.orphans import PARENT
+from concern.parent_process import PARENT_PID_VARIABLE
 from data.workers import STOP_SIGNALS
 from experiment.distributed.group import is_launched
 from experiment.distributed.launcher import process_count
@@ -87,7 +87,9 @@ class Sweep:
     def train(self, point: Point) -> None:
         words = [*self.command, *point.overrides, f"--tag={point.tag}", "--resume=auto"]
         # Standard output is for the comparison alone.
-        self.process = subprocess.Popen(words, stdout=sys.stderr, env=os.environ | {PARENT: str(os.getpid())})
+        self.process = subprocess.Popen(
+            words, stdout=sys.stderr, env=os.environ | {PARENT_PID_VARIABLE: str(os.getpid())}
+        )
         if self.heard:
             self.process.send_signal(self.heard)
         if (status := self.process.wait()) and status - 128 not in STOP_SIGNALS:

@@ -9,9 +9,9 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from concern.bounds import Fraction
+from concern.config.bounds import Fraction
+from concern.config.slots import Role
 from concern.errors import InputError
-from concern.slots import Role
 
 
 class ClassifierModel(nn.Module):

@@ -7,9 +7,9 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from concern.drawing import blank, font, shortened, tiled, tint
 from concern.errors import InputError
-from concern.pixels import denormalize
+from concern.imaging.drawing import blank, font, shortened, tiled, tint
+from concern.imaging.pixels import denormalize
 from structure.classification.measurer import Verdicts
 
 TILE, CAPTION, CELL = 128, 34, 44

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from concern.bounds import Fraction
+from concern.config.bounds import Fraction
 from structure.density.densities import GaussianRing
 
 NEAR = 3  # spreads, which hold 98.9% of a mode

@@ -8,7 +8,7 @@ import torch
 from PIL import Image, ImageDraw
 from pydantic import PositiveFloat, PositiveInt
 
-from concern.drawing import font, tiled
+from concern.imaging.drawing import font, tiled
 from structure.density.densities import Density
 
 BINS, SIDE = 160, 320

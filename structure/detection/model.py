@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from torch.nn.functional import pad
 
+from concern.config.slots import Role
 from concern.errors import InputError
-from concern.slots import Role
 from structure.detection.db_weights import from_db
 from structure.detection.losses import L1BalanceCELoss
 

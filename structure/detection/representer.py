@@ -12,9 +12,9 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from concern.bounds import Fraction
+from concern.config.bounds import Fraction
 from concern.errors import InputError
-from concern.geometry import area, offset, perimeter
+from concern.imaging.geometry import area, offset, perimeter
 
 log = logging.getLogger("labrig")
 

@@ -9,8 +9,8 @@ import numpy as np
 from pydantic import PositiveInt
 from torch import Tensor
 
-from concern.pixels import denormalize
-from concern.slots import NoEffect
+from concern.config.slots import NoEffect
+from concern.imaging.pixels import denormalize
 from structure.detection.measurer import match_batch
 from structure.detection.representer import Detections, unpadded
 

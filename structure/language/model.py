@@ -8,9 +8,9 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from concern.bounds import Fraction
+from concern.config.bounds import Fraction
+from concern.config.slots import Objection
 from concern.errors import InputError
-from concern.slots import Objection
 
 BYTES = 256
 

@@ -10,7 +10,7 @@ from PIL import Image
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from concern.drawing import blank, font, tint
+from concern.imaging.drawing import blank, font, tint
 from structure.language.measurer import token_losses
 
 COLUMNS, CELL_WIDTH, CELL_HEIGHT = 32, 12, 22

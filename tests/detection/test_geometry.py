@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from concern.geometry import area, distance_to_outline, perimeter
+from concern.imaging.geometry import area, distance_to_outline, perimeter
 from concern.seeding import generator
 from data.dataset import ProcessedDataset
 from data.detection.augment import AugmentDetectionData

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from concern.errors import InputError
-from concern.geometry import rotation, transform
+from concern.imaging.geometry import rotation, transform
 
 IGNORED_TEXT = "###"
 LARGEST_FILE = 16 * 2**20  # of one image's labels

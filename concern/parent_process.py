@@ -4,11 +4,11 @@ import os
 import threading
 import time
 
-PARENT = "LABRIG_PARENT"  # the process id, from a labrig command that starts others
+PARENT_PID_VARIABLE = "LABRIG_PARENT"  # the process id, from a labrig command that starts others
 POLL_SECONDS = 0.1
 
 
-def end_with(parent: int) -> None:
+def exit_with_parent(parent: int) -> None:
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(POLL_SECONDS)
@@ -18,6 +18,6 @@ def end_with(parent: int) -> None:
         threading.Thread(target=watch, daemon=True).start()
 
 
-def end_with_starter() -> None:
-    if parent := os.environ.pop(PARENT, None):
-        end_with(int(parent))
+def exit_with_launcher() -> None:
+    if parent := os.environ.pop(PARENT_PID_VARIABLE, None):
+        exit_with_parent(int(parent))

@@ -1,0 +1,1 @@
+"""Pixels, pictures, drawing and geometry."""
