@@ -36,6 +36,11 @@ def suggest(word: str, names: Iterable[str], otherwise: str = "") -> str:
     choices = list(names)
     if match := nearest(word, choices):
         return f"did you mean `{match}`?"
-    if otherwise or not choices:
-        return otherwise or "remove it"
-    return "choose from " + ", ".join(choices[:LISTED_PROBLEMS]) + (", …" * (len(choices) > LISTED_PROBLEMS))
+    if otherwise:
+        return otherwise
+    if not choices:
+        return "remove it"
+    advice = "choose from " + ", ".join(choices[:LISTED_PROBLEMS])
+    if len(choices) > LISTED_PROBLEMS:
+        advice += ", …"
+    return advice

@@ -41,5 +41,9 @@ class Logger:
             yield from (replace(one, key="wandb") for one in WandbWriter.objections({}))
 
     def all_writers(self) -> list[Any]:
-        wandb = self.wandb and not any(isinstance(writer, WandbWriter) for writer in self.writers)
-        return [*[TensorBoardWriter()] * self.tensorboard, *[WandbWriter()] * wandb, *self.writers]
+        writers: list[Any] = []
+        if self.tensorboard:
+            writers.append(TensorBoardWriter())
+        if self.wandb and not any(isinstance(writer, WandbWriter) for writer in self.writers):
+            writers.append(WandbWriter())
+        return [*writers, *self.writers]

@@ -35,11 +35,9 @@ class View(ABC):
 
     def draw_narrow(self, index: int, rng: np.random.Generator) -> Any:
         dataset, inner = self.locate(index)
-        return (
-            dataset.draw_narrow(inner, rng)
-            if hasattr(dataset, "draw_narrow")
-            else self.draw_sample(index, rng)
-        )
+        if hasattr(dataset, "draw_narrow"):
+            return dataset.draw_narrow(inner, rng)
+        return self.draw_sample(index, rng)
 
 
 class JoinedDataset(View):

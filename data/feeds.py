@@ -82,7 +82,8 @@ class IndexedFeed(Feed):
 
     def dealt(self, share: Share) -> Generator[Batch | None, None, None]:
         yield from self.fetch(islice(self.sampler.epoch(Position()), share.rank, None, share.size))
-        if 0 < self.batches_left() % share.size <= share.rank:
+        in_last_round = self.batches_left() % share.size
+        if in_last_round and share.rank >= in_last_round:
             yield None
 
     def endless(self, start: Position, share: Share = Share()) -> Iterator[Batch]:
@@ -93,7 +94,8 @@ class IndexedFeed(Feed):
         return batch_at(ticket.position, content, ticket.indices, ticket.last, ticket.share)
 
     def fetch(self, tickets: Iterator[Ticket]) -> Iterator[Batch]:
-        for ticket, content in self.workers.fetch(tickets) if self.workers else map(self.fetch_here, tickets):
+        fetched = self.workers.fetch(tickets) if self.workers else map(self.fetch_here, tickets)
+        for ticket, content in fetched:
             yield batch_at(ticket.position, content, ticket.indices, ticket.last, ticket.share)
 
     def fetch_here(self, ticket: Ticket) -> tuple[Ticket, Any]:
@@ -136,7 +138,10 @@ class StreamFeed(Feed):
     def batches_left(self, sample: int = 0) -> int | None:
         if self.samples is None:
             return None
-        return len(range(sample, self.samples - (self.batch_size - 1) * self.drop_last, self.batch_size))
+        end = self.samples
+        if self.drop_last:
+            end -= self.batch_size - 1  # no full batch can start later
+        return len(range(sample, end, self.batch_size))
 
     def once(self) -> Generator[Batch, None, None]:
         # Every validation must read the same samples, wherever the last one stopped.
@@ -178,17 +183,16 @@ class StreamFeed(Feed):
         with one_thread():
             iterator = iter(self.dataset)
         while sample < self.limit:
-            size = min(self.batch_size, start.sample - sample) if sample < start.sample else self.batch_size
+            replaying = sample < start.sample
+            size = min(self.batch_size, start.sample - sample) if replaying else self.batch_size
             seed_globals(*self.seeds, "fetch", start.epoch, sample)
             with one_thread():
                 samples = list(islice(iterator, size))
-                if len(samples) < (size if self.drop_last else 1):
+                if not samples or (self.drop_last and len(samples) < size):
                     return
                 places = share.of(len(samples)) or STAND_IN
-                content = (
-                    self.collate(samples[places.start : places.stop]) if sample >= start.sample else None
-                )
-            if sample >= start.sample:
+                content = None if replaying else self.collate(samples[places.start : places.stop])
+            if not replaying:
                 yield Position(start.epoch, sample), content, len(samples)
             sample += len(samples)
 

@@ -53,7 +53,9 @@ def read_header(path: Path) -> Header:
 
 def read_image(path: Path, orientation: Orientation = "stored") -> np.ndarray:
     """8-bit BGR. Transparent parts are white, as a viewer would show them."""
-    flags = cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION * (orientation == "stored")
+    flags = cv2.IMREAD_COLOR
+    if orientation == "stored":
+        flags |= cv2.IMREAD_IGNORE_ORIENTATION
     try:
         encoded = np.frombuffer(path.read_bytes(), np.uint8)  # cv2.imread fails on non-ASCII paths in Windows
         image = cv2.imdecode(encoded, flags)
@@ -98,7 +100,8 @@ def images_in(folder: Path) -> list[Path]:
     files = visible_files(folder)
     skipped = [file.name for file in files if file.suffix.lower() in OTHER_IMAGES]
     for inner in sorted(one for one in folder.iterdir() if one.is_dir() and not one.name.startswith(".")):
-        skipped += [f"{inner.name}/"] * any(one.suffix.lower() in IMAGE_SUFFIXES for one in inner.glob("*"))
+        if any(one.suffix.lower() in IMAGE_SUFFIXES for one in inner.glob("*")):
+            skipped.append(f"{inner.name}/")
     if skipped:
         log.warning(f"subfolders and other kinds of image in {folder} are not read: {', '.join(skipped[:9])}")
     if images := [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]:

@@ -29,7 +29,8 @@ class Share(NamedTuple):
             return range(samples)
         each, extra = divmod(samples, self.size)
         start = self.rank * each + min(self.rank, extra)
-        return range(start, start + each + (self.rank < extra))
+        length = each + 1 if self.rank < extra else each
+        return range(start, start + length)
 
 
 class Ticket(NamedTuple):
@@ -60,7 +61,9 @@ class Sampler:
     def starts(self, first: int = 0) -> range:
         """Where in an epoch each batch starts, from the sample `first` on."""
         end = min(self.size, self.most_batches * self.batch_size) if self.most_batches else self.size
-        return range(first, end - (self.batch_size - 1) * self.drop_last, self.batch_size)
+        if self.drop_last:
+            end -= self.batch_size - 1  # no full batch can start later
+        return range(first, end, self.batch_size)
 
     def epoch(self, position: Position, share: Share = Share()) -> Iterator[Ticket]:
         order, starts = self.order(position.epoch), self.starts(position.sample)

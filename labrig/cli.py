@@ -87,7 +87,8 @@ def parser_for(command: str, program: str) -> argparse.ArgumentParser:
         add("-c", "--config", "--cfg", metavar="FILE", help="another way to give FILE")
         add("--print-config-only", action="store_true", help="print the resolved experiment and stop")
         add("--origins", action="store_true", help="the same, with the origin of each value")
-        for flag in flags.EVAL if command == "eval" else flags.TRAIN:
+        command_flags = flags.EVAL if command == "eval" else flags.TRAIN
+        for flag in command_flags:
             flag.add_to(parser)
     if command in ("compare", "sweep"):
         formats = parser.add_mutually_exclusive_group()
@@ -133,7 +134,8 @@ def parser_for(command: str, program: str) -> argparse.ArgumentParser:
 
 def add_detector_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     add = parser.add_argument
-    parser.usage = f"%(prog)s MODEL {'IMAGES ... ' * (command == 'predict')}[path=value ...] [options]"
+    images = "IMAGES ... " if command == "predict" else ""
+    parser.usage = f"%(prog)s MODEL {images}[path=value ...] [options]"
     add(
         "words",
         nargs="*",

@@ -28,5 +28,7 @@ def tell_idle_flags(arguments: argparse.Namespace) -> None:
     given = {names: value for names in IDLE if (value := getattr(arguments, names, None)) is not None}
     if given.get("--local-rank", 0) > 0 and "LOCAL_RANK" not in os.environ:
         raise InputError("--local-rank comes from a launcher; use --num-gpus, or start labrig with torchrun")
-    for names in given if os.environ.get("LOCAL_RANK", "0") == "0" else ():
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        return
+    for names in given:
         print(f"note: {names.split()[-1]} does nothing: {IDLE[names]}", file=sys.stderr)

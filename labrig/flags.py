@@ -121,5 +121,6 @@ def overrides_for(values: dict[Flag, Any], peek: "Peek") -> Iterator["Override"]
     from concern.config.overrides import flag_override
 
     for flag, value in values.items():
-        for path in [tuple(flag.paths.split("."))] if isinstance(flag.paths, str) else flag.paths(peek):
+        paths = [tuple(flag.paths.split("."))] if isinstance(flag.paths, str) else flag.paths(peek)
+        for path in paths:
             yield flag_override(path, flag.long, value)

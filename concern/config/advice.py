@@ -26,7 +26,9 @@ def misplaced(
 
 
 def places_of(key: str, component: Component, path: KeyPath, depth: int) -> Iterator[KeyPath]:
-    for name, parameter in signature_of(component).parameters.items() if depth else ():
+    if depth == 0:
+        return
+    for name, parameter in signature_of(component).parameters.items():
         if name == key:
             yield (*path, name)
         for slot in (shape for shape in parameter.shapes if isinstance(shape, Slot)):

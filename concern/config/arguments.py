@@ -52,10 +52,13 @@ class ArgumentChecker:
         self.parameters = {
             key: one for key, one in self.signature.parameters.items() if key not in self.supplied
         }
-        for key, annotation in slot.supplied.stricter if slot.supplied else ():
-            if key in self.parameters:
-                nullable = (NULL,) * (NULL in self.parameters[key].shapes)
-                self.parameters[key] = replace(self.parameters[key], shapes=shapes_of(annotation) + nullable)
+        if slot.supplied:
+            for key, annotation in slot.supplied.stricter:
+                if key in self.parameters:
+                    shapes = shapes_of(annotation)
+                    if NULL in self.parameters[key].shapes:
+                        shapes += (NULL,)
+                    self.parameters[key] = replace(self.parameters[key], shapes=shapes)
         self.slots = [
             key for key, one in self.parameters.items() if any(isinstance(s, Slot) for s in one.shapes)
         ]
@@ -143,7 +146,9 @@ class ArgumentChecker:
         keys = getattr(self.call.component, "alternatives", ())
         given = [self.given[key] for key in keys if key in self.given] if isinstance(keys, tuple) else []
         if len(given) == 2 and not any(getattr(one.entry.node, "null", False) for one in given):
-            del self.given[keys[self.later(*given) is given[0]]]
+            winner = self.later(*given)
+            losing_key = keys[1] if winner is given[0] else keys[0]
+            del self.given[losing_key]
 
     def take_beside(self, key: str) -> tuple[Entry, ...]:
         names = [key + suffix for suffix in ARGUMENT_SUFFIXES if key + suffix not in self.parameters]
@@ -162,7 +167,10 @@ class ArgumentChecker:
             return Parameter((ANYTHING,))
         names = [*self.parameters]
         if not self.call.path:
-            names += SECTIONS if origin.source.path else self.checker.definitions.keys() - {ROOT}
+            if origin.source.path:
+                names += SECTIONS
+            else:  # an override, whose path may start at a definition
+                names += self.checker.definitions.keys() - {ROOT}
         suffixes = [suffix for suffix in ("_args", "_class") if nearest(key[-len(suffix) :], [suffix])]
         spellings = [slot + suffix for slot in self.slots for suffix in suffixes]
         match = nearest(key, [*names, *spellings, "class", "base"])
@@ -192,7 +200,9 @@ class ArgumentChecker:
 
     def hear_objections(self) -> None:
         objections = getattr(self.call.component, "objections", None)
-        for objection in objections(self.call.arguments) if inspect.isroutine(objections) else ():
+        if not inspect.isroutine(objections):
+            return
+        for objection in objections(self.call.arguments):
             given = self.given.get(objection.key) if isinstance(objection.key, str) else None
             about = objection.key if isinstance(objection.key, Call) else self.call
             origin, path = (given.entry.key.origin, given.path) if given else (about.origin, about.path)
@@ -210,4 +220,7 @@ class ArgumentChecker:
         for key in keys[: max(unnamed, default=-1) + 1]:
             value = arguments.pop(key, self.parameters[key].default)
             spread = self.parameters[key].kind is Kind.VAR_POSITIONAL and isinstance(value, list)
-            self.call.positional += value if spread else [value]
+            if spread:
+                self.call.positional.extend(value)
+            else:
+                self.call.positional.append(value)

@@ -109,27 +109,27 @@ class Checker:
             return read_scalar(node, shapes)
         except Misfit as reason:
             slots = of_kind(Slot, shapes)
-            names_class = isinstance(node.natural, str) and slots
+            names_class = isinstance(node.natural, str) and bool(slots)
             if names_class and (self.registry.find(node, home_of(slots)) or not singles(shapes)):
                 return self.component(node, Table(node.origin), slots, path, beside, bare=True)
             return self.unexpected(node, shapes, path, str(reason))
 
     def items(self, node: Items, shapes: Shapes, path: KeyPath) -> Any:
-        if node.items and (
-            slots := [slot for slot in of_kind(Slot, shapes) if slot.role and slot.role.listed]
-        ):
+        slots = [slot for slot in of_kind(Slot, shapes) if slot.role and slot.role.listed]
+        if node.items and slots:  # DB's `[Name, args…]`
             rest = Entry(Scalar(node.origin, ""), Items(node.origin, node.items[1:]))
             return self.component(node.items[0], Table(node.origin), slots, path, (rest,))
         lists = [ANY_LIST] if ANYTHING in shapes else of_kind(Listed, shapes)
         fitting = [shape for shape in lists if not shape.fixed or len(shape.items) == len(node.items)]
         if not fitting:
             return self.unexpected(node, shapes, path)
-        for shape in fitting if len(fitting) > 1 else ():
-            with self.report.trial():
-                failures = self.report.failures
-                plan = self.list_of(node, shape, path)
-                if self.report.failures == failures:
-                    return plan
+        if len(fitting) > 1:
+            for shape in fitting:
+                with self.report.trial():
+                    failures = self.report.failures
+                    plan = self.list_of(node, shape, path)
+                    if self.report.failures == failures:
+                        return plan
         return self.list_of(node, fitting[0], path)
 
     def list_of(self, node: Items, shape: Listed, path: KeyPath) -> Any:
@@ -154,15 +154,14 @@ class Checker:
     def table(self, node: Table, shapes: Shapes, path: KeyPath, beside: tuple[Entry, ...]) -> Any:
         slots = [ANY_SLOT] if ANYTHING in shapes else of_kind(Slot, shapes)
         mappings = [ANY_MAPPING] if ANYTHING in shapes else of_kind(Keyed, shapes)
-        name = node.get("class") or (
-            node.get("cls") if any(s.role and s.role.listed for s in slots) else None
-        )
+        name = node.get("class")
+        if name is None and any(slot.role and slot.role.listed for slot in slots):
+            name = node.get("cls")
         if name is None and mappings:
             return self.mapping(node, mappings[0], path)
         if not slots:
-            return self.unexpected(
-                node, shapes, path, "write a key called `class` as `class_`" * bool(mappings)
-            )
+            fix = "write a key called `class` as `class_`" if mappings else ""
+            return self.unexpected(node, shapes, path, fix)
         if name is None and node.laid_over and self.registry.find(node.laid_over, home_of(slots)):
             name = node.laid_over
             node.entries = Table(node.origin).put("class", name).entries | node.entries
@@ -176,9 +175,9 @@ class Checker:
             return self.report.add(
                 key.origin, (*path, misspelt), f"unknown key `{misspelt}`", "did you mean `class`?"
             )
-        fix = "add `class: …`" + f", or `base: {path[0]}` to extend an earlier definition" * (
-            len(path) == 1 and path[0] in self.definitions
-        )
+        fix = "add `class: …`"
+        if len(path) == 1 and path[0] in self.definitions:
+            fix += f", or `base: {path[0]}` to extend an earlier definition"
         return self.report.missing(
             node.origin, path, f"expected {in_words(shapes)}, but no `class` is named", fix
         )
@@ -252,16 +251,26 @@ class Checker:
         expected = in_words(shapes)
         if fix and isinstance(node, Scalar):  # a validator's own reason
             return self.report.add(node.origin, path, f"{describe(node)} is not allowed here", fix)
-        if isinstance(node, Scalar) and not (fix := slip_in(node) or ""):
-            choices = [str(one) for shape in singles(shapes) for one in shape.schema.get("enum", ())]
-            if match := nearest(node.text, choices):
-                fix = f"did you mean `{match}`?"
-            elif slots := [slot for slot in of_kind(Slot, shapes) if not singles(shapes)]:
-                fix = f"give a class or a mapping of its arguments; see `labrig list {slots[0].topic}`"
-            elif of_kind(Listed, shapes) and not singles(shapes):
-                fix = "write a list in brackets: `[first, second]`"
-        fix = fix or f"give {expected}"
+        if isinstance(node, Scalar):
+            fix = scalar_fix(node, shapes)
+        elif not fix:
+            fix = f"give {expected}"
         return self.report.add(node.origin, path, f"expected {expected}, found {describe(node)}", fix)
+
+
+def scalar_fix(node: Scalar, shapes: Shapes) -> str:
+    """The most specific advice for a scalar that fits none of `shapes`."""
+    if fix := slip_in(node):
+        return fix
+    choices = [str(one) for shape in singles(shapes) for one in shape.schema.get("enum", ())]
+    if match := nearest(node.text, choices):
+        return f"did you mean `{match}`?"
+    if not singles(shapes):
+        if slots := of_kind(Slot, shapes):
+            return f"give a class or a mapping of its arguments; see `labrig list {slots[0].topic}`"
+        if of_kind(Listed, shapes):
+            return "write a list in brackets: `[first, second]`"
+    return f"give {in_words(shapes)}"
 
 
 def of_kind(kind: Any, shapes: Shapes) -> list[Any]:

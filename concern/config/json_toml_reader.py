@@ -25,16 +25,24 @@ def read_json_or_toml(source: Source, kind: str, budget: Budget) -> Node:
     places = Places(source, budget)
     failures = budget.report.failures
     with contextlib.suppress(Unreadable):  # the parser will say why
-        places.scan_toml() if kind == "toml" else places.scan_value((), places.here())
+        if kind == "toml":
+            places.scan_toml()
+        else:
+            places.scan_value((), places.here())
     try:
         return places.node(anyconfig.loads(source.text, ac_parser=kind), ())
     except (ValueError, RecursionError) as error:
         if kind == "toml" and budget.report.failures > failures:
             return Broken(Origin(source))  # a duplicate key, which is already told with both lines
         found = re.search(r"line (\d+),? column (\d+)", str(error))
-        origin = Origin(source, *map(int, found.groups() if found else (len(source.lines), 1)))
+        if found:
+            origin = Origin(source, int(found[1]), int(found[2]))
+        else:
+            origin = Origin(source, len(source.lines), 1)
         problem = re.split(r": line \d| \(at ", str(error))[0]
-        fix = "check the commas, brackets and quotes" + "; JSON has no comments" * (kind == "json")
+        fix = "check the commas, brackets and quotes"
+        if kind == "json":
+            fix += "; JSON has no comments"
         return budget.report.add(origin, (), f"this is not valid {kind.upper()}: {problem}", fix)
 
 

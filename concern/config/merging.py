@@ -21,7 +21,8 @@ def is_blank(node: Node) -> bool:
 def layered(under: Node, over: Node) -> Node:
     if isinstance(over, Scalar) and over.null:
         return replace(over, unsets=True)
-    return Layers(over.origin, [*(under.layers if isinstance(under, Layers) else [under]), over])
+    beneath = under.layers if isinstance(under, Layers) else [under]
+    return Layers(over.origin, [*beneath, over])
 
 
 def merge_tables(under: Table, over: Table, class_name: ClassName, path: KeyPath, report: Report) -> Table:
@@ -57,9 +58,9 @@ def merge_tables(under: Table, over: Table, class_name: ClassName, path: KeyPath
 def is_named_call(node: Items) -> bool:
     """Whether this is like `[Resize, {height: 736}]`, where a key can only mean one of that mapping's."""
     kinds = [type(item) for item in node.items]
-    return kinds in ([Scalar, Table], [Scalar, Layers]) and not getattr(node.items[1], "entries", {}).get(
-        "class"
-    )
+    if kinds not in ([Scalar, Table], [Scalar, Layers]):
+        return False
+    return "class" not in getattr(node.items[1], "entries", {})
 
 
 def patch_items(under: Items, over: Table, class_name: ClassName, path: KeyPath, report: Report) -> Node:
@@ -70,12 +71,15 @@ def patch_items(under: Items, over: Table, class_name: ClassName, path: KeyPath,
     length = len(items)
     for key, entry in over.entries.items():
         if INDEX.fullmatch(key):
-            index = int(key) + length * key.startswith("-")
+            index = int(key)
+            if key.startswith("-"):
+                index += length
             if not 0 <= index <= length:
                 fix = f"positions count from 0, and {length} adds an item"
                 report.add(entry.key.origin, (*path, key), f"the list has only {length} items", fix)
                 continue
-            length += index == length
+            if index == length:
+                length += 1
         else:
             names = [class_name(item) for item in under.items]
             if names.count(key) != 1:

@@ -25,12 +25,14 @@ class Mistake:
         line = source.lines[self.origin.line - 1] if self.origin.line <= len(source.lines) else ""
         gutter = f"{self.origin.line:>5}" if source.path else " " * 5
         heading = ": ".join(filter(None, [str(self.origin), ".".join(self.path), self.problem]))
+        fix = self.fix
+        if "\xa0" in line:
+            fix += "; this line has a no-break space, so retype its spaces"
         lines = [
             heading,
             f"{gutter} | {line[start : start + SHOWN_COLUMNS + 20]}",
             f"{' ' * len(gutter)} | {' ' * (column - start)}^",
-            f"  fix: {self.fix}"
-            + "; this line has a no-break space, so retype its spaces" * ("\xa0" in line),
+            f"  fix: {fix}",
         ]
         return "\n".join("".join(c if c.isprintable() else " " for c in line).rstrip() for line in lines)
 
@@ -45,9 +47,9 @@ class ConfigError(InputError):
 
     def __str__(self) -> str:
         count = len(self.mistakes)
-        tally = f"{count} mistake{'s' * (count != 1)}" + ", where the check stops" * (
-            count >= limits.MISTAKES
-        )
+        tally = "1 mistake" if count == 1 else f"{count} mistakes"
+        if count >= limits.MISTAKES:
+            tally += ", where the check stops"
         return f"the experiment has {tally}\n\n" + "\n\n".join(map(str, self.mistakes))
 
 

@@ -27,7 +27,8 @@ def module_file(name: str, folders: Iterable[Path]) -> Path | None:
 
 def import_root(file: Path) -> tuple[Path, list[str]]:
     """The folder above the outermost package that holds `file`, and the module's dotted name from there."""
-    root, parts = file.parent, [] if file.stem == "__init__" else [file.stem]
+    root = file.parent
+    parts = [] if file.stem == "__init__" else [file.stem]
     while (root / "__init__.py").is_file() and root != root.parent:
         root, parts = root.parent, [root.name, *parts]
     return root, parts
@@ -39,12 +40,14 @@ def import_file(file: Path) -> ModuleType:
     if file not in loaded_files:
         root, parts = import_root(file)
         # Last on the path, its neighbours can be imported but hide nothing that is installed.
-        sys.path += [folder for folder in {str(root): 0, str(file.parent): 0} if folder not in sys.path]
+        for folder in (str(root), str(file.parent)):
+            if folder not in sys.path:
+                sys.path.append(folder)
         importlib.invalidate_caches()
-        natural = all(map(str.isidentifier, parts)) and is_found_in(parts[0], root)
-        loaded_files[file] = (
-            importlib.import_module(".".join(parts)) if natural else import_as_alias(file, parts)
-        )
+        if all(map(str.isidentifier, parts)) and is_found_in(parts[0], root):
+            loaded_files[file] = importlib.import_module(".".join(parts))
+        else:
+            loaded_files[file] = import_as_alias(file, parts)
     return loaded_files[file]
 
 
@@ -58,11 +61,10 @@ def is_found_in(name: str, root: Path) -> bool:
 
 
 def import_as_alias(file: Path, parts: list[str]) -> ModuleType:
+    name = ALIAS_PREFIX + hashlib.blake2b(bytes(file), digest_size=6).hexdigest()
     # A file in a DB checkout's data/processes/ joins our package of that name, so its relative imports work.
-    package = ".".join(parts[:-1]) if parts[:-1] == ["data", "processes"] else ""
-    name = (
-        f"{package}." * bool(package) + ALIAS_PREFIX + hashlib.blake2b(bytes(file), digest_size=6).hexdigest()
-    )
+    if parts[:-1] == ["data", "processes"]:
+        name = f"data.processes.{name}"
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -135,8 +135,10 @@ def interpret(text: str) -> Any:
 
 def scalar_of(value: Any, origin: Origin) -> Scalar:
     """The scalar for a Python value, such as JSON or TOML gives."""
-    if value is None or isinstance(value, bool):
-        return Scalar(origin, {None: "null", True: "true", False: "false"}[value])
+    if value is None:
+        return Scalar(origin, "null")
+    if isinstance(value, bool):
+        return Scalar(origin, "true" if value else "false")
     if isinstance(value, int | float):
         return Scalar(origin, str(value).replace("inf", ".inf").replace("nan", ".nan"))
     return Scalar(origin, str(value), quoted=True)
@@ -144,8 +146,12 @@ def scalar_of(value: Any, origin: Origin) -> Scalar:
 
 def describe(node: Node) -> str:
     if isinstance(node, Scalar):
+        if node.null:
+            return "nothing"
+        if not node.text:
+            return "empty text"
         text = node.text if len(node.text) <= 60 else node.text[:57] + "…"
-        return "nothing" if node.null else f"`{text}`" if text else "empty text"
+        return f"`{text}`"
     if isinstance(node, Items):
         return f"a list of {len(node.items)}"
     return f"`^{node.name}`" if isinstance(node, Reference) else "a mapping"

@@ -56,9 +56,16 @@ def split_path(key: str) -> KeyPath:
     return tuple(re.sub(r"\[(-?\d+)\]", r".\1", key.strip()).split("."))
 
 
+def depth_of(override: Override) -> int:
+    """How deep the changed value lies. Changing `class` changes the mapping that holds it."""
+    if override.path[-1] == "class":
+        return len(override.path) - 1
+    return len(override.path)
+
+
 def apply_overrides(composition: Composition, overrides: Iterable[Override], fields: Collection[str]) -> None:
     # A changed class drops its arguments, so outer changes go first, in whatever order they were typed.
-    for override in sorted(overrides, key=lambda one: len(one.path) - (one.path[-1] == "class")):
+    for override in sorted(overrides, key=depth_of):
         source = override.value.origin.source
         composition.rank(source)
         name, path = target(override.path, composition.definitions, fields)

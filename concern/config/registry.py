@@ -88,11 +88,18 @@ class Registry:
             return
         place = name.origin.source.folder / text
         if is_path:
-            file = next(filter(is_file, [place / "__init__.py", *[place] * text.endswith(".py")]), None)
+            candidates = [place / "__init__.py"]
+            if text.endswith(".py"):
+                candidates.append(place)
+            file = next(filter(is_file, candidates), None)
         else:
             file = module_file(text, folders_for(name.origin))
+        module = None
         with importing(name):
-            module = self.load(file) if file else None if is_path else import_if_present(text)
+            if file:
+                module = self.load(file)
+            elif not is_path:
+                module = import_if_present(text)
         if module:
             key = str(file.resolve()) if file else text
             self.packages = {key: module} | {other: m for other, m in self.packages.items() if other != key}
@@ -177,7 +184,9 @@ class Registry:
         return [*self.own_components(), *self.entry_points, *builtins, *at_home]
 
     def names_beside(self, name: Scalar) -> list[str]:
-        module, attribute = (None, "") if self.builtins_only else self.module_of(name)
+        if self.builtins_only:
+            return []
+        module, attribute = self.module_of(name)
         return [name.text.removesuffix(attribute) + one for one in classes_of(module)] if module else []
 
 

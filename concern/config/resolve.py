@@ -140,11 +140,13 @@ class Resolver:
 
     def class_name(self, node: Node, path: KeyPath) -> str | None:
         node = self.follow(self.settle(node, path))
-        if isinstance(node, Table | Items):
-            inner = (
-                node.get("class") or node.get("cls") if isinstance(node, Table) else [*node.items, None][0]
-            )
-            node = self.settle(inner, path) if inner else node
+        name = None
+        if isinstance(node, Table):
+            name = node.get("class") or node.get("cls")
+        elif isinstance(node, Items) and node.items:
+            name = node.items[0]
+        if name:
+            node = self.settle(name, path)
         return node.text if isinstance(node, Scalar) else None
 
     def is_defined(self, name: str, origin: Origin, path: KeyPath, otherwise: str) -> bool:
@@ -212,10 +214,12 @@ class Resolver:
 
     def peek(self, keys: KeyPath) -> Node | None:
         """The experiment's value at a path, if it has one."""
-        node: Node | None = self.settle(self.definitions[ROOT], ())
+        node = self.settle(self.definitions[ROOT], ())
         for depth, key in enumerate(keys, 1):
-            child = children(node).get(key) if node else None
-            node = child and self.follow(self.settle(child, keys[:depth]))
+            child = children(node).get(key)
+            if child is None:
+                return None
+            node = self.follow(self.settle(child, keys[:depth]))
         return node
 
     def look_up(self, keys: KeyPath, origin: Origin, path: KeyPath) -> Node:
@@ -232,9 +236,13 @@ class Resolver:
                 problem = (
                     f"`${{{'.'.join(keys)}}}` finds no `{key}` in {'.'.join(walked) or 'the experiment'}"
                 )
-                names = [*inside, *(self.definitions.keys() - {ROOT} if not walked else ())]
-                fix = suggest(key, names, "write that value in the file; defaults are not seen here")
-                fix = f"write `${{env:{key}}}`" if key.isupper() and not walked else fix
+                names = list(inside)
+                if not walked:
+                    names += self.definitions.keys() - {ROOT}
+                if key.isupper() and not walked:
+                    fix = f"write `${{env:{key}}}`"
+                else:
+                    fix = suggest(key, names, "write that value in the file; defaults are not seen here")
                 return self.report.missing(origin, path, problem, fix)
             walked = (*walked, key)
             node = self.settle(inside[key], walked)

@@ -27,8 +27,8 @@ def read_scalar(scalar: Scalar, shapes: tuple[Shape, ...]) -> Any:
                 return scalar.reading
             except ValidationError as error:
                 details = error.errors()[0]
-                if details["type"] == "value_error":
-                    reason = reason or details["msg"].removeprefix("Value error, ")
+                if details["type"] == "value_error" and not reason:
+                    reason = details["msg"].removeprefix("Value error, ")
     raise Misfit(reason)
 
 

@@ -65,11 +65,14 @@ class SchemaWriter:
         """Put the schema of a class's keys among the definitions, once, and return its name there."""
         if component in self.names:
             return self.names[component]
-        taken = component.__name__ in self.names.values()
-        name = self.names[component] = component.__name__ + f"-{len(self.names)}" * taken
+        name = component.__name__
+        if name in self.names.values():
+            name += f"-{len(self.names)}"
+        self.names[component] = name
         signature, docs = signature_of(component), argument_docs(component)
         properties: Schema = {"class": TEXT, "base": TEXT}
-        properties |= {"cls": TEXT} if slot and slot.role and slot.role.listed else {}
+        if slot and slot.role and slot.role.listed:
+            properties["cls"] = TEXT
         conditions: list[Schema] = []
         for key, parameter in signature.parameters.items():
             if not (slot and slot.supplied and key in slot.supplied.names):
@@ -77,9 +80,10 @@ class SchemaWriter:
                 properties[spelt] = {**self.either(parameter.shapes), "description": docs.get(key, "")}
                 conditions += self.beside(key, parameter, properties)
         schema = {"type": "object", "properties": properties, "additionalProperties": signature.open}
-        self.definitions[name] = (
-            schema | {"description": summary_of(component)} | ({"allOf": conditions} if conditions else {})
-        )
+        schema["description"] = summary_of(component)
+        if conditions:
+            schema["allOf"] = conditions
+        self.definitions[name] = schema
         return name
 
     def beside(self, key: str, parameter: Parameter, properties: Schema) -> list[Schema]:
@@ -113,8 +117,10 @@ class SchemaWriter:
 
     def either(self, shapes: tuple[Shape, ...]) -> Schema:
         slots = [shape for shape in shapes if isinstance(shape, Slot)]
-        others = [self.shape(shape) for shape in shapes if shape is not NULL and not isinstance(shape, Slot)]
-        return {"anyOf": [*others, *([self.component(slots)] if slots else []), link("stand-in")]}
+        options = [self.shape(shape) for shape in shapes if shape is not NULL and not isinstance(shape, Slot)]
+        if slots:
+            options.append(self.component(slots))
+        return {"anyOf": [*options, link("stand-in")]}
 
     def shape(self, shape: Shape) -> Schema:
         if isinstance(shape, Single):
@@ -148,7 +154,10 @@ class SchemaWriter:
             named = {"anyOf": [{"required": ["class"]}, {"required": ["base"]}]}
             conditions.append({"if": named, "else": link(self.define(default))})
         name = {**TEXT, "examples": list(choices)}
-        mapping = {"type": "object", "properties": dict.fromkeys(keys, name)} | (
-            {"allOf": conditions} if conditions else {}
-        )
-        return {"anyOf": [mapping, name, *[{"type": "array"}] * listed]}
+        mapping: Schema = {"type": "object", "properties": dict.fromkeys(keys, name)}
+        if conditions:
+            mapping["allOf"] = conditions
+        options = [mapping, name]
+        if listed:
+            options.append({"type": "array"})
+        return {"anyOf": options}

@@ -68,13 +68,14 @@ class Single(Shape):
 
     def __str__(self) -> str:
         if self.kind not in NOUNS:
-            choices = self.schema.get("enum") or [
-                self.schema[key] for key in ("const",) if key in self.schema
-            ]
+            choices = self.schema.get("enum", [])
+            if not choices and "const" in self.schema:
+                choices = [self.schema["const"]]
             words = [f"`{str(one).lower() if isinstance(one, bool) else one}`" for one in choices]
             return " or ".join(words) or self.schema.get("description", "a value")
         bounds = [f"{words} {self.schema[key]:g}" for key, words in BOUNDS.items() if key in self.schema]
-        return NOUNS[self.kind] + f" ({', '.join(bounds)})" * bool(bounds)
+        noun = NOUNS[self.kind]
+        return f"{noun} ({', '.join(bounds)})" if bounds else noun
 
 
 @dataclass(eq=False)
@@ -88,8 +89,10 @@ class Listed(Shape):
 
     def __str__(self) -> str:
         kinds = list(dict.fromkeys(map(in_words, self.items)))
-        length = f" of {len(self.items)}" * self.fixed
-        return f"a list{length}" + f", each {kinds[0]}" * (len(kinds) == 1 and kinds[0] != str(ANYTHING))
+        text = f"a list of {len(self.items)}" if self.fixed else "a list"
+        if len(kinds) == 1 and kinds[0] != str(ANYTHING):
+            text += f", each {kinds[0]}"
+        return text
 
 
 @dataclass(eq=False)
@@ -98,7 +101,9 @@ class Keyed(Shape):
     values: tuple[Shape, ...]
 
     def __str__(self) -> str:
-        return "a mapping" + f" to {in_words(self.values)}" * (self.values != (ANYTHING,))
+        if self.values == (ANYTHING,):
+            return "a mapping"
+        return f"a mapping to {in_words(self.values)}"
 
 
 @dataclass(eq=False)
@@ -113,7 +118,8 @@ class Slot(Shape):
     def __str__(self) -> str:
         if self.wanted is object:
             return "a component"
-        return with_article(self.role.name if self.role else self.wanted.__name__) + " class" * self.uncalled
+        noun = with_article(self.topic)
+        return f"{noun} class" if self.uncalled else noun
 
     @property
     def topic(self) -> str:
@@ -173,17 +179,24 @@ def shape_of(annotation: Any, kind: Any, arguments: tuple[Any, ...], extras: tup
         return Single(PurePath if kind is not Literal and issubclass(kind, PurePath) else kind, constrained)
     if kind in SEQUENCES or kind is abc.Set:
         fixed = kind is tuple and bool(arguments) and arguments[-1] is not ...
-        items = [shapes_of(item) for item in (arguments if fixed else arguments[:1] or [Any])]
+        if fixed:
+            items = [shapes_of(item) for item in arguments]
+        else:
+            items = [shapes_of(arguments[0] if arguments else Any)]
         return Listed(items, fixed, kind if kind in (tuple, set, frozenset) else list, constraints)
     if kind in MAPPINGS or typing.is_typeddict(kind):
         return Keyed(*map(shapes_of, arguments if len(arguments) == 2 else (Any, Any)))
     if kind is type or supplied:
-        wanted = typing.get_origin(arguments[-1]) or arguments[-1] if arguments else object
+        wanted: Any = object
+        if arguments:
+            wanted = typing.get_origin(arguments[-1]) or arguments[-1]
         known = inspect.isclass(wanted) and wanted not in (Any, types.UnionType)
         return Slot(wanted if known else object, role, supplied, uncalled=kind is type)
     if kind in (Any, object) or not inspect.isclass(kind):
         return ANYTHING
-    return Slot(kind, role or next((Role(name) for name, one in ROLES.items() if one is kind), None))
+    if role is None:
+        role = next((Role(name) for name, protocol in ROLES.items() if protocol is kind), None)
+    return Slot(kind, role)
 
 
 def torch_shape(kind: Any) -> Shape | None:
@@ -217,7 +230,8 @@ def is_single(kind: Any) -> bool:
 
 
 def in_words(shapes: tuple[Shape, ...]) -> str:
-    return " or ".join(dict.fromkeys(map(str, [shape for shape in shapes if shape is not NULL] or shapes)))
+    not_null = [shape for shape in shapes if shape is not NULL]
+    return " or ".join(dict.fromkeys(map(str, not_null or shapes)))
 
 
 def with_article(noun: str) -> str:

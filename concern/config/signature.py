@@ -66,7 +66,9 @@ def signature_of(component: Component) -> Signature:
         elif one.kind is one.VAR_POSITIONAL:
             signature.parameters[name] = Parameter(shapes_of(list[annotation]), (), one.kind)  # type: ignore[valid-type]
         else:
-            shapes = shapes_of(annotation) + shapes_of(None) * (one.default is None)
+            shapes = shapes_of(annotation)
+            if one.default is None:
+                shapes += shapes_of(None)
             idle = next((x for x in getattr(annotation, "__metadata__", ()) if isinstance(x, NoEffect)), None)
             signature.parameters[name] = Parameter(tuple(dict.fromkeys(shapes)), one.default, one.kind, idle)
     if is_configurable(component):
@@ -102,9 +104,9 @@ def resolved(annotation: Any, module: str) -> Any:
 def summary_of(component: Component) -> str:
     """The docstring, less its `Args:` section."""
     text = inspect.cleandoc(component.__doc__ or "")
-    return (
-        "" if text.startswith(f"{component.__name__}(") else re.split(r"^Args:$", text, flags=re.M)[0].strip()
-    )
+    if text.startswith(f"{component.__name__}("):  # what a dataclass gets when it has no docstring
+        return ""
+    return re.split(r"^Args:$", text, flags=re.M)[0].strip()
 
 
 def argument_docs(component: Component) -> dict[str, str]:

@@ -50,7 +50,8 @@ def misfit(component: Component, slot: Slot, registry: Registry) -> Complaint | 
     name, role = component.__name__, role_of(component, registry)
     found = f"is {with_article(role)}" if role and role != "settings" else "is not one"
     if registry.role_of(component):
-        fix = "choose from " + ", ".join(choices) if (choices := suitable(slot, registry)) else f"name {slot}"
+        choices = suitable(slot, registry)
+        fix = f"choose from {', '.join(choices)}" if choices else f"name {slot}"
     elif component.__module__ == "torch.optim.lr_scheduler":
         fix = TORCH_HOMES[component.__module__].format(name)
     elif lacking := slot.lacking(component):
@@ -84,10 +85,10 @@ def unknown_class(name: Scalar, slot: Slot, registry: Registry, definitions: Col
     role, home = (slot.role.name, slot.role.home) if slot.role else (None, None)
     if match := nearest(name.text, registry.names(role, home)):
         return problem, f"did you mean `{match}`?"
-    choices = ", ".join(suitable(slot, registry)) if role else ""
-    return problem, f"choose from {choices}, or " * bool(
-        choices
-    ) + "add the file that defines it to `package`"
+    fix = "add the file that defines it to `package`"
+    if role and (choices := suitable(slot, registry)):
+        fix = f"choose from {', '.join(choices)}, or {fix}"
+    return problem, fix
 
 
 def default_component(slot: Slot, registry: Registry) -> Component | None:
@@ -97,6 +98,7 @@ def default_component(slot: Slot, registry: Registry) -> Component | None:
     vague = slot.wanted is object or slot.methods is not None or inspect.isabstract(slot.wanted)
     if vague or slot.uncalled or slot.wanted.__module__.startswith("torch"):
         return None
-    return (
-        None if signature_of(slot.wanted).open and not signature_of(slot.wanted).parameters else slot.wanted
-    )
+    signature = signature_of(slot.wanted)
+    if signature.open and not signature.parameters:
+        return None
+    return slot.wanted

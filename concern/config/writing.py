@@ -49,10 +49,15 @@ def lines_of(node: Node, origins: bool) -> Iterator[str]:
         children = [(f"{spell_key(entry.key)}:", entry.node) for entry in node.entries.values()]
     for label, child in children:
         if (text := inline(child)) is not None:
-            yield f"{label} {text}" + f"  # {where(child)}" * origins
+            comment = f"  # {where(child)}" if origins else ""
+            yield f"{label} {text}{comment}"
             continue
         first, *rest = lines_of(child, origins)
-        yield from [f"- {first}"] if label == "-" else [label, f"  {first}"]
+        if label == "-":
+            yield f"- {first}"
+        else:
+            yield label
+            yield f"  {first}"
         yield from (f"  {line}" for line in rest)
 
 

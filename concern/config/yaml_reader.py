@@ -100,7 +100,8 @@ class YamlReader:
 
     def merge_sources(self, node: Node, path: KeyPath) -> dict[str, Entry]:
         entries: dict[str, Entry] = {}
-        for source in reversed(node.items) if isinstance(node, Items) else [node]:
+        sources = node.items if isinstance(node, Items) else [node]
+        for source in reversed(sources):
             if isinstance(source, Table):
                 self.budget.spend(node.origin, len(path), path, values=len(source.entries))
                 entries |= source.entries
@@ -110,9 +111,8 @@ class YamlReader:
 
     def syntax_mistake(self, error: yaml.MarkedYAMLError) -> Broken:
         origin = self.at(error.problem_mark)
-        if "nesting depth" in str(
-            error.problem
-        ):  # libyaml looks far enough ahead to meet its own limit first
+        # libyaml looks ahead, so it can reach its own nesting limit before we reach ours.
+        if "nesting depth" in str(error.problem):
             self.budget.spend(origin, limits.NESTING + 1)
         fix = "check the indentation, the brackets and the quotes; quote text that holds `: ` or ` #`"
         if error.context and error.context_mark:

@@ -25,14 +25,16 @@ def as_rgb(name: str, picture: Any) -> np.ndarray:
     if isinstance(picture, torch.Tensor):
         tensor = picture.detach().cpu()
         pixels = (tensor.float() if tensor.is_floating_point() else tensor).numpy()
-        pixels = pixels.transpose(1, 2, 0) if pixels.ndim == 3 and len(pixels) in (1, 3, 4) else pixels
+        if pixels.ndim == 3 and len(pixels) in (1, 3, 4):
+            pixels = pixels.transpose(1, 2, 0)
     elif isinstance(picture, np.ndarray):
         pixels = picture[..., 2::-1] if picture.ndim == 3 and picture.shape[2] in (3, 4) else picture
     else:
         raise InputError(
             f"the visualizer's `{name}` is {type(picture).__name__}, not an image, a figure or text"
         )
-    pixels = pixels[..., None] if pixels.ndim == 2 else pixels
+    if pixels.ndim == 2:
+        pixels = pixels[..., None]
     if pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4) or not pixels.size:
         raise InputError(
             f"the visualizer's `{name}` has shape {tuple(picture.shape)}, which is not one image"

@@ -65,7 +65,7 @@ class IdxImages(LabelledImages):
     ) -> None:
         pixels, numbers = read_idx(images), read_idx(labels)
         if pixels.dtype != np.uint8 or pixels.ndim < 3 or pixels.shape[3:] not in ((), (1,), (3,)):
-            swapped = "; are `images` and `labels` swapped?" * (numbers.ndim > 2)
+            swapped = "; are `images` and `labels` swapped?" if numbers.ndim > 2 else ""
             raise InputError(
                 f"{images} holds {pixels.dtype.name} of shape {pixels.shape}, not images{swapped}"
             )
@@ -73,9 +73,10 @@ class IdxImages(LabelledImages):
             raise InputError(f"{labels} must hold a whole number for each of the {len(pixels)} images")
         limit = len(classes) if classes else MOST_CLASSES
         if numbers.min() < 0 or int(numbers.max()) >= limit:
+            fix = "; give `classes` a name for each" if classes else ""
             raise InputError(
-                f"{labels} holds labels from {numbers.min()} to {numbers.max()}, outside 0 to {limit - 1}"
-                + "; give `classes` a name for each" * bool(classes)
+                f"{labels} holds labels from {numbers.min()} to {numbers.max()}, "
+                f"outside 0 to {limit - 1}{fix}"
             )
         names = classes or [str(number) for number in range(int(numbers.max()) + 1)]
         super().__init__(numbers.astype(np.int64), names, processes)

@@ -168,4 +168,6 @@ class ShortSide:
 
     def move(self, width: int, height: int, rng: np.random.Generator) -> Move:
         longer = math.ceil(self.size * max(width, height) / min(width, height) / 32) * 32
-        return stretch(width, height, *((longer, self.size) if height < width else (self.size, longer)))
+        if height < width:
+            return stretch(width, height, longer, self.size)
+        return stretch(width, height, self.size, longer)

@@ -50,7 +50,9 @@ class RandomCropData(Geometric):
 
     def choose(self, boxes: np.ndarray, width: int, height: int, rng: np.random.Generator) -> tuple[int, ...]:
         xs, ys = clear_cuts(boxes[:, 0::2], width), clear_cuts(boxes[:, 1::2], height)
-        for _ in range(self.max_tries if len(xs) and len(ys) else 0):
+        if len(xs) == 0 or len(ys) == 0:
+            return 0, 0, width, height
+        for _ in range(self.max_tries):
             (left, right), (top, bottom) = two_of(xs, rng), two_of(ys, rng)
             share = min((right - left) / width, (bottom - top) / height)
             crop = (left, top, right, bottom)

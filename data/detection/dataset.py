@@ -121,9 +121,11 @@ class ImageDataset(ProcessedDataset):
         return {"image": self.image(index), "filename": filename, "data_id": filename, "lines": lines}
 
     def orientation_of(self, index: int) -> Orientation:
+        if self.orientation:
+            return self.orientation
         # LabelMe shows people the upright image; the benchmarks were labelled on the stored pixels.
         is_labelme = self.file_per_image and self.labels.sources[index].lower().endswith(".json")
-        return self.orientation or ("upright" if is_labelme else "stored")
+        return "upright" if is_labelme else "stored"
 
     def image(self, index: int) -> np.ndarray:
         if self.decoded is not None and index in self.decoded:
@@ -146,7 +148,10 @@ def readable(items: Iterable[Labelled], sources: Sources, allowed: int) -> Itera
         except InputError as error:
             unreadable.append(str(error))
             continue
-        if item.size and item.size not in ((width, height), (height, width) if turned else None):
+        sizes = [(width, height)]
+        if turned:
+            sizes.append((height, width))
+        if item.size and item.size not in sizes:
             resized.append(
                 f"{item.image} is {width} × {height}, but labelled at {item.size[0]} × {item.size[1]}"
             )

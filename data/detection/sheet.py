@@ -1,5 +1,7 @@
 """A contact sheet: samples as the model gets them, with their targets."""
 
+import math
+
 import cv2
 import numpy as np
 
@@ -13,7 +15,8 @@ PAINTS = (("thresh_mask", 1, (60, 60, 255)), ("gt", 1, (60, 220, 0)), ("mask", 0
 
 
 def contact_sheet(samples: list[Sample]) -> np.ndarray:
-    sheet = np.full((-(-len(samples) // COLUMNS) * CELL, COLUMNS * CELL, 3), 255, dtype=np.uint8)
+    rows = math.ceil(len(samples) / COLUMNS)
+    sheet = np.full((rows * CELL, COLUMNS * CELL, 3), 255, dtype=np.uint8)
     for index, sample in enumerate(samples):
         picture = painted(sample)
         scale = (CELL - 4) / max(picture.shape[:2])

@@ -108,7 +108,7 @@ class MakeBorderMap(Narrowing):
         distance = margin(polygon, self.shrink_ratio)
         if not distance or not (rings := offset(polygon, distance)):
             return
-        grown = max(rings, key=area) if rings[1:] else rings[0]  # any others are holes
+        grown = max(rings, key=area) if len(rings) > 1 else rings[0]  # any others are holes
         cv2.fillPoly(mask, [grown], (1,))
         x, y, width, height = cv2.boundingRect(grown)
         left, right = (min(max(one, 0), mask.shape[1]) for one in (x, x + width))

@@ -25,4 +25,5 @@ class FilterKeys(Narrowing):
         for key in (*self.required, *self.superfluous):
             if key not in sample:
                 raise InputError(f"FilterKeys: the sample has no `{key}`; {suggest(key, sample)}")
-        return {key: sample[key] for key in self.required or sample if key not in self.superfluous}
+        keys = self.required or list(sample)
+        return {key: sample[key] for key in keys if key not in self.superfluous}

@@ -76,11 +76,10 @@ class TextWindows:
         return self.window(range(len(self))[index] * self.length)
 
     def draw_sample(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
-        return (
-            self.window(int(rng.integers(max(len(self.tokens) - self.length, 1))))
-            if self.anywhere
-            else self[index]
-        )
+        if not self.anywhere:
+            return self[index]
+        start = rng.integers(max(len(self.tokens) - self.length, 1))
+        return self.window(int(start))
 
     def window(self, start: int) -> dict[str, Any]:
         text = self.tokens[start : start + self.length + 1]

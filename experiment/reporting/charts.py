@@ -57,7 +57,8 @@ def chart(
         return f"{HEIGHT - BOTTOM - (HEIGHT - TOP - BOTTOM) * (scaled(value) - low) / (high - low):.1f}"
 
     parts = []
-    for value in [10.0**power for power in ticks(low, high, 1)] if is_log else ticks(low, high):
+    grid_values = [10.0**power for power in ticks(low, high, 1)] if is_log else ticks(low, high)
+    for value in grid_values:
         parts.append(f'<path class="grid" d="M{LEFT} {y(value)}H{WIDTH - RIGHT}"/>')
         parts.append(f'<text x="{LEFT - 6}" y="{y(value)}" dy="4" text-anchor="end">{value:.5g}</text>')
     for step in ticks(0, max(last_step, 1), 1):
@@ -67,14 +68,16 @@ def chart(
     for name, points in lines.items():
         path = " ".join(f"{x(step)},{y(value)}" for step, value in points)
         parts.append(f'<polyline stroke="{colours[name]}" points="{path}"/>')
+        dots = points if len(points) <= MOST_DOTS else points[-1:]
         parts += [
             f'<circle cx="{x(step)}" cy="{y(value)}" r="3" fill="{colours[name]}">'
             f"<title>{escape(name)} at step {step:.0f}: {value:.6g}</title></circle>"
-            for step, value in (points if len(points) <= MOST_DOTS else points[-1:])
+            for step, value in dots
         ]
     legend = "".join(f'<span style="color:{colours[name]}">● {escape(name)}</span>' for name in lines)
+    scale_note = " (log scale)" if is_log else ""
     return (
-        f"<figure><figcaption><b>{escape(title)}</b>{' (log scale)' * bool(is_log)}{legend}</figcaption>"
+        f"<figure><figcaption><b>{escape(title)}</b>{scale_note}{legend}</figcaption>"
         f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(title)}">'
         f"{''.join(parts)}</svg></figure>"
     )

@@ -53,7 +53,9 @@ class Comparison:
 
     def rank(self, scores: Values) -> tuple[bool, float]:
         value = scores.get(f"best {self.metric}")
-        return value is None, (value or 0) * (-1 if self.mode == "max" else 1)
+        if value is None:
+            return True, 0  # after every run that has a score
+        return False, -value if self.mode == "max" else value
 
     def over_seeds(self) -> list[dict[str, Any]]:
         """Finished runs that differ in the seed alone, as the mean and standard deviation of each score."""
@@ -115,8 +117,9 @@ def sets_apart(path: str) -> bool:
 
 def laid_out(rows: list[list[str]]) -> str:
     """Unlike runs differ in many settings, and then each gets a column rather than a row."""
-    turned = len(rows[0]) > max(MOST_COLUMNS, len(rows))
-    return table([list(map(printable, row)) for row in (zip(*rows, strict=True) if turned else rows)])
+    if len(rows[0]) > max(MOST_COLUMNS, len(rows)):
+        rows = [list(column) for column in zip(*rows, strict=True)]
+    return table([list(map(printable, row)) for row in rows])
 
 
 def keys_of(mappings: Iterable[dict[str, Any]]) -> list[str]:
@@ -139,9 +142,8 @@ def spread(scores: list[Values]) -> dict[str, Any]:
 def plus_minus(group: dict[str, Any], key: str) -> str:
     if key not in group["mean"]:
         return UNSET
-    return figure(group["mean"][key]) + (
-        "" if group["std"][key] is None else f" ± {figure(group['std'][key])}"
-    )
+    mean, std = group["mean"][key], group["std"][key]
+    return figure(mean) if std is None else f"{figure(mean)} ± {figure(std)}"
 
 
 def cells(settings: dict[str, Any], paths: Sequence[str]) -> list[str]:

@@ -27,7 +27,9 @@ def latest_folders(root: Path, last_step: int) -> list[Path]:
     if not (step := max(steps, key=in_order, default=None)):
         return []
     inner = sorted(one for one in step.iterdir() if one.is_dir())
-    return [step] * bool(shown_files(step) or not inner) + inner
+    if shown_files(step) or not inner:
+        return [step, *inner]
+    return inner
 
 
 def shown_files(folder: Path) -> list[Path]:
@@ -36,7 +38,7 @@ def shown_files(folder: Path) -> list[Path]:
 
 def gallery(folder: Path, run: Path) -> str:
     files = shown_files(folder)
-    part = f": the first {MOST_PICTURES} of {len(files)}" * (len(files) > MOST_PICTURES)
+    part = f": the first {MOST_PICTURES} of {len(files)}" if len(files) > MOST_PICTURES else ""
     figures = "".join(
         f"<figure>{embedded(file)}<figcaption>{escape(file.stem)}</figcaption></figure>"
         for file in files[:MOST_PICTURES]

@@ -21,7 +21,8 @@ PHASES = {"data": "waiting for data", "exchange": "exchanging gradients", "updat
 
 
 def write_report(folder: Path, file: Path | None = None) -> Path:
-    file = file or folder / "report.html"
+    if file is None:
+        file = folder / "report.html"
     write_text(file, page(Run(folder)))
     return file
 
@@ -68,7 +69,9 @@ def outcome(run: Run) -> str:
     status = run.status
     causes = {"failed": run.facts.get("error"), "running": "this page may be behind", "killed": None}
     cause = causes.get(status, run.facts.get("stopped_by"))
-    text = f"at step {run.step:,}" + f": {cause}" * bool(cause)
+    text = f"at step {run.step:,}"
+    if cause:
+        text += f": {cause}"
     return f'<p><span class="status {escape(run.status)}">{escape(status)}</span> {escape(text)}</p>'
 
 
@@ -80,16 +83,19 @@ def scores(run: Run) -> str:
         return note("Nothing has been scored.")
     names = dict.fromkeys(name for values in columns.values() for name in values)
     rows = [[name, *(figure(one[name]) if name in one else "" for one in columns.values())] for name in names]
-    follows = best and note(
-        f"The best checkpoint has the {'high' if best['mode'] == 'max' else 'low'}est {best['metric']}."
-    )
-    return table(["", *columns], rows) + (follows or "")
+    html = table(["", *columns], rows)
+    if best:
+        extreme = "highest" if best["mode"] == "max" else "lowest"
+        html += note(f"The best checkpoint has the {extreme} {best['metric']}.")
+    return html
 
 
 def curves(run: Run) -> str:
     found: dict[str, dict[str, Curve]] = defaultdict(lambda: defaultdict(list))
     for row in run.rows:
-        for name, value in values_of(row).items() if "checkpoint" not in row else ():
+        if "checkpoint" in row:
+            continue
+        for name, value in values_of(row).items():
             if value is not None:
                 found[name][row["split"]].append((row["step"], value))
     if not found:
@@ -99,8 +105,11 @@ def curves(run: Run) -> str:
     names = sorted(found, key=lambda name: set(found[name]) == {"train"})  # scores first
     best = run.best["step"] if run.best else None
     charts = "".join(chart(name, found[name], colours, run.step, best) for name in names[:MOST_CHARTS])
-    remark = "By step." + " The dashed line is the best checkpoint." * (best is not None)
-    remark += f" These are the first {MOST_CHARTS} of {len(names)}." * (len(names) > MOST_CHARTS)
+    remark = "By step."
+    if best is not None:
+        remark += " The dashed line is the best checkpoint."
+    if len(names) > MOST_CHARTS:
+        remark += f" These are the first {MOST_CHARTS} of {len(names)}."
     return f'{note(remark)}<div class="charts">{charts}</div>'
 
 

@@ -12,7 +12,8 @@ def run(arguments: Namespace) -> int:
     if print_config(recipe, arguments):
         return 0
     with recipe.reporting():
-        print(f"{shown(recipe.path)} has no mistakes" + "; now its data:" * arguments.data)
+        ending = "; now its data:" if arguments.data else ""
+        print(f"{shown(recipe.path)} has no mistakes{ending}")
         if arguments.data:
             check = DataCheck(recipe)
             for line in check.lines():

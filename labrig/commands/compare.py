@@ -13,10 +13,9 @@ def run(arguments: Namespace) -> int:
 
 def show(runs: Iterable[Path], arguments: Namespace) -> None:
     comparison = Comparison(runs)
-    print(
-        comparison.as_json()
-        if arguments.json
-        else comparison.as_csv()
-        if arguments.csv
-        else comparison.as_text()
-    )
+    if arguments.json:
+        print(comparison.as_json())
+    elif arguments.csv:
+        print(comparison.as_csv())
+    else:
+        print(comparison.as_text())

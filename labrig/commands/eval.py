@@ -24,14 +24,11 @@ def run(arguments: Namespace) -> int:
     if arguments.json:
         print(json.dumps(as_json(result.scores)))
         return 0
-    title = (
-        getattr(recipe.setting("structure", "measurer").component, "breakdown_title", "in detail")
-        if result.breakdowns
-        else ""
-    )
-    for name, rows in result.breakdowns.items():
-        if rows:
-            print(f"{name}, {title}:\n{score_table(rows)}\n")
+    if result.breakdowns:
+        title = getattr(recipe.setting("structure", "measurer").component, "breakdown_title", "in detail")
+        for name, rows in result.breakdowns.items():
+            if rows:
+                print(f"{name}, {title}:\n{score_table(rows)}\n")
     print(f"{score_table(result.scores)}\n\nResults:  {shown(folder)}")
     if result.pictures:
         print(f"Pictures: {shown(result.pictures)}")

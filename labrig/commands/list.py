@@ -19,7 +19,7 @@ def run(arguments: Namespace) -> int:
     roles: dict[str, dict[str, Component]] = defaultdict(dict)
     for name, component in components.items():
         roles[role_of(component, registry) or "other"][name] = component
-    role = topic and topic.lower().replace("-", "_").replace(" ", "_")
+    role = topic.lower().replace("-", "_").replace(" ", "_") if topic else ""
     if topic is None:
         print("\n\n".join(f"{role}\n{index(roles[role])}" for role in sorted(roles)))
         print("\n`labrig list ROLE` or `labrig list CLASS` shows the arguments.")
@@ -41,7 +41,8 @@ def index(components: dict[str, Component]) -> str:
 
 def details(name: str, component: Component, registry: Registry) -> str:
     role, signature, docs = role_of(component, registry), signature_of(component), argument_docs(component)
-    lines = [name + f" ({role})" * bool(role), textwrap.indent(summary_of(component), "  ")]
+    heading = f"{name} ({role})" if role else name
+    lines = [heading, textwrap.indent(summary_of(component), "  ")]
     for key, parameter in signature.parameters.items():
         lines.append(f"    {key}: {in_words(parameter.shapes)}{parameter.default_in_words()}")
         lines += textwrap.wrap(docs.get(key, ""), WIDTH, initial_indent=" " * 8, subsequent_indent=" " * 8)

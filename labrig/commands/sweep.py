@@ -21,11 +21,10 @@ def run(arguments: Namespace) -> int:
         raise InputError("a sweep starts its own processes; leave out the launcher, and give --num-gpus")
     for flag, value in flags.given(flags.TRAIN, arguments).items():
         if flag.value in ("N", "P", "RATE") and "," in value:
-            path = (
-                flag.paths
-                if isinstance(flag.paths, str)
-                else ".".join(next(iter(flag.paths(lambda keys: None)), ["PATH"]))
-            )
+            if isinstance(flag.paths, str):
+                path = flag.paths
+            else:
+                path = ".".join(next(iter(flag.paths(lambda keys: None)), ["PATH"]))
             raise InputError(f"{flag.long} takes one value; to sweep it, write {path}={value}")
     file, words = file_and_overrides(arguments)
     points = plan(words, lambda overrides: recipe_for(file, overrides, arguments, flags.TRAIN))
@@ -38,9 +37,11 @@ def run(arguments: Namespace) -> int:
         return 0
     sweep = Sweep([sys.executable, "-P", "-m", "labrig", "train", f"--config={file}", *passed_on(arguments)])
     for number, point in enumerate(points, 1):
-        is_done = point.status == "finished"
-        tell(f"\npoint {number} of {len(points)}: {point.label}" + " has finished already" * is_done)
-        if not is_done:
+        heading = f"\npoint {number} of {len(points)}: {point.label}"
+        if point.status == "finished":
+            tell(f"{heading} has finished already")
+        else:
+            tell(heading)
             sweep.train(point)
         if sweep.heard:
             tell(f"\nThe sweep stopped at point {number}. The same command goes on from there.")
@@ -52,7 +53,7 @@ def run(arguments: Namespace) -> int:
         tell(f"\nStopped before the end: {'; '.join(waiting)}. The same command goes on with them.")
     if sweep.failed:
         tell(f"\nerror: these points failed: {'; '.join(sweep.failed)}. The same command tries them again.")
-    return int(bool(sweep.failed))
+    return 1 if sweep.failed else 0
 
 
 def tell(text: str) -> None:
@@ -60,10 +61,14 @@ def tell(text: str) -> None:
 
 
 def passed_on(arguments: Namespace) -> list[str]:
-    words = [
-        f"{flag.long}={value}" if flag.value else flag.long if value else f"--no-{flag.long[2:]}"
-        for flag, value in flags.given(flags.TRAIN, arguments).items()
-    ]
+    words = []
+    for flag, value in flags.given(flags.TRAIN, arguments).items():
+        if flag.value:
+            words.append(f"{flag.long}={value}")
+        elif value:
+            words.append(flag.long)
+        else:
+            words.append(f"--no-{flag.long[2:]}")
     numbers = {"--num-gpus": arguments.num_gpus, "--port-offset": arguments.port_offset}
     return words + [f"{name}={number}" for name, number in numbers.items() if number is not None]
 

@@ -47,7 +47,8 @@ def resume_command(result: Result) -> str:
         ending = ["--resume", "auto", "--version", version[1]]
         if dist.is_torchelastic_launched():
             return f"start torchrun again, with {' '.join(ending)}"
-        words += ending if words[-4:] != ending else []
+        if words[-4:] != ending:
+            words += ending
     return command_line("train", *words)
 
 

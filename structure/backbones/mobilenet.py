@@ -91,5 +91,6 @@ class mobilenet_v3_large(nn.Module):
         features = []
         for index, layer in enumerate(self.features):
             x = layer(x)
-            features += [x] * (index in TAPPED)
+            if index in TAPPED:
+                features.append(x)
         return features

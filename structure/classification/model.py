@@ -53,7 +53,9 @@ class ClassifierModel(nn.Module):
         return loss, logits, {"accuracy": logits.argmax(1) == batch["label"]}
 
     def check_names(self, names: Sequence[str]) -> None:
-        listed = ", ".join(names[:12]) + ", …" * (len(names) > 12)
+        listed = ", ".join(names[:12])
+        if len(names) > 12:
+            listed += ", …"
         if len(names) != self.head.out_features:
             raise InputError(
                 f"the model has {self.head.out_features} classes and the dataset {len(names)} ({listed}); "

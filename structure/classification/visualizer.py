@@ -56,8 +56,10 @@ def confusion_matrix(verdicts: Verdicts) -> Image.Image:
     longest = round(max(map(font(13).getlength, names)))
     left, top, side = max(longest, 60) + 14, longest + 44, len(shown) * CELL
     picture, pen = blank(max(left + side + CELL + 16, 400), top + side + CELL)
-    part = f"; the worst {len(shown)} of {len(verdicts.classes)}" * (len(shown) < len(verdicts.classes))
-    pen.text((8, 8), f"Rows are true classes, columns are guesses{part}", "black", font(13))
+    title = "Rows are true classes, columns are guesses"
+    if len(shown) < len(verdicts.classes):
+        title += f"; the worst {len(shown)} of {len(verdicts.classes)}"
+    pen.text((8, 8), title, "black", font(13))
 
     def write(column: float, row: float, text: str, colour: Any = "black") -> None:
         pen.text(

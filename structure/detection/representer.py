@@ -85,7 +85,8 @@ class SegDetectorRepresenter:
         """The candidates in one map, whatever their scores."""
         text = (probability > self.thresh).view(np.uint8)
         contours, _ = cv2.findContours(text, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
-        regions, scores = (self.trace_polygons if self.polygon else self.trace_boxes)(contours, probability)
+        trace = self.trace_polygons if self.polygon else self.trace_boxes
+        regions, scores = trace(contours, probability)
         if (count := sum(score >= self.box_thresh for score in scores)) > self.max_candidates:
             log.warning(f"kept the best {self.max_candidates} of {count} regions; raise `max_candidates`")
         if len(scores) > self.max_candidates:

@@ -100,11 +100,10 @@ def read_coco(document: dict[str, Any], source: Path, problems: list[str]) -> It
 def regions_of(annotation: dict[str, Any], line: int = 0) -> list[Region]:
     """A COCO annotation or an MMOCR instance. One without an outline is its box."""
     ignored = is_set(annotation, "iscrowd") or is_set(annotation, "ignore")
-    text = (
-        IGNORED_TEXT
-        if ignored
-        else next((str(annotation[key]) for key in TEXT_KEYS if key in annotation), "")
-    )
+    if ignored:
+        text = IGNORED_TEXT
+    else:
+        text = next((str(annotation[key]) for key in TEXT_KEYS if key in annotation), "")
     outlines = annotation.get("polygon") or annotation.get("segmentation")
     if isinstance(outlines, dict) and not ignored:
         raise ValueError("the segmentation is a run-length mask; export polygons instead")
@@ -113,8 +112,9 @@ def regions_of(annotation: dict[str, Any], line: int = 0) -> list[Region]:
         corner = (right, bottom) if "bbox_label" in annotation else (x + right, y + bottom)  # MMOCR; COCO
         degrees = float((annotation.get("attributes") or {}).get("rotation") or 0)  # CVAT's
         return [Region(turned(rectangle(x, y, *corner), degrees), text, line)]
-    is_one = "polygon" in annotation or not isinstance(outlines[0], list)
-    return [Region(polygon_of(outline), text, line) for outline in ([outlines] if is_one else outlines)]
+    if "polygon" in annotation or not isinstance(outlines[0], list):  # one outline, not a list of them
+        outlines = [outlines]
+    return [Region(polygon_of(outline), text, line) for outline in outlines]
 
 
 def read_labelme(text: str, source: Path, problems: list[str]) -> tuple[list[Region], Size]:

@@ -77,7 +77,7 @@ def numbered_lines(text: str) -> list[tuple[int, str]]:
 @contextmanager
 def collecting(problems: list[str], place: object, shown: str = "") -> Iterator[None]:
     """Turn whatever a malformed record causes into a problem at `place`."""
-    quote = f": {shown[:100]!r}" * bool(shown)
+    quote = f": {shown[:100]!r}" if shown else ""
     try:
         yield
     except InputError as error:

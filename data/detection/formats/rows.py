@@ -52,9 +52,9 @@ class Row:
 
     def region(self, points: int, line: int = 0) -> Region:
         if self.numbers < 2 * points or not points:
+            expected = 2 * points if points else "x1,y1,…"
             raise ValueError(
-                f"expected {2 * points or 'x1,y1,…'} coordinates, but the row starts with "
-                f"{self.numbers} numbers"
+                f"expected {expected} coordinates, but the row starts with {self.numbers} numbers"
             )
         polygon = polygon_of([float(field.replace('"', "")) for field in self.fields[: 2 * points]])
         text = self.separator.join(self.fields[2 * points :]).strip()

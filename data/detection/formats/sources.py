@@ -53,7 +53,8 @@ class Sources:
 
     def listing(self, folder: Path, listing: Path, split: str | None) -> Iterator[Labelled]:
         """DB's layout."""
-        split = split or ("train" if "train" in listing.name.lower() else "test")
+        if not split:
+            split = "train" if "train" in listing.name.lower() else "test"
         lines = numbered_lines(read_text(listing, self.encoding, LARGEST_ANNOTATIONS))
         if not lines:
             raise InputError(f"{listing.absolute()} names no images")
