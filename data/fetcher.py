@@ -7,9 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils.data import TensorDataset, default_collate, get_worker_info
 
 from concern.config.modules import import_file, loaded_files
 from concern.roles import Collator
@@ -43,10 +41,7 @@ class Fetcher:
         places = ticket.share.of(len(ticket.indices)) or STAND_IN
         epoch, start = ticket.position.epoch, ticket.position.sample + places.start
         indices = ticket.indices[places.start : places.stop]
-        dataset, is_usual = self.dataset, self.collate is default_collate
-        if is_usual and type(dataset).__getitem__ is TensorDataset.__getitem__:
-            rows = torch.from_numpy(np.array(indices))  # one lookup gives the same batch as all the samples
-            return [tensor.index_select(0, rows.to(tensor.device)) for tensor in dataset.tensors]
+        dataset = self.dataset
         seed_globals(self.seed, self.stream, "fetch", epoch, start)
         if hasattr(dataset, "draw_sample"):
             narrow = getattr(self.collate, "takes_narrow", False) and hasattr(dataset, "draw_narrow")
@@ -54,18 +49,11 @@ class Fetcher:
             turns = range(start, start + len(indices)) if self.repeats else indices
             rngs = (generator(self.seed, self.stream, epoch, turn) for turn in turns)
             return self.collate(list(map(draw, indices, rngs)))
-        samples = list(map(dataset.__getitem__, indices))
-        if is_usual and is_tensor_row(samples[0]) and get_worker_info() is None:
-            return [torch.stack(column) for column in zip(*samples, strict=True)]  # as torch would, sooner
-        return self.collate(samples)
+        return self.collate([dataset[index] for index in indices])
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A spawned worker must import the user's files before it can unpickle their classes.
         return after_importing, (list(loaded_files),), vars(self)
-
-
-def is_tensor_row(sample: Any) -> bool:
-    return type(sample) is tuple and all(type(one) is torch.Tensor for one in sample)
 
 
 def after_importing(files: list[Path]) -> Fetcher:

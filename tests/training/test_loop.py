@@ -8,7 +8,6 @@ from PIL import Image
 
 import labrig
 from concern.interval import Duration, Interval
-from data.loader import DataLoader
 from tests.support import RUN, add_parts, checkpoint, command, rows, same, saved, train, variant, weights
 
 EVERY_STEP = "logger.log_interval=1"
@@ -349,14 +348,6 @@ def test_a_fused_optimizer_skips_by_itself_what_the_host_would(project, optimize
             weights(fused.folder)[name], weights(plain.folder)[name], rtol=1e-3, atol=1e-4
         )
     assert (fused.folder / "output.log").read_text().count("update skipped") == 6
-
-
-def test_tensor_datasets_and_rows_of_tensors_give_torchs_own_batches():
-    inputs, labels = torch.randn(10, 3), torch.arange(10)
-    expected = list(torch.utils.data.DataLoader(torch.utils.data.TensorDataset(inputs, labels), 4))
-    for dataset in (torch.utils.data.TensorDataset(inputs, labels), list(zip(inputs, labels, strict=True))):
-        batches = [batch.content for batch in DataLoader(dataset=dataset, batch_size=4).feed(0, False).once()]
-        torch.testing.assert_close(batches, expected, rtol=0, atol=0)
 
 
 def test_an_optimizers_own_hooks_are_called(project):
