@@ -93,7 +93,7 @@ if __name__ == "__main__":
     with scratch_project():
         checkpoint = train_detector().checkpoint
         loader = Recipe("detector.yaml", SETTINGS).build(validation=None).train.data_loader
-        batch = to_device(next(loader.feed(0, training=True).once()).content, torch.device("cpu"))
+        batch = to_device(next(loader.feed(0, training=True).first_epoch()).content, torch.device("cpu"))
         BATCHES.append({key: one.pin_memory() for key, one in batch.items() if torch.is_tensor(one)})
         for precision in ("fp32", "bf16"):
             compare(

@@ -33,7 +33,7 @@ if __name__ == "__main__":
             )
         dataset = ImageDataset(image_dir=Path("set"), processes=[MakeICDARData(), NormalizeImage()])
         feed = DataLoader(dataset=dataset, batch_size=BATCH, num_workers=4).feed(0, training=True)
-        batches, sizes = feed.endless(Position()), []
+        batches, sizes = feed.all_epochs(Position()), []
         for count in (IMAGES // BATCH // 10, 2 * IMAGES // BATCH):
             for _ in islice(batches, count):
                 pass

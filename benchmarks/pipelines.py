@@ -1,6 +1,6 @@
 """A training sample from DB's unedited pipelines, over cv2.imread of the same file.
 
-A sample's time runs until the model could take it, so collating and widening to floats count too.
+A sample's time runs until the model could take it, so collating and converting to floats count too.
 """
 
 from functools import partial
@@ -26,12 +26,12 @@ def measure(name: str) -> None:
     file = SHARED / f"reference/db/experiments/seg_detector/{name}_resnet18_deform_thre.yaml"
     recipe = Recipe(file, ["train.data_loader.num_workers=0"])
     loader = recipe.construction.build(recipe.setting("train", "data_loader"))
-    batches, samples = loader.feed(0, training=True).endless(Position()), []
+    batches, samples = loader.feed(0, training=True).all_epochs(Position()), []
 
-    def fetch(widen: bool) -> None:
+    def fetch(to_float: bool) -> None:
         samples.clear()
         for batch in islice(batches, BATCHES):
-            if widen:
+            if to_float:
                 to_device(batch.content, CPU)
             samples.extend(batch.samples)
 
@@ -46,7 +46,7 @@ def measure(name: str) -> None:
     floats = np.ones((loader.batch_size, PLANES, SIDE, SIDE), np.float32)
     works = {
         f"a sample of {name} over cv2.imread": (partial(fetch, True), f"≤ {TARGETS[name]}"),
-        "  without widening, which a GPU would do": (partial(fetch, False), ""),
+        "  without converting to floats, which a GPU would do": (partial(fetch, False), ""),
         "  a floor: imread, one warp and filling the floats": (partial(decode, True), ""),
     }
     for label, (work, target) in works.items():

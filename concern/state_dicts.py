@@ -11,7 +11,7 @@ from concern.errors import InputError
 from concern.files import shown
 
 
-class Unsound(InputError):
+class InvalidCheckpoint(InputError):
     """The file is there, but is not a whole checkpoint."""
 
 
@@ -32,10 +32,10 @@ def load_tensors(path: Path, lazily: bool = False) -> Any:
         raise InputError(f"cannot read {shown(path)}: {error.strerror}") from None
     except Exception as error:  # damage can show as almost any error
         if isinstance(error, pickle.UnpicklingError) and "Unsupported global" in str(error):
-            raise Unsound(
+            raise InvalidCheckpoint(
                 f"{shown(path)} holds Python objects, which are not safe to load; save a plain state dict"
             ) from None
-        raise Unsound(f"{shown(path)} is truncated, damaged or not a checkpoint") from None
+        raise InvalidCheckpoint(f"{shown(path)} is truncated, damaged or not a checkpoint") from None
 
 
 def verify(path: Path) -> None:

@@ -17,7 +17,7 @@ def figure(value: float | None) -> str:
     return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{value:.3e}"
 
 
-def in_line(values: Mapping[str, float]) -> str:
+def format_metrics(values: Mapping[str, float]) -> str:
     return "  ".join(f"{name} {figure(value)}" for name, value in values.items())
 
 

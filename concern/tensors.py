@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from concern.narrow import NarrowBatch, widened
+from concern.imaging.uint8 import Uint8Batch, to_float
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
@@ -35,7 +35,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
         batch = map_tensors(batch, lambda tensor: pinned(tensor).to(device, non_blocking=True))
     elif kind != "cpu":
         batch = map_tensors(batch, lambda tensor: tensor.to(device))
-    return widened(batch) if type(batch) is NarrowBatch else batch
+    return to_float(batch) if type(batch) is Uint8Batch else batch
 
 
 def pinned(tensor: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,7 @@ from concern.roles import Dataset
 from concern.seeding import generator
 
 
-class View(ABC):
+class DatasetView(ABC):
     def __init__(self, datasets: Sequence[Any]) -> None:
         self.datasets = datasets
         self.collate = getattr(datasets[0], "collate", None)
@@ -33,14 +33,14 @@ class View(ABC):
         dataset, inner = self.locate(index)
         return dataset.draw_sample(inner, rng) if hasattr(dataset, "draw_sample") else dataset[inner]
 
-    def draw_narrow(self, index: int, rng: np.random.Generator) -> Any:
+    def draw_uint8_sample(self, index: int, rng: np.random.Generator) -> Any:
         dataset, inner = self.locate(index)
-        if hasattr(dataset, "draw_narrow"):
-            return dataset.draw_narrow(inner, rng)
+        if hasattr(dataset, "draw_uint8_sample"):
+            return dataset.draw_uint8_sample(inner, rng)
         return self.draw_sample(index, rng)
 
 
-class JoinedDataset(View):
+class JoinedDataset(DatasetView):
     """Several datasets, one after another.
 
     Args:
@@ -60,7 +60,7 @@ class JoinedDataset(View):
         return self.datasets[which], index - self.starts[which]
 
 
-class SplitDataset(View):
+class SplitDataset(DatasetView):
     """One side of a random split. Two with the same `held_out` and `seed` share no sample.
 
     Args:

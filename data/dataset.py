@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from concern.errors import InputError
-from concern.narrow import widened
+from concern.imaging.uint8 import to_float
 from concern.roles import Process, Sample
 from concern.seeding import generator
-from data.processes.narrowing import Narrowing
-from data.processes.warp import Geometric, drawn
+from data.processes.uint8 import Uint8Process
+from data.processes.warp import Geometric, apply_warp
 
 
 class ProcessedDataset(ABC):
@@ -30,22 +30,22 @@ class ProcessedDataset(ABC):
         return self.draw_sample(range(len(self))[index], generator(index))
 
     def draw_sample(self, index: int, rng: np.random.Generator) -> Sample:
-        return widened(run_processes(self.processes, self.load(index), rng))
+        return to_float(run_processes(self.processes, self.load(index), rng))
 
-    def draw_narrow(self, index: int, rng: np.random.Generator) -> Sample:
-        """For a collator that `takes_narrow` values."""
+    def draw_uint8_sample(self, index: int, rng: np.random.Generator) -> Sample:
+        """For a collator that `accepts_uint8` values."""
         if type(self).draw_sample is not ProcessedDataset.draw_sample:
             return self.draw_sample(index, rng)
         return run_processes(self.processes, self.load(index), rng)
 
 
 def run_processes(processes: Sequence[Process], sample: Sample, rng: np.random.Generator) -> Sample:
-    """The result may hold Narrow values."""
+    """The result may hold Uint8Array values."""
     for process in processes:
         sample["rng"] = rng
         sample = apply(process, sample)
     sample.pop("rng", None)
-    return drawn(sample)
+    return apply_warp(sample)
 
 
 def apply(process: Process, sample: Sample) -> Sample:
@@ -56,10 +56,10 @@ def apply(process: Process, sample: Sample) -> Sample:
             "check the order of `processes`"
         )
     if isinstance(process, Geometric) and type(process).__call__ is Geometric.__call__:
-        return process.compose(widened(sample))
-    if isinstance(process, Narrowing) and type(process).__call__ is Narrowing.__call__:
-        return process.narrowly(drawn(sample))
-    result = process(widened(drawn(sample)))
+        return process.compose(to_float(sample))
+    if isinstance(process, Uint8Process) and type(process).__call__ is Uint8Process.__call__:
+        return process.apply_uint8(apply_warp(sample))
+    result = process(to_float(apply_warp(sample)))
     if not isinstance(result, dict):
         raise InputError(f"the process {name} returned {type(result).__name__}; it must return the sample")
     return result

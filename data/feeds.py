@@ -14,8 +14,8 @@ import torch
 from concern.errors import InputError
 from concern.roles import Collator
 from concern.seeding import seed_globals
-from data.fetcher import STAND_IN, Fetcher, one_thread
-from data.sampler import Position, Sampler, Share, Ticket
+from data.fetcher import PLACEHOLDER_SAMPLE, Fetcher, one_thread
+from data.sampler import BatchRequest, Position, Sampler, Share
 from data.workers import Workers
 
 log = logging.getLogger("labrig")
@@ -44,17 +44,17 @@ class Feed(ABC):
         return None
 
     @abstractmethod
-    def once(self) -> Generator[Batch, None, None]:
+    def first_epoch(self) -> Generator[Batch, None, None]:
         """The first epoch, for validation."""
 
-    def dealt(self, share: Share) -> Generator[Batch | None, None, None]:
+    def first_epoch_sharded(self, share: Share) -> Generator[Batch | None, None, None]:
         """The same, with whole batches dealt to the processes in turn. In the last round some get None."""
-        with closing(self.once()) as batches:
+        with closing(self.first_epoch()) as batches:
             while one_round := list(islice(batches, share.size)):
                 yield one_round[share.rank] if share.rank < len(one_round) else None
 
     @abstractmethod
-    def endless(self, start: Position, share: Share = Share()) -> Iterator[Batch]:
+    def all_epochs(self, start: Position, share: Share = Share()) -> Iterator[Batch]:
         """For training: this process's share of every batch."""
 
     def state_dict(self) -> Any:
@@ -77,32 +77,32 @@ class IndexedFeed(Feed):
     def batches_left(self, sample: int = 0) -> int:
         return len(self.sampler.starts(sample))
 
-    def once(self) -> Generator[Batch, None, None]:
+    def first_epoch(self) -> Generator[Batch, None, None]:
         yield from self.fetch(self.sampler.epoch(Position()))
 
-    def dealt(self, share: Share) -> Generator[Batch | None, None, None]:
+    def first_epoch_sharded(self, share: Share) -> Generator[Batch | None, None, None]:
         yield from self.fetch(islice(self.sampler.epoch(Position()), share.rank, None, share.size))
         in_last_round = self.batches_left() % share.size
         if in_last_round and share.rank >= in_last_round:
             yield None
 
-    def endless(self, start: Position, share: Share = Share()) -> Iterator[Batch]:
-        return self.fetch(self.sampler.endless(start, share))
+    def all_epochs(self, start: Position, share: Share = Share()) -> Iterator[Batch]:
+        return self.fetch(self.sampler.all_epochs(start, share))
 
     def single(self, index: int) -> Batch:
-        ticket, content = self.fetch_here(Ticket(Position(0, index), [index], last=False))
-        return batch_at(ticket.position, content, ticket.indices, ticket.last, ticket.share)
+        request, content = self.fetch_in_process(BatchRequest(Position(0, index), [index], last=False))
+        return batch_at(request.position, content, request.indices, request.last, request.share)
 
-    def fetch(self, tickets: Iterator[Ticket]) -> Iterator[Batch]:
-        fetched = self.workers.fetch(tickets) if self.workers else map(self.fetch_here, tickets)
-        for ticket, content in fetched:
-            yield batch_at(ticket.position, content, ticket.indices, ticket.last, ticket.share)
+    def fetch(self, requests: Iterator[BatchRequest]) -> Iterator[Batch]:
+        fetched = self.workers.fetch(requests) if self.workers else map(self.fetch_in_process, requests)
+        for request, content in fetched:
+            yield batch_at(request.position, content, request.indices, request.last, request.share)
 
-    def fetch_here(self, ticket: Ticket) -> tuple[Ticket, Any]:
+    def fetch_in_process(self, request: BatchRequest) -> tuple[BatchRequest, Any]:
         if torch.get_num_threads() == 1:
-            return ticket, self.fetcher(ticket)
+            return request, self.fetcher(request)
         with one_thread():
-            return ticket, self.fetcher(ticket)
+            return request, self.fetcher(request)
 
     def close(self) -> None:
         if self.workers:
@@ -122,14 +122,14 @@ class StreamFeed(Feed):
         batch_size: int,
         drop_last: bool,
         seeds: tuple[int, str],
-        most: int | None,
+        max_batches: int | None,
     ) -> None:
         self.dataset = dataset
         self.collate = collate
         self.batch_size = batch_size
         self.drop_last = drop_last
         self.seeds = seeds
-        self.limit = most * batch_size if most else math.inf
+        self.limit = max_batches * batch_size if max_batches else math.inf
         self.stateful = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
         self.state: Any = None  # the dataset's, as it was just after the batch last given out
         if hasattr(dataset, "__len__"):
@@ -143,7 +143,7 @@ class StreamFeed(Feed):
             end -= self.batch_size - 1  # no full batch can start later
         return len(range(sample, end, self.batch_size))
 
-    def once(self) -> Generator[Batch, None, None]:
+    def first_epoch(self) -> Generator[Batch, None, None]:
         # Every validation must read the same samples, wherever the last one stopped.
         before = self.snapshot()
         try:
@@ -152,7 +152,7 @@ class StreamFeed(Feed):
             if self.stateful:
                 self.dataset.load_state_dict(before)
 
-    def endless(self, start: Position, share: Share = Share()) -> Iterator[Batch]:
+    def all_epochs(self, start: Position, share: Share = Share()) -> Iterator[Batch]:
         yield from self.epoch(start, share)
         for epoch in count(start.epoch + 1):
             yield from self.epoch(Position(epoch), share)
@@ -190,7 +190,7 @@ class StreamFeed(Feed):
                 samples = list(islice(iterator, size))
                 if not samples or (self.drop_last and len(samples) < size):
                     return
-                places = share.of(len(samples)) or STAND_IN
+                places = share.of(len(samples)) or PLACEHOLDER_SAMPLE
                 content = None if replaying else self.collate(samples[places.start : places.stop])
             if not replaying:
                 yield Position(start.epoch, sample), content, len(samples)
@@ -214,11 +214,11 @@ class SizeFeed(Feed):
     def __init__(self, batch_size: int) -> None:
         self.batch_size = batch_size
 
-    def once(self) -> Generator[Batch, None, None]:
-        yield from islice(self.endless(Position()), 1)
+    def first_epoch(self) -> Generator[Batch, None, None]:
+        yield from islice(self.all_epochs(Position()), 1)
 
-    def endless(self, start: Position, share: Share = Share()) -> Iterator[Batch]:
-        own = len(share.of(self.batch_size) or STAND_IN)
+    def all_epochs(self, start: Position, share: Share = Share()) -> Iterator[Batch]:
+        own = len(share.of(self.batch_size) or PLACEHOLDER_SAMPLE)
         for sample in count(start.sample, self.batch_size):
             samples = range(sample, sample + self.batch_size)
             yield batch_at(Position(start.epoch, sample), own, samples, False, share)

@@ -12,10 +12,10 @@ import torch
 from concern.config.modules import import_file, loaded_files
 from concern.roles import Collator
 from concern.seeding import generator, seed_globals
-from data.sampler import Ticket
+from data.sampler import BatchRequest
 
 # A process with no share of a short batch still has to take the step. It takes this sample, with no weight.
-STAND_IN = range(1)
+PLACEHOLDER_SAMPLE = range(1)
 
 
 @contextmanager
@@ -34,36 +34,39 @@ class Fetcher:
     dataset: Any
     collate: Collator
     seed: int
-    stream: str  # training and validation draw from different ones
-    repeats: bool = False  # a sample may come twice in an epoch, and should not look the same
+    split: str  # "train" or "validation": part of each seed, so that the two draw different numbers
+    with_replacement: bool = False  # a sample may come twice in an epoch
 
-    def __call__(self, ticket: Ticket) -> Any:
-        places = ticket.share.of(len(ticket.indices)) or STAND_IN
-        epoch, start = ticket.position.epoch, ticket.position.sample + places.start
-        indices = ticket.indices[places.start : places.stop]
+    def __call__(self, request: BatchRequest) -> Any:
+        places = request.share.of(len(request.indices)) or PLACEHOLDER_SAMPLE
+        epoch, start = request.position.epoch, request.position.sample + places.start
+        indices = request.indices[places.start : places.stop]
         dataset = self.dataset
-        seed_globals(self.seed, self.stream, "fetch", epoch, start)
-        if hasattr(dataset, "draw_sample"):
-            narrow = getattr(self.collate, "takes_narrow", False) and hasattr(dataset, "draw_narrow")
-            draw = dataset.draw_narrow if narrow else dataset.draw_sample
-            turns = range(start, start + len(indices)) if self.repeats else indices
-            rngs = (generator(self.seed, self.stream, epoch, turn) for turn in turns)
-            return self.collate(list(map(draw, indices, rngs)))
-        return self.collate([dataset[index] for index in indices])
+        seed_globals(self.seed, self.split, "fetch", epoch, start)
+        if not hasattr(dataset, "draw_sample"):
+            return self.collate([dataset[index] for index in indices])
+        if getattr(self.collate, "accepts_uint8", False) and hasattr(dataset, "draw_uint8_sample"):
+            draw = dataset.draw_uint8_sample
+        else:
+            draw = dataset.draw_sample
+        # A repeated sample should be augmented differently each time, so its place in the epoch seeds it.
+        seed_keys = range(start, start + len(indices)) if self.with_replacement else indices
+        rngs = (generator(self.seed, self.split, epoch, key) for key in seed_keys)
+        return self.collate(list(map(draw, indices, rngs)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A spawned worker must import the user's files before it can unpickle their classes.
-        return after_importing, (list(loaded_files),), vars(self)
+        return unpickle_fetcher, (list(loaded_files),), vars(self)
 
 
-def after_importing(files: list[Path]) -> Fetcher:
+def unpickle_fetcher(files: list[Path]) -> Fetcher:
     for file in files:
         if file.exists():
             import_file(file)
     return Fetcher.__new__(Fetcher)
 
 
-def calm_opencv() -> None:
+def disable_opencv_threads() -> None:
     """OpenCV's own threads only compete with torch's and the workers, and do not survive a fork."""
     if cv2 := sys.modules.get("cv2"):
         cv2.setNumThreads(0)

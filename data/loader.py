@@ -14,7 +14,7 @@ from concern.config.slots import Objection, Role
 from concern.errors import InputError, suggest
 from concern.roles import Collator, Dataset, Stream
 from data.feeds import Feed, IndexedFeed, SizeFeed, StreamFeed
-from data.fetcher import Fetcher, calm_opencv
+from data.fetcher import Fetcher, disable_opencv_threads
 from data.sampler import Sampler
 from data.workers import Workers
 
@@ -57,12 +57,12 @@ class DataLoader:
                 if arguments.get(key):
                     yield Objection(key, f"`{key}` needs a dataset with indices", "remove it")
 
-    def feed(self, seed: int, training: bool, pin: bool = False, most_batches: int | None = None) -> Feed:
+    def feed(self, seed: int, training: bool, pin: bool = False, max_batches: int | None = None) -> Feed:
         dataset: Any = self.dataset
         if dataset is None:
             return SizeFeed(self.batch_size)
-        calm_opencv()
-        name, stream = type(dataset).__name__, "train" if training else "validation"
+        disable_opencv_threads()
+        name, split = type(dataset).__name__, "train" if training else "validation"
         collate: Any = (
             self.collect_fn or getattr(dataset, "collate", None) or torch.utils.data.default_collate
         )
@@ -70,7 +70,7 @@ class DataLoader:
         if is_stream(type(dataset)):
             if self.num_workers:
                 log.warning(f"{name} is read in order, so in the main process; `num_workers` has no effect")
-            return StreamFeed(dataset, collate, self.batch_size, drop_last, (seed, stream), most_batches)
+            return StreamFeed(dataset, collate, self.batch_size, drop_last, (seed, split), max_batches)
         size = len(dataset)
         if not size:
             raise InputError(f"the dataset {name} is empty")
@@ -81,9 +81,9 @@ class DataLoader:
             )
         shuffle = training if self.shuffle is None else self.shuffle
         sampler = Sampler(
-            size, self.batch_size, shuffle, drop_last, seed, self.sample_weights(size), most_batches
+            size, self.batch_size, shuffle, drop_last, seed, self.sample_weights(size), max_batches
         )
-        fetcher = Fetcher(dataset, collate, seed, stream, repeats=self.weights is not None)
+        fetcher = Fetcher(dataset, collate, seed, split, with_replacement=self.weights is not None)
         workers = Workers(fetcher, self.num_workers, self.start_method, pin) if self.num_workers else None
         return IndexedFeed(sampler, fetcher, workers)
 

@@ -33,7 +33,7 @@ class Share(NamedTuple):
         return range(start, start + length)
 
 
-class Ticket(NamedTuple):
+class BatchRequest(NamedTuple):
     """An order for one batch, or for one process's share of it."""
 
     position: Position
@@ -50,7 +50,7 @@ class Sampler:
     drop_last: bool
     seed: int
     weights: np.ndarray | None = None
-    most_batches: int | None = None
+    max_batches: int | None = None
 
     def order(self, epoch: int) -> np.ndarray:
         rng = generator(self.seed, "order", epoch)
@@ -60,18 +60,18 @@ class Sampler:
 
     def starts(self, first: int = 0) -> range:
         """Where in an epoch each batch starts, from the sample `first` on."""
-        end = min(self.size, self.most_batches * self.batch_size) if self.most_batches else self.size
+        end = min(self.size, self.max_batches * self.batch_size) if self.max_batches else self.size
         if self.drop_last:
             end -= self.batch_size - 1  # no full batch can start later
         return range(first, end, self.batch_size)
 
-    def epoch(self, position: Position, share: Share = Share()) -> Iterator[Ticket]:
+    def epoch(self, position: Position, share: Share = Share()) -> Iterator[BatchRequest]:
         order, starts = self.order(position.epoch), self.starts(position.sample)
         for start in starts:
             indices = order[start : start + self.batch_size].tolist()
-            yield Ticket(Position(position.epoch, start), indices, start == starts[-1], share)
+            yield BatchRequest(Position(position.epoch, start), indices, start == starts[-1], share)
 
-    def endless(self, start: Position, share: Share) -> Iterator[Ticket]:
+    def all_epochs(self, start: Position, share: Share) -> Iterator[BatchRequest]:
         """One stream for all epochs, so that workers are already fetching the next when one ends."""
         yield from self.epoch(start, share)
         for epoch in count(start.epoch + 1):

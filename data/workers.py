@@ -14,8 +14,8 @@ import torch
 
 from concern.errors import InputError
 from concern.tensors import bytes_in
-from data.fetcher import Fetcher, calm_opencv
-from data.sampler import Ticket
+from data.fetcher import Fetcher, disable_opencv_threads
+from data.sampler import BatchRequest
 
 log = logging.getLogger("labrig")
 
@@ -38,11 +38,11 @@ class Workers:
         if count > most:
             log.info(f"using {most} workers rather than {count}: one for each core")
             count = most
-        self.tickets = Tickets()
+        self.requests = RequestSampler()
         self.loader: Any = torch.utils.data.DataLoader(
-            Desk(fetcher, batches_in_flight=count * PREFETCHED + 1),
+            BatchDataset(fetcher, batches_in_flight=count * PREFETCHED + 1),
             batch_size=None,
-            sampler=self.tickets,
+            sampler=self.requests,
             collate_fn=unchanged,
             num_workers=count,
             prefetch_factor=PREFETCHED,
@@ -53,12 +53,12 @@ class Workers:
             generator=torch.Generator(),  # or torch would draw from the global one
         )
 
-    def fetch(self, tickets: Iterator[Ticket]) -> Iterator[tuple[Ticket, Any]]:
-        self.tickets.source = tickets
-        for ticket, batch in self.loader:
+    def fetch(self, requests: Iterator[BatchRequest]) -> Iterator[tuple[BatchRequest, Any]]:
+        self.requests.source = requests
+        for request, batch in self.loader:
             if isinstance(batch, InputError):
                 raise batch
-            yield ticket, batch
+            yield request, batch
 
     def close(self) -> None:
         # torch offers no way to end persistent workers but to wait for the garbage collector.
@@ -69,35 +69,35 @@ class Workers:
                 worker.join()
 
 
-class Tickets:
-    source: Iterator[Ticket]
+class RequestSampler:
+    source: Iterator[BatchRequest]
 
-    def __iter__(self) -> Iterator[Ticket]:
+    def __iter__(self) -> Iterator[BatchRequest]:
         return self.source
 
 
-class Desk(torch.utils.data.Dataset[Any]):
-    """Where a worker trades a ticket for a batch."""
+class BatchDataset(torch.utils.data.Dataset[Any]):
+    """Where a worker trades a request for a batch."""
 
     def __init__(self, fetcher: Fetcher, batches_in_flight: int) -> None:
         self.fetcher = fetcher
         self.batches_in_flight = batches_in_flight
-        self.room = shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else None
+        self.free_bytes = shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else None
 
-    def __getitem__(self, ticket: Ticket) -> tuple[Ticket, Any]:
+    def __getitem__(self, request: BatchRequest) -> tuple[BatchRequest, Any]:
         try:
-            batch = self.fetcher(ticket)
-            self.check_room(batch)
+            batch = self.fetcher(request)
+            self.check_shared_memory(batch)
         except InputError as error:
-            return ticket, error  # raised, it would come back wrapped in a traceback
-        return ticket, batch
+            return request, error  # raised, it would come back wrapped in a traceback
+        return request, batch
 
-    def check_room(self, batch: Any) -> None:
-        room, self.room = self.room, None  # the first batch stands for all
-        if room is not None and (needed := bytes_in(batch) * self.batches_in_flight) > room:
+    def check_shared_memory(self, batch: Any) -> None:
+        free, self.free_bytes = self.free_bytes, None  # so only the first batch is checked
+        if free is not None and (needed := bytes_in(batch) * self.batches_in_flight) > free:
             raise InputError(
                 f"the workers need about {(needed >> 20) + 1} MiB of shared memory, but {SHARED_MEMORY} has "
-                f"{room >> 20} MiB free; enlarge it (Docker's --shm-size), or lower `num_workers`"
+                f"{free >> 20} MiB free; enlarge it (Docker's --shm-size), or lower `num_workers`"
             )
 
 
@@ -109,11 +109,11 @@ def start_worker(index: int) -> None:
     # Ctrl-C and schedulers signal every process, but the main one must finish its step and save.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=die_with_parent, daemon=True).start()
-    calm_opencv()
+    threading.Thread(target=exit_when_parent_dies, daemon=True).start()
+    disable_opencv_threads()
 
 
-def die_with_parent() -> None:
+def exit_when_parent_dies() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)

@@ -11,7 +11,7 @@ import torch
 
 from concern.errors import InputError, RunError
 from concern.files import atomically, shown
-from concern.state_dicts import Unsound, is_state_dict, load_tensors
+from concern.state_dicts import InvalidCheckpoint, is_state_dict, load_tensors
 
 FORMAT = 1
 ARRAY = "numpy.ndarray"  # the only key of a dict that stands for an array
@@ -82,4 +82,4 @@ def read_checkpoint(path: Path, lazily: bool = False) -> dict[str, Any]:
         return state
     if is_state_dict(state):
         return {"model": state}
-    raise Unsound(f"{shown(path)} is neither a labrig checkpoint nor a state dict")
+    raise InvalidCheckpoint(f"{shown(path)} is neither a labrig checkpoint nor a state dict")

@@ -9,9 +9,9 @@ from typing import Any
 from concern.config.plan import Call
 from concern.errors import InputError
 from concern.files import make_folder, shown
-from concern.imaging.pictures import Album
+from concern.imaging.pictures import PictureFolder
 from concern.seeding import generator
-from data.combined import View
+from data.combined import DatasetView
 from data.loader import DataLoader
 from data.sampler import Position
 from experiment.recipe import Recipe
@@ -53,27 +53,27 @@ class DataCheck:
             survey = dataset.survey(dataset)
             self.failed |= bool(survey.errors)
             yield from [*survey.summary(), *survey.notes, *(f"error: {error}" for error in survey.errors)]
-        if isinstance(loader.dataset, View):
+        if isinstance(loader.dataset, DatasetView):
             yield f"this loader takes {len(loader.dataset)} samples"
         with closing(replace(loader, num_workers=0, weights=None).feed(self.recipe.seed, training)) as feed:
             # A survey has read every sample already, and a stream may never end.
             if feed.samples is None or all(hasattr(one, "survey") for one in datasets):
-                next(feed.endless(Position()))
+                next(feed.all_epochs(Position()))
             else:
-                yield f"{sum(len(batch.samples) for batch in feed.once())} samples, all loaded"
+                yield f"{sum(len(batch.samples) for batch in feed.first_epoch())} samples, all loaded"
         if training and datasets and hasattr(datasets[0], "contact_sheet"):
             yield f"contact sheet: {shown(self.write_sheet(loader.dataset, datasets[0].contact_sheet))}"
 
     def write_sheet(self, dataset: Any, draw: Any) -> Path:
         rng = generator(self.recipe.seed, "sheet")
         indices = rng.choice(len(dataset), SHEET_SAMPLES, replace=len(dataset) < SHEET_SAMPLES)
-        album = Album(make_folder(self.recipe.home, "--save-root"))
+        album = PictureFolder(make_folder(self.recipe.home, "--save-root"))
         album.add({"contact_sheet": draw([dataset.draw_sample(int(index), rng) for index in indices])})
         return album.files[0]
 
 
 def leaves(dataset: Any) -> Iterator[Any]:
-    if isinstance(dataset, View):
+    if isinstance(dataset, DatasetView):
         for inner in dataset.datasets:
             yield from leaves(inner)
     elif dataset is not None:

@@ -13,7 +13,7 @@ from torch import nn
 
 from concern.errors import InputError
 from concern.files import UniqueNames, safe_name
-from concern.imaging.pictures import Album, develop
+from concern.imaging.pictures import PictureFolder, render_pictures
 from concern.meters import RunningMeans
 from concern.seeding import seed_globals
 from concern.tensors import to_device
@@ -70,11 +70,13 @@ class Evaluator:
         """The processes take whole batches in turn, and the first collects their findings in that order."""
         feed, group, measurer = self.feeds[name], self.group, self.structure.measurer
         own_folder = safe_name(name) if len(self.feeds) > 1 else ""
-        album = outputs.albums[name] = Album((outputs.pictures or Path()) / own_folder, outputs.max_pictures)
+        album = outputs.albums[name] = PictureFolder(
+            (outputs.pictures or Path()) / own_folder, outputs.max_pictures
+        )
         draw = bool(outputs.pictures) and hasattr(self.structure.visualizer, "visualize")
         raws, samples, losses, names = [], [], RunningMeans(), UniqueNames()
         with progress_bar(feed.batches_left(), name, "batch") as bar:
-            for turn, batch in enumerate(feed.dealt(group.share)):
+            for turn, batch in enumerate(feed.first_epoch_sharded(group.share)):
                 check_in()
                 draw = draw and group.first_does(lambda: not album.full)
                 index = turn * group.size + group.rank
@@ -84,7 +86,7 @@ class Evaluator:
                     samples.append(finding.samples)
                     for key, value in finding.losses.items():
                         losses.add(key, value, len(finding.samples))
-                    album.add_developed(finding.pictures)
+                    album.add_rendered(finding.pictures)
                     if outputs.results and finding.files:
                         write_results(finding.files, outputs.results / own_folder, names)
                     outputs.count_time(name, finding)
@@ -120,7 +122,7 @@ class Evaluator:
         indices = worst_samples(amounts, samples, self.settings.max_pictures)
         for place, index in enumerate(indices, 1):
             pictures = self.examine(model, feed.single(index), index, draw=True, files=False).pictures
-            album.add_developed({f"worst_{place}_{name}": picture for name, picture in pictures.items()})
+            album.add_rendered({f"worst_{place}_{name}": picture for name, picture in pictures.items()})
             worst += [Image.fromarray(one) for one in pictures.values() if not isinstance(one, str)]
         return worst
 
@@ -140,7 +142,7 @@ class Evaluator:
             raw = self.measure(batch, output)
             finding.raw, interested = raw if type(raw) is tuple and len(raw) == 2 else (raw, pred)
         if draw:
-            finding.pictures = develop(visualizer.visualize(batch, output, interested))
+            finding.pictures = render_pictures(visualizer.visualize(batch, output, interested))
         if files and hasattr(representer, "result_files"):
             finding.files = list(representer.result_files(batch, output))  # type: ignore[union-attr]
         return finding
@@ -167,9 +169,9 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def plot(experiment: "Experiment", model: nn.Module, device: torch.device, folder: Path) -> Album:
+def plot(experiment: "Experiment", model: nn.Module, device: torch.device, folder: Path) -> PictureFolder:
     """Save what the visualizer makes from the model alone."""
-    album = Album(folder)
+    album = PictureFolder(folder)
     if draw := getattr(experiment.structure.visualizer, "plot", None):
         seed_globals(experiment.seed, "plot", device=device)
         with evaluating(model):

@@ -9,7 +9,7 @@ from typing import Any
 
 from concern.errors import InputError
 from concern.files import UniqueNames, safe_name
-from concern.imaging.pictures import Album
+from concern.imaging.pictures import PictureFolder
 from experiment.monitor import Scores
 
 
@@ -33,7 +33,7 @@ class Outputs:
     max_pictures: int | None = None
     results: Path | None = None
     worst: Path | None = None
-    albums: dict[str, Album] = field(default_factory=dict)
+    albums: dict[str, PictureFolder] = field(default_factory=dict)
     detailed: bool = False  # ask the measurer for its `breakdown` too
     breakdowns: dict[str, Scores] = field(default_factory=dict)
     seconds: dict[str, tuple[float, int]] = field(default_factory=dict)  # for so many samples
@@ -60,12 +60,12 @@ def worst_samples(errors: Iterable[Any], samples: list[Any], count: int) -> list
     return [index for _, index in heapq.nsmallest(count, found)]
 
 
-def worst_album(folder: Path) -> Album:
+def worst_album(folder: Path) -> PictureFolder:
     """Without the pictures of an earlier pass, which may have had other samples."""
     folder.mkdir(parents=True, exist_ok=True)
     for file in [*folder.glob("worst_*.png"), *folder.glob("worst_*.txt")]:
         file.unlink()
-    return Album(folder)
+    return PictureFolder(folder)
 
 
 def write_results(files: list[tuple[str, str]], folder: Path, names: UniqueNames) -> None:

@@ -12,10 +12,10 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
-from concern.imaging.pictures import Album
+from concern.imaging.pictures import PictureFolder
 from concern.logger import Logger
 from concern.meters import PhaseTimer
-from concern.tables import in_line
+from concern.tables import format_metrics
 from experiment.console import FILE_ONLY, is_interactive, progress_bar
 from experiment.monitor import Scores
 from experiment.progress import Progress
@@ -111,14 +111,16 @@ class Journal:
         )
         if shown:
             self.last_line = monotonic()
-        log.info(f"{self.place()}  {in_line(values)}  {self.timing()}", extra=None if shown else FILE_ONLY)
+        log.info(
+            f"{self.place()}  {format_metrics(values)}  {self.timing()}", extra=None if shown else FILE_ONLY
+        )
 
     def scores(self, scores: Scores, checkpoint: str | None = None) -> None:
         for name, metrics in scores.items():
             self.write(name, metrics, checkpoint)
-            log.info(f"{checkpoint or self.place()}  {name}: {in_line(metrics)}")
+            log.info(f"{checkpoint or self.place()}  {name}: {format_metrics(metrics)}")
 
-    def pictures(self, albums: Mapping[str, Album]) -> None:
+    def pictures(self, albums: Mapping[str, PictureFolder]) -> None:
         for split, album in albums.items():
             album.log_texts()
             for file in album.files:
@@ -167,7 +169,7 @@ class Bystander(Journal):
     def write(self, split: str, values: Mapping[str, float], checkpoint: str | None = None) -> None:
         pass
 
-    def pictures(self, albums: Mapping[str, Album]) -> None:
+    def pictures(self, albums: Mapping[str, PictureFolder]) -> None:
         pass
 
 

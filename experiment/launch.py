@@ -11,7 +11,7 @@ import torch
 
 from concern.errors import InputError
 from concern.files import shown
-from concern.state_dicts import Unsound
+from concern.state_dicts import InvalidCheckpoint
 from concern.tables import table
 from concern.tensors import bytes_in
 from experiment.accounts import Accounts
@@ -144,7 +144,7 @@ def evaluate_best(
 def sound_weights(best: Path) -> dict[str, Any] | None:
     try:
         return read_checkpoint(best)["model"] if best.exists() else None
-    except Unsound as damage:
+    except InvalidCheckpoint as damage:
         log.warning(f"{damage}; scoring the final weights instead")
         return None
 

@@ -122,7 +122,9 @@ def would_rewind(start: Start, state: RunState) -> bool:
 def materialize(model: nn.Module, recipe: Recipe, loader: DataLoader, device: torch.device) -> None:
     """Lazy modules take their shapes from a first batch."""
     if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
-        with closing(replace(loader, num_workers=0).feed(recipe.seed, training=True).once()) as batches:
+        with closing(
+            replace(loader, num_workers=0).feed(recipe.seed, training=True).first_epoch()
+        ) as batches:
             batch = to_device(next(batches).content, device)
         seed_globals(recipe.seed, "materialize", device=device)
         with evaluating(model):

@@ -73,7 +73,7 @@ class Course:
     def batches_by_step(self, start: Position, share: Share) -> Iterator[list[Batch]]:
         """An epoch's last step takes the batches that are left."""
         group = []
-        for batch in self.feed.endless(start, share):
+        for batch in self.feed.all_epochs(start, share):
             group.append(batch)
             if len(group) == self.accumulate or batch.after.epoch > batch.epoch:
                 yield group

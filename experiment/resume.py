@@ -8,7 +8,7 @@ from typing import Any
 
 from concern.errors import InputError
 from concern.files import shown
-from concern.state_dicts import Unsound
+from concern.state_dicts import InvalidCheckpoint
 from experiment.checkpoint import read_checkpoint
 from experiment.recipe import Recipe
 from experiment.run_folder import RunFolder, is_run, read_facts, versions
@@ -56,7 +56,7 @@ def newest_first(run: Path, skipped: list[str]) -> dict[Path, int]:
         try:
             if (folder / name).exists():
                 steps[folder / name] = read_checkpoint(folder / name, lazily=True)["progress"]["step"]
-        except (Unsound, KeyError):
+        except (InvalidCheckpoint, KeyError):
             skipped.append(f"{shown(folder / name)} is truncated, damaged or not a checkpoint")
     steps |= periodic_checkpoints(folder)
     return dict(sorted(steps.items(), key=lambda item: (-item[1], item[0].name != "final")))
@@ -77,7 +77,7 @@ def find_start(recipe: Recipe, stack: ExitStack) -> Start:
         try:
             start.path, start.checkpoint = path, read_checkpoint(path)
             break
-        except Unsound as damage:
+        except InvalidCheckpoint as damage:
             start.skipped.append(str(damage))
     if start.skipped and not start.checkpoint:
         advice = "Nothing was changed. Restore one, or leave out --resume to start a new version."

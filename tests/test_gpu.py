@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import labrig
-from concern.narrow import Narrow, narrow_batch
+from concern.imaging.uint8 import Uint8Array, collate_uint8
 from concern.tensors import to_device
 from tests.distributed.support import assert_close_weights, run
 from tests.support import add_parts, assert_same_run, command, rows, train, variant, weights, write
@@ -114,9 +114,9 @@ def test_the_host_waits_for_the_gpu_only_at_logging_steps(precision, workers):
 
 
 @pytest.mark.parametrize("style", ["db", "imagenet"])
-def test_images_widen_to_the_same_bits_as_on_the_cpu(style):
+def test_uint8_images_become_the_same_floats_as_on_the_cpu(style):
     images = np.random.default_rng(0).integers(256, size=(2, 9, 14, 3), dtype=np.uint8)
-    batch = narrow_batch([{"image": Narrow(one, style)} for one in images], ["image"])
+    batch = collate_uint8([{"image": Uint8Array(one, style)} for one in images], ["image"])
     there, here = (to_device(batch, torch.device(name))["image"] for name in ("cuda", "cpu"))
     assert there.is_cuda and there.is_contiguous() and torch.equal(there.cpu(), here)
 

@@ -11,7 +11,7 @@ from concern.config.shapes import Slot
 from concern.config.signature import signature_of
 
 
-def misplaced(
+def misplaced_key_hint(
     key: str, call: Call, definitions: Collection[str], origin: Origin, match: str | None
 ) -> str | None:
     """Where an unknown key belongs, if it is right in another place or spelling."""
@@ -38,7 +38,7 @@ def places_of(key: str, component: Component, path: KeyPath, depth: int) -> Iter
                 yield from places_of(key, slot.wanted, (*path, name), depth - 1)
 
 
-def slip_in(scalar: Scalar) -> str | None:
+def syntax_hint(scalar: Scalar) -> str | None:
     """A habit from Python or the shell."""
     if scalar.text in ("None", "none"):
         return "write `null`"

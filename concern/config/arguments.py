@@ -4,7 +4,7 @@ import inspect
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from concern.config.advice import misplaced
+from concern.config.advice import misplaced_key_hint
 from concern.config.compose import ROOT, SECTIONS
 from concern.config.nodes import Broken, Entry, Items, KeyPath, Node, Reference, Scalar, Table, describe
 from concern.config.plan import Call
@@ -20,7 +20,7 @@ Kind = inspect.Parameter
 
 
 @dataclass
-class Given:
+class GivenArgument:
     """An argument as it was written."""
 
     entry: Entry
@@ -62,8 +62,8 @@ class ArgumentChecker:
         self.slots = [
             key for key, one in self.parameters.items() if any(isinstance(s, Slot) for s in one.shapes)
         ]
-        self.given: dict[str, Given] = {}
-        self.meant: set[str] = set()  # parameters whose absence is already explained by a misspelt key
+        self.given: dict[str, GivenArgument] = {}
+        self.excused: set[str] = set()  # parameters whose absence is already explained by a misspelt key
 
     def check(self, node: Table, beside: tuple[Entry, ...]) -> None:
         failures = self.report.failures
@@ -87,7 +87,7 @@ class ArgumentChecker:
         if not self.checker.templates:
             self.report_missing()
             if self.report.failures == failures and not self.report.incomplete:
-                self.hear_objections()
+                self.report_objections()
         self.pass_by_position()
 
     def gather(self, table: Table, path: KeyPath) -> None:
@@ -97,7 +97,7 @@ class ArgumentChecker:
             name = key if key in self.parameters else unescape_key(key)
             if name not in self.parameters and name.removesuffix("_class") in self.slots:
                 name = name.removesuffix("_class")
-            self.add(name, Given(entry, (*path, key), table))
+            self.add(name, GivenArgument(entry, (*path, key), table))
 
     def gather_beside(self, entry: Entry) -> None:
         path = (*self.call.path[:-1], entry.key.text) if entry.key.text else self.call.path
@@ -110,10 +110,10 @@ class ArgumentChecker:
         elif isinstance(node, Items):
             self.gather_positional(node, path, first=0 if entry.key.text else 1)
         elif isinstance(node, Broken):
-            self.meant.update(self.parameters)
+            self.excused.update(self.parameters)
             self.report.failures += 1
         elif not (isinstance(node, Scalar) and node.null):
-            self.meant.update(self.parameters)
+            self.excused.update(self.parameters)
             problem = f"expected the arguments of {self.name}, found {describe(node)}"
             self.report.add(node.origin, path, problem, "write them as `{name: value}`")
 
@@ -126,14 +126,14 @@ class ArgumentChecker:
                 return
             key = Scalar(item.origin, names[index])
             if self.parameters[key.text].kind is Kind.VAR_POSITIONAL:
-                self.add(key.text, Given(Entry(key, Items(item.origin, node.items[index:])), path))
+                self.add(key.text, GivenArgument(Entry(key, Items(item.origin, node.items[index:])), path))
                 return
-            self.add(key.text, Given(Entry(key, item), (*path, str(index + first))))
+            self.add(key.text, GivenArgument(Entry(key, item), (*path, str(index + first))))
 
-    def add(self, name: str, given: Given) -> None:
+    def add(self, name: str, given: GivenArgument) -> None:
         self.given[name] = self.later(self.given[name], given) if name in self.given else given
 
-    def later(self, one: Given, other: Given) -> Given:
+    def later(self, one: GivenArgument, other: GivenArgument) -> GivenArgument:
         """Of two ways to say one thing, a later file or an override wins. In one file they clash."""
         earlier, later = sorted((one, other), key=lambda given: given.entry.rank)
         if earlier.entry.rank == later.entry.rank:
@@ -158,7 +158,7 @@ class ArgumentChecker:
             self.report.missing(origin, path, f"`{path[-1]}` has no class to go to", f"add `{key}: …`")
         return tuple(given.entry for given in beside)
 
-    def unknown(self, key: str, given: Given) -> Parameter | None:
+    def unknown(self, key: str, given: GivenArgument) -> Parameter | None:
         origin = given.entry.key.origin
         if key in self.supplied:
             self.report.add(origin, given.path, f"labrig supplies `{key}` itself", "remove it")
@@ -175,7 +175,7 @@ class ArgumentChecker:
         spellings = [slot + suffix for slot in self.slots for suffix in suffixes]
         match = nearest(key, [*names, *spellings, "class", "base"])
         fix = f"did you mean `{match}`?" if match else suggest(key, names)
-        if elsewhere := misplaced(key, self.call, self.checker.definitions, origin, match):
+        if elsewhere := misplaced_key_hint(key, self.call, self.checker.definitions, origin, match):
             match, fix = None, elsewhere
         if self.signature.open:
             if origin.source.name != "flag":  # a flag reaches it through `cmd`
@@ -183,22 +183,22 @@ class ArgumentChecker:
             return Parameter((ANYTHING,))
         self.report.add(origin, given.path, f"unknown key `{key}` for {self.name}", fix)
         if match in self.parameters and match not in self.given:
-            self.meant.add(match)
-            self.check_as_meant(given, self.parameters[match])
+            self.excused.add(match)
+            self.check_misspelt_section(given, self.parameters[match])
         return None
 
-    def check_as_meant(self, given: Given, parameter: Parameter) -> None:
+    def check_misspelt_section(self, given: GivenArgument, parameter: Parameter) -> None:
         """A misspelt section's own mistakes are worth telling now, rather than on the next try."""
         if isinstance(given.entry.node, Table) and any(isinstance(one, Slot) for one in parameter.shapes):
             self.checker.value(given.entry.node, parameter.shapes, given.path)
 
     def report_missing(self) -> None:
         for key, parameter in self.parameters.items():
-            if parameter.required and key not in self.given and key not in self.meant:
+            if parameter.required and key not in self.given and key not in self.excused:
                 fix = f"add `{key}`: {in_words(parameter.shapes)}"
                 self.report.missing(self.call.origin, self.call.path, f"{self.name} needs `{key}`", fix)
 
-    def hear_objections(self) -> None:
+    def report_objections(self) -> None:
         objections = getattr(self.call.component, "objections", None)
         if not inspect.isroutine(objections):
             return

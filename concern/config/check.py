@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from concern.config.advice import slip_in
+from concern.config.advice import syntax_hint
 from concern.config.arguments import ArgumentChecker, is_unset
 from concern.config.compose import ROOT
 from concern.config.mistakes import Budget, Report
@@ -260,7 +260,7 @@ class Checker:
 
 def scalar_fix(node: Scalar, shapes: Shapes) -> str:
     """The most specific advice for a scalar that fits none of `shapes`."""
-    if fix := slip_in(node):
+    if fix := syntax_hint(node):
         return fix
     choices = [str(one) for shape in singles(shapes) for one in shape.schema.get("enum", ())]
     if match := nearest(node.text, choices):

@@ -134,7 +134,7 @@ def warn_of_unused(composition: Composition, resolver: Resolver, used: set[str])
         if (
             meant
             and name not in used
-            and name not in resolver.drawn_on
+            and name not in resolver.used_definitions
             and last.source.rank >= composition.main.rank
         ):
             fix = f"use it as `^{name}`, or remove it"

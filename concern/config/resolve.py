@@ -40,7 +40,7 @@ class Resolver:
         self.merging = Budget(self.report)
         self.settled: dict[Node, Node] = {}
         self.settling: dict[Node, KeyPath] = {}
-        self.drawn_on: set[str] = set()  # definitions that `base` or `${}` used
+        self.used_definitions: set[str] = set()  # definitions that `base` or `${}` used
         self.uses_load_root = False
         self.characters = 0
 
@@ -113,13 +113,13 @@ class Resolver:
         name = base.text.removeprefix("^")
         if not self.is_defined(name, base.origin, (*path, "base"), "write `base_` for an argument"):
             return Broken(base.origin)
-        self.drawn_on.add(name)
+        self.used_definitions.add(name)
         merged = self.lay(self.settle(self.definitions[name], path_of(name)), table.without("base"), path)
         return replace(merged, origin=table.origin)
 
     def lay(self, under: Node, over: Table, path: KeyPath) -> Node:
         if isinstance(under, Reference) and "class" not in over.entries:
-            self.drawn_on.add(under.name)
+            self.used_definitions.add(under.name)
         under = self.follow(under)
         if isinstance(under, Table):
             self.merging.spend(over.origin, 0, path, values=len(under.entries) // 8)
@@ -224,7 +224,7 @@ class Resolver:
 
     def look_up(self, keys: KeyPath, origin: Origin, path: KeyPath) -> Node:
         name, rest = target(keys, self.definitions, self.fields)
-        self.drawn_on.add(name)
+        self.used_definitions.add(name)
         walked = path_of(name)
         node = self.settle(self.definitions[name], walked)
         for key in rest:

@@ -19,7 +19,7 @@ Schema = dict[str, Any]
 TEXT: Schema = {"type": "string"}
 NAMES: Schema = {"type": ["array", "string", "null"], "items": TEXT}
 # A reference, a placeholder, or the null that takes an inherited value away, may stand for any value.
-STAND_IN: Schema = {"type": ["string", "null"], "pattern": r"^\^|\$"}
+ANY_VALUE_TEXT: Schema = {"type": ["string", "null"], "pattern": r"^\^|\$"}
 NUMBER_AS_TEXT: Schema = {"type": "string", "pattern": f"^({DECIMAL.pattern})$"}  # YAML 1.1's view of 4e-4
 
 
@@ -35,7 +35,7 @@ class SchemaWriter:
     def __init__(self, registry: Registry) -> None:
         self.registry = registry
         self.known = registry.all_components()
-        self.definitions: dict[str, Schema] = {"stand-in": STAND_IN}
+        self.definitions: dict[str, Schema] = {"stand-in": ANY_VALUE_TEXT}
         self.names: dict[Component, str] = {}
 
     def write(self, root: type) -> Schema:

@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections.abc import Collection
 
-from concern.config.advice import slip_in
+from concern.config.advice import syntax_hint
 from concern.config.nodes import Scalar, describe
 from concern.config.registry import Component, Registry
 from concern.config.shapes import Slot, with_article
@@ -73,7 +73,7 @@ def suitable(slot: Slot, registry: Registry) -> list[str]:
 
 def unknown_class(name: Scalar, slot: Slot, registry: Registry, definitions: Collection[str]) -> Complaint:
     problem = f"unknown class {describe(name)}"
-    if slip := slip_in(name):
+    if slip := syntax_hint(name):
         return problem, slip
     if name.text in definitions:
         return problem, f"write `^{name.text}` to use the definition, or `base: {name.text}` to start from it"

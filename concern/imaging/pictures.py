@@ -55,14 +55,14 @@ def render_figure(figure: Any) -> np.ndarray:
     return np.asarray(canvas.buffer_rgba())[..., :3].copy()
 
 
-def develop(pictures: Any) -> dict[str, np.ndarray | str]:
+def render_pictures(pictures: Any) -> dict[str, np.ndarray | str]:
     """What a visualizer returned, as RGB arrays and text. This closes figures."""
     if not isinstance(pictures, Mapping):
         raise InputError(f"the visualizer returned {type(pictures).__name__}; it must return a dict")
     return {name: one if isinstance(one, str) else as_rgb(name, one) for name, one in pictures.items()}
 
 
-class Album:
+class PictureFolder:
     """A folder of pictures, which takes no more than `limit`."""
 
     def __init__(self, folder: Path, limit: int | None = None) -> None:
@@ -76,10 +76,10 @@ class Album:
         return self.limit is not None and len(self.files) >= self.limit
 
     def add(self, pictures: Mapping[str, Any]) -> None:
-        self.add_developed(develop(pictures))
+        self.add_rendered(render_pictures(pictures))
 
-    def add_developed(self, developed: Mapping[str, np.ndarray | str]) -> None:
-        for name, content in developed.items():
+    def add_rendered(self, rendered: Mapping[str, np.ndarray | str]) -> None:
+        for name, content in rendered.items():
             if self.full:
                 return
             self.folder.mkdir(parents=True, exist_ok=True)

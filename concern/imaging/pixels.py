@@ -13,7 +13,7 @@ STRIP_PIXELS = 64_000  # as floats they fit in a core's own cache
 class Normalization(NamedTuple):
     channels: slice  # of a BGR image
     means: np.ndarray
-    spreads: np.ndarray
+    stds: np.ndarray
 
 
 def per_channel(*values: float) -> np.ndarray:
@@ -37,7 +37,7 @@ def normalize(image: np.ndarray, style: str) -> np.ndarray:
 def normalize_all(images: Sequence[np.ndarray], style: str) -> np.ndarray:
     import cv2  # which an experiment without images should not wait for
 
-    channels, means, spreads = NORMALIZATIONS[style]
+    channels, means, stds = NORMALIZATIONS[style]
     height, width, depth = images[0].shape
     stack, rows = np.empty((len(images), depth, height, width), np.float32), max(STRIP_PIXELS // width, 1)
     for image, planes in zip(images, stack, strict=True):
@@ -47,12 +47,12 @@ def normalize_all(images: Sequence[np.ndarray], style: str) -> np.ndarray:
             for plane, part in zip(strip, parts[channels], strict=True):
                 plane[...] = part
             strip -= means
-            strip /= spreads
+            strip /= stds
     return stack
 
 
 def denormalize(planes: np.ndarray, style: str) -> np.ndarray:
-    channels, means, spreads = NORMALIZATIONS[style]
-    pixels = (planes * spreads + means)[channels].transpose(1, 2, 0)
+    channels, means, stds = NORMALIZATIONS[style]
+    pixels = (planes * stds + means)[channels].transpose(1, 2, 0)
     low, high = min(pixels.min(), 0), max(pixels.max(), 255)  # wider only after a normalisation of the user's
     return ((pixels - low) * (255 / (high - low))).round().astype(np.uint8, order="C")

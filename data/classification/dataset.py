@@ -7,14 +7,14 @@ import numpy as np
 import torch
 
 from concern.errors import InputError
-from concern.narrow import narrow_batch
+from concern.imaging.uint8 import collate_uint8
 from concern.roles import Process, Sample
 from data.dataset import ProcessedDataset
 
 
 def collate(samples: list[Sample]) -> dict[str, Any]:
     """Stack `image` and `label`, give the names in `classes` once, and keep a list for every other key."""
-    batch = narrow_batch(samples, ["image"])
+    batch = collate_uint8(samples, ["image"])
     if isinstance(images := batch["image"], list):
         if not isinstance(images[0], torch.Tensor):
             raise InputError("the images are not tensors yet; end `processes` with NormalizeImage")
@@ -27,7 +27,7 @@ def collate(samples: list[Sample]) -> dict[str, Any]:
     return batch
 
 
-collate.takes_narrow = True  # type: ignore[attr-defined]
+collate.accepts_uint8 = True  # type: ignore[attr-defined]
 
 
 class LabelledImages(ProcessedDataset):

@@ -49,11 +49,11 @@ class RandomCropData(Geometric):
         return sample
 
     def choose(self, boxes: np.ndarray, width: int, height: int, rng: np.random.Generator) -> tuple[int, ...]:
-        xs, ys = clear_cuts(boxes[:, 0::2], width), clear_cuts(boxes[:, 1::2], height)
+        xs, ys = cuts_between_text(boxes[:, 0::2], width), cuts_between_text(boxes[:, 1::2], height)
         if len(xs) == 0 or len(ys) == 0:
             return 0, 0, width, height
         for _ in range(self.max_tries):
-            (left, right), (top, bottom) = two_of(xs, rng), two_of(ys, rng)
+            (left, right), (top, bottom) = random_span(xs, rng), random_span(ys, rng)
             share = min((right - left) / width, (bottom - top) / height)
             crop = (left, top, right, bottom)
             if share > 0 and share >= self.min_crop_side_ratio and overlapping(boxes, crop).any():
@@ -102,7 +102,7 @@ class RandomWindow(Geometric):
         ]
 
 
-def two_of(places: np.ndarray, rng: np.random.Generator) -> list[int]:
+def random_span(places: np.ndarray, rng: np.random.Generator) -> list[int]:
     return sorted(places[rng.integers(len(places), size=2)].tolist())
 
 
@@ -123,7 +123,7 @@ def within(polys: list[dict[str, Any]], box: tuple[float, ...]) -> list[dict[str
     return [polys[index] for index in np.flatnonzero(overlapping(bounding_boxes(polys), box))]
 
 
-def clear_cuts(spans: np.ndarray, length: int) -> np.ndarray:
+def cuts_between_text(spans: np.ndarray, length: int) -> np.ndarray:
     """The positions from 0 to `length` that lie inside no span."""
     clear = np.ones(length + 1, dtype=bool)
     for start, end in spans.tolist():

@@ -13,7 +13,7 @@ from concern.config.slots import Objection
 from concern.errors import InputError, raise_together
 from concern.roles import Process, Sample
 from data.dataset import ProcessedDataset
-from data.detection.formats.regions import IGNORED_TEXT, Labelled, Region
+from data.detection.formats.regions import IGNORED_TEXT, LabelledImage, Region
 from data.detection.formats.sources import Sources
 from data.detection.labels import Labels
 from data.detection.sample import collate
@@ -140,7 +140,7 @@ def as_list(paths: Path | Sequence[Path]) -> list[Path]:
     return [Path(paths)] if isinstance(paths, str | Path) else [Path(path) for path in paths]
 
 
-def readable(items: Iterable[Labelled], sources: Sources, allowed: int) -> Iterator[Labelled]:
+def readable(items: Iterable[LabelledImage], sources: Sources, allowed: int) -> Iterator[LabelledImage]:
     unreadable, resized, found = sources.missing, [], False
     for item in items:
         try:

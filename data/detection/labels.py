@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from data.detection.formats.regions import Labelled, Region
+from data.detection.formats.regions import LabelledImage, Region
 
 
-class Texts:
+class PackedStrings:
     def __init__(self) -> None:
         self.content = bytearray()
         self.ends = array("q", [0])
@@ -25,8 +25,8 @@ class Texts:
 
 
 class Labels:
-    def __init__(self, items: Iterable[Labelled]) -> None:
-        self.images, self.sources, self.texts = Texts(), Texts(), Texts()
+    def __init__(self, items: Iterable[LabelledImage]) -> None:
+        self.images, self.sources, self.texts = PackedStrings(), PackedStrings(), PackedStrings()
         self.coordinates, self.lines = array("f"), array("q")
         self.region_ends, self.coordinate_ends = array("q", [0]), array("q", [0])
         for item in items:

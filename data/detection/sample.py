@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from concern.errors import InputError
 from concern.imaging.geometry import transform
-from concern.narrow import narrow_batch, stacked
+from concern.imaging.uint8 import collate_uint8, stack_arrays
 from concern.roles import Sample
 from data.detection.formats.regions import IGNORED_TEXT
 from data.processes.warp import Warp
@@ -60,19 +60,19 @@ class ICDARCollectFN:
     """
 
     def __call__(self, samples: list[Sample]) -> dict[str, Any]:
-        return stacking(samples, ["image"])
+        return collate_images(samples, ["image"])
 
 
 def collate(samples: list[Sample]) -> dict[str, Any]:
     """The detection datasets' default: as ICDARCollectFN, with the target maps stacked too."""
-    return stacking(samples, ["image", *(key for key in TARGET_MAPS if key in samples[0])])
+    return collate_images(samples, ["image", *(key for key in TARGET_MAPS if key in samples[0])])
 
 
-collate.takes_narrow = True  # type: ignore[attr-defined]
+collate.accepts_uint8 = True  # type: ignore[attr-defined]
 
 
-def stacking(samples: list[Sample], keys: list[str]) -> dict[str, Any]:
-    batch = narrow_batch(samples, keys)
+def collate_images(samples: list[Sample], keys: list[str]) -> dict[str, Any]:
+    batch = collate_uint8(samples, keys)
     if isinstance(images := batch["image"], list):
         if not isinstance(images[0], torch.Tensor):
             raise InputError("the images are not tensors yet; end `processes` with NormalizeImage")
@@ -84,7 +84,7 @@ def stacking(samples: list[Sample], keys: list[str]) -> dict[str, Any]:
 
 def stack_padded(maps: list[Any]) -> torch.Tensor:
     if all(isinstance(one, np.ndarray) and one.shape == maps[0].shape for one in maps):
-        return stacked(maps)
+        return stack_arrays(maps)
     tensors = [torch.as_tensor(one) for one in maps]
     height, width = (max(tensor.shape[axis] for tensor in tensors) for axis in (-2, -1))
     margins = [(0, width - tensor.shape[-1], 0, height - tensor.shape[-2]) for tensor in tensors]

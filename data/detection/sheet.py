@@ -18,7 +18,7 @@ def contact_sheet(samples: list[Sample]) -> np.ndarray:
     rows = math.ceil(len(samples) / COLUMNS)
     sheet = np.full((rows * CELL, COLUMNS * CELL, 3), 255, dtype=np.uint8)
     for index, sample in enumerate(samples):
-        picture = painted(sample)
+        picture = with_targets_painted(sample)
         scale = (CELL - 4) / max(picture.shape[:2])
         size = [max(round(side * scale), 1) for side in picture.shape[1::-1]]
         top, left = (CELL * part for part in divmod(index, COLUMNS))
@@ -28,7 +28,7 @@ def contact_sheet(samples: list[Sample]) -> np.ndarray:
     return sheet
 
 
-def painted(sample: Sample) -> np.ndarray:
+def with_targets_painted(sample: Sample) -> np.ndarray:
     image = sample["image"]
     if not isinstance(image, np.ndarray):
         image = denormalize(image.numpy(), sample.get("normalization", "db"))

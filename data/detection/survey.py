@@ -43,7 +43,7 @@ class LabelSurvey:
         for number, region in enumerate(regions):
             if region.text == IGNORED_TEXT:
                 self.counts["ignored"] += 1
-            elif fault := fault_of(region.polygon, width, height):
+            elif fault := polygon_problem(region.polygon, width, height):
                 place = (
                     f"{source}:{region.line}" if region.line else f"{source}: region {number} of {path.name}"
                 )
@@ -62,7 +62,7 @@ class LabelSurvey:
         return lines
 
 
-def fault_of(polygon: np.ndarray, width: int, height: int) -> str | None:
+def polygon_problem(polygon: np.ndarray, width: int, height: int) -> str | None:
     if len(polygon) < 3:
         return "has fewer than three points"
     if (polygon.max(axis=0) <= 0).any() or (polygon.min(axis=0) >= (width, height)).any():

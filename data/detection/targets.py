@@ -12,9 +12,9 @@ from pydantic import Field, NonNegativeFloat
 from concern.config.bounds import Fraction
 from concern.config.slots import Objection
 from concern.imaging.geometry import area, distance_to_outline, offset, perimeter
-from concern.narrow import Narrow
+from concern.imaging.uint8 import Uint8Array
 from concern.roles import Sample
-from data.processes.narrowing import Narrowing
+from data.processes.uint8 import Uint8Process
 
 ShrinkRatio = Annotated[float, Field(gt=0, lt=1)]
 
@@ -25,12 +25,12 @@ def margin(polygon: np.ndarray, shrink_ratio: float) -> float:
 
 
 def size_of(sample: Sample) -> tuple[int, int]:
-    image = sample["image"].values if isinstance(sample["image"], Narrow) else sample["image"]
+    image = sample["image"].values if isinstance(sample["image"], Uint8Array) else sample["image"]
     return image.shape[:2] if isinstance(image, np.ndarray) else tuple(image.shape[-2:])
 
 
 @dataclass
-class MakeSegDetectionData(Narrowing):
+class MakeSegDetectionData(Uint8Process):
     """Add `gt`, the shrunk polygons, and `mask`, which is 0 where the loss must not look.
 
     Args:
@@ -43,7 +43,7 @@ class MakeSegDetectionData(Narrowing):
 
     needs = ("polygons", "ignore_tags")
 
-    def narrowly(self, sample: Sample) -> Sample:
+    def apply_uint8(self, sample: Sample) -> Sample:
         height, width = size_of(sample)
         polygons = [np.asarray(polygon, dtype=np.float64) for polygon in sample["polygons"]]
         if sample.get("is_training", True):
@@ -62,7 +62,7 @@ class MakeSegDetectionData(Narrowing):
         # DB's published scores depend on this, so it is only reported.
         if not sample.get("is_training", True):
             sample["newly_ignored"] = int(ignored.sum() - np.sum(sample["ignore_tags"]))
-        sample.update(polygons=polygons, ignore_tags=ignored, gt=Narrow(gt[None]), mask=Narrow(mask))
+        sample.update(polygons=polygons, ignore_tags=ignored, gt=Uint8Array(gt[None]), mask=Uint8Array(mask))
         return sample
 
     def shrink(self, polygon: np.ndarray) -> list[np.ndarray]:
@@ -75,7 +75,7 @@ class MakeSegDetectionData(Narrowing):
 
 
 @dataclass
-class MakeBorderMap(Narrowing):
+class MakeBorderMap(Uint8Process):
     """Add `thresh_map`, which peaks on each outline, and `thresh_mask`, the grown polygons.
 
     Args:
@@ -95,13 +95,13 @@ class MakeBorderMap(Narrowing):
         if arguments.get("thresh_min", cls.thresh_min) >= arguments.get("thresh_max", cls.thresh_max):
             yield Objection("thresh_min", "`thresh_min` is not below `thresh_max`", "try 0.3 and 0.7")
 
-    def narrowly(self, sample: Sample) -> Sample:
+    def apply_uint8(self, sample: Sample) -> Sample:
         border = np.full(size_of(sample), self.thresh_min, dtype=np.float32)
         mask = np.zeros(border.shape, dtype=np.uint8)
         for polygon, ignored in zip(sample["polygons"], sample["ignore_tags"], strict=True):
             if not ignored:
                 self.draw_border(np.asarray(polygon, dtype=np.float64), border, mask)
-        sample.update(thresh_map=border, thresh_mask=Narrow(mask))
+        sample.update(thresh_map=border, thresh_mask=Uint8Array(mask))
         return sample
 
     def draw_border(self, polygon: np.ndarray, border: np.ndarray, mask: np.ndarray) -> None:

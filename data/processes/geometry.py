@@ -15,7 +15,7 @@ from data.images import pixels_of
 from data.processes.warp import Geometric, Warp
 
 
-def bare_image(sample: Sample, process: object) -> Warp:
+def unlabelled_image(sample: Sample, process: object) -> Warp:
     if sample.keys() & {"lines", "polys", "polygons"}:
         raise InputError(
             f"{type(process).__name__} would leave the polygons behind; use AugmentDetectionData"
@@ -34,7 +34,7 @@ class ResizeToFill(Geometric):
     size: tuple[Side, Side]
 
     def compose(self, sample: Sample) -> Sample:
-        pixels = bare_image(sample, self).draw()
+        pixels = unlabelled_image(sample, self).draw()
         height, width = pixels.shape[:2]
         scale = max(self.size[0] / width, self.size[1] / height)
         columns, rows = (max(round(side / scale), 1) for side in self.size)
@@ -62,7 +62,7 @@ class JitterGeometry(Geometric):
     mirror: Fraction = 0
 
     def compose(self, sample: Sample) -> Sample:
-        image = bare_image(sample, self)
+        image = unlabelled_image(sample, self)
         turn, grow, right, down, coin = sample["rng"].uniform(-1, 1, 5)
         rotation = np.vstack(
             [cv2.getRotationMatrix2D((0, 0), turn * self.rotate, 1 + grow * self.scale), (0, 0, 1)]

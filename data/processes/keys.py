@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from concern.errors import InputError, suggest
 from concern.roles import Sample
-from data.processes.narrowing import Narrowing
+from data.processes.uint8 import Uint8Process
 
 
-class FilterKeys(Narrowing):
+class FilterKeys(Uint8Process):
     """Keep only some of a sample's keys.
 
     Args:
@@ -21,7 +21,7 @@ class FilterKeys(Narrowing):
         self.required = required
         self.superfluous = superfluous
 
-    def narrowly(self, sample: Sample) -> Sample:
+    def apply_uint8(self, sample: Sample) -> Sample:
         for key in (*self.required, *self.superfluous):
             if key not in sample:
                 raise InputError(f"FilterKeys: the sample has no `{key}`; {suggest(key, sample)}")

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from concern.imaging.pixels import Style
-from concern.narrow import Narrow
+from concern.imaging.uint8 import Uint8Array
 from concern.roles import Sample
 from data.images import pixels_of
-from data.processes.narrowing import Narrowing
+from data.processes.uint8 import Uint8Process
 
 
 @dataclass
-class NormalizeImage(Narrowing):
+class NormalizeImage(Uint8Process):
     """Turn a BGR image into a float tensor of shape (3, height, width).
 
     Args:
@@ -19,8 +19,8 @@ class NormalizeImage(Narrowing):
 
     style: Style = "db"
 
-    def narrowly(self, sample: Sample) -> Sample:
-        sample["image"] = Narrow(pixels_of(sample, self), self.style)
+    def apply_uint8(self, sample: Sample) -> Sample:
+        sample["image"] = Uint8Array(pixels_of(sample, self), self.style)
         if self.style != "db":
             sample["normalization"] = self.style  # for the visualizer to undo
         return sample

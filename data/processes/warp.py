@@ -46,7 +46,7 @@ class Warp:
         return cv2.warpAffine(self.pixels, centred[:2], size)
 
 
-def drawn(sample: Sample) -> Sample:
+def apply_warp(sample: Sample) -> Sample:
     """The sample with real pixels as its image."""
     if isinstance(sample.get("image"), Warp):
         sample["image"] = sample["image"].draw()
@@ -60,4 +60,4 @@ class Geometric(ABC):
     def compose(self, sample: Sample) -> Sample: ...
 
     def __call__(self, sample: Sample) -> Sample:
-        return drawn(self.compose(sample))
+        return apply_warp(self.compose(sample))

@@ -15,7 +15,7 @@ import numpy as np
 
 from concern.errors import InputError
 from concern.files import UniqueNames, make_folder
-from concern.imaging.pictures import Album
+from concern.imaging.pictures import PictureFolder
 from data.images import IMAGE_SUFFIXES, Orientation, images_in, read_header, read_image
 from experiment.console import progress_bar
 from experiment.detection.detector import Detector
@@ -51,7 +51,7 @@ def predict_files(
 
     While the model has one image, a thread reads the next, and another finishes the one before.
     """
-    names, album = UniqueNames(), Album(folder)
+    names, album = UniqueNames(), PictureFolder(folder)
     failures: list[str] = []
 
     def load(path: Path) -> tuple[np.ndarray, dict[str, Any]]:

@@ -170,13 +170,13 @@ def test_batches_travel_in_8_bits_and_arrive_as_their_samples_would_stack(worker
 
     def first_batch(**changes):
         with closing(replace(loader, **changes).feed(0, training=True)) as feed:
-            return next(feed.once()).content
+            return next(feed.first_epoch()).content
 
-    narrow, seen = first_batch(), []
-    wide = first_batch(num_workers=0, collect_fn=lambda samples: seen.extend(samples) or collate(samples))
+    as_uint8, seen = first_batch(), []
+    as_float = first_batch(num_workers=0, collect_fn=lambda samples: seen.extend(samples) or collate(samples))
     assert seen[0]["image"].dtype == torch.float32 and seen[0]["gt"].dtype == np.float32
-    assert bytes_in(narrow) < 0.4 * bytes_in(wide)
-    arrived = to_device(narrow, torch.device("cpu"))
+    assert bytes_in(as_uint8) < 0.4 * bytes_in(as_float)
+    arrived = to_device(as_uint8, torch.device("cpu"))
     assert type(arrived) is dict and all(
-        torch.equal(arrived[key], wide[key]) for key in ("image", *TARGET_MAPS)
+        torch.equal(arrived[key], as_float[key]) for key in ("image", *TARGET_MAPS)
     )

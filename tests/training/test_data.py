@@ -33,7 +33,7 @@ def test_workers_change_no_bit(project):
 
 def test_each_epoch_draws_afresh_from_the_same_workers():
     feed = DataLoader(dataset=Draws(), batch_size=4, num_workers=1).feed(0, training=True)
-    batches = feed.endless(Position())
+    batches = feed.all_epochs(Position())
     (first, pids), (second, later_pids) = next(batches).content, next(batches).content
     feed.close()
     assert not set(first.tolist()) & set(second.tolist())

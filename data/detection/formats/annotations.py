@@ -12,7 +12,7 @@ from data.detection.formats.regions import (
     IGNORED_TEXT,
     Region,
     Size,
-    collecting,
+    collect_problems,
     numbered_lines,
     polygon_of,
     rectangle,
@@ -39,10 +39,10 @@ def read_annotations(text: str, source: Path, problems: list[str]) -> Iterator[N
         else:
             problems.append(f"{source}: not valid JSON: {error}")
         return
-    with collecting(problems, source):
+    with collect_problems(problems, source):
         if "data_list" in document:
             for index, item in enumerate(document["data_list"]):
-                with collecting(problems, f"{source}: data_list.{index}"):
+                with collect_problems(problems, f"{source}: data_list.{index}"):
                     found = [region for one in item["instances"] for region in regions_of(one)]
                     yield str(item["img_path"]), found, size_in(item)
         elif "images" in document:
@@ -55,7 +55,7 @@ def read_annotations(text: str, source: Path, problems: list[str]) -> Iterator[N
 
 def read_lines(lines: list[tuple[int, str]], source: Path, problems: list[str]) -> Iterator[Named]:
     for number, line in lines:
-        with collecting(problems, f"{source}:{number}", line):
+        with collect_problems(problems, f"{source}:{number}", line):
             if line.startswith("{"):
                 record = json.loads(line)
                 found = [region for one in record["annotations"] for region in regions_of(one, number)]
@@ -90,7 +90,7 @@ def read_coco(document: dict[str, Any], source: Path, problems: list[str]) -> It
     names = {str(image["id"]): (str(image["file_name"]), size_in(image)) for image in document["images"]}
     regions: dict[Any, list[Region]] = defaultdict(list)
     for index, annotation in enumerate(document["annotations"]):
-        with collecting(problems, f"{source}: annotations.{index}"):
+        with collect_problems(problems, f"{source}: annotations.{index}"):
             if str(annotation["image_id"]) not in names:
                 raise ValueError(f"no image has the id {annotation['image_id']!r}")
             regions[str(annotation["image_id"])] += regions_of(annotation)
@@ -119,11 +119,11 @@ def regions_of(annotation: dict[str, Any], line: int = 0) -> list[Region]:
 
 def read_labelme(text: str, source: Path, problems: list[str]) -> tuple[list[Region], Size]:
     regions, size = [], None
-    with collecting(problems, source):
+    with collect_problems(problems, source):
         document = json.loads(text)
         size = size_in(document, ("imageWidth", "imageHeight"))
         for index, shape in enumerate(document["shapes"]):
-            with collecting(problems, f"{source}: shapes.{index}"):
+            with collect_problems(problems, f"{source}: shapes.{index}"):
                 points, kind = polygon_of(shape["points"]), shape.get("shape_type") or "polygon"
                 if kind == "rectangle":
                     points = rectangle(*np.min(points, axis=0), *np.max(points, axis=0))

@@ -29,7 +29,7 @@ class Region:
 
 
 @dataclass(frozen=True)
-class Labelled:
+class LabelledImage:
     image: Path
     source: Path
     regions: list[Region]
@@ -75,7 +75,7 @@ def numbered_lines(text: str) -> list[tuple[int, str]]:
 
 
 @contextmanager
-def collecting(problems: list[str], place: object, shown: str = "") -> Iterator[None]:
+def collect_problems(problems: list[str], place: object, shown: str = "") -> Iterator[None]:
     """Turn whatever a malformed record causes into a problem at `place`."""
     quote = f": {shown[:100]!r}" if shown else ""
     try:

@@ -10,7 +10,7 @@ import shapely
 from data.detection.formats.regions import (
     IGNORED_TEXT,
     Region,
-    collecting,
+    collect_problems,
     numbered_lines,
     polygon_of,
     rectangle,
@@ -79,7 +79,7 @@ def read_rows(text: str, source: object, points: Points, polygons: bool, problem
     if text.lstrip().startswith("x:"):
         return read_total_text(text, source, problems)
     for number, line in numbered_lines(text):
-        with collecting(problems, f"{source}:{number}", line):
+        with collect_problems(problems, f"{source}:{number}", line):
             row = Row(line)
             regions.append(row.region(count_points(row, points, polygons or points == "any"), number))
     return regions
@@ -89,7 +89,7 @@ def read_total_text(text: str, source: object, problems: list[str]) -> list[Regi
     """Total-Text's own files: `x: [[…]], y: [[…]], ornt: […], transcriptions: […]`, which may wrap."""
     regions, number = [], 1
     for record in re.split(r"(?m)^(?=x:)", text):
-        with collecting(problems, f"{source}:{number}", record.strip()):
+        with collect_problems(problems, f"{source}:{number}", record.strip()):
             if found := TOTAL_TEXT.match(record):
                 xs, ys = (part.replace(",", " ").split() for part in found.group(1, 2))
                 if len(xs) != len(ys):
@@ -108,7 +108,7 @@ def read_td500(text: str, source: object, problems: list[str]) -> list[Region]:
     """MSRA-TD500's rows: `index difficult x y w h radians`, a rectangle turned about its centre."""
     regions = []
     for number, line in numbered_lines(text):
-        with collecting(problems, f"{source}:{number}", line):
+        with collect_problems(problems, f"{source}:{number}", line):
             if len(fields := line.split()) != 7:
                 raise ValueError("expected `index difficult x y w h radians`")
             _, difficult, x, y, width, height, radians = polygon_of([*fields, 0]).ravel()[:7]

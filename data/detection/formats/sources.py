@@ -10,9 +10,9 @@ from concern.errors import InputError
 from data.detection.formats.annotations import read_annotations, read_labelme
 from data.detection.formats.regions import (
     LARGEST_ANNOTATIONS,
-    Labelled,
+    LabelledImage,
     Region,
-    collecting,
+    collect_problems,
     numbered_lines,
     read_text,
 )
@@ -43,7 +43,7 @@ class Sources:
     problems: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)  # images, which a dataset may be allowed to skip
 
-    def folder(self, image_dir: Path, label_dir: Path) -> Iterator[Labelled]:
+    def folder(self, image_dir: Path, label_dir: Path) -> Iterator[LabelledImage]:
         pairs = self.pair(images_in(image_dir), label_dir)
         labels = {file for file in visible_files(label_dir) if file.suffix.lower() in LABEL_SUFFIXES}
         if spare := labels - {label for _, label in pairs}:
@@ -51,7 +51,7 @@ class Sources:
             log.warning(f"label files not read, since {reason}: {len(spare)}, such as {min(spare)}")
         return self.read(pairs)
 
-    def listing(self, folder: Path, listing: Path, split: str | None) -> Iterator[Labelled]:
+    def listing(self, folder: Path, listing: Path, split: str | None) -> Iterator[LabelledImage]:
         """DB's layout."""
         if not split:
             split = "train" if "train" in listing.name.lower() else "test"
@@ -61,10 +61,10 @@ class Sources:
         images = [folder / f"{split}_images" / name.replace("\\", "/") for _, name in lines]
         return self.read(self.pair(images, folder / f"{split}_gts"))
 
-    def annotations(self, file: Path, image_dir: Path) -> Iterator[Labelled]:
+    def annotations(self, file: Path, image_dir: Path) -> Iterator[LabelledImage]:
         text = read_text(file, self.encoding, LARGEST_ANNOTATIONS)
         for name, regions, size in read_annotations(text, file, self.problems):
-            yield Labelled(image_dir / name.replace("\\", "/"), file, regions, size)
+            yield LabelledImage(image_dir / name.replace("\\", "/"), file, regions, size)
 
     def pair(self, images: list[Path], label_dir: Path) -> list[tuple[Path, Path]]:
         """Find each image's label file, whatever its letter case."""
@@ -86,7 +86,7 @@ class Sources:
                 self.missing.append(f"there is no image {image.absolute()}")
         return pairs
 
-    def read(self, pairs: list[tuple[Path, Path]]) -> Iterator[Labelled]:
+    def read(self, pairs: list[tuple[Path, Path]]) -> Iterator[LabelledImage]:
         polygons = self.points in (None, 4) and holds_polygons(self.row_texts(pairs))
         if polygons and self.points:
             log.warning(
@@ -95,7 +95,7 @@ class Sources:
         for image, file in pairs:
             kind, size = file.suffix.lower(), None
             regions: list[Region] = []
-            with collecting(self.problems, file):
+            with collect_problems(self.problems, file):
                 if kind == ".json":
                     regions, size = read_labelme(
                         read_text(file, self.encoding, LARGEST_LABELME), file, self.problems
@@ -106,7 +106,7 @@ class Sources:
                     regions = read_rows(
                         read_text(file, self.encoding), file, self.points, polygons, self.problems
                     )
-            yield Labelled(image, file, regions, size)
+            yield LabelledImage(image, file, regions, size)
 
     def row_texts(self, pairs: list[tuple[Path, Path]]) -> Iterator[str]:
         for _, file in pairs:
