@@ -1,4 +1,4 @@
-"""Errors that are told in plain words, as opposed to failures of code."""
+"""Errors that are shown as a plain message, unlike bugs, which get a traceback."""
 
 import difflib
 from collections.abc import Iterable, Sequence
@@ -7,11 +7,11 @@ LISTED_PROBLEMS = 20
 
 
 class InputError(Exception):
-    """A mistake in the user's input. Commands tell it without a traceback and exit with status 2."""
+    """A mistake in the user's input. Commands print it without a traceback and exit with status 2."""
 
 
 class RunError(Exception):
-    """A run cannot go on, as on a full disk. Commands tell it without a traceback and exit with status 1."""
+    """A run cannot go on, as on a full disk. Commands print it without a traceback and exit with status 1."""
 
 
 def raise_together(heading: str, problems: Sequence[str]) -> None:

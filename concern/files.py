@@ -76,5 +76,5 @@ class UniqueNames:
 
 
 def shown(path: Path) -> str:
-    """A path as the user would type it here."""
+    """A path for messages: relative to the working directory if it is inside it."""
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -65,7 +65,7 @@ class Duration(Parsed):
 @dataclass(frozen=True)
 class Interval(Parsed):
     amount: float
-    unit: str = "step"  # or epoch, second, or time: so many times, evenly over the run
+    unit: str = "step"  # or "epoch", "second" or "time" (`amount` times, spread evenly over the run)
 
     description = "an interval"
 

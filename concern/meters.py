@@ -40,13 +40,13 @@ class RunningMeans:
         self.weights[name] = self.weights.get(name, 0) + weight
 
     def merge(self, state: dict[str, Any]) -> None:
-        """Take in another tally's `state_dict`."""
+        """Add the sums in another RunningMeans' `state_dict` to these."""
         for name, total in state["sums"].items():
             self.sums[name] = self.sums.get(name, 0) + total
             self.weights[name] = self.weights.get(name, 0) + state["weights"][name]
 
     def take(self) -> dict[str, float]:
-        """The means so far; the tally then starts again."""
+        """Return the means so far, and reset them."""
         means = {name: float(total) / self.weights[name] for name, total in self.sums.items()}
         self.sums, self.weights = {}, {}
         return means

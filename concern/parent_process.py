@@ -14,7 +14,8 @@ def exit_with_parent(parent: int) -> None:
             time.sleep(POLL_SECONDS)
         os._exit(1)
 
-    if os.name == "posix":  # elsewhere a parent's id outlives it, and may be a shim's
+    # On Windows getppid() does not change when the parent dies, and may name a launcher stub.
+    if os.name == "posix":
         threading.Thread(target=watch, daemon=True).start()
 
 

@@ -1,4 +1,4 @@
-"""Randomness that is derived from the seed and a position, so that no generator state is carried."""
+"""Seeds computed from the run's seed and a position in the run, so checkpoints need no generator state."""
 
 import hashlib
 import random

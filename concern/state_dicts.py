@@ -12,7 +12,7 @@ from concern.files import shown
 
 
 class InvalidCheckpoint(InputError):
-    """The file is there, but is not a whole checkpoint."""
+    """The file exists, but is damaged, unsafe to load or not a checkpoint."""
 
 
 def load_tensors(path: Path, lazily: bool = False) -> Any:

@@ -1,10 +1,10 @@
-"""Figures as text."""
+"""Formatting numbers and tables for the terminal."""
 
 from collections.abc import Mapping, Sequence
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    """Names to the left and figures to the right."""
+    """Align the first column to the left and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows
@@ -12,7 +12,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def figure(value: float | None) -> str:
-    if value is None:  # as JSON has it
+    if value is None:  # our JSON files store NaN and infinity as null
         return "not finite"
     return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{value:.3e}"
 

@@ -39,7 +39,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 
 def pinned(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy from other memory makes the host wait for the GPU. Workers' batches come pinned already."""
+    """Pin a CPU tensor, since only then is its copy to the GPU asynchronous. Workers' batches are pinned."""
     return tensor.pin_memory() if tensor.is_cpu and tensor.layout == torch.strided else tensor
 
 

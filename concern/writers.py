@@ -43,9 +43,8 @@ class TensorBoardWriter:
         tag = f"{split}/{file.stem}"
         if file.suffix == ".txt":
             lines = file.read_text(encoding="utf-8").splitlines()
-            self.write(
-                step, summary=summary.text(tag, "\n".join(f"    {line}" for line in lines))
-            )  # not Markdown
+            # TensorBoard renders text as Markdown; indenting makes it a code block.
+            self.write(step, summary=summary.text(tag, "\n".join(f"    {line}" for line in lines)))
             return
         with Image.open(file) as opened:
             width, height = opened.size

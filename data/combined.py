@@ -15,6 +15,8 @@ from concern.seeding import generator
 
 
 class DatasetView(ABC):
+    """A dataset that passes each index on to one of `datasets`."""
+
     def __init__(self, datasets: Sequence[Any]) -> None:
         self.datasets = datasets
         self.collate = getattr(datasets[0], "collate", None)
@@ -23,7 +25,8 @@ class DatasetView(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def locate(self, index: int) -> tuple[Any, int]: ...
+    def locate(self, index: int) -> tuple[Any, int]:
+        """The dataset that holds this sample, and the sample's index in it."""
 
     def __getitem__(self, index: int) -> Any:
         dataset, inner = self.locate(index)
@@ -55,7 +58,7 @@ class JoinedDataset(DatasetView):
         return self.starts[-1]
 
     def locate(self, index: int) -> tuple[Any, int]:
-        index = range(len(self))[index]
+        index = range(len(self))[index]  # resolves a negative index, and raises IndexError past the end
         which = bisect.bisect_right(self.starts, index) - 1
         return self.datasets[which], index - self.starts[which]
 

@@ -33,8 +33,8 @@ class ProcessedDataset(ABC):
         return to_float(run_processes(self.processes, self.load(index), rng))
 
     def draw_uint8_sample(self, index: int, rng: np.random.Generator) -> Sample:
-        """For a collator that `accepts_uint8` values."""
-        if type(self).draw_sample is not ProcessedDataset.draw_sample:
+        """Like `draw_sample`, but keeps Uint8Arrays, for a collate function that has `accepts_uint8` set."""
+        if type(self).draw_sample is not ProcessedDataset.draw_sample:  # a subclass's override must run
             return self.draw_sample(index, rng)
         return run_processes(self.processes, self.load(index), rng)
 
@@ -49,12 +49,14 @@ def run_processes(processes: Sequence[Process], sample: Sample, rng: np.random.G
 
 
 def apply(process: Process, sample: Sample) -> Sample:
+    """Run one process, first resolving any Warp or Uint8Array that it cannot take."""
     name = type(process).__name__
     if missing := [key for key in getattr(process, "needs", ()) if key not in sample]:
         raise InputError(
             f"{name} needs `{missing[0]}`, but the sample has only {', '.join(sample)}; "
             "check the order of `processes`"
         )
+    # A subclass that overrides __call__ is treated as any other process, so that its override runs.
     if isinstance(process, Geometric) and type(process).__call__ is Geometric.__call__:
         return process.compose(to_float(sample))
     if isinstance(process, Uint8Process) and type(process).__call__ is Uint8Process.__call__:

@@ -22,11 +22,11 @@ log = logging.getLogger("labrig")
 
 
 class Batch(NamedTuple):
-    content: Any
-    samples: list[int] | range  # their indices in the dataset, or their places in a stream
-    total: int  # of the samples of all processes
+    content: Any  # what the collate function returned
+    samples: list[int] | range  # this rank's indices in the dataset, or its places in a stream
+    total: int  # the number of samples over all ranks
     epoch: int
-    after: Position
+    after: Position  # where the next batch starts
 
 
 def batch_at(position: Position, content: Any, samples: list[int] | range, last: bool, share: Share) -> Batch:
@@ -37,10 +37,12 @@ def batch_at(position: Position, content: Any, samples: list[int] | range, last:
 
 
 class Feed(ABC):
-    samples: int | None = None  # in an epoch, where that is known
+    """What a DataLoader's settings become at run time: a source of batches that can start at any Position."""
+
+    samples: int | None = None  # the number in an epoch, if known
 
     def batches_left(self, sample: int = 0) -> int | None:
-        """In an epoch, from that sample on."""
+        """The number of batches from `sample` to the end of the epoch, if known."""
         return None
 
     @abstractmethod
@@ -48,14 +50,17 @@ class Feed(ABC):
         """The first epoch, for validation."""
 
     def first_epoch_sharded(self, share: Share) -> Generator[Batch | None, None, None]:
-        """The same, with whole batches dealt to the processes in turn. In the last round some get None."""
+        """The first epoch, with whole batches going to the ranks in turn.
+
+        A rank that is left without one in the last round gets None, so all ranks yield equally often.
+        """
         with closing(self.first_epoch()) as batches:
             while one_round := list(islice(batches, share.size)):
                 yield one_round[share.rank] if share.rank < len(one_round) else None
 
     @abstractmethod
     def all_epochs(self, start: Position, share: Share = Share()) -> Iterator[Batch]:
-        """For training: this process's share of every batch."""
+        """For training: this rank's share of every batch from `start` on, without end."""
 
     def state_dict(self) -> Any:
         return None
@@ -68,6 +73,8 @@ class Feed(ABC):
 
 
 class IndexedFeed(Feed):
+    """Reads a map-style dataset, in workers if there are any."""
+
     def __init__(self, sampler: Sampler, fetcher: Fetcher, workers: Workers | None) -> None:
         self.sampler = sampler
         self.fetcher = fetcher
@@ -90,6 +97,7 @@ class IndexedFeed(Feed):
         return self.fetch(self.sampler.all_epochs(start, share))
 
     def single(self, index: int) -> Batch:
+        """A batch of just this sample."""
         request, content = self.fetch_in_process(BatchRequest(Position(0, index), [index], last=False))
         return batch_at(request.position, content, request.indices, request.last, request.share)
 
@@ -131,7 +139,9 @@ class StreamFeed(Feed):
         self.seeds = seeds
         self.limit = max_batches * batch_size if max_batches else math.inf
         self.stateful = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
-        self.state: Any = None  # the dataset's, as it was just after the batch last given out
+        self.state: Any = (
+            None  # the dataset's state_dict after the last batch yielded, without the read-ahead
+        )
         if hasattr(dataset, "__len__"):
             self.samples = int(min(len(dataset), self.limit))
 
@@ -175,6 +185,7 @@ class StreamFeed(Feed):
             )
 
     def read(self, start: Position, share: Share) -> Iterator[tuple[Position, Any, int]]:
+        # A dataset with a restored state is already at `start`. Any other is replayed up to it.
         sample = start.sample if self.state is not None else 0
         if sample < start.sample:
             name = type(self.dataset).__name__

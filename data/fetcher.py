@@ -14,13 +14,14 @@ from concern.roles import Collator
 from concern.seeding import generator, seed_globals
 from data.sampler import BatchRequest
 
-# A process with no share of a short batch still has to take the step. It takes this sample, with no weight.
+# A batch with fewer samples than there are ranks leaves some ranks with none, but all must take the step.
+# Those load the batch's first sample, and its loss gets zero weight.
 PLACEHOLDER_SAMPLE = range(1)
 
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """Workers have one thread, and the number of threads changes sums."""
+    """Run torch on one thread, as workers do: the thread count changes how float sums round."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -31,6 +32,8 @@ def one_thread() -> Iterator[None]:
 
 @dataclass
 class Fetcher:
+    """Loads and collates the samples that a BatchRequest names."""
+
     dataset: Any
     collate: Collator
     seed: int

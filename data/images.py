@@ -28,11 +28,11 @@ END_MARKS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND"}
 class Header(NamedTuple):
     width: int
     height: int
-    turned: bool  # an EXIF tag says to show it otherwise than it is stored
+    turned: bool  # an EXIF tag says to rotate or mirror it for display
 
 
 def read_header(path: Path) -> Header:
-    """Refuse a missing, oversized or truncated image, as a rule without decoding it."""
+    """Refuse a missing, oversized or truncated image, usually without decoding it."""
     too_large = f"{path} passes the limit of {LIMITS}; scale it down"
     try:
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"), Image.open(file) as image:
@@ -41,7 +41,7 @@ def read_header(path: Path) -> Header:
             turned = "exif" in image.info and image.getexif().get(EXIF_ORIENTATION, 1) in range(2, 9)
             file.seek(max(path.stat().st_size - 64, 0))
             if END_MARKS.get(str(image.format), b"") not in file.read():
-                image.load()  # cut short, or merely followed by other data
+                image.load()  # raises if the file is truncated, but not if other data just follows the image
             return Header(image.width, image.height, turned)
     except Image.DecompressionBombError:
         raise InputError(too_large) from None

@@ -1,4 +1,4 @@
-"""Which samples make up each batch: a function of the seed and the position, so resuming is a seek."""
+"""Which samples make up each batch: this depends only on the seed and position, so resuming replays none."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,13 +18,13 @@ class Position(NamedTuple):
 
 
 class Share(NamedTuple):
-    """Which of several processes this is."""
+    """This process's rank and the world size, which decide its part of each batch."""
 
     rank: int = 0
     size: int = 1
 
     def of(self, samples: int) -> range:
-        """Its places in a batch. The earlier processes take any that are left over."""
+        """This rank's slice of a batch of `samples`. The lowest ranks take any that are left over."""
         if self.size == 1:
             return range(samples)
         each, extra = divmod(samples, self.size)
@@ -34,11 +34,11 @@ class Share(NamedTuple):
 
 
 class BatchRequest(NamedTuple):
-    """An order for one batch, or for one process's share of it."""
+    """The dataset indices of one whole batch, and which rank's share of them to load."""
 
     position: Position
     indices: list[int]
-    last: bool  # of its epoch
+    last: bool  # whether this is the last batch of its epoch
     share: Share = Share()
 
 

@@ -70,6 +70,8 @@ class Workers:
 
 
 class RequestSampler:
+    """A sampler whose `source` can be replaced, so that the same workers serve every pass."""
+
     source: Iterator[BatchRequest]
 
     def __iter__(self) -> Iterator[BatchRequest]:
@@ -77,7 +79,7 @@ class RequestSampler:
 
 
 class BatchDataset(torch.utils.data.Dataset[Any]):
-    """Where a worker trades a request for a batch."""
+    """The dataset that torch's workers see: its index is a BatchRequest, and its item is a whole batch."""
 
     def __init__(self, fetcher: Fetcher, batches_in_flight: int) -> None:
         self.fetcher = fetcher
@@ -89,7 +91,7 @@ class BatchDataset(torch.utils.data.Dataset[Any]):
             batch = self.fetcher(request)
             self.check_shared_memory(batch)
         except InputError as error:
-            return request, error  # raised, it would come back wrapped in a traceback
+            return request, error  # if it were raised, torch would add a traceback to its message
         return request, batch
 
     def check_shared_memory(self, batch: Any) -> None:

@@ -39,7 +39,11 @@ def is_unset(node: Node, shapes: tuple[Shape, ...]) -> bool:
 
 
 class ArgumentChecker:
-    """Fills in a Call's arguments."""
+    """Fills in a Call's arguments.
+
+    They come from the component's own mapping, and from the keys "beside" it: the `model_args` or
+    `model_kwargs` written next to `model`.
+    """
 
     def __init__(self, checker: "Checker", call: Call, slot: Slot) -> None:
         self.checker = checker
@@ -134,7 +138,7 @@ class ArgumentChecker:
         self.given[name] = self.later(self.given[name], given) if name in self.given else given
 
     def later(self, one: GivenArgument, other: GivenArgument) -> GivenArgument:
-        """Of two ways to say one thing, a later file or an override wins. In one file they clash."""
+        """Of two keys for one argument, keep the later file's or override's. In one file they clash."""
         earlier, later = sorted((one, other), key=lambda given: given.entry.rank)
         if earlier.entry.rank == later.entry.rank:
             problem = f"`{later.path[-1]}` clashes with `{earlier.path[-1]}` at {earlier.entry.key.origin}"
@@ -143,7 +147,8 @@ class ArgumentChecker:
         return later
 
     def choose_among_alternatives(self) -> None:
-        keys = getattr(self.call.component, "alternatives", ())
+        """A component's `alternatives` names two keys, of which only one may be given."""
+        keys: Any = getattr(self.call.component, "alternatives", ())
         given = [self.given[key] for key in keys if key in self.given] if isinstance(keys, tuple) else []
         if len(given) == 2 and not any(getattr(one.entry.node, "null", False) for one in given):
             winner = self.later(*given)
@@ -188,7 +193,7 @@ class ArgumentChecker:
         return None
 
     def check_misspelt_section(self, given: GivenArgument, parameter: Parameter) -> None:
-        """A misspelt section's own mistakes are worth telling now, rather than on the next try."""
+        """Check a misspelt section as the one that was meant, to report its own mistakes too."""
         if isinstance(given.entry.node, Table) and any(isinstance(one, Slot) for one in parameter.shapes):
             self.checker.value(given.entry.node, parameter.shapes, given.path)
 

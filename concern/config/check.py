@@ -1,4 +1,4 @@
-"""Walking the resolved nodes beside the annotations that they must fit. Nothing is constructed.
+"""Checking the resolved nodes against the constructors' annotations. Nothing is constructed.
 
 The walk reports every mistake and returns a plan: plain values, with a Call for each component.
 """
@@ -39,7 +39,7 @@ class Checker:
         self.open_definitions: list[str] = []
         self.used = {ROOT}
         self.shared: dict[tuple[Node, Component, bool], Call] = {}
-        self.templates = False  # while checking definitions that only others complete
+        self.templates = False  # true while checking unused definitions, which may be incomplete bases
 
     def check(self, root: type) -> Any:
         self.open_definitions = [ROOT]
@@ -82,7 +82,9 @@ class Checker:
             return Broken(node.origin)
         self.open_definitions.append(node.name)
         try:
-            if beside and isinstance(definition, Table):  # arguments of its own make it another object
+            if beside and isinstance(
+                definition, Table
+            ):  # with extra arguments it is a new object, not shared
                 replaced = [
                     key for entry in beside if isinstance(entry.node, Table) for key in entry.node.entries
                 ]

@@ -23,7 +23,10 @@ def is_file(path: Path) -> bool:
 
 
 class Composition:
-    """Each definition as the layers that were laid on it. The experiment is the definition `Experiment`."""
+    """Reads a file and its imports into definitions, each a stack of mappings still to be merged.
+
+    The files' top-level keys make up one more definition, named `Experiment`.
+    """
 
     def __init__(self, path: Path, report: Report, recipes: Mapping[str, Path]) -> None:
         self.recipes = recipes
@@ -71,7 +74,7 @@ class Composition:
         elif len(importers) > limits.IMPORT_DEPTH:
             problem = f"imports nest more than {limits.IMPORT_DEPTH} deep"
             raise self.report.past_limit(name.origin, ("import",), problem, "import the files side by side")
-        elif source.path not in self.finished:  # a second reading would undo what was laid over the first
+        elif source.path not in self.finished:  # importing it again would undo later files' changes to it
             self.include(source, importers)
 
     def names(self, document: Table, section: str) -> list[Scalar]:

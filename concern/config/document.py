@@ -124,7 +124,7 @@ def require_file(path: Path) -> None:
 
 
 def warn_of_unused(composition: Composition, resolver: Resolver, used: set[str]) -> None:
-    """Of an imported file's definitions some may well go unused, but not those just written or changed."""
+    """Warn of unused definitions that the main file or an override touches. Imported ones may go unused."""
     for name, definition in composition.definitions.items():
         last = definition.layers[-1].origin
         # One without a class may be there just to hold anchors.

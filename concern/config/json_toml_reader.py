@@ -33,7 +33,7 @@ def read_json_or_toml(source: Source, kind: str, budget: Budget) -> Node:
         return places.node(anyconfig.loads(source.text, ac_parser=kind), ())
     except (ValueError, RecursionError) as error:
         if kind == "toml" and budget.report.failures > failures:
-            return Broken(Origin(source))  # a duplicate key, which is already told with both lines
+            return Broken(Origin(source))  # a duplicate key, which is already reported with both lines
         found = re.search(r"line (\d+),? column (\d+)", str(error))
         if found:
             origin = Origin(source, int(found[1]), int(found[2]))
@@ -60,7 +60,7 @@ class Places:
         self.tokens = (match for match in TOKEN.finditer(source.text) if not match[0].startswith("#"))
         self.keys: dict[KeyPath, Origin] = {(): Origin(source)}
         self.values: dict[KeyPath, Origin] = {}
-        self.lengths: dict[KeyPath, int] = {}  # of TOML's arrays of tables
+        self.lengths: dict[KeyPath, int] = {}  # the items so far in each of TOML's arrays of tables
         self.advance()
 
     def node(self, value: Any, path: KeyPath, near: Origin | None = None) -> Node:

@@ -1,4 +1,4 @@
-"""What it means to lay one mapping over a mapping or a list."""
+"""Merging a mapping (`over`) into the mapping or list that it inherits from (`under`)."""
 
 import re
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Mistakes in an experiment, gathered so that they can be told all at once."""
+"""Mistakes in an experiment, gathered so that they can be reported all at once."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -55,9 +55,9 @@ class ConfigError(InputError):
 
 class Report:
     def __init__(self) -> None:
-        self.mistakes: dict[tuple[Origin, str], Mistake] = {}  # one for a line reached by several paths
+        self.mistakes: dict[tuple[Origin, str], Mistake] = {}  # keyed so that a repeat is listed once
         self.warnings: dict[tuple[Origin, str], Mistake] = {}
-        self.failures = 0  # counts those repeats too
+        self.failures = 0  # counts every mistake, repeats included
         self.incomplete = False  # a file could not be read, so whatever seems to be missing may be in it
 
     def add(self, origin: Origin, path: KeyPath, problem: str, fix: str) -> Broken:

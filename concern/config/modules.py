@@ -39,7 +39,7 @@ def import_file(file: Path) -> ModuleType:
     file = file.resolve()
     if file not in loaded_files:
         root, parts = import_root(file)
-        # Last on the path, its neighbours can be imported but hide nothing that is installed.
+        # Appended, so that the files next to it can be imported but cannot shadow an installed package.
         for folder in (str(root), str(file.parent)):
             if folder not in sys.path:
                 sys.path.append(folder)

@@ -1,4 +1,4 @@
-"""The inert tree that a file becomes."""
+"""The tree that a file is parsed into. It is plain data, and each node knows where it was written."""
 
 import contextlib
 import re
@@ -56,8 +56,8 @@ class Scalar(Node):
     text: str
     quoted: bool = False
     literal: bool = False  # `^` and `$` mean nothing in it
-    unsets: bool = False  # a null that was laid over an inherited value
-    reading: Any = None  # what the checker took it for
+    unsets: bool = False  # a null that overrides an inherited value
+    reading: Any = None  # the value that the checker converted it to
 
     @property
     def natural(self) -> Any:
@@ -87,7 +87,7 @@ class Entry:
 @dataclass(eq=False)
 class Table(Node):
     entries: dict[str, Entry] = field(default_factory=dict)
-    laid_over: Scalar | None = None  # the text it replaced, which in a component's place is its class
+    laid_over: Scalar | None = None  # the scalar that this overrides, which may name its class
 
     def get(self, key: str) -> Node | None:
         return self.entries[key].node if key in self.entries else None

@@ -1,4 +1,4 @@
-"""A checked experiment as calls still to be made, and the making of them."""
+"""The plan, which is a checked experiment as a tree of constructor calls, and building objects from it."""
 
 import functools
 from collections.abc import Callable
@@ -26,7 +26,7 @@ class Call:
         return f"{self.origin}: {'.'.join(self.path) or 'the experiment'} ({self.component.__name__})"
 
     def place_of(self, complaint: str) -> str:
-        """The place of the one path that a complaint is about, or else of the component."""
+        """Where to report an error: at the path argument that its message names, or else at the component."""
         paths = {key: value for key, value in self.arguments.items() if isinstance(value, PurePath)}
         named = [key for key, value in paths.items() if str(value) in complaint]
         return f"{self.origins[named[0]]}: {'.'.join([*self.path, *named])}" if len(named) == 1 else str(self)

@@ -1,6 +1,7 @@
 """Merging layers and `base`, and filling in `${}`, `$load_root$` and `$Class`.
 
-A node is settled one level at a time and only when asked for, so a value may draw on any other, in any order.
+To "settle" a node is to resolve its top level and leave its children. That is done on demand, so a value may
+refer to any other, in any order.
 """
 
 import os

@@ -1,4 +1,8 @@
-"""An annotation as the alternatives that it admits: what checking, listing and the schema all work from."""
+"""Type annotations, simplified for the check, `labrig list` and the schema.
+
+An annotation becomes a tuple of shapes, one for each member of its union: a Single value, a Listed sequence,
+a Keyed mapping, a Slot for a component, or Anything.
+"""
 
 import contextlib
 import enum
@@ -80,7 +84,7 @@ class Single(Shape):
 
 @dataclass(eq=False)
 class Listed(Shape):
-    """A list: of one item for each of `items`, or of any number like the only one."""
+    """A list. If `fixed`, `items` has the shapes of each position; otherwise its one entry fits them all."""
 
     items: list[tuple[Shape, ...]]
     fixed: bool
@@ -127,7 +131,7 @@ class Slot(Shape):
 
     @property
     def methods(self) -> list[str] | None:
-        """The methods asked for, if methods rather than a base class are what is asked for."""
+        """The methods that a protocol or a Callable requires. None if the slot requires a base class."""
         if self.wanted is abc.Callable:  # type: ignore[comparison-overlap]
             return ["__call__"]
         if not getattr(self.wanted, "_is_protocol", False):

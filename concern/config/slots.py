@@ -15,7 +15,7 @@ class Role:
 
 @dataclass(frozen=True)
 class Supplied:
-    """On a `Callable[..., T]`: the file describes a T less these arguments, which the caller passes."""
+    """On a `Callable[..., T]`: the file describes a T, except for `names`, which labrig passes later."""
 
     names: tuple[str, ...]
     stricter: tuple[tuple[str, object], ...] = ()  # annotations to use in place of the class's own

@@ -1,4 +1,4 @@
-"""The text that means something in a value, and how to write it so that it does not."""
+"""The special syntax in values (`^name`, `$Class`, `${…}`), and how to escape it."""
 
 import re
 

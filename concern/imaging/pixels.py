@@ -7,11 +7,11 @@ import numpy as np
 
 Style = Literal["db", "imagenet"]
 
-STRIP_PIXELS = 64_000  # as floats they fit in a core's own cache
+STRIP_PIXELS = 64_000  # images are normalised in strips this large, whose floats fit in a core's cache
 
 
 class Normalization(NamedTuple):
-    channels: slice  # of a BGR image
+    channels: slice  # picks the output's channel order from a BGR image
     means: np.ndarray
     stds: np.ndarray
 
@@ -35,7 +35,7 @@ def normalize(image: np.ndarray, style: str) -> np.ndarray:
 
 
 def normalize_all(images: Sequence[np.ndarray], style: str) -> np.ndarray:
-    import cv2  # which an experiment without images should not wait for
+    import cv2  # imported here so that experiments without images start faster
 
     channels, means, stds = NORMALIZATIONS[style]
     height, width, depth = images[0].shape
@@ -54,5 +54,6 @@ def normalize_all(images: Sequence[np.ndarray], style: str) -> np.ndarray:
 def denormalize(planes: np.ndarray, style: str) -> np.ndarray:
     channels, means, stds = NORMALIZATIONS[style]
     pixels = (planes * stds + means)[channels].transpose(1, 2, 0)
-    low, high = min(pixels.min(), 0), max(pixels.max(), 255)  # wider only after a normalisation of the user's
+    # Values leave 0 to 255 only if the user normalised the image another way. Then rescale them to fit.
+    low, high = min(pixels.min(), 0), max(pixels.max(), 255)
     return ((pixels - low) * (255 / (high - low))).round().astype(np.uint8, order="C")

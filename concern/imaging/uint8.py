@@ -1,4 +1,9 @@
-"""Images and masks that stay in 8 bits until their batch is on the device."""
+"""Images and masks that stay uint8 until their batch is on the device.
+
+uint8 is a quarter of the size of float32, so there is less to copy from the workers and to the GPU.
+A process wraps its result in a Uint8Array, `collate_uint8` joins those into a Uint8Stack, and
+`concern.tensors.to_device` moves the batch and then calls `to_float`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,13 +19,13 @@ from concern.imaging.pixels import NORMALIZATIONS, normalize, normalize_all
 
 @dataclass
 class Uint8Array:
-    """Stands for floats: a mask, or with a `style` a BGR image that is yet to be normalised."""
+    """A mask yet to be cast to float32 or, with a `style`, a BGR image yet to be normalised."""
 
     values: np.ndarray
     style: str | None = None
 
     def to_float(self) -> Any:
-        """As a process of the user's sees it."""
+        """The value that a user's own process or collate function is given."""
         if self.style:
             return torch.from_numpy(normalize(self.values, self.style))
         return self.values.astype(np.float32)
@@ -28,36 +33,43 @@ class Uint8Array:
 
 @dataclass
 class Uint8Stack:
-    """Values of one shape. They are stacked only to cross between processes; widening stacks them anyway."""
+    """A batch of Uint8Arrays of one shape and style.
+
+    A worker stacks them, to send one tensor. The main process keeps a list, which saves a copy:
+    `to_float` stacks them anyway.
+    """
 
     values: Tensor | list[Tensor]
     style: str | None
 
     @classmethod
     def of(cls, items: Sequence[Any]) -> "Uint8Stack | None":
-        """None unless all are narrow and alike."""
+        """None unless all the items are Uint8Arrays of one shape and style, and really hold uint8."""
         if not all(isinstance(one, Uint8Array) and one.values.dtype == np.uint8 for one in items):
             return None
         if len({(one.style, one.values.shape) for one in items}) > 1:
             return None
         arrays = [np.require(one.values, requirements=["C", "W"]) for one in items]
         in_worker = torch.utils.data.get_worker_info()
-        return cls(stack_arrays(arrays) if in_worker else list(map(torch.from_numpy, arrays)), items[0].style)
+        values = stack_arrays(arrays) if in_worker else [torch.from_numpy(array) for array in arrays]
+        return cls(values, items[0].style)
 
     def pin_memory(self) -> "Uint8Stack":
         return replace(self, values=self.values.pin_memory()) if isinstance(self.values, Tensor) else self
 
     def to_float(self) -> Tensor:
-        if self.values[0].is_cpu:  # NumPy asks for huge pages, which makes so large an array far cheaper
+        if self.values[0].is_cpu:
+            # NumPy allocates large arrays in huge pages, which is much faster than torch's allocation.
             arrays = [one.numpy() for one in self.values]
-            return torch.from_numpy(
-                normalize_all(arrays, self.style) if self.style else np.stack(arrays, dtype=np.float32)
-            )
+            if self.style:
+                return torch.from_numpy(normalize_all(arrays, self.style))
+            return torch.from_numpy(np.stack(arrays, dtype=np.float32))
         values = self.values if isinstance(self.values, Tensor) else torch.stack(self.values)
         if not self.style:
             return values.float()
         planes = values.permute(0, 3, 1, 2)
-        planes = planes.flip(1) if NORMALIZATIONS[self.style].channels.step else planes
+        if NORMALIZATIONS[self.style].channels.step:  # the style reverses BGR to RGB
+            planes = planes.flip(1)
         means, stds = mean_and_std(self.style, planes.device)
         return planes.to(torch.float32, memory_format=torch.contiguous_format).sub_(means).div_(stds)
 
@@ -75,11 +87,11 @@ def stack_arrays(arrays: Sequence[np.ndarray]) -> Tensor:
 
 
 class Uint8Batch(dict[str, Any]):
-    """A batch that may hold NarrowStacks. `to_device` turns it into a plain one."""
+    """A batch that may hold Uint8Stacks. `to_device` turns it into a plain one."""
 
 
 def collate_uint8(samples: list[dict[str, Any]], keys: Sequence[str]) -> dict[str, Any]:
-    """A Uint8Stack for each of these keys that allows it, and a list of to_float values for every other."""
+    """Make a Uint8Stack for each of `keys` where possible. Every other key gets a list, with floats."""
     lists = {key: [sample[key] for sample in samples] for key in samples[0]}
     stacks = {key: stack for key in keys if (stack := Uint8Stack.of(lists[key]))}
     batch = {
@@ -90,7 +102,7 @@ def collate_uint8(samples: list[dict[str, Any]], keys: Sequence[str]) -> dict[st
 
 
 def to_float(values: dict[str, Any]) -> dict[str, Any]:
-    """A sample or a batch with floats in place of all that is narrow."""
+    """Convert every Uint8Array and Uint8Stack in a sample or a batch to floats. A sample changes in place."""
     if type(values) is Uint8Batch:
         values = dict(values)
     for key, value in values.items():

@@ -63,7 +63,8 @@ class ClassFolders(LabelledImages):
         raise_together("the dataset has problems:", problems)
         super().__init__(np.array(labels, dtype=np.int64), list(numbers), processes)
         self.folder, self.orientation = folder, orientation
-        self.files = np.array(files)  # forked workers would copy each string of a list that they touch
+        # Not a list: reading a Python string changes its reference count, so forked workers would copy it.
+        self.files = np.array(files)
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:

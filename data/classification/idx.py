@@ -24,7 +24,7 @@ def read_idx(path: Path) -> np.ndarray:
     """Two zero bytes, the type, the number of dimensions, their big-endian sizes, and then the values."""
     try:
         with path.open("rb") as raw:
-            # Not by the name: browsers unpack these files and keep `.gz`.
+            # Detect gzip by content, since browsers unpack these files but keep `.gz` in the name.
             file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == GZIP_MARK else raw
             heading = file.read(4)
             if len(heading) < 4 or any(heading[:2]) or heading[2] not in TYPES or not 0 < heading[3] <= 4:

@@ -1,4 +1,7 @@
-"""A whole dataset's labels in a few arrays: forked workers would copy each Python object that they touch."""
+"""A whole dataset's labels in a few flat arrays.
+
+Reading a Python object changes its reference count, so forked workers would end up with a copy of each label.
+"""
 
 from array import array
 from collections.abc import Iterable
@@ -9,6 +12,8 @@ from data.detection.formats.regions import LabelledImage, Region
 
 
 class PackedStrings:
+    """A list of strings, stored in one buffer."""
+
     def __init__(self) -> None:
         self.content = bytearray()
         self.ends = array("q", [0])

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class LabelSurvey:
-    """Reads every image and label. `errors` would stop a run; `notes` are what training copes with."""
+    """Reads every image and label. `errors` would stop a run; `notes` are problems that would not."""
 
     def __init__(self, dataset: "ImageDataset") -> None:
         self.errors: list[str] = []

@@ -59,7 +59,7 @@ class MakeSegDetectionData(Uint8Process):
             else:
                 cv2.fillPoly(mask, [polygon.astype(np.int32)], (0,))
                 ignored[index] = True
-        # DB's published scores depend on this, so it is only reported.
+        # Ignoring tiny text in validation changes scores. DB's published ones rely on it, so just count it.
         if not sample.get("is_training", True):
             sample["newly_ignored"] = int(ignored.sum() - np.sum(sample["ignore_tags"]))
         sample.update(polygons=polygons, ignore_tags=ignored, gt=Uint8Array(gt[None]), mask=Uint8Array(mask))

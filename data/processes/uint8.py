@@ -1,4 +1,4 @@
-"""Processes that can leave their floats for later."""
+"""The base of processes whose images and masks can stay uint8."""
 
 from abc import ABC, abstractmethod
 
@@ -7,7 +7,11 @@ from concern.roles import Sample
 
 
 class Uint8Process(ABC):
-    """A run of these passes on Uint8Array values, which are a quarter of the size. Any other sees floats."""
+    """A process that accepts and may return Uint8Arrays.
+
+    A dataset calls `apply_uint8`, and converts to floats only when a process of another kind follows.
+    Calling the process directly always gives floats.
+    """
 
     @abstractmethod
     def apply_uint8(self, sample: Sample) -> Sample: ...

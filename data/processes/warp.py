@@ -1,4 +1,4 @@
-"""Geometry that is composed before pixels move."""
+"""Affine transforms that are multiplied together first, so that an image is resampled only once."""
 
 import math
 from abc import ABC, abstractmethod
@@ -21,7 +21,7 @@ class Warp:
     matrix: np.ndarray
     width: int
     height: int
-    blur: float = 0.0  # a sigma on that canvas
+    blur: float = 0.0  # the sigma of a Gaussian blur, in pixels of the canvas
 
     @classmethod
     def of(cls, image: "np.ndarray | Warp") -> "Warp":
@@ -47,14 +47,14 @@ class Warp:
 
 
 def apply_warp(sample: Sample) -> Sample:
-    """The sample with real pixels as its image."""
+    """If the sample's image is still a Warp, replace it with the resampled pixels."""
     if isinstance(sample.get("image"), Warp):
         sample["image"] = sample["image"].draw()
     return sample
 
 
 class Geometric(ABC):
-    """A process that may leave its image as a Warp, so that a run of them resamples the pixels once."""
+    """A process that may leave its image as a Warp, so that several in a row resample it once."""
 
     @abstractmethod
     def compose(self, sample: Sample) -> Sample: ...

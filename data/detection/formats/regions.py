@@ -13,8 +13,8 @@ from concern.errors import InputError
 from concern.imaging.geometry import rotation, transform
 
 IGNORED_TEXT = "###"
-LARGEST_FILE = 16 * 2**20  # of one image's labels
-LARGEST_ANNOTATIONS = 2**31  # of a whole dataset's
+LARGEST_FILE = 16 * 2**20  # bytes, for one image's label file
+LARGEST_ANNOTATIONS = 2**31  # bytes, for a file of a whole dataset's labels
 LARGEST_COORDINATE = 1e6
 
 
@@ -25,13 +25,13 @@ Size = tuple[int, int] | None  # the width and height that the labels say the im
 class Region:
     polygon: np.ndarray
     text: str
-    line: int = 0  # where the format has lines
+    line: int = 0  # in the label file; 0 if the format has no lines
 
 
 @dataclass(frozen=True)
 class LabelledImage:
     image: Path
-    source: Path
+    source: Path  # the label file
     regions: list[Region]
     size: Size = None
 

@@ -19,7 +19,7 @@ from data.detection.formats.regions import (
 
 Points = int | Literal["any"] | None
 
-POLYGON_SHARE = 0.05  # with fewer long rows than this, they are as likely to be numbers in the text
+POLYGON_SHARE = 0.05  # below this share of long rows, their extra numbers are probably text, not points
 
 NUMBER = re.compile(r'\s*("?)[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?\1\s*', re.ASCII)
 SEPARATOR = re.compile(r'"?[-+.\d]+"?(?: *([,;\t])|( ))')  # whatever follows the first number
@@ -31,6 +31,8 @@ QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
 
 class Row:
+    """One line of a label file, split into `fields`. `numbers` counts the numeric fields at its start."""
+
     def __init__(self, line: str) -> None:
         found = SEPARATOR.match(line)
         self.separator = (found[1] or found[2]) if found else ","

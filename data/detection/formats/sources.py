@@ -52,7 +52,7 @@ class Sources:
         return self.read(pairs)
 
     def listing(self, folder: Path, listing: Path, split: str | None) -> Iterator[LabelledImage]:
-        """DB's layout."""
+        """DB's layout: a list of names, with `<split>_images/` and `<split>_gts/` in `folder`."""
         if not split:
             split = "train" if "train" in listing.name.lower() else "test"
         lines = numbered_lines(read_text(listing, self.encoding, LARGEST_ANNOTATIONS))
@@ -110,6 +110,6 @@ class Sources:
 
     def row_texts(self, pairs: list[tuple[Path, Path]]) -> Iterator[str]:
         for _, file in pairs:
-            with suppress(InputError):  # the second reading reports it
+            with suppress(InputError):  # `read` opens the file again, and reports it then
                 if file.suffix.lower() in (".txt", ".csv"):
                     yield read_text(file, self.encoding)
