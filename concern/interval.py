@@ -1,14 +1,10 @@
 """How often something happens in a run, and spans of time."""
 
-import math
 import re
-from dataclasses import dataclass, field
-from time import monotonic
+from dataclasses import dataclass
 from typing import Any, Self
 
 from pydantic_core import core_schema
-
-from concern.errors import InputError
 
 SECONDS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
 SECONDS |= {"d": 86400, "day": 86400}
@@ -82,37 +78,3 @@ class Interval(Parsed):
             if amount > 0 and (unit == "epoch" or (unit in ("step", "time") and amount.is_integer())):
                 return cls(amount, unit)
         raise ValueError("write a number of steps, or `2 epochs`, `0.25 epoch`, `10min` or `20 times`")
-
-
-@dataclass
-class Timetable:
-    """Says whether an interval has passed. Except by the clock, the answer depends on the position alone."""
-
-    interval: Interval | None
-    total_steps: int | None
-    knows_epoch_length: bool
-    last: float = field(default_factory=monotonic)
-
-    def __post_init__(self) -> None:
-        unit, amount = (self.interval.unit, self.interval.amount) if self.interval else ("", 0.0)
-        if unit == "time" and self.total_steps is None:
-            raise InputError(f"`{amount:g} times` needs the run's length; give `train.steps`")
-        if unit == "epoch" and amount % 1 and not self.knows_epoch_length:
-            raise InputError(f"`{amount:g} epoch` needs the dataset's length; give the interval in steps")
-
-    def due(self, step: int, epochs_before: float, epochs_after: float) -> bool:
-        if self.interval is None:
-            return False
-        amount, unit = self.interval.amount, self.interval.unit
-        if unit == "step":
-            return step % amount == 0
-        if unit == "epoch":
-            return math.floor(epochs_after / amount + 1e-9) > math.floor(epochs_before / amount + 1e-9)
-        if unit == "time":
-            assert self.total_steps
-            return step * int(amount) // self.total_steps > (step - 1) * int(amount) // self.total_steps
-        return monotonic() - self.last >= amount
-
-    def restart(self) -> None:
-        """Call when the work is done, so that work longer than its interval still leaves time to train."""
-        self.last = monotonic()

@@ -65,6 +65,10 @@ class PhaseTimer:
         self.seconds: dict[str, float] = defaultdict(float)
         self.mark = perf_counter()
 
+    def restart(self) -> None:
+        self.seconds.clear()
+        self.mark = perf_counter()
+
     def lap(self, phase: str) -> float:
         before, self.mark = self.mark, perf_counter()
         self.seconds[phase] += self.mark - before

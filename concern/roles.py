@@ -65,6 +65,14 @@ class Writer(Protocol):
         """Take the values of one row of metrics.jsonl."""
 
 
+class Stateful(Protocol):
+    """Anything that is saved in checkpoints."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> None: ...
+
+
 ROLES: dict[str, type] = {
     "builder": ModelBuilder,
     "representer": Representer,

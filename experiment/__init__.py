@@ -1,16 +1,17 @@
-"""What runs: the Experiment and its settings, the Trainer, the Evaluator, schedules and checkpoints."""
+"""What runs. docs/architecture.md has a map of the folders, which import each other one way."""
 
 COMPONENTS = {
     "settings": {
         "experiment": ["Experiment"],
-        "settings": ["TrainSettings", "ValidationSettings", "EvaluationSettings", "Checkpoint"],
-        "scheduler": ["OptimizerScheduler"],
-        "saver": ["ModelSaver"],
-        "monitor": ["EarlyStopping"],
+        "training.settings": ["TrainSettings"],
+        "training.stopping": ["EarlyStopping"],
+        "evaluation.settings": ["ValidationSettings", "EvaluationSettings"],
+        "checkpoints.settings": ["Checkpoint", "ModelSaver"],
+        "optim.settings": ["OptimizerScheduler"],
     },
-    "trainer": {"trainer": ["Trainer"]},
+    "trainer": {"training.trainer": ["Trainer"]},
     "learning_rate": {
-        "learning_rates": [
+        "optim.learning_rates": [
             "ConstantLearningRate",
             "DecayLearningRate",
             "CosineLearningRate",

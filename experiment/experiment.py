@@ -1,32 +1,30 @@
 """The root of an experiment file."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import torch
 from pydantic import AfterValidator, NonNegativeInt, PositiveInt
 
 from concern.config.slots import Objection, Role
 from concern.errors import suggest
 from concern.files import safe_name
 from concern.logger import Logger
-from experiment.hooks import Hook, complaints
-from experiment.settings import TrainSettings, ValidationSettings
-from experiment.trainer import Trainer
+from experiment.distributed.devices import device_name
+from experiment.distributed.group import Group
+from experiment.evaluation.evaluator import Evaluator
+from experiment.evaluation.settings import ValidationSettings
+from experiment.training.hooks import Hook, hook_mistakes
+from experiment.training.settings import TrainSettings
+from experiment.training.trainer import Trainer
 from structure.structure import Structure
 
 
 def folder_name(text: str) -> str:
     if safe_name(text) != text:
         raise ValueError(f"it names a folder, so use a name such as `{safe_name(text)}`")
-    return text
-
-
-def device_name(text: str) -> str:
-    if not re.fullmatch(r"auto|cpu|(cuda|mps|xpu)(:\d{1,2})?", text, re.ASCII):
-        raise ValueError("write `auto`, `cpu`, `cuda`, `cuda:1`, `mps` or `xpu`")
     return text
 
 
@@ -102,13 +100,28 @@ class Experiment:
                     fix = suggest(name, others, "add one, or `dataset: null` if the model draws its own")
                     yield Objection(loader, f"the loader `{name}` has no `dataset`", fix)
         for hook in arguments.get("hooks", ()):
-            yield from (Objection(hook, *complaint) for complaint in complaints(hook.component))
+            yield from (Objection(hook, *mistake) for mistake in hook_mistakes(hook.component))
         if given("train", "plot_interval"):
             visualizer = getattr(given("structure", "visualizer"), "component", None)
             if not hasattr(visualizer, "plot"):
                 yield Objection("train", "`plot_interval` needs a visualizer with `plot(model)`", "add one")
 
     @property
-    def most_batches(self) -> int | None:
+    def max_batches(self) -> int | None:
         """The cap on each dataset, and on the run at twice as many steps."""
-        return 1 if self.fast_dev_run else 2 if self.debug else None
+        if self.fast_dev_run:
+            return 1
+        return 2 if self.debug else None
+
+    def evaluator(self, section: ValidationSettings, device: torch.device, group: Group) -> Evaluator:
+        """For the `validation` or `evaluation` section. It must be closed."""
+        return Evaluator(
+            self.structure,
+            section,
+            seed=self.seed,
+            precision=self.precision,
+            flags=self.cmd,
+            max_batches=self.max_batches,
+            device=device,
+            group=group,
+        )

@@ -1,7 +1,6 @@
 """A checked experiment, of which a command builds only what it needs."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,13 +15,12 @@ from concern.config.overrides import Override, python_override
 from concern.config.plan import Call, Construction
 from concern.config.registry import Registry, catalogue
 from concern.config.writing import as_yaml
-from concern.errors import InputError, RunError
-from concern.files import safe_name
+from concern.errors import InputError
+from concern.files import safe_name, shown
 from concern.seeding import seed_globals
-from experiment.console import Console, console, log
-from experiment.db_calls import builder_call
 from experiment.experiment import Experiment
-from experiment.run_folder import is_run
+from experiment.model.db_calls import builder_call
+from experiment.run.folder import is_run, versions
 
 RECIPES = Path(__file__).resolve().parent.parent / "experiments"
 ONE_TIME_FLAGS = ("resume", "version")
@@ -54,6 +52,7 @@ class Recipe:
         flags: Mapping[str, Any] | None = None,
     ) -> None:
         self.path = locate(file).absolute()
+        self.title, self.folder = shown(self.path), self.path.parent
         self.document = load_document(self.path, Experiment, new_registry(), overrides, shorthands)
         self.flags = {**self.setting("cmd", default={}), **(flags or {})}
         self.seed: int = self.setting("seed", default=0)
@@ -76,15 +75,23 @@ class Recipe:
         return self.home_for(self.setting("tag"))
 
     def home_for(self, tag: str | None) -> Path:
-        parts = [self.name, tag, "debug" * self.setting("debug", default=False)]
-        return self.setting("logger", "log_dir", default=Path("workspace").absolute()) / "_".join(
-            filter(None, parts)
-        )
+        parts = [self.name, tag, "debug" if self.setting("debug") else None]
+        save_root = self.setting("logger", "log_dir", default=Path("workspace").absolute())
+        return save_root / "_".join(filter(None, parts))
 
     @property
     def own_run(self) -> Path | None:
         """The run whose config.yaml this is, if it is one."""
         return self.path.parent if self.path.name == "config.yaml" and is_run(self.path.parent) else None
+
+    def chosen_run(self) -> Path | None:
+        """The run that `auto` means: the version asked for, `own_run`, or else the newest."""
+        runs, version = versions(self.home), self.setting("version")
+        if version is not None:
+            return runs.get(version)
+        if self.own_run and self.own_run.parent.name == self.home.name:
+            return self.own_run
+        return runs[max(runs)] if runs else None
 
     def yaml(self, origins: bool = False) -> str:
         tree = self.document.tree()
@@ -122,17 +129,3 @@ class Recipe:
                 f"the builder's build() returned {type(model).__name__}; it must return the model"
             )
         return model
-
-    @contextmanager
-    def reporting(self) -> Iterator[Console]:
-        """Show messages, and give a failure in a component its place in the file."""
-        with console(self.setting("logger", "level", default="info")) as terminal:
-            for warning in self.document.warnings:
-                log.warning(str(warning))
-            try:
-                yield terminal
-            except (InputError, RunError):
-                raise
-            except Exception as error:
-                self.construction.locate(error)
-                raise

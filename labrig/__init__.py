@@ -13,8 +13,8 @@ from labrig.shadowing import refuse_shadowing
 if TYPE_CHECKING:
     from concern import AverageMeter, __version__
     from concern.errors import InputError, RunError
-    from experiment.result import Result
-    from experiment.trainer import Trainer
+    from experiment.training.trainer import Trainer
+    from experiment.workflows.result import Result
     from labrig.api import LoadedExperiment, load
 
 __all__ = [
@@ -32,9 +32,9 @@ _HOMES = {
     "AverageMeter": "concern",
     "InputError": "concern.errors",
     "LoadedExperiment": "labrig.api",
-    "Result": "experiment.result",
+    "Result": "experiment.workflows.result",
     "RunError": "concern.errors",
-    "Trainer": "experiment.trainer",
+    "Trainer": "experiment.training.trainer",
     "__version__": "concern",
     "load": "labrig.api",
 }

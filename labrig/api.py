@@ -7,9 +7,10 @@ from typing import Any
 
 import yaml
 
-from experiment import evaluation, launch
 from experiment.recipe import Recipe
-from experiment.result import Result
+from experiment.workflows.evaluate import evaluate
+from experiment.workflows.result import Result
+from experiment.workflows.train import train
 
 
 class LoadedExperiment:
@@ -24,7 +25,7 @@ class LoadedExperiment:
         return yaml.safe_load(self._recipe.yaml())
 
     def train(self) -> Result:
-        return launch.train(self._recipe)
+        return train(self._recipe)
 
     def evaluate(
         self,
@@ -36,9 +37,7 @@ class LoadedExperiment:
         """Score a checkpoint as `labrig eval` does. Files are written only with a `result_dir`."""
         if visualize and result_dir is None:
             raise ValueError("visualize=True needs a result_dir for the pictures")
-        return evaluation.evaluate(
-            self._recipe, data, Path(result_dir).absolute() if result_dir else None, visualize
-        )
+        return evaluate(self._recipe, data, Path(result_dir).absolute() if result_dir else None, visualize)
 
 
 def load(file: str | os.PathLike[str], overrides: Mapping[str, Any] | Sequence[str] = ()) -> LoadedExperiment:

@@ -22,13 +22,13 @@ from concern.seeding import generator
 from concern.tensors import to_device
 from data.dataset import run_processes
 from data.detection.sample import collate
-from experiment.checkpoint import read_checkpoint, with_arrays
-from experiment.db_calls import builder_call, output_call
+from experiment.checkpoints.file import read_checkpoint, with_arrays
 from experiment.detection.exported import OnnxModel, read_safetensors_spec
 from experiment.detection.spec import Prediction, spec_of, with_short_side
-from experiment.evaluation import choose_checkpoint
+from experiment.inference.loading import choose_checkpoint
+from experiment.model.db_calls import builder_call, output_call
+from experiment.model.weights import load_exactly
 from experiment.recipe import Recipe, new_registry
-from experiment.weights import load_exactly
 from structure.detection.inference import speed_up
 
 Shorthands = Callable[[Peek], Iterable[Override]]

@@ -17,8 +17,8 @@ from concern.errors import InputError
 from concern.files import UniqueNames, make_folder
 from concern.imaging.pictures import PictureFolder
 from data.images import IMAGE_SUFFIXES, Orientation, images_in, read_header, read_image
-from experiment.console import progress_bar
 from experiment.detection.detector import Detector
+from experiment.run.console import progress_bar
 from structure.detection.representer import result_rows
 from structure.detection.visualizer import COLOURS
 
@@ -51,7 +51,7 @@ def predict_files(
 
     While the model has one image, a thread reads the next, and another finishes the one before.
     """
-    names, album = UniqueNames(), PictureFolder(folder)
+    names, saved_pictures = UniqueNames(), PictureFolder(folder)
     failures: list[str] = []
 
     def load(path: Path) -> tuple[np.ndarray, dict[str, Any]]:
@@ -67,7 +67,7 @@ def predict_files(
         text = json_result(path, image, regions, scores) if as_json else result_rows(regions, scores)
         file.write_text(text, encoding="utf-8")
         if overlays:
-            album.add({file.stem: outlined(image, regions)})
+            saved_pictures.add({file.stem: outlined(image, regions)})
 
     with (
         ThreadPoolExecutor(1) as reader,

@@ -12,7 +12,10 @@ PLAIN = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 def synchronise_batch_norms(model: nn.Module) -> None:
-    """In place, so that each layer keeps its name, its parameters and its mode."""
+    """In place, so that each layer keeps its name, its parameters and its mode.
+
+    torch's convert_sync_batchnorm makes layers that run only on a GPU, and drops what a subclass adds.
+    """
     for name, module in model.named_modules():
         if type(module) in (*PLAIN, nn.SyncBatchNorm):
             module.__class__ = SharedBatchNorm
@@ -24,7 +27,7 @@ def synchronise_batch_norms(model: nn.Module) -> None:
             )
 
 
-class Summed(torch.autograd.Function):
+class AllReduceSum(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, values: Tensor) -> Tensor:
         total = values.clone()
@@ -33,7 +36,7 @@ class Summed(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
-        return Summed.apply(gradient.contiguous())
+        return AllReduceSum.apply(gradient.contiguous())
 
 
 class SharedBatchNorm(nn.SyncBatchNorm):
@@ -45,7 +48,7 @@ class SharedBatchNorm(nn.SyncBatchNorm):
         planes = input.reshape(*input.shape[:2], -1).to(torch.promote_types(input.dtype, torch.float32))
         variance, mean = (one.double() for one in torch.var_mean(planes, (0, 2), correction=0))
         own_count = len(planes) * planes.shape[2]
-        count, total, squares = Summed.apply(
+        count, total, squares = AllReduceSum.apply(
             own_count * torch.stack([torch.ones_like(mean), mean, variance + mean**2])
         )
         mean = total / count

@@ -14,22 +14,20 @@ from concern.errors import InputError, RunError
 from concern.parent_process import PARENT_PID_VARIABLE
 from data.workers import STOP_SIGNALS, usable_cores
 from experiment.distributed import BASE_PORT
-from experiment.machine import choose_device
-from experiment.recipe import Recipe
+from experiment.distributed.devices import choose_device
 
 STARTED = "LABRIG_STARTED"  # when the command began, for the time limit
 
 
-def process_count(recipe: Recipe, asked: int | None, most: int | None) -> int:
+def process_count(device_name: str, asked: int | None, most: int | None) -> int:
     """By default, one for each visible GPU that there is work for."""
-    name = recipe.setting("device", default="auto")
-    gpus = torch.cuda.device_count() if name in ("auto", "cuda") else 0
+    gpus = torch.cuda.device_count() if device_name in ("auto", "cuda") else 0
     if asked is None:
         return max(min(gpus, most or gpus), 1)
     if asked > gpus > 0:
         raise InputError(f"--num-gpus {asked}: torch finds {gpus} here; ask for fewer, or add --device cpu")
     if not gpus:
-        choose_device(name)  # one that is not there is told once, not by each process
+        choose_device(device_name)  # one that is not there is told once, not by each process
     return asked
 
 
@@ -56,10 +54,10 @@ def launch(count: int, port_offset: int | None, started: float) -> int:
     }
     words = dict.fromkeys(range(count), tuple(sys.orig_argv[1:]))
     processes = start_processes("labrig", sys.executable, words, environments, DefaultLogsSpecs(os.devnull))
-    heard: list[int] = []
+    received: list[int] = []
 
-    def pass_on(number: int, frame: FrameType | None) -> None:
-        heard.append(number)
+    def forward_signal(number: int, frame: FrameType | None) -> None:
+        received.append(number)
         for pid in processes.pids().values():
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
@@ -69,10 +67,10 @@ def launch(count: int, port_offset: int | None, started: float) -> int:
         *STOP_SIGNALS,
         *(getattr(signal, one) for one in ("SIGHUP", "SIGQUIT") if hasattr(signal, one)),
     ]:
-        signal.signal(number, pass_on)
+        signal.signal(number, forward_signal)
     outcome = processes.wait(period=0.05)
     assert outcome
-    return exit_status({rank: one.exitcode for rank, one in outcome.failures.items()}, heard)
+    return exit_status({rank: one.exitcode for rank, one in outcome.failures.items()}, received)
 
 
 def open_store(port_offset: int | None) -> dist.TCPStore:
@@ -86,12 +84,12 @@ def open_store(port_offset: int | None) -> dist.TCPStore:
         ) from None
 
 
-def exit_status(failures: dict[int, int], heard: list[int]) -> int:
+def exit_status(failures: dict[int, int], received: list[int]) -> int:
     """That of the process which ended first. The rest end with 1, or by the launcher's SIGTERM."""
     for rank, status in failures.items():
-        if -status in heard:
+        if -status in received:
             return 128 - status
         if status < 0 and (status != -signal.SIGTERM or max(failures.values()) < 0):
-            advice = "; the system may have run out of memory" * (status == -signal.SIGKILL)
+            advice = "; the system may have run out of memory" if status == -signal.SIGKILL else ""
             raise RunError(f"process {rank} was killed by {signal.Signals(-status).name}{advice}")
     return max(failures.values(), default=0)

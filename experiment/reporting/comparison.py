@@ -12,8 +12,8 @@ from typing import Any
 
 from concern.files import shown
 from concern.tables import figure, table
-from experiment.differences import INCIDENTAL
 from experiment.reporting.runs import Run, Values
+from experiment.run.differences import INCIDENTAL
 
 NOT_SETTINGS = ("name", "tag", "logger.log_dir", "cmd.name", "cmd.tag", "cmd.save_root")
 UNSET = "-"

@@ -13,7 +13,7 @@ from concern.tables import figure
 from experiment.reporting.charts import COLOURS, Curve, chart
 from experiment.reporting.gallery import gallery, latest_folders
 from experiment.reporting.runs import Run, values_of
-from experiment.run_folder import WORST
+from experiment.run.folder import WORST
 
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 MOST_CHARTS = 60

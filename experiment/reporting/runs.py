@@ -10,9 +10,10 @@ import yaml
 
 from concern.errors import InputError
 from concern.files import shown
-from experiment.differences import flattened
-from experiment.monitor import natural_mode
-from experiment.run_folder import ROW_KEYS, is_run, read_facts, read_rows, versions, was_killed
+from experiment.run.differences import flattened
+from experiment.run.folder import is_run, read_info, versions, was_killed
+from experiment.run.metrics import ROW_KEYS, read_rows
+from experiment.run.scores import natural_mode
 
 NUMBER = re.compile(r"[-+]?\d+(\.\d*)?e[-+]?\d+", re.IGNORECASE | re.ASCII)  # which PyYAML takes for text
 
@@ -40,7 +41,7 @@ def values_of(row: dict[str, Any]) -> Values:
 class Run:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.facts = read_facts(folder)
+        self.facts = read_info(folder)
         self.rows = read_rows(folder)
         self.status: str = self.facts.get("status", "unknown")
         if self.status == "running" and was_killed(folder):

@@ -1,8 +1,8 @@
 from argparse import Namespace
 
 from concern.errors import InputError
-from concern.files import shown
-from experiment.data_check import DataCheck
+from experiment.workflows.check_data import DataCheck
+from experiment.workflows.context import showing_messages
 from labrig import flags
 from labrig.commands.shared import load_recipe, print_config
 
@@ -11,9 +11,9 @@ def run(arguments: Namespace) -> int:
     recipe = load_recipe(arguments, flags.TRAIN)
     if print_config(recipe, arguments):
         return 0
-    with recipe.reporting():
+    with showing_messages(recipe):
         ending = "; now its data:" if arguments.data else ""
-        print(f"{shown(recipe.path)} has no mistakes{ending}")
+        print(f"{recipe.title} has no mistakes{ending}")
         if arguments.data:
             check = DataCheck(recipe)
             for line in check.lines():

@@ -4,9 +4,9 @@ from argparse import Namespace
 from concern.config.resolve import absolute
 from concern.files import shown
 from concern.tables import score_table
-from experiment.distributed.group import own_place
-from experiment.evaluation import evaluate
-from experiment.journal import as_json
+from experiment.distributed.ranks import current_rank
+from experiment.run.metrics import as_json
+from experiment.workflows.evaluate import evaluate
 from labrig import flags
 from labrig.commands.shared import load_recipe, print_config, start_processes
 
@@ -19,7 +19,7 @@ def run(arguments: Namespace) -> int:
         return status
     folder = absolute(arguments.result_dir)
     result = evaluate(recipe, arguments.data, folder, arguments.visualize, speed=arguments.speed)
-    if own_place().rank:
+    if current_rank().rank:
         return 0
     if arguments.json:
         print(json.dumps(as_json(result.scores)))

@@ -5,8 +5,8 @@ import torch
 from concern.config.resolve import absolute
 from concern.errors import InputError
 from concern.files import make_folder, shown
-from experiment.console import console
 from experiment.detection.exported import write_onnx, write_safetensors
+from experiment.run.console import console
 from labrig.commands.predict import load_detector
 
 

@@ -6,10 +6,10 @@ from concern.config.compose import is_file
 from concern.config.resolve import absolute
 from concern.errors import InputError, raise_together
 from concern.files import shown
-from experiment.console import console
 from experiment.detection.detector import Detector, Source
 from experiment.detection.predicting import find_images, predict_files
-from experiment.machine import choose_device
+from experiment.distributed.devices import choose_device
+from experiment.run.console import console
 from labrig import flags
 from labrig.commands.shared import is_experiment, load_recipe
 

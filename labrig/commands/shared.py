@@ -15,9 +15,10 @@ from concern.config.nodes import interpret
 from concern.config.registry import Registry
 from concern.errors import InputError
 from concern.files import shown
-from experiment.distributed.group import is_launched, own_place
 from experiment.distributed.launcher import STARTED, launch, process_count
+from experiment.distributed.ranks import current_rank, is_launched
 from experiment.recipe import Recipe, locate, new_registry
+from experiment.workflows.context import showing_messages
 from labrig.flags import Flag, given, overrides_for
 
 
@@ -47,12 +48,12 @@ def start_processes(recipe: Recipe, arguments: Namespace, most: int | None = Non
     """Run this command in several processes if it should be, and return their exit status."""
     asked = arguments.num_gpus
     if is_launched():
-        local = int(os.environ.get("LOCAL_WORLD_SIZE", own_place().size))
-        if asked and asked not in (local, own_place().size):
+        local = int(os.environ.get("LOCAL_WORLD_SIZE", current_rank().size))
+        if asked and asked not in (local, current_rank().size):
             raise InputError(f"--num-gpus is {asked}, but the launcher started {local} here; leave it out")
         arguments.started = float(os.environ.get(STARTED, arguments.started))
         return None
-    count = process_count(recipe, asked, most)
+    count = process_count(recipe.setting("device", default="auto"), asked, most)
     return launch(count, arguments.port_offset, arguments.started) if count > 1 else None
 
 
@@ -64,7 +65,7 @@ def is_experiment(word: str) -> bool:
 def print_config(recipe: Recipe, arguments: Namespace) -> bool:
     """Print the resolved experiment if that is all that was asked for."""
     if asked := arguments.print_config_only or arguments.origins:
-        with recipe.reporting():
+        with showing_messages(recipe):
             print(recipe.yaml(arguments.origins), end="")
     return asked
 

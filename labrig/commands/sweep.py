@@ -8,9 +8,9 @@ from types import FrameType
 from concern.errors import InputError
 from concern.parent_process import PARENT_PID_VARIABLE
 from data.workers import STOP_SIGNALS
-from experiment.distributed.group import is_launched
 from experiment.distributed.launcher import process_count
-from experiment.sweep import Point, plan
+from experiment.distributed.ranks import is_launched
+from experiment.workflows.sweep import Point, plan
 from labrig import flags
 from labrig.commands.compare import show
 from labrig.commands.shared import file_and_overrides, recipe_for
@@ -29,7 +29,9 @@ def run(arguments: Namespace) -> int:
     file, words = file_and_overrides(arguments)
     points = plan(words, lambda overrides: recipe_for(file, overrides, arguments, flags.TRAIN))
     first = recipe_for(file, points[0].overrides, arguments, flags.TRAIN)
-    process_count(first, arguments.num_gpus, None)  # too many are refused once, not by each point
+    process_count(
+        first.setting("device", default="auto"), arguments.num_gpus, None
+    )  # too many are refused once, not by each point
     if arguments.print_config_only or arguments.origins:
         for point in points:
             recipe = recipe_for(file, point.overrides, arguments, flags.TRAIN)

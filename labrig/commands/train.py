@@ -7,12 +7,12 @@ import torch.distributed as dist
 
 from concern.files import shown
 from concern.tables import score_table
-from experiment.distributed.group import own_place
-from experiment.evaluation import evaluate
-from experiment.launch import train
+from experiment.distributed.ranks import current_rank
 from experiment.recipe import Recipe
-from experiment.result import Result
-from experiment.run_folder import VERSION
+from experiment.run.folder import VERSION
+from experiment.workflows.evaluate import evaluate
+from experiment.workflows.result import Result
+from experiment.workflows.train import train
 from labrig import flags
 from labrig.commands.shared import command_line, load_recipe, print_config, start_processes
 
@@ -31,7 +31,7 @@ def run(arguments: Namespace) -> int:
     if (status := start_processes(recipe, arguments, most)) is not None:
         return status
     result = evaluate(recipe, sample=True) if arguments.sample else train(recipe, arguments.started)
-    if own_place().rank:
+    if current_rank().rank:
         return 0
     if result.status == "stopped":
         print(f"To resume: {resume_command(result)}")

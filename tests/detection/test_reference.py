@@ -12,7 +12,7 @@ import torch
 
 from data.detection.targets import MakeBorderMap, MakeSegDetectionData
 from data.processes.normalize import NormalizeImage
-from experiment.weights import load_exactly
+from experiment.model.weights import load_exactly
 from structure.backbones import resnet
 from structure.backbones.mobilenet import mobilenet_v3_large
 from structure.detection.decoder import SegDetector, SegSpatialScaleDetector

@@ -1,0 +1,258 @@
+"""What a checkpoint holds, when it is safe to take one, and which of them are kept."""
+
+import copy
+import logging
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import nn
+
+from concern import __version__
+from concern.meters import PhaseTimer, RunningMeans
+from concern.roles import Stateful
+from concern.tensors import bytes_in
+from experiment.checkpoints.file import (
+    FORMAT,
+    Snapshots,
+    periodic_checkpoints,
+    periodic_name,
+    storable,
+    with_arrays,
+    write_checkpoint,
+)
+from experiment.checkpoints.settings import ModelSaver
+from experiment.distributed.parallelism import Parallelism
+from experiment.model.weights import load_exactly
+from experiment.optim.averaging import WeightAverage
+from experiment.run.folder import RunFolder
+from experiment.run.progress import Progress
+from experiment.run.scores import Scores
+
+log = logging.getLogger("labrig")
+
+BACKGROUND_BYTES = 1 << 20  # a smaller checkpoint is written faster than it is handed to a thread
+# Until a save has been timed, assume that a slow disk must take best, periodic and final at once.
+GUESSED_SECONDS_PER_BYTE = 3 / 50e6
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingState:
+    """Everything that a resume needs. A new field goes into `state_dict` and `load_state_dict`."""
+
+    config: str
+    progress: Progress
+    length: dict[str, int | None]
+    model: nn.Module
+    average: WeightAverage
+    optimizers: Stateful
+    batches: Stateful
+    updater: Stateful
+    components: dict[str, Stateful]
+    parallelism: Parallelism
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """Every process must call this. Only one that writes gets a checkpoint."""
+        own = {
+            "updater": self.updater.state_dict(),
+            "components": {
+                name: storable(component.state_dict(), f"{name}.state_dict()")
+                for name, component in self.components.items()
+            },
+        }
+        shared = {
+            "format": FORMAT,
+            "labrig": __version__,
+            "config": self.config,
+            "progress": self.progress.state_dict(),
+            "scores": self.progress.scores,
+            "length": self.length,
+            "threads": torch.get_num_threads(),
+            "optimizers": storable(self.optimizers.state_dict(), "the optimizers' state"),
+            "stream": storable(self.batches.state_dict(), "the dataset's state_dict()"),
+            "model": self.model_state(),
+        }
+        if self.average.values:
+            shared["trained_model"] = shared["model"]
+            with self.average.applied():
+                shared["model"] = copy.deepcopy(self.model_state())
+        return self.parallelism.gather_state(shared, own)
+
+    def model_state(self) -> dict[str, Any]:
+        return storable(self.model.state_dict(), "the model's state_dict()")
+
+    def load_state_dict(self, checkpoint: dict[str, Any], path: Path) -> None:
+        """Restores all but the progress, which is needed sooner: see `Progress.from_checkpoint`."""
+        state = self.parallelism.scatter_state(for_processes(checkpoint, self.parallelism.group.size))
+        load_exactly(self.model, with_arrays(state["model"]), path)
+        self.average.restart()
+        if "trained_model" in state:
+            load_exactly(self.model, with_arrays(state["trained_model"]), path)
+        self.optimizers.load_state_dict(with_arrays(state["optimizers"]))
+        self.batches.load_state_dict(with_arrays(state["stream"]))
+        self.updater.load_state_dict(state["updater"])
+        for name in sorted(self.components.keys() | state["components"].keys()):
+            if name not in state["components"]:
+                log.info(f"{name} has no state in the checkpoint, and starts afresh")
+            elif name not in self.components:
+                log.info(f"{name} is no longer in the experiment; its state is left behind")
+            else:
+                self.components[name].load_state_dict(with_arrays(state["components"][name]))
+
+
+def for_processes(checkpoint: dict[str, Any], count: int) -> dict[str, Any]:
+    """Fit a checkpoint to another number of processes.
+
+    All take the state of the main process, which also takes over the values that the others had yet to log.
+    """
+    saved = [checkpoint, *checkpoint.get("other_processes", ())]
+    if len(saved) == count:
+        return checkpoint
+    unlogged = RunningMeans()
+    for process in saved:
+        unlogged.merge(process["updater"]["tally"])
+    updater = checkpoint["updater"]
+    other = {"updater": updater | {"tally": RunningMeans().state_dict()}}
+    return checkpoint | {
+        "updater": updater | {"tally": unlogged.state_dict()},
+        "other_processes": [other] * (count - 1),
+    }
+
+
+class Checkpointer:
+    """Saves a TrainingState. Files are written in the background, one at a time and in order.
+
+    Args:
+        after_write: Called with each checkpoint once it is on disk, in the thread that wrote it.
+    """
+
+    def __init__(
+        self,
+        state: TrainingState,
+        settings: ModelSaver,
+        run: RunFolder,
+        timer: PhaseTimer,
+        after_write: Callable[[dict[str, Any]], None],
+    ) -> None:
+        self.state, self.progress, self.group = state, state.progress, state.parallelism.group
+        self.settings = settings
+        self.run, self.folder = run, run.path / settings.dir_path
+        self.timer = timer
+        self.after_write = after_write
+        self.is_safe = True
+        self.is_new_best = False
+        self.saved_step = self.progress.step
+        self.snapshots = Snapshots()
+        self.thread = ThreadPoolExecutor(1)
+        self.writing: Future[None] | None = None
+        # This also makes a state that no checkpoint can hold fail now, and not hours into the run.
+        self.last_save_seconds = GUESSED_SECONDS_PER_BYTE * bytes_in(state.state_dict())
+
+    @contextmanager
+    def unsafe_to_save(self) -> Iterator[None]:
+        """Around work that changes the state bit by bit. If it fails halfway, nothing more is saved."""
+        self.is_safe = False
+        yield
+        self.is_safe = True
+
+    def update_best(self, scores: Scores, metric: str) -> None:
+        """If these scores are the best so far, the next save writes `best` too."""
+        self.is_new_best = self.settings.best.update(scores, self.progress.step, metric, self.settings.mode)
+
+    def save_if_due(self, periodic: bool) -> None:
+        """Called after each step. Saves a periodic checkpoint, a new best, or one that a file asks for."""
+        if self.writing and self.writing.done():
+            self.wait()
+        if self.settings.signal_path and (requests := self.group.run_on_main(self.save_requests)):
+            self.save([self.periodic_name()], wait=True)
+            if self.group.is_main:
+                for request in requests:
+                    request.unlink(missing_ok=True)
+                log.info(f"saved {self.periodic_name()}, as asked")
+        elif periodic:
+            self.save([self.periodic_name()])
+        elif self.is_new_best:
+            self.save([])
+
+    def save_final(self) -> None:
+        self.save([] if self.settings.best_suffices else ["final"], wait=True)
+
+    def save_before_exit(self) -> None:
+        """For a run that ends early: keep its place, if that is safe and not done yet."""
+        if not self.is_safe:
+            return
+        if self.progress.step > self.saved_step:
+            self.save([self.periodic_name()], wait=True)
+            log.info(f"saved {self.periodic_name()}")
+        else:
+            self.save([], wait=True)
+
+    def save(self, names: list[str], wait: bool = False) -> None:
+        """Save under these names, and as `best` if that is due."""
+        self.timer.lap("other")
+        if self.is_new_best:
+            names, self.is_new_best = ["best", *names], False
+        with self.unsafe_to_save():  # a save that fails is not tried again on the way out
+            if names:
+                self.saved_step = self.progress.step
+                if checkpoint := self.state.state_dict():
+                    self.start_writing(checkpoint | {"metrics_bytes": self.run.metrics_size()}, names)
+            if wait:
+                self.wait()
+        self.timer.lap("checkpoints")
+
+    def start_writing(self, checkpoint: dict[str, Any], names: list[str]) -> None:
+        self.wait()  # the snapshot reuses the memory of the last one
+        started = perf_counter()
+        snapshot = self.snapshots.take(checkpoint)
+        if self.snapshots.size < BACKGROUND_BYTES:
+            self.write(snapshot, names, started)
+        else:
+            self.writing = self.thread.submit(self.write, snapshot, names, started)
+
+    def write(self, checkpoint: dict[str, Any], names: list[str], started: float) -> None:
+        self.run.sync_metrics()  # a power cut must not lose the rows that the checkpoint counts
+        for name in names:
+            write_checkpoint(checkpoint, self.folder / name)
+        self.prune(checkpoint["progress"]["step"])
+        self.after_write(checkpoint)
+        self.last_save_seconds = perf_counter() - started
+
+    def prune(self, step: int) -> None:
+        keep = 1 if self.settings.best_only else self.settings.keep_last
+        if keep is None:
+            return
+        # A damaged checkpoint from further on, which a resume skipped, must not push out this one.
+        older = [path for path, its_step in periodic_checkpoints(self.folder).items() if its_step <= step]
+        for path in older[:-keep]:
+            path.unlink()
+
+    def prune_finished_run(self) -> None:
+        if self.settings.best_suffices and self.group.is_main:
+            for path in periodic_checkpoints(self.folder):
+                path.unlink()
+
+    def wait(self) -> None:
+        """Wait for the write that is under way, and raise its error if it failed."""
+        writing, self.writing = self.writing, None
+        if writing:
+            writing.result()
+
+    def seconds_to_save(self) -> float:
+        """How long `save_before_exit` would take. It has to wait for a write that is under way."""
+        return 2 * self.last_save_seconds if self.writing else self.last_save_seconds
+
+    def save_requests(self) -> list[Path]:
+        files = {folder / str(self.settings.signal_path) for folder in (self.run.path, Path.cwd())}
+        return [file for file in files if file.is_file()]
+
+    def periodic_name(self) -> str:
+        return periodic_name(self.progress.epoch, self.progress.step)
+
+    def close(self) -> None:
+        self.thread.shutdown()

@@ -1,0 +1,71 @@
+"""The `train.checkpoint` and `train.model_saver` sections."""
+
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, NonNegativeInt, PositiveInt
+
+from concern.interval import Interval
+from experiment.run.scores import BestScore, Mode
+
+
+def inner_folder(text: str) -> str:
+    path = PurePosixPath(text.replace("\\", "/"))
+    if path.is_absolute() or ".." in path.parts or ":" in text or "\0" in text:
+        raise ValueError("it lies inside the run folder; to move the runs, set `logger.log_dir`")
+    return str(path)
+
+
+@dataclass(kw_only=True)
+class Checkpoint:
+    """What training starts from.
+
+    Args:
+        resume: `auto` for the newest run, or a checkpoint or run folder.
+        weights: A checkpoint or state dict to fine-tune; whatever fits is loaded.
+        start_epoch: The epoch to count from when there is no position to resume.
+        start_iter: The same for the step.
+    """
+
+    resume: Literal["auto"] | Path | None = None
+    weights: Path | None = None
+    start_epoch: NonNegativeInt = 0
+    start_iter: NonNegativeInt = 0
+
+
+@dataclass(kw_only=True)
+class ModelSaver:
+    """Keeps periodic checkpoints, `best` and `final`.
+
+    Args:
+        dir_path: Their folder, inside the run folder.
+        save_interval: How often a periodic checkpoint is written.
+        keep_last: How many periodic checkpoints stay; by default all.
+        monitor: What `best` follows, as `metric` or `loader/metric`; by default the measurer's main metric.
+        mode: Whether `max` or `min` is better; by default judged from the metric's name.
+        best_only: Keep `best` alone. A stop still saves its place, until the run finishes.
+        signal_path: Creating this file, in the run folder or the working directory, asks for a save.
+    """
+
+    dir_path: Annotated[str, AfterValidator(inner_folder)] = "model"
+    save_interval: Interval = Interval(1000)
+    keep_last: PositiveInt | None = None
+    monitor: str | None = None
+    mode: Mode | None = None
+    best_only: bool = False
+    signal_path: str | None = None
+
+    def __post_init__(self) -> None:
+        self.best = BestScore()
+
+    @property
+    def best_suffices(self) -> bool:
+        """Whether `final` may be left out. With only NaN for scores, there is no `best` to keep instead."""
+        return self.best_only and self.best.step is not None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"record": vars(self.best)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.best = BestScore(**state["record"])

@@ -1,0 +1,50 @@
+"""Choosing each process's device."""
+
+import logging
+import os
+import re
+
+import torch
+
+from concern.errors import InputError
+from experiment.distributed.ranks import current_rank, local_rank
+
+log = logging.getLogger("labrig")
+
+
+def device_name(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|(cuda|mps|xpu)(:\d{1,2})?", text, re.ASCII):
+        raise ValueError("write `auto`, `cpu`, `cuda`, `cuda:1`, `mps` or `xpu`")
+    return text
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(device_name(name))
+    except ValueError as error:
+        raise InputError(f"there is no device `{name}`; {error}") from None
+    if device.type == "cpu":
+        return device
+    module = torch.get_device_module(device)
+    count = module.device_count() if module.is_available() else 0
+    if (device.index or 0) >= count:
+        raise InputError(
+            f"there is no device `{name}`: torch finds {count} of that kind here; try --device cpu"
+        )
+    if device.index is not None and hasattr(module, "set_device"):
+        module.set_device(device)
+    return device
+
+
+def device_of_process(device: torch.device) -> torch.device:
+    """Each of several processes takes a GPU of its own, unless `device` has an index."""
+    if device.type != "cuda" or current_rank().size == 1:
+        return device
+    if device.index is not None:
+        log.warning(f"all processes share {device}; set `device: cuda` to give each its own GPU")
+        return device
+    if torch.cuda.device_count() == 1 and "LOCAL_WORLD_SIZE" not in os.environ:
+        return device  # a scheduler has made a different GPU visible to each process
+    return choose_device(f"cuda:{local_rank()}")

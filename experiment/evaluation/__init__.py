@@ -1,0 +1,1 @@
+"""Scoring a model on loaders, for validation, the final evaluation and `labrig eval`."""

@@ -1,0 +1,1 @@
+"""Finding and loading a trained model, for any task."""

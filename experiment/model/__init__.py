@@ -1,0 +1,1 @@
+"""Working with the user's model: calling it, picking its parameters and loading its weights."""

@@ -1,0 +1,73 @@
+"""Calling a model, and reading what it returns."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from concern.errors import InputError
+from experiment.run.metrics import ROW_KEYS, metric_name
+
+HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, HALF_TYPES[precision]) if precision in HALF_TYPES else nullcontext()
+
+
+def scalar(value: Any) -> Any:
+    """A mean in at least single precision, still on its device."""
+    if not isinstance(value, Tensor):
+        return float(value)
+    if value.dtype not in (torch.float32, torch.float64):
+        value = value.float()
+    return value.mean() if value.ndim else value
+
+
+def read_loss(result: Any) -> tuple[Tensor, dict[str, Any]]:
+    """The total loss, and the detached values to log: `loss`, its terms and the model's own metrics."""
+    loss, metrics = result, None
+    if isinstance(result, tuple | list) and len(result) == 2:
+        loss, _ = result
+    elif isinstance(result, tuple | list) and len(result) == 3:
+        loss, _, metrics = result
+    total, terms = None, {}
+    if isinstance(loss, Tensor):
+        total = scalar(loss)
+    elif isinstance(loss, Mapping):
+        terms = {name: scalar(term) for name, term in loss.items()}
+        total = sum(terms.values())
+    if not isinstance(total, Tensor) or not (metrics is None or isinstance(metrics, Mapping)):
+        raise InputError(
+            "in training, the model's forward must return (loss, pred) or (loss, pred, metrics), where the "
+            f"loss is a tensor or a dict of them and metrics is a dict; it returned {outline(result)}"
+        )
+    values = {"loss": total.detach()}
+    for name, value in [*terms.items(), *(metrics or {}).items()]:
+        values[metric_name(name, {*ROW_KEYS, "lr", *values})] = detached(scalar(value))
+    return total, values
+
+
+def detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) else value
+
+
+def outline(result: Any) -> str:
+    if isinstance(result, tuple | list):
+        return "(" + ", ".join(type(item).__name__ for item in result) + ")"
+    return type(result).__name__
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode without gradients. Afterwards each module has its own mode back."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training

@@ -1,0 +1,280 @@
+"""Learning-rate schedules. Steps are optimizer updates, and epochs count from 0."""
+
+import bisect
+import inspect
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from concern.config.slots import Objection
+from concern.errors import InputError, suggest
+from concern.roles import LearningRate
+from experiment.run.scores import PlateauCounter, Scores
+
+
+@dataclass(frozen=True)
+class ScheduleDefaults:
+    """The optimizer's rate and the run's length, for a schedule that has none of its own."""
+
+    lr: float
+    epochs: int | None
+    steps: int | None
+
+
+def nested(schedule: LearningRate | None) -> list[LearningRate]:
+    """A schedule and those that it wraps."""
+    if schedule is None:
+        return []
+    if isinstance(schedule, Warmup):
+        return [schedule, *nested(schedule.origin_lr)]
+    return [schedule]
+
+
+def bind(schedule: LearningRate, defaults: ScheduleDefaults) -> None:
+    for one in nested(schedule):
+        if isinstance(one, Schedule):
+            one.bind(defaults)
+
+
+@dataclass(kw_only=True)
+class Schedule:
+    """A rate that is a multiple of its starting value.
+
+    Args:
+        lr: The starting rate; by default the optimizer's.
+    """
+
+    lr: NonNegativeFloat | None = None
+
+    def bind(self, defaults: ScheduleDefaults) -> None:
+        self.lr = defaults.lr if self.lr is None else self.lr
+
+    def get_learning_rate(self, epoch: int, step: int) -> float:
+        assert self.lr is not None
+        return self.lr * self.multiple(epoch, step)
+
+    def multiple(self, epoch: int, step: int) -> float:
+        return 1.0
+
+    def length(self, own: int | None, of_run: int | None, unit: str) -> int:
+        if not (length := own or of_run):
+            raise InputError(
+                f"the run's length in {unit} is unknown; give {type(self).__name__} its `{unit}`"
+            )
+        return length
+
+
+class ConstantLearningRate(Schedule):
+    """The same rate throughout."""
+
+
+@dataclass(kw_only=True)
+class DecayLearningRate(Schedule):
+    """lr × (1 − epoch / (epochs + 1)) ^ factor.
+
+    Args:
+        epochs: By default the run's.
+        factor: The power.
+    """
+
+    epochs: PositiveInt | None = None
+    factor: PositiveFloat = 0.9
+
+    def bind(self, defaults: ScheduleDefaults) -> None:
+        super().bind(defaults)
+        self.span = self.length(self.epochs, defaults.epochs, "epochs")
+
+    def multiple(self, epoch: int, step: int) -> float:
+        return max(1 - epoch / (self.span + 1), 0) ** self.factor
+
+
+@dataclass(kw_only=True)
+class CosineLearningRate(Schedule):
+    """Half a cosine from `lr` down to `min_lr`.
+
+    Args:
+        steps: By default the run's.
+        min_lr: The rate at the end.
+    """
+
+    steps: PositiveInt | None = None
+    min_lr: NonNegativeFloat = 0.0
+
+    def bind(self, defaults: ScheduleDefaults) -> None:
+        super().bind(defaults)
+        self.span = self.length(self.steps, defaults.steps, "steps")
+
+    def multiple(self, epoch: int, step: int) -> float:
+        return (1 + math.cos(math.pi * min(step / self.span, 1))) / 2
+
+    def get_learning_rate(self, epoch: int, step: int) -> float:
+        return super().get_learning_rate(epoch, step) + self.min_lr * (1 - self.multiple(epoch, step))
+
+
+@dataclass(kw_only=True)
+class MultiStepLR(Schedule):
+    """Multiply the rate by `gamma` at each milestone.
+
+    Args:
+        milestones: Epochs.
+        gamma: The factor.
+    """
+
+    milestones: Sequence[NonNegativeInt]
+    gamma: PositiveFloat = 0.1
+
+    def multiple(self, epoch: int, step: int) -> float:
+        return self.gamma ** sum(epoch >= milestone for milestone in self.milestones)
+
+
+@dataclass(kw_only=True)
+class PiecewiseConstantLearningRate:
+    """One rate until each boundary, and one more after the last.
+
+    Args:
+        boundaries: Steps, in rising order.
+        values: The rates.
+    """
+
+    boundaries: Sequence[NonNegativeInt]
+    values: Sequence[NonNegativeFloat]
+
+    @staticmethod
+    def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        boundaries, values = arguments["boundaries"], arguments["values"]
+        if len(values) != len(boundaries) + 1:
+            problem = f"{len(boundaries)} boundaries need {len(boundaries) + 1} values, not {len(values)}"
+            yield Objection("values", problem, "give one rate more than there are boundaries")
+        if boundaries != sorted(boundaries):
+            yield Objection("boundaries", "the boundaries do not rise", "sort them")
+
+    def get_learning_rate(self, epoch: int, step: int) -> float:
+        return self.values[bisect.bisect_right(self.boundaries, step)]
+
+
+@dataclass(kw_only=True)
+class Warmup:
+    """A start for another schedule.
+
+    Args:
+        origin_lr: The schedule that follows; by default the optimizer's rate.
+    """
+
+    origin_lr: LearningRate = field(default_factory=ConstantLearningRate)
+
+
+@dataclass(kw_only=True)
+class WarmupLR(Warmup):
+    """A low, constant rate at first.
+
+    Args:
+        steps: How long it lasts.
+        warmup_lr: The rate until then.
+    """
+
+    steps: NonNegativeInt = 4000
+    warmup_lr: NonNegativeFloat = 1e-5
+
+    def get_learning_rate(self, epoch: int, step: int) -> float:
+        return self.warmup_lr if step < self.steps else self.origin_lr.get_learning_rate(epoch, step)
+
+
+@dataclass(kw_only=True)
+class LinearWarmup(Warmup):
+    """Rise evenly to the rate of `origin_lr`.
+
+    Args:
+        steps: How long that takes.
+    """
+
+    steps: PositiveInt
+
+    def get_learning_rate(self, epoch: int, step: int) -> float:
+        return self.origin_lr.get_learning_rate(epoch, step) * min((step + 1) / self.steps, 1)
+
+
+@dataclass(kw_only=True)
+class ReduceOnPlateau(Schedule, PlateauCounter):
+    """Lower the rate when a validation score stops improving.
+
+    Args:
+        patience: Validations in a row without improvement.
+        factor: What the rate is then multiplied by.
+        min_lr: The lowest rate.
+    """
+
+    patience: PositiveInt = 3
+    factor: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    min_lr: NonNegativeFloat = 0.0
+
+    reductions = 0
+
+    def after_validation(self, trainer: Any, scores: Scores) -> None:
+        if self.count_plateau(scores, trainer.step, trainer.settings.model_saver.best) >= self.patience:
+            self.reductions += 1
+            self.best.since = 0
+
+    def get_learning_rate(self, epoch: int, step: int) -> float:
+        return max(super().get_learning_rate(epoch, step) * self.factor**self.reductions, self.min_lr)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "reductions": self.reductions}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.reductions = state["reductions"]
+
+
+@dataclass(kw_only=True)
+class BuiltinLearningRate(Schedule):
+    """One of torch's schedulers, stepped once an epoch.
+
+    Args:
+        klass: Its name in torch.optim.lr_scheduler.
+        args: Its arguments after the optimizer.
+        kwargs: Its arguments by name.
+    """
+
+    klass: str
+    args: Sequence[Any] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        name, module = arguments["klass"], torch.optim.lr_scheduler
+        if name == "ReduceLROnPlateau":
+            yield Objection(
+                "klass", "that scheduler needs scores, not epochs", "use `class: ReduceOnPlateau`"
+            )
+        elif name not in module.__all__:
+            yield Objection("klass", f"torch has no scheduler `{name}`", suggest(name, module.__all__))
+        else:
+            signature = inspect.signature(getattr(module, name))
+            try:
+                signature.bind(None, *arguments.get("args", ()), **arguments.get("kwargs", {}))
+            except TypeError as error:
+                yield Objection(
+                    "klass", f"{name}: {error}", "it takes " + ", ".join([*signature.parameters][1:])
+                )
+
+    def bind(self, defaults: ScheduleDefaults) -> None:
+        super().bind(defaults)
+        # Torch's schedulers can only step forward, so one drives a dummy optimizer, whose rates are kept.
+        self.dummy = torch.optim.SGD([torch.zeros(1)], lr=self.lr or 0.0)
+        self.scheduler = getattr(torch.optim.lr_scheduler, self.klass)(self.dummy, *self.args, **self.kwargs)
+        self.rates = [self.dummy.param_groups[0]["lr"]]
+
+    def get_learning_rate(self, epoch: int, step: int) -> float:
+        while len(self.rates) <= epoch:
+            self.dummy.step()
+            self.scheduler.step()
+            self.rates.append(self.dummy.param_groups[0]["lr"])
+        return self.rates[epoch]
+
+
+class BuitlinLearningRate(BuiltinLearningRate):
+    """BuiltinLearningRate, as DB spells it."""

@@ -1,0 +1,1 @@
+"""The record of a run: its folder, its progress, its metrics and the console."""

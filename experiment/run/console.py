@@ -1,0 +1,75 @@
+"""What the terminal shows. Messages and progress go to stderr, which leaves stdout for results."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tqdm import tqdm
+
+from experiment.distributed.ranks import current_rank
+
+log = logging.getLogger("labrig")
+
+FILE_ONLY = {"file_only": True}
+
+
+class Console(logging.Handler):
+    """Prints above any progress bar, and keeps the first messages for a log file that does not exist yet."""
+
+    def __init__(self, level: str) -> None:
+        super().__init__()
+        self.shown_level = logging.getLevelNamesMapping()[level.upper()]
+        self.backlog: list[logging.LogRecord] | None = []
+        self.rank = current_rank().rank
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self.backlog is not None:
+            self.backlog.append(record)
+        # Until the work starts, all processes say the same. Then the others may have warnings of their own.
+        if self.rank and (self.backlog is not None or record.levelno < logging.WARNING):
+            return
+        if record.levelno >= self.shown_level and not getattr(record, "file_only", False):
+            prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+            if self.rank:
+                prefix += f"process {self.rank}: "
+            try:
+                tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+            except OSError:  # the terminal or pipe has gone, which is no reason to lose the run
+                self.shown_level = logging.CRITICAL + 1
+
+    def take_backlog(self) -> list[logging.LogRecord]:
+        """The messages so far. Later ones are not kept."""
+        backlog, self.backlog = self.backlog or [], None
+        return backlog
+
+
+@contextmanager
+def console(level: str) -> Iterator[Console]:
+    handler = Console(level)
+    log.setLevel(min(handler.shown_level, logging.INFO))
+    log.propagate = False
+    log.addHandler(handler)
+    try:
+        yield handler
+    finally:
+        log.removeHandler(handler)
+        log.propagate = True
+
+
+def is_interactive() -> bool:
+    return sys.stderr.isatty() or "ipykernel" in sys.modules
+
+
+def progress_bar(total: int | None, label: str, unit: str, initial: int = 0) -> "tqdm[Any]":
+    return tqdm(
+        total=total,
+        desc=label,
+        unit=unit,
+        initial=initial,
+        leave=False,
+        dynamic_ncols=True,
+        bar_format="{l_bar}{bar}| {n}/{total_fmt} {remaining} left, {rate_fmt}{postfix}" if total else None,
+        disable=not is_interactive() or current_rank().rank > 0,
+    )

@@ -1,0 +1,44 @@
+"""Resolved experiments, setting by setting."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+# Settings that change no result. Those of the flags in `cmd` that do are also in their own place.
+INCIDENTAL = re.compile(r"(.*\.)?num_workers|train\.time_limit|(cmd|logger)\..*")
+
+
+def settings_of(config: str) -> dict[str, str]:
+    """Each value of a resolved experiment, as text, by its dotted path."""
+    return {path: str(value) for path, value in flattened(yaml.safe_load(config), "")}
+
+
+def essential_settings(config: str) -> list[tuple[str, str]]:
+    """The settings that can change a result, in a fixed order."""
+    return sorted(item for item in settings_of(config).items() if not INCIDENTAL.fullmatch(item[0]))
+
+
+def differences(old: str, new: str) -> list[str]:
+    """What changed between two resolved experiments."""
+    before, after = settings_of(old), settings_of(new)
+    return [
+        f"{path}: {before.get(path, '(not set)')} → {after.get(path, '(not set)')}"
+        for path in before | after
+        if before.get(path) != after.get(path)
+    ]
+
+
+def flattened(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if path == "define":
+        for definition in value:
+            name = definition.pop("name")
+            yield from flattened(definition, f"{name}.")
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from flattened(item, f"{path.removesuffix('.')}.{key}" if path else str(key))
+    elif isinstance(value, list) and any(isinstance(item, dict | list) for item in value):
+        yield from flattened(dict(enumerate(value)), path)
+    else:
+        yield path, value

@@ -1,0 +1,98 @@
+"""Following one validation score over a run."""
+
+import logging
+import math
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import NonNegativeFloat
+
+from concern.errors import InputError, suggest
+
+log = logging.getLogger("labrig")
+
+Mode = Literal["max", "min"]
+Scores = dict[str, dict[str, float]]
+
+LOWER_IS_BETTER = re.compile(
+    r"loss|error|perplexity|entropy|distance|divergence|(^|[_/])(err|r?mse|mae|nll|ppl|kl|fid|[wc]er|bpc)($|_)",
+    re.IGNORECASE,
+)
+
+
+def natural_mode(name: str) -> Mode:
+    return "min" if LOWER_IS_BETTER.search(name) else "max"
+
+
+def find_score(metric: str, scores: Scores) -> tuple[str, str]:
+    """The loader and the metric that `loader/metric` names. A metric alone is the first loader's."""
+    names = {f"{loader}/{name}": (loader, name) for loader, metrics in scores.items() for name in metrics}
+    first_loader = next(iter(scores))
+    for name in (metric, f"{first_loader}/{metric}"):
+        if name in names:
+            return names[name]
+    choices = [*sorted(names), *scores[first_loader]]
+    raise InputError(f"`monitor`: validation gives no `{metric}`; {suggest(metric, choices)}")
+
+
+@dataclass
+class BestScore:
+    """The best value of a metric so far."""
+
+    metric: str | None = None  # as `loader/metric`
+    mode: Mode | None = None
+    value: float | None = None
+    step: int | None = None
+    since: int = 0  # validations without improvement
+
+    def update(self, scores: Scores, step: int, metric: str, mode: Mode | None, margin: float = 0) -> bool:
+        """Whether these scores beat the best by more than `margin`."""
+        loader, name = find_score(metric, scores)
+        metric, mode, value = f"{loader}/{name}", mode or natural_mode(name), scores[loader][name]
+        if (metric, mode) != (self.metric, self.mode):  # the first validation, or the file has changed
+            if self.metric:
+                log.info(f"now following the {mode} of {metric}; the record of {self.metric} starts afresh")
+            self.metric, self.mode, self.value, self.step, self.since = metric, mode, None, None, 0
+        if math.isfinite(value) and self.gain(value) > margin:
+            self.value, self.step, self.since = value, step, 0
+            return True
+        self.since += 1
+        return False
+
+    def gain(self, value: float) -> float:
+        if self.value is None:
+            return math.inf
+        return value - self.value if self.mode == "max" else self.value - value
+
+
+@dataclass(kw_only=True)
+class PlateauCounter:
+    """Counts validations without improvement.
+
+    Args:
+        monitor: `metric` or `loader/metric`; by default the one that `best` follows.
+        mode: Whether `max` or `min` is better; by default judged from the metric's name.
+        min_delta: A smaller gain is no improvement.
+    """
+
+    monitor: str | None = None
+    mode: Mode | None = None
+    min_delta: NonNegativeFloat = 0
+
+    def __post_init__(self) -> None:
+        self.best = BestScore()
+
+    def count_plateau(self, scores: Scores, step: int, run_best: BestScore) -> int:
+        """Take in a validation, and return how many in a row have brought no improvement."""
+        if self.monitor:
+            self.best.update(scores, step, self.monitor, self.mode, self.min_delta)
+        else:
+            self.best.update(scores, step, str(run_best.metric), self.mode or run_best.mode, self.min_delta)
+        return self.best.since
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"record": vars(self.best)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.best = BestScore(**state["record"])

@@ -1,0 +1,36 @@
+"""The training batches, a step's worth at a time."""
+
+from typing import Any
+
+from concern.meters import PhaseTimer
+from data.feeds import Batch, Feed
+from data.sampler import Position, Share
+
+
+class StepBatches:
+    def __init__(self, feed: Feed, start: Position, share: Share, accumulate: int, timer: PhaseTimer) -> None:
+        self.feed = feed
+        self.batches = feed.all_epochs(start, share)
+        self.accumulate = accumulate
+        self.timer = timer
+        # A fetch can fail between two batches of a step, so the feed's state is kept only after the last.
+        self.feed_state: Any = None
+
+    def fetch(self) -> list[Batch]:
+        """`accumulate` batches. An epoch's last step takes those that are left."""
+        self.timer.lap("other")
+        batches = []
+        for batch in self.batches:
+            batches.append(batch)
+            if len(batches) == self.accumulate or batch.after.epoch > batch.epoch:
+                break
+        self.feed_state = self.feed.state_dict()
+        self.timer.lap("data")
+        return batches
+
+    def state_dict(self) -> Any:
+        return self.feed_state
+
+    def load_state_dict(self, state: Any) -> None:
+        self.feed_state = state
+        self.feed.load_state_dict(state)

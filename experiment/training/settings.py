@@ -1,0 +1,70 @@
+"""The `train` section."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from concern.config.slots import Objection
+from concern.interval import Duration, Interval
+from data.loader import DataLoader
+from experiment.checkpoints.settings import Checkpoint, ModelSaver
+from experiment.optim.settings import OptimizerScheduler
+from experiment.training.stopping import EarlyStopping
+
+
+@dataclass(kw_only=True)
+class TrainSettings:
+    """How the model is trained. A step is one optimizer update.
+
+    Args:
+        data_loader: The training batches.
+        scheduler: The optimizer and its learning rate.
+        epochs: The length of the run.
+        steps: The length in steps, in place of `epochs`; the data is cycled.
+        model_saver: Which checkpoints are kept.
+        checkpoint: What to resume or fine-tune.
+        accumulate: Batches in a step.
+        clip_norm: The largest norm of the gradient; the norm is then logged.
+        non_finite_limit: Steps in a row that may be skipped for NaN or infinity; null turns the check off.
+        ema: The decay of a moving average of the weights, which is then what is validated and saved.
+        frozen: Modules or parameters that are not trained, by name or with `*`.
+        sync_batch_norm: With several processes, BatchNorm takes its statistics over the whole batch.
+        compile: Train through torch.compile.
+        early_stopping: End the run when validation stops improving.
+        time_limit: Save and stop before this much time has passed since the start of the command.
+        plot_interval: How often the visualizer's `plot` is called; by default with each validation.
+        trace: Write a Chrome trace of a few early steps to `trace.json`.
+    """
+
+    data_loader: DataLoader
+    scheduler: OptimizerScheduler
+    epochs: PositiveInt = 10
+    steps: PositiveInt | None = None
+    model_saver: ModelSaver = field(default_factory=ModelSaver)
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    accumulate: PositiveInt = 1
+    clip_norm: PositiveFloat | None = None
+    non_finite_limit: PositiveInt | None = 10
+    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
+    frozen: Sequence[str] = ()
+    sync_batch_norm: bool = False
+    compile: bool = False
+    early_stopping: EarlyStopping | None = None
+    time_limit: Duration | None = None
+    plot_interval: Interval | None = None
+    trace: bool = False
+
+    alternatives = ("epochs", "steps")
+
+    @staticmethod
+    def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        loader = arguments["data_loader"]
+        if (
+            loader.component is DataLoader
+            and not loader.arguments.get("dataset")
+            and not arguments.get("steps")
+        ):
+            fix = "add `dataset`, or give `steps` if the model draws its own samples"
+            yield Objection("data_loader", "DataLoader needs `dataset` for there to be epochs", fix)

@@ -1,0 +1,132 @@
+"""Ending a run between two steps: by a signal, by the time limit, or because a hook says so."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from time import monotonic
+from types import FrameType
+from typing import Any, NamedTuple
+
+from pydantic import PositiveInt
+from torch import nn
+
+from data.workers import STOP_SIGNALS
+from experiment.distributed.parallelism import Parallelism
+from experiment.run.progress import Progress
+from experiment.run.scores import PlateauCounter, Scores
+
+TIME_LIMIT = "the time limit"
+SAFETY_FACTOR = 1.5
+EXIT_SECONDS = 1.0  # for closing files and workers, and for Python itself to end
+REPEAT_SECONDS = 0.5  # a wrapper such as make passes on the Ctrl-C that the terminal already sent
+
+
+class Stopped(Exception):
+    """The run was asked to stop, and can be resumed."""
+
+
+class Vote(NamedTuple):
+    """What one process asks of all."""
+
+    ended_by: str | None  # to finish the run, as `Trainer.stop` asked
+    stopped_by: str | None  # to stop it for now
+
+
+class Stopper:
+    """Makes all processes stop or finish at the same step, whichever of them had the reason.
+
+    Args:
+        deadline: A time of `time.monotonic`, by which the process must have ended.
+        seconds_to_save: How long the last save will take.
+    """
+
+    def __init__(
+        self,
+        deadline: float | None,
+        seconds_to_save: Callable[[], float],
+        progress: Progress,
+        model: nn.Module,
+        parallelism: Parallelism,
+    ) -> None:
+        self.deadline = deadline
+        self.seconds_to_save = seconds_to_save
+        self.progress = progress
+        self.model = model
+        self.parallelism, self.group = parallelism, parallelism.group
+        self.signal: signal.Signals | None = None
+        self.signalled_at = 0.0
+        self.last_check: float | None = None
+        self.longest_gap = 0.0  # between two checks
+        self.votes: list[Vote] | None = None  # from the end of the step, until `check` has used them
+
+    def check(self) -> None:
+        """Raise Stopped in every process, if any of them has a reason."""
+        votes, self.votes = self.votes, None
+        if votes is None:
+            reason = self.group.first_vote(self.own_reason())
+        else:
+            reason = next((vote.stopped_by for vote in votes if vote.stopped_by), None)
+        if reason:
+            raise Stopped(reason)
+
+    def end_step(self) -> None:
+        """Several processes exchange a message after each step anyway, so their votes travel with it."""
+        if self.group.size == 1:
+            return
+        vote = Vote(self.progress.ended_by, self.own_reason())
+        self.votes = self.parallelism.end_step(self.model, None if vote == (None, None) else vote)
+        for vote in self.votes:
+            if vote.ended_by is not None:
+                self.progress.ended_by = vote.ended_by
+                break
+
+    def agree_on_end(self) -> None:
+        """A hook may have ended the run in one process only."""
+        self.progress.ended_by = self.group.first_vote(self.progress.ended_by)
+
+    def own_reason(self) -> str | None:
+        """A signal, or too little time to reach the next check and then save."""
+        if self.signal:
+            return self.signal.name
+        if self.deadline is None:
+            return None
+        now = monotonic()
+        # A slow first step or validation is forgotten gradually.
+        self.longest_gap = max(self.longest_gap * 0.999, now - (self.last_check or now))
+        self.last_check = now
+        end = now + SAFETY_FACTOR * (self.longest_gap + self.seconds_to_save()) + EXIT_SECONDS
+        return TIME_LIMIT if end > self.deadline else None
+
+    @contextmanager
+    def handling_signals(self) -> Iterator[None]:
+        handlers = {}
+        if threading.current_thread() is threading.main_thread():  # no other may set handlers
+            handlers = {number: signal.signal(number, self.on_signal) for number in STOP_SIGNALS}
+        try:
+            yield
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+    def on_signal(self, number: int, frame: FrameType | None) -> None:
+        if self.signal is None:
+            self.signal, self.signalled_at = signal.Signals(number), monotonic()
+        elif number == signal.SIGINT and monotonic() - self.signalled_at > REPEAT_SECONDS:
+            raise KeyboardInterrupt
+
+
+@dataclass(kw_only=True)
+class EarlyStopping(PlateauCounter):
+    """End the run when a score stops improving.
+
+    Args:
+        patience: Validations in a row without improvement.
+    """
+
+    patience: PositiveInt
+
+    def after_validation(self, trainer: Any, scores: Scores) -> None:
+        if self.count_plateau(scores, trainer.step, trainer.settings.model_saver.best) >= self.patience:
+            trainer.stop(f"{self.best.metric} has not improved since step {self.best.step or 0}")

@@ -1,0 +1,58 @@
+"""The host's side of an optimizer update: it prepares the DeviceStep's inputs and records its outputs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from concern.meters import PhaseTimer
+from concern.tensors import to_device
+from data.feeds import Batch
+from experiment.training.device_step import DeviceStep
+from experiment.training.metrics import StepMetrics, Update
+
+
+class Updater:
+    def __init__(
+        self, device_step: DeviceStep, metrics: StepMetrics, device: torch.device, timer: PhaseTimer
+    ) -> None:
+        self.device_step = device_step
+        self.metrics = metrics
+        self.device = device
+        self.timer = timer
+        self.batches: list[Batch] = []  # of the current step
+        self.weights: list[float] = []  # each one's fraction of the step's samples in all processes
+
+    def begin_step(self, batches: list[Batch]) -> list[Any]:
+        """Returns the batches as the model takes them. Work on the device before the model belongs here."""
+        total = sum([batch.total for batch in batches])
+        self.batches = batches
+        self.weights = [len(batch.samples) / total for batch in batches]
+        return [to_device(batch.content, self.device) for batch in batches]
+
+    def local_weight(self) -> float:
+        """This process's fraction of the step's samples."""
+        return sum(len(batch.samples) for batch in self.batches) / sum(batch.total for batch in self.batches)
+
+    def update(
+        self,
+        name: str,
+        optimizer: Optimizer,
+        compute_loss: Callable[[Any], Any],
+        inputs: list[Any],
+        step: int,
+    ) -> None:
+        output = self.device_step(optimizer, compute_loss, inputs, self.weights)
+        samples = [batch.samples for batch in self.batches]
+        self.metrics.add(Update(step, name, samples, self.weights, output))
+        self.timer.lap("update")
+
+    def state_dict(self) -> dict[str, Any]:
+        scaler = self.device_step.scaler
+        return {"scaler": scaler.state_dict() if scaler else {}, **self.metrics.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.device_step.scaler and state["scaler"]:
+            self.device_step.scaler.load_state_dict(state["scaler"])
+        self.metrics.load_state_dict(state)

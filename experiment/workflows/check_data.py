@@ -1,0 +1,82 @@
+"""Reading all of an experiment's data, for `labrig check --data`."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from concern.config.plan import Call
+from concern.errors import InputError
+from concern.files import make_folder, shown
+from concern.imaging.pictures import PictureFolder
+from concern.seeding import generator
+from data.combined import DatasetView
+from data.loader import DataLoader
+from data.sampler import Position
+from experiment.recipe import Recipe
+
+SHEET_SAMPLES = 16
+
+
+class DataCheck:
+    """One loader's problems do not hide another's."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.failed = False
+        self.seen: list[Any] = []
+
+    def lines(self) -> Iterator[str]:
+        for title, plan in self.loaders():
+            yield title
+            try:
+                yield from (f"  {line}" for line in self.look_at(self.recipe.construction.build(plan), title))
+            except InputError as error:
+                self.failed = True
+                yield f"  error: {error}"
+
+    def loaders(self) -> Iterator[tuple[str, Call]]:
+        if plan := self.recipe.setting("train", "data_loader"):
+            yield "train", plan
+        for section in ("validation", "evaluation"):
+            for name, plan in self.recipe.setting(section, "data_loaders", default={}).items():
+                yield f"{section} {name}", plan
+
+    def look_at(self, loader: DataLoader, title: str) -> Iterator[str]:
+        training, datasets = title == "train", list(leaves(loader.dataset))
+        for dataset in (one for one in datasets if hasattr(one, "survey")):
+            if any(dataset is one for one in self.seen):
+                yield "as above"
+                continue
+            self.seen.append(dataset)
+            survey = dataset.survey(dataset)
+            self.failed |= bool(survey.errors)
+            yield from [*survey.summary(), *survey.notes, *(f"error: {error}" for error in survey.errors)]
+        if isinstance(loader.dataset, DatasetView):
+            yield f"this loader takes {len(loader.dataset)} samples"
+        with closing(replace(loader, num_workers=0, weights=None).feed(self.recipe.seed, training)) as feed:
+            # A survey has read every sample already, and a stream may never end.
+            if feed.samples is None or all(hasattr(one, "survey") for one in datasets):
+                next(feed.all_epochs(Position()))
+            else:
+                yield f"{sum(len(batch.samples) for batch in feed.first_epoch())} samples, all loaded"
+        if training and datasets and hasattr(datasets[0], "contact_sheet"):
+            yield f"contact sheet: {shown(self.write_sheet(loader.dataset, datasets[0].contact_sheet))}"
+
+    def write_sheet(self, dataset: Any, draw: Any) -> Path:
+        rng = generator(self.recipe.seed, "sheet")
+        indices = rng.choice(len(dataset), SHEET_SAMPLES, replace=len(dataset) < SHEET_SAMPLES)
+        saved_pictures = PictureFolder(make_folder(self.recipe.home, "--save-root"))
+        saved_pictures.add(
+            {"contact_sheet": draw([dataset.draw_sample(int(index), rng) for index in indices])}
+        )
+        return saved_pictures.files[0]
+
+
+def leaves(dataset: Any) -> Iterator[Any]:
+    if isinstance(dataset, DatasetView):
+        for inner in dataset.datasets:
+            yield from leaves(inner)
+    elif dataset is not None:
+        yield dataset

@@ -1,0 +1,42 @@
+"""What surrounds every workflow: its messages, and torch's global settings."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from concern.errors import InputError, RunError
+from experiment.recipe import Recipe
+from experiment.run.console import Console, console
+
+log = logging.getLogger("labrig")
+
+
+@contextmanager
+def showing_messages(recipe: Recipe) -> Iterator[Console]:
+    """Show messages, and give a failure in a component its place in the file."""
+    with console(recipe.setting("logger", "level", default="info")) as terminal:
+        for warning in recipe.document.warnings:
+            log.warning(str(warning))
+        try:
+            yield terminal
+        except (InputError, RunError):
+            raise
+        except Exception as error:
+            recipe.construction.locate(error)
+            raise
+
+
+@contextmanager
+def torch_settings(recipe: Recipe, saved_threads: int | None) -> Iterator[None]:
+    """The number of threads changes sums, so a checkpoint's number holds unless the file gives one."""
+    cudnn, benchmark = torch.backends.cudnn, recipe.setting("cudnn_benchmark", default=False)
+    threads, flags = torch.get_num_threads(), (cudnn.benchmark, cudnn.deterministic)
+    torch.set_num_threads(recipe.setting("threads") or saved_threads or threads)
+    cudnn.benchmark, cudnn.deterministic = benchmark, not benchmark
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        cudnn.benchmark, cudnn.deterministic = flags

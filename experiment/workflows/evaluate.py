@@ -1,0 +1,153 @@
+"""Scoring a checkpoint, apart from training."""
+
+import hashlib
+import json
+import logging
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from concern.config.plan import Call
+from concern.errors import InputError, suggest
+from concern.files import make_folder, shown, write_text
+from experiment.checkpoints.file import processes_of, read_checkpoint, with_arrays
+from experiment.distributed.group import Group
+from experiment.distributed.joining import join_group
+from experiment.evaluation.outputs import Outputs
+from experiment.evaluation.plots import plot
+from experiment.experiment import Experiment
+from experiment.inference.loading import choose_checkpoint
+from experiment.model.weights import load_exactly
+from experiment.recipe import Recipe
+from experiment.run.differences import differences
+from experiment.run.folder import WORST, run_of
+from experiment.run.metrics import as_json
+from experiment.run.scores import Scores
+from experiment.workflows.context import showing_messages, torch_settings
+from experiment.workflows.result import Result
+from structure.structure import Structure
+
+log = logging.getLogger("labrig")
+
+NOT_BUILT = ("train", "validation", "logger", "trainer", "hooks")
+AFFECTS_SCORES = ("structure", "validation.data_loaders", "evaluation.data_loaders", "seed", "precision")
+
+
+def evaluate(
+    recipe: Recipe,
+    data: str | None = None,
+    result_dir: Path | None = None,
+    visualize: bool = False,
+    sample: bool = False,
+    speed: bool = False,
+) -> Result:
+    """Score `final` on the `evaluation` loaders, or else `validation`'s. `sample` takes `best`, and plots."""
+    with (
+        showing_messages(recipe) as console,
+        join_group(recipe.setting("device", default="auto")) as (group, device),
+    ):
+        section = choose_loaders(recipe, data, needed=not sample)
+        visualizer = getattr(recipe.setting("structure", "visualizer"), "component", None)
+        if visualize and visualizer is None:
+            raise InputError("--visualize needs a visualizer; add `structure.visualizer`")
+        if not section and not hasattr(visualizer, "plot"):
+            raise InputError(
+                "there is nothing to score or generate; add `evaluation`, or a visualizer with `plot`"
+            )
+        path = group.run_on_main(
+            lambda: choose_checkpoint(recipe, ("best", "final") if sample else ("final",))
+        )
+        checkpoint = group.run_on_main(lambda: read_checkpoint(path))
+        if sample:
+            result_dir = (run_of(path) or Path.cwd()) / "sample"
+            if not hasattr(visualizer, "plot"):
+                log.info("nothing is generated: that needs a visualizer with `plot(model)`")
+        visualize = visualize or sample or bool(section and section.arguments.get("visualize"))
+        pictures = result_dir / "visualize" if result_dir and visualize else None
+        outputs = Outputs(
+            pictures, results=result_dir, worst=result_dir / WORST if result_dir else None, detailed=True
+        )
+        threads = checkpoint.get("threads") if group.size <= processes_of(checkpoint) else None
+        with torch_settings(recipe, threads):
+            with group.main_process_first():
+                experiment = recipe.build(**dict.fromkeys(NOT_BUILT), evaluation=section)
+            model = recipe.build_model(experiment, device)
+            load_exactly(model, with_arrays(checkpoint["model"]), path)
+            step = checkpoint.get("progress", {}).get("step")
+            log.info(f"scoring {shown(path)}" if step is None else f"scoring {shown(path)}, of step {step}")
+            log_differences(checkpoint, recipe)
+            console.take_backlog()
+            scores = score_model(experiment, model, device, group, outputs)
+        if outputs.results and group.is_main:
+            record = as_json({"scores": scores, "breakdowns": outputs.breakdowns, "step": step})
+            record |= conditions(path, experiment.structure) | {"config": recipe.yaml()}
+            write_text(outputs.results / "scores.json", json.dumps(record, indent=2) + "\n")
+        if speed:
+            for name, (seconds, samples) in outputs.seconds.items():
+                log.info(f"{name}: {samples / seconds:.3g} samples/s through the model and the representer")
+    return Result(
+        step=step,
+        scores=scores,
+        breakdowns=outputs.breakdowns,
+        model=model,
+        folder=run_of(path),
+        checkpoint=path,
+        pictures=outputs.pictures if outputs.pictures and outputs.pictures.is_dir() else None,
+    )
+
+
+def score_model(
+    experiment: Experiment, model: nn.Module, device: torch.device, group: Group, outputs: Outputs
+) -> Scores:
+    if outputs.results and group.is_main:
+        make_folder(outputs.results, "--result-dir")
+    scores = {}
+    if experiment.evaluation:
+        with closing(experiment.evaluator(experiment.evaluation, device, group)) as evaluator:
+            scores = evaluator.evaluate(model, outputs)
+    if outputs.pictures and group.is_main:
+        plot(experiment.structure.visualizer, experiment.seed, device, model, outputs.pictures).log_texts()
+    return scores
+
+
+def conditions(checkpoint: Path, structure: Structure) -> dict[str, Any]:
+    """What two people must share to get the same score, beside the file: it leaves defaults unsaid."""
+    with checkpoint.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    settings = getattr(structure.representer, "__dict__", {})
+    return {
+        "checkpoint": str(checkpoint),
+        "sha256": digest,
+        "protocol": str(getattr(structure.measurer, "protocol", type(structure.measurer).__name__)),
+        "representer": {key: one for key, one in settings.items() if type(one) in (bool, int, float, str)},
+    }
+
+
+def choose_loaders(recipe: Recipe, name: str | None, needed: bool) -> Call | None:
+    sections = [
+        recipe.setting(one) for one in ("evaluation", "validation") if recipe.setting(one, "data_loaders")
+    ]
+    if not sections:
+        if needed:
+            raise InputError(f"{recipe.title} has no `data_loaders` under `evaluation` or `validation`")
+        return None
+    if name is None:
+        return sections[0]
+    for section in sections:
+        if loader := section.arguments["data_loaders"].get(name):
+            return replace(section, arguments=section.arguments | {"data_loaders": {name: loader}})
+    names = [one for section in sections for one in section.arguments["data_loaders"]]
+    raise InputError(f"--data: there is no loader `{name}`; {suggest(name, names)}")
+
+
+def log_differences(checkpoint: dict[str, Any], recipe: Recipe) -> None:
+    if "config" not in checkpoint:
+        return
+    relevant = (*AFFECTS_SCORES, *(f"{name}." for name in recipe.document.definitions))
+    changes = [line for line in differences(checkpoint["config"], recipe.yaml()) if line.startswith(relevant)]
+    if changes := [line for line in changes if ".num_workers:" not in line]:
+        log.info("\n  ".join(["the experiment differs from the one that was trained:", *changes]))

@@ -1,0 +1,120 @@
+"""A grid of overrides, each point of it an ordinary run."""
+
+import hashlib
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+
+from concern.config.mistakes import ConfigError
+from concern.errors import InputError
+from concern.files import safe_name
+from experiment.recipe import Recipe
+from experiment.reporting.comparison import short_names
+from experiment.run.differences import essential_settings
+from experiment.run.folder import read_info, versions
+
+MOST_POINTS = 1000
+TOKEN = re.compile(r"""(?<![^\s,:\[{])(?:"(?:\\.|[^"\\])*"|'[^']*')|.""", re.DOTALL)
+
+
+def split_values(text: str) -> list[str]:
+    """Cut at the commas that are outside brackets and quotes."""
+    values, depth = [""], 0
+    for token in TOKEN.findall(text):
+        if token in ("[", "{"):
+            depth += 1
+        elif token in ("]", "}"):
+            depth -= 1
+        if token == "," and depth <= 0:
+            values.append("")
+        else:
+            values[-1] += token
+    return [value.strip() for value in values]
+
+
+@dataclass
+class Point:
+    label: str
+    overrides: list[str]
+    tag: str
+    home: Path
+
+    @property
+    def run(self) -> Path | None:
+        return next(reversed(versions(self.home).values()), None)
+
+    @property
+    def status(self) -> str | None:
+        return read_info(self.run).get("status") if self.run else None
+
+
+def combinations(words: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+    """Each point's label and overrides. The last path changes fastest."""
+    axes: dict[str, list[str]] = {}
+    for word in words:
+        path, _, text = word.partition("=")
+        values = split_values(text)
+        if path in axes or not all(values):
+            problem = "is given twice" if path in axes else "has an empty value"
+            raise InputError(f"`{path}` {problem}; write `{path}=a,b` once, with no space after a comma")
+        axes[path] = values
+    varied = short_names([path for path, values in axes.items() if len(values) > 1])
+    if not varied:
+        raise InputError("nothing is swept; give a setting several values, as in `seed=0,1,2`")
+    if (count := math.prod(map(len, axes.values()))) > MOST_POINTS:
+        raise InputError(f"the grid has {count:,} points, past the limit of {MOST_POINTS:,}; split it")
+    for values in map(list, product(*axes.values())):
+        chosen = dict(zip(axes, values, strict=True))
+        label = ",".join(f"{name}={chosen[path]}" for path, name in varied.items())
+        yield label, [f"{path}={value}" for path, value in chosen.items()]
+
+
+def plan(words: Sequence[str], load: Callable[[list[str]], Recipe]) -> list[Point]:
+    """Check every point, and report the mistakes of all at once."""
+    points = []
+    labels: dict[str, str] = {}  # by resolved experiment
+    mistakes: dict[str, list[str]] = {}
+    for label, overrides in combinations(words):
+        try:
+            recipe = load(overrides)
+        except ConfigError as error:
+            for mistake in error.mistakes:
+                mistakes.setdefault(str(mistake), []).append(label)
+            continue
+        refuse_unfit(recipe)
+        config = recipe.yaml()
+        if config in labels:
+            raise InputError(
+                f"the points {labels[config]} and {label} are the same experiment; "
+                "is a value repeated, or does a flag win over the swept setting?"
+            )
+        labels[config] = label
+        # With the settings in its name, a run is never taken for a point of a file that has since changed.
+        digest = hashlib.blake2b(
+            repr((label, essential_settings(config))).encode(), digest_size=4
+        ).hexdigest()
+        short_label = safe_name(re.sub(r"[^\w.,=+-]+", "_", label, flags=re.ASCII)[:60])
+        tag = "_".join(filter(None, [recipe.setting("tag"), short_label, digest]))
+        points.append(Point(label, overrides, tag, recipe.home_for(tag)))
+    if mistakes:
+        told = []
+        for text, (first, *others) in mistakes.items():
+            more = f" and {len(others)} more" if others else ""
+            told.append(f"{text}\n  at: {first}{more}")
+        raise InputError("\n\n".join(["the sweep has mistakes, so nothing was trained", *told]))
+    return points
+
+
+def refuse_unfit(recipe: Recipe) -> None:
+    if recipe.setting("train") is None:
+        raise InputError(f"{recipe.title} has no `train` section")
+    if recipe.setting("fast_dev_run"):
+        raise InputError("a fast run saves nothing to compare; try the sweep with --debug")
+    resume = recipe.setting("train", "checkpoint", "resume")
+    if recipe.setting("version") is not None or resume not in (None, "auto"):
+        raise InputError(
+            "a sweep finds its own runs; leave out `version` and `resume`, or start from --weights"
+        )

@@ -1,0 +1,133 @@
+"""From a recipe to a finished run: everything around the loop."""
+
+import logging
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from time import monotonic
+from typing import Any
+
+import torch
+
+from concern.errors import InputError
+from concern.files import shown
+from concern.tables import table
+from experiment.checkpoints.file import newest_first, processes_of
+from experiment.distributed.joining import join_group
+from experiment.model.parameters import parameter_rows
+from experiment.recipe import Recipe
+from experiment.reporting.status import RunStatus
+from experiment.run.folder import RunFolder, model_folder
+from experiment.run.metrics import as_json
+from experiment.run.scores import Scores
+from experiment.training.loop import TrainingLoop
+from experiment.training.stopping import TIME_LIMIT, Stopped
+from experiment.workflows.context import showing_messages, torch_settings
+from experiment.workflows.result import Result
+from experiment.workflows.train_folder import open_folder, write_start
+from experiment.workflows.train_loop import build_loop
+from experiment.workflows.train_setup import Setup, build_setup, has_finished
+from experiment.workflows.train_start import find_start
+
+log = logging.getLogger("labrig")
+
+
+def train(recipe: Recipe, started: float | None = None) -> Result:
+    """Train or resume. `started` is when the command began, by `time.monotonic`."""
+    started = started or monotonic()
+    if recipe.setting("train") is None:
+        raise InputError(f"{recipe.title} has no `train` section")
+    with showing_messages(recipe) as console, ExitStack() as stack:
+        group, device = stack.enter_context(join_group(recipe.setting("device", default="auto")))
+        start = group.run_on_main(lambda: find_start(recipe, stack))
+        # With another number of processes, each has another share of the cores.
+        threads = start.checkpoint.get("threads") if processes_of(start.checkpoint) == group.size else None
+        stack.enter_context(torch_settings(recipe, threads))
+
+        setup = build_setup(recipe, start, group, device, stack)
+        is_finished = has_finished(start, setup)
+        with open_folder(recipe, start, group, is_finished, stack) as run:
+            status = RunStatus(run, setup.timer)
+            loop = build_loop(setup, start, run, status, started, stack)
+        if is_finished:
+            reason = f" ({setup.progress.ended_by})" if setup.progress.ended_by else ""
+            log.info(f"{shown(run.path)} has finished{reason}; raise its length to go on")
+            return result_of(setup, loop, run)
+
+        stack.enter_context(loop.stopper.handling_signals())
+        with status.recording_failures(group.watchdog):
+            write_start(run, start, setup)
+            start.checkpoint.clear()  # its tensors need not stay in memory
+            messages = console.take_backlog()
+            if group.is_main:
+                stack.enter_context(
+                    loop.logger.writing_to(run.path, setup.experiment.logger.all_writers(), messages)
+                )
+            log_start(setup, run)
+            fit(loop, setup, status)
+            return result_of(setup, loop, run)
+
+
+def log_start(setup: Setup, run: RunFolder) -> None:
+    place = "a temporary folder" if setup.experiment.fast_dev_run else shown(run.path)
+    threads = "1 thread" if torch.get_num_threads() == 1 else f"{torch.get_num_threads()} threads"
+    if setup.group.size == 1:
+        log.info(f"training into {place} on {setup.device}, with {threads}")
+    else:
+        processes = f"in {setup.group.size} processes with {threads} each"
+        log.info(f"training into {place} on {setup.device.type}, {processes}")
+    log.info(table(parameter_rows(setup.model)))
+
+
+def fit(loop: TrainingLoop, setup: Setup, status: RunStatus) -> None:
+    """Run the loop and the final evaluation, and record how they ended."""
+    progress, is_main = setup.progress, setup.group.is_main
+    first_step = progress.step
+    setup.timer.restart()
+    outcome: dict[str, Any]
+    try:
+        with closing(loop.checkpointer):
+            loop.run()
+        evaluation: Scores = {}
+        if setup.evaluation:
+            evaluation, name = loop.validator.evaluate_best(
+                loop.checkpointer.folder / "best", loop.stopper.check
+            )
+            loop.logger.log_scores(evaluation, checkpoint=name)
+            setup.timer.lap("validation")
+    except Stopped as stop:
+        if progress.step == first_step and str(stop) == TIME_LIMIT and is_main:
+            log.warning("`train.time_limit` left no time for a step; raise it")
+        outcome = {"status": "stopped", "stopped_by": str(stop)}
+        reason = f", by {stop}"
+    else:
+        outcome = {"status": "finished", "stopped_by": progress.ended_by, "evaluation": as_json(evaluation)}
+        reason = f": {progress.ended_by}" if progress.ended_by else ""
+    status.record_end(progress, setup.settings.model_saver.best, **outcome)
+    if outcome["status"] == "finished":
+        loop.checkpointer.prune_finished_run()
+    if loop.updater.metrics.skipped and is_main:
+        log.warning(f"{loop.updater.metrics.skipped} updates were skipped as not finite")
+    log.info(f"{outcome['status']} at step {progress.step}{reason}")
+
+
+def result_of(setup: Setup, loop: TrainingLoop, run: RunFolder) -> Result:
+    loop.average.copy_to_model()
+    evaluation = run.info.get("evaluation", {}) if run.info["status"] == "finished" else {}
+    pictures = run.path / "visualize" / f"step_{setup.progress.step}"
+    result = Result(
+        status=run.info["status"],
+        stopped_by=run.info.get("stopped_by"),
+        step=setup.progress.step,
+        scores=setup.progress.scores,
+        evaluation={
+            loader: {name: float("nan" if value is None else value) for name, value in metrics.items()}
+            for loader, metrics in evaluation.items()
+        },
+        model=setup.model,
+        folder=run.path,
+        checkpoint=setup.group.run_on_main(lambda: next(iter(newest_first(model_folder(run.path))), None)),
+        pictures=pictures if pictures.is_dir() else None,
+    )
+    if setup.experiment.fast_dev_run:
+        return replace(result, folder=None, checkpoint=None, pictures=None)
+    return result

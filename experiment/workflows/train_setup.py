@@ -1,0 +1,186 @@
+"""Building the parts of a run that need no run folder: the model, the data and the timetable."""
+
+import logging
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+
+from concern.errors import InputError
+from concern.files import shown
+from concern.interval import Interval
+from concern.meters import PhaseTimer
+from concern.seeding import seed_globals
+from concern.tensors import to_device
+from data.feeds import Feed
+from data.loader import DataLoader
+from data.sampler import Position
+from experiment.checkpoints.file import read_checkpoint, with_arrays
+from experiment.distributed.group import Group
+from experiment.distributed.parallelism import Parallelism, Replicas
+from experiment.evaluation.evaluator import Evaluator
+from experiment.evaluation.settings import ValidationSettings
+from experiment.experiment import Experiment
+from experiment.model.forward import evaluating
+from experiment.model.parameters import freeze
+from experiment.model.weights import load_exactly, load_pretrained, load_what_fits
+from experiment.recipe import Recipe
+from experiment.run.progress import Progress
+from experiment.training.length import RunLength, steps_in_epoch
+from experiment.training.settings import TrainSettings
+from experiment.training.timetable import Timetable
+from experiment.workflows.train_start import Start
+
+log = logging.getLogger("labrig")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    recipe: Recipe
+    experiment: Experiment
+    settings: TrainSettings
+    group: Group
+    device: torch.device
+    parallelism: Parallelism
+    model: nn.Module
+    feed: Feed
+    validation: Evaluator | None
+    evaluation: Evaluator | None
+    progress: Progress
+    length: RunLength
+    timetable: Timetable
+    timer: PhaseTimer
+
+
+def build_setup(recipe: Recipe, start: Start, group: Group, device: torch.device, stack: ExitStack) -> Setup:
+    disabled = [name for name in ("validation", "evaluation") if recipe.setting(name, "enabled") is False]
+    with group.main_process_first():
+        experiment = recipe.build(**dict.fromkeys(disabled))
+    settings, max_batches = experiment.train, experiment.max_batches
+    assert settings
+
+    model = recipe.build_model(experiment, device).train()
+    materialize(model, recipe.seed, settings.data_loader, device)
+    if not start.is_resume:
+        load_initial_weights(model, recipe, settings, start, group)
+    freeze(model, settings.frozen)
+    parallelism = choose_parallelism(settings, group)
+    parallelism.prepare_model(model)
+
+    def open_evaluator(section: ValidationSettings | None) -> Evaluator | None:
+        if not (section and section.data_loaders):
+            return None
+        return stack.enter_context(closing(experiment.evaluator(section, device, group)))
+
+    feed = settings.data_loader.feed(recipe.seed, True, device.type == "cuda", max_batches)
+    stack.callback(feed.close)
+    validation, evaluation = open_evaluator(experiment.validation), open_evaluator(experiment.evaluation)
+
+    progress = (
+        Progress.from_checkpoint(start.checkpoint) if start.is_resume else first_progress(settings, feed)
+    )
+    length = RunLength(feed, settings, progress, 2 * max_batches if max_batches else None)
+    intervals = task_intervals(experiment, settings, validation)
+    timetable = Timetable(
+        intervals, validation.settings.exempt if validation else -1, progress, length, group
+    )
+    if start.is_resume:
+        fit_to_changes(progress, length, list(intervals), start)
+        if max_batches and not start.run and length.is_over(progress):
+            raise InputError("a debug or fast run ends before that checkpoint's step; give it as --weights")
+    elif length.is_over(progress):
+        raise InputError(
+            "`start_epoch` or `start_iter` is at or past the end of the run, so there is no step to take"
+        )
+    return Setup(
+        recipe=recipe,
+        experiment=experiment,
+        settings=settings,
+        group=group,
+        device=device,
+        parallelism=parallelism,
+        model=model,
+        feed=feed,
+        validation=validation,
+        evaluation=evaluation,
+        progress=progress,
+        length=length,
+        timetable=timetable,
+        timer=PhaseTimer(),
+    )
+
+
+def choose_parallelism(settings: TrainSettings, group: Group) -> Parallelism:
+    if group.size == 1:
+        return Parallelism(group)
+    if (idle := group.size - settings.data_loader.batch_size) > 0:
+        log.warning(f"`batch_size` is the total, so {idle} of the processes get no sample")
+    return Replicas(group, settings.sync_batch_norm)
+
+
+def materialize(model: nn.Module, seed: int, loader: DataLoader, device: torch.device) -> None:
+    """Lazy modules take their shapes from a first batch."""
+    if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
+        with closing(replace(loader, num_workers=0).feed(seed, training=True).first_epoch()) as batches:
+            batch = to_device(next(batches).content, device)
+        seed_globals(seed, "materialize", device=device)
+        with evaluating(model):
+            model(batch, training=True)
+
+
+def load_initial_weights(
+    model: nn.Module, recipe: Recipe, settings: TrainSettings, start: Start, group: Group
+) -> None:
+    if start.path:
+        load_exactly(model, start.checkpoint["model"], start.path)
+        recipe.document.remember("train", "checkpoint", "weights", text=str(start.path))  # for a repeat
+        epoch = settings.checkpoint.start_epoch
+        log.info(f"{shown(start.path)} holds weights alone; training starts from them at epoch {epoch}")
+    elif path := settings.checkpoint.weights:
+        load_what_fits(model, with_arrays(group.run_on_main(lambda: read_checkpoint(path)["model"])), path)
+    else:
+        with group.main_process_first():
+            load_pretrained(model)
+
+
+def first_progress(settings: TrainSettings, feed: Feed) -> Progress:
+    epoch = settings.checkpoint.start_epoch
+    # With `start_epoch` alone, schedules by step must agree with it.
+    step = settings.checkpoint.start_iter or epoch * steps_in_epoch(feed, settings.accumulate)
+    return Progress(step=step, epoch=epoch, position=Position(epoch))
+
+
+def task_intervals(
+    experiment: Experiment, settings: TrainSettings, validation: Evaluator | None
+) -> dict[str, Interval | None]:
+    validation_interval = validation.settings.interval if validation else None
+    intervals: dict[str, Interval | None] = {"log": experiment.logger.log_interval}
+    if hasattr(experiment.structure.visualizer, "plot"):
+        intervals["plot"] = settings.plot_interval or validation_interval
+    if validation:
+        intervals["validate"] = validation_interval
+    if not (validation and settings.model_saver.best_only):
+        intervals["save"] = settings.model_saver.save_interval
+    return intervals
+
+
+def fit_to_changes(progress: Progress, length: RunLength, tasks: list[str], start: Start) -> None:
+    """The run's length and tasks may have changed since the checkpoint."""
+    progress.pending = [task for task in progress.pending if task in tasks]
+    if length.is_longer_than(start.checkpoint["length"]):
+        progress.ended_by = None
+    lacks_last_validation = length.is_over(progress) and progress.validated_step != progress.step
+    if lacks_last_validation and "validate" in tasks and "validate" not in progress.pending:
+        progress.pending.append("validate")
+
+
+def has_finished(start: Start, setup: Setup) -> bool:
+    """Whether this resumes a finished run whose length has not been raised."""
+    if not (start.is_resume and start.run and start.run.info.get("status") == "finished") or start.skipped:
+        return False
+    if setup.length.is_longer_than(start.checkpoint["length"]):
+        return False
+    # With `best_only`, the checkpoint that is left may be from before the last step.
+    has_best = start.checkpoint["components"]["ModelSaver"]["record"]["step"] is not None
+    return setup.length.is_over(setup.progress) or (setup.settings.model_saver.best_only and has_best)

@@ -1,0 +1,80 @@
+"""Deciding what a run starts from, and in which folder."""
+
+import logging
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from concern.errors import InputError
+from concern.files import shown
+from concern.state_dicts import InvalidCheckpoint
+from experiment.checkpoints.file import newest_first, read_checkpoint
+from experiment.recipe import Recipe
+from experiment.run.folder import RunFolder, is_run, model_folder, read_info, run_of, versions
+
+log = logging.getLogger("labrig")
+
+
+@dataclass
+class Start:
+    run: RunFolder | None = None  # to continue in; otherwise a new version is opened
+    path: Path | None = None
+    checkpoint: dict[str, Any] = field(default_factory=dict)
+    skipped: list[str] = field(default_factory=list)  # why newer checkpoints did not open
+
+    @property
+    def is_resume(self) -> bool:
+        """Whether there is a full checkpoint, as opposed to none or a bare state dict."""
+        return "progress" in self.checkpoint
+
+
+def find_start(recipe: Recipe, stack: ExitStack) -> Start:
+    resume = recipe.setting("train", "checkpoint", "resume")
+    if resume is None:
+        return Start()
+    if resume != "auto" and not is_run(resume):
+        return start_at(resume, recipe, stack)
+    run = recipe.chosen_run() if resume == "auto" else resume
+    if run is None:
+        log.info(f"no run to resume in {shown(recipe.home)}; starting afresh")
+        return Start()
+    start = Start(None if recipe.setting("fast_dev_run") else lock_folder(run, stack))
+    for path in newest_first(model_folder(run), start.skipped):
+        try:
+            start.path, start.checkpoint = path, read_checkpoint(path)
+            break
+        except InvalidCheckpoint as damage:
+            start.skipped.append(str(damage))
+    if start.skipped and not start.checkpoint:
+        advice = "Nothing was changed. Restore one, or leave out --resume to start a new version."
+        raise InputError(
+            "\n  ".join([f"no checkpoint of {shown(run)} opens:", *start.skipped]) + f"\n{advice}"
+        )
+    for reason in start.skipped:
+        log.warning(f"skipped a checkpoint: {reason}")
+    if not start.checkpoint:
+        log.info(f"{shown(run)} has no checkpoint; starting afresh")
+        return Start(None if read_info(run).get("status") == "finished" else start.run)
+    return start
+
+
+def start_at(path: Path, recipe: Recipe, stack: ExitStack) -> Start:
+    """Only a run's newest checkpoint goes on in that run's folder, so later work is never overwritten."""
+    start = Start(None, path, read_checkpoint(path))
+    run = run_of(path)
+    if not (start.is_resume and run) or recipe.setting("fast_dev_run"):
+        return start
+    version = recipe.setting("version")
+    is_of_this_experiment = run == recipe.own_run or run.parent.resolve() == recipe.home.resolve()
+    if is_of_this_experiment and (version is None or versions(run.parent).get(version) == run):
+        steps = newest_first(model_folder(run))
+        if path in steps and steps[path] == max(steps.values()):
+            start.run = lock_folder(run, stack)
+    return start
+
+
+def lock_folder(run: Path, stack: ExitStack) -> RunFolder:
+    folder = RunFolder(run)
+    stack.callback(folder.release)
+    return folder
