@@ -84,6 +84,11 @@ def saved(run):
     return sorted(path.name for path in (Path(run) / "model").iterdir())
 
 
+def resumed_at(run):
+    """The steps that a run went on from. One that started afresh would end the same, so tests must ask."""
+    return [start["step"] for start in json.loads((Path(run) / "run.json").read_text()).get("resumed", [])]
+
+
 def assert_same_run(one, other):
     assert same(weights(one), weights(other))
     assert rows(one) == rows(other)

@@ -14,7 +14,6 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 import labrig
 from tests.support import (
     LABRIG,
-    ROOT,
     RUN,
     add_parts,
     assert_same_run,
@@ -342,14 +341,6 @@ def test_a_run_shortened_below_its_checkpoint_is_validated_and_finished(stopped_
         train(AUTO, "fast_dev_run=true")
     result = train(AUTO, "train.steps=10")
     assert (result.status, result.step, rows(RUN, "dev")[-1]["step"]) == ("finished", 25, 25)
-
-
-def test_a_stored_checkpoint_of_format_1_still_resumes(project):
-    # Written after step 25 of this same experiment. Another CPU may round otherwise, hence the tolerance.
-    resumed = train("train.ema=0.9", f"train.checkpoint.resume={ROOT / 'tests/stored/checkpoint_format_1'}")
-    torch.testing.assert_close(
-        weights(resumed.folder), weights(train("train.ema=0.9").folder), atol=1e-4, rtol=0
-    )
 
 
 LARGE = ["structure.builder.model.width=60000", "train.scheduler.optimizer_args.lr=1e-4", "train.steps=6"]

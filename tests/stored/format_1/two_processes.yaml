@@ -1,0 +1,2 @@
+import: [finished.yaml]
+train: {ema: 0.9}
