@@ -7,8 +7,18 @@ import torch
 import labrig
 from concern.imaging.uint8 import Uint8Array, collate_uint8
 from concern.tensors import to_device
-from tests.distributed.support import assert_close_weights, run
-from tests.support import add_parts, assert_same_run, command, rows, train, variant, weights, write
+from tests.distributed.support import assert_close_weights, process_count, run
+from tests.support import (
+    add_parts,
+    assert_same_run,
+    command,
+    resumed_at,
+    rows,
+    train,
+    variant,
+    weights,
+    write,
+)
 from tests.training.test_resume import AUTO, HARD
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -25,6 +35,7 @@ def straight_and_stopped(monkeypatch, file, *overrides):
         monkeypatch.setenv("STOP_AT", str(step))
         result = train("name=stopped", AUTO, *overrides, file=file)
     assert next(result.model.parameters()).is_cuda
+    assert resumed_at(run("stopped")) == [3, 7]
     assert_same_run(run("straight"), run("stopped"))
 
 
@@ -80,6 +91,7 @@ def test_two_processes_match_one():
     ]
     train("name=one", *settings)
     command("train", "points.yaml", "name=two", "-g", 2, *settings)
+    assert process_count("two") == 2
     assert_close_weights("one", "two")
     assert rows(run("one"), "dev") == rows(run("two"), "dev")
 
@@ -127,4 +139,5 @@ def test_a_run_moves_between_devices(first, then):
     train("name=straight", "device=cpu", adam)
     train("name=moved", f"device={first}", "train.epochs=1", adam)
     train("name=moved", f"device={then}", AUTO, adam)
+    assert resumed_at(run("moved")) == [20]
     torch.testing.assert_close(weights(run("moved")), weights(run("straight")), rtol=1e-3, atol=1e-4)

@@ -60,6 +60,10 @@ def run(name):
     return Path("workspace", name, "version_0")
 
 
+def process_count(name):
+    return json.loads((run(name) / "run.json").read_text())["processes"]
+
+
 def assert_close_weights(one, other):
     torch.testing.assert_close(weights(run(one)), weights(run(other)), rtol=1e-4, atol=1e-5)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.distributed.support import TORCHRUN, free_port, job, left_behind, run, together
-from tests.support import ROOT, RUN, add_parts, assert_same_run, command, rows, variant
+from tests.support import ROOT, RUN, add_parts, assert_same_run, command, resumed_at, rows, variant
 from tests.training.test_resume import AUTO, HARD
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/cwd").exists(), reason="looks for processes in /proc")
@@ -87,7 +87,7 @@ def test_a_killed_launcher_or_worker_changes_no_bit(armed):
         "--", ROOT / "train.py", *words, "--name", "restarted", mishap("die", False), program=restarting
     )
     assert done.stdout.count("Run folder") == done.stderr.count("finished at step") == 1
-    assert [start["step"] for start in facts(run("restarted"))["resumed"]] == [6]
+    assert resumed_at(run("killed")) == resumed_at(run("restarted")) == [6]
     assert not left_behind()
 
     assert_same_run(run("straight"), run("killed"))
@@ -123,7 +123,8 @@ def test_two_machines_share_one_run_and_one_time_limit_stops_both(project):
     assert (facts()["stopped_by"], facts()["processes"]) == ("the time limit", 2)
     assert list(RUN.parent.iterdir()) == [RUN]
     steps = [row["step"] for row in rows(RUN, "dev")]
-    assert steps == sorted(set(steps))
+    last = facts()["step"]  # whose validation may be owed
+    assert steps in (list(range(20, last, 20)), list(range(20, last + 1, 20)))
     assert not left_behind()
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import labrig
-from tests.distributed.support import assert_close_weights, job, run, together
+from tests.distributed.support import assert_close_weights, job, process_count, run, together
 from tests.support import (
     FIXTURES,
     add_parts,
@@ -195,6 +195,7 @@ def inside(finished, monkeypatch):
 @pytest.mark.parametrize("count", [2, 3])
 @pytest.mark.parametrize("name", ALIKE)
 def test_the_number_of_processes_changes_only_the_rounding(name, count):
+    assert process_count(f"{name}_{count}") == count
     assert_close_weights(f"{name}_1", f"{name}_{count}")
     for alone, shared in zip(rows(run(f"{name}_1")), rows(run(f"{name}_{count}")), strict=True):
         assert shared.pop("split") == alone.pop("split")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import labrig
-from tests.distributed.support import job, run, together
+from tests.distributed.support import job, process_count, run, together
 from tests.support import FIXTURES, checkpoint, command, rows, same, saved, train, write
 from tests.tasks.test_data import write_idx
 from tests.training.test_resume import AUTO
@@ -116,7 +116,8 @@ def test_kills_change_no_bit(recipe):
 
 
 @pytest.mark.parametrize("recipe", SMALL)
-def test_two_processes_give_the_same_rows_and_a_report(recipe):
+def test_two_processes_give_rows_with_the_same_keys_and_a_report(recipe):
+    assert process_count(f"shared_{recipe}") == 2
     alone, shared = rows(run(recipe)), rows(run(f"shared_{recipe}"))
     assert [row.keys() for row in alone] == [row.keys() for row in shared]
     assert None not in [value for row in shared for value in row.values()]

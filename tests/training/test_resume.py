@@ -4,6 +4,7 @@ import random
 import resource
 import signal
 import subprocess
+import threading
 import time
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from tests.support import (
     assert_same_run,
     checkpoint,
     command,
+    resumed_at,
     rows,
     same,
     saved,
@@ -62,6 +64,7 @@ def test_stopping_after_every_step_changes_nothing(stopped_at, extra):
     for step in range(1, 12):  # mid-epoch, at epochs' ends, and with a validation owed
         stopped_at(step, extra, AUTO, file="variant.yaml")
     resumed = train(extra, AUTO, file="variant.yaml")
+    assert resumed_at(resumed.folder) == list(range(1, 12))
     assert_same_run(straight.folder, resumed.folder)
     assert len(checkpoint(resumed.checkpoint)["components"]["MemoryWriter"]["history"]) == len(
         resumed.history
@@ -85,6 +88,7 @@ def test_kills_at_random_moments_change_nothing(project):
             process.communicate(timeout=60)  # the pipe closes only once the workers have gone too
         assert process.returncode == -signal.SIGKILL
     command("train", *words, "--resume", "auto")
+    assert len(resumed_at(metrics.parent)) == 3
     assert_same_run("workspace/variant_straight/version_0", metrics.parent)
     assert not list(metrics.parent.rglob("*.partial"))
 
@@ -113,8 +117,10 @@ def test_the_time_limit_is_a_success_that_can_be_resumed(project):
         "hooks=[{class: Interrupt, pause: 0.05}]",
     )
     assert "by the time limit" in done.stderr
-    assert json.loads((RUN / "run.json").read_text())["status"] == "stopped"
+    facts = json.loads((RUN / "run.json").read_text())
+    assert facts["status"] == "stopped"
     assert_same_run(train("train.steps=999", AUTO).folder, train("train.steps=999").folder)
+    assert resumed_at(RUN) == [facts["step"]]
 
 
 def test_no_skipped_sample_is_loaded_even_with_another_batch_size(stopped_at):
@@ -145,6 +151,7 @@ def test_an_iterable_dataset_resumes_by_its_state_or_by_replay(stopped_at, kind)
     for step in (2, 3, 4):
         stopped_at(step, *flow, AUTO)
     assert_same_run(straight.folder, train(*flow, AUTO).folder)
+    assert resumed_at(RUN) == [2, 3, 4]
     assert ("replaying 32 samples" in log()) == (kind == "Flow")
 
 
@@ -164,6 +171,7 @@ def test_a_trainer_subclass_with_two_optimizers_resumes_exactly(stopped_at):
     halves.append("train.scheduler.parameter_groups={last: {lr: 0.02}}")
     stopped_at(13, *halves)
     assert_same_run(train(*halves, AUTO).folder, train(*halves).folder)
+    assert resumed_at(RUN) == [13]
     (row,) = rows(RUN, "train")
     assert (row["first/lr"], row["last/lr"], row["first/loss"] > 0) == (0.1, 0.02, True)
 
@@ -182,6 +190,7 @@ def test_best_and_early_stopping_remember_across_a_restart(stopped_at):
         10,
     )
     branch = train(*scripted, f"train.checkpoint.resume={RUN}/model/best")
+    assert (resumed_at(RUN), resumed_at(branch.folder)[-1]) == ([17], 10)
     assert branch.folder.name == "version_1"
     assert_same_run(RUN, branch.folder)
     assert "best" in saved(branch.folder)
@@ -201,6 +210,7 @@ def test_a_finished_run_does_nothing_unless_its_length_is_raised(project):
     assert train(AUTO).step == 60
     assert before == {file: file.read_bytes() for file in RUN.rglob("*") if file.is_file()}
     assert same(weights(train(AUTO, "train.epochs=4").folder), weights(train("train.epochs=4").folder))
+    assert resumed_at(RUN) == [60]
 
 
 @pytest.mark.parametrize("damage", ["truncated", "flipped"])
@@ -237,6 +247,7 @@ def test_a_write_that_fails_is_loud_and_loses_nothing(stopped_at):
     assert "Traceback" not in message
     assert saved(RUN) == ["model_epoch_0_minibatch_10"]
     assert_same_run(train(*large, AUTO).folder, train(*large).folder)
+    assert resumed_at(RUN) == [10, 10]
 
 
 def test_an_unwritable_save_root_is_told(project):
@@ -250,6 +261,7 @@ def test_a_failure_in_validation_keeps_the_training_so_far(project):
     assert saved(RUN) == ["model_epoch_0_minibatch_20"]
     assert json.loads((RUN / "run.json").read_text())["status"] == "failed"
     assert_same_run(train(AUTO).folder, train().folder)
+    assert resumed_at(RUN) == [20]
 
 
 def test_a_second_process_cannot_write_to_a_run_and_a_file_asks_for_a_save(project):
@@ -320,9 +332,15 @@ def test_objects_are_neither_saved_nor_loaded(project):
     with pytest.raises(labrig.InputError, match=r"Scripted.state_dict\(\)\['rng'\] is of type Random"):
         train("structure.measurer={class: Scripted, scores: [1]}")
     assert not Path("workspace").exists()
-    torch.save({"model": os.getcwd}, "pickled.pt")
+
+    class Marker:
+        def __reduce__(self):
+            return os.mkdir, ("unpickled",)
+
+    torch.save({"model": Marker()}, "pickled.pt")
     with pytest.raises(labrig.InputError, match=r"pickled\.pt"):
         train("train.checkpoint.weights=pickled.pt")
+    assert not Path("unpickled").exists()
 
 
 def test_best_only_never_ends_without_a_checkpoint_nor_overwrites_a_finished_run(stopped_at):
@@ -346,19 +364,33 @@ def test_a_run_shortened_below_its_checkpoint_is_validated_and_finished(stopped_
 LARGE = ["structure.builder.model.width=60000", "train.scheduler.optimizer_args.lr=1e-4", "train.steps=6"]
 
 
+def slow_saves(monkeypatch):
+    """Delays each write, and notes whether it was made in the background."""
+    save, in_background = torch.save, []
+
+    def slowly(*arguments, **options):
+        in_background.append(threading.current_thread() is not threading.main_thread())
+        time.sleep(0.2)
+        save(*arguments, **options)
+
+    monkeypatch.setattr(torch, "save", slowly)
+    return in_background
+
+
 def test_a_checkpoint_written_in_the_background_is_of_its_own_step(project, monkeypatch):
     third = train(*LARGE, "train.steps=3")
-    save = torch.save
-    monkeypatch.setattr(torch, "save", lambda *arguments: time.sleep(0.2) or save(*arguments))
+    in_background = slow_saves(monkeypatch)
     longer = train(*LARGE, "train.model_saver.save_interval=3")
+    assert any(in_background)
     one, other = checkpoint(longer.folder / "model/model_epoch_0_minibatch_3"), checkpoint(third.checkpoint)
     assert same(one["model"], other["model"])
     momenta = [state["optimizers"][""]["state_dict"]["state"][0] for state in (one, other)]
     assert same(*momenta)
 
 
-def test_a_write_that_fails_in_the_background_ends_the_run(stopped_at):
+def test_a_write_that_fails_in_the_background_ends_the_run(stopped_at, monkeypatch):
     stopped_at(2, *LARGE)
+    in_background = slow_saves(monkeypatch)
     limit = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limit[1]))
     try:
@@ -366,5 +398,6 @@ def test_a_write_that_fails_in_the_background_ends_the_run(stopped_at):
             train(*LARGE, AUTO, "train.model_saver={save_interval: 1, keep_last: 1}")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limit)
+    assert any(in_background)
     assert saved(RUN) == ["model_epoch_0_minibatch_2"]
     assert json.loads((RUN / "run.json").read_text())["status"] == "failed"
