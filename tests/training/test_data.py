@@ -25,9 +25,17 @@ class Draws:
 
 
 def test_workers_change_no_bit(project):
+    add_parts("""
+        class NoisyPoints(NoisyPoints):
+            def __getitem__(self, index):
+                Path(f"loaded_by_{os.getpid()}").touch()
+                return super().__getitem__(index)
+    """)
     alone = train(*NOISY)
     for loader in ("{num_workers: 1}", "{num_workers: 64}", "{num_workers: 1, start_method: spawn}"):
+        earlier = set(project.glob("loaded_by_*"))
         assert_same_run(alone.folder, train(*NOISY, f"train.data_loader={loader}").folder)
+        assert set(project.glob("loaded_by_*")) > earlier, "no worker loaded a sample"
     assert train(*NOISY, "seed=1").history != alone.history
 
 

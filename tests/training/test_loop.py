@@ -1,5 +1,6 @@
 import json
 import math
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,13 @@ EVERY_STEP = "logger.log_interval=1"
 
 def column(result, key, split="train"):
     return [row[key] for row in result.history if row["split"] == split]
+
+
+def operations(*overrides):
+    """How often each of torch's operations runs in this training."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        train(*overrides)
+    return Counter(event.name for event in profile.events())
 
 
 def test_loss_terms_are_summed_and_logged_with_the_models_metrics(project):
@@ -137,8 +145,12 @@ def test_the_faster_optimizer_kernels_change_no_bit(project, optimizer):
         f"train.scheduler.optimizer={optimizer}",
         "train.scheduler.optimizer_args={lr: 0.01, weight_decay: 0.1}",
     ]
-    chosen, plain = train(*settings), train(*settings, "train.scheduler.optimizer_args.foreach=false")
+    loop = "train.scheduler.optimizer_args.foreach=false"
+    chosen, plain = train(*settings), train(*settings, loop)
     assert same(weights(chosen.folder), weights(plain.folder))
+    # In runs of their own, since a step takes another path under a profiler.
+    assert operations(*settings, "train.steps=2")["aten::_foreach_add_"] > 0
+    assert operations(*settings, "train.steps=2", loop)["aten::_foreach_add_"] == 0
 
 
 def test_clipping_bounds_the_update_and_logs_the_norm(project):
@@ -348,6 +360,9 @@ def test_a_fused_optimizer_skips_by_itself_what_the_host_would(project, optimize
             weights(fused.folder)[name], weights(plain.folder)[name], rtol=1e-3, atol=1e-4
         )
     assert (fused.folder / "output.log").read_text().count("update skipped") == 6
+    # Two of these three steps are spoilt, and the host still hands each to the kernel.
+    counts = operations(*settings, "train.scheduler.optimizer_args.fused=true", "train.steps=3")
+    assert counts["aten::_fused_sgd_"] + counts["aten::_fused_adamw_"] == 3
 
 
 def test_an_optimizers_own_hooks_are_called(project):
