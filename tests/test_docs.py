@@ -13,7 +13,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, kind):
-    return re.findall(rf"```{kind}\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
+    found = re.findall(rf"```{kind}\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
+    assert found, f"{page} has no {kind} block"
+    return found
 
 
 def test_the_language_reference_says_what_happens(tmp_path, monkeypatch):
@@ -45,10 +47,12 @@ def test_other_examples_pass_the_check(tmp_path, page):
     assert labrig.load(write(tmp_path / "example.yaml", text)).config["train"]
 
 
-def test_every_flag_and_builtin_is_documented():
+def test_every_flag_that_sets_a_key_and_every_builtin_is_documented():
     page = (ROOT / "docs/commands.md").read_text(encoding="utf-8").replace("--no-", "--")
-    assert [flag.long for flag in flags.TRAIN + flags.EVAL if flag.long not in page] == []
-    assert [name for name, one in new_registry().all_components().items() if not one.__doc__] == []
+    assert {flag.long for flag in flags.TRAIN + flags.EVAL} <= set(re.findall(r"--[\w-]+", page))
+    docs = {name: one.__doc__ for name, one in new_registry().all_components().items()}
+    # A dataclass without a docstring is given its signature as one.
+    assert [name for name, text in docs.items() if not text or text.startswith(f"{name}(")] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -98,6 +98,7 @@ def test_a_db_style_process_measurer_and_builder_work_unchanged(project):
             def process(self, data):
                 assert data["image"].dtype == "float32"
                 data["image"] -= self.by
+                open(f"darkened_by_{self.by}", "w").close()
                 return data
     """,
     )
@@ -136,6 +137,7 @@ def test_a_db_style_process_measurer_and_builder_work_unchanged(project):
     )
     builder = "structure.builder={class: MyBuilder, model: {loss: $L1BalanceCELoss}}"
     assert train(builder, file="mine.yaml").scores == {"unseen": {"given": 1.25}}
+    assert Path("darkened_by_5").exists()
 
 
 @pytest.mark.parametrize("make", [resnet.deformable_resnet50, mobilenet_v3_large])

@@ -152,12 +152,11 @@ def test_matching_follows_the_protocol():
 
 def test_the_best_regions_are_kept_and_mapped_to_the_original(caplog):
     pred = torch.zeros(1, 1, 64, 64)
-    for row, probability in enumerate([0.7, 0.9, 0.8]):
+    for row, probability in enumerate([0.7, 1.0, 0.85]):
         pred[..., 20 * row + 4 : 20 * row + 12, 8:56] = probability
     (regions,), (scores,) = SegDetectorRepresenter(max_candidates=2).represent({"shape": [(128, 256)]}, pred)
-    assert len(scores) == 2
     assert scores[0] > scores[1]
-    assert regions[0].mean(axis=0) == pytest.approx([31.5 * 4, 27.5 * 2], abs=1)
+    assert np.mean(regions, axis=1) == pytest.approx(np.array([[31.5, 27.5], [31.5, 47.5]]) * [4, 2], abs=1)
     assert "kept the best 2 of 3" in caplog.text
 
 

@@ -169,7 +169,7 @@ def regions_by_image(dataset):
 def test_every_format_gives_the_same_regions(shared):
     ten, icdar = shared / "data/formats/ten-images", shared / "data/icdar2015"
     expected = regions_by_image(ImageDataset(image_dir=ten / "imgs/test", label_dir=ten / "annotations/test"))
-    assert len(expected) == 10
+    assert len(expected) == 10 and all(expected.values())
     for options in (
         {"image_dir": ten / "imgs/test", "label_dir": ten / "labelme"},
         {"annotations": ten / "instances_test.json", "image_dir": ten / "imgs"},

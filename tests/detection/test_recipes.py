@@ -17,7 +17,7 @@ from data.detection.sample import TARGET_MAPS, collate
 from experiment.recipe import Recipe
 from structure.detection.visualizer import COLOURS, LEGEND_HEIGHT, SegDetectorVisualizer
 from tests.detection.test_geometry import box
-from tests.support import assert_same_run, checkpoint, command, train, write
+from tests.support import assert_same_run, checkpoint, command, resumed_at, train, write
 
 pytestmark = pytest.mark.xdist_group("quickstart")
 
@@ -56,7 +56,9 @@ def test_the_quickstart_resumes_exactly_with_other_workers(project, monkeypatch)
     straight = train(*small, file="stop.yaml")
     monkeypatch.setenv("STOP_AT", "3")
     assert train(*small, "train.data_loader.num_workers=2", file="stop.yaml").status == "stopped"
-    assert_same_run(straight.folder, train(*small, "train.checkpoint.resume=auto", file="stop.yaml").folder)
+    resumed = train(*small, "train.checkpoint.resume=auto", file="stop.yaml")
+    assert resumed_at(resumed.folder) == [3]
+    assert_same_run(straight.folder, resumed.folder)
 
 
 def test_the_receipts_recipe_runs_on_the_real_scans(project, shared):
@@ -108,6 +110,10 @@ def test_predict_needs_only_the_checkpoint_and_survives_a_bad_image(project, res
 def test_exported_models_carry_their_thresholds_and_find_the_same_regions(project, result):
     write_pages("pages")
     command("predict", result.checkpoint, "pages", "--thresh", "0.7", "--result-dir", "torch")
+    command("predict", result.checkpoint, "pages", "--result-dir", "default")
+    assert len(regions_in("torch")) == 2
+    for name, rows in regions_in("torch").items():
+        assert rows.size and not np.array_equal(rows, regions_in("default")[name])
     for kind in ("onnx", "safetensors"):
         command("export", result.checkpoint, "--thresh", "0.7", "-o", f"model.{kind}")
         command("predict", f"model.{kind}", "pages", "--result-dir", kind)
@@ -156,10 +162,18 @@ def test_score_refuses_stray_results_and_oversized_archives(project):
 
 
 @pytest.mark.parametrize("data", ["icdar2015", "total_text", "td500"])
-@pytest.mark.parametrize("model", ["resnet50", "dbnetpp", "mobilenet"])
-def test_each_benchmark_recipe_takes_each_model(project, data, model):
+@pytest.mark.parametrize(
+    ("model", "width", "decoder"),
+    [
+        ("resnet50", 2048, "SegDetector"),
+        ("dbnetpp", 2048, "SegSpatialScaleDetector"),
+        ("mobilenet", 960, "SegDetector"),
+    ],
+)
+def test_each_benchmark_recipe_takes_each_model(project, data, model, width, decoder):
     recipe = Recipe(write("mine.yaml", f"import: [{data}, models/{model}]"))
     built = recipe.build(train=None, validation=None).structure.builder.model.eval()
+    assert (built.backbone.channels[-1], type(built.decoder).__name__) == (width, decoder)
     assert built({"image": torch.zeros(1, 3, 64, 64)}, training=False).shape == (1, 1, 64, 64)
 
 

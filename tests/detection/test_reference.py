@@ -29,7 +29,9 @@ def overlap(one, other):
 
 def test_targets(shared):
     folder = shared / "reference/targets"
-    for name, case in json.loads((folder / "cases.json").read_text()).items():
+    cases = json.loads((folder / "cases.json").read_text())
+    assert len(cases) == 12
+    for name, case in cases.items():
         image = np.zeros((case["height"], case["width"], 3), np.uint8)
         sample = {"image": image, "polygons": case["polygons"], "ignore_tags": case["ignore"]}
         sample = MakeBorderMap()(MakeSegDetectionData()(sample))
@@ -94,7 +96,7 @@ def test_regions(shared, kind):
             near = [one for one in found if one.intersects(shape)]
             twins += any(one.intersection(shape).area >= 0.8 * one.union(shape).area for one in near)
     assert found_count == pytest.approx(expected_count, rel=0.01)
-    assert twins >= 0.99 * expected_count
+    assert twins >= 0.99 * expected_count > 0
 
 
 @pytest.mark.parametrize(

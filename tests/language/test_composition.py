@@ -87,8 +87,10 @@ def test_a_variant_states_only_what_differs(project):
 
 def test_a_changed_class_drops_the_old_arguments_whatever_the_order(project):
     scheduler = "train.scheduler"
-    resolved = config("points.yaml", f"{scheduler}.optimizer_args.lr=0.3", f"{scheduler}.optimizer=Adam")
-    assert resolved["train"]["scheduler"] == {"optimizer": "Adam", "optimizer_args": {"lr": 0.3}}
+    changes = [f"{scheduler}.optimizer_args.lr=0.3", f"{scheduler}.optimizer=Adam"]
+    for order in (changes, changes[::-1]):
+        resolved = config("points.yaml", *order)
+        assert resolved["train"]["scheduler"] == {"optimizer": "Adam", "optimizer_args": {"lr": 0.3}}
     model = "structure.builder.model={class: torch.nn.Linear, in_features: 2, out_features: 2}"
     assert (
         "width"
