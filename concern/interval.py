@@ -50,6 +50,9 @@ class Duration(Parsed):
 
     description = "a span of time"
 
+    def __str__(self) -> str:
+        return f"{self.seconds:f}s"
+
     @classmethod
     def parse(cls, value: Any) -> Self:
         seconds = value if type(value) in (int, float) else seconds_in(str(value).strip().lower())

@@ -1,6 +1,7 @@
 """A checked experiment, of which a command builds only what it needs."""
 
-from collections.abc import Callable, Iterable, Mapping
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from concern.config.mistakes import Budget, Report
 from concern.config.nodes import KeyPath
 from concern.config.overrides import Override, python_override
 from concern.config.plan import Call, Construction
+from concern.config.python_reader import PythonReader
 from concern.config.registry import Registry, catalogue
 from concern.config.writing import as_yaml
 from concern.errors import InputError
@@ -43,24 +45,54 @@ def locate(file: str | Path) -> Path:
     return path / "config.yaml" if len(str(file)) < 255 and is_run(path) else path
 
 
+def running_script() -> Path | None:
+    """None in a notebook or at the prompt."""
+    file = getattr(sys.modules["__main__"], "__file__", None)
+    if file is None or not Path(file).is_file() or Path(file).stem == "__main__":
+        return None
+    return Path(file).absolute()
+
+
 class Recipe:
+    """Made from a file or a dict, or by `with_overrides` from another recipe.
+
+    Args:
+        source: A dict, or what `locate` takes.
+        shorthands: Gives the overrides that the command's flags stand for.
+        flags: The same flags, for DB-style components.
+        later_overrides: Those of `with_overrides`, which win over all others.
+    """
+
     def __init__(
         self,
-        file: str | Path,
+        source: str | Path | Mapping[str, Any],
         overrides: Overrides = (),
         shorthands: Callable[[Peek], Iterable[Override]] | None = None,
         flags: Mapping[str, Any] | None = None,
+        later_overrides: Sequence[Overrides] = (),
     ) -> None:
-        self.path = locate(file).absolute()
-        self.title, self.folder = shown(self.path), self.path.parent
-        self.document = load_document(self.path, Experiment, new_registry(), overrides, shorthands)
+        resolved = source if isinstance(source, Mapping) else locate(source).absolute()
+        self.arguments, self.later_overrides = (resolved, overrides, shorthands, flags), later_overrides
+        self.document = load_document(
+            resolved, Experiment, new_registry(), overrides, shorthands, later_overrides
+        )
+        self.path = resolved if isinstance(resolved, Path) else None
+        self.title = shown(self.path) if self.path else "the experiment"
+        self.code = list(self.document.code)
+        home_file = self.path or running_script()  # for a dict, the script stands in for the file
+        if home_file and not self.path:
+            self.code.append(home_file)
+        self.folder = home_file.parent if home_file else Path.cwd()
+        self.name: str = self.setting("name") or (safe_name(home_file.stem) if home_file else "experiment")
         self.flags = {**self.setting("cmd", default={}), **(flags or {})}
         self.seed: int = self.setting("seed", default=0)
-        self.name: str = self.setting("name") or safe_name(self.path.stem)
         self.construction = Construction(self.seed_for, self.flags)
         # These say where this one start goes on from, so the saved file leaves them out.
         self.document.forget("version")
         self.document.forget("train", "checkpoint", "resume")
+
+    def with_overrides(self, overrides: Overrides) -> "Recipe":
+        return Recipe(*self.arguments, [*self.later_overrides, overrides])
 
     def setting(self, *keys: str, default: Any = None) -> Any:
         """A checked value, read without building anything."""
@@ -82,7 +114,15 @@ class Recipe:
     @property
     def own_run(self) -> Path | None:
         """The run whose config.yaml this is, if it is one."""
-        return self.path.parent if self.path.name == "config.yaml" and is_run(self.path.parent) else None
+        if self.path and self.path.name == "config.yaml" and is_run(self.path.parent):
+            return self.path.parent
+        return None
+
+    @property
+    def resumes_by_itself(self) -> bool:
+        """A script has no --resume flag, so a dict without `resume` continues its unfinished run."""
+        checkpoint = self.setting("train", "checkpoint")
+        return self.path is None and not (checkpoint and "resume" in checkpoint.arguments)
 
     def chosen_run(self) -> Path | None:
         """The run that `auto` means: the version asked for, `own_run`, or else the newest."""
@@ -100,7 +140,7 @@ class Recipe:
         if self.document.takes_flags:
             extra["cmd"] = {key: value for key, value in self.flags.items() if key not in ONE_TIME_FLAGS}
         for key, value in extra.items():
-            tree.put(key, python_override(key, value, Budget(Report()), source="default").value)
+            tree.put(key, python_override(key, value, PythonReader(Budget(Report())), source="default").value)
         return as_yaml(tree, origins)
 
     def seed_for(self, path: KeyPath) -> None:

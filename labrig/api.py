@@ -14,7 +14,7 @@ from experiment.workflows.train import train
 
 
 class LoadedExperiment:
-    """An experiment that has passed the check. Each call builds its components afresh."""
+    """An experiment that has passed the check. Each call builds afresh what did not come ready-made."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
@@ -40,9 +40,15 @@ class LoadedExperiment:
         return evaluate(self._recipe, data, Path(result_dir).absolute() if result_dir else None, visualize)
 
 
-def load(file: str | os.PathLike[str], overrides: Mapping[str, Any] | Sequence[str] = ()) -> LoadedExperiment:
+def load(
+    file: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any] | Sequence[str] = ()
+) -> LoadedExperiment:
     """Read and check an experiment, or raise an InputError with all its mistakes.
 
-    `overrides` is `{"train.epochs": 5}` or `["train.epochs=5"]`.
+    Args:
+        file: An experiment file, a run folder, a recipe's name, or a dict with the keys of a file. In a
+            dict, any component may be a class or a ready-made object.
+        overrides: `{"train.epochs": 5}` or `["train.epochs=5"]`.
     """
-    return LoadedExperiment(Recipe(os.fspath(file), [overrides] if isinstance(overrides, str) else overrides))
+    source = file if isinstance(file, Mapping) else os.fspath(file)
+    return LoadedExperiment(Recipe(source, [overrides] if isinstance(overrides, str) else overrides))

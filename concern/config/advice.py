@@ -17,7 +17,7 @@ def misplaced_key_hint(
     """Where an unknown key belongs, if it is right in another place or spelling."""
     if "." in key:
         return "nest the keys; a dotted path works only in an override"
-    if key in definitions and not call.path and origin.source.path:
+    if key in definitions and not call.path and not origin.source.is_override:
         return f"change a definition under `define`, as `{{name: {key}, base: {key}, …}}`"
     paths = sorted(places_of(key, call.component, call.path, depth=3), key=len)
     if paths and not (match and match.startswith(key)):

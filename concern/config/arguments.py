@@ -172,7 +172,7 @@ class ArgumentChecker:
             return Parameter((ANYTHING,))
         names = [*self.parameters]
         if not self.call.path:
-            if origin.source.path:
+            if not origin.source.is_override:
                 names += SECTIONS
             else:  # an override, whose path may start at a definition
                 names += self.checker.definitions.keys() - {ROOT}

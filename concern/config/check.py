@@ -12,8 +12,21 @@ from concern.config.advice import syntax_hint
 from concern.config.arguments import ArgumentChecker, is_unset
 from concern.config.compose import ROOT
 from concern.config.mistakes import Budget, Report
-from concern.config.nodes import Broken, Entry, Items, KeyPath, Node, Reference, Scalar, Table, describe
+from concern.config.nodes import (
+    Broken,
+    Entry,
+    Items,
+    KeyPath,
+    Node,
+    PythonObject,
+    Reference,
+    Scalar,
+    Table,
+    describe,
+)
 from concern.config.plan import Call
+from concern.config.python_reader import PythonReader, is_class_or_function
+from concern.config.ready_made import as_plain_value, is_accepted, is_record, record_of
 from concern.config.registry import Component, Registry
 from concern.config.resolve import path_of
 from concern.config.scalars import Misfit, read_scalar
@@ -62,6 +75,8 @@ class Checker:
                 return node
             if isinstance(node, Reference):
                 return self.reference(node, shapes, path, beside)
+            if isinstance(node, PythonObject):
+                return self.python_object(node, shapes, path, beside)
             if isinstance(node, Scalar):
                 return self.scalar(node, shapes, path, beside)
             if isinstance(node, Items):
@@ -82,9 +97,7 @@ class Checker:
             return Broken(node.origin)
         self.open_definitions.append(node.name)
         try:
-            if beside and isinstance(
-                definition, Table
-            ):  # with extra arguments it is a new object, not shared
+            if beside and isinstance(definition, Table):  # extra arguments make it another object
                 replaced = [
                     key for entry in beside if isinstance(entry.node, Table) for key in entry.node.entries
                 ]
@@ -115,6 +128,40 @@ class Checker:
             if names_class and (self.registry.find(node, home_of(slots)) or not singles(shapes)):
                 return self.component(node, Table(node.origin), slots, path, beside, bare=True)
             return self.unexpected(node, shapes, path, str(reason))
+
+    def python_object(
+        self, node: PythonObject, shapes: Shapes, path: KeyPath, beside: tuple[Entry, ...]
+    ) -> Any:
+        value, slots = node.value, of_kind(Slot, shapes)
+        if is_class_or_function(value) and slots:  # it means what its name would in a file
+            return self.component(node, Table(node.origin), slots, path, beside, bare=True)
+        if arguments := [entry for entry in beside if not getattr(entry.node, "null", False)]:
+            return self.refuse_arguments(node, arguments[0].key, path)
+        if any(is_accepted(value, shape) for shape in shapes):
+            node.written_as = record_of(node)
+            return (
+                value
+                if is_class_or_function(value)
+                else Call(type(value), node.origin, path, ready_made=value)
+            )
+        if (singles(shapes) or of_kind(Listed, shapes)) and (plain := as_plain_value(value)) is not None:
+            node.written_as = PythonReader(self.budget).read(plain, node.origin)
+            return self.value(node.written_as, shapes, path)
+        if not slots:
+            return self.unexpected(node, shapes, path)
+        if self.registry.is_settings(slots[0].wanted):
+            problem = f"expected the settings of labrig's {slots[0].topic}, found {describe(node)}"
+            fix = f"give a dict of its arguments; see `labrig list {slots[0].topic}`"
+            return self.report.add(node.origin, path, problem, fix)
+        if complaint := misfit(type(value), slots[0], self.registry):
+            return self.report.add(node.origin, path, *complaint)
+        return self.unexpected(node, shapes, path)
+
+    def refuse_arguments(self, ready: PythonObject, at: Node, path: KeyPath) -> Broken:
+        problem = f"{describe(ready)} is already built, so it takes no arguments"
+        return self.report.add(
+            at.origin, path, problem, "pass them where the object is made, or give its class"
+        )
 
     def items(self, node: Items, shapes: Shapes, path: KeyPath) -> Any:
         slots = [slot for slot in of_kind(Slot, shapes) if slot.role and slot.role.listed]
@@ -154,6 +201,13 @@ class Checker:
             )
 
     def table(self, node: Table, shapes: Shapes, path: KeyPath, beside: tuple[Entry, ...]) -> Any:
+        if is_record(node):
+            problem = "this came ready-made from a Python script, so a file cannot build it"
+            fix = "run that script again, or write the class and its arguments here"
+            return self.report.add(node.origin, path, problem, fix)
+        under = node.laid_over
+        if isinstance(under, PythonObject) and not (is_class_or_function(under.value) or node.get("class")):
+            return self.refuse_arguments(under, node, path)
         slots = [ANY_SLOT] if ANYTHING in shapes else of_kind(Slot, shapes)
         mappings = [ANY_MAPPING] if ANYTHING in shapes else of_kind(Keyed, shapes)
         name = node.get("class")
@@ -220,6 +274,13 @@ class Checker:
         return self.call(component, node, slot, path, beside)
 
     def find(self, name: Node, slots: list[Slot], path: KeyPath) -> Component | None:
+        if isinstance(name, PythonObject):
+            if not is_class_or_function(name.value):
+                self.refuse_arguments(name, name, path)
+                return None
+            # A built-in's module may change between releases; its plain name does not.
+            text = name.value.__name__ if self.registry.role_of(name.value) else name.text
+            name.written_as = Scalar(name.origin, text, quoted=True)
         if not isinstance(name, Scalar) or name.null:
             if not isinstance(name, Broken):
                 problem = f"expected the name of a class, found {describe(name)}"

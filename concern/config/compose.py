@@ -1,12 +1,14 @@
 """From a file and those it imports to one set of definitions."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from concern.config import limits
 from concern.config.mistakes import Budget, Report
 from concern.config.nodes import Broken, Items, Layers, Node, Origin, Scalar, Source, Table, describe
+from concern.config.python_reader import PythonReader, dict_source
 from concern.config.reading import open_source, read
 from concern.errors import suggest
 
@@ -28,23 +30,34 @@ class Composition:
     The files' top-level keys make up one more definition, named `Experiment`.
     """
 
-    def __init__(self, path: Path, report: Report, recipes: Mapping[str, Path]) -> None:
+    def __init__(
+        self,
+        main: Path | Mapping[str, Any],
+        report: Report,
+        recipes: Mapping[str, Path],
+        is_settings: Callable[[type], bool],
+    ) -> None:
         self.recipes = recipes
         self.report = report
         self.budget = Budget(report)
-        self.main = open_source(path)
+        self.python_reader = PythonReader(self.budget, is_settings)
+        if isinstance(main, Mapping):
+            self.main = dict_source("the dict")
+            document = self.python_reader.read(main, Origin(self.main))
+        else:
+            self.main = open_source(main)
+            document = read(self.main, self.budget)
         self.definitions = {ROOT: Layers(Origin(self.main), [Table(Origin(self.main))])}
         self.packages: list[Scalar] = []
         self.finished: set[Path | None] = set()
         self.ranks = 0
-        self.include(self.main, [])
+        self.include(self.main, document, [])
 
     def rank(self, source: Source) -> None:
         self.ranks += 1
         source.rank = self.ranks
 
-    def include(self, source: Source, importers: list[Source]) -> None:
-        document = read(source, self.budget)
+    def include(self, source: Source, document: Node, importers: list[Source]) -> None:
         if isinstance(document, Table):
             for name in self.names(document, "import"):
                 self.follow(name, [*importers, source])
@@ -75,7 +88,7 @@ class Composition:
             problem = f"imports nest more than {limits.IMPORT_DEPTH} deep"
             raise self.report.past_limit(name.origin, ("import",), problem, "import the files side by side")
         elif source.path not in self.finished:  # importing it again would undo later files' changes to it
-            self.include(source, importers)
+            self.include(source, read(source, self.budget), importers)
 
     def names(self, document: Table, section: str) -> list[Scalar]:
         names = []

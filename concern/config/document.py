@@ -73,29 +73,30 @@ class Document:
 
 
 def load_document(
-    path: Path,
+    source: Path | Mapping[str, Any],
     root: type,
     registry: Registry,
     overrides: Overrides = (),
     shorthands: Callable[[Peek], Iterable[Override]] | None = None,
+    later_overrides: Sequence[Overrides] = (),
 ) -> Document:
-    """Read and check a file, or raise a ConfigError with all its mistakes.
+    """Read and check a file or a dict, or raise a ConfigError with all its mistakes.
 
     `shorthands` gives the overrides that flags stand for, which may depend on what the experiment holds.
+    `later_overrides` are applied after those, one set at a time.
     """
-    require_file(path)
+    if isinstance(source, Path):
+        require_file(source)
     report = Report()
     fields = signature_of(root).parameters
-    composition = Composition(path, report, registry.recipes)
-    if isinstance(overrides, Mapping):
-        parsed = [python_override(key, value, composition.budget) for key, value in overrides.items()]
-    else:
-        parsed = [one for text in overrides if (one := parse_override(text, composition.budget))]
-    apply_overrides(composition, parsed, fields)
+    composition = Composition(source, report, registry.recipes, registry.is_settings)
+    apply_overrides(composition, read_overrides(overrides, composition), fields)
     if shorthands:
         with report.trial():
             flags = list(shorthands(Resolver(composition, fields).peek))
         apply_overrides(composition, flags, fields)
+    for later in later_overrides:
+        apply_overrides(composition, read_overrides(later, composition), fields)
     resolver = Resolver(composition, fields)
     definitions = resolver.resolve()
     for package in composition.packages:
@@ -114,6 +115,12 @@ def load_document(
     return Document(plan, in_use, list(reversed(registry.packages)), registry.files, warnings, flagged)
 
 
+def read_overrides(overrides: Overrides, composition: Composition) -> list[Override]:
+    if isinstance(overrides, Mapping):
+        return [python_override(key, value, composition.python_reader) for key, value in overrides.items()]
+    return [override for text in overrides if (override := parse_override(text, composition.budget))]
+
+
 def require_file(path: Path) -> None:
     if runs := sorted(one.name for one in files_beside(path / "runs") if one.name.startswith("version_")):
         raise InputError(f"{shown(path)} holds several runs; name one, such as {shown(path / runs[-1])}")
@@ -128,7 +135,7 @@ def warn_of_unused(composition: Composition, resolver: Resolver, used: set[str])
     for name, definition in composition.definitions.items():
         last = definition.layers[-1].origin
         # One without a class may be there just to hold anchors.
-        meant = not last.source.path or any(
+        meant = last.source.is_override or any(
             getattr(one, "entries", {}).keys() & {"class", "base"} for one in definition.layers
         )
         if (
@@ -140,6 +147,6 @@ def warn_of_unused(composition: Composition, resolver: Resolver, used: set[str])
             fix = f"use it as `^{name}`, or remove it"
             composition.report.warn(last, (name,), f"`{name}` is defined but never used", fix)
     load_root = resolver.peek(("load_root",))
-    if load_root and not load_root.origin.source.path and not resolver.uses_load_root:
+    if load_root and load_root.origin.source.is_override and not resolver.uses_load_root:
         problem = "nothing in the experiment uses `$load_root$`"
         composition.report.warn(load_root.origin, ("load_root",), problem, "change the data paths themselves")

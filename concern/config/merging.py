@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from concern.config.mistakes import Report
 from concern.config.nodes import Entry, Items, KeyPath, Layers, Node, Scalar, Table
+from concern.config.ready_made import is_record
 from concern.config.syntax import ARGUMENT_SUFFIXES
 from concern.errors import suggest
 
@@ -34,12 +35,14 @@ def merge_tables(under: Table, over: Table, class_name: ClassName, path: KeyPath
 
     if changes(under.get("class"), over.get("class")):
         return over
+    if is_record(under) and "class" in over.entries:  # a description in place of a ready-made object
+        return over
     entries = dict(under.entries)
     for key, entry in over.entries.items():
         stem = key.removesuffix("_class")
         beside = [stem + suffix for suffix in ARGUMENT_SUFFIXES if stem + suffix in entries]
         if beside and changes(under.get(stem) or under.get(stem + "_class"), entry.node):
-            if not entry.key.origin.source.path:
+            if entry.key.origin.source.is_override:
                 problem = f"another `{key}` drops the file's `{beside[0]}`"
                 report.warn(entry.key.origin, (*path, key), problem, "give again any that should stay")
             entries = {name: kept for name, kept in entries.items() if name not in beside}

@@ -18,12 +18,17 @@ NOT_FINITE = re.compile(r"[-+]?\.(inf|nan)", re.IGNORECASE)
 
 @dataclass(eq=False)
 class Source:
-    """A file, or one override from the command line."""
+    """A file, a dict in place of one, or one override."""
 
     name: str
     text: str
     path: Path | None = None
     rank: int = 0  # sources of higher rank are applied later
+    is_dict: bool = False
+
+    @property
+    def is_override(self) -> bool:
+        return self.path is None and not self.is_dict
 
     @cached_property
     def lines(self) -> list[str]:
@@ -67,6 +72,14 @@ class Scalar(Node):
     @property
     def null(self) -> bool:
         return not self.quoted and self.text in NULLS
+
+
+@dataclass(eq=False)
+class PythonObject(Scalar):
+    """A class, a function or a ready-made object from Python. Its text is the class's dotted name."""
+
+    value: Any = None
+    written_as: Node | None = None  # in config.yaml; the checker sets it
 
 
 @dataclass(eq=False)
@@ -145,6 +158,9 @@ def scalar_of(value: Any, origin: Origin) -> Scalar:
 
 
 def describe(node: Node) -> str:
+    if isinstance(node, PythonObject):
+        name = node.text.rpartition(".")[2]
+        return f"`{name}`" if getattr(node.value, "__name__", None) == name else f"a ready-made {name}"
     if isinstance(node, Scalar):
         if node.null:
             return "nothing"

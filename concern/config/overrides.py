@@ -7,7 +7,8 @@ from typing import Any
 
 from concern.config.compose import ROOT, Composition
 from concern.config.mistakes import Budget
-from concern.config.nodes import Entry, Items, KeyPath, Node, Origin, Scalar, Source, Table, scalar_of
+from concern.config.nodes import Entry, KeyPath, Node, Origin, Scalar, Source, Table, scalar_of
+from concern.config.python_reader import PythonReader, in_brief
 from concern.config.yaml_reader import YamlReader
 
 
@@ -30,18 +31,9 @@ def parse_override(text: str, budget: Budget) -> Override | None:
     return Override(path, Scalar(Origin(source, 1, len(key) + 2), value.strip()))
 
 
-def python_override(key: str, value: Any, budget: Budget, source: str = "override") -> Override:
-    def convert(value: Any, depth: int) -> Node:
-        budget.spend(origin, depth)
-        if isinstance(value, list | tuple):
-            return Items(origin, [convert(item, depth + 1) for item in value])
-        if not isinstance(value, dict):
-            return scalar_of(value.item() if hasattr(value, "item") else value, origin)
-        keys = {name: scalar_of(name, origin) for name in value}
-        return Table(origin, {keys[k].text: Entry(keys[k], convert(v, depth + 1)) for k, v in value.items()})
-
-    origin = Origin(Source(source, f"{key}={value!r}"), 1, len(key) + 2)
-    return Override(split_path(key), convert(value, 0))
+def python_override(key: str, value: Any, reader: PythonReader, source: str = "override") -> Override:
+    origin, path = Origin(Source(source, f"{key}={in_brief(value)}"), 1, len(key) + 2), split_path(key)
+    return Override(path, reader.read(value, origin, key=path[-1]))
 
 
 def flag_override(path: KeyPath, flag: str, value: Any) -> Override:

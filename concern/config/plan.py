@@ -21,6 +21,7 @@ class Call:
     positional: list[Any] = field(default_factory=list)
     origins: dict[str, Origin] = field(default_factory=dict)  # of the arguments
     partial: bool = False  # the caller supplies the remaining arguments
+    ready_made: Any = None  # the object itself, if Python code gave one; it is then not built
 
     def __str__(self) -> str:
         return f"{self.origin}: {'.'.join(self.path) or 'the experiment'} ({self.component.__name__})"
@@ -55,6 +56,8 @@ class Construction:
         return type(plan)(map(self.build, plan)) if type(plan) in (list, tuple, set, frozenset) else plan
 
     def call(self, call: Call) -> Any:
+        if call.ready_made is not None:
+            return call.ready_made
         positional, arguments = self.build(call.positional), self.build(call.arguments)
         if takes_flags(call.component):
             arguments.setdefault("cmd", dict(self.flags))

@@ -14,7 +14,8 @@ from typing import Any
 from concern.config.compose import files_beside, is_file
 from concern.config.mistakes import Report
 from concern.config.modules import import_file, module_file
-from concern.config.nodes import Origin, Scalar
+from concern.config.nodes import Origin, PythonObject, Scalar
+from concern.config.python_reader import is_class_or_function
 from concern.errors import suggest
 
 ENTRY_POINTS = "labrig.components"
@@ -42,12 +43,8 @@ def catalogue(packages: Iterable[str]) -> dict[str, Builtin]:
     return found
 
 
-def is_component(value: Any) -> bool:
-    return inspect.isclass(value) or inspect.isfunction(value) or inspect.isbuiltin(value)
-
-
 def is_defined_in(value: Any, module: ModuleType) -> bool:
-    return is_component(value) and f"{value.__module__}.".startswith(f"{module.__name__}.")
+    return is_class_or_function(value) and f"{value.__module__}.".startswith(f"{module.__name__}.")
 
 
 @contextmanager
@@ -124,9 +121,11 @@ class Registry:
     def find(self, name: Scalar, home: str | None = None) -> Component | None:
         if self.builtins_only and name.text not in self.builtins:
             return None
+        if isinstance(name, PythonObject):
+            return name.value if is_class_or_function(name.value) else None
         with importing(name):
             found = self.find_dotted(name) if "." in name.text else self.find_plain(name.text, home)
-        return found if is_component(found) else None
+        return found if is_class_or_function(found) else None
 
     def find_plain(self, name: str, home: str | None = None) -> Any:
         members = [(getattr(module, name, None), module) for module in self.packages.values()]
@@ -139,7 +138,7 @@ class Registry:
             return getattr(importlib.import_module(self.builtins[name].module), name)
         # What a package merely imports, such as torch's DataLoader, hides no built-in.
         at_home = [getattr(importlib.import_module(home), name, None)] if home else []
-        return next(filter(is_component, [*at_home, *(member for member, _ in members)]), None)
+        return next(filter(is_class_or_function, [*at_home, *(member for member, _ in members)]), None)
 
     def find_dotted(self, name: Scalar) -> Any:
         module, attribute = self.module_of(name)
@@ -164,6 +163,9 @@ class Registry:
     def role_of(self, component: Component) -> str | None:
         builtin = self.builtins.get(component.__name__)
         return builtin.role if builtin and builtin.module == component.__module__ else None
+
+    def is_settings(self, cls: type) -> bool:
+        return any(self.role_of(base) == "settings" for base in cls.__mro__)
 
     def own_components(self) -> dict[str, Component]:
         """The classes that the user's packages define."""

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from concern.config import syntax
-from concern.config.nodes import Items, Node, Reference, Scalar, Table, interpret
+from concern.config.nodes import Items, Node, PythonObject, Reference, Scalar, Table, interpret
 
 PLAIN_TEXT = re.compile(r"[A-Za-z_/^][\w./^-]*", re.ASCII)
 
@@ -29,6 +29,10 @@ def spell(value: Any) -> str:
     return yaml.safe_dump(value, default_style='"', width=math.inf, allow_unicode=True).rstrip("\n")
 
 
+def written(node: Node) -> Node:
+    return node.written_as if isinstance(node, PythonObject) and node.written_as else node
+
+
 def inline(node: Node) -> str | None:
     """The node on one line, if it belongs on one."""
     if isinstance(node, Reference):
@@ -36,17 +40,17 @@ def inline(node: Node) -> str | None:
     if isinstance(node, Scalar):
         value = value_of(node)
         return spell(syntax.escape(value) if isinstance(value, str) else value)
-    if isinstance(node, Items) and all(isinstance(item, Scalar | Reference) for item in node.items):
-        return "[" + ", ".join(str(inline(item)) for item in node.items) + "]"
+    if isinstance(node, Items) and all(isinstance(written(item), Scalar | Reference) for item in node.items):
+        return "[" + ", ".join(str(inline(written(item))) for item in node.items) + "]"
     return "{}" if isinstance(node, Table) and not node.entries else None
 
 
 def lines_of(node: Node, origins: bool) -> Iterator[str]:
     if isinstance(node, Items):
-        children = [("-", item) for item in node.items]
+        children = [("-", written(item)) for item in node.items]
     else:
         assert isinstance(node, Table)
-        children = [(f"{spell_key(entry.key)}:", entry.node) for entry in node.entries.values()]
+        children = [(f"{spell_key(entry.key)}:", written(entry.node)) for entry in node.entries.values()]
     for label, child in children:
         if (text := inline(child)) is not None:
             comment = f"  # {where(child)}" if origins else ""

@@ -1,7 +1,6 @@
 """A trained detector, from a checkpoint, an exported file or an experiment."""
 
 import copy
-import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,18 +95,15 @@ class Detector:
     ) -> Prediction:
         registry = new_registry()
         registry.builtins_only = not source.trusted
-        with tempfile.TemporaryDirectory() as folder:
-            file = Path(folder, "prediction.yaml")
-            file.write_text(yaml.safe_dump(spec, sort_keys=False), encoding="utf-8")
-            try:
-                document = load_document(file, Prediction, registry, overrides, shorthands)
-            except ConfigError as error:
-                if source.trusted or not any(one.origin.source.path for one in error.mistakes):
-                    raise
-                raise InputError(
-                    f"{shown(source.weights)} needs more than labrig's built-in components "
-                    f"({error.mistakes[0].problem}); name its experiment file, and it with --resume"
-                ) from None
+        try:
+            document = load_document(spec, Prediction, registry, overrides, shorthands)
+        except ConfigError as error:
+            if source.trusted or all(one.origin.source.is_override for one in error.mistakes):
+                raise
+            raise InputError(
+                f"{shown(source.weights)} needs more than labrig's built-in components "
+                f"({error.mistakes[0].problem}); name its experiment file, and it with --resume"
+            ) from None
         self.spec = yaml.safe_load(as_yaml(document.tree()))
         return Construction(lambda path: None, spec.get("cmd", {})).build(document.plan)
 

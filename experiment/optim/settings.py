@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from concern.config.bounds import Fraction
-from concern.config.slots import Role, Supplied
+from concern.config.slots import Objection, Role, Supplied
 from concern.errors import InputError, suggest
 from concern.roles import LearningRate
 from experiment.model.parameters import matching
@@ -42,12 +42,21 @@ class OptimizerScheduler:
     learning_rate: LearningRate | None = None
     parameter_groups: dict[str, dict[str, Any]] = field(default_factory=dict)
 
+    @staticmethod
+    def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        is_ready_made = isinstance(getattr(arguments["optimizer"], "ready_made", None), Optimizer)
+        if is_ready_made and arguments.get("parameter_groups"):
+            problem = "a ready-made optimizer has its groups already"
+            yield Objection("parameter_groups", problem, "give the optimizer's class, or remove this")
+
     def __post_init__(self) -> None:
         # `parameter_groups` name parts of the run's model, even where a Trainer optimizes only one part.
         self.whole_model: nn.Module | None = None
 
     def create_optimizer(self, model: nn.Module) -> Optimizer:
         """An optimizer, as the file describes it, for the trained parameters of `model`."""
+        if isinstance(self.optimizer, Optimizer):
+            return checked_ready_made(self.optimizer, model)
         ungrouped = dict.fromkeys(parameter for parameter in model.parameters() if parameter.requires_grad)
         if not ungrouped:
             raise InputError(f"{type(model).__name__} has no parameter to train; is all of it `frozen`?")
@@ -78,6 +87,17 @@ class OptimizerScheduler:
                 raise InputError(f"`parameter_groups`: all of `{pattern}` is frozen or in an earlier group")
             taken |= parameters
             yield parameters, options
+
+
+def checked_ready_made(optimizer: Optimizer, model: nn.Module) -> Optimizer:
+    """One that was made for another copy of the model would leave this one untrained."""
+    known = set(model.parameters())
+    if not all(parameter in known for group in optimizer.param_groups for parameter in group["params"]):
+        raise InputError(
+            f"the ready-made {type(optimizer).__name__} holds parameters that are not the model's; "
+            "give the model that it was made for, or give the optimizer's class"
+        )
+    return optimizer
 
 
 def check_options(pattern: str, options: dict[str, Any], defaults: dict[str, Any]) -> None:

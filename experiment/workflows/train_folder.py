@@ -90,7 +90,7 @@ def describe(run: RunFolder, start: Start, setup: Setup) -> None:
     info |= {"status": "running", "pid": os.getpid(), "seed": recipe.seed, "error": None}
     run.update_info(**info | {"model_dir": setup.settings.model_saver.dir_path, "step": step})
     write_text(run.path / "config.yaml", recipe.yaml())
-    save_code(run.path / "code", recipe.document.code, recipe.folder)
+    save_code(run.path / "code", recipe.code, recipe.folder)
 
 
 def continue_history(run: RunFolder, start: Start, setup: Setup) -> None:

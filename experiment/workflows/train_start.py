@@ -1,16 +1,19 @@
 """Deciding what a run starts from, and in which folder."""
 
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from concern.errors import InputError
 from concern.files import shown
 from concern.state_dicts import InvalidCheckpoint
 from experiment.checkpoints.file import newest_first, read_checkpoint
 from experiment.recipe import Recipe
+from experiment.run.differences import essential_settings
 from experiment.run.folder import RunFolder, is_run, model_folder, read_info, run_of, versions
 
 log = logging.getLogger("labrig")
@@ -31,6 +34,8 @@ class Start:
 
 def find_start(recipe: Recipe, stack: ExitStack) -> Start:
     resume = recipe.setting("train", "checkpoint", "resume")
+    if recipe.resumes_by_itself:
+        resume = unfinished_run(recipe)
     if resume is None:
         return Start()
     if resume != "auto" and not is_run(resume):
@@ -57,6 +62,18 @@ def find_start(recipe: Recipe, stack: ExitStack) -> Start:
         log.info(f"{shown(run)} has no checkpoint; starting afresh")
         return Start(None if read_info(run).get("status") == "finished" else start.run)
     return start
+
+
+def unfinished_run(recipe: Recipe) -> Path | None:
+    """The newest run with these same settings, unless it has finished."""
+    wanted, version = essential_settings(recipe.yaml()), recipe.setting("version")
+    for number, run in reversed(versions(recipe.home).items()):
+        if version not in (None, number):
+            continue
+        with suppress(OSError, ValueError, yaml.YAMLError):  # not a run that this script made
+            if essential_settings((run / "config.yaml").read_text(encoding="utf-8")) == wanted:
+                return run if is_run(run) and read_info(run).get("status") != "finished" else None
+    return None
 
 
 def start_at(path: Path, recipe: Recipe, stack: ExitStack) -> Start:

@@ -75,7 +75,7 @@ def registry_for(file: str | None) -> Registry:
     registry, report = new_registry(), Report()
     if file:
         require_file(path := locate(file))
-        for package in Composition(path, report, registry.recipes).packages:
+        for package in Composition(path, report, registry.recipes, registry.is_settings).packages:
             registry.add_package(package, report)
         if report.mistakes:
             raise report.error()
