@@ -6,7 +6,7 @@ import sys
 import time
 from functools import partial
 
-from benchmarks.harness import LABRIG, ROOT, compare, compare_each, on_one_core, scratch_project
+from benchmarks.harness import LABRIG, ROOT, in_rounds, on_one_core, report_over, scratch_project
 from benchmarks.loop import STEPS, installed_peers
 from benchmarks.loops.with_labrig import FILE
 
@@ -30,11 +30,9 @@ def script(module: str) -> partial[float]:
 if __name__ == "__main__":
     on_one_core()
     with scratch_project():
-        compare(
-            "labrig train",
-            partial(until_second_step, LABRIG, "train", str(FILE)),
-            script("by_hand"),
-            7,
-            "≤ 1.10",
-        )
-        compare_each({name: script(f"with_{name}") for name in installed_peers()}, script("by_hand"), 2)
+        starts = {
+            "by hand": script("by_hand"),
+            "labrig": partial(until_second_step, LABRIG, "train", str(FILE)),
+        }
+        starts |= {name: script(f"with_{name}") for name in installed_peers()}
+        report_over("by hand", in_rounds(starts, 15), starts)

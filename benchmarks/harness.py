@@ -1,19 +1,22 @@
 """What the benchmarks share: a scratch project, one core, and ratios of interleaved timings."""
 
 import os
+import random
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import chdir, contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
 LABRIG = str(Path(sys.executable).with_name("labrig"))
+
+ROUNDS = 21
 
 Timer = Callable[[], float]
 
@@ -68,17 +71,20 @@ def compare(label: str, one: Timer, other: Timer, repeats: int = 7, target: str 
     report(label, [(one(), other()) for _ in range(repeats)], target)
 
 
-def compare_each(timers: Mapping[str, Timer], baseline: Timer, repeats: int = 7) -> None:
-    """Each timing is set against the mean of the baseline's just before and just after it."""
-    pairs: dict[str, list[tuple[float, float]]] = {label: [] for label in timers}
-    before = baseline()
-    for _ in range(repeats + 1):
-        for label, timer in timers.items():
-            own, after = timer(), baseline()
-            pairs[label].append((own, (before + after) / 2))
-            before = after
-    for label, timings in pairs.items():
-        report(label, timings[1:])
+def in_rounds(timers: Mapping[str, Timer], rounds: int = ROUNDS) -> dict[str, list[float]]:
+    """Each timer once in every round, after one round that warms up. The order differs between rounds."""
+    times: dict[str, list[float]] = {label: [] for label in timers}
+    order = random.Random(0)
+    for _ in range(rounds + 1):
+        for label in order.sample(list(timers), len(timers)):
+            times[label].append(timers[label]())
+    return {label: values[1:] for label, values in times.items()}
+
+
+def report_over(baseline: str, times: Mapping[str, list[float]], labels: Iterable[str]) -> None:
+    for label in labels:
+        if label != baseline:
+            report(f"{label}, over {baseline}", list(zip(times[label], times[baseline], strict=True)))
 
 
 def report(label: str, pairs: list[tuple[float, float]], target: str = "") -> None:

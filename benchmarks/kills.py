@@ -10,8 +10,7 @@ import time
 from pathlib import Path
 
 from benchmarks.harness import LABRIG, scratch_project, seconds
-from tests.support import same, variant, weights
-from tests.training.test_resume import HARD
+from tests.support import HARD, same, variant, weights
 
 
 def newest_change(folder: Path) -> int:

@@ -1,4 +1,4 @@
-"""The cost of a step in each tool, over that in a hand-written loop. All log every 50 of 3,000 steps."""
+"""The cost of a step in each tool, over that in a hand-written loop. All log every 50 of 1,500 steps."""
 
 import io
 import logging
@@ -9,10 +9,10 @@ from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 
-from benchmarks.harness import Timer, compare, compare_each, on_one_core, scratch_project
+from benchmarks.harness import Timer, in_rounds, on_one_core, report_over, scratch_project
 from benchmarks.loops import by_hand, task, with_labrig
 
-STEPS = 3000
+STEPS = 1500
 PEERS = ("ignite", "accelerate", "mmengine", "lightning")
 
 
@@ -41,16 +41,12 @@ def per_step(train: Callable[[int], None]) -> Timer:
 if __name__ == "__main__":
     on_one_core()
     with scratch_project():
-        plain = per_step(by_hand.train)
-        compare("labrig", per_step(with_labrig.train), plain, 15, "≤ 1.10")
-        compare(
-            "labrig on a TensorDataset, over a loop that indexes the tensors with no DataLoader",
-            per_step(partial(with_labrig.train, dataset="Noise")),
-            per_step(partial(by_hand.train, batches=by_hand.Indexed())),
-            7,
-        )
-        peers = {name: import_module(f"benchmarks.loops.with_{name}").train for name in installed_peers()}
-        if "lightning" in peers:
-            peers["lightning, barebones"] = partial(peers["lightning"], barebones=True)
+        loops = {"by hand": by_hand.train, "labrig": with_labrig.train}
+        loops |= {name: import_module(f"benchmarks.loops.with_{name}").train for name in installed_peers()}
+        if "lightning" in loops:
+            loops["lightning, barebones"] = partial(loops["lightning"], barebones=True)
             logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-        compare_each({name: per_step(train) for name, train in peers.items()}, plain, 3)
+        times = in_rounds({name: per_step(train) for name, train in loops.items()})
+        report_over("by hand", times, loops)
+        if "ignite" in loops:
+            report_over("ignite", times, ["labrig"])

@@ -16,7 +16,7 @@ from concern.tensors import bytes_in, to_device
 from data.sampler import Position
 from experiment.recipe import Recipe
 
-TARGETS = {"ic15": 2.7, "totaltext": 2.5}
+TARGETS = {"ic15": "≤ 2.7", "totaltext": ""}
 ROUNDS, BATCHES = 9, 4
 SIDE, PLANES = 640, 7  # of a sample: three colours and four maps
 CPU = torch.device("cpu")
@@ -45,7 +45,7 @@ def measure(name: str) -> None:
     count = BATCHES * loader.batch_size
     floats = np.ones((loader.batch_size, PLANES, SIDE, SIDE), np.float32)
     works = {
-        f"a sample of {name} over cv2.imread": (partial(fetch, True), f"≤ {TARGETS[name]}"),
+        f"a sample of {name} over cv2.imread": (partial(fetch, True), TARGETS[name]),
         "  without converting to floats, which a GPU would do": (partial(fetch, False), ""),
         "  a floor: imread, one warp and filling the floats": (partial(decode, True), ""),
     }

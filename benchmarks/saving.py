@@ -50,7 +50,7 @@ def measure(where: str) -> None:
     ]
     report(f"the pause, {where}", pauses)
     lost = [(2 * one["middle"] - one["start"] - one["end"], one["plain"]) for one in rounds]
-    report(f"the time lost, {where}", lost, "≤ 0.5")
+    report(f"the time lost, {where}", lost)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.support import FIXTURES, SHARED
+from tests.support import FIXTURES, SHARED, train
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -30,3 +30,15 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("the real data and reference results are not in ../shared")
     return SHARED
+
+
+@pytest.fixture
+def stopped_at(project, monkeypatch):
+    def run(step, *overrides, file="points.yaml"):
+        with monkeypatch.context() as patch:
+            patch.setenv("STOP_AT", str(step))
+            result = train("hooks=[Interrupt]", *overrides, file=file)
+        assert (result.status, result.step) == ("stopped", step)
+        return result
+
+    return run

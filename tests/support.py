@@ -17,6 +17,17 @@ SHARED = ROOT.parent / "shared"
 FIXTURES = ROOT / "tests" / "fixtures"
 LABRIG = str(Path(sys.executable).with_name("labrig"))
 RUN = Path("workspace/points/version_0")
+AUTO = "train.checkpoint.resume=auto"
+EVERY_STEP = "logger.log_interval=1"
+# A variant of points.yaml with much that a resume could get wrong.
+HARD = """
+    define: [{name: points, class: NoisyPoints, size: 60}]
+    structure: {builder: {model: {dropout: 0.3, norm: true}}}
+    train: {accumulate: 3, ema: 0.9, epochs: 4, scheduler: {learning_rate: CosineLearningRate}}
+    validation: {interval: 5}
+    logger: {log_interval: 4, writers: [MemoryWriter]}
+    hooks: [Interrupt]
+"""
 
 
 def command(*words, status=0, program=(LABRIG,), env=None, **options):
@@ -92,3 +103,11 @@ def resumed_at(run):
 def assert_same_run(one, other):
     assert same(weights(one), weights(other))
     assert rows(one) == rows(other)
+
+
+def column(result, key, split="train"):
+    return [row[key] for row in result.history if row["split"] == split]
+
+
+def log(run=RUN):
+    return (run / "output.log").read_text()

@@ -40,6 +40,12 @@ def test_the_tutorial_ends_with_a_model_that_predicts(tmp_path, monkeypatch, cap
     assert float(re.findall(r"tensor\(\[\[(.*?)\]", capsys.readouterr().out)[0]) == pytest.approx(2, abs=0.2)
 
 
+def test_the_example_of_a_dict_trains_the_model_in_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = runpy.run_path(write("fit.py", blocks("components.md", "python")[-1]))
+    assert (names["result"].step, names["result"].model.module) == (40, names["net"])
+
+
 @pytest.mark.parametrize("page", ["training.md", "own-data.md"])
 def test_other_examples_pass_the_check(tmp_path, page):
     (text,) = blocks(page, "yaml")

@@ -9,6 +9,8 @@ from concern.imaging.uint8 import Uint8Array, collate_uint8
 from concern.tensors import to_device
 from tests.distributed.support import assert_close_weights, process_count, run
 from tests.support import (
+    AUTO,
+    HARD,
     add_parts,
     assert_same_run,
     command,
@@ -19,7 +21,6 @@ from tests.support import (
     weights,
     write,
 )
-from tests.training.test_resume import AUTO, HARD
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 

@@ -2,7 +2,7 @@ package: [benchmarks.loops.task]
 structure:
   builder: {model: Perceptron, loss: CrossEntropyLoss}
 train:
-  data_loader: {dataset: OwnNoise, batch_size: 32}
+  data_loader: {dataset: Noise, batch_size: 32}
   scheduler: {optimizer: SGD, optimizer_args: {lr: 0.01}}
   steps: 3000
 logger:

@@ -6,7 +6,7 @@ import time
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 BATCH, RATE, LOG_INTERVAL, SAMPLES = 32, 0.01, 50, 9600
 
@@ -40,16 +40,9 @@ class Clock:
 CLOCK = Clock()
 
 
-class Noise(TensorDataset):
+class Noise:
     def __init__(self) -> None:
-        super().__init__(torch.randn(SAMPLES, 64), torch.randint(10, (SAMPLES,)))
-
-
-class OwnNoise:
-    """The same samples, from a class that no tool knows."""
-
-    def __init__(self) -> None:
-        self.inputs, self.labels = Noise().tensors
+        self.inputs, self.labels = torch.randn(SAMPLES, 64), torch.randint(10, (SAMPLES,))
 
     def __len__(self) -> int:
         return SAMPLES
@@ -59,7 +52,7 @@ class OwnNoise:
 
 
 def loader() -> DataLoader:
-    return DataLoader(OwnNoise(), BATCH, shuffle=True)
+    return DataLoader(Noise(), BATCH, shuffle=True)
 
 
 def epochs(steps: int) -> int:

@@ -5,5 +5,5 @@ import labrig
 FILE = Path(__file__).with_name("experiment.yaml")
 
 
-def train(steps: int, dataset: str = "OwnNoise") -> None:
-    labrig.load(FILE, {"train.steps": steps, "train.data_loader.dataset": dataset}).train()
+def train(steps: int) -> None:
+    labrig.load(FILE, {"train.steps": steps}).train()

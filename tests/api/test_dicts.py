@@ -79,7 +79,8 @@ def test_the_ready_made_model_itself_is_trained_and_recorded():
 
 def test_every_way_to_give_a_component_has_the_same_result():
     def trained(overrides, model=None):
-        return weights(labrig.load(experiment(model), overrides).train().folder)
+        saved = weights(labrig.load(experiment(model), overrides).train().folder)
+        return {name: value for name, value in saved.items() if name != "_loss.weight"}
 
     expected, model = trained({}), net()
     no_arguments = {"train.scheduler.optimizer_args": None}

@@ -10,8 +10,18 @@ from pathlib import Path
 import pytest
 
 from tests.distributed.support import TORCHRUN, free_port, job, left_behind, run, together
-from tests.support import ROOT, RUN, add_parts, assert_same_run, command, resumed_at, rows, variant
-from tests.training.test_resume import AUTO, HARD
+from tests.support import (
+    AUTO,
+    HARD,
+    ROOT,
+    RUN,
+    add_parts,
+    assert_same_run,
+    command,
+    resumed_at,
+    rows,
+    variant,
+)
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/cwd").exists(), reason="looks for processes in /proc")
 

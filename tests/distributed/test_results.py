@@ -13,7 +13,9 @@ import torch
 import labrig
 from tests.distributed.support import assert_close_weights, job, process_count, run, together
 from tests.support import (
+    AUTO,
     FIXTURES,
+    HARD,
     add_parts,
     assert_same_run,
     checkpoint,
@@ -23,7 +25,6 @@ from tests.support import (
     variant,
     weights,
 )
-from tests.training.test_resume import AUTO, HARD
 
 pytestmark = pytest.mark.xdist_group("groups")
 

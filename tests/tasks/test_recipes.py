@@ -11,9 +11,8 @@ import pytest
 
 import labrig
 from tests.distributed.support import job, process_count, run, together
-from tests.support import FIXTURES, checkpoint, command, rows, same, saved, train, write
+from tests.support import AUTO, FIXTURES, checkpoint, command, rows, same, saved, train, write
 from tests.tasks.test_data import write_idx
-from tests.training.test_resume import AUTO
 
 pytestmark = pytest.mark.xdist_group("recipes")
 

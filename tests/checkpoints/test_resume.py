@@ -1,10 +1,6 @@
-import json
-import os
 import random
-import resource
 import signal
 import subprocess
-import threading
 import time
 from pathlib import Path
 
@@ -14,12 +10,15 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 
 import labrig
 from tests.support import (
+    AUTO,
+    HARD,
     LABRIG,
     RUN,
     add_parts,
     assert_same_run,
     checkpoint,
     command,
+    log,
     resumed_at,
     rows,
     same,
@@ -28,32 +27,6 @@ from tests.support import (
     variant,
     weights,
 )
-
-AUTO = "train.checkpoint.resume=auto"
-HARD = """
-    define: [{name: points, class: NoisyPoints, size: 60}]
-    structure: {builder: {model: {dropout: 0.3, norm: true}}}
-    train: {accumulate: 3, ema: 0.9, epochs: 4, scheduler: {learning_rate: CosineLearningRate}}
-    validation: {interval: 5}
-    logger: {log_interval: 4, writers: [MemoryWriter]}
-    hooks: [Interrupt]
-"""
-
-
-@pytest.fixture
-def stopped_at(project, monkeypatch):
-    def run(step, *overrides, file="points.yaml"):
-        with monkeypatch.context() as patch:
-            patch.setenv("STOP_AT", str(step))
-            result = train("hooks=[Interrupt]", *overrides, file=file)
-        assert (result.status, result.step) == ("stopped", step)
-        return result
-
-    return run
-
-
-def log(run=RUN):
-    return (run / "output.log").read_text()
 
 
 @pytest.mark.parametrize(
@@ -91,36 +64,6 @@ def test_kills_at_random_moments_change_nothing(project):
     assert len(resumed_at(metrics.parent)) == 3
     assert_same_run("workspace/variant_straight/version_0", metrics.parent)
     assert not list(metrics.parent.rglob("*.partial"))
-
-
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR2"])
-def test_a_signal_to_the_whole_group_saves_and_says_how_to_resume(project, name):
-    words = [
-        "train",
-        "points.yaml",
-        f"hooks=[{{class: Interrupt, name: {name}, group: true}}]",
-        "--num-workers",
-        "1",
-    ]
-    done = command(*words, status=128 + getattr(signal, name), env={"STOP_AT": "7"}, start_new_session=True)
-    assert saved(RUN) == ["model_epoch_0_minibatch_7"]
-    assert "--resume auto --version 0" in done.stdout
-    assert "Traceback" not in done.stderr
-
-
-def test_the_time_limit_is_a_success_that_can_be_resumed(project):
-    done = command(
-        "train",
-        "points.yaml",
-        "train.time_limit=8s",
-        "train.steps=999",
-        "hooks=[{class: Interrupt, pause: 0.05}]",
-    )
-    assert "by the time limit" in done.stderr
-    facts = json.loads((RUN / "run.json").read_text())
-    assert facts["status"] == "stopped"
-    assert_same_run(train("train.steps=999", AUTO).folder, train("train.steps=999").folder)
-    assert resumed_at(RUN) == [facts["step"]]
 
 
 def test_no_skipped_sample_is_loaded_even_with_another_batch_size(stopped_at):
@@ -235,74 +178,6 @@ def test_if_no_checkpoint_opens_nothing_is_touched(stopped_at):
     assert len(rows(RUN)) == 5
 
 
-def test_a_write_that_fails_is_loud_and_loses_nothing(stopped_at):
-    large = ["structure.builder.model.width=4000", "train.model_saver.keep_last=1"]
-    stopped_at(10, *large)
-
-    def limit_file_size():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
-
-    message = command("train", "points.yaml", *large, AUTO, status=1, preexec_fn=limit_file_size).stderr
-    assert "could not write workspace/points/version_0/model/best: File too large" in message
-    assert "Traceback" not in message
-    assert saved(RUN) == ["model_epoch_0_minibatch_10"]
-    assert_same_run(train(*large, AUTO).folder, train(*large).folder)
-    assert resumed_at(RUN) == [10, 10]
-
-
-def test_an_unwritable_save_root_is_told(project):
-    Path("taken").write_text("")
-    assert "cannot create" in command("train", "points.yaml", "--save-root", "taken", status=2).stderr
-
-
-def test_a_failure_in_validation_keeps_the_training_so_far(project):
-    with pytest.raises(labrig.InputError, match="did you mean `accuracy`"):
-        train("train.model_saver={monitor: acuracy, save_interval: 1000}")
-    assert saved(RUN) == ["model_epoch_0_minibatch_20"]
-    assert json.loads((RUN / "run.json").read_text())["status"] == "failed"
-    assert_same_run(train(AUTO).folder, train().folder)
-    assert resumed_at(RUN) == [20]
-
-
-def test_a_second_process_cannot_write_to_a_run_and_a_file_asks_for_a_save(project):
-    words = [
-        "train",
-        "points.yaml",
-        "train.steps=99999",
-        "train.model_saver={signal_path: save, save_interval: 1h}",
-    ]
-    words += ["hooks=[{class: Interrupt, pause: 0.02}]", "--no-validate"]
-    with subprocess.Popen([LABRIG, *words], stderr=subprocess.DEVNULL) as first:
-        try:
-            while first.poll() is None and not (RUN / "metrics.jsonl").exists():
-                time.sleep(0.05)
-            assert f"in use by another process (pid {first.pid})" in command(*words, AUTO, status=2).stderr
-            (RUN / "save").touch()
-            while first.poll() is None and (RUN / "save").exists():
-                time.sleep(0.05)
-            assert len(saved(RUN)) == 1
-        finally:
-            first.kill()
-
-
-def test_keep_last_and_best_only(stopped_at):
-    assert saved(train("train.model_saver.keep_last=1", "tag=one").folder) == [
-        "best",
-        "final",
-        "model_epoch_2_minibatch_60",
-    ]
-    only = [
-        "train.model_saver={best_only: true, mode: min}",
-        "structure.measurer={class: Scripted, scores: [2, 1, 3]}",
-    ]
-    stopped_at(45, *only)
-    train(*only, AUTO)
-    assert (saved(RUN), checkpoint(RUN / "model/best")["progress"]["step"]) == (["best"], 40)
-    train(*only, AUTO)
-    assert log().count("finished at step 60") == 1
-    assert labrig.load("points.yaml", only).evaluate().step == 40
-
-
 def test_weights_that_do_not_fit(project):
     final, wider = train().checkpoint, "structure.builder.model.width=8"
     with pytest.raises(labrig.InputError, match=r"first.bias \(\(32,\) there, \(8,\) here\)"):
@@ -327,77 +202,9 @@ def test_a_bare_state_dict_gives_its_weights_and_honours_start_epoch(project):
     assert same(weights(train(file=result.folder / "config.yaml").folder), weights(RUN))
 
 
-def test_objects_are_neither_saved_nor_loaded(project):
-    add_parts("class Scripted(Scripted):\n    def state_dict(self): return {'rng': random.Random()}")
-    with pytest.raises(labrig.InputError, match=r"Scripted.state_dict\(\)\['rng'\] is of type Random"):
-        train("structure.measurer={class: Scripted, scores: [1]}")
-    assert not Path("workspace").exists()
-
-    class Marker:
-        def __reduce__(self):
-            return os.mkdir, ("unpickled",)
-
-    torch.save({"model": Marker()}, "pickled.pt")
-    with pytest.raises(labrig.InputError, match=r"pickled\.pt"):
-        train("train.checkpoint.weights=pickled.pt")
-    assert not Path("unpickled").exists()
-
-
-def test_best_only_never_ends_without_a_checkpoint_nor_overwrites_a_finished_run(stopped_at):
-    only = ["train.model_saver.best_only=true", "structure.measurer={class: Scripted, scores: [9, 5, 1, 1]}"]
-    stopped_at(25, *only)
-    (RUN / "model/best").unlink()
-    history = train(*only, AUTO).history
-    assert (saved(RUN), checkpoint(RUN / "model/best")["progress"]["step"]) == (["best"], 40)
-    assert train(*only, AUTO, "train.epochs=4").folder.name == "version_1"
-    assert rows(RUN) == history
-
-
 def test_a_run_shortened_below_its_checkpoint_is_validated_and_finished(stopped_at):
     stopped_at(25)
     with pytest.raises(labrig.InputError, match="--weights"):
         train(AUTO, "fast_dev_run=true")
     result = train(AUTO, "train.steps=10")
     assert (result.status, result.step, rows(RUN, "dev")[-1]["step"]) == ("finished", 25, 25)
-
-
-LARGE = ["structure.builder.model.width=60000", "train.scheduler.optimizer_args.lr=1e-4", "train.steps=6"]
-
-
-def slow_saves(monkeypatch):
-    """Delays each write, and notes whether it was made in the background."""
-    save, in_background = torch.save, []
-
-    def slowly(*arguments, **options):
-        in_background.append(threading.current_thread() is not threading.main_thread())
-        time.sleep(0.2)
-        save(*arguments, **options)
-
-    monkeypatch.setattr(torch, "save", slowly)
-    return in_background
-
-
-def test_a_checkpoint_written_in_the_background_is_of_its_own_step(project, monkeypatch):
-    third = train(*LARGE, "train.steps=3")
-    in_background = slow_saves(monkeypatch)
-    longer = train(*LARGE, "train.model_saver.save_interval=3")
-    assert any(in_background)
-    one, other = checkpoint(longer.folder / "model/model_epoch_0_minibatch_3"), checkpoint(third.checkpoint)
-    assert same(one["model"], other["model"])
-    momenta = [state["optimizers"][""]["state_dict"]["state"][0] for state in (one, other)]
-    assert same(*momenta)
-
-
-def test_a_write_that_fails_in_the_background_ends_the_run(stopped_at, monkeypatch):
-    stopped_at(2, *LARGE)
-    in_background = slow_saves(monkeypatch)
-    limit = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limit[1]))
-    try:
-        with pytest.raises(labrig.RunError, match="The earlier checkpoints are intact"):
-            train(*LARGE, AUTO, "train.model_saver={save_interval: 1, keep_last: 1}")
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limit)
-    assert any(in_background)
-    assert saved(RUN) == ["model_epoch_0_minibatch_2"]
-    assert json.loads((RUN / "run.json").read_text())["status"] == "failed"

@@ -1,0 +1,132 @@
+import math
+from collections import Counter
+
+import pytest
+import torch
+
+import labrig
+from tests.support import (
+    EVERY_STEP,
+    RUN,
+    add_parts,
+    checkpoint,
+    column,
+    same,
+    train,
+    weights,
+)
+
+
+def operations(*overrides):
+    """How often each of torch's operations runs in this training."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        train(*overrides)
+    return Counter(event.name for event in profile.events())
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [
+        ("{class: ConstantLearningRate, lr: 0.3}", [0.3] * 6),
+        ("DecayLearningRate", [0.1 * (1 - epoch / 4) ** 0.9 for epoch in (0, 0, 1, 1, 2, 2)]),
+        ("CosineLearningRate", [0.05 * (1 + math.cos(math.pi * step / 6)) for step in range(6)]),
+        ("{class: MultiStepLR, milestones: [1, 2]}", [0.1, 0.1, 0.01, 0.01, 0.001, 0.001]),
+        ("{class: PiecewiseConstantLearningRate, boundaries: [1, 4], values: [3, 2, 1]}", [3, 2, 2, 2, 1, 1]),
+        (
+            "{class: WarmupLR, steps: 3, origin_lr: {class: MultiStepLR, milestones: [2]}}",
+            [1e-5] * 3 + [0.1, 0.01, 0.01],
+        ),
+        (
+            "{class: BuitlinLearningRate, klass: StepLR, args: [1], kwargs: {gamma: 0.5}}",
+            [0.1, 0.1, 0.05, 0.05, 0.025, 0.025],
+        ),
+        (
+            "{class: LinearWarmup, steps: 1, origin_lr: {class: ReduceOnPlateau, patience: 2}}",
+            [0.1] * 4 + [0.01] * 2,
+        ),
+    ],
+)
+def test_schedules(project, schedule, rates):
+    scores = "structure.measurer={class: Scripted, scores: [1, 2, 2, 1, 3, 3]}"
+    result = train(
+        "points.size=16",
+        EVERY_STEP,
+        "validation.interval=1",
+        scores,
+        f"train.scheduler.learning_rate={schedule}",
+    )
+    assert column(result, "lr") == pytest.approx(rates)
+
+
+@pytest.mark.parametrize("optimizer", ["SGD", "Adam", "AdamW"])
+def test_the_faster_optimizer_kernels_change_no_bit(project, optimizer):
+    add_parts("""
+        class Deep(Net):
+            def __init__(self, width: int):
+                super().__init__(width)
+                self.norm = nn.Sequential(*(nn.Linear(width, width) for _ in range(4)))
+    """)
+    settings = ["structure.builder.model={class: Deep, width: 37}", "train.scheduler.optimizer_args=null"]
+    settings += [
+        f"train.scheduler.optimizer={optimizer}",
+        "train.scheduler.optimizer_args={lr: 0.01, weight_decay: 0.1}",
+    ]
+    loop = "train.scheduler.optimizer_args.foreach=false"
+    chosen, plain = train(*settings), train(*settings, loop)
+    assert same(weights(chosen.folder), weights(plain.folder))
+    # In runs of their own, since a step takes another path under a profiler.
+    assert operations(*settings, "train.steps=2")["aten::_foreach_add_"] > 0
+    assert operations(*settings, "train.steps=2", loop)["aten::_foreach_add_"] == 0
+
+
+@pytest.mark.parametrize("optimizer", ["{optimizer: SGD}", "{optimizer: AdamW, optimizer_args: {lr: 0.01}}"])
+def test_a_fused_optimizer_skips_by_itself_what_the_host_would(project, optimizer):
+    every_first = [
+        "points.class=Watched",
+        "points.size=160",
+        "points.poison=[0, 20]",
+        "train.data_loader.shuffle=false",
+    ]
+    settings = [*every_first, "structure.builder.model.norm=true", f"train.scheduler={optimizer}"]
+    plain, fused = train(*settings), train(*settings, "train.scheduler.optimizer_args.fused=true")
+    for name in ("last.weight", "norm.running_var", "norm.num_batches_tracked"):
+        torch.testing.assert_close(
+            weights(fused.folder)[name], weights(plain.folder)[name], rtol=1e-3, atol=1e-4
+        )
+    assert (fused.folder / "output.log").read_text().count("update skipped") == 6
+    # Two of these three steps are spoilt, and the host still hands each to the kernel.
+    counts = operations(*settings, "train.scheduler.optimizer_args.fused=true", "train.steps=3")
+    assert counts["aten::_fused_sgd_"] + counts["aten::_fused_adamw_"] == 3
+
+
+def test_an_optimizers_own_hooks_are_called(project):
+    add_parts("""
+        class Counting:
+            def before_train(self, trainer):
+                trainer.optimizers[""].register_step_post_hook(lambda *_: trainer.record("hooked", 1))
+    """)
+    assert train("hooks=[Counting]").history[-2]["hooked"] == 1
+
+
+def test_the_average_is_what_is_validated_and_saved(project):
+    plain = train("train.steps=3", "train.model_saver.save_interval=1")
+    steps = [
+        checkpoint(plain.folder / f"model/model_epoch_0_minibatch_{step}")["model"] for step in (1, 2, 3)
+    ]
+    averaged = labrig.load("points.yaml", ["train.steps=3", "train.ema=0.5", "validation.loss=true"])
+    result = averaged.train()
+    expected = {key: (steps[0][key] + steps[1][key]) / 4 + steps[2][key] / 2 for key in steps[0]}
+    torch.testing.assert_close(weights(result.folder), expected)
+    assert same(checkpoint(result.checkpoint)["trained_model"], steps[2])
+    assert averaged.evaluate().scores == result.scores
+
+
+def test_groups_keep_their_ratio_and_frozen_parts_do_not_move(project):
+    common = ["structure.builder.model.norm=true", "train.frozen=[norm]"]
+    schedule = "learning_rate: {class: MultiStepLR, milestones: [1]}"
+    result = train(*common, f"train.scheduler={{parameter_groups: {{'*.bias': {{lr: 0.5}}}}, {schedule}}}")
+    assert (column(result, "lr"), column(result, "lr_1")) == (pytest.approx([0.01]), pytest.approx([0.05]))
+    assert weights(RUN)["norm.weight"].eq(1).all()
+    assert weights(RUN)["norm.running_mean"].eq(0).all()
+    with pytest.raises(labrig.InputError, match="did you mean `first`"):
+        train("train.frozen=[frist]")
