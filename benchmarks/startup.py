@@ -4,8 +4,9 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import LABRIG, compare, scratch_project, seconds
 from tests.language.test_mistakes import PAST_LIMITS
+
+from benchmarks.harness import LABRIG, compare, scratch_project, seconds
 
 if __name__ == "__main__":
     with scratch_project():

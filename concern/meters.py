@@ -69,7 +69,7 @@ class PhaseTimer:
         self.seconds.clear()
         self.mark = perf_counter()
 
-    def lap(self, phase: str) -> float:
-        before, self.mark = self.mark, perf_counter()
-        self.seconds[phase] += self.mark - before
-        return self.mark - before
+    def lap(self, phase: str) -> None:
+        now = perf_counter()
+        self.seconds[phase] += now - self.mark
+        self.mark = now

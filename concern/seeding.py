@@ -6,6 +6,8 @@ import random
 import numpy as np
 import torch
 
+CPU = torch.device("cpu")
+
 
 def derive_seed(*position: int | str) -> int:
     """A 64-bit seed that depends on `position` alone, in every process and on every machine."""
@@ -17,12 +19,12 @@ def generator(*position: int | str) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(derive_seed(*position)))
 
 
-def seed_globals(*position: int | str, device: torch.device | None = None) -> None:
+def seed_globals(*position: int | str, device: torch.device = CPU) -> None:
     """Reseed the global generators of Python, NumPy and torch, and that of `device`."""
     seed = derive_seed(*position)
     # Python and NumPy share an algorithm; seeded alike, they could draw the same numbers.
     random.seed(seed)
     np.random.seed(seed >> 32)
     torch.default_generator.manual_seed(seed)  # torch.manual_seed visits every backend: 80 times slower
-    if device is not None and device.type != "cpu":
+    if device != CPU:
         torch.get_device_module(device).manual_seed(seed)

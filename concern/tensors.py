@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from concern.imaging.uint8 import Uint8Batch, to_float
+from concern.seeding import CPU
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
@@ -30,12 +31,15 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> A
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    kind = device.type
-    if kind == "cuda":
-        batch = map_tensors(batch, lambda tensor: pinned(tensor).to(device, non_blocking=True))
-    elif kind != "cpu":
-        batch = map_tensors(batch, lambda tensor: tensor.to(device))
+    if device != CPU:
+        batch = map_tensors(batch, lambda tensor: moved(tensor, device))
     return to_float(batch) if type(batch) is Uint8Batch else batch
+
+
+def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if device.type == "cuda":
+        return pinned(tensor).to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def pinned(tensor: torch.Tensor) -> torch.Tensor:

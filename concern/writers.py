@@ -5,6 +5,8 @@ starts from, `write_picture(split, step, file)` and `close()`.
 """
 
 import importlib.util
+import socket
+import struct
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,20 +19,25 @@ from concern.config.slots import Objection
 
 
 class TensorBoardWriter:
-    """Writes each event at once: SummaryWriter's queue would lose its contents to a kill."""
+    """Writes each event at once: a kill loses SummaryWriter's queue, and its flush waits for the disk."""
 
     def open(self, folder: Path, step: int) -> None:
-        from tensorboardX.event_file_writer import EventsWriter
         from tensorboardX.proto import event_pb2
+        from tensorboardX.record_writer import masked_crc32c
 
-        self.event = event_pb2.Event
+        self.event, self.checksum = event_pb2.Event, masked_crc32c
         (folder / "summaries").mkdir(exist_ok=True)
-        self.file = EventsWriter(str(folder / "summaries" / "events"), f".{time.time_ns()}")
+        name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{time.time_ns()}"
+        self.file = (folder / "summaries" / name).open("wb")
+        self.write(0, file_version="brain.Event:2")
         # This makes TensorBoard forget what an earlier attempt logged beyond the step.
         self.write(step + 1, session_log={"status": event_pb2.SessionLog.START})
 
     def write(self, step: int, **content: Any) -> None:
-        self.file.write_event(self.event(wall_time=time.time(), step=step, **content))
+        """One TFRecord: the event's length and then its bytes, each followed by a checksum."""
+        event = self.event(wall_time=time.time(), step=step, **content).SerializeToString()
+        for part in (struct.pack("<Q", len(event)), event):
+            self.file.write(part + struct.pack("<I", self.checksum(part)))
         self.file.flush()
 
     def write_scalars(self, split: str, step: int, values: Mapping[str, float]) -> None:

@@ -30,6 +30,13 @@ def one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
+def default_collate(samples: list[Any]) -> Any:
+    """torch's own. It is slow to recognise a plain tuple, the commonest sample, so that is split here."""
+    if type(samples[0]) is tuple:
+        return [torch.utils.data.default_collate(list(column)) for column in zip(*samples, strict=True)]
+    return torch.utils.data.default_collate(samples)
+
+
 @dataclass
 class Fetcher:
     """Loads and collates the samples that a BatchRequest names."""

@@ -14,7 +14,7 @@ from concern.config.slots import Objection, Role
 from concern.errors import InputError, suggest
 from concern.roles import Collator, Dataset, Stream
 from data.feeds import Feed, IndexedFeed, SizeFeed, StreamFeed
-from data.fetcher import Fetcher, disable_opencv_threads
+from data.fetcher import Fetcher, default_collate, disable_opencv_threads
 from data.sampler import Sampler
 from data.workers import Workers
 
@@ -63,9 +63,7 @@ class DataLoader:
             return SizeFeed(self.batch_size)
         disable_opencv_threads()
         name, split = type(dataset).__name__, "train" if training else "validation"
-        collate: Any = (
-            self.collect_fn or getattr(dataset, "collate", None) or torch.utils.data.default_collate
-        )
+        collate: Any = self.collect_fn or getattr(dataset, "collate", None) or default_collate
         drop_last = training if self.drop_last is None else self.drop_last
         if is_stream(type(dataset)):
             if self.num_workers:

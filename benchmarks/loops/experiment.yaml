@@ -1,6 +1,6 @@
 package: [benchmarks.loops.task]
 structure:
-  builder: {model: Perceptron, loss: CrossEntropyLoss}
+  builder: {model: Perceptron, loss: torch.nn.functional.cross_entropy}
 train:
   data_loader: {dataset: Noise, batch_size: 32}
   scheduler: {optimizer: SGD, optimizer_args: {lr: 0.01}}

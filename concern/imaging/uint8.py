@@ -68,7 +68,7 @@ class Uint8Stack:
         if not self.style:
             return values.float()
         planes = values.permute(0, 3, 1, 2)
-        if NORMALIZATIONS[self.style].channels.step:  # the style reverses BGR to RGB
+        if NORMALIZATIONS[self.style].channels.step == -1:  # the style reverses BGR to RGB
             planes = planes.flip(1)
         means, stds = mean_and_std(self.style, planes.device)
         return planes.to(torch.float32, memory_format=torch.contiguous_format).sub_(means).div_(stds)

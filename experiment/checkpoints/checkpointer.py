@@ -2,9 +2,8 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
@@ -124,6 +123,19 @@ def for_processes(checkpoint: dict[str, Any], count: int) -> dict[str, Any]:
     }
 
 
+class UnsafeToSave:
+    """A `with` block around work that changes the state bit by bit."""
+
+    is_active = False
+
+    def __enter__(self) -> None:
+        self.is_active = True
+
+    def __exit__(self, error_type: type[BaseException] | None, *details: Any) -> None:
+        # After an error the state is half changed, so it stays unsafe and nothing more is saved.
+        self.is_active = error_type is not None
+
+
 class Checkpointer:
     """Saves a TrainingState. Files are written in the background, one at a time and in order.
 
@@ -144,7 +156,7 @@ class Checkpointer:
         self.run, self.folder = run, run.path / settings.dir_path
         self.timer = timer
         self.after_write = after_write
-        self.is_safe = True
+        self.unsafe_to_save = UnsafeToSave()
         self.is_new_best = False
         self.saved_step = self.progress.step
         self.snapshots = Snapshots()
@@ -152,13 +164,6 @@ class Checkpointer:
         self.writing: Future[None] | None = None
         # This also makes a state that no checkpoint can hold fail now, and not hours into the run.
         self.last_save_seconds = GUESSED_SECONDS_PER_BYTE * bytes_in(state.state_dict())
-
-    @contextmanager
-    def unsafe_to_save(self) -> Iterator[None]:
-        """Around work that changes the state bit by bit. If it fails halfway, nothing more is saved."""
-        self.is_safe = False
-        yield
-        self.is_safe = True
 
     def update_best(self, scores: Scores, metric: str) -> None:
         """If these scores are the best so far, the next save writes `best` too."""
@@ -169,35 +174,36 @@ class Checkpointer:
         if self.writing and self.writing.done():
             self.wait()
         if self.settings.signal_path and (requests := self.group.run_on_main(self.save_requests)):
-            self.save([self.periodic_name()], wait=True)
+            self.save(self.periodic_name(), wait=True)
             if self.group.is_main:
                 for request in requests:
                     request.unlink(missing_ok=True)
                 log.info(f"saved {self.periodic_name()}, as asked")
         elif periodic:
-            self.save([self.periodic_name()])
+            self.save(self.periodic_name())
         elif self.is_new_best:
-            self.save([])
+            self.save()
 
     def save_final(self) -> None:
-        self.save([] if self.settings.best_suffices else ["final"], wait=True)
+        self.save(None if self.settings.best_suffices else "final", wait=True)
 
     def save_before_exit(self) -> None:
         """For a run that ends early: keep its place, if that is safe and not done yet."""
-        if not self.is_safe:
+        if self.unsafe_to_save.is_active:
             return
         if self.progress.step > self.saved_step:
-            self.save([self.periodic_name()], wait=True)
+            self.save(self.periodic_name(), wait=True)
             log.info(f"saved {self.periodic_name()}")
         else:
-            self.save([], wait=True)
+            self.save(wait=True)
 
-    def save(self, names: list[str], wait: bool = False) -> None:
-        """Save under these names, and as `best` if that is due."""
+    def save(self, name: str | None = None, wait: bool = False) -> None:
+        """Save under this name if one is given, and as `best` if a new best score is waiting."""
         self.timer.lap("other")
+        names = [name] if name else []
         if self.is_new_best:
             names, self.is_new_best = ["best", *names], False
-        with self.unsafe_to_save():  # a save that fails is not tried again on the way out
+        with self.unsafe_to_save:  # a save that fails is not tried again on the way out
             if names:
                 self.saved_step = self.progress.step
                 if checkpoint := self.state.state_dict():

@@ -100,7 +100,7 @@ class GradientReducer:
         """Send the rest and wait for all. Returns 0, or NaN if any process's `loss` is not finite."""
         self.next_bucket = None
         flag = self.buckets[-1].loss_flag
-        flag.zero_().add_(loss * 0)
+        flag.zero_().add_(loss * 0)  # 0 for a finite loss, and NaN for any other
         for bucket in self.buckets:
             if bucket.work is None:
                 bucket.send()

@@ -72,6 +72,8 @@ class Group:
 
     def first_vote(self, vote: T | None) -> T | None:
         """The vote of the lowest rank that cast one, or None if all of them passed None."""
+        if self.size == 1:
+            return vote
         return next(iter(self.broadcast_and_vote((), vote)), None)
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:

@@ -38,7 +38,7 @@ class Parallelism:
         """The next backward pass completes this optimizer's gradients."""
 
     def reduce_gradients(self, optimizer: Optimizer, losses: list[Tensor]) -> list[Tensor]:
-        """Sum the gradients over the processes. The result is not finite if any process's loss is not."""
+        """Sum the gradients over the processes. Returns scalars that are finite only if all losses are."""
         return losses
 
     def gradient_norm(self, parameters: list[Tensor]) -> Tensor:
@@ -49,10 +49,14 @@ class Parallelism:
 
     def gradient_checks(self, parameters: list[Tensor]) -> list[Tensor]:
         """Scalars, of which at least one is not finite if any part of the gradient is not."""
-        gradients = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
-        if all(gradient.is_cpu and gradient.dtype == torch.float32 for gradient in gradients):
-            return [gradient.sum() for gradient in gradients]  # on a CPU, a third of the norm's cost
-        return [self.gradient_norm(parameters)]
+        sums = []
+        for parameter in parameters:
+            if (gradient := parameter.grad) is None:
+                continue
+            if not gradient.is_cpu or gradient.dtype != torch.float32:
+                return [self.gradient_norm(parameters)]
+            sums.append(gradient.sum())  # on a CPU, a third of the norm's cost
+        return sums
 
     def clip_gradients(self, parameters: list[Tensor], max_norm: float) -> Tensor:
         """Returns the norm before clipping."""
@@ -63,8 +67,8 @@ class Parallelism:
     def end_update(self) -> None:
         """The optimizer has taken its step, or skipped it."""
 
-    def end_step(self, model: nn.Module, vote: T | None) -> list[T]:
-        """Bring the processes into agreement, and return the votes that they cast."""
+    def sync_and_vote(self, model: nn.Module, vote: T | None) -> list[T]:
+        """After a step, if there are several processes: make their buffers agree, and return their votes."""
         return [] if vote is None else [vote]
 
     @contextmanager
@@ -129,7 +133,7 @@ class Replicas(Parallelism):
     def end_update(self) -> None:
         self.reduced = None
 
-    def end_step(self, model: nn.Module, vote: T | None) -> list[T]:
+    def sync_and_vote(self, model: nn.Module, vote: T | None) -> list[T]:
         return self.group.broadcast_and_vote(model.buffers(), vote)
 
     @contextmanager

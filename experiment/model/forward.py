@@ -29,10 +29,12 @@ def scalar(value: Any) -> Any:
 def read_loss(result: Any) -> tuple[Tensor, dict[str, Any]]:
     """The total loss, and the detached values to log: `loss`, its terms and the model's own metrics."""
     loss, metrics = result, None
-    if isinstance(result, tuple | list) and len(result) == 2:
-        loss, _ = result
-    elif isinstance(result, tuple | list) and len(result) == 3:
-        loss, _, metrics = result
+    if isinstance(result, (tuple, list)) and len(result) in (2, 3):
+        loss = result[0]
+        metrics = result[2] if len(result) == 3 else None
+    if isinstance(loss, Tensor) and metrics is None:
+        loss = scalar(loss)
+        return loss, {"loss": loss.detach()}
     total, terms = None, {}
     if isinstance(loss, Tensor):
         total = scalar(loss)

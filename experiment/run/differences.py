@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-# Settings that change no result. Those of the flags in `cmd` that do are also in their own place.
+# Settings that change no result. `cmd` holds the flags; a flag that matters also sets a key outside it.
 INCIDENTAL = re.compile(r"(.*\.)?num_workers|train\.time_limit|(cmd|logger)\..*")
 
 

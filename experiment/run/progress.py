@@ -25,7 +25,7 @@ class Progress:
             "next_epoch": self.position.epoch,
             "next_sample": self.position.sample,
             "validated": self.validated_step,
-            "owed": list(self.pending),
+            "owed": list(self.pending),  # the stored name of `pending`
             "ended_by": self.ended_by,
         }
 

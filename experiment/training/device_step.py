@@ -58,15 +58,15 @@ class DeviceStep:
         if self.skips_non_finite:
             self.statistics.save()
         values = self.accumulate(optimizer, compute_loss, batches, weights)
-        losses = self.parallelism.reduce_gradients(optimizer, [one["loss"] for one in values])
+        loss_checks = self.parallelism.reduce_gradients(optimizer, [one["loss"] for one in values])
         if self.parallelism.group.size > 1:
             self.timer.lap("exchange")
         loss_scale: Tensor | float = 1.0
         if self.scaler:
-            loss_scale = self.scaler.scale(torch.ones_like(losses[0], dtype=torch.float32))
+            loss_scale = self.scaler.scale(torch.ones_like(loss_checks[0], dtype=torch.float32))
             self.scaler.unscale_(optimizer)
         grad_norm = self.parallelism.clip_gradients(parameters, self.clip_norm) if self.clip_norm else None
-        skipped = self.step_optimizer(optimizer, parameters, losses, grad_norm)
+        skipped = self.step_optimizer(optimizer, parameters, loss_checks, grad_norm)
         self.parallelism.end_update()
         if self.scaler:
             self.scaler.update()
@@ -97,12 +97,16 @@ class DeviceStep:
         return values
 
     def step_optimizer(
-        self, optimizer: Optimizer, parameters: list[Tensor], losses: list[Tensor], grad_norm: Tensor | None
+        self,
+        optimizer: Optimizer,
+        parameters: list[Tensor],
+        loss_checks: list[Tensor],
+        grad_norm: Tensor | None,
     ) -> Tensor | bool:
         """Returns whether the step was skipped."""
         if self.skips_non_finite:
             checks = self.parallelism.gradient_checks(parameters) if grad_norm is None else [grad_norm]
-            skipped = step_if_finite(optimizer, [*losses, *checks])
+            skipped = step_if_finite(optimizer, loss_checks + checks)
             self.statistics.restore_if(skipped)
             return skipped
         if self.scaler:

@@ -47,6 +47,7 @@ class RunLength:
         epoch, sample = progress.position
         if not self.samples_in_epoch:
             return epoch
+        # Only the position's own count completes an epoch, even if a stream is longer than it says.
         return epoch + min(sample / self.samples_in_epoch, 0.999999)
 
     def as_dict(self) -> dict[str, int | None]:

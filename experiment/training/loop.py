@@ -43,7 +43,7 @@ class TrainingLoop:
         while not self.length.is_over(self.progress):
             self.stopper.check()
             batches = self.batches.fetch()
-            with self.checkpointer.unsafe_to_save():
+            with self.checkpointer.unsafe_to_save:
                 self.step(batches)
             self.do_pending_tasks()
         self.log()
@@ -61,24 +61,25 @@ class TrainingLoop:
         progress.position = batches[-1].after
         self.average.update()
         self.hooks.call("after_step")
-        self.stopper.end_step()
-        self.timetable.end_step()
+        self.stopper.sync_processes()
+        self.timetable.add_due_tasks()
         self.logger.bar.update()
 
     def do_pending_tasks(self) -> None:
         """A task stays pending until it is done, so one that a stop cuts short is done on resuming."""
-        if "log" in self.progress.pending:
+        pending = self.progress.pending
+        if "log" in pending:
             self.log()
-        if "plot" in self.progress.pending:
+        if "plot" in pending:
             self.plot()
-        if "validate" in self.progress.pending:
+        if "validate" in pending:
             self.validate()
-        is_save_due = "save" in self.progress.pending
-        self.timetable.mark_done("save")
+        if is_save_due := "save" in pending:
+            self.timetable.mark_done("save")  # first, so that a checkpoint does not list its own save
         self.checkpointer.save_if_due(periodic=is_save_due)
 
     def log(self) -> None:
-        with self.checkpointer.unsafe_to_save():
+        with self.checkpointer.unsafe_to_save:
             if means := self.updater.metrics.take_means():
                 values = means | self.optimizers.learning_rates()
                 self.logger.log_training(values, is_last=self.length.is_over(self.progress))
@@ -91,7 +92,7 @@ class TrainingLoop:
 
     def validate(self) -> None:
         scores, monitored, pictures = self.validator.validate(self.progress.step, self.stopper.check)
-        with self.checkpointer.unsafe_to_save():
+        with self.checkpointer.unsafe_to_save:
             self.progress.scores, self.progress.validated_step = scores, self.progress.step
             self.logger.log_scores(scores)
             self.logger.log_pictures(pictures)

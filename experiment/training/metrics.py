@@ -102,6 +102,7 @@ class StepMetrics:
         return means if self.group.is_main else {}
 
     def state_dict(self) -> dict[str, Any]:
+        """`tally` is the stored name of the means that are not logged yet."""
         self.read_queue()
         return {"tally": self.means.state_dict(), "streaks": self.streaks}
 

@@ -71,12 +71,12 @@ class Stopper:
         if reason:
             raise Stopped(reason)
 
-    def end_step(self) -> None:
-        """Several processes exchange a message after each step anyway, so their votes travel with it."""
+    def sync_processes(self) -> None:
+        """After each step the processes exchange the model's buffers, and their votes travel with those."""
         if self.group.size == 1:
             return
         vote = Vote(self.progress.ended_by, self.own_reason())
-        self.votes = self.parallelism.end_step(self.model, None if vote == (None, None) else vote)
+        self.votes = self.parallelism.sync_and_vote(self.model, None if vote == (None, None) else vote)
         for vote in self.votes:
             if vote.ended_by is not None:
                 self.progress.ended_by = vote.ended_by

@@ -32,12 +32,17 @@ class Timetable:
         self.epochs_done = length.epochs_done(progress)
         self.last_done = dict.fromkeys(intervals, monotonic())
         self.uses_clock = any(interval and interval.unit == "second" for interval in intervals.values())
-        for interval in filter(None, intervals.values()):
+        given = [interval for interval in intervals.values() if interval]
+        for interval in given:
             require_length(interval, length)
+        # Before the last step, a task can be due only at a multiple of this.
+        self.stride = math.gcd(*(int(one.amount) if one.unit == "step" else 1 for one in given))
 
-    def end_step(self) -> None:
-        epochs_before, self.epochs_done = self.epochs_done, self.length.epochs_done(self.progress)
+    def add_due_tasks(self) -> None:
         is_last = self.length.is_over(self.progress)
+        if self.progress.step % self.stride and not is_last:
+            return
+        epochs_before, self.epochs_done = self.epochs_done, self.length.epochs_done(self.progress)
         due = [task for task in self.intervals if self.is_due(task, epochs_before, is_last)]
         if self.uses_clock:  # the processes' clocks differ
             due = self.group.run_on_main(lambda: due)
@@ -53,7 +58,7 @@ class Timetable:
             return step % interval.amount == 0
         if interval.unit == "epoch":
             return whole_intervals(self.epochs_done, interval) > whole_intervals(epochs_before, interval)
-        if interval.unit == "time":
+        if interval.unit == "time":  # as in `20 times`
             assert self.length.steps
             times = int(interval.amount)
             return step * times // self.length.steps > (step - 1) * times // self.length.steps

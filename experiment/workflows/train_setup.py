@@ -56,7 +56,7 @@ class Setup:
 def build_setup(recipe: Recipe, start: Start, group: Group, device: torch.device, stack: ExitStack) -> Setup:
     disabled = [name for name in ("validation", "evaluation") if recipe.setting(name, "enabled") is False]
     with group.main_process_first():
-        experiment = recipe.build(**dict.fromkeys(disabled))
+        experiment = recipe.build(**dict.fromkeys(disabled, None))
     settings, max_batches = experiment.train, experiment.max_batches
     assert settings
 
@@ -73,14 +73,17 @@ def build_setup(recipe: Recipe, start: Start, group: Group, device: torch.device
             return None
         return stack.enter_context(closing(experiment.evaluator(section, device, group)))
 
-    feed = settings.data_loader.feed(recipe.seed, True, device.type == "cuda", max_batches)
+    feed = settings.data_loader.feed(
+        recipe.seed, training=True, pin=device.type == "cuda", max_batches=max_batches
+    )
     stack.callback(feed.close)
     validation, evaluation = open_evaluator(experiment.validation), open_evaluator(experiment.evaluation)
 
     progress = (
         Progress.from_checkpoint(start.checkpoint) if start.is_resume else first_progress(settings, feed)
     )
-    length = RunLength(feed, settings, progress, 2 * max_batches if max_batches else None)
+    max_steps = 2 * max_batches if max_batches else None  # a debug run crosses one epoch's end
+    length = RunLength(feed, settings, progress, max_steps)
     intervals = task_intervals(experiment, settings, validation)
     timetable = Timetable(
         intervals, validation.settings.exempt if validation else -1, progress, length, group
