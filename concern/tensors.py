@@ -47,6 +47,28 @@ def pinned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.pin_memory() if tensor.is_cpu and tensor.layout == torch.strided else tensor
 
 
+def identical(one: torch.Tensor, other: Any) -> bool:
+    """Whether they have the same bits, so NaN equals NaN."""
+    if not isinstance(other, torch.Tensor) or (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    return torch.equal(raw_bytes(one), raw_bytes(other))
+
+
+def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """All that a tensor holds, as one row of bytes. A sparse tensor gives its indices and its values."""
+    tensor = tensor.detach()
+    if tensor.is_quantized:
+        return raw_bytes(tensor.dequantize())
+    if tensor.is_nested:
+        return torch.cat([raw_bytes(part) for part in tensor.unbind()])
+    if tensor.layout != torch.strided:
+        sparse = tensor.to_sparse().coalesce()
+        return torch.cat([raw_bytes(sparse.indices()), raw_bytes(sparse.values())])
+    row = tensor.new_empty(tensor.numel())
+    row.view(tensor.shape).copy_(tensor)
+    return row.view(torch.uint8)
+
+
 def bytes_in(value: Any) -> int:
     sizes = []
 

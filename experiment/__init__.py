@@ -20,8 +20,7 @@ COMPONENTS = {
             "WarmupLR",
             "LinearWarmup",
             "ReduceOnPlateau",
-            "BuiltinLearningRate",
-            "BuitlinLearningRate",
-        ]
+        ],
+        "optim.torch_schedulers": ["BuiltinLearningRate", "BuitlinLearningRate"],
     },
 }

@@ -2,7 +2,8 @@
 
 import inspect
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from types import GenericAlias
+from typing import TYPE_CHECKING, Any, get_args
 
 from concern.config.advice import misplaced_key_hint
 from concern.config.compose import ROOT, SECTIONS
@@ -59,6 +60,9 @@ class ArgumentChecker:
         if slot.supplied:
             for key, annotation in slot.supplied.stricter:
                 if key in self.parameters:
+                    default = self.parameters[key].default
+                    if isinstance(default, tuple) and get_args(annotation)[1:] == (...,):
+                        annotation = GenericAlias(tuple, get_args(annotation)[:1] * len(default))
                     shapes = shapes_of(annotation)
                     if NULL in self.parameters[key].shapes:
                         shapes += (NULL,)

@@ -18,7 +18,8 @@ class Supplied:
     """On a `Callable[..., T]`: the file describes a T, except for `names`, which labrig passes later."""
 
     names: tuple[str, ...]
-    stricter: tuple[tuple[str, object], ...] = ()  # annotations to use in place of the class's own
+    # Annotations to use in place of the class's own. `tuple[X, ...]` takes the length of the default.
+    stricter: tuple[tuple[str, object], ...] = ()
 
 
 @dataclass(frozen=True)

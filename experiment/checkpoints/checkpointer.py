@@ -21,12 +21,13 @@ from experiment.checkpoints.file import (
     Snapshots,
     periodic_checkpoints,
     periodic_name,
-    storable,
-    with_arrays,
     write_checkpoint,
 )
+from experiment.checkpoints.loading import load_model
 from experiment.checkpoints.settings import ModelSaver
+from experiment.checkpoints.values import as_given, storable
 from experiment.distributed.parallelism import Parallelism
+from experiment.model.buffers import ChangedBuffers, set_buffers
 from experiment.model.weights import load_exactly
 from experiment.optim.averaging import WeightAverage
 from experiment.run.folder import RunFolder
@@ -48,6 +49,8 @@ class TrainingState:
     progress: Progress
     length: dict[str, int | None]
     model: nn.Module
+    buffers: ChangedBuffers
+    modes: Stateful
     average: WeightAverage
     optimizers: Stateful
     batches: Stateful
@@ -59,6 +62,7 @@ class TrainingState:
         """Every process must call this. Only one that writes gets a checkpoint."""
         own = {
             "updater": self.updater.state_dict(),
+            "buffers": self.buffers.state_dict(),
             "components": {
                 name: storable(component.state_dict(), f"{name}.state_dict()")
                 for name, component in self.components.items()
@@ -75,9 +79,10 @@ class TrainingState:
             "optimizers": storable(self.optimizers.state_dict(), "the optimizers' state"),
             "stream": storable(self.batches.state_dict(), "the dataset's state_dict()"),
             "model": self.model_state(),
+            "modes": self.modes.state_dict(),
         }
         if self.average.values:
-            shared["trained_model"] = shared["model"]
+            shared["trained_model"], shared["average"] = shared["model"], self.average.state_dict()
             with self.average.applied():
                 shared["model"] = copy.deepcopy(self.model_state())
         return self.parallelism.gather_state(shared, own)
@@ -88,12 +93,15 @@ class TrainingState:
     def load_state_dict(self, checkpoint: dict[str, Any], path: Path) -> None:
         """Restores all but the progress, which is needed sooner: see `Progress.from_checkpoint`."""
         state = self.parallelism.scatter_state(for_processes(checkpoint, self.parallelism.group.size))
-        load_exactly(self.model, with_arrays(state["model"]), path)
-        self.average.restart()
+        load_model(self.model, checkpoint, path)
+        self.average.load_state_dict(state.get("average", {}))
         if "trained_model" in state:
-            load_exactly(self.model, with_arrays(state["trained_model"]), path)
-        self.optimizers.load_state_dict(with_arrays(state["optimizers"]))
-        self.batches.load_state_dict(with_arrays(state["stream"]))
+            load_exactly(self.model, as_given(state["trained_model"]), path)
+        set_buffers(self.model, state.get("buffers", {}))  # this process's own
+        self.optimizers.load_state_dict(as_given(state["optimizers"]))
+        if "modes" in state:
+            self.modes.load_state_dict(state["modes"])
+        self.batches.load_state_dict(as_given(state["stream"]))
         self.updater.load_state_dict(state["updater"])
         for name in sorted(self.components.keys() | state["components"].keys()):
             if name not in state["components"]:
@@ -101,7 +109,7 @@ class TrainingState:
             elif name not in self.components:
                 log.info(f"{name} is no longer in the experiment; its state is left behind")
             else:
-                self.components[name].load_state_dict(with_arrays(state["components"][name]))
+                self.components[name].load_state_dict(as_given(state["components"][name]))
 
 
 def for_processes(checkpoint: dict[str, Any], count: int) -> dict[str, Any]:
@@ -167,7 +175,8 @@ class Checkpointer:
 
     def update_best(self, scores: Scores, metric: str) -> None:
         """If these scores are the best so far, the next save writes `best` too."""
-        self.is_new_best = self.settings.best.update(scores, self.progress.step, metric, self.settings.mode)
+        settings, step = self.settings, self.progress.step
+        self.is_new_best = settings.best.update(scores, step, metric, settings.mode, "`best`")
 
     def save_if_due(self, periodic: bool) -> None:
         """Called after each step. Saves a periodic checkpoint, a new best, or one that a file asks for."""

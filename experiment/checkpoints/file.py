@@ -1,13 +1,10 @@
-"""The checkpoint file: its name, the types that it may hold, and writing and reading it safely."""
+"""The checkpoint file: its name, and writing and reading it safely."""
 
 import copy
 import re
-from collections import OrderedDict, deque
-from collections.abc import Mapping
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,8 +14,6 @@ from concern.state_dicts import InvalidCheckpoint, is_state_dict, load_tensors
 
 FORMAT = 1
 PERIODIC = re.compile(r"model_epoch_\d+_minibatch_(\d+)")
-ARRAY = "numpy.ndarray"  # the only key of a dict that stands for an array
-PLAIN = {bool, int, float, complex, str, type(None), torch.dtype, torch.device, torch.Size}
 
 
 def periodic_name(epoch: int, step: int) -> str:
@@ -31,45 +26,6 @@ def periodic_checkpoints(folder: Path) -> dict[Path, int]:
         path: int(match[1]) for path in folder.glob("model_*") if (match := PERIODIC.fullmatch(path.name))
     }
     return dict(sorted(steps.items(), key=lambda item: item[1]))
-
-
-def storable(value: Any, where: str) -> Any:
-    """`value` in the types that torch.load(weights_only=True) accepts."""
-    if type(value) in PLAIN or isinstance(value, torch.Tensor):
-        return value
-    if isinstance(value, np.generic):
-        return storable(value.item(), where)
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        return {ARRAY: torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))}
-    if isinstance(value, Mapping):
-        items = {storable(key, where): storable(item, f"{where}[{key!r}]") for key, item in value.items()}
-        if not hasattr(value, "_metadata"):
-            return items
-        versioned: Any = OrderedDict(items)  # a module's state dict, with the versions of its layers
-        versioned._metadata = value._metadata
-        return versioned
-    if isinstance(value, list | tuple | set | deque):
-        stored = [storable(item, f"{where}[{index}]") for index, item in enumerate(value)]
-        if isinstance(value, tuple):
-            return tuple(stored)
-        return set(stored) if isinstance(value, set) else stored
-    if isinstance(value, PurePath):
-        return str(value)
-    raise InputError(
-        f"{where} is of type {type(value).__name__}, which a checkpoint cannot hold; "
-        "use tensors, arrays, numbers and text, in lists and dicts"
-    )
-
-
-def with_arrays(value: Any) -> Any:
-    """A component's state with its NumPy arrays as it gave them."""
-    if isinstance(value, dict):
-        if value.keys() == {ARRAY}:
-            return value[ARRAY].numpy()
-        restored = copy.copy(value)  # with any `_metadata`
-        restored.update({key: with_arrays(item) for key, item in value.items()})
-        return restored
-    return type(value)(map(with_arrays, value)) if type(value) in (list, tuple) else value
 
 
 def processes_of(checkpoint: dict[str, Any]) -> int:

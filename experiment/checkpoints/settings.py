@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, NonNegativeInt, PositiveInt
 
 from concern.interval import Interval
-from experiment.run.scores import BestScore, Mode
+from experiment.run.directions import Mode
+from experiment.run.scores import BestScore
 
 
 def inner_folder(text: str) -> str:

@@ -21,12 +21,12 @@ from concern.seeding import generator
 from concern.tensors import to_device
 from data.dataset import run_processes
 from data.detection.sample import collate
-from experiment.checkpoints.file import read_checkpoint, with_arrays
+from experiment.checkpoints.file import read_checkpoint
+from experiment.checkpoints.loading import load_model
 from experiment.detection.exported import OnnxModel, read_safetensors_spec
 from experiment.detection.spec import Prediction, spec_of, with_short_side
 from experiment.inference.loading import choose_checkpoint
 from experiment.model.db_calls import builder_call, output_call
-from experiment.model.weights import load_exactly
 from experiment.recipe import Recipe, new_registry
 from structure.detection.inference import speed_up
 
@@ -86,7 +86,7 @@ class Detector:
             self.model, self.device = OnnxModel(source.weights), torch.device("cpu")
         elif self.parts.structure.builder:
             self.model = builder_call(self.parts.structure.builder)(device).eval()
-            load_exactly(self.model, with_arrays(read_checkpoint(source.weights)["model"]), source.weights)
+            load_model(self.model, read_checkpoint(source.weights), source.weights)
         else:
             raise InputError(f"{shown(source.weights)} does not say which model it is for")
 

@@ -89,6 +89,7 @@ class Replicas(Parallelism):
         self.sync_batch_norm = sync_batch_norm
         self.sparse_parameters: set[Tensor] = set()
         self.can_overlap = True
+        self.buffers: dict[tuple[nn.Module, str], Tensor] = {}
         self.reducers: dict[Optimizer, GradientReducer] = {}
         self.reduced: Optimizer | None = None  # the optimizer whose gradients are summed already
 
@@ -97,6 +98,7 @@ class Replicas(Parallelism):
         if self.sync_batch_norm:
             synchronise_batch_norms(model)
         for module in model.modules():
+            self.buffers |= {(module, name): one for name, one in module.named_buffers(recurse=False)}
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
                 self.sparse_parameters.add(module.weight)
             # These send messages during the backward pass too, and all must be sent in one order.
@@ -134,11 +136,11 @@ class Replicas(Parallelism):
         self.reduced = None
 
     def sync_and_vote(self, model: nn.Module, vote: T | None) -> list[T]:
-        return self.group.broadcast_and_vote(model.buffers(), vote)
+        return self.group.broadcast_and_vote(self.shared_buffers(), vote)
 
     @contextmanager
     def whole_model(self, model: nn.Module) -> Iterator[None]:
-        self.group.broadcast(model.buffers())  # with `ema`, each process has averaged its own
+        self.group.broadcast(self.shared_buffers())  # with `ema`, each process has averaged its own
         yield
 
     def gather_state(self, shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any] | None:
@@ -146,6 +148,14 @@ class Replicas(Parallelism):
         if not self.group.is_main:
             return None
         return shared | own | {"other_processes": states[1:]}
+
+    def shared_buffers(self) -> list[Tensor]:
+        """Every process must send as many bytes, so a buffer that changes its shape stays each one's own."""
+        for (module, name), before in self.buffers.items():
+            now = getattr(module, name, None)
+            if now is not None and (now.shape, now.dtype) == (before.shape, before.dtype):
+                self.buffers[module, name] = now
+        return list(self.buffers.values())
 
     def reducer_for(self, optimizer: Optimizer) -> GradientReducer | None:
         """The reducer of the parameters that the optimizer trains now. A hook may have frozen some."""

@@ -21,7 +21,7 @@ from experiment.distributed.group import Group
 from experiment.evaluation.outputs import BatchResult, Outputs, worst_pictures, worst_samples, write_results
 from experiment.evaluation.settings import ValidationSettings
 from experiment.model.db_calls import output_call
-from experiment.model.forward import autocast, evaluating, read_loss
+from experiment.model.forward import autocast, count_of, evaluating, read_loss
 from experiment.run.console import progress_bar
 from experiment.run.metrics import metric_name
 from experiment.run.scores import Scores
@@ -88,7 +88,7 @@ class Evaluator:
                     raws.append(result.raw)
                     samples.append(result.samples)
                     for key, value in result.losses.items():
-                        losses.add(key, value, len(result.samples))
+                        losses.add(key, value, result.loss_count)
                     saved_pictures.add_rendered(result.pictures)
                     if outputs.results and result.files:
                         write_results(result.files, outputs.results / subfolder, file_names)
@@ -109,6 +109,10 @@ class Evaluator:
     def gather_scores(self, raws: list[Any], losses: dict[str, float]) -> dict[str, float]:
         measurer = self.structure.measurer
         metrics = as_floats(measurer.gather_measure(raws, log)) if measurer else {}
+        if not (metrics or losses):
+            raise InputError(
+                "a validation loader has no loss to report: `loss_count` is 0 for all its batches"
+            )
         return metrics | {name: value for name, value in losses.items() if name not in metrics}
 
     def draw_worst(
@@ -136,7 +140,9 @@ class Evaluator:
         visualizer: Any = self.structure.visualizer
         batch, result = to_device(fetched.content, self.device), BatchResult(fetched.samples)
         if measurer is None or self.settings.loss:
-            result.losses = read_loss(self.forward(model, batch, index, training=True))[1]
+            result.loss_count = count_of(fetched, getattr(model, "loss_count", None))
+            if result.loss_count:  # a mean over nothing is NaN
+                result.losses = read_loss(self.forward(model, batch, index, training=True))[1]
         if not (measurer or representer or draw):
             return result
         started = perf_counter()

@@ -20,6 +20,7 @@ class BatchResult:
     samples: list[int] | range
     raw: Any = None
     losses: dict[str, Any] = field(default_factory=dict)
+    loss_count: float = 0
     pictures: dict[str, Any] = field(default_factory=dict)
     files: list[tuple[str, str]] = field(default_factory=list)
     seconds: float = 0  # in the model and the representer

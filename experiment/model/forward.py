@@ -1,16 +1,34 @@
 """Calling a model, and reading what it returns."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from concern.errors import InputError
+from concern.seeding import CPU
+from concern.tensors import to_device
+from data.feeds import Batch
 from experiment.run.metrics import ROW_KEYS, metric_name
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+LossCount = Callable[[Any], Any]  # from a batch to the number of items that its loss is a mean over
+
+
+def count_of(batch: Batch, count: LossCount | None) -> float:
+    """The batch's weight among others: its `count`, or else the number of its samples."""
+    # It is counted on the CPU, so that the host need not wait for a GPU to know the number.
+    given = count(to_device(batch.content, CPU)) if count and batch.samples else None
+    if given is None:
+        return len(batch.samples)
+    with suppress(TypeError, ValueError, RuntimeError):
+        if 0 <= float(given) < math.inf:
+            return float(given)
+    raise InputError(f"`loss_count` must return one number, at least 0, not {given!r:.60}")
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:

@@ -1,12 +1,13 @@
 """Picking a model's parameters by name."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from torch import nn
+from torch import Tensor, nn
 
 from concern.errors import InputError, suggest
+from structure.builder import Supervised
 
 
 def matching(pattern: str, names: Iterable[str], setting: str) -> list[str]:
@@ -20,16 +21,21 @@ def matching(pattern: str, names: Iterable[str], setting: str) -> list[str]:
     return found
 
 
-def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
-    """Stop training these parameters, and stop the running statistics of the norm layers among them."""
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    frozen = {parameters[name] for pattern in patterns for name in matching(pattern, parameters, "frozen")}
-    for parameter in frozen:
-        parameter.requires_grad_(False)
+def users_name(model: nn.Module, name: str) -> str:
+    """The name of a module within the user's own model, which the builder may have joined to a loss."""
+    if isinstance(model, Supervised) and name.partition(".")[0] == "module":
+        return name.partition(".")[2]
+    return name
+
+
+def sparse_parameters(model: nn.Module) -> set[Tensor]:
+    """Those whose gradient is sparse. One that a dense layer shares gets a dense gradient."""
+    sparse: set[Tensor] = set()
+    dense: set[Tensor] = set()
     for module in model.modules():
-        own = set(module.parameters()) if getattr(module, "track_running_stats", False) else None
-        if own and own <= frozen:
-            module.eval()
+        is_sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+        (sparse if is_sparse else dense).update(module.parameters(recurse=False))
+    return sparse - dense
 
 
 def parameter_rows(model: nn.Module, most: int = 20) -> list[list[str]]:

@@ -1,10 +1,12 @@
 """Putting saved weights into a model."""
 
+import copy
 import logging
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from concern.errors import InputError
 from concern.files import shown
@@ -40,7 +42,25 @@ def first_few(names: list[str]) -> str:
 
 def translated(model: Any, weights: dict[str, Any]) -> dict[str, Any]:
     """A model may know how to read weights that were saved under other names."""
-    return model.translate_weights(weights) if hasattr(model, "translate_weights") else weights
+    if hasattr(model, "translate_weights"):
+        weights = model.translate_weights(weights)
+    return with_tied_copies(model, weights)
+
+
+def with_tied_copies(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
+    """A safetensors file has a tensor that several modules share under only one of its names."""
+    own = {name: storage_of(value) for name, value in model.state_dict(keep_vars=True).items()}
+    given = {storage: weights[name] for name, storage in own.items() if name in weights}
+    complete = copy.copy(weights)  # with any `_metadata`
+    complete.update({name: given[one] for name, one in own.items() if name not in weights and one in given})
+    return complete
+
+
+def storage_of(value: Any) -> Any:
+    """Equal for two tensors that are the same memory."""
+    if shape_of(value) and isinstance(value, Tensor) and value.layout == torch.strided and value.data_ptr():
+        return value.data_ptr(), value.shape, value.stride()
+    return id(value) if isinstance(value, Tensor) else object()
 
 
 def load_pretrained(model: nn.Module) -> None:

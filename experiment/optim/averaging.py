@@ -3,54 +3,87 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 
 class WeightAverage:
-    """Covers parameters and floating-point buffers. With no `decay` it does nothing."""
+    """Covers the parameters and the norm layers' statistics. With no `decay` it does nothing.
+
+    Other buffers keep their latest values: the mean of masks, counters or unit vectors is none of those.
+    """
 
     def __init__(self, model: nn.Module, decay: float | None) -> None:
         self.model = model
         self.decay = decay
-        self.values: list[Tensor] = []
+        self.values: dict[str, Tensor] = {}
 
-    def model_tensors(self) -> list[Tensor]:
-        # Collected each time, since a module may replace a buffer rather than write into it.
-        tensors = [*self.model.parameters(), *self.model.buffers()]
-        return [tensor.detach() for tensor in tensors if tensor.is_floating_point()]
+    def model_tensors(self) -> dict[str, Tensor]:
+        # Collected each time, since a module may replace a tensor rather than write into it.
+        tensors: dict[str, Tensor] = dict(self.model.named_parameters())
+        for name, module in self.model.named_modules():
+            if getattr(module, "track_running_stats", False):
+                tensors.update(module.named_buffers(name, recurse=False))
+        return {name: tensor.detach() for name, tensor in tensors.items() if can_average(tensor)}
+
+    def pairs(self) -> dict[str, tuple[Tensor, Tensor]]:
+        """Each average with the model's tensor. That of a new or resized tensor starts from its value."""
+        pairs = {}
+        for name, tensor in self.model_tensors().items():
+            if name not in self.values or self.values[name].shape != tensor.shape:
+                # In half precision, a step of (1 − decay) × difference would be rounded away.
+                self.values[name] = tensor.to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
+            pairs[name] = self.values[name], tensor
+        return pairs
 
     def restart(self) -> None:
         """Take the model's present weights as the average."""
+        self.values = {}
         if self.decay:
-            self.values = [tensor.clone() for tensor in self.model_tensors()]
+            self.pairs()
 
     def update(self) -> None:
         if not self.decay:
             return
-        if self.values:
-            get_ema_multi_avg_fn(self.decay)(self.values, self.model_tensors(), None)
-        else:
+        if not self.values:
             self.restart()  # from the first step's weights, so the random start leaves no trace
+            return
+        pairs = self.pairs().values()
+        averages, tensors = [average for average, _ in pairs], [one.to(mean.dtype) for mean, one in pairs]
+        get_ema_multi_avg_fn(self.decay)(averages, tensors, None)
 
     def copy_to_model(self) -> None:
-        if self.values:
-            copy_all(self.model_tensors(), self.values)
+        if not self.values:
+            return
+        for average, tensor in self.pairs().values():
+            tensor.copy_(average.where(average.isfinite(), tensor))  # a weight of -inf averages to NaN
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Inside, the model holds the averaged weights."""
-        if not self.values:
-            yield
-            return
-        trained = [tensor.clone() for tensor in self.model_tensors()]
+        trained = (
+            {name: tensor.clone() for name, tensor in self.model_tensors().items()} if self.values else {}
+        )
         self.copy_to_model()
         try:
             yield
         finally:
-            copy_all(self.model_tensors(), trained)
+            for name, tensor in self.model_tensors().items():
+                if name in trained:
+                    tensor.copy_(trained[name])
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Only the averages that the model's own dtype would round. A checkpoint's `model` has the rest."""
+        pairs = self.pairs() if self.values else {}
+        return {name: average for name, (average, tensor) in pairs.items() if average.dtype != tensor.dtype}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        """The model must hold the averaged weights."""
+        self.restart()
+        for name in state.keys() & self.values.keys():
+            self.values[name].copy_(state[name])
 
 
-def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    for target, source in zip(targets, sources, strict=True):
-        target.copy_(source)
+def can_average(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and (tensor.is_floating_point() or tensor.is_complex())

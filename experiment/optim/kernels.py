@@ -1,6 +1,9 @@
 """The faster forms of torch's usual optimizers, and skipping a step that is not finite."""
 
+import inspect
 import math
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -42,7 +45,7 @@ def start_momentum(optimizer: Optimizer, *arguments: Any) -> None:
                 optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
-def step_if_finite(optimizer: Any, values: list[Tensor]) -> Tensor | bool:
+def step_if_finite(optimizer: Any, values: list[Tensor], *closure: Any) -> Tensor | bool:
     """Take the optimizer's step unless one of the values is not finite. Returns whether it was skipped.
 
     Fused kernels decide on the device, and the answer is then a tensor. For any other optimizer the host
@@ -51,7 +54,7 @@ def step_if_finite(optimizer: Any, values: list[Tensor]) -> Tensor | bool:
     if not can_skip_on_device(optimizer):
         is_finite = math.isfinite(sum(map(float, values)))
         if is_finite:
-            optimizer.step()
+            optimizer.step(*closure)
         return not is_finite
     skipped = ~torch.stack(values).isfinite().all()
     start_momentum(optimizer)
@@ -61,6 +64,17 @@ def step_if_finite(optimizer: Any, values: list[Tensor]) -> Tensor | bool:
     finally:
         del optimizer.found_inf
     return skipped
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    """Whether its step computes the loss again, as that of LBFGS does."""
+    return requires_closure(type(optimizer).step)
+
+
+@cache
+def requires_closure(step: Callable[..., Any]) -> bool:
+    closure = inspect.signature(step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
 
 
 def can_skip_on_device(optimizer: Optimizer) -> bool:

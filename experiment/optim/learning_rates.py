@@ -1,17 +1,15 @@
 """Learning-rate schedules. Steps are optimizer updates, and epochs count from 0."""
 
 import bisect
-import inspect
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from concern.config.slots import Objection
-from concern.errors import InputError, suggest
+from concern.errors import InputError
 from concern.roles import LearningRate
 from experiment.run.scores import PlateauCounter, Scores
 
@@ -227,54 +225,3 @@ class ReduceOnPlateau(Schedule, PlateauCounter):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.reductions = state["reductions"]
-
-
-@dataclass(kw_only=True)
-class BuiltinLearningRate(Schedule):
-    """One of torch's schedulers, stepped once an epoch.
-
-    Args:
-        klass: Its name in torch.optim.lr_scheduler.
-        args: Its arguments after the optimizer.
-        kwargs: Its arguments by name.
-    """
-
-    klass: str
-    args: Sequence[Any] = ()
-    kwargs: dict[str, Any] = field(default_factory=dict)
-
-    @staticmethod
-    def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-        name, module = arguments["klass"], torch.optim.lr_scheduler
-        if name == "ReduceLROnPlateau":
-            yield Objection(
-                "klass", "that scheduler needs scores, not epochs", "use `class: ReduceOnPlateau`"
-            )
-        elif name not in module.__all__:
-            yield Objection("klass", f"torch has no scheduler `{name}`", suggest(name, module.__all__))
-        else:
-            signature = inspect.signature(getattr(module, name))
-            try:
-                signature.bind(None, *arguments.get("args", ()), **arguments.get("kwargs", {}))
-            except TypeError as error:
-                yield Objection(
-                    "klass", f"{name}: {error}", "it takes " + ", ".join([*signature.parameters][1:])
-                )
-
-    def bind(self, defaults: ScheduleDefaults) -> None:
-        super().bind(defaults)
-        # Torch's schedulers can only step forward, so one drives a dummy optimizer, whose rates are kept.
-        self.dummy = torch.optim.SGD([torch.zeros(1)], lr=self.lr or 0.0)
-        self.scheduler = getattr(torch.optim.lr_scheduler, self.klass)(self.dummy, *self.args, **self.kwargs)
-        self.rates = [self.dummy.param_groups[0]["lr"]]
-
-    def get_learning_rate(self, epoch: int, step: int) -> float:
-        while len(self.rates) <= epoch:
-            self.dummy.step()
-            self.scheduler.step()
-            self.rates.append(self.dummy.param_groups[0]["lr"])
-        return self.rates[epoch]
-
-
-class BuitlinLearningRate(BuiltinLearningRate):
-    """BuiltinLearningRate, as DB spells it."""

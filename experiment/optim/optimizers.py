@@ -3,19 +3,23 @@
 import logging
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from concern.roles import LearningRate
-from experiment.optim.learning_rates import ScheduleDefaults, bind
+from experiment.model.weights import first_few
+from experiment.optim.groups import AddedGroups, parameters_of
+from experiment.optim.learning_rates import ScheduleDefaults, bind, nested
+from experiment.optim.settings import OptimizerScheduler
 
 log = logging.getLogger("labrig")
 
+# What torch's optimizers keep for a parameter only if an option is on.
+STATE_OF_OPTION = {"amsgrad": "max_exp_avg_sq", "centered": "grad_avg", "momentum": "momentum_buffer"}
 
-def options_of(optimizer: Optimizer) -> list[dict[str, Any]]:
-    return [
-        {key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups
-    ]
+
+def options_of(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{key: value for key, value in group.items() if key != "params"} for group in groups]
 
 
 class Optimizers:
@@ -25,25 +29,70 @@ class Optimizers:
         self,
         by_name: dict[str, Optimizer],
         model: nn.Module,
-        schedule: LearningRate | None,
+        scheduler: OptimizerScheduler,
         epochs: int | None,
         steps: int | None,
     ) -> None:
         self.by_name = by_name
-        self.schedule = schedule
+        self.model = model
+        self.schedule = scheduler.learning_rate
         self.names = {parameter: name for name, parameter in model.named_parameters()}
-        self.configured = {name: options_of(optimizer) for name, optimizer in by_name.items()}
+        self.configured = {name: options_of(optimizer.param_groups) for name, optimizer in by_name.items()}
+        self.added = {name: AddedGroups(optimizer, scheduler) for name, optimizer in by_name.items()}
+        self.reported: set[Tensor] = set()  # as having a gradient and no optimizer
         self.base_lr = float(next(iter(by_name.values())).defaults.get("lr") or 0)
-        if schedule:
-            bind(schedule, ScheduleDefaults(self.base_lr, epochs, steps))
+        if self.schedule:
+            bind(self.schedule, ScheduleDefaults(self.base_lr, epochs, steps))
+        self.cycle: Any = next((one for one in nested(self.schedule) if hasattr(one, "get_momentum")), None)
+        self.rate: float | None = None
+        self.momentum: float | None = None
 
     def set_learning_rates(self, epoch: int, step: int) -> None:
         if self.schedule is None:
             return
-        rate = float(self.schedule.get_learning_rate(epoch, step))
+        self.rate = float(self.schedule.get_learning_rate(epoch, step))
+        self.momentum = self.cycle.get_momentum(epoch, step) if self.cycle else None
         for name, optimizer in self.by_name.items():
-            for group, configured in zip(optimizer.param_groups, self.configured[name], strict=False):
-                group["lr"] = rate * (configured["lr"] / self.base_lr) if self.base_lr else rate
+            for group, configured in zip(optimizer.param_groups, self.configured.get(name, ()), strict=False):
+                self.apply_schedule(group, configured)
+
+    def apply_schedule(self, group: dict[str, Any], configured: dict[str, Any]) -> None:
+        if self.rate is not None:
+            group["lr"] = self.rate * (configured["lr"] / self.base_lr) if self.base_lr else self.rate
+        if self.momentum is not None and "betas" in group:
+            group["betas"] = (self.momentum, *group["betas"][1:])
+        elif self.momentum is not None and "momentum" in group:
+            group["momentum"] = self.momentum
+
+    def take_up_new_parameters(self) -> None:
+        """Hooks may have unfrozen parameters, or added groups. Both train, and follow the schedule."""
+        for name, added in self.added.items():
+            if added.frozen and any(parameter.requires_grad for parameter in added.frozen):
+                added.add_unfrozen(self.all_parameters())
+            for group in added.optimizer.param_groups[len(self.configured[name]) :]:
+                self.configured[name] += options_of([group])
+                self.apply_schedule(group, self.configured[name][-1])
+
+    def all_parameters(self) -> set[Tensor]:
+        return {parameter for optimizer in self.by_name.values() for parameter in parameters_of(optimizer)}
+
+    def without_optimizer(self) -> dict[str, Tensor]:
+        """The parameters that have a gradient, which no optimizer takes."""
+        taken = self.all_parameters()
+        return {
+            name: parameter
+            for name, parameter in self.model.named_parameters()
+            if parameter.grad is not None and parameter not in taken
+        }
+
+    def warn_of_unused_gradients(self) -> None:
+        strays = self.without_optimizer()
+        if names := [name for name, parameter in strays.items() if parameter not in self.reported]:
+            self.reported.update(strays.values())
+            log.warning(
+                f"these parameters get a gradient, but no optimizer of the run has them: {first_few(names)}. "
+                "Give them to one, or list them under `train.frozen`"
+            )
 
     def learning_rates(self) -> dict[str, float]:
         """As they are logged: `lr`, `lr_1` and so on, after the optimizer's name if it has one."""
@@ -66,33 +115,64 @@ class Optimizers:
         ]
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            name: {
+        states = {}
+        for name, optimizer in self.by_name.items():
+            configured = self.configured.get(name, [])
+            configured = configured + options_of(optimizer.param_groups[len(configured) :])  # added just now
+            states[name] = {
                 "class": type(optimizer).__name__,
                 "parameters": self.layout(optimizer),
-                "configured": self.configured[name],
+                "configured": configured,
+                "added": self.added[name].state_dict(configured) if name in self.added else [],
                 "state_dict": optimizer.state_dict(),
             }
-            for name, optimizer in self.by_name.items()
-        }
+        return states
 
     def load_state_dict(self, states: dict[str, Any]) -> None:
+        for name in states.keys() - self.by_name.keys():
+            log.warning(f"the run no longer builds the optimizer `{name}`; its state is left behind")
         for name, optimizer in self.by_name.items():
             saved = states.get(name)
             if saved is None or saved["class"] != type(optimizer).__name__:
                 log.warning(f"the checkpoint has no state for {type(optimizer).__name__}; it starts afresh")
-            elif saved["parameters"] == self.layout(optimizer):
-                # Loading brings back the old options too. Where the file has changed one, the file wins.
-                for group, old, new in zip(
-                    saved["state_dict"]["param_groups"],
-                    saved["configured"],
-                    self.configured[name],
-                    strict=False,
-                ):
-                    group.update({key: value for key, value in new.items() if old.get(key) != value})
-                optimizer.load_state_dict(saved["state_dict"])
+                continue
+            self.restore_added_groups(name, saved)
+            if saved["parameters"] == self.layout(optimizer):
+                self.load_alike(optimizer, saved, self.configured[name])
             else:
                 self.load_regrouped(optimizer, saved)
+            complete_state(optimizer)
+
+    def restore_added_groups(self, name: str, saved: dict[str, Any]) -> None:
+        # A checkpoint without `added` has no record of unfreezing, and `configured` lacks those groups.
+        added = saved.get(
+            "added", options_of(saved["state_dict"]["param_groups"][len(saved["configured"]) :])
+        )
+        named, groups = dict(self.model.named_parameters()), []
+        for names, options in zip(
+            saved["parameters"][len(saved["parameters"]) - len(added) :], added, strict=True
+        ):
+            if not named.keys() >= set(names):
+                log.warning(
+                    "a group that was added to the optimizer has parameters from outside the model, and its "
+                    "state is lost; make them in the model, or in a Trainer's `build_optimizers`"
+                )
+                continue
+            groups.append(([named[one] for one in names], options))
+            if "added" not in saved:
+                for one in names:
+                    named[one].requires_grad_(True)
+        self.added[name].restore(groups)
+        self.configured[name] = options_of(self.by_name[name].param_groups)
+
+    def load_alike(
+        self, optimizer: Optimizer, saved: dict[str, Any], configured: list[dict[str, Any]]
+    ) -> None:
+        """Loading brings back the old options too. Where the file has changed one, the file wins."""
+        groups = saved["state_dict"]["param_groups"]
+        for group, old, new in zip(groups, saved["configured"], configured, strict=False):
+            group.update({key: value for key, value in new.items() if old.get(key) != value})
+        load_state(optimizer, saved["state_dict"])
 
     def load_regrouped(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         """After `frozen` or `parameter_groups` changed, each parameter still gets its own state."""
@@ -100,4 +180,25 @@ class Optimizers:
         by_name = {old_names[index]: state for index, state in saved["state_dict"]["state"].items()}
         names = [name for group in self.layout(optimizer) for name in group]
         state = {index: by_name[name] for index, name in enumerate(names) if name in by_name}
-        optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+        load_state(optimizer, {**optimizer.state_dict(), "state": state})
+
+
+def load_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    """Torch casts a parameter's state to the parameter's dtype, which would round counts and precise sums."""
+    optimizer.load_state_dict(state_dict)
+    for index, parameter in enumerate(parameters_of(optimizer)):
+        saved = state_dict["state"].get(index, {})
+        for key, value in optimizer.state.get(parameter, {}).items():
+            if torch.is_tensor(value) and torch.is_tensor(saved.get(key)) and value.dtype != saved[key].dtype:
+                optimizer.state[parameter][key] = saved[key].to(value.device)
+
+
+def complete_state(optimizer: Optimizer) -> None:
+    """An option that was switched on since the checkpoint starts from zeros, as it does in a new run."""
+    if not isinstance(optimizer, torch.optim.Adam | torch.optim.RMSprop):
+        return
+    for group in optimizer.param_groups:
+        needed = [key for option, key in STATE_OF_OPTION.items() if group.get(option)]
+        for parameter in group["params"]:
+            if state := optimizer.state.get(parameter):
+                state.update({key: torch.zeros_like(parameter) for key in needed if key not in state})

@@ -1,5 +1,6 @@
 """The optimizer and its learning rate."""
 
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Any
@@ -12,8 +13,11 @@ from concern.config.bounds import Fraction
 from concern.config.slots import Objection, Role, Supplied
 from concern.errors import InputError, suggest
 from concern.roles import LearningRate
-from experiment.model.parameters import matching
+from experiment.model.parameters import matching, sparse_parameters
 from experiment.optim.kernels import choose_kernels
+from experiment.optim.trial import OptimizerError, try_on_stand_ins
+
+log = logging.getLogger("labrig")
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 RANGES = (
@@ -52,41 +56,52 @@ class OptimizerScheduler:
     def __post_init__(self) -> None:
         # `parameter_groups` name parts of the run's model, even where a Trainer optimizes only one part.
         self.whole_model: nn.Module | None = None
+        self.made_for: dict[Optimizer, nn.Module] = {}
 
     def create_optimizer(self, model: nn.Module) -> Optimizer:
         """An optimizer, as the file describes it, for the trained parameters of `model`."""
         if isinstance(self.optimizer, Optimizer):
             return checked_ready_made(self.optimizer, model)
-        ungrouped = dict.fromkeys(parameter for parameter in model.parameters() if parameter.requires_grad)
-        if not ungrouped:
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        if not trained:
             raise InputError(f"{type(model).__name__} has no parameter to train; is all of it `frozen`?")
-        groups = []
-        for parameters, options in self.named_groups(model if self.whole_model is None else self.whole_model):
-            if members := [parameter for parameter in ungrouped if parameter in parameters]:
-                groups.append({**options, "params": members})
-                ungrouped = {parameter: None for parameter in ungrouped if parameter not in parameters}
-        if ungrouped:
-            groups.insert(0, {"params": list(ungrouped)})
-        try:
-            optimizer = self.optimizer(groups)
-        except ValueError as error:
-            if getattr(self.optimizer, "func", self.optimizer).__module__.startswith("torch."):
-                raise InputError(f"`optimizer_args`: {error}") from None
-            raise
-        for pattern, options in self.parameter_groups.items():
-            check_options(pattern, options, optimizer.defaults)
+        groups = self.grouped(trained, model)
+        if getattr(self.optimizer, "func", self.optimizer).__module__.startswith("torch."):
+            try_on_stand_ins(self.optimizer, groups, sparse_parameters(model), self.check_groups)
+        optimizer = self.optimizer(groups)
+        self.check_groups(optimizer)
+        for pattern, parameters in self.named_groups(model).items():
+            if not self.made_for and not any(parameter.requires_grad for parameter in parameters):
+                log.warning(
+                    f"`parameter_groups`: all of `{pattern}` is frozen, so its options wait until it is not"
+                )
         choose_kernels(optimizer, model)
+        self.made_for[optimizer] = model
         return optimizer
 
-    def named_groups(self, model: nn.Module) -> Iterator[tuple[set[nn.Parameter], dict[str, Any]]]:
-        named = dict(model.named_parameters(remove_duplicate=False))
-        taken = {parameter for parameter in named.values() if not parameter.requires_grad}
+    def check_groups(self, optimizer: Optimizer) -> None:
         for pattern, options in self.parameter_groups.items():
-            parameters = {named[name] for name in matching(pattern, named, "parameter_groups")} - taken
-            if not parameters:
-                raise InputError(f"`parameter_groups`: all of `{pattern}` is frozen or in an earlier group")
-            taken |= parameters
-            yield parameters, options
+            check_options(pattern, options, optimizer.defaults)
+
+    def grouped(self, parameters: list[nn.Parameter], model: nn.Module) -> list[dict[str, Any]]:
+        """These parameters as an optimizer takes them. Those in none of `parameter_groups` come first."""
+        groups = []
+        for pattern, named in self.named_groups(model).items():
+            if members := [parameter for parameter in parameters if parameter in named]:
+                groups.append({**self.parameter_groups[pattern], "params": members})
+                parameters = [parameter for parameter in parameters if parameter not in named]
+        return [{"params": parameters}, *groups] if parameters else groups
+
+    def named_groups(self, model: nn.Module) -> dict[str, set[nn.Parameter]]:
+        whole = model if self.whole_model is None else self.whole_model
+        named = dict(whole.named_parameters(remove_duplicate=False))
+        groups: dict[str, set[nn.Parameter]] = {}
+        for pattern in self.parameter_groups:
+            matched = {named[name] for name in matching(pattern, named, "parameter_groups")}
+            if not (own := matched.difference(*groups.values())):
+                raise OptimizerError(f"`parameter_groups`: all of `{pattern}` is in an earlier group")
+            groups[pattern] = own
+        return groups
 
 
 def checked_ready_made(optimizer: Optimizer, model: nn.Module) -> Optimizer:
@@ -104,8 +119,10 @@ def check_options(pattern: str, options: dict[str, Any], defaults: dict[str, Any
     """Torch takes a group's options on trust."""
     for key, value in options.items():
         if key not in defaults:
-            raise InputError(f"`parameter_groups.{pattern}`: unknown key `{key}`; {suggest(key, defaults)}")
+            raise OptimizerError(
+                f"`parameter_groups.{pattern}`: unknown key `{key}`; {suggest(key, defaults)}"
+            )
         if type(defaults[key]) in (int, float) and not (type(value) in (int, float) and value >= 0):
-            raise InputError(
+            raise OptimizerError(
                 f"`parameter_groups.{pattern}.{key}`: expected a number, at least 0, not `{value}`"
             )

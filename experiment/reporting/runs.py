@@ -11,9 +11,9 @@ import yaml
 from concern.errors import InputError
 from concern.files import shown
 from experiment.run.differences import flattened
+from experiment.run.directions import natural_mode
 from experiment.run.folder import is_run, read_info, versions, was_killed
 from experiment.run.metrics import ROW_KEYS, read_rows
-from experiment.run.scores import natural_mode
 
 NUMBER = re.compile(r"[-+]?\d+(\.\d*)?e[-+]?\d+", re.IGNORECASE | re.ASCII)  # which PyYAML takes for text
 
@@ -82,7 +82,7 @@ class Run:
     def best(self) -> dict[str, Any] | None:
         """The `metric` that the best checkpoint follows, with its `mode`, `value` and `step`."""
         best = self.facts.get("best")
-        return {"mode": natural_mode(best["metric"].rpartition("/")[2])} | best if best else None
+        return {"mode": natural_mode(best["metric"].rpartition("/")[2]) or "max"} | best if best else None
 
 
 def by_full_name(rows: list[dict[str, Any]]) -> Values:

@@ -2,27 +2,17 @@
 
 import logging
 import math
-import re
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import NonNegativeFloat
 
 from concern.errors import InputError, suggest
+from experiment.run.directions import Mode, natural_mode
 
 log = logging.getLogger("labrig")
 
-Mode = Literal["max", "min"]
 Scores = dict[str, dict[str, float]]
-
-LOWER_IS_BETTER = re.compile(
-    r"loss|error|perplexity|entropy|distance|divergence|(^|[_/])(err|r?mse|mae|nll|ppl|kl|fid|[wc]er|bpc)($|_)",
-    re.IGNORECASE,
-)
-
-
-def natural_mode(name: str) -> Mode:
-    return "min" if LOWER_IS_BETTER.search(name) else "max"
 
 
 def find_score(metric: str, scores: Scores) -> tuple[str, str]:
@@ -46,13 +36,21 @@ class BestScore:
     step: int | None = None
     since: int = 0  # validations without improvement
 
-    def update(self, scores: Scores, step: int, metric: str, mode: Mode | None, margin: float = 0) -> bool:
-        """Whether these scores beat the best by more than `margin`."""
+    def update(
+        self, scores: Scores, step: int, metric: str, mode: Mode | None, follower: str, margin: float = 0
+    ) -> bool:
+        """Whether these scores beat the best by more than `margin`. `follower` is named in messages."""
         loader, name = find_score(metric, scores)
-        metric, mode, value = f"{loader}/{name}", mode or natural_mode(name), scores[loader][name]
+        metric, value = f"{loader}/{name}", scores[loader][name]
+        known_mode = mode or natural_mode(name)
+        mode = known_mode or "max"
         if (metric, mode) != (self.metric, self.mode):  # the first validation, or the file has changed
+            message = f"{follower} follows the {'highest' if mode == 'max' else 'lowest'} {metric}"
+            if not known_mode:
+                message += "; its name does not tell which is better, so set `mode: min` if that is wrong"
             if self.metric:
-                log.info(f"now following the {mode} of {metric}; the record of {self.metric} starts afresh")
+                message += f"; the record of {self.metric} starts afresh"
+            log.info(message)
             self.metric, self.mode, self.value, self.step, self.since = metric, mode, None, None, 0
         if math.isfinite(value) and self.gain(value) > margin:
             self.value, self.step, self.since = value, step, 0
@@ -85,10 +83,10 @@ class PlateauCounter:
 
     def count_plateau(self, scores: Scores, step: int, run_best: BestScore) -> int:
         """Take in a validation, and return how many in a row have brought no improvement."""
-        if self.monitor:
-            self.best.update(scores, step, self.monitor, self.mode, self.min_delta)
-        else:
-            self.best.update(scores, step, str(run_best.metric), self.mode or run_best.mode, self.min_delta)
+        metric, mode = self.monitor or str(run_best.metric), self.mode
+        if find_score(metric, scores) == find_score(str(run_best.metric), scores):
+            mode = mode or run_best.mode
+        self.best.update(scores, step, metric, mode, type(self).__name__, self.min_delta)
         return self.best.since
 
     def state_dict(self) -> dict[str, Any]:

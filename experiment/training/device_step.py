@@ -1,21 +1,23 @@
 """The part of an optimizer update that runs on the device: tensors in and tensors out.
 
 Nothing here reads a tensor's value, seeds a generator or logs. So the host need not wait for the device, and
-every update runs the same operations. The one exception is in `step_if_finite`, for an optimizer that is not
-fused. The host's side of an update is in updater.py.
+every update runs the same operations. The exceptions are for an optimizer that is not fused, in
+`step_if_finite`, and for one with a closure. The host's side of an update is in updater.py.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from concern.errors import InputError
 from concern.meters import PhaseTimer
 from experiment.distributed.parallelism import Parallelism
 from experiment.model.forward import autocast, read_loss
-from experiment.optim.kernels import step_if_finite
+from experiment.optim.kernels import needs_closure, step_if_finite
 from experiment.training.settings import TrainSettings
 
 
@@ -24,6 +26,15 @@ class StepOutput(NamedTuple):
     skipped: Tensor | bool  # because something was not finite
     grad_norm: Tensor | None  # if the gradient is clipped
     loss_scale: Tensor | float  # 1 unless the precision is fp16
+
+
+class Gradients(NamedTuple):
+    """What is known once the parameters have their gradients."""
+
+    values: list[dict[str, Any]]
+    loss_checks: list[Tensor]  # finite only if every process's loss is
+    norm: Tensor | None
+    loss_scale: Tensor | float
 
 
 class DeviceStep:
@@ -53,67 +64,99 @@ class DeviceStep:
     ) -> StepOutput:
         """Update the optimizer's parameters by the gradient of the weighted sum of the batches' losses."""
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        for parameter in parameters:
-            parameter.grad = None
         if self.skips_non_finite:
             self.statistics.save()
-        values = self.accumulate(optimizer, compute_loss, batches, weights)
-        loss_checks = self.parallelism.reduce_gradients(optimizer, [one["loss"] for one in values])
+        arguments = optimizer, parameters, compute_loss, batches, weights
+        gradients = self.compute_gradients(*arguments)
+        closure = []
+        if needs_closure(optimizer):
+            closure.append(self.closure(gradients, partial(self.compute_gradients, *arguments), weights))
+        skipped = self.step_optimizer(optimizer, parameters, gradients, *closure)
+        self.parallelism.end_update()
+        if self.scaler:
+            self.scaler.update()
+        return StepOutput(gradients.values, skipped, gradients.norm, gradients.loss_scale)
+
+    def compute_gradients(
+        self,
+        optimizer: Optimizer,
+        parameters: list[Tensor],
+        compute_loss: Callable[[Any], Any],
+        batches: list[Any],
+        weights: list[float],
+    ) -> Gradients:
+        for parameter in parameters:
+            parameter.grad = None
+        values, losses = [], []
+        for batch, weight in zip(batches, weights, strict=True):
+            with self.autocast:
+                result = compute_loss(batch)
+            loss, batch_values = read_loss(result)
+            values.append(batch_values)
+            losses.append(batch_values["loss"] if weight else torch.zeros_like(loss))
+            self.timer.lap("forward")
+            if not weight:
+                backward_and_discard(loss, parameters)
+            if len(values) == len(batches):
+                self.parallelism.before_last_backward(optimizer)
+            if weight:
+                loss = loss if weight == 1 else loss * weight
+                (self.scaler.scale(loss) if self.scaler else loss).backward()
+            self.timer.lap("backward")
+        loss_checks = self.parallelism.reduce_gradients(optimizer, losses)
         if self.parallelism.group.size > 1:
             self.timer.lap("exchange")
         loss_scale: Tensor | float = 1.0
         if self.scaler:
             loss_scale = self.scaler.scale(torch.ones_like(loss_checks[0], dtype=torch.float32))
             self.scaler.unscale_(optimizer)
-        grad_norm = self.parallelism.clip_gradients(parameters, self.clip_norm) if self.clip_norm else None
-        skipped = self.step_optimizer(optimizer, parameters, loss_checks, grad_norm)
-        self.parallelism.end_update()
-        if self.scaler:
-            self.scaler.update()
-        return StepOutput(values, skipped, grad_norm, loss_scale)
+        norm = self.parallelism.clip_gradients(parameters, self.clip_norm) if self.clip_norm else None
+        return Gradients(values, loss_checks, norm, loss_scale)
 
-    def accumulate(
-        self,
-        optimizer: Optimizer,
-        compute_loss: Callable[[Any], Any],
-        batches: list[Any],
-        weights: list[float],
-    ) -> list[dict[str, Any]]:
-        values = []
-        for batch, weight in zip(batches, weights, strict=True):
-            with self.autocast:
-                result = compute_loss(batch)
-            loss, batch_values = read_loss(result)
-            values.append(batch_values)
-            self.timer.lap("forward")
-            if weight != 1:
-                loss = loss * weight
-            if self.scaler:
-                loss = self.scaler.scale(loss)
-            if len(values) == len(batches):
-                self.parallelism.before_last_backward(optimizer)
-            loss.backward()
-            self.timer.lap("backward")
-        return values
+    def closure(
+        self, first: Gradients, compute_again: Callable[[], Gradients], weights: list[float]
+    ) -> Callable[[], float]:
+        """For an optimizer that asks for the loss and its gradient several times in a step."""
+        if self.scaler:
+            raise InputError(
+                "`precision: fp16` cannot scale the loss of an optimizer with a closure; use bf16"
+            )
+        unused = [first]
+
+        def total_loss() -> float:
+            values = (unused.pop() if unused else compute_again()).values
+            pairs = zip(values, weights, strict=True)
+            own = sum(float(one["loss"]) * weight for one, weight in pairs if weight)
+            return sum(self.parallelism.group.all_gather(own))
+
+        return total_loss
 
     def step_optimizer(
-        self,
-        optimizer: Optimizer,
-        parameters: list[Tensor],
-        loss_checks: list[Tensor],
-        grad_norm: Tensor | None,
+        self, optimizer: Optimizer, parameters: list[Tensor], gradients: Gradients, *closure: Any
     ) -> Tensor | bool:
         """Returns whether the step was skipped."""
         if self.skips_non_finite:
-            checks = self.parallelism.gradient_checks(parameters) if grad_norm is None else [grad_norm]
-            skipped = step_if_finite(optimizer, loss_checks + checks)
+            norm = gradients.norm
+            checks = self.parallelism.gradient_checks(parameters) if norm is None else [norm]
+            skipped = step_if_finite(optimizer, gradients.loss_checks + checks, *closure)
             self.statistics.restore_if(skipped)
             return skipped
         if self.scaler:
             self.scaler.step(optimizer)
         else:
-            optimizer.step()
+            optimizer.step(*closure)
         return False
+
+
+def backward_and_discard(loss: Tensor, parameters: list[Tensor]) -> None:
+    """For a batch that counts for nothing. Its gradient may be NaN, but other processes wait for the pass."""
+    kept = [parameter.grad for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    if loss.requires_grad:
+        loss.backward()
+    for parameter, gradient in zip(parameters, kept, strict=True):
+        parameter.grad = gradient
 
 
 class NormStatistics:

@@ -56,6 +56,7 @@ class TrainingLoop:
         self.optimizers.set_learning_rates(progress.epoch, progress.step)
         self.seeds.seed_step(progress.step)
         self.hooks.call("before_step")
+        self.optimizers.take_up_new_parameters()
         self.trainer.train_step(inputs)
         progress.step += 1
         progress.position = batches[-1].after
@@ -83,6 +84,7 @@ class TrainingLoop:
             if means := self.updater.metrics.take_means():
                 values = means | self.optimizers.learning_rates()
                 self.logger.log_training(values, is_last=self.length.is_over(self.progress))
+            self.optimizers.warn_of_unused_gradients()
             self.timetable.mark_done("log")
 
     def plot(self) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from concern.errors import InputError
-from experiment.model.forward import detached, scalar
+from experiment.model.forward import LossCount, detached, scalar
 from experiment.run.metrics import metric_name
 from experiment.run.progress import Progress
 from experiment.training.length import RunLength
@@ -33,6 +33,7 @@ class Trainer:
     device: torch.device
     folder: Path
     _forward: Callable[[Any], Any]
+    _loss_count: LossCount | None
     _progress: Progress
     _length: RunLength
     _updater: Updater
@@ -43,16 +44,25 @@ class Trainer:
 
     def train_step(self, batches: list[Any]) -> None:
         """Take one step on `accumulate` batches, which are already on the device."""
-        self.optimize(batches, self._forward)
+        self.optimize(batches, self._forward, count=self._loss_count)
 
-    def optimize(self, batches: list[Any], compute_loss: Callable[[Any], Any], optimizer: str = "") -> None:
+    def optimize(
+        self,
+        batches: list[Any],
+        compute_loss: Callable[[Any], Any],
+        optimizer: str = "",
+        count: LossCount | None = None,
+    ) -> None:
         """Update one optimizer, with the file's precision, clipping and logging.
 
-        `compute_loss(batch)` returns what a model does, or just the loss.
+        `compute_loss(batch)` returns what a model does, or just the loss. `count` is to that loss what a
+        model's `loss_count` is to its own.
         """
         if optimizer not in self.optimizers or len(batches) != len(self._updater.batches):
             raise InputError(f"optimize() takes the step's batches and one of {list(self.optimizers)}")
-        self._updater.update(optimizer, self.optimizers[optimizer], compute_loss, batches, self.step + 1)
+        self._updater.update(
+            optimizer, self.optimizers[optimizer], compute_loss, batches, self.step + 1, count
+        )
 
     def record(self, name: str, value: Any) -> None:
         """Log the mean of a value over the steps until the next logging step."""
@@ -104,3 +114,4 @@ def attach(
     trainer.optimizers = trainer.build_optimizers()
     forward = torch.compile(trainer.model) if trainer.settings.compile else trainer.model
     trainer._forward = partial(forward, training=True)
+    trainer._loss_count = getattr(trainer.model, "loss_count", None)

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from concern.meters import PhaseTimer
 from concern.tensors import to_device
 from data.feeds import Batch
+from experiment.model.forward import LossCount, count_of
 from experiment.training.device_step import DeviceStep
 from experiment.training.metrics import StepMetrics, Update
 
@@ -35,6 +36,12 @@ class Updater:
         """This process's fraction of the step's samples."""
         return sum(len(batch.samples) for batch in self.batches) / sum(batch.total for batch in self.batches)
 
+    def weights_by(self, count: LossCount) -> list[float]:
+        """Each batch's fraction of all that the step's losses are means over, such as tokens."""
+        counts = [count_of(batch, count) for batch in self.batches]
+        total = sum(self.metrics.group.all_gather(sum(counts)))
+        return [one / total for one in counts] if total else self.weights
+
     def update(
         self,
         name: str,
@@ -42,10 +49,14 @@ class Updater:
         compute_loss: Callable[[Any], Any],
         inputs: list[Any],
         step: int,
+        count: LossCount | None,
     ) -> None:
-        output = self.device_step(optimizer, compute_loss, inputs, self.weights)
+        weights = self.weights
+        if count and (len(weights) > 1 or self.metrics.group.size > 1):
+            weights = self.weights_by(count)
+        output = self.device_step(optimizer, compute_loss, inputs, weights)
         samples = [batch.samples for batch in self.batches]
-        self.metrics.add(Update(step, name, samples, self.weights, output))
+        self.metrics.add(Update(step, name, samples, weights, output))
         self.timer.lap("update")
 
     def state_dict(self) -> dict[str, Any]:

@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from concern.imaging.pictures import PictureFolder
 from concern.state_dicts import InvalidCheckpoint
-from experiment.checkpoints.file import read_checkpoint, with_arrays
+from experiment.checkpoints.file import Snapshots, read_checkpoint
+from experiment.checkpoints.loading import load_model, model_part
+from experiment.checkpoints.values import storable
 from experiment.distributed.parallelism import Parallelism
 from experiment.evaluation.evaluator import Evaluator
 from experiment.evaluation.outputs import Outputs
-from experiment.model.weights import load_exactly
+from experiment.model.buffers import ChangedBuffers
 from experiment.optim.averaging import WeightAverage
 from experiment.run.folder import WORST
 from experiment.run.scores import Scores, find_score
@@ -27,6 +28,7 @@ log = logging.getLogger("labrig")
 @dataclass(frozen=True, kw_only=True)
 class Validator:
     model: nn.Module
+    buffers: ChangedBuffers
     average: WeightAverage
     parallelism: Parallelism
     folder: Path  # of the run
@@ -58,21 +60,26 @@ class Validator:
     def evaluate_best(self, best: Path, check_stop: Callable[[], None]) -> tuple[Scores, str]:
         """Score the `evaluation` loaders. Returns the scores, and whether they are of `best` or `final`."""
         assert self.evaluation
-        weights = self.parallelism.group.run_on_main(lambda: weights_if_sound(best))
-        name = "final" if weights is None else "best"
+        checkpoint = self.parallelism.group.run_on_main(lambda: read_if_sound(best))
+        name = "final" if checkpoint is None else "best"
+        outputs = self.outputs(self.evaluation, name)
         with self.averaged_model():
+            if checkpoint is None:
+                return self.evaluation.evaluate(self.model, outputs, check_stop), name
             final = {
-                key: one.clone() if torch.is_tensor(one) else one
-                for key, one in self.model.state_dict().items()
+                "model": storable(self.model.state_dict(), "the model"),
+                "buffers": self.buffers.state_dict(),
             }
-            if weights is not None:
-                load_exactly(self.model, with_arrays(weights), best)
+            final = Snapshots().take(final)
+            self.switch_to(checkpoint, best)
             try:
-                return self.evaluation.evaluate(
-                    self.model, self.outputs(self.evaluation, name), check_stop
-                ), name
+                return self.evaluation.evaluate(self.model, outputs, check_stop), name
             finally:
-                self.model.load_state_dict(final)
+                self.switch_to(final, best)
+
+    def switch_to(self, checkpoint: dict[str, Any], path: Path) -> None:
+        self.buffers.reset()
+        load_model(self.model, checkpoint, path)
 
     @contextmanager
     def averaged_model(self) -> Iterator[None]:
@@ -84,9 +91,9 @@ class Validator:
         return Outputs(pictures, evaluator.settings.max_pictures, worst=self.folder / WORST / name)
 
 
-def weights_if_sound(best: Path) -> dict[str, Any] | None:
+def read_if_sound(best: Path) -> dict[str, Any] | None:
     try:
-        return read_checkpoint(best)["model"] if best.exists() else None
+        return model_part(read_checkpoint(best)) if best.exists() else None
     except InvalidCheckpoint as damage:
         log.warning(f"{damage}; scoring the final weights instead")
         return None

@@ -14,14 +14,14 @@ from torch import nn
 from concern.config.plan import Call
 from concern.errors import InputError, suggest
 from concern.files import make_folder, shown, write_text
-from experiment.checkpoints.file import processes_of, read_checkpoint, with_arrays
+from experiment.checkpoints.file import processes_of, read_checkpoint
+from experiment.checkpoints.loading import load_model
 from experiment.distributed.group import Group
 from experiment.distributed.joining import join_group
 from experiment.evaluation.outputs import Outputs
 from experiment.evaluation.plots import plot
 from experiment.experiment import Experiment
 from experiment.inference.loading import choose_checkpoint
-from experiment.model.weights import load_exactly
 from experiment.recipe import Recipe
 from experiment.run.differences import differences
 from experiment.run.folder import WORST, run_of
@@ -76,7 +76,7 @@ def evaluate(
             with group.main_process_first():
                 experiment = recipe.build(**dict.fromkeys(NOT_BUILT), evaluation=section)
             model = recipe.build_model(experiment, device)
-            load_exactly(model, with_arrays(checkpoint["model"]), path)
+            load_model(model, checkpoint, path)
             step = checkpoint.get("progress", {}).get("step")
             log.info(f"scoring {shown(path)}" if step is None else f"scoring {shown(path)}, of step {step}")
             log_differences(checkpoint, recipe)

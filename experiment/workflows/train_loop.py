@@ -5,15 +5,18 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
+from concern.errors import InputError
 from concern.files import shown
 from concern.seeding import seed_globals
 from experiment.checkpoints.checkpointer import Checkpointer, TrainingState
 from experiment.checkpoints.components import stateful_components
 from experiment.checkpoints.file import processes_of
 from experiment.evaluation.plots import plot
+from experiment.model.modes import ChangedModes
 from experiment.optim.averaging import WeightAverage
 from experiment.optim.learning_rates import Schedule, nested
 from experiment.optim.optimizers import Optimizers
+from experiment.optim.trial import OptimizerError
 from experiment.reporting.status import RunStatus
 from experiment.run.differences import differences
 from experiment.run.folder import RunFolder
@@ -56,6 +59,8 @@ def build_loop(
         progress=progress,
         length=setup.length.as_dict(),
         model=model,
+        buffers=setup.buffers,
+        modes=ChangedModes(model),
         average=average,
         optimizers=optimizers,
         batches=batches,
@@ -70,6 +75,7 @@ def build_loop(
     deadline = started + settings.time_limit.seconds if settings.time_limit else None
     validator = Validator(
         model=model,
+        buffers=setup.buffers,
         average=average,
         parallelism=parallelism,
         folder=run.path,
@@ -102,7 +108,13 @@ def build_loop(
 def build_optimizers(setup: Setup, run: RunFolder, updater: Updater) -> Optimizers:
     trainer, scheduler, length = setup.experiment.trainer, setup.settings.scheduler, setup.length
     seed_globals(setup.experiment.seed, "optimizers", device=setup.device)
-    attach(trainer, setup.experiment, setup.model, run.path, setup.progress, length, updater)
+    try:
+        attach(trainer, setup.experiment, setup.model, run.path, setup.progress, length, updater)
+        optimizers = Optimizers(trainer.optimizers, setup.model, scheduler, length.epochs, length.steps)
+    except OptimizerError as error:
+        raise InputError(
+            f"{setup.recipe.setting('train', 'scheduler').origin}: train.scheduler: {error}"
+        ) from None
     for optimizer in trainer.optimizers.values():
         setup.parallelism.prepare_optimizer(optimizer, updater.local_weight)
     given = getattr(scheduler.optimizer, "keywords", {}).get("lr")
@@ -110,7 +122,7 @@ def build_optimizers(setup: Setup, run: RunFolder, updater: Updater) -> Optimize
         if isinstance(schedule, Schedule) and None not in (given, schedule.lr) and given != schedule.lr:
             name = type(schedule).__name__
             log.warning(f"{name}'s own lr of {schedule.lr} is used, not the optimizer's {given}")
-    return Optimizers(trainer.optimizers, setup.model, scheduler.learning_rate, length.epochs, length.steps)
+    return optimizers
 
 
 def list_hooks(setup: Setup) -> list[Any]:

@@ -16,15 +16,17 @@ from concern.tensors import to_device
 from data.feeds import Feed
 from data.loader import DataLoader
 from data.sampler import Position
-from experiment.checkpoints.file import read_checkpoint, with_arrays
+from experiment.checkpoints.file import read_checkpoint
+from experiment.checkpoints.loading import load_for_fine_tuning, model_part
 from experiment.distributed.group import Group
 from experiment.distributed.parallelism import Parallelism, Replicas
 from experiment.evaluation.evaluator import Evaluator
 from experiment.evaluation.settings import ValidationSettings
 from experiment.experiment import Experiment
+from experiment.model.buffers import ChangedBuffers
 from experiment.model.forward import evaluating
-from experiment.model.parameters import freeze
-from experiment.model.weights import load_exactly, load_pretrained, load_what_fits
+from experiment.model.modes import prepare_for_training
+from experiment.model.weights import load_exactly, load_pretrained
 from experiment.recipe import Recipe
 from experiment.run.progress import Progress
 from experiment.training.length import RunLength, steps_in_epoch
@@ -44,6 +46,7 @@ class Setup:
     device: torch.device
     parallelism: Parallelism
     model: nn.Module
+    buffers: ChangedBuffers
     feed: Feed
     validation: Evaluator | None
     evaluation: Evaluator | None
@@ -60,11 +63,12 @@ def build_setup(recipe: Recipe, start: Start, group: Group, device: torch.device
     settings, max_batches = experiment.train, experiment.max_batches
     assert settings
 
-    model = recipe.build_model(experiment, device).train()
+    model = recipe.build_model(experiment, device)
     materialize(model, recipe.seed, settings.data_loader, device)
+    buffers = ChangedBuffers(model)
     if not start.is_resume:
         load_initial_weights(model, recipe, settings, start, group)
-    freeze(model, settings.frozen)
+    prepare_for_training(model, settings.frozen)
     parallelism = choose_parallelism(settings, group)
     parallelism.prepare_model(model)
 
@@ -104,6 +108,7 @@ def build_setup(recipe: Recipe, start: Start, group: Group, device: torch.device
         device=device,
         parallelism=parallelism,
         model=model,
+        buffers=buffers,
         feed=feed,
         validation=validation,
         evaluation=evaluation,
@@ -141,7 +146,7 @@ def load_initial_weights(
         epoch = settings.checkpoint.start_epoch
         log.info(f"{shown(start.path)} holds weights alone; training starts from them at epoch {epoch}")
     elif path := settings.checkpoint.weights:
-        load_what_fits(model, with_arrays(group.run_on_main(lambda: read_checkpoint(path)["model"])), path)
+        load_for_fine_tuning(model, group.run_on_main(lambda: model_part(read_checkpoint(path))), path)
     else:
         with group.main_process_first():
             load_pretrained(model)

@@ -1,0 +1,96 @@
+"""Which of a model's modules are in training mode, and which of its parameters are trained."""
+
+import logging
+from collections.abc import Iterator, Sequence
+
+from torch import nn
+
+from experiment.model.parameters import matching, users_name
+
+log = logging.getLogger("labrig")
+
+
+def prepare_for_training(model: nn.Module, frozen: Sequence[str]) -> None:
+    """Freeze what the patterns name, and switch to training mode all that is not meant to stay out of it."""
+    held = freeze(model, frozen)
+    held += [
+        inner for module in chosen_eval_modules(model) for inner in module.modules() if not inner.training
+    ]
+    model.train()  # a model may override this, to keep parts of it in eval mode
+    for module in held:
+        module.training = False
+
+
+def freeze(model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
+    """Stop training these parameters. Returns the layers among them whose statistics must stay too."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    layers = {
+        users_name(model, name): module
+        for name, module in model.named_modules(remove_duplicate=False)
+        if keeps_statistics(module)
+    }
+    names = {name for pattern in patterns for name in matching(pattern, [*parameters, *layers], "frozen")}
+    frozen = {parameters[name] for name in names if name in parameters}
+    for parameter in frozen:
+        parameter.requires_grad_(False)
+    return [
+        layer
+        for name, layer in layers.items()
+        if name in names or ((own := set(layer.parameters())) and own <= frozen)
+    ]
+
+
+def keeps_statistics(module: nn.Module) -> bool:
+    """A norm layer of torch's, or any other single layer with buffers, which training mode may update."""
+    if getattr(module, "track_running_stats", False):
+        return True
+    return next(module.children(), None) is None and next(module.buffers(), None) is not None
+
+
+def chosen_eval_modules(model: nn.Module) -> Iterator[nn.Module]:
+    """The outermost modules in eval mode that have nothing to train, or are a single norm layer.
+
+    Any other may be in eval mode only because a hub delivers it so.
+    """
+    for name, module in outermost_in_eval_mode(model):
+        if keeps_statistics(module) or not any(parameter.requires_grad for parameter in module.parameters()):
+            yield module
+        elif name := users_name(model, name):
+            log.info(
+                f"`{name}` was built in eval mode but has parameters to train, so it is switched to training "
+                "mode; to keep it as it is, list it under `train.frozen`"
+            )
+
+
+def outermost_in_eval_mode(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    if not module.training:
+        yield name, module
+        return
+    for child_name, child in module.named_children():
+        yield from outermost_in_eval_mode(child, f"{name}.{child_name}" if name else child_name)
+
+
+class ChangedModes:
+    """What was frozen, unfrozen or switched to another mode during the run, as by a hook."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.at_start = self.modes()
+
+    def modes(self) -> dict[str, dict[str, bool]]:
+        return {
+            "requires_grad": {name: one.requires_grad for name, one in self.model.named_parameters()},
+            "training": {name: one.training for name, one in self.model.named_modules()},
+        }
+
+    def state_dict(self) -> dict[str, dict[str, bool]]:
+        return {
+            kind: {name: flag for name, flag in flags.items() if flag != self.at_start[kind].get(name)}
+            for kind, flags in self.modes().items()
+        }
+
+    def load_state_dict(self, state: dict[str, dict[str, bool]]) -> None:
+        for name, parameter in self.model.named_parameters():
+            parameter.requires_grad_(state["requires_grad"].get(name, self.at_start["requires_grad"][name]))
+        for name, module in self.model.named_modules():
+            module.training = state["training"].get(name, module.training)
