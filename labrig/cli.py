@@ -114,6 +114,7 @@ def parser_for(command: str, program: str) -> argparse.ArgumentParser:
         add_idle_flags(parser)
     if command == "check":
         add("--data", action="store_true", help="also read every image and label, and draw a contact sheet")
+        add("--rehearse", action="store_true", help="also train a few steps, and test that a resume is exact")
     if command == "train":
         add(
             "-s", "--sample", action="store_true", help="do not train: score the best checkpoint and generate"

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -46,6 +48,7 @@ class Evaluator:
         self.structure, self.settings = structure, settings
         self.seed, self.precision = seed, precision
         self.device, self.group = device, group
+        self.most_batches: int | None = None  # a rehearsal scores only the first few of each loader
         representer, measurer = structure.representer, structure.measurer
         self.represent = output_call(representer.represent, representer, flags) if representer else None
         self.measure = output_call(measurer.validate_measure, representer, flags) if measurer else None
@@ -77,8 +80,9 @@ class Evaluator:
         )
         draw = bool(outputs.pictures) and hasattr(self.structure.visualizer, "visualize")
         raws, samples, losses, file_names = [], [], RunningMeans(), UniqueNames()
-        with progress_bar(feed.batches_left(), name, "batch") as bar:
-            for turn, batch in enumerate(feed.first_epoch_sharded(group.share)):
+        batches = feed.first_epoch_sharded(group.share)
+        with closing(batches), progress_bar(feed.batches_left(), name, "batch") as bar:
+            for turn, batch in enumerate(islice(batches, self.most_batches)):
                 check_stop()
                 if draw:
                     draw = group.run_on_main(lambda: not saved_pictures.full)

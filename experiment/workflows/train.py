@@ -1,6 +1,7 @@
 """From a recipe to a finished run: everything around the loop."""
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from time import monotonic
@@ -31,8 +32,17 @@ from experiment.workflows.train_start import find_start
 log = logging.getLogger("labrig")
 
 
-def train(recipe: Recipe, started: float | None = None) -> Result:
-    """Train or resume. `started` is when the command began, by `time.monotonic`."""
+def train(
+    recipe: Recipe,
+    started: float | None = None,
+    adapt: Callable[[Setup, TrainingLoop], TrainingLoop] = lambda setup, loop: loop,
+) -> Result:
+    """Train or resume.
+
+    Args:
+        started: When the command began, by `time.monotonic`.
+        adapt: Gives the loop to run in place of the one that was built.
+    """
     started = started or monotonic()
     if recipe.setting("train") is None:
         raise InputError(f"{recipe.title} has no `train` section")
@@ -47,7 +57,7 @@ def train(recipe: Recipe, started: float | None = None) -> Result:
         is_finished = has_finished(start, setup)
         with open_folder(recipe, start, group, is_finished, stack) as run:
             status = RunStatus(run, setup.timer)
-            loop = build_loop(setup, start, run, status, started, stack)
+            loop = adapt(setup, build_loop(setup, start, run, status, started, stack))
         if is_finished:
             reason = f" ({setup.progress.ended_by})" if setup.progress.ended_by else ""
             log.info(f"{shown(run.path)} has finished{reason}; raise its length to go on")

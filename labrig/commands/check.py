@@ -1,6 +1,7 @@
 from argparse import Namespace
 
 from concern.errors import InputError
+from experiment.rehearsal.rehearse import rehearse
 from experiment.workflows.check_data import DataCheck
 from experiment.workflows.context import showing_messages
 from labrig import flags
@@ -20,4 +21,8 @@ def run(arguments: Namespace) -> int:
                 print(line, flush=True)
             if check.failed:
                 raise InputError("the data has errors, listed above")
+        if arguments.rehearse:
+            print("rehearsing, in a temporary folder:", flush=True)
+            for line in rehearse(recipe):
+                print(f"  {line}", flush=True)
     return 0

@@ -6,11 +6,14 @@ import torch
 
 import labrig
 from tests.support import (
+    AUTO,
     EVERY_STEP,
     RUN,
     add_parts,
     checkpoint,
     column,
+    log,
+    resumed_at,
     same,
     train,
     weights,
@@ -130,3 +133,64 @@ def test_groups_keep_their_ratio_and_frozen_parts_do_not_move(project):
     assert weights(RUN)["norm.running_mean"].eq(0).all()
     with pytest.raises(labrig.InputError, match="did you mean `first`"):
         train("train.frozen=[frist]")
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "option"),
+    [("Adam", "amsgrad=true"), ("RMSprop", "centered=true"), ("RMSprop", "momentum=0.5")],
+)
+def test_an_option_that_needs_more_state_can_be_switched_on_at_a_resume(
+    project, stopped_at, optimizer, option
+):
+    settings = ["train.scheduler.optimizer_args=null", f"train.scheduler.optimizer={optimizer}"]
+    straight = train(*settings)
+    stopped_at(7, *settings)
+    changed = train(*settings, f"train.scheduler.optimizer_args.{option}", AUTO)
+    assert resumed_at(changed.folder) == [7]
+    assert all(one.isfinite().all() for one in weights(changed.folder).values())
+    assert not same(weights(changed.folder), weights(straight.folder))
+
+
+@pytest.mark.parametrize(
+    ("keys", "changes", "warning"),
+    [
+        ("klass: OneCycleLR, kwargs: {max_lr: 1}", 12, None),
+        ("klass: OneCycleLR, kwargs: {max_lr: 1, epochs: 3, steps_per_epoch: 4}", 12, None),
+        ("klass: OneCycleLR, kwargs: {max_lr: 1, total_steps: 3}", 3, None),
+        ("klass: OneCycleLR, kwargs: {max_lr: 1, total_steps: 8}", 8, "has 8 steps, but the run has 12"),
+        ("klass: CyclicLR, args: [0.1, 1]", 12, None),
+        ("klass: CosineAnnealingLR, args: [12]", 3, "the run ends before its `T_max` of 12"),
+        ("klass: CosineAnnealingLR, args: [12], interval: step", 12, None),
+    ],
+)
+def test_torchs_schedulers_run_on_the_clock_that_they_are_meant_for(project, keys, changes, warning):
+    result = train(
+        "points.size=32", EVERY_STEP, f"train.scheduler.learning_rate={{class: BuiltinLearningRate, {keys}}}"
+    )
+    assert len(set(column(result, "lr"))) == changes
+    assert warning in log() if warning else "WARNING" not in log()
+
+
+def test_the_final_evaluation_has_the_buffers_of_the_best_step(project):
+    add_parts("""
+        class Growing(Net):
+            def __init__(self, width: int):
+                super().__init__(width)
+                self.register_buffer("seen", torch.zeros(0))
+                self.register_buffer("shift", torch.zeros(()), persistent=False)
+
+            def forward(self, batch, training=True):
+                if self.training:
+                    self.seen = torch.zeros(len(self.seen) + 1)
+                    self.shift += 1
+                loss, pred = super().forward(batch)
+                return (loss, pred, {"seen": len(self.seen), "shift": self.shift.clone()}) if training else pred
+    """)
+    settings = ["structure.builder.model.class=Growing", "structure.measurer=null", "train.ema=0.5"]
+    settings += [
+        "train.model_saver={monitor: seen, mode: min}",
+        "evaluation.data_loaders.test={dataset: ^points}",
+    ]
+    result = train(*settings)
+    assert (result.evaluation["test"]["seen"], result.evaluation["test"]["shift"]) == (20, 20)
+    assert (len(result.model.seen), result.model.shift) == (60, 60)

@@ -1,0 +1,69 @@
+"""Running the three takes, and reporting on them."""
+
+import multiprocessing
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from concern.errors import InputError, RunError
+from experiment.recipe import Recipe
+from experiment.rehearsal.diagnosis import Takes, diagnose, harmless_so_far
+from experiment.rehearsal.take import Take, run_take
+
+# Nothing of a rehearsal may reach the user's runs or their online logs.
+KEPT_APART: dict[str, Any] = {
+    "version": None,
+    "fast_dev_run": False,
+    "logger.writers": [],
+    "train.time_limit": None,
+    "train.trace": False,
+    "train.checkpoint.resume": None,
+    "train.model_saver.signal_path": None,
+}
+
+
+def rehearse(recipe: Recipe) -> Iterator[str]:
+    """The lines of the report, as they become known. Raises InputError if the bits differ."""
+    if recipe.setting("train") is None:
+        raise InputError(f"{recipe.title} has no `train` section to rehearse")
+    own = recipe.setting("train", "data_loader", "num_workers", default=0)
+    workers = (own, 0, 0 if own else 1)
+    with tempfile.TemporaryDirectory(prefix="labrig-") as folder:
+        straight = take(recipe, "straight", Path(folder, "straight"), workers[0])
+        yield from (f"warning: {warning}" for warning in straight.warnings)
+        yield straight.time
+        stopped = take(recipe, "stopped", Path(folder, "resumed"), workers[1])
+        resumed = take(recipe, "resumed", Path(folder, "resumed"), workers[2])
+    takes = Takes(straight, stopped, resumed, workers)
+    if cause := diagnose(takes, recipe):
+        raise InputError(cause)
+    yield from (f"warning: {warning}" for warning in harmless_so_far(takes))
+    if not resumed.batches:
+        yield f"two runs have the same bits; they end at step {takes.stop}, which leaves nothing to resume"
+        return
+    yield (
+        f"the bits agree up to step {takes.last_step}: straight with num_workers={own}, and stopped "
+        f"after step {takes.stop} and resumed in a new process with num_workers={workers[2]}"
+    )
+
+
+def take(recipe: Recipe, name: str, folder: Path, workers: int) -> Take:
+    overrides: dict[str, Any] = KEPT_APART | {
+        "logger.log_dir": str(folder),
+        "logger.level": "warning" if name == "straight" else "error",
+        "train.data_loader.num_workers": workers,
+    }
+    if name == "resumed":
+        overrides["train.checkpoint.resume"] = "auto"
+    load = partial(Recipe, *recipe.arguments, later_overrides=[*recipe.later_overrides, overrides])
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        try:
+            return process.submit(run_take, load, name).result()
+        except BrokenProcessPool:
+            raise RunError(f"the process of the {name} run died; it may have run out of memory") from None
+        except InputError as error:
+            raise InputError(f"in the {name} run: {error}") from None

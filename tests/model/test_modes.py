@@ -1,0 +1,105 @@
+import pytest
+import torch
+
+from tests.support import AUTO, RUN, add_parts, assert_same_run, checkpoint, column, log, train, weights
+
+MODEL = "structure.builder.model={class: Mixed, width: 4, dropout: 0.5, norm: true}"
+
+
+def modes(result):
+    return {name: module.training for name, module in result.model.named_children()}
+
+
+def test_a_model_that_arrives_in_eval_mode_trains(project):
+    add_parts("""
+        class Mixed(Net):
+            def __init__(self, **settings):
+                super().__init__(**settings)
+                self.first.requires_grad_(False)
+                self.eval()
+    """)
+    assert all(modes(train(MODEL)).values())
+    assert weights(RUN)["norm.num_batches_tracked"] == 60
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_a_part_built_in_eval_mode_stays_there_only_with_nothing_to_train(project, frozen):
+    add_parts("""
+        class Mixed(Net):
+            def __init__(self, **settings):
+                super().__init__(**settings)
+                self.norm.eval()
+                self.dropout = nn.Sequential(nn.Linear(4, 4), nn.Dropout()).eval()
+    """)
+    result = train(MODEL, f"train.frozen={['dropout'] if frozen else []}")
+    assert modes(result) == {"first": True, "norm": False, "dropout": not frozen, "last": True}
+    assert ("`dropout` was built in eval mode" in log()) != frozen
+
+
+@pytest.mark.parametrize("pattern", ["1", "1.0"])
+def test_frozen_holds_a_norm_layer_without_parameters_in_an_ordinary_module(project, pattern):
+    add_parts("""
+        class Pairs(Points):
+            def __getitem__(self, index):
+                return self.x[index], self.y[index]
+
+        def plain():
+            return nn.Sequential(nn.Linear(2, 2), nn.Sequential(nn.BatchNorm1d(2, affine=False)))
+    """)
+    builder = "structure.builder={model: {class: plain, width: null}, loss: CrossEntropyLoss}"
+    train(
+        "points.class=Pairs",
+        "structure.builder=null",
+        builder,
+        "validation=null",
+        f"train.frozen=['{pattern}']",
+    )
+    assert weights(RUN)["1.0.running_mean"].eq(0).all()
+
+
+THAWS = {
+    "once": "if trainer.step == 4: first.requires_grad_(True); trainer.model.dropout.eval()",
+    "a group, once": "if trainer.step == 4: add()",
+    "a group, if it is missing": "if trainer.step >= 4 and len(optimizer.param_groups) == 1: add()",
+    "a group, with a flag that is lost": "if trainer.step >= 4 and not self.done: add(); self.done = True",
+}
+
+
+@pytest.mark.parametrize("thaw", THAWS)
+def test_what_a_hook_unfreezes_trains_on_schedule_and_resumes_exactly(project, stopped_at, thaw):
+    add_parts(f"""
+        class Thaw:
+            done = False
+
+            def before_step(self, trainer):
+                first, optimizer = trainer.model.first, trainer.optimizers[""]
+
+                def add():
+                    optimizer.add_param_group({{"params": first.requires_grad_(True).parameters(), "lr": 0.01}})
+
+                {THAWS[thaw]}
+    """)
+    settings = [
+        "hooks=[Thaw, Interrupt]",
+        "structure.builder.model.dropout=0.5",
+        "train.frozen=[first]",
+        "train.scheduler={parameter_groups: {first: {lr: 0.01}}, learning_rate: {class: MultiStepLR, milestones: [1]}}",
+        "train.model_saver.save_interval=4",
+    ]
+    straight = train(*settings)
+    early = checkpoint(straight.folder / "model/model_epoch_0_minibatch_4")["model"]
+    assert not torch.equal(weights(straight.folder)["first.weight"], early["first.weight"])
+    assert column(straight, "lr_1") == pytest.approx([0.001])
+    stopped_at(7, *settings)
+    assert_same_run(straight.folder, train(*settings, AUTO).folder)
+
+
+def test_a_gradient_that_no_optimizer_takes_gets_one_warning(project):
+    add_parts("""
+        class NewHead:
+            def before_step(self, trainer):
+                if trainer.step == 3:
+                    trainer.model.last = nn.Linear(32, 2)
+    """)
+    train("hooks=[NewHead]", "logger.log_interval=5")
+    assert log().count("no optimizer of the run has them: last.weight, last.bias") == 1

@@ -1,0 +1,119 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support import add_parts, command
+
+MODEL = "structure.builder.model.class=Faulty"
+PLANTED = {
+    "a hook's counter": (
+        """
+        class Decay:
+            def __init__(self):
+                self.calls = 0
+
+            def after_step(self, trainer):
+                self.calls += 1
+                trainer.model.last.bias.data.mul_(1 - 0.01 * self.calls)
+        """,
+        ["hooks=[Decay]"],
+        r"resumed .* the update \(last.bias\) at step 4.*\(Decay\): `calls` is 3 .* and 0 .* no `state_dict`",
+    ),
+    "a layer's counter": (
+        """
+        class Annealed(nn.Module):
+            passes = 0
+
+            def forward(self, x):
+                self.passes += self.training
+                return x / (1 + self.passes)
+
+        class Faulty(Net):
+            def __init__(self, width: int):
+                super().__init__(width)
+                self.norm = Annealed()
+        """,
+        [MODEL],
+        r"resumed .* the model's output .* step 4.*\(Faulty\): `norm.passes` is 3 .* `register_buffer`",
+    ),
+    "a dataset's own generator": (
+        """
+        class Jittered(Points):
+            rng = np.random.default_rng(0)
+
+            def __getitem__(self, index):
+                return super().__getitem__(index) | {"x": self.x[index] + self.rng.random()}
+        """,
+        ["points.class=Jittered"],
+        r"resumed .* the batch at step 4.*\(Jittered\): its own generator `rng` .* global generators",
+    ),
+    "data drawn with no seed": (
+        """
+        class Unseeded(Points):
+            def __init__(self, size: int):
+                super().__init__(size)
+                self.x = torch.from_numpy(np.random.default_rng().random((size, 2), np.float32))
+        """,
+        ["points.class=Unseeded"],
+        r"two straight runs .* the batch at step 1.*\(Unseeded\): `x` is built differently",
+    ),
+    "a sample that depends on the worker": (
+        """
+        class Sharded(Points):
+            def __getitem__(self, index):
+                return super().__getitem__(index - bool(torch.utils.data.get_worker_info()))
+        """,
+        ["points.class=Sharded"],
+        r"resumed .* the batch at step 4.*\(Sharded\): .* `get_worker_info`",
+    ),
+}
+
+
+@pytest.mark.parametrize("mistake", PLANTED)
+def test_the_cause_of_a_planted_mistake_is_named(project, mistake):
+    code, overrides, expected = PLANTED[mistake]
+    add_parts(code)
+    done = command("check", "points.yaml", "--rehearse", *overrides, status=2)
+    assert re.search(expected, done.stderr, re.DOTALL), done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_the_template_passes_with_no_warning_and_leaves_nothing(project):
+    command("new", "mine")
+    done = command("check", "mine/experiment.yaml", "--rehearse")
+    assert "the bits agree up to step 7" in done.stdout
+    assert re.search(r"a step takes [\d.]+ m?s, so the run's 620 steps .* its 5 validations", done.stdout)
+    assert "warning" not in done.stdout + done.stderr
+    assert not list(Path().rglob("workspace"))
+
+
+def test_what_a_nights_run_would_show_is_reported_though_the_bits_agree(project):
+    add_parts("""
+        import labrig
+
+        class Faulty(Net):
+            def __init__(self, width: int):
+                super().__init__(width)
+                self.spare = nn.Linear(2, 2)
+
+            def forward(self, batch, training=True):
+                return super().forward(batch | {"x": nn.functional.dropout(batch["x"])}, training)
+
+        class HeadOnly(labrig.Trainer):
+            steps = 0
+
+            def build_optimizers(self):
+                return {"": self.settings.scheduler.create_optimizer(self.model.last)}
+
+            def train_step(self, batches):
+                self.steps += 1
+                super().train_step(batches)
+    """)
+    overrides = [MODEL, "trainer=HeadOnly", "validation.loss=true", "train.data_loader.num_workers=1"]
+    report = command("check", "points.yaml", "--rehearse", *overrides).stdout
+    assert "no gradient reached spare.weight, spare.bias;" in report
+    assert "no optimizer has first.weight, first.bias," in report
+    assert "the validation differs when repeated with another seed (" in report
+    assert "(HeadOnly): `steps` is 3 before the stop and 0 after the resume" in report
+    assert "straight with num_workers=1" in report
