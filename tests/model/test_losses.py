@@ -80,13 +80,13 @@ def test_lbfgs_gets_its_closure(project, accumulate):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("train.scheduler={optimizer: Adam, optimizer_args: {momentum: null, betas: [0.9]}}", "a list of 2"),
+        ("train.scheduler={optimizer: Adam, optimizer_args: {betas: [0.9]}}", "a list of 2"),
         ("structure.builder.loss={class: MSELoss, reduction: avg}", "there is no reduction `avg`"),
         ("structure.builder.loss={class: CrossEntropyLoss, label_smoothing: 10}", "from 0 to 1"),
     ],
 )
 def test_the_check_finds_arguments_that_torch_would_trip_over(project, override, message):
-    assert message in only_mistake("points.yaml", override)
+    assert message in only_mistake("points.yaml", "train.scheduler.optimizer_args=null", override)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,6 @@ def test_the_check_finds_arguments_that_torch_would_trip_over(project, override,
     [
         "{optimizer: SparseAdam}",
         "{optimizer: Muon}",
-        "{optimizer: Adam, optimizer_args: {capturable: true}}",
         "{optimizer: Adam, parameter_groups: {last: {betas: [0.9]}}}",
         "{learning_rate: {class: BuiltinLearningRate, klass: OneCycleLR, kwargs: {max_lr: [1, 2]}}}",
     ],

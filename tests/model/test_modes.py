@@ -46,10 +46,9 @@ def test_frozen_holds_a_norm_layer_without_parameters_in_an_ordinary_module(proj
         def plain():
             return nn.Sequential(nn.Linear(2, 2), nn.Sequential(nn.BatchNorm1d(2, affine=False)))
     """)
-    builder = "structure.builder={model: {class: plain, width: null}, loss: CrossEntropyLoss}"
+    builder = "structure.builder={model: {class: plain}, loss: CrossEntropyLoss}"
     train(
-        "points.class=Pairs",
-        "structure.builder=null",
+        "points={class: Pairs, size: 32}",
         builder,
         "validation=null",
         f"train.frozen=['{pattern}']",
@@ -75,7 +74,8 @@ def test_what_a_hook_unfreezes_trains_on_schedule_and_resumes_exactly(project, s
                 first, optimizer = trainer.model.first, trainer.optimizers[""]
 
                 def add():
-                    optimizer.add_param_group({{"params": first.requires_grad_(True).parameters(), "lr": 0.01}})
+                    first.requires_grad_(True)
+                    optimizer.add_param_group({{"params": first.parameters(), "lr": 0.01}})
 
                 {THAWS[thaw]}
     """)
@@ -83,7 +83,8 @@ def test_what_a_hook_unfreezes_trains_on_schedule_and_resumes_exactly(project, s
         "hooks=[Thaw, Interrupt]",
         "structure.builder.model.dropout=0.5",
         "train.frozen=[first]",
-        "train.scheduler={parameter_groups: {first: {lr: 0.01}}, learning_rate: {class: MultiStepLR, milestones: [1]}}",
+        "train.scheduler.parameter_groups={first: {lr: 0.01}}",
+        "train.scheduler.learning_rate={class: MultiStepLR, milestones: [1]}",
         "train.model_saver.save_interval=4",
     ]
     straight = train(*settings)

@@ -99,7 +99,9 @@ def test_a_fused_optimizer_skips_by_itself_what_the_host_would(project, optimize
     assert (fused.folder / "output.log").read_text().count("update skipped") == 6
     # Two of these three steps are spoilt, and the host still hands each to the kernel.
     counts = operations(*settings, "train.scheduler.optimizer_args.fused=true", "train.steps=3")
-    assert counts["aten::_fused_sgd_"] + counts["aten::_fused_adamw_"] == 3
+    assert (
+        counts["aten::_fused_sgd_"] + counts["aten::_fused_adamw_"] == 1 + 3
+    )  # after the trial on stand-ins
 
 
 def test_an_optimizers_own_hooks_are_called(project):
@@ -184,9 +186,14 @@ def test_the_final_evaluation_has_the_buffers_of_the_best_step(project):
                     self.seen = torch.zeros(len(self.seen) + 1)
                     self.shift += 1
                 loss, pred = super().forward(batch)
-                return (loss, pred, {"seen": len(self.seen), "shift": self.shift.clone()}) if training else pred
+                metrics = {"seen": len(self.seen), "shift": self.shift.clone()}
+                return (loss, pred, metrics) if training else pred
     """)
-    settings = ["structure.builder.model.class=Growing", "structure.measurer=null", "train.ema=0.5"]
+    settings = [
+        "structure.builder.model={class: Growing, width: 8}",
+        "structure.measurer=null",
+        "train.ema=0.5",
+    ]
     settings += [
         "train.model_saver={monitor: seen, mode: min}",
         "evaluation.data_loaders.test={dataset: ^points}",

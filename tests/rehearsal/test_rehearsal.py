@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import add_parts, command
 
-MODEL = "structure.builder.model.class=Faulty"
+MODEL = "structure.builder.model={class: Faulty, width: 8}"
 PLANTED = {
     "a hook's counter": (
         """
@@ -45,7 +45,7 @@ PLANTED = {
             def __getitem__(self, index):
                 return super().__getitem__(index) | {"x": self.x[index] + self.rng.random()}
         """,
-        ["points.class=Jittered"],
+        ["points={class: Jittered, size: 160}"],
         r"resumed .* the batch at step 4.*\(Jittered\): its own generator `rng` .* global generators",
     ),
     "data drawn with no seed": (
@@ -55,7 +55,7 @@ PLANTED = {
                 super().__init__(size)
                 self.x = torch.from_numpy(np.random.default_rng().random((size, 2), np.float32))
         """,
-        ["points.class=Unseeded"],
+        ["points={class: Unseeded, size: 160}"],
         r"two straight runs .* the batch at step 1.*\(Unseeded\): `x` is built differently",
     ),
     "a sample that depends on the worker": (
@@ -64,7 +64,7 @@ PLANTED = {
             def __getitem__(self, index):
                 return super().__getitem__(index - bool(torch.utils.data.get_worker_info()))
         """,
-        ["points.class=Sharded"],
+        ["points={class: Sharded, size: 160}"],
         r"resumed .* the batch at step 4.*\(Sharded\): .* `get_worker_info`",
     ),
 }
