@@ -1,7 +1,8 @@
 """Errors that are shown as a plain message, unlike bugs, which get a traceback."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 LISTED_PROBLEMS = 20
 
@@ -22,6 +23,19 @@ def raise_together(heading: str, problems: Sequence[str]) -> None:
     if len(problems) > LISTED_PROBLEMS:
         lines.append(f"and {len(problems) - LISTED_PROBLEMS} more")
     raise InputError("\n  ".join(lines))
+
+
+@contextmanager
+def naming(file: object) -> Iterator[None]:
+    """Make any error inside say which file was being worked on, if there is one."""
+    try:
+        yield
+    except Exception as error:
+        if file and str(file) not in str(error):
+            if isinstance(error, InputError):
+                raise InputError(f"{file}: {error}") from None
+            error.add_note(f"while working on {file}")
+        raise
 
 
 def nearest(word: str, names: Iterable[str]) -> str | None:

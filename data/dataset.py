@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from concern.errors import InputError
+from concern.errors import InputError, naming
 from concern.imaging.uint8 import to_float
 from concern.roles import Process, Sample
 from concern.seeding import generator
@@ -41,11 +41,12 @@ class ProcessedDataset(ABC):
 
 def run_processes(processes: Sequence[Process], sample: Sample, rng: np.random.Generator) -> Sample:
     """The result may hold Uint8Array values."""
-    for process in processes:
-        sample["rng"] = rng
-        sample = apply(process, sample)
-    sample.pop("rng", None)
-    return apply_warp(sample)
+    with naming(sample.get("filename")):
+        for process in processes:
+            sample["rng"] = rng
+            sample = apply(process, sample)
+        sample.pop("rng", None)
+        return apply_warp(sample)
 
 
 def apply(process: Process, sample: Sample) -> Sample:

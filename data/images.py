@@ -2,15 +2,19 @@
 
 import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import cv2
 import numpy as np
 from PIL import Image
+from PIL.TiffImagePlugin import IMAGELENGTH, IMAGEWIDTH
 
 from concern.config.bounds import LARGEST_SIDE
 from concern.errors import InputError
+from concern.imaging.decoding import TURNS, decode, orientation_tag
 from concern.roles import Sample
 
 log = logging.getLogger("labrig")
@@ -21,61 +25,70 @@ IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".w
 OTHER_IMAGES = {".heic", ".heif", ".avif", ".gif", ".pdf", ".jp2"}
 LARGEST_PIXELS = 150_000_000
 LIMITS = f"{LARGEST_PIXELS // 10**6} megapixels, or {LARGEST_SIDE:,} pixels a side"
-EXIF_ORIENTATION = 0x0112
+TOO_LARGE = f"passes the limit of {LIMITS}; scale it down"
 END_MARKS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND"}
 
 
 class Header(NamedTuple):
-    width: int
+    width: int  # as stored
     height: int
-    turned: bool  # an EXIF tag says to rotate or mirror it for display
+    format: str
+    tag: int  # EXIF's orientation
+
+    @property
+    def turned(self) -> bool:
+        """Whether a viewer rotates or mirrors it."""
+        return self.tag in TURNS
+
+    def size(self, orientation: Orientation) -> tuple[int, int]:
+        on_its_side = orientation == "upright" and self.tag in (5, 6, 7, 8)
+        return (self.height, self.width) if on_its_side else (self.width, self.height)
 
 
 def read_header(path: Path) -> Header:
     """Refuse a missing, oversized or truncated image, usually without decoding it."""
-    too_large = f"{path} passes the limit of {LIMITS}; scale it down"
-    try:
-        with path.open("rb") as file, warnings.catch_warnings(action="ignore"), Image.open(file) as image:
-            if image.width * image.height > LARGEST_PIXELS or max(image.size) > LARGEST_SIDE:
-                raise InputError(too_large)
-            turned = "exif" in image.info and image.getexif().get(EXIF_ORIENTATION, 1) in range(2, 9)
-            file.seek(max(path.stat().st_size - 64, 0))
-            if END_MARKS.get(str(image.format), b"") not in file.read():
-                image.load()  # raises if the file is truncated, but not if other data just follows the image
-            return Header(image.width, image.height, turned)
-    except Image.DecompressionBombError:
-        raise InputError(too_large) from None
-    except FileNotFoundError:
-        raise InputError(f"there is no image {path.absolute()}") from None
-    except (OSError, ValueError, SyntaxError) as error:
-        raise unreadable(path, getattr(error, "strerror", None)) from None
+    with reading(path), path.open("rb") as file, Image.open(file) as image:
+        if image.width * image.height > LARGEST_PIXELS or max(image.size) > LARGEST_SIDE:
+            raise InputError(f"{path} {TOO_LARGE}")
+        is_png = image.format == "PNG"  # whose EXIF block, of up to 64 KiB, may follow its pixels
+        file.seek(max(path.stat().st_size - (2**16 if is_png else 0) - 64, 0))
+        tail = file.read()
+        if END_MARKS.get(str(image.format), b"") not in tail[-64:] or (is_png and b"eXIf" in tail):
+            image.load()  # raises if the file is truncated, but not if other data just follows the image
+        tags = getattr(image, "tag_v2", {})  # for a TIFF, Pillow's size may be the upright one
+        size = tags.get(IMAGEWIDTH, image.width), tags.get(IMAGELENGTH, image.height)
+        return Header(*size, str(image.format), orientation_tag(image))
 
 
 def read_image(path: Path, orientation: Orientation = "stored") -> np.ndarray:
     """8-bit BGR. Transparent parts are white, as a viewer would show them."""
-    flags = cv2.IMREAD_COLOR
-    if orientation == "stored":
-        flags |= cv2.IMREAD_IGNORE_ORIENTATION
-    try:
-        encoded = np.frombuffer(path.read_bytes(), np.uint8)  # cv2.imread fails on non-ASCII paths in Windows
-        image = cv2.imdecode(encoded, flags)
-    except (OSError, cv2.error) as error:
-        raise unreadable(path, getattr(error, "strerror", None)) from None
+    with reading(path):
+        image = decode(path.read_bytes(), orientation == "upright")
     if image is None:
         raise unreadable(path)
-    return image if path.suffix.lower() in (".jpg", ".jpeg") else on_white(image, path)
+    return image
 
 
-def on_white(image: np.ndarray, path: Path) -> np.ndarray:
-    with warnings.catch_warnings(action="ignore"), Image.open(path) as opened:
-        if not opened.has_transparency_data or opened.size != image.shape[1::-1]:
-            return image
-        opacity = np.asarray(opened.convert("RGBA"))[..., 3:] / np.float32(255)
-    return (image * opacity + 255 * (1 - opacity)).round().astype(np.uint8)
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn the errors of the image libraries into ones that name the file."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except Image.DecompressionBombError:
+        raise InputError(f"{path} {TOO_LARGE}") from None
+    except FileNotFoundError:
+        raise InputError(f"there is no image {path.absolute()}") from None
+    except (OSError, ValueError, SyntaxError, cv2.error) as error:
+        raise unreadable(path, getattr(error, "strerror", None)) from None
 
 
 def unreadable(path: Path, reason: str | None = None) -> InputError:
-    return InputError(f"cannot read {path}: {reason}" if reason else f"{path} is damaged or is not an image")
+    if reason:
+        return InputError(f"cannot read {path}: {reason}")
+    if path.suffix.lower() in (".tif", ".tiff"):
+        return InputError(f"{path} is damaged, or is a rare kind of TIFF; save it as 8-bit RGB or as PNG")
+    return InputError(f"{path} is damaged or is not an image")
 
 
 def skip_or_refuse(unreadable: list[str], allowed: int) -> list[str]:

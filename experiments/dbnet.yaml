@@ -33,7 +33,7 @@ structure:
       class: SegDetectorModel
       backbone: deformable_resnet18
       decoder: {class: SegDetector, in_channels: [64, 128, 256, 512], adaptive: true, k: 50}
-  representer: {class: SegDetectorRepresenter}
+  representer: {class: SegDetectorRepresenter, shrink_ratio: 0.4}  # as in training
   measurer: QuadMeasurer
   visualizer: SegDetectorVisualizer
 

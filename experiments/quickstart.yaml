@@ -29,7 +29,7 @@ structure:
       backbone: {class: SlimBackbone, channels: [16, 32, 48, 64]}
       decoder: {class: SegDetector, in_channels: [16, 32, 48, 64], inner_channels: 32, adaptive: true, k: 50}
       loss: L1BalanceCELoss
-  representer: {class: SegDetectorRepresenter, thresh: 0.5}
+  representer: {class: SegDetectorRepresenter, thresh: 0.5, shrink_ratio: 0.6}  # as in training
   measurer: QuadMeasurer
   visualizer: SegDetectorVisualizer
 

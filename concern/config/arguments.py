@@ -84,7 +84,7 @@ class ArgumentChecker:
                 plan = self.checker.value(
                     given.entry.node, parameter.shapes, given.path, besides.get(key, ())
                 )
-                self.call.arguments[key], self.call.origins[key] = plan, given.entry.node.origin
+                self.call.arguments[key], self.call.nodes[key] = plan, given.entry.node
                 if parameter.no_effect and plan:
                     problem = f"`{key}` does nothing: {parameter.no_effect.reason}"
                     self.report.warn(given.entry.key.origin, given.path, problem, "remove it")

@@ -8,3 +8,4 @@ LARGEST_SIDE = 32_000  # OpenCV's warps address pixels with 16-bit integers
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Side = Annotated[int, Field(ge=1, le=LARGEST_SIDE)]
+ShrinkRatio = Annotated[float, Field(gt=0, lt=1)]

@@ -62,6 +62,7 @@ class Scalar(Node):
     quoted: bool = False
     literal: bool = False  # `^` and `$` mean nothing in it
     unsets: bool = False  # a null that overrides an inherited value
+    filled_from: tuple[Origin, ...] = ()  # where the values of its placeholders were written
     reading: Any = None  # the value that the checker converted it to
 
     @property

@@ -1,15 +1,47 @@
 """The plan, which is a checked experiment as a tree of constructor calls, and building objects from it."""
 
 import functools
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
-from concern.config.nodes import KeyPath, Origin
+from concern.config.nodes import Items, KeyPath, Node, Origin, Scalar
 from concern.config.registry import Component
 from concern.config.signature import takes_flags
 from concern.errors import InputError
+
+
+class WrittenPath(NamedTuple):
+    """An argument that is a path, or text that may be one."""
+
+    value: PurePath | str
+    node: Scalar
+    keys: KeyPath
+
+    @property
+    def origin(self) -> Origin:
+        """Where it was last set, which may be in a value that `${}` or `$load_root$` filled in."""
+        return max([self.node.origin, *self.node.filled_from], key=lambda origin: origin.source.rank)
+
+    def __str__(self) -> str:
+        through = "" if self.origin == self.node.origin else f", through {self.node.origin}"
+        return f"{self.origin}{through}: {'.'.join(self.keys)}"
+
+    def is_named_in(self, text: str) -> bool:
+        return bool(re.search(rf"(?<![\w.-]){re.escape(str(self.value))}(?![\w-])", text))
+
+    def holds(self, other: "WrittenPath") -> bool:
+        return PurePath(self.value) in PurePath(other.value).parents
+
+
+def written_paths(value: Any, node: Node | None, keys: KeyPath) -> Iterator[WrittenPath]:
+    if isinstance(value, PurePath | str) and value and isinstance(node, Scalar):
+        yield WrittenPath(value, node, keys)
+    elif isinstance(value, list | tuple) and isinstance(node, Items):
+        for index, (item, item_node) in enumerate(zip(value, node.items, strict=False)):
+            yield from written_paths(item, item_node, (*keys, str(index)))
 
 
 @dataclass(eq=False)
@@ -19,18 +51,32 @@ class Call:
     path: KeyPath
     arguments: dict[str, Any] = field(default_factory=dict)
     positional: list[Any] = field(default_factory=list)
-    origins: dict[str, Origin] = field(default_factory=dict)  # of the arguments
+    nodes: dict[str, Node] = field(default_factory=dict)  # the arguments as they were written
     partial: bool = False  # the caller supplies the remaining arguments
     ready_made: Any = None  # the object itself, if Python code gave one; it is then not built
 
     def __str__(self) -> str:
         return f"{self.origin}: {'.'.join(self.path) or 'the experiment'} ({self.component.__name__})"
 
-    def place_of(self, complaint: str) -> str:
-        """Where to report an error: at the path argument that its message names, or else at the component."""
-        paths = {key: value for key, value in self.arguments.items() if isinstance(value, PurePath)}
-        named = [key for key, value in paths.items() if str(value) in complaint]
-        return f"{self.origins[named[0]]}: {'.'.join([*self.path, *named])}" if len(named) == 1 else str(self)
+    def culprits(self, complaint: str) -> str:
+        """The places of the paths that an error names, or else of those that a later file or an override set.
+
+        A component that is imported from a recipe is otherwise known only by the recipe's line.
+        """
+        paths = [
+            path
+            for key, value in self.arguments.items()
+            for path in written_paths(value, self.nodes.get(key), (*self.path, key))
+        ]
+        later = [path for path in paths if path.origin.source.rank > self.origin.source.rank]
+        named = [
+            path
+            for path in paths
+            if (isinstance(path.value, PurePath) or path in later) and path.is_named_in(complaint)
+        ]
+        # An error about `scans/labels` names `scans` too.
+        named = [one for one in named if not any(one.holds(other) for other in named)]
+        return "; ".join(map(str, named or [path for path in later if isinstance(path.value, PurePath)]))
 
 
 class Construction:
@@ -67,9 +113,11 @@ class Construction:
         try:
             return call.component(*positional, **arguments)
         except InputError as error:
-            raise InputError(f"{call.place_of(str(error))}: {error}") from None
+            raise InputError(f"{call.culprits(str(error)) or call}: {error}") from None
         except Exception as error:
             error.add_note(f"while building {call}")
+            if culprits := call.culprits(str(error)):
+                error.add_note(f"with the path from {culprits}")
             raise
 
     def locate(self, error: BaseException) -> None:
@@ -79,5 +127,6 @@ class Construction:
         while traceback:
             found = calls.get(id(traceback.tb_frame.f_locals.get("self")), found)
             traceback = traceback.tb_next
-        if found and not hasattr(error, "__notes__"):
+        notes = getattr(error, "__notes__", ())
+        if found and not any(note.startswith(("while building", "in the component")) for note in notes):
             error.add_note(f"in the component at {found}")

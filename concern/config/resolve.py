@@ -168,12 +168,15 @@ class Resolver:
             return Reference(origin, name) if defined else Broken(origin)
         if (whole := syntax.PLACEHOLDER.fullmatch(text)) and whole[1] == "$":
             value = self.fill(whole[2], origin, path)
-            return replace(value, origin=origin) if isinstance(value, Scalar) else value
+            if not isinstance(value, Scalar):
+                return value
+            return replace(value, origin=origin, filled_from=(value.origin, *value.filled_from))
         return self.interpolate(scalar, path) if "$" in text else scalar
 
     def interpolate(self, scalar: Scalar, path: KeyPath) -> Node:
         """Fill the placeholders inside longer text. Before one, each `$$` is a plain dollar."""
         pieces = syntax.PLACEHOLDER.split(scalar.text)
+        filled_from: dict[Origin, None] = {}
         for index in range(1, len(pieces), 3):
             escaped, live = divmod(len(pieces[index]), 2)
             pieces[index] = "$" * escaped
@@ -185,11 +188,14 @@ class Resolver:
                     problem = f"`${pieces[index + 1]}` is {describe(value)}, which cannot be part of a text"
                     return self.report.add(scalar.origin, path, problem, "name a single value")
                 pieces[index + 1] = value.text
+                filled_from |= dict.fromkeys([value.origin, *value.filled_from])
         self.characters += sum(map(len, pieces))
         if self.characters > limits.TEXT_LENGTH:
             problem = f"`${{}}` puts together more than {limits.TEXT_LENGTH:,} characters"
             raise self.report.past_limit(scalar.origin, path, problem, "look for text that multiplies")
-        return Scalar(scalar.origin, "".join(pieces), scalar.quoted, literal=True)
+        return Scalar(
+            scalar.origin, "".join(pieces), scalar.quoted, literal=True, filled_from=(*filled_from,)
+        )
 
     def fill(self, placeholder: str, origin: Origin, path: KeyPath) -> Node:
         if placeholder in ("load_root$", "{load_root}"):
@@ -211,7 +217,8 @@ class Resolver:
         self.uses_load_root = True
         given = self.peek(("load_root",))
         folder = given.text if isinstance(given, Scalar) and not given.null else DEFAULT_LOAD_ROOT
-        return Scalar(origin, str(absolute(folder)), quoted=True, literal=True)
+        filled_from = (given.origin,) if given else ()
+        return Scalar(origin, str(absolute(folder)), quoted=True, literal=True, filled_from=filled_from)
 
     def peek(self, keys: KeyPath) -> Node | None:
         """The experiment's value at a path, if it has one."""

@@ -1,5 +1,7 @@
 """Polygons, as (n, 2) arrays of x and y, and affine maps, as 3 × 3 matrices."""
 
+import math
+
 import numpy as np
 import pyclipper
 
@@ -19,6 +21,17 @@ def offset(polygon: np.ndarray, distance: float) -> list[np.ndarray]:
     clipper = pyclipper.PyclipperOffset()
     clipper.AddPath(polygon.astype(np.int64).tolist(), pyclipper.JT_ROUND, pyclipper.ET_CLOSEDPOLYGON)
     return [np.array(ring, dtype=np.int32) for ring in clipper.Execute(distance)]
+
+
+def shrunk_by(kernel_area: float, kernel_perimeter: float, shrink_ratio: float) -> float:
+    """The D by which a shape was shrunk to this kernel, where D = area × (1 − shrink_ratio²) / perimeter.
+
+    A band with square ends, straight or curved, has the area a + pD + 4D² and the perimeter p + 8D, where a
+    and p are its kernel's. So D is the root of a quadratic.
+    """
+    share = 1 - shrink_ratio**2
+    squared, linear = 4 * (2 - share), (1 - share) * kernel_perimeter
+    return (math.sqrt(linear**2 + 4 * squared * share * kernel_area) - linear) / (2 * squared)
 
 
 def distance_to_outline(polygon: np.ndarray, xs: range, ys: range, reach: float = 1e9) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Moving an image and its polygons together."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
@@ -8,11 +7,10 @@ import numpy as np
 
 from concern.config.slots import Objection, Role
 from concern.roles import Sample
-from data.detection.augmenters import Augmenter, Resize, ShortSide, stretch
+from data.detection.augmenters import Augmenter, Resize, ShortSide, capped, rounded_up, stretch
+from data.detection.clipping import polys_on_image
 from data.detection.sample import moved, polys_of
 from data.processes.warp import Geometric, Warp
-
-STRIDE = 32
 
 
 class AugmentDetectionData(Geometric):
@@ -46,7 +44,7 @@ class AugmentDetectionData(Geometric):
                 yield Objection("augmenter_args", problem, "keep Resize alone")
 
     def compose(self, sample: Sample) -> Sample:
-        polys = polys_of(sample)
+        polys = polys_of(sample) if self.only_resize else polys_on_image(sample)
         image = Warp.of(sample["image"])
         matrix, result = np.eye(3), image
         for augmenter in self.augmenters:
@@ -55,8 +53,9 @@ class AugmentDetectionData(Geometric):
         if not self.only_resize:
             sample["polys"] = moved(polys, matrix)
         elif self.keep_ratio:
-            width = math.ceil(result.height * image.width / image.height / STRIDE) * STRIDE
-            result = image.then(*stretch(image.width, image.height, width, result.height))
+            size = (image.width, image.height)
+            width, height = capped(*size, result.height * image.width / image.height, result.height)
+            result = image.then(*stretch(*size, rounded_up(width), height))
         sample["image"] = result
         sample["is_training"] = not self.only_resize
         return sample

@@ -16,6 +16,9 @@ Sigma = Annotated[float, Field(ge=0, le=100)]
 Pixels = Annotated[int, Field(ge=16, le=LARGEST_SIDE)]
 Length = Side | tuple[Side, Side] | Literal["keep", "keep-aspect-ratio"]
 
+STRIDE = 32
+LONGEST_ENLARGED = 8192  # pixels; a thin strip would otherwise be enlarged until memory runs out
+
 
 class Move(NamedTuple):
     """Where points go, the size of the canvas afterwards, and the sigma of any blur."""
@@ -37,6 +40,17 @@ def pick(amount: Amount, rng: np.random.Generator) -> float:
 def stretch(width: int, height: int, new_width: float, new_height: float) -> Move:
     new_width, new_height = max(round(new_width), 1), max(round(new_height), 1)
     return Move(scaling(new_width / width, new_height / height), new_width, new_height)
+
+
+def capped(width: int, height: int, new_width: float, new_height: float) -> tuple[float, float]:
+    """A size that one side's length has settled, reduced so that the long side is not enlarged too far."""
+    excess = max(new_width, new_height) / max(LONGEST_ENLARGED, width, height)
+    return (new_width / excess, new_height / excess) if excess > 1 else (new_width, new_height)
+
+
+def rounded_up(length: float) -> int:
+    """To the model's stride, forgiving the error of a float division."""
+    return math.ceil(length / STRIDE - 1e-9) * STRIDE
 
 
 @dataclass
@@ -150,9 +164,9 @@ class Resize:
         new_width = width if isinstance(self.size.width, str) else pick(self.size.width, rng)
         new_height = height if isinstance(self.size.height, str) else pick(self.size.height, rng)
         if self.size.width == "keep-aspect-ratio":
-            new_width = width * new_height / height
+            new_width, new_height = capped(width, height, width * new_height / height, new_height)
         elif self.size.height == "keep-aspect-ratio":
-            new_height = height * new_width / width
+            new_width, new_height = capped(width, height, new_width, height * new_width / width)
         return stretch(width, height, new_width, new_height)
 
 
@@ -167,7 +181,9 @@ class ShortSide:
     size: Pixels
 
     def move(self, width: int, height: int, rng: np.random.Generator) -> Move:
-        longer = math.ceil(self.size * max(width, height) / min(width, height) / 32) * 32
+        longer, shorter = capped(
+            width, height, self.size * max(width, height) / min(width, height), self.size
+        )
         if height < width:
-            return stretch(width, height, longer, self.size)
-        return stretch(width, height, self.size, longer)
+            return stretch(width, height, rounded_up(longer), shorter)
+        return stretch(width, height, shorter, rounded_up(longer))

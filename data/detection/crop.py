@@ -5,13 +5,13 @@ from typing import Any
 
 import cv2
 import numpy as np
-import shapely
 from pydantic import PositiveInt
 
 from concern.config.bounds import Fraction, Side
 from concern.imaging.geometry import scaling, translation
 from concern.roles import Sample
-from data.detection.sample import as_points, moved, polys_of
+from data.detection.clipping import clipped, polys_on_image
+from data.detection.sample import as_points, moved
 from data.processes.warp import Geometric, Warp
 
 
@@ -35,7 +35,7 @@ class RandomCropData(Geometric):
         self.min_crop_side_ratio = min_crop_side_ratio
 
     def compose(self, sample: Sample) -> Sample:
-        polys = polys_of(sample)
+        polys = polys_on_image(sample)
         image = Warp.of(sample["image"])
         cared_for = bounding_boxes([poly for poly in polys if not poly["ignore"]])
         left, top, right, bottom = crop = self.choose(cared_for, image.width, image.height, sample["rng"])
@@ -45,7 +45,7 @@ class RandomCropData(Geometric):
         pixels = image.then(matrix, width, height).draw()
         margins = (0, self.size[1] - height, 0, self.size[0] - width)
         sample["image"] = cv2.copyMakeBorder(pixels, *margins, cv2.BORDER_CONSTANT, value=(0, 0, 0))
-        sample["polys"] = moved(within(polys, crop), matrix)
+        sample["polys"] = clipped(moved(within(polys, crop), matrix), width, height)
         return sample
 
     def choose(self, boxes: np.ndarray, width: int, height: int, rng: np.random.Generator) -> tuple[int, ...]:
@@ -74,7 +74,7 @@ class RandomWindow(Geometric):
         self.on_text = on_text
 
     def compose(self, sample: Sample) -> Sample:
-        polys, rng = polys_of(sample), sample["rng"]
+        polys, rng = polys_on_image(sample), sample["rng"]
         image = Warp.of(sample["image"])
         slack = np.subtract((image.width, image.height), self.size)
         corner = rng.random(2) * slack
@@ -85,21 +85,9 @@ class RandomWindow(Geometric):
         left, top = corner.round()
         matrix = translation(-left, -top)
         inside = moved(within(polys, (left, top, left + self.size[0], top + self.size[1])), matrix)
-        sample["polys"] = [piece for poly in inside for piece in self.cut(poly)]
+        sample["polys"] = clipped(inside, *self.size)
         sample["image"] = image.then(matrix, *self.size).draw()
         return sample
-
-    def cut(self, poly: dict[str, Any]) -> list[dict[str, Any]]:
-        points = poly["points"]
-        if len(points) < 3 or (points.min() >= 0 and (points <= self.size).all()):
-            return [poly]
-        shape = shapely.Polygon(points)
-        if not shape.is_valid:
-            return [{**poly, "ignore": True}]
-        parts = shapely.get_parts(shape.intersection(shapely.box(0, 0, *self.size)))
-        return [
-            {**poly, "points": shapely.get_coordinates(part.exterior)[:-1]} for part in parts if part.area
-        ]
 
 
 def random_span(places: np.ndarray, rng: np.random.Generator) -> list[int]:

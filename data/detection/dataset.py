@@ -16,6 +16,7 @@ from data.dataset import ProcessedDataset
 from data.detection.formats.regions import IGNORED_TEXT, LabelledImage, Region
 from data.detection.formats.sources import Sources
 from data.detection.labels import Labels
+from data.detection.orientation import Orientations
 from data.detection.sample import collate
 from data.detection.sheet import contact_sheet
 from data.detection.survey import LabelSurvey
@@ -42,7 +43,7 @@ class ImageDataset(ProcessedDataset):
         points: The number of points in every row, or `any`; by default judged from the files.
         ignore_text: Another text that means ignore; by default `1` in DB's layout if all are 0 or 1.
         encoding: The encoding of the label and list files.
-        orientation: `upright` applies EXIF rotations; by default it is `stored`, except for LabelMe.
+        orientation: `upright` applies EXIF rotations; by default judged from the labels and their format.
         skip_unreadable: Leave out up to this many missing or damaged images.
         cache: Keep decoded images in memory, in each worker.
     """
@@ -77,7 +78,8 @@ class ImageDataset(ProcessedDataset):
             found.append(sources.annotations(annotations, image_dir or annotations.parent))
         elif image_dir:
             found.append(sources.folder(image_dir, label_dir or image_dir))
-        self.labels = Labels(readable(chain(*found), sources, skip_unreadable))
+        self.orientations = Orientations(orientation)
+        self.labels = Labels(readable(chain(*found), sources, skip_unreadable, self.orientations))
         raise_together("the dataset has problems:", sources.problems)
         # DB's conversions of TD500 and TR400 end each row in a flag.
         is_flagged = bool(data_dir) and self.labels.all_among("0", "1")
@@ -86,8 +88,7 @@ class ImageDataset(ProcessedDataset):
             raise InputError(f"every label's text is {IGNORED_TEXT}, which means ignore; give the real text")
         if self.labels.coordinates and 0 < np.abs(self.labels.coordinates).max() <= 1:
             raise InputError("every coordinate is from 0 to 1; give them in pixels")
-        self.orientation = orientation
-        self.file_per_image = not annotations
+        self.orientations.settle()
         self.decoded: dict[int, np.ndarray] | None = {} if cache else None
 
     @staticmethod
@@ -120,17 +121,10 @@ class ImageDataset(ProcessedDataset):
         filename = self.labels.images[index]
         return {"image": self.image(index), "filename": filename, "data_id": filename, "lines": lines}
 
-    def orientation_of(self, index: int) -> Orientation:
-        if self.orientation:
-            return self.orientation
-        # LabelMe shows people the upright image; the benchmarks were labelled on the stored pixels.
-        is_labelme = self.file_per_image and self.labels.sources[index].lower().endswith(".json")
-        return "upright" if is_labelme else "stored"
-
     def image(self, index: int) -> np.ndarray:
         if self.decoded is not None and index in self.decoded:
             return self.decoded[index].copy()  # a process may draw on it
-        image = read_image(Path(self.labels.images[index]), self.orientation_of(index))
+        image = read_image(Path(self.labels.images[index]), self.orientations[index])
         if self.decoded is not None:
             self.decoded[index] = image.copy()
         return image
@@ -140,18 +134,18 @@ def as_list(paths: Path | Sequence[Path]) -> list[Path]:
     return [Path(paths)] if isinstance(paths, str | Path) else [Path(path) for path in paths]
 
 
-def readable(items: Iterable[LabelledImage], sources: Sources, allowed: int) -> Iterator[LabelledImage]:
+def readable(
+    items: Iterable[LabelledImage], sources: Sources, allowed: int, orientations: Orientations
+) -> Iterator[LabelledImage]:
     unreadable, resized, found = sources.missing, [], False
     for item in items:
         try:
-            width, height, turned = read_header(item.image)
+            header = read_header(item.image)
         except InputError as error:
             unreadable.append(str(error))
             continue
-        sizes = [(width, height)]
-        if turned:
-            sizes.append((height, width))
-        if item.size and item.size not in sizes:
+        width, height = header.size(orientations.add(item, header))
+        if item.size and item.size != (width, height):
             resized.append(
                 f"{item.image} is {width} × {height}, but labelled at {item.size[0]} × {item.size[1]}"
             )

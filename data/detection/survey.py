@@ -36,7 +36,7 @@ class LabelSurvey:
     def look_at(self, dataset: "ImageDataset", index: int) -> None:
         path, source = Path(dataset.labels.images[index]), dataset.labels.sources[index]
         if read_header(path).turned:
-            self.notes.append(f"{path}: has an EXIF rotation, and is read {dataset.orientation_of(index)}")
+            self.notes.append(f"{path}: has an EXIF rotation, and is read {dataset.orientations[index]}")
         height, width = dataset.image(index).shape[:2]
         regions = dataset.regions(index)
         self.counts.update({"images": 1, "without labels": int(not regions), "regions": len(regions)})

@@ -2,21 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
 import cv2
 import numpy as np
 import shapely
-from pydantic import Field, NonNegativeFloat
+from pydantic import NonNegativeFloat
 
-from concern.config.bounds import Fraction
+from concern.config.bounds import Fraction, ShrinkRatio
 from concern.config.slots import Objection
 from concern.imaging.geometry import area, distance_to_outline, offset, perimeter
 from concern.imaging.uint8 import Uint8Array
 from concern.roles import Sample
+from data.detection.clipping import pieces_inside
 from data.processes.uint8 import Uint8Process
-
-ShrinkRatio = Annotated[float, Field(gt=0, lt=1)]
 
 
 def margin(polygon: np.ndarray, shrink_ratio: float) -> float:
@@ -27,6 +26,20 @@ def margin(polygon: np.ndarray, shrink_ratio: float) -> float:
 def size_of(sample: Sample) -> tuple[int, int]:
     image = sample["image"].values if isinstance(sample["image"], Uint8Array) else sample["image"]
     return image.shape[:2] if isinstance(image, np.ndarray) else tuple(image.shape[-2:])
+
+
+def on_canvas(
+    polygons: list[np.ndarray], ignored: np.ndarray, width: int, height: int
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """Cut at the edges. A polygon that cannot be cut, or has no part inside, stays as an ignored one."""
+    kept, flags = [], []
+    last_pixel = np.array([width - 1, height - 1], dtype=np.float64)
+    for polygon, flag in zip(polygons, ignored, strict=True):
+        pieces = pieces_inside(polygon, width, height)
+        for piece in pieces or [polygon]:
+            kept.append(np.minimum(np.maximum(piece, 0), last_pixel))
+            flags.append(flag or not pieces)
+    return kept, np.array(flags, dtype=bool)
 
 
 @dataclass
@@ -46,10 +59,9 @@ class MakeSegDetectionData(Uint8Process):
     def apply_uint8(self, sample: Sample) -> Sample:
         height, width = size_of(sample)
         polygons = [np.asarray(polygon, dtype=np.float64) for polygon in sample["polygons"]]
-        if sample.get("is_training", True):
-            corner = np.array([width - 1, height - 1], dtype=np.float64)
-            polygons = [np.minimum(np.maximum(polygon, 0), corner) for polygon in polygons]
         ignored = np.array(sample["ignore_tags"], dtype=bool)
+        if sample.get("is_training", True):
+            polygons, ignored = on_canvas(polygons, ignored, width, height)
         gt = np.zeros((height, width), dtype=np.uint8)
         mask = np.ones((height, width), dtype=np.uint8)
         for index, polygon in enumerate(polygons):

@@ -13,7 +13,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from concern.errors import InputError
+from concern.errors import InputError, naming
 from concern.files import UniqueNames, make_folder
 from concern.imaging.pictures import PictureFolder
 from data.images import IMAGE_SUFFIXES, Orientation, images_in, read_header, read_image
@@ -60,7 +60,8 @@ def predict_files(
         return image, detector.prepare(image.copy(), str(path))
 
     def finish(path: Path, image: np.ndarray, batch: dict[str, Any], pred: Any) -> None:
-        regions, scores = detector.regions(batch, pred)
+        with naming(path):
+            regions, scores = detector.regions(batch, pred)
         file = make_folder(folder, "--result-dir") / names(f"res_{path.stem}", ".json" if as_json else ".txt")
         if not file.stem.endswith(path.stem):
             log.warning(f"the results of {path} are in {file.name}, as another image has its name")
@@ -81,7 +82,8 @@ def predict_files(
             bar.update()
             try:
                 image, prepared = loading.result()
-                batch, pred = detector.run(prepared)
+                with naming(path):
+                    batch, pred = detector.run(prepared)
             except InputError as error:
                 failures.append(str(error))
                 continue

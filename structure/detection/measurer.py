@@ -116,7 +116,8 @@ def diagnosis(images: list[Judged], counts: dict[str, int]) -> str:
         cause = "Every candidate scores under `box_thresh`: train longer, or lower it."
     elif overlap <= 0.5:
         cause = (
-            "No candidate fits a truth: train longer, or check `only_resize`, `orientation` and `grow_ratio`."
+            "No candidate fits a truth: train longer, or check `only_resize`, `orientation`, "
+            "and the representer's `shrink_ratio` or `grow_ratio`."
         )
     else:
         cause = "A few candidates fit: look at the pictures, with --visualize."

@@ -12,9 +12,9 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from concern.config.bounds import Fraction
+from concern.config.bounds import Fraction, ShrinkRatio
 from concern.errors import InputError
-from concern.imaging.geometry import area, offset, perimeter
+from concern.imaging.geometry import area, offset, perimeter, shrunk_by
 
 log = logging.getLogger("labrig")
 
@@ -56,6 +56,7 @@ class SegDetectorRepresenter:
         polygon: Return outlines in place of rotated rectangles.
         grow_ratio: A region grows by this × area / perimeter; by default 1.5, or 2 for polygons.
         dest: Which of a model's maps to read, if it returns several.
+        shrink_ratio: In place of `grow_ratio`: undo the shrinking of MakeSegDetectionData at this ratio.
     """
 
     thresh: Fraction = 0.3
@@ -64,6 +65,13 @@ class SegDetectorRepresenter:
     polygon: bool = False
     grow_ratio: PositiveFloat | None = None
     dest: str = "binary"
+    shrink_ratio: ShrinkRatio | None = None
+
+    alternatives = ("grow_ratio", "shrink_ratio")
+
+    def __post_init__(self) -> None:
+        if self.grow_ratio and self.shrink_ratio:
+            raise InputError("give either `grow_ratio` or `shrink_ratio`")
 
     def represent(self, batch: dict[str, Any], pred: Tensor | dict[str, Tensor]) -> Detections:
         maps = pred if isinstance(pred, dict) else {"binary": pred}
@@ -85,6 +93,7 @@ class SegDetectorRepresenter:
         """The candidates in one map, whatever their scores."""
         text = (probability > self.thresh).view(np.uint8)
         contours, _ = cv2.findContours(text, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
+        contours = [one for one in contours if cv2.contourArea(one, oriented=True) <= 0]  # holes wind back
         trace = self.trace_polygons if self.polygon else self.trace_boxes
         regions, scores = trace(contours, probability)
         if (count := sum(score >= self.box_thresh for score in scores)) > self.max_candidates:
@@ -99,12 +108,25 @@ class SegDetectorRepresenter:
         ends = list(accumulate(map(len, regions)))
         return [points[start:end] for start, end in pairwise([0, *ends])], scores
 
+    def margin(self, kernel_area: float, kernel_perimeter: float) -> float:
+        """How far a kernel's outline moves out. DB's formula is right for only one shape at each ratio."""
+        if self.shrink_ratio:
+            return shrunk_by(kernel_area, kernel_perimeter, self.shrink_ratio)
+        return (self.grow_ratio or (2.0 if self.polygon else 1.5)) * kernel_area / kernel_perimeter
+
     def trace_boxes(self, contours: Sequence[np.ndarray], probability: np.ndarray) -> Traced:
         kernels, grown = [], []
-        for centre, (width, height), angle in map(cv2.minAreaRect, contours):
-            if min(width, height) < SMALLEST_KERNEL:
+        for contour in contours:
+            centre, (width, height), angle = cv2.minAreaRect(contour)
+            if self.shrink_ratio:
+                # Undoing the shrinking magnifies a kernel's thickness, which its own area measures better
+                # than its rectangle's. A long line's kernel may be very thin, so none is dropped here.
+                kernel_area = cv2.contourArea(contour)
+            elif min(width, height) >= SMALLEST_KERNEL:
+                kernel_area = width * height
+            else:
                 continue
-            growth = (self.grow_ratio or 1.5) * width * height / (width + height)  # both sides together
+            growth = 2 * self.margin(kernel_area, 2 * (width + height))
             if min(width, height) + growth >= SMALLEST_REGION:
                 kernels.append(cv2.boxPoints((centre, (width, height), angle)))
                 grown.append(cv2.boxPoints((centre, (width + growth, height + growth), angle)))
@@ -119,10 +141,14 @@ class SegDetectorRepresenter:
         return [points for points, _ in found], [score for _, score in found]
 
     def trace_polygon(self, contour: np.ndarray, probability: np.ndarray) -> tuple[np.ndarray, float] | None:
-        points = cv2.approxPolyDP(contour, 0.002 * cv2.arcLength(contour, True), True).reshape(-1, 2)
+        length = cv2.arcLength(contour, True)
+        tolerance = 0.002 * length
+        if self.shrink_ratio and length:  # or a long, thin kernel would be simplified to a line
+            tolerance = min(tolerance, cv2.contourArea(contour) / length / 2)
+        points = cv2.approxPolyDP(contour, tolerance, True).reshape(-1, 2)
         if len(points) < 4:
             return None
-        rings = offset(points, (self.grow_ratio or 2.0) * area(points) / perimeter(points))
+        rings = offset(points, self.margin(area(points), perimeter(points)))
         grown = max(rings, key=area, default=None)  # any others are holes
         if grown is None or min(cv2.minAreaRect(grown)[1]) < SMALLEST_REGION:
             return None

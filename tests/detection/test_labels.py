@@ -268,3 +268,26 @@ def test_datasets_join_and_split():
     rest, held_out = (list(SplitDataset(joined, part, 0.25, seed=3)) for part in ("rest", "held_out"))
     assert (sorted(rest + held_out), len(held_out)) == (list(range(20)), 5)
     assert held_out != list(SplitDataset(joined, "held_out", 0.25, seed=4))
+
+
+@pytest.mark.parametrize(("other", "label"), [("a.jpg", "a.txt"), ("gt_a.png", "gt_a.txt")])
+def test_images_that_take_one_label_file_are_named(tmp_path, caplog, other, label):
+    ImageDataset(image_dir=folder_of(tmp_path, {"a.png": None, other: None, label: f"{QUAD},x"}))
+    told = caplog.text.replace(f"{tmp_path}/", "")
+    assert f"{' and '.join(sorted(['a.png', other]))} both take {label}" in told
+
+
+def test_an_image_listed_twice_shares_its_labels_with_no_other(tmp_path, caplog):
+    files = {"test_list.txt": "a.png\na.png", "test_images/a.png": None, "test_gts/a.txt": f"{QUAD},x"}
+    assert len(ImageDataset(folder_of(tmp_path, files), tmp_path / "test_list.txt")) == 2
+    assert not caplog.text
+
+
+def test_entries_that_share_an_id_or_an_image_are_named(tmp_path, caplog):
+    coco = {"images": [{"id": 1, "file_name": name} for name in ("a.png", "b.png")], "annotations": []}
+    folder_of(tmp_path, {"a.png": None, "[b].png": None, "coco.json": json.dumps(coco)})
+    with pytest.raises(InputError, match=r"images\.1: a\.png and b\.png both have the id 1"):
+        ImageDataset(annotations=tmp_path / "coco.json")
+    folder_of(tmp_path, {"Label.txt": "[b].png\t[]\na.png\t[]\na.png\t[]"})
+    ImageDataset(annotations=tmp_path / "Label.txt")
+    assert "several entries" in caplog.text and "a.png" in caplog.text

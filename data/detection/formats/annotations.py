@@ -1,6 +1,7 @@
 """Labels in JSON: COCO, MMOCR, JSON Lines and PaddleOCR for a whole dataset, and LabelMe for one image."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from data.detection.formats.parts import joined
 from data.detection.formats.regions import (
     IGNORED_TEXT,
     Region,
@@ -23,12 +25,19 @@ Named = tuple[str, list[Region], Size]  # an image's name, its regions and its s
 
 TEXT_KEYS = ("text", "transcription", "utf8_string")
 PADDLE_IGNORED = ("*", IGNORED_TEXT)
+PADDLE_START = re.compile(r"[\s,;]*+(?:[^{[]|[^\t\n\"]*\w\t\[)")  # a name may start with a bracket too
+LABELME_OUTLINES = ("polygon", "oriented_rectangle", "rotation")  # the last is X-AnyLabeling's
+
+
+def is_paddle(text: str) -> bool:
+    """Its lines start with an image's name, where the other formats start with JSON."""
+    return bool(PADDLE_START.match(text))
 
 
 def read_annotations(text: str, source: Path, problems: list[str]) -> Iterator[Named]:
     """The format is known by its keys."""
     lines = numbered_lines(text)
-    if lines and not lines[0][1].startswith(("{", "[")):
+    if is_paddle(text):
         yield from read_lines(lines, source, problems)
         return
     try:
@@ -87,7 +96,11 @@ def paddle_region(label: dict[str, Any], line: int) -> Region:
 
 
 def read_coco(document: dict[str, Any], source: Path, problems: list[str]) -> Iterator[Named]:
-    names = {str(image["id"]): (str(image["file_name"]), size_in(image)) for image in document["images"]}
+    names: dict[str, tuple[str, Size]] = {}
+    for index, image in enumerate(document["images"]):
+        key, name = str(image["id"]), str(image["file_name"])
+        if names.setdefault(key, (name, size_in(image)))[0] != name:
+            problems.append(f"{source}: images.{index}: {names[key][0]} and {name} both have the id {key}")
     regions: dict[Any, list[Region]] = defaultdict(list)
     for index, annotation in enumerate(document["annotations"]):
         with collect_problems(problems, f"{source}: annotations.{index}"):
@@ -112,9 +125,12 @@ def regions_of(annotation: dict[str, Any], line: int = 0) -> list[Region]:
         corner = (right, bottom) if "bbox_label" in annotation else (x + right, y + bottom)  # MMOCR; COCO
         degrees = float((annotation.get("attributes") or {}).get("rotation") or 0)  # CVAT's
         return [Region(turned(rectangle(x, y, *corner), degrees), text, line)]
-    if "polygon" in annotation or not isinstance(outlines[0], list):  # one outline, not a list of them
+    if "polygon" in annotation or all(np.size(one) <= 2 for one in outlines):  # numbers or points, not parts
         outlines = [outlines]
-    return [Region(polygon_of(outline), text, line) for outline in outlines]
+    parts = [polygon_of(outline) for outline in outlines]
+    if len(parts) > 1 and text != IGNORED_TEXT:  # what lies between ignored parts still counts
+        parts = [joined(parts)]
+    return [Region(part, text, line) for part in parts]
 
 
 def read_labelme(text: str, source: Path, problems: list[str]) -> tuple[list[Region], Size]:
@@ -127,7 +143,7 @@ def read_labelme(text: str, source: Path, problems: list[str]) -> tuple[list[Reg
                 points, kind = polygon_of(shape["points"]), shape.get("shape_type") or "polygon"
                 if kind == "rectangle":
                     points = rectangle(*np.min(points, axis=0), *np.max(points, axis=0))
-                elif kind not in ("polygon", "rotation"):
+                elif kind not in LABELME_OUTLINES:
                     raise ValueError(f"a {kind} is not a region; draw a polygon or a rectangle")
                 label = str(shape.get("label") or "").strip()
                 regions.append(Region(points, IGNORED_TEXT if is_set(shape, "difficult") else label))

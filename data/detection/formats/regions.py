@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -19,6 +19,7 @@ LARGEST_COORDINATE = 1e6
 
 
 Size = tuple[int, int] | None  # the width and height that the labels say the image has
+Tool = Literal["LabelMe", "PaddleOCR"] | None  # whose format it is, for tools that show photos upright
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class LabelledImage:
     source: Path  # the label file
     regions: list[Region]
     size: Size = None
+    tool: Tool = None
 
 
 def polygon_of(numbers: Any) -> np.ndarray:

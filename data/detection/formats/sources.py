@@ -1,17 +1,19 @@
 """Finding a dataset's images and reading their labels, in whichever format they are."""
 
 import logging
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from concern.errors import InputError
-from data.detection.formats.annotations import read_annotations, read_labelme
+from concern.errors import LISTED_PROBLEMS, InputError
+from data.detection.formats.annotations import is_paddle, read_annotations, read_labelme
 from data.detection.formats.regions import (
     LARGEST_ANNOTATIONS,
     LabelledImage,
     Region,
+    Tool,
     collect_problems,
     numbered_lines,
     read_text,
@@ -63,8 +65,17 @@ class Sources:
 
     def annotations(self, file: Path, image_dir: Path) -> Iterator[LabelledImage]:
         text = read_text(file, self.encoding, LARGEST_ANNOTATIONS)
+        tool: Tool = "PaddleOCR" if is_paddle(text) else None
+        entries: Counter[Path] = Counter()
         for name, regions, size in read_annotations(text, file, self.problems):
-            yield LabelledImage(image_dir / name.replace("\\", "/"), file, regions, size)
+            image = image_dir / name.replace("\\", "/")
+            entries[image] += 1
+            yield LabelledImage(image, file, regions, size, tool)
+        if repeated := [image for image, count in entries.items() if count > 1]:
+            log.warning(
+                f"images with several entries in {file}, each of which is a sample with only its own labels: "
+                f"{len(repeated)}, such as {repeated[0]}"
+            )
 
     def pair(self, images: list[Path], label_dir: Path) -> list[tuple[Path, Path]]:
         """Find each image's label file, whatever its letter case."""
@@ -84,6 +95,7 @@ class Sources:
                 )
             else:
                 self.missing.append(f"there is no image {image.absolute()}")
+        warn_of_shared_labels(pairs)
         return pairs
 
     def read(self, pairs: list[tuple[Path, Path]]) -> Iterator[LabelledImage]:
@@ -106,10 +118,24 @@ class Sources:
                     regions = read_rows(
                         read_text(file, self.encoding), file, self.points, polygons, self.problems
                     )
-            yield LabelledImage(image, file, regions, size)
+            yield LabelledImage(image, file, regions, size, "LabelMe" if kind == ".json" else None)
 
     def row_texts(self, pairs: list[tuple[Path, Path]]) -> Iterator[str]:
         for _, file in pairs:
             with suppress(InputError):  # `read` opens the file again, and reports it then
                 if file.suffix.lower() in (".txt", ".csv"):
                     yield read_text(file, self.encoding)
+
+
+def warn_of_shared_labels(pairs: list[tuple[Path, Path]]) -> None:
+    takers: dict[Path, set[Path]] = defaultdict(set)
+    for image, label in pairs:
+        takers[label].add(image)
+    shared = [
+        f"{' and '.join(map(str, sorted(images)))} {'both' if len(images) == 2 else 'all'} take {label}"
+        for label, images in takers.items()
+        if len(images) > 1
+    ]
+    if shared:
+        heading = f"label files that several images take: {len(shared)}; rename the images, or remove copies"
+        log.warning("\n  ".join([heading, *shared[:LISTED_PROBLEMS]]))
