@@ -26,8 +26,12 @@ class WrittenPath(NamedTuple):
         return max([self.node.origin, *self.node.filled_from], key=lambda origin: origin.source.rank)
 
     def __str__(self) -> str:
-        through = "" if self.origin == self.node.origin else f", through {self.node.origin}"
-        return f"{self.origin}{through}: {'.'.join(self.keys)}"
+        place = str(self.origin)
+        if self.origin != self.node.origin:
+            if self.origin.source.is_override:
+                place += f" {self.origin.source.text}"
+            place += f", through {self.node.origin}"
+        return f"{place}: {'.'.join(self.keys)}"
 
     def is_named_in(self, text: str) -> bool:
         return bool(re.search(rf"(?<![\w.-]){re.escape(str(self.value))}(?![\w-])", text))

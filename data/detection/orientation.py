@@ -32,6 +32,8 @@ class Orientations:
         return way
 
     def judge(self, item: LabelledImage, header: Header) -> Orientation:
+        if item.tool == "TD500":  # only that benchmark writes the format
+            return "stored"
         way = evident_way(item, header)
         # OpenCV and Pillow both turn a TIFF unasked, so tools that are built on them show it upright.
         if item.tool == "LabelMe" or header.format == "TIFF":

@@ -3,6 +3,7 @@
 import json
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -169,3 +170,14 @@ def test_a_photo_in_doubt_follows_the_others(tmp_path):
 def test_an_orientation_against_the_stated_size_gets_a_warning(tmp_path, caplog):
     ways_read(tmp_path, "lines", ["either"], (100, 200), orientation="stored")
     assert "is 200 × 100, but labelled at 100 × 200" in caplog.text
+
+
+def test_the_benchmarks_rotated_photos_are_read_as_stored(shared, caplog):
+    curved = shared / "data/total_text"
+    td500 = ImageDataset(image_dir=shared / "data/formats/td500")
+    for dataset in (td500, ImageDataset(curved, curved / "test_list.txt")):
+        turned = [
+            index for index in range(len(dataset)) if read_header(Path(dataset.labels.images[index])).turned
+        ]
+        assert [dataset.orientations[index] for index in turned] == ["stored"]
+    assert not caplog.text

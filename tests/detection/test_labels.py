@@ -291,3 +291,9 @@ def test_entries_that_share_an_id_or_an_image_are_named(tmp_path, caplog):
     folder_of(tmp_path, {"Label.txt": "[b].png\t[]\na.png\t[]\na.png\t[]"})
     ImageDataset(annotations=tmp_path / "Label.txt")
     assert "several entries" in caplog.text and "a.png" in caplog.text
+
+
+def test_a_text_in_json_may_be_null_or_have_spaces_around_it():
+    labels = [{"text": text, "bbox": [0, 0, 4, 4]} for text in (None, " ### ", 0)]
+    ((_, regions, _),) = read_annotations(json.dumps({"file_name": "a", "annotations": labels}), "labels", [])
+    assert [region.text for region in regions] == ["", "###", "0"]

@@ -81,6 +81,10 @@ def size_in(record: dict[str, Any], keys: tuple[str, str] = ("width", "height"))
     return (width, height) if width and height else None
 
 
+def as_text(value: Any) -> str:
+    return "" if value is None else str(value).strip()
+
+
 def is_set(record: dict[str, Any], key: str) -> bool:
     """A flag, also where a converter has written it as text."""
     text = str(record.get(key) or 0).strip().lower()
@@ -90,8 +94,8 @@ def is_set(record: dict[str, Any], key: str) -> bool:
 
 
 def paddle_region(label: dict[str, Any], line: int) -> Region:
-    text = str(label["transcription"])
-    ignored = text.strip() in PADDLE_IGNORED or is_set(label, "difficult")
+    text = as_text(label["transcription"])
+    ignored = text in PADDLE_IGNORED or is_set(label, "difficult")
     return Region(polygon_of(label["points"]), IGNORED_TEXT if ignored else text, line)
 
 
@@ -116,7 +120,7 @@ def regions_of(annotation: dict[str, Any], line: int = 0) -> list[Region]:
     if ignored:
         text = IGNORED_TEXT
     else:
-        text = next((str(annotation[key]) for key in TEXT_KEYS if key in annotation), "")
+        text = next(filter(None, (as_text(annotation.get(key)) for key in TEXT_KEYS)), "")
     outlines = annotation.get("polygon") or annotation.get("segmentation")
     if isinstance(outlines, dict) and not ignored:
         raise ValueError("the segmentation is a run-length mask; export polygons instead")
@@ -145,6 +149,6 @@ def read_labelme(text: str, source: Path, problems: list[str]) -> tuple[list[Reg
                     points = rectangle(*np.min(points, axis=0), *np.max(points, axis=0))
                 elif kind not in LABELME_OUTLINES:
                     raise ValueError(f"a {kind} is not a region; draw a polygon or a rectangle")
-                label = str(shape.get("label") or "").strip()
+                label = as_text(shape.get("label"))
                 regions.append(Region(points, IGNORED_TEXT if is_set(shape, "difficult") else label))
     return regions, size

@@ -19,7 +19,9 @@ LARGEST_COORDINATE = 1e6
 
 
 Size = tuple[int, int] | None  # the width and height that the labels say the image has
-Tool = Literal["LabelMe", "PaddleOCR"] | None  # whose format it is, for tools that show photos upright
+Tool = (
+    Literal["LabelMe", "PaddleOCR", "TD500"] | None
+)  # whose format it is, which tells how photos were shown
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ LABEL_NAMES = (
     "{stem}.json",
 )
 LABEL_SUFFIXES = (".txt", ".csv", ".gt", ".json")
+TOOLS: dict[str, Tool] = {".json": "LabelMe", ".gt": "TD500"}
 LARGEST_LABELME = 2**28  # it may embed its image
 
 
@@ -118,7 +119,7 @@ class Sources:
                     regions = read_rows(
                         read_text(file, self.encoding), file, self.points, polygons, self.problems
                     )
-            yield LabelledImage(image, file, regions, size, "LabelMe" if kind == ".json" else None)
+            yield LabelledImage(image, file, regions, size, TOOLS.get(kind))
 
     def row_texts(self, pairs: list[tuple[Path, Path]]) -> Iterator[str]:
         for _, file in pairs:
