@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -19,6 +19,9 @@ LARGEST_COORDINATE = 1e6
 
 
 Size = tuple[int, int] | None  # the width and height that the labels say the image has
+Tool = (
+    Literal["LabelMe", "PaddleOCR", "TD500"] | None
+)  # whose format it is, which tells how photos were shown
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class LabelledImage:
     source: Path  # the label file
     regions: list[Region]
     size: Size = None
+    tool: Tool = None
 
 
 def polygon_of(numbers: Any) -> np.ndarray:
