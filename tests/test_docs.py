@@ -42,7 +42,7 @@ def test_the_tutorial_ends_with_a_model_that_predicts(tmp_path, monkeypatch, cap
 
 def test_the_example_of_a_dict_trains_the_model_in_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = runpy.run_path(write("fit.py", blocks("components.md", "python")[-1]))
+    names = runpy.run_path(str(write("fit.py", blocks("components.md", "python")[-1])))
     assert (names["result"].step, names["result"].model.module) == (40, names["net"])
 
 

@@ -1,5 +1,6 @@
 """One take of the rehearsal: the real training loop for a few steps, noting what passes through it."""
 
+import logging
 import multiprocessing
 import signal
 from collections.abc import Callable
@@ -93,9 +94,23 @@ class StraightLoop(RehearsedLoop):
         TrainingLoop.step(self, self.batches.fetch())
 
 
+class OnlyOnce(logging.Filter):
+    """A rehearsal validates often, and a barely trained model gets the same warning each time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        is_new = record.getMessage() not in self.seen
+        self.seen.add(record.getMessage())
+        return is_new
+
+
 def run_take(load: Callable[[], Recipe], name: str) -> Take:
     """In a process of its own. `name` is `straight`, `stopped` or `resumed`."""
     multiprocessing.set_start_method(None, force=True)  # its own workers must start as they do in training
+    logging.getLogger("labrig").addFilter(OnlyOnce())
     take = Take()
 
     def rehearse(setup: Setup, loop: TrainingLoop) -> TrainingLoop:
