@@ -11,8 +11,8 @@ KeyPath = tuple[str, ...]
 
 NULLS = {"", "~", "null", "Null", "NULL"}
 TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-INTEGER = re.compile(r"[-+]?\d+(_\d+)*|0x[0-9a-fA-F]+", re.ASCII)
-DECIMAL = re.compile(r"[-+]?(\d+(_\d+)*(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+INTEGER = re.compile(r"[-+]?(\d+(_\d+)*|0x[0-9a-fA-F]+(_[0-9a-fA-F]+)*|0b[01]+(_[01]+)*)", re.ASCII)
+DECIMAL = re.compile(r"[-+]?(\d+(_\d+)*(\.(\d+(_\d+)*)?)?|\.\d+(_\d+)*)([eE][-+]?\d+)?", re.ASCII)
 NOT_FINITE = re.compile(r"[-+]?\.(inf|nan)", re.IGNORECASE)
 
 
@@ -131,14 +131,14 @@ class Broken(Node):
 
 
 def interpret(text: str) -> Any:
-    """Read unquoted text as YAML does, except that `4e-4` is a number, `010` is ten and dates are text."""
+    """Read unquoted text as YAML does, but `4e-4` is a number, `010` is ten, and dates and times are text."""
     if text in NULLS:
         return None
     if text.lower() in TRUTHS:
         return TRUTHS[text.lower()]
     if INTEGER.fullmatch(text):
         with contextlib.suppress(ValueError):  # more digits than Python converts
-            return int(text, 16 if "x" in text else 10)
+            return int(text, 0 if "x" in text or "b" in text else 10)
     elif DECIMAL.fullmatch(text):
         return float(text)
     elif NOT_FINITE.fullmatch(text):
