@@ -1,7 +1,8 @@
 """Places that a run's values go.
 
 A writer needs only `write_scalars`. It may also have `open(folder, step)`, told the step that the run
-starts from, `write_picture(split, step, file)` and `close()`.
+starts from, `write_picture(split, step, file)`, `close()` and `fail()`. That is called when the run fails,
+before `close()`; if the failure is another process's, it is called from a thread, and nothing follows it.
 """
 
 import importlib.util
@@ -116,6 +117,9 @@ class WandbWriter:
     def write_picture(self, split: str, step: int, file: Path) -> None:
         content = file.read_text(encoding="utf-8") if file.suffix == ".txt" else self.wandb.Image(str(file))
         self.run.log({f"{split}/{file.stem}": content}, step=step)
+
+    def fail(self) -> None:
+        self.run.finish(exit_code=1)  # this also sends the last step's row, which waits for a later step
 
     def close(self) -> None:
         self.run.finish()

@@ -16,13 +16,17 @@ from concern.config.overrides import Override, python_override
 from concern.config.plan import Call, Construction
 from concern.config.python_reader import PythonReader
 from concern.config.registry import Registry, catalogue
+from concern.config.resolve import absolute
 from concern.config.writing import as_yaml
 from concern.errors import InputError
 from concern.files import safe_name, shown
 from concern.seeding import seed_globals
 from experiment.experiment import Experiment
 from experiment.model.db_calls import builder_call
-from experiment.run.folder import is_run, versions
+from experiment.run.folder import VERSION, is_run, saved_value, versions
+from experiment.run.info import read_info
+from experiment.run.metrics import METRICS_FILE
+from experiment.run.moving import Relocation
 
 RECIPES = Path(__file__).resolve().parent.parent / "experiments"
 ONE_TIME_FLAGS = ("resume", "version")
@@ -43,6 +47,14 @@ def locate(file: str | Path) -> Path:
     if str(file) in shipped and not path.is_file() and not is_run(path):
         return shipped[str(file)]
     return path / "config.yaml" if len(str(file)) < 255 and is_run(path) else path
+
+
+def run_with(file: Path) -> Path | None:
+    """The run whose config.yaml this is. A user's own folder may have files of both those names."""
+    run = absolute(str(file.parent))
+    if file.name != "config.yaml" or not is_run(run):
+        return None
+    return run if "status" in read_info(run) or (run / METRICS_FILE).exists() else None
 
 
 def running_script() -> Path | None:
@@ -73,10 +85,12 @@ class Recipe:
     ) -> None:
         resolved = source if isinstance(source, Mapping) else locate(source).absolute()
         self.arguments, self.later_overrides = (resolved, overrides, shorthands, flags), later_overrides
-        self.document = load_document(
-            resolved, Experiment, new_registry(), overrides, shorthands, later_overrides
-        )
         self.path = resolved if isinstance(resolved, Path) else None
+        run = run_with(self.path) if self.path else None
+        relocate = Relocation(run) if run else None
+        self.document = load_document(
+            resolved, Experiment, new_registry(), overrides, shorthands, later_overrides, relocate
+        )
         self.title = shown(self.path) if self.path else "the experiment"
         self.code = list(self.document.code)
         home_file = self.path or running_script()  # for a dict, the script stands in for the file
@@ -84,6 +98,8 @@ class Recipe:
             self.code.append(home_file)
         self.folder = home_file.parent if home_file else Path.cwd()
         self.name: str = self.setting("name") or (safe_name(home_file.stem) if home_file else "experiment")
+        # The run that the user named, unless a flag or an override asks for the runs of another name.
+        self.named_run = run if run and self.keeps_name_of(run) else None
         self.flags = {**self.setting("cmd", default={}), **(flags or {})}
         self.seed: int = self.setting("seed", default=0)
         self.construction = Construction(self.seed_for, self.flags)
@@ -103,20 +119,31 @@ class Recipe:
 
     @property
     def home(self) -> Path:
-        """The folder that holds this experiment's versions."""
-        return self.home_for(self.setting("tag"))
+        """Where new versions go: by the settings, or beside a named run that is no longer where they say."""
+        home, run = self.home_for(self.setting("tag")), self.named_run
+        if run is None or not VERSION.fullmatch(run.name):
+            return home
+        save_root = self.setting("logger", "log_dir")
+        if save_root and str(save_root) != saved_value(run, "logger.log_dir"):
+            return home  # another was asked for
+        return run.parent if save_root or run.parent.name != home.name else home
+
+    @property
+    def searched_home(self) -> Path:
+        """Where a version is looked for."""
+        return self.named_run.parent if self.named_run else self.home
 
     def home_for(self, tag: str | None) -> Path:
         parts = [self.name, tag, "debug" if self.setting("debug") else None]
         save_root = self.setting("logger", "log_dir", default=Path("workspace").absolute())
         return save_root / "_".join(filter(None, parts))
 
-    @property
-    def own_run(self) -> Path | None:
-        """The run whose config.yaml this is, if it is one."""
-        if self.path and self.path.name == "config.yaml" and is_run(self.path.parent):
-            return self.path.parent
-        return None
+    def keeps_name_of(self, run: Path) -> bool:
+        is_as_saved = all(
+            str(self.setting(key, default=unset)) == (saved_value(run, key) or str(unset))
+            for key, unset in {"name": None, "tag": None, "debug": False}.items()
+        )
+        return is_as_saved or run.parent.name == self.home_for(self.setting("tag")).name
 
     @property
     def resumes_by_itself(self) -> bool:
@@ -125,13 +152,11 @@ class Recipe:
         return self.path is None and not (checkpoint and "resume" in checkpoint.arguments)
 
     def chosen_run(self) -> Path | None:
-        """The run that `auto` means: the version asked for, `own_run`, or else the newest."""
-        runs, version = versions(self.home), self.setting("version")
+        """The run that `auto` means: the version asked for, `named_run`, or else the newest."""
+        runs, version = versions(self.searched_home), self.setting("version")
         if version is not None:
             return runs.get(version)
-        if self.own_run and self.own_run.parent.name == self.home.name:
-            return self.own_run
-        return runs[max(runs)] if runs else None
+        return self.named_run or (runs[max(runs)] if runs else None)
 
     def yaml(self, origins: bool = False) -> str:
         tree = self.document.tree()

@@ -3,7 +3,6 @@
 import argparse
 import gc
 import importlib
-import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ from typing import NoReturn
 from concern import __version__
 from concern.errors import InputError, RunError, nearest, suggest
 from concern.parent_process import exit_with_launcher
+from concern.streams import open_closed_streams, silence, tell
 from experiment.distributed import BASE_PORT
 from labrig import flags
 from labrig.db_flags import add_idle_flags, tell_idle_flags
@@ -218,6 +218,7 @@ def run(words: Sequence[str], script: str | None) -> int:
 
 def main(script: str | None = None) -> NoReturn:
     """Run the command in sys.argv; `script` is the command that train.py, eval.py or demo.py stands for."""
+    open_closed_streams()
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
@@ -225,12 +226,12 @@ def main(script: str | None = None) -> NoReturn:
         status = run(sys.argv[1:], script)
         sys.stdout.flush()
     except (InputError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        tell(f"error: {error}")
         status = 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
+        tell("interrupted")
         status = 128 + signal.SIGINT
     except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        silence(sys.stdout)
         status = 1
     sys.exit(status)

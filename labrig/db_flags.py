@@ -2,9 +2,9 @@
 
 import argparse
 import os
-import sys
 
 from concern.errors import InputError
+from concern.streams import tell
 
 IDLE = {
     "--max-size": "images are sized by the experiment's processes",
@@ -31,4 +31,4 @@ def tell_idle_flags(arguments: argparse.Namespace) -> None:
     if os.environ.get("LOCAL_RANK", "0") != "0":
         return
     for names in given:
-        print(f"note: {names.split()[-1]} does nothing: {IDLE[names]}", file=sys.stderr)
+        tell(f"note: {names.split()[-1]} does nothing: {IDLE[names]}")

@@ -18,7 +18,6 @@ from tests.forked import run_script
 from tests.support import ROOT, add_parts, checkpoint, command, resumed_at, rows, train, weights, write
 
 STORED = ROOT / "tests/stored/format_1"
-MADE_IN = "/tmp/project"
 RUNS, REGIONS, NAMES = (
     json.loads((STORED / f"{name}.json").read_text()) for name in ("runs", "regions", "names")
 )
@@ -27,8 +26,6 @@ RUNS, REGIONS, NAMES = (
 @pytest.fixture(autouse=True)
 def users_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "project"))
-    for file in Path("workspace").glob("*/*/config.yaml"):
-        file.write_text(file.read_text().replace(MADE_IN, str(Path.cwd())))
 
 
 def run(name):

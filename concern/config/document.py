@@ -8,7 +8,7 @@ from typing import Any
 from concern.config.check import Checker
 from concern.config.compose import ROOT, Composition, files_beside, is_file
 from concern.config.mistakes import Mistake, Report
-from concern.config.nodes import Items, KeyPath, Node, Origin, Reference, Scalar, Source, Table
+from concern.config.nodes import Items, KeyPath, Layers, Node, Origin, Reference, Scalar, Source, Table
 from concern.config.overrides import Override, apply_overrides, parse_override, python_override
 from concern.config.plan import Call
 from concern.config.registry import Registry
@@ -79,17 +79,21 @@ def load_document(
     overrides: Overrides = (),
     shorthands: Callable[[Peek], Iterable[Override]] | None = None,
     later_overrides: Sequence[Overrides] = (),
+    relocate: Callable[[str], str] | None = None,
 ) -> Document:
     """Read and check a file or a dict, or raise a ConfigError with all its mistakes.
 
     `shorthands` gives the overrides that flags stand for, which may depend on what the experiment holds.
     `later_overrides` are applied after those, one set at a time.
+    `relocate` gives today's place for a path in a file that was saved elsewhere.
     """
     if isinstance(source, Path):
         require_file(source)
     report = Report()
     fields = signature_of(root).parameters
     composition = Composition(source, report, registry.recipes, registry.is_settings)
+    if relocate:
+        relocate_paths(composition, relocate)
     apply_overrides(composition, read_overrides(overrides, composition), fields)
     if shorthands:
         with report.trial():
@@ -113,6 +117,29 @@ def load_document(
     flagged = any(takes_flags(call.component) for call in calls)
     warnings = list(report.warnings.values())
     return Document(plan, in_use, list(reversed(registry.packages)), registry.files, warnings, flagged)
+
+
+def relocate_paths(composition: Composition, relocate: Callable[[str], str]) -> None:
+    moved: list[Scalar] = []
+    waiting: list[Node] = [*composition.packages, *composition.definitions.values()]
+    seen: set[Node] = set()  # aliases share their nodes
+    for node in waiting:
+        if node in seen:
+            continue
+        seen.add(node)
+        if isinstance(node, Layers):
+            waiting += node.layers
+        elif isinstance(node, Items):
+            waiting += node.items
+        elif isinstance(node, Table):
+            waiting += [entry.node for entry in node.entries.values()]
+        elif isinstance(node, Scalar) and (text := relocate(node.text)) != node.text:
+            node.text = text
+            moved.append(node)
+    if moved:
+        places = ", ".join(dict.fromkeys(node.text for node in moved))
+        problem = f"the project was moved or copied, so these are used: {places}"
+        composition.report.warn(moved[0].origin, (), problem, "none, if those are the same files")
 
 
 def read_overrides(overrides: Overrides, composition: Composition) -> list[Override]:

@@ -6,7 +6,8 @@ from concern.errors import InputError
 from concern.files import shown
 from experiment.checkpoints.file import newest_first
 from experiment.recipe import Recipe
-from experiment.run.folder import is_run, model_folder, read_info
+from experiment.run.folder import is_run, model_folder
+from experiment.run.info import read_info
 
 
 def choose_checkpoint(recipe: Recipe, preferred: tuple[str, ...]) -> Path:
@@ -20,17 +21,18 @@ def choose_checkpoint(recipe: Recipe, preferred: tuple[str, ...]) -> Path:
         wanted = "run" if version is None else f"version_{version}"
         is_debug = recipe.home.with_name(f"{recipe.home.name}_debug").is_dir()
         raise InputError(
-            f"there is no checkpoint to score: {recipe.home} holds no {wanted}; "
+            f"there is no checkpoint to score: {recipe.searched_home} holds no {wanted}; "
             + ("add --debug to score the debug run" if is_debug else "train first, or give --resume PATH")
         )
     if given in ("final", "best"):
         preferred = (given,)
     elif recipe.setting("train", "model_saver", "best_only"):
         preferred = ("best", "final")
+    folder = model_folder(run, recipe.setting("train", "model_saver", "dir_path", default="model"))
     for name in preferred:
-        if (model_folder(run) / name).exists():
-            return model_folder(run) / name
-    newest = next(iter(newest_first(model_folder(run))), None)
+        if (folder / name).exists():
+            return folder / name
+    newest = next(iter(newest_first(folder)), None)
     advice = f"its newest is --resume {shown(newest)}" if newest else "it has no other either"
     status = read_info(run).get("status", "unknown")
     raise InputError(f"{shown(run)} (status: {status}) has no checkpoint `{preferred[0]}`; {advice}")

@@ -1,5 +1,6 @@
 """What a run folder says, whether or not the run has finished."""
 
+import logging
 import re
 from contextlib import suppress
 from functools import cached_property
@@ -11,9 +12,13 @@ import yaml
 from concern.errors import InputError
 from concern.files import shown
 from experiment.run.differences import flattened
-from experiment.run.folder import is_run, read_info, versions, was_killed
-from experiment.run.metrics import ROW_KEYS, read_rows
+from experiment.run.folder import is_run, saved_config, versions
+from experiment.run.info import INFO_FILE, inspect_info
+from experiment.run.lock import is_free
+from experiment.run.metrics import METRICS_FILE, ROW_KEYS, Row, is_number, read_rows
 from experiment.run.scores import natural_mode
+
+log = logging.getLogger("labrig")
 
 NUMBER = re.compile(r"[-+]?\d+(\.\d*)?e[-+]?\d+", re.IGNORECASE | re.ASCII)  # which PyYAML takes for text
 
@@ -28,25 +33,58 @@ def find_runs(path: Path) -> list[Path]:
         raise InputError(f"{shown(path)} is inside a run; name the run itself: {shown(run)}")
     if not path.is_dir():
         raise InputError(f"there is no run folder {path.absolute()}")
-    homes = [path, *sorted(one for one in path.iterdir() if one.is_dir())]
-    if found := [run for home in homes for run in versions(home).values() if is_run(run)]:
+    found = runs_in(path) + [
+        run for home in sorted(path.glob("*/")) if not is_run(home) for run in runs_in(home)
+    ]
+    if found:
         return found
     raise InputError(f"{shown(path)} holds no run; name one, such as workspace/NAME/version_0")
 
 
-def values_of(row: dict[str, Any]) -> Values:
+def runs_in(home: Path) -> list[Path]:
+    """The versions in order, and then any that were renamed."""
+    return list(filter(is_run, dict.fromkeys([*versions(home).values(), *sorted(home.glob("*/"))])))
+
+
+def values_of(row: Row) -> Values:
     return {key: value for key, value in row.items() if key not in ROW_KEYS}
 
 
+def scored_rows(folder: Path) -> list[Row]:
+    """In the order of their steps, and without any value that is no number."""
+    file = shown(folder / METRICS_FILE)
+    try:
+        rows = read_rows(folder)
+    except OSError as error:
+        log.warning(f"{file} cannot be read: {error.strerror}; the run is shown without its rows")
+        return []
+    wrong = [
+        (row, key)
+        for row in rows
+        for key, one in values_of(row).items()
+        if not (one is None or is_number(one))
+    ]
+    for row, key in wrong:
+        del row[key]
+    if wrong:
+        row, key = wrong[0]
+        log.warning(f"{file}: `{key}` at step {row['step']} is not a number; such values are left out")
+    return sorted(rows, key=lambda row: row["step"])
+
+
 class Run:
+    """What is damaged in its files is left out, with a warning."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.facts = read_info(folder)
-        self.rows = read_rows(folder)
+        self.facts, problem = inspect_info(folder)
+        if problem:
+            log.warning(f"{shown(folder / INFO_FILE)} {problem}; the run is shown without that")
+        self.rows = scored_rows(folder)
         self.status: str = self.facts.get("status", "unknown")
-        if self.status == "running" and was_killed(folder):
+        if self.status == "running" and is_free(folder):
             self.status = "killed"
-        self.step: int = max(self.rows[-1]["step"] if self.rows else 0, self.facts.get("step") or 0)
+        self.step: int = max(self.rows[-1]["step"] if self.rows else 0, self.facts.get("step", 0))
 
     @property
     def name(self) -> str:
@@ -55,15 +93,14 @@ class Run:
 
     @cached_property
     def config(self) -> str:
-        file = self.folder / "config.yaml"
-        return file.read_text(encoding="utf-8-sig", errors="replace") if file.exists() else ""
+        if not (text := saved_config(self.folder)):
+            file = shown(self.folder / "config.yaml")
+            log.warning(f"{file} is missing or damaged; the run is shown without its settings")
+        return text
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        try:
-            tree = yaml.safe_load(self.config) or {}
-        except yaml.YAMLError as error:
-            raise InputError(f"{shown(self.folder / 'config.yaml')} is damaged: {error}") from None
+        tree = yaml.safe_load(self.config) or {}
         # `X` and `{class: X}` are one setting.
         return {path.removesuffix(".class"): as_number(value) for path, value in flattened(tree, "")}
 

@@ -2,7 +2,7 @@
 
 import errno
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -50,12 +50,13 @@ class RunStatus:
             self.write_report()
 
     @contextmanager
-    def recording_failures(self, watchdog: Watchdog | None) -> Iterator[None]:
-        """Record an error in this process, or one that the watchdog sees in another."""
+    def recording_failures(self, watchdog: Watchdog | None, after: Callable[[], None]) -> Iterator[None]:
+        """Record an error in this process, or one that the watchdog sees in another. Then call `after`."""
 
         def record_other_process(cause: str) -> None:
             log.error(f"the run failed: {cause}", extra=FILE_ONLY)
             self.record_failure(cause.partition("\n")[0])
+            after()
 
         if watchdog:
             watchdog.before_exit = record_other_process
@@ -67,6 +68,7 @@ class RunStatus:
             is_self_explaining = isinstance(error, InputError | RunError | KeyboardInterrupt)
             log.error(f"the run failed: {error!r}", exc_info=not is_self_explaining, extra=FILE_ONLY)
             self.record_failure(f"{type(error).__name__}: {error}")
+            after()
             if isinstance(error, OSError) and is_about(self.run.path, error):
                 reason = f"could not write in {shown(self.run.path)}: {error.strerror}"
                 raise RunError(f"{reason}. The earlier checkpoints are intact.") from None
@@ -89,7 +91,7 @@ class RunStatus:
             return
         try:
             write_report(self.run.path)
-        except (OSError, InputError) as error:
+        except OSError as error:
             log.warning(f"could not write the report: {error}")
 
 

@@ -3,11 +3,12 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from tqdm import tqdm
 
+from concern.streams import open_closed_streams, silence
 from experiment.distributed.ranks import current_rank
 
 log = logging.getLogger("labrig")
@@ -36,8 +37,12 @@ class Console(logging.Handler):
                 prefix += f"process {self.rank}: "
             try:
                 tqdm.write(prefix + record.getMessage(), file=sys.stderr)
-            except OSError:  # the terminal or pipe has gone, which is no reason to lose the run
+            except (
+                OSError,
+                ValueError,
+            ):  # the stream has gone or is closed, which is no reason to lose the run
                 self.shown_level = logging.CRITICAL + 1
+                silence(sys.stderr)
 
     def take_backlog(self) -> list[logging.LogRecord]:
         """The messages so far. Later ones are not kept."""
@@ -47,6 +52,7 @@ class Console(logging.Handler):
 
 @contextmanager
 def console(level: str) -> Iterator[Console]:
+    open_closed_streams()
     handler = Console(level)
     log.setLevel(min(handler.shown_level, logging.INFO))
     log.propagate = False
@@ -59,7 +65,9 @@ def console(level: str) -> Iterator[Console]:
 
 
 def is_interactive() -> bool:
-    return sys.stderr.isatty() or "ipykernel" in sys.modules
+    with suppress(ValueError):  # the user's code has closed it
+        return sys.stderr.isatty() or "ipykernel" in sys.modules
+    return False
 
 
 def progress_bar(total: int | None, label: str, unit: str, initial: int = 0) -> "tqdm[Any]":

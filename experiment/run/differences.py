@@ -1,7 +1,7 @@
 """Resolved experiments, setting by setting."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import yaml
@@ -10,14 +10,20 @@ import yaml
 INCIDENTAL = re.compile(r"(.*\.)?num_workers|train\.time_limit|(cmd|logger)\..*")
 
 
-def settings_of(config: str) -> dict[str, str]:
-    """Each value of a resolved experiment, as text, by its dotted path."""
-    return {path: str(value) for path, value in flattened(yaml.safe_load(config), "")}
+def settings_of(config: str, relocate: Callable[[str], str] = str) -> dict[str, str]:
+    """Each value of a resolved experiment, as text, by its dotted path. `relocate` may change any text."""
+
+    def relocated(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(relocated, value))
+        return relocate(value) if isinstance(value, str) else value
+
+    return {path: str(relocated(value)) for path, value in flattened(yaml.safe_load(config), "")}
 
 
-def essential_settings(config: str) -> list[tuple[str, str]]:
+def essential_settings(config: str, relocate: Callable[[str], str] = str) -> list[tuple[str, str]]:
     """The settings that can change a result, in a fixed order."""
-    return sorted(item for item in settings_of(config).items() if not INCIDENTAL.fullmatch(item[0]))
+    return sorted(item for item in settings_of(config, relocate).items() if not INCIDENTAL.fullmatch(item[0]))
 
 
 def differences(old: str, new: str) -> list[str]:
@@ -31,9 +37,9 @@ def differences(old: str, new: str) -> list[str]:
 
 
 def flattened(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if path == "define":
+    if path == "define" and isinstance(value, list) and all(isinstance(one, dict) for one in value):
         for definition in value:
-            name = definition.pop("name")
+            name = definition.pop("name", "")
             yield from flattened(definition, f"{name}.")
     elif isinstance(value, dict):
         for key, item in value.items():

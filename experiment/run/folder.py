@@ -6,20 +6,24 @@ import logging
 import os
 import re
 import shutil
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from concern.errors import InputError
+import yaml
+
+from concern.errors import InputError, RunError
 from concern.files import make_folder, shown, write_text
+from experiment.run.differences import settings_of
+from experiment.run.info import INFO_FILE, read_info
+from experiment.run.lock import LOCK_FILE, lock
 from experiment.run.metrics import METRICS_FILE
 
 log = logging.getLogger("labrig")
 
 FORMAT = 1
-NOT_HELD = -1
+CHECKPOINT_NAMES = ("final", "best", "model_epoch_*")
 WORST = "worst"  # the folder of the worst samples' pictures
 VERSION = re.compile(r"version_(\d+)", re.ASCII)
 
@@ -33,31 +37,43 @@ def versions(home: Path) -> dict[int, Path]:
 
 
 def is_run(folder: Path) -> bool:
-    return (folder / "run.json").is_file()
+    """One that has lost its run.json is known by its other files."""
+    others = ("config.yaml", METRICS_FILE, "output.log")
+    return (folder / INFO_FILE).is_file() or all((folder / name).is_file() for name in others)
 
 
-def read_info(folder: Path) -> dict[str, Any]:
-    """What run.json holds."""
+def saved_config(run: Path) -> str:
+    """The text of config.yaml, or none if that is missing or damaged."""
     try:
-        return dict(json.loads((folder / "run.json").read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return {}
+        content = (run / "config.yaml").read_bytes()
+        text = content.decode(json.detect_encoding(content))
+        return text if isinstance(yaml.safe_load(text), dict) else ""
+    except (OSError, ValueError, RecursionError, yaml.YAMLError):
+        return ""
 
 
-def was_killed(folder: Path) -> bool:
-    """Whether a run that says it is running has no process. Where that cannot be told, it is not."""
-    if read_info(folder).get("pid") == os.getpid() or not hasattr(os, "lockf"):
-        return False  # closing the file would free this process's own lock
-    try:
-        with (folder / ".lock").open("rb") as file:
-            os.lockf(file.fileno(), os.F_TEST, 0)
-    except OSError:
-        return False
-    return True
+def saved_value(run: Path, key: str) -> str | None:
+    """A value of config.yaml by its dotted path, which may lead through `^name`."""
+    settings = settings_of(saved_config(run) or "{}")
+    place, *rest = key.split(".")
+    for part in rest:
+        reference = settings.get(place, "")
+        place = f"{reference[1:] if reference.startswith('^') else place}.{part}"
+    return settings.get(place)
 
 
-def model_folder(run: Path) -> Path:
-    return run / read_info(run).get("model_dir", "model")
+def model_folder(run: Path, expected: str = "model") -> Path:
+    """The folder with the run's checkpoints. No one file is trusted for its name, as any may be damaged."""
+
+    def holds_checkpoints(name: str | None) -> bool:
+        if not name or Path(name).is_absolute() or ".." in Path(name).parts:
+            return False
+        return any(file.is_file() for pattern in CHECKPOINT_NAMES for file in (run / name).glob(pattern))
+
+    if holds_checkpoints(recorded := read_info(run).get("model_dir")):
+        return run / str(recorded)
+    names = [saved_value(run, "train.model_saver.dir_path"), expected, "model"]
+    return run / (next(filter(holds_checkpoints, names), None) or expected)
 
 
 def run_of(checkpoint: Path) -> Path | None:
@@ -70,8 +86,9 @@ class RunFolder:
     def __init__(self, path: Path, new_folders: Sequence[Path] = ()) -> None:
         self.path = path
         self.new_folders = new_folders  # that were made for this run, the innermost first
+        self.lock: BinaryIO | None
         try:
-            self.lock = os.open(path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+            self.lock = (path / LOCK_FILE).open("ab", buffering=0)
         except OSError as error:
             raise InputError(f"cannot write to {shown(path)}: {error.strerror}") from None
         try:
@@ -86,14 +103,21 @@ class RunFolder:
             log.warning(
                 f"this file system has no locks, so nothing keeps a second process out of {shown(path)}"
             )
+        self.lock_identity = os.fstat(self.lock.fileno())
         self.info = read_info(path)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"lock": NOT_HELD}
+        return vars(self) | {"lock": None}
 
     @property
     def is_held(self) -> bool:
-        return self.lock != NOT_HELD
+        """It is not once the folder was moved away and another run has taken its path."""
+        if self.lock is None:
+            return False
+        try:
+            return os.path.samestat(self.lock_identity, (self.path / LOCK_FILE).stat())
+        except OSError:
+            return True  # no other run is there
 
     @classmethod
     def create(cls, home: Path, version: int | None) -> "RunFolder":
@@ -128,28 +152,23 @@ class RunFolder:
     def update_info(self, **values: Any) -> None:
         self.info = {"format": FORMAT, **self.info, **values}
         if self.is_held:
-            write_text(self.path / "run.json", json.dumps(self.info, indent=2) + "\n")
+            write_text(self.path / INFO_FILE, json.dumps(self.info, indent=2) + "\n")
 
     def metrics_size(self) -> int:
-        """In bytes. A checkpoint keeps it, so that a resume can drop the rows that came later."""
+        """In bytes. A checkpoint keeps it, so that a resume can tell whether the file was changed."""
         file = self.path / METRICS_FILE
         return file.stat().st_size if file.exists() else 0
 
     def sync_metrics(self) -> None:
+        """Called before each checkpoint is written."""
+        if not self.is_held:
+            raise RunError(
+                f"{shown(self.path)} now belongs to another run, so nothing more is saved there; "
+                "if this run's folder was moved, resume it by its new path"
+            )
         with (self.path / METRICS_FILE).open("ab") as file:
             os.fsync(file.fileno())
 
     def release(self) -> None:
-        os.close(self.lock)
-
-
-def lock(descriptor: int) -> None:
-    """The system frees these locks when a process dies. Forked workers would inherit flock's."""
-    if sys.platform == "win32":
-        import msvcrt
-
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-    else:
-        import fcntl
-
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if self.lock:
+            self.lock.close()

@@ -36,7 +36,7 @@ class RunLogger:
         self.verbose = verbose
         self.bar = progress_bar(total_steps, "", "step", progress.step)
         self.metrics_file: Any = None
-        self.writers: Sequence[Writer] = ()
+        self.writers: list[Writer] = []  # those that are open
         self.last_timing: tuple[int, dict[str, float]] = (progress.step, {})
         self.last_line = -math.inf
 
@@ -52,8 +52,13 @@ class RunLogger:
                     writer.open(folder, self.progress.step)
                 if hasattr(writer, "close"):
                     stack.callback(close_quietly, writer.close)
-            self.writers = writers
+                self.writers.append(writer)
             yield
+
+    def fail_writers(self) -> None:
+        for writer in self.writers:
+            if hasattr(writer, "fail"):
+                close_quietly(writer.fail)
 
     def log_training(self, values: Mapping[str, float], is_last: bool) -> None:
         self.write_row("train", values)

@@ -1,5 +1,6 @@
 """A grid of overrides, each point of it an ordinary run."""
 
+import glob
 import hashlib
 import math
 import re
@@ -14,7 +15,9 @@ from concern.files import safe_name
 from experiment.recipe import Recipe
 from experiment.reporting.comparison import short_names
 from experiment.run.differences import essential_settings
-from experiment.run.folder import read_info, versions
+from experiment.run.folder import versions
+from experiment.run.info import read_info
+from experiment.run.moving import has_settings_of
 
 MOST_POINTS = 1000
 TOKEN = re.compile(r"""(?<![^\s,:\[{])(?:"(?:\\.|[^"\\])*"|'[^']*')|.""", re.DOTALL)
@@ -97,7 +100,7 @@ def plan(words: Sequence[str], load: Callable[[list[str]], Recipe]) -> list[Poin
             repr((label, essential_settings(config))).encode(), digest_size=4
         ).hexdigest()
         short_label = safe_name(re.sub(r"[^\w.,=+-]+", "_", label, flags=re.ASCII)[:60])
-        tag = "_".join(filter(None, [recipe.setting("tag"), short_label, digest]))
+        tag = tag_for(recipe, "_".join(filter(None, [recipe.setting("tag"), short_label])), digest)
         points.append(Point(label, overrides, tag, recipe.home_for(tag)))
     if mistakes:
         told = []
@@ -106,6 +109,18 @@ def plan(words: Sequence[str], load: Callable[[list[str]], Recipe]) -> list[Poin
             told.append(f"{text}\n  at: {first}{more}")
         raise InputError("\n\n".join(["the sweep has mistakes, so nothing was trained", *told]))
     return points
+
+
+def tag_for(recipe: Recipe, stem: str, digest: str) -> str:
+    """The digest covers absolute paths, so in a project that was moved a point's run has another."""
+    home = recipe.home_for(f"{stem}_{digest}")
+    if not home.exists():
+        before, _, after = home.name.rpartition(digest)
+        for other in sorted(home.parent.glob(glob.escape(before) + "?" * len(digest) + after)):
+            tag = f"{stem}_{other.name.removeprefix(before).removesuffix(after)}"
+            if any(has_settings_of(run, recipe.yaml(), but="tag") for run in versions(other).values()):
+                return tag
+    return f"{stem}_{digest}"
 
 
 def refuse_unfit(recipe: Recipe) -> None:

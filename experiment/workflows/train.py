@@ -54,7 +54,7 @@ def train(recipe: Recipe, started: float | None = None) -> Result:
             return result_of(setup, loop, run)
 
         stack.enter_context(loop.stopper.handling_signals())
-        with status.recording_failures(group.watchdog):
+        with status.recording_failures(group.watchdog, after=loop.logger.fail_writers):
             write_start(run, start, setup)
             start.checkpoint.clear()  # its tensors need not stay in memory
             messages = console.take_backlog()

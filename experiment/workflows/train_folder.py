@@ -6,17 +6,20 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from concern.errors import InputError
-from concern.files import PARTIAL_SUFFIX, atomically, write_text
+from concern.files import PARTIAL_SUFFIX, atomically, shown, write_text
 from experiment.checkpoints.file import newest_first, periodic_name, read_checkpoint
 from experiment.checkpoints.settings import ModelSaver
 from experiment.distributed.group import Group
 from experiment.recipe import Recipe
 from experiment.reporting.status import now
 from experiment.run.folder import RunFolder, model_folder, run_of
-from experiment.run.metrics import METRICS_FILE
+from experiment.run.info import INFO_FILE, inspect_info
+from experiment.run.metrics import METRICS_FILE, Row, history_until, read_lines
 from experiment.run.provenance import describe_start, save_code
 from experiment.run.scores import BestScore
 from experiment.workflows.train_setup import Setup
@@ -47,8 +50,11 @@ def would_rewind(start: Start) -> bool:
     """Whether going on in the same folder would overwrite a finished run, as when it kept only `best`."""
     if not (start.run and start.is_resume) or start.skipped:
         return False
-    info = start.run.info
-    return info.get("status") == "finished" and info["step"] > start.checkpoint["progress"]["step"]
+    assert start.path
+    status = start.run.info.get("status")
+    may_have_finished = status == "finished" or (status is None and start.path.name == "best")
+    steps = [start.run.info.get("step", 0), *(row["step"] for _, row in read_lines(start.run.path) if row)]
+    return may_have_finished and max(steps) > start.checkpoint["progress"]["step"]
 
 
 def create_folder(recipe: Recipe, version: int | None, stack: ExitStack) -> RunFolder:
@@ -64,21 +70,29 @@ def write_start(run: RunFolder, start: Start, setup: Setup) -> None:
     """Write what describes the run, and bring its history to where the run starts."""
     saver = setup.settings.model_saver
     if setup.group.is_main:
-        prepare_model_folder(run.path, run.path / saver.dir_path)
+        prepare_model_folder(run.path, saver.dir_path)
+        keep_damaged_info(run.path)
         describe(run, start, setup)
         if start.is_resume:
             continue_history(run, start, setup)
-        truncate_metrics(run, start.checkpoint["metrics_bytes"] if start.is_resume else 0)
+        write_history(run, start)
     saver.best = setup.group.run_on_main(lambda: saver.best)  # `confirm_best` may have dropped it
 
 
-def prepare_model_folder(run: Path, folder: Path) -> None:
-    before = model_folder(run)
+def prepare_model_folder(run: Path, dir_path: str) -> None:
+    before, folder = model_folder(run, dir_path), run / dir_path
     if before not in (folder, run) and before.is_dir():  # `dir_path` has changed
         os.renames(before, folder)
     folder.mkdir(parents=True, exist_ok=True)
-    for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):  # left by a kill during a save
-        partial.unlink()
+    for unfinished in folder.glob(f".*{PARTIAL_SUFFIX}"):  # left by a kill during a save
+        unfinished.unlink()
+
+
+def keep_damaged_info(run: Path) -> None:
+    file, (_, problem) = run / INFO_FILE, inspect_info(run)
+    if problem and file.is_file():
+        copy = shutil.copyfile(file, run / f"{INFO_FILE}.damaged")
+        log.warning(f"{shown(file)} {problem}; it is written anew, and the old one is kept as {copy.name}")
 
 
 def describe(run: RunFolder, start: Start, setup: Setup) -> None:
@@ -99,18 +113,15 @@ def continue_history(run: RunFolder, start: Start, setup: Setup) -> None:
     folder = run.path / saver.dir_path
     if not start.run:
         if source := run_of(start.path):
-            copy_history(source, run.path, start.checkpoint["metrics_bytes"], saver)
+            copy_best(source, run.path, saver)
     elif (folder / "final").exists() and not setup.length.is_over(progress) and not start.skipped:
         (folder / "final").replace(folder / periodic_name(progress.epoch, progress.step))
     confirm_best(folder / "best", saver)
 
 
-def copy_history(source: Path, run: Path, metrics_bytes: int, saver: ModelSaver) -> None:
-    """A new version that branches from another takes its rows, and its `best` if that is from before."""
-    if (source / METRICS_FILE).is_file():
-        with (source / METRICS_FILE).open("rb") as rows:
-            (run / METRICS_FILE).write_bytes(rows.read(metrics_bytes))
-    for path, step in newest_first(model_folder(source)).items():
+def copy_best(source: Path, run: Path, saver: ModelSaver) -> None:
+    """A new version that branches from another takes its `best`, if that is from before."""
+    for path, step in newest_first(model_folder(source, saver.dir_path)).items():
         if step == saver.best.step:
             with atomically(run / saver.dir_path / "best") as copy, path.open("rb") as original:
                 shutil.copyfileobj(original, copy)
@@ -126,11 +137,21 @@ def confirm_best(best: Path, saver: ModelSaver) -> None:
     saver.best = BestScore()
 
 
-def truncate_metrics(run: RunFolder, size: int) -> None:
-    """Drop the rows that came after the checkpoint, since they will be made again."""
-    with (run.path / METRICS_FILE).open("a+b") as file:
-        if run.metrics_size() < size:
-            log.warning("metrics.jsonl lacks rows from before the checkpoint; it goes on without them")
-            file.seek(0)
-            size = file.read().rfind(b"\n") + 1
-        file.truncate(size)
+def write_history(run: RunFolder, start: Start) -> None:
+    """Keep the rows from before the checkpoint, since the later ones will be made again."""
+    history = b""
+    if start.is_resume and start.path and (source := start.run.path if start.run else run_of(start.path)):
+        is_earlier = partial(was_logged_before, start.checkpoint)
+        history = history_until(source, is_earlier, start.checkpoint["metrics_bytes"])
+    with atomically(run.path / METRICS_FILE) as file:
+        file.write(history)
+
+
+def was_logged_before(checkpoint: dict[str, Any], row: Row) -> bool:
+    """A row is judged by what it says, since its place in the file may have been changed."""
+    progress = checkpoint["progress"]
+    if row["step"] != progress["step"]:
+        return row["step"] < progress["step"]
+    if row["split"] == "train":
+        return not checkpoint["updater"]["tally"]["sums"]  # no value was waiting to be logged
+    return "checkpoint" not in row and progress["validated"] == row["step"]

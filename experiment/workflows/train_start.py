@@ -1,20 +1,20 @@
 """Deciding what a run starts from, and in which folder."""
 
 import logging
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from concern.errors import InputError
 from concern.files import shown
 from concern.state_dicts import InvalidCheckpoint
 from experiment.checkpoints.file import newest_first, read_checkpoint
 from experiment.recipe import Recipe
-from experiment.run.differences import essential_settings
-from experiment.run.folder import RunFolder, is_run, model_folder, read_info, run_of, versions
+from experiment.run.folder import RunFolder, is_run, model_folder, run_of, versions
+from experiment.run.info import read_info
+from experiment.run.metrics import read_lines
+from experiment.run.moving import has_settings_of
 
 log = logging.getLogger("labrig")
 
@@ -45,7 +45,7 @@ def find_start(recipe: Recipe, stack: ExitStack) -> Start:
         log.info(f"no run to resume in {shown(recipe.home)}; starting afresh")
         return Start()
     start = Start(None if recipe.setting("fast_dev_run") else lock_folder(run, stack))
-    for path in newest_first(model_folder(run), start.skipped):
+    for path in newest_first(checkpoints_of(run, recipe), start.skipped):
         try:
             start.path, start.checkpoint = path, read_checkpoint(path)
             break
@@ -60,19 +60,22 @@ def find_start(recipe: Recipe, stack: ExitStack) -> Start:
         log.warning(f"skipped a checkpoint: {reason}")
     if not start.checkpoint:
         log.info(f"{shown(run)} has no checkpoint; starting afresh")
-        return Start(None if read_info(run).get("status") == "finished" else start.run)
+        status = read_info(run).get("status")
+        may_have_finished = status == "finished" or (status is None and read_lines(run))
+        return Start(None if may_have_finished else start.run)
     return start
+
+
+def checkpoints_of(run: Path, recipe: Recipe) -> Path:
+    return model_folder(run, recipe.setting("train", "model_saver", "dir_path", default="model"))
 
 
 def unfinished_run(recipe: Recipe) -> Path | None:
     """The newest run with these same settings, unless it has finished."""
-    wanted, version = essential_settings(recipe.yaml()), recipe.setting("version")
+    config, version = recipe.yaml(), recipe.setting("version")
     for number, run in reversed(versions(recipe.home).items()):
-        if version not in (None, number):
-            continue
-        with suppress(OSError, ValueError, yaml.YAMLError):  # not a run that this script made
-            if essential_settings((run / "config.yaml").read_text(encoding="utf-8")) == wanted:
-                return run if is_run(run) and read_info(run).get("status") != "finished" else None
+        if version in (None, number) and has_settings_of(run, config):
+            return run if is_run(run) and read_info(run).get("status") != "finished" else None
     return None
 
 
@@ -83,9 +86,10 @@ def start_at(path: Path, recipe: Recipe, stack: ExitStack) -> Start:
     if not (start.is_resume and run) or recipe.setting("fast_dev_run"):
         return start
     version = recipe.setting("version")
-    is_of_this_experiment = run == recipe.own_run or run.parent.resolve() == recipe.home.resolve()
+    is_named = recipe.named_run is not None and run.samefile(recipe.named_run)
+    is_of_this_experiment = is_named or run.parent.resolve() == recipe.searched_home.resolve()
     if is_of_this_experiment and (version is None or versions(run.parent).get(version) == run):
-        steps = newest_first(model_folder(run))
+        steps = newest_first(checkpoints_of(run, recipe))
         if path in steps and steps[path] == max(steps.values()):
             start.run = lock_folder(run, stack)
     return start

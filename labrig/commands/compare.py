@@ -4,6 +4,7 @@ from pathlib import Path
 
 from experiment.reporting.comparison import Comparison
 from experiment.reporting.runs import find_runs
+from experiment.run.console import console
 
 
 def run(arguments: Namespace) -> int:
@@ -12,7 +13,8 @@ def run(arguments: Namespace) -> int:
 
 
 def show(runs: Iterable[Path], arguments: Namespace) -> None:
-    comparison = Comparison(runs)
+    with console("info"):
+        comparison = Comparison(runs)
     if arguments.json:
         print(comparison.as_json())
     elif arguments.csv:

@@ -9,7 +9,7 @@ from concern.files import shown
 from experiment.detection.detector import Detector, Source
 from experiment.detection.predicting import find_images, predict_files
 from experiment.distributed.devices import choose_device
-from experiment.run.console import console
+from experiment.run.console import console, log
 from labrig import flags
 from labrig.commands.shared import is_experiment, load_recipe
 
@@ -18,7 +18,10 @@ def load_detector(arguments: Namespace, device: str, short_side: str | None = No
     """`arguments.words` is a model or an experiment, and then overrides."""
     first = arguments.config or arguments.words[0]
     if is_experiment(first):
-        source = Source.of_recipe(load_recipe(arguments, flags.PREDICT))
+        recipe = load_recipe(arguments, flags.PREDICT)
+        for warning in recipe.document.warnings:
+            log.warning(str(warning))
+        source = Source.of_recipe(recipe)
         return Detector(source, choose_device(device), short_side=short_side)
     values = flags.given(flags.PREDICT, arguments)
     if idle := [flag.long for flag in values if flag not in flags.OUTPUT]:

@@ -5,6 +5,7 @@ from concern.errors import InputError
 from concern.files import shown
 from experiment.reporting.page import write_report
 from experiment.reporting.runs import find_runs
+from experiment.run.console import console
 
 
 def run(arguments: Namespace) -> int:
@@ -16,7 +17,8 @@ def run(arguments: Namespace) -> int:
     for folder in runs:
         file = Path(arguments.output).expanduser() if arguments.output else folder / "report.html"
         try:
-            print(shown(write_report(folder, file)))
+            with console("info"):
+                print(shown(write_report(folder, file)))
         except OSError as error:
             raise InputError(
                 f"cannot write {file}: {error.strerror}; choose another file with --output"

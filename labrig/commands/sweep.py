@@ -7,6 +7,7 @@ from types import FrameType
 
 from concern.errors import InputError
 from concern.parent_process import PARENT_PID_VARIABLE
+from concern.streams import tell
 from data.workers import STOP_SIGNALS
 from experiment.distributed.launcher import process_count
 from experiment.distributed.ranks import is_launched
@@ -56,10 +57,6 @@ def run(arguments: Namespace) -> int:
     if sweep.failed:
         tell(f"\nerror: these points failed: {'; '.join(sweep.failed)}. The same command tries them again.")
     return 1 if sweep.failed else 0
-
-
-def tell(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
 
 
 def passed_on(arguments: Namespace) -> list[str]:

@@ -34,20 +34,24 @@ def run(arguments: Namespace) -> int:
     if current_rank().rank:
         return 0
     if result.status == "stopped":
-        print(f"To resume: {resume_command(result)}")
+        print(f"To resume: {resume_command(recipe, result)}")
         by_signal = signal.Signals.__members__.get(str(result.stopped_by))
         return 128 + by_signal if by_signal else 0
     print(summary(recipe, result))
     return 0
 
 
-def resume_command(result: Result) -> str:
+def resume_command(recipe: Recipe, result: Result) -> str:
     words = sys.argv[1:] if sys.argv[0].endswith("train.py") else sys.argv[2:]
-    if result.folder and (version := VERSION.fullmatch(result.folder.name)):
-        ending = ["--resume", "auto", "--version", version[1]]
+    if result.folder:
+        version = VERSION.fullmatch(result.folder.name)
+        if version and result.folder.parent == recipe.searched_home:
+            ending = ["--resume", "auto", "--version", version[1]]
+        else:  # its number would find another run
+            ending = ["--resume", shown(result.folder)]
         if dist.is_torchelastic_launched():
             return f"start torchrun again, with {' '.join(ending)}"
-        if words[-4:] != ending:
+        if words[-len(ending) :] != ending:
             words += ending
     return command_line("train", *words)
 

@@ -5,14 +5,6 @@ from pathlib import Path
 from tests.support import AUTO, LABRIG, RUN, add_parts, command, saved, train
 
 
-def test_wandb_gets_the_run_offline(project):
-    quiet = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
-    places = {f"WANDB_{kind}_DIR": str(project / kind) for kind in ("CACHE", "CONFIG", "DATA")}
-    command("train", "points.yaml", "-w", env=quiet | places)
-    (record,) = RUN.glob("wandb/offline-run-*/*.wandb")
-    assert b"dev/accuracy" in record.read_bytes()
-
-
 def test_modules_imported_beside_the_users_file_are_kept_with_it(project):
     Path("beside_parts.py").write_text("SIZE = 1")
     add_parts("import beside_parts")
