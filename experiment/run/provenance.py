@@ -41,7 +41,7 @@ def describe_start(device: torch.device, source: Path) -> dict[str, Any]:
     }
     commit = git(source, "rev-parse", "HEAD")
     return {
-        "command": sys.argv,
+        "command": list(map(str, sys.argv)),
         "working_directory": str(Path.cwd()),
         "versions": versions,
         "git_commit": commit.decode().strip() if commit else None,

@@ -33,6 +33,16 @@ class Start:
 
 
 def find_start(recipe: Recipe, stack: ExitStack) -> Start:
+    start = choose_start(recipe, stack)
+    if start.run and "status" not in start.run.info and start.path and start.path.name == "final":
+        log.warning(
+            f"run.json of {shown(start.run.path)} gives no status; with `final`, it counts as finished"
+        )
+        start.run.info["status"] = "finished"
+    return start
+
+
+def choose_start(recipe: Recipe, stack: ExitStack) -> Start:
     resume = recipe.setting("train", "checkpoint", "resume")
     if recipe.resumes_by_itself:
         resume = unfinished_run(recipe)

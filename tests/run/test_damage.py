@@ -43,6 +43,14 @@ def test_a_resume_finds_its_checkpoints_whatever_run_json_says(stopped_at, damag
     assert (RUN / "run.json.damaged").exists() == (damage in ("cut", "a list", "wrong types"))
 
 
+def test_a_finished_run_keeps_its_final_checkpoint(project):
+    final = train("train.steps=2").checkpoint
+    before = final.read_bytes()
+    INFO.write_text("")
+    assert (train("train.steps=2", "seed=1", AUTO).status, final.read_bytes()) == ("finished", before)
+    assert (train("train.steps=4", AUTO).step, resumed_at(RUN)) == (4, [2])
+
+
 @pytest.mark.parametrize("left", ["best", "nothing"])
 def test_a_run_that_may_have_finished_is_not_rewound(project, left):
     options = [*FALLING, *OFTEN, "train.model_saver.best_only=true"]

@@ -17,7 +17,11 @@ NOISY = """
 # What Python does at its start when a descriptor is closed.
 CLOSE = "os.closerange(0, 3); sys.stdin = sys.stdout = sys.stderr = None"
 BREAK = "reader, writer = os.pipe(); os.close(reader); os.dup2(writer, 2); sys.stderr = open(2, 'w', 1)"
-COMMAND = "sys.argv[1:] = ['train', 'points.yaml', '--num-workers=1', {!r}]; import labrig.__main__"
+COMMAND = """
+sys.argv[1:] = ['train', 'points.yaml', '--num-workers=1', {!r}]
+from labrig.cli import main
+main()
+"""
 SCRIPT = "import labrig; labrig.load('points.yaml', [{!r}]).train()"
 
 
