@@ -21,4 +21,5 @@ def test_the_files_that_the_map_names_exist():
     page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
     named = re.findall(r"`([\w/]+\.py)`", page)
     assert named
-    assert [name for name in named if not any(any((ROOT / one).rglob(name)) for one in PACKAGES)] == []
+    files = [file.as_posix() for one in (*PACKAGES, "tests") for file in (ROOT / one).rglob("*.py")]
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []

@@ -79,8 +79,7 @@ def test_the_ready_made_model_itself_is_trained_and_recorded():
 
 def test_every_way_to_give_a_component_has_the_same_result():
     def trained(overrides, model=None):
-        saved = weights(labrig.load(experiment(model), overrides).train().folder)
-        return {name: value for name, value in saved.items() if name != "_loss.weight"}
+        return weights(labrig.load(experiment(model), overrides).train().folder)
 
     expected, model = trained({}), net()
     no_arguments = {"train.scheduler.optimizer_args": None}
@@ -101,7 +100,7 @@ def test_every_way_to_give_a_component_has_the_same_result():
         assert same(trained(overrides), expected), overrides
     assert Path("far/run/version_0").is_dir()
     ready = {"train.scheduler.optimizer": torch.optim.Adam(model.parameters(), lr=0.01)}
-    assert same(trained(ready, model), expected)
+    assert same(trained(ready | no_arguments, model), expected)
 
 
 def test_all_mistakes_of_a_dict_are_reported_at_once():
