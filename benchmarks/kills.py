@@ -3,13 +3,14 @@
 python -m benchmarks.kills [KILLS [quickstart]]
 """
 
+import os
 import random
-import subprocess
 import sys
 import time
 from pathlib import Path
 
 from benchmarks.harness import LABRIG, scratch_project, seconds
+from tests.forked import start_script
 from tests.support import HARD, same, variant, weights
 
 
@@ -21,29 +22,29 @@ def kill_once(words: list[str], run: Path, longest_wait: float, moments: random.
     """Returns whether the kill left half a checkpoint."""
     workers = f"train.data_loader.num_workers={moments.randrange(3)}"
     before = newest_change(run / "summaries")
-    with subprocess.Popen(
-        [LABRIG, *words, workers, "--resume", "auto"], stderr=subprocess.DEVNULL
-    ) as process:
-        if moments.random() < 0.1:  # anywhere in start-up, the opening of the run folder included
-            time.sleep(moments.uniform(0, 3))
-        else:
-            while process.poll() is None and newest_change(run / "summaries") == before:
-                time.sleep(0.002)
-            time.sleep(moments.uniform(0, longest_wait))
-        if process.poll() is not None:
-            raise SystemExit(f"the run ended, with status {process.returncode}, before all the kills")
-        process.kill()
+    # It starts with torch imported, which would otherwise be most of this benchmark's time.
+    process = start_script([LABRIG, *words, workers, "--resume", "auto"], dict(os.environ), [os.devnull] * 2)
+    if moments.random() < 0.1:  # anywhere in start-up, the opening of the run folder included
+        time.sleep(moments.uniform(0, 1))
+    else:
+        while process.is_alive() and newest_change(run / "summaries") == before:
+            time.sleep(0.005)
+        time.sleep(moments.uniform(0, longest_wait))
+    if not process.is_alive():
+        raise SystemExit(f"the run ended, with status {process.exitcode}, before all the kills")
+    process.kill()
+    process.join()
     return any(run.glob("model/.*.partial"))
 
 
 def main(kills: int, quickstart: bool) -> None:
     file = "quickstart" if quickstart else str(variant(HARD))
     words = ["train", file, "--name", "run", "train.model_saver={save_interval: 2, keep_last: 2}"]
-    words += [] if quickstart else [f"train.epochs={8 * kills}"]
+    words += [] if quickstart else [f"train.epochs={4 * kills}"]
     straight, killed = Path("workspace/run_straight/version_0"), Path("workspace/run/version_0")
     seconds(LABRIG, *words, "--tag", "straight")
     moments = random.Random(0)
-    mid_save = sum(kill_once(words, killed, 60 / kills if quickstart else 0.4, moments) for _ in range(kills))
+    mid_save = sum(kill_once(words, killed, 60 / kills if quickstart else 0.2, moments) for _ in range(kills))
     seconds(LABRIG, *words, "--resume", "auto")
     same_rows = (straight / "metrics.jsonl").read_bytes() == (killed / "metrics.jsonl").read_bytes()
     same_weights = same(weights(straight), weights(killed))

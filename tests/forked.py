@@ -13,11 +13,16 @@ SERVER.set_forkserver_preload(["torch", "torch._dynamo"])
 FIRST_PATH = list(sys.path)  # before any test's project joins it
 
 
+def start_script(words, environment, outputs):
+    process = SERVER.Process(target=become, args=(words, environment, outputs, FIRST_PATH))
+    process.start()
+    return process
+
+
 def run_script(words, environment, timeout):
     with tempfile.TemporaryDirectory() as folder:
         outputs = [Path(folder, name) for name in ("stdout", "stderr")]
-        process = SERVER.Process(target=become, args=(words, environment, outputs, FIRST_PATH))
-        process.start()
+        process = start_script(words, environment, outputs)
         process.join(timeout)
         process.kill()
         process.join()
