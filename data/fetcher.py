@@ -1,17 +1,21 @@
 """Making one batch, with the same result in the main process as in any worker."""
 
+import pickle
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from concern.config.modules import import_file, loaded_files
+from concern.errors import InputError
 from concern.roles import Collator
 from concern.seeding import generator, seed_globals
+from data.contents import outermost_with
 from data.sampler import BatchRequest
 
 # A batch with fewer samples than there are ranks leaves some ranks with none, but all must take the step.
@@ -37,6 +41,37 @@ def default_collate(samples: list[Any]) -> Any:
     return torch.utils.data.default_collate(samples)
 
 
+def fail_while(doing: str, error: Exception) -> NoReturn:
+    """Raise the user's error with its place in the data. A loop would take StopIteration for the end."""
+    if isinstance(error, StopIteration):
+        failure = RuntimeError(f"StopIteration was raised while {doing}")
+        raise failure.with_traceback(error.__traceback__) from error  # which leads to the component
+    if isinstance(error, InputError):  # shown without notes
+        error.args = (f"{error}\n  while {doing}",)
+    else:
+        error.add_note(f"while {doing}")
+    raise error
+
+
+class EpochSetter:
+    """Calls `set_epoch` on a dataset, or on those that it wraps, where there is one."""
+
+    def __init__(self, dataset: Any, seeds: tuple[int, str]) -> None:
+        self.datasets = outermost_with("set_epoch", dataset)
+        self.seeds = seeds
+        self.epoch: int | None = None
+
+    def set(self, epoch: int) -> None:
+        self.epoch = epoch
+        for place, dataset in enumerate(self.datasets):
+            seed_globals(*self.seeds, "set_epoch", epoch, place)
+            try:
+                with one_thread():
+                    dataset.set_epoch(epoch)
+            except Exception as error:
+                fail_while(f"starting epoch {epoch} of {type(dataset).__name__}", error)
+
+
 @dataclass
 class Fetcher:
     """Loads and collates the samples that a BatchRequest names."""
@@ -45,6 +80,7 @@ class Fetcher:
     collate: Collator
     seed: int
     split: str  # "train" or "validation": part of each seed, so that the two draw different numbers
+    epochs: EpochSetter
     with_replacement: bool = False  # a sample may come twice in an epoch
 
     def __call__(self, request: BatchRequest) -> Any:
@@ -53,27 +89,42 @@ class Fetcher:
         indices = request.indices[places.start : places.stop]
         dataset = self.dataset
         seed_globals(self.seed, self.split, "fetch", epoch, start)
-        if not hasattr(dataset, "draw_sample"):
-            return self.collate([dataset[index] for index in indices])
+        samples: list[Any] = []
+        try:
+            if hasattr(dataset, "draw_sample"):
+                self.draw_into(samples, indices, epoch, start)
+            else:
+                for index in indices:
+                    samples.append(dataset[index])
+            return self.collate(samples)
+        except Exception as error:
+            name = type(dataset).__name__
+            if len(samples) < len(indices):
+                fail_while(f"loading sample {indices[len(samples)]} of {name}", error)
+            fail_while(f"collating samples {', '.join(map(str, indices))} of {name}", error)
+
+    def draw_into(self, samples: list[Any], indices: list[int], epoch: int, start: int) -> None:
+        dataset = self.dataset
         if getattr(self.collate, "accepts_uint8", False) and hasattr(dataset, "draw_uint8_sample"):
             draw = dataset.draw_uint8_sample
         else:
             draw = dataset.draw_sample
-        # A repeated sample should be augmented differently each time, so its place in the epoch seeds it.
-        seed_keys = range(start, start + len(indices)) if self.with_replacement else indices
-        rngs = (generator(self.seed, self.split, epoch, key) for key in seed_keys)
-        return self.collate(list(map(draw, indices, rngs)))
+        for place, index in enumerate(indices, start):
+            # A repeated sample should be augmented differently each time, so its place in the epoch seeds it.
+            key = place if self.with_replacement else index
+            samples.append(draw(index, generator(self.seed, self.split, epoch, key)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A spawned worker must import the user's files before it can unpickle their classes.
-        return unpickle_fetcher, (list(loaded_files),), vars(self)
+        # A spawned worker must import the user's files before it can unpickle their classes. It reads all
+        # the bytes first, so that the main process, which writes them, never waits for the user's code.
+        return unpickle_fetcher, (list(loaded_files), bytes(ForkingPickler.dumps(vars(self))))
 
 
-def unpickle_fetcher(files: list[Path]) -> Fetcher:
+def unpickle_fetcher(files: list[Path], fields: bytes) -> Fetcher:
     for file in files:
         if file.exists():
             import_file(file)
-    return Fetcher.__new__(Fetcher)
+    return Fetcher(**pickle.loads(fields))
 
 
 def disable_opencv_threads() -> None:

@@ -2,8 +2,10 @@
 
 import logging
 import multiprocessing
+import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -13,9 +15,10 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from concern.config.slots import Objection, Role
 from concern.errors import InputError, suggest
 from concern.roles import Collator, Dataset, Stream
-from data.feeds import Feed, IndexedFeed, SizeFeed, StreamFeed
-from data.fetcher import Fetcher, default_collate, disable_opencv_threads
+from data.feeds import Feed, IndexedFeed, SizeFeed
+from data.fetcher import EpochSetter, Fetcher, default_collate, disable_opencv_threads
 from data.sampler import Sampler
+from data.streams import StreamFeed
 from data.workers import Workers
 
 log = logging.getLogger("labrig")
@@ -81,7 +84,8 @@ class DataLoader:
         sampler = Sampler(
             size, self.batch_size, shuffle, drop_last, seed, self.sample_weights(size), max_batches
         )
-        fetcher = Fetcher(dataset, collate, seed, split, with_replacement=self.weights is not None)
+        epochs = EpochSetter(dataset, (seed, split))
+        fetcher = Fetcher(dataset, collate, seed, split, epochs, with_replacement=self.weights is not None)
         workers = Workers(fetcher, self.num_workers, self.start_method, pin) if self.num_workers else None
         return IndexedFeed(sampler, fetcher, workers)
 
@@ -108,3 +112,10 @@ def is_stream(kind: type) -> bool:
     return issubclass(kind, torch.utils.data.IterableDataset) or not (
         hasattr(kind, "__getitem__") and hasattr(kind, "__len__")
     )
+
+
+def loading_feed(frame: FrameType) -> Feed | None:
+    """The feed that is making a batch in this call stack, or waiting for one. Asking costs a step nothing."""
+    loading = (IndexedFeed.fetch.__code__, StreamFeed.epoch.__code__)
+    callers = (caller for caller, _ in traceback.walk_stack(frame) if caller.f_code in loading)
+    return next((caller.f_locals["self"] for caller in callers), None)

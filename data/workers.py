@@ -7,8 +7,11 @@ import shutil
 import signal
 import threading
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain, tee
+from multiprocessing import resource_tracker
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,11 +19,17 @@ from concern.errors import InputError
 from concern.tensors import bytes_in
 from data.fetcher import Fetcher, disable_opencv_threads
 from data.sampler import BatchRequest
+from data.watch import Watch
+from data.worker_copies import WorkerCopies
 
 log = logging.getLogger("labrig")
 
 SHARED_MEMORY = Path("/dev/shm")
 PREFETCHED = 2
+# How long a worker has to end by itself. A healthy one may be writing a cache, and should not be killed.
+RESTART_SECONDS = 10.0
+CLOSING_SECONDS = 3.0
+STUCK_SECONDS = 0.3  # if the wait for it was given up
 STOP_SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
 ]
@@ -30,43 +39,146 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+class Fetched(NamedTuple):
+    """A worker's answer to a request."""
+
+    batch: Any
+    changed: list[str]  # the parts of the dataset that loading this batch changed, if the worker looked
+    advanced: list[str]  # those of them that are no cache
+
+
 class Workers:
-    """Processes that stay alive from one call of `fetch` to the next."""
+    """Processes that stay alive from one call of `fetch` to the next, unless the dataset changes."""
 
     def __init__(self, fetcher: Fetcher, count: int, start_method: str | None, pin: bool) -> None:
         most = max(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
         if count > most:
             log.info(f"using {most} workers rather than {count}: one for each core")
             count = most
+        self.fetcher, self.count, self.pin = fetcher, count, pin
+        default = multiprocessing.get_start_method(allow_none=True)
+        self.start_method = start_method or default or multiprocessing.get_all_start_methods()[0]
         self.requests = RequestSampler()
-        self.loader: Any = torch.utils.data.DataLoader(
-            BatchDataset(fetcher, batches_in_flight=count * PREFETCHED + 1),
+        self.copies = WorkerCopies(fetcher, forked=self.start_method == "fork")
+        self.loader: Any = None
+        self.answers: Iterator[Fetched] | None = None  # None drops what has been fetched ahead
+        self.is_waiting = False
+        self.may_retry = self.start_method == "forkserver"
+
+    def fetch(self, requests: Iterator[BatchRequest]) -> Iterator[tuple[BatchRequest, Any]]:
+        self.answers, starts_epoch = None, True
+        while request := next(requests, None):
+            self.is_waiting = True
+            if self.loader is not None and self.copies.are_stale(thorough=starts_epoch):
+                self.stop(RESTART_SECONDS)
+            try:
+                if self.answers is None:
+                    requests, ahead = tee(requests)
+                    self.answers = self.ask_for(chain([request], ahead))
+                answer = next(self.answers)
+            except (OSError, EOFError, RuntimeError):
+                # A signal to the whole group ends the fork server, which must not keep the run from saving.
+                if not self.may_retry or self.are_alive():
+                    raise
+                log.info("the fork server's workers were lost; starting new ones")
+                self.may_retry, requests = False, chain([request], requests)
+                self.stop(STUCK_SECONDS)
+                continue
+            self.is_waiting = False
+            if isinstance(answer.batch, InputError):
+                raise answer.batch
+            self.copies.note_own_changes(answer.changed, answer.advanced)
+            starts_epoch = request.last
+            yield request, answer.batch
+
+    def ask_for(self, requests: Iterator[BatchRequest]) -> Iterator[Fetched]:
+        self.requests.source = requests
+        if self.loader is not None:
+            return iter(self.loader)
+        self.loader = torch.utils.data.DataLoader(
+            BatchDataset(self.fetcher, batches_in_flight=self.count * PREFETCHED + 1),
             batch_size=None,
             sampler=self.requests,
             collate_fn=unchanged,
-            num_workers=count,
+            num_workers=self.count,
             prefetch_factor=PREFETCHED,
             persistent_workers=True,
-            pin_memory=pin,
+            pin_memory=self.pin,
             worker_init_fn=start_worker,
-            multiprocessing_context=start_method,
+            multiprocessing_context=self.start_method,
             generator=torch.Generator(),  # or torch would draw from the global one
         )
+        with signals_held(self.start_method):
+            answers = iter(self.loader)
+        self.copies.remember()
+        return answers
 
-    def fetch(self, requests: Iterator[BatchRequest]) -> Iterator[tuple[BatchRequest, Any]]:
-        self.requests.source = requests
-        for request, batch in self.loader:
-            if isinstance(batch, InputError):
-                raise batch
-            yield request, batch
+    @contextmanager
+    def setting_epoch(self, epoch: int) -> Iterator[None]:
+        """Each worker calls `set_epoch` when it meets a new epoch, so that change needs no new workers."""
+        is_new = epoch != self.fetcher.epochs.epoch
+        if is_new and self.loader is not None and self.copies.are_stale(thorough=True):
+            self.stop(RESTART_SECONDS)
+        yield
+        self.answers = None
+        if is_new and self.loader is not None:
+            self.copies.remember()
 
     def close(self) -> None:
-        # torch offers no way to end persistent workers but to wait for the garbage collector.
-        if (iterator := self.loader._iterator) is not None:
-            iterator._shutdown_workers()
-            for worker in iterator._workers:
-                worker.kill()  # one that is stuck ignores the SIGTERM that torch sent
-                worker.join()
+        if self.loader is not None:
+            self.stop(STUCK_SECONDS if self.is_waiting else CLOSING_SECONDS)
+            self.copies.finish()
+
+    def processes(self) -> list[multiprocessing.Process]:
+        return getattr(getattr(self.loader, "_iterator", None), "_workers", [])
+
+    def are_alive(self) -> bool:
+        return bool(self.processes()) and all(process.is_alive() for process in self.processes())
+
+    def stop(self, patience: float) -> None:
+        if processes := self.processes():
+            # torch would wait ten seconds for each worker that is stuck, and then leave it running.
+            timer = threading.Timer(patience, kill, [processes])
+            timer.start()
+            try:
+                with suppress(RuntimeError):  # torch's report of that kill
+                    # torch offers no other way to end persistent workers but the garbage collector.
+                    self.loader._iterator._shutdown_workers()
+            finally:
+                timer.cancel()
+                timer.join()
+        kill(processes)
+        self.loader = self.answers = None
+        for process in processes:
+            process.join()
+            process.close()  # one whose fork server has died takes this as its parent's death
+
+
+def kill(processes: list[multiprocessing.Process]) -> None:
+    for process in processes:
+        process.kill()
+
+
+@contextmanager
+def signals_held(start_method: str) -> Iterator[None]:
+    """A process inherits blocked signals, so none ends a worker before `start_worker` ignores them.
+
+    SIGURG, which interrupts a wait for data, is held too: a start that is cut short loses its workers.
+    """
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [*STOP_SIGNALS, signal.SIGURG])
+    try:
+        if start_method != "fork":
+            resource_tracker.ensure_running()  # now, as starting it unblocks signals
+        if start_method == "forkserver":  # the server would pass blocked signals on to the user's processes
+            signal.pthread_sigmask(signal.SIG_SETMASK, {*before, signal.SIGURG})
+        else:
+            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 class RequestSampler:
@@ -85,14 +197,22 @@ class BatchDataset(torch.utils.data.Dataset[Any]):
         self.fetcher = fetcher
         self.batches_in_flight = batches_in_flight
         self.free_bytes = shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else None
+        self.fetched = 0
 
-    def __getitem__(self, request: BatchRequest) -> tuple[BatchRequest, Any]:
+    def __getitem__(self, request: BatchRequest) -> Fetched:
+        fetcher = self.fetcher
+        self.fetched += 1
         try:
-            batch = self.fetcher(request)
+            if request.position.epoch != fetcher.epochs.epoch:
+                fetcher.epochs.set(request.position.epoch)
+            # Looking at batches 1, 2, 4, 8 and so on costs next to nothing.
+            watch = Watch(fetcher.dataset, fetcher.collate) if self.fetched.bit_count() == 1 else None
+            batch = fetcher(request)
             self.check_shared_memory(batch)
         except InputError as error:
-            return request, error  # if it were raised, torch would add a traceback to its message
-        return request, batch
+            return Fetched(error, [], [])  # if it were raised, torch would add a traceback to its message
+        changes = watch.changes() if watch else []
+        return Fetched(batch, [one.path for one in changes], [one.path for one in changes if one.is_progress])
 
     def check_shared_memory(self, batch: Any) -> None:
         free, self.free_bytes = self.free_bytes, None  # so only the first batch is checked
@@ -111,6 +231,8 @@ def start_worker(index: int) -> None:
     # Ctrl-C and schedulers signal every process, but the main one must finish its step and save.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     threading.Thread(target=exit_when_parent_dies, daemon=True).start()
     disable_opencv_threads()
 

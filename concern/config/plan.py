@@ -79,5 +79,6 @@ class Construction:
         while traceback:
             found = calls.get(id(traceback.tb_frame.f_locals.get("self")), found)
             traceback = traceback.tb_next
-        if found and not hasattr(error, "__notes__"):
+        placing = ("while building", "while importing", "in the component")
+        if found and not any(note.startswith(placing) for note in getattr(error, "__notes__", ())):
             error.add_note(f"in the component at {found}")

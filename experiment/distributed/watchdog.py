@@ -71,7 +71,7 @@ class Watchdog:
         self.done.set()
         self.poller.join()
         # An error from a data worker has that worker's traceback as its message.
-        lines = str(error).strip().splitlines() or [""]
+        lines = [line for line in str(error).strip().splitlines() if not line.startswith("while ")] or [""]
         message = lines[-1] if "Traceback" in str(error) else lines[0]
         cause = f"process {self.rank} failed: {type(error).__name__}: {message}"
         cause += "\n" + "".join(traceback.format_exception(error))

@@ -13,8 +13,8 @@ class StepBatches:
         self.batches = feed.all_epochs(start, share)
         self.accumulate = accumulate
         self.timer = timer
-        # A fetch can fail between two batches of a step, so the feed's state is kept only after the last.
-        self.feed_state: Any = None
+        # A fetch can fail between two batches of a step, so the feed's place is kept only after the last.
+        self.bookmark = feed.bookmark()
 
     def fetch(self) -> list[Batch]:
         """`accumulate` batches. An epoch's last step takes those that are left."""
@@ -24,13 +24,13 @@ class StepBatches:
             batches.append(batch)
             if len(batches) == self.accumulate or batch.after.epoch > batch.epoch:
                 break
-        self.feed_state = self.feed.state_dict()
+        self.bookmark = self.feed.bookmark()
         self.timer.lap("data")
         return batches
 
     def state_dict(self) -> Any:
-        return self.feed_state
+        return self.feed.state_at(self.bookmark)
 
     def load_state_dict(self, state: Any) -> None:
-        self.feed_state = state
         self.feed.load_state_dict(state)
+        self.bookmark = self.feed.bookmark()

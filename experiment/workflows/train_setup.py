@@ -78,6 +78,9 @@ def build_setup(recipe: Recipe, start: Start, group: Group, device: torch.device
     )
     stack.callback(feed.close)
     validation, evaluation = open_evaluator(experiment.validation), open_evaluator(experiment.evaluation)
+    for evaluator in filter(None, (validation, evaluation)):
+        for other in evaluator.feeds.values():
+            other.training = feed
 
     progress = (
         Progress.from_checkpoint(start.checkpoint) if start.is_resume else first_progress(settings, feed)
@@ -125,8 +128,8 @@ def choose_parallelism(settings: TrainSettings, group: Group) -> Parallelism:
 def materialize(model: nn.Module, seed: int, loader: DataLoader, device: torch.device) -> None:
     """Lazy modules take their shapes from a first batch."""
     if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
-        with closing(replace(loader, num_workers=0).feed(seed, training=True).first_epoch()) as batches:
-            batch = to_device(next(batches).content, device)
+        feed = replace(loader, num_workers=0).feed(seed, training=True)
+        batch = to_device(feed.first_batch().content, device)
         seed_globals(seed, "materialize", device=device)
         with evaluating(model):
             model(batch, training=True)
