@@ -131,6 +131,6 @@ class Construction:
         while traceback:
             found = calls.get(id(traceback.tb_frame.f_locals.get("self")), found)
             traceback = traceback.tb_next
-        notes = getattr(error, "__notes__", ())
-        if found and not any(note.startswith(("while building", "in the component")) for note in notes):
+        placing = ("while building", "while importing", "in the component")
+        if found and not any(note.startswith(placing) for note in getattr(error, "__notes__", ())):
             error.add_note(f"in the component at {found}")
