@@ -2,6 +2,8 @@
 
 import hashlib
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -17,6 +19,18 @@ def derive_seed(*position: int | str) -> int:
 
 def generator(*position: int | str) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(derive_seed(*position)))
+
+
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    """Seeding inside does not decide what the caller's own code draws afterwards on the CPU."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
 
 
 def seed_globals(*position: int | str, device: torch.device = CPU) -> None:

@@ -186,9 +186,17 @@ class Recipe:
         """All that was built, in an order that does not depend on how the file is arranged."""
         return [built for _, built in sorted(self.construction.built.items(), key=lambda item: item[0].path)]
 
+    def build_model_alone(self, device: torch.device) -> nn.Module:
+        """A fresh one, for which no data is opened unless the model itself refers to it."""
+        builder = Construction(self.seed_for, self.flags).build(self.setting("structure", "builder"))
+        return self.model_from(builder, device)
+
     def build_model(self, experiment: Experiment, device: torch.device) -> nn.Module:
+        return self.model_from(experiment.structure.builder, device)
+
+    def model_from(self, builder: Any, device: torch.device) -> nn.Module:
         seed_globals(self.seed, "model", device=device)
-        model = builder_call(experiment.structure.builder)(device)
+        model = builder_call(builder)(device)
         if not isinstance(model, nn.Module):
             raise InputError(
                 f"the builder's build() returned {type(model).__name__}; it must return the model"

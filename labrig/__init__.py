@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from concern.errors import InputError, RunError
     from experiment.training.trainer import Trainer
     from experiment.workflows.result import Result
-    from labrig.api import LoadedExperiment, load
+    from labrig.api import LoadedExperiment, load, load_model
 
 __all__ = [
     "AverageMeter",
@@ -26,6 +26,7 @@ __all__ = [
     "Trainer",
     "__version__",
     "load",
+    "load_model",
 ]
 
 _HOMES = {
@@ -37,6 +38,7 @@ _HOMES = {
     "Trainer": "experiment.training.trainer",
     "__version__": "concern",
     "load": "labrig.api",
+    "load_model": "labrig.api",
 }
 
 

@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 
+from experiment.inference.loading import find_model, load_trained
 from experiment.recipe import Recipe
 from experiment.workflows.evaluate import evaluate
 from experiment.workflows.result import Result
@@ -52,3 +54,18 @@ def load(
     """
     source = file if isinstance(file, Mapping) else os.fspath(file)
     return LoadedExperiment(Recipe(source, [overrides] if isinstance(overrides, str) else overrides))
+
+
+def load_model(
+    path: str | os.PathLike[str],
+    experiment: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    device: str | torch.device = "cpu",
+) -> torch.nn.Module:
+    """Your own module with its trained weights, in eval mode.
+
+    Args:
+        path: A run folder, for the checkpoint that `labrig eval` would score, or a checkpoint.
+        experiment: The file or dict that builds the model; by default the run's config.yaml.
+    """
+    source = experiment if experiment is None or isinstance(experiment, Mapping) else os.fspath(experiment)
+    return load_trained(*find_model(Path(path).expanduser(), source), torch.device(device))

@@ -23,7 +23,7 @@ COMMANDS = {
     "eval": "score a checkpoint",
     "predict": "find text in images with a trained detector",
     "score": "score detection result files against truth files",
-    "export": "write a detector as ONNX or safetensors",
+    "export": "write a detector as ONNX or safetensors, or a hub model or adapter as a folder",
     "check": "report every mistake in an experiment, building nothing",
     "sweep": "train a grid of settings, given as path=a,b, and compare the runs",
     "compare": "show the scores of runs, with the settings that differ",
@@ -152,8 +152,7 @@ def add_detector_arguments(parser: argparse.ArgumentParser, command: str) -> Non
             "-o",
             "--output",
             metavar="FILE",
-            default="model.onnx",
-            help=".onnx or .safetensors (default: model.onnx)",
+            help="a detector's .onnx or .safetensors (default: model.onnx), or a folder (default: exported)",
         )
         return
     add("--image-path", action="append", metavar="IMAGES", help="a file, a folder or a pattern")

@@ -50,7 +50,7 @@ class ArgumentChecker:
         self.checker = checker
         self.report = checker.report
         self.call = call
-        self.name = call.component.__name__
+        self.name = call.name
         self.signature = signature_of(call.component)
         self.class_keys = ("class", "cls") if slot.role and slot.role.listed else ("class",)
         self.supplied = slot.supplied.names if slot.supplied else ()

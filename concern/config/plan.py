@@ -60,7 +60,16 @@ class Call:
     ready_made: Any = None  # the object itself, if Python code gave one; it is then not built
 
     def __str__(self) -> str:
-        return f"{self.origin}: {'.'.join(self.path) or 'the experiment'} ({self.component.__name__})"
+        return f"{self.origin}: {'.'.join(self.path) or 'the experiment'} ({self.name})"
+
+    @property
+    def name(self) -> str:
+        owner = getattr(self.component, "__self__", None)  # of a classmethod
+        return (
+            f"{owner.__name__}.{self.component.__name__}"
+            if isinstance(owner, type)
+            else self.component.__name__
+        )
 
     def culprits(self, complaint: str) -> str:
         """The places of the paths that an error names, or else of those that a later file or an override set.

@@ -80,11 +80,16 @@ def is_plain_scalar(value: Any) -> bool:
 
 
 def is_class_or_function(value: Any) -> bool:
+    """A classmethod counts as a function."""
+    if inspect.ismethod(value):
+        return inspect.isclass(value.__self__)
     return inspect.isclass(value) or inspect.isfunction(value) or inspect.isbuiltin(value)
 
 
 def dotted_name(value: Any) -> str:
     """Of a class or function, or else of the object's class."""
+    if inspect.ismethod(value) and inspect.isclass(value.__self__):
+        return f"{dotted_name(value.__self__)}.{value.__name__}"
     named = value if is_class_or_function(value) else type(value)
     return f"{named.__module__}.{named.__name__}"
 

@@ -141,8 +141,19 @@ class Registry:
         return next(filter(is_class_or_function, [*at_home, *(member for member, _ in members)]), None)
 
     def find_dotted(self, name: Scalar) -> Any:
-        module, attribute = self.module_of(name)
-        return getattr(module, attribute, None)
+        owner, attribute = self.owner_of(name)
+        return getattr(owner, attribute, None)
+
+    def owner_of(self, name: Scalar) -> tuple[Any, str]:
+        """The module that holds what is named, or the class if that is a method; and its own name."""
+        outer, _, attribute = name.text.rpartition(".")
+        if ":" not in attribute and outer.rpartition(":")[2].rpartition(".")[2][:1].isupper():
+            class_name = Scalar(name.origin, outer)
+            if inspect.isclass(owner := self.find(class_name)):
+                if class_name.reading:
+                    name.reading = f"{class_name.reading}.{attribute}"
+                return owner, attribute
+        return self.module_of(name)
 
     def module_of(self, name: Scalar) -> tuple[ModuleType | None, str]:
         """The module of `module.Class` or `file.py:Class`, and the class's own name."""
@@ -188,8 +199,11 @@ class Registry:
     def names_beside(self, name: Scalar) -> list[str]:
         if self.builtins_only:
             return []
-        module, attribute = self.module_of(name)
-        return [name.text.removesuffix(attribute) + one for one in classes_of(module)] if module else []
+        owner, attribute = self.owner_of(name)
+        members = [one for one in dir(owner) if not one.startswith("_")] if owner else []
+        if not inspect.isclass(owner) and attribute[:1].isupper():
+            members = [one for one in members if one[0].isupper()]
+        return [name.text.removesuffix(attribute) + one for one in members]
 
 
 def folders_for(origin: Origin) -> list[Path]:

@@ -56,7 +56,7 @@ def signature_of(component: Component) -> Signature:
     ):
         return signature
     try:
-        parameters = inspect.signature(component).parameters
+        parameters = inspect.signature(component, follow_wrapped=not wraps_a_method(component)).parameters
     except (TypeError, ValueError):  # written in C
         return Signature(open=True)
     for name, one in parameters.items():
@@ -80,6 +80,11 @@ def signature_of(component: Component) -> Signature:
         }
         signature.parameters = named | {name: one for name, one in states.items() if name not in named}
     return signature
+
+
+def wraps_a_method(component: Component) -> bool:
+    """As transformers' Auto classes' methods do. Following that would drop the first parameter twice."""
+    return inspect.ismethod(component) and inspect.ismethod(getattr(component, "__wrapped__", None))
 
 
 def is_configurable(component: Component) -> typing.TypeGuard[type[Configurable]]:

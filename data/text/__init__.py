@@ -1,3 +1,3 @@
 """Running text, for language models."""
 
-COMPONENTS = {"dataset": {"windows": ["TextWindows"]}}
+COMPONENTS = {"dataset": {"windows": ["TextWindows"], "tokenized": ["TokenWindows"]}}

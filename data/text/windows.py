@@ -18,7 +18,7 @@ NO_TARGET = -100  # cross_entropy's default `ignore_index`
 LARGEST_BYTES = 4 << 30
 
 
-def read_tokens(file: Path, encoding: str) -> np.ndarray:
+def read_text(file: Path, encoding: str) -> str:
     try:
         if file.stat().st_size > LARGEST_BYTES:
             raise InputError(
@@ -34,7 +34,7 @@ def read_tokens(file: Path, encoding: str) -> np.ndarray:
     if "\0" in text:  # as when UTF-16 is read as UTF-8
         name = encoding.removesuffix("-sig")
         raise InputError(f"{file} is not {name} text; give its `encoding`, such as utf-16 or cp1252")
-    return np.frombuffer(text.encode(), np.uint8)
+    return text
 
 
 class TextWindows:
@@ -56,7 +56,7 @@ class TextWindows:
         anywhere: bool = False,
         encoding: Annotated[str, AfterValidator(python_encoding)] = "utf-8",
     ) -> None:
-        whole = read_tokens(file, python_encoding(encoding))
+        whole = np.frombuffer(read_text(file, python_encoding(encoding)).encode(), np.uint8)
         start, end = (round(share * len(whole)) for share in span)
         self.tokens = whole[start:end].copy()
         self.length, self.anywhere = length, anywhere

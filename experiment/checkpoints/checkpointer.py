@@ -23,12 +23,12 @@ from experiment.checkpoints.file import (
     periodic_name,
     write_checkpoint,
 )
+from experiment.checkpoints.frozen import FrozenWeights
 from experiment.checkpoints.loading import load_model
 from experiment.checkpoints.settings import ModelSaver
 from experiment.checkpoints.values import as_given, storable
 from experiment.distributed.parallelism import Parallelism
 from experiment.model.buffers import ChangedBuffers, set_buffers
-from experiment.model.weights import load_exactly
 from experiment.optim.averaging import WeightAverage
 from experiment.run.folder import RunFolder
 from experiment.run.progress import Progress
@@ -50,6 +50,7 @@ class TrainingState:
     length: dict[str, int | None]
     model: nn.Module
     buffers: ChangedBuffers
+    frozen: FrozenWeights
     modes: Stateful
     average: WeightAverage
     optimizers: Stateful
@@ -68,6 +69,7 @@ class TrainingState:
                 for name, component in self.components.items()
             },
         }
+        left_out = self.frozen.unchanged()
         shared = {
             "format": FORMAT,
             "labrig": __version__,
@@ -78,17 +80,21 @@ class TrainingState:
             "threads": torch.get_num_threads(),
             "optimizers": storable(self.optimizers.state_dict(), "the optimizers' state"),
             "stream": storable(self.batches.state_dict(), "the dataset's state_dict()"),
-            "model": self.model_state(),
+            "model": self.model_state(left_out),
+            "left_out": left_out,
             "modes": self.modes.state_dict(),
         }
         if self.average.values:
             shared["trained_model"], shared["average"] = shared["model"], self.average.state_dict()
             with self.average.applied():
-                shared["model"] = copy.deepcopy(self.model_state())
+                shared["model"] = copy.deepcopy(self.model_state(left_out))
         return self.parallelism.gather_state(shared, own)
 
-    def model_state(self) -> dict[str, Any]:
-        return storable(self.model.state_dict(), "the model's state_dict()")
+    def model_state(self, left_out: dict[str, Any]) -> dict[str, Any]:
+        state = storable(self.model.state_dict(), "the model's state_dict()")
+        for name in left_out:
+            del state[name]
+        return state
 
     def load_state_dict(self, checkpoint: dict[str, Any], path: Path) -> None:
         """Restores all but the progress, which is needed sooner: see `Progress.from_checkpoint`."""
@@ -96,7 +102,7 @@ class TrainingState:
         load_model(self.model, checkpoint, path)
         self.average.load_state_dict(state.get("average", {}))
         if "trained_model" in state:
-            load_exactly(self.model, as_given(state["trained_model"]), path)
+            load_model(self.model, checkpoint | {"model": state["trained_model"]}, path)
         set_buffers(self.model, state.get("buffers", {}))  # this process's own
         self.optimizers.load_state_dict(as_given(state["optimizers"]))
         if "modes" in state:

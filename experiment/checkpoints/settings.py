@@ -46,6 +46,7 @@ class ModelSaver:
         monitor: What `best` follows, as `metric` or `loader/metric`; by default the measurer's main metric.
         mode: Whether `max` or `min` is better; by default judged from the metric's name.
         best_only: Keep `best` alone. A stop still saves its place, until the run finishes.
+        trainable_only: Leave out frozen weights that are still as the builder made them.
         signal_path: Creating this file, in the run folder or the working directory, asks for a save.
     """
 
@@ -55,6 +56,7 @@ class ModelSaver:
     monitor: str | None = None
     mode: Mode | None = None
     best_only: bool = False
+    trainable_only: bool = False
     signal_path: str | None = None
 
     def __post_init__(self) -> None:

@@ -1,13 +1,22 @@
-"""Finding the checkpoint that a command means."""
+"""Finding the checkpoint that a command means, and the model that it belongs to."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
 
 from concern.errors import InputError
 from concern.files import shown
-from experiment.checkpoints.file import newest_first
+from concern.seeding import generators_kept
+from experiment.checkpoints.file import newest_first, read_checkpoint
+from experiment.checkpoints.loading import load_model
+from experiment.model.modes import hand_back
 from experiment.recipe import Recipe
-from experiment.run.folder import is_run, model_folder
+from experiment.run.folder import is_run, model_folder, run_of
 from experiment.run.info import read_info
+from structure.joined import users_module
 
 
 def choose_checkpoint(recipe: Recipe, preferred: tuple[str, ...]) -> Path:
@@ -36,3 +45,24 @@ def choose_checkpoint(recipe: Recipe, preferred: tuple[str, ...]) -> Path:
     advice = f"its newest is --resume {shown(newest)}" if newest else "it has no other either"
     status = read_info(run).get("status", "unknown")
     raise InputError(f"{shown(run)} (status: {status}) has no checkpoint `{preferred[0]}`; {advice}")
+
+
+def find_model(path: Path, experiment: str | Mapping[str, Any] | None = None) -> tuple[Recipe, Path]:
+    """The experiment and the checkpoint that a run folder or a checkpoint stands for."""
+    path = path.absolute()
+    if is_run(path):
+        recipe = Recipe(path if experiment is None else experiment, {"evaluation.resume": str(path)})
+        return recipe, choose_checkpoint(recipe, ("final",))
+    if not path.is_file():
+        raise InputError(f"there is no run folder or checkpoint {path}")
+    if not (source := run_of(path) if experiment is None else experiment):
+        # An experiment names code to run, so it is never taken from inside a file of weights.
+        raise InputError(f"{shown(path)} lies in no run folder; name its experiment file too")
+    return Recipe(source), path
+
+
+def load_trained(recipe: Recipe, checkpoint: Path, device: torch.device) -> nn.Module:
+    with generators_kept():
+        model = recipe.build_model_alone(device)
+    load_model(model, read_checkpoint(checkpoint), checkpoint)
+    return users_module(hand_back(model))

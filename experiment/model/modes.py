@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from weakref import WeakSet
 
 from torch import nn
 
@@ -9,9 +10,23 @@ from experiment.model.parameters import matching, users_name
 
 log = logging.getLogger("labrig")
 
+# The modules that `hand_back` took out of training mode. That was not the user's choice, so it is undone
+# if the same model is trained again.
+HANDED_BACK: WeakSet[nn.Module] = WeakSet()
+
+
+def hand_back(model: nn.Module) -> nn.Module:
+    """The model in eval mode, as a result gives it."""
+    HANDED_BACK.update(module for module in model.modules() if module.training)
+    return model.eval()
+
 
 def prepare_for_training(model: nn.Module, frozen: Sequence[str]) -> None:
     """Freeze what the patterns name, and switch to training mode all that is not meant to stay out of it."""
+    for module in model.modules():
+        if module in HANDED_BACK:
+            module.training = True
+            HANDED_BACK.remove(module)
     held = freeze(model, frozen)
     held += [
         inner for module in chosen_eval_modules(model) for inner in module.modules() if not inner.training
@@ -55,10 +70,10 @@ def chosen_eval_modules(model: nn.Module) -> Iterator[nn.Module]:
     for name, module in outermost_in_eval_mode(model):
         if keeps_statistics(module) or not any(parameter.requires_grad for parameter in module.parameters()):
             yield module
-        elif name := users_name(model, name):
+        elif len(list(module.parameters())) < len(list(model.parameters())):  # it is only a part
             log.info(
-                f"`{name}` was built in eval mode but has parameters to train, so it is switched to training "
-                "mode; to keep it as it is, list it under `train.frozen`"
+                f"`{users_name(model, name)}` was built in eval mode but has parameters to train, so it is "
+                "switched to training mode; to keep it as it is, list it under `train.frozen`"
             )
 
 

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from torch import Tensor, nn
 
 from concern.errors import InputError, suggest
-from structure.builder import Supervised
+from structure.joined import Joined
 
 
 def matching(pattern: str, names: Iterable[str], setting: str) -> list[str]:
@@ -23,7 +23,7 @@ def matching(pattern: str, names: Iterable[str], setting: str) -> list[str]:
 
 def users_name(model: nn.Module, name: str) -> str:
     """The name of a module within the user's own model, which the builder may have joined to a loss."""
-    if isinstance(model, Supervised) and name.partition(".")[0] == "module":
+    if isinstance(model, Joined) and name.partition(".")[0] == "module":
         return name.partition(".")[2]
     return name
 

@@ -76,7 +76,11 @@ class WeightAverage:
     def state_dict(self) -> dict[str, Tensor]:
         """Only the averages that the model's own dtype would round. A checkpoint's `model` has the rest."""
         pairs = self.pairs() if self.values else {}
-        return {name: average for name, (average, tensor) in pairs.items() if average.dtype != tensor.dtype}
+        return {
+            name: average
+            for name, (average, tensor) in pairs.items()
+            if average.dtype != tensor.dtype and not torch.equal(average, average.to(tensor.dtype))
+        }
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         """The model must hold the averaged weights."""

@@ -30,6 +30,7 @@ class TrainSettings:
         non_finite_limit: Steps in a row that may be skipped for NaN or infinity; null turns the check off.
         ema: The decay of a moving average of the weights, which is then what is validated and saved.
         frozen: Modules or parameters that are not trained, by name or with `*`.
+        activation_checkpointing: Modules that compute their activations again in the backward pass.
         sync_batch_norm: With several processes, BatchNorm takes its statistics over the whole batch.
         compile: Train through torch.compile.
         early_stopping: End the run when validation stops improving.
@@ -49,6 +50,7 @@ class TrainSettings:
     non_finite_limit: PositiveInt | None = 10
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
     frozen: Sequence[str] = ()
+    activation_checkpointing: Sequence[str] = ()
     sync_batch_norm: bool = False
     compile: bool = False
     early_stopping: EarlyStopping | None = None

@@ -12,6 +12,7 @@ from torch import nn
 from concern.imaging.pictures import PictureFolder
 from concern.state_dicts import InvalidCheckpoint
 from experiment.checkpoints.file import Snapshots, read_checkpoint
+from experiment.checkpoints.frozen import differing, left_out_weights
 from experiment.checkpoints.loading import load_model, model_part
 from experiment.checkpoints.values import storable
 from experiment.distributed.parallelism import Parallelism
@@ -31,6 +32,7 @@ class Validator:
     buffers: ChangedBuffers
     average: WeightAverage
     parallelism: Parallelism
+    build_model: Callable[[], nn.Module]  # a fresh one
     folder: Path  # of the run
     validation: Evaluator | None
     evaluation: Evaluator | None
@@ -79,6 +81,9 @@ class Validator:
 
     def switch_to(self, checkpoint: dict[str, Any], path: Path) -> None:
         self.buffers.reset()
+        if differing(self.model, checkpoint.get("left_out", {})):  # frozen at that step, and trained since
+            weights = checkpoint["model"] | left_out_weights(self.build_model(), checkpoint, path)
+            checkpoint = checkpoint | {"model": weights, "left_out": {}}
         load_model(self.model, checkpoint, path)
 
     @contextmanager

@@ -22,6 +22,7 @@ from experiment.evaluation.outputs import Outputs
 from experiment.evaluation.plots import plot
 from experiment.experiment import Experiment
 from experiment.inference.loading import choose_checkpoint
+from experiment.model.modes import hand_back
 from experiment.recipe import Recipe
 from experiment.run.differences import differences
 from experiment.run.folder import WORST, run_of
@@ -93,7 +94,7 @@ def evaluate(
         step=step,
         scores=scores,
         breakdowns=outputs.breakdowns,
-        model=model,
+        model=hand_back(model),
         folder=run_of(path),
         checkpoint=path,
         pictures=outputs.pictures if outputs.pictures and outputs.pictures.is_dir() else None,

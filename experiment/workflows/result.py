@@ -8,6 +8,7 @@ from torch import nn
 
 from experiment.run.metrics import read_rows
 from experiment.run.scores import Scores
+from structure.joined import users_module
 
 
 @dataclass(kw_only=True)
@@ -21,7 +22,7 @@ class Result:
         scores: The last validation's metrics, or the evaluation's, by loader.
         evaluation: After training, the scores of the `evaluation` loaders.
         breakdowns: From `evaluate`, any further table of the measurer's, by loader.
-        model: The model, with the weights of `checkpoint`.
+        model: The model, with the weights of `checkpoint`, in eval mode. It takes whole batches.
         folder: The run folder, if there is one.
         checkpoint: The checkpoint that was last written, or was scored.
         pictures: The folder of the latest pictures.
@@ -37,6 +38,11 @@ class Result:
     folder: Path | None
     checkpoint: Path | None
     pictures: Path | None = None
+
+    @property
+    def module(self) -> nn.Module:
+        """The user's own module, which the builder may have joined to a loss to make `model`."""
+        return users_module(self.model)
 
     @property
     def history(self) -> list[dict[str, Any]]:

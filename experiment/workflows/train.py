@@ -14,6 +14,7 @@ from concern.files import shown
 from concern.tables import table
 from experiment.checkpoints.file import newest_first, processes_of
 from experiment.distributed.joining import join_group
+from experiment.model.modes import hand_back
 from experiment.model.parameters import parameter_rows
 from experiment.recipe import Recipe
 from experiment.reporting.status import RunStatus
@@ -133,7 +134,7 @@ def result_of(setup: Setup, loop: TrainingLoop, run: RunFolder) -> Result:
             loader: {name: float("nan" if value is None else value) for name, value in metrics.items()}
             for loader, metrics in evaluation.items()
         },
-        model=setup.model,
+        model=hand_back(setup.model),
         folder=run.path,
         checkpoint=setup.group.run_on_main(lambda: next(iter(newest_first(model_folder(run.path))), None)),
         pictures=pictures if pictures.is_dir() else None,

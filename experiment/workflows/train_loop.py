@@ -7,7 +7,7 @@ from typing import Any
 
 from concern.errors import InputError
 from concern.files import shown
-from concern.seeding import seed_globals
+from concern.seeding import CPU, seed_globals
 from experiment.checkpoints.checkpointer import Checkpointer, TrainingState
 from experiment.checkpoints.components import stateful_components
 from experiment.checkpoints.file import processes_of
@@ -60,6 +60,7 @@ def build_loop(
         length=setup.length.as_dict(),
         model=model,
         buffers=setup.buffers,
+        frozen=setup.frozen,
         modes=ChangedModes(model),
         average=average,
         optimizers=optimizers,
@@ -78,6 +79,7 @@ def build_loop(
         buffers=setup.buffers,
         average=average,
         parallelism=parallelism,
+        build_model=partial(setup.recipe.build_model_alone, CPU),
         folder=run.path,
         validation=setup.validation,
         evaluation=setup.evaluation,

@@ -17,12 +17,14 @@ from data.feeds import Feed
 from data.loader import DataLoader
 from data.sampler import Position
 from experiment.checkpoints.file import read_checkpoint
+from experiment.checkpoints.frozen import FrozenWeights
 from experiment.checkpoints.loading import load_for_fine_tuning, model_part
 from experiment.distributed.group import Group
 from experiment.distributed.parallelism import Parallelism, Replicas
 from experiment.evaluation.evaluator import Evaluator
 from experiment.evaluation.settings import ValidationSettings
 from experiment.experiment import Experiment
+from experiment.model.activations import recomputing
 from experiment.model.buffers import ChangedBuffers
 from experiment.model.forward import evaluating
 from experiment.model.modes import prepare_for_training
@@ -47,6 +49,7 @@ class Setup:
     parallelism: Parallelism
     model: nn.Module
     buffers: ChangedBuffers
+    frozen: FrozenWeights
     feed: Feed
     validation: Evaluator | None
     evaluation: Evaluator | None
@@ -65,10 +68,11 @@ def build_setup(recipe: Recipe, start: Start, group: Group, device: torch.device
 
     model = recipe.build_model(experiment, device)
     materialize(model, recipe.seed, settings.data_loader, device)
-    buffers = ChangedBuffers(model)
+    buffers, frozen = ChangedBuffers(model), FrozenWeights(model, settings.model_saver.trainable_only)
     if not start.is_resume:
         load_initial_weights(model, recipe, settings, start, group)
     prepare_for_training(model, settings.frozen)
+    stack.enter_context(recomputing(model, settings.activation_checkpointing))
     parallelism = choose_parallelism(settings, group)
     parallelism.prepare_model(model)
 
@@ -112,6 +116,7 @@ def build_setup(recipe: Recipe, start: Start, group: Group, device: torch.device
         parallelism=parallelism,
         model=model,
         buffers=buffers,
+        frozen=frozen,
         feed=feed,
         validation=validation,
         evaluation=evaluation,

@@ -1,12 +1,16 @@
 import pytest
 import torch
 
+from experiment.model.modes import prepare_for_training
 from tests.support import AUTO, RUN, add_parts, assert_same_run, checkpoint, column, log, train, weights
 
 MODEL = "structure.builder.model={class: Mixed, width: 4, dropout: 0.5, norm: true}"
 
 
 def modes(result):
+    """As they are in training. The result's model is in eval mode."""
+    assert not any(module.training for module in result.model.modules())
+    prepare_for_training(result.model, [])
     return {name: module.training for name, module in result.model.named_children()}
 
 
