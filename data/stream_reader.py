@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from concern.roles import Collator
 from concern.seeding import seed_globals
+from data.contents import is_hugging_face_stream
 from data.fetcher import PLACEHOLDER_SAMPLE, fail_while, one_thread
 from data.sampler import Position, Share
 
@@ -40,10 +41,11 @@ class StreamReader:
     def read(self, start: Position, share: Share, replay: bool = False) -> Iterator[Read]:
         """The batches from `start` on. Without `replay`, the dataset is there already."""
         epoch, sample = start.epoch, 0 if replay else start.sample
+        source = own_stages(self.dataset) if is_hugging_face_stream(self.dataset) else self.dataset
         seed_globals(*self.seeds, "open", epoch)
         try:
             with one_thread():
-                iterator = iter(self.dataset)
+                iterator = iter(source)
         except Exception as error:
             fail_while(f"starting epoch {epoch} of {self.name}", error)
         if isinstance(iterator, map | filter):
@@ -96,3 +98,21 @@ def with_true_end(iterator: Iterator[Any]) -> Iterator[Any]:
         callees = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
         if callees and "__next__" not in callees:
             raise RuntimeError("a mapped function raised StopIteration") from error
+
+
+def own_stages(stage: Any) -> Any:
+    """A copy of a Hugging Face stream for one pass, without copying its data or the user's functions.
+
+    Its stages keep their places in themselves, so two passes at once can disturb each other.
+    """
+    if type(stage) is list and stage and is_stage(stage[0]):
+        return [own_stages(one) for one in stage]
+    if not is_stage(stage):
+        return stage
+    own = object.__new__(type(stage))  # copy.copy would share the stream's __dict__
+    vars(own).update({name: own_stages(value) for name, value in vars(stage).items()})
+    return own
+
+
+def is_stage(value: Any) -> bool:
+    return hasattr(type(value), "__iter__") and type(value).__module__ == "datasets.iterable_dataset"

@@ -299,6 +299,13 @@ def test_other_sharing_changes_nothing(make, every):
     assert interleave(dataset, dataset, every) == interleave(make(), make(), every)
 
 
+def test_passes_over_an_interleaved_stream_do_not_race():
+    make = HUGGING_FACE["interleaved"]
+    apart = interleave(make(), make(), every=2)
+    for dataset in (make() for _ in range(8)):
+        assert interleave(dataset, dataset, every=2) == apart
+
+
 def test_a_run_on_a_hugging_face_stream_resumes_exactly(stopped_at):
     add_parts("""
         def hub():
