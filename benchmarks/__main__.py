@@ -1,4 +1,4 @@
-"""Run the benchmarks that are named, or all but the long `kills`, each in a process of its own."""
+"""Run the benchmarks that are named, or else the usual ones, each in a process of its own."""
 
 import subprocess
 import sys
@@ -7,11 +7,12 @@ from benchmarks.harness import ROOT
 
 USUAL = ["loop", "first_step", "pipelines", "regions", "scoring", "deformable", "predicting", "saving"]
 USUAL += ["scaling", "processes", "startup", "resume", "memory", "labels"]
+ON_REQUEST = ["kills", "combinations", "finetune", "gpu"]  # they take long, or need a GPU
 
 if __name__ == "__main__":
     names = sys.argv[1:] or USUAL
-    if unknown := set(names) - {*USUAL, "kills", "gpu"}:
-        sys.exit(f"there is no benchmark {unknown.pop()}; choose from {', '.join(USUAL)}, kills, gpu")
+    if unknown := set(names) - {*USUAL, *ON_REQUEST}:
+        sys.exit(f"there is no benchmark {unknown.pop()}; choose from {', '.join(USUAL + ON_REQUEST)}")
     failed = []
     for name in names:
         print(f"\n== {name}", flush=True)

@@ -86,7 +86,7 @@ def test_lbfgs_gets_its_closure(project, accumulate):
     ],
 )
 def test_the_check_finds_arguments_that_torch_would_trip_over(project, override, message):
-    assert message in only_mistake("points.yaml", "train.scheduler.optimizer_args=null", override)
+    assert message in only_mistake("points.yaml", override)
 
 
 @pytest.mark.parametrize(
