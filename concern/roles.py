@@ -52,6 +52,12 @@ class Stream(Protocol):
     def __iter__(self) -> Iterator[Any]: ...
 
 
+class IndexSampler(Protocol):
+    """Gives a dataset's indices, or lists of them. Any stream has this method too, so it is not in ROLES."""
+
+    def __iter__(self) -> Iterator[Any]: ...
+
+
 class Process(Protocol):
     def __call__(self, sample: Sample) -> Sample: ...
 

@@ -1,7 +1,8 @@
 """What is fed: datasets, label formats, processes and the loader."""
 
 COMPONENTS = {
-    "settings": {"loader": ["DataLoader"]},
+    "settings": {"loader": ["DataLoader"], "several": ["MixedLoaders", "ZippedLoaders"]},
+    "sampler": {"length_batches": ["LengthBatches"]},
     "dataset": {"combined": ["JoinedDataset", "SplitDataset"]},
     "process": {
         "processes.keys": ["FilterKeys"],

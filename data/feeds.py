@@ -1,17 +1,17 @@
-"""The sources of batches: a dataset with indices, and none at all. `streams` has the third kind."""
+"""What a source of batches is, and the plainest two: a dataset with indices, and none at all."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager, nullcontext
-from itertools import count, islice
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from itertools import chain, count, islice
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from concern.errors import InputError
 from data.contents import contents, with_wrapped
 from data.fetcher import PLACEHOLDER_SAMPLE, EpochSetter, Fetcher, one_thread
-from data.sampler import BatchRequest, Position, Sampler, Share
+from data.sampler import BatchRequest, Order, Position, Share
 from data.workers import Workers
 
 
@@ -30,10 +30,30 @@ def batch_at(position: Position, content: Any, samples: list[int] | range, last:
     return Batch(content, samples[places.start : places.stop], len(samples), epoch, after)
 
 
+class Peers(Protocol):
+    """The processes of a run."""
+
+    @property
+    def share(self) -> Share: ...
+
+    def all_gather(self, value: Any) -> list[Any]: ...
+
+
+class Alone:
+    share = Share()
+
+    def all_gather(self, value: Any) -> list[Any]:
+        return [value]
+
+
+ALONE = Alone()
+
+
 class Feed(ABC):
     """What a DataLoader's settings become at run time: a source of batches that can start at any Position."""
 
     samples: int | None = None  # the number in an epoch, if known
+    has_exact_length = True  # or else `samples` and `batches_left` are estimates
     epochs: EpochSetter | None = None
     training: "Feed | None" = None  # for a validation feed: the one whose work its passes interrupt
 
@@ -69,12 +89,28 @@ class Feed(ABC):
     @contextmanager
     def in_first_epoch(self) -> Iterator[None]:
         """Validation always reads epoch 0. A dataset that it shares with training is set back afterwards."""
-        self.set_epoch(0)
-        try:
+        with ExitStack() as stack:
+            for feed in self.training_feeds():
+                stack.enter_context(feed.paused())
+                if (own := self.epoch_keepers()) and own & feed.epoch_keepers():
+                    stack.callback(feed.set_epoch_again)
+            self.set_epoch(0)
             yield
-        finally:
-            if self.training and (own := self.epoch_keepers()) and own & self.training.epoch_keepers():
-                self.training.set_epoch_again()
+
+    def training_feeds(self) -> list["Feed"]:
+        return self.training.sources() if self.training else []
+
+    def sources(self) -> list["Feed"]:
+        """The feeds that each read one dataset for this one."""
+        return [self]
+
+    def streams(self) -> list[Any]:
+        """The datasets whose state is a part of this feed's."""
+        return []
+
+    def paused(self) -> AbstractContextManager[None]:
+        """Around other work that may use this feed's dataset, such as a validation."""
+        return nullcontext()
 
     def set_epoch_again(self) -> None:
         if self.epochs and self.epochs.epoch is not None:
@@ -108,15 +144,15 @@ class IndexedFeed(Feed):
 
     epochs: EpochSetter
 
-    def __init__(self, sampler: Sampler, fetcher: Fetcher, workers: Workers | None) -> None:
+    def __init__(self, sampler: Order, fetcher: Fetcher, workers: Workers | None) -> None:
         self.sampler = sampler
         self.fetcher, self.epochs = fetcher, fetcher.epochs
         self.workers = workers
-        self.samples = min(sampler.size, len(sampler.starts()) * sampler.batch_size)
+        self.samples = sampler.samples()
         self.lengths = [(one, len(one)) for one in with_wrapped(fetcher.dataset) if hasattr(one, "__len__")]
 
-    def batches_left(self, sample: int = 0) -> int:
-        return len(self.sampler.starts(sample))
+    def batches_left(self, sample: int = 0) -> int | None:
+        return self.sampler.batches_left(sample)
 
     def first_epoch(self) -> Generator[Batch, None, None]:
         with self.in_first_epoch():
@@ -125,14 +161,16 @@ class IndexedFeed(Feed):
     def first_epoch_sharded(self, share: Share) -> Generator[Batch | None, None, None]:
         with self.in_first_epoch():
             yield from self.fetch(islice(self.sampler.epoch(Position()), share.rank, None, share.size))
-        in_last_round = self.batches_left() % share.size
+        in_last_round = (self.batches_left() or 0) % share.size
         if in_last_round and share.rank >= in_last_round:
             yield None
 
     def all_epochs(self, start: Position, share: Share = Share()) -> Iterator[Batch]:
         if self.epochs.datasets:
             return self.epoch_by_epoch(start, share)
-        return self.fetch(self.sampler.all_epochs(start, share))
+        # One stream for all epochs, so that workers are already fetching the next when one ends.
+        starts = chain([start], map(Position, count(start.epoch + 1)))
+        return self.fetch(chain.from_iterable(self.sampler.epoch(one, share) for one in starts))
 
     def epoch_by_epoch(self, start: Position, share: Share) -> Iterator[Batch]:
         """Workers do not fetch across an epoch's end, as `set_epoch` may write to memory that they share."""

@@ -82,6 +82,7 @@ class Fetcher:
     split: str  # "train" or "validation": part of each seed, so that the two draw different numbers
     epochs: EpochSetter
     with_replacement: bool = False  # a sample may come twice in an epoch
+    in_batches: bool = False  # through `__getitems__`
 
     def __call__(self, request: BatchRequest) -> Any:
         places = request.share.of(len(request.indices)) or PLACEHOLDER_SAMPLE
@@ -93,12 +94,16 @@ class Fetcher:
         try:
             if hasattr(dataset, "draw_sample"):
                 self.draw_into(samples, indices, epoch, start)
+            elif self.in_batches:
+                return self.collate(dataset.__getitems__(indices))
             else:
                 for index in indices:
                     samples.append(dataset[index])
             return self.collate(samples)
         except Exception as error:
             name = type(dataset).__name__
+            if self.in_batches:
+                fail_while(f"loading and collating samples {', '.join(map(str, indices))} of {name}", error)
             if len(samples) < len(indices):
                 fail_while(f"loading sample {indices[len(samples)]} of {name}", error)
             fail_while(f"collating samples {', '.join(map(str, indices))} of {name}", error)
@@ -115,16 +120,34 @@ class Fetcher:
             samples.append(draw(index, generator(self.seed, self.split, epoch, key)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A spawned worker must import the user's files before it can unpickle their classes. It reads all
-        # the bytes first, so that the main process, which writes them, never waits for the user's code.
-        return unpickle_fetcher, (list(loaded_files), bytes(ForkingPickler.dumps(vars(self))))
+        return with_users_files(self)
 
 
-def unpickle_fetcher(files: list[Path], fields: bytes) -> Fetcher:
+def loads_in_batches(dataset: Any) -> bool:
+    """Whether it has a `__getitems__`, which would not bypass a subclass's own `__getitem__`."""
+    if hasattr(dataset, "draw_sample"):
+        return False
+    if type(dataset) is torch.utils.data.Subset:
+        return loads_in_batches(dataset.dataset)
+    for kind in type(dataset).__mro__:
+        if vars(kind).keys() & {"__getitem__", "__getitems__"}:
+            return callable(vars(kind).get("__getitems__"))
+    return False
+
+
+def with_users_files(instance: Any) -> tuple[Any, ...]:
+    """A dataclass's `__reduce__`: a spawned worker must import the user's files before their classes.
+
+    It reads all the bytes first, so that the main process, which writes them, never waits for their code.
+    """
+    return unpickle, (type(instance), list(loaded_files), bytes(ForkingPickler.dumps(vars(instance))))
+
+
+def unpickle(kind: type, files: list[Path], fields: bytes) -> Any:
     for file in files:
         if file.exists():
             import_file(file)
-    return Fetcher(**pickle.loads(fields))
+    return kind(**pickle.loads(fields))
 
 
 def disable_opencv_threads() -> None:

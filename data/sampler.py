@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -42,6 +41,17 @@ class BatchRequest(NamedTuple):
     share: Share = Share()
 
 
+class Order(Protocol):
+    size: int  # of the dataset
+
+    def samples(self) -> int | None:
+        """The number in an epoch."""
+
+    def batches_left(self, sample: int) -> int | None: ...
+
+    def epoch(self, position: Position, share: Share = Share()) -> Iterator[BatchRequest]: ...
+
+
 @dataclass
 class Sampler:
     size: int
@@ -65,14 +75,14 @@ class Sampler:
             end -= self.batch_size - 1  # no full batch can start later
         return range(first, end, self.batch_size)
 
+    def samples(self) -> int:
+        return min(self.size, len(self.starts()) * self.batch_size)
+
+    def batches_left(self, sample: int) -> int:
+        return len(self.starts(sample))
+
     def epoch(self, position: Position, share: Share = Share()) -> Iterator[BatchRequest]:
         order, starts = self.order(position.epoch), self.starts(position.sample)
         for start in starts:
             indices = order[start : start + self.batch_size].tolist()
             yield BatchRequest(Position(position.epoch, start), indices, start == starts[-1], share)
-
-    def all_epochs(self, start: Position, share: Share) -> Iterator[BatchRequest]:
-        """One stream for all epochs, so that workers are already fetching the next when one ends."""
-        yield from self.epoch(start, share)
-        for epoch in count(start.epoch + 1):
-            yield from self.epoch(Position(epoch), share)

@@ -32,6 +32,7 @@ class StreamReader:
     drop_last: bool
     seeds: tuple[int, str]
     limit: float  # the most samples in a pass
+    is_part: bool = False  # whether this reads one worker's part, which may be empty
     told_short: bool = False
 
     @property
@@ -69,7 +70,7 @@ class StreamReader:
             samples.extend(islice(iterator, size))  # keeps the samples that came before an error
         except Exception as error:
             fail_while(f"loading sample {first + len(samples)} of {self.name}", error)
-        if len(samples) < size:
+        if len(samples) < size and not self.is_part:
             self.check_length(first + len(samples))
         return samples
 

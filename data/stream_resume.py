@@ -40,14 +40,16 @@ class SavedStream:
     def from_checkpoint(stored: Any) -> "SavedStream":
         if isinstance(stored, dict) and LAYOUT in stored:
             return SavedStream(**stored[LAYOUT])
+        if isinstance(stored, dict) and any(str(key).startswith("labrig.") for key in stored):
+            return SavedStream(None)  # of another kind of feed
         return SavedStream(None if stored is None else [stored], is_bare=True)
 
     def for_checkpoint(self) -> dict[str, Any]:
         return {LAYOUT: vars(self)}
 
 
-def sample_digests(read: Read | None) -> list[int]:
-    return [digest(sample) for sample in read.samples[:COMPARED_SAMPLES]] if read else []
+def sample_digests(read: Read | None, most: int = COMPARED_SAMPLES) -> list[int]:
+    return [digest(sample) for sample in read.samples[:most]] if read else []
 
 
 def keeps_place(value: Any) -> bool:

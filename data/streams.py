@@ -1,20 +1,25 @@
 """The feed for a dataset that can only be read in order."""
 
 import logging
-import math
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from typing import Any, NamedTuple
 
 from concern.errors import InputError
-from concern.roles import Collator
 from data.contents import contents, iterators_in
 from data.feeds import Batch, Feed, batch_at
 from data.fetcher import EpochSetter
 from data.sampler import Position, Share
 from data.stream_reader import Read, StreamReader
-from data.stream_resume import Opened, SavedStream, StreamOpener, StreamStates, sample_digests
+from data.stream_resume import (
+    COMPARED_SAMPLES,
+    Opened,
+    SavedStream,
+    StreamOpener,
+    StreamStates,
+    sample_digests,
+)
 from data.watch import Change, Watch
 
 log = logging.getLogger("labrig")
@@ -37,18 +42,9 @@ class StreamFeed(Feed):
 
     epochs: EpochSetter
 
-    def __init__(
-        self,
-        dataset: Any,
-        collate: Collator,
-        batch_size: int,
-        drop_last: bool,
-        seeds: tuple[int, str],
-        max_batches: int | None,
-    ) -> None:
-        limit = max_batches * batch_size if max_batches else math.inf
-        self.dataset, self.name = dataset, type(dataset).__name__
-        self.reader = StreamReader(dataset, collate, batch_size, drop_last, seeds, limit)
+    def __init__(self, reader: StreamReader) -> None:
+        dataset, seeds = reader.dataset, reader.seeds
+        self.reader, self.dataset, self.name = reader, dataset, reader.name
         self.epochs, self.states = EpochSetter(dataset, seeds), StreamStates(dataset)
         self.opener = StreamOpener(self.reader, self.states, self.epochs)
         # A SavedStream until a resumed run reads on, and None while a batch is being read.
@@ -56,7 +52,7 @@ class StreamFeed(Feed):
         self.first_pass: tuple[int, list[int]] | None = None  # its number of samples, and its first digests
         self.warned = False
         if hasattr(dataset, "__len__"):
-            self.samples = int(min(len(dataset), limit))
+            self.samples = int(min(len(dataset), reader.limit))
 
     def batches_left(self, sample: int = 0) -> int | None:
         if self.samples is None:
@@ -65,6 +61,9 @@ class StreamFeed(Feed):
         if self.reader.drop_last:
             end -= self.reader.batch_size - 1  # no full batch can start later
         return len(range(sample, end, self.reader.batch_size))
+
+    def streams(self) -> list[Any]:
+        return [self.dataset]
 
     def first_batch(self) -> Batch:
         watch = Watch(self.dataset)
@@ -81,7 +80,11 @@ class StreamFeed(Feed):
         before, total = self.states.take(), 0
         digests: list[int] = []
         try:
-            with self.leaving_training_alone(), self.in_first_epoch():
+            with ExitStack() as stack:
+                for feed in self.training_feeds():
+                    if isinstance(feed, StreamFeed) and feed.is_within_epoch():
+                        stack.enter_context(self.leaving_alone(feed))
+                stack.enter_context(self.in_first_epoch())
                 for read, last in self.epoch(Position(), Share(), self.opener.begin):
                     digests = digests or sample_digests(read)
                     total += len(read.samples)
@@ -109,7 +112,7 @@ class StreamFeed(Feed):
     ) -> Iterator[tuple[Read, bool]]:
         """Each batch, and whether it is the last."""
         ahead, batches = open_pass(start, share)
-        if ahead is None and not start.sample:
+        if ahead is None and not (start.sample or self.reader.is_part):
             raise InputError(
                 f"{self.name} gave no batch of {self.reader.batch_size} in epoch {start.epoch}; "
                 "its __iter__ must start again once it is used up, and no other loader may use up its source"
@@ -142,12 +145,8 @@ class StreamFeed(Feed):
             )
 
     @contextmanager
-    def leaving_training_alone(self) -> Iterator[None]:
+    def leaving_alone(self, training: "StreamFeed") -> Iterator[None]:
         """Refuses a pass that takes samples from the epoch that training is in, or moves its place."""
-        training = self.training
-        if not (isinstance(training, StreamFeed) and training.is_within_epoch()):
-            yield
-            return
         own = iterators_in(self.dataset)
         self.refuse_sharing([path for key, path in iterators_in(training.dataset).items() if key in own])
         watch = Watch(training.dataset)
@@ -182,7 +181,7 @@ class StreamFeed(Feed):
     def bookmark(self) -> Bookmark | SavedStream | None:
         return self.place
 
-    def state_at(self, bookmark: Bookmark | SavedStream | None) -> Any:
+    def state_at(self, bookmark: Bookmark | SavedStream | None, compared: int = COMPARED_SAMPLES) -> Any:
         if isinstance(bookmark, SavedStream):
             return bookmark.for_checkpoint()
         if bookmark is None:  # before the first step, when this shows whether a checkpoint can hold the state
@@ -191,7 +190,7 @@ class StreamFeed(Feed):
         state, epoch_start, drifts_from, ahead = bookmark
         if ahead is None:
             return SavedStream(latest or state, drifts_from=drifts_from).for_checkpoint()
-        digests, size = sample_digests(ahead), len(ahead.samples)
+        digests, size = sample_digests(ahead, compared), len(ahead.samples)
         return SavedStream(state, epoch_start, digests, size, latest, drifts_from).for_checkpoint()
 
     def load_state_dict(self, state: Any) -> None:

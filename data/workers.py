@@ -39,6 +39,10 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def default_start_method() -> str:
+    return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+
+
 class Fetched(NamedTuple):
     """A worker's answer to a request."""
 
@@ -56,8 +60,7 @@ class Workers:
             log.info(f"using {most} workers rather than {count}: one for each core")
             count = most
         self.fetcher, self.count, self.pin = fetcher, count, pin
-        default = multiprocessing.get_start_method(allow_none=True)
-        self.start_method = start_method or default or multiprocessing.get_all_start_methods()[0]
+        self.start_method = start_method or default_start_method()
         self.requests = RequestSampler()
         self.copies = WorkerCopies(fetcher, forked=self.start_method == "fork")
         self.loader: Any = None
@@ -130,28 +133,36 @@ class Workers:
             self.copies.finish()
 
     def processes(self) -> list[multiprocessing.Process]:
-        return getattr(getattr(self.loader, "_iterator", None), "_workers", [])
+        return processes_of(self.loader)
 
     def are_alive(self) -> bool:
         return bool(self.processes()) and all(process.is_alive() for process in self.processes())
 
     def stop(self, patience: float) -> None:
-        if processes := self.processes():
-            # torch would wait ten seconds for each worker that is stuck, and then leave it running.
-            timer = threading.Timer(patience, kill, [processes])
-            timer.start()
-            try:
-                with suppress(RuntimeError):  # torch's report of that kill
-                    # torch offers no other way to end persistent workers but the garbage collector.
-                    self.loader._iterator._shutdown_workers()
-            finally:
-                timer.cancel()
-                timer.join()
-        kill(processes)
-        self.loader = self.answers = None
-        for process in processes:
-            process.join()
-            process.close()  # one whose fork server has died takes this as its parent's death
+        loader, self.loader, self.answers = self.loader, None, None
+        stop_workers(loader, patience)
+
+
+def processes_of(loader: Any) -> list[multiprocessing.Process]:
+    return getattr(getattr(loader, "_iterator", None), "_workers", [])
+
+
+def stop_workers(loader: Any, patience: float) -> None:
+    if processes := processes_of(loader):
+        # torch would wait ten seconds for each worker that is stuck, and then leave it running.
+        timer = threading.Timer(patience, kill, [processes])
+        timer.start()
+        try:
+            with suppress(RuntimeError):  # torch's report of that kill
+                # torch offers no other way to end persistent workers but the garbage collector.
+                loader._iterator._shutdown_workers()
+        finally:
+            timer.cancel()
+            timer.join()
+    kill(processes)
+    for process in processes:
+        process.join()
+        process.close()  # one whose fork server has died takes this as its parent's death
 
 
 def kill(processes: list[multiprocessing.Process]) -> None:

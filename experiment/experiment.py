@@ -91,11 +91,12 @@ class Experiment:
                 yield Objection(
                     "train", f"`{keys[-1]}` needs scores to follow", "add `validation.data_loaders`"
                 )
+        trains_on_data = given("train", "data_loader", "dataset") or given("train", "data_loader", "loaders")
         for section in ("validation", "evaluation"):
             if given(section, "visualize") and not given("structure", "visualizer"):
                 yield Objection(section, "`visualize` needs a visualizer", "add `structure.visualizer`")
             for name, loader in (given(section, "data_loaders") or {}).items():
-                if "dataset" not in loader.arguments and given("train", "data_loader", "dataset"):
+                if "dataset" not in loader.arguments and trains_on_data:
                     others = [one for one in given(section, "data_loaders") if one != name]
                     fix = suggest(name, others, "add one, or `dataset: null` if the model draws its own")
                     yield Objection(loader, f"the loader `{name}` has no `dataset`", fix)

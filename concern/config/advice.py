@@ -3,12 +3,20 @@
 import inspect
 import re
 from collections.abc import Collection, Iterator
+from typing import Any
 
 from concern.config.nodes import KeyPath, Origin, Scalar
 from concern.config.plan import Call
 from concern.config.registry import Component
 from concern.config.shapes import Slot
 from concern.config.signature import signature_of
+
+TORCH_LOADER = ("torch.utils.data.dataloader", "DataLoader")
+SEEN_TO = ("pin_memory", "persistent_workers", "prefetch_factor", "worker_init_fn", "generator", "timeout")
+TORCH_LOADER_KEYS = (
+    "`collate_fn` is called `collect_fn`, `multiprocessing_context` is `start_method`, "
+    f"and labrig sees to {', '.join(SEEN_TO)}"
+)
 
 
 def misplaced_key_hint(
@@ -17,6 +25,10 @@ def misplaced_key_hint(
     """Where an unknown key belongs, if it is right in another place or spelling."""
     if "." in key:
         return "nest the keys; a dotted path works only in an override"
+    if call.name == "DataLoader" and key in (*SEEN_TO, "multiprocessing_context"):
+        return f"remove it; of torch's keys, {TORCH_LOADER_KEYS}"
+    if call.name == "TrainSettings" and key == "data_loaders":
+        return "write `data_loader`, for several as `{class: MixedLoaders, loaders: …}` or with ZippedLoaders"
     if key in definitions and not call.path and not origin.source.is_override:
         return f"change a definition under `define`, as `{{name: {key}, base: {key}, …}}`"
     paths = sorted(places_of(key, call.component, call.path, depth=3), key=len)
@@ -36,6 +48,27 @@ def places_of(key: str, component: Component, path: KeyPath, depth: int) -> Iter
                 yield (*path, f"{name}_args", key)
             elif inspect.isclass(slot.wanted) and not slot.role:
                 yield from places_of(key, slot.wanted, (*path, name), depth - 1)
+
+
+def torch_loader_as_dict(loader: Any) -> str:
+    """The keys that give the same kind of batches, as Python that refers to it as `loader`."""
+    keys: dict[str, Any] = {"dataset": "loader.dataset"}
+    order = type(loader.sampler).__name__
+    if loader.batch_size is None and loader.batch_sampler is not None:
+        keys["batch_sampler"] = "loader.batch_sampler"
+    else:
+        keys |= {"batch_size": loader.batch_size or 1, "drop_last": loader.drop_last}
+        if order == "SequentialSampler":
+            keys["shuffle"] = "False"
+        elif not order.startswith("_"):  # as torch's stand-in for a stream's does
+            keys["sampler"] = "loader.sampler"
+    if loader.batch_sampler is None:
+        keys["collect_fn"] = "lambda samples: samples[0]"
+    elif not str(getattr(loader.collate_fn, "__module__", "")).startswith("torch."):
+        keys["collect_fn"] = "loader.collate_fn"
+    if loader.num_workers:
+        keys["num_workers"] = loader.num_workers
+    return "{" + ", ".join(f'"{key}": {value}' for key, value in keys.items()) + "}"
 
 
 def syntax_hint(scalar: Scalar) -> str | None:

@@ -78,6 +78,7 @@ class ArgumentChecker:
         self.gather(node, self.call.path)
         for entry in beside:
             self.gather_beside(entry)
+        self.drop_keys_of_replaced_class(node)
         self.choose_among_alternatives()
         besides = {key: self.take_beside(key) for key in self.slots}
         for key, given in list(self.given.items()):
@@ -149,6 +150,16 @@ class ArgumentChecker:
             self.report.add(later.entry.key.origin, later.path, problem, "keep one of them")
         earlier.drop()
         return later
+
+    def drop_keys_of_replaced_class(self, node: Table) -> None:
+        """A component's `stands_in_for` names a class that an earlier file may have meant without saying."""
+        replaced, name = getattr(self.call.component, "stands_in_for", None), node.entries.get("class")
+        if name and inspect.isclass(replaced):
+            for key in (
+                signature_of(replaced).parameters.keys() - self.parameters.keys()
+            ) & self.given.keys():
+                if self.given[key].entry.rank < name.rank:
+                    self.given.pop(key).drop()
 
     def choose_among_alternatives(self) -> None:
         """A component's `alternatives` names two keys, of which only one may be given."""

@@ -4,6 +4,7 @@ The walk reports every mistake and returns a plan: plain values, with a Call for
 """
 
 import inspect
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -31,7 +32,8 @@ from concern.config.registry import Component, Registry
 from concern.config.resolve import path_of
 from concern.config.scalars import Misfit, read_scalar
 from concern.config.shapes import ANYTHING, NULL, Keyed, Listed, Shape, Single, Slot, in_words
-from concern.config.slot_fit import default_component, misfit, unknown_class
+from concern.config.signature import signature_of
+from concern.config.slot_fit import default_component, misfit, torch_loader_complaint, unknown_class
 from concern.config.syntax import unescape_key
 from concern.errors import nearest
 
@@ -149,6 +151,8 @@ class Checker:
             return self.value(node.written_as, shapes, path)
         if not slots:
             return self.unexpected(node, shapes, path)
+        if complaint := torch_loader_complaint(type(value), slots[0], value):
+            return self.report.add(node.origin, path, *complaint)
         if self.registry.is_settings(slots[0].wanted):
             problem = f"expected the settings of labrig's {slots[0].topic}, found {describe(node)}"
             fix = f"give a dict of its arguments; see `labrig list {slots[0].topic}`"
@@ -303,6 +307,11 @@ class Checker:
     def call(
         self, component: Component, node: Table, slot: Slot, path: KeyPath, beside: tuple[Entry, ...]
     ) -> Call:
+        if slot.supplied and slot.supplied.if_missing:
+            parameters = signature_of(component).parameters
+            needed = [key for key in slot.supplied.names if key in parameters and parameters[key].required]
+            if all(node.get(key) is not None for key in needed):
+                slot = replace(slot, supplied=None)
         partial = slot.supplied is not None or slot.uncalled
         if (node, component, partial) not in self.shared:
             call = Call(component, (node.get("class") or node).origin, path, partial=partial)

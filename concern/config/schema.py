@@ -75,7 +75,7 @@ class SchemaWriter:
             properties["cls"] = TEXT
         conditions: list[Schema] = []
         for key, parameter in signature.parameters.items():
-            if not (slot and slot.supplied and key in slot.supplied.names):
+            if not (slot and slot.supplied and not slot.supplied.if_missing and key in slot.supplied.names):
                 spelt = f"{key}_" if RESERVED_KEY.fullmatch(f"{key}_") else key
                 properties[spelt] = {**self.either(parameter.shapes), "description": docs.get(key, "")}
                 conditions += self.beside(key, parameter, properties)

@@ -3,8 +3,9 @@
 import inspect
 import sys
 from collections.abc import Collection
+from typing import Any
 
-from concern.config.advice import syntax_hint
+from concern.config.advice import TORCH_LOADER, TORCH_LOADER_KEYS, syntax_hint, torch_loader_as_dict
 from concern.config.nodes import Scalar, describe
 from concern.config.registry import Component, Registry
 from concern.config.shapes import Slot, with_article
@@ -47,6 +48,8 @@ def misfit(component: Component, slot: Slot, registry: Registry) -> Complaint | 
     if fits(component, slot, registry):
         return None
     assert inspect.isclass(component)
+    if complaint := torch_loader_complaint(component, slot):
+        return complaint
     name, role = component.__name__, role_of(component, registry)
     found = f"is {with_article(role)}" if role and role != "settings" else "is not one"
     if registry.role_of(component):
@@ -60,6 +63,17 @@ def misfit(component: Component, slot: Slot, registry: Registry) -> Complaint | 
     else:
         fix = f"name {slot}, or derive {name} from {slot.wanted.__name__}"
     return f"expected {slot}, but {name} {found}", fix
+
+
+def torch_loader_complaint(kind: type, slot: Slot, ready: Any = None) -> Complaint | None:
+    """For torch's DataLoader, or a ready one, in the place of labrig's."""
+    is_torchs = any((base.__module__, base.__name__) == TORCH_LOADER for base in kind.__mro__)
+    if not (is_torchs and slot.wanted.__name__ == "DataLoader"):
+        return None
+    problem = "labrig makes the batches itself, so that it can resume them, and takes no torch DataLoader"
+    if ready is None:
+        return problem, f"remove `class` and keep the other keys; {TORCH_LOADER_KEYS}"
+    return problem, f"give a dict of its arguments: {torch_loader_as_dict(ready)}"
 
 
 def suitable(slot: Slot, registry: Registry) -> list[str]:

@@ -20,6 +20,7 @@ class Supplied:
     names: tuple[str, ...]
     # Annotations to use in place of the class's own. `tuple[X, ...]` takes the length of the default.
     stricter: tuple[tuple[str, object], ...] = ()
+    if_missing: bool = False  # the file may give them too, and then describes an ordinary component
 
 
 @dataclass(frozen=True)

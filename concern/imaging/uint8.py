@@ -104,7 +104,8 @@ def collate_uint8(samples: list[dict[str, Any]], keys: Sequence[str]) -> dict[st
 def to_float(values: dict[str, Any]) -> dict[str, Any]:
     """Convert every Uint8Array and Uint8Stack in a sample or a batch to floats. A sample changes in place."""
     if type(values) is Uint8Batch:
-        values = dict(values)
+        # One that joins the batches of several loaders holds others.
+        values = {key: to_float(one) if type(one) is Uint8Batch else one for key, one in values.items()}
     for key, value in values.items():
         if isinstance(value, Uint8Array | Uint8Stack):
             values[key] = value.to_float()

@@ -1,3 +1,5 @@
 """Running text, for language models."""
 
-COMPONENTS = {"dataset": {"windows": ["TextWindows"], "tokenized": ["TokenWindows"]}}
+COMPONENTS = {
+    "dataset": {"windows": ["TextWindows"], "tokenized": ["TokenWindows"], "rows": ["tokenize_rows"]}
+}

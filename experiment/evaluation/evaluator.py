@@ -53,7 +53,7 @@ class Evaluator:
         self.represent = output_call(representer.represent, representer, flags) if representer else None
         self.measure = output_call(measurer.validate_measure, representer, flags) if measurer else None
         self.feeds = {
-            name: loader.feed(seed, False, device.type == "cuda", max_batches)
+            name: loader.feed(seed, False, device.type == "cuda", max_batches, group)
             for name, loader in settings.data_loaders.items()
         }
 

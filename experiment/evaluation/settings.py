@@ -9,7 +9,7 @@ from pydantic import PositiveInt
 
 from concern.config.slots import Objection
 from concern.interval import Interval
-from data.loader import DataLoader
+from data.loader import DataLoader, require_loader
 
 
 @dataclass(kw_only=True)
@@ -35,6 +35,10 @@ class ValidationSettings:
     visualize: bool = False
     max_pictures: PositiveInt = 8
     resume: Literal["final", "best"] | Path | None = None
+
+    def __post_init__(self) -> None:
+        for name, loader in self.data_loaders.items():
+            require_loader(loader, f"data_loaders.{name}")
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:

@@ -118,10 +118,14 @@ def time_needed(setup: Setup, take_step: Callable[[], None], validation_seconds:
     return text
 
 
+def most_workers(setup: Setup) -> int:
+    return max(loader.num_workers for loader in setup.settings.data_loader.by_name().values())
+
+
 def seconds_a_step(setup: Setup, take_step: Callable[[], None]) -> float | None:
     """Over further steps, with nothing else between them. The first find their batches fetched already."""
-    loader, ends = setup.settings.data_loader, [perf_counter()]
-    prefetched = math.ceil(2 * loader.num_workers / setup.settings.accumulate)
+    ends = [perf_counter()]
+    prefetched = math.ceil(2 * most_workers(setup) / setup.settings.accumulate)
     while not setup.length.is_over(setup.progress) and len(ends) <= MOST_TIMED_STEPS:
         take_step()
         torch.get_device_module(setup.device).synchronize(setup.device)

@@ -30,14 +30,15 @@ def rehearse(recipe: Recipe) -> Iterator[str]:
     """The lines of the report, as they become known. Raises InputError if the bits differ."""
     if recipe.setting("train") is None:
         raise InputError(f"{recipe.title} has no `train` section to rehearse")
-    own = recipe.setting("train", "data_loader", "num_workers", default=0)
-    workers = (own, 0, 0 if own else 1)
     with tempfile.TemporaryDirectory(prefix="labrig-") as folder:
-        straight = take(recipe, "straight", Path(folder, "straight"), workers[0])
+        straight = take(recipe, "straight", Path(folder, "straight"), None)
         yield from (f"warning: {warning}" for warning in straight.warnings)
         yield straight.time
-        stopped = take(recipe, "stopped", Path(folder, "resumed"), workers[1])
-        resumed = take(recipe, "resumed", Path(folder, "resumed"), workers[2])
+        own = straight.workers
+        others = (None, None) if straight.splits_stream else (0, 0 if own else 1)
+        stopped = take(recipe, "stopped", Path(folder, "resumed"), others[0])
+        resumed = take(recipe, "resumed", Path(folder, "resumed"), others[1])
+    workers = (own, stopped.workers, resumed.workers)
     takes = Takes(straight, stopped, resumed, workers)
     if cause := diagnose(takes, recipe):
         raise InputError(cause)
@@ -51,12 +52,14 @@ def rehearse(recipe: Recipe) -> Iterator[str]:
     )
 
 
-def take(recipe: Recipe, name: str, folder: Path, workers: int) -> Take:
+def take(recipe: Recipe, name: str, folder: Path, workers: int | None) -> Take:
+    """With the file's own number of workers if none is given."""
     overrides: dict[str, Any] = KEPT_APART | {
         "logger.log_dir": str(folder),
         "logger.level": "warning" if name == "straight" else "error",
-        "train.data_loader.num_workers": workers,
     }
+    if workers is not None:
+        overrides["train.data_loader.num_workers"] = workers
     if name == "resumed":
         overrides["train.checkpoint.resume"] = "auto"
     load = partial(Recipe, *recipe.arguments, later_overrides=[*recipe.later_overrides, overrides])

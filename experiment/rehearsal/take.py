@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from data.feeds import Batch
+from data.stream_feeds import SplitFeed
 from experiment.recipe import Recipe
 from experiment.rehearsal.attributes import Attribute, attributes_of
 from experiment.rehearsal.digests import digest
-from experiment.rehearsal.findings import GradientWatch, time_needed, unsteady_validation
+from experiment.rehearsal.findings import GradientWatch, most_workers, time_needed, unsteady_validation
 from experiment.training.loop import TrainingLoop
 from experiment.training.stopping import Stopped
 from experiment.workflows.train import train
@@ -32,6 +33,8 @@ class Take:
     at_end: list[Attribute] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     time: str = ""
+    workers: int = 0
+    splits_stream: bool = False  # then the number of workers decides the order
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,6 +119,8 @@ def run_take(load: Callable[[], Recipe], name: str) -> Take:
     def rehearse(setup: Setup, loop: TrainingLoop) -> TrainingLoop:
         for evaluator in filter(None, (setup.validation, setup.evaluation)):
             evaluator.most_batches = VALIDATION_BATCHES
+        take.workers = most_workers(setup)
+        take.splits_stream = any(isinstance(feed, SplitFeed) for feed in setup.feed.sources())
         first = setup.progress.step
         if name == "stopped":
             steps = STEPS_BEFORE_STOP

@@ -28,6 +28,8 @@ class RunLength:
         per_epoch = steps_in_epoch(feed, settings.accumulate)
         if not per_epoch:
             return
+        if not feed.has_exact_length:  # the estimate must not change on a resume, as schedules follow it
+            progress = Progress()
         epoch, sample = progress.position
         step_at_epoch_end = progress.step + steps_in_epoch(feed, settings.accumulate, sample)
         if self.epoch_limit:

@@ -8,7 +8,8 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from concern.config.slots import Objection
 from concern.interval import Duration, Interval
-from data.loader import DataLoader
+from data.loader import DataLoader, require_loader
+from data.several import MixedLoaders, ZippedLoaders
 from experiment.checkpoints.settings import Checkpoint, ModelSaver
 from experiment.optim.settings import OptimizerScheduler
 from experiment.training.stopping import EarlyStopping
@@ -19,7 +20,7 @@ class TrainSettings:
     """How the model is trained. A step is one optimizer update.
 
     Args:
-        data_loader: The training batches.
+        data_loader: The training batches, of one loader or of several.
         scheduler: The optimizer and its learning rate.
         epochs: The length of the run.
         steps: The length in steps, in place of `epochs`; the data is cycled.
@@ -39,7 +40,7 @@ class TrainSettings:
         trace: Write a Chrome trace of a few early steps to `trace.json`.
     """
 
-    data_loader: DataLoader
+    data_loader: DataLoader | MixedLoaders | ZippedLoaders
     scheduler: OptimizerScheduler
     epochs: PositiveInt = 10
     steps: PositiveInt | None = None
@@ -59,6 +60,9 @@ class TrainSettings:
     trace: bool = False
 
     alternatives = ("epochs", "steps")
+
+    def __post_init__(self) -> None:
+        require_loader(self.data_loader, "data_loader")
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:

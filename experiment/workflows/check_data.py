@@ -12,8 +12,9 @@ from concern.files import make_folder, shown
 from concern.imaging.pictures import PictureFolder
 from concern.seeding import generator
 from data.combined import DatasetView
-from data.loader import DataLoader
+from data.loader import DataLoader, require_loader
 from data.sampler import Position
+from data.several import SeveralLoaders
 from experiment.recipe import Recipe
 
 SHEET_SAMPLES = 16
@@ -31,7 +32,9 @@ class DataCheck:
         for title, plan in self.loaders():
             yield title
             try:
-                yield from (f"  {line}" for line in self.look_at(self.recipe.construction.build(plan), title))
+                yield from (
+                    f"  {line}" for line in self.look_at_each(self.recipe.construction.build(plan), title)
+                )
             except InputError as error:
                 self.failed = True
                 yield f"  error: {error}"
@@ -42,6 +45,11 @@ class DataCheck:
         for section in ("validation", "evaluation"):
             for name, plan in self.recipe.setting(section, "data_loaders", default={}).items():
                 yield f"{section} {name}", plan
+
+    def look_at_each(self, built: DataLoader | SeveralLoaders, title: str) -> Iterator[str]:
+        require_loader(built, title)
+        for name, loader in built.by_name().items():
+            yield from (f"{name}: {line}" if name else line for line in self.look_at(loader, title))
 
     def look_at(self, loader: DataLoader, title: str) -> Iterator[str]:
         training, datasets = title == "train", list(leaves(loader.dataset))
@@ -58,7 +66,9 @@ class DataCheck:
         with closing(replace(loader, num_workers=0, weights=None).feed(self.recipe.seed, training)) as feed:
             # A survey has read every sample already, and a stream may never end.
             if feed.samples is None or all(hasattr(one, "survey") for one in datasets):
-                next(feed.all_epochs(Position()))
+                first = next(feed.all_epochs(Position()))
+                if datasets and feed.samples is None:
+                    yield f"it has no length; a first batch of {first.total} samples loaded"
             else:
                 yield f"{sum(len(batch.samples) for batch in feed.first_epoch())} samples, all loaded"
         if training and datasets and hasattr(datasets[0], "contact_sheet"):

@@ -52,7 +52,7 @@ def build_loop(
     hooks = list_hooks(setup)
 
     feeds = [setup.feed, *(setup.validation.feeds.values() if setup.validation else ())]
-    streams = [feed.dataset for feed in feeds if hasattr(feed, "dataset")]
+    streams = [stream for feed in feeds for stream in feed.streams()]
     saved_elsewhere = [*model.modules(), *optimizers.by_name.values(), *streams]
     state = TrainingState(
         config=setup.recipe.yaml(),

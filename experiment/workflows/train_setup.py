@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import nn
@@ -14,11 +14,13 @@ from concern.meters import PhaseTimer
 from concern.seeding import seed_globals
 from concern.tensors import to_device
 from data.feeds import Feed
-from data.loader import DataLoader
+from data.loader import DataLoader, Resumed
 from data.sampler import Position
+from data.several import SeveralLoaders
 from experiment.checkpoints.file import read_checkpoint
 from experiment.checkpoints.frozen import FrozenWeights
 from experiment.checkpoints.loading import load_for_fine_tuning, model_part
+from experiment.checkpoints.values import as_given
 from experiment.distributed.group import Group
 from experiment.distributed.parallelism import Parallelism, Replicas
 from experiment.evaluation.evaluator import Evaluator
@@ -81,9 +83,8 @@ def build_setup(recipe: Recipe, start: Start, group: Group, device: torch.device
             return None
         return stack.enter_context(closing(experiment.evaluator(section, device, group)))
 
-    feed = settings.data_loader.feed(
-        recipe.seed, training=True, pin=device.type == "cuda", max_batches=max_batches
-    )
+    resumed = Resumed(as_given(start.checkpoint["stream"])) if start.is_resume else None
+    feed = settings.data_loader.feed(recipe.seed, True, device.type == "cuda", max_batches, group, resumed)
     stack.callback(feed.close)
     validation, evaluation = open_evaluator(experiment.validation), open_evaluator(experiment.evaluation)
     for evaluator in filter(None, (validation, evaluation)):
@@ -130,15 +131,18 @@ def build_setup(recipe: Recipe, start: Start, group: Group, device: torch.device
 def choose_parallelism(settings: TrainSettings, group: Group) -> Parallelism:
     if group.size == 1:
         return Parallelism(group)
-    if (idle := group.size - settings.data_loader.batch_size) > 0:
-        log.warning(f"`batch_size` is the total, so {idle} of the processes get no sample")
+    for loader in settings.data_loader.by_name().values():
+        if loader.batch_sampler is None and (idle := group.size - loader.batch_size) > 0:
+            log.warning(f"`batch_size` is the total, so {idle} of the processes get no sample")
     return Replicas(group, settings.sync_batch_norm)
 
 
-def materialize(model: nn.Module, seed: int, loader: DataLoader, device: torch.device) -> None:
+def materialize(
+    model: nn.Module, seed: int, loader: DataLoader | SeveralLoaders, device: torch.device
+) -> None:
     """Lazy modules take their shapes from a first batch."""
     if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
-        feed = replace(loader, num_workers=0).feed(seed, training=True)
+        feed = loader.without_workers().feed(seed, training=True)
         batch = to_device(feed.first_batch().content, device)
         seed_globals(seed, "materialize", device=device)
         with evaluating(model):

@@ -28,6 +28,10 @@ def run(arguments: Namespace) -> int:
     if print_config(recipe, arguments):
         return 0
     most = 1 if arguments.sample else recipe.setting("train", "data_loader", "batch_size", default=1)
+    if not arguments.sample and any(
+        recipe.setting("train", "data_loader", key) for key in ("batch_sampler", "loaders")
+    ):
+        most = None
     if (status := start_processes(recipe, arguments, most)) is not None:
         return status
     result = evaluate(recipe, sample=True) if arguments.sample else train(recipe, arguments.started)

@@ -1,0 +1,115 @@
+"""Batches of samples that are about equally long, which need little padding."""
+
+import math
+from collections.abc import Iterator, Mapping, Sized
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from pydantic import PositiveInt
+
+from concern.config.slots import Objection
+from concern.errors import InputError, suggest
+from concern.roles import Dataset
+from data.fetcher import fail_while, loads_in_batches
+
+POOLED_BATCHES = 50  # with more, a sample would meet the same others in each epoch
+READ_AT_ONCE = 256
+
+
+class LengthBatches:
+    """A `batch_sampler` that puts samples of like length together. Each epoch has all, in as many batches.
+
+    Args:
+        dataset: Each sample is read once for its length, unless the dataset has a list `lengths`.
+        batch_size: Samples in a batch.
+        max_tokens: In its place: the most tokens in a batch, with padding to its longest sample.
+        key: The part of a sample that is the sequence, or its length: a dict's key or a tuple's position.
+        shuffle: By default on for training.
+    """
+
+    alternatives = ("batch_size", "max_tokens")
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        batch_size: PositiveInt | None = None,
+        max_tokens: PositiveInt | None = None,
+        key: int | str = "input_ids",
+        shuffle: bool = True,
+    ) -> None:
+        given = getattr(dataset, "lengths", None)
+        self.lengths = np.array([*read_lengths(dataset, key)] if given is None else given)
+        if self.lengths.shape != (len(dataset),):
+            raise InputError(
+                f"the dataset's `lengths` must hold one number for each of its {len(dataset)} samples"
+            )
+        self.shuffle = shuffle
+        if max_tokens:
+            self.pool, self.starts = len(dataset), starts_within(max_tokens, self.lengths)
+        else:
+            size = batch_size or 1
+            self.pool, self.starts = size * POOLED_BATCHES, list(range(0, len(dataset), size))
+
+    @staticmethod
+    def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        if not (arguments.get("batch_size") or arguments.get("max_tokens")):
+            yield Objection(None, "LengthBatches needs a size", "add `batch_size` or `max_tokens` to it")
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        size = len(self.lengths)
+        order = np.random.permutation(size) if self.shuffle else np.arange(size)
+        order = order[np.lexsort((-self.lengths[order], np.arange(size) // self.pool))]
+        batches = np.split(order, self.starts[1:])
+        for place in np.random.permutation(len(batches)) if self.shuffle else range(len(batches)):
+            yield batches[place].tolist()
+
+
+def starts_within(max_tokens: int, lengths: np.ndarray) -> list[int]:
+    """Where each batch starts among the samples, longest first."""
+    if lengths.max() > max_tokens:
+        raise InputError(
+            f"sample {lengths.argmax()} has {lengths.max()} tokens, more than `max_tokens: {max_tokens}`; "
+            "raise that, or truncate the samples"
+        )
+    descending, starts, start = np.sort(lengths)[::-1], [], 0
+    while start < len(lengths):
+        starts.append(start)
+        start += math.floor(max_tokens / max(descending[start], 1))
+    return starts
+
+
+def read_lengths(dataset: Any, key: int | str) -> Iterator[int]:
+    in_batches = loads_in_batches(dataset)
+    for start in range(0, len(dataset), READ_AT_ONCE):
+        indices = list(range(start, min(start + READ_AT_ONCE, len(dataset))))
+        try:
+            samples = dataset.__getitems__(indices) if in_batches else [dataset[index] for index in indices]
+        except Exception as error:
+            fail_while(f"reading the lengths of samples {start} to {indices[-1]}", error)
+        yield from (length_of(sample, key) for sample in samples)
+
+
+def length_of(sample: Any, key: int | str) -> int:
+    keys = (
+        list(sample)
+        if isinstance(sample, Mapping)
+        else range(len(sample))
+        if isinstance(sample, tuple)
+        else []
+    )
+    if keys and key not in keys:
+        raise InputError(
+            f"LengthBatches' `key`: a sample has no `{key}`; {suggest(str(key), map(str, keys))}"
+        )
+    value = sample[key] if keys else sample
+    if isinstance(value, Integral) or getattr(value, "ndim", None) == 0:
+        return int(value)
+    if not isinstance(value, Sized):
+        raise InputError(
+            f"LengthBatches' `key`: `{key}` is a {type(value).__name__}; name a sequence or a length"
+        )
+    return len(value)

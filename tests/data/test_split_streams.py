@@ -1,0 +1,190 @@
+import logging
+import os
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import ChainDataset, IterableDataset, get_worker_info
+
+import labrig
+from data.loader import DataLoader
+from data.stream_split import choose_split
+from tests.data.support import assert_resumes, flat, read, warnings
+from tests.distributed.support import job, run, together
+from tests.support import AUTO, add_parts, assert_same_run, column, log, resumed_at, rows, train
+
+
+def own_part(items):
+    info = get_worker_info()
+    return items[info.id :: info.num_workers] if info else items
+
+
+class Whole(IterableDataset):
+    scale = 1
+
+    def __iter__(self):
+        return iter(random.sample(range(0, 16 * self.scale, self.scale), 16))
+
+
+class Parted(IterableDataset):
+    def __iter__(self):
+        own = own_part(range(16))
+        return iter(random.sample(own, len(own)))
+
+
+class Seekable(IterableDataset):
+    at = 0
+
+    def __iter__(self):
+        for item in own_part(range(16))[self.at :]:
+            self.at += 1
+            yield item
+        self.at = 0
+
+    def state_dict(self):
+        return {"at": (self.at,)}
+
+    def load_state_dict(self, state):
+        (self.at,) = state["at"]
+
+
+def loader(dataset, workers=2, size=3, **keys):
+    return DataLoader(dataset=dataset, batch_size=size, num_workers=workers, collect_fn=list, **keys)
+
+
+@pytest.mark.parametrize("make", [Parted, Seekable])
+def test_a_split_stream_gives_each_sample_once_and_resumes(make, caplog):
+    caplog.set_level(logging.INFO, "labrig")
+    epochs = assert_resumes(lambda: loader(make(), drop_last=False), 12, caplog, at=[1, 4, 5, 6, 9])
+    assert [sorted(flat(epoch)) for epoch in epochs] == [list(range(16))] * 2
+    assert [len(batch) for batch in epochs[0]] == [3, 3, 3, 3, 3, 1]
+    assert [{one % 2 for one in batch} for batch in epochs[0][:4]] == [{0}, {1}, {0}, {1}]
+    assert ("replaying" in caplog.text) == (make is Parted)
+
+
+def test_a_run_keeps_the_split_that_it_began_with(caplog):
+    for before, after in [(2, 0), (0, 2)]:
+        straight, checkpoints = read(loader(Parted(), before), 7)
+        assert read(loader(Parted(), after), 7, checkpoints[1])[0] == straight[2:]
+    assert ["num_workers=2" in one for one in warnings(caplog)] == [True, False]
+
+
+def test_any_other_stream_gets_one_worker_which_changes_no_bit():
+    straight, checkpoints = read(loader(Whole(), 0), 12)
+    in_worker, its_checkpoints = read(loader(Whole()), 12)
+    assert in_worker == straight
+    assert read(loader(Whole()), 12, checkpoints[6])[0] == straight[7:]
+    assert read(loader(Whole(), 0), 12, its_checkpoints[6])[0] == straight[7:]
+    for training in (True, False):
+        feed = DataLoader(dataset=Parted(), num_workers=1, collect_fn=lambda _: os.getpid()).feed(0, training)
+        assert [batch.content == os.getpid() for batch in feed.first_epoch()] == [False] * 16
+
+
+def test_only_a_stream_that_takes_a_part_is_split():
+    def workers(dataset, wanted=None, training=True):
+        return getattr(choose_split(dataset, wanted, training, 3, 1), "workers", None)
+
+    assert workers(ChainDataset([Parted(), Seekable()])) == workers(Whole(), wanted=True) == 3
+    assert workers(ChainDataset([Parted(), Whole()])) is None
+    assert workers(Parted(), wanted=False) is workers(Parted(), training=False) is None
+
+
+def test_workers_that_read_the_same_samples_are_told(caplog):
+    class Pretends:
+        def __iter__(self):
+            return iter(range(get_worker_info().num_workers * 5))
+
+    read(loader(Pretends()), 2)
+    assert "begin Pretends with the same samples" in warnings(caplog)[0]
+
+
+def test_a_change_that_the_workers_cannot_see_is_refused():
+    dataset = Whole()
+    with pytest.raises(labrig.InputError, match=r"Whole\.scale changed during the run"):
+        read(loader(dataset), 3, after_step=lambda step: setattr(dataset, "scale", 2))
+
+
+def test_a_workers_error_names_its_sample():
+    class Broken(Parted):
+        def __iter__(self):
+            yield from super().__iter__()
+            raise labrig.InputError("no more")
+
+    with pytest.raises(labrig.InputError, match=r"^no more\n  while loading sample 8 of Broken$"):
+        read(loader(Broken()), 9)
+
+
+STREAMS = """
+    class Parted(torch.utils.data.IterableDataset):
+        "The first part is longer than the others."
+        def __init__(self, log: str = os.devnull): self.points, self.at = Watched(64, Path(log)), 0
+        def __len__(self): return 64
+        def part(self):
+            info = torch.utils.data.get_worker_info()
+            return (info.id, info.num_workers) if info else (0, 1)
+        def __iter__(self):
+            part, parts = self.part()
+            own = [*range(part, 50, parts), *range(50, 64 if part == 0 else 0)]
+            for self.at, index in enumerate(own):
+                yield self.points[index]
+
+    class ByRank(Parted):
+        def part(self): return int(os.environ["RANK"]), 2
+
+    class Seen(Net):
+        def forward(self, batch, training=True):
+            if training:
+                with open(f"{os.environ['RANK']}.seen", "a") as file:
+                    print(*batch["index"].tolist(), file=file)
+            return super().forward(batch, training)
+"""
+
+
+def test_a_run_whose_validation_shares_the_split_stream_resumes_exactly(stopped_at):
+    add_parts(STREAMS)
+    words = ["points={class: Parted}", "validation={interval: 3, data_loaders: {dev: {dataset: ^points}}}"]
+    words += ["train.data_loader.num_workers=2", "train.epochs=2"]
+    straight = train(*words, "tag=straight")
+    assert (straight.step, set(column(straight, "count", "dev"))) == (16, {64})
+    stopped_at(5, *words)
+    folder = train(*words, AUTO, "train.data_loader.num_workers=1").folder
+    assert_same_run(straight.folder, folder)
+    assert resumed_at(folder) == [5] and "keeps that number" in log(folder)
+
+
+def test_processes_read_parts_of_a_stream_and_share_a_samplers_batches(project):
+    add_parts(STREAMS)
+    hard = ["structure.builder.model.norm=true", "train.scheduler.learning_rate=CosineLearningRate"]
+    hard += ["points={class: Parted}", "train.epochs=2", "hooks=[Interrupt]"]
+    sampled = ["train.data_loader.batch_sampler={class: LengthBatches, key: index, max_tokens: 3000}"]
+    by_rank = ["points={class: ByRank, log: by_rank}", "validation.data_loaders.dev.dataset=ByRank"]
+    together(
+        2,
+        job(
+            "once",
+            "points={class: Parted, log: once}",
+            "train.epochs=1",
+            "structure.builder.model={class: Seen, width: 4}",
+        ),
+        job("by_rank", *by_rank, "train.epochs=1"),
+        job("sampled", *sampled),
+        job("straight", *hard),
+        job("resumed", *hard, stop_at=8),
+        job("resumed", *hard, AUTO, stop_at=12),
+        job("resumed", *hard, AUTO),
+        job("stopped", *hard, stop_at=2),
+    )
+    for name in ("once", "by_rank"):
+        assert sorted(map(int, Path(name).read_text().split())) == list(range(64))
+    seen = [set(map(int, Path(f"{rank}.seen").read_text().split())) for rank in range(2)]
+    assert seen[0] | seen[1] >= set(range(47)) and {0, 2} <= seen[0] - seen[1]
+    assert rows(run("by_rank"), "dev")[-1]["count"] == 64
+    assert_same_run(run("straight"), run("resumed"))
+    assert resumed_at(run("resumed")) == [8, 12]
+    with pytest.raises(labrig.InputError, match="resume the same stream with -g 2"):
+        train(*hard, AUTO, "name=stopped")
+    alone = train(*sampled).model.state_dict()
+    torch.testing.assert_close(
+        alone, torch.load(run("sampled") / "model/final")["model"], rtol=1e-4, atol=1e-5
+    )

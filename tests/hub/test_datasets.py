@@ -1,0 +1,131 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import labrig
+from data.loader import DataLoader
+from data.stream_split import choose_split
+from tests.data.support import assert_resumes, flat, read
+from tests.hub.test_fine_tuning import save_gpt
+from tests.support import AUTO, assert_same_run, only_mistake, resumed_at, train, write
+
+pytestmark = pytest.mark.xdist_group("hub")
+
+TEXTS = [" ".join(str((row + place) % 15) for place in range(2 + row % 7)) for row in range(24)]
+EXPERIMENT = """
+    package: [./parts.py]
+    define:
+      - name: tokenizer
+        class: transformers.AutoTokenizer.from_pretrained
+        pretrained_model_name_or_path: gpt
+        pad_token: "15"
+      - {name: raw, class: datasets.load_dataset, path: json, data_files: rows/*.jsonl, split: train}
+      - {name: rows, class: tokenize_rows, dataset: ^raw, tokenizer: ^tokenizer, max_length: 6}
+      - {name: pad, class: transformers.DataCollatorForLanguageModeling, tokenizer: ^tokenizer, mlm: false}
+    structure:
+      builder:
+        model: {class: transformers.AutoModelForCausalLM.from_pretrained, pretrained_model_name_or_path: gpt}
+        call: keywords
+    train:
+      data_loader: {dataset: ^rows, collect_fn: ^pad, batch_size: 4}
+      scheduler: {optimizer: SGD, optimizer_args: {lr: 0.1}}
+      epochs: 2
+    validation:
+      data_loaders: {dev: {dataset: ^rows, collect_fn: ^pad, batch_size: 12}}
+      interval: 4
+"""
+
+
+@pytest.fixture
+def datasets(project, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", project / "cache")
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)  # or it reports each use of a loader
+    return datasets
+
+
+@pytest.fixture
+def texts(datasets):
+    save_gpt()
+    for shard in range(3):
+        lines = [json.dumps({"text": text, "source": "web"}) for text in [*TEXTS[shard::3], ""]]
+        write(f"rows/{shard}.jsonl", "\n".join(lines))
+    return write("texts.yaml", EXPERIMENT)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["train.data_loader={num_workers: 1, batch_sampler: {class: LengthBatches, max_tokens: 20}}"],
+        ["raw.streaming=true", "train.data_loader={num_workers: 2, shuffle: true, shuffle_buffer: 4}"],
+    ],
+    ids=["indexed", "streaming"],
+)
+def test_raw_text_trains_from_the_file_and_resumes_exactly(texts, stopped_at, words, caplog):
+    straight = train(*words, "tag=straight", file=texts)
+    stopped_at(9, *words, file=texts)
+    folder = train(*words, AUTO, file=texts).folder
+    assert_same_run(straight.folder, folder)
+    assert resumed_at(folder) == [9]
+    assert "warning" not in (folder / "output.log").read_text().lower()
+
+    model, total = straight.module, 0
+    with torch.no_grad():
+        sequences = [torch.tensor([[int(word) for word in text.split()[:6]]]) for text in TEXTS]
+        for ids in sequences:
+            total += model(ids, labels=ids).loss.item() * (ids.numel() - 1)
+    expected = total / sum(ids.numel() - 1 for ids in sequences)
+    assert straight.scores["dev"]["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_mistakes_with_hub_data_are_told(texts):
+    assert "remove `seed`" in only_mistake(texts, "pad.seed=1")
+    for word, message in [
+        ("rows.text=txet", "did you mean `text`"),
+        ("raw.split=null", "give load_dataset `split: train`"),
+        ("train.data_loader.collect_fn=null", "such as transformers.DataCollatorWithPadding"),
+    ]:
+        with pytest.raises(labrig.InputError, match=message):
+            train(word, file=texts)
+
+
+def test_a_saved_table_of_numbers_needs_no_collator(datasets):
+    x = torch.randn(32, 2)
+    table = datasets.Dataset.from_dict({"x": x.tolist(), "y": (x.sum(1) > 0).long().tolist()})
+    table.save_to_disk("table")
+    batch = read(DataLoader(dataset=table, batch_size=4, shuffle=False), 1)[0][0]
+    assert torch.equal(batch["x"], x[:4]) and batch["y"].dtype == torch.int64
+    assert train(f"points={{class: datasets.load_from_disk, dataset_path: {Path('table')}}}").step == 12
+
+
+def ids(rows):
+    return [row["id"] for row in rows]
+
+
+def stream(datasets, shards=3):
+    return datasets.Dataset.from_dict({"id": range(18)}).to_iterable_dataset(shards)
+
+
+def test_a_split_stream_has_the_batches_that_torchs_workers_give(datasets, caplog):
+    def make():
+        dataset = stream(datasets).shuffle(seed=0, buffer_size=4)
+        return DataLoader(dataset=dataset, batch_size=3, num_workers=2, collect_fn=ids)
+
+    epochs, dataset = assert_resumes(make, 12, caplog, at=[5, 6, 9]), make().dataset
+    for number, batches in enumerate(epochs):
+        dataset.set_epoch(number)
+        assert batches == list(torch.utils.data.DataLoader(dataset, 3, num_workers=2, collate_fn=ids))
+        assert sorted(flat(batches)) == list(range(18))
+
+
+def test_a_stream_that_cannot_be_split_has_the_same_order_in_a_worker(datasets):
+    for dataset in (stream(datasets, 1), stream(datasets).skip(2)):
+        assert choose_split(dataset, None, True, 2, 1) is None
+        alone, in_worker = (
+            read(DataLoader(dataset=dataset, batch_size=4, shuffle=True, num_workers=count), 9)[0]
+            for count in (0, 2)
+        )
+        assert [one["id"].tolist() for one in alone] == [one["id"].tolist() for one in in_worker]
