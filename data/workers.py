@@ -67,6 +67,7 @@ class Workers:
             for worker in iterator._workers:
                 worker.kill()  # one that is stuck ignores the SIGTERM that torch sent
                 worker.join()
+            self.loader._iterator = None  # so that a later `fetch` starts new ones
 
 
 class RequestSampler:

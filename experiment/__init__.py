@@ -7,7 +7,7 @@ COMPONENTS = {
         "training.stopping": ["EarlyStopping"],
         "evaluation.settings": ["ValidationSettings", "EvaluationSettings"],
         "checkpoints.settings": ["Checkpoint", "ModelSaver"],
-        "optim.settings": ["OptimizerScheduler"],
+        "optim.settings": ["OptimizerScheduler", "OptimizerPart"],
     },
     "trainer": {"training.trainer": ["Trainer"]},
     "learning_rate": {

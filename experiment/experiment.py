@@ -101,6 +101,14 @@ class Experiment:
                     yield Objection(loader, f"the loader `{name}` has no `dataset`", fix)
         for hook in arguments.get("hooks", ()):
             yield from (Objection(hook, *mistake) for mistake in hook_mistakes(hook.component))
+        trainer = getattr(arguments.get("trainer"), "component", Trainer)
+        needs_optimizer = getattr(trainer, "build_optimizers", None) is Trainer.build_optimizers
+        has_optimizer = given("train", "scheduler", "optimizer") or given("train", "scheduler", "parts")
+        if given("train") and needs_optimizer and not has_optimizer:
+            problem = (
+                f"{trainer.__name__} has no `build_optimizers` of its own, and the file names no optimizer"
+            )
+            yield Objection("train", problem, "add `scheduler: {optimizer: …}`")
         if given("train", "plot_interval"):
             visualizer = getattr(given("structure", "visualizer"), "component", None)
             if not hasattr(visualizer, "plot"):

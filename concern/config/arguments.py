@@ -9,8 +9,8 @@ from concern.config.advice import misplaced_key_hint
 from concern.config.compose import ROOT, SECTIONS
 from concern.config.nodes import Broken, Entry, Items, KeyPath, Node, Reference, Scalar, Table, describe
 from concern.config.plan import Call
-from concern.config.shapes import ANYTHING, NULL, Shape, Slot, in_words, shapes_of
-from concern.config.signature import Parameter, is_configurable, signature_of
+from concern.config.shapes import ANYTHING, NULL, Listed, Shape, Slot, in_words, shapes_of
+from concern.config.signature import REQUIRED, Parameter, is_configurable, signature_of
 from concern.config.syntax import ARGUMENT_SUFFIXES, unescape_key
 from concern.errors import nearest, suggest
 
@@ -37,6 +37,19 @@ class GivenArgument:
 def is_unset(node: Node, shapes: tuple[Shape, ...]) -> bool:
     """Whether this is a null that takes an inherited value away, as opposed to the value None."""
     return isinstance(node, Scalar) and node.unsets and NULL not in shapes and ANYTHING not in shapes
+
+
+def with_nested(shapes: tuple[Shape, ...], outer: Slot) -> tuple[Shape, ...]:
+    """These shapes, with `outer` in place of any slot for a component of its kind."""
+    assert outer.supplied
+    nested: list[Shape] = []
+    for shape in shapes:
+        if isinstance(shape, Listed):
+            shape = replace(shape, items=[with_nested(item, outer) for item in shape.items])
+        elif isinstance(shape, Slot) and not shape.uncalled and not outer.lacking(shape.wanted):
+            shape = replace(outer, supplied=replace(outer.supplied, extra=()))
+        nested.append(shape)
+    return tuple(nested)
 
 
 class ArgumentChecker:
@@ -67,6 +80,13 @@ class ArgumentChecker:
                     if NULL in self.parameters[key].shapes:
                         shapes += (NULL,)
                     self.parameters[key] = replace(self.parameters[key], shapes=shapes)
+            for key, one in self.parameters.items():
+                if key in slot.supplied.unless_given and one.required:
+                    self.parameters[key] = replace(one, default=None)
+                elif slot.supplied.nests:
+                    self.parameters[key] = replace(one, shapes=with_nested(one.shapes, slot))
+            for key, annotation in slot.supplied.extra:
+                self.parameters.setdefault(key, Parameter(shapes_of(annotation), default=None))
         self.slots = [
             key for key, one in self.parameters.items() if any(isinstance(s, Slot) for s in one.shapes)
         ]
@@ -79,6 +99,7 @@ class ArgumentChecker:
         for entry in beside:
             self.gather_beside(entry)
         self.choose_among_alternatives()
+        self.require_unless_replaced()
         besides = {key: self.take_beside(key) for key in self.slots}
         for key, given in list(self.given.items()):
             parameter = self.parameters.get(key) or self.unknown(key, given)
@@ -158,6 +179,17 @@ class ArgumentChecker:
             winner = self.later(*given)
             losing_key = keys[1] if winner is given[0] else keys[0]
             del self.given[losing_key]
+
+    def require_unless_replaced(self) -> None:
+        """A component's `required_unless` names, for a key, the own or top-level keys that can stand in."""
+        root = self.checker.definitions.get(ROOT)
+        written = {key: one.node for key, one in getattr(root, "entries", {}).items()}
+        written |= {key: given.entry.node for key, given in self.given.items()}
+        present = {key for key, node in written.items() if not getattr(node, "null", False)}
+        for key, others in getattr(self.call.component, "required_unless", {}).items():
+            if key in self.parameters and present.isdisjoint(others):
+                shapes = tuple(shape for shape in self.parameters[key].shapes if shape is not NULL)
+                self.parameters[key] = replace(self.parameters[key], shapes=shapes, default=REQUIRED)
 
     def take_beside(self, key: str) -> tuple[Entry, ...]:
         names = [key + suffix for suffix in ARGUMENT_SUFFIXES if key + suffix not in self.parameters]

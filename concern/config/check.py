@@ -31,6 +31,7 @@ from concern.config.registry import Component, Registry
 from concern.config.resolve import path_of
 from concern.config.scalars import Misfit, read_scalar
 from concern.config.shapes import ANYTHING, NULL, Keyed, Listed, Shape, Single, Slot, in_words
+from concern.config.signature import signature_of
 from concern.config.slot_fit import default_component, misfit, unknown_class
 from concern.config.syntax import unescape_key
 from concern.errors import nearest
@@ -295,8 +296,11 @@ class Checker:
 
     def slot_for(self, component: Component, slots: list[Slot], at: Node, path: KeyPath) -> Slot | None:
         misfits = [misfit(component, slot, self.registry) for slot in slots]
-        if None in misfits:
-            return slots[misfits.index(None)]
+        if fitting := [slot for slot, complaint in zip(slots, misfits, strict=True) if complaint is None]:
+            # A function fits any slot, but its arguments show whether it waits for what one supplies.
+            takes = signature_of(component).parameters.keys()
+            waiting = (slot for slot in fitting if slot.supplied and takes >= set(slot.supplied.names))
+            return next(waiting, fitting[0])
         self.report.add(at.origin, path, *next(filter(None, misfits)))
         return None
 
@@ -345,4 +349,4 @@ def singles(shapes: Shapes) -> list[Single]:
 
 
 def home_of(slots: list[Slot]) -> str | None:
-    return next((slot.role.home for slot in slots if slot.role), None)
+    return next((slot.role.home for slot in slots if slot.role and slot.role.home), None)

@@ -9,7 +9,7 @@ from typing import Any
 
 from concern.config.nodes import DECIMAL
 from concern.config.registry import Component, Registry, classes_of
-from concern.config.shapes import NULL, Keyed, Listed, Shape, Single, Slot
+from concern.config.shapes import NULL, Keyed, Listed, Shape, Single, Slot, shapes_of
 from concern.config.signature import Parameter, argument_docs, signature_of, summary_of
 from concern.config.slot_fit import default_component, fits
 from concern.config.syntax import ARGUMENT_SUFFIXES, RESERVED_KEY
@@ -79,6 +79,8 @@ class SchemaWriter:
                 spelt = f"{key}_" if RESERVED_KEY.fullmatch(f"{key}_") else key
                 properties[spelt] = {**self.either(parameter.shapes), "description": docs.get(key, "")}
                 conditions += self.beside(key, parameter, properties)
+        for key, annotation in slot.supplied.extra if slot and slot.supplied else ():
+            properties.setdefault(key, self.either(shapes_of(annotation)))
         schema = {"type": "object", "properties": properties, "additionalProperties": signature.open}
         schema["description"] = summary_of(component)
         if conditions:

@@ -16,7 +16,7 @@ Complaint = tuple[str, str]  # the problem and its fix
 
 TORCH_HOMES = {
     "torch.nn": "did you mean `torch.nn.{}`?",
-    "torch.optim.lr_scheduler": "write `{{class: BuiltinLearningRate, klass: {}, kwargs: …}}`",
+    "torch.optim.lr_scheduler": "name {} directly under `learning_rate`, or inside a SequentialLR there",
 }
 
 

@@ -20,6 +20,10 @@ class Supplied:
     names: tuple[str, ...]
     # Annotations to use in place of the class's own. `tuple[X, ...]` takes the length of the default.
     stricter: tuple[tuple[str, object], ...] = ()
+    unless_given: tuple[str, ...] = ()  # arguments that labrig passes if the file leaves them out
+    # Optional keys for labrig itself, with their annotations. A class's own argument of that name wins.
+    extra: tuple[tuple[str, object], ...] = ()
+    nests: bool = False  # a T among the arguments is described in the same way, less `extra`
 
 
 @dataclass(frozen=True)

@@ -108,7 +108,8 @@ class Replicas(Parallelism):
     def prepare_optimizer(self, optimizer: Optimizer, local_weight: Callable[[], float]) -> None:
         def average_gradients(optimizer: Optimizer, *arguments: Any) -> None:
             """For a `train_step` that steps the optimizer itself: the copies must not drift apart."""
-            if self.reduced is optimizer or not (reducer := self.reducer_for(optimizer)):
+            is_summed = optimizer in getattr(self.reduced, "joined", (self.reduced,))
+            if is_summed or not (reducer := self.reducer_for(optimizer)):
                 return
             for parameter in reducer.parameters:
                 if parameter.grad is not None:

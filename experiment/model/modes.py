@@ -5,20 +5,56 @@ from collections.abc import Iterator, Sequence
 
 from torch import nn
 
+from concern.errors import InputError
 from experiment.model.parameters import matching, users_name
 
 log = logging.getLogger("labrig")
 
 
-def prepare_for_training(model: nn.Module, frozen: Sequence[str]) -> None:
-    """Freeze what the patterns name, and switch to training mode all that is not meant to stay out of it."""
+def prepare_for_training(model: nn.Module, frozen: Sequence[str]) -> list[nn.Module]:
+    """Freeze what the patterns name, and switch to training mode all that is not meant to stay out of it.
+
+    Returns the modules that are left in eval mode only because they are frozen.
+    """
     held = freeze(model, frozen)
-    held += [
-        inner for module in chosen_eval_modules(model) for inner in module.modules() if not inner.training
-    ]
+    chosen = list(chosen_eval_modules(model))
+    held += [inner for module in chosen for inner in module.modules() if not inner.training]
     model.train()  # a model may override this, to keep parts of it in eval mode
+    for_good = set(filter(keeps_statistics, chosen))
+    while_frozen = [module for module in held if module.training and module not in for_good]
     for module in held:
         module.training = False
+    return while_frozen
+
+
+class FrozenPart:
+    """What a pattern names of the frozen parameters, and of the modules that are `held` in eval mode."""
+
+    def __init__(self, model: nn.Module, pattern: str, held: list[nn.Module]) -> None:
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        modules = {users_name(model, name): one for name, one in model.named_modules(remove_duplicate=False)}
+        names = matching(pattern, [*parameters, *filter(None, modules)], "unfreeze")
+        self.parameters = {
+            one
+            for name in names
+            if (one := parameters.get(name)) is not None
+            and not one.requires_grad
+            and (one.is_floating_point() or one.is_complex())
+        }
+        named = {modules[name] for name in names if name in modules}
+        self.modules = [
+            one for one in held if one in named or not self.parameters.isdisjoint(one.parameters())
+        ]
+        if not (self.parameters or self.modules):
+            raise InputError(
+                f"`unfreeze`: nothing of `{pattern}` is frozen; list it under `train.frozen` too"
+            )
+
+    def unfreeze(self) -> None:
+        for parameter in self.parameters:
+            parameter.requires_grad_(True)
+        for module in self.modules:
+            module.training = True
 
 
 def freeze(model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:

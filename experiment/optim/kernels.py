@@ -51,18 +51,20 @@ def step_if_finite(optimizer: Any, values: list[Tensor], *closure: Any) -> Tenso
     Fused kernels decide on the device, and the answer is then a tensor. For any other optimizer the host
     has to read the values.
     """
-    if not can_skip_on_device(optimizer):
+    members = getattr(optimizer, "joined", (optimizer,))
+    if not all(map(can_skip_on_device, members)):
         is_finite = math.isfinite(sum(map(float, values)))
         if is_finite:
             optimizer.step(*closure)
         return not is_finite
     skipped = ~torch.stack(values).isfinite().all()
-    start_momentum(optimizer)
-    optimizer.found_inf = skipped.float()  # the flag through which torch's GradScaler skips a fused step
-    try:
-        optimizer.step()
-    finally:
-        del optimizer.found_inf
+    for member in members:
+        start_momentum(member)
+        member.found_inf = skipped.float()  # the flag through which torch's GradScaler skips a fused step
+        try:
+            member.step()
+        finally:
+            del member.found_inf
     return skipped
 
 

@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 
 from experiment.model.weights import first_few
 from experiment.optim.groups import AddedGroups, parameters_of
-from experiment.optim.learning_rates import ScheduleDefaults, bind, nested
+from experiment.optim.named_schedulers import SchedulerRates
+from experiment.optim.rates import rates_by_name
 from experiment.optim.settings import OptimizerScheduler
 
 log = logging.getLogger("labrig")
@@ -23,7 +24,7 @@ def options_of(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 class Optimizers:
-    """One schedule drives them all; each group keeps the ratio of its rate to the first optimizer's."""
+    """`configured` holds the options of each group as they were before any schedule."""
 
     def __init__(
         self,
@@ -35,43 +36,31 @@ class Optimizers:
     ) -> None:
         self.by_name = by_name
         self.model = model
-        self.schedule = scheduler.learning_rate
         self.names = {parameter: name for name, parameter in model.named_parameters()}
         self.configured = {name: options_of(optimizer.param_groups) for name, optimizer in by_name.items()}
         self.added = {name: AddedGroups(optimizer, scheduler) for name, optimizer in by_name.items()}
         self.reported: set[Tensor] = set()  # as having a gradient and no optimizer
-        self.base_lr = float(next(iter(by_name.values())).defaults.get("lr") or 0)
-        if self.schedule:
-            bind(self.schedule, ScheduleDefaults(self.base_lr, epochs, steps))
-        self.cycle: Any = next((one for one in nested(self.schedule) if hasattr(one, "get_momentum")), None)
-        self.rate: float | None = None
-        self.momentum: float | None = None
+        self.rates = rates_by_name(by_name, self.configured, scheduler, epochs, steps)
+        self.schedules = list(dict.fromkeys(self.rates.values()))  # one may drive several optimizers
+        self.score_followers = {
+            name: one
+            for name, one in self.rates.items()
+            if isinstance(one, SchedulerRates) and one.follows_scores
+        }
 
     def set_learning_rates(self, epoch: int, step: int) -> None:
-        if self.schedule is None:
-            return
-        self.rate = float(self.schedule.get_learning_rate(epoch, step))
-        self.momentum = self.cycle.get_momentum(epoch, step) if self.cycle else None
-        for name, optimizer in self.by_name.items():
-            for group, configured in zip(optimizer.param_groups, self.configured.get(name, ()), strict=False):
-                self.apply_schedule(group, configured)
-
-    def apply_schedule(self, group: dict[str, Any], configured: dict[str, Any]) -> None:
-        if self.rate is not None:
-            group["lr"] = self.rate * (configured["lr"] / self.base_lr) if self.base_lr else self.rate
-        if self.momentum is not None and "betas" in group:
-            group["betas"] = (self.momentum, *group["betas"][1:])
-        elif self.momentum is not None and "momentum" in group:
-            group["momentum"] = self.momentum
+        for schedule in self.schedules:
+            schedule.move_to(epoch, step)
 
     def take_up_new_parameters(self) -> None:
         """Hooks may have unfrozen parameters, or added groups. Both train, and follow the schedule."""
         for name, added in self.added.items():
             if added.frozen and any(parameter.requires_grad for parameter in added.frozen):
                 added.add_unfrozen(self.all_parameters())
-            for group in added.optimizer.param_groups[len(self.configured[name]) :]:
-                self.configured[name] += options_of([group])
-                self.apply_schedule(group, self.configured[name][-1])
+            if len(added.optimizer.param_groups) > (known := len(self.configured[name])):
+                self.configured[name] += options_of(added.optimizer.param_groups[known:])
+                if name in self.rates:
+                    self.rates[name].set_groups(added.optimizer, known)
 
     def all_parameters(self) -> set[Tensor]:
         return {parameter for optimizer in self.by_name.values() for parameter in parameters_of(optimizer)}
@@ -126,6 +115,8 @@ class Optimizers:
                 "added": self.added[name].state_dict(configured) if name in self.added else [],
                 "state_dict": optimizer.state_dict(),
             }
+            if name in self.score_followers:
+                states[name]["plateau"] = self.score_followers[name].record
         return states
 
     def load_state_dict(self, states: dict[str, Any]) -> None:
@@ -142,6 +133,8 @@ class Optimizers:
             else:
                 self.load_regrouped(optimizer, saved)
             complete_state(optimizer)
+            if name in self.score_followers and "plateau" in saved:
+                self.score_followers[name].restore(saved["plateau"])
 
     def restore_added_groups(self, name: str, saved: dict[str, Any]) -> None:
         # A checkpoint without `added` has no record of unfreezing, and `configured` lacks those groups.
@@ -163,7 +156,7 @@ class Optimizers:
                 for one in names:
                     named[one].requires_grad_(True)
         self.added[name].restore(groups)
-        self.configured[name] = options_of(self.by_name[name].param_groups)
+        self.configured[name][:] = options_of(self.by_name[name].param_groups)  # its schedule has the list
 
     def load_alike(
         self, optimizer: Optimizer, saved: dict[str, Any], configured: list[dict[str, Any]]

@@ -1,6 +1,7 @@
 """Finding out before the run whether one of torch's optimizers can take a step with its arguments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +14,17 @@ from experiment.optim.kernels import needs_closure
 
 class OptimizerError(InputError):
     """A mistake in the file's `scheduler` that shows only once the model is known."""
+
+    keys: tuple[str, ...] = ()  # its place within that section
+
+
+@contextmanager
+def located(*keys: str) -> Iterator[None]:
+    try:
+        yield
+    except OptimizerError as error:
+        error.keys = (*keys, *error.keys)
+        raise
 
 
 def try_on_stand_ins(

@@ -52,7 +52,7 @@ def calls_in(plan: Any) -> Iterator[Call]:
             yield from calls_in(inner)
 
 
-def attributes_of(recipe: Recipe, model: nn.Module, optimizers: list[Any]) -> list[Attribute]:
+def attributes_of(recipe: Recipe, model: nn.Module, optimizers: dict[str, Any]) -> list[Attribute]:
     sections: dict[Part, list[Any]] = {
         "validation": [recipe.setting("validation"), recipe.setting("structure")],
         "model": [recipe.setting("structure", "builder")],
@@ -60,7 +60,9 @@ def attributes_of(recipe: Recipe, model: nn.Module, optimizers: list[Any]) -> li
     }
     parts = {call: part for part, plans in sections.items() for call in calls_in(plans)}  # the last wins
     roots = [*recipe.construction.built.items(), (recipe.setting("structure", "builder"), model)]
-    roots += [(recipe.setting("train", "scheduler", "optimizer"), optimizer) for optimizer in optimizers]
+    parts_of_model = recipe.setting("train", "scheduler", "parts", default={})
+    main = recipe.setting("train", "scheduler", "optimizer") or recipe.setting("trainer")
+    roots += [(parts_of_model.get(name, main), optimizer) for name, optimizer in optimizers.items()]
     seen = {id(built) for _, built in roots}
     found = []
     for call, built in {id(built): (call, built) for call, built in reversed(roots)}.values():

@@ -69,7 +69,7 @@ class RehearsedLoop(TrainingLoop):
         return {name: digest(value) for name, value in self.setup.model.state_dict().items()}
 
     def attributes(self) -> list[Attribute]:
-        return attributes_of(self.setup.recipe, self.setup.model, list(self.optimizers.by_name.values()))
+        return attributes_of(self.setup.recipe, self.setup.model, self.optimizers.by_name)
 
 
 class StraightLoop(RehearsedLoop):

@@ -11,6 +11,7 @@ from experiment.run.scores import Scores
 class Progress:
     step: int = 0  # finished steps
     epoch: int = 0  # of the step that is running, or last ran
+    begun_epoch: int | None = None  # the last for which the hooks' `before_epoch` was due
     position: Position = field(default_factory=Position)  # where the data goes on
     pending: list[str] = field(default_factory=list)  # the tasks that are due and not yet done
     validated_step: int | None = None
@@ -22,6 +23,7 @@ class Progress:
         return {
             "step": self.step,
             "epoch": self.epoch,
+            "begun_epoch": self.begun_epoch,
             "next_epoch": self.position.epoch,
             "next_sample": self.position.sample,
             "validated": self.validated_step,
@@ -35,6 +37,7 @@ class Progress:
         return cls(
             step=state["step"],
             epoch=state["epoch"],
+            begun_epoch=state.get("begun_epoch", state["epoch"]),
             position=Position(state["next_epoch"], state["next_sample"]),
             pending=list(state["owed"]),
             validated_step=state["validated"],

@@ -54,6 +54,7 @@ class DeviceStep:
         self.statistics = NormStatistics(model)
         self.parallelism = parallelism
         self.timer = timer
+        self.after_backward: Callable[[], None] = lambda: None  # the hooks', once the run has them
 
     def __call__(
         self,
@@ -110,6 +111,7 @@ class DeviceStep:
         if self.scaler:
             loss_scale = self.scaler.scale(torch.ones_like(loss_checks[0], dtype=torch.float32))
             self.scaler.unscale_(optimizer)
+        self.after_backward()
         norm = self.parallelism.clip_gradients(parameters, self.clip_norm) if self.clip_norm else None
         return Gradients(values, loss_checks, norm, loss_scale)
 

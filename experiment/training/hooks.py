@@ -25,11 +25,20 @@ class Hook(Protocol):
     def before_train(self, trainer: Trainer) -> None:
         """At each start, resumed or not."""
 
+    def before_epoch(self, trainer: Trainer) -> None:
+        """Once for each epoch, before its first batch is fetched. `trainer.epoch` is its number."""
+
     def before_step(self, trainer: Trainer) -> None:
         """The learning rate is set, and `trainer.step` counts the steps before this one."""
 
+    def after_backward(self, trainer: Trainer) -> None:
+        """The gradients are complete, summed over the processes and unscaled, and not yet clipped."""
+
     def after_step(self, trainer: Trainer) -> None:
         """After the update, and before that step's logging, validation and checkpoint."""
+
+    def after_epoch(self, trainer: Trainer) -> None:
+        """Once for each epoch that is completed, right after its last `after_step`."""
 
     def after_validation(self, trainer: Trainer, scores: dict[str, dict[str, float]]) -> None:
         """`scores` holds each loader's metrics."""

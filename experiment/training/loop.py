@@ -10,6 +10,7 @@ from experiment.optim.optimizers import Optimizers
 from experiment.run.logger import RunLogger
 from experiment.run.progress import Progress
 from experiment.training.batches import StepBatches
+from experiment.training.epochs import Epochs
 from experiment.training.hooks import Hooks
 from experiment.training.length import RunLength
 from experiment.training.seeds import Seeds
@@ -25,6 +26,7 @@ class TrainingLoop:
     progress: Progress
     length: RunLength
     timetable: Timetable
+    epochs: Epochs
     batches: StepBatches
     seeds: Seeds
     trainer: Trainer
@@ -42,6 +44,7 @@ class TrainingLoop:
         self.do_pending_tasks()  # any that a stop cut short
         while not self.length.is_over(self.progress):
             self.stopper.check()
+            self.epochs.begin_if_due()
             batches = self.batches.fetch()
             with self.checkpointer.unsafe_to_save:
                 self.step(batches)
@@ -62,6 +65,7 @@ class TrainingLoop:
         progress.position = batches[-1].after
         self.average.update()
         self.hooks.call("after_step")
+        self.epochs.end_if_due()
         self.stopper.sync_processes()
         self.timetable.add_due_tasks()
         self.logger.bar.update()

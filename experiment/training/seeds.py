@@ -14,5 +14,9 @@ class Seeds:
     def seed_start(self, step: int) -> None:
         seed_globals(self.seed, "start", step, device=self.device)
 
+    def seed_epoch(self, epoch: int) -> None:
+        """The same in every process, so that all change their datasets alike."""
+        seed_globals(self.seed, "epoch", epoch, device=self.device)
+
     def seed_step(self, step: int) -> None:
         seed_globals(self.seed, self.step_stream, step, device=self.device)

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 
 from concern.config.slots import Objection
 from concern.interval import Duration, Interval
@@ -14,13 +14,19 @@ from experiment.optim.settings import OptimizerScheduler
 from experiment.training.stopping import EarlyStopping
 
 
+def in_steps_or_epochs(moment: Interval) -> Interval:
+    if moment.unit not in ("step", "epoch"):
+        raise ValueError("write a number of steps, or `2 epochs`")
+    return moment
+
+
 @dataclass(kw_only=True)
 class TrainSettings:
     """How the model is trained. A step is one optimizer update.
 
     Args:
         data_loader: The training batches.
-        scheduler: The optimizer and its learning rate.
+        scheduler: The optimizer and its learning rate. A Trainer that makes its own optimizers needs none.
         epochs: The length of the run.
         steps: The length in steps, in place of `epochs`; the data is cycled.
         model_saver: Which checkpoints are kept.
@@ -30,6 +36,7 @@ class TrainSettings:
         non_finite_limit: Steps in a row that may be skipped for NaN or infinity; null turns the check off.
         ema: The decay of a moving average of the weights, which is then what is validated and saved.
         frozen: Modules or parameters that are not trained, by name or with `*`.
+        unfreeze: For such names, the steps or epochs after which they are trained.
         sync_batch_norm: With several processes, BatchNorm takes its statistics over the whole batch.
         compile: Train through torch.compile.
         early_stopping: End the run when validation stops improving.
@@ -39,7 +46,7 @@ class TrainSettings:
     """
 
     data_loader: DataLoader
-    scheduler: OptimizerScheduler
+    scheduler: OptimizerScheduler = field(default_factory=OptimizerScheduler)
     epochs: PositiveInt = 10
     steps: PositiveInt | None = None
     model_saver: ModelSaver = field(default_factory=ModelSaver)
@@ -49,6 +56,7 @@ class TrainSettings:
     non_finite_limit: PositiveInt | None = 10
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
     frozen: Sequence[str] = ()
+    unfreeze: dict[str, Annotated[Interval, AfterValidator(in_steps_or_epochs)]] = field(default_factory=dict)
     sync_batch_norm: bool = False
     compile: bool = False
     early_stopping: EarlyStopping | None = None
@@ -57,6 +65,7 @@ class TrainSettings:
     trace: bool = False
 
     alternatives = ("epochs", "steps")
+    required_unless: ClassVar = {"scheduler": ("trainer",)}
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:

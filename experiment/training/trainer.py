@@ -1,6 +1,6 @@
 """The Trainer: what users subclass to change the step, and what hooks are handed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from concern.errors import InputError
 from experiment.model.forward import LossCount, detached, scalar
+from experiment.optim.joint import JointOptimizer
 from experiment.run.metrics import metric_name
 from experiment.run.progress import Progress
 from experiment.training.length import RunLength
@@ -37,10 +38,11 @@ class Trainer:
     _progress: Progress
     _length: RunLength
     _updater: Updater
+    _joint: dict[tuple[Optimizer, ...], Any]
 
     def build_optimizers(self) -> dict[str, Optimizer]:
         """The optimizers by name. A name leads the values logged for it; the usual single one has none."""
-        return {"": self.settings.scheduler.create_optimizer(self.model)}
+        return self.settings.scheduler.create_optimizers(self.model)
 
     def train_step(self, batches: list[Any]) -> None:
         """Take one step on `accumulate` batches, which are already on the device."""
@@ -50,19 +52,43 @@ class Trainer:
         self,
         batches: list[Any],
         compute_loss: Callable[[Any], Any],
-        optimizer: str = "",
+        optimizer: str | Sequence[str] = "",
         count: LossCount | None = None,
     ) -> None:
-        """Update one optimizer, with the file's precision, clipping and logging.
+        """Take one update, with the file's precision, clipping and logging.
+
+        `optimizer` is a name, or a list of those that share the update. Without one it is the run's only
+        optimizer, or all that the file describes.
 
         `compute_loss(batch)` returns what a model does, or just the loss. `count` is to that loss what a
         model's `loss_count` is to its own.
         """
-        if optimizer not in self.optimizers or len(batches) != len(self._updater.batches):
+        if len(batches) != len(self._updater.batches):
             raise InputError(f"optimize() takes the step's batches and one of {list(self.optimizers)}")
-        self._updater.update(
-            optimizer, self.optimizers[optimizer], compute_loss, batches, self.step + 1, count
-        )
+        if not optimizer and len(self.optimizers) == 1:
+            name, (chosen,) = "", self.optimizers.values()
+        else:
+            name, chosen = self._choose(optimizer)
+        self._updater.update(name, chosen, compute_loss, batches, self.step + 1, count)
+
+    def _choose(self, wanted: str | Sequence[str]) -> tuple[str, Any]:
+        """The name that leads the update's values in the log, and what takes the update."""
+        if wanted:
+            names = [wanted] if isinstance(wanted, str) else list(wanted)
+        else:
+            names = [one for one in ("", *self.settings.scheduler.made_for_parts) if one in self.optimizers]
+        if not names or not self.optimizers.keys() >= set(names):
+            raise InputError(
+                f"optimize() takes the step's batches and one of {list(self.optimizers)}, or a list of "
+                "them; name it in your Trainer's `train_step`"
+            )
+        label = "+".join(filter(None, names)) if wanted else ""
+        chosen = tuple(self.optimizers[name] for name in names)
+        if len(chosen) == 1:
+            return label, chosen[0]
+        if chosen not in self._joint:  # several processes keep their buckets for each
+            self._joint[chosen] = JointOptimizer({name: self.optimizers[name] for name in names})
+        return label, self._joint[chosen]
 
     def record(self, name: str, value: Any) -> None:
         """Log the mean of a value over the steps until the next logging step."""
@@ -110,8 +136,15 @@ def attach(
     trainer.model, trainer.device, trainer.folder = model, updater.device, folder
     trainer._progress, trainer._length, trainer._updater = progress, length, updater
     trainer.settings.scheduler.whole_model = model
-    trainer.optimizers = {}
+    trainer.optimizers, trainer._joint = {}, {}
     trainer.optimizers = trainer.build_optimizers()
+    built: Any = trainer.optimizers
+    if not (isinstance(built, dict) and built):
+        raise InputError(
+            f"{type(trainer).__name__}.build_optimizers() must return a dict of optimizers by name, "
+            'such as {"main": optimizer}'
+        )
+    trainer.settings.scheduler.require_parts_among(built)
     forward = torch.compile(trainer.model) if trainer.settings.compile else trainer.model
     trainer._forward = partial(forward, training=True)
     trainer._loss_count = getattr(trainer.model, "loss_count", None)

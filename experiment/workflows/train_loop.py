@@ -1,10 +1,11 @@
 """Building the loop's parts, and restoring them from a checkpoint."""
 
 import logging
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 from typing import Any
 
+from concern.config.plan import Call
 from concern.errors import InputError
 from concern.files import shown
 from concern.seeding import seed_globals
@@ -14,9 +15,11 @@ from experiment.checkpoints.file import processes_of
 from experiment.evaluation.plots import plot
 from experiment.model.modes import ChangedModes
 from experiment.optim.averaging import WeightAverage
-from experiment.optim.learning_rates import Schedule, nested
+from experiment.optim.learning_rates import nested
+from experiment.optim.named_schedulers import SchedulerRates
 from experiment.optim.optimizers import Optimizers
 from experiment.optim.trial import OptimizerError
+from experiment.recipe import Recipe
 from experiment.reporting.status import RunStatus
 from experiment.run.differences import differences
 from experiment.run.folder import RunFolder
@@ -24,18 +27,22 @@ from experiment.run.logger import RunLogger
 from experiment.run.scores import PlateauCounter
 from experiment.training.batches import StepBatches
 from experiment.training.device_step import DeviceStep
+from experiment.training.epochs import Epochs, FreshWorkers
 from experiment.training.hooks import Hooks, Trace
 from experiment.training.loop import TrainingLoop
 from experiment.training.metrics import StepMetrics
 from experiment.training.seeds import Seeds
 from experiment.training.stopping import Stopper
 from experiment.training.trainer import attach
+from experiment.training.unfreezing import Unfreezing
 from experiment.training.updater import Updater
 from experiment.training.validator import Validator
 from experiment.workflows.train_setup import Setup
 from experiment.workflows.train_start import Start
 
 log = logging.getLogger("labrig")
+
+FOLLOWERS = (PlateauCounter, SchedulerRates)  # of a validation score
 
 
 def build_loop(
@@ -46,10 +53,18 @@ def build_loop(
 
     device_step = DeviceStep(model, settings, experiment.precision, device, parallelism, timer)
     updater = Updater(device_step, StepMetrics(settings.non_finite_limit, device, setup.group), device, timer)
-    optimizers = build_optimizers(setup, run, updater)
+    unfreezing = build_unfreezing(setup)
+    with unfreezing.as_if_done() if unfreezing else nullcontext():
+        optimizers = build_optimizers(setup, run, updater)
     average = WeightAverage(model, settings.ema)
-    batches = StepBatches(setup.feed, progress.position, setup.group.share, settings.accumulate, timer)
-    hooks = list_hooks(setup)
+    listed = list_hooks(setup, optimizers, unfreezing)
+    hooks = Hooks(listed, experiment.trainer)
+    if hooks.methods["after_backward"]:
+        device_step.after_backward = partial(hooks.call, "after_backward")
+    feed: Any = setup.feed
+    if hooks.methods["before_epoch"] and getattr(feed, "workers", None):
+        feed = FreshWorkers(feed)
+    batches = StepBatches(feed, progress.position, setup.group.share, settings.accumulate, timer)
 
     feeds = [setup.feed, *(setup.validation.feeds.values() if setup.validation else ())]
     streams = [feed.dataset for feed in feeds if hasattr(feed, "dataset")]
@@ -65,7 +80,9 @@ def build_loop(
         optimizers=optimizers,
         batches=batches,
         updater=updater,
-        components=stateful_components(settings.model_saver, setup.recipe.components(), saved_elsewhere),
+        components=stateful_components(
+            settings.model_saver, [*setup.recipe.components(), unfreezing], saved_elsewhere
+        ),
         parallelism=parallelism,
     )
     if start.is_resume:
@@ -83,15 +100,18 @@ def build_loop(
         evaluation=setup.evaluation,
         draw_plot=partial(plot, experiment.structure.visualizer, experiment.seed, device),
         monitor=settings.model_saver.monitor,
-        other_monitors=[hook.monitor for hook in hooks if isinstance(hook, PlateauCounter) and hook.monitor],
+        other_monitors=[hook.monitor for hook in listed if isinstance(hook, FOLLOWERS) and hook.monitor],
     )
     logger = RunLogger(progress, setup.length.steps, timer, experiment.logger.verbose)
+    seeds = Seeds(experiment.seed, setup.group.rank, device)
+    dataset = settings.data_loader.dataset
     return TrainingLoop(
         progress=progress,
         length=setup.length,
         timetable=setup.timetable,
         batches=batches,
-        seeds=Seeds(experiment.seed, setup.group.rank, device),
+        epochs=Epochs(progress, setup.feed, dataset, hooks, seeds, checkpointer.unsafe_to_save),
+        seeds=seeds,
         trainer=experiment.trainer,
         updater=updater,
         optimizers=optimizers,
@@ -99,10 +119,30 @@ def build_loop(
         validator=validator,
         checkpointer=checkpointer,
         stopper=Stopper(deadline, checkpointer.seconds_to_save, progress, model, parallelism),
-        hooks=Hooks(hooks, experiment.trainer),
+        hooks=hooks,
         logger=stack.enter_context(closing(logger)),
         timer=timer,
     )
+
+
+def build_unfreezing(setup: Setup) -> Unfreezing | None:
+    if not (moments := setup.settings.unfreeze):
+        return None
+    try:
+        return Unfreezing(moments, setup.model, setup.held_modules, setup.progress, setup.length)
+    except InputError as error:
+        raise InputError(
+            f"{setup.recipe.setting('train').nodes['unfreeze'].origin}: train: {error}"
+        ) from None
+
+
+def place_of(recipe: Recipe, *keys: str) -> str:
+    """That of the innermost component on this path which the file names."""
+    plan = found = recipe.setting()
+    for key in keys:
+        plan = (plan if isinstance(plan, dict) else getattr(plan, "arguments", {})).get(key)
+        found = plan if isinstance(plan, Call) else found
+    return f"{found.origin}: {'.'.join(keys)}"
 
 
 def build_optimizers(setup: Setup, run: RunFolder, updater: Updater) -> Optimizers:
@@ -112,31 +152,28 @@ def build_optimizers(setup: Setup, run: RunFolder, updater: Updater) -> Optimize
         attach(trainer, setup.experiment, setup.model, run.path, setup.progress, length, updater)
         optimizers = Optimizers(trainer.optimizers, setup.model, scheduler, length.epochs, length.steps)
     except OptimizerError as error:
-        raise InputError(
-            f"{setup.recipe.setting('train', 'scheduler').origin}: train.scheduler: {error}"
-        ) from None
+        raise InputError(f"{place_of(setup.recipe, 'train', 'scheduler', *error.keys)}: {error}") from None
     for optimizer in trainer.optimizers.values():
         setup.parallelism.prepare_optimizer(optimizer, updater.local_weight)
-    given = getattr(scheduler.optimizer, "keywords", {}).get("lr")
-    for schedule in nested(scheduler.learning_rate):
-        if isinstance(schedule, Schedule) and None not in (given, schedule.lr) and given != schedule.lr:
-            name = type(schedule).__name__
-            log.warning(f"{name}'s own lr of {schedule.lr} is used, not the optimizer's {given}")
     return optimizers
 
 
-def list_hooks(setup: Setup) -> list[Any]:
+def list_hooks(setup: Setup, optimizers: Optimizers, unfreezing: Unfreezing | None) -> list[Any]:
     """labrig's own hooks, and then the file's."""
     settings = setup.settings
-    hooks: list[Any] = [*nested(settings.scheduler.learning_rate)]  # a schedule may follow the scores
+    # A schedule may follow the scores. One that parts share must see each validation once.
+    schedules = [one for rates in optimizers.schedules for one in nested(getattr(rates, "schedule", None))]
+    hooks: list[Any] = [*{id(one): one for one in schedules}.values(), *optimizers.score_followers.values()]
+    if unfreezing:
+        hooks.append(unfreezing)
     if settings.early_stopping:
         hooks.append(settings.early_stopping)
     if settings.trace and setup.group.is_main:
         hooks.append(Trace())
     if not setup.validation:
         for hook in hooks:
-            if isinstance(hook, PlateauCounter):
-                log.warning(f"without validation, {type(hook).__name__} does nothing")
+            if isinstance(hook, FOLLOWERS):
+                log.warning(f"without validation, {getattr(hook, 'name', type(hook).__name__)} does nothing")
         if settings.model_saver.best_only:
             log.warning("without validation, `best_only` does nothing")
     return [*hooks, *setup.experiment.hooks]

@@ -46,6 +46,7 @@ class Setup:
     device: torch.device
     parallelism: Parallelism
     model: nn.Module
+    held_modules: list[nn.Module]  # in eval mode for as long as they are frozen
     buffers: ChangedBuffers
     feed: Feed
     validation: Evaluator | None
@@ -68,7 +69,7 @@ def build_setup(recipe: Recipe, start: Start, group: Group, device: torch.device
     buffers = ChangedBuffers(model)
     if not start.is_resume:
         load_initial_weights(model, recipe, settings, start, group)
-    prepare_for_training(model, settings.frozen)
+    held_modules = prepare_for_training(model, settings.frozen)
     parallelism = choose_parallelism(settings, group)
     parallelism.prepare_model(model)
 
@@ -108,6 +109,7 @@ def build_setup(recipe: Recipe, start: Start, group: Group, device: torch.device
         device=device,
         parallelism=parallelism,
         model=model,
+        held_modules=held_modules,
         buffers=buffers,
         feed=feed,
         validation=validation,
