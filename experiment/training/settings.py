@@ -37,6 +37,7 @@ class TrainSettings:
         ema: The decay of a moving average of the weights, which is then what is validated and saved.
         frozen: Modules or parameters that are not trained, by name or with `*`.
         unfreeze: For such names, the steps or epochs after which they are trained.
+        activation_checkpointing: Modules that compute their activations again in the backward pass.
         sync_batch_norm: With several processes, BatchNorm takes its statistics over the whole batch.
         compile: Train through torch.compile.
         early_stopping: End the run when validation stops improving.
@@ -57,6 +58,7 @@ class TrainSettings:
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
     frozen: Sequence[str] = ()
     unfreeze: dict[str, Annotated[Interval, AfterValidator(in_steps_or_epochs)]] = field(default_factory=dict)
+    activation_checkpointing: Sequence[str] = ()
     sync_batch_norm: bool = False
     compile: bool = False
     early_stopping: EarlyStopping | None = None

@@ -17,12 +17,14 @@ from data.feeds import Feed
 from data.loader import DataLoader
 from data.sampler import Position
 from experiment.checkpoints.file import read_checkpoint
+from experiment.checkpoints.frozen import FrozenWeights
 from experiment.checkpoints.loading import load_for_fine_tuning, model_part
 from experiment.distributed.group import Group
 from experiment.distributed.parallelism import Parallelism, Replicas
 from experiment.evaluation.evaluator import Evaluator
 from experiment.evaluation.settings import ValidationSettings
 from experiment.experiment import Experiment
+from experiment.model.activations import recomputing
 from experiment.model.buffers import ChangedBuffers
 from experiment.model.forward import evaluating
 from experiment.model.modes import prepare_for_training
@@ -48,6 +50,7 @@ class Setup:
     model: nn.Module
     held_modules: list[nn.Module]  # in eval mode for as long as they are frozen
     buffers: ChangedBuffers
+    frozen: FrozenWeights
     feed: Feed
     validation: Evaluator | None
     evaluation: Evaluator | None
@@ -66,10 +69,11 @@ def build_setup(recipe: Recipe, start: Start, group: Group, device: torch.device
 
     model = recipe.build_model(experiment, device)
     materialize(model, recipe.seed, settings.data_loader, device)
-    buffers = ChangedBuffers(model)
+    buffers, frozen = ChangedBuffers(model), FrozenWeights(model, settings.model_saver.trainable_only)
     if not start.is_resume:
         load_initial_weights(model, recipe, settings, start, group)
     held_modules = prepare_for_training(model, settings.frozen)
+    stack.enter_context(recomputing(model, settings.activation_checkpointing))
     parallelism = choose_parallelism(settings, group)
     parallelism.prepare_model(model)
 
@@ -83,6 +87,9 @@ def build_setup(recipe: Recipe, start: Start, group: Group, device: torch.device
     )
     stack.callback(feed.close)
     validation, evaluation = open_evaluator(experiment.validation), open_evaluator(experiment.evaluation)
+    for evaluator in filter(None, (validation, evaluation)):
+        for other in evaluator.feeds.values():
+            other.training = feed
 
     progress = (
         Progress.from_checkpoint(start.checkpoint) if start.is_resume else first_progress(settings, feed)
@@ -111,6 +118,7 @@ def build_setup(recipe: Recipe, start: Start, group: Group, device: torch.device
         model=model,
         held_modules=held_modules,
         buffers=buffers,
+        frozen=frozen,
         feed=feed,
         validation=validation,
         evaluation=evaluation,
@@ -132,8 +140,8 @@ def choose_parallelism(settings: TrainSettings, group: Group) -> Parallelism:
 def materialize(model: nn.Module, seed: int, loader: DataLoader, device: torch.device) -> None:
     """Lazy modules take their shapes from a first batch."""
     if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
-        with closing(replace(loader, num_workers=0).feed(seed, training=True).first_epoch()) as batches:
-            batch = to_device(next(batches).content, device)
+        feed = replace(loader, num_workers=0).feed(seed, training=True)
+        batch = to_device(feed.first_batch().content, device)
         seed_globals(seed, "materialize", device=device)
         with evaluating(model):
             model(batch, training=True)
