@@ -1,3 +1,4 @@
+import copy
 import json
 import os
 import subprocess
@@ -111,3 +112,12 @@ def column(result, key, split="train"):
 
 def log(run=RUN):
     return (run / "output.log").read_text()
+
+
+class Start:
+    """A hook that keeps the model and the training data as they were at the start, for a plain loop."""
+
+    def before_train(self, trainer):
+        self.model = copy.deepcopy(trainer.model)
+        loader = trainer.settings.data_loader
+        self.batches = list(torch.utils.data.DataLoader(loader.dataset, loader.batch_size))

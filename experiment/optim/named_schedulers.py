@@ -199,7 +199,7 @@ def phase_lengths(recipe: partial[Any], length: int | None) -> dict[int, int | N
     """In a SequentialLR, each scheduler runs only from one milestone to the next."""
     if not is_kind(recipe, SequentialLR):
         return {}
-    bounds = [0, *recipe.keywords.get("milestones", ()), length]
+    bounds: list[Any] = [0, *recipe.keywords.get("milestones", ()), length]
     return {index: end and max(end - start, 1) for index, (start, end) in enumerate(pairwise(bounds))}
 
 
@@ -234,7 +234,7 @@ def recipes_in(value: Any) -> Iterator[partial[Any]]:
 
 
 def is_recipe(value: Any) -> bool:
-    """Whether this is a scheduler that waits for its optimizer. A LambdaLR's function may be a partial too."""
+    """Whether it is a scheduler that waits for its optimizer. A LambdaLR's function may be a partial too."""
     if not isinstance(value, partial):
         return False
     return hasattr(value.func, "get_last_lr") or "optimizer" in parameters_of(value)

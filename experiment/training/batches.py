@@ -3,14 +3,19 @@
 from typing import Any
 
 from concern.meters import PhaseTimer
-from data.feeds import Batch, Feed
+from data.feeds import Batch, Feed, IndexedFeed
 from data.sampler import Position, Share
 
 
 class StepBatches:
-    def __init__(self, feed: Feed, start: Position, share: Share, accumulate: int, timer: PhaseTimer) -> None:
+    """With `by_epoch`, no batch of an epoch is fetched ahead, before the loop has come to that epoch."""
+
+    def __init__(
+        self, feed: Feed, start: Position, share: Share, accumulate: int, timer: PhaseTimer, by_epoch: bool
+    ) -> None:
         self.feed = feed
-        self.batches = feed.all_epochs(start, share)
+        read = feed.epoch_by_epoch if by_epoch and isinstance(feed, IndexedFeed) else feed.all_epochs
+        self.batches = read(start, share)
         self.accumulate = accumulate
         self.timer = timer
         # A fetch can fail between two batches of a step, so the feed's place is kept only after the last.

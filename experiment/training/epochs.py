@@ -1,13 +1,11 @@
 """The start and end of each epoch, for the hooks."""
 
 import logging
-from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-from concern.errors import InputError
-from data.feeds import Batch, Feed
-from data.sampler import Position, Share
+from data.feeds import Feed, IndexedFeed
+from data.sampler import Position
 from experiment.checkpoints.components import is_stateful
 from experiment.run.progress import Progress
 from experiment.training.hooks import Hooks
@@ -31,8 +29,7 @@ class Epochs:
         self.progress, self.dataset, self.hooks, self.seeds = progress, dataset, hooks, seeds
         self.unsafe_to_save = unsafe_to_save
         # With a larger batch size, a resumed run may find no batch left in its epoch.
-        self.is_used_up = progress.position.sample > 0 and feed.batches_left(progress.position.sample) == 0
-        self.has_length = feed.samples is not None
+        self.is_used_up = isinstance(feed, IndexedFeed) and feed.batches_left(progress.position.sample) == 0
         # A hook's `before_train` can put back what its `before_epoch` changed.
         owners = [getattr(method, "__self__", None) for method in hooks.methods["before_epoch"]]
         self.may_lose_changes = not (
@@ -59,15 +56,10 @@ class Epochs:
             self.hooks.call("after_epoch")
 
     def call_before_epoch(self) -> None:
-        size, before = self.size(), dict(getattr(self.dataset, "__dict__", {}))
+        before = dict(getattr(self.dataset, "__dict__", {}))
         self.seeds.seed_epoch(self.progress.epoch)
         self.hooks.call("before_epoch")
         name = type(self.dataset).__name__
-        if self.size() != size:
-            raise InputError(
-                f"a hook's `before_epoch` changed the length of {name} from {size} to {self.size()}, but the "
-                "run's length and order depend on it; keep the length, and change what each index gives"
-            )
         after = getattr(self.dataset, "__dict__", {})
         changed = [key for key, value in after.items() if before.get(key) is not value]
         if changed and self.may_lose_changes:
@@ -76,25 +68,3 @@ class Epochs:
                 f"a hook's `before_epoch` set `{changed[0]}` of {name}, which a resumed run would lose; give "
                 f"{name} a `state_dict` and `load_state_dict`, or set it in `before_train` too"
             )
-
-    def size(self) -> int | None:
-        return len(self.dataset) if self.has_length else None
-
-
-class FreshWorkers:
-    """A feed whose workers start anew for each epoch. They hold copies of the dataset, and read ahead."""
-
-    def __init__(self, feed: Feed) -> None:
-        self.feed = feed
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.feed, name)
-
-    def all_epochs(self, start: Position, share: Share) -> Iterator[Batch]:
-        while True:
-            for batch in self.feed.all_epochs(start, share):
-                yield batch
-                if batch.after.epoch > batch.epoch:
-                    break
-            self.feed.close()
-            start = batch.after

@@ -27,7 +27,7 @@ from experiment.run.logger import RunLogger
 from experiment.run.scores import PlateauCounter
 from experiment.training.batches import StepBatches
 from experiment.training.device_step import DeviceStep
-from experiment.training.epochs import Epochs, FreshWorkers
+from experiment.training.epochs import Epochs
 from experiment.training.hooks import Hooks, Trace
 from experiment.training.loop import TrainingLoop
 from experiment.training.metrics import StepMetrics
@@ -61,10 +61,10 @@ def build_loop(
     hooks = Hooks(listed, experiment.trainer)
     if hooks.methods["after_backward"]:
         device_step.after_backward = partial(hooks.call, "after_backward")
-    feed: Any = setup.feed
-    if hooks.methods["before_epoch"] and getattr(feed, "workers", None):
-        feed = FreshWorkers(feed)
-    batches = StepBatches(feed, progress.position, setup.group.share, settings.accumulate, timer)
+    by_epoch = bool(hooks.methods["before_epoch"] or hooks.methods["after_epoch"])
+    batches = StepBatches(
+        setup.feed, progress.position, setup.group.share, settings.accumulate, timer, by_epoch
+    )
 
     feeds = [setup.feed, *(setup.validation.feeds.values() if setup.validation else ())]
     streams = [feed.dataset for feed in feeds if hasattr(feed, "dataset")]

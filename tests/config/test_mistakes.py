@@ -108,7 +108,12 @@ def test_eight_mistakes_in_two_imports_and_an_override_are_told_at_once(project)
         ("points: {size: 3}", "{name: points, base: points"),
         ("train:\n  epochs:3", "put a space after the colon"),
         ("train: {clip_norm: None}", "write `null`"),
-        ("train: {scheduler: {learning_rate: StepLR}}", "klass: StepLR"),
+        ("train: {scheduler: {learning_rate: StepLR}}", "StepLR needs `step_size`"),
+        ("train: {scheduler: {learning_rate: {class: StepLR, step_size: 1, interval: x}}}", "`step`"),
+        ("train: {scheduler: {learning_rate: {class: WarmupLR, origin_lr: StepLR}}}", "SequentialLR"),
+        ("train: {scheduler: {parts: {a: {optimizer: SGD}}}}", "needs `parameters`"),
+        ("train: {scheduler: {parts: {a: {parameters: [last]}}}}", "needs `optimizer`"),
+        ("train: {unfreeze: {first: 10min}}", "write a number of steps"),
         ("train: {scheduler: {optimizer: Adam, optimizer_args: {betas: [0.9, 2]}}}", "betas.1: expected"),
         ("structure: {builder: {model: nn.GELU}}", "did you mean `torch.nn.GELU`"),
         ("seed: ${HOME}", "${env:HOME}"),
@@ -172,9 +177,9 @@ def test_an_import_cycle_is_spelt_out(project):
 
 
 def test_a_hooks_methods_are_checked(project):
-    add_parts("class Mine:\n    def after_validation(self, t): pass\n    def after_epoch(self, t): pass")
+    add_parts("class Mine:\n    def after_validation(self, t): pass\n    def after_batch(self, t): pass")
     told = "".join(map(str, mistakes(variant("hooks: [Mine]"))))
-    assert "never calls Mine.after_epoch" in told
+    assert "never calls Mine.after_batch" in told
     assert "write `after_validation(self, trainer, scores)`" in told
 
 
