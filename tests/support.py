@@ -121,3 +121,14 @@ class Start:
         self.model = copy.deepcopy(trainer.model)
         loader = trainer.settings.data_loader
         self.batches = list(torch.utils.data.DataLoader(loader.dataset, loader.batch_size))
+
+
+def straight_and_resumed(stopped_at, file, stop=5):
+    """A straight run and its Start, once a run that is stopped and resumed has been found to be the same."""
+    start = Start()
+    straight = labrig.load(file, {"hooks": [start], "name": "straight"}).train()
+    stopped_at(stop, file=file)
+    resumed = train(AUTO, file=file)
+    assert resumed_at(resumed.folder) == [stop]
+    assert_same_run(straight.folder, resumed.folder)
+    return straight, start

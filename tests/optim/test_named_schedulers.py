@@ -1,0 +1,112 @@
+import pytest
+from torch.optim import lr_scheduler as plain
+
+import labrig
+from tests.optim.support import STEPS, assert_like_a_plain_loop, small
+from tests.support import AUTO, add_parts, column, log, train
+
+OWN = """
+    class Halving(torch.optim.lr_scheduler.LRScheduler):
+        def __init__(self, optimizer, total_steps: int):
+            self.total_steps = total_steps
+            super().__init__(optimizer)
+
+        def get_lr(self):
+            return [rate / 2 ** (3 * self.last_epoch // self.total_steps) for rate in self.base_lrs]
+
+    def inverse(step):
+        return 1 / (1 + step)
+
+    class Power:
+        def __init__(self, base: float):
+            self.base = base
+
+        def __call__(self, step):
+            return self.base**step
+
+    def decaying(optimizer, gamma: float):
+        return torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma)
+"""
+CASES = {
+    "{class: StepLR, step_size: 2}": (lambda o: plain.StepLR(o, 2), "epoch"),
+    "CosineAnnealingLR": (lambda o: plain.CosineAnnealingLR(o, 4), "epoch"),
+    "{class: torch.optim.lr_scheduler.MultiStepLR, milestones: [2, 7], interval: step}": (
+        lambda o: plain.MultiStepLR(o, [2, 7]),
+        "step",
+    ),
+    "{class: OneCycleLR, max_lr: [0.2, 0.1]}": (lambda o: plain.OneCycleLR(o, [0.2, 0.1], STEPS), "step"),
+    "{class: SequentialLR, interval: step, milestones: [3], schedulers: "
+    "[{class: LinearLR, total_iters: 3}, CosineAnnealingLR]}": (
+        lambda o: plain.SequentialLR(
+            o, [plain.LinearLR(o, total_iters=3), plain.CosineAnnealingLR(o, 9)], [3]
+        ),
+        "step",
+    ),
+    "{class: ChainedScheduler, schedulers: [{class: MultiStepLR, milestones: [2]}, "
+    "{class: ExponentialLR, gamma: 0.9}]}": (
+        lambda o: plain.ChainedScheduler([plain.MultiStepLR(o, [2]), plain.ExponentialLR(o, 0.9)]),
+        "epoch",
+    ),
+    "{class: LambdaLR, lr_lambda: inverse, interval: step}": (
+        lambda o: plain.LambdaLR(o, lambda step: 1 / (1 + step)),
+        "step",
+    ),
+    "{class: LambdaLR, lr_lambda: [inverse, {class: Power, base: 0.5}]}": (
+        lambda o: plain.LambdaLR(o, [lambda epoch: 1 / (1 + epoch), lambda epoch: 0.5**epoch]),
+        "epoch",
+    ),
+    "{class: ReduceLROnPlateau, patience: 0, threshold: 0.3}": (
+        lambda o: plain.ReduceLROnPlateau(o, "max", patience=0, threshold=0.3),
+        "validation",
+    ),
+    "Halving": (lambda o: plain.StepLR(o, 4, 0.5), "step"),
+    "{class: decaying, gamma: 0.5}": (lambda o: plain.ExponentialLR(o, 0.5), "epoch"),
+}
+
+
+@pytest.mark.parametrize("schedule", CASES)
+def test_rates_and_weights_equal_those_of_a_plain_loop_also_across_a_resume(stopped_at, schedule):
+    add_parts(OWN)
+    assert_like_a_plain_loop(stopped_at, schedule, *CASES[schedule])
+
+
+def test_a_plateau_is_remembered_over_a_resume(stopped_at):
+    measurer = "structure: {measurer: {class: Scripted, name: error, scores: [3, 4, 5, 1]}}\n"
+    file = small("scheduler: {learning_rate: {class: ReduceLROnPlateau, patience: 1, factor: 0.5}}", measurer)
+    stopped_at(7, file=file)
+    assert column(train(AUTO, file=file), "lr") == [0.1] * 9 + [0.05] * 3
+
+
+def test_a_group_that_a_hook_unfreezes_follows_the_scheduler(project):
+    class Thaw:
+        def before_step(self, trainer):
+            trainer.model.first.requires_grad_(trainer.step >= 4)
+
+    file = small("frozen: [first]\nscheduler: {learning_rate: {class: ExponentialLR, gamma: 0.5}}")
+    result = labrig.load(file, {"hooks": [Thaw()]}).train()
+    late = [row for row in result.history if "lr_1" in row]
+    assert (
+        [row["lr_1"] for row in late]
+        == [row["lr"] for row in late]
+        == [0.05] * 2 + [0.025] * 3 + [0.0125] * 3
+    )
+
+
+@pytest.mark.parametrize(
+    ("schedule", "told"),
+    [
+        ("{class: OneCycleLR, max_lr: [1, 2]}", "OneCycleLR: .*max_lr"),
+        ("{class: StepLR, step_size: 1, monitor: loss}", "remove `monitor`"),
+        ("{class: ReduceLROnPlateau, interval: step}", "remove `interval`"),
+    ],
+)
+def test_a_scheduler_that_cannot_work_is_told_with_its_place(project, schedule, told):
+    with pytest.raises(
+        labrig.InputError, match=rf"variant.yaml:8:\d+: train.scheduler.learning_rate: .*{told}"
+    ):
+        train(file=small(f"scheduler: {{learning_rate: {schedule}}}"))
+
+
+def test_a_length_that_looks_like_steps_gets_a_warning(project):
+    result = train(file=small("scheduler: {learning_rate: {class: CosineAnnealingLR, T_max: 12}}"))
+    assert "set `interval` to `step`" in log(result.folder)
