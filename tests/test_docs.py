@@ -48,9 +48,9 @@ def test_the_example_of_a_dict_trains_the_model_in_it(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", ["training.md", "own-data.md"])
 def test_other_examples_pass_the_check(tmp_path, page):
-    (text,) = blocks(page, "yaml")
-    text = text if "import" in text else f"import: receipts\n{text}"
-    assert labrig.load(write(tmp_path / "example.yaml", text)).config["train"]
+    for text in blocks(page, "yaml"):
+        whole = text if "import" in text else f"import: receipts\n{text}"
+        assert labrig.load(write(tmp_path / "example.yaml", whole)).config["train"]
 
 
 def test_every_flag_that_sets_a_key_and_every_builtin_is_documented():

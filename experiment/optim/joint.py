@@ -4,9 +4,9 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from concern.errors import InputError
 from experiment.optim.groups import parameters_of
 from experiment.optim.kernels import needs_closure
+from experiment.optim.trial import OptimizerError
 
 
 class JointOptimizer:
@@ -16,13 +16,13 @@ class JointOptimizer:
         self.joined = list(by_name.values())
         for member in self.joined:
             if needs_closure(member):
-                raise InputError(
+                raise OptimizerError(
                     f"{type(member).__name__} computes the loss again, so it cannot share an update with "
                     "other optimizers; use it alone, or choose another"
                 )
         parameters = [one for member in self.joined for one in parameters_of(member)]
         if len(set(parameters)) < len(parameters):
-            raise InputError(
+            raise OptimizerError(
                 f"the optimizers {list(by_name)} share a parameter, so they cannot share an update; "
                 "give each parameter to one"
             )

@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, Protocol
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, SequentialLR
+from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, SequentialLR
 
 from concern.config.slots import Role, Supplied
 from experiment.optim.torch_schedulers import LENGTHS
@@ -29,6 +29,9 @@ LENGTHS_IN_STEPS = ("num_training_steps", "total_steps", "max_steps")
 RUN_LENGTHS = (*LENGTHS_IN_STEPS, "T_max", "total_iters")
 OTHER_LENGTHS = ("epochs", "steps_per_epoch", "num_stable_steps")  # a run's length would override these
 OWN_KEYS = (("interval", Literal["step", "epoch"] | None), ("monitor", str | None))
+Factor = Callable[[int], float]
+# Torch's own annotations of these use names that exist only for type checkers.
+ANNOTATIONS = (("lr_lambda", Factor | list[Factor]), ("scale_fn", Factor), ("schedulers", list[LRScheduler]))
 
 
 class Scheduler(Protocol):
@@ -40,7 +43,7 @@ class Scheduler(Protocol):
 NamedScheduler = Annotated[
     Callable[..., Scheduler],
     Role("torch_scheduler", home=HOME),
-    Supplied(("optimizer",), unless_given=RUN_LENGTHS, extra=OWN_KEYS, nests=True),
+    Supplied(("optimizer",), ANNOTATIONS, unless_given=RUN_LENGTHS, extra=OWN_KEYS, nests=True),
 ]
 
 
@@ -88,6 +91,7 @@ class SchedulerRates:
         self.interval = own.get("interval") or natural_interval(self.recipe)
         self.length = steps if self.interval == "step" else epochs
         self.record: dict[str, Any] = {"metric": None, "mode": None, "scores": []}  # of the validations
+        self.wanted = 0
         self.restart()
         self.follows_scores = "metrics" in inspect.signature(self.scheduler.step).parameters
         if self.follows_scores and own.get("interval"):
@@ -104,7 +108,7 @@ class SchedulerRates:
             self.warn_if_meant_by_step(epochs or 1)
 
     def warn_if_meant_by_step(self, epochs: int) -> None:
-        spans = [1]  # even that is too long for a run of one epoch
+        spans = [1]  # in a run of one epoch it is never stepped
         for recipe in recipes_in(self.recipe):
             spans += [
                 recipe.keywords.get(key, 0) - 1 for key in LENGTHS if is_whole(recipe.keywords.get(key))
@@ -128,7 +132,7 @@ class SchedulerRates:
             kind = type(self.scheduler).__name__
             raise OptimizerError(f"{self.name} returned {kind}; it must return a scheduler")
         stand_in.step()  # or torch warns that the order of the calls is wrong
-        self.taken = 0
+        self.taken = 0  # of the `wanted` calls of its `step`
 
     def move_to(self, epoch: int, step: int) -> None:
         if self.follows_scores:

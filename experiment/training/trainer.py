@@ -145,6 +145,8 @@ def attach(
             'such as {"main": optimizer}'
         )
     trainer.settings.scheduler.require_parts_among(built)
+    if len(built) > 1 and type(trainer).train_step is Trainer.train_step:
+        trainer._choose("")  # if they cannot share the usual step, say so before the run starts
     forward = torch.compile(trainer.model) if trainer.settings.compile else trainer.model
     trainer._forward = partial(forward, training=True)
     trainer._loss_count = getattr(trainer.model, "loss_count", None)

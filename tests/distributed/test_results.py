@@ -95,6 +95,10 @@ PARTS = """
             dist.all_reduce = self.original
             trainer.record("messages", self.count)
 
+    class GradientNorm:
+        def after_backward(self, trainer):
+            trainer.record("norm", trainer.model.last.weight.grad.norm())
+
     class OwnCount:
         '''State that differs between processes, and an end that only the last one asks for.'''
 
@@ -130,6 +134,12 @@ ALIKE = {
     "stream": ["train.data_loader.dataset=Stream", "validation.data_loaders.dev.dataset=Stream"],
     "by_hand": ["trainer=ByHand"],
     "nan": ["points.class=Watched", "points.size=160", "points.poison=[7]"],
+    "parts": [
+        "train.scheduler.parts={body: {parameters: [first], optimizer: SGD, learning_rate: LinearLR}}",
+        "train.frozen=[first]",
+        "train.unfreeze={first: 5}",
+        "hooks=[GradientNorm]",
+    ],
 }
 DRAWN = ["structure.representer=Named", "structure.visualizer=Named"]
 WATCHED = ["points.class=Watched", "points.size=160", "train.epochs=1", "hooks=[Interrupt]"]

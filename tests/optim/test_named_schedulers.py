@@ -18,11 +18,11 @@ OWN = """
         return 1 / (1 + step)
 
     class Power:
-        def __init__(self, base: float):
-            self.base = base
+        def __init__(self, factor: float):
+            self.factor = factor
 
         def __call__(self, step):
-            return self.base**step
+            return self.factor**step
 
     def decaying(optimizer, gamma: float):
         return torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma)
@@ -51,7 +51,7 @@ CASES = {
         lambda o: plain.LambdaLR(o, lambda step: 1 / (1 + step)),
         "step",
     ),
-    "{class: LambdaLR, lr_lambda: [inverse, {class: Power, base: 0.5}]}": (
+    "{class: LambdaLR, lr_lambda: [inverse, {class: Power, factor: 0.5}]}": (
         lambda o: plain.LambdaLR(o, [lambda epoch: 1 / (1 + epoch), lambda epoch: 0.5**epoch]),
         "epoch",
     ),

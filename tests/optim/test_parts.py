@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from torch.optim.lr_scheduler import CosineAnnealingLR, StepLR
@@ -36,7 +38,8 @@ OWN = """
 
     class Pair(labrig.Trainer):
         def build_optimizers(self):
-            return {name: torch.optim.SGD(getattr(self.model, name).parameters(), 0.1) for name in ("first", "last")}
+            layers = {"first": self.model.first, "last": self.model.last}
+            return {name: torch.optim.SGD(layer.parameters(), 0.1) for name, layer in layers.items()}
 
         def train_step(self, batches):
             self.optimize(batches, self.model, ["first", "last"])
@@ -45,7 +48,7 @@ OWN = """
 
 def without_scheduler(more=""):
     """points.yaml itself, as an import would bring its `scheduler` back."""
-    with open("points.yaml") as file:
+    with Path("points.yaml").open() as file:
         lines = [line for line in file if not line.strip().startswith(("scheduler", "optimizer"))]
     return write("bare.yaml", "".join(lines) + more)
 
@@ -75,7 +78,7 @@ def test_parts_equal_a_plain_loop_with_one_backward_pass(stopped_at):
     [
         ["precision=fp16"],
         ["precision=fp16", "train.non_finite_limit=null"],
-        ["points.class=Watched", "points.poison=[9]"],
+        ["points={class: Watched, size: 24, poison: [9]}"],
         ["train.frozen=[first]", "train.unfreeze={first: 4}"],
         ["train.scheduler.learning_rate={class: LinearWarmup, steps: 4, origin_lr: CosineLearningRate}"],
     ],

@@ -81,7 +81,7 @@ def test_an_epoch_that_a_larger_batch_ends_still_gets_its_hooks(stopped_at):
 
 def test_workers_read_nothing_of_an_epoch_before_its_hook(project):
     add_parts(PARTS)
-    settings = ["hooks=[Rewriting]", "points.class=OnDisk"]
+    settings = ["hooks=[Rewriting]", "points={class: OnDisk, size: 24}"]
     alone, helped = (train(*settings, f"train.data_loader.num_workers={n}", file=small("")) for n in (0, 1))
     assert same(weights(alone.folder), weights(helped.folder))
 
