@@ -49,7 +49,10 @@ def misfit(component: Component, slot: Slot, registry: Registry) -> Complaint | 
     assert inspect.isclass(component)
     name, role = component.__name__, role_of(component, registry)
     found = f"is {with_article(role)}" if role and role != "settings" else "is not one"
-    if registry.role_of(component):
+    home = slot.role.home if slot.role else None
+    if registry.role_of(component) and hasattr(sys.modules.get(home or ""), name):
+        fix = f"write `{home}.{name}` for torch's class of that name"
+    elif registry.role_of(component):
         choices = suitable(slot, registry)
         fix = f"choose from {', '.join(choices)}" if choices else f"name {slot}"
     elif component.__module__ == "torch.optim.lr_scheduler":

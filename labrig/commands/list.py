@@ -25,13 +25,18 @@ def run(arguments: Namespace) -> int:
         print("\n`labrig list ROLE` or `labrig list CLASS` shows the arguments.")
     elif topic not in components and role in roles:
         print("\n\n".join(details(name, component, registry) for name, component in roles[role].items()))
-    elif found := registry.find(Scalar(Origin(Source("argument", topic)), topic), home="torch.optim"):
+    elif found := find(topic, registry):
         print(details(topic, found, registry))
     else:
         raise InputError(
             f"there is no role or class `{topic}`; {suggest(topic, [*sorted(roles), *components])}"
         )
     return 0
+
+
+def find(topic: str, registry: Registry) -> Component | None:
+    name = Scalar(Origin(Source("argument", topic)), topic)
+    return registry.find(name, home="torch.optim") or registry.find(name, home="torch.optim.lr_scheduler")
 
 
 def index(components: dict[str, Component]) -> str:

@@ -111,6 +111,10 @@ def test_eight_mistakes_in_two_imports_and_an_override_are_told_at_once(project)
         ("train: {scheduler: {learning_rate: StepLR}}", "StepLR needs `step_size`"),
         ("train: {scheduler: {learning_rate: {class: StepLR, step_size: 1, interval: x}}}", "`step`"),
         ("train: {scheduler: {learning_rate: {class: WarmupLR, origin_lr: StepLR}}}", "SequentialLR"),
+        (
+            "train: {scheduler: {learning_rate: {class: ChainedScheduler, schedulers: [MultiStepLR]}}}",
+            "write `torch.optim.lr_scheduler.MultiStepLR`",
+        ),
         ("train: {scheduler: {parts: {a: {optimizer: SGD}}}}", "needs `parameters`"),
         ("train: {scheduler: {parts: {a: {parameters: [last]}}}}", "needs `optimizer`"),
         ("train: {unfreeze: {first: 10min}}", "write a number of steps"),

@@ -42,9 +42,9 @@ CASES = {
         ),
         "step",
     ),
-    "{class: ChainedScheduler, schedulers: [{class: MultiStepLR, milestones: [2]}, "
+    "{class: ChainedScheduler, schedulers: [{class: StepLR, step_size: 2}, "
     "{class: ExponentialLR, gamma: 0.9}]}": (
-        lambda o: plain.ChainedScheduler([plain.MultiStepLR(o, [2]), plain.ExponentialLR(o, 0.9)]),
+        lambda o: plain.ChainedScheduler([plain.StepLR(o, 2), plain.ExponentialLR(o, 0.9)]),
         "epoch",
     ),
     "{class: LambdaLR, lr_lambda: inverse, interval: step}": (
