@@ -7,5 +7,9 @@ __version__ = "0.1.0"
 
 COMPONENTS = {
     "settings": {"logger": ["Logger"]},
-    "writer": {"writers": ["MemoryWriter", "WandbWriter"]},
+    "writer": {
+        "writers.memory": ["MemoryWriter"],
+        "writers.mlflow": ["MLflowWriter"],
+        "writers.wandb": ["WandbWriter"],
+    },
 }

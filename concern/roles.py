@@ -25,6 +25,18 @@ class Measurer(Protocol):
         """Turn the raw results of a whole set into floats or AverageMeters, by name."""
 
 
+class Metric(Protocol):
+    """A measurer of another kind: a metric or a collection from torchmetrics."""
+
+    def update(self, output: Any, target: Any, /) -> None: ...
+
+    def compute(self) -> Any: ...
+
+    def reset(self) -> None: ...
+
+    def modules(self) -> Iterator[Any]: ...
+
+
 class Visualizer(Protocol):
     def visualize(self, batch: Any, output: Any, interested: Any) -> Mapping[str, Any]:
         """Return images or matplotlib figures, by name."""

@@ -15,6 +15,10 @@ class InvalidCheckpoint(InputError):
     """The file exists, but is damaged, unsafe to load or not a checkpoint."""
 
 
+class HoldsObjects(InvalidCheckpoint):
+    """torch's safe loader refuses something in the file."""
+
+
 def load_tensors(path: Path, lazily: bool = False) -> Any:
     """What torch.save or safetensors wrote. `lazily` leaves the tensors unread and unverified."""
     if not path.is_file():
@@ -31,8 +35,9 @@ def load_tensors(path: Path, lazily: bool = False) -> Any:
     except PermissionError as error:
         raise InputError(f"cannot read {shown(path)}: {error.strerror}") from None
     except Exception as error:  # damage can show as almost any error
-        if isinstance(error, pickle.UnpicklingError) and "Unsupported global" in str(error):
-            raise InvalidCheckpoint(
+        is_refusal = isinstance(error, pickle.UnpicklingError)
+        if is_refusal and ("Unsupported global" in str(error) or zipfile.is_zipfile(path)):
+            raise HoldsObjects(
                 f"{shown(path)} holds Python objects, which are not safe to load; save a plain state dict"
             ) from None
         raise InvalidCheckpoint(f"{shown(path)} is truncated, damaged or not a checkpoint") from None

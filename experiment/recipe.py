@@ -1,5 +1,6 @@
 """A checked experiment, of which a command builds only what it needs."""
 
+import hashlib
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from concern.config.compose import FileOrDict
 from concern.config.document import Overrides, Peek, load_document
 from concern.config.mistakes import Budget, Report
 from concern.config.nodes import KeyPath
@@ -30,6 +32,9 @@ from experiment.run.moving import Relocation
 
 RECIPES = Path(__file__).resolve().parent.parent / "experiments"
 ONE_TIME_FLAGS = ("resume", "version")
+LONGEST_NAME = 120  # in bytes; a tag must fit beside it in a folder's name
+
+Given = str | Path | Mapping[str, Any]
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -65,11 +70,27 @@ def running_script() -> Path | None:
     return Path(file).absolute()
 
 
+def default_name(files: Sequence[Path]) -> str:
+    """`base+model-big`: the later files bring their folders, since `data/big.yaml` may exist too."""
+    first, *others = (absolute(str(file)) for file in files)
+    if not others:
+        return safe_name(first.stem)
+    parts = [first.stem]
+    for file in others:
+        starts = (first.parent, RECIPES, Path.cwd(), file.parent.parent)
+        path = file.relative_to(next(filter(file.is_relative_to, starts)))
+        parts.append("-".join(path.with_suffix("").parts))
+    name = "+".join(map(safe_name, parts)).encode()
+    if len(name) <= LONGEST_NAME:
+        return name.decode()
+    return f"{name[:LONGEST_NAME].decode(errors='ignore')}+{hashlib.blake2b(name, digest_size=4).hexdigest()}"
+
+
 class Recipe:
-    """Made from a file or a dict, or by `with_overrides` from another recipe.
+    """Made from files or dicts, or by `with_overrides` from another recipe.
 
     Args:
-        source: A dict, or what `locate` takes.
+        source: A dict or what `locate` takes, or a list of them, each laid over those before.
         shorthands: Gives the overrides that the command's flags stand for.
         flags: The same flags, for DB-style components.
         later_overrides: Those of `with_overrides`, which win over all others.
@@ -77,29 +98,36 @@ class Recipe:
 
     def __init__(
         self,
-        source: str | Path | Mapping[str, Any],
+        source: Given | Sequence[Given],
         overrides: Overrides = (),
         shorthands: Callable[[Peek], Iterable[Override]] | None = None,
         flags: Mapping[str, Any] | None = None,
         later_overrides: Sequence[Overrides] = (),
     ) -> None:
-        resolved = source if isinstance(source, Mapping) else locate(source).absolute()
+        given = [source] if isinstance(source, str | Path | Mapping) else source
+        if not given:
+            raise InputError("the list of experiment files is empty")
+        resolved: list[FileOrDict] = [
+            one if isinstance(one, Mapping) else locate(one).absolute() for one in given
+        ]
         self.arguments, self.later_overrides = (resolved, overrides, shorthands, flags), later_overrides
-        self.path = resolved if isinstance(resolved, Path) else None
-        run = run_with(self.path) if self.path else None
-        relocate = Relocation(run) if run else None
+        self.files = [one for one in resolved if isinstance(one, Path)]
+        runs = {file: run for file in self.files if (run := run_with(file))}
+        relocations = {file: Relocation(run) for file, run in runs.items()}
         self.document = load_document(
-            resolved, Experiment, new_registry(), overrides, shorthands, later_overrides, relocate
+            resolved, Experiment, new_registry(), overrides, shorthands, later_overrides, relocations
         )
-        self.title = shown(self.path) if self.path else "the experiment"
+        self.title = " + ".join(map(shown, self.files)) or "the experiment"
         self.code = list(self.document.code)
-        home_file = self.path or running_script()  # for a dict, the script stands in for the file
-        if home_file and not self.path:
-            self.code.append(home_file)
-        self.folder = home_file.parent if home_file else Path.cwd()
-        self.name: str = self.setting("name") or (safe_name(home_file.stem) if home_file else "experiment")
+        files = self.files
+        if not files and (script := running_script()):  # for a dict, the script stands in for the file
+            files = [script]
+            self.code.append(script)
+        own_files = [file for file in files if not file.is_relative_to(RECIPES)] or files
+        self.folder = own_files[0].parent if files else Path.cwd()
+        self.name: str = self.setting("name") or (default_name(files) if files else "experiment")
         # The run that the user named, unless a flag or an override asks for the runs of another name.
-        self.named_run = run if run and self.keeps_name_of(run) else None
+        self.named_run = next(filter(self.keeps_name_of, reversed(runs.values())), None)
         self.flags = {**self.setting("cmd", default={}), **(flags or {})}
         self.seed: int = self.setting("seed", default=0)
         self.construction = Construction(self.seed_for, self.flags)
@@ -149,7 +177,7 @@ class Recipe:
     def resumes_by_itself(self) -> bool:
         """A script has no --resume flag, so a dict without `resume` continues its unfinished run."""
         checkpoint = self.setting("train", "checkpoint")
-        return self.path is None and not (checkpoint and "resume" in checkpoint.arguments)
+        return not self.files and not (checkpoint and "resume" in checkpoint.arguments)
 
     def chosen_run(self) -> Path | None:
         """The run that `auto` means: the version asked for, `named_run`, or else the newest."""

@@ -12,6 +12,8 @@ from experiment.workflows.evaluate import evaluate
 from experiment.workflows.result import Result
 from experiment.workflows.train import train
 
+FileOrDict = str | os.PathLike[str] | Mapping[str, Any]
+
 
 class LoadedExperiment:
     """An experiment that has passed the check. Each call builds afresh what did not come ready-made."""
@@ -41,14 +43,16 @@ class LoadedExperiment:
 
 
 def load(
-    file: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any] | Sequence[str] = ()
+    file: FileOrDict | Sequence[FileOrDict], overrides: Mapping[str, Any] | Sequence[str] = ()
 ) -> LoadedExperiment:
     """Read and check an experiment, or raise an InputError with all its mistakes.
 
     Args:
         file: An experiment file, a run folder, a recipe's name, or a dict with the keys of a file. In a
-            dict, any component may be a class or a ready-made object.
+            dict, any component may be a class or a ready-made object. In a list of these, each is laid over
+            those before it.
         overrides: `{"train.epochs": 5}` or `["train.epochs=5"]`.
     """
-    source = file if isinstance(file, Mapping) else os.fspath(file)
+    files = [file] if isinstance(file, str | os.PathLike | Mapping) else file
+    source = [one if isinstance(one, Mapping) else os.fspath(one) for one in files]
     return LoadedExperiment(Recipe(source, [overrides] if isinstance(overrides, str) else overrides))

@@ -1,7 +1,7 @@
-"""From a file and those it imports to one set of definitions."""
+"""From files and those they import to one set of definitions."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ ROOT = "Experiment"
 SECTIONS = ("import", "package", "define")
 NAME = re.compile(r"\w[\w-]*")
 
+FileOrDict = Path | Mapping[str, Any]
+
 
 def is_file(path: Path) -> bool:
     try:
@@ -25,14 +27,14 @@ def is_file(path: Path) -> bool:
 
 
 class Composition:
-    """Reads a file and its imports into definitions, each a stack of mappings still to be merged.
+    """Reads files and their imports into definitions, each a stack of mappings still to be merged.
 
-    The files' top-level keys make up one more definition, named `Experiment`.
+    Each file is laid over those before it. Their top-level keys make up one more definition, `Experiment`.
     """
 
     def __init__(
         self,
-        main: Path | Mapping[str, Any],
+        files: Sequence[FileOrDict],
         report: Report,
         recipes: Mapping[str, Path],
         is_settings: Callable[[type], bool],
@@ -41,17 +43,22 @@ class Composition:
         self.report = report
         self.budget = Budget(report)
         self.python_reader = PythonReader(self.budget, is_settings)
-        if isinstance(main, Mapping):
-            self.main = dict_source("the dict")
-            document = self.python_reader.read(main, Origin(self.main))
-        else:
-            self.main = open_source(main)
-            document = read(self.main, self.budget)
-        self.definitions = {ROOT: Layers(Origin(self.main), [Table(Origin(self.main))])}
+        documents = [self.read_given(file) for file in files]
+        self.given = [source for source, _ in documents]  # as opposed to imported
+        start = Origin(self.given[0])
+        self.definitions = {ROOT: Layers(start, [Table(start)])}
         self.packages: list[Scalar] = []
         self.finished: set[Path | None] = set()
         self.ranks = 0
-        self.include(self.main, document, [])
+        for source, document in documents:
+            self.include(source, document, [])
+
+    def read_given(self, file: FileOrDict) -> tuple[Source, Node]:
+        if isinstance(file, Mapping):
+            source = dict_source("the dict")
+            return source, self.python_reader.read(file, Origin(source))
+        source = open_source(file)
+        return source, read(source, self.budget)
 
     def rank(self, source: Source) -> None:
         self.ranks += 1

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from concern.config.check import Checker
-from concern.config.compose import ROOT, Composition, files_beside, is_file
+from concern.config.compose import ROOT, Composition, FileOrDict, files_beside, is_file
 from concern.config.mistakes import Mistake, Report
 from concern.config.nodes import Items, KeyPath, Layers, Node, Origin, Reference, Scalar, Source, Table
 from concern.config.overrides import Override, apply_overrides, parse_override, python_override
@@ -73,27 +73,28 @@ class Document:
 
 
 def load_document(
-    source: Path | Mapping[str, Any],
+    files: Sequence[FileOrDict],
     root: type,
     registry: Registry,
     overrides: Overrides = (),
     shorthands: Callable[[Peek], Iterable[Override]] | None = None,
     later_overrides: Sequence[Overrides] = (),
-    relocate: Callable[[str], str] | None = None,
+    relocations: Mapping[Path, Callable[[str], str]] | None = None,
 ) -> Document:
-    """Read and check a file or a dict, or raise a ConfigError with all its mistakes.
+    """Read and check files or dicts, each over those before, or raise a ConfigError with all its mistakes.
 
     `shorthands` gives the overrides that flags stand for, which may depend on what the experiment holds.
     `later_overrides` are applied after those, one set at a time.
-    `relocate` gives today's place for a path in a file that was saved elsewhere.
+    `relocations` give today's place for a path, for each file that was saved elsewhere.
     """
-    if isinstance(source, Path):
-        require_file(source)
+    for file in files:
+        if isinstance(file, Path):
+            require_file(file)
     report = Report()
     fields = signature_of(root).parameters
-    composition = Composition(source, report, registry.recipes, registry.is_settings)
-    if relocate:
-        relocate_paths(composition, relocate)
+    composition = Composition(files, report, registry.recipes, registry.is_settings)
+    for file, relocate in (relocations or {}).items():
+        relocate_paths(composition, file.resolve(), relocate)
     apply_overrides(composition, read_overrides(overrides, composition), fields)
     if shorthands:
         with report.trial():
@@ -119,7 +120,7 @@ def load_document(
     return Document(plan, in_use, list(reversed(registry.packages)), registry.files, warnings, flagged)
 
 
-def relocate_paths(composition: Composition, relocate: Callable[[str], str]) -> None:
+def relocate_paths(composition: Composition, file: Path, relocate: Callable[[str], str]) -> None:
     moved: list[Scalar] = []
     waiting: list[Node] = [*composition.packages, *composition.definitions.values()]
     seen: set[Node] = set()  # aliases share their nodes
@@ -133,7 +134,11 @@ def relocate_paths(composition: Composition, relocate: Callable[[str], str]) -> 
             waiting += node.items
         elif isinstance(node, Table):
             waiting += [entry.node for entry in node.entries.values()]
-        elif isinstance(node, Scalar) and (text := relocate(node.text)) != node.text:
+        elif (
+            isinstance(node, Scalar)
+            and node.origin.source.path == file
+            and (text := relocate(node.text)) != node.text
+        ):
             node.text = text
             moved.append(node)
     if moved:
@@ -158,7 +163,8 @@ def require_file(path: Path) -> None:
 
 
 def warn_of_unused(composition: Composition, resolver: Resolver, used: set[str]) -> None:
-    """Warn of unused definitions that the main file or an override touches. Imported ones may go unused."""
+    """Warn of unused definitions that a given file or an override touches. Imported ones may go unused."""
+    own = composition.given[1:] or composition.given  # the first of several is a base, as if imported
     for name, definition in composition.definitions.items():
         last = definition.layers[-1].origin
         # One without a class may be there just to hold anchors.
@@ -169,7 +175,7 @@ def warn_of_unused(composition: Composition, resolver: Resolver, used: set[str])
             meant
             and name not in used
             and name not in resolver.used_definitions
-            and last.source.rank >= composition.main.rank
+            and (last.source in own or last.source.is_override)
         ):
             fix = f"use it as `^{name}`, or remove it"
             composition.report.warn(last, (name,), f"`{name}` is defined but never used", fix)

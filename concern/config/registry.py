@@ -17,6 +17,7 @@ from concern.config.modules import import_file, module_file
 from concern.config.nodes import Origin, PythonObject, Scalar
 from concern.config.python_reader import is_class_or_function
 from concern.errors import suggest
+from concern.extras import missing_library
 
 ENTRY_POINTS = "labrig.components"
 # In DB's files these name DB's own code, for which the built-ins stand.
@@ -53,6 +54,8 @@ def importing(name: Scalar) -> Iterator[None]:
         yield
     except Exception as error:
         error.add_note(f"while importing `{name.text}`, named at {name.origin}")
+        if isinstance(error, ImportError) and (missing := missing_library(error.name or "")):
+            error.add_note("; ".join(missing))
         raise
 
 
@@ -105,7 +108,7 @@ class Registry:
         nearby = [one.name if is_path else one.stem for one in files_beside(place) if one.suffix == ".py"]
         problem = f"there is no Python file {place}" if is_path else f"there is no module `{text}`"
         fix = suggest(place.name, nearby, "install it, or give a `.py` file's path from this file's folder")
-        report.add(name.origin, ("package",), problem, fix)
+        report.add(name.origin, ("package",), *(missing_library(text) or (problem, fix)))
 
     def load(self, file: Path) -> ModuleType:
         if file.resolve() not in self.files:

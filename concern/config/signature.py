@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any
 
 from concern.config.configurable import Configurable
+from concern.config.forwarding import TAKEN_BY_HAND, receivers
 from concern.config.registry import Component
 from concern.config.shapes import Shape, shapes_of
 from concern.config.slots import NoEffect
@@ -48,6 +49,19 @@ class Signature:
 
 @cache
 def signature_of(component: Component) -> Signature:
+    signature = written_signature(component)
+    if signature.open and (classes := receivers(component)):
+        signature.open = False
+        for receiver in classes:
+            for name, one in written_signature(receiver).parameters.items():
+                if one.kind is not inspect.Parameter.VAR_POSITIONAL:
+                    signature.parameters.setdefault(name, Parameter(one.shapes, None))
+            for name, annotation in TAKEN_BY_HAND.get(receiver.__name__, {}).items():
+                signature.parameters.setdefault(name, Parameter(shapes_of(annotation), None))
+    return signature
+
+
+def written_signature(component: Component) -> Signature:
     signature = Signature()
     function = getattr(component, "__init__", None) if inspect.isclass(component) else component
     # These two take *args and **kwargs only to refuse them.

@@ -10,6 +10,7 @@ from concern.config.registry import Component, Registry
 from concern.config.shapes import Slot, with_article
 from concern.config.signature import signature_of
 from concern.errors import nearest, suggest
+from concern.extras import missing_library
 from concern.roles import ROLES
 
 Complaint = tuple[str, str]  # the problem and its fix
@@ -77,6 +78,8 @@ def unknown_class(name: Scalar, slot: Slot, registry: Registry, definitions: Col
         return problem, slip
     if name.text in definitions:
         return problem, f"write `^{name.text}` to use the definition, or `base: {name.text}` to start from it"
+    if "." in name.text and (missing := missing_library(name.text)):
+        return f"cannot use {describe(name)}: {missing[0]}", missing[1]
     for module in TORCH_HOMES:
         if inspect.isclass(getattr(sys.modules.get(module), name.text.rpartition(".")[2], None)):
             return problem, TORCH_HOMES[module].format(name.text.rpartition(".")[2])

@@ -30,6 +30,7 @@ from experiment.distributed.parallelism import Parallelism
 from experiment.model.buffers import ChangedBuffers, set_buffers
 from experiment.model.weights import load_exactly
 from experiment.optim.averaging import WeightAverage
+from experiment.run.directions import Mode
 from experiment.run.folder import RunFolder
 from experiment.run.progress import Progress
 from experiment.run.scores import Scores
@@ -173,9 +174,10 @@ class Checkpointer:
         # This also makes a state that no checkpoint can hold fail now, and not hours into the run.
         self.last_save_seconds = GUESSED_SECONDS_PER_BYTE * bytes_in(state.state_dict())
 
-    def update_best(self, scores: Scores, metric: str) -> None:
+    def update_best(self, scores: Scores, metric: str, declared_modes: dict[str, Mode]) -> None:
         """If these scores are the best so far, the next save writes `best` too."""
         settings, step = self.settings, self.progress.step
+        settings.best.declared_modes = declared_modes
         self.is_new_best = settings.best.update(scores, step, metric, settings.mode, "`best`")
 
     def save_if_due(self, periodic: bool) -> None:

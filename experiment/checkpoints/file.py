@@ -10,7 +10,8 @@ from torch import Tensor
 
 from concern.errors import InputError, RunError
 from concern.files import atomically, shown
-from concern.state_dicts import InvalidCheckpoint, is_state_dict, load_tensors
+from concern.state_dicts import HoldsObjects, InvalidCheckpoint, is_state_dict, load_tensors
+from experiment.checkpoints.foreign import inner_weights, weights_among_objects
 
 FORMAT = 1
 PERIODIC = re.compile(r"model_epoch_\d+_minibatch_(\d+)")
@@ -84,17 +85,28 @@ def write_checkpoint(state: dict[str, Any], path: Path) -> None:
 
 
 def read_checkpoint(path: Path, lazily: bool = False) -> dict[str, Any]:
-    """A labrig checkpoint, or a bare state dict as `{"model": …}`. `lazily` leaves the tensors unread."""
-    state = load_tensors(path, lazily)
+    """A labrig checkpoint, or another program's weights as `{"model": …, "foreign": True}`.
+
+    `lazily` leaves the tensors of a labrig checkpoint unread.
+    """
+    try:
+        state = load_tensors(path, lazily)
+    except HoldsObjects:
+        if weights := weights_among_objects(path):
+            return {"model": weights, "foreign": True}
+        raise
     if isinstance(state, dict) and isinstance(state.get("format"), int) and "model" in state:
         if state["format"] > FORMAT:
             raise InputError(
                 f"{shown(path)} has format {state['format']}, from a newer labrig; upgrade to open it"
             )
         return state
-    if is_state_dict(state):
-        return {"model": state}
-    raise InvalidCheckpoint(f"{shown(path)} is neither a labrig checkpoint nor a state dict")
+    if weights := state if is_state_dict(state) else inner_weights(state, path, torch.is_tensor):
+        return {"model": weights, "foreign": True}
+    raise InvalidCheckpoint(
+        f"{shown(path)} is neither a labrig checkpoint nor a state dict, "
+        "and has none under `state_dict` or `model`"
+    )
 
 
 def newest_first(folder: Path, skipped: list[str] | None = None) -> dict[Path, int]:

@@ -7,21 +7,28 @@ from torch import nn
 
 from experiment.checkpoints.values import as_given
 from experiment.model.buffers import named_buffers, same_form, set_buffers
+from experiment.model.prefixes import without_prefix
 from experiment.model.weights import load_exactly, load_what_fits
 
 
 def model_part(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """All that the functions below need, which is less to send to other processes."""
-    return {key: checkpoint[key] for key in ("model", "buffers") if key in checkpoint}
+    return {key: checkpoint[key] for key in ("model", "buffers", "foreign") if key in checkpoint}
+
+
+def weights_for(model: nn.Module, checkpoint: dict[str, Any], path: Path) -> dict[str, Any]:
+    if checkpoint.get("foreign"):
+        return without_prefix(model, checkpoint["model"], path)
+    return as_given(checkpoint["model"])
 
 
 def load_model(model: nn.Module, checkpoint: dict[str, Any], path: Path) -> None:
     """Make a model that was just built into the one that was validated."""
     set_buffers(model, checkpoint.get("buffers", {}))
-    load_exactly(model, as_given(checkpoint["model"]), path)
+    load_exactly(model, weights_for(model, checkpoint, path), path)
 
 
 def load_for_fine_tuning(model: nn.Module, checkpoint: dict[str, Any], path: Path) -> None:
     own, saved = named_buffers(model), checkpoint.get("buffers", {})
     set_buffers(model, {name: one for name, one in saved.items() if same_form(own.get(name), one["value"])})
-    load_what_fits(model, as_given(checkpoint["model"]), path)
+    load_what_fits(model, weights_for(model, checkpoint, path), path)

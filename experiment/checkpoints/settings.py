@@ -24,7 +24,7 @@ class Checkpoint:
 
     Args:
         resume: `auto` for the newest run, or a checkpoint or run folder.
-        weights: A checkpoint or state dict to fine-tune; whatever fits is loaded.
+        weights: A checkpoint, Lightning's too, or a state dict to fine-tune; whatever fits is loaded.
         start_epoch: The epoch to count from when there is no position to resume.
         start_iter: The same for the step.
     """
@@ -44,7 +44,7 @@ class ModelSaver:
         save_interval: How often a periodic checkpoint is written.
         keep_last: How many periodic checkpoints stay; by default all.
         monitor: What `best` follows, as `metric` or `loader/metric`; by default the measurer's main metric.
-        mode: Whether `max` or `min` is better; by default judged from the metric's name.
+        mode: Whether `max` or `min` is better; by default as the metric says, or judged from its name.
         best_only: Keep `best` alone. A stop still saves its place, until the run finishes.
         signal_path: Creating this file, in the run folder or the working directory, asks for a save.
     """
@@ -66,7 +66,7 @@ class ModelSaver:
         return self.best_only and self.best.step is not None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"record": vars(self.best)}
+        return {"record": self.best.record()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.best = BestScore(**state["record"])

@@ -96,7 +96,7 @@ class Detector:
         registry = new_registry()
         registry.builtins_only = not source.trusted
         try:
-            document = load_document(spec, Prediction, registry, overrides, shorthands)
+            document = load_document([spec], Prediction, registry, overrides, shorthands)
         except ConfigError as error:
             if source.trusted or all(one.origin.source.is_override for one in error.mistakes):
                 raise

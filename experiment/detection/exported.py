@@ -1,10 +1,8 @@
 """Exported models: ONNX and safetensors files that carry their preprocessing and thresholds."""
 
-import importlib
 import io
 import warnings
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,6 +10,7 @@ import yaml
 from torch import Tensor, nn
 
 from concern.errors import InputError, RunError
+from concern.extras import require
 from concern.files import atomically, shown
 from structure.detection.model import SegDetectorModel, padded
 
@@ -19,13 +18,6 @@ FORMAT = 1
 OPSET = 17
 TOLERANCE = 1e-3
 PROBE_SHAPES = ((1, 3, 96, 160), (2, 3, 224, 128))  # neither is the traced one
-
-
-def extra(name: str) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError:
-        raise InputError(f"{name} is not installed; run `pip install onnx onnxruntime`") from None
 
 
 def metadata_for(spec: dict[str, Any]) -> dict[str, str]:
@@ -76,7 +68,7 @@ def write_onnx(model: nn.Module, spec: dict[str, Any], path: Path) -> float:
         raise InputError(
             f"only a SegDetectorModel exports to ONNX, not {type(model).__name__}; use .safetensors"
         )
-    onnx, graph = extra("onnx"), Graph(model).eval()
+    onnx, graph = require("onnx"), Graph(model).eval()
     buffer: Any = io.BytesIO()
     axes = {0: "batch", 2: "height", 3: "width"}
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
@@ -104,7 +96,7 @@ class OnnxModel:
     """Called as the model that it was exported from."""
 
     def __init__(self, path: Path, content: bytes | None = None) -> None:
-        runtime = extra("onnxruntime")
+        runtime = require("onnxruntime")
         try:
             self.runner = runtime.InferenceSession(
                 content or path.read_bytes(), providers=["CPUExecutionProvider"]

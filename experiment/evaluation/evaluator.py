@@ -1,7 +1,7 @@
 """Scoring a model. Validation, the final test and `labrig eval` all come through here."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -20,16 +20,20 @@ from concern.seeding import seed_globals
 from concern.tensors import to_device
 from data.feeds import Batch, Feed, IndexedFeed
 from experiment.distributed.group import Group
+from experiment.evaluation.metric_pass import MetricPass
 from experiment.evaluation.outputs import BatchResult, Outputs, worst_pictures, worst_samples, write_results
 from experiment.evaluation.settings import ValidationSettings
+from experiment.evaluation.values import as_floats
 from experiment.model.db_calls import output_call
 from experiment.model.forward import autocast, count_of, evaluating, read_loss
 from experiment.run.console import progress_bar
-from experiment.run.metrics import metric_name
+from experiment.run.directions import Mode
 from experiment.run.scores import Scores
 from structure.structure import Structure
 
 log = logging.getLogger("labrig")
+
+Measure = Callable[[Any, Any], Any] | None  # the measurer's `validate_measure`
 
 
 class Evaluator:
@@ -49,9 +53,10 @@ class Evaluator:
         self.seed, self.precision = seed, precision
         self.device, self.group = device, group
         self.most_batches: int | None = None  # a rehearsal scores only the first few of each loader
-        representer, measurer = structure.representer, structure.measurer
+        self.flags = flags
+        self.modes: dict[str, Mode] = {}  # of the scores whose metrics say which is better
+        representer = structure.representer
         self.represent = output_call(representer.represent, representer, flags) if representer else None
-        self.measure = output_call(measurer.validate_measure, representer, flags) if measurer else None
         self.feeds = {
             name: loader.feed(seed, False, device.type == "cuda", max_batches)
             for name, loader in settings.data_loaders.items()
@@ -60,7 +65,16 @@ class Evaluator:
     def main_metric(self, scores: Scores) -> str:
         """The measurer's `main_metric`, or else the first that it gives."""
         first_loader = next(iter(scores.values()))
-        return getattr(self.structure.measurer, "main_metric", None) or next(iter(first_loader))
+        name = getattr(self.structure.measurer, "main_metric", None) or next(iter(first_loader))
+        return f"{name}_mean" if name not in first_loader and f"{name}_mean" in first_loader else name
+
+    def begin_measuring(self, model: nn.Module) -> Any:
+        """The measurer for one pass over a loader."""
+        measurer: Any = self.structure.measurer
+        representer = self.structure.representer
+        if measurer is not None and not hasattr(measurer, "gather_measure"):
+            measurer = MetricPass(measurer, model, self.device, self.group.is_main, bool(representer))
+        return measurer
 
     def evaluate(
         self, model: nn.Module, outputs: Outputs, check_stop: Callable[[], None] = lambda: None
@@ -73,12 +87,18 @@ class Evaluator:
         self, model: nn.Module, name: str, outputs: Outputs, check_stop: Callable[[], None]
     ) -> dict[str, float]:
         """The processes take whole batches in turn, and the main one collects their results in that order."""
-        feed, group, measurer = self.feeds[name], self.group, self.structure.measurer
+        feed, group, measurer = self.feeds[name], self.group, self.begin_measuring(model)
+        measure = (
+            output_call(measurer.validate_measure, self.structure.representer, self.flags)
+            if measurer
+            else None
+        )
         subfolder = safe_name(name) if len(self.feeds) > 1 else ""
         saved_pictures = outputs.picture_folders[name] = PictureFolder(
             (outputs.pictures or Path()) / subfolder, outputs.max_pictures
         )
         draw = bool(outputs.pictures) and hasattr(self.structure.visualizer, "visualize")
+        is_metric = isinstance(measurer, MetricPass)
         raws, samples, losses, file_names = [], [], RunningMeans(), UniqueNames()
         batches = feed.first_epoch_sharded(group.share)
         with closing(batches), progress_bar(feed.batches_left(), name, "batch") as bar:
@@ -87,9 +107,13 @@ class Evaluator:
                 if draw:
                     draw = group.run_on_main(lambda: not saved_pictures.full)
                 index = turn * group.size + group.rank
-                own = self.run_batch(model, batch, index, draw, bool(outputs.results)) if batch else None
+                own = (
+                    self.run_batch(model, measure, batch, index, draw, bool(outputs.results))
+                    if batch
+                    else None
+                )
                 for result in filter(None, group.gather(own)):
-                    raws.append(result.raw)
+                    raws.append(measurer.take_in(result.raw) if is_metric else result.raw)
                     samples.append(result.samples)
                     for key, value in result.losses.items():
                         losses.add(key, value, result.loss_count)
@@ -99,19 +123,21 @@ class Evaluator:
                     outputs.count_time(name, result)
                     bar.update()
         if group.is_main and outputs.pictures and outputs.worst and measurer:
-            worst = self.draw_worst(model, feed, raws, samples, outputs.worst / subfolder)
+            worst = self.draw_worst(model, measure, feed, raws, samples, outputs.worst / subfolder)
             if summarize := getattr(self.structure.visualizer, "summarize", None):
                 saved_pictures.limit = None
                 saved_pictures.add(summarize(raws, worst))
+        scores = group.run_on_main(lambda: self.gather_scores(measurer, raws, losses.take()))
+        if is_metric:
+            self.modes |= group.run_on_main(lambda: measurer.modes)
         breakdown = getattr(measurer, "breakdown", None)
         if outputs.detailed and breakdown:
             outputs.breakdowns[name] = group.run_on_main(
                 lambda: {row: as_floats(values) for row, values in breakdown(raws).items()}
             )
-        return group.run_on_main(lambda: self.gather_scores(raws, losses.take()))
+        return scores
 
-    def gather_scores(self, raws: list[Any], losses: dict[str, float]) -> dict[str, float]:
-        measurer = self.structure.measurer
+    def gather_scores(self, measurer: Any, raws: list[Any], losses: dict[str, float]) -> dict[str, float]:
         metrics = as_floats(measurer.gather_measure(raws, log)) if measurer else {}
         if not (metrics or losses):
             raise InputError(
@@ -120,7 +146,13 @@ class Evaluator:
         return metrics | {name: value for name, value in losses.items() if name not in metrics}
 
     def draw_worst(
-        self, model: nn.Module, feed: Feed, raws: list[Any], samples: list[Any], folder: Path
+        self,
+        model: nn.Module,
+        measure: Measure,
+        feed: Feed,
+        raws: list[Any],
+        samples: list[Any],
+        folder: Path,
     ) -> list[Image.Image]:
         """The worst samples are known only now, so they go through the model again, each alone."""
         errors = getattr(self.structure.measurer, "sample_errors", None)
@@ -132,29 +164,33 @@ class Evaluator:
         saved_pictures, worst = worst_pictures(folder), []
         indices = worst_samples(amounts, samples, self.settings.max_pictures)
         for place, index in enumerate(indices, 1):
-            pictures = self.run_batch(model, feed.single(index), index, draw=True, files=False).pictures
+            pictures = self.run_batch(
+                model, measure, feed.single(index), index, draw=True, files=False
+            ).pictures
             saved_pictures.add_rendered(
                 {f"worst_{place}_{name}": picture for name, picture in pictures.items()}
             )
             worst += [Image.fromarray(one) for one in pictures.values() if not isinstance(one, str)]
         return worst
 
-    def run_batch(self, model: nn.Module, fetched: Batch, index: int, draw: bool, files: bool) -> BatchResult:
-        measurer, representer = self.structure.measurer, self.structure.representer
+    def run_batch(
+        self, model: nn.Module, measure: Measure, fetched: Batch, index: int, draw: bool, files: bool
+    ) -> BatchResult:
+        representer = self.structure.representer
         visualizer: Any = self.structure.visualizer
         batch, result = to_device(fetched.content, self.device), BatchResult(fetched.samples)
-        if measurer is None or self.settings.loss:
+        if measure is None or self.settings.loss:
             result.loss_count = count_of(fetched, getattr(model, "loss_count", None))
             if result.loss_count:  # a mean over nothing is NaN
                 result.losses = read_loss(self.forward(model, batch, index, training=True))[1]
-        if not (measurer or representer or draw):
+        if not (measure or representer or draw):
             return result
         started = perf_counter()
         interested = pred = self.forward(model, batch, index, training=False)
         output = self.represent(batch, pred) if self.represent else pred
         result.seconds = perf_counter() - started
-        if self.measure:
-            result.raw = self.measure(batch, output)
+        if measure:
+            result.raw = measure(batch, output)
             if type(result.raw) is tuple and len(result.raw) == 2:
                 result.raw, interested = result.raw
         if draw:
@@ -171,15 +207,3 @@ class Evaluator:
     def close(self) -> None:
         for feed in self.feeds.values():
             feed.close()
-
-
-def as_floats(metrics: Any) -> dict[str, float]:
-    if not isinstance(metrics, Mapping) or not metrics:
-        raise InputError(f"the measurer's gather_measure must return a dict of scores, not {metrics!r:.60}")
-    floats = {}
-    for name, value in metrics.items():
-        try:
-            floats[metric_name(name)] = float(value.avg if hasattr(value, "avg") else value)
-        except (TypeError, ValueError, RuntimeError):
-            raise InputError(f"the measurer's `{name}` must be one number, not {value!r:.60}") from None
-    return floats

@@ -9,9 +9,9 @@ from typing import Any
 
 import yaml
 
+from concern.config.flattening import flattened
 from concern.errors import InputError
 from concern.files import shown
-from experiment.run.differences import flattened
 from experiment.run.directions import natural_mode
 from experiment.run.folder import is_run, saved_config, versions
 from experiment.run.info import INFO_FILE, inspect_info

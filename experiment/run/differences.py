@@ -1,10 +1,12 @@
 """Resolved experiments, setting by setting."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import yaml
+
+from concern.config.flattening import flattened
 
 # Settings that change no result. `cmd` holds the flags; a flag that matters also sets a key outside it.
 INCIDENTAL = re.compile(r"(.*\.)?num_workers|train\.time_limit|(cmd|logger)\..*")
@@ -34,17 +36,3 @@ def differences(old: str, new: str) -> list[str]:
         for path in before | after
         if before.get(path) != after.get(path)
     ]
-
-
-def flattened(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if path == "define" and isinstance(value, list) and all(isinstance(one, dict) for one in value):
-        for definition in value:
-            name = definition.pop("name", "")
-            yield from flattened(definition, f"{name}.")
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            yield from flattened(item, f"{path.removesuffix('.')}.{key}" if path else str(key))
-    elif isinstance(value, list) and any(isinstance(item, dict | list) for item in value):
-        yield from flattened(dict(enumerate(value)), path)
-    else:
-        yield path, value

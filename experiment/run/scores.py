@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import NonNegativeFloat
@@ -35,6 +35,11 @@ class BestScore:
     value: float | None = None
     step: int | None = None
     since: int = 0  # validations without improvement
+    # What the metrics themselves say of their scores. Each validation sets it anew, so it is not saved.
+    declared_modes: dict[str, Mode] = field(default_factory=dict, compare=False)
+
+    def record(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "declared_modes"}
 
     def update(
         self, scores: Scores, step: int, metric: str, mode: Mode | None, follower: str, margin: float = 0
@@ -42,7 +47,7 @@ class BestScore:
         """Whether these scores beat the best by more than `margin`. `follower` is named in messages."""
         loader, name = find_score(metric, scores)
         metric, value = f"{loader}/{name}", scores[loader][name]
-        known_mode = mode or natural_mode(name)
+        known_mode = mode or self.declared_modes.get(name) or natural_mode(name)
         mode = known_mode or "max"
         if (metric, mode) != (self.metric, self.mode):  # the first validation, or the file has changed
             message = f"{follower} follows the {'highest' if mode == 'max' else 'lowest'} {metric}"
@@ -70,7 +75,7 @@ class PlateauCounter:
 
     Args:
         monitor: `metric` or `loader/metric`; by default the one that `best` follows.
-        mode: Whether `max` or `min` is better; by default judged from the metric's name.
+        mode: Whether `max` or `min` is better; by default as the metric says, or judged from its name.
         min_delta: A smaller gain is no improvement.
     """
 
@@ -86,11 +91,12 @@ class PlateauCounter:
         metric, mode = self.monitor or str(run_best.metric), self.mode
         if find_score(metric, scores) == find_score(str(run_best.metric), scores):
             mode = mode or run_best.mode
+        self.best.declared_modes = run_best.declared_modes
         self.best.update(scores, step, metric, mode, type(self).__name__, self.min_delta)
         return self.best.since
 
     def state_dict(self) -> dict[str, Any]:
-        return {"record": vars(self.best)}
+        return {"record": self.best.record()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.best = BestScore(**state["record"])

@@ -98,7 +98,7 @@ class TrainingLoop:
             self.progress.scores, self.progress.validated_step = scores, self.progress.step
             self.logger.log_scores(scores)
             self.logger.log_pictures(pictures)
-            self.checkpointer.update_best(scores, monitored)
+            self.checkpointer.update_best(scores, monitored, self.validator.declared_modes)
             self.hooks.call("after_validation", scores)
             self.stopper.agree_on_end()
             self.timetable.mark_done("validate")

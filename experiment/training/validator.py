@@ -19,6 +19,7 @@ from experiment.evaluation.evaluator import Evaluator
 from experiment.evaluation.outputs import Outputs
 from experiment.model.buffers import ChangedBuffers
 from experiment.optim.averaging import WeightAverage
+from experiment.run.directions import Mode
 from experiment.run.folder import WORST
 from experiment.run.scores import Scores, find_score
 
@@ -50,6 +51,10 @@ class Validator:
         for name in (monitor, *self.other_monitors):
             find_score(name, scores)  # a wrong name must fail here, while the run can still be saved
         return scores, monitor, outputs.picture_folders
+
+    @property
+    def declared_modes(self) -> dict[str, Mode]:
+        return self.validation.modes if self.validation else {}
 
     def plot(self, step: int) -> dict[str, PictureFolder]:
         with self.averaged_model():

@@ -17,7 +17,7 @@ from data.feeds import Feed
 from data.loader import DataLoader
 from data.sampler import Position
 from experiment.checkpoints.file import read_checkpoint
-from experiment.checkpoints.loading import load_for_fine_tuning, model_part
+from experiment.checkpoints.loading import load_for_fine_tuning, model_part, weights_for
 from experiment.distributed.group import Group
 from experiment.distributed.parallelism import Parallelism, Replicas
 from experiment.evaluation.evaluator import Evaluator
@@ -141,7 +141,7 @@ def load_initial_weights(
     model: nn.Module, recipe: Recipe, settings: TrainSettings, start: Start, group: Group
 ) -> None:
     if start.path:
-        load_exactly(model, start.checkpoint["model"], start.path)
+        load_exactly(model, weights_for(model, start.checkpoint, start.path), start.path)
         recipe.document.remember("train", "checkpoint", "weights", text=str(start.path))  # for a repeat
         epoch = settings.checkpoint.start_epoch
         log.info(f"{shown(start.path)} holds weights alone; training starts from them at epoch {epoch}")

@@ -16,7 +16,7 @@ from labrig.commands.shared import is_experiment, load_recipe
 
 def load_detector(arguments: Namespace, device: str, short_side: str | None = None) -> Detector:
     """`arguments.words` is a model or an experiment, and then overrides."""
-    first = arguments.config or arguments.words[0]
+    first = (arguments.config or arguments.words)[0]
     if is_experiment(first):
         recipe = load_recipe(arguments, flags.PREDICT)
         for warning in recipe.document.warnings:
@@ -37,6 +37,8 @@ def load_detector(arguments: Namespace, device: str, short_side: str | None = No
 
 def run(arguments: Namespace) -> int:
     model, rest = ([], arguments.words) if arguments.config else (arguments.words[:1], arguments.words[1:])
+    while rest and is_experiment(rest[0]) and not Path(rest[0]).is_dir():  # a folder holds images
+        model, rest = [*model, rest[0]], rest[1:]
     overrides = [word for word in rest if "=" in word and not is_file(Path(word)) and not Path(word).is_dir()]
     places = [word for word in rest if word not in overrides] + (arguments.image_path or [])
     if not places or not (model or arguments.config):

@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 import sys
+import zipfile
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
@@ -23,25 +24,34 @@ from labrig.flags import Flag, given, overrides_for
 
 
 def load_recipe(arguments: Namespace, flags: list[Flag]) -> Recipe:
-    return recipe_for(*file_and_overrides(arguments), arguments, flags)
+    return recipe_for(*files_and_overrides(arguments), arguments, flags)
 
 
-def file_and_overrides(arguments: Namespace) -> tuple[str, list[str]]:
-    words, file = list(arguments.words), arguments.config
-    if file is None:
-        file = next((word for word in words if "=" not in word or is_file(Path(word))), None)
-        if file is None:
-            raise InputError("name an experiment file, or a recipe such as `quickstart`")
-        words.remove(file)
-    return file, words
+def files_and_overrides(arguments: Namespace) -> tuple[list[str], list[str]]:
+    files, overrides = list(arguments.config or ()), []
+    for word in arguments.words:
+        if "=" in word:
+            names_a_file = is_file(Path(word)) or is_file(locate(word))
+        else:  # a later word may be a misspelt file, or an override that lacks its `=`
+            names_a_file = not files or is_file(Path(word)) or is_experiment(word) or "/" in word
+        if names_a_file and files and is_weights(word):
+            raise InputError(f"{word} holds weights, not settings; give it with --resume or --weights")
+        (files if names_a_file else overrides).append(word)
+    if not files:
+        raise InputError("name an experiment file, or a recipe such as `quickstart`")
+    return files, overrides
 
 
-def recipe_for(file: str, words: list[str], arguments: Namespace, flags: list[Flag]) -> Recipe:
+def is_weights(word: str) -> bool:
+    return Path(word).suffix == ".safetensors" or zipfile.is_zipfile(word)
+
+
+def recipe_for(files: list[str], words: list[str], arguments: Namespace, flags: list[Flag]) -> Recipe:
     values = given(flags, arguments)
     typed = {
         flag.key: interpret(one) if flag.value in ("N", "P", "RATE") else one for flag, one in values.items()
     }
-    return Recipe(file, words, partial(overrides_for, values), typed)
+    return Recipe(files, words, partial(overrides_for, values), typed)
 
 
 def start_processes(recipe: Recipe, arguments: Namespace, most: int | None = None) -> int | None:
@@ -59,7 +69,7 @@ def start_processes(recipe: Recipe, arguments: Namespace, most: int | None = Non
 
 def is_experiment(word: str) -> bool:
     """As opposed to a file of weights."""
-    return locate(word).suffix.lower() in (".yaml", ".yml", ".json", ".toml") or Path(word).is_dir()
+    return locate(word).suffix.lower() in (".yaml", ".yml", ".json", ".toml") or os.path.isdir(word)  # noqa: PTH112 - any length
 
 
 def print_config(recipe: Recipe, arguments: Namespace) -> bool:
@@ -70,12 +80,14 @@ def print_config(recipe: Recipe, arguments: Namespace) -> bool:
     return asked
 
 
-def registry_for(file: str | None) -> Registry:
+def registry_for(files: list[str] | None) -> Registry:
     """The built-ins, and the packages of an experiment that need not be right in other ways."""
     registry, report = new_registry(), Report()
-    if file:
-        require_file(path := locate(file))
-        for package in Composition(path, report, registry.recipes, registry.is_settings).packages:
+    if files:
+        paths = [locate(file) for file in files]
+        for path in paths:
+            require_file(path)
+        for package in Composition(paths, report, registry.recipes, registry.is_settings).packages:
             registry.add_package(package, report)
         if report.mistakes:
             raise report.error()

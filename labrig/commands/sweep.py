@@ -14,7 +14,7 @@ from experiment.distributed.ranks import is_launched
 from experiment.workflows.sweep import Point, plan
 from labrig import flags
 from labrig.commands.compare import show
-from labrig.commands.shared import file_and_overrides, recipe_for
+from labrig.commands.shared import files_and_overrides, recipe_for
 
 
 def run(arguments: Namespace) -> int:
@@ -27,18 +27,19 @@ def run(arguments: Namespace) -> int:
             else:
                 path = ".".join(next(iter(flag.paths(lambda keys: None)), ["PATH"]))
             raise InputError(f"{flag.long} takes one value; to sweep it, write {path}={value}")
-    file, words = file_and_overrides(arguments)
-    points = plan(words, lambda overrides: recipe_for(file, overrides, arguments, flags.TRAIN))
-    first = recipe_for(file, points[0].overrides, arguments, flags.TRAIN)
+    files, words = files_and_overrides(arguments)
+    points = plan(words, lambda overrides: recipe_for(files, overrides, arguments, flags.TRAIN))
+    first = recipe_for(files, points[0].overrides, arguments, flags.TRAIN)
     process_count(
         first.setting("device", default="auto"), arguments.num_gpus, None
     )  # too many are refused once, not by each point
     if arguments.print_config_only or arguments.origins:
         for point in points:
-            recipe = recipe_for(file, point.overrides, arguments, flags.TRAIN)
+            recipe = recipe_for(files, point.overrides, arguments, flags.TRAIN)
             print(f"--- # {point.label}\n{recipe.yaml(arguments.origins)}", end="")
         return 0
-    sweep = Sweep([sys.executable, "-P", "-m", "labrig", "train", f"--config={file}", *passed_on(arguments)])
+    configs = [f"--config={file}" for file in files]
+    sweep = Sweep([sys.executable, "-P", "-m", "labrig", "train", *configs, *passed_on(arguments)])
     for number, point in enumerate(points, 1):
         heading = f"\npoint {number} of {len(points)}: {point.label}"
         if point.status == "finished":

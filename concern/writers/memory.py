@@ -1,0 +1,20 @@
+"""Keeping a run's values in memory."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+class MemoryWriter:
+    """Keep every recorded row in `history`, a list of dicts with `step`, `split` and the values."""
+
+    def __init__(self) -> None:
+        self.history: list[dict[str, Any]] = []
+
+    def write_scalars(self, split: str, step: int, values: Mapping[str, float]) -> None:
+        self.history.append({"step": step, "split": split, **values})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"history": self.history}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.history = state["history"]

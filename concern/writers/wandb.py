@@ -1,0 +1,56 @@
+"""Weights & Biases."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from concern.config.slots import Objection
+from concern.extras import missing_library, require
+
+
+class WandbWriter:
+    """Send values, pictures and the configuration to Weights & Biases.
+
+    Each start of a run is one W&B run, in a group named after the run folder: W&B cannot take back the steps
+    that a killed attempt logged beyond its last checkpoint.
+
+    Args:
+        project: The W&B project.
+        entity: The user or team that owns it.
+    """
+
+    def __init__(self, project: str = "labrig", entity: str | None = None) -> None:
+        self.project = project
+        self.entity = entity
+
+    @staticmethod
+    def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        if missing := missing_library("wandb"):
+            yield Objection(None, *missing)
+
+    def open(self, folder: Path, step: int) -> None:
+        self.wandb = require("wandb")
+        group = f"{folder.parent.name}/{folder.name}"
+        self.run = self.wandb.init(
+            project=self.project,
+            entity=self.entity,
+            group=group,
+            name=f"{group} from step {step}" if step else group,
+            dir=folder,
+            config=yaml.safe_load((folder / "config.yaml").read_bytes()),
+        )
+
+    def write_scalars(self, split: str, step: int, values: Mapping[str, float]) -> None:
+        self.run.log({f"{split}/{name}": value for name, value in values.items()}, step=step)
+
+    def write_picture(self, split: str, step: int, file: Path) -> None:
+        content = file.read_text(encoding="utf-8") if file.suffix == ".txt" else self.wandb.Image(str(file))
+        self.run.log({f"{split}/{file.stem}": content}, step=step)
+
+    def fail(self) -> None:
+        self.run.finish(exit_code=1)  # this also sends the last step's row, which waits for a later step
+
+    def close(self) -> None:
+        self.run.finish()

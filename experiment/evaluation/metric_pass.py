@@ -1,0 +1,195 @@
+"""A torchmetrics metric or collection as the measurer.
+
+torchmetrics' own syncing is switched off. The main process holds the only running state, and takes in the
+batches in their order, so the number of processes changes no score.
+"""
+
+import copy
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from concern.config.forwarding import is_torchmetrics
+from concern.errors import InputError
+from concern.tables import score_table
+from experiment.evaluation.metric_inputs import (
+    fitted,
+    has_classes_last,
+    hub_model_in,
+    predicts_next_token,
+    target_of,
+)
+from experiment.evaluation.values import as_floats
+from experiment.run.console import FILE_ONLY
+from experiment.run.directions import Mode
+from experiment.run.scores import Scores
+
+log = logging.getLogger("labrig")
+
+MOST_LOGGED_CELLS = 2500  # of the tables that each validation writes to output.log
+
+
+class MetricPass:
+    """Measures one loader once. It works on copies, so no state reaches another pass or the user's object.
+
+    Args:
+        is_represented: The outputs are a representer's, and not the model's own.
+    """
+
+    def __init__(
+        self, given: Any, model: nn.Module, device: torch.device, is_main: bool, is_represented: bool
+    ) -> None:
+        self.given, self.is_main = given, is_main
+        # Each is updated by itself: a collection would join those whose states agree after the first batch.
+        self.metrics = {name: fresh_copy(metric, device) for name, metric in members_of(given).items()}
+        self.hub_model = None if is_represented else hub_model_in(model)
+        self.modes: dict[str, Mode] = {}
+        self.tables: Scores = {}
+
+    def validate_measure(self, batch: Any, output: Any) -> dict[str, Any] | None:
+        """The main process takes in its batch at once. Another returns what `take_in` needs."""
+        target, from_hub = target_of(batch), self.hub_model is not None
+        is_labelled = isinstance(batch, Mapping) and "labels" in batch
+        if (
+            from_hub
+            and is_labelled
+            and has_classes_last(output, target)
+            and predicts_next_token(self.hub_model)
+        ):
+            output, target = output[:, :-1].contiguous(), target[:, 1:].contiguous()  # as in its own loss
+        raw: dict[str, Any] = {"sums": {}}
+        for name, metric in self.metrics.items():
+            if self.is_main:
+                self.update(metric, output, target)
+            elif is_a_sum(metric):  # far less to send than a language model's logits
+                metric.reset()
+                self.update(metric, output, target)
+                raw["sums"][name] = metric.metric_state
+            else:
+                raw["inputs"] = (output, target)
+        return None if self.is_main else raw
+
+    def take_in(self, raw: dict[str, Any] | None) -> None:
+        if raw is None:
+            return
+        for name, metric in self.metrics.items():
+            if name in raw["sums"]:
+                metric.merge_state(raw["sums"][name])
+            else:
+                self.update(metric, *raw["inputs"])
+
+    def update(self, metric: Any, output: Any, target: Any) -> None:
+        try:
+            metric.update(*fitted(metric, output, target, self.hub_model is not None))
+        except (ValueError, RuntimeError, TypeError, AttributeError, IndexError) as error:
+            if not is_torchmetrics(type(metric)) or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise InputError(
+                f"{type(metric).__name__} cannot score the output ({outline(output)}) against the target "
+                f"({outline(target)}): {error}\nChange its arguments, or add a `representer` that changes the output."
+            ) from None
+
+    def gather_measure(self, raws: list[Any], logger: logging.Logger) -> dict[str, float]:
+        scores: dict[str, float] = {}
+        for name, value, metric in self.results():
+            is_higher_better = getattr(metric, "higher_is_better", None)
+            if isinstance(value, Tensor) and value.ndim >= 2:
+                self.tables |= rows_of(name, value)
+                if not type(metric).__name__.endswith("ConfusionMatrix"):
+                    continue
+                diagonal = value.diagonal(dim1=-2, dim2=-1).double().sum() / value.double().sum()
+                name, value, is_higher_better = f"{name}_diagonal", diagonal, True
+            floats = as_floats({name: value})
+            if clashing := floats.keys() & scores.keys():
+                raise InputError(f"two of the metrics give a `{min(clashing)}`; name them apart in a mapping")
+            scores |= floats
+            if is_higher_better is not None:
+                self.modes |= dict.fromkeys(floats, "max" if is_higher_better else "min")
+        if not scores:
+            raise InputError(
+                "the measurer gives only tables; add a metric with a score, in a MetricCollection"
+            )
+        if 0 < sum(map(len, self.tables.values())) <= MOST_LOGGED_CELLS:
+            logger.info(f"in detail:\n{score_table(self.tables)}", extra=FILE_ONLY)
+        return scores
+
+    def results(self) -> Iterator[tuple[str, Any, Any]]:
+        """Each with its name and its metric. A dict's keys stand alone unless they clash, as in torchmetrics."""
+        results = {name: metric.compute() for name, metric in self.metrics.items()}
+        uses = Counter(
+            key for name, one in results.items() for key in (one if isinstance(one, dict) else [name])
+        )
+        prefix, postfix = ((vars(self.given).get(key) or "") for key in ("prefix", "postfix"))
+        for name, result in results.items():
+            if not isinstance(result, dict):
+                named = {name: result}
+            elif any(uses[key] > 1 for key in result):
+                named = {f"{name}_{key}": value for key, value in result.items()}
+            else:
+                named = result
+            yield from (
+                (f"{prefix}{key}{postfix}", value, self.metrics[name]) for key, value in named.items()
+            )
+
+    def breakdown(self, raws: list[Any]) -> Scores:
+        return self.tables
+
+
+def members_of(given: Any) -> dict[str, Any]:
+    """The metrics by name. One that has only its class's name gets a short form of it."""
+    if not isinstance(given, nn.ModuleDict):
+        return {short_name(given): given}
+    collection: Any = given
+    members = dict(collection.items(keep_base=True))
+    short = {key: short_name(one) if key == type(one).__name__ else key for key, one in members.items()}
+    if len(set(short.values())) < len(short):
+        return members
+    return {short[key]: metric for key, metric in members.items()}
+
+
+def short_name(metric: Any) -> str:
+    """`MulticlassF1Score` is `f1_score`."""
+    name = re.sub(r"^_?(Binary|Multiclass|Multilabel)?(?=[A-Z])", "", type(metric).__name__)
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
+
+
+def fresh_copy(metric: Any, device: torch.device) -> Any:
+    fresh = copy.deepcopy(metric)
+    fresh.reset()
+    for part in fresh.modules():
+        if hasattr(part, "distributed_available_fn"):
+            part.distributed_available_fn = lambda: False
+    return fresh.to(device)
+
+
+def is_a_sum(metric: Any) -> bool:
+    """Whether the state after several batches is the sum of the states that each gives alone."""
+    # torchmetrics has no public way to ask this. Without the attribute, the inputs are sent instead.
+    reductions = getattr(metric, "_reductions", None)
+    if not reductions or metric.full_state_update is not False or metric.dist_sync_on_step:
+        return False
+    if list(metric.children()) or not is_torchmetrics(type(metric)):
+        return False
+    return all(getattr(one, "__name__", None) == "dim_zero_sum" for one in reductions.values()) and all(
+        isinstance(one, Tensor) and not one.any() for one in metric._defaults.values()
+    )
+
+
+def rows_of(name: str, table: Tensor) -> Scores:
+    """For a confusion matrix, a row for each true class and a column for each predicted one."""
+    if table.ndim == 1:
+        return {name: {str(column): float(value) for column, value in enumerate(table.tolist())}}
+    return {
+        key: row for index, part in enumerate(table) for key, row in rows_of(f"{name}_{index}", part).items()
+    }
+
+
+def outline(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"{str(value.dtype).removeprefix('torch.')} of shape {list(value.shape)}"
+    return type(value).__name__

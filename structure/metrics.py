@@ -1,0 +1,50 @@
+"""What the check can tell of a torchmetrics metric that is named as the measurer."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from concern.config.forwarding import is_torchmetrics
+from concern.config.plan import Call
+from concern.config.slots import Objection
+
+NEEDED_BY_TASK = {"multiclass": "num_classes", "multilabel": "num_labels"}
+
+
+def metric_objections(plan: Any) -> Iterator[Objection]:
+    """For a metric, and for those inside a collection or a wrapper."""
+    if isinstance(plan, dict | list | tuple):
+        for inner in plan.values() if isinstance(plan, dict) else plan:
+            yield from metric_objections(inner)
+    if not (isinstance(plan, Call) and is_torchmetrics(plan.component)):
+        return
+    metric: Any = plan.component
+    name, arguments = metric.__name__, plan.arguments
+    needed = NEEDED_BY_TASK.get(arguments.get("task", ""))
+    if needed and needed in inspect.signature(metric).parameters and arguments.get(needed) is None:
+        yield Objection(
+            plan, f"{name} needs `{needed}` for the task `{arguments['task']}`", f"add `{needed}`"
+        )
+    if name.endswith(("PrecisionRecallCurve", "ROC")) and not name.endswith("AUROC"):
+        yield Objection(plan, f"{name} gives a curve, not a score", "use AUROC or AveragePrecision")
+    inputs = list(inspect.signature(metric.update).parameters)[1:]
+    if inputs[0] in ("value", "imgs", "images", "img", "x") and inputs[1:2] not in (["y"], ["target"]):
+        problem = f"{name} is updated with ({', '.join(inputs)}), not with an output and a target"
+        yield Objection(plan, problem, "call it from a measurer of your own")
+    if name == "MetricCollection" and plan.ready_made is None:
+        yield from collection_objections(plan)
+    yield from metric_objections([*arguments.values(), *plan.positional])
+
+
+def collection_objections(plan: Call) -> Iterator[Objection]:
+    members = plan.arguments["metrics"] if "metrics" in plan.arguments else plan.positional[0]
+    if not members:
+        yield Objection(plan, "the collection is empty", "list a metric under `metrics`")
+    if isinstance(members, list):
+        seen = set()
+        for member in members:
+            kind = (member.component, member.arguments.get("task"))
+            if kind in seen and member.component.__name__ != "MetricCollection":
+                problem = f"the list has {member.component.__name__} twice, so both would have one name"
+                yield Objection(member, problem, "write `metrics` as a mapping from names to metrics")
+            seen.add(kind)
