@@ -69,24 +69,10 @@ def parser_for(command: str, program: str) -> argparse.ArgumentParser:
         add("runs", nargs="+", metavar="RUN", help="run folders, or folders of them")
     elif command == "list":
         add("topic", nargs="?", metavar="ROLE | CLASS", help="such as dataset, or DataLoader")
-        add(
-            "-c",
-            "--config",
-            "--cfg",
-            action="append",
-            metavar="FILE",
-            help="include this experiment's packages",
-        )
+        add_config(parser, "include this experiment's packages")
     elif command == "schema":
         add("-o", "--output", metavar="FILE", help="where to write it (default: standard output)")
-        add(
-            "-c",
-            "--config",
-            "--cfg",
-            action="append",
-            metavar="FILE",
-            help="include this experiment's packages",
-        )
+        add_config(parser, "include this experiment's packages")
     else:
         parser.usage = (
             f"%(prog)s FILE ... {'path=a,b ...' if command == 'sweep' else '[path=value ...]'} [options]"
@@ -98,7 +84,7 @@ def parser_for(command: str, program: str) -> argparse.ArgumentParser:
             metavar="FILE path=value",
             help="files, run folders or recipe names, each laid over those before; then overrides",
         )
-        add("-c", "--config", "--cfg", action="append", metavar="FILE", help="another way to give FILE")
+        add_config(parser, "another way to give FILE")
         add("--print-config-only", action="store_true", help="print the resolved experiment and stop")
         add("--origins", action="store_true", help="the same, with the origin of each value")
         command_flags = flags.EVAL if command == "eval" else flags.TRAIN
@@ -147,6 +133,10 @@ def parser_for(command: str, program: str) -> argparse.ArgumentParser:
     return parser
 
 
+def add_config(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument("-c", "--config", "--cfg", action="append", metavar="FILE", help=purpose)
+
+
 def add_detector_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     add = parser.add_argument
     images = "IMAGES ... " if command == "predict" else ""
@@ -157,7 +147,7 @@ def add_detector_arguments(parser: argparse.ArgumentParser, command: str) -> Non
         metavar="MODEL",
         help="a checkpoint, an exported file, a run folder or an experiment",
     )
-    add("-c", "--config", "--cfg", action="append", metavar="FILE", help="another way to give an experiment")
+    add_config(parser, "another way to give an experiment")
     add("--image-short-side", metavar="N", help="resize by the shorter side (default: as in validation)")
     for flag in flags.PREDICT:
         flag.add_to(parser)

@@ -87,6 +87,10 @@ class Keywords(Joined):
         config = getattr(self.base, "config", None)
         return (labels != getattr(config, "semantic_loss_ignore_index", NO_TARGET)).sum()
 
+    def shifts_labels(self) -> bool:
+        """The builder's `loss` takes the labels as they are."""
+        return not self._loss and self.predicts_next_token()
+
     def predicts_next_token(self) -> bool:
         """Such a model shifts the labels itself, so a sequence's first label is no target."""
         base = self.base

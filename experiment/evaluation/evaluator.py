@@ -71,9 +71,8 @@ class Evaluator:
     def begin_measuring(self, model: nn.Module) -> Any:
         """The measurer for one pass over a loader."""
         measurer: Any = self.structure.measurer
-        representer = self.structure.representer
         if measurer is not None and not hasattr(measurer, "gather_measure"):
-            measurer = MetricPass(measurer, model, self.device, self.group.is_main, bool(representer))
+            measurer = MetricPass(measurer, model, self.device, self.group.is_main)
         return measurer
 
     def evaluate(

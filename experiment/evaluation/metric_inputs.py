@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from concern.errors import InputError
+from structure.joined import NO_TARGET
+from structure.keywords import Keywords
 
 TARGET_KEYS = ("labels", "label", "target")
-UNLABELLED = -100  # torch's and transformers' mark for a position that has no target
 
 
 def target_of(batch: Any) -> Any:
@@ -30,14 +31,19 @@ def target_of(batch: Any) -> Any:
     )
 
 
-def hub_model_in(model: nn.Module) -> Any:
-    """The transformers model, if it is the model itself or what the builder wrapped."""
-    candidates = (model, getattr(model, "module", None))
-    return next((one for one in candidates if hasattr(one, "can_generate") and hasattr(one, "config")), None)
-
-
-def predicts_next_token(hub_model: Any) -> bool:
-    return hub_model.can_generate() and not getattr(hub_model.config, "is_encoder_decoder", False)
+def output_and_target(model: nn.Module, batch: Any, output: Any) -> tuple[Any, Any]:
+    """For a language model, each position's output is paired with the next token, as in its own loss."""
+    if not isinstance(model, Keywords):
+        return output, target_of(batch)
+    keywords = model.keywords(batch)
+    if "shift_labels" in keywords:
+        return output, keywords["shift_labels"]
+    target = keywords["labels"] if "labels" in keywords else target_of(batch)
+    if model.shifts_labels() and isinstance(output, Tensor) and output.ndim >= 2 and target.ndim == 2:
+        if output.shape[1] == target.shape[1]:  # else a representer has dropped the last position
+            output = output[:, :-1].contiguous()
+        target = target[:, 1:].contiguous()
+    return output, target
 
 
 def has_classes_last(output: Any, target: Any) -> bool:
@@ -46,7 +52,7 @@ def has_classes_last(output: Any, target: Any) -> bool:
     return are_tensors and output.ndim >= 3 and output.shape[:-1] == target.shape
 
 
-def fitted(metric: nn.Module, output: Any, target: Any, from_hub: bool) -> tuple[Any, Any]:
+def fitted(metric: nn.Module, output: Any, target: Any, by_keywords: bool) -> tuple[Any, Any]:
     if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
         return output, target
     if output.dtype in (torch.float16, torch.bfloat16):  # a sum in these would lose most of its digits
@@ -54,14 +60,15 @@ def fitted(metric: nn.Module, output: Any, target: Any, from_hub: bool) -> tuple
     parts = [vars(part) for part in metric.modules()]  # a wrapper keeps its metric inside
     classes = next((part["num_classes"] for part in parts if part.get("num_classes")), None)
     if classes and has_classes_last(output, target) and output.shape[-1] == classes:
-        if from_hub or (len(output), *output.shape[2:]) != target.shape:  # else they may be second already
+        may_be_second = (len(output), *output.shape[2:]) == target.shape  # where torchmetrics wants them
+        if not may_be_second or (by_keywords and output.ndim == 3):
             output = output.movedim(-1, 1)
     elif target.ndim == 1 and output.shape == (len(target), 1):
         output = output.squeeze(1)
-    ignores_nothing = any(part.get("ignore_index", UNLABELLED) is None for part in parts)
-    if ignores_nothing and target.dtype == torch.int64 and (target == UNLABELLED).any():
+    ignores_nothing = any(part.get("ignore_index", NO_TARGET) is None for part in parts)
+    if ignores_nothing and target.dtype == torch.int64 and (target == NO_TARGET).any():
         raise InputError(
-            f"the targets hold {UNLABELLED}, which {type(metric).__name__} would take for a class; "
-            f"give it `ignore_index: {UNLABELLED}`"
+            f"the targets hold {NO_TARGET}, which {type(metric).__name__} would take for a class; "
+            f"give it `ignore_index: {NO_TARGET}`"
         )
     return output, target

@@ -8,7 +8,7 @@ import copy
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,17 +17,12 @@ from torch import Tensor, nn
 from concern.config.forwarding import is_torchmetrics
 from concern.errors import InputError
 from concern.tables import score_table
-from experiment.evaluation.metric_inputs import (
-    fitted,
-    has_classes_last,
-    hub_model_in,
-    predicts_next_token,
-    target_of,
-)
+from experiment.evaluation.metric_inputs import fitted, output_and_target
 from experiment.evaluation.values import as_floats
 from experiment.run.console import FILE_ONLY
 from experiment.run.directions import Mode
 from experiment.run.scores import Scores
+from structure.keywords import Keywords
 
 log = logging.getLogger("labrig")
 
@@ -35,33 +30,18 @@ MOST_LOGGED_CELLS = 2500  # of the tables that each validation writes to output.
 
 
 class MetricPass:
-    """Measures one loader once. It works on copies, so no state reaches another pass or the user's object.
+    """Measures one loader once. It works on copies, so no state reaches another pass or the user's object."""
 
-    Args:
-        is_represented: The outputs are a representer's, and not the model's own.
-    """
-
-    def __init__(
-        self, given: Any, model: nn.Module, device: torch.device, is_main: bool, is_represented: bool
-    ) -> None:
-        self.given, self.is_main = given, is_main
+    def __init__(self, given: Any, model: nn.Module, device: torch.device, is_main: bool) -> None:
+        self.given, self.model, self.is_main = given, model, is_main
         # Each is updated by itself: a collection would join those whose states agree after the first batch.
         self.metrics = {name: fresh_copy(metric, device) for name, metric in members_of(given).items()}
-        self.hub_model = None if is_represented else hub_model_in(model)
         self.modes: dict[str, Mode] = {}
         self.tables: Scores = {}
 
     def validate_measure(self, batch: Any, output: Any) -> dict[str, Any] | None:
         """The main process takes in its batch at once. Another returns what `take_in` needs."""
-        target, from_hub = target_of(batch), self.hub_model is not None
-        is_labelled = isinstance(batch, Mapping) and "labels" in batch
-        if (
-            from_hub
-            and is_labelled
-            and has_classes_last(output, target)
-            and predicts_next_token(self.hub_model)
-        ):
-            output, target = output[:, :-1].contiguous(), target[:, 1:].contiguous()  # as in its own loss
+        output, target = output_and_target(self.model, batch, output)
         raw: dict[str, Any] = {"sums": {}}
         for name, metric in self.metrics.items():
             if self.is_main:
@@ -85,13 +65,14 @@ class MetricPass:
 
     def update(self, metric: Any, output: Any, target: Any) -> None:
         try:
-            metric.update(*fitted(metric, output, target, self.hub_model is not None))
+            metric.update(*fitted(metric, output, target, isinstance(self.model, Keywords)))
         except (ValueError, RuntimeError, TypeError, AttributeError, IndexError) as error:
             if not is_torchmetrics(type(metric)) or isinstance(error, torch.OutOfMemoryError):
                 raise
             raise InputError(
                 f"{type(metric).__name__} cannot score the output ({outline(output)}) against the target "
-                f"({outline(target)}): {error}\nChange its arguments, or add a `representer` that changes the output."
+                f"({outline(target)}): {error}\n"
+                "Change its arguments, or add a `representer` that changes the output."
             ) from None
 
     def gather_measure(self, raws: list[Any], logger: logging.Logger) -> dict[str, float]:
@@ -119,7 +100,7 @@ class MetricPass:
         return scores
 
     def results(self) -> Iterator[tuple[str, Any, Any]]:
-        """Each with its name and its metric. A dict's keys stand alone unless they clash, as in torchmetrics."""
+        """Each with its name and metric. As in torchmetrics, a dict's keys stand alone unless they clash."""
         results = {name: metric.compute() for name, metric in self.metrics.items()}
         uses = Counter(
             key for name, one in results.items() for key in (one if isinstance(one, dict) else [name])
@@ -132,6 +113,8 @@ class MetricPass:
                 named = {f"{name}_{key}": value for key, value in result.items()}
             else:
                 named = result
+            if is_classwise(self.metrics[name]):  # or `best` would follow the first class by default
+                named = {f"{name}_mean": torch.stack(list(result.values())).double().nanmean()} | named
             yield from (
                 (f"{prefix}{key}{postfix}", value, self.metrics[name]) for key, value in named.items()
             )
@@ -152,8 +135,13 @@ def members_of(given: Any) -> dict[str, Any]:
     return {short[key]: metric for key, metric in members.items()}
 
 
+def is_classwise(metric: Any) -> bool:
+    return any(base.__name__ == "ClasswiseWrapper" for base in type(metric).__mro__)
+
+
 def short_name(metric: Any) -> str:
     """`MulticlassF1Score` is `f1_score`."""
+    metric = metric.metric if is_classwise(metric) else metric
     name = re.sub(r"^_?(Binary|Multiclass|Multilabel)?(?=[A-Z])", "", type(metric).__name__)
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
 

@@ -18,7 +18,7 @@ from labrig.commands.shared import is_experiment, load_recipe
 
 def find_pretrained(arguments: Namespace) -> tuple[Recipe, Path] | None:
     """The experiment and the checkpoint, if the model is one of transformers' or peft's."""
-    first = arguments.config or arguments.words[0]
+    first = (arguments.config or arguments.words)[0]
     if is_experiment(first):
         recipe = load_recipe(arguments, flags.PREDICT)
         return (recipe, choose_checkpoint(recipe, ("final",))) if is_pretrained(recipe) else None

@@ -28,7 +28,8 @@ def load_recipe(arguments: Namespace, flags: list[Flag]) -> Recipe:
 
 
 def files_and_overrides(arguments: Namespace) -> tuple[list[str], list[str]]:
-    files, overrides = list(arguments.config or ()), []
+    files = list(arguments.config or ())
+    overrides: list[str] = []
     for word in arguments.words:
         if "=" in word:
             names_a_file = is_file(Path(word)) or is_file(locate(word))

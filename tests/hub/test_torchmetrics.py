@@ -1,0 +1,210 @@
+"""torchmetrics as the measurer, against the same figures from plain PyTorch."""
+
+import pytest
+import torch
+import torchmetrics
+import yaml
+from torch import nn
+
+import labrig
+from tests.distributed.support import together
+from tests.support import (
+    AUTO,
+    add_parts,
+    assert_same_run,
+    checkpoint,
+    command,
+    mistakes,
+    only_mistake,
+    resumed_at,
+    rows,
+    train,
+    write,
+)
+
+pytestmark = pytest.mark.xdist_group("hub")
+
+PARTS = """
+    class Thirds:
+        def __init__(self, size: int):
+            self.x = torch.randn(size, 2, generator=torch.Generator().manual_seed(size))
+            self.y = torch.bucketize(self.x.sum(1), torch.tensor([-0.5, 1.0]))
+
+        def __len__(self):
+            return len(self.y)
+
+        def __getitem__(self, index):
+            return self.x[index], self.y[index]
+"""
+THIRDS = """
+    package: [./parts.py]
+    structure:
+      builder: {model: {class: torch.nn.Linear, in_features: 2, out_features: 3}, loss: CrossEntropyLoss}
+      measurer:
+        class: torchmetrics.MetricCollection
+        metrics:
+          top1: {class: torchmetrics.Accuracy, task: multiclass, num_classes: 3}
+          recall: {class: torchmetrics.Recall, task: multiclass, num_classes: 3, average: none}
+          auroc: {class: torchmetrics.AUROC, task: multiclass, num_classes: 3}
+          calibration: {class: torchmetrics.CalibrationError, task: multiclass, num_classes: 3}
+          hinge: {class: torchmetrics.HingeLoss, task: multiclass, num_classes: 3}
+          confusion: {class: torchmetrics.ConfusionMatrix, task: multiclass, num_classes: 3}
+    train:
+      data_loader: {dataset: {class: Thirds, size: 80}, batch_size: 8}
+      scheduler: {optimizer: SGD, optimizer_args: {lr: 0.1}}
+      steps: 30
+    validation:
+      data_loaders:
+        dev: {dataset: {class: Thirds, size: 37}, batch_size: 8}
+        few: {dataset: {class: Thirds, size: 7}, batch_size: 8}
+      interval: 10
+"""
+THREE = {"task": "multiclass", "num_classes": 3}
+
+
+@pytest.fixture
+def thirds(project):
+    add_parts(PARTS)
+    return write("thirds.yaml", THIRDS)
+
+
+def scored(model, samples, measurer, **builder):
+    """One step at a rate of 0, and then a validation."""
+    loader = {"dataset": samples, "batch_size": 4}
+    experiment = {
+        "structure": {"builder": {"model": model, **builder}, "measurer": measurer},
+        "train": {
+            "data_loader": loader,
+            "scheduler": {"optimizer": "SGD", "optimizer_args": {"lr": 0.0}},
+            "steps": 1,
+        },
+        "validation": {"data_loaders": {"dev": loader}},
+    }
+    return labrig.load(experiment, {"name": "scored"}).train().scores["dev"]
+
+
+def test_a_collection_gives_the_whole_sets_scores_and_one_for_each_class(thirds):
+    result = train(file=thirds)
+    x = torch.randn(37, 2, generator=torch.Generator().manual_seed(37))
+    y, logits = torch.bucketize(x.sum(1), torch.tensor([-0.5, 1.0])), result.module(x).detach()
+    hits, scores, chances = (logits.argmax(1) == y).double(), result.scores["dev"], logits.softmax(1)
+    recalls = [hits[y == one].mean().item() for one in range(3)]
+    areas = [(chances[y == one, one, None] > chances[y != one, one]).double().mean() for one in range(3)]
+    expected = {f"recall_{one}": recall for one, recall in enumerate(recalls)} | {
+        "recall_mean": sum(recalls) / 3,
+        "top1": hits.mean().item(),
+        "confusion_diagonal": hits.mean().item(),
+        "auroc": sum(areas).item() / 3,
+    }
+    assert {name: scores[name] for name in expected} == pytest.approx(expected)
+    assert rows(result.folder, "dev")[-1].items() >= scores.items()
+    assert "follows the highest dev/top1\n" in (result.folder / "output.log").read_text()
+    table = labrig.load(thirds).evaluate().breakdowns["dev"]
+    assert table["confusion_1"]["0"] == ((y == 1) & (logits.argmax(1) == 0)).sum()
+
+
+def test_two_processes_give_the_same_bits_with_unequal_shares_or_none(thirds):
+    scores = train(file=thirds).scores
+    together(2, {"file": str(thirds), "evaluate": {"result_dir": "two"}})
+    assert yaml.safe_load(thirds.with_name("two").joinpath("scores.json").read_text())["scores"] == scores
+
+
+def test_best_and_early_stopping_follow_higher_is_better_and_not_the_name(thirds):
+    result = train(
+        "structure.measurer.metrics.accuracy={class: torchmetrics.HammingDistance, task: multiclass, "
+        "num_classes: 3}",
+        "train.model_saver.monitor=accuracy",
+        "train.early_stopping={monitor: calibration, patience: 9}",
+        file=thirds,
+    )
+    curve = {row["step"]: row["accuracy"] for row in rows(result.folder, "dev")}
+    assert min(curve.values()) < max(curve.values())
+    assert checkpoint(result.folder / "model/best")["progress"]["step"] == min(curve, key=curve.get)
+    assert "follows the lowest dev/calibration\n" in (result.folder / "output.log").read_text()
+
+
+def test_a_resume_and_a_rehearsal_are_exact(thirds, stopped_at):
+    stopped_at(15, file=thirds)
+    resumed = train("hooks=[Interrupt]", AUTO, file=thirds).folder
+    assert resumed_at(resumed) == [15]
+    assert_same_run(resumed, train(file=thirds).folder)
+    command("check", thirds, "--rehearse")
+
+
+def test_classes_may_have_names_and_their_mean_comes_first(project):
+    samples = [(torch.eye(3)[guess], truth) for guess, truth in [(0, 0), (1, 1), (0, 1), (0, 2), (0, 2)]]
+    model = nn.Linear(3, 3, bias=False)
+    nn.init.eye_(model.weight)
+    measurer = {
+        "class": "torchmetrics.ClasswiseWrapper",
+        "metric": {"class": "torchmetrics.Recall", **THREE, "average": "none"},
+        "labels": ["cat", "dog", "eel"],
+        "prefix": "recall_",
+    }
+    scores = scored(model, samples, measurer, loss="CrossEntropyLoss")
+    expected = {"recall_mean": 0.5, "recall_cat": 1, "recall_dog": 0.5, "recall_eel": 0}
+    assert list(scores.items())[:4] == list(expected.items())
+
+
+def test_a_ready_made_metric_keeps_its_own_state(project):
+    x, y, model = torch.randn(10, 2), torch.randn(10), nn.Linear(2, 1)
+    metric = torchmetrics.MeanAbsoluteError()
+    metric.update(torch.zeros(1), torch.tensor([50.0]))
+    scores = scored(model, list(zip(x, y, strict=True)), metric, loss=lambda pred, _: pred.mean())
+    assert scores["mean_absolute_error"] == pytest.approx((model(x)[:, 0] - y).abs().mean().item())
+    assert metric.compute() == 50
+
+
+def test_with_keywords_the_target_is_what_the_model_gets_as_labels(project):
+    class Classifier(nn.Linear):
+        def forward(self, features, labels):
+            logits = super().forward(features)
+            return {"loss": nn.functional.cross_entropy(logits, labels), "logits": logits}
+
+    model, x = Classifier(2, 3), torch.randn(10, 2)
+    guesses = model(x, torch.zeros(10).long())["logits"].argmax(1)
+    samples = [{"x": x[i], "kind": (guesses[i] + (i < 3)) % 3, "label": 0} for i in range(10)]
+    builder = {"call": "keywords", "inputs": {"features": "x", "labels": "kind"}}
+    scores = scored(model, samples, {"class": "torchmetrics.Accuracy", **THREE}, **builder)
+    assert scores["accuracy"] == pytest.approx(0.7)
+
+
+def test_a_language_model_is_scored_on_the_next_token(project):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    # Once shifted, a sequence is as long as the vocabulary, so the shapes do not tell where the classes are.
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=5, n_positions=6, n_embd=8, n_layer=1, n_head=1)).eval()
+    ids = torch.randint(5, (10, 6))
+    labels = ids.masked_fill(torch.rand(10, 6) < 0.3, -100)
+    samples = [{"input_ids": one, "labels": other} for one, other in zip(ids, labels, strict=True)]
+    output = model(ids, labels=labels)
+    hits = (output.logits[:, :-1].argmax(2) == labels[:, 1:])[labels[:, 1:] != -100]
+    perplexity = {"class": "torchmetrics.text.Perplexity"}
+    accuracy = {"class": "torchmetrics.Accuracy", "task": "multiclass", "num_classes": 5}
+    metrics = [one | {"ignore_index": -100} for one in (perplexity, accuracy)]
+    collection = {"class": "torchmetrics.MetricCollection", "metrics": metrics}
+    scores = scored(model, samples, collection, call="keywords")
+    assert scores["perplexity"] == pytest.approx(output.loss.exp().item(), rel=1e-5)
+    assert scores["accuracy"] == pytest.approx(hits.double().mean().item())
+    with pytest.raises(labrig.InputError, match="give it `ignore_index: -100`"):
+        scored(model, samples, perplexity, call="keywords")
+
+
+def test_mistakes_in_metrics_are_reported_together_with_their_lines(thirds):
+    text = thirds.read_text().replace("average: none", "averag: none").replace(".HingeLoss", ".ROC")
+    thirds.write_text(text.replace("AUROC, task: multiclass, num_classes: 3", "AUROC, task: multiclass"))
+    recall, auroc, hinge = map(str, mistakes(thirds))
+    assert "thirds.yaml:8:" in recall and "`average`" in recall
+    assert "thirds.yaml:9:" in auroc and "needs `num_classes`" in auroc
+    assert "thirds.yaml:11:" in hinge and "a curve" in hinge
+
+
+def test_what_a_metric_cannot_score_is_told_plainly(thirds):
+    assert "not with an output and a target" in only_mistake(
+        thirds, "structure.measurer=torchmetrics.MeanMetric"
+    )
+    with pytest.raises(labrig.InputError, match=r"cannot score the output \(float32 of shape \[8, 3\]\)"):
+        train("structure.measurer.metrics.top1.num_classes=4", file=thirds)
+    with pytest.raises(labrig.InputError, match="has only the keys x, y, index"):
+        train("structure.measurer=torchmetrics.MeanSquaredError")
