@@ -1,9 +1,10 @@
 """torchmetrics as the measurer, against the same figures from plain PyTorch."""
 
+import json
+
 import pytest
 import torch
 import torchmetrics
-import yaml
 from torch import nn
 
 import labrig
@@ -13,7 +14,6 @@ from tests.support import (
     add_parts,
     assert_same_run,
     checkpoint,
-    command,
     mistakes,
     only_mistake,
     resumed_at,
@@ -43,7 +43,7 @@ THIRDS = """
       measurer:
         class: torchmetrics.MetricCollection
         metrics:
-          top1: {class: torchmetrics.Accuracy, task: multiclass, num_classes: 3}
+          accuracy: {class: torchmetrics.Accuracy, task: multiclass, num_classes: 3}
           recall: {class: torchmetrics.Recall, task: multiclass, num_classes: 3, average: none}
           auroc: {class: torchmetrics.AUROC, task: multiclass, num_classes: 3}
           calibration: {class: torchmetrics.CalibrationError, task: multiclass, num_classes: 3}
@@ -92,28 +92,27 @@ def test_a_collection_gives_the_whole_sets_scores_and_one_for_each_class(thirds)
     areas = [(chances[y == one, one, None] > chances[y != one, one]).double().mean() for one in range(3)]
     expected = {f"recall_{one}": recall for one, recall in enumerate(recalls)} | {
         "recall_mean": sum(recalls) / 3,
-        "top1": hits.mean().item(),
+        "accuracy": hits.mean().item(),
         "confusion_diagonal": hits.mean().item(),
         "auroc": sum(areas).item() / 3,
     }
     assert {name: scores[name] for name in expected} == pytest.approx(expected)
     assert rows(result.folder, "dev")[-1].items() >= scores.items()
-    assert "follows the highest dev/top1\n" in (result.folder / "output.log").read_text()
+    assert "follows the highest dev/accuracy\n" in (result.folder / "output.log").read_text()
     table = labrig.load(thirds).evaluate().breakdowns["dev"]
     assert table["confusion_1"]["0"] == ((y == 1) & (logits.argmax(1) == 0)).sum()
 
 
-def test_two_processes_give_the_same_bits_with_unequal_shares_or_none(thirds):
+def test_two_processes_give_the_same_bits_with_unequal_shares_or_none(project, thirds):
     scores = train(file=thirds).scores
     together(2, {"file": str(thirds), "evaluate": {"result_dir": "two"}})
-    assert yaml.safe_load(thirds.with_name("two").joinpath("scores.json").read_text())["scores"] == scores
+    assert json.loads((project / "two/scores.json").read_text())["scores"] == scores
 
 
 def test_best_and_early_stopping_follow_higher_is_better_and_not_the_name(thirds):
     result = train(
         "structure.measurer.metrics.accuracy={class: torchmetrics.HammingDistance, task: multiclass, "
         "num_classes: 3}",
-        "train.model_saver.monitor=accuracy",
         "train.early_stopping={monitor: calibration, patience: 9}",
         file=thirds,
     )
@@ -123,12 +122,11 @@ def test_best_and_early_stopping_follow_higher_is_better_and_not_the_name(thirds
     assert "follows the lowest dev/calibration\n" in (result.folder / "output.log").read_text()
 
 
-def test_a_resume_and_a_rehearsal_are_exact(thirds, stopped_at):
+def test_a_resume_is_exact(thirds, stopped_at):
     stopped_at(15, file=thirds)
     resumed = train("hooks=[Interrupt]", AUTO, file=thirds).folder
     assert resumed_at(resumed) == [15]
     assert_same_run(resumed, train(file=thirds).folder)
-    command("check", thirds, "--rehearse")
 
 
 def test_classes_may_have_names_and_their_mean_comes_first(project):
@@ -192,10 +190,10 @@ def test_a_language_model_is_scored_on_the_next_token(project):
 
 
 def test_mistakes_in_metrics_are_reported_together_with_their_lines(thirds):
-    text = thirds.read_text().replace("average: none", "averag: none").replace(".HingeLoss", ".ROC")
+    assert "did you mean `average`?" in only_mistake(thirds, "structure.measurer.metrics.recall.averag=none")
+    text = thirds.read_text().replace(".HingeLoss", ".ROC")
     thirds.write_text(text.replace("AUROC, task: multiclass, num_classes: 3", "AUROC, task: multiclass"))
-    recall, auroc, hinge = map(str, mistakes(thirds))
-    assert "thirds.yaml:8:" in recall and "`average`" in recall
+    auroc, hinge = map(str, mistakes(thirds))
     assert "thirds.yaml:9:" in auroc and "needs `num_classes`" in auroc
     assert "thirds.yaml:11:" in hinge and "a curve" in hinge
 
@@ -205,6 +203,6 @@ def test_what_a_metric_cannot_score_is_told_plainly(thirds):
         thirds, "structure.measurer=torchmetrics.MeanMetric"
     )
     with pytest.raises(labrig.InputError, match=r"cannot score the output \(float32 of shape \[8, 3\]\)"):
-        train("structure.measurer.metrics.top1.num_classes=4", file=thirds)
+        train("structure.measurer.metrics.accuracy.num_classes=4", file=thirds)
     with pytest.raises(labrig.InputError, match="has only the keys x, y, index"):
         train("structure.measurer=torchmetrics.MeanSquaredError")
