@@ -55,21 +55,24 @@ def load(
             those before it.
         overrides: `{"train.epochs": 5}` or `["train.epochs=5"]`.
     """
-    files = [file] if isinstance(file, str | os.PathLike | Mapping) else file
-    source = [one if isinstance(one, Mapping) else os.fspath(one) for one in files]
-    return LoadedExperiment(Recipe(source, [overrides] if isinstance(overrides, str) else overrides))
+    return LoadedExperiment(Recipe(as_layers(file), [overrides] if isinstance(overrides, str) else overrides))
+
+
+def as_layers(given: FileOrDict | Sequence[FileOrDict]) -> list[str | Mapping[str, Any]]:
+    files = [given] if isinstance(given, str | os.PathLike | Mapping) else given
+    return [one if isinstance(one, Mapping) else os.fspath(one) for one in files]
 
 
 def load_model(
     path: str | os.PathLike[str],
-    experiment: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    experiment: FileOrDict | Sequence[FileOrDict] | None = None,
     device: str | torch.device = "cpu",
 ) -> torch.nn.Module:
     """Your own module with its trained weights, in eval mode.
 
     Args:
         path: A run folder, for the checkpoint that `labrig eval` would score, or a checkpoint.
-        experiment: The file or dict that builds the model; by default the run's config.yaml.
+        experiment: What builds the model, as for `load`; by default the run's config.yaml.
     """
-    source = experiment if experiment is None or isinstance(experiment, Mapping) else os.fspath(experiment)
+    source = None if experiment is None else as_layers(experiment)
     return load_trained(*find_model(Path(path).expanduser(), source), torch.device(device))

@@ -1,8 +1,7 @@
 """Finding the checkpoint that a command means, and the model that it belongs to."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -13,7 +12,7 @@ from concern.seeding import generators_kept
 from experiment.checkpoints.file import newest_first, read_checkpoint
 from experiment.checkpoints.loading import load_model
 from experiment.model.modes import hand_back
-from experiment.recipe import Recipe
+from experiment.recipe import Given, Recipe
 from experiment.run.folder import is_run, model_folder, run_of
 from experiment.run.info import read_info
 from structure.joined import users_module
@@ -47,7 +46,7 @@ def choose_checkpoint(recipe: Recipe, preferred: tuple[str, ...]) -> Path:
     raise InputError(f"{shown(run)} (status: {status}) has no checkpoint `{preferred[0]}`; {advice}")
 
 
-def find_model(path: Path, experiment: str | Mapping[str, Any] | None = None) -> tuple[Recipe, Path]:
+def find_model(path: Path, experiment: Sequence[Given] | None = None) -> tuple[Recipe, Path]:
     """The experiment and the checkpoint that a run folder or a checkpoint stands for."""
     path = path.absolute()
     if is_run(path):
