@@ -33,7 +33,7 @@ def test_a_file_that_imports_the_first_does_not_undo_those_between():
 def test_a_package_is_found_beside_the_file_that_names_it():
     write("hooks/idle.py", "class Idle:\n    def after_step(self, trainer): ...\n")
     write("hooks/idle.yaml", "package: [./idle.py]\nhooks: [Idle]\n")
-    assert "Idle" in command("list", "hook", "-c", "points.yaml", "-c", "hooks/idle.yaml").stdout
+    assert "Idle" in command("list", "-c", "points.yaml", "-c", "hooks/idle.yaml").stdout
 
 
 def test_each_mistake_names_its_own_file_and_line():
