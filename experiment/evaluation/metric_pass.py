@@ -157,14 +157,14 @@ def fresh_copy(metric: Any, device: torch.device) -> Any:
 
 def is_a_sum(metric: Any) -> bool:
     """Whether the state after several batches is the sum of the states that each gives alone."""
-    # torchmetrics has no public way to ask this. Without the attribute, the inputs are sent instead.
-    reductions = getattr(metric, "_reductions", None)
-    if not reductions or metric.full_state_update is not False or metric.dist_sync_on_step:
+    # torchmetrics has no public way to ask this. Without these attributes, the inputs are sent instead.
+    reductions, defaults = getattr(metric, "_reductions", None), getattr(metric, "_defaults", None)
+    if not (reductions and defaults) or metric.full_state_update is not False or metric.dist_sync_on_step:
         return False
     if list(metric.children()) or not is_torchmetrics(type(metric)):
         return False
     return all(getattr(one, "__name__", None) == "dim_zero_sum" for one in reductions.values()) and all(
-        isinstance(one, Tensor) and not one.any() for one in metric._defaults.values()
+        isinstance(one, Tensor) and not one.any() for one in defaults.values()
     )
 
 
