@@ -1,6 +1,6 @@
 """Kill a run again and again, at random moments, and compare its end with a straight run's.
 
-python -m benchmarks.kills [KILLS [quickstart]]
+python -m benchmarks.kills [KILLS [quickstart | stream]]
 """
 
 import os
@@ -11,7 +11,20 @@ from pathlib import Path
 
 from benchmarks.harness import LABRIG, scratch_project, seconds
 from tests.forked import start_script
-from tests.support import HARD, same, variant, weights
+from tests.support import HARD, same, variant, weights, write
+
+# A shuffled Hugging Face stream, split between two workers. Their number decides the order, so it stays.
+STREAM = [
+    "points={class: ./stream.py:stream}",
+    "train.data_loader={num_workers: 2, shuffle: true, shuffle_buffer: 16}",
+]
+STREAM_CODE = """
+    import datasets, torch
+
+    def stream():
+        x = torch.randn(100, 2)
+        return datasets.Dataset.from_dict({"x": x, "y": (x.sum(1) > 0).long()}).to_iterable_dataset(5)
+"""
 
 
 def newest_change(folder: Path) -> int:
@@ -23,7 +36,9 @@ def kill_once(words: list[str], run: Path, longest_wait: float, moments: random.
     workers = f"train.data_loader.num_workers={moments.randrange(3)}"
     before = newest_change(run / "summaries")
     # It starts with torch imported, which would otherwise be most of this benchmark's time.
-    process = start_script([LABRIG, *words, workers, "--resume", "auto"], dict(os.environ), [os.devnull] * 2)
+    process = start_script(
+        [LABRIG, *words[:2], workers, *words[2:], "--resume", "auto"], dict(os.environ), [os.devnull] * 2
+    )
     if moments.random() < 0.1:  # anywhere in start-up, the opening of the run folder included
         time.sleep(moments.uniform(0, 1))
     else:
@@ -37,10 +52,13 @@ def kill_once(words: list[str], run: Path, longest_wait: float, moments: random.
     return any(run.glob("model/.*.partial"))
 
 
-def main(kills: int, quickstart: bool) -> None:
+def main(kills: int, quickstart: bool, stream: bool) -> None:
     file = "quickstart" if quickstart else str(variant(HARD))
     words = ["train", file, "--name", "run", "train.model_saver={save_interval: 2, keep_last: 2}"]
     words += [] if quickstart else [f"train.epochs={4 * kills}"]
+    if stream:
+        write("stream.py", STREAM_CODE)
+        words += STREAM
     straight, killed = Path("workspace/run_straight/version_0"), Path("workspace/run/version_0")
     seconds(LABRIG, *words, "--tag", "straight")
     moments = random.Random(0)
@@ -54,4 +72,4 @@ def main(kills: int, quickstart: bool) -> None:
 
 if __name__ == "__main__":
     with scratch_project():
-        main(int(sys.argv[1]) if sys.argv[1:] else 100, "quickstart" in sys.argv)
+        main(int(sys.argv[1]) if sys.argv[1:] else 100, "quickstart" in sys.argv, "stream" in sys.argv)

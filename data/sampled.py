@@ -91,11 +91,12 @@ class SampledOrder:
         )
 
     def batches_left(self, sample: int) -> int | None:
-        if self.length is None:
+        """Known only for a whole epoch."""
+        if self.length is None or sample:
             return None
         size = self.batch_size or 1
         batches = self.length // size if self.drop_last else math.ceil(self.length / size)
-        return max(min(batches, self.max_batches or batches) - sample // size, 0)
+        return min(batches, self.max_batches or batches)
 
     def state(self) -> Any:
         return copy.deepcopy(self.sampler.state_dict()) if self.is_stateful else None
@@ -229,10 +230,13 @@ class SampledFeed(IndexedFeed):
     first: int | None = None  # the run's first epoch
 
     def all_epochs(self, start: Position, share: Share = Share()) -> Iterator[Batch]:
+        return self.epoch_by_epoch(start, share)
+
+    def epoch_by_epoch(self, start: Position, share: Share) -> Iterator[Batch]:
         if self.first is None:
             self.first = start.epoch
         self.sampler.replay(range(self.first, start.epoch))
-        yield from self.epoch_by_epoch(start, share)
+        yield from super().epoch_by_epoch(start, share)
 
     def bookmark(self) -> Drawn | None:
         return self.sampler.drawn

@@ -53,9 +53,10 @@ class WorkerFeed(Feed):
             yield from (piece.batch for piece in self.received(worker.next_epoch()))
 
     def all_epochs(self, start: Position, share: Share = Share()) -> Iterator[Batch]:
-        worker = self.start(StreamPart(self.reader, start, self.state, share))
-        while True:
-            for piece in self.received(worker.next_epoch()):
+        for epoch in count(start.epoch):
+            if self.needs_new_workers():
+                self.start(StreamPart(self.reader, max(start, Position(epoch)), self.state, share))
+            for piece in self.received(self.workers[0].next_epoch()):
                 self.refuse_changes()
                 self.state = piece.state
                 yield piece.batch
@@ -78,6 +79,14 @@ class WorkerFeed(Feed):
         """A tokenizer's notes on its own calls are none."""
         changes = self.watch.changes() if self.watch else []
         self.changed += [one.path for one in changes if "tokenizer" not in one.path]
+
+    def needs_new_workers(self) -> bool:
+        """Before an epoch, new workers can take up a change, unless loading their state might undo it."""
+        self.note_changes()
+        if self.changed and not self.in_process.states.keepers:
+            self.changed.clear()
+            self.close()
+        return not self.workers
 
     def refuse_changes(self) -> None:
         """The workers have read ahead, and cannot go back."""
@@ -161,9 +170,10 @@ class SplitFeed(WorkerFeed):
     def all_epochs(self, start: Position, share: Share = Share()) -> Iterator[Batch]:
         self.place = self.place or Place(((Position(start.epoch), None),) * self.split.workers)
         size = max(len(share.of(self.reader.batch_size)), 1)
-        for worker, (position, state) in enumerate(self.place.parts):
-            self.start_part(worker, size, position, state)
         for epoch in count(start.epoch):
+            if self.needs_new_workers():
+                for worker, (position, state) in enumerate(self.place.parts):
+                    self.start_part(worker, size, position, state)
             batches = self.epoch(max(start, Position(epoch)), self.place, share)
             for (batch, place), following in pairwise(batches):
                 self.refuse_changes()

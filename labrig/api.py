@@ -14,6 +14,8 @@ from experiment.workflows.evaluate import evaluate
 from experiment.workflows.result import Result
 from experiment.workflows.train import train
 
+FileOrDict = str | os.PathLike[str] | Mapping[str, Any]
+
 
 class LoadedExperiment:
     """An experiment that has passed the check. Each call builds afresh what did not come ready-made."""
@@ -43,29 +45,34 @@ class LoadedExperiment:
 
 
 def load(
-    file: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any] | Sequence[str] = ()
+    file: FileOrDict | Sequence[FileOrDict], overrides: Mapping[str, Any] | Sequence[str] = ()
 ) -> LoadedExperiment:
     """Read and check an experiment, or raise an InputError with all its mistakes.
 
     Args:
         file: An experiment file, a run folder, a recipe's name, or a dict with the keys of a file. In a
-            dict, any component may be a class or a ready-made object.
+            dict, any component may be a class or a ready-made object. In a list of these, each is laid over
+            those before it.
         overrides: `{"train.epochs": 5}` or `["train.epochs=5"]`.
     """
-    source = file if isinstance(file, Mapping) else os.fspath(file)
-    return LoadedExperiment(Recipe(source, [overrides] if isinstance(overrides, str) else overrides))
+    return LoadedExperiment(Recipe(as_layers(file), [overrides] if isinstance(overrides, str) else overrides))
+
+
+def as_layers(given: FileOrDict | Sequence[FileOrDict]) -> list[str | Mapping[str, Any]]:
+    files = [given] if isinstance(given, str | os.PathLike | Mapping) else given
+    return [one if isinstance(one, Mapping) else os.fspath(one) for one in files]
 
 
 def load_model(
     path: str | os.PathLike[str],
-    experiment: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    experiment: FileOrDict | Sequence[FileOrDict] | None = None,
     device: str | torch.device = "cpu",
 ) -> torch.nn.Module:
     """Your own module with its trained weights, in eval mode.
 
     Args:
         path: A run folder, for the checkpoint that `labrig eval` would score, or a checkpoint.
-        experiment: The file or dict that builds the model; by default the run's config.yaml.
+        experiment: What builds the model, as for `load`; by default the run's config.yaml.
     """
-    source = experiment if experiment is None or isinstance(experiment, Mapping) else os.fspath(experiment)
+    source = None if experiment is None else as_layers(experiment)
     return load_trained(*find_model(Path(path).expanduser(), source), torch.device(device))

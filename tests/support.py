@@ -1,3 +1,4 @@
+import copy
 import json
 import os
 import subprocess
@@ -111,3 +112,23 @@ def column(result, key, split="train"):
 
 def log(run=RUN):
     return (run / "output.log").read_text()
+
+
+class Start:
+    """A hook that keeps the model and the training data as they were at the start, for a plain loop."""
+
+    def before_train(self, trainer):
+        self.model = copy.deepcopy(trainer.model)
+        loader = trainer.settings.data_loader
+        self.batches = list(torch.utils.data.DataLoader(loader.dataset, loader.batch_size))
+
+
+def straight_and_resumed(stopped_at, file, stop=5):
+    """A straight run and its Start, once a run that is stopped and resumed has been found to be the same."""
+    start = Start()
+    straight = labrig.load(file, {"hooks": [start], "name": "straight"}).train()
+    stopped_at(stop, file=file)
+    resumed = train(AUTO, file=file)
+    assert resumed_at(resumed.folder) == [stop]
+    assert_same_run(straight.folder, resumed.folder)
+    return straight, start

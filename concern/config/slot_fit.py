@@ -11,13 +11,14 @@ from concern.config.registry import Component, Registry
 from concern.config.shapes import Slot, with_article
 from concern.config.signature import signature_of
 from concern.errors import nearest, suggest
+from concern.extras import missing_library
 from concern.roles import ROLES
 
 Complaint = tuple[str, str]  # the problem and its fix
 
 TORCH_HOMES = {
     "torch.nn": "did you mean `torch.nn.{}`?",
-    "torch.optim.lr_scheduler": "write `{{class: BuiltinLearningRate, klass: {}, kwargs: …}}`",
+    "torch.optim.lr_scheduler": "name {} directly under `learning_rate`, or inside a SequentialLR there",
 }
 
 
@@ -52,7 +53,10 @@ def misfit(component: Component, slot: Slot, registry: Registry) -> Complaint | 
         return complaint
     name, role = component.__name__, role_of(component, registry)
     found = f"is {with_article(role)}" if role and role != "settings" else "is not one"
-    if registry.role_of(component):
+    home = slot.role.home if slot.role else None
+    if registry.role_of(component) and hasattr(sys.modules.get(home or ""), name):
+        fix = f"write `{home}.{name}` for torch's class of that name"
+    elif registry.role_of(component):
         choices = suitable(slot, registry)
         fix = f"choose from {', '.join(choices)}" if choices else f"name {slot}"
     elif component.__module__ == "torch.optim.lr_scheduler":
@@ -91,6 +95,8 @@ def unknown_class(name: Scalar, slot: Slot, registry: Registry, definitions: Col
         return problem, slip
     if name.text in definitions:
         return problem, f"write `^{name.text}` to use the definition, or `base: {name.text}` to start from it"
+    if "." in name.text and (missing := missing_library(name.text)):
+        return f"cannot use {describe(name)}: {missing[0]}", missing[1]
     for module in TORCH_HOMES:
         if inspect.isclass(getattr(sys.modules.get(module), name.text.rpartition(".")[2], None)):
             return problem, TORCH_HOMES[module].format(name.text.rpartition(".")[2])

@@ -10,6 +10,7 @@ from concern.files import shown
 from experiment.checkpoints.frozen import differing, left_out_weights
 from experiment.checkpoints.values import as_given
 from experiment.model.buffers import named_buffers, same_form, set_buffers
+from experiment.model.prefixes import without_prefix
 from experiment.model.weights import first_few, load_exactly, load_what_fits
 
 log = logging.getLogger("labrig")
@@ -17,13 +18,19 @@ log = logging.getLogger("labrig")
 
 def model_part(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """All that the functions below need, which is less to send to other processes."""
-    return {key: checkpoint[key] for key in ("model", "buffers", "left_out") if key in checkpoint}
+    return {key: checkpoint[key] for key in ("model", "buffers", "left_out", "foreign") if key in checkpoint}
+
+
+def weights_for(model: nn.Module, checkpoint: dict[str, Any], path: Path) -> dict[str, Any]:
+    if checkpoint.get("foreign"):
+        return without_prefix(model, checkpoint["model"], path)
+    return as_given(checkpoint["model"])
 
 
 def load_model(model: nn.Module, checkpoint: dict[str, Any], path: Path) -> None:
     """Make a model that was just built into the one that was validated."""
     set_buffers(model, checkpoint.get("buffers", {}))
-    weights = as_given(checkpoint["model"])
+    weights = weights_for(model, checkpoint, path)
     weights.update(left_out_weights(model, checkpoint, path))
     load_exactly(model, weights, path)
 
@@ -35,4 +42,4 @@ def load_for_fine_tuning(model: nn.Module, checkpoint: dict[str, Any], path: Pat
         log.warning(
             f"{shown(path)} was trained with other frozen weights, and lacks them: {first_few(names)}"
         )
-    load_what_fits(model, as_given(checkpoint["model"]), path)
+    load_what_fits(model, weights_for(model, checkpoint, path), path)

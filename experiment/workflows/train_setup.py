@@ -19,7 +19,7 @@ from data.sampler import Position
 from data.several import SeveralLoaders
 from experiment.checkpoints.file import read_checkpoint
 from experiment.checkpoints.frozen import FrozenWeights
-from experiment.checkpoints.loading import load_for_fine_tuning, model_part
+from experiment.checkpoints.loading import load_for_fine_tuning, model_part, weights_for
 from experiment.checkpoints.values import as_given
 from experiment.distributed.group import Group
 from experiment.distributed.parallelism import Parallelism, Replicas
@@ -50,6 +50,7 @@ class Setup:
     device: torch.device
     parallelism: Parallelism
     model: nn.Module
+    held_modules: list[nn.Module]  # in eval mode for as long as they are frozen
     buffers: ChangedBuffers
     frozen: FrozenWeights
     feed: Feed
@@ -73,7 +74,7 @@ def build_setup(recipe: Recipe, start: Start, group: Group, device: torch.device
     buffers, frozen = ChangedBuffers(model), FrozenWeights(model, settings.model_saver.trainable_only)
     if not start.is_resume:
         load_initial_weights(model, recipe, settings, start, group)
-    prepare_for_training(model, settings.frozen)
+    held_modules = prepare_for_training(model, settings.frozen)
     stack.enter_context(recomputing(model, settings.activation_checkpointing))
     parallelism = choose_parallelism(settings, group)
     parallelism.prepare_model(model)
@@ -116,6 +117,7 @@ def build_setup(recipe: Recipe, start: Start, group: Group, device: torch.device
         device=device,
         parallelism=parallelism,
         model=model,
+        held_modules=held_modules,
         buffers=buffers,
         frozen=frozen,
         feed=feed,
@@ -153,7 +155,7 @@ def load_initial_weights(
     model: nn.Module, recipe: Recipe, settings: TrainSettings, start: Start, group: Group
 ) -> None:
     if start.path:
-        load_exactly(model, start.checkpoint["model"], start.path)
+        load_exactly(model, weights_for(model, start.checkpoint, start.path), start.path)
         recipe.document.remember("train", "checkpoint", "weights", text=str(start.path))  # for a repeat
         epoch = settings.checkpoint.start_epoch
         log.info(f"{shown(start.path)} holds weights alone; training starts from them at epoch {epoch}")

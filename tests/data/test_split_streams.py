@@ -105,6 +105,14 @@ def test_a_change_that_the_workers_cannot_see_is_refused():
         read(loader(dataset), 3, after_step=lambda step: setattr(dataset, "scale", 2))
 
 
+@pytest.mark.parametrize("wanted", [False, True])
+def test_a_change_between_epochs_reaches_the_workers(wanted):
+    dataset = Whole()
+    change = lambda step: step == 2 and setattr(dataset, "scale", 2)  # noqa: E731
+    batches = read(loader(dataset, size=16 if wanted else 8, split_stream=wanted), 4, after_step=change)[0]
+    assert (max(flat(batches[:2])), max(flat(batches[2:]))) == (15, 30)
+
+
 def test_a_workers_error_names_its_sample():
     class Broken(Parted):
         def __iter__(self):

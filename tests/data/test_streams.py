@@ -1,4 +1,3 @@
-import io
 import itertools
 import logging
 import random
@@ -6,12 +5,11 @@ import random
 import datasets
 import numpy as np
 import pytest
-import torch
 
 import labrig
 from data.loader import DataLoader
 from data.sampler import Position
-from experiment.checkpoints.file import storable, with_arrays
+from tests.data.support import through_file, warnings
 from tests.support import AUTO, add_parts, assert_same_run, column, resumed_at, train
 
 SIZE = 14
@@ -26,12 +24,6 @@ def feed_of(dataset, training=True, batch_size=3):
     return DataLoader(dataset=dataset, batch_size=batch_size, drop_last=False, collect_fn=list).feed(
         0, training
     )
-
-
-def through_file(state):
-    file = io.BytesIO()
-    torch.save(storable(state, "the state"), file)
-    return with_arrays(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
 
 
 def run(dataset, steps, saved=None, hook=lambda dataset, step: None):
@@ -57,10 +49,6 @@ def assert_resumes_anywhere(make, caplog, steps=17, **options):
             assert run(make(), steps, later[5], **options)[0] == straight[saved[0] + 6 :]
     assert not warnings(caplog)
     return straight
-
-
-def warnings(caplog):
-    return [one.message for one in caplog.records if one.levelno == logging.WARNING and one.name == "labrig"]
 
 
 def rows(shards):
