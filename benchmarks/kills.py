@@ -33,12 +33,10 @@ def newest_change(folder: Path) -> int:
 
 def kill_once(words: list[str], run: Path, longest_wait: float, moments: random.Random) -> bool:
     """Returns whether the kill left half a checkpoint."""
-    workers = f"train.data_loader.num_workers={moments.randrange(3)}"
+    workers = f"train.data_loader.num_workers={2 if STREAM[0] in words else moments.randrange(3)}"
     before = newest_change(run / "summaries")
     # It starts with torch imported, which would otherwise be most of this benchmark's time.
-    process = start_script(
-        [LABRIG, *words[:2], workers, *words[2:], "--resume", "auto"], dict(os.environ), [os.devnull] * 2
-    )
+    process = start_script([LABRIG, *words, workers, "--resume", "auto"], dict(os.environ), [os.devnull] * 2)
     if moments.random() < 0.1:  # anywhere in start-up, the opening of the run folder included
         time.sleep(moments.uniform(0, 1))
     else:
@@ -55,10 +53,10 @@ def kill_once(words: list[str], run: Path, longest_wait: float, moments: random.
 def main(kills: int, quickstart: bool, stream: bool) -> None:
     file = "quickstart" if quickstart else str(variant(HARD))
     words = ["train", file, "--name", "run", "train.model_saver={save_interval: 2, keep_last: 2}"]
-    words += [] if quickstart else [f"train.epochs={4 * kills}"]
+    words += [] if quickstart or stream else [f"train.epochs={4 * kills}"]
     if stream:
         write("stream.py", STREAM_CODE)
-        words += STREAM
+        words += [*STREAM, f"train.steps={30 * kills}"]
     straight, killed = Path("workspace/run_straight/version_0"), Path("workspace/run/version_0")
     seconds(LABRIG, *words, "--tag", "straight")
     moments = random.Random(0)

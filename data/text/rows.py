@@ -9,6 +9,7 @@ from concern.config.slots import Role
 from concern.errors import InputError, suggest
 from concern.roles import Stream
 from data.hugging_face import is_instance, refuse_several_splits
+from data.stream_reader import own_stages
 
 LABELS = ("label", "labels")
 
@@ -37,7 +38,7 @@ def tokenize_rows(
     refuse_several_splits(rows)
     if not is_instance(rows, "Dataset", "IterableDataset"):
         raise InputError(f"`dataset` must be one of Hugging Face's, not a {type(rows).__name__}")
-    columns = rows.column_names or list(next(iter(rows), {}))  # a stream may not know them before
+    columns = rows.column_names or list(next(iter(own_stages(rows)), {}))  # a stream may not know them before
     given = {"text": text, "text_pair": text_pair, "text_target": text_target}
     texts = {argument: column for argument, column in given.items() if column}
     if keep is None:
