@@ -1,11 +1,14 @@
 """The feeds for a stream that workers read: whole in one worker, or split among several."""
 
+import ctypes
 import logging
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import chain, count, pairwise, repeat
 from typing import Any, NamedTuple
+
+import torch
 
 from concern.errors import InputError
 from concern.seeding import seed_globals
@@ -76,9 +79,9 @@ class WorkerFeed(Feed):
         return Watch(self.reader.dataset, None if is_from_transformers(collate) else collate)
 
     def note_changes(self) -> None:
-        """A tokenizer's notes on its own calls are none."""
+        """Not of a tokenizer's notes on its own calls, or of memory that the workers share."""
         changes = self.watch.changes() if self.watch else []
-        self.changed += [one.path for one in changes if "tokenizer" not in one.path]
+        self.changed += [one.path for one in changes if not ("tokenizer" in one.path or is_shared(one.owner))]
 
     def needs_new_workers(self) -> bool:
         """Before an epoch, new workers can take up a change, unless loading their state might undo it."""
@@ -264,6 +267,12 @@ class SplitFeed(WorkerFeed):
             parts, turn, used = stored["places"][self.peers.share.rank]
             places = tuple((Position(epoch, sample), part) for epoch, sample, part in parts)
             self.place = Place(places, turn, used, stored["between_epochs"])
+
+
+def is_shared(value: Any) -> bool:
+    return (
+        value.is_shared() if torch.is_tensor(value) else isinstance(value, ctypes._SimpleCData | ctypes.Array)
+    )
 
 
 def in_turns(passes: dict[int, Iterator[Piece]], first: int) -> Iterator[tuple[int, Piece]]:

@@ -113,6 +113,19 @@ def test_a_change_between_epochs_reaches_the_workers(wanted):
     assert (max(flat(batches[:2])), max(flat(batches[2:]))) == (15, 30)
 
 
+def test_workers_may_write_to_shared_memory():
+    class ByEpoch(Parted):
+        def __init__(self):
+            self.epoch = torch.zeros(()).share_memory_()
+
+        def set_epoch(self, epoch):
+            self.epoch.fill_(epoch)
+
+    dataset = ByEpoch()
+    read(loader(dataset, size=8), 4)
+    assert dataset.epoch == 1
+
+
 def test_a_workers_error_names_its_sample():
     class Broken(Parted):
         def __iter__(self):
