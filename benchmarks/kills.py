@@ -1,18 +1,32 @@
 """Kill a run again and again, at random moments, and compare its end with a straight run's.
 
-python -m benchmarks.kills [KILLS [quickstart | stream]]
+python -m benchmarks.kills [KILLS [stream | quickstart | finetune | finetune_images]]
 """
 
+import json
 import os
 import random
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
-from benchmarks.harness import LABRIG, scratch_project, seconds
+from benchmarks.harness import LABRIG, SHARED, scratch_project, seconds
 from tests.forked import start_script
 from tests.support import HARD, same, variant, weights, write
 
+# The two that fine-tune are shortened. The second still unfreezes twice.
+RECIPES = {
+    "quickstart": [],
+    "finetune": [f"load_root={SHARED}/data", "train.steps=40", "text.length=32"],
+    "finetune_images": [
+        f"load_root={SHARED}/data",
+        "train={steps: 40, data_loader: {batch_size: 8}}",
+        "train.unfreeze={'dinov2.encoder.layer.1[01]': 8, dinov2: 16}",
+        "split.held_out=0.005",
+        "validation.interval=10",
+    ],
+}
 # A shuffled Hugging Face stream, split between two workers. Their number decides the order, so it stays.
 STREAM = [
     "points={class: ./stream.py:stream}",
@@ -25,6 +39,10 @@ STREAM_CODE = """
         x = torch.randn(100, 2)
         return datasets.Dataset.from_dict({"x": x, "y": (x.sum(1) > 0).long()}).to_iterable_dataset(5)
 """
+
+
+def facts(run: Path) -> dict[str, Any]:
+    return json.loads((run / "run.json").read_text())
 
 
 def newest_change(folder: Path) -> int:
@@ -52,24 +70,33 @@ def kill_once(words: list[str], run: Path, longest_wait: float, moments: random.
     return any(run.glob("model/.*.partial"))
 
 
-def main(kills: int, quickstart: bool, stream: bool) -> None:
-    file = "quickstart" if quickstart else str(variant(HARD))
-    words = ["train", file, "--name", "run", "train.model_saver={save_interval: 2, keep_last: 2}"]
-    words += [] if quickstart else [f"train.epochs={4 * kills}"]
-    if stream:
-        write("stream.py", STREAM_CODE)
-        words += STREAM
+def experiment(subject: str, kills: int) -> list[str]:
+    if subject in RECIPES:
+        return [subject, *RECIPES[subject]]
+    if subject not in ("", "stream"):
+        raise SystemExit(f"there is no `{subject}` to kill; choose from stream, {', '.join(RECIPES)}")
+    write("stream.py", STREAM_CODE)
+    return [str(variant(HARD)), f"train.epochs={4 * kills}", *(STREAM if subject == "stream" else [])]
+
+
+def main(kills: int, subject: str) -> None:
+    saving = "train.model_saver={save_interval: 2, keep_last: 2}"
+    words = ["train", *experiment(subject, kills), "--name", "run", saving]
     straight, killed = Path("workspace/run_straight/version_0"), Path("workspace/run/version_0")
     seconds(LABRIG, *words, "--tag", "straight")
+    # A recipe's kills spread over about half of it, so that it does not end before the last.
+    longest_wait = sum(facts(straight)["seconds"].values()) / kills if subject in RECIPES else 0.2
     moments = random.Random(0)
-    mid_save = sum(kill_once(words, killed, 60 / kills if quickstart else 0.2, moments) for _ in range(kills))
+    mid_save = sum(kill_once(words, killed, longest_wait, moments) for _ in range(kills))
     seconds(LABRIG, *words, "--resume", "auto")
     same_rows = (straight / "metrics.jsonl").read_bytes() == (killed / "metrics.jsonl").read_bytes()
     same_weights = same(weights(straight), weights(killed))
+    steps = {start["step"] for start in facts(killed)["resumed"]}
     print(f"{kills} kills, {mid_save} of them leaving half a checkpoint: {same_weights=}, {same_rows=}")
+    print(f"it resumed from {len(steps)} different steps, the last of them {max(steps)}")
     sys.exit(not (same_weights and same_rows))
 
 
 if __name__ == "__main__":
     with scratch_project():
-        main(int(sys.argv[1]) if sys.argv[1:] else 100, "quickstart" in sys.argv, "stream" in sys.argv)
+        main(int(sys.argv[1]) if sys.argv[1:] else 100, sys.argv[2] if sys.argv[2:] else "")
