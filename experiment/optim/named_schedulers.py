@@ -19,7 +19,6 @@ from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, Sequenti
 from concern.config.slots import Role, Supplied
 from experiment.optim.torch_schedulers import LENGTHS
 from experiment.optim.trial import OptimizerError
-from experiment.run.directions import natural_mode
 from experiment.run.scores import Scores, find_score
 
 log = logging.getLogger("labrig")
@@ -160,7 +159,7 @@ class SchedulerRates:
         best = trainer.settings.model_saver.best
         loader, name = find_score(self.monitor or best.metric, scores)
         metric = f"{loader}/{name}"
-        mode = best.mode if metric == best.metric else natural_mode(name)
+        mode = best.mode if metric == best.metric else best.direction_of(name)
         if (metric, mode) != (self.record["metric"], self.record["mode"]):
             afresh = "; it starts afresh" if self.record["scores"] else ""
             self.record = {"metric": metric, "mode": mode, "scores": []}

@@ -41,13 +41,16 @@ class BestScore:
     def record(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "declared_modes"}
 
+    def direction_of(self, name: str) -> Mode | None:
+        return self.declared_modes.get(name) or natural_mode(name)
+
     def update(
         self, scores: Scores, step: int, metric: str, mode: Mode | None, follower: str, margin: float = 0
     ) -> bool:
         """Whether these scores beat the best by more than `margin`. `follower` is named in messages."""
         loader, name = find_score(metric, scores)
         metric, value = f"{loader}/{name}", scores[loader][name]
-        known_mode = mode or self.declared_modes.get(name) or natural_mode(name)
+        known_mode = mode or self.direction_of(name)
         mode = known_mode or "max"
         if (metric, mode) != (self.metric, self.mode):  # the first validation, or the file has changed
             message = f"{follower} follows the {'highest' if mode == 'max' else 'lowest'} {metric}"

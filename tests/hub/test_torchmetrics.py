@@ -14,6 +14,7 @@ from tests.support import (
     add_parts,
     assert_same_run,
     checkpoint,
+    log,
     mistakes,
     only_mistake,
     resumed_at,
@@ -98,7 +99,7 @@ def test_a_collection_gives_the_whole_sets_scores_and_one_for_each_class(thirds)
     }
     assert {name: scores[name] for name in expected} == pytest.approx(expected)
     assert rows(result.folder, "dev")[-1].items() >= scores.items()
-    assert "follows the highest dev/accuracy\n" in (result.folder / "output.log").read_text()
+    assert "follows the highest dev/accuracy\n" in log(result.folder)
     table = labrig.load(thirds).evaluate().breakdowns["dev"]
     assert table["confusion_1"]["0"] == ((y == 1) & (logits.argmax(1) == 0)).sum()
 
@@ -109,17 +110,20 @@ def test_two_processes_give_the_same_bits_with_unequal_shares_or_none(project, t
     assert json.loads((project / "two/scores.json").read_text())["scores"] == scores
 
 
-def test_best_and_early_stopping_follow_higher_is_better_and_not_the_name(thirds):
+def test_best_and_plateaus_follow_higher_is_better_and_not_the_name(thirds):
     result = train(
         "structure.measurer.metrics.accuracy={class: torchmetrics.HammingDistance, task: multiclass, "
         "num_classes: 3}",
         "train.early_stopping={monitor: calibration, patience: 9}",
+        "structure.measurer.metrics.loss2={class: torchmetrics.Accuracy, task: multiclass, num_classes: 3}",
+        "train.scheduler.learning_rate={class: ReduceLROnPlateau, monitor: loss2}",
         file=thirds,
     )
     curve = {row["step"]: row["accuracy"] for row in rows(result.folder, "dev")}
     assert min(curve.values()) < max(curve.values())
     assert checkpoint(result.folder / "model/best")["progress"]["step"] == min(curve, key=curve.get)
-    assert "follows the lowest dev/calibration\n" in (result.folder / "output.log").read_text()
+    assert "follows the lowest dev/calibration\n" in log(result.folder)
+    assert "ReduceLROnPlateau follows the highest dev/loss2\n" in log(result.folder)
 
 
 def test_a_resume_is_exact(thirds, stopped_at):
