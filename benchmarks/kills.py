@@ -51,12 +51,10 @@ def newest_change(folder: Path) -> int:
 
 def kill_once(words: list[str], run: Path, longest_wait: float, moments: random.Random) -> bool:
     """Returns whether the kill left half a checkpoint."""
-    workers = f"train.data_loader.num_workers={moments.randrange(3)}"
+    workers = f"train.data_loader.num_workers={2 if STREAM[0] in words else moments.randrange(3)}"
     before = newest_change(run / "summaries")
     # It starts with torch imported, which would otherwise be most of this benchmark's time.
-    process = start_script(
-        [LABRIG, *words[:2], workers, *words[2:], "--resume", "auto"], dict(os.environ), [os.devnull] * 2
-    )
+    process = start_script([LABRIG, *words, workers, "--resume", "auto"], dict(os.environ), [os.devnull] * 2)
     if moments.random() < 0.1:  # anywhere in start-up, the opening of the run folder included
         time.sleep(moments.uniform(0, 1))
     else:
@@ -73,10 +71,12 @@ def kill_once(words: list[str], run: Path, longest_wait: float, moments: random.
 def experiment(subject: str, kills: int) -> list[str]:
     if subject in RECIPES:
         return [subject, *RECIPES[subject]]
-    if subject not in ("", "stream"):
+    if subject == "stream":
+        write("stream.py", STREAM_CODE)
+        return [str(variant(HARD)), *STREAM, f"train.steps={30 * kills}"]
+    if subject:
         raise SystemExit(f"there is no `{subject}` to kill; choose from stream, {', '.join(RECIPES)}")
-    write("stream.py", STREAM_CODE)
-    return [str(variant(HARD)), f"train.epochs={4 * kills}", *(STREAM if subject == "stream" else [])]
+    return [str(variant(HARD)), f"train.epochs={4 * kills}"]
 
 
 def main(kills: int, subject: str) -> None:
