@@ -24,7 +24,8 @@ def choose_kernels(optimizer: Optimizer, model: nn.Module) -> None:
         if group["foreach"] is not None or group["fused"] is not None or group["differentiable"]:
             continue
         if all(one.is_cpu for one in parameters):
-            group["foreach"] = len(parameters) > FEW  # left unset, torch would decide again at each step
+            # In half precision it rounds otherwise. Left unset, torch would decide again at each step.
+            group["foreach"] = len(parameters) > FEW and all(one.itemsize >= 4 for one in parameters)
         elif all(one.is_cuda and one.is_floating_point() for one in parameters):
             can_fuse = not has_sparse and not group.get("dampening")
             group["fused"] = True if can_fuse else None
