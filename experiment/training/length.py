@@ -2,7 +2,7 @@
 
 import math
 
-from data.feeds import Feed
+from data.feeds import Feed, IndexedFeed
 from experiment.run.progress import Progress
 from experiment.training.settings import TrainSettings
 
@@ -35,6 +35,8 @@ class RunLength:
         if self.epoch_limit:
             steps = step_at_epoch_end + (self.epoch_limit - epoch - 1) * per_epoch
             self.steps = max(min(steps, self.step_limit or steps), progress.step)
+            if steps == progress.step and isinstance(feed, IndexedFeed):
+                self.step_limit = steps  # the rest of the last epoch is too short for a larger batch
         elif self.step_limit:
             self.epochs = epoch + 1 + math.ceil((self.step_limit - step_at_epoch_end) / per_epoch)
 

@@ -73,6 +73,13 @@ def test_no_skipped_sample_is_loaded_even_with_another_batch_size(stopped_at):
     assert sorted(map(int, Path("loaded").read_text().split())) == list(range(160))
 
 
+def test_a_batch_too_large_for_the_rest_of_the_last_epoch_starts_no_other(stopped_at):
+    stopped_at(19, "train.epochs=1")
+    result = train("train.epochs=1", AUTO, "train.data_loader.batch_size=16")
+    assert (result.status, result.step) == ("finished", 19)
+    assert ("accuracy" in result.scores["dev"], result.checkpoint.name) == (True, "final")
+
+
 @pytest.mark.parametrize("kind", ["Flow", "SeekableFlow"])
 def test_an_iterable_dataset_resumes_by_its_state_or_by_replay(stopped_at, kind):
     add_parts("""
