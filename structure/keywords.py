@@ -47,7 +47,8 @@ class Keywords(Joined):
             cause = "the batch has no `labels`" if labels is None else "its output has none"
             raise InputError(
                 f"{type(self.base).__name__} gave no loss, as {cause} (the batch has {', '.join(batch)}); "
-                "name the labels with the builder's `inputs` or a collator, or give the builder a `loss`"
+                "name their column with `label` of tokenize_rows, which drops other columns, or with the "
+                "builder's `inputs` or a collator, or give the builder a `loss`"
             )
         return loss, logits
 

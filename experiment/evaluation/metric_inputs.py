@@ -27,7 +27,8 @@ def target_of(batch: Any) -> Any:
         found = f"is of the type {type(batch).__name__}"
     raise InputError(
         f"a torchmetrics measurer needs a target, but the batch {found}. Make each sample an (input, target) "
-        "pair or a dict with `labels`, `label` or `target`, or write a measurer with `validate_measure`"
+        "pair or a dict with `labels`, `label` or `target` (for tokenize_rows, name that column as its "
+        "`label`), or write a measurer with `validate_measure`"
     )
 
 

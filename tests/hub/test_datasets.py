@@ -7,6 +7,7 @@ import torch
 import labrig
 from data.loader import DataLoader
 from data.stream_split import choose_split
+from data.text.rows import tokenize_rows
 from tests.data.support import assert_resumes, flat, read
 from tests.hub.test_fine_tuning import save_gpt
 from tests.support import AUTO, assert_same_run, only_mistake, resumed_at, train, write
@@ -85,11 +86,59 @@ def test_mistakes_with_hub_data_are_told(texts):
     assert "remove `seed`" in only_mistake(texts, "pad.seed=1")
     for word, message in [
         ("rows.text=txet", "did you mean `text`"),
+        ("raw.data_files=trian.jsonl", r"^override: raw.data_files: Unable to find .*trian.jsonl"),
         ("raw.split=null", "give load_dataset `split: train`"),
         ("train.data_loader.collect_fn=null", "such as transformers.DataCollatorWithPadding"),
     ]:
         with pytest.raises(labrig.InputError, match=message):
             train(word, file=texts)
+
+
+def labels_of(datasets, lines, streaming=False, **arguments):
+    file = write("labelled.csv", "\n".join(lines))
+    rows = datasets.load_dataset("csv", data_files=str(file), split="train", streaming=streaming)
+    rows = list(tokenize_rows(rows, one_token_each, **arguments))
+    assert rows[0].keys() == {"input_ids", "label"}
+    return [row["label"] for row in rows]
+
+
+def one_token_each(text, **_):
+    return {"input_ids": [[1] for _ in text]}
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize(
+    ("lines", "arguments"),
+    [
+        (["text,label", "a,good", "b,bad"], {"label_names": ["bad", "fair", "good"]}),
+        (["text,label", "a,5.0", "b,1.0"], {"label_names": ["1", "3", "5"]}),
+        (["text,y,label", "a,2,0.5", "b,0,0.5"], {"label": "y"}),
+    ],
+)
+def test_labels_become_whole_numbers_in_the_given_order(datasets, lines, arguments, streaming):
+    assert repr(labels_of(datasets, lines, streaming, **arguments)) == "[2, 0]"
+
+
+@pytest.mark.parametrize(
+    ("lines", "arguments", "message"),
+    [
+        (["text,label", "a,good"], {}, "holds the text 'good'; list all labels as `label_names`"),
+        (["text,label", "a,good", "b,god"], {"label_names": ["good"]}, "row 2 .* 'god', which is not among"),
+        (["text,label", *["a,1"] * 1001, "b,"], {}, r"row 1002 \('b'\), the column `label` is empty"),
+        (["text,label", "a,1", "b,"], {"streaming": True}, r"a row \('b'\), the column `label` is empty"),
+        (["text,y", "a,good"], {"label_names": ["good"]}, "`label`: the dataset has no column `label`"),
+        (["text,label", "a,good"], {"label_names": ["good", "good"]}, "a name twice"),
+        (["text,y,label", "a,1,2"], {"label": "y", "keep": ["label"]}, "cannot give others"),
+    ],
+)
+def test_mistakes_in_labels_are_told(datasets, lines, arguments, message):
+    with pytest.raises(labrig.InputError, match=message):
+        labels_of(datasets, lines, **arguments)
+
+
+def test_a_dropped_column_of_labels_leads_to_its_key(texts):
+    with pytest.raises(labrig.InputError, match="`label` of tokenize_rows"):
+        train("pad={class: transformers.DataCollatorWithPadding, tokenizer: ^tokenizer}", file=texts)
 
 
 def test_a_saved_table_of_numbers_needs_no_collator(datasets):
