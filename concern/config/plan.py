@@ -2,9 +2,11 @@
 
 import functools
 import re
+import sysconfig
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import PurePath
+from traceback import walk_tb
 from typing import Any, NamedTuple
 
 from concern.config.nodes import Items, KeyPath, Node, Origin, Scalar
@@ -92,6 +94,16 @@ class Call:
         return "; ".join(map(str, named or [path for path in later if isinstance(path.value, PurePath)]))
 
 
+def is_file_missed_by_library(error: Exception) -> bool:
+    """Whether only installed code ran below the call, so that a traceback would show the user nothing."""
+    _, *files = (frame.f_code.co_filename for frame, _ in walk_tb(error.__traceback__))
+    return isinstance(error, FileNotFoundError) and all(
+        file.startswith((sysconfig.get_path("stdlib"), "<frozen "))
+        or {"site-packages", "dist-packages"} & set(PurePath(file).parts)
+        for file in files
+    )
+
+
 class Construction:
     """Makes each call once, so a definition is one object wherever it is used.
 
@@ -125,9 +137,9 @@ class Construction:
         self.before(call.path)
         try:
             return call.component(*positional, **arguments)
-        except InputError as error:
-            raise InputError(f"{call.culprits(str(error)) or call}: {error}") from None
         except Exception as error:
+            if isinstance(error, InputError) or is_file_missed_by_library(error):
+                raise InputError(f"{call.culprits(str(error)) or call}: {error}") from None
             error.add_note(f"while building {call}")
             if culprits := call.culprits(str(error)):
                 error.add_note(f"with the path from {culprits}")

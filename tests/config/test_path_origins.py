@@ -1,5 +1,6 @@
 """An error in an imported component names the line that set its path."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,13 @@ def test_a_path_that_is_filled_in_is_traced_to_its_value(project):
     told = str(error_of("import: [receipts]\nload_root: gone"))
     assert told.startswith("mine.yaml:2:12, through ") and "receipts.yaml" in told
     assert str(error_of("import: [receipts]", "load_root=gone")).startswith("override")
+
+
+def test_a_file_that_a_library_misses_has_a_traceback_only_through_the_users_code(project):
+    add_parts("def read(f: str):\n    return torch.load(f)")
+    text = "import: [points.yaml]\ndefine: [{name: points, class: %s, f: gone.pt}]"
+    assert re.match(r"mine.yaml:2:32: points \(load\): .*gone.pt", str(error_of(text % "torch.load")))
+    error_of(text % "read", kind=FileNotFoundError)
 
 
 def test_an_error_in_a_users_dataset_notes_the_line_too(project):
