@@ -16,7 +16,7 @@ from experiment.distributed.devices import device_name
 from experiment.distributed.group import Group
 from experiment.evaluation.evaluator import Evaluator
 from experiment.evaluation.settings import ValidationSettings
-from experiment.training.hooks import Hook, hook_mistakes
+from experiment.training.hooks import Hook, hook_mistakes, leftover_callbacks
 from experiment.training.settings import TrainSettings
 from experiment.training.trainer import Trainer
 from structure.structure import Structure
@@ -102,6 +102,7 @@ class Experiment:
                     yield Objection(loader, f"the loader `{name}` has no `dataset`", fix)
         for hook in arguments.get("hooks", ()):
             yield from (Objection(hook, *mistake) for mistake in hook_mistakes(hook.component))
+            yield from (Objection(hook, *one, is_warning=True) for one in leftover_callbacks(hook.component))
         trainer = getattr(arguments.get("trainer"), "component", Trainer)
         needs_optimizer = getattr(trainer, "build_optimizers", None) is Trainer.build_optimizers
         has_optimizer = given("train", "scheduler", "optimizer") or given("train", "scheduler", "parts")

@@ -5,13 +5,14 @@ import gc
 import importlib
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from time import monotonic
 from typing import NoReturn
 
 from concern import __version__
 from concern.errors import InputError, RunError, nearest, suggest
+from concern.other_tools import SETTINGS
 from concern.parent_process import exit_with_launcher
 from concern.streams import open_closed_streams, silence, tell
 from experiment.distributed import BASE_PORT
@@ -191,11 +192,22 @@ def parse(command: str, program: str, words: Sequence[str]) -> argparse.Namespac
     arguments, unknown = parser.parse_known_intermixed_args(spelt)
     if unknown:
         word = unknown[0].partition("=")[0]
-        match = nearest(word, parser._option_string_actions) if word.startswith("-") else None
+        match = flag_meant(word, parser._option_string_actions) if word.startswith("-") else None
         raise InputError(
             f"unknown argument {word}; " + (f"did you mean {match}?" if match else f"see `{program} --help`")
         )
     return arguments
+
+
+def flag_meant(word: str, known: Collection[str]) -> str | None:
+    """One of the `known` flags, or else what labrig has for another tool's option."""
+    key = word.lstrip("-").rpartition(".")[2].replace("-", "_")
+    ours = "--resume" if key == "weights" else SETTINGS.get(key)
+    if ours is None or "--resume" not in known:  # such a command takes no settings
+        return nearest(word, known)
+    if ours.startswith("--"):
+        return ours if ours in known else None
+    return ours if " " in ours else f"{ours}=…"
 
 
 def run(words: Sequence[str], script: str | None) -> int:

@@ -53,6 +53,10 @@ def test_the_example_in_the_design_runs_as_written(project, shared):
     [
         ("train pionts.yaml", "did you mean points.yaml"),
         ("train points.yaml train.epohcs=2", "did you mean `epochs`"),
+        ("train points.yaml --resume last", "`--resume auto` goes on"),
+        ("eval points.yaml --weights best", "did you mean --resume?"),
+        ("train points.yaml --gradient_clip_val 1", "did you mean train.clip_norm=…?"),
+        ("train points.yaml --seed 0,1", "`labrig sweep FILE seed=0,1`"),
         ("train points.yaml --resume gone", "there is no checkpoint"),
         ("train points.yaml --epoch 3", "did you mean --epochs"),
         ("train receipts", "datasets/receipts/train/img"),

@@ -2,14 +2,18 @@
 
 import inspect
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
+from concern.config.compose import is_file
 from concern.config.nodes import KeyPath, Origin, Scalar
 from concern.config.plan import Call
-from concern.config.registry import Component
+from concern.config.registry import Component, Registry
 from concern.config.shapes import Slot
 from concern.config.signature import signature_of
+from concern.files import shown
+from concern.other_tools import HYDRA_KEYS, PRECISIONS, SETTINGS
 
 TORCH_LOADER = ("torch.utils.data.dataloader", "DataLoader")
 SEEN_TO = ("pin_memory", "persistent_workers", "prefetch_factor", "worker_init_fn", "generator", "timeout")
@@ -34,6 +38,33 @@ def misplaced_key_hint(
     paths = sorted(places_of(key, call.component, call.path, depth=3), key=len)
     if paths and not (match and match.startswith(key)):
         return f"did you mean `{'.'.join(paths[0])}`?"
+    return None
+
+
+def other_tools_key_hint(key: str, call: Call, registry: Registry) -> str | None:
+    """In a model or a dataset, a key such as `max_steps` says nothing about the run, so it gets no hint."""
+    is_section = call.path == ("trainer",) or (
+        inspect.isclass(call.component) and registry.is_settings(call.component)
+    )
+    if is_section and key in SETTINGS:
+        return f"use `{SETTINGS[key]}`" + (" at the top level" if SETTINGS[key].isidentifier() else "")
+    return HYDRA_KEYS.get(key)
+
+
+def hydra_override_hint(override: str, folders: Iterable[Path]) -> str | None:
+    """For an override that was refused, if it means something to Hydra."""
+    key, _, value = override.lstrip("+~").partition("=")
+    for file in (folder / key / f"{value}{suffix}" for folder in folders for suffix in (".yaml", ".yml")):
+        if is_file(file):
+            return f"to lay that file over the others, write `{shown(file)}` in place of `{override}`"
+    if override.startswith("~"):
+        return f"write `{key}=null`"
+    return "leave out the `+`" if override.startswith("+") else None
+
+
+def sweep_hint(scalar: Scalar, path: KeyPath) -> str | None:
+    if scalar.origin.source.is_override and "," in scalar.text and not scalar.quoted:
+        return f"give one value; for a run with each, use `labrig sweep FILE {'.'.join(path)}={scalar.text}`"
     return None
 
 
@@ -72,9 +103,11 @@ def torch_loader_as_dict(loader: Any) -> str:
 
 
 def syntax_hint(scalar: Scalar) -> str | None:
-    """A habit from Python or the shell."""
+    """A habit from Python, the shell or Lightning."""
     if scalar.text in ("None", "none"):
         return "write `null`"
+    if scalar.text in PRECISIONS:
+        return f"write `{PRECISIONS[scalar.text]}`"
     if re.match(r"\w\w+:\S", scalar.text) and not scalar.quoted:
         return "put a space after the colon"
     return None

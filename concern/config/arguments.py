@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, get_args
 
-from concern.config.advice import misplaced_key_hint
+from concern.config.advice import misplaced_key_hint, other_tools_key_hint
 from concern.config.compose import ROOT, SECTIONS
 from concern.config.nodes import Broken, Entry, Items, KeyPath, Node, Reference, Scalar, Table, describe
 from concern.config.plan import Call
@@ -225,7 +225,9 @@ class ArgumentChecker:
         spellings = [slot + suffix for slot in self.slots for suffix in suffixes]
         match = nearest(key, [*names, *spellings, "class", "base"])
         fix = f"did you mean `{match}`?" if match else suggest(key, names)
-        if elsewhere := misplaced_key_hint(key, self.call, self.checker.definitions, origin, match):
+        if ours := other_tools_key_hint(key, self.call, self.checker.registry):
+            match, fix = match if match and match in ours else None, ours
+        elif elsewhere := misplaced_key_hint(key, self.call, self.checker.definitions, origin, match):
             match, fix = None, elsewhere
         if self.signature.open:
             if origin.source.name != "flag":  # a flag reaches it through `cmd`
@@ -256,7 +258,8 @@ class ArgumentChecker:
             given = self.given.get(objection.key) if isinstance(objection.key, str) else None
             about = objection.key if isinstance(objection.key, Call) else self.call
             origin, path = (given.entry.key.origin, given.path) if given else (about.origin, about.path)
-            self.report.add(origin, path, objection.problem, objection.fix)
+            tell = self.report.warn if objection.is_warning else self.report.add
+            tell(origin, path, objection.problem, objection.fix)
 
     def pass_by_position(self) -> None:
         """Move what cannot be passed by name, and all before it, into the positional arguments."""

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from concern.config.advice import syntax_hint
+from concern.config.advice import sweep_hint, syntax_hint
 from concern.config.arguments import ArgumentChecker, is_unset
 from concern.config.compose import ROOT
 from concern.config.mistakes import Budget, Report
@@ -36,6 +36,7 @@ from concern.config.signature import signature_of
 from concern.config.slot_fit import default_component, misfit, torch_loader_complaint, unknown_class
 from concern.config.syntax import unescape_key
 from concern.errors import nearest
+from concern.other_tools import HYDRA_KEYS
 
 Shapes = tuple[Shape, ...]
 
@@ -125,6 +126,8 @@ class Checker:
         try:
             return read_scalar(node, shapes)
         except Misfit as reason:
+            if not of_kind(Listed, shapes) and (fix := sweep_hint(node, path)):
+                return self.unexpected(node, shapes, path, fix)
             slots = of_kind(Slot, shapes)
             names_class = isinstance(node.natural, str) and bool(slots)
             if names_class and (self.registry.find(node, home_of(slots)) or not singles(shapes)):
@@ -235,7 +238,7 @@ class Checker:
             return self.report.add(
                 key.origin, (*path, misspelt), f"unknown key `{misspelt}`", "did you mean `class`?"
             )
-        fix = "add `class: …`"
+        fix = HYDRA_KEYS["_target_"] if "_target_" in node.entries else "add `class: …`"
         if len(path) == 1 and path[0] in self.definitions:
             fix += f", or `base: {path[0]}` to extend an earlier definition"
         return self.report.missing(

@@ -1,13 +1,14 @@
 """The stages of the language, in order."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from concern.config.advice import hydra_override_hint
 from concern.config.check import Checker
 from concern.config.compose import ROOT, Composition, FileOrDict, files_beside, is_file
-from concern.config.mistakes import Mistake, Report
+from concern.config.mistakes import ConfigError, Mistake, Report
 from concern.config.nodes import Items, KeyPath, Layers, Node, Origin, Reference, Scalar, Source, Table
 from concern.config.overrides import Override, apply_overrides, parse_override, python_override
 from concern.config.plan import Call
@@ -112,12 +113,20 @@ def load_document(
     used, calls = set(checker.used), list(checker.shared.values())
     checker.check_unused()
     if report.mistakes:
-        raise report.error()
+        folders = [Path.cwd(), *(file.parent for file in files if isinstance(file, Path))]
+        raise ConfigError([with_hydra_hint(mistake, folders) for mistake in report.mistakes.values()])
     warn_of_unused(composition, resolver, checker.used)
     in_use = {name: node for name, node in definitions.items() if name in used}
     flagged = any(takes_flags(call.component) for call in calls)
     warnings = list(report.warnings.values())
     return Document(plan, in_use, list(reversed(registry.packages)), registry.files, warnings, flagged)
+
+
+def with_hydra_hint(mistake: Mistake, folders: list[Path]) -> Mistake:
+    """`model=big` fails in several ways, by whether `model` is unknown, a section or a definition."""
+    source = mistake.origin.source
+    hint = hydra_override_hint(source.text, folders) if source.is_override else None
+    return replace(mistake, fix=hint or mistake.fix)
 
 
 def relocate_paths(composition: Composition, file: Path, relocate: Callable[[str], str]) -> None:

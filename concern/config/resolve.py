@@ -247,7 +247,9 @@ class Resolver:
                 names = list(inside)
                 if not walked:
                     names += self.definitions.keys() - {ROOT}
-                if key.isupper() and not walked:
+                if (written := ".".join(keys)).startswith("oc.env:"):  # OmegaConf's spelling
+                    fix = f"write `${{{written.removeprefix('oc.')}}}`"
+                elif key.isupper() and not walked:
                     fix = f"write `${{env:{key}}}`"
                 else:
                     fix = suggest(key, names, "write that value in the file; defaults are not seen here")

@@ -1,11 +1,14 @@
 """Whether a class suits a slot, and what to say when it does not."""
 
 import inspect
+import os
 import sys
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from concern.config.advice import TORCH_LOADER, TORCH_LOADER_KEYS, syntax_hint, torch_loader_as_dict
+from concern.config.compose import files_beside, is_file
 from concern.config.nodes import Scalar, describe
 from concern.config.registry import Component, Registry
 from concern.config.shapes import Slot, with_article
@@ -95,6 +98,9 @@ def unknown_class(name: Scalar, slot: Slot, registry: Registry, definitions: Col
         return problem, slip
     if name.text in definitions:
         return problem, f"write `^{name.text}` to use the definition, or `base: {name.text}` to start from it"
+    place = name.text.rpartition(":")[0]
+    if place.endswith(".py") and not is_file(file := name.origin.source.folder / place):
+        return f"there is no Python file {file}", missing_file_fix(place, name.origin.source.folder)
     if "." in name.text and (missing := missing_library(name.text)):
         return f"cannot use {describe(name)}: {missing[0]}", missing[1]
     for module in TORCH_HOMES:
@@ -109,6 +115,13 @@ def unknown_class(name: Scalar, slot: Slot, registry: Registry, definitions: Col
     if role and (choices := suitable(slot, registry)):
         fix = f"choose from {', '.join(choices)}, or {fix}"
     return problem, fix
+
+
+def missing_file_fix(place: str, folder: Path) -> str:
+    if is_file(Path(place)):
+        return f"the path starts at this file's folder, so write `{os.path.relpath(place, folder)}`"
+    nearby = [one.name for one in files_beside(folder / place) if one.suffix == ".py"]
+    return suggest(Path(place).name, nearby, "give its path from this file's folder")
 
 
 def default_component(slot: Slot, registry: Registry) -> Component | None:

@@ -34,6 +34,7 @@ class Objection:
     key: object  # an argument's name, a component among the arguments, or None for the whole
     problem: str
     fix: str
+    is_warning: bool = False
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import torch
 
 from concern.errors import suggest
 from concern.files import shown
+from concern.other_tools import CALLBACK_METHODS
 from experiment.training.trainer import Trainer
 
 log = logging.getLogger("labrig")
@@ -78,6 +79,18 @@ def hook_mistakes(hook: Any) -> Iterator[tuple[str, str]]:
                 inspect.signature(method).bind(*wanted)
             except TypeError:
                 yield f"{hook.__name__}.{name} takes other arguments", f"write `{name}({', '.join(wanted)})`"
+
+
+def leftover_callbacks(hook: Any) -> Iterator[tuple[str, str]]:
+    """The same for methods of a Lightning or transformers callback, unless the hook calls them itself."""
+    methods = dict(inspect.getmembers(hook, inspect.isfunction))
+    used = {name for method in methods.values() for name in method.__code__.co_names}
+    for name, method in methods.items():
+        is_empty_default = str(method.__module__).endswith((".callbacks.callback", ".trainer_callback"))
+        if (name in CALLBACK_METHODS or name.startswith("on_")) and not is_empty_default and name not in used:
+            ours = CALLBACK_METHODS.get(name)
+            fix = f"move its code to `{ours}`" if ours else f"move its code to one of {', '.join(POINTS)}"
+            yield f"the loop never calls {hook.__name__}.{name}", fix
 
 
 class Trace:

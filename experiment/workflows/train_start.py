@@ -8,6 +8,7 @@ from typing import Any
 
 from concern.errors import InputError
 from concern.files import shown
+from concern.other_tools import NEWEST_CHECKPOINT
 from concern.state_dicts import InvalidCheckpoint
 from experiment.checkpoints.file import newest_first, read_checkpoint
 from experiment.recipe import Recipe
@@ -91,6 +92,8 @@ def unfinished_run(recipe: Recipe) -> Path | None:
 
 def start_at(path: Path, recipe: Recipe, stack: ExitStack) -> Start:
     """Only a run's newest checkpoint goes on in that run's folder, so later work is never overwritten."""
+    if path.name in NEWEST_CHECKPOINT and not path.exists():
+        raise InputError(f"there is no checkpoint {path}; `--resume auto` goes on from the newest")
     start = Start(None, path, read_checkpoint(path))
     run = run_of(path)
     if not (start.is_resume and run) or recipe.setting("fast_dev_run"):

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import labrig
+from experiment.recipe import Recipe
 from tests.fixtures.parts import Net, Points
 from tests.support import RUN, log, same, train, weights
 
@@ -81,3 +82,15 @@ def test_other_precisions_and_compiled_names_are_read_among_objects(project, dty
     torch.save({"state_dict": named, "hyper_parameters": Namespace(rate=1)}, "other.ckpt")
     train("train.checkpoint.weights=other.ckpt", *UNCHANGED)
     assert same(weights(RUN), {name: one.float() for name, one in state.items()})
+
+
+def test_only_a_callbacks_own_methods_get_a_warning(project):
+    from lightning.pytorch import Callback
+    from transformers import TrainerCallback
+
+    class Ported(Callback, TrainerCallback):
+        def before_train(self, trainer): ...
+        def on_step_end(self, args, state, control): ...
+
+    (warning,) = Recipe("points.yaml", {"hooks": [Ported()]}).document.warnings
+    assert warning.fix == "move its code to `after_step`"
