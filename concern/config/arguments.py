@@ -187,7 +187,11 @@ class ArgumentChecker:
         if len(given) == 2 and not any(getattr(one.entry.node, "null", False) for one in given):
             winner = self.later(*given)
             losing_key = keys[1] if winner is given[0] else keys[0]
-            del self.given[losing_key]
+            loser = self.given.pop(losing_key)
+            if losing_key in self.slots and winner.entry.key.origin.source.is_override:
+                problem = f"`{winner.path[-1]}` replaces the file's `{loser.path[-1]}`"
+                fix = f"to keep that, change its own arguments, under `{'.'.join(loser.path)}`"
+                self.report.warn(winner.entry.key.origin, winner.path, problem, fix)
 
     def require_unless_replaced(self) -> None:
         """A component's `required_unless` names, for a key, the own or top-level keys that can stand in."""

@@ -36,6 +36,7 @@ from concern.config.signature import signature_of
 from concern.config.slot_fit import default_component, misfit, torch_loader_complaint, unknown_class
 from concern.config.syntax import unescape_key
 from concern.errors import nearest
+from concern.interval import Interval
 
 Shapes = tuple[Shape, ...]
 
@@ -123,13 +124,18 @@ class Checker:
         if ANYTHING in shapes:
             return node.natural
         try:
-            return read_scalar(node, shapes)
+            value = read_scalar(node, shapes)
         except Misfit as reason:
             slots = of_kind(Slot, shapes)
             names_class = isinstance(node.natural, str) and bool(slots)
             if names_class and (self.registry.find(node, home_of(slots)) or not singles(shapes)):
                 return self.component(node, Table(node.origin), slots, path, beside, bare=True)
             return self.unexpected(node, shapes, path, str(reason))
+        if node.text == "1.0" and value == Interval(1):  # which means an epoch in Lightning
+            self.report.warn(
+                node.origin, path, "`1.0` means every step", "write `1 epoch`, or `1 step`"
+            )
+        return value
 
     def python_object(
         self, node: PythonObject, shapes: Shapes, path: KeyPath, beside: tuple[Entry, ...]

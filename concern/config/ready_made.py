@@ -60,11 +60,23 @@ def is_record(node: Node) -> bool:
 
 
 def fingerprint(value: Any) -> str:
-    """A hash of a module's layers, an optimizer's options or a dataset's length, to tell of a change."""
+    """A hash of what can be seen of an object without using it, to tell of a change."""
+    text = re.sub(r"0x[0-9a-fA-F]+", "", repr(traits_of(value)))
+    return hashlib.blake2b(text.encode(), digest_size=4).hexdigest()
+
+
+def traits_of(value: Any) -> list[Any]:
     traits = []
     if hasattr(value, "state_dict") or hasattr(value, "keywords"):  # the second is a functools.partial
-        traits.append(re.sub(r"0x[0-9a-fA-F]+", "", repr(value)))
+        traits.append(value)
     if isinstance(value, Sized):
         with suppress(TypeError):  # a stream may have `__len__` and refuse to answer
-            traits.append(str(len(value)))
-    return hashlib.blake2b(repr(traits).encode(), digest_size=4).hexdigest()
+            traits.append(len(value))
+    if isinstance(value, list):
+        traits += [*value[:1], *value[-1:]]
+    elif is_from_torch(type(value)):
+        # A loss's options, and the tensors of a TensorDataset, of which `repr` shows the corners.
+        traits += [getattr(value, name, None) for name in (*getattr(value, "__constants__", ()), "tensors")]
+        if hasattr(value, "dataset"):  # a Subset
+            traits += traits_of(value.dataset)
+    return traits

@@ -1,14 +1,26 @@
 """Writing a model of transformers' or peft's as a folder of that library's own."""
 
+import logging
 from pathlib import Path
 from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
 
 from concern.errors import InputError
 from concern.files import make_folder, shown
 from concern.seeding import CPU
+from concern.tensors import identical
 from experiment.checkpoints.file import read_checkpoint
 from experiment.inference.loading import load_trained
+from experiment.model.weights import first_few
 from experiment.recipe import Recipe
+from structure.joined import users_module
+
+log = logging.getLogger("labrig")
+
+OTHER_WEIGHTS = "other_weights.safetensors"
 
 
 def is_pretrained(recipe: Recipe) -> bool:
@@ -29,5 +41,29 @@ def write_pretrained(recipe: Recipe, checkpoint: Path, folder: Path) -> None:
         raise InputError(f"{type(module).__name__} has no `save_pretrained`; use `labrig.load_model` instead")
     try:
         module.save_pretrained(make_folder(folder, "--output"))
+        if others := weights_outside_the_adapter(module, recipe, folder):
+            save_file(others, folder / OTHER_WEIGHTS)
+            log.warning(
+                f"the adapter alone is not the trained model: {first_few(list(others))} came at random or "
+                f"changed in training. After `PeftModel.from_pretrained`, load its {OTHER_WEIGHTS} "
+                "with `load_state_dict(…, strict=False)`. To avoid this, list them in `modules_to_save`"
+            )
+        else:
+            (folder / OTHER_WEIGHTS).unlink(missing_ok=True)  # an earlier export's
     except OSError as error:
         raise InputError(f"cannot write {shown(folder)}: {error.strerror}") from None
+
+
+def weights_outside_the_adapter(trained: Any, recipe: Recipe, folder: Path) -> dict[str, Tensor]:
+    """What somebody lacks who builds the base model, with a seed of their own, and loads the adapter."""
+    if not hasattr(trained, "get_base_model"):
+        return {}
+    theirs: Any = users_module(recipe.with_overrides({"seed": recipe.seed + 1}).build_model_alone(CPU))
+    theirs.load_adapter(folder, theirs.active_adapter)
+    loaded = theirs.state_dict()
+    return {
+        name: tensor.clone(memory_format=torch.contiguous_format)
+        for name, tensor in trained.state_dict().items()
+        # peft keeps the first form of a module in `modules_to_save`, and never uses it.
+        if not identical(tensor, loaded[name]) and ".original_module." not in name
+    }

@@ -9,7 +9,7 @@ import inspect
 import logging
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import pairwise
+from itertools import combinations, pairwise
 from typing import Annotated, Any, Literal, Protocol
 
 import torch
@@ -27,6 +27,7 @@ HOME = "torch.optim.lr_scheduler"
 LENGTHS_IN_STEPS = ("num_training_steps", "total_steps", "max_steps")
 RUN_LENGTHS = (*LENGTHS_IN_STEPS, "T_max", "total_iters")
 OTHER_LENGTHS = ("epochs", "steps_per_epoch", "num_stable_steps")  # a run's length would override these
+RATES_BY_GROUP = ("max_lr", "base_lr")
 OWN_KEYS = (("interval", Literal["step", "epoch"] | None), ("monitor", str | None))
 Factor = Callable[[int], float]
 # Torch's own annotations of these use names that exist only for type checkers.
@@ -105,6 +106,21 @@ class SchedulerRates:
             )
         if self.interval == "epoch" and not (own.get("interval") or self.follows_scores):
             self.warn_if_meant_by_step(epochs or 1)
+        self.warn_of_swapped_groups()
+
+    def warn_of_swapped_groups(self) -> None:
+        rates = [group["lr"] for group in self.configured]
+        for recipe in recipes_in(self.recipe):
+            for key in RATES_BY_GROUP:
+                given = recipe.keywords.get(key)
+                if not isinstance(given, list | tuple):
+                    continue
+                pairs = combinations(zip(given, rates, strict=False), 2)
+                if any((one[0] - other[0]) * (one[1] - other[1]) < 0 for one, other in pairs):
+                    log.warning(
+                        f"{recipe.func.__name__}'s `{key}` of {list(given)} goes to groups with the rates "
+                        f"{rates}; list the parameters in no group first, and then the `parameter_groups`"
+                    )
 
     def warn_if_meant_by_step(self, epochs: int) -> None:
         spans = [1]  # in a run of one epoch it is never stepped

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from concern.config.forwarding import is_torchmetrics
 from concern.config.plan import Call
 from experiment.checkpoints.components import is_stateful
 from experiment.recipe import Recipe
@@ -31,7 +32,7 @@ class Attribute:
     part: Part
     name: str  # within the component
     value: str  # a number as it is, and anything else as its kind and digest
-    holder: Literal["module", "stateful", "plain", "global"]
+    holder: Literal["metric", "module", "stateful", "plain", "global"]
     is_generator: bool
 
     @property
@@ -79,11 +80,19 @@ def is_labrigs(value: Any) -> bool:
     return any(Path(file).is_relative_to(OWN_FOLDER / package) for package in OWN_PACKAGES)
 
 
+def kind_of_holder(owner: Any) -> str:
+    if any(map(is_torchmetrics, type(owner).__mro__)):
+        return "metric"
+    if isinstance(owner, nn.Module):
+        return "module"
+    return "stateful" if is_stateful(owner) else "plain"
+
+
 def leaves(owner: Any, prefix: str, seen: set[int], depth: int) -> Iterator[tuple[str, Any, Any]]:
     """The name, the value and the kind of holder of what an object keeps, down through its own objects."""
     inner: dict[str, Any] = dict(owner.named_children()) if isinstance(owner, nn.Module) else {}
     if not is_labrigs(owner):
-        holder = "module" if isinstance(owner, nn.Module) else "stateful" if is_stateful(owner) else "plain"
+        holder = kind_of_holder(owner)
         for name, value in (vars(type(owner)) | getattr(owner, "__dict__", {})).items():
             if name in TORCHS_OWN or name.startswith("__"):
                 continue

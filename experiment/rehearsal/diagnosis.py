@@ -26,6 +26,7 @@ LOGGED = Stage("a logged value", "other", ("structure", "builder", "model"))
 VALIDATION = Stage("the validation", "validation", ("structure", "measurer"))
 
 FIX_FOR_HOLDER = {
+    "metric": "log the metric of one batch, or call its `persistent(True)`",
     "module": "make it a buffer, with `register_buffer`",
     "stateful": "add it to the `state_dict` and `load_state_dict` of its class",
     "plain": "its class has no `state_dict`; add that and `load_state_dict`",
@@ -49,8 +50,10 @@ class Takes:
     def last_step(self) -> int:
         return min(max(self.straight.weights), max(self.resumed.weights, default=self.stop))
 
-    def lost(self) -> list[tuple[Attribute, Attribute | None]]:
-        return changed(self.stopped.at_end, self.resumed.at_start) if self.resumed.weights else []
+    def lost(self, with_metrics: bool = False) -> list[tuple[Attribute, Attribute | None]]:
+        """A torchmetrics metric always loses its running sums, which matters only if they are logged."""
+        found = changed(self.stopped.at_end, self.resumed.at_start) if self.resumed.weights else []
+        return [pair for pair in found if with_metrics or pair[0].holder != "metric"]
 
 
 def changed(before: list[Attribute], after: list[Attribute]) -> list[tuple[Attribute, Attribute | None]]:
@@ -103,7 +106,7 @@ def likely_causes(takes: Takes, stage: Stage, is_resumed: bool) -> list[str]:
     """The attributes that were not the same where they should be, from the stage's own part if any is."""
     causes = []
     if is_resumed:
-        causes = [(before.part, lost_state(before, after)) for before, after in takes.lost()]
+        causes = [(before.part, lost_state(before, after)) for before, after in takes.lost(stage is LOGGED)]
     else:
         for one, _ in changed(takes.straight.at_start, takes.stopped.at_start):
             fix = USE_GLOBAL_GENERATORS if one.is_generator else f"sort any set, and {USE_GLOBAL_GENERATORS}"

@@ -20,6 +20,7 @@ KEPT_APART: dict[str, Any] = {
     "fast_dev_run": False,
     "logger.writers": [],
     "train.time_limit": None,
+    "train.early_stopping": None,  # the rehearsal's many validations would set it off
     "train.trace": False,
     "train.checkpoint.resume": None,
     "train.model_saver.signal_path": None,

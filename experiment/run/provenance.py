@@ -65,6 +65,12 @@ def save_code(folder: Path, files: list[Path], source: Path) -> None:
         copy.write_bytes(content)
 
 
+def edited_since(folder: Path, files: list[Path]) -> list[Path]:
+    """Those of which `save_code` left no equal copy there."""
+    copies = {copy.read_bytes() for copy in folder.rglob("*.py")}
+    return [file for file in with_neighbours(files) if copies and file.read_bytes() not in copies]
+
+
 def with_neighbours(files: list[Path]) -> dict[Path, Path]:
     """The files, and the modules imported from beside them, each with its path from there."""
     roots = dict.fromkeys(import_root(file)[0] for file in files)

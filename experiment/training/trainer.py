@@ -1,7 +1,7 @@
 """The Trainer: what users subclass to change the step, and what hooks are handed."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,15 @@ from experiment.run.progress import Progress
 from experiment.training.length import RunLength
 from experiment.training.settings import TrainSettings
 from experiment.training.updater import Updater
+from structure.joined import users_module
 
 
 class Trainer:
     """Takes the steps. A subclass may replace `build_optimizers` and `train_step`, and add a `state_dict`.
 
-    Subclasses and hooks may read `experiment`, `settings`, `model`, `optimizers`, `device`, `folder`, `step`,
-    `epoch`, `total_steps`, `process_index` and `process_count`, and call `optimize`, `record` and `stop`.
+    Subclasses and hooks may read `experiment`, `settings`, `model`, `module`, `optimizers`, `device`,
+    `folder`, `step`, `epoch`, `total_steps`, `process_index` and `process_count`, and call `optimize`,
+    `record` and `stop`.
     """
 
     # `attach` sets these. Any other name starts with `_`, so that it cannot clash with a subclass's own.
@@ -97,6 +99,11 @@ class Trainer:
     def stop(self, reason: str) -> None:
         """Make this step the run's last."""
         self._progress.ended_by = str(reason)
+
+    @cached_property
+    def module(self) -> nn.Module:
+        """The user's own, without the loss that the builder joined to it. A subclass may reuse the name."""
+        return users_module(self.model)
 
     @property
     def step(self) -> int:

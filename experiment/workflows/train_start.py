@@ -15,6 +15,7 @@ from experiment.run.folder import RunFolder, is_run, model_folder, run_of, versi
 from experiment.run.info import read_info
 from experiment.run.metrics import read_lines
 from experiment.run.moving import has_settings_of
+from experiment.run.provenance import edited_since
 
 log = logging.getLogger("labrig")
 
@@ -81,11 +82,20 @@ def checkpoints_of(run: Path, recipe: Recipe) -> Path:
 
 
 def unfinished_run(recipe: Recipe) -> Path | None:
-    """The newest run with these same settings, unless it has finished."""
+    """The newest run with these same settings, unless it has finished or the script was edited since."""
     config, version = recipe.yaml(), recipe.setting("version")
     for number, run in reversed(versions(recipe.home).items()):
         if version in (None, number) and has_settings_of(run, config):
-            return run if is_run(run) and read_info(run).get("status") != "finished" else None
+            if not is_run(run) or read_info(run).get("status") == "finished":
+                return None
+            if edited := edited_since(run / "code", recipe.code):
+                log.warning(
+                    f"{edited[0].name} was edited after {shown(run)} stopped, so a new version starts; "
+                    'to go on with that run instead, set `train.checkpoint.resume` to "auto"'
+                )
+                return None
+            log.info(f"{shown(run)} is unfinished; to start afresh, set `train.checkpoint.resume` to None")
+            return run
     return None
 
 

@@ -46,6 +46,9 @@ def experiment(model=None, dataset=None, **train):
     }
 
 
+SMOOTHED = nn.CrossEntropyLoss(label_smoothing=0.1)
+
+
 class StopAt:
     def __init__(self, step):
         self.step = step
@@ -183,16 +186,28 @@ def test_running_a_killed_script_again_resumes_it():
     [
         lambda: experiment(net(dropout=0.5)),
         lambda: experiment(dataset=pairs(72)),
+        lambda: experiment(dataset=TensorDataset(-pairs().tensors[0], pairs().tensors[1])),
+        lambda: experiment() | {"structure": {"builder": {"model": net(), "loss": SMOOTHED}}},
         lambda: experiment(clip_norm=1),
         lambda: experiment(checkpoint={"resume": None}),
     ],
-    ids=["model", "data", "setting", "asked"],
+    ids=["model", "data", "values", "loss", "setting", "asked"],
 )
 def test_a_changed_script_starts_a_new_version(changed):
     stopped = labrig.load(experiment() | {"hooks": [StopAt(3)]}).train()
     result = labrig.load(changed() | {"hooks": [StopAt(None)]}).train()
     assert (stopped.status, result.folder.name) == ("stopped", "version_1")
     assert "resumed" not in json.loads((result.folder / "run.json").read_text())
+
+
+def test_an_edited_script_starts_a_new_version(monkeypatch, capsys):
+    script = write("fit.py", "# the first try")
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(script.absolute()))
+    labrig.load(experiment() | {"hooks": [StopAt(3)]}).train()
+    assert labrig.load(experiment() | {"hooks": [StopAt(5)]}).train().folder.name == "version_0"
+    script.write_text("# mended")
+    assert labrig.load(experiment() | {"hooks": [StopAt(None)]}).train().folder.name == "version_1"
+    assert "fit.py was edited after" in capsys.readouterr().err
 
 
 def test_a_saved_run_is_scored_once_its_ready_made_parts_are_given_again():

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import labrig
-from tests.support import AUTO, assert_same_run, checkpoint, column, command, only_mistake, write
+from labrig.cli import run
+from tests.support import AUTO, assert_same_run, checkpoint, column, only_mistake, write
 
 pytestmark = pytest.mark.xdist_group("hub")  # they take seconds to import
 
@@ -71,8 +72,25 @@ def test_the_trained_module_comes_back_from_the_result_the_run_and_the_exported_
     with pytest.raises(labrig.InputError, match="name its experiment file too"):
         labrig.load_model("alone")
     assert torch.equal(labrig.load_model("alone", "tiny.yaml")(tokens).logits, expected)
-    command("export", result.checkpoint, "-o", "adapter")
+    assert run(["export", str(result.checkpoint), "-o", "adapter"]) == 0
     assert torch.equal(peft.PeftModel.from_pretrained(base, "adapter")(tokens).logits, expected)
+    assert not Path("adapter/other_weights.safetensors").exists()
+
+
+def test_weights_that_an_adapter_lacks_are_exported_beside_it(tiny, capsys):
+    import peft
+    import transformers
+    from safetensors.torch import load_file
+
+    # The files have two layers, so the third is random. The last norm layer is trained with the adapters.
+    result = tiny("pretrained.n_layer=3", "train.unfreeze={'*.ln_f': 1}").train()
+    assert run(["export", str(result.folder), "-o", "adapter"]) == 0
+    assert "the adapter alone is not the trained model" in capsys.readouterr().err
+    base, tokens = transformers.AutoModelForCausalLM.from_pretrained("gpt", n_layer=3), torch.arange(10)[None]
+    loaded = peft.PeftModel.from_pretrained(base, "adapter")
+    assert not torch.equal(loaded(tokens).logits, result.module(tokens).logits)
+    loaded.load_state_dict(load_file("adapter/other_weights.safetensors"), strict=False)
+    assert torch.equal(loaded(tokens).logits, result.module(tokens).logits)
 
 
 def test_losses_over_padded_sequences_are_those_of_transformers_trainer(project):
