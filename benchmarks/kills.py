@@ -84,8 +84,8 @@ def main(kills: int, subject: str) -> None:
     words = ["train", *experiment(subject, kills), "--name", "run", saving]
     straight, killed = Path("workspace/run_straight/version_0"), Path("workspace/run/version_0")
     seconds(LABRIG, *words, "--tag", "straight")
-    # A recipe's kills spread over about half of it, so that it does not end before the last.
-    longest_wait = sum(facts(straight)["seconds"].values()) / kills if subject in RECIPES else 0.2
+    # A subject's kills spread over about half of it, so that it does not end before the last.
+    longest_wait = sum(facts(straight)["seconds"].values()) / kills if subject else 0.2
     moments = random.Random(0)
     mid_save = sum(kill_once(words, killed, longest_wait, moments) for _ in range(kills))
     seconds(LABRIG, *words, "--resume", "auto")
