@@ -75,7 +75,7 @@ class Process(Protocol):
 
 
 class Collator(Protocol):
-    def __call__(self, samples: list[Any]) -> Any: ...
+    def __call__(self, samples: list[Any], /) -> Any: ...
 
 
 class Writer(Protocol):

@@ -3,6 +3,7 @@
 COMPONENTS = {
     "settings": {"loader": ["DataLoader"], "several": ["MixedLoaders", "ZippedLoaders"]},
     "sampler": {"length_batches": ["LengthBatches"]},
+    "collator": {"hugging_face": ["collate_rows"]},
     "dataset": {"combined": ["JoinedDataset", "SplitDataset"]},
     "process": {
         "processes.keys": ["FilterKeys"],

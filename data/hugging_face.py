@@ -36,8 +36,8 @@ def refuse_several_splits(dataset: Any) -> None:
             )
 
 
-def collate_rows(rows: list[Any]) -> Any:
-    """Rows hold Python's lists and floats, which torch would transpose and give double precision."""
+def collate_rows(rows: list[Any], /) -> Any:
+    """Make a tensor of each column. Torch's collation would transpose lists, and make floats doubles."""
     if not isinstance(rows[0], dict):
         return default_collate(rows)
     return {name: collate_column(name, [row[name] for row in rows]) for name in rows[0]}

@@ -115,6 +115,11 @@ class DataLoader:
     def by_name(self) -> dict[str, "DataLoader"]:
         return {"": self}
 
+    def prefer_stacked_rows(self) -> None:
+        """For a model that takes keywords. Other models keep torch's collation, which their code expects."""
+        if has_rows(self.dataset) and not (self.collect_fn or hasattr(self.dataset, "collate")):
+            self.collect_fn = collate_rows
+
     def without_workers(self) -> Self:
         return replace(self, num_workers=0)
 
@@ -133,11 +138,12 @@ class DataLoader:
         disable_opencv_threads()
         self.refuse_unsuitable(dataset)
         seeds = seed, "train" if training else "validation"
-        fallback = collate_rows if has_rows(dataset) else default_collate
-        collate: Any = self.collect_fn or getattr(dataset, "collate", None) or fallback
+        collate: Any = self.collect_fn or getattr(dataset, "collate", None) or default_collate
         drop_last = training if self.drop_last is None else self.drop_last
         if is_stream(type(dataset)):
-            if self.shuffle:
+            if self.shuffle and not is_hugging_face_stream(dataset):
+                log.warning(f"{type(dataset).__name__} is read in its own order; `shuffle` has no effect")
+            elif self.shuffle:
                 order = derive_seed(seed, "order")
                 dataset = dataset.shuffle(seed=order, buffer_size=self.shuffle_buffer or SHUFFLE_BUFFER)
             limit = max_batches * self.batch_size if max_batches else math.inf
@@ -170,9 +176,7 @@ class DataLoader:
                 "give its `.dataset` there, with `batch_size` and `collect_fn` beside it"
             )
         if is_stream(type(dataset)):
-            keys: Sequence[str] = (
-                NEED_INDICES if is_hugging_face_stream(dataset) else (*NEED_INDICES, "shuffle")
-            )
+            keys: Sequence[str] = NEED_INDICES
             problem = f"needs a dataset with indices, but {name} is a stream"
         elif not len(dataset):
             raise InputError(f"the dataset {name} is empty")

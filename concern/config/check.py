@@ -132,9 +132,7 @@ class Checker:
                 return self.component(node, Table(node.origin), slots, path, beside, bare=True)
             return self.unexpected(node, shapes, path, str(reason))
         if node.text == "1.0" and value == Interval(1):  # which means an epoch in Lightning
-            self.report.warn(
-                node.origin, path, "`1.0` means every step", "write `1 epoch`, or `1 step`"
-            )
+            self.report.warn(node.origin, path, "`1.0` means every step", "write `1 epoch`, or `1 step`")
         return value
 
     def python_object(

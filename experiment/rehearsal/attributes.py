@@ -32,7 +32,7 @@ class Attribute:
     part: Part
     name: str  # within the component
     value: str  # a number as it is, and anything else as its kind and digest
-    holder: Literal["metric", "module", "stateful", "plain", "global"]
+    holder: Literal["metric", "library", "module", "stateful", "plain", "global"]
     is_generator: bool
 
     @property
@@ -75,14 +75,19 @@ def attributes_of(recipe: Recipe, model: nn.Module, optimizers: dict[str, Any]) 
     return found[::-1]
 
 
+def file_of(value: Any) -> str:
+    return getattr(sys.modules.get(type(value).__module__), "__file__", None) or ""
+
+
 def is_labrigs(value: Any) -> bool:
-    file = getattr(sys.modules.get(type(value).__module__), "__file__", None) or ""
-    return any(Path(file).is_relative_to(OWN_FOLDER / package) for package in OWN_PACKAGES)
+    return any(Path(file_of(value)).is_relative_to(OWN_FOLDER / package) for package in OWN_PACKAGES)
 
 
-def kind_of_holder(owner: Any) -> str:
+def kind_of_holder(owner: Any, name: str) -> str:
     if any(map(is_torchmetrics, type(owner).__mro__)):
         return "metric"
+    if name.startswith("_") and "site-packages" in Path(file_of(owner)).parts:
+        return "library"
     if isinstance(owner, nn.Module):
         return "module"
     return "stateful" if is_stateful(owner) else "plain"
@@ -92,12 +97,11 @@ def leaves(owner: Any, prefix: str, seen: set[int], depth: int) -> Iterator[tupl
     """The name, the value and the kind of holder of what an object keeps, down through its own objects."""
     inner: dict[str, Any] = dict(owner.named_children()) if isinstance(owner, nn.Module) else {}
     if not is_labrigs(owner):
-        holder = kind_of_holder(owner)
         for name, value in (vars(type(owner)) | getattr(owner, "__dict__", {})).items():
             if name in TORCHS_OWN or name.startswith("__"):
                 continue
             if is_value(value):
-                yield prefix + name, value, holder
+                yield prefix + name, value, kind_of_holder(owner, name)
             elif depth and not (
                 inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)
             ):

@@ -27,6 +27,7 @@ VALIDATION = Stage("the validation", "validation", ("structure", "measurer"))
 
 FIX_FOR_HOLDER = {
     "metric": "log the metric of one batch, or call its `persistent(True)`",
+    "library": "it is private to a library; keep it in a `state_dict` of your own if it matters",
     "module": "make it a buffer, with `register_buffer`",
     "stateful": "add it to the `state_dict` and `load_state_dict` of its class",
     "plain": "its class has no `state_dict`; add that and `load_state_dict`",
@@ -148,5 +149,6 @@ def harmless_so_far(takes: Takes) -> list[str]:
     return [
         f"{lost_state(before, after)}. No bit has differed yet"
         for before, after in takes.lost()
+        if before.holder != "library"  # such as a hash of its settings
         if after and before.is_whole_number and after.is_whole_number and before.part in ("model", "other")
     ][:MOST_SUSPECTS]

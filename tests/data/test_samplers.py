@@ -117,7 +117,6 @@ def test_an_order_that_cannot_be_repeated_is_told(caplog):
         ({"sampler": [0], "batch_size": 2}, "gave no batch in epoch 0"),
         ({"sampler": data.DistributedSampler(NUMBERS, 2, 0)}, "gives one of 2 parts"),
         ({"dataset": iter(NUMBERS), "sampler": NUMBERS}, "needs a dataset with indices"),
-        ({"dataset": iter(NUMBERS), "shuffle": True}, "needs a dataset with indices"),
         ({"dataset": data.DataLoader(NUMBERS), "collect_fn": None}, "would be batched again"),
     ],
 )

@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -92,13 +91,17 @@ def test_mistakes_with_hub_data_are_told(texts):
             train(word, file=texts)
 
 
-def test_a_saved_table_of_numbers_needs_no_collator(datasets):
+def test_rows_are_stacked_on_request_and_otherwise_collated_as_torch_does(datasets):
     x = torch.randn(32, 2)
     table = datasets.Dataset.from_dict({"x": x.tolist(), "y": (x.sum(1) > 0).long().tolist()})
     table.save_to_disk("table")
-    batch = read(DataLoader(dataset=table, batch_size=4, shuffle=False), 1)[0][0]
+    loader = DataLoader(dataset=table, batch_size=4, shuffle=False)
+    assert torch.equal(torch.stack(read(loader, 1)[0][0]["x"], 1), x[:4].double())
+    loader.prefer_stacked_rows()
+    batch = read(loader, 1)[0][0]
     assert torch.equal(batch["x"], x[:4]) and batch["y"].dtype == torch.int64
-    assert train(f"points={{class: datasets.load_from_disk, dataset_path: {Path('table')}}}").step == 12
+    stacked = "train.data_loader.collect_fn=collate_rows"
+    assert train("points={class: datasets.load_from_disk, dataset_path: table}", stacked).step == 12
 
 
 def ids(rows):

@@ -39,6 +39,11 @@ def save_gpt(seed=0, **settings):
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("gpt")
 
 
+def export(model):
+    """In this process, which has imported transformers already."""
+    assert run(["export", str(model), "-o", "adapter"], None) == 0
+
+
 @pytest.fixture
 def tiny(project):
     save_gpt()
@@ -72,7 +77,7 @@ def test_the_trained_module_comes_back_from_the_result_the_run_and_the_exported_
     with pytest.raises(labrig.InputError, match="name its experiment file too"):
         labrig.load_model("alone")
     assert torch.equal(labrig.load_model("alone", "tiny.yaml")(tokens).logits, expected)
-    assert run(["export", str(result.checkpoint), "-o", "adapter"]) == 0
+    export(result.checkpoint)
     assert torch.equal(peft.PeftModel.from_pretrained(base, "adapter")(tokens).logits, expected)
     assert not Path("adapter/other_weights.safetensors").exists()
 
@@ -84,7 +89,7 @@ def test_weights_that_an_adapter_lacks_are_exported_beside_it(tiny, capsys):
 
     # The files have two layers, so the third is random. The last norm layer is trained with the adapters.
     result = tiny("pretrained.n_layer=3", "train.unfreeze={'*.ln_f': 1}").train()
-    assert run(["export", str(result.folder), "-o", "adapter"]) == 0
+    export(result.folder)
     assert "the adapter alone is not the trained model" in capsys.readouterr().err
     base, tokens = transformers.AutoModelForCausalLM.from_pretrained("gpt", n_layer=3), torch.arange(10)[None]
     loaded = peft.PeftModel.from_pretrained(base, "adapter")
