@@ -63,7 +63,8 @@ def hydra_override_hint(override: str, folders: Iterable[Path]) -> str | None:
 
 
 def sweep_hint(scalar: Scalar, path: KeyPath) -> str | None:
-    if scalar.origin.source.is_override and "," in scalar.text and not scalar.quoted:
+    source = scalar.origin.source
+    if "," in scalar.text and (source.name == "flag" or (source.is_override and not scalar.quoted)):
         return f"give one value; for a run with each, use `labrig sweep FILE {'.'.join(path)}={scalar.text}`"
     return None
 
