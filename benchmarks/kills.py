@@ -30,7 +30,7 @@ RECIPES = {
 # A shuffled Hugging Face stream, split between two workers. Their number decides the order, so it stays.
 STREAM = [
     "points={class: ./stream.py:stream}",
-    "train.data_loader={num_workers: 2, shuffle: true, shuffle_buffer: 16}",
+    "train.data_loader={num_workers: 2, shuffle: true, shuffle_buffer: 16, collect_fn: collate_rows}",
 ]
 STREAM_CODE = """
     import datasets, torch
