@@ -66,7 +66,10 @@ class RehearsedLoop(TrainingLoop):
     def do_pending_tasks(self) -> None:
         super().do_pending_tasks()
         if self.progress.step == self.last_step:
-            signal.raise_signal(signal.SIGTERM)
+            self.stop()
+
+    def stop(self) -> None:
+        signal.raise_signal(signal.SIGTERM)
 
     def weights(self) -> dict[str, str]:
         return {name: digest(value) for name, value in self.setup.model.state_dict().items()}
@@ -86,6 +89,10 @@ class StraightLoop(RehearsedLoop):
             self.look_around(gradients)
             raise
         self.look_around(gradients)
+
+    def stop(self) -> None:
+        """With no signal, which would also cut short the loading in `look_around`."""
+        raise Stopped("the rehearsal")
 
     def look_around(self, gradients: GradientWatch) -> None:
         self.take.warnings += gradients.warnings(self.optimizers.all_parameters())

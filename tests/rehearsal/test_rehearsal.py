@@ -90,6 +90,7 @@ def test_the_template_passes_with_no_warning_and_leaves_nothing(project):
 
 def test_what_a_nights_run_would_show_is_reported_though_the_bits_agree(project):
     add_parts("""
+        import time
         import labrig
 
         class Faulty(Net):
@@ -99,6 +100,16 @@ def test_what_a_nights_run_would_show_is_reported_though_the_bits_agree(project)
 
             def forward(self, batch, training=True):
                 return super().forward(batch | {"x": nn.functional.dropout(batch["x"])}, training)
+
+        class Slow(Points):
+            epoch = 0
+
+            def set_epoch(self, epoch):
+                self.epoch = epoch
+
+            def __getitem__(self, index):
+                time.sleep(2.5 * ((self.epoch, index) == (1, 0)))  # longer than a stop waits for data
+                return super().__getitem__(index)
 
         class HeadOnly(labrig.Trainer):
             steps = 0
@@ -111,7 +122,10 @@ def test_what_a_nights_run_would_show_is_reported_though_the_bits_agree(project)
                 super().train_step(batches)
     """)
     overrides = [MODEL, "trainer=HeadOnly", "validation.loss=true", "train.data_loader.num_workers=1"]
-    report = command("check", "points.yaml", "--rehearse", *overrides).stdout
+    report = command(
+        "check", "points.yaml", "--rehearse", *overrides, "points={class: Slow, size: 160}"
+    ).stdout
+    assert "a step takes" in report
     assert "no gradient reached spare.weight, spare.bias;" in report
     assert "no optimizer has first.weight, first.bias," in report
     assert "the validation differs when repeated with another seed (" in report
