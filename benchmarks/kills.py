@@ -49,8 +49,12 @@ def newest_change(folder: Path) -> int:
     return folder.stat().st_mtime_ns if folder.exists() else 0
 
 
-def kill_once(words: list[str], run: Path, longest_wait: float, moments: random.Random) -> bool:
-    """Returns whether the kill left half a checkpoint."""
+def saved_step(run: Path) -> int:
+    return max((int(file.name.rpartition("_")[2]) for file in run.glob("model/model_epoch_*")), default=0)
+
+
+def kill_once(words: list[str], run: Path, step: int, longest_wait: float, moments: random.Random) -> bool:
+    """Mostly at a random time after that step is saved. Returns whether the kill left half a checkpoint."""
     workers = f"train.data_loader.num_workers={2 if STREAM[0] in words else moments.randrange(3)}"
     before = newest_change(run / "summaries")
     # It starts with torch imported, which would otherwise be most of this benchmark's time.
@@ -58,7 +62,7 @@ def kill_once(words: list[str], run: Path, longest_wait: float, moments: random.
     if moments.random() < 0.1:  # anywhere in start-up, the opening of the run folder included
         time.sleep(moments.uniform(0, 1))
     else:
-        while process.is_alive() and newest_change(run / "summaries") == before:
+        while process.is_alive() and (newest_change(run / "summaries") == before or saved_step(run) < step):
             time.sleep(0.005)
         time.sleep(moments.uniform(0, longest_wait))
     if not process.is_alive():
@@ -84,10 +88,12 @@ def main(kills: int, subject: str) -> None:
     words = ["train", *experiment(subject, kills), "--name", "run", saving]
     straight, killed = Path("workspace/run_straight/version_0"), Path("workspace/run/version_0")
     seconds(LABRIG, *words, "--tag", "straight")
-    # A subject's kills spread over about half of it, so that it does not end before the last.
-    longest_wait = sum(facts(straight)["seconds"].values()) / kills if subject else 0.2
+    longest_wait, stride = 0.2, 0
+    if subject:  # its start or its steps are slow, so the kills are spread over its steps
+        longest_wait = 2 * sum(facts(straight)["seconds"].values()) / facts(straight)["step"]
+        stride = facts(straight)["step"] // (kills + 2)
     moments = random.Random(0)
-    mid_save = sum(kill_once(words, killed, longest_wait, moments) for _ in range(kills))
+    mid_save = sum(kill_once(words, killed, one * stride, longest_wait, moments) for one in range(kills))
     seconds(LABRIG, *words, "--resume", "auto")
     same_rows = (straight / "metrics.jsonl").read_bytes() == (killed / "metrics.jsonl").read_bytes()
     same_weights = same(weights(straight), weights(killed))

@@ -122,9 +122,8 @@ def test_what_a_nights_run_would_show_is_reported_though_the_bits_agree(project)
                 super().train_step(batches)
     """)
     overrides = [MODEL, "trainer=HeadOnly", "validation.loss=true", "train.data_loader.num_workers=1"]
-    report = command(
-        "check", "points.yaml", "--rehearse", *overrides, "points={class: Slow, size: 160}"
-    ).stdout
+    overrides += ["points={class: Slow, size: 160}"]
+    report = command("check", "points.yaml", "--rehearse", *overrides).stdout
     assert "a step takes" in report
     assert "no gradient reached spare.weight, spare.bias;" in report
     assert "no optimizer has first.weight, first.bias," in report
