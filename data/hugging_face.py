@@ -9,7 +9,7 @@ import torch
 from concern.errors import InputError
 from data.contents import contents, is_hugging_face_stream, with_wrapped
 from data.fetcher import default_collate
-from data.stream_reader import is_stage
+from data.streams.reader import is_stage
 
 
 def is_instance(value: Any, *names: str) -> bool:

@@ -23,10 +23,10 @@ from data.fetcher import EpochSetter, Fetcher, default_collate, disable_opencv_t
 from data.hugging_face import collate_rows, has_rows, is_from_transformers, refuse_several_splits
 from data.sampled import DrawnOnce, SampledFeed, SampledOrder, completed
 from data.sampler import Sampler
-from data.stream_feeds import SplitFeed, WorkerFeed
-from data.stream_reader import StreamReader
-from data.stream_split import choose_split, split_on_resume
-from data.streams import StreamFeed
+from data.streams.feed import StreamFeed
+from data.streams.reader import StreamReader
+from data.streams.split import choose_split, split_on_resume
+from data.streams.worker_feeds import SplitFeed, WorkerFeed
 from data.workers import Workers, default_start_method
 
 log = logging.getLogger("labrig")

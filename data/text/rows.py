@@ -10,7 +10,7 @@ from concern.config.slots import Role
 from concern.errors import InputError, suggest
 from concern.roles import Stream
 from data.hugging_face import is_instance, refuse_several_splits
-from data.stream_reader import own_stages
+from data.streams.reader import own_stages
 
 LABELS = ("label", "labels")
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from data.feeds import Batch
-from data.stream_feeds import SplitFeed
+from data.streams.worker_feeds import SplitFeed
 from experiment.recipe import Recipe
 from experiment.rehearsal.attributes import Attribute, attributes_of
 from experiment.rehearsal.digests import digest

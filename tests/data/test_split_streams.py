@@ -9,7 +9,7 @@ from torch.utils.data import ChainDataset, IterableDataset, get_worker_info
 
 import labrig
 from data.loader import DataLoader
-from data.stream_split import choose_split
+from data.streams.split import choose_split
 from tests.data.support import assert_resumes, flat, read, warnings
 from tests.distributed.support import job, run, together
 from tests.support import AUTO, add_parts, assert_same_run, column, log, resumed_at, rows, train

@@ -5,7 +5,7 @@ import torch
 
 import labrig
 from data.loader import DataLoader
-from data.stream_split import choose_split
+from data.streams.split import choose_split
 from data.text.rows import tokenize_rows
 from tests.data.support import assert_resumes, flat, read
 from tests.hub.test_fine_tuning import save_gpt

@@ -13,7 +13,7 @@ from data.contents import contents, is_hugging_face_stream, iterators_in
 from data.digests import digest
 from data.fetcher import EpochSetter
 from data.sampler import Position, Share
-from data.stream_reader import Read, StreamReader
+from data.streams.reader import Read, StreamReader
 from data.watch import Watch
 
 log = logging.getLogger("labrig")

@@ -11,8 +11,8 @@ from data.contents import contents, iterators_in
 from data.feeds import Batch, Feed, batch_at
 from data.fetcher import EpochSetter
 from data.sampler import Position, Share
-from data.stream_reader import Read, StreamReader
-from data.stream_resume import (
+from data.streams.reader import Read, StreamReader
+from data.streams.resume import (
     COMPARED_SAMPLES,
     Opened,
     SavedStream,

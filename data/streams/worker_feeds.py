@@ -16,10 +16,10 @@ from data.feeds import Batch, Feed, Peers, batch_at
 from data.fetcher import one_thread
 from data.hugging_face import is_from_transformers
 from data.sampler import Position, Share
-from data.stream_reader import StreamReader
-from data.stream_split import LAYOUT, Split
-from data.stream_worker import Piece, StreamPart, StreamWorker
-from data.streams import StreamFeed
+from data.streams.feed import StreamFeed
+from data.streams.reader import StreamReader
+from data.streams.split import LAYOUT, Split
+from data.streams.worker import Piece, StreamPart, StreamWorker
 from data.watch import Watch
 
 log = logging.getLogger("labrig")

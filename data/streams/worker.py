@@ -16,9 +16,9 @@ from data.feeds import Batch
 from data.fetcher import with_users_files
 from data.hugging_face import unshare_epochs
 from data.sampler import Position, Share
-from data.stream_reader import StreamReader
-from data.stream_resume import sample_digests
-from data.streams import StreamFeed
+from data.streams.feed import StreamFeed
+from data.streams.reader import StreamReader
+from data.streams.resume import sample_digests
 from data.workers import (
     CLOSING_SECONDS,
     PREFETCHED,

@@ -1,0 +1,1 @@
+"""Iterable datasets: reading them, resuming them, and splitting them among workers and processes."""
