@@ -11,16 +11,17 @@ unexport PYTHONDONTWRITEBYTECODE
 quickstart: .venv/installed
 	$(BIN)/labrig train experiments/quickstart.yaml
 
+# Many tests wait for processes of their own, so three at a time keep two cores busy.
 test: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 3 --dist loadgroup
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet "$(TORCH)" --editable .
+	$(BIN)/pip install --quiet --no-compile "$(TORCH)" --editable .
 	touch $@
 
 .venv/installed-dev: .venv/installed

@@ -202,7 +202,7 @@ def test_a_changed_script_starts_a_new_version(changed):
 
 def test_an_edited_script_starts_a_new_version(monkeypatch, capsys):
     script = write("fit.py", "# the first try")
-    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(script.absolute()))
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(script.absolute()), raising=False)
     labrig.load(experiment() | {"hooks": [StopAt(3)]}).train()
     assert labrig.load(experiment() | {"hooks": [StopAt(5)]}).train().folder.name == "version_0"
     script.write_text("# mended")
