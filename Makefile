@@ -6,17 +6,22 @@ BIN := .venv/bin
 # The tests start many processes, which should not each compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart test
+.PHONY: quickstart test lint pytest
 
 quickstart: .venv/installed
 	$(BIN)/labrig train experiments/quickstart.yaml
 
-# Many tests wait for processes of their own, so three at a time keep two cores busy.
 test: .venv/installed-dev
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Many tests wait for processes of their own, so three at a time keep two cores busy.
+pytest: .venv/installed-dev
 	$(BIN)/pytest -n 3 --dist loadgroup
 
 .venv/installed: pyproject.toml
