@@ -4,9 +4,8 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from tests.language.test_mistakes import PAST_LIMITS
-
 from benchmarks.harness import LABRIG, compare, scratch_project, seconds
+from tests.config.test_mistakes import PAST_LIMITS
 
 if __name__ == "__main__":
     with scratch_project():
