@@ -50,6 +50,8 @@ class Experiment:
         load_root: What `$load_root$` stands for.
         device: `auto` is CUDA where there is any, or else the CPU.
         precision: Of the forward pass.
+        tf32: Whether a GPU may round float32 to TF32; by default as in torch, for convolutions alone.
+        channels_last: Keep 2D convolutions' weights, and so their outputs, in the layout that GPUs prefer.
         threads: Torch's CPU threads; by default its own choice, or the checkpoint's.
         cudnn_benchmark: Let cuDNN pick its fastest algorithms, which need not repeat their results.
         debug: A toy-sized run, kept apart under the tag `debug`.
@@ -71,6 +73,8 @@ class Experiment:
     load_root: Path = Path("datasets")
     device: Annotated[str, AfterValidator(device_name)] = "auto"
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    tf32: bool | None = None
+    channels_last: bool = False
     threads: PositiveInt | None = None
     cudnn_benchmark: bool = False
     debug: bool = False

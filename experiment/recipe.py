@@ -25,6 +25,7 @@ from concern.files import safe_name, shown
 from concern.seeding import seed_globals
 from experiment.experiment import Experiment
 from experiment.model.db_calls import builder_call
+from experiment.model.layout import to_channels_last
 from experiment.run.folder import VERSION, is_run, saved_value, versions
 from experiment.run.info import read_info
 from experiment.run.metrics import METRICS_FILE
@@ -229,4 +230,6 @@ class Recipe:
             raise InputError(
                 f"the builder's build() returned {type(model).__name__}; it must return the model"
             )
+        if self.setting("channels_last"):
+            to_channels_last(model)
         return model

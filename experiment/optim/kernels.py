@@ -2,10 +2,12 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
@@ -67,6 +69,25 @@ def step_if_finite(optimizer: Any, values: list[Tensor], *closure: Any) -> Tenso
         finally:
             del member.found_inf
     return skipped
+
+
+@contextmanager
+def option_replaced(groups: list[dict[str, Any]], key: str, values: list[Any]) -> Iterator[None]:
+    """Inside, each of an optimizer's groups has one of these values for the option."""
+    originals = [group[key] for group in groups]
+    for group, value in zip(groups, values, strict=True):
+        group[key] = value
+    try:
+        yield
+    finally:
+        for group, original in zip(groups, originals, strict=True):
+            group[key] = original
+
+
+def float32_rates(optimizer: Optimizer) -> AbstractContextManager[None]:
+    """A CUDA graph holds a fused optimizer's rates as float32. Rounded alike, an eager step has its bits."""
+    groups = [one for one in optimizer.param_groups if one.get("fused") and isinstance(one.get("lr"), float)]
+    return option_replaced(groups, "lr", [float(np.float32(group["lr"])) for group in groups])
 
 
 def needs_closure(optimizer: Optimizer) -> bool:

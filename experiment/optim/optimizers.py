@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from experiment.model.layout import laid_out_like
 from experiment.model.weights import first_few
 from experiment.optim.groups import AddedGroups, parameters_of
 from experiment.optim.named_schedulers import SchedulerRates
@@ -183,7 +184,9 @@ def load_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         saved = state_dict["state"].get(index, {})
         for key, value in optimizer.state.get(parameter, {}).items():
             if torch.is_tensor(value) and torch.is_tensor(saved.get(key)) and value.dtype != saved[key].dtype:
-                optimizer.state[parameter][key] = saved[key].to(value.device)
+                optimizer.state[parameter][key] = value = saved[key].to(value.device)
+            if torch.is_tensor(value):
+                optimizer.state[parameter][key] = laid_out_like(parameter, value)
 
 
 def complete_state(optimizer: Optimizer) -> None:

@@ -5,9 +5,10 @@ every update runs the same operations. The exceptions are for an optimizer that 
 `step_if_finite`, and for one with a closure. The host's side of an update is in updater.py.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,8 @@ from concern.errors import InputError
 from concern.meters import PhaseTimer
 from experiment.distributed.parallelism import Parallelism
 from experiment.model.forward import autocast, read_loss
-from experiment.optim.kernels import needs_closure, step_if_finite
+from experiment.optim.groups import parameters_of
+from experiment.optim.kernels import float32_rates, needs_closure, step_if_finite
 from experiment.training.settings import TrainSettings
 
 
@@ -28,13 +30,35 @@ class StepOutput(NamedTuple):
     loss_scale: Tensor | float  # 1 unless the precision is fp16
 
 
+class Passes(NamedTuple):
+    """What the forward and backward passes leave, besides this process's gradients."""
+
+    values: list[dict[str, Any]]
+    losses: list[Tensor]
+    statistics: list[Tensor]  # of the norm layers, from before the passes
+
+
 class Gradients(NamedTuple):
-    """What is known once the parameters have their gradients."""
+    """What is known once the gradients are summed, unscaled and clipped."""
 
     values: list[dict[str, Any]]
     loss_checks: list[Tensor]  # finite only if every process's loss is
     norm: Tensor | None
     loss_scale: Tensor | float
+
+
+class Step(Protocol):
+    """A DeviceStep, or something that runs one in another way."""
+
+    scaler: torch.amp.GradScaler | None
+
+    def __call__(
+        self,
+        optimizer: Optimizer,
+        compute_loss: Callable[[Any], Any],
+        batches: list[Any],
+        weights: list[float],
+    ) -> StepOutput: ...
 
 
 class DeviceStep:
@@ -52,9 +76,11 @@ class DeviceStep:
         self.autocast = autocast(device, precision)
         self.scaler = torch.amp.GradScaler(device.type) if precision == "fp16" else None
         self.statistics = NormStatistics(model)
+        self.rates = float32_rates if device.type == "cuda" else nullcontext
         self.parallelism = parallelism
         self.timer = timer
-        self.after_backward: Callable[[], None] = lambda: None  # the hooks', once the run has them
+        self.before_last_backward = parallelism.before_last_backward
+        self.after_backward: Callable[[], None] | None = None  # the hooks', if any has that method
 
     def __call__(
         self,
@@ -64,28 +90,27 @@ class DeviceStep:
         weights: list[float],
     ) -> StepOutput:
         """Update the optimizer's parameters by the gradient of the weighted sum of the batches' losses."""
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        if self.skips_non_finite:
-            self.statistics.save()
+        parameters = parameters_of(optimizer)
         arguments = optimizer, parameters, compute_loss, batches, weights
-        gradients = self.compute_gradients(*arguments)
-        closure = []
-        if needs_closure(optimizer):
-            closure.append(self.closure(gradients, partial(self.compute_gradients, *arguments), weights))
-        skipped = self.step_optimizer(optimizer, parameters, gradients, *closure)
-        self.parallelism.end_update()
-        if self.scaler:
-            self.scaler.update()
-        return StepOutput(gradients.values, skipped, gradients.norm, gradients.loss_scale)
+        passes = self.run_passes(*arguments)
+        if not needs_closure(optimizer):
+            return self.update(optimizer, parameters, passes)
 
-    def compute_gradients(
+        def compute_again() -> Gradients:
+            return self.finish_gradients(optimizer, parameters, self.run_passes(*arguments))
+
+        return self.update(optimizer, parameters, passes, partial(self.closure, compute_again, weights))
+
+    def run_passes(
         self,
         optimizer: Optimizer,
         parameters: list[Tensor],
         compute_loss: Callable[[Any], Any],
         batches: list[Any],
-        weights: list[float],
-    ) -> Gradients:
+        weights: Sequence[float | Tensor],
+    ) -> Passes:
+        """Forward and backward for each batch. A weight may be a tensor unless it is 0."""
+        statistics = self.statistics.copy() if self.skips_non_finite else []
         for parameter in parameters:
             parameter.grad = None
         values, losses = [], []
@@ -93,30 +118,53 @@ class DeviceStep:
             with self.autocast:
                 result = compute_loss(batch)
             loss, batch_values = read_loss(result)
+            counts = torch.is_tensor(weight) or weight != 0
             values.append(batch_values)
-            losses.append(batch_values["loss"] if weight else torch.zeros_like(loss))
+            losses.append(batch_values["loss"] if counts else torch.zeros_like(loss))
             self.timer.lap("forward")
-            if not weight:
+            if not counts:
                 backward_and_discard(loss, parameters)
             if len(values) == len(batches):
-                self.parallelism.before_last_backward(optimizer)
-            if weight:
-                loss = loss if weight == 1 else loss * weight
+                self.before_last_backward(optimizer)
+            if counts:
+                if torch.is_tensor(weight) or weight != 1:
+                    loss = loss * weight
                 (self.scaler.scale(loss) if self.scaler else loss).backward()
             self.timer.lap("backward")
-        loss_checks = self.parallelism.reduce_gradients(optimizer, losses)
+        return Passes(values, losses, statistics)
+
+    def update(
+        self,
+        optimizer: Optimizer,
+        parameters: list[Tensor],
+        passes: Passes,
+        make_closure: Callable[[Gradients], Callable[[], float]] | None = None,
+    ) -> StepOutput:
+        gradients = self.finish_gradients(optimizer, parameters, passes)
+        closure = [make_closure(gradients)] if make_closure else []
+        with self.rates(optimizer):
+            skipped = self.step_optimizer(optimizer, parameters, gradients, *closure)
+        self.statistics.restore_if(skipped, passes.statistics)
+        self.parallelism.end_update()
+        if self.scaler:
+            self.scaler.update()
+        return StepOutput(gradients.values, skipped, gradients.norm, gradients.loss_scale)
+
+    def finish_gradients(self, optimizer: Optimizer, parameters: list[Tensor], passes: Passes) -> Gradients:
+        loss_checks = self.parallelism.reduce_gradients(optimizer, passes.losses)
         if self.parallelism.group.size > 1:
             self.timer.lap("exchange")
         loss_scale: Tensor | float = 1.0
         if self.scaler:
             loss_scale = self.scaler.scale(torch.ones_like(loss_checks[0], dtype=torch.float32))
             self.scaler.unscale_(optimizer)
-        self.after_backward()
+        if self.after_backward:
+            self.after_backward()
         norm = self.parallelism.clip_gradients(parameters, self.clip_norm) if self.clip_norm else None
-        return Gradients(values, loss_checks, norm, loss_scale)
+        return Gradients(passes.values, loss_checks, norm, loss_scale)
 
     def closure(
-        self, first: Gradients, compute_again: Callable[[], Gradients], weights: list[float]
+        self, compute_again: Callable[[], Gradients], weights: list[float], first: Gradients
     ) -> Callable[[], float]:
         """For an optimizer that asks for the loss and its gradient several times in a step."""
         if self.scaler:
@@ -140,9 +188,7 @@ class DeviceStep:
         if self.skips_non_finite:
             norm = gradients.norm
             checks = self.parallelism.gradient_checks(parameters) if norm is None else [norm]
-            skipped = step_if_finite(optimizer, gradients.loss_checks + checks, *closure)
-            self.statistics.restore_if(skipped)
-            return skipped
+            return step_if_finite(optimizer, gradients.loss_checks + checks, *closure)
         if self.scaler:
             self.scaler.step(optimizer)
         else:
@@ -171,14 +217,13 @@ class NormStatistics:
                 for buffer in module.buffers():
                     groups.setdefault((buffer.dtype, buffer.device), []).append(buffer.view(-1))
         self.groups = list(groups.values())  # each is copied in one operation
-        self.saved: list[Tensor] = []
 
-    def save(self) -> None:
-        self.saved = [torch.cat(group) for group in self.groups]
+    def copy(self) -> list[Tensor]:
+        return [torch.cat(group) for group in self.groups]
 
-    def restore_if(self, condition: Tensor | bool) -> None:
+    def restore_if(self, condition: Tensor | bool, copies: list[Tensor]) -> None:
         if condition is False:
             return
-        for saved, group in zip(self.saved, self.groups, strict=True):
+        for saved, group in zip(copies, self.groups, strict=True):
             chosen = saved if condition is True else saved.where(condition, torch.cat(group))
             torch.split_with_sizes_copy(chosen, [len(buffer) for buffer in group], out=group)

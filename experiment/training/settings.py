@@ -12,6 +12,7 @@ from data.loader import DataLoader, require_loader
 from data.several import MixedLoaders, ZippedLoaders
 from experiment.checkpoints.settings import Checkpoint, ModelSaver
 from experiment.optim.settings import OptimizerScheduler
+from experiment.training.compiling import Compile, has_own_graphs
 from experiment.training.stopping import EarlyStopping
 
 
@@ -40,7 +41,8 @@ class TrainSettings:
         unfreeze: For such names, the steps or epochs after which they are trained.
         activation_checkpointing: Modules that compute their activations again in the backward pass.
         sync_batch_norm: With several processes, BatchNorm takes its statistics over the whole batch.
-        compile: Train through torch.compile.
+        compile: Train through torch.compile; true, or its arguments.
+        cuda_graph: Capture the step as a CUDA graph and replay it, which changes no bit of the result.
         early_stopping: End the run when validation stops improving.
         time_limit: Save and stop before this much time has passed since the start of the command.
         plot_interval: How often the visualizer's `plot` is called; by default with each validation.
@@ -61,7 +63,8 @@ class TrainSettings:
     unfreeze: dict[str, Annotated[Interval, AfterValidator(in_steps_or_epochs)]] = field(default_factory=dict)
     activation_checkpointing: Sequence[str] = ()
     sync_batch_norm: bool = False
-    compile: bool = False
+    compile: bool | Compile = False
+    cuda_graph: bool = False
     early_stopping: EarlyStopping | None = None
     time_limit: Duration | None = None
     plot_interval: Interval | None = None
@@ -75,6 +78,9 @@ class TrainSettings:
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        if arguments.get("cuda_graph") and has_own_graphs(getattr(arguments.get("compile"), "arguments", {})):
+            problem = "so compiled, the model makes CUDA graphs of its own, which `cuda_graph` cannot capture"
+            yield Objection("compile", problem, "leave `mode` out, or use `max-autotune-no-cudagraphs`")
         loader = arguments["data_loader"]
         if (
             loader.component is DataLoader

@@ -14,6 +14,7 @@ from experiment.model.forward import LossCount, detached, scalar
 from experiment.optim.joint import JointOptimizer
 from experiment.run.metrics import metric_name
 from experiment.run.progress import Progress
+from experiment.training.compiling import compiled
 from experiment.training.length import RunLength
 from experiment.training.settings import TrainSettings
 from experiment.training.updater import Updater
@@ -154,6 +155,6 @@ def attach(
     trainer.settings.scheduler.require_parts_among(built)
     if len(built) > 1 and type(trainer).train_step is Trainer.train_step:
         trainer._choose("")  # if they cannot share the usual step, say so before the run starts
-    forward = torch.compile(trainer.model) if trainer.settings.compile else trainer.model
+    forward = compiled(model, trainer.settings.compile, trainer.device)
     trainer._forward = partial(forward, training=True)
     trainer._loss_count = getattr(trainer.model, "loss_count", None)

@@ -10,13 +10,13 @@ from concern.meters import PhaseTimer
 from concern.tensors import to_device
 from data.feeds import Batch
 from experiment.model.forward import LossCount, count_of
-from experiment.training.device_step import DeviceStep
+from experiment.training.device_step import Step
 from experiment.training.metrics import StepMetrics, Update
 
 
 class Updater:
     def __init__(
-        self, device_step: DeviceStep, metrics: StepMetrics, device: torch.device, timer: PhaseTimer
+        self, device_step: Step, metrics: StepMetrics, device: torch.device, timer: PhaseTimer
     ) -> None:
         self.device_step = device_step
         self.metrics = metrics

@@ -36,7 +36,22 @@ def torch_settings(recipe: Recipe, saved_threads: int | None) -> Iterator[None]:
     torch.set_num_threads(recipe.setting("threads") or saved_threads or threads)
     cudnn.benchmark, cudnn.deterministic = benchmark, not benchmark
     try:
-        yield
+        with allowing_tf32(recipe.setting("tf32")):
+            yield
     finally:
         torch.set_num_threads(threads)
         cudnn.benchmark, cudnn.deterministic = flags
+
+
+@contextmanager
+def allowing_tf32(allowed: bool | None) -> Iterator[None]:
+    if allowed is None:  # torch refuses even to read these flags if the user's code has set its newer ones
+        yield
+        return
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, cudnn.allow_tf32
+    matmul.allow_tf32 = cudnn.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before

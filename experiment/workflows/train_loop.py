@@ -26,8 +26,10 @@ from experiment.run.folder import RunFolder
 from experiment.run.logger import RunLogger
 from experiment.run.scores import PlateauCounter
 from experiment.training.batches import StepBatches
-from experiment.training.device_step import DeviceStep
+from experiment.training.device_step import DeviceStep, Step
 from experiment.training.epochs import Epochs
+from experiment.training.graphs.cuda import capturer_for
+from experiment.training.graphs.step import GraphedAverage, GraphedStep
 from experiment.training.hooks import Hooks, Trace
 from experiment.training.loop import TrainingLoop
 from experiment.training.metrics import StepMetrics
@@ -52,11 +54,11 @@ def build_loop(
     progress, parallelism, timer = setup.progress, setup.parallelism, setup.timer
 
     device_step = DeviceStep(model, settings, experiment.precision, device, parallelism, timer)
-    updater = Updater(device_step, StepMetrics(settings.non_finite_limit, device, setup.group), device, timer)
+    step, average = with_graphs(setup, device_step, WeightAverage(model, settings.ema))
+    updater = Updater(step, StepMetrics(settings.non_finite_limit, device, setup.group), device, timer)
     unfreezing = build_unfreezing(setup)
     with unfreezing.as_if_done() if unfreezing else nullcontext():
         optimizers = build_optimizers(setup, run, updater)
-    average = WeightAverage(model, settings.ema)
     listed = list_hooks(setup, optimizers, unfreezing)
     hooks = Hooks(listed, experiment.trainer)
     if hooks.methods["after_backward"]:
@@ -125,6 +127,15 @@ def build_loop(
         logger=stack.enter_context(closing(logger)),
         timer=timer,
     )
+
+
+def with_graphs(setup: Setup, step: DeviceStep, average: WeightAverage) -> tuple[Step, WeightAverage]:
+    """As they are, unless `cuda_graph` is on."""
+    if not (setup.settings.cuda_graph and (capturer := capturer_for(setup.device))):
+        return step, average
+    if average.decay:
+        average = GraphedAverage(setup.model, average.decay, capturer)
+    return GraphedStep(step, setup.model, capturer), average
 
 
 def build_unfreezing(setup: Setup) -> Unfreezing | None:

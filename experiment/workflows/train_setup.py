@@ -29,6 +29,7 @@ from experiment.experiment import Experiment
 from experiment.model.activations import recomputing
 from experiment.model.buffers import ChangedBuffers
 from experiment.model.forward import evaluating
+from experiment.model.layout import to_channels_last
 from experiment.model.modes import prepare_for_training
 from experiment.model.weights import load_exactly, load_pretrained
 from experiment.recipe import Recipe
@@ -71,6 +72,8 @@ def build_setup(recipe: Recipe, start: Start, group: Group, device: torch.device
 
     model = recipe.build_model(experiment, device)
     materialize(model, recipe.seed, settings.data_loader, device)
+    if experiment.channels_last:
+        to_channels_last(model)  # now for lazy modules too
     buffers, frozen = ChangedBuffers(model), FrozenWeights(model, settings.model_saver.trainable_only)
     if not start.is_resume:
         load_initial_weights(model, recipe, settings, start, group)

@@ -98,7 +98,9 @@ def test_a_compiled_model_learns_and_saves_plain_names(project, monkeypatch):
     # The real tracer, with a backend that needs no C++ compiler.
     graphs, compile_ = [], torch.compile
     monkeypatch.setattr(
-        torch, "compile", lambda model: compile_(model, backend=lambda graph, _: graphs.append(1) or graph)
+        torch,
+        "compile",
+        lambda model, **_: compile_(model, backend=lambda graph, _: graphs.append(1) or graph),
     )
     result = train("train.compile=true")
     assert graphs

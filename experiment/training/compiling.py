@@ -1,0 +1,63 @@
+"""`train.compile`."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from concern.config.slots import Objection
+from concern.errors import InputError, suggest
+
+
+@dataclass(kw_only=True)
+class Compile:
+    """The arguments of torch.compile.
+
+    Args:
+        mode: Any but the default chooses kernels by timing them, so a run need not repeat bit for bit.
+        backend: What compiles the traced graph.
+        fullgraph: Fail at code that cannot be traced, rather than run it eagerly.
+        dynamic: Whether sizes may vary without compiling again; by default once one has varied.
+        options: Those of the backend, in place of `mode`.
+    """
+
+    mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = "default"
+    backend: str = "inductor"
+    fullgraph: bool = False
+    dynamic: bool | None = None
+    options: dict[str, Any] | None = None
+
+    @staticmethod
+    def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        if arguments.get("options") and arguments.get("mode", "default") != "default":
+            yield Objection("options", "torch.compile takes either `mode` or `options`", "remove one of them")
+        if "backend" in arguments:
+            backends = torch.compiler.list_backends(exclude_tags=())
+            if (backend := arguments["backend"]) not in backends:
+                yield Objection("backend", f"there is no backend `{backend}`", suggest(backend, backends))
+
+
+def has_own_graphs(arguments: dict[str, Any]) -> bool:
+    if (
+        arguments.get("mode") in ("reduce-overhead", "max-autotune")
+        or arguments.get("backend") == "cudagraphs"
+    ):
+        return True
+    return bool((arguments.get("options") or {}).get("triton.cudagraphs"))
+
+
+def compiled(model: nn.Module, settings: bool | Compile, device: torch.device) -> Callable[..., Any]:
+    if settings is False:
+        return model
+    arguments = asdict(Compile() if settings is True else settings)
+    if arguments["mode"] == "default":
+        del arguments["mode"]
+        if device.type == "cuda" and arguments["backend"] == "inductor" and torch.__version__ >= "2.10":
+            # Or it would time several orders of each sum, and might keep another after a resume.
+            arguments["options"] = {"deterministic": True, **(arguments["options"] or {})}
+    try:
+        return torch.compile(model, **arguments)
+    except RuntimeError as error:  # an unknown option, or a value of the wrong type
+        raise InputError(f"`train.compile`: {str(error).partition(', known options')[0]}") from None

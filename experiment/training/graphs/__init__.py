@@ -1,0 +1,5 @@
+"""`train.cuda_graph`: replaying a step's kernels without running its Python.
+
+A replay is right only if the Python would have launched the same kernels and done nothing else. These files
+find out whether that is so, and run the step eagerly where it is not. Either way it has the same bits.
+"""

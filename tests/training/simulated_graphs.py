@@ -1,0 +1,74 @@
+"""A CUDA graph's like on a CPU: operations are recorded with their very tensors, and run again on those."""
+
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from experiment.training.graphs.cuda import CaptureError
+from experiment.training.graphs.places import place_of_error
+
+
+def tensors_in(*values):
+    return [one for one in tree_leaves(values) if isinstance(one, torch.Tensor)]
+
+
+class Recording(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.originals = [], {}
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        keywords = keywords or {}
+        for tensor in tensors_in(arguments, keywords):
+            storage = tensor.untyped_storage()
+            if storage.data_ptr() not in self.originals:
+                self.originals[storage.data_ptr()] = storage, storage.clone()
+        result = operation(*arguments, **keywords)
+        if not operation.is_view and operation.namespace != "profiler":
+            self.calls.append((operation, arguments, keywords, tensors_in(result)))
+        return result
+
+    def undo(self):
+        for storage, original in self.originals.values():
+            storage.copy_(original)
+
+    @torch.no_grad()
+    def replay(self):
+        for operation, arguments, keywords, outputs in self.calls:
+            for output, new in zip(outputs, tensors_in(operation(*arguments, **keywords)), strict=True):
+                output.data.copy_(new)
+
+
+class Waits(TorchDispatchMode):
+    def __init__(self, note):
+        super().__init__()
+        self.note = note
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        if operation is torch.ops.aten._local_scalar_dense.default:
+            self.note()
+        return operation(*arguments, **(keywords or {}))
+
+
+class SimulatedCapturer:
+    on_stream = nullcontext
+
+    def __init__(self, device):
+        self.device = device
+
+    @contextmanager
+    def noting_waits(self, note):
+        with Waits(note):
+            yield
+
+    def capture(self, work, pool):
+        recording = Recording()
+        try:
+            with torch.random.fork_rng(), recording:
+                return recording.replay, work()
+        except Exception as error:
+            raise CaptureError(place_of_error(error)) from None
+        finally:
+            recording.undo()
