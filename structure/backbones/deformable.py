@@ -1,8 +1,10 @@
-"""Modulated deformable convolution (Zhu et al., 2019), on grid_sample so that it needs no compiler."""
+"""Modulated deformable convolution (Zhu et al., 2019): by Triton on a GPU, else by grid_sample."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, grid_sample
+
+from structure.backbones.deformable_cuda import TRITON_WORKS, conv_by_triton
 
 TAPS = 9
 
@@ -17,13 +19,34 @@ def offset_conv(channels: int, stride: int) -> nn.Conv2d:
 
 def deformable_conv(x: Tensor, steering: Tensor, weight: Tensor, stride: int) -> Tensor:
     """A 3 × 3 convolution whose taps are moved and weighted by `steering`. Outside the image is zero."""
-    count, channels, height, width = x.shape
+    count, _, height, width = x.shape
     rows, columns = (height - 1) // stride + 1, (width - 1) // stride + 1
-    offsets, logits = steering[:, : 2 * TAPS].float(), steering[:, 2 * TAPS :]
+    if not suits_triton(x):
+        return conv_by_grid_sample(x, *offsets_and_logits(steering, count, rows, columns), weight, stride)
+    if steering.shape != (count, 3 * TAPS, rows, columns):
+        steering = torch.cat(offsets_and_logits(steering, count, rows, columns), dim=1)
+    return conv_by_triton(x, steering, weight, stride)
+
+
+def suits_triton(x: Tensor) -> bool:
+    if not (TRITON_WORKS and x.is_cuda) or x.dtype == torch.float64:
+        return False
+    return not (torch.jit.is_tracing() or torch.onnx.is_in_onnx_export())
+
+
+def offsets_and_logits(steering: Tensor, count: int, rows: int, columns: int) -> tuple[Tensor, Tensor]:
     # These are whole unless the steering was computed at stride 1, as DB does. Its operator then reads
     # just the start of each buffer, and its weights were trained that way.
-    offsets = offsets.flatten(1)[:, : 2 * TAPS * rows * columns].reshape(count, TAPS, 2, rows, columns)
-    mask = logits.flatten(1)[:, : TAPS * rows * columns].reshape(count, 1, TAPS * rows, columns).sigmoid()
+    offsets = steering[:, : 2 * TAPS].flatten(1)[:, : 2 * TAPS * rows * columns]
+    logits = steering[:, 2 * TAPS :].flatten(1)[:, : TAPS * rows * columns]
+    return offsets.reshape(count, 2 * TAPS, rows, columns), logits.reshape(count, TAPS, rows, columns)
+
+
+def conv_by_grid_sample(x: Tensor, offsets: Tensor, logits: Tensor, weight: Tensor, stride: int) -> Tensor:
+    count, channels, height, width = x.shape
+    _, _, rows, columns = offsets.shape
+    offsets = offsets.float().reshape(count, TAPS, 2, rows, columns)
+    mask = logits.reshape(count, 1, TAPS * rows, columns).sigmoid()
 
     tap = torch.arange(TAPS, device=x.device).view(TAPS, 1, 1)
     ys = torch.arange(rows, device=x.device).view(-1, 1) * stride + tap // 3 - 1 + offsets[:, :, 0]

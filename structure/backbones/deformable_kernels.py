@@ -1,0 +1,224 @@
+"""Triton kernels that read a deformable convolution's taps, and that give the gradients without atomics.
+
+All tensors are dense, with the channels last. A sample is one tap of one output pixel. Its cell is the square
+between the four pixels that it reads, so an image has (height + 1) × (width + 1) cells.
+"""
+
+# Triton reads a kernel's annotations, and takes none but constexpr.
+# ruff: noqa: ANN001, ANN201
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# Fixed, since tuning could choose another order of summing in each run, and cannot be captured in a graph.
+READ_SAMPLES, READ_CHANNELS, READ_WARPS = 32, 64, 4
+STEER_SAMPLES, STEER_CHANNELS, STEER_WARPS = 32, 64, 4
+GATHER_PIXELS, GATHER_SAMPLES, GATHER_CHANNELS, GATHER_WARPS = 8, 4, 128, 4
+
+# Otherwise Triton compiles again when a size is 1 or a multiple of 16.
+kernel_for_any_size = triton.jit(do_not_specialize=["height", "width"])
+
+
+@triton.jit
+def samples_of_program(height, width, STRIDE: tl.constexpr, SAMPLES: tl.constexpr):
+    """Some samples of one output row: numbers, which exist, output pixels, taps, and unmoved places."""
+    rows, columns = (height - 1) // STRIDE + 1, (width - 1) // STRIDE + 1
+    in_row = tl.program_id(0) * SAMPLES + tl.arange(0, SAMPLES)
+    row, column, tap = tl.program_id(1), in_row // 9, in_row % 9
+    pixel = (tl.program_id(2).to(tl.int64) * rows + row) * columns + column
+    y, x = row * STRIDE + tap // 3 - 1, column * STRIDE + tap % 3 - 1
+    return pixel * 9 + tap, column < columns, pixel, tap, y, x
+
+
+@triton.jit
+def moved(start, offset, size):
+    """The pixel before `start + offset`, or -2 if that is far outside, and the distance from it.
+
+    An offset that is not finite is far outside, and its distance is NaN, which reaches the output.
+    """
+    whole = tl.floor(offset)
+    before = start + whole
+    return tl.where((before >= -1) & (before < size), before, -2.0).to(tl.int32), offset - whole
+
+
+@triton.jit
+def steered(steering, exists, tap, y, x, height, width):
+    """Each sample's top left pixel, how far down and right of it the sample is, and its mask."""
+    top, down = moved(y, tl.load(steering + 2 * tap, exists, 0.0).to(tl.float32), height)
+    left, right = moved(x, tl.load(steering + 2 * tap + 1, exists, 0.0).to(tl.float32), width)
+    return top, left, down, right, tl.sigmoid(tl.load(steering + 18 + tap, exists, 0.0).to(tl.float32))
+
+
+@triton.jit
+def load_rows(table, row, wanted, channel, CHANNELS: tl.constexpr):
+    """Rows of a table that is CHANNELS wide, in float32. Those that are not wanted are zero."""
+    places = table + tl.expand_dims(row, -1) * CHANNELS + channel
+    return tl.load(places, tl.expand_dims(wanted, -1) & (channel < CHANNELS), 0.0).to(tl.float32)
+
+
+@triton.jit
+def load_corners(images, top, left, height, width, channel, CHANNELS: tl.constexpr):
+    """The four pixels around each sample, in row order."""
+    pixel = (tl.program_id(2).to(tl.int64) * height + top) * width + left
+    has_top, has_bottom = top >= 0, (top >= -1) & (top + 1 < height)
+    has_left, has_right = left >= 0, (left >= -1) & (left + 1 < width)
+    return (
+        load_rows(images, pixel, has_top & has_left, channel, CHANNELS),
+        load_rows(images, pixel + 1, has_top & has_right, channel, CHANNELS),
+        load_rows(images, pixel + width, has_bottom & has_left, channel, CHANNELS),
+        load_rows(images, pixel + width + 1, has_bottom & has_right, channel, CHANNELS),
+    )
+
+
+@triton.jit
+def corner_shares(down, right, mask):
+    upper, lower = mask * (1 - down), mask * down
+    return upper * (1 - right), upper * right, lower * (1 - right), lower * right
+
+
+@kernel_for_any_size
+def read_kernel(
+    images,
+    steering,
+    taps,
+    height,
+    width,
+    STRIDE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SAMPLES: tl.constexpr,
+):
+    sample, exists, pixel, tap, y, x = samples_of_program(height, width, STRIDE, SAMPLES)
+    top, left, down, right, mask = steered(steering + pixel * 27, exists, tap, y, x, height, width)
+    share_a, share_b, share_c, share_d = corner_shares(down[:, None], right[:, None], mask[:, None])
+    for first in range(0, CHANNELS, BLOCK):
+        channel = first + tl.arange(0, BLOCK)
+        a, b, c, d = load_corners(images, top, left, height, width, channel, CHANNELS)
+        value = a * share_a + b * share_b + c * share_c + d * share_d
+        tl.store(taps + sample[:, None] * CHANNELS + channel, value, exists[:, None] & (channel < CHANNELS))
+
+
+@kernel_for_any_size
+def steer_kernel(
+    images,
+    steering,
+    taps_grad,
+    steering_grad,
+    cells,
+    shares,
+    height,
+    width,
+    STRIDE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SAMPLES: tl.constexpr,
+):
+    """The steering's gradient. Also notes each sample's cell and its corners' shares, for `gather_kernel`."""
+    sample, exists, pixel, tap, y, x = samples_of_program(height, width, STRIDE, SAMPLES)
+    top, left, down, right, mask = steered(steering + pixel * 27, exists, tap, y, x, height, width)
+    dot_a = tl.zeros([SAMPLES], tl.float32)
+    dot_b, dot_c, dot_d = dot_a, dot_a, dot_a
+    for first in range(0, CHANNELS, BLOCK):
+        channel = first + tl.arange(0, BLOCK)
+        grad = load_rows(taps_grad, sample, exists, channel, CHANNELS)
+        a, b, c, d = load_corners(images, top, left, height, width, channel, CHANNELS)
+        dot_a += tl.sum(grad * a, 1)
+        dot_b += tl.sum(grad * b, 1)
+        dot_c += tl.sum(grad * c, 1)
+        dot_d += tl.sum(grad * d, 1)
+
+    share_a, share_b, share_c, share_d = corner_shares(down, right, mask)
+    y_grad = mask * ((dot_c - dot_a) * (1 - right) + (dot_d - dot_b) * right)
+    x_grad = mask * ((dot_b - dot_a) * (1 - down) + (dot_d - dot_c) * down)
+    logit_grad = (1 - mask) * (dot_a * share_a + dot_b * share_b + dot_c * share_c + dot_d * share_d)
+    tl.store(steering_grad + pixel * 27 + 2 * tap, y_grad, exists)
+    tl.store(steering_grad + pixel * 27 + 2 * tap + 1, x_grad, exists)
+    tl.store(steering_grad + pixel * 27 + 18 + tap, logit_grad, exists)
+
+    cell = (tl.program_id(2) * (height + 1) + top + 1) * (width + 1) + left + 1
+    tl.store(cells + sample, tl.where((top >= -1) & (left >= -1), cell, -1), exists)
+    tl.store(shares + sample * 4, share_a, exists)
+    tl.store(shares + sample * 4 + 1, share_b, exists)
+    tl.store(shares + sample * 4 + 2, share_c, exists)
+    tl.store(shares + sample * 4 + 3, share_d, exists)
+
+
+@triton.jit
+def two_cells(starts, exists):
+    """Where the sorted samples of a cell start, where those of the next do, and where those end."""
+    return tl.load(starts, exists, 0), tl.load(starts + 1, exists, 0), tl.load(starts + 2, exists, 0)
+
+
+@kernel_for_any_size
+def gather_kernel(
+    taps_grad,
+    shares,
+    order,
+    starts,
+    images_grad,
+    height,
+    width,
+    CHANNELS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PIXELS: tl.constexpr,
+    SAMPLES: tl.constexpr,
+):
+    """The images' gradient: each pixel sums the samples of the two cells above it, then of the two below."""
+    blocks: tl.constexpr = (CHANNELS + BLOCK - 1) // BLOCK
+    channel = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    x = tl.program_id(0) // blocks * PIXELS + tl.arange(0, PIXELS)[:, None]
+    y, image, exists = tl.program_id(1), tl.program_id(2), x < width
+    cell = (image * (height + 1) + y) * (width + 1) + x
+    above, above_right, above_end = two_cells(starts + cell, exists)
+    below, below_right, below_end = two_cells(starts + cell + width + 1, exists)
+    count_above = above_end - above
+    count = count_above + below_end - below
+
+    total = tl.zeros([PIXELS, BLOCK], tl.float32)
+    for first in range(0, tl.max(count), SAMPLES):  # several at once, so that their loads overlap
+        turn = first + tl.arange(0, SAMPLES)[None, :]
+        is_above, wanted = turn < count_above, turn < count
+        rank = tl.where(is_above, above + turn, below + turn - count_above)
+        # To a sample that is above and to the left, this pixel is the last corner.
+        corner = tl.where(is_above, 2 + (rank < above_right), rank < below_right)
+        sample = tl.load(order + rank, wanted, 0)
+        share = tl.load(shares + sample * 4 + corner, wanted, 0.0)
+        total += tl.sum(load_rows(taps_grad, sample, wanted, channel, CHANNELS) * share[:, :, None], 1)
+    pixel = (image.to(tl.int64) * height + y) * width + x
+    tl.store(images_grad + pixel * CHANNELS + channel, total, exists & (channel < CHANNELS))
+
+
+def read(images: Tensor, steering: Tensor, stride: int) -> Tensor:
+    count, height, width, channels = images.shape
+    _, rows, columns, _ = steering.shape
+    taps = images.new_empty(count, rows, columns, 9 * channels)
+    constants = stride, channels, READ_CHANNELS, READ_SAMPLES
+    read_kernel[triton.cdiv(9 * columns, READ_SAMPLES), rows, count](
+        images, steering, taps, height, width, *constants, num_warps=READ_WARPS
+    )
+    return taps
+
+
+def gradients(taps_grad: Tensor, images: Tensor, steering: Tensor, stride: int) -> tuple[Tensor, Tensor]:
+    count, height, width, channels = images.shape
+    _, rows, columns, _ = steering.shape
+    images_grad, steering_grad = images.new_empty(images.shape), steering.new_empty(steering.shape)
+    # int32 is enough: sort refuses more samples than it can count, and up to stride 2 there are fewer cells.
+    cells = images.new_empty(count * rows * columns * 9, dtype=torch.int32)
+    shares = images.new_empty(len(cells), 4, dtype=torch.float32)
+    tensors = images, steering, taps_grad, steering_grad, cells, shares
+    steer_kernel[triton.cdiv(9 * columns, STEER_SAMPLES), rows, count](
+        *tensors, height, width, stride, channels, STEER_CHANNELS, STEER_SAMPLES, num_warps=STEER_WARPS
+    )
+
+    cells, order = cells.sort(stable=True)
+    every_cell = torch.arange(count * (height + 1) * (width + 1) + 1, dtype=torch.int32, device=cells.device)
+    starts = torch.searchsorted(cells, every_cell, out_int32=True)
+    constants = channels, GATHER_CHANNELS, GATHER_PIXELS, GATHER_SAMPLES
+    gather_kernel[triton.cdiv(width, GATHER_PIXELS) * triton.cdiv(channels, GATHER_CHANNELS), height, count](
+        taps_grad, shares, order, starts, images_grad, height, width, *constants, num_warps=GATHER_WARPS
+    )
+    return images_grad, steering_grad
