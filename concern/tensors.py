@@ -5,15 +5,25 @@ import dataclasses
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from concern.imaging.uint8 import Uint8Batch, to_float
 from concern.seeding import CPU
 
+LEAVES = frozenset({np.ndarray, str, int, float, bool, type(None)})  # a batch may list hundreds of them
+INLINE_BYTES = 64 << 10  # CUDA copies this much from ordinary memory without waiting for the GPU
+
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if type(value) in LEAVES:
+        return value
     if isinstance(value, torch.Tensor):
         return change(value)
+    if type(value) is dict:
+        return {key: map_tensors(item, change) for key, item in value.items()}
+    if type(value) is list:
+        return [map_tensors(item, change) for item in value]
     if isinstance(value, MutableMapping):
         changed = copy.copy(value)
         for key, item in value.items():
@@ -33,18 +43,25 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> A
 def to_device(batch: Any, device: torch.device) -> Any:
     if device != CPU:
         batch = map_tensors(batch, lambda tensor: moved(tensor, device))
+    return expanded(batch)
+
+
+def expanded(batch: Any) -> Any:
+    """With floats in place of the compact forms in which images and maps travel."""
     return to_float(batch) if type(batch) is Uint8Batch else batch
 
 
 def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if device.type == "cuda":
-        return pinned(tensor).to(device, non_blocking=True)
+        # Only from pinned memory is a larger copy asynchronous. Workers' batches are pinned already.
+        source = tensor.pin_memory() if host_bytes(tensor) > INLINE_BYTES else tensor
+        return source.to(device, non_blocking=True)
     return tensor.to(device)
 
 
-def pinned(tensor: torch.Tensor) -> torch.Tensor:
-    """Pin a CPU tensor, since only then is its copy to the GPU asynchronous. Workers' batches are pinned."""
-    return tensor.pin_memory() if tensor.is_cpu and tensor.layout == torch.strided else tensor
+def host_bytes(tensor: torch.Tensor) -> int:
+    """The size of a dense tensor on the CPU, and 0 for any other."""
+    return tensor.nbytes if tensor.is_cpu and tensor.layout == torch.strided else 0
 
 
 def identical(one: torch.Tensor, other: Any) -> bool:

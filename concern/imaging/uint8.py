@@ -2,7 +2,8 @@
 
 uint8 is a quarter of the size of float32, so there is less to copy from the workers and to the GPU.
 A process wraps its result in a Uint8Array, `collate_uint8` joins those into a Uint8Stack, and
-`concern.tensors.to_device` moves the batch and then calls `to_float`.
+`concern.tensors.to_device` moves the batch and then calls `to_float`. From a worker, maps that are mostly
+constant travel as PackedMaps, which are smaller still.
 """
 
 from collections.abc import Sequence
@@ -15,6 +16,9 @@ import torch
 from torch import Tensor
 
 from concern.imaging.pixels import NORMALIZATIONS, normalize, normalize_all
+from concern.imaging.run_lengths import PackedMaps
+
+PACKED = "packed maps"  # the key of a batch's PackedMaps, whose own keys hold None until `to_float`
 
 
 @dataclass
@@ -65,13 +69,17 @@ class Uint8Stack:
                 return torch.from_numpy(normalize_all(arrays, self.style))
             return torch.from_numpy(np.stack(arrays, dtype=np.float32))
         values = self.values if isinstance(self.values, Tensor) else torch.stack(self.values)
-        if not self.style:
-            return values.float()
-        planes = values.permute(0, 3, 1, 2)
-        if NORMALIZATIONS[self.style].channels.step == -1:  # the style reverses BGR to RGB
-            planes = planes.flip(1)
-        means, stds = mean_and_std(self.style, planes.device)
-        return planes.to(torch.float32, memory_format=torch.contiguous_format).sub_(means).div_(stds)
+        return normalize_on_device(values, self.style) if self.style else values.float()
+
+
+def normalize_on_device(images: Tensor, style: str) -> Tensor:
+    """The subtraction also casts and reorders. The division stays apart, to round as it does on a CPU."""
+    means, stds = mean_and_std(style, images.device)
+    planes = images.new_empty(images.permute(0, 3, 1, 2).shape, dtype=torch.float32)
+    channels = images.unbind(3)[NORMALIZATIONS[style].channels]
+    for channel, mean, plane in zip(channels, means, planes.unbind(1), strict=True):
+        torch.sub(channel, mean, out=plane)
+    return planes.div_(stds)
 
 
 @cache
@@ -87,18 +95,37 @@ def stack_arrays(arrays: Sequence[np.ndarray]) -> Tensor:
 
 
 class Uint8Batch(dict[str, Any]):
-    """A batch that may hold Uint8Stacks. `to_device` turns it into a plain one."""
+    """A batch that may hold Uint8Stacks and PackedMaps. `to_device` turns it into a plain one."""
 
 
-def collate_uint8(samples: list[dict[str, Any]], keys: Sequence[str]) -> dict[str, Any]:
-    """Make a Uint8Stack for each of `keys` where possible. Every other key gets a list, with floats."""
+def collate_uint8(
+    samples: list[dict[str, Any]], keys: Sequence[str], maps: Sequence[str] = ()
+) -> dict[str, Any]:
+    """Make a Uint8Stack for each of `keys` where possible. Every other key gets a list, with floats.
+
+    `maps` are those of `keys` that are mostly constant.
+    """
     lists = {key: [sample[key] for sample in samples] for key in samples[0]}
-    stacks = {key: stack for key in keys if (stack := Uint8Stack.of(lists[key]))}
-    batch = {
-        key: stacks.get(key) or [one.to_float() if isinstance(one, Uint8Array) else one for one in items]
-        for key, items in lists.items()
-    }
-    return Uint8Batch(batch) if stacks else batch
+    compact: dict[str, Any] = {}
+    # Samples without a Uint8Array may come from a user's collate function, which expects tensors back.
+    may_pack = torch.utils.data.get_worker_info() and Uint8Array in map(type, samples[0].values())
+    if may_pack and (packed := pack({key: lists[key] for key in maps})):
+        compact = {**dict.fromkeys(packed.shapes), PACKED: packed}
+    compact |= {key: stack for key in keys if key not in compact and (stack := Uint8Stack.of(lists[key]))}
+    for key in lists.keys() - compact.keys():
+        lists[key] = [one.to_float() if isinstance(one, Uint8Array) else one for one in lists[key]]
+    return Uint8Batch(lists | compact) if compact else lists
+
+
+def pack(lists: dict[str, list[Any]]) -> PackedMaps | None:
+    """Of the lists that would become stacks of float32."""
+    stacks = {}
+    for key, items in lists.items():
+        if all(isinstance(one, Uint8Array) and not one.style for one in items):
+            stacks[key] = [one.values for one in items]
+        elif all(type(one) is np.ndarray and one.dtype == np.float32 for one in items):
+            stacks[key] = items
+    return PackedMaps.of(stacks)
 
 
 def to_float(values: dict[str, Any]) -> dict[str, Any]:
@@ -106,6 +133,8 @@ def to_float(values: dict[str, Any]) -> dict[str, Any]:
     if type(values) is Uint8Batch:
         # One that joins the batches of several loaders holds others.
         values = {key: to_float(one) if type(one) is Uint8Batch else one for key, one in values.items()}
+        if packed := values.pop(PACKED, None):
+            values |= packed.to_float()
     for key, value in values.items():
         if isinstance(value, Uint8Array | Uint8Stack):
             values[key] = value.to_float()

@@ -72,7 +72,7 @@ collate.accepts_uint8 = True  # type: ignore[attr-defined]
 
 
 def collate_images(samples: list[Sample], keys: list[str]) -> dict[str, Any]:
-    batch = collate_uint8(samples, keys)
+    batch = collate_uint8(samples, keys, maps=[key for key in keys if key in TARGET_MAPS])
     if isinstance(images := batch["image"], list):
         if not isinstance(images[0], torch.Tensor):
             raise InputError("the images are not tensors yet; end `processes` with NormalizeImage")

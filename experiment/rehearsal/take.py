@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from concern.seeding import CPU
+from concern.tensors import to_device
 from data.feeds import Batch
 from data.streams.worker_feeds import SplitFeed
 from experiment.recipe import Recipe
@@ -54,7 +56,8 @@ class RehearsedLoop(TrainingLoop):
             self.take.at_end = self.attributes()
 
     def step(self, batches: list[Batch]) -> None:
-        self.take.batches[self.progress.step + 1] = digest([batch.content for batch in batches])
+        contents = [to_device(batch.content, CPU) for batch in batches]  # workers send another form
+        self.take.batches[self.progress.step + 1] = digest(contents)
         super().step(batches)
         step = self.progress.step
         self.take.weights[step] = self.weights()
