@@ -74,6 +74,11 @@ class Process(Protocol):
     def __call__(self, sample: Sample) -> Sample: ...
 
 
+class DeviceProcess(Protocol):
+    def __call__(self, batch: Any, /) -> Any:
+        """Take a whole training batch on the device, and return it changed."""
+
+
 class Collator(Protocol):
     def __call__(self, samples: list[Any], /) -> Any: ...
 
@@ -101,4 +106,5 @@ ROLES: dict[str, type] = {
     "writer": Writer,
     "process": Process,
     "collator": Collator,
+    "device_process": DeviceProcess,
 }

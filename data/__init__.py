@@ -11,4 +11,5 @@ COMPONENTS = {
         "processes.geometry": ["ResizeToFill", "JitterGeometry"],
         "processes.normalize": ["NormalizeImage"],
     },
+    "device_process": {"processes.batch_colour": ["BatchColorJitter"]},
 }

@@ -23,6 +23,11 @@ TORCH_HOMES = {
     "torch.nn": "did you mean `torch.nn.{}`?",
     "torch.optim.lr_scheduler": "name {} directly under `learning_rate`, or inside a SequentialLR there",
 }
+# For a built-in of the first role in a slot of the second.
+OTHER_PLACES = {
+    ("process", "device_process"): "it takes one sample, so list it under the dataset's `processes`",
+    ("device_process", "process"): "it takes a whole batch, so list it under `train.device_processes`",
+}
 
 
 def fits(component: Component, slot: Slot, registry: Registry) -> bool:
@@ -59,6 +64,8 @@ def misfit(component: Component, slot: Slot, registry: Registry) -> Complaint | 
     home = slot.role.home if slot.role else None
     if registry.role_of(component) and hasattr(sys.modules.get(home or ""), name):
         fix = f"write `{home}.{name}` for torch's class of that name"
+    elif place := OTHER_PLACES.get((registry.role_of(component) or "", slot.topic)):
+        fix = place
     elif registry.role_of(component):
         choices = suitable(slot, registry)
         fix = f"choose from {', '.join(choices)}" if choices else f"name {slot}"

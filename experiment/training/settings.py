@@ -8,6 +8,8 @@ from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 
 from concern.config.slots import Objection
 from concern.interval import Duration, Interval
+from concern.roles import DeviceProcess
+from data.device_processes import sample_processes_among
 from data.loader import DataLoader, require_loader
 from data.several import MixedLoaders, ZippedLoaders
 from experiment.checkpoints.settings import Checkpoint, ModelSaver
@@ -27,6 +29,7 @@ class TrainSettings:
 
     Args:
         data_loader: The training batches, of one loader or of several.
+        device_processes: What each training batch passes through, in order, once it is on the device.
         scheduler: The optimizer and its learning rate. A Trainer that makes its own optimizers needs none.
         epochs: The length of the run.
         steps: The length in steps, in place of `epochs`; the data is cycled.
@@ -48,6 +51,7 @@ class TrainSettings:
     """
 
     data_loader: DataLoader | MixedLoaders | ZippedLoaders
+    device_processes: Sequence[DeviceProcess] = ()
     scheduler: OptimizerScheduler = field(default_factory=OptimizerScheduler)
     epochs: PositiveInt = 10
     steps: PositiveInt | None = None
@@ -75,6 +79,7 @@ class TrainSettings:
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        yield from sample_processes_among(arguments.get("device_processes", ()))
         loader = arguments["data_loader"]
         if (
             loader.component is DataLoader

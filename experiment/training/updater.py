@@ -3,24 +3,24 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
 from concern.meters import PhaseTimer
-from concern.tensors import to_device
 from data.feeds import Batch
 from experiment.model.forward import LossCount, count_of
+from experiment.training.device_inputs import DeviceInputs
 from experiment.training.device_step import DeviceStep
 from experiment.training.metrics import StepMetrics, Update
 
 
 class Updater:
     def __init__(
-        self, device_step: DeviceStep, metrics: StepMetrics, device: torch.device, timer: PhaseTimer
+        self, device_step: DeviceStep, metrics: StepMetrics, inputs: DeviceInputs, timer: PhaseTimer
     ) -> None:
         self.device_step = device_step
         self.metrics = metrics
-        self.device = device
+        self.inputs = inputs
+        self.device = inputs.device
         self.timer = timer
         self.batches: list[Batch] = []  # of the current step
         self.weights: list[float] = []  # each one's fraction of the step's samples in all processes
@@ -28,9 +28,12 @@ class Updater:
     def begin_step(self, batches: list[Batch]) -> list[Any]:
         """Returns the batches as the model takes them. Work on the device before the model belongs here."""
         total = sum([batch.total for batch in batches])
-        self.batches = batches
         self.weights = [len(batch.samples) / total for batch in batches]
-        return [to_device(batch.content, self.device) for batch in batches]
+        inputs = self.inputs.prepare([batch.content for batch in batches])
+        self.batches = batches
+        if self.inputs.processes:  # they may change what `loss_count` counts
+            self.batches = [batch._replace(content=one) for batch, one in zip(batches, inputs, strict=True)]
+        return inputs
 
     def local_weight(self) -> float:
         """This process's fraction of the step's samples."""

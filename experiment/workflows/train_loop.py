@@ -9,6 +9,7 @@ from concern.config.plan import Call
 from concern.errors import InputError
 from concern.files import shown
 from concern.seeding import CPU, seed_globals
+from data.device_processes import DeviceProcesses
 from experiment.checkpoints.checkpointer import Checkpointer, TrainingState
 from experiment.checkpoints.components import stateful_components
 from experiment.checkpoints.file import processes_of
@@ -26,6 +27,7 @@ from experiment.run.folder import RunFolder
 from experiment.run.logger import RunLogger
 from experiment.run.scores import PlateauCounter
 from experiment.training.batches import StepBatches
+from experiment.training.device_inputs import DeviceInputs
 from experiment.training.device_step import DeviceStep
 from experiment.training.epochs import Epochs
 from experiment.training.hooks import Hooks, Trace
@@ -50,9 +52,11 @@ def build_loop(
 ) -> TrainingLoop:
     experiment, settings, model, device = setup.experiment, setup.settings, setup.model, setup.device
     progress, parallelism, timer = setup.progress, setup.parallelism, setup.timer
+    seeds = Seeds(experiment.seed, setup.group.rank, device)
+    inputs = DeviceInputs(device, DeviceProcesses(settings.device_processes, device), seeds, progress)
 
     device_step = DeviceStep(model, settings, experiment.precision, device, parallelism, timer)
-    updater = Updater(device_step, StepMetrics(settings.non_finite_limit, device, setup.group), device, timer)
+    updater = Updater(device_step, StepMetrics(settings.non_finite_limit, device, setup.group), inputs, timer)
     unfreezing = build_unfreezing(setup)
     with unfreezing.as_if_done() if unfreezing else nullcontext():
         optimizers = build_optimizers(setup, run, updater)
@@ -105,7 +109,6 @@ def build_loop(
         other_monitors=[hook.monitor for hook in listed if isinstance(hook, FOLLOWERS) and hook.monitor],
     )
     logger = RunLogger(progress, setup.length.steps, timer, experiment.logger.verbose)
-    seeds = Seeds(experiment.seed, setup.group.rank, device)
     dataset = getattr(settings.data_loader, "dataset", None)
     return TrainingLoop(
         progress=progress,

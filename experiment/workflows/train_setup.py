@@ -13,10 +13,10 @@ from concern.interval import Interval
 from concern.meters import PhaseTimer
 from concern.seeding import seed_globals
 from concern.tensors import to_device
+from data.device_processes import DeviceProcesses
 from data.feeds import Feed
-from data.loader import DataLoader, Resumed
+from data.loader import Resumed
 from data.sampler import Position
-from data.several import SeveralLoaders
 from experiment.checkpoints.file import read_checkpoint
 from experiment.checkpoints.frozen import FrozenWeights
 from experiment.checkpoints.loading import load_for_fine_tuning, model_part, weights_for
@@ -70,7 +70,7 @@ def build_setup(recipe: Recipe, start: Start, group: Group, device: torch.device
     assert settings
 
     model = recipe.build_model(experiment, device)
-    materialize(model, recipe.seed, settings.data_loader, device)
+    materialize(model, recipe.seed, settings, device)
     buffers, frozen = ChangedBuffers(model), FrozenWeights(model, settings.model_saver.trainable_only)
     if not start.is_resume:
         load_initial_weights(model, recipe, settings, start, group)
@@ -139,14 +139,13 @@ def choose_parallelism(settings: TrainSettings, group: Group) -> Parallelism:
     return Replicas(group, settings.sync_batch_norm)
 
 
-def materialize(
-    model: nn.Module, seed: int, loader: DataLoader | SeveralLoaders, device: torch.device
-) -> None:
+def materialize(model: nn.Module, seed: int, settings: TrainSettings, device: torch.device) -> None:
     """Lazy modules take their shapes from a first batch."""
     if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
-        feed = loader.without_workers().feed(seed, training=True)
+        feed = settings.data_loader.without_workers().feed(seed, training=True)
         batch = to_device(feed.first_batch().content, device)
         seed_globals(seed, "materialize", device=device)
+        batch = DeviceProcesses(settings.device_processes, device)(batch)
         with evaluating(model):
             model(batch, training=True)
 
