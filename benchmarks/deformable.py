@@ -15,7 +15,7 @@ from benchmarks.harness import Timer, compare, in_rounds, on_one_core, report, t
 from structure.backbones.deformable import deformable_conv
 
 LAYERS = ((128, 80), (256, 40), (512, 20))  # channels and side
-CALLS = 4  # in each timing, so that the host runs ahead of the GPU as it does in a model
+CALLS = 3  # in each timing, so that the host runs ahead of the GPU as it does in a model
 
 
 def torchvision_conv(x: Tensor, steering: Tensor, weight: Tensor, stride: int) -> Tensor:

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 # Triton builds its launchers with a C compiler, which it looks for in this way.
-TRITON_WORKS = bool(find_spec("triton") and (os.environ.get("CC") or which("gcc") or which("clang")))
+COMPILER = os.environ.get("CC") or which("gcc") or which("clang")
+TRITON_WORKS = bool(find_spec("triton") and COMPILER and not torch.version.hip)
 
 
 def conv_by_triton(x: Tensor, steering: Tensor, weight: Tensor, stride: int) -> Tensor:

@@ -17,6 +17,8 @@ from torch import Tensor
 READ_SAMPLES, READ_CHANNELS, READ_WARPS = 32, 64, 4
 STEER_SAMPLES, STEER_CHANNELS, STEER_WARPS = 32, 64, 4
 GATHER_PIXELS, GATHER_SAMPLES, GATHER_CHANNELS, GATHER_WARPS = 8, 4, 128, 4
+# With no allowance, ptxas saves registers by waiting for one load before it starts the next.
+REGISTERS = 168
 
 # Otherwise Triton compiles again when a size is 1 or a multiple of 16.
 kernel_for_any_size = triton.jit(do_not_specialize=["height", "width"])
@@ -177,6 +179,7 @@ def gather_kernel(
     count_above = above_end - above
     count = count_above + below_end - below
 
+    # With the pixels on the first axis, a pixel's samples stay in one thread's registers.
     total = tl.zeros([PIXELS, BLOCK], tl.float32)
     for first in range(0, tl.max(count), SAMPLES):  # several at once, so that their loads overlap
         turn = first + tl.arange(0, SAMPLES)[None, :]
@@ -197,7 +200,7 @@ def read(images: Tensor, steering: Tensor, stride: int) -> Tensor:
     taps = images.new_empty(count, rows, columns, 9 * channels)
     constants = stride, channels, READ_CHANNELS, READ_SAMPLES
     read_kernel[triton.cdiv(9 * columns, READ_SAMPLES), rows, count](
-        images, steering, taps, height, width, *constants, num_warps=READ_WARPS
+        images, steering, taps, height, width, *constants, num_warps=READ_WARPS, maxnreg=REGISTERS
     )
     return taps
 
@@ -210,15 +213,17 @@ def gradients(taps_grad: Tensor, images: Tensor, steering: Tensor, stride: int) 
     cells = images.new_empty(count * rows * columns * 9, dtype=torch.int32)
     shares = images.new_empty(len(cells), 4, dtype=torch.float32)
     tensors = images, steering, taps_grad, steering_grad, cells, shares
+    constants = stride, channels, STEER_CHANNELS, STEER_SAMPLES
     steer_kernel[triton.cdiv(9 * columns, STEER_SAMPLES), rows, count](
-        *tensors, height, width, stride, channels, STEER_CHANNELS, STEER_SAMPLES, num_warps=STEER_WARPS
+        *tensors, height, width, *constants, num_warps=STEER_WARPS, maxnreg=REGISTERS
     )
 
     cells, order = cells.sort(stable=True)
     every_cell = torch.arange(count * (height + 1) * (width + 1) + 1, dtype=torch.int32, device=cells.device)
     starts = torch.searchsorted(cells, every_cell, out_int32=True)
+    tables = taps_grad, shares, order, starts
     constants = channels, GATHER_CHANNELS, GATHER_PIXELS, GATHER_SAMPLES
     gather_kernel[triton.cdiv(width, GATHER_PIXELS) * triton.cdiv(channels, GATHER_CHANNELS), height, count](
-        taps_grad, shares, order, starts, images_grad, height, width, *constants, num_warps=GATHER_WARPS
+        *tables, images_grad, height, width, *constants, num_warps=GATHER_WARPS, maxnreg=REGISTERS
     )
     return images_grad, steering_grad
