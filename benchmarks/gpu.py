@@ -28,6 +28,7 @@ class Runner:
         self.pipe, other_end = context.Pipe()
         self.process = context.Process(target=run, args=(loop, task, Turns(other_end, *steps)))
         self.process.start()
+        other_end.close()  # so that a process that fails is noticed
         self.turns: list[Turn] = []
 
     def take_turn(self) -> float:

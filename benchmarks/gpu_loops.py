@@ -77,7 +77,7 @@ class Turns:
 
 
 def with_labrig(task: Task, turns: Turns) -> None:
-    labrig.load(task.recipe, task.settings()).with_overrides({"hooks": [turns]}).train()
+    labrig.load([task.recipe, {"hooks": [turns]}], task.settings()).train()
 
 
 class Plain:

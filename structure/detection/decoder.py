@@ -37,6 +37,15 @@ def head(inputs: int, width: int, bias: bool, start: float) -> nn.Sequential:
     )
 
 
+def upsampled(features: Tensor, factor: int) -> Tensor:
+    """Each pixel repeated."""
+    if not torch.compiler.is_compiling():
+        return interpolate(features, scale_factor=factor)
+    # Compiled, interpolate's gradient is a scatter, which is slow and sums in any order.
+    pixels = features.permute(0, 2, 3, 1)[:, :, None, :, None].expand(-1, -1, factor, -1, factor, -1)
+    return pixels.flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
+
+
 class SegDetector(nn.Module):
     """DBNet's feature pyramid and heads.
 
@@ -79,9 +88,9 @@ class SegDetector(nn.Module):
         maps, merged = [], None
         for level in reversed(range(len(features))):
             lateral = self.laterals[level](features[level])
-            merged = lateral if merged is None else lateral + interpolate(merged, scale_factor=2)
+            merged = lateral if merged is None else lateral + upsampled(merged, 2)
             output = self.outputs[level](merged)
-            maps.append(interpolate(output, scale_factor=2**level) if level else output)
+            maps.append(upsampled(output, 2**level) if level else output)
         return maps
 
     def fuse(self, maps: list[Tensor]) -> Tensor:
