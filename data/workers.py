@@ -1,8 +1,10 @@
 """Fetching batches in other processes, through torch's DataLoader."""
 
+import ctypes
 import logging
 import multiprocessing
 import os
+import platform
 import shutil
 import signal
 import threading
@@ -30,6 +32,7 @@ PREFETCHED = 2
 RESTART_SECONDS = 10.0
 CLOSING_SECONDS = 3.0
 STUCK_SECONDS = 0.3  # if the wait for it was given up
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 STOP_SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
 ]
@@ -246,6 +249,15 @@ def start_worker(index: int) -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     threading.Thread(target=exit_when_parent_dies, daemon=True).start()
     disable_opencv_threads()
+    keep_freed_memory()
+
+
+def keep_freed_memory() -> None:
+    """glibc would hand a batch's samples back to the system, and each page of the next would cost a fault."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
+        mallopt(M_TRIM_THRESHOLD, 256 << 20)
 
 
 def exit_when_parent_dies() -> None:

@@ -25,8 +25,10 @@ class PackedMaps:
         packed = {key: runs for key, maps in stacks.items() if (runs := runs_of_all(maps))}
         if not packed:
             return None
-        runs = np.concatenate([one for stack in packed.values() for one in stack], axis=1)
-        return cls(torch.from_numpy(runs), {key: (len(stacks[key]), *stacks[key][0].shape) for key in packed})
+        joined = np.concatenate([one for stack in packed.values() for one in stack], axis=1)
+        return cls(
+            torch.from_numpy(joined), {key: (len(stacks[key]), *stacks[key][0].shape) for key in packed}
+        )
 
     def pin_memory(self) -> "PackedMaps":
         return replace(self, runs=self.runs.pin_memory())

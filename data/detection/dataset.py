@@ -13,17 +13,22 @@ from concern.config.slots import Objection
 from concern.errors import InputError, raise_together
 from concern.roles import Process, Sample
 from data.dataset import ProcessedDataset
+from data.detection.augment import AugmentDetectionData
+from data.detection.crop import RandomCropData, RandomWindow
 from data.detection.formats.regions import IGNORED_TEXT, LabelledImage, Region
 from data.detection.formats.sources import Sources
+from data.detection.image_cache import ImageCache
 from data.detection.labels import Labels
 from data.detection.orientation import Orientations
 from data.detection.sample import collate
 from data.detection.sheet import contact_sheet
 from data.detection.survey import LabelSurvey
 from data.encodings import python_encoding
-from data.images import Orientation, read_header, read_image, skip_or_refuse
+from data.images import Header, Orientation, read_header, read_image, skip_or_refuse
 
 log = logging.getLogger("labrig")
+
+WARPING = (AugmentDetectionData, RandomCropData, RandomWindow)
 
 
 class ImageDataset(ProcessedDataset):
@@ -45,7 +50,7 @@ class ImageDataset(ProcessedDataset):
         encoding: The encoding of the label and list files.
         orientation: `upright` applies EXIF rotations; by default judged from the labels and their format.
         skip_unreadable: Leave out up to this many missing or damaged images.
-        cache: Keep decoded images in memory, in each worker.
+        cache: Keep decoded images in memory, which forked workers share.
     """
 
     collate = staticmethod(collate)
@@ -79,7 +84,8 @@ class ImageDataset(ProcessedDataset):
         elif image_dir:
             found.append(sources.folder(image_dir, label_dir or image_dir))
         self.orientations = Orientations(orientation)
-        self.labels = Labels(readable(chain(*found), sources, skip_unreadable, self.orientations))
+        headers: list[Header] = []
+        self.labels = Labels(readable(chain(*found), sources, skip_unreadable, self.orientations, headers))
         raise_together("the dataset has problems:", sources.problems)
         # DB's conversions of TD500 and TR400 end each row in a flag.
         is_flagged = bool(data_dir) and self.labels.all_among("0", "1")
@@ -89,7 +95,8 @@ class ImageDataset(ProcessedDataset):
         if self.labels.coordinates and 0 < np.abs(self.labels.coordinates).max() <= 1:
             raise InputError("every coordinate is from 0 to 1; give them in pixels")
         self.orientations.settle()
-        self.decoded: dict[int, np.ndarray] | None = {} if cache else None
+        sizes = [header.size(self.orientations[index]) for index, header in enumerate(headers)]
+        self.decoded = ImageCache(sizes) if cache else None
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
@@ -122,12 +129,16 @@ class ImageDataset(ProcessedDataset):
         return {"image": self.image(index), "filename": filename, "data_id": filename, "lines": lines}
 
     def image(self, index: int) -> np.ndarray:
-        if self.decoded is not None and index in self.decoded:
-            return self.decoded[index].copy()  # a process may draw on it
+        if self.decoded and (cached := self.decoded.get(index)) is not None:
+            return cached if self.only_warps_image() else cached.copy()  # other code may draw on it
         image = read_image(Path(self.labels.images[index]), self.orientations[index])
-        if self.decoded is not None:
-            self.decoded[index] = image.copy()
+        if self.decoded:
+            self.decoded.put(index, image)
         return image
+
+    def only_warps_image(self) -> bool:
+        """Whether none but built-in code sees the loaded pixels, and makes new ones from them."""
+        return type(self) is ImageDataset and bool(self.processes) and type(self.processes[0]) in WARPING
 
 
 def as_list(paths: Path | Sequence[Path]) -> list[Path]:
@@ -135,9 +146,14 @@ def as_list(paths: Path | Sequence[Path]) -> list[Path]:
 
 
 def readable(
-    items: Iterable[LabelledImage], sources: Sources, allowed: int, orientations: Orientations
+    items: Iterable[LabelledImage],
+    sources: Sources,
+    allowed: int,
+    orientations: Orientations,
+    headers: list[Header],
 ) -> Iterator[LabelledImage]:
-    unreadable, resized, found = sources.missing, [], False
+    """Also adds each image that it yields to `orientations` and `headers`."""
+    unreadable, resized = sources.missing, []
     for item in items:
         try:
             header = read_header(item.image)
@@ -149,11 +165,11 @@ def readable(
             resized.append(
                 f"{item.image} is {width} × {height}, but labelled at {item.size[0]} × {item.size[1]}"
             )
-        found = True
+        headers.append(header)
         yield item
     if resized:
         log.warning(f"images whose size is not their labels': {len(resized)}; {resized[0]}")
-    if unreadable and not found:
+    if unreadable and not headers:
         sources.problems += ["no image can be read: `image_dir` must be where their names start", *unreadable]
     else:
         sources.problems += skip_or_refuse(unreadable, allowed)

@@ -83,6 +83,10 @@ class TextWindows:
 
     def window(self, start: int) -> dict[str, Any]:
         text = self.tokens[start : start + self.length + 1]
-        tokens, targets = np.zeros(self.length, np.int64), np.full(self.length, NO_TARGET, np.int64)
-        tokens[: len(text) - 1], targets[: len(text) - 1] = text[:-1], text[1:]
+        tokens, targets = text[:-1].astype(np.int64), text[1:].astype(np.int64)
+        if short := self.length - len(tokens):
+            tokens, targets = (
+                np.pad(tokens, (0, short)),
+                np.pad(targets, (0, short), constant_values=NO_TARGET),
+            )
         return {"tokens": torch.from_numpy(tokens), "targets": torch.from_numpy(targets), "start": start}

@@ -64,9 +64,8 @@ class OverlappedCopier:
 
     def keep_pace_with(self, main: torch.cuda.Stream) -> None:
         """Each step that the host is ahead holds a batch in the GPU's memory."""
-        self.step_starts.append(
-            torch.cuda.Event(blocking=True)
-        )  # spinning would take a core from the workers
-        self.step_starts[-1].record(main)
+        start = torch.cuda.Event(blocking=True)  # a wait that spins would take a core from the workers
+        start.record(main)
+        self.step_starts.append(start)
         if len(self.step_starts) > STEPS_AHEAD:
             self.step_starts.popleft().synchronize()

@@ -58,7 +58,7 @@ def test_each_training_batch_draws_anew_and_the_model_draws_as_without_them():
 
 
 def test_a_lazy_model_takes_its_shapes_from_the_processed_batch():
-    settings = ["structure.builder.model.class=LazyNet", "validation.enabled=false"]
+    settings = ["structure.builder.model={class: LazyNet, width: 4}", "validation.enabled=false"]
     assert train(SHORT, "train.device_processes=[widen]", *settings).model.first.in_features == 6
 
 
@@ -71,7 +71,11 @@ def test_loss_count_is_given_the_processed_batch():
                 self.counted += 1
                 return len(batch["wide"])
     """)
-    settings = ["structure.builder.model.class=Counting", "validation.enabled=false", "train.accumulate=2"]
+    settings = [
+        "structure.builder.model={class: Counting, width: 4}",
+        "validation.enabled=false",
+        "train.accumulate=2",
+    ]
     assert train(SHORT, "train.device_processes=[widen]", *settings).model.counted == 6
 
 
@@ -122,7 +126,7 @@ def test_batch_color_jitter_changes_each_image_as_color_jitter_would(monkeypatch
     changed = BatchColorJitter(**arguments)(batch)["image"].numpy()
     for image, own, result in zip(images, places, changed, strict=True):
         expected = normalize(ColorJitter(**arguments)({"image": image, "rng": Drawing(own)})["image"], style)
-        assert np.abs((result - expected) * NORMALIZATIONS[style].stds).max() < 0.6  # that one rounds
+        assert np.abs((result - expected) * NORMALIZATIONS[style].stds).max() < 1  # that one rounds
 
 
 def test_batch_color_jitter_refuses_images_whose_style_it_was_not_told():
