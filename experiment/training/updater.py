@@ -9,13 +9,13 @@ from concern.meters import PhaseTimer
 from data.feeds import Batch
 from experiment.model.forward import LossCount, count_of
 from experiment.training.device_inputs import DeviceInputs
-from experiment.training.device_step import DeviceStep
+from experiment.training.device_step import Step
 from experiment.training.metrics import StepMetrics, Update
 
 
 class Updater:
     def __init__(
-        self, device_step: DeviceStep, metrics: StepMetrics, inputs: DeviceInputs, timer: PhaseTimer
+        self, device_step: Step, metrics: StepMetrics, inputs: DeviceInputs, timer: PhaseTimer
     ) -> None:
         self.device_step = device_step
         self.metrics = metrics
