@@ -24,6 +24,7 @@ from experiment.training.trainer import Trainer
 DEEPEST = 8  # objects, counted from the nearest module
 MOST_ITEMS = 1000  # of a longer container, only the length is compared
 LARGEST_ARRAY = 1 << 16  # bytes
+CONTAINERS = (dict, list, tuple, set, deque)
 MACHINERY = ("torch", "triton", "experiment", "logging", "threading", "tqdm")
 REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
@@ -41,6 +42,7 @@ class HostState:
         self.device = device
         self.parts: list[Part] = []
         self.tensors: dict[Tensor, str] = {}
+        self.empty: dict[str, Any] = {}  # most containers, since each module has a dozen for hooks
         queue, seen = deque((path, root, 0) for path, root in roots.items()), set(map(id, roots.values()))
         while queue:
             path, value, depth = queue.popleft()
@@ -63,7 +65,9 @@ class HostState:
         elif isinstance(value, (*GENERATORS, count)):
             if value not in GLOBAL_GENERATORS:
                 self.parts.append(Part(path, [""], lambda: [generator_state(value)]))
-        elif isinstance(value, dict | list | tuple | set | deque) and len(value) > MOST_ITEMS:
+        elif isinstance(value, CONTAINERS) and not value:
+            self.empty[path if path not in self.empty else f"{path} ({len(self.empty)})"] = value
+        elif isinstance(value, CONTAINERS) and len(value) > MOST_ITEMS:
             self.parts.append(Part(path, [""], lambda: [len(value)]))
         elif is_root or not is_machinery(value):
             parts = list(parts_of(path, value))
@@ -81,6 +85,8 @@ class HostState:
 
     def change(self) -> str | None:
         """The path of something that has changed."""
+        if any(self.empty.values()):
+            return next(path for path, container in self.empty.items() if container)
         values, storage = self.read_values(), self.read_storage()
         if not same_items(values, self.values):
             return self.changed_part()
