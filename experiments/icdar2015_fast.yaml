@@ -46,9 +46,10 @@ train:
   cuda_graph: true
   scheduler:
     optimizer: AdamW
-    optimizer_args: {lr: 0.001, weight_decay: 0.05}
+    optimizer_args: {lr: 0.002, weight_decay: 0.02}
     parameter_groups:
       "*.conv2_offset": {lr: 0.0001}
+      backbone: {lr: 0.003}  # timm's weights are about ten times as large as torchvision's
     learning_rate: {class: LinearWarmup, steps: 300, origin_lr: CosineLearningRate}
   clip_norm: 10
   ema: 0.998
