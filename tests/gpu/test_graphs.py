@@ -55,6 +55,12 @@ def test_work_on_the_host_is_named(body, cause):
     assert cause in message
 
 
+def test_a_wait_in_the_backward_pass_is_named():
+    setup = "self.first.weight.register_hook(lambda gradient: gradient / (1 + gradient.norm().item()))"
+    (message,) = messages_of_same_run(*with_model("pass", setup))
+    assert ".item()))` waits for the GPU" in message
+
+
 def test_a_call_that_spoils_the_capture_ends_the_run_with_its_line():
     overrides = with_model("torch.cuda.current_stream().query()")
     done = command("train", "points.yaml", GRAPH, *overrides, status=2)

@@ -1,6 +1,8 @@
 """`cuda_graph` must change no bit of a run. Without a GPU, the graphs are simulated."""
 
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from experiment.training import device_step
 from experiment.training.graphs import places, step
 from experiment.training.graphs.cuda import capturer_for
 from experiment.training.graphs.replayer import Replayer
+from experiment.training.graphs.side_effects import side_effects
 from experiment.workflows import train_loop
 from tests.support import (
     AUTO,
@@ -180,6 +183,7 @@ def test_what_a_replay_would_skip_is_named_and_still_happens(replays, body, caus
         "model.first.weight.data = model.first.weight.data / 2",
         "model.last.register_forward_hook(lambda module, inputs, output: output / 2)",
         "trainer.optimizers[''].param_groups[0]['weight_decay'] = 0.5",
+        "model.first.weight.register_hook(lambda gradient: gradient * 0)",
         "trainer.optimizers[''].state.clear()",
     ],
 )
@@ -250,10 +254,74 @@ def test_a_trainers_loss_may_depend_on_the_step(replays, monkeypatch, factor, ca
     assert cause in message and list(replays) == [0, 0, 0]
 
 
+def with_train_step(body):
+    add_parts(f"""
+        import labrig
+
+        class Own(labrig.Trainer):
+            def build_optimizers(self):
+                layers = self.model.first, self.model.last
+                first, last = (torch.optim.Adam(one.parameters(), fused=True) for one in layers)
+                return dict(first=first, last=last)
+
+            def plain(self, batch):
+                return self.model(batch)
+
+            def doubling(self, batch):
+                batch.get("alias", batch["x"]).mul_(2)
+                return self.model(batch)
+
+            def replacing(self, batch):
+                batch["x"] = batch["x"] * 2
+                return self.model(batch)
+
+            def train_step(self, batches):
+                last = self.optimizers["last"]
+                {body}
+    """)
+    return ["trainer=Own", "train.accumulate=2", "train.steps=12", "validation.enabled=false"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "self.optimize(batches, self.doubling, 'first'); self.optimize(batches, self.plain, 'last')",
+        "self.optimize([dict(one, alias=one['x']) for one in batches], self.doubling, 'first')",
+        "self.optimize(batches, self.plain, 'first'); self.step % 3 or (last.step(), last.zero_grad())",
+    ],
+)
+def test_a_replay_leaves_the_batches_and_other_gradients_as_an_eager_step_does(replays, body):
+    assert messages_of_same_run(*with_train_step(body)) == []
+    assert next(iter(replays)) >= 8
+
+
+@pytest.mark.parametrize(
+    ("x", "loss", "cause"),
+    [
+        ("one['x']", "replacing", "replaces or removes items of its batch"),
+        ("one['x'] * self.model.first.bias.sum()", "plain", "`batch['x']` requires a gradient"),
+        ("one['x'].repeat(1, 2)[:, :2]", "plain", "`batch['x']` is not contiguous"),
+    ],
+)
+def test_a_batch_that_a_copy_cannot_stand_for_is_named(replays, x, loss, cause):
+    body = f"self.optimize([dict(one, x={x}) for one in batches], self.{loss}, 'first')"
+    (message,) = messages_of_same_run(*with_train_step(body))
+    assert cause in message and list(replays) == [0, 0, 0]
+
+
 def test_both_updates_of_the_gan_are_replayed(replays):
     settings = ["train.steps=12", "validation.enabled=false", "structure.visualizer=null"]
     assert messages_of_same_run(*settings, "train.scheduler.optimizer_args.fused=true", file="gan") == []
     assert min(list(replays)[:2]) >= 12
+
+
+def test_the_watch_is_not_compiled_with_the_model():
+    double = torch.compile(lambda x: x * 2, backend="eager", fullgraph=True)
+    double(torch.ones(2))
+    capturer = SimpleNamespace(device=torch.device("cpu"), noting_waits=nullcontext)
+    with torch.compiler.set_stance("fail_on_recompile"), side_effects(capturer) as effects:
+        double(torch.ones(2))
+    assert effects == []
 
 
 def test_on_a_cpu_the_key_is_ignored_with_a_notice(monkeypatch, replays):

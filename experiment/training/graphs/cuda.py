@@ -33,7 +33,11 @@ class Capturer:
 
     @contextmanager
     def on_stream(self) -> Iterator[None]:
-        """Libraries set up a stream when they first meet it, which must be before a capture."""
+        """For every eager pass, since a capture fails if it meets work for another stream.
+
+        Libraries set up a stream when they first meet it. And autograd adds to a parameter's gradient on the
+        stream of the oldest pass that something still refers to, be it only garbage.
+        """
         main = torch.cuda.current_stream(self.device)
         self.stream.wait_stream(main)
         try:
@@ -44,13 +48,15 @@ class Capturer:
 
     @contextmanager
     def noting_waits(self, note: Callable[[], None]) -> Iterator[None]:
-        """Inside, `note` is called whenever this thread waits for the GPU."""
+        """Inside, `note` is called whenever this thread, or its backward pass, waits for the GPU."""
         show_others, thread = warnings.showwarning, threading.current_thread()
 
+        @torch.compiler.disable
         def show(message: Any, *details: Any) -> None:
+            current = threading.current_thread()
             if "called a synchronizing CUDA operation" not in str(message):
                 show_others(message, *details)
-            elif threading.current_thread() is thread:
+            elif current is thread or current.name.startswith("Dummy"):  # as Python names autograd's threads
                 note()
 
         before = torch.cuda.get_sync_debug_mode()

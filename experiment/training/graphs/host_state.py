@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from data.contents import attributes, slots_of
 from data.digests import PLAIN, digest, is_dense
@@ -53,6 +54,11 @@ class HostState:
         self.reads = [part.read for part in self.parts]
         self.lengths = [len(list(read())) for read in self.reads]
         self.values, self.storage = self.read_values(), self.read_storage()
+        self.hooks_made = RemovableHandle.next_id
+
+    def has_new_hooks(self) -> bool:
+        """Those of a tensor, and those for all modules, are not among what the roots hold."""
+        return RemovableHandle.next_id != self.hooks_made
 
     def take_in(self, path: str, value: Any, is_root: bool) -> list[tuple[str, Any]]:
         """Returns what the value holds, with the path of each."""

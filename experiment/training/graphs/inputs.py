@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import io
 import pickle
-from collections.abc import Callable, Hashable, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, NoReturn
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from data.contents import attributes
-from data.digests import PLAIN
+from data.digests import PLAIN, is_dense
 
 Path = tuple[Any, ...]  # keys and indices, from a batch down
 
@@ -66,7 +66,7 @@ class Inputs:
 
     def __init__(self, batches: list[Any], read: set[Path]) -> None:
         self.batches, self.read = batches, read
-        self.tensors: list[Tensor] = []
+        self.tensors: dict[Tensor, Path] = {}  # each once, with its first place among leaves, and that path
         self.unread: set[Path] = set()
         self.forms: list[Hashable] = []
         for batch in batches:
@@ -75,9 +75,9 @@ class Inputs:
 
     def take_in(self, path: Path, leaf: Any) -> None:
         if isinstance(leaf, Tensor):
-            self.tensors.append(leaf)
+            first = self.tensors.setdefault(leaf, (len(self.forms), *path))
             strides = leaf.stride() if leaf.layout == torch.strided else object()  # which equals no other
-            self.forms.append((path, leaf.shape, strides, leaf.dtype, leaf.device, leaf.requires_grad))
+            self.forms.append((first, path, leaf.shape, strides, leaf.dtype, leaf.device, leaf.requires_grad))
         elif leaf is None or isinstance(leaf, bool):  # `is` tells them apart unseen
             self.forms.append((path, leaf))
         elif path in self.read:
@@ -86,16 +86,39 @@ class Inputs:
             self.unread.add(path)
             self.forms.append(path)
 
+    def objection(self, device: torch.device) -> str | None:
+        """After a step: why a graph's copy of the batches would not have done as well."""
+        now = Inputs(self.batches, self.read)
+        if now.key != self.key or list(map(id, now.tensors)) != list(map(id, self.tensors)):
+            return "the step adds, replaces or removes items of its batch; change a copy, as `dict(batch)`"
+        for tensor, (_, *path) in self.tensors.items():
+            if tensor.requires_grad:
+                return f"`{batch_name(path)}` requires a gradient; compute it in the loss function"
+            if tensor.device.type != device.type:
+                return f"`{batch_name(path)}` is not on the GPU"
+            if not is_dense(tensor) or has_gaps(tensor):
+                return f"`{batch_name(path)}` is not contiguous"
+        return None
+
     def for_capture(self, tensors: list[Tensor], used: set[Path]) -> list[Any]:
         """The batches with these tensors in place of their own. `used` gets the paths of values once used."""
-        remaining = iter(tensors)
+        own = dict(zip(self.tensors, tensors, strict=True))
 
         def replace(path: Path, leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
-                return next(remaining)
+                return own[leaf]
             return Unread(partial(used.add, path)) if path in self.unread else leaf
 
         return [map_leaves(batch, replace) for batch in self.batches]
+
+
+def batch_name(path: Iterable[Any]) -> str:
+    return "batch" + "".join(f"[{key!r}]" for key in path)
+
+
+def has_gaps(tensor: Tensor) -> bool:
+    """Or overlaps. A copy then has other strides, for which kernels may round otherwise."""
+    return torch.empty_like(tensor, device="meta").stride() != tensor.stride()
 
 
 def fixed_form(value: Any) -> Hashable:

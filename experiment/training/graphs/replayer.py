@@ -33,16 +33,22 @@ class Replayer(Generic[T]):
         """Whether the next run can be a replay, perhaps after a capture."""
         if self.state and (path := self.state.change()):
             self.fail(f"`{path}` keeps changing between steps; make it a buffer, and change that in place")
+        elif self.state and self.state.has_new_hooks():
+            self.fail("hooks keep being registered on tensors or modules; register them once")
         return self.state is not None
 
-    def watch(self, work: Callable[[], T]) -> T:
+    def watch(self, work: Callable[[], T], objection: Callable[[], str | None] = lambda: None) -> T:
+        """`objection` is asked afterwards for any other reason against a replay."""
         if self.failures >= MOST_FAILURES:
-            return work()
+            with self.capturer.on_stream():
+                return work()
         state = HostState(self.roots, self.capturer.device)
         with self.capturer.on_stream(), side_effects(self.capturer) as effects:
             result = work()
         if path := state.change():
             effects.append(f"the step changes `{path}`; make it a buffer, and change that in place")
+        if reason := objection():
+            effects.append(reason)
         if effects:
             self.fail(effects[0])
         else:

@@ -36,6 +36,7 @@ def side_effects(capturer: Capturer) -> Iterator[list[str]]:
         if effect and not found:
             found.append(f"{place_of_call()} {effect}")
 
+    @torch.compiler.disable  # or torch.compile would trace it, when it is called amid a compiled model
     def on_call(frame: FrameType, event: str, function: Any) -> None:
         if event == "c_call":
             note(BUILT_INS.get(function.__name__))

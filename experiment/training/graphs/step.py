@@ -16,7 +16,7 @@ from experiment.optim.groups import parameters_of
 from experiment.optim.kernels import can_skip_on_device, needs_closure, option_replaced
 from experiment.training.device_step import DeviceStep, Passes, StepOutput
 from experiment.training.graphs.cuda import Capturer, Pool
-from experiment.training.graphs.inputs import Inputs, Path, function_key
+from experiment.training.graphs.inputs import Inputs, Path, batch_name, function_key
 from experiment.training.graphs.replayer import Replayer
 
 log = logging.getLogger("labrig")
@@ -47,6 +47,7 @@ class GraphedStep:
         self.read: set[Path] = set()
         self.seen: set[Hashable] = set()
         self.graphs: dict[Hashable, Graphs] = {}
+        self.others: dict[tuple[Optimizer, int], list[Tensor]] = {}
         self.new_keys = 0
         self.told: set[str] = set()
 
@@ -66,12 +67,21 @@ class GraphedStep:
             function_key(compute_loss),
             inputs.key,
             kinds,
+            tuple(one.grad is None for one in self.other_parameters(optimizer, parameters)),
         )
         if graphs := self.graphs.get(key) or self.add_graphs(key, optimizer, compute_loss):
             self.new_keys = 0
             return graphs(parameters, compute_loss, inputs, weights)
-        passes = self.step.run_passes(optimizer, parameters, compute_loss, batches, weights)
+        with self.capturer.on_stream():
+            passes = self.step.run_passes(optimizer, parameters, compute_loss, batches, weights)
         return self.eager_update(optimizer, parameters, passes)
+
+    def other_parameters(self, optimizer: Optimizer, parameters: list[Tensor]) -> list[Tensor]:
+        """The passes add to the gradients of these, which the user's code may go on to use."""
+        if (key := (optimizer, len(parameters))) not in self.others:
+            own = set(parameters)
+            self.others[key] = [one for one in self.model.parameters() if one not in own]
+        return self.others[key]
 
     def add_graphs(self, key: Hashable, optimizer: Optimizer, compute_loss: ComputeLoss) -> "Graphs | None":
         """For a key that comes a second time."""
@@ -88,7 +98,7 @@ class GraphedStep:
         return None
 
     def advice(self) -> str:
-        names = sorted("batch" + "".join(f"[{key!r}]" for key in path) for path in self.read)
+        names = sorted(map(batch_name, self.read))
         values = f", the values of {', '.join(names)}" if names else ""
         return f"A graph needs the same shapes{values}, and a loss function with the same variables"
 
@@ -129,6 +139,7 @@ class Graphs:
         )
         self.update: Replayer[StepOutput] | None = None
         self.tensors: list[Tensor] = []
+        self.sums: dict[Any, Tensor] = {}  # the gradients of other parameters that the graph adds to
         self.weights: list[Any] = []
         self.rates: list[Tensor] = []
 
@@ -139,14 +150,21 @@ class Graphs:
         if not self.passes.is_ready() or not (
             self.passes.replay or self.capture(run_passes, inputs, weights)
         ):
-            passes = self.passes.watch(partial(run_passes, inputs.batches, weights))
+            objection = partial(inputs.objection, self.owner.capturer.device)
+            passes = self.passes.watch(partial(run_passes, inputs.batches, weights), objection)
             return self.owner.eager_update(self.optimizer, parameters, passes)
         for own, given in zip(self.tensors, inputs.tensors, strict=True):
-            own.detach().copy_(given.detach())
+            own.copy_(given)
+        for parameter, own in self.sums.items():
+            if parameter.grad is not own:
+                own.copy_(parameter.grad)
         for own_weight, weight in zip(self.weights, weights, strict=True):
             if isinstance(own_weight, Tensor):
                 own_weight.fill_(weight)
         passes, gradients = self.passes.replayed()
+        for own, given in zip(self.tensors, inputs.tensors, strict=True):
+            if not given.is_inference():
+                given.data.copy_(own)  # the step may have written to it, and another may read that
         for parameter, gradient in gradients:
             parameter.grad = gradient
         output = self.run_update(parameters, passes)
@@ -155,18 +173,18 @@ class Graphs:
 
     def capture(self, run_passes: Callable[..., Passes], inputs: Inputs, weights: list[float]) -> bool:
         owner, device = self.owner, self.owner.capturer.device
-        self.tensors = [one.detach().clone().requires_grad_(one.requires_grad) for one in inputs.tensors]
+        self.tensors = [one.clone() for one in inputs.tensors]
         self.weights = [
             one if one in (0, 1) else torch.empty((), dtype=torch.float64, device=device) for one in weights
         ]
         used: set[Path] = set()
         batches = inputs.for_capture(self.tensors, used)
-        own = set(parameters_of(self.optimizer))
-        others = {one: one.grad for one in owner.model.parameters() if one not in own}
+        own = parameters_of(self.optimizer)
+        owner.others.clear()  # the model may have gained some
+        others = {one: one.grad for one in owner.other_parameters(self.optimizer, own)}
+        self.sums = {one: gradient for one, gradient in others.items() if gradient is not None}
 
         def work() -> Captured:
-            for parameter in others:  # or the graph would add to a tensor that it does not own
-                parameter.grad = None
             passes = run_passes(batches, self.weights)
             reached = [*own, *(one for one in others if one.grad is not None)]
             return Captured(passes, [(parameter, parameter.grad) for parameter in reached])
