@@ -27,6 +27,8 @@ SETTINGS = by_each_name(
         "report_to": "logger.writers",
         "precision bf16 fp16": "precision",
         "accelerator": "device",
+        "allow_tf32 matmul_precision": "tf32",
+        "torch_compile": "train.compile",
         "seed_everything": "seed",
         "callbacks": "hooks",
         "defaults": "import",

@@ -46,7 +46,7 @@ def test_the_example_of_a_dict_trains_the_model_in_it(tmp_path, monkeypatch):
     assert (names["result"].step, names["result"].model.module) == (40, names["net"])
 
 
-@pytest.mark.parametrize("page", ["training.md", "own-data.md"])
+@pytest.mark.parametrize("page", ["training.md", "own-data.md", "gpu.md"])
 def test_other_examples_pass_the_check(tmp_path, page):
     for text in blocks(page, "yaml"):
         whole = text if "import" in text else f"import: receipts\n{text}"

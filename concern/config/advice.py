@@ -69,6 +69,10 @@ def sweep_hint(scalar: Scalar, path: KeyPath) -> str | None:
     return None
 
 
+def is_key_of(key: str, component: Component | None) -> bool:
+    return component is not None and key in signature_of(component).parameters
+
+
 def places_of(key: str, component: Component, path: KeyPath, depth: int) -> Iterator[KeyPath]:
     if depth == 0:
         return

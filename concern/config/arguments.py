@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, get_args
 
-from concern.config.advice import misplaced_key_hint, other_tools_key_hint
+from concern.config.advice import is_key_of, misplaced_key_hint, other_tools_key_hint
 from concern.config.compose import ROOT, SECTIONS
 from concern.config.nodes import Broken, Entry, Items, KeyPath, Node, Reference, Scalar, Table, describe
 from concern.config.plan import Call
@@ -233,6 +233,8 @@ class ArgumentChecker:
             match, fix = match if match and match in ours else None, ours
         elif elsewhere := misplaced_key_hint(key, self.call, self.checker.definitions, origin, match):
             match, fix = None, elsewhere
+        elif len(self.call.path) == 1 and not match and is_key_of(key, self.checker.root):
+            fix = f"move `{key}` to the top level"
         if self.signature.open:
             if origin.source.name != "flag":  # a flag reaches it through `cmd`
                 self.report.warn(origin, given.path, f"{self.name} has no State `{key}`", fix)

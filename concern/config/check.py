@@ -52,6 +52,7 @@ class Checker:
         self.registry = registry
         self.report = report
         self.budget = Budget(report)
+        self.root: type | None = None
         self.depth = 0
         self.open_definitions: list[str] = []
         self.used = {ROOT}
@@ -59,7 +60,7 @@ class Checker:
         self.templates = False  # true while checking unused definitions, which may be incomplete bases
 
     def check(self, root: type) -> Any:
-        self.open_definitions = [ROOT]
+        self.root, self.open_definitions = root, [ROOT]
         return self.value(self.definitions[ROOT], (Slot(root),), ())
 
     def check_unused(self) -> None:

@@ -122,6 +122,7 @@ def test_eight_mistakes_in_two_imports_and_an_override_are_told_at_once(project)
         ("structure: {builder: {model: nn.GELU}}", "did you mean `torch.nn.GELU`"),
         ("seed: ${HOME}", "${env:HOME}"),
         ("trian: {}", "did you mean `train`"),
+        ("train: {channels_last: true}", "move `channels_last` to the top level"),
         ("package: [./prats.py]", "did you mean `parts.py`"),
         ("seed: ${train.epoch}", "did you mean `epochs`"),
         ("seed: ${env:LABRIG_UNSET}", "`LABRIG_UNSET` is not set"),
