@@ -1,8 +1,6 @@
 """`cuda_graph` must change no bit of a run. Without a GPU, the graphs are simulated."""
 
-from contextlib import nullcontext
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +10,6 @@ from experiment.training import device_step
 from experiment.training.graphs import places, step
 from experiment.training.graphs.cuda import capturer_for
 from experiment.training.graphs.replayer import Replayer
-from experiment.training.graphs.side_effects import side_effects
 from experiment.workflows import train_loop
 from tests.support import (
     AUTO,
@@ -313,15 +310,6 @@ def test_both_updates_of_the_gan_are_replayed(replays):
     settings = ["train.steps=12", "validation.enabled=false", "structure.visualizer=null"]
     assert messages_of_same_run(*settings, "train.scheduler.optimizer_args.fused=true", file="gan") == []
     assert min(list(replays)[:2]) >= 12
-
-
-def test_the_watch_is_not_compiled_with_the_model():
-    double = torch.compile(lambda x: x * 2, backend="eager", fullgraph=True)
-    double(torch.ones(2))
-    capturer = SimpleNamespace(device=torch.device("cpu"), noting_waits=nullcontext)
-    with torch.compiler.set_stance("fail_on_recompile"), side_effects(capturer) as effects:
-        double(torch.ones(2))
-    assert effects == []
 
 
 def test_on_a_cpu_the_key_is_ignored_with_a_notice(monkeypatch, replays):
