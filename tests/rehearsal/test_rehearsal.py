@@ -1,8 +1,13 @@
+import multiprocessing
 import re
 from pathlib import Path
 
 import pytest
 
+from concern.errors import InputError
+from experiment.recipe import Recipe
+from experiment.rehearsal.rehearse import rehearse
+from tests.forked import SERVER
 from tests.support import add_parts, command
 
 MODEL = "structure.builder.model={class: Faulty, width: 8}"
@@ -71,12 +76,13 @@ PLANTED = {
 
 
 @pytest.mark.parametrize("mistake", PLANTED)
-def test_the_cause_of_a_planted_mistake_is_named(project, mistake):
+def test_the_cause_of_a_planted_mistake_is_named(project, monkeypatch, mistake):
     code, overrides, expected = PLANTED[mistake]
     add_parts(code)
-    done = command("check", "points.yaml", "--rehearse", *overrides, status=2)
-    assert re.search(expected, done.stderr, re.DOTALL), done.stderr
-    assert "Traceback" not in done.stderr
+    # New processes still, but with torch imported. The two tests below start them as users do.
+    monkeypatch.setattr(multiprocessing, "get_context", lambda method: SERVER)
+    with pytest.raises(InputError, match=re.compile(expected, re.DOTALL)):
+        list(rehearse(Recipe("points.yaml", overrides)))
 
 
 def test_the_template_passes_with_no_warning_and_leaves_nothing(project):
