@@ -1,7 +1,6 @@
 """Reading image files."""
 
 import logging
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +14,7 @@ from PIL.TiffImagePlugin import IMAGELENGTH, IMAGEWIDTH
 from concern.config.bounds import LARGEST_SIDE
 from concern.errors import InputError
 from concern.imaging.decoding import TURNS, decode, orientation_tag
+from concern.quiet import IGNORING_WARNINGS
 from concern.roles import Sample
 
 log = logging.getLogger("labrig")
@@ -73,7 +73,7 @@ def read_image(path: Path, orientation: Orientation = "stored") -> np.ndarray:
 def reading(path: Path) -> Iterator[None]:
     """Turn the errors of the image libraries into ones that name the file."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with IGNORING_WARNINGS:
             yield
     except Image.DecompressionBombError:
         raise InputError(f"{path} {TOO_LARGE}") from None

@@ -15,24 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from concern.imaging.pixels import NORMALIZATIONS, normalize, normalize_all
+from concern.imaging.pixels import NORMALIZATIONS, normalize_all
 from concern.imaging.run_lengths import PackedMaps
+from concern.imaging.uint8_array import Uint8Array
 
 PACKED = "packed maps"  # the key of a batch's PackedMaps, whose own keys hold None until `to_float`
-
-
-@dataclass
-class Uint8Array:
-    """A mask yet to be cast to float32 or, with a `style`, a BGR image yet to be normalised."""
-
-    values: np.ndarray
-    style: str | None = None
-
-    def to_float(self) -> Any:
-        """The value that a user's own process or collate function is given."""
-        if self.style:
-            return torch.from_numpy(normalize(self.values, self.style))
-        return self.values.astype(np.float32)
 
 
 @dataclass
@@ -129,7 +116,7 @@ def pack(lists: dict[str, list[Any]]) -> PackedMaps | None:
 
 
 def to_float(values: dict[str, Any]) -> dict[str, Any]:
-    """Convert every Uint8Array and Uint8Stack in a sample or a batch to floats. A sample changes in place."""
+    """Convert every Uint8Array and Uint8Stack in a batch to floats. A plain dict changes in place."""
     if type(values) is Uint8Batch:
         # One that joins the batches of several loaders holds others.
         values = {key: to_float(one) if type(one) is Uint8Batch else one for key, one in values.items()}

@@ -11,5 +11,5 @@ COMPONENTS = {
     "augmenter": {
         "augmenters": ["Fliplr", "Flipud", "Rot90", "Affine", "Resize", "ShortSide", "GaussianBlur"]
     },
-    "collator": {"sample": ["ICDARCollectFN"]},
+    "collator": {"collation": ["ICDARCollectFN"]},
 }

@@ -14,13 +14,13 @@ from concern.errors import InputError, raise_together
 from concern.roles import Process, Sample
 from data.dataset import ProcessedDataset
 from data.detection.augment import AugmentDetectionData
+from data.detection.collation import collate
 from data.detection.crop import RandomCropData, RandomWindow
 from data.detection.formats.regions import IGNORED_TEXT, LabelledImage, Region
 from data.detection.formats.sources import Sources
 from data.detection.image_cache import ImageCache
 from data.detection.labels import Labels
 from data.detection.orientation import Orientations
-from data.detection.sample import collate
 from data.detection.sheet import contact_sheet
 from data.detection.survey import LabelSurvey
 from data.encodings import python_encoding

@@ -11,7 +11,7 @@ from concern.imaging.geometry import rotation, transform, translation
 from concern.roles import Process, Sample
 from concern.seeding import generator
 from data.dataset import ProcessedDataset
-from data.detection.sample import collate
+from data.detection.collation import collate
 from data.detection.sheet import contact_sheet
 
 FONTS = (cv2.FONT_HERSHEY_SIMPLEX, cv2.FONT_HERSHEY_DUPLEX, cv2.FONT_HERSHEY_COMPLEX)

@@ -12,7 +12,7 @@ from pydantic import NonNegativeFloat
 from concern.config.bounds import Fraction, ShrinkRatio
 from concern.config.slots import Objection
 from concern.imaging.geometry import area, distance_to_outline, offset, perimeter
-from concern.imaging.uint8 import Uint8Array
+from concern.imaging.uint8_array import Uint8Array
 from concern.roles import Sample
 from data.detection.clipping import pieces_inside
 from data.processes.uint8 import Uint8Process

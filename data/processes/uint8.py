@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 
-from concern.imaging.uint8 import to_float
+from concern.imaging.uint8_array import with_floats
 from concern.roles import Sample
 
 
@@ -17,4 +17,4 @@ class Uint8Process(ABC):
     def apply_uint8(self, sample: Sample) -> Sample: ...
 
     def __call__(self, sample: Sample) -> Sample:
-        return to_float(self.apply_uint8(sample))
+        return with_floats(self.apply_uint8(sample))

@@ -20,7 +20,7 @@ from concern.files import shown
 from concern.seeding import generator
 from concern.tensors import to_device
 from data.dataset import run_processes
-from data.detection.sample import collate
+from data.detection.collation import collate
 from experiment.checkpoints.file import read_checkpoint
 from experiment.checkpoints.loading import load_model
 from experiment.detection.exported import OnnxModel, read_safetensors_spec

@@ -10,7 +10,6 @@ from typing import Any
 import cv2
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
-from torch import Tensor
 
 from concern.config.bounds import Fraction, ShrinkRatio
 from concern.errors import InputError
@@ -18,6 +17,7 @@ from concern.imaging.geometry import area, offset, perimeter, shrunk_by
 
 log = logging.getLogger("labrig")
 
+Maps = Any  # a tensor, or an array from an ONNX file, which runs without torch
 Found = tuple[list[list[np.ndarray]], list[list[float]]]
 Traced = tuple[list[np.ndarray], list[float]]
 
@@ -38,9 +38,9 @@ def result_rows(regions: list[np.ndarray], scores: list[float]) -> str:
     return "".join(",".join(map(str, one.ravel().tolist())) + f",{score:.4f}\n" for one, score in pairs)
 
 
-def unpadded(batch: dict[str, Any], maps: Tensor) -> list[np.ndarray]:
+def unpadded(batch: dict[str, Any], maps: Maps) -> list[np.ndarray]:
     """Each image's (channels, height, width) array, less any padding that batching added."""
-    arrays = maps.detach().float().cpu().numpy()
+    arrays = maps if isinstance(maps, np.ndarray) else maps.detach().float().cpu().numpy()
     sizes = batch.get("unpadded") or [arrays.shape[-2:]] * len(arrays)
     return [array[:, :height, :width] for array, (height, width) in zip(arrays, sizes, strict=True)]
 
@@ -73,7 +73,7 @@ class SegDetectorRepresenter:
         if self.grow_ratio and self.shrink_ratio:
             raise InputError("give either `grow_ratio` or `shrink_ratio`")
 
-    def represent(self, batch: dict[str, Any], pred: Tensor | dict[str, Tensor]) -> Detections:
+    def represent(self, batch: dict[str, Any], pred: Maps | dict[str, Maps]) -> Detections:
         maps = pred if isinstance(pred, dict) else {"binary": pred}
         if self.dest not in maps:
             raise InputError(f"`dest`: in evaluation the model gives only {', '.join(maps)}, not {self.dest}")
@@ -91,8 +91,7 @@ class SegDetectorRepresenter:
 
     def find(self, probability: np.ndarray, height: int, width: int) -> tuple[list[np.ndarray], list[float]]:
         """The candidates in one map, whatever their scores."""
-        text = (probability > self.thresh).view(np.uint8)
-        contours, _ = cv2.findContours(text, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
+        contours, _ = cv2.findContours(self.kernels(probability), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
         contours = [one for one in contours if cv2.contourArea(one, oriented=True) <= 0]  # holes wind back
         trace = self.trace_polygons if self.polygon else self.trace_boxes
         regions, scores = trace(contours, probability)
@@ -107,6 +106,10 @@ class SegDetectorRepresenter:
         points = (np.concatenate(regions) * scale).round().clip(0, (width, height)).astype(np.int32)
         ends = list(accumulate(map(len, regions)))
         return [points[start:end] for start, end in pairwise([0, *ends])], scores
+
+    def kernels(self, probability: np.ndarray) -> np.ndarray:
+        """A mask of the pixels that are text."""
+        return (probability > self.thresh).view(np.uint8)
 
     def margin(self, kernel_area: float, kernel_perimeter: float) -> float:
         """How far a kernel's outline moves out. DB's formula is right for only one shape at each ratio."""

@@ -9,7 +9,7 @@ from concern.imaging.run_lengths import PackedMaps
 from concern.imaging.uint8 import Uint8Array, normalize_on_device
 from concern.seeding import CPU
 from concern.tensors import bytes_in, identical, to_device
-from data.detection.sample import TARGET_MAPS, collate
+from data.detection.collation import TARGET_MAPS, collate
 
 
 def awkward_maps():

@@ -13,8 +13,9 @@ from concern.seeding import generator
 from data.dataset import ProcessedDataset
 from data.detection.augment import AugmentDetectionData
 from data.detection.augmenters import Affine, Fliplr, Flipud, GaussianBlur, Resize, Rot90, Size
+from data.detection.collation import collate
 from data.detection.crop import RandomCropData, RandomWindow
-from data.detection.sample import MakeICDARData, collate
+from data.detection.sample import MakeICDARData
 from data.detection.targets import MakeBorderMap, MakeSegDetectionData
 from data.processes.colour import ColorJitter, RandomBlur
 from data.processes.normalize import NormalizeImage

@@ -12,8 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import labrig
 from concern.tensors import bytes_in, to_device
+from data.detection.collation import TARGET_MAPS, collate
 from data.detection.rendered import RenderedWords
-from data.detection.sample import TARGET_MAPS, collate
 from experiment.recipe import Recipe
 from structure.detection.visualizer import COLOURS, LEGEND_HEIGHT, SegDetectorVisualizer
 from tests.detection.test_geometry import box
