@@ -17,12 +17,12 @@ from concern.config.nodes import KeyPath
 from concern.config.overrides import Override, python_override
 from concern.config.plan import Call, Construction
 from concern.config.python_reader import PythonReader
-from concern.config.registry import Registry, catalogue
 from concern.config.resolve import absolute
 from concern.config.writing import as_yaml
 from concern.errors import InputError
 from concern.files import safe_name, shown
 from concern.seeding import seed_globals
+from experiment.catalogue import RECIPES, locate, new_registry
 from experiment.experiment import Experiment
 from experiment.model.db_calls import builder_call
 from experiment.model.layout import to_channels_last
@@ -31,28 +31,10 @@ from experiment.run.info import read_info
 from experiment.run.metrics import METRICS_FILE
 from experiment.run.moving import Relocation
 
-RECIPES = Path(__file__).resolve().parent.parent / "experiments"
 ONE_TIME_FLAGS = ("resume", "version")
 LONGEST_NAME = 120  # in bytes; a tag must fit beside it in a folder's name
 
 Given = str | Path | Mapping[str, Any]
-
-
-def shipped_recipes() -> dict[str, Path]:
-    return {file.relative_to(RECIPES).with_suffix("").as_posix(): file for file in RECIPES.rglob("*.yaml")}
-
-
-def new_registry() -> Registry:
-    return Registry(catalogue(["experiment", "structure", "data", "concern"]), shipped_recipes())
-
-
-def locate(file: str | Path) -> Path:
-    """An experiment file, given as its path, a run folder or the name of a recipe that ships with labrig."""
-    path = Path(file).expanduser()
-    shipped = shipped_recipes()
-    if str(file) in shipped and not path.is_file() and not is_run(path):
-        return shipped[str(file)]
-    return path / "config.yaml" if len(str(file)) < 255 and is_run(path) else path
 
 
 def run_with(file: Path) -> Path | None:

@@ -16,15 +16,16 @@ from concern.other_tools import SETTINGS
 from concern.parent_process import exit_with_launcher
 from concern.streams import open_closed_streams, silence, tell
 from experiment.distributed import BASE_PORT
+from experiment.inference.tasks import add_task_options
 from labrig import flags
 from labrig.db_flags import add_idle_flags, tell_idle_flags
 
 COMMANDS = {
     "train": "train an experiment, or resume its run",
     "eval": "score a checkpoint",
-    "predict": "find text in images with a trained detector",
+    "predict": "run a trained model on a loader's samples, or on inputs such as images",
     "score": "score detection result files against truth files",
-    "export": "write a detector as ONNX or safetensors, or a hub model or adapter as a folder",
+    "export": "write a trained model as ONNX, a torch.export program or safetensors",
     "check": "report every mistake in an experiment, building nothing",
     "sweep": "train a grid of settings, given as path=a,b, and compare the runs",
     "compare": "show the scores of runs, with the settings that differ",
@@ -62,7 +63,7 @@ def parser_for(command: str, program: str) -> argparse.ArgumentParser:
         add("--encoding", default="utf-8", help="of the files (default: utf-8)")
         add("--json", action="store_true", help="print the scores as JSON")
     elif command in ("predict", "export"):
-        add_detector_arguments(parser, command)
+        add_model_arguments(parser, command)
     elif command == "report":
         add("run", metavar="RUN", help="a run folder, or a folder of them")
         add("-o", "--output", metavar="FILE", help="where to write it (default: report.html in the run)")
@@ -138,10 +139,10 @@ def add_config(parser: argparse.ArgumentParser, purpose: str) -> None:
     parser.add_argument("-c", "--config", "--cfg", action="append", metavar="FILE", help=purpose)
 
 
-def add_detector_arguments(parser: argparse.ArgumentParser, command: str) -> None:
+def add_model_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     add = parser.add_argument
-    images = "IMAGES ... " if command == "predict" else ""
-    parser.usage = f"%(prog)s MODEL {images}[path=value ...] [options]"
+    inputs = "[INPUT ...] " if command == "predict" else ""
+    parser.usage = f"%(prog)s MODEL {inputs}[path=value ...] [options]"
     add(
         "words",
         nargs="*",
@@ -149,29 +150,14 @@ def add_detector_arguments(parser: argparse.ArgumentParser, command: str) -> Non
         help="a checkpoint, an exported file, a run folder or an experiment",
     )
     add_config(parser, "another way to give an experiment")
-    add("--image-short-side", metavar="N", help="resize by the shorter side (default: as in validation)")
     for flag in flags.PREDICT:
         flag.add_to(parser)
     if command == "export":
-        add(
-            "-o",
-            "--output",
-            metavar="FILE",
-            help="a detector's .onnx or .safetensors (default: model.onnx), or a folder (default: exported)",
-        )
-        return
-    add("--image-path", action="append", metavar="IMAGES", help="a file, a folder or a pattern")
-    add("--result-dir", metavar="DIR", default="demo_results", help="(default: demo_results)")
-    add("--json", action="store_true", help="write res_<image>.json in place of .txt")
-    add("--visualize", action="store_true", help="also save each image with its regions drawn")
-    add(
-        "--orientation",
-        choices=("upright", "stored"),
-        default="upright",
-        help="upright applies EXIF rotations",
-    )
-    add("-g", "--num-gpus", type=int, choices=[0, 1], help=argparse.SUPPRESS)  # DB's; predict has one process
-    add("--device", default="auto", help="auto, cpu, cuda, cuda:1, mps or xpu")
+        add("-o", "--output", metavar="FILE", help="its suffix chooses the format (default: model.onnx)")
+    else:
+        add("-g", "--num-gpus", type=int, choices=[0, 1], help=argparse.SUPPRESS)
+        add("--device", default="auto", help="auto, cpu, cuda, cuda:1, mps or xpu")
+    add_task_options(parser, command)
 
 
 def overview() -> str:

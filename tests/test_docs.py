@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 import labrig
-from experiment.recipe import new_registry
+from experiment.catalogue import new_registry
 from labrig import flags
 from tests.support import ROOT, command, write
 

@@ -1,1 +1,3 @@
 """Text detection after training: predicting, exporting and scoring result files."""
+
+TASKS = {"task": ["TextDetection"]}

@@ -21,13 +21,14 @@ from concern.seeding import generator
 from concern.tensors import to_device
 from data.dataset import run_processes
 from data.detection.sample import collate
+from experiment.catalogue import new_registry
 from experiment.checkpoints.file import read_checkpoint
 from experiment.checkpoints.loading import load_model
 from experiment.detection.exported import OnnxModel, read_safetensors_spec
 from experiment.detection.spec import Prediction, spec_of, with_short_side
 from experiment.inference.loading import choose_checkpoint
 from experiment.model.db_calls import builder_call, output_call
-from experiment.recipe import Recipe, new_registry
+from experiment.recipe import Recipe
 from structure.detection.inference import speed_up
 
 Shorthands = Callable[[Peek], Iterable[Override]]

@@ -1,10 +1,9 @@
 """Which process this is. The launcher's variables say so before any group is joined."""
 
 import os
+import sys
 
-import torch.distributed as dist
-
-from data.sampler import Share
+from concern.share import Share
 
 
 def is_launched() -> bool:
@@ -13,12 +12,15 @@ def is_launched() -> bool:
 
 
 def is_connected() -> bool:
-    return dist.is_available() and dist.is_initialized()
+    dist = sys.modules.get("torch.distributed")  # a program that has not imported torch has joined no group
+    return dist is not None and dist.is_available() and dist.is_initialized()
 
 
 def current_rank() -> Share:
     """This process's rank and the size of its group."""
     if is_connected():
+        import torch.distributed as dist
+
         return Share(dist.get_rank(), dist.get_world_size())
     if is_launched():
         return Share(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))

@@ -16,9 +16,10 @@ from concern.config.nodes import interpret
 from concern.config.registry import Registry
 from concern.errors import InputError
 from concern.files import shown
+from experiment.catalogue import is_experiment, locate, new_registry
 from experiment.distributed.launcher import STARTED, launch, process_count
 from experiment.distributed.ranks import current_rank, is_launched
-from experiment.recipe import Recipe, locate, new_registry
+from experiment.recipe import Recipe
 from experiment.workflows.context import showing_messages
 from labrig.flags import Flag, given, overrides_for
 
@@ -66,11 +67,6 @@ def start_processes(recipe: Recipe, arguments: Namespace, most: int | None = Non
         return None
     count = process_count(recipe.setting("device", default="auto"), asked, most)
     return launch(count, arguments.port_offset, arguments.started) if count > 1 else None
-
-
-def is_experiment(word: str) -> bool:
-    """As opposed to a file of weights."""
-    return locate(word).suffix.lower() in (".yaml", ".yml", ".json", ".toml") or os.path.isdir(word)  # noqa: PTH112 - any length
 
 
 def print_config(recipe: Recipe, arguments: Namespace) -> bool:

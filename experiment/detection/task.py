@@ -1,0 +1,55 @@
+"""Text detection's part in `predict` and `export`. `--help` imports this file, so it stays light."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+from experiment.inference.tasks import Option, Task
+
+if TYPE_CHECKING:
+    from experiment.inference.request import Request
+
+# An experiment that names any of these is a detector's, whoever wrote its other parts.
+SIGNS = {
+    "SegDetectorModel",
+    "SegDetectorRepresenter",
+    "QuadMeasurer",
+    "AugmentDetectionData",
+    "MakeICDARData",
+}
+SHORT_SIDE = Option(
+    "--image-short-side", metavar="N", help="resize by the shorter side (default: as in validation)"
+)
+
+
+class TextDetection(Task):
+    title = "text detectors"
+    options: ClassVar[Mapping[str, Sequence[Option]]] = {
+        "predict": [
+            SHORT_SIDE,
+            Option("--image-path", action="append", metavar="IMAGES", help="a file, a folder or a pattern"),
+            Option("--result-dir", metavar="DIR", default="demo_results", help="(default: demo_results)"),
+            Option("--json", action="store_true", help="write res_<image>.json in place of .txt"),
+            Option("--visualize", action="store_true", help="also save each image with its regions drawn"),
+            Option(
+                "--orientation",
+                choices=("upright", "stored"),
+                default="upright",
+                help="upright applies EXIF rotations",
+            ),
+        ],
+        "export": [SHORT_SIDE],
+    }
+
+    def claims(self, request: "Request") -> bool:
+        return bool(request.exported or request.classes & SIGNS)
+
+    def predict(self, request: "Request") -> None:
+        from experiment.detection.commands import predict
+
+        predict(request)
+
+    def export(self, request: "Request", output: Path) -> None:
+        from experiment.detection.commands import export
+
+        export(request, output)

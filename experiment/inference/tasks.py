@@ -1,0 +1,76 @@
+"""How a task adds its part to `labrig predict` and `labrig export`.
+
+A package inside `experiment` names its tasks by module, as `TASKS = {"task": ["TextDetection"]}`.
+That module is imported for `--help`, so it leaves torch to the methods that need it.
+"""
+
+import importlib
+import pkgutil
+from argparse import ArgumentParser
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import experiment
+from concern.errors import InputError
+
+if TYPE_CHECKING:
+    from experiment.inference.request import Request
+
+
+class Option:
+    """A flag, given as to argparse's `add_argument`. Tasks may share one, and the first describes it."""
+
+    def __init__(self, name: str, **how: Any) -> None:
+        self.name, self.how = name, how
+        self.key = name.removeprefix("--").replace("-", "_")
+        self.default = how.get("default", False if how.get("action") == "store_true" else None)
+
+
+class Task:
+    """A kind of model. Whatever it does not replace is done as for any model."""
+
+    title = "any model"  # as in "--json is for text detectors"
+    options: ClassVar[Mapping[str, Sequence[Option]]] = {}  # by command
+
+    def claims(self, request: "Request") -> bool:
+        """Whether the model is of this kind. Told from `request.classes` or `request.exported`."""
+        return False
+
+    def predict(self, request: "Request") -> None:
+        """Predict from the task's natural inputs, `request.inputs`. `--data` does not come here."""
+        raise InputError("this model takes no inputs from the command line")
+
+    def export(self, request: "Request", output: Path) -> None:
+        """Write `output`, in the format that its suffix names."""
+        raise InputError("only detectors can be exported")
+
+
+@cache
+def all_tasks() -> list[Task]:
+    packages = [one.name for one in pkgutil.iter_modules(experiment.__path__, "experiment.") if one.ispkg]
+    return [
+        getattr(importlib.import_module(f"{package}.{module}"), name)()
+        for package in packages
+        for module, names in getattr(importlib.import_module(package), "TASKS", {}).items()
+        for name in names
+    ]
+
+
+def add_task_options(parser: ArgumentParser, command: str) -> None:
+    added = set()
+    for task in all_tasks():
+        group = parser.add_argument_group(f"for {task.title}")
+        for option in task.options.get(command, ()):
+            if option.name not in added:
+                added.add(option.name)
+                group.add_argument(option.name, **option.how)
+
+
+def task_for(request: "Request") -> Task:
+    if request.weights and not (request.exported or request.config):
+        raise InputError(
+            f"{request.model} holds weights alone; name its experiment file, and it with --resume"
+        )
+    return next((task for task in all_tasks() if task.claims(request)), Task())
