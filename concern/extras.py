@@ -42,6 +42,15 @@ def is_installed(library: str) -> bool:
     return getattr(importlib.util.find_spec(library), "origin", None) is not None
 
 
+def require_torch(subject: str) -> None:
+    """labrig requires torch, but may have been installed without it, to run ONNX files alone."""
+    if not is_installed("torch"):
+        raise InputError(
+            f"{subject} needs torch, which is not installed. Without it labrig only predicts with ONNX files "
+            "and scores results; install labrig again, with its dependencies"
+        )
+
+
 def require(name: str) -> ModuleType:
     """Import a module of an optional library."""
     if complaint := missing_library(name):

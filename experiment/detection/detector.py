@@ -1,129 +1,115 @@
-"""A trained detector, from a checkpoint, an exported file or an experiment."""
+"""What every kind of detector does: from BGR images to regions. Nothing here needs torch."""
 
-import copy
-from collections.abc import Callable, Iterable
+import threading
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
-import torch
-import yaml
 
-from concern.config.document import Overrides, Peek, load_document
-from concern.config.mistakes import ConfigError
-from concern.config.overrides import Override
-from concern.config.plan import Construction
-from concern.config.writing import as_yaml
-from concern.errors import InputError
-from concern.files import shown
-from concern.seeding import generator
-from concern.tensors import to_device
-from data.dataset import run_processes
-from data.detection.collation import collate
-from experiment.checkpoints.file import read_checkpoint
-from experiment.checkpoints.loading import load_model
-from experiment.detection.exported import OnnxModel, read_safetensors_spec
-from experiment.detection.spec import Prediction, spec_of, with_short_side
-from experiment.inference.loading import choose_checkpoint
-from experiment.model.db_calls import builder_call, output_call
-from experiment.recipe import Recipe, new_registry
-from structure.detection.inference import speed_up
+from concern.roles import Process, Sample
+from data.detection.augment import AugmentDetectionData
+from data.processes.running import run_processes
+from data.processes.warp import Warp
 
-Shorthands = Callable[[Peek], Iterable[Override]]
+Size = tuple[int, int]  # width and height
+
+BATCH_PIXELS = 4_000_000  # of the model's input; larger images go one at a time
 
 
-@dataclass
-class Source:
-    spec: dict[str, Any]
-    weights: Path
-    trusted: bool  # an experiment file may name code to import; a file of weights may not
+@dataclass(frozen=True, eq=False)
+class Region:
+    """A piece of text on an image.
 
-    @classmethod
-    def of_recipe(cls, recipe: Recipe) -> "Source":
-        return cls(spec_of(recipe.yaml()), choose_checkpoint(recipe, ("final",)), trusted=True)
+    Args:
+        points: Its outline, as whole (x, y) pixels of shape (n, 2). A box's run clockwise from the top left.
+        score: The mean probability of text inside it.
+    """
 
-    @classmethod
-    def of_weights(cls, path: Path) -> "Source":
-        if path.suffix == ".onnx":
-            spec = OnnxModel(path).spec
-        elif path.suffix == ".safetensors":
-            spec = read_safetensors_spec(path)
-        else:
-            config = read_checkpoint(path, lazily=True).get("config")
-            spec = spec_of(config) if config else None
-        if spec is None:
-            raise InputError(
-                f"{shown(path)} holds weights alone; name its experiment file, and it with --resume"
-            )
-        return cls(spec, path, trusted=False)
+    points: np.ndarray
+    score: float
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Region)
+            and self.score == other.score
+            and np.array_equal(self.points, other.points)
+        )
 
 
-class Detector:
-    def __init__(
-        self,
-        source: Source,
-        device: torch.device,
-        overrides: Overrides = (),
-        shorthands: Shorthands | None = None,
-        short_side: Any = None,
-    ) -> None:
-        spec, self.device = copy.deepcopy(source.spec), device
-        is_onnx = source.weights.suffix == ".onnx"
-        if short_side is not None:
-            spec["processes"] = with_short_side(spec["processes"], short_side)
-        if not source.trusted:
-            spec = {key: spec[key] for key in ("structure", "processes", "cmd") if key in spec}
-        if is_onnx:
-            spec["structure"] = {
-                key: one for key, one in spec["structure"].items() if not key.startswith("builder")
+class Detector(ABC):
+    """A model with its preprocessing and its representer. Threads may share one."""
+
+    def __init__(self, processes: Sequence[Process], representer: Any) -> None:
+        self.processes = processes
+        self.representer = representer
+        self.preparing = threading.Lock()  # a user's process may keep state
+
+    def size_for(self, width: int, height: int) -> Size:
+        """The size at which the model sees such an image, unless `find` is given another."""
+        blank = np.broadcast_to(np.uint8(0), (height, width, 3))
+        sample: Sample = {"image": blank, "lines": [], "rng": np.random.default_rng(0)}
+        for process in self.processes:
+            if isinstance(process, AugmentDetectionData):
+                sample = process.compose(sample)
+        resized = Warp.of(sample["image"])
+        return resized.width, resized.height
+
+    def find(
+        self, images: Sequence[np.ndarray], sizes: Sequence[Size | None] = (), names: Sequence[str] = ()
+    ) -> list[list[Region]]:
+        """The regions of each 8-bit BGR image, in that image's own coordinates.
+
+        Args:
+            sizes: For each image, the size to which it is stretched for the model, in place of `size_for`'s.
+            names: The `filename` that the processes are given.
+        """
+        count = len(images)
+        jobs = zip(images, sizes or [None] * count, names or [""] * count, strict=True)
+        samples = [self.prepare(*job) for job in jobs]
+        found: list[list[Region]] = [[] for _ in samples]
+        for batch in batches([shape_of(sample) for sample in samples]):
+            outlines, scores = self.run([samples[index] for index in batch])
+            for index, *pair in zip(batch, outlines, scores, strict=True):
+                found[index] = [
+                    Region(np.asarray(points).round().astype(np.int32), float(score))
+                    for points, score in zip(*pair, strict=True)
+                ]
+        return found
+
+    def prepare(self, image: np.ndarray, size: Size | None = None, name: str = "") -> Sample:
+        processes, sample = self.processes, {"image": image, "filename": name, "data_id": name, "lines": []}
+        if size:
+            processes = [one for one in processes if not isinstance(one, AugmentDetectionData)]
+            sample |= {
+                "image": cv2.resize(image, size),
+                "shape": image.shape[:2],
+                "polys": [],
+                "is_training": False,
             }
-        self.parts = self.build(spec, source, overrides, shorthands)
-        representer = self.representer = self.parts.structure.representer
-        self.represent = output_call(representer.represent, representer, self.parts.cmd)
-        self.model: Any
-        if is_onnx:
-            self.model, self.device = OnnxModel(source.weights), torch.device("cpu")
-        elif self.parts.structure.builder:
-            self.model = builder_call(self.parts.structure.builder)(device).eval()
-            load_model(self.model, read_checkpoint(source.weights), source.weights)
-        else:
-            raise InputError(f"{shown(source.weights)} does not say which model it is for")
+        elif not all(type(one).__module__.startswith("data.") for one in processes):
+            sample["image"] = image.copy()  # a user's process may draw on it
+        with self.preparing:
+            return run_processes(processes, sample, np.random.default_rng(0))
 
-    def build(
-        self, spec: dict[str, Any], source: Source, overrides: Overrides, shorthands: Shorthands | None
-    ) -> Prediction:
-        registry = new_registry()
-        registry.builtins_only = not source.trusted
-        try:
-            document = load_document([spec], Prediction, registry, overrides, shorthands)
-        except ConfigError as error:
-            if source.trusted or all(one.origin.source.is_override for one in error.mistakes):
-                raise
-            raise InputError(
-                f"{shown(source.weights)} needs more than labrig's built-in components "
-                f"({error.mistakes[0].problem}); name its experiment file, and it with --resume"
-            ) from None
-        self.spec = yaml.safe_load(as_yaml(document.tree()))
-        return Construction(lambda path: None, spec.get("cmd", {})).build(document.plan)
+    @abstractmethod
+    def run(self, samples: list[Sample]) -> Any:
+        """`(outlines per image, scores per image)`, for prepared samples of one size."""
 
-    def speed_up(self) -> None:
-        """For prediction alone: the model is then no longer fit to export."""
-        if isinstance(self.model, torch.nn.Module):
-            speed_up(self.model)
 
-    def prepare(self, image: np.ndarray, name: str) -> dict[str, Any]:
-        """A batch of one BGR image, still on the host."""
-        sample = {"image": image, "filename": name, "data_id": name, "lines": []}
-        return collate([run_processes(self.parts.processes, sample, generator(0))])
+def shape_of(sample: Sample) -> tuple[int, ...]:
+    image = sample["image"]
+    return tuple(image.shape if hasattr(image, "shape") else image.values.shape)
 
-    @torch.no_grad()
-    def run(self, prepared: dict[str, Any]) -> tuple[dict[str, Any], Any]:
-        batch = to_device(prepared, self.device)
-        return batch, self.model(batch, training=False)
 
-    @torch.no_grad()
-    def regions(self, batch: dict[str, Any], pred: Any) -> tuple[list[np.ndarray], list[float]]:
-        """In the image's own coordinates, with their scores."""
-        regions, scores = self.represent(batch, pred)
-        return [np.asarray(one).round().astype(int) for one in regions[0]], list(map(float, scores[0]))
+def batches(shapes: Sequence[tuple[int, ...]]) -> Iterator[list[int]]:
+    """Only images of one shape go together, since padding would change their maps."""
+    alike = defaultdict(list)
+    for index, shape in enumerate(shapes):
+        alike[shape].append(index)
+    for shape, indices in alike.items():
+        most = max(3 * BATCH_PIXELS // int(np.prod(shape)), 1)
+        yield from (indices[start : start + most] for start in range(0, len(indices), most))

@@ -6,30 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 from torch import Tensor, nn
 
 from concern.errors import InputError, RunError
 from concern.extras import require
-from concern.files import atomically, shown
-from structure.detection.model import SegDetectorModel, padded
+from concern.files import atomically
+from experiment.detection.onnx_detector import OnnxFile
+from experiment.detection.spec import metadata_for
+from structure.detection.model import SegDetectorModel
 
-FORMAT = 1
 OPSET = 17
 TOLERANCE = 1e-3
 PROBE_SHAPES = ((1, 3, 96, 160), (2, 3, 224, 128))  # neither is the traced one
-
-
-def metadata_for(spec: dict[str, Any]) -> dict[str, str]:
-    return {"labrig_format": str(FORMAT), "labrig_spec": yaml.safe_dump(spec, sort_keys=False)}
-
-
-def spec_in(metadata: dict[str, str] | None, path: Path) -> dict[str, Any] | None:
-    if not metadata or "labrig_spec" not in metadata:
-        return None
-    if metadata.get("labrig_format") != str(FORMAT):
-        raise InputError(f"{shown(path)} is from a newer labrig; upgrade to open it")
-    return yaml.safe_load(metadata["labrig_spec"])
 
 
 def write_safetensors(model: nn.Module, spec: dict[str, Any] | None, path: Path) -> None:
@@ -39,16 +27,6 @@ def write_safetensors(model: nn.Module, spec: dict[str, Any] | None, path: Path)
     tensors = {name: one.cpu().clone().contiguous() for name, one in model.state_dict().items()}
     with atomically(path) as file:
         file.write(save(tensors, metadata_for(spec) if spec else None))
-
-
-def read_safetensors_spec(path: Path) -> dict[str, Any] | None:
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        with safe_open(path, "pt") as file:
-            return spec_in(file.metadata(), path)
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"cannot read {shown(path)}: {error}") from None
 
 
 class Graph(nn.Module):
@@ -80,9 +58,9 @@ def write_onnx(model: nn.Module, spec: dict[str, Any], path: Path) -> float:
         proto = onnx.load_from_string(buffer.getvalue())
         onnx.helper.set_model_props(proto, metadata_for(spec))
         content = proto.SerializeToString()
-        exported, rng = OnnxModel(path, content), torch.Generator().manual_seed(0)
+        exported, rng = OnnxFile(path, content), torch.Generator().manual_seed(0)
         probes = [torch.rand(shape, generator=rng) - 0.5 for shape in PROBE_SHAPES]
-        difference = max(float((exported({"image": one}) - graph(one)).abs().max()) for one in probes)
+        difference = max(float(abs(exported.maps(one.numpy()) - graph(one).numpy()).max()) for one in probes)
     if not difference <= TOLERANCE:
         raise RunError(
             f"the exported model differs from the original by {difference:.2g}; nothing was written"
@@ -90,22 +68,3 @@ def write_onnx(model: nn.Module, spec: dict[str, Any], path: Path) -> float:
     with atomically(path) as file:
         file.write(content)
     return difference
-
-
-class OnnxModel:
-    """Called as the model that it was exported from."""
-
-    def __init__(self, path: Path, content: bytes | None = None) -> None:
-        runtime = require("onnxruntime")
-        try:
-            self.runner = runtime.InferenceSession(
-                content or path.read_bytes(), providers=["CPUExecutionProvider"]
-            )
-        except Exception as error:  # its errors have no common base
-            raise InputError(f"cannot run {shown(path)}: {error}") from None
-        self.spec = spec_in(self.runner.get_modelmeta().custom_metadata_map, path)
-
-    def __call__(self, batch: dict[str, Any], training: bool = False) -> Tensor:
-        height, width = batch["image"].shape[-2:]
-        (maps,) = self.runner.run(None, {"image": padded(batch["image"]).numpy()})
-        return torch.from_numpy(maps)[..., :height, :width]

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 import cv2
 import numpy as np
 from pydantic import PositiveInt
-from torch import Tensor
 
 from concern.config.slots import NoEffect
 from concern.imaging.pixels import denormalize
@@ -34,7 +33,7 @@ class SegDetectorVisualizer:
     def visualize(self, batch: dict[str, Any], output: Detections, interested: Any) -> dict[str, np.ndarray]:
         images = unpadded(batch, batch["image"])
         # A measurer of the user's own may pass on something other than the prediction.
-        maps = unpadded(batch, interested) if isinstance(interested, Tensor) else None
+        maps = unpadded(batch, interested) if hasattr(interested, "detach") else None
         pictures = {}
         for index, matching in enumerate(match_batch(batch, output)[: self.vis_num]):
             truths, found = batch["polygons"][index], output[0][index]

@@ -1,0 +1,102 @@
+"""Finding text from Python. `labrig predict` calls the same class."""
+
+import os
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+from typing import get_args, overload
+
+import numpy as np
+from PIL import Image
+
+from concern.config.bounds import LARGEST_SIDE
+from concern.config.document import Overrides
+from concern.errors import InputError
+from concern.imaging.in_memory import Channels, from_array, from_pillow
+from data.images import LARGEST_PIXELS, TOO_LARGE, Orientation, read_header, read_image, reading
+from experiment.detection.detector import Detector, Region
+from experiment.detection.opening import open_detector
+from experiment.detection.spec import Changes
+
+Picture = str | os.PathLike[str] | np.ndarray | Image.Image
+
+
+class Predictor:
+    """A trained text detector. Call it on an image for its regions, or on a list for a list of those.
+
+    An image is a path, a Pillow image or an array. Threads may share one Predictor.
+
+    Args:
+        model: An exported file, a checkpoint, a run folder or an experiment. An ONNX file needs no torch.
+        overrides: As for `load`, such as `{"structure.representer.box_thresh": 0.7}`.
+        short_side: Resize by the shorter side, in place of validation's way.
+        channels: The order of an array's colours: `bgr` as OpenCV reads them, or `rgb`.
+        orientation: `upright` applies the EXIF rotation of a file or a Pillow image; `stored` does not.
+        batch_size: The most images of a list that are decoded and run at once.
+        device: As for training. ONNX files run on the CPU.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | Detector,
+        overrides: Overrides = (),
+        *,
+        short_side: int | None = None,
+        channels: Channels = "bgr",
+        orientation: Orientation = "upright",
+        batch_size: int = 8,
+        device: str = "auto",
+    ) -> None:
+        for name, value, kind in (
+            ("channels", channels, Channels),
+            ("orientation", orientation, Orientation),
+        ):
+            if value not in get_args(kind):
+                raise InputError(f"`{name}` is {' or '.join(map(repr, get_args(kind)))}, not {value!r}")
+        if not (isinstance(batch_size, int) and batch_size > 0):
+            raise InputError(f"`batch_size` is a whole number from 1, not {batch_size!r}")
+        self.channels, self.orientation, self.batch_size = channels, orientation, batch_size
+        if not isinstance(model, Detector):
+            changes = Changes([overrides] if isinstance(overrides, str) else overrides, None, short_side)
+            model = open_detector(os.path.expanduser(model), changes, str(device))  # noqa: PTH111
+        self.detector = model
+
+    @overload
+    def __call__(self, images: Picture) -> list[Region]: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def __call__(self, images: Iterable[Picture]) -> list[list[Region]]: ...
+
+    def __call__(self, images: Picture | Iterable[Picture]) -> list[Region] | list[list[Region]]:
+        # A tensor and bytes can be iterated too, but are meant as one image.
+        if isinstance(images, str | bytes) or hasattr(images, "shape") or not isinstance(images, Iterable):
+            return self([images])[0]  # type: ignore[list-item]
+        found, remaining = [], iter(images)
+        while batch := list(islice(remaining, self.batch_size)):
+            names = [os.fspath(one) if isinstance(one, str | os.PathLike) else "" for one in batch]
+            found += self.find([self.pixels_of(one) for one in batch], names)
+        return found
+
+    def find(self, images: list[np.ndarray], names: list[str]) -> list[list[Region]]:
+        """Every image passes through here, as 8-bit BGR. Its name is its file's, or empty."""
+        return self.detector.find(images, names=names)
+
+    def pixels_of(self, image: Picture) -> np.ndarray:
+        if isinstance(image, str | os.PathLike):
+            path = Path(image).expanduser()
+            read_header(path)
+            return read_image(path, self.orientation)
+        if isinstance(image, Image.Image):
+            check_size(*image.size)
+            with reading(Path(getattr(image, "filename", "") or "the Pillow image")):
+                return from_pillow(image, self.orientation == "upright")
+        if isinstance(image, np.ndarray):
+            if image.ndim in (2, 3):
+                check_size(*image.shape[:2])
+            return from_array(image, self.channels)
+        raise InputError(f"an image is a path, a NumPy array or a Pillow image, not {type(image).__name__}")
+
+
+def check_size(*sides: int) -> None:
+    if sides[0] * sides[1] > LARGEST_PIXELS or max(sides) > LARGEST_SIDE:
+        raise InputError(f"the image {TOO_LARGE}")

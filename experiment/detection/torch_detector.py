@@ -1,0 +1,108 @@
+"""A detector that needs torch: from a checkpoint, a safetensors file or an experiment."""
+
+import threading
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from concern.config.resolve import absolute
+from concern.errors import InputError
+from concern.files import shown
+from concern.roles import Sample
+from concern.seeding import generators_kept
+from concern.tensors import to_device
+from data.detection.collation import collate
+from experiment.catalogue import is_experiment
+from experiment.checkpoints.file import read_checkpoint
+from experiment.checkpoints.loading import load_model
+from experiment.detection.detector import Detector
+from experiment.detection.onnx_detector import OnnxFile
+from experiment.detection.spec import Changes, build_spec, spec_in, spec_of, without_builder
+from experiment.distributed.devices import choose_device
+from experiment.inference.loading import choose_checkpoint
+from experiment.model.db_calls import builder_call, output_call
+from experiment.recipe import Recipe
+from structure.detection.inference import speed_up
+
+
+class TorchDetector(Detector):
+    """The model is as it was trained, and so fit to export, until `speed_up`."""
+
+    def __init__(
+        self, spec: dict[str, Any], weights: Path, trusted: bool, changes: Changes, device: str
+    ) -> None:
+        is_onnx = weights.suffix == ".onnx"
+        self.device = choose_device("cpu" if is_onnx else device)
+        self.model: Any
+        with generators_kept():
+            parts, self.spec = build_spec(
+                without_builder(spec) if is_onnx else spec, changes, None if trusted else weights
+            )
+            if is_onnx:
+                self.model = OnnxAsModel(weights)
+            elif parts.structure.builder:
+                self.model = builder_call(parts.structure.builder)(self.device).eval()
+                load_model(self.model, read_checkpoint(weights), weights)
+            else:
+                raise InputError(f"{shown(weights)} does not say which model it is for")
+        super().__init__(parts.processes, parts.structure.representer)
+        self.represent = output_call(self.representer.represent, self.representer, parts.cmd)
+        self.running, self.representing = threading.Lock(), threading.Lock()  # users' parts may keep state
+
+    def speed_up(self) -> "TorchDetector":
+        if isinstance(self.model, torch.nn.Module):
+            speed_up(self.model)
+        return self
+
+    @torch.no_grad()
+    def run(self, samples: list[Sample]) -> Any:
+        batch = to_device(collate(samples), self.device)
+        with self.running:
+            pred = self.model(batch, training=False)
+        with self.representing:
+            return self.represent(batch, pred)
+
+
+def open_with_torch(model: str, changes: Changes, device: str) -> TorchDetector:
+    if is_experiment(model):
+        return of_recipe(Recipe(model, changes.overrides, changes.shorthands), changes.short_side, device)
+    path = absolute(model)
+    if path.suffix == ".safetensors":
+        spec = read_safetensors_spec(path)
+    else:
+        config = read_checkpoint(path, lazily=True).get("config")
+        spec = spec_of(config) if config else None
+    if spec is None:
+        raise InputError(f"{shown(path)} holds weights alone; name its experiment file, and it with --resume")
+    return TorchDetector(spec, path, False, changes, device)
+
+
+def of_recipe(recipe: Recipe, short_side: Any, device: str) -> TorchDetector:
+    spec, weights = spec_of(recipe.yaml()), choose_checkpoint(recipe, ("final",))
+    return TorchDetector(spec, weights, True, Changes(short_side=short_side), device)
+
+
+class OnnxAsModel:
+    """An ONNX file among an experiment's own processes and representer, which work on tensors."""
+
+    def __init__(self, path: Path) -> None:
+        self.file = OnnxFile(path)
+        if spec_in(self.file.metadata, path) is None:
+            raise InputError(
+                f"{shown(path)} is not labrig's export of a detector, so the experiment's settings "
+                "do not suit it; name it in place of the experiment"
+            )
+
+    def __call__(self, batch: dict[str, Any], training: bool = False) -> torch.Tensor:
+        return torch.from_numpy(self.file.maps(batch["image"].numpy()))
+
+
+def read_safetensors_spec(path: Path) -> dict[str, Any] | None:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "pt") as file:
+            return spec_in(file.metadata(), path)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"cannot read {shown(path)}: {error}") from None
