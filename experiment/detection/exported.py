@@ -5,6 +5,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +14,7 @@ from concern.extras import require
 from concern.files import atomically
 from experiment.detection.onnx_detector import OnnxFile
 from experiment.detection.spec import metadata_for
+from structure.detection.inference import for_onnx
 from structure.detection.model import SegDetectorModel
 
 OPSET = 17
@@ -32,7 +34,7 @@ def write_safetensors(model: nn.Module, spec: dict[str, Any] | None, path: Path)
 class Graph(nn.Module):
     """What the ONNX file computes: from normalised images, whose sides are multiples of 32, to their maps."""
 
-    def __init__(self, model: SegDetectorModel) -> None:
+    def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
 
@@ -40,31 +42,31 @@ class Graph(nn.Module):
         return self.model.decoder(self.model.backbone(image), training=False)
 
 
-def write_onnx(model: nn.Module, spec: dict[str, Any], path: Path) -> float:
-    """Write the file only if it agrees with the model at other sizes, and return the largest difference."""
+def onnx_graph(model: nn.Module, path: Path) -> tuple[Any, float]:
+    """The graph for that file, if it agrees with the model at other sizes, and the largest difference."""
     if not isinstance(model, SegDetectorModel):
         raise InputError(
             f"only a SegDetectorModel exports to ONNX, not {type(model).__name__}; use .safetensors"
         )
-    onnx, graph = require("onnx"), Graph(model).eval()
+    onnx, original = require("onnx"), Graph(model).eval()
     buffer: Any = io.BytesIO()
     axes = {0: "batch", 2: "height", 3: "width"}
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         names: dict[str, Any] = {"input_names": ["image"], "output_names": ["probability"]}
         names["dynamic_axes"] = {"image": axes, "probability": axes}
-        torch.onnx.export(
-            graph, (torch.zeros(1, 3, 64, 64),), buffer, opset_version=OPSET, dynamo=False, **names
-        )
-        proto = onnx.load_from_string(buffer.getvalue())
-        onnx.helper.set_model_props(proto, metadata_for(spec))
-        content = proto.SerializeToString()
-        exported, rng = OnnxFile(path, content), torch.Generator().manual_seed(0)
+        graph, example = Graph(for_onnx(model)).eval(), torch.zeros(1, 3, 64, 64)
+        torch.onnx.export(graph, (example,), buffer, opset_version=OPSET, dynamo=False, **names)
+        exported, rng = OnnxFile(path, buffer.getvalue()), torch.Generator().manual_seed(0)
         probes = [torch.rand(shape, generator=rng) - 0.5 for shape in PROBE_SHAPES]
-        difference = max(float(abs(exported.maps(one.numpy()) - graph(one).numpy()).max()) for one in probes)
-    if not difference <= TOLERANCE:
+        differences = [np.abs(exported.maps(one.numpy()) - original(one).numpy()).max() for one in probes]
+    if not (difference := float(np.max(differences))) <= TOLERANCE:
         raise RunError(
             f"the exported model differs from the original by {difference:.2g}; nothing was written"
         )
+    return onnx.load_from_string(buffer.getvalue()), difference
+
+
+def write_onnx(graph: Any, metadata: dict[str, str], path: Path) -> None:
+    require("onnx").helper.set_model_props(graph, metadata)
     with atomically(path) as file:
-        file.write(content)
-    return difference
+        file.write(graph.SerializeToString())

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
+from concern.errors import InputError
 from experiment.inference.tasks import Option, Task
 
 if TYPE_CHECKING:
@@ -38,7 +39,10 @@ class TextDetection(Task):
                 help="upright applies EXIF rotations",
             ),
         ],
-        "export": [SHORT_SIDE],
+        "export": [
+            SHORT_SIDE,
+            Option("--int8", action="store_true", help="quantise the ONNX file on the validation data"),
+        ],
     }
 
     def claims(self, request: "Request") -> bool:
@@ -52,4 +56,6 @@ class TextDetection(Task):
     def export(self, request: "Request", output: Path) -> None:
         from experiment.detection.export_command import export
 
+        if request.arguments.int8 and output.suffix != ".onnx":
+            raise InputError(f"--int8 is for ONNX files, not `{output.name}`")
         export(request, output)

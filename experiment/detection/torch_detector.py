@@ -40,7 +40,7 @@ class TorchDetector(Detector):
                 without_builder(spec) if is_onnx else spec, changes, None if trusted else weights
             )
             if is_onnx:
-                self.model = OnnxAsModel(weights)
+                self.model = OnnxAsModel(own_export(weights))
             elif parts.structure.builder:
                 self.model = builder_call(parts.structure.builder)(self.device).eval()
                 load_model(self.model, read_checkpoint(weights), weights)
@@ -55,9 +55,12 @@ class TorchDetector(Detector):
             speed_up(self.model)
         return self
 
+    def batch_of(self, samples: list[Sample]) -> dict[str, Any]:
+        return to_device(collate(samples), self.device)
+
     @torch.no_grad()
     def run(self, samples: list[Sample]) -> Any:
-        batch = to_device(collate(samples), self.device)
+        batch = self.batch_of(samples)
         with self.running:
             pred = self.model(batch, training=False)
         with self.representing:
@@ -86,16 +89,21 @@ def of_recipe(recipe: Recipe, short_side: Any, device: str) -> TorchDetector:
 class OnnxAsModel:
     """An ONNX file among an experiment's own processes and representer, which work on tensors."""
 
-    def __init__(self, path: Path) -> None:
-        self.file = OnnxFile(path)
-        if spec_in(self.file.metadata, path) is None:
-            raise InputError(
-                f"{shown(path)} is not labrig's export of a detector, so the experiment's settings "
-                "do not suit it; name it in place of the experiment"
-            )
+    def __init__(self, file: OnnxFile) -> None:
+        self.file = file
 
     def __call__(self, batch: dict[str, Any], training: bool = False) -> torch.Tensor:
         return torch.from_numpy(self.file.maps(batch["image"].numpy()))
+
+
+def own_export(path: Path) -> OnnxFile:
+    file = OnnxFile(path)
+    if spec_in(file.metadata, path) is None:
+        raise InputError(
+            f"{shown(path)} is not labrig's export of a detector, so the experiment's settings "
+            "do not suit it; name it in place of the experiment"
+        )
+    return file
 
 
 def read_safetensors_spec(path: Path) -> dict[str, Any] | None:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import labrig
-from experiment.detection.exported import write_onnx
+from experiment.detection.exported import onnx_graph
 from structure.backbones import resnet
 from structure.backbones.mobilenet import mobilenet_v3_large
 from structure.detection.decoder import SegSpatialScaleDetector
@@ -151,7 +151,7 @@ def test_deformable_and_attentive_models_export_with_dynamic_sizes(project, make
     for norm in (one for one in model.modules() if isinstance(one, torch.nn.BatchNorm2d)):
         norm.momentum = 1.0
     model({"image": torch.rand(2, 3, 96, 96) - 0.5}, training=False)  # for sound statistics
-    assert write_onnx(model.eval(), {}, project / "model.onnx") < 1e-3
+    assert onnx_graph(model.eval(), project / "model.onnx")[1] < 1e-3
 
 
 @pytest.mark.parametrize("make", [resnet.deformable_resnet18, resnet.resnet50, mobilenet_v3_large])
