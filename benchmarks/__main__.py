@@ -6,7 +6,7 @@ import sys
 from benchmarks.harness import ROOT
 
 USUAL = ["loop", "first_step", "pipelines", "regions", "scoring", "deformable", "predicting", "saving"]
-USUAL += ["scaling", "processes", "startup", "resume", "memory", "labels"]
+USUAL += ["scaling", "processes", "startup", "resume", "memory", "labels", "int8"]
 ON_REQUEST = ["kills", "combinations", "finetune", "gpu"]  # they take long, or need a GPU
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@
 import importlib
 import importlib.util
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 from concern.errors import InputError
@@ -25,6 +27,7 @@ PACKAGES = {
     "transformers": "transformers",
     "wandb": "wandb",
 }
+LEFT_OUT_FOR_ONNX = ("torch", "tensorboardX", "huggingface_hub", "safetensors")
 
 
 def missing_library(name: str) -> tuple[str, str] | None:
@@ -42,13 +45,18 @@ def is_installed(library: str) -> bool:
     return getattr(importlib.util.find_spec(library), "origin", None) is not None
 
 
-def require_torch(subject: str) -> None:
-    """labrig requires torch, but may have been installed without it, to run ONNX files alone."""
-    if not is_installed("torch"):
+@contextmanager
+def explaining_torch(subject: str) -> Iterator[None]:
+    """labrig requires torch and more, but may have been installed without them, to run ONNX files alone."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if is_installed("torch") or str(error.name).partition(".")[0] not in LEFT_OUT_FOR_ONNX:
+            raise
         raise InputError(
-            f"{subject} needs torch, which is not installed. Without it labrig only predicts with ONNX files "
-            "and scores results; install labrig again, with its dependencies"
-        )
+            f"{subject} needs torch, which is not installed. Without it, labrig predicts with ONNX files and "
+            "scores result files. Use a file from `labrig export`, or install labrig again without --no-deps"
+        ) from None
 
 
 def require(name: str) -> ModuleType:

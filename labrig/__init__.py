@@ -51,7 +51,10 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'labrig' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    from concern.extras import explaining_torch
+
+    with explaining_torch(f"labrig.{name}"):
+        return getattr(importlib.import_module(_HOMES[name]), name)
 
 
 refuse_shadowing()

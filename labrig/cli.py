@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from concern import __version__
 from concern.errors import InputError, RunError, nearest, suggest
+from concern.extras import explaining_torch
 from concern.other_tools import SETTINGS
 from concern.parent_process import exit_with_launcher
 from concern.streams import open_closed_streams, silence, tell
@@ -57,8 +58,10 @@ def parser_for(command: str, program: str) -> argparse.ArgumentParser:
     if command == "new":
         add("folder", metavar="DIR", help="where experiment.yaml and parts.py go")
     elif command == "score":
-        add("truth", metavar="TRUTH", help="a folder or zip file of gt_<image>.txt")
-        add("results", metavar="RESULTS", help="a folder or zip file of res_<image>.txt")
+        add("truth", metavar="TRUTH", help="a folder or zip file of gt_<image>.txt, or an experiment")
+        add("results", metavar="RESULTS", help="a folder or zip file of res_<image>.txt, or a detector")
+        add("overrides", nargs="*", metavar="path=value", help="for the experiment")
+        add("--data", metavar="LOADER", help="the experiment's loader (default: the first that eval scores)")
         add("--points", metavar="N", help="points in each truth row, or any (default: judged from the files)")
         add("--encoding", default="utf-8", help="of the files (default: utf-8)")
         add("--json", action="store_true", help="print the scores as JSON")
@@ -225,7 +228,8 @@ def main(script: str | None = None) -> NoReturn:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     try:
-        status = run(sys.argv[1:], script)
+        with explaining_torch("this"):
+            status = run(sys.argv[1:], script)
         sys.stdout.flush()
     except (InputError, RunError) as error:
         tell(f"error: {error}")

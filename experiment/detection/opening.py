@@ -4,7 +4,7 @@ from typing import Any
 
 from concern.config.resolve import absolute
 from concern.errors import InputError
-from concern.extras import require_torch
+from concern.extras import explaining_torch
 from concern.files import shown
 from experiment.catalogue import is_experiment
 from experiment.detection.detector import Detector
@@ -21,8 +21,8 @@ def open_detector(model: str, changes: Changes, device: str = "auto") -> Detecto
             return open_onnx(OnnxFile(path), changes)
         if not path.exists():
             raise InputError(f"there is no model {path}")
-    require_torch(f"{model} is not an ONNX file, so it")
-    from experiment.detection.torch_detector import open_with_torch
+    with explaining_torch(f"{model} is not an ONNX file, so it"):
+        from experiment.detection.torch_detector import open_with_torch
 
     return open_with_torch(model, changes, device).speed_up()
 

@@ -6,10 +6,32 @@ from concern.errors import InputError
 from concern.tables import figure, table
 from data.detection.formats.rows import Points
 from data.encodings import python_encoding
+from experiment.catalogue import locate
+from experiment.run.folder import is_run
+from experiment.run.console import console
 from experiment.detection.scoring import score_files
 
 
 def run(arguments: Namespace) -> int:
+    truth = Path(arguments.truth).expanduser()
+    if is_run(truth) or not truth.is_dir():  # a folder of truths may have a recipe's name
+        truth = locate(arguments.truth)
+    is_experiment = truth.suffix.lower() in (".yaml", ".yml", ".json", ".toml")
+    scores = score_detector(arguments) if is_experiment else score_results(arguments)
+    rows = [
+        [name.replace("_", " "), figure(one) if isinstance(one, float) else str(one)]
+        for name, one in scores.items()
+    ]
+    print(json.dumps(scores) if arguments.json else table(rows))
+    return 0
+
+
+def score_results(arguments: Namespace) -> dict[str, float]:
+    if arguments.results.lower().endswith(".onnx") or arguments.overrides or arguments.data:
+        raise InputError(
+            f"{arguments.truth} is not an experiment, so name just a folder or zip file of results after it; "
+            "`labrig predict` writes those"
+        )
     points: Points = int(arguments.points) if str(arguments.points).isdecimal() else arguments.points
     if points not in (None, "any") and not (isinstance(points, int) and points >= 3):
         raise InputError(f"--points takes `any` or a number from 3, not `{points}`")
@@ -17,12 +39,22 @@ def run(arguments: Namespace) -> int:
         encoding = python_encoding(arguments.encoding)
     except ValueError as error:
         raise InputError(f"--encoding {arguments.encoding}: {error}") from None
-    scores = score_files(
+    return score_files(
         Path(arguments.truth).expanduser(), Path(arguments.results).expanduser(), points, encoding
     )
-    rows = [
-        [name.replace("_", " "), figure(one) if isinstance(one, float) else str(one)]
-        for name, one in scores.items()
-    ]
-    print(json.dumps(scores) if arguments.json else table(rows))
-    return 0
+
+
+def score_detector(arguments: Namespace) -> dict[str, float]:
+    """On the experiment's validation images, with the detector's own preprocessing and thresholds."""
+    if arguments.points or arguments.encoding != "utf-8":
+        raise InputError("--points and --encoding are for truth files; an experiment's dataset has its own")
+    if Path(arguments.results).is_dir() and locate(arguments.results).is_dir():
+        raise InputError(f"{arguments.results} is no detector; result files are scored against truth files")
+    from experiment.detection.labelled import LabelledImages
+    from experiment.detection.predictor import Predictor
+    from experiment.recipe import Recipe
+
+    with console("info"):
+        recipe, predictor = Recipe(arguments.truth, arguments.overrides), Predictor(arguments.results)
+        images = LabelledImages(recipe, arguments.data)
+        return images.score(lambda image, name: predictor.find([image], [name])[0])
