@@ -96,7 +96,7 @@ def parser_for(command: str, program: str) -> argparse.ArgumentParser:
         formats = parser.add_mutually_exclusive_group()
         formats.add_argument("--json", action="store_true", help="print the comparison as JSON")
         formats.add_argument("--csv", action="store_true", help="print it as CSV, a row for each run")
-    if command in ("train", "eval", "sweep", "check"):
+    if command in ("train", "eval", "predict", "sweep", "check"):
         add(
             "-g",
             "--num-gpus",
@@ -153,9 +153,13 @@ def add_model_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     for flag in flags.PREDICT:
         flag.add_to(parser)
     if command == "export":
-        add("-o", "--output", metavar="FILE", help="its suffix chooses the format (default: model.onnx)")
+        add("-o", "--output", metavar="FILE", help="a .onnx, .pt2 or .safetensors file (default: model.onnx)")
+        add("--data", metavar="LOADER", help="where examples come from (default: the first that eval scores)")
     else:
-        add("-g", "--num-gpus", type=int, choices=[0, 1], help=argparse.SUPPRESS)
+        add("--data", metavar="LOADER", help="write the output for each sample of this loader")
+        add("-o", "--output", metavar="FILE", help="a .jsonl file (default with --data: predictions.jsonl)")
+        add("-b", "--batch-size", type=between(1, 10**9), metavar="N", help="in place of the loader's")
+        add("--num-workers", type=between(0, MOST_PROCESSES), metavar="N", help="in place of the loader's")
         add("--device", default="auto", help="auto, cpu, cuda, cuda:1, mps or xpu")
     add_task_options(parser, command)
 

@@ -69,7 +69,9 @@ class Supervised(Joined):
     _loss: Callable[..., Any]
 
     def forward(self, batch: Any, training: bool = True) -> Any:
-        if not is_pair(batch):
+        if not training and isinstance(batch, Tensor):  # data to predict from needs no targets
+            return self.module(batch)
+        if not (is_pair(batch) or (not training and isinstance(batch, list | tuple) and len(batch) == 1)):
             raise InputError(
                 "with the builder's `loss`, each sample must be a pair: (input, target). For dict samples, "
                 "set `call: keywords`; to call your own module on an input, use a result's `module`"

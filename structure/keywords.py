@@ -35,7 +35,7 @@ class Keywords(Joined):
         return module.get_base_model() if hasattr(module, "get_base_model") else module
 
     def forward(self, batch: Any, training: bool = True) -> Any:
-        keywords = self.keywords(batch)
+        keywords = self.keywords(batch, needs_labels=training)
         labels = keywords.pop("labels", None) if self._loss else keywords.get("labels")
         output = self.module(**self.constants | self.only_accepted(keywords))
         loss, logits = loss_and_logits(output, gives_loss=labels is not None and not self._loss)
@@ -52,16 +52,17 @@ class Keywords(Joined):
             )
         return loss, logits
 
-    def keywords(self, batch: Any) -> dict[str, Any]:
+    def keywords(self, batch: Any, needs_labels: bool = True) -> dict[str, Any]:
         if not isinstance(batch, Mapping):
             raise InputError(
                 f"with `call: keywords`, each batch must be a dict, not a {type(batch).__name__}; "
                 "to call your own module, use a result's `module`"
             )
         for name, key in self.inputs.items():
-            if key not in batch:
+            if key not in batch and (needs_labels or name != "labels"):
                 raise InputError(f"`inputs.{name}`: the batch has no `{key}`; {suggest(key, list(batch))}")
-        keywords = {name: batch[key] for name, key in self.inputs.items()} if self.inputs else dict(batch)
+        chosen = {name: batch[key] for name, key in self.inputs.items() if key in batch}
+        keywords = chosen if self.inputs else dict(batch)
         if "label" in keywords and "labels" not in keywords and "label" not in (self.accepted or ()):
             keywords["labels"] = keywords.pop("label")  # as most datasets call that column
         return keywords

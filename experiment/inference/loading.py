@@ -1,12 +1,14 @@
-"""Finding the checkpoint that a command means, and the model that it belongs to."""
+"""Finding the checkpoint and the loaders that a command means, and the model that they belong to."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from concern.errors import InputError
+from concern.config.plan import Call
+from concern.errors import InputError, suggest
 from concern.files import shown
 from concern.seeding import generators_kept
 from experiment.checkpoints.file import newest_first, read_checkpoint
@@ -44,6 +46,23 @@ def choose_checkpoint(recipe: Recipe, preferred: tuple[str, ...]) -> Path:
     advice = f"its newest is --resume {shown(newest)}" if newest else "it has no other either"
     status = read_info(run).get("status", "unknown")
     raise InputError(f"{shown(run)} (status: {status}) has no checkpoint `{preferred[0]}`; {advice}")
+
+
+def choose_loaders(recipe: Recipe, name: str | None, needed: bool) -> Call | None:
+    sections = [
+        recipe.setting(one) for one in ("evaluation", "validation") if recipe.setting(one, "data_loaders")
+    ]
+    if not sections:
+        if needed:
+            raise InputError(f"{recipe.title} has no `data_loaders` under `evaluation` or `validation`")
+        return None
+    if name is None:
+        return sections[0]
+    for section in sections:
+        if loader := section.arguments["data_loaders"].get(name):
+            return replace(section, arguments=section.arguments | {"data_loaders": {name: loader}})
+    names = [one for section in sections for one in section.arguments["data_loaders"]]
+    raise InputError(f"--data: there is no loader `{name}`; {suggest(name, names)}")
 
 
 def find_model(path: Path, experiment: Sequence[Given] | None = None) -> tuple[Recipe, Path]:

@@ -23,22 +23,14 @@ log = logging.getLogger("labrig")
 OTHER_WEIGHTS = "other_weights.safetensors"
 
 
-def is_pretrained(recipe: Recipe) -> bool:
-    return recipe.setting("structure", "builder", "call") == "keywords"
-
-
-def is_of_pretrained(checkpoint: Path) -> bool:
-    """Told from the text of its experiment, since checking that would import what it names."""
-    return "call: keywords" in read_checkpoint(checkpoint, lazily=True).get("config", "")
-
-
 def write_pretrained(recipe: Recipe, checkpoint: Path, folder: Path) -> None:
     """Of a peft model, that is the adapter alone."""
-    if folder.suffix in (".onnx", ".safetensors"):
-        raise InputError(f"this model is exported as a folder; give --output a name such as `{folder.stem}`")
     module: Any = load_trained(recipe, checkpoint, CPU)
     if not hasattr(module, "save_pretrained"):
-        raise InputError(f"{type(module).__name__} has no `save_pretrained`; use `labrig.load_model` instead")
+        raise InputError(
+            f"{type(module).__name__} has no `save_pretrained` to write a folder with; "
+            "give --output a name that ends in .onnx, .pt2 or .safetensors"
+        )
     try:
         module.save_pretrained(make_folder(folder, "--output"))
         if others := weights_outside_the_adapter(module, recipe, folder):

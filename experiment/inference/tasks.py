@@ -6,7 +6,7 @@ That module is imported for `--help`, so it leaves torch to the methods that nee
 
 import importlib
 import pkgutil
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import experiment
 from concern.errors import InputError
+from experiment.inference.marks import is_general
 
 if TYPE_CHECKING:
     from experiment.inference.request import Request
@@ -33,18 +34,25 @@ class Task:
 
     title = "any model"  # as in "--json is for text detectors"
     options: ClassVar[Mapping[str, Sequence[Option]]] = {}  # by command
+    reads_inputs = False  # it has `predict`, for natural inputs such as images
+    writes_records = True  # that writes JSON Lines to --output
+    formats: Sequence[str] = ()  # the suffixes that its own `export` writes
 
     def claims(self, request: "Request") -> bool:
         """Whether the model is of this kind. Told from `request.classes` or `request.exported`."""
         return False
 
     def predict(self, request: "Request") -> None:
-        """Predict from the task's natural inputs, `request.inputs`. `--data` does not come here."""
-        raise InputError("this model takes no inputs from the command line")
+        """Predict from `request.inputs`, if the task `reads_inputs`. `--data` does not come here."""
+        raise NotImplementedError
 
     def export(self, request: "Request", output: Path) -> None:
-        """Write `output`, in the format that its suffix names."""
-        raise InputError("only detectors can be exported")
+        """Write `output`, whose suffix is one of `formats`."""
+        raise NotImplementedError
+
+    def metadata(self, trained: Any) -> dict[str, Any]:
+        """What a file in any other format should tell of this `Trained` model, as values for JSON."""
+        return {}
 
 
 @cache
@@ -68,9 +76,21 @@ def add_task_options(parser: ArgumentParser, command: str) -> None:
                 group.add_argument(option.name, **option.how)
 
 
+def refuse_other_options(chosen: Task | None, command: str, arguments: Namespace) -> None:
+    """A flag that was given for another task than the `chosen` one would do nothing."""
+    own = {option.name for option in chosen.options.get(command, ())} if chosen else set()
+    for task in all_tasks():
+        for option in task.options.get(command, ()):
+            if option.name not in own and getattr(arguments, option.key) != option.default:
+                beside = " without --data" if command == "predict" and not chosen else ""
+                raise InputError(f"{option.name} is only for {task.title}{beside}; leave it out")
+
+
 def task_for(request: "Request") -> Task:
     if request.weights and not (request.exported or request.config):
         raise InputError(
             f"{request.model} holds weights alone; name its experiment file, and it with --resume"
         )
+    if request.exported and is_general(request.exported):
+        return Task()
     return next((task for task in all_tasks() if task.claims(request)), Task())

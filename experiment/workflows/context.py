@@ -19,13 +19,19 @@ def showing_messages(recipe: Recipe) -> Iterator[Console]:
     with console(recipe.setting("logger", "level", default="info")) as terminal:
         for warning in recipe.document.warnings:
             log.warning(str(warning))
-        try:
+        with locating_errors(recipe):
             yield terminal
-        except (InputError, RunError):
-            raise
-        except Exception as error:
-            recipe.construction.locate(error)
-            raise
+
+
+@contextmanager
+def locating_errors(recipe: Recipe) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, RunError):
+        raise
+    except Exception as error:
+        recipe.construction.locate(error)
+        raise
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from experiment.distributed.joining import join_group
 from experiment.evaluation.outputs import Outputs
 from experiment.evaluation.plots import plot
 from experiment.experiment import Experiment
-from experiment.inference.loading import choose_checkpoint
+from experiment.inference.loading import choose_checkpoint, choose_loaders
 from experiment.model.modes import hand_back
 from experiment.recipe import Recipe
 from experiment.run.differences import differences
@@ -126,23 +126,6 @@ def conditions(checkpoint: Path, structure: Structure) -> dict[str, Any]:
         "protocol": str(getattr(structure.measurer, "protocol", type(structure.measurer).__name__)),
         "representer": {key: one for key, one in settings.items() if type(one) in (bool, int, float, str)},
     }
-
-
-def choose_loaders(recipe: Recipe, name: str | None, needed: bool) -> Call | None:
-    sections = [
-        recipe.setting(one) for one in ("evaluation", "validation") if recipe.setting(one, "data_loaders")
-    ]
-    if not sections:
-        if needed:
-            raise InputError(f"{recipe.title} has no `data_loaders` under `evaluation` or `validation`")
-        return None
-    if name is None:
-        return sections[0]
-    for section in sections:
-        if loader := section.arguments["data_loaders"].get(name):
-            return replace(section, arguments=section.arguments | {"data_loaders": {name: loader}})
-    names = [one for section in sections for one in section.arguments["data_loaders"]]
-    raise InputError(f"--data: there is no loader `{name}`; {suggest(name, names)}")
 
 
 def log_differences(checkpoint: dict[str, Any], recipe: Recipe) -> None:

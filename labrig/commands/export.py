@@ -4,39 +4,45 @@ from pathlib import Path
 from concern.config.resolve import absolute
 from concern.errors import InputError
 from concern.files import make_folder, shown
-from experiment.inference.loading import choose_checkpoint, find_model
-from experiment.inference.pretrained import is_of_pretrained, is_pretrained, write_pretrained
-from experiment.inference.request import Request
-from experiment.inference.tasks import task_for
-from experiment.recipe import Recipe
+from experiment.inference.pretrained import write_pretrained
+from experiment.inference.request import EXPORTED, Request
+from experiment.inference.tasks import refuse_other_options, task_for
+from experiment.inference.trained import Trained, find_trained
 from experiment.run.console import console
+from experiment.workflows.context import locating_errors
+from experiment.workflows.export import export_model
 from labrig.commands.request import read_request
-
-
-def find_pretrained(request: Request) -> tuple[Recipe, Path] | None:
-    """The experiment and the checkpoint, if the model is one of transformers' or peft's."""
-    if recipe := request.recipe:
-        return (recipe, choose_checkpoint(recipe, ("final",))) if is_pretrained(recipe) else None
-    path = absolute(request.model)
-    return find_model(path) if not request.exported and is_of_pretrained(path) else None
 
 
 def run(arguments: Namespace) -> int:
     request = read_request(arguments, takes_inputs=False)
     with console("info"):
-        if pretrained := find_pretrained(request):
-            output = absolute(arguments.output or "exported")
-            write_pretrained(*pretrained, output)
+        takes_keywords = "call: keywords" in request.config  # as the models of transformers and peft do
+        output = absolute(arguments.output or ("exported" if takes_keywords else "model.onnx"))
+        if output.suffix in EXPORTED:
+            write_file(request, output)
+            print(f"Wrote {shown(output)}")
+        elif takes_keywords:
+            refuse_other_options(None, "export", arguments)
+            write_pretrained(*find_trained(request), output)
             print(f"Wrote {shown(output)}, which `from_pretrained` opens")
-            return 0
-        output = absolute(arguments.output or "model.onnx")
-        if output.suffix not in (".onnx", ".safetensors"):
-            raise InputError(f"--output must end in .onnx or .safetensors, not `{output.name}`")
-        task = task_for(request)
-        make_folder(output.parent, "--output")
-        try:
-            task.export(request, output)
-        except OSError as error:
-            raise InputError(f"cannot write {shown(output)}: {error.strerror}") from None
-    print(f"Wrote {shown(output)}")
+        else:
+            raise InputError(f"--output must end in .onnx, .pt2 or .safetensors, not `{output.name}`")
     return 0
+
+
+def write_file(request: Request, output: Path) -> None:
+    task = task_for(request)
+    refuse_other_options(task, "export", request.arguments)
+    make_folder(output.parent, "--output")
+    try:
+        if output.suffix in task.formats:
+            task.export(request, output)
+            return
+        trained = Trained(*find_trained(request))
+        with locating_errors(trained.recipe):
+            export_model(trained, output, task.metadata(trained), request.arguments.data)
+    except OSError as error:
+        if error.filename and output.name not in str(error.filename):  # from the user's own code
+            raise
+        raise InputError(f"cannot write {shown(output)}: {error.strerror}") from None

@@ -1,6 +1,7 @@
 """From the words of `predict` and `export` to a Request. Torch is imported only if an experiment is named."""
 
 import os
+import re
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
@@ -40,7 +41,8 @@ def read_request(arguments: Namespace, takes_inputs: bool) -> Request:
 
 
 def is_override(word: str) -> bool:
-    return "=" in word and not is_file(Path(word)) and not os.path.isdir(word)  # noqa: PTH112 - any length
+    """A text with a space before its first `=` is a prompt."""
+    return bool(re.match(r"\S*=", word)) and not is_file(Path(word)) and not os.path.isdir(word)  # noqa: PTH112 - any length
 
 
 def load_recipe(arguments: Namespace) -> "Recipe":

@@ -56,7 +56,7 @@ def recipe_for(files: list[str], words: list[str], arguments: Namespace, flags: 
     return Recipe(files, words, partial(overrides_for, values), typed)
 
 
-def start_processes(recipe: Recipe, arguments: Namespace, most: int | None = None) -> int | None:
+def start_processes(recipe: Recipe, arguments: Namespace, most: int | None = None, device: str | None = None) -> int | None:
     """Run this command in several processes if it should be, and return their exit status."""
     asked = arguments.num_gpus
     if is_launched():
@@ -65,7 +65,7 @@ def start_processes(recipe: Recipe, arguments: Namespace, most: int | None = Non
             raise InputError(f"--num-gpus is {asked}, but the launcher started {local} here; leave it out")
         arguments.started = float(os.environ.get(STARTED, arguments.started))
         return None
-    count = process_count(recipe.setting("device", default="auto"), asked, most)
+    count = process_count(device or recipe.setting("device", default="auto"), asked, most)
     return launch(count, arguments.port_offset, arguments.started) if count > 1 else None
 
 

@@ -1,7 +1,7 @@
 """A backbone with a linear head."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 import torch
@@ -51,6 +51,13 @@ class ClassifierModel(nn.Module):
             return logits
         loss = cross_entropy(logits, batch["label"], label_smoothing=self.label_smoothing)
         return loss, logits, {"accuracy": logits.argmax(1) == batch["label"]}
+
+    def records(self, batch: dict[str, Any], output: Tensor) -> Iterator[dict[str, Any]]:
+        """For `labrig predict`: each sample's logits, with its likeliest class."""
+        for logits in output.float().cpu():
+            best = int(logits.argmax())
+            name = batch["classes"][best] if "classes" in batch else str(best)
+            yield {"class": name, "probability": logits.softmax(0)[best], "output": logits}
 
     def check_names(self, names: Sequence[str]) -> None:
         listed = ", ".join(names[:12])

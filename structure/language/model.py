@@ -1,7 +1,7 @@
 """A decoder-only transformer with rotary positions (Su et al., 2021)."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic import PositiveInt
@@ -52,6 +52,8 @@ class ByteTransformer(nn.Module):
         heads: In each attention.
         dropout: After each attention and perceptron.
     """
+
+    free_axes: ClassVar = {"tokens": {1: "length"}}  # for `labrig export`
 
     def __init__(
         self,

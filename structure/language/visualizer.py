@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from concern.imaging.drawing import blank, font, tint
+from structure.language.generating import continued, printable
 from structure.language.measurer import token_losses
 
 COLUMNS, CELL_WIDTH, CELL_HEIGHT = 32, 12, 22
@@ -32,16 +33,9 @@ class LanguageVisualizer:
     temperature: NonNegativeFloat = 0.8
 
     def plot(self, model: Any) -> dict[str, str]:
-        tokens = torch.tensor([list(self.prompt.encode())], device=next(model.parameters()).device)
-        for _ in range(self.length):
-            logits = model({"tokens": tokens[:, -model.context :]}, training=False)[:, -1].float()
-            noise = (
-                -torch.empty_like(logits).exponential_().log()
-            )  # Gumbel's: the largest is then a fair draw
-            tokens = torch.cat([tokens, (logits + self.temperature * noise).argmax(1, keepdim=True)], 1)
-        text = bytes(tokens[0].tolist()).decode(errors="replace")
-        # A young model writes any byte, and some would be commands to the terminal.
-        return {"sample": "".join(one if one.isprintable() or one in "\n\t" else "\ufffd" for one in text)}
+        start, device = self.prompt.encode(), next(model.parameters()).device
+        added = continued(model, start, model.context, self.length, self.temperature, device)
+        return {"sample": printable((start + added).decode(errors="replace"))}
 
     def visualize(self, batch: dict[str, Any], output: Tensor, interested: Any) -> dict[str, Image.Image]:
         windows = zip(

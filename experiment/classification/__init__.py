@@ -1,0 +1,3 @@
+"""Image classification after training: predicting from image files."""
+
+TASKS = {"task": ["Classification"]}

@@ -1,0 +1,3 @@
+"""Language models after training: going on from a prompt."""
+
+TASKS = {"task": ["Language"]}

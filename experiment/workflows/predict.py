@@ -1,0 +1,99 @@
+"""Writing a trained model's output for each sample of a loader, or for inputs that it reads itself."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+from concern.config.resolve import absolute
+from concern.errors import InputError
+from concern.files import shown
+from data.fetcher import default_collate
+from experiment.distributed.devices import choose_device
+from experiment.distributed.joining import join_group
+from experiment.inference.records import Recorder, Write, arrays_folder, writing_records
+from experiment.inference.request import Request
+from experiment.inference.trained import Trained, collate_of, find_trained
+from experiment.recipe import Recipe
+from experiment.run.console import progress_bar
+from experiment.workflows.context import locating_errors, torch_settings
+
+
+
+def predict_loader(
+    recipe: Recipe,
+    weights: Path,
+    name: str,
+    file: Path,
+    device_name: str = "auto",
+    batch_size: int | None = None,
+    num_workers: int | None = None,
+) -> None:
+    """The processes take whole batches in turn, and the main one writes each round's records in order."""
+    with locating_errors(recipe), join_group(device_name) as (group, device), torch_settings(recipe, None):
+        trained = Trained(recipe, weights, device)
+        trained.loader_plan(name)  # a wrong name is told before anything is built
+        with writing_records(file) if group.is_main else nullcontext(print) as write:
+            with group.main_process_first():
+                loader, records_of = trained.loader(name), Recorder(trained)
+            workers = loader.num_workers if num_workers is None else num_workers
+            loader = replace(loader, batch_size=batch_size or loader.batch_size, num_workers=workers)
+            written = 0
+            with (
+                closing(loader.feed(recipe.seed, False, trained.device.type == "cuda", None, group)) as feed,
+                closing(feed.first_epoch_sharded(group.share)) as batches,
+                progress_bar(feed.samples, name, "sample") as bar,
+            ):
+                for turn, batch in enumerate(batches):
+                    index = turn * group.size + group.rank
+                    own = records_of(*trained.run(batch.content, index), len(batch.samples)) if batch else []
+                    for record in (one for records in group.gather(own) for one in records):
+                        write({"index": written, **record})
+                        written += 1
+                        bar.update()
+        if group.is_main:
+            arrays = arrays_folder(file)
+            beside = f", and their large arrays to {shown(arrays)}" if arrays.exists() else ""
+            print(f"Wrote the outputs of {written} samples to {shown(file)}{beside}")
+
+
+@contextmanager
+def predicting(request: Request) -> Iterator[tuple[Trained, Write]]:
+    """For a task's natural inputs: the model, and what writes a record to `--output` or prints it."""
+    recipe, weights = find_trained(request)
+    output = request.arguments.output
+    with (
+        locating_errors(recipe),
+        torch_settings(recipe, None),
+        writing_records(absolute(output) if output else None) as write,
+    ):
+        yield Trained(recipe, weights, choose_device(request.arguments.device)), write
+
+
+def predict_inputs(request: Request) -> None:
+    """For a representer or a model that has `read_input(text)`, which makes a sample of a typed word."""
+    with predicting(request) as (trained, write):
+        if not (request.inputs and (read_input := trained.part("read_input"))):
+            raise nothing_to_predict(trained.recipe, request.inputs)
+        plan, records_of = trained.loader_plan(), Recorder(trained)
+        collate = trained.build(plan.arguments.get("collect_fn")) if plan else None
+        dataset = plan.arguments.get("dataset") if plan else None
+        collate = collate or getattr(getattr(dataset, "component", None), "collate", default_collate)
+        if dataset and inspect.isfunction(inspect.getattr_static(dataset.component, "collate", None)):
+            collate = collate_of(trained.loader())  # a method, which needs the dataset itself
+        for index, text in enumerate(request.inputs):
+            (record,) = records_of(*trained.run(collate([read_input(text)]), index), 1)
+            write({"input": text, **record})
+
+
+def nothing_to_predict(recipe: Recipe, inputs: list[str]) -> InputError:
+    sections = (recipe.setting(one, "data_loaders", default={}) for one in ("evaluation", "validation"))
+    names = ", ".join(dict.fromkeys(name for loaders in sections for name in loaders))
+    fix = f"name a loader with --data ({names})" if names else "add a loader to `evaluation`, for --data"
+    if not inputs:
+        return InputError(f"there is nothing to predict from; {fix}")
+    return InputError(
+        f"the model does not know how to read `{inputs[0]}`; {fix}, or give the model a method "
+        "`read_input(text)` that returns a sample"
+    )
