@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any
 
 import cv2
 import numpy as np
@@ -16,8 +15,9 @@ import numpy as np
 from concern.errors import InputError, naming
 from concern.files import UniqueNames, make_folder
 from concern.imaging.pictures import PictureFolder
-from data.images import IMAGE_SUFFIXES, Orientation, images_in, read_header, read_image
-from experiment.detection.detector import Detector
+from data.images import IMAGE_SUFFIXES, images_in
+from experiment.detection.detector import Region
+from experiment.detection.predictor import Predictor
 from experiment.run.console import progress_bar
 from structure.detection.representer import result_rows
 from structure.detection.visualizer import COLOURS
@@ -40,12 +40,11 @@ def find_images(words: Sequence[str]) -> list[Path]:
 
 
 def predict_files(
-    detector: Detector,
+    predictor: Predictor,
     images: list[Path],
     folder: Path,
     as_json: bool,
     overlays: bool,
-    orientation: Orientation,
 ) -> list[str]:
     """Write each image's results as soon as it is done. Returns why any could not be read.
 
@@ -54,14 +53,8 @@ def predict_files(
     names, saved_pictures = UniqueNames(), PictureFolder(folder)
     failures: list[str] = []
 
-    def load(path: Path) -> tuple[np.ndarray, dict[str, Any]]:
-        read_header(path)
-        image = read_image(path, orientation)
-        return image, detector.prepare(image.copy(), str(path))
-
-    def finish(path: Path, image: np.ndarray, batch: dict[str, Any], pred: Any) -> None:
-        with naming(path):
-            regions, scores = detector.regions(batch, pred)
+    def finish(path: Path, image: np.ndarray, found: list[Region]) -> None:
+        regions, scores = [one.points for one in found], [one.score for one in found]
         file = make_folder(folder, "--result-dir") / names(f"res_{path.stem}", ".json" if as_json else ".txt")
         if not file.stem.endswith(path.stem):
             log.warning(f"the results of {path} are in {file.name}, as another image has its name")
@@ -75,21 +68,21 @@ def predict_files(
         ThreadPoolExecutor(1) as writer,
         progress_bar(len(images), "", "image") as bar,
     ):
-        loads = (reader.submit(load, path) for path in images)
+        loads = (reader.submit(predictor.pixels_of, path) for path in images)
         finishing = None
         for path, (loading, _) in zip(images, pairwise(chain(loads, [None])), strict=True):
             assert loading
             bar.update()
             try:
-                image, prepared = loading.result()
+                image = loading.result()
                 with naming(path):
-                    batch, pred = detector.run(prepared)
+                    (found,) = predictor.find([image], [str(path)])
             except InputError as error:
                 failures.append(str(error))
                 continue
             if finishing:
                 finishing.result()
-            finishing = writer.submit(finish, path, image, batch, pred)
+            finishing = writer.submit(finish, path, image, found)
         if finishing:
             finishing.result()
     return failures

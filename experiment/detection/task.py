@@ -50,6 +50,6 @@ class TextDetection(Task):
         predict(request)
 
     def export(self, request: "Request", output: Path) -> None:
-        from experiment.detection.commands import export
+        from experiment.detection.export_command import export
 
         export(request, output)
