@@ -16,6 +16,7 @@ PACKAGES = {
     "mlflow": "mlflow",
     "onnx": "onnx onnxruntime",
     "onnxruntime": "onnx onnxruntime",
+    "onnxscript": "onnxscript",
     "peft": "peft",
     "sklearn": "scikit-learn",
     "timm": "timm",

@@ -5,7 +5,18 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from tests.inference.support import tiny_digits, tiny_language
 from tests.support import ROOT, command, write
+
+# In one process, since each would spend seconds on importing torch.
+EACH_LINE = """
+import sys
+from labrig import cli
+
+assert cli.__file__.startswith(sys.prefix)
+for line in sys.argv[1:]:
+    assert cli.run(line.split(), None) == 0
+"""
 
 
 def test_the_wheel_works_in_a_folder_with_its_own_data_and_experiment(tmp_path, monkeypatch):
@@ -55,7 +66,24 @@ def test_the_wheel_works_in_a_folder_with_its_own_data_and_experiment(tmp_path, 
     command("train", "quickstart", "--debug", program=installed)
     assert "<svg" in Path("workspace/quickstart_debug/version_0/report.html").read_text()
     command("new", "first", program=installed)
-    command("train", "first/experiment.yaml", "--debug", program=installed)
+    lines = [
+        "train first/experiment.yaml --debug",
+        "predict first/experiment.yaml --debug --data dev -o first.jsonl",
+        "export first/experiment.yaml --debug -o first.pt2",
+        f"train {tiny_digits()}",
+        "predict digits.yaml digit.png -o digits.jsonl",
+        "export digits.yaml -o digits.pt2",
+        f"train {tiny_language()}",
+        "predict language.yaml ROMEO --length 3 -o language.jsonl",
+        "export language.yaml -o language.safetensors",
+    ]
+    command("-P", "-c", EACH_LINE, *lines, program=[str(python)])
+    assert {file.name: len(file.read_text().splitlines()) for file in Path().glob("*.jsonl")} == {
+        "first.jsonl": 500,
+        "digits.jsonl": 1,
+        "language.jsonl": 1,
+    }
+    assert all(Path(name).stat().st_size for name in ("first.pt2", "digits.pt2", "language.safetensors"))
     assert (
         str(packages / "experiments/gan.py")
         in command("check", "gan", "--print-config-only", program=installed).stdout

@@ -17,8 +17,9 @@ from concern.seeding import generator
 from data.classification.dataset import collate
 from data.classification.folders import ClassFolders, class_folders
 from data.classification.idx import IdxImages
-from data.dataset import run_processes
-from data.images import find_images, read_header, read_image
+from data.finding import find_images
+from data.images import read_header, read_image
+from data.processes.running import run_processes
 from experiment.inference.records import Recorder
 from experiment.inference.request import Request
 from experiment.inference.trained import Trained
@@ -35,8 +36,9 @@ class Preparation:
     def __init__(self, trained: Trained, plan: Call) -> None:
         self.processes = trained.build(plan.arguments.get("processes", ()))
         self.orientation = plan.arguments.get("orientation", "upright")
-        self.classes: tuple[str, ...] = tuple(plan.arguments.get("classes") or ())
-        self.size: tuple[int, int] | None = None  # an IDX file's images have one size, and so need no resizing
+        exported = trained.onnx.facts.get("classes") if trained.onnx else None
+        self.classes: tuple[str, ...] = tuple(exported or plan.arguments.get("classes") or ())
+        self.size: tuple[int, int] | None = None  # of IDX images, whose processes need not resize
         try:
             if plan.component is IdxImages:
                 dataset = trained.build(plan)
@@ -83,7 +85,9 @@ def classify_files(request: Request) -> None:
                 records = records_of(batch, output, len(samples))
             else:
                 rows = zip(samples, output.float().softmax(1).tolist(), strict=True)
-                records = [{"filename": one["filename"], **ranked(row, preparation.classes)} for one, row in rows]
+                records = [
+                    {"filename": one["filename"], **ranked(row, preparation.classes)} for one, row in rows
+                ]
             for record in records:
                 write(record)
     raise_together(f"{len(failures)} of {len(paths)} images could not be read:", failures)
@@ -100,7 +104,7 @@ def batches(paths: list[Path], preparation: Preparation, failures: list[str]) ->
                 failures.append(str(error))
 
     for _, alike in groupby(readable(), lambda sample: sample["image"].shape):
-        while samples := list(islice(alike, BATCH_SIZE)):  # noqa: B031 - each call goes on from the last
+        while samples := list(islice(alike, BATCH_SIZE)):
             yield samples
 
 

@@ -24,6 +24,8 @@ SHORT_SIDE = Option(
 
 class TextDetection(Task):
     title = "text detectors"
+    reads_inputs, writes_records = True, False
+    formats = (".onnx", ".pt2", ".safetensors")
     options: ClassVar[Mapping[str, Sequence[Option]]] = {
         "predict": [
             SHORT_SIDE,
@@ -51,5 +53,6 @@ class TextDetection(Task):
 
     def export(self, request: "Request", output: Path) -> None:
         from experiment.detection.export_command import export
+        from experiment.detection.program import export_program
 
-        export(request, output)
+        (export_program if output.suffix == ".pt2" else export)(request, output)

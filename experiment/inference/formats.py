@@ -21,7 +21,10 @@ from experiment.inference.graph import Graph
 from experiment.inference.marks import FORMAT, KEY
 from experiment.inference.onnx_model import open_onnx, run_onnx
 
+log = logging.getLogger("labrig")
+
 OPSET = 18
+UNLIMITED = 2**24  # torch notes bounds of its own, such as the largest index
 LARGEST_ONNX = 2**31 - 1  # protobuf's limit
 TOLERANCE = 1e-3  # relative to a value, or to the typical one of its tensor
 
@@ -35,19 +38,34 @@ def write_graph(graph: Graph, path: Path, shapes: Any = None) -> float:
         for library in ("onnx", "onnxruntime", "onnxscript"):
             require(library)
         if bytes_in([*graph.module.parameters(), *graph.module.buffers()]) > LARGEST_ONNX:
-            raise InputError("the weights pass ONNX's limit of 2 GiB for a file; export to .pt2 or .safetensors")
+            raise InputError(
+                "the weights pass ONNX's limit of 2 GiB for a file; export to .pt2 or .safetensors"
+            )
     facts = json.dumps({"format": FORMAT, **forms_of(graph), **graph.facts})
     inputs = graph.cases[0].inputs
+    blank = tuple(one.new_zeros(one.shape) for one in inputs.values())  # a .pt2 file would keep real ones
     free = tuple(dict.fromkeys(graph.axes[name], torch.export.Dim.DYNAMIC) or None for name in inputs)
     with attempting("torch.export cannot follow the model", ".safetensors"), torch.no_grad():
-        program = torch.export.export(
-            graph.module, tuple(inputs.values()), dynamic_shapes=shapes or free, strict=False
-        )
+        program = torch.export.export(graph.module, blank, dynamic_shapes=shapes or free, strict=False)
     content, run = as_onnx(program, graph, facts) if is_onnx else as_program(program, graph, facts)
     difference = check(graph, run)
+    for name, most in limits_of(program, graph).items():
+        log.warning(f"the exported model is right only while `{name}` is at most {most}")
     with atomically(path) as file:
         file.write(content)
     return difference
+
+
+def limits_of(program: Any, graph: Graph) -> dict[str, int]:
+    """Sizes past which the model's code takes another course. A program refuses them, but ONNX does not."""
+    uppers = {str(symbol): sizes.upper for symbol, sizes in program.range_constraints.items()}
+    traced = {node.name: node.meta.get("val") for node in program.graph.nodes}
+    return {
+        label: int(upper)
+        for name, own_name in zip(graph.cases[0].inputs, program.graph_signature.user_inputs, strict=True)
+        for axis, label in graph.axes[name].items()
+        if (upper := uppers.get(str(traced[own_name].shape[axis]), UNLIMITED)) < UNLIMITED
+    }
 
 
 def as_onnx(program: Any, graph: Graph, facts: str) -> tuple[bytes, Run]:

@@ -175,7 +175,9 @@ def shortened(batch: Any, places: Mapping[str, Place], declared: Axes) -> list[A
     lengths = set()
     for name, axes in declared.items():
         if name not in places or not all(0 <= axis < tensors[places[name]].ndim for axis in axes):
-            raise InputError(f"`free_axes` names an axis that no input has; the inputs are {', '.join(places)}")
+            raise InputError(
+                f"`free_axes` names an axis that no input has; the inputs are {', '.join(places)}"
+            )
         lengths |= {(axis, tensors[places[name]].shape[axis]) for axis in axes if axis}
 
     def cut(tensor: Tensor) -> Tensor:

@@ -1,8 +1,7 @@
 """The tensors inside a batch or a prediction, by name."""
 
-import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor

@@ -12,7 +12,6 @@ from concern.errors import InputError
 from concern.files import make_folder, shown
 from concern.seeding import CPU
 from concern.tensors import identical
-from experiment.checkpoints.file import read_checkpoint
 from experiment.inference.loading import load_trained
 from experiment.model.weights import first_few
 from experiment.recipe import Recipe

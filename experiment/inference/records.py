@@ -65,9 +65,13 @@ class Recorder:
             return list(plain(value))
         if count == 1:  # as after `squeeze()`
             return [value]
-        form = f"the shape {tuple(value.shape)}" if hasattr(value, "shape") else f"the type {type(value).__name__}"
+        form = (
+            f"the shape {tuple(value.shape)}"
+            if hasattr(value, "shape")
+            else f"the type {type(value).__name__}"
+        )
         raise InputError(
-            f"`{name_of(place, 'output')}` has {form}, and so no row for each of the batch's {count} samples; "
+            f"`{name_of(place, 'output')}` has {form}, with no row for each of {count} samples; "
             f"put the samples first, {OWN_WAY}"
         )
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import experiment
 from concern.errors import InputError
-from experiment.inference.marks import is_general
+from experiment.inference.marks import is_general, refuse_program
 
 if TYPE_CHECKING:
     from experiment.inference.request import Request
@@ -91,6 +91,8 @@ def task_for(request: "Request") -> Task:
         raise InputError(
             f"{request.model} holds weights alone; name its experiment file, and it with --resume"
         )
-    if request.exported and is_general(request.exported):
-        return Task()
+    if request.exported:
+        refuse_program(request.exported)
+        if is_general(request.exported):
+            return Task()
     return next((task for task in all_tasks() if task.claims(request)), Task())

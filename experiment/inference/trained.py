@@ -20,6 +20,7 @@ from data.loader import DataLoader, require_loader
 from experiment.checkpoints.file import read_checkpoint
 from experiment.checkpoints.loading import load_model
 from experiment.inference.loading import choose_checkpoint, choose_loaders
+from experiment.inference.marks import refuse_program
 from experiment.inference.onnx_model import OnnxModel
 from experiment.inference.request import Request
 from experiment.model.db_calls import output_call
@@ -51,11 +52,7 @@ class Trained:
     """`weights` may be an ONNX file of `labrig export`'s, which then computes in the model's place."""
 
     def __init__(self, recipe: Recipe, weights: Path, device: torch.device = CPU) -> None:
-        if weights.suffix == ".pt2":
-            raise InputError(
-                f"opening {shown(weights)} could run any code, so labrig does not; "
-                "use the checkpoint or an ONNX file here, or `torch.export.load` in your own program"
-            )
+        refuse_program(weights)
         self.recipe, self.weights = recipe, weights
         self.onnx = OnnxModel(weights) if weights.suffix == ".onnx" else None
         self.device = CPU if self.onnx else device
@@ -68,7 +65,8 @@ class Trained:
         model = self.recipe.model_from(self.build(self.recipe.setting("structure", "builder")), self.device)
         if checkpoint:
             load_model(model, checkpoint, self.weights)
-        return hand_back(model)
+        # An ONNX file has the weights. The model's methods must fail rather than use untrained ones.
+        return hand_back(model.to("meta") if self.onnx else model)
 
     @cached_property
     def representer(self) -> Any:
@@ -94,6 +92,13 @@ class Trained:
             loader.prefer_stacked_rows()
         unset: dict[str, Any] = dict.fromkeys(("weights", "sampler", "batch_sampler", "shuffle_buffer"))
         return replace(loader, shuffle=False, drop_last=False, split_stream=False, **unset)
+
+    def collate(self) -> Callable[[list[Any]], Any]:
+        """The usual loader's way to make a batch. Its dataset is opened only if that is the dataset's own."""
+        arguments = plan.arguments if (plan := self.loader_plan()) else {}
+        if hasattr(getattr(arguments.get("dataset"), "component", None), "collate"):
+            return collate_of(self.loader())
+        return self.build(arguments.get("collect_fn")) or default_collate
 
     def data_plans(self) -> Iterator[Call]:
         """What the usual loader is made of, outermost first, for a task to take settings from."""

@@ -4,15 +4,13 @@ import hashlib
 import json
 import logging
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from concern.config.plan import Call
-from concern.errors import InputError, suggest
+from concern.errors import InputError
 from concern.files import make_folder, shown, write_text
 from experiment.checkpoints.file import processes_of, read_checkpoint
 from experiment.checkpoints.loading import load_model

@@ -22,7 +22,6 @@ from structure.joined import users_module
 from structure.keywords import Keywords
 
 
-
 def export_model(trained: Trained, path: Path, facts: dict[str, Any], loader: str | None = None) -> None:
     """`facts` go into the file's metadata. Examples come from `loader`, by default the first one scored."""
     if trained.onnx:

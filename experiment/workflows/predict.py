@@ -1,6 +1,5 @@
 """Writing a trained model's output for each sample of a loader, or for inputs that it reads itself."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
@@ -9,16 +8,14 @@ from pathlib import Path
 from concern.config.resolve import absolute
 from concern.errors import InputError
 from concern.files import shown
-from data.fetcher import default_collate
 from experiment.distributed.devices import choose_device
 from experiment.distributed.joining import join_group
 from experiment.inference.records import Recorder, Write, arrays_folder, writing_records
 from experiment.inference.request import Request
-from experiment.inference.trained import Trained, collate_of, find_trained
+from experiment.inference.trained import Trained, find_trained
 from experiment.recipe import Recipe
 from experiment.run.console import progress_bar
 from experiment.workflows.context import locating_errors, torch_settings
-
 
 
 def predict_loader(
@@ -76,12 +73,7 @@ def predict_inputs(request: Request) -> None:
     with predicting(request) as (trained, write):
         if not (request.inputs and (read_input := trained.part("read_input"))):
             raise nothing_to_predict(trained.recipe, request.inputs)
-        plan, records_of = trained.loader_plan(), Recorder(trained)
-        collate = trained.build(plan.arguments.get("collect_fn")) if plan else None
-        dataset = plan.arguments.get("dataset") if plan else None
-        collate = collate or getattr(getattr(dataset, "component", None), "collate", default_collate)
-        if dataset and inspect.isfunction(inspect.getattr_static(dataset.component, "collate", None)):
-            collate = collate_of(trained.loader())  # a method, which needs the dataset itself
+        collate, records_of = trained.collate(), Recorder(trained)
         for index, text in enumerate(request.inputs):
             (record,) = records_of(*trained.run(collate([read_input(text)]), index), 1)
             write({"input": text, **record})

@@ -56,7 +56,9 @@ def recipe_for(files: list[str], words: list[str], arguments: Namespace, flags: 
     return Recipe(files, words, partial(overrides_for, values), typed)
 
 
-def start_processes(recipe: Recipe, arguments: Namespace, most: int | None = None, device: str | None = None) -> int | None:
+def start_processes(
+    recipe: Recipe, arguments: Namespace, most: int | None = None, device: str | None = None
+) -> int | None:
     """Run this command in several processes if it should be, and return their exit status."""
     asked = arguments.num_gpus
     if is_launched():

@@ -85,6 +85,12 @@ class SegDetectorRepresenter:
         detections.candidates, detections.box_thresh = (regions, scores), self.box_thresh
         return detections
 
+    def records(self, batch: dict[str, Any], output: Detections) -> Iterator[dict[str, Any]]:
+        """For `labrig predict --data`."""
+        for regions, scores in zip(*output, strict=True):
+            pairs = zip(regions, scores, strict=True)
+            yield {"regions": [{"points": points, "score": score} for points, score in pairs]}
+
     def result_files(self, batch: dict[str, Any], output: Detections) -> Iterator[tuple[str, str]]:
         for filename, regions, scores in zip(batch["filename"], *output, strict=True):
             yield f"res_{PurePath(filename).stem}.txt", result_rows(regions, scores)

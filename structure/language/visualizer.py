@@ -5,7 +5,6 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-import torch
 from PIL import Image
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor

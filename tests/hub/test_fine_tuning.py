@@ -82,6 +82,14 @@ def test_the_trained_module_comes_back_from_the_result_the_run_and_the_exported_
     assert not Path("adapter/other_weights.safetensors").exists()
 
 
+def test_a_causal_model_goes_on_from_a_prompt_as_its_own_generate_does(tiny, capsys):
+    module = tiny("train.steps=1").train().module
+    expected = module.generate(input_ids=torch.tensor([[1, 4, 9]]), max_new_tokens=5, do_sample=False)[0]
+    capsys.readouterr()
+    assert run(["predict", str(RUN), "1 4 9", "--length", "5", "--temperature", "0"], None) == 0
+    assert capsys.readouterr().out.split() == list(map(str, expected.tolist()))
+
+
 def test_weights_that_an_adapter_lacks_are_exported_beside_it(tiny, capsys):
     import peft
     import transformers

@@ -1,0 +1,152 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import labrig
+from tests.inference.support import labrig_, records, tiny_language
+from tests.support import RUN, add_parts, train
+
+pytestmark = pytest.mark.xdist_group("export")  # torch's exporters take seconds to import
+
+SHORT = "train.epochs=1", "points.size=16"
+
+
+def program(file="model.pt2"):
+    extra = {"labrig_model.json": ""}
+    loaded = torch.export.load(file, extra_files=extra)
+    return loaded, json.loads(extra["labrig_model.json"])
+
+
+def train_with(code):
+    add_parts(f"""
+        class Own(Net):
+            def forward(self, batch, training=True):
+                loss, logits = super().forward(batch)  # so it reads the targets even to predict
+                if training:
+                    return loss, logits
+                {code}
+    """)
+    return train(*SHORT, "structure.builder.model={class: Own, width: 4}", "structure.measurer=null")
+
+
+def test_onnx_holds_the_validated_model_for_any_batch_size_and_goes_back_into_predict(project):
+    import onnxruntime
+
+    hard = "structure.builder.model={dropout: 0.5, norm: true}", "train.ema=0.5"
+    result = train(*SHORT, *hard, "validation.data_loaders.dev.batch_size=1")
+    labrig_("export", RUN)
+    runner, x = onnxruntime.InferenceSession("model.onnx"), torch.randn(17, 2)
+    assert [(one.name, one.shape) for one in runner.get_inputs()] == [("x", ["batch", 2])]
+    expected = result.model({"x": x}, training=False).detach().numpy()
+    assert runner.run(["output"], {"x": x.numpy()})[0] == pytest.approx(expected, abs=1e-5)
+    assert str(project).encode() not in Path("model.onnx").read_bytes()
+
+    labrig_("export", RUN, "-o", "model.safetensors")
+    assert all(
+        torch.equal(one, result.model.state_dict()[key])
+        for key, one in load_file("model.safetensors").items()
+    )
+    found = []
+    for weights in ("final", "model.onnx", "model.safetensors"):
+        labrig_("predict", RUN, "--data", "dev", "--resume", weights)
+        found.append(np.array([one["output"] for one in records()]))
+    assert found[1] == pytest.approx(found[0], abs=1e-5) and (found[2] == found[0]).all()
+    with pytest.raises(labrig.InputError, match="name its run folder or experiment file"):
+        labrig_("predict", "model.onnx", "page.png")
+
+
+def test_the_inputs_are_what_the_prediction_depends_on_even_where_the_example_hides_it(project):
+    # Every index is below 1000, so that input changes nothing in the examples, as with a mask of ones.
+    model = train_with("logits[:, 0] *= batch['index'] < 1000; return {'x': logits, 'none': None}").model
+    labrig_("export", RUN, "-o", "model.pt2")
+    loaded, facts = program()
+    assert list(loaded.graph_signature.user_inputs) == list(facts["inputs"]) == ["x", "index"]
+    batch = {"x": torch.randn(9, 2), "y": torch.zeros(9).long(), "index": torch.arange(996, 1005)}
+    found = loaded.module()(batch["x"], batch["index"])
+    torch.testing.assert_close(found, {"x_2": model(batch, training=False)["x"]})
+
+
+def test_a_model_that_takes_keywords_and_samples_of_many_lengths(project):
+    add_parts("""
+        class Rows(Points):
+            def __getitem__(self, index):
+                return {"values": self.x[index].repeat(2 + index % 3, 1), "label": self.y[index]}
+
+        class Pooled(Net):
+            def forward(self, rows):
+                return self.last(self.first(rows).mean(1))
+    """)
+    builder = "{model: {class: Pooled, width: 4}, call: keywords, loss: CrossEntropyLoss}"
+    changes = f"structure.builder={builder}", "structure.builder.inputs={rows: values, labels: label}"
+    data = [
+        "points.class=Rows",
+        "train.data_loader.batch_size=1",
+        "validation=null",
+        "structure.measurer=null",
+    ]
+    module, rows = train(*SHORT, *changes, *data).module, torch.randn(4, 7, 2)
+    labrig_("export", RUN, "-o", "model.pt2")
+    loaded, facts = program()
+    assert facts["inputs"] == {"values": {"dtype": "float32", "shape": ["batch", "values_axis_1", 2]}}
+    torch.testing.assert_close(loaded.module()(rows), module(rows))
+
+
+def test_a_language_models_length_is_free_up_to_its_context(project, capsys):
+    model, tokens = labrig.load(tiny_language()).train().model, torch.randint(256, (4, 7))
+    labrig_("export", "language.yaml", "-o", "model.pt2")
+    assert "`length` is at most 20" in capsys.readouterr().err
+    loaded, _ = program()
+    torch.testing.assert_close(loaded.module()(tokens), model({"tokens": tokens}, training=False))
+    assert not loaded.example_inputs[0][0].any()  # none of the user's data is in the file
+
+
+def test_a_model_that_draws_its_samples_takes_its_noise_as_the_input(project):
+    small = "structure.builder.model={layers: 1, width: 4}", "structure.visualizer=null", "validation=null"
+    result = train("train.steps=2", "train.plot_interval=null", *small, file="flow")
+    labrig_("export", result.folder, "-o", "model.pt2")
+    torch.manual_seed(0)
+    expected = result.model(11, training=False)
+    torch.manual_seed(0)
+    torch.testing.assert_close(program()[0].module()(torch.randn(11, 2)), expected)
+
+
+@pytest.mark.parametrize(
+    ("code", "complaint"),
+    [
+        (
+            "return logits if logits.sum() > 0 else -logits",
+            r"depends on the values.*\n.*parts.py:\d+: return",
+        ),
+        ("return logits / len(logits)", "only one size"),
+        ("return logits + random.random()", "`output` differs from the original's"),
+        ("return logits.squeeze()", r"on `x` of \(1, 2\)"),
+        ("return logits, 'words'", "`output.1` is a str"),
+        ("return list(logits)", "differ in number"),
+    ],
+)
+def test_nothing_is_written_for_a_model_that_a_graph_cannot_hold(project, code, complaint):
+    train_with(code)
+    with pytest.raises((labrig.InputError, labrig.RunError), match=complaint):
+        labrig_("export", RUN, "-o", "model.pt2")
+    assert not list(Path().glob("*model.pt2*"))
+
+
+def test_weights_alone_are_refused_if_a_buffer_outside_them_was_trained(project):
+    add_parts("""
+        class Counting(Net):
+            def __init__(self, width: int):
+                super().__init__(width)
+                self.register_buffer("seen", torch.zeros(()), persistent=False)
+
+            def forward(self, batch, training=True):
+                self.seen += self.training
+                return super().forward(batch, training)
+    """)
+    train(*SHORT, "structure.builder.model={class: Counting, width: 4}")
+    with pytest.raises(labrig.RunError, match="would differ in .?seen"):
+        labrig_("export", RUN, "-o", "model.safetensors")
+    assert not Path("model.safetensors").exists()

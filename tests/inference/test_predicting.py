@@ -1,0 +1,177 @@
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+import torch
+
+import labrig
+from experiment.inference import tasks
+from tests.inference.support import labrig_, records, tiny_digits, tiny_language
+from tests.support import ROOT, RUN, add_parts, command, train, variant
+
+SHORT = "train.epochs=1", "points.size=16"
+INDICES = """
+    class Indices:
+        def represent(self, batch, pred):
+            return {"which": batch["index"], "logits": pred}
+"""
+
+
+def outputs(key):
+    return [one["output"][key] for one in records()]
+
+
+def test_each_sample_comes_once_and_in_order_however_the_loader_draws_and_on_any_number_of_processes(project):
+    add_parts(INDICES)
+    file = variant("""
+        structure: {representer: Indices, measurer: null, builder: {model: {dropout: 0.5, norm: true}}}
+        train: {ema: 0.5}
+        validation: {data_loaders: {dev: {shuffle: true, drop_last: true}}}
+    """)
+    result = train(*SHORT, file=file)
+    labrig_("predict", result.folder, "--data", "dev")
+    assert [one["index"] for one in records()] == outputs("which") == list(range(101))
+    command("predict", result.checkpoint, "--data", "dev", "-g", "2", "-o", "two.jsonl")
+    assert records("two.jsonl") == records()
+
+
+def test_data_without_targets_gives_the_models_own_outputs(project):
+    labrig_("new", "first")
+    result = train("train.epochs=1", "spirals.size=32", file="first/experiment.yaml")
+    add_parts("""
+        class Bare(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return iter(torch.arange(10.0).view(5, 2))
+    """)
+    new = "evaluation.data_loaders.new={dataset: 'parts.py:Bare', batch_size: 2}"
+    labrig_("predict", result.folder, "--data", "new", new)
+    found = torch.tensor([one["output"] for one in records()])
+    torch.testing.assert_close(found, result.module(torch.arange(10.0).view(5, 2)))
+
+
+def predict_with(expression):
+    add_parts(f"""
+        class Own:
+            def represent(self, batch, pred):
+                return {expression}
+    """)
+    train(*SHORT)
+    labrig_("predict", RUN, "--data", "dev", "structure.representer=Own")
+
+
+@pytest.mark.parametrize(
+    ("expression", "second"),
+    [
+        ("[f'é{int(one)}' for one in batch['index']]", "é1"),
+        ("[batch['index'], batch['index'] * 2]", [1, 2]),
+        ("(batch['index'].bfloat16(), [torch.ones(int(one) % 3) for one in batch['index']])", [1, [1]]),
+        ("np.log(batch['index'].numpy()[:, None] - np.array([1.0, 0]))", [None, 0]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_an_output_is_cut_into_its_samples(project, expression, second):
+    predict_with(expression)
+    assert records()[1] == {"index": 1, "output": second}
+
+
+@pytest.mark.parametrize(
+    ("expression", "complaint"),
+    [
+        ("{'mean': pred.mean(0)}", r"`mean` has the shape \(2,\), with no row for each of 8"),
+        ("[pred] * 8", "either could be the samples"),
+        ("[object() for _ in pred]", "holds a object"),
+    ],
+)
+def test_an_output_that_cannot_be_cut_is_refused_and_the_earlier_file_is_kept(project, expression, complaint):
+    Path("predictions.jsonl").write_text("earlier")
+    with pytest.raises(labrig.InputError, match=complaint):
+        predict_with(expression)
+    assert [file.read_text() for file in Path().glob("*predictions*")] == ["earlier"]
+
+
+def test_a_users_model_reads_its_own_inputs_and_writes_its_own_records(project, capsys):
+    add_parts("""
+        class Reading(Net):
+            def read_input(self, text):
+                return {"x": torch.tensor([float(one) for one in text.split(",")])}
+
+            def records(self, batch, output):
+                return [{"first": row[0]} for row in output]
+    """)
+    model = train(*SHORT, "structure.builder.model={class: Reading, width: 4}").model
+    capsys.readouterr()
+    labrig_("predict", RUN, "1,2")
+    expected = model({"x": torch.tensor([[1.0, 2]])}, training=False)[0, 0].item()
+    assert json.loads(capsys.readouterr().out) == {"input": "1,2", "first": expected}
+
+
+def test_what_would_do_nothing_is_refused(project):
+    train(*SHORT)
+    for words, complaint in {
+        "": r"name a loader with --data \(dev\)",
+        "page.png": "read_input",
+        "--data deb": "did you mean `dev`",
+        "--data dev page.png": "not both",
+        "--data dev --json": "only for text detectors",
+        "--data dev -o out.csv": "ends in .jsonl",
+        "--data dev --resume model.pt2": "could run any code",
+        "-g 2": "goes with --data",
+    }.items():
+        Path("model.pt2").touch()
+        with pytest.raises(labrig.InputError, match=complaint):
+            labrig_("predict", RUN, *words.split())
+
+
+def test_a_classifier_names_the_class_of_an_image_file_as_it_does_for_its_loader(project):
+    run = labrig.load(tiny_digits()).train().folder
+    labrig_("predict", run, "--data", "all")
+    first = records()[0]
+    cv2.imwrite("large.png", cv2.imread("digit.png").repeat(4, 0).repeat(4, 1))
+    Path("bad.png").write_text("no image")
+    with pytest.raises(labrig.InputError, match=r"1 of 3 images .*\n.*bad.png"):
+        labrig_("predict", run, "digit.png", "bad.png", "large.png", "-o", "files.jsonl")
+    expected = dict(zip("abcdefghij", torch.tensor(first["output"]).softmax(0).tolist(), strict=True))
+    assert [one["filename"] for one in records("files.jsonl")] == ["digit.png", "large.png"]
+    for one in records("files.jsonl"):
+        assert one["probabilities"] == pytest.approx(expected, abs=1e-6)
+        assert one["class"] == first["class"] == max(expected, key=expected.get)
+
+
+def test_a_language_model_goes_on_from_a_prompt_and_its_large_outputs_lie_beside_the_lines(project):
+    result = labrig.load(tiny_language()).train()
+    labrig_("predict", result.folder, "x = y", "--length", "1", "--temperature", "0", "-o", "text.jsonl")
+    best = result.model({"tokens": torch.tensor([list(b"x = y")])}, training=False)[0, -1].argmax()
+    assert records("text.jsonl") == [
+        {"prompt": "x = y", "continuation": bytes([best]).decode(errors="replace")}
+    ]
+
+    for loader, count in {"dev": 4, "test": 2}.items():  # the second leaves none of the first's files
+        labrig_("predict", result.folder, "--data", loader)
+        assert len(records()) == len(list(Path("predictions_arrays").iterdir())) == count
+    tokens = torch.tensor([list(Path("text.txt").read_bytes()[646:666])])
+    expected = result.model({"tokens": tokens}, training=False)[0].detach()
+    assert np.load(records()[0]["output"]["npy"]) == pytest.approx(expected.numpy(), abs=1e-5)
+    Path("predictions_arrays/mine.txt").touch()
+    with pytest.raises(labrig.InputError, match="holds other files"):
+        labrig_("predict", result.folder, "--data", "dev")
+
+
+def test_the_commands_work_without_any_tasks_folders_and_help_needs_no_torch(project, tmp_path):
+    train(*SHORT)
+    names = {type(task).__module__.split(".")[1] for task in tasks.all_tasks()}
+    assert names >= {"detection", "classification", "language"}
+    for package in ("labrig", "experiment", "structure", "data", "concern"):
+        shutil.copytree(ROOT / package, tmp_path / "bare" / package, ignore=shutil.ignore_patterns(*names))
+    script = f"""if True:
+        import sys
+        from labrig import cli
+        assert "--result-dir" not in cli.parser_for("predict", "").format_help() and "torch" not in sys.modules
+        cli.run(["predict", "{RUN}", "--data", "dev"], None)
+        cli.run(["export", "{RUN}", "-o", "model.safetensors"], None)
+    """
+    command("-c", script, program=[sys.executable], env={"PYTHONPATH": str(tmp_path / "bare")})
+    assert len(records()) == 101 and Path("model.safetensors").exists()
