@@ -123,7 +123,7 @@ def test_a_model_that_draws_its_samples_takes_its_noise_as_the_input(project):
         ),
         ("return logits / len(logits)", "only one size"),
         ("return logits + random.random()", "`output` differs from the original's"),
-        ("return logits.squeeze()", r"on `x` of \(1, 2\)"),
+        ("return -logits if logits.shape[0] == 1 else logits", r"on `x` of \(1, 2\)"),
         ("return logits, 'words'", "`output.1` is a str"),
         ("return list(logits)", "differ in number"),
     ],
@@ -147,6 +147,6 @@ def test_weights_alone_are_refused_if_a_buffer_outside_them_was_trained(project)
                 return super().forward(batch, training)
     """)
     train(*SHORT, "structure.builder.model={class: Counting, width: 4}")
-    with pytest.raises(labrig.RunError, match="would differ in .?seen"):
+    with pytest.raises(labrig.RunError, match=r"would differ in .?seen"):
         labrig_("export", RUN, "-o", "model.safetensors")
     assert not Path("model.safetensors").exists()

@@ -169,7 +169,8 @@ def test_the_commands_work_without_any_tasks_folders_and_help_needs_no_torch(pro
     script = f"""if True:
         import sys
         from labrig import cli
-        assert "--result-dir" not in cli.parser_for("predict", "").format_help() and "torch" not in sys.modules
+        assert "--result-dir" not in cli.parser_for("predict", "").format_help()
+        assert "torch" not in sys.modules
         cli.run(["predict", "{RUN}", "--data", "dev"], None)
         cli.run(["export", "{RUN}", "-o", "model.safetensors"], None)
     """
