@@ -55,7 +55,7 @@ def export(request: Request, output: Path) -> None:
 
 def validation_images(request: Request) -> LabelledImages:
     recipe = request.recipe or find_model(absolute(request.model))[0]
-    return LabelledImages(recipe, getattr(request.arguments, "data", None))
+    return LabelledImages(recipe, request.arguments.data)
 
 
 def in_int8(graph: Any, detector: TorchDetector, images: LabelledImages, output: Path) -> Any:

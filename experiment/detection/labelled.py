@@ -9,6 +9,7 @@ from concern.roles import Sample
 from data.combined import DatasetView
 from data.detection.sample import polys_of
 from experiment.detection.detector import Region
+from experiment.inference.loading import choose_loaders
 from experiment.recipe import Recipe
 from experiment.run.console import progress_bar
 from structure.detection.icdar import match
@@ -21,16 +22,10 @@ class LabelledImages:
     """The dataset of a loader, before its processes. By default it is the first that `eval` scores."""
 
     def __init__(self, recipe: Recipe, name: str | None = None) -> None:
-        sections = (recipe.setting(one, "data_loaders", default={}) for one in ("evaluation", "validation"))
-        loaders: dict = {}
-        for section in sections:
-            loaders |= {key: one for key, one in section.items() if one and key not in loaders}
-        if not loaders:
+        if not (section := choose_loaders(recipe, name, needed=name is not None)):
             raise InputError(f"{recipe.title} has no labelled images to score; add `validation.data_loaders`")
-        self.name = name or next(iter(loaders))
-        if self.name not in loaders:
-            raise InputError(f"there is no loader `{name}`; {suggest(self.name, loaders)}")
-        self.dataset = recipe.construction.build(getattr(loaders[self.name], "arguments", {}).get("dataset"))
+        self.name, loader = next(iter(section.arguments["data_loaders"].items()))
+        self.dataset = recipe.construction.build(loader.arguments.get("dataset"))
         if not (hasattr(self.dataset, "__len__") and len(self.dataset)):
             raise InputError(f"the loader `{self.name}` has no `dataset` of labelled images")
 
