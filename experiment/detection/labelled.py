@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from concern.errors import InputError, naming, suggest
+from concern.errors import InputError, naming
 from concern.roles import Sample
 from data.combined import DatasetView
 from data.detection.sample import polys_of

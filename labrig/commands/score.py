@@ -7,9 +7,9 @@ from concern.tables import figure, table
 from data.detection.formats.rows import Points
 from data.encodings import python_encoding
 from experiment.catalogue import locate
-from experiment.run.folder import is_run
-from experiment.run.console import console
 from experiment.detection.scoring import score_files
+from experiment.run.console import console
+from experiment.run.folder import is_run
 
 
 def run(arguments: Namespace) -> int:
