@@ -17,6 +17,7 @@ PACKAGES = {
     "onnx": "onnx onnxruntime",
     "onnxruntime": "onnx onnxruntime",
     "peft": "peft",
+    "pypdfium2": "pypdfium2",
     "sklearn": "scikit-learn",
     "timm": "timm",
     "torchaudio": "torchaudio",

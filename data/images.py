@@ -2,8 +2,9 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -15,6 +16,7 @@ from PIL.TiffImagePlugin import IMAGELENGTH, IMAGEWIDTH
 from concern.config.bounds import LARGEST_SIDE
 from concern.errors import InputError
 from concern.imaging.decoding import TURNS, decode, orientation_tag
+from concern.imaging.tiff import DAMAGE, page_frames
 from concern.roles import Sample
 
 log = logging.getLogger("labrig")
@@ -45,10 +47,19 @@ class Header(NamedTuple):
         return (self.height, self.width) if on_its_side else (self.width, self.height)
 
 
+def is_too_large(width: float, height: float) -> bool:
+    return width * height > LARGEST_PIXELS or max(width, height) > LARGEST_SIDE
+
+
 def read_header(path: Path) -> Header:
-    """Refuse a missing, oversized or truncated image, usually without decoding it."""
+    """Refuse a missing, oversized or truncated image, or one of several pages, usually without decoding."""
     with reading(path), path.open("rb") as file, Image.open(file) as image:
-        if image.width * image.height > LARGEST_PIXELS or max(image.size) > LARGEST_SIDE:
+        if image.format == "TIFF":
+            first, *others = islice(page_frames(image), 2)
+            if others:
+                raise InputError(f"{path} has several pages, where one image is needed; save each as a file")
+            image.seek(first)
+        if is_too_large(*image.size):
             raise InputError(f"{path} {TOO_LARGE}")
         is_png = image.format == "PNG"  # whose EXIF block, of up to 64 KiB, may follow its pixels
         file.seek(max(path.stat().st_size - (2**16 if is_png else 0) - 64, 0))
@@ -70,25 +81,26 @@ def read_image(path: Path, orientation: Orientation = "stored") -> np.ndarray:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Turn the errors of the image libraries into ones that name the file."""
+def reading(path: Path, page: str | None = None) -> Iterator[None]:
+    """Turn the errors of the image libraries into ones that name the file, or a `page` of it."""
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     except Image.DecompressionBombError:
-        raise InputError(f"{path} {TOO_LARGE}") from None
+        raise InputError(f"{page or path} {TOO_LARGE}") from None
     except FileNotFoundError:
         raise InputError(f"there is no image {path.absolute()}") from None
-    except (OSError, ValueError, SyntaxError, cv2.error) as error:
-        raise unreadable(path, getattr(error, "strerror", None)) from None
+    except (*DAMAGE, cv2.error) as error:
+        raise unreadable(path, getattr(error, "strerror", None), page) from None
 
 
-def unreadable(path: Path, reason: str | None = None) -> InputError:
+def unreadable(path: Path, reason: str | None = None, page: str | None = None) -> InputError:
+    name = page or path
     if reason:
-        return InputError(f"cannot read {path}: {reason}")
+        return InputError(f"cannot read {name}: {reason}")
     if path.suffix.lower() in (".tif", ".tiff"):
-        return InputError(f"{path} is damaged, or is a rare kind of TIFF; save it as 8-bit RGB or as PNG")
-    return InputError(f"{path} is damaged or is not an image")
+        return InputError(f"{name} is damaged, or is a rare kind of TIFF; save it as 8-bit RGB or as PNG")
+    return InputError(f"{name} is damaged or is not an image")
 
 
 def skip_or_refuse(unreadable: list[str], allowed: int) -> list[str]:
@@ -108,18 +120,18 @@ def visible_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not path.name.startswith(".") and not path.is_dir())
 
 
-def images_in(folder: Path) -> list[Path]:
+def images_in(folder: Path, suffixes: Set[str] = IMAGE_SUFFIXES) -> list[Path]:
     """The images directly in a folder, with a warning for any that are passed over."""
     files = visible_files(folder)
-    skipped = [file.name for file in files if file.suffix.lower() in OTHER_IMAGES]
+    skipped = [file.name for file in files if file.suffix.lower() in OTHER_IMAGES - set(suffixes)]
     for inner in sorted(one for one in folder.iterdir() if one.is_dir() and not one.name.startswith(".")):
-        if any(one.suffix.lower() in IMAGE_SUFFIXES for one in inner.glob("*")):
+        if any(one.suffix.lower() in suffixes for one in inner.glob("*")):
             skipped.append(f"{inner.name}/")
     if skipped:
         log.warning(f"subfolders and other kinds of image in {folder} are not read: {', '.join(skipped[:9])}")
-    if images := [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]:
+    if images := [file for file in files if file.suffix.lower() in suffixes]:
         return images
-    raise InputError(f"{folder.absolute()} holds no images ({', '.join(sorted(IMAGE_SUFFIXES))})")
+    raise InputError(f"{folder.absolute()} holds no images ({', '.join(sorted(suffixes))})")
 
 
 def pixels_of(sample: Sample, process: object) -> np.ndarray:

@@ -10,6 +10,8 @@ import numpy as np
 from PIL import Image
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, PLANAR_CONFIGURATION, SAMPLEFORMAT
 
+from concern.imaging.tiff import page_frames
+
 ORIENTATION = 274  # the tag's number, in EXIF as in TIFF
 WHITE_IS_ZERO, SIGNED, SEPARATE_PLANES = 0, 2, 2  # values of TIFF's other tags
 PNG_DEPTH = 24  # the place in the file of the bits per sample
@@ -33,16 +35,21 @@ def decode(encoded: bytes, upright: bool) -> np.ndarray | None:
         if image.format not in ("PNG", "TIFF", "WEBP") and not image.has_transparency_data:
             flags = cv2.IMREAD_COLOR if upright else cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION
             return cv2.imdecode(np.frombuffer(encoded, np.uint8), flags)
-        if image.format == "TIFF":  # Pillow turns it on loading, and then forgets the tag
-            tag = 1 if upright else orientation_tag(image)
-            tag = OPPOSITE_TAGS.get(tag, tag)
-        else:
-            image.load()  # a PNG's tag may follow its pixels
-            tag = orientation_tag(image) if upright else 1
-        shown = on_white(image, encoded)
-        return cv2.cvtColor(
-            np.asarray(shown.transpose(TURNS[tag]) if tag in TURNS else shown), cv2.COLOR_RGB2BGR
-        )
+        if image.format == "TIFF":
+            image.seek(next(page_frames(image)))  # a thumbnail may come first
+        return decode_frame(image, encoded, upright)
+
+
+def decode_frame(image: Image.Image, encoded: Any, upright: bool) -> np.ndarray:
+    """The frame that `image` is at. `encoded` holds the whole file's bytes, or maps them."""
+    if image.format == "TIFF":  # Pillow turns it on loading, and then forgets the tag
+        tag = 1 if upright else orientation_tag(image)
+        tag = OPPOSITE_TAGS.get(tag, tag)
+    else:
+        image.load()  # a PNG's tag may follow its pixels
+        tag = orientation_tag(image) if upright else 1
+    shown = on_white(image, encoded)
+    return cv2.cvtColor(np.asarray(shown.transpose(TURNS[tag]) if tag in TURNS else shown), cv2.COLOR_RGB2BGR)
 
 
 def orientation_tag(image: Image.Image) -> int:
@@ -71,10 +78,11 @@ def in_8_bits(image: Image.Image, encoded: bytes) -> Image.Image:
     """Pillow narrows deep colour itself, unless it lies in separate planes, but clips deep grey to white."""
     tags = getattr(image, "tag_v2", {})
     if tags.get(PLANAR_CONFIGURATION) == SEPARATE_PLANES and tags.get(BITSPERSAMPLE) == (16, 16, 16):
-        pixels = cv2.imdecode(np.frombuffer(encoded, np.uint8), cv2.IMREAD_COLOR)  # upright, as Pillow's are
-        if pixels is None:
+        this_frame = (image.tell(), image.tell() + 1)
+        _, frames = cv2.imdecodemulti(np.frombuffer(encoded, np.uint8), cv2.IMREAD_COLOR, range=this_frame)
+        if not frames:
             raise ValueError("the planes cannot be decoded")
-        return Image.fromarray(pixels[..., ::-1])
+        return Image.fromarray(frames[0][..., ::-1])  # upright, as Pillow's are
     if image.mode != "F" and not image.mode.startswith("I"):
         return image
     values = np.asarray(image)
