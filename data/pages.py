@@ -58,8 +58,8 @@ def pages_of(path: Path, orientation: Orientation = "upright", dpi: float = DEFA
     if within_limit(path, len(frames)) == 1:
         return [Page(path, None, partial(read_whole, path, orientation))]
     return [
-        Page(path, number, partial(read_tiff_page, path, number, frame, orientation))
-        for number, frame in enumerate(frames, 1)
+        Page(path, number, partial(read_tiff_page, path, number, frames, orientation))
+        for number in range(1, len(frames) + 1)
     ]
 
 
@@ -85,10 +85,12 @@ def read_whole(path: Path, orientation: Orientation) -> np.ndarray:
     return read_image(path, orientation)
 
 
-def read_tiff_page(path: Path, number: int, frame: int, orientation: Orientation) -> np.ndarray:
+def read_tiff_page(path: Path, number: int, frames: list[int], orientation: Orientation) -> np.ndarray:
     name = f"page {number} of {path}"
-    with reading(path, name), path.open("rb") as file, Image.open(file) as image:
-        image.seek(frame)
+    # A TIFF does not say how many pages it has: each points to the next.
+    if_damaged = f"{name} (the last that can be found)" if number == len(frames) else name
+    with reading(path, if_damaged), path.open("rb") as file, Image.open(file) as image:
+        image.seek(frames[number - 1])
         if is_too_large(*image.size):
             raise InputError(f"{name} {TOO_LARGE}")
         encoded = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -1,0 +1,1 @@
+"""What real documents need beyond one pass of a detector. Nothing here imports torch."""
