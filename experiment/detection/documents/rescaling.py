@@ -1,0 +1,82 @@
+"""Choosing an image's scale by the size of its text.
+
+Text that is too small for a model gives thin regions or none, which says to look closer. Text that is too
+large gives fragments of any size, which say nothing. So the size is always sought from a coarse scale up.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from experiment.detection.documents.legibility import Legibility
+from experiment.detection.documents.shapes import Found, Network, Shapes, weighted_median
+from experiment.detection.documents.tiling import detect_at, largest_scale
+
+ORDINARY = (0.6, 2.0)  # between these scales, validation's resizing neither hides nor invents much
+MUCH_REDUCED = 0.25  # below this, a lone region may be a whole paragraph
+MANY_LINES = 8  # so many are no accident
+SAME_SIZE = 1.3  # two heights within this ratio agree
+COARSEST_SIDE = 24  # pixels: about one line of text
+MOST_ENLARGED = 4.0
+
+
+@dataclass
+class Look:
+    """What the model found at one scale."""
+
+    scale: float
+    found: Found
+
+    def __post_init__(self) -> None:
+        shapes = Shapes.of(self.found[0])
+        # In the image's pixels, and 0 without text. Long regions count for more, so specks do not decide.
+        self.text_height = weighted_median(shapes.thicknesses, shapes.lengths) if self.found[0] else 0.0
+        self.seen_height = self.text_height * self.scale
+        self.has_many_lines = shapes.are_lines.sum() >= MANY_LINES
+
+
+def rescaled(network: Network, image: np.ndarray, first: Look, sizes: Callable[[], Legibility | None]) -> Found:
+    """The regions of `first`, at validation's scale, unless that does not suit the image's text."""
+    if not (legible := sizes()):
+        return first.found
+    if first.scale > ORDINARY[1] or first.seen_height > legible.most_usable:
+        coarsest = min(COARSEST_SIDE / min(image.shape[:2]), first.scale)
+        start = Look(coarsest, detect_at(network, image, coarsest))
+    elif may_hide_text(first, legible):
+        start = first
+    else:
+        return first.found
+    look = closer_until_legible(network, image, start, legible, finest=max(first.scale, 1))
+    if not look or legible.least <= look.text_height * first.scale <= legible.most:
+        return first.found
+    scale = min(legible.best / look.text_height, max(MOST_ENLARGED, first.scale), largest_scale(image))
+    return look.found if agree(scale, look.scale) else detect_at(network, image, scale)
+
+
+def may_hide_text(look: Look, legible: Legibility) -> bool:
+    is_doubtful = look.scale < MUCH_REDUCED and not look.has_many_lines
+    return look.scale < ORDINARY[0] and (look.seen_height < legible.least or is_doubtful)
+
+
+def closer_until_legible(
+    network: Network, image: np.ndarray, look: Look, legible: Legibility, finest: float
+) -> Look | None:
+    """The first look that shows the text's true height, if any does."""
+    finest, earlier_height = min(finest, largest_scale(image)), 0.0
+    while True:
+        is_sure = look.has_many_lines or agree(look.text_height, earlier_height)
+        if is_sure and look.seen_height >= legible.least:
+            return look
+        # Any text would have left some trace at half of the finest scale.
+        if look.scale >= (finest if look.text_height else finest / 2):
+            return look if is_sure else None
+        is_small = 0 < look.seen_height < legible.least
+        step = min(max(legible.best / look.seen_height, math.sqrt(2)), 3) if is_small else 2
+        scale, earlier_height = min(look.scale * step, finest), look.text_height
+        look = Look(scale, detect_at(network, image, scale))
+
+
+def agree(one: float, other: float) -> bool:
+    return max(one, other) < SAME_SIZE * min(one, other)
