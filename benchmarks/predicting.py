@@ -1,8 +1,6 @@
-"""A plain eager forward pass of the ResNet-18 detector at 736 × 1280, over `predict`'s own.
+"""A plain eager forward pass of the ResNet-18 detector at 736 × 1280, over `predict`'s own."""
 
-`predict`'s time also has normalising the image.
-"""
-
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -10,30 +8,31 @@ import torch
 
 from benchmarks.detector import train_detector
 from benchmarks.harness import LABRIG, compare, on_one_core, scratch_project, seconds, timed
-from experiment.detection.detector import Detector, Source
+from experiment.detection.onnx_detector import OnnxFile
+from experiment.detection.spec import Changes
+from experiment.detection.torch_detector import TorchDetector, open_with_torch
 
-CPU = torch.device("cpu")
+IMAGE = np.random.default_rng(0).random((1, 3, 736, 1280), dtype=np.float32) - 0.5
+
+Forward = Callable[[np.ndarray], np.ndarray]
 
 
-def measure(title: str, weights: Path, plain: Detector, target: str) -> None:
-    detector = Detector(Source.of_weights(weights), CPU)
-    detector.speed_up()
-    prepared = detector.prepare(
-        np.random.default_rng(0).integers(256, size=(720, 1280, 3), dtype=np.uint8), "noise"
-    )
-    batch, maps = detector.run(prepared)
-    with torch.no_grad():
-        if (difference := (maps - plain.model(batch, training=False)).abs().max()) > 1e-4:
-            raise SystemExit(f"the maps differ by {difference}")
-        eager = timed(lambda: plain.model(batch, training=False))
-        compare(f"eager over {title}", eager, timed(lambda: detector.run(prepared)), 5, target)
+def forward_of(detector: TorchDetector) -> Forward:
+    return torch.no_grad()(lambda image: detector.model({"image": torch.from_numpy(image)}, False).numpy())
+
+
+def measure(title: str, eager: Forward, forward: Forward, target: str) -> None:
+    if (difference := np.abs(forward(IMAGE) - eager(IMAGE)).max()) > 1e-4:
+        raise SystemExit(f"the maps differ by {difference}")
+    compare(f"eager over {title}", timed(lambda: eager(IMAGE)), timed(lambda: forward(IMAGE)), 5, target)
 
 
 if __name__ == "__main__":
     on_one_core()
     with scratch_project():
-        checkpoint = train_detector().checkpoint
-        seconds(LABRIG, "export", str(checkpoint))
-        eager = Detector(Source.of_weights(checkpoint), CPU)
-        measure("predict from a checkpoint", checkpoint, eager, "")
-        measure("predict from an ONNX file", Path("model.onnx"), eager, "≥ 1.7 for the faster")
+        checkpoint = str(train_detector().checkpoint)
+        seconds(LABRIG, "export", checkpoint)
+        plain, other = (open_with_torch(checkpoint, Changes(), "cpu") for _ in range(2))
+        eager, exported = forward_of(plain), OnnxFile(Path("model.onnx")).maps
+        measure("predict from a checkpoint", eager, forward_of(other.speed_up()), "")
+        measure("predict from an ONNX file", eager, exported, "≥ 1.7 for the faster")

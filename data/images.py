@@ -1,7 +1,6 @@
 """Reading image files."""
 
 import logging
-import warnings
 from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from itertools import islice
@@ -17,6 +16,7 @@ from concern.config.bounds import LARGEST_SIDE
 from concern.errors import InputError
 from concern.imaging.decoding import TURNS, decode, orientation_tag
 from concern.imaging.tiff import DAMAGE, page_frames
+from concern.quiet import IGNORING_WARNINGS
 from concern.roles import Sample
 
 log = logging.getLogger("labrig")
@@ -84,7 +84,7 @@ def read_image(path: Path, orientation: Orientation = "stored") -> np.ndarray:
 def reading(path: Path, page: str | None = None) -> Iterator[None]:
     """Turn the errors of the image libraries into ones that name the file, or a `page` of it."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with IGNORING_WARNINGS:
             yield
     except Image.DecompressionBombError:
         raise InputError(f"{page or path} {TOO_LARGE}") from None

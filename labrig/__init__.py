@@ -13,6 +13,8 @@ from labrig.shadowing import refuse_shadowing
 if TYPE_CHECKING:
     from concern import AverageMeter, __version__
     from concern.errors import InputError, RunError
+    from experiment.detection.detector import Region
+    from experiment.detection.predictor import Predictor
     from experiment.training.trainer import Trainer
     from experiment.workflows.result import Result
     from labrig.api import LoadedExperiment, load, load_model
@@ -21,6 +23,8 @@ __all__ = [
     "AverageMeter",
     "InputError",
     "LoadedExperiment",
+    "Predictor",
+    "Region",
     "Result",
     "RunError",
     "Trainer",
@@ -33,6 +37,8 @@ _HOMES = {
     "AverageMeter": "concern",
     "InputError": "concern.errors",
     "LoadedExperiment": "labrig.api",
+    "Predictor": "experiment.detection.predictor",
+    "Region": "experiment.detection.detector",
     "Result": "experiment.workflows.result",
     "RunError": "concern.errors",
     "Trainer": "experiment.training.trainer",

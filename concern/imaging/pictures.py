@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 
 from concern.errors import InputError
@@ -22,7 +21,7 @@ def as_rgb(name: str, picture: Any) -> np.ndarray:
         return render_figure(picture)
     if isinstance(picture, Image.Image):
         return np.asarray(picture.convert("RGB"))
-    if isinstance(picture, torch.Tensor):
+    if (torch := sys.modules.get("torch")) and isinstance(picture, torch.Tensor):  # ONNX needs no torch
         tensor = picture.detach().cpu()
         pixels = (tensor.float() if tensor.is_floating_point() else tensor).numpy()
         if pixels.ndim == 3 and len(pixels) in (1, 3, 4):
