@@ -1,7 +1,7 @@
 """Any image file or document, one page at a time."""
 
 import mmap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -50,7 +50,6 @@ class Page:
 def pages_of(path: Path, orientation: Orientation = "upright", dpi: float = DEFAULT_DPI) -> list[Page]:
     """Raises an InputError if the file as a whole cannot be read. A damaged page raises when it is read."""
     if is_pdf(path):
-        check_dpi(dpi)
         numbers = range(1, within_limit(path, pdf.count_pages(path)) + 1)
         return [Page(path, number, partial(pdf.render_page, path, number, dpi), dpi) for number in numbers]
     with reading(path), Image.open(path) as image:

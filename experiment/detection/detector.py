@@ -14,6 +14,7 @@ from concern.roles import Process, Sample
 from data.detection.augment import AugmentDetectionData
 from data.processes.running import run_processes
 from data.processes.warp import Warp
+from structure.detection.representer import SegDetectorRepresenter
 
 Size = tuple[int, int]  # width and height
 
@@ -98,6 +99,28 @@ class Detector(ABC):
     @abstractmethod
     def run(self, samples: list[Sample]) -> Any:
         """`(outlines per image, scores per image)`, for prepared samples of one size."""
+
+    @abstractmethod
+    def map_of(self, sample: Sample) -> np.ndarray:
+        """The probability map that the representer would trace."""
+
+    def can_tile(self) -> bool:
+        """Whether `probability` and `trace` do what `find` does, which a user's own parts may not allow."""
+        is_built_in = all(type(one).__module__.startswith("data.") for one in self.processes)
+        if not is_built_in or type(self.representer).represent is not SegDetectorRepresenter.represent:
+            return False
+        return {64, 96} <= set(shape_of(self.prepare(np.zeros((64, 96, 3), np.uint8), (96, 64))))
+
+    def probability(self, pixels: np.ndarray) -> np.ndarray:
+        """The map of 8-bit BGR pixels, which are not resized."""
+        size = (pixels.shape[1], pixels.shape[0])
+        probability = self.map_of(self.prepare(pixels, size))
+        return probability if probability.shape == pixels.shape[:2] else cv2.resize(probability, size)
+
+    def trace(self, probability: np.ndarray, height: int, width: int) -> list[Region]:
+        """A map's regions, on an image of this size."""
+        candidates = zip(*self.representer.find(probability, height, width), strict=True)
+        return [Region(points, score) for points, score in candidates if score >= self.representer.box_thresh]
 
 
 def shape_of(sample: Sample) -> tuple[int, ...]:

@@ -77,6 +77,9 @@ class OnnxDetector(Detector):
         maps = self.file.maps(self.normalized([sample["image"] for sample in samples]))
         return self.representer.represent({"shape": [sample["shape"] for sample in samples]}, maps)
 
+    def map_of(self, sample: Sample) -> np.ndarray:
+        return self.file.maps(self.normalized([sample["image"]]))[0, 0]
+
     def normalized(self, images: list[Any]) -> np.ndarray:
         if not (isinstance(images[0], Uint8Array) and images[0].style):
             raise InputError("the images are not normalised; end `processes` with NormalizeImage")

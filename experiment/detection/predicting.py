@@ -1,28 +1,34 @@
-"""Running a detector over image files."""
+"""Running a detector over image files and documents."""
 
 import glob
 import json
 import logging
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from itertools import chain, pairwise
 from pathlib import Path
 
 import cv2
 import numpy as np
 
-from concern.errors import InputError, naming
-from concern.files import UniqueNames, make_folder
-from concern.imaging.pictures import PictureFolder
-from data.images import IMAGE_SUFFIXES, images_in
+from concern.errors import InputError
+from concern.files import UniqueNames, make_folder, safe_name
+from data.images import images_in
+from data.pages import DOCUMENT_SUFFIXES, Page, pages_of
 from experiment.detection.detector import Region
+from experiment.detection.documents.crops import straightened
 from experiment.detection.predictor import Predictor
 from experiment.run.console import progress_bar
 from structure.detection.representer import result_rows
 from structure.detection.visualizer import COLOURS
 
 log = logging.getLogger("labrig")
+
+CROP_NAME = re.compile(r"\d{4,}\.png")
+LONGEST_STEM = 180  # bytes, which leaves room in a file's name for the page's number
 
 
 def find_images(words: Sequence[str]) -> list[Path]:
@@ -32,72 +38,117 @@ def find_images(words: Sequence[str]) -> list[Path]:
         if (path := Path(word)).is_file() or not (path.is_dir() or glob.has_magic(word)):
             images.append(path)  # if it is missing, that is told with the other failures
             continue
-        files = images_in(path) if path.is_dir() else map(Path, sorted(glob.glob(word, recursive=True)))  # noqa: PTH207
-        if not (found := [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]):
+        if path.is_dir():
+            files = images_in(path, DOCUMENT_SUFFIXES)
+        else:
+            files = [Path(name) for name in sorted(glob.glob(word, recursive=True))]  # noqa: PTH207
+        if not (found := [file for file in files if file.suffix.lower() in DOCUMENT_SUFFIXES]):
             raise InputError(f"there are no images in {word}")
         images += found
     return list(dict.fromkeys(images))
 
 
-def predict_files(
-    predictor: Predictor,
-    images: list[Path],
-    folder: Path,
-    as_json: bool,
-    overlays: bool,
-) -> list[str]:
-    """Write each image's results as soon as it is done. Returns why any could not be read.
+@dataclass
+class ResultFolder:
+    """Writes each page's files."""
 
-    While the model has one image, a thread reads the next, and another finishes the one before.
+    folder: Path
+    as_json: bool = False
+    overlays: bool = False
+    crops: bool = False
+    names: UniqueNames = field(default_factory=UniqueNames)
+
+    def write(self, page: Page, image: np.ndarray, regions: list[Region]) -> None:
+        file = make_folder(self.folder, "--result-dir") / self.name_for(page)
+        outlines = [one.points for one in regions]
+        if self.crops:
+            write_crops(file.with_name(f"{file.stem}_crops"), image, outlines)
+        if self.overlays:
+            write_png(file.with_suffix(".png"), outlined(image, outlines))
+        rows = result_rows(outlines, [one.score for one in regions])
+        file.write_text(json_result(page, image, regions) if self.as_json else rows, encoding="utf-8")
+
+    def name_for(self, page: Page) -> str:
+        stem = f"res_{page.path.stem}"
+        if page.number:
+            stem = safe_name(stem).encode()[:LONGEST_STEM].decode(errors="ignore") + f"_p{page.number}"
+        name = self.names(stem, ".json" if self.as_json else ".txt")
+        if not Path(name).stem.endswith(page.stem):
+            log.warning(f"the results of {page} are in {name}, as another image has its name")
+        return name
+
+
+@dataclass
+class Outcome:
+    written: int = 0  # images and pages
+    failures: list[str] = field(default_factory=list)
+
+
+def predict_files(predictor: Predictor, files: list[Path], results: ResultFolder) -> Outcome:
+    """Write each page's results as soon as it is done.
+
+    While the model has one page, a thread reads the next, and another writes the one before.
     """
-    names, saved_pictures = UniqueNames(), PictureFolder(folder)
-    failures: list[str] = []
-
-    def finish(path: Path, image: np.ndarray, found: list[Region]) -> None:
-        regions, scores = [one.points for one in found], [one.score for one in found]
-        file = make_folder(folder, "--result-dir") / names(f"res_{path.stem}", ".json" if as_json else ".txt")
-        if not file.stem.endswith(path.stem):
-            log.warning(f"the results of {path} are in {file.name}, as another image has its name")
-        text = json_result(path, image, regions, scores) if as_json else result_rows(regions, scores)
-        file.write_text(text, encoding="utf-8")
-        if overlays:
-            saved_pictures.add({file.stem: outlined(image, regions)})
-
+    outcome = Outcome()
     with (
         ThreadPoolExecutor(1) as reader,
         ThreadPoolExecutor(1) as writer,
-        progress_bar(len(images), "", "image") as bar,
+        progress_bar(len(files), "", "image") as bar,
     ):
-        loads = (reader.submit(predictor.pixels_of, path) for path in images)
-        finishing = None
-        for path, (loading, _) in zip(images, pairwise(chain(loads, [None])), strict=True):
-            assert loading
+
+        def all_pages() -> Iterator[Page]:
+            for path in files:
+                try:
+                    pages = pages_of(path, predictor.orientation, predictor.dpi)
+                except InputError as error:
+                    outcome.failures.append(str(error))
+                    bar.update()
+                else:
+                    bar.total += len(pages) - 1
+                    yield from pages
+
+        loads = ((page, reader.submit(page.read)) for page in all_pages())
+        writing = None
+        for load, _ in pairwise(chain(loads, [None])):
+            assert load
+            page, loading = load
             bar.update()
             try:
                 image = loading.result()
-                with naming(path):
-                    (found,) = predictor.find([image], [str(path)])
+                regions = predictor.find_on(page, image)
             except InputError as error:
-                failures.append(str(error))
+                outcome.failures.append(str(error))
                 continue
-            if finishing:
-                finishing.result()
-            finishing = writer.submit(finish, path, image, found)
-        if finishing:
-            finishing.result()
-    return failures
+            if writing:
+                writing.result()
+            writing = writer.submit(results.write, page, image, regions)
+            outcome.written += 1
+        if writing:
+            writing.result()
+    return outcome
+
+
+def write_crops(folder: Path, image: np.ndarray, outlines: list[np.ndarray]) -> None:
+    """Each is named after its row, from 1. Those of an earlier run go, as they would match no row."""
+    for old in make_folder(folder, "--result-dir").iterdir():
+        if CROP_NAME.fullmatch(old.name):
+            old.unlink()
+    for row, outline in enumerate(outlines, 1):
+        write_png(folder / f"{row:04}.png", straightened(image, outline))
+
+
+def write_png(path: Path, image: np.ndarray) -> None:
+    path.write_bytes(cv2.imencode(".png", image)[1].tobytes())  # imwrite fails silently
 
 
 def outlined(image: np.ndarray, regions: list[np.ndarray]) -> np.ndarray:
+    """This draws on `image` itself."""
     outlines, thickness = [region.astype(np.int32) for region in regions], max(2, max(image.shape) // 600)
     return cv2.polylines(image, outlines, True, COLOURS["matched"], thickness, cv2.LINE_AA)
 
 
-def json_result(path: Path, image: np.ndarray, regions: list[np.ndarray], scores: list[float]) -> str:
-    found = [
-        {"points": one.tolist(), "score": round(score, 4)} for one, score in zip(regions, scores, strict=True)
-    ]
-    return (
-        json.dumps({"image": str(path), "width": image.shape[1], "height": image.shape[0], "regions": found})
-        + "\n"
-    )
+def json_result(page: Page, image: np.ndarray, regions: list[Region]) -> str:
+    place = {key: value for key, value in (("page", page.number), ("dpi", page.dpi)) if value}
+    size = {"width": image.shape[1], "height": image.shape[0]}
+    found = [{"points": one.points.tolist(), "score": round(one.score, 4)} for one in regions]
+    return json.dumps({"image": str(page.path), **place, **size, "regions": found}) + "\n"

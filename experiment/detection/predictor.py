@@ -1,7 +1,9 @@
 """Finding text from Python. `labrig predict` calls the same class."""
 
+import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import get_args, overload
@@ -11,12 +13,17 @@ from PIL import Image
 
 from concern.config.bounds import LARGEST_SIDE
 from concern.config.document import Overrides
-from concern.errors import InputError
+from concern.errors import InputError, naming
 from concern.imaging.in_memory import Channels, from_array, from_pillow
-from data.images import LARGEST_PIXELS, TOO_LARGE, Orientation, read_header, read_image, reading
+from data.images import LARGEST_PIXELS, TOO_LARGE, Orientation, reading
+from data.pages import DEFAULT_DPI, Page, check_dpi, pages_of
 from experiment.detection.detector import Detector, Region
+from experiment.detection.documents.finding import Finder
+from experiment.detection.documents.page import PredictedPage
 from experiment.detection.opening import open_detector
 from experiment.detection.spec import Changes
+
+log = logging.getLogger("labrig")
 
 Picture = str | os.PathLike[str] | np.ndarray | Image.Image
 
@@ -30,6 +37,8 @@ class Predictor:
         model: An exported file, a checkpoint, a run folder or an experiment. An ONNX file needs no torch.
         overrides: As for `load`, such as `{"structure.representer.box_thresh": 0.7}`.
         short_side: Resize by the shorter side, in place of validation's way.
+        rescale: Resize an image anew if validation's way does not suit the size of its text.
+        dpi: The resolution at which a PDF's pages are drawn, and so the unit of their regions.
         channels: The order of an array's colours: `bgr` as OpenCV reads them, or `rgb`.
         orientation: `upright` applies the EXIF rotation of a file or a Pillow image; `stored` does not.
         batch_size: The most images of a list that are decoded and run at once.
@@ -42,6 +51,8 @@ class Predictor:
         overrides: Overrides = (),
         *,
         short_side: int | None = None,
+        rescale: bool = True,
+        dpi: float = DEFAULT_DPI,
         channels: Channels = "bgr",
         orientation: Orientation = "upright",
         batch_size: int = 8,
@@ -55,11 +66,14 @@ class Predictor:
                 raise InputError(f"`{name}` is {' or '.join(map(repr, get_args(kind)))}, not {value!r}")
         if not (isinstance(batch_size, int) and batch_size > 0):
             raise InputError(f"`batch_size` is a whole number from 1, not {batch_size!r}")
+        check_dpi(dpi)
+        self.dpi = dpi
         self.channels, self.orientation, self.batch_size = channels, orientation, batch_size
         if not isinstance(model, Detector):
             changes = Changes([overrides] if isinstance(overrides, str) else overrides, None, short_side)
             model = open_detector(os.path.expanduser(model), changes, str(device))  # noqa: PTH111
         self.detector = model
+        self.finder = Finder(model, rescale and short_side is None)
 
     @overload
     def __call__(self, images: Picture) -> list[Region]: ...  # type: ignore[overload-overlap]
@@ -77,17 +91,37 @@ class Predictor:
             found += self.find([self.pixels_of(one) for one in batch], names)
         return found
 
+    def pages(self, document: Picture) -> Iterator[PredictedPage]:
+        """The pages of a PDF or a TIFF, one at a time. Any other image is one page."""
+        if not isinstance(document, str | os.PathLike):
+            return iter(
+                [PredictedPage(1, partial(self.pixels_of, document), lambda one: self.find([one], [""])[0])]
+            )
+        pages = pages_of(Path(document).expanduser(), self.orientation, self.dpi)
+        return (PredictedPage(page.number or 1, page.read, partial(self.find_on, page)) for page in pages)
+
+    def find_on(self, page: Page, image: np.ndarray) -> list[Region]:
+        with naming(page):
+            return self.find([image], [str(page)])[0]
+
     def find(self, images: list[np.ndarray], names: list[str]) -> list[list[Region]]:
         """Every image passes through here, as 8-bit BGR. Its name is its file's, or empty."""
-        return self.detector.find(images, names=names)
+        return self.finder.find(images, names)
 
     def pixels_of(self, image: Picture) -> np.ndarray:
         if isinstance(image, str | os.PathLike):
-            path = Path(image).expanduser()
-            read_header(path)
-            return read_image(path, self.orientation)
+            page, *others = pages_of(Path(image).expanduser(), self.orientation, self.dpi)
+            if others:
+                raise InputError(
+                    f"{page.path} has {len(others) + 1} pages; go through them with `pages(path)`"
+                )
+            return page.read()
         if isinstance(image, Image.Image):
             check_size(*image.size)
+            if image.format == "TIFF" and getattr(image, "is_animated", False) and not image.tell():
+                log.warning(
+                    "only the first frame of this Pillow image is read; `pages(path)` reads every page"
+                )
             with reading(Path(getattr(image, "filename", "") or "the Pillow image")):
                 return from_pillow(image, self.orientation == "upright")
         if isinstance(image, np.ndarray):

@@ -31,6 +31,11 @@ class TextDetection(Task):
             Option("--result-dir", metavar="DIR", default="demo_results", help="(default: demo_results)"),
             Option("--json", action="store_true", help="write res_<image>.json in place of .txt"),
             Option("--visualize", action="store_true", help="also save each image with its regions drawn"),
+            Option("--crops", action="store_true", help="also save each region, straightened"),
+            Option("--dpi", type=int, default=300, metavar="N", help="for a PDF's pages (default: 300)"),
+            Option(
+                "--no-rescale", action="store_true", help="resize as in validation, whatever the text's size"
+            ),
             Option(
                 "--orientation",
                 choices=("upright", "stored"),

@@ -4,6 +4,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from concern.config.resolve import absolute
@@ -24,6 +25,7 @@ from experiment.inference.loading import choose_checkpoint
 from experiment.model.db_calls import builder_call, output_call
 from experiment.recipe import Recipe
 from structure.detection.inference import speed_up
+from structure.detection.representer import unpadded
 
 
 class TorchDetector(Detector):
@@ -62,6 +64,13 @@ class TorchDetector(Detector):
             pred = self.model(batch, training=False)
         with self.representing:
             return self.represent(batch, pred)
+
+    @torch.no_grad()
+    def map_of(self, sample: Sample) -> np.ndarray:
+        batch = to_device(collate([sample]), self.device)
+        with self.running:
+            pred = self.model(batch, training=False)
+        return unpadded(batch, self.representer.chosen_maps(pred))[0][0]
 
 
 def open_with_torch(model: str, changes: Changes, device: str) -> TorchDetector:

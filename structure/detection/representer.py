@@ -73,11 +73,14 @@ class SegDetectorRepresenter:
         if self.grow_ratio and self.shrink_ratio:
             raise InputError("give either `grow_ratio` or `shrink_ratio`")
 
-    def represent(self, batch: dict[str, Any], pred: Maps | dict[str, Maps]) -> Detections:
+    def chosen_maps(self, pred: Maps | dict[str, Maps]) -> Maps:
         maps = pred if isinstance(pred, dict) else {"binary": pred}
         if self.dest not in maps:
             raise InputError(f"`dest`: in evaluation the model gives only {', '.join(maps)}, not {self.dest}")
-        images = zip(unpadded(batch, maps[self.dest]), batch["shape"], strict=True)
+        return maps[self.dest]
+
+    def represent(self, batch: dict[str, Any], pred: Maps | dict[str, Maps]) -> Detections:
+        images = zip(unpadded(batch, self.chosen_maps(pred)), batch["shape"], strict=True)
         found = [self.find(one[0], *map(int, shape)) for one, shape in images]
         regions, scores = [regions for regions, _ in found], [scores for _, scores in found]
         sure = [[score >= self.box_thresh for score in image] for image in scores]

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from concern.imaging.drawing import blank, font
-from experiment.detection.documents.shapes import Network, Shapes
+from experiment.detection.detector import Detector
+from experiment.detection.documents.shapes import Shapes
 
 WORDS = ("Overnight", "2041.38", "HARBOUR")  # one to a line, which suits detectors of words and of lines
 SIZES = (8, 11, 16, 23, 32, 45, 64, 90)
@@ -26,9 +27,9 @@ class Legibility:
     most_usable: float
 
     @classmethod
-    def of(cls, network: Network) -> "Legibility | None":
+    def of(cls, detector: Detector) -> "Legibility | None":
         """None for a model that finds print at no size."""
-        overlaps, heights = np.array([try_size(network, size) for size in SIZES]).T
+        overlaps, heights = np.array([try_size(detector, size) for size in SIZES]).T
         if overlaps.max() < MATCH:
             return None
         good, usable = (np.flatnonzero(overlaps >= share * overlaps.max()) for share in (GOOD, USABLE))
@@ -40,7 +41,7 @@ class Legibility:
         return cls(heights[good[0]] / HALF_STEP, best, most, most_usable)
 
 
-def try_size(network: Network, size: int) -> tuple[float, float]:
+def try_size(detector: Detector, size: int) -> tuple[float, float]:
     """How well the model's regions overlap words of this size, and how high they are."""
     sheet, pen = blank(7 * size, round(1.6 * size * len(WORDS)) + size)
     words = []
@@ -49,8 +50,8 @@ def try_size(network: Network, size: int) -> tuple[float, float]:
         pen.text(place, word, "black", font(size), anchor="lm")
         left, top, right, bottom = pen.textbbox(place, word, font(size), anchor="lm")
         words.append((left, (top + bottom - size) / 2, right, (top + bottom + size) / 2))
-    regions, _ = network.trace(network.probability(np.array(sheet)), sheet.height, sheet.width)
-    if not regions:
+    found = detector.trace(detector.probability(np.array(sheet)), sheet.height, sheet.width)
+    if not (regions := [one.points for one in found]):
         return 0.0, 0.0
     overlaps = box_overlaps(words, [(*one.min(axis=0), *one.max(axis=0)) for one in regions])
     matched = [regions[index] for index in overlaps.argmax(axis=1)]

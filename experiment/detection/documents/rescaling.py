@@ -6,12 +6,13 @@ large gives fragments of any size, which say nothing. So the size is always soug
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
+from experiment.detection.detector import Detector, Region
 from experiment.detection.documents.legibility import Legibility
-from experiment.detection.documents.shapes import Found, Network, Shapes, weighted_median
+from experiment.detection.documents.shapes import Shapes, weighted_median
 from experiment.detection.documents.tiling import detect_at, largest_scale
 
 ORDINARY = (0.6, 2.0)  # between these scales, validation's resizing neither hides nor invents much
@@ -22,37 +23,58 @@ COARSEST_SIDE = 24  # pixels: about one line of text
 MOST_ENLARGED = 4.0
 
 
-@dataclass
 class Look:
-    """What the model found at one scale."""
+    """What the model finds at one scale. It is run when that is first asked for."""
 
-    scale: float
-    found: Found
+    def __init__(self, scale: float, detect: Callable[[], list[Region]]) -> None:
+        self.scale, self.detect = scale, detect
+        self.found: list[Region] | None = None
+        self.measured: Shapes | None = None
 
-    def __post_init__(self) -> None:
-        shapes = Shapes.of(self.found[0])
-        # In the image's pixels, and 0 without text. Long regions count for more, so specks do not decide.
-        self.text_height = weighted_median(shapes.thicknesses, shapes.lengths) if self.found[0] else 0.0
-        self.seen_height = self.text_height * self.scale
-        self.has_many_lines = shapes.are_lines.sum() >= MANY_LINES
+    @classmethod
+    def at(cls, detector: Detector, image: np.ndarray, scale: float) -> "Look":
+        height, width = (max(round(side * scale), 1) for side in image.shape[:2])
+        return cls(scale, partial(detect_at, detector, image, (width, height)))
+
+    @property
+    def regions(self) -> list[Region]:
+        if self.found is None:
+            self.found = self.detect()
+        return self.found
+
+    @property
+    def shapes(self) -> Shapes:
+        if self.measured is None:
+            self.measured = Shapes.of([one.points for one in self.regions])
+        return self.measured
+
+    @property
+    def text_height(self) -> float:
+        """In the image's pixels, and 0 without text. Long regions count for more, so specks do not decide."""
+        return weighted_median(self.shapes.thicknesses, self.shapes.lengths) if self.regions else 0.0
+
+    @property
+    def seen_height(self) -> float:
+        return self.text_height * self.scale
+
+    @property
+    def has_many_lines(self) -> bool:
+        return self.shapes.are_lines.sum() >= MANY_LINES
 
 
-def rescaled(network: Network, image: np.ndarray, first: Look, sizes: Callable[[], Legibility | None]) -> Found:
+def rescaled(detector: Detector, image: np.ndarray, first: Look, legible: Legibility) -> list[Region]:
     """The regions of `first`, at validation's scale, unless that does not suit the image's text."""
-    if not (legible := sizes()):
-        return first.found
     if first.scale > ORDINARY[1] or first.seen_height > legible.most_usable:
-        coarsest = min(COARSEST_SIDE / min(image.shape[:2]), first.scale)
-        start = Look(coarsest, detect_at(network, image, coarsest))
+        start = Look.at(detector, image, min(COARSEST_SIDE / min(image.shape[:2]), first.scale))
     elif may_hide_text(first, legible):
         start = first
     else:
-        return first.found
-    look = closer_until_legible(network, image, start, legible, finest=max(first.scale, 1))
+        return first.regions
+    look = closer_until_legible(detector, image, start, legible, finest=max(first.scale, 1))
     if not look or legible.least <= look.text_height * first.scale <= legible.most:
-        return first.found
+        return first.regions
     scale = min(legible.best / look.text_height, max(MOST_ENLARGED, first.scale), largest_scale(image))
-    return look.found if agree(scale, look.scale) else detect_at(network, image, scale)
+    return (look if agree(scale, look.scale) else Look.at(detector, image, scale)).regions
 
 
 def may_hide_text(look: Look, legible: Legibility) -> bool:
@@ -61,7 +83,7 @@ def may_hide_text(look: Look, legible: Legibility) -> bool:
 
 
 def closer_until_legible(
-    network: Network, image: np.ndarray, look: Look, legible: Legibility, finest: float
+    detector: Detector, image: np.ndarray, look: Look, legible: Legibility, finest: float
 ) -> Look | None:
     """The first look that shows the text's true height, if any does."""
     finest, earlier_height = min(finest, largest_scale(image)), 0.0
@@ -75,7 +97,7 @@ def closer_until_legible(
         is_small = 0 < look.seen_height < legible.least
         step = min(max(legible.best / look.seen_height, math.sqrt(2)), 3) if is_small else 2
         scale, earlier_height = min(look.scale * step, finest), look.text_height
-        look = Look(scale, detect_at(network, image, scale))
+        look = Look.at(detector, image, scale)
 
 
 def agree(one: float, other: float) -> bool:

@@ -1,25 +1,12 @@
 """The sizes and directions of regions."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 
 LINE = 3  # a region this many times as long as it is thick shows which way its text runs
-
-
-Found = tuple[list[np.ndarray], list[float]]  # an image's regions, and their scores
-
-
-class Network(Protocol):
-    """A detector without its resizing."""
-
-    def probability(self, pixels: np.ndarray) -> np.ndarray:
-        """The map of 8-bit BGR pixels, at their size."""
-
-    def trace(self, probability: np.ndarray, height: int, width: int) -> Found:
-        """A map's regions, on an image of this size."""
 
 
 class Shapes(NamedTuple):

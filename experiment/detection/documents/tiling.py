@@ -1,4 +1,4 @@
-"""Detecting at any scale in bounded memory. Tiles' maps are joined before tracing, so no seam cuts a region."""
+"""Detecting in bounded memory. The tiles' maps are joined before tracing, so no seam cuts a region."""
 
 import math
 from itertools import pairwise, product
@@ -6,9 +6,9 @@ from itertools import pairwise, product
 import cv2
 import numpy as np
 
-from experiment.detection.documents.shapes import Found, Network
+from data.detection.augmenters import STRIDE
+from experiment.detection.detector import Detector, Region, Size
 
-STRIDE = 32  # tiles start on the network's grid, so each computes what one large pass would
 TILE = 1024  # the side of the part of a tile's map that is kept
 CONTEXT = 128  # what the network sees around that part
 LARGEST_MAP = 64_000_000  # pixels
@@ -19,27 +19,28 @@ def largest_scale(image: np.ndarray) -> float:
     return math.sqrt(LARGEST_MAP / (image.shape[0] * image.shape[1]))
 
 
-def detect_at(network: Network, image: np.ndarray, scale: float) -> Found:
+def detect_at(detector: Detector, image: np.ndarray, size: Size) -> list[Region]:
+    """With the image stretched to `size` for the model."""
     height, width = image.shape[:2]
-    size = max(round(width * scale), 1), max(round(height * scale), 1)
-    pixels = cv2.resize(image, size, interpolation=cv2.INTER_AREA if scale < 0.5 else cv2.INTER_LINEAR)
-    return network.trace(tiled_map(network, pixels), height, width)
+    skips_pixels = size[1] < height / 2  # if it were done linearly, as in validation
+    pixels = cv2.resize(image, size, interpolation=cv2.INTER_AREA if skips_pixels else cv2.INTER_LINEAR)
+    return detector.trace(tiled_map(detector, pixels), height, width)
 
 
-def tiled_map(network: Network, pixels: np.ndarray) -> np.ndarray:
+def tiled_map(detector: Detector, pixels: np.ndarray) -> np.ndarray:
     probability = np.zeros(pixels.shape[:2], np.float32)
     for rows, columns in product(*map(spans, probability.shape)):
         if not (inked := inked_part(pixels, rows, columns)):
             continue
         seen = tuple(slice(max(span.start - CONTEXT, 0), span.stop + CONTEXT) for span in inked)
         kept = tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(inked, seen, strict=True))
-        probability[inked] = network.probability(np.ascontiguousarray(pixels[seen]))[kept]
+        probability[inked] = detector.probability(np.ascontiguousarray(pixels[seen]))[kept]
     return probability
 
 
 def spans(length: int) -> list[slice]:
-    """Of about equal lengths. An only tile needs no context, so it may be that much longer."""
-    count = 1 if length <= TILE + 2 * CONTEXT else math.ceil(length / TILE)
+    """Of about equal lengths, and on the network's grid, so that each computes what one large pass would."""
+    count = 1 if length <= TILE + 2 * CONTEXT else math.ceil(length / TILE)  # one needs no context
     starts = [index * length // count // STRIDE * STRIDE for index in range(count)]
     return [slice(*span) for span in pairwise([*starts, length])]
 

@@ -1,0 +1,82 @@
+"""From pages' pixels to their regions: at the right scale, in reading order, and with any warning."""
+
+import logging
+import math
+import threading
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from experiment.detection.detector import Detector, Region
+from experiment.detection.documents.legibility import Legibility
+from experiment.detection.documents.reading_order import reading_order
+from experiment.detection.documents.rescaling import MUCH_REDUCED, ORDINARY, Look, rescaled
+from experiment.detection.documents.sideways import is_sideways
+from experiment.detection.documents.tiling import detect_at
+
+log = logging.getLogger("labrig")
+
+LARGEST_PASS = 4_200_000  # pixels of the model's input; more are tiled
+
+
+class Finder:
+    """Threads may share one. Without `rescale`, every image is resized as the detector's processes say."""
+
+    def __init__(self, detector: Detector, rescale: bool) -> None:
+        self.detector, self.rescale = detector, rescale
+        self.can_tile = detector.can_tile()
+        self.measuring, self.is_measured = threading.Lock(), False
+        self.measured: Legibility | None = None
+
+    def find(self, images: Sequence[np.ndarray], names: Sequence[str]) -> list[list[Region]]:
+        results = []
+        for image, name, first in zip(images, names, self.first_looks(images, names), strict=True):
+            regions = self.best_regions(image, first)
+            self.warn(image, name or "the image", first, regions)
+            results.append([regions[index] for index in reading_order([one.points for one in regions])])
+        return results
+
+    def first_looks(self, images: Sequence[np.ndarray], names: Sequence[str]) -> list[Look]:
+        """At validation's scale. Those that are sure to be needed are run together, the rest on demand."""
+        looks, together = [], []
+        for index, (image, name) in enumerate(zip(images, names, strict=True)):
+            height, width = image.shape[:2]
+            size = self.detector.size_for(width, height)
+            scale = size[1] / height
+            if self.can_tile and math.prod(size) > LARGEST_PASS:
+                looks.append(Look(scale, partial(detect_at, self.detector, image, size)))
+                continue
+            looks.append(Look(scale, partial(self.in_one_pass, image, name)))
+            if scale <= ORDINARY[1] or not (self.rescale and self.legibility()):
+                together.append(index)
+        found = self.detector.find([images[one] for one in together], names=[names[one] for one in together])
+        for index, regions in zip(together, found, strict=True):
+            looks[index].found = regions
+        return looks
+
+    def in_one_pass(self, image: np.ndarray, name: str) -> list[Region]:
+        return self.detector.find([image], names=[name])[0]
+
+    def best_regions(self, image: np.ndarray, first: Look) -> list[Region]:
+        legibility = self.legibility() if self.rescale else None
+        return rescaled(self.detector, image, first, legibility) if legibility else first.regions
+
+    def legibility(self) -> Legibility | None:
+        with self.measuring:
+            if self.can_tile and not self.is_measured:
+                self.measured, self.is_measured = Legibility.of(self.detector), True
+            return self.measured
+
+    def warn(self, image: np.ndarray, name: str, first: Look, regions: list[Region]) -> None:
+        if self.rescale and first.scale < MUCH_REDUCED and not self.legibility():
+            log.warning(
+                f"{name} was reduced {1 / first.scale:.0f} times, so small text may be lost. "
+                "This model cannot be rescaled by the size of the text; choose a size with --image-short-side"
+            )
+        if is_sideways(image, [one.points for one in regions], partial(self.outlines, name=name)):
+            log.warning(f"{name} seems to lie on its side, so its regions are unreliable; turn it upright")
+
+    def outlines(self, image: np.ndarray, name: str) -> list[np.ndarray]:
+        (first,) = self.first_looks([image], [name])
+        return [one.points for one in self.best_regions(image, first)]

@@ -1,0 +1,38 @@
+"""A page as `Predictor.pages` gives it."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from experiment.detection.detector import Region
+from experiment.detection.documents.crops import straightened
+
+
+class PredictedPage:
+    """A page is read and searched when that is first asked for, so a damaged one spoils no other."""
+
+    def __init__(
+        self, number: int, read: Callable[[], np.ndarray], find: Callable[[np.ndarray], list[Region]]
+    ) -> None:
+        self.number = number  # from 1
+        self._read, self._find = read, find
+        self._image: np.ndarray | None = None
+        self._regions: list[Region] | None = None
+
+    @property
+    def image(self) -> np.ndarray:
+        """The 8-bit BGR pixels on which the regions lie."""
+        if self._image is None:
+            self._image = self._read()
+        return self._image
+
+    @property
+    def regions(self) -> list[Region]:
+        """In reading order."""
+        if self._regions is None:
+            self._regions = self._find(self.image)
+        return self._regions
+
+    def crops(self) -> list[np.ndarray]:
+        """Each region's pixels, straightened."""
+        return [straightened(self.image, region.points) for region in self.regions]
