@@ -51,7 +51,7 @@ def render_page(path: Path, number: int, dpi: float) -> np.ndarray:
         pdfium = require("pypdfium2")
         try:
             page = document[number - 1]
-            refuse_if_too_large(name, *page.get_size(), dpi)
+            refuse_if_too_large(name, page.get_width(), page.get_height(), dpi)
             # PDFium would leave out a picture that it cannot decode, and say nothing.
             pictures = page.get_objects([pdfium.raw.FPDF_PAGEOBJ_IMAGE])
             if not all(picture.get_metadata().bits_per_pixel for picture in pictures):

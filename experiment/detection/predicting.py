@@ -104,7 +104,7 @@ def predict_files(predictor: Predictor, files: list[Path], results: ResultFolder
                     outcome.failures.append(str(error))
                     bar.update()
                 else:
-                    bar.total += len(pages) - 1
+                    bar.total = (bar.total or 0) + len(pages) - 1
                     yield from pages
 
         loads = ((page, reader.submit(page.read)) for page in all_pages())

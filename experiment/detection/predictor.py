@@ -94,13 +94,11 @@ class Predictor:
     def pages(self, document: Picture) -> Iterator[PredictedPage]:
         """The pages of a PDF or a TIFF, one at a time. Any other image is one page."""
         if not isinstance(document, str | os.PathLike):
-            return iter(
-                [PredictedPage(1, partial(self.pixels_of, document), lambda one: self.find([one], [""])[0])]
-            )
+            return iter([PredictedPage(1, partial(self.pixels_of, document), partial(self.find_on, ""))])
         pages = pages_of(Path(document).expanduser(), self.orientation, self.dpi)
         return (PredictedPage(page.number or 1, page.read, partial(self.find_on, page)) for page in pages)
 
-    def find_on(self, page: Page, image: np.ndarray) -> list[Region]:
+    def find_on(self, page: Page | str, image: np.ndarray) -> list[Region]:
         with naming(page):
             return self.find([image], [str(page)])[0]
 
@@ -112,16 +110,12 @@ class Predictor:
         if isinstance(image, str | os.PathLike):
             page, *others = pages_of(Path(image).expanduser(), self.orientation, self.dpi)
             if others:
-                raise InputError(
-                    f"{page.path} has {len(others) + 1} pages; go through them with `pages(path)`"
-                )
+                raise InputError(f"{page.path} has {len(others) + 1} pages; read them with `pages(path)`")
             return page.read()
         if isinstance(image, Image.Image):
             check_size(*image.size)
             if image.format == "TIFF" and getattr(image, "is_animated", False) and not image.tell():
-                log.warning(
-                    "only the first frame of this Pillow image is read; `pages(path)` reads every page"
-                )
+                log.warning("only this Pillow image's first frame is read; `pages(path)` reads them all")
             with reading(Path(getattr(image, "filename", "") or "the Pillow image")):
                 return from_pillow(image, self.orientation == "upright")
         if isinstance(image, np.ndarray):

@@ -33,9 +33,7 @@ class TextDetection(Task):
             Option("--visualize", action="store_true", help="also save each image with its regions drawn"),
             Option("--crops", action="store_true", help="also save each region, straightened"),
             Option("--dpi", type=int, default=300, metavar="N", help="for a PDF's pages (default: 300)"),
-            Option(
-                "--no-rescale", action="store_true", help="resize as in validation, whatever the text's size"
-            ),
+            Option("--no-rescale", action="store_true", help="always resize as in validation"),
             Option(
                 "--orientation",
                 choices=("upright", "stored"),

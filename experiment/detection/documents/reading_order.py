@@ -1,6 +1,6 @@
 """The order in which a person would read a page's regions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -66,11 +66,14 @@ class Layout:
         return [index for line in lines for index in line]
 
     def split_at_gutter(self, block: np.ndarray) -> list[np.ndarray]:
-        """What is above two columns, the left one, the right one, and what is below; or nothing."""
-        prose = block[self.is_prose[block]]
+        """What is above the largest two columns, the left one, the right one, and the rest; or nothing."""
+        parts = max(self.splits(block), key=lambda one: (one[1] | one[2]).sum(), default=())
+        return [block[part] for part in parts]
+
+    def splits(self, block: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+        prose, middle = block[self.is_prose[block]], self.middle[block]
         if len(prose) < 2 * COLUMN_LINES:
-            return []
-        middle = self.middle[block]
+            return
         for gutter in np.unique(np.floor(self.left[prose] - self.height[prose] / 4)):
             is_left, is_right = self.right[block] <= gutter, self.left[block] >= gutter
             # Whatever crosses the gutter, such as a heading, ends one band of the page and starts the next.
@@ -79,9 +82,8 @@ class Layout:
             for band in np.flatnonzero(np.bincount(bands[is_left]) >= COLUMN_LINES):
                 left, right = is_left & (bands == band), ~is_left & is_right & (bands == band)
                 if self.is_column(block[left]) and self.is_column(block[right]):
-                    above, rest = bands < band, ~left & ~right
-                    return [block[part] for part in (above, left, right, rest & ~above) if part.any()]
-        return []
+                    above = bands < band
+                    yield above, left, right, ~(above | left | right)
 
     def is_column(self, block: np.ndarray) -> bool:
         return self.is_prose[block].sum() >= max(COLUMN_LINES, 2 / 3 * len(block))

@@ -51,7 +51,10 @@ class Look:
     @property
     def text_height(self) -> float:
         """In the image's pixels, and 0 without text. Long regions count for more, so specks do not decide."""
-        return weighted_median(self.shapes.thicknesses, self.shapes.lengths) if self.regions else 0.0
+        shapes = self.shapes
+        # A lone upright line is more likely a whole column of text, run together.
+        counted = ~shapes.are_lines | shapes.are_level_lines | self.has_many_lines
+        return weighted_median(shapes.thicknesses[counted], shapes.lengths[counted]) if counted.any() else 0.0
 
     @property
     def seen_height(self) -> float:

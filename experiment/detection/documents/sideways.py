@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from experiment.detection.documents.shapes import Shapes
+from experiment.detection.documents.tiling import FAINTEST_INK
 
 LONG_LINE = 5  # in thicknesses; a model seldom finds so long a line across text that runs the other way
 FEWEST_LINES = 4
@@ -21,7 +22,7 @@ def is_sideways(
     level, upright = long_lines(shapes, level=True), long_lines(shapes, level=False)
     if level.sum() > shapes.lengths.sum() / 2:
         return False
-    if len(upright) < FEWEST_LINES and not looks_like_paper(image):
+    if len(upright) < FEWEST_LINES and not (looks_like_paper(image) and np.ptp(image) > FAINTEST_INK):
         return False
     turned = long_lines(Shapes.of(find(np.ascontiguousarray(np.rot90(image)))), level=True)
     return len(turned) >= FEWEST_LINES and turned.sum() > CLEARLY_MORE * level.sum()
