@@ -16,6 +16,7 @@ PACKAGES = {
     "mlflow": "mlflow",
     "onnx": "onnx onnxruntime",
     "onnxruntime": "onnx onnxruntime",
+    "onnxscript": "onnxscript",
     "peft": "peft",
     "pypdfium2": "pypdfium2",
     "sklearn": "scikit-learn",

@@ -111,9 +111,7 @@ def test_a_stored_model_finds_the_same_regions_by_way_of_tiles(model, monkeypatc
     monkeypatch.setattr(finding, "LARGEST_PASS", 0)
     monkeypatch.setattr(predictor.detector, "run", None)
     tiled = predictor(STORED / "page.png")
-    assert np.array([one.points for one in tiled]) == pytest.approx(
-        np.array([one.points for one in whole]), abs=1
-    )
+    assert whole and np.allclose([one.points for one in tiled], [one.points for one in whole], atol=1)
 
 
 @pytest.mark.parametrize("turns", range(4))
@@ -126,7 +124,7 @@ def table(rng):
     """Rows of a long description and two figures."""
     cells = [(0, 400), (520, 560), (640, 720)]
     return [
-        box(left, 28 * row, right - rng.integers(20), 28 * row + 20) + (0, rng.integers(-3, 4))
+        box(left, top := 28 * row + rng.integers(-3, 4), right - rng.integers(20), top + 20)
         for row in range(12)
         for left, right in cells
     ]

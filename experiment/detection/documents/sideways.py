@@ -9,7 +9,7 @@ from experiment.detection.documents.tiling import FAINTEST_INK
 
 LONG_LINE = 5  # in thicknesses; a model seldom finds so long a line across text that runs the other way
 FEWEST_LINES = 4
-CLEARLY_MORE = 2.0
+CLEARLY_MORE = 1.3
 PAPER_SHARE, PAPER_TONES = 0.6, 48  # of a page, this much lies within so many grey levels
 SAMPLES = 64  # along each side
 
