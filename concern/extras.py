@@ -20,6 +20,7 @@ PACKAGES = {
     "onnxruntime": "onnx onnxruntime",
     "onnxscript": "onnxscript",
     "peft": "peft",
+    "pypdfium2": "pypdfium2",
     "sklearn": "scikit-learn",
     "timm": "timm",
     "torchaudio": "torchaudio",
