@@ -55,6 +55,7 @@ def score_detector(arguments: Namespace) -> dict[str, float]:
     from experiment.recipe import Recipe
 
     with console("info"):
-        recipe, predictor = Recipe(arguments.truth, arguments.overrides), Predictor(arguments.results)
+        recipe = Recipe(arguments.truth, arguments.overrides)
+        predictor = Predictor(arguments.results, rescale=False)
         images = LabelledImages(recipe, arguments.data)
         return images.score(lambda image, name: predictor.find([image], [name])[0])

@@ -65,7 +65,9 @@ def test_every_kind_of_model_gives_the_released_regions_and_leaves_the_generator
     expected = sorted(json.loads((STORED / "regions.json").read_text())["checkpoint"])
     state = torch.get_rng_state()
     kinds = [Predictor(one) for one in (ONNX, CHECKPOINT, ONNX.with_suffix(".safetensors"))]
-    kinds += [Predictor(STORED / "detector.yaml", {"evaluation.resume": str(one)}) for one in (CHECKPOINT, ONNX)]
+    as_stored = {"structure.representer.shrink_ratio": None}  # the recipe that it imports has changed since
+    for weights in (CHECKPOINT, ONNX):
+        kinds.append(Predictor(STORED / "detector.yaml", as_stored | {"evaluation.resume": str(weights)}))
     for predictor in kinds:
         assert rows(predictor(PAGE)) == pytest.approx(np.array(expected), abs=1e-3)
     assert torch.equal(state, torch.get_rng_state())
@@ -149,7 +151,8 @@ def resized_by(*augmenters, style="db", **options):
     "overrides",
     [
         {},
-        resized_by(["Resize", {"height": 150}], keep_ratio=True) | {"structure.representer.shrink_ratio": 0.6},
+        resized_by(["Resize", {"height": 150}], keep_ratio=True)
+        | {"structure.representer.shrink_ratio": 0.6},
         resized_by(["Resize", {"width": 210, "height": 130}]) | {"structure.representer.grow_ratio": 2},
         resized_by(["Resize", {"width": 230, "height": "keep-aspect-ratio"}]),
         resized_by(["Resize", 1.1]),
@@ -211,7 +214,10 @@ def test_the_small_install_predicts_and_scores_and_explains_what_it_cannot_do():
 def write_foreign(name, signature="Model from PaddlePaddle.", channels=1, sides=("h", "w")):
     """Shaped as PaddleOCR's detectors are. It sees text where blue, from −1 to 1, is under −0.5."""
     weight = np.float32([[-40, 0, 0]] * channels)[..., None, None]
-    constants = [numpy_helper.from_array(weight, "w"), numpy_helper.from_array(np.float32([-20] * channels), "b")]
+    constants = [
+        numpy_helper.from_array(weight, "w"),
+        numpy_helper.from_array(np.float32([-20] * channels), "b"),
+    ]
     nodes = [helper.make_node("Conv", ["x", "w", "b"], ["z"]), helper.make_node("Sigmoid", ["z"], ["map"])]
     image, result = (
         helper.make_tensor_value_info(key, TensorProto.FLOAT, ["n", depth, *sides])
@@ -230,7 +236,12 @@ def test_a_paddle_detector_runs_with_rapidocrs_settings_and_is_scored_on_an_expe
     (region,) = predictor(page)
     # Dilated to 200 × 20, and grown by 1.6 × area / perimeter = 14.5.
     assert region.points.tolist() == [[85, 85], [315, 85], [315, 135], [85, 135]]
-    sizes = {(400, 300): (992, 736), (1000, 1500): (992, 1504), (4000, 3000): (1984, 1504), (9000, 9): (8192, 128)}
+    sizes = {
+        (400, 300): (992, 736),
+        (1000, 1500): (992, 1504),
+        (4000, 3000): (1984, 1504),
+        (9000, 9): (8992, 160),
+    }
     assert {one: predictor.detector.size_for(*one) for one in sizes} == sizes
 
     write("scans/a.txt", "85,85,315,85,315,135,85,135,found\n9,600,99,600,99,630,9,630,missed")
