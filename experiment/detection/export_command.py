@@ -22,7 +22,7 @@ from experiment.inference.request import Request
 from experiment.run.console import log
 from structure.detection.model import padded
 
-CALIBRATION_IMAGES = 32
+CALIBRATION_IMAGES = 16
 NOTABLE_COST = 0.01
 RATES = ("precision", "recall", "fmeasure")
 ALREADY_ONNX = "that model is already ONNX; export from its checkpoint"
@@ -76,7 +76,7 @@ def in_int8(graph: Any, detector: TorchDetector, images: LabelledImages, output:
     chosen = np.linspace(0, len(images) - 1, min(len(images), CALIBRATION_IMAGES)).astype(int).tolist()
     print(f"Calibrating on {len(chosen)} images of `{images.name}`, and scoring all {len(images)}:")
     before = score("float32", graph)
-    graph = quantized(graph, map(model_input, chosen))
+    graph = quantized(graph, lambda: map(model_input, chosen))
     if (cost := before - score("int8", graph)) > NOTABLE_COST:
         log.warning(f"int8 costs this model {cost:.3f} of its F-measure; consider exporting without --int8")
     return graph

@@ -1,16 +1,20 @@
 """Quantising a detector's ONNX graph to 8 bits."""
 
+import copy
 import tempfile
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from concern.extras import require
+from experiment.detection.onnx_detector import OnnxFile
 
 # What may lie between two convolutions and stay in 8 bits, with how many of its inputs are features.
 BETWEEN_CONVOLUTIONS = {"Relu": 1, "MaxPool": 1, "Resize": 1, "Add": 2, "Concat": None}
+LARGEST_WEIGHT = 64  # of ONNX Runtime's `reduce_range`
 
 
 class Calibration:
@@ -23,18 +27,21 @@ class Calibration:
         return next(self.feeds, None)
 
 
-def quantized(graph: Any, images: Iterable[np.ndarray]) -> Any:
-    """With each activation's range taken from `images`, which are inputs of the graph."""
+def quantized(graph: Any, images: Callable[[], Iterable[np.ndarray]]) -> Any:
+    """`images` gives inputs of the graph, from which each activation's mean and range are taken."""
     onnx, tools = require("onnx"), require("onnxruntime.quantization")
     with tempfile.TemporaryDirectory() as folder:
         original, simplified, result = (Path(folder, f"{name}.onnx") for name in ("a", "b", "c"))
         onnx.save(graph, original)
         tools.quant_pre_process(original, simplified, skip_symbolic_shape=True)
+        graph = onnx.load(simplified)
+        correct_biases(graph, images())
+        onnx.save(graph, simplified)
         tools.quantize_static(
             simplified,
             result,
-            Calibration(images),
-            nodes_to_quantize=feature_nodes(onnx.load(simplified).graph),
+            Calibration(images()),
+            nodes_to_quantize=feature_nodes(graph.graph),
             activation_type=tools.QuantType.QUInt8,
             weight_type=tools.QuantType.QInt8,
             per_channel=True,
@@ -57,3 +64,42 @@ def feature_nodes(graph: Any) -> list[str]:
             features.update(node.output)
             names.append(node.name)
     return names
+
+
+def correct_biases(model: Any, images: Iterable[np.ndarray]) -> None:
+    """Take from each convolution's bias what the rounding of its weights will add on average.
+
+    On blank paper the errors do not cancel, and all kernels would grow or shrink together. This is the bias
+    correction of Nagel et al., 2019.
+    """
+    arrays = require("onnx").numpy_helper
+    constants = {one.name: one for one in model.graph.initializer}
+    uses = Counter(name for node in model.graph.node for name in node.input)
+    layers = [
+        node.input
+        for node in model.graph.node
+        if node.op_type == "Conv"
+        and len(node.input) == 3
+        and all(name in constants and uses[name] == 1 for name in node.input[1:])
+    ]
+    means = channel_means(model, sorted({source for source, _, _ in layers}), images)
+    for source, weight_name, bias_name in layers:
+        weight, bias = (arrays.to_array(constants[name]) for name in (weight_name, bias_name))
+        step = np.maximum(np.abs(weight).max(axis=(1, 2, 3), keepdims=True) / LARGEST_WEIGHT, 1e-30)
+        error = ((weight / step).round() * step - weight).sum(axis=(2, 3))
+        groups = means[source].reshape(-1, weight.shape[1])
+        shift = (error * groups.repeat(len(weight) // len(groups), axis=0)).sum(axis=1)
+        constants[bias_name].CopyFrom(arrays.from_array((bias - shift).astype(np.float32), bias_name))
+
+
+def channel_means(model: Any, tensors: list[str], images: Iterable[np.ndarray]) -> dict[str, np.ndarray]:
+    if not tensors:
+        return {}
+    helper, probed = require("onnx").helper, copy.deepcopy(model)
+    outputs = [f"{name}/mean" for name in tensors]
+    for name, output in zip(tensors, outputs, strict=True):
+        probed.graph.node.append(helper.make_node("GlobalAveragePool", [name], [output]))
+        probed.graph.output.append(helper.make_empty_tensor_value_info(output))
+    session = OnnxFile(Path("the graph"), probed.SerializeToString()).session
+    seen = [session.run(outputs, {"image": image}) for image in images]
+    return {name: np.mean([one[index] for one in seen], axis=0).ravel() for index, name in enumerate(tensors)}

@@ -25,7 +25,7 @@ from concern.quiet import IGNORING_WARNINGS
 from experiment.detection.description import describe
 from experiment.detection.export_command import metadata_of
 from experiment.detection.exported import onnx_graph, write_onnx
-from experiment.detection.int8 import feature_nodes
+from experiment.detection.int8 import correct_biases, feature_nodes
 from experiment.detection.spec import Changes
 from experiment.detection.torch_detector import open_with_torch
 from labrig import InputError, Predictor
@@ -284,3 +284,26 @@ def test_int8_leaves_sums_of_other_things_than_features_in_floats():
     steps += [("Add", ["c", "grid"], "places"), ("Concat", ["c", "places"], "d")]
     nodes = [helper.make_node(kind, inputs, [name], name) for kind, inputs, name in steps]
     assert feature_nodes(helper.make_graph(nodes, "", [], [])) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("groups", [1, 3])
+def test_corrected_biases_cancel_the_rounding_of_weights_on_a_flat_image(groups):
+    rng, image = (
+        np.random.default_rng(0),
+        np.float32([1, 2, -1])[None, :, None, None].repeat(3, 2).repeat(3, 3),
+    )
+    weight, bias = rng.normal(size=(6, 3 // groups, 3, 3)).astype(np.float32), np.ones(6, np.float32)
+    ends = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, None)] for name in ("image", "map")]
+    node = helper.make_node("Conv", ["image", "w", "b"], ["map"], group=groups)
+    constants = [numpy_helper.from_array(weight, "w"), numpy_helper.from_array(bias, "b")]
+    graph = helper.make_graph([node], "one", *ends, constants)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    correct_biases(model, [image])
+
+    def output(weight, bias):
+        return torch.conv2d(*map(torch.tensor, (image, weight, bias)), groups=groups).numpy()
+
+    step = np.abs(weight).max(axis=(1, 2, 3), keepdims=True) / 64
+    rounded, corrected = (weight / step).round() * step, numpy_helper.to_array(model.graph.initializer[1])
+    assert output(rounded, corrected) == pytest.approx(output(weight, bias), abs=1e-5)
+    assert output(rounded, bias) != pytest.approx(output(weight, bias), abs=1e-2)
