@@ -6,7 +6,7 @@ import math
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -155,7 +155,7 @@ def writing_records(file: Path | None) -> Iterator[Write]:
     """To standard output, or to a file. An earlier file and its arrays are replaced only on success."""
     if file is None:
         encoder = Encoder()
-        yield lambda record: print(encoder.line(record), end="", file=sys.stdout)
+        yield lambda record: print(encoder.line(record), end="")
         return
     if file.suffix != ".jsonl" or file.is_dir():
         raise InputError(f"--output must name a file that ends in .jsonl, not `{file.name}`")
@@ -165,24 +165,33 @@ def writing_records(file: Path | None) -> Iterator[Write]:
     partial = make_folder(file.parent, "--output") / f".{arrays.name}{PARTIAL_SUFFIX}"
     shutil.rmtree(partial, ignore_errors=True)
     encoder = Encoder(partial, arrays.name)
-    try:
-        with atomically(file) as lines:
-            yield lambda record: write_line(lines, encoder.line(record))
+
+    def write(record: Record) -> None:
+        with failing_to_write(file):
+            # That is JSON's own escape for the lone surrogates of a file name that is not UTF-8.
+            lines.write(encoder.line(record).encode(errors="backslashreplace"))
+
+    with ExitStack() as stack:  # not all inside `failing_to_write`, since the user's code may raise OSError too
+        stack.callback(shutil.rmtree, partial, ignore_errors=True)
+        with failing_to_write(file):
+            lines = stack.enter_context(atomically(file))
+        yield write
+        with failing_to_write(file):
+            lines.flush()
             if arrays.exists():
                 file.unlink(missing_ok=True)  # a kill must not leave old lines beside new arrays
                 shutil.rmtree(arrays)
             if partial.exists():
                 partial.rename(arrays)
+            stack.close()
+
+
+@contextmanager
+def failing_to_write(file: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        if error.filename and PARTIAL_SUFFIX not in str(error.filename):  # from the user's own code
-            raise
         raise RunError(f"could not write {shown(file)}: {error.strerror or error}") from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
-def write_line(file: Any, line: str) -> None:
-    file.write(line.encode(errors="backslashreplace"))  # which is JSON's own escape for a lone surrogate
 
 
 def is_saved_array(file: Path) -> bool:

@@ -19,6 +19,8 @@ def run(arguments: Namespace) -> int:
     with console("info"):
         takes_keywords = "call: keywords" in request.config  # as the models of transformers and peft do
         output = absolute(arguments.output or ("exported" if takes_keywords else "model.onnx"))
+        if arguments.data and output.suffix not in (".onnx", ".pt2"):
+            raise InputError("--data gives examples for a .onnx or .pt2 file; weights alone need none")
         if output.suffix in EXPORTED:
             write_file(request, output)
             print(f"Wrote {shown(output)}")
@@ -43,6 +45,7 @@ def write_file(request: Request, output: Path) -> None:
         with locating_errors(trained.recipe):
             export_model(trained, output, task.metadata(trained), request.arguments.data)
     except OSError as error:
-        if error.filename and output.name not in str(error.filename):  # from the user's own code
+        is_elsewhere = error.filename and output.name not in str(error.filename)
+        if is_elsewhere or not error.errno:  # as from the user's own dataset
             raise
         raise InputError(f"cannot write {shown(output)}: {error.strerror}") from None
