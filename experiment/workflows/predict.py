@@ -4,10 +4,13 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from concern.config.resolve import absolute
 from concern.errors import InputError
 from concern.files import shown
+from data.loader import is_stream
+from data.streams.split import splits_by_rank
 from experiment.distributed.devices import choose_device
 from experiment.distributed.joining import join_group
 from experiment.inference.records import Recorder, Write, arrays_folder, writing_records
@@ -34,6 +37,11 @@ def predict_loader(
         with writing_records(file) if group.is_main else nullcontext(print) as write:
             with group.main_process_first():
                 loader, records_of = trained.loader(name), Recorder(trained)
+            if group.size > 1 and splits_itself(loader.dataset):
+                raise InputError(
+                    f"{type(loader.dataset).__name__} splits itself among processes, so its samples would "
+                    "have no one order; use -g 1"
+                )
             workers = loader.num_workers if num_workers is None else num_workers
             loader = replace(loader, batch_size=batch_size or loader.batch_size, num_workers=workers)
             written = 0
@@ -53,6 +61,10 @@ def predict_loader(
             arrays = arrays_folder(file)
             beside = f", and their large arrays to {shown(arrays)}" if arrays.exists() else ""
             print(f"Wrote the outputs of {written} samples to {shown(file)}{beside}")
+
+
+def splits_itself(dataset: Any) -> bool:
+    return dataset is not None and is_stream(type(dataset)) and splits_by_rank(dataset)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import labrig
 from tests.inference.support import labrig_, records, tiny_language
-from tests.support import RUN, add_parts, train
+from tests.support import ROOT, RUN, add_parts, train
 
 pytestmark = pytest.mark.xdist_group("export")  # torch's exporters take seconds to import
 
@@ -133,6 +133,13 @@ def test_nothing_is_written_for_a_model_that_a_graph_cannot_hold(project, code, 
     with pytest.raises((labrig.InputError, labrig.RunError), match=complaint):
         labrig_("export", RUN, "-o", "model.pt2")
     assert not list(Path().glob("*model.pt2*"))
+
+
+def test_a_detectors_program_takes_other_sizes(project):
+    stored = ROOT / "tests/stored/format_1"
+    labrig_("export", stored / "detector/checkpoint", "-o", "model.pt2")
+    model, image = labrig.load_model(stored / "detector/checkpoint", stored / "detector.yaml"), torch.rand(1, 3, 64, 256)
+    torch.testing.assert_close(program()[0].module()(image), model({"image": image}, training=False))
 
 
 def test_weights_alone_are_refused_if_a_buffer_outside_them_was_trained(project):

@@ -39,6 +39,17 @@ def test_each_sample_comes_once_and_in_order_however_the_loader_draws_and_on_any
     assert records("two.jsonl") == records()
 
 
+def test_a_stream_that_splits_itself_by_rank_is_refused_on_several_processes(project):
+    add_parts("""
+        class Halves(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return ({"x": x} for x in torch.ones(8, 2)[torch.distributed.get_rank() :: 2])
+    """)
+    train(*SHORT)
+    new = "evaluation.data_loaders.new={dataset: Halves}"
+    assert "use -g 1" in command("predict", RUN, "--data", "new", new, "-g", "2", status=2).stderr
+
+
 def test_data_without_targets_gives_the_models_own_outputs(project):
     labrig_("new", "first")
     result = train("train.epochs=1", "spirals.size=32", file="first/experiment.yaml")
@@ -158,6 +169,19 @@ def test_a_language_model_goes_on_from_a_prompt_and_its_large_outputs_lie_beside
     Path("predictions_arrays/mine.txt").touch()
     with pytest.raises(labrig.InputError, match="holds other files"):
         labrig_("predict", result.folder, "--data", "dev")
+
+
+def test_a_detector_gives_the_regions_that_eval_writes(project):
+    stored = ROOT / "tests/stored/format_1"
+    words = stored / "detector.yaml", "--resume", stored / "detector/checkpoint", "unseen_data.size=2"
+    labrig_("eval", *words)
+    (loader,) = json.loads(Path("results/scores.json").read_text())["scores"]
+    labrig_("predict", *words, "--data", loader)
+    assert len(records()) == 2
+    for one in records():
+        rows = np.loadtxt(f"results/res_{Path(one['filename']).stem}.txt", delimiter=",", ndmin=2)
+        found = [[*np.ravel(region["points"]), region["score"]] for region in one["regions"]]
+        assert found and np.array(found) == pytest.approx(rows, abs=1e-4)
 
 
 def test_the_commands_work_without_any_tasks_folders_and_help_needs_no_torch(project, tmp_path):
