@@ -4,7 +4,6 @@ import json
 import logging
 import math
 import shutil
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePath
@@ -171,7 +170,8 @@ def writing_records(file: Path | None) -> Iterator[Write]:
             # That is JSON's own escape for the lone surrogates of a file name that is not UTF-8.
             lines.write(encoder.line(record).encode(errors="backslashreplace"))
 
-    with ExitStack() as stack:  # not all inside `failing_to_write`, since the user's code may raise OSError too
+    # The `yield` is outside `failing_to_write`, since the user's code may raise OSError too.
+    with ExitStack() as stack:
         stack.callback(shutil.rmtree, partial, ignore_errors=True)
         with failing_to_write(file):
             lines = stack.enter_context(atomically(file))

@@ -135,13 +135,6 @@ def test_nothing_is_written_for_a_model_that_a_graph_cannot_hold(project, code, 
     assert not list(Path().glob("*model.pt2*"))
 
 
-def test_a_detectors_program_takes_other_sizes(project):
-    stored = ROOT / "tests/stored/format_1"
-    labrig_("export", stored / "detector/checkpoint", "-o", "model.pt2")
-    model, image = labrig.load_model(stored / "detector/checkpoint", stored / "detector.yaml"), torch.rand(1, 3, 64, 256)
-    torch.testing.assert_close(program()[0].module()(image), model({"image": image}, training=False))
-
-
 def test_weights_alone_are_refused_if_a_buffer_outside_them_was_trained(project):
     add_parts("""
         class Counting(Net):

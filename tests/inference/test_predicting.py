@@ -1,6 +1,7 @@
 import json
 import shutil
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import cv2
@@ -9,7 +10,9 @@ import pytest
 import torch
 
 import labrig
+from experiment.distributed.group import Group
 from experiment.inference import tasks
+from experiment.workflows import predict
 from tests.inference.support import labrig_, records, tiny_digits, tiny_language
 from tests.support import ROOT, RUN, add_parts, command, train, variant
 
@@ -39,7 +42,7 @@ def test_each_sample_comes_once_and_in_order_however_the_loader_draws_and_on_any
     assert records("two.jsonl") == records()
 
 
-def test_a_stream_that_splits_itself_by_rank_is_refused_on_several_processes(project):
+def test_a_stream_that_splits_itself_by_rank_is_refused_on_several_processes(project, monkeypatch):
     add_parts("""
         class Halves(torch.utils.data.IterableDataset):
             def __iter__(self):
@@ -47,7 +50,11 @@ def test_a_stream_that_splits_itself_by_rank_is_refused_on_several_processes(pro
     """)
     train(*SHORT)
     new = "evaluation.data_loaders.new={dataset: Halves}"
-    assert "use -g 1" in command("predict", RUN, "--data", "new", new, "-g", "2", status=2).stderr
+    # As the first of two, without the seconds that starting them takes.
+    monkeypatch.setattr(predict, "join_group", lambda _: nullcontext((Group(0, 2), torch.device("cpu"))))
+    monkeypatch.setattr(torch.distributed, "barrier", lambda _: None)
+    with pytest.raises(labrig.InputError, match="use -g 1"):
+        labrig_("predict", RUN, "--data", "new", new)
 
 
 def test_data_without_targets_gives_the_models_own_outputs(project):
