@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import labrig
 from tests.inference.support import labrig_, records, tiny_language
-from tests.support import ROOT, RUN, add_parts, train
+from tests.support import RUN, add_parts, train
 
 pytestmark = pytest.mark.xdist_group("export")  # torch's exporters take seconds to import
 
