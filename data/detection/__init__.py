@@ -5,6 +5,7 @@ COMPONENTS = {
     "process": {
         "augment": ["AugmentDetectionData"],
         "crop": ["RandomCropData", "RandomWindow"],
+        "emphasis": ["EmphasizeMask"],
         "sample": ["MakeICDARData"],
         "targets": ["MakeSegDetectionData", "MakeBorderMap"],
     },

@@ -14,6 +14,7 @@ COMPONENTS = {
             "deformable_resnet18",
             "deformable_resnet50",
         ],
+        "ink": ["InkBackbone"],
         "mobilenet": ["mobilenet_v3_large"],
         "plain": ["PlainBackbone"],
         "slim": ["SlimBackbone"],

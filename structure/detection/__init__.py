@@ -2,8 +2,8 @@
 
 COMPONENTS = {
     "model": {"model": ["SegDetectorModel"]},
-    "decoder": {"decoder": ["SegDetector", "SegSpatialScaleDetector"]},
-    "loss": {"losses": ["L1BalanceCELoss", "BalanceBCELoss", "DiceLoss"]},
+    "decoder": {"decoder": ["SegDetector", "SegSpatialScaleDetector"], "unet": ["UNetDecoder"]},
+    "loss": {"losses": ["L1BalanceCELoss", "BalanceBCELoss", "DiceLoss", "BCEDiceLoss"]},
     "representer": {"representer": ["SegDetectorRepresenter"]},
     "measurer": {"measurer": ["QuadMeasurer"]},
     "visualizer": {"visualizer": ["SegDetectorVisualizer"]},

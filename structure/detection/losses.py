@@ -94,6 +94,26 @@ class DiceLoss(nn.Module):
         return {"dice": dice(binary, target(batch, "gt", binary), target(batch, "mask", binary), self.eps)}
 
 
+class BCEDiceLoss(DiceLoss):
+    """Cross-entropy over all of `binary`, and Dice. `mask` weighs each pixel in both.
+
+    Args:
+        eps: Keeps a batch without text finite.
+        bce_scale: The weight of the cross-entropy.
+    """
+
+    def __init__(self, eps: PositiveFloat = 1e-6, bce_scale: NonNegativeFloat = 3) -> None:
+        super().__init__(eps)
+        self.bce_scale = bce_scale
+
+    def forward(self, pred: Maps, batch: dict[str, Any]) -> Maps:
+        binary = pred["binary"]
+        gt, mask = target(batch, "gt", binary), target(batch, "mask", binary)
+        # binary_cross_entropy raises on NaN; a diverged model shows in the Dice term instead.
+        bce = binary_cross_entropy(binary.nan_to_num(), gt, weight=mask)
+        return {"bce": self.bce_scale * bce, "dice": dice(binary, gt, mask, self.eps)}
+
+
 class L1BalanceCELoss(nn.Module):
     """The paper's loss: balanced cross-entropy on `binary`, L1 on `thresh` and Dice on `thresh_binary`.
 

@@ -1,0 +1,54 @@
+"""A backbone for printed pages, which trains from scratch on a CPU."""
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+from torch.nn.functional import interpolate, max_pool2d
+
+from structure.backbones.resnet import BasicBlock
+
+CELL = 16  # pixels; paper and ink are measured over 3 × 3 cells
+LEAST_CONTRAST = 0.2  # or the grain of blank paper would be raised to the strength of ink
+
+
+def brightest_nearby(images: Tensor) -> Tensor:
+    return max_pool2d(max_pool2d(images, CELL), 3, stride=1, padding=1)
+
+
+def ink_of(images: Tensor) -> Tensor:
+    """Near 0 on paper of any shade, and towards 1 on the darkest ink nearby, even if it has faded."""
+    paper, darkest = brightest_nearby(images), -brightest_nearby(-images)
+    gain = 1 / ((paper - darkest).mean(1, keepdim=True) + LEAST_CONTRAST)
+    paper, gain = (interpolate(one, scale_factor=CELL, mode="bilinear") for one in (paper, gain))
+    return (paper - images) * gain
+
+
+class InkBackbone(nn.Module):
+    """Evens out the paper's shade and the ink's contrast, then goes straight to stride 4 and residual blocks.
+
+    Args:
+        channels: The widths of the features at strides 4, 8, 16 and 32.
+    """
+
+    def __init__(
+        self, channels: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt] = (24, 48, 64, 96)
+    ) -> None:
+        super().__init__()
+        self.channels = tuple(channels)
+        first, second, third, fourth = channels
+        stem = nn.Conv2d(3, first, 6, stride=4, padding=1, bias=False)
+        self.stages = nn.ModuleList(
+            [
+                nn.Sequential(stem, nn.BatchNorm2d(first), nn.ReLU(inplace=True)),
+                BasicBlock(first, second, stride=2),
+                nn.Sequential(BasicBlock(second, third, stride=2), BasicBlock(third, third, stride=1)),
+                BasicBlock(third, fourth, stride=2),
+            ]
+        )
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        # A CPU pools much faster in this layout.
+        features = [ink_of(images.contiguous(memory_format=torch.channels_last))]
+        for stage in self.stages:
+            features.append(stage(features[-1]))
+        return features[1:]
