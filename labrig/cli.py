@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from concern import __version__
 from concern.errors import InputError, RunError, nearest, suggest
+from concern.extras import explaining_torch
 from concern.other_tools import SETTINGS
 from concern.parent_process import exit_with_launcher
 from concern.streams import open_closed_streams, silence, tell
@@ -57,8 +58,10 @@ def parser_for(command: str, program: str) -> argparse.ArgumentParser:
     if command == "new":
         add("folder", metavar="DIR", help="where experiment.yaml and parts.py go")
     elif command == "score":
-        add("truth", metavar="TRUTH", help="a folder or zip file of gt_<image>.txt")
-        add("results", metavar="RESULTS", help="a folder or zip file of res_<image>.txt")
+        add("truth", metavar="TRUTH", help="a folder or zip file of gt_<image>.txt, or an experiment")
+        add("results", metavar="RESULTS", help="a folder or zip file of res_<image>.txt, or a detector")
+        add("overrides", nargs="*", metavar="path=value", help="for the experiment")
+        add("--data", metavar="LOADER", help="the experiment's loader (default: the first that eval scores)")
         add("--points", metavar="N", help="points in each truth row, or any (default: judged from the files)")
         add("--encoding", default="utf-8", help="of the files (default: utf-8)")
         add("--json", action="store_true", help="print the scores as JSON")
@@ -96,7 +99,7 @@ def parser_for(command: str, program: str) -> argparse.ArgumentParser:
         formats = parser.add_mutually_exclusive_group()
         formats.add_argument("--json", action="store_true", help="print the comparison as JSON")
         formats.add_argument("--csv", action="store_true", help="print it as CSV, a row for each run")
-    if command in ("train", "eval", "sweep", "check"):
+    if command in ("train", "eval", "predict", "sweep", "check"):
         add(
             "-g",
             "--num-gpus",
@@ -153,9 +156,13 @@ def add_model_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     for flag in flags.PREDICT:
         flag.add_to(parser)
     if command == "export":
-        add("-o", "--output", metavar="FILE", help="its suffix chooses the format (default: model.onnx)")
+        add("-o", "--output", metavar="FILE", help="a .onnx, .pt2 or .safetensors file (default: model.onnx)")
+        add("--data", metavar="LOADER", help="where examples come from (default: the first that eval scores)")
     else:
-        add("-g", "--num-gpus", type=int, choices=[0, 1], help=argparse.SUPPRESS)
+        add("--data", metavar="LOADER", help="write the output for each sample of this loader")
+        add("-o", "--output", metavar="FILE", help="a .jsonl file (default with --data: predictions.jsonl)")
+        add("-b", "--batch-size", type=between(1, 10**9), metavar="N", help="in place of the loader's")
+        add("--num-workers", type=between(0, MOST_PROCESSES), metavar="N", help="in place of the loader's")
         add("--device", default="auto", help="auto, cpu, cuda, cuda:1, mps or xpu")
     add_task_options(parser, command)
 
@@ -225,7 +232,8 @@ def main(script: str | None = None) -> NoReturn:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     try:
-        status = run(sys.argv[1:], script)
+        with explaining_torch("this"):
+            status = run(sys.argv[1:], script)
         sys.stdout.flush()
     except (InputError, RunError) as error:
         tell(f"error: {error}")

@@ -1,16 +1,20 @@
 """Choosing the kind of detector for what the user names. Torch is imported only for those that need it."""
 
+import logging
 from typing import Any
 
 from concern.config.resolve import absolute
 from concern.errors import InputError
-from concern.extras import require_torch
+from concern.extras import explaining_torch
 from concern.files import shown
 from experiment.catalogue import is_experiment
 from experiment.detection.detector import Detector
 from experiment.detection.onnx_detector import OnnxDetector, OnnxFile
 from experiment.detection.paddle import PaddleDetector, is_paddle_detector
 from experiment.detection.spec import Changes, build_spec, spec_in, without_builder
+from experiment.inference.marks import refuse_program
+
+log = logging.getLogger("labrig")
 
 
 def open_detector(model: str, changes: Changes, device: str = "auto") -> Detector:
@@ -18,11 +22,14 @@ def open_detector(model: str, changes: Changes, device: str = "auto") -> Detecto
     if not is_experiment(model):
         path = absolute(model)
         if path.suffix.lower() == ".onnx":
+            if device not in ("auto", "cpu"):
+                log.warning(f"an ONNX file runs on the CPU, not on `{device}`")
             return open_onnx(OnnxFile(path), changes)
         if not path.exists():
             raise InputError(f"there is no model {path}")
-    require_torch(f"{model} is not an ONNX file, so it")
-    from experiment.detection.torch_detector import open_with_torch
+        refuse_program(path)
+    with explaining_torch(f"{model} is not an ONNX file, so it"):
+        from experiment.detection.torch_detector import open_with_torch
 
     return open_with_torch(model, changes, device).speed_up()
 

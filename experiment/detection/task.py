@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
+from concern.errors import InputError
 from experiment.inference.tasks import Option, Task
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ SHORT_SIDE = Option(
 
 class TextDetection(Task):
     title = "text detectors"
+    reads_inputs, writes_records = True, False
+    formats = (".onnx", ".pt2", ".safetensors")
     options: ClassVar[Mapping[str, Sequence[Option]]] = {
         "predict": [
             SHORT_SIDE,
@@ -31,6 +34,9 @@ class TextDetection(Task):
             Option("--result-dir", metavar="DIR", default="demo_results", help="(default: demo_results)"),
             Option("--json", action="store_true", help="write res_<image>.json in place of .txt"),
             Option("--visualize", action="store_true", help="also save each image with its regions drawn"),
+            Option("--crops", action="store_true", help="also save each region, straightened"),
+            Option("--dpi", type=int, default=300, metavar="N", help="for a PDF's pages (default: 300)"),
+            Option("--no-rescale", action="store_true", help="always resize as in validation"),
             Option(
                 "--orientation",
                 choices=("upright", "stored"),
@@ -38,7 +44,10 @@ class TextDetection(Task):
                 help="upright applies EXIF rotations",
             ),
         ],
-        "export": [SHORT_SIDE],
+        "export": [
+            SHORT_SIDE,
+            Option("--int8", action="store_true", help="quantise the ONNX file on the validation data"),
+        ],
     }
 
     def claims(self, request: "Request") -> bool:
@@ -51,5 +60,8 @@ class TextDetection(Task):
 
     def export(self, request: "Request", output: Path) -> None:
         from experiment.detection.export_command import export
+        from experiment.detection.program import export_program
 
-        export(request, output)
+        if request.arguments.int8 and output.suffix != ".onnx":
+            raise InputError(f"--int8 is for ONNX files, not `{output.name}`")
+        (export_program if output.suffix == ".pt2" else export)(request, output)
