@@ -73,7 +73,7 @@ def test_a_line_whose_kernel_is_thinner_than_dbs_least_is_kept():
 
 
 @pytest.mark.parametrize(
-    "name", ["quickstart", "receipts", "icdar2015", "icdar2015_cpu", "total_text", "td500"]
+    "name", ["quickstart", "receipts", "receipts_best", "icdar2015", "icdar2015_cpu", "total_text", "td500"]
 )
 def test_each_recipe_undoes_its_own_shrinking(name):
     recipe = Recipe(name)
