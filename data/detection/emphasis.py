@@ -52,9 +52,7 @@ class EmphasizeMask(Uint8Process):
         start, end = polygon.min(axis=0), polygon.max(axis=0)
         width, height = end - start
         weight = min(self.short, ORDINARY_SHAPE * height / max(width, 1))
-        is_cut = (
-            start.min() <= 0 or (end + 1 >= weights.shape[::-1]).any()
-        )  # perhaps from a long line
+        is_cut = start.min() <= 0 or (end + 1 >= weights.shape[::-1]).any()  # perhaps from a long line
         if weight > 1 and not is_cut:
             centre, sides, angle = cv2.minAreaRect(polygon.astype(np.float32))
             box = cv2.boxPoints((centre, [side + 2 * SURROUND for side in sides], angle))
