@@ -53,7 +53,8 @@ def pages_of(path: Path, orientation: Orientation = "upright", dpi: float = DEFA
         numbers = range(1, within_limit(path, pdf.count_pages(path)) + 1)
         return [Page(path, number, partial(pdf.render_page, path, number, dpi), dpi) for number in numbers]
     with reading(path), Image.open(path) as image:
-        frames = list(islice(page_frames(image), MOST_PAGES + 1)) if image.format == "TIFF" else [0]
+        found = page_frames(image, with_lost=True) if image.format == "TIFF" else [0]
+        frames = list(islice(found, MOST_PAGES + 1))
     if within_limit(path, len(frames)) == 1:
         return [Page(path, None, partial(read_whole, path, orientation))]
     return [
@@ -86,7 +87,6 @@ def read_whole(path: Path, orientation: Orientation) -> np.ndarray:
 
 def read_tiff_page(path: Path, number: int, frames: list[int], orientation: Orientation) -> np.ndarray:
     name = f"page {number} of {path}"
-    # A TIFF does not say how many pages it has: each points to the next.
     if_damaged = f"{name} (the last that can be found)" if number == len(frames) else name
     with reading(path, if_damaged), path.open("rb") as file, Image.open(file) as image:
         image.seek(frames[number - 1])

@@ -1,4 +1,4 @@
-"""Which of a TIFF's images are pages."""
+"""Which of a TIFF's images are pages. The file holds no count: each frame points to the next."""
 
 import struct
 from collections.abc import Iterator
@@ -7,26 +7,32 @@ from typing import Any
 
 NEW_SUBFILE_TYPE, SUBFILE_TYPE = 254, 255  # tags; the second is the older way to say the same
 THUMBNAIL_OR_MASK, REDUCED = 0b101, 2  # bits of the first, and a value of the second
-DAMAGE = (OSError, ValueError, SyntaxError, TypeError, KeyError, struct.error)  # as Pillow reports it
+# As Pillow reports it.
+DAMAGE = (OSError, EOFError, ValueError, SyntaxError, TypeError, KeyError, struct.error)
 
 
-def page_frames(tiff: Any) -> Iterator[int]:
-    """The frames that are pages, damaged ones too, without decoding any. This moves `tiff` about."""
-    has_pages = False
+def page_frames(tiff: Any, with_lost: bool = False) -> Iterator[int]:
+    """The frames that are pages, without decoding any. This moves `tiff` about.
+
+    With `with_lost`, a frame that is pointed to but is not there counts too, so that reading it can fail.
+    """
+    has_pages = is_lost = False
     for frame in count():
         try:
             tiff.seek(frame)
         except EOFError:
+            is_lost = bool(tiff.tag_v2.next)  # Pillow also stops where the pointer was cut off
             break
         except DAMAGE:
-            if tiff.tell() != frame:  # the list of frames itself breaks off here
-                yield frame
-                return
+            if is_lost := tiff.tell() != frame or not tiff.tag_v2:
+                break
         if is_page(tiff.tag_v2):
             has_pages = True
             yield frame
     if not has_pages:  # a thumbnail that was saved alone
         yield 0
+    if is_lost and with_lost:
+        yield frame
 
 
 def is_page(tags: Any) -> bool:

@@ -70,13 +70,16 @@ def test_a_dataset_refuses_a_tiff_of_several_pages():
         ImageDataset(image_dir=Path())
 
 
-def test_a_tiff_that_was_cut_short_keeps_its_first_pages():
-    path = save_tiff("a.tif", [(shade(10), {})] * 4)
-    path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 8])
-    first, *_, last = pages_of(path)
-    assert first.read()[0, 0, 0] == 10
-    with pytest.raises(InputError, match=r"the last that can be found\) is damaged"):
-        last.read()
+def test_a_tiff_that_was_cut_short_anywhere_says_so():
+    path, page = Path("a.tif"), shade(10, (8, 8)).convert("L")
+    page.save(path, save_all=True, append_images=[page.copy(), page.copy()], compression="tiff_lzw")
+    content = path.read_bytes()
+    for length in range(len(content) // 3 + 8, 2 * len(content) // 3, 3):
+        path.write_bytes(content[:length])
+        first, *_, last = pages_of(path)
+        assert first.read()[0, 0, 0] == 10
+        with pytest.raises(InputError, match=r"the last that can be found\) is damaged"):
+            last.read()
 
 
 def test_a_pdfs_pages_are_drawn_at_the_dpi_and_turned_as_a_viewer_turns_them():
