@@ -3,6 +3,7 @@
 `python -m benchmarks.documents MODEL [SPLIT]` takes a trained receipts detector, best as an ONNX file.
 """
 
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +15,6 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.harness import SHARED, compare, need_shared, timed
-from benchmarks.memory import peak_megabytes
 from labrig import Predictor
 from structure.detection.icdar import match
 
@@ -86,7 +86,10 @@ def pdf_peak(model: str, items: list[Labelled], pages: int) -> float:
         scans = [Image.fromarray(image[..., ::-1]) for image, _ in items[:20]]
         first, *others = islice(cycle(scans), pages)  # each page holds its own copy
         first.save(Path(folder, "scans.pdf"), save_all=True, append_images=others, resolution=300, quality=95)
-        return peak_megabytes("predict", model, f"{folder}/scans.pdf", "--result-dir", folder)
+        words = ["predict", model, f"{folder}/scans.pdf", "--result-dir", folder]
+        # A process starts with its parent's peak as its own, so a small one goes between.
+        measure = f"from benchmarks.memory import peak_megabytes; print(peak_megabytes(*{words}))"
+        return float(subprocess.check_output([sys.executable, "-c", measure]))
 
 
 if __name__ == "__main__":
