@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
+from concern.errors import InputError
 from experiment.inference.tasks import Option, Task
 
 if TYPE_CHECKING:
@@ -43,7 +44,10 @@ class TextDetection(Task):
                 help="upright applies EXIF rotations",
             ),
         ],
-        "export": [SHORT_SIDE],
+        "export": [
+            SHORT_SIDE,
+            Option("--int8", action="store_true", help="quantise the ONNX file on the validation data"),
+        ],
     }
 
     def claims(self, request: "Request") -> bool:
@@ -58,4 +62,6 @@ class TextDetection(Task):
         from experiment.detection.export_command import export
         from experiment.detection.program import export_program
 
+        if request.arguments.int8 and output.suffix != ".onnx":
+            raise InputError(f"--int8 is for ONNX files, not `{output.name}`")
         (export_program if output.suffix == ".pt2" else export)(request, output)

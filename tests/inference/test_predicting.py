@@ -1,6 +1,7 @@
 import json
 import shutil
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import cv2
@@ -9,7 +10,9 @@ import pytest
 import torch
 
 import labrig
+from experiment.distributed.group import Group
 from experiment.inference import tasks
+from experiment.workflows import predict
 from tests.inference.support import labrig_, records, tiny_digits, tiny_language
 from tests.support import ROOT, RUN, add_parts, command, train, variant
 
@@ -37,6 +40,21 @@ def test_each_sample_comes_once_and_in_order_however_the_loader_draws_and_on_any
     assert [one["index"] for one in records()] == outputs("which") == list(range(101))
     command("predict", result.checkpoint, "--data", "dev", "-g", "2", "-o", "two.jsonl")
     assert records("two.jsonl") == records()
+
+
+def test_a_stream_that_splits_itself_by_rank_is_refused_on_several_processes(project, monkeypatch):
+    add_parts("""
+        class Halves(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return ({"x": x} for x in torch.ones(8, 2)[torch.distributed.get_rank() :: 2])
+    """)
+    train(*SHORT)
+    new = "evaluation.data_loaders.new={dataset: Halves}"
+    # As the first of two, without the seconds that starting them takes.
+    monkeypatch.setattr(predict, "join_group", lambda _: nullcontext((Group(0, 2), torch.device("cpu"))))
+    monkeypatch.setattr(torch.distributed, "barrier", lambda _: None)
+    with pytest.raises(labrig.InputError, match="use -g 1"):
+        labrig_("predict", RUN, "--data", "new", new)
 
 
 def test_data_without_targets_gives_the_models_own_outputs(project):
@@ -158,6 +176,19 @@ def test_a_language_model_goes_on_from_a_prompt_and_its_large_outputs_lie_beside
     Path("predictions_arrays/mine.txt").touch()
     with pytest.raises(labrig.InputError, match="holds other files"):
         labrig_("predict", result.folder, "--data", "dev")
+
+
+def test_a_detector_gives_the_regions_that_eval_writes(project):
+    stored = ROOT / "tests/stored/format_1"
+    words = stored / "detector.yaml", "--resume", stored / "detector/checkpoint", "unseen_data.size=2"
+    labrig_("eval", *words)
+    (loader,) = json.loads(Path("results/scores.json").read_text())["scores"]
+    labrig_("predict", *words, "--data", loader)
+    assert len(records()) == 2
+    for one in records():
+        rows = np.loadtxt(f"results/res_{Path(one['filename']).stem}.txt", delimiter=",", ndmin=2)
+        found = [[*np.ravel(region["points"]), region["score"]] for region in one["regions"]]
+        assert found and np.array(found) == pytest.approx(rows, abs=1e-4)
 
 
 def test_the_commands_work_without_any_tasks_folders_and_help_needs_no_torch(project, tmp_path):
