@@ -32,7 +32,7 @@ class Finder:
     def find(self, images: Sequence[np.ndarray], names: Sequence[str]) -> list[list[Region]]:
         results = []
         for image, name, first in zip(images, names, self.first_looks(images, names), strict=True):
-            regions = self.best_regions(image, first)
+            regions = self.best_regions(image, first) if self.rescale else first.regions
             self.warn(image, name or "the image", first, regions)
             results.append([regions[index] for index in reading_order([one.points for one in regions])])
         return results
@@ -59,7 +59,7 @@ class Finder:
         return self.detector.find([image], names=[name])[0]
 
     def best_regions(self, image: np.ndarray, first: Look) -> list[Region]:
-        legibility = self.legibility() if self.rescale else None
+        legibility = self.legibility()
         return rescaled(self.detector, image, first, legibility) if legibility else first.regions
 
     def legibility(self) -> Legibility | None:
@@ -74,7 +74,10 @@ class Finder:
                 f"{name} was reduced {1 / first.scale:.0f} times, so small text may be lost. "
                 "This model cannot be rescaled by the size of the text; choose a size with --image-short-side"
             )
-        if is_sideways(image, [one.points for one in regions], partial(self.outlines, name=name)):
+        find = partial(self.outlines, name=name)
+        seems_sideways = is_sideways(image, [one.points for one in regions], find)
+        # A size that was forced may be all that hid the lines.
+        if seems_sideways and (self.rescale or is_sideways(image, find(image), find)):
             log.warning(f"{name} seems to lie on its side, so its regions are unreliable; turn it upright")
 
     def outlines(self, image: np.ndarray, name: str) -> list[np.ndarray]:
