@@ -5,11 +5,12 @@ COMPONENTS = {
     "process": {
         "augment": ["AugmentDetectionData"],
         "crop": ["RandomCropData", "RandomWindow"],
+        "emphasis": ["EmphasizeMask"],
         "sample": ["MakeICDARData"],
         "targets": ["MakeSegDetectionData", "MakeBorderMap"],
     },
     "augmenter": {
         "augmenters": ["Fliplr", "Flipud", "Rot90", "Affine", "Resize", "ShortSide", "GaussianBlur"]
     },
-    "collator": {"sample": ["ICDARCollectFN"]},
+    "collator": {"collation": ["ICDARCollectFN"]},
 }

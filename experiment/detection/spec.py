@@ -1,18 +1,28 @@
 """The part of an experiment that prediction needs. It travels inside exported models."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
+from pathlib import Path
 from typing import Annotated, Any
 
 import yaml
 
 from concern.config import limits
+from concern.config.document import Overrides, Peek, load_document
+from concern.config.mistakes import ConfigError
+from concern.config.overrides import Override
+from concern.config.plan import Construction
 from concern.config.slots import Role
 from concern.config.syntax import REFERENCE
+from concern.config.writing import as_yaml
 from concern.errors import InputError
+from concern.files import shown
 from concern.roles import ModelBuilder, Process, Representer
+from experiment.catalogue import new_registry
 
+FORMAT = 1
 DEFAULT_SHORT_SIDE = 736
 RESIZER = "AugmentDetectionData"
 FOR_TRAINING = ("MakeSegDetectionData", "MakeBorderMap")
@@ -33,6 +43,64 @@ class Prediction:
     structure: PredictionStructure
     processes: Sequence[Process]
     cmd: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What the user asks for in place of a spec's own settings."""
+
+    overrides: Overrides = ()
+    shorthands: Callable[[Peek], Iterable[Override]] | None = None
+    short_side: Any = None
+
+
+def build_spec(
+    spec: dict[str, Any], changes: Changes, carrier: Path | None
+) -> tuple[Prediction, dict[str, Any]]:
+    """The parts, and the spec as it was changed.
+
+    `carrier` is the file of weights that the spec came in. Unlike an experiment file, it may name no code.
+    """
+    spec, registry = copy.deepcopy(spec), new_registry()
+    if changes.short_side is not None:
+        spec["processes"] = with_short_side(spec["processes"], changes.short_side)
+    if carrier:
+        spec = {key: spec[key] for key in ("structure", "processes", "cmd") if key in spec}
+        registry.builtins_only = True
+    try:
+        document = load_document([spec], Prediction, registry, changes.overrides, changes.shorthands)
+    except ConfigError as error:
+        if not carrier or all(one.origin.source.is_override for one in error.mistakes):
+            raise
+        raise InputError(
+            f"{shown(carrier)} needs more than labrig's built-in components "
+            f"({error.mistakes[0].problem}); name its experiment file, and it with --resume"
+        ) from None
+    parts = Construction(lambda path: None, spec.get("cmd", {})).build(document.plan)
+    return parts, yaml.safe_load(as_yaml(document.tree()))
+
+
+def without_builder(spec: dict[str, Any]) -> dict[str, Any]:
+    structure = {key: one for key, one in spec["structure"].items() if not key.startswith("builder")}
+    return {**spec, "structure": structure}
+
+
+def metadata_for(spec: dict[str, Any]) -> dict[str, str]:
+    return {"labrig_format": str(FORMAT), "labrig_spec": yaml.safe_dump(spec, sort_keys=False)}
+
+
+def spec_in(metadata: dict[str, str] | None, path: Path) -> dict[str, Any] | None:
+    if not metadata or "labrig_spec" not in metadata:
+        return None
+    if metadata.get("labrig_format") != str(FORMAT):
+        raise InputError(f"{shown(path)} is from a newer labrig; upgrade to open it")
+    try:
+        spec = yaml.safe_load(metadata["labrig_spec"])
+        if isinstance(spec["structure"], dict) and isinstance(spec["processes"], list):
+            return spec
+    except (yaml.YAMLError, KeyError, TypeError, RecursionError):
+        pass
+    raise InputError(f"the `labrig_spec` in {shown(path)} is damaged; export the model again")
 
 
 def spec_of(config: str) -> dict[str, Any]:

@@ -1,57 +1,51 @@
 from argparse import Namespace
 from pathlib import Path
 
-import torch
-
 from concern.config.resolve import absolute
 from concern.errors import InputError
 from concern.files import make_folder, shown
-from experiment.detection.exported import write_onnx, write_safetensors
-from experiment.inference.loading import choose_checkpoint, find_model
-from experiment.inference.pretrained import is_of_pretrained, is_pretrained, write_pretrained
-from experiment.recipe import Recipe
+from experiment.inference.pretrained import write_pretrained
+from experiment.inference.request import EXPORTED, Request
+from experiment.inference.tasks import refuse_other_options, task_for
+from experiment.inference.trained import Trained, find_trained
 from experiment.run.console import console
-from labrig import flags
-from labrig.commands.predict import load_detector
-from labrig.commands.shared import is_experiment, load_recipe
-
-
-def find_pretrained(arguments: Namespace) -> tuple[Recipe, Path] | None:
-    """The experiment and the checkpoint, if the model is one of transformers' or peft's."""
-    first = (arguments.config or arguments.words)[0]
-    if is_experiment(first):
-        recipe = load_recipe(arguments, flags.PREDICT)
-        return (recipe, choose_checkpoint(recipe, ("final",))) if is_pretrained(recipe) else None
-    path = absolute(first)
-    if path.suffix in (".onnx", ".safetensors") or not is_of_pretrained(path):
-        return None
-    return find_model(path)
+from experiment.workflows.context import locating_errors
+from experiment.workflows.export import export_model
+from labrig.commands.request import read_request
 
 
 def run(arguments: Namespace) -> int:
-    if not (arguments.words or arguments.config):
-        raise InputError("name a checkpoint, a run folder or an experiment")
+    request = read_request(arguments, takes_inputs=False)
     with console("info"):
-        if pretrained := find_pretrained(arguments):
-            output = absolute(arguments.output or "exported")
-            write_pretrained(*pretrained, output)
+        takes_keywords = "call: keywords" in request.config  # as the models of transformers and peft do
+        output = absolute(arguments.output or ("exported" if takes_keywords else "model.onnx"))
+        if arguments.data and output.suffix not in (".onnx", ".pt2"):
+            raise InputError("--data gives examples for a .onnx or .pt2 file; weights alone need none")
+        if output.suffix in EXPORTED:
+            write_file(request, output)
+            print(f"Wrote {shown(output)}")
+        elif takes_keywords:
+            refuse_other_options(None, "export", arguments)
+            write_pretrained(*find_trained(request), output)
             print(f"Wrote {shown(output)}, which `from_pretrained` opens")
-            return 0
-    output = absolute(arguments.output or "model.onnx")
-    if output.suffix not in (".onnx", ".safetensors"):
-        raise InputError(f"--output must end in .onnx or .safetensors, not `{output.name}`")
-    with console("info"):
-        detector = load_detector(arguments, "cpu", arguments.image_short_side)
-    if not isinstance(detector.model, torch.nn.Module):
-        raise InputError("that model is already ONNX; export from its checkpoint")
+        else:
+            raise InputError(f"--output must end in .onnx, .pt2 or .safetensors, not `{output.name}`")
+    return 0
+
+
+def write_file(request: Request, output: Path) -> None:
+    task = task_for(request)
+    refuse_other_options(task, "export", request.arguments)
     make_folder(output.parent, "--output")
     try:
-        if output.suffix == ".onnx":
-            difference = write_onnx(detector.model, detector.spec, output)
-            print(f"At two other input sizes, its maps are within {difference:.1g} of PyTorch's.")
-        else:
-            write_safetensors(detector.model, detector.spec, output)
+        if output.suffix in task.formats:
+            task.export(request, output)
+            return
+        trained = Trained(*find_trained(request))
+        with locating_errors(trained.recipe):
+            export_model(trained, output, task.metadata(trained), request.arguments.data)
     except OSError as error:
+        is_elsewhere = error.filename and output.name not in str(error.filename)
+        if is_elsewhere or not error.errno:  # as from the user's own dataset
+            raise
         raise InputError(f"cannot write {shown(output)}: {error.strerror}") from None
-    print(f"Wrote {shown(output)}")
-    return 0

@@ -16,9 +16,10 @@ from concern.config.nodes import interpret
 from concern.config.registry import Registry
 from concern.errors import InputError
 from concern.files import shown
+from experiment.catalogue import is_experiment, locate, new_registry
 from experiment.distributed.launcher import STARTED, launch, process_count
 from experiment.distributed.ranks import current_rank, is_launched
-from experiment.recipe import Recipe, locate, new_registry
+from experiment.recipe import Recipe
 from experiment.workflows.context import showing_messages
 from labrig.flags import Flag, given, overrides_for
 
@@ -55,7 +56,9 @@ def recipe_for(files: list[str], words: list[str], arguments: Namespace, flags: 
     return Recipe(files, words, partial(overrides_for, values), typed)
 
 
-def start_processes(recipe: Recipe, arguments: Namespace, most: int | None = None) -> int | None:
+def start_processes(
+    recipe: Recipe, arguments: Namespace, most: int | None = None, device: str | None = None
+) -> int | None:
     """Run this command in several processes if it should be, and return their exit status."""
     asked = arguments.num_gpus
     if is_launched():
@@ -64,13 +67,8 @@ def start_processes(recipe: Recipe, arguments: Namespace, most: int | None = Non
             raise InputError(f"--num-gpus is {asked}, but the launcher started {local} here; leave it out")
         arguments.started = float(os.environ.get(STARTED, arguments.started))
         return None
-    count = process_count(recipe.setting("device", default="auto"), asked, most)
+    count = process_count(device or recipe.setting("device", default="auto"), asked, most)
     return launch(count, arguments.port_offset, arguments.started) if count > 1 else None
-
-
-def is_experiment(word: str) -> bool:
-    """As opposed to a file of weights."""
-    return locate(word).suffix.lower() in (".yaml", ".yml", ".json", ".toml") or os.path.isdir(word)  # noqa: PTH112 - any length
 
 
 def print_config(recipe: Recipe, arguments: Namespace) -> bool:
