@@ -28,6 +28,8 @@ OTHER_IMAGES = {".heic", ".heif", ".avif", ".gif", ".pdf", ".jp2"}
 LARGEST_PIXELS = 150_000_000
 LIMITS = f"{LARGEST_PIXELS // 10**6} megapixels, or {LARGEST_SIDE:,} pixels a side"
 TOO_LARGE = f"passes the limit of {LIMITS}; scale it down"
+ANIMATIONS = ("GIF", "PNG", "WEBP", "AVIF")  # a JPEG's other frames are previews or depth maps
+DARK = 64  # of 255: 14 bits, read as 16, stay under this
 END_MARKS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND"}
 
 
@@ -98,9 +100,38 @@ def unreadable(path: Path, reason: str | None = None, page: str | None = None) -
     name = page or path
     if reason:
         return InputError(f"cannot read {name}: {reason}")
+    if path.suffix.lower() == ".pdf":
+        return InputError(f"{name} is a PDF, where an image is needed; save each page as a PNG file")
     if path.suffix.lower() in (".tif", ".tiff"):
         return InputError(f"{name} is damaged, or is a rare kind of TIFF; save it as 8-bit RGB or as PNG")
     return InputError(f"{name} is damaged or is not an image")
+
+
+def warn_if_dark(pixels: np.ndarray, name: object) -> None:
+    if (brightest := pixels.max()) < DARK:
+        log.warning(
+            f"{name} is almost black: its brightest value is {brightest} of 255. "
+            "If it holds 10, 12 or 14 bits in 16, scale its values up to 65,535"
+        )
+
+
+def warn_if_animated(image: Image.Image, name: object) -> None:
+    if image.format in ANIMATIONS and getattr(image, "is_animated", False) and not image.tell():
+        log.warning(f"only the first frame of {name} is read; save each as a file, or all as a TIFF")
+
+
+def warn_if_stretched(image: Image.Image, name: object) -> bool:
+    """As a fax of 204 × 98 dpi is."""
+    try:
+        across, down = map(float, image.info.get("dpi") or image.info.get("resolution") or (1, 1))
+    except (TypeError, ValueError):  # a damaged tag does not spoil the pixels
+        return False
+    if is_stretched := 0 < 1.2 * min(across, down) < max(across, down):
+        log.warning(
+            f"{name} has pixels that are not square ({across:.0f} × {down:.0f} dpi), so it is read "
+            "distorted; resize it to one resolution"
+        )
+    return is_stretched
 
 
 def skip_or_refuse(unreadable: list[str], allowed: int) -> list[str]:

@@ -22,6 +22,8 @@ from data.images import (
     read_header,
     read_image,
     reading,
+    warn_if_animated,
+    warn_if_stretched,
 )
 
 DOCUMENT_SUFFIXES = IMAGE_SUFFIXES | {".pdf"}
@@ -53,14 +55,26 @@ def pages_of(path: Path, orientation: Orientation = "upright", dpi: float = DEFA
         numbers = range(1, within_limit(path, pdf.count_pages(path)) + 1)
         return [Page(path, number, partial(pdf.render_page, path, number, dpi), dpi) for number in numbers]
     with reading(path), Image.open(path) as image:
-        found = page_frames(image, with_lost=True) if image.format == "TIFF" else [0]
-        frames = list(islice(found, MOST_PAGES + 1))
-    if within_limit(path, len(frames)) == 1:
+        frames = frames_of(image, path)
+    if len(frames) == 1:
         return [Page(path, None, partial(read_whole, path, orientation))]
     return [
         Page(path, number, partial(read_tiff_page, path, number, frames, orientation))
         for number in range(1, len(frames) + 1)
     ]
+
+
+def frames_of(image: Image.Image, name: object) -> list[int]:
+    """Those that are pages. This moves a TIFF about."""
+    warn_if_animated(image, name)
+    frames, has_warned = [], False
+    for frame in (
+        islice(page_frames(image, with_lost=True), MOST_PAGES + 1) if image.format == "TIFF" else [0]
+    ):
+        frames.append(frame)
+        has_warned = has_warned or warn_if_stretched(image, name)
+    within_limit(name, len(frames))
+    return frames
 
 
 def check_dpi(dpi: float) -> None:
@@ -74,9 +88,9 @@ def is_pdf(path: Path) -> bool:
         return file.read(5) == b"%PDF-" or path.suffix.lower() == ".pdf"
 
 
-def within_limit(path: Path, pages: int) -> int:
+def within_limit(name: object, pages: int) -> int:
     if pages > MOST_PAGES:
-        raise InputError(f"{path} passes the limit of {MOST_PAGES:,} pages; split it")
+        raise InputError(f"{name} passes the limit of {MOST_PAGES:,} pages; split it")
     return pages
 
 

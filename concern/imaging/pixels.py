@@ -1,7 +1,7 @@
 """Ways to normalise an image, shared by the code that applies them and the code that shows their result."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -57,3 +57,10 @@ def denormalize(planes: np.ndarray, style: str) -> np.ndarray:
     # Values leave 0 to 255 only if the user normalised the image another way. Then rescale them to fit.
     low, high = min(pixels.min(), 0), max(pixels.max(), 255)
     return ((pixels - low) * (255 / (high - low))).round().astype(np.uint8, order="C")
+
+
+def described(style: str) -> dict[str, Any]:
+    """For an exported file's metadata."""
+    channels, means, stds = NORMALIZATIONS[style]
+    mean, std = ([round(float(one), 5) for one in np.broadcast_to(of.ravel(), 3)] for of in (means, stds))
+    return {"channels": "BGR"[channels], "mean": mean, "std": std}

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from concern.config.plan import Call
 from concern.errors import InputError, raise_together
+from concern.imaging.pixels import described
 from concern.imaging.uint8 import to_float
 from concern.roles import Sample
 from concern.seeding import generator
@@ -18,7 +19,10 @@ from data.classification.dataset import collate
 from data.classification.folders import ClassFolders, class_folders
 from data.classification.idx import IdxImages
 from data.finding import find_images
-from data.images import read_header, read_image
+from data.images import read_header, warn_if_dark
+from data.pages import pages_of
+from data.processes.geometry import ResizeToFill
+from data.processes.normalize import NormalizeImage
 from data.processes.running import run_processes
 from experiment.inference.records import Recorder
 from experiment.inference.request import Request
@@ -50,12 +54,25 @@ class Preparation:
             log.warning(f"{lost}, since the dataset cannot be read: {error}")
 
     def sample(self, path: Path) -> Sample:
-        read_header(path)
-        image = read_image(path, self.orientation)
+        read_header(path)  # it refuses a PDF, and several pages
+        image = pages_of(path, self.orientation)[0].read()
+        warn_if_dark(image, path)
         if self.size and image.shape[1::-1] != self.size:
             image = cv2.resize(image, self.size, interpolation=cv2.INTER_AREA)
         sample = {"image": image, "label": 0, "classes": self.classes, "filename": str(path)}
         return run_processes(self.processes, sample, generator(0))
+
+    def description(self) -> dict[str, Any] | None:
+        """None where only code can say what is done."""
+        kinds = [type(one) for one in self.processes]
+        if kinds == [NormalizeImage]:
+            resize, size = "stretch" if self.size else None, self.size
+        elif kinds == [ResizeToFill, NormalizeImage]:
+            resize, size = "fill", self.processes[0].size
+        else:
+            return None
+        width, height = size or (None, None)
+        return {"resize": resize, "width": width, "height": height, **described(self.processes[-1].style)}
 
 
 def dataset_plan(trained: Trained) -> Call | None:
@@ -63,10 +80,16 @@ def dataset_plan(trained: Trained) -> Call | None:
 
 
 def describe(trained: Trained) -> dict[str, Any]:
-    """For an exported file: the class of each logit."""
-    plan = dataset_plan(trained)
-    classes = Preparation(trained, plan).classes if plan else ()
-    return {"classes": classes} if classes else {}
+    """For an exported file: how to prepare an image, and the class of each logit."""
+    if not (plan := dataset_plan(trained)):
+        return {}
+    preparation = Preparation(trained, plan)
+    if not (description := preparation.description()):
+        log.warning(
+            "`preparation` in the file's metadata will be null, as plain settings cannot say "
+            "what validation's `processes` do"
+        )
+    return {"preparation": description} | ({"classes": preparation.classes} if preparation.classes else {})
 
 
 def classify_files(request: Request) -> None:

@@ -1,14 +1,22 @@
 """`labrig predict` for a text detector."""
 
+import logging
+
+import numpy as np
+
 from concern.config.resolve import absolute
 from concern.errors import InputError, raise_together
 from concern.files import shown
+from data.finding import find_images
+from data.pages import DEFAULT_DPI, DOCUMENT_SUFFIXES
 from experiment.detection.detector import Detector
 from experiment.detection.opening import open_detector
-from experiment.detection.predicting import ResultFolder, find_images, predict_files
+from experiment.detection.predicting import ResultFolder, predict_files
 from experiment.detection.predictor import Predictor
 from experiment.detection.spec import Changes
 from experiment.inference.request import Request
+
+log = logging.getLogger("labrig")
 
 
 def changes_of(request: Request) -> Changes:
@@ -25,18 +33,28 @@ def load_predictor(request: Request) -> Predictor:
         ).speed_up()
     else:
         detector = open_detector(request.model, changes_of(request), arguments.device)
+    if getattr(detector.representer, "dest", "binary") != "binary":
+        detector.find([np.zeros((64, 64, 3), np.uint8)])  # if there is no such map, no image is to blame
+    dpi = DEFAULT_DPI if arguments.dpi is None else arguments.dpi
     rescale = not arguments.no_rescale and arguments.image_short_side is None
-    return Predictor(detector, rescale=rescale, dpi=arguments.dpi, orientation=arguments.orientation)
+    return Predictor(detector, rescale=rescale, dpi=dpi, orientation=arguments.orientation)
 
 
 def predict(request: Request) -> None:
     arguments = request.arguments
     if not (places := request.inputs + (arguments.image_path or [])):
         raise InputError("name a checkpoint or an experiment, and then an image, a folder or a pattern")
-    images, folder = find_images(places), absolute(arguments.result_dir)
+    images, folder = find_images(places, DOCUMENT_SUFFIXES), absolute(arguments.result_dir)
     results = ResultFolder(folder, arguments.json, arguments.visualize, arguments.crops)
     outcome = predict_files(load_predictor(request), images, results)
+    if arguments.dpi is not None and not outcome.has_pdf:
+        log.warning("--dpi did nothing, since no PDF was read")
+    if stale := results.left_over(images):
+        log.warning(
+            f"{shown(folder)} still holds what an earlier run wrote for these images, which may not match: "
+            f"{', '.join(stale[:9])}{', …' if stale[9:] else ''}; delete that, or choose another --result-dir"
+        )
+    total = outcome.written + len(outcome.failures)
     if outcome.written:
-        total = outcome.written + len(outcome.failures)
         print(f"Wrote the results of {outcome.written} of {total} images to {shown(folder)}")
-    raise_together(f"{len(outcome.failures)} images could not be read:", outcome.failures)
+    raise_together(f"{len(outcome.failures)} of {total} images could not be read:", outcome.failures)

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-import numpy as np
-
-from concern.imaging.pixels import NORMALIZATIONS
+from concern.imaging.pixels import described
 from data.detection.augment import AugmentDetectionData
 from data.detection.augmenters import LONGEST_ENLARGED, STRIDE, Resize, ShortSide, Size
 from data.detection.sample import MakeICDARData
@@ -24,7 +22,7 @@ def describe(detector: Detector) -> dict[str, Any]:
     is_plain = type(last) is NormalizeImage and all(type(one) is AugmentDetectionData for one in resizers)
     return {
         "resize": resizing(resizers) if is_plain else None,
-        "input": model_input(last) if is_plain else None,
+        "input": described(last.style) | {"pad_to": STRIDE} if is_plain else None,
         "regions": tracing(detector.representer),
     }
 
@@ -59,12 +57,6 @@ def rule_of(augmenter: Any, keep_ratio: bool) -> dict[str, Any] | None:
         case int(width), "keep-aspect-ratio":
             return {"width": width}
     return None
-
-
-def model_input(normalizer: Any) -> dict[str, Any]:
-    channels, means, stds = NORMALIZATIONS[normalizer.style]
-    mean, std = ([round(float(one), 5) for one in np.broadcast_to(of.ravel(), 3)] for of in (means, stds))
-    return {"channels": "BGR"[channels], "mean": mean, "std": std, "pad_to": STRIDE}
 
 
 def tracing(representer: Any) -> dict[str, Any] | None:

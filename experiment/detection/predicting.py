@@ -1,11 +1,9 @@
 """Running a detector over image files and documents."""
 
-import glob
 import json
 import logging
-import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
@@ -16,8 +14,7 @@ import numpy as np
 
 from concern.errors import InputError
 from concern.files import UniqueNames, make_folder, safe_name
-from data.images import images_in
-from data.pages import DOCUMENT_SUFFIXES, Page, pages_of
+from data.pages import Page, pages_of
 from experiment.detection.detector import Region
 from experiment.detection.documents.crops import straightened
 from experiment.detection.predictor import Predictor
@@ -28,24 +25,8 @@ from structure.detection.visualizer import COLOURS
 log = logging.getLogger("labrig")
 
 CROP_NAME = re.compile(r"\d{4,}\.png")
+RESULT_NAME = re.compile(r"(res_.*?)(?:\.txt|\.json|\.png|_crops)")
 LONGEST_STEM = 180  # bytes, which leaves room in a file's name for the page's number
-
-
-def find_images(words: Sequence[str]) -> list[Path]:
-    """Each word is a file, a folder or a pattern."""
-    images: list[Path] = []
-    for word in map(os.path.expanduser, words):
-        if (path := Path(word)).is_file() or not (path.is_dir() or glob.has_magic(word)):
-            images.append(path)  # if it is missing, that is told with the other failures
-            continue
-        if path.is_dir():
-            files = images_in(path, DOCUMENT_SUFFIXES)
-        else:
-            files = [Path(name) for name in sorted(glob.glob(word, recursive=True))]  # noqa: PTH207
-        if not (found := [file for file in files if file.suffix.lower() in DOCUMENT_SUFFIXES]):
-            raise InputError(f"there are no images in {word}")
-        images += found
-    return list(dict.fromkeys(images))
 
 
 @dataclass
@@ -57,30 +38,49 @@ class ResultFolder:
     overlays: bool = False
     crops: bool = False
     names: UniqueNames = field(default_factory=UniqueNames)
+    written: set[str] = field(default_factory=set)  # names in the folder
 
     def write(self, page: Page, image: np.ndarray, regions: list[Region]) -> None:
-        file = make_folder(self.folder, "--result-dir") / self.name_for(page)
+        file = self.noted(make_folder(self.folder, "--result-dir") / self.name_for(page))
         outlines = [one.points for one in regions]
         if self.crops:
-            write_crops(file.with_name(f"{file.stem}_crops"), image, outlines)
+            write_crops(self.noted(file.with_name(f"{file.stem}_crops")), image, outlines)
         if self.overlays:
-            write_png(file.with_suffix(".png"), outlined(image, outlines))
+            write_png(self.noted(file.with_suffix(".png")), outlined(image, outlines))
         rows = result_rows(outlines, [one.score for one in regions])
         file.write_text(json_result(page, image, regions) if self.as_json else rows, encoding="utf-8")
 
     def name_for(self, page: Page) -> str:
-        stem = f"res_{page.path.stem}"
-        if page.number:
-            stem = safe_name(stem).encode()[:LONGEST_STEM].decode(errors="ignore") + f"_p{page.number}"
+        stem = f"{short_stem(page.path)}_p{page.number}" if page.number else f"res_{page.path.stem}"
         name = self.names(stem, ".json" if self.as_json else ".txt")
         if not Path(name).stem.endswith(page.stem):
             log.warning(f"the results of {page} are in {name}, as another image has its name")
         return name
 
+    def noted(self, path: Path) -> Path:
+        self.written.add(path.name)
+        return path
+
+    def left_over(self, files: list[Path]) -> list[str]:
+        """What an earlier run wrote for files of these names, and this one did not replace."""
+        stems = set(map(short_stem, files))
+        return [
+            entry.name
+            for entry in sorted(self.folder.glob("res_*"))
+            if entry.name not in self.written
+            and (found := RESULT_NAME.fullmatch(entry.name))
+            and stems & {found[1], re.sub(r"_p\d+$", "", found[1])}
+        ]
+
+
+def short_stem(path: Path) -> str:
+    return safe_name(f"res_{path.stem}").encode()[:LONGEST_STEM].decode(errors="ignore")
+
 
 @dataclass
 class Outcome:
     written: int = 0  # images and pages
+    has_pdf: bool = False
     failures: list[str] = field(default_factory=list)
 
 
@@ -105,6 +105,7 @@ def predict_files(predictor: Predictor, files: list[Path], results: ResultFolder
                     bar.update()
                 else:
                     bar.total = (bar.total or 0) + len(pages) - 1
+                    outcome.has_pdf |= any(page.dpi for page in pages)
                     yield from pages
 
         loads = ((page, reader.submit(page.read)) for page in all_pages())

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -15,8 +16,8 @@ from concern.config.bounds import LARGEST_SIDE
 from concern.config.document import Overrides
 from concern.errors import InputError, naming
 from concern.imaging.in_memory import Channels, from_array, from_pillow
-from data.images import LARGEST_PIXELS, TOO_LARGE, Orientation, reading
-from data.pages import DEFAULT_DPI, Page, check_dpi, pages_of
+from data.images import LARGEST_PIXELS, TOO_LARGE, Orientation, reading, warn_if_animated, warn_if_stretched
+from data.pages import DEFAULT_DPI, Page, check_dpi, frames_of, pages_of
 from experiment.detection.detector import Detector, Region
 from experiment.detection.documents.finding import Finder
 from experiment.detection.documents.page import PredictedPage
@@ -69,6 +70,8 @@ class Predictor:
         check_dpi(dpi)
         self.dpi = dpi
         self.channels, self.orientation, self.batch_size = channels, orientation, batch_size
+        if not isinstance(model, str | os.PathLike | Detector):
+            raise InputError(f"`model` is the path of a file or a run folder, not {type(model).__name__}")
         if not isinstance(model, Detector):
             changes = Changes([overrides] if isinstance(overrides, str) else overrides, None, short_side)
             model = open_detector(os.path.expanduser(model), changes, str(device))  # noqa: PTH111
@@ -93,6 +96,13 @@ class Predictor:
 
     def pages(self, document: Picture) -> Iterator[PredictedPage]:
         """The pages of a PDF or a TIFF, one at a time. Any other image is one page."""
+        if isinstance(document, Image.Image) and document.format == "TIFF":
+            with keeping_frame(document):
+                frames = frames_of(document, name_of(document))
+            reads = (partial(self.read_frame, document, frame) for frame in frames)
+            return (
+                PredictedPage(number, read, partial(self.find_on, "")) for number, read in enumerate(reads, 1)
+            )
         if not isinstance(document, str | os.PathLike):
             return iter([PredictedPage(1, partial(self.pixels_of, document), partial(self.find_on, ""))])
         pages = pages_of(Path(document).expanduser(), self.orientation, self.dpi)
@@ -113,16 +123,40 @@ class Predictor:
                 raise InputError(f"{page.path} has {len(others) + 1} pages; read them with `pages(path)`")
             return page.read()
         if isinstance(image, Image.Image):
-            check_size(*image.size)
             if image.format == "TIFF" and getattr(image, "is_animated", False) and not image.tell():
-                log.warning("only this Pillow image's first frame is read; `pages(path)` reads them all")
-            with reading(Path(getattr(image, "filename", "") or "the Pillow image")):
-                return from_pillow(image, self.orientation == "upright")
+                log.warning("only this Pillow image's first frame is read; `pages` reads them all")
+            with reading(name_of(image)):
+                warn_if_animated(image, name_of(image))
+            warn_if_stretched(image, name_of(image))
+            return self.read_frame(image, image.tell())
         if isinstance(image, np.ndarray):
             if image.ndim in (2, 3):
                 check_size(*image.shape[:2])
             return from_array(image, self.channels)
         raise InputError(f"an image is a path, a NumPy array or a Pillow image, not {type(image).__name__}")
+
+    def read_frame(self, image: Image.Image, frame: int) -> np.ndarray:
+        with keeping_frame(image):
+            if frame != image.tell():
+                image.seek(frame)
+            check_size(*image.size)
+            return from_pillow(image, self.orientation == "upright")
+
+
+def name_of(image: Image.Image) -> Path:
+    return Path(getattr(image, "filename", "") or "the Pillow image")
+
+
+@contextmanager
+def keeping_frame(image: Image.Image) -> Iterator[None]:
+    """For reading the caller's image, which is left at the frame where it was."""
+    with reading(name_of(image)):
+        frame = image.tell()
+        try:
+            yield
+        finally:
+            if frame != image.tell():
+                image.seek(frame)
 
 
 def check_size(*sides: int) -> None:

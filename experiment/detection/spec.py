@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import yaml
+from pydantic import TypeAdapter, ValidationError
 
 from concern.config import limits
 from concern.config.document import Overrides, Peek, load_document
@@ -20,6 +21,7 @@ from concern.config.writing import as_yaml
 from concern.errors import InputError
 from concern.files import shown
 from concern.roles import ModelBuilder, Process, Representer
+from data.detection.augmenters import Pixels
 from experiment.catalogue import new_registry
 
 FORMAT = 1
@@ -85,6 +87,21 @@ def without_builder(spec: dict[str, Any]) -> dict[str, Any]:
     return {**spec, "structure": structure}
 
 
+def differences(exported: dict[str, Any], used: dict[str, Any]) -> list[str]:
+    """In words, how two specs differ in their representers and processes."""
+    representers = (spec["structure"].get("representer") for spec in (exported, used))
+    theirs, ours = (one if isinstance(one, dict) else {"class": one} for one in representers)
+    found = [
+        f"`{key}` {theirs.get(key, 'as by default')}, not {ours.get(key, 'the default')}"
+        for key in theirs | ours
+        if theirs.get(key) != ours.get(key)
+    ]
+    if exported["processes"] != used["processes"]:
+        own = [one for one in exported["processes"] if one not in used["processes"]] or exported["processes"]
+        found.append(f"in `processes`, {yaml.safe_dump(own, default_flow_style=True, width=999).strip()}")
+    return found
+
+
 def metadata_for(spec: dict[str, Any]) -> dict[str, str]:
     return {"labrig_format": str(FORMAT), "labrig_spec": yaml.safe_dump(spec, sort_keys=False)}
 
@@ -144,6 +161,11 @@ def class_of(component: Any) -> Any:
 
 
 def with_short_side(processes: list[Any], side: Any) -> list[Any]:
+    try:
+        TypeAdapter(Pixels).validate_python(side)
+    except ValidationError as error:
+        problem = error.errors()[0]["msg"].replace("Input", "it")
+        raise InputError(f"--image-short-side (`short_side`) cannot be {side}: {problem}") from None
     resize = {"class": RESIZER, "augmenter_args": [["ShortSide", side]], "only_resize": True}
     return [resize, *(one for one in processes if class_of(one) != RESIZER)]
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from concern.errors import InputError
 from experiment.inference.tasks import Option, Task
 
 if TYPE_CHECKING:
     from experiment.inference.request import Request
+    from experiment.recipe import Recipe
 
 # An experiment that names any of these is a detector's, whoever wrote its other parts.
 SIGNS = {
@@ -35,7 +36,7 @@ class TextDetection(Task):
             Option("--json", action="store_true", help="write res_<image>.json in place of .txt"),
             Option("--visualize", action="store_true", help="also save each image with its regions drawn"),
             Option("--crops", action="store_true", help="also save each region, straightened"),
-            Option("--dpi", type=int, default=300, metavar="N", help="for a PDF's pages (default: 300)"),
+            Option("--dpi", type=int, metavar="N", help="for a PDF's pages (default: 300)"),
             Option("--no-rescale", action="store_true", help="always resize as in validation"),
             Option(
                 "--orientation",
@@ -58,10 +59,17 @@ class TextDetection(Task):
 
         predict(request)
 
+    def open_export(self, recipe: "Recipe", weights: Path) -> Any:
+        from experiment.detection.torch_detector import export_for_loaders
+
+        return export_for_loaders(recipe, weights)
+
     def export(self, request: "Request", output: Path) -> None:
         from experiment.detection.export_command import export
         from experiment.detection.program import export_program
 
         if request.arguments.int8 and output.suffix != ".onnx":
             raise InputError(f"--int8 is for ONNX files, not `{output.name}`")
+        if request.arguments.data and not request.arguments.int8:
+            raise InputError("for text detectors, --data goes with --int8; nothing else needs examples")
         (export_program if output.suffix == ".pt2" else export)(request, output)

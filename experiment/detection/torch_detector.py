@@ -1,5 +1,6 @@
 """A detector that needs torch: from a checkpoint, a safetensors file or an experiment."""
 
+import logging
 import threading
 from pathlib import Path
 from typing import Any
@@ -19,13 +20,16 @@ from experiment.checkpoints.file import read_checkpoint
 from experiment.checkpoints.loading import load_model
 from experiment.detection.detector import Detector
 from experiment.detection.onnx_detector import OnnxFile
-from experiment.detection.spec import Changes, build_spec, spec_in, spec_of, without_builder
+from experiment.detection.spec import Changes, build_spec, differences, spec_in, spec_of, without_builder
 from experiment.distributed.devices import choose_device
 from experiment.inference.loading import choose_checkpoint
+from experiment.inference.marks import is_general
 from experiment.model.db_calls import builder_call, output_call
 from experiment.recipe import Recipe
 from structure.detection.inference import speed_up
 from structure.detection.representer import unpadded
+
+log = logging.getLogger("labrig")
 
 
 class TorchDetector(Detector):
@@ -92,7 +96,34 @@ def open_with_torch(model: str, changes: Changes, device: str) -> TorchDetector:
 
 def of_recipe(recipe: Recipe, short_side: Any, device: str) -> TorchDetector:
     spec, weights = spec_of(recipe.yaml()), choose_checkpoint(recipe, ("final",))
-    return TorchDetector(spec, weights, True, Changes(short_side=short_side), device)
+    detector = TorchDetector(spec, weights, True, Changes(short_side=short_side), device)
+    if exported := exported_spec(weights, detector.model):
+        warn_of_other_settings(weights, exported, detector.spec)
+    return detector
+
+
+def export_for_loaders(recipe: Recipe, weights: Path) -> "OnnxAsModel | None":
+    is_own = weights.suffix == ".onnx" and not is_general(weights)
+    model = OnnxAsModel(own_export(weights)) if is_own else None
+    if exported := exported_spec(weights, model):
+        _, used = build_spec(without_builder(spec_of(recipe.yaml())), Changes(), None)
+        warn_of_other_settings(weights, exported, used)
+    return model
+
+
+def exported_spec(weights: Path, model: Any) -> dict[str, Any] | None:
+    if isinstance(model, OnnxAsModel):
+        return spec_in(model.file.metadata, weights)
+    return read_safetensors_spec(weights) if weights.suffix == ".safetensors" else None
+
+
+def warn_of_other_settings(weights: Path, exported: dict[str, Any], used: dict[str, Any]) -> None:
+    """An experiment takes only the weights from an exported file."""
+    if found := differences(exported, used):
+        log.warning(
+            f"the experiment's settings are used, but {shown(weights)} was exported with {'; '.join(found)}. "
+            "For the file's own, name it in place of the experiment"
+        )
 
 
 class OnnxAsModel:
@@ -102,7 +133,15 @@ class OnnxAsModel:
         self.file = file
 
     def __call__(self, batch: dict[str, Any], training: bool = False) -> torch.Tensor:
-        return torch.from_numpy(self.file.maps(batch["image"].numpy()))
+        images = batch["image"].numpy()
+        if "unpadded" not in batch:
+            return torch.from_numpy(self.file.maps(images))
+        maps = np.zeros_like(images[:, :1])  # each is run alone, since padding would change its map
+        for image, own, (rows, columns) in zip(images, maps, batch["unpadded"], strict=True):
+            own[:, :rows, :columns] = self.file.maps(image[None, :, :rows, :columns])[
+                0
+            ]  # padding would change it
+        return torch.from_numpy(maps)
 
 
 def own_export(path: Path) -> OnnxFile:

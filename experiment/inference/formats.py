@@ -41,15 +41,16 @@ def write_graph(graph: Graph, path: Path, shapes: Any = None) -> float:
             raise InputError(
                 "the weights pass ONNX's limit of 2 GiB for a file; export to .pt2 or .safetensors"
             )
-    facts = json.dumps({"format": FORMAT, **forms_of(graph), **graph.facts})
     inputs = graph.cases[0].inputs
     blank = tuple(one.new_zeros(one.shape) for one in inputs.values())  # a .pt2 file would keep real ones
     free = tuple(dict.fromkeys(graph.axes[name], torch.export.Dim.DYNAMIC) or None for name in inputs)
     with attempting("torch.export cannot follow the model", ".safetensors"), torch.no_grad():
         program = torch.export.export(graph.module, blank, dynamic_shapes=shapes or free, strict=False)
+    limits = limits_of(program, graph)
+    facts = json.dumps({"format": FORMAT, **forms_of(graph), "largest_sizes": limits, **graph.facts})
     content, run = as_onnx(program, graph, facts) if is_onnx else as_program(program, graph, facts)
     difference = check(graph, run)
-    for name, most in limits_of(program, graph).items():
+    for name, most in limits.items():
         log.warning(f"the exported model is right only while `{name}` is at most {most}")
     with atomically(path) as file:
         file.write(content)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from concern.errors import InputError
 from concern.seeding import seed_globals
 from concern.tensors import map_tensors
+from experiment.inference.frozen import frozen_values
 from experiment.inference.nested import Place, leaves, name_of, tensors_in, with_tensors
 from experiment.inference.watching import GivenDraws, Watch
 from structure.joined import Supervised
@@ -146,6 +147,7 @@ def graph_of(model: nn.Module, batches: Sequence[tuple[Any, int]], declared: Axe
         "batch_keys": dict(zip(names, map(list, places), strict=False)),
         "draws": dict(zip(names[len(places) :], first.kinds, strict=True)),
         "output_keys": dict(zip(output_names, map(list, first.outputs), strict=True)),
+        "frozen": frozen_values(model, first.batch),
     }
     return Graph(named(module, names), cases, free_axes(cases, [one.size for one in trials], declared), facts)
 

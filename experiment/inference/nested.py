@@ -1,7 +1,8 @@
 """The tensors inside a batch or a prediction, by name."""
 
+import copy
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 from torch import Tensor
@@ -41,6 +42,22 @@ def with_tensors(value: Any, replacements: Mapping[Place, Tensor]) -> Any:
     """A copy of the containers, with other tensors at some places."""
     places = iter(tensors_in(value))
     return map_tensors(value, lambda tensor: replacements.get(next(places), tensor))
+
+
+def with_value(value: Any, place: Place, new: Any) -> Any:
+    """A copy of the containers that lead to `place`, with `new` there."""
+    if not place:
+        return new
+    key, parts = place[0], fields_of(value) or dict(enumerate(value))
+    parts[key] = with_value(parts[key], place[1:], new)
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))(parts.values())
+    changed = copy.copy(value)
+    if isinstance(changed, MutableMapping):
+        changed[key] = parts[key]
+    else:
+        object.__setattr__(changed, key, parts[key])
+    return changed
 
 
 def name_of(place: Place, unnamed: str) -> str:

@@ -1,6 +1,7 @@
 """An ONNX file of `labrig export`'s, called as the model that it came from."""
 
 import json
+import reprlib
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from concern.errors import InputError
 from concern.extras import require
 from concern.files import shown
+from experiment.inference.frozen import other_values, summary
 from experiment.inference.marks import FORMAT, KEY
 from experiment.inference.nested import Place, tensors_in
 
@@ -41,6 +43,7 @@ class OnnxModel:
             raise InputError(f"{shown(path)} does not say which keys of a batch it reads; use a checkpoint")
 
     def __call__(self, batch: Any, training: bool = False) -> Any:
+        self.refuse_other_values(batch)
         tensors, inputs = tensors_in(batch), {}
         for name, place in self.facts["batch_keys"].items():
             if tuple(place) not in tensors:
@@ -49,6 +52,9 @@ class OnnxModel:
         sizes = {"batch": batch} if isinstance(batch, int) else {}
         for name, tensor in inputs.items():
             sizes |= dict(zip(self.facts["inputs"][name]["shape"], tensor.shape, strict=False))
+        for name, most in self.facts.get("largest_sizes", {}).items():
+            if sizes.get(name, 0) > most:
+                raise InputError(f"{shown(self.path)} takes a `{name}` of at most {most}, not {sizes[name]}")
         for name, kind in self.facts["draws"].items():
             form = self.facts["inputs"][name]
             shape = [size if isinstance(size, int) else sizes[size] for size in form["shape"]]
@@ -59,6 +65,15 @@ class OnnxModel:
         except Exception as error:
             raise InputError(f"{shown(self.path)} cannot take this batch: {error}") from None
         return nested({tuple(place): outputs[name] for name, place in self.facts["output_keys"].items()})
+
+    def refuse_other_values(self, batch: Any) -> None:
+        for name, frozen in self.facts.get("frozen", {}).items():
+            if (found := summary(dict(other_values(batch)).get(tuple(frozen["key"])))) != frozen["value"]:
+                raise InputError(
+                    f"{shown(self.path)} is right only while `{name}` is {reprlib.repr(frozen['value'])}, "
+                    f"but a batch has {reprlib.repr(found)}; use the checkpoint, or collate `{name}` as a "
+                    "tensor and export again"
+                )
 
 
 def nested(tensors: dict[Place, Tensor]) -> Any:

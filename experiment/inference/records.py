@@ -36,6 +36,7 @@ class Recorder:
         # The model's own method knows the model's prediction, but not what a representer makes of it.
         self.own = getattr(trained.representer or users_module(trained.model), "records", None)
         self.lists_of_parts: dict[Place, bool] = {}
+        self.counts: set[int] = set()  # the sizes of the batches that were cut here
 
     def __call__(self, batch: Any, output: Any, count: int) -> list[Record]:
         if self.own:
@@ -43,6 +44,7 @@ class Recorder:
             if len(records) != count or not all(isinstance(one, Mapping) for one in records):
                 raise InputError(f"`records` must give a dict for each of the batch's {count} samples")
         else:
+            self.counts.add(count)
             records = [{"output": one} for one in self.split(output, count, ())]
         for key in reversed(IDENTIFIERS):
             values = batch.get(key) if isinstance(batch, Mapping) else None

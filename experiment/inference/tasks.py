@@ -18,6 +18,7 @@ from experiment.inference.marks import is_general, refuse_program
 
 if TYPE_CHECKING:
     from experiment.inference.request import Request
+    from experiment.recipe import Recipe
 
 
 class Option:
@@ -36,6 +37,7 @@ class Task:
     options: ClassVar[Mapping[str, Sequence[Option]]] = {}  # by command
     reads_inputs = False  # it has `predict`, for natural inputs such as images
     writes_records = True  # that writes JSON Lines to --output
+    input_option: Option | None = None  # for an input that would be taken for an override or a recipe
     formats: Sequence[str] = ()  # the suffixes that its own `export` writes
 
     def claims(self, request: "Request") -> bool:
@@ -49,6 +51,10 @@ class Task:
     def export(self, request: "Request", output: Path) -> None:
         """Write `output`, whose suffix is one of `formats`."""
         raise NotImplementedError
+
+    def open_export(self, recipe: "Recipe", weights: Path) -> Any:
+        """For `--data`: what computes in the model's place, if `weights` is an ONNX file of its own."""
+        return None
 
     def metadata(self, trained: Any) -> dict[str, Any]:
         """What a file in any other format should tell of this `Trained` model, as values for JSON."""

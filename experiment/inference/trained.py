@@ -49,12 +49,15 @@ def find_trained(request: Request) -> tuple[Recipe, Path]:
 
 
 class Trained:
-    """`weights` may be an ONNX file of `labrig export`'s, which then computes in the model's place."""
+    """`weights` may be an ONNX file of `labrig export`'s, which then computes in the model's place.
 
-    def __init__(self, recipe: Recipe, weights: Path, device: torch.device = CPU) -> None:
+    `onnx` is that file, if a task has opened it in its own way.
+    """
+
+    def __init__(self, recipe: Recipe, weights: Path, device: torch.device = CPU, onnx: Any = None) -> None:
         refuse_program(weights)
         self.recipe, self.weights = recipe, weights
-        self.onnx = OnnxModel(weights) if weights.suffix == ".onnx" else None
+        self.onnx = onnx or (OnnxModel(weights) if weights.suffix == ".onnx" else None)
         self.device = CPU if self.onnx else device
         self.build = recipe.construction.build
 

@@ -12,9 +12,12 @@ if TYPE_CHECKING:
 class Language(Task):
     title = "language models"
     reads_inputs = True
+    input_option = Option(
+        "--prompt", action="append", metavar="TEXT", help="for a text that looks like path=value"
+    )
     options: ClassVar[Mapping[str, Sequence[Option]]] = {
         "predict": [
-            Option("--prompt", action="append", metavar="TEXT", help="for a text that looks like path=value"),
+            input_option,
             Option("--length", type=int, metavar="N", help="tokens to add (default: 200)"),
             Option("--temperature", type=float, metavar="T", help="0 takes the likeliest (default: 0.8)"),
         ]

@@ -1,6 +1,8 @@
 """Writing any trained model as ONNX, a torch.export program or safetensors."""
 
 import json
+import logging
+import reprlib
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,8 @@ from experiment.model.weights import first_few
 from structure.joined import users_module
 from structure.keywords import Keywords
 
+log = logging.getLogger("labrig")
+
 
 def export_model(trained: Trained, path: Path, facts: dict[str, Any], loader: str | None = None) -> None:
     """`facts` go into the file's metadata. Examples come from `loader`, by default the first one scored."""
@@ -33,6 +37,12 @@ def export_model(trained: Trained, path: Path, facts: dict[str, Any], loader: st
     graph = graph_of(trained.model, batches, declared_axes(trained, batches[0][0]))
     graph.facts |= facts
     difference = write_graph(graph, path)
+    for name, frozen in graph.facts["frozen"].items():
+        if name not in facts:  # as a classifier's `classes` are, which belong to the model
+            log.warning(
+                f"the model reads `{name}`, which is no tensor, so the file is right only while that is "
+                f"{reprlib.repr(frozen['value'])}; collate it as a tensor to make it an input"
+            )
     for side, forms in forms_of(graph).items():
         for name, form in forms.items():
             print(f"{side[:-1]:7}{name}: {form['dtype']} ({', '.join(map(str, form['shape']))})")

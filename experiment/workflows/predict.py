@@ -9,7 +9,7 @@ from typing import Any
 from concern.config.resolve import absolute
 from concern.errors import InputError
 from concern.files import shown
-from data.loader import is_stream
+from data.loader import DataLoader, is_stream
 from data.streams.split import splits_by_rank
 from experiment.distributed.devices import choose_device
 from experiment.distributed.joining import join_group
@@ -29,10 +29,11 @@ def predict_loader(
     device_name: str = "auto",
     batch_size: int | None = None,
     num_workers: int | None = None,
+    onnx: Any = None,
 ) -> None:
     """The processes take whole batches in turn, and the main one writes each round's records in order."""
     with locating_errors(recipe), join_group(device_name) as (group, device), torch_settings(recipe, None):
-        trained = Trained(recipe, weights, device)
+        trained = Trained(recipe, weights, device, onnx)
         trained.loader_plan(name)  # a wrong name is told before anything is built
         with writing_records(file) if group.is_main else nullcontext(print) as write:
             with group.main_process_first():
@@ -57,10 +58,27 @@ def predict_loader(
                         write({"index": written, **record})
                         written += 1
                         bar.update()
+            if group.is_main:
+                try_another_size(trained, loader, records_of)
         if group.is_main:
             arrays = arrays_folder(file)
             beside = f", and their large arrays to {shown(arrays)}" if arrays.exists() else ""
             print(f"Wrote the outputs of {written} samples to {shown(file)}{beside}")
+
+
+def try_another_size(trained: Trained, loader: DataLoader, records_of: Recorder) -> None:
+    """If all batches had one size, a part that is not per sample may have had as many rows by chance."""
+    sizes = records_of.counts - {1}
+    if len(sizes) != 1 or is_stream(type(loader.dataset)):  # a stream may not start again
+        return
+    other = replace(loader, batch_size=3 if sizes == {2} else min(sizes) - 1, num_workers=0)
+    try:
+        with closing(other.feed(trained.recipe.seed, False)) as feed, closing(feed.first_epoch()) as batches:
+            batch = next(batches)
+            result = trained.run(batch.content)
+    except Exception:  # the model need not take any other size
+        return
+    records_of(*result, len(batch.samples))
 
 
 def splits_itself(dataset: Any) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from concern.config.compose import is_file
+from concern.config.resolve import absolute
 from concern.errors import InputError
 from experiment.catalogue import is_experiment
 from experiment.inference.request import Request
@@ -34,6 +35,8 @@ def read_request(arguments: Namespace, takes_inputs: bool) -> Request:
         load = partial(load_recipe, Namespace(**vars(arguments) | {"config": files, "words": overrides}))
         return Request(files[0], inputs, overrides, shorthands, arguments, load)
     if idle := [flag.long for flag in values if flag not in flags.OUTPUT]:
+        if not os.path.exists(absolute(files[0])):  # noqa: PTH110 - any length
+            raise InputError(f"there is no run folder or experiment file {files[0]}")
         raise InputError(f"{idle[0]} goes with an experiment file, but {files[0]} is a model")
     if len(files) > 1:
         raise InputError(f"name {files[1]} first, and give {files[0]} with --resume")

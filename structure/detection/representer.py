@@ -14,6 +14,7 @@ from pydantic import PositiveFloat, PositiveInt
 from concern.config.bounds import Fraction, ShrinkRatio
 from concern.errors import InputError
 from concern.imaging.geometry import area, offset, perimeter, shrunk_by
+from structure.detection.reading_order import reading_order
 
 log = logging.getLogger("labrig")
 
@@ -89,10 +90,11 @@ class SegDetectorRepresenter:
         return detections
 
     def records(self, batch: dict[str, Any], output: Detections) -> Iterator[dict[str, Any]]:
-        """For `labrig predict --data`."""
+        """For `labrig predict --data`, in reading order."""
         for regions, scores in zip(*output, strict=True):
-            pairs = zip(regions, scores, strict=True)
-            yield {"regions": [{"points": points, "score": score} for points, score in pairs]}
+            yield {
+                "regions": [{"points": regions[one], "score": scores[one]} for one in reading_order(regions)]
+            }
 
     def result_files(self, batch: dict[str, Any], output: Detections) -> Iterator[tuple[str, str]]:
         for filename, regions, scores in zip(batch["filename"], *output, strict=True):

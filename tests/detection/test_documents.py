@@ -13,8 +13,8 @@ from experiment.detection.detector import Detector
 from experiment.detection.documents import finding, tiling
 from experiment.detection.documents.crops import straightened
 from experiment.detection.documents.legibility import Legibility
-from experiment.detection.documents.reading_order import reading_order
 from structure.detection.icdar import match
+from structure.detection.reading_order import reading_order
 from structure.detection.representer import SegDetectorRepresenter
 from tests.support import ROOT
 

@@ -106,6 +106,8 @@ def test_limits_are_told_before_anything_is_drawn(monkeypatch):
             pages_of(path)
     with pytest.raises(InputError, match="dpi must be"):
         labrig.Predictor(MODEL, dpi=0)
+    with pytest.raises(InputError, match=r"--image-short-side .* cannot be 5"):
+        labrig.Predictor(MODEL, short_side=5)
 
 
 def with_page_2_damaged(name):
@@ -138,7 +140,10 @@ def test_predict_keeps_every_page_that_it_can_read():
     left, top, _, _, right, bottom = map(int, results["one"].split(",")[:6])
     assert np.array_equal(cv2.imread(str(crops[0])), read_image(Path("one.tif"))[top:bottom, left:right])
 
-    command("predict", MODEL, "single.pdf", "--json", "--dpi", "600")
+    assert "earlier run" not in done.stderr
+    Path("demo_results/res_single_p2.json").touch()
+    done = command("predict", MODEL, "single.pdf", "--json", "--dpi", "600")
+    assert ": res_single_p1.png, res_single_p1.txt, res_single_p1_crops, res_single_p2.json;" in done.stderr
     record = json.loads(Path("demo_results/res_single_p1.json").read_text())
     assert (record["page"], record["dpi"], record["width"]) == (1, 600, 2 * page.width)
 
@@ -153,5 +158,27 @@ def test_the_predictor_goes_through_pages_and_never_gives_the_first_alone(caplog
         _ = second.regions
     assert third.number == 3 and third.regions == first.regions == predictor(first.image)
     assert len(third.crops()) == len(third.regions) > 0
-    predictor(Image.open(save_tiff("a.tif", [(image, {})] * 2)))
+    tiff = Image.open(save_tiff("a.tif", [(image, {}), (shade(255), {})]))
+    assert [page.image.shape[1] for page in predictor.pages(tiff)] == [image.width, 60]
+    assert "first frame" not in caplog.text
+    predictor(tiff)
     assert "first frame" in caplog.text
+
+
+def test_images_that_are_not_read_as_they_were_meant_get_a_warning(caplog):
+    predictor, deep = labrig.Predictor(MODEL, rescale=False), np.full((40, 60), 4095, np.uint16)
+    cv2.imwrite("deep.png", deep)
+    shade(255).save("fax.tif", dpi=(204, 98))
+    shade(255).save("fine.tif", dpi=(204, 196))
+    shade(255).save("two.webp", save_all=True, append_images=[shade(0)])
+    warnings = {
+        "deep.png": "almost black",
+        "fax.tif": "204 × 98 dpi",
+        "two.webp": "first frame",
+        "fine.tif": "",
+    }
+    cases = [(form(name), told) for name, told in warnings.items() for form in (str, Image.open)]
+    for image, told in [*cases, (deep, "almost black")]:
+        caplog.clear()
+        predictor(image)
+        assert told in caplog.text and len(caplog.records) == bool(told)

@@ -7,8 +7,10 @@ import torch
 from safetensors.torch import load_file
 
 import labrig
+from experiment.detection.spec import Changes
+from experiment.detection.torch_detector import open_with_torch
 from tests.inference.support import labrig_, records, tiny_language
-from tests.support import RUN, add_parts, train
+from tests.support import ROOT, RUN, add_parts, train
 
 pytestmark = pytest.mark.xdist_group("export")  # torch's exporters take seconds to import
 
@@ -21,7 +23,7 @@ def program(file="model.pt2"):
     return loaded, json.loads(extra["labrig_model.json"])
 
 
-def train_with(code):
+def train_with(code, *overrides):
     add_parts(f"""
         class Own(Net):
             def forward(self, batch, training=True):
@@ -30,7 +32,9 @@ def train_with(code):
                     return loss, logits
                 {code}
     """)
-    return train(*SHORT, "structure.builder.model={class: Own, width: 4}", "structure.measurer=null")
+    return train(
+        *SHORT, "structure.builder.model={class: Own, width: 4}", "structure.measurer=null", *overrides
+    )
 
 
 def test_onnx_holds_the_validated_model_for_any_batch_size_and_goes_back_into_predict(project):
@@ -70,6 +74,23 @@ def test_the_inputs_are_what_the_prediction_depends_on_even_where_the_example_hi
     torch.testing.assert_close(found, {"x_2": model(batch, training=False)["x"]})
 
 
+def test_a_value_that_is_no_tensor_is_named_if_the_model_reads_it_and_must_then_stay(project, capsys):
+    add_parts("""
+        class Spoken(Points):
+            def __getitem__(self, index):
+                return super().__getitem__(index) | {"id": f"r{index}", "lang": "en" if index < 20 else "de"}
+    """)
+    train_with(
+        "return logits if batch['lang'][0] == 'en' else -logits",
+        "validation.data_loaders.dev.dataset.class=Spoken",
+    )
+    labrig_("export", RUN)
+    told = capsys.readouterr().err
+    assert "reads `lang`" in told and "`id`" not in told
+    with pytest.raises(labrig.InputError, match=r"while `lang` is \['en'\], but a batch has .*'de'"):
+        labrig_("predict", RUN, "--data", "dev", "--resume", "model.onnx")
+
+
 def test_a_model_that_takes_keywords_and_samples_of_many_lengths(project):
     add_parts("""
         class Rows(Points):
@@ -99,9 +120,29 @@ def test_a_language_models_length_is_free_up_to_its_context(project, capsys):
     model, tokens = labrig.load(tiny_language()).train().model, torch.randint(256, (4, 7))
     labrig_("export", "language.yaml", "-o", "model.pt2")
     assert "`length` is at most 20" in capsys.readouterr().err
-    loaded, _ = program()
+    loaded, facts = program()
+    assert facts["largest_sizes"] == {"length": 20}
     torch.testing.assert_close(loaded.module()(tokens), model({"tokens": tokens}, training=False))
     assert not loaded.example_inputs[0][0].any()  # none of the user's data is in the file
+
+
+class Enlarging(torch.nn.Module):
+    def forward(self, features, training):
+        return torch.nn.functional.interpolate(features, scale_factor=32)
+
+
+def test_a_detectors_program_gives_its_maps_at_another_size(project, monkeypatch):
+    checkpoint, image = ROOT / "tests/stored/format_1/detector/checkpoint", torch.rand(1, 3, 64, 96)
+    detector = open_with_torch(str(checkpoint), Changes(), "cpu")
+    # Its own layers would take seconds to trace.
+    detector.model.backbone, detector.model.decoder = torch.nn.Conv2d(3, 1, 32, 32), Enlarging()
+    monkeypatch.setattr("experiment.detection.program.load_detector", lambda _: detector)
+    labrig_("export", checkpoint, "-o", "model.pt2")
+    loaded, facts = program()
+    torch.testing.assert_close(loaded.module()(image), detector.model({"image": image}, training=False))
+    assert facts["inputs"]["image"]["shape"] == ["batch", 3, "height", "width"] and "labrig_spec" in facts
+    with pytest.raises(labrig.InputError, match="--data goes with --int8"):
+        labrig_("export", checkpoint, "--data", "unseen")
 
 
 def test_a_model_that_draws_its_samples_takes_its_noise_as_the_input(project):

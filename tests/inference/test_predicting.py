@@ -8,11 +8,13 @@ import cv2
 import numpy as np
 import pytest
 import torch
+from safetensors import safe_open
 
 import labrig
 from experiment.distributed.group import Group
 from experiment.inference import tasks
 from experiment.workflows import predict
+from structure.detection.reading_order import reading_order
 from tests.inference.support import labrig_, records, tiny_digits, tiny_language
 from tests.support import ROOT, RUN, add_parts, command, train, variant
 
@@ -71,14 +73,14 @@ def test_data_without_targets_gives_the_models_own_outputs(project):
     torch.testing.assert_close(found, result.module(torch.arange(10.0).view(5, 2)))
 
 
-def predict_with(expression):
+def predict_with(expression, *flags):
     add_parts(f"""
         class Own:
             def represent(self, batch, pred):
                 return {expression}
     """)
     train(*SHORT)
-    labrig_("predict", RUN, "--data", "dev", "structure.representer=Own")
+    labrig_("predict", RUN, "--data", "dev", "structure.representer=Own", *flags)
 
 
 @pytest.mark.parametrize(
@@ -109,6 +111,11 @@ def test_an_output_that_cannot_be_cut_is_refused_and_the_earlier_file_is_kept(pr
     with pytest.raises(labrig.InputError, match=complaint):
         predict_with(expression)
     assert [file.read_text() for file in Path().glob("*predictions*")] == ["earlier"]
+
+
+def test_an_output_that_has_as_many_rows_as_every_batch_by_chance_is_refused(project):
+    with pytest.raises(labrig.InputError, match=r"shape \(2, 3\), with no row for each of 3"):
+        predict_with("pred.T", "-b", "2")
 
 
 def test_a_users_model_reads_its_own_inputs_and_writes_its_own_records(project, capsys):
@@ -142,6 +149,8 @@ def test_what_would_do_nothing_is_refused(project):
         Path("model.pt2").touch()
         with pytest.raises(labrig.InputError, match=complaint):
             labrig_("predict", RUN, *words.split())
+    with pytest.raises(labrig.InputError, match="there is no run folder"):
+        labrig_("predict", "gone", "--resume", "model.onnx")
 
 
 def test_a_classifier_names_the_class_of_an_image_file_as_it_does_for_its_loader(project):
@@ -157,6 +166,13 @@ def test_a_classifier_names_the_class_of_an_image_file_as_it_does_for_its_loader
     for one in records("files.jsonl"):
         assert one["probabilities"] == pytest.approx(expected, abs=1e-6)
         assert one["class"] == first["class"] == max(expected, key=expected.get)
+    Path("a.pdf").write_text("%PDF-")
+    with pytest.raises(labrig.InputError, match="is a PDF"):
+        labrig_("predict", run, "a.pdf")
+    labrig_("export", run, "-o", "model.safetensors")
+    with safe_open("model.safetensors", "pt") as file:
+        told = json.loads(file.metadata()["labrig_model"])["preparation"]
+    assert (told["width"], told["height"], told["channels"], told["std"]) == (8, 8, "BGR", [255] * 3)
 
 
 def test_a_language_model_goes_on_from_a_prompt_and_its_large_outputs_lie_beside_the_lines(project):
@@ -166,6 +182,9 @@ def test_a_language_model_goes_on_from_a_prompt_and_its_large_outputs_lie_beside
     assert records("text.jsonl") == [
         {"prompt": "x = y", "continuation": bytes([best]).decode(errors="replace")}
     ]
+    for prompt in ("digits", "a=b"):
+        with pytest.raises(labrig.InputError, match="give it with --prompt"):
+            labrig_("predict", result.folder, prompt, "--length", "1")
 
     for loader, count in {"dev": 4, "test": 2}.items():  # the second leaves none of the first's files
         labrig_("predict", result.folder, "--data", loader)
@@ -178,7 +197,7 @@ def test_a_language_model_goes_on_from_a_prompt_and_its_large_outputs_lie_beside
         labrig_("predict", result.folder, "--data", "dev")
 
 
-def test_a_detector_gives_the_regions_that_eval_writes(project):
+def test_a_detector_gives_the_regions_that_eval_writes_in_reading_order_from_its_onnx_too(project, capsys):
     stored = ROOT / "tests/stored/format_1"
     words = stored / "detector.yaml", "--resume", stored / "detector/checkpoint", "unseen_data.size=2"
     labrig_("eval", *words)
@@ -188,7 +207,22 @@ def test_a_detector_gives_the_regions_that_eval_writes(project):
     for one in records():
         rows = np.loadtxt(f"results/res_{Path(one['filename']).stem}.txt", delimiter=",", ndmin=2)
         found = [[*np.ravel(region["points"]), region["score"]] for region in one["regions"]]
-        assert found and np.array(found) == pytest.approx(rows, abs=1e-4)
+        order = reading_order(rows[:, :8].reshape(-1, 4, 2))
+        assert order != sorted(order) and np.array(found) == pytest.approx(rows[order], abs=1e-4)
+    expected = [region["points"] for one in records() for region in one["regions"]]
+    labrig_("predict", *words, "--data", loader, "--resume", stored / "detector/model.onnx")
+    assert [region["points"] for one in records() for region in one["regions"]] == expected
+    for file in ("model.onnx", "model.safetensors"):
+        labrig_(
+            "predict",
+            words[0],
+            stored / "detector/page.png",
+            "--resume",
+            stored / "detector" / file,
+            "--thresh",
+            "0.2",
+        )
+        assert "`thresh` 0.4, not 0.2" in capsys.readouterr().err
 
 
 def test_the_commands_work_without_any_tasks_folders_and_help_needs_no_torch(project, tmp_path):

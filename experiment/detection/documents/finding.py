@@ -8,12 +8,13 @@ from functools import partial
 
 import numpy as np
 
+from data.images import warn_if_dark
 from experiment.detection.detector import Detector, Region
 from experiment.detection.documents.legibility import Legibility
-from experiment.detection.documents.reading_order import reading_order
 from experiment.detection.documents.rescaling import MUCH_REDUCED, ORDINARY, Look, rescaled
 from experiment.detection.documents.sideways import is_sideways
 from experiment.detection.documents.tiling import detect_at
+from structure.detection.reading_order import reading_order
 
 log = logging.getLogger("labrig")
 
@@ -69,6 +70,7 @@ class Finder:
             return self.measured
 
     def warn(self, image: np.ndarray, name: str, first: Look, regions: list[Region]) -> None:
+        warn_if_dark(image, name)
         if self.rescale and first.scale < MUCH_REDUCED and not self.legibility():
             log.warning(
                 f"{name} was reduced {1 / first.scale:.0f} times, so small text may be lost. "

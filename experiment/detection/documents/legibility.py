@@ -8,7 +8,7 @@ import numpy as np
 
 from concern.imaging.drawing import blank, font
 from experiment.detection.detector import Detector
-from experiment.detection.documents.shapes import Shapes
+from structure.detection.shapes import Shapes
 
 WORDS = ("Overnight", "2041.38", "HARBOUR")  # one to a line, which suits detectors of words and of lines
 SIZES = (8, 11, 16, 23, 32, 45, 64, 90)

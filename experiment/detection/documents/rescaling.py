@@ -12,8 +12,8 @@ import numpy as np
 
 from experiment.detection.detector import Detector, Region
 from experiment.detection.documents.legibility import Legibility
-from experiment.detection.documents.shapes import Shapes, weighted_median
 from experiment.detection.documents.tiling import detect_at, largest_scale
+from structure.detection.shapes import Shapes, weighted_median
 
 ORDINARY = (0.6, 2.0)  # between these scales, validation's resizing neither hides nor invents much
 MUCH_REDUCED = 0.25  # below this, a lone region may be a whole paragraph

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from experiment.detection.documents.shapes import Shapes
 from experiment.detection.documents.tiling import FAINTEST_INK
+from structure.detection.shapes import Shapes
 
 LONG_LINE = 5  # in thicknesses; a model seldom finds so long a line across text that runs the other way
 FEWEST_LINES = 4

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from concern.imaging.geometry import rotation, transform
-from experiment.detection.documents.shapes import Shapes, weighted_median
+from structure.detection.shapes import Shapes, weighted_median
 
 PROSE = 12  # a line of running text is at least this many times as long as it is high; most cells are not
 COLUMN_LINES = 5  # the fewest such lines that make a column
