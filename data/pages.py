@@ -68,9 +68,8 @@ def frames_of(image: Image.Image, name: object) -> list[int]:
     """Those that are pages. This moves a TIFF about."""
     warn_if_animated(image, name)
     frames, has_warned = [], False
-    for frame in (
-        islice(page_frames(image, with_lost=True), MOST_PAGES + 1) if image.format == "TIFF" else [0]
-    ):
+    found = page_frames(image, with_lost=True) if image.format == "TIFF" else [0]
+    for frame in islice(found, MOST_PAGES + 1):
         frames.append(frame)
         has_warned = has_warned or warn_if_stretched(image, name)
     within_limit(name, len(frames))

@@ -138,9 +138,7 @@ class OnnxAsModel:
             return torch.from_numpy(self.file.maps(images))
         maps = np.zeros_like(images[:, :1])  # each is run alone, since padding would change its map
         for image, own, (rows, columns) in zip(images, maps, batch["unpadded"], strict=True):
-            own[:, :rows, :columns] = self.file.maps(image[None, :, :rows, :columns])[
-                0
-            ]  # padding would change it
+            own[:, :rows, :columns] = self.file.maps(image[None, :, :rows, :columns])[0]
         return torch.from_numpy(maps)
 
 

@@ -78,6 +78,13 @@ def predict_data(request: Request) -> int:
     file = absolute(arguments.output or "predictions.jsonl")
     onnx = task_for(request).open_export(recipe, weights)
     predict_loader(
-        recipe, weights, arguments.data, file, *how, task_for(request).open_export(recipe, weights)
+        recipe,
+        weights,
+        arguments.data,
+        file,
+        arguments.device,
+        arguments.batch_size,
+        arguments.num_workers,
+        onnx,
     )
     return 0

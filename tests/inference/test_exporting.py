@@ -82,7 +82,7 @@ def test_a_value_that_is_no_tensor_is_named_if_the_model_reads_it_and_must_then_
     """)
     train_with(
         "return logits if batch['lang'][0] == 'en' else -logits",
-        "validation.data_loaders.dev.dataset.class=Spoken",
+        "validation.data_loaders.dev.dataset={class: Spoken, size: 24}",
     )
     labrig_("export", RUN)
     told = capsys.readouterr().err
