@@ -34,7 +34,7 @@ HARD = """
 def command(*words, status=0, program=(LABRIG,), env=None, **options):
     environment = os.environ | (env or {})
     line = [*program, *map(str, words)]
-    if line[0] == LABRIG and not (env or options):
+    if (line[0] == LABRIG and not (env or options)) or line[0].endswith(".py"):
         done = run_script(line, environment, timeout=120)
     else:
         done = subprocess.run(line, capture_output=True, text=True, timeout=120, env=environment, **options)

@@ -168,14 +168,13 @@ SCRIPT = """
 
 
 def test_running_a_killed_script_again_resumes_it():
-    python, home = (sys.executable,), Path("workspace/fit")
-    script = write("fit.py", SCRIPT)
-    command(script, program=python, env={"KILL_AT": "12"}, status=-signal.SIGKILL)
-    command(script, program=python)
+    script, home = write("fit.py", SCRIPT), Path("workspace/fit")
+    command(program=[str(script)], env={"KILL_AT": "12"}, status=-signal.SIGKILL)
+    command(script, program=[sys.executable])
     assert resumed_at(home / "version_0") == [10]
     assert (home / "version_0/code/fit.py").read_text() == script.read_text()
 
-    command(script, program=python)  # that run has finished, so this is a new and straight one
+    command(program=[str(script)])  # that run has finished, so this is a new and straight one
     assert_same_run(home / "version_0", home / "version_1")
     told = command("eval", home / "version_0", status=2).stderr
     assert "structure.builder.model: this came ready-made from a Python script" in told

@@ -1,5 +1,6 @@
 """What PyYAML reads, labrig reads alike."""
 
+import copy
 import json
 
 import pytest
@@ -30,6 +31,14 @@ SCALARS = [
     *("a b", "a:b", "é", "'it''s'", '"a\\n\\u00e9\\/"', "''", "'1'", "! 1"),
     *("!!str 1", "!!float 1", '!!int "3"', "!!bool 'no'", "!!null ''", "!!int 1:30"),
 ]
+
+
+class Reference(yaml.SafeLoader):
+    """PyYAML's merging goes wrong where two mappings have the very same key node, so each gets a copy."""
+
+    def compose_node(self, parent, index):
+        node = super().compose_node(parent, index)
+        return copy.copy(node) if isinstance(node, yaml.ScalarNode) else node
 
 
 def read(text):
@@ -105,7 +114,7 @@ class Author:
 @given(st.randoms(use_true_random=True), st.sampled_from(["", "---", "%YAML 1.1\n---", "%OTHER x\n---"]))
 def test_random_documents_give_the_same_values_in_the_same_order(random, heading):
     text = heading + Author(random).block(0) + random.choice(["", "\n", "\n...\n"])
-    assert repr(read(text)) == repr(yaml.safe_load(text)), text
+    assert repr(read(text)) == repr(yaml.load(text, Reference)), text
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import json
 import runpy
-import sys
 from pathlib import Path
 
 import pytest
@@ -25,7 +24,7 @@ SMALL = [
 
 
 def script(name):
-    return [sys.executable, str(ROOT / name)]
+    return [str(ROOT / name)]
 
 
 def test_dbs_files_pass_and_forks_fail_only_for_what_they_lack(shared):
@@ -68,9 +67,14 @@ def test_a_db_checkpoint_is_scored_without_fetching_weights(project, shared):
     torch.save(weights, "theirs", _use_new_zipfile_serialization=False)
     file = shared / "reference/db/experiments/seg_detector/ic15_resnet18_deform_thre.yaml"
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(project / "empty")}
-    scored = command("eval", file, SMALL[1], "--resume", "theirs", "--debug", "--json", env=offline)
+    scored = command(
+        file, SMALL[1], "--resume", "theirs", "--debug", "--json", env=offline, program=script("eval.py")
+    )
     assert "fmeasure" in json.loads(scored.stdout)["icdar2015"]
-    assert "cannot fetch timm/resnet18" in command("train", file, "--debug", env=offline, status=2).stderr
+    assert (
+        "cannot fetch timm/resnet18"
+        in command(file, "--debug", env=offline, status=2, program=script("train.py")).stderr
+    )
 
 
 def test_pretrained_weights_come_from_a_file_and_must_fit(project):

@@ -1,13 +1,14 @@
 import json
 import os
 import socket
-import subprocess
 import sys
 import time
+from itertools import chain
 from pathlib import Path
 
 import torch
 
+from tests.forked import start_script
 from tests.support import weights, write
 
 TORCHRUN = str(Path(sys.executable).with_name("torchrun"))
@@ -30,25 +31,22 @@ def free_port():
 
 
 def together(count, *jobs):
-    """Run the jobs one after another in a group of processes, which spares each the import of torch."""
+    """Run the jobs one after another in one group of processes."""
     script = write("in_turn.py", IN_TURN)
     group = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    with Path("together.log").open("w+") as output:
-        processes = [
-            subprocess.Popen(
-                [sys.executable, script, json.dumps(jobs)],
-                env=os.environ | group | {"RANK": str(rank)},
-                stderr=output,
-            )
-            for rank in range(count)
-        ]
-        try:
-            statuses = [process.wait(200) for process in processes]
-        finally:
-            for process in processes:
-                process.kill()
-    text = Path("together.log").read_text()
-    assert not any(statuses), text
+    logs = [[Path(f"together_{rank}.{kind}") for kind in ("out", "log")] for rank in range(count)]
+    for log in chain(*logs):
+        log.write_text("")
+    words = [str(script), json.dumps(jobs)]
+    processes = [
+        start_script(words, os.environ | group | {"RANK": str(rank)}, logs[rank]) for rank in range(count)
+    ]
+    for process in processes:
+        process.join(200)
+        process.kill()
+    failed = [process.exitcode != 0 for process in processes]
+    text = "".join(errors.read_text() for _, errors in logs)
+    assert not any(failed), text
     return text
 
 
