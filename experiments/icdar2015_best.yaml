@@ -1,5 +1,4 @@
-# ICDAR 2015 with a deformable ResNet-50, from ImageNet weights alone. It trains on all the training images,
-# and keeps the test size and the thresholds that icdar2015_fast chose on its held-out ones.
+# icdar2015_fast with a deformable ResNet-50, on all the training images. It too has not been trained to its end.
 import: [icdar2015_fast.yaml, models/resnet50.yaml]
 
 train:

@@ -1,5 +1,5 @@
-# ICDAR 2015 in a few minutes on one GPU: the paper's ResNet-18 model, from ImageNet weights alone.
-# A tenth of the training images is held out. The test size and the thresholds were chosen on it.
+# ICDAR 2015 with a short schedule for one GPU: the paper's ResNet-18 model, from ImageNet weights alone.
+# It has not been trained to its end, so its settings are untuned. A tenth of the images is held out for that.
 import: [dbnet.yaml]
 define:
   - name: train_data
