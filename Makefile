@@ -24,9 +24,13 @@ lint: .venv/installed-dev
 pytest: .venv/installed-dev
 	$(BIN)/pytest -n 3 --dist loadgroup
 
-.venv/installed: pyproject.toml
+.venv/installed-torch:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile "$(TORCH)" --editable .
+	$(BIN)/pip install --quiet --no-compile "$(TORCH)"
+	touch $@
+
+.venv/installed: pyproject.toml | .venv/installed-torch
+	$(BIN)/pip install --quiet --no-compile --editable .
 	touch $@
 
 .venv/installed-dev: .venv/installed

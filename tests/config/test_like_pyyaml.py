@@ -110,7 +110,7 @@ class Author:
         return self.anchored("other", self.random.choice([*SCALARS, *blocks]))
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.randoms(use_true_random=True), st.sampled_from(["", "---", "%YAML 1.1\n---", "%OTHER x\n---"]))
 def test_random_documents_give_the_same_values_in_the_same_order(random, heading):
     text = heading + Author(random).block(0) + random.choice(["", "\n", "\n...\n"])

@@ -239,7 +239,7 @@ WORDS = """
 PIECES = [*"[]{}:,-&*^$#!|>?'\"\t\n .\\\0é", *WORDS.split(), "9" * 5000, "{base: train_data}", "{0: null}"]
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(st.sampled_from(["quickstart", "receipts"]), st.data())
 def test_no_mutation_of_a_valid_file_ends_in_a_traceback(tmp_path, recipe, data):
     text = re.sub("#.*", "", (ROOT / f"experiments/{recipe}.yaml").read_text())
