@@ -16,6 +16,14 @@ def perimeter(polygon: np.ndarray) -> float:
     return float(np.hypot(edges[:, 0], edges[:, 1]).sum())
 
 
+def clockwise(boxes: np.ndarray) -> np.ndarray:
+    """Each rectangle's corners, clockwise from the top left."""
+    which = np.arange(len(boxes))[:, None]
+    sides = boxes[which, np.lexsort((boxes[..., 1], boxes[..., 0]))].reshape(-1, 2, 2)  # left, right, left, …
+    downwards = np.where((sides[:, :1, 1:] > sides[:, 1:, 1:]), sides[:, ::-1], sides)
+    return downwards.reshape(-1, 4, 2)[:, [0, 2, 3, 1]]
+
+
 def offset(polygon: np.ndarray, distance: float) -> list[np.ndarray]:
     """Grow a polygon with round joins, or shrink it if `distance` is negative. It may vanish or split."""
     clipper = pyclipper.PyclipperOffset()

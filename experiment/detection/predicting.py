@@ -16,7 +16,7 @@ from concern.errors import InputError
 from concern.files import UniqueNames, make_folder, safe_name
 from data.pages import Page, pages_of
 from experiment.detection.detector import Region
-from experiment.detection.documents.crops import straightened
+from concern.imaging.crops import straightened
 from experiment.detection.predictor import Predictor
 from experiment.run.console import progress_bar
 from structure.detection.representer import result_rows

@@ -13,7 +13,7 @@ from pydantic import PositiveFloat, PositiveInt
 
 from concern.config.bounds import Fraction, ShrinkRatio
 from concern.errors import InputError
-from concern.imaging.geometry import area, offset, perimeter, shrunk_by
+from concern.imaging.geometry import clockwise, area, offset, perimeter, shrunk_by
 from structure.detection.reading_order import reading_order
 
 log = logging.getLogger("labrig")
@@ -184,11 +184,3 @@ def means_inside(polygons: np.ndarray, probability: np.ndarray) -> list[float]:
         cv2.fillPoly(mask, [outline], (1,))
         means.append(cv2.mean(probability[top:bottom, left:right], mask)[0])
     return means
-
-
-def clockwise(boxes: np.ndarray) -> np.ndarray:
-    """Each rectangle's corners, clockwise from the top left."""
-    which = np.arange(len(boxes))[:, None]
-    sides = boxes[which, np.lexsort((boxes[..., 1], boxes[..., 0]))].reshape(-1, 2, 2)  # left, right, left, …
-    downwards = np.where((sides[:, :1, 1:] > sides[:, 1:, 1:]), sides[:, ::-1], sides)
-    return downwards.reshape(-1, 4, 2)[:, [0, 2, 3, 1]]

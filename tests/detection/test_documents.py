@@ -11,7 +11,7 @@ from data.detection.augment import AugmentDetectionData
 from data.detection.augmenters import Resize, Size
 from experiment.detection.detector import Detector
 from experiment.detection.documents import finding, tiling
-from experiment.detection.documents.crops import straightened
+from concern.imaging.crops import straightened
 from experiment.detection.documents.legibility import Legibility
 from structure.detection.icdar import match
 from structure.detection.reading_order import reading_order

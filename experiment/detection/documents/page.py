@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from experiment.detection.detector import Region
-from experiment.detection.documents.crops import straightened
+from concern.imaging.crops import straightened
 
 
 class PredictedPage:

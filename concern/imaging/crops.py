@@ -4,8 +4,7 @@ import cv2
 import numpy as np
 from numpy.polynomial import Polynomial
 
-from concern.imaging.geometry import area
-from structure.detection.representer import clockwise
+from concern.imaging.geometry import area, clockwise
 
 STRAIGHT = 0.75  # an outline that fills this much of its rectangle has no bend to undo
 STUBBY = 3  # nor has one whose length is under this many thicknesses

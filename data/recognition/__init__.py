@@ -1,0 +1,11 @@
+"""Text recognition: images of single lines, each with its text."""
+
+COMPONENTS = {
+    "dataset": {
+        "cropped": ["CroppedLines"],
+        "listed": ["ListedLines"],
+        "rendered": ["RenderedLines"],
+        "dataset": ["JoinedLines"],
+    },
+    "process": {"wear": ["WearLine"]},
+}

@@ -1,0 +1,8 @@
+"""Text recognition: reading the image of one line."""
+
+COMPONENTS = {
+    "model": {"model": ["CTCRecognizer"]},
+    "representer": {"representer": ["CTCRepresenter"]},
+    "measurer": {"measurer": ["RecognitionMeasurer"]},
+    "visualizer": {"visualizer": ["RecognitionVisualizer"]},
+}
