@@ -26,17 +26,26 @@ class Region:
     """A piece of text on an image.
 
     Args:
-        points: Its outline, as whole (x, y) pixels of shape (n, 2). A box's run clockwise from the top left.
+        points: Its outline, as whole (x, y) pixels of shape (n, 2). A box's run clockwise from the
+            top left of its text.
         score: The mean probability of text inside it.
+        text: What it says, or None without a recogniser.
+        text_score: The recogniser's confidence in `text`, from 0 to 1.
+        rotation: The degrees by which its page was turned clockwise to be read: 0, 90, 180 or 270.
+            `points` are on the page as it was given.
     """
 
     points: np.ndarray
     score: float
+    text: str | None = None
+    text_score: float | None = None
+    rotation: int = 0
 
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, Region)
-            and self.score == other.score
+            and (self.score, self.rotation) == (other.score, other.rotation)
+            and (self.text, self.text_score) == (other.text, other.text_score)
             and np.array_equal(self.points, other.points)
         )
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from experiment.detection.detector import Region
-from experiment.detection.documents.crops import straightened
+from experiment.detection.documents.turning import crop_of, rotation_of
 
 
 class PredictedPage:
@@ -33,6 +33,11 @@ class PredictedPage:
             self._regions = self._find(self.image)
         return self._regions
 
+    @property
+    def rotation(self) -> int:
+        """The degrees by which `image` was turned clockwise to be read: 0, 90, 180 or 270."""
+        return rotation_of(self.regions)
+
     def crops(self) -> list[np.ndarray]:
-        """Each region's pixels, straightened."""
-        return [straightened(self.image, region.points) for region in self.regions]
+        """Each region's pixels, straightened and upright."""
+        return [crop_of(self.image, region) for region in self.regions]
