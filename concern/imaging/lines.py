@@ -18,7 +18,9 @@ def prepared_width(crop_height: int, crop_width: int, height: int) -> int:
 
 def resized(image: np.ndarray, width: int, height: int) -> np.ndarray:
     is_reduced = height < image.shape[0]
-    return cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA if is_reduced else cv2.INTER_LINEAR)
+    return cv2.resize(
+        image, (width, height), interpolation=cv2.INTER_AREA if is_reduced else cv2.INTER_LINEAR
+    )
 
 
 def grey_of(image: np.ndarray) -> np.ndarray:

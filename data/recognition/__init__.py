@@ -3,8 +3,6 @@
 COMPONENTS = {
     "dataset": {
         "cropped": ["CroppedLines"],
-        "listed": ["ListedLines"],
-        "rendered": ["RenderedLines"],
         "dataset": ["JoinedLines"],
     },
     "process": {"wear": ["WearLine"]},

@@ -102,8 +102,10 @@ def grown(corners: np.ndarray, shares: np.ndarray) -> np.ndarray:
     """By these shares of the box's own width and height, on each side."""
     top, bottom = corners[1] - corners[0], corners[2] - corners[3]
     left, right = corners[3] - corners[0], corners[2] - corners[1]
-    return corners + shares[0] * np.array([-top, top, bottom, -bottom]) + shares[1] * np.array(
-        [-left, -right, right, left]
+    return (
+        corners
+        + shares[0] * np.array([-top, top, bottom, -bottom])
+        + shares[1] * np.array([-left, -right, right, left])
     )
 
 
@@ -117,7 +119,9 @@ def in_text_order(outlines: list[np.ndarray]) -> list[np.ndarray]:
     way = np.sum(votes, axis=0) if votes else np.array([1, 0])
     ordered = []
     for outline in outlines:
-        if len(outline) == 4 and not (runs_lengthwise(outline) and cosine(outline[1] - outline[0], way) > -0.7):
+        if len(outline) == 4 and not (
+            runs_lengthwise(outline) and cosine(outline[1] - outline[0], way) > -0.7
+        ):
             ring = outline if cv2.isContourConvex(outline) else clockwise(outline[None])[0]
             ring = ring if cv2.contourArea(ring, oriented=True) > 0 else ring[::-1]
             first = np.argmax([cosine(side, way) for side in np.roll(ring, -1, axis=0) - ring])

@@ -30,7 +30,9 @@ class CollateLines:
     characters: Mapping[str, int]
 
     def __call__(self, samples: list[Sample]) -> dict[str, Any]:
-        if not all(isinstance(one["image"], np.ndarray) and one["image"].dtype == np.uint8 for one in samples):
+        if not all(
+            isinstance(one["image"], np.ndarray) and one["image"].dtype == np.uint8 for one in samples
+        ):
             raise InputError("a line's processes must leave 8-bit pixels; remove NormalizeImage")
         lines = [prepare_line(sample["image"], self.height) for sample in samples]
         widths = [line.shape[1] for line in lines]

@@ -14,9 +14,9 @@ import numpy as np
 
 from concern.errors import InputError
 from concern.files import UniqueNames, make_folder, safe_name
+from concern.imaging.crops import straightened
 from data.pages import Page, pages_of
 from experiment.detection.detector import Region
-from concern.imaging.crops import straightened
 from experiment.detection.predictor import Predictor
 from experiment.run.console import progress_bar
 from structure.detection.representer import result_rows

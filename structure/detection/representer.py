@@ -13,7 +13,7 @@ from pydantic import PositiveFloat, PositiveInt
 
 from concern.config.bounds import Fraction, ShrinkRatio
 from concern.errors import InputError
-from concern.imaging.geometry import clockwise, area, offset, perimeter, shrunk_by
+from concern.imaging.geometry import area, clockwise, offset, perimeter, shrunk_by
 from structure.detection.reading_order import reading_order
 
 log = logging.getLogger("labrig")

@@ -14,7 +14,9 @@ def read_alphabet(path: Path) -> str:
     """Every character of the file, however they are laid out in lines, and the space."""
     try:
         if path.stat().st_size > LARGEST_FILE:
-            raise InputError(f"the alphabet {shown(path)} passes the limit of 1 MiB; list each character once")
+            raise InputError(
+                f"the alphabet {shown(path)} passes the limit of 1 MiB; list each character once"
+            )
         lines = path.read_text(encoding="utf-8-sig").splitlines()
     except OSError as error:
         raise InputError(f"cannot read the alphabet {path.absolute()}: {error.strerror}") from None

@@ -89,7 +89,7 @@ class CTCRecognizer(nn.Module):
         image, frame_counts = batch["image"], batch["width"] // FRAME_WIDTH
         if image.shape[2] != self.height:
             raise InputError(
-                f"the dataset's `height` is {image.shape[2]} and the recogniser's {self.height}; make them equal"
+                f"the dataset's `height` is {image.shape[2]}, and the model's {self.height}; make them equal"
             )
         if training and self.head.has_uninitialized_params():
             self.head.set_alphabet(self.first_alphabet(batch))
@@ -128,7 +128,9 @@ class CTCRecognizer(nn.Module):
             return {name: value for name, value in weights.items() if name != "head.code_points"}
         theirs = {point: row for row, point in enumerate(weights["head.code_points"].tolist(), 1)}
         ours = enumerate(self.head.code_points.tolist(), 1)
-        rows, their_rows = zip((0, 0), *((row, theirs[one]) for row, one in ours if one in theirs), strict=True)
+        rows, their_rows = zip(
+            (0, 0), *((row, theirs[one]) for row, one in ours if one in theirs), strict=True
+        )
         head = {f"head.{name}": value.cpu().clone() for name, value in self.head.state_dict().items()}
         for name in ("head.weight", "head.bias"):
             head[name][list(rows)] = weights[name][list(their_rows)].to(head[name])
