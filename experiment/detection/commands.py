@@ -11,7 +11,8 @@ from data.finding import find_images
 from data.pages import DEFAULT_DPI, DOCUMENT_SUFFIXES
 from experiment.detection.detector import Detector
 from experiment.detection.opening import open_detector
-from experiment.detection.predicting import ResultFolder, predict_files
+from experiment.detection.outputs.folder import ResultFolder, formats_in
+from experiment.detection.predicting import predict_files
 from experiment.detection.predictor import Predictor
 from experiment.detection.spec import Changes
 from experiment.inference.request import Request
@@ -40,20 +41,34 @@ def load_predictor(request: Request) -> Predictor:
     return Predictor(detector, rescale=rescale, dpi=dpi, orientation=arguments.orientation)
 
 
+def listed(names: list[str]) -> str:
+    return ", ".join(names[:9] + ["…"] * bool(names[9:]))
+
+
 def predict(request: Request) -> None:
     arguments = request.arguments
     if not (places := request.inputs + (arguments.image_path or [])):
         raise InputError("name a checkpoint or an experiment, and then an image, a folder or a pattern")
     images, folder = find_images(places, DOCUMENT_SUFFIXES), absolute(arguments.result_dir)
-    results = ResultFolder(folder, arguments.json, arguments.visualize, arguments.crops)
+    has_text = bool(getattr(arguments, "recognizer", None))
+    formats = formats_in((arguments.format or []) + ["json"] * arguments.json, has_text)
+    results = ResultFolder(
+        folder, formats, has_text=has_text, overlays=arguments.visualize, crops=arguments.crops
+    )
     outcome = predict_files(load_predictor(request), images, results)
     if arguments.dpi is not None and not outcome.has_pdf:
         log.warning("--dpi did nothing, since no PDF was read")
     if stale := results.left_over(images):
         log.warning(
             f"{shown(folder)} still holds what an earlier run wrote for these images, which may not match: "
-            f"{', '.join(stale[:9])}{', …' if stale[9:] else ''}; delete that, or choose another --result-dir"
+            f"{listed(stale)}; delete that, or choose another --result-dir"
         )
+    for writer in results.writers:
+        if writer.kept:
+            log.warning(
+                f"{shown(writer.folder)} already has labels or images of these names, which may have been "
+                f"corrected and were kept: {listed(writer.kept)}; for new ones, choose another --result-dir"
+            )
     total = outcome.written + len(outcome.failures)
     if outcome.written:
         print(f"Wrote the results of {outcome.written} of {total} images to {shown(folder)}")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from concern.errors import InputError
+from experiment.detection.outputs import FORMATS
 from experiment.inference.tasks import Option, Task
 
 if TYPE_CHECKING:
@@ -33,7 +34,13 @@ class TextDetection(Task):
             SHORT_SIDE,
             Option("--image-path", action="append", metavar="IMAGES", help="a file, a folder or a pattern"),
             Option("--result-dir", metavar="DIR", default="demo_results", help="(default: demo_results)"),
-            Option("--json", action="store_true", help="write res_<image>.json in place of .txt"),
+            Option(
+                "--format",
+                action="append",
+                metavar="NAME,…",
+                help=f"what to write, of {', '.join(FORMATS)} (default: rows)",
+            ),
+            Option("--json", action="store_true", help="the same as --format json"),
             Option("--visualize", action="store_true", help="also save each image with its regions drawn"),
             Option("--crops", action="store_true", help="also save each region, straightened"),
             Option("--dpi", type=int, metavar="N", help="for a PDF's pages (default: 300)"),

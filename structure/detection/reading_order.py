@@ -12,24 +12,28 @@ COLUMN_LINES = 5  # the fewest such lines that make a column
 
 
 def reading_order(regions: Sequence[np.ndarray]) -> list[int]:
+    return [index for line in reading_lines(regions) for index in line]
+
+
+def reading_lines(regions: Sequence[np.ndarray]) -> list[list[int]]:
     """The regions' indices: lines from top to bottom, each from left to right.
 
     Columns of running text are read one after the other. Tables, forms and receipts are read across.
     """
     if len(regions) < 2:
-        return list(range(len(regions)))
+        return [[index] for index in range(len(regions))]
     level = rotation(-skew(regions))
     outlines = [transform(np.asarray(one), level) for one in regions]
     layout = Layout(np.array([(*one.min(axis=0), *one.max(axis=0)) for one in outlines]))
-    order: list[int] = []
+    lines: list[list[int]] = []
     blocks = [np.arange(len(regions))]
     while blocks:
         block = blocks.pop()
         if parts := layout.split_at_gutter(block):
             blocks += reversed(parts)
         else:
-            order += layout.line_by_line(block)
-    return order
+            lines += layout.line_by_line(block)
+    return lines
 
 
 def skew(regions: Sequence[np.ndarray]) -> float:
@@ -46,7 +50,7 @@ class Layout:
         self.middle, self.height = (top + bottom) / 2, bottom - top
         self.is_prose = self.right - self.left >= PROSE * self.height
 
-    def line_by_line(self, block: np.ndarray) -> list[int]:
+    def line_by_line(self, block: np.ndarray) -> list[list[int]]:
         """Lines grow to the right, each from its last region, so they may bend as a curled page does."""
         lines: list[list[int]] = []
         ends = np.empty(len(block), int)
@@ -62,8 +66,7 @@ class Layout:
                 lines.append([])
             lines[line].append(index)
             ends[line] = index
-        lines.sort(key=lambda line: self.middle[line].mean())
-        return [index for line in lines for index in line]
+        return sorted(lines, key=lambda line: self.middle[line].mean())
 
     def split_at_gutter(self, block: np.ndarray) -> list[np.ndarray]:
         """What is above the largest two columns, the left one, the right one, and the rest; or nothing."""

@@ -1,0 +1,11 @@
+"""A recogniser's alphabet, and a file's name, may hold characters that a format cannot."""
+
+import re
+
+BREAKS = re.compile(r"[\t-\r\x1c-\x1e\x85\u2028\u2029]")
+UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str | None) -> str:
+    """One line that XML and HTML allow. Tabs and line breaks become spaces, and other controls U+FFFD."""
+    return UNPRINTABLE.sub("\ufffd", BREAKS.sub(" ", text or "")).strip()

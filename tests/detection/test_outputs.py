@@ -1,0 +1,283 @@
+"""What `predict --format` writes. Regions are given, so no recogniser is needed."""
+
+import ast
+import json
+import tracemalloc
+from html.parser import HTMLParser
+from pathlib import Path
+from urllib.parse import parse_qs, unquote, urlsplit
+from xml.etree import ElementTree
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+from concern.errors import InputError
+from concern.imaging.geometry import rotation, transform
+from data.detection.formats.sources import Sources
+from data.images import read_image
+from data.pages import Page, pages_of
+from experiment.detection.detector import Region
+from experiment.detection.documents.turning import turned_points
+from experiment.detection.outputs import FORMATS
+from experiment.detection.outputs.folder import ResultFolder, formats_in
+from experiment.detection.outputs.layout import Box, words_of
+from experiment.detection.scoring import score_files
+from tests.support import ROOT, command
+
+MODEL = ROOT / "tests/stored/format_1/detector/model.onnx"
+WIDTH, HEIGHT = 300, 700
+TEXTS = [
+    *("TOTAL", "12,50", "12", "0.9500", "1,2,3,4", "12,500,000", "12,", ",5", "NO. 5, JALAN", "a;b", ""),
+    *('"12"', '"a,b"', '5" nail, steel', '"', "<b>&amp; ]]> 'x'", "true or false, null", "\\n", "收据 𠮷"),
+]
+TOOLS = ("labelme", "ppocrlabel", "label-studio")
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def region(text, left=10, top=10, length=200):
+    points = np.array([(0, 0), (length, 1), (length, 21), (0, 20)], np.int32) + np.int32([left, top])
+    return Region(points, 0.9, text, None if text is None else 0.75)
+
+
+def column(texts):
+    return [region(text, top=10 + 30 * row) for row, text in enumerate(texts)]
+
+
+def scan(name="a.png", seed=0, **how):
+    pixels = np.random.default_rng(seed).integers(0, 256, (7, 3, 3), np.uint8)
+    Image.fromarray(pixels).resize((WIDTH, HEIGHT)).save(name, **how)
+    return Path(name)
+
+
+def write(path, regions, *formats, orientation="upright"):
+    has_text = any(one.text is not None for one in regions)
+    with ResultFolder(Path("out").absolute(), formats, has_text=has_text) as results:
+        for page in pages_of(path, orientation):
+            results.write(page, page.read(), regions)
+    return results
+
+
+def read_back(kind):
+    """The one labelled image, by labrig's own readers."""
+    sources, folder = Sources("utf-8", None), Path("out", kind)
+    if kind == "rows":
+        Path("out/res_a.txt").rename("a.txt")
+    if kind in ("rows", "alto"):
+        (found,) = sources.folder(Path(), folder if kind == "alto" else Path())
+    elif kind == "labelme":
+        (found,) = sources.folder(folder, folder)
+    else:
+        file = folder / ("Label.txt" if kind == "ppocrlabel" else "tasks.json")
+        (found,) = sources.annotations(file, folder.parent if kind == "ppocrlabel" else folder / "images")
+    assert not sources.problems and found.image.is_file()
+    return found
+
+
+def elements(file, tag):
+    return [
+        one for one in ElementTree.parse(file).iter() if tag in (one.get("class"), one.tag.partition("}")[2])
+    ]
+
+
+@pytest.mark.parametrize("texts", [TEXTS, [None] * 3], ids=["text", "no text"])
+@pytest.mark.parametrize("kind", ["rows", "alto", *TOOLS])
+def test_labrig_reads_back_what_it_wrote(kind, texts):
+    regions = column(texts)
+    write(scan(), regions, kind)
+    found = read_back(kind).regions
+    without_text = "0.9000" if kind == "rows" else ""
+    assert [one.text for one in found] == [without_text if text is None else text for text in texts]
+    np.testing.assert_allclose([one.polygon for one in found], [one.points for one in regions], atol=1e-6)
+
+
+def test_rows_are_quoted_only_where_they_must_be_and_score_as_their_boxes_do():
+    write(scan(), column(TEXTS), "rows", "json")
+    texts = [line.split(",", 8)[8] for line in Path("out/res_a.txt").read_text("utf-8").splitlines()]
+    assert {'"12,50"', "12", "NO. 5, JALAN", '"""a,b"""'} <= set(texts)
+    Path("gt_a.txt").write_text(
+        "".join(",".join(map(str, one.points.ravel())) + ",x\n" for one in column(TEXTS))
+    )
+    assert score_files(Path(), Path("out"), None, "utf-8")["fmeasure"] == 1
+    record = json.loads(Path("out/res_a.json").read_bytes())
+    assert [(one["text"], one["text_score"]) for one in record["regions"]] == [(text, 0.75) for text in TEXTS]
+    assert record["rotation"] == 0
+
+
+def test_any_text_after_any_outline_reads_back():
+    rng = np.random.default_rng(0)
+    texts = ["".join(rng.choice(list('12,,"" .e-;a'), rng.integers(7))).strip() for _ in range(2000)]
+    regions = [Region(rng.integers(0, 99, (rng.integers(3, 8), 2)), 1, text) for text in texts]
+    write(scan(), regions, "rows")
+    Path("out/res_a.txt").rename("a.txt")
+    (found,) = Sources("utf-8", "any").folder(Path(), Path())
+    expected = [(one.text, one.points.tolist()) for one in regions]
+    assert [(one.text, one.polygon.tolist()) for one in found.regions] == expected
+
+
+@pytest.mark.parametrize("degrees", [0, 90, 180, 270])
+def test_text_joins_the_regions_of_a_line_on_a_page_that_lies_any_way(degrees):
+    upright = [
+        region("TOTAL", length=90),
+        region("12,50", 200, 12, 90),
+        region("", top=50),
+        region("Bye", top=90),
+    ]
+    regions = [
+        Region(turned_points(one.points, (HEIGHT, WIDTH), -degrees), 1, one.text, 1, degrees)
+        for one in upright
+    ]
+    Image.new("L", (HEIGHT, WIDTH) if degrees % 180 else (WIDTH, HEIGHT)).save("a.png")
+    write(Path("a.png"), regions, "text", "hocr", "alto")
+    assert Path("out/text/res_a.txt").read_text() == "TOTAL 12,50\nBye\n"
+    assert [len(one) for one in elements("out/hocr/res_a.hocr", "ocr_par")] == [2, 1, 1]
+    assert {one.get("ROTATION", "0") for one in elements("out/alto/a.xml", "TextBlock")} == {str(degrees)}
+
+
+def test_a_document_is_one_file_whose_pages_keep_their_numbers_and_are_not_held():
+    image, peaks = np.zeros((HEIGHT, WIDTH, 3), np.uint8), []
+    tracemalloc.start()
+    with ResultFolder(Path("out"), ["text", "hocr"], has_text=True) as results:
+        for number in (2, 3, *range(5, 25)):
+            results.write(
+                Page(Path("a.pdf"), number, list, 300), image, [region(f"{number} " + "x" * 50_000)]
+            )
+            peaks.append(tracemalloc.get_traced_memory()[0])
+        tracemalloc.stop()
+        results.write(Page(Path("a.png"), None, list), image, [region("other")])
+    assert peaks[-1] - peaks[1] < 300_000
+    pages = Path("out/text/res_a.txt").read_text().split("\f")
+    assert [page[:1] for page in pages[:5]] == ["", "2", "3", "", "5"]
+    assert Path("out/text/res_a~2.txt").read_text() == "other\n"
+    first, *others = elements("out/hocr/res_a.hocr", "ocr_page")
+    assert first.get("title") == 'image "a.pdf"; bbox 0 0 300 700; ppageno 1; scan_res 300 300'
+    names = [one.get("id") for page in (first, *others) for one in page.iter()]
+    assert len(others) == 21 and len(set(names)) == len(names)
+
+
+def test_a_run_that_is_stopped_leaves_no_half_document_and_whole_tasks():
+    results = ResultFolder(Path("out").absolute(), ["text", "hocr", "label-studio"], has_text=True)
+    with pytest.raises(KeyboardInterrupt), results:
+        results.write(Page(Path("a.pdf"), 1, list), np.zeros((40, 300, 3), np.uint8), [region("one")])
+        assert len(json.loads(Path("out/label-studio/tasks.json").read_bytes())) == 1
+        raise KeyboardInterrupt
+    assert [*Path("out/text").iterdir(), *Path("out/hocr").iterdir()] == []
+
+
+@pytest.mark.parametrize(
+    "name", ['<a>&"b"; 5%#.png', "\x01\t\n.png", "\udcff.png", ".a.png", "é" * 120 + ".png"]
+)
+def test_text_and_names_stay_text(name):
+    write(scan(name, format="PNG"), [region("<i>&lt;\0\x1b a\nb\ud800")], *FORMATS)
+    words = ["<i>&lt;\ufffd\ufffd", "a", "b\ufffd"]
+    (hocr,), (alto,), (text,) = (Path("out", kind).iterdir() for kind in ("hocr", "alto", "text"))
+    assert [one.text for one in elements(hocr, "ocrx_word")] == words
+    assert [one.get("CONTENT") for one in elements(alto, "String")] == words
+    assert text.read_text("utf-8") == " ".join(words) + "\n"
+    shown, parser = [], HTMLParser()
+    parser.handle_data = shown.append
+    parser.feed(hocr.read_text("utf-8").partition("<body>")[2])
+    assert "".join(shown).split() == words
+    image = elements(hocr, "ocr_page")[0].get("title").split(";")[0].split('"')[1]
+    assert unquote(image, errors="surrogateescape") == name
+    (record,) = Path("out").glob("*.json")
+    assert json.loads(record.read_bytes())["image"] == name
+    (task,) = json.loads(Path("out/label-studio/tasks.json").read_bytes())
+    assert Path(*parse_qs(urlsplit(task["data"]["ocr"]).query)["d"]).is_file()
+    for tool in TOOLS:
+        assert [one.text for one in read_back(tool).regions] == [" ".join(words)]
+
+
+def test_words_lie_inside_their_region_and_follow_its_text():
+    rng = np.random.default_rng(0)
+    band = np.array([(0, 0), (150, 0), (300, 0), (300, 20), (150, 20), (0, 20)])
+    for _ in range(100):
+        degrees = 90 * int(rng.integers(4))
+        outline = transform(
+            band[[0, 2, 3, 5]] if rng.random() < 0.5 else band, rotation(rng.uniform(-20, 20))
+        )
+        points = turned_points(outline.round().astype(int) + 200, (800, 800), -degrees)
+        boxes = np.array([box for _, box in words_of(Region(points, 1, "ab cd ef", 1, degrees))])
+        whole = Box.around([points])
+        assert (boxes[:, :2] >= whole[:2]).all() and (boxes[:, 2:] <= whole[2:]).all()
+        distances = np.linalg.norm((boxes[:, :2] + boxes[:, 2:]) / 2 - points[0], axis=1)
+        np.testing.assert_allclose(distances, [38, 150, 263], atol=4)
+
+
+def test_ppocrlabel_gets_its_own_cache_and_text_that_its_parser_leaves_alone():
+    write(scan(), column(TEXTS), "ppocrlabel")
+    name, labels = Path("out/ppocrlabel/Cache.cach").read_text("utf-8").split("\t")
+    for word, python in (("false", "False"), ("true", "True"), ("null", "None")):
+        labels = labels.replace(word, python)
+    assert name == "ppocrlabel/a.png"
+    assert [one["transcription"] for one in ast.literal_eval(labels)] == TEXTS
+
+
+@pytest.mark.parametrize("orientation", ["upright", "stored"])
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif"])
+def test_pre_labels_lie_on_an_image_that_no_tool_turns(name, orientation):
+    exif = Image.Exif()
+    exif[274] = 6
+    seen = read_image(scan(name, exif=exif), orientation)
+    write(Path(name), [region("a")], *TOOLS, orientation=orientation)
+    for tool in TOOLS:
+        with Image.open(file := read_back(tool).image) as image:
+            assert 274 not in image.getexif()
+        assert cv2.absdiff(cv2.imread(str(file)), seen).mean() < 2
+
+
+def test_a_second_run_adds_new_images_and_undoes_no_correction():
+    formats = ("alto", *TOOLS)
+    write(scan("a.jpg"), [region("wrong")], *formats)
+    assert Path("out/labelme/a.jpg").read_bytes() == Path("a.jpg").read_bytes()
+    Path("out/ppocrlabel/fileState.txt").write_text("ppocrlabel/a.jpg\t1\n")
+    for file in ("alto/a.xml", "labelme/a.json", "ppocrlabel/Label.txt", "label-studio/tasks.json"):
+        Path("out", file).write_bytes(Path("out", file).read_bytes().replace(b"wrong", b"right"))
+    before = {file: file.read_bytes() for file in Path("out").rglob("*.*")}
+
+    results = write(scan("a.png", seed=1), [region("again")], *formats)
+    assert [writer.kept for writer in results.writers] == [["a"]] * 4
+    assert {file: file.read_bytes() for file in Path("out").rglob("*.*")} == before
+
+    write(scan("b.jpg"), [region("new")], *formats)
+    assert [file.name for file in before if file.read_bytes() != before[file]] == ["Cache.cach"]
+    assert len(Path("out/ppocrlabel/Cache.cach").read_text().splitlines()) == 2
+    (task,) = json.loads(Path("out/label-studio/tasks_2.json").read_bytes())
+    assert task["data"]["ocr"] == "/data/local-files/?d=out/label-studio/images/b.jpg"
+
+    write(Path("b.jpg"), [region("newer")], "alto")
+    assert "newer" in Path("out/alto/b.xml").read_text()
+
+
+def test_another_image_of_the_same_name_is_not_replaced():
+    Path("out/labelme").mkdir(parents=True)
+    theirs = scan("out/labelme/a.png", seed=1).read_bytes()
+    assert write(scan(), [region("a")], "labelme").writers[0].kept == ["a"]
+    assert [file.read_bytes() for file in Path("out/labelme").iterdir()] == [theirs]
+
+
+def test_formats_are_checked():
+    assert formats_in([], False) == ["rows"]
+    assert formats_in(["hOCR, alto", "alto"], False) == ["hocr", "alto"]
+    with pytest.raises(InputError, match=r"takes rows, json, .* not `pdf`"):
+        formats_in(["rows,pdf"], True)
+    with pytest.raises(InputError, match="--recognizer"):
+        formats_in(["text"], False)
+
+
+def test_the_command_writes_several_formats_and_tells_what_it_kept():
+    page = Image.new("RGB", (96, 64), "white")
+    page.save("a.tif", save_all=True, append_images=[page])
+    Path("demo_results/labelme").mkdir(parents=True)
+    Path("demo_results/labelme/a_p1.json").write_text("mine")
+    done = command("predict", MODEL, "a.tif", "--format", "hocr,labelme", "--format", "alto", "--json")
+    assert "were kept: a_p1;" in done.stderr
+    assert {file.relative_to("demo_results").as_posix() for file in Path("demo_results").rglob("*.*")} == {
+        *("res_a_p1.json", "res_a_p2.json", "hocr/res_a.hocr", "alto/a_p1.xml", "alto/a_p2.xml"),
+        *("labelme/a_p1.json", "labelme/a_p2.json", "labelme/a_p2.png"),
+    }
