@@ -101,7 +101,12 @@ class ResultFolder:
         stem = f"{short_stem(page.path)}_p{page.number}" if page.number else f"res_{page.path.stem}"
         name = self.page_names(stem, "")
         if not name.endswith(page.stem):
-            log.warning(f"the results of {page} are in {name}{self.suffix}, as another image has its name")
+            reason = (
+                "its name does not suit every system"
+                if name == safe_name(stem)
+                else "another image has its name"
+            )
+            log.warning(f"the results of {page} are in {name}{self.suffix}, as {reason}")
         return name
 
     @property
