@@ -28,6 +28,14 @@ class DatasetView(ABC):
     def locate(self, index: int) -> tuple[Any, int]:
         """The dataset that holds this sample, and the sample's index in it."""
 
+    @property
+    def lengths(self) -> list[int] | None:
+        """Each sample's, for `LengthBatches`, if all the datasets list theirs."""
+        listed = {id(one): getattr(one, "lengths", None) for one in self.datasets}
+        if any(np.shape(listed[id(one)]) != (len(one),) for one in self.datasets):
+            return None
+        return [listed[id(one)][place] for one, place in map(self.locate, range(len(self)))]
+
     def __getitem__(self, index: int) -> Any:
         dataset, inner = self.locate(index)
         return dataset[inner]
@@ -43,6 +51,13 @@ class DatasetView(ABC):
         return self.draw_sample(index, rng)
 
 
+def innermost(dataset: Any, index: int) -> tuple[Any, int]:
+    """The dataset that holds this sample, under any views, and the sample's index in it."""
+    while isinstance(dataset, DatasetView):
+        dataset, index = dataset.locate(index)
+    return dataset, index
+
+
 class JoinedDataset(DatasetView):
     """Several datasets, one after another.
 
@@ -53,6 +68,8 @@ class JoinedDataset(DatasetView):
     def __init__(self, datasets: Annotated[Sequence[Dataset], Field(min_length=1)]) -> None:
         super().__init__(datasets)
         self.starts = [0, *accumulate(map(len, datasets))]
+        if hasattr(self.collate, "joined"):  # it knows something of its dataset, such as the characters
+            self.collate = self.collate.joined([getattr(one, "collate", None) for one in datasets])
 
     def __len__(self) -> int:
         return self.starts[-1]

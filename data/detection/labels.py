@@ -9,24 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from data.detection.formats.regions import LabelledImage, Region
-
-
-class PackedStrings:
-    """A list of strings, stored in one buffer."""
-
-    def __init__(self) -> None:
-        self.content = bytearray()
-        self.ends = array("q", [0])
-
-    def append(self, text: str) -> None:
-        self.content += text.encode(errors="surrogatepass")
-        self.ends.append(len(self.content))
-
-    def __len__(self) -> int:
-        return len(self.ends) - 1
-
-    def __getitem__(self, index: int) -> str:
-        return self.content[self.ends[index] : self.ends[index + 1]].decode(errors="surrogatepass")
+from data.packed import PackedStrings
 
 
 class Labels:

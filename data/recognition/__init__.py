@@ -3,7 +3,8 @@
 COMPONENTS = {
     "dataset": {
         "cropped": ["CroppedLines"],
-        "dataset": ["JoinedLines"],
+        "listed": ["ListedLines"],
+        "rendered": ["RenderedLines"],
     },
     "process": {"wear": ["WearLine"]},
 }

@@ -13,13 +13,12 @@ from concern.imaging.crops import straightened
 from concern.imaging.geometry import clockwise
 from concern.imaging.lines import clean_text, grey_of, prepared_width, resized
 from concern.roles import Dataset, Process, Sample
-from data.combined import DatasetView
+from data.combined import innermost
 from data.processes.running import run_processes
-from data.recognition.dataset import Height, LineDataset
+from data.recognition.dataset import NO_TEXT, Height, LineDataset
 
 log = logging.getLogger("labrig")
 
-NO_TEXT = ("", "###")
 TALLEST = 1.5  # times `height`: a crop that will be resampled again keeps more pixels
 
 
@@ -89,9 +88,7 @@ class CroppedLines(LineDataset):
 
 def pages_of(dataset: Any) -> Iterator[Sample]:
     for index in range(len(dataset)):
-        inner, place = dataset, index
-        while isinstance(inner, DatasetView):
-            inner, place = inner.locate(place)
+        inner, place = innermost(dataset, index)
         page = inner.load(place) if hasattr(inner, "load") else inner[place]
         if not (isinstance(page, dict) and page.keys() >= {"image", "lines"}):
             raise InputError(f"CroppedLines needs a detection dataset, which {type(inner).__name__} is not")

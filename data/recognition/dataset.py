@@ -12,13 +12,14 @@ from pydantic import Field
 
 from concern.errors import InputError
 from concern.imaging.lines import FRAME_WIDTH, frames_needed, prepare_line
-from concern.roles import Dataset, Process, Sample
-from data.combined import JoinedDataset
+from concern.roles import Process, Sample
 from data.dataset import ProcessedDataset
+from data.packed import PackedStrings
 
 log = logging.getLogger("labrig")
 
 Height = Annotated[int, Field(ge=16, le=256, multiple_of=8)]
+NO_TEXT = ("", "###")
 WIDTH_STEP = 16  # of a batch; torch prepares its kernels anew for each shape
 
 
@@ -47,6 +48,15 @@ class CollateLines:
             "characters": self.characters,
         }
 
+    def joined(self, parts: Sequence[Any]) -> "CollateLines":
+        """For a `JoinedDataset` whose datasets have these collate functions."""
+        if not all(isinstance(one, CollateLines) for one in parts):
+            raise InputError("lines can be joined only to lines; put a detection dataset in CroppedLines")
+        if len(heights := {one.height for one in parts}) > 1:
+            raise InputError(f"the joined datasets have the heights {sorted(heights)}; give all the same")
+        characters = sum((Counter(one.characters) for one in parts), Counter[str]())
+        return CollateLines(self.height, dict(characters))
+
 
 class LineDataset(ProcessedDataset):
     """A sample has an 8-bit BGR `image`, its `text` and a `filename`. `lengths` are the prepared widths."""
@@ -55,7 +65,7 @@ class LineDataset(ProcessedDataset):
         self, texts: list[str], names: list[str], widths: list[int], height: int, processes: Sequence[Process]
     ) -> None:
         super().__init__(processes)
-        self.texts, self.names, self.lengths = texts, names, np.array(widths)
+        self.texts, self.names, self.lengths = PackedStrings(texts), PackedStrings(names), np.array(widths)
         self.collate = CollateLines(height, dict(Counter(one for text in texts for one in text)))
         too_long = [
             f"{name}: {text!r}"
@@ -74,23 +84,3 @@ class LineDataset(ProcessedDataset):
 
     def sample(self, index: int, image: np.ndarray) -> Sample:
         return {"image": image, "text": self.texts[index], "filename": self.names[index]}
-
-
-class JoinedLines(JoinedDataset):
-    """Several datasets of lines, with the characters of all.
-
-    Args:
-        datasets: They must have one `height`.
-    """
-
-    def __init__(self, datasets: Annotated[Sequence[Dataset], Field(min_length=1)]) -> None:
-        super().__init__(datasets)
-        collators: list[Any] = [getattr(one, "collate", None) for one in datasets]
-        if not all(isinstance(one, CollateLines) for one in collators):
-            raise InputError("JoinedLines takes datasets of lines; put a detection dataset in CroppedLines")
-        if len(heights := {one.height for one in collators}) > 1:
-            raise InputError(f"the joined datasets have the heights {sorted(heights)}; give all the same")
-        characters = sum((Counter(one.characters) for one in collators), Counter[str]())
-        self.collate = CollateLines(heights.pop(), dict(characters))
-        if all(hasattr(one, "lengths") for one in self.datasets):
-            self.lengths = np.concatenate([one.lengths for one in self.datasets])

@@ -12,29 +12,9 @@ from pydantic import AfterValidator, PositiveInt
 from concern.config.bounds import Fraction
 from concern.config.slots import Objection
 from concern.errors import InputError
-from data.encodings import python_encoding
+from data.encodings import python_encoding, read_text
 
 NO_TARGET = -100  # cross_entropy's default `ignore_index`
-LARGEST_BYTES = 4 << 30
-
-
-def read_text(file: Path, encoding: str) -> str:
-    try:
-        if file.stat().st_size > LARGEST_BYTES:
-            raise InputError(
-                f"{file} passes the limit of {LARGEST_BYTES >> 30} GiB; split it, and join the datasets"
-            )
-        text = file.read_text(encoding)
-    except FileNotFoundError:
-        raise InputError(f"there is no file {file.absolute()}") from None
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror}") from None
-    except UnicodeError:
-        text = "\0"
-    if "\0" in text:  # as when UTF-16 is read as UTF-8
-        name = encoding.removesuffix("-sig")
-        raise InputError(f"{file} is not {name} text; give its `encoding`, such as utf-16 or cp1252")
-    return text
 
 
 class TextWindows:
