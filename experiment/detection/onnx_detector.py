@@ -17,49 +17,18 @@ from concern.roles import Process, Sample
 from data.detection.augmenters import STRIDE
 from data.detection.sample import MakeICDARData
 from experiment.detection.detector import Detector
+from experiment.inference.onnx_session import OnnxSession
 
-FATAL_ONLY = 4  # ONNX Runtime's log level; its errors are raised too
 
-
-class OnnxFile:
-    """A graph from one input to one output, on the CPU. Threads may share it."""
-
-    def __init__(self, path: Path, content: bytes | None = None) -> None:
-        if content is None and not path.is_file():
-            raise InputError(f"there is no model {path}")
-        runtime = require("onnxruntime")
-        options = runtime.SessionOptions()
-        options.log_severity_level = FATAL_ONLY
-        options.intra_op_num_threads = thread_count()
-        options.enable_mem_pattern = False  # it is planned and kept for each size of image
-        # Spinning threads would keep the cores from decoding and tracing.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        try:
-            self.session = runtime.InferenceSession(
-                content or path.read_bytes(), options, providers=["CPUExecutionProvider"]
-            )
-        except Exception as error:  # its errors have no common base
-            raise InputError(f"cannot run {shown(path)} as ONNX: {error}") from None
-        self.path = path
-        self.metadata: dict[str, str] = self.session.get_modelmeta().custom_metadata_map
-        self.inputs, self.outputs = self.session.get_inputs(), self.session.get_outputs()
+class OnnxFile(OnnxSession):
+    """A graph from images to their maps."""
 
     def maps(self, images: np.ndarray) -> np.ndarray:
         """For normalised images of any size, as (batch, 3, height, width)."""
         height, width = images.shape[-2:]
         if height % STRIDE or width % STRIDE:
             images = np.pad(images, [(0, 0), (0, 0), (0, -height % STRIDE), (0, -width % STRIDE)])
-        try:
-            (maps,) = self.session.run(None, {self.inputs[0].name: images})
-        except Exception as error:
-            raise InputError(f"{shown(self.path)} fails on {width} × {height} pixels: {error}") from None
-        return maps[..., :height, :width]
-
-
-def thread_count() -> int:
-    """As many as torch would take. ONNX Runtime's own default overlooks a container's limit."""
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    return int(asked) if asked.isdecimal() and int(asked) else cv2.getNumberOfCPUs()
+        return self.run(images)[..., :height, :width]
 
 
 class OnnxDetector(Detector):

@@ -42,15 +42,6 @@ def open_onnx(file: OnnxFile, changes: Changes) -> OnnxDetector:
         return PaddleDetector(file, changes)
     raise InputError(
         f"{shown(file.path)} is neither labrig's export of a text detector nor a PaddleOCR detector: "
-        f"it maps {described(file.inputs)} to {described(file.outputs)}, and does not say how to prepare "
+        f"{file.signature}, and does not say how to prepare "
         "an image. Name a file from `labrig export`, or one such as ch_PP-OCRv4_det_infer.onnx"
     )
-
-
-def described(tensors: list[Any]) -> str:
-    def shape(tensor: Any) -> str:
-        return ", ".join(
-            str(side) if isinstance(side, int) and side > 0 else "?" for side in tensor.shape or ()
-        )
-
-    return " and ".join(f"`{one.name}` ({shape(one)})" for one in tensors) or "nothing"

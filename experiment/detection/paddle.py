@@ -12,6 +12,7 @@ from data.detection.augmenters import STRIDE, capped
 from experiment.detection.detector import Size
 from experiment.detection.onnx_detector import OnnxDetector, OnnxFile
 from experiment.detection.spec import Changes, build_spec
+from experiment.inference.onnx_session import is_fixed
 from structure.detection.representer import SegDetectorRepresenter
 
 SPEC = {
@@ -29,11 +30,7 @@ LONGEST_SIDE, SHORTEST_SIDE = 2000, 736
 
 
 def is_paddle_detector(file: OnnxFile) -> bool:
-    """These files carry no settings, but their converter signs the graph, and keeps the name `x`."""
-    about = file.session.get_modelmeta()
-    if "paddle" not in f"{about.producer_name} {about.graph_name}".lower():
-        return False
-    if [one.name for one in file.inputs] != ["x"] or len(file.outputs) != 1:
+    if not file.is_paddles:
         return False
     image, result = file.inputs[0].shape, file.outputs[0].shape
     return len(image) == len(result) == 4 and (image[1], result[1]) == (3, 1)
@@ -46,7 +43,7 @@ class DilatingRepresenter(SegDetectorRepresenter):
 
 class PaddleDetector(OnnxDetector):
     def __init__(self, file: OnnxFile, changes: Changes) -> None:
-        if any(isinstance(side, int) and side > 0 for side in file.inputs[0].shape[2:]):
+        if any(map(is_fixed, file.inputs[0].shape[2:])):
             raise InputError(f"{shown(file.path)} takes images of one size only; convert it with free sizes")
         parts, _ = build_spec(SPEC, changes, file.path)
         super().__init__(file, parts.processes, DilatingRepresenter(**vars(parts.structure.representer)))

@@ -28,6 +28,7 @@ class TextDetection(Task):
     title = "text detectors"
     reads_inputs, writes_records = True, False
     formats = (".onnx", ".pt2", ".safetensors")
+    takes_unknown_files = True
     options: ClassVar[Mapping[str, Sequence[Option]]] = {
         "predict": [
             SHORT_SIDE,
@@ -52,7 +53,7 @@ class TextDetection(Task):
     }
 
     def claims(self, request: "Request") -> bool:
-        return bool(request.exported or request.classes & SIGNS)
+        return bool(request.classes & SIGNS)
 
     def predict(self, request: "Request") -> None:
         from experiment.detection.commands import predict

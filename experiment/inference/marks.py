@@ -21,12 +21,17 @@ def refuse_program(path: Path) -> None:
 
 
 def is_general(exported: Path) -> bool:
-    """Whether it was written as for any model. Safetensors has its metadata first, and ONNX last."""
+    """Whether it was written as for any model."""
+    return has_mark(exported, KEY)
+
+
+def has_mark(exported: Path, mark: str) -> bool:
+    """Whether its metadata holds this text. Safetensors has its metadata first, and ONNX last."""
     with (
         suppress(OSError, ValueError),  # whoever opens the file says what is wrong with it
         exported.open("rb") as file,
         mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
     ):
         start = 0 if exported.suffix == ".safetensors" else max(len(content) - SEARCHED_BYTES, 0)
-        return content.find(KEY.encode(), start, start + SEARCHED_BYTES) >= 0
+        return content.find(mark.encode(), start, start + SEARCHED_BYTES) >= 0
     return False

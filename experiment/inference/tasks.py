@@ -9,6 +9,7 @@ import pkgutil
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping, Sequence
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -39,6 +40,7 @@ class Task:
     writes_records = True  # that writes JSON Lines to --output
     input_option: Option | None = None  # for an input that would be taken for an override or a recipe
     formats: Sequence[str] = ()  # the suffixes that its own `export` writes
+    takes_unknown_files = False  # it is given the exported files that no task claims, to open or refuse
 
     def claims(self, request: "Request") -> bool:
         """Whether the model is of this kind. Told from `request.classes` or `request.exported`."""
@@ -99,6 +101,7 @@ def task_for(request: "Request") -> Task:
         )
     if request.exported:
         refuse_program(request.exported)
-        if is_general(request.exported):
-            return Task()
-    return next((task for task in all_tasks() if task.claims(request)), Task())
+    claimed = (task for task in all_tasks() if task.claims(request))
+    is_unknown = request.exported and not is_general(request.exported)
+    willing = (task for task in all_tasks() if is_unknown and task.takes_unknown_files)
+    return next(chain(claimed, willing), Task())

@@ -1,0 +1,1 @@
+"""Text recognition after training: reading lines, and exporting."""
