@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from concern.imaging.crops import straightened
 from experiment.detection.detector import Region
-from experiment.detection.documents.crops import straightened
 
 
 def turned(image: np.ndarray, degrees: int) -> np.ndarray:
