@@ -1,16 +1,11 @@
 """Running a detector's ONNX file, without torch."""
 
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 
 from concern.errors import InputError
-from concern.extras import require
-from concern.files import shown
 from concern.imaging.pixels import normalize_all
 from concern.imaging.uint8_array import Uint8Array
 from concern.roles import Process, Sample

@@ -1,7 +1,6 @@
 """Choosing the kind of detector for what the user names. Torch is imported only for those that need it."""
 
 import logging
-from typing import Any
 
 from concern.config.resolve import absolute
 from concern.errors import InputError

@@ -3,26 +3,24 @@
 import copy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import count
 from pathlib import Path
 from typing import Annotated, Any
 
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from concern.config import limits
 from concern.config.document import Overrides, Peek, load_document
 from concern.config.mistakes import ConfigError
 from concern.config.overrides import Override
 from concern.config.plan import Construction
 from concern.config.slots import Role
-from concern.config.syntax import REFERENCE
 from concern.config.writing import as_yaml
 from concern.errors import InputError
 from concern.files import shown
 from concern.roles import ModelBuilder, Process, Representer
 from data.detection.augmenters import Pixels
 from experiment.catalogue import new_registry
+from experiment.inference.references import inlined
 
 FORMAT = 1
 DEFAULT_SHORT_SIDE = 736
@@ -168,21 +166,3 @@ def with_short_side(processes: list[Any], side: Any) -> list[Any]:
         raise InputError(f"--image-short-side (`short_side`) cannot be {side}: {problem}") from None
     resize = {"class": RESIZER, "augmenter_args": [["ShortSide", side]], "only_resize": True}
     return [resize, *(one for one in processes if class_of(one) != RESIZER)]
-
-
-def inlined(experiment: dict[str, Any]) -> dict[str, Any]:
-    """With each `^name` replaced by its definition."""
-    definitions = {one.pop("name"): one for one in experiment.pop("define", ())}
-    visits = count()
-
-    def inline(value: Any) -> Any:
-        if next(visits) > 2 * limits.VALUES:
-            raise InputError(f"the experiment expands to more than {limits.VALUES:,} values")
-        if isinstance(value, dict):
-            return {key: inline(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [inline(item) for item in value]
-        found = REFERENCE.fullmatch(value) if isinstance(value, str) else None
-        return inline(definitions[found[2]]) if found and found[1] == "^" else value
-
-    return inline(experiment)

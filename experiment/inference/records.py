@@ -5,7 +5,7 @@ import logging
 import math
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from concern.errors import InputError, RunError
-from concern.files import PARTIAL_SUFFIX, UniqueNames, atomically, make_folder, shown
+from concern.errors import InputError
+from concern.files import PARTIAL_SUFFIX, UniqueNames, make_folder, shown
+from experiment.inference.json_lines import check_name, failing_to_write, writing_lines
 from experiment.inference.nested import Place, fields_of, name_of
 from experiment.inference.trained import Trained
 from structure.joined import users_module
@@ -158,8 +159,7 @@ def writing_records(file: Path | None) -> Iterator[Write]:
         encoder = Encoder()
         yield lambda record: print(encoder.line(record), end="")
         return
-    if file.suffix != ".jsonl" or file.is_dir():
-        raise InputError(f"--output must name a file that ends in .jsonl, not `{file.name}`")
+    check_name(file)
     arrays = arrays_folder(file)
     if arrays.exists() and not (arrays.is_dir() and all(map(is_saved_array, arrays.iterdir()))):
         raise InputError(f"{shown(arrays)} holds other files, and would be replaced; choose another --output")
@@ -169,31 +169,20 @@ def writing_records(file: Path | None) -> Iterator[Write]:
 
     def write(record: Record) -> None:
         with failing_to_write(file):
-            # That is JSON's own escape for the lone surrogates of a file name that is not UTF-8.
-            lines.write(encoder.line(record).encode(errors="backslashreplace"))
+            write_line(encoder.line(record))
 
-    # The `yield` is outside `failing_to_write`, since the user's code may raise OSError too.
-    with ExitStack() as stack:
-        stack.callback(shutil.rmtree, partial, ignore_errors=True)
-        with failing_to_write(file):
-            lines = stack.enter_context(atomically(file))
-        yield write
-        with failing_to_write(file):
-            lines.flush()
-            if arrays.exists():
-                file.unlink(missing_ok=True)  # a kill must not leave old lines beside new arrays
-                shutil.rmtree(arrays)
-            if partial.exists():
-                partial.rename(arrays)
-            stack.close()
+    def replace_arrays() -> None:
+        if arrays.exists():
+            file.unlink(missing_ok=True)  # a kill must not leave old lines beside new arrays
+            shutil.rmtree(arrays)
+        if partial.exists():
+            partial.rename(arrays)
 
-
-@contextmanager
-def failing_to_write(file: Path) -> Iterator[None]:
     try:
-        yield
-    except OSError as error:
-        raise RunError(f"could not write {shown(file)}: {error.strerror or error}") from None
+        with writing_lines(file, replace_arrays) as write_line:
+            yield write
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def is_saved_array(file: Path) -> bool:

@@ -8,11 +8,13 @@ import numpy as np
 
 from concern.errors import InputError
 from concern.files import shown
+from concern.imaging.lines import WIDEST_LINE
 from experiment.inference.onnx_session import OnnxSession, is_fixed, thread_count
-from experiment.recognition.recognizer import Reading, Recognizer
+from experiment.recognition.recognizer import Recognizer
 
 HEIGHT = 48  # since PP-OCRv3; the files before it state their own
 NARROWEST = 320  # they are trained on lines that are padded to this
+LEAST_PROBABILITY = 1e-30
 LARGEST_DICTIONARY = 16 << 20
 
 
@@ -27,23 +29,20 @@ class PaddleRecognizer(Recognizer):
     def __init__(self, file: OnnxSession, dictionary: Path | None) -> None:
         height, width = file.inputs[0].shape[2:]
         if is_fixed(width):
-            raise InputError(f"{shown(file.path)} takes lines of one width only; convert it with a free width")
-        self.file, self.threads = file, thread_count()
-        self.height = height if is_fixed(height) else HEIGHT
-        classes = self.probabilities(np.zeros((self.height, self.height, 3), np.uint8)).shape[1]
-        self.alphabet = alphabet_of(file, dictionary, classes - 1)
+            raise InputError(
+                f"{shown(file.path)} takes lines of one width only; convert it with a free width"
+            )
+        height = height if is_fixed(height) else HEIGHT
+        classes = file.run(np.zeros((1, 3, height, NARROWEST), np.float32)).shape[2]
+        super().__init__(alphabet_of(file, dictionary, classes - 1), height, thread_count())
+        self.file = file
 
-    def probabilities(self, line: np.ndarray) -> np.ndarray:
+    def log_probabilities(self, line: np.ndarray) -> np.ndarray:
         """The input is BGR from −1 to 1, with zeros after a short line."""
-        width = math.ceil(self.height * line.shape[1] / line.shape[0])
+        width = min(math.ceil(self.height * line.shape[1] / line.shape[0]), WIDEST_LINE)
         pixels = cv2.dnn.blobFromImage(line, 1 / 127.5, (width, self.height), (127.5,) * 3)
-        return self.file.run(np.pad(pixels, [(0, 0)] * 3 + [(0, max(NARROWEST - width, 0))]))[0]
-
-    def read_line(self, line: np.ndarray) -> Reading:
-        p = self.probabilities(line)
-        b = p.argmax(1)
-        k = (b != 0) & (b != np.r_[0, b[:-1]])
-        return Reading("".join(self.alphabet[i - 1] for i in b[k]), float(p.max(1)[k].mean()) if k.any() else 0.0)
+        (probabilities,) = self.file.run(np.pad(pixels, [(0, 0)] * 3 + [(0, max(NARROWEST - width, 0))]))
+        return np.log(probabilities + LEAST_PROBABILITY)
 
 
 def alphabet_of(file: OnnxSession, dictionary: Path | None, count: int) -> list[str]:

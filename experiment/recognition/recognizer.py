@@ -3,22 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import numpy as np
 
-LONGEST_LINE = 400  # in its own heights, which is some 800 characters
-
-
-class Reading(NamedTuple):
-    text: str
-    score: float  # the confidence, from 0 to 1
+from concern.imaging.lines import WIDEST_LINE
+from structure.recognition.decoding import Reading, decode
 
 
 class Recognizer(ABC):
     """A model with its alphabet and its way to prepare a line. Threads may share one."""
 
-    threads = 1  # the lines that are read at once
+    def __init__(self, alphabet: Sequence[str], height: int, threads: int = 1) -> None:
+        self.alphabet, self.height = alphabet, height
+        self.threads = threads  # the lines that are read at once
 
     def read(self, lines: Sequence[np.ndarray]) -> list[Reading]:
         """Each 8-bit BGR line goes through the model alone, so that no other can change its text."""
@@ -27,13 +24,17 @@ class Recognizer(ABC):
         with ThreadPoolExecutor(self.threads) as pool:
             return list(pool.map(self.read_line, lines))
 
-    @staticmethod
-    def refusal(line: np.ndarray) -> str | None:
-        """Why the line cannot be read, if so."""
-        height, width = line.shape[:2]
-        if width <= LONGEST_LINE * height:
+    def read_line(self, line: np.ndarray) -> Reading:
+        return decode(self.log_probabilities(line), self.alphabet)
+
+    def doubt_about(self, line: np.ndarray) -> str | None:
+        """Why its text may be wrong, for a warning that starts with the line's name."""
+        if line.shape[1] * self.height <= WIDEST_LINE * line.shape[0]:
             return None
-        return f"{width} × {height} pixels is past the limit of {LONGEST_LINE} times a line's height"
+        return (
+            f"is over {WIDEST_LINE // self.height} times as long as it is high, so it is squeezed to be read"
+        )
 
     @abstractmethod
-    def read_line(self, line: np.ndarray) -> Reading: ...
+    def log_probabilities(self, line: np.ndarray) -> np.ndarray:
+        """Of shape (frames, 1 + characters), with the blank first."""
