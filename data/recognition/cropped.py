@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from typing import Annotated, Any
 
 import cv2
@@ -45,7 +46,7 @@ class CroppedLines(LineDataset):
         self.margins: list[np.ndarray] = []  # in pixels, across and down
         texts, names, widths, without_text = [], [], [], 0
         for page in pages_of(dataset):
-            outlines = in_text_order([np.asarray(line["poly"], np.float32) for line in page["lines"]])
+            outlines = in_text_order(page["lines"])
             for number, (line, outline) in enumerate(zip(page["lines"], outlines, strict=True), 1):
                 if (text := clean_text(line["text"])) in NO_TEXT:
                     without_text += not text
@@ -106,19 +107,22 @@ def grown(corners: np.ndarray, shares: np.ndarray) -> np.ndarray:
     )
 
 
-def in_text_order(outlines: list[np.ndarray]) -> list[np.ndarray]:
+def in_text_order(regions: list[dict[str, Any]]) -> list[np.ndarray]:
     """Boxes as clockwise from their text's top left. People and tools start at any corner, and go either way.
 
     A long box that is given clockwise along its length says which way its text runs. Others follow the most.
     """
-    outlines = [outline.reshape(-1, 2) for outline in outlines]
-    votes = [outline[1] - outline[0] for outline in outlines if runs_lengthwise(outline)]
+    outlines = [np.asarray(region["poly"], np.float32).reshape(-1, 2) for region in regions]
+    # The box of a narrow character or two is long too, but across its text.
+    are_lengthwise = [
+        len(region["text"]) > 2 and runs_lengthwise(outline)
+        for region, outline in zip(regions, outlines, strict=True)
+    ]
+    votes = [outline[1] - outline[0] for outline in compress(outlines, are_lengthwise)]
     way = np.sum(votes, axis=0) if votes else np.array([1, 0])
     ordered = []
-    for outline in outlines:
-        if len(outline) == 4 and not (
-            runs_lengthwise(outline) and cosine(outline[1] - outline[0], way) > -0.7
-        ):
+    for outline, is_lengthwise in zip(outlines, are_lengthwise, strict=True):
+        if len(outline) == 4 and not (is_lengthwise and cosine(outline[1] - outline[0], way) > -0.7):
             ring = outline if cv2.isContourConvex(outline) else clockwise(outline[None])[0]
             ring = ring if cv2.contourArea(ring, oriented=True) > 0 else ring[::-1]
             first = np.argmax([cosine(side, way) for side in np.roll(ring, -1, axis=0) - ring])

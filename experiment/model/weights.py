@@ -83,6 +83,8 @@ def load_exactly(model: nn.Module, weights: dict[str, Any], path: Path) -> None:
 
 def load_what_fits(model: nn.Module, weights: dict[str, Any], path: Path) -> None:
     weights = translated(model, weights)
+    if adapt := getattr(model, "adapt_weights", None):  # such as to keep some rows of a resized layer
+        weights = adapt(weights)
     fitting, misfits = compare(model, weights)
     if all(name.endswith("num_batches_tracked") for name in fitting):
         raise InputError("\n  ".join([f"none of the weights in {shown(path)} fits this model:", *misfits]))

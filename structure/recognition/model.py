@@ -93,8 +93,7 @@ class CTCRecognizer(nn.Module):
             )
         if training and self.head.has_uninitialized_params():
             self.head.set_alphabet(self.first_alphabet(batch))
-        # In training, a batch's padding is a margin like any other, and masking it would only take time.
-        log_probabilities = self.read(image, None if self.training else frame_counts)
+        log_probabilities = self.read(image, frame_counts)
         alphabet = self.alphabet
         pred = {"log_probabilities": log_probabilities, "frames": frame_counts, "alphabet": alphabet}
         if not training:
@@ -120,9 +119,9 @@ class CTCRecognizer(nn.Module):
                 "List them in the recogniser's `alphabet`"
             )
 
-    def translate_weights(self, weights: dict[str, Any]) -> dict[str, Any]:
-        """For going on with another alphabet: a character that both have keeps what was learnt for it."""
-        if self.head.has_uninitialized_params() or "head.code_points" not in weights:
+    def adapt_weights(self, weights: dict[str, Any]) -> dict[str, Any]:
+        """For fine-tuning with another alphabet: a character that both have keeps what was learnt for it."""
+        if "head.code_points" not in weights:
             return weights
         if weights["head.weight"].shape[1] != self.head.width:
             return {name: value for name, value in weights.items() if name != "head.code_points"}

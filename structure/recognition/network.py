@@ -7,9 +7,7 @@ from concern.imaging.lines import FRAME_WIDTH
 
 
 def convolution(given: int, made: int, stride: tuple[int, int] = (1, 1)) -> nn.Module:
-    return nn.Sequential(
-        nn.Conv2d(given, made, 3, stride, padding=1, bias=False), nn.BatchNorm2d(made), nn.ReLU(inplace=True)
-    )
+    return nn.Sequential(nn.Conv2d(given, made, 3, stride, padding=1, bias=False), nn.BatchNorm2d(made))
 
 
 def without_padding(features: Tensor, inside: Tensor | None) -> Tensor:
@@ -66,7 +64,7 @@ class LineNetwork(nn.Module):
             inside = torch.arange(image.shape[3] // FRAME_WIDTH, device=image.device) < frame_counts[:, None]
         features = image
         for layer in self.convolutions:
-            features = without_padding(layer(features), inside)
+            features = without_padding(layer(features), inside).relu_()
         frames = self.columns(features.permute(0, 3, 2, 1).flatten(2))
         for block in self.blocks:
             frames = block(frames, inside)
