@@ -16,6 +16,7 @@ from data.dataset import ProcessedDataset
 from data.detection.augment import AugmentDetectionData
 from data.detection.collation import collate
 from data.detection.crop import RandomCropData, RandomWindow
+from data.detection.formats.reading import Level, Reading
 from data.detection.formats.regions import IGNORED_TEXT, LabelledImage, Region
 from data.detection.formats.sources import Sources
 from data.detection.image_cache import ImageCache
@@ -42,10 +43,12 @@ class ImageDataset(ProcessedDataset):
         data_list: For each of those folders, a file that names one image a line.
         processes: What each sample passes through, in order.
         image_dir: A folder whose images are all used, or that the names in `annotations` start from.
-        label_dir: The folder of their label files; by default `image_dir`.
-        annotations: A COCO, MMOCR, JSON Lines or PaddleOCR file.
+        label_dir: The folder of their label files; by default `image_dir`, or YOLO's `labels`.
+        annotations: A COCO, MMOCR, JSON Lines, PaddleOCR, docTR, Label Studio or CVAT file.
         split: Which folders of `data_dir` to read; by default the ones that the list's name says.
         points: The number of points in every row, or `any`; by default judged from the files.
+        level: What is a region in PAGE and ALTO files.
+        text_field: The attribute or text area that holds the text, in Label Studio, CVAT and Pascal VOC.
         ignore_text: Another text that means ignore; by default `1` in DB's layout if all are 0 or 1.
         encoding: The encoding of the label and list files.
         orientation: `upright` applies EXIF rotations; by default judged from the labels and their format.
@@ -68,6 +71,8 @@ class ImageDataset(ProcessedDataset):
         annotations: Path | None = None,
         split: str | None = None,
         points: Annotated[int, Field(ge=3)] | Literal["any"] | None = None,
+        level: Level = "line",
+        text_field: str | None = None,
         ignore_text: str | None = None,
         encoding: Annotated[str, AfterValidator(python_encoding)] = "utf-8",
         orientation: Orientation | None = None,
@@ -75,17 +80,18 @@ class ImageDataset(ProcessedDataset):
         cache: bool = False,
     ) -> None:
         super().__init__(processes)
-        sources = Sources(python_encoding(encoding), points)
+        sources = Sources(python_encoding(encoding), points, Reading(level, text_field))
         found = [
             sources.listing(*pair, split) for pair in zip(as_list(data_dir), as_list(data_list), strict=True)
         ]
         if annotations:
             found.append(sources.annotations(annotations, image_dir or annotations.parent))
         elif image_dir:
-            found.append(sources.folder(image_dir, label_dir or image_dir))
+            found.append(sources.folder(image_dir, label_dir))
         self.orientations = Orientations(orientation)
         headers: list[Header] = []
         self.labels = Labels(readable(chain(*found), sources, skip_unreadable, self.orientations, headers))
+        sources.reading.finish()
         raise_together("the dataset has problems:", sources.problems)
         # DB's conversions of TD500 and TR400 end each row in a flag.
         is_flagged = bool(data_dir) and self.labels.all_among("0", "1")
@@ -161,15 +167,18 @@ def readable(
             unreadable.append(str(error))
             continue
         width, height = header.size(orientations.add(item, header))
-        if item.size and item.size != (width, height):
+        if item.size and not item.fits(width, height):
             resized.append(
                 f"{item.image} is {width} × {height}, but labelled at {item.size[0]} × {item.size[1]}"
             )
         headers.append(header)
-        yield item
+        yield item.in_pixels(width, height)
     if resized:
         log.warning(f"images whose size is not their labels': {len(resized)}; {resized[0]}")
     if unreadable and not headers:
-        sources.problems += ["no image can be read: `image_dir` must be where their names start", *unreadable]
+        sources.reading.problems += [
+            "no image can be read: `image_dir` must be where their names start",
+            *unreadable,
+        ]
     else:
-        sources.problems += skip_or_refuse(unreadable, allowed)
+        sources.reading.problems += skip_or_refuse(unreadable, allowed)

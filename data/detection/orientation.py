@@ -36,15 +36,16 @@ class Orientations:
             return "stored"
         way = evident_way(item, header)
         # OpenCV and Pillow both turn a TIFF unasked, so tools that are built on them show it upright.
-        if item.tool == "LabelMe" or header.format == "TIFF":
+        # Fractions fit either way, and both Label Studio and YOLO's loader turn photos.
+        if item.tool == "LabelMe" or item.relative or header.format == "TIFF":
             return way or "upright"
         if way:
             self.evident.add(way)
             return way
         if item.regions:
             self.doubtful[len(self.upright)] = item.image
-        # PaddleOCR's labeller shows photos upright. The benchmarks were labelled on the stored pixels.
-        return "upright" if item.tool == "PaddleOCR" else "stored"
+        # These formats' labellers show photos upright. The benchmarks were labelled on the stored pixels.
+        return "upright" if item.tool in ("PaddleOCR", "CVAT", "VOC") else "stored"
 
     def settle(self) -> None:
         """Images in doubt follow the others, if those agree."""

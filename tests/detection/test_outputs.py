@@ -5,6 +5,7 @@ import json
 import tracemalloc
 from html.parser import HTMLParser
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import parse_qs, unquote, urlsplit
 from xml.etree import ElementTree
 
@@ -15,6 +16,7 @@ from PIL import Image
 
 from concern.errors import InputError
 from concern.imaging.geometry import rotation, transform
+from data.detection.dataset import ImageDataset
 from data.detection.formats.sources import Sources
 from data.images import read_image
 from data.pages import Page, pages_of
@@ -65,18 +67,17 @@ def write(path, regions, *formats, orientation="upright"):
 
 def read_back(kind):
     """The one labelled image, by labrig's own readers."""
-    sources, folder = Sources("utf-8", None), Path("out", kind)
+    folder = Path("out", kind)
     if kind == "rows":
         Path("out/res_a.txt").rename("a.txt")
-    if kind in ("rows", "alto"):
-        (found,) = sources.folder(Path(), folder if kind == "alto" else Path())
-    elif kind == "labelme":
-        (found,) = sources.folder(folder, folder)
-    else:
-        file = folder / ("Label.txt" if kind == "ppocrlabel" else "tasks.json")
-        (found,) = sources.annotations(file, folder.parent if kind == "ppocrlabel" else folder / "images")
-    assert not sources.problems and found.image.is_file()
-    return found
+    keys = {
+        "rows": {"image_dir": Path()},
+        "alto": {"image_dir": Path(), "label_dir": folder},
+        "label-studio": {"annotations": folder / "tasks.json"},
+    }
+    dataset = ImageDataset(**keys.get(kind, {"image_dir": folder}))
+    (image,) = map(Path, (dataset.labels.images[index] for index in range(len(dataset))))
+    return SimpleNamespace(image=image, regions=dataset.regions(0))
 
 
 def elements(file, tag):

@@ -1,4 +1,4 @@
-"""Labels in JSON: COCO, MMOCR, JSON Lines and PaddleOCR for a whole dataset, and LabelMe for one image."""
+"""Labels in JSON: COCO, MMOCR, docTR, JSON Lines and PaddleOCR for a dataset, and LabelMe for one image."""
 
 import json
 import re
@@ -24,6 +24,7 @@ from data.detection.formats.regions import (
 Named = tuple[str, list[Region], Size]  # an image's name, its regions and its stated size
 
 TEXT_KEYS = ("text", "transcription", "utf8_string")
+DOCTR_KEYS = {"polygons", "typed_words"}
 PADDLE_IGNORED = ("*", IGNORED_TEXT)
 PADDLE_START = re.compile(r"[\s,;]*+(?:[^{[]|[^\t\n\"]*\w\t\[)")  # a name may start with a bracket too
 LABELME_OUTLINES = ("polygon", "oriented_rectangle", "rotation")  # the last is X-AnyLabeling's
@@ -58,8 +59,15 @@ def read_annotations(text: str, source: Path, problems: list[str]) -> Iterator[N
             yield from read_coco(document, source, problems)
         elif "file_name" in document:
             yield from read_lines(lines, source, problems)
+        elif any(isinstance(one, dict) and one.keys() & DOCTR_KEYS for one in document.values()):
+            for name, labels in document.items():
+                with collect_problems(problems, f"{source}: {name}"):
+                    yield name, doctr_regions(labels), None  # docTR itself ignores `img_dimensions`
         else:
-            raise ValueError("expected COCO's `images`, MMOCR's `data_list`, JSON Lines or PaddleOCR's lines")
+            raise ValueError(
+                "expected COCO's `images`, MMOCR's `data_list`, docTR's `polygons`, Label Studio's list of "
+                "tasks, JSON Lines or PaddleOCR's lines"
+            )
 
 
 def read_lines(lines: list[tuple[int, str]], source: Path, problems: list[str]) -> Iterator[Named]:
@@ -97,6 +105,20 @@ def paddle_region(label: dict[str, Any], line: int) -> Region:
     text = as_text(label["transcription"])
     ignored = text in PADDLE_IGNORED or is_set(label, "difficult")
     return Region(polygon_of(label["points"]), IGNORED_TEXT if ignored else text, line)
+
+
+def doctr_regions(labels: dict[str, Any]) -> list[Region]:
+    """Those of its OCR datasets have text. Those for detection have none, and may be listed by class."""
+    if "typed_words" in labels:
+        words = labels["typed_words"]
+        return [Region(doctr_outline(word["geometry"][:4]), as_text(word["value"])) for word in words]
+    classes = labels["polygons"] if isinstance(labels["polygons"], dict) else {"": labels["polygons"]}
+    return [Region(doctr_outline(points), "") for polygons in classes.values() for points in polygons]
+
+
+def doctr_outline(numbers: Any) -> np.ndarray:
+    points = polygon_of(numbers)
+    return rectangle(*points.ravel()) if len(points) == 2 else points
 
 
 def read_coco(document: dict[str, Any], source: Path, problems: list[str]) -> Iterator[Named]:

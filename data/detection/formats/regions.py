@@ -1,9 +1,10 @@
 """What every label format is read into."""
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,9 +20,8 @@ LARGEST_COORDINATE = 1e6
 
 
 Size = tuple[int, int] | None  # the width and height that the labels say the image has
-Tool = (
-    Literal["LabelMe", "PaddleOCR", "TD500"] | None
-)  # whose format it is, which tells how photos were shown
+# Whose format it is, which tells how photos were shown.
+Tool = Literal["LabelMe", "PaddleOCR", "TD500", "CVAT", "VOC"] | None
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,19 @@ class LabelledImage:
     regions: list[Region]
     size: Size = None
     tool: Tool = None
+    relative: bool = False  # whether the regions are in fractions of the image's width and height
+
+    def in_pixels(self, width: int, height: int) -> "LabelledImage":
+        if not self.relative:
+            return self
+        regions = [replace(one, polygon=one.polygon * (width, height)) for one in self.regions]
+        return replace(self, regions=regions, relative=False)
+
+    def fits(self, width: int, height: int) -> bool:
+        """Whether the image has the size that the labels state. Fractions need only its proportions."""
+        if self.size and self.relative:
+            return math.isclose(self.size[0] * height, self.size[1] * width, rel_tol=0.02)
+        return self.size in (None, (width, height))
 
 
 def polygon_of(numbers: Any) -> np.ndarray:
@@ -61,15 +74,27 @@ def turned(polygon: np.ndarray, degrees: float) -> np.ndarray:
 
 def read_text(file: Path, encoding: str, largest: int = LARGEST_FILE) -> str:
     try:
-        if file.stat().st_size > largest:
-            raise InputError(f"{file} is larger than the limit of {largest >> 20} MiB")
-        return file.read_text(encoding=encoding)
-    except OSError as error:
-        raise InputError(f"cannot read {file.absolute()}: {error.strerror}") from None
+        with opening(file, largest):
+            return file.read_text(encoding=encoding)
     except UnicodeError:
         raise InputError(
             f"{file} is not {encoding.removesuffix('-sig')} text; set `encoding`, say to utf-16"
         ) from None
+
+
+def read_bytes(file: Path, largest: int) -> bytes:
+    with opening(file, largest):
+        return file.read_bytes()
+
+
+@contextmanager
+def opening(file: Path, largest: int) -> Iterator[None]:
+    try:
+        if file.stat().st_size > largest:
+            raise InputError(f"{file} is larger than the limit of {largest >> 20} MiB")
+        yield
+    except OSError as error:
+        raise InputError(f"cannot read {file.absolute()}: {error.strerror}") from None
 
 
 def numbered_lines(text: str) -> list[tuple[int, str]]:

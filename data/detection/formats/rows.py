@@ -131,7 +131,9 @@ def count_points(row: Row, points: Points, polygons: bool) -> int:
             "set `points` to `any` or `4`"
         )
     if row.numbers in (4, 5):
-        raise ValueError("this looks like a box of two corners, or YOLO's; write all four corners in pixels")
+        raise ValueError(
+            "this looks like a box of two corners; write all four in pixels, or YOLO's from 0 to 1"
+        )
     if not row.numbers:
         raise ValueError("expected 8 coordinates at the start of the row; remove any heading or comment")
     if row.numbers < 8:
