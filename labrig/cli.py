@@ -64,6 +64,11 @@ def parser_for(command: str, program: str) -> argparse.ArgumentParser:
         add("--data", metavar="LOADER", help="the experiment's loader (default: the first that eval scores)")
         add("--points", metavar="N", help="points in each truth row, or any (default: judged from the files)")
         add("--encoding", default="utf-8", help="of the files (default: utf-8)")
+        add("--end-to-end", action="store_true", help="count a region only if its text is right too")
+        add("--ignore-case", action="store_true", help="compare the texts without regard to letter case")
+        add("--ignore-spaces", action="store_true", help="compare the texts without their spaces")
+        add("--recognizer", metavar="MODEL", help="what reads the text, if RESULTS is a detector")
+        add("--dictionary", metavar="FILE", help="the characters of a PaddleOCR recogniser")
         add("--json", action="store_true", help="print the scores as JSON")
     elif command in ("predict", "export"):
         add_model_arguments(parser, command)

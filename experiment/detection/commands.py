@@ -38,7 +38,16 @@ def load_predictor(request: Request) -> Predictor:
         detector.find([np.zeros((64, 64, 3), np.uint8)])  # if there is no such map, no image is to blame
     dpi = DEFAULT_DPI if arguments.dpi is None else arguments.dpi
     rescale = not arguments.no_rescale and arguments.image_short_side is None
-    return Predictor(detector, rescale=rescale, dpi=dpi, orientation=arguments.orientation)
+    return Predictor(
+        detector,
+        recognizer=arguments.recognizer,
+        dictionary=arguments.dictionary,
+        turn=not arguments.no_turn,
+        rescale=rescale,
+        dpi=dpi,
+        orientation=arguments.orientation,
+        device=arguments.device,
+    )
 
 
 def listed(names: list[str]) -> str:
@@ -50,7 +59,9 @@ def predict(request: Request) -> None:
     if not (places := request.inputs + (arguments.image_path or [])):
         raise InputError("name a checkpoint or an experiment, and then an image, a folder or a pattern")
     images, folder = find_images(places, DOCUMENT_SUFFIXES), absolute(arguments.result_dir)
-    has_text = bool(getattr(arguments, "recognizer", None))
+    has_text = arguments.recognizer is not None
+    if arguments.no_turn and not has_text:
+        raise InputError("--no-turn goes with --recognizer; without one, no page is turned")
     formats = formats_in((arguments.format or []) + ["json"] * arguments.json, has_text)
     results = ResultFolder(
         folder, formats, has_text=has_text, overlays=arguments.visualize, crops=arguments.crops

@@ -7,13 +7,13 @@ import numpy as np
 from concern.errors import InputError, naming
 from concern.roles import Sample
 from data.combined import DatasetView
+from data.detection.formats.regions import IGNORED_TEXT
 from data.detection.sample import polys_of
 from experiment.detection.detector import Region
+from experiment.detection.transcripts import Scores, TextRules, Transcript, score_end_to_end, score_outlines
 from experiment.inference.loading import choose_loaders
 from experiment.recipe import Recipe
 from experiment.run.console import progress_bar
-from structure.detection.icdar import match
-from structure.detection.measurer import counts_of, rates
 
 Finder = Callable[[np.ndarray, str], list[Region]]  # from a BGR image and its file's name
 
@@ -44,16 +44,18 @@ class LabelledImages:
             )
         return {"filename": "", **sample}
 
-    def score(self, find: Finder, label: str = "") -> dict[str, float]:
-        matchings = []
+    def score(self, find: Finder, label: str = "", rules: TextRules | None = None) -> Scores:
+        """With `rules`, the texts are compared too."""
+        wanted, given = [], []
         with progress_bar(len(self), label, "image") as bar:
             for index in range(len(self)):
                 sample = self[index]
                 with naming(sample["filename"]):
-                    found = [one.points for one in find(sample["image"], sample["filename"])]
+                    found = find(sample["image"], sample["filename"])
                 truths = polys_of(sample)
-                ignored = np.array([one["ignore"] for one in truths], dtype=bool)
-                matchings.append(match([one["points"] for one in truths], ignored, found))
+                texts = [IGNORED_TEXT if one["ignore"] else one["text"] for one in truths]
+                wanted.append(Transcript([one["points"] for one in truths], texts))
+                given.append(Transcript([one.points for one in found], [one.text or "" for one in found]))
                 bar.update()
-        counts = counts_of(matchings)
-        return {**rates(counts), **counts, "images": len(self)}
+        scores = score_end_to_end(wanted, given, rules) if rules else score_outlines(wanted, given)
+        return {**scores, "images": len(self)}

@@ -1,4 +1,4 @@
-"""Finding text from Python. `labrig predict` calls the same class."""
+"""Finding and reading text from Python. `labrig predict` calls the same class."""
 
 import logging
 import os
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import get_args, overload
+from typing import TYPE_CHECKING, get_args, overload
 
 import numpy as np
 from PIL import Image
@@ -21,8 +21,13 @@ from data.pages import DEFAULT_DPI, Page, check_dpi, frames_of, pages_of
 from experiment.detection.detector import Detector, Region
 from experiment.detection.documents.finding import Finder
 from experiment.detection.documents.page import PredictedPage
+from experiment.detection.documents.reading import Reader
 from experiment.detection.opening import open_detector
+from experiment.detection.recognizers import recognizer_for
 from experiment.detection.spec import Changes
+
+if TYPE_CHECKING:
+    from experiment.recognition.recognizer import Recognizer
 
 log = logging.getLogger("labrig")
 
@@ -37,6 +42,9 @@ class Predictor:
     Args:
         model: An exported file, a checkpoint, a run folder or an experiment. An ONNX file needs no torch.
         overrides: As for `load`, such as `{"structure.representer.box_thresh": 0.7}`.
+        recognizer: A model that gives each region its `text`: of the same kinds, or PaddleOCR's ONNX file.
+        dictionary: The file of characters for a PaddleOCR recogniser that does not hold its own.
+        turn: With a recogniser, turn a page that lies on its side or upside down before it is read.
         short_side: Resize by the shorter side, in place of validation's way.
         rescale: Resize an image anew if validation's way does not suit the size of its text.
         dpi: The resolution at which a PDF's pages are drawn, and so the unit of their regions.
@@ -51,6 +59,9 @@ class Predictor:
         model: str | os.PathLike[str] | Detector,
         overrides: Overrides = (),
         *,
+        recognizer: "str | os.PathLike[str] | Recognizer | None" = None,
+        dictionary: str | os.PathLike[str] | None = None,
+        turn: bool = True,
         short_side: int | None = None,
         rescale: bool = True,
         dpi: float = DEFAULT_DPI,
@@ -77,6 +88,8 @@ class Predictor:
             model = open_detector(os.path.expanduser(model), changes, str(device))  # noqa: PTH111
         self.detector = model
         self.finder = Finder(model, rescale and short_side is None)
+        self.recognizer = recognizer_for(recognizer, dictionary, str(device))
+        self.reader = Reader(self.finder, self.recognizer, turn) if self.recognizer else None
 
     @overload
     def __call__(self, images: Picture) -> list[Region]: ...  # type: ignore[overload-overlap]
@@ -114,7 +127,7 @@ class Predictor:
 
     def find(self, images: list[np.ndarray], names: list[str]) -> list[list[Region]]:
         """Every image passes through here, as 8-bit BGR. Its name is its file's, or empty."""
-        return self.finder.find(images, names)
+        return (self.reader or self.finder).find(images, names)
 
     def pixels_of(self, image: Picture) -> np.ndarray:
         if isinstance(image, str | os.PathLike):

@@ -7,35 +7,59 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from concern.errors import InputError, raise_together
-from data.detection.formats.regions import IGNORED_TEXT, LARGEST_FILE, read_text
-from data.detection.formats.rows import Points, holds_polygons, read_rows
+from data.detection.formats.regions import LARGEST_FILE, Region, numbered_lines, read_text
+from data.detection.formats.rows import Points, Row, holds_polygons, read_rows
 from data.images import visible_files
-from structure.detection.icdar import match_all
-from structure.detection.measurer import counts_of, rates
+from experiment.detection.transcripts import Scores, TextRules, Transcript, score_end_to_end, score_outlines
 
 LARGEST_ARCHIVE = 2**30  # unpacked
+SCORE_OR_NOTHING = re.compile(r"(0\.\d{3,}|1\.0{3,})?")
 IMAGE_NAME = re.compile(
     r"(?:poly_gt_|gt_|res_)?(.*?)(?:\.(?:jpe?g|png|bmp|tiff?|webp))?\.(?:txt|csv)", re.I | re.S
 )
 
 
-def score_files(truth: Path, results: Path, points: Points, encoding: str) -> dict[str, float]:
-    """A missing result file means no detections."""
+def score_files(
+    truth: Path, results: Path, points: Points, encoding: str, rules: TextRules | None = None
+) -> Scores:
+    """A missing result file means no detections. With `rules`, the texts are compared too."""
     truths, found = files_by_image(truth, encoding), files_by_image(results, encoding)
     if all(Path(name).name.startswith("res_") for name, _ in truths.values()):
         raise InputError(f"{truth} holds results, not truths; name the truths first")
     problems = [f"{found[image][0]} has no truth file" for image in found.keys() - truths.keys()]
     polygons = points is None and holds_polygons(text for _, text in truths.values())
-    images = []
+    # Without text, an odd last number is the score.
+    result_points = points_before_text([text for _, text in found.values()], points) if rules else "any"
+    wanted, given = [], []
     for image, (name, text) in truths.items():
-        regions = read_rows(text, name, points, polygons, problems)
+        wanted.append(transcript_of(read_rows(text, name, points, polygons, problems)))
         name, text = found.get(image, ("", ""))
-        detections = read_rows(text, name, "any", True, problems)  # an odd last number is the score
-        ignored = [region.text == IGNORED_TEXT for region in regions]
-        images.append(([one.polygon for one in regions], ignored, [one.polygon for one in detections]))
+        given.append(transcript_of(read_rows(text, name, result_points, False, problems)))
     raise_together("these files cannot be scored:", sorted(problems))
-    counts = counts_of(match_all(*zip(*images, strict=True)))
-    return {**rates(counts), **counts, "images": len(truths), "without_results": len(truths) - len(found)}
+    if rules:
+        refuse_results_without_text([text for one in given for text in one.texts], results)
+    scores = score_end_to_end(wanted, given, rules) if rules else score_outlines(wanted, given)
+    return {**scores, "images": len(truths), "without_results": len(truths) - len(found)}
+
+
+def transcript_of(regions: list[Region]) -> Transcript:
+    return Transcript([one.polygon for one in regions], [one.text for one in regions])
+
+
+def points_before_text(files: list[str], truth_points: Points) -> Points:
+    """A text such as 12,50 looks like one more point, so results are polygons only if most rows are."""
+    rows = [Row(line) for text in files for _, line in numbered_lines(text)]
+    if sum(row.long for row in rows) > len(rows) / 2:
+        return "any"
+    return truth_points if truth_points in (4, "any") else None
+
+
+def refuse_results_without_text(texts: list[str], results: Path) -> None:
+    if texts and all(map(SCORE_OR_NOTHING.fullmatch, texts)):
+        raise InputError(
+            f"the rows in {results} have no text after their coordinates; "
+            "write them with `labrig predict --recognizer`, or leave --end-to-end out"
+        )
 
 
 def files_by_image(place: Path, encoding: str) -> dict[str, tuple[str, str]]:

@@ -32,6 +32,9 @@ class TextDetection(Task):
     takes_unknown_files = True
     options: ClassVar[Mapping[str, Sequence[Option]]] = {
         "predict": [
+            Option("--recognizer", metavar="MODEL", help="also read each region's text with this model"),
+            Option("--dictionary", metavar="FILE", help="the characters of a PaddleOCR recogniser"),
+            Option("--no-turn", action="store_true", help="read each page as it is given, even upside down"),
             SHORT_SIDE,
             Option("--image-path", action="append", metavar="IMAGES", help="a file, a folder or a pattern"),
             Option("--result-dir", metavar="DIR", default="demo_results", help="(default: demo_results)"),

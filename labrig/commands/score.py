@@ -8,6 +8,7 @@ from data.detection.formats.rows import Points
 from data.encodings import python_encoding
 from experiment.catalogue import locate
 from experiment.detection.scoring import score_files
+from experiment.detection.transcripts import Scores, TextRules
 from experiment.run.console import console
 from experiment.run.folder import is_run
 
@@ -26,11 +27,24 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
-def score_results(arguments: Namespace) -> dict[str, float]:
+def rules_of(arguments: Namespace) -> TextRules | None:
+    if arguments.end_to_end:
+        return TextRules(arguments.ignore_case, arguments.ignore_spaces)
+    for key in ("ignore_case", "ignore_spaces", "recognizer"):
+        if getattr(arguments, key):
+            raise InputError(f"--{key.replace('_', '-')} goes with --end-to-end, which compares the text")
+    return None
+
+
+def score_results(arguments: Namespace) -> Scores:
     if arguments.results.lower().endswith(".onnx") or arguments.overrides or arguments.data:
         raise InputError(
             f"{arguments.truth} is not an experiment, so name just a folder or zip file of results after it; "
             "`labrig predict` writes those"
+        )
+    if arguments.recognizer or arguments.dictionary:
+        raise InputError(
+            "--recognizer and --dictionary go with an experiment and a detector, not with results"
         )
     points: Points = int(arguments.points) if str(arguments.points).isdecimal() else arguments.points
     if points not in (None, "any") and not (isinstance(points, int) and points >= 3):
@@ -39,23 +53,26 @@ def score_results(arguments: Namespace) -> dict[str, float]:
         encoding = python_encoding(arguments.encoding)
     except ValueError as error:
         raise InputError(f"--encoding {arguments.encoding}: {error}") from None
-    return score_files(
-        Path(arguments.truth).expanduser(), Path(arguments.results).expanduser(), points, encoding
-    )
+    truth, results = Path(arguments.truth).expanduser(), Path(arguments.results).expanduser()
+    return score_files(truth, results, points, encoding, rules_of(arguments))
 
 
-def score_detector(arguments: Namespace) -> dict[str, float]:
+def score_detector(arguments: Namespace) -> Scores:
     """On the experiment's validation images, with the detector's own preprocessing and thresholds."""
     if arguments.points or arguments.encoding != "utf-8":
         raise InputError("--points and --encoding are for truth files; an experiment's dataset has its own")
     if Path(arguments.results).is_dir() and locate(arguments.results).is_dir():
         raise InputError(f"{arguments.results} is no detector; result files are scored against truth files")
+    if (rules := rules_of(arguments)) and not arguments.recognizer:
+        raise InputError("--end-to-end needs a model that reads the text; name one with --recognizer")
     from experiment.detection.labelled import LabelledImages
     from experiment.detection.predictor import Predictor
     from experiment.recipe import Recipe
 
     with console("info"):
         recipe = Recipe(arguments.truth, arguments.overrides)
-        predictor = Predictor(arguments.results, rescale=False)
+        predictor = Predictor(
+            arguments.results, recognizer=arguments.recognizer, dictionary=arguments.dictionary, rescale=False
+        )
         images = LabelledImages(recipe, arguments.data)
-        return images.score(lambda image, name: predictor.find([image], [name])[0])
+        return images.score(lambda image, name: predictor.find([image], [name])[0], rules=rules)

@@ -30,13 +30,24 @@ class Finder:
         self.measuring, self.is_measured = threading.Lock(), False
         self.measured: Legibility | None = None
 
-    def find(self, images: Sequence[np.ndarray], names: Sequence[str]) -> list[list[Region]]:
+    def find(
+        self, images: Sequence[np.ndarray], names: Sequence[str], warn_if_sideways: bool = True
+    ) -> list[list[Region]]:
         results = []
         for image, name, first in zip(images, names, self.first_looks(images, names), strict=True):
-            regions = self.best_regions(image, first) if self.rescale else first.regions
-            self.warn(image, name or "the image", first, regions)
-            results.append([regions[index] for index in reading_order([one.points for one in regions])])
+            results.append(self.chosen_regions(image, first))
+            self.warn_of_pixels(image, name or "the image", first)
+            if warn_if_sideways:
+                self.warn_if_sideways(image, name or "the image", results[-1])
         return results
+
+    def regions_of(self, image: np.ndarray, name: str) -> list[Region]:
+        """As `find` gives them, but with no warning, for another look at the same page."""
+        return self.chosen_regions(image, *self.first_looks([image], [name]))
+
+    def chosen_regions(self, image: np.ndarray, first: Look) -> list[Region]:
+        regions = self.best_regions(image, first) if self.rescale else first.regions
+        return [regions[index] for index in reading_order([one.points for one in regions])]
 
     def first_looks(self, images: Sequence[np.ndarray], names: Sequence[str]) -> list[Look]:
         """At validation's scale. Those that are sure to be needed are run together, the rest on demand."""
@@ -69,13 +80,15 @@ class Finder:
                 self.measured, self.is_measured = Legibility.of(self.detector), True
             return self.measured
 
-    def warn(self, image: np.ndarray, name: str, first: Look, regions: list[Region]) -> None:
+    def warn_of_pixels(self, image: np.ndarray, name: str, first: Look) -> None:
         warn_if_dark(image, name)
         if self.rescale and first.scale < MUCH_REDUCED and not self.legibility():
             log.warning(
                 f"{name} was reduced {1 / first.scale:.0f} times, so small text may be lost. "
                 "This model cannot be rescaled by the size of the text; choose a size with --image-short-side"
             )
+
+    def warn_if_sideways(self, image: np.ndarray, name: str, regions: list[Region]) -> None:
         find = partial(self.outlines, name=name)
         seems_sideways = is_sideways(image, [one.points for one in regions], find)
         # A size that was forced may be all that hid the lines.

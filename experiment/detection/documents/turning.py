@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 
+import cv2
 import numpy as np
 
 from concern.imaging.crops import straightened
 from experiment.detection.detector import Region
 
+ROTATIONS = {90: cv2.ROTATE_90_CLOCKWISE, 180: cv2.ROTATE_180, 270: cv2.ROTATE_90_COUNTERCLOCKWISE}
+
 
 def turned(image: np.ndarray, degrees: int) -> np.ndarray:
-    """A view, not a copy."""
-    return np.rot90(image, -degrees // 90)
+    return cv2.rotate(image, ROTATIONS[degrees % 360]) if degrees % 360 else image
 
 
 def turned_points(points: np.ndarray, shape: Sequence[int], degrees: int) -> np.ndarray:
