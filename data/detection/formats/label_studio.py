@@ -33,7 +33,7 @@ def read_label_studio(text: str, source: Path, reading: Reading) -> Iterator[Nam
         is_full = all(isinstance(task.get("data"), dict) for task in tasks)
         chosen = (chosen_results if is_full else chosen_summaries)(tasks, source, reading)
         if not chosen:
-            raise ValueError("no task has an annotation; submit some in Label Studio, and export again")
+            raise ValueError("expected Label Studio's tasks, but none has an annotation; submit some there")
         for place, data, labels in chosen:
             with collect_problems(reading.problems, place):
                 yield image_in(data), *(read_results if is_full else read_summary)(labels, place, reading)
@@ -68,27 +68,34 @@ def chosen_results(tasks: list[Record], source: Path, reading: Reading) -> list[
 
 def chosen_summaries(tasks: list[Record], source: Path, reading: Reading) -> list[tuple[str, Record, Any]]:
     """JSON-MIN has a record for each annotation, and a bare one for a task that has none."""
-    newest: dict[str, tuple[str, Record, Any]] = {}
-    for index, task in sorted(enumerate(tasks), key=lambda entry: time_of(entry[1])):
+    attempts: dict[tuple[str, ...], list[Record]] = defaultdict(list)
+    for index, task in enumerate(tasks):
         place = place_of(task, index, source)
         if task.get("annotation_id") is None and not shape_lists(task):
             reading.note("tasks that have no annotation, and are left out", place)
-            continue
-        if place in newest:
+        else:  # ids repeat in a file that joins several servers' exports
+            attempts[place, *images_in(task).values()].append(task)
+    chosen = []
+    for (place, *_), records in attempts.items():
+        if len(records) > 1:
             reading.note("tasks labelled several times, whose newest annotation is read", place)
-        newest[place] = place, task, task
-    places = dict.fromkeys(place_of(task, index, source) for index, task in enumerate(tasks))
-    return [newest[place] for place in places if place in newest]
+        newest = max(records, key=time_of)
+        chosen.append((place, newest, newest))
+    return chosen
 
 
 def time_of(annotation: Record) -> str:
     return as_text(annotation.get("updated_at") or annotation.get("created_at"))
 
 
+def images_in(data: Record) -> dict[str, str]:
+    paths = {key: path_in(value) for key, value in data.items() if isinstance(value, str)}
+    return {key: path for key, path in paths.items() if is_image(path)}
+
+
 def image_in(data: Record) -> str:
     """The path in the task's URL."""
-    paths = {key: path_in(value) for key, value in data.items() if isinstance(value, str)}
-    images = {key: path for key, path in paths.items() if is_image(path)}
+    images = images_in(data)
     if len(set(images.values())) > 1:  # the keys of the tool's templates settle it
         images = {key: path for key, path in images.items() if key in ("image", "ocr")}
     if len(set(images.values())) != 1:
@@ -97,7 +104,7 @@ def image_in(data: Record) -> str:
 
 
 def path_in(url: str) -> str:
-    if "://" not in url and not url.startswith("/data/"):
+    if "://" not in url and not url.startswith(("/data/", "/storage-data/")):
         return url
     parts = urlsplit(url)
     query = parse_qs(parts.query.replace("+", "%2B"))  # local files, and uploads kept in a cloud

@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from data.images import visible_files
 
 PPOCRLABEL_FILES = ("label.txt", "cache.cach")
+LONGEST_PATH = 50  # folders
 UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
 
 
@@ -36,7 +37,7 @@ class Places:
 
     def of_label_studio(self, name: str) -> Path:
         """The path is the server's, so its longest end that exists here counts."""
-        parts = path_of(name.lstrip("/")).parts
+        parts = path_of(name).parts[-LONGEST_PATH:]
         ends = [Path(*parts[start:]) for start in range(len(parts))]
         original = UPLOAD_PREFIX.sub("", parts[-1]) if "upload" in parts else parts[-1]
         places = [folder / end for end in ends for folder in (self.folder, self.folder / "images")]

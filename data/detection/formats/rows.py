@@ -20,6 +20,8 @@ from data.detection.formats.regions import (
 Points = int | Literal["any"] | None
 
 POLYGON_SHARE = 0.05  # below this share of long rows, their extra numbers are probably text, not points
+OVERSHOOT = 0.5  # of a side: the corners of YOLO's turned boxes may lie outside the image
+JUDGED_ROWS = 8
 
 NUMBER = re.compile(r'\s*("?)[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?\1\s*', re.ASCII)
 SEPARATOR = re.compile(r'"?[-+.\d]+"?(?: *([,;\t])|( ))')  # whatever follows the first number
@@ -52,6 +54,15 @@ class Row:
         """It reads as a quadrilateral and then a number such as 12,500,000."""
         return bool(GROUPED_NUMBER.fullmatch(self.separator.join(self.fields[8:])))
 
+    @property
+    def fractions(self) -> list[float] | None:
+        """What follows the class, if this reads as one of YOLO's rows."""
+        if self.numbers < 5 or any(field.strip() for field in self.fields[self.numbers :]):
+            return None
+        kind, *values = (float(field.replace('"', "")) for field in self.fields[: self.numbers])
+        are_fractions = any(values) and min(values) >= -OVERSHOOT and max(values) <= 1 + OVERSHOOT
+        return values if kind.is_integer() and are_fractions else None
+
     def region(self, points: int, line: int = 0) -> Region:
         if self.numbers < 2 * points or not points:
             expected = 2 * points if points else "x1,y1,…"
@@ -64,6 +75,12 @@ class Row:
         if (quoted := QUOTED.fullmatch(text)) and (self.separator in text or '"' in self.fields[0]):
             text = quoted[1].replace('""', '"')
         return Region(polygon, IGNORED_TEXT if IGNORED.fullmatch(text) else text, line)
+
+
+def is_yolo(text: str) -> bool:
+    """No file name tells it from rows in pixels. Half the rows decide, so a bad one gets its error."""
+    rows = [Row(line) for _, line in numbered_lines(text)[:JUDGED_ROWS]]
+    return bool(rows) and 2 * sum(row.fractions is not None for row in rows) >= len(rows)
 
 
 def holds_polygons(texts: Iterable[str]) -> bool:
@@ -80,6 +97,9 @@ def read_rows(text: str, source: object, points: Points, polygons: bool, problem
     regions = []
     if text.lstrip().startswith("x:"):
         return read_total_text(text, source, problems)
+    if not isinstance(points, int) and is_yolo(text):
+        problems.append(f"{source}: YOLO's fractions need their image; name both in an experiment's dataset")
+        return []
     for number, line in numbered_lines(text):
         with collect_problems(problems, f"{source}:{number}", line):
             row = Row(line)
@@ -143,10 +163,18 @@ def count_points(row: Row, points: Points, polygons: bool) -> int:
     return 4
 
 
+def may_be_text(region: Region) -> bool:
+    """Whether its fifth and last point is far from the rest, as a text such as 12,50 would be."""
+    return len(region.polygon) == 5 and not region.text and not is_compact(region.polygon)
+
+
+def is_compact(polygon: np.ndarray) -> bool:
+    return bool(np.ptp(polygon, axis=0).max() <= 2 * np.ptp(polygon[:4], axis=0).max())
+
+
 def continues_outline(row: Row) -> bool:
     """Whether the numbers after the fourth point extend it to a plausible polygon."""
     if any(re.match(r"0\d", field) for field in row.fields[8 : row.numbers // 2 * 2]):
         return False  # nobody writes a coordinate as 007
     polygon = row.region(row.numbers // 2).polygon
-    compact = np.ptp(polygon, axis=0).max() <= 2 * np.ptp(polygon[:4], axis=0).max()
-    return bool(compact and shapely.Polygon(polygon).is_valid)
+    return bool(is_compact(polygon) and shapely.Polygon(polygon).is_valid)

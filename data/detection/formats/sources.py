@@ -25,10 +25,10 @@ from data.detection.formats.regions import (
     numbered_lines,
     read_text,
 )
-from data.detection.formats.rows import Points, holds_polygons, read_rows, read_td500
+from data.detection.formats.rows import Points, holds_polygons, is_yolo, may_be_text, read_rows, read_td500
 from data.detection.formats.voc import read_voc
 from data.detection.formats.xml_tree import place_of, problems_at, read_xml
-from data.detection.formats.yolo import is_yolo, read_yolo
+from data.detection.formats.yolo import read_yolo
 from data.images import images_in, visible_files
 
 log = logging.getLogger("labrig")
@@ -173,7 +173,11 @@ class Sources:
             return LabelledImage(image, file, read_td500(text, file, self.problems), tool="TD500")
         if is_yolo(text):
             return LabelledImage(image, file, read_yolo(text, file, self.problems), relative=True)
-        return LabelledImage(image, file, read_rows(text, file, self.points, polygons, self.problems))
+        regions = read_rows(text, file, self.points, polygons, self.problems)
+        for region in filter(may_be_text, regions if self.points is None else ()):
+            what = "rows read as five points, which with `points: 4` end in a text such as 12,50"
+            self.reading.note(what, f"{file}:{region.line}")
+        return LabelledImage(image, file, regions)
 
     def xml_labels_of(self, image: Path, file: Path) -> LabelledImage:
         root = read_xml(file, self.encoding)
