@@ -1,0 +1,165 @@
+"""Recognisers after training: every kind of file, `export` and `predict`. No detector is used."""
+
+import json
+import re
+import shutil
+from contextlib import chdir
+from pathlib import Path
+
+import cv2
+import numpy as np
+import onnx
+import pytest
+
+import labrig
+from experiment.recognition.exported import write_onnx
+from experiment.recognition.opening import open_recognizer
+from labrig import InputError, RunError
+from tests.recognition.colours import line_of, without_torch, write_recognizer
+from tests.support import command, write
+
+PARTS = """
+    from collections import Counter
+
+    from data.recognition.dataset import CollateLines
+    from tests.recognition.colours import line_of
+
+    TEXTS = ["é", "字", "é字", "字é", "éé字", "字字é", "字é字é", "é字字"]
+
+
+    class ColouredLines:
+        collate = CollateLines(16, dict(Counter("".join(TEXTS))))
+
+        def __len__(self):
+            return len(TEXTS)
+
+        def __getitem__(self, index):
+            return {"image": line_of(TEXTS[index]), "text": TEXTS[index], "filename": str(index)}
+"""
+EXPERIMENT = """
+    package: [./coloured.py]
+    structure:
+      builder:
+        model: {class: CTCRecognizer, height: 16, channels: [8, 8, 8], width: 16, layers: 1, dropout: 0}
+      representer: CTCRepresenter
+    train:
+      data_loader: {dataset: ColouredLines, batch_size: 8}
+      scheduler: {optimizer: Adam, optimizer_args: {lr: 0.02}}
+      steps: 60
+    evaluation:
+      data_loaders:
+        all: {dataset: ColouredLines, batch_size: 3}
+"""
+UNSEEN = "字éé字字é字ééé字" * 3
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """The run folder, and its export."""
+    with chdir(folder := tmp_path_factory.mktemp("trained")):
+        write("coloured.py", PARTS)
+        run = labrig.load(write("lines.yaml", EXPERIMENT)).train().folder.absolute()
+        assert "alphabet of 3 characters" in command("export", run, "-o", "reader.onnx").stdout
+    return run, folder / "reader.onnx"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cv2.imwrite("line.png", line_of(UNSEEN))
+
+
+def records(text):
+    return [json.loads(line) for line in text.splitlines() if line.startswith("{")]
+
+
+def test_every_kind_of_model_reads_lines_of_any_width_alike(trained):
+    run, exported = trained
+    texts = [UNSEEN, "字", "é字"]
+    lines = [*map(line_of, texts), np.zeros((1, 1, 3), np.uint8), np.zeros((300, 2, 3), np.uint8)]
+    expected = open_recognizer(str(run)).read(lines)
+    assert [one.text for one in expected[:3]] == texts
+    for model in (run / "model/final", shutil.copy(run / "model/final", "alone"), exported):
+        recognizer = open_recognizer(str(model))
+        recognizer.threads = 2
+        found = recognizer.read(lines)
+        assert [one.text for one in found] == [one.text for one in expected]
+        assert [one.score for one in found] == pytest.approx([one.score for one in expected], abs=1e-4)
+
+
+def test_an_export_stands_in_for_the_model_on_a_loader(trained):
+    run, exported = trained
+    command("predict", run, "--resume", exported, "--data", "all")
+    found = records(Path("predictions.jsonl").read_text(encoding="utf-8"))
+    assert [one["text"] for one in found[3:7]] == ["字é", "éé字", "字字é", "字é字é"]
+
+
+def test_onnx_files_are_read_with_no_torch_and_no_detection(trained):
+    shutil.copy(trained[1], "ours.onnx")
+    shutil.copy(trained[0] / "model/final", "checkpoint")
+    write("broken.png", "no image")
+    cv2.imwrite("page.png", np.full((900, 600, 3), 255, np.uint8))
+    done = without_torch(
+        "predict ours.onnx line.png",
+        f"predict {write_recognizer('paddle.onnx')} broken.png line.png page.png -o lines.jsonl",
+        "predict checkpoint line.png",
+        "predict ours.onnx line.png --thresh 0.3",
+        deleted=["detection"],
+    )
+    assert re.findall(r"status (\d)", done.stdout) == ["0", "2", "2", "2"], done.stderr
+    found = records(done.stdout + Path("lines.jsonl").read_text(encoding="utf-8"))
+    assert [(one["filename"], one["text"]) for one in found] == [("line.png", UNSEEN)] * 2 + [
+        ("page.png", "")
+    ]
+    for told in ("1 of 3 images could not", "page.png looks like a page", "needs torch", "`thresh` out"):
+        assert told in done.stderr
+
+
+def test_an_export_that_is_right_at_one_width_only_is_not_written(trained):
+    model = labrig.load_model(trained[0])
+    read = model.read
+    model.read = lambda image: read(image if image.shape[3] > 32 else -image)
+    with pytest.raises(RunError, match="differs from the original"):
+        write_onnx(model, Path("wrong.onnx"))
+    assert not Path("wrong.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    ("facts", "told"),
+    [
+        ('{"format": 2}', "newer labrig"),
+        ('{"format": 1, "height": 16, "alphabet": "ab"}', "damaged"),
+        ('{"format": 1, "height": 32, "alphabet": "abc"}', "damaged"),
+        ("[", "damaged"),
+    ],
+)
+def test_metadata_that_does_not_suit_the_graph_is_refused(trained, facts, told):
+    model = onnx.load(trained[1])
+    onnx.helper.set_model_props(model, {"labrig_recognizer": facts})
+    onnx.save(model, "changed.onnx")
+    with pytest.raises(InputError, match=told):
+        open_recognizer("changed.onnx")
+
+
+@pytest.mark.parametrize("saved", ["a\nb", "a\nb\n", "\ufeffa\r\nb\r\n", "a\nb\n \n"])
+def test_a_dictionary_names_a_paddle_recognizers_characters(saved):
+    Path("keys.txt").write_bytes(saved.encode())
+    recognizer = open_recognizer(write_recognizer("paddle.onnx", characters=""), Path("keys.txt"))
+    assert recognizer.read([line_of("字éé")])[0].text == "baa"
+
+
+def test_what_is_no_whole_recognizer_is_refused(trained):
+    Path("utf16.txt").write_text("a\nb", encoding="utf-16")
+    paddle = write_recognizer("paddle.onnx")
+    refused = [
+        (write_recognizer("bare.onnx", characters=""), None, "does not hold its alphabet"),
+        (write_recognizer("fixed.onnx", width=320), None, "one width only"),
+        (paddle, write("short.txt", "a"), "tells 3 characters apart, but short.txt lists 1"),
+        (paddle, Path("utf16.txt"), "not UTF-8"),
+        (paddle, Path("gone.txt"), "cannot read the dictionary"),
+        (trained[1], Path("short.txt"), "hold their own alphabet"),
+        ("gone", None, "there is no model"),
+    ]
+    for model, dictionary, told in refused:
+        with pytest.raises(InputError, match=told):
+            open_recognizer(str(model), dictionary)
