@@ -14,6 +14,7 @@ from concern.extras import LEFT_OUT_FOR_ONNX
 from tests.support import ROOT, command, write
 
 COLOURS = {"é": (0, 0, 255), "字": (0, 255, 0)}
+TEXTS = ["é", "字", "é字", "字é", "éé字", "字é字é", "字éé字字é字ééé字" * 3]
 SIDE = 20
 
 

@@ -10,21 +10,22 @@ import cv2
 import numpy as np
 import onnx
 import pytest
+import torch
 
 import labrig
+from data.recognition.dataset import CollateLines
 from experiment.recognition.exported import write_onnx
 from experiment.recognition.opening import open_recognizer
 from labrig import InputError, RunError
-from tests.recognition.colours import line_of, without_torch, write_recognizer
+from structure.recognition.representer import CTCRepresenter
+from tests.recognition.colours import TEXTS, line_of, without_torch, write_recognizer
 from tests.support import command, write
 
 PARTS = """
     from collections import Counter
 
     from data.recognition.dataset import CollateLines
-    from tests.recognition.colours import line_of
-
-    TEXTS = ["é", "字", "é字", "字é", "éé字", "字字é", "字é字é", "é字字"]
+    from tests.recognition.colours import TEXTS, line_of
 
 
     class ColouredLines:
@@ -44,59 +45,62 @@ EXPERIMENT = """
       representer: CTCRepresenter
     train:
       data_loader: {dataset: ColouredLines, batch_size: 8}
-      scheduler: {optimizer: Adam, optimizer_args: {lr: 0.02}}
-      steps: 60
+      scheduler: {optimizer: Adam, optimizer_args: {lr: 0.001}}
+      steps: 1
     evaluation:
       data_loaders:
         all: {dataset: ColouredLines, batch_size: 3}
 """
-UNSEEN = "字éé字字é字ééé字" * 3
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    """The run folder, and its export."""
+    """The run folder, its export, and what its own loader and representer make of TEXTS' images."""
     with chdir(folder := tmp_path_factory.mktemp("trained")):
         write("coloured.py", PARTS)
         run = labrig.load(write("lines.yaml", EXPERIMENT)).train().folder.absolute()
         assert "alphabet of 3 characters" in command("export", run, "-o", "reader.onnx").stdout
-    return run, folder / "reader.onnx"
+    batch = CollateLines(16, {})([{"image": line_of(text), "text": text, "filename": ""} for text in TEXTS])
+    with torch.no_grad():
+        readings = CTCRepresenter().represent(batch, labrig.load_model(run)(batch, training=False))
+    assert len({one.score for one in readings}) > 3  # barely trained, it reads nonsense, but not nothing
+    return run, folder / "reader.onnx", readings
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    cv2.imwrite("line.png", line_of(UNSEEN))
 
 
 def records(text):
     return [json.loads(line) for line in text.splitlines() if line.startswith("{")]
 
 
-def test_every_kind_of_model_reads_lines_of_any_width_alike(trained):
-    run, exported = trained
-    texts = [UNSEEN, "字", "é字"]
-    lines = [*map(line_of, texts), np.zeros((1, 1, 3), np.uint8), np.zeros((300, 2, 3), np.uint8)]
-    expected = open_recognizer(str(run)).read(lines)
-    assert [one.text for one in expected[:3]] == texts
-    for model in (run / "model/final", shutil.copy(run / "model/final", "alone"), exported):
+def assert_alike(found, expected):
+    assert [text for text, _ in found] == [one.text for one in expected]
+    assert [score for _, score in found] == pytest.approx([one.score for one in expected], abs=1e-5)
+
+
+def test_every_kind_of_model_reads_a_line_as_validation_does(trained):
+    run, exported, expected = trained
+    for model in (run, run / "model/final", shutil.copy(run / "model/final", "alone"), exported):
         recognizer = open_recognizer(str(model))
         recognizer.threads = 2
-        found = recognizer.read(lines)
-        assert [one.text for one in found] == [one.text for one in expected]
-        assert [one.score for one in found] == pytest.approx([one.score for one in expected], abs=1e-4)
+        assert_alike(recognizer.read([line_of(text) for text in TEXTS]), expected)
+        assert len(recognizer.read([np.zeros((*shape, 3), np.uint8) for shape in [(1, 1), (300, 2)]])) == 2
 
 
 def test_an_export_stands_in_for_the_model_on_a_loader(trained):
-    run, exported = trained
+    run, exported, expected = trained
     command("predict", run, "--resume", exported, "--data", "all")
     found = records(Path("predictions.jsonl").read_text(encoding="utf-8"))
-    assert [one["text"] for one in found[3:7]] == ["字é", "éé字", "字字é", "字é字é"]
+    assert_alike([(one["text"], one["score"]) for one in found], expected)
 
 
 def test_onnx_files_are_read_with_no_torch_and_no_detection(trained):
     shutil.copy(trained[1], "ours.onnx")
     shutil.copy(trained[0] / "model/final", "checkpoint")
+    cv2.imwrite("line.png", line_of(TEXTS[-1]))
     write("broken.png", "no image")
     cv2.imwrite("page.png", np.full((900, 600, 3), 255, np.uint8))
     done = without_torch(
@@ -108,9 +112,8 @@ def test_onnx_files_are_read_with_no_torch_and_no_detection(trained):
     )
     assert re.findall(r"status (\d)", done.stdout) == ["0", "2", "2", "2"], done.stderr
     found = records(done.stdout + Path("lines.jsonl").read_text(encoding="utf-8"))
-    assert [(one["filename"], one["text"]) for one in found] == [("line.png", UNSEEN)] * 2 + [
-        ("page.png", "")
-    ]
+    expected = [("line.png", trained[2][-1].text), ("line.png", TEXTS[-1]), ("page.png", "")]
+    assert [(one["filename"], one["text"]) for one in found] == expected
     for told in ("1 of 3 images could not", "page.png looks like a page", "needs torch", "`thresh` out"):
         assert told in done.stderr
 

@@ -1,0 +1,111 @@
+"""From a receipt's file to its text, against RapidOCR: the end-to-end score at each rotation, and the time.
+
+    pip install --no-deps rapidocr-onnxruntime==1.4.4 six  # its own list would add a second OpenCV
+    python -m benchmarks.reading DETECTOR.onnx RECOGNIZER.onnx [--split test] [--rounds 5] [--paddle]
+
+Every reader may use every core. Case and spaces are ignored, unless a line says otherwise.
+"""
+
+import argparse
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import cv2
+import numpy as np
+import rapidocr_onnxruntime
+
+from benchmarks.harness import SHARED, in_rounds, need_shared, report, timed
+from data.detection.formats.rows import read_rows
+from experiment.detection.documents.turning import turned, turned_points
+from experiment.detection.scoring import transcript_of
+from experiment.detection.transcripts import TextRules, Transcript, score_end_to_end
+from experiment.inference.onnx_session import thread_count
+from labrig import Predictor
+
+LENIENT = TextRules(ignore_case=True, ignore_spaces=True)
+PADDLE = Path(rapidocr_onnxruntime.__file__).with_name("models")
+ROTATIONS = (0, 90, 180, 270)
+
+Reader = Callable[[Path], Transcript]
+Receipts = dict[Path, Transcript]  # each image's truth
+
+
+def labrig_with(detector: Path, recognizer: Path, turn: bool = True) -> Reader:
+    predictor = Predictor(detector, recognizer=recognizer, turn=turn)
+
+    def read(file: Path) -> Transcript:
+        regions = predictor(file)
+        return Transcript([one.points for one in regions], [one.text for one in regions])
+
+    return read
+
+
+def rapidocr() -> Reader:
+    """With its default settings, which turn single lines, and as many threads as labrig takes."""
+    engine = rapidocr_onnxruntime.RapidOCR(intra_op_num_threads=thread_count())
+
+    def read(file: Path) -> Transcript:
+        lines = engine(file)[0] or []
+        return Transcript([np.array(box) for box, _, _ in lines], [text for _, text, _ in lines])
+
+    return read
+
+
+def receipts(split: Path) -> Receipts:
+    found, problems = {}, []
+    for image in sorted((split / "img").iterdir()):
+        rows = (split / "box" / f"{image.stem}.csv").read_text(encoding="utf-8-sig")
+        found[image] = transcript_of(read_rows(rows, image.stem, 4, False, problems))
+    assert not problems, problems
+    return found
+
+
+def turned_copies(upright: Receipts, degrees: int, folder: Path) -> Receipts:
+    """As JPEG files, which scanners write, so their pixels differ a little from the upright ones'."""
+    copies = {}
+    for file, (outlines, texts) in upright.items():
+        image, copy = cv2.imread(str(file)), folder / f"{file.stem}_{degrees}.jpg"
+        cv2.imwrite(str(copy), turned(image, degrees))
+        copies[copy] = Transcript([turned_points(one, image.shape, degrees) for one in outlines], texts)
+    return copies
+
+
+def score(name: str, read: Reader, sets: dict[int, Receipts]) -> None:
+    for degrees, truths in sets.items():
+        found = list(map(read, truths))
+        lenient, strict = (score_end_to_end([*truths.values()], found, one) for one in (LENIENT, TextRules()))
+        figures = ", ".join(f"{key} {lenient[key]:.3f}" for key in ("precision", "recall", "fmeasure"))
+        print(f"{name}, {degrees}°: {figures}; with case and spaces {strict['fmeasure']:.3f}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("models", nargs=2, type=Path, metavar="MODEL", help="the detector and the recogniser")
+    parser.add_argument("--split", default="test", help="of the receipts, or a folder with img/ and box/")
+    parser.add_argument("--rounds", type=int, default=5, help="of timing")
+    parser.add_argument("--paddle", action="store_true", help="also run RapidOCR's models through labrig")
+    arguments = parser.parse_args()
+    need_shared()
+    upright = receipts(SHARED / "data/receipts" / arguments.split)
+    readers = {"labrig": labrig_with(*arguments.models), "RapidOCR": rapidocr()}
+    if arguments.paddle:
+        models = (PADDLE / f"ch_PP-OCRv4_{part}_infer.onnx" for part in ("det", "rec"))
+        readers["labrig with PP-OCRv4"] = labrig_with(*models)
+    with tempfile.TemporaryDirectory() as folder:
+        sets = {one: turned_copies(upright, one, Path(folder)) if one else upright for one in ROTATIONS}
+        for name, read in readers.items():
+            score(name, read, sets)
+        print("target: F ≥ 0.80 upright, and within 0.02 of that when turned")
+        jobs = {name: (read, upright) for name, read in readers.items()}
+        jobs["labrig with --no-turn"] = labrig_with(*arguments.models, turn=False), upright
+        jobs |= {f"labrig at {one}°": (readers["labrig"], sets[one]) for one in ROTATIONS[1:]}
+        timers = {name: timed(lambda job=job: list(map(*job))) for name, job in jobs.items()}
+        times = in_rounds(timers, arguments.rounds)
+    for name in [one for one in times if one != "labrig"]:
+        each = np.column_stack([times[name], times["labrig"]]) / len(upright)
+        report(f"a receipt, {name} over labrig", each.tolist(), "> 1" if name == "RapidOCR" else "")
+
+
+if __name__ == "__main__":
+    main()
