@@ -44,7 +44,7 @@ EXPERIMENT = """
         model: {class: CTCRecognizer, height: 16, channels: [8, 8, 8], width: 16, layers: 1, dropout: 0}
       representer: CTCRepresenter
     train:
-      data_loader: {dataset: ColouredLines, batch_size: 8}
+      data_loader: {dataset: ColouredLines, batch_size: 4}
       scheduler: {optimizer: Adam, optimizer_args: {lr: 0.001}}
       steps: 1
     evaluation:
