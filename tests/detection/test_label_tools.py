@@ -307,10 +307,12 @@ def test_bad_xml_is_refused_with_its_line(content, message):
 def test_yolo(caplog):
     files = {f"images/train/{name}.png": None for name in "abc"} | {"labels/train/classes.txt": "word"}
     files["labels/train/a.txt"] = "\ufeff0 0.35 0.2 0.5 0.2\r\n\r\n"
-    files["labels/train/b.txt"] = "7 .1 .1 .6 .1 .6 .3 .1 .3\n12\t0.1\t0.1\t0.6\t0.1\t0.6\t0.3"
+    files["labels/train/b.txt"] = "7 .1 .1 .6 .1 .6 .3 .1 .3,\n12\t0.1\t0.1\t0.6\t0.1\t0.6\t0.3"
     found = read(files, image_dir="images/train")
     assert list(found.values()) == [[(BOX, "")], [(BOX, ""), (TRIANGLE, "")], []]
     assert "have no text: 1, such as images/train/c.png" in caplog.text and "classes" not in caplog.text
+    with pytest.raises(InputError, match=r"a\.txt:1: .*only numbers"):
+        read({"labels/train/a.txt": "7 .1 .1 .6 .1 .6 .3 .1 .3,note"}, image_dir="images/train")
     for row, message in (("0 .35 .2 .5 .2 .9", "confidence or an angle"), ("0 70 20 100 20", "from 0 to 1")):
         with pytest.raises(InputError, match=rf"a\.txt:2: .*{message}"):
             read({"labels/train/a.txt": f"0 .35 .2 .5 .2\n{row}"}, image_dir="images/train")

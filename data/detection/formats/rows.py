@@ -56,12 +56,13 @@ class Row:
 
     @property
     def fractions(self) -> list[float] | None:
-        """What follows the class, if this reads as one of YOLO's rows."""
-        if self.numbers < 5 or any(field.strip() for field in self.fields[self.numbers :]):
+        """What follows the class, if this starts as YOLO's rows do."""
+        if self.numbers < 5:
             return None
         kind, *values = (float(field.replace('"', "")) for field in self.fields[: self.numbers])
         are_fractions = any(values) and min(values) >= -OVERSHOOT and max(values) <= 1 + OVERSHOOT
-        return values if kind.is_integer() and are_fractions else None
+        may_be_pixels = self.numbers < len(self.fields) and all(map(float.is_integer, values))
+        return values if kind.is_integer() and are_fractions and not may_be_pixels else None
 
     def region(self, points: int, line: int = 0) -> Region:
         if self.numbers < 2 * points or not points:

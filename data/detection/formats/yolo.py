@@ -15,10 +15,13 @@ def read_yolo(text: str, source: object, problems: list[str]) -> list[Region]:
 
 
 def outline_of(line: str) -> np.ndarray:
-    if (values := Row(line).fractions) is None:
+    row = Row(line.rstrip(",; \t"))
+    if (values := row.fractions) is None:
         raise ValueError(
             "expected YOLO's class, and then 4 or more numbers from 0 to 1, as in the other rows"
         )
+    if row.numbers < len(row.fields):
+        raise ValueError("YOLO's rows hold only numbers, with spaces between them; remove the rest")
     if len(values) % 2:
         raise ValueError(
             "the last number may be a confidence or an angle; remove a confidence, "
