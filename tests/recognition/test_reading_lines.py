@@ -19,7 +19,7 @@ from experiment.recognition.opening import open_recognizer
 from labrig import InputError, RunError
 from structure.recognition.representer import CTCRepresenter
 from tests.recognition.colours import TEXTS, line_of, without_torch, write_recognizer
-from tests.support import command, write
+from tests.support import checkpoint, command, write
 
 PARTS = """
     from collections import Counter
@@ -59,11 +59,14 @@ def trained(tmp_path_factory):
     with chdir(folder := tmp_path_factory.mktemp("trained")):
         write("coloured.py", PARTS)
         run = labrig.load(write("lines.yaml", EXPERIMENT)).train().folder.absolute()
+        saved = checkpoint(run / "model/final")
+        saved["model"]["head.bias"][:2] = -10  # without the blank and the space, it reads some nonsense
+        torch.save(saved, run / "model/final")
         assert "alphabet of 3 characters" in command("export", run, "-o", "reader.onnx").stdout
     batch = CollateLines(16, {})([{"image": line_of(text), "text": text, "filename": ""} for text in TEXTS])
     with torch.no_grad():
         readings = CTCRepresenter().represent(batch, labrig.load_model(run)(batch, training=False))
-    assert len({one.score for one in readings}) > 3  # barely trained, it reads nonsense, but not nothing
+    assert len({one.score for one in readings}) > 3
     return run, folder / "reader.onnx", readings
 
 
