@@ -29,7 +29,7 @@ PACKAGES = {
     "transformers": "transformers",
     "wandb": "wandb",
 }
-LEFT_OUT_FOR_ONNX = ("torch", "tensorboardX", "huggingface_hub", "safetensors")
+LEFT_OUT_FOR_ONNX = ("torch", "tensorboardX", "huggingface_hub", "safetensors", "rapidfuzz")
 
 
 def missing_library(name: str) -> tuple[str, str] | None:

@@ -16,5 +16,5 @@ def export(request: Request, output: Path) -> None:
     if not isinstance(recognizer, TorchRecognizer):
         raise InputError("that model is already ONNX; export from its checkpoint")
     difference = write_onnx(recognizer.model, output)
-    print(f"At three other widths, its probabilities are within {difference:.1g} of PyTorch's.")
+    print(f"At three other widths, its log-probabilities are within {difference:.1g} of PyTorch's.")
     print(f"The file holds its alphabet of {len(recognizer.alphabet)} characters.")

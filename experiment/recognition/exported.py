@@ -19,7 +19,8 @@ from experiment.recognition import KEY
 from experiment.recognition.onnx_recognizer import FORMAT
 
 OPSET = 17
-TOLERANCE = 1e-3
+TOLERANCE = 1e-3  # in log-probabilities, which show a fault even where the blank is all but certain
+NEVER = -20  # a class below this is as unlikely as any other there
 PROBES = ((1, 2), (3, 37), (1, 300))  # lines and frames; none is the traced size
 
 
@@ -37,7 +38,7 @@ def facts_of(model: Any) -> dict[str, Any]:
 
 
 def write_onnx(model: Any, path: Path) -> float:
-    """If the file agrees with the model at other widths. Returns the largest difference in probability."""
+    """If the file agrees with the model at other widths. Returns the largest difference."""
     onnx, graph = require("onnx"), Graph(model).eval()
     proto = onnx.load_from_string(traced(graph, model.height))
     proto.graph.output[0].type.tensor_type.shape.dim[2].dim_value = 1 + len(model.alphabet)
@@ -75,6 +76,6 @@ def largest_difference(exported: OnnxSession, graph: Graph, height: int) -> floa
     rng, differences = torch.Generator().manual_seed(0), []
     for lines, frames in PROBES:
         image = torch.randn(lines, 1, height, frames * FRAME_WIDTH, generator=rng)
-        found, wanted = np.exp(exported.run(image.numpy())), graph(image).exp().numpy()
+        found, wanted = exported.run(image.numpy()).clip(NEVER), graph(image).numpy().clip(NEVER)
         differences.append(np.abs(found - wanted).max() if found.shape == wanted.shape else np.inf)
     return float(np.max(differences))

@@ -124,7 +124,7 @@ def test_onnx_files_are_read_with_no_torch_and_no_detection(trained):
 def test_an_export_that_is_right_at_one_width_only_is_not_written(trained):
     model = labrig.load_model(trained[0])
     read = model.read
-    model.read = lambda image: read(image if image.shape[3] > 32 else -image)
+    model.read = lambda image: read(image) if image.shape[3] > 32 else read(image) - 1
     with pytest.raises(RunError, match="differs from the original"):
         write_onnx(model, Path("wrong.onnx"))
     assert not Path("wrong.onnx").exists()
