@@ -19,7 +19,7 @@ from experiment.recognition.opening import open_recognizer
 from labrig import InputError, RunError
 from structure.recognition.representer import CTCRepresenter
 from tests.recognition.colours import TEXTS, line_of, without_torch, write_recognizer
-from tests.support import command, write
+from tests.support import checkpoint, command, write
 
 PARTS = """
     from collections import Counter
@@ -59,11 +59,14 @@ def trained(tmp_path_factory):
     with chdir(folder := tmp_path_factory.mktemp("trained")):
         write("coloured.py", PARTS)
         run = labrig.load(write("lines.yaml", EXPERIMENT)).train().folder.absolute()
+        saved = checkpoint(run / "model/final")
+        saved["model"]["head.bias"][:2] = -10  # without the blank and the space, it reads some nonsense
+        torch.save(saved, run / "model/final")
         assert "alphabet of 3 characters" in command("export", run, "-o", "reader.onnx").stdout
     batch = CollateLines(16, {})([{"image": line_of(text), "text": text, "filename": ""} for text in TEXTS])
     with torch.no_grad():
         readings = CTCRepresenter().represent(batch, labrig.load_model(run)(batch, training=False))
-    assert len({one.score for one in readings}) > 3  # barely trained, it reads nonsense, but not nothing
+    assert len({one.score for one in readings}) > 3
     return run, folder / "reader.onnx", readings
 
 
@@ -121,7 +124,7 @@ def test_onnx_files_are_read_with_no_torch_and_no_detection(trained):
 def test_an_export_that_is_right_at_one_width_only_is_not_written(trained):
     model = labrig.load_model(trained[0])
     read = model.read
-    model.read = lambda image: read(image if image.shape[3] > 32 else -image)
+    model.read = lambda image: read(image) if image.shape[3] > 32 else read(image) - 1
     with pytest.raises(RunError, match="differs from the original"):
         write_onnx(model, Path("wrong.onnx"))
     assert not Path("wrong.onnx").exists()
