@@ -7,7 +7,14 @@ from benchmarks.harness import ROOT
 
 USUAL = ["loop", "first_step", "pipelines", "regions", "scoring", "deformable", "predicting", "saving"]
 USUAL += ["scaling", "processes", "startup", "resume", "memory", "labels", "int8"]
-ON_REQUEST = ["kills", "combinations", "finetune", "gpu", "rapidocr"]  # they take long, or need more
+ON_REQUEST = [
+    "kills",
+    "combinations",
+    "finetune",
+    "sharding",
+    "gpu",
+    "rapidocr",
+]  # they take long, or need more
 
 if __name__ == "__main__":
     names = sys.argv[1:] or USUAL

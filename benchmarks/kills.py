@@ -1,19 +1,21 @@
 """Kill a run again and again, at random moments, and compare its end with a straight run's.
 
-python -m benchmarks.kills [KILLS [stream | quickstart | finetune | finetune_images]]
+python -m benchmarks.kills [KILLS [stream | sharded | quickstart | finetune | finetune_images]]
 """
 
 import json
 import os
 import random
+import signal
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
+import labrig
 from benchmarks.harness import LABRIG, SHARED, scratch_project, seconds
 from tests.forked import start_script
-from tests.support import HARD, same, variant, weights, write
+from tests.support import HARD, same, variant, write
 
 # The two that fine-tune are shortened. The second still unfreezes twice.
 RECIPES = {
@@ -39,6 +41,20 @@ STREAM_CODE = """
         x = torch.randn(100, 2)
         return datasets.Dataset.from_dict({"x": x, "y": (x.sum(1) > 0).long()}).to_iterable_dataset(5)
 """
+
+
+# A model that takes long enough to save for kills to land there. Each kill hits one of the processes.
+SHARDED = [
+    *("sharded.yaml", "-g", "2", "points.class=NoisyPoints", "points.size=60"),
+    "structure.builder.model={width: 512, dropout: 0.3, norm: true}",
+    "train={accumulate: 2, ema: 0.9, clip_norm: 1.0, scheduler: {learning_rate: CosineLearningRate}}",
+]
+
+
+def victim(launcher: int, moments: random.Random) -> int:
+    """The launcher, or one of the processes that it has started."""
+    children = Path(f"/proc/{launcher}/task/{launcher}/children").read_text().split()
+    return int(moments.choice(children or [launcher]))
 
 
 def facts(run: Path) -> dict[str, Any]:
@@ -67,7 +83,7 @@ def kill_once(words: list[str], run: Path, step: int, longest_wait: float, momen
         time.sleep(moments.uniform(0, longest_wait))
     if not process.is_alive():
         raise SystemExit(f"the run ended, with status {process.exitcode}, before all the kills")
-    process.kill()
+    os.kill(victim(process.pid, moments) if SHARDED[0] in words else process.pid, signal.SIGKILL)
     process.join()
     return any(run.glob("model/.*.partial"))
 
@@ -78,8 +94,12 @@ def experiment(subject: str, kills: int) -> list[str]:
     if subject == "stream":
         write("stream.py", STREAM_CODE)
         return [str(variant(HARD)), *STREAM, f"train.steps={30 * kills}"]
+    if subject == "sharded":
+        return [*SHARDED, f"train.steps={20 * kills}"]
     if subject:
-        raise SystemExit(f"there is no `{subject}` to kill; choose from stream, {', '.join(RECIPES)}")
+        raise SystemExit(
+            f"there is no `{subject}` to kill; choose from stream, sharded, {', '.join(RECIPES)}"
+        )
     return [str(variant(HARD)), f"train.epochs={4 * kills}"]
 
 
@@ -96,7 +116,7 @@ def main(kills: int, subject: str) -> None:
     mid_save = sum(kill_once(words, killed, one * stride, longest_wait, moments) for one in range(kills))
     seconds(LABRIG, *words, "--resume", "auto")
     same_rows = (straight / "metrics.jsonl").read_bytes() == (killed / "metrics.jsonl").read_bytes()
-    same_weights = same(weights(straight), weights(killed))
+    same_weights = same(*(labrig.load_model(run).state_dict() for run in (straight, killed)))
     steps = {start["step"] for start in facts(killed)["resumed"]}
     print(f"{kills} kills, {mid_save} of them leaving half a checkpoint: {same_weights=}, {same_rows=}")
     print(f"it resumed from {len(steps)} different steps, the last of them {max(steps)}")

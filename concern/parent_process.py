@@ -1,11 +1,22 @@
-"""Ending a process when the one that started it is killed."""
+"""Ending a process when the one that started it is signalled or killed."""
 
 import os
+import signal
+import sys
 import threading
 import time
+from contextlib import suppress
 
 PARENT_PID_VARIABLE = "LABRIG_PARENT"  # the process id, from a labrig command that starts others
 POLL_SECONDS = 0.1
+
+
+def pass_signal(child: int, number: int) -> None:
+    # On Windows, Ctrl-C reaches the child through the console, and sending it would kill it before it saves.
+    if sys.platform == "win32" and number == signal.SIGINT:
+        return
+    with suppress(ProcessLookupError):
+        os.kill(child, number)
 
 
 def exit_with_parent(parent: int) -> None:

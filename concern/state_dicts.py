@@ -3,7 +3,7 @@
 import pickle
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
@@ -19,8 +19,8 @@ class HoldsObjects(InvalidCheckpoint):
     """torch's safe loader refuses something in the file."""
 
 
-def load_tensors(path: Path, lazily: bool = False) -> Any:
-    """What torch.save or safetensors wrote. `lazily` leaves the tensors unread and unverified."""
+def load_tensors(path: Path, lazily: bool = False, checks: bool = True) -> Any:
+    """What torch.save or safetensors wrote. `lazily` maps the tensors, and `checks` tests their checksums."""
     if not path.is_file():
         raise InputError(f"there is no checkpoint {path.absolute()}")
     try:
@@ -29,7 +29,7 @@ def load_tensors(path: Path, lazily: bool = False) -> Any:
 
             return load_file(path)
         is_archive = zipfile.is_zipfile(path)
-        if is_archive and not lazily:
+        if is_archive and checks:
             verify(path)
         return torch.load(path, map_location="cpu", weights_only=True, mmap=lazily and is_archive)
     except PermissionError as error:
@@ -43,9 +43,9 @@ def load_tensors(path: Path, lazily: bool = False) -> Any:
         raise InvalidCheckpoint(f"{shown(path)} is truncated, damaged or not a checkpoint") from None
 
 
-def verify(path: Path) -> None:
+def verify(file: Path | BinaryIO) -> None:
     """torch.load does not look at the checksums that torch.save writes."""
-    with zipfile.ZipFile(path) as archive:
+    with zipfile.ZipFile(file) as archive:
         # torch can be told not to compute them, and then writes zeros.
         if any(member.CRC for member in archive.infolist()) and archive.testzip():
             raise zipfile.BadZipFile

@@ -40,6 +40,17 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> A
     return value
 
 
+def map_values(change: Callable[[Any], Any], state: Any) -> Any:
+    """Apply `change` to all that is not a dict, a list or a tuple."""
+    if isinstance(state, dict):
+        changed = copy.copy(state)  # with any `_metadata`
+        changed.update({key: map_values(change, item) for key, item in state.items()})
+        return changed
+    if type(state) in (list, tuple):
+        return type(state)(map_values(change, item) for item in state)
+    return change(state)
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
     if device != CPU:
         batch = map_tensors(batch, lambda tensor: moved(tensor, device))
@@ -86,12 +97,16 @@ def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return row.view(torch.uint8)
 
 
-def bytes_in(value: Any) -> int:
-    sizes = []
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    found = []
 
-    def measure(tensor: torch.Tensor) -> torch.Tensor:
-        sizes.append(tensor.numel() * tensor.element_size())
+    def collect(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
         return tensor
 
-    map_tensors(value, measure)
-    return sum(sizes)
+    map_tensors(value, collect)
+    return found
+
+
+def bytes_in(value: Any) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(value))

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from concern.config.registry import Registry, catalogue
-from experiment.run.folder import is_run
+from experiment.run.folder import is_run, is_sharded_checkpoint
 
 RECIPES = Path(__file__).resolve().parent.parent / "experiments"
 
@@ -28,4 +28,6 @@ def locate(file: str | Path) -> Path:
 
 def is_experiment(word: str) -> bool:
     """As opposed to a file of weights."""
+    if is_sharded_checkpoint(Path(word)):
+        return False
     return locate(word).suffix.lower() in (".yaml", ".yml", ".json", ".toml") or os.path.isdir(word)  # noqa: PTH112 - any length

@@ -11,9 +11,10 @@ from pydantic import AfterValidator, NonNegativeInt, PositiveInt
 from concern.config.slots import Objection, Role
 from concern.errors import suggest
 from concern.files import safe_name
+from concern.interval import Duration
 from concern.logger import Logger
 from experiment.distributed.devices import device_name
-from experiment.distributed.group import Group
+from experiment.distributed.parallelism import Parallelism
 from experiment.evaluation.evaluator import Evaluator
 from experiment.evaluation.settings import ValidationSettings
 from experiment.training.hooks import Hook, hook_mistakes, leftover_callbacks
@@ -54,6 +55,7 @@ class Experiment:
         channels_last: Keep 2D convolutions' weights, and so their outputs, in the layout that GPUs prefer.
         threads: Torch's CPU threads; by default its own choice, or the checkpoint's.
         cudnn_benchmark: Let cuDNN pick its fastest algorithms, which need not repeat their results.
+        hang_timeout: End the run, with each process's step and stack, if it stands still for this long.
         debug: A toy-sized run, kept apart under the tag `debug`.
         fast_dev_run: Two steps through every stage, saving nothing.
         cmd: The flags that DB-style components receive; labrig fills it in.
@@ -77,6 +79,7 @@ class Experiment:
     channels_last: bool = False
     threads: PositiveInt | None = None
     cudnn_benchmark: bool = False
+    hang_timeout: Duration | None = None
     debug: bool = False
     fast_dev_run: bool = False
     cmd: dict[str, Any] = field(default_factory=dict)
@@ -115,6 +118,10 @@ class Experiment:
                 f"{trainer.__name__} has no `build_optimizers` of its own, and the file names no optimizer"
             )
             yield Objection("train", problem, "add `scheduler: {optimizer: …}`")
+        if given("train", "sharding", "mixed_precision") and given("precision") in (None, "fp32"):
+            yield Objection(
+                "train", "`sharding.mixed_precision` needs a half precision", "add `precision: bf16`"
+            )
         if given("train", "plot_interval"):
             visualizer = getattr(given("structure", "visualizer"), "component", None)
             if not hasattr(visualizer, "plot"):
@@ -134,7 +141,9 @@ class Experiment:
             return 1
         return 2 if self.debug else None
 
-    def evaluator(self, section: ValidationSettings, device: torch.device, group: Group) -> Evaluator:
+    def evaluator(
+        self, section: ValidationSettings, device: torch.device, parallelism: Parallelism
+    ) -> Evaluator:
         """For the `validation` or `evaluation` section. It must be closed."""
         return Evaluator(
             self.structure,
@@ -144,5 +153,5 @@ class Experiment:
             flags=self.cmd,
             max_batches=self.max_batches,
             device=device,
-            group=group,
+            parallelism=parallelism,
         )

@@ -3,6 +3,7 @@
 import hashlib
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -186,9 +187,14 @@ class Recipe:
             self.seed, "build", *(("validation", *path[1:]) if path[:1] == ("evaluation",) else path)
         )
 
-    def build(self, **replacements: Any) -> Experiment:
+    def build(
+        self, around_builder: AbstractContextManager[Any] | None = None, /, **replacements: Any
+    ) -> Experiment:
         """The experiment, with other plans for some of its fields; None leaves one out."""
         self.construction = Construction(self.seed_for, self.flags)
+        if around_builder:
+            with around_builder:
+                self.construction.build(self.setting("structure", "builder"))
         arguments = self.document.plan.arguments | {"cmd": self.flags} | replacements
         kept = {key: value for key, value in arguments.items() if value is not None}
         return self.construction.build(replace(self.document.plan, arguments=kept))

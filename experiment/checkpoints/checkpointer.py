@@ -15,14 +15,15 @@ from torch import nn
 from concern import __version__
 from concern.meters import PhaseTimer, RunningMeans
 from concern.roles import Stateful
-from concern.tensors import bytes_in
+from concern.shards import UnreadTensor, is_sharded, local, placed_like, shard_of
+from concern.tensors import bytes_in, map_tensors, map_values
 from experiment.checkpoints.file import (
     FORMAT,
     Snapshots,
     periodic_checkpoints,
     periodic_name,
-    write_checkpoint,
 )
+from experiment.checkpoints.folders import remove_checkpoint
 from experiment.checkpoints.frozen import FrozenWeights
 from experiment.checkpoints.loading import load_model
 from experiment.checkpoints.settings import ModelSaver
@@ -110,13 +111,21 @@ class TrainingState:
             self.modes.load_state_dict(state["modes"])
         self.batches.load_state_dict(as_given(state["stream"]))
         self.updater.load_state_dict(state["updater"])
-        for name in sorted(self.components.keys() | state["components"].keys()):
-            if name not in state["components"]:
+        saved = state["components"] | map_values(self.read_shards, state.get("sharded_components", {}))
+        for name in sorted(self.components.keys() | saved.keys()):
+            if name not in saved:
                 log.info(f"{name} has no state in the checkpoint, and starts afresh")
             elif name not in self.components:
                 log.info(f"{name} is no longer in the experiment; its state is left behind")
             else:
-                self.components[name].load_state_dict(as_given(state["components"][name]))
+                self.components[name].load_state_dict(as_given(saved[name]))
+
+    def read_shards(self, value: Any) -> Any:
+        """What a component kept in shards is cut as the model's parameters now are."""
+        like: Any = next(filter(is_sharded, self.model.parameters()), None)
+        if like is not None and isinstance(value, UnreadTensor) and value.shape:
+            return shard_of(value, like.device_mesh, like.placements)
+        return placed_like(None, value)
 
 
 def for_processes(checkpoint: dict[str, Any], count: int) -> dict[str, Any]:
@@ -155,6 +164,7 @@ class Checkpointer:
     """Saves a TrainingState. Files are written in the background, one at a time and in order.
 
     Args:
+        write_file: Writes one checkpoint, in each process that has one to write.
         after_write: Called with each checkpoint once it is on disk, in the thread that wrote it.
     """
 
@@ -164,13 +174,14 @@ class Checkpointer:
         settings: ModelSaver,
         run: RunFolder,
         timer: PhaseTimer,
+        write_file: Callable[[dict[str, Any], Path], None],
         after_write: Callable[[dict[str, Any]], None],
     ) -> None:
         self.state, self.progress, self.group = state, state.progress, state.parallelism.group
         self.settings = settings
         self.run, self.folder = run, run.path / settings.dir_path
         self.timer = timer
-        self.after_write = after_write
+        self.write_file, self.after_write = write_file, after_write
         self.unsafe_to_save = UnsafeToSave()
         self.is_new_best = False
         self.saved_step = self.progress.step
@@ -178,7 +189,7 @@ class Checkpointer:
         self.thread = ThreadPoolExecutor(1)
         self.writing: Future[None] | None = None
         # This also makes a state that no checkpoint can hold fail now, and not hours into the run.
-        self.last_save_seconds = GUESSED_SECONDS_PER_BYTE * bytes_in(state.state_dict())
+        self.last_save_seconds = GUESSED_SECONDS_PER_BYTE * bytes_in(map_tensors(state.state_dict(), local))
 
     def update_best(self, scores: Scores, metric: str, declared_modes: dict[str, Mode]) -> None:
         """If these scores are the best so far, the next save writes `best` too."""
@@ -239,11 +250,13 @@ class Checkpointer:
             self.writing = self.thread.submit(self.write, snapshot, names, started)
 
     def write(self, checkpoint: dict[str, Any], names: list[str], started: float) -> None:
-        self.run.sync_metrics()  # a power cut must not lose the rows that the checkpoint counts
+        if self.group.is_main:
+            self.run.sync_metrics()  # a power cut must not lose the rows that the checkpoint counts
         for name in names:
-            write_checkpoint(checkpoint, self.folder / name)
-        self.prune(checkpoint["progress"]["step"])
-        self.after_write(checkpoint)
+            self.write_file(checkpoint, self.folder / name)
+        if self.group.is_main:
+            self.prune(checkpoint["progress"]["step"])
+            self.after_write(checkpoint)
         self.last_save_seconds = perf_counter() - started
 
     def prune(self, step: int) -> None:
@@ -253,12 +266,12 @@ class Checkpointer:
         # A damaged checkpoint from further on, which a resume skipped, must not push out this one.
         older = [path for path, its_step in periodic_checkpoints(self.folder).items() if its_step <= step]
         for path in older[:-keep]:
-            path.unlink()
+            remove_checkpoint(path)
 
     def prune_finished_run(self) -> None:
         if self.settings.best_suffices and self.group.is_main:
             for path in periodic_checkpoints(self.folder):
-                path.unlink()
+                remove_checkpoint(path)
 
     def wait(self) -> None:
         """Wait for the write that is under way, and raise its error if it failed."""

@@ -10,10 +10,14 @@ from torch import Tensor
 
 from concern.errors import InputError, RunError
 from concern.files import atomically, shown
+from concern.shards import local
 from concern.state_dicts import HoldsObjects, InvalidCheckpoint, is_state_dict, load_tensors
+from experiment.checkpoints.folders import move_checkpoint
 from experiment.checkpoints.foreign import inner_weights, weights_among_objects
+from experiment.run.folder import INDEX, is_sharded_checkpoint
 
 FORMAT = 1
+SHARDED_FORMAT = 2
 PERIODIC = re.compile(r"model_epoch_\d+_minibatch_(\d+)")
 
 
@@ -42,7 +46,7 @@ class Snapshots:
     @property
     def size(self) -> int:
         """The bytes of the last snapshot."""
-        return sum(buffer.nbytes for alike in self.buffers.values() for buffer in alike)
+        return sum(local(buffer).nbytes for alike in self.buffers.values() for buffer in alike)
 
     def take(self, state: Any) -> Any:
         free, self.buffers = self.buffers, {}
@@ -51,8 +55,8 @@ class Snapshots:
         def copy_tensor(tensor: Tensor) -> Tensor:
             if tensor.layout != torch.strided or tensor.is_quantized:
                 return tensor.detach().to("cpu", copy=True)
-            form = (tensor.shape, tensor.stride(), tensor.dtype)
-            identity = (tensor.data_ptr(), tensor.device, *form)  # tied weights stay one tensor in the file
+            form = (tensor.shape, tensor.stride(), tensor.dtype, getattr(tensor, "placements", None))
+            identity = (local(tensor).data_ptr(), tensor.device, *form)  # tied weights stay one tensor
             if identity not in copies:
                 buffer = free[form].pop() if free.get(form) else torch.empty_like(tensor, device="cpu")
                 copies[identity] = buffer.copy_(tensor.detach())
@@ -74,32 +78,44 @@ class Snapshots:
 def write_checkpoint(state: dict[str, Any], path: Path) -> None:
     """A kill at any moment leaves either the whole file or none."""
     try:
-        with atomically(path) as file:
+        with atomically(path, move_checkpoint) as file:
             torch.save(state, file)
     except (OSError, RuntimeError) as error:
-        cause = error if isinstance(error, OSError) else error.__context__  # torch hides a failed write
-        reason = cause.strerror if isinstance(cause, OSError) else error
-        raise RunError(
-            f"could not write {shown(path)}: {reason}. The earlier checkpoints are intact."
-        ) from None
+        raise could_not_write(path, error) from None
 
 
-def read_checkpoint(path: Path, lazily: bool = False) -> dict[str, Any]:
+def could_not_write(path: Path, error: BaseException) -> RunError:
+    cause = error if isinstance(error, OSError) else error.__context__  # torch hides a failed write
+    reason = cause.strerror if isinstance(cause, OSError) else error
+    return RunError(f"could not write {shown(path)}: {reason}. The earlier checkpoints are intact.")
+
+
+def read_checkpoint(path: Path, lazily: bool = False, checks: bool | None = None) -> dict[str, Any]:
     """A labrig checkpoint, or another program's weights as `{"model": …, "foreign": True}`.
 
-    `lazily` leaves the tensors of a labrig checkpoint unread.
+    Args:
+        lazily: Read a tensor only when it is used. Those of a sharded checkpoint are always `UnreadTensor`s.
+        checks: Verify the tensors' checksums; by default unless `lazily`.
     """
+    checks = not lazily if checks is None else checks
+    if is_sharded_checkpoint(path) and not (path / INDEX).exists():
+        raise InvalidCheckpoint(f"{shown(path)} is not whole: its file `{INDEX}` is missing")
+    file = path / INDEX if (path / INDEX).is_file() else path
     try:
-        state = load_tensors(path, lazily)
+        state = load_tensors(file, lazily, checks)
     except HoldsObjects:
         if weights := weights_among_objects(path):
             return {"model": weights, "foreign": True}
         raise
     if isinstance(state, dict) and isinstance(state.get("format"), int) and "model" in state:
-        if state["format"] > FORMAT:
+        if state["format"] > SHARDED_FORMAT:
             raise InputError(
                 f"{shown(path)} has format {state['format']}, from a newer labrig; upgrade to open it"
             )
+        if "shards" in state:
+            from experiment.checkpoints.stored import with_unread_tensors
+
+            return with_unread_tensors(state, file.parent, checks)
         return state
     if weights := state if is_state_dict(state) else inner_weights(state, path, torch.is_tensor):
         return {"model": weights, "foreign": True}

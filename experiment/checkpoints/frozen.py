@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from concern.errors import InputError
 from concern.files import shown
+from concern.shards import is_sharded, whole
 from experiment.model.weights import first_few
 
 WORDS = {1: torch.int8, 2: torch.int16}
@@ -15,7 +16,7 @@ WORDS = {1: torch.int8, 2: torch.int16}
 
 def checksum(tensor: Tensor) -> list[int]:
     """Its size and some sums of its bits. They are taken on its own device, and are the same on any."""
-    words = tensor.detach().contiguous().view(-1).view(WORDS.get(tensor.itemsize, torch.int32))
+    words = whole(tensor).detach().contiguous().view(-1).view(WORDS.get(tensor.itemsize, torch.int32))
     parts = (words, words[::3], words[::7], words[: len(words) // 2])  # so that the order counts too
     return [len(words), *(int(part.sum(dtype=torch.int64)) for part in parts)]
 
@@ -23,7 +24,13 @@ def checksum(tensor: Tensor) -> list[int]:
 def plain_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     """By their names in the state dict, where a tied one has several."""
     state = model.state_dict(keep_vars=True)
-    return {name: one for name, one in state.items() if type(one) is nn.Parameter and not one.is_sparse}
+    return {name: one for name, one in state.items() if is_plain_parameter(one)}
+
+
+def is_plain_parameter(value: Any) -> bool:
+    if is_sharded(value):
+        return isinstance(value, nn.Parameter)
+    return type(value) is nn.Parameter and not value.is_sparse
 
 
 class FrozenWeights:

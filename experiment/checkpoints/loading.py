@@ -11,7 +11,7 @@ from experiment.checkpoints.frozen import differing, left_out_weights
 from experiment.checkpoints.values import as_given
 from experiment.model.buffers import named_buffers, same_form, set_buffers
 from experiment.model.prefixes import without_prefix
-from experiment.model.weights import first_few, load_exactly, load_what_fits
+from experiment.model.weights import as_held_by, first_few, load_exactly, load_what_fits
 
 log = logging.getLogger("labrig")
 
@@ -24,7 +24,7 @@ def model_part(checkpoint: dict[str, Any]) -> dict[str, Any]:
 def weights_for(model: nn.Module, checkpoint: dict[str, Any], path: Path) -> dict[str, Any]:
     if checkpoint.get("foreign"):
         return without_prefix(model, checkpoint["model"], path)
-    return as_given(checkpoint["model"])
+    return as_held_by(model, as_given(checkpoint["model"]))
 
 
 def load_model(model: nn.Module, checkpoint: dict[str, Any], path: Path) -> None:

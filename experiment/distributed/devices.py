@@ -7,7 +7,7 @@ import re
 import torch
 
 from concern.errors import InputError
-from experiment.distributed.ranks import current_rank, local_rank
+from experiment.distributed.ranks import current_rank, given_local_rank, local_rank
 
 log = logging.getLogger("labrig")
 
@@ -47,4 +47,9 @@ def device_of_process(device: torch.device) -> torch.device:
         return device
     if torch.cuda.device_count() == 1 and "LOCAL_WORLD_SIZE" not in os.environ:
         return device  # a scheduler has made a different GPU visible to each process
+    if given_local_rank() is None and current_rank().rank >= torch.cuda.device_count():
+        raise InputError(
+            f"process {current_rank().rank} cannot tell which of this machine's GPUs is its own; "
+            "set LOCAL_RANK to its number on this machine, beside RANK and WORLD_SIZE"
+        )
     return choose_device(f"cuda:{local_rank()}")

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import timedelta
 from itertools import groupby
 from typing import Any, TypeVar
 
@@ -12,9 +13,13 @@ from torch import Tensor
 
 from concern.tensors import map_tensors
 from data.sampler import Share
+from experiment.distributed.hangs import Pulse
 from experiment.distributed.watchdog import Watchdog
 
 T = TypeVar("T")
+
+# A death shows at once, so this ends only a hang. The others wait while the main one builds, scores or saves.
+MESSAGE_TIMEOUT = timedelta(hours=2)
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,7 @@ class Group:
     size: int = 1
     channel: Any = None  # a Gloo process group, so that a message never waits for a GPU's queue
     watchdog: Watchdog | None = None
+    pulse: Pulse = field(default_factory=Pulse)
 
     @property
     def is_main(self) -> bool:
@@ -35,6 +41,7 @@ class Group:
 
     def run_on_main(self, work: Callable[[], T]) -> T:
         """Do the work in the main process alone, and return its result in every process."""
+        self.pulse.beat()
         if self.size == 1:
             return work()
         if self.is_main:
@@ -50,12 +57,15 @@ class Group:
         """The others run the block after the main process, which may be filling a cache or downloading."""
         if not self.is_main:
             dist.barrier(self.channel)
+        self.pulse.beat()
         yield
+        self.pulse.beat()
         if self.is_main and self.size > 1:
             dist.barrier(self.channel)
 
     def gather(self, value: T) -> list[T]:
         """Every process's value in the main process, and an empty list in the others."""
+        self.pulse.beat()
         if self.size == 1:
             return [value]
         values: Any = [None] * self.size if self.is_main else None
@@ -69,6 +79,14 @@ class Group:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, portable(value), self.channel)
         return values
+
+    def all_gather_numbers(self, numbers: list[int]) -> list[list[int]]:
+        """The same in one message, where each process has as many numbers."""
+        if self.size == 1:
+            return [numbers]
+        rows = [torch.empty(len(numbers), dtype=torch.int64) for _ in range(self.size)]
+        dist.all_gather(rows, torch.tensor(numbers), self.channel)
+        return [row.tolist() for row in rows]
 
     def first_vote(self, vote: T | None) -> T | None:
         """The vote of the lowest rank that cast one, or None if all of them passed None."""

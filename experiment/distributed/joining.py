@@ -1,7 +1,10 @@
 """Joining the group that a launcher has started."""
 
 import atexit
+import logging
 import os
+import socket
+import sys
 import time
 import uuid
 from collections.abc import Iterator
@@ -11,28 +14,43 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from concern.errors import RunError
+from concern.errors import InputError, RunError
 from concern.parent_process import exit_with_parent
 from experiment.distributed.devices import choose_device, device_of_process
-from experiment.distributed.group import Group
-from experiment.distributed.ranks import current_rank, is_connected
+from experiment.distributed.group import MESSAGE_TIMEOUT, Group
+from experiment.distributed.hangs import HangWatch, Pulse
+from experiment.distributed.ranks import (
+    NEEDED,
+    current_rank,
+    is_connected,
+    is_under_torchrun,
+    launcher_variables,
+)
 from experiment.distributed.watchdog import Watchdog
 
+log = logging.getLogger("labrig")
+
 JOIN_TIMEOUT = timedelta(minutes=10)
-# A death shows at once, so this ends only a hang. The others wait while the main one builds, scores or saves.
-MESSAGE_TIMEOUT = timedelta(hours=2)
+CONNECT_SECONDS = 30
+HAS_LIBUV = sys.platform != "win32"  # which torch's store uses by default
 
 
 @contextmanager
-def join_group(device_name: str) -> Iterator[tuple[Group, torch.device]]:
+def join_group(device_name: str, hang_timeout: float | None = None) -> Iterator[tuple[Group, torch.device]]:
     """Join the other processes, if there are any. Gives the group and this process's device."""
     named = choose_device(device_name)
     device = device_of_process(named)
     rank, size = current_rank()
+    watchdog, pulse = Watchdog(rank, size), Pulse()
     if size == 1:
-        yield Group(), device
+        warn_of_missing_variables()
+        if hang_timeout is None:
+            yield Group(), device
+            return
+        with HangWatch(watchdog, pulse, hang_timeout).running():
+            yield Group(watchdog=watchdog, pulse=pulse), device
         return
-    watchdog = Watchdog(rank, size)
+    require_distributed()
     with watchdog.running():
         if is_connected():
             # torch has no public way to reach the store of a group that the user's script made.
@@ -42,23 +60,56 @@ def join_group(device_name: str) -> Iterator[tuple[Group, torch.device]]:
             store = connect(rank, size, "cpu:gloo,cuda:nccl" if has_own_gpu else "gloo")
         channel = dist.new_group(backend="gloo", timeout=MESSAGE_TIMEOUT)
         watchdog.attach(store)
-        yield Group(rank, size, channel, watchdog), device
+        pulse.beat()
+        with HangWatch(watchdog, pulse, hang_timeout).running():
+            yield Group(rank, size, channel, watchdog, pulse), device
     dist.destroy_process_group(channel)
 
 
-def connect(rank: int, size: int, backend: str) -> dist.Store:
+def warn_of_missing_variables() -> None:
+    if os.environ.get("WORLD_SIZE", "1") != "1" and (
+        missing := [one for one in NEEDED if one not in os.environ]
+    ):
+        log.warning(f"WORLD_SIZE is set, but without {' and '.join(missing)} this process runs alone")
+
+
+def require_distributed() -> None:
+    if not dist.is_available():
+        raise InputError("this build of torch has no `torch.distributed`; run one process, with -g 1")
+
+
+def connect(rank: int, size: int, backend: str) -> "dist.Store":
     """Make torch's default group, which lasts as long as the process."""
-    if dist.is_torchelastic_launched():  # a killed torchrun would leave its workers running
+    if is_under_torchrun():  # a killed torchrun would leave its workers running
         exit_with_parent(os.getppid())
+    os.environ.update(launcher_variables())  # torch and other libraries read them there
+    if not HAS_LIBUV:
+        os.environ["USE_LIBUV"] = "0"
     try:
         shared = next(dist.rendezvous("env://", timeout=JOIN_TIMEOUT))[0]
-    except dist.DistError as error:
+    except RuntimeError as error:
         address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
-        raise RunError(f"could not meet the other processes at {address}: {error}") from None
+        fix = "; set MASTER_PORT to a free port" if "address already in use" in str(error).lower() else ""
+        raise RunError(f"could not meet the other processes at {address}: {error}{fix}") from None
     store = fresh_store(shared, rank, size)
+    try_gloo(store, rank, size)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=MESSAGE_TIMEOUT)
     atexit.register(disconnect)
     return store
+
+
+def try_gloo(store: "dist.Store", rank: int, size: int) -> None:
+    """All have reached the store, so they should reach each other at once. A real group would wait for hours."""
+    try:
+        timeout = timedelta(seconds=CONNECT_SECONDS + size / 10)
+        dist.ProcessGroupGloo(dist.PrefixStore("trial", store), rank, size, timeout).barrier().wait()
+    except RuntimeError as error:
+        raise RunError(
+            f"process {rank} met the others, but Gloo cannot connect them. It listens at the address of each "
+            f"machine's name, here `{socket.gethostname()}`, which may be a loopback address or behind a "
+            "firewall. Set GLOO_SOCKET_IFNAME to the network interface that the machines share, such as eth0; "
+            f"`ip address` lists them.\nGloo said: {error}"
+        ) from None
 
 
 def disconnect() -> None:
@@ -66,7 +117,7 @@ def disconnect() -> None:
         dist.destroy_process_group()
 
 
-def fresh_store(store: dist.Store, rank: int, size: int) -> dist.Store:
+def fresh_store(store: "dist.Store", rank: int, size: int) -> "dist.Store":
     """The store under a prefix that the main process makes up, and hands to each that takes a ticket.
 
     torchrun keeps its store when it restarts the workers, so they would find the addresses of the dead. Its
@@ -75,6 +126,7 @@ def fresh_store(store: dist.Store, rank: int, size: int) -> dist.Store:
     if rank:
         name = store.get(f"labrig/ticket/{store.add('labrig/tickets', 1)}").decode()
         store.add(f"{name}/arrived", 1)
+        store.wait([f"{name}/complete"])
         return dist.PrefixStore(name, store)
     name, answered, deadline = uuid.uuid4().hex, 0, time.monotonic() + JOIN_TIMEOUT.total_seconds()
     while (arrived := store.add(f"{name}/arrived", 0) + 1) < size:
@@ -85,4 +137,5 @@ def fresh_store(store: dist.Store, rank: int, size: int) -> dist.Store:
             store.set(f"labrig/ticket/{ticket}", name)
         answered = tickets
         time.sleep(0.01)
+    store.set(f"{name}/complete", "")
     return dist.PrefixStore(name, store)

@@ -4,17 +4,17 @@ import logging
 import os
 import signal
 import sys
-from contextlib import suppress
 from types import FrameType
 
 import torch
 import torch.distributed as dist
 
 from concern.errors import InputError, RunError
-from concern.parent_process import PARENT_PID_VARIABLE
+from concern.parent_process import PARENT_PID_VARIABLE, pass_signal
 from data.workers import STOP_SIGNALS, usable_cores
 from experiment.distributed import BASE_PORT
 from experiment.distributed.devices import choose_device
+from experiment.distributed.joining import HAS_LIBUV, require_distributed
 
 STARTED = "LABRIG_STARTED"  # when the command began, for the time limit
 
@@ -33,6 +33,7 @@ def process_count(device_name: str, asked: int | None, most: int | None) -> int:
 
 def launch(count: int, port_offset: int | None, started: float) -> int:
     """Returns the status to exit with."""
+    require_distributed()
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
@@ -59,8 +60,7 @@ def launch(count: int, port_offset: int | None, started: float) -> int:
     def forward_signal(number: int, frame: FrameType | None) -> None:
         received.append(number)
         for pid in processes.pids().values():
-            with suppress(ProcessLookupError):
-                os.kill(pid, number)
+            pass_signal(pid, number)
 
     # torch's own handlers allow 30 seconds, which may not be enough to finish a step and save.
     for number in [
@@ -73,12 +73,12 @@ def launch(count: int, port_offset: int | None, started: float) -> int:
     return exit_status({rank: one.exitcode for rank, one in outcome.failures.items()}, received)
 
 
-def open_store(port_offset: int | None) -> dist.TCPStore:
+def open_store(port_offset: int | None) -> "dist.TCPStore":
     """Port 0 is any free one."""
     port = 0 if port_offset is None else BASE_PORT + port_offset
     try:
-        return dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
-    except dist.DistError:
+        return dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, use_libuv=HAS_LIBUV)
+    except RuntimeError:  # torch 2.6 raises no DistError yet
         raise InputError(
             f"port {port} is in use; give another --port-offset, or leave it out to take a free port"
         ) from None

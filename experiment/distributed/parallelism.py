@@ -1,13 +1,14 @@
 """How a model's training is spread over the processes. The loop knows only the `Parallelism` interface."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from itertools import filterfalse
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from concern.shards import is_sharded
 from experiment.distributed.batch_norm import synchronise_batch_norms
 from experiment.distributed.gradients import GradientReducer
 from experiment.distributed.group import Group
@@ -21,8 +22,13 @@ class Parallelism:
     Every process calls each of them, so an implementation may communicate in any.
     """
 
+    is_sharded = False
+
     def __init__(self, group: Group) -> None:
         self.group = group
+
+    def shard_model(self, model: nn.Module) -> None:
+        """Cut the parameters in place, before a file of weights is loaded into them."""
 
     def prepare_model(self, model: nn.Module) -> None:
         """Change the model in place, before its optimizers are made."""
@@ -33,6 +39,20 @@ class Parallelism:
     def scatter_state(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """The checkpoint as this process must load it. It undoes `gather_state`."""
         return checkpoint
+
+    def call_model(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Compute a loss, whose backward pass follows."""
+        return work(*arguments)
+
+    def backward_and_discard(self, loss: Tensor, parameters: list[Tensor]) -> None:
+        """For a batch that counts for nothing. Its gradient may be NaN, but others wait for the pass."""
+        kept = [parameter.grad for parameter in parameters]
+        for parameter in parameters:
+            parameter.grad = None
+        if loss.requires_grad:
+            loss.backward()
+        for parameter, gradient in zip(parameters, kept, strict=True):
+            parameter.grad = gradient
 
     def before_last_backward(self, optimizer: Optimizer) -> None:
         """The next backward pass completes this optimizer's gradients."""
@@ -71,14 +91,19 @@ class Parallelism:
         """After a step, if there are several processes: make their buffers agree, and return their votes."""
         return [] if vote is None else [vote]
 
-    @contextmanager
-    def whole_model(self, model: nn.Module) -> Iterator[None]:
-        """Inside, all processes have the same whole model, and any of them may call it alone."""
-        yield
+    def sync_buffers(self) -> None:
+        """Before a validation or a plot: give all processes the same model."""
+
+    def run_alone(self, work: Callable[[], T]) -> T:
+        """Do work that may call the model, without gradients, in another way than the other processes do."""
+        return work()
 
     def gather_state(self, shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any] | None:
         """The checkpoint that this process writes, if it writes one. `own` may differ between processes."""
         return shared | own
+
+    def close(self) -> None:
+        """The group ends. The user may still call the model."""
 
 
 class Replicas(Parallelism):
@@ -94,7 +119,7 @@ class Replicas(Parallelism):
         self.reduced: Optimizer | None = None  # the optimizer whose gradients are summed already
 
     def prepare_model(self, model: nn.Module) -> None:
-        self.group.broadcast([*model.parameters(), *model.buffers()])
+        self.group.broadcast([*filterfalse(is_sharded, model.parameters()), *model.buffers()])
         if self.sync_batch_norm:
             synchronise_batch_norms(model)
         for module in model.modules():
@@ -108,8 +133,7 @@ class Replicas(Parallelism):
     def prepare_optimizer(self, optimizer: Optimizer, local_weight: Callable[[], float]) -> None:
         def average_gradients(optimizer: Optimizer, *arguments: Any) -> None:
             """For a `train_step` that steps the optimizer itself: the copies must not drift apart."""
-            is_summed = optimizer in getattr(self.reduced, "joined", (self.reduced,))
-            if is_summed or not (reducer := self.reducer_for(optimizer)):
+            if self.is_summed(optimizer) or not (reducer := self.reducer_for(optimizer)):
                 return
             for parameter in reducer.parameters:
                 if parameter.grad is not None:
@@ -117,6 +141,9 @@ class Replicas(Parallelism):
             reducer.finish(0)
 
         optimizer.register_step_pre_hook(average_gradients)
+
+    def is_summed(self, optimizer: Optimizer) -> bool:
+        return optimizer in getattr(self.reduced, "joined", (self.reduced,))
 
     def scatter_state(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         if self.group.is_main:
@@ -139,10 +166,8 @@ class Replicas(Parallelism):
     def sync_and_vote(self, model: nn.Module, vote: T | None) -> list[T]:
         return self.group.broadcast_and_vote(self.shared_buffers(), vote)
 
-    @contextmanager
-    def whole_model(self, model: nn.Module) -> Iterator[None]:
+    def sync_buffers(self) -> None:
         self.group.broadcast(self.shared_buffers())  # with `ema`, each process has averaged its own
-        yield
 
     def gather_state(self, shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any] | None:
         states = self.group.gather(None if self.group.is_main else own)
@@ -160,7 +185,8 @@ class Replicas(Parallelism):
 
     def reducer_for(self, optimizer: Optimizer) -> GradientReducer | None:
         """The reducer of the parameters that the optimizer trains now. A hook may have frozen some."""
-        trained = [one for group in optimizer.param_groups for one in group["params"] if one.requires_grad]
+        parameters = [one for group in optimizer.param_groups for one in group["params"]]
+        trained = [one for one in parameters if one.requires_grad and not is_sharded(one)]
         reducer = self.reducers.get(optimizer)
         if reducer and list(map(id, reducer.parameters)) != list(map(id, trained)):
             self.reducers.pop(optimizer).close()

@@ -4,11 +4,25 @@ import os
 import sys
 
 from concern.share import Share
+from experiment.distributed.slurm import slurm_variables
+
+NEEDED = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+def launcher_variables() -> dict[str, str]:
+    """Those of torchrun and its like, or else srun's under the same names. Empty for a process alone."""
+    if all(name in os.environ for name in NEEDED):
+        return {name: os.environ[name] for name in (*NEEDED, "LOCAL_RANK") if name in os.environ}
+    return slurm_variables()
 
 
 def is_launched() -> bool:
     """Whether this process is one of a group, as under torchrun."""
-    return is_connected() or {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
+    return is_connected() or bool(launcher_variables())
+
+
+def is_under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
 
 
 def is_connected() -> bool:
@@ -22,10 +36,22 @@ def current_rank() -> Share:
         import torch.distributed as dist
 
         return Share(dist.get_rank(), dist.get_world_size())
-    if is_launched():
-        return Share(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    if variables := launcher_variables():
+        return Share(int(variables["RANK"]), int(variables["WORLD_SIZE"]))
     return Share()
 
 
+def given_local_rank() -> int | None:
+    """This process's number on its machine, if anything says so."""
+    for name in ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"):
+        if name in os.environ:
+            return int(os.environ[name])
+    in_step = slurm_variables()
+    return int(in_step["LOCAL_RANK"]) if in_step.get("RANK") == str(current_rank().rank) else None
+
+
 def local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", current_rank().rank)) if is_launched() else 0
+    if not is_launched():
+        return 0
+    given = given_local_rank()
+    return current_rank().rank if given is None else given

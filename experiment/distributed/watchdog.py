@@ -38,7 +38,7 @@ class Watchdog:
         self.listener = threading.Thread(target=self.wait_for_goodbye, daemon=True)
         self.goodbye = threading.Lock()  # acquired once, when the message is sent
 
-    def attach(self, store: dist.Store) -> None:
+    def attach(self, store: "dist.Store") -> None:
         self.ring = dist.new_group(backend="gloo", timeout=FOR_EVER)
         self.store = store
         self.listener.start()
@@ -120,9 +120,16 @@ class Watchdog:
             self.post(f"process {neighbour} died")
 
     def say_goodbye(self) -> None:
-        if self.goodbye.acquire(blocking=False):
+        if self.store is not None and self.goodbye.acquire(blocking=False):
             with suppress(RuntimeError):
                 dist.send(torch.zeros(1), (self.rank + 1) % self.size, self.ring)
+
+    def end_all(self, cause: str) -> NoReturn:
+        """From any thread of a process that has not failed itself."""
+        if self.store is not None:
+            self.done.set()
+            threading.Thread(target=self.post, args=(cause,), daemon=True).start()
+        self.exit(cause)
 
     def exit(self, cause: str) -> NoReturn:
         """End at once: the main thread may be stuck. Checkpoints are safe from that, as from any kill."""
@@ -131,7 +138,7 @@ class Watchdog:
             if self.before_exit:
                 self.before_exit(cause)
             time.sleep(GRACE_SECONDS)
-            if not local_rank():
+            if self.size > 1 and not local_rank():
                 print(f"error: all processes stop, as {cause.splitlines()[0]}", file=sys.stderr, flush=True)
         finally:
             os._exit(1)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from time import perf_counter
@@ -19,7 +20,7 @@ from concern.meters import RunningMeans
 from concern.seeding import seed_globals
 from concern.tensors import to_device
 from data.feeds import Batch, Feed, IndexedFeed
-from experiment.distributed.group import Group
+from experiment.distributed.parallelism import Parallelism
 from experiment.evaluation.metric_pass import MetricPass
 from experiment.evaluation.outputs import BatchResult, Outputs, worst_pictures, worst_samples, write_results
 from experiment.evaluation.settings import ValidationSettings
@@ -47,18 +48,18 @@ class Evaluator:
         flags: dict[str, Any],
         max_batches: int | None,
         device: torch.device,
-        group: Group,
+        parallelism: Parallelism,
     ) -> None:
         self.structure, self.settings = structure, settings
         self.seed, self.precision = seed, precision
-        self.device, self.group = device, group
+        self.device, self.group, self.run_alone = device, parallelism.group, parallelism.run_alone
         self.most_batches: int | None = None  # a rehearsal scores only the first few of each loader
         self.flags = flags
         self.modes: dict[str, Mode] = {}  # of the scores whose metrics say which is better
         representer = structure.representer
         self.represent = output_call(representer.represent, representer, flags) if representer else None
         self.feeds = {
-            name: loader.feed(seed, False, device.type == "cuda", max_batches, group)
+            name: loader.feed(seed, False, device.type == "cuda", max_batches, self.group)
             for name, loader in settings.data_loaders.items()
         }
 
@@ -106,11 +107,8 @@ class Evaluator:
                 if draw:
                     draw = group.run_on_main(lambda: not saved_pictures.full)
                 index = turn * group.size + group.rank
-                own = (
-                    self.run_batch(model, measure, batch, index, draw, bool(outputs.results))
-                    if batch
-                    else None
-                )
+                work = partial(self.run_batch, model, measure, batch, index, draw, bool(outputs.results))
+                own = self.run_alone(work if batch else lambda: None)
                 for result in filter(None, group.gather(own)):
                     raws.append(measurer.take_in(result.raw) if is_metric else result.raw)
                     samples.append(result.samples)
@@ -121,9 +119,12 @@ class Evaluator:
                         write_results(result.files, outputs.results / subfolder, file_names)
                     outputs.count_time(name, result)
                     bar.update()
-        if group.is_main and outputs.pictures and outputs.worst and measurer:
-            worst = self.draw_worst(model, measure, feed, raws, samples, outputs.worst / subfolder)
-            if summarize := getattr(self.structure.visualizer, "summarize", None):
+        if outputs.pictures and outputs.worst and measurer:
+            draw_worst = partial(
+                self.draw_worst, model, measure, feed, raws, samples, outputs.worst / subfolder
+            )
+            worst = self.run_alone(draw_worst if group.is_main else list)
+            if group.is_main and (summarize := getattr(self.structure.visualizer, "summarize", None)):
                 saved_pictures.limit = None
                 saved_pictures.add(summarize(raws, worst))
         scores = group.run_on_main(lambda: self.gather_scores(measurer, raws, losses.take()))

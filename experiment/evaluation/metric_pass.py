@@ -83,7 +83,8 @@ class MetricPass:
                 self.tables |= rows_of(name, value)
                 if not type(metric).__name__.endswith("ConfusionMatrix"):
                     continue
-                diagonal = value.diagonal(dim1=-2, dim2=-1).double().sum() / value.double().sum()
+                counts = value.cpu().double()  # Apple's GPUs have no float64
+                diagonal = counts.diagonal(dim1=-2, dim2=-1).sum() / counts.sum()
                 name, value, is_higher_better = f"{name}_diagonal", diagonal, True
             floats = as_floats({name: value})
             if clashing := floats.keys() & scores.keys():
@@ -114,7 +115,7 @@ class MetricPass:
             else:
                 named = result
             if is_classwise(self.metrics[name]):  # or `best` would follow the first class by default
-                named = {f"{name}_mean": torch.stack(list(result.values())).double().nanmean()} | named
+                named = {f"{name}_mean": torch.stack(list(result.values())).cpu().double().nanmean()} | named
             yield from (
                 (f"{prefix}{key}{postfix}", value, self.metrics[name]) for key, value in named.items()
             )

@@ -15,7 +15,7 @@ from experiment.checkpoints.file import newest_first, read_checkpoint
 from experiment.checkpoints.loading import load_model
 from experiment.model.modes import hand_back
 from experiment.recipe import Given, Recipe
-from experiment.run.folder import is_run, model_folder, run_of
+from experiment.run.folder import is_run, may_be_checkpoint, model_folder, run_of
 from experiment.run.info import read_info
 from structure.joined import users_module
 
@@ -71,7 +71,7 @@ def find_model(path: Path, experiment: Sequence[Given] | None = None) -> tuple[R
     if is_run(path):
         recipe = Recipe(path if experiment is None else experiment, {"evaluation.resume": str(path)})
         return recipe, choose_checkpoint(recipe, ("final",))
-    if not path.is_file():
+    if not may_be_checkpoint(path):
         raise InputError(f"there is no run folder or checkpoint {path}")
     if not (source := run_of(path) if experiment is None else experiment):
         # An experiment names code to run, so it is never taken from inside a file of weights.

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -10,9 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from concern.errors import InputError, suggest
 from experiment.model.modes import keeps_statistics
-from experiment.model.parameters import users_name
+from experiment.model.parameters import outermost_matches
 
 Buffers = dict[tuple[nn.Module, str], Tensor]
 
@@ -21,7 +19,7 @@ Buffers = dict[tuple[nn.Module, str], Tensor]
 def recomputing(model: nn.Module, patterns: Sequence[str]) -> Iterator[None]:
     """Inside, the modules that the patterns name do so. Their parameters keep their names."""
     with ExitStack() as stack:
-        for module in outermost_matches(model, patterns):
+        for module in outermost_matches(model, patterns, "activation_checkpointing"):
             stack.callback(put_back, module, vars(module).get("forward"))
             module.forward = partial(checkpointed, module, module.forward)
         yield
@@ -31,34 +29,6 @@ def put_back(module: nn.Module, own_forward: Any) -> None:
     del module.forward
     if own_forward:
         module.forward = own_forward
-
-
-def outermost_matches(model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
-    """A pattern matches a module's name or its class's. A list of modules stands for its members."""
-    modules = {users_name(model, name): module for name, module in model.named_modules()}
-    chosen: dict[nn.Module, None] = {}
-    for pattern in patterns:
-        found = [
-            one
-            for name, one in modules.items()
-            if fnmatchcase(name, pattern) or type(one).__name__ == pattern
-        ]
-        if not found:
-            choices = dict.fromkeys(
-                [*filter(None, modules), *(type(one).__name__ for one in modules.values())]
-            )
-            raise InputError(
-                f"`activation_checkpointing`: no module matches `{pattern}`; {suggest(pattern, choices)}"
-            )
-        chosen |= dict.fromkeys(member for module in found for member in callable_members(module))
-    inner = {one for module in chosen for one in module.modules() if one is not module}
-    return [module for module in chosen if module not in inner]
-
-
-def callable_members(module: nn.Module) -> list[nn.Module]:
-    if isinstance(module, nn.ModuleList | nn.ModuleDict):
-        return [member for child in module.children() for member in callable_members(child)]
-    return [module]
 
 
 def checkpointed(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,7 @@
-"""Picking a model's parameters by name."""
+"""Picking a model's parameters and modules by name."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
@@ -19,6 +19,34 @@ def matching(pattern: str, names: Iterable[str], setting: str) -> list[str]:
         modules = dict.fromkeys(name.rsplit(".", cut)[0] for cut in (99, 2, 1, 0) for name in names)
         raise InputError(f"`{setting}`: no parameter matches `{pattern}`; {suggest(pattern, modules)}")
     return found
+
+
+def outermost_matches(model: nn.Module, patterns: Sequence[str], setting: str) -> list[nn.Module]:
+    """A pattern matches a module's name or its class's. A list of modules stands for its members."""
+    modules = {users_name(model, name): module for name, module in model.named_modules()}
+    chosen: dict[nn.Module, None] = {}
+    for pattern in patterns:
+        found = [
+            one for name, one in modules.items() if fnmatchcase(name, pattern) or class_name(one) == pattern
+        ]
+        if not found:
+            choices = dict.fromkeys([*filter(None, modules), *map(class_name, modules.values())])
+            raise InputError(f"`{setting}`: no module matches `{pattern}`; {suggest(pattern, choices)}")
+        chosen |= dict.fromkeys(member for module in found for member in callable_members(module))
+    inner = {one for module in chosen for one in module.modules() if one is not module}
+    return [module for module in chosen if module not in inner]
+
+
+def class_name(module: nn.Module) -> str:
+    """As the user knows it: `fully_shard` swaps a module's class for a subclass."""
+    bases = [base.__name__ for base in type(module).__bases__]
+    return bases[-1] if bases[0] == "FSDPModule" else type(module).__name__
+
+
+def callable_members(module: nn.Module) -> list[nn.Module]:
+    if isinstance(module, nn.ModuleList | nn.ModuleDict):
+        return [member for child in module.children() for member in callable_members(child)]
+    return [module]
 
 
 def users_name(model: nn.Module, name: str) -> str:

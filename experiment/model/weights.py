@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from concern.errors import InputError
 from concern.files import shown
+from concern.shards import placed_like
 
 log = logging.getLogger("labrig")
 
@@ -63,6 +64,13 @@ def storage_of(value: Any) -> Any:
     return id(value) if isinstance(value, Tensor) else object()
 
 
+def as_held_by(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
+    """For a sharded model, this process's part of each weight."""
+    own, held = model.state_dict(keep_vars=True), copy.copy(weights)  # with any `_metadata`
+    held.update({name: placed_like(own.get(name), value) for name, value in weights.items()})
+    return held
+
+
 def load_pretrained(model: nn.Module) -> None:
     """Apart from construction, so that nothing is fetched when a checkpoint follows."""
     modules: list[Any] = list(model.modules())
@@ -78,7 +86,7 @@ def load_exactly(model: nn.Module, weights: dict[str, Any], path: Path) -> None:
         raise InputError(
             "\n  ".join([f"the weights in {shown(path)} do not fit this model:", *misfits]) + f"\n{advice}"
         )
-    model.load_state_dict(weights)
+    model.load_state_dict(as_held_by(model, weights))
 
 
 def load_what_fits(model: nn.Module, weights: dict[str, Any], path: Path) -> None:
@@ -88,7 +96,7 @@ def load_what_fits(model: nn.Module, weights: dict[str, Any], path: Path) -> Non
     fitting, misfits = compare(model, weights)
     if all(name.endswith("num_batches_tracked") for name in fitting):
         raise InputError("\n  ".join([f"none of the weights in {shown(path)} fits this model:", *misfits]))
-    model.load_state_dict({name: weights[name] for name in fitting}, strict=False)
+    model.load_state_dict(as_held_by(model, {name: weights[name] for name in fitting}), strict=False)
     heading = (
         f"loaded {len(fitting)} of {len(model.state_dict())} tensors from {shown(path)}: {first_few(fitting)}"
     )

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from concern.shards import is_sharded, local, placed_like
+
 
 class WeightAverage:
     """Covers the parameters and the norm layers' statistics. With no `decay` it does nothing.
@@ -37,6 +39,9 @@ class WeightAverage:
             pairs[name] = self.values[name], tensor
         return pairs
 
+    def local_pairs(self) -> list[tuple[Tensor, Tensor]]:
+        return [(local(average), local(tensor)) for average, tensor in self.pairs().values()]
+
     def restart(self) -> None:
         """Take the model's present weights as the average."""
         self.values = {}
@@ -49,14 +54,14 @@ class WeightAverage:
         if not self.values:
             self.restart()  # from the first step's weights, so the random start leaves no trace
             return
-        pairs = self.pairs().values()
+        pairs = self.local_pairs()
         averages, tensors = [average for average, _ in pairs], [one.to(mean.dtype) for mean, one in pairs]
         get_ema_multi_avg_fn(self.decay)(averages, tensors, None)
 
     def copy_to_model(self) -> None:
         if not self.values:
             return
-        for average, tensor in self.pairs().values():
+        for average, tensor in self.local_pairs():
             tensor.copy_(average.where(average.isfinite(), tensor))  # a weight of -inf averages to NaN
 
     @contextmanager
@@ -79,14 +84,15 @@ class WeightAverage:
         return {
             name: average
             for name, (average, tensor) in pairs.items()
-            if average.dtype != tensor.dtype and not torch.equal(average, average.to(tensor.dtype))
+            if average.dtype != tensor.dtype
+            and (is_sharded(average) or not torch.equal(average, average.to(tensor.dtype)))
         }
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         """The model must hold the averaged weights."""
         self.restart()
         for name in state.keys() & self.values.keys():
-            self.values[name].copy_(state[name])
+            self.values[name].copy_(placed_like(self.values[name], state[name]))
 
 
 def can_average(tensor: Tensor) -> bool:

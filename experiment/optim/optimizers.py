@@ -1,12 +1,15 @@
 """A run's optimizers: their rates, and their state in a form that survives a changed file."""
 
 import logging
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from concern.shards import state_placed_like
+from concern.tensors import map_values
 from experiment.model.layout import laid_out_like
 from experiment.model.weights import first_few
 from experiment.optim.groups import AddedGroups, parameters_of
@@ -179,8 +182,17 @@ class Optimizers:
 
 def load_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     """Torch casts a parameter's state to the parameter's dtype, which would round counts and precise sums."""
+    parameters = parameters_of(optimizer)
+    state_dict = state_dict | {
+        "state": {
+            index: map_values(partial(state_placed_like, parameters[index]), state)
+            if index in range(len(parameters))
+            else state
+            for index, state in state_dict["state"].items()
+        }
+    }
     optimizer.load_state_dict(state_dict)
-    for index, parameter in enumerate(parameters_of(optimizer)):
+    for index, parameter in enumerate(parameters):
         saved = state_dict["state"].get(index, {})
         for key, value in optimizer.state.get(parameter, {}).items():
             if torch.is_tensor(value) and torch.is_tensor(saved.get(key)) and value.dtype != saved[key].dtype:

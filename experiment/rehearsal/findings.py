@@ -77,7 +77,7 @@ def unsteady_validation(setup: Setup, validator: Validator) -> tuple[list[str], 
     settings = replace(
         evaluator.settings, data_loaders={n: replace(one, num_workers=0) for n, one in loaders.items()}
     )
-    with closing(reseeded.evaluator(settings, setup.device, setup.group)) as other:
+    with closing(reseeded.evaluator(settings, setup.device, setup.parallelism)) as other:
         other.most_batches = evaluator.most_batches
         if changes := differences(scores_by(other), first):
             fix = "look for dropout that ignores eval mode, or for random augmentation or shuffling"

@@ -24,6 +24,7 @@ log = logging.getLogger("labrig")
 
 FORMAT = 1
 CHECKPOINT_NAMES = ("final", "best", "model_epoch_*")
+INDEX = "checkpoint"  # the file in a sharded checkpoint's folder that has all but the shards
 WORST = "worst"  # the folder of the worst samples' pictures
 VERSION = re.compile(r"version_(\d+)", re.ASCII)
 
@@ -40,6 +41,14 @@ def is_run(folder: Path) -> bool:
     """One that has lost its run.json is known by its other files."""
     others = ("config.yaml", METRICS_FILE, "output.log")
     return (folder / INFO_FILE).is_file() or all((folder / name).is_file() for name in others)
+
+
+def is_sharded_checkpoint(path: Path) -> bool:
+    return os.path.isdir(path) and any(path.glob("shards_" + "[0-9a-f]" * 12))  # noqa: PTH112 - any length
+
+
+def may_be_checkpoint(path: Path) -> bool:
+    return path.is_file() or is_sharded_checkpoint(path)
 
 
 def saved_config(run: Path) -> str:
@@ -68,7 +77,9 @@ def model_folder(run: Path, expected: str = "model") -> Path:
     def holds_checkpoints(name: str | None) -> bool:
         if not name or Path(name).is_absolute() or ".." in Path(name).parts:
             return False
-        return any(file.is_file() for pattern in CHECKPOINT_NAMES for file in (run / name).glob(pattern))
+        return any(
+            may_be_checkpoint(one) for pattern in CHECKPOINT_NAMES for one in (run / name).glob(pattern)
+        )
 
     if holds_checkpoints(recorded := read_info(run).get("model_dir")):
         return run / str(recorded)

@@ -115,15 +115,13 @@ class DeviceStep:
             parameter.grad = None
         values, losses = [], []
         for batch, weight in zip(batches, weights, strict=True):
-            with self.autocast:
-                result = compute_loss(batch)
-            loss, batch_values = read_loss(result)
+            loss, batch_values = self.parallelism.call_model(self.forward, compute_loss, batch)
             counts = torch.is_tensor(weight) or weight != 0
             values.append(batch_values)
             losses.append(batch_values["loss"] if counts else torch.zeros_like(loss))
             self.timer.lap("forward")
             if not counts:
-                backward_and_discard(loss, parameters)
+                self.parallelism.backward_and_discard(loss, parameters)
             if len(values) == len(batches):
                 self.before_last_backward(optimizer)
             if counts:
@@ -132,6 +130,11 @@ class DeviceStep:
                 (self.scaler.scale(loss) if self.scaler else loss).backward()
             self.timer.lap("backward")
         return Passes(values, losses, statistics)
+
+    def forward(self, compute_loss: Callable[[Any], Any], batch: Any) -> tuple[Tensor, dict[str, Any]]:
+        with self.autocast:
+            result = compute_loss(batch)
+        return read_loss(result)
 
     def update(
         self,
@@ -194,17 +197,6 @@ class DeviceStep:
         else:
             optimizer.step(*closure)
         return False
-
-
-def backward_and_discard(loss: Tensor, parameters: list[Tensor]) -> None:
-    """For a batch that counts for nothing. Its gradient may be NaN, but other processes wait for the pass."""
-    kept = [parameter.grad for parameter in parameters]
-    for parameter in parameters:
-        parameter.grad = None
-    if loss.requires_grad:
-        loss.backward()
-    for parameter, gradient in zip(parameters, kept, strict=True):
-        parameter.grad = gradient
 
 
 class NormStatistics:

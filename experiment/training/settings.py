@@ -14,6 +14,7 @@ from data.loader import DataLoader, require_loader
 from data.several import MixedLoaders, ZippedLoaders
 from experiment.checkpoints.settings import Checkpoint, ModelSaver
 from experiment.optim.settings import OptimizerScheduler
+from experiment.sharding.settings import Sharding, Strategy
 from experiment.training.compiling import Compile, has_own_graphs
 from experiment.training.stopping import EarlyStopping
 
@@ -44,6 +45,7 @@ class TrainSettings:
         unfreeze: For such names, the steps or epochs after which they are trained.
         activation_checkpointing: Modules that compute their activations again in the backward pass.
         sync_batch_norm: With several processes, BatchNorm takes its statistics over the whole batch.
+        sharding: With several processes, cut the model among them: `full`, `hybrid` or the longer form.
         compile: Train through torch.compile; true, or its arguments.
         cuda_graph: Capture the step as a CUDA graph and replay it, which changes no bit of the result.
         early_stopping: End the run when validation stops improving.
@@ -67,6 +69,7 @@ class TrainSettings:
     unfreeze: dict[str, Annotated[Interval, AfterValidator(in_steps_or_epochs)]] = field(default_factory=dict)
     activation_checkpointing: Sequence[str] = ()
     sync_batch_norm: bool = False
+    sharding: Strategy | Sharding | None = None
     compile: bool | Compile = False
     cuda_graph: bool = False
     early_stopping: EarlyStopping | None = None
@@ -85,6 +88,13 @@ class TrainSettings:
         if arguments.get("cuda_graph") and has_own_graphs(getattr(arguments.get("compile"), "arguments", {})):
             problem = "so compiled, the model makes CUDA graphs of its own, which `cuda_graph` cannot capture"
             yield Objection("compile", problem, "leave `mode` out, or use `max-autotune-no-cudagraphs`")
+        if (sharding := arguments.get("sharding")) and arguments.get("cuda_graph"):
+            yield Objection(
+                "cuda_graph", "a graph cannot capture a sharded model's messages", "remove one of the two"
+            )
+        if getattr(sharding, "arguments", {}).get("mixed_precision") and arguments.get("unfreeze"):
+            problem = "FSDP fixes the dtype of a block's gradients at the start, when a frozen block has none"
+            yield Objection("unfreeze", problem, "leave `sharding.mixed_precision` out")
         yield from sample_processes_among(arguments.get("device_processes", ()))
         loader = arguments["data_loader"]
         if (

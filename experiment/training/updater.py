@@ -37,6 +37,8 @@ class Updater:
 
     def local_weight(self) -> float:
         """This process's fraction of the step's samples."""
+        if not self.batches:
+            return 1 / self.metrics.group.size
         return sum(len(batch.samples) for batch in self.batches) / sum(batch.total for batch in self.batches)
 
     def weights_by(self, count: LossCount) -> list[float]:

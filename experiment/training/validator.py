@@ -59,10 +59,13 @@ class Validator:
         return self.validation.modes if self.validation else {}
 
     def plot(self, step: int) -> dict[str, PictureFolder]:
-        with self.averaged_model():
+        def draw() -> dict[str, PictureFolder]:
             if not self.parallelism.group.is_main:
                 return {}
             return {"plot": self.draw_plot(self.model, self.folder / "visualize" / f"step_{step}")}
+
+        with self.averaged_model():
+            return self.parallelism.run_alone(draw)
 
     def evaluate_best(self, best: Path, check_stop: Callable[[], None]) -> tuple[Scores, str]:
         """Score the `evaluation` loaders. Returns the scores, and whether they are of `best` or `final`."""
@@ -93,7 +96,8 @@ class Validator:
 
     @contextmanager
     def averaged_model(self) -> Iterator[None]:
-        with self.average.applied(), self.parallelism.whole_model(self.model):
+        with self.average.applied():
+            self.parallelism.sync_buffers()
             yield
 
     def outputs(self, evaluator: Evaluator, name: str) -> Outputs:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from concern.errors import InputError, RunError
+from experiment.distributed.ranks import is_launched
 from experiment.recipe import Recipe
 from experiment.run.console import Console, console
 
@@ -31,6 +32,10 @@ def locating_errors(recipe: Recipe) -> Iterator[None]:
         raise
     except Exception as error:
         recipe.construction.locate(error)
+        if "env:// rendezvous" in str(error) and not is_launched():
+            error.add_note(
+                "one process has no group; call `fully_shard` only if `torch.distributed.is_initialized()`"
+            )
         raise
 
 

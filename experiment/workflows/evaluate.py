@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,9 @@ from torch import nn
 
 from concern.errors import InputError
 from concern.files import make_folder, shown, write_text
-from experiment.checkpoints.file import processes_of, read_checkpoint
+from experiment.checkpoints.file import processes_of
 from experiment.checkpoints.loading import load_model
-from experiment.distributed.group import Group
-from experiment.distributed.joining import join_group
+from experiment.distributed.parallelism import Parallelism
 from experiment.evaluation.outputs import Outputs
 from experiment.evaluation.plots import plot
 from experiment.experiment import Experiment
@@ -23,10 +22,11 @@ from experiment.inference.loading import choose_checkpoint, choose_loaders
 from experiment.model.modes import hand_back
 from experiment.recipe import Recipe
 from experiment.run.differences import differences
-from experiment.run.folder import WORST, run_of
+from experiment.run.folder import INDEX, WORST, run_of
 from experiment.run.metrics import as_json
 from experiment.run.scores import Scores
 from experiment.workflows.context import showing_messages, torch_settings
+from experiment.workflows.parallel import joining, paging_for, read_in_all, sharding_for
 from experiment.workflows.result import Result
 from structure.structure import Structure
 
@@ -47,7 +47,7 @@ def evaluate(
     """Score `final` on the `evaluation` loaders, or else `validation`'s. `sample` takes `best`, and plots."""
     with (
         showing_messages(recipe) as console,
-        join_group(recipe.setting("device", default="auto")) as (group, device),
+        joining(recipe) as (group, device),
     ):
         section = choose_loaders(recipe, data, needed=not sample)
         visualizer = getattr(recipe.setting("structure", "visualizer"), "component", None)
@@ -60,7 +60,7 @@ def evaluate(
         path = group.run_on_main(
             lambda: choose_checkpoint(recipe, ("best", "final") if sample else ("final",))
         )
-        checkpoint = group.run_on_main(lambda: read_checkpoint(path))
+        checkpoint = read_in_all(path, recipe, group)
         if sample:
             result_dir = (run_of(path) or Path.cwd()) / "sample"
             if not hasattr(visualizer, "plot"):
@@ -72,15 +72,21 @@ def evaluate(
         )
         threads = checkpoint.get("threads") if group.size <= processes_of(checkpoint) else None
         with torch_settings(recipe, threads):
+            paging = paging_for(recipe, group)
             with group.main_process_first():
-                experiment = recipe.build(**dict.fromkeys(NOT_BUILT), evaluation=section)
-            model = recipe.build_model(experiment, device)
+                experiment = recipe.build(paging, **dict.fromkeys(NOT_BUILT), evaluation=section)
+            with paging or nullcontext():
+                model = recipe.build_model(experiment, device)
+            parallelism = sharding_for(recipe, model, group, device) or Parallelism(group)
+            parallelism.shard_model(model)
             load_model(model, checkpoint, path)
+            parallelism.prepare_model(model)
             step = checkpoint.get("progress", {}).get("step")
             log.info(f"scoring {shown(path)}" if step is None else f"scoring {shown(path)}, of step {step}")
             log_differences(checkpoint, recipe)
             console.take_backlog()
-            scores = score_model(experiment, model, device, group, outputs)
+            with closing(parallelism):
+                scores = score_model(experiment, model, device, parallelism, outputs)
         if outputs.results and group.is_main:
             record = as_json({"scores": scores, "breakdowns": outputs.breakdowns, "step": step})
             record |= conditions(path, experiment.structure) | {"config": recipe.yaml()}
@@ -100,22 +106,29 @@ def evaluate(
 
 
 def score_model(
-    experiment: Experiment, model: nn.Module, device: torch.device, group: Group, outputs: Outputs
+    experiment: Experiment, model: nn.Module, device: torch.device, parallelism: Parallelism, outputs: Outputs
 ) -> Scores:
+    group = parallelism.group
     if outputs.results and group.is_main:
         make_folder(outputs.results, "--result-dir")
     scores = {}
     if experiment.evaluation:
-        with closing(experiment.evaluator(experiment.evaluation, device, group)) as evaluator:
+        with closing(experiment.evaluator(experiment.evaluation, device, parallelism)) as evaluator:
             scores = evaluator.evaluate(model, outputs)
-    if outputs.pictures and group.is_main:
-        plot(experiment.structure.visualizer, experiment.seed, device, model, outputs.pictures).log_texts()
+
+    def draw() -> None:
+        if outputs.pictures and group.is_main:
+            plot(
+                experiment.structure.visualizer, experiment.seed, device, model, outputs.pictures
+            ).log_texts()
+
+    parallelism.run_alone(draw)
     return scores
 
 
 def conditions(checkpoint: Path, structure: Structure) -> dict[str, Any]:
     """What two people must share to get the same score, beside the file: it leaves defaults unsaid."""
-    with checkpoint.open("rb") as file:
+    with (checkpoint / INDEX if checkpoint.is_dir() else checkpoint).open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     settings = getattr(structure.representer, "__dict__", {})
     return {

@@ -13,7 +13,6 @@ from concern.errors import InputError
 from concern.files import shown
 from concern.tables import table
 from experiment.checkpoints.file import newest_first, processes_of
-from experiment.distributed.joining import join_group
 from experiment.model.modes import hand_back
 from experiment.model.parameters import parameter_rows
 from experiment.recipe import Recipe
@@ -24,6 +23,7 @@ from experiment.run.scores import Scores
 from experiment.training.loop import TrainingLoop
 from experiment.training.stopping import TIME_LIMIT, Stopped
 from experiment.workflows.context import showing_messages, torch_settings
+from experiment.workflows.parallel import joining
 from experiment.workflows.result import Result
 from experiment.workflows.train_folder import open_folder, write_start
 from experiment.workflows.train_loop import build_loop
@@ -48,8 +48,8 @@ def train(
     if recipe.setting("train") is None:
         raise InputError(f"{recipe.title} has no `train` section")
     with showing_messages(recipe) as console, ExitStack() as stack:
-        group, device = stack.enter_context(join_group(recipe.setting("device", default="auto")))
-        start = group.run_on_main(lambda: find_start(recipe, stack))
+        group, device = stack.enter_context(joining(recipe))
+        start = find_start(recipe, group, stack)
         # With another number of processes, each has another share of the cores.
         threads = start.checkpoint.get("threads") if processes_of(start.checkpoint) == group.size else None
         stack.enter_context(torch_settings(recipe, threads))

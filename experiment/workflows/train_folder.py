@@ -13,6 +13,7 @@ from typing import Any
 from concern.errors import InputError
 from concern.files import PARTIAL_SUFFIX, atomically, shown, write_text
 from experiment.checkpoints.file import newest_first, periodic_name, read_checkpoint
+from experiment.checkpoints.folders import copy_checkpoint, move_checkpoint, remove_checkpoint
 from experiment.checkpoints.settings import ModelSaver
 from experiment.distributed.group import Group
 from experiment.recipe import Recipe
@@ -85,7 +86,7 @@ def prepare_model_folder(run: Path, dir_path: str) -> None:
         os.renames(before, folder)
     folder.mkdir(parents=True, exist_ok=True)
     for unfinished in folder.glob(f".*{PARTIAL_SUFFIX}"):  # left by a kill during a save
-        unfinished.unlink()
+        remove_checkpoint(unfinished)
 
 
 def keep_damaged_info(run: Path) -> None:
@@ -115,7 +116,7 @@ def continue_history(run: RunFolder, start: Start, setup: Setup) -> None:
         if source := run_of(start.path):
             copy_best(source, run.path, saver)
     elif (folder / "final").exists() and not setup.length.is_over(progress) and not start.skipped:
-        (folder / "final").replace(folder / periodic_name(progress.epoch, progress.step))
+        move_checkpoint(folder / "final", folder / periodic_name(progress.epoch, progress.step))
     confirm_best(folder / "best", saver)
 
 
@@ -123,15 +124,17 @@ def copy_best(source: Path, run: Path, saver: ModelSaver) -> None:
     """A new version that branches from another takes its `best`, if that is from before."""
     for path, step in newest_first(model_folder(source, saver.dir_path)).items():
         if step == saver.best.step:
-            with atomically(run / saver.dir_path / "best") as copy, path.open("rb") as original:
-                shutil.copyfileobj(original, copy)
+            copy_checkpoint(path, run / saver.dir_path / "best")
             break
 
 
 def confirm_best(best: Path, saver: ModelSaver) -> None:
     """A best score whose checkpoint is lost must not keep a sound one from becoming `best`."""
     with suppress(InputError, KeyError):
-        if saver.best.step is None or read_checkpoint(best)["progress"]["step"] == saver.best.step:
+        if (
+            saver.best.step is None
+            or read_checkpoint(best, lazily=True, checks=True)["progress"]["step"] == saver.best.step
+        ):
             return
     log.warning(f"the best checkpoint so far, of step {saver.best.step}, is gone; `best` starts afresh")
     saver.best = BestScore()

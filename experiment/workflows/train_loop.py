@@ -1,8 +1,10 @@
 """Building the loop's parts, and restoring them from a checkpoint."""
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from concern.config.plan import Call
@@ -12,7 +14,7 @@ from concern.seeding import CPU, seed_globals
 from data.device_processes import DeviceProcesses
 from experiment.checkpoints.checkpointer import Checkpointer, TrainingState
 from experiment.checkpoints.components import stateful_components
-from experiment.checkpoints.file import processes_of
+from experiment.checkpoints.file import processes_of, write_checkpoint
 from experiment.evaluation.plots import plot
 from experiment.model.modes import ChangedModes
 from experiment.optim.averaging import WeightAverage
@@ -41,6 +43,7 @@ from experiment.training.trainer import attach
 from experiment.training.unfreezing import Unfreezing
 from experiment.training.updater import Updater
 from experiment.training.validator import Validator
+from experiment.workflows.parallel import require_shared_folder
 from experiment.workflows.train_setup import Setup
 from experiment.workflows.train_start import Start
 
@@ -95,7 +98,9 @@ def build_loop(
     if start.is_resume:
         restore(state, start, setup)
 
-    checkpointer = Checkpointer(state, settings.model_saver, run, timer, status.record_checkpoint)
+    checkpointer = Checkpointer(
+        state, settings.model_saver, run, timer, choose_writer(setup, run, stack), status.record_checkpoint
+    )
     deadline = started + settings.time_limit.seconds if settings.time_limit else None
     validator = Validator(
         model=model,
@@ -130,6 +135,15 @@ def build_loop(
         logger=stack.enter_context(closing(logger)),
         timer=timer,
     )
+
+
+def choose_writer(setup: Setup, run: RunFolder, stack: ExitStack) -> Callable[[dict[str, Any], Path], None]:
+    if not setup.parallelism.is_sharded:
+        return write_checkpoint
+    from experiment.checkpoints.sharded import ShardWriter
+
+    require_shared_folder(run.path, setup.group)
+    return stack.enter_context(closing(ShardWriter(setup.group)))
 
 
 def with_graphs(setup: Setup, step: DeviceStep, average: WeightAverage) -> tuple[Step, WeightAverage]:

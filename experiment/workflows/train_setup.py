@@ -1,7 +1,7 @@
 """Building the parts of a run that need no run folder: the model, the data and the timetable."""
 
 import logging
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -17,12 +17,11 @@ from data.device_processes import DeviceProcesses
 from data.feeds import Feed
 from data.loader import Resumed
 from data.sampler import Position
-from experiment.checkpoints.file import read_checkpoint
 from experiment.checkpoints.frozen import FrozenWeights
 from experiment.checkpoints.loading import load_for_fine_tuning, model_part, weights_for
 from experiment.checkpoints.values import as_given
 from experiment.distributed.group import Group
-from experiment.distributed.parallelism import Parallelism, Replicas
+from experiment.distributed.parallelism import Parallelism
 from experiment.evaluation.evaluator import Evaluator
 from experiment.evaluation.settings import ValidationSettings
 from experiment.experiment import Experiment
@@ -37,6 +36,7 @@ from experiment.run.progress import Progress
 from experiment.training.length import RunLength, steps_in_epoch
 from experiment.training.settings import TrainSettings
 from experiment.training.timetable import Timetable
+from experiment.workflows.parallel import choose_parallelism, paging_for, read_in_all
 from experiment.workflows.train_start import Start
 
 log = logging.getLogger("labrig")
@@ -65,27 +65,36 @@ class Setup:
 
 def build_setup(recipe: Recipe, start: Start, group: Group, device: torch.device, stack: ExitStack) -> Setup:
     disabled = [name for name in ("validation", "evaluation") if recipe.setting(name, "enabled") is False]
+    paging = paging_for(recipe, group)
     with group.main_process_first():
-        experiment = recipe.build(**dict.fromkeys(disabled, None))
+        experiment = recipe.build(paging, **dict.fromkeys(disabled, None))
     settings, max_batches = experiment.train, experiment.max_batches
     assert settings
 
-    model = recipe.build_model(experiment, device)
+    with paging or nullcontext():
+        model = recipe.build_model(experiment, device)
     materialize(model, recipe.seed, settings, device)
-    if experiment.channels_last:
-        to_channels_last(model)  # now for lazy modules too
-    buffers, frozen = ChangedBuffers(model), FrozenWeights(model, settings.model_saver.trainable_only)
+    with paging or nullcontext():
+        if experiment.channels_last:
+            to_channels_last(model)  # now for lazy modules too
+        buffers, frozen = ChangedBuffers(model), FrozenWeights(model, settings.model_saver.trainable_only)
+        if not (start.path or settings.checkpoint.weights):
+            with group.main_process_first():
+                load_pretrained(model)
+    parallelism = choose_parallelism(recipe, model, group, device)
+    parallelism.shard_model(model)
     if not start.is_resume:
         load_initial_weights(model, recipe, settings, start, group)
     held_modules = prepare_for_training(model, settings.frozen)
     stack.enter_context(recomputing(model, settings.activation_checkpointing))
-    parallelism = choose_parallelism(settings, group)
     parallelism.prepare_model(model)
+    stack.callback(parallelism.close)
+    warn_of_idle_processes(settings, group)
 
     def open_evaluator(section: ValidationSettings | None) -> Evaluator | None:
         if not (section and section.data_loaders):
             return None
-        return stack.enter_context(closing(experiment.evaluator(section, device, group)))
+        return stack.enter_context(closing(experiment.evaluator(section, device, parallelism)))
 
     resumed = Resumed(as_given(start.checkpoint["stream"])) if start.is_resume else None
     feed = settings.data_loader.feed(recipe.seed, True, device.type == "cuda", max_batches, group, resumed)
@@ -133,13 +142,10 @@ def build_setup(recipe: Recipe, start: Start, group: Group, device: torch.device
     )
 
 
-def choose_parallelism(settings: TrainSettings, group: Group) -> Parallelism:
-    if group.size == 1:
-        return Parallelism(group)
+def warn_of_idle_processes(settings: TrainSettings, group: Group) -> None:
     for loader in settings.data_loader.by_name().values():
         if loader.batch_sampler is None and (idle := group.size - loader.batch_size) > 0:
             log.warning(f"`batch_size` is the total, so {idle} of the processes get no sample")
-    return Replicas(group, settings.sync_batch_norm)
 
 
 def materialize(model: nn.Module, seed: int, settings: TrainSettings, device: torch.device) -> None:
@@ -162,10 +168,7 @@ def load_initial_weights(
         epoch = settings.checkpoint.start_epoch
         log.info(f"{shown(start.path)} holds weights alone; training starts from them at epoch {epoch}")
     elif path := settings.checkpoint.weights:
-        load_for_fine_tuning(model, group.run_on_main(lambda: model_part(read_checkpoint(path))), path)
-    else:
-        with group.main_process_first():
-            load_pretrained(model)
+        load_for_fine_tuning(model, read_in_all(path, recipe, group, model_part), path)
 
 
 def first_progress(settings: TrainSettings, feed: Feed) -> Progress:

@@ -1,8 +1,10 @@
 """Deciding what a run starts from, and in which folder."""
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +13,19 @@ from concern.files import shown
 from concern.other_tools import NEWEST_CHECKPOINT
 from concern.state_dicts import InvalidCheckpoint
 from experiment.checkpoints.file import newest_first, read_checkpoint
+from experiment.checkpoints.folders import put_back_displaced
+from experiment.distributed.group import Group
 from experiment.recipe import Recipe
 from experiment.run.folder import RunFolder, is_run, model_folder, run_of, versions
 from experiment.run.info import read_info
 from experiment.run.metrics import read_lines
 from experiment.run.moving import has_settings_of
 from experiment.run.provenance import edited_since
+from experiment.workflows.parallel import map_checkpoint, will_shard
 
 log = logging.getLogger("labrig")
+
+Reader = Callable[[Path], dict[str, Any]]
 
 
 @dataclass
@@ -34,8 +41,16 @@ class Start:
         return "progress" in self.checkpoint
 
 
-def find_start(recipe: Recipe, stack: ExitStack) -> Start:
-    start = choose_start(recipe, stack)
+def find_start(recipe: Recipe, group: Group, stack: ExitStack) -> Start:
+    """The main process chooses. It sends the checkpoint too, unless no process may hold that whole."""
+    if not will_shard(recipe, group):
+        return group.run_on_main(lambda: settled(choose_start(recipe, read_checkpoint, stack)))
+    verify = partial(read_checkpoint, lazily=True, checks=True)
+    start = group.run_on_main(lambda: replace(settled(choose_start(recipe, verify, stack)), checkpoint={}))
+    return replace(start, checkpoint=map_checkpoint(start.path)) if start.path else start
+
+
+def settled(start: Start) -> Start:
     if start.run and "status" not in start.run.info and start.path and start.path.name == "final":
         log.warning(
             f"run.json of {shown(start.run.path)} gives no status; with `final`, it counts as finished"
@@ -44,22 +59,24 @@ def find_start(recipe: Recipe, stack: ExitStack) -> Start:
     return start
 
 
-def choose_start(recipe: Recipe, stack: ExitStack) -> Start:
+def choose_start(recipe: Recipe, read: Reader, stack: ExitStack) -> Start:
     resume = recipe.setting("train", "checkpoint", "resume")
     if recipe.resumes_by_itself:
         resume = unfinished_run(recipe)
     if resume is None:
         return Start()
     if resume != "auto" and not is_run(resume):
-        return start_at(resume, recipe, stack)
+        return start_at(resume, recipe, read, stack)
     run = recipe.chosen_run() if resume == "auto" else resume
     if run is None:
         log.info(f"no run to resume in {shown(recipe.home)}; starting afresh")
         return Start()
     start = Start(None if recipe.setting("fast_dev_run") else lock_folder(run, stack))
+    if start.run:
+        put_back_displaced(checkpoints_of(run, recipe))
     for path in newest_first(checkpoints_of(run, recipe), start.skipped):
         try:
-            start.path, start.checkpoint = path, read_checkpoint(path)
+            start.path, start.checkpoint = path, read(path)
             break
         except InvalidCheckpoint as damage:
             start.skipped.append(str(damage))
@@ -100,11 +117,11 @@ def unfinished_run(recipe: Recipe) -> Path | None:
     return None
 
 
-def start_at(path: Path, recipe: Recipe, stack: ExitStack) -> Start:
+def start_at(path: Path, recipe: Recipe, read: Reader, stack: ExitStack) -> Start:
     """Only a run's newest checkpoint goes on in that run's folder, so later work is never overwritten."""
     if path.name in NEWEST_CHECKPOINT and not path.exists():
         raise InputError(f"there is no checkpoint {path}; `--resume auto` goes on from the newest")
-    start = Start(None, path, read_checkpoint(path))
+    start = Start(None, path, read(path))
     run = run_of(path)
     if not (start.is_resume and run) or recipe.setting("fast_dev_run"):
         return start

@@ -20,6 +20,7 @@ from experiment.catalogue import is_experiment, locate, new_registry
 from experiment.distributed.launcher import STARTED, launch, process_count
 from experiment.distributed.ranks import current_rank, is_launched
 from experiment.recipe import Recipe
+from experiment.run.folder import is_sharded_checkpoint
 from experiment.workflows.context import showing_messages
 from labrig.flags import Flag, given, overrides_for
 
@@ -45,7 +46,9 @@ def files_and_overrides(arguments: Namespace) -> tuple[list[str], list[str]]:
 
 
 def is_weights(word: str) -> bool:
-    return Path(word).suffix == ".safetensors" or zipfile.is_zipfile(word)
+    return (
+        Path(word).suffix == ".safetensors" or zipfile.is_zipfile(word) or is_sharded_checkpoint(Path(word))
+    )
 
 
 def recipe_for(files: list[str], words: list[str], arguments: Namespace, flags: list[Flag]) -> Recipe:

@@ -6,7 +6,7 @@ from argparse import Namespace
 from types import FrameType
 
 from concern.errors import InputError
-from concern.parent_process import PARENT_PID_VARIABLE
+from concern.parent_process import PARENT_PID_VARIABLE, pass_signal
 from concern.streams import tell
 from data.workers import STOP_SIGNALS
 from experiment.distributed.launcher import process_count
@@ -86,8 +86,8 @@ class Sweep:
 
     def pass_on(self, number: int, frame: FrameType | None) -> None:
         self.heard = number
-        if self.process:
-            self.process.send_signal(number)
+        if self.process and self.process.poll() is None:
+            pass_signal(self.process.pid, number)
 
     def train(self, point: Point) -> None:
         words = [*self.command, *point.overrides, f"--tag={point.tag}", "--resume=auto"]
@@ -96,6 +96,6 @@ class Sweep:
             words, stdout=sys.stderr, env=os.environ | {PARENT_PID_VARIABLE: str(os.getpid())}
         )
         if self.heard:
-            self.process.send_signal(self.heard)
+            pass_signal(self.process.pid, self.heard)
         if (status := self.process.wait()) and status - 128 not in STOP_SIGNALS:
             self.failed.append(point.label)

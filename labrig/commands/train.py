@@ -3,11 +3,9 @@ import sys
 from argparse import Namespace
 from dataclasses import replace
 
-import torch.distributed as dist
-
 from concern.files import shown
 from concern.tables import score_table
-from experiment.distributed.ranks import current_rank
+from experiment.distributed.ranks import current_rank, is_under_torchrun
 from experiment.recipe import Recipe
 from experiment.run.folder import VERSION
 from experiment.workflows.evaluate import evaluate
@@ -53,7 +51,7 @@ def resume_command(recipe: Recipe, result: Result) -> str:
             ending = ["--resume", "auto", "--version", version[1]]
         else:  # its number would find another run
             ending = ["--resume", shown(result.folder)]
-        if dist.is_torchelastic_launched():
+        if is_under_torchrun():
             return f"start torchrun again, with {' '.join(ending)}"
         if words[-len(ending) :] != ending:
             words += ending

@@ -55,4 +55,4 @@ class Accuracy:
         return output.argmax(1) == batch[1]
 
     def gather_measure(self, raws: list[Tensor], logger: logging.Logger) -> dict[str, float]:
-        return {"accuracy": torch.cat(raws).double().mean().item()}
+        return {"accuracy": torch.cat(raws).cpu().double().mean().item()}

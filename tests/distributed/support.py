@@ -30,24 +30,30 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def together(count, *jobs):
+def together(count, *jobs, fails=False):
     """Run the jobs one after another in one group of processes."""
     script = write("in_turn.py", IN_TURN)
     group = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    logs = [[Path(f"together_{rank}.{kind}") for kind in ("out", "log")] for rank in range(count)]
+    words = [str(script), json.dumps(jobs)]
+    statuses, text = side_by_side([(words, group | {"RANK": str(rank)}) for rank in range(count)])
+    assert [status != 0 for status in statuses] == [fails] * count, text
+    return text
+
+
+def side_by_side(starts):
+    """Run scripts, each given as its words and its variables. Returns their statuses and all their messages."""
+    logs = [[Path(f"together_{rank}.{kind}") for kind in ("out", "log")] for rank in range(len(starts))]
     for log in chain(*logs):
         log.write_text("")
-    words = [str(script), json.dumps(jobs)]
     processes = [
-        start_script(words, os.environ | group | {"RANK": str(rank)}, logs[rank]) for rank in range(count)
+        start_script(words, os.environ | variables, files)
+        for (words, variables), files in zip(starts, logs, strict=True)
     ]
+    deadline = time.monotonic() + 200
     for process in processes:
-        process.join(200)
+        process.join(max(deadline - time.monotonic(), 0))
         process.kill()
-    failed = [process.exitcode != 0 for process in processes]
-    text = "".join(errors.read_text() for _, errors in logs)
-    assert not any(failed), text
-    return text
+    return [process.exitcode for process in processes], "".join(errors.read_text() for _, errors in logs)
 
 
 def job(name, *overrides, **more):

@@ -1,0 +1,174 @@
+"""A sharded transformer: its step over a hand-written FSDP2 loop's, and its memory over an unsharded run's.
+
+python -m benchmarks.sharding [step] [memory]
+"""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader, DistributedSampler
+
+import labrig
+from benchmarks.harness import report
+
+WORDS, LENGTH = 4096, 64
+WARM_UP, STEPS, ROUNDS, BATCH = 11, 8, 21, 8  # labrig checks more in its first ten passes
+
+
+class Tokens:
+    def __init__(self, size: int) -> None:
+        self.rows = torch.randint(WORDS, (size, LENGTH))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.rows[index]
+
+
+class Transformer(nn.Module):
+    def __init__(self, width: int, depth: int) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(WORDS, width)
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0, batch_first=True) for _ in range(depth)
+        )
+        self.head = nn.Linear(width, WORDS)
+
+    def forward(self, batch: Tensor, training: bool = True) -> Any:
+        x = self.embedding(batch)
+        for layer in self.layers:
+            x = layer(x)
+        logits = self.head(x)
+        return (
+            (nn.functional.cross_entropy(logits.flatten(0, 1), batch.flatten()), logits)
+            if training
+            else logits
+        )
+
+
+class Clock:
+    seconds = 0.0
+
+    def after_step(self, trainer: labrig.Trainer) -> None:
+        self.tick(trainer.step)
+
+    def tick(self, step: int) -> None:
+        if step in (WARM_UP, WARM_UP + STEPS):
+            Clock.seconds = time.perf_counter() - Clock.seconds * (step > WARM_UP)
+
+
+def experiment(folder: str, width: int, depth: int, steps: int, sharding: str | None) -> dict[str, Any]:
+    return {
+        "structure": {
+            "builder": {"model": {"class": "__main__.Transformer", "width": width, "depth": depth}}
+        },
+        "train": {
+            "data_loader": {
+                "dataset": {"class": "__main__.Tokens", "size": BATCH * steps},
+                "batch_size": BATCH,
+            },
+            "scheduler": {"optimizer": "AdamW"},
+            "steps": steps,
+            "sharding": sharding,
+        },
+        "logger": {"log_dir": folder, "level": "error"},
+        "name": "transformer",
+        "device": "cpu",
+    }
+
+
+def with_labrig() -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        labrig.load(experiment(folder, 256, 4, WARM_UP + STEPS, "full"), ["hooks=[__main__.Clock]"]).train()
+    return Clock.seconds / STEPS
+
+
+def by_hand() -> float:
+    model = Transformer(256, 4)
+    for module in (*model.layers, model):
+        fully_shard(module)
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=True)  # as labrig chooses
+    data: Any = Tokens(BATCH * (WARM_UP + STEPS))
+    loader = DataLoader(data, BATCH // dist.get_world_size(), sampler=DistributedSampler(data))
+    for step, batch in enumerate(loader, 1):
+        optimizer.zero_grad()
+        model(batch)[0].backward()
+        optimizer.step()
+        Clock().tick(step)
+    return Clock.seconds / STEPS
+
+
+def time_steps() -> None:
+    with_labrig()  # which joins the group
+    pairs = [(with_labrig(), by_hand()) for _ in range(ROUNDS)]
+    if dist.get_rank() == 0:
+        report("a sharded step on two processes, over hand-written FSDP2", pairs, "≤ 1.05")
+
+
+def train_and_tell_peak(folder: str, width: str, depth: str, sharding: str) -> None:
+    """It trains on while it saves."""
+    settings = experiment(folder, int(width), int(depth), 5, sharding or None)
+    model = labrig.load(settings, ["train.model_saver={save_interval: 2, keep_last: 1}"]).train().model
+    parameters = sum(one.numel() for one in model.parameters())
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    Path(folder, f"peak_{os.environ.get('RANK', 0)}").write_text(json.dumps([peak, parameters]))
+
+
+def launch(processes: int, *words: object) -> None:
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    launcher = [*torchrun, f"--nproc-per-node={processes}"] if processes > 1 else []
+    command = [sys.executable, *launcher, "-m", "benchmarks.sharding", "worker", *map(str, words)]
+    subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True)
+
+
+def peaks(processes: int, width: int, depth: int, sharding: str = "") -> tuple[list[int], int]:
+    with tempfile.TemporaryDirectory() as folder:
+        launch(processes, folder, width, depth, sharding)
+        found = [json.loads(file.read_text()) for file in Path(folder).glob("peak_*")]
+    return [peak for peak, _ in found], found[0][1]
+
+
+def compare_memory() -> None:
+    """An idle process is one that trains a tiny model alone."""
+    (idle,), _ = peaks(1, 8, 1)
+    runs = {
+        "one process": peaks(1, 768, 14),
+        "four copies": peaks(4, 768, 14),
+        "four shards": peaks(4, 768, 14, "full"),
+    }
+    print(
+        f"{runs['one process'][1]:,} parameters; an idle process peaks at {idle / 1e6:.0f} MB, and above that:"
+    )
+    largest = max(runs["four shards"][0]) - idle
+    for name, (each, _) in runs.items():
+        above = sorted(one - idle for one in each)
+        share = (
+            ""
+            if name == "four shards"
+            else f"; the largest sharded process has {largest / above[-1]:.0%} of the largest"
+        )
+        print(f"{name}: {', '.join(f'{one / 1e6:.0f}' for one in above)} MB{share}")
+    print("target: under 40%")
+
+
+if __name__ == "__main__":
+    asked = sys.argv[1:] or ["step", "memory"]
+    if asked[0] == "worker":
+        train_and_tell_peak(*asked[1:]) if asked[1:] else time_steps()
+    else:
+        if "step" in asked:
+            launch(2)
+        if "memory" in asked:
+            compare_memory()

@@ -1,0 +1,37 @@
+"""`train.sharding`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import PositiveInt
+
+from concern.config.slots import Objection
+
+Strategy = Literal["full", "hybrid"]
+
+
+@dataclass(kw_only=True)
+class Sharding:
+    """How the parameters, their gradients and the optimizer's state are cut among the processes.
+
+    Args:
+        strategy: `full` cuts them among all processes; `hybrid` within each machine, and copies across.
+        modules: Those that are gathered one at a time, by name or class; by default the repeated blocks.
+        group_size: With `hybrid`, the processes that share one copy; by default those of a machine.
+        mixed_precision: Gather the weights in the run's `precision`, and not in their own dtype.
+    """
+
+    strategy: Strategy = "full"
+    modules: Sequence[str] | None = None
+    group_size: PositiveInt | None = None
+    mixed_precision: bool = False
+
+    @staticmethod
+    def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        if arguments.get("group_size") and arguments.get("strategy") != "hybrid":
+            yield Objection("group_size", "`full` has one group of all processes", "add `strategy: hybrid`")
+
+
+def in_long_form(given: Strategy | Sharding | None) -> Sharding:
+    return given if isinstance(given, Sharding) else Sharding(strategy=given or "full")
