@@ -99,7 +99,7 @@ def connect(rank: int, size: int, backend: str) -> "dist.Store":
 
 
 def try_gloo(store: "dist.Store", rank: int, size: int) -> None:
-    """All have reached the store, so they should reach each other at once. A real group would wait for hours."""
+    """All have reached the store, so they should connect at once. A real group would wait for hours."""
     try:
         timeout = timedelta(seconds=CONNECT_SECONDS + size / 10)
         dist.ProcessGroupGloo(dist.PrefixStore("trial", store), rank, size, timeout).barrier().wait()
@@ -107,8 +107,8 @@ def try_gloo(store: "dist.Store", rank: int, size: int) -> None:
         raise RunError(
             f"process {rank} met the others, but Gloo cannot connect them. It listens at the address of each "
             f"machine's name, here `{socket.gethostname()}`, which may be a loopback address or behind a "
-            "firewall. Set GLOO_SOCKET_IFNAME to the network interface that the machines share, such as eth0; "
-            f"`ip address` lists them.\nGloo said: {error}"
+            "firewall. Set GLOO_SOCKET_IFNAME to the network interface that the machines share, such as "
+            f"eth0; `ip address` lists them.\nGloo said: {error}"
         ) from None
 
 

@@ -135,7 +135,7 @@ class Shards(Replicas):
 
 
 def summed(tensor: Any) -> Tensor:
-    """Of a statistic such as a norm, each process may hold only its term. A checkpoint would keep just one."""
+    """Of a statistic such as a norm, each process may hold only its term. A save would keep just one."""
     if not (is_sharded(tensor) and any(one.is_partial() for one in tensor.placements)):
         return tensor
     return tensor.redistribute(

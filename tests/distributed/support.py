@@ -41,7 +41,7 @@ def together(count, *jobs, fails=False):
 
 
 def side_by_side(starts):
-    """Run scripts, each given as its words and its variables. Returns their statuses and all their messages."""
+    """Run scripts, each given as its words and its variables. Returns their statuses and messages."""
     logs = [[Path(f"together_{rank}.{kind}") for kind in ("out", "log")] for rank in range(len(starts))]
     for log in chain(*logs):
         log.write_text("")
