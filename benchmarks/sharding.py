@@ -154,7 +154,7 @@ def compare_memory() -> None:
     largest = max(runs["four shards"][0]) - idle
     for name, (each, _) in runs.items():
         above = sorted(one - idle for one in each)
-        share = "" if name == "four shards" else f"; a shard peaks at {largest / above[-1]:.0%} of that"
+        share = "" if name == "four shards" else f"; sharded: {largest / above[-1]:.0%} of that"
         print(f"{name}: {', '.join(f'{one / 1e6:.0f}' for one in above)} MB{share}")
     print("target: under 40%")
 

@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -102,7 +103,8 @@ def try_gloo(store: "dist.Store", rank: int, size: int) -> None:
     """All have reached the store, so they should connect at once. A real group would wait for hours."""
     try:
         timeout = timedelta(seconds=CONNECT_SECONDS + size / 10)
-        dist.ProcessGroupGloo(dist.PrefixStore("trial", store), rank, size, timeout).barrier().wait()
+        trial: Any = dist.ProcessGroupGloo(dist.PrefixStore("trial", store), rank, size, timeout)
+        trial.barrier().wait()
     except RuntimeError as error:
         raise RunError(
             f"process {rank} met the others, but Gloo cannot connect them. It listens at the address of each "

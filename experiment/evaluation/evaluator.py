@@ -107,8 +107,11 @@ class Evaluator:
                 if draw:
                     draw = group.run_on_main(lambda: not saved_pictures.full)
                 index = turn * group.size + group.rank
-                work = partial(self.run_batch, model, measure, batch, index, draw, bool(outputs.results))
-                own = self.run_alone(work if batch else lambda: None)
+                own = self.run_alone(
+                    partial(self.run_batch, model, measure, batch, index, draw, bool(outputs.results))
+                    if batch
+                    else lambda: None
+                )
                 for result in filter(None, group.gather(own)):
                     raws.append(measurer.take_in(result.raw) if is_metric else result.raw)
                     samples.append(result.samples)

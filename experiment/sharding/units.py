@@ -88,14 +88,14 @@ def shard_model(
 
 
 def require_shardable(model: nn.Module, group: Group) -> None:
-    names = {parameter: name for name, parameter in model.named_parameters()}
+    names: dict[Any, str] = {parameter: name for name, parameter in model.named_parameters()}
     for parameter in sparse_parameters(model):
         raise InputError(
             f"`{names[parameter]}` has a sparse gradient, which cannot be sharded; set sparse=False"
         )
     in_units = {one for unit in units_in(model) for one in unit.parameters()}
     for parameter in filter(is_sharded, names):
-        mesh, placements = parameter.device_mesh, parameter.placements  # type: ignore[attr-defined]
+        mesh, placements = parameter.device_mesh, parameter.placements
         is_plain_fsdp = parameter in in_units and sum(not one.is_replicate() for one in placements) == 1
         if not is_plain_fsdp or mesh.size() != group.size:
             raise InputError(
