@@ -1,5 +1,6 @@
 # A small CTC recogniser learns to read the lines of scanned receipts (ICDAR 2019 SROIE), from scratch on a CPU.
 # It reads receipts/{train,test}/{img,box} under --load-root, as `receipts` does.
+# Its settings were chosen on 20 receipts held out of the training set.
 channels_last: true
 
 define:
@@ -35,7 +36,7 @@ train:
     learning_rate: {class: LinearWarmup, steps: 100, origin_lr: CosineLearningRate}
   clip_norm: 2.0
   model_saver: {save_interval: 1000, keep_last: 2}
-  steps: 2000
+  steps: 6000
 
 validation:
   data_loaders:
