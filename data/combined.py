@@ -19,7 +19,7 @@ class DatasetView(ABC):
 
     def __init__(self, datasets: Sequence[Any]) -> None:
         self.datasets = datasets
-        self.collate = getattr(datasets[0], "collate", None)
+        self.collate: Any = getattr(datasets[0], "collate", None)
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -31,7 +31,7 @@ class DatasetView(ABC):
     @property
     def lengths(self) -> list[int] | None:
         """Each sample's, for `LengthBatches`, if all the datasets list theirs."""
-        listed = {id(one): getattr(one, "lengths", None) for one in self.datasets}
+        listed: dict[int, Any] = {id(one): getattr(one, "lengths", None) for one in self.datasets}
         if any(np.shape(listed[id(one)]) != (len(one),) for one in self.datasets):
             return None
         return [listed[id(one)][place] for one, place in map(self.locate, range(len(self)))]

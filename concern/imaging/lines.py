@@ -29,7 +29,7 @@ def grey_of(image: np.ndarray) -> np.ndarray:
 
 def prepare_line(crop: np.ndarray, height: int) -> np.ndarray:
     """From 8-bit BGR or grey to floats of (height, width), in which paper is near 0 and dark ink positive."""
-    grey = resized(grey_of(crop), prepared_width(*crop.shape[:2], height), height)
+    grey = resized(grey_of(crop), prepared_width(crop.shape[0], crop.shape[1], height), height)
     median = np.searchsorted(np.bincount(grey.ravel()).cumsum(), grey.size / 2)
     contrast = cv2.meanStdDev(grey)[1].item() + FAINTEST
     return (np.float32(median) - grey) / np.float32(contrast)

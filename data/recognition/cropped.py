@@ -63,7 +63,7 @@ class CroppedLines(LineDataset):
     def cut(self, image: np.ndarray, outline: np.ndarray, height: int) -> int:
         """Keeps the region's crop, and gives its width in a batch."""
         crop = grey_of(straightened(image, outline))
-        width, margins = prepared_width(*crop.shape[:2], height), np.zeros(2)
+        width, margins = prepared_width(crop.shape[0], crop.shape[1], height), np.zeros(2)
         if self.jitter and len(outline) == 4:
             scale = min(TALLEST * height / len(crop), 1)
             shares = self.jitter * len(crop) / np.array(crop.shape[::-1])

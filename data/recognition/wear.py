@@ -51,7 +51,8 @@ class WearLine:
             knots = np.linspace(0, width, 2 + width // (2 * height))
             columns = columns + np.interp(columns, knots, rng.normal(0, 0.06 * height, len(knots)))
             drift = np.interp(columns, knots, rng.normal(0, 0.04 * height, len(knots)))
-        xs, ys = np.float32(columns) + np.float32(lean * (rows - height / 2)), rows + np.float32(drift)
+        xs = columns.astype(np.float32) + (lean * (rows - height / 2)).astype(np.float32)
+        ys = rows + drift.astype(np.float32)
         return cv2.remap(line, xs, ys, cv2.INTER_LINEAR, None, cv2.BORDER_REPLICATE)
 
 
@@ -66,7 +67,7 @@ def faded(line: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     height, width = line.shape
     rows, across = int(rng.choice([1, 3, 8])), rng.uniform(1, 10)
     patches = rng.normal(0.25, 0.35, (rows, 2 + int(across * width / height))).clip(0, 0.9)
-    strength = cv2.resize(np.float32(patches), (width, height))
+    strength = cv2.resize(patches.astype(np.float32), (width, height))
     return (line + strength * (line.max() - line)).astype(np.uint8)
 
 

@@ -31,7 +31,8 @@ class CharacterHead(LazyModuleMixin, nn.Module):
         super().__init__()
         self.width = width
         self.weight, self.bias = nn.UninitializedParameter(), nn.UninitializedParameter()
-        self.register_buffer("code_points", nn.UninitializedBuffer(dtype=torch.int64))
+        code_points = nn.UninitializedBuffer(dtype=torch.int64)  # type: ignore[call-arg]
+        self.register_buffer("code_points", code_points)
 
     @torch.no_grad()
     def set_alphabet(self, alphabet: str) -> None:
