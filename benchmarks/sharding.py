@@ -148,9 +148,7 @@ def compare_memory() -> None:
         "four copies": peaks(4, 768, 14),
         "four shards": peaks(4, 768, 14, "full"),
     }
-    print(
-        f"{runs['one process'][1]:,} parameters; an idle process peaks at {idle / 1e6:.0f} MB, and above that:"
-    )
+    print(f"{runs['one process'][1]:,} parameters. Peaks above an idle process's {idle / 1e6:.0f} MB:")
     largest = max(runs["four shards"][0]) - idle
     for name, (each, _) in runs.items():
         above = sorted(one - idle for one in each)

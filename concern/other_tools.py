@@ -33,6 +33,8 @@ SETTINGS = by_each_name(
         "callbacks": "hooks",
         "defaults": "import",
         "devices gpus": "--num-gpus",
+        "fsdp fsdp_config": "train.sharding",
+        "ddp_timeout": "hang_timeout",
         "ckpt_path resume_from_checkpoint": "--resume",
         "multirun": "labrig sweep",
     }

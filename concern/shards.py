@@ -1,5 +1,6 @@
 """Tensors of which each process holds a part. DTensor is slow to import, so that waits for a use."""
 
+import math
 import sys
 from abc import ABC, abstractmethod
 from typing import Any
@@ -55,12 +56,19 @@ def shard_of(saved: Tensor | UnreadTensor, mesh: Any, placements: Any) -> Tensor
     """It sends no message, and reads no more of a file than it must."""
     from torch.distributed import tensor as dtensor
 
-    if isinstance(saved, UnreadTensor):
-        empty = dtensor.empty(saved.shape, dtype=saved.dtype, device_mesh=mesh, placements=placements)
-        return saved.read_into(empty)
-    if is_sharded(saved):
+    if isinstance(saved, dtensor.DTensor):
         return saved
-    return dtensor.distribute_tensor(saved.detach(), mesh, placements, src_data_rank=None)
+    shard = dtensor.empty(saved.shape, dtype=saved.dtype, device_mesh=mesh, placements=placements)
+    if isinstance(saved, UnreadTensor):
+        return saved.read_into(shard)
+    part = saved.detach()
+    for axis, placement in enumerate(placements):
+        if placement.is_shard():  # as by torch.chunk, so the last processes may get less, or nothing
+            length, dim = part.shape[placement.dim], placement.dim
+            start = math.ceil(length / mesh.size(axis)) * mesh.get_local_rank(axis)
+            part = part.narrow(dim, min(start, length), local(shard).shape[dim])
+    local(shard).copy_(part)
+    return shard
 
 
 def state_placed_like(parameter: Any, saved: Any) -> Any:

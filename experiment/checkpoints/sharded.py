@@ -39,7 +39,8 @@ class ShardWriter:
         index, staged = replace_leaves(state, set_aside), staging_place(path)
         try:
             shards = staged / self.group.run_on_main(lambda: start_folder(staged))
-            dcp.save(tensors, storage_writer=PlainWriter(shards), process_group=self.group.channel)
+            writer = PlainWriter(shards, per_thread_copy_ahead=0)  # the tensors are on the CPU already
+            dcp.save(tensors, storage_writer=writer, process_group=self.group.channel)
             if self.group.is_main:
                 sync_folder(shards)
                 write_checkpoint(index | {"format": SHARDED_FORMAT, "shards": shards.name}, staged / INDEX)

@@ -73,7 +73,8 @@ def build_setup(recipe: Recipe, start: Start, group: Group, device: torch.device
 
     with paging or nullcontext():
         model = recipe.build_model(experiment, device)
-    materialize(model, recipe.seed, settings, device)
+    if is_lazy(model):
+        materialize(model.to(device) if paging else model, recipe.seed, settings, device)
     with paging or nullcontext():
         if experiment.channels_last:
             to_channels_last(model)  # now for lazy modules too
@@ -148,15 +149,18 @@ def warn_of_idle_processes(settings: TrainSettings, group: Group) -> None:
             log.warning(f"`batch_size` is the total, so {idle} of the processes get no sample")
 
 
+def is_lazy(model: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()]))
+
+
 def materialize(model: nn.Module, seed: int, settings: TrainSettings, device: torch.device) -> None:
-    """Lazy modules take their shapes from a first batch."""
-    if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
-        feed = settings.data_loader.without_workers().feed(seed, training=True)
-        batch = to_device(feed.first_batch().content, device)
-        seed_globals(seed, "materialize", device=device)
-        batch = DeviceProcesses(settings.device_processes, device)(batch)
-        with evaluating(model):
-            model(batch, training=True)
+    """Lazy modules take their shapes from a first batch, for which the whole model must be on the device."""
+    feed = settings.data_loader.without_workers().feed(seed, training=True)
+    batch = to_device(feed.first_batch().content, device)
+    seed_globals(seed, "materialize", device=device)
+    batch = DeviceProcesses(settings.device_processes, device)(batch)
+    with evaluating(model):
+        model(batch, training=True)
 
 
 def load_initial_weights(
