@@ -16,7 +16,18 @@ define:
     label_dir: $load_root$/receipts/test/box
     points: 4
 
-  - {name: train_data, class: CroppedLines, dataset: ^train_pages, jitter: 0.2, processes: [WearLine]}
+  - {name: real_lines, class: CroppedLines, dataset: ^train_pages, jitter: 0.2, processes: [WearLine]}
+
+  # The same words in another typeface, and in the small letters that few receipts have.
+  - name: rendered_lines
+    class: RenderedLines
+    size: 700
+    texts_of: ^real_lines
+    any_case: true  # the labels are all in capitals; turn it off if yours tell the cases apart
+    made_up: 0.05
+    processes: [WearLine]
+
+  - {name: train_data, class: JoinedDataset, datasets: [^real_lines, ^rendered_lines]}
   - {name: test_data, class: CroppedLines, dataset: ^test_pages}
 
 structure:

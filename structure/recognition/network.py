@@ -20,9 +20,11 @@ def without_padding(features: Tensor, inside: Tensor | None) -> Tensor:
 class ContextBlock(nn.Module):
     """Mixes each frame with its neighbours, as a block of ConvNeXt does (Liu et al., 2022)."""
 
-    def __init__(self, width: int, dropout: float) -> None:
+    def __init__(self, width: int, dilation: int, dropout: float) -> None:
         super().__init__()
-        self.neighbours = nn.Conv2d(width, width, (1, 7), padding=(0, 3), groups=width)
+        self.neighbours = nn.Conv2d(
+            width, width, (1, 7), padding=(0, 3 * dilation), dilation=(1, dilation), groups=width
+        )
         self.perceptron = nn.Sequential(
             nn.LayerNorm(width),
             nn.Linear(width, 2 * width),
@@ -37,7 +39,7 @@ class ContextBlock(nn.Module):
 
 
 class LineNetwork(nn.Module):
-    """From (batch, 1, height, columns) to (batch, frames, width). A frame sees about four characters."""
+    """From (batch, 1, height, columns) to (batch, frames, width). A frame sees about a dozen characters."""
 
     def __init__(
         self, height: int, channels: tuple[int, int, int], width: int, layers: int, dropout: float
@@ -54,7 +56,7 @@ class LineNetwork(nn.Module):
             ]
         )
         self.columns = nn.Sequential(nn.Linear(third * height // 8, width), nn.Dropout(dropout))
-        self.blocks = nn.ModuleList(ContextBlock(width, dropout) for _ in range(layers))
+        self.blocks = nn.ModuleList(ContextBlock(width, 1 + index, dropout) for index in range(layers))
         self.norm = nn.LayerNorm(width)
 
     def forward(self, image: Tensor, frame_counts: Tensor | None = None) -> Tensor:
