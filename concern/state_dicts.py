@@ -21,6 +21,10 @@ class HoldsObjects(InvalidCheckpoint):
 
 def load_tensors(path: Path, lazily: bool = False) -> Any:
     """What torch.save or safetensors wrote. `lazily` leaves the tensors unread and unverified."""
+    if path.is_dir():
+        raise InputError(
+            f"there is no checkpoint {path.absolute()}, which is a folder; name one such as model/final in it"
+        )
     if not path.is_file():
         raise InputError(f"there is no checkpoint {path.absolute()}")
     try:

@@ -23,7 +23,7 @@ define:
     class: RenderedLines
     size: 700
     texts_of: ^real_lines
-    any_case: true  # the labels are all in capitals; turn it off if yours tell the cases apart
+    any_case: true  # these labels are all in capitals
     made_up: 0.05
     processes: [WearLine]
 

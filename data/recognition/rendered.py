@@ -38,7 +38,7 @@ class RenderedLines(LineDataset):
         texts_of: A dataset of lines to take them from. With neither, they are made of letters and digits.
         fonts: Font files. A line takes one that has all its characters. Pillow's own has little beyond ASCII.
         made_up: The share of characters that are replaced by any other, which shows rare ones more often.
-        any_case: Print the words in any letter case, for labels that are all in one.
+        any_case: If the labels are all in one letter case, print the words in any.
         encoding: Of `text`.
         seed: The texts depend on this alone; give validation another seed.
         height: Of a line in a batch.
@@ -58,13 +58,14 @@ class RenderedLines(LineDataset):
         height: Height = 32,
         processes: Sequence[Process] = (),
     ) -> None:
-        self.any_case, self.seed, self.height = any_case, seed, height
+        self.seed, self.height = seed, height
         self.faces = [Typeface(file) for file in fonts] or [Typeface(None)]
         rng = generator("lines", seed)
         passages = read_text(text, python_encoding(encoding)).split("\n") if text else []
         passages += [] if texts_of is None else labels_of(texts_of)
         if text is None and texts_of is None:
             passages = made_up_passages(rng)
+        self.any_case = any_case and has_one_case("".join(passages))
         source = WordSource([clean_text(one) for one in passages], self.faces)
         lines = [source.draw(made_up, rng) for _ in range(size)]
         self.face_numbers = np.array([number for _, number in lines])
@@ -125,6 +126,12 @@ class WordSource:
                 for one, chance in zip(text, rng.random(len(text)), strict=True)
             )
         return text, number
+
+
+def has_one_case(text: str) -> bool:
+    """A few labels that were typed in the other case do not count."""
+    capitals, small = sum(map(str.isupper, text)), sum(map(str.islower, text))
+    return min(capitals, small) <= 0.001 * max(capitals, small)
 
 
 def labels_of(dataset: Any) -> list[str]:

@@ -82,5 +82,6 @@ def predict(request: Request) -> None:
             )
     total = outcome.written + len(outcome.failures)
     if outcome.written:
-        print(f"Wrote the results of {outcome.written} of {total} images to {shown(folder)}")
+        kept = ", except for the labels that were kept" if any(one.kept for one in results.writers) else ""
+        print(f"Wrote the results of {outcome.written} of {total} images to {shown(folder)}{kept}")
     raise_together(f"{len(outcome.failures)} of {total} images could not be read:", outcome.failures)

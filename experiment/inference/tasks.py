@@ -91,7 +91,8 @@ def refuse_other_options(chosen: Task | None, command: str, arguments: Namespace
         for option in task.options.get(command, ()):
             if option.name not in own and getattr(arguments, option.key) != option.default:
                 beside = " without --data" if command == "predict" and not chosen else ""
-                raise InputError(f"{option.name} is only for {task.title}{beside}; leave it out")
+                fix = "name such a model first, or leave it out" if chosen else "leave it out"
+                raise InputError(f"{option.name} is only for {task.title}{beside}; {fix}")
 
 
 def task_for(request: "Request") -> Task:

@@ -71,6 +71,8 @@ def build_setup(recipe: Recipe, start: Start, group: Group, device: torch.device
     assert settings
 
     model = recipe.build_model(experiment, device)
+    if start.is_resume and (size_for := getattr(model, "size_for", None)):
+        size_for(start.checkpoint["model"])
     materialize(model, recipe.seed, settings, device)
     if experiment.channels_last:
         to_channels_last(model)  # now for lazy modules too

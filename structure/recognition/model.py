@@ -117,8 +117,13 @@ class CTCRecognizer(nn.Module):
             log.warning(
                 f"{sum(counts[one] for one in unknown)} characters of the training labels are outside the "
                 f"alphabet, so their lines teach nothing: {tally({one: counts[one] for one in unknown})}. "
-                "List them in the recogniser's `alphabet`"
+                "To learn them, list them in any `alphabet` file, and start a new run with --weights"
             )
+
+    def size_for(self, weights: dict[str, Any]) -> None:
+        """A resumed run keeps its alphabet, even if the labels have changed since."""
+        if "head.code_points" in weights and self.head.has_uninitialized_params():
+            self.head.set_alphabet("".join(map(chr, weights["head.code_points"].tolist())))
 
     def adapt_weights(self, weights: dict[str, Any]) -> dict[str, Any]:
         """For fine-tuning with another alphabet: a character that both have keeps what was learnt for it."""

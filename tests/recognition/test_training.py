@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import labrig
-from concern.errors import InputError
 from data.recognition.rendered import RenderedLines
 from tests.recognition.test_data import DEJAVU
 from tests.support import checkpoint, command, log, straight_and_resumed, train, weights, write
@@ -115,13 +114,12 @@ def test_fine_tuning_on_more_characters_keeps_what_was_learnt_for_the_others(tra
 
 def test_a_resume_never_gives_a_learnt_class_to_another_character(project):
     first = train("train.steps=2", "train.ema=0.9", file=write_experiment())
-    resume = ["train.steps=4", "train.ema=0.9", "train.checkpoint.resume=auto"]
-    write("words.txt", "0\nЖ\nאב\nz")
-    with pytest.raises(InputError, match=r"(?s)code_points.*--weights"):
-        train(*resume, file="lines.yaml")
-    write("words.txt", "0\nЖ\nא\nz")
-    train(*resume, file="lines.yaml")
-    assert alphabet_of(weights(first.folder)) == " 0Жאב"
+    for steps, words in [(3, "0 Ж אב z"), (4, "0 Ж א z"), (5, "0 Ж")]:  # more characters, as many, and fewer
+        write("words.txt", "\n".join(words.split()))
+        result = train(
+            f"train.steps={steps}", "train.ema=0.9", "train.checkpoint.resume=auto", file="lines.yaml"
+        )
+        assert result.step == steps and alphabet_of(weights(first.folder)) == " 0Жאב"
     assert "teach nothing: 'z'" in log(first.folder)
 
 
