@@ -1,8 +1,9 @@
 """Building the parts of a run that need no run folder: the model, the data and the timetable."""
 
 import logging
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -71,17 +72,7 @@ def build_setup(recipe: Recipe, start: Start, group: Group, device: torch.device
     settings, max_batches = experiment.train, experiment.max_batches
     assert settings
 
-    with paging or nullcontext():
-        model = recipe.build_model(experiment, device)
-    if is_lazy(model):
-        materialize(model.to(device) if paging else model, recipe.seed, settings, device)
-    with paging or nullcontext():
-        if experiment.channels_last:
-            to_channels_last(model)  # now for lazy modules too
-        buffers, frozen = ChangedBuffers(model), FrozenWeights(model, settings.model_saver.trainable_only)
-        if not (start.path or settings.checkpoint.weights):
-            with group.main_process_first():
-                load_pretrained(model)
+    model, buffers, frozen = build_model(recipe, experiment, start, group, device, paging)
     parallelism = choose_parallelism(recipe, model, group, device)
     parallelism.shard_model(model)
     if not start.is_resume:
@@ -147,6 +138,33 @@ def warn_of_idle_processes(settings: TrainSettings, group: Group) -> None:
     for loader in settings.data_loader.by_name().values():
         if loader.batch_sampler is None and (idle := group.size - loader.batch_size) > 0:
             log.warning(f"`batch_size` is the total, so {idle} of the processes get no sample")
+
+
+def build_model(
+    recipe: Recipe,
+    experiment: Experiment,
+    start: Start,
+    group: Group,
+    device: torch.device,
+    paging: AbstractContextManager[Any] | None,
+) -> tuple[nn.Module, ChangedBuffers, FrozenWeights]:
+    """The whole model before any checkpoint is loaded, and the records of how it was built."""
+    settings = experiment.train
+    assert settings
+    with paging or nullcontext():
+        model = recipe.build_model(experiment, device)
+    if start.is_resume and (size_for := getattr(model, "size_for", None)):
+        size_for(start.checkpoint["model"])
+    if is_lazy(model):
+        materialize(model.to(device) if paging else model, recipe.seed, settings, device)
+    with paging or nullcontext():
+        if experiment.channels_last:
+            to_channels_last(model)  # now for lazy modules too
+        buffers, frozen = ChangedBuffers(model), FrozenWeights(model, settings.model_saver.trainable_only)
+        if not (start.path or settings.checkpoint.weights):
+            with group.main_process_first():
+                load_pretrained(model)
+    return model, buffers, frozen
 
 
 def is_lazy(model: nn.Module) -> bool:
