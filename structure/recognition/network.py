@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from concern.imaging.lines import FRAME_WIDTH
 
@@ -34,8 +35,21 @@ class ContextBlock(nn.Module):
         )
 
     def forward(self, frames: Tensor, inside: Tensor | None) -> Tensor:
-        mixed = self.neighbours(without_padding(frames.transpose(1, 2)[:, :, None], inside))
+        row = without_padding(frames.transpose(1, 2)[:, :, None], inside)
+        mixed = undilated(self.neighbours, row) if self.training else self.neighbours(row)
         return frames + self.perceptron(mixed[:, :, 0].transpose(1, 2))
+
+
+def undilated(layer: nn.Conv2d, row: Tensor) -> Tensor:
+    """The layer's result, with every n-th frame dealt to a row of its own.
+
+    On a CPU, the gradient of a dilated convolution takes up to eight times as long.
+    """
+    (count, channels, _, length), dilation = row.shape, layer.dilation[1]
+    padded = functional.pad(row[:, :, 0].transpose(1, 2), (0, 0, 0, -length % dilation))
+    rows = padded.reshape(count, -1, dilation, channels).permute(0, 3, 2, 1)
+    mixed = functional.conv2d(rows, layer.weight, layer.bias, padding="same", groups=layer.groups)
+    return mixed.permute(0, 3, 2, 1).reshape(count, 1, -1, channels)[:, :, :length].permute(0, 3, 1, 2)
 
 
 class LineNetwork(nn.Module):

@@ -10,6 +10,7 @@ import torch
 
 import labrig
 from data.recognition.rendered import RenderedLines
+from structure.recognition.network import ContextBlock
 from tests.recognition.test_data import DEJAVU
 from tests.support import checkpoint, command, log, straight_and_resumed, train, weights, write
 
@@ -134,3 +135,10 @@ def test_the_recipe_reads_the_receipts(shared, project):
         "receipts_reading", ["load_root=.", "train.steps=2", "validation.visualize=false"]
     ).train()
     assert result.history[-1]["too_long"] == 0 < result.history[-1]["cer"]
+
+
+@pytest.mark.parametrize(("dilation", "length"), [(1, 5), (2, 1), (2, 7), (3, 12), (3, 31)])
+def test_a_block_computes_the_same_in_training_and_in_evaluation(dilation, length):
+    block, frames = ContextBlock(6, dilation, dropout=0), torch.randn(2, length, 6)
+    inside = torch.arange(length) < torch.tensor([[length], [length // 2]])
+    torch.testing.assert_close(block.train()(frames, inside), block.eval()(frames, inside))
