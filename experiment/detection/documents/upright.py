@@ -22,7 +22,8 @@ GLANCE, SAMPLE = 3, 10  # the lines that confirm a page as it is, and that may t
 LONGEST_PART = 10  # of such a line, in its heights
 CLEARLY_BETTER = 1.5
 FEWEST_CHARACTERS = 2  # on top of that, so that a few marks turn no page
-SURENESS = 4  # the power of the confidence by which a character counts
+SURENESS = 8  # the power of the confidence by which a character counts
+FLUENT = 5  # legible characters in a line. Slices across sideways text give a few by chance
 
 
 @dataclass
@@ -52,11 +53,11 @@ class View:
 
 def upright_view(given: View, view_at: Callable[[int], View], recognizer: "Recognizer") -> View:
     """A page stays as it is given, unless it reads clearly better another way."""
-    if given.is_mostly_level and is_clearly_more(*given.legible_both_ways(recognizer, GLANCE)):
+    if given.is_mostly_level and settles(*given.legible_both_ways(recognizer, GLANCE), GLANCE):
         return given
     views = {0: given}
     amounts = dict(zip((0, 180), given.legible_both_ways(recognizer, SAMPLE), strict=True))
-    if not (given.is_mostly_level and is_clearly_more(max(amounts.values()), min(amounts.values()))):
+    if not (given.is_mostly_level and settles(max(amounts.values()), min(amounts.values()), SAMPLE)):
         views[90] = view_at(90)
         amounts[90], amounts[270] = views[90].legible_both_ways(recognizer, SAMPLE)
     best = max(amounts, key=amounts.__getitem__)
@@ -68,6 +69,11 @@ def upright_view(given: View, view_at: Callable[[int], View], recognizer: "Recog
 def legible(readings: Sequence[tuple[str, float]]) -> float:
     """About the number of characters that are read with confidence."""
     return sum(len(text) * score**SURENESS for text, score in readings)
+
+
+def settles(amount: float, flipped: float, lines: int) -> bool:
+    """Whether these lines read so well one way up that the page need not be tried on its side."""
+    return amount > FLUENT * lines and is_clearly_more(amount, flipped)
 
 
 def is_clearly_more(amount: float, other: float) -> bool:
