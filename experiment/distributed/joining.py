@@ -32,7 +32,7 @@ from experiment.distributed.watchdog import Watchdog
 log = logging.getLogger("labrig")
 
 JOIN_TIMEOUT = timedelta(minutes=10)
-CONNECT_SECONDS = 30
+CONNECT_SECONDS = 12  # Gloo waits up to five times as long
 HAS_LIBUV = sys.platform != "win32"  # which torch's store uses by default
 
 
