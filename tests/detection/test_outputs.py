@@ -173,7 +173,8 @@ def test_a_run_that_is_stopped_leaves_no_half_document_and_whole_tasks():
 @pytest.mark.parametrize(
     "name", ['<a>&"b"; 5%#.png', "\x01\t\n.png", "\udcff.png", ".a.png", "é" * 120 + ".png"]
 )
-def test_text_and_names_stay_text(name):
+def test_text_and_names_stay_text(name, caplog):
+    caplog.set_level("ERROR", "labrig")  # pytest-xdist cannot send a warning that has such a name
     write(scan(name, format="PNG"), [region("<i>&lt;\0\x1b a\nb\ud800")], *FORMATS)
     words = ["<i>&lt;\ufffd\ufffd", "a", "b\ufffd"]
     (hocr,), (alto,), (text,) = (Path("out", kind).iterdir() for kind in ("hocr", "alto", "text"))
