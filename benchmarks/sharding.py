@@ -23,7 +23,7 @@ import labrig
 from benchmarks.harness import report
 
 WORDS, LENGTH = 4096, 64
-WARM_UP, STEPS, ROUNDS, BATCH = 11, 8, 21, 8  # labrig checks more in its first ten passes
+WARM_UP, STEPS, ROUNDS, BATCH = 11, 16, 7, 8  # labrig checks more in its first ten passes
 
 
 class Tokens:
@@ -89,9 +89,8 @@ def experiment(folder: str, width: int, depth: int, steps: int, sharding: str | 
     }
 
 
-def with_labrig() -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        labrig.load(experiment(folder, 256, 4, WARM_UP + STEPS, "full"), ["hooks=[__main__.Clock]"]).train()
+def with_labrig(folder: str) -> float:
+    labrig.load(experiment(folder, 256, 4, WARM_UP + STEPS, "full"), ["hooks=[__main__.Clock]"]).train()
     return Clock.seconds / STEPS
 
 
@@ -110,11 +109,21 @@ def by_hand() -> float:
     return Clock.seconds / STEPS
 
 
-def time_steps() -> None:
-    with_labrig()  # which joins the group
-    pairs = [(with_labrig(), by_hand()) for _ in range(ROUNDS)]
-    if dist.get_rank() == 0:
-        report("a sharded step on two processes, over hand-written FSDP2", pairs, "≤ 1.05")
+def tell_step(folder: str, loop: str) -> None:
+    seconds = with_labrig(folder) if loop == "labrig" else by_hand()
+    Path(folder, f"step_{dist.get_rank()}").write_text(str(seconds))
+
+
+def step_seconds(loop: str) -> float:
+    """In processes of its own, since labrig changes how they allocate memory."""
+    with tempfile.TemporaryDirectory() as folder:
+        launch(2, "step", folder, loop)
+        return float(Path(folder, "step_0").read_text())
+
+
+def compare_steps() -> None:
+    pairs = [(step_seconds("labrig"), step_seconds("by hand")) for _ in range(ROUNDS)]
+    report("a sharded step on two processes, over hand-written FSDP2", pairs, "≤ 1.05")
 
 
 def train_and_tell_peak(folder: str, width: str, depth: str, sharding: str) -> None:
@@ -135,7 +144,7 @@ def launch(processes: int, *words: object) -> None:
 
 def peaks(processes: int, width: int, depth: int, sharding: str = "") -> tuple[list[int], int]:
     with tempfile.TemporaryDirectory() as folder:
-        launch(processes, folder, width, depth, sharding)
+        launch(processes, "memory", folder, width, depth, sharding)
         found = [json.loads(file.read_text()) for file in Path(folder).glob("peak_*")]
     return [peak for peak, _ in found], found[0][1]
 
@@ -160,9 +169,8 @@ def compare_memory() -> None:
 if __name__ == "__main__":
     asked = sys.argv[1:] or ["step", "memory"]
     if asked[0] == "worker":
-        train_and_tell_peak(*asked[1:]) if asked[1:] else time_steps()
+        work: Any = tell_step if asked[1] == "step" else train_and_tell_peak
+        work(*asked[2:])
     else:
-        if "step" in asked:
-            launch(2)
-        if "memory" in asked:
-            compare_memory()
+        for name in asked:
+            {"step": compare_steps, "memory": compare_memory}[name]()

@@ -1,10 +1,8 @@
 """Fetching batches in other processes, through torch's DataLoader."""
 
-import ctypes
 import logging
 import multiprocessing
 import os
-import platform
 import shutil
 import signal
 import threading
@@ -18,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from concern.errors import InputError
+from concern.memory import set_malloc_limits
 from concern.tensors import bytes_in
 from data.fetcher import Fetcher, disable_opencv_threads
 from data.sampler import BatchRequest
@@ -32,7 +31,6 @@ PREFETCHED = 2
 RESTART_SECONDS = 10.0
 CLOSING_SECONDS = 3.0
 STUCK_SECONDS = 0.3  # if the wait for it was given up
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 STOP_SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
 ]
@@ -254,10 +252,7 @@ def start_worker(index: int) -> None:
 
 def keep_freed_memory() -> None:
     """glibc would hand a batch's samples back to the system, and each page of the next would cost a fault."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
-        mallopt(M_TRIM_THRESHOLD, 256 << 20)
+    set_malloc_limits(mmap_from=32 << 20, trim_from=256 << 20)
 
 
 def exit_when_parent_dies() -> None:

@@ -15,6 +15,7 @@ from concern.shards import is_sharded, local
 from experiment.distributed.group import Group
 from experiment.model.parameters import class_name, sparse_parameters
 from experiment.sharding.blocks import choose_blocks, size_of
+from experiment.sharding.gloo import use_lean_messages
 from experiment.sharding.mesh import make_mesh
 from experiment.sharding.settings import Sharding
 
@@ -77,6 +78,8 @@ def shard_model(
         unit.set_reduce_scatter_unused_params(True, recurse=False)  # another process may have used them
         if unit is not root and len(units_in(unit)) > 1:
             unit.set_reshard_after_forward(True, recurse=False)  # or it could not be lent while it runs
+    if device.type == "cpu":
+        use_lean_messages(units_in(root))
     if mesh.ndim > 1:  # a constructor need not draw the same weights in each process
         for parameter in filter(is_sharded, model.parameters()):
             dist.broadcast(local(parameter), group=mesh.get_group(0), group_src=0)
