@@ -9,7 +9,8 @@ import tempfile
 from pathlib import Path
 
 SERVER = multiprocessing.get_context("forkserver")
-LIBRARIES = "torch torch._dynamo pydantic.main yaml anyconfig PIL.Image cv2 shapely tensorboardX"
+LIBRARIES = "torch torch._dynamo torch.distributed.fsdp torch.distributed.checkpoint "
+LIBRARIES += "pydantic.main yaml anyconfig PIL.Image cv2 shapely tensorboardX"
 SERVER.set_forkserver_preload(LIBRARIES.split())
 FIRST_PATH = list(sys.path)  # before any test's project joins it
 
