@@ -1,6 +1,7 @@
 """Joining the group that a launcher has started."""
 
 import atexit
+import gc
 import logging
 import os
 import socket
@@ -10,6 +11,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import torch
@@ -52,6 +54,7 @@ def join_group(device_name: str, hang_timeout: float | None = None) -> Iterator[
             yield Group(watchdog=watchdog, pulse=pulse), device
         return
     require_distributed()
+    protect_forks()
     with watchdog.running():
         if is_connected():
             # torch has no public way to reach the store of a group that the user's script made.
@@ -65,6 +68,13 @@ def join_group(device_name: str, hang_timeout: float | None = None) -> Iterator[
         with HangWatch(watchdog, pulse, hang_timeout).running():
             yield Group(rank, size, channel, watchdog, pulse), device
     dist.destroy_process_group(channel)
+
+
+@cache
+def protect_forks() -> None:
+    """A forked data worker would crash if it collected an earlier run's group, whose threads it lacks."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=gc.freeze)
 
 
 def warn_of_missing_variables() -> None:

@@ -210,3 +210,20 @@ def test_ctrl_c_is_not_sent_on_to_a_child_on_windows(monkeypatch):
     monkeypatch.setattr(sys, "platform", "win32")
     parent_process.pass_signal(8, signal.SIGINT)
     assert sent == [(7, signal.SIGINT)]
+
+
+def test_a_worker_that_collects_garbage_survives_an_earlier_runs_group():
+    add_parts("""
+        import gc
+
+        gc.disable()  # so that the first run's group is still there when the second forks
+
+        class Collecting(Points):
+            def __getitem__(self, index):
+                if torch.utils.data.get_worker_info() and index < 2:
+                    gc.collect()
+                return super().__getitem__(index)
+    """)
+    forking = ["points={class: Collecting, size: 16}", "train.epochs=1", "train.data_loader.num_workers=1"]
+    together(2, job("first", *forking), job("second", *forking))
+    assert json.loads(Path("workspace/second/version_0/run.json").read_text())["status"] == "finished"

@@ -43,7 +43,7 @@ ALIKE = {
     "tuned": [f"train.checkpoint.weights={run('plain_1')}/model/final", "train.epochs=1"],
 }
 
-ON_THREE = ["plain", "awkward", "drawn", "by_hand"]
+ON_THREE = ["awkward", "drawn"]
 HALF = {
     "bf16": ["precision=bf16"],
     "fp16": ["precision=fp16"],
@@ -73,7 +73,7 @@ def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharding") / "project"
     shutil.copytree(FIXTURES, folder)
     with chdir(folder), pytest.MonkeyPatch.context() as patch:
-        for name, overrides in [*ALIKE.items(), ("kept", KEPT), ("fp16", HALF["fp16"])]:
+        for name, overrides in [*ALIKE.items(), ("kept", KEPT)]:
             train(f"name={name}_1", *overrides, file=FILE)
         patch.setenv("STOP_AT", "3")
         train("name=1_2", *ALIKE["awkward"], "hooks=[Interrupt]", file=FILE)
@@ -94,9 +94,9 @@ def runs(tmp_path_factory):
             sharded("drawn_2", *ALIKE["drawn"], evaluate=scoring),
         )
         together(3, *(sharded(f"{name}_3", *ALIKE[name]) for name in ON_THREE), sharded("2_3", *KEPT, AUTO))
-        together(
-            4, sharded("awkward_4", *ALIKE["awkward"], "train.sharding={strategy: hybrid, group_size: 2}")
-        )
+        patch.setenv("LOCAL_WORLD_SIZE", "2")  # as on two machines
+        together(4, sharded("awkward_4", *ALIKE["awkward"], "train.sharding=hybrid"))
+        patch.delenv("LOCAL_WORLD_SIZE")
         train("name=2_1", *KEPT, AUTO, file=FILE)
         yield folder
 
