@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import torchvision
 from torch import nn
 
 from concern.errors import InputError
@@ -56,11 +55,12 @@ def test_a_model_is_built_in_memory_if_the_disk_is_full(monkeypatch, caplog):
     assert caplog.text.count("set TMPDIR") == 1
 
 
-def test_the_blocks_of_torchvisions_models_are_found():
+def test_the_blocks_are_the_repeated_modules_and_only_large_single_layers():
     with torch.device("meta"):
-        resnet, vit = torchvision.models.resnet18(), torchvision.models.vit_b_32()
-    assert [type(one).__name__ for one in choose_blocks(resnet, None)] == ["BasicBlock"] * 8
-    assert choose_blocks(vit, None) == list(vit.encoder.layers)
+        model = nn.Transformer(8, 2, 2, 3, batch_first=True)
+        perceptron = nn.Sequential(nn.Linear(4, 512), nn.ReLU(), nn.Linear(512, 512), nn.Linear(512, 4))
+    assert choose_blocks(model, None) == [*model.encoder.layers, *model.decoder.layers]
+    assert choose_blocks(perceptron, None) == [perceptron[2]]
 
 
 def test_a_named_block_with_a_tied_weight_is_refused():
