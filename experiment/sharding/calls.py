@@ -138,16 +138,23 @@ class ShardedCalls:
     @torch.compiler.disable
     def after_block(self, index: int, output: Any) -> Any:
         torch.clear_autocast_cache()  # it would keep a whole copy of each block's weights
-        if self.is_lending:
-            return output
-        self.require_unchanged(self.slots[index])
-        self.gradients.attach(self.slots[index])
+        if not self.is_lending:
+            self.require_unchanged(self.slots[index])
+            self.gradients.attach(self.slots[index])
         output = without_views(output)
         if tracked := [tensor for tensor in tensors_in(output) if tensor.requires_grad]:
             torch.autograd.graph.register_multi_grad_hook(
-                tracked, lambda _: self.order.before_backward_of(index), mode="any"
+                tracked, lambda _: self.before_backward_of(index), mode="any"
             )
         return output
+
+    def before_backward_of(self, index: int) -> None:
+        if self.is_in_root or torch.is_grad_enabled():  # FSDP would free weights that are still needed
+            raise InputError(
+                f"a gradient is taken through `{self.names[self.blocks[index]]}` within a loss, a validation "
+                "or a plot, which a block does not allow; name others under `sharding.modules`, or none"
+            )
+        self.order.before_backward_of(index)
 
     def require_unchanged(self, slots: list[Slot]) -> None:
         """What a forward pass writes into a gathered weight is dropped with it."""

@@ -37,6 +37,7 @@ ALIKE = {
         "evaluation.data_loaders={test: {dataset: {class: Points, size: 13}, batch_size: 13}}",
     ],
     "by_hand": BY_HAND,
+    "no_blocks": [f"{MODEL}.class=Penalised", "train.sharding={modules: []}", "train.epochs=1"],
     "wrapped": [f"{MODEL}.class=Wrapped", "train.sharding=null"],
     "named": ["train.sharding={modules: [first, blocks.1.mix]}", f"{OPTIMIZER}=NAdam"],
     "norm": [f"{MODEL}.norm=true", "train.sync_batch_norm=true", "points.size=40"],
@@ -200,6 +201,7 @@ def test_a_checkpoint_with_any_part_damaged_is_refused_and_skipped(part, damage,
         ([f"{MODEL}={{class: Skipping, after: 0}}"], "runs `blocks.0` where process 1 runs `blocks.1`"),
         ([f"{MODEL}={{class: Skipping, after: 10}}"], "ran different blocks"),
         ([f"{MODEL}.class=Clamping"], "`weight` of `first` is changed during the forward pass"),
+        ([f"{MODEL}.class=Penalised"], "a gradient is taken through `blocks.1`"),
     ],
 )
 def test_a_model_that_sharding_would_silently_change_is_refused(overrides, message):
