@@ -19,6 +19,7 @@ PACKAGES = {
     "onnx": "onnx onnxruntime",
     "onnxruntime": "onnx onnxruntime",
     "onnxscript": "onnxscript",
+    "optuna": "optuna",
     "peft": "peft",
     "pypdfium2": "pypdfium2",
     "sklearn": "scikit-learn",

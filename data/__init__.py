@@ -4,7 +4,7 @@ COMPONENTS = {
     "settings": {"loader": ["DataLoader"], "several": ["MixedLoaders", "ZippedLoaders"]},
     "sampler": {"length_batches": ["LengthBatches"]},
     "collator": {"hugging_face": ["collate_rows"]},
-    "dataset": {"combined": ["JoinedDataset", "SplitDataset"]},
+    "dataset": {"combined": ["JoinedDataset"], "splitting": ["SplitDataset"]},
     "process": {
         "processes.keys": ["FilterKeys"],
         "processes.colour": ["ColorJitter", "RandomBlur"],

@@ -4,14 +4,12 @@ import bisect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
 
-from concern.errors import InputError
 from concern.roles import Dataset
-from concern.seeding import generator
 
 
 class DatasetView(ABC):
@@ -78,33 +76,3 @@ class JoinedDataset(DatasetView):
         index = range(len(self))[index]  # resolves a negative index, and raises IndexError past the end
         which = bisect.bisect_right(self.starts, index) - 1
         return self.datasets[which], index - self.starts[which]
-
-
-class SplitDataset(DatasetView):
-    """One side of a random split. Two with the same `held_out` and `seed` share no sample.
-
-    Args:
-        dataset: What is split.
-        part: The held-out fraction, or the rest.
-        held_out: That fraction.
-        seed: The split depends on this and the dataset's length alone, not on the run's seed.
-    """
-
-    def __init__(
-        self,
-        dataset: Dataset,
-        part: Literal["rest", "held_out"],
-        held_out: Annotated[float, Field(gt=0, lt=1)] = 0.1,
-        seed: int = 0,
-    ) -> None:
-        super().__init__([dataset])
-        order, count = generator("split", seed).permutation(len(dataset)), round(len(dataset) * held_out)
-        if not 0 < count < len(dataset):
-            raise InputError(f"holding out {held_out} of {len(dataset)} samples leaves one side empty")
-        self.indices = np.sort(order[:count] if part == "held_out" else order[count:])
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def locate(self, index: int) -> tuple[Any, int]:
-        return self.datasets[0], int(self.indices[index])

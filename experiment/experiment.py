@@ -13,6 +13,7 @@ from concern.errors import suggest
 from concern.files import safe_name
 from concern.interval import Duration
 from concern.logger import Logger
+from data.splitting import leaking_folds
 from experiment.distributed.devices import device_name
 from experiment.distributed.parallelism import Parallelism
 from experiment.evaluation.evaluator import Evaluator
@@ -107,6 +108,7 @@ class Experiment:
                     others = [one for one in given(section, "data_loaders") if one != name]
                     fix = suggest(name, others, "add one, or `dataset: null` if the model draws its own")
                     yield Objection(loader, f"the loader `{name}` has no `dataset`", fix)
+            yield from leaking_folds(given("train", "data_loader"), given(section, "data_loaders"))
         for hook in arguments.get("hooks", ()):
             yield from (Objection(hook, *mistake) for mistake in hook_mistakes(hook.component))
             yield from (Objection(hook, *one, is_warning=True) for one in leftover_callbacks(hook.component))

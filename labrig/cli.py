@@ -29,6 +29,8 @@ COMMANDS = {
     "export": "write a trained model as ONNX, a torch.export program or safetensors",
     "check": "report every mistake in an experiment, building nothing",
     "sweep": "train a grid of settings, given as path=a,b, and compare the runs",
+    "search": "look for the best settings in ranges, given as path=log(a,b), stopping poor trials early",
+    "find": "suggest a learning rate, or the largest batch size that fits",
     "compare": "show the scores of runs, with the settings that differ",
     "report": "write a run's report.html",
     "new": "write a small working experiment with its own parts.py",
@@ -38,6 +40,12 @@ COMMANDS = {
 
 
 MOST_PROCESSES = 256
+MOST_TRIALS = 10_000
+OPERANDS = {
+    "sweep": "FILE ... path=a,b ...",
+    "search": "FILE ... path=RANGE ...",
+    "find": "{lr,batch-size} FILE ... [path=value ...]",
+}
 
 
 def between(least: int, most: int) -> Callable[[str], int]:
@@ -84,10 +92,10 @@ def parser_for(command: str, program: str) -> argparse.ArgumentParser:
         add("-o", "--output", metavar="FILE", help="where to write it (default: standard output)")
         add_config(parser, "include this experiment's packages")
     else:
-        parser.usage = (
-            f"%(prog)s FILE ... {'path=a,b ...' if command == 'sweep' else '[path=value ...]'} [options]"
-        )
+        parser.usage = f"%(prog)s {OPERANDS.get(command, 'FILE ... [path=value ...]')} [options]"
         parser.epilog = "Flags take - and _ alike. A flag wins over path=value, and that over the file."
+        if command == "search":
+            parser.epilog += " A RANGE is 'log(a,b)', 'uniform(a,b)', 'int(a,b)' or a list of values, a,b,c."
         add(
             "words",
             nargs="*",
@@ -100,11 +108,14 @@ def parser_for(command: str, program: str) -> argparse.ArgumentParser:
         command_flags = flags.EVAL if command == "eval" else flags.TRAIN
         for flag in command_flags:
             flag.add_to(parser)
-    if command in ("compare", "sweep"):
+    if command in ("compare", "sweep", "search"):
         formats = parser.add_mutually_exclusive_group()
         formats.add_argument("--json", action="store_true", help="print the comparison as JSON")
         formats.add_argument("--csv", action="store_true", help="print it as CSV, a row for each run")
-    if command in ("train", "eval", "predict", "sweep", "check"):
+        add("--html", metavar="FILE", help="also write a page of the curves, and of which settings mattered")
+    if command in ("sweep", "search"):
+        add_tuning_arguments(parser, command)
+    if command in ("train", "eval", "predict", "sweep", "search", "check"):
         add(
             "-g",
             "--num-gpus",
@@ -145,6 +156,26 @@ def parser_for(command: str, program: str) -> argparse.ArgumentParser:
 
 def add_config(parser: argparse.ArgumentParser, purpose: str) -> None:
     parser.add_argument("-c", "--config", "--cfg", action="append", metavar="FILE", help=purpose)
+
+
+def add_tuning_arguments(parser: argparse.ArgumentParser, command: str) -> None:
+    add = parser.add_argument
+    add(
+        "-j",
+        "--jobs",
+        type=between(1, MOST_PROCESSES),
+        default=1,
+        metavar="N",
+        help="runs to train at a time, each on its share of the GPUs or cores",
+    )
+    if command == "search":
+        add("--trials", type=between(1, MOST_TRIALS), default=20, metavar="N", help="in all (default: 20)")
+        add("--no-prune", dest="prune", action="store_false", help="train every trial to its end")
+        add(
+            "--storage",
+            metavar="URL",
+            help="a database for the study (default: a file in the search's folder)",
+        )
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, command: str) -> None:

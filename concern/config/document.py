@@ -32,6 +32,7 @@ class Document:
     code: list[Path]  # the user's Python files
     warnings: list[Mistake]
     takes_flags: bool  # some component is DB-style
+    overridden: dict[str, list[Node]]  # the layers that overrides and flags added to each definition
 
     def tree(self) -> Table:
         """The experiment complete in itself: no imports, `base` or `${}`, and absolute paths."""
@@ -103,6 +104,10 @@ def load_document(
         apply_overrides(composition, flags, fields)
     for later in later_overrides:
         apply_overrides(composition, read_overrides(later, composition), fields)
+    overridden = {
+        name: [layer for layer in definition.layers if layer.origin.source.is_override]
+        for name, definition in composition.definitions.items()
+    }
     resolver = Resolver(composition, fields)
     definitions = resolver.resolve()
     for package in composition.packages:
@@ -119,7 +124,8 @@ def load_document(
     in_use = {name: node for name, node in definitions.items() if name in used}
     flagged = any(takes_flags(call.component) for call in calls)
     warnings = list(report.warnings.values())
-    return Document(plan, in_use, list(reversed(registry.packages)), registry.files, warnings, flagged)
+    packages = list(reversed(registry.packages))
+    return Document(plan, in_use, packages, registry.files, warnings, flagged, overridden)
 
 
 def with_hydra_hint(mistake: Mistake, folders: list[Path]) -> Mistake:

@@ -22,7 +22,7 @@ from concern.files import write_text
 log = logging.getLogger("labrig")
 
 ID_FILE = "mlflow_run_id"  # not in a checkpoint, since a run may be killed before its first
-STATUSES = {"finished": "FINISHED", "stopped": "KILLED"}
+STATUSES = {"finished": "FINISHED", "stopped": "KILLED", "pruned": "KILLED"}
 LONGEST_KEY, LONGEST_VALUE = 240, 6000
 CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
 

@@ -7,24 +7,12 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from concern.errors import InputError, RunError
 from experiment.recipe import Recipe
 from experiment.rehearsal.diagnosis import Takes, diagnose, harmless_so_far
 from experiment.rehearsal.take import Take, run_take
-
-# Nothing of a rehearsal may reach the user's runs or their online logs.
-KEPT_APART: dict[str, Any] = {
-    "version": None,
-    "fast_dev_run": False,
-    "logger.writers": [],
-    "train.time_limit": None,
-    "train.early_stopping": None,  # the rehearsal's many validations would set it off
-    "train.trace": False,
-    "train.checkpoint.resume": None,
-    "train.model_saver.signal_path": None,
-}
+from experiment.workflows.throwaway import kept_apart
 
 
 def rehearse(recipe: Recipe) -> Iterator[str]:
@@ -55,10 +43,7 @@ def rehearse(recipe: Recipe) -> Iterator[str]:
 
 def take(recipe: Recipe, name: str, folder: Path, workers: int | None) -> Take:
     """With the file's own number of workers if none is given."""
-    overrides: dict[str, Any] = KEPT_APART | {
-        "logger.log_dir": str(folder),
-        "logger.level": "warning" if name == "straight" else "error",
-    }
+    overrides = kept_apart(folder) | {"logger.level": "warning" if name == "straight" else "error"}
     if workers is not None:
         overrides["train.data_loader.num_workers"] = workers
     if name == "resumed":

@@ -36,7 +36,9 @@ class Comparison:
             if path not in NOT_SETTINGS
             and any(run.settings.get(path) != runs[0].settings.get(path) for run in runs)
         ]
-        self.runs = sorted(map(self.describe, runs), key=lambda run: self.rank(run["scores"]))
+        self.folds = [path for path in self.settings if any(is_fold(path, run) for run in runs)]
+        self.sources = sorted(runs, key=lambda run: self.rank(self.describe(run)["scores"]))
+        self.runs = [self.describe(run) for run in self.sources]
         self.scores = keys_of(run["scores"] for run in self.runs)
 
     def describe(self, run: Run) -> dict[str, Any]:
@@ -58,19 +60,26 @@ class Comparison:
         return False, -value if self.mode == "max" else value
 
     def over_seeds(self) -> list[dict[str, Any]]:
-        """Finished runs that differ in the seed alone, as the mean and standard deviation of each score."""
+        """The mean and standard deviation of finished runs that differ in seed or fold alone."""
         groups: dict[str, dict[Any, dict[str, Any]]] = {}
         for run in sorted(self.runs, key=lambda run: run["run"]):
             if run["status"] == "finished":
-                rest = {path: one for path, one in run["settings"].items() if sets_apart(path)}
-                # A repeat of one seed is no further sample.
-                groups.setdefault(json.dumps(rest), {})[run["settings"].get("seed")] = run["scores"]
-        if all(len(seeds) == 1 for seeds in groups.values()):
+                rest = {path: one for path, one in run["settings"].items() if self.sets_apart(path)}
+                # A repeat of one seed and fold is no further sample.
+                sample = run["settings"].get("seed"), tuple(map(run["settings"].get, self.folds))
+                groups.setdefault(json.dumps(rest), {})[sample] = run["scores"]
+        if all(len(samples) == 1 for samples in groups.values()):
             return []
-        summaries = [
-            {"settings": json.loads(rest)} | spread(list(seeds.values())) for rest, seeds in groups.items()
-        ]
+        summaries = []
+        for shared, samples in groups.items():
+            seeds, folds = (len(set(column)) for column in zip(*samples, strict=True))
+            counts = {"seeds": seeds, "folds": folds} if self.folds else {"seeds": seeds}
+            summaries.append({"settings": json.loads(shared)} | counts | spread(list(samples.values())))
         return sorted(summaries, key=lambda one: self.rank(one["mean"]))
+
+    def sets_apart(self, path: str) -> bool:
+        """Whether runs that differ here are more than other seeds or folds of one experiment."""
+        return path not in ("seed", *self.folds) and not INCIDENTAL.fullmatch(path)
 
     def as_json(self) -> str:
         return json.dumps({"runs": self.runs, "over_seeds": self.over_seeds()}, indent=2)
@@ -85,34 +94,55 @@ class Comparison:
         return text.getvalue().removesuffix("\n")
 
     def as_text(self) -> str:
+        parts = [laid_out(self.run_rows())]
+        if rows := self.spread_rows():
+            parts.append(f"{self.spread_title}:\n{laid_out(rows)}")
+        return "\n\n".join(parts)
+
+    @property
+    def headings(self) -> dict[str, str]:
         many = len(self.settings) > MOST_COLUMNS
-        headings = {path: path for path in self.settings} if many else short_names(self.settings)
-        names = without_shared_folder([run["run"] for run in self.runs])
-        rows = [["run", "status", "step", *headings.values(), *self.scores]]
-        for name, run in zip(names, self.runs, strict=True):
+        return {path: path for path in self.settings} if many else short_names(self.settings)
+
+    @property
+    def names(self) -> list[str]:
+        return without_shared_folder([run["run"] for run in self.runs])
+
+    def run_rows(self) -> list[list[str]]:
+        rows = [["run", "status", "step", *self.headings.values(), *self.scores]]
+        for name, run in zip(self.names, self.runs, strict=True):
             scores = [figure(run["scores"][key]) if key in run["scores"] else UNSET for key in self.scores]
             rows.append(
                 [name, run["status"], str(run["step"]), *cells(run["settings"], self.settings), *scores]
             )
-        parts = [laid_out(rows)]
-        if groups := self.over_seeds():
-            paths = [path for path in self.settings if sets_apart(path)]
-            rows = [["seeds", *map(headings.__getitem__, paths), *self.scores]]
-            rows += [
-                [
-                    str(one["seeds"]),
-                    *cells(one["settings"], paths),
-                    *(plus_minus(one, key) for key in self.scores),
-                ]
-                for one in groups
+        return rows
+
+    @property
+    def repeats(self) -> list[str]:
+        if not self.folds:
+            return ["seeds"]
+        return ["seeds", "folds"] if "seed" in self.settings else ["folds"]
+
+    @property
+    def spread_title(self) -> str:
+        return f"Mean ± standard deviation over {' and '.join(self.repeats)}"
+
+    def spread_rows(self) -> list[list[str]]:
+        """None, if no run has another seed or fold."""
+        paths = list(filter(self.sets_apart, self.settings))
+        rows = [
+            [
+                *(str(group[kind]) for kind in self.repeats),
+                *cells(group["settings"], paths),
+                *(plus_minus(group, key) for key in self.scores),
             ]
-            parts.append("Mean ± standard deviation over seeds:\n" + laid_out(rows))
-        return "\n\n".join(parts)
+            for group in self.over_seeds()
+        ]
+        return rows and [[*self.repeats, *map(self.headings.__getitem__, paths), *self.scores], *rows]
 
 
-def sets_apart(path: str) -> bool:
-    """Whether runs that differ here are more than other seeds of one experiment."""
-    return path != "seed" and not INCIDENTAL.fullmatch(path)
+def is_fold(path: str, run: Run) -> bool:
+    return path.endswith(".fold") and f"{path}s" in run.settings
 
 
 def laid_out(rows: list[list[str]]) -> str:
@@ -130,7 +160,6 @@ def spread(scores: list[Values]) -> dict[str, Any]:
     """A score that is not finite for one seed has no mean."""
     samples: dict[str, Any] = {key: [one.get(key) for one in scores] for key in keys_of(scores)}
     return {
-        "seeds": len(scores),
         "mean": {key: None if None in ones else statistics.mean(ones) for key, ones in samples.items()},
         "std": {
             key: None if None in ones or len(ones) < 2 else statistics.stdev(ones)

@@ -38,13 +38,18 @@ def page(run: Run) -> str:
         "Where the time went": times(run),
         "Configuration": origins(run) + f"<p></p><pre>{escape(run.config)}</pre>",
     }
+    return document(run.name, outcome(run), sections)
+
+
+def document(title: str, opening: str, sections: dict[str, str]) -> str:
+    """A section with no body is left out."""
     style = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
     return (
-        f'<!doctype html><html lang="en"><head><meta charset="utf-8"><title>{escape(run.name)}</title>'
+        f'<!doctype html><html lang="en"><head><meta charset="utf-8"><title>{escape(title)}</title>'
         f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">'
         f'<meta name="viewport" content="width=device-width, initial-scale=1"><style>{style}</style></head>'
-        f"<body><h1>{escape(run.name)}</h1>{outcome(run)}"
-        + "".join(f"<section><h2>{title}</h2>{body}</section>\n" for title, body in sections.items() if body)
+        f"<body><h1>{escape(title)}</h1>{opening}"
+        + "".join(f"<section><h2>{name}</h2>{body}</section>\n" for name, body in sections.items() if body)
         + "</body></html>\n"
     )
 

@@ -33,10 +33,9 @@ def find_runs(path: Path) -> list[Path]:
         raise InputError(f"{shown(path)} is inside a run; name the run itself: {shown(run)}")
     if not path.is_dir():
         raise InputError(f"there is no run folder {path.absolute()}")
-    found = runs_in(path) + [
-        run for home in sorted(path.glob("*/")) if not is_run(home) for run in runs_in(home)
-    ]
-    if found:
+    homes = [home for home in sorted(path.glob("*/")) if not is_run(home)]
+    trials = [trial for home in homes if not runs_in(home) for trial in sorted(home.glob("*trial_*/"))]
+    if found := [run for home in [path, *homes, *trials] for run in runs_in(home)]:
         return found
     raise InputError(f"{shown(path)} holds no run; name one, such as workspace/NAME/version_0")
 

@@ -37,6 +37,10 @@ def versions(home: Path) -> dict[int, Path]:
     return dict(sorted(found.items()))
 
 
+def newest_version(home: Path) -> Path | None:
+    return next(reversed(versions(home).values()), None)
+
+
 def is_run(folder: Path) -> bool:
     """One that has lost its run.json is known by its other files."""
     others = ("config.yaml", METRICS_FILE, "output.log")

@@ -24,7 +24,7 @@ class Resumed(BaseModel):
 class Info(BaseModel):
     """The keys that labrig reads back, for their types alone. Any may be missing."""
 
-    status: Literal["running", "finished", "stopped", "failed"] = "running"
+    status: Literal["running", "finished", "stopped", "pruned", "failed"] = "running"
     stopped_by: str | None = None
     step: int = 0
     best: Best | None = None

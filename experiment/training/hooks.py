@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -56,9 +56,14 @@ class Hooks:
 
     def __init__(self, hooks: Sequence[Any], trainer: Trainer) -> None:
         self.trainer = trainer
-        self.methods = {
-            point: [getattr(hook, point) for hook in hooks if hasattr(hook, point)] for point in POINTS
-        }
+        self.methods: dict[str, list[Callable[..., None]]] = {point: [] for point in POINTS}
+        for hook in hooks:
+            self.add(hook)
+
+    def add(self, hook: Any) -> None:
+        for point, methods in self.methods.items():
+            if hasattr(hook, point):
+                methods.append(getattr(hook, point))
 
     def call(self, point: str, *arguments: Any) -> None:
         for method in self.methods[point]:

@@ -20,6 +20,10 @@ NAMED_SAMPLES = 32
 MOST_UNREAD = 1000
 
 
+class Diverged(RunError):
+    """Too many updates in a row were not finite."""
+
+
 class Update(NamedTuple):
     step: int
     optimizer: str
@@ -88,7 +92,7 @@ class StepMetrics:
         self.skipped += 1
         streak = self.streaks[update.optimizer] = self.streaks.get(update.optimizer, 0) + 1
         if self.non_finite_limit and streak >= self.non_finite_limit:
-            raise RunError(
+            raise Diverged(
                 f"{streak} updates in a row were not finite, the last at step {update.step}: {cause}. "
                 "Lower the learning rate, set `train.clip_norm`, or look at those samples."
             )

@@ -23,6 +23,7 @@ from experiment.run.scores import PlateauCounter, Scores
 log = logging.getLogger("labrig")
 
 TIME_LIMIT = "the time limit"
+PRUNED = "the search"
 SAFETY_FACTOR = 1.5
 EXIT_SECONDS = 1.0  # for closing files and workers, and for Python itself to end
 REPEAT_SECONDS = 0.5  # a wrapper such as make passes on the Ctrl-C that the terminal already sent
@@ -65,6 +66,7 @@ class Stopper:
         self.parallelism, self.group = parallelism, parallelism.group
         self.signal: signal.Signals | None = None
         self.signalled_at = 0.0
+        self.request: str | None = None  # a reason to stop that another part of labrig has
         self.started = monotonic()
         self.last_check: float | None = None
         self.longest_gap = 0.0  # between two checks
@@ -98,7 +100,9 @@ class Stopper:
         self.progress.ended_by = self.group.first_vote(self.progress.ended_by)
 
     def own_reason(self) -> str | None:
-        """A signal, or too little time to reach the next check and then save."""
+        """A request, a signal, or too little time to reach the next check and then save."""
+        if self.request:
+            return self.request
         if self.signal:
             return self.signal.name
         if self.deadline is None:

@@ -21,7 +21,7 @@ from experiment.run.folder import RunFolder, model_folder
 from experiment.run.metrics import as_json
 from experiment.run.scores import Scores
 from experiment.training.loop import TrainingLoop
-from experiment.training.stopping import TIME_LIMIT, Stopped
+from experiment.training.stopping import PRUNED, TIME_LIMIT, Stopped
 from experiment.workflows.context import showing_messages, torch_settings
 from experiment.workflows.parallel import joining
 from experiment.workflows.result import Result
@@ -108,7 +108,7 @@ def fit(loop: TrainingLoop, setup: Setup, status: RunStatus) -> None:
     except Stopped as stop:
         if progress.step == first_step and str(stop) == TIME_LIMIT and is_main:
             log.warning("`train.time_limit` left no time for a step; raise it")
-        outcome = {"status": "stopped", "stopped_by": str(stop)}
+        outcome = {"status": "pruned" if str(stop) == PRUNED else "stopped", "stopped_by": str(stop)}
         reason = f", by {stop}"
     else:
         outcome = {"status": "finished", "stopped_by": progress.ended_by, "evaluation": as_json(evaluation)}

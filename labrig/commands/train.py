@@ -8,6 +8,7 @@ from concern.tables import score_table
 from experiment.distributed.ranks import current_rank, is_under_torchrun
 from experiment.recipe import Recipe
 from experiment.run.folder import VERSION
+from experiment.tuning.trial import take_ticket, train_trial
 from experiment.workflows.evaluate import evaluate
 from experiment.workflows.result import Result
 from experiment.workflows.train import train
@@ -32,8 +33,13 @@ def run(arguments: Namespace) -> int:
         most = None
     if (status := start_processes(recipe, arguments, most)) is not None:
         return status
-    result = evaluate(recipe, sample=True) if arguments.sample else train(recipe, arguments.started)
-    if current_rank().rank:
+    if arguments.sample:
+        result = evaluate(recipe, sample=True)
+    elif ticket := take_ticket():
+        result = train_trial(recipe, arguments.started, ticket)
+    else:
+        result = train(recipe, arguments.started)
+    if current_rank().rank or result.status == "pruned":
         return 0
     if result.status == "stopped":
         print(f"To resume: {resume_command(recipe, result)}")

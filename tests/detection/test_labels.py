@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from concern.errors import InputError
-from data.combined import JoinedDataset, SplitDataset
+from data.combined import JoinedDataset
 from data.detection.dataset import ImageDataset
 from data.detection.formats.annotations import read_annotations
 from data.detection.formats.rows import read_rows
 from data.images import read_image
+from data.splitting import SplitDataset
 
 QUAD = "10,20,90,20,90,40,10,40"
 HEXAGON = "10,20,50,18,90,20,90,40,50,42,10,40"

@@ -14,13 +14,14 @@ from hypothesis import strategies as st
 from concern.errors import InputError
 from concern.imaging.geometry import rotation, transform
 from concern.imaging.lines import clean_text, prepare_line
-from data.combined import JoinedDataset, SplitDataset
+from data.combined import JoinedDataset
 from data.length_batches import LengthBatches
 from data.recognition.cropped import CroppedLines, in_text_order
 from data.recognition.listed import ListedLines
 from data.recognition.lists import read_list
 from data.recognition.rendered import RenderedLines
 from data.recognition.wear import WearLine
+from data.splitting import SplitDataset
 from tests.support import write
 
 DEJAVU = Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf")

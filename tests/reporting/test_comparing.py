@@ -8,7 +8,7 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from experiment.workflows.sweep import split_values
+from experiment.tuning.sweep import split_values
 from tests.support import add_parts, command, same, train, weights
 
 RATE = "train.scheduler.optimizer_args.lr"

@@ -10,7 +10,7 @@ import pytest
 
 import labrig
 from experiment.recipe import Recipe
-from experiment.workflows.sweep import plan
+from experiment.tuning.sweep import plan
 from tests.support import (
     AUTO,
     ROOT,

@@ -6,21 +6,25 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from pathlib import Path
 
 from concern.config.mistakes import ConfigError
 from concern.errors import InputError
 from concern.files import safe_name
+from concern.streams import tell
 from experiment.recipe import Recipe
 from experiment.reporting.comparison import short_names
 from experiment.run.differences import essential_settings
-from experiment.run.folder import versions
+from experiment.run.folder import newest_version, versions
 from experiment.run.info import read_info
 from experiment.run.moving import has_settings_of
+from experiment.tuning.jobs import Job, is_stop
 
 MOST_POINTS = 1000
 TOKEN = re.compile(r"""(?<![^\s,:\[{])(?:"(?:\\.|[^"\\])*"|'[^']*')|.""", re.DOTALL)
+CALL = re.compile(r"\s*(?P<name>[A-Za-z_]+)\s*\((?P<rest>.*)", re.DOTALL)  # the start of a search's range
 
 
 def split_values(text: str) -> list[str]:
@@ -47,7 +51,7 @@ class Point:
 
     @property
     def run(self) -> Path | None:
-        return next(reversed(versions(self.home).values()), None)
+        return newest_version(self.home)
 
     @property
     def status(self) -> str | None:
@@ -59,6 +63,8 @@ def combinations(words: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
     axes: dict[str, list[str]] = {}
     for word in words:
         path, _, text = word.partition("=")
+        if (call := CALL.fullmatch(text)) and call["name"] in ("log", "uniform", "int"):
+            raise InputError(f"`{word}` is a range; list its values as `a,b`, or use `labrig search`")
         values = split_values(text)
         if path in axes or not all(values):
             problem = "is given twice" if path in axes else "has an empty value"
@@ -87,7 +93,7 @@ def plan(words: Sequence[str], load: Callable[[list[str]], Recipe]) -> list[Poin
             for mistake in error.mistakes:
                 mistakes.setdefault(str(mistake), []).append(label)
             continue
-        refuse_unfit(recipe)
+        refuse_unfit(recipe, "sweep")
         config = recipe.yaml()
         if config in labels:
             raise InputError(
@@ -123,13 +129,36 @@ def tag_for(recipe: Recipe, stem: str, digest: str) -> str:
     return f"{stem}_{digest}"
 
 
-def refuse_unfit(recipe: Recipe) -> None:
+def refuse_unfit(recipe: Recipe, command: str) -> None:
     if recipe.setting("train") is None:
         raise InputError(f"{recipe.title} has no `train` section")
     if recipe.setting("fast_dev_run"):
-        raise InputError("a fast run saves nothing to compare; try the sweep with --debug")
+        raise InputError(f"a fast run saves nothing to compare; try the {command} with --debug")
     resume = recipe.setting("train", "checkpoint", "resume")
     if recipe.setting("version") is not None or resume not in (None, "auto"):
         raise InputError(
-            "a sweep finds its own runs; leave out `version` and `resume`, or start from --weights"
+            f"a {command} finds its own runs; leave out `version` and `resume`, or start from --weights"
         )
+
+
+class Sweep:
+    """Gives out the points that have not finished, in order."""
+
+    def __init__(self, points: list[Point]) -> None:
+        self.points = points
+        self.number = 0  # of the last one given out, from 1
+        self.failed: list[str] = []
+
+    def next_job(self) -> Job | None:
+        for point in self.points[self.number :]:
+            self.number += 1
+            heading = f"\npoint {self.number} of {len(self.points)}: {point.label}"
+            if point.status != "finished":
+                tell(heading)
+                return Job(point.label, [*point.overrides, f"--tag={point.tag}"], partial(self.after, point))
+            tell(f"{heading} has finished already")
+        return None
+
+    def after(self, point: Point, status: int) -> None:
+        if status and not is_stop(status):
+            self.failed.append(point.label)

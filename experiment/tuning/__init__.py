@@ -1,0 +1,1 @@
+"""Finding good settings: sweeps, searches and the two finders."""
