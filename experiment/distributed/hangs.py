@@ -65,15 +65,17 @@ class HangWatch:
         while not self.done.wait(POLL_SECONDS):
             if monotonic() - awake > limit:  # the whole job was suspended, as by Ctrl-Z or a scheduler
                 self.pulse.beat()
+            # Read first: `answer` marks a standstill as reported, and only then counts the report.
+            number = self.reports + 1
             if monotonic() - self.pulse.time > limit and self.pulse.time != self.reported_beat:
                 self.reported_beat = self.pulse.time
-                self.report(f"there was no progress for {limit:g} s")
+                self.report(f"there was no progress for {limit:g} s", number)
             awake = monotonic()
 
-    def report(self, heading: str) -> None:
+    def report(self, heading: str, number: int) -> None:
         places = {self.rank: self.own_place()}
         if self.store:
-            asking = threading.Thread(target=self.ask, args=(places,), daemon=True)
+            asking = threading.Thread(target=self.ask, args=(places, number), daemon=True)
             asking.start()
             asking.join(2 * ANSWER_SECONDS)
         if not places:  # another process was first
@@ -85,10 +87,10 @@ class HangWatch:
         print(f"error: {heading} (`hang_timeout`)\n{listing}", file=sys.stderr, flush=True)
         self.watchdog.end_all(f"{heading} (`hang_timeout`)\n{listing}")
 
-    def ask(self, places: dict[int, str]) -> None:
+    def ask(self, places: dict[int, str], number: int) -> None:
         """Adds the others' places, or clears them all if another process is asking already."""
         assert self.store
-        number, deadline = self.reports + 1, monotonic() + ANSWER_SECONDS
+        deadline = monotonic() + ANSWER_SECONDS
         with suppress(RuntimeError):
             if self.store.add(f"hang/{number}", 1) > 1:
                 places.clear()
