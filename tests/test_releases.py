@@ -1,6 +1,6 @@
 """Programs written against a release keep working, and what users stored with it opens whole.
 
-stored/make_format_1.py says where the files and the expected results come from.
+stored/make_format_*.py say where the files and the expected results come from.
 """
 
 import importlib
@@ -77,6 +77,14 @@ def test_a_stored_checkpoint_goes_on_without_its_run_folder():
     shutil.rmtree("workspace")
     result = train("train.checkpoint.resume=alone", file="two_optimizers.yaml")
     assert_as_released(result.folder, expected["weights"], expected["rows"][earlier:])
+
+
+def test_a_stored_sharded_run_goes_on_as_it_did():
+    shutil.copytree(STORED.with_name("format_2"), ".", dirs_exist_ok=True)
+    command("train", run("sharded"), "--resume", "auto", "--nproc", 2)
+    assert resumed_at(run("sharded")) == [13]
+    expected = map(json.loads, Path("resumed_metrics.jsonl").read_text().splitlines())
+    assert rows(run("sharded")) == list(map(nearly, expected))
 
 
 def test_a_stored_finished_run_is_left_as_it_is():
