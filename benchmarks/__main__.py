@@ -12,6 +12,7 @@ ON_REQUEST = [
     "combinations",
     "finetune",
     "sharding",
+    "search",
     "gpu",
     "rapidocr",
 ]  # they take long, or need more

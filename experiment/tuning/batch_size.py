@@ -1,7 +1,7 @@
 """The largest batch that fits in memory. Each try has a process of its own, which it may take down."""
 
 import multiprocessing
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
@@ -82,6 +82,14 @@ def attempt(recipe: Recipe, size: int, is_first: bool) -> Fit | None:
     return fit
 
 
+def samples_of(setup: Setup) -> int | None:
+    """The feed's own count is less the short batch that it drops."""
+    (loader,) = setup.settings.data_loader.by_name().values()
+    if isinstance(loader.dataset, Sized) and setup.feed.samples and loader.sampler is None:
+        return len(loader.dataset)
+    return setup.feed.samples
+
+
 def try_steps(load: Callable[[], Recipe], size: int, level: str) -> Fit | None:
     multiprocessing.set_start_method(None, force=True)  # its own workers must start as they do in training
 
@@ -90,7 +98,7 @@ def try_steps(load: Callable[[], Recipe], size: int, level: str) -> Fit | None:
             limit_to_free_memory()
         found = max(take_step(loop) for _ in range(STEPS))
         loop.updater.metrics.take_means()  # waits for a GPU
-        return Fit(found, found if found < size else setup.feed.samples)
+        return Fit(found, found if found < size else samples_of(setup))
 
     try:
         return probe(load(), take_steps, level)

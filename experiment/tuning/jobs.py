@@ -63,11 +63,16 @@ def visible_gpus() -> list[str]:
 
 @dataclass
 class Job:
-    """`words` follow `labrig train FILE`. `after` gets the exit status, or −N for a death by signal N."""
+    """A run to train.
+
+    Args:
+        words: They follow `labrig train FILE`.
+        after: Gets the exit status, or −N for a death by signal N. Returns whether that is an error.
+    """
 
     label: str
     words: list[str]
-    after: Callable[[int], None]
+    after: Callable[[int], bool]
     environment: dict[str, str] = field(default_factory=dict)
 
 
@@ -90,14 +95,13 @@ class Process:
         )
 
     def finish(self) -> None:
-        status = self.process.returncode
+        is_error = self.job.after(self.process.returncode)
         if self.output:
             with self.output:
-                if status > 0 and not is_stop(status):
+                if is_error:
                     self.output.seek(max(self.output.seek(0, os.SEEK_END) - SHOWN_BYTES, 0))
                     ending = self.output.read().decode(errors="replace").rstrip()
-                    tell(f"\nthe output of {self.job.label} ends with:\n{ending}\n")
-        self.job.after(status)
+                    tell(f"{self.job.label} failed, and its output ends with:\n{ending}")
 
 
 def is_stop(status: int) -> bool:

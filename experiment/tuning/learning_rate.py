@@ -21,7 +21,7 @@ log = logging.getLogger("labrig")
 RATES = np.geomspace(1e-7, 100, 226)  # 25 steps for each factor of ten
 WINDOW = 15  # the steps that a smoothed loss is the mean of
 RUNAWAY = 2  # the test ends when the loss is above its start by this many times its fall, or its size
-LEAST_FALL = 3  # in standard errors of a smoothed loss
+LEAST_FALL = 5  # in standard errors of a smoothed loss
 PLOT_WIDTH, PLOT_HEIGHT = 72, 14
 
 
@@ -43,7 +43,11 @@ class LossCurve:
         return float(self.losses[: 2 * WINDOW].mean())
 
     def suggestion(self) -> float | None:
-        """The rate by which the loss has made half of its fall, on a log scale with that of its lowest."""
+        """A tenth of the rate with the lowest loss.
+
+        On a long plateau that rate is noise, so the result is no higher than the geometric mean of it and
+        the rate by which the loss had made half of its fall.
+        """
         smoothed = self.smoothed
         lowest = int(smoothed.argmin())
         fall = self.start - smoothed[lowest]
@@ -51,7 +55,8 @@ class LossCurve:
             return None
         above = np.flatnonzero(smoothed[:lowest] > self.start - fall / 2)
         halfway = above[-1] if len(above) else 0
-        return float(f"{self.rates[halfway]:.2g}")
+        rate = min(self.rates[lowest] / 10, math.sqrt(self.rates[halfway] * self.rates[lowest]))
+        return float(f"{rate:.2g}")
 
     def as_text(self, marked: float | None) -> str:
         powers, smoothed = np.log10(self.rates), self.smoothed

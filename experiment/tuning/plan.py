@@ -70,8 +70,7 @@ def as_typed(mistake: Mistake, space: Space, chosen: dict[str, Any]) -> Mistake:
         if mistake.origin.source.text == dimension.override(value):
             offset = mistake.origin.column - 1
             if offset > len(dimension.path):
-                start = dimension.word.index("=") + 1
-                offset = max(dimension.word.find(str(value), start), start)
+                offset = dimension.offset_of(value)
             fix = mistake.fix
             if dimension.kind in ("log", "uniform") and "whole number" in mistake.problem:
                 fix = "use `int(low,high)`, or list the values"

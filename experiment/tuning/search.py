@@ -52,18 +52,19 @@ class Search:
             return Job(f"trial {number}", words, partial(self.after, claim), ticket.environment())
         return None
 
-    def after(self, claim: Claim, status: int) -> None:
-        number = claim.number
-        if self.record_if_ended(number):
-            pass
-        elif is_stop(status):
+    def after(self, claim: Claim, status: int) -> bool:
+        if not self.record_if_ended(claim.number):
+            self.note_interruption(claim.number, status)
+        claim.release()
+        return claim.number in self.errors
+
+    def note_interruption(self, number: int, status: int) -> None:
+        if is_stop(status):
             self.stopped.append(number)
         elif status < 0:
             self.count_death(number, signal.Signals(-status))
         else:
-            tell(f"trial {number} ended with an error")
             self.errors.append(number)
-        claim.release()
 
     def count_death(self, number: int, cause: signal.Signals) -> None:
         place = number, self.info(number).get("step", 0)

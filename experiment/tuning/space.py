@@ -61,6 +61,16 @@ class Dimension:
     def override(self, value: Any) -> str:
         return f"{self.path}={value}"
 
+    def offset_of(self, value: Any) -> int:
+        """Where a choice or a bound stands in the word, or else where the range begins."""
+        start = self.word.index("=") + 1
+        if self.kind == "choice":
+            return self.word.index(value, start)
+        if value not in self.values:
+            return start
+        after = self.word.index("(" if value == self.values[0] else ",", start) + 1
+        return len(self.word) - len(self.word[after:].lstrip())
+
     def mistake(self, problem: str, fix: str) -> Mistake:
         return Mistake(place_in(self.word, self.word.index("=") + 1), (self.path,), problem, fix)
 

@@ -159,6 +159,7 @@ class Sweep:
             tell(f"{heading} has finished already")
         return None
 
-    def after(self, point: Point, status: int) -> None:
+    def after(self, point: Point, status: int) -> bool:
         if status and not is_stop(status):
             self.failed.append(point.label)
+        return point.label in self.failed

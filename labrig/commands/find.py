@@ -48,7 +48,5 @@ def find_batch_size(recipe: Recipe) -> str:
     tell(f"\n{limit.size:,} fits, and {limit.suggestion:,} leaves room for batches that need more.")
     processes = process_count(recipe.setting("device", default="auto"), None, None)
     if processes > 1:
-        tell(
-            f"`batch_size` is the total, so it is multiplied by the {processes} GPUs that `train` uses."
-        )
+        tell(f"`batch_size` is the total, so it is multiplied by the {processes} GPUs that `train` uses.")
     return f"{PATH}={limit.suggestion * processes}"

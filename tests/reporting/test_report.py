@@ -1,10 +1,13 @@
 import html
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -63,6 +66,32 @@ def in_browser(page):
         *options.split(), f"--user-data-dir={Path('profile').absolute()}", address, program=[browser]
     )
     return json.loads(html.unescape(dumped.stdout.partition("<body>")[2].rpartition("</body>")[0]))
+
+
+def test_the_page_of_many_runs_finds_what_mattered_and_settings_stay_text(project):
+    """Copies of one run, with other settings and scores."""
+    train("train.steps=20", "validation.interval=5", "logger.tensorboard=false")
+    shutil.rmtree(RUN / "model")
+    config, info = (
+        yaml.safe_load((RUN / "config.yaml").read_text()),
+        json.loads((RUN / "run.json").read_text()),
+    )
+    rng = np.random.default_rng(0)
+    for number in range(1, 40):
+        run = shutil.copytree(RUN, RUN.with_name(f"version_{number}"))
+        rate = config["train"]["scheduler"]["optimizer_args"]["lr"] = 10 ** rng.uniform(-5, 0)
+        config["structure"]["builder"]["model"]["width"] = int(rng.integers(4, 256))
+        config["cmd"] = {HOSTILE: [HOSTILE, "<script>alert(1)</script>"][rng.integers(2)]}
+        info["best"]["value"] = 2 - abs(float(np.log10(rate)) + 3) / 10
+        (run / "config.yaml").write_text(yaml.safe_dump(config))
+        (run / "run.json").write_text(json.dumps(info | {"status": ["finished", "pruned"][number % 2]}))
+    shutil.rmtree(RUN)
+    command("compare", "workspace", "--html", "pages/all.html")
+    page = in_browser("pages/all.html")
+    assert (page["active"], page["overflow"]) == (0, 0)
+    assert len(page["lines"]) >= 2 * 39 and "20 pruned" in page["text"]
+    assert HOSTILE in page["text"] and "<script>alert(1)</script>" in page["text"]
+    assert re.search(r"rough guide\.\s+train\.scheduler\.optimizer_args\.lr\s+[6-9]\d%", page["text"])
 
 
 def test_the_page_shows_the_run_in_a_browser_and_text_stays_text(project):

@@ -1,0 +1,80 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from experiment.recipe import Recipe
+from experiment.tuning import batch_size
+from experiment.tuning.learning_rate import RATES, LossCurve, range_test, rate_paths
+from tests.support import add_parts, command, train, variant
+
+RATE = "train.scheduler.optimizer_args.lr"
+
+
+def test_the_suggested_rate_trains_and_nothing_is_left(project):
+    before = set(project.iterdir())
+    done = command("find", "lr", "points.yaml", f"{RATE}=1e-6")
+    assert set(project.iterdir()) - before <= {project / "__pycache__"}
+    assert done.stderr.count("*") > 50 and "1e-3" in done.stderr
+    assert train(*done.stdout.split()).scores["dev"]["accuracy"] > 0.93
+
+
+def test_the_rate_rises_whatever_the_schedule_and_a_group_keeps_its_own(project):
+    add_parts("""
+        class Rates:
+            def after_step(self, trainer):
+                with open("rates", "a") as file:
+                    print(*(group["lr"] for group in trainer.optimizers[""].param_groups), file=file)
+    """)
+    file = variant("""
+        train:
+          scheduler:
+            parameter_groups: {last: {lr: 0.001}}
+            learning_rate: {class: LinearWarmup, steps: 50, origin_lr: {class: CosineLearningRate, lr: 0.1}}
+        hooks: [Rates]
+    """)
+    curve = range_test(Recipe(file))
+    main, own = np.loadtxt("rates").T
+    assert len(curve.rates) > 100 and (main == RATES[: len(main)]).all() and set(own) == {0.001}
+    assert rate_paths(Recipe(file)) == [RATE, "train.scheduler.learning_rate.origin_lr.lr"]
+
+
+def test_noise_suggests_no_rate():
+    for seed in range(20):
+        assert LossCurve(RATES, np.random.default_rng(seed).normal(2, 0.1, len(RATES))).suggestion() is None
+
+
+@pytest.mark.parametrize(("fits", "expected"), [(5, 5), (100, 96), (10**6, 160)])
+def test_the_largest_batch_is_found_from_above_and_below(project, monkeypatch, fits, expected):
+    add_parts(f"""
+        class Hungry(Net):
+            def forward(self, batch, training=True):
+                torch.empty(2**60 * (len(batch["y"]) > {fits}), dtype=torch.uint8)
+                return super().forward(batch, training)
+    """)
+    recipe = Recipe("points.yaml", ["structure.builder.model={class: Hungry, width: 4}"])
+
+    def attempt(recipe, size, is_first):
+        return batch_size.try_steps(lambda: recipe.with_overrides({batch_size.PATH: size}), size, "error")
+
+    monkeypatch.setattr(batch_size, "attempt", attempt)  # the next test has the processes and the real limit
+    monkeypatch.setattr(batch_size, "limit_to_free_memory", lambda: None)
+    monkeypatch.setattr(batch_size.multiprocessing, "set_start_method", lambda *_, **__: None)
+    assert batch_size.find_limit(recipe).size == expected
+
+
+def test_a_batch_past_the_machines_memory_is_an_error_that_is_caught(project):
+    add_parts("""
+        class Hungry(Net):
+            def forward(self, batch, training=True):
+                memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+                # Never touched, so without a limit the system would grant both.
+                count = 2 * (len(batch["y"]) - 1)
+                self.kept = [torch.empty(int(memory * 0.6), dtype=torch.uint8) for _ in range(count)]
+                return super().forward(batch, training)
+    """)
+    done = command(
+        "find", "batch-size", "points.yaml", "structure.builder.model={class: Hungry, width: 4}", "-b", 2
+    )
+    assert done.stdout == "train.data_loader.batch_size=1\n" and "2 runs out of memory" in done.stderr
+    assert not Path("workspace").exists()
