@@ -117,10 +117,15 @@ class HangWatch:
         return text.encode(errors="replace").decode()
 
 
+def is_waiting(place: str) -> bool:
+    """Whether the stack ends in a message between the processes."""
+    return "distributed" in place.rpartition('File "')[2]
+
+
 def describe(places: dict[int, str], size: int) -> Iterator[str]:
     """Processes in the same place are listed together. The fewest come first: the rest wait for them."""
     ranks: dict[str, list[int]] = {}
     for rank in range(size):
         ranks.setdefault(places.get(rank, NO_ANSWER), []).append(rank)
-    for place, alike in sorted(ranks.items(), key=lambda item: len(item[1])):
+    for place, alike in sorted(ranks.items(), key=lambda item: (len(item[1]), is_waiting(item[0]))):
         yield f"{'process' if len(alike) == 1 else 'each of processes'} {', '.join(map(str, alike))} {place}"

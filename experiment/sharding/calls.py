@@ -51,6 +51,14 @@ class ShardedCalls:
             self.watch_block(index, block)
         for module in {model, users_module(model)}:
             module.forward = wraps(module.forward)(partial(self.call_directly, module.forward))
+        for module in filter(generates_in_step, model.modules()):
+            module.generate = wraps(module.generate)(partial(self.generate, module.generate))
+
+    def generate(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Under FSDP, transformers waits after each token for the others, which may not be generating."""
+        if self.is_lending:
+            kwargs["synced_gpus"] = False
+        return method(*args, **kwargs)
 
     def watch_block(self, index: int, block: Any) -> None:
         block.register_forward_pre_hook(lambda *_: self.before_block(index), prepend=True)  # ahead of FSDP's
@@ -167,6 +175,11 @@ class ShardedCalls:
                     f"`{slot.name}` of `{self.names[slot.owner]}` is changed during the forward pass, which "
                     "sharding would undo; make it a buffer, or train without `sharding`"
                 )
+
+
+def generates_in_step(module: nn.Module) -> bool:
+    generate = getattr(type(module), "generate", None)
+    return callable(generate) and "synced_gpus" in inspect.signature(generate).parameters
 
 
 def other_methods(block: nn.Module) -> list[str]:

@@ -1,0 +1,41 @@
+"""A transformers model, sharded."""
+
+import pytest
+
+from tests.distributed.support import job, run, together
+from tests.support import add_parts, rows, train
+
+pytestmark = pytest.mark.xdist_group("hub")
+
+PARTS = """
+    class Writer(nn.Module):
+        def __init__(self):
+            from transformers import GPT2Config, GPT2LMHeadModel
+
+            super().__init__()
+            no_dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0)
+            self.gpt = GPT2LMHeadModel(GPT2Config(vocab_size=200, n_embd=8, n_layer=2, n_head=2, **no_dropout))
+
+        def forward(self, batch, training=True):
+            tokens = batch["index"][:, None] + torch.arange(4)
+            if not training:
+                return self.gpt.generate(tokens, max_new_tokens=3, do_sample=False)
+            output = self.gpt(tokens, labels=tokens)
+            return output.loss, output.logits
+
+
+    class TokenSum:
+        def validate_measure(self, batch, output):
+            return output[:, 4:].sum().item()
+
+        def gather_measure(self, raws, logger):
+            return {"sum": sum(raws)}
+"""
+
+
+def test_a_process_generates_while_another_has_no_batch_left(project):
+    add_parts(PARTS)
+    settings = ["structure.builder.model={class: Writer}", "structure.measurer=TokenSum", "train.steps=2"]
+    settings += ["validation.data_loaders.dev.batch_size=40", "hang_timeout=60s"]
+    together(2, job("sharded", *settings, "train.sharding=full"))
+    assert rows(run("sharded"), "dev") == rows(train(*settings).folder, "dev")
