@@ -14,7 +14,8 @@ PARTS = """
 
             super().__init__()
             no_dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0)
-            self.gpt = GPT2LMHeadModel(GPT2Config(vocab_size=200, n_embd=8, n_layer=2, n_head=2, **no_dropout))
+            config = GPT2Config(vocab_size=200, n_embd=8, n_layer=2, n_head=2, **no_dropout)
+            self.gpt = GPT2LMHeadModel(config)
 
         def forward(self, batch, training=True):
             tokens = batch["index"][:, None] + torch.arange(4)
