@@ -37,6 +37,8 @@ SETTINGS = by_each_name(
         "ddp_timeout": "hang_timeout",
         "ckpt_path resume_from_checkpoint": "--resume",
         "multirun": "labrig sweep",
+        "auto_lr_find": "labrig find lr",
+        "auto_scale_batch_size auto_find_batch_size": "labrig find batch-size",
     }
 )
 

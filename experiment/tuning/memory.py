@@ -7,14 +7,21 @@ from pathlib import Path
 
 import torch
 
-# Torch's CPU allocator, cuDNN, cuBLAS and MPS raise a plain RuntimeError, and OpenCV an error of its own.
-SIGNS = re.compile(
-    r"out of memory|can(no|')t allocate memory|_ALLOC_FAILED|Insufficient memory", re.IGNORECASE
+# Most of these come as a plain RuntimeError.
+SIGNS = (
+    "out of memory",  # CUDA and MPS
+    "can't allocate memory",  # torch on a CPU
+    "cannot allocate memory",
+    "_alloc_failed",  # cuDNN and cuBLAS
+    "insufficient memory",  # OpenCV
+    "of shared memory, but",  # labrig's workers
+    "killed by signal: killed",  # a worker
 )
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(SIGNS.search(str(error)))
+    text = str(error).lower()
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in text for sign in SIGNS)
 
 
 def limit_to_free_memory() -> None:

@@ -9,12 +9,15 @@ from typing import Any
 from optuna.trial import FrozenTrial, TrialState
 
 from concern.config.mistakes import ConfigError
-from concern.files import make_folder
+from concern.errors import InputError
+from concern.files import shown
 from concern.streams import tell
 from concern.tables import figure
+from experiment.recipe import Recipe
 from experiment.reporting.comparison import printable, short_names
-from experiment.run.folder import newest_version
+from experiment.run.folder import newest_version, saved_config
 from experiment.run.info import read_info
+from experiment.run.moving import has_settings_of
 from experiment.training.stopping import TIME_LIMIT
 from experiment.tuning.claims import Claim, Claims
 from experiment.tuning.jobs import Job, is_stop
@@ -30,7 +33,6 @@ class Search:
     def __init__(self, plan: Plan, count: int, url: str | None, may_prune: bool) -> None:
         self.plan, self.url, self.may_prune = plan, url, may_prune
         self.count = int(min(count, plan.space.size))
-        make_folder(plan.folder, "--save-root")
         self.study = Study(plan.folder, url)
         self.claims = Claims(self.study, plan.folder, has_all_trials=url is None)
         self.errors: list[int] = []  # trials that an error left open, which is no verdict on their settings
@@ -42,7 +44,7 @@ class Search:
             number = claim.number
             chosen = self.study.settings(number, self.plan.space.dimensions, self.plan.first.seed)
             # A kill may have come between the end of the run and the study's record of it.
-            if self.record_if_ended(number) or self.record_if_unfit(number, chosen):
+            if self.record_if_unfit(number, chosen) or self.record_if_ended(number):
                 claim.release()
                 continue
             tell(f"\ntrial {number}: {self.label(chosen)}")
@@ -104,11 +106,20 @@ class Search:
     def record_if_unfit(self, number: int, chosen: dict[str, Any]) -> bool:
         """Each value has passed the check, but not with all the others."""
         try:
-            self.plan.recipe(chosen)
+            self.refuse_other_run(number, self.plan.recipe(chosen))
         except ConfigError as error:
             self.record_failure(number, f"{self.label(chosen)} fails the check: {error.mistakes[0].problem}")
             return True
         return False
+
+    def refuse_other_run(self, number: int, recipe: Recipe) -> None:
+        """Its score would be taken for that of this trial's settings."""
+        run = self.run_of(number)
+        if run and saved_config(run) and not has_settings_of(run, recipe.yaml(), but="tag"):
+            raise InputError(
+                f"{shown(run)} has other settings than trial {number}, as when the study was deleted or "
+                "--storage has changed. Remove that run, or give a --tag to start another search"
+            )
 
     def record_failure(self, number: int, reason: str) -> None:
         self.study.note(number, "failure", reason)

@@ -12,14 +12,14 @@ from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 from concern.errors import InputError, RunError
-from concern.files import shown
+from concern.files import make_folder, shown
 
 JOURNAL = "optuna.log"
 STALE_SECONDS = 10  # after which the journal's lock counts as left by a killed process
 
 
 def open_storage(folder: Path, url: str | None) -> BaseStorage:
-    return open_database(url) if url else open_journal(folder / JOURNAL)
+    return open_database(url) if url else open_journal(make_folder(folder, "--save-root") / JOURNAL)
 
 
 def open_journal(file: Path) -> BaseStorage:

@@ -23,7 +23,8 @@ def run(arguments: Namespace) -> int:
     if runs := [point.run for point in points if point.run]:
         tell("")
         show(runs, arguments)
-    if stopped := [point.label for point in points if point.status == "stopped"]:
+    unfinished = [point.label for point in points if point.status != "finished"]
+    if stopped := [label for label in unfinished if label not in sweep.failed]:
         tell(f"\nStopped before the end: {'; '.join(stopped)}. The same command goes on with them.")
     if sweep.failed:
         tell(f"\nerror: these points failed: {'; '.join(sweep.failed)}. The same command tries them again.")

@@ -35,18 +35,23 @@ def run(arguments: Namespace) -> int:
         return status
     if arguments.sample:
         result = evaluate(recipe, sample=True)
-    elif ticket := take_ticket():
-        result = train_trial(recipe, arguments.started, ticket)
+    elif ticket := take_ticket():  # its search tells how it ended
+        return exit_status(train_trial(recipe, arguments.started, ticket))
     else:
         result = train(recipe, arguments.started)
-    if current_rank().rank or result.status == "pruned":
+    if current_rank().rank:
         return 0
     if result.status == "stopped":
         print(f"To resume: {resume_command(recipe, result)}")
-        by_signal = signal.Signals.__members__.get(str(result.stopped_by))
-        return 128 + by_signal if by_signal else 0
-    print(summary(recipe, result))
-    return 0
+    else:
+        print(summary(recipe, result))
+    return exit_status(result)
+
+
+def exit_status(result: Result) -> int:
+    """Of several processes, only the main one tells of a signal."""
+    by_signal = signal.Signals.__members__.get(str(result.stopped_by))
+    return 128 + by_signal if by_signal and result.status == "stopped" and not current_rank().rank else 0
 
 
 def resume_command(recipe: Recipe, result: Result) -> str:

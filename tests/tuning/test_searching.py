@@ -11,6 +11,7 @@ from optuna.trial import TrialState, create_trial
 
 import labrig
 from concern.config.mistakes import ConfigError
+from concern.errors import InputError
 from experiment.recipe import Recipe
 from experiment.tuning import study
 from experiment.tuning.best import write_variant
@@ -160,6 +161,13 @@ def test_the_journal_survives_a_line_that_was_cut_short():
     with (search.plan.folder / "optuna.log").open("a") as journal:
         journal.write('{"op_code":')
     assert open_search(f"{RATE}=log(1e-3,1)", count=2).next_job().words == words
+
+
+def test_a_run_of_other_settings_is_not_taken_for_a_trial():
+    search = open_search(f"{RATE}=log(1e-3,1)", count=1)
+    train(*search.next_job().words[:-2], f"{RATE}=2", f"logger.log_dir={search.plan.folder}", "tag=trial_0")
+    with pytest.raises(InputError, match="has other settings than trial 0"):
+        search.next_job()
 
 
 def test_the_command_ends_with_a_table_a_file_of_the_best_settings_and_a_page():
