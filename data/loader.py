@@ -117,7 +117,7 @@ class DataLoader:
 
     def prefer_stacked_rows(self) -> None:
         """For a model that takes keywords. Other models keep torch's collation, which their code expects."""
-        if has_rows(self.dataset) and not (self.collect_fn or hasattr(self.dataset, "collate")):
+        if has_rows(self.dataset) and not (self.collect_fn or getattr(self.dataset, "collate", None)):
             self.collect_fn = collate_rows
 
     def without_workers(self) -> Self:

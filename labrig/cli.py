@@ -95,7 +95,7 @@ def parser_for(command: str, program: str) -> argparse.ArgumentParser:
         parser.usage = f"%(prog)s {OPERANDS.get(command, 'FILE ... [path=value ...]')} [options]"
         parser.epilog = "Flags take - and _ alike. A flag wins over path=value, and that over the file."
         if command == "search":
-            parser.epilog += " A RANGE is 'log(a,b)', 'uniform(a,b)', 'int(a,b)' or a list of values, a,b,c."
+            parser.epilog += " A RANGE is 'log(a,b)', 'uniform(a,b)', 'int(a,b)', 'logint(a,b)' or a,b,c."
         add(
             "words",
             nargs="*",

@@ -1,9 +1,7 @@
 """Running the three takes, and reporting on them."""
 
-import multiprocessing
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 from pathlib import Path
@@ -12,7 +10,7 @@ from concern.errors import InputError, RunError
 from experiment.recipe import Recipe
 from experiment.rehearsal.diagnosis import Takes, diagnose, harmless_so_far
 from experiment.rehearsal.take import Take, run_take
-from experiment.workflows.throwaway import kept_apart
+from experiment.workflows.throwaway import in_own_process, kept_apart
 
 
 def rehearse(recipe: Recipe) -> Iterator[str]:
@@ -49,10 +47,9 @@ def take(recipe: Recipe, name: str, folder: Path, workers: int | None) -> Take:
     if name == "resumed":
         overrides["train.checkpoint.resume"] = "auto"
     load = partial(Recipe, *recipe.arguments, later_overrides=[*recipe.later_overrides, overrides])
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        try:
-            return process.submit(run_take, load, name).result()
-        except BrokenProcessPool:
-            raise RunError(f"the process of the {name} run died; it may have run out of memory") from None
-        except InputError as error:
-            raise InputError(f"in the {name} run: {error}") from None
+    try:
+        return in_own_process(run_take, load, name)
+    except BrokenProcessPool:
+        raise RunError(f"the process of the {name} run died; it may have run out of memory") from None
+    except InputError as error:
+        raise InputError(f"in the {name} run: {error}") from None

@@ -1,7 +1,6 @@
 """One take of the rehearsal: the real training loop for a few steps, noting what passes through it."""
 
 import logging
-import multiprocessing
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -122,7 +121,6 @@ class OnlyOnce(logging.Filter):
 
 def run_take(load: Callable[[], Recipe], name: str) -> Take:
     """In a process of its own. `name` is `straight`, `stopped` or `resumed`."""
-    multiprocessing.set_start_method(None, force=True)  # its own workers must start as they do in training
     logging.getLogger("labrig").addFilter(OnlyOnce())
     take = Take()
 

@@ -59,8 +59,8 @@ class Comparison:
             return True, 0  # after every run that has a score
         return False, -value if self.mode == "max" else value
 
-    def over_seeds(self) -> list[dict[str, Any]]:
-        """The mean and standard deviation of finished runs that differ in seed or fold alone."""
+    def samples(self) -> dict[str, dict[Any, dict[str, Any]]]:
+        """The scores of finished runs, by their other settings, and then by their seed and fold."""
         groups: dict[str, dict[Any, dict[str, Any]]] = {}
         for run in sorted(self.runs, key=lambda run: run["run"]):
             if run["status"] == "finished":
@@ -68,6 +68,11 @@ class Comparison:
                 # A repeat of one seed and fold is no further sample.
                 sample = run["settings"].get("seed"), tuple(map(run["settings"].get, self.folds))
                 groups.setdefault(json.dumps(rest), {})[sample] = run["scores"]
+        return groups
+
+    def over_seeds(self) -> list[dict[str, Any]]:
+        """The mean and standard deviation of finished runs that differ in seed or fold alone."""
+        groups = self.samples()
         if all(len(samples) == 1 for samples in groups.values()):
             return []
         summaries = []
@@ -125,7 +130,9 @@ class Comparison:
 
     @property
     def spread_title(self) -> str:
-        return f"Mean ± standard deviation over {' and '.join(self.repeats)}"
+        title = f"Mean ± standard deviation over {' and '.join(self.repeats)}"
+        folds = {frozenset(fold for _, fold in samples) for samples in self.samples().values()}
+        return title if len(folds) < 2 else f"{title} (the rows have different folds, so they do not compare)"
 
     def spread_rows(self) -> list[list[str]]:
         """None, if no run has another seed or fold."""

@@ -25,7 +25,7 @@ from experiment.reporting.charts import (
 from experiment.run.metrics import is_number
 
 MOST_POINTS = 20_000  # in one chart, of all its curves
-FENCE = 8  # a value this many interquartile ranges out would flatten the rest
+FENCE = 4  # a value this many interquartile ranges out would flatten the rest
 LABEL_CHARACTERS = 54  # that fit below a chart
 
 
@@ -50,10 +50,11 @@ def value_axis(values: np.ndarray, kept: np.ndarray) -> tuple[Axis, str]:
     near = values[(values >= first - reach) & (values <= third + reach)] if reach else values
     shown = np.concatenate([near, kept])
     low, high = shown.min(), shown.max()
-    is_log = spans_decades(low, high)
-    remarks = ["log scale"] * is_log + ["outliers at the edge"] * bool(
-        values.min() < low or values.max() > high
-    )
+    # A logarithm would squeeze values that crowd at the top, as accuracies do.
+    is_log = spans_decades(low, high) and bool(np.median(values) < high / 3)
+    remarks = ["log y"] if is_log else []
+    if values.min() < low or values.max() > high:
+        remarks.append("outliers at the edge")
     return Axis(low, high, UPWARD, is_log), f" ({', '.join(remarks)})" if remarks else ""
 
 

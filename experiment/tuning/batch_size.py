@@ -1,8 +1,6 @@
 """The largest batch that fits in memory. Each try has a process of its own, which it may take down."""
 
-import multiprocessing
 from collections.abc import Callable, Sized
-from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +11,7 @@ from experiment.recipe import Recipe
 from experiment.training.loop import TrainingLoop
 from experiment.tuning.memory import is_out_of_memory, limit_to_free_memory
 from experiment.tuning.probing import probe, take_step
+from experiment.workflows.throwaway import in_own_process
 from experiment.workflows.train_setup import Setup
 
 PATH = "train.data_loader.batch_size"
@@ -73,11 +72,10 @@ def find_limit(recipe: Recipe) -> Limit:
 
 def attempt(recipe: Recipe, size: int, is_first: bool) -> Fit | None:
     load = partial(Recipe, *recipe.arguments, later_overrides=[*recipe.later_overrides, {PATH: size}])
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        try:
-            fit = process.submit(try_steps, load, size, "warning" if is_first else "error").result()
-        except BrokenProcessPool:  # the system has killed it
-            fit = None
+    try:
+        fit = in_own_process(try_steps, load, size, "warning" if is_first else "error")
+    except BrokenProcessPool:  # the system has killed it
+        fit = None
     tell(f"{size:>7,} {'fits' if fit else 'runs out of memory'}")
     return fit
 
@@ -91,8 +89,6 @@ def samples_of(setup: Setup) -> int | None:
 
 
 def try_steps(load: Callable[[], Recipe], size: int, level: str) -> Fit | None:
-    multiprocessing.set_start_method(None, force=True)  # its own workers must start as they do in training
-
     def take_steps(setup: Setup, loop: TrainingLoop) -> Fit:
         if setup.device.type == "cpu":
             limit_to_free_memory()

@@ -73,6 +73,7 @@ class Job:
     label: str
     words: list[str]
     after: Callable[[int], bool]
+    resumes: bool
     environment: dict[str, str] = field(default_factory=dict)
 
 
@@ -88,7 +89,7 @@ class Process:
         self.job = job
         self.output = None if is_alone else tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
-            [*command, *slot.flags, *job.words, "--resume=auto"],
+            [*command, *slot.flags, *job.words, *(["--resume=auto"] if job.resumes else [])],
             stdout=self.output or sys.stderr,  # standard output is for the comparison alone
             stderr=self.output,
             env=os.environ | slot.environment | job.environment | {PARENT_PID_VARIABLE: str(os.getpid())},

@@ -2,11 +2,11 @@
 
 import logging
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch.optim import Optimizer
 
 from concern.config.plan import Call
 from concern.errors import InputError, RunError
@@ -83,18 +83,23 @@ class RisingRate:
 
     def __init__(self, setup: Setup, loop: TrainingLoop) -> None:
         self.rate = 0.0
-        self.described: dict[Optimizer, Any] = setup.settings.scheduler.made_for
+        self.described = setup.settings.scheduler.made_for
         self.optimizers = loop.optimizers
-        if not any(one.defaults.get("lr") is not None for one in self.described):
+        if not any(follows for _, _, follows in self.groups()):
             raise InputError(
-                "`find lr` needs an optimizer from `train.scheduler.optimizer`, which takes an `lr`"
+                "no parameter takes its rate from `train.scheduler.optimizer`; use `labrig search`"
             )
 
-    def before_step(self, trainer: Any) -> None:
+    def groups(self) -> Iterator[tuple[dict[str, Any], float, bool]]:
+        """Each with its rate in the file, and whether that is the optimizer's."""
         for name, optimizer in self.optimizers.by_name.items():
             for group, own in zip(optimizer.param_groups, self.optimizers.configured[name], strict=False):
-                follows = optimizer in self.described and own.get("lr") == optimizer.defaults.get("lr")
-                group["lr"] = self.rate if follows else own.get("lr")
+                if (rate := own.get("lr")) is not None:
+                    yield group, rate, optimizer in self.described and rate == optimizer.defaults.get("lr")
+
+    def before_step(self, trainer: Any) -> None:
+        for group, own_rate, follows in self.groups():
+            group["lr"] = self.rate if follows else own_rate
 
 
 def range_test(recipe: Recipe) -> LossCurve:

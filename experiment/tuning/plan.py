@@ -11,6 +11,7 @@ from concern.errors import InputError
 from experiment.catalogue import RECIPES
 from experiment.recipe import Recipe
 from experiment.run.differences import essential_settings
+from experiment.tuning.learning_rate import rate_paths
 from experiment.tuning.space import Dimension, Space, place_in
 from experiment.tuning.sweep import refuse_unfit
 
@@ -71,10 +72,11 @@ def as_typed(mistake: Mistake, space: Space, chosen: dict[str, Any]) -> Mistake:
             offset = mistake.origin.column - 1
             if offset > len(dimension.path):
                 offset = dimension.offset_of(value)
-            fix = mistake.fix
-            if dimension.kind in ("log", "uniform") and "whole number" in mistake.problem:
-                fix = "use `int(low,high)`, or list the values"
-            return replace(mistake, origin=place_in(dimension.word, offset), fix=fix)
+            if dimension.kind in ("log", "uniform") and value % 1 and "whole number" in mistake.problem:
+                return dimension.mistake(
+                    "it takes whole numbers", "use `int(low,high)` or `logint(low,high)`"
+                )
+            return replace(mistake, origin=place_in(dimension.word, offset))
     return mistake
 
 
@@ -90,6 +92,8 @@ def objections(dimension: Dimension, recipes: list[Recipe]) -> Iterator[Mistake]
         )
     elif varies("train", "model_saver", "monitor") or varies("train", "model_saver", "mode"):
         yield dimension.mistake("the trials would follow different scores", "give one value")
+    elif dimension.path == rate_paths(recipes[0])[0] and (path := rate_that_wins(recipes)):
+        yield dimension.mistake("the schedule has a rate of its own, which wins", f"search `{path}`")
     elif len({recipe.home for recipe in recipes}) > 1:
         yield dimension.mistake("a search names its own runs", "give one value")
     elif len(settings) < len(recipes):
@@ -97,6 +101,14 @@ def objections(dimension: Dimension, recipes: list[Recipe]) -> Iterator[Mistake]
             "two of its values give the same experiment",
             "is a value repeated, does a flag win over the setting, or does it change no result?",
         )
+
+
+def rate_that_wins(recipes: list[Recipe]) -> str | None:
+    """The path of a schedule's own rate, if it is the same in all."""
+    for path in rate_paths(recipes[0])[1:]:
+        if len({repr(recipe.setting(*path.split("."))) for recipe in recipes}) == 1:
+            return path
+    return None
 
 
 def digest(space: Space, first: Recipe) -> str:

@@ -19,9 +19,10 @@ from experiment.run.folder import newest_version, saved_config
 from experiment.run.info import read_info
 from experiment.run.moving import has_settings_of
 from experiment.training.stopping import TIME_LIMIT
-from experiment.tuning.claims import Claim, Claims
+from experiment.tuning.claims import LOCKS, Claim, Claims
 from experiment.tuning.jobs import Job, is_stop
 from experiment.tuning.plan import Plan
+from experiment.tuning.storage import JOURNAL
 from experiment.tuning.study import Study
 from experiment.tuning.trial import Ticket, signed
 
@@ -33,6 +34,7 @@ class Search:
     def __init__(self, plan: Plan, count: int, url: str | None, may_prune: bool) -> None:
         self.plan, self.url, self.may_prune = plan, url, may_prune
         self.count = int(min(count, plan.space.size))
+        refuse_other_storage(plan.folder, url)
         self.study = Study(plan.folder, url)
         self.claims = Claims(self.study, plan.folder, has_all_trials=url is None)
         self.errors: list[int] = []  # trials that an error left open, which is no verdict on their settings
@@ -51,7 +53,8 @@ class Search:
             words = self.plan.space.overrides(chosen)
             words += [f"--save-root={self.plan.folder}", f"--tag={self.plan.tag(number)}"]
             ticket = Ticket(str(self.plan.folder), self.url, number, self.may_prune)
-            return Job(f"trial {number}", words, partial(self.after, claim), ticket.environment())
+            resumes = self.run_of(number) is not None
+            return Job(f"trial {number}", words, partial(self.after, claim), resumes, ticket.environment())
         return None
 
     def after(self, claim: Claim, status: int) -> bool:
@@ -144,6 +147,18 @@ class Search:
         """The earliest of equals."""
         scored = [trial for trial in self.study.trials() if trial.state == TrialState.COMPLETE]
         return max(scored, key=lambda trial: trial.values[0], default=None)
+
+
+def refuse_other_storage(folder: Path, url: str | None) -> None:
+    """A second study in the folder would mix its trials with the first's."""
+    has_begun, has_journal = (folder / LOCKS).exists(), (folder / JOURNAL).exists()
+    if url and has_journal:
+        problem = f"keeps its study in {JOURNAL}; leave out --storage"
+    elif not url and has_begun and not has_journal:
+        problem = f"has no {JOURNAL}; give the --storage that it was started with"
+    else:
+        return
+    raise InputError(f"the search in {shown(folder)} {problem}, or give a --tag to start another")
 
 
 def score_of(trial: FrozenTrial) -> str:

@@ -10,9 +10,8 @@ from concern.config.mistakes import Mistake
 from concern.config.nodes import Origin, Source, interpret
 from concern.config.overrides import split_path
 from concern.errors import suggest
-from experiment.tuning.sweep import CALL, split_values
+from experiment.tuning.sweep import CALL, RANGES, split_values
 
-KINDS = ("log", "uniform", "int")
 # Hydra's, Ray's and Optuna's names for the same.
 OTHER_NAMES = {
     "interval": "write `uniform(low,high)`",
@@ -24,6 +23,7 @@ OTHER_NAMES = {
     "randint": "write `int(low,high)`, which includes both",
     "choice": "list the values, as in `a,b,c`",
 }
+INNER_RANGE = re.compile(rf"[\[,:]\s*({'|'.join(RANGES)})\(")
 LARGEST_WHOLE = 10**15  # Optuna keeps whole numbers as floats
 
 
@@ -33,26 +33,30 @@ class Dimension:
 
     word: str  # as it was typed
     path: str
-    kind: str  # one of KINDS, or `choice`
+    kind: str  # one of RANGES, or `choice`
     values: tuple[Any, ...]  # the two bounds, or the text of each choice
+
+    @property
+    def is_whole(self) -> bool:
+        return self.kind.endswith("int")
 
     @property
     def size(self) -> float:
         if self.kind == "choice":
             return len(self.values)
-        return self.values[1] - self.values[0] + 1 if self.kind == "int" else math.inf
+        return self.values[1] - self.values[0] + 1 if self.is_whole else math.inf
 
     @property
     def probes(self) -> list[Any]:
         """Values with which the check finds what is wrong with the range."""
-        if self.kind in ("choice", "int"):
+        if self.kind == "choice" or self.is_whole:
             return list(self.values)
         low, high = self.values
         return [low, high, self.rounded(low + min(high - low, 1) / 3)]  # the last is no whole number
 
     def rounded(self, value: Any) -> Any:
         """To digits that people can read, which still leave over a thousand values."""
-        if self.kind in ("choice", "int"):
+        if self.kind == "choice" or self.is_whole:
             return value
         low, high = self.values
         scale = min(value, high - low) if self.kind == "log" else high - low
@@ -122,10 +126,15 @@ class Wrong(Exception):
 def read_dimension(word: str, path: str, text: str) -> Dimension | None:
     if call := CALL.fullmatch(text):
         kind = call["name"].lower()
-        if kind not in KINDS:
-            fix = OTHER_NAMES.get(kind) or suggest(kind, KINDS) + "; put text in quotes of its own"
+        if kind not in RANGES:
+            fix = OTHER_NAMES.get(kind) or suggest(kind, RANGES) + "; put text in quotes of its own"
             raise Wrong(f"there is no range `{call['name']}`", fix)
         return Dimension(word, path, kind, read_bounds(kind, call["rest"]))
+    if text.lstrip().startswith(("[", "{")) and INNER_RANGE.search(text):
+        raise Wrong(
+            "a range cannot stand inside a list or a mapping",
+            f"give it its own path, as `{path}.0` or `{path}.lr`",
+        )
     choices = split_values(text)
     if len(choices) == 1:
         return None
@@ -140,7 +149,8 @@ def read_bounds(kind: str, text: str) -> tuple[Any, Any]:
     inside = re.fullmatch(r"([^(),]*),([^(),]*)\)\s*", text)
     if not inside:
         raise Wrong(
-            f"`{kind}` takes two numbers", f"write `{kind}(low,high)`, with quotes around the override"
+            f"`{kind}` takes two numbers, in brackets",
+            f"write `{kind}(low,high)`, with quotes around the override",
         )
     low, high = bounds = [interpret(one.strip()) for one in inside.groups()]
     for bound, written in zip(bounds, inside.groups(), strict=True):
@@ -148,10 +158,10 @@ def read_bounds(kind: str, text: str) -> tuple[Any, Any]:
             raise Wrong(f"`{written.strip()}` is not a number", "write one such as 16, 0.5 or 1e-3")
         if not abs(bound) <= LARGEST_WHOLE:
             raise Wrong(f"`{written.strip()}` is too large", f"keep the bounds within ±{LARGEST_WHOLE:.0e}")
-        if kind == "int" and bound % 1:
+        if kind.endswith("int") and bound % 1:
             raise Wrong(f"`{written.strip()}` is not a whole number", "round it, or use `uniform` or `log`")
     if low >= high:
         raise Wrong("the first bound is not below the second", "swap them, or give one value")
-    if kind == "log" and low <= 0:
-        raise Wrong("a `log` range lies above 0", "give the values themselves, as in `log(1e-5,1e-1)`")
-    return (int(low), int(high)) if kind == "int" else (float(low), float(high))
+    if kind.startswith("log") and low <= 0:
+        raise Wrong(f"a `{kind}` range lies above 0", "give the values themselves, as in `log(1e-5,1e-1)`")
+    return (int(low), int(high)) if kind.endswith("int") else (float(low), float(high))

@@ -10,7 +10,7 @@ from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
-from optuna.pruners import MedianPruner
+from optuna.pruners import MedianPruner, PercentilePruner
 from optuna.samplers import RandomSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
@@ -71,11 +71,16 @@ class Study:
         if validation not in self.trial(number).intermediate_values:
             self.storage.set_trial_intermediate_value(self.id_of(number), validation, value)
 
-    def is_poor(self, number: int, validation: int) -> bool:
+    def is_poor(self, number: int, validation: int, is_first_look: bool) -> bool:
+        """A trial must beat the median once, and later only the worst.
+
+        Scores are noisy, so a good trial that met the median at every validation would lose at some.
+        """
         trial = self.trial(number)
         if trial.last_step != validation:  # a resumed trial repeats validations that it has passed
             return False
-        return bool(MedianPruner(n_startup_trials=UNPRUNED_TRIALS).prune(self.study, trial))
+        pruner = MedianPruner(UNPRUNED_TRIALS) if is_first_look else PercentilePruner(100, UNPRUNED_TRIALS)
+        return bool(pruner.prune(self.study, trial))
 
     def end(self, number: int, state: TrialState, value: float | None = None) -> None:
         self.study.tell(number, value, state)
@@ -85,8 +90,8 @@ def distribution(dimension: Dimension) -> BaseDistribution:
     if dimension.kind == "choice":
         return CategoricalDistribution(dimension.values)
     low, high = dimension.values
-    if dimension.kind == "int":
-        return IntDistribution(low, high)
+    if dimension.is_whole:
+        return IntDistribution(low, high, log=dimension.kind == "logint")
     return FloatDistribution(low, high, log=dimension.kind == "log")
 
 

@@ -24,6 +24,7 @@ from experiment.tuning.jobs import Job, is_stop
 
 MOST_POINTS = 1000
 TOKEN = re.compile(r"""(?<![^\s,:\[{])(?:"(?:\\.|[^"\\])*"|'[^']*')|.""", re.DOTALL)
+RANGES = ("log", "uniform", "int", "logint")
 CALL = re.compile(r"\s*(?P<name>[A-Za-z_]+)\s*\((?P<rest>.*)", re.DOTALL)  # the start of a search's range
 
 
@@ -63,7 +64,7 @@ def combinations(words: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
     axes: dict[str, list[str]] = {}
     for word in words:
         path, _, text = word.partition("=")
-        if (call := CALL.fullmatch(text)) and call["name"] in ("log", "uniform", "int"):
+        if (call := CALL.fullmatch(text)) and call["name"] in RANGES:
             raise InputError(f"`{word}` is a range; list its values as `a,b`, or use `labrig search`")
         values = split_values(text)
         if path in axes or not all(values):
@@ -155,7 +156,8 @@ class Sweep:
             heading = f"\npoint {self.number} of {len(self.points)}: {point.label}"
             if point.status != "finished":
                 tell(heading)
-                return Job(point.label, [*point.overrides, f"--tag={point.tag}"], partial(self.after, point))
+                words = [*point.overrides, f"--tag={point.tag}"]
+                return Job(point.label, words, partial(self.after, point), resumes=point.run is not None)
             tell(f"{heading} has finished already")
         return None
 

@@ -51,11 +51,12 @@ class Reporter:
         self.study, self.ticket, self.loop = study, ticket, loop
         self.pruned_at = study.trial(ticket.number).user_attrs.get("pruned_at")
         self.validations = 0
+        self.validated_step = -1  # of the last
 
     def before_train(self, trainer: Trainer) -> None:
         rows = read_rows(trainer.folder)
         steps = {row["step"] for row in rows if row["split"] != "train" and "checkpoint" not in row}
-        self.validations = len(steps)
+        self.validations, self.validated_step = len(steps), max(steps, default=-1)
         self.stop_if_pruned()
 
     def after_validation(self, trainer: Trainer, scores: Scores) -> None:
@@ -63,9 +64,10 @@ class Reporter:
         number, best = self.ticket.number, trainer.settings.model_saver.best
         loader, name = find_score(str(best.metric), scores)
         self.study.report(number, self.validations, signed(scores[loader][name], best.mode))
-        is_past_grace = trainer.step >= GRACE * (trainer.total_steps or 0)
-        may_prune = self.ticket.may_prune and is_past_grace and not self.is_over
-        if may_prune and self.study.is_poor(number, self.validations):
+        grace = GRACE * (trainer.total_steps or 0)
+        is_first_look, self.validated_step = self.validated_step < grace, trainer.step
+        may_prune = self.ticket.may_prune and trainer.step >= grace and not self.is_over
+        if may_prune and self.study.is_poor(number, self.validations, is_first_look):
             self.study.note(number, "pruned_at", self.validations)
             self.pruned_at = self.validations
         self.stop_if_pruned()

@@ -1,7 +1,28 @@
 """What makes a run leave nothing behind, for a rehearsal or a finder."""
 
+import multiprocessing
+import os
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from concern.parent_process import exit_with_parent
+
+T = TypeVar("T")
+
+
+def in_own_process(work: Callable[..., T], *arguments: Any) -> T:
+    """Raises BrokenProcessPool if that process dies."""
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), prepare_process, (os.getpid(),)
+    ) as process:
+        return process.submit(work, *arguments).result()
+
+
+def prepare_process(parent: int) -> None:
+    exit_with_parent(parent)
+    multiprocessing.set_start_method(None, force=True)  # its own workers must start as they do in training
 
 
 def kept_apart(folder: Path) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def run(arguments: Namespace) -> int:
         if search.study.trials():
             tell(f"Going on with the search in {shown(plan.folder)}, which has {tally(search)}.")
         else:
-            tell(f"Starting a search of {search.count} trials in {shown(plan.folder)}.")
+            tell(f"Starting a search in {shown(plan.folder)}.")
         jobs.run(search)
         if jobs.heard:
             tell("\nThe search stopped. The same command goes on from there.")
@@ -45,7 +45,10 @@ def run(arguments: Namespace) -> int:
 
 
 def tally(search: "Search") -> str:
-    states = Counter(STATES.get(trial.state.name, "unfinished") for trial in search.trials())
+    states = Counter(
+        "with an error" if trial.number in search.errors else STATES.get(trial.state.name, "unfinished")
+        for trial in search.trials()
+    )
     return ", ".join(f"{count} {state}" for state, count in states.most_common())
 
 
@@ -71,7 +74,9 @@ def conclude(search: "Search", arguments: Namespace) -> int:
     if best := search.best():
         write_variant(plan.recipe(best.params), best_file, f"Trial {best.number}, with {score_of(best)}.")
         tell(f"{'Best:':12}trial {best.number}, with {score_of(best)}: {search.label(best.params)}")
-        tell(f"{'Next, try:':12}{command_line('train', shown(best_file))}")
+        processes = search.info(best.number).get("processes", 1)
+        words = ["--num-gpus", str(processes)] if processes > 1 else []
+        tell(f"{'Next, try:':12}{command_line('train', shown(best_file), *words)}")
     if runs:
         tell(f"{'Page:':12}{shown(page)}")
     if search.errors:

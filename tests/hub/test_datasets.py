@@ -5,6 +5,7 @@ import torch
 
 import labrig
 from data.loader import DataLoader
+from data.splitting import SplitDataset
 from data.streams.split import choose_split
 from data.text.rows import tokenize_rows
 from tests.data.support import assert_resumes, flat, read
@@ -149,6 +150,9 @@ def test_rows_are_stacked_on_request_and_otherwise_collated_as_torch_does(datase
     loader.prefer_stacked_rows()
     batch = read(loader, 1)[0][0]
     assert torch.equal(batch["x"], x[:4]) and batch["y"].dtype == torch.int64
+    fold = SplitDataset(table, "held_out", folds=2, fold=1, stratify_by="y")
+    (loader := DataLoader(dataset=fold, batch_size=16, shuffle=False)).prefer_stacked_rows()
+    assert torch.equal(read(loader, 1)[0][0]["x"], x[fold.indices])
     stacked = "train.data_loader.collect_fn=collate_rows"
     assert train("points={class: datasets.load_from_disk, dataset_path: table}", stacked).step == 12
 

@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from concern.errors import InputError
 from experiment.recipe import Recipe
 from experiment.tuning import batch_size
 from experiment.tuning.learning_rate import RATES, LossCurve, range_test, rate_paths
@@ -39,6 +40,12 @@ def test_the_rate_rises_whatever_the_schedule_and_a_group_keeps_its_own(project)
     assert rate_paths(Recipe(file)) == [RATE, "train.scheduler.learning_rate.origin_lr.lr"]
 
 
+def test_a_rate_that_no_parameter_takes_is_not_suggested(project):
+    groups = "train.scheduler.parameter_groups={'*': {lr: 0.001}}"
+    with pytest.raises(InputError, match="no parameter takes its rate"):
+        range_test(Recipe("points.yaml", [groups]))
+
+
 def test_noise_suggests_no_rate():
     for seed in range(20):
         assert LossCurve(RATES, np.random.default_rng(seed).normal(2, 0.1, len(RATES))).suggestion() is None
@@ -59,7 +66,6 @@ def test_the_largest_batch_is_found_from_above_and_below(project, monkeypatch, f
 
     monkeypatch.setattr(batch_size, "attempt", attempt)  # the next test has the processes and the real limit
     monkeypatch.setattr(batch_size, "limit_to_free_memory", lambda: None)
-    monkeypatch.setattr(batch_size.multiprocessing, "set_start_method", lambda *_, **__: None)
     assert batch_size.find_limit(recipe).size == expected
 
 

@@ -201,6 +201,7 @@ def test_the_command_ends_with_a_table_a_file_of_the_best_settings_and_a_page():
         ("train.ema=interval(0.1,0.9)", "write `uniform(low,high)`", 11),
         ("train.ema=0.5,", "empty", 11),
         ("train.ema=0.5,5e-1", "the same experiment", 11),
+        ("hooks=[{class: Mishap, kind: int(1,2)}]", "its own path", 7),
         ("seed=0,1", "the lucky one", 6),
     ],
 )
@@ -210,6 +211,19 @@ def test_a_wrong_range_is_told_with_its_place(word, told, column):
     (mistake,) = caught.value.mistakes
     assert told in str(mistake) and (mistake.origin.source.text, mistake.origin.column) == (word, column)
     assert not Path("workspace").exists()
+
+
+def test_a_rate_that_the_schedule_overrules_is_not_searched():
+    schedule = "train.scheduler.learning_rate={class: OneCycleLR, max_lr: 0.01}"
+    with pytest.raises(ConfigError, match=r"search `train\.scheduler\.learning_rate\.max_lr`"):
+        open_search(f"{RATE}=log(1e-3,1)", schedule, count=1)
+
+
+@pytest.mark.parametrize("urls", [(None, "sqlite:///study.db"), ("sqlite:///study.db", None)])
+def test_a_search_keeps_its_storage(urls):
+    open_search(f"{WIDTH}=logint(4,64)", count=1, url=urls[0]).next_job()
+    with pytest.raises(InputError, match="--storage"):
+        open_search(f"{WIDTH}=logint(4,64)", count=1, url=urls[1])
 
 
 def test_a_search_keeps_its_name_when_it_is_typed_otherwise_or_moved(project, monkeypatch):
