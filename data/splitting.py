@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field, NonNegativeInt
 
-from concern.config.plan import Call
+from concern.config.plan import Call, calls_in
 from concern.config.slots import Objection
 from concern.errors import InputError, suggest
 from concern.roles import Dataset
@@ -14,7 +14,8 @@ from concern.seeding import generator
 from data.combined import DatasetView
 
 Key = int | str
-SHARED_ARGUMENTS = {"folds": None, "fold": None, "seed": 0, "stratify_by": None, "group_by": None}
+PLAIN_SPLIT = dict.fromkeys(["folds", "fold", "stratify_by", "group_by"])
+DEFAULTS = PLAIN_SPLIT | {"seed": 0, "held_out": 0.1}
 
 
 class SplitDataset(DatasetView):
@@ -168,12 +169,13 @@ def leaking_folds(training: Any, scored: Any) -> Iterator[Objection]:
     """A held-out fold is apart from the training data only if both sides are cut alike. Takes their plans."""
 
     def cut(split: Call) -> dict[str, Any]:
-        return {key: split.arguments.get(key, default) for key, default in SHARED_ARGUMENTS.items()}
+        return {key: split.arguments.get(key, default) for key, default in DEFAULTS.items()}
 
     rests = [cut(split) for split in splits_in(training, "rest")]
     for split in splits_in(scored, "held_out"):
         own = cut(split)
-        is_plain = all(one | {"seed": 0} == SHARED_ARGUMENTS for one in [own, *rests[:1]])
+        # Files may differ in two plain splits on purpose, as for two datasets.
+        is_plain = all(one.items() >= PLAIN_SPLIT.items() for one in [own, *rests])
         if rests and own not in rests and not is_plain:
             key = next(key for key in own if own[key] != rests[0][key])
             yield Objection(
@@ -183,13 +185,7 @@ def leaking_folds(training: Any, scored: Any) -> Iterator[Objection]:
             )
 
 
-def splits_in(plan: Any, part: str) -> Iterator[Call]:
-    if isinstance(plan, Call):
-        if plan.component is SplitDataset and plan.arguments.get("part") == part:
-            yield plan
-        plan = plan.arguments
-    if isinstance(plan, dict):
-        plan = list(plan.values())
-    if isinstance(plan, list | tuple):
-        for inner in plan:
-            yield from splits_in(inner, part)
+def splits_in(plan: Any, part: str) -> list[Call]:
+    return [
+        one for one in calls_in(plan) if one.component is SplitDataset and one.arguments.get("part") == part
+    ]

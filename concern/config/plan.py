@@ -155,3 +155,13 @@ class Construction:
         placing = ("while building", "while importing", "in the component")
         if found and not any(note.startswith(placing) for note in getattr(error, "__notes__", ())):
             error.add_note(f"in the component at {found}")
+
+
+def calls_in(plan: Any) -> Iterator[Call]:
+    """The outermost first."""
+    if isinstance(plan, Call):
+        yield plan
+        plan = [*plan.arguments.values(), *plan.positional]
+    if isinstance(plan, dict | list | tuple):
+        for inner in plan.values() if isinstance(plan, dict) else plan:
+            yield from calls_in(inner)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from concern.config.plan import Call
+from concern.config.plan import Call, calls_in
 from concern.errors import InputError
 from concern.files import shown
 from concern.seeding import CPU, seed_globals
@@ -128,12 +128,3 @@ class Trained:
 
 def collate_of(loader: DataLoader) -> Callable[[list[Any]], Any]:
     return loader.collect_fn or getattr(loader.dataset, "collate", None) or default_collate
-
-
-def calls_in(plan: Any) -> Iterator[Call]:
-    if isinstance(plan, Call):
-        yield plan
-        plan = plan.arguments
-    if isinstance(plan, dict | list | tuple):
-        for part in plan.values() if isinstance(plan, dict) else plan:
-            yield from calls_in(part)

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from concern.config.forwarding import is_torchmetrics
-from concern.config.plan import Call
+from concern.config.plan import calls_in
 from experiment.checkpoints.components import is_stateful
 from experiment.recipe import Recipe
 from experiment.rehearsal.digests import CONTAINERS, GENERATORS, PLAIN, digest
@@ -42,15 +42,6 @@ class Attribute:
     @property
     def is_whole_number(self) -> bool:
         return self.value.removeprefix("-").isdigit()
-
-
-def calls_in(plan: Any) -> Iterator[Call]:
-    if isinstance(plan, Call):
-        yield plan
-        plan = [*plan.arguments.values(), *plan.positional]
-    if isinstance(plan, dict | list | tuple):
-        for inner in plan.values() if isinstance(plan, dict) else plan:
-            yield from calls_in(inner)
 
 
 def attributes_of(recipe: Recipe, model: nn.Module, optimizers: dict[str, Any]) -> list[Attribute]:
