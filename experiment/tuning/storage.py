@@ -1,9 +1,9 @@
 """Opening Optuna's storage: a journal in the search's folder, or a database."""
 
+import json
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from json import JSONDecodeError
 from pathlib import Path
 
 from optuna.exceptions import StorageInternalError
@@ -13,6 +13,7 @@ from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 from concern.errors import InputError, RunError
 from concern.files import make_folder, shown
+from concern.streams import tell
 
 JOURNAL = "optuna.log"
 STALE_SECONDS = 10  # after which the journal's lock counts as left by a killed process
@@ -24,29 +25,42 @@ def open_storage(folder: Path, url: str | None) -> BaseStorage:
 
 def open_journal(file: Path) -> BaseStorage:
     lock = JournalFileOpenLock(str(file), grace_period=STALE_SECONDS)
-    lock.acquire()
     try:
-        drop_unfinished_line(file)
-    finally:
-        lock.release()
-    try:
+        lock.acquire()
+        try:
+            mend_ending(file)
+        finally:
+            lock.release()
         return JournalStorage(JournalFileBackend(str(file), lock))
     except (ValueError, LookupError, TypeError, AssertionError) as error:
-        cause = (
-            f"the line {error.doc[:60]!r} is no JSON" if isinstance(error, JSONDecodeError) else repr(error)
-        )
+        cause = repr(error)
+        if isinstance(error, json.JSONDecodeError):
+            cause = f"the line {error.doc[:60]!r} is not one JSON object"
         raise InputError(
             f"{shown(file)} is damaged: {cause}. Mend or restore it, or give a --tag to start another search"
         ) from None
 
 
-def drop_unfinished_line(file: Path) -> None:
-    """A full disk or a power cut may leave one, to which Optuna would add its next."""
+def mend_ending(file: Path) -> None:
+    """Optuna would add its next line to one that a full disk cut short, or that an editor left unended."""
     with file.open("a+b") as journal:
         journal.seek(0)
         content = journal.read()
-        if content and not content.endswith(b"\n"):
-            journal.truncate(content.rfind(b"\n") + 1)
+        lines = content.rstrip()
+        start = lines.rfind(b"\n") + 1
+        if not lines:
+            return
+        try:
+            json.loads(lines[start:])
+        except json.JSONDecodeError as error:
+            if content.endswith(b"\n") or error.msg == "Extra data":
+                raise
+            journal.truncate(start)
+            tell(f"warning: the last line of {shown(file)} was cut short, and is dropped")
+        else:
+            if content[len(lines) :] not in (b"\n", b"\r\n"):
+                journal.truncate(len(lines))
+                journal.write(b"\n")
 
 
 def open_database(url: str) -> BaseStorage:

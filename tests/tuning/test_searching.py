@@ -155,12 +155,16 @@ def test_machines_share_the_trials_and_take_over_those_that_they_have_the_runs_o
     assert beside.next_job().label == "trial 0"
 
 
-def test_the_journal_survives_a_line_that_was_cut_short():
+@pytest.mark.parametrize("ending", [b'\n{"op_code":', b"", b"\n\n \n"])
+def test_the_journal_survives_a_line_that_was_cut_short_or_an_editor(ending):
     search = open_search(f"{RATE}=log(1e-3,1)", count=2)
-    words = search.next_job().words
-    with (search.plan.folder / "optuna.log").open("a") as journal:
-        journal.write('{"op_code":')
-    assert open_search(f"{RATE}=log(1e-3,1)", count=2).next_job().words == words
+    search.next_job()
+    stored, journal = outcomes(search), search.plan.folder / "optuna.log"
+    journal.write_bytes(journal.read_bytes().rstrip() + ending)
+    again = open_search(f"{RATE}=log(1e-3,1)", count=2)
+    assert outcomes(again) == stored
+    again.study.note(0, "written", True)
+    assert open_search(f"{RATE}=log(1e-3,1)", count=2).study.trial(0).user_attrs["written"]
 
 
 def test_a_run_of_other_settings_is_not_taken_for_a_trial():
