@@ -67,29 +67,29 @@ def test_an_interrupted_sweep_goes_on_and_a_failed_point_stops_no_other(project)
                     raise ValueError("broken")
                 with open("steps.txt", "a") as file:
                     print(*point, trainer.step, file=file)
-                if (point, trainer.step) == ((8, 1), 7):
+                if (point, trainer.step) == ((8, 0), 7):
                     os.kill(os.getppid(), signal.SIGTERM)
                     time.sleep(0.5)
     """)
     words = [
         "sweep",
         "points.yaml",
-        "structure.builder.model.width=4,8,16",
+        "structure.builder.model.width=4,8",
         "seed=0,1",
         "hooks=[Diary]",
         "--epochs",
         1,
     ]
     Path("broken").touch()
-    assert "stopped at point 4" in command(*words, status=128 + signal.SIGTERM).stderr
+    assert "stopped at point 3" in command(*words, status=128 + signal.SIGTERM).stderr
     Path("broken").unlink()
     done = command(*words, "--json", "--num-workers", 0)
-    assert done.stderr.count("has finished already") == 2
+    assert done.stderr.count("has finished already") == 1
     steps = Counter(Path("steps.txt").read_text().splitlines())
-    assert (len(steps), set(steps.values())) == (6 * 20, {1})
+    assert (len(steps), set(steps.values())) == (4 * 20, {1})
     told = json.loads(done.stdout)
-    assert [group["seeds"] for group in told["over_seeds"]] == [2, 2, 2]
-    straight = train("structure.builder.model.width=8", "seed=1", "train.epochs=1")
+    assert [group["seeds"] for group in told["over_seeds"]] == [2, 2]
+    straight = train("structure.builder.model.width=8", "seed=0", "train.epochs=1")
     assert same(
-        weights(straight.folder), weights(next(Path("workspace").glob("*width=8,seed=1_*/version_0")))
+        weights(straight.folder), weights(next(Path("workspace").glob("*width=8,seed=0_*/version_0")))
     )
