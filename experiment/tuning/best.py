@@ -61,6 +61,8 @@ def as_data(node: Node) -> Any:
 def merged(under: Any, over: Any) -> Any:
     if not isinstance(over, dict):
         return over
+    if isinstance(under, list) and over.keys() <= set(map(str, range(len(under)))):
+        return [merged(item, over.get(str(place), item)) for place, item in enumerate(under)]
     if isinstance(under, str):
         under = {"base": under[1:]} if under.startswith("^") else {"class": under}
     if not isinstance(under, dict):

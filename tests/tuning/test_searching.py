@@ -269,7 +269,8 @@ def test_the_sampler_learns_from_scores_and_failures_and_repeats_nothing():
     [
         (["train.scheduler.learning_rate=MultiStepLR", "train.scheduler.learning_rate.milestones=[1]"], True),
         (["hooks.0.kind='<b>: #1'", "points.size=${train.epochs}"], True),
-        (["hooks=[Mishap, Mishap]", "hooks.1.kind=nan"], False),
+        (["hooks=[Mishap, Mishap]", "hooks.1.kind=nan"], True),
+        (["hooks=[Mishap, Interrupt]", "hooks.Mishap.kind=nan"], False),
     ],
 )
 def test_the_file_of_the_best_settings_is_the_same_experiment(overrides, is_small):
