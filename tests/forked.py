@@ -1,5 +1,6 @@
 """Starting the `labrig` command in a process that has torch imported already, to save seconds each time."""
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -34,6 +35,7 @@ def run_script(words, environment, timeout):
 def become(words, environment, outputs, path):
     for descriptor, file in enumerate(outputs, 1):
         os.dup2(os.open(file, os.O_WRONLY | os.O_CREAT), descriptor)
+    gc.freeze()  # a collection would copy all the pages that it shares with the server
     os.environ.clear()
     os.environ.update(environment)
     multiprocessing.set_start_method(None, force=True)

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import labrig
+from tests.distributed.support import together
 from tests.forked import run_script
 from tests.support import ROOT, add_parts, checkpoint, command, resumed_at, rows, train, weights, write
 
@@ -81,7 +82,7 @@ def test_a_stored_checkpoint_goes_on_without_its_run_folder():
 
 def test_a_stored_sharded_run_goes_on_as_it_did():
     shutil.copytree(STORED.with_name("format_2"), ".", dirs_exist_ok=True)
-    command("train", run("sharded"), "--resume", "auto", "--nproc", 2)
+    together(2, {"file": str(run("sharded")), "overrides": ["train.checkpoint.resume=auto"]})
     assert resumed_at(run("sharded")) == [13]
     expected = map(json.loads, Path("resumed_metrics.jsonl").read_text().splitlines())
     assert rows(run("sharded")) == list(map(nearly, expected))

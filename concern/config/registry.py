@@ -3,10 +3,11 @@
 import importlib
 import inspect
 import pkgutil
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -117,9 +118,11 @@ class Registry:
 
     @cached_property
     def entry_points(self) -> dict[str, Any]:
-        from importlib.metadata import entry_points
-
-        return {point.name: point for point in entry_points(group=ENTRY_POINTS)}
+        # Installing a package changes its folder's time.
+        sites = [Path(one) for one in sys.path if str(one).endswith("-packages")]
+        return installed_components(
+            tuple(sys.path), tuple(one.stat().st_mtime_ns for one in sites if one.exists())
+        )
 
     def find(self, name: Scalar, home: str | None = None) -> Component | None:
         if self.builtins_only and name.text not in self.builtins:
@@ -215,3 +218,11 @@ def folders_for(origin: Origin) -> list[Path]:
 
 def classes_of(module: ModuleType) -> list[str]:
     return [name for name, member in vars(module).items() if inspect.isclass(member) and name[0] != "_"]
+
+
+@lru_cache(1)
+def installed_components(*state_of_path: object) -> dict[str, Any]:
+    """Reading every package's entry points is half of a check's time, and a sweep checks each point."""
+    from importlib.metadata import entry_points
+
+    return {point.name: point for point in entry_points(group=ENTRY_POINTS)}

@@ -80,6 +80,8 @@ def with_neighbours(files: list[Path]) -> dict[Path, Path]:
         if not isinstance(origin, str) or name.split(".")[0] in OWN_PACKAGES:
             continue
         for root in roots:
+            if not origin.startswith(str(root)):  # spares making paths for thousands of modules
+                continue
             stem = root.joinpath(*name.split("."))
             if origin in (f"{stem}.py", str(stem / "__init__.py")):
                 found[Path(origin)] = Path(origin).relative_to(root)

@@ -2,26 +2,28 @@
 
 import multiprocessing
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
-
-from concern.parent_process import exit_with_parent
 
 T = TypeVar("T")
 
 
 def in_own_process(work: Callable[..., T], *arguments: Any) -> T:
     """Raises BrokenProcessPool if that process dies."""
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), prepare_process, (os.getpid(),)
-    ) as process:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare_process) as process:
         return process.submit(work, *arguments).result()
 
 
-def prepare_process(parent: int) -> None:
-    exit_with_parent(parent)
+def prepare_process() -> None:
+    def exit_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=exit_with_parent, daemon=True).start()
     multiprocessing.set_start_method(None, force=True)  # its own workers must start as they do in training
 
 

@@ -79,7 +79,7 @@ PLANTED = {
 def test_the_cause_of_a_planted_mistake_is_named(project, monkeypatch, mistake):
     code, overrides, expected = PLANTED[mistake]
     add_parts(code)
-    # New processes still, but with torch imported. The two tests below start them as users do.
+    # New processes still, but with torch imported. The next test starts them as users do.
     monkeypatch.setattr(multiprocessing, "get_context", lambda method: SERVER)
     with pytest.raises(InputError, match=re.compile(expected, re.DOTALL)):
         list(rehearse(Recipe("points.yaml", overrides)))
@@ -94,7 +94,7 @@ def test_the_template_passes_with_no_warning_and_leaves_nothing(project):
     assert not list(Path().rglob("workspace"))
 
 
-def test_what_a_nights_run_would_show_is_reported_though_the_bits_agree(project):
+def test_what_a_nights_run_would_show_is_reported_though_the_bits_agree(project, monkeypatch):
     add_parts("""
         import time
         import labrig
@@ -129,7 +129,8 @@ def test_what_a_nights_run_would_show_is_reported_though_the_bits_agree(project)
     """)
     overrides = [MODEL, "trainer=HeadOnly", "validation.loss=true", "train.data_loader.num_workers=1"]
     overrides += ["points={class: Slow, size: 160}"]
-    report = command("check", "points.yaml", "--rehearse", *overrides).stdout
+    monkeypatch.setattr(multiprocessing, "get_context", lambda method: SERVER)
+    report = "\n".join(rehearse(Recipe("points.yaml", overrides)))
     assert "a step takes" in report
     assert "no gradient reached spare.weight, spare.bias;" in report
     assert "no optimizer has first.weight, first.bias," in report

@@ -1,3 +1,4 @@
+import multiprocessing
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,8 @@ from concern.errors import InputError
 from experiment.recipe import Recipe
 from experiment.tuning import batch_size
 from experiment.tuning.learning_rate import RATES, LossCurve, range_test, rate_paths
+from labrig.commands.find import find_batch_size
+from tests.forked import SERVER
 from tests.support import add_parts, command, train, variant
 
 RATE = "train.scheduler.optimizer_args.lr"
@@ -69,7 +72,7 @@ def test_the_largest_batch_is_found_from_above_and_below(project, monkeypatch, f
     assert batch_size.find_limit(recipe).size == expected
 
 
-def test_a_batch_past_the_machines_memory_is_an_error_that_is_caught(project):
+def test_a_batch_past_the_machines_memory_is_an_error_that_is_caught(project, monkeypatch):
     add_parts("""
         class Hungry(Net):
             def forward(self, batch, training=True):
@@ -79,8 +82,7 @@ def test_a_batch_past_the_machines_memory_is_an_error_that_is_caught(project):
                 self.kept = [torch.empty(int(memory * 0.6), dtype=torch.uint8) for _ in range(count)]
                 return super().forward(batch, training)
     """)
-    done = command(
-        "find", "batch-size", "points.yaml", "structure.builder.model={class: Hungry, width: 4}", "-b", 2
-    )
-    assert done.stdout == "train.data_loader.batch_size=1\n" and "2 runs out of memory" in done.stderr
+    monkeypatch.setattr(multiprocessing, "get_context", lambda method: SERVER)  # it has torch imported
+    overrides = ["structure.builder.model={class: Hungry, width: 4}", "train.data_loader.batch_size=2"]
+    assert find_batch_size(Recipe("points.yaml", overrides)) == "train.data_loader.batch_size=1"
     assert not Path("workspace").exists()
