@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -120,7 +121,15 @@ class Recipe:
         self.document.forget("train", "checkpoint", "resume")
 
     def with_overrides(self, overrides: Overrides) -> "Recipe":
-        return Recipe(*self.arguments, [*self.later_overrides, overrides])
+        return self.loader_with(overrides)()
+
+    def loader_with(self, overrides: Overrides) -> Callable[[], "Recipe"]:
+        """`with_overrides` as a function that can be sent to another process."""
+        return partial(Recipe, *self.arguments, [*self.later_overrides, overrides])
+
+    def require_training(self) -> None:
+        if self.setting("train") is None:
+            raise InputError(f"{self.title} has no `train` section")
 
     def setting(self, *keys: str, default: Any = None) -> Any:
         """A checked value, read without building anything."""

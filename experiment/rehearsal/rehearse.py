@@ -3,7 +3,6 @@
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures.process import BrokenProcessPool
-from functools import partial
 from pathlib import Path
 
 from concern.errors import InputError, RunError
@@ -46,9 +45,8 @@ def take(recipe: Recipe, name: str, folder: Path, workers: int | None) -> Take:
         overrides["train.data_loader.num_workers"] = workers
     if name == "resumed":
         overrides["train.checkpoint.resume"] = "auto"
-    load = partial(Recipe, *recipe.arguments, later_overrides=[*recipe.later_overrides, overrides])
     try:
-        return in_own_process(run_take, load, name)
+        return in_own_process(run_take, recipe.loader_with(overrides), name)
     except BrokenProcessPool:
         raise RunError(f"the process of the {name} run died; it may have run out of memory") from None
     except InputError as error:

@@ -16,7 +16,7 @@ from experiment.run.directions import natural_mode
 from experiment.run.folder import is_run, saved_config, versions
 from experiment.run.info import INFO_FILE, inspect_info
 from experiment.run.lock import is_free
-from experiment.run.metrics import METRICS_FILE, ROW_KEYS, Row, is_number, read_rows
+from experiment.run.metrics import METRICS_FILE, ROW_KEYS, Row, is_number, is_validation, read_rows
 
 log = logging.getLogger("labrig")
 
@@ -26,7 +26,7 @@ Values = dict[str, float | None]
 
 
 def find_runs(path: Path) -> list[Path]:
-    """A run folder, an experiment's versions, or all the runs under a save root."""
+    """A run folder, an experiment's versions, or all the runs under a save root, its searches' trials too."""
     if is_run(path):
         return [path]
     if run := next(filter(is_run, path.parents), None):
@@ -105,7 +105,7 @@ class Run:
 
     def scores(self, step: int | None = None) -> Values:
         """As `loader/metric`, from the validation at that step, or else the last."""
-        rows = [row for row in self.rows if row["split"] != "train" and "checkpoint" not in row]
+        rows = list(filter(is_validation, self.rows))
         step = rows[-1]["step"] if rows and step is None else step
         return by_full_name([row for row in rows if row["step"] == step])
 

@@ -1,6 +1,5 @@
 """A run's folder: finding it, locking it, and its run.json."""
 
-import errno
 import json
 import logging
 import os
@@ -17,7 +16,7 @@ from concern.errors import InputError, RunError
 from concern.files import make_folder, shown, write_text
 from experiment.run.differences import settings_of
 from experiment.run.info import INFO_FILE, read_info
-from experiment.run.lock import LOCK_FILE, lock
+from experiment.run.lock import LOCK_FILE, TAKEN, lock
 from experiment.run.metrics import METRICS_FILE
 
 log = logging.getLogger("labrig")
@@ -109,7 +108,7 @@ class RunFolder:
         try:
             lock(self.lock)
         except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN, errno.EDEADLK):
+            if error.errno in TAKEN:
                 self.release()
                 owner = read_info(path).get("pid", "unknown")
                 raise InputError(

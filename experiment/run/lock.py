@@ -4,6 +4,7 @@ It belongs to one open file. A lock of `lockf` belongs to the process, which los
 descriptor of that file, as a hook does that copies the run folder.
 """
 
+import errno
 import os
 import struct
 import sys
@@ -17,6 +18,7 @@ else:
     import fcntl
 
 LOCK_FILE = ".lock"
+TAKEN = (errno.EACCES, errno.EAGAIN, errno.EDEADLK)  # any other error means that there are no locks
 FLOCK = struct.Struct("hhqqi0q")  # Linux's `struct flock`: type, whence, start, length and pid
 
 held: WeakSet[BinaryIO] = WeakSet()

@@ -58,6 +58,10 @@ def row_of(line: bytes) -> Row | None:
     return as_json(row | {"step": int(row["step"])})
 
 
+def is_validation(row: Row) -> bool:
+    return row["split"] != "train" and "checkpoint" not in row
+
+
 def is_number(value: Any) -> bool:
     return type(value) in (int, float)
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sized
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
-from functools import partial
 
 from concern.errors import InputError, RunError
 from concern.streams import tell
@@ -42,8 +41,7 @@ class Limit:
 
 def find_limit(recipe: Recipe) -> Limit:
     """Doubles the file's size, and then bisects."""
-    if recipe.setting("train") is None:
-        raise InputError(f"{recipe.title} has no `train` section")
+    recipe.require_training()
     for key in ("loaders", "batch_sampler"):
         if recipe.setting("train", "data_loader", key):
             raise InputError(f"with `{key}`, `{PATH}` does not set the size; try sizes with --fast-dev-run")
@@ -71,7 +69,7 @@ def find_limit(recipe: Recipe) -> Limit:
 
 
 def attempt(recipe: Recipe, size: int, is_first: bool) -> Fit | None:
-    load = partial(Recipe, *recipe.arguments, later_overrides=[*recipe.later_overrides, {PATH: size}])
+    load = recipe.loader_with({PATH: size})
     try:
         fit = in_own_process(try_steps, load, size, "warning" if is_first else "error")
     except BrokenProcessPool:  # the system has killed it

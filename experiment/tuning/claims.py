@@ -4,7 +4,6 @@ Each trial names a file in the search's folder, and its trainer holds that file'
 at the moment its process dies, and only to machines that have the folder with its checkpoints.
 """
 
-import errno
 import uuid
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from optuna.trial import TrialState
 
 from concern.errors import InputError
 from concern.files import make_folder, shown
-from experiment.run.lock import lock
+from experiment.run.lock import TAKEN, lock
 from experiment.tuning.study import Study
 
 LOCKS = "locks"
@@ -73,7 +72,7 @@ class Claims:
             lock(file)
         except OSError as error:
             file.close()
-            if error.errno in (errno.EACCES, errno.EAGAIN, errno.EDEADLK):
+            if error.errno in TAKEN:
                 return None
             raise InputError(
                 f"a search needs file locks, which {shown(self.folder)} lacks; choose another --save-root"

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from concern.errors import InputError
 from experiment.recipe import Recipe
 from experiment.training.loop import TrainingLoop
 from experiment.workflows.throwaway import kept_apart
@@ -30,8 +29,7 @@ class ProbedLoop(TrainingLoop):
 
 def probe(recipe: Recipe, work: Callable[[Setup, TrainingLoop], Finding], level: str = "warning") -> Finding:
     """What `work` returns. It takes the steps that it needs with `take_step`."""
-    if recipe.setting("train") is None:
-        raise InputError(f"{recipe.title} has no `train` section")
+    recipe.require_training()
 
     def adapt(setup: Setup, loop: TrainingLoop) -> TrainingLoop:
         return ProbedLoop(**vars(loop), work=lambda: work(setup, loop))

@@ -45,8 +45,7 @@ class Search:
         while claim := self.claims.take(self.count, but=self.errors + self.stopped):
             number = claim.number
             chosen = self.study.settings(number, self.plan.space.dimensions, self.plan.first.seed)
-            # A kill may have come between the end of the run and the study's record of it.
-            if self.record_if_unfit(number, chosen) or self.record_if_ended(number):
+            if not self.needs_training(number, chosen):
                 claim.release()
                 continue
             tell(f"\ntrial {number}: {self.label(chosen)}")
@@ -106,14 +105,16 @@ class Search:
             self.record_failure(number, "it had no finite score")
         return True
 
-    def record_if_unfit(self, number: int, chosen: dict[str, Any]) -> bool:
-        """Each value has passed the check, but not with all the others."""
+    def needs_training(self, number: int, chosen: dict[str, Any]) -> bool:
+        """If not, the trial's end is recorded."""
         try:
-            self.refuse_other_run(number, self.plan.recipe(chosen))
-        except ConfigError as error:
+            recipe = self.plan.recipe(chosen)
+        except ConfigError as error:  # each value has passed the check, but not with all the others
             self.record_failure(number, f"{self.label(chosen)} fails the check: {error.mistakes[0].problem}")
-            return True
-        return False
+            return False
+        self.refuse_other_run(number, recipe)
+        # A kill may have come between the end of the run and the study's record of it.
+        return not self.record_if_ended(number)
 
     def refuse_other_run(self, number: int, recipe: Recipe) -> None:
         """Its score would be taken for that of this trial's settings."""

@@ -131,8 +131,7 @@ def tag_for(recipe: Recipe, stem: str, digest: str) -> str:
 
 
 def refuse_unfit(recipe: Recipe, command: str) -> None:
-    if recipe.setting("train") is None:
-        raise InputError(f"{recipe.title} has no `train` section")
+    recipe.require_training()
     if recipe.setting("fast_dev_run"):
         raise InputError(f"a fast run saves nothing to compare; try the {command} with --debug")
     resume = recipe.setting("train", "checkpoint", "resume")

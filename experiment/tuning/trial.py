@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from experiment.recipe import Recipe
-from experiment.run.metrics import read_rows
+from experiment.run.metrics import is_validation, read_rows
 from experiment.run.scores import Scores, find_score
 from experiment.training.loop import TrainingLoop
 from experiment.training.metrics import Diverged
@@ -54,8 +54,7 @@ class Reporter:
         self.validated_step = -1  # of the last
 
     def before_train(self, trainer: Trainer) -> None:
-        rows = read_rows(trainer.folder)
-        steps = {row["step"] for row in rows if row["split"] != "train" and "checkpoint" not in row}
+        steps = {row["step"] for row in read_rows(trainer.folder) if is_validation(row)}
         self.validations, self.validated_step = len(steps), max(steps, default=-1)
         self.stop_if_pruned()
 

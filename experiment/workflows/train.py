@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from concern.errors import InputError
 from concern.files import shown
 from concern.tables import table
 from experiment.checkpoints.file import newest_first, processes_of
@@ -45,8 +44,7 @@ def train(
         adapt: Gives the loop to run in place of the one that was built.
     """
     started = started or monotonic()
-    if recipe.setting("train") is None:
-        raise InputError(f"{recipe.title} has no `train` section")
+    recipe.require_training()
     with showing_messages(recipe) as console, ExitStack() as stack:
         group, device = stack.enter_context(joining(recipe))
         start = find_start(recipe, group, stack)
