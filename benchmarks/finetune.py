@@ -13,7 +13,7 @@ import transformers
 import labrig
 from benchmarks.harness import SHARED, in_rounds, need_shared, on_one_core, report_over, scratch_project
 from concern.seeding import CPU
-from experiment.recipe import Recipe
+from experiment.config import ExperimentConfig
 from structure.joined import users_module
 
 STEPS, TIMED_STEPS = 50, 2
@@ -68,9 +68,9 @@ if __name__ == "__main__":
     need_shared()
     on_one_core()
     with scratch_project():
-        recipe = Recipe("finetune", RECIPE)
-        model = users_module(recipe.build_model_alone(CPU))
-        samples = recipe.construction.build(recipe.setting("train", "data_loader", "dataset"))
+        config = ExperimentConfig("finetune", RECIPE)
+        model = users_module(config.build_model_alone(CPU))
+        samples = config.construction.build(config.settings.train.data_loader.dataset)
         loops = {"labrig": losses_of_labrig, "Trainer": losses_of_their_trainer}
         ours, theirs = (train(copy.deepcopy(model), samples, STEPS) for train in loops.values())
         gap = max(abs(one - other) for one, other in zip(ours, theirs, strict=True))

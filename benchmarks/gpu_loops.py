@@ -15,7 +15,7 @@ from torch import Tensor, nn
 import labrig
 from benchmarks.harness import SHARED
 from concern.tensors import to_device
-from experiment.recipe import Recipe
+from experiment.config import ExperimentConfig
 
 GPU = torch.device("cuda")
 ENDLESS = 10**6
@@ -85,10 +85,10 @@ class Plain:
 
     def __init__(self, task: Task) -> None:
         torch.backends.cudnn.benchmark = True
-        recipe = Recipe(task.recipe, [*task.settings(), "channels_last=false"])
-        experiment = recipe.build(validation=None, evaluation=None)
+        config = ExperimentConfig(task.recipe, [*task.settings(), "channels_last=false"])
+        experiment = config.build(validation=None, evaluation=None)
         self.settings = settings = experiment.train
-        self.model = recipe.build_model(experiment, GPU)
+        self.model = config.build_model(experiment, GPU)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-4, fused=True)
         fetched = settings.data_loader.without_workers().feed(0, training=True).first_epoch()
         batches = [to_device(batch.content, GPU) for batch in islice(fetched, 2)]

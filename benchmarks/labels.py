@@ -11,9 +11,9 @@ import numpy as np
 from benchmarks.harness import scratch_project
 from data.detection.dataset import ImageDataset
 from data.detection.sample import MakeICDARData
-from data.loader import DataLoader
+from data.loading.loader import DataLoader
+from data.loading.sampler import Position
 from data.processes.normalize import NormalizeImage
-from data.sampler import Position
 
 IMAGES, ROWS, BATCH = 3_000, 100, 10
 

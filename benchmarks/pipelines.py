@@ -13,8 +13,8 @@ import torch
 
 from benchmarks.harness import SHARED, need_shared, on_one_core, report, scratch_project, timed
 from concern.tensors import bytes_in, to_device
-from data.sampler import Position
-from experiment.recipe import Recipe
+from data.loading.sampler import Position
+from experiment.config import ExperimentConfig
 
 TARGETS = {"ic15": "≤ 2.7", "totaltext": ""}
 ROUNDS, BATCHES = 9, 4
@@ -24,8 +24,8 @@ CPU = torch.device("cpu")
 
 def measure(name: str) -> None:
     file = SHARED / f"reference/db/experiments/seg_detector/{name}_resnet18_deform_thre.yaml"
-    recipe = Recipe(file, ["train.data_loader.num_workers=0"])
-    loader = recipe.construction.build(recipe.setting("train", "data_loader"))
+    config = ExperimentConfig(file, ["train.data_loader.num_workers=0"])
+    loader = config.construction.build(config.settings.train.data_loader.call)
     batches, samples = loader.feed(0, training=True).all_epochs(Position()), []
 
     def fetch(to_float: bool) -> None:

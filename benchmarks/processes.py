@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import labrig
 from benchmarks.harness import report
 from concern.tensors import to_device
-from experiment.recipe import Recipe
+from experiment.config import ExperimentConfig
 
 WARM_UP, STEPS, REPEATS, BATCH = 4, 16, 31, 8
 KEYS = ("image", "gt", "mask", "thresh_map", "thresh_mask")
@@ -53,8 +53,8 @@ def with_labrig(folder: str) -> float:
 
 def by_hand() -> float:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    recipe = Recipe("quickstart")
-    model = DistributedDataParallel(recipe.build_model(recipe.build(train=None, validation=None), device))
+    config = ExperimentConfig("quickstart")
+    model = DistributedDataParallel(config.build_model(config.build(train=None, validation=None), device))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.008)
     data = Rendered()
     loader = DataLoader(data, BATCH // dist.get_world_size(), sampler=DistributedSampler(data))
@@ -70,7 +70,7 @@ def by_hand() -> float:
 
 
 def measure() -> None:
-    dataset = Recipe("quickstart").build(validation=None).train.data_loader.dataset
+    dataset = ExperimentConfig("quickstart").build(validation=None).train.data_loader.dataset
     for index in range(64):
         batch = dataset.collate([dataset[index]])
         SAMPLES.append({key: batch[key][0] for key in KEYS})

@@ -15,7 +15,7 @@ import torch
 
 import labrig
 from concern.tensors import to_device
-from experiment.recipe import Recipe
+from experiment.config import ExperimentConfig
 from structure.detection.icdar import match
 from structure.detection.measurer import counts_of, rates
 from structure.detection.representer import SegDetectorRepresenter
@@ -33,10 +33,10 @@ IMAGES: list[tuple[np.ndarray, dict[str, Any]]] = []  # each one's map and label
 def draw_maps(run: str, height: int) -> None:
     model = labrig.load_model(run, device=DEVICE)
     resize = f"[[Resize, {{height: {height}}}]]"
-    recipe = Recipe(
+    config = ExperimentConfig(
         run, [f"validation.data_loaders.held_out.dataset.dataset.processes.0.augmenter_args={resize}"]
     )
-    loader = recipe.build(train=None, evaluation=None).validation.data_loaders["held_out"]
+    loader = config.build(train=None, evaluation=None).validation.data_loaders["held_out"]
     IMAGES.clear()
     with closing(loader.feed(0, training=False)) as feed:
         for fetched in feed.first_epoch():

@@ -1,9 +1,9 @@
 """What is fed: datasets, label formats, processes and the loader."""
 
 COMPONENTS = {
-    "settings": {"loader": ["DataLoader"], "several": ["MixedLoaders", "ZippedLoaders"]},
-    "sampler": {"length_batches": ["LengthBatches"]},
-    "collator": {"hugging_face": ["collate_rows"]},
+    "settings": {"loading.loader": ["DataLoader"], "loading.several": ["MixedLoaders", "ZippedLoaders"]},
+    "sampler": {"loading.length_batches": ["LengthBatches"]},
+    "collator": {"loading.hugging_face": ["collate_rows"]},
     "dataset": {"combined": ["JoinedDataset"], "splitting": ["SplitDataset"]},
     "process": {
         "processes.keys": ["FilterKeys"],

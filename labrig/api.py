@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import yaml
 
+from experiment.config import ExperimentConfig
 from experiment.inference.loading import find_model, load_trained
-from experiment.recipe import Recipe
 from experiment.workflows.evaluate import evaluate
 from experiment.workflows.result import Result
 from experiment.workflows.train import train
@@ -20,16 +20,16 @@ FileOrDict = str | os.PathLike[str] | Mapping[str, Any]
 class LoadedExperiment:
     """An experiment that has passed the check. Each call builds afresh what did not come ready-made."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+    def __init__(self, config: ExperimentConfig) -> None:
+        self._config = config
 
     @property
     def config(self) -> dict[str, Any]:
         """The resolved experiment, as its run's config.yaml would hold it."""
-        return yaml.safe_load(self._recipe.yaml())
+        return yaml.safe_load(self._config.yaml())
 
     def train(self) -> Result:
-        return train(self._recipe)
+        return train(self._config)
 
     def evaluate(
         self,
@@ -41,7 +41,7 @@ class LoadedExperiment:
         """Score a checkpoint as `labrig eval` does. Files are written only with a `result_dir`."""
         if visualize and result_dir is None:
             raise ValueError("visualize=True needs a result_dir for the pictures")
-        return evaluate(self._recipe, data, Path(result_dir).absolute() if result_dir else None, visualize)
+        return evaluate(self._config, data, Path(result_dir).absolute() if result_dir else None, visualize)
 
 
 def load(
@@ -55,7 +55,9 @@ def load(
             those before it.
         overrides: `{"train.epochs": 5}` or `["train.epochs=5"]`.
     """
-    return LoadedExperiment(Recipe(as_layers(file), [overrides] if isinstance(overrides, str) else overrides))
+    return LoadedExperiment(
+        ExperimentConfig(as_layers(file), [overrides] if isinstance(overrides, str) else overrides)
+    )
 
 
 def as_layers(given: FileOrDict | Sequence[FileOrDict]) -> list[str | Mapping[str, Any]]:

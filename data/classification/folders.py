@@ -12,7 +12,7 @@ from concern.config.slots import Objection
 from concern.errors import InputError, raise_together, suggest
 from concern.roles import Process, Sample
 from data.classification.dataset import LabelledImages
-from data.images import Orientation, images_in, read_header, read_image, skip_or_refuse
+from data.files.images import Orientation, images_in, read_header, read_image, skip_or_refuse
 
 log = logging.getLogger("labrig")
 

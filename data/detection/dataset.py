@@ -24,8 +24,8 @@ from data.detection.labels import Labels
 from data.detection.orientation import Orientations
 from data.detection.sheet import contact_sheet
 from data.detection.survey import LabelSurvey
-from data.encodings import python_encoding
-from data.images import Header, Orientation, read_header, read_image, skip_or_refuse
+from data.files.encodings import python_encoding
+from data.files.images import Header, Orientation, read_header, read_image, skip_or_refuse
 
 log = logging.getLogger("labrig")
 

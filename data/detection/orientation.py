@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from data.detection.formats.regions import LabelledImage
-from data.images import Header, Orientation
+from data.files.images import Header, Orientation
 
 log = logging.getLogger("labrig")
 

@@ -11,7 +11,7 @@ import shapely
 from concern.errors import InputError
 from concern.imaging.geometry import area
 from data.detection.formats.regions import IGNORED_TEXT
-from data.images import read_header
+from data.files.images import read_header
 
 if TYPE_CHECKING:
     from data.detection.dataset import ImageDataset

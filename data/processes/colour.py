@@ -9,7 +9,7 @@ from pydantic import Field
 
 from concern.config.bounds import Fraction
 from concern.roles import Sample
-from data.images import pixels_of
+from data.files.images import pixels_of
 
 GREY = np.array([0.114, 0.587, 0.299])  # the weights of B, G and R in brightness
 

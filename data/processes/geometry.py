@@ -11,7 +11,7 @@ from concern.config.bounds import Fraction, Side
 from concern.errors import InputError
 from concern.imaging.geometry import scaling, translation
 from concern.roles import Sample
-from data.images import pixels_of
+from data.files.images import pixels_of
 from data.processes.warp import Geometric, Warp
 
 

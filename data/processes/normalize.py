@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from concern.imaging.pixels import Style
 from concern.imaging.uint8_array import Uint8Array
 from concern.roles import Sample
-from data.images import pixels_of
+from data.files.images import pixels_of
 from data.processes.uint8 import Uint8Process
 
 

@@ -11,8 +11,8 @@ from concern.config.slots import Objection
 from concern.errors import InputError, raise_together
 from concern.imaging.lines import clean_text, prepared_width
 from concern.roles import Process, Sample
-from data.encodings import python_encoding, read_text
-from data.images import images_in, read_header, read_image, skip_or_refuse, visible_files
+from data.files.encodings import python_encoding, read_text
+from data.files.images import images_in, read_header, read_image, skip_or_refuse, visible_files
 from data.recognition.dataset import NO_TEXT, Height, LineDataset
 from data.recognition.lists import Entry, read_list
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from concern.errors import InputError
-from data.encodings import read_text
-from data.images import IMAGE_SUFFIXES
+from data.files.encodings import read_text
+from data.files.images import IMAGE_SUFFIXES
 
 NAME_KEYS = ("filename", "file_name", "img_path", "image", "path", "file")
 TEXT_KEYS = ("text", "label", "words", "transcription")

@@ -16,7 +16,7 @@ from concern.imaging.lines import clean_text, prepared_width, resized
 from concern.roles import Dataset, Process, Sample
 from concern.seeding import generator
 from data.combined import innermost
-from data.encodings import python_encoding, read_text
+from data.files.encodings import python_encoding, read_text
 from data.processes.running import run_processes
 from data.recognition.dataset import Height, LineDataset
 from data.recognition.typeface import PROBE_SIZE, Typeface, glyph, require_shaping, stands_alone

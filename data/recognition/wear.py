@@ -10,7 +10,7 @@ from pydantic import Field
 from concern.config.bounds import Fraction
 from concern.imaging.lines import grey_of, resized
 from concern.roles import Sample
-from data.images import pixels_of
+from data.files.images import pixels_of
 
 CROSS = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
 

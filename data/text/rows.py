@@ -9,8 +9,8 @@ from pydantic import PositiveInt
 from concern.config.slots import Role
 from concern.errors import InputError, suggest
 from concern.roles import Stream
-from data.hugging_face import is_instance, refuse_several_splits
-from data.streams.reader import own_stages
+from data.loading.hugging_face import is_instance, refuse_several_splits
+from data.loading.streams.reader import own_stages
 
 LABELS = ("label", "labels")
 

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, Field
 
 from concern.config.bounds import Fraction
 from concern.errors import InputError
-from data.encodings import python_encoding, read_text
+from data.files.encodings import python_encoding, read_text
 from data.text.windows import NO_TARGET, TextWindows
 
 PIECE = 1 << 18  # characters; a tokenizer needs some hundred times a text's size in memory

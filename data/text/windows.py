@@ -12,7 +12,7 @@ from pydantic import AfterValidator, PositiveInt
 from concern.config.bounds import Fraction
 from concern.config.slots import Objection
 from concern.errors import InputError
-from data.encodings import python_encoding, read_text
+from data.files.encodings import python_encoding, read_text
 
 NO_TARGET = -100  # cross_entropy's default `ignore_index`
 

@@ -47,7 +47,7 @@ GUESSED_SECONDS_PER_BYTE = 3 / 50e6
 class TrainingState:
     """Everything that a resume needs. A new field goes into `state_dict` and `load_state_dict`."""
 
-    config: str
+    config_text: str
     progress: Progress
     length: dict[str, int | None]
     model: nn.Module
@@ -75,7 +75,7 @@ class TrainingState:
         shared = {
             "format": FORMAT,
             "labrig": __version__,
-            "config": self.config,
+            "config": self.config_text,
             "progress": self.progress.state_dict(),
             "scores": self.progress.scores,
             "length": self.length,

@@ -18,9 +18,9 @@ from concern.seeding import generator
 from data.classification.dataset import collate
 from data.classification.folders import ClassFolders, class_folders
 from data.classification.idx import IdxImages
-from data.finding import find_images
-from data.images import read_header, warn_if_dark
-from data.pages import pages_of
+from data.files.finding import find_images
+from data.files.images import read_header, warn_if_dark
+from data.files.pages import pages_of
 from data.processes.geometry import ResizeToFill
 from data.processes.normalize import NormalizeImage
 from data.processes.running import run_processes
@@ -96,7 +96,7 @@ def classify_files(request: Request) -> None:
     failures: list[str] = []
     with predicting(request) as (trained, write):
         if not (request.inputs and (plan := dataset_plan(trained))):
-            raise nothing_to_predict(trained.recipe, request.inputs)
+            raise nothing_to_predict(trained.config, request.inputs)
         paths, preparation = find_images(request.inputs), Preparation(trained, plan)
         records_of = Recorder(trained)
         for samples in batches(paths, preparation, failures):

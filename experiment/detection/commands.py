@@ -7,8 +7,8 @@ import numpy as np
 from concern.config.resolve import absolute
 from concern.errors import InputError, raise_together
 from concern.files import shown
-from data.finding import find_images
-from data.pages import DEFAULT_DPI, DOCUMENT_SUFFIXES
+from data.files.finding import find_images
+from data.files.pages import DEFAULT_DPI, DOCUMENT_SUFFIXES
 from experiment.detection.detector import Detector
 from experiment.detection.opening import open_detector
 from experiment.detection.outputs.folder import ResultFolder, formats_in
@@ -26,11 +26,11 @@ def changes_of(request: Request) -> Changes:
 
 def load_predictor(request: Request) -> Predictor:
     arguments = request.arguments
-    if request.recipe:
-        from experiment.detection.torch_detector import of_recipe
+    if request.config:
+        from experiment.detection.torch_detector import of_config
 
-        detector: Detector = of_recipe(
-            request.recipe, arguments.image_short_side, arguments.device
+        detector: Detector = of_config(
+            request.config, arguments.image_short_side, arguments.device
         ).speed_up()
     else:
         detector = open_detector(request.model, changes_of(request), arguments.device)

@@ -16,7 +16,7 @@ from experiment.detection.int8 import quantized
 from experiment.detection.labelled import LabelledImages
 from experiment.detection.onnx_detector import OnnxFile
 from experiment.detection.spec import metadata_for
-from experiment.detection.torch_detector import OnnxAsModel, TorchDetector, of_recipe, open_with_torch
+from experiment.detection.torch_detector import OnnxAsModel, TorchDetector, of_config, open_with_torch
 from experiment.inference.loading import find_model
 from experiment.inference.request import Request
 from experiment.run.console import log
@@ -31,8 +31,8 @@ ALREADY_ONNX = "that model is already ONNX; export from its checkpoint"
 def load_detector(request: Request) -> TorchDetector:
     if request.exported and request.exported.suffix == ".onnx":
         raise InputError(ALREADY_ONNX)
-    if request.recipe:
-        detector = of_recipe(request.recipe, request.arguments.image_short_side, "cpu")
+    if request.config:
+        detector = of_config(request.config, request.arguments.image_short_side, "cpu")
     else:
         detector = open_with_torch(request.model, changes_of(request), "cpu")
     if isinstance(detector.model, OnnxAsModel):
@@ -54,8 +54,8 @@ def export(request: Request, output: Path) -> None:
 
 
 def validation_images(request: Request) -> LabelledImages:
-    recipe = request.recipe or find_model(absolute(request.model))[0]
-    return LabelledImages(recipe, request.arguments.data)
+    config = request.config or find_model(absolute(request.model))[0]
+    return LabelledImages(config, request.arguments.data)
 
 
 def in_int8(graph: Any, detector: TorchDetector, images: LabelledImages, output: Path) -> Any:

@@ -9,10 +9,10 @@ from concern.roles import Sample
 from data.combined import DatasetView
 from data.detection.formats.regions import IGNORED_TEXT
 from data.detection.sample import polys_of
+from experiment.config import ExperimentConfig
 from experiment.detection.detector import Region
 from experiment.detection.transcripts import Scores, TextRules, Transcript, score_end_to_end, score_outlines
 from experiment.inference.loading import choose_loaders
-from experiment.recipe import Recipe
 from experiment.run.console import progress_bar
 
 Finder = Callable[[np.ndarray, str], list[Region]]  # from a BGR image and its file's name
@@ -21,11 +21,11 @@ Finder = Callable[[np.ndarray, str], list[Region]]  # from a BGR image and its f
 class LabelledImages:
     """The dataset of a loader, before its processes. By default it is the first that `eval` scores."""
 
-    def __init__(self, recipe: Recipe, name: str | None = None) -> None:
-        if not (section := choose_loaders(recipe, name, needed=name is not None)):
-            raise InputError(f"{recipe.title} has no labelled images to score; add `validation.data_loaders`")
+    def __init__(self, config: ExperimentConfig, name: str | None = None) -> None:
+        if not (section := choose_loaders(config, name, needed=name is not None)):
+            raise InputError(f"{config.title} has no labelled images to score; add `validation.data_loaders`")
         self.name, loader = next(iter(section.arguments["data_loaders"].items()))
-        self.dataset = recipe.construction.build(loader.arguments.get("dataset"))
+        self.dataset = config.construction.build(loader.arguments.get("dataset"))
         if not (hasattr(self.dataset, "__len__") and len(self.dataset)):
             raise InputError(f"the loader `{self.name}` has no `dataset` of labelled images")
 

@@ -7,7 +7,7 @@ from itertools import chain, pairwise
 from pathlib import Path
 
 from concern.errors import InputError
-from data.pages import Page, pages_of
+from data.files.pages import Page, pages_of
 from experiment.detection.outputs.folder import ResultFolder
 from experiment.detection.predictor import Predictor
 from experiment.run.console import progress_bar

@@ -16,8 +16,15 @@ from concern.config.bounds import LARGEST_SIDE
 from concern.config.document import Overrides
 from concern.errors import InputError, naming
 from concern.imaging.in_memory import Channels, from_array, from_pillow
-from data.images import LARGEST_PIXELS, TOO_LARGE, Orientation, reading, warn_if_animated, warn_if_stretched
-from data.pages import DEFAULT_DPI, Page, check_dpi, frames_of, pages_of
+from data.files.images import (
+    LARGEST_PIXELS,
+    TOO_LARGE,
+    Orientation,
+    reading,
+    warn_if_animated,
+    warn_if_stretched,
+)
+from data.files.pages import DEFAULT_DPI, Page, check_dpi, frames_of, pages_of
 from experiment.detection.detector import Detector, Region
 from experiment.detection.documents.finding import Finder
 from experiment.detection.documents.page import PredictedPage

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from concern.errors import InputError, raise_together
 from data.detection.formats.regions import LARGEST_FILE, Region, numbered_lines, read_text
 from data.detection.formats.rows import Points, Row, holds_polygons, read_rows
-from data.images import visible_files
+from data.files.images import visible_files
 from experiment.detection.transcripts import Scores, TextRules, Transcript, score_end_to_end, score_outlines
 
 LARGEST_ARCHIVE = 2**30  # unpacked

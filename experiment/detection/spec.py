@@ -118,10 +118,10 @@ def spec_in(metadata: dict[str, str] | None, path: Path) -> dict[str, Any] | Non
     raise InputError(f"the `labrig_spec` in {shown(path)} is damaged; export the model again")
 
 
-def spec_of(config: str) -> dict[str, Any]:
+def spec_of(config_text: str) -> dict[str, Any]:
     """From the text of a resolved experiment: the model, the representer and validation's processes."""
     try:
-        experiment = inlined(yaml.safe_load(config))
+        experiment = inlined(yaml.safe_load(config_text))
         structure = experiment["structure"]
         structure = {
             key: one for key, one in structure.items() if key.startswith(("builder", "representer")) and one

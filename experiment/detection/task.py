@@ -9,8 +9,8 @@ from experiment.detection.outputs import FORMATS
 from experiment.inference.tasks import Option, Task
 
 if TYPE_CHECKING:
+    from experiment.config import ExperimentConfig
     from experiment.inference.request import Request
-    from experiment.recipe import Recipe
 
 # An experiment that names any of these is a detector's, whoever wrote its other parts.
 SIGNS = {
@@ -70,10 +70,10 @@ class TextDetection(Task):
 
         predict(request)
 
-    def open_export(self, recipe: "Recipe", weights: Path) -> Any:
+    def open_export(self, config: "ExperimentConfig", weights: Path) -> Any:
         from experiment.detection.torch_detector import export_for_loaders
 
-        return export_for_loaders(recipe, weights)
+        return export_for_loaders(config, weights)
 
     def export(self, request: "Request", output: Path) -> None:
         from experiment.detection.export_command import export

@@ -18,6 +18,7 @@ from data.detection.collation import collate
 from experiment.catalogue import is_experiment
 from experiment.checkpoints.file import read_checkpoint
 from experiment.checkpoints.loading import load_model
+from experiment.config import ExperimentConfig
 from experiment.detection.detector import Detector
 from experiment.detection.onnx_detector import OnnxFile
 from experiment.detection.spec import Changes, build_spec, differences, spec_in, spec_of, without_builder
@@ -25,7 +26,6 @@ from experiment.distributed.devices import choose_device
 from experiment.inference.loading import choose_checkpoint
 from experiment.inference.marks import is_general
 from experiment.model.db_calls import builder_call, output_call
-from experiment.recipe import Recipe
 from structure.detection.inference import speed_up
 from structure.detection.representer import unpadded
 
@@ -82,31 +82,33 @@ class TorchDetector(Detector):
 
 def open_with_torch(model: str, changes: Changes, device: str) -> TorchDetector:
     if is_experiment(model):
-        return of_recipe(Recipe(model, changes.overrides, changes.shorthands), changes.short_side, device)
+        return of_config(
+            ExperimentConfig(model, changes.overrides, changes.shorthands), changes.short_side, device
+        )
     path = absolute(model)
     if path.suffix == ".safetensors":
         spec = read_safetensors_spec(path)
     else:
-        config = read_checkpoint(path, lazily=True).get("config")
-        spec = spec_of(config) if config else None
+        config_text = read_checkpoint(path, lazily=True).get("config")
+        spec = spec_of(config_text) if config_text else None
     if spec is None:
         raise InputError(f"{shown(path)} holds weights alone; name its experiment file, and it with --resume")
     return TorchDetector(spec, path, False, changes, device)
 
 
-def of_recipe(recipe: Recipe, short_side: Any, device: str) -> TorchDetector:
-    spec, weights = spec_of(recipe.yaml()), choose_checkpoint(recipe, ("final",))
+def of_config(config: ExperimentConfig, short_side: Any, device: str) -> TorchDetector:
+    spec, weights = spec_of(config.yaml()), choose_checkpoint(config, ("final",))
     detector = TorchDetector(spec, weights, True, Changes(short_side=short_side), device)
     if exported := exported_spec(weights, detector.model):
         warn_of_other_settings(weights, exported, detector.spec)
     return detector
 
 
-def export_for_loaders(recipe: Recipe, weights: Path) -> "OnnxAsModel | None":
+def export_for_loaders(config: ExperimentConfig, weights: Path) -> "OnnxAsModel | None":
     is_own = weights.suffix == ".onnx" and not is_general(weights)
     model = OnnxAsModel(own_export(weights)) if is_own else None
     if exported := exported_spec(weights, model):
-        _, used = build_spec(without_builder(spec_of(recipe.yaml())), Changes(), None)
+        _, used = build_spec(without_builder(spec_of(config.yaml())), Changes(), None)
         warn_of_other_settings(weights, exported, used)
     return model
 

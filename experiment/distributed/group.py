@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from concern.tensors import map_tensors
-from data.sampler import Share
+from data.loading.sampler import Share
 from experiment.distributed.hangs import Pulse
 from experiment.distributed.watchdog import Watchdog
 

@@ -19,7 +19,7 @@ from concern.imaging.pictures import PictureFolder, render_pictures
 from concern.meters import RunningMeans
 from concern.seeding import seed_globals
 from concern.tensors import to_device
-from data.feeds import Batch, Feed, IndexedFeed
+from data.loading.feeds import Batch, Feed, IndexedFeed
 from experiment.distributed.parallelism import Parallelism
 from experiment.evaluation.metric_pass import MetricPass
 from experiment.evaluation.outputs import BatchResult, Outputs, worst_pictures, worst_samples, write_results

@@ -9,7 +9,7 @@ from pydantic import PositiveInt
 
 from concern.config.slots import Objection
 from concern.interval import Interval
-from data.loader import DataLoader, require_loader
+from data.loading.loader import DataLoader, require_loader
 
 
 @dataclass(kw_only=True)

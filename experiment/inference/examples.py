@@ -8,7 +8,7 @@ from typing import Any
 from concern.errors import InputError
 from concern.seeding import CPU
 from concern.tensors import to_device
-from data.loader import DataLoader
+from data.loading.loader import DataLoader
 from experiment.inference.trained import collate_of
 
 SIZES = (2, 3, 1, 5)  # the first is traced: torch takes a size of 1 for a constant

@@ -13,32 +13,32 @@ from concern.files import shown
 from concern.seeding import generators_kept
 from experiment.checkpoints.file import newest_first, read_checkpoint
 from experiment.checkpoints.loading import load_model
+from experiment.config import ExperimentConfig, Given
 from experiment.model.modes import hand_back
-from experiment.recipe import Given, Recipe
 from experiment.run.folder import is_run, may_be_checkpoint, model_folder, run_of
 from experiment.run.info import read_info
 from structure.joined import users_module
 
 
-def choose_checkpoint(recipe: Recipe, preferred: tuple[str, ...]) -> Path:
+def choose_checkpoint(config: ExperimentConfig, preferred: tuple[str, ...]) -> Path:
     """The one that `resume` names, or else the first of `preferred` that the chosen run has."""
-    given = recipe.setting("evaluation", "resume") or recipe.setting("validation", "resume")
+    given = config.settings.evaluation.resume or config.settings.validation.resume
     if isinstance(given, Path) and not is_run(given):
         return given
-    run = given if isinstance(given, Path) else recipe.chosen_run()
+    run = given if isinstance(given, Path) else config.chosen_run()
     if run is None:
-        version = recipe.setting("version")
+        version = config.settings.version
         wanted = "run" if version is None else f"version_{version}"
-        is_debug = recipe.home.with_name(f"{recipe.home.name}_debug").is_dir()
+        is_debug = config.home.with_name(f"{config.home.name}_debug").is_dir()
         raise InputError(
-            f"there is no checkpoint to score: {recipe.searched_home} holds no {wanted}; "
+            f"there is no checkpoint to score: {config.searched_home} holds no {wanted}; "
             + ("add --debug to score the debug run" if is_debug else "train first, or give --resume PATH")
         )
     if given in ("final", "best"):
         preferred = (given,)
-    elif recipe.setting("train", "model_saver", "best_only"):
+    elif config.settings.train.model_saver.best_only:
         preferred = ("best", "final")
-    folder = model_folder(run, recipe.setting("train", "model_saver", "dir_path", default="model"))
+    folder = model_folder(run, config.settings.train.model_saver.dir_path)
     for name in preferred:
         if (folder / name).exists():
             return folder / name
@@ -48,13 +48,15 @@ def choose_checkpoint(recipe: Recipe, preferred: tuple[str, ...]) -> Path:
     raise InputError(f"{shown(run)} (status: {status}) has no checkpoint `{preferred[0]}`; {advice}")
 
 
-def choose_loaders(recipe: Recipe, name: str | None, needed: bool) -> Call | None:
+def choose_loaders(config: ExperimentConfig, name: str | None, needed: bool) -> Call | None:
     sections = [
-        recipe.setting(one) for one in ("evaluation", "validation") if recipe.setting(one, "data_loaders")
+        section.call
+        for section in (config.settings.evaluation, config.settings.validation)
+        if section.call and section.data_loaders
     ]
     if not sections:
         if needed:
-            raise InputError(f"{recipe.title} has no `data_loaders` under `evaluation` or `validation`")
+            raise InputError(f"{config.title} has no `data_loaders` under `evaluation` or `validation`")
         return None
     if name is None:
         return sections[0]
@@ -65,22 +67,24 @@ def choose_loaders(recipe: Recipe, name: str | None, needed: bool) -> Call | Non
     raise InputError(f"--data: there is no loader `{name}`; {suggest(name, names)}")
 
 
-def find_model(path: Path, experiment: Sequence[Given] | None = None) -> tuple[Recipe, Path]:
+def find_model(path: Path, experiment: Sequence[Given] | None = None) -> tuple[ExperimentConfig, Path]:
     """The experiment and the checkpoint that a run folder or a checkpoint stands for."""
     path = path.absolute()
     if is_run(path):
-        recipe = Recipe(path if experiment is None else experiment, {"evaluation.resume": str(path)})
-        return recipe, choose_checkpoint(recipe, ("final",))
+        config = ExperimentConfig(
+            path if experiment is None else experiment, {"evaluation.resume": str(path)}
+        )
+        return config, choose_checkpoint(config, ("final",))
     if not may_be_checkpoint(path):
         raise InputError(f"there is no run folder or checkpoint {path}")
     if not (source := run_of(path) if experiment is None else experiment):
         # An experiment names code to run, so it is never taken from inside a file of weights.
         raise InputError(f"{shown(path)} lies in no run folder; name its experiment file too")
-    return Recipe(source), path
+    return ExperimentConfig(source), path
 
 
-def load_trained(recipe: Recipe, checkpoint: Path, device: torch.device) -> nn.Module:
+def load_trained(config: ExperimentConfig, checkpoint: Path, device: torch.device) -> nn.Module:
     with generators_kept():
-        model = recipe.build_model_alone(device)
+        model = config.build_model_alone(device)
     load_model(model, read_checkpoint(checkpoint), checkpoint)
     return users_module(hand_back(model))

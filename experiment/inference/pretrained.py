@@ -12,9 +12,9 @@ from concern.errors import InputError
 from concern.files import make_folder, shown
 from concern.seeding import CPU
 from concern.tensors import identical
+from experiment.config import ExperimentConfig
 from experiment.inference.loading import load_trained
 from experiment.model.weights import first_few
-from experiment.recipe import Recipe
 from structure.joined import users_module
 
 log = logging.getLogger("labrig")
@@ -22,9 +22,9 @@ log = logging.getLogger("labrig")
 OTHER_WEIGHTS = "other_weights.safetensors"
 
 
-def write_pretrained(recipe: Recipe, checkpoint: Path, folder: Path) -> None:
+def write_pretrained(config: ExperimentConfig, checkpoint: Path, folder: Path) -> None:
     """Of a peft model, that is the adapter alone."""
-    module: Any = load_trained(recipe, checkpoint, CPU)
+    module: Any = load_trained(config, checkpoint, CPU)
     if not hasattr(module, "save_pretrained"):
         raise InputError(
             f"{type(module).__name__} has no `save_pretrained` to write a folder with; "
@@ -32,7 +32,7 @@ def write_pretrained(recipe: Recipe, checkpoint: Path, folder: Path) -> None:
         )
     try:
         module.save_pretrained(make_folder(folder, "--output"))
-        if others := weights_outside_the_adapter(module, recipe, folder):
+        if others := weights_outside_the_adapter(module, config, folder):
             save_file(others, folder / OTHER_WEIGHTS)
             log.warning(
                 f"the adapter alone is not the trained model: {first_few(list(others))} came at random or "
@@ -45,11 +45,11 @@ def write_pretrained(recipe: Recipe, checkpoint: Path, folder: Path) -> None:
         raise InputError(f"cannot write {shown(folder)}: {error.strerror}") from None
 
 
-def weights_outside_the_adapter(trained: Any, recipe: Recipe, folder: Path) -> dict[str, Tensor]:
+def weights_outside_the_adapter(trained: Any, config: ExperimentConfig, folder: Path) -> dict[str, Tensor]:
     """What somebody lacks who builds the base model, with a seed of their own, and loads the adapter."""
     if not hasattr(trained, "get_base_model"):
         return {}
-    theirs: Any = users_module(recipe.with_overrides({"seed": recipe.seed + 1}).build_model_alone(CPU))
+    theirs: Any = users_module(config.with_overrides({"seed": config.seed + 1}).build_model_alone(CPU))
     theirs.load_adapter(folder, theirs.active_adapter)
     loaded = theirs.state_dict()
     return {

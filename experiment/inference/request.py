@@ -14,7 +14,7 @@ from concern.config.overrides import Override
 from concern.config.resolve import absolute
 
 if TYPE_CHECKING:
-    from experiment.recipe import Recipe
+    from experiment.config import ExperimentConfig
 
 EXPORTED = (".onnx", ".pt2", ".safetensors")
 
@@ -26,27 +26,27 @@ class Request:
     overrides: list[str]
     shorthands: Callable[[Peek], Iterable[Override]]  # the overrides that the flags stand for
     arguments: Namespace  # every flag, the task's own included
-    load_recipe: "Callable[[], Recipe] | None"  # None if `model` is a file of weights
+    load_config: "Callable[[], ExperimentConfig] | None"  # None if `model` is a file of weights
 
     @cached_property
-    def recipe(self) -> "Recipe | None":
+    def config(self) -> "ExperimentConfig | None":
         """The experiment that was named, with the overrides and flags."""
-        return self.load_recipe() if self.load_recipe else None
+        return self.load_config() if self.load_config else None
 
     @property
     def weights(self) -> Path | None:
         """The checkpoint or exported file, if one was named in place of an experiment."""
-        return None if self.load_recipe else absolute(self.model)
+        return None if self.load_config else absolute(self.model)
 
     @property
     def exported(self) -> Path | None:
         return self.weights if self.weights and self.weights.suffix in EXPORTED else None
 
     @cached_property
-    def config(self) -> str:
+    def config_text(self) -> str:
         """The text of the resolved experiment; empty for an exported file or bare weights."""
-        if self.recipe:
-            return self.recipe.yaml()
+        if self.config:
+            return self.config.yaml()
         if self.exported:
             return ""
         from experiment.checkpoints.file import read_checkpoint
@@ -57,7 +57,7 @@ class Request:
     def classes(self) -> set[str]:
         """The names that the experiment may mean as classes. Nothing is imported to learn them."""
         try:
-            return set(texts_in(yaml.parse(self.config, yaml.SafeLoader)))
+            return set(texts_in(yaml.parse(self.config_text, yaml.SafeLoader)))
         except yaml.YAMLError:
             return set()
 

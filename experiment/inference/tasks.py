@@ -18,8 +18,8 @@ from concern.errors import InputError
 from experiment.inference.marks import is_general, refuse_program
 
 if TYPE_CHECKING:
+    from experiment.config import ExperimentConfig
     from experiment.inference.request import Request
-    from experiment.recipe import Recipe
 
 
 class Option:
@@ -54,7 +54,7 @@ class Task:
         """Write `output`, whose suffix is one of `formats`."""
         raise NotImplementedError
 
-    def open_export(self, recipe: "Recipe", weights: Path) -> Any:
+    def open_export(self, config: "ExperimentConfig", weights: Path) -> Any:
         """For `--data`: what computes in the model's place, if `weights` is an ONNX file of its own."""
         return None
 
@@ -96,7 +96,7 @@ def refuse_other_options(chosen: Task | None, command: str, arguments: Namespace
 
 
 def task_for(request: "Request") -> Task:
-    if request.weights and not (request.exported or request.config):
+    if request.weights and not (request.exported or request.config_text):
         raise InputError(
             f"{request.model} holds weights alone; name its experiment file, and it with --resume"
         )

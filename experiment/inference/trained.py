@@ -15,10 +15,11 @@ from concern.errors import InputError
 from concern.files import shown
 from concern.seeding import CPU, seed_globals
 from concern.tensors import to_device
-from data.fetcher import default_collate
-from data.loader import DataLoader, require_loader
+from data.loading.fetcher import default_collate
+from data.loading.loader import DataLoader, require_loader
 from experiment.checkpoints.file import read_checkpoint
 from experiment.checkpoints.loading import load_model
+from experiment.config import ExperimentConfig
 from experiment.inference.loading import choose_checkpoint, choose_loaders
 from experiment.inference.marks import refuse_program
 from experiment.inference.onnx_model import OnnxModel
@@ -26,7 +27,6 @@ from experiment.inference.request import Request
 from experiment.model.db_calls import output_call
 from experiment.model.forward import autocast
 from experiment.model.modes import hand_back
-from experiment.recipe import Recipe
 from experiment.run.folder import run_of
 from structure.joined import users_module
 from structure.keywords import Keywords
@@ -34,10 +34,10 @@ from structure.keywords import Keywords
 log = logging.getLogger("labrig")
 
 
-def find_trained(request: Request) -> tuple[Recipe, Path]:
+def find_trained(request: Request) -> tuple[ExperimentConfig, Path]:
     """The experiment, with the request's overrides, and its weights."""
-    if request.recipe:
-        return request.recipe, choose_checkpoint(request.recipe, ("final",))
+    if request.config:
+        return request.config, choose_checkpoint(request.config, ("final",))
     assert request.weights
     if request.exported or not (run := run_of(request.weights)):
         # An experiment names code to run, so it is never taken from inside a file of weights.
@@ -45,7 +45,7 @@ def find_trained(request: Request) -> tuple[Recipe, Path]:
             f"{shown(request.weights)} needs the experiment that it came from; "
             "name its run folder or experiment file, and it with --resume"
         )
-    return Recipe(run, request.overrides, request.shorthands), request.weights
+    return ExperimentConfig(run, request.overrides, request.shorthands), request.weights
 
 
 class Trained:
@@ -54,18 +54,20 @@ class Trained:
     `onnx` is that file, if a task has opened it in its own way.
     """
 
-    def __init__(self, recipe: Recipe, weights: Path, device: torch.device = CPU, onnx: Any = None) -> None:
+    def __init__(
+        self, config: ExperimentConfig, weights: Path, device: torch.device = CPU, onnx: Any = None
+    ) -> None:
         refuse_program(weights)
-        self.recipe, self.weights = recipe, weights
+        self.config, self.weights = config, weights
         self.onnx = onnx or (OnnxModel(weights) if weights.suffix == ".onnx" else None)
         self.device = CPU if self.onnx else device
-        self.build = recipe.construction.build
+        self.build = config.construction.build
 
     @cached_property
     def model(self) -> nn.Module:
         """In eval mode, with the weights that were validated: the averaged ones, after EMA."""
         checkpoint = None if self.onnx else read_checkpoint(self.weights)
-        model = self.recipe.model_from(self.build(self.recipe.setting("structure", "builder")), self.device)
+        model = self.config.model_from(self.build(self.config.settings.structure.builder), self.device)
         if checkpoint:
             load_model(model, checkpoint, self.weights)
         # An ONNX file has the weights. The model's methods must fail rather than use untrained ones.
@@ -73,7 +75,7 @@ class Trained:
 
     @cached_property
     def representer(self) -> Any:
-        return self.build(self.recipe.setting("structure", "representer"))
+        return self.build(self.config.settings.structure.representer)
 
     def part(self, name: str) -> Any:
         """An optional method or attribute of the representer, or else of the user's module."""
@@ -81,9 +83,9 @@ class Trained:
 
     def loader_plan(self, name: str | None = None) -> Call | None:
         """The loader of that name, or else the first that `eval` scores, or else training's."""
-        if section := choose_loaders(self.recipe, name, needed=name is not None):
+        if section := choose_loaders(self.config, name, needed=name is not None):
             return next(iter(section.arguments["data_loaders"].values()))
-        return self.recipe.setting("train", "data_loader")
+        return self.config.settings.train.data_loader.call
 
     def loader(self, name: str | None = None) -> DataLoader:
         """It gives each sample once and in the dataset's order, however the file would draw them."""
@@ -111,8 +113,8 @@ class Trained:
     def predict(self, batch: Any, index: int = 0) -> Any:
         """The model's prediction, computed as in validation's batch number `index`."""
         model = self.onnx or self.model
-        seed_globals(self.recipe.seed, "validation", "forward", index, device=self.device)
-        with autocast(self.device, self.recipe.setting("precision", default="fp32")):
+        seed_globals(self.config.seed, "validation", "forward", index, device=self.device)
+        with autocast(self.device, self.config.settings.precision):
             return model(batch, training=False)
 
     @torch.no_grad()
@@ -122,7 +124,7 @@ class Trained:
         pred = self.predict(batch, index)
         if not self.representer:
             return batch, pred
-        represent = output_call(self.representer.represent, self.representer, self.recipe.flags)
+        represent = output_call(self.representer.represent, self.representer, self.config.flags)
         return batch, represent(batch, pred)
 
 

@@ -31,7 +31,7 @@ def continue_prompts(request: Request) -> None:
     with predicting(request) as (trained, write), torch.no_grad():
         go_on = with_tokenizer if hasattr(users_module(trained.model), "generate") else with_bytes
         for index, prompt in enumerate(prompts):
-            seed_globals(trained.recipe.seed, "prompt", index, device=trained.device)
+            seed_globals(trained.config.seed, "prompt", index, device=trained.device)
             text = go_on(trained, prompt, length, temperature)
             if arguments.output:
                 write({"prompt": prompt, "continuation": text})

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from concern.errors import InputError
 from concern.seeding import CPU
 from concern.tensors import to_device
-from data.feeds import Batch
+from data.loading.feeds import Batch
 from experiment.run.metrics import ROW_KEYS, metric_name
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}

@@ -10,9 +10,9 @@ import numpy as np
 
 from concern.config.resolve import absolute
 from concern.errors import InputError, raise_together
-from data.finding import find_images
-from data.images import read_header, warn_if_dark
-from data.pages import pages_of
+from data.files.finding import find_images
+from data.files.images import read_header, warn_if_dark
+from data.files.pages import pages_of
 from experiment.inference.json_lines import writing_lines
 from experiment.inference.request import Request
 from experiment.recognition.opening import open_recognizer, refuse_dictionary
@@ -27,11 +27,11 @@ TALLEST_LINE = (
 
 
 def load_recognizer(request: Request, dictionary: Path | None, device: str) -> Recognizer:
-    if request.recipe:
-        from experiment.recognition.torch_recognizer import of_recipe
+    if request.config:
+        from experiment.recognition.torch_recognizer import of_config
 
         refuse_dictionary(dictionary)
-        return of_recipe(request.recipe, device)
+        return of_config(request.config, device)
     if idle := [*request.overrides, *(one.path[-1] for one in request.shorthands(lambda path: None))]:
         raise InputError(f"{request.model} is a recogniser, which has no settings; leave `{idle[0]}` out")
     return open_recognizer(request.model, dictionary, device)

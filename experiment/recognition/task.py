@@ -9,9 +9,9 @@ from experiment.inference.tasks import Option, Task
 from experiment.recognition import KEY
 
 if TYPE_CHECKING:
+    from experiment.config import ExperimentConfig
     from experiment.inference.request import Request
     from experiment.inference.trained import Trained
-    from experiment.recipe import Recipe
 
 # An experiment that names any of these is a recogniser's, whoever wrote its other parts.
 SIGNS = {"CTCRecognizer", "CTCRepresenter"}
@@ -46,7 +46,7 @@ class TextRecognition(Task):
 
         export(request, output)
 
-    def open_export(self, recipe: "Recipe", weights: Path) -> Any:
+    def open_export(self, config: "ExperimentConfig", weights: Path) -> Any:
         from experiment.recognition.torch_recognizer import OnnxAsModel
 
         return OnnxAsModel(weights) if weights.suffix == ".onnx" and not is_general(weights) else None

@@ -22,11 +22,11 @@ from concern.seeding import generators_kept
 from experiment.catalogue import is_experiment, new_registry
 from experiment.checkpoints.file import read_checkpoint
 from experiment.checkpoints.loading import load_model
+from experiment.config import ExperimentConfig
 from experiment.distributed.devices import choose_device
 from experiment.inference.loading import choose_checkpoint, load_trained
 from experiment.inference.onnx_session import OnnxSession
 from experiment.inference.references import inlined
-from experiment.recipe import Recipe
 from experiment.recognition import KEY
 from experiment.recognition.onnx_recognizer import OnnxRecognizer
 from experiment.recognition.recognizer import Recognizer
@@ -56,18 +56,18 @@ class TorchRecognizer(Recognizer):
 
 def open_with_torch(model: str, device: str) -> Recognizer:
     if is_experiment(model):
-        return of_recipe(Recipe(model), device)
+        return of_config(ExperimentConfig(model), device)
     weights, chosen = absolute(model), choose_device(device)
     if run := run_of(weights):
-        return TorchRecognizer(load_trained(Recipe(run), weights, chosen), weights, chosen)
+        return TorchRecognizer(load_trained(ExperimentConfig(run), weights, chosen), weights, chosen)
     return TorchRecognizer(model_in(weights, chosen), weights, chosen)
 
 
-def of_recipe(recipe: Recipe, device: str) -> Recognizer:
-    weights, chosen = choose_checkpoint(recipe, ("final",)), choose_device(device)
+def of_config(config: ExperimentConfig, device: str) -> Recognizer:
+    weights, chosen = choose_checkpoint(config, ("final",)), choose_device(device)
     if weights.suffix == ".onnx":
         return own_export(weights)
-    return TorchRecognizer(load_trained(recipe, weights, chosen), weights, chosen)
+    return TorchRecognizer(load_trained(config, weights, chosen), weights, chosen)
 
 
 @dataclass(kw_only=True)

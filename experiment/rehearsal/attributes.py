@@ -15,7 +15,7 @@ from torch import nn
 from concern.config.forwarding import is_torchmetrics
 from concern.config.plan import calls_in
 from experiment.checkpoints.components import is_stateful
-from experiment.recipe import Recipe
+from experiment.config import ExperimentConfig
 from experiment.rehearsal.digests import CONTAINERS, GENERATORS, PLAIN, digest
 
 Part = Literal["data", "model", "validation", "other"]
@@ -44,21 +44,24 @@ class Attribute:
         return self.value.removeprefix("-").isdigit()
 
 
-def attributes_of(recipe: Recipe, model: nn.Module, optimizers: dict[str, Any]) -> list[Attribute]:
+def attributes_of(config: ExperimentConfig, model: nn.Module, optimizers: dict[str, Any]) -> list[Attribute]:
     sections: dict[Part, list[Any]] = {
-        "validation": [recipe.setting("validation"), recipe.setting("structure")],
-        "model": [recipe.setting("structure", "builder")],
-        "data": [recipe.setting("train", "data_loader")],
+        "validation": [config.settings.validation.call, config.settings.structure.call],
+        "model": [config.settings.structure.builder],
+        "data": [config.settings.train.data_loader.call],
     }
     parts = {call: part for part, plans in sections.items() for call in calls_in(plans)}  # the last wins
-    roots = [*recipe.construction.built.items(), (recipe.setting("structure", "builder"), model)]
-    parts_of_model = recipe.setting("train", "scheduler", "parts", default={})
-    main = recipe.setting("train", "scheduler", "optimizer") or recipe.setting("trainer")
+    roots: list[tuple[Any, Any]] = [
+        *config.construction.built.items(),
+        (config.settings.structure.builder, model),
+    ]
+    parts_of_model = config.settings.train.scheduler.parts
+    main = config.settings.train.scheduler.optimizer or config.settings.trainer
     roots += [(parts_of_model.get(name, main), optimizer) for name, optimizer in optimizers.items()]
     seen = {id(built) for _, built in roots}
     found = []
     for call, built in {id(built): (call, built) for call, built in reversed(roots)}.values():
-        for name, value, holder in [*leaves(built, "", seen, DEEPEST), *globals_of(built, recipe, seen)]:
+        for name, value, holder in [*leaves(built, "", seen, DEEPEST), *globals_of(built, config, seen)]:
             is_generator = isinstance(value, GENERATORS)
             found.append(
                 Attribute(str(call), parts.get(call, "other"), name, shown(value), holder, is_generator)
@@ -103,10 +106,10 @@ def leaves(owner: Any, prefix: str, seen: set[int], depth: int) -> Iterator[tupl
             yield from leaves(value, f"{prefix}{name}.", seen, depth - (not isinstance(value, nn.Module)))
 
 
-def globals_of(component: Any, recipe: Recipe, seen: set[int]) -> Iterator[tuple[str, Any, Any]]:
+def globals_of(component: Any, config: ExperimentConfig, seen: set[int]) -> Iterator[tuple[str, Any, Any]]:
     """Those of the component's file, if it is one of the user's."""
     module = sys.modules.get(type(component).__module__)
-    if id(module) in seen or Path(getattr(module, "__file__", None) or "") not in recipe.code:
+    if id(module) in seen or Path(getattr(module, "__file__", None) or "") not in config.code:
         return
     seen.add(id(module))
     for name, value in vars(module).items():

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from experiment.config import ExperimentConfig
 from experiment.model.weights import first_few
-from experiment.recipe import Recipe
 from experiment.rehearsal.attributes import Attribute, Part
 from experiment.rehearsal.take import Take
 
@@ -91,7 +91,7 @@ def departures(takes: Takes) -> Iterator[tuple[int, Stage, list[str]]]:
             yield step, VALIDATION, scores
 
 
-def diagnose(takes: Takes, recipe: Recipe) -> str | None:
+def diagnose(takes: Takes, config: ExperimentConfig) -> str | None:
     """None if the bits agree."""
     if not (departure := next(departures(takes), None)):
         return None
@@ -99,7 +99,7 @@ def diagnose(takes: Takes, recipe: Recipe) -> str | None:
     is_resumed = step > takes.stop
     run = "a resumed run differs from a straight one" if is_resumed else "two straight runs differ"
     what = f"{stage.name} ({first_few(names)})" if names else stage.name
-    causes = likely_causes(takes, stage, is_resumed) or [general_cause(takes, stage, is_resumed, recipe)]
+    causes = likely_causes(takes, stage, is_resumed) or [general_cause(takes, stage, is_resumed, config)]
     return "\n  ".join([f"{run}, first in {what} at step {step}. The likely cause:", *causes[:MOST_SUSPECTS]])
 
 
@@ -129,8 +129,8 @@ def lost_state(before: Attribute, after: Attribute | None) -> str:
     return f"{before.component}: `{before.name}` {change}; {fix}"
 
 
-def general_cause(takes: Takes, stage: Stage, is_resumed: bool, recipe: Recipe) -> str:
-    component = recipe.setting(*stage.setting) or recipe.setting("structure", "builder")
+def general_cause(takes: Takes, stage: Stage, is_resumed: bool, config: ExperimentConfig) -> str:
+    component = config.settings.at_path(".".join(stage.setting)) or config.settings.structure.builder
     if stage is BATCH and takes.workers[0] != takes.workers[2 if is_resumed else 1]:
         problem = (
             "a sample may depend on which process loads it, as through `get_worker_info`, or on the time"

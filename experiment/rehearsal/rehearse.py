@@ -6,27 +6,27 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
 from concern.errors import InputError, RunError
-from experiment.recipe import Recipe
+from experiment.config import ExperimentConfig
 from experiment.rehearsal.diagnosis import Takes, diagnose, harmless_so_far
 from experiment.rehearsal.take import Take, run_take
 from experiment.workflows.throwaway import in_own_process, kept_apart
 
 
-def rehearse(recipe: Recipe) -> Iterator[str]:
+def rehearse(config: ExperimentConfig) -> Iterator[str]:
     """The lines of the report, as they become known. Raises InputError if the bits differ."""
-    if recipe.setting("train") is None:
-        raise InputError(f"{recipe.title} has no `train` section to rehearse")
+    if config.settings.train.call is None:
+        raise InputError(f"{config.title} has no `train` section to rehearse")
     with tempfile.TemporaryDirectory(prefix="labrig-") as folder:
-        straight = take(recipe, "straight", Path(folder, "straight"), None)
+        straight = take(config, "straight", Path(folder, "straight"), None)
         yield from (f"warning: {warning}" for warning in straight.warnings)
         yield straight.time
         own = straight.workers
         others = (None, None) if straight.splits_stream else (0, 0 if own else 1)
-        stopped = take(recipe, "stopped", Path(folder, "resumed"), others[0])
-        resumed = take(recipe, "resumed", Path(folder, "resumed"), others[1])
+        stopped = take(config, "stopped", Path(folder, "resumed"), others[0])
+        resumed = take(config, "resumed", Path(folder, "resumed"), others[1])
     workers = (own, stopped.workers, resumed.workers)
     takes = Takes(straight, stopped, resumed, workers)
-    if cause := diagnose(takes, recipe):
+    if cause := diagnose(takes, config):
         raise InputError(cause)
     yield from (f"warning: {warning}" for warning in harmless_so_far(takes))
     if not resumed.batches:
@@ -38,7 +38,7 @@ def rehearse(recipe: Recipe) -> Iterator[str]:
     )
 
 
-def take(recipe: Recipe, name: str, folder: Path, workers: int | None) -> Take:
+def take(config: ExperimentConfig, name: str, folder: Path, workers: int | None) -> Take:
     """With the file's own number of workers if none is given."""
     overrides = kept_apart(folder) | {"logger.level": "warning" if name == "straight" else "error"}
     if workers is not None:
@@ -46,7 +46,7 @@ def take(recipe: Recipe, name: str, folder: Path, workers: int | None) -> Take:
     if name == "resumed":
         overrides["train.checkpoint.resume"] = "auto"
     try:
-        return in_own_process(run_take, recipe.loader_with(overrides), name)
+        return in_own_process(run_take, config.loader_with(overrides), name)
     except BrokenProcessPool:
         raise RunError(f"the process of the {name} run died; it may have run out of memory") from None
     except InputError as error:

@@ -8,9 +8,9 @@ from typing import Any
 
 from concern.seeding import CPU
 from concern.tensors import to_device
-from data.feeds import Batch
-from data.streams.worker_feeds import SplitFeed
-from experiment.recipe import Recipe
+from data.loading.feeds import Batch
+from data.loading.streams.worker_feeds import SplitFeed
+from experiment.config import ExperimentConfig
 from experiment.rehearsal.attributes import Attribute, attributes_of
 from experiment.rehearsal.digests import digest
 from experiment.rehearsal.findings import GradientWatch, most_workers, time_needed, unsteady_validation
@@ -77,7 +77,7 @@ class RehearsedLoop(TrainingLoop):
         return {name: digest(value) for name, value in self.setup.model.state_dict().items()}
 
     def attributes(self) -> list[Attribute]:
-        return attributes_of(self.setup.recipe, self.setup.model, self.optimizers.by_name)
+        return attributes_of(self.setup.config, self.setup.model, self.optimizers.by_name)
 
 
 class StraightLoop(RehearsedLoop):
@@ -119,7 +119,7 @@ class OnlyOnce(logging.Filter):
         return is_new
 
 
-def run_take(load: Callable[[], Recipe], name: str) -> Take:
+def run_take(load: Callable[[], ExperimentConfig], name: str) -> Take:
     """In a process of its own. `name` is `straight`, `stopped` or `resumed`."""
     logging.getLogger("labrig").addFilter(OnlyOnce())
     take = Take()

@@ -12,7 +12,7 @@ from concern.config.flattening import flattened
 INCIDENTAL = re.compile(r"(.*\.)?num_workers|train\.time_limit|(cmd|logger)\..*")
 
 
-def settings_of(config: str, relocate: Callable[[str], str] = str) -> dict[str, str]:
+def settings_of(config_text: str, relocate: Callable[[str], str] = str) -> dict[str, str]:
     """Each value of a resolved experiment, as text, by its dotted path. `relocate` may change any text."""
 
     def relocated(value: Any) -> Any:
@@ -20,12 +20,14 @@ def settings_of(config: str, relocate: Callable[[str], str] = str) -> dict[str, 
             return list(map(relocated, value))
         return relocate(value) if isinstance(value, str) else value
 
-    return {path: str(relocated(value)) for path, value in flattened(yaml.safe_load(config), "")}
+    return {path: str(relocated(value)) for path, value in flattened(yaml.safe_load(config_text), "")}
 
 
-def essential_settings(config: str, relocate: Callable[[str], str] = str) -> list[tuple[str, str]]:
+def essential_settings(config_text: str, relocate: Callable[[str], str] = str) -> list[tuple[str, str]]:
     """The settings that can change a result, in a fixed order."""
-    return sorted(item for item in settings_of(config, relocate).items() if not INCIDENTAL.fullmatch(item[0]))
+    return sorted(
+        item for item in settings_of(config_text, relocate).items() if not INCIDENTAL.fullmatch(item[0])
+    )
 
 
 def differences(old: str, new: str) -> list[str]:

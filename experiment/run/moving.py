@@ -48,11 +48,11 @@ class Relocation:
         return next((folder for folder in folders if folder / inner == self.save_root), None)
 
 
-def has_settings_of(run: Path, config: str, but: str | None = None) -> bool:
+def has_settings_of(run: Path, config_text: str, but: str | None = None) -> bool:
     """Whether the run was made with this resolved experiment, wherever its project was then."""
 
     def settings(text: str, relocate: Callable[[str], str] = str) -> list[tuple[str, str]]:
         return [item for item in essential_settings(text, relocate) if item[0] != but]
 
     saved = saved_config(run)
-    return bool(saved) and settings(config) in (settings(saved), settings(saved, Relocation(run)))
+    return bool(saved) and settings(config_text) in (settings(saved), settings(saved, Relocation(run)))

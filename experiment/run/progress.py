@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from data.sampler import Position
+from data.loading.sampler import Position
 from experiment.run.scores import Scores
 
 

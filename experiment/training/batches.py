@@ -3,8 +3,8 @@
 from typing import Any
 
 from concern.meters import PhaseTimer
-from data.feeds import Batch, Feed, IndexedFeed
-from data.sampler import Position, Share
+from data.loading.feeds import Batch, Feed, IndexedFeed
+from data.loading.sampler import Position, Share
 
 
 class StepBatches:

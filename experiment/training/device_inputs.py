@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from concern.tensors import expanded, host_bytes, map_tensors, moved, to_device
-from data.device_processes import DeviceProcesses
+from data.processes.device import DeviceProcesses
 from experiment.run.progress import Progress
 from experiment.training.seeds import Seeds
 

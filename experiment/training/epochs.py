@@ -4,8 +4,8 @@ import logging
 from contextlib import AbstractContextManager
 from typing import Any
 
-from data.feeds import Feed, IndexedFeed
-from data.sampler import Position
+from data.loading.feeds import Feed, IndexedFeed
+from data.loading.sampler import Position
 from experiment.checkpoints.components import is_stateful
 from experiment.run.progress import Progress
 from experiment.training.hooks import Hooks

@@ -2,7 +2,7 @@
 
 import math
 
-from data.feeds import Feed, IndexedFeed
+from data.loading.feeds import Feed, IndexedFeed
 from experiment.run.progress import Progress
 from experiment.training.settings import TrainSettings
 

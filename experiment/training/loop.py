@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from concern.meters import PhaseTimer
-from data.feeds import Batch
+from data.loading.feeds import Batch
 from experiment.checkpoints.checkpointer import Checkpointer
 from experiment.optim.averaging import WeightAverage
 from experiment.optim.optimizers import Optimizers

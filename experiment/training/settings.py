@@ -9,9 +9,9 @@ from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 from concern.config.slots import Objection
 from concern.interval import Duration, Interval
 from concern.roles import DeviceProcess
-from data.device_processes import sample_processes_among
-from data.loader import DataLoader, require_loader
-from data.several import MixedLoaders, ZippedLoaders
+from data.loading.loader import DataLoader, require_loader
+from data.loading.several import MixedLoaders, ZippedLoaders
+from data.processes.device import sample_processes_among
 from experiment.checkpoints.settings import Checkpoint, ModelSaver
 from experiment.optim.settings import OptimizerScheduler
 from experiment.sharding.settings import Sharding, Strategy

@@ -14,8 +14,8 @@ from pydantic import PositiveInt
 from torch import nn
 
 from concern.errors import RunError
-from data.loader import loading_feed
-from data.workers import STOP_SIGNALS, STUCK_SECONDS
+from data.loading.loader import loading_feed
+from data.loading.workers import STOP_SIGNALS, STUCK_SECONDS
 from experiment.distributed.parallelism import Parallelism
 from experiment.run.progress import Progress
 from experiment.run.scores import PlateauCounter, Scores

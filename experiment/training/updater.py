@@ -6,7 +6,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from concern.meters import PhaseTimer
-from data.feeds import Batch
+from data.loading.feeds import Batch
 from experiment.model.forward import LossCount, count_of
 from experiment.training.device_inputs import DeviceInputs
 from experiment.training.device_step import Step

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from concern.errors import InputError, RunError
 from concern.streams import tell
-from experiment.recipe import Recipe
+from experiment.config import ExperimentConfig
 from experiment.training.loop import TrainingLoop
 from experiment.tuning.memory import is_out_of_memory, limit_to_free_memory
 from experiment.tuning.probing import probe, take_step
@@ -39,16 +39,16 @@ class Limit:
         return size - size % 8 if size >= 64 else size
 
 
-def find_limit(recipe: Recipe) -> Limit:
+def find_limit(config: ExperimentConfig) -> Limit:
     """Doubles the file's size, and then bisects."""
-    recipe.require_training()
+    config.require_training()
     for key in ("loaders", "batch_sampler"):
-        if recipe.setting("train", "data_loader", key):
+        if config.settings.train.data_loader.given(key):
             raise InputError(f"with `{key}`, `{PATH}` does not set the size; try sizes with --fast-dev-run")
-    size = min(recipe.setting("train", "data_loader", "batch_size", default=1), LARGEST)
+    size = min(config.settings.train.data_loader.batch_size, LARGEST)
     fits, too_large = 0, None
     while True:
-        if fit := attempt(recipe, size, is_first=not (fits or too_large)):
+        if fit := attempt(config, size, is_first=not (fits or too_large)):
             fits, most = fit.size, min(fit.samples or LARGEST, LARGEST)
             if fits >= most:
                 return Limit(
@@ -68,8 +68,8 @@ def find_limit(recipe: Recipe) -> Limit:
             size = (fits + too_large) // 2
 
 
-def attempt(recipe: Recipe, size: int, is_first: bool) -> Fit | None:
-    load = recipe.loader_with({PATH: size})
+def attempt(config: ExperimentConfig, size: int, is_first: bool) -> Fit | None:
+    load = config.loader_with({PATH: size})
     try:
         fit = in_own_process(try_steps, load, size, "warning" if is_first else "error")
     except BrokenProcessPool:  # the system has killed it
@@ -86,7 +86,7 @@ def samples_of(setup: Setup) -> int | None:
     return setup.feed.samples
 
 
-def try_steps(load: Callable[[], Recipe], size: int, level: str) -> Fit | None:
+def try_steps(load: Callable[[], ExperimentConfig], size: int, level: str) -> Fit | None:
     def take_steps(setup: Setup, loop: TrainingLoop) -> Fit:
         if setup.device.type == "cpu":
             limit_to_free_memory()

@@ -13,29 +13,29 @@ from concern.config.nodes import Items, Node, Scalar, Table, interpret
 from concern.config.syntax import escape
 from concern.files import write_text
 from experiment.catalogue import RECIPES
-from experiment.recipe import Recipe
+from experiment.config import ExperimentConfig
 from experiment.run.differences import essential_settings
 
 
-def write_variant(recipe: Recipe, file: Path, comment: str) -> None:
+def write_variant(config: ExperimentConfig, file: Path, comment: str) -> None:
     """Where one file cannot say what several overrides did, the whole experiment is written."""
-    recipe = recipe.with_overrides({"name": f"{recipe.name}_best"})
+    config = config.with_overrides({"name": f"{config.name}_best"})
     heading = f"# {comment}\n"
     write_text(
-        file, heading + yaml.safe_dump(variant(recipe, file.parent), sort_keys=False, allow_unicode=True)
+        file, heading + yaml.safe_dump(variant(config, file.parent), sort_keys=False, allow_unicode=True)
     )
     with suppress(ConfigError):
-        if essential_settings(Recipe(file).yaml()) == essential_settings(recipe.yaml()):
+        if essential_settings(ExperimentConfig(file).yaml()) == essential_settings(config.yaml()):
             return
-    write_text(file, heading + recipe.yaml())
+    write_text(file, heading + config.yaml())
 
 
-def variant(recipe: Recipe, folder: Path) -> dict[str, Any]:
+def variant(config: ExperimentConfig, folder: Path) -> dict[str, Any]:
     changes: dict[str, Any] = {}
-    for name, layers in recipe.document.overridden.items():
+    for name, layers in config.document.overridden.items():
         for layer in layers:
             changes[name] = merged(changes.get(name), as_data(layer))
-    imports = [one.stem if one.parent == RECIPES else path_from(folder, one) for one in recipe.files]
+    imports = [one.stem if one.parent == RECIPES else path_from(folder, one) for one in config.files]
     settings = changes.pop(ROOT)
     definitions = [{"name": name, "base": name} | values for name, values in changes.items()]
     return {"import": imports} | ({"define": definitions} if definitions else {}) | settings

@@ -10,8 +10,8 @@ import numpy as np
 
 from concern.config.plan import Call
 from concern.errors import InputError, RunError
+from experiment.config import ExperimentConfig
 from experiment.optim.learning_rates import Schedule, nested
-from experiment.recipe import Recipe
 from experiment.training.loop import TrainingLoop
 from experiment.tuning.probing import probe, take_step
 from experiment.workflows.train_setup import Setup
@@ -102,8 +102,8 @@ class RisingRate:
             group["lr"] = self.rate if follows else own_rate
 
 
-def range_test(recipe: Recipe) -> LossCurve:
-    return probe(recipe, raise_rate)
+def range_test(config: ExperimentConfig) -> LossCurve:
+    return probe(config, raise_rate)
 
 
 def raise_rate(setup: Setup, loop: TrainingLoop) -> LossCurve:
@@ -158,10 +158,10 @@ def warn_of_own_rates(schedule: Any) -> None:
         log.warning(f"{type(innermost).__name__} has rates of its own; make the suggested one its highest")
 
 
-def rate_paths(recipe: Recipe) -> list[str]:
+def rate_paths(config: ExperimentConfig) -> list[str]:
     """The optimizer's rate, and any of its schedule's that would win over it."""
     paths = ["train.scheduler.optimizer_args.lr"]
-    path, schedule = "train.scheduler.learning_rate", recipe.setting("train", "scheduler", "learning_rate")
+    path, schedule = "train.scheduler.learning_rate", config.settings.train.scheduler.learning_rate
     while isinstance(schedule, Call):
         paths += [f"{path}.{key}" for key in ("lr", "max_lr") if schedule.arguments.get(key) is not None]
         path, schedule = f"{path}.origin_lr", schedule.arguments.get("origin_lr")

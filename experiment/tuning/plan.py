@@ -9,7 +9,7 @@ from typing import Any
 from concern.config.mistakes import ConfigError, Mistake
 from concern.errors import InputError
 from experiment.catalogue import RECIPES
-from experiment.recipe import Recipe
+from experiment.config import ExperimentConfig
 from experiment.run.differences import essential_settings
 from experiment.tuning.learning_rate import rate_paths
 from experiment.tuning.space import Dimension, Space, place_in
@@ -19,26 +19,26 @@ from experiment.tuning.sweep import refuse_unfit
 @dataclass(frozen=True)
 class Plan:
     space: Space
-    load: Callable[[list[str]], Recipe]
-    first: Recipe  # with the first value of each dimension
+    load: Callable[[list[str]], ExperimentConfig]
+    first: ExperimentConfig  # with the first value of each dimension
     folder: Path  # holds the trials' runs, and its name is the study's
 
-    def recipe(self, chosen: dict[str, Any]) -> Recipe:
+    def config(self, chosen: dict[str, Any]) -> ExperimentConfig:
         return self.load(self.space.overrides(chosen))
 
     def tag(self, number: int) -> str:
-        return "_".join(filter(None, [self.first.setting("tag"), f"trial_{number}"]))
+        return "_".join(filter(None, [self.first.settings.tag, f"trial_{number}"]))
 
     def home(self, number: int) -> Path:
         return self.folder / self.first.home_for(self.tag(number)).name
 
 
-def plan_search(words: Sequence[str], load: Callable[[list[str]], Recipe]) -> Plan:
+def plan_search(words: Sequence[str], load: Callable[[list[str]], ExperimentConfig]) -> Plan:
     """Check each bound and each choice, with the other dimensions at their first value."""
     space = Space(words)
     mistakes = list(space.mistakes)
 
-    def checked(chosen: dict[str, Any]) -> Recipe | None:
+    def checked(chosen: dict[str, Any]) -> ExperimentConfig | None:
         try:
             return load(space.overrides(chosen))
         except ConfigError as error:
@@ -47,20 +47,20 @@ def plan_search(words: Sequence[str], load: Callable[[list[str]], Recipe]) -> Pl
 
     first = checked(space.first)
     for dimension in space.dimensions:
-        recipes = [first, *(checked(space.first | {dimension.path: one}) for one in dimension.probes[1:])]
-        if all(recipes):
-            mistakes += objections(dimension, list(filter(None, recipes)))
+        configs = [first, *(checked(space.first | {dimension.path: one}) for one in dimension.probes[1:])]
+        if all(configs):
+            mistakes += objections(dimension, list(filter(None, configs)))
     if mistakes:
         raise ConfigError(list({str(mistake): mistake for mistake in mistakes}.values()))
     assert first
     if not space.dimensions:
         raise InputError("nothing is searched; give a setting a range, as in 'train.ema=uniform(0.9,0.999)'")
     refuse_unfit(first, "search")
-    if not first.setting("validation", "data_loaders") or first.setting("validation", "enabled") is False:
+    if not first.settings.validation.data_loaders or not first.settings.validation.enabled:
         raise InputError(
             "a search needs a score to follow; add `validation.data_loaders`, and leave it enabled"
         )
-    tag = "_".join(filter(None, [first.setting("tag"), "search", digest(space, first)]))
+    tag = "_".join(filter(None, [first.settings.tag, "search", digest(space, first)]))
     return Plan(space, load, first, first.home_for(tag))
 
 
@@ -80,38 +80,38 @@ def as_typed(mistake: Mistake, space: Space, chosen: dict[str, Any]) -> Mistake:
     return mistake
 
 
-def objections(dimension: Dimension, recipes: list[Recipe]) -> Iterator[Mistake]:
-    def varies(*keys: str) -> bool:
-        return len({recipe.setting(*keys) for recipe in recipes}) > 1
+def objections(dimension: Dimension, configs: list[ExperimentConfig]) -> Iterator[Mistake]:
+    def varies(path: str) -> bool:
+        return len({config.settings.at_path(path) for config in configs}) > 1
 
-    settings = {tuple(essential_settings(recipe.yaml())) for recipe in recipes}
+    settings = {tuple(essential_settings(config.yaml())) for config in configs}
     if varies("seed") or dimension.path.endswith(".fold"):
         yield dimension.mistake(
             "a search would pick the lucky one",
             "leave it out, and then `labrig sweep` the best settings over it",
         )
-    elif varies("train", "model_saver", "monitor") or varies("train", "model_saver", "mode"):
+    elif varies("train.model_saver.monitor") or varies("train.model_saver.mode"):
         yield dimension.mistake("the trials would follow different scores", "give one value")
-    elif dimension.path == rate_paths(recipes[0])[0] and (path := rate_that_wins(recipes)):
+    elif dimension.path == rate_paths(configs[0])[0] and (path := rate_that_wins(configs)):
         yield dimension.mistake("the schedule has a rate of its own, which wins", f"search `{path}`")
-    elif len({recipe.home for recipe in recipes}) > 1:
+    elif len({config.home for config in configs}) > 1:
         yield dimension.mistake("a search names its own runs", "give one value")
-    elif len(settings) < len(recipes):
+    elif len(settings) < len(configs):
         yield dimension.mistake(
             "two of its values give the same experiment",
             "is a value repeated, does a flag win over the setting, or does it change no result?",
         )
 
 
-def rate_that_wins(recipes: list[Recipe]) -> str | None:
+def rate_that_wins(configs: list[ExperimentConfig]) -> str | None:
     """The path of a schedule's own rate, if it is the same in all."""
-    for path in rate_paths(recipes[0])[1:]:
-        if len({repr(recipe.setting(*path.split("."))) for recipe in recipes}) == 1:
+    for path in rate_paths(configs[0])[1:]:
+        if len({repr(config.settings.at_path(path)) for config in configs}) == 1:
             return path
     return None
 
 
-def digest(space: Space, first: Recipe) -> str:
+def digest(space: Space, first: ExperimentConfig) -> str:
     """Another range or setting makes another search. Another place for the project or labrig does not."""
 
     def portable(text: str) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from experiment.recipe import Recipe
+from experiment.config import ExperimentConfig
 from experiment.training.loop import TrainingLoop
 from experiment.workflows.throwaway import kept_apart
 from experiment.workflows.train import train
@@ -27,9 +27,11 @@ class ProbedLoop(TrainingLoop):
         raise Found(self.work())
 
 
-def probe(recipe: Recipe, work: Callable[[Setup, TrainingLoop], Finding], level: str = "warning") -> Finding:
+def probe(
+    config: ExperimentConfig, work: Callable[[Setup, TrainingLoop], Finding], level: str = "warning"
+) -> Finding:
     """What `work` returns. It takes the steps that it needs with `take_step`."""
-    recipe.require_training()
+    config.require_training()
 
     def adapt(setup: Setup, loop: TrainingLoop) -> TrainingLoop:
         return ProbedLoop(**vars(loop), work=lambda: work(setup, loop))
@@ -37,7 +39,7 @@ def probe(recipe: Recipe, work: Callable[[Setup, TrainingLoop], Finding], level:
     with tempfile.TemporaryDirectory(prefix="labrig-") as folder:
         overrides = kept_apart(Path(folder)) | {"logger.level": level, "logger.tensorboard": False}
         try:
-            train(recipe.with_overrides(overrides), adapt=adapt)
+            train(config.with_overrides(overrides), adapt=adapt)
         except Found as found:
             return found.args[0]
     raise AssertionError("the probed loop always raises")

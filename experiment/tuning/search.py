@@ -13,7 +13,7 @@ from concern.errors import InputError
 from concern.files import shown
 from concern.streams import tell
 from concern.tables import figure
-from experiment.recipe import Recipe
+from experiment.config import ExperimentConfig
 from experiment.reporting.comparison import printable, short_names
 from experiment.run.folder import newest_version, saved_config
 from experiment.run.info import read_info
@@ -108,18 +108,18 @@ class Search:
     def needs_training(self, number: int, chosen: dict[str, Any]) -> bool:
         """If not, the trial's end is recorded."""
         try:
-            recipe = self.plan.recipe(chosen)
+            config = self.plan.config(chosen)
         except ConfigError as error:  # each value has passed the check, but not with all the others
             self.record_failure(number, f"{self.label(chosen)} fails the check: {error.mistakes[0].problem}")
             return False
-        self.refuse_other_run(number, recipe)
+        self.refuse_other_run(number, config)
         # A kill may have come between the end of the run and the study's record of it.
         return not self.record_if_ended(number)
 
-    def refuse_other_run(self, number: int, recipe: Recipe) -> None:
+    def refuse_other_run(self, number: int, config: ExperimentConfig) -> None:
         """Its score would be taken for that of this trial's settings."""
         run = self.run_of(number)
-        if run and saved_config(run) and not has_settings_of(run, recipe.yaml(), but="tag"):
+        if run and saved_config(run) and not has_settings_of(run, config.yaml(), but="tag"):
             raise InputError(
                 f"{shown(run)} has other settings than trial {number}, as when the study was deleted or "
                 "--storage has changed. Remove that run, or give a --tag to start another search"

@@ -14,7 +14,7 @@ from concern.config.mistakes import ConfigError
 from concern.errors import InputError
 from concern.files import safe_name
 from concern.streams import tell
-from experiment.recipe import Recipe
+from experiment.config import ExperimentConfig
 from experiment.reporting.comparison import short_names
 from experiment.run.differences import essential_settings
 from experiment.run.folder import newest_version, versions
@@ -82,33 +82,33 @@ def combinations(words: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
         yield label, [f"{path}={value}" for path, value in chosen.items()]
 
 
-def plan(words: Sequence[str], load: Callable[[list[str]], Recipe]) -> list[Point]:
+def plan(words: Sequence[str], load: Callable[[list[str]], ExperimentConfig]) -> list[Point]:
     """Check every point, and report the mistakes of all at once."""
     points = []
     labels: dict[str, str] = {}  # by resolved experiment
     mistakes: dict[str, list[str]] = {}
     for label, overrides in combinations(words):
         try:
-            recipe = load(overrides)
+            config = load(overrides)
         except ConfigError as error:
             for mistake in error.mistakes:
                 mistakes.setdefault(str(mistake), []).append(label)
             continue
-        refuse_unfit(recipe, "sweep")
-        config = recipe.yaml()
-        if config in labels:
+        refuse_unfit(config, "sweep")
+        config_text = config.yaml()
+        if config_text in labels:
             raise InputError(
-                f"the points {labels[config]} and {label} are the same experiment; "
+                f"the points {labels[config_text]} and {label} are the same experiment; "
                 "is a value repeated, or does a flag win over the swept setting?"
             )
-        labels[config] = label
+        labels[config_text] = label
         # With the settings in its name, a run is never taken for a point of a file that has since changed.
         digest = hashlib.blake2b(
-            repr((label, essential_settings(config))).encode(), digest_size=4
+            repr((label, essential_settings(config_text))).encode(), digest_size=4
         ).hexdigest()
         short_label = safe_name(re.sub(r"[^\w.,=+-]+", "_", label, flags=re.ASCII)[:60])
-        tag = tag_for(recipe, "_".join(filter(None, [recipe.setting("tag"), short_label])), digest)
-        points.append(Point(label, overrides, tag, recipe.home_for(tag)))
+        tag = tag_for(config, "_".join(filter(None, [config.settings.tag, short_label])), digest)
+        points.append(Point(label, overrides, tag, config.home_for(tag)))
     if mistakes:
         told = []
         for text, (first, *others) in mistakes.items():
@@ -118,24 +118,24 @@ def plan(words: Sequence[str], load: Callable[[list[str]], Recipe]) -> list[Poin
     return points
 
 
-def tag_for(recipe: Recipe, stem: str, digest: str) -> str:
+def tag_for(config: ExperimentConfig, stem: str, digest: str) -> str:
     """The digest covers absolute paths, so in a project that was moved a point's run has another."""
-    home = recipe.home_for(f"{stem}_{digest}")
+    home = config.home_for(f"{stem}_{digest}")
     if not home.exists():
         before, _, after = home.name.rpartition(digest)
         for other in sorted(home.parent.glob(glob.escape(before) + "?" * len(digest) + after)):
             tag = f"{stem}_{other.name.removeprefix(before).removesuffix(after)}"
-            if any(has_settings_of(run, recipe.yaml(), but="tag") for run in versions(other).values()):
+            if any(has_settings_of(run, config.yaml(), but="tag") for run in versions(other).values()):
                 return tag
     return f"{stem}_{digest}"
 
 
-def refuse_unfit(recipe: Recipe, command: str) -> None:
-    recipe.require_training()
-    if recipe.setting("fast_dev_run"):
+def refuse_unfit(config: ExperimentConfig, command: str) -> None:
+    config.require_training()
+    if config.settings.fast_dev_run:
         raise InputError(f"a fast run saves nothing to compare; try the {command} with --debug")
-    resume = recipe.setting("train", "checkpoint", "resume")
-    if recipe.setting("version") is not None or resume not in (None, "auto"):
+    resume = config.settings.train.checkpoint.resume
+    if config.settings.version is not None or resume not in (None, "auto"):
         raise InputError(
             f"a {command} finds its own runs; leave out `version` and `resume`, or start from --weights"
         )

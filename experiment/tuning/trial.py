@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from experiment.recipe import Recipe
+from experiment.config import ExperimentConfig
 from experiment.run.metrics import is_validation, read_rows
 from experiment.run.scores import Scores, find_score
 from experiment.training.loop import TrainingLoop
@@ -84,7 +84,7 @@ def signed(score: float, mode: str | None) -> float:
     return -score if mode == "min" else score
 
 
-def train_trial(recipe: Recipe, started: float, ticket: Ticket) -> Result:
+def train_trial(config: ExperimentConfig, started: float, ticket: Ticket) -> Result:
     from experiment.tuning.storage import explaining_storage_errors
     from experiment.tuning.study import Study
 
@@ -98,7 +98,7 @@ def train_trial(recipe: Recipe, started: float, ticket: Ticket) -> Result:
 
     with explaining_storage_errors():
         try:
-            return train(recipe, started, add_reporter)
+            return train(config, started, add_reporter)
         except Exception as error:
             if isinstance(error, Diverged):
                 open_study().note(ticket.number, "failure", "it diverged")

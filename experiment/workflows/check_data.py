@@ -12,10 +12,10 @@ from concern.files import make_folder, shown
 from concern.imaging.pictures import PictureFolder
 from concern.seeding import generator
 from data.combined import DatasetView
-from data.loader import DataLoader, require_loader
-from data.sampler import Position
-from data.several import SeveralLoaders
-from experiment.recipe import Recipe
+from data.loading.loader import DataLoader, require_loader
+from data.loading.sampler import Position
+from data.loading.several import SeveralLoaders
+from experiment.config import ExperimentConfig
 
 SHEET_SAMPLES = 16
 
@@ -23,8 +23,8 @@ SHEET_SAMPLES = 16
 class DataCheck:
     """One loader's problems do not hide another's."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
+    def __init__(self, config: ExperimentConfig) -> None:
+        self.config = config
         self.failed = False
         self.seen: list[Any] = []
 
@@ -33,18 +33,19 @@ class DataCheck:
             yield title
             try:
                 yield from (
-                    f"  {line}" for line in self.look_at_each(self.recipe.construction.build(plan), title)
+                    f"  {line}" for line in self.look_at_each(self.config.construction.build(plan), title)
                 )
             except InputError as error:
                 self.failed = True
                 yield f"  error: {error}"
 
     def loaders(self) -> Iterator[tuple[str, Call]]:
-        if plan := self.recipe.setting("train", "data_loader"):
+        if plan := self.config.settings.train.data_loader.call:
             yield "train", plan
-        for section in ("validation", "evaluation"):
-            for name, plan in self.recipe.setting(section, "data_loaders", default={}).items():
-                yield f"{section} {name}", plan
+        for name, plan in self.config.settings.validation.data_loaders.items():
+            yield f"validation {name}", plan
+        for name, plan in self.config.settings.evaluation.data_loaders.items():
+            yield f"evaluation {name}", plan
 
     def look_at_each(self, built: DataLoader | SeveralLoaders, title: str) -> Iterator[str]:
         require_loader(built, title)
@@ -63,7 +64,7 @@ class DataCheck:
             yield from [*survey.summary(), *survey.notes, *(f"error: {error}" for error in survey.errors)]
         if isinstance(loader.dataset, DatasetView):
             yield f"this loader takes {len(loader.dataset)} samples"
-        with closing(replace(loader, num_workers=0, weights=None).feed(self.recipe.seed, training)) as feed:
+        with closing(replace(loader, num_workers=0, weights=None).feed(self.config.seed, training)) as feed:
             # A survey has read every sample already, and a stream may never end.
             if feed.samples is None or all(hasattr(one, "survey") for one in datasets):
                 first = next(feed.all_epochs(Position()))
@@ -75,9 +76,9 @@ class DataCheck:
             yield f"contact sheet: {shown(self.write_sheet(loader.dataset, datasets[0].contact_sheet))}"
 
     def write_sheet(self, dataset: Any, draw: Any) -> Path:
-        rng = generator(self.recipe.seed, "sheet")
+        rng = generator(self.config.seed, "sheet")
         indices = rng.choice(len(dataset), SHEET_SAMPLES, replace=len(dataset) < SHEET_SAMPLES)
-        saved_pictures = PictureFolder(make_folder(self.recipe.home, "--save-root"))
+        saved_pictures = PictureFolder(make_folder(self.config.home, "--save-root"))
         saved_pictures.add(
             {"contact_sheet": draw([dataset.draw_sample(int(index), rng) for index in indices])}
         )

@@ -7,31 +7,31 @@ from contextlib import contextmanager
 import torch
 
 from concern.errors import InputError, RunError
+from experiment.config import ExperimentConfig
 from experiment.distributed.ranks import is_launched
-from experiment.recipe import Recipe
 from experiment.run.console import Console, console
 
 log = logging.getLogger("labrig")
 
 
 @contextmanager
-def showing_messages(recipe: Recipe) -> Iterator[Console]:
+def showing_messages(config: ExperimentConfig) -> Iterator[Console]:
     """Show messages, and give a failure in a component its place in the file."""
-    with console(recipe.setting("logger", "level", default="info")) as terminal:
-        for warning in recipe.document.warnings:
+    with console(config.settings.logger.level) as terminal:
+        for warning in config.document.warnings:
             log.warning(str(warning))
-        with locating_errors(recipe):
+        with locating_errors(config):
             yield terminal
 
 
 @contextmanager
-def locating_errors(recipe: Recipe) -> Iterator[None]:
+def locating_errors(config: ExperimentConfig) -> Iterator[None]:
     try:
         yield
     except (InputError, RunError):
         raise
     except Exception as error:
-        recipe.construction.locate(error)
+        config.construction.locate(error)
         if "env:// rendezvous" in str(error) and not is_launched():
             error.add_note(
                 "one process has no group; call `fully_shard` only if `torch.distributed.is_initialized()`"
@@ -40,14 +40,14 @@ def locating_errors(recipe: Recipe) -> Iterator[None]:
 
 
 @contextmanager
-def torch_settings(recipe: Recipe, saved_threads: int | None) -> Iterator[None]:
+def torch_settings(config: ExperimentConfig, saved_threads: int | None) -> Iterator[None]:
     """The number of threads changes sums, so a checkpoint's number holds unless the file gives one."""
-    cudnn, benchmark = torch.backends.cudnn, recipe.setting("cudnn_benchmark", default=False)
+    cudnn, benchmark = torch.backends.cudnn, config.settings.cudnn_benchmark
     threads, flags = torch.get_num_threads(), (cudnn.benchmark, cudnn.deterministic)
-    torch.set_num_threads(recipe.setting("threads") or saved_threads or threads)
+    torch.set_num_threads(config.settings.threads or saved_threads or threads)
     cudnn.benchmark, cudnn.deterministic = benchmark, not benchmark
     try:
-        with allowing_tf32(recipe.setting("tf32")):
+        with allowing_tf32(config.settings.tf32):
             yield
     finally:
         torch.set_num_threads(threads)

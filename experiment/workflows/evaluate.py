@@ -14,13 +14,13 @@ from concern.errors import InputError
 from concern.files import make_folder, shown, write_text
 from experiment.checkpoints.file import processes_of
 from experiment.checkpoints.loading import load_model
+from experiment.config import ExperimentConfig
 from experiment.distributed.parallelism import Parallelism
 from experiment.evaluation.outputs import Outputs
 from experiment.evaluation.plots import plot
 from experiment.experiment import Experiment
 from experiment.inference.loading import choose_checkpoint, choose_loaders
 from experiment.model.modes import hand_back
-from experiment.recipe import Recipe
 from experiment.run.differences import differences
 from experiment.run.folder import INDEX, WORST, run_of
 from experiment.run.metrics import as_json
@@ -37,7 +37,7 @@ AFFECTS_SCORES = ("structure", "validation.data_loaders", "evaluation.data_loade
 
 
 def evaluate(
-    recipe: Recipe,
+    config: ExperimentConfig,
     data: str | None = None,
     result_dir: Path | None = None,
     visualize: bool = False,
@@ -46,11 +46,11 @@ def evaluate(
 ) -> Result:
     """Score `final` on the `evaluation` loaders, or else `validation`'s. `sample` takes `best`, and plots."""
     with (
-        showing_messages(recipe) as console,
-        joining(recipe) as (group, device),
+        showing_messages(config) as console,
+        joining(config) as (group, device),
     ):
-        section = choose_loaders(recipe, data, needed=not sample)
-        visualizer = getattr(recipe.setting("structure", "visualizer"), "component", None)
+        section = choose_loaders(config, data, needed=not sample)
+        visualizer = getattr(config.settings.structure.visualizer, "component", None)
         if visualize and visualizer is None:
             raise InputError("--visualize needs a visualizer; add `structure.visualizer`")
         if not section and not hasattr(visualizer, "plot"):
@@ -58,9 +58,9 @@ def evaluate(
                 "there is nothing to score or generate; add `evaluation`, or a visualizer with `plot`"
             )
         path = group.run_on_main(
-            lambda: choose_checkpoint(recipe, ("best", "final") if sample else ("final",))
+            lambda: choose_checkpoint(config, ("best", "final") if sample else ("final",))
         )
-        checkpoint = read_in_all(path, recipe, group)
+        checkpoint = read_in_all(path, config, group)
         if sample:
             result_dir = (run_of(path) or Path.cwd()) / "sample"
             if not hasattr(visualizer, "plot"):
@@ -71,25 +71,25 @@ def evaluate(
             pictures, results=result_dir, worst=result_dir / WORST if result_dir else None, detailed=True
         )
         threads = checkpoint.get("threads") if group.size <= processes_of(checkpoint) else None
-        with torch_settings(recipe, threads):
-            paging = paging_for(recipe, group)
+        with torch_settings(config, threads):
+            paging = paging_for(config, group)
             with group.main_process_first():
-                experiment = recipe.build(paging, **dict.fromkeys(NOT_BUILT), evaluation=section)
+                experiment = config.build(paging, **dict.fromkeys(NOT_BUILT), evaluation=section)
             with paging or nullcontext():
-                model = recipe.build_model(experiment, device)
-            parallelism = sharding_for(recipe, model, group, device) or Parallelism(group)
+                model = config.build_model(experiment, device)
+            parallelism = sharding_for(config, model, group, device) or Parallelism(group)
             parallelism.shard_model(model)
             load_model(model, checkpoint, path)
             parallelism.prepare_model(model)
             step = checkpoint.get("progress", {}).get("step")
             log.info(f"scoring {shown(path)}" if step is None else f"scoring {shown(path)}, of step {step}")
-            log_differences(checkpoint, recipe)
+            log_differences(checkpoint, config)
             console.take_backlog()
             with closing(parallelism):
                 scores = score_model(experiment, model, device, parallelism, outputs)
         if outputs.results and group.is_main:
             record = as_json({"scores": scores, "breakdowns": outputs.breakdowns, "step": step})
-            record |= conditions(path, experiment.structure) | {"config": recipe.yaml()}
+            record |= conditions(path, experiment.structure) | {"config": config.yaml()}
             write_text(outputs.results / "scores.json", json.dumps(record, indent=2) + "\n")
         if speed:
             for name, (seconds, samples) in outputs.seconds.items():
@@ -139,10 +139,10 @@ def conditions(checkpoint: Path, structure: Structure) -> dict[str, Any]:
     }
 
 
-def log_differences(checkpoint: dict[str, Any], recipe: Recipe) -> None:
+def log_differences(checkpoint: dict[str, Any], config: ExperimentConfig) -> None:
     if "config" not in checkpoint:
         return
-    relevant = (*AFFECTS_SCORES, *(f"{name}." for name in recipe.document.definitions))
-    changes = [line for line in differences(checkpoint["config"], recipe.yaml()) if line.startswith(relevant)]
+    relevant = (*AFFECTS_SCORES, *(f"{name}." for name in config.document.definitions))
+    changes = [line for line in differences(checkpoint["config"], config.yaml()) if line.startswith(relevant)]
     if changes := [line for line in changes if ".num_workers:" not in line]:
         log.info("\n  ".join(["the experiment differs from the one that was trained:", *changes]))

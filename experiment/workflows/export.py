@@ -33,7 +33,7 @@ def export_model(trained: Trained, path: Path, facts: dict[str, Any], loader: st
     if path.suffix == ".safetensors":
         write_weights(trained, path, facts)
         return
-    batches = example_batches(trained.loader(loader), trained.recipe.seed)
+    batches = example_batches(trained.loader(loader), trained.config.seed)
     graph = graph_of(trained.model, batches, declared_axes(trained, batches[0][0]))
     graph.facts |= facts
     difference = write_graph(graph, path)
@@ -69,7 +69,7 @@ def write_weights(trained: Trained, path: Path, facts: dict[str, Any]) -> None:
     # Copies, since the format refuses tensors that share memory.
     tensors = {name: one.clone(memory_format=torch.contiguous_format) for name, one in state.items()}
     content = safetensors.torch.save(tensors, {"format": "pt", KEY: json.dumps({"format": FORMAT, **facts})})
-    fresh = users_module(trained.recipe.build_model_alone(CPU))
+    fresh = users_module(trained.config.build_model_alone(CPU))
     fresh.load_state_dict(safetensors.torch.load(content))
     loaded = fresh.state_dict() | dict(fresh.named_buffers())
     wanted = state | dict(module.named_buffers())

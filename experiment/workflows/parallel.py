@@ -15,12 +15,12 @@ from concern.errors import InputError
 from concern.files import shown
 from concern.shards import is_sharded
 from experiment.checkpoints.file import read_checkpoint
+from experiment.config import ExperimentConfig
 from experiment.distributed.group import Group
 from experiment.distributed.joining import join_group
 from experiment.distributed.parallelism import Parallelism, Replicas
 from experiment.distributed.ranks import is_under_torchrun
 from experiment.distributed.slurm import OPT_OUT, slurm_variables
-from experiment.recipe import Recipe
 from experiment.run.differences import differences
 from experiment.sharding.settings import in_long_form
 
@@ -31,17 +31,17 @@ SHARED_DISK = "A sharded run needs its folder and its weights on a disk that all
 
 
 @contextmanager
-def joining(recipe: Recipe) -> Iterator[tuple[Group, torch.device]]:
-    timeout = recipe.setting("hang_timeout")
-    with join_group(recipe.setting("device", default="auto"), timeout and timeout.seconds) as (group, device):
+def joining(config: ExperimentConfig) -> Iterator[tuple[Group, torch.device]]:
+    timeout = config.settings.hang_timeout
+    with join_group(config.settings.device, timeout.seconds if timeout else None) as (group, device):
         if group.size > 1 and slurm_variables() and not is_under_torchrun():
-            require_one_experiment(recipe, group)
+            require_one_experiment(config, group)
         yield group, device
 
 
-def require_one_experiment(recipe: Recipe, group: Group) -> None:
+def require_one_experiment(config: ExperimentConfig, group: Group) -> None:
     """srun can also be a way to start unrelated runs, such as one for each seed."""
-    first, *others = group.all_gather(recipe.yaml())
+    first, *others = group.all_gather(config.yaml())
     if changes := [line for other in others for line in differences(first, other)]:
         raise InputError(
             f"the tasks of one srun train one model together, but their experiments differ ({changes[0]}); "
@@ -49,13 +49,13 @@ def require_one_experiment(recipe: Recipe, group: Group) -> None:
         )
 
 
-def will_shard(recipe: Recipe, group: Group) -> bool:
-    return group.size > 1 and recipe.setting("train", "sharding") is not None
+def will_shard(config: ExperimentConfig, group: Group) -> bool:
+    return group.size > 1 and config.settings.train.sharding is not None
 
 
-def paging_for(recipe: Recipe, group: Group) -> AbstractContextManager[Any] | None:
+def paging_for(config: ExperimentConfig, group: Group) -> AbstractContextManager[Any] | None:
     """What a model that will be sharded is built inside."""
-    if not will_shard(recipe, group):
+    if not will_shard(config, group):
         return None
     require_sharding()
     from experiment.sharding.paging import Paging
@@ -70,37 +70,44 @@ def require_sharding() -> None:
         raise InputError("sharding does not run on Windows; use Linux or WSL, or leave `train.sharding` out")
 
 
-def choose_parallelism(recipe: Recipe, model: nn.Module, group: Group, device: torch.device) -> Parallelism:
-    if shards := sharding_for(recipe, model, group, device):
-        if recipe.setting("train", "cuda_graph"):
+def choose_parallelism(
+    config: ExperimentConfig, model: nn.Module, group: Group, device: torch.device
+) -> Parallelism:
+    if shards := sharding_for(config, model, group, device):
+        if config.settings.train.cuda_graph:
             raise InputError("`cuda_graph` cannot capture the messages of a sharded model; leave it out")
         return shards
     if group.size > 1:
-        return Replicas(group, recipe.setting("train", "sync_batch_norm", default=False))
-    if recipe.setting("train", "sharding"):
+        return Replicas(group, config.settings.train.sync_batch_norm)
+    if config.settings.train.sharding:
         log.info("with one process, the model is not sharded")
     return Parallelism(group)
 
 
-def sharding_for(recipe: Recipe, model: nn.Module, group: Group, device: torch.device) -> Parallelism | None:
+def sharding_for(
+    config: ExperimentConfig, model: nn.Module, group: Group, device: torch.device
+) -> Parallelism | None:
     """If the file asks for it, or the model's own code has called `fully_shard`."""
-    if not (will_shard(recipe, group) or any(map(is_sharded, model.parameters()))):
+    if not (will_shard(config, group) or any(map(is_sharded, model.parameters()))):
         return None
     require_sharding()
     from experiment.sharding.parallelism import Shards
 
-    if recipe.setting("channels_last"):
+    if config.settings.channels_last:
         log.warning("`channels_last` does nothing here, since sharded weights are contiguous")
-    settings = in_long_form(recipe.construction.build(recipe.setting("train", "sharding")))
-    sync_batch_norm = recipe.setting("train", "sync_batch_norm", default=False)
-    return Shards(group, sync_batch_norm, settings, device, recipe.setting("precision", default="fp32"))
+    settings = in_long_form(config.construction.build(config.settings.train.sharding))
+    sync_batch_norm = config.settings.train.sync_batch_norm
+    return Shards(group, sync_batch_norm, settings, device, config.settings.precision)
 
 
 def read_in_all(
-    path: Path, recipe: Recipe, group: Group, needed: Callable[[Any], Any] = lambda checkpoint: checkpoint
+    path: Path,
+    config: ExperimentConfig,
+    group: Group,
+    needed: Callable[[Any], Any] = lambda checkpoint: checkpoint,
 ) -> dict[str, Any]:
     """The main process reads a checkpoint and sends what is `needed`, unless no process may hold it whole."""
-    if not will_shard(recipe, group):
+    if not will_shard(config, group):
         return group.run_on_main(lambda: needed(read_checkpoint(path)))
     group.run_on_main(lambda: bool(read_checkpoint(path, lazily=True, checks=True)))
     return needed(map_checkpoint(path))

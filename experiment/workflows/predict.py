@@ -9,20 +9,20 @@ from typing import Any
 from concern.config.resolve import absolute
 from concern.errors import InputError
 from concern.files import shown
-from data.loader import DataLoader, is_stream
-from data.streams.split import splits_by_rank
+from data.loading.loader import DataLoader, is_stream
+from data.loading.streams.split import splits_by_rank
+from experiment.config import ExperimentConfig
 from experiment.distributed.devices import choose_device
 from experiment.distributed.joining import join_group
 from experiment.inference.records import Recorder, Write, arrays_folder, writing_records
 from experiment.inference.request import Request
 from experiment.inference.trained import Trained, find_trained
-from experiment.recipe import Recipe
 from experiment.run.console import progress_bar
 from experiment.workflows.context import locating_errors, torch_settings
 
 
 def predict_loader(
-    recipe: Recipe,
+    config: ExperimentConfig,
     weights: Path,
     name: str,
     file: Path,
@@ -32,8 +32,8 @@ def predict_loader(
     onnx: Any = None,
 ) -> None:
     """The processes take whole batches in turn, and the main one writes each round's records in order."""
-    with locating_errors(recipe), join_group(device_name) as (group, device), torch_settings(recipe, None):
-        trained = Trained(recipe, weights, device, onnx)
+    with locating_errors(config), join_group(device_name) as (group, device), torch_settings(config, None):
+        trained = Trained(config, weights, device, onnx)
         trained.loader_plan(name)  # a wrong name is told before anything is built
         with writing_records(file) if group.is_main else nullcontext(print) as write:
             with group.main_process_first():
@@ -47,7 +47,7 @@ def predict_loader(
             loader = replace(loader, batch_size=batch_size or loader.batch_size, num_workers=workers)
             written = 0
             with (
-                closing(loader.feed(recipe.seed, False, trained.device.type == "cuda", None, group)) as feed,
+                closing(loader.feed(config.seed, False, trained.device.type == "cuda", None, group)) as feed,
                 closing(feed.first_epoch_sharded(group.share)) as batches,
                 progress_bar(feed.samples, name, "sample") as bar,
             ):
@@ -73,7 +73,7 @@ def try_another_size(trained: Trained, loader: DataLoader, records_of: Recorder)
         return
     other = replace(loader, batch_size=3 if sizes == {2} else min(sizes) - 1, num_workers=0)
     try:
-        with closing(other.feed(trained.recipe.seed, False)) as feed, closing(feed.first_epoch()) as batches:
+        with closing(other.feed(trained.config.seed, False)) as feed, closing(feed.first_epoch()) as batches:
             batch = next(batches)
             result = trained.run(batch.content)
     except Exception:  # the model need not take any other size
@@ -88,29 +88,29 @@ def splits_itself(dataset: Any) -> bool:
 @contextmanager
 def predicting(request: Request) -> Iterator[tuple[Trained, Write]]:
     """For a task's natural inputs: the model, and what writes a record to `--output` or prints it."""
-    recipe, weights = find_trained(request)
+    config, weights = find_trained(request)
     output = request.arguments.output
     with (
-        locating_errors(recipe),
-        torch_settings(recipe, None),
+        locating_errors(config),
+        torch_settings(config, None),
         writing_records(absolute(output) if output else None) as write,
     ):
-        yield Trained(recipe, weights, choose_device(request.arguments.device)), write
+        yield Trained(config, weights, choose_device(request.arguments.device)), write
 
 
 def predict_inputs(request: Request) -> None:
     """For a representer or a model that has `read_input(text)`, which makes a sample of a typed word."""
     with predicting(request) as (trained, write):
         if not (request.inputs and (read_input := trained.part("read_input"))):
-            raise nothing_to_predict(trained.recipe, request.inputs)
+            raise nothing_to_predict(trained.config, request.inputs)
         collate, records_of = trained.collate(), Recorder(trained)
         for index, text in enumerate(request.inputs):
             (record,) = records_of(*trained.run(collate([read_input(text)]), index), 1)
             write({"input": text, **record})
 
 
-def nothing_to_predict(recipe: Recipe, inputs: list[str]) -> InputError:
-    sections = (recipe.setting(one, "data_loaders", default={}) for one in ("evaluation", "validation"))
+def nothing_to_predict(config: ExperimentConfig, inputs: list[str]) -> InputError:
+    sections = config.settings.evaluation.data_loaders, config.settings.validation.data_loaders
     names = ", ".join(dict.fromkeys(name for loaders in sections for name in loaders))
     fix = f"name a loader with --data ({names})" if names else "add a loader to `evaluation`, for --data"
     if not inputs:

@@ -12,9 +12,9 @@ import torch
 from concern.files import shown
 from concern.tables import table
 from experiment.checkpoints.file import newest_first, processes_of
+from experiment.config import ExperimentConfig
 from experiment.model.modes import hand_back
 from experiment.model.parameters import parameter_rows
-from experiment.recipe import Recipe
 from experiment.reporting.status import RunStatus
 from experiment.run.folder import RunFolder, model_folder
 from experiment.run.metrics import as_json
@@ -33,7 +33,7 @@ log = logging.getLogger("labrig")
 
 
 def train(
-    recipe: Recipe,
+    config: ExperimentConfig,
     started: float | None = None,
     adapt: Callable[[Setup, TrainingLoop], TrainingLoop] = lambda setup, loop: loop,
 ) -> Result:
@@ -44,17 +44,17 @@ def train(
         adapt: Gives the loop to run in place of the one that was built.
     """
     started = started or monotonic()
-    recipe.require_training()
-    with showing_messages(recipe) as console, ExitStack() as stack:
-        group, device = stack.enter_context(joining(recipe))
-        start = find_start(recipe, group, stack)
+    config.require_training()
+    with showing_messages(config) as console, ExitStack() as stack:
+        group, device = stack.enter_context(joining(config))
+        start = find_start(config, group, stack)
         # With another number of processes, each has another share of the cores.
         threads = start.checkpoint.get("threads") if processes_of(start.checkpoint) == group.size else None
-        stack.enter_context(torch_settings(recipe, threads))
+        stack.enter_context(torch_settings(config, threads))
 
-        setup = build_setup(recipe, start, group, device, stack)
+        setup = build_setup(config, start, group, device, stack)
         is_finished = has_finished(start, setup)
-        with open_folder(recipe, start, group, is_finished, stack) as run:
+        with open_folder(config, start, group, is_finished, stack) as run:
             status = RunStatus(run, setup.timer)
             loop = adapt(setup, build_loop(setup, start, run, status, started, stack))
         if is_finished:

@@ -15,8 +15,8 @@ from concern.files import PARTIAL_SUFFIX, atomically, shown, write_text
 from experiment.checkpoints.file import newest_first, periodic_name, read_checkpoint
 from experiment.checkpoints.folders import copy_checkpoint, move_checkpoint, remove_checkpoint
 from experiment.checkpoints.settings import ModelSaver
+from experiment.config import ExperimentConfig
 from experiment.distributed.group import Group
-from experiment.recipe import Recipe
 from experiment.reporting.status import now
 from experiment.run.folder import RunFolder, model_folder, run_of
 from experiment.run.info import INFO_FILE, inspect_info
@@ -31,13 +31,13 @@ log = logging.getLogger("labrig")
 
 @contextmanager
 def open_folder(
-    recipe: Recipe, start: Start, group: Group, is_finished: bool, stack: ExitStack
+    config: ExperimentConfig, start: Start, group: Group, is_finished: bool, stack: ExitStack
 ) -> Iterator[RunFolder]:
     """The folder that is resumed, or a new one. If the block fails, a new one is removed again."""
-    version = recipe.setting("version")
+    version = config.settings.version
     if not is_finished and would_rewind(start):
         start.run = version = None
-    run = start.run or group.run_on_main(lambda: create_folder(recipe, version, stack))
+    run = start.run or group.run_on_main(lambda: create_folder(config, version, stack))
     if group.watchdog:
         group.watchdog.before_exit = lambda cause: run.discard_if_new()
     try:
@@ -58,11 +58,11 @@ def would_rewind(start: Start) -> bool:
     return may_have_finished and max(steps) > start.checkpoint["progress"]["step"]
 
 
-def create_folder(recipe: Recipe, version: int | None, stack: ExitStack) -> RunFolder:
-    if recipe.setting("fast_dev_run"):
+def create_folder(config: ExperimentConfig, version: int | None, stack: ExitStack) -> RunFolder:
+    if config.settings.fast_dev_run:
         run = RunFolder(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="labrig-"))))
     else:
-        run = RunFolder.create(recipe.home, version)
+        run = RunFolder.create(config.home, version)
     stack.callback(run.release)
     return run
 
@@ -97,15 +97,15 @@ def keep_damaged_info(run: Path) -> None:
 
 
 def describe(run: RunFolder, start: Start, setup: Setup) -> None:
-    recipe, step = setup.recipe, setup.progress.step
-    info = describe_start(setup.device, recipe.folder) | {"processes": setup.group.size, "started": now()}
+    config, step = setup.config, setup.progress.step
+    info = describe_start(setup.device, config.folder) | {"processes": setup.group.size, "started": now()}
     if start.is_resume:
         resumed = {**info, "from": str(start.path), "step": step}
         info = info | run.info | {"resumed": [*run.info.get("resumed", []), resumed]}
-    info |= {"status": "running", "pid": os.getpid(), "seed": recipe.seed, "error": None}
+    info |= {"status": "running", "pid": os.getpid(), "seed": config.seed, "error": None}
     run.update_info(**info | {"model_dir": setup.settings.model_saver.dir_path, "step": step})
-    write_text(run.path / "config.yaml", recipe.yaml())
-    save_code(run.path / "code", recipe.code, recipe.folder)
+    write_text(run.path / "config.yaml", config.yaml())
+    save_code(run.path / "code", config.code, config.folder)
 
 
 def continue_history(run: RunFolder, start: Start, setup: Setup) -> None:

@@ -11,10 +11,11 @@ from concern.config.plan import Call
 from concern.errors import InputError
 from concern.files import shown
 from concern.seeding import CPU, seed_globals
-from data.device_processes import DeviceProcesses
+from data.processes.device import DeviceProcesses
 from experiment.checkpoints.checkpointer import Checkpointer, TrainingState
 from experiment.checkpoints.components import stateful_components
 from experiment.checkpoints.file import processes_of, write_checkpoint
+from experiment.config import ExperimentConfig
 from experiment.evaluation.plots import plot
 from experiment.model.modes import ChangedModes
 from experiment.optim.averaging import WeightAverage
@@ -22,7 +23,6 @@ from experiment.optim.learning_rates import nested
 from experiment.optim.named_schedulers import SchedulerRates
 from experiment.optim.optimizers import Optimizers
 from experiment.optim.trial import OptimizerError
-from experiment.recipe import Recipe
 from experiment.reporting.status import RunStatus
 from experiment.run.differences import differences
 from experiment.run.folder import RunFolder
@@ -79,7 +79,7 @@ def build_loop(
     streams = [stream for feed in feeds for stream in feed.streams()]
     saved_elsewhere = [*model.modules(), *optimizers.by_name.values(), *streams]
     state = TrainingState(
-        config=setup.recipe.yaml(),
+        config_text=setup.config.yaml(),
         progress=progress,
         length=setup.length.as_dict(),
         model=model,
@@ -91,7 +91,7 @@ def build_loop(
         batches=batches,
         updater=updater,
         components=stateful_components(
-            settings.model_saver, [*setup.recipe.components(), unfreezing], saved_elsewhere
+            settings.model_saver, [*setup.config.components(), unfreezing], saved_elsewhere
         ),
         parallelism=parallelism,
     )
@@ -107,7 +107,7 @@ def build_loop(
         buffers=setup.buffers,
         average=average,
         parallelism=parallelism,
-        build_model=partial(setup.recipe.build_model_alone, CPU),
+        build_model=partial(setup.config.build_model_alone, CPU),
         folder=run.path,
         validation=setup.validation,
         evaluation=setup.evaluation,
@@ -161,14 +161,14 @@ def build_unfreezing(setup: Setup) -> Unfreezing | None:
     try:
         return Unfreezing(moments, setup.model, setup.held_modules, setup.progress, setup.length)
     except InputError as error:
-        raise InputError(
-            f"{setup.recipe.setting('train').nodes['unfreeze'].origin}: train: {error}"
-        ) from None
+        train = setup.config.document.plan.arguments["train"]
+        raise InputError(f"{train.nodes['unfreeze'].origin}: train: {error}") from None
 
 
-def place_of(recipe: Recipe, *keys: str) -> str:
+def place_of(config: ExperimentConfig, *keys: str) -> str:
     """That of the innermost component on this path which the file names."""
-    plan = found = recipe.setting()
+    found = config.document.plan
+    plan: Any = found
     for key in keys:
         plan = (plan if isinstance(plan, dict) else getattr(plan, "arguments", {})).get(key)
         found = plan if isinstance(plan, Call) else found
@@ -182,7 +182,7 @@ def build_optimizers(setup: Setup, run: RunFolder, updater: Updater) -> Optimize
         attach(trainer, setup.experiment, setup.model, run.path, setup.progress, length, updater)
         optimizers = Optimizers(trainer.optimizers, setup.model, scheduler, length.epochs, length.steps)
     except OptimizerError as error:
-        raise InputError(f"{place_of(setup.recipe, 'train', 'scheduler', *error.keys)}: {error}") from None
+        raise InputError(f"{place_of(setup.config, 'train', 'scheduler', *error.keys)}: {error}") from None
     for optimizer in trainer.optimizers.values():
         setup.parallelism.prepare_optimizer(optimizer, updater.local_weight)
     return optimizers
@@ -215,7 +215,7 @@ def restore(state: TrainingState, start: Start, setup: Setup) -> None:
     log.info(f"resuming from {shown(start.path)} at step {state.progress.step}")
     if (before := processes_of(start.checkpoint)) != setup.group.size:
         log.info(f"the number of processes changes from {before} to {setup.group.size}")
-    if changes := differences(start.checkpoint["config"], state.config):
+    if changes := differences(start.checkpoint["config"], state.config_text):
         log.info("\n  ".join(["the experiment has changed since; the current values win:", *changes]))
     if setup.settings.checkpoint.start_epoch or setup.settings.checkpoint.start_iter:
         log.info("the checkpoint has its own position, so `start_epoch` and `start_iter` do not apply")

@@ -14,13 +14,14 @@ from concern.interval import Interval
 from concern.meters import PhaseTimer
 from concern.seeding import seed_globals
 from concern.tensors import to_device
-from data.device_processes import DeviceProcesses
-from data.feeds import Feed
-from data.loader import Resumed
-from data.sampler import Position
+from data.loading.feeds import Feed
+from data.loading.loader import Resumed
+from data.loading.sampler import Position
+from data.processes.device import DeviceProcesses
 from experiment.checkpoints.frozen import FrozenWeights
 from experiment.checkpoints.loading import load_for_fine_tuning, model_part, weights_for
 from experiment.checkpoints.values import as_given
+from experiment.config import ExperimentConfig
 from experiment.distributed.group import Group
 from experiment.distributed.parallelism import Parallelism
 from experiment.evaluation.evaluator import Evaluator
@@ -32,7 +33,6 @@ from experiment.model.forward import evaluating
 from experiment.model.layout import to_channels_last
 from experiment.model.modes import prepare_for_training
 from experiment.model.weights import load_exactly, load_pretrained
-from experiment.recipe import Recipe
 from experiment.run.progress import Progress
 from experiment.training.length import RunLength, steps_in_epoch
 from experiment.training.settings import TrainSettings
@@ -45,7 +45,7 @@ log = logging.getLogger("labrig")
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    recipe: Recipe
+    config: ExperimentConfig
     experiment: Experiment
     settings: TrainSettings
     group: Group
@@ -64,19 +64,22 @@ class Setup:
     timer: PhaseTimer
 
 
-def build_setup(recipe: Recipe, start: Start, group: Group, device: torch.device, stack: ExitStack) -> Setup:
-    disabled = [name for name in ("validation", "evaluation") if recipe.setting(name, "enabled") is False]
-    paging = paging_for(recipe, group)
+def build_setup(
+    config: ExperimentConfig, start: Start, group: Group, device: torch.device, stack: ExitStack
+) -> Setup:
+    sections = {"validation": config.settings.validation, "evaluation": config.settings.evaluation}
+    disabled = [name for name, section in sections.items() if not section.enabled]
+    paging = paging_for(config, group)
     with group.main_process_first():
-        experiment = recipe.build(paging, **dict.fromkeys(disabled, None))
+        experiment = config.build(paging, **dict.fromkeys(disabled, None))
     settings, max_batches = experiment.train, experiment.max_batches
     assert settings
 
-    model, buffers, frozen = build_model(recipe, experiment, start, group, device, paging)
-    parallelism = choose_parallelism(recipe, model, group, device)
+    model, buffers, frozen = build_model(config, experiment, start, group, device, paging)
+    parallelism = choose_parallelism(config, model, group, device)
     parallelism.shard_model(model)
     if not start.is_resume:
-        load_initial_weights(model, recipe, settings, start, group)
+        load_initial_weights(model, config, settings, start, group)
     held_modules = prepare_for_training(model, settings.frozen)
     stack.enter_context(recomputing(model, settings.activation_checkpointing))
     parallelism.prepare_model(model)
@@ -89,7 +92,7 @@ def build_setup(recipe: Recipe, start: Start, group: Group, device: torch.device
         return stack.enter_context(closing(experiment.evaluator(section, device, parallelism)))
 
     resumed = Resumed(as_given(start.checkpoint["stream"])) if start.is_resume else None
-    feed = settings.data_loader.feed(recipe.seed, True, device.type == "cuda", max_batches, group, resumed)
+    feed = settings.data_loader.feed(config.seed, True, device.type == "cuda", max_batches, group, resumed)
     stack.callback(feed.close)
     validation, evaluation = open_evaluator(experiment.validation), open_evaluator(experiment.evaluation)
     for evaluator in filter(None, (validation, evaluation)):
@@ -114,7 +117,7 @@ def build_setup(recipe: Recipe, start: Start, group: Group, device: torch.device
             "`start_epoch` or `start_iter` is at or past the end of the run, so there is no step to take"
         )
     return Setup(
-        recipe=recipe,
+        config=config,
         experiment=experiment,
         settings=settings,
         group=group,
@@ -141,7 +144,7 @@ def warn_of_idle_processes(settings: TrainSettings, group: Group) -> None:
 
 
 def build_model(
-    recipe: Recipe,
+    config: ExperimentConfig,
     experiment: Experiment,
     start: Start,
     group: Group,
@@ -152,11 +155,11 @@ def build_model(
     settings = experiment.train
     assert settings
     with paging or nullcontext():
-        model = recipe.build_model(experiment, device)
+        model = config.build_model(experiment, device)
     if start.is_resume and (size_for := getattr(model, "size_for", None)):
         size_for(start.checkpoint["model"])
     if is_lazy(model):
-        materialize(model.to(device) if paging else model, recipe.seed, settings, device)
+        materialize(model.to(device) if paging else model, config.seed, settings, device)
     with paging or nullcontext():
         if experiment.channels_last:
             to_channels_last(model)  # now for lazy modules too
@@ -182,15 +185,15 @@ def materialize(model: nn.Module, seed: int, settings: TrainSettings, device: to
 
 
 def load_initial_weights(
-    model: nn.Module, recipe: Recipe, settings: TrainSettings, start: Start, group: Group
+    model: nn.Module, config: ExperimentConfig, settings: TrainSettings, start: Start, group: Group
 ) -> None:
     if start.path:
         load_exactly(model, weights_for(model, start.checkpoint, start.path), start.path)
-        recipe.document.remember("train", "checkpoint", "weights", text=str(start.path))  # for a repeat
+        config.document.remember("train", "checkpoint", "weights", text=str(start.path))  # for a repeat
         epoch = settings.checkpoint.start_epoch
         log.info(f"{shown(start.path)} holds weights alone; training starts from them at epoch {epoch}")
     elif path := settings.checkpoint.weights:
-        load_for_fine_tuning(model, read_in_all(path, recipe, group, model_part), path)
+        load_for_fine_tuning(model, read_in_all(path, config, group, model_part), path)
 
 
 def first_progress(settings: TrainSettings, feed: Feed) -> Progress:

@@ -14,8 +14,8 @@ from concern.other_tools import NEWEST_CHECKPOINT
 from concern.state_dicts import InvalidCheckpoint
 from experiment.checkpoints.file import newest_first, read_checkpoint
 from experiment.checkpoints.folders import put_back_displaced
+from experiment.config import ExperimentConfig
 from experiment.distributed.group import Group
-from experiment.recipe import Recipe
 from experiment.run.folder import RunFolder, is_run, model_folder, run_of, versions
 from experiment.run.info import read_info
 from experiment.run.metrics import read_lines
@@ -41,12 +41,12 @@ class Start:
         return "progress" in self.checkpoint
 
 
-def find_start(recipe: Recipe, group: Group, stack: ExitStack) -> Start:
+def find_start(config: ExperimentConfig, group: Group, stack: ExitStack) -> Start:
     """The main process chooses. It sends the checkpoint too, unless no process may hold that whole."""
-    if not will_shard(recipe, group):
-        return group.run_on_main(lambda: settled(choose_start(recipe, read_checkpoint, stack)))
+    if not will_shard(config, group):
+        return group.run_on_main(lambda: settled(choose_start(config, read_checkpoint, stack)))
     verify = partial(read_checkpoint, lazily=True, checks=True)
-    start = group.run_on_main(lambda: replace(settled(choose_start(recipe, verify, stack)), checkpoint={}))
+    start = group.run_on_main(lambda: replace(settled(choose_start(config, verify, stack)), checkpoint={}))
     return replace(start, checkpoint=map_checkpoint(start.path)) if start.path else start
 
 
@@ -59,22 +59,22 @@ def settled(start: Start) -> Start:
     return start
 
 
-def choose_start(recipe: Recipe, read: Reader, stack: ExitStack) -> Start:
-    resume = recipe.setting("train", "checkpoint", "resume")
-    if recipe.resumes_by_itself:
-        resume = unfinished_run(recipe)
+def choose_start(config: ExperimentConfig, read: Reader, stack: ExitStack) -> Start:
+    resume = config.settings.train.checkpoint.resume
+    if config.resumes_by_itself:
+        resume = unfinished_run(config)
     if resume is None:
         return Start()
     if resume != "auto" and not is_run(resume):
-        return start_at(resume, recipe, read, stack)
-    run = recipe.chosen_run() if resume == "auto" else resume
+        return start_at(resume, config, read, stack)
+    run = config.chosen_run() if resume == "auto" else resume
     if run is None:
-        log.info(f"no run to resume in {shown(recipe.home)}; starting afresh")
+        log.info(f"no run to resume in {shown(config.home)}; starting afresh")
         return Start()
-    start = Start(None if recipe.setting("fast_dev_run") else lock_folder(run, stack))
+    start = Start(None if config.settings.fast_dev_run else lock_folder(run, stack))
     if start.run:
-        put_back_displaced(checkpoints_of(run, recipe))
-    for path in newest_first(checkpoints_of(run, recipe), start.skipped):
+        put_back_displaced(checkpoints_of(run, config))
+    for path in newest_first(checkpoints_of(run, config), start.skipped):
         try:
             start.path, start.checkpoint = path, read(path)
             break
@@ -95,18 +95,18 @@ def choose_start(recipe: Recipe, read: Reader, stack: ExitStack) -> Start:
     return start
 
 
-def checkpoints_of(run: Path, recipe: Recipe) -> Path:
-    return model_folder(run, recipe.setting("train", "model_saver", "dir_path", default="model"))
+def checkpoints_of(run: Path, config: ExperimentConfig) -> Path:
+    return model_folder(run, config.settings.train.model_saver.dir_path)
 
 
-def unfinished_run(recipe: Recipe) -> Path | None:
+def unfinished_run(config: ExperimentConfig) -> Path | None:
     """The newest run with these same settings, unless it has finished or the script was edited since."""
-    config, version = recipe.yaml(), recipe.setting("version")
-    for number, run in reversed(versions(recipe.home).items()):
-        if version in (None, number) and has_settings_of(run, config):
+    config_text, version = config.yaml(), config.settings.version
+    for number, run in reversed(versions(config.home).items()):
+        if version in (None, number) and has_settings_of(run, config_text):
             if not is_run(run) or read_info(run).get("status") == "finished":
                 return None
-            if edited := edited_since(run / "code", recipe.code):
+            if edited := edited_since(run / "code", config.code):
                 log.warning(
                     f"{edited[0].name} was edited after {shown(run)} stopped, so a new version starts; "
                     'to go on with that run instead, set `train.checkpoint.resume` to "auto"'
@@ -117,19 +117,19 @@ def unfinished_run(recipe: Recipe) -> Path | None:
     return None
 
 
-def start_at(path: Path, recipe: Recipe, read: Reader, stack: ExitStack) -> Start:
+def start_at(path: Path, config: ExperimentConfig, read: Reader, stack: ExitStack) -> Start:
     """Only a run's newest checkpoint goes on in that run's folder, so later work is never overwritten."""
     if path.name in NEWEST_CHECKPOINT and not path.exists():
         raise InputError(f"there is no checkpoint {path}; `--resume auto` goes on from the newest")
     start = Start(None, path, read(path))
     run = run_of(path)
-    if not (start.is_resume and run) or recipe.setting("fast_dev_run"):
+    if not (start.is_resume and run) or config.settings.fast_dev_run:
         return start
-    version = recipe.setting("version")
-    is_named = recipe.named_run is not None and run.samefile(recipe.named_run)
-    is_of_this_experiment = is_named or run.parent.resolve() == recipe.searched_home.resolve()
+    version = config.settings.version
+    is_named = config.named_run is not None and run.samefile(config.named_run)
+    is_of_this_experiment = is_named or run.parent.resolve() == config.searched_home.resolve()
     if is_of_this_experiment and (version is None or versions(run.parent).get(version) == run):
-        steps = newest_first(checkpoints_of(run, recipe))
+        steps = newest_first(checkpoints_of(run, config))
         if path in steps and steps[path] == max(steps.values()):
             start.run = lock_folder(run, stack)
     return start

@@ -5,24 +5,24 @@ from experiment.rehearsal.rehearse import rehearse
 from experiment.workflows.check_data import DataCheck
 from experiment.workflows.context import showing_messages
 from labrig import flags
-from labrig.commands.shared import load_recipe, print_config
+from labrig.commands.shared import load_config, print_config
 
 
 def run(arguments: Namespace) -> int:
-    recipe = load_recipe(arguments, flags.TRAIN)
-    if print_config(recipe, arguments):
+    config = load_config(arguments, flags.TRAIN)
+    if print_config(config, arguments):
         return 0
-    with showing_messages(recipe):
+    with showing_messages(config):
         ending = "; now its data:" if arguments.data else ""
-        print(f"{recipe.title} has no mistakes{ending}")
+        print(f"{config.title} has no mistakes{ending}")
         if arguments.data:
-            check = DataCheck(recipe)
+            check = DataCheck(config)
             for line in check.lines():
                 print(line, flush=True)
             if check.failed:
                 raise InputError("the data has errors, listed above")
         if arguments.rehearse:
             print("rehearsing, in a temporary folder:", flush=True)
-            for line in rehearse(recipe):
+            for line in rehearse(config):
                 print(f"  {line}", flush=True)
     return 0

@@ -17,7 +17,7 @@ from labrig.commands.request import read_request
 def run(arguments: Namespace) -> int:
     request = read_request(arguments, takes_inputs=False)
     with console("info"):
-        takes_keywords = "call: keywords" in request.config  # as the models of transformers and peft do
+        takes_keywords = "call: keywords" in request.config_text  # as the models of transformers and peft do
         output = absolute(arguments.output or ("exported" if takes_keywords else "model.onnx"))
         if arguments.data and output.suffix not in (".onnx", ".pt2"):
             raise InputError("--data gives examples for a .onnx or .pt2 file; weights alone need none")
@@ -42,7 +42,7 @@ def write_file(request: Request, output: Path) -> None:
             task.export(request, output)
             return
         trained = Trained(*find_trained(request))
-        with locating_errors(trained.recipe):
+        with locating_errors(trained.config):
             export_model(trained, output, task.metadata(trained), request.arguments.data)
     except OSError as error:
         is_elsewhere = error.filename and output.name not in str(error.filename)

@@ -72,13 +72,13 @@ def predict_data(request: Request) -> int:
     if request.inputs:
         raise InputError(f"give either --data or inputs such as `{request.inputs[0]}`, not both")
     refuse_other_options(None, "predict", arguments)
-    recipe, weights = find_trained(request)
-    if (status := start_processes(recipe, arguments, device=arguments.device)) is not None:
+    config, weights = find_trained(request)
+    if (status := start_processes(config, arguments, device=arguments.device)) is not None:
         return status
     file = absolute(arguments.output or "predictions.jsonl")
-    onnx = task_for(request).open_export(recipe, weights)
+    onnx = task_for(request).open_export(config, weights)
     predict_loader(
-        recipe,
+        config,
         weights,
         arguments.data,
         file,

@@ -16,7 +16,7 @@ from experiment.run.console import log
 from labrig import flags
 
 if TYPE_CHECKING:
-    from experiment.recipe import Recipe
+    from experiment.config import ExperimentConfig
 
 
 def read_request(arguments: Namespace, takes_inputs: bool) -> Request:
@@ -32,7 +32,7 @@ def read_request(arguments: Namespace, takes_inputs: bool) -> Request:
     values = flags.given(flags.PREDICT, arguments)
     shorthands = partial(flags.overrides_for, values)
     if is_experiment(files[0]):
-        load = partial(load_recipe, Namespace(**vars(arguments) | {"config": files, "words": overrides}))
+        load = partial(load_config, Namespace(**vars(arguments) | {"config": files, "words": overrides}))
         return Request(files[0], inputs, overrides, shorthands, arguments, load)
     if idle := [flag.long for flag in values if flag not in flags.OUTPUT]:
         if not os.path.exists(absolute(files[0])):  # noqa: PTH110 - any length
@@ -48,10 +48,10 @@ def is_override(word: str) -> bool:
     return bool(re.match(r"\S*=", word)) and not is_file(Path(word)) and not os.path.isdir(word)  # noqa: PTH112 - any length
 
 
-def load_recipe(arguments: Namespace) -> "Recipe":
+def load_config(arguments: Namespace) -> "ExperimentConfig":
     from labrig.commands import shared
 
-    recipe = shared.load_recipe(arguments, flags.PREDICT)
-    for warning in recipe.document.warnings:
+    config = shared.load_config(arguments, flags.PREDICT)
+    for warning in config.document.warnings:
         log.warning(str(warning))
-    return recipe
+    return config

@@ -5,7 +5,7 @@ from pathlib import Path
 from concern.errors import InputError
 from concern.tables import figure, table
 from data.detection.formats.rows import Points
-from data.encodings import python_encoding
+from data.files.encodings import python_encoding
 from experiment.catalogue import locate
 from experiment.detection.scoring import score_files
 from experiment.detection.transcripts import Scores, TextRules
@@ -65,14 +65,14 @@ def score_detector(arguments: Namespace) -> Scores:
         raise InputError(f"{arguments.results} is no detector; result files are scored against truth files")
     if (rules := rules_of(arguments)) and not arguments.recognizer:
         raise InputError("--end-to-end needs a model that reads the text; name one with --recognizer")
+    from experiment.config import ExperimentConfig
     from experiment.detection.labelled import LabelledImages
     from experiment.detection.predictor import Predictor
-    from experiment.recipe import Recipe
 
     with console("info"):
-        recipe = Recipe(arguments.truth, arguments.overrides)
+        config = ExperimentConfig(arguments.truth, arguments.overrides)
         predictor = Predictor(
             arguments.results, recognizer=arguments.recognizer, dictionary=arguments.dictionary, rescale=False
         )
-        images = LabelledImages(recipe, arguments.data)
+        images = LabelledImages(config, arguments.data)
         return images.score(lambda image, name: predictor.find([image], [name])[0], rules=rules)

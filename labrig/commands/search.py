@@ -72,7 +72,7 @@ def conclude(search: "Search", arguments: Namespace) -> int:
             "The unfinished ones were stopped, or are training elsewhere. The same command goes on with them."
         )
     if best := search.best():
-        write_variant(plan.recipe(best.params), best_file, f"Trial {best.number}, with {score_of(best)}.")
+        write_variant(plan.config(best.params), best_file, f"Trial {best.number}, with {score_of(best)}.")
         tell(f"{'Best:':12}trial {best.number}, with {score_of(best)}: {search.label(best.params)}")
         processes = search.info(best.number).get("processes", 1)
         words = ["--num-gpus", str(processes)] if processes > 1 else []

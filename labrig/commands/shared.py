@@ -17,16 +17,16 @@ from concern.config.registry import Registry
 from concern.errors import InputError
 from concern.files import shown
 from experiment.catalogue import is_experiment, locate, new_registry
+from experiment.config import ExperimentConfig
 from experiment.distributed.launcher import STARTED, launch, process_count
 from experiment.distributed.ranks import current_rank, is_launched
-from experiment.recipe import Recipe
 from experiment.run.folder import is_sharded_checkpoint
 from experiment.workflows.context import showing_messages
 from labrig.flags import Flag, given, overrides_for
 
 
-def load_recipe(arguments: Namespace, flags: list[Flag]) -> Recipe:
-    return recipe_for(*files_and_overrides(arguments), arguments, flags)
+def load_config(arguments: Namespace, flags: list[Flag]) -> ExperimentConfig:
+    return config_for(*files_and_overrides(arguments), arguments, flags)
 
 
 def files_and_overrides(arguments: Namespace) -> tuple[list[str], list[str]]:
@@ -51,16 +51,18 @@ def is_weights(word: str) -> bool:
     )
 
 
-def recipe_for(files: list[str], words: list[str], arguments: Namespace, flags: list[Flag]) -> Recipe:
+def config_for(
+    files: list[str], words: list[str], arguments: Namespace, flags: list[Flag]
+) -> ExperimentConfig:
     values = given(flags, arguments)
     typed = {
         flag.key: interpret(one) if flag.value in ("N", "P", "RATE") else one for flag, one in values.items()
     }
-    return Recipe(files, words, partial(overrides_for, values), typed)
+    return ExperimentConfig(files, words, partial(overrides_for, values), typed)
 
 
 def start_processes(
-    recipe: Recipe, arguments: Namespace, most: int | None = None, device: str | None = None
+    config: ExperimentConfig, arguments: Namespace, most: int | None = None, device: str | None = None
 ) -> int | None:
     """Run this command in several processes if it should be, and return their exit status."""
     asked = arguments.num_gpus
@@ -70,15 +72,15 @@ def start_processes(
             raise InputError(f"--num-gpus is {asked}, but the launcher started {local} here; leave it out")
         arguments.started = float(os.environ.get(STARTED, arguments.started))
         return None
-    count = process_count(device or recipe.setting("device", default="auto"), asked, most)
+    count = process_count(device or config.settings.device, asked, most)
     return launch(count, arguments.port_offset, arguments.started) if count > 1 else None
 
 
-def print_config(recipe: Recipe, arguments: Namespace) -> bool:
+def print_config(config: ExperimentConfig, arguments: Namespace) -> bool:
     """Print the resolved experiment if that is all that was asked for."""
     if asked := arguments.print_config_only or arguments.origins:
-        with showing_messages(recipe):
-            print(recipe.yaml(arguments.origins), end="")
+        with showing_messages(config):
+            print(config.yaml(arguments.origins), end="")
     return asked
 
 

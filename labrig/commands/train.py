@@ -5,15 +5,15 @@ from dataclasses import replace
 
 from concern.files import shown
 from concern.tables import score_table
+from experiment.config import ExperimentConfig
 from experiment.distributed.ranks import current_rank, is_under_torchrun
-from experiment.recipe import Recipe
 from experiment.run.folder import VERSION
 from experiment.tuning.trial import take_ticket, train_trial
 from experiment.workflows.evaluate import evaluate
 from experiment.workflows.result import Result
 from experiment.workflows.train import train
 from labrig import flags
-from labrig.commands.shared import command_line, load_recipe, print_config, start_processes
+from labrig.commands.shared import command_line, load_config, print_config, start_processes
 
 
 def run(arguments: Namespace) -> int:
@@ -23,28 +23,27 @@ def run(arguments: Namespace) -> int:
     ]
     if arguments.sample and arguments.resume == "auto":
         arguments.resume = None
-    recipe = load_recipe(arguments, to_sample if arguments.sample else flags.TRAIN)
-    if print_config(recipe, arguments):
+    config = load_config(arguments, to_sample if arguments.sample else flags.TRAIN)
+    if print_config(config, arguments):
         return 0
-    most = 1 if arguments.sample else recipe.setting("train", "data_loader", "batch_size", default=1)
-    if not arguments.sample and any(
-        recipe.setting("train", "data_loader", key) for key in ("batch_sampler", "loaders")
-    ):
-        most = None
-    if (status := start_processes(recipe, arguments, most)) is not None:
+    loader = config.settings.train.data_loader
+    most = loader.batch_size if loader.has_fixed_batch_size else None
+    if arguments.sample:
+        most = 1
+    if (status := start_processes(config, arguments, most)) is not None:
         return status
     if arguments.sample:
-        result = evaluate(recipe, sample=True)
+        result = evaluate(config, sample=True)
     elif ticket := take_ticket():  # its search tells how it ended
-        return exit_status(train_trial(recipe, arguments.started, ticket))
+        return exit_status(train_trial(config, arguments.started, ticket))
     else:
-        result = train(recipe, arguments.started)
+        result = train(config, arguments.started)
     if current_rank().rank:
         return 0
     if result.status == "stopped":
-        print(f"To resume: {resume_command(recipe, result)}")
+        print(f"To resume: {resume_command(config, result)}")
     else:
-        print(summary(recipe, result))
+        print(summary(config, result))
     return exit_status(result)
 
 
@@ -54,11 +53,11 @@ def exit_status(result: Result) -> int:
     return 128 + by_signal if by_signal and result.status == "stopped" and not current_rank().rank else 0
 
 
-def resume_command(recipe: Recipe, result: Result) -> str:
+def resume_command(config: ExperimentConfig, result: Result) -> str:
     words = sys.argv[1:] if sys.argv[0].endswith("train.py") else sys.argv[2:]
     if result.folder:
         version = VERSION.fullmatch(result.folder.name)
-        if version and result.folder.parent == recipe.searched_home:
+        if version and result.folder.parent == config.searched_home:
             ending = ["--resume", "auto", "--version", version[1]]
         else:  # its number would find another run
             ending = ["--resume", shown(result.folder)]
@@ -69,7 +68,7 @@ def resume_command(recipe: Recipe, result: Result) -> str:
     return command_line("train", *words)
 
 
-def summary(recipe: Recipe, result: Result) -> str:
+def summary(config: ExperimentConfig, result: Result) -> str:
     parts = [score_table(result.scores)] if result.scores else []
     if result.evaluation:
         parts.append(f"Evaluation:\n{score_table(result.evaluation)}")
@@ -78,6 +77,6 @@ def summary(recipe: Recipe, result: Result) -> str:
         places["Report"] = result.folder / "report.html"
     lines = [f"{label + ':':12}{shown(place)}" for label, place in places.items() if place]
     if result.folder and (result.scores or result.evaluation):
-        extra = ["--visualize"] if recipe.setting("structure", "visualizer") else []
+        extra = ["--visualize"] if config.settings.structure.visualizer else []
         lines.append(f"{'Next, try:':12}{command_line('eval', shown(result.folder), *extra)}")
     return "\n" + "\n\n".join([*parts, "\n".join(lines) or "Every stage ran. Nothing was saved."])

@@ -4,12 +4,12 @@ import sys
 from argparse import Namespace
 
 from concern.errors import InputError
+from experiment.config import ExperimentConfig
 from experiment.distributed.ranks import is_launched
-from experiment.recipe import Recipe
 from experiment.tuning.jobs import Jobs, share_machine
 from experiment.tuning.sweep import CALL
 from labrig import flags
-from labrig.commands.shared import files_and_overrides, recipe_for
+from labrig.commands.shared import config_for, files_and_overrides
 
 
 class Experiment:
@@ -32,12 +32,12 @@ class Experiment:
                 raise InputError(f"{flag.long} takes one value; to {command} it, write {path}={value}")
         self.files, self.overrides = files_and_overrides(arguments)
 
-    def load(self, overrides: list[str]) -> Recipe:
-        return recipe_for(self.files, overrides, self.arguments, flags.TRAIN)
+    def load(self, overrides: list[str]) -> ExperimentConfig:
+        return config_for(self.files, overrides, self.arguments, flags.TRAIN)
 
-    def jobs(self, recipe: Recipe, most: int) -> Jobs:
+    def jobs(self, config: ExperimentConfig, most: int) -> Jobs:
         """No more than `most`, so that no share of the machine lies idle."""
-        arguments, device = self.arguments, recipe.setting("device", default="auto")
+        arguments, device = self.arguments, config.settings.device
         count = max(min(arguments.jobs, most), 1)
         slots = share_machine(count, device, arguments.num_gpus, arguments.port_offset)
         configs = [f"--config={file}" for file in self.files]

@@ -16,8 +16,8 @@ from torch.utils.data import TensorDataset
 
 import labrig
 from concern.logger import Logger
-from data.loader import DataLoader
-from experiment.recipe import Recipe
+from data.loading.loader import DataLoader
+from experiment.config import ExperimentConfig
 from tests.support import RUN, assert_same_run, command, mistakes, resumed_at, same, train, weights, write
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -219,7 +219,7 @@ def test_a_saved_run_is_scored_once_its_ready_made_parts_are_given_again():
 
 
 def test_a_recipe_is_made_from_another_and_the_later_override_wins():
-    recipe = Recipe("points.yaml", ["train.data_loader.batch_size=4", "seed=3"])
-    derived = recipe.with_overrides({"train": {"data_loader": {"batch_size": 2}}})
-    sizes = [one.setting("train", "data_loader", "batch_size") for one in (recipe, derived)]
+    config = ExperimentConfig("points.yaml", ["train.data_loader.batch_size=4", "seed=3"])
+    derived = config.with_overrides({"train": {"data_loader": {"batch_size": 2}}})
+    sizes = [one.settings.train.data_loader.batch_size for one in (config, derived)]
     assert (sizes, derived.seed) == ([4, 2], 3)

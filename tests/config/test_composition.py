@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import labrig
 from concern.config.syntax import escape
-from experiment.recipe import Recipe
+from experiment.config import ExperimentConfig
 from tests.support import add_parts, train, variant, write
 
 PROBE = """
@@ -30,9 +30,11 @@ def config(file, *overrides):
 def probe(arguments, *overrides, define="[]"):
     """The hook as it is built, having checked that the saved config builds it alike."""
     add_parts(PROBE)
-    recipe = Recipe(variant(f"define: {define}\nhooks:\n  - {{class: Probe, {arguments}}}"), overrides)
+    config = ExperimentConfig(
+        variant(f"define: {define}\nhooks:\n  - {{class: Probe, {arguments}}}"), overrides
+    )
     first, second = (
-        one.build().hooks[0] for one in (recipe, Recipe(write("saved/again.yaml", recipe.yaml())))
+        one.build().hooks[0] for one in (config, ExperimentConfig(write("saved/again.yaml", config.yaml())))
     )
     assert vars(first) | {"self": None} == vars(second) | {"self": None}
     return first
@@ -68,8 +70,8 @@ def test_arguments_called_base_and_class(project):
 )
 def test_any_text_survives_the_saved_config(project, pieces):
     text = "".join(pieces)
-    saved = labrig.load("points.yaml", {"cmd": {"note": escape(text)}})._recipe.yaml()
-    assert Recipe(write("again.yaml", saved)).flags == {"note": text}
+    saved = labrig.load("points.yaml", {"cmd": {"note": escape(text)}})._config.yaml()
+    assert ExperimentConfig(write("again.yaml", saved)).flags == {"note": text}
 
 
 def test_a_variant_states_only_what_differs(project):
@@ -115,10 +117,10 @@ def test_list_items_are_removed_and_added():
 
 
 def test_a_reference_is_one_object_and_a_change_through_it_is_a_copy(project):
-    shared = Recipe("points.yaml", ["validation.data_loaders.dev.dataset=^points"]).build()
+    shared = ExperimentConfig("points.yaml", ["validation.data_loaders.dev.dataset=^points"]).build()
     assert shared.train.data_loader.dataset is shared.validation.data_loaders["dev"].dataset
     variant("validation: {data_loaders: {dev: {dataset: ^points}}}")
-    apart = Recipe("variant.yaml", ["train.data_loader.dataset.size=16"]).build()
+    apart = ExperimentConfig("variant.yaml", ["train.data_loader.dataset.size=16"]).build()
     assert (len(apart.train.data_loader.dataset), len(apart.validation.data_loaders["dev"].dataset)) == (
         16,
         160,
@@ -169,7 +171,7 @@ def test_users_classes_by_module_file_and_dotted_path(project, tmp_path, monkeyp
     layers = "[{class: torch.nn.Linear, in_features: 2, out_features: 3}, $torch.nn.ReLU]"
     for words in (["package: [kit_of_mine.sets]", "numbers"], ["", "kit_of_mine.sets.numbers"]):
         monkeypatch.chdir(project)
-        saved = Recipe(
+        saved = ExperimentConfig(
             variant(f"""
             {words[0]}
             structure: {{builder: {{model: {{class: torch.nn.Sequential, args: {layers}}}, loss: MSELoss}}}}
@@ -177,7 +179,7 @@ def test_users_classes_by_module_file_and_dotted_path(project, tmp_path, monkeyp
         """)
         ).yaml()
         monkeypatch.chdir(tmp_path)
-        built = Recipe(write("saved.yaml", saved)).build()
+        built = ExperimentConfig(write("saved.yaml", saved)).build()
         assert (len(built.train.data_loader.dataset), built.structure.builder.model[0].out_features) == (9, 3)
 
 
@@ -213,22 +215,24 @@ def test_a_configurable_gets_its_states_and_the_flags(project):
                 self.cmd = cmd
             def after_step(self, trainer): pass
     """)
-    recipe = Recipe(
+    config = ExperimentConfig(
         variant("hooks: [{class: Old, inner: {class: Parent, depth: 5}, dept: 1}]"), flags={"lr": 0.1}
     )
-    hook = recipe.build().hooks[0]
+    hook = config.build().hooks[0]
     assert (hook.depth, hook.late, hook.cmd, hook.dump()["inner"]["depth"]) == (2, "d", {"lr": 0.1}, 5)
-    assert "Old has no State `dept`" in str(recipe.document.warnings[0])
-    assert Recipe(write("again.yaml", recipe.yaml())).build().hooks[0].cmd == {"lr": 0.1}
+    assert "Old has no State `dept`" in str(config.document.warnings[0])
+    assert ExperimentConfig(write("again.yaml", config.yaml())).build().hooks[0].cmd == {"lr": 0.1}
 
 
 def test_a_change_to_an_unused_definition_is_not_silent(project):
-    (warning,) = Recipe(variant("define: [{name: pionts, class: Points, size: 8}]")).document.warnings
+    (warning,) = ExperimentConfig(
+        variant("define: [{name: pionts, class: Points, size: 8}]")
+    ).document.warnings
     assert "`pionts` is defined but never used" in str(warning)
 
 
 def test_origins_say_where_each_value_came_from(project):
-    text = Recipe(variant("seed: 4"), ["train.epochs=5"]).yaml(origins=True)
+    text = ExperimentConfig(variant("seed: 4"), ["train.epochs=5"]).yaml(origins=True)
     assert "seed: 4  # variant.yaml:2:7" in text
     assert "epochs: 5  # override train.epochs=5" in text
     assert "width: 32  # points.yaml:7:32" in text
@@ -247,7 +251,7 @@ def test_torchs_own_kinds_of_value(project):
         structure: {builder: {loss: {class: CrossEntropyLoss, weight: [1.0, 2.0]}}}
         hooks: [{class: Typed, dtype: torch.float16, device: cpu, act: torch.relu}]
     """)
-    built = Recipe(write("again.yaml", Recipe("variant.yaml").yaml())).build()
+    built = ExperimentConfig(write("again.yaml", ExperimentConfig("variant.yaml").yaml())).build()
     assert built.structure.builder.loss.weight.tolist() == [1, 2]
     assert (built.hooks[0].dtype, built.hooks[0].device.type, built.hooks[0].act) == (
         torch.half,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from experiment.recipe import Recipe
+from experiment.config import ExperimentConfig
 from tests.support import log, train, variant
 
 SAMPLER = "train: {data_loader: {batch_sampler: {class: LengthBatches, max_tokens: 64}}}"
@@ -18,7 +18,7 @@ SAMPLER = "train: {data_loader: {batch_sampler: {class: LengthBatches, max_token
     ],
 )
 def test_the_check_warns(project, override, warning):
-    warnings = Recipe(variant(SAMPLER), [override]).document.warnings
+    warnings = ExperimentConfig(variant(SAMPLER), [override]).document.warnings
     assert [one.problem for one in warnings] == ([warning] if warning else [])
 
 

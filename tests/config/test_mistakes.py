@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import labrig
-from experiment.recipe import Recipe
+from experiment.config import ExperimentConfig
 from tests.support import ROOT, add_parts, command, mistakes, only_mistake, variant, write
 
 
@@ -254,9 +254,9 @@ def test_no_mutation_of_a_valid_file_ends_in_a_traceback(tmp_path, recipe, data)
         )
     (tmp_path / "mutant.yaml").write_text(text, encoding="utf-8")
     try:
-        saved = Recipe(tmp_path / "mutant.yaml").yaml()
+        saved = ExperimentConfig(tmp_path / "mutant.yaml").yaml()
     except labrig.InputError as error:
         assert "mutant.yaml:" in str(error)
     else:
         (tmp_path / "mutant.yaml").write_text(saved, encoding="utf-8")
-        assert Recipe(tmp_path / "mutant.yaml").yaml() == saved
+        assert ExperimentConfig(tmp_path / "mutant.yaml").yaml() == saved

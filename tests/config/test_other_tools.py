@@ -4,8 +4,8 @@ import pytest
 
 from concern.config.advice import places_of
 from concern.other_tools import CALLBACK_METHODS, SETTINGS
+from experiment.config import ExperimentConfig
 from experiment.experiment import Experiment
-from experiment.recipe import Recipe
 from experiment.training.hooks import POINTS
 from tests.support import add_parts, mistakes, only_mistake, variant, write
 
@@ -64,7 +64,7 @@ def test_a_callbacks_leftover_methods_get_a_warning(project):
             def on_train_epoch_end(self, trainer, module): pass
             def on_exception(self, trainer, module, error): pass
     """)
-    without_twin, with_twin = Recipe(variant("hooks: [Ported]")).document.warnings
+    without_twin, with_twin = ExperimentConfig(variant("hooks: [Ported]")).document.warnings
     assert "Ported.on_exception" in without_twin.problem
     assert with_twin.problem == "the loop never calls Ported.on_train_epoch_end"
     assert with_twin.fix == "move its code to `after_epoch`"

@@ -6,15 +6,15 @@ from pathlib import Path
 import pytest
 
 from concern.errors import InputError
-from experiment.recipe import Recipe
+from experiment.config import ExperimentConfig
 from tests.detection.test_labels import QUAD, folder_of
 from tests.support import add_parts, variant, write
 
 
 def error_of(text, *overrides, kind=InputError):
-    recipe = Recipe(write("mine.yaml", text), overrides)
+    config = ExperimentConfig(write("mine.yaml", text), overrides)
     with pytest.raises(kind) as caught:
-        recipe.construction.build(recipe.setting("train", "data_loader", "dataset"))
+        config.construction.build(config.settings.train.data_loader.dataset)
     return caught.value
 
 

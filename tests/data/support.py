@@ -4,8 +4,8 @@ from contextlib import closing
 
 import torch
 
-from data.loader import Resumed
-from data.sampler import Position
+from data.loading.loader import Resumed
+from data.loading.sampler import Position
 from experiment.checkpoints.values import as_given, storable
 
 

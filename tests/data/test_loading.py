@@ -9,8 +9,8 @@ import torch
 
 import labrig
 from concern.tensors import to_device
-from data.loader import DataLoader
-from data.sampler import Position
+from data.loading.loader import DataLoader
+from data.loading.sampler import Position
 from tests.support import add_parts, assert_same_run, train
 
 NOISY = ["points.class=NoisyPoints", "points.size=48", "structure.builder.model.dropout=0.3", "threads=2"]
@@ -57,7 +57,7 @@ def test_weighted_sampling_follows_the_weights(project):
 
 
 def test_too_little_shared_memory_is_told_with_the_size_needed(project, monkeypatch):
-    monkeypatch.setattr("data.workers.SHARED_MEMORY", project)
+    monkeypatch.setattr("data.loading.workers.SHARED_MEMORY", project)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100))
     with pytest.raises(labrig.InputError, match="need about 1 MiB of shared memory"):
         train("train.data_loader.num_workers=1")

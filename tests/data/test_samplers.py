@@ -7,8 +7,8 @@ import torch
 from torch.utils import data
 
 import labrig
-from data.length_batches import LengthBatches
-from data.loader import DataLoader
+from data.loading.length_batches import LengthBatches
+from data.loading.loader import DataLoader
 from tests.data.support import assert_resumes, flat, read, warnings
 from tests.support import AUTO, add_parts, assert_same_run, only_mistake, resumed_at, train, variant
 

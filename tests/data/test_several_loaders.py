@@ -1,8 +1,8 @@
 import pytest
 
 import labrig
-from data.loader import DataLoader
-from data.several import MixedLoaders, ZippedLoaders
+from data.loading.loader import DataLoader
+from data.loading.several import MixedLoaders, ZippedLoaders
 from tests.data.support import assert_resumes, flat, read
 from tests.support import AUTO, add_parts, assert_same_run, command, only_mistake, resumed_at, train, variant
 

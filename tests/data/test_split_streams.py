@@ -8,8 +8,8 @@ import torch
 from torch.utils.data import ChainDataset, IterableDataset, get_worker_info
 
 import labrig
-from data.loader import DataLoader
-from data.streams.split import choose_split
+from data.loading.loader import DataLoader
+from data.loading.streams.split import choose_split
 from tests.data.support import assert_resumes, flat, read, warnings
 from tests.distributed.support import job, run, together
 from tests.support import AUTO, add_parts, assert_same_run, column, log, resumed_at, rows, train

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import labrig
-from data.loader import DataLoader
-from data.sampler import Position
+from data.loading.loader import DataLoader
+from data.loading.sampler import Position
 from tests.data.support import through_file, warnings
 from tests.support import AUTO, add_parts, assert_same_run, column, resumed_at, train
 

@@ -16,8 +16,8 @@ from torch.utils.data import Subset
 import labrig
 from data.combined import JoinedDataset
 from data.dataset import ProcessedDataset
-from data.loader import DataLoader
-from data.sampler import Position
+from data.loading.loader import DataLoader
+from data.loading.sampler import Position
 from tests.support import AUTO, add_parts, assert_same_run, resumed_at, train
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from data.detection.augment import AugmentDetectionData
 from data.detection.dataset import ImageDataset
-from data.loader import DataLoader
+from data.loading.loader import DataLoader
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from PIL import Image
 
 from concern.errors import InputError
 from data.detection.dataset import ImageDataset
-from data.images import read_header, read_image
+from data.files.images import read_header, read_image
 
 INK = np.zeros((16, 40), bool)
 INK[:8, :16] = True  # in one corner, so that each of the eight turns gives another picture

@@ -12,7 +12,7 @@ from data.combined import JoinedDataset
 from data.detection.dataset import ImageDataset
 from data.detection.formats.annotations import read_annotations
 from data.detection.formats.rows import read_rows
-from data.images import read_image
+from data.files.images import read_image
 from data.splitting import SplitDataset
 
 QUAD = "10,20,90,20,90,40,10,40"

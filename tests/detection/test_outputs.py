@@ -18,8 +18,8 @@ from concern.errors import InputError
 from concern.imaging.geometry import rotation, transform
 from data.detection.dataset import ImageDataset
 from data.detection.formats.sources import Sources
-from data.images import read_image
-from data.pages import Page, pages_of
+from data.files.images import read_image
+from data.files.pages import Page, pages_of
 from experiment.detection.detector import Region
 from experiment.detection.documents.turning import turned_points
 from experiment.detection.outputs import FORMATS

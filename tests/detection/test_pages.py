@@ -13,9 +13,9 @@ from PIL import Image, TiffImagePlugin
 
 import labrig
 from concern.errors import InputError
-from data import pages
-from data.images import read_header, read_image
-from data.pages import pages_of
+from data.files import pages
+from data.files.images import read_header, read_image
+from data.files.pages import pages_of
 from tests.support import ROOT, command
 
 STORED = ROOT / "tests/stored/format_1/detector"

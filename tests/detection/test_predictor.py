@@ -195,9 +195,9 @@ SMALL_INSTALL = """
 
 
 def test_the_small_install_predicts_and_scores_and_explains_what_it_cannot_do():
-    (recipe,) = (one for one in blocks("documents.md", "sh") if "--no-deps" in one)
+    (config,) = (one for one in blocks("documents.md", "sh") if "--no-deps" in one)
     required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    left_out = {re.split("[<>=]", one)[0] for one in required} - {*shlex.split(recipe), "numpy"}
+    left_out = {re.split("[<>=]", one)[0] for one in required} - {*shlex.split(config), "numpy"}
     assert left_out == set(LEFT_OUT_FOR_ONNX)
 
     shutil.copytree(STORED / "detector", ".", dirs_exist_ok=True)

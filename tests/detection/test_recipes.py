@@ -14,7 +14,7 @@ import labrig
 from concern.tensors import bytes_in, to_device
 from data.detection.collation import TARGET_MAPS, collate
 from data.detection.rendered import RenderedWords
-from experiment.recipe import Recipe
+from experiment.config import ExperimentConfig
 from structure.detection.visualizer import COLOURS, LEGEND_HEIGHT, SegDetectorVisualizer
 from tests.detection.test_geometry import box
 from tests.support import assert_same_run, checkpoint, command, resumed_at, train, write
@@ -171,16 +171,16 @@ def test_score_refuses_stray_results_and_oversized_archives(project):
     ],
 )
 def test_each_benchmark_recipe_takes_each_model(project, data, model, width, decoder):
-    recipe = Recipe(write("mine.yaml", f"import: [{data}, models/{model}]"))
-    built = recipe.build(train=None, validation=None).structure.builder.model.eval()
+    config = ExperimentConfig(write("mine.yaml", f"import: [{data}, models/{model}]"))
+    built = config.build(train=None, validation=None).structure.builder.model.eval()
     assert (built.backbone.channels[-1], type(built.decoder).__name__) == (width, decoder)
     assert built({"image": torch.zeros(1, 3, 64, 64)}, training=False).shape == (1, 1, 64, 64)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_batches_travel_in_8_bits_and_arrive_as_their_samples_would_stack(workers):
-    recipe = Recipe("quickstart", [f"train.data_loader.num_workers={workers}"])
-    loader = recipe.construction.build(recipe.setting("train", "data_loader"))
+    config = ExperimentConfig("quickstart", [f"train.data_loader.num_workers={workers}"])
+    loader = config.construction.build(config.settings.train.data_loader.call)
 
     def first_batch(**changes):
         with closing(replace(loader, **changes).feed(0, training=True)) as feed:

@@ -17,7 +17,7 @@ from data.detection.crop import RandomCropData, RandomWindow
 from data.detection.formats.annotations import read_annotations, read_labelme
 from data.detection.sample import MakeICDARData
 from data.detection.targets import MakeSegDetectionData, margin
-from experiment.recipe import Recipe
+from experiment.config import ExperimentConfig
 from structure.detection.representer import SegDetectorRepresenter
 from tests.detection.test_geometry import box
 from tests.support import only_mistake, write
@@ -76,17 +76,19 @@ def test_a_line_whose_kernel_is_thinner_than_dbs_least_is_kept():
     "name", ["quickstart", "receipts", "receipts_best", "icdar2015", "icdar2015_cpu", "total_text", "td500"]
 )
 def test_each_recipe_undoes_its_own_shrinking(name):
-    recipe = Recipe(name)
-    processes = recipe.setting("train", "data_loader", "dataset", "processes")
+    config = ExperimentConfig(name)
+    processes = config.settings.at_path("train.data_loader.dataset.processes")
     (shrinker,) = [
-        recipe.construction.build(one) for one in processes if one.component is MakeSegDetectionData
+        config.construction.build(one) for one in processes if one.component is MakeSegDetectionData
     ]
-    assert recipe.setting("structure", "representer", "shrink_ratio") == shrinker.shrink_ratio
+    assert config.settings.at_path("structure.representer.shrink_ratio") == shrinker.shrink_ratio
 
 
 def test_a_grow_ratio_over_a_recipe_brings_dbs_formula_back(project):
-    recipe = Recipe(write("mine.yaml", "import: [receipts]\nstructure: {representer: {grow_ratio: 1.2}}"))
-    representer = recipe.construction.build(recipe.setting("structure", "representer"))
+    config = ExperimentConfig(
+        write("mine.yaml", "import: [receipts]\nstructure: {representer: {grow_ratio: 1.2}}")
+    )
+    representer = config.construction.build(config.settings.structure.representer)
     assert representer.margin(100, 50) == pytest.approx(2.4)
     write("both.yaml", "import: [receipts]\nstructure: {representer: {grow_ratio: 1, shrink_ratio: 0.5}}")
     assert "clashes" in only_mistake("both.yaml")

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import labrig
-from data.loader import DataLoader
+from data.loading.loader import DataLoader
+from data.loading.streams.split import choose_split
 from data.splitting import SplitDataset
-from data.streams.split import choose_split
 from data.text.rows import tokenize_rows
 from tests.data.support import assert_resumes, flat, read
 from tests.hub.test_fine_tuning import save_gpt

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import labrig
-from experiment.recipe import Recipe
+from experiment.config import ExperimentConfig
 from tests.fixtures.parts import Net, Points
 from tests.support import RUN, log, same, train, weights
 
@@ -92,5 +92,5 @@ def test_only_a_callbacks_own_methods_get_a_warning(project):
         def before_train(self, trainer): ...
         def on_step_end(self, args, state, control): ...
 
-    (warning,) = Recipe("points.yaml", {"hooks": [Ported()]}).document.warnings
+    (warning,) = ExperimentConfig("points.yaml", {"hooks": [Ported()]}).document.warnings
     assert warning.fix == "move its code to `after_step`"

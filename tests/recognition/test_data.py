@@ -15,7 +15,7 @@ from concern.errors import InputError
 from concern.imaging.geometry import rotation, transform
 from concern.imaging.lines import clean_text, prepare_line
 from data.combined import JoinedDataset
-from data.length_batches import LengthBatches
+from data.loading.length_batches import LengthBatches
 from data.recognition.cropped import CroppedLines, in_text_order
 from data.recognition.listed import ListedLines
 from data.recognition.lists import read_list

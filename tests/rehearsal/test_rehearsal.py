@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from concern.errors import InputError
-from experiment.recipe import Recipe
+from experiment.config import ExperimentConfig
 from experiment.rehearsal.rehearse import rehearse
 from tests.forked import SERVER
 from tests.support import add_parts, command
@@ -82,7 +82,7 @@ def test_the_cause_of_a_planted_mistake_is_named(project, monkeypatch, mistake):
     # New processes still, but with torch imported. The next test starts them as users do.
     monkeypatch.setattr(multiprocessing, "get_context", lambda method: SERVER)
     with pytest.raises(InputError, match=re.compile(expected, re.DOTALL)):
-        list(rehearse(Recipe("points.yaml", overrides)))
+        list(rehearse(ExperimentConfig("points.yaml", overrides)))
 
 
 def test_the_template_passes_with_no_warning_and_leaves_nothing(project):
@@ -130,7 +130,7 @@ def test_what_a_nights_run_would_show_is_reported_though_the_bits_agree(project,
     overrides = [MODEL, "trainer=HeadOnly", "validation.loss=true", "train.data_loader.num_workers=1"]
     overrides += ["points={class: Slow, size: 160}"]
     monkeypatch.setattr(multiprocessing, "get_context", lambda method: SERVER)
-    report = "\n".join(rehearse(Recipe("points.yaml", overrides)))
+    report = "\n".join(rehearse(ExperimentConfig("points.yaml", overrides)))
     assert "a step takes" in report
     assert "no gradient reached spare.weight, spare.bias;" in report
     assert "no optimizer has first.weight, first.bias," in report

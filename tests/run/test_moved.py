@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import labrig
-from experiment.recipe import Recipe
+from experiment.config import ExperimentConfig
 from experiment.tuning.sweep import plan
 from tests.support import (
     AUTO,
@@ -120,7 +120,9 @@ def test_predict_and_export_take_the_weights_of_the_renamed_run(project):
 
 def test_a_sweep_goes_on_in_a_moved_project_and_compare_finds_renamed_runs(project, tmp_path, monkeypatch):
     def sweep(steps):
-        return plan(["seed=0,1", f"train.steps={steps}"], lambda overrides: Recipe("points.yaml", overrides))
+        return plan(
+            ["seed=0,1", f"train.steps={steps}"], lambda overrides: ExperimentConfig("points.yaml", overrides)
+        )
 
     points = sweep(1)
     for point in points:

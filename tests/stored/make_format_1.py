@@ -111,9 +111,10 @@ def flags_of(command):
 
 
 def public_names():
+    from experiment.recipe import new_registry
+
     import labrig
     from concern.config.signature import signature_of
-    from experiment.recipe import new_registry
     from labrig.cli import COMMANDS
 
     registry, components = new_registry(), {}

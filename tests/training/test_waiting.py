@@ -43,7 +43,7 @@ IN_ORDER = ["train.data_loader.shuffle=false", "train.epochs=1"]
 def hanging(project, monkeypatch):
     add_parts(PARTS)
     monkeypatch.setattr("experiment.training.stopping.DATA_SECONDS", 0.3)
-    monkeypatch.setattr("data.workers.STUCK_SECONDS", 0.05)
+    monkeypatch.setattr("data.loading.workers.STUCK_SECONDS", 0.05)
 
     def run(action, *overrides):
         with monkeypatch.context() as patch:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from concern.errors import InputError
-from experiment.recipe import Recipe
+from experiment.config import ExperimentConfig
 from experiment.tuning import batch_size
 from experiment.tuning.learning_rate import RATES, LossCurve, range_test, rate_paths
 from labrig.commands.find import find_batch_size
@@ -37,16 +37,16 @@ def test_the_rate_rises_whatever_the_schedule_and_a_group_keeps_its_own(project)
             learning_rate: {class: LinearWarmup, steps: 50, origin_lr: {class: CosineLearningRate, lr: 0.1}}
         hooks: [Rates]
     """)
-    curve = range_test(Recipe(file))
+    curve = range_test(ExperimentConfig(file))
     main, own = np.loadtxt("rates").T
     assert len(curve.rates) > 100 and (main == RATES[: len(main)]).all() and set(own) == {0.001}
-    assert rate_paths(Recipe(file)) == [RATE, "train.scheduler.learning_rate.origin_lr.lr"]
+    assert rate_paths(ExperimentConfig(file)) == [RATE, "train.scheduler.learning_rate.origin_lr.lr"]
 
 
 def test_a_rate_that_no_parameter_takes_is_not_suggested(project):
     groups = "train.scheduler.parameter_groups={'*': {lr: 0.001}}"
     with pytest.raises(InputError, match="no parameter takes its rate"):
-        range_test(Recipe("points.yaml", [groups]))
+        range_test(ExperimentConfig("points.yaml", [groups]))
 
 
 def test_noise_suggests_no_rate():
@@ -62,14 +62,14 @@ def test_the_largest_batch_is_found_from_above_and_below(project, monkeypatch, f
                 torch.empty(2**60 * (len(batch["y"]) > {fits}), dtype=torch.uint8)
                 return super().forward(batch, training)
     """)
-    recipe = Recipe("points.yaml", ["structure.builder.model={class: Hungry, width: 4}"])
+    config = ExperimentConfig("points.yaml", ["structure.builder.model={class: Hungry, width: 4}"])
 
-    def attempt(recipe, size, is_first):
-        return batch_size.try_steps(lambda: recipe.with_overrides({batch_size.PATH: size}), size, "error")
+    def attempt(config, size, is_first):
+        return batch_size.try_steps(lambda: config.with_overrides({batch_size.PATH: size}), size, "error")
 
     monkeypatch.setattr(batch_size, "attempt", attempt)  # the next test has the processes and the real limit
     monkeypatch.setattr(batch_size, "limit_to_free_memory", lambda: None)
-    assert batch_size.find_limit(recipe).size == expected
+    assert batch_size.find_limit(config).size == expected
 
 
 def test_a_batch_past_the_machines_memory_is_an_error_that_is_caught(project, monkeypatch):
@@ -84,5 +84,5 @@ def test_a_batch_past_the_machines_memory_is_an_error_that_is_caught(project, mo
     """)
     monkeypatch.setattr(multiprocessing, "get_context", lambda method: SERVER)  # it has torch imported
     overrides = ["structure.builder.model={class: Hungry, width: 4}", "train.data_loader.batch_size=2"]
-    assert find_batch_size(Recipe("points.yaml", overrides)) == "train.data_loader.batch_size=1"
+    assert find_batch_size(ExperimentConfig("points.yaml", overrides)) == "train.data_loader.batch_size=1"
     assert not Path("workspace").exists()

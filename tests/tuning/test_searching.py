@@ -12,7 +12,7 @@ from optuna.trial import TrialState, create_trial
 import labrig
 from concern.config.mistakes import ConfigError
 from concern.errors import InputError
-from experiment.recipe import Recipe
+from experiment.config import ExperimentConfig
 from experiment.tuning import study
 from experiment.tuning.best import write_variant
 from experiment.tuning.jobs import share_machine
@@ -72,7 +72,7 @@ def parts(project):
 
 
 def open_search(*words, count, url=None):
-    plan = plan_search([*SHORT, *words], lambda overrides: Recipe("points.yaml", overrides))
+    plan = plan_search([*SHORT, *words], lambda overrides: ExperimentConfig("points.yaml", overrides))
     return Search(plan, count, url, may_prune=True)
 
 
@@ -275,7 +275,7 @@ def test_the_sampler_learns_from_scores_and_failures_and_repeats_nothing():
 )
 def test_the_file_of_the_best_settings_is_the_same_experiment(overrides, is_small):
     file = variant("hooks: [{class: Mishap}]")
-    write_variant(Recipe(file, overrides), Path("best.yaml").absolute(), "")
+    write_variant(ExperimentConfig(file, overrides), Path("best.yaml").absolute(), "")
     assert ("import:" in Path("best.yaml").read_text()) == is_small
     assert labrig.load("best.yaml").config == labrig.load(file, [*overrides, "name=variant_best"]).config
 

@@ -13,7 +13,7 @@ from concern.imaging.geometry import rotation, transform
 from data.detection.formats.annotations import Named, as_text, size_in
 from data.detection.formats.reading import Reading
 from data.detection.formats.regions import IGNORED_TEXT, Region, Size, collect_problems, polygon_of, rectangle
-from data.images import IMAGE_SUFFIXES
+from data.files.images import IMAGE_SUFFIXES
 
 Record = dict[str, Any]
 

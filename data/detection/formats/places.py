@@ -8,7 +8,7 @@ from functools import cached_property
 from os.path import isfile
 from pathlib import Path, PurePosixPath
 
-from data.images import visible_files
+from data.files.images import visible_files
 
 PPOCRLABEL_FILES = ("label.txt", "cache.cach")
 LONGEST_PATH = 50  # folders

@@ -29,7 +29,7 @@ from data.detection.formats.rows import Points, holds_polygons, is_yolo, may_be_
 from data.detection.formats.voc import read_voc
 from data.detection.formats.xml_tree import place_of, problems_at, read_xml
 from data.detection.formats.yolo import read_yolo
-from data.images import images_in, visible_files
+from data.files.images import images_in, visible_files
 
 log = logging.getLogger("labrig")
 

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from data.images import warn_if_dark
+from data.files.images import warn_if_dark
 from experiment.detection.detector import Detector, Region
 from experiment.detection.documents.legibility import Legibility
 from experiment.detection.documents.rescaling import MUCH_REDUCED, ORDINARY, Look, rescaled

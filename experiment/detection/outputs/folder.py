@@ -12,7 +12,7 @@ import numpy as np
 
 from concern.errors import InputError
 from concern.files import UniqueNames, make_folder, safe_name
-from data.pages import Page
+from data.files.pages import Page
 from experiment.detection.detector import Region
 from experiment.detection.documents.turning import crop_of
 from experiment.detection.outputs import FORMATS

@@ -7,7 +7,7 @@ from PIL import Image
 
 from concern.files import atomically
 from concern.imaging.decoding import TURNS, orientation_tag
-from data.images import reading
+from data.files.images import reading
 from experiment.detection.outputs.writer import PageResult
 
 SUFFIXES = {"JPEG": ".jpg", "MPO": ".jpg", "PNG": ".png"}  # what every labelling tool shows

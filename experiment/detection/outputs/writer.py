@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from data.pages import Page
+from data.files.pages import Page
 from experiment.detection.detector import Region
 
 

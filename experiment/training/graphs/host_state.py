@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from data.contents import attributes, slots_of
-from data.digests import PLAIN, digest, is_dense
-from data.watch import GENERATORS, GLOBAL_GENERATORS, generator_state, same_items
+from data.loading.contents import attributes, slots_of
+from data.loading.digests import PLAIN, digest, is_dense
+from data.loading.watch import GENERATORS, GLOBAL_GENERATORS, generator_state, same_items
 from experiment.training.graphs.places import is_users
 from experiment.training.trainer import Trainer
 

@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from data.contents import attributes
-from data.digests import PLAIN, is_dense
+from data.loading.contents import attributes
+from data.loading.digests import PLAIN, is_dense
 
 Path = tuple[Any, ...]  # keys and indices, from a batch down
 

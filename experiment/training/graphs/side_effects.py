@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from data.digests import digest
+from data.loading.digests import digest
 from experiment.training.graphs.cuda import Capturer
 from experiment.training.graphs.places import place_of_call
 from experiment.training.trainer import Trainer

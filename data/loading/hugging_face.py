@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from concern.errors import InputError
-from data.contents import contents, is_hugging_face_stream, with_wrapped
-from data.fetcher import default_collate
-from data.streams.reader import is_stage
+from data.loading.contents import contents, is_hugging_face_stream, with_wrapped
+from data.loading.fetcher import default_collate
+from data.loading.streams.reader import is_stage
 
 
 def is_instance(value: Any, *names: str) -> bool:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from concern.roles import Collator
 from concern.seeding import seed_globals
-from data.contents import is_hugging_face_stream
-from data.fetcher import PLACEHOLDER_SAMPLE, fail_while, one_thread
-from data.sampler import Position, Share
+from data.loading.contents import is_hugging_face_stream
+from data.loading.fetcher import PLACEHOLDER_SAMPLE, fail_while, one_thread
+from data.loading.sampler import Position, Share
 
 log = logging.getLogger("labrig")
 

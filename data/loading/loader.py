@@ -17,17 +17,23 @@ from concern.config.slots import Objection, Role, Supplied
 from concern.errors import InputError, suggest
 from concern.roles import Collator, Dataset, IndexSampler, Stream
 from concern.seeding import derive_seed
-from data.contents import is_hugging_face_stream, iterators_in
-from data.feeds import ALONE, Feed, IndexedFeed, Peers, SizeFeed
-from data.fetcher import EpochSetter, Fetcher, default_collate, disable_opencv_threads, loads_in_batches
-from data.hugging_face import collate_rows, has_rows, is_from_transformers, refuse_several_splits
-from data.sampled import DrawnOnce, SampledFeed, SampledOrder, completed
-from data.sampler import Sampler
-from data.streams.feed import StreamFeed
-from data.streams.reader import StreamReader
-from data.streams.split import choose_split, split_on_resume
-from data.streams.worker_feeds import SplitFeed, WorkerFeed
-from data.workers import Workers, default_start_method
+from data.loading.contents import is_hugging_face_stream, iterators_in
+from data.loading.feeds import ALONE, Feed, IndexedFeed, Peers, SizeFeed
+from data.loading.fetcher import (
+    EpochSetter,
+    Fetcher,
+    default_collate,
+    disable_opencv_threads,
+    loads_in_batches,
+)
+from data.loading.hugging_face import collate_rows, has_rows, is_from_transformers, refuse_several_splits
+from data.loading.sampled import DrawnOnce, SampledFeed, SampledOrder, completed
+from data.loading.sampler import Sampler
+from data.loading.streams.feed import StreamFeed
+from data.loading.streams.reader import StreamReader
+from data.loading.streams.split import choose_split, split_on_resume
+from data.loading.streams.worker_feeds import SplitFeed, WorkerFeed
+from data.loading.workers import Workers, default_start_method
 
 log = logging.getLogger("labrig")
 

@@ -7,12 +7,12 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from concern.errors import InputError
-from data.contents import contents, iterators_in
-from data.feeds import Batch, Feed, batch_at
-from data.fetcher import EpochSetter
-from data.sampler import Position, Share
-from data.streams.reader import Read, StreamReader
-from data.streams.resume import (
+from data.loading.contents import contents, iterators_in
+from data.loading.feeds import Batch, Feed, batch_at
+from data.loading.fetcher import EpochSetter
+from data.loading.sampler import Position, Share
+from data.loading.streams.reader import Read, StreamReader
+from data.loading.streams.resume import (
     COMPARED_SAMPLES,
     Opened,
     SavedStream,
@@ -20,7 +20,7 @@ from data.streams.resume import (
     StreamStates,
     sample_digests,
 )
-from data.watch import Change, Watch
+from data.loading.watch import Change, Watch
 
 log = logging.getLogger("labrig")
 

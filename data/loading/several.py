@@ -14,10 +14,10 @@ from concern.config.slots import Objection
 from concern.errors import InputError, suggest
 from concern.imaging.uint8 import Uint8Batch
 from concern.seeding import derive_seed, generator
-from data.contents import is_hugging_face_stream
-from data.feeds import ALONE, Batch, Feed, Peers
-from data.loader import DataLoader, Resumed, require_loader
-from data.sampler import Position, Share
+from data.loading.contents import is_hugging_face_stream
+from data.loading.feeds import ALONE, Batch, Feed, Peers
+from data.loading.loader import DataLoader, Resumed, require_loader
+from data.loading.sampler import Position, Share
 
 log = logging.getLogger("labrig")
 

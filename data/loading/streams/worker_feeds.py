@@ -12,15 +12,15 @@ import torch
 
 from concern.errors import InputError
 from concern.seeding import seed_globals
-from data.feeds import Batch, Feed, Peers, batch_at
-from data.fetcher import one_thread
-from data.hugging_face import is_from_transformers
-from data.sampler import Position, Share
-from data.streams.feed import StreamFeed
-from data.streams.reader import StreamReader
-from data.streams.split import LAYOUT, Split
-from data.streams.worker import Piece, StreamPart, StreamWorker
-from data.watch import Watch
+from data.loading.feeds import Batch, Feed, Peers, batch_at
+from data.loading.fetcher import one_thread
+from data.loading.hugging_face import is_from_transformers
+from data.loading.sampler import Position, Share
+from data.loading.streams.feed import StreamFeed
+from data.loading.streams.reader import StreamReader
+from data.loading.streams.split import LAYOUT, Split
+from data.loading.streams.worker import Piece, StreamPart, StreamWorker
+from data.loading.watch import Watch
 
 log = logging.getLogger("labrig")
 

@@ -18,10 +18,10 @@ import torch
 from concern.errors import InputError
 from concern.memory import set_malloc_limits
 from concern.tensors import bytes_in
-from data.fetcher import Fetcher, disable_opencv_threads
-from data.sampler import BatchRequest
-from data.watch import Watch
-from data.worker_copies import WorkerCopies
+from data.loading.fetcher import Fetcher, disable_opencv_threads
+from data.loading.sampler import BatchRequest
+from data.loading.watch import Watch
+from data.loading.worker_copies import WorkerCopies
 
 log = logging.getLogger("labrig")
 

@@ -15,8 +15,8 @@ from concern.config.modules import import_file, loaded_files
 from concern.errors import InputError
 from concern.roles import Collator
 from concern.seeding import generator, seed_globals
-from data.contents import outermost_with
-from data.sampler import BatchRequest
+from data.loading.contents import outermost_with
+from data.loading.sampler import BatchRequest
 
 # A batch with fewer samples than there are ranks leaves some ranks with none, but all must take the step.
 # Those load the batch's first sample, and its loss gets zero weight.

@@ -18,11 +18,11 @@ import torch
 
 from concern.errors import InputError
 from concern.seeding import derive_seed, seed_globals
-from data.contents import contents
-from data.feeds import Batch, IndexedFeed, Peers
-from data.fetcher import fail_while, one_thread
-from data.sampler import BatchRequest, Position, Share
-from data.watch import GENERATORS, GLOBAL_GENERATORS, Watch
+from data.loading.contents import contents
+from data.loading.feeds import Batch, IndexedFeed, Peers
+from data.loading.fetcher import fail_while, one_thread
+from data.loading.sampler import BatchRequest, Position, Share
+from data.loading.watch import GENERATORS, GLOBAL_GENERATORS, Watch
 
 log = logging.getLogger("labrig")
 

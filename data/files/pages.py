@@ -13,8 +13,8 @@ from PIL import Image
 from concern.errors import InputError
 from concern.imaging.decoding import decode_frame
 from concern.imaging.tiff import page_frames
-from data import pdf
-from data.images import (
+from data.files import pdf
+from data.files.images import (
     IMAGE_SUFFIXES,
     TOO_LARGE,
     Orientation,

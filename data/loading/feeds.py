@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from concern.errors import InputError
-from data.contents import contents, with_wrapped
-from data.fetcher import PLACEHOLDER_SAMPLE, EpochSetter, Fetcher, one_thread
-from data.sampler import BatchRequest, Order, Position, Share
-from data.workers import Workers
+from data.loading.contents import contents, with_wrapped
+from data.loading.fetcher import PLACEHOLDER_SAMPLE, EpochSetter, Fetcher, one_thread
+from data.loading.sampler import BatchRequest, Order, Position, Share
+from data.loading.workers import Workers
 
 
 class Batch(NamedTuple):

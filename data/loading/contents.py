@@ -13,7 +13,7 @@ from typing import Any
 from torch.utils.data import ChainDataset, ConcatDataset, Subset
 
 from data.combined import DatasetView
-from data.digests import PLAIN
+from data.loading.digests import PLAIN
 
 DEEPEST = 8
 MOST_OBJECTS = 2000

@@ -2,8 +2,8 @@
 
 import logging
 
-from data.fetcher import Fetcher
-from data.watch import Change, Watch
+from data.loading.fetcher import Fetcher
+from data.loading.watch import Change, Watch
 
 log = logging.getLogger("labrig")
 

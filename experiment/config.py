@@ -17,7 +17,7 @@ from concern.config.document import Overrides, Peek, load_document
 from concern.config.mistakes import Budget, Report
 from concern.config.nodes import KeyPath
 from concern.config.overrides import Override, python_override
-from concern.config.plan import Call, Construction
+from concern.config.plan import Construction
 from concern.config.python_reader import PythonReader
 from concern.config.resolve import absolute
 from concern.config.writing import as_yaml
@@ -32,6 +32,7 @@ from experiment.run.folder import VERSION, is_run, saved_value, versions
 from experiment.run.info import read_info
 from experiment.run.metrics import METRICS_FILE
 from experiment.run.moving import Relocation
+from experiment.settings_view import ExperimentView
 
 ONE_TIME_FLAGS = ("resume", "version")
 LONGEST_NAME = 120  # in bytes; a tag must fit beside it in a folder's name
@@ -71,7 +72,7 @@ def default_name(files: Sequence[Path]) -> str:
     return f"{name[:LONGEST_NAME].decode(errors='ignore')}+{hashlib.blake2b(name, digest_size=4).hexdigest()}"
 
 
-class Recipe:
+class ExperimentConfig:
     """Made from files or dicts, or by `with_overrides` from another recipe.
 
     Args:
@@ -102,6 +103,7 @@ class Recipe:
         self.document = load_document(
             resolved, Experiment, new_registry(), overrides, shorthands, later_overrides, relocations
         )
+        self.settings = ExperimentView(self.document.plan)
         self.title = " + ".join(map(shown, self.files)) or "the experiment"
         self.code = list(self.document.code)
         files = self.files
@@ -110,41 +112,34 @@ class Recipe:
             self.code.append(script)
         own_files = [file for file in files if not file.is_relative_to(RECIPES)] or files
         self.folder = own_files[0].parent if files else Path.cwd()
-        self.name: str = self.setting("name") or (default_name(files) if files else "experiment")
+        self.name: str = self.settings.name or (default_name(files) if files else "experiment")
         # The run that the user named, unless a flag or an override asks for the runs of another name.
         self.named_run = next(filter(self.keeps_name_of, reversed(runs.values())), None)
-        self.flags = {**self.setting("cmd", default={}), **(flags or {})}
-        self.seed: int = self.setting("seed", default=0)
+        self.flags = {**self.settings.cmd, **(flags or {})}
+        self.seed: int = self.settings.seed
         self.construction = Construction(self.seed_for, self.flags)
         # These say where this one start goes on from, so the saved file leaves them out.
         self.document.forget("version")
         self.document.forget("train", "checkpoint", "resume")
 
-    def with_overrides(self, overrides: Overrides) -> "Recipe":
+    def with_overrides(self, overrides: Overrides) -> "ExperimentConfig":
         return self.loader_with(overrides)()
 
-    def loader_with(self, overrides: Overrides) -> Callable[[], "Recipe"]:
+    def loader_with(self, overrides: Overrides) -> Callable[[], "ExperimentConfig"]:
         """`with_overrides` as a function that can be sent to another process."""
-        return partial(Recipe, *self.arguments, [*self.later_overrides, overrides])
+        return partial(ExperimentConfig, *self.arguments, [*self.later_overrides, overrides])
 
     def require_training(self) -> None:
-        if self.setting("train") is None:
+        if self.settings.train.call is None:
             raise InputError(f"{self.title} has no `train` section")
-
-    def setting(self, *keys: str, default: Any = None) -> Any:
-        """A checked value, read without building anything."""
-        value: Any = self.document.plan
-        for key in keys:
-            value = value.arguments.get(key) if isinstance(value, Call) else None
-        return default if value is None else value
 
     @property
     def home(self) -> Path:
         """Where new versions go: by the settings, or beside a named run that is no longer where they say."""
-        home, run = self.home_for(self.setting("tag")), self.named_run
+        home, run = self.home_for(self.settings.tag), self.named_run
         if run is None or not VERSION.fullmatch(run.name):
             return home
-        save_root = self.setting("logger", "log_dir")
+        save_root = self.settings.logger.given("log_dir")
         if save_root and str(save_root) != saved_value(run, "logger.log_dir"):
             return home  # another was asked for
         return run.parent if save_root or run.parent.name != home.name else home
@@ -155,26 +150,26 @@ class Recipe:
         return self.named_run.parent if self.named_run else self.home
 
     def home_for(self, tag: str | None) -> Path:
-        parts = [self.name, tag, "debug" if self.setting("debug") else None]
-        save_root = self.setting("logger", "log_dir", default=Path("workspace").absolute())
+        parts = [self.name, tag, "debug" if self.settings.debug else None]
+        save_root = self.settings.logger.log_dir.absolute()
         return save_root / "_".join(filter(None, parts))
 
     def keeps_name_of(self, run: Path) -> bool:
         is_as_saved = all(
-            str(self.setting(key, default=unset)) == (saved_value(run, key) or str(unset))
+            str(self.settings.given(key) or unset) == (saved_value(run, key) or str(unset))
             for key, unset in {"name": None, "tag": None, "debug": False}.items()
         )
-        return is_as_saved or run.parent.name == self.home_for(self.setting("tag")).name
+        return is_as_saved or run.parent.name == self.home_for(self.settings.tag).name
 
     @property
     def resumes_by_itself(self) -> bool:
         """A script has no --resume flag, so a dict without `resume` continues its unfinished run."""
-        checkpoint = self.setting("train", "checkpoint")
+        checkpoint = self.settings.train.checkpoint.call
         return not self.files and not (checkpoint and "resume" in checkpoint.arguments)
 
     def chosen_run(self) -> Path | None:
         """The run that `auto` means: the version asked for, `named_run`, or else the newest."""
-        runs, version = versions(self.searched_home), self.setting("version")
+        runs, version = versions(self.searched_home), self.settings.version
         if version is not None:
             return runs.get(version)
         return self.named_run or (runs[max(runs)] if runs else None)
@@ -182,7 +177,7 @@ class Recipe:
     def yaml(self, origins: bool = False) -> str:
         tree = self.document.tree()
         extra: dict[str, Any] = {"name": self.name, "seed": self.seed}
-        extra = {key: value for key, value in extra.items() if self.setting(key) is None}
+        extra = {key: value for key, value in extra.items() if self.settings.given(key) is None}
         if self.document.takes_flags:
             extra["cmd"] = {key: value for key, value in self.flags.items() if key not in ONE_TIME_FLAGS}
         for key, value in extra.items():
@@ -203,7 +198,7 @@ class Recipe:
         self.construction = Construction(self.seed_for, self.flags)
         if around_builder:
             with around_builder:
-                self.construction.build(self.setting("structure", "builder"))
+                self.construction.build(self.settings.structure.builder)
         arguments = self.document.plan.arguments | {"cmd": self.flags} | replacements
         kept = {key: value for key, value in arguments.items() if value is not None}
         return self.construction.build(replace(self.document.plan, arguments=kept))
@@ -214,7 +209,7 @@ class Recipe:
 
     def build_model_alone(self, device: torch.device) -> nn.Module:
         """A fresh one, for which no data is opened unless the model itself refers to it."""
-        builder = Construction(self.seed_for, self.flags).build(self.setting("structure", "builder"))
+        builder = Construction(self.seed_for, self.flags).build(self.settings.structure.builder)
         return self.model_from(builder, device)
 
     def build_model(self, experiment: Experiment, device: torch.device) -> nn.Module:
@@ -227,6 +222,6 @@ class Recipe:
             raise InputError(
                 f"the builder's build() returned {type(model).__name__}; it must return the model"
             )
-        if self.setting("channels_last"):
+        if self.settings.channels_last:
             to_channels_last(model)
         return model

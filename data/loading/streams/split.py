@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from torch.utils.data import IterableDataset
 
 from concern.errors import InputError
-from data.contents import contents, is_hugging_face_stream
-from data.hugging_face import counts_rows, is_split_by_node
+from data.loading.contents import contents, is_hugging_face_stream
+from data.loading.hugging_face import counts_rows, is_split_by_node
 
 log = logging.getLogger("labrig")
 

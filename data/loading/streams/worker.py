@@ -12,14 +12,14 @@ import torch
 
 from concern.errors import InputError
 from concern.seeding import derive_seed
-from data.feeds import Batch
-from data.fetcher import with_users_files
-from data.hugging_face import unshare_epochs
-from data.sampler import Position, Share
-from data.streams.feed import StreamFeed
-from data.streams.reader import StreamReader
-from data.streams.resume import sample_digests
-from data.workers import (
+from data.loading.feeds import Batch
+from data.loading.fetcher import with_users_files
+from data.loading.hugging_face import unshare_epochs
+from data.loading.sampler import Position, Share
+from data.loading.streams.feed import StreamFeed
+from data.loading.streams.reader import StreamReader
+from data.loading.streams.resume import sample_digests
+from data.loading.workers import (
     CLOSING_SECONDS,
     PREFETCHED,
     STUCK_SECONDS,

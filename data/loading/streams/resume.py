@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import nn
 
-from data.contents import contents, is_hugging_face_stream, iterators_in
-from data.digests import digest
-from data.fetcher import EpochSetter
-from data.sampler import Position, Share
-from data.streams.reader import Read, StreamReader
-from data.watch import Watch
+from data.loading.contents import contents, is_hugging_face_stream, iterators_in
+from data.loading.digests import digest
+from data.loading.fetcher import EpochSetter
+from data.loading.sampler import Position, Share
+from data.loading.streams.reader import Read, StreamReader
+from data.loading.watch import Watch
 
 log = logging.getLogger("labrig")
 

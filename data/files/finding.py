@@ -6,7 +6,7 @@ from collections.abc import Sequence, Set
 from pathlib import Path
 
 from concern.errors import InputError
-from data.images import IMAGE_SUFFIXES, images_in
+from data.files.images import IMAGE_SUFFIXES, images_in
 
 
 def find_images(words: Sequence[str], suffixes: Set[str] = IMAGE_SUFFIXES) -> list[Path]:

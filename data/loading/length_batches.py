@@ -11,7 +11,7 @@ from pydantic import PositiveInt
 from concern.config.slots import Objection
 from concern.errors import InputError, suggest
 from concern.roles import Dataset
-from data.fetcher import fail_while, loads_in_batches
+from data.loading.fetcher import fail_while, loads_in_batches
 
 POOLED_BATCHES = 50  # with more, a sample would meet the same others in each epoch
 READ_AT_ONCE = 256

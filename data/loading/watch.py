@@ -17,8 +17,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from data.contents import FEW_ITEMS, attributes, contents, is_hugging_face_stream, outermost_with
-from data.digests import PLAIN, digest, is_dense, raw_bytes
+from data.loading.contents import FEW_ITEMS, attributes, contents, is_hugging_face_stream, outermost_with
+from data.loading.digests import PLAIN, digest, is_dense, raw_bytes
 
 # Costs are in bytes of an array that take as long to compare.
 ITEM_COST = 100

@@ -12,7 +12,7 @@ import numpy as np
 
 from concern.errors import InputError, naming
 from concern.extras import require
-from data.images import LARGEST_PIXELS, LARGEST_SIDE, LIMITS, is_too_large
+from data.files.images import LARGEST_PIXELS, LARGEST_SIDE, LIMITS, is_too_large
 
 log = logging.getLogger("labrig")
 

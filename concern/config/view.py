@@ -1,0 +1,50 @@
+"""Typed access to the values of a checked plan, without building any of its components."""
+
+import dataclasses
+import inspect
+from typing import Any, ClassVar
+
+from concern.config.plan import Call
+
+
+class View:
+    """The values of one section of a checked experiment, as attributes that mypy knows.
+
+    A subclass names the dataclass that declares the section, and annotates the keys that it exposes. A key
+    that the file leaves out has that dataclass's default. A component is given as its `Call`, and a key that
+    is annotated with another View is always such a view, even if the file has no such section.
+    """
+
+    section: ClassVar[Any]
+
+    def __init_subclass__(cls, section: type) -> None:
+        cls.section = section
+
+    def __init__(self, call: Any) -> None:
+        self.call: Call | None = call if isinstance(call, Call) else None
+        fields = {field.name: field for field in dataclasses.fields(self.section)}
+        for key, annotation in inspect.get_annotations(type(self)).items():
+            value = self.given(key)
+            if isinstance(annotation, type) and issubclass(annotation, View):
+                value = annotation(value)
+            elif value is None:
+                value = plain_default(fields[key])
+            setattr(self, key, value)
+
+    def given(self, key: str) -> Any:
+        """Return the value that the file gives for a key of this section, or None if it gives none."""
+        return self.call.arguments.get(key) if self.call else None
+
+    def at_path(self, path: str) -> Any:
+        """Return the value that the file gives at a dotted path, such as one that the user typed."""
+        value: Any = self.call
+        for key in path.split("."):
+            value = value.arguments.get(key) if isinstance(value, Call) else None
+        return value
+
+
+def plain_default(field: dataclasses.Field[Any]) -> Any:
+    """Return a field's default. It is None where the field has none, or where it would be a component."""
+    if field.default_factory is dict:
+        return {}
+    return None if field.default is dataclasses.MISSING else field.default

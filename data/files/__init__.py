@@ -1,0 +1,1 @@
+"""Reading the files that datasets are made of: text, images and documents."""

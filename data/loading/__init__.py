@@ -1,0 +1,1 @@
+"""Making batches from a dataset: the loader, its samplers, its workers and its streams."""
