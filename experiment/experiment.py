@@ -129,13 +129,6 @@ class Experiment:
             if not hasattr(visualizer, "plot"):
                 yield Objection("train", "`plot_interval` needs a visualizer with `plot(model)`", "add one")
 
-    def __post_init__(self) -> None:
-        if getattr(self.structure.builder, "call", None) == "keywords":
-            sections = filter(None, (self.validation, self.evaluation))
-            loaders = [loader for section in sections for loader in section.data_loaders.values()]
-            for loader in [*loaders, *([self.train.data_loader] if self.train else [])]:
-                loader.prefer_stacked_rows()
-
     @property
     def max_batches(self) -> int | None:
         """The cap on each dataset, and on the run at twice as many steps."""

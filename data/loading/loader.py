@@ -31,7 +31,7 @@ from data.loading.sampled import DrawnOnce, SampledFeed, SampledOrder, completed
 from data.loading.sampler import Sampler
 from data.loading.streams.feed import StreamFeed
 from data.loading.streams.reader import StreamReader
-from data.loading.streams.split import choose_split, split_on_resume
+from data.loading.streams.split import choose_split, split_on_resume, splits_by_rank
 from data.loading.streams.worker_feeds import SplitFeed, WorkerFeed
 from data.loading.workers import Workers, default_start_method
 
@@ -121,10 +121,17 @@ class DataLoader:
     def by_name(self) -> dict[str, "DataLoader"]:
         return {"": self}
 
-    def prefer_stacked_rows(self) -> None:
-        """For a model that takes keywords. Other models keep torch's collation, which their code expects."""
-        if has_rows(self.dataset) and not (self.collect_fn or getattr(self.dataset, "collate", None)):
-            self.collect_fn = collate_rows
+    @property
+    def collate(self) -> Collator:
+        """The function that joins samples into a batch."""
+        if given := self.collect_fn or getattr(self.dataset, "collate", None):
+            return given
+        return collate_rows if has_rows(self.dataset) else default_collate
+
+    @property
+    def splits_by_rank(self) -> bool:
+        """Whether the dataset is a stream that gives each process its own part."""
+        return self.dataset is not None and is_stream(type(self.dataset)) and splits_by_rank(self.dataset)
 
     def without_workers(self) -> Self:
         return replace(self, num_workers=0)
@@ -144,7 +151,7 @@ class DataLoader:
         disable_opencv_threads()
         self.refuse_unsuitable(dataset)
         seeds = seed, "train" if training else "validation"
-        collate: Any = self.collect_fn or getattr(dataset, "collate", None) or default_collate
+        collate: Any = self.collate
         drop_last = training if self.drop_last is None else self.drop_last
         if is_stream(type(dataset)):
             if self.shuffle and not is_hugging_face_stream(dataset):

@@ -68,10 +68,6 @@ class SeveralLoaders(ABC):
     def is_epoch_over(self, finished: frozenset[str]) -> bool:
         return finished >= self.loaders.keys()
 
-    def prefer_stacked_rows(self) -> None:
-        for loader in self.loaders.values():
-            loader.prefer_stacked_rows()
-
     def by_name(self) -> dict[str, DataLoader]:
         """Sorted, since no result may depend on how the file is arranged."""
         workers: dict[str, Any] = {} if self.num_workers is None else {"num_workers": self.num_workers}

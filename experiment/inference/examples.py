@@ -9,7 +9,6 @@ from concern.errors import InputError
 from concern.seeding import CPU
 from concern.tensors import to_device
 from data.loading.loader import DataLoader
-from experiment.inference.trained import collate_of
 
 SIZES = (2, 3, 1, 5)  # the first is traced: torch takes a size of 1 for a constant
 
@@ -23,7 +22,7 @@ def example_batches(loader: DataLoader, seed: int) -> list[tuple[Any, int]]:
         samples = [batch.content[0] for batch in islice(batches, sum(SIZES))]
     if not samples:
         raise InputError(f"the dataset {type(loader.dataset).__name__} is empty")
-    collate, remaining, found = collate_of(loader), cycle(samples), []
+    collate, remaining, found = loader.collate, cycle(samples), []
     for size in SIZES:
         chosen = list(islice(remaining, size))
         try:

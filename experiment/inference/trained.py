@@ -29,7 +29,6 @@ from experiment.model.forward import autocast
 from experiment.model.modes import hand_back
 from experiment.run.folder import run_of
 from structure.joined import users_module
-from structure.keywords import Keywords
 
 log = logging.getLogger("labrig")
 
@@ -93,16 +92,16 @@ class Trained:
         require_loader(loader, f"data_loaders.{name}" if name else "data_loaders")
         if not isinstance(loader, DataLoader):
             raise InputError("this needs samples; add a loader under `validation.data_loaders`")
-        if isinstance(self.model, Keywords):
-            loader.prefer_stacked_rows()
         unset: dict[str, Any] = dict.fromkeys(("weights", "sampler", "batch_sampler", "shuffle_buffer"))
-        return replace(loader, shuffle=False, drop_last=False, split_stream=False, **unset)
+        if not loader.splits_by_rank and loader.split_stream:
+            unset["split_stream"] = None  # parts that workers read side by side would come in another order
+        return replace(loader, shuffle=False, drop_last=False, **unset)
 
     def collate(self) -> Callable[[list[Any]], Any]:
         """The usual loader's way to make a batch. Its dataset is opened only if that is the dataset's own."""
         arguments = plan.arguments if (plan := self.loader_plan()) else {}
         if hasattr(getattr(arguments.get("dataset"), "component", None), "collate"):
-            return collate_of(self.loader())
+            return self.loader().collate
         return self.build(arguments.get("collect_fn")) or default_collate
 
     def data_plans(self) -> Iterator[Call]:
@@ -126,7 +125,3 @@ class Trained:
             return batch, pred
         represent = output_call(self.representer.represent, self.representer, self.config.flags)
         return batch, represent(batch, pred)
-
-
-def collate_of(loader: DataLoader) -> Callable[[list[Any]], Any]:
-    return loader.collect_fn or getattr(loader.dataset, "collate", None) or default_collate

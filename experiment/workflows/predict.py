@@ -10,7 +10,6 @@ from concern.config.resolve import absolute
 from concern.errors import InputError
 from concern.files import shown
 from data.loading.loader import DataLoader, is_stream
-from data.loading.streams.split import splits_by_rank
 from experiment.config import ExperimentConfig
 from experiment.distributed.devices import choose_device
 from experiment.distributed.joining import join_group
@@ -38,7 +37,7 @@ def predict_loader(
         with writing_records(file) if group.is_main else nullcontext(print) as write:
             with group.main_process_first():
                 loader, records_of = trained.loader(name), Recorder(trained)
-            if group.size > 1 and splits_itself(loader.dataset):
+            if group.size > 1 and loader.splits_by_rank:
                 raise InputError(
                     f"{type(loader.dataset).__name__} splits itself among processes, so its samples would "
                     "have no one order; use -g 1"
@@ -79,10 +78,6 @@ def try_another_size(trained: Trained, loader: DataLoader, records_of: Recorder)
     except Exception:  # the model need not take any other size
         return
     records_of(*result, len(batch.samples))
-
-
-def splits_itself(dataset: Any) -> bool:
-    return dataset is not None and is_stream(type(dataset)) and splits_by_rank(dataset)
 
 
 @contextmanager

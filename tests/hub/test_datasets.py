@@ -141,20 +141,21 @@ def test_a_dropped_column_of_labels_leads_to_its_key(texts):
         train("pad={class: transformers.DataCollatorWithPadding, tokenizer: ^tokenizer}", file=texts)
 
 
-def test_rows_are_stacked_on_request_and_otherwise_collated_as_torch_does(datasets):
+def test_each_column_of_rows_becomes_a_tensor_unless_torchs_collation_is_asked_for(datasets):
     x = torch.randn(32, 2)
     table = datasets.Dataset.from_dict({"x": x.tolist(), "y": (x.sum(1) > 0).long().tolist()})
     table.save_to_disk("table")
-    loader = DataLoader(dataset=table, batch_size=4, shuffle=False)
+    loader = DataLoader(
+        dataset=table, batch_size=4, shuffle=False, collect_fn=torch.utils.data.default_collate
+    )
     assert torch.equal(torch.stack(read(loader, 1)[0][0]["x"], 1), x[:4].double())
-    loader.prefer_stacked_rows()
+    loader = DataLoader(dataset=table, batch_size=4, shuffle=False)
     batch = read(loader, 1)[0][0]
     assert torch.equal(batch["x"], x[:4]) and batch["y"].dtype == torch.int64
     fold = SplitDataset(table, "held_out", folds=2, fold=1, stratify_by="y")
-    (loader := DataLoader(dataset=fold, batch_size=16, shuffle=False)).prefer_stacked_rows()
+    loader = DataLoader(dataset=fold, batch_size=16, shuffle=False)
     assert torch.equal(read(loader, 1)[0][0]["x"], x[fold.indices])
-    stacked = "train.data_loader.collect_fn=collate_rows"
-    assert train("points={class: datasets.load_from_disk, dataset_path: table}", stacked).step == 12
+    assert train("points={class: datasets.load_from_disk, dataset_path: table}").step == 12
 
 
 def ids(rows):
