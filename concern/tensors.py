@@ -1,22 +1,26 @@
-"""Tensors inside nested batches."""
+"""Finding, moving and comparing the tensors inside nested batches."""
 
-import copy
-import dataclasses
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from concern.imaging.uint8 import Uint8Batch, to_float
+from concern.nested import KeyPath, children_of, is_named_tuple, leaves, map_leaves, with_children
 from concern.seeding import CPU
 
-LEAVES = frozenset({np.ndarray, str, int, float, bool, type(None)})  # a batch may list hundreds of them
-INLINE_BYTES = 64 << 10  # CUDA copies this much from ordinary memory without waiting for the GPU
+# A batch may list hundreds of values of these types, so they are recognised first.
+COMMON_LEAF_TYPES = frozenset({np.ndarray, str, int, float, bool, type(None)})
+INLINE_BYTES = 64 << 10  # CUDA copies this much from ordinary memory without waiting for the GPU.
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    if type(value) in LEAVES:
+    """Return a copy of a nested value in which each tensor is replaced by `change(tensor)`.
+
+    This runs at every step. So, unlike `map_leaves`, it builds no paths and has shortcuts for common types.
+    """
+    if type(value) in COMMON_LEAF_TYPES:
         return value
     if isinstance(value, torch.Tensor):
         return change(value)
@@ -24,66 +28,101 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> A
         return {key: map_tensors(item, change) for key, item in value.items()}
     if type(value) is list:
         return [map_tensors(item, change) for item in value]
-    if isinstance(value, MutableMapping):
-        changed = copy.copy(value)
-        for key, item in value.items():
-            changed[key] = map_tensors(item, change)
-        return changed
-    if isinstance(value, list | tuple):
-        items = [map_tensors(item, change) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        instance = copy.copy(value)
-        for field in dataclasses.fields(value):
-            object.__setattr__(instance, field.name, map_tensors(getattr(value, field.name), change))
-        return instance
-    return value
+    if type(value) is tuple:
+        return tuple([map_tensors(item, change) for item in value])
+    if type(value) is Uint8Batch:
+        return Uint8Batch({key: map_tensors(item, change) for key, item in value.items()})
+    children = children_of(value)
+    if children is None:
+        return value
+    return with_children(value, {key: map_tensors(child, change) for key, child in children.items()})
 
 
 def map_values(change: Callable[[Any], Any], state: Any) -> Any:
-    """Apply `change` to all that is not a dict, a list or a tuple."""
-    if isinstance(state, dict):
-        changed = copy.copy(state)  # with any `_metadata`
-        changed.update({key: map_values(change, item) for key, item in state.items()})
-        return changed
-    if type(state) in (list, tuple):
-        return type(state)(map_values(change, item) for item in state)
-    return change(state)
+    """Return a copy of a state in which `change` was applied to all but the dicts, lists and plain tuples."""
+
+    def is_leaf(value: Any) -> bool:
+        return not (isinstance(value, dict) or type(value) in (list, tuple))
+
+    return map_leaves(state, lambda path, leaf: change(leaf), is_leaf)
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """Return the tensors inside a nested value, in order."""
+    tensors = []
+
+    def collect(tensor: torch.Tensor) -> torch.Tensor:
+        tensors.append(tensor)
+        return tensor
+
+    map_tensors(value, collect)
+    return tensors
+
+
+def tensors_by_path(value: Any) -> dict[KeyPath, torch.Tensor]:
+    """Return the tensors inside a nested value, each under the keys and indices that lead to it."""
+    return {path: leaf for path, leaf in leaves(value) if isinstance(leaf, torch.Tensor)}
+
+
+def is_sequence_without_tensors(value: Any) -> bool:
+    """Return whether the value is a list or an unnamed tuple with no tensor, such as a batch's file names.
+
+    Give this as `is_leaf` to treat such a list as one value, whose length may follow the batch size.
+    """
+    return isinstance(value, (list, tuple)) and not is_named_tuple(value) and not tensors_in(value)
+
+
+def bytes_in(value: Any) -> int:
+    """Return the total size in bytes of the tensors inside a nested value."""
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(value))
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
+    """Return the batch with its tensors on the device, and with floats in place of its uint8 images."""
     if device != CPU:
         batch = map_tensors(batch, lambda tensor: moved(tensor, device))
     return expanded(batch)
 
 
 def expanded(batch: Any) -> Any:
-    """With floats in place of the compact forms in which images and maps travel."""
+    """Return the batch with floats in place of the compact forms in which its images and maps travel."""
     return to_float(batch) if type(batch) is Uint8Batch else batch
 
 
 def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Return the tensor on the device. A copy to a CUDA device does not wait for that device."""
     if device.type == "cuda":
-        # Only from pinned memory is a larger copy asynchronous. Workers' batches are pinned already.
+        # A larger copy is asynchronous only from pinned memory. Workers' batches are pinned already.
         source = tensor.pin_memory() if host_bytes(tensor) > INLINE_BYTES else tensor
         return source.to(device, non_blocking=True)
     return tensor.to(device)
 
 
 def host_bytes(tensor: torch.Tensor) -> int:
-    """The size of a dense tensor on the CPU, and 0 for any other."""
+    """Return the size in bytes of a strided tensor on the CPU, or 0 for any other tensor."""
     return tensor.nbytes if tensor.is_cpu and tensor.layout == torch.strided else 0
 
 
-def identical(one: torch.Tensor, other: Any) -> bool:
-    """Whether they have the same bits, so NaN equals NaN."""
-    if not isinstance(other, torch.Tensor) or (one.shape, one.dtype) != (other.shape, other.dtype):
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Return whether the tensor keeps its values as an ordinary strided array in memory.
+
+    A sparse, quantized or nested tensor does not, nor does one on the meta device or of a lazy module.
+    """
+    is_special = tensor.is_quantized or tensor.is_nested or tensor.is_meta
+    return tensor.layout == torch.strided and not (is_special or torch.nn.parameter.is_lazy(tensor))
+
+
+def identical(tensor: torch.Tensor, candidate: Any) -> bool:
+    """Return whether `candidate` is a tensor with the shape, dtype and bits of `tensor`. NaN equals NaN."""
+    if not isinstance(candidate, torch.Tensor):
         return False
-    return torch.equal(raw_bytes(one), raw_bytes(other))
+    if tensor.shape != candidate.shape or tensor.dtype != candidate.dtype:
+        return False
+    return torch.equal(raw_bytes(tensor), raw_bytes(candidate))
 
 
 def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """All that a tensor holds, as one row of bytes. A sparse tensor gives its indices and its values."""
+    """Return a copy of the tensor's values as one row of bytes. A sparse tensor gives its indices too."""
     tensor = tensor.detach()
     if tensor.is_quantized:
         return raw_bytes(tensor.dequantize())
@@ -95,18 +134,3 @@ def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
     row = tensor.new_empty(tensor.numel())
     row.view(tensor.shape).copy_(tensor)
     return row.view(torch.uint8)
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    found = []
-
-    def collect(tensor: torch.Tensor) -> torch.Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(value, collect)
-    return found
-
-
-def bytes_in(value: Any) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(value))

@@ -1,0 +1,111 @@
+"""Walking through what an object holds: its attributes, the items of its containers, and so on down.
+
+    for path, value in walk_objects([("dataset", dataset)]):
+        print(path)  # dataset, dataset.transforms, dataset.transforms[0], ...
+
+Nothing is copied and no property is run. `concern.nested` is for the containers of a batch.
+"""
+
+import functools
+import logging
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import PurePath
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+# A value of these types cannot change and holds no other object.
+SCALAR_TYPES = (bool, int, float, complex, str, bytes, type(None), range, PurePath, np.generic)
+FEW_ITEMS = 64  # A longer list or dict holds samples, not transforms or settings.
+
+PathAndValue = tuple[str, Any]
+
+
+def held_objects(path: str, holder: Any) -> Iterator[PathAndValue]:
+    """Yield the path and value of each attribute of `holder`, and of each item if it is a short container.
+
+    Classes, Python modules and loggers are left out, since the whole program shares them.
+    """
+    steps: list[PathAndValue] = []
+    if isinstance(holder, dict) and len(holder) <= FEW_ITEMS:
+        steps += [(f"[{key!r}]", item) for key, item in list(dict.items(holder))]
+    elif isinstance(holder, list | tuple | deque) and len(holder) <= FEW_ITEMS:
+        steps += [(f"[{index}]", item) for index, item in enumerate(list(holder))]
+    steps += [(f".{name}", item) for name, item in list(stored_attributes(holder).items())]
+    for step, value in steps:
+        if not isinstance(value, (type, ModuleType, logging.Logger)):
+            yield path + step, value
+
+
+def walk_objects(
+    roots: Iterable[PathAndValue],
+    held_by: Callable[[str, Any], Iterable[PathAndValue]] = held_objects,
+    *,
+    max_depth: int = 8,
+    max_objects: int = sys.maxsize,
+    restart_depth_at: type | tuple[type, ...] = (),
+    visited: set[int] | None = None,
+) -> Iterator[PathAndValue]:
+    """Yield the path and value of each root, and then of each object that the roots hold, nearest first.
+
+    An object is yielded once, under its shortest path. Numbers, strings and other scalars are not yielded.
+
+    Args:
+        roots: The objects to start from, each after the name that its paths begin with.
+        held_by: Given an object's path and the object, returns the paths and values directly inside it.
+        max_depth: How many levels below a root the walk goes.
+        max_objects: How many objects the walk yields at most.
+        restart_depth_at: An instance of these types counts as one level below a root, wherever it is.
+        visited: The ids of objects to leave out. The walk adds those that it meets, so walks can share them.
+    """
+    queue = deque((path, root, 0) for path, root in roots)
+    visited = set() if visited is None else visited
+    visited.update(id(root) for _, root, _ in queue)
+    while queue:
+        path, holder, depth = queue.popleft()
+        yield path, holder
+        if depth == max_depth:
+            continue
+        for inner_path, value in held_by(path, holder):
+            if isinstance(value, SCALAR_TYPES) or id(value) in visited or len(visited) >= max_objects:
+                continue
+            visited.add(id(value))
+            queue.append((inner_path, value, 1 if isinstance(value, restart_depth_at) else depth + 1))
+
+
+def stored_attributes(value: Any) -> dict[str, Any]:
+    """Return what an object stores by name, without running any property of its class.
+
+    That includes its slots, the variables of a closure, the object of a method and the parts of a `partial`.
+    The result may be the object's own `__dict__`, so do not change it.
+    """
+    if isinstance(value, MethodType):
+        return {"__self__": value.__self__}
+    if isinstance(value, functools.partial):
+        return {"func": value.func, "args": value.args, "keywords": value.keywords}
+    in_dict = getattr(value, "__dict__", {}) if has_instance_dict(value) else {}
+    outside_dict = {}
+    if isinstance(value, FunctionType):
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            with suppress(ValueError):  # The variable has no value yet.
+                outside_dict[name] = cell.cell_contents
+    for name, slot in slots_of(type(value)):  # type: ignore[arg-type]
+        with suppress(AttributeError):  # The slot has no value yet.
+            outside_dict[name] = slot.__get__(value)
+    return {**in_dict, **outside_dict} if outside_dict else in_dict
+
+
+def has_instance_dict(value: Any) -> bool:
+    """Return whether the object has a `__dict__`, without running a `__getattr__` of its class."""
+    return type(value).__dictoffset__ != 0
+
+
+@functools.lru_cache(256)
+def slots_of(cls: type) -> list[tuple[str, MemberDescriptorType]]:
+    """Return the name and the descriptor of each slot that the class or one of its bases declares."""
+    members = (member for base in cls.__mro__ if "__slots__" in vars(base) for member in vars(base).items())
+    return [(name, member) for name, member in members if isinstance(member, MemberDescriptorType)]

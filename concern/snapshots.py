@@ -1,0 +1,76 @@
+"""Comparing what an object holds with what it held earlier.
+
+Three guards do that: for the workers' copies of a dataset, for a CUDA graph, and for a rehearsal. Each finds
+the objects with `concern.attributes`, keeps references to the small values and a `concern.digests.digest`
+of the large ones, and compares them later.
+"""
+
+import itertools
+import operator
+import random
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+
+from concern.attributes import SCALAR_TYPES
+
+GENERATOR_TYPES = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+# labrig reseeds these for each batch and each step, so a component may hold them and draw from them.
+GLOBAL_GENERATORS = (random.seed.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
+
+
+def is_own_generator(value: Any) -> bool:
+    """Return whether the value is a random generator or an `itertools.count` whose state labrig does not set.
+
+    `random.SystemRandom` has no state, and labrig reseeds the global generators.
+    """
+    if not isinstance(value, (*GENERATOR_TYPES, itertools.count)):
+        return False
+    return value not in GLOBAL_GENERATORS and not isinstance(value, random.SystemRandom)
+
+
+def generator_state(generator: Any) -> Any:
+    """Return the state of a random generator or an `itertools.count`, as a value that `==` can compare."""
+    if isinstance(generator, random.SystemRandom):
+        return None
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, np.random.Generator):
+        return numpy_state_values(generator.bit_generator.state)
+    if isinstance(generator, np.random.RandomState):
+        return numpy_state_values(generator.get_state(legacy=False))
+    return repr(generator)
+
+
+def numpy_state_values(state: Any) -> Any:
+    """Return the state of a NumPy generator with tuples in place of its dicts, and bytes for its arrays."""
+    if isinstance(state, dict):
+        return tuple(map(numpy_state_values, state.values()))
+    return state.tobytes() if isinstance(state, np.ndarray) else state
+
+
+def is_unchanged(value: Any, earlier_value: Any) -> bool:
+    """Return whether a value is the earlier object itself, or an equal scalar or tuple.
+
+    A hook may set an equal number again at each step, which is no change. Any other object that has been
+    replaced counts as changed, and what has changed inside an object is not looked at.
+    """
+    if value is earlier_value:
+        return True
+    if type(value) is not type(earlier_value):
+        return False
+    if isinstance(value, tuple):
+        return are_unchanged(value, earlier_value)
+    return isinstance(value, SCALAR_TYPES) and bool(value == earlier_value)
+
+
+def are_unchanged(values: Collection[Any], earlier_values: Collection[Any]) -> bool:
+    """Return whether two sequences have the same length, and `is_unchanged` holds for each pair of items."""
+    if len(values) != len(earlier_values):
+        return False
+    # Comparing identities alone is much faster, and nearly always settles it.
+    return all(map(operator.is_, values, earlier_values)) or all(map(is_unchanged, values, earlier_values))
