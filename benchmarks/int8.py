@@ -9,9 +9,9 @@ from pathlib import Path
 from benchmarks.detector import train_detector
 from benchmarks.harness import LABRIG, in_rounds, on_one_core, report, scratch_project, seconds, timed
 from benchmarks.predicting import IMAGE, forward_of
-from experiment.detection.onnx_detector import OnnxFile
-from experiment.detection.spec import Changes
-from experiment.detection.torch_detector import open_with_torch
+from experiment.tasks.detection.onnx_detector import OnnxFile
+from experiment.tasks.detection.spec import Changes
+from experiment.tasks.detection.torch_detector import open_with_torch
 
 
 def dot_product_instructions() -> str:

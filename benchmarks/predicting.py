@@ -8,9 +8,9 @@ import torch
 
 from benchmarks.detector import train_detector
 from benchmarks.harness import LABRIG, compare, on_one_core, scratch_project, seconds, timed
-from experiment.detection.onnx_detector import OnnxFile
-from experiment.detection.spec import Changes
-from experiment.detection.torch_detector import TorchDetector, open_with_torch
+from experiment.tasks.detection.onnx_detector import OnnxFile
+from experiment.tasks.detection.spec import Changes
+from experiment.tasks.detection.torch_detector import TorchDetector, open_with_torch
 
 IMAGE = np.random.default_rng(0).random((1, 3, 736, 1280), dtype=np.float32) - 0.5
 

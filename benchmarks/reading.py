@@ -17,10 +17,10 @@ import rapidocr_onnxruntime
 
 from benchmarks.harness import SHARED, in_rounds, need_shared, report, timed
 from data.detection.formats.rows import read_rows
-from experiment.detection.documents.turning import turned, turned_points
-from experiment.detection.scoring import transcript_of
-from experiment.detection.transcripts import TextRules, Transcript, score_end_to_end
 from experiment.inference.onnx_session import thread_count
+from experiment.tasks.documents.scoring import transcript_of
+from experiment.tasks.documents.transcripts import TextRules, Transcript, score_end_to_end
+from experiment.tasks.documents.turning import turned, turned_points
 from labrig import Predictor
 
 LENIENT = TextRules(ignore_case=True, ignore_spaces=True)

@@ -13,8 +13,8 @@ from labrig.shadowing import refuse_shadowing
 if TYPE_CHECKING:
     from concern import AverageMeter, __version__
     from concern.errors import InputError, RunError
-    from experiment.detection.detector import Region
-    from experiment.detection.predictor import Predictor
+    from experiment.tasks.detection.detector import Region
+    from experiment.tasks.documents.predictor import Predictor
     from experiment.training.trainer import Trainer
     from experiment.workflows.result import Result
     from labrig.api import LoadedExperiment, load, load_model
@@ -37,8 +37,8 @@ _HOMES = {
     "AverageMeter": "concern",
     "InputError": "concern.errors",
     "LoadedExperiment": "labrig.api",
-    "Predictor": "experiment.detection.predictor",
-    "Region": "experiment.detection.detector",
+    "Predictor": "experiment.tasks.documents.predictor",
+    "Region": "experiment.tasks.detection.detector",
     "Result": "experiment.workflows.result",
     "RunError": "concern.errors",
     "Trainer": "experiment.training.trainer",

@@ -1,3 +1,1 @@
-"""Text detection after training: predicting, exporting and scoring result files."""
-
-TASKS = {"task": ["TextDetection"]}
+"""The former home of `score_files`."""

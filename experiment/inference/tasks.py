@@ -5,7 +5,6 @@ That module is imported for `--help`, so it leaves torch to the methods that nee
 """
 
 import importlib
-import pkgutil
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -13,13 +12,19 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import experiment
 from concern.errors import InputError
 from experiment.inference.marks import is_general, refuse_program
 
 if TYPE_CHECKING:
     from experiment.config import ExperimentConfig
     from experiment.inference.request import Request
+
+BUILT_IN_TASKS = {
+    "classification": ("experiment.tasks.classification.task", "Classification"),
+    "detection": ("experiment.tasks.documents.task", "TextDetection"),
+    "language": ("experiment.tasks.language.task", "Language"),
+    "recognition": ("experiment.tasks.recognition.task", "TextRecognition"),
+}
 
 
 class Option:
@@ -65,13 +70,7 @@ class Task:
 
 @cache
 def all_tasks() -> list[Task]:
-    packages = [one.name for one in pkgutil.iter_modules(experiment.__path__, "experiment.") if one.ispkg]
-    return [
-        getattr(importlib.import_module(f"{package}.{module}"), name)()
-        for package in packages
-        for module, names in getattr(importlib.import_module(package), "TASKS", {}).items()
-        for name in names
-    ]
+    return [getattr(importlib.import_module(module), name)() for module, name in BUILT_IN_TASKS.values()]
 
 
 def add_task_options(parser: ArgumentParser, command: str) -> None:

@@ -7,10 +7,10 @@ from concern.tables import figure, table
 from data.detection.formats.rows import Points
 from data.files.encodings import python_encoding
 from experiment.catalogue import locate
-from experiment.detection.scoring import score_files
-from experiment.detection.transcripts import Scores, TextRules
 from experiment.run.console import console
 from experiment.run.folder import is_run
+from experiment.tasks.documents.scoring import score_files
+from experiment.tasks.documents.transcripts import Scores, TextRules
 
 
 def run(arguments: Namespace) -> int:
@@ -66,8 +66,8 @@ def score_detector(arguments: Namespace) -> Scores:
     if (rules := rules_of(arguments)) and not arguments.recognizer:
         raise InputError("--end-to-end needs a model that reads the text; name one with --recognizer")
     from experiment.config import ExperimentConfig
-    from experiment.detection.labelled import LabelledImages
-    from experiment.detection.predictor import Predictor
+    from experiment.tasks.documents.labelled import LabelledImages
+    from experiment.tasks.documents.predictor import Predictor
 
     with console("info"):
         config = ExperimentConfig(arguments.truth, arguments.overrides)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import labrig
-from experiment.detection.exported import onnx_graph
+from experiment.tasks.detection.exported import onnx_graph
 from structure.backbones import resnet
 from structure.backbones.mobilenet import mobilenet_v3_large
 from structure.detection.decoder import SegSpatialScaleDetector

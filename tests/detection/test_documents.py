@@ -10,9 +10,9 @@ from concern.imaging.drawing import blank, font
 from concern.imaging.geometry import offset, rotation, transform
 from data.detection.augment import AugmentDetectionData
 from data.detection.augmenters import Resize, Size
-from experiment.detection.detector import Detector
-from experiment.detection.documents import finding, tiling
-from experiment.detection.documents.legibility import Legibility
+from experiment.tasks.detection.detector import Detector
+from experiment.tasks.documents import finding, tiling
+from experiment.tasks.documents.legibility import Legibility
 from structure.detection.icdar import match
 from structure.detection.reading_order import reading_order
 from structure.detection.representer import SegDetectorRepresenter

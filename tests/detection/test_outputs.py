@@ -20,12 +20,12 @@ from data.detection.dataset import ImageDataset
 from data.detection.formats.sources import Sources
 from data.files.images import read_image
 from data.files.pages import Page, pages_of
-from experiment.detection.detector import Region
-from experiment.detection.documents.turning import turned_points
-from experiment.detection.outputs import FORMATS
-from experiment.detection.outputs.folder import ResultFolder, formats_in
-from experiment.detection.outputs.layout import Box, words_of
-from experiment.detection.scoring import score_files
+from experiment.tasks.detection.detector import Region
+from experiment.tasks.documents.outputs import FORMATS
+from experiment.tasks.documents.outputs.folder import ResultFolder, formats_in
+from experiment.tasks.documents.outputs.layout import Box, words_of
+from experiment.tasks.documents.scoring import score_files
+from experiment.tasks.documents.turning import turned_points
 from tests.support import ROOT, command
 
 MODEL = ROOT / "tests/stored/format_1/detector/model.onnx"

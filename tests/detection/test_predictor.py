@@ -22,12 +22,12 @@ from PIL import Image
 import labrig
 from concern.extras import LEFT_OUT_FOR_ONNX
 from concern.quiet import IGNORING_WARNINGS
-from experiment.detection.description import describe
-from experiment.detection.export_command import metadata_of
-from experiment.detection.exported import onnx_graph, write_onnx
-from experiment.detection.int8 import correct_biases, feature_nodes
-from experiment.detection.spec import Changes
-from experiment.detection.torch_detector import open_with_torch
+from experiment.tasks.detection.description import describe
+from experiment.tasks.detection.exported import onnx_graph, write_onnx
+from experiment.tasks.detection.int8 import correct_biases, feature_nodes
+from experiment.tasks.detection.spec import Changes
+from experiment.tasks.detection.torch_detector import open_with_torch
+from experiment.tasks.documents.export_command import metadata_of
 from labrig import InputError, Predictor
 from tests.support import ROOT, command, write
 from tests.test_docs import blocks

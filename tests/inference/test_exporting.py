@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 import labrig
-from experiment.detection.spec import Changes
-from experiment.detection.torch_detector import open_with_torch
+from experiment.tasks.detection.spec import Changes
+from experiment.tasks.detection.torch_detector import open_with_torch
 from tests.inference.support import labrig_, records, tiny_language
 from tests.support import ROOT, RUN, add_parts, train
 
@@ -136,7 +136,7 @@ def test_a_detectors_program_gives_its_maps_at_another_size(project, monkeypatch
     detector = open_with_torch(str(checkpoint), Changes(), "cpu")
     # Its own layers would take seconds to trace.
     detector.model.backbone, detector.model.decoder = torch.nn.Conv2d(3, 1, 32, 32), Enlarging()
-    monkeypatch.setattr("experiment.detection.program.load_detector", lambda _: detector)
+    monkeypatch.setattr("experiment.tasks.documents.program.load_detector", lambda _: detector)
     labrig_("export", checkpoint, "-o", "model.pt2")
     loaded, facts = program()
     torch.testing.assert_close(loaded.module()(image), detector.model({"image": image}, training=False))

@@ -3,7 +3,6 @@
 A letter is a black square whose upper half is red or green, so a line cannot be read upside down.
 """
 
-import shutil
 import sys
 
 import numpy as np
@@ -11,7 +10,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from concern.extras import LEFT_OUT_FOR_ONNX
-from tests.support import ROOT, command, write
+from tests.support import command, write
 
 COLOURS = {"é": (0, 0, 255), "字": (0, 255, 0)}
 TEXTS = ["é", "字", "é字", "字é", "éé字", "字é字é", "字éé字字é字ééé字" * 3]
@@ -60,7 +59,6 @@ def write_graph(name, nodes, weight, bias, shapes, metadata):
 SMALL_INSTALL = """
     import sys
 
-    sys.path.insert(0, "copy")
     sys.modules.update(dict.fromkeys(sys.argv[1].split()))  # importing these now fails
     import labrig.cli
 
@@ -73,11 +71,8 @@ SMALL_INSTALL = """
 """
 
 
-def without_torch(*lines, deleted=()):
-    """Runs the commands in one process that cannot import torch, from a copy of labrig less some folders."""
-    if deleted:
-        for package in ("labrig", "experiment", "structure", "data", "concern"):
-            shutil.copytree(ROOT / package, f"copy/{package}", ignore=shutil.ignore_patterns(*deleted))
+def without_torch(*lines):
+    """Run the commands in one process that cannot import torch."""
     blocked = " ".join([*LEFT_OUT_FOR_ONNX, "onnx"])
     done = command(write("small.py", SMALL_INSTALL), blocked, *lines, program=[sys.executable])
     assert "Traceback" not in done.stderr

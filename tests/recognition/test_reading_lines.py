@@ -14,8 +14,8 @@ import torch
 
 import labrig
 from data.recognition.dataset import CollateLines
-from experiment.recognition.exported import write_onnx
-from experiment.recognition.opening import open_recognizer
+from experiment.tasks.recognition.exported import write_onnx
+from experiment.tasks.recognition.opening import open_recognizer
 from labrig import InputError, RunError
 from structure.recognition.representer import CTCRepresenter
 from tests.recognition.colours import TEXTS, line_of, without_torch, write_recognizer
@@ -100,7 +100,7 @@ def test_an_export_stands_in_for_the_model_on_a_loader(trained):
     assert_alike([(one["text"], one["score"]) for one in found], expected)
 
 
-def test_onnx_files_are_read_with_no_torch_and_no_detection(trained):
+def test_onnx_files_are_read_with_no_torch(trained):
     shutil.copy(trained[1], "ours.onnx")
     shutil.copy(trained[0] / "model/final", "checkpoint")
     cv2.imwrite("line.png", line_of(TEXTS[-1]))
@@ -111,7 +111,6 @@ def test_onnx_files_are_read_with_no_torch_and_no_detection(trained):
         f"predict {write_recognizer('paddle.onnx')} broken.png line.png page.png -o lines.jsonl",
         "predict checkpoint line.png",
         "predict ours.onnx line.png --thresh 0.3",
-        deleted=["detection"],
     )
     assert re.findall(r"status (\d)", done.stdout) == ["0", "2", "2", "2"], done.stderr
     found = records(done.stdout + Path("lines.jsonl").read_text(encoding="utf-8"))

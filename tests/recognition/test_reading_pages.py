@@ -13,8 +13,6 @@ from labrig import InputError
 from tests.recognition.colours import COLOURS, SIDE, line_of, without_torch, write_detector, write_recognizer
 from tests.support import ROOT, command, write
 
-pytest.importorskip("experiment.detection.predictor", reason="text detection has been deleted")
-
 SHAPE = (800, 736)
 
 
@@ -122,14 +120,3 @@ def test_a_detector_is_no_recognizer():
         reader(recognizer=ROOT / "tests/stored/format_1/detector/checkpoint")
     with pytest.raises(InputError, match="not int"):
         reader(recognizer=5)
-
-
-def test_detection_works_with_recognition_deleted_and_says_what_is_missing():
-    save_labelled("scans")
-    done = without_torch(
-        "predict finder.onnx scans --no-rescale",
-        "predict finder.onnx scans --recognizer reader.onnx",
-        deleted=["recognition"],
-    )
-    assert re.findall(r"status (\d)", done.stdout) == ["0", "2"], done.stderr
-    assert "has no experiment/recognition/" in done.stderr

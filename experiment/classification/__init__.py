@@ -1,3 +1,0 @@
-"""Image classification after training: predicting from image files."""
-
-TASKS = {"task": ["Classification"]}

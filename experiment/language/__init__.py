@@ -1,3 +1,0 @@
-"""Language models after training: going on from a prompt."""
-
-TASKS = {"task": ["Language"]}

@@ -1,0 +1,1 @@
+"""Image classification after training: predicting from image files."""

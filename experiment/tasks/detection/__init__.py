@@ -1,0 +1,1 @@
+"""Text detection after training: predicting, exporting and scoring result files."""

@@ -1,0 +1,105 @@
+"""Quantising a detector's ONNX graph to 8 bits."""
+
+import copy
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from concern.extras import require
+from experiment.tasks.detection.onnx_detector import OnnxFile
+
+# What may lie between two convolutions and stay in 8 bits, with how many of its inputs are features.
+BETWEEN_CONVOLUTIONS = {"Relu": 1, "MaxPool": 1, "Resize": 1, "Add": 2, "Concat": None}
+LARGEST_WEIGHT = 64  # of ONNX Runtime's `reduce_range`
+
+
+class Calibration:
+    """The inputs, as ONNX Runtime's calibrator asks for them."""
+
+    def __init__(self, images: Iterable[np.ndarray]) -> None:
+        self.feeds = ({"image": one} for one in images)
+
+    def get_next(self) -> dict[str, np.ndarray] | None:
+        return next(self.feeds, None)
+
+
+def quantized(graph: Any, images: Callable[[], Iterable[np.ndarray]]) -> Any:
+    """`images` gives inputs of the graph, from which each activation's mean and range are taken."""
+    onnx, tools = require("onnx"), require("onnxruntime.quantization")
+    with tempfile.TemporaryDirectory() as folder:
+        original, simplified, result = (Path(folder, f"{name}.onnx") for name in ("a", "b", "c"))
+        onnx.save(graph, original)
+        tools.quant_pre_process(original, simplified, skip_symbolic_shape=True)
+        graph = onnx.load(simplified)
+        correct_biases(graph, images())
+        onnx.save(graph, simplified)
+        tools.quantize_static(
+            simplified,
+            result,
+            Calibration(images()),
+            nodes_to_quantize=feature_nodes(graph.graph),
+            activation_type=tools.QuantType.QUInt8,
+            weight_type=tools.QuantType.QInt8,
+            per_channel=True,
+            # Without VNNI, x86 adds pairs of products in 16 bits, which weights of all 8 bits would overflow.
+            reduce_range=True,
+            # The mean of the images' extremes, so that one odd image does not coarsen the steps for all.
+            extra_options={"CalibMovingAverage": True},
+        )
+        return onnx.load(result)
+
+
+def feature_nodes(graph: Any) -> list[str]:
+    """The convolutions and what joins them. Other sums, such as a deformable layer's places, need floats."""
+    features: set[str] = set()
+    names = []
+    for node in graph.node:
+        kind = node.op_type
+        joins = kind in BETWEEN_CONVOLUTIONS and features.issuperset(node.input[: BETWEEN_CONVOLUTIONS[kind]])
+        if kind == "Conv" or joins:
+            features.update(node.output)
+            names.append(node.name)
+    return names
+
+
+def correct_biases(model: Any, images: Iterable[np.ndarray]) -> None:
+    """Take from each convolution's bias what the rounding of its weights will add on average.
+
+    On blank paper the errors do not cancel, and all kernels would grow or shrink together. This is the bias
+    correction of Nagel et al., 2019.
+    """
+    arrays = require("onnx").numpy_helper
+    constants = {one.name: one for one in model.graph.initializer}
+    uses = Counter(name for node in model.graph.node for name in node.input)
+    layers = [
+        node.input
+        for node in model.graph.node
+        if node.op_type == "Conv"
+        and len(node.input) == 3
+        and all(name in constants and uses[name] == 1 for name in node.input[1:])
+    ]
+    means = channel_means(model, sorted({source for source, _, _ in layers}), images)
+    for source, weight_name, bias_name in layers:
+        weight, bias = (arrays.to_array(constants[name]) for name in (weight_name, bias_name))
+        step = np.maximum(np.abs(weight).max(axis=(1, 2, 3), keepdims=True) / LARGEST_WEIGHT, 1e-30)
+        error = ((weight / step).round() * step - weight).sum(axis=(2, 3))
+        groups = means[source].reshape(-1, weight.shape[1])
+        shift = (error * groups.repeat(len(weight) // len(groups), axis=0)).sum(axis=1)
+        constants[bias_name].CopyFrom(arrays.from_array((bias - shift).astype(np.float32), bias_name))
+
+
+def channel_means(model: Any, tensors: list[str], images: Iterable[np.ndarray]) -> dict[str, np.ndarray]:
+    if not tensors:
+        return {}
+    helper, probed = require("onnx").helper, copy.deepcopy(model)
+    outputs = [f"{name}/mean" for name in tensors]
+    for name, output in zip(tensors, outputs, strict=True):
+        probed.graph.node.append(helper.make_node("GlobalAveragePool", [name], [output]))
+        probed.graph.output.append(helper.make_empty_tensor_value_info(output))
+    session = OnnxFile(Path("the graph"), probed.SerializeToString()).session
+    seen = [session.run(outputs, {"image": image}) for image in images]
+    return {name: np.mean([one[index] for one in seen], axis=0).ravel() for index, name in enumerate(tensors)}

@@ -1,0 +1,93 @@
+"""hOCR 1.2, with a file for each document. It is both HTML and XML, as Tesseract's is."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from html import escape
+from pathlib import Path
+from typing import BinaryIO
+from urllib.parse import quote
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from concern import __version__
+from concern.files import atomically
+from experiment.tasks.detection.detector import Region
+from experiment.tasks.documents.outputs.characters import printable
+from experiment.tasks.documents.outputs.layout import Box, lines_of, words_of
+from experiment.tasks.documents.outputs.writer import PageResult, Writer
+
+HEAD = """\
+<!DOCTYPE html>
+<html xmlns="http://www.w3.org/1999/xhtml">
+<head>
+<meta http-equiv="Content-Type" content="text/html; charset=utf-8"/>
+<title>{title}</title>
+<meta name="ocr-system" content="labrig {version}"/>
+<meta name="ocr-capabilities" content="ocr_page ocr_carea ocr_par ocr_line ocrx_word ocrp_poly"/>
+</head>
+<body>
+"""
+# What would end a property or its string, and what is no text. hOCR has no escapes, but takes a URL's.
+UNSAFE_IN_PATH = re.compile(r'[%";\\\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]')
+
+
+class HocrWriter(Writer):
+    document = ""
+
+    def write(self, result: PageResult) -> None:
+        if result.document != self.document:
+            self.open_files.close()
+            path = self.folder / f"res_{result.document}.hocr"
+            self.file = self.open_files.enter_context(hocr_file(path, result.page.path.name))
+            self.document = result.document
+        page = page_element(result)
+        indent(page, " ")
+        self.file.write(tostring(page, "utf-8", short_empty_elements=False) + b"\n")  # HTML has no <span/>
+
+
+@contextmanager
+def hocr_file(path: Path, title: str) -> Iterator[BinaryIO]:
+    with atomically(path) as file:
+        file.write(HEAD.format(title=escape(printable(title)), version=__version__).encode())
+        yield file
+        file.write(b"</body>\n</html>\n")
+
+
+def page_element(result: PageResult) -> Element:
+    number, dpi = result.page.number or 1, result.page.dpi
+    image = UNSAFE_IN_PATH.sub(lambda found: quote(os.fsencode(found[0])), result.page.path.as_posix())
+    properties = [f'image "{image}"', bbox(Box(0, 0, *result.size)), f"ppageno {number - 1}"]
+    if dpi:
+        properties.append(f"scan_res {dpi:.0f} {dpi:.0f}")
+    page = Element("div", attributes("ocr_page", *properties))
+    if result.regions:
+        area = SubElement(page, "div", attributes("ocr_carea", bbox_around(result.regions)))
+        for line in lines_of(result):
+            SubElement(area, "p", attributes("ocr_par", bbox_around(line))).extend(map(line_element, line))
+    for count, element in enumerate(page.iter()):
+        element.set("id", f"{element.attrib['class'].partition('_')[2]}_{number}_{count}")
+    return page
+
+
+def line_element(region: Region) -> Element:
+    properties = [bbox_around([region]), "poly " + " ".join(map(str, region.points.ravel().tolist()))]
+    if region.rotation:
+        properties.append(f"textangle {region.rotation}")
+    line = Element("span", attributes("ocr_line", *properties))
+    confidence = [] if region.text_score is None else [f"x_wconf {100 * region.text_score:.0f}"]
+    for word, box in words_of(region):
+        SubElement(line, "span", attributes("ocrx_word", bbox(box), *confidence)).text = word
+    return line
+
+
+def attributes(kind: str, *properties: str) -> dict[str, str]:
+    return {"class": kind, "title": "; ".join(properties)}
+
+
+def bbox_around(regions: list[Region]) -> str:
+    return bbox(Box.around([one.points for one in regions]))
+
+
+def bbox(box: Box) -> str:
+    return "bbox " + " ".join(map(str, box))

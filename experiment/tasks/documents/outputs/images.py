@@ -1,0 +1,40 @@
+"""The image that goes with a page's pre-labels."""
+
+from pathlib import Path
+
+import cv2
+from PIL import Image
+
+from concern.files import atomically
+from concern.imaging.decoding import TURNS, orientation_tag
+from data.files.images import reading
+from experiment.tasks.documents.outputs.writer import PageResult
+
+SUFFIXES = {"JPEG": ".jpg", "MPO": ".jpg", "PNG": ".png"}  # what every labelling tool shows
+
+
+def save_image(result: PageResult, folder: Path) -> str | None:
+    """Its name in `folder`, or None if another image has that name, which may have labels of its own."""
+    suffix, content = encoded(result)
+    path = folder / f"{result.stem}{suffix}"
+    if path.exists():
+        return path.name if path.read_bytes() == content else None
+    with atomically(path) as file:
+        file.write(content)
+    return path.name
+
+
+def encoded(result: PageResult) -> tuple[str, bytes]:
+    """The file itself if all tools show it alike, and otherwise the pixels that the model saw.
+
+    Tools differ on EXIF rotations, transparency and 16 bits.
+    """
+    page, suffix = result.page, ".png"
+    if not page.number:
+        with reading(page.path), Image.open(page.path) as image:
+            suffix = SUFFIXES.get(str(image.format), ".png")
+            is_plain = image.mode in ("1", "L", "RGB") and not image.has_transparency_data
+            is_still = not getattr(image, "is_animated", False)
+            if image.format in SUFFIXES and is_plain and is_still and orientation_tag(image) not in TURNS:
+                return suffix, page.path.read_bytes()
+    return suffix, cv2.imencode(suffix, result.image)[1].tobytes()

@@ -1,0 +1,89 @@
+"""Pre-labels for Label Studio: tasks with predictions, their images, and the labelling config."""
+
+import json
+import os
+from collections.abc import Iterator
+from itertools import chain, count
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from concern.files import make_folder, write_text
+from experiment.tasks.documents.outputs.characters import printable
+from experiment.tasks.documents.outputs.images import save_image
+from experiment.tasks.documents.outputs.writer import PageResult, Writer
+
+# The names are those of Label Studio's own template for OCR, so the tasks suit a project made from that too.
+CONFIG = """\
+<View>
+  <Image name="image" value="$ocr" zoom="true" zoomControl="true"/>
+  <Labels name="label" toName="image">
+    <Label value="Text" background="green"/>
+  </Labels>
+  <Rectangle name="bbox" toName="image"/>
+  <Polygon name="poly" toName="image"/>
+  <TextArea name="transcription" toName="image" perRegion="true" editable="true" maxSubmissions="1"
+            displayMode="region-list"/>
+</View>
+"""
+LIST_END = b"\n]\n"
+
+
+class LabelStudioWriter(Writer):
+    """A later run writes another file of tasks, for its new images only, so that none is imported twice."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.images = folder / "images"
+        self.imported = {image.stem for image in self.images.glob("*")}
+        names = chain(["tasks.json"], (f"tasks_{number}.json" for number in count(2)))
+        self.tasks = next(folder / name for name in names if not (folder / name).exists())
+
+    def write(self, result: PageResult) -> None:
+        make_folder(self.images, "--result-dir")
+        if result.stem in self.imported or not (image := save_image(result, self.images)):
+            self.kept.append(result.stem)
+            return
+        if not (config := self.folder / "config.xml").exists():
+            write_text(config, CONFIG)
+        # From the folder above the results, which lets one server show those of several runs, on any machine.
+        place = (self.images / image).relative_to(self.folder.parent.parent).as_posix()
+        prediction: dict[str, Any] = {"model_version": "labrig", "result": list(entries_of(result))}
+        if scores := [entry["score"] for entry in prediction["result"]]:
+            prediction["score"] = round(sum(scores) / len(scores), 4)
+        url = f"/data/local-files/?d={quote(os.fsencode(place))}"
+        append(self.tasks, {"data": {"ocr": url}, "predictions": [prediction]})
+
+
+def entries_of(result: PageResult) -> Iterator[dict[str, Any]]:
+    """A region's outline, label and text are entries that share an id. Points are in percent."""
+    width, height = result.size
+    for number, region in enumerate(result.regions, 1):
+        shared = {
+            "id": f"region_{number}",
+            "to_name": "image",
+            "original_width": width,
+            "original_height": height,
+            "image_rotation": 0,
+            "score": round(region.score if region.text_score is None else region.text_score, 4),
+        }
+        outline = {"points": (100.0 * region.points / result.size).tolist(), "closed": True}
+        yield shared | {"from_name": "poly", "type": "polygon", "value": outline}
+        yield shared | {"from_name": "label", "type": "labels", "value": outline | {"labels": ["Text"]}}
+        if text := printable(region.text):
+            yield shared | {
+                "from_name": "transcription",
+                "type": "textarea",
+                "value": outline | {"text": [text]},
+            }
+
+
+def append(path: Path, task: dict[str, Any]) -> None:
+    """The file is a whole JSON list after each task, so a run that is stopped loses none."""
+    entry = json.dumps(task, ensure_ascii=False).encode() + LIST_END
+    if not path.exists():
+        path.write_bytes(b"[\n" + entry)
+        return
+    with path.open("r+b") as file:
+        file.seek(-len(LIST_END), os.SEEK_END)
+        file.write(b",\n" + entry)

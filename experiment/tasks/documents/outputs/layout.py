@@ -1,0 +1,52 @@
+"""A page's regions joined into lines, and cut into words."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from experiment.tasks.detection.detector import Region
+from experiment.tasks.documents.outputs.characters import printable
+from experiment.tasks.documents.outputs.writer import PageResult
+from experiment.tasks.documents.turning import turned_points
+from structure.detection.reading_order import reading_lines
+from structure.detection.representer import clockwise
+
+
+class Box(NamedTuple):
+    left: int
+    top: int
+    right: int
+    bottom: int
+
+    @classmethod
+    def around(cls, outlines: Sequence[np.ndarray]) -> "Box":
+        points = np.concatenate(outlines).round().astype(int)
+        return cls(*points.min(axis=0).tolist(), *points.max(axis=0).tolist())
+
+
+def lines_of(result: PageResult) -> list[list[Region]]:
+    """The regions that stand side by side on the upright page, in reading order."""
+    upright = [turned_points(one.points, result.image.shape, one.rotation) for one in result.regions]
+    return [[result.regions[index] for index in line] for line in reading_lines(upright)]
+
+
+def words_of(region: Region) -> Iterator[tuple[str, Box]]:
+    """The boxes are estimates: each character takes an equal share of the region's length."""
+    text, corners = printable(region.text), corners_of(region)
+    starts, ends = corners[[0, 3]], corners[[1, 2]]
+    for word in re.finditer(r"[^ ]+", text):
+        sides = np.concatenate([starts + (ends - starts) * place / len(text) for place in word.span()])
+        yield word[0], Box.around([sides.clip(region.points.min(axis=0), region.points.max(axis=0))])
+
+
+def corners_of(region: Region) -> np.ndarray:
+    """Clockwise from the top left of its text. An outline's are those of its smallest rectangle."""
+    if len(region.points) == 4:
+        return region.points
+    about_origin = (0, 0)
+    upright = turned_points(region.points, about_origin, region.rotation).astype(np.float32)
+    corners = clockwise(cv2.boxPoints(cv2.minAreaRect(upright))[None])[0]
+    return turned_points(corners, about_origin, -region.rotation)

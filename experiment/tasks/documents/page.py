@@ -1,0 +1,43 @@
+"""A page as `Predictor.pages` gives it."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from experiment.tasks.detection.detector import Region
+from experiment.tasks.documents.turning import crop_of, rotation_of
+
+
+class PredictedPage:
+    """A page is read and searched when that is first asked for, so a damaged one spoils no other."""
+
+    def __init__(
+        self, number: int, read: Callable[[], np.ndarray], find: Callable[[np.ndarray], list[Region]]
+    ) -> None:
+        self.number = number  # from 1
+        self._read, self._find = read, find
+        self._image: np.ndarray | None = None
+        self._regions: list[Region] | None = None
+
+    @property
+    def image(self) -> np.ndarray:
+        """The 8-bit BGR pixels on which the regions lie."""
+        if self._image is None:
+            self._image = self._read()
+        return self._image
+
+    @property
+    def regions(self) -> list[Region]:
+        """In reading order."""
+        if self._regions is None:
+            self._regions = self._find(self.image)
+        return self._regions
+
+    @property
+    def rotation(self) -> int:
+        """The degrees by which `image` was turned clockwise to be read: 0, 90, 180 or 270."""
+        return rotation_of(self.regions)
+
+    def crops(self) -> list[np.ndarray]:
+        """Each region's pixels, straightened and upright."""
+        return [crop_of(self.image, region) for region in self.regions]

@@ -1,0 +1,184 @@
+"""Finding and reading text from Python. `labrig predict` calls the same class."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, get_args, overload
+
+import numpy as np
+from PIL import Image
+
+from concern.config.bounds import LARGEST_SIDE
+from concern.config.document import Overrides
+from concern.errors import InputError, naming
+from concern.imaging.in_memory import Channels, from_array, from_pillow
+from data.files.images import (
+    LARGEST_PIXELS,
+    TOO_LARGE,
+    Orientation,
+    reading,
+    warn_if_animated,
+    warn_if_stretched,
+)
+from data.files.pages import DEFAULT_DPI, Page, check_dpi, frames_of, pages_of
+from experiment.tasks.detection.detector import Detector, Region
+from experiment.tasks.detection.opening import open_detector
+from experiment.tasks.detection.spec import Changes
+from experiment.tasks.documents.finding import Finder
+from experiment.tasks.documents.page import PredictedPage
+from experiment.tasks.documents.reading import Reader
+from experiment.tasks.documents.recognizers import recognizer_for
+
+if TYPE_CHECKING:
+    from experiment.tasks.recognition.recognizer import Recognizer
+
+log = logging.getLogger("labrig")
+
+Picture = str | os.PathLike[str] | np.ndarray | Image.Image
+
+
+class Predictor:
+    """A trained text detector. Call it on an image for its regions, or on a list for a list of those.
+
+    An image is a path, a Pillow image or an array. Threads may share one Predictor.
+
+    Args:
+        model: An exported file, a checkpoint, a run folder or an experiment. An ONNX file needs no torch.
+        overrides: As for `load`, such as `{"structure.representer.box_thresh": 0.7}`.
+        recognizer: A model that gives each region its `text`: of the same kinds, or PaddleOCR's ONNX file.
+        dictionary: The file of characters for a PaddleOCR recogniser that does not hold its own.
+        turn: With a recogniser, turn a page that lies on its side or upside down before it is read.
+        short_side: Resize by the shorter side, in place of validation's way.
+        rescale: Resize an image anew if validation's way does not suit the size of its text.
+        dpi: The resolution at which a PDF's pages are drawn, and so the unit of their regions.
+        channels: The order of an array's colours: `bgr` as OpenCV reads them, or `rgb`.
+        orientation: `upright` applies the EXIF rotation of a file or a Pillow image; `stored` does not.
+        batch_size: The most images of a list that are decoded and run at once.
+        device: As for training. ONNX files run on the CPU.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | Detector,
+        overrides: Overrides = (),
+        *,
+        recognizer: "str | os.PathLike[str] | Recognizer | None" = None,
+        dictionary: str | os.PathLike[str] | None = None,
+        turn: bool = True,
+        short_side: int | None = None,
+        rescale: bool = True,
+        dpi: float = DEFAULT_DPI,
+        channels: Channels = "bgr",
+        orientation: Orientation = "upright",
+        batch_size: int = 8,
+        device: str = "auto",
+    ) -> None:
+        for name, value, kind in (
+            ("channels", channels, Channels),
+            ("orientation", orientation, Orientation),
+        ):
+            if value not in get_args(kind):
+                raise InputError(f"`{name}` is {' or '.join(map(repr, get_args(kind)))}, not {value!r}")
+        if not (isinstance(batch_size, int) and batch_size > 0):
+            raise InputError(f"`batch_size` is a whole number from 1, not {batch_size!r}")
+        check_dpi(dpi)
+        self.dpi = dpi
+        self.channels, self.orientation, self.batch_size = channels, orientation, batch_size
+        if not isinstance(model, str | os.PathLike | Detector):
+            raise InputError(f"`model` is the path of a file or a run folder, not {type(model).__name__}")
+        if not isinstance(model, Detector):
+            changes = Changes([overrides] if isinstance(overrides, str) else overrides, None, short_side)
+            model = open_detector(os.path.expanduser(model), changes, str(device))  # noqa: PTH111
+        self.detector = model
+        self.finder = Finder(model, rescale and short_side is None)
+        self.recognizer = recognizer_for(recognizer, dictionary, str(device))
+        self.reader = Reader(self.finder, self.recognizer, turn) if self.recognizer else None
+
+    @overload
+    def __call__(self, images: Picture) -> list[Region]: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def __call__(self, images: Iterable[Picture]) -> list[list[Region]]: ...
+
+    def __call__(self, images: Picture | Iterable[Picture]) -> list[Region] | list[list[Region]]:
+        # A tensor and bytes can be iterated too, but are meant as one image.
+        if isinstance(images, str | bytes) or hasattr(images, "shape") or not isinstance(images, Iterable):
+            return self([images])[0]  # type: ignore[list-item]
+        found, remaining = [], iter(images)
+        while batch := list(islice(remaining, self.batch_size)):
+            names = [os.fspath(one) if isinstance(one, str | os.PathLike) else "" for one in batch]
+            found += self.find([self.pixels_of(one) for one in batch], names)
+        return found
+
+    def pages(self, document: Picture) -> Iterator[PredictedPage]:
+        """The pages of a PDF or a TIFF, one at a time. Any other image is one page."""
+        if isinstance(document, Image.Image) and document.format == "TIFF":
+            with keeping_frame(document):
+                frames = frames_of(document, name_of(document))
+            reads = (partial(self.read_frame, document, frame) for frame in frames)
+            return (
+                PredictedPage(number, read, partial(self.find_on, "")) for number, read in enumerate(reads, 1)
+            )
+        if not isinstance(document, str | os.PathLike):
+            return iter([PredictedPage(1, partial(self.pixels_of, document), partial(self.find_on, ""))])
+        pages = pages_of(Path(document).expanduser(), self.orientation, self.dpi)
+        return (PredictedPage(page.number or 1, page.read, partial(self.find_on, page)) for page in pages)
+
+    def find_on(self, page: Page | str, image: np.ndarray) -> list[Region]:
+        with naming(page):
+            return self.find([image], [str(page)])[0]
+
+    def find(self, images: list[np.ndarray], names: list[str]) -> list[list[Region]]:
+        """Every image passes through here, as 8-bit BGR. Its name is its file's, or empty."""
+        return (self.reader or self.finder).find(images, names)
+
+    def pixels_of(self, image: Picture) -> np.ndarray:
+        if isinstance(image, str | os.PathLike):
+            page, *others = pages_of(Path(image).expanduser(), self.orientation, self.dpi)
+            if others:
+                raise InputError(f"{page.path} has {len(others) + 1} pages; read them with `pages(path)`")
+            return page.read()
+        if isinstance(image, Image.Image):
+            if image.format == "TIFF" and getattr(image, "is_animated", False) and not image.tell():
+                log.warning("only this Pillow image's first frame is read; `pages` reads them all")
+            with reading(name_of(image)):
+                warn_if_animated(image, name_of(image))
+            warn_if_stretched(image, name_of(image))
+            return self.read_frame(image, image.tell())
+        if isinstance(image, np.ndarray):
+            if image.ndim in (2, 3):
+                check_size(*image.shape[:2])
+            return from_array(image, self.channels)
+        raise InputError(f"an image is a path, a NumPy array or a Pillow image, not {type(image).__name__}")
+
+    def read_frame(self, image: Image.Image, frame: int) -> np.ndarray:
+        with keeping_frame(image):
+            if frame != image.tell():
+                image.seek(frame)
+            check_size(*image.size)
+            return from_pillow(image, self.orientation == "upright")
+
+
+def name_of(image: Image.Image) -> Path:
+    return Path(getattr(image, "filename", "") or "the Pillow image")
+
+
+@contextmanager
+def keeping_frame(image: Image.Image) -> Iterator[None]:
+    """For reading the caller's image, which is left at the frame where it was."""
+    with reading(name_of(image)):
+        frame = image.tell()
+        try:
+            yield
+        finally:
+            if frame != image.tell():
+                image.seek(frame)
+
+
+def check_size(*sides: int) -> None:
+    if sides[0] * sides[1] > LARGEST_PIXELS or max(sides) > LARGEST_SIDE:
+        raise InputError(f"the image {TOO_LARGE}")

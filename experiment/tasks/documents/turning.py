@@ -1,0 +1,37 @@
+"""Turning a page and its points clockwise, by 0, 90, 180 or 270 degrees."""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+
+from concern.imaging.crops import straightened
+from experiment.tasks.detection.detector import Region
+
+ROTATIONS = {90: cv2.ROTATE_90_CLOCKWISE, 180: cv2.ROTATE_180, 270: cv2.ROTATE_90_COUNTERCLOCKWISE}
+
+
+def turned(image: np.ndarray, degrees: int) -> np.ndarray:
+    return cv2.rotate(image, ROTATIONS[degrees % 360]) if degrees % 360 else image
+
+
+def turned_points(points: np.ndarray, shape: Sequence[int], degrees: int) -> np.ndarray:
+    """Where they lie once their image, which has this `shape` now, is turned."""
+    height, width = shape[:2]
+    for _ in range(degrees // 90 % 4):
+        points = np.stack([height - points[:, 1], points[:, 0]], axis=1)
+        height, width = width, height
+    return points
+
+
+def rotation_of(regions: Sequence[Region]) -> int:
+    """That of the page on which they were found."""
+    return regions[0].rotation if regions else 0
+
+
+def crop_of(image: np.ndarray, region: Region) -> np.ndarray:
+    """Its pixels, straightened and upright."""
+    if len(region.points) == 4 or not region.rotation:  # a box's corners tell which way is up
+        return straightened(image, region.points)
+    points = turned_points(region.points, image.shape, region.rotation)
+    return straightened(turned(image, region.rotation), points)

@@ -1,0 +1,1 @@
+"""Language models after training: going on from a prompt."""
