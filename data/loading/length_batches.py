@@ -11,21 +11,25 @@ from pydantic import PositiveInt
 from concern.config.slots import Objection
 from concern.errors import InputError, suggest
 from concern.roles import Dataset
-from data.loading.fetcher import fail_while, loads_in_batches
+from data.loading.dataset_interface import lengths_of, loads_batches
+from data.loading.fetcher import fail_while
 
-POOLED_BATCHES = 50  # with more, a sample would meet the same others in each epoch
+# Samples are sorted within pools of this many batches. With more, batches would repeat from epoch to epoch.
+POOLED_BATCHES = 50
 READ_AT_ONCE = 256
 
 
 class LengthBatches:
-    """A `batch_sampler` that puts samples of like length together. Each epoch has all, in as many batches.
+    """A `batch_sampler` that puts samples of about the same length together.
+
+    Every epoch has each sample once, and the same number of batches.
 
     Args:
         dataset: Each sample is read once for its length, unless the dataset has a list `lengths`.
-        batch_size: Samples in a batch.
-        max_tokens: In its place: the most tokens in a batch, with padding to its longest sample.
+        batch_size: The number of samples in a batch.
+        max_tokens: In place of `batch_size`, the most tokens in a batch that is padded to its longest sample.
         key: The part of a sample that is the sequence, or its length: a dict's key or a tuple's position.
-        shuffle: By default on for training.
+        shuffle: Whether the batches come in a random order. By default it is on for training.
     """
 
     alternatives = ("batch_size", "max_tokens")
@@ -38,8 +42,10 @@ class LengthBatches:
         key: int | str = "input_ids",
         shuffle: bool = True,
     ) -> None:
-        given = getattr(dataset, "lengths", None)
-        self.lengths = np.array([*read_lengths(dataset, key)] if given is None else given)
+        listed_lengths = lengths_of(dataset)
+        self.lengths = np.array(
+            list(read_lengths(dataset, key)) if listed_lengths is None else listed_lengths
+        )
         if self.lengths.shape != (len(dataset),):
             raise InputError(
                 f"the dataset's `lengths` must hold one number for each of its {len(dataset)} samples"
@@ -62,20 +68,22 @@ class LengthBatches:
     def __iter__(self) -> Iterator[list[int]]:
         size = len(self.lengths)
         order = np.random.permutation(size) if self.shuffle else np.arange(size)
+        # Within each pool, the longest samples come first.
         order = order[np.lexsort((-self.lengths[order], np.arange(size) // self.pool))]
         batches = np.split(order, self.starts[1:])
-        for place in np.random.permutation(len(batches)) if self.shuffle else range(len(batches)):
-            yield batches[place].tolist()
+        for number in np.random.permutation(len(batches)) if self.shuffle else range(len(batches)):
+            yield batches[number].tolist()
 
 
 def starts_within(max_tokens: int, lengths: np.ndarray) -> list[int]:
-    """Where each batch starts among the samples, longest first."""
+    """Return where each batch of at most `max_tokens` starts, among the samples sorted longest first."""
     if lengths.max() > max_tokens:
         raise InputError(
             f"sample {lengths.argmax()} has {lengths.max()} tokens, more than `max_tokens: {max_tokens}`; "
             "raise that, or truncate the samples"
         )
-    descending, starts, start = np.sort(lengths)[::-1], [], 0
+    descending = np.sort(lengths)[::-1]
+    starts, start = [], 0
     while start < len(lengths):
         starts.append(start)
         start += math.floor(max_tokens / max(descending[start], 1))
@@ -83,7 +91,8 @@ def starts_within(max_tokens: int, lengths: np.ndarray) -> list[int]:
 
 
 def read_lengths(dataset: Any, key: int | str) -> Iterator[int]:
-    in_batches = loads_in_batches(dataset)
+    """Yield the length of each sample, by loading them all."""
+    in_batches = loads_batches(dataset)
     for start in range(0, len(dataset), READ_AT_ONCE):
         indices = list(range(start, min(start + READ_AT_ONCE, len(dataset))))
         try:
@@ -94,13 +103,15 @@ def read_lengths(dataset: Any, key: int | str) -> Iterator[int]:
 
 
 def length_of(sample: Any, key: int | str) -> int:
-    keys = (
-        list(sample)
-        if isinstance(sample, Mapping)
-        else range(len(sample))
-        if isinstance(sample, tuple)
-        else []
-    )
+    """Return the length of the sequence that a sample has under `key`, or the number that it has there.
+
+    A sample that is neither a dict nor a tuple is itself the sequence.
+    """
+    keys: list[Any] = []
+    if isinstance(sample, Mapping):
+        keys = list(sample)
+    elif isinstance(sample, tuple):
+        keys = list(range(len(sample)))
     if keys and key not in keys:
         raise InputError(
             f"LengthBatches' `key`: a sample has no `{key}`; {suggest(str(key), map(str, keys))}"

@@ -1,13 +1,10 @@
-"""How a dataset is cut into batches."""
+"""A `data_loader` of an experiment file, and the feed that it becomes."""
 
-import logging
 import math
 import multiprocessing
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from types import FrameType
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import torch
@@ -17,44 +14,37 @@ from concern.config.slots import Objection, Role, Supplied
 from concern.errors import InputError, suggest
 from concern.roles import Collator, Dataset, IndexSampler, Stream
 from concern.seeding import derive_seed
-from data.loading.contents import is_hugging_face_stream, iterators_in
-from data.loading.feeds import ALONE, Feed, IndexedFeed, Peers, SizeFeed
-from data.loading.fetcher import (
-    EpochSetter,
-    Fetcher,
-    default_collate,
-    disable_opencv_threads,
-    loads_in_batches,
+from data.loading.contents import is_hugging_face_stream
+from data.loading.dataset_interface import collate_of, is_stream, loads_batches
+from data.loading.feeds import SINGLE_PROCESS, BatchSizeFeed, Feed, Peers
+from data.loading.fetcher import EpochSetter, Fetcher, default_collate, disable_opencv_threads
+from data.loading.hugging_face import (
+    collate_rows,
+    has_rows,
+    is_from_transformers,
+    is_stream_class,
+    refuse_several_splits,
 )
-from data.loading.hugging_face import collate_rows, has_rows, is_from_transformers, refuse_several_splits
-from data.loading.sampled import DrawnOnce, SampledFeed, SampledOrder, completed
-from data.loading.sampler import Sampler
-from data.loading.streams.feed import StreamFeed
+from data.loading.indexed import IndexedFeed
+from data.loading.sampled import FixedOrder, SampledFeed, SampledOrder, build_sampler
+from data.loading.sampler import SeededOrder
+from data.loading.streams.choosing import Resumed, StreamFeeds
 from data.loading.streams.reader import StreamReader
-from data.loading.streams.split import choose_split, split_on_resume, splits_by_rank
-from data.loading.streams.worker_feeds import SplitFeed, WorkerFeed
+from data.loading.streams.split import SplitSetting, splits_by_rank
 from data.loading.workers import Workers, default_start_method
-
-log = logging.getLogger("labrig")
 
 AnySampler = Annotated[
     Callable[..., IndexSampler],
     Role("sampler", home="torch.utils.data"),
     Supplied(("data_source", "dataset"), if_missing=True),
 ]
-NEED_INDICES = ("weights", "sampler", "batch_sampler")
-# Keys that decide the order, each with those that it leaves without effect.
-REPLACES = {
+KEYS_THAT_NEED_INDICES = ("weights", "sampler", "batch_sampler")
+# Each key that decides the order, with the keys that it leaves without effect.
+OVERRULED_KEYS = {
     "sampler": ("weights", "shuffle"),
     "batch_sampler": ("sampler", "weights", "shuffle", "drop_last"),
 }
 SHUFFLE_BUFFER = 1000
-
-
-class Resumed(NamedTuple):
-    """What the checkpoint that is resumed holds of a feed."""
-
-    state: Any
 
 
 @dataclass(kw_only=True)
@@ -62,18 +52,22 @@ class DataLoader:
     """Batches of a dataset, in an order that depends on the seed and the epoch alone.
 
     Args:
-        dataset: Indexed or iterable. Without one, each batch is the number `batch_size`.
-        batch_size: Samples in a batch.
-        num_workers: Processes that fetch batches; they change no result, unless a stream is split among them.
-        collect_fn: Joins samples into a batch; by default the dataset's `collate`, or else torch's.
-        shuffle: By default on for training, except for a stream.
-        drop_last: Leave out an epoch's short last batch; by default on for training.
+        dataset: A dataset with indices, or a stream. Without one, each batch is the number `batch_size`.
+        batch_size: The number of samples in a batch, over all processes.
+        num_workers: Processes that fetch batches. They change no result, unless a stream is split among them.
+        collect_fn: Joins samples into a batch. The default is the dataset's `collate`, or else
+            `collate_rows` for a Hugging Face dataset and torch's collation for any other.
+        shuffle: Whether each epoch has a new order. By default it is on for training, except for a stream.
+        drop_last: Whether to leave out an epoch's short last batch. By default it is on for training.
         weights: Draw with replacement by these weights: a list, or the dataset's attribute of this name.
-        start_method: How workers start; by default the system's way.
+        start_method: How workers are started. The default is the system's way.
         sampler: Gives the indices of an epoch, as in torch. labrig supplies its `data_source` or `dataset`.
-        batch_sampler: The same for whole batches, in place of `batch_size`.
-        shuffle_buffer: The samples that `shuffle` holds of a Hugging Face stream; by default 1000.
-        split_stream: Each worker and process reads a part; by default for training, if the stream can.
+        batch_sampler: Gives whole batches of indices in the same way, in place of `batch_size`.
+        shuffle_buffer: The number of rows that `shuffle` holds of a Hugging Face stream; by default 1000.
+        split_stream: How a stream takes a part of its samples. `by_rank` says that it takes its process's
+            part, and `by_worker` that it takes only the part that `get_worker_info()` names. `true` splits
+            by worker once the processes are seen to agree, and `false` reads the stream whole. By default a
+            training stream is split by worker if it is seen to call `get_worker_info()`.
     """
 
     dataset: Dataset | Annotated[Stream, Role("dataset")] | None = None
@@ -87,54 +81,55 @@ class DataLoader:
     sampler: AnySampler | None = None
     batch_sampler: AnySampler | None = None
     shuffle_buffer: PositiveInt | None = None
-    split_stream: bool | None = None
+    split_stream: SplitSetting = None
 
     alternatives = ("batch_size", "batch_sampler")
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-        given = {key for key, value in arguments.items() if value is not None and value is not False}
+        """Yield the keys that contradict each other or the dataset's class, for the check to report."""
+        keys = {key for key, value in arguments.items() if value is not None and value is not False}
         if arguments.get("start_method") not in (None, *multiprocessing.get_all_start_methods()):
             yield Objection("start_method", "this system cannot start workers that way", "use `spawn`")
         if arguments.get("weights") is not None and arguments.get("shuffle") is False:
             yield Objection("shuffle", "weighted sampling is always random", "remove `shuffle` or `weights`")
-        for key in sorted(given & REPLACES.keys()):
-            for other in sorted(given.intersection(REPLACES[key])):
-                yield Objection(other, f"`{other}` has no effect beside `{key}`", "remove one of them")
-        if "shuffle_buffer" in given and "shuffle" not in given:
+        for key in sorted(keys & OVERRULED_KEYS.keys()):
+            for overruled in sorted(keys.intersection(OVERRULED_KEYS[key])):
+                yield Objection(
+                    overruled, f"`{overruled}` has no effect beside `{key}`", "remove one of them"
+                )
+        if "shuffle_buffer" in keys and "shuffle" not in keys:
             yield Objection("shuffle_buffer", "a stream is not shuffled by default", "add `shuffle: true`")
         dataset = getattr(arguments.get("dataset"), "component", None)
         if dataset is None or (isinstance(dataset, type) and is_stream(dataset)):
-            can_shuffle = str(getattr(dataset, "__module__", "")).startswith("datasets.")
-            for key in sorted(
-                given.intersection(NEED_INDICES if can_shuffle else ("shuffle", *NEED_INDICES))
-            ):
+            for key in sorted(keys.intersection(keys_refused_for_stream(dataset))):
                 yield Objection(key, f"`{key}` needs a dataset with indices", "remove it")
         collator: Any = arguments.get("collect_fn")
-        if (
-            is_from_transformers(getattr(collator, "component", None))
-            and collator.arguments.get("seed") is not None
-        ):
+        is_transformers_collator = is_from_transformers(getattr(collator, "component", None))
+        if is_transformers_collator and collator.arguments.get("seed") is not None:
             problem = "with a `seed`, the collator has a generator of its own, which a resume would restart"
             yield Objection(collator, problem, "remove `seed`; labrig seeds each batch")
 
     def by_name(self) -> dict[str, "DataLoader"]:
+        """Return this loader under an empty name, so that callers can treat one loader like several."""
         return {"": self}
+
+    def without_workers(self) -> Self:
+        return replace(self, num_workers=0)
 
     @property
     def collate(self) -> Collator:
         """The function that joins samples into a batch."""
-        if given := self.collect_fn or getattr(self.dataset, "collate", None):
-            return given
+        if function := self.collect_fn or collate_of(self.dataset):
+            return function
         return collate_rows if has_rows(self.dataset) else default_collate
 
     @property
     def splits_by_rank(self) -> bool:
         """Whether the dataset is a stream that gives each process its own part."""
-        return self.dataset is not None and is_stream(type(self.dataset)) and splits_by_rank(self.dataset)
-
-    def without_workers(self) -> Self:
-        return replace(self, num_workers=0)
+        if self.dataset is None or not is_stream(type(self.dataset)):
+            return False
+        return splits_by_rank(self.dataset, self.split_stream)
 
     def feed(
         self,
@@ -142,45 +137,50 @@ class DataLoader:
         training: bool,
         pin: bool = False,
         max_batches: int | None = None,
-        peers: Peers = ALONE,
+        peers: Peers = SINGLE_PROCESS,
         resumed: Resumed | None = None,
+        training_feed: Feed | None = None,
     ) -> Feed:
-        dataset: Any = self.dataset
-        if dataset is None:
-            return SizeFeed(self.batch_size)
-        disable_opencv_threads()
-        self.refuse_unsuitable(dataset)
-        seeds = seed, "train" if training else "validation"
-        collate: Any = self.collate
-        drop_last = training if self.drop_last is None else self.drop_last
-        if is_stream(type(dataset)):
-            if self.shuffle and not is_hugging_face_stream(dataset):
-                log.warning(f"{type(dataset).__name__} is read in its own order; `shuffle` has no effect")
-            elif self.shuffle:
-                order = derive_seed(seed, "order")
-                dataset = dataset.shuffle(seed=order, buffer_size=self.shuffle_buffer or SHUFFLE_BUFFER)
-            limit = max_batches * self.batch_size if max_batches else math.inf
-            reader = StreamReader(dataset, collate, self.batch_size, drop_last, seeds, limit)
-            return self.stream_feed(reader, training, pin, peers, resumed)
+        """Return the source of this loader's batches. It must be closed.
 
-        repeats = any(getattr(self, key) is not None for key in NEED_INDICES)
-        fetcher = Fetcher(
-            dataset, collate, *seeds, EpochSetter(dataset, seeds), repeats, loads_in_batches(dataset)
-        )
+        Args:
+            training: Whether the batches are for training, which changes their seeds and some defaults.
+            pin: Whether workers put the batches in pinned memory, for a GPU.
+            max_batches: The most batches in an epoch, for a debug run.
+            peers: The processes of the run.
+            resumed: What a checkpoint holds of this loader, which decides how a stream is split.
+            training_feed: For a validation during training, the feed that it interrupts.
+        """
+        if self.dataset is None:
+            return BatchSizeFeed(self.batch_size)
+        disable_opencv_threads()
+        self.refuse_unsuitable(self.dataset)
+        seeds = seed, "train" if training else "validation"
+        drop_last = training if self.drop_last is None else self.drop_last
+        if is_stream(type(self.dataset)):
+            reader = self.stream_reader(seeds, drop_last, max_batches)
+            start_method = self.start_method or default_start_method()
+            feeds = StreamFeeds(reader, self.split_stream, self.num_workers, start_method, pin, peers)
+            return feeds.for_training(resumed) if training else feeds.for_validation(training_feed)
+
+        fetcher = self.fetcher(seeds)
         workers = Workers(fetcher, self.num_workers, self.start_method, pin) if self.num_workers else None
         if self.sampler is None and self.batch_sampler is None:
-            return IndexedFeed(self.own_sampler(seed, training, drop_last, max_batches), fetcher, workers)
-        given, size = (self.batch_sampler, None) if self.sampler is None else (self.sampler, self.batch_size)
-        sampler = completed(given, dataset, seed, training)
-        sampled = SampledOrder(sampler, dataset, size, drop_last, seeds, max_batches, peers)
-        return (
-            SampledFeed(sampled, fetcher, workers)
-            if training
-            else IndexedFeed(DrawnOnce(sampled), fetcher, workers)
-        )
+            order = self.seeded_order(seed, training, drop_last, max_batches)
+            return IndexedFeed(order, fetcher, workers, training_feed)
+        batch_size = None if self.sampler is None else self.batch_size
+        sampler = self.batch_sampler if self.sampler is None else self.sampler
+        sampler = build_sampler(sampler, self.dataset, seed, training)
+        sampled = SampledOrder(sampler, self.dataset, batch_size, drop_last, seeds, max_batches, peers)
+        if training:
+            return SampledFeed(sampled, fetcher, workers)
+        return IndexedFeed(FixedOrder(sampled), fetcher, workers, training_feed)
 
     def refuse_unsuitable(self, dataset: Any) -> None:
-        """What the check cannot know of a dataset that a function returns."""
+        """Raise an InputError if the keys do not suit the dataset.
+
+        The check has done so where the file names a class, but it cannot know what a function returns.
+        """
         name = type(dataset).__name__
         refuse_several_splits(dataset)
         if isinstance(dataset, torch.utils.data.DataLoader) and not self.collect_fn:
@@ -189,32 +189,37 @@ class DataLoader:
                 "give its `.dataset` there, with `batch_size` and `collect_fn` beside it"
             )
         if is_stream(type(dataset)):
-            keys: Sequence[str] = NEED_INDICES
+            refused_keys = keys_refused_for_stream(type(dataset))
             problem = f"needs a dataset with indices, but {name} is a stream"
         elif not len(dataset):
             raise InputError(f"the dataset {name} is empty")
         else:
-            keys, problem = ("shuffle_buffer", "split_stream"), f"is for a stream, but {name} has indices"
-        for key in keys:
+            refused_keys = ("shuffle_buffer", "split_stream")
+            problem = f"is for a stream, but {name} has indices"
+        for key in refused_keys:
             if getattr(self, key) is not None and getattr(self, key) is not False:
                 raise InputError(f"`{key}` {problem}; remove it")
 
-    def stream_feed(
-        self, reader: StreamReader, training: bool, pin: bool, peers: Peers, resumed: Resumed | None
-    ) -> Feed:
-        processes, start_method = peers.share.size, self.start_method or default_start_method()
-        split = choose_split(reader.dataset, self.split_stream, training, self.num_workers, processes)
-        if resumed:
-            split = split_on_resume(reader.dataset, split, resumed.state, processes)
-        if split:
-            return SplitFeed(reader, start_method, pin, split, peers)
-        if self.num_workers and (sources := iterators_in(reader.dataset)):
-            log.warning(f"{next(iter(sources.values()))} is open already, so it is read without workers")
-        elif self.num_workers:
-            return WorkerFeed(reader, start_method, pin)
-        return StreamFeed(reader)
+    def stream_reader(self, seeds: tuple[int, str], drop_last: bool, max_batches: int | None) -> StreamReader:
+        """Return what reads this loader's stream, which is shuffled first if `shuffle` asks for that."""
+        stream: Any = self.dataset
+        if self.shuffle and is_hugging_face_stream(stream):
+            buffer_size = self.shuffle_buffer or SHUFFLE_BUFFER
+            stream = stream.shuffle(seed=derive_seed(seeds[0], "order"), buffer_size=buffer_size)
+        max_samples = max_batches * self.batch_size if max_batches else math.inf
+        return StreamReader(stream, self.collate, self.batch_size, drop_last, seeds, max_samples)
 
-    def own_sampler(self, seed: int, training: bool, drop_last: bool, max_batches: int | None) -> Sampler:
+    def fetcher(self, seeds: tuple[int, str]) -> Fetcher:
+        """Return what loads and collates the batches of this loader's dataset with indices."""
+        may_repeat_samples = any(getattr(self, key) is not None for key in KEYS_THAT_NEED_INDICES)
+        epochs = EpochSetter(self.dataset, seeds)
+        in_batches = loads_batches(self.dataset)
+        return Fetcher(self.dataset, self.collate, *seeds, epochs, may_repeat_samples, in_batches)
+
+    def seeded_order(
+        self, seed: int, training: bool, drop_last: bool, max_batches: int | None
+    ) -> SeededOrder:
+        """Return the order of a dataset with indices, for a loader that has no sampler."""
         dataset: Any = self.dataset
         size = len(dataset)
         if drop_last and size < self.batch_size:
@@ -223,22 +228,22 @@ class DataLoader:
                 f"{self.batch_size}; lower `batch_size`, or set `drop_last: false`"
             )
         shuffle = training if self.shuffle is None else self.shuffle
-        return Sampler(
-            size, self.batch_size, shuffle, drop_last, seed, self.sample_weights(size), max_batches
-        )
+        weights = self.sample_weights(size)
+        return SeededOrder(size, self.batch_size, shuffle, drop_last, seed, weights, max_batches)
 
     def sample_weights(self, size: int) -> np.ndarray | None:
-        given: Any = self.weights
-        if given is None:
+        """Return the checked weight of each sample, from the file's list or from the attribute it names."""
+        source: Any = self.weights
+        if source is None:
             return None
-        if isinstance(given, str):
-            if not hasattr(self.dataset, given):
+        if isinstance(source, str):
+            if not hasattr(self.dataset, source):
                 names = [name for name in dir(self.dataset) if not name.startswith("_")]
                 raise InputError(
-                    f"`weights`: the dataset has no attribute `{given}`; {suggest(given, names)}"
+                    f"`weights`: the dataset has no attribute `{source}`; {suggest(source, names)}"
                 )
-            given = getattr(self.dataset, given)
-        weights = np.asarray(given() if callable(given) else given, dtype=np.float64)
+            source = getattr(self.dataset, source)
+        weights = np.asarray(source() if callable(source) else source, dtype=np.float64)
         if weights.shape != (size,):
             raise InputError(f"`weights` holds {weights.size} numbers, but the dataset has {size} samples")
         if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.any()):
@@ -246,23 +251,20 @@ class DataLoader:
         return weights
 
 
+def keys_refused_for_stream(stream_class: type | None) -> tuple[str, ...]:
+    """Return the keys that a loader without indices cannot obey. Only Hugging Face's streams can shuffle."""
+    if stream_class and is_stream_class(stream_class):
+        return KEYS_THAT_NEED_INDICES
+    return ("shuffle", *KEYS_THAT_NEED_INDICES)
+
+
 def require_loader(loader: Any, key: str) -> None:
-    """For one that a function returned, which the check cannot see."""
+    """Raise an InputError if the function named at `key` returned a torch DataLoader.
+
+    The check cannot know what a function returns, so this is tested once the loader is built.
+    """
     if isinstance(loader, torch.utils.data.DataLoader):
         raise InputError(
             f"`{key}` is a torch DataLoader, but labrig makes the batches itself, so as to resume them; "
             "have the function return the dataset, and write `{dataset: FUNCTION, batch_size: …}`"
         )
-
-
-def is_stream(kind: type) -> bool:
-    return issubclass(kind, torch.utils.data.IterableDataset) or not (
-        hasattr(kind, "__getitem__") and hasattr(kind, "__len__")
-    )
-
-
-def loading_feed(frame: FrameType) -> Feed | None:
-    """The feed that is making a batch in this call stack, or waiting for one. Asking costs a step nothing."""
-    loading = (IndexedFeed.fetch.__code__, StreamFeed.epoch.__code__, WorkerFeed.received.__code__)
-    callers = (caller for caller, _ in traceback.walk_stack(frame) if caller.f_code in loading)
-    return next((caller.f_locals["self"] for caller in callers), None)

@@ -1,4 +1,4 @@
-"""Which samples make up each batch: this depends only on the seed and position, so resuming replays none."""
+"""Which samples make up each batch. This depends only on the seed and the position, so a resume is a seek."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,14 +11,14 @@ from concern.share import Share
 
 
 class Position(NamedTuple):
-    """Counted in samples, so that it keeps its meaning when the batch size changes."""
+    """A place in the data. It counts samples, so that it keeps its meaning when the batch size changes."""
 
     epoch: int = 0
     sample: int = 0
 
 
 class BatchRequest(NamedTuple):
-    """The dataset indices of one whole batch, and which rank's share of them to load."""
+    """The dataset indices of one whole batch, and which process's share of them to load."""
 
     position: Position
     indices: list[int]
@@ -27,18 +27,24 @@ class BatchRequest(NamedTuple):
 
 
 class Order(Protocol):
-    size: int  # of the dataset
+    """The order in which a dataset with indices is read, cut into batches."""
+
+    size: int  # the length of the dataset
 
     def samples(self) -> int | None:
-        """The number in an epoch."""
+        """Return the number of samples in an epoch, or None if it is unknown."""
 
-    def batches_left(self, sample: int) -> int | None: ...
+    def batches_left(self, sample: int) -> int | None:
+        """Return the number of batches from `sample` to the end of the epoch, or None if it is unknown."""
 
-    def epoch(self, position: Position, share: Share = Share()) -> Iterator[BatchRequest]: ...
+    def epoch(self, position: Position, share: Share = Share()) -> Iterator[BatchRequest]:
+        """Yield a request for each batch from `position` to the end of its epoch."""
 
 
 @dataclass
-class Sampler:
+class SeededOrder:
+    """The Order of a loader without a sampler: in sequence, shuffled, or drawn by weight with replacement."""
+
     size: int
     batch_size: int
     shuffle: bool
@@ -47,27 +53,29 @@ class Sampler:
     weights: np.ndarray | None = None
     max_batches: int | None = None
 
-    def order(self, epoch: int) -> np.ndarray:
+    def indices(self, epoch: int) -> np.ndarray:
+        """Return the dataset's indices in the order of this epoch."""
         rng = generator(self.seed, "order", epoch)
         if self.weights is not None:
             return rng.choice(self.size, self.size, p=self.weights / self.weights.sum())
         return rng.permutation(self.size) if self.shuffle else np.arange(self.size)
 
-    def starts(self, first: int = 0) -> range:
-        """Where in an epoch each batch starts, from the sample `first` on."""
+    def batch_starts(self, first_sample: int = 0) -> range:
+        """Return where in an epoch each batch starts, from `first_sample` on."""
         end = min(self.size, self.max_batches * self.batch_size) if self.max_batches else self.size
         if self.drop_last:
-            end -= self.batch_size - 1  # no full batch can start later
-        return range(first, end, self.batch_size)
+            end -= self.batch_size - 1  # No full batch can start later.
+        return range(first_sample, end, self.batch_size)
 
     def samples(self) -> int:
-        return min(self.size, len(self.starts()) * self.batch_size)
+        return min(self.size, len(self.batch_starts()) * self.batch_size)
 
     def batches_left(self, sample: int) -> int:
-        return len(self.starts(sample))
+        return len(self.batch_starts(sample))
 
     def epoch(self, position: Position, share: Share = Share()) -> Iterator[BatchRequest]:
-        order, starts = self.order(position.epoch), self.starts(position.sample)
+        indices = self.indices(position.epoch)
+        starts = self.batch_starts(position.sample)
         for start in starts:
-            indices = order[start : start + self.batch_size].tolist()
-            yield BatchRequest(Position(position.epoch, start), indices, start == starts[-1], share)
+            batch = indices[start : start + self.batch_size].tolist()
+            yield BatchRequest(Position(position.epoch, start), batch, start == starts[-1], share)

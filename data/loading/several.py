@@ -15,22 +15,24 @@ from concern.errors import InputError, suggest
 from concern.imaging.uint8 import Uint8Batch
 from concern.seeding import derive_seed, generator
 from data.loading.contents import is_hugging_face_stream
-from data.loading.feeds import ALONE, Batch, Feed, Peers
-from data.loading.loader import DataLoader, Resumed, require_loader
+from data.loading.feeds import SINGLE_PROCESS, Batch, DatasetFeed, Feed, Peers
+from data.loading.loader import DataLoader, require_loader
 from data.loading.sampler import Position, Share
+from data.loading.sharing import objects_with_epochs
+from data.loading.streams.choosing import Resumed
 
 log = logging.getLogger("labrig")
 
-LAYOUT = "labrig.loaders"
+STATE_KEY = "labrig.loaders"  # under which a checkpoint holds the loaders' states
 
 
 @dataclass(kw_only=True)
 class SeveralLoaders(ABC):
-    """Each loader goes through epochs of its own, whatever the others do.
+    """Several training loaders, each of which goes through epochs of its own, whatever the others do.
 
     Args:
-        loaders: By name.
-        num_workers: For each of them, in place of its own.
+        loaders: The loaders, by name.
+        num_workers: The number of workers for every loader, in place of each loader's own.
     """
 
     loaders: dict[str, DataLoader]
@@ -56,20 +58,22 @@ class SeveralLoaders(ABC):
 
     @abstractmethod
     def choose(self, lengths: dict[str, int | None], seed: int, position: Position) -> list[str]:
-        """The loaders that make this batch."""
+        """Return the names of the loaders that make the batch at this position."""
 
     @abstractmethod
-    def join(self, contents: dict[str, Any]) -> Any: ...
+    def join(self, contents: dict[str, Any]) -> Any:
+        """Return the batch that the model gets, from the chosen loaders' batches by name."""
 
     @abstractmethod
     def epoch_length(self, lengths: dict[str, int | None]) -> int | None:
-        """In batches. With None, an epoch lasts until `is_epoch_over`."""
+        """Return the number of batches in an epoch, or None if an epoch lasts until `is_epoch_over`."""
 
     def is_epoch_over(self, finished: frozenset[str]) -> bool:
+        """Return whether the run's epoch ends, now that these loaders have each finished one of theirs."""
         return finished >= self.loaders.keys()
 
     def by_name(self) -> dict[str, DataLoader]:
-        """Sorted, since no result may depend on how the file is arranged."""
+        """Return the loaders sorted by name, since no result may depend on how the file is arranged."""
         workers: dict[str, Any] = {} if self.num_workers is None else {"num_workers": self.num_workers}
         return {name: replace(self.loaders[name], **workers) for name in sorted(self.loaders)}
 
@@ -82,18 +86,24 @@ class SeveralLoaders(ABC):
         training: bool,
         pin: bool = False,
         max_batches: int | None = None,
-        peers: Peers = ALONE,
+        peers: Peers = SINGLE_PROCESS,
         resumed: Resumed | None = None,
     ) -> Feed:
-        saved, feeds = stored_places(resumed.state if resumed else None), {}
+        """Return the source of these loaders' batches. The arguments are those of `DataLoader.feed`."""
+        stored = stored_loaders(resumed.state if resumed else None)
+        feeds = {}
         for name, loader in self.by_name().items():
-            own = Resumed(saved[name]["state"]) if name in saved else None
+            loader_resumed = None
+            if resumed and name in stored:
+                position = Position(*stored[name]["position"])
+                loader_resumed = Resumed(stored[name]["state"], position, resumed.processes)
+            loader_seed = derive_seed(seed, name)
             try:
-                feeds[name] = loader.feed(derive_seed(seed, name), training, pin, max_batches, peers, own)
+                feeds[name] = loader.feed(loader_seed, training, pin, max_batches, peers, loader_resumed)
             except InputError as error:
                 raise InputError(f"the loader `{name}`: {error}") from None
-        for (name, one), (other_name, other) in combinations(feeds.items(), 2):
-            if places_in(one) & places_in(other):
+        for (name, feed), (other_name, other_feed) in combinations(feeds.items(), 2):
+            if unshareable_objects(feed) & unshareable_objects(other_feed):
                 raise InputError(
                     f"the loaders `{name}` and `{other_name}` share a dataset that has only one place or "
                     "epoch; give each a dataset of its own, not a reference to the same one"
@@ -107,8 +117,8 @@ class MixedLoaders(SeveralLoaders):
 
     Args:
         weights: Each loader's share of the batches, by name; by default in proportion to their lengths.
-        batches: In an epoch; by default as many as the loaders have together.
-        named: A batch is `{name: batch}`, so that the model can tell where it is from.
+        batches: The number of batches in an epoch; by default as many as the loaders have together.
+        named: Whether a batch is `{name: batch}`, so that the model can tell where it is from.
     """
 
     weights: dict[str, PositiveFloat] = field(default_factory=dict)
@@ -122,12 +132,16 @@ class MixedLoaders(SeveralLoaders):
         unknown = [name for name in weights if name not in loaders]
         for name in unknown:
             yield Objection("weights", f"there is no loader `{name}`", suggest(name, loaders))
-        for name in (one for one in loaders if weights and not unknown and one not in weights):
-            yield Objection("weights", f"the loader `{name}` has no weight", "give each loader one")
+        if weights and not unknown:
+            for name in loaders:
+                if name not in weights:
+                    yield Objection("weights", f"the loader `{name}` has no weight", "give each loader one")
 
     def choose(self, lengths: dict[str, int | None], seed: int, position: Position) -> list[str]:
-        shares = np.array([(self.weights or lengths)[name] for name in lengths], np.float64)
-        return [[*lengths][generator(seed, "mix", *position).choice(len(shares), p=shares / shares.sum())]]
+        names = list(lengths)
+        weights = np.array([(self.weights or lengths)[name] for name in names], np.float64)
+        drawn = generator(seed, "mix", *position).choice(len(names), p=weights / weights.sum())
+        return [names[drawn]]
 
     def join(self, contents: dict[str, Any]) -> Any:
         return named_batches(contents) if self.named else next(iter(contents.values()))
@@ -136,7 +150,9 @@ class MixedLoaders(SeveralLoaders):
         unknown = [name for name, length in lengths.items() if not length]
         if unknown and not self.weights:
             raise InputError(f"the loader `{unknown[0]}` has no length to weight it by; give `weights`")
-        return self.batches or (None if unknown else sum(filter(None, lengths.values())))
+        if self.batches:
+            return self.batches
+        return None if unknown else sum(filter(None, lengths.values()))
 
 
 @dataclass(kw_only=True)
@@ -157,59 +173,75 @@ class ZippedLoaders(SeveralLoaders):
 
     def epoch_length(self, lengths: dict[str, int | None]) -> int | None:
         known = list(filter(None, lengths.values()))
-        return (max if self.length == "longest" else min)(known) if len(known) == len(lengths) else None
+        if len(known) < len(lengths):
+            return None
+        return max(known) if self.length == "longest" else min(known)
 
     def is_epoch_over(self, finished: frozenset[str]) -> bool:
         return super().is_epoch_over(finished) if self.length == "longest" else bool(finished)
 
 
 def named_batches(contents: dict[str, Any]) -> dict[str, Any]:
-    """`to_device` makes floats only in a batch of that type."""
-    return (Uint8Batch if Uint8Batch in map(type, contents.values()) else dict)(contents)
+    """Return the loaders' batches in one dict.
+
+    If any has 8-bit pixels, it is one that `to_device` converts.
+    """
+    if any(type(content) is Uint8Batch for content in contents.values()):
+        return Uint8Batch(contents)
+    return dict(contents)
 
 
-def places_in(feed: Feed) -> set[int]:
-    """The ids of what keeps a place or an epoch. Each pass over a Hugging Face stream has its own."""
-    streams = feed.streams()
-    independent = {id(one) for one in streams if is_hugging_face_stream(one)}
-    return (set(map(id, streams)) | feed.epoch_keepers()) - independent
+def unshareable_objects(feed: Feed) -> set[int]:
+    """Return the ids of the objects in which a feed keeps a position or an epoch, which no other may move.
+
+    A Hugging Face stream is not among them, since each pass over one has a position of its own.
+    """
+    ids = {id(stream) for stream in feed.streams}
+    for dataset_feed in feed.dataset_feeds():
+        ids |= objects_with_epochs(dataset_feed)
+    return ids - {id(stream) for stream in feed.streams if is_hugging_face_stream(stream)}
 
 
-def stored_places(state: Any) -> dict[str, Any]:
-    return state.get(LAYOUT, {}) if isinstance(state, dict) else {}
+def stored_loaders(state: dict[str, Any] | None) -> dict[str, Any]:
+    """Return what a checkpoint holds of each loader. It is empty if the run had a single loader then."""
+    return state.get(STATE_KEY, {}) if state else {}
 
 
-class Place(NamedTuple):
+class LoaderSnapshot(NamedTuple):
     """Where one of the loaders is."""
 
     position: Position
-    bookmark: Any
-    has_finished: bool = False  # an epoch of its own, within the run's
+    feed_snapshot: Any
+    has_finished: bool = False  # whether it has completed an epoch of its own within the run's current epoch
 
 
 class SeveralFeed(Feed):
-    """The loaders' batch sizes may differ, so its Position and `samples` count batches."""
+    """The feed of several loaders.
+
+    Their batch sizes may differ, so its Position and `samples` count batches.
+    """
 
     def __init__(
-        self, rule: SeveralLoaders, feeds: dict[str, Feed], seed: int, max_batches: int | None
+        self, loaders: SeveralLoaders, feeds: dict[str, Feed], seed: int, max_batches: int | None
     ) -> None:
-        self.rule, self.feeds, self.seed = rule, feeds, seed
+        self.loaders = loaders
+        self.feeds = feeds
+        self.seed = seed
         self.lengths = {name: feed.batches_left() for name, feed in feeds.items()}
-        self.samples = min(filter(None, (rule.epoch_length(self.lengths), max_batches)), default=None)
-        self.places = {name: Place(Position(), feed.bookmark()) for name, feed in feeds.items()}
+        self.samples = min(filter(None, (loaders.epoch_length(self.lengths), max_batches)), default=None)
+        self.streams = [stream for feed in feeds.values() for stream in feed.streams]
+        self.snapshots = {name: LoaderSnapshot(Position(), feed.snapshot()) for name, feed in feeds.items()}
 
     def batches_left(self, sample: int = 0) -> int | None:
-        return self.samples and max(self.samples - sample, 1)
+        """Return the number of batches left in the epoch. An epoch that was shortened still gets one more."""
+        return None if self.samples is None else max(self.samples - sample, 1)
 
-    def sources(self) -> list[Feed]:
-        return list(self.feeds.values())
-
-    def streams(self) -> list[Any]:
-        return [stream for feed in self.sources() for stream in feed.streams()]
+    def dataset_feeds(self) -> list[DatasetFeed]:
+        return [dataset_feed for feed in self.feeds.values() for dataset_feed in feed.dataset_feeds()]
 
     def first_batch(self) -> Batch:
-        names = self.rule.choose(self.lengths, self.seed, Position())
-        return self.joined({name: self.feeds[name].first_batch() for name in names}, 0, Position(0, 1))
+        names = self.loaders.choose(self.lengths, self.seed, Position())
+        return self.join({name: self.feeds[name].first_batch() for name in names}, 0, Position(0, 1))
 
     def first_epoch(self) -> Generator[Batch, None, None]:
         for batch in self.all_epochs(Position()):
@@ -217,60 +249,67 @@ class SeveralFeed(Feed):
             if batch.after.epoch:
                 return
 
-    def all_epochs(self, start: Position, share: Share = Share()) -> Iterator[Batch]:
+    def all_epochs(self, start: Position, share: Share = Share(), by_epoch: bool = False) -> Iterator[Batch]:
         sources = {
-            name: feed.all_epochs(self.places[name].position, share) for name, feed in self.feeds.items()
+            name: feed.all_epochs(self.snapshots[name].position, share) for name, feed in self.feeds.items()
         }
         position = start
         while True:
-            batches = {
-                name: next(sources[name]) for name in self.rule.choose(self.lengths, self.seed, position)
-            }
-            places = dict(self.places)  # an earlier bookmark is still in use
+            names = self.loaders.choose(self.lengths, self.seed, position)
+            batches = {name: next(sources[name]) for name in names}
+            snapshots = dict(self.snapshots)  # The loop still holds the earlier dict as its snapshot.
             for name, batch in batches.items():
-                has_finished = places[name].has_finished or batch.after.epoch > batch.epoch
-                places[name] = Place(batch.after, self.feeds[name].bookmark(), has_finished)
-            epoch, done = position.epoch, position.sample + 1
-            finished = frozenset(name for name, place in places.items() if place.has_finished)
-            if done >= self.samples if self.samples else self.rule.is_epoch_over(finished):
+                has_finished = snapshots[name].has_finished or batch.after.epoch > batch.epoch
+                snapshots[name] = LoaderSnapshot(batch.after, self.feeds[name].snapshot(), has_finished)
+            epoch, batches_done = position.epoch, position.sample + 1
+            if self.is_epoch_over(batches_done, snapshots):
                 position = Position(epoch + 1)
-                places = {name: place._replace(has_finished=False) for name, place in places.items()}
+                snapshots = {name: state._replace(has_finished=False) for name, state in snapshots.items()}
             else:
-                position = Position(epoch, done)
-            self.places = places
-            yield self.joined(batches, epoch, position)
+                position = Position(epoch, batches_done)
+            self.snapshots = snapshots
+            yield self.join(batches, epoch, position)
 
-    def joined(self, batches: dict[str, Batch], epoch: int, after: Position) -> Batch:
-        """The smallest batch weights the step, so a process that got no sample of it adds no gradient."""
+    def is_epoch_over(self, batches_done: int, snapshots: dict[str, LoaderSnapshot]) -> bool:
+        """Return whether the run's epoch ends here: by its length, or else by which loaders have finished."""
+        if self.samples:
+            return batches_done >= self.samples
+        finished = frozenset(name for name, snapshot in snapshots.items() if snapshot.has_finished)
+        return self.loaders.is_epoch_over(finished)
+
+    def join(self, batches: dict[str, Batch], epoch: int, after: Position) -> Batch:
+        """Return one Batch for the loaders' batches.
+
+        The smallest of them weights the step, so a process that got no sample of that one adds no gradient.
+        """
         smallest = min(batches.values(), key=lambda batch: batch.total)
-        content = self.rule.join({name: batch.content for name, batch in batches.items()})
+        content = self.loaders.join({name: batch.content for name, batch in batches.items()})
         return Batch(content, smallest.samples, smallest.total, epoch, after)
 
-    def bookmark(self) -> dict[str, Place]:
-        return self.places
+    def snapshot(self) -> dict[str, LoaderSnapshot]:
+        return self.snapshots
 
-    def state_at(self, bookmark: dict[str, Place]) -> Any:
+    def state_at(self, snapshot: dict[str, LoaderSnapshot]) -> Any:
         stored = {
             name: {
                 "position": tuple(position),
-                "state": self.feeds[name].state_at(mark),
-                "finished": finished,
+                "state": self.feeds[name].state_at(feed_snapshot),
+                "finished": has_finished,
             }
-            for name, (position, mark, finished) in bookmark.items()
+            for name, (position, feed_snapshot, has_finished) in snapshot.items()
         }
-        return {LAYOUT: stored}
+        return {STATE_KEY: stored}
 
     def load_state_dict(self, state: Any) -> None:
-        saved = stored_places(state)
+        stored = stored_loaders(state)
         for name, feed in self.feeds.items():
-            if name in saved:
-                feed.load_state_dict(saved[name]["state"])
-                self.places[name] = Place(
-                    Position(*saved[name]["position"]), feed.bookmark(), saved[name]["finished"]
-                )
+            if name in stored:
+                feed.load_state_dict(stored[name]["state"])
+                position = Position(*stored[name]["position"])
+                self.snapshots[name] = LoaderSnapshot(position, feed.snapshot(), stored[name]["finished"])
             else:
                 log.info(f"the loader `{name}` has no place in the checkpoint, and starts afresh")
 
     def close(self) -> None:
-        for feed in self.sources():
+        for feed in self.feeds.values():
             feed.close()

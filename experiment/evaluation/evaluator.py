@@ -19,7 +19,7 @@ from concern.imaging.pictures import PictureFolder, render_pictures
 from concern.meters import RunningMeans
 from concern.seeding import seed_globals
 from concern.tensors import to_device
-from data.loading.feeds import Batch, Feed, IndexedFeed
+from data.loading.feeds import Batch, Feed
 from experiment.distributed.parallelism import Parallelism
 from experiment.evaluation.metric_pass import MetricPass
 from experiment.evaluation.outputs import BatchResult, Outputs, worst_pictures, worst_samples, write_results
@@ -49,6 +49,7 @@ class Evaluator:
         max_batches: int | None,
         device: torch.device,
         parallelism: Parallelism,
+        training_feed: Feed | None = None,
     ) -> None:
         self.structure, self.settings = structure, settings
         self.seed, self.precision = seed, precision
@@ -59,7 +60,9 @@ class Evaluator:
         representer = structure.representer
         self.represent = output_call(representer.represent, representer, flags) if representer else None
         self.feeds = {
-            name: loader.feed(seed, False, device.type == "cuda", max_batches, self.group)
+            name: loader.feed(
+                seed, False, device.type == "cuda", max_batches, self.group, None, training_feed
+            )
             for name, loader in settings.data_loaders.items()
         }
 
@@ -159,7 +162,7 @@ class Evaluator:
     ) -> list[Image.Image]:
         """The worst samples are known only now, so they go through the model again, each alone."""
         errors = getattr(self.structure.measurer, "sample_errors", None)
-        if not (errors and isinstance(feed, IndexedFeed) and hasattr(self.structure.visualizer, "visualize")):
+        if not (errors and feed.has_indices and hasattr(self.structure.visualizer, "visualize")):
             return []
         amounts = list(map(errors, raws))
         if any(one is None for one in amounts):
@@ -167,9 +170,8 @@ class Evaluator:
         saved_pictures, worst = worst_pictures(folder), []
         indices = worst_samples(amounts, samples, self.settings.max_pictures)
         for place, index in enumerate(indices, 1):
-            pictures = self.run_batch(
-                model, measure, feed.single(index), index, draw=True, files=False
-            ).pictures
+            batch = feed.batch_of_sample(index)
+            pictures = self.run_batch(model, measure, batch, index, draw=True, files=False).pictures
             saved_pictures.add_rendered(
                 {f"worst_{place}_{name}": picture for name, picture in pictures.items()}
             )

@@ -1,4 +1,4 @@
-"""`train.compile`."""
+"""The key `train.compile`, which trains the model through torch.compile."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
@@ -16,11 +16,11 @@ class Compile:
     """The arguments of torch.compile.
 
     Args:
-        mode: Any but the default chooses kernels by timing them, so a run need not repeat bit for bit.
+        mode: Any mode but the default chooses kernels by timing them, so a run need not repeat bit for bit.
         backend: What compiles the traced graph.
         fullgraph: Fail at code that cannot be traced, rather than run it eagerly.
-        dynamic: Whether sizes may vary without compiling again; by default once one has varied.
-        options: Those of the backend, in place of `mode`.
+        dynamic: Whether sizes may vary without compiling again. By default they may once one has varied.
+        options: The backend's options, in place of `mode`.
     """
 
     mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = "default"
@@ -40,24 +40,25 @@ class Compile:
 
 
 def has_own_graphs(arguments: dict[str, Any]) -> bool:
-    if (
-        arguments.get("mode") in ("reduce-overhead", "max-autotune")
-        or arguments.get("backend") == "cudagraphs"
-    ):
+    """Return whether torch.compile makes CUDA graphs of its own when it is given these arguments."""
+    if arguments.get("mode") in ("reduce-overhead", "max-autotune"):
+        return True
+    if arguments.get("backend") == "cudagraphs":
         return True
     return bool((arguments.get("options") or {}).get("triton.cudagraphs"))
 
 
-def compiled(model: nn.Module, settings: bool | Compile, device: torch.device) -> Callable[..., Any]:
+def compile_model(model: nn.Module, settings: bool | Compile, device: torch.device) -> Callable[..., Any]:
+    """Return the model as torch.compile wraps it, or the model itself if `settings` is False."""
     if settings is False:
         return model
     arguments = asdict(Compile() if settings is True else settings)
     if arguments["mode"] == "default":
         del arguments["mode"]
         if device.type == "cuda" and arguments["backend"] == "inductor" and torch.__version__ >= "2.10":
-            # Or it would time several orders of each sum, and might keep another after a resume.
+            # Inductor would otherwise time several orders of each sum, and might keep another after a resume.
             arguments["options"] = {"deterministic": True, **(arguments["options"] or {})}
     try:
         return torch.compile(model, **arguments)
-    except RuntimeError as error:  # an unknown option, or a value of the wrong type
+    except RuntimeError as error:  # An option is unknown, or has a value of the wrong type.
         raise InputError(f"`train.compile`: {str(error).partition(', known options')[0]}") from None

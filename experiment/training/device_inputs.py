@@ -11,11 +11,13 @@ from data.processes.device import DeviceProcesses
 from experiment.run.progress import Progress
 from experiment.training.seeds import Seeds
 
-LARGE_BYTES = 1 << 20  # a smaller copy takes the GPU less time than a change of stream takes the host
-STEPS_AHEAD = 3
+LARGE_BYTES = 1 << 20  # A smaller copy takes the GPU less time than changing CUDA streams takes the host.
+STEPS_AHEAD = 3  # how far the host may run ahead of the GPU
 
 
 class DeviceInputs:
+    """Moves a step's batches to the device, and passes them through `train.device_processes`."""
+
     def __init__(
         self, device: torch.device, processes: DeviceProcesses, seeds: Seeds, progress: Progress
     ) -> None:
@@ -26,16 +28,20 @@ class DeviceInputs:
         self.copier = OverlappedCopier(device) if device.type == "cuda" else None
 
     def prepare(self, contents: list[Any]) -> list[Any]:
-        batches = self.copier(contents) if self.copier else [to_device(one, self.device) for one in contents]
+        """Return the collated batches of one step as the model takes them."""
+        if self.copier:
+            batches = self.copier(contents)
+        else:
+            batches = [to_device(content, self.device) for content in contents]
         if self.processes:
-            for place, batch in enumerate(batches):
-                self.seeds.seed_device_processes(self.progress.step, place)
-                batches[place] = self.processes(batch)
+            for number, batch in enumerate(batches):
+                self.seeds.seed_device_processes(self.progress.step, number)
+                batches[number] = self.processes(batch)
         return batches
 
 
 class OverlappedCopier:
-    """Copies large tensors on a stream of their own, while the GPU is still busy with earlier steps."""
+    """Copies large tensors on a CUDA stream of their own, while the GPU is still busy with earlier steps."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -44,6 +50,7 @@ class OverlappedCopier:
         self.is_copying = False
 
     def __call__(self, contents: list[Any]) -> list[Any]:
+        """Return the batches on the GPU. Work that is queued after this waits until they have arrived."""
         batches = map_tensors(contents, self.copy)
         if self.is_copying:
             self.is_copying = False
@@ -51,6 +58,7 @@ class OverlappedCopier:
         return [expanded(batch) for batch in batches]
 
     def copy(self, tensor: Tensor) -> Tensor:
+        """Start copying one tensor to the GPU: a large one on the side CUDA stream, a small one directly."""
         if host_bytes(tensor) < LARGE_BYTES or tensor.is_nested or tensor.is_quantized:
             return moved(tensor, self.device)
         main = torch.cuda.current_stream(self.device)
@@ -59,12 +67,13 @@ class OverlappedCopier:
             self.keep_pace_with(main)
         with torch.cuda.stream(self.stream):
             copy = moved(tensor, self.device)
-        copy.record_stream(main)  # or a later copy could be given its memory while the model still reads it
+        # Without this, a later copy could be given the same memory while the model still reads it.
+        copy.record_stream(main)
         return copy
 
     def keep_pace_with(self, main: torch.cuda.Stream) -> None:
-        """Each step that the host is ahead holds a batch in the GPU's memory."""
-        start = torch.cuda.Event(blocking=True)  # a wait that spins would take a core from the workers
+        """Wait if the host is too many steps ahead of the GPU, since each holds a batch in its memory."""
+        start = torch.cuda.Event(blocking=True)  # A wait that spins would take a core from the workers.
         start.record(main)
         self.step_starts.append(start)
         if len(self.step_starts) > STEPS_AHEAD:

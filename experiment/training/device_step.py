@@ -24,9 +24,11 @@ from experiment.training.settings import TrainSettings
 
 
 class StepOutput(NamedTuple):
+    """What one update reports, as tensors that have not been read yet."""
+
     values: list[dict[str, Any]]  # for each batch: `loss`, its terms and the model's metrics
-    skipped: Tensor | bool  # because something was not finite
-    grad_norm: Tensor | None  # if the gradient is clipped
+    skipped: Tensor | bool  # whether the update was left out, because something was not finite
+    grad_norm: Tensor | None  # None unless the gradient is clipped
     loss_scale: Tensor | float  # 1 unless the precision is fp16
 
 
@@ -35,7 +37,7 @@ class Passes(NamedTuple):
 
     values: list[dict[str, Any]]
     losses: list[Tensor]
-    statistics: list[Tensor]  # of the norm layers, from before the passes
+    statistics: list[Tensor]  # the norm layers' running statistics, from before the passes
 
 
 class Gradients(NamedTuple):
@@ -48,7 +50,7 @@ class Gradients(NamedTuple):
 
 
 class Step(Protocol):
-    """A DeviceStep, or something that runs one in another way."""
+    """A DeviceStep, or a wrapper that runs one in another way, such as by replaying a CUDA graph."""
 
     scaler: torch.amp.GradScaler | None
 
@@ -62,6 +64,12 @@ class Step(Protocol):
 
 
 class DeviceStep:
+    """Takes one optimizer update: forward, backward, the sum over processes, clipping and the step.
+
+    Args:
+        after_backward: Is called when the gradients are complete, and before they are clipped.
+    """
+
     def __init__(
         self,
         model: nn.Module,
@@ -70,6 +78,7 @@ class DeviceStep:
         device: torch.device,
         parallelism: Parallelism,
         timer: PhaseTimer,
+        after_backward: Callable[[], None] | None = None,
     ) -> None:
         self.clip_norm = settings.clip_norm
         self.skips_non_finite = settings.non_finite_limit is not None
@@ -80,7 +89,7 @@ class DeviceStep:
         self.parallelism = parallelism
         self.timer = timer
         self.before_last_backward = parallelism.before_last_backward
-        self.after_backward: Callable[[], None] | None = None  # the hooks', if any has that method
+        self.after_backward = after_backward
 
     def __call__(
         self,
@@ -109,22 +118,25 @@ class DeviceStep:
         batches: list[Any],
         weights: Sequence[float | Tensor],
     ) -> Passes:
-        """Forward and backward for each batch. A weight may be a tensor unless it is 0."""
+        """Run the forward and backward pass of each batch, and so accumulate this process's gradients.
+
+        Each loss is multiplied by its batch's weight, which may be a tensor unless it is 0.
+        """
         statistics = self.statistics.copy() if self.skips_non_finite else []
         for parameter in parameters:
             parameter.grad = None
         values, losses = [], []
         for batch, weight in zip(batches, weights, strict=True):
             loss, batch_values = self.parallelism.call_model(self.forward, compute_loss, batch)
-            counts = torch.is_tensor(weight) or weight != 0
+            has_weight = torch.is_tensor(weight) or weight != 0
             values.append(batch_values)
-            losses.append(batch_values["loss"] if counts else torch.zeros_like(loss))
+            losses.append(batch_values["loss"] if has_weight else torch.zeros_like(loss))
             self.timer.lap("forward")
-            if not counts:
+            if not has_weight:
                 self.parallelism.backward_and_discard(loss, parameters)
             if len(values) == len(batches):
                 self.before_last_backward(optimizer)
-            if counts:
+            if has_weight:
                 if torch.is_tensor(weight) or weight != 1:
                     loss = loss * weight
                 (self.scaler.scale(loss) if self.scaler else loss).backward()
@@ -132,6 +144,7 @@ class DeviceStep:
         return Passes(values, losses, statistics)
 
     def forward(self, compute_loss: Callable[[Any], Any], batch: Any) -> tuple[Tensor, dict[str, Any]]:
+        """Return a batch's loss, computed under autocast, and the values to log for it."""
         with self.autocast:
             result = compute_loss(batch)
         return read_loss(result)
@@ -143,6 +156,7 @@ class DeviceStep:
         passes: Passes,
         make_closure: Callable[[Gradients], Callable[[], float]] | None = None,
     ) -> StepOutput:
+        """Finish the gradients and step the optimizer. A skipped step also undoes the norm statistics."""
         gradients = self.finish_gradients(optimizer, parameters, passes)
         closure = [make_closure(gradients)] if make_closure else []
         with self.rates(optimizer):
@@ -154,6 +168,7 @@ class DeviceStep:
         return StepOutput(gradients.values, skipped, gradients.norm, gradients.loss_scale)
 
     def finish_gradients(self, optimizer: Optimizer, parameters: list[Tensor], passes: Passes) -> Gradients:
+        """Sum the gradients over the processes, unscale them, call the hooks, and clip them."""
         loss_checks = self.parallelism.reduce_gradients(optimizer, passes.losses)
         if self.parallelism.group.size > 1:
             self.timer.lap("exchange")
@@ -169,7 +184,10 @@ class DeviceStep:
     def closure(
         self, compute_again: Callable[[], Gradients], weights: list[float], first: Gradients
     ) -> Callable[[], float]:
-        """For an optimizer that asks for the loss and its gradient several times in a step."""
+        """Return the closure for an optimizer that, like LBFGS, asks for the loss several times in a step.
+
+        The first call uses the gradients that exist already, and each later one computes them again.
+        """
         if self.scaler:
             raise InputError(
                 "`precision: fp16` cannot scale the loss of an optimizer with a closure; use bf16"
@@ -179,15 +197,15 @@ class DeviceStep:
         def total_loss() -> float:
             values = (unused.pop() if unused else compute_again()).values
             pairs = zip(values, weights, strict=True)
-            own = sum(float(one["loss"]) * weight for one, weight in pairs if weight)
-            return sum(self.parallelism.group.all_gather(own))
+            local_loss = sum(float(batch_values["loss"]) * weight for batch_values, weight in pairs if weight)
+            return sum(self.parallelism.group.all_gather(local_loss))
 
         return total_loss
 
     def step_optimizer(
         self, optimizer: Optimizer, parameters: list[Tensor], gradients: Gradients, *closure: Any
     ) -> Tensor | bool:
-        """Returns whether the step was skipped."""
+        """Step the optimizer unless a loss or a gradient is not finite. Return whether it was skipped."""
         if self.skips_non_finite:
             norm = gradients.norm
             checks = self.parallelism.gradient_checks(parameters) if norm is None else [norm]
@@ -208,12 +226,17 @@ class NormStatistics:
             if getattr(module, "track_running_stats", False):
                 for buffer in module.buffers():
                     groups.setdefault((buffer.dtype, buffer.device), []).append(buffer.view(-1))
-        self.groups = list(groups.values())  # each is copied in one operation
+        self.groups = list(groups.values())  # The buffers of one group are copied in one operation.
 
     def copy(self) -> list[Tensor]:
+        """Return the statistics as they are now, as one flat tensor for each dtype and device."""
         return [torch.cat(group) for group in self.groups]
 
     def restore_if(self, condition: Tensor | bool, copies: list[Tensor]) -> None:
+        """Put back what `copy` returned, if the condition holds.
+
+        A tensor condition is not read by the host.
+        """
         if condition is False:
             return
         for saved, group in zip(copies, self.groups, strict=True):

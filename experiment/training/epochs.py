@@ -1,12 +1,12 @@
-"""The start and end of each epoch, for the hooks."""
+"""Calling the hooks at the start and the end of each epoch."""
 
 import logging
 from contextlib import AbstractContextManager
 from typing import Any
 
-from data.loading.feeds import Feed, IndexedFeed
+from data.loading.dataset_interface import has_state
+from data.loading.feeds import EpochLength, Feed
 from data.loading.sampler import Position
-from experiment.checkpoints.components import is_stateful
 from experiment.run.progress import Progress
 from experiment.training.hooks import Hooks
 from experiment.training.seeds import Seeds
@@ -15,7 +15,10 @@ log = logging.getLogger("labrig")
 
 
 class Epochs:
-    """Checkpoints hold `progress.begun_epoch`, so a resumed run calls no hook a second time."""
+    """Calls `before_epoch` and `after_epoch` once for each epoch.
+
+    Checkpoints hold `progress.begun_epoch`, so a run that resumes within an epoch does not begin it again.
+    """
 
     def __init__(
         self,
@@ -26,37 +29,40 @@ class Epochs:
         seeds: Seeds,
         unsafe_to_save: AbstractContextManager[None],
     ) -> None:
-        self.progress, self.dataset, self.hooks, self.seeds = progress, dataset, hooks, seeds
+        self.progress = progress
+        self.dataset = dataset
+        self.hooks = hooks
+        self.seeds = seeds
         self.unsafe_to_save = unsafe_to_save
         # With a larger batch size, a resumed run may find no batch left in its epoch.
-        is_counted = isinstance(feed, IndexedFeed) and feed.has_exact_length
+        is_counted = feed.epoch_length is EpochLength.COUNTED
         self.is_used_up = is_counted and feed.batches_left(progress.position.sample) == 0
         # A hook's `before_train` can put back what its `before_epoch` changed.
-        owners = [getattr(method, "__self__", None) for method in hooks.methods["before_epoch"]]
-        self.may_lose_changes = not (
-            is_stateful(dataset) or all(hasattr(one, "before_train") for one in owners)
-        )
+        can_restore = all(hasattr(hook, "before_train") for hook in hooks.having("before_epoch"))
+        self.may_lose_changes = not (has_state(dataset) or can_restore)
 
     def begin_if_due(self) -> None:
-        """Before a step's batches are fetched."""
+        """Begin a new epoch if the next batch is its first. The loop calls this before it fetches a step."""
         progress = self.progress
         if progress.position.epoch == progress.begun_epoch and not self.is_used_up:
             return
         with self.unsafe_to_save:
             if self.is_used_up:
-                self.is_used_up, progress.position = False, Position(progress.position.epoch + 1)
+                self.is_used_up = False
+                progress.position = Position(progress.position.epoch + 1)
                 self.seeds.seed_epoch(progress.epoch)
                 self.hooks.call("after_epoch")
             progress.epoch = progress.begun_epoch = progress.position.epoch
-            if self.hooks.methods["before_epoch"]:
+            if self.hooks.having("before_epoch"):
                 self.call_before_epoch()
 
     def end_if_due(self) -> None:
-        """After a step."""
+        """Call the hooks' `after_epoch` if the step that has just been taken was the epoch's last."""
         if self.progress.position.epoch > self.progress.epoch:
             self.hooks.call("after_epoch")
 
     def call_before_epoch(self) -> None:
+        """Call the hooks, and warn once if they set an attribute of the dataset that a resume would lose."""
         before = dict(getattr(self.dataset, "__dict__", {}))
         self.seeds.seed_epoch(self.progress.epoch)
         self.hooks.call("before_epoch")

@@ -24,87 +24,103 @@ class Hook(Protocol):
     any_method_suffices: ClassVar[bool] = True
 
     def before_train(self, trainer: Trainer) -> None:
-        """At each start, resumed or not."""
+        """Run at each start of the run, whether it is resumed or not."""
 
     def before_epoch(self, trainer: Trainer) -> None:
-        """Once for each epoch, before its first batch is fetched. `trainer.epoch` is its number."""
+        """Run once for each epoch, before its first batch is fetched. `trainer.epoch` is its number."""
 
     def before_step(self, trainer: Trainer) -> None:
-        """The learning rate is set, and `trainer.step` counts the steps before this one."""
+        """Run before each step, once its learning rate is set. `trainer.step` counts the earlier steps."""
 
     def after_backward(self, trainer: Trainer) -> None:
-        """The gradients are complete, summed over the processes and unscaled, and not yet clipped."""
+        """Run when the gradients are complete, summed over the processes and unscaled, but not clipped."""
 
     def after_step(self, trainer: Trainer) -> None:
-        """After the update, and before that step's logging, validation and checkpoint."""
+        """Run after the update, and before that step's logging, validation and checkpoint."""
 
     def after_epoch(self, trainer: Trainer) -> None:
-        """Once for each epoch that is completed, right after its last `after_step`."""
+        """Run once for each epoch that is completed, right after its last `after_step`."""
 
     def after_validation(self, trainer: Trainer, scores: dict[str, dict[str, float]]) -> None:
-        """`scores` holds each loader's metrics."""
+        """Run after each validation. `scores` holds each loader's metrics."""
 
     def after_train(self, trainer: Trainer) -> None:
-        """When the loop ends, whether finished or stopped, but not after an error."""
+        """Run when the loop ends, whether finished or stopped, but not after an error."""
 
 
 POINTS = [name for name in vars(Hook) if name.startswith(("before_", "after_"))]
 
 
 class Hooks:
-    """Calls every hook that has a method for the point."""
+    """The hooks of a run. A point of the loop is named by the method of `Hook` that is called there."""
 
     def __init__(self, hooks: Sequence[Any], trainer: Trainer) -> None:
         self.trainer = trainer
+        self.hooks: list[Any] = []
         self.methods: dict[str, list[Callable[..., None]]] = {point: [] for point in POINTS}
         for hook in hooks:
             self.add(hook)
 
     def add(self, hook: Any) -> None:
+        """Add a hook, which is called after those that are there already."""
+        self.hooks.append(hook)
         for point, methods in self.methods.items():
             if hasattr(hook, point):
                 methods.append(getattr(hook, point))
 
+    def having(self, point: str) -> list[Any]:
+        """Return the hooks that have a method for this point of the loop."""
+        return [hook for hook in self.hooks if hasattr(hook, point)]
+
     def call(self, point: str, *arguments: Any) -> None:
+        """Call each hook's method for this point, with the trainer and any further arguments."""
         for method in self.methods[point]:
             method(self.trainer, *arguments)
 
 
 def hook_mistakes(hook: Any) -> Iterator[tuple[str, str]]:
-    """The methods of a hook's class that look meant for the loop, but that it would not or could not call.
+    """Yield a problem and its fix for each method of a hook's class that the loop would not or could not
+    call.
 
-    Each is given as a problem and its fix.
+    Only methods whose names start with `before_` or `after_` are looked at.
     """
     for name, method in inspect.getmembers(hook, inspect.isfunction):
         if name not in POINTS and name.startswith(("before_", "after_")):
             yield f"the loop never calls {hook.__name__}.{name}", suggest(name, POINTS)
         elif name in POINTS and not isinstance(inspect.getattr_static(hook, name), staticmethod):
-            wanted = list(inspect.signature(getattr(Hook, name)).parameters)
+            parameters = list(inspect.signature(getattr(Hook, name)).parameters)
             try:
-                inspect.signature(method).bind(*wanted)
+                inspect.signature(method).bind(*parameters)
             except TypeError:
-                yield f"{hook.__name__}.{name} takes other arguments", f"write `{name}({', '.join(wanted)})`"
+                yield (
+                    f"{hook.__name__}.{name} takes other arguments",
+                    f"write `{name}({', '.join(parameters)})`",
+                )
 
 
 def leftover_callbacks(hook: Any) -> Iterator[tuple[str, str]]:
-    """The same for methods of a Lightning or transformers callback, unless the hook calls them itself."""
-    methods = dict(inspect.getmembers(hook, inspect.isfunction))
-    used = {name for method in methods.values() for name in method.__code__.co_names}
-    for name, method in methods.items():
-        is_empty_default = str(method.__module__).endswith((".callbacks.callback", ".trainer_callback"))
-        if (name in CALLBACK_METHODS or name.startswith("on_")) and not is_empty_default and name not in used:
-            ours = CALLBACK_METHODS.get(name)
-            fix = f"move its code to `{ours}`" if ours else f"move its code to one of {', '.join(POINTS)}"
+    """Yield a problem and its fix for each method of a hook's class that is named as a callback's would be.
+
+    Lightning and transformers call methods such as `on_train_epoch_end`, and labrig's loop does not.
+    """
+    used = {n for _, m in inspect.getmembers(hook, inspect.isfunction) for n in m.__code__.co_names}
+    for name, method in inspect.getmembers(hook, inspect.isfunction):
+        # Those libraries' base classes have an empty method for every event.
+        is_inherited = str(method.__module__).endswith((".callbacks.callback", ".trainer_callback"))
+        if (name in CALLBACK_METHODS or name.startswith("on_")) and not is_inherited and name not in used:
+            point = CALLBACK_METHODS.get(name)
+            destination = f"`{point}`" if point else f"one of {', '.join(POINTS)}"
+            fix = f"move its code to {destination}"
             yield f"the loop never calls {hook.__name__}.{name}", fix
 
 
 class Trace:
-    """Profiles a few steps, after two that warm up."""
+    """A hook that profiles three steps, after two that warm up, and writes a Chrome trace of them."""
 
     def before_train(self, trainer: Trainer) -> None:
         self.file = trainer.folder / "trace.json"
-        left = (trainer.total_steps or trainer.step + 5) - trainer.step
-        schedule = torch.profiler.schedule(wait=0, warmup=min(2, max(left - 3, 0)), active=3, repeat=1)
+        steps_left = (trainer.total_steps or trainer.step + 5) - trainer.step
+        schedule = torch.profiler.schedule(wait=0, warmup=min(2, max(steps_left - 3, 0)), active=3, repeat=1)
         self.profiler = torch.profiler.profile(schedule=schedule, on_trace_ready=self.write)
         self.profiler.start()
 

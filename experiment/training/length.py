@@ -2,20 +2,21 @@
 
 import math
 
-from data.loading.feeds import Feed, IndexedFeed
+from data.loading.feeds import EpochLength, Feed
 from experiment.run.progress import Progress
 from experiment.training.settings import TrainSettings
 
 
 def steps_in_epoch(feed: Feed, accumulate: int, first_sample: int = 0) -> int:
-    """From that sample to the epoch's end. It is 0 if the feed's length is unknown."""
+    """Return the number of steps from `first_sample` to the epoch's end, or 0 if the feed has no length."""
     return math.ceil((feed.batches_left(first_sample) or 0) / accumulate)
 
 
 class RunLength:
-    """The length in `steps` and in `epochs`, each None if it cannot be known.
+    """The length of a run in `steps` and in `epochs`, each of which is None if it cannot be known.
 
-    It is worked out from `progress` on, since the batch size may differ from that of the steps so far.
+    The file gives one of the two, and the other is worked out from `progress` on, since the batch size may
+    differ from that of the steps so far. `step_limit` and `epoch_limit` are what ends the run.
     """
 
     def __init__(
@@ -28,19 +29,20 @@ class RunLength:
         per_epoch = steps_in_epoch(feed, settings.accumulate)
         if not per_epoch:
             return
-        if not feed.has_exact_length:  # the estimate must not change on a resume, as schedules follow it
-            progress = Progress()
+        if feed.epoch_length is EpochLength.ESTIMATED:
+            progress = Progress()  # The estimate must not change on a resume, since schedules follow it.
         epoch, sample = progress.position
         step_at_epoch_end = progress.step + steps_in_epoch(feed, settings.accumulate, sample)
         if self.epoch_limit:
             steps = step_at_epoch_end + (self.epoch_limit - epoch - 1) * per_epoch
             self.steps = max(min(steps, self.step_limit or steps), progress.step)
-            if steps == progress.step and isinstance(feed, IndexedFeed):
-                self.step_limit = steps  # the rest of the last epoch is too short for a larger batch
+            if steps == progress.step and feed.epoch_length is EpochLength.COUNTED:
+                self.step_limit = steps  # The rest of the last epoch is too short for a larger batch.
         elif self.step_limit:
             self.epochs = epoch + 1 + math.ceil((self.step_limit - step_at_epoch_end) / per_epoch)
 
     def is_over(self, progress: Progress) -> bool:
+        """Return whether the run has reached its length, or was ended early by `Trainer.stop`."""
         return (
             progress.step >= (self.step_limit or math.inf)
             or progress.position.epoch >= (self.epoch_limit or math.inf)
@@ -48,6 +50,7 @@ class RunLength:
         )
 
     def epochs_done(self, progress: Progress) -> float:
+        """Return the number of epochs so far, with the fraction of the current one if that is known."""
         epoch, sample = progress.position
         if not self.samples_in_epoch:
             return epoch
@@ -57,6 +60,7 @@ class RunLength:
     def as_dict(self) -> dict[str, int | None]:
         return {"steps": self.steps, "epochs": self.epochs}
 
-    def is_longer_than(self, other: dict[str, int | None]) -> bool:
-        unit = "steps" if other["steps"] and self.steps else "epochs"
-        return (self.as_dict()[unit] or 0) > (other[unit] or 0)
+    def is_longer_than(self, earlier: dict[str, int | None]) -> bool:
+        """Return whether the run is now longer than `earlier`, which is a checkpoint's copy of `as_dict`."""
+        unit = "steps" if earlier["steps"] and self.steps else "epochs"
+        return (self.as_dict()[unit] or 0) > (earlier[unit] or 0)

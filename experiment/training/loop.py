@@ -23,6 +23,8 @@ from experiment.training.validator import Validator
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingLoop:
+    """Takes the steps of a run, and between them does its duties: it logs, plots, validates and saves."""
+
     progress: Progress
     length: RunLength
     timetable: Timetable
@@ -41,7 +43,8 @@ class TrainingLoop:
     timer: PhaseTimer
 
     def train(self) -> None:
-        self.do_pending_tasks()  # any that a stop cut short
+        """Take steps until the run's length is reached, and save the final checkpoint."""
+        self.do_pending_tasks()  # A stop may have cut some short.
         while not self.length.is_over(self.progress):
             self.stopper.check()
             self.epochs.begin_if_due()
@@ -53,6 +56,7 @@ class TrainingLoop:
         self.checkpointer.save_final()
 
     def step(self, batches: list[Batch]) -> None:
+        """Train on one step's batches, move the progress on, and note which duties are now due."""
         progress = self.progress
         progress.epoch = batches[0].epoch
         inputs = self.updater.begin_step(batches)
@@ -71,7 +75,10 @@ class TrainingLoop:
         self.logger.bar.update()
 
     def do_pending_tasks(self) -> None:
-        """A task stays pending until it is done, so one that a stop cuts short is done on resuming."""
+        """Do the duties that are due.
+
+        Each stays pending until done, so a resume finishes an interrupted one.
+        """
         pending = self.progress.pending
         if "log" in pending:
             self.log()
@@ -79,11 +86,13 @@ class TrainingLoop:
             self.plot()
         if "validate" in pending:
             self.validate()
-        if is_save_due := "save" in pending:
-            self.timetable.mark_done("save")  # first, so that a checkpoint does not list its own save
+        is_save_due = "save" in pending
+        if is_save_due:
+            self.timetable.mark_done("save")  # This comes first, so no checkpoint lists its own save as due.
         self.checkpointer.save_if_due(periodic=is_save_due)
 
     def log(self) -> None:
+        """Log the means of the training values since the last call, with the current learning rates."""
         with self.checkpointer.unsafe_to_save:
             if means := self.updater.metrics.take_means():
                 values = means | self.optimizers.learning_rates()
@@ -97,6 +106,7 @@ class TrainingLoop:
         self.timer.lap("plots")
 
     def validate(self) -> None:
+        """Score the validation loaders, log the scores, and pass them to the checkpointer and the hooks."""
         scores, monitored, pictures = self.validator.validate(self.progress.step, self.stopper.check)
         with self.checkpointer.unsafe_to_save:
             self.progress.scores, self.progress.validated_step = scores, self.progress.step
@@ -109,7 +119,10 @@ class TrainingLoop:
         self.timer.lap("validation")
 
     def run(self) -> None:
-        """`train`, with what comes before and after. Raises Stopped if the run was asked to stop."""
+        """Call `train` between the hooks' `before_train` and `after_train`, and save if it ends early.
+
+        Raises Stopped if the run was asked to stop.
+        """
         self.seeds.seed_start(self.progress.step)
         self.hooks.call("before_train")
         self.stopper.agree_on_end()
@@ -120,7 +133,7 @@ class TrainingLoop:
             self.hooks.call("after_train")
             raise
         except Exception:
-            if self.trainer.process_count == 1:  # a save needs all processes, and only this one is here
+            if self.trainer.process_count == 1:  # A save needs all processes, and only this one failed.
                 self.checkpointer.save_before_exit()
             raise
         self.hooks.call("after_train")

@@ -1,4 +1,4 @@
-"""The `train` section."""
+"""The `train` section of an experiment file."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +20,7 @@ from experiment.training.stopping import EarlyStopping
 
 
 def in_steps_or_epochs(moment: Interval) -> Interval:
+    """Return a moment of `unfreeze`, after checking that it does not go by the clock."""
     if moment.unit not in ("step", "epoch"):
         raise ValueError("write a number of steps, or `2 epochs`")
     return moment
@@ -33,16 +34,17 @@ class TrainSettings:
         data_loader: The training batches, of one loader or of several.
         device_processes: What each training batch passes through, in order, once it is on the device.
         scheduler: The optimizer and its learning rate. A Trainer that makes its own optimizers needs none.
-        epochs: The length of the run.
+        epochs: The length of the run, in passes over the data.
         steps: The length in steps, in place of `epochs`; the data is cycled.
         model_saver: Which checkpoints are kept.
         checkpoint: What to resume or fine-tune.
-        accumulate: Batches in a step.
+        accumulate: The number of batches in a step.
         clip_norm: The largest norm of the gradient; the norm is then logged.
-        non_finite_limit: Steps in a row that may be skipped for NaN or infinity; null turns the check off.
+        non_finite_limit: How many steps in a row may be skipped for NaN or infinity before the run fails.
+            null turns the check off.
         ema: The decay of a moving average of the weights, which is then what is validated and saved.
         frozen: Modules or parameters that are not trained, by name or with `*`.
-        unfreeze: For such names, the steps or epochs after which they are trained.
+        unfreeze: For names like those of `frozen`, the steps or epochs after which they are trained.
         activation_checkpointing: Modules that compute their activations again in the backward pass.
         sync_batch_norm: With several processes, BatchNorm takes its statistics over the whole batch.
         sharding: With several processes, cut the model among them: `full`, `hybrid` or the longer form.
@@ -85,6 +87,7 @@ class TrainSettings:
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        """Yield the keys of this section that cannot go together, for the check to report."""
         if arguments.get("cuda_graph") and has_own_graphs(getattr(arguments.get("compile"), "arguments", {})):
             problem = "so compiled, the model makes CUDA graphs of its own, which `cuda_graph` cannot capture"
             yield Objection("compile", problem, "leave `mode` out, or use `max-autotune-no-cudagraphs`")

@@ -3,7 +3,7 @@
 import logging
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from time import monotonic
@@ -14,7 +14,7 @@ from pydantic import PositiveInt
 from torch import nn
 
 from concern.errors import RunError
-from data.loading.loader import loading_feed
+from data.loading.feeds import DatasetFeed, Feed
 from data.loading.workers import STOP_SIGNALS, STUCK_SECONDS
 from experiment.distributed.parallelism import Parallelism
 from experiment.run.progress import Progress
@@ -24,11 +24,11 @@ log = logging.getLogger("labrig")
 
 TIME_LIMIT = "the time limit"
 PRUNED = "the search"
-SAFETY_FACTOR = 1.5
+SAFETY_FACTOR = 1.5  # by which a step or a save may take longer than the earlier ones
 EXIT_SECONDS = 1.0  # for closing files and workers, and for Python itself to end
-REPEAT_SECONDS = 0.5  # a wrapper such as make passes on the Ctrl-C that the terminal already sent
+REPEAT_SECONDS = 0.5  # A wrapper such as make passes on the Ctrl-C that the terminal has sent already.
 DATA_SECONDS = 2.0  # how long a stop waits for a batch
-LONG_DATA_SECONDS = 20.0  # the same, where no exact checkpoint can be saved without that batch
+LONG_DATA_SECONDS = 20.0  # how long it waits if no exact checkpoint can be saved without that batch
 POLL_SECONDS = 0.2
 
 
@@ -37,10 +37,10 @@ class Stopped(BaseException):
 
 
 class Vote(NamedTuple):
-    """What one process asks of all."""
+    """One process's reasons to end the run, which all processes then obey."""
 
-    ended_by: str | None  # to finish the run, as `Trainer.stop` asked
-    stopped_by: str | None  # to stop it for now
+    ended_by: str | None  # the reason to finish the run, as given to `Trainer.stop`
+    stopped_by: str | None  # the reason to stop for now, such as a signal
 
 
 class Stopper:
@@ -48,7 +48,8 @@ class Stopper:
 
     Args:
         deadline: A time of `time.monotonic`, by which the process must have ended.
-        seconds_to_save: How long the last save will take.
+        seconds_to_save: Returns how long the last save will take.
+        feeds: The feeds of training and validation, whose wait for a batch a stop may have to cut short.
     """
 
     def __init__(
@@ -58,15 +59,20 @@ class Stopper:
         progress: Progress,
         model: nn.Module,
         parallelism: Parallelism,
+        feeds: Sequence[Feed] = (),
     ) -> None:
         self.deadline = deadline
         self.seconds_to_save = seconds_to_save
         self.progress = progress
         self.model = model
-        self.parallelism, self.group = parallelism, parallelism.group
+        self.parallelism = parallelism
+        self.group = parallelism.group
+        self.feeds = feeds
         self.signal: signal.Signals | None = None
         self.signalled_at = 0.0
-        self.request: str | None = None  # a reason to stop that another part of labrig has
+        self.request: str | None = (
+            None  # a reason to stop that another part of labrig sets, as a search's hook does
+        )
         self.started = monotonic()
         self.last_check: float | None = None
         self.longest_gap = 0.0  # between two checks
@@ -78,17 +84,17 @@ class Stopper:
         self.group.pulse.step = self.progress.step
         votes, self.votes = self.votes, None
         if votes is None:
-            reason = self.group.first_vote(self.own_reason())
+            reason = self.group.first_vote(self.local_reason())
         else:
             reason = next((vote.stopped_by for vote in votes if vote.stopped_by), None)
         if reason:
             raise Stopped(reason)
 
     def sync_processes(self) -> None:
-        """After each step the processes exchange the model's buffers, and their votes travel with those."""
+        """Exchange the model's buffers after a step, and in the same message each process's wish to stop."""
         if self.group.size == 1:
             return
-        vote = Vote(self.progress.ended_by, self.own_reason())
+        vote = Vote(self.progress.ended_by, self.local_reason())
         self.votes = self.parallelism.sync_and_vote(self.model, None if vote == (None, None) else vote)
         for vote in self.votes:
             if vote.ended_by is not None:
@@ -96,11 +102,14 @@ class Stopper:
                 break
 
     def agree_on_end(self) -> None:
-        """A hook may have ended the run in one process only."""
+        """End the run in all processes if a hook has ended it in any one."""
         self.progress.ended_by = self.group.first_vote(self.progress.ended_by)
 
-    def own_reason(self) -> str | None:
-        """A request, a signal, or too little time to reach the next check and then save."""
+    def local_reason(self) -> str | None:
+        """Return this process's reason to stop, or None.
+
+        That is a request, a signal, or too little time left to reach the next check and then save.
+        """
         if self.request:
             return self.request
         if self.signal:
@@ -116,8 +125,9 @@ class Stopper:
 
     @contextmanager
     def handling_signals(self) -> Iterator[None]:
+        """Within the block, a stop signal is noted for the next `check` rather than ending the process."""
         handlers = {}
-        if threading.current_thread() is threading.main_thread():  # no other may set handlers
+        if threading.current_thread() is threading.main_thread():  # No other thread may set handlers.
             handlers = {number: signal.signal(number, self.on_signal) for number in STOP_SIGNALS}
         try:
             with self.interrupting_waits() if handlers and hasattr(signal, "SIGURG") else nullcontext():
@@ -127,6 +137,7 @@ class Stopper:
                 signal.signal(number, handler)
 
     def on_signal(self, number: int, frame: FrameType | None) -> None:
+        """Note the first stop signal. A second Ctrl-C ends the run at once."""
         if self.signal is None:
             self.signalled_at, self.signal = monotonic(), signal.Signals(number)
         elif number == signal.SIGINT and monotonic() - self.signalled_at > REPEAT_SECONDS:
@@ -134,9 +145,10 @@ class Stopper:
 
     @contextmanager
     def interrupting_waits(self) -> Iterator[None]:
-        """Data that never comes would keep the loop from its next `check`.
+        """Within the block, interrupt a wait for data that keeps an overdue stop from its next `check`.
 
-        Only a signal wakes the main thread from any wait. SIGURG is free, and harmless if it comes late.
+        Only a signal wakes the main thread from every kind of wait, so a thread sends it SIGURG. That signal
+        is otherwise unused, and is harmless if it comes late.
         """
         done, main_thread = threading.Event(), threading.get_ident()
 
@@ -156,26 +168,36 @@ class Stopper:
             signal.signal(signal.SIGURG, handler or signal.SIG_DFL)
 
     def overdue_reason(self, patience: float) -> str | None:
-        """The reason for a stop that `check` should have made by now."""
+        """Return the reason for a stop that has waited more than `patience` seconds for `check`, or None."""
         now = monotonic()
         if self.signal and now - self.signalled_at > patience:
             return self.signal.name
         if self.deadline is None or now - (self.last_check or self.started) < patience:
             return None
-        to_end = SAFETY_FACTOR * self.seconds_to_save() + STUCK_SECONDS + EXIT_SECONDS
-        return TIME_LIMIT if now + to_end > self.deadline else None
+        seconds_to_exit = SAFETY_FACTOR * self.seconds_to_save() + STUCK_SECONDS + EXIT_SECONDS
+        return TIME_LIMIT if now + seconds_to_exit > self.deadline else None
 
     def stop_if_loading(self, number: int, frame: FrameType | None) -> None:
-        if not (frame and (feed := loading_feed(frame))):
+        """Handle SIGURG: give up a batch that does not come, by raising from inside the wait for it."""
+        feed = self.loading_feed()
+        if feed is None:
             return
         is_exact = self.group.size == 1 and feed.is_safe_to_interrupt()
         if not (reason := self.overdue_reason(DATA_SECONDS if is_exact else LONG_DATA_SECONDS)):
             return
-        if self.group.size > 1:  # the others are in the middle of the step
+        if self.group.size > 1:  # The other processes are in the middle of the step.
             raise RunError(f"stopped by {reason} while no batch came; resume from the last checkpoint")
         if not is_exact:
             log.warning("the dataset's state is saved in the middle of a batch, so a resume may not be exact")
         raise Stopped(reason)
+
+    def loading_feed(self) -> DatasetFeed | None:
+        """Return the feed that is making a batch or waiting for one at this moment, if any is."""
+        for feed in self.feeds:
+            for dataset_feed in feed.dataset_feeds():
+                if dataset_feed.is_loading:
+                    return dataset_feed
+        return None
 
 
 @dataclass(kw_only=True)
@@ -183,7 +205,7 @@ class EarlyStopping(PlateauCounter):
     """End the run when a score stops improving.
 
     Args:
-        patience: Validations in a row without improvement.
+        patience: The number of validations in a row without improvement that ends the run.
     """
 
     patience: PositiveInt

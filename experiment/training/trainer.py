@@ -1,6 +1,7 @@
 """The Trainer: what users subclass to change the step, and what hooks are handed."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,23 @@ from experiment.model.forward import LossCount, detached, scalar
 from experiment.optim.joint import JointOptimizer
 from experiment.run.metrics import metric_name
 from experiment.run.progress import Progress
-from experiment.training.compiling import compiled
+from experiment.training.compiling import compile_model
 from experiment.training.length import RunLength
 from experiment.training.settings import TrainSettings
 from experiment.training.updater import Updater
 from structure.joined import users_module
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunContext:
+    """The parts of a run that a Trainer works with."""
+
+    experiment: Any  # This is the Experiment, whose module imports this one.
+    model: nn.Module
+    folder: Path
+    progress: Progress
+    length: RunLength
+    updater: Updater
 
 
 class Trainer:
@@ -29,8 +42,8 @@ class Trainer:
     `record` and `stop`.
     """
 
-    # `attach` sets these. Any other name starts with `_`, so that it cannot clash with a subclass's own.
-    experiment: Any  # the Experiment, whose module imports this one
+    # `connect_to_run` sets these. Any other name starts with `_`, so that it cannot clash with a subclass's.
+    experiment: Any
     settings: TrainSettings
     model: nn.Module
     optimizers: dict[str, Optimizer]
@@ -43,8 +56,43 @@ class Trainer:
     _updater: Updater
     _joint: dict[tuple[Optimizer, ...], Any]
 
+    def connect_to_run(self, run: RunContext) -> None:
+        """Take up the run that this Trainer is to train, and build its optimizers.
+
+        This cannot be the constructor, since a subclass's constructor takes its arguments from the file.
+        """
+        self.experiment = run.experiment
+        self.settings = run.experiment.train
+        self.model = run.model
+        self.device = run.updater.device
+        self.folder = run.folder
+        self._progress = run.progress
+        self._length = run.length
+        self._updater = run.updater
+        self._joint = {}
+        self.settings.scheduler.whole_model = run.model
+        self.optimizers = {}  # A subclass's `build_optimizers` may read this.
+        self.optimizers = self.build_optimizers()
+        self._require_usable_optimizers(self.optimizers)
+        self._forward = partial(compile_model(run.model, self.settings.compile, self.device), training=True)
+        self._loss_count = getattr(self.model, "loss_count", None)
+
+    def _require_usable_optimizers(self, optimizers: Any) -> None:
+        """Raise an InputError, before the run starts, if `train_step` cannot use what was built."""
+        if not (isinstance(optimizers, dict) and optimizers):
+            raise InputError(
+                f"{type(self).__name__}.build_optimizers() must return a dict of optimizers by name, "
+                'such as {"main": optimizer}'
+            )
+        self.settings.scheduler.require_parts_among(optimizers)
+        if len(optimizers) > 1 and type(self).train_step is Trainer.train_step:
+            self._choose_optimizer("")  # This raises if the optimizers cannot share the usual step.
+
     def build_optimizers(self) -> dict[str, Optimizer]:
-        """The optimizers by name. A name leads the values logged for it; the usual single one has none."""
+        """Return the optimizers by name.
+
+        An optimizer's values are logged as `name/loss`, unless it has "".
+        """
         return self.settings.scheduler.create_optimizers(self.model)
 
     def train_step(self, batches: list[Any]) -> None:
@@ -58,28 +106,32 @@ class Trainer:
         optimizer: str | Sequence[str] = "",
         count: LossCount | None = None,
     ) -> None:
-        """Take one update, with the file's precision, clipping and logging.
+        """Take one optimizer update, with the file's precision, clipping and logging.
 
-        `optimizer` is a name, or a list of those that share the update. Without one it is the run's only
-        optimizer, or all that the file describes.
-
-        `compute_loss(batch)` returns what a model does, or just the loss. `count` is to that loss what a
-        model's `loss_count` is to its own.
+        Args:
+            batches: The batches that `train_step` was given.
+            compute_loss: Takes a batch, and returns what a model's `forward` does, or just the loss.
+            optimizer: An optimizer's name, or the names of several that share the update. The default is the
+                run's only optimizer, or else all that the file describes.
+            count: Takes a batch, and returns the number of items, such as tokens, that its loss is a mean
+                over. The default is the number of samples.
         """
         if len(batches) != len(self._updater.batches):
             raise InputError(f"optimize() takes the step's batches and one of {list(self.optimizers)}")
         if not optimizer and len(self.optimizers) == 1:
             name, (chosen,) = "", self.optimizers.values()
         else:
-            name, chosen = self._choose(optimizer)
+            name, chosen = self._choose_optimizer(optimizer)
         self._updater.update(name, chosen, compute_loss, batches, self.step + 1, count)
 
-    def _choose(self, wanted: str | Sequence[str]) -> tuple[str, Any]:
-        """The name that leads the update's values in the log, and what takes the update."""
+    def _choose_optimizer(self, wanted: str | Sequence[str]) -> tuple[str, Any]:
+        """Return the prefix for an update's logged values, and one optimizer that stands for those named."""
         if wanted:
             names = [wanted] if isinstance(wanted, str) else list(wanted)
         else:
-            names = [one for one in ("", *self.settings.scheduler.made_for_parts) if one in self.optimizers]
+            names = [
+                name for name in ("", *self.settings.scheduler.made_for_parts) if name in self.optimizers
+            ]
         if not names or not self.optimizers.keys() >= set(names):
             raise InputError(
                 f"optimize() takes the step's batches and one of {list(self.optimizers)}, or a list of "
@@ -89,7 +141,7 @@ class Trainer:
         chosen = tuple(self.optimizers[name] for name in names)
         if len(chosen) == 1:
             return label, chosen[0]
-        if chosen not in self._joint:  # several processes keep their buckets for each
+        if chosen not in self._joint:  # It is kept, since the gradient buckets belong to one such object.
             self._joint[chosen] = JointOptimizer({name: self.optimizers[name] for name in names})
         return label, self._joint[chosen]
 
@@ -103,19 +155,22 @@ class Trainer:
 
     @cached_property
     def module(self) -> nn.Module:
-        """The user's own, without the loss that the builder joined to it. A subclass may reuse the name."""
+        """The user's module, without the loss that the builder joined to it. A subclass may reassign this."""
         return users_module(self.model)
 
     @property
     def step(self) -> int:
+        """The number of steps that are finished."""
         return self._progress.step
 
     @property
     def epoch(self) -> int:
+        """The epoch of the step that is running or that ran last, counted from 0."""
         return self._progress.epoch
 
     @property
     def total_steps(self) -> int | None:
+        """The run's length in steps, or None if it cannot be known."""
         return self._length.steps
 
     @property
@@ -125,36 +180,3 @@ class Trainer:
     @property
     def process_count(self) -> int:
         return self._updater.metrics.group.size
-
-
-def attach(
-    trainer: Trainer,
-    experiment: Any,
-    model: nn.Module,
-    folder: Path,
-    progress: Progress,
-    length: RunLength,
-    updater: Updater,
-) -> None:
-    """Connect a Trainer to its run, and then have it build the optimizers.
-
-    This is no constructor, since a subclass's constructor takes its arguments from the experiment file.
-    """
-    trainer.experiment, trainer.settings = experiment, experiment.train
-    trainer.model, trainer.device, trainer.folder = model, updater.device, folder
-    trainer._progress, trainer._length, trainer._updater = progress, length, updater
-    trainer.settings.scheduler.whole_model = model
-    trainer.optimizers, trainer._joint = {}, {}
-    trainer.optimizers = trainer.build_optimizers()
-    built: Any = trainer.optimizers
-    if not (isinstance(built, dict) and built):
-        raise InputError(
-            f"{type(trainer).__name__}.build_optimizers() must return a dict of optimizers by name, "
-            'such as {"main": optimizer}'
-        )
-    trainer.settings.scheduler.require_parts_among(built)
-    if len(built) > 1 and type(trainer).train_step is Trainer.train_step:
-        trainer._choose("")  # if they cannot share the usual step, say so before the run starts
-    forward = compiled(model, trainer.settings.compile, trainer.device)
-    trainer._forward = partial(forward, training=True)
-    trainer._loss_count = getattr(trainer.model, "loss_count", None)

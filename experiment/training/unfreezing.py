@@ -1,7 +1,6 @@
 """`train.unfreeze`: parts of the model that start to train at a step or an epoch."""
 
 import logging
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,7 +18,12 @@ log = logging.getLogger("labrig")
 
 
 class Unfreezing:
-    """A hook. `held` are the modules that are in eval mode only because they are frozen."""
+    """A hook that unfreezes each part of the model when its step or epoch has come.
+
+    Args:
+        moments: The value of `train.unfreeze`, which gives a moment for each pattern of names.
+        held: The modules that are in eval mode only because they are frozen.
+    """
 
     def __init__(
         self,
@@ -29,7 +33,9 @@ class Unfreezing:
         progress: Progress,
         length: RunLength,
     ) -> None:
-        self.moments, self.progress, self.length = moments, progress, length
+        self.moments = moments
+        self.progress = progress
+        self.length = length
         self.parts: dict[str, FrozenPart] = {}
         self.waiting = list(moments)
         problems = []
@@ -44,13 +50,17 @@ class Unfreezing:
         if problems:
             raise InputError("\n  ".join(problems))
         for pattern, moment in moments.items():
-            if moment.amount >= ((length.steps if moment.unit == "step" else length.epochs) or math.inf):
+            run_length = length.steps if moment.unit == "step" else length.epochs
+            if run_length and moment.amount >= run_length:
                 log.warning(f"`unfreeze`: the run ends before `{pattern}` is unfrozen, after {moment}")
 
     @contextmanager
     def as_if_done(self) -> Iterator[None]:
-        """Optimizers that are built inside have the parameters from the start, and so keep their groups."""
-        parameters = [one for part in self.parts.values() for one in part.parameters]
+        """Unfreeze all the parts for the duration of the block.
+
+        Optimizers that are built in the block have those parameters from the start, in their proper groups.
+        """
+        parameters = [parameter for part in self.parts.values() for parameter in part.parameters]
         for parameter in parameters:
             parameter.requires_grad_(True)
         try:
@@ -60,17 +70,22 @@ class Unfreezing:
                 parameter.requires_grad_(False)
 
     def before_step(self, trainer: Any) -> None:
-        for pattern in [one for one in self.waiting if self.has_come(self.moments[one])]:
+        due = [pattern for pattern in self.waiting if self.has_come(self.moments[pattern])]
+        for pattern in due:
             self.waiting.remove(pattern)
             self.parts[pattern].unfreeze()
             log.info(f"`{pattern}` is unfrozen after step {self.progress.step}")
 
     def has_come(self, moment: Interval) -> bool:
+        """Return whether the run has done at least this many steps or epochs."""
         done = self.progress.step if moment.unit == "step" else self.length.epochs_done(self.progress)
         return done + 1e-9 >= moment.amount
 
     def state_dict(self) -> dict[str, list[str]]:
-        """The checkpoint's `modes` hold the effect, and that of any hook that froze a part again."""
+        """Return the patterns that are done.
+
+        The checkpoint's `modes` say which parameters train as a result.
+        """
         return {"done": [pattern for pattern in self.moments if pattern not in self.waiting]}
 
     def load_state_dict(self, state: dict[str, list[str]]) -> None:

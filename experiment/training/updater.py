@@ -14,6 +14,8 @@ from experiment.training.metrics import StepMetrics, Update
 
 
 class Updater:
+    """Holds a step's batches, weights each by its share of the loss, and runs the updates on them."""
+
     def __init__(
         self, device_step: Step, metrics: StepMetrics, inputs: DeviceInputs, timer: PhaseTimer
     ) -> None:
@@ -23,29 +25,30 @@ class Updater:
         self.device = inputs.device
         self.timer = timer
         self.batches: list[Batch] = []  # of the current step
-        self.weights: list[float] = []  # each one's fraction of the step's samples in all processes
+        self.weights: list[float] = []  # each batch's fraction of the step's samples in all processes
 
     def begin_step(self, batches: list[Batch]) -> list[Any]:
-        """Returns the batches as the model takes them. Work on the device before the model belongs here."""
+        """Remember a step's batches, and return their contents on the device, as the model takes them."""
         total = sum([batch.total for batch in batches])
         self.weights = [len(batch.samples) / total for batch in batches]
         inputs = self.inputs.prepare([batch.content for batch in batches])
         self.batches = batches
-        if self.inputs.processes:  # they may change what `loss_count` counts
-            self.batches = [batch._replace(content=one) for batch, one in zip(batches, inputs, strict=True)]
+        if self.inputs.processes:  # Device processes may change what `loss_count` counts.
+            pairs = zip(batches, inputs, strict=True)
+            self.batches = [batch._replace(content=content) for batch, content in pairs]
         return inputs
 
     def local_weight(self) -> float:
-        """This process's fraction of the step's samples."""
+        """Return this process's fraction of the step's samples."""
         if not self.batches:
             return 1 / self.metrics.group.size
         return sum(len(batch.samples) for batch in self.batches) / sum(batch.total for batch in self.batches)
 
     def weights_by(self, count: LossCount) -> list[float]:
-        """Each batch's fraction of all that the step's losses are means over, such as tokens."""
+        """Return each batch's fraction of the items, such as tokens, that `count` finds in the whole step."""
         counts = [count_of(batch, count) for batch in self.batches]
         total = sum(self.metrics.group.all_gather(sum(counts)))
-        return [one / total for one in counts] if total else self.weights
+        return [items / total for items in counts] if total else self.weights
 
     def update(
         self,
@@ -56,6 +59,7 @@ class Updater:
         step: int,
         count: LossCount | None,
     ) -> None:
+        """Take one update of the optimizer on the step's batches, and record its values under `name`."""
         weights = self.weights
         if count and (len(weights) > 1 or self.metrics.group.size > 1):
             weights = self.weights_by(count)

@@ -12,6 +12,7 @@ from concern.files import make_folder, shown
 from concern.imaging.pictures import PictureFolder
 from concern.seeding import generator
 from data.combined import DatasetView
+from data.loading.dataset_interface import has_contact_sheet, has_survey
 from data.loading.loader import DataLoader, require_loader
 from data.loading.sampler import Position
 from data.loading.several import SeveralLoaders
@@ -21,25 +22,26 @@ SHEET_SAMPLES = 16
 
 
 class DataCheck:
-    """One loader's problems do not hide another's."""
+    """Reads the data of every loader, and describes it. One loader's problems do not hide another's."""
 
     def __init__(self, config: ExperimentConfig) -> None:
         self.config = config
         self.failed = False
-        self.seen: list[Any] = []
+        self.surveyed: list[Any] = []
 
     def lines(self) -> Iterator[str]:
+        """Yield the lines of the report. Afterwards, `failed` says whether any was an error."""
         for title, plan in self.loaders():
             yield title
             try:
-                yield from (
-                    f"  {line}" for line in self.look_at_each(self.config.construction.build(plan), title)
-                )
+                for line in self.check_each(self.config.construction.build(plan), title):
+                    yield f"  {line}"
             except InputError as error:
                 self.failed = True
                 yield f"  error: {error}"
 
     def loaders(self) -> Iterator[tuple[str, Call]]:
+        """Yield a title and the plan of each loader in the experiment."""
         if plan := self.config.settings.train.data_loader.call:
             yield "train", plan
         for name, plan in self.config.settings.validation.data_loaders.items():
@@ -47,18 +49,21 @@ class DataCheck:
         for name, plan in self.config.settings.evaluation.data_loaders.items():
             yield f"evaluation {name}", plan
 
-    def look_at_each(self, built: DataLoader | SeveralLoaders, title: str) -> Iterator[str]:
+    def check_each(self, built: DataLoader | SeveralLoaders, title: str) -> Iterator[str]:
+        """Yield the report on one loader, or on each of several that train together."""
         require_loader(built, title)
         for name, loader in built.by_name().items():
-            yield from (f"{name}: {line}" if name else line for line in self.look_at(loader, title))
+            yield from (f"{name}: {line}" if name else line for line in self.check_loader(loader, title))
 
-    def look_at(self, loader: DataLoader, title: str) -> Iterator[str]:
-        training, datasets = title == "train", list(leaves(loader.dataset))
-        for dataset in (one for one in datasets if hasattr(one, "survey")):
-            if any(dataset is one for one in self.seen):
+    def check_loader(self, loader: DataLoader, title: str) -> Iterator[str]:
+        """Yield the report on one loader, for which all its samples are read unless it has no length."""
+        training = title == "train"
+        datasets = list(innermost_datasets(loader.dataset))
+        for dataset in filter(has_survey, datasets):
+            if any(dataset is earlier for earlier in self.surveyed):
                 yield "as above"
                 continue
-            self.seen.append(dataset)
+            self.surveyed.append(dataset)
             survey = dataset.survey(dataset)
             self.failed |= bool(survey.errors)
             yield from [*survey.summary(), *survey.notes, *(f"error: {error}" for error in survey.errors)]
@@ -66,16 +71,17 @@ class DataCheck:
             yield f"this loader takes {len(loader.dataset)} samples"
         with closing(replace(loader, num_workers=0, weights=None).feed(self.config.seed, training)) as feed:
             # A survey has read every sample already, and a stream may never end.
-            if feed.samples is None or all(hasattr(one, "survey") for one in datasets):
+            if feed.samples is None or all(map(has_survey, datasets)):
                 first = next(feed.all_epochs(Position()))
                 if datasets and feed.samples is None:
                     yield f"it has no length; a first batch of {first.total} samples loaded"
             else:
                 yield f"{sum(len(batch.samples) for batch in feed.first_epoch())} samples, all loaded"
-        if training and datasets and hasattr(datasets[0], "contact_sheet"):
+        if training and datasets and has_contact_sheet(datasets[0]):
             yield f"contact sheet: {shown(self.write_sheet(loader.dataset, datasets[0].contact_sheet))}"
 
     def write_sheet(self, dataset: Any, draw: Any) -> Path:
+        """Save a picture that `draw` makes of a few random samples, and return its file."""
         rng = generator(self.config.seed, "sheet")
         indices = rng.choice(len(dataset), SHEET_SAMPLES, replace=len(dataset) < SHEET_SAMPLES)
         saved_pictures = PictureFolder(make_folder(self.config.home, "--save-root"))
@@ -85,9 +91,10 @@ class DataCheck:
         return saved_pictures.files[0]
 
 
-def leaves(dataset: Any) -> Iterator[Any]:
+def innermost_datasets(dataset: Any) -> Iterator[Any]:
+    """Yield the datasets that this one joins or splits, however deep, or else this one itself."""
     if isinstance(dataset, DatasetView):
         for inner in dataset.datasets:
-            yield from leaves(inner)
+            yield from innermost_datasets(inner)
     elif dataset is not None:
         yield dataset

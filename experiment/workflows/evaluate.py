@@ -26,6 +26,7 @@ from experiment.run.folder import INDEX, WORST, run_of
 from experiment.run.metrics import as_json
 from experiment.run.scores import Scores
 from experiment.workflows.context import showing_messages, torch_settings
+from experiment.workflows.evaluators import make_evaluator
 from experiment.workflows.parallel import joining, paging_for, read_in_all, sharding_for
 from experiment.workflows.result import Result
 from structure.structure import Structure
@@ -113,7 +114,7 @@ def score_model(
         make_folder(outputs.results, "--result-dir")
     scores = {}
     if experiment.evaluation:
-        with closing(experiment.evaluator(experiment.evaluation, device, parallelism)) as evaluator:
+        with closing(make_evaluator(experiment, experiment.evaluation, device, parallelism)) as evaluator:
             scores = evaluator.evaluate(model, outputs)
 
     def draw() -> None:

@@ -1,4 +1,4 @@
-"""From a recipe to a finished run: everything around the loop."""
+"""From a checked experiment to a finished run: everything around the loop."""
 
 import logging
 from collections.abc import Callable
@@ -37,18 +37,18 @@ def train(
     started: float | None = None,
     adapt: Callable[[Setup, TrainingLoop], TrainingLoop] = lambda setup, loop: loop,
 ) -> Result:
-    """Train or resume.
+    """Train the experiment, or resume it, and return the outcome.
 
     Args:
         started: When the command began, by `time.monotonic`.
-        adapt: Gives the loop to run in place of the one that was built.
+        adapt: Returns the loop to run in place of the one that was built, as a rehearsal or a finder does.
     """
     started = started or monotonic()
     config.require_training()
     with showing_messages(config) as console, ExitStack() as stack:
         group, device = stack.enter_context(joining(config))
         start = find_start(config, group, stack)
-        # With another number of processes, each has another share of the cores.
+        # The checkpoint's thread count holds unless each process now has another share of the cores.
         threads = start.checkpoint.get("threads") if processes_of(start.checkpoint) == group.size else None
         stack.enter_context(torch_settings(config, threads))
 
@@ -65,7 +65,7 @@ def train(
         stack.enter_context(loop.stopper.handling_signals())
         with status.recording_failures(group.watchdog, after=loop.logger.fail_writers):
             write_start(run, start, setup)
-            start.checkpoint.clear()  # its tensors need not stay in memory
+            start.checkpoint.clear()  # Its tensors need not stay in memory.
             messages = console.take_backlog()
             if group.is_main:
                 stack.enter_context(
@@ -77,6 +77,7 @@ def train(
 
 
 def log_start(setup: Setup, run: RunFolder) -> None:
+    """Log where and on what the run trains, and the table of the model's parameters."""
     place = "a temporary folder" if setup.experiment.fast_dev_run else shown(run.path)
     threads = "1 thread" if torch.get_num_threads() == 1 else f"{torch.get_num_threads()} threads"
     if setup.group.size == 1:
@@ -120,6 +121,7 @@ def fit(loop: TrainingLoop, setup: Setup, status: RunStatus) -> None:
 
 
 def result_of(setup: Setup, loop: TrainingLoop, run: RunFolder) -> Result:
+    """Return the Result of a run that has ended. The model is given its averaged weights, if it has any."""
     loop.average.copy_to_model()
     evaluation = run.info.get("evaluation", {}) if run.info["status"] == "finished" else {}
     pictures = run.path / "visualize" / f"step_{setup.progress.step}"

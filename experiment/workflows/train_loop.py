@@ -39,7 +39,7 @@ from experiment.training.loop import TrainingLoop
 from experiment.training.metrics import StepMetrics
 from experiment.training.seeds import Seeds
 from experiment.training.stopping import Stopper
-from experiment.training.trainer import attach
+from experiment.training.trainer import RunContext
 from experiment.training.unfreezing import Unfreezing
 from experiment.training.updater import Updater
 from experiment.training.validator import Validator
@@ -55,28 +55,25 @@ FOLLOWERS = (PlateauCounter, SchedulerRates)  # of a validation score
 def build_loop(
     setup: Setup, start: Start, run: RunFolder, status: RunStatus, started: float, stack: ExitStack
 ) -> TrainingLoop:
+    """Return the training loop with all its parts, restored from the checkpoint if the run is resumed.
+
+    `started` is when the command began, by `time.monotonic`. What must be closed is put on `stack`.
+    """
     experiment, settings, model, device = setup.experiment, setup.settings, setup.model, setup.device
     progress, parallelism, timer = setup.progress, setup.parallelism, setup.timer
     seeds = Seeds(experiment.seed, setup.group.rank, device)
-    inputs = DeviceInputs(device, DeviceProcesses(settings.device_processes, device), seeds, progress)
-
-    device_step = DeviceStep(model, settings, experiment.precision, device, parallelism, timer)
-    step, average = with_graphs(setup, device_step, WeightAverage(model, settings.ema))
-    updater = Updater(step, StepMetrics(settings.non_finite_limit, device, setup.group), inputs, timer)
+    updater, average = build_updater(setup, seeds)
     unfreezing = build_unfreezing(setup)
     with unfreezing.as_if_done() if unfreezing else nullcontext():
         optimizers = build_optimizers(setup, run, updater)
-    listed = list_hooks(setup, optimizers, unfreezing)
-    hooks = Hooks(listed, experiment.trainer)
-    if hooks.methods["after_backward"]:
-        device_step.after_backward = partial(hooks.call, "after_backward")
-    by_epoch = bool(hooks.methods["before_epoch"] or hooks.methods["after_epoch"])
+    hooks = Hooks(list_hooks(setup, optimizers, unfreezing), experiment.trainer)
+    by_epoch = bool(hooks.having("before_epoch") or hooks.having("after_epoch"))
     batches = StepBatches(
         setup.feed, progress.position, setup.group.share, settings.accumulate, timer, by_epoch
     )
 
     feeds = [setup.feed, *(setup.validation.feeds.values() if setup.validation else ())]
-    streams = [stream for feed in feeds for stream in feed.streams()]
+    streams = [stream for feed in feeds for stream in feed.streams]
     saved_elsewhere = [*model.modules(), *optimizers.by_name.values(), *streams]
     state = TrainingState(
         config_text=setup.config.yaml(),
@@ -113,9 +110,10 @@ def build_loop(
         evaluation=setup.evaluation,
         draw_plot=partial(plot, experiment.structure.visualizer, experiment.seed, device),
         monitor=settings.model_saver.monitor,
-        other_monitors=[hook.monitor for hook in listed if isinstance(hook, FOLLOWERS) and hook.monitor],
+        other_monitors=[hook.monitor for hook in hooks.hooks if isinstance(hook, FOLLOWERS) and hook.monitor],
     )
     logger = RunLogger(progress, setup.length.steps, timer, experiment.logger.verbose)
+    feeds += setup.evaluation.feeds.values() if setup.evaluation else ()
     dataset = getattr(settings.data_loader, "dataset", None)
     return TrainingLoop(
         progress=progress,
@@ -130,14 +128,30 @@ def build_loop(
         average=average,
         validator=validator,
         checkpointer=checkpointer,
-        stopper=Stopper(deadline, checkpointer.seconds_to_save, progress, model, parallelism),
+        stopper=Stopper(deadline, checkpointer.seconds_to_save, progress, model, parallelism, feeds),
         hooks=hooks,
         logger=stack.enter_context(closing(logger)),
         timer=timer,
     )
 
 
+def build_updater(setup: Setup, seeds: Seeds) -> tuple[Updater, WeightAverage]:
+    """Return what takes the optimizer updates, and the moving average of the weights."""
+    experiment, settings, model, device = setup.experiment, setup.settings, setup.model, setup.device
+    # Only the file's hooks can have `after_backward`. labrig's own need the optimizers, which come later.
+    hooks = Hooks(experiment.hooks, experiment.trainer)
+    after_backward = partial(hooks.call, "after_backward") if hooks.having("after_backward") else None
+    device_step = DeviceStep(
+        model, settings, experiment.precision, device, setup.parallelism, setup.timer, after_backward
+    )
+    step, average = with_graphs(setup, device_step, WeightAverage(model, settings.ema))
+    metrics = StepMetrics(settings.non_finite_limit, device, setup.group)
+    inputs = DeviceInputs(device, DeviceProcesses(settings.device_processes, device), seeds, setup.progress)
+    return Updater(step, metrics, inputs, setup.timer), average
+
+
 def choose_writer(setup: Setup, run: RunFolder, stack: ExitStack) -> Callable[[dict[str, Any], Path], None]:
+    """Return the function that writes a checkpoint: as one file, or as a folder if the model is sharded."""
     if not setup.parallelism.is_sharded:
         return write_checkpoint
     from experiment.checkpoints.sharded import ShardWriter
@@ -147,7 +161,7 @@ def choose_writer(setup: Setup, run: RunFolder, stack: ExitStack) -> Callable[[d
 
 
 def with_graphs(setup: Setup, step: DeviceStep, average: WeightAverage) -> tuple[Step, WeightAverage]:
-    """As they are, unless `cuda_graph` is on."""
+    """Return the step and the average as CUDA graphs if `cuda_graph` is on, and otherwise as they are."""
     if not (setup.settings.cuda_graph and (capturer := capturer_for(setup.device))):
         return step, average
     if average.decay:
@@ -156,6 +170,7 @@ def with_graphs(setup: Setup, step: DeviceStep, average: WeightAverage) -> tuple
 
 
 def build_unfreezing(setup: Setup) -> Unfreezing | None:
+    """Return the hook for `train.unfreeze`, or None if the file has no such key."""
     if not (moments := setup.settings.unfreeze):
         return None
     try:
@@ -166,20 +181,29 @@ def build_unfreezing(setup: Setup) -> Unfreezing | None:
 
 
 def place_of(config: ExperimentConfig, *keys: str) -> str:
-    """That of the innermost component on this path which the file names."""
-    found = config.document.plan
-    plan: Any = found
+    """Return, for a message, where the file names the innermost component on this path of keys."""
+    innermost = config.document.plan
+    plan: Any = innermost
     for key in keys:
         plan = (plan if isinstance(plan, dict) else getattr(plan, "arguments", {})).get(key)
-        found = plan if isinstance(plan, Call) else found
-    return f"{found.origin}: {'.'.join(keys)}"
+        innermost = plan if isinstance(plan, Call) else innermost
+    return f"{innermost.origin}: {'.'.join(keys)}"
 
 
 def build_optimizers(setup: Setup, run: RunFolder, updater: Updater) -> Optimizers:
+    """Connect the Trainer to the run, which builds its optimizers, and return those with their schedules."""
     trainer, scheduler, length = setup.experiment.trainer, setup.settings.scheduler, setup.length
+    context = RunContext(
+        experiment=setup.experiment,
+        model=setup.model,
+        folder=run.path,
+        progress=setup.progress,
+        length=length,
+        updater=updater,
+    )
     seed_globals(setup.experiment.seed, "optimizers", device=setup.device)
     try:
-        attach(trainer, setup.experiment, setup.model, run.path, setup.progress, length, updater)
+        trainer.connect_to_run(context)
         optimizers = Optimizers(trainer.optimizers, setup.model, scheduler, length.epochs, length.steps)
     except OptimizerError as error:
         raise InputError(f"{place_of(setup.config, 'train', 'scheduler', *error.keys)}: {error}") from None
@@ -189,7 +213,7 @@ def build_optimizers(setup: Setup, run: RunFolder, updater: Updater) -> Optimize
 
 
 def list_hooks(setup: Setup, optimizers: Optimizers, unfreezing: Unfreezing | None) -> list[Any]:
-    """labrig's own hooks, and then the file's."""
+    """Return labrig's own hooks, such as early stopping, and then those that the file lists."""
     settings = setup.settings
     # A schedule may follow the scores. One that parts share must see each validation once.
     schedules = [one for rates in optimizers.schedules for one in nested(getattr(rates, "schedule", None))]
@@ -210,6 +234,7 @@ def list_hooks(setup: Setup, optimizers: Optimizers, unfreezing: Unfreezing | No
 
 
 def restore(state: TrainingState, start: Start, setup: Setup) -> None:
+    """Load the checkpoint into the run's state, and log how the run differs from the one that wrote it."""
     assert start.path
     state.load_state_dict(start.checkpoint, start.path)
     log.info(f"resuming from {shown(start.path)} at step {state.progress.step}")

@@ -15,9 +15,10 @@ from concern.meters import PhaseTimer
 from concern.seeding import seed_globals
 from concern.tensors import to_device
 from data.loading.feeds import Feed
-from data.loading.loader import Resumed
 from data.loading.sampler import Position
+from data.loading.streams.choosing import Resumed
 from data.processes.device import DeviceProcesses
+from experiment.checkpoints.file import processes_of
 from experiment.checkpoints.frozen import FrozenWeights
 from experiment.checkpoints.loading import load_for_fine_tuning, model_part, weights_for
 from experiment.checkpoints.values import as_given
@@ -37,6 +38,7 @@ from experiment.run.progress import Progress
 from experiment.training.length import RunLength, steps_in_epoch
 from experiment.training.settings import TrainSettings
 from experiment.training.timetable import Timetable
+from experiment.workflows.evaluators import make_evaluator
 from experiment.workflows.parallel import choose_parallelism, paging_for, read_in_all
 from experiment.workflows.train_start import Start
 
@@ -45,6 +47,8 @@ log = logging.getLogger("labrig")
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
+    """The parts of a run that exist before its folder is opened."""
+
     config: ExperimentConfig
     experiment: Experiment
     settings: TrainSettings
@@ -67,6 +71,10 @@ class Setup:
 def build_setup(
     config: ExperimentConfig, start: Start, group: Group, device: torch.device, stack: ExitStack
 ) -> Setup:
+    """Build the experiment, its model and its data, and work out the run's length and timetable.
+
+    Whatever must be closed at the end of the run is put on `stack`.
+    """
     sections = {"validation": config.settings.validation, "evaluation": config.settings.evaluation}
     disabled = [name for name, section in sections.items() if not section.enabled]
     paging = paging_for(config, group)
@@ -86,30 +94,32 @@ def build_setup(
     stack.callback(parallelism.close)
     warn_of_idle_processes(settings, group)
 
+    resumed_progress = Progress.from_checkpoint(start.checkpoint) if start.is_resume else None
+    resumed = None
+    if resumed_progress:
+        stream_state = as_given(start.checkpoint["stream"])
+        resumed = Resumed(stream_state, resumed_progress.position, processes_of(start.checkpoint))
+    feed = settings.data_loader.feed(config.seed, True, device.type == "cuda", max_batches, group, resumed)
+    stack.callback(feed.close)
+
     def open_evaluator(section: ValidationSettings | None) -> Evaluator | None:
         if not (section and section.data_loaders):
             return None
-        return stack.enter_context(closing(experiment.evaluator(section, device, parallelism)))
+        return stack.enter_context(closing(make_evaluator(experiment, section, device, parallelism, feed)))
 
-    resumed = Resumed(as_given(start.checkpoint["stream"])) if start.is_resume else None
-    feed = settings.data_loader.feed(config.seed, True, device.type == "cuda", max_batches, group, resumed)
-    stack.callback(feed.close)
     validation, evaluation = open_evaluator(experiment.validation), open_evaluator(experiment.evaluation)
-    for evaluator in filter(None, (validation, evaluation)):
-        for other in evaluator.feeds.values():
-            other.training = feed
 
-    progress = (
-        Progress.from_checkpoint(start.checkpoint) if start.is_resume else first_progress(settings, feed)
-    )
-    max_steps = 2 * max_batches if max_batches else None  # a debug run crosses one epoch's end
+    progress = resumed_progress or first_progress(settings, feed)
+    max_steps = 2 * max_batches if max_batches else None  # A debug run crosses one epoch's end.
     length = RunLength(feed, settings, progress, max_steps)
-    intervals = task_intervals(experiment, settings, validation)
+    validate_after = validation.settings.exempt if validation else -1
     timetable = Timetable(
-        intervals, validation.settings.exempt if validation else -1, progress, length, group
+        duty_intervals(experiment, settings, validation), validate_after, progress, length, group
     )
     if start.is_resume:
-        fit_to_changes(progress, length, list(intervals), start)
+        if length.is_longer_than(start.checkpoint["length"]):
+            progress.ended_by = None  # A run that had ended early goes on if its length was raised.
+        timetable.fit_resumed_duties()
         if max_batches and not start.run and length.is_over(progress):
             raise InputError("a debug or fast run ends before that checkpoint's step; give it as --weights")
     elif length.is_over(progress):
@@ -138,6 +148,7 @@ def build_setup(
 
 
 def warn_of_idle_processes(settings: TrainSettings, group: Group) -> None:
+    """Warn if a batch has fewer samples than there are processes to share it."""
     for loader in settings.data_loader.by_name().values():
         if loader.batch_sampler is None and (idle := group.size - loader.batch_size) > 0:
             log.warning(f"`batch_size` is the total, so {idle} of the processes get no sample")
@@ -151,7 +162,11 @@ def build_model(
     device: torch.device,
     paging: AbstractContextManager[Any] | None,
 ) -> tuple[nn.Module, ChangedBuffers, FrozenWeights]:
-    """The whole model before any checkpoint is loaded, and the records of how it was built."""
+    """Return the whole model before any checkpoint is loaded, and records of its buffers and frozen weights.
+
+    A checkpoint stores only what differs from those records. `paging` keeps a model that is to be sharded out
+    of memory while it is built.
+    """
     settings = experiment.train
     assert settings
     with paging or nullcontext():
@@ -162,7 +177,7 @@ def build_model(
         materialize(model.to(device) if paging else model, config.seed, settings, device)
     with paging or nullcontext():
         if experiment.channels_last:
-            to_channels_last(model)  # now for lazy modules too
+            to_channels_last(model)  # The lazy modules have weights only now.
         buffers, frozen = ChangedBuffers(model), FrozenWeights(model, settings.model_saver.trainable_only)
         if not (start.path or settings.checkpoint.weights):
             with group.main_process_first():
@@ -171,11 +186,15 @@ def build_model(
 
 
 def is_lazy(model: nn.Module) -> bool:
+    """Return whether the model has parameters or buffers whose shapes a first forward pass must settle."""
     return any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()]))
 
 
 def materialize(model: nn.Module, seed: int, settings: TrainSettings, device: torch.device) -> None:
-    """Lazy modules take their shapes from a first batch, for which the whole model must be on the device."""
+    """Run the model on a first batch, from which its lazy modules take their shapes.
+
+    It must be on `device`.
+    """
     feed = settings.data_loader.without_workers().feed(seed, training=True)
     batch = to_device(feed.first_batch().content, device)
     seed_globals(seed, "materialize", device=device)
@@ -187,9 +206,11 @@ def materialize(model: nn.Module, seed: int, settings: TrainSettings, device: to
 def load_initial_weights(
     model: nn.Module, config: ExperimentConfig, settings: TrainSettings, start: Start, group: Group
 ) -> None:
+    """Load a new run's first weights, if `resume` names a bare state dict or `weights` a file."""
     if start.path:
         load_exactly(model, weights_for(model, start.checkpoint, start.path), start.path)
-        config.document.remember("train", "checkpoint", "weights", text=str(start.path))  # for a repeat
+        # The saved file leaves `resume` out, so it needs these weights under another key to repeat the run.
+        config.document.remember("train", "checkpoint", "weights", text=str(start.path))
         epoch = settings.checkpoint.start_epoch
         log.info(f"{shown(start.path)} holds weights alone; training starts from them at epoch {epoch}")
     elif path := settings.checkpoint.weights:
@@ -197,15 +218,17 @@ def load_initial_weights(
 
 
 def first_progress(settings: TrainSettings, feed: Feed) -> Progress:
+    """Return the progress of a new run, which starts at `start_epoch` and `start_iter`."""
     epoch = settings.checkpoint.start_epoch
-    # With `start_epoch` alone, schedules by step must agree with it.
+    # Without `start_iter`, the step is that epoch's first, so that schedules by step agree with the epoch.
     step = settings.checkpoint.start_iter or epoch * steps_in_epoch(feed, settings.accumulate)
     return Progress(step=step, epoch=epoch, position=Position(epoch))
 
 
-def task_intervals(
+def duty_intervals(
     experiment: Experiment, settings: TrainSettings, validation: Evaluator | None
 ) -> dict[str, Interval | None]:
+    """Return the interval of each duty that this run has, of `log`, `plot`, `validate` and `save`."""
     validation_interval = validation.settings.interval if validation else None
     intervals: dict[str, Interval | None] = {"log": experiment.logger.log_interval}
     if hasattr(experiment.structure.visualizer, "plot"):
@@ -217,18 +240,8 @@ def task_intervals(
     return intervals
 
 
-def fit_to_changes(progress: Progress, length: RunLength, tasks: list[str], start: Start) -> None:
-    """The run's length and tasks may have changed since the checkpoint."""
-    progress.pending = [task for task in progress.pending if task in tasks]
-    if length.is_longer_than(start.checkpoint["length"]):
-        progress.ended_by = None
-    lacks_last_validation = length.is_over(progress) and progress.validated_step != progress.step
-    if lacks_last_validation and "validate" in tasks and "validate" not in progress.pending:
-        progress.pending.append("validate")
-
-
 def has_finished(start: Start, setup: Setup) -> bool:
-    """Whether this resumes a finished run whose length has not been raised."""
+    """Return whether this start resumes a finished run whose length has not been raised."""
     if not (start.is_resume and start.run and start.run.info.get("status") == "finished") or start.skipped:
         return False
     if setup.length.is_longer_than(start.checkpoint["length"]):

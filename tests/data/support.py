@@ -4,8 +4,8 @@ from contextlib import closing
 
 import torch
 
-from data.loading.loader import Resumed
 from data.loading.sampler import Position
+from data.loading.streams.choosing import Resumed
 from experiment.checkpoints.values import as_given, storable
 
 
@@ -19,13 +19,13 @@ def read(loader, steps, saved=None, seed=0, after_step=lambda step: None):
     """The batches up to that step, and what a checkpoint after each would hold."""
     first, position, state = saved or (0, Position(), None)
     contents, checkpoints = [], []
-    with closing(loader.feed(seed, True, resumed=saved and Resumed(state))) as feed:
+    with closing(loader.feed(seed, True, resumed=saved and Resumed(state, position))) as feed:
         if saved:
             feed.load_state_dict(state)
         for step, batch in zip(range(first + 1, steps + 1), feed.all_epochs(position), strict=False):
             contents.append(batch.content)
             after_step(step)
-            checkpoints.append((step, batch.after, through_file(feed.state_at(feed.bookmark()))))
+            checkpoints.append((step, batch.after, through_file(feed.state_at(feed.snapshot()))))
     return contents, checkpoints
 
 
@@ -40,6 +40,13 @@ def assert_resumes(make, steps, caplog, at=None):
     assert not warnings(caplog)
     ends = [step for step, position, _ in checkpoints if not position.sample]
     return [straight[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+
+def split_of(loader, training=True):
+    """How the loader's stream is split once a batch has been read, or None if it is read whole."""
+    with closing(loader.feed(0, training)) as feed:
+        next(feed.all_epochs(Position()) if training else feed.first_epoch())
+        return getattr(feed.dataset_feeds()[0], "split", None)
 
 
 def flat(batches):

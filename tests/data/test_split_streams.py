@@ -9,8 +9,8 @@ from torch.utils.data import ChainDataset, IterableDataset, get_worker_info
 
 import labrig
 from data.loading.loader import DataLoader
-from data.loading.streams.split import choose_split
-from tests.data.support import assert_resumes, flat, read, warnings
+from data.loading.sampler import Position
+from tests.data.support import assert_resumes, flat, read, split_of, through_file, warnings
 from tests.distributed.support import job, run, together
 from tests.support import AUTO, add_parts, assert_same_run, column, log, resumed_at, rows, train
 
@@ -64,10 +64,12 @@ def test_a_split_stream_gives_each_sample_once_and_resumes(make, caplog):
 
 
 def test_a_run_keeps_the_split_that_it_began_with(caplog):
+    caplog.set_level(logging.INFO, "labrig")
     for before, after in [(2, 0), (0, 2)]:
         straight, checkpoints = read(loader(Parted(), before), 7)
         assert read(loader(Parted(), after), 7, checkpoints[1])[0] == straight[2:]
-    assert ["num_workers=2" in one for one in warnings(caplog)] == [True, False]
+    assert ["num_workers=2" in message for message in warnings(caplog)] == [True]
+    assert "began with Parted unsplit" in caplog.text
 
 
 def test_any_other_stream_gets_one_worker_which_changes_no_bit():
@@ -83,20 +85,75 @@ def test_any_other_stream_gets_one_worker_which_changes_no_bit():
 
 def test_only_a_stream_that_takes_a_part_is_split():
     def workers(dataset, wanted=None, training=True):
-        return getattr(choose_split(dataset, wanted, training, 3, 1), "workers", None)
+        return getattr(split_of(loader(dataset, 3, split_stream=wanted), training), "workers", None)
 
     assert workers(ChainDataset([Parted(), Seekable()])) == workers(Whole(), wanted=True) == 3
     assert workers(ChainDataset([Parted(), Whole()])) is None
     assert workers(Parted(), wanted=False) is workers(Parted(), training=False) is None
 
 
-def test_workers_that_read_the_same_samples_are_told(caplog):
-    class Pretends:
-        def __iter__(self):
-            return iter(range(get_worker_info().num_workers * 5))
+class NamesItOnly(Whole):
+    def unused(self):
+        return get_worker_info(), "world_size"
 
-    read(loader(Pretends()), 2)
-    assert "begin Pretends with the same samples" in warnings(caplog)[0]
+
+class AsksForAMessage(Whole):
+    def __iter__(self):
+        logging.debug("in worker %s", getattr(get_worker_info(), "id", None))
+        return super().__iter__()
+
+
+class CollatesItself(IterableDataset):
+    def __iter__(self):
+        return (torch.utils.data.default_collate([torch.tensor(item)]).item() for item in range(16))
+
+
+@pytest.mark.parametrize("make", [NamesItOnly, AsksForAMessage, CollatesItself])
+def test_a_stream_that_takes_no_part_is_read_once_whatever_its_code_says(make):
+    in_worker, checkpoints = read(loader(make(), size=4), 8)
+    assert checkpoints[3][1] == Position(1, 0) and sorted(flat(in_worker[:4])) == list(range(16))
+    assert in_worker == read(loader(make(), 0, size=4), 8)[0]
+
+
+def test_a_stream_is_split_however_it_comes_to_ask():
+    class Indirect(IterableDataset):
+        def __iter__(self):
+            info = getattr(torch.utils.data, "_".join(["get", "worker", "info"]))()
+            return iter(range(info.id, 16, info.num_workers) if info else range(16))
+
+    assert split_of(loader(Indirect())).workers == 2
+
+
+def test_no_sample_is_lost_to_observing_a_stream_that_can_be_read_once(tmp_path):
+    class Spool(IterableDataset):
+        def __iter__(self):
+            for file in sorted(tmp_path.iterdir()):
+                file.unlink()
+                yield int(file.name)
+
+    for number in range(6):
+        (tmp_path / str(number)).touch()
+    assert read(loader(Spool()), 2)[0] == [[0, 1, 2], [3, 4, 5]]
+
+
+def test_a_checkpoint_from_before_the_first_batch_leaves_the_split_open():
+    state = through_file(loader(Parted()).feed(0, True).state_at(None))
+    assert read(loader(Parted()), 7, (0, Position(), state))[0] == read(loader(Parted()), 7)[0]
+
+
+def test_a_resumed_split_whose_workers_now_read_the_same_samples_is_refused():
+    class Counting(IterableDataset):
+        def __iter__(self):
+            return iter(range(16))
+
+    after_epoch = read(loader(Parted(), size=4), 4)[1][-1]
+    with pytest.raises(labrig.InputError, match="begin Counting with the same samples"):
+        read(loader(Counting(), size=4), 6, after_epoch)
+
+
+def test_shuffle_is_refused_for_a_plain_stream_that_the_check_did_not_see():
+    with pytest.raises(labrig.InputError, match="`shuffle` needs a dataset with indices"):
+        loader(Whole(), shuffle=True).feed(0, True)
 
 
 def test_a_change_that_the_workers_cannot_see_is_refused():
@@ -153,6 +210,15 @@ STREAMS = """
     class ByRank(Parted):
         def part(self): return int(os.environ["RANK"]), 2
 
+    class ByRankAndWorker(Parted):
+        def part(self):
+            worker, workers = super().part()
+            return int(os.environ["RANK"]) * workers + worker, 2 * workers
+
+    class GridWorld(Parted):
+        world_size = 8
+        def part(self): return 0, self.world_size // 8
+
     class Seen(Net):
         def forward(self, batch, training=True):
             if training:
@@ -180,6 +246,11 @@ def test_processes_read_parts_of_a_stream_and_share_a_samplers_batches(project):
     hard += ["points={class: Parted}", "train.epochs=2", "hooks=[Interrupt]"]
     sampled = ["train.data_loader.batch_sampler={class: LengthBatches, key: index, max_tokens: 3000}"]
     by_rank = ["points={class: ByRank, log: by_rank}", "validation.data_loaders.dev.dataset=ByRank"]
+    by_rank += ["train.data_loader.split_stream=by_rank", "validation.data_loaders.dev.split_stream=by_rank"]
+    both = [
+        "points={class: ByRankAndWorker, log: both}",
+        "train.data_loader={num_workers: 2, split_stream: by_rank}",
+    ]
     together(
         2,
         job(
@@ -189,6 +260,8 @@ def test_processes_read_parts_of_a_stream_and_share_a_samplers_batches(project):
             "structure.builder.model={class: Seen, width: 4}",
         ),
         job("by_rank", *by_rank, "train.epochs=1"),
+        job("both", *both, "train.epochs=1"),
+        job("grid", "points={class: GridWorld}", "train.epochs=1"),
         job("sampled", *sampled),
         job("straight", *hard),
         job("resumed", *hard, stop_at=8),
@@ -196,8 +269,12 @@ def test_processes_read_parts_of_a_stream_and_share_a_samplers_batches(project):
         job("resumed", *hard, AUTO),
         job("stopped", *hard, stop_at=2),
     )
-    for name in ("once", "by_rank"):
-        assert sorted(map(int, Path(name).read_text().split())) == list(range(64))
+    assert sorted(map(int, Path("by_rank").read_text().split())) == list(range(64))
+    for name, dry_run_samples in [("once", 16), ("both", 32)]:  # Dry runs load the first samples again.
+        loaded = sorted(map(int, Path(name).read_text().split()))
+        assert set(loaded) == set(range(64))
+        assert [index for index in loaded if index >= dry_run_samples] == list(range(dry_run_samples, 64))
+    assert [rows(run(name), "train")[-1]["step"] for name in ("once", "both", "grid")] == [9, 9, 8]
     seen = [set(map(int, Path(f"{rank}.seen").read_text().split())) for rank in range(2)]
     assert seen[0] | seen[1] >= set(range(47)) and {0, 2} <= seen[0] - seen[1]
     assert rows(run("by_rank"), "dev")[-1]["count"] == 64
@@ -209,3 +286,21 @@ def test_processes_read_parts_of_a_stream_and_share_a_samplers_batches(project):
     torch.testing.assert_close(
         alone, torch.load(run("sampled") / "model/final")["model"], rtol=1e-4, atol=1e-5
     )
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["points={class: ByRank}"],
+        ["points={class: ByRankAndWorker}", "train.data_loader={num_workers: 2, split_stream: true}"],
+        ["validation.data_loaders.dev.dataset=ByRank"],
+    ],
+    ids=["training", "also by worker", "validation"],
+)
+def test_a_stream_that_differs_between_processes_stops_the_run_before_its_first_step(project, words):
+    add_parts(STREAMS)
+    text = together(
+        2, job("undeclared", *words, "structure.builder.model={class: Seen, width: 4}"), fails=True
+    )
+    assert "gives each process other samples" in text and "`split_stream: by_rank`" in text
+    assert not list(Path().glob("*.seen"))

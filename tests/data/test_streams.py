@@ -9,6 +9,7 @@ import pytest
 import labrig
 from data.loading.loader import DataLoader
 from data.loading.sampler import Position
+from experiment.migrations.streams import upgrade_stream_state
 from tests.data.support import through_file, warnings
 from tests.support import AUTO, add_parts, assert_same_run, column, resumed_at, train
 
@@ -35,7 +36,7 @@ def run(dataset, steps, saved=None, hook=lambda dataset, step: None):
     for step, batch in zip(range(first + 1, steps + 1), feed.all_epochs(position), strict=False):
         contents.append(batch.content)
         hook(dataset, step)
-        checkpoints.append((step, batch.after, through_file(feed.state_at(feed.bookmark()))))
+        checkpoints.append((step, batch.after, through_file(feed.state_at(feed.snapshot()))))
     return contents, checkpoints
 
 
@@ -110,7 +111,8 @@ def test_a_shuffled_hugging_face_stream_has_a_new_order_each_epoch():
 def test_the_bare_state_of_an_earlier_release_is_not_trusted():
     dataset = HUGGING_FACE["shuffled"]()
     list(itertools.islice(dataset, 6))
-    resumed = run(HUGGING_FACE["shuffled"](), 14, (2, Position(0, 6), dataset.state_dict()))[0]
+    state = upgrade_stream_state(dataset.state_dict(), is_bare=True)
+    resumed = run(HUGGING_FACE["shuffled"](), 14, (2, Position(0, 6), state))[0]
     assert resumed == run(HUGGING_FACE["shuffled"](), 14)[0][2:]
 
 

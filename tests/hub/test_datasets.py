@@ -5,10 +5,9 @@ import torch
 
 import labrig
 from data.loading.loader import DataLoader
-from data.loading.streams.split import choose_split
 from data.splitting import SplitDataset
 from data.text.rows import tokenize_rows
-from tests.data.support import assert_resumes, flat, read
+from tests.data.support import assert_resumes, flat, read, split_of
 from tests.hub.test_fine_tuning import save_gpt
 from tests.support import AUTO, assert_same_run, only_mistake, resumed_at, train, write
 
@@ -180,7 +179,7 @@ def test_a_split_stream_has_the_batches_that_torchs_workers_give(datasets, caplo
 
 def test_a_stream_that_cannot_be_split_has_the_same_order_in_a_worker(datasets):
     for dataset in (stream(datasets, 1), stream(datasets).skip(2)):
-        assert choose_split(dataset, None, True, 2, 1) is None
+        assert split_of(DataLoader(dataset=dataset, num_workers=2)) is None
         alone, in_worker = (
             read(DataLoader(dataset=dataset, batch_size=4, shuffle=True, num_workers=count), 9)[0]
             for count in (0, 2)

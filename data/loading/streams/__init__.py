@@ -1,1 +1,1 @@
-"""Iterable datasets: reading them, resuming them, and splitting them among workers and processes."""
+"""Streams, which are iterable datasets: reading, resuming, and splitting them among workers and processes."""

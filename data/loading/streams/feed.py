@@ -1,4 +1,4 @@
-"""The feed for a dataset that can only be read in order."""
+"""The feed for a stream that the main process reads itself."""
 
 import logging
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -8,64 +8,106 @@ from typing import Any, NamedTuple
 
 from concern.errors import InputError
 from data.loading.contents import contents, iterators_in
-from data.loading.feeds import Batch, Feed, batch_at
+from data.loading.dataset_interface import length_if_known
+from data.loading.feeds import Batch, DatasetFeed, Feed, batch_at
 from data.loading.fetcher import EpochSetter
 from data.loading.sampler import Position, Share
-from data.loading.streams.reader import Read, StreamReader
-from data.loading.streams.resume import (
+from data.loading.sharing import in_first_epoch
+from data.loading.streams.reader import (
     COMPARED_SAMPLES,
-    Opened,
-    SavedStream,
-    StreamOpener,
-    StreamStates,
+    StreamBatch,
+    StreamReader,
     sample_digests,
+    thorough_digests,
 )
+from data.loading.streams.resume import OpenPass, StreamOpener
+from data.loading.streams.state import SavedStream, StreamStates
 from data.loading.watch import Change, Watch
 
 log = logging.getLogger("labrig")
 
+# Takes the digests of the first samples of a pass, and raises an InputError if it objects to them.
+SampleCheck = Callable[[list[int]], None]
 
-class Bookmark(NamedTuple):
-    """A stream's place after a batch."""
+
+class StreamSnapshot(NamedTuple):
+    """Where a stream is after a batch. `SavedStream` explains the fields, and is made from this on a save."""
 
     state: list[Any] | None
     epoch_start: list[Any] | None
     drifts_from: int | None
-    ahead: Read | None  # None at an epoch's end
+    epoch_was_set: bool
+    ahead: StreamBatch | None  # the next batch, which has been read already, or None at an epoch's end
 
 
-class StreamFeed(Feed):
-    """Reads an iterable dataset in the main process, one batch ahead so as to know where an epoch ends.
+class StreamFeed(DatasetFeed):
+    """Reads a stream in this process, one batch ahead so as to know where an epoch ends.
 
-    Each of several processes reads all of it, and keeps its share.
+    With several processes, each reads the whole stream and keeps its share of every batch.
+
+    Args:
+        training: For a validation feed, the feed that its passes interrupt.
+        check_samples: Is shown the first samples of each pass.
     """
 
     epochs: EpochSetter
 
-    def __init__(self, reader: StreamReader) -> None:
-        dataset, seeds = reader.dataset, reader.seeds
-        self.reader, self.dataset, self.name = reader, dataset, reader.name
-        self.epochs, self.states = EpochSetter(dataset, seeds), StreamStates(dataset)
-        self.opener = StreamOpener(self.reader, self.states, self.epochs)
-        # A SavedStream until a resumed run reads on, and None while a batch is being read.
-        self.place: Bookmark | SavedStream | None = None
+    def __init__(
+        self, reader: StreamReader, training: Feed | None = None, check_samples: SampleCheck | None = None
+    ) -> None:
+        self.reader = reader
+        self.dataset = reader.dataset
+        self.name = reader.name
+        self.streams = [reader.dataset]
+        self.training = training
+        self.check_samples = check_samples
+        self.epochs = EpochSetter(reader.dataset, reader.seeds)
+        self.states = StreamStates(reader.dataset)
+        self.opener = StreamOpener(reader, self.states, self.epochs)
+        # This is a SavedStream until a resumed run reads on, and None while a batch is being read.
+        self.latest_snapshot: StreamSnapshot | SavedStream | None = None
         self.first_pass: tuple[int, list[int]] | None = None  # its number of samples, and its first digests
-        self.warned = False
-        if hasattr(dataset, "__len__"):
-            self.samples = int(min(len(dataset), reader.limit))
+        self.has_warned = False
+        if (length := length_if_known(reader.dataset)) is not None:
+            self.samples = int(min(length, reader.max_samples))
 
     def batches_left(self, sample: int = 0) -> int | None:
         if self.samples is None:
             return None
         end = self.samples
         if self.reader.drop_last:
-            end -= self.reader.batch_size - 1  # no full batch can start later
+            end -= self.reader.batch_size - 1  # No full batch can start later.
         return len(range(sample, end, self.reader.batch_size))
 
-    def streams(self) -> list[Any]:
-        return [self.dataset]
+    def all_epochs(self, start: Position, share: Share = Share(), by_epoch: bool = False) -> Iterator[Batch]:
+        for epoch in count(start.epoch):
+            batches = self.read_epoch(max(start, Position(epoch)), share, self.open_for_training)
+            for batch, is_last in self.while_loading(batches):
+                yield as_batch(batch, is_last, share)
+
+    def first_epoch(self) -> Generator[Batch, None, None]:
+        """Yield epoch 0, and then rewind the stream, so that every validation reads the same samples."""
+        states_before = self.states.take()
+        total = 0
+        digests: list[int] = []
+        try:
+            with ExitStack() as stack:
+                for feed in self.training.dataset_feeds() if self.training else ():
+                    if isinstance(feed, StreamFeed) and feed.is_within_epoch():
+                        stack.enter_context(self.without_disturbing(feed))
+                stack.enter_context(in_first_epoch(self, self.training))
+                batches = self.read_epoch(Position(), Share(), self.opener.begin)
+                for batch, is_last in self.while_loading(batches):
+                    digests = digests or sample_digests(batch)
+                    total += len(batch.samples)
+                    yield as_batch(batch, is_last, Share())
+        finally:
+            if states_before:
+                self.states.rewind(states_before)
+        self.compare_with_first_pass(total, digests)
 
     def first_batch(self) -> Batch:
+        """Return the first batch, and warn if reading it may have used up samples of the first epoch."""
         watch = Watch(self.dataset)
         batch = super().first_batch()
         if not self.states.can_seek and (iterators_in(self.dataset) or self.moved_parts(watch)):
@@ -75,64 +117,44 @@ class StreamFeed(Feed):
             )
         return batch
 
-    def first_epoch(self) -> Generator[Batch, None, None]:
-        # Every validation must read the same samples, wherever the last one stopped.
-        before, total = self.states.take(), 0
-        digests: list[int] = []
-        try:
-            with ExitStack() as stack:
-                for feed in self.training_feeds():
-                    if isinstance(feed, StreamFeed) and feed.is_within_epoch():
-                        stack.enter_context(self.leaving_alone(feed))
-                stack.enter_context(self.in_first_epoch())
-                for read, last in self.epoch(Position(), Share(), self.opener.begin):
-                    digests = digests or sample_digests(read)
-                    total += len(read.samples)
-                    yield self.as_batch(read, last, Share())
-        finally:
-            if before:
-                self.states.rewind(before)
-        self.compare_with_first_pass(total, digests)
-
-    def all_epochs(self, start: Position, share: Share = Share()) -> Iterator[Batch]:
-        for epoch in count(start.epoch):
-            for read, last in self.epoch(max(start, Position(epoch)), share, self.open_for_training):
-                yield self.as_batch(read, last, share)
-
-    def open_for_training(self, start: Position, share: Share) -> Opened:
-        saved, self.place = self.place, None
+    def open_for_training(self, start: Position, share: Share) -> OpenPass:
+        """Start a training epoch: where a loaded checkpoint says, or else at `start`."""
+        saved, self.latest_snapshot = self.latest_snapshot, None
         if isinstance(saved, SavedStream):
             return self.opener.resume(saved, start, share)
         if start.sample:
             return self.opener.resume(SavedStream(None), start, share)
         return self.opener.next_epoch(start, share)
 
-    def epoch(
-        self, start: Position, share: Share, open_pass: Callable[[Position, Share], Opened]
-    ) -> Iterator[tuple[Read, bool]]:
-        """Each batch, and whether it is the last."""
-        ahead, batches = open_pass(start, share)
+    def read_epoch(
+        self, start: Position, share: Share, open_pass: Callable[[Position, Share], OpenPass]
+    ) -> Iterator[tuple[StreamBatch, bool]]:
+        """Yield each batch of an epoch with whether it is the last, and keep `latest_snapshot` up to date."""
+        ahead, rest = open_pass(start, share)
+        if self.check_samples:
+            self.check_samples(thorough_digests(ahead))
         if ahead is None and not (start.sample or self.reader.is_part):
             raise InputError(
                 f"{self.name} gave no batch of {self.reader.batch_size} in epoch {start.epoch}; "
                 "its __iter__ must start again once it is used up, and no other loader may use up its source"
             )
+        opener = self.opener
         while ahead:
-            read, self.place = ahead, None
-            state = self.states.take() if self.states.keepers else None
-            ahead = next(batches, None)
+            batch, self.latest_snapshot = ahead, None
+            state = self.states.take() if self.states.stateful_streams else None
+            ahead = next(rest, None)
             if not ahead:
                 state = self.states.take()
-                self.opener.end_epoch()
-            self.place = Bookmark(state, self.opener.epoch_start, self.opener.drifts_from, ahead)
-            yield read, not ahead
-
-    def as_batch(self, read: Read, last: bool, share: Share) -> Batch:
-        places = range(read.position.sample, read.position.sample + len(read.samples))
-        return batch_at(read.position, read.content, places, last, share)
+                opener.end_epoch()
+            self.latest_snapshot = StreamSnapshot(
+                state, opener.epoch_start, opener.drifts_from, opener.epoch_was_set, ahead
+            )
+            yield batch, not ahead
 
     def compare_with_first_pass(self, total: int, digests: list[int]) -> None:
-        first_total, first_digests = self.first_pass = self.first_pass or (total, digests)
+        """Refuse a validation that had fewer samples than the first, and warn of one that had others."""
+        self.first_pass = self.first_pass or (total, digests)
+        first_total, first_digests = self.first_pass
         if total < first_total:
             raise InputError(
                 f"{self.name} gave {total} samples to this validation, but {first_total} to the first; "
@@ -145,62 +167,85 @@ class StreamFeed(Feed):
             )
 
     @contextmanager
-    def leaving_alone(self, training: "StreamFeed") -> Iterator[None]:
-        """Refuses a pass that takes samples from the epoch that training is in, or moves its place."""
-        own = iterators_in(self.dataset)
-        self.refuse_sharing([path for key, path in iterators_in(training.dataset).items() if key in own])
+    def without_disturbing(self, training: "StreamFeed") -> Iterator[None]:
+        """Raise an InputError if the block takes samples from training's epoch, or moves its position."""
+        iterators = iterators_in(self.dataset)
+        refuse_shared_position(
+            [path for key, path in iterators_in(training.dataset).items() if key in iterators]
+        )
         watch = Watch(training.dataset)
         try:
             yield
         except InputError:
-            self.refuse_sharing(self.moved_parts(watch))
+            refuse_shared_position(self.moved_parts(watch))
             raise
-        self.refuse_sharing(self.moved_parts(watch))
+        refuse_shared_position(self.moved_parts(watch))
 
     def is_within_epoch(self) -> bool:
-        will_replay = isinstance(self.place, SavedStream) and not self.states.keepers
-        return bool(self.place and self.place.ahead) and not will_replay
-
-    def refuse_sharing(self, paths: list[str]) -> None:
-        if paths:
-            raise InputError(
-                f"training and validation read one stream, which has only one place ({paths[-1]}), so each "
-                "would miss samples; give each loader a dataset of its own, not a reference to the same one"
-            )
+        """Return whether the stream stands in the middle of a pass, which must not be disturbed."""
+        snapshot = self.latest_snapshot
+        will_replay = isinstance(snapshot, SavedStream) and not self.states.stateful_streams
+        return bool(snapshot and snapshot.ahead) and not will_replay
 
     def moved_parts(self, watch: Watch) -> list[str]:
-        """The counters, generators and states of streams in this dataset that the watch has seen change."""
-        own = {id(one) for _, one in contents(self.dataset)}
-        return [one.path for one in watch.changes() if id(one.owner) in own and moves_stream(one)]
+        """Return the paths of the counters, generators and states in this dataset that the watch saw move."""
+        ids_in_dataset = {id(part) for _, part in contents(self.dataset)}
+        changes = [change for change in watch.changes() if id(change.owner) in ids_in_dataset]
+        return [change.path for change in changes if moves_stream(change)]
 
     def warn_once(self, message: str) -> None:
-        if not self.warned:
-            self.warned = True
+        if not self.has_warned:
+            self.has_warned = True
             log.warning(message)
 
-    def bookmark(self) -> Bookmark | SavedStream | None:
-        return self.place
+    def snapshot(self) -> StreamSnapshot | SavedStream | None:
+        return self.latest_snapshot
 
-    def state_at(self, bookmark: Bookmark | SavedStream | None, compared: int = COMPARED_SAMPLES) -> Any:
-        if isinstance(bookmark, SavedStream):
-            return bookmark.for_checkpoint()
-        if bookmark is None:  # before the first step, when this shows whether a checkpoint can hold the state
+    def state_at(
+        self, snapshot: StreamSnapshot | SavedStream | None, compared_samples: int = COMPARED_SAMPLES
+    ) -> Any:
+        """Return the checkpoint's form of a snapshot, with the digests of the samples that come next."""
+        if isinstance(snapshot, SavedStream):
+            return snapshot.for_checkpoint()
+        if snapshot is None:
+            # No step was taken yet. Storing the state now shows early whether a checkpoint can hold it.
             return SavedStream(self.states.as_built).for_checkpoint()
-        latest = self.states.take() if bookmark is self.place else None  # or else a fetch was cut short
-        state, epoch_start, drifts_from, ahead = bookmark
-        if ahead is None:
-            return SavedStream(latest or state, drifts_from=drifts_from).for_checkpoint()
-        digests, size = sample_digests(ahead, compared), len(ahead.samples)
-        return SavedStream(state, epoch_start, digests, size, latest, drifts_from).for_checkpoint()
+        # If the snapshot is not the latest, a fetch was cut short, and the current state is of no use.
+        latest = self.states.take() if snapshot is self.latest_snapshot else None
+        if snapshot.ahead is None:
+            return SavedStream(latest or snapshot.state, drifts_from=snapshot.drifts_from).for_checkpoint()
+        return SavedStream(
+            state=snapshot.state,
+            epoch_start=snapshot.epoch_start,
+            ahead=sample_digests(snapshot.ahead, compared_samples),
+            ahead_size=len(snapshot.ahead.samples),
+            latest=latest,
+            drifts_from=snapshot.drifts_from,
+            epoch_was_set=snapshot.epoch_was_set,
+        ).for_checkpoint()
 
     def load_state_dict(self, state: Any) -> None:
-        self.place = SavedStream.from_checkpoint(state)
-        if self.place.is_bare and not self.states.is_own:
-            self.place.state = None
-        self.states.load(self.place.state)
+        self.latest_snapshot = SavedStream.from_checkpoint(state)
+        self.states.load(self.latest_snapshot.state)
+
+
+def as_batch(batch: StreamBatch, is_last: bool, share: Share) -> Batch:
+    """Return a stream's batch in the loop's form, where samples are known by their position in the epoch."""
+    first = batch.position.sample
+    return batch_at(batch.position, batch.content, range(first, first + len(batch.samples)), is_last, share)
+
+
+def refuse_shared_position(paths: list[str]) -> None:
+    """Raise an InputError if there are any paths of parts that both training and validation would move."""
+    if paths:
+        raise InputError(
+            f"training and validation read one stream, which has only one place ({paths[-1]}), so each "
+            "would miss samples; give each loader a dataset of its own, not a reference to the same one"
+        )
 
 
 def moves_stream(change: Change) -> bool:
-    if change.kind == "state":  # each pass over a Hugging Face stream has a place of its own
+    """Return whether a change in a dataset moves a stream's position, which filling a cache does not."""
+    if change.kind == "state":  # Each pass over a Hugging Face stream has a position of its own.
         return StreamStates(change.owner).can_seek
     return change.is_progress and (change.kind == "generator" or isinstance(change.owner, Iterable))

@@ -1,132 +1,80 @@
-"""Bringing an iterable dataset back to where a checkpoint left it, without taking its state on trust."""
+"""Starting each pass over a stream, and going back to where a checkpoint left it.
 
-import copy
+A stream's `state_dict` is not taken on trust. The checkpoint also holds digests of the samples that came
+next, and if loading the state does not give those, the epoch so far is read again.
+"""
+
 import logging
 import sys
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from torch import nn
-
-from data.loading.contents import contents, is_hugging_face_stream, iterators_in
-from data.loading.digests import digest
+from concern.digests import digest
+from data.loading.contents import iterators_in
 from data.loading.fetcher import EpochSetter
 from data.loading.sampler import Position, Share
-from data.loading.streams.reader import Read, StreamReader
+from data.loading.streams.reader import StreamBatch, StreamReader, sample_digests
+from data.loading.streams.state import SavedStream, StreamStates
 from data.loading.watch import Watch
 
 log = logging.getLogger("labrig")
 
-LAYOUT = "labrig.stream"  # a key that tells this layout from a dataset's bare state, which labrig once stored
-COMPARED_SAMPLES = 64
 
-Opened = tuple[Read | None, Iterator[Read]]  # a pass's first batch, and the rest
+class OpenPass(NamedTuple):
+    """A pass over a stream of which the first batch has been read."""
 
-
-@dataclass
-class SavedStream:
-    """What a checkpoint holds of a stream. Each state is a list, as `StreamStates.take` gives it."""
-
-    state: list[Any] | None  # after the last batch that was trained on
-    epoch_start: list[Any] | None = None
-    ahead: list[int] | None = None  # the digests of the samples that come next, within the epoch
-    ahead_size: int = 0  # how many had been read
-    latest: list[Any] | None = None  # after those samples, and with any change that a hook made since
-    drifts_from: int | None = None  # see StreamOpener
-    is_bare: bool = False
-
-    @staticmethod
-    def from_checkpoint(stored: Any) -> "SavedStream":
-        if isinstance(stored, dict) and LAYOUT in stored:
-            return SavedStream(**stored[LAYOUT])
-        if isinstance(stored, dict) and any(str(key).startswith("labrig.") for key in stored):
-            return SavedStream(None)  # of another kind of feed
-        return SavedStream(None if stored is None else [stored], is_bare=True)
-
-    def for_checkpoint(self) -> dict[str, Any]:
-        return {LAYOUT: vars(self)}
-
-
-def sample_digests(read: Read | None, most: int = COMPARED_SAMPLES) -> list[int]:
-    return [digest(sample) for sample in read.samples[:most]] if read else []
-
-
-def keeps_place(value: Any) -> bool:
-    """Hugging Face's state leaves out the shuffle buffer, so it cannot say where a stream is."""
-    is_stateful = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-    return is_stateful and not is_hugging_face_stream(value)
-
-
-class StreamStates:
-    """The `state_dict` of a stream, or else of the streams inside it."""
-
-    def __init__(self, dataset: Any) -> None:
-        streams: list[Any] = [one for _, one in contents(dataset) if isinstance(one, Iterable)]
-        # The class is asked, as a dict whose keys are attributes may claim to have any.
-        inner = [one for one in streams if hasattr(type(one), "state_dict") and keeps_place(one)]
-        inner = [one for one in inner if not isinstance(one, nn.Module)]
-        self.hugging_face = list(filter(is_hugging_face_stream, streams))
-        self.is_own = keeps_place(dataset)
-        self.keepers = [dataset] if self.is_own else inner
-        self.can_seek = self.is_own and not self.hugging_face
-        self.as_built = self.take()
-
-    def take(self) -> list[Any]:
-        return [copy.deepcopy(keeper.state_dict()) for keeper in self.keepers]
-
-    def load(self, states: list[Any] | None) -> None:
-        if states and len(states) == len(self.keepers):
-            for keeper, state in zip(self.keepers, states, strict=True):
-                keeper.load_state_dict(copy.deepcopy(state))
-
-    def rewind(self, states: list[Any] | None) -> None:
-        """Load a state from between two passes."""
-        self.load(states)
-        self.release()
-
-    def release(self) -> None:
-        """Hugging Face starts every later pass from a state that was loaded, until it gets an empty one."""
-        for dataset in self.hugging_face:
-            dataset.load_state_dict({})
+    first: StreamBatch | None  # None if the pass is empty
+    rest: Iterator[StreamBatch]
 
 
 class StreamOpener:
-    """Starts each pass of a stream: at its beginning, or where a checkpoint says."""
+    """Starts each pass over a stream: at its beginning, or where a checkpoint says."""
 
     def __init__(self, reader: StreamReader, states: StreamStates, epochs: EpochSetter) -> None:
-        self.reader, self.states, self.epochs = reader, states, epochs
-        self.epoch_start: list[Any] | None = None
-        self.after_seek: int | None = None  # the digest of the state, one batch after a checkpoint's
-        # A stream without a state may change as it is read, as by shuffling a list in place. Then each pass
-        # depends on those before it, from this epoch on.
+        self.reader = reader
+        self.states = states
+        self.epochs = epochs
+        self.epoch_start: list[Any] | None = None  # the stream's state when the current epoch began
+        self.epoch_was_set = True  # whether that epoch began with a call of `set_epoch`
+        self.digest_after_seek: int | None = None  # of the state one batch after a checkpoint's
+        # A stream without a state may drift, which is to change as it is read, as by shuffling a list in
+        # place. Each pass then depends on those before it, from this epoch on.
         self.drifts_from: int | None = None
-        self.watched: tuple[int, Watch] | None = None  # the first epoch read, and the stream at its start
-        self.has_watched = bool(states.keepers)
+        self.drift_check: tuple[int, Watch] | None = None  # an epoch, and the stream as it was at its start
+        self.needs_drift_check = not states.stateful_streams
 
-    def open(self, start: Position, share: Share, replay: bool = False) -> Opened:
+    def open(self, start: Position, share: Share, replay: bool = False) -> OpenPass:
+        """Start a pass and read its first batch. With `replay`, the samples before `start` are dropped."""
         batches = self.reader.read(start, share, replay)
-        return next(batches, None), batches
+        return OpenPass(next(batches, None), batches)
 
-    def next_epoch(self, start: Position, share: Share) -> Opened:
+    def next_epoch(self, start: Position, share: Share) -> OpenPass:
+        """Start a training epoch at its beginning, and remember the state from which it could be replayed."""
         self.epoch_start = self.states.take()
         self.epochs.set(start.epoch)
-        self.watch_for_drift(start.epoch)
+        self.epoch_was_set = True
+        self.start_drift_check(start.epoch)
         return self.begin(start, share)
 
-    def watch_for_drift(self, epoch: int) -> None:
-        if not self.has_watched and self.drifts_from is None:
-            self.watched, self.has_watched = (epoch, Watch(self.reader.dataset, thorough=True)), True
+    def start_drift_check(self, epoch: int) -> None:
+        """Remember a stream without a state as it is before the first epoch that this process reads."""
+        if self.needs_drift_check and self.drifts_from is None:
+            self.drift_check = epoch, Watch(self.reader.dataset, thorough=True)
+            self.needs_drift_check = False
 
     def end_epoch(self) -> None:
-        if self.watched:
-            (epoch, watch), self.watched = self.watched, None
+        """Note whether the stream drifted during the epoch that has just ended, if that one was checked."""
+        if self.drift_check:
+            epoch, watch = self.drift_check
+            self.drift_check = None
             self.drifts_from = epoch if self.has_drifted(watch) else None
 
     def has_drifted(self, watch: Watch) -> bool:
+        """Return whether the stream has changed, or holds an open iterator, whose changes cannot be seen."""
         return bool(watch.changes() or watch.changes_in_large_parts() or iterators_in(self.reader.dataset))
 
     def replay_epochs(self, first: int, end: int) -> None:
+        """Read whole epochs again, to bring a stream that drifts to where it was before the epoch `end`."""
         for epoch in range(first, end):
             log.info(
                 f"{self.reader.name} changes as it is read, and has no state_dict: replaying epoch {epoch}"
@@ -134,87 +82,109 @@ class StreamOpener:
             self.epochs.set(epoch)
             watch = Watch(self.reader.dataset, thorough=True)
             self.open(Position(epoch, sys.maxsize), Share(), replay=True)
-            if not self.has_drifted(watch):  # as once a cache is full
+            if not self.has_drifted(watch):  # It has stopped changing, as when a cache is full.
                 return
 
-    def begin(self, start: Position, share: Share) -> Opened:
-        """Open an epoch, for which `set_epoch` has been called."""
+    def begin(self, start: Position, share: Share) -> OpenPass:
+        """Open an epoch for which `set_epoch` has been called.
+
+        Some streams start every pass from the state that was last loaded. One that does is noticed here, and
+        is given the state that it was built with.
+        """
         opened = self.open(start, share)
-        if not opened[0] and self.states.keepers:
+        if not opened.first and self.states.stateful_streams:
             # A state from the end of a pass may first give the empty rest of that pass.
             opened = self.open(start, share)
-        after_seek, self.after_seek = self.after_seek, None
-        is_stuck = not opened[0]
-        if opened[0] and after_seek is not None and after_seek == digest(self.states.take()):
-            self.open(start, share)  # a stream that is there by chance moves on, or starts afresh
-            is_stuck = after_seek == digest(self.states.take())
+        digest_after_seek, self.digest_after_seek = self.digest_after_seek, None
+        is_stuck = not opened.first
+        if opened.first and digest_after_seek is not None and digest_after_seek == digest(self.states.take()):
+            # A stream that has that state only by chance moves on in a second pass, or starts afresh.
+            self.open(start, share)
+            is_stuck = digest_after_seek == digest(self.states.take())
             if not is_stuck:
                 opened = self.restart(self.epoch_start, start, share)
-        if is_stuck and self.states.keepers:  # each pass starts from the state that was last loaded
+        if is_stuck and self.states.stateful_streams:
             self.epoch_start = self.states.as_built
             opened = self.restart(self.epoch_start, start, share)
         return opened
 
-    def restart(self, state: list[Any] | None, start: Position, share: Share) -> Opened:
+    def restart(self, state: list[Any] | None, start: Position, share: Share) -> OpenPass:
+        """Load the state from the beginning of the epoch, and read the epoch again up to `start`."""
         self.states.rewind(state)
-        self.epochs.set(start.epoch)
-        self.watch_for_drift(start.epoch)
+        self.set_epoch_as_before(start.epoch)
+        self.start_drift_check(start.epoch)
         return self.open(start, share, replay=True)
 
-    def resume(self, saved: SavedStream, start: Position, share: Share) -> Opened:
-        """Open an epoch by the first way that gives the samples that came next before the stop."""
-        self.states.release()
-        self.epoch_start, self.drifts_from = saved.epoch_start, saved.drifts_from
-        if saved.drifts_from is not None and not self.states.keepers:
+    def set_epoch_as_before(self, epoch: int) -> None:
+        """Call `set_epoch` for an epoch that is under way, if that epoch began with such a call."""
+        if self.epoch_was_set:
+            self.epochs.set(epoch)
+
+    def resume(self, saved: SavedStream, start: Position, share: Share) -> OpenPass:
+        """Open an epoch at `start`, by seeking if that gives the right samples, and else by replaying."""
+        self.states.reset_hugging_face_streams()
+        self.epoch_start = saved.epoch_start
+        self.epoch_was_set = saved.epoch_was_set
+        self.drifts_from = saved.drifts_from
+        if saved.drifts_from is not None and not self.states.stateful_streams:
             self.replay_epochs(saved.drifts_from, start.epoch)
         if not start.sample:
             return self.next_epoch(start, share)
-        if saved.state and self.states.is_own and not saved.epoch_start:  # a bare state, with no way back
-            ways = [self.seek]
-        elif saved.state and self.states.can_seek:
-            ways = [self.seek, self.replay]
-        else:
-            ways = [self.replay]
-        for way in ways:
-            opened = way(saved, start, share)
-            found = sample_digests(opened[0])
-            # The batch size may have changed, and with it the number of digests.
-            if not saved.ahead or (found and saved.ahead[: len(found)] == found[: len(saved.ahead)]):
-                return self.catch_up(saved, opened, share) if way == self.seek else opened
+
+        # A stream with a state can be replayed only from its state at the start of the epoch.
+        can_replay = not (saved.state and self.states.is_outermost and not saved.epoch_start)
+        can_seek = not can_replay or bool(saved.state and self.states.can_seek)
+        if can_seek:
+            opened = self.seek(saved, start, share)
+            if continues_as_saved(opened, saved):
+                return self.restore_later_changes(saved, opened, share)
+        if can_replay:
+            opened = self.replay(saved, start, share)
+            if continues_as_saved(opened, saved):
+                return opened
         log.warning(
             f"{self.reader.name} does not give the samples that came next before the stop, so this run "
             "differs from a straight one; unless its data was changed, keep all it needs in a `state_dict`"
         )
-        return opened if len(ways) == 1 else self.seek(saved, start, share)
+        return self.seek(saved, start, share) if can_seek and can_replay else opened
 
-    def seek(self, saved: SavedStream, start: Position, share: Share) -> Opened:
-        if not saved.is_bare:  # such an epoch began without `set_epoch`
-            self.epochs.set(start.epoch)
+    def seek(self, saved: SavedStream, start: Position, share: Share) -> OpenPass:
+        """Open an epoch at `start` by loading the checkpoint's state."""
+        self.set_epoch_as_before(start.epoch)
         self.states.load(saved.state)
         opened = self.open(start, share)
-        self.states.release()
-        self.after_seek = digest(self.states.take())
+        self.states.reset_hugging_face_streams()
+        self.digest_after_seek = digest(self.states.take())
         return opened
 
-    def catch_up(self, saved: SavedStream, opened: Opened, share: Share) -> Opened:
-        """Put back what a hook changed after the next batch had been read."""
-        first = opened[0]
+    def restore_later_changes(self, saved: SavedStream, opened: OpenPass, share: Share) -> OpenPass:
+        """After a seek, put back what a hook changed in the stream after the next batch was read ahead."""
+        first = opened.first
         if not (first and saved.latest and len(first.samples) == saved.ahead_size):
             return opened
-        if digest(saved.latest) == self.after_seek:
+        if digest(saved.latest) == self.digest_after_seek:
             return opened
         self.states.load(saved.latest)
         epoch, sample = first.position
-        return first, self.reader.read(Position(epoch, sample + len(first.samples)), share)
+        return OpenPass(first, self.reader.read(Position(epoch, sample + len(first.samples)), share))
 
-    def replay(self, saved: SavedStream, start: Position, share: Share) -> Opened:
-        has_state = saved.state or self.states.hugging_face
+    def replay(self, saved: SavedStream, start: Position, share: Share) -> OpenPass:
+        """Open an epoch at `start` by reading it again from its beginning."""
+        has_state = saved.state or self.states.hugging_face_streams
         reason = "a state_dict that loses its place" if has_state else "no state_dict"
         log.info(f"{self.reader.name} has {reason}: replaying {start.sample} samples of epoch {start.epoch}")
-        self.after_seek = None
-        if saved.is_bare:
-            return self.open(start, share, replay=True)
+        self.digest_after_seek = None
         opened = self.restart(saved.epoch_start, start, share)
-        if not opened[0] and self.states.keepers:  # as in `begin`
+        if not opened.first and self.states.stateful_streams:
+            # A state from the end of a pass may first give the empty rest of that pass.
             opened = self.open(start, share, replay=True)
         return opened
+
+
+def continues_as_saved(opened: OpenPass, saved: SavedStream) -> bool:
+    """Return whether a reopened pass starts with the samples that came next when the checkpoint was taken."""
+    if not saved.ahead:
+        return True
+    digests = sample_digests(opened.first)
+    # The batch size may have changed, and with it the number of digests.
+    return bool(digests) and saved.ahead[: len(digests)] == digests[: len(saved.ahead)]

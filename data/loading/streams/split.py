@@ -1,157 +1,117 @@
-"""Whether a stream can be split among workers and processes, and into how many parts."""
+"""Into how many parts a stream can be split, for the workers and processes to read side by side."""
 
-import inspect
 import logging
 import math
-from collections.abc import Iterator
-from types import CodeType, FunctionType
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 from torch.utils.data import IterableDataset
 
-from concern.errors import InputError
 from data.loading.contents import contents, is_hugging_face_stream
-from data.loading.hugging_face import counts_rows, is_split_by_node
+from data.loading.hugging_face import is_split_by_node, may_take_or_skip
 
 log = logging.getLogger("labrig")
 
-LAYOUT = "labrig.split_stream"  # the key of a split stream's state in a checkpoint
-RANK_WORDS = {"get_rank", "get_world_size", "world_size", "RANK", "WORLD_SIZE"}
-DEEPEST_CALL = 3
+SplitSetting = bool | Literal["by_worker", "by_rank"] | None  # a loader's `split_stream`
 
 
 class Split(NamedTuple):
-    workers: int  # of each process; each reads one part
+    """How a stream is split: each worker of each process reads one part."""
+
+    workers: int  # in each process
     processes: int
-    by_rank: bool  # whether the stream finds its process's part by itself
+    by_rank: bool  # whether the stream itself takes its process's part, and so is told only of local workers
 
     def part(self, worker: int, rank: int) -> tuple[int, int]:
-        """The `id` and `num_workers` that this worker is told."""
+        """Return the `id` and `num_workers` that `get_worker_info` gives to this worker of this process."""
         if self.by_rank:
             return worker, self.workers
         return worker * self.processes + rank, self.workers * self.processes
 
 
-class Limit(NamedTuple):
+class PartLimit(NamedTuple):
+    """The most parts that a stream can be split into, and the reason, for a message."""
+
     parts: float
     reason: str = ""
 
 
-def choose_split(
-    dataset: Any, wanted: bool | None, training: bool, workers: int, processes: int
-) -> Split | None:
-    """None if each process is to read all of the stream."""
-    if wanted is False:
-        return None
-    by_rank = processes > 1 and splits_by_rank(dataset)
-    if not (training or wanted):  # so that no score depends on the number of workers
-        return Split(1, processes, by_rank) if by_rank else None
-    most, reason = most_parts(dataset, trusted=bool(wanted))
-    sharing = 1 if by_rank else processes
-    each = int(min(max(workers, 1), most / sharing))
-    name = type(dataset).__name__
-    if not each:
-        log.warning(f"each process reads all of {name} and keeps its share, as {reason}")
-        return None
-    if each < workers:
-        log.info(f"reading {name} with {each} of the {workers} workers, as {reason}")
-    if most < math.inf and most % sharing:
-        log.warning(
-            f"{name} has {most} shards for {sharing} processes, so some will idle at the end of each epoch, "
-            "and those batches are smaller; use a multiple of that number, or `split_stream: false`"
-        )
-    return Split(each, processes, by_rank) if each * processes > 1 else None
+NO_LIMIT = PartLimit(math.inf)
+NOT_SPLITTABLE = PartLimit(1, "it does not choose a part by `torch.utils.data.get_worker_info()`")
 
 
-def split_on_resume(dataset: Any, chosen: Split | None, saved: Any, processes: int) -> Split | None:
-    """The split decides the order of the samples, so a run keeps the one that it began with."""
-    stored = saved[LAYOUT] if isinstance(saved, dict) and LAYOUT in saved else None
-    before, name = Split(*stored["split"]) if stored else None, type(dataset).__name__
-    if before == chosen:
-        return chosen
-    if before is None:
-        log.warning(f"this run began with {name} unsplit, and keeps it so, since a split changes its order")
-        return None
-    assert stored
-    if before.processes == processes and (before.workers == 1 or most_parts(dataset).parts > 1 or chosen):
-        log.warning(
-            f"this run began with {name} split for num_workers={before.workers}, and keeps that number, "
-            "since another changes its order"
-        )
-        return before
-    if not stored["between_epochs"]:
-        raise InputError(
-            f"the checkpoint is in the middle of an epoch of {name}, which was split among "
-            f"{before.processes * before.workers} workers in {before.processes} process(es), and cannot be "
-            f"split in another way; resume the same stream with -g {before.processes}, or from the end of an "
-            "epoch, or give the checkpoint as --weights"
-        )
-    log.warning(f"{name} is split in another way from this epoch on, which changes its order")
-    return chosen
+def splits_by_rank(dataset: Any, setting: SplitSetting) -> bool:
+    """Return whether a stream takes its own process's part.
 
-
-def most_parts(dataset: Any, trusted: bool = False) -> Limit:
-    """A wrapper that leaves the splitting to the streams inside it can be split as far as all of those."""
-    if not is_hugging_face_stream(dataset) and (trusted or "get_worker_info" in words_in(dataset)):
-        return Limit(math.inf)
-    innermost = [one for one in streams_in(dataset) if len(streams_in(one)) == 1]
-    return min((own_limit(one, trusted) for one in innermost), default=own_limit(dataset, trusted))
-
-
-def own_limit(stream: Any, trusted: bool) -> Limit:
-    if not is_hugging_face_stream(stream):
-        if "get_worker_info" in words_in(stream):
-            return Limit(math.inf)
-        return Limit(1, "it does not choose a part by `torch.utils.data.get_worker_info()`")
-    if counts_rows(stream) and not trusted:
-        return Limit(1, "its `take` or `skip` would choose other rows if it were split")
-    if is_split_by_node(stream):  # its number of shards may differ between the processes
-        return Limit(math.inf)
-    return Limit(stream.num_shards, f"it has {stream.num_shards} shard(s); store it in more files")
-
-
-def splits_by_rank(dataset: Any) -> bool:
-    return any(
-        is_split_by_node(one) if is_hugging_face_stream(one) else RANK_WORDS & words_in(one)
-        for one in streams_in(dataset)
-    )
+    Running it cannot show that, since its samples may differ between processes only by being shuffled. So the
+    user says so, with `split_stream: by_rank` or by calling Hugging Face's `split_dataset_by_node`.
+    """
+    if setting == "by_rank":
+        return True
+    return any(is_hugging_face_stream(stream) and is_split_by_node(stream) for stream in streams_in(dataset))
 
 
 def streams_in(dataset: Any) -> list[Any]:
-    return [one for _, one in contents(dataset) if one is dataset or isinstance(one, IterableDataset)]
+    """Return a stream, and then each IterableDataset that it holds, however deep."""
+    return [part for _, part in contents(dataset) if part is dataset or isinstance(part, IterableDataset)]
 
 
-def words_in(stream: Any) -> set[str]:
-    """The names and strings in the code of a stream's class, of functions it holds, and of what those call.
+def holds_hugging_face_stream(dataset: Any) -> bool:
+    return any(map(is_hugging_face_stream, streams_in(dataset)))
 
-    Trying a stream out would use up samples, and takes minutes if it has a large buffer to fill.
+
+def declared_limit(dataset: Any) -> PartLimit:
+    """Return the most parts for a stream that the user says can be split.
+
+    Only a count of shards limits it.
     """
-    methods = [one for kind in type(stream).__mro__ for one in vars(kind).values()]
-    functions = [getattr(one, "fget", None) or getattr(one, "__func__", one) for one in methods]
-    functions += [one for _, one in contents(stream) if isinstance(one, FunctionType)]
-    words: set[str] = set()
-    for _ in range(DEEPEST_CALL):
-        callers, functions = set(filter(is_followed, functions)), []
-        for function in map(inspect.unwrap, callers):
-            names = set(words_of(function.__code__))
-            words |= names
-            used = [function.__globals__.get(name) for name in names]
-            functions += used + [
-                vars(one).get(name) for one in used if inspect.ismodule(one) for name in names
-            ]
-    return words
+    return shard_limit(dataset) if is_hugging_face_stream(dataset) else NO_LIMIT
 
 
-def is_followed(value: Any) -> bool:
-    if not (isinstance(value, FunctionType) and isinstance(inspect.unwrap(value), FunctionType)):
-        return False
-    return str(value.__module__).partition(".")[0] not in ("torch", "datasets", "transformers")
+def observed_limit(dataset: Any, asks_for_worker_info: Callable[[Any], bool]) -> PartLimit:
+    """Return the most parts for a stream, going by whether it is seen to call `get_worker_info`.
+
+    A wrapper can be split as far as all the streams inside it can. If none of those takes a part, the wrapper
+    may still do so itself.
+    """
+
+    def limit_of(stream: Any) -> PartLimit:
+        if not is_hugging_face_stream(stream):
+            return NO_LIMIT if asks_for_worker_info(stream) else NOT_SPLITTABLE
+        if may_take_or_skip(stream):
+            return PartLimit(1, "its `take` or `skip` would choose other rows if it were split")
+        return shard_limit(stream)
+
+    innermost = [stream for stream in streams_in(dataset)[1:] if len(streams_in(stream)) == 1]
+    limits = [limit_of(stream) for stream in innermost]
+    if all(limit == NOT_SPLITTABLE for limit in limits):
+        return limit_of(dataset)
+    return min(limits)
 
 
-def words_of(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from words_of(constant)
-        elif isinstance(constant, str):
-            yield constant
+def shard_limit(stream: Any) -> PartLimit:
+    """Return the most parts for a Hugging Face stream, which gives each part whole shards."""
+    if is_split_by_node(stream):  # Its number of shards may differ between the processes.
+        return NO_LIMIT
+    return PartLimit(stream.num_shards, f"it has {stream.num_shards} shard(s); store it in more files")
+
+
+def split_within(limit: PartLimit, name: str, workers: int, processes: int, by_rank: bool) -> Split | None:
+    """Return the split with as many of the workers as the limit allows, and log what falls short.
+
+    None means that each process is to read the whole stream.
+    """
+    sharing_processes = 1 if by_rank else processes
+    used_workers = int(min(max(workers, 1), limit.parts / sharing_processes))
+    if not used_workers:
+        log.warning(f"each process reads all of {name} and keeps its share, as {limit.reason}")
+        return None
+    if used_workers < workers:
+        log.info(f"reading {name} with {used_workers} of the {workers} workers, as {limit.reason}")
+    if limit.parts < math.inf and limit.parts % sharing_processes:
+        log.warning(
+            f"{name} has {limit.parts} shards for {sharing_processes} processes, so some will idle at the "
+            "end of each epoch, and those batches are smaller; use a multiple of that number, or "
+            "`split_stream: false`"
+        )
+    return Split(used_workers, processes, by_rank) if used_workers * processes > 1 else None

@@ -1,4 +1,4 @@
-"""Reading a stream, or a part of one, in another process."""
+"""Reading a stream, or a part of one, in a worker."""
 
 import logging
 import pickle
@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import torch
 
 from concern.errors import InputError
-from concern.seeding import derive_seed
 from data.loading.feeds import Batch
-from data.loading.fetcher import with_users_files
+from data.loading.fetcher import reduce_with_users_files
 from data.loading.hugging_face import unshare_epochs
 from data.loading.sampler import Position, Share
-from data.loading.streams.feed import StreamFeed
-from data.loading.streams.reader import StreamReader
-from data.loading.streams.resume import sample_digests
+from data.loading.streams.feed import StreamFeed, as_batch
+from data.loading.streams.reader import StreamReader, thorough_digests
+from data.loading.streams.worker_info import AskedForWorkerInfo, set_worker_info, stop_at_worker_info
 from data.loading.workers import (
     CLOSING_SECONDS,
     PREFETCHED,
@@ -31,86 +30,80 @@ from data.loading.workers import (
 
 log = logging.getLogger("labrig")
 
-COMPARED_SAMPLES = 8  # fewer than in the main process, as a worker must take the digests for every batch
+# A worker stores fewer digests than the main process, because it must take them for every batch.
+COMPARED_SAMPLES = 8
 
 
-class Piece(NamedTuple):
-    """A worker's batch, with what the main process cannot see."""
+class WorkerBatch(NamedTuple):
+    """A batch from a worker, with the facts about it that the main process cannot see."""
 
     batch: Batch
-    state: Any  # the stream's, after this batch
-    leftover: list[Any]  # the samples themselves, if they are too few for a batch
-    digests: list[int]  # of the first samples of an epoch
+    state: Any  # the stream's after this batch, in the form that a checkpoint holds
+    leftover: list[Any]  # the samples themselves, if a part ended with too few for a full batch
+    digests: list[int]  # of the first samples, if this is the worker's first batch of an epoch
 
 
 @dataclass
 class StreamPart(torch.utils.data.IterableDataset[Any]):
-    """The dataset that torch's worker sees. Each pass over it is the next epoch."""
+    """The dataset that torch's worker iterates over. Each pass over it reads the stream's next epoch."""
 
     reader: StreamReader
     start: Position
-    state: Any  # to resume from
+    state: Any  # to resume from, or None
     share: Share = Share()
-    part: tuple[int, int] | None = None  # its number, and how many there are; None for the whole stream
-    feed: StreamFeed | None = None
+    part: tuple[int, int] | None = None  # the part's number and the count of parts; None for the whole stream
+    stops_if_asked: bool = False  # whether to raise AskedForWorkerInfo if the stream calls `get_worker_info`
+    feed: StreamFeed | None = None  # The worker makes this on its first pass.
 
     def __iter__(self) -> Iterator[tuple[Any, bytes]]:
-        """All but the content is pickled here, since torch's pinning would turn tuples into lists."""
-        messages = BufferingHandler(maxsize)
-        log.handlers, log.propagate = [messages], False
+        """Yield each batch's content, and the rest of its WorkerBatch pickled with the worker's messages.
+
+        The rest is pickled here because torch's pinning would turn its tuples into lists.
+        """
+        handler = BufferingHandler(maxsize)
+        log.handlers, log.propagate = [handler], False
         log.setLevel(logging.INFO)
         try:
-            for piece in self.next_epoch():
-                told = [(one.levelno, one.getMessage()) for one in messages.buffer]
-                messages.flush()
-                rest = piece._replace(batch=piece.batch._replace(content=None))
-                yield piece.batch.content, pickle.dumps((rest, told))
-        except InputError as error:
-            yield error, b""  # if it were raised, torch would add a traceback to its message
+            for answer in self.next_epoch():
+                messages = [(record.levelno, record.getMessage()) for record in handler.buffer]
+                handler.flush()
+                without_content = answer._replace(batch=answer.batch._replace(content=None))
+                yield answer.batch.content, pickle.dumps((without_content, messages))
+        except (InputError, AskedForWorkerInfo) as error:
+            yield error, b""  # If it were raised, torch would add a traceback to its message.
 
-    def next_epoch(self) -> Iterator[Piece]:
+    def next_epoch(self) -> Iterator[WorkerBatch]:
+        """Yield the batches of the stream's next epoch, each with the state that resumes after it."""
         feed = self.feed = self.feed or self.open()
         start, self.start = self.start, Position(self.start.epoch + 1)
-        for read, last in feed.epoch(start, self.share, feed.open_for_training):
-            is_short = self.part and len(read.samples) < self.reader.batch_size
-            yield Piece(
-                feed.as_batch(read, last, self.share),
-                feed.state_at(feed.bookmark(), COMPARED_SAMPLES),
-                read.samples if is_short else [],
-                [] if read.position.sample else sample_digests(read),
+        for batch, is_last in feed.read_epoch(start, self.share, feed.open_for_training):
+            is_leftover = self.part and len(batch.samples) < self.reader.batch_size
+            yield WorkerBatch(
+                as_batch(batch, is_last, self.share),
+                feed.state_at(feed.snapshot(), COMPARED_SAMPLES),
+                batch.samples if is_leftover else [],
+                thorough_digests(batch) if batch.position == start else [],
             )
 
     def open(self) -> StreamFeed:
+        """Prepare this worker's copy of the stream, and return the feed that reads it."""
         unshare_epochs(self.reader.dataset)
-        self.tell_part()
-        feed = StreamFeed(self.reader)
+        set_worker_info(self.reader, self.part)
+        feed = StreamFeed(stop_at_worker_info(self.reader) if self.stops_if_asked else self.reader)
         if self.state is not None:
             feed.load_state_dict(self.state)
         return feed
 
-    def tell_part(self) -> None:
-        """Streams ask `get_worker_info`. torch's answer counts the workers of one loader in one process."""
-        info, (number, parts) = torch.utils.data.get_worker_info(), self.part or (0, 1)
-        seed = derive_seed(*self.reader.seeds) >> 1
-        for name, value in {
-            "id": number,
-            "num_workers": parts,
-            "seed": seed,
-            "dataset": self.reader.dataset,
-        }.items():
-            object.__setattr__(info, name, value)
-        if not self.part:  # Hugging Face would shuffle otherwise than in the main process
-            torch.utils.data.get_worker_info = lambda: None
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return with_users_files(self)
+        return reduce_with_users_files(self)
 
 
 class StreamWorker:
-    """One process, which stays alive between epochs but reads none ahead."""
+    """The main process's handle on one worker, which stays alive between epochs but reads none ahead."""
 
     def __init__(self, part: StreamPart, start_method: str, pin: bool) -> None:
-        self.start_method, self.is_waiting = start_method, False
+        self.start_method = start_method
+        self.is_waiting = False
         self.loader = torch.utils.data.DataLoader(
             part,
             batch_size=None,
@@ -121,24 +114,25 @@ class StreamWorker:
             pin_memory=pin,
             worker_init_fn=start_worker,
             multiprocessing_context=start_method,
-            generator=torch.Generator(),  # or torch would draw from the global one
+            generator=torch.Generator(),  # Without one, torch would draw from the global generator.
         )
 
-    def next_epoch(self) -> Iterator[Piece]:
-        """The worker starts on it at once."""
+    def next_epoch(self) -> Iterator[WorkerBatch]:
+        """Make the worker start on its next epoch at once, and return the batches as they come."""
         with signals_held(self.start_method):
             return self.receive(iter(self.loader))
 
-    def receive(self, answers: Iterator[tuple[Any, bytes]]) -> Iterator[Piece]:
+    def receive(self, answers: Iterator[tuple[Any, bytes]]) -> Iterator[WorkerBatch]:
+        """Put each of the worker's answers together again, log its messages, and raise its error."""
         self.is_waiting = True
-        for content, rest in answers:
+        for content, pickled in answers:
             self.is_waiting = False
-            if isinstance(content, InputError):
+            if isinstance(content, InputError | AskedForWorkerInfo):
                 raise content
-            piece, told = pickle.loads(rest)
-            for level, message in told:
+            answer, messages = pickle.loads(pickled)
+            for level, message in messages:
                 log.log(level, message)
-            yield piece._replace(batch=piece.batch._replace(content=content))
+            yield answer._replace(batch=answer.batch._replace(content=content))
             self.is_waiting = True
         self.is_waiting = False
 

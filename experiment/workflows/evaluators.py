@@ -1,0 +1,33 @@
+"""Making the evaluator of an experiment's `validation` or `evaluation` section."""
+
+import torch
+
+from data.loading.feeds import Feed
+from experiment.distributed.parallelism import Parallelism
+from experiment.evaluation.evaluator import Evaluator
+from experiment.evaluation.settings import ValidationSettings
+from experiment.experiment import Experiment
+
+
+def make_evaluator(
+    experiment: Experiment,
+    section: ValidationSettings,
+    device: torch.device,
+    parallelism: Parallelism,
+    training_feed: Feed | None = None,
+) -> Evaluator:
+    """Return the evaluator of a section's loaders, which must be closed.
+
+    During training it needs `training_feed`, so that it leaves a dataset that both read as it was.
+    """
+    return Evaluator(
+        experiment.structure,
+        section,
+        seed=experiment.seed,
+        precision=experiment.precision,
+        flags=experiment.cmd,
+        max_batches=experiment.max_batches,
+        device=device,
+        parallelism=parallelism,
+        training_feed=training_feed,
+    )
