@@ -18,19 +18,19 @@ LABRIG = str(Path(sys.executable).with_name("labrig"))
 
 ROUNDS = 21
 
-Timer = Callable[[], float]
+Timer = Callable[[], float]  # A timer does its work once, and returns the seconds that it took.
 
 
 @contextmanager
 def scratch_project() -> Iterator[None]:
-    """Work in a copy of the tests' small experiment."""
+    """Make a temporary copy of the tests' small experiment the working directory, for the block."""
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         shutil.copytree(ROOT / "tests" / "fixtures", folder, dirs_exist_ok=True)
         yield
 
 
 def on_one_core() -> None:
-    """For this process, the threads that it has, and those and the processes that it starts."""
+    """Confine this process to one core and one torch thread, with its threads and later child processes."""
     import torch
 
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -44,20 +44,24 @@ def on_one_core() -> None:
 
 
 def need_shared() -> None:
+    """Exit with a note, and with success, if the folder of real data is missing."""
     if not SHARED.is_dir():
         print(f"skipped: the real data is not in {SHARED}")
         sys.exit()
 
 
 def seconds(*command: str, status: int = 0) -> float:
+    """Run a command and return the seconds that it took. Exit if its exit status is not `status`."""
     start = time.perf_counter()
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode != status:
-        raise SystemExit(f"{' '.join(command)} exited with {done.returncode}:\n{done.stderr}")
+    process = subprocess.run(command, capture_output=True, text=True)
+    if process.returncode != status:
+        raise SystemExit(f"{' '.join(command)} exited with {process.returncode}:\n{process.stderr}")
     return time.perf_counter() - start
 
 
 def timed(work: Callable[[], object]) -> Timer:
+    """Return a timer that calls `work` and returns the seconds that the call took."""
+
     def timer() -> float:
         start = time.perf_counter()
         work()
@@ -66,13 +70,18 @@ def timed(work: Callable[[], object]) -> Timer:
     return timer
 
 
-def compare(label: str, one: Timer, other: Timer, repeats: int = 7, target: str = "") -> None:
-    one(), other()  # warm the caches
-    report(label, [(one(), other()) for _ in range(repeats)], target)
+def compare(label: str, measured: Timer, baseline: Timer, repeats: int = 7, target: str = "") -> None:
+    """Run two timers in turn, and print the ratio of their times. A first run of each warms the caches."""
+    measured()
+    baseline()
+    report(label, [(measured(), baseline()) for _ in range(repeats)], target)
 
 
 def in_rounds(timers: Mapping[str, Timer], rounds: int = ROUNDS) -> dict[str, list[float]]:
-    """Each timer once in every round, after one round that warms up. The order differs between rounds."""
+    """Run each timer once in every round, and return each one's times by its label.
+
+    The order differs between rounds. An extra first round warms up, and its times are left out.
+    """
     times: dict[str, list[float]] = {label: [] for label in timers}
     order = random.Random(0)
     for _ in range(rounds + 1):
@@ -82,17 +91,18 @@ def in_rounds(timers: Mapping[str, Timer], rounds: int = ROUNDS) -> dict[str, li
 
 
 def report_over(baseline: str, times: Mapping[str, list[float]], labels: Iterable[str]) -> None:
+    """Print, for each of the `labels`, its times as a ratio to those of the label `baseline`."""
     for label in labels:
         if label != baseline:
             report(f"{label}, over {baseline}", list(zip(times[label], times[baseline], strict=True)))
 
 
 def report(label: str, pairs: list[tuple[float, float]], target: str = "") -> None:
-    """The median ratio, its range, and the two median times."""
-    ratios = [first / second for first, second in pairs]
-    one, other = (statistics.median(times) for times in zip(*pairs, strict=True))
-    spread = f"{min(ratios):.2f} to {max(ratios):.2f}; {1000 * one:.4g} ms and {1000 * other:.4g} ms"
-    print(
-        f"{label}: {statistics.median(ratios):.2f}× ({spread})" + f"  target {target}" * bool(target),
-        flush=True,
-    )
+    """Print the median ratio of pairs of (measured, baseline) seconds, its range, and both median times."""
+    ratios = [measured / baseline for measured, baseline in pairs]
+    measured_ms, baseline_ms = (1000 * statistics.median(times) for times in zip(*pairs, strict=True))
+    spread = f"{min(ratios):.2f} to {max(ratios):.2f}; {measured_ms:.4g} ms and {baseline_ms:.4g} ms"
+    line = f"{label}: {statistics.median(ratios):.2f}× ({spread})"
+    if target:
+        line += f"  target {target}"
+    print(line, flush=True)

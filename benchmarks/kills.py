@@ -17,7 +17,7 @@ from benchmarks.harness import LABRIG, SHARED, scratch_project, seconds
 from tests.forked import start_script
 from tests.support import HARD, same, variant, write
 
-# The two that fine-tune are shortened. The second still unfreezes twice.
+# The two recipes that fine-tune are shortened. `finetune_images` still unfreezes twice.
 RECIPES = {
     "quickstart": [],
     "finetune": [f"load_root={SHARED}/data", "train.steps=40", "text.length=32"],
@@ -29,7 +29,7 @@ RECIPES = {
         "validation.interval=10",
     ],
 }
-# A shuffled Hugging Face stream, split between two workers. Their number decides the order, so it stays.
+# This shuffled Hugging Face stream is split between two workers. Their number decides the order, so it stays.
 STREAM = [
     "points={class: ./stream.py:stream}",
     "train.data_loader={num_workers: 2, shuffle: true, shuffle_buffer: 16, collect_fn: collate_rows}",
@@ -43,7 +43,7 @@ STREAM_CODE = """
 """
 
 
-# A model that takes long enough to save for kills to land there. Each kill hits one of the processes.
+# This model takes so long to save that kills land in a save. Each kill hits one of the processes.
 SHARDED = [
     *("sharded.yaml", "-g", "2", "points.class=NoisyPoints", "points.size=60"),
     "structure.builder.model={width: 512, dropout: 0.3, norm: true}",
@@ -51,44 +51,52 @@ SHARDED = [
 ]
 
 
-def victim(launcher: int, moments: random.Random) -> int:
-    """The launcher, or one of the processes that it has started."""
+def choose_process(launcher: int, rng: random.Random) -> int:
+    """Return the pid of a random child of the launcher, or the launcher's if it has no child yet."""
     children = Path(f"/proc/{launcher}/task/{launcher}/children").read_text().split()
-    return int(moments.choice(children or [launcher]))
+    return int(rng.choice(children or [launcher]))
 
 
-def facts(run: Path) -> dict[str, Any]:
+def read_run_json(run: Path) -> dict[str, Any]:
     return json.loads((run / "run.json").read_text())
 
 
-def newest_change(folder: Path) -> int:
+def change_time(folder: Path) -> int:
+    """Return when a file was last added to the folder, in nanoseconds, or 0 if it does not exist."""
     return folder.stat().st_mtime_ns if folder.exists() else 0
 
 
 def saved_step(run: Path) -> int:
+    """Return the step of the run's newest periodic checkpoint, or 0 if it has none."""
     return max((int(file.name.rpartition("_")[2]) for file in run.glob("model/model_epoch_*")), default=0)
 
 
-def kill_once(words: list[str], run: Path, step: int, longest_wait: float, moments: random.Random) -> bool:
-    """Mostly at a random time after that step is saved. Returns whether the kill left half a checkpoint."""
-    workers = f"train.data_loader.num_workers={2 if STREAM[0] in words else moments.randrange(3)}"
-    before = newest_change(run / "summaries")
-    # It starts with torch imported, which would otherwise be most of this benchmark's time.
+def kill_once(words: list[str], run: Path, step: int, longest_wait: float, rng: random.Random) -> bool:
+    """Resume the run, kill it, and return whether the kill left a half-written checkpoint.
+
+    Nine kills in ten come up to `longest_wait` seconds after the run has started training and has saved
+    `step`. The rest come during its start-up.
+    """
+    worker_count = 2 if STREAM[0] in words else rng.randrange(3)
+    workers = f"train.data_loader.num_workers={worker_count}"
+    before = change_time(run / "summaries")
+    # The process starts with torch imported, or the import would be most of this benchmark's time.
     process = start_script([LABRIG, *words, workers, "--resume", "auto"], dict(os.environ), [os.devnull] * 2)
-    if moments.random() < 0.1:  # anywhere in start-up, the opening of the run folder included
-        time.sleep(moments.uniform(0, 1))
+    if rng.random() < 0.1:  # The kill lands anywhere in start-up, even as the run folder is opened.
+        time.sleep(rng.uniform(0, 1))
     else:
-        while process.is_alive() and (newest_change(run / "summaries") == before or saved_step(run) < step):
+        while process.is_alive() and (change_time(run / "summaries") == before or saved_step(run) < step):
             time.sleep(0.005)
-        time.sleep(moments.uniform(0, longest_wait))
+        time.sleep(rng.uniform(0, longest_wait))
     if not process.is_alive():
         raise SystemExit(f"the run ended, with status {process.exitcode}, before all the kills")
-    os.kill(victim(process.pid, moments) if SHARDED[0] in words else process.pid, signal.SIGKILL)
+    os.kill(choose_process(process.pid, rng) if SHARDED[0] in words else process.pid, signal.SIGKILL)
     process.join()
     return any(run.glob("model/.*.partial"))
 
 
-def experiment(subject: str, kills: int) -> list[str]:
+def experiment_words(subject: str, kills: int) -> list[str]:
+    """Return the file and overrides for the experiment that `subject` names, long enough for the kills."""
     if subject in RECIPES:
         return [subject, *RECIPES[subject]]
     if subject == "stream":
@@ -104,20 +112,21 @@ def experiment(subject: str, kills: int) -> list[str]:
 
 
 def main(kills: int, subject: str) -> None:
+    """Train once straight and once with kills, and exit with 1 if their weights or metrics differ."""
     saving = "train.model_saver={save_interval: 2, keep_last: 2}"
-    words = ["train", *experiment(subject, kills), "--name", "run", saving]
+    words = ["train", *experiment_words(subject, kills), "--name", "run", saving]
     straight, killed = Path("workspace/run_straight/version_0"), Path("workspace/run/version_0")
     seconds(LABRIG, *words, "--tag", "straight")
     longest_wait, stride = 0.2, 0
-    if subject:  # its start or its steps are slow, so the kills are spread over its steps
-        longest_wait = 2 * sum(facts(straight)["seconds"].values()) / facts(straight)["step"]
-        stride = facts(straight)["step"] // (kills + 2)
-    moments = random.Random(0)
-    mid_save = sum(kill_once(words, killed, one * stride, longest_wait, moments) for one in range(kills))
+    if subject:  # These start or step slowly, so the kills are spread over the run's steps.
+        longest_wait = 2 * sum(read_run_json(straight)["seconds"].values()) / read_run_json(straight)["step"]
+        stride = read_run_json(straight)["step"] // (kills + 2)
+    rng = random.Random(0)
+    mid_save = sum(kill_once(words, killed, number * stride, longest_wait, rng) for number in range(kills))
     seconds(LABRIG, *words, "--resume", "auto")
     same_rows = (straight / "metrics.jsonl").read_bytes() == (killed / "metrics.jsonl").read_bytes()
     same_weights = same(*(labrig.load_model(run).state_dict() for run in (straight, killed)))
-    steps = {start["step"] for start in facts(killed)["resumed"]}
+    steps = {start["step"] for start in read_run_json(killed)["resumed"]}
     print(f"{kills} kills, {mid_save} of them leaving half a checkpoint: {same_weights=}, {same_rows=}")
     print(f"it resumed from {len(steps)} different steps, the last of them {max(steps)}")
     sys.exit(not (same_weights and same_rows))

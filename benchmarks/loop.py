@@ -1,4 +1,4 @@
-"""The cost of a step in each tool, over that in a hand-written loop. All log every 50 of 1,500 steps."""
+"""Time a training step in each tool, as a ratio to a hand-written loop. All log every 50 of 1,500 steps."""
 
 import io
 import logging
@@ -17,12 +17,15 @@ PEERS = ("ignite", "accelerate", "mmengine", "lightning")
 
 
 def installed_peers() -> list[str]:
+    """Return the other training tools that are installed, and print which are missing."""
     if missing := [name for name in PEERS if not find_spec(name)]:
         print(f'left out: {", ".join(missing)}; `pip install ".[bench]"` adds them')
     return [name for name in PEERS if name not in missing]
 
 
-def per_step(train: Callable[[int], None]) -> Timer:
+def step_timer(train: Callable[[int], None]) -> Timer:
+    """Return a timer that runs `train` with its output hidden, and returns the mean seconds of a step."""
+
     def timer() -> float:
         task.CLOCK = clock = task.Clock()
         with (
@@ -46,7 +49,7 @@ if __name__ == "__main__":
         if "lightning" in loops:
             loops["lightning, barebones"] = partial(loops["lightning"], barebones=True)
             logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-        times = in_rounds({name: per_step(train) for name, train in loops.items()})
+        times = in_rounds({name: step_timer(train) for name, train in loops.items()})
         report_over("by hand", times, loops)
         if "ignite" in loops:
             report_over("ignite", times, ["labrig"])

@@ -1,4 +1,4 @@
-"""The cost of resuming late in a run, over that of resuming early."""
+"""Time a resume late in a run, as a ratio to a resume early in it."""
 
 import shutil
 from functools import partial
@@ -16,7 +16,8 @@ TRAIN = (
 )
 
 
-def one_more_step(step: int) -> float:
+def seconds_to_resume(step: int) -> float:
+    """Return the seconds that a copy of the run saved at `step` takes to resume and train one more step."""
     shutil.rmtree("workspace", ignore_errors=True)
     shutil.copytree(f"at_{step}", "workspace")
     return seconds(*TRAIN, f"train.steps={step + 1}", "--resume", "auto")
@@ -28,5 +29,7 @@ if __name__ == "__main__":
             seconds(*TRAIN, f"train.steps={step}")
             Path("workspace").rename(f"at_{step}")
         compare(
-            "resuming at step 10,000 over step 10", partial(one_more_step, 10_000), partial(one_more_step, 10)
+            "resuming at step 10,000 over step 10",
+            partial(seconds_to_resume, 10_000),
+            partial(seconds_to_resume, 10),
         )

@@ -1,4 +1,4 @@
-"""What every other package shares: the experiment language, errors, meters, seeding and geometry."""
+"""The code that every other package shares: the experiment language, errors, meters, seeding and images."""
 
 from concern.meters import AverageMeter
 

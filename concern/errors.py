@@ -12,11 +12,21 @@ class InputError(Exception):
 
 
 class RunError(Exception):
-    """A run cannot go on, as on a full disk. Commands print it without a traceback and exit with status 1."""
+    """A reason why a run cannot go on, such as a full disk.
+
+    Commands print it without a traceback and exit with status 1.
+    """
+
+
+class TooLittleMemory(InputError, MemoryError):
+    """The experiment's settings need more memory than the machine has.
+
+    It is a MemoryError too, so that a search and the batch-size finder know its cause by its type.
+    """
 
 
 def raise_together(heading: str, problems: Sequence[str]) -> None:
-    """Raise one InputError for all `problems`, if there are any."""
+    """Raise one InputError that lists the `problems` under a heading. Do nothing if there are none."""
     if not problems:
         return
     lines = [heading, *problems[:LISTED_PROBLEMS]]
@@ -27,7 +37,11 @@ def raise_together(heading: str, problems: Sequence[str]) -> None:
 
 @contextmanager
 def naming(file: object) -> Iterator[None]:
-    """Make any error inside say which file was being worked on, if there is one."""
+    """Add the file's name to any error that the block raises, unless its message has the name already.
+
+    An InputError gets the name before its message, and any other error gets a note. Nothing is added if
+    `file` is None or empty.
+    """
     try:
         yield
     except Exception as error:
@@ -39,14 +53,17 @@ def naming(file: object) -> Iterator[None]:
 
 
 def nearest(word: str, names: Iterable[str]) -> str | None:
-    """The name that `word` is most likely a misspelling of."""
-    folded = {name.casefold(): name for name in names}
-    matches = difflib.get_close_matches(word.casefold()[:100], folded, n=1)
-    return folded[matches[0]] if matches else None
+    """Return the name that `word` is most likely a misspelling of, or None if no name is close."""
+    by_folded_name = {name.casefold(): name for name in names}
+    matches = difflib.get_close_matches(word.casefold()[:100], by_folded_name, n=1)
+    return by_folded_name[matches[0]] if matches else None
 
 
 def suggest(word: str, names: Iterable[str], otherwise: str = "") -> str:
-    """Advice for a `word` that is none of `names`: the nearest of them, or else what there is."""
+    """Return advice for an error message about a `word` that is none of the allowed `names`.
+
+    The advice is the nearest name. If no name is close, it is `otherwise`, or else a list of the names.
+    """
     choices = list(names)
     if match := nearest(word, choices):
         return f"did you mean `{match}`?"

@@ -1,4 +1,4 @@
-"""Libraries that labrig does not require, and what to say when one is missing."""
+"""Optional libraries, and the messages that tell a user how to install a missing one."""
 
 import importlib
 import importlib.util
@@ -9,7 +9,7 @@ from types import ModuleType
 
 from concern.errors import InputError
 
-# What pip must be given, by the name that is imported.
+# Each key is the name that is imported, and its value is what `pip install` must be given.
 PACKAGES = {
     "datasets": "datasets",
     "diffusers": "diffusers",
@@ -34,7 +34,10 @@ LEFT_OUT_FOR_ONNX = ("torch", "tensorboardX", "huggingface_hub", "safetensors", 
 
 
 def missing_library(name: str) -> tuple[str, str] | None:
-    """The problem and its fix, if a dotted name starts with one of these libraries and it is missing."""
+    """Return a problem and its fix, if the dotted `name` is in an optional library that is not installed.
+
+    Return None if the library is installed, or is not one of `PACKAGES`.
+    """
     library = name.partition(".")[0]
     if library not in PACKAGES or is_installed(library):
         return None
@@ -42,7 +45,9 @@ def missing_library(name: str) -> tuple[str, str] | None:
 
 
 def is_installed(library: str) -> bool:
-    # Any folder of that name, such as the user's `datasets/` or `wandb/`, counts as a package with no file.
+    """Return whether a library can be imported, without importing it."""
+    # Python takes any folder of that name, such as the user's `datasets/` or `wandb/`, for a package. Unlike
+    # the library, such a package has no file.
     if library in sys.modules:
         return getattr(sys.modules[library], "__file__", None) is not None
     return getattr(importlib.util.find_spec(library), "origin", None) is not None
@@ -50,7 +55,11 @@ def is_installed(library: str) -> bool:
 
 @contextmanager
 def explaining_torch(subject: str) -> Iterator[None]:
-    """labrig requires torch and more, but may have been installed without them, to run ONNX files alone."""
+    """Turn the block's failure to import torch into an InputError which says that `subject` needs torch.
+
+    labrig requires torch, but it may have been installed without torch and the other libraries of
+    `LEFT_OUT_FOR_ONNX`, in order to run ONNX files alone.
+    """
     try:
         yield
     except ModuleNotFoundError as error:
@@ -63,7 +72,7 @@ def explaining_torch(subject: str) -> Iterator[None]:
 
 
 def require(name: str) -> ModuleType:
-    """Import a module of an optional library."""
+    """Import and return a module of an optional library, or raise an InputError with its install command."""
     if complaint := missing_library(name):
         raise InputError("; ".join(complaint))
     return importlib.import_module(name)

@@ -1,4 +1,4 @@
-"""Writing files so that a kill or a power cut leaves either the old one or the new."""
+"""Writing files safely, and making names for files and for messages."""
 
 import os
 import re
@@ -10,10 +10,16 @@ from typing import BinaryIO
 from concern.errors import InputError
 
 PARTIAL_SUFFIX = ".partial"
+LONGEST_NAME = 200  # in bytes
 
 
 @contextmanager
 def atomically(path: Path, move: Callable[[Path, Path], object] = Path.replace) -> Iterator[BinaryIO]:
+    """Yield a file to write to, which replaces `path` only when the block ends without an error.
+
+    A kill or a power cut thus leaves either the old file or the new one. `move` is called with the temporary
+    path and `path` to put the finished file in place.
+    """
     partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
     try:
         with partial.open("wb") as file:
@@ -29,7 +35,10 @@ def atomically(path: Path, move: Callable[[Path, Path], object] = Path.replace) 
 
 
 def sync_folder(folder: Path) -> None:
-    """Make a rename durable. Windows and some network file systems cannot, and need not."""
+    """Flush a folder's entries to the disk, so that a rename in it survives a power cut.
+
+    Errors are ignored, since Windows and some network file systems cannot do this, and need not.
+    """
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -39,11 +48,13 @@ def sync_folder(folder: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write text to a file as UTF-8, replacing the file whole or not at all."""
     with atomically(path) as file:
         file.write(text.encode(errors="backslashreplace"))
 
 
 def make_folder(folder: Path, option: str) -> Path:
+    """Create and return a folder, or raise an InputError that names the `option` which chooses its place."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -54,27 +65,27 @@ def make_folder(folder: Path, option: str) -> Path:
 
 
 def safe_name(text: object) -> str:
-    """Users' text as one file name that stays inside its folder, on any system."""
-    name = (
-        re.sub(r'[\x00-\x1f<>:"/\\|?*]', "_", str(text))
-        .encode(errors="replace")[:200]
-        .decode(errors="ignore")
-    )
+    """Return a user's text as one file name that is legal on any system and stays inside its folder."""
+    name = re.sub(r'[\x00-\x1f<>:"/\\|?*]', "_", str(text))
+    name = name.encode(errors="replace")[:LONGEST_NAME].decode(errors="ignore")
     return re.sub(r"^\.", "_", name) or "_"
 
 
 class UniqueNames:
-    """Numbers a name that was already given out, so that no file overwrites another."""
+    """A source of file names that never gives the same name twice, so that no file overwrites another."""
 
     def __init__(self) -> None:
         self.counts: dict[str, int] = {}
 
     def __call__(self, stem: str, suffix: str) -> str:
+        """Return a safe file name. A repeat gets a number, as in `page~2.txt`; letter case is ignored."""
         name = safe_name(stem) + suffix
         count = self.counts[name.casefold()] = self.counts.get(name.casefold(), 0) + 1
-        return name if count == 1 else self(f"{safe_name(stem)[:150]}~{count}", suffix)
+        if count == 1:
+            return name
+        return self(f"{safe_name(stem)[:150]}~{count}", suffix)
 
 
 def shown(path: Path) -> str:
-    """A path for messages: relative to the working directory if it is inside it."""
+    """Return a path as messages show it: relative to the working directory if it lies inside, else whole."""
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

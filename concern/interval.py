@@ -1,4 +1,4 @@
-"""How often something happens in a run, and spans of time."""
+"""The types of settings that say how often something happens in a run, or give a span of time."""
 
 import re
 from dataclasses import dataclass
@@ -13,26 +13,29 @@ CLOCK = re.compile(r"(?:(\d{1,3})-)?(\d{1,6}):([0-5]\d):([0-5]\d)", re.ASCII)
 
 
 def seconds_in(text: str) -> float:
-    """Read `90s`, `1h 30min` or SLURM's `[days-]hh:mm:ss`; 0 if it is none of these."""
+    """Return the seconds in `90s`, `1h 30min` or SLURM's `[days-]hh:mm:ss`, or 0 for any other text."""
     if clock := CLOCK.fullmatch(text):
-        return sum(
-            int(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True)
-        )
+        days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
+        return days * 86400 + hours * 3600 + minutes * 60 + seconds
     if not re.fullmatch(f"(?:{AMOUNT}){{1,4}}", text, re.ASCII):
         return 0
-    parts = [
-        (float(n), unit.removesuffix("s") if len(unit) > 2 else unit) for n, unit in re.findall(AMOUNT, text)
-    ]
-    return sum(n * SECONDS[unit] for n, unit in parts) if all(unit in SECONDS for _, unit in parts) else 0
+    total = 0.0
+    for amount, unit in re.findall(AMOUNT, text):
+        singular = unit.removesuffix("s") if len(unit) > 2 else unit  # `ms` is no plural of `m`.
+        if singular not in SECONDS:
+            return 0
+        total += float(amount) * SECONDS[singular]
+    return total
 
 
 class Parsed:
-    """A setting that is written as a number or a short text."""
+    """The base of the types that a user writes as a number or a short text, and that pydantic can check."""
 
     description = ""
 
     @classmethod
     def parse(cls, value: Any) -> Self:
+        """Return the value that the user's number or text stands for, or raise a ValueError with advice."""
         raise NotImplementedError
 
     @classmethod
@@ -46,6 +49,8 @@ class Parsed:
 
 @dataclass(frozen=True)
 class Duration(Parsed):
+    """A span of time, such as a time limit."""
+
     seconds: float
 
     description = "a span of time"
@@ -55,6 +60,7 @@ class Duration(Parsed):
 
     @classmethod
     def parse(cls, value: Any) -> Self:
+        """Return the span for a number of seconds or for text such as `1h 30min`, or raise a ValueError."""
         seconds = value if type(value) in (int, float) else seconds_in(str(value).strip().lower())
         if not 0 < seconds < 1e12:
             raise ValueError("write seconds, or text such as `45min`, `1h 30min` or `12:00:00`")
@@ -63,8 +69,13 @@ class Duration(Parsed):
 
 @dataclass(frozen=True)
 class Interval(Parsed):
+    """How often something happens in a run: once in every `amount` steps, epochs or seconds.
+
+    With the unit `time`, it happens `amount` times in all, spread evenly over the run.
+    """
+
     amount: float
-    unit: str = "step"  # or "epoch", "second" or "time" (`amount` times, spread evenly over the run)
+    unit: str = "step"  # "step", "epoch", "second" or "time"
 
     description = "an interval"
 
@@ -73,11 +84,15 @@ class Interval(Parsed):
 
     @classmethod
     def parse(cls, value: Any) -> Self:
+        """Return the interval for a number of steps or for text such as `2 epochs`, or raise a ValueError."""
         text = f"{value} steps" if type(value) is int else str(value).strip().lower()
         if seconds := seconds_in(text):
             return cls(seconds, "second")
-        if match := re.fullmatch(AMOUNT, f"1 {text}" if text.isalpha() else text, re.ASCII):
+        if text.isalpha():  # A unit alone, such as `epoch`, means one of that unit.
+            text = f"1 {text}"
+        if match := re.fullmatch(AMOUNT, text, re.ASCII):
             amount, unit = float(match[1]), match[2].removesuffix("s")
-            if amount > 0 and (unit == "epoch" or (unit in ("step", "time") and amount.is_integer())):
+            is_whole_count = unit in ("step", "time") and amount.is_integer()
+            if amount > 0 and (unit == "epoch" or is_whole_count):
                 return cls(amount, unit)
         raise ValueError("write a number of steps, or `2 epochs`, `0.25 epoch`, `10min` or `20 times`")

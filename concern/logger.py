@@ -13,17 +13,17 @@ from concern.writers import TensorBoardWriter, WandbWriter
 
 @dataclass(kw_only=True)
 class Logger:
-    """Where runs are kept and how they report.
+    """The settings for where runs are kept and how they report.
 
     Args:
-        log_dir: The save root.
+        log_dir: The save root, which is the folder that holds the runs.
         log_interval: How often the mean losses are recorded.
         level: The least severe message that the terminal shows.
         verbose: Also show the time of each phase of a step.
         tensorboard: Write curves and pictures to `summaries/`.
         wandb: Also log to Weights & Biases, with WandbWriter's defaults.
-        writers: Further places for the same values.
-        database_dir: DB's second place for logs.
+        writers: Further places to send the logged values to.
+        database_dir: DB's second folder for logs, which has no effect in labrig.
     """
 
     log_dir: Path = Path("workspace")
@@ -37,10 +37,13 @@ class Logger:
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        """Yield a mistake for the check to report if `wandb` is on and its library is not installed."""
         if arguments.get("wandb"):
-            yield from (replace(one, key="wandb") for one in WandbWriter.objections({}))
+            for objection in WandbWriter.objections({}):
+                yield replace(objection, key="wandb")
 
     def all_writers(self) -> list[Any]:
+        """Return the writers that `tensorboard` and `wandb` ask for, followed by those in `writers`."""
         writers: list[Any] = []
         if self.tensorboard:
             writers.append(TensorBoardWriter())

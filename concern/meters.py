@@ -6,7 +6,7 @@ from typing import Any
 
 
 class AverageMeter:
-    """A weighted mean, with the last value that went into it."""
+    """A running weighted mean. `avg` is the mean, and `val` is the last value that was added."""
 
     def __init__(self) -> None:
         self.reset()
@@ -17,6 +17,7 @@ class AverageMeter:
         self.count: float = 0
 
     def update(self, val: float, n: float = 1) -> "AverageMeter":
+        """Add a value with the weight `n`, such as the size of its batch, and return the meter."""
         self.val = val
         self.sum += val * n
         self.count += n
@@ -24,29 +25,34 @@ class AverageMeter:
 
     @property
     def avg(self) -> float:
+        """The weighted mean, or 0 if nothing was added."""
         return self.sum / self.count if self.count else 0.0
 
 
 class RunningMeans:
-    """Means by name. Tensors stay on their device until `take`."""
+    """Several weighted means, each under a name.
+
+    Tensors stay on their device until `take` is called, so adding one does not wait for a GPU.
+    """
 
     def __init__(self) -> None:
         self.sums: dict[str, Any] = {}
         self.weights: dict[str, float] = {}
 
     def add(self, name: str, value: Any, weight: float = 1) -> None:
+        """Add a number or a scalar tensor to the mean of that name."""
         weighted = value if weight == 1 else value * weight
         self.sums[name] = self.sums.get(name, 0) + weighted
         self.weights[name] = self.weights.get(name, 0) + weight
 
     def merge(self, state: dict[str, Any]) -> None:
-        """Add the sums in another RunningMeans' `state_dict` to these."""
+        """Add all that another RunningMeans has collected, given its `state_dict()`."""
         for name, total in state["sums"].items():
             self.sums[name] = self.sums.get(name, 0) + total
             self.weights[name] = self.weights.get(name, 0) + state["weights"][name]
 
     def take(self) -> dict[str, float]:
-        """Return the means so far, and reset them."""
+        """Return each mean as a float, by name, and forget all values so that new means begin."""
         means = {name: float(total) / self.weights[name] for name, total in self.sums.items()}
         self.sums, self.weights = {}, {}
         return means
@@ -59,17 +65,19 @@ class RunningMeans:
 
 
 class PhaseTimer:
-    """Seconds by phase. Each `lap` credits a phase with the time since the lap before."""
+    """A stopwatch that adds up the seconds spent in each phase of a step, such as `data` or `forward`."""
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
         self.mark = perf_counter()
 
     def restart(self) -> None:
+        """Forget the seconds so far, and measure the next lap from this moment."""
         self.seconds.clear()
         self.mark = perf_counter()
 
     def lap(self, phase: str) -> None:
+        """Add the time since the previous lap to the seconds of `phase`."""
         now = perf_counter()
         self.seconds[phase] += now - self.mark
         self.mark = now

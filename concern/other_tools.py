@@ -1,10 +1,15 @@
-"""What users of Lightning, transformers and Hydra write from habit, and what labrig has in its place."""
+"""Names that users of Lightning, transformers and Hydra write from habit, and labrig's in their place.
+
+The tables word the hints in error messages.
+"""
 
 
 def by_each_name(table: dict[str, str]) -> dict[str, str]:
-    return {name: ours for names, ours in table.items() for name in names.split()}
+    """Expand a table whose keys list several names, separated by spaces, into one entry for each name."""
+    return {name: value for names, value in table.items() for name in names.split()}
 
 
+# These map another tool's option to labrig's key, flag or command.
 SETTINGS = by_each_name(
     {
         "max_epochs num_train_epochs": "train.epochs",
@@ -42,16 +47,19 @@ SETTINGS = by_each_name(
     }
 )
 
-# Keys that Hydra reads in any mapping, each with its fix.
+# Hydra reads these keys in any mapping. Each has the fix that its error message gives.
 HYDRA_KEYS = {
     "_target_": "write `class` in place of `_target_`",
     "_partial_": "remove it; labrig supplies an optimizer's `params` and a scheduler's `optimizer`",
 }
 
+# These map Lightning's values of `precision` to labrig's.
 PRECISIONS = {"bf16-mixed": "bf16", "16-mixed": "fp16", "32-true": "fp32"}
 
+# Other tools take these for the newest checkpoint, which labrig calls `auto`.
 NEWEST_CHECKPOINT = ("last", "last.ckpt", "latest", "true", "True")
 
+# These map the methods of other tools' callbacks to those of labrig's hooks.
 CALLBACK_METHODS = by_each_name(
     {
         "setup on_fit_start on_train_start on_train_begin on_init_end": "before_train",

@@ -7,27 +7,35 @@ from contextlib import ExitStack
 
 
 class IgnoringWarnings:
-    """Two threads that overlap in `catch_warnings` can leave all warnings off for good, so they share one."""
+    """A context manager that hides Python's warnings, and that several threads may be inside at once.
+
+    Two threads whose `catch_warnings` blocks overlap can leave all warnings off for good. So the threads
+    share one such block, which the first to enter opens and the last to leave closes.
+    """
 
     def __init__(self) -> None:
-        self.lock, self.inside, self.stack = threading.Lock(), 0, ExitStack()
+        self.lock = threading.Lock()
+        self.open_blocks = 0
+        self.stack = ExitStack()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self.forget_other_threads)
 
     def forget_other_threads(self) -> None:
-        self.lock, self.inside = threading.Lock(), 0
+        """Turn warnings back on in a forked child, which lacks the threads that would have done so."""
+        self.lock = threading.Lock()
+        self.open_blocks = 0
         self.stack.close()
 
     def __enter__(self) -> None:
         with self.lock:
-            if not self.inside:
+            if not self.open_blocks:
                 self.stack.enter_context(warnings.catch_warnings(action="ignore"))
-            self.inside += 1
+            self.open_blocks += 1
 
     def __exit__(self, *error: object) -> None:
         with self.lock:
-            self.inside -= 1
-            if not self.inside:
+            self.open_blocks -= 1
+            if not self.open_blocks:
                 self.stack.close()
 
 

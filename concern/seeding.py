@@ -12,33 +12,44 @@ CPU = torch.device("cpu")
 
 
 def derive_seed(*position: int | str) -> int:
-    """A 64-bit seed that depends on `position` alone, in every process and on every machine."""
+    """Return a 64-bit seed that depends on `position` alone, in every process and on every machine.
+
+    A position is any sequence of numbers and words, such as the run's seed, `"step"` and the step's number.
+    """
     text = "\0".join(map(str, position))
     return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest(), "little")
 
 
 def generator(*position: int | str) -> np.random.Generator:
+    """Return a new NumPy generator whose seed is derived from `position`, as by `derive_seed`."""
     return np.random.Generator(np.random.PCG64(derive_seed(*position)))
 
 
 @contextmanager
 def generators_kept() -> Iterator[None]:
-    """Seeding inside does not decide what the caller's own code draws afterwards on the CPU."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    """Restore the global CPU generators of Python, NumPy and torch when the block ends.
+
+    Seeding inside the block thus does not decide what the caller's code draws afterwards.
+    """
+    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
         yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)
 
 
 def seed_globals(*position: int | str, device: torch.device = CPU) -> None:
-    """Reseed the global generators of Python, NumPy and torch, and that of `device`."""
+    """Reseed the global generators of Python, NumPy, torch and `device`.
+
+    The seed is derived from `position`, as by `derive_seed`.
+    """
     seed = derive_seed(*position)
-    # Python and NumPy share an algorithm; seeded alike, they could draw the same numbers.
+    # Python and NumPy share an algorithm, so with the same seed they could draw the same numbers.
     random.seed(seed)
     np.random.seed(seed >> 32)
-    torch.default_generator.manual_seed(seed)  # torch.manual_seed visits every backend: 80 times slower
+    # torch.manual_seed would visit every backend, which takes 80 times as long.
+    torch.default_generator.manual_seed(seed)
     if device != CPU:
         torch.get_device_module(device).manual_seed(seed)

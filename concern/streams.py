@@ -1,4 +1,4 @@
-"""Standard streams that are closed, as under some schedulers, or whose reader has gone."""
+"""Writing to standard output and standard error, even if they are closed or their reader has gone."""
 
 import os
 import sys
@@ -7,27 +7,32 @@ from typing import TextIO
 
 
 def open_closed_streams() -> None:
-    """Send them to the null device.
+    """Connect standard input, output and error to the null device if they are closed.
 
-    A closed descriptor would go to the next file that is opened, and a library's messages into that file.
+    Some schedulers start a job with them closed. The next file to be opened would then get such a descriptor,
+    and a library's messages would go into that file.
     """
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:  # it is always the lowest that is free
+    # Opening a file always takes the lowest descriptor that is free.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
     for name in ("stdout", "stderr"):
-        stream = getattr(sys, name)
-        if stream is None or getattr(stream, "closed", False):
+        output = getattr(sys, name)
+        if output is None or getattr(output, "closed", False):
             setattr(sys, name, open(os.devnull, "w", encoding="utf-8", errors="replace"))  # noqa: PTH123, SIM115
 
 
-def silence(stream: TextIO) -> None:
-    """For one that cannot be written. Every later flush would fail too, as before a fork or at the exit."""
+def silence(output: TextIO) -> None:
+    """Redirect standard output or standard error to the null device, after a write to it has failed.
+
+    Otherwise every later flush would fail too, such as that before a fork or at the exit.
+    """
     with suppress(OSError, ValueError), open(os.devnull, "wb") as null:  # noqa: PTH123
-        os.dup2(null.fileno(), stream.fileno())
+        os.dup2(null.fileno(), output.fileno())
 
 
 def tell(text: str) -> None:
-    """Print a message. That nobody reads it is no reason to fail."""
+    """Print a message to standard error. If that cannot be written, drop the message rather than fail."""
     try:
         print(text, file=sys.stderr, flush=True)
     except OSError:

@@ -1,8 +1,12 @@
-"""Places that a run's values go.
+"""Writers, which send a run's logged values to places such as TensorBoard.
 
-A writer needs only `write_scalars`. It may also have `open(folder, step)`, told the step that the run
-starts from, `write_picture(split, step, file)`, `close()` and `fail()`. That is called when the run fails,
-before `close()`; if the failure is another process's, it is called from a thread, and nothing follows it.
+A writer needs only `write_scalars(split, step, values)`. It may also have these methods:
+
+- `open(folder, step)` gets the run folder and the step that the run starts from.
+- `write_picture(split, step, file)` gets a picture, or a text, that the run has saved.
+- `fail()` is called before `close()` if the run fails. If the failure is another process's, `fail()` is
+  called from a thread, and no call follows it.
+- `close()` is called at the end.
 """
 
 from concern.writers.memory import MemoryWriter

@@ -1,4 +1,4 @@
-"""Keeping a run's values in memory."""
+"""A writer that keeps a run's values in memory."""
 
 from collections.abc import Mapping
 from typing import Any

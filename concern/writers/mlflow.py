@@ -1,4 +1,4 @@
-"""MLflow's tracking store."""
+"""A writer for MLflow's tracking store."""
 
 import json
 import logging
@@ -21,7 +21,8 @@ from concern.files import write_text
 
 log = logging.getLogger("labrig")
 
-ID_FILE = "mlflow_run_id"  # not in a checkpoint, since a run may be killed before its first
+# The id has a file and is not in a checkpoint, since a run may be killed before its first checkpoint.
+ID_FILE = "mlflow_run_id"
 STATUSES = {"finished": "FINISHED", "stopped": "KILLED", "pruned": "KILLED"}
 LONGEST_KEY, LONGEST_VALUE = 240, 6000
 CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
@@ -31,11 +32,11 @@ class MLflowWriter:
     """Send the settings, values and pictures to MLflow. A resume continues the same MLflow run.
 
     Args:
-        tracking_uri: Such as `sqlite:///mlflow.db` or a server's address; by default MLflow's own choice,
-            which follows MLFLOW_TRACKING_URI.
-        experiment_name: By default MLFLOW_EXPERIMENT_NAME, or else `labrig`.
-        run_name: By default the run folder's, such as `digits/version_0`.
-        tags: For the MLflow run.
+        tracking_uri: The store, such as `sqlite:///mlflow.db` or a server's address. By default MLflow
+            chooses, following MLFLOW_TRACKING_URI.
+        experiment_name: The MLflow experiment; by default MLFLOW_EXPERIMENT_NAME, or else `labrig`.
+        run_name: The MLflow run's name; by default the run folder's, such as `digits/version_0`.
+        tags: Tags to set on the MLflow run.
     """
 
     def __init__(
@@ -52,24 +53,28 @@ class MLflowWriter:
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        """Yield a mistake for the check to report if MLflow is not installed."""
         if missing := missing_library("mlflow"):
             yield Objection(None, *missing)
 
     def open(self, folder: Path, step: int) -> None:
-        self.mlflow, self.folder = require("mlflow"), folder
-        self.keys = Keys()
+        """Continue the MLflow run that belongs to this run folder, or start one, and send the settings."""
+        self.mlflow = require("mlflow")
+        self.folder = folder
+        self.keys = LegalKeys()
         self.has_warned = False
-        with explaining(InputError, "cannot open its store"):
+        with explaining_errors(InputError, "cannot open its store"):
             self.client = self.mlflow.MlflowClient(self.tracking_uri)
-            run = self.earlier_run() or self.new_run()
+            run = self.find_earlier_run() or self.start_new_run()
             self.run_id = run.info.run_id
             self.client.update_run(self.run_id, status="RUNNING")
             self.write_settings(run.data.params, step)
             # MLflow cannot take back what an attempt logged beyond its last checkpoint.
-            self.earlier = {key: self.curve(key) for key in run.data.metrics}
-        self.last_steps = {key: max(curve, default=-1) for key, curve in self.earlier.items()}
+            self.earlier_curves = {key: self.read_curve(key) for key in run.data.metrics}
+        self.last_steps = {key: max(curve, default=-1) for key, curve in self.earlier_curves.items()}
 
-    def earlier_run(self) -> Any:
+    def find_earlier_run(self) -> Any:
+        """Return the MLflow run whose id is in the run folder, or None if there is none or it was deleted."""
         file = self.folder / ID_FILE
         if not file.is_file():
             return None
@@ -83,98 +88,124 @@ class MLflowWriter:
         log.warning(f"the MLflow run {run_id} was deleted or is in another store, so a new one starts")
         return None
 
-    def new_run(self) -> Any:
+    def start_new_run(self) -> Any:
+        """Create and return an MLflow run, and keep its id in the run folder for a resume."""
         name = self.run_name or f"{self.folder.parent.name}/{self.folder.name}"
-        run = self.client.create_run(self.experiment_id(), run_name=name)
+        run = self.client.create_run(self.find_or_create_experiment(), run_name=name)
         write_text(self.folder / ID_FILE, run.info.run_id + "\n")
         return run
 
-    def experiment_id(self) -> str:
+    def find_or_create_experiment(self) -> str:
+        """Return the id of the MLflow experiment `experiment_name`, which is created if it is missing."""
         if self.client.get_experiment_by_name(self.experiment_name) is None:
             try:
                 return self.client.create_experiment(self.experiment_name)
             except self.mlflow.MlflowException as error:
-                if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another run was quicker
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":  # Another run may have been quicker.
                     raise
         return self.client.get_experiment_by_name(self.experiment_name).experiment_id
 
-    def curve(self, key: str) -> dict[int, float]:
+    def read_curve(self, key: str) -> dict[int, float]:
+        """Return the values that MLflow holds for one metric of this run, by step."""
         return {point.step: point.value for point in self.client.get_metric_history(self.run_id, key)}
 
-    def write_settings(self, logged: Mapping[str, str], step: int) -> None:
-        """A parameter can never change in MLflow, so a value that a resume changes becomes a tag."""
-        config = CREDENTIALS.sub("", (self.folder / "config.yaml").read_text(encoding="utf-8"))
-        keys, entities = Keys(), self.mlflow.entities
+    def write_settings(self, logged_parameters: Mapping[str, str], step: int) -> None:
+        """Send config.yaml to MLflow, and its settings as the run's parameters.
+
+        A parameter can never change in MLflow. So if the run has `logged_parameters` already, each setting
+        that differs from them becomes a tag, named after the `step` from which it holds.
+        """
+        config_text = CREDENTIALS.sub("", (self.folder / "config.yaml").read_text(encoding="utf-8"))
+        keys = LegalKeys()
         settings = {
-            keys[path]: str(one)[:LONGEST_VALUE] for path, one in flattened(yaml.safe_load(config), "")
+            keys[path]: str(value)[:LONGEST_VALUE]
+            for path, value in flattened(yaml.safe_load(config_text), "")
         }
+        entities = self.mlflow.entities
         tags = self.tags | {"labrig.folder": str(self.folder)}
-        for key, value in (dict.fromkeys(logged, "(not set)") | settings).items():
-            if logged and logged.get(key) != value:
-                tags[f"from step {step}/{key}"[:LONGEST_KEY]] = value
+        if logged_parameters:
+            new_parameters = []
+            for key, value in (dict.fromkeys(logged_parameters, "(not set)") | settings).items():
+                if logged_parameters.get(key) != value:
+                    tags[f"from step {step}/{key}"[:LONGEST_KEY]] = value
+        else:
+            new_parameters = [entities.Param(key, value) for key, value in settings.items()]
         self.client.log_batch(
             self.run_id,
-            params=[] if logged else [entities.Param(*setting) for setting in settings.items()],
-            tags=[entities.RunTag(*tag) for tag in tags.items()],
+            params=new_parameters,
+            tags=[entities.RunTag(key, value) for key, value in tags.items()],
             synchronous=True,
         )
-        self.client.log_text(self.run_id, config, "config.yaml")
+        self.client.log_text(self.run_id, config_text, "config.yaml")
 
     def write_scalars(self, split: str, step: int, values: Mapping[str, float]) -> None:
-        points, now = [], int(time.time() * 1000)
+        """Log each value as `split/name`, unless an earlier attempt has logged that curve up to this step."""
+        milliseconds = int(time.time() * 1000)
+        points = []
         for name, value in values.items():
             key = self.keys[f"{split}/{name}"]
             if step > self.last_steps.get(key, -1):
-                points.append(self.mlflow.entities.Metric(key, value, now, step))
-            elif math.isfinite(value) and self.earlier[key].get(step, value) != value and not self.has_warned:
-                self.has_warned = True
-                log.warning(
-                    f"MLflow keeps an earlier attempt's {key} up to step {self.last_steps[key]}, "
-                    "which differs from this one's; metrics.jsonl has the new values"
-                )
+                points.append(self.mlflow.entities.Metric(key, value, milliseconds, step))
+            else:
+                self.warn_if_different(key, step, value)
         if points:
-            with explaining(RunError, "could not log"):
+            with explaining_errors(RunError, "could not log"):
                 self.client.log_batch(self.run_id, metrics=points, synchronous=True)
 
+    def warn_if_different(self, key: str, step: int, value: float) -> None:
+        """Warn, once in a run, if MLflow holds another value for this step from an earlier attempt."""
+        earlier_value = self.earlier_curves[key].get(step, value)
+        if math.isfinite(value) and earlier_value != value and not self.has_warned:
+            self.has_warned = True
+            log.warning(
+                f"MLflow keeps an earlier attempt's {key} up to step {self.last_steps[key]}, "
+                "which differs from this one's; metrics.jsonl has the new values"
+            )
+
     def write_picture(self, split: str, step: int, file: Path) -> None:
-        with explaining(RunError, "could not save a picture"):
-            self.client.log_artifact(self.run_id, str(file), f"pictures/{legal(split)}/step_{step}")
+        """Upload a picture that the run has saved, as an artifact under `pictures/`."""
+        with explaining_errors(RunError, "could not save a picture"):
+            self.client.log_artifact(self.run_id, str(file), f"pictures/{legal_key(split)}/step_{step}")
 
     def fail(self) -> None:
-        with suppress(Exception):  # the store may be what failed, and the first error must be the one shown
+        """Mark the MLflow run as failed."""
+        # The store may be what failed, and the first error must be the one that is shown.
+        with suppress(Exception):
             self.client.set_terminated(self.run_id, "FAILED")
 
     def close(self) -> None:
+        """End the MLflow run with the status in run.json, or as failed if that shows no regular end."""
         status = None
         with suppress(OSError, ValueError):
             status = json.loads((self.folder / "run.json").read_bytes()).get("status")
         if status not in STATUSES:
             self.fail()
             return
-        with explaining(RunError, f"could not mark the run as {status}"):
+        with explaining_errors(RunError, f"could not mark the run as {status}"):
             self.client.set_terminated(self.run_id, STATUSES[status])
 
 
-class Keys(dict[str, str]):
-    """MLflow's key for each name. Two names never share one."""
+class LegalKeys(dict[str, str]):
+    """A mapping that gives any name a key which MLflow accepts. Two names never get the same key."""
 
     def __missing__(self, name: str) -> str:
-        key = legal(name)
+        key = legal_key(name)
         while key in self.values():
             key += "_"
         self[name] = key
         return key
 
 
-def legal(name: str) -> str:
-    """MLflow admits few characters, and a name must also do as a path."""
+def legal_key(name: str) -> str:
+    """Return the name with `_` for each character that MLflow refuses, or that would not do in a path."""
     parts = re.sub(r"[^\w./ -]", "_", name)[:LONGEST_KEY].split("/")
     return "/".join(re.sub(r"^\.+|^$", "_", part) for part in parts)
 
 
 @contextmanager
-def explaining(kind: type[Exception], problem: str) -> Iterator[None]:
+def explaining_errors(error_type: type[Exception], problem: str) -> Iterator[None]:
+    """Raise any error of the block again as `error_type`, with `problem` added and passwords removed."""
     try:
         yield
-    except Exception as error:  # a store's errors come from MLflow, its database or its file system
-        raise kind(CREDENTIALS.sub("", f"MLflowWriter {problem}: {error}")) from None
+    except Exception as error:  # A store's errors come from MLflow, its database or its file system.
+        raise error_type(CREDENTIALS.sub("", f"MLflowWriter {problem}: {error}")) from None

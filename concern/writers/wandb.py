@@ -1,4 +1,4 @@
-"""Weights & Biases."""
+"""A writer for Weights & Biases."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -18,7 +18,7 @@ class WandbWriter:
 
     Args:
         project: The W&B project.
-        entity: The user or team that owns it.
+        entity: The user or team that owns the project.
     """
 
     def __init__(self, project: str = "labrig", entity: str | None = None) -> None:
@@ -27,10 +27,12 @@ class WandbWriter:
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        """Yield a mistake for the check to report if wandb is not installed."""
         if missing := missing_library("wandb"):
             yield Objection(None, *missing)
 
     def open(self, folder: Path, step: int) -> None:
+        """Start a W&B run for this start of the labrig run, and send it the configuration."""
         self.wandb = require("wandb")
         group = f"{folder.parent.name}/{folder.name}"
         self.run = self.wandb.init(
@@ -46,11 +48,16 @@ class WandbWriter:
         self.run.log({f"{split}/{name}": value for name, value in values.items()}, step=step)
 
     def write_picture(self, split: str, step: int, file: Path) -> None:
+        """Log a saved PNG file as an image, or a saved `.txt` file as text."""
         content = file.read_text(encoding="utf-8") if file.suffix == ".txt" else self.wandb.Image(str(file))
         self.run.log({f"{split}/{file.stem}": content}, step=step)
 
     def fail(self) -> None:
-        self.run.finish(exit_code=1)  # this also sends the last step's row, which waits for a later step
+        """End the W&B run as failed.
+
+        This also sends the last step's row, which W&B holds back until a later step is logged.
+        """
+        self.run.finish(exit_code=1)
 
     def close(self) -> None:
         self.run.finish()

@@ -1,4 +1,7 @@
-"""This experiment's own components. A constructor's arguments are the keys that experiment.yaml may give."""
+"""The components of this experiment: a dataset, a model and a measurer.
+
+They are plain Python classes. experiment.yaml names each one, and gives its constructor's arguments as keys.
+"""
 
 import logging
 import math
@@ -8,34 +11,34 @@ from torch import Tensor, nn
 
 
 class Spirals:
-    """Points on two intertwined spirals, labelled by their spiral.
+    """A dataset of points on two intertwined spirals. A point's label, 0 or 1, is its spiral.
 
     Args:
         size: The number of points.
-        noise: How far they stray.
+        noise: How far a point strays from its spiral, as a standard deviation.
     """
 
     def __init__(self, size: int, noise: float = 0.03) -> None:
-        # labrig seeds the global generators for each component, so this repeats from run to run.
+        # labrig seeds torch before it builds each component, so every run gets the same points.
         self.labels = torch.randint(2, (size,))
         radius = 0.15 + 0.85 * torch.rand(size)
         angle = math.pi * (3 * radius + self.labels)
-        self.points = radius[:, None] * torch.stack([angle.cos(), angle.sin()], 1) + noise * torch.randn(
-            size, 2
-        )
+        direction = torch.stack([angle.cos(), angle.sin()], dim=1)
+        self.points = radius[:, None] * direction + noise * torch.randn(size, 2)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        """Return one sample as (input, target). The input goes to the model and the target to the loss."""
         return self.points[index], self.labels[index]
 
 
 class Net(nn.Module):
-    """A small perceptron.
+    """A small network that tells which spiral a point lies on.
 
     Args:
-        width: Units in each hidden layer.
+        width: The number of units in each hidden layer.
     """
 
     def __init__(self, width: int = 32) -> None:
@@ -45,14 +48,22 @@ class Net(nn.Module):
         )
 
     def forward(self, points: Tensor) -> Tensor:
+        """Return two logits for each point, one for each spiral."""
         return self.layers(points)
 
 
 class Accuracy:
-    """The share of points that get the right label."""
+    """A measurer that scores the model by the share of points that get the right label.
+
+    In a validation, labrig calls `validate_measure` for each batch, and then `gather_measure` once.
+    """
 
     def validate_measure(self, batch: list[Tensor], output: Tensor) -> Tensor:
-        return output.argmax(1) == batch[1]
+        """Return, for each point of one batch, whether the model's output gives it the right label."""
+        labels = batch[1]
+        return output.argmax(dim=1) == labels
 
     def gather_measure(self, raws: list[Tensor], logger: logging.Logger) -> dict[str, float]:
-        return {"accuracy": torch.cat(raws).cpu().double().mean().item()}
+        """Return the scores by name. `raws` holds what `validate_measure` returned for each batch."""
+        is_right = torch.cat(raws)
+        return {"accuracy": is_right.cpu().double().mean().item()}

@@ -1,6 +1,6 @@
-"""Image backbones. Each returns a list of features, whose widths are its `channels`.
+"""Image backbones. Each returns a list of feature maps, and has their widths in `channels`.
 
-Detection needs four, at strides 4, 8, 16 and 32, which all but PlainBackbone give.
+Detection needs four feature maps, at strides 4, 8, 16 and 32. All backbones but PlainBackbone give those.
 """
 
 COMPONENTS = {

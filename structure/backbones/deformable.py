@@ -1,4 +1,4 @@
-"""Modulated deformable convolution (Zhu et al., 2019): by Triton on a GPU, else by grid_sample."""
+"""Modulated deformable convolution (Zhu et al., 2019), by Triton on a GPU and by grid_sample elsewhere."""
 
 import torch
 from torch import Tensor, nn
@@ -6,43 +6,59 @@ from torch.nn.functional import conv2d, grid_sample
 
 from structure.backbones.deformable_cuda import TRITON_WORKS, conv_by_triton
 
-TAPS = 9
+TAPS = 9  # A tap is one of the places that a 3 × 3 kernel reads.
 
 
 def offset_conv(channels: int, stride: int) -> nn.Conv2d:
-    """Gives (dy, dx) for each tap in row order, then a mask logit for each. At zero it moves nothing."""
+    """Return the layer that computes the offset map for a deformable convolution's input.
+
+    The map has 27 channels: (dy, dx) for each of the nine taps in row order, and then a mask logit for each
+    tap. The layer starts at zero, where no tap is moved.
+    """
     layer = nn.Conv2d(channels, 3 * TAPS, 3, stride, padding=1)
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)
     return layer
 
 
-def deformable_conv(x: Tensor, steering: Tensor, weight: Tensor, stride: int) -> Tensor:
-    """A 3 × 3 convolution whose taps are moved and weighted by `steering`. Outside the image is zero."""
+def deformable_conv(x: Tensor, offset_map: Tensor, weight: Tensor, stride: int) -> Tensor:
+    """Apply a 3 × 3 convolution whose taps are moved and masked by `offset_map`, as `offset_conv` gives it.
+
+    A tap that falls outside the image reads zero.
+    """
     count, _, height, width = x.shape
     rows, columns = (height - 1) // stride + 1, (width - 1) // stride + 1
-    if not suits_triton(x):
-        return conv_by_grid_sample(x, *offsets_and_logits(steering, count, rows, columns), weight, stride)
-    if steering.shape != (count, 3 * TAPS, rows, columns):
-        steering = torch.cat(offsets_and_logits(steering, count, rows, columns), dim=1)
-    return conv_by_triton(x, steering, weight, stride)
+    if not can_use_triton(x):
+        return conv_by_grid_sample(x, *split_offset_map(offset_map, count, rows, columns), weight, stride)
+    if offset_map.shape != (count, 3 * TAPS, rows, columns):
+        offset_map = torch.cat(split_offset_map(offset_map, count, rows, columns), dim=1)
+    return conv_by_triton(x, offset_map, weight, stride)
 
 
-def suits_triton(x: Tensor) -> bool:
+def can_use_triton(x: Tensor) -> bool:
+    """Return whether the Triton kernels can take this input: on a GPU, not in float64, and not in a trace."""
     if not (TRITON_WORKS and x.is_cuda) or x.dtype == torch.float64:
         return False
     return not (torch.jit.is_tracing() or torch.onnx.is_in_onnx_export())
 
 
-def offsets_and_logits(steering: Tensor, count: int, rows: int, columns: int) -> tuple[Tensor, Tensor]:
-    # These are whole unless the steering was computed at stride 1, as DB does. Its operator then reads
-    # just the start of each buffer, and its weights were trained that way.
-    offsets = steering[:, : 2 * TAPS].flatten(1)[:, : 2 * TAPS * rows * columns]
-    logits = steering[:, 2 * TAPS :].flatten(1)[:, : TAPS * rows * columns]
+def split_offset_map(offset_map: Tensor, count: int, rows: int, columns: int) -> tuple[Tensor, Tensor]:
+    """Return the offsets and the mask logits of an offset map, each with the output's rows and columns.
+
+    The map is larger than that if it was computed at stride 1 for a strided convolution, as DB does. DB's
+    operator then reads just the start of each buffer, and its weights were trained that way, so this function
+    does the same.
+    """
+    offsets = offset_map[:, : 2 * TAPS].flatten(1)[:, : 2 * TAPS * rows * columns]
+    logits = offset_map[:, 2 * TAPS :].flatten(1)[:, : TAPS * rows * columns]
     return offsets.reshape(count, 2 * TAPS, rows, columns), logits.reshape(count, TAPS, rows, columns)
 
 
 def conv_by_grid_sample(x: Tensor, offsets: Tensor, logits: Tensor, weight: Tensor, stride: int) -> Tensor:
+    """Compute a deformable convolution with torch's own operators, on any device.
+
+    grid_sample reads the nine moved taps of each output pixel, and a 1 × 1 convolution weights them.
+    """
     count, channels, height, width = x.shape
     _, _, rows, columns = offsets.shape
     offsets = offsets.float().reshape(count, TAPS, 2, rows, columns)

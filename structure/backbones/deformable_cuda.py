@@ -1,6 +1,7 @@
-"""The deformable convolution's Triton kernels as operators, for autograd and torch.compile.
+"""The deformable convolution's Triton kernels as custom operators, for autograd and torch.compile.
 
-Only running an operator imports Triton.
+Triton is imported only when an operator runs. `steering` is the operators' name for the offset map, which
+holds for each output pixel the (dy, dx) of its nine taps and then their nine mask logits.
 """
 
 import os
@@ -18,7 +19,10 @@ TRITON_WORKS = bool(find_spec("triton") and COMPILER and not torch.version.hip)
 
 
 def conv_by_triton(x: Tensor, steering: Tensor, weight: Tensor, stride: int) -> Tensor:
-    """`steering` must have the output's size. The output has the memory format of `x`."""
+    """Compute a deformable convolution on a GPU. The output has the memory format of `x`.
+
+    `steering` holds the taps' offsets and mask logits, and must have the output's height and width.
+    """
     dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
     images = x.permute(0, 2, 3, 1).to(dtype).contiguous()
     taps = read_taps(images, steering.permute(0, 2, 3, 1).contiguous(), stride)
@@ -28,7 +32,11 @@ def conv_by_triton(x: Tensor, steering: Tensor, weight: Tensor, stride: int) -> 
 
 @torch.library.custom_op("labrig::read_taps", mutates_args=())
 def read_taps(images: Tensor, steering: Tensor, stride: int) -> Tensor:
-    """From [N, H, W, C] and [N, rows, columns, 27], the moved and masked taps: [N, rows, columns, 9 × C]."""
+    """Return the nine moved and masked taps of each output pixel, of shape [N, rows, columns, 9 × C].
+
+    `images` is [N, H, W, C]. `steering` is the offset map, [N, rows, columns, 27], which holds the taps'
+    offsets and mask logits.
+    """
     from structure.backbones.deformable_kernels import read
 
     with torch.cuda.device_of(images):
@@ -37,6 +45,7 @@ def read_taps(images: Tensor, steering: Tensor, stride: int) -> Tensor:
 
 @torch.library.custom_op("labrig::read_taps_backward", mutates_args=())
 def read_taps_backward(grad: Tensor, images: Tensor, steering: Tensor, stride: int) -> tuple[Tensor, Tensor]:
+    """Return the gradients of `read_taps` for `images` and `steering`, given that of its output."""
     from structure.backbones.deformable_kernels import gradients
 
     with torch.cuda.device_of(images):
@@ -45,20 +54,24 @@ def read_taps_backward(grad: Tensor, images: Tensor, steering: Tensor, stride: i
 
 @read_taps.register_fake
 def empty_taps(images: Tensor, steering: Tensor, stride: int) -> Tensor:
+    """Return an empty tensor like the output of `read_taps`, from which torch.compile learns its shape."""
     return images.new_empty(*steering.shape[:3], 9 * images.shape[3])
 
 
 @read_taps_backward.register_fake
 def empty_gradients(grad: Tensor, images: Tensor, steering: Tensor, stride: int) -> tuple[Tensor, Tensor]:
+    """Return empty tensors like those of `read_taps_backward`, to tell torch.compile their shapes."""
     return images.new_empty(images.shape), steering.new_empty(steering.shape)
 
 
 def save_inputs(ctx: Any, inputs: tuple[Tensor, Tensor, int], output: Tensor) -> None:
+    """Keep the inputs of `read_taps` in the autograd context, for the backward pass."""
     images, steering, ctx.stride = inputs
     ctx.save_for_backward(images, steering)
 
 
 def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    """Return the gradient for each input of `read_taps`. That for the stride is None."""
     images_grad, steering_grad = read_taps_backward(grad, *ctx.saved_tensors, ctx.stride)
     return images_grad, steering_grad, None
 

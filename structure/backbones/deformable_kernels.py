@@ -1,7 +1,8 @@
 """Triton kernels that read a deformable convolution's taps, and that give the gradients without atomics.
 
-All tensors are dense, with the channels last. A sample is one tap of one output pixel. Its cell is the square
-between the four pixels that it reads, so an image has (height + 1) × (width + 1) cells.
+All tensors are dense, with the channels last. An offset map holds, for each output pixel, the (dy, dx) of its
+nine taps and then their nine mask logits. A sample is one tap of one output pixel. A sample's cell is the
+square between the four pixels that it reads, so an image has (height + 1) × (width + 1) cells.
 """
 
 # Triton reads a kernel's annotations, and takes none but constexpr.
@@ -13,20 +14,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# Fixed, since tuning could choose another order of summing in each run, and cannot be captured in a graph.
+# The block sizes are fixed. Autotuning could choose another order of summing in each run, and cannot be
+# captured in a CUDA graph.
 READ_SAMPLES, READ_CHANNELS, READ_WARPS = 32, 64, 4
 STEER_SAMPLES, STEER_CHANNELS, STEER_WARPS = 32, 64, 4
 GATHER_PIXELS, GATHER_SAMPLES, GATHER_CHANNELS, GATHER_WARPS = 8, 4, 128, 4
-# With no allowance, ptxas saves registers by waiting for one load before it starts the next.
+# Unless it is allowed this many, ptxas saves registers by waiting for one load before it starts the next.
 REGISTERS = 168
 
-# Otherwise Triton compiles again when a size is 1 or a multiple of 16.
+# Without `do_not_specialize`, Triton compiles a kernel again when a size is 1 or a multiple of 16.
 kernel_for_any_size = triton.jit(do_not_specialize=["height", "width"])
 
 
 @triton.jit
 def samples_of_program(height, width, STRIDE: tl.constexpr, SAMPLES: tl.constexpr):
-    """Some samples of one output row: numbers, which exist, output pixels, taps, and unmoved places."""
+    """Return the samples (taps of output pixels) that this Triton program handles, all in one output row.
+
+    The six results give, for each sample: its number, whether it lies within the row, its output pixel, its
+    tap from 0 to 8, and the y and x that it would read in the image if it were not moved.
+    """
     rows, columns = (height - 1) // STRIDE + 1, (width - 1) // STRIDE + 1
     in_row = tl.program_id(0) * SAMPLES + tl.arange(0, SAMPLES)
     row, column, tap = tl.program_id(1), in_row // 9, in_row % 9
@@ -37,9 +43,10 @@ def samples_of_program(height, width, STRIDE: tl.constexpr, SAMPLES: tl.constexp
 
 @triton.jit
 def moved(start, offset, size):
-    """The pixel before `start + offset`, or -2 if that is far outside, and the distance from it.
+    """Return the pixel at or before `start + offset` on one axis, and the fraction of a pixel beyond it.
 
-    An offset that is not finite is far outside, and its distance is NaN, which reaches the output.
+    The pixel is -2 if the place is too far outside the image to touch it. An offset that is not finite counts
+    as such a place, and its fraction is NaN, which reaches the output.
     """
     whole = tl.floor(offset)
     before = start + whole
@@ -47,23 +54,27 @@ def moved(start, offset, size):
 
 
 @triton.jit
-def steered(steering, exists, tap, y, x, height, width):
-    """Each sample's top left pixel, how far down and right of it the sample is, and its mask."""
-    top, down = moved(y, tl.load(steering + 2 * tap, exists, 0.0).to(tl.float32), height)
-    left, right = moved(x, tl.load(steering + 2 * tap + 1, exists, 0.0).to(tl.float32), width)
-    return top, left, down, right, tl.sigmoid(tl.load(steering + 18 + tap, exists, 0.0).to(tl.float32))
+def steered(offset_map, exists, tap, y, x, height, width):
+    """Load each sample's offsets and mask logit, and return where in the image the sample reads.
+
+    The results are the row and column of the top left of its four pixels, how far down and to the right of
+    that pixel it lies, and its mask.
+    """
+    top, down = moved(y, tl.load(offset_map + 2 * tap, exists, 0.0).to(tl.float32), height)
+    left, right = moved(x, tl.load(offset_map + 2 * tap + 1, exists, 0.0).to(tl.float32), width)
+    return top, left, down, right, tl.sigmoid(tl.load(offset_map + 18 + tap, exists, 0.0).to(tl.float32))
 
 
 @triton.jit
 def load_rows(table, row, wanted, channel, CHANNELS: tl.constexpr):
-    """Rows of a table that is CHANNELS wide, in float32. Those that are not wanted are zero."""
+    """Load rows of a table that is CHANNELS wide, as float32. A row that is not `wanted` gives zeros."""
     places = table + tl.expand_dims(row, -1) * CHANNELS + channel
     return tl.load(places, tl.expand_dims(wanted, -1) & (channel < CHANNELS), 0.0).to(tl.float32)
 
 
 @triton.jit
 def load_corners(images, top, left, height, width, channel, CHANNELS: tl.constexpr):
-    """The four pixels around each sample, in row order."""
+    """Load the four pixels around each sample, in row order. A pixel outside the image gives zeros."""
     pixel = (tl.program_id(2).to(tl.int64) * height + top) * width + left
     has_top, has_bottom = top >= 0, (top >= -1) & (top + 1 < height)
     has_left, has_right = left >= 0, (left >= -1) & (left + 1 < width)
@@ -77,6 +88,7 @@ def load_corners(images, top, left, height, width, channel, CHANNELS: tl.constex
 
 @triton.jit
 def corner_shares(down, right, mask):
+    """Return the bilinear weights of the four pixels around a sample, in row order, times its mask."""
     upper, lower = mask * (1 - down), mask * down
     return upper * (1 - right), upper * right, lower * (1 - right), lower * right
 
@@ -84,7 +96,7 @@ def corner_shares(down, right, mask):
 @kernel_for_any_size
 def read_kernel(
     images,
-    steering,
+    offset_map,
     taps,
     height,
     width,
@@ -93,8 +105,9 @@ def read_kernel(
     BLOCK: tl.constexpr,
     SAMPLES: tl.constexpr,
 ):
+    """Fill `taps` with the images' values at each moved tap, interpolated bilinearly and masked."""
     sample, exists, pixel, tap, y, x = samples_of_program(height, width, STRIDE, SAMPLES)
-    top, left, down, right, mask = steered(steering + pixel * 27, exists, tap, y, x, height, width)
+    top, left, down, right, mask = steered(offset_map + pixel * 27, exists, tap, y, x, height, width)
     share_a, share_b, share_c, share_d = corner_shares(down[:, None], right[:, None], mask[:, None])
     for first in range(0, CHANNELS, BLOCK):
         channel = first + tl.arange(0, BLOCK)
@@ -106,9 +119,9 @@ def read_kernel(
 @kernel_for_any_size
 def steer_kernel(
     images,
-    steering,
+    offset_map,
     taps_grad,
-    steering_grad,
+    offset_map_grad,
     cells,
     shares,
     height,
@@ -118,9 +131,13 @@ def steer_kernel(
     BLOCK: tl.constexpr,
     SAMPLES: tl.constexpr,
 ):
-    """The steering's gradient. Also notes each sample's cell and its corners' shares, for `gather_kernel`."""
+    """Fill `offset_map_grad` with the gradient for each tap's two offsets and its mask logit.
+
+    For `gather_kernel`, it also fills `cells` with the square of pixels that each sample reads (-1 for none),
+    and `shares` with the weights of those four pixels.
+    """
     sample, exists, pixel, tap, y, x = samples_of_program(height, width, STRIDE, SAMPLES)
-    top, left, down, right, mask = steered(steering + pixel * 27, exists, tap, y, x, height, width)
+    top, left, down, right, mask = steered(offset_map + pixel * 27, exists, tap, y, x, height, width)
     dot_a = tl.zeros([SAMPLES], tl.float32)
     dot_b, dot_c, dot_d = dot_a, dot_a, dot_a
     for first in range(0, CHANNELS, BLOCK):
@@ -136,9 +153,9 @@ def steer_kernel(
     y_grad = mask * ((dot_c - dot_a) * (1 - right) + (dot_d - dot_b) * right)
     x_grad = mask * ((dot_b - dot_a) * (1 - down) + (dot_d - dot_c) * down)
     logit_grad = (1 - mask) * (dot_a * share_a + dot_b * share_b + dot_c * share_c + dot_d * share_d)
-    tl.store(steering_grad + pixel * 27 + 2 * tap, y_grad, exists)
-    tl.store(steering_grad + pixel * 27 + 2 * tap + 1, x_grad, exists)
-    tl.store(steering_grad + pixel * 27 + 18 + tap, logit_grad, exists)
+    tl.store(offset_map_grad + pixel * 27 + 2 * tap, y_grad, exists)
+    tl.store(offset_map_grad + pixel * 27 + 2 * tap + 1, x_grad, exists)
+    tl.store(offset_map_grad + pixel * 27 + 18 + tap, logit_grad, exists)
 
     cell = (tl.program_id(2) * (height + 1) + top + 1) * (width + 1) + left + 1
     tl.store(cells + sample, tl.where((top >= -1) & (left >= -1), cell, -1), exists)
@@ -150,7 +167,10 @@ def steer_kernel(
 
 @triton.jit
 def two_cells(starts, exists):
-    """Where the sorted samples of a cell start, where those of the next do, and where those end."""
+    """Return the bounds of two neighbouring cells in the list of samples that is sorted by cell.
+
+    The results are where the first cell's samples start, where the second's start, and where those end.
+    """
     return tl.load(starts, exists, 0), tl.load(starts + 1, exists, 0), tl.load(starts + 2, exists, 0)
 
 
@@ -168,7 +188,12 @@ def gather_kernel(
     PIXELS: tl.constexpr,
     SAMPLES: tl.constexpr,
 ):
-    """The images' gradient: each pixel sums the samples of the two cells above it, then of the two below."""
+    """Fill `images_grad`: each pixel sums the gradients of the samples that read it, times their weights.
+
+    Those are the samples in the two cells above the pixel, and then in the two below. `order` lists all
+    samples sorted by cell, and `starts` says where each cell's begin in it. The order of the sum is thus
+    fixed, which it would not be with atomic adds.
+    """
     blocks: tl.constexpr = (CHANNELS + BLOCK - 1) // BLOCK
     channel = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     x = tl.program_id(0) // blocks * PIXELS + tl.arange(0, PIXELS)[:, None]
@@ -181,7 +206,8 @@ def gather_kernel(
 
     # With the pixels on the first axis, a pixel's samples stay in one thread's registers.
     total = tl.zeros([PIXELS, BLOCK], tl.float32)
-    for first in range(0, tl.max(count), SAMPLES):  # several at once, so that their loads overlap
+    # Each round takes several samples, so that their loads overlap.
+    for first in range(0, tl.max(count), SAMPLES):
         turn = first + tl.arange(0, SAMPLES)[None, :]
         is_above, wanted = turn < count_above, turn < count
         rank = tl.where(is_above, above + turn, below + turn - count_above)
@@ -194,25 +220,31 @@ def gather_kernel(
     tl.store(images_grad + pixel * CHANNELS + channel, total, exists & (channel < CHANNELS))
 
 
-def read(images: Tensor, steering: Tensor, stride: int) -> Tensor:
+def read(images: Tensor, offset_map: Tensor, stride: int) -> Tensor:
+    """Launch `read_kernel`, and return the moved and masked taps, of shape [N, rows, columns, 9 × C]."""
     count, height, width, channels = images.shape
-    _, rows, columns, _ = steering.shape
+    _, rows, columns, _ = offset_map.shape
     taps = images.new_empty(count, rows, columns, 9 * channels)
     constants = stride, channels, READ_CHANNELS, READ_SAMPLES
     read_kernel[triton.cdiv(9 * columns, READ_SAMPLES), rows, count](
-        images, steering, taps, height, width, *constants, num_warps=READ_WARPS, maxnreg=REGISTERS
+        images, offset_map, taps, height, width, *constants, num_warps=READ_WARPS, maxnreg=REGISTERS
     )
     return taps
 
 
-def gradients(taps_grad: Tensor, images: Tensor, steering: Tensor, stride: int) -> tuple[Tensor, Tensor]:
+def gradients(taps_grad: Tensor, images: Tensor, offset_map: Tensor, stride: int) -> tuple[Tensor, Tensor]:
+    """Return the gradients for the images and the offset map, given the gradient of the taps.
+
+    One kernel finds the offset map's gradient and the cell that each sample reads. The samples are then
+    sorted by cell, so that a second kernel can gather each pixel's gradient in a fixed order.
+    """
     count, height, width, channels = images.shape
-    _, rows, columns, _ = steering.shape
-    images_grad, steering_grad = images.new_empty(images.shape), steering.new_empty(steering.shape)
+    _, rows, columns, _ = offset_map.shape
+    images_grad, offset_map_grad = images.new_empty(images.shape), offset_map.new_empty(offset_map.shape)
     # int32 is enough: sort refuses more samples than it can count, and up to stride 2 there are fewer cells.
     cells = images.new_empty(count * rows * columns * 9, dtype=torch.int32)
     shares = images.new_empty(len(cells), 4, dtype=torch.float32)
-    tensors = images, steering, taps_grad, steering_grad, cells, shares
+    tensors = images, offset_map, taps_grad, offset_map_grad, cells, shares
     constants = stride, channels, STEER_CHANNELS, STEER_SAMPLES
     steer_kernel[triton.cdiv(9 * columns, STEER_SAMPLES), rows, count](
         *tensors, height, width, *constants, num_warps=STEER_WARPS, maxnreg=REGISTERS
@@ -226,4 +258,4 @@ def gradients(taps_grad: Tensor, images: Tensor, steering: Tensor, stride: int) 
     gather_kernel[triton.cdiv(width, GATHER_PIXELS) * triton.cdiv(channels, GATHER_CHANNELS), height, count](
         *tables, images_grad, height, width, *constants, num_warps=GATHER_WARPS, maxnreg=REGISTERS
     )
-    return images_grad, steering_grad
+    return images_grad, offset_map_grad

@@ -7,24 +7,32 @@ from torch.nn.functional import interpolate, max_pool2d
 
 from structure.backbones.resnet import BasicBlock
 
-CELL = 16  # pixels; paper and ink are measured over 3 × 3 cells
-LEAST_CONTRAST = 0.2  # or the grain of blank paper would be raised to the strength of ink
+CELL = 16  # This is a cell's side in pixels. Paper and ink are measured over 3 × 3 cells.
+LEAST_CONTRAST = 0.2  # Without this floor, the grain of blank paper would be made as strong as ink.
 
 
 def brightest_nearby(images: Tensor) -> Tensor:
+    """Return, for each cell of CELL × CELL pixels, the highest value in it and its eight neighbours."""
     return max_pool2d(max_pool2d(images, CELL), 3, stride=1, padding=1)
 
 
 def ink_of(images: Tensor) -> Tensor:
-    """Near 0 on paper of any shade, and towards 1 on the darkest ink nearby, even if it has faded."""
+    """Return how much ink each pixel has, judged against the paper and the ink around it.
+
+    The result is near 0 on paper of any shade, and towards 1 on the darkest ink nearby, even if that has
+    faded.
+    """
     paper, darkest = brightest_nearby(images), -brightest_nearby(-images)
     gain = 1 / ((paper - darkest).mean(1, keepdim=True) + LEAST_CONTRAST)
-    paper, gain = (interpolate(one, scale_factor=CELL, mode="bilinear") for one in (paper, gain))
+    paper = interpolate(paper, scale_factor=CELL, mode="bilinear")
+    gain = interpolate(gain, scale_factor=CELL, mode="bilinear")
     return (paper - images) * gain
 
 
 class InkBackbone(nn.Module):
-    """Evens out the paper's shade and the ink's contrast, then goes straight to stride 4 and residual blocks.
+    """A small residual backbone that first evens out the paper's shade and the ink's contrast.
+
+    Its first convolution goes straight to stride 4.
 
     Args:
         channels: The widths of the features at strides 4, 8, 16 and 32.
@@ -47,6 +55,7 @@ class InkBackbone(nn.Module):
         )
 
     def forward(self, images: Tensor) -> list[Tensor]:
+        """Return the feature maps at strides 4, 8, 16 and 32."""
         # A CPU pools much faster in this layout.
         features = [ink_of(images.contiguous(memory_format=torch.channels_last))]
         for stage in self.stages:

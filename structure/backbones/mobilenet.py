@@ -5,9 +5,10 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-from structure.backbones.pretrained import load_into
+from structure.backbones.pretrained import load_weights
 
-# Kernel, expanded width, output width, squeeze-excite, hard swish, stride: the paper's table.
+# This is the paper's table. A row has a block's kernel size, expanded width and output width, whether it has
+# squeeze-excite, whether it uses hard swish, and its stride.
 BLOCKS = [
     (3, 16, 16, False, False, 1),
     (3, 64, 24, False, False, 2),
@@ -25,16 +26,21 @@ BLOCKS = [
     (5, 960, 160, True, True, 1),
     (5, 960, 160, True, True, 1),
 ]
-TAPPED = (3, 6, 12, 16)
+OUTPUT_LAYERS = (3, 6, 12, 16)  # These layers of `features` give the maps at strides 4, 8, 16 and 32.
 
 
-def normed(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> list[nn.Module]:
+def conv_and_norm(
+    inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1
+) -> list[nn.Module]:
+    """Return a convolution with Kaiming initialisation, and the batch norm that follows it."""
     layer = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
     nn.init.kaiming_normal_(layer.weight, mode="fan_out")
     return [layer, nn.BatchNorm2d(outputs)]
 
 
 class SqueezeExcite(nn.Module):
+    """A layer that scales each channel by a gate, which it computes from the means of all channels."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         squeeze, excite = nn.Linear(width, width // 4, bias=False), nn.Linear(width // 4, width, bias=False)
@@ -45,6 +51,11 @@ class SqueezeExcite(nn.Module):
 
 
 class InvertedResidual(nn.Module):
+    """A block that widens the channels, convolves each one separately, and narrows them again.
+
+    Its input is added to its output if the two have the same shape.
+    """
+
     def __init__(
         self, inputs: int, kernel: int, width: int, outputs: int, excite: bool, swish: bool, stride: int
     ) -> None:
@@ -52,12 +63,12 @@ class InvertedResidual(nn.Module):
         activation = nn.Hardswish if swish else nn.ReLU
         self.residual = stride == 1 and inputs == outputs
         self.conv = nn.Sequential(
-            *normed(inputs, width, 1),
+            *conv_and_norm(inputs, width, 1),
             activation(),
-            *normed(width, width, kernel, stride, groups=width),
+            *conv_and_norm(width, width, kernel, stride, groups=width),
             SqueezeExcite(width) if excite else nn.Identity(),
             activation(),
-            *normed(width, outputs, 1),
+            *conv_and_norm(width, outputs, 1),
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -68,7 +79,7 @@ class mobilenet_v3_large(nn.Module):
     """MobileNetV3-large, with features of 24, 40, 112 and 960 channels.
 
     Args:
-        pretrained: A file of weights for this variant; the hub's are for another and do not fit.
+        pretrained: A file of weights for this variant; those on the hub are for another variant.
     """
 
     channels = (24, 40, 112, 960)
@@ -78,19 +89,21 @@ class mobilenet_v3_large(nn.Module):
         self.pretrained = pretrained
         inputs = [16, *(block[2] for block in BLOCKS)]
         self.features = nn.Sequential(
-            nn.Sequential(*normed(3, 16, 3, stride=2), nn.Hardswish()),
+            nn.Sequential(*conv_and_norm(3, 16, 3, stride=2), nn.Hardswish()),
             *(InvertedResidual(width, *block) for width, block in zip(inputs, BLOCKS, strict=False)),
-            nn.Sequential(*normed(160, 960, 1), nn.Hardswish()),
+            nn.Sequential(*conv_and_norm(160, 960, 1), nn.Hardswish()),
         )
 
     def load_pretrained(self) -> None:
+        """Load the file that `pretrained` names, if any. labrig calls this unless a checkpoint is loaded."""
         if self.pretrained:
-            load_into(self, self.pretrained)
+            load_weights(self, self.pretrained)
 
     def forward(self, x: Tensor) -> list[Tensor]:
+        """Return the feature maps at strides 4, 8, 16 and 32."""
         features = []
         for index, layer in enumerate(self.features):
             x = layer(x)
-            if index in TAPPED:
+            if index in OUTPUT_LAYERS:
                 features.append(x)
         return features

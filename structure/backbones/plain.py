@@ -8,15 +8,20 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 
-def convolution(given: int, made: int) -> list[nn.Module]:
-    return [nn.Conv2d(given, made, 3, padding=1, bias=False), nn.BatchNorm2d(made), nn.ReLU(inplace=True)]
+def conv_norm_relu(inputs: int, outputs: int) -> list[nn.Module]:
+    """Return a 3 × 3 convolution that keeps the image's size, with its batch norm and ReLU."""
+    return [
+        nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
+        nn.BatchNorm2d(outputs),
+        nn.ReLU(inplace=True),
+    ]
 
 
 class PlainBackbone(nn.Module):
-    """Stages of two convolutions, at strides 1, 2, 4 and so on. For classifying small images.
+    """A backbone for classifying small images: stages of two convolutions, at strides 1, 2, 4 and so on.
 
     Args:
-        channels: Of each stage.
+        channels: The width of each stage.
     """
 
     def __init__(
@@ -27,13 +32,14 @@ class PlainBackbone(nn.Module):
         self.stages = nn.ModuleList(
             nn.Sequential(
                 nn.MaxPool2d(2, ceil_mode=True) if index else nn.Identity(),
-                *convolution(given, made),
-                *convolution(made, made),
+                *conv_norm_relu(inputs, outputs),
+                *conv_norm_relu(outputs, outputs),
             )
-            for index, (given, made) in enumerate(pairwise((3, *channels)))
+            for index, (inputs, outputs) in enumerate(pairwise((3, *channels)))
         )
 
     def forward(self, images: Tensor) -> list[Tensor]:
+        """Return the feature map of each stage."""
         features = [images]
         for stage in self.stages:
             features.append(stage(features[-1]))

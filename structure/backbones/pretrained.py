@@ -1,6 +1,7 @@
 """Published weights for a backbone, from the Hugging Face hub or a file."""
 
 import logging
+from collections.abc import Collection
 from pathlib import Path
 
 from torch import nn
@@ -12,11 +13,12 @@ log = logging.getLogger("labrig")
 
 
 def download(repository: str) -> Path:
+    """Return the path of a hub repository's `model.safetensors`, which is downloaded unless it is cached."""
     from huggingface_hub import hf_hub_download
 
     try:
         return Path(hf_hub_download(repository, "model.safetensors"))
-    except Exception as error:  # the client's errors have no common base across its versions
+    except Exception as error:  # The client's errors have no common base across its versions.
         reason = str(error).strip().partition("\n")[0]
         raise InputError(
             f"cannot fetch {repository} from huggingface.co ({reason}); set the backbone's `pretrained` "
@@ -24,15 +26,24 @@ def download(repository: str) -> Path:
         ) from None
 
 
-def load_into(backbone: nn.Module, source: str | Path) -> None:
-    """The source may hold more, such as a classifier, and may lack only what no classifier has."""
+def load_weights(backbone: nn.Module, source: str | Path, optional: Collection[nn.Module] = ()) -> None:
+    """Load a backbone's weights from a file, or from the hub repository that a string names.
+
+    The source may hold more than the backbone needs, such as a classifier. It may lack only the `optional`
+    layers, which a published classifier does not have. Batch norm's counts of batches are not loaded.
+    """
     weights = read_state_dict(source if isinstance(source, Path) else download(source))
-    own = backbone.state_dict()
-    needed = [name for name in own if "_offset." not in name and not name.endswith("num_batches_tracked")]
-    if misfits := [name for name in needed if name not in weights or weights[name].shape != own[name].shape]:
+    optional_names = {name for name, layer in backbone.named_modules() if layer in optional}
+    shapes = {}
+    for name, tensor in backbone.state_dict().items():
+        layer_name, _, key = name.rpartition(".")
+        if key != "num_batches_tracked" and (name in weights or layer_name not in optional_names):
+            shapes[name] = tensor.shape
+    misfits = [name for name, shape in shapes.items() if name not in weights or weights[name].shape != shape]
+    if misfits:
         raise InputError(
             f"{source} does not fit {type(backbone).__name__}: {len(misfits)} tensors are missing or of "
             f"another shape, such as {misfits[0]}"
         )
-    backbone.load_state_dict({name: weights[name] for name in needed}, strict=False)
+    backbone.load_state_dict({name: weights[name] for name in shapes}, strict=False)
     log.info(f"{type(backbone).__name__} starts from {source}")

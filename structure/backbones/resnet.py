@@ -6,40 +6,49 @@ from torch import Tensor, nn
 from torch.nn.functional import max_pool2d, relu
 
 from structure.backbones.deformable import deformable_conv, offset_conv
-from structure.backbones.pretrained import load_into
+from structure.backbones.pretrained import load_weights
 
 
 def conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
+    """Return a convolution with no bias and Kaiming initialisation, padded to keep the size at stride 1."""
     layer = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
     nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
     return layer
 
 
 def shortcut(inputs: int, outputs: int, stride: int) -> nn.Module:
+    """Return a block's skip connection: the identity, or a 1 × 1 convolution if the shape changes."""
     if stride == 1 and inputs == outputs:
         return nn.Identity()
     return nn.Sequential(conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs))
 
 
 class Block(nn.Module):
-    """What both kinds of block share: a second convolution that may be deformable."""
+    """The base of both kinds of residual block, whose second convolution can be made deformable."""
 
     expansion: int
     conv2: nn.Conv2d
     conv2_offset: nn.Conv2d
 
-    def deform(self, strided_offsets: bool) -> None:
+    def make_deformable(self, strided_offsets: bool) -> None:
+        """Make `conv2` deformable, by adding the layer that computes its offsets.
+
+        With `strided_offsets`, that layer has the stride of `conv2`. Without, it has stride 1, as in DB.
+        """
         self.conv2_offset = offset_conv(
             self.conv2.in_channels, self.conv2.stride[0] if strided_offsets else 1
         )
 
-    def second(self, x: Tensor) -> Tensor:
+    def apply_conv2(self, x: Tensor) -> Tensor:
+        """Apply `conv2`, as a deformable convolution if the block has a layer for its offsets."""
         if not hasattr(self, "conv2_offset"):
             return self.conv2(x)
         return deformable_conv(x, self.conv2_offset(x), self.conv2.weight, self.conv2.stride[0])
 
 
 class BasicBlock(Block):
+    """The residual block of ResNet-18 and ResNet-34, with two 3 × 3 convolutions."""
+
     expansion = 1
 
     def __init__(self, inputs: int, width: int, stride: int) -> None:
@@ -50,10 +59,12 @@ class BasicBlock(Block):
 
     def forward(self, x: Tensor) -> Tensor:
         y = relu(self.bn1(self.conv1(x)), inplace=True)
-        return relu(self.bn2(self.second(y)) + self.downsample(x), inplace=True)
+        return relu(self.bn2(self.apply_conv2(y)) + self.downsample(x), inplace=True)
 
 
 class Bottleneck(Block):
+    """The residual block of ResNet-50 and deeper, with a 3 × 3 convolution between two 1 × 1 convolutions."""
+
     expansion = 4
 
     def __init__(self, inputs: int, width: int, stride: int) -> None:
@@ -66,7 +77,7 @@ class Bottleneck(Block):
 
     def forward(self, x: Tensor) -> Tensor:
         y = relu(self.bn1(self.conv1(x)), inplace=True)
-        y = relu(self.bn2(self.second(y)), inplace=True)
+        y = relu(self.bn2(self.apply_conv2(y)), inplace=True)
         return relu(self.bn3(self.conv3(y)) + self.downsample(x), inplace=True)
 
 
@@ -86,25 +97,34 @@ class ResNet(nn.Module):
         self.pretrained = pretrained
         self.conv1, self.bn1 = conv(3, 64, 7, stride=2), nn.BatchNorm2d(64)
         self.channels = tuple(width * self.block.expansion for width in (64, 128, 256, 512))
-        self.layer1, self.layer2, self.layer3, self.layer4 = map(self.stage, range(4))
+        self.layer1, self.layer2, self.layer3, self.layer4 = map(self.make_stage, range(4))
 
-    def stage(self, index: int) -> nn.Sequential:
-        width, inputs = 64 << index, self.channels[index - 1] if index else 64
+    def make_stage(self, index: int) -> nn.Sequential:
+        """Return the residual blocks of one of the four stages. Each stage but the first halves the size."""
+        width = 64 * 2**index
+        inputs = self.channels[index - 1] if index else 64
         first = self.block(inputs, width, stride=2 if index else 1)
         rest = [self.block(self.channels[index], width, stride=1) for _ in range(self.depths[index] - 1)]
         return nn.Sequential(first, *rest)
 
     def load_pretrained(self) -> None:
-        if self.pretrained:
-            load_into(self, self.hub_name if self.pretrained is True else Path(self.pretrained))
+        """Load the weights that `pretrained` asks for. labrig calls this unless a checkpoint is loaded."""
+        if not self.pretrained:
+            return
+        source = self.hub_name if self.pretrained is True else Path(self.pretrained)
+        blocks = [module for module in self.modules() if isinstance(module, Block)]
+        offset_layers = [block.conv2_offset for block in blocks if hasattr(block, "conv2_offset")]
+        load_weights(self, source, optional=offset_layers)
 
-    def deform(self, strided_offsets: bool) -> None:
+    def make_deformable(self, strided_offsets: bool) -> None:
+        """Make the second convolution deformable in each block of the last three stages."""
         for stage in (self.layer2, self.layer3, self.layer4):
             for block in stage:
                 assert isinstance(block, Block)
-                block.deform(strided_offsets)
+                block.make_deformable(strided_offsets)
 
     def forward(self, images: Tensor) -> list[Tensor]:
+        """Return the feature maps at strides 4, 8, 16 and 32."""
         features = [max_pool2d(relu(self.bn1(self.conv1(images)), inplace=True), 3, stride=2, padding=1)]
         for stage in (self.layer1, self.layer2, self.layer3, self.layer4):
             features.append(stage(features[-1]))
@@ -151,17 +171,17 @@ class deformable_resnet18(resnet18):
 
     def __init__(self, pretrained: bool | Path = True) -> None:
         super().__init__(pretrained)
-        self.deform(strided_offsets=True)
+        self.make_deformable(strided_offsets=True)
 
 
 class deformable_resnet50(resnet50):
     """ResNet-50 with a deformable convolution in each block of its last three stages.
 
     Args:
-        strided_offsets: Compute a strided block's offsets at its own stride. DB does not, so they land on the
-            wrong pixels; its checkpoints need false, and new models are better off with true.
+        strided_offsets: Compute a strided block's offsets at that block's stride. DB does not, so its
+            offsets land on the wrong pixels. Its checkpoints need false, and true is better for new models.
     """
 
     def __init__(self, pretrained: bool | Path = True, strided_offsets: bool = False) -> None:
         super().__init__(pretrained)
-        self.deform(strided_offsets)
+        self.make_deformable(strided_offsets)

@@ -9,7 +9,7 @@ from structure.backbones.resnet import BasicBlock, conv
 
 
 class SlimBackbone(nn.Module):
-    """Two strided convolutions, then one residual block for each further stride.
+    """A small backbone: two strided convolutions, and then one residual block for each further stride.
 
     Args:
         channels: The widths of the features at strides 4, 8, 16 and 32.
@@ -29,6 +29,7 @@ class SlimBackbone(nn.Module):
         self.stages = nn.ModuleList([stem, *blocks])
 
     def forward(self, images: Tensor) -> list[Tensor]:
+        """Return the feature maps at strides 4, 8, 16 and 32."""
         features = [images]
         for stage in self.stages:
             features.append(stage(features[-1]))

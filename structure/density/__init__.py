@@ -1,6 +1,6 @@
 """Models that draw points in the plane, judged against a known density.
 
-Their batch is a number of points, and their prediction a dict with those `points`.
+Such a model's batch is the number of points to draw, and its prediction is a dict with those `points`.
 """
 
 COMPONENTS = {

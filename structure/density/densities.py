@@ -12,14 +12,20 @@ from concern.config.slots import Role
 
 
 class HasLogProb(Protocol):
+    """A density in the plane."""
+
     def log_prob(self, points: Tensor) -> Tensor:
-        """From (count, 2) to (count,). It need not be normalised."""
+        """Return the log density at each point, from (count, 2) to (count,). It need not be normalised."""
 
 
 Density = Annotated[HasLogProb, Role("density")]
 
 
 def log_normal(offsets: Tensor, spread: float = 1) -> Tensor:
+    """Return the log density of a normal distribution with the standard deviation `spread`.
+
+    `offsets` are the distances from its mean.
+    """
     return -0.5 * (offsets / spread) ** 2 - math.log(spread * math.sqrt(2 * math.pi))
 
 
@@ -28,10 +34,10 @@ class SineRidge:
     """A normal density along x, with y normal about a sine of x.
 
     Args:
-        length: The spread along x.
-        thickness: The spread about the curve.
-        frequency: Of the sine.
-        height: Of the sine.
+        length: The standard deviation along x.
+        thickness: The standard deviation of y about the curve.
+        frequency: The sine's angular frequency.
+        height: The sine's amplitude.
     """
 
     length: PositiveFloat = 1.5
@@ -40,10 +46,10 @@ class SineRidge:
     height: float = 1.5
 
     def log_prob(self, points: Tensor) -> Tensor:
+        """Return the log density at each point of a tensor of shape (count, 2)."""
         x, y = points.unbind(-1)
-        return log_normal(x, self.length) + log_normal(
-            y - self.height * (self.frequency * x).sin(), self.thickness
-        )
+        curve = self.height * (self.frequency * x).sin()
+        return log_normal(x, self.length) + log_normal(y - curve, self.thickness)
 
 
 @dataclass
@@ -51,9 +57,9 @@ class GaussianRing:
     """Equal normal modes, spaced evenly on a circle.
 
     Args:
-        modes: Their number.
-        radius: Of the circle.
-        spread: Of each mode.
+        modes: The number of modes.
+        radius: The circle's radius.
+        spread: The standard deviation of each mode.
     """
 
     modes: PositiveInt = 8
@@ -61,13 +67,16 @@ class GaussianRing:
     spread: PositiveFloat = 0.1
 
     def centres(self, device: torch.device) -> Tensor:
+        """Return the centre of each mode, as a tensor of shape (modes, 2)."""
         angles = torch.arange(self.modes, device=device) * (2 * math.pi / self.modes)
         return self.radius * torch.stack([angles.cos(), angles.sin()], 1)
 
     def log_prob(self, points: Tensor) -> Tensor:
+        """Return the log density at each point: the mean of the modes' densities, in logarithms."""
         offsets = points[:, None] - self.centres(points.device)
         return log_normal(offsets, self.spread).sum(2).logsumexp(1) - math.log(self.modes)
 
     def sample(self, count: int, device: torch.device) -> Tensor:
-        chosen = self.centres(device)[torch.randint(self.modes, (count,), device=device)]
-        return chosen + self.spread * torch.randn_like(chosen)
+        """Draw `count` points from the density, as a tensor of shape (count, 2)."""
+        centres = self.centres(device)[torch.randint(self.modes, (count,), device=device)]
+        return centres + self.spread * torch.randn_like(centres)

@@ -10,31 +10,32 @@ from structure.density.densities import Density, log_normal
 
 
 class Coupling(nn.Module):
-    """Scales and shifts one coordinate by a function of the other, and swaps the two."""
+    """A layer that scales and shifts one coordinate by a function of the other, and swaps the two."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
         last = nn.Linear(width, 2)
-        nn.init.zeros_(last.weight)  # so the flow starts as a standard normal
+        nn.init.zeros_(last.weight)  # The flow thus starts as a standard normal.
         nn.init.zeros_(last.bias)
         self.net = nn.Sequential(nn.Linear(1, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU(), last)
 
     def forward(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        kept, moved = points.unbind(1)
-        shift, unbounded = self.net(kept[:, None]).float().unbind(1)
-        log_scale = unbounded.tanh()
-        return torch.stack([moved * log_scale.exp() + shift, kept], 1), log_scale
+        """Return the transformed points, and for each the log of its scale, which is the log-determinant."""
+        fixed, moved = points.unbind(1)
+        shift, raw_scale = self.net(fixed[:, None]).float().unbind(1)
+        log_scale = raw_scale.tanh()
+        return torch.stack([moved * log_scale.exp() + shift, fixed], 1), log_scale
 
 
 class CouplingFlow(nn.Module):
-    """Learns a density from its own draws, by the reverse KL divergence, so it needs no data.
+    """A flow that learns a density from points that it draws, by the reverse KL divergence, with no data.
 
-    Its prediction has the `points` and their `log_weights`: the target's log density less its own.
+    Its prediction has the `points` and their `log_weights`: the target's log density less the flow's.
 
     Args:
-        target: Has `log_prob(points)`.
-        layers: Couplings.
-        width: Of each coupling's perceptron.
+        target: The density to learn, which has `log_prob(points)`.
+        layers: The number of coupling layers.
+        width: The hidden width of each coupling layer's perceptron.
     """
 
     def __init__(self, target: Density, layers: PositiveInt = 6, width: PositiveInt = 64) -> None:
@@ -43,6 +44,7 @@ class CouplingFlow(nn.Module):
         self.couplings = nn.ModuleList(Coupling(width) for _ in range(layers))
 
     def forward(self, batch: int, training: bool = True) -> Any:
+        """Draw `batch` points, and return the prediction; in training, return the loss and the prediction."""
         points = torch.randn(batch, 2, device=next(self.parameters()).device)
         log_prob = log_normal(points).sum(1)
         for coupling in self.couplings:

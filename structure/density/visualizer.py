@@ -1,4 +1,4 @@
-"""A model's points beside the density that they should follow."""
+"""A picture of a model's points beside the density that they should follow."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,9 +20,9 @@ class DensityVisualizer:
     """Plot the target's density beside a histogram of the model's points.
 
     Args:
-        target: Has `log_prob(points)`.
-        reach: Both axes run from minus this to this.
-        points: How many are drawn.
+        target: The density to show, which has `log_prob(points)`.
+        reach: Both axes run from `-reach` to `reach`.
+        points: The number of points that the model draws.
     """
 
     target: Density
@@ -30,18 +30,21 @@ class DensityVisualizer:
     points: PositiveInt = 50_000
 
     def plot(self, model: Any) -> dict[str, Image.Image]:
-        drawn = model(self.points, training=False)["points"].float()
+        """Draw points from the model, and return one picture of the target beside their histogram."""
+        points = model(self.points, training=False)["points"].float()
         edges = torch.linspace(-self.reach, self.reach, BINS + 1)
-        middles = ((edges[1:] + edges[:-1]) / 2).to(drawn.device)
-        wanted = self.target.log_prob(torch.cartesian_prod(middles, middles)).softmax(0).view(BINS, BINS)
-        x, y = drawn.nan_to_num(np.inf).cpu().numpy().T
+        middles = ((edges[1:] + edges[:-1]) / 2).to(points.device)
+        expected = self.target.log_prob(torch.cartesian_prod(middles, middles)).softmax(0).view(BINS, BINS)
+        x, y = points.nan_to_num(np.inf).cpu().numpy().T
         counts = np.histogram2d(x, y, edges.numpy())[0]
-        panels = {"target": wanted.cpu().numpy(), "model": counts / self.points}
-        return {"density": tiled([panel(name, one / float(wanted.max())) for name, one in panels.items()], 2)}
+        densities = {"target": expected.cpu().numpy(), "model": counts / self.points}
+        peak = float(expected.max())
+        panels = [draw_panel(title, density / peak) for title, density in densities.items()]
+        return {"density": tiled(panels, 2)}
 
 
-def panel(title: str, density: np.ndarray) -> Image.Image:
-    """`density` is indexed by x and then y, and is 1 at full colour."""
+def draw_panel(title: str, density: np.ndarray) -> Image.Image:
+    """Return a titled heat map of `density`, which is indexed by x and then y, and is 1 at full colour."""
     strength = np.sqrt(density.clip(0, 1)).T[::-1, :, None]
     picture = Image.fromarray((255 + (INK - 255) * strength).astype(np.uint8))
     picture = picture.resize((SIDE, SIDE), Image.Resampling.NEAREST)
