@@ -20,7 +20,12 @@ class HoldsObjects(InvalidCheckpoint):
 
 
 def load_tensors(path: Path, lazily: bool = False, checks: bool = True) -> Any:
-    """What torch.save or safetensors wrote. `lazily` maps the tensors, and `checks` tests their checksums."""
+    """Return what torch.save or safetensors wrote into a file. Its first bytes tell which of them did.
+
+    Args:
+        lazily: Map the tensors into memory, so that each is read only when it is used.
+        checks: Verify the checksums that torch.save writes.
+    """
     if path.is_dir():
         raise InputError(
             f"there is no checkpoint {path.absolute()}, which is a folder; name one such as model/final in it"
@@ -28,38 +33,62 @@ def load_tensors(path: Path, lazily: bool = False, checks: bool = True) -> Any:
     if not path.is_file():
         raise InputError(f"there is no checkpoint {path.absolute()}")
     try:
-        if path.suffix == ".safetensors":
+        with path.open("rb") as file:
+            first_bytes = file.read(9)
+        if first_bytes[8:] == b"{":  # A safetensors file begins with the length of its JSON header.
             from safetensors.torch import load_file
 
             return load_file(path)
-        is_archive = zipfile.is_zipfile(path)
-        if is_archive and checks:
-            verify(path)
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=lazily and is_archive)
+        return load_pickled_tensors(path, first_bytes, lazily, checks)
     except PermissionError as error:
         raise InputError(f"cannot read {shown(path)}: {error.strerror}") from None
-    except Exception as error:  # damage can show as almost any error
-        is_refusal = isinstance(error, pickle.UnpicklingError)
-        if is_refusal and ("Unsupported global" in str(error) or zipfile.is_zipfile(path)):
-            raise HoldsObjects(
-                f"{shown(path)} holds Python objects, which are not safe to load; save a plain state dict"
-            ) from None
+    except (HoldsObjects, ImportError, MemoryError):
+        raise
+    except Exception:  # Damage can show as almost any error.
         raise InvalidCheckpoint(f"{shown(path)} is truncated, damaged or not a checkpoint") from None
 
 
-def verify(file: Path | BinaryIO) -> None:
-    """torch.load does not look at the checksums that torch.save writes."""
-    with zipfile.ZipFile(file) as archive:
-        # torch can be told not to compute them, and then writes zeros.
-        if any(member.CRC for member in archive.infolist()) and archive.testzip():
-            raise zipfile.BadZipFile
+def load_pickled_tensors(path: Path, first_bytes: bytes, lazily: bool, checks: bool) -> Any:
+    """Return what torch.save wrote, as an archive or a plain pickle. The arguments are `load_tensors`'s.
+
+    Raise HoldsObjects if the file is sound, but has objects that are not safe to load.
+    """
+    is_archive = zipfile.is_zipfile(path)
+    if is_archive and checks and not has_sound_checksums(path):
+        raise zipfile.BadZipFile
+    try:
+        if path.suffix == ".safetensors":  # Given that path, torch would go by its suffix.
+            with path.open("rb") as file:
+                return torch.load(file, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=lazily and is_archive)
+    except pickle.UnpicklingError:
+        if not (is_archive or first_bytes.startswith(pickle.PROTO)):
+            raise
+        raise HoldsObjects(
+            f"{shown(path)} holds Python objects, which are not safe to load; save a plain state dict"
+        ) from None
+
+
+def has_sound_checksums(file: Path | BinaryIO) -> bool:
+    """Return whether an archive from torch.save matches its checksums, which torch.load does not look at."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            # torch can be told not to compute the checksums, and then writes zeros.
+            has_checksums = any(member.CRC for member in archive.infolist())
+            return not has_checksums or archive.testzip() is None
+    except (PermissionError, MemoryError):
+        raise
+    except Exception:  # Damage can show as almost any error.
+        return False
 
 
 def is_state_dict(value: Any) -> bool:
+    """Return whether this is a dict that holds at least one tensor, and nothing else."""
     return isinstance(value, dict) and bool(value) and all(map(torch.is_tensor, value.values()))
 
 
 def read_state_dict(path: Path) -> dict[str, torch.Tensor]:
+    """Return the plain state dict in a file. Raise InputError if the file holds anything else."""
     if not is_state_dict(state := load_tensors(path)):
         raise InputError(f"{shown(path)} is not a plain state dict")
     return state

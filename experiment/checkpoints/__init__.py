@@ -1,1 +1,1 @@
-"""Saving and resuming. A save goes from checkpointer.py (when, and what) to file.py (how)."""
+"""Saving and resuming. state.py says what is saved, checkpointer.py when, and file.py how."""

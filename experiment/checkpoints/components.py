@@ -1,4 +1,4 @@
-"""Finding the components that have a state of their own to save."""
+"""Finding the components whose state goes into a checkpoint."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -11,14 +11,19 @@ from experiment.checkpoints.settings import ModelSaver
 def stateful_components(
     saver: ModelSaver, built: Iterable[Any], saved_elsewhere: Iterable[Any]
 ) -> dict[str, Stateful]:
-    """Each under its class's name rather than its place, so that adding a hook shifts no other's state."""
-    seen = {id(component) for component in saved_elsewhere}
+    """Return the saver and each built component that has a state, by the name that a checkpoint gives it.
+
+    That is its class's name, with `#1` added for the second of a class. Naming components by their place in
+    the file would hand one hook's state to another when a hook is added. Objects in `saved_elsewhere`, such
+    as the model's modules, are left out.
+    """
+    seen_ids = {id(component) for component in saved_elsewhere}
     counts: Counter[str] = Counter()
     components = {}
     for component in [saver, *built]:
-        if id(component) in seen or not is_stateful(component):
+        if id(component) in seen_ids or not is_stateful(component):
             continue
-        seen.add(id(component))
+        seen_ids.add(id(component))
         name = "ModelSaver" if component is saver else type(component).__name__
         components[f"{name}#{counts[name]}" if counts[name] else name] = component
         counts[name] += 1

@@ -1,19 +1,18 @@
 """The checkpoint file: its name, and writing and reading it safely."""
 
-import copy
 import re
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from concern.errors import InputError, RunError
 from concern.files import atomically, shown
-from concern.shards import local
 from concern.state_dicts import HoldsObjects, InvalidCheckpoint, is_state_dict, load_tensors
 from experiment.checkpoints.folders import move_checkpoint
-from experiment.checkpoints.foreign import inner_weights, weights_among_objects
+from experiment.checkpoints.foreign import find_inner_weights, read_weights_among_objects
+from experiment.checkpoints.snapshots import Snapshots as Snapshots
+from experiment.migrations.checkpoints import upgrade_checkpoint
 from experiment.run.folder import INDEX, is_sharded_checkpoint
 
 FORMAT = 1
@@ -26,7 +25,7 @@ def periodic_name(epoch: int, step: int) -> str:
 
 
 def periodic_checkpoints(folder: Path) -> dict[Path, int]:
-    """Each with its step, the oldest first."""
+    """Return the periodic checkpoints in a folder, each with its step, the oldest first."""
     steps = {
         path: int(match[1]) for path in folder.glob("model_*") if (match := PERIODIC.fullmatch(path.name))
     }
@@ -34,99 +33,85 @@ def periodic_checkpoints(folder: Path) -> dict[Path, int]:
 
 
 def processes_of(checkpoint: dict[str, Any]) -> int:
+    """Return the number of processes that saved the checkpoint. Only several write `other_processes`."""
     return 1 + len(checkpoint.get("other_processes", ()))
 
 
-class Snapshots:
-    """Copies states to the CPU. Each copy reuses the last one's memory, as fresh pages are slow."""
-
-    def __init__(self) -> None:
-        self.buffers: dict[tuple[Any, ...], list[Tensor]] = {}  # by shape, strides and dtype
-
-    @property
-    def size(self) -> int:
-        """The bytes of the last snapshot."""
-        return sum(local(buffer).nbytes for alike in self.buffers.values() for buffer in alike)
-
-    def take(self, state: Any) -> Any:
-        free, self.buffers = self.buffers, {}
-        copies: dict[tuple[Any, ...], Tensor] = {}
-
-        def copy_tensor(tensor: Tensor) -> Tensor:
-            if tensor.layout != torch.strided or tensor.is_quantized:
-                return tensor.detach().to("cpu", copy=True)
-            form = (tensor.shape, tensor.stride(), tensor.dtype, getattr(tensor, "placements", None))
-            identity = (local(tensor).data_ptr(), tensor.device, *form)  # tied weights stay one tensor
-            if identity not in copies:
-                buffer = free[form].pop() if free.get(form) else torch.empty_like(tensor, device="cpu")
-                copies[identity] = buffer.copy_(tensor.detach())
-                self.buffers.setdefault(form, []).append(buffer)
-            return copies[identity]
-
-        def visit(value: Any) -> Any:
-            if isinstance(value, dict):
-                copied = copy.copy(value)  # with any `_metadata`
-                copied.update({key: visit(item) for key, item in value.items()})
-                return copied
-            if type(value) in (list, tuple, set):
-                return type(value)(map(visit, value))
-            return copy_tensor(value) if isinstance(value, Tensor) else value
-
-        return visit(state)
-
-
-def write_checkpoint(state: dict[str, Any], path: Path) -> None:
-    """A kill at any moment leaves either the whole file or none."""
+def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
+    """Write a checkpoint as one file. A kill at any moment leaves either the whole file or none."""
     try:
         with atomically(path, move_checkpoint) as file:
-            torch.save(state, file)
+            torch.save(checkpoint, file)
     except (OSError, RuntimeError) as error:
         raise could_not_write(path, error) from None
 
 
 def could_not_write(path: Path, error: BaseException) -> RunError:
-    cause = error if isinstance(error, OSError) else error.__context__  # torch hides a failed write
+    """Return the error that tells the user why a checkpoint could not be written to `path`."""
+    # torch.save hides the OSError of a failed write behind a RuntimeError.
+    cause = error if isinstance(error, OSError) else error.__context__
     reason = cause.strerror if isinstance(cause, OSError) else error
     return RunError(f"could not write {shown(path)}: {reason}. The earlier checkpoints are intact.")
 
 
 def read_checkpoint(path: Path, lazily: bool = False, checks: bool | None = None) -> dict[str, Any]:
-    """A labrig checkpoint, or another program's weights as `{"model": …, "foreign": True}`.
+    """Return a labrig checkpoint in today's layout, or another program's weights as a checkpoint of those.
 
     Args:
         lazily: Read a tensor only when it is used. Those of a sharded checkpoint are always `UnreadTensor`s.
         checks: Verify the tensors' checksums; by default unless `lazily`.
     """
-    checks = not lazily if checks is None else checks
+    if checks is None:
+        checks = not lazily
     if is_sharded_checkpoint(path) and not (path / INDEX).exists():
         raise InvalidCheckpoint(f"{shown(path)} is not whole: its file `{INDEX}` is missing")
     file = path / INDEX if (path / INDEX).is_file() else path
     try:
-        state = load_tensors(file, lazily, checks)
+        content = load_tensors(file, lazily, checks)
     except HoldsObjects:
-        if weights := weights_among_objects(path):
-            return {"model": weights, "foreign": True}
+        if weights := read_weights_among_objects(path):
+            return foreign_checkpoint(weights)
         raise
-    if isinstance(state, dict) and isinstance(state.get("format"), int) and "model" in state:
-        if state["format"] > SHARDED_FORMAT:
+    if is_labrig_checkpoint(content):
+        if content["format"] > SHARDED_FORMAT:
             raise InputError(
-                f"{shown(path)} has format {state['format']}, from a newer labrig; upgrade to open it"
+                f"{shown(path)} has format {content['format']}, from a newer labrig; upgrade to open it"
             )
-        if "shards" in state:
-            from experiment.checkpoints.stored import with_unread_tensors
+        upgrade_checkpoint(content, path)
+        if "shards" in content:
+            # torch.distributed.checkpoint is slow to import.
+            from experiment.checkpoints.shard_reader import with_unread_tensors
 
-            return with_unread_tensors(state, file.parent, checks)
-        return state
-    if weights := state if is_state_dict(state) else inner_weights(state, path, torch.is_tensor):
-        return {"model": weights, "foreign": True}
+            return with_unread_tensors(content, file.parent, checks)
+        return content
+    if is_state_dict(content):
+        return foreign_checkpoint(content)
+    if weights := find_inner_weights(content, path):
+        return foreign_checkpoint(weights)
     raise InvalidCheckpoint(
         f"{shown(path)} is neither a labrig checkpoint nor a state dict, "
         "and has none under `state_dict` or `model`"
     )
 
 
+def is_labrig_checkpoint(content: Any) -> bool:
+    """Return whether labrig wrote this. Other programs use the keys `format` and `model` too."""
+    if not (isinstance(content, dict) and content.keys() >= {"labrig", "format", "model"}):
+        return False
+    return isinstance(content["format"], int)
+
+
+def foreign_checkpoint(weights: dict[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint that has only these weights from another program, and is marked `foreign`."""
+    return {"model": weights, "buffers": {}, "left_out": {}, "foreign": True}
+
+
 def newest_first(folder: Path, skipped: list[str] | None = None) -> dict[Path, int]:
-    """The checkpoints in a folder, with their steps. `skipped` gets a line for each that is left out."""
+    """Return the checkpoints in a folder, each with its step. Among those of one step, `final` comes first.
+
+    `final` and `best` are opened to learn their steps. If one does not open, it is left out, and a line that
+    says so is appended to `skipped`.
+    """
     steps = {}
     for path in (folder / "final", folder / "best"):
         try:

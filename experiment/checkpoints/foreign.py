@@ -1,24 +1,26 @@
 """Finding the weights in another program's checkpoint, such as Lightning's.
 
 Such a file may hold objects of any class, which torch's safe loader refuses. Its pickle is then read with a
-placeholder for every name in it, torch's own included, so that nothing is imported or called. The tensors
-that are wanted are made here from the archive's bytes.
+placeholder for every name in it, torch's included, so that nothing is imported or called. The tensors that
+are wanted are made here from the archive's bytes.
 """
 
 import io
 import logging
-import pickle
 import sys
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from concern.errors import InputError
 from concern.files import shown
 from concern.state_dicts import InvalidCheckpoint
+from concern.tensors import identical
+from experiment.checkpoints.placeholders import Placeholder, PlaceholderUnpickler
 
 log = logging.getLogger("labrig")
 
@@ -39,116 +41,144 @@ STORAGE_TYPES = {
 }
 
 
-def inner_weights(state: Any, path: Path, is_tensor: Callable[[Any], bool]) -> dict[str, Any] | None:
-    """The state dict under one of the usual keys. It may also hold a module's extra state."""
-    if not isinstance(state, dict):
+def find_inner_weights(
+    content: Any, path: Path, to_tensor: Callable[[Any], Any] = lambda value: value
+) -> dict[str, Any] | None:
+    """Return the state dict that a file's content has under one of WEIGHT_KEYS, or None if it has none.
+
+    The state dict may also hold a module's extra state. Raise InputError if two of those keys hold different
+    weights, since nothing says which are meant.
+
+    Args:
+        to_tensor: Makes the tensor that a value stands for, and returns any other value as it is.
+    """
+    if not isinstance(content, dict):
         return None
-    holders = [
-        key for key, one in state.items() if isinstance(one, dict) and any(map(is_tensor, one.values()))
+    keys_with_tensors = [
+        key
+        for key, value in content.items()
+        if isinstance(value, dict) and any(map(is_tensor, value.values()))
     ]
-    key = next((key for key in WEIGHT_KEYS if key in holders), None)
-    if key is None:
+    state_dicts = {
+        key: {str(name): to_tensor(value) for name, value in content[key].items()}
+        for key in WEIGHT_KEYS
+        if key in keys_with_tensors
+    }
+    if not state_dicts:
         return None
-    if others := ", ".join(f"`{other}`" for other in holders if other != key):
-        log.info(f"{shown(path)}: the weights are those under `{key}`, and not the tensors under {others}")
-    return {str(name): value for name, value in state[key].items()}
+    chosen_key, *rival_keys = state_dicts
+    for key in rival_keys:
+        if not has_same_tensors(state_dicts[chosen_key], state_dicts[key]):
+            raise InputError(
+                f"{shown(path)} has different weights under `{chosen_key}` and `{key}`; "
+                "save the ones that you mean as a plain state dict, and give that file"
+            )
+    if unused_keys := ", ".join(f"`{key}`" for key in keys_with_tensors if key != chosen_key):
+        log.info(
+            f"{shown(path)}: the weights are those under `{chosen_key}`, "
+            f"and not the tensors under {unused_keys}"
+        )
+    return state_dicts[chosen_key]
 
 
-class Skipped(dict[Any, Any]):
-    """Stands for any object. It keeps only its arguments, and its items if it was a kind of dict."""
-
-    arguments: tuple[Any, ...] = ()
-    __hash__ = object.__hash__  # type: ignore[assignment]
-    __eq__ = object.__eq__
-
-    def __new__(cls, *arguments: Any, **keywords: Any) -> "Skipped":
-        skipped = super().__new__(cls)
-        skipped.arguments = arguments
-        return skipped
-
-    def ignore(self, *arguments: Any, **keywords: Any) -> None:
-        pass
-
-    __init__ = __setstate__ = append = extend = add = ignore
-
-    def __call__(self, *arguments: Any) -> "Skipped":
-        return Skipped()
+def is_tensor(value: Any) -> bool:
+    """Return whether the value is a tensor, or the placeholder of a dense one."""
+    return torch.is_tensor(value) or tensor_placeholder(value) is not None
 
 
-class Storage(NamedTuple):
-    kind: str
-    key: str
+def has_same_tensors(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Return whether two state dicts have the same names, and the same bits in each tensor."""
+    return first.keys() == second.keys() and all(
+        identical(value, second[name]) for name, value in first.items() if torch.is_tensor(value)
+    )
 
 
-class SkippingUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if name == "getattr":  # how pickle names a class inside another, which must come out as a class
-            return lambda *arguments: type("Nested", (Skipped,), {})
-        return type(name, (Skipped,), {})
+def tensor_placeholder(value: Any) -> Placeholder | None:
+    """Return the placeholder that describes a dense tensor or a parameter's data, or None for other values.
 
-    def persistent_load(self, reference: Any) -> Storage:
-        return Storage(reference[1].__name__, reference[2])
+    A pickle holds each tensor as a call of one of these functions of torch.
+    """
+    function_name = type(value).__name__
+    if function_name in ("_rebuild_parameter", "_rebuild_parameter_with_state"):
+        return tensor_placeholder(value.arguments[0])
+    return value if function_name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3") else None
 
 
 class Archive:
-    """A file from torch.save: `data.pkl`, and the bytes of each storage under `data/`."""
+    """A file from torch.save, which holds `data.pkl`, and the bytes of each storage under `data/`."""
 
-    def __init__(self, file: zipfile.ZipFile) -> None:
+    def __init__(self, file: zipfile.ZipFile, path: Path) -> None:
         self.file = file
+        self.path = path
         self.folder = file.namelist()[0].partition("/")[0]
-        self.storages: dict[str, Tensor] = {}  # so that tied weights stay one tensor
+        self.storages: dict[str, Tensor] = {}  # They are kept so that tied weights stay one tensor.
         if f"{self.folder}/byteorder" in file.namelist() and self.read("byteorder") != sys.byteorder.encode():
-            raise ValueError("the bytes are in another order")
+            raise self.unreadable("its bytes are in another order than this machine's")
 
     def read(self, name: str) -> bytes:
         return self.file.read(f"{self.folder}/{name}")
 
-    def tensor(self, described: Skipped) -> Tensor:
-        storage, offset, size, stride, _, _, *more = described.arguments
-        if type(described).__name__.endswith("v3"):  # the newer dtypes have no storage class
-            dtype = vars(torch)[more.pop(0).__name__]
-        else:
-            dtype = STORAGE_TYPES[storage.kind]
-        if storage.key not in self.storages:
-            content = bytearray(self.read(f"data/{storage.key}"))
-            raw = torch.frombuffer(content, dtype=torch.uint8) if content else torch.empty(0)
-            self.storages[storage.key] = raw.view(dtype) if content else raw.to(dtype)
-        tensor = self.storages[storage.key].as_strided(size, stride, offset)
-        flags = (more[0] if more else None) or {}
-        tensor = tensor.conj() if flags.get("conj") else tensor
-        return -tensor if flags.get("neg") else tensor
+    def to_tensor(self, value: Any) -> Any:
+        """Return the tensor that a placeholder describes. Any other value is returned as it is."""
+        placeholder = tensor_placeholder(value)
+        if placeholder is None:
+            return value
+        try:
+            storage, offset, size, stride, _, _, *extra_arguments = placeholder.arguments
+            if type(placeholder).__name__.endswith("v3"):  # The newer dtypes have no storage class.
+                dtype = vars(torch)[extra_arguments.pop(0).__name__]
+            else:
+                dtype = STORAGE_TYPES[storage.type_name]
+            tensor = self.storage(storage.key, dtype).as_strided(size, stride, offset)
+            flags = extra_arguments[0] if extra_arguments and extra_arguments[0] else {}
+            if flags.get("conj"):
+                tensor = tensor.conj()
+            return -tensor if flags.get("neg") else tensor
+        except (ValueError, LookupError, AttributeError, TypeError) as error:
+            # The pickle has passed its checksum, so the file is as the other program's torch wrote it.
+            raise self.unreadable(f"it describes a tensor in a way that is not known ({error!r})") from None
+
+    def storage(self, key: str, dtype: torch.dtype) -> Tensor:
+        """Return the values of the storage `key` as a flat tensor."""
+        if key not in self.storages:
+            content = bytearray(self.read(f"data/{key}"))
+            if content:
+                self.storages[key] = torch.frombuffer(content, dtype=torch.uint8).view(dtype)
+            else:
+                self.storages[key] = torch.empty(0, dtype=dtype)
+        return self.storages[key]
+
+    def unreadable(self, reason: str) -> InputError:
+        """Return the error for a sound file from which no tensor can be taken, for this reason."""
+        return InputError(
+            f"labrig cannot take the weights from among the Python objects in {shown(self.path)}: {reason}; "
+            "save a plain state dict with the program that wrote it"
+        )
 
 
-def plain_tensor(value: Any) -> Skipped | None:
-    """What describes a dense tensor, or the data of a parameter."""
-    kind = type(value).__name__
-    if kind in ("_rebuild_parameter", "_rebuild_parameter_with_state"):
-        return plain_tensor(value.arguments[0])
-    return value if kind in ("_rebuild_tensor_v2", "_rebuild_tensor_v3") else None
+def read_weights_among_objects(path: Path) -> dict[str, Tensor] | None:
+    """Return the tensors of the state dict in a file that torch's safe loader refuses.
 
-
-def weights_among_objects(path: Path) -> dict[str, Tensor] | None:
-    """None if the file has no state dict under one of the usual keys."""
+    Return None if the file has no state dict under one of WEIGHT_KEYS.
+    """
     if not zipfile.is_zipfile(path):
         return None
     try:
         with zipfile.ZipFile(path) as file:
-            archive = Archive(file)
-            state = SkippingUnpickler(io.BytesIO(archive.read("data.pkl")), errors="replace").load()
-            if isinstance(state, dict) and {"format", "labrig"} <= state.keys():
-                return None  # labrig writes no objects, so this must not pass for a sound checkpoint
-            weights = inner_weights(state, path, lambda value: plain_tensor(value) is not None) or {}
-            tensors = {
-                name: archive.tensor(described)
-                for name, value in weights.items()
-                if (described := plain_tensor(value)) is not None
-            }
-    except Exception:  # damage can show as almost any error
+            archive = Archive(file, path)
+            content = PlaceholderUnpickler(io.BytesIO(archive.read("data.pkl")), errors="replace").load()
+            if isinstance(content, dict) and {"format", "labrig"} <= content.keys():
+                return None  # labrig writes no objects, so this must not pass for a sound checkpoint.
+            weights = find_inner_weights(content, path, archive.to_tensor) or {}
+    except (InputError, MemoryError):
+        raise
+    except Exception:  # Damage can show as almost any error.
         raise InvalidCheckpoint(f"{shown(path)} is truncated, damaged or not a checkpoint") from None
+    tensors = {name: value for name, value in weights.items() if torch.is_tensor(value)}
     if tensors:
         log.info(f"{shown(path)} also holds Python objects, which are skipped and not loaded")
-    if others := [name for name in weights if name not in tensors]:
+    if skipped_names := [name for name in weights if name not in tensors]:
         log.warning(
-            f"{shown(path)}: these are skipped too, as they are no plain tensors: {', '.join(others)}"
+            f"{shown(path)}: these are skipped too, as they are no plain tensors: {', '.join(skipped_names)}"
         )
     return tensors or None

@@ -17,28 +17,41 @@ log = logging.getLogger("labrig")
 
 
 def model_part(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """All that the functions below need, which is less to send to other processes."""
+    """Return only the part of a checkpoint that loading a model needs, to send less to other processes."""
     return {key: checkpoint[key] for key in ("model", "buffers", "left_out", "foreign") if key in checkpoint}
 
 
 def weights_for(model: nn.Module, checkpoint: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Return the checkpoint's state dict, with the names that `model` has for those weights.
+
+    Another program's weights may have a prefix such as `model.`, which is dropped.
+    """
     if checkpoint.get("foreign"):
         return without_prefix(model, checkpoint["model"], path)
     return as_held_by(model, as_given(checkpoint["model"]))
 
 
 def load_model(model: nn.Module, checkpoint: dict[str, Any], path: Path) -> None:
-    """Make a model that was just built into the one that was validated."""
-    set_buffers(model, checkpoint.get("buffers", {}))
+    """Load a checkpoint's weights and buffers, which must all fit, into a model that was just built.
+
+    The model is then the one that was validated: with `ema`, it has the averaged weights.
+    """
+    set_buffers(model, checkpoint["buffers"])
     weights = weights_for(model, checkpoint, path)
     weights.update(left_out_weights(model, checkpoint, path))
     load_exactly(model, weights, path)
 
 
 def load_for_fine_tuning(model: nn.Module, checkpoint: dict[str, Any], path: Path) -> None:
-    own, saved = named_buffers(model), checkpoint.get("buffers", {})
-    set_buffers(model, {name: one for name, one in saved.items() if same_form(own.get(name), one["value"])})
-    if names := differing(model, checkpoint.get("left_out", {})):
+    """Load those of a checkpoint's weights and buffers that fit the model, and log the rest."""
+    buffers = named_buffers(model)
+    fitting_buffers = {
+        name: saved_buffer
+        for name, saved_buffer in checkpoint["buffers"].items()
+        if same_form(buffers.get(name), saved_buffer["value"])
+    }
+    set_buffers(model, fitting_buffers)
+    if names := differing(model, checkpoint["left_out"]):
         log.warning(
             f"{shown(path)} was trained with other frozen weights, and lacks them: {first_few(names)}"
         )

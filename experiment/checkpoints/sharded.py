@@ -10,58 +10,83 @@ from torch import Tensor
 
 from concern.errors import RunError
 from concern.files import sync_folder
+from concern.nested import KeyPath, map_leaves
 from concern.shards import is_sharded
 from experiment.checkpoints.file import SHARDED_FORMAT, could_not_write, write_checkpoint
 from experiment.checkpoints.folders import commit_folder, remove_checkpoint, staging_place
-from experiment.checkpoints.stored import SHARD_MARK, replace_leaves
+from experiment.checkpoints.shard_metadata import metadata_checksum
+from experiment.checkpoints.shard_reader import SHARD_MARK
 from experiment.distributed.group import MESSAGE_TIMEOUT, Group
 from experiment.run.folder import INDEX
 
 
 class ShardWriter:
-    """Every process writes its own shards. The main one then writes the rest, and names the folder."""
+    """Writes sharded checkpoints.
+
+    Every process writes the shards that it holds. The main process then writes the index, a file with all
+    the other values, and gives the folder its name.
+    """
 
     def __init__(self, group: Group) -> None:
-        # A group of its own, since this runs in a thread beside the training.
+        # The writer runs in a thread beside the training, so it needs a separate process group.
         self.group = Group(group.rank, group.size, dist.new_group(backend="gloo", timeout=MESSAGE_TIMEOUT))
 
-    def __call__(self, state: dict[str, Any], path: Path) -> None:
-        tensors: dict[str, Tensor] = {}
-
-        def set_aside(value: Any, key: str) -> Any:
-            if not is_sharded(value):
-                return value
-            while key in tensors:
-                key += "'"
-            tensors[key] = value
-            return (SHARD_MARK, key)
-
-        index, staged = replace_leaves(state, set_aside), staging_place(path)
+    def __call__(self, checkpoint: dict[str, Any], path: Path) -> None:
+        """Write the checkpoint as the folder `path`. Every process must call this."""
+        index, tensors = split_off_shards(checkpoint)
+        staged = staging_place(path)
         try:
-            shards = staged / self.group.run_on_main(lambda: start_folder(staged))
-            writer = PlainWriter(shards, per_thread_copy_ahead=0)  # the tensors are on the CPU already
+            shard_folder = staged / self.group.run_on_main(lambda: create_shard_folder(staged))
+            # The tensors are on the CPU already, so nothing needs to be copied ahead.
+            writer = PathlessWriter(shard_folder, per_thread_copy_ahead=0)
             dcp.save(tensors, storage_writer=writer, process_group=self.group.channel)
             if self.group.is_main:
-                sync_folder(shards)
-                write_checkpoint(index | {"format": SHARDED_FORMAT, "shards": shards.name}, staged / INDEX)
+                sync_folder(shard_folder)
+                index["format"] = SHARDED_FORMAT
+                index["shards"] = shard_folder.name
+                index["metadata_checksum"] = metadata_checksum(shard_folder)
+                write_checkpoint(index, staged / INDEX)
                 commit_folder(staged, path)
         except (OSError, RunError, dcp.CheckpointException) as error:
             if self.group.is_main:
                 remove_checkpoint(staged)
-            cause = next(iter(error.failures.values()))[0] if hasattr(error, "failures") else error
+            cause: BaseException = error
+            if isinstance(error, dcp.CheckpointException):
+                cause, _ = next(iter(error.failures.values()))
             raise could_not_write(path, cause) from None
 
     def close(self) -> None:
         dist.destroy_process_group(self.group.channel)
 
 
-class PlainWriter(dcp.FileSystemWriter):
+class PathlessWriter(dcp.FileSystemWriter):
+    """torch's writer of shards, except that it does not record the path of their folder."""
+
     def storage_meta(self) -> None:
-        """torch would record the folder's path, but a run's files do not say where it is."""
+        """Return no facts about the folder, since a run's files do not say where the run is."""
 
 
-def start_folder(staged: Path) -> str:
-    """Returns a name for the shards that no other save has, so that two saves can never be mixed."""
+def split_off_shards(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Return the checkpoint with a mark in place of each sharded tensor, and those tensors by their keys."""
+    tensors: dict[str, Tensor] = {}
+
+    def replace_with_mark(path: KeyPath, value: Any) -> Any:
+        if not is_sharded(value):
+            return value
+        key = ".".join(map(str, path))
+        while key in tensors:  # Names with dots in them can give two tensors the same path.
+            key += "'"
+        tensors[key] = value
+        return (SHARD_MARK, key)
+
+    return map_leaves(checkpoint, replace_with_mark), tensors
+
+
+def create_shard_folder(staged: Path) -> str:
+    """Make `staged` a new folder with an empty folder for the shards in it, and return the latter's name.
+
+    No other save has that name, so the shards of two saves can never be mixed.
+    """
     remove_checkpoint(staged)
     name = f"shards_{uuid.uuid4().hex[:12]}"
     (staged / name).mkdir(parents=True)

@@ -8,7 +8,6 @@ import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from enum import Enum
-from functools import reduce
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
@@ -18,21 +17,27 @@ import torch
 from concern.errors import InputError
 
 TAG = "labrig.type"
-ARRAY = "numpy.ndarray"  # the only key of a dict that stands for an array
-PLAIN = {bool, int, float, complex, str, type(None), torch.dtype, torch.device, torch.Size}
+ARRAY = "numpy.ndarray"  # A dict with this as its only key stands for an array of numbers.
+PLAIN_TYPES = {bool, int, float, complex, str, type(None), torch.dtype, torch.device, torch.Size}
+# A defaultdict can be stored if one of these makes its default values.
 FACTORIES = {kind.__name__: kind for kind in (bool, int, float, str, list, tuple, set, dict, deque, Counter)}
 
 
 def storable(value: Any, where: str) -> Any:
-    """`value` in the types that torch.load(weights_only=True) accepts. `where` names it in an error."""
+    """Return `value` in the types that torch.load(weights_only=True) accepts. `as_given` undoes this.
+
+    Raise InputError if a part of the value could not be made again; `where` names the value in that error.
+    """
     kind = type(value)
-    if kind in PLAIN or isinstance(value, torch.Tensor):
+    if kind in PLAIN_TYPES or isinstance(value, torch.Tensor):
         return value
     if kind in (dict, OrderedDict):
-        stored: Any = kind((storable(key, where), storable(value[key], f"{where}[{key!r}]")) for key in value)
-        if hasattr(value, "_metadata"):  # a module's state dict has the versions of its layers there
-            stored._metadata = value._metadata
-        return stored
+        stored_dict: Any = kind(
+            (storable(key, where), storable(item, f"{where}[{key!r}]")) for key, item in value.items()
+        )
+        if hasattr(value, "_metadata"):  # A module's state dict has the versions of its layers there.
+            stored_dict._metadata = value._metadata
+        return stored_dict
     if kind in (list, tuple, set):
         return kind(storable(item, f"{where}[{index}]") for index, item in enumerate(value))
     if kind is np.ndarray and value.dtype.kind in "biufc":
@@ -46,7 +51,7 @@ def storable(value: Any, where: str) -> Any:
 
 
 def take_apart(value: Any) -> tuple[Any, ...] | None:
-    """A key of BUILDERS and the arguments that make the value again, or None if there is no way."""
+    """Return a key of BUILDERS followed by the arguments that make the value again, or None if none can."""
     kind = type(value)
     if kind is deque:
         return "deque", tuple(value), value.maxlen
@@ -66,31 +71,34 @@ def take_apart(value: Any) -> tuple[Any, ...] | None:
         return "numpy.generic", value.dtype.str, value.tobytes()
     if kind is np.ndarray and value.dtype.kind in "USmM":
         return "numpy.ndarray", value.dtype.str, value.tobytes(), value.shape
-    if is_rebuildable(kind) and find_class(kind.__module__, kind.__qualname__) is kind:
-        return (
-            "class",
-            kind.__module__,
-            kind.__qualname__,
-            value.value if isinstance(value, Enum) else (*value,),
-        )
+    if is_enum_or_named_tuple(kind) and find_imported_class(kind.__module__, kind.__qualname__) is kind:
+        content = value.value if isinstance(value, Enum) else tuple(value)
+        return "class", kind.__module__, kind.__qualname__, content
     return None
 
 
-def is_rebuildable(kind: Any) -> bool:
-    """Only an enum's member or a named tuple is made from a class that a checkpoint names."""
+def is_enum_or_named_tuple(kind: Any) -> bool:
+    """Return whether `kind` is an enum or a named tuple, the only classes that a checkpoint may name."""
     if not isinstance(kind, type):
         return False
     return issubclass(kind, Enum) or (issubclass(kind, tuple) and hasattr(kind, "_make"))
 
 
-def find_class(module: str, name: str) -> Any:
-    """Among the modules that are imported already: a checkpoint must not cause an import."""
-    return reduce(lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module))
+def find_imported_class(module: str, qualified_name: str) -> Any:
+    """Return the class of this name in a module that is imported already, or None.
+
+    The module is not imported here, since opening a checkpoint must not run any code.
+    """
+    owner: Any = sys.modules.get(module)
+    for name in qualified_name.split("."):
+        owner = getattr(owner, name, None)
+    return owner
 
 
-def rebuild(module: str, name: str, content: Any) -> Any:
-    kind = find_class(module, name)
-    if not is_rebuildable(kind):
+def rebuild_instance(module: str, name: str, content: Any) -> Any:
+    """Return the enum's member or the named tuple of the class `name` that has this content."""
+    kind = find_imported_class(module, name)
+    if not is_enum_or_named_tuple(kind):
         raise InputError(f"the checkpoint holds a {name}, but `{module}` no longer defines it; put it back")
     return kind(content) if issubclass(kind, Enum) else kind._make(content)
 
@@ -107,19 +115,22 @@ BUILDERS: dict[str, Callable[..., Any]] = {
     "PurePath": PurePosixPath,
     "numpy.generic": lambda dtype, data: np.ndarray((), dtype, data)[()],
     "numpy.ndarray": lambda dtype, data, shape: np.ndarray(shape, dtype, data).copy(),
-    "class": rebuild,
+    "class": rebuild_instance,
 }
 
 
-def as_given(stored: Any) -> Any:
-    """Undoes `storable`."""
-    if isinstance(stored, dict):
-        if stored.keys() == {ARRAY}:
-            return stored[ARRAY].numpy()
-        value = copy.copy(stored)  # with any `_metadata`
+def as_given(stored_value: Any) -> Any:
+    """Return a value from a checkpoint in the types that it had before `storable` converted it."""
+    kind = type(stored_value)
+    if isinstance(stored_value, dict):
+        if stored_value.keys() == {ARRAY}:
+            return stored_value[ARRAY].numpy()
+        value = copy.copy(stored_value)  # A copy keeps the `_metadata` of a module's state dict.
         value.clear()
-        value.update({as_given(key): as_given(item) for key, item in stored.items()})
+        value.update({as_given(key): as_given(item) for key, item in stored_value.items()})
         return value
-    if type(stored) is tuple and stored and isinstance(stored[0], str) and stored[0] == TAG:
-        return BUILDERS[stored[1]](*map(as_given, stored[2:]))
-    return type(stored)(map(as_given, stored)) if type(stored) in (list, tuple, set) else stored
+    if kind is tuple and stored_value and isinstance(stored_value[0], str) and stored_value[0] == TAG:
+        return BUILDERS[stored_value[1]](*map(as_given, stored_value[2:]))
+    if kind in (list, tuple, set):
+        return kind(map(as_given, stored_value))
+    return stored_value

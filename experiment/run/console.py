@@ -13,11 +13,14 @@ from experiment.distributed.ranks import current_rank
 
 log = logging.getLogger("labrig")
 
-FILE_ONLY = {"file_only": True}
+FILE_ONLY = {"file_only": True}  # As a message's `extra`, this keeps the message off the terminal.
 
 
 class Console(logging.Handler):
-    """Prints above any progress bar, and keeps the first messages for a log file that does not exist yet."""
+    """A log handler that prints above any progress bar.
+
+    It also keeps the first messages in a backlog, since the run's log file does not exist yet.
+    """
 
     def __init__(self, level: str) -> None:
         super().__init__()
@@ -26,32 +29,34 @@ class Console(logging.Handler):
         self.rank = current_rank().rank
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Add a message to the backlog if that is still kept, and print it if this process should."""
         if self.backlog is not None:
             self.backlog.append(record)
-        # Until the work starts, all processes say the same. Then the others may have warnings of their own.
+        # Until the work starts, all processes say the same, so only the main one prints. From then on, the
+        # other processes print their warnings, which may differ.
         if self.rank and (self.backlog is not None or record.levelno < logging.WARNING):
             return
-        if record.levelno >= self.shown_level and not getattr(record, "file_only", False):
-            prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-            if self.rank:
-                prefix += f"process {self.rank}: "
-            try:
-                tqdm.write(prefix + record.getMessage(), file=sys.stderr)
-            except (
-                OSError,
-                ValueError,
-            ):  # the stream has gone or is closed, which is no reason to lose the run
-                self.shown_level = logging.CRITICAL + 1
-                silence(sys.stderr)
+        if record.levelno < self.shown_level or getattr(record, "file_only", False):
+            return
+        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        if self.rank:
+            prefix += f"process {self.rank}: "
+        try:
+            tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+        except (OSError, ValueError):
+            # Standard error has gone or is closed, which is no reason to lose the run.
+            self.shown_level = logging.CRITICAL + 1
+            silence(sys.stderr)
 
     def take_backlog(self) -> list[logging.LogRecord]:
-        """The messages so far. Later ones are not kept."""
+        """Return the messages so far, and keep no later ones."""
         backlog, self.backlog = self.backlog or [], None
         return backlog
 
 
 @contextmanager
 def console(level: str) -> Iterator[Console]:
+    """Inside the block, print labrig's messages of this level and above. Yield the handler that does so."""
     open_closed_streams()
     handler = Console(level)
     log.setLevel(min(handler.shown_level, logging.INFO))
@@ -65,12 +70,14 @@ def console(level: str) -> Iterator[Console]:
 
 
 def is_interactive() -> bool:
-    with suppress(ValueError):  # the user's code has closed it
+    """Return whether messages go to a terminal or a notebook, where a progress bar can be redrawn."""
+    with suppress(ValueError):  # The user's code may have closed standard error.
         return sys.stderr.isatty() or "ipykernel" in sys.modules
     return False
 
 
 def progress_bar(total: int | None, label: str, unit: str, initial: int = 0) -> "tqdm[Any]":
+    """Return a progress bar, which shows only in the main process and only in a terminal or a notebook."""
     return tqdm(
         total=total,
         desc=label,

@@ -1,38 +1,74 @@
-"""Resolved experiments, setting by setting."""
+"""Comparing resolved experiments, setting by setting."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import yaml
 
 from concern.config.flattening import flattened
 
-# Settings that change no result. `cmd` holds the flags; a flag that matters also sets a key outside it.
 INCIDENTAL = re.compile(r"(.*\.)?num_workers|train\.time_limit|(cmd|logger)\..*")
+# Settings that change no result. `cmd` holds the flags; a flag that matters also sets a key outside it.
+INCIDENTAL_PATH = re.compile(
+    r"""train\.time_limit
+    | (cmd|logger)\..*
+    | (train\.data_loader | (validation|evaluation)\.data_loaders\.[^.]+)
+      (\. (?! (dataset|collect_fn|sampler|batch_sampler)\. ) [^.]+)*  # This may lead to an inner loader.
+      \.num_workers""",
+    re.VERBOSE,
+)
 
 
 def settings_of(config_text: str, relocate: Callable[[str], str] = str) -> dict[str, str]:
-    """Each value of a resolved experiment, as text, by its dotted path. `relocate` may change any text."""
+    """Return each value of a resolved experiment, as text, by its dotted path.
 
-    def relocated(value: Any) -> Any:
+    Every value that is text goes through `relocate` first, which may replace the path of a file that moved.
+    """
+
+    def relocate_value(value: Any) -> Any:
         if isinstance(value, list):
-            return list(map(relocated, value))
+            return list(map(relocate_value, value))
         return relocate(value) if isinstance(value, str) else value
 
-    return {path: str(relocated(value)) for path, value in flattened(yaml.safe_load(config_text), "")}
+    return {path: str(relocate_value(value)) for path, value in flattened(yaml.safe_load(config_text), "")}
 
 
 def essential_settings(config_text: str, relocate: Callable[[str], str] = str) -> list[tuple[str, str]]:
-    """The settings that can change a result, in a fixed order."""
-    return sorted(
-        item for item in settings_of(config_text, relocate).items() if not INCIDENTAL.fullmatch(item[0])
-    )
+    """Return the path and value of each setting that can change a result, sorted by path."""
+    settings = settings_of(config_text, relocate)
+    return sorted((path, value) for path, value in settings.items() if not is_incidental(path, settings))
 
 
-def differences(old: str, new: str) -> list[str]:
-    """What changed between two resolved experiments."""
-    before, after = settings_of(old), settings_of(new)
+def is_incidental(path: str, settings: Mapping[str, Any]) -> bool:
+    """Return whether the setting at this dotted path changes no result, wherever the experiment uses it.
+
+    That holds for a DataLoader's `num_workers`, but not for an argument of that name in a user's component.
+    """
+    if path.endswith(".num_workers"):
+        return all(map(INCIDENTAL_PATH.fullmatch, paths_of_use(path, settings)))
+    return bool(INCIDENTAL_PATH.fullmatch(path))
+
+
+def paths_of_use(path: str, settings: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the paths at which a setting takes effect.
+
+    A setting of a definition, such as `loader.batch_size`, takes effect wherever `^loader` refers to the
+    definition, as in `train.data_loader.batch_size`. Any other setting does so at its own path.
+    """
+    definition, _, inner_path = path.partition(".")
+    referring_paths = [place for place, value in settings.items() if value == f"^{definition}"]
+    if not referring_paths:
+        yield path
+    for referring_path in referring_paths:
+        # Leaving the reference out ends the search even in an edited file whose references form a circle.
+        other_settings = {place: value for place, value in settings.items() if place != referring_path}
+        yield from paths_of_use(f"{referring_path}.{inner_path}", other_settings)
+
+
+def differences(old_config_text: str, new_config_text: str) -> list[str]:
+    """Return a line `path: old → new` for each setting that differs between two resolved experiments."""
+    before, after = settings_of(old_config_text), settings_of(new_config_text)
     return [
         f"{path}: {before.get(path, '(not set)')} → {after.get(path, '(not set)')}"
         for path in before | after

@@ -1,4 +1,4 @@
-"""A run's folder: finding it, locking it, and its run.json."""
+"""A run's folder: finding it, locking it, and writing its run.json."""
 
 import json
 import logging
@@ -14,6 +14,7 @@ import yaml
 
 from concern.errors import InputError, RunError
 from concern.files import make_folder, shown, write_text
+from experiment.migrations.runs import RUN_INFO_FORMAT
 from experiment.run.differences import settings_of
 from experiment.run.info import INFO_FILE, read_info
 from experiment.run.lock import LOCK_FILE, TAKEN, lock
@@ -21,120 +22,152 @@ from experiment.run.metrics import METRICS_FILE
 
 log = logging.getLogger("labrig")
 
-FORMAT = 1
 CHECKPOINT_NAMES = ("final", "best", "model_epoch_*")
-INDEX = "checkpoint"  # the file in a sharded checkpoint's folder that has all but the shards
-WORST = "worst"  # the folder of the worst samples' pictures
+INDEX = "checkpoint"  # This file, in the folder of a sharded checkpoint, holds all but the shards.
+WORST = "worst"  # This folder holds the pictures of the samples with the largest errors.
 VERSION = re.compile(r"version_(\d+)", re.ASCII)
 
 
 def versions(home: Path) -> dict[int, Path]:
-    """The runs of one name, the oldest first."""
-    found = {
-        int(match[1]): path for path in home.glob("version_*") if (match := VERSION.fullmatch(path.name))
-    }
-    return dict(sorted(found.items()))
+    """Return the folders `version_N` in the folder of one experiment, by their numbers, the oldest first."""
+    runs = {int(match[1]): path for path in home.glob("version_*") if (match := VERSION.fullmatch(path.name))}
+    return dict(sorted(runs.items()))
 
 
 def newest_version(home: Path) -> Path | None:
+    """Return the folder `version_N` with the highest number in `home`, or None if there is none."""
     return next(reversed(versions(home).values()), None)
 
 
 def is_run(folder: Path) -> bool:
-    """One that has lost its run.json is known by its other files."""
-    others = ("config.yaml", METRICS_FILE, "output.log")
-    return (folder / INFO_FILE).is_file() or all((folder / name).is_file() for name in others)
+    """Return whether this is a run folder. A run that has lost its run.json is known by its other files."""
+    other_files = ("config.yaml", METRICS_FILE, "output.log")
+    return (folder / INFO_FILE).is_file() or all((folder / name).is_file() for name in other_files)
 
 
 def is_sharded_checkpoint(path: Path) -> bool:
-    return os.path.isdir(path) and any(path.glob("shards_" + "[0-9a-f]" * 12))  # noqa: PTH112 - any length
+    """Return whether this is a folder that holds a folder of shards, as a sharded checkpoint does."""
+    # Path.is_dir would raise an error for text that is too long to be a file's name.
+    return os.path.isdir(path) and any(path.glob("shards_" + "[0-9a-f]" * 12))  # noqa: PTH112
 
 
 def may_be_checkpoint(path: Path) -> bool:
+    """Return whether this is a file or a sharded checkpoint's folder. Neither is opened."""
     return path.is_file() or is_sharded_checkpoint(path)
 
 
 def saved_config(run: Path) -> str:
-    """The text of config.yaml, or none if that is missing or damaged."""
+    """Return the text of a run's config.yaml, or an empty string if that is missing or damaged."""
     try:
-        content = (run / "config.yaml").read_bytes()
-        text = content.decode(json.detect_encoding(content))
+        text = (run / "config.yaml").read_bytes().decode("utf-8-sig")
         return text if isinstance(yaml.safe_load(text), dict) else ""
     except (OSError, ValueError, RecursionError, yaml.YAMLError):
         return ""
 
 
-def saved_value(run: Path, key: str) -> str | None:
-    """A value of config.yaml by its dotted path, which may lead through `^name`."""
+def saved_value(run: Path, dotted_path: str) -> str | None:
+    """Return a value of a run's config.yaml as text, or None if it is not set.
+
+    The path may lead through a reference such as `^name`, and then goes on in that definition.
+    """
     settings = settings_of(saved_config(run) or "{}")
-    place, *rest = key.split(".")
-    for part in rest:
-        reference = settings.get(place, "")
-        place = f"{reference[1:] if reference.startswith('^') else place}.{part}"
-    return settings.get(place)
+    path, *keys = dotted_path.split(".")
+    for key in keys:
+        value = settings.get(path, "")
+        if value.startswith("^"):
+            path = value[1:]
+        path = f"{path}.{key}"
+    return settings.get(path)
 
 
 def model_folder(run: Path, expected: str = "model") -> Path:
-    """The folder with the run's checkpoints. No one file is trusted for its name, as any may be damaged."""
+    """Return the folder that holds a run's checkpoints, or the `expected` one if none does.
 
-    def holds_checkpoints(name: str | None) -> bool:
-        if not name or Path(name).is_absolute() or ".." in Path(name).parts:
-            return False
-        return any(
-            may_be_checkpoint(one) for pattern in CHECKPOINT_NAMES for one in (run / name).glob(pattern)
-        )
+    Since any file may be damaged, no one file is trusted for the folder's name. The names that run.json and
+    config.yaml give are tried first, then `expected`, and then the default.
+    """
+    if has_checkpoints(run, recorded_name := read_info(run).get("model_dir")):
+        return run / str(recorded_name)
+    for name in (saved_value(run, "train.model_saver.dir_path"), expected, "model"):
+        if has_checkpoints(run, name):
+            return run / str(name)
+    return run / expected
 
-    if holds_checkpoints(recorded := read_info(run).get("model_dir")):
-        return run / str(recorded)
-    names = [saved_value(run, "train.model_saver.dir_path"), expected, "model"]
-    return run / (next(filter(holds_checkpoints, names), None) or expected)
+
+def has_checkpoints(run: Path, folder_name: str | None) -> bool:
+    """Return whether `folder_name` names a folder inside the run that holds checkpoints."""
+    if not folder_name or Path(folder_name).is_absolute() or ".." in Path(folder_name).parts:
+        return False
+    folder = run / folder_name
+    return any(may_be_checkpoint(path) for pattern in CHECKPOINT_NAMES for path in folder.glob(pattern))
 
 
 def run_of(checkpoint: Path) -> Path | None:
-    return next(filter(is_run, checkpoint.parents), None)
+    """Return the run folder that a checkpoint lies in, or None if it lies in none."""
+    for folder in checkpoint.parents:
+        if is_run(folder):
+            return folder
+    return None
 
 
 class RunFolder:
-    """A folder that this process alone may write to, until `release`. A copy sent to another only reads."""
+    """A run folder that this process has locked, so that no other may write to it until `release`.
+
+    A copy of this object that is sent to another process has no lock, and so only reads.
+
+    Args:
+        new_folders: The folders that were made for this run, the innermost first.
+    """
 
     def __init__(self, path: Path, new_folders: Sequence[Path] = ()) -> None:
         self.path = path
-        self.new_folders = new_folders  # that were made for this run, the innermost first
+        self.new_folders = new_folders
         self.lock: BinaryIO | None
         try:
             self.lock = (path / LOCK_FILE).open("ab", buffering=0)
         except OSError as error:
             raise InputError(f"cannot write to {shown(path)}: {error.strerror}") from None
         try:
-            lock(self.lock)
+            self.take_lock(self.lock)
+            self.info = read_info(path, refuse_newer=True)
+        except InputError:
+            self.release()
+            raise
+        self.lock_identity = os.fstat(self.lock.fileno())
+
+    def take_lock(self, lock_file: BinaryIO) -> None:
+        """Lock the folder. Raise InputError if another process has it, and warn if there are no locks."""
+        try:
+            lock(lock_file)
         except OSError as error:
             if error.errno in TAKEN:
-                self.release()
-                owner = read_info(path).get("pid", "unknown")
+                owner = read_info(self.path).get("pid", "unknown")
                 raise InputError(
-                    f"{shown(path)} is in use by another process (pid {owner}); stop that first"
+                    f"{shown(self.path)} is in use by another process (pid {owner}); stop that first"
                 ) from None
             log.warning(
-                f"this file system has no locks, so nothing keeps a second process out of {shown(path)}"
+                f"this file system has no locks, so nothing keeps a second process out of {shown(self.path)}"
             )
-        self.lock_identity = os.fstat(self.lock.fileno())
-        self.info = read_info(path)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"lock": None}
 
     @property
     def is_held(self) -> bool:
-        """It is not once the folder was moved away and another run has taken its path."""
+        """Whether this process may write to the folder.
+
+        It may not without the lock, nor once the folder was moved away and another run has taken its path.
+        """
         if self.lock is None:
             return False
         try:
             return os.path.samestat(self.lock_identity, (self.path / LOCK_FILE).stat())
         except OSError:
-            return True  # no other run is there
+            return True  # No other run is there.
 
     @classmethod
     def create(cls, home: Path, version: int | None) -> "RunFolder":
+        """Make and lock the folder `version_N` in `home`. Without a `version`, take the next free number."""
         new_parents = [folder for folder in (home, *home.parents) if not os.path.lexists(folder)]
         make_folder(home, "--save-root")
         while True:
@@ -144,7 +177,7 @@ class RunFolder:
                 path.mkdir(parents=True)
             except FileExistsError:
                 if version is None:
-                    continue  # another run took that number just now
+                    continue  # Another run has just taken that number.
                 raise InputError(
                     f"{shown(path)} exists; add --resume auto, or choose another version"
                 ) from None
@@ -155,26 +188,30 @@ class RunFolder:
             return cls(path, [path, *new_parents])
 
     def discard_if_new(self) -> None:
-        """Undo `create`, for a run that failed before it started."""
+        """Remove the folders that `create` made, for a run that failed before it started."""
         if not (self.new_folders and self.is_held):
             return
         shutil.rmtree(self.path, ignore_errors=True)
         for parent in self.new_folders[1:]:
-            with suppress(OSError):  # another run may be using it by now
+            with suppress(OSError):  # Another run may be using the folder by now.
                 parent.rmdir()
 
     def update_info(self, **values: Any) -> None:
-        self.info = {"format": FORMAT, **self.info, **values}
+        """Set these keys of `info`, and write it to run.json if this process holds the folder."""
+        self.info = {"format": RUN_INFO_FORMAT, **self.info, **values}
         if self.is_held:
             write_text(self.path / INFO_FILE, json.dumps(self.info, indent=2) + "\n")
 
     def metrics_size(self) -> int:
-        """In bytes. A checkpoint keeps it, so that a resume can tell whether the file was changed."""
+        """Return the bytes in metrics.jsonl. A checkpoint keeps this, so that a resume notices an edit."""
         file = self.path / METRICS_FILE
         return file.stat().st_size if file.exists() else 0
 
     def sync_metrics(self) -> None:
-        """Called before each checkpoint is written."""
+        """Flush metrics.jsonl to the disk, as is done before each checkpoint is written.
+
+        Raise RunError if the folder now belongs to another run, so that no checkpoint is written there.
+        """
         if not self.is_held:
             raise RunError(
                 f"{shown(self.path)} now belongs to another run, so nothing more is saved there; "
@@ -184,5 +221,6 @@ class RunFolder:
             os.fsync(file.fileno())
 
     def release(self) -> None:
+        """Give up the lock, so that another process may write to the folder."""
         if self.lock:
             self.lock.close()

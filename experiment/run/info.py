@@ -6,31 +6,37 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, FiniteFloat, ValidationError
 
+from experiment.migrations.runs import NewerRunInfo, upgrade_run_info
+
 INFO_FILE = "run.json"
 
 
-class Best(BaseModel):
+class BestInfo(BaseModel):
+    """The key `best` of run.json: the best validation score so far."""
+
     metric: str
     mode: Literal["max", "min"] = "max"
     value: float | None
     step: int
 
 
-class Resumed(BaseModel):
+class ResumeInfo(BaseModel):
+    """An item under the key `resumed` of run.json: one later start of the run."""
+
     step: int
     working_directory: str = ""
 
 
-class Info(BaseModel):
-    """The keys that labrig reads back, for their types alone. Any may be missing."""
+class RunInfo(BaseModel):
+    """The keys of run.json that labrig reads back. This only checks their types, and any may be missing."""
 
     status: Literal["running", "finished", "stopped", "pruned", "failed"] = "running"
     stopped_by: str | None = None
     step: int = 0
-    best: Best | None = None
+    best: BestInfo | None = None
     evaluation: dict[str, dict[str, float | None]] = {}
     seconds: dict[str, FiniteFloat] = {}
-    resumed: list[Resumed] = []
+    resumed: list[ResumeInfo] = []
     command: list[str] = []
     working_directory: str = ""
     hardware: dict[str, Any] = {}
@@ -38,10 +44,14 @@ class Info(BaseModel):
     model_dir: str = ""
 
 
-def inspect_info(folder: Path) -> tuple[dict[str, Any], str | None]:
-    """The sound values of run.json, and what is wrong with the rest."""
+def inspect_info(folder: Path, refuse_newer: bool = False) -> tuple[dict[str, Any], str | None]:
+    """Return the sound values of a run's run.json, and what is wrong with the file, or None if nothing is.
+
+    A file from a newer labrig gives no values. With `refuse_newer`, it raises InputError instead.
+    """
+    file = folder / INFO_FILE
     try:
-        info = json.loads((folder / INFO_FILE).read_bytes())
+        info = json.loads(file.read_bytes().decode("utf-8-sig"))
     except OSError as error:
         return {}, f"cannot be read: {error.strerror}"
     except (ValueError, RecursionError) as error:
@@ -49,13 +59,19 @@ def inspect_info(folder: Path) -> tuple[dict[str, Any], str | None]:
     if not isinstance(info, dict):
         return {}, "holds no JSON object"
     try:
-        Info.model_validate(info, strict=True)
+        info = upgrade_run_info(info, file)
+        RunInfo.model_validate(info, strict=True)
+    except NewerRunInfo:
+        if refuse_newer:
+            raise
+        return {}, "is from a newer labrig"
     except ValidationError as error:
-        wrong = dict.fromkeys(str(one["loc"][0]) for one in error.errors())
-        sound = {key: value for key, value in info.items() if key not in wrong}
-        return sound, f"has a wrong value for {', '.join(f'`{key}`' for key in wrong)}"
+        wrong_keys = dict.fromkeys(str(mistake["loc"][0]) for mistake in error.errors())
+        sound_values = {key: value for key, value in info.items() if key not in wrong_keys}
+        return sound_values, f"has a wrong value for {', '.join(f'`{key}`' for key in wrong_keys)}"
     return info, None
 
 
-def read_info(folder: Path) -> dict[str, Any]:
-    return inspect_info(folder)[0]
+def read_info(folder: Path, refuse_newer: bool = False) -> dict[str, Any]:
+    """Return the sound values of a run's run.json, as `inspect_info` finds them. Any key may be missing."""
+    return inspect_info(folder, refuse_newer)[0]

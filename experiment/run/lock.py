@@ -1,7 +1,7 @@
 """The lock that keeps a second writer out of a run folder. The system frees it when its process dies.
 
-It belongs to one open file. A lock of `lockf` belongs to the process, which loses it by closing any other
-descriptor of that file, as a hook does that copies the run folder.
+The lock belongs to one open file. A lock of `lockf` would belong to the process, which loses it by closing
+any other descriptor of that file, as a hook does that copies the run folder.
 """
 
 import errno
@@ -18,28 +18,34 @@ else:
     import fcntl
 
 LOCK_FILE = ".lock"
-TAKEN = (errno.EACCES, errno.EAGAIN, errno.EDEADLK)  # any other error means that there are no locks
-FLOCK = struct.Struct("hhqqi0q")  # Linux's `struct flock`: type, whence, start, length and pid
+# These errors say that another process has the lock. Any other means that the file system has no locks.
+TAKEN = (errno.EACCES, errno.EAGAIN, errno.EDEADLK)
+# This is Linux's `struct flock`: type, whence, start, length and pid. Unlike a lock of `fcntl.flock`, a lock
+# made with it can be tested without being taken, so `compare` never keeps out a run that is just starting.
+FLOCK = struct.Struct("hhqqi0q")
 
-held: WeakSet[BinaryIO] = WeakSet()
+locked_files: WeakSet[BinaryIO] = WeakSet()
 
 
 def lock(file: BinaryIO) -> None:
-    """Hold until the file is closed, or raise an OSError."""
+    """Lock an open file until it is closed. Raise OSError at once if that cannot be done."""
     if sys.platform == "win32":
         msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-    elif sys.platform == "linux":  # unlike flock's, these also meet the `lockf` of labrig 0.1
+    elif sys.platform == "linux":
         fcntl.fcntl(file, fcntl.F_OFD_SETLK, FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))
     else:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    held.add(file)
+    locked_files.add(file)
 
 
 def is_free(folder: Path) -> bool:
-    """Whether it is certain that no process holds the folder's lock."""
+    """Return whether it is certain that no process holds the lock of this run folder.
+
+    Linux answers that without any lock being taken. On other systems, the lock is taken for a moment.
+    """
     try:
         with (folder / LOCK_FILE).open("rb") as file:
-            if sys.platform == "linux":  # it can ask without taking the lock from a run that is starting
+            if sys.platform == "linux":
                 question = FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, 0, 0, 0)
                 return FLOCK.unpack(fcntl.fcntl(file, fcntl.F_OFD_GETLK, question))[0] == fcntl.F_UNLCK
             lock(file)
@@ -48,11 +54,14 @@ def is_free(folder: Path) -> bool:
         return False
 
 
-def close_inherited() -> None:
-    """A forked worker shares its parent's open files, and would keep the lock if it outlived it."""
-    for file in list(held):
+def close_inherited_locks() -> None:
+    """In a process that was just forked, close the locked files that it shares with its parent.
+
+    Otherwise a worker that outlived its parent would keep the run folder locked.
+    """
+    for file in list(locked_files):
         file.close()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=close_inherited)
+    os.register_at_fork(after_in_child=close_inherited_locks)

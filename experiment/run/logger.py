@@ -22,12 +22,15 @@ from experiment.run.scores import Scores
 
 log = logging.getLogger("labrig")
 
-QUIET_SECONDS = 10  # between plain progress lines
+QUIET_SECONDS = 10  # Where there is no progress bar, at least this long passes between two progress lines.
 STEP_PHASES = ("data", "forward", "backward", "exchange", "update", "other")
 
 
 class RunLogger:
-    """Writes files only inside `writing_to`, which the main process alone enters."""
+    """Sends a run's values to metrics.jsonl, output.log, the writers and the terminal.
+
+    It writes files only inside `writing_to`, which the main process alone enters.
+    """
 
     def __init__(self, progress: Progress, total_steps: int | None, timer: PhaseTimer, verbose: bool) -> None:
         self.progress = progress
@@ -36,14 +39,18 @@ class RunLogger:
         self.verbose = verbose
         self.bar = progress_bar(total_steps, "", "step", progress.step)
         self.metrics_file: Any = None
-        self.writers: list[Writer] = []  # those that are open
+        self.open_writers: list[Writer] = []
         self.last_timing: tuple[int, dict[str, float]] = (progress.step, {})
-        self.last_line = -math.inf
+        self.last_line_time = -math.inf
 
     @contextmanager
     def writing_to(
         self, folder: Path, writers: Sequence[Writer], earlier_messages: list[logging.LogRecord]
     ) -> Iterator[None]:
+        """Inside the block, log into the run folder's files and to the writers, which are opened and closed.
+
+        output.log first gets the `earlier_messages`, which were logged before the folder existed.
+        """
         with ExitStack() as stack:
             stack.enter_context(logging_to(folder / "output.log", earlier_messages))
             self.metrics_file = stack.enter_context((folder / METRICS_FILE).open("ab", buffering=0))
@@ -52,70 +59,86 @@ class RunLogger:
                     writer.open(folder, self.progress.step)
                 if hasattr(writer, "close"):
                     stack.callback(close_quietly, writer.close)
-                self.writers.append(writer)
+                self.open_writers.append(writer)
             yield
 
     def fail_writers(self) -> None:
-        for writer in self.writers:
+        """Tell each open writer that has a method `fail`, such as a tracker, that the run has failed."""
+        for writer in self.open_writers:
             if hasattr(writer, "fail"):
                 close_quietly(writer.fail)
 
     def log_training(self, values: Mapping[str, float], is_last: bool) -> None:
+        """Write a row of training values, and show them on the progress bar and in a line of the log.
+
+        The terminal gets that line with `verbose`. Otherwise it gets it only where there is no bar, and then
+        only now and again, or if the row `is_last`.
+        """
         self.write_row("train", values)
         headline = [
             f"{name} {value:.3g}" for name, value in values.items() if name.split("/")[-1] in ("loss", "lr")
         ]
         self.bar.set_postfix_str(" ".join(headline), refresh=False)
-        line = f"{self.position()}  {format_metrics(values)}  {self.timing()}"
-        is_line_due = is_last or monotonic() - self.last_line > QUIET_SECONDS
+        line = f"{self.describe_position()}  {format_metrics(values)}  {self.describe_timing()}"
+        is_line_due = is_last or monotonic() - self.last_line_time > QUIET_SECONDS
         if self.verbose or (is_line_due and not is_interactive()):
-            self.last_line = monotonic()
+            self.last_line_time = monotonic()
             log.info(line)
         else:
             log.info(line, extra=FILE_ONLY)
 
     def log_scores(self, scores: Scores, checkpoint: str | None = None) -> None:
-        for name, metrics in scores.items():
-            self.write_row(name, metrics, checkpoint)
-            log.info(f"{checkpoint or self.position()}  {name}: {format_metrics(metrics)}")
+        """Write and print each loader's scores. The final evaluation names the `checkpoint` it scored."""
+        for loader_name, metrics in scores.items():
+            self.write_row(loader_name, metrics, checkpoint)
+            log.info(f"{checkpoint or self.describe_position()}  {loader_name}: {format_metrics(metrics)}")
 
     def log_pictures(self, picture_folders: Mapping[str, PictureFolder]) -> None:
+        """Log the texts that a visualizer made, and send its saved pictures to the writers that take any."""
         for split, saved_pictures in picture_folders.items():
             saved_pictures.log_texts()
             for file in saved_pictures.files:
-                for writer in self.writers:
+                for writer in self.open_writers:
                     if hasattr(writer, "write_picture"):
                         writer.write_picture(split, self.progress.step, file)
 
     def write_row(self, split: str, values: Mapping[str, float], checkpoint: str | None = None) -> None:
+        """Append a row for the current step to metrics.jsonl, and send its values to the writers."""
         if self.metrics_file is None:
             return
         row = {"step": self.progress.step, "epoch": self.progress.epoch, "split": split}
         if checkpoint:
             row["checkpoint"] = checkpoint
-        unwritten = json.dumps(as_json(row | dict(values))).encode() + b"\n"
-        while unwritten:  # an unbuffered write may take only a part
-            unwritten = unwritten[self.metrics_file.write(unwritten) :]
-        for writer in self.writers:
+        unwritten_bytes = json.dumps(as_json(row | dict(values))).encode() + b"\n"
+        while unwritten_bytes:  # An unbuffered write may take only a part.
+            unwritten_bytes = unwritten_bytes[self.metrics_file.write(unwritten_bytes) :]
+        for writer in self.open_writers:
             writer.write_scalars(f"{split}_{checkpoint}" if checkpoint else split, self.progress.step, values)
 
-    def position(self) -> str:
+    def describe_position(self) -> str:
+        """Return the run's step and epoch as text, such as `step 60/200  epoch 2`."""
         total = f"/{self.total_steps}" if self.total_steps else ""
         return f"step {self.progress.step}{total}  epoch {self.progress.epoch}"
 
-    def timing(self) -> str:
-        """Since the last call. Times stay out of metrics.jsonl, so that a repeated run repeats that file."""
-        last_step, before = self.last_timing
+    def describe_timing(self) -> str:
+        """Return text with the speed since the last call, the wait for data, and the time that is left.
+
+        Times stay out of metrics.jsonl, so that a repeated run repeats that file.
+        """
+        last_step, seconds_before = self.last_timing
         self.last_timing = (self.progress.step, dict(self.timer.seconds))
-        spent = {phase: seconds - before.get(phase, 0) for phase, seconds in self.timer.seconds.items()}
+        phase_seconds = {
+            phase: seconds - seconds_before.get(phase, 0) for phase, seconds in self.timer.seconds.items()
+        }
         steps = max(self.progress.step - last_step, 1)
-        seconds = max(sum(spent.get(phase, 0) for phase in STEP_PHASES), 1e-9)
-        text = f"{steps / seconds:.3g} steps/s  waiting for data {spent.get('data', 0) / seconds:.0%}"
+        seconds = max(sum(phase_seconds.get(phase, 0) for phase in STEP_PHASES), 1e-9)
+        data_share = phase_seconds.get("data", 0) / seconds
+        text = f"{steps / seconds:.3g} steps/s  waiting for data {data_share:.0%}"
         if self.total_steps:
             steps_left = self.total_steps - self.progress.step
             text += f"  {tqdm.format_interval(steps_left * seconds / steps)} left"
         if self.verbose:
-            phases = [f"{phase} {1000 * total / steps:.2f}" for phase, total in spent.items()]
+            phases = [f"{phase} {1000 * total / steps:.2f}" for phase, total in phase_seconds.items()]
             text += f"  ms per step: {', '.join(phases)}"
         return text
 
@@ -124,12 +147,15 @@ class RunLogger:
 
 
 class LogFile(logging.FileHandler):
+    """The handler that writes output.log."""
+
     def handleError(self, record: logging.LogRecord) -> None:
-        pass  # a full disk is reported by the write that matters, not by a traceback for each message
+        """Ignore a failed write. A full disk is reported by the save that fails, and not at each message."""
 
 
 @contextmanager
 def logging_to(file: Path, earlier_messages: list[logging.LogRecord]) -> Iterator[None]:
+    """Append the earlier messages to `file`, and then every message that labrig logs inside the block."""
     handler = LogFile(file, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     for record in earlier_messages:
@@ -143,6 +169,9 @@ def logging_to(file: Path, earlier_messages: list[logging.LogRecord]) -> Iterato
 
 
 def close_quietly(close: Callable[[], Any]) -> None:
-    """Closing flushes, and on a full disk that would hide the error that ended the run."""
+    """Call `close`, and ignore any OSError.
+
+    Closing flushes, and on a full disk that error would hide the one that ended the run.
+    """
     with suppress(OSError):
         close()

@@ -13,18 +13,18 @@ from concern.files import shown
 log = logging.getLogger("labrig")
 
 METRICS_FILE = "metrics.jsonl"
-ROW_KEYS = {"step", "epoch", "split", "checkpoint"}  # labrig's own, beside the user's values
+ROW_KEYS = {"step", "epoch", "split", "checkpoint"}  # labrig puts these into a row, beside the user's values.
 
 Row = dict[str, Any]
 
 
 def metric_name(name: object, taken: set[str] = ROW_KEYS) -> str:
-    """A user's name for a value, kept apart from the keys that labrig puts in the same row."""
+    """Return a user's name for a logged value, with `_` appended if labrig has `taken` that key in a row."""
     return f"{name}_" if name in taken else str(name)
 
 
 def as_json(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
+    """Return a value or nested mappings with None in place of NaN and infinity, which JSON does not have."""
     if isinstance(value, Mapping):
         return {key: as_json(item) for key, item in value.items()}
     if isinstance(value, float) and not math.isfinite(value):
@@ -33,58 +33,68 @@ def as_json(value: Any) -> Any:
 
 
 def read_lines(folder: Path) -> list[tuple[bytes, Row | None]]:
-    """Each line in UTF-8 with a plain line end, and its row if it is one."""
+    """Return each line of a run's metrics.jsonl, with its row, or with None if the line is no row.
+
+    Each line ends in a plain line feed. A last line that is no row and lacks its end is left out, since it
+    is still being written, or a kill cut it short.
+    """
     file = folder / METRICS_FILE
     content = file.read_bytes() if file.exists() else b""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        content = content.decode("utf-16", errors="replace").encode()
-    lines = [(line + b"\n", row_of(line)) for line in content.removeprefix(codecs.BOM_UTF8).splitlines()]
+    lines = [(line + b"\n", parse_row(line)) for line in content.removeprefix(codecs.BOM_UTF8).splitlines()]
     if lines and lines[-1][1] is None and not content.endswith((b"\n", b"\r")):
-        lines.pop()  # it is still being written, or a kill cut it short
+        lines.pop()
     return lines
 
 
-def row_of(line: bytes) -> Row | None:
+def parse_row(line: bytes) -> Row | None:
+    """Return the row in a line of UTF-8, or None unless it is a JSON object with a `split` and a `step`."""
     try:
-        row = json.loads(line)
+        row = json.loads(line.removeprefix(codecs.BOM_UTF8).decode())
     except (ValueError, RecursionError):
         return None
     if not (isinstance(row, dict) and isinstance(row.get("split"), str)):
         return None
     if not (is_number(row.get("step")) and row["step"] % 1 == 0):
         return None
-    if row.get("checkpoint") is None:  # a table that is written back has every column in every row
+    if row.get("checkpoint") is None:  # A table that is written back has every column in every row.
         row.pop("checkpoint", None)
     return as_json(row | {"step": int(row["step"])})
 
 
 def is_validation(row: Row) -> bool:
+    """Return whether a row holds the scores of a validation, and not of training or the final evaluation."""
     return row["split"] != "train" and "checkpoint" not in row
 
 
 def is_number(value: Any) -> bool:
+    """Return whether the value is an int or a float. True and False do not count."""
     return type(value) in (int, float)
 
 
 def read_rows(folder: Path) -> list[Row]:
-    """Other lines are left out, with a warning."""
+    """Return the rows of a run's metrics.jsonl. Lines that are no rows are left out, with a warning."""
     lines = read_lines(folder)
-    if wrong := [number for number, (line, row) in enumerate(lines, 1) if row is None and line.strip()]:
-        more = f", as are {len(wrong) - 1} more" if len(wrong) > 1 else ""
-        place = f"{shown(folder / METRICS_FILE)}:{wrong[0]}"
+    if bad_numbers := [number for number, (line, row) in enumerate(lines, 1) if row is None and line.strip()]:
+        more = f", as are {len(bad_numbers) - 1} more" if len(bad_numbers) > 1 else ""
+        place = f"{shown(folder / METRICS_FILE)}:{bad_numbers[0]}"
         log.warning(f"{place} is not a row of metrics and is left out{more}; mend or remove that line")
     return [row for _, row in lines if row]
 
 
 def history_until(folder: Path, is_earlier: Callable[[Row], bool], size: int) -> bytes:
-    """The file without the rows that came after a checkpoint, at which it had `size` bytes."""
+    """Return the content of a run's metrics.jsonl without the rows that came after a checkpoint.
+
+    Args:
+        is_earlier: Tells whether a row was logged before the checkpoint.
+        size: The file's length in bytes at the checkpoint. If the result has another, there is a warning.
+    """
     lines = read_lines(folder)
-    rows = b"".join(line for line, row in lines if row and is_earlier(row))
-    if len(rows) == size:
-        return rows
+    earlier_rows = b"".join(line for line, row in lines if row and is_earlier(row))
+    if len(earlier_rows) == size:
+        return earlier_rows
     # Nothing says when a line that is no row was written, so it stays.
-    kept = b"".join(line for line, row in lines if row is None or is_earlier(row))
-    if len(kept) != size:
+    history = b"".join(line for line, row in lines if row is None or is_earlier(row))
+    if len(history) != size:
         file = shown(folder / METRICS_FILE)
         log.warning(f"{file} was changed after the checkpoint; the earlier rows stay as they are now")
-    return kept
+    return history

@@ -1,4 +1,4 @@
-"""A run's config.yaml holds absolute paths. These follow a project that was moved or copied with its runs."""
+"""Making the absolute paths in a run's config.yaml follow a project that was moved or copied."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -10,49 +10,70 @@ from experiment.run.info import read_info
 
 
 class Relocation:
-    """Gives the text of a saved value as it is today. The project is where the run was started from."""
+    """A function that gives the present place of a path from one run's config.yaml.
+
+    A project is the working directory from which the run was started or resumed. A path inside a project
+    follows it when it is moved or copied together with its save root.
+    """
 
     def __init__(self, run: Path) -> None:
         info = read_info(run)
         starts = reversed([info, *info.get("resumed", [])])
-        self.old_projects = [Path(one["working_directory"]) for one in starts if one.get("working_directory")]
+        self.old_projects = [
+            Path(start["working_directory"]) for start in starts if start.get("working_directory")
+        ]
         self.old_save_root = saved_value(run, "logger.log_dir") or "workspace"
         self.save_root = run.parent.parent
 
     def __call__(self, text: str) -> str:
-        file, suffix, name = text.partition(".py:")  # a class may be named as `/nets.py:Net`
+        """Return where a saved path is now. Other text, and a path that has not moved, stays as it is."""
+        file, separator, class_name = text.partition(".py:")  # A class may be named as `/nets.py:Net`.
         if not Path(file).is_absolute():
             return text
-        path = Path(f"{file}.py" if suffix else file)
-        found = next(filter(os.path.exists, self.places_for(path)), None)
-        if found is None:
-            return text
-        return f"{found}:{name}" if suffix else str(found)
+        for path in self.candidates_for(Path(f"{file}.py" if separator else file)):
+            if os.path.exists(path):  # noqa: PTH110 - Path.exists raises an error for text that is too long.
+                return f"{path}:{class_name}" if separator else str(path)
+        return text
 
-    def places_for(self, path: Path) -> Iterator[Path]:
-        for old in self.old_projects:
-            if old not in path.parents:
+    def candidates_for(self, path: Path) -> Iterator[Path]:
+        """Yield the places to which a path inside an old project may have moved, the likeliest first.
+
+        Those are the project's new folder and, if the path is gone, the working directory.
+        """
+        for old_project in self.old_projects:
+            if old_project not in path.parents:
                 continue
-            if new := self.new_project(old):
-                yield new / path.relative_to(old)
+            if new_project := self.find_new_project(old_project):
+                yield new_project / path.relative_to(old_project)
             if not os.path.lexists(path):
-                yield Path.cwd() / path.relative_to(old)
+                yield Path.cwd() / path.relative_to(old_project)
 
-    def new_project(self, old: Path) -> Path | None:
-        """The folder that holds the save root as `old` did, if that is now another."""
-        old_root = old / self.old_save_root
-        if not old_root.is_relative_to(old) or old_root.resolve() == self.save_root.resolve():
+    def find_new_project(self, old_project: Path) -> Path | None:
+        """Return the folder that holds the run's save root in the way that `old_project` once did.
+
+        Return None if the save root has not moved, was not inside the project, or has no such folder.
+        """
+        old_root = old_project / self.old_save_root
+        if not old_root.is_relative_to(old_project) or old_root.resolve() == self.save_root.resolve():
             return None
-        inner = old_root.relative_to(old)
-        folders = (self.save_root, *self.save_root.parents)
-        return next((folder for folder in folders if folder / inner == self.save_root), None)
+        path_to_root = old_root.relative_to(old_project)
+        for folder in (self.save_root, *self.save_root.parents):
+            if folder / path_to_root == self.save_root:
+                return folder
+        return None
 
 
 def has_settings_of(run: Path, config_text: str, but: str | None = None) -> bool:
-    """Whether the run was made with this resolved experiment, wherever its project was then."""
+    """Return whether a run was made with this resolved experiment, wherever its project was then.
 
-    def settings(text: str, relocate: Callable[[str], str] = str) -> list[tuple[str, str]]:
-        return [item for item in essential_settings(text, relocate) if item[0] != but]
+    Settings that change no result are not compared, and nor is the one at the dotted path `but`.
+    """
 
-    saved = saved_config(run)
-    return bool(saved) and settings(config_text) in (settings(saved), settings(saved, Relocation(run)))
+    def compared_settings(text: str, relocate: Callable[[str], str] = str) -> list[tuple[str, str]]:
+        return [(path, value) for path, value in essential_settings(text, relocate) if path != but]
+
+    saved_text = saved_config(run)
+    if not saved_text:
+        return False
+    settings = compared_settings(config_text)
+    return settings in (compared_settings(saved_text), compared_settings(saved_text, Relocation(run)))

@@ -9,17 +9,30 @@ from experiment.run.scores import Scores
 
 @dataclass
 class Progress:
-    step: int = 0  # finished steps
-    epoch: int = 0  # of the step that is running, or last ran
-    begun_epoch: int | None = None  # the last for which the hooks' `before_epoch` was due
-    position: Position = field(default_factory=Position)  # where the data goes on
-    pending: list[str] = field(default_factory=list)  # the tasks that are due and not yet done
+    """The counters of the training loop.
+
+    Args:
+        step: The number of finished steps.
+        epoch: The epoch of the step that is running, or that last ran.
+        begun_epoch: The last epoch for which the hooks' `before_epoch` was due.
+        position: The place in the data at which the next step goes on.
+        pending: The duties that are due and not yet done, such as `validate`.
+        validated_step: The step of the last validation.
+        scores: The scores of the last validation.
+        ended_by: Why the run ended before its length, if it did.
+    """
+
+    step: int = 0
+    epoch: int = 0
+    begun_epoch: int | None = None
+    position: Position = field(default_factory=Position)
+    pending: list[str] = field(default_factory=list)
     validated_step: int | None = None
-    scores: Scores = field(default_factory=dict)  # of that validation
-    ended_by: str | None = None  # why the run ended before its length
+    scores: Scores = field(default_factory=dict)
+    ended_by: str | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        """As a checkpoint holds it under `progress`. The scores have a key of their own there."""
+        """Return what a checkpoint holds under `progress`. The scores go under the checkpoint's `scores`."""
         return {
             "step": self.step,
             "epoch": self.epoch,
@@ -27,17 +40,18 @@ class Progress:
             "next_epoch": self.position.epoch,
             "next_sample": self.position.sample,
             "validated": self.validated_step,
-            "owed": list(self.pending),  # the stored name of `pending`
+            "owed": list(self.pending),
             "ended_by": self.ended_by,
         }
 
     @classmethod
     def from_checkpoint(cls, checkpoint: dict[str, Any]) -> Self:
+        """Return the progress that a run had made when it saved this checkpoint."""
         state = checkpoint["progress"]
         return cls(
             step=state["step"],
             epoch=state["epoch"],
-            begun_epoch=state.get("begun_epoch", state["epoch"]),
+            begun_epoch=state["begun_epoch"],
             position=Position(state["next_epoch"], state["next_sample"]),
             pending=list(state["owed"]),
             validated_step=state["validated"],

@@ -1,4 +1,4 @@
-"""What a run was made with."""
+"""Recording what a run was made with: the command, the machine, the libraries and the user's code."""
 
 import platform
 import subprocess
@@ -14,19 +14,21 @@ from concern.config.modules import import_root
 from concern.files import UniqueNames
 from data.loading.workers import usable_cores
 
-OWN_PACKAGES = ("labrig", "experiment", "structure", "data", "concern")
+LABRIG_PACKAGES = ("labrig", "experiment", "structure", "data", "concern")
 LIBRARIES = ("numpy", "opencv-python-headless")
 
 
-def git(folder: Path, *arguments: str) -> bytes | None:
+def run_git(folder: Path, *arguments: str) -> bytes | None:
+    """Return the output of a git command in `folder`, or None if it fails, as it does outside a checkout."""
     try:
-        done = subprocess.run(["git", *arguments], cwd=folder, capture_output=True, timeout=20, check=True)
+        process = subprocess.run(["git", *arguments], cwd=folder, capture_output=True, timeout=20, check=True)
     except (OSError, subprocess.SubprocessError):
         return None
-    return done.stdout
+    return process.stdout
 
 
 def describe_start(device: torch.device, source: Path) -> dict[str, Any]:
+    """Return what run.json records of one start of a run. The git commit is that of the folder `source`."""
     versions = {"labrig": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     for library in LIBRARIES:
         try:
@@ -39,7 +41,7 @@ def describe_start(device: torch.device, source: Path) -> dict[str, Any]:
         "cores": usable_cores(),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else str(device),
     }
-    commit = git(source, "rev-parse", "HEAD")
+    commit = run_git(source, "rev-parse", "HEAD")
     return {
         "command": list(map(str, sys.argv)),
         "working_directory": str(Path.cwd()),
@@ -51,38 +53,50 @@ def describe_start(device: torch.device, source: Path) -> dict[str, Any]:
 
 
 def save_code(folder: Path, files: list[Path], source: Path) -> None:
-    """Copy the user's files and uncommitted changes. A file that changed since a former start is numbered."""
+    """Copy the user's files, and the changes that git has not committed in `source`, into `folder`.
+
+    A file that has changed since an earlier start of the run gets a numbered copy beside the earlier one.
+    """
     folder.mkdir(exist_ok=True)
-    contents = [(name, file.read_bytes()) for file, name in with_neighbours(files).items()]
-    if diff := git(source, "diff", "--no-ext-diff", "--no-textconv", "HEAD"):
+    contents = [(path, file.read_bytes()) for file, path in with_imported_neighbours(files).items()]
+    if diff := run_git(source, "diff", "--no-ext-diff", "--no-textconv", "HEAD"):
         contents.append((Path("uncommitted.diff"), diff))
-    for name, content in contents:
-        names, place = UniqueNames(), folder / name.parent
-        place.mkdir(parents=True, exist_ok=True)
-        copy = place / names(name.stem, name.suffix)
+    for path, content in contents:
+        parent = folder / path.parent
+        parent.mkdir(parents=True, exist_ok=True)
+        next_name = UniqueNames()  # Each call with the same name gives it the next number.
+        copy = parent / next_name(path.stem, path.suffix)
         while copy.exists() and copy.read_bytes() != content:
-            copy = place / names(name.stem, name.suffix)  # each call gives the next number
+            copy = parent / next_name(path.stem, path.suffix)
         copy.write_bytes(content)
 
 
 def edited_since(folder: Path, files: list[Path]) -> list[Path]:
-    """Those of which `save_code` left no equal copy there."""
+    """Return the user's files of which `save_code` left no equal copy in `folder`.
+
+    If the folder has no copies at all, nothing can be told, and no file is returned.
+    """
     copies = {copy.read_bytes() for copy in folder.rglob("*.py")}
-    return [file for file in with_neighbours(files) if copies and file.read_bytes() not in copies]
+    if not copies:
+        return []
+    return [file for file in with_imported_neighbours(files) if file.read_bytes() not in copies]
 
 
-def with_neighbours(files: list[Path]) -> dict[Path, Path]:
-    """The files, and the modules imported from beside them, each with its path from there."""
+def with_imported_neighbours(files: list[Path]) -> dict[Path, Path]:
+    """Return the user's Python files, and the modules that were imported from the same folders.
+
+    Each file is mapped to its path relative to the folder from which it is imported.
+    """
     roots = dict.fromkeys(import_root(file)[0] for file in files)
-    found = {file: file.relative_to(import_root(file)[0]) for file in files}
+    relative_paths = {file: file.relative_to(import_root(file)[0]) for file in files}
     for name, module in list(sys.modules.items()):
         origin = getattr(module, "__dict__", {}).get("__file__")
-        if not isinstance(origin, str) or name.split(".")[0] in OWN_PACKAGES:
+        if not isinstance(origin, str) or name.split(".")[0] in LABRIG_PACKAGES:
             continue
         for root in roots:
-            if not origin.startswith(str(root)):  # spares making paths for thousands of modules
+            if not origin.startswith(str(root)):  # This spares making paths for thousands of modules.
                 continue
             stem = root.joinpath(*name.split("."))
             if origin in (f"{stem}.py", str(stem / "__init__.py")):
-                found[Path(origin)] = Path(origin).relative_to(root)
-    return {file: name for file, name in found.items() if file.is_file()}
+                relative_paths[Path(origin)] = Path(origin).relative_to(root)
+    return {file: path for file, path in relative_paths.items() if file.is_file()}

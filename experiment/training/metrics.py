@@ -16,8 +16,8 @@ from experiment.training.device_step import StepOutput
 
 log = logging.getLogger("labrig")
 
-NAMED_SAMPLES = 32
-MOST_UNREAD = 1000
+MOST_NAMED_SAMPLES = 32  # The message about a skipped update lists no more samples than this.
+MOST_UNREAD = 1000  # When this many updates are queued, they are read even without a logging step.
 
 
 class Diverged(RunError):
@@ -25,9 +25,17 @@ class Diverged(RunError):
 
 
 class Update(NamedTuple):
+    """The record of one optimizer update.
+
+    Args:
+        optimizer: The name that leads the update's values in the log, which may be empty.
+        samples: The indices of the samples in each of the update's batches.
+        weights: The weight of each batch in the logged means.
+    """
+
     step: int
     optimizer: str
-    samples: Sequence[Sequence[int]]  # of each batch
+    samples: Sequence[Sequence[int]]
     weights: list[float]
     output: StepOutput
 
@@ -45,9 +53,10 @@ class StepMetrics:
         self.unread: list[Update] = []
         self.means = RunningMeans()
         self.skipped = 0
-        self.streaks: dict[str, int] = {}  # skipped updates in a row, for each optimizer
+        self.streaks: dict[str, int] = {}  # This counts each optimizer's skipped updates in a row.
 
     def add(self, update: Update) -> None:
+        """Take in an update: read its values at once on a CPU, and queue them on any other device."""
         if self.reads_at_once:
             self.read(update)
             return
@@ -58,12 +67,14 @@ class StepMetrics:
             self.read_queue()
 
     def read_queue(self) -> None:
+        """Copy the values of all queued updates from the device together, and read each update."""
         updates, self.unread = self.unread, []
         outputs = as_numbers([update.output for update in updates])
         for update, output in zip(updates, outputs, strict=True):
             self.read(update._replace(output=output))
 
     def read(self, update: Update) -> None:
+        """Add an update's loss, metrics and gradient norm to the means, or report that it was skipped."""
         output = update.output
         if output.skipped:
             self.report_skip(update)
@@ -71,22 +82,31 @@ class StepMetrics:
         self.streaks[update.optimizer] = 0
         prefix = f"{update.optimizer}/" if update.optimizer else ""
         for weight, values in zip(update.weights, output.values, strict=True):
-            if weight:  # 0 in a process that got no sample of a short batch
+            if weight:  # It is 0 in a process that got no sample of a short batch.
                 for name, value in values.items():
                     self.means.add(prefix + name, float(value), weight)
         if output.grad_norm is not None:
             self.means.add(f"{prefix}grad_norm", float(output.grad_norm))
 
     def report_skip(self, update: Update) -> None:
-        own = [
+        """Warn that an update was skipped as not finite, and raise Diverged after too many in a row.
+
+        Every process must call this, since the cause may lie in the batch of any.
+        """
+        local_batches = [
             (samples, {name: float(value) for name, value in values.items()})
             for samples, values in zip(update.samples, update.output.values, strict=True)
         ]
-        batches = [batch for process in self.group.all_gather(own) for batch in process]
-        failed = [(samples, values) for samples, values in batches if not math.isfinite(values["loss"])]
-        if not failed and update.output.loss_scale > 1:
-            return  # the GradScaler is still finding its scale
-        cause = describe_cause("loss", failed) if failed else describe_cause("gradient", batches)
+        batches = [batch for process in self.group.all_gather(local_batches) for batch in process]
+        failed_batches = [
+            (samples, values) for samples, values in batches if not math.isfinite(values["loss"])
+        ]
+        if not failed_batches and update.output.loss_scale > 1:
+            return  # The GradScaler is still finding its scale.
+        if failed_batches:
+            cause = describe_cause("loss", failed_batches)
+        else:
+            cause = describe_cause("gradient", batches)
         if self.group.is_main:
             log.warning(f"step {update.step}: update skipped: {cause}")
         self.skipped += 1
@@ -98,7 +118,10 @@ class StepMetrics:
             )
 
     def take_means(self) -> dict[str, float]:
-        """The means over all processes since the last call. Only the main process gets them."""
+        """Return the means over all processes since the last call, and start new ones.
+
+        Every process must call this. Only the main process gets the means; the rest get an empty dict.
+        """
         self.read_queue()
         for state in self.group.gather(self.means.state_dict())[1:]:
             self.means.merge(state)
@@ -106,7 +129,7 @@ class StepMetrics:
         return means if self.group.is_main else {}
 
     def state_dict(self) -> dict[str, Any]:
-        """`tally` is the stored name of the means that are not logged yet."""
+        """Return the `tally` of the values that are not logged yet, and the `streaks` of skipped updates."""
         self.read_queue()
         return {"tally": self.means.state_dict(), "streaks": self.streaks}
 
@@ -115,16 +138,23 @@ class StepMetrics:
         self.streaks = state["streaks"]
 
 
-def describe_cause(what: str, batches: list[tuple[Sequence[int], dict[str, float]]]) -> str:
+def describe_cause(quantity: str, batches: list[tuple[Sequence[int], dict[str, float]]]) -> str:
+    """Return a message that `quantity`, the loss or the gradient, is not finite on these batches.
+
+    Each batch is given as its samples' indices and its loss terms. The message has the first batch's terms.
+    """
     terms = ", ".join(f"{name} {value:.4g}" for name, value in batches[0][1].items())
     samples = [str(sample) for batch, _ in batches for sample in batch]
-    if len(samples) > NAMED_SAMPLES:
-        samples[NAMED_SAMPLES:] = ["…"]
-    return f"the {what} is not finite ({terms}) on samples {', '.join(samples)}"
+    if len(samples) > MOST_NAMED_SAMPLES:
+        samples[MOST_NAMED_SAMPLES:] = ["…"]
+    return f"the {quantity} is not finite ({terms}) on samples {', '.join(samples)}"
 
 
 def as_numbers(nested: Any) -> Any:
-    """The same structure with a number for each scalar tensor. It takes one copy from the device a dtype."""
+    """Return a copy of a nested value with a Python number in place of each scalar tensor.
+
+    The tensors of each dtype are stacked and copied from the device together, so the host waits only once.
+    """
     groups: dict[tuple[Any, ...], list[Tensor]] = {}
 
     def collect(tensor: Tensor) -> Tensor:

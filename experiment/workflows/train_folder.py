@@ -33,10 +33,14 @@ log = logging.getLogger("labrig")
 def open_folder(
     config: ExperimentConfig, start: Start, group: Group, is_finished: bool, stack: ExitStack
 ) -> Iterator[RunFolder]:
-    """The folder that is resumed, or a new one. If the block fails, a new one is removed again."""
+    """Yield the locked run folder: the one that is resumed, or a new one.
+
+    If the block fails, a new folder is removed again.
+    """
     version = config.settings.version
     if not is_finished and would_rewind(start):
-        start.run = version = None
+        start.run = None
+        version = None
     run = start.run or group.run_on_main(lambda: create_folder(config, version, stack))
     if group.watchdog:
         group.watchdog.before_exit = lambda cause: run.discard_if_new()
@@ -48,7 +52,10 @@ def open_folder(
 
 
 def would_rewind(start: Start) -> bool:
-    """Whether going on in the same folder would overwrite a finished run, as when it kept only `best`."""
+    """Return whether going on in the same folder would overwrite the later steps of a finished run.
+
+    That is so when the run has kept only a `best` from before its last step.
+    """
     if not (start.run and start.is_resume) or start.skipped:
         return False
     assert start.path
@@ -59,6 +66,7 @@ def would_rewind(start: Start) -> bool:
 
 
 def create_folder(config: ExperimentConfig, version: int | None, stack: ExitStack) -> RunFolder:
+    """Return a new run folder, which is locked until `stack` closes. A fast run gets a temporary one."""
     if config.settings.fast_dev_run:
         run = RunFolder(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="labrig-"))))
     else:
@@ -68,47 +76,64 @@ def create_folder(config: ExperimentConfig, version: int | None, stack: ExitStac
 
 
 def write_start(run: RunFolder, start: Start, setup: Setup) -> None:
-    """Write what describes the run, and bring its history to where the run starts."""
+    """Write run.json, config.yaml and code/, and bring metrics.jsonl and `best` to where the run starts."""
     saver = setup.settings.model_saver
     if setup.group.is_main:
         prepare_model_folder(run.path, saver.dir_path)
         keep_damaged_info(run.path)
-        describe(run, start, setup)
+        write_description(run, start, setup)
         if start.is_resume:
-            continue_history(run, start, setup)
+            carry_over_checkpoints(run, start, setup)
         write_history(run, start)
-    saver.best = setup.group.run_on_main(lambda: saver.best)  # `confirm_best` may have dropped it
+    # The main process may have forgotten a best score whose checkpoint is lost.
+    saver.best = setup.group.run_on_main(lambda: saver.best)
 
 
 def prepare_model_folder(run: Path, dir_path: str) -> None:
-    before, folder = model_folder(run, dir_path), run / dir_path
-    if before not in (folder, run) and before.is_dir():  # `dir_path` has changed
-        os.renames(before, folder)
+    """Make the folder for the checkpoints, and remove what a kill during a save has left in it.
+
+    If `dir_path` has changed since the last start, the run's checkpoints move to the new place.
+    """
+    old_folder, folder = model_folder(run, dir_path), run / dir_path
+    if old_folder not in (folder, run) and old_folder.is_dir():
+        os.renames(old_folder, folder)
     folder.mkdir(parents=True, exist_ok=True)
-    for unfinished in folder.glob(f".*{PARTIAL_SUFFIX}"):  # left by a kill during a save
-        remove_checkpoint(unfinished)
+    for partial_checkpoint in folder.glob(f".*{PARTIAL_SUFFIX}"):
+        remove_checkpoint(partial_checkpoint)
 
 
 def keep_damaged_info(run: Path) -> None:
-    file, (_, problem) = run / INFO_FILE, inspect_info(run)
+    """If run.json is damaged, copy it to run.json.damaged before it is written anew, and warn."""
+    file = run / INFO_FILE
+    _, problem = inspect_info(run)
     if problem and file.is_file():
         copy = shutil.copyfile(file, run / f"{INFO_FILE}.damaged")
         log.warning(f"{shown(file)} {problem}; it is written anew, and the old one is kept as {copy.name}")
 
 
-def describe(run: RunFolder, start: Start, setup: Setup) -> None:
+def write_description(run: RunFolder, start: Start, setup: Setup) -> None:
+    """Write run.json, config.yaml and code/.
+
+    On a resume, run.json keeps the facts of the first start, and lists those of this start under `resumed`.
+    """
     config, step = setup.config, setup.progress.step
     info = describe_start(setup.device, config.folder) | {"processes": setup.group.size, "started": now()}
     if start.is_resume:
-        resumed = {**info, "from": str(start.path), "step": step}
-        info = info | run.info | {"resumed": [*run.info.get("resumed", []), resumed]}
+        resume_info = {**info, "from": str(start.path), "step": step}
+        info = info | run.info | {"resumed": [*run.info.get("resumed", []), resume_info]}
     info |= {"status": "running", "pid": os.getpid(), "seed": config.seed, "error": None}
-    run.update_info(**info | {"model_dir": setup.settings.model_saver.dir_path, "step": step})
+    info |= {"model_dir": setup.settings.model_saver.dir_path, "step": step}
+    run.update_info(**info)
     write_text(run.path / "config.yaml", config.yaml())
     save_code(run.path / "code", config.code, config.folder)
 
 
-def continue_history(run: RunFolder, start: Start, setup: Setup) -> None:
+def carry_over_checkpoints(run: RunFolder, start: Start, setup: Setup) -> None:
+    """Bring `best` and `final` into line with a run that resumes.
+
+    A new version gets the `best` of the run that it branches from. A finished run that goes on turns its
+    `final` into a periodic checkpoint.
+    """
     assert start.path
     saver, progress = setup.settings.model_saver, setup.progress
     folder = run.path / saver.dir_path
@@ -117,44 +142,51 @@ def continue_history(run: RunFolder, start: Start, setup: Setup) -> None:
             copy_best(source, run.path, saver)
     elif (folder / "final").exists() and not setup.length.is_over(progress) and not start.skipped:
         move_checkpoint(folder / "final", folder / periodic_name(progress.epoch, progress.step))
-    confirm_best(folder / "best", saver)
+    forget_best_if_lost(folder / "best", saver)
 
 
 def copy_best(source: Path, run: Path, saver: ModelSaver) -> None:
-    """A new version that branches from another takes its `best`, if that is from before."""
+    """Copy the checkpoint of the best step so far, if the run `source` has one, to `best` in `run`."""
     for path, step in newest_first(model_folder(source, saver.dir_path)).items():
         if step == saver.best.step:
             copy_checkpoint(path, run / saver.dir_path / "best")
             break
 
 
-def confirm_best(best: Path, saver: ModelSaver) -> None:
-    """A best score whose checkpoint is lost must not keep a sound one from becoming `best`."""
+def forget_best_if_lost(best: Path, saver: ModelSaver) -> None:
+    """Reset the best score, with a warning, unless the checkpoint `best` is sound and of that score's step.
+
+    Otherwise a score whose checkpoint is lost would keep every later checkpoint from becoming `best`.
+    """
+    if saver.best.step is None:
+        return
     with suppress(InputError, KeyError):
-        if (
-            saver.best.step is None
-            or read_checkpoint(best, lazily=True, checks=True)["progress"]["step"] == saver.best.step
-        ):
+        if read_checkpoint(best, lazily=True, checks=True)["progress"]["step"] == saver.best.step:
             return
     log.warning(f"the best checkpoint so far, of step {saver.best.step}, is gone; `best` starts afresh")
     saver.best = BestScore()
 
 
 def write_history(run: RunFolder, start: Start) -> None:
-    """Keep the rows from before the checkpoint, since the later ones will be made again."""
+    """Write metrics.jsonl with only the rows from before the checkpoint, as the later ones are made again."""
     history = b""
-    if start.is_resume and start.path and (source := start.run.path if start.run else run_of(start.path)):
-        is_earlier = partial(was_logged_before, start.checkpoint)
-        history = history_until(source, is_earlier, start.checkpoint["metrics_bytes"])
+    if start.is_resume and start.path:
+        source_run = start.run.path if start.run else run_of(start.path)
+        if source_run:
+            is_earlier = partial(was_logged_before, start.checkpoint)
+            history = history_until(source_run, is_earlier, start.checkpoint["metrics_bytes"])
     with atomically(run.path / METRICS_FILE) as file:
         file.write(history)
 
 
 def was_logged_before(checkpoint: dict[str, Any], row: Row) -> bool:
-    """A row is judged by what it says, since its place in the file may have been changed."""
+    """Return whether a row of metrics.jsonl was logged before the checkpoint was taken.
+
+    The row is judged by what it says, since an edit may have changed its place in the file.
+    """
     progress = checkpoint["progress"]
     if row["step"] != progress["step"]:
         return row["step"] < progress["step"]
     if row["split"] == "train":
-        return not checkpoint["updater"]["tally"]["sums"]  # no value was waiting to be logged
+        return not checkpoint["updater"]["tally"]["sums"]  # No value was waiting to be logged.
     return "checkpoint" not in row and progress["validated"] == row["step"]

@@ -30,10 +30,19 @@ Reader = Callable[[Path], dict[str, Any]]
 
 @dataclass
 class Start:
-    run: RunFolder | None = None  # to continue in; otherwise a new version is opened
+    """What a run starts from. With no values, it starts afresh in a new version.
+
+    Args:
+        run: The locked folder to continue in. Without one, a new version is opened.
+        path: The checkpoint or state dict to start from.
+        checkpoint: The content of that file.
+        skipped: For each newer checkpoint that did not open, a line that says why.
+    """
+
+    run: RunFolder | None = None
     path: Path | None = None
     checkpoint: dict[str, Any] = field(default_factory=dict)
-    skipped: list[str] = field(default_factory=list)  # why newer checkpoints did not open
+    skipped: list[str] = field(default_factory=list)
 
     @property
     def is_resume(self) -> bool:
@@ -42,35 +51,58 @@ class Start:
 
 
 def find_start(config: ExperimentConfig, group: Group, stack: ExitStack) -> Start:
-    """The main process chooses. It sends the checkpoint too, unless no process may hold that whole."""
+    """Return what the run starts from, the same in every process.
+
+    The main process chooses, and sends its choice with the checkpoint. If the model will be sharded, no
+    process may hold a whole checkpoint, so the main process only verifies the file and each then maps it.
+    """
+
+    def choose_on_main(read: Reader) -> Start:
+        start = choose_start(config, read, stack)
+        restore_lost_status(start)
+        return start
+
     if not will_shard(config, group):
-        return group.run_on_main(lambda: settled(choose_start(config, read_checkpoint, stack)))
+        return group.run_on_main(lambda: choose_on_main(read_checkpoint))
     verify = partial(read_checkpoint, lazily=True, checks=True)
-    start = group.run_on_main(lambda: replace(settled(choose_start(config, verify, stack)), checkpoint={}))
+    start = group.run_on_main(lambda: replace(choose_on_main(verify), checkpoint={}))
     return replace(start, checkpoint=map_checkpoint(start.path)) if start.path else start
 
 
-def settled(start: Start) -> Start:
+def restore_lost_status(start: Start) -> None:
+    """Mark the run as finished if its run.json gives no status and its newest checkpoint is `final`."""
     if start.run and "status" not in start.run.info and start.path and start.path.name == "final":
         log.warning(
             f"run.json of {shown(start.run.path)} gives no status; with `final`, it counts as finished"
         )
         start.run.info["status"] = "finished"
-    return start
 
 
 def choose_start(config: ExperimentConfig, read: Reader, stack: ExitStack) -> Start:
+    """Return the start that `train.checkpoint.resume` asks for, with its checkpoint opened by `read`.
+
+    A run folder that is to be continued stays locked until `stack` closes.
+    """
     resume = config.settings.train.checkpoint.resume
     if config.resumes_by_itself:
-        resume = unfinished_run(config)
+        resume = find_unfinished_run(config)
     if resume is None:
         return Start()
     if resume != "auto" and not is_run(resume):
-        return start_at(resume, config, read, stack)
+        return start_from_checkpoint(resume, config, read, stack)
     run = config.chosen_run() if resume == "auto" else resume
     if run is None:
         log.info(f"no run to resume in {shown(config.home)}; starting afresh")
         return Start()
+    return start_from_run(run, config, read, stack)
+
+
+def start_from_run(run: Path, config: ExperimentConfig, read: Reader, stack: ExitStack) -> Start:
+    """Return a start from the newest checkpoint of this run that opens.
+
+    Raise InputError if the run has checkpoints and none opens. A run with no checkpoint starts afresh: in its
+    folder, or in a new version if it may have finished.
+    """
     start = Start(None if config.settings.fast_dev_run else lock_folder(run, stack))
     if start.run:
         put_back_displaced(checkpoints_of(run, config))
@@ -96,19 +128,23 @@ def choose_start(config: ExperimentConfig, read: Reader, stack: ExitStack) -> St
 
 
 def checkpoints_of(run: Path, config: ExperimentConfig) -> Path:
+    """Return the folder that holds a run's checkpoints."""
     return model_folder(run, config.settings.train.model_saver.dir_path)
 
 
-def unfinished_run(config: ExperimentConfig) -> Path | None:
-    """The newest run with these same settings, unless it has finished or the script was edited since."""
+def find_unfinished_run(config: ExperimentConfig) -> Path | None:
+    """Return the newest run with the same settings as `config`, for a script that resumes by itself.
+
+    Return None if there is no such run, if it has finished, or if the user's code was edited after it.
+    """
     config_text, version = config.yaml(), config.settings.version
     for number, run in reversed(versions(config.home).items()):
         if version in (None, number) and has_settings_of(run, config_text):
             if not is_run(run) or read_info(run).get("status") == "finished":
                 return None
-            if edited := edited_since(run / "code", config.code):
+            if edited_files := edited_since(run / "code", config.code):
                 log.warning(
-                    f"{edited[0].name} was edited after {shown(run)} stopped, so a new version starts; "
+                    f"{edited_files[0].name} was edited after {shown(run)} stopped, so a new version starts; "
                     'to go on with that run instead, set `train.checkpoint.resume` to "auto"'
                 )
                 return None
@@ -117,8 +153,12 @@ def unfinished_run(config: ExperimentConfig) -> Path | None:
     return None
 
 
-def start_at(path: Path, config: ExperimentConfig, read: Reader, stack: ExitStack) -> Start:
-    """Only a run's newest checkpoint goes on in that run's folder, so later work is never overwritten."""
+def start_from_checkpoint(path: Path, config: ExperimentConfig, read: Reader, stack: ExitStack) -> Start:
+    """Return a start from the checkpoint or state dict at `path`.
+
+    Only the newest checkpoint of a run of this experiment goes on in that run's folder. Any other opens a new
+    version, so that later work is never overwritten.
+    """
     if path.name in NEWEST_CHECKPOINT and not path.exists():
         raise InputError(f"there is no checkpoint {path}; `--resume auto` goes on from the newest")
     start = Start(None, path, read(path))
@@ -136,6 +176,7 @@ def start_at(path: Path, config: ExperimentConfig, read: Reader, stack: ExitStac
 
 
 def lock_folder(run: Path, stack: ExitStack) -> RunFolder:
+    """Lock a run folder until `stack` closes, and return it."""
     folder = RunFolder(run)
     stack.callback(folder.release)
     return folder

@@ -7,7 +7,19 @@ from pathlib import Path
 import pytest
 
 import labrig
-from tests.support import AUTO, RUN, assert_same_run, checkpoint, command, log, resumed_at, rows, train
+from tests.support import (
+    AUTO,
+    RUN,
+    assert_same_run,
+    checkpoint,
+    command,
+    log,
+    resumed_at,
+    rows,
+    same,
+    train,
+    weights,
+)
 
 INFO, METRICS = RUN / "run.json", RUN / "metrics.jsonl"
 FALLING = ["structure.measurer={class: Scripted, scores: [0.9, 0.5, 0.4, 0.3]}"]
@@ -65,7 +77,6 @@ def test_a_run_that_may_have_finished_is_not_rewound(project, left):
 
 SAME_ROWS = {
     "windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-    "utf-16": lambda text: text.encode("utf-16"),
     "compact": lambda text: text.replace(": ", ":").rstrip().encode(),
     "padded": lambda text: text.replace(": ", ":     ").encode(),
     "torn": lambda text: text.encode() + b'{"step": 17, "ep\0\0',
@@ -81,6 +92,25 @@ def test_rows_that_were_saved_in_another_way_resume_to_those_of_a_straight_run(s
     METRICS.write_bytes(SAME_ROWS[form](METRICS.read_text()))
     assert_same_run(train(*OFTEN, AUTO).folder, train(*OFTEN).folder)
     assert resumed_at(RUN) == [10]
+
+
+def test_files_in_another_encoding_than_utf_8_never_block_a_resume(stopped_at):
+    stopped_at(11, *OFTEN)
+    for name in ("metrics.jsonl", "run.json", "config.yaml"):
+        (RUN / name).write_text((RUN / name).read_text(), encoding="utf-16")
+    resumed, straight = train(*OFTEN, AUTO), train(*OFTEN)
+    assert resumed_at(RUN) == [11] and same(weights(RUN), weights(straight.folder))
+    assert resumed.history == [row for row in straight.history if row["step"] > 11]
+    assert "metrics.jsonl was changed after the checkpoint" in log()
+
+
+def test_a_byte_order_mark_in_run_json_and_config_yaml_is_no_damage(project):
+    train("train.steps=2")
+    for name in ("run.json", "config.yaml"):
+        (RUN / name).write_text((RUN / name).read_text(), encoding="utf-8-sig")
+    comparison = command("compare", "workspace", "--json")
+    (run,) = json.loads(comparison.stdout)["runs"]
+    assert (run["status"], comparison.stderr) == ("finished", "")
 
 
 @pytest.mark.parametrize("resume", ["auto", RUN / "model/model_epoch_0_minibatch_10"], ids=["here", "branch"])

@@ -1,0 +1,121 @@
+"""Reading a sharded checkpoint's tensors, without running any code that it names."""
+
+import io
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+
+from concern.errors import InputError, RunError
+from concern.files import shown
+from concern.nested import KeyPath, map_leaves
+from concern.shards import UnreadTensor
+from concern.state_dicts import InvalidCheckpoint, has_sound_checksums
+from experiment.checkpoints.shard_metadata import (
+    METADATA_FILE,
+    Chunk,
+    DamagedMetadata,
+    TensorRecord,
+    UnknownMetadata,
+    read_metadata,
+)
+
+SHARD_MARK = "labrig.shards"  # In the index, `(SHARD_MARK, key)` stands for a sharded tensor.
+
+
+def with_unread_tensors(index: dict[str, Any], folder: Path, checks: bool) -> dict[str, Any]:
+    """Return the sharded checkpoint in `folder`: its index, with an UnreadTensor in place of each mark.
+
+    Raise InvalidCheckpoint if a part is missing or damaged. The shards are verified only with `checks`.
+    """
+    shard_folder = folder / PurePosixPath(index["shards"]).name
+    damage = InvalidCheckpoint(f"{shown(folder)} is not whole: one of its shards is truncated or damaged")
+    try:
+        records = read_metadata(shard_folder, index["metadata_checksum"])
+        chunks = [chunk for record in records.values() for chunk in record.chunks.values()]
+        if checks and not all(has_sound_checksums(read_chunk(shard_folder, chunk)) for chunk in chunks):
+            raise damage
+    except PermissionError as error:
+        raise RunError(f"cannot read {shown(Path(error.filename))}: {error.strerror}") from None
+    except FileNotFoundError as error:
+        missing_name = Path(error.filename).name
+        raise InvalidCheckpoint(f"{shown(folder)} is not whole: {missing_name} is missing") from None
+    except (DamagedMetadata, OSError):
+        raise damage from None
+    except UnknownMetadata as error:
+        # This is no InvalidCheckpoint, since a resume would then skip this checkpoint for an older one.
+        raise InputError(
+            f"this labrig does not know the way in which torch wrote `{METADATA_FILE}` of {shown(folder)}: "
+            f"{error}. Upgrade labrig, or install the torch that the run's run.json names"
+        ) from None
+
+    def replace_mark(_: KeyPath, value: Any) -> Any:
+        if not is_mark(value):
+            return value
+        if value[1] not in records:
+            raise damage
+        return StoredTensor(shard_folder, value[1], records[value[1]])
+
+    return map_leaves(index, replace_mark, is_leaf=is_mark)
+
+
+def read_chunk(shard_folder: Path, chunk: Chunk) -> io.BytesIO:
+    """Return the bytes of a chunk, which are an archive as torch.save writes it."""
+    with (shard_folder / chunk.file_name).open("rb") as file:
+        file.seek(chunk.start_byte)
+        return io.BytesIO(file.read(chunk.byte_count))
+
+
+@dataclass(eq=False, repr=False)
+class StoredTensor(UnreadTensor):
+    """A tensor in a folder of shards, which is read only when it is known which part of it is needed."""
+
+    shard_folder: Path
+    key: str
+    record: TensorRecord
+
+    def __post_init__(self) -> None:
+        self.shape, self.dtype = self.record.shape, self.record.dtype
+
+    def read_into(self, target: Tensor) -> Tensor:
+        """Fill `target` with the stored values, and return it. A sharded target reads only what it holds.
+
+        `dcp.load` is not used, since it would unpickle the metadata and wait for the other processes.
+        """
+        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
+        planner.set_up_planner({self.key: target}, self.torch_metadata())
+        for request in planner.create_local_plan().items:
+            assert request.storage_index.offset is not None
+            values = self.load_chunk(self.record.chunks[request.storage_index.offset])
+            for dimension, start in enumerate(request.storage_offsets):
+                values = values.narrow(dimension, start, request.lengths[dimension])
+            destination = planner.resolve_tensor(request).detach()
+            planner.commit_tensor(request, destination.copy_(values))
+        return target
+
+    def torch_metadata(self) -> Metadata:
+        """Return this tensor's record in the form from which torch's planner works out what to read."""
+        chunks = [ChunkStorageMetadata(chunk.offsets, chunk.sizes) for chunk in self.record.chunks.values()]
+        return Metadata({self.key: TensorStorageMetadata(TensorProperties(self.dtype), self.shape, chunks)})
+
+    def load_chunk(self, chunk: Chunk) -> Tensor:
+        """Return the values of one chunk, read with torch's safe loader."""
+        try:
+            return torch.load(read_chunk(self.shard_folder, chunk), map_location="cpu", weights_only=True)
+        except FileNotFoundError:
+            checkpoint = shown(self.shard_folder.parent)
+            raise RunError(f"{checkpoint} was replaced while it was read; try again") from None
+
+
+def is_mark(value: Any) -> bool:
+    """Return whether a value of the index is the pair `(SHARD_MARK, key)` that stands for a tensor."""
+    return type(value) is tuple and len(value) == 2 and isinstance(value[0], str) and value[0] == SHARD_MARK

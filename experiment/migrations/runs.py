@@ -1,0 +1,27 @@
+"""Brings a run's run.json to today's layout, as it is read.
+
+Its key `format` numbers the layout. Every release so far has written format 1, and the same rows in
+metrics.jsonl, so there is no step to take yet. The first one belongs in `upgrade_run_info`.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from concern.errors import InputError
+from concern.files import shown
+
+RUN_INFO_FORMAT = 1
+
+
+class NewerRunInfo(InputError):
+    """A run.json was written by a later release, whose keys may mean something else."""
+
+
+def upgrade_run_info(info: dict[str, Any], file: Path) -> dict[str, Any]:
+    """Return the values of a run.json in today's layout. Raise NewerRunInfo if its format is a later one."""
+    stored_format = info.get("format")  # The file may have been edited, so any key can be missing.
+    if isinstance(stored_format, int) and stored_format > RUN_INFO_FORMAT:
+        raise NewerRunInfo(
+            f"{shown(file)} has format {stored_format}, from a newer labrig; upgrade to open it"
+        )
+    return info
