@@ -11,9 +11,10 @@ from concern.shards import is_sharded, local, placed_like
 
 
 class WeightAverage:
-    """Covers the parameters and the norm layers' statistics. With no `decay` it does nothing.
+    """An exponential moving average of a model's parameters and of its norm layers' statistics.
 
-    Other buffers keep their latest values: the mean of masks, counters or unit vectors is none of those.
+    With no `decay` it does nothing. Other buffers keep their latest values, since the mean of masks, counters
+    or unit vectors is none of those.
     """
 
     def __init__(self, model: nn.Module, decay: float | None) -> None:
@@ -22,7 +23,10 @@ class WeightAverage:
         self.values: dict[str, Tensor] = {}
 
     def model_tensors(self) -> dict[str, Tensor]:
-        # Collected each time, since a module may replace a tensor rather than write into it.
+        """Return the model's tensors that are averaged, by name.
+
+        They are collected at each call, since a module may replace a tensor rather than write into it.
+        """
         tensors: dict[str, Tensor] = dict(self.model.named_parameters())
         for name, module in self.model.named_modules():
             if getattr(module, "track_running_stats", False):
@@ -30,7 +34,10 @@ class WeightAverage:
         return {name: tensor.detach() for name, tensor in tensors.items() if can_average(tensor)}
 
     def pairs(self) -> dict[str, tuple[Tensor, Tensor]]:
-        """Each average with the model's tensor. That of a new or resized tensor starts from its value."""
+        """Return each average with the model's tensor, by name.
+
+        The average of a tensor that is new or has changed its shape starts from the tensor's value.
+        """
         pairs = {}
         for name, tensor in self.model_tensors().items():
             if name not in self.values or self.values[name].shape != tensor.shape:
@@ -40,6 +47,7 @@ class WeightAverage:
         return pairs
 
     def local_pairs(self) -> list[tuple[Tensor, Tensor]]:
+        """Return each average with the model's tensor. Of sharded ones, return this process's parts."""
         return [(local(average), local(tensor)) for average, tensor in self.pairs().values()]
 
     def restart(self) -> None:
@@ -49,37 +57,39 @@ class WeightAverage:
             self.pairs()
 
     def update(self) -> None:
+        """Move the average towards the model's present weights. This is called after each step."""
         if not self.decay:
             return
         if not self.values:
-            self.restart()  # from the first step's weights, so the random start leaves no trace
+            self.restart()  # Starting after the first step, the average has no trace of the random weights.
             return
         pairs = self.local_pairs()
-        averages, tensors = [average for average, _ in pairs], [one.to(mean.dtype) for mean, one in pairs]
+        averages = [average for average, _ in pairs]
+        tensors = [tensor.to(average.dtype) for average, tensor in pairs]
         get_ema_multi_avg_fn(self.decay)(averages, tensors, None)
 
     def copy_to_model(self) -> None:
+        """Overwrite the model's weights with their averages, if there are any yet."""
         if not self.values:
             return
         for average, tensor in self.local_pairs():
-            tensor.copy_(average.where(average.isfinite(), tensor))  # a weight of -inf averages to NaN
+            tensor.copy_(average.where(average.isfinite(), tensor))  # A weight of -inf averages to NaN.
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Inside, the model holds the averaged weights."""
-        trained = (
-            {name: tensor.clone() for name, tensor in self.model_tensors().items()} if self.values else {}
-        )
+        """Inside the block, the model holds the averaged weights. Afterwards it has the trained ones back."""
+        tensors = self.model_tensors() if self.values else {}
+        trained_weights = {name: tensor.clone() for name, tensor in tensors.items()}
         self.copy_to_model()
         try:
             yield
         finally:
             for name, tensor in self.model_tensors().items():
-                if name in trained:
-                    tensor.copy_(trained[name])
+                if name in trained_weights:
+                    tensor.copy_(trained_weights[name])
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Only the averages that the model's own dtype would round. A checkpoint's `model` has the rest."""
+        """Return the averages that the model's dtype would round. A checkpoint's `model` has the rest."""
         pairs = self.pairs() if self.values else {}
         return {
             name: average
@@ -89,11 +99,15 @@ class WeightAverage:
         }
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        """The model must hold the averaged weights."""
+        """Restore the averages from the model, which must hold the averaged weights, and from `state`.
+
+        `state` has the more precise values of those that the model's dtype has rounded.
+        """
         self.restart()
         for name in state.keys() & self.values.keys():
             self.values[name].copy_(placed_like(self.values[name], state[name]))
 
 
 def can_average(tensor: Tensor) -> bool:
+    """Return whether the tensor is dense, and holds floating-point or complex numbers."""
     return tensor.layout == torch.strided and (tensor.is_floating_point() or tensor.is_complex())

@@ -1,4 +1,4 @@
-"""Parameter groups that join an optimizer during a run: those of unfrozen parameters, and a hook's own."""
+"""Parameter groups that join an optimizer during a run: those of unfrozen parameters, and a hook's."""
 
 import logging
 from typing import Any
@@ -13,66 +13,92 @@ log = logging.getLogger("labrig")
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    """Return the parameters of all of the optimizer's groups, in order."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 class AddedGroups:
-    """Of one optimizer."""
+    """The parameter groups that were added to one optimizer during the run."""
 
     def __init__(self, optimizer: Optimizer, scheduler: OptimizerScheduler) -> None:
         self.optimizer = optimizer
         self.scheduler = scheduler
-        self.built = len(optimizer.param_groups)
+        self.built_count = len(optimizer.param_groups)
+        # An optimizer that a Trainer made by hand has no module, and so takes in no unfrozen parameters.
         self.module = scheduler.made_for.get(optimizer, nn.Module())
-        self.frozen = [parameter for parameter in self.module.parameters() if not parameter.requires_grad]
-        self.from_file: set[int] = set()  # the indices of the added groups that have the file's options
+        self.frozen_parameters = [
+            parameter for parameter in self.module.parameters() if not parameter.requires_grad
+        ]
+        self.from_file: set[int] = set()  # These are the indices of added groups with the file's options.
 
-    def add_unfrozen(self, taken: set[Tensor]) -> None:
-        """Add the parameters that have been unfrozen, except those that an optimizer has `taken` already."""
-        unfrozen = [one for one in self.frozen if one.requires_grad and one not in taken]
-        self.frozen = [one for one in self.frozen if not one.requires_grad]
-        if unfrozen:
-            self.add_from_file(unfrozen)
-            log.info(f"{sum(one.numel() for one in unfrozen):,} unfrozen parameters are trained from now on")
+    def add_unfrozen(self, optimized_parameters: set[Tensor]) -> None:
+        """Add the parameters that have been unfrozen, except those that some optimizer has already."""
+        new_parameters = [
+            parameter
+            for parameter in self.frozen_parameters
+            if parameter.requires_grad and parameter not in optimized_parameters
+        ]
+        self.frozen_parameters = [
+            parameter for parameter in self.frozen_parameters if not parameter.requires_grad
+        ]
+        if new_parameters:
+            self.add_from_file(new_parameters)
+            count = sum(parameter.numel() for parameter in new_parameters)
+            log.info(f"{count:,} unfrozen parameters are trained from now on")
 
     def add_from_file(self, parameters: list[Any]) -> None:
-        for group in self.scheduler.grouped(parameters, self.module):
+        """Add these parameters to the optimizer, in groups with the options that the file gives them."""
+        for group in self.scheduler.split_into_groups(parameters, self.module):
             self.from_file.add(len(self.optimizer.param_groups))
             self.optimizer.add_param_group(group)
         choose_kernels(self.optimizer, self.module)
 
     def state_dict(self, configured: list[dict[str, Any]]) -> list[dict[str, Any] | None]:
-        """For each added group, the options that a hook gave it, or None if it has the file's."""
+        """Return, for each added group, the options that a hook gave it, or None if it has the file's.
+
+        `configured` has the options of all the optimizer's groups before any schedule.
+        """
         defaults = self.optimizer.defaults
-        return [
-            None
-            if index in self.from_file
-            else {key: value for key, value in options.items() if value != defaults.get(key)}
-            for index, options in enumerate(configured)
-            if index >= self.built
-        ]
+        states: list[dict[str, Any] | None] = []
+        for index, options in enumerate(configured[self.built_count :], self.built_count):
+            if index in self.from_file:
+                states.append(None)
+            else:
+                states.append({key: value for key, value in options.items() if value != defaults.get(key)})
+        return states
 
     def restore(self, groups: list[tuple[list[Any], dict[str, Any] | None]]) -> None:
-        """Add the groups that a checkpoint had, each as its parameters and its options."""
+        """Add the groups of a checkpoint again. Each is its parameters, and its item from `state_dict`."""
         for parameters, options in groups:
-            present = set(parameters_of(self.optimizer))  # if the file no longer freezes them
-            if not (missing := [one for one in parameters if one not in present]):
+            # If the file has stopped freezing a parameter, the optimizer has it already.
+            present_parameters = set(parameters_of(self.optimizer))
+            missing_parameters = [
+                parameter for parameter in parameters if parameter not in present_parameters
+            ]
+            if not missing_parameters:
                 continue
             if options is None:
-                self.add_from_file(missing)
+                self.add_from_file(missing_parameters)
             else:
-                self.optimizer.add_param_group(options | {"params": missing})
+                self.optimizer.add_param_group(options | {"params": missing_parameters})
         if groups:
-            ignore_repeats(self.optimizer, {one for parameters, _ in groups for one in parameters})
+            ignore_repeats(
+                self.optimizer, {parameter for parameters, _ in groups for parameter in parameters}
+            )
 
 
-def ignore_repeats(optimizer: Any, restored: set[Tensor]) -> None:
-    """A hook that does not remember having added its group adds it again after a resume."""
-    add = optimizer.add_param_group
+def ignore_repeats(optimizer: Any, restored_parameters: set[Tensor]) -> None:
+    """Make the optimizer's `add_param_group` ignore a group whose parameters a resume has added already.
+
+    A hook that does not remember having added its group adds it again after a resume, which torch refuses.
+    """
+    add_param_group = optimizer.add_param_group
 
     def add_unless_restored(group: dict[str, Any]) -> None:
-        given = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
-        if not (given and restored.issuperset(one[1] if isinstance(one, tuple) else one for one in given)):
-            add(group | {"params": given})
+        entries = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+        # An entry may be a pair of a name and a parameter, as `named_parameters` gives them.
+        parameters = [entry[1] if isinstance(entry, tuple) else entry for entry in entries]
+        if not (parameters and restored_parameters.issuperset(parameters)):
+            add_param_group(group | {"params": entries})
 
     optimizer.add_param_group = add_unless_restored

@@ -4,13 +4,15 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from experiment.optim.groups import parameters_of
-from experiment.optim.kernels import needs_closure
-from experiment.optim.trial import OptimizerError
+from experiment.optim.closures import needs_closure
+from experiment.optim.errors import OptimizerError
 
 
 class JointOptimizer:
-    """To a step it is one optimizer, so the gradient is summed, unscaled, clipped and skipped as a whole."""
+    """Several optimizers that look like one to the training step.
+
+    So their gradient is summed, unscaled, clipped and skipped as a whole.
+    """
 
     def __init__(self, by_name: dict[str, Optimizer]) -> None:
         self.joined = list(by_name.values())
@@ -20,7 +22,7 @@ class JointOptimizer:
                     f"{type(member).__name__} computes the loss again, so it cannot share an update with "
                     "other optimizers; use it alone, or choose another"
                 )
-        parameters = [one for member in self.joined for one in parameters_of(member)]
+        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         if len(set(parameters)) < len(parameters):
             raise OptimizerError(
                 f"the optimizers {list(by_name)} share a parameter, so they cannot share an update; "
@@ -29,8 +31,14 @@ class JointOptimizer:
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
+        """The parameter groups of all the joined optimizers."""
         return [group for member in self.joined for group in member.param_groups]
 
     def step(self) -> None:
         for member in self.joined:
             member.step()
+
+
+def members_of(optimizer: Any) -> list[Any]:
+    """Return the optimizers inside a JointOptimizer, or a list of just this optimizer if it is any other."""
+    return optimizer.joined if isinstance(optimizer, JointOptimizer) else [optimizer]

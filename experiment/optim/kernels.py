@@ -1,10 +1,8 @@
 """The faster forms of torch's usual optimizers, and skipping a step that is not finite."""
 
-import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,33 +10,42 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-USUAL = (SGD, Adam, AdamW)
-FEW = 8  # tensors, for which a plain loop is as fast
+from experiment.optim.closures import needs_closure as needs_closure
+from experiment.optim.joint import members_of
+
+USUAL_OPTIMIZERS = (SGD, Adam, AdamW)
+FEW_TENSORS = 8  # Up to this many, a plain loop over the parameters is as fast as `foreach`.
 
 
 def choose_kernels(optimizer: Optimizer, model: nn.Module) -> None:
-    """Unless the file chose: `fused` on CUDA, and on the CPU `foreach`, which gives the plain loop's bits."""
-    if type(optimizer) not in USUAL:
+    """Switch the groups of SGD, Adam or AdamW to faster kernels, unless the file has chosen some.
+
+    On CUDA those are the `fused` ones. On the CPU they are `foreach`, which gives the plain loop's bits.
+    """
+    if type(optimizer) not in USUAL_OPTIMIZERS:
         return
-    has_sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
+    # Fused kernels fail on sparse gradients, so a layer that may give some rules them out.
+    may_be_sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
     for group in optimizer.param_groups:
         parameters = group["params"]
         if group["foreach"] is not None or group["fused"] is not None or group["differentiable"]:
             continue
-        if all(one.is_cpu for one in parameters):
-            # In half precision it rounds otherwise. Left unset, torch would decide again at each step.
-            group["foreach"] = len(parameters) > FEW and all(one.itemsize >= 4 for one in parameters)
-        elif all(one.is_cuda and one.is_floating_point() for one in parameters):
-            can_fuse = not has_sparse and not group.get("dampening")
+        if all(parameter.is_cpu for parameter in parameters):
+            # In half precision, `foreach` rounds differently. Unset, torch would decide again at each step.
+            has_half_precision = any(parameter.itemsize < 4 for parameter in parameters)
+            group["foreach"] = len(parameters) > FEW_TENSORS and not has_half_precision
+        elif all(parameter.is_cuda and parameter.is_floating_point() for parameter in parameters):
+            can_fuse = not may_be_sparse and not group.get("dampening")
             group["fused"] = True if can_fuse else None
     if type(optimizer) is SGD and any(group["fused"] for group in optimizer.param_groups):
         optimizer.register_step_pre_hook(start_momentum)
 
 
 def start_momentum(optimizer: Optimizer, *arguments: Any) -> None:
-    """Fused SGD fails on a parameter that is first used later than the rest, and on a skipped first step.
+    """Give each parameter of a fused SGD that has a gradient but no momentum buffer a buffer of zeros.
 
-    Without dampening, a momentum of zeros is the same as none.
+    Fused SGD otherwise fails on a parameter that is first used later than the rest, and on a skipped first
+    step. Without dampening, a momentum of zeros is the same as none.
     """
     for group in optimizer.param_groups:
         if not (group["fused"] and group.get("momentum")) or group["dampening"]:
@@ -49,12 +56,12 @@ def start_momentum(optimizer: Optimizer, *arguments: Any) -> None:
 
 
 def step_if_finite(optimizer: Any, values: list[Tensor], *closure: Any) -> Tensor | bool:
-    """Take the optimizer's step unless one of the values is not finite. Returns whether it was skipped.
+    """Take the optimizer's step unless one of the values is not finite. Return whether it was skipped.
 
     Fused kernels decide on the device, and the answer is then a tensor. For any other optimizer the host
     has to read the values.
     """
-    members = getattr(optimizer, "joined", (optimizer,))
+    members = members_of(optimizer)
     if not all(map(can_skip_on_device, members)):
         is_finite = math.isfinite(sum(map(float, values)))
         if is_finite:
@@ -63,7 +70,7 @@ def step_if_finite(optimizer: Any, values: list[Tensor], *closure: Any) -> Tenso
     skipped = ~torch.stack(values).isfinite().all()
     for member in members:
         start_momentum(member)
-        member.found_inf = skipped.float()  # the flag through which torch's GradScaler skips a fused step
+        member.found_inf = skipped.float()  # torch's GradScaler skips a fused step through this flag too.
         try:
             member.step()
         finally:
@@ -73,7 +80,7 @@ def step_if_finite(optimizer: Any, values: list[Tensor], *closure: Any) -> Tenso
 
 @contextmanager
 def option_replaced(groups: list[dict[str, Any]], key: str, values: list[Any]) -> Iterator[None]:
-    """Inside, each of an optimizer's groups has one of these values for the option."""
+    """Inside the block, set the option `key` of each parameter group to its value from `values`."""
     originals = [group[key] for group in groups]
     for group, value in zip(groups, values, strict=True):
         group[key] = value
@@ -85,23 +92,18 @@ def option_replaced(groups: list[dict[str, Any]], key: str, values: list[Any]) -
 
 
 def float32_rates(optimizer: Optimizer) -> AbstractContextManager[None]:
-    """A CUDA graph holds a fused optimizer's rates as float32. Rounded alike, an eager step has its bits."""
-    groups = [one for one in optimizer.param_groups if one.get("fused") and isinstance(one.get("lr"), float)]
+    """Return a context in which the learning rates of the optimizer's fused groups are rounded to float32.
+
+    A CUDA graph holds those rates as float32, so with this rounding an eager step gives a graph's bits.
+    """
+    groups = [
+        group for group in optimizer.param_groups if group.get("fused") and isinstance(group.get("lr"), float)
+    ]
     return option_replaced(groups, "lr", [float(np.float32(group["lr"])) for group in groups])
 
 
-def needs_closure(optimizer: Optimizer) -> bool:
-    """Whether its step computes the loss again, as that of LBFGS does."""
-    return requires_closure(type(optimizer).step)
-
-
-@cache
-def requires_closure(step: Callable[..., Any]) -> bool:
-    closure = inspect.signature(step).parameters.get("closure")
-    return closure is not None and closure.default is closure.empty
-
-
 def can_skip_on_device(optimizer: Optimizer) -> bool:
-    if type(optimizer) not in USUAL:
+    """Return whether all of the optimizer's kernels are fused, and can skip a step without the host."""
+    if type(optimizer) not in USUAL_OPTIMIZERS:
         return False
     return all(group["fused"] and not group.get("dampening") for group in optimizer.param_groups)

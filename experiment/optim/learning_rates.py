@@ -24,18 +24,12 @@ class ScheduleDefaults:
 
 
 def nested(schedule: LearningRate | None) -> list[LearningRate]:
-    """A schedule and those that it wraps."""
+    """Return a schedule and those that it wraps, the outermost first. Only a warm-up wraps another."""
     if schedule is None:
         return []
     if isinstance(schedule, Warmup):
         return [schedule, *nested(schedule.origin_lr)]
     return [schedule]
-
-
-def bind(schedule: LearningRate, defaults: ScheduleDefaults) -> None:
-    for one in nested(schedule):
-        if isinstance(one, Schedule):
-            one.bind(defaults)
 
 
 @dataclass(kw_only=True)
@@ -49,17 +43,21 @@ class Schedule:
     lr: NonNegativeFloat | None = None
 
     def bind(self, defaults: ScheduleDefaults) -> None:
-        self.lr = defaults.lr if self.lr is None else self.lr
+        """Take from the run what the file left out. This is called once the optimizer has been built."""
+        if self.lr is None:
+            self.lr = defaults.lr
 
     def get_learning_rate(self, epoch: int, step: int) -> float:
         assert self.lr is not None
         return self.lr * self.multiple(epoch, step)
 
     def multiple(self, epoch: int, step: int) -> float:
+        """Return the factor by which the starting rate is multiplied at this position."""
         return 1.0
 
-    def length(self, own: int | None, of_run: int | None, unit: str) -> int:
-        if not (length := own or of_run):
+    def require_length(self, declared_length: int | None, run_length: int | None, unit: str) -> int:
+        """Return the schedule's length from the file, or else the run's. Raise InputError without either."""
+        if not (length := declared_length or run_length):
             raise InputError(
                 f"the run's length in {unit} is unknown; give {type(self).__name__} its `{unit}`"
             )
@@ -84,10 +82,10 @@ class DecayLearningRate(Schedule):
 
     def bind(self, defaults: ScheduleDefaults) -> None:
         super().bind(defaults)
-        self.span = self.length(self.epochs, defaults.epochs, "epochs")
+        self.length = self.require_length(self.epochs, defaults.epochs, "epochs")
 
     def multiple(self, epoch: int, step: int) -> float:
-        return max(1 - epoch / (self.span + 1), 0) ** self.factor
+        return max(1 - epoch / (self.length + 1), 0) ** self.factor
 
 
 @dataclass(kw_only=True)
@@ -104,10 +102,10 @@ class CosineLearningRate(Schedule):
 
     def bind(self, defaults: ScheduleDefaults) -> None:
         super().bind(defaults)
-        self.span = self.length(self.steps, defaults.steps, "steps")
+        self.length = self.require_length(self.steps, defaults.steps, "steps")
 
     def multiple(self, epoch: int, step: int) -> float:
-        return (1 + math.cos(math.pi * min(step / self.span, 1))) / 2
+        return (1 + math.cos(math.pi * min(step / self.length, 1))) / 2
 
     def get_learning_rate(self, epoch: int, step: int) -> float:
         return super().get_learning_rate(epoch, step) + self.min_lr * (1 - self.multiple(epoch, step))
@@ -143,6 +141,7 @@ class PiecewiseConstantLearningRate:
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        """Yield an objection if the boundaries do not rise, or do not fit the number of values."""
         boundaries, values = arguments["boundaries"], arguments["values"]
         if len(values) != len(boundaries) + 1:
             problem = f"{len(boundaries)} boundaries need {len(boundaries) + 1} values, not {len(values)}"
@@ -212,6 +211,7 @@ class ReduceOnPlateau(Schedule, PlateauCounter):
     reductions = 0
 
     def after_validation(self, trainer: Any, scores: Scores) -> None:
+        """Lower the rate if this validation is the last of `patience` in a row without improvement."""
         if self.count_plateau(scores, trainer.step, trainer.settings.model_saver.best) >= self.patience:
             self.reductions += 1
             self.best.since = 0

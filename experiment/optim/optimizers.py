@@ -13,22 +13,26 @@ from concern.tensors import map_values
 from experiment.model.layout import laid_out_like
 from experiment.model.weights import first_few
 from experiment.optim.groups import AddedGroups, parameters_of
-from experiment.optim.named_schedulers import SchedulerRates
-from experiment.optim.rates import rates_by_name
+from experiment.optim.rates import RateDriver
 from experiment.optim.settings import OptimizerScheduler
 
 log = logging.getLogger("labrig")
 
-# What torch's optimizers keep for a parameter only if an option is on.
+# While one of these options is on, torch's optimizers keep one more tensor for each parameter.
 STATE_OF_OPTION = {"amsgrad": "max_exp_avg_sq", "centered": "grad_avg", "momentum": "momentum_buffer"}
 
 
 def options_of(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return a copy of each parameter group without its `params`."""
     return [{key: value for key, value in group.items() if key != "params"} for group in groups]
 
 
 class Optimizers:
-    """`configured` holds the options of each group as they were before any schedule."""
+    """The optimizers of a run, with their schedules and the groups that are added to them during the run.
+
+    `configured` holds, by the optimizer's name, the options of each group as they were before any schedule.
+    `hooks` lists the schedules that the loop must call like any other hook.
+    """
 
     def __init__(
         self,
@@ -40,55 +44,58 @@ class Optimizers:
     ) -> None:
         self.by_name = by_name
         self.model = model
-        self.names = {parameter: name for name, parameter in model.named_parameters()}
+        self.parameter_names = {parameter: name for name, parameter in model.named_parameters()}
         self.configured = {name: options_of(optimizer.param_groups) for name, optimizer in by_name.items()}
-        self.added = {name: AddedGroups(optimizer, scheduler) for name, optimizer in by_name.items()}
-        self.reported: set[Tensor] = set()  # as having a gradient and no optimizer
-        self.rates = rates_by_name(by_name, self.configured, scheduler, epochs, steps)
-        self.schedules = list(dict.fromkeys(self.rates.values()))  # one may drive several optimizers
-        self.score_followers = {
-            name: one
-            for name, one in self.rates.items()
-            if isinstance(one, SchedulerRates) and one.follows_scores
-        }
+        self.added_groups = {name: AddedGroups(optimizer, scheduler) for name, optimizer in by_name.items()}
+        self.reported: set[Tensor] = set()  # A warning has said that these have a gradient and no optimizer.
+        self.rate_driver = RateDriver(by_name, self.configured, scheduler, epochs, steps)
+        self.hooks = self.rate_driver.hooks()
+        self.score_followers = self.rate_driver.plateau_schedulers()
+        self.schedules = self.rate_driver.distinct_schedules
 
     def set_learning_rates(self, epoch: int, step: int) -> None:
-        for schedule in self.schedules:
-            schedule.move_to(epoch, step)
+        """Set each optimizer's rates for the update that follows `step` finished ones, in this epoch."""
+        self.rate_driver.move_to(epoch, step)
 
     def take_up_new_parameters(self) -> None:
-        """Hooks may have unfrozen parameters, or added groups. Both train, and follow the schedule."""
-        for name, added in self.added.items():
-            if added.frozen and any(parameter.requires_grad for parameter in added.frozen):
-                added.add_unfrozen(self.all_parameters())
-            if len(added.optimizer.param_groups) > (known := len(self.configured[name])):
-                self.configured[name] += options_of(added.optimizer.param_groups[known:])
-                if name in self.rates:
-                    self.rates[name].set_groups(added.optimizer, known)
+        """Give the optimizers the parameters that a hook has unfrozen, and schedule every new group.
+
+        A group is new if it holds those parameters, or if a hook has added it with `add_param_group`.
+        """
+        for name, added_groups in self.added_groups.items():
+            frozen_parameters = added_groups.frozen_parameters
+            if frozen_parameters and any(parameter.requires_grad for parameter in frozen_parameters):
+                added_groups.add_unfrozen(self.all_parameters())
+            groups, known_count = added_groups.optimizer.param_groups, len(self.configured[name])
+            if len(groups) > known_count:
+                self.configured[name] += options_of(groups[known_count:])
+                self.rate_driver.update_groups(name, known_count)
 
     def all_parameters(self) -> set[Tensor]:
+        """Return the parameters that any of the optimizers has."""
         return {parameter for optimizer in self.by_name.values() for parameter in parameters_of(optimizer)}
 
     def without_optimizer(self) -> dict[str, Tensor]:
-        """The parameters that have a gradient, which no optimizer takes."""
-        taken = self.all_parameters()
+        """Return the model's parameters that have a gradient but are in no optimizer, by name."""
+        optimized_parameters = self.all_parameters()
         return {
             name: parameter
             for name, parameter in self.model.named_parameters()
-            if parameter.grad is not None and parameter not in taken
+            if parameter.grad is not None and parameter not in optimized_parameters
         }
 
     def warn_of_unused_gradients(self) -> None:
-        strays = self.without_optimizer()
-        if names := [name for name, parameter in strays.items() if parameter not in self.reported]:
-            self.reported.update(strays.values())
+        """Warn of parameters that have a gradient but are in no optimizer, once for each."""
+        parameters = self.without_optimizer()
+        if names := [name for name, parameter in parameters.items() if parameter not in self.reported]:
+            self.reported.update(parameters.values())
             log.warning(
                 f"these parameters get a gradient, but no optimizer of the run has them: {first_few(names)}. "
                 "Give them to one, or list them under `train.frozen`"
             )
 
     def learning_rates(self) -> dict[str, float]:
-        """As they are logged: `lr`, `lr_1` and so on, after the optimizer's name if it has one."""
+        """Return each group's rate under its name in the log: `lr`, `lr_1` and so on, or as in `body/lr`."""
         rates = {}
         for name, optimizer in self.by_name.items():
             prefix = f"{name}/" if name else ""
@@ -97,26 +104,35 @@ class Optimizers:
                     rates[f"{prefix}lr_{index}" if index else f"{prefix}lr"] = float(group["lr"])
         return rates
 
-    def layout(self, optimizer: Optimizer) -> list[list[str]]:
-        """The names of the parameters in each group."""
+    def names_in_groups(self, optimizer: Optimizer) -> list[list[str]]:
+        """Return the names of the parameters in each of the optimizer's groups.
+
+        A parameter from outside the model is named by its place, as in `#1.0`.
+        """
         return [
             [
-                self.names.get(parameter, f"#{number}.{index}")
+                self.parameter_names.get(parameter, f"#{number}.{index}")
                 for index, parameter in enumerate(group["params"])
             ]
             for number, group in enumerate(optimizer.param_groups)
         ]
 
     def state_dict(self) -> dict[str, Any]:
+        """Return what a checkpoint holds under `optimizers`.
+
+        Beside torch's state dict, each has its parameters' names and its configured options, by which a
+        resume fits the state to a changed experiment file.
+        """
         states = {}
         for name, optimizer in self.by_name.items():
             configured = self.configured.get(name, [])
-            configured = configured + options_of(optimizer.param_groups[len(configured) :])  # added just now
+            # A hook may have added groups since `take_up_new_parameters` last looked.
+            configured = configured + options_of(optimizer.param_groups[len(configured) :])
             states[name] = {
                 "class": type(optimizer).__name__,
-                "parameters": self.layout(optimizer),
+                "parameters": self.names_in_groups(optimizer),
                 "configured": configured,
-                "added": self.added[name].state_dict(configured) if name in self.added else [],
+                "added": self.added_groups[name].state_dict(configured) if name in self.added_groups else [],
                 "state_dict": optimizer.state_dict(),
             }
             if name in self.score_followers:
@@ -124,89 +140,93 @@ class Optimizers:
         return states
 
     def load_state_dict(self, states: dict[str, Any]) -> None:
+        """Restore each optimizer from the state of its name. One whose class has changed starts afresh."""
         for name in states.keys() - self.by_name.keys():
             log.warning(f"the run no longer builds the optimizer `{name}`; its state is left behind")
         for name, optimizer in self.by_name.items():
-            saved = states.get(name)
-            if saved is None or saved["class"] != type(optimizer).__name__:
+            saved_state = states.get(name)
+            if saved_state is None or saved_state["class"] != type(optimizer).__name__:
                 log.warning(f"the checkpoint has no state for {type(optimizer).__name__}; it starts afresh")
                 continue
-            self.restore_added_groups(name, saved)
-            if saved["parameters"] == self.layout(optimizer):
-                self.load_alike(optimizer, saved, self.configured[name])
+            self.restore_added_groups(name, saved_state)
+            if saved_state["parameters"] == self.names_in_groups(optimizer):
+                self.load_into_same_groups(optimizer, saved_state, self.configured[name])
             else:
-                self.load_regrouped(optimizer, saved)
-            complete_state(optimizer)
-            if name in self.score_followers and "plateau" in saved:
-                self.score_followers[name].restore(saved["plateau"])
+                self.load_into_changed_groups(optimizer, saved_state)
+            add_missing_state(optimizer)
+            if name in self.score_followers and "plateau" in saved_state:  # The scheduler may be new.
+                self.score_followers[name].load_record(saved_state["plateau"])
 
-    def restore_added_groups(self, name: str, saved: dict[str, Any]) -> None:
-        # A checkpoint without `added` has no record of unfreezing, and `configured` lacks those groups.
-        added = saved.get(
-            "added", options_of(saved["state_dict"]["param_groups"][len(saved["configured"]) :])
-        )
-        named, groups = dict(self.model.named_parameters()), []
-        for names, options in zip(
-            saved["parameters"][len(saved["parameters"]) - len(added) :], added, strict=True
-        ):
-            if not named.keys() >= set(names):
+    def restore_added_groups(self, name: str, saved_state: dict[str, Any]) -> None:
+        """Add to the optimizer `name` the groups that had been added to it before the checkpoint."""
+        parameters = dict(self.model.named_parameters())
+        built_count = len(saved_state["parameters"]) - len(saved_state["added"])
+        groups = []
+        for names, options in zip(saved_state["parameters"][built_count:], saved_state["added"], strict=True):
+            if not parameters.keys() >= set(names):
                 log.warning(
                     "a group that was added to the optimizer has parameters from outside the model, and its "
                     "state is lost; make them in the model, or in a Trainer's `build_optimizers`"
                 )
                 continue
-            groups.append(([named[one] for one in names], options))
-            if "added" not in saved:
-                for one in names:
-                    named[one].requires_grad_(True)
-        self.added[name].restore(groups)
-        self.configured[name][:] = options_of(self.by_name[name].param_groups)  # its schedule has the list
+            groups.append(([parameters[parameter_name] for parameter_name in names], options))
+        self.added_groups[name].restore(groups)
+        # The list is changed in place, since the optimizer's schedule holds it too.
+        self.configured[name][:] = options_of(self.by_name[name].param_groups)
 
-    def load_alike(
-        self, optimizer: Optimizer, saved: dict[str, Any], configured: list[dict[str, Any]]
+    def load_into_same_groups(
+        self, optimizer: Optimizer, saved_state: dict[str, Any], configured: list[dict[str, Any]]
     ) -> None:
-        """Loading brings back the old options too. Where the file has changed one, the file wins."""
-        groups = saved["state_dict"]["param_groups"]
-        for group, old, new in zip(groups, saved["configured"], configured, strict=False):
-            group.update({key: value for key, value in new.items() if old.get(key) != value})
-        load_state(optimizer, saved["state_dict"])
+        """Load the saved state of an optimizer whose groups hold the same parameters as they did.
 
-    def load_regrouped(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
-        """After `frozen` or `parameter_groups` changed, each parameter still gets its own state."""
-        old_names = [name for group in saved["parameters"] for name in group]
-        by_name = {old_names[index]: state for index, state in saved["state_dict"]["state"].items()}
-        names = [name for group in self.layout(optimizer) for name in group]
+        Loading brings back the saved options too. Where the file has changed one since, the file wins.
+        """
+        groups = saved_state["state_dict"]["param_groups"]
+        for group, old_options, new_options in zip(
+            groups, saved_state["configured"], configured, strict=False
+        ):
+            group.update({key: value for key, value in new_options.items() if old_options.get(key) != value})
+        load_state(optimizer, saved_state["state_dict"])
+
+    def load_into_changed_groups(self, optimizer: Optimizer, saved_state: dict[str, Any]) -> None:
+        """Give each parameter its saved state by its name, after `frozen` or `parameter_groups` changed."""
+        old_names = [name for group in saved_state["parameters"] for name in group]
+        by_name = {old_names[index]: state for index, state in saved_state["state_dict"]["state"].items()}
+        names = [name for group in self.names_in_groups(optimizer) for name in group]
         state = {index: by_name[name] for index, name in enumerate(names) if name in by_name}
         load_state(optimizer, {**optimizer.state_dict(), "state": state})
 
 
 def load_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-    """Torch casts a parameter's state to the parameter's dtype, which would round counts and precise sums."""
+    """Load an optimizer's state dict, with each tensor sharded and laid out in memory like its parameter.
+
+    Each tensor keeps its saved dtype. Torch casts it to the parameter's, which would round counts and sums.
+    """
     parameters = parameters_of(optimizer)
-    state_dict = state_dict | {
-        "state": {
-            index: map_values(partial(state_placed_like, parameters[index]), state)
-            if index in range(len(parameters))
-            else state
-            for index, state in state_dict["state"].items()
-        }
-    }
-    optimizer.load_state_dict(state_dict)
+    states = dict(state_dict["state"])  # It may also have entries that belong to no parameter.
     for index, parameter in enumerate(parameters):
-        saved = state_dict["state"].get(index, {})
+        if index in states:
+            states[index] = map_values(partial(state_placed_like, parameter), states[index])
+    optimizer.load_state_dict(state_dict | {"state": states})
+    for index, parameter in enumerate(parameters):
         for key, value in optimizer.state.get(parameter, {}).items():
-            if torch.is_tensor(value) and torch.is_tensor(saved.get(key)) and value.dtype != saved[key].dtype:
-                optimizer.state[parameter][key] = value = saved[key].to(value.device)
-            if torch.is_tensor(value):
-                optimizer.state[parameter][key] = laid_out_like(parameter, value)
+            if not torch.is_tensor(value):
+                continue
+            saved_value = states.get(index, {}).get(key)
+            if torch.is_tensor(saved_value) and saved_value.dtype != value.dtype:
+                value = saved_value.to(value.device)
+            optimizer.state[parameter][key] = laid_out_like(parameter, value)
 
 
-def complete_state(optimizer: Optimizer) -> None:
-    """An option that was switched on since the checkpoint starts from zeros, as it does in a new run."""
+def add_missing_state(optimizer: Optimizer) -> None:
+    """Give Adam or RMSprop the state for an option, such as `amsgrad`, that was off at the checkpoint.
+
+    That state starts from zeros, as it does in a new run.
+    """
     if not isinstance(optimizer, torch.optim.Adam | torch.optim.RMSprop):
         return
     for group in optimizer.param_groups:
-        needed = [key for option, key in STATE_OF_OPTION.items() if group.get(option)]
+        needed_keys = [key for option, key in STATE_OF_OPTION.items() if group.get(option)]
         for parameter in group["params"]:
             if state := optimizer.state.get(parameter):
-                state.update({key: torch.zeros_like(parameter) for key in needed if key not in state})
+                state.update({key: torch.zeros_like(parameter) for key in needed_keys if key not in state})

@@ -1,4 +1,4 @@
-"""The optimizer and its learning rate."""
+"""The section `train.scheduler`, which describes the optimizers and their learning rates."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -15,13 +15,15 @@ from concern.errors import InputError, suggest
 from concern.roles import LearningRate
 from experiment.model.parameters import matching, sparse_parameters
 from experiment.model.weights import first_few
+from experiment.optim.dry_run import dry_run_optimizer
+from experiment.optim.errors import OptimizerError, errors_under
 from experiment.optim.kernels import choose_kernels
 from experiment.optim.named_schedulers import NamedScheduler
-from experiment.optim.trial import OptimizerError, located, try_on_stand_ins
 
 log = logging.getLogger("labrig")
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+# The check holds an optimizer's arguments to these ranges.
 RANGES = (
     ("lr", NonNegativeFloat),
     ("weight_decay", NonNegativeFloat),
@@ -53,6 +55,7 @@ class OptimizerSettings:
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        """Yield an objection for each key that a ready-made or missing optimizer leaves without effect."""
         if isinstance(getattr(arguments.get("optimizer"), "ready_made", None), Optimizer):
             for key in ("parameter_groups", "parts", "parameters"):
                 if arguments.get(key):
@@ -68,19 +71,24 @@ class OptimizerSettings:
             )
 
     def __post_init__(self) -> None:
-        # `parameter_groups` name parts of the run's model, even where a Trainer optimizes only one part.
         self.whole_model: nn.Module | None = None
-        self.made_for: dict[Optimizer, nn.Module] = {}
+        self.made_for: dict[Optimizer, nn.Module] = {}  # It has the module of each optimizer that was made.
+
+    def begin_run(self, model: nn.Module) -> None:
+        """Take `model` as the run's whole model, before any optimizer is made for it.
+
+        `parameter_groups` name parts of that model, even where a Trainer gives `create_optimizer` only one of
+        its modules.
+        """
+        self.whole_model = model
 
     def create_optimizer(self, model: nn.Module) -> Optimizer:
-        """An optimizer, as the file describes it, for the trained parameters of `model`."""
+        """Return an optimizer, as the file describes it, for the trained parameters of `model`."""
         if isinstance(self.optimizer, Optimizer):
-            return checked_ready_made(self.optimizer, model)
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        if not trained:
-            raise InputError(f"{type(model).__name__} has no parameter to train; is all of it `frozen`?")
-        optimizer = self.optimizer_for(trained, model)
-        for pattern, parameters in self.named_groups(model).items():
+            require_made_for(self.optimizer, model)
+            return self.optimizer
+        optimizer = self.build_optimizer(require_trained_parameters(model), model)
+        for pattern, parameters in self.parameters_by_pattern(model).items():
             if not self.made_for and not any(parameter.requires_grad for parameter in parameters):
                 log.warning(
                     f"`parameter_groups`: all of `{pattern}` is frozen, so its options wait until it is not"
@@ -88,48 +96,59 @@ class OptimizerSettings:
         self.made_for[optimizer] = model
         return optimizer
 
-    def optimizer_for(self, parameters: list[nn.Parameter], model: nn.Module) -> Optimizer:
+    def build_optimizer(self, parameters: list[nn.Parameter], model: nn.Module) -> Optimizer:
+        """Return the file's optimizer for these parameters of `model`, checked and with fast kernels."""
         if self.optimizer is None:
             raise OptimizerError(
                 "no `optimizer` is named; add one, or make it in a Trainer's `build_optimizers`"
             )
-        groups = self.grouped(parameters, model)
+        groups = self.split_into_groups(parameters, model)
+        # A user's optimizer may depend on its parameters' shapes, or have side effects, so it is not tried.
         if getattr(self.optimizer, "func", self.optimizer).__module__.startswith("torch."):
-            try_on_stand_ins(self.optimizer, groups, sparse_parameters(model), self.check_groups)
+            dry_run_optimizer(self.optimizer, groups, sparse_parameters(model), self.check_groups)
         optimizer = self.optimizer(groups)
         self.check_groups(optimizer)
         choose_kernels(optimizer, model)
         return optimizer
 
     def require_groups_among(self, parameters: list[nn.Parameter], model: nn.Module) -> None:
-        for pattern, named in self.named_groups(model).items():
-            if named.isdisjoint(parameters):
+        """Raise OptimizerError if a pattern of `parameter_groups` names none of an optimizer's parameters."""
+        for pattern, group_parameters in self.parameters_by_pattern(model).items():
+            if group_parameters.isdisjoint(parameters):
                 raise OptimizerError(
                     f"`parameter_groups`: all of `{pattern}` belongs to another optimizer; move it there"
                 )
 
     def check_groups(self, optimizer: Optimizer) -> None:
+        """Raise OptimizerError if `parameter_groups` has an option that this optimizer cannot take."""
         for pattern, options in self.parameter_groups.items():
             check_options(pattern, options, optimizer.defaults)
 
-    def grouped(self, parameters: list[nn.Parameter], model: nn.Module) -> list[dict[str, Any]]:
-        """These parameters as an optimizer takes them. Those in none of `parameter_groups` come first."""
+    def split_into_groups(self, parameters: list[nn.Parameter], model: nn.Module) -> list[dict[str, Any]]:
+        """Return these parameters as a list of groups for an optimizer, following `parameter_groups`.
+
+        The parameters that no pattern names come first, in a group without options.
+        """
         groups = []
-        for pattern, named in self.named_groups(model).items():
-            if members := [parameter for parameter in parameters if parameter in named]:
+        for pattern, group_parameters in self.parameters_by_pattern(model).items():
+            if members := [parameter for parameter in parameters if parameter in group_parameters]:
                 groups.append({**self.parameter_groups[pattern], "params": members})
-                parameters = [parameter for parameter in parameters if parameter not in named]
+                parameters = [parameter for parameter in parameters if parameter not in group_parameters]
         return [{"params": parameters}, *groups] if parameters else groups
 
-    def named_groups(self, model: nn.Module) -> dict[str, set[nn.Parameter]]:
-        whole = model if self.whole_model is None else self.whole_model
-        named = dict(whole.named_parameters(remove_duplicate=False))
+    def parameters_by_pattern(self, model: nn.Module) -> dict[str, set[nn.Parameter]]:
+        """Return the parameters that each pattern of `parameter_groups` names, less those of earlier ones.
+
+        The names are those in the run's whole model. Outside a run, they are those in `model`.
+        """
+        whole_model = model if self.whole_model is None else self.whole_model
+        by_name = dict(whole_model.named_parameters(remove_duplicate=False))
         groups: dict[str, set[nn.Parameter]] = {}
         for pattern in self.parameter_groups:
-            matched = {named[name] for name in matching(pattern, named, "parameter_groups")}
-            if not (own := matched.difference(*groups.values())):
+            matches = {by_name[name] for name in matching(pattern, by_name, "parameter_groups")}
+            if not (parameters := matches.difference(*groups.values())):
                 raise OptimizerError(f"`parameter_groups`: all of `{pattern}` is in an earlier group")
-            groups[pattern] = own
+            groups[pattern] = parameters
         return groups
 
 
@@ -148,6 +167,7 @@ class OptimizerPart(OptimizerSettings):
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        """Yield an objection unless the part has an `optimizer` with `parameters`, or only a schedule."""
         yield from OptimizerSettings.objections(arguments)
         if arguments.get("optimizer"):
             if not arguments.get("parameters"):
@@ -155,21 +175,25 @@ class OptimizerPart(OptimizerSettings):
         elif arguments.get("parameters") or "ndim" in arguments or not arguments.get("learning_rate"):
             yield Objection(None, "the part needs `optimizer`", "add one, with its `parameters`")
 
-    def choose_from(self, free: list[nn.Parameter], model: nn.Module) -> list[nn.Parameter]:
-        """Frozen ones too: an optimizer passes over them until they are unfrozen."""
-        named = dict(model.named_parameters(remove_duplicate=False))
-        fitting = {one for one in free if self.ndim in (None, one.ndim)}
-        chosen: set[nn.Parameter] = set()
+    def choose_parameters(self, free_parameters: list[nn.Parameter], model: nn.Module) -> list[nn.Parameter]:
+        """Return the parameters that this part takes, among those that no earlier part has taken.
+
+        Frozen ones are taken too, since an optimizer passes over them until they are unfrozen.
+        """
+        by_name = dict(model.named_parameters(remove_duplicate=False))
+        candidates = {parameter for parameter in free_parameters if self.ndim in (None, parameter.ndim)}
+        part_parameters: set[nn.Parameter] = set()
         for pattern in self.parameters:
             try:
-                matched = fitting.intersection(named[name] for name in matching(pattern, named, "parameters"))
+                names = matching(pattern, by_name, "parameters")
             except InputError as error:
                 raise OptimizerError(str(error)) from None
-            if not matched:
-                other = "" if self.ndim is None else f", or has not {self.ndim} dimensions"
-                raise OptimizerError(f"`parameters`: all of `{pattern}` is in an earlier part{other}")
-            chosen |= matched
-        return [one for one in free if one in chosen]
+            matches = candidates.intersection(by_name[name] for name in names)
+            if not matches:
+                other_reason = "" if self.ndim is None else f", or has not {self.ndim} dimensions"
+                raise OptimizerError(f"`parameters`: all of `{pattern}` is in an earlier part{other_reason}")
+            part_parameters |= matches
+        return [parameter for parameter in free_parameters if parameter in part_parameters]
 
 
 @dataclass(kw_only=True)
@@ -189,44 +213,45 @@ class OptimizerScheduler(OptimizerSettings):
         self.made_for_parts: dict[str, Optimizer] = {}
 
     def create_optimizers(self, model: nn.Module) -> dict[str, Optimizer]:
-        """All that the file describes, by name. The main one has none."""
+        """Return all the optimizers that the file describes, by name. The main one has the empty name."""
         rest = list(model.parameters())
         self.made_for_parts = {}
         for name, part in self.parts.items():
             if part.optimizer:
-                with located("parts", name):
-                    parameters = part.choose_from(rest, model)
+                with errors_under("parts", name):
+                    parameters = part.choose_parameters(rest, model)
                     part.require_groups_among(parameters, model)
-                    self.made_for_parts[name] = part.optimizer_for(parameters, model)
-                taken = set(parameters)
-                rest = [one for one in rest if one not in taken]
+                    self.made_for_parts[name] = part.build_optimizer(parameters, model)
+                part_parameters = set(parameters)
+                rest = [parameter for parameter in rest if parameter not in part_parameters]
         if not self.made_for_parts:
             return {"": self.create_optimizer(model)}
-        if not any(one.requires_grad for one in model.parameters()):
-            raise InputError(f"{type(model).__name__} has no parameter to train; is all of it `frozen`?")
-        return self.optimizer_for_rest(rest, model) | self.made_for_parts
+        require_trained_parameters(model)
+        return self.build_main_optimizer(rest, model) | self.made_for_parts
 
-    def optimizer_for_rest(self, rest: list[nn.Parameter], model: nn.Module) -> dict[str, Optimizer]:
-        trained = [one for one in rest if one.requires_grad]
+    def build_main_optimizer(self, rest: list[nn.Parameter], model: nn.Module) -> dict[str, Optimizer]:
+        """Return the optimizer for the `rest` that no part has taken, under the empty name, or no entry."""
+        trained_parameters = [parameter for parameter in rest if parameter.requires_grad]
         if self.optimizer is None:
-            if left := set(trained):
-                names = first_few([name for name, one in model.named_parameters() if one in left])
+            if orphans := set(trained_parameters):
+                names = [name for name, parameter in model.named_parameters() if parameter in orphans]
                 raise OptimizerError(
-                    f"no part has {names}; add `optimizer` for the rest, or list them as `frozen`"
+                    f"no part has {first_few(names)}; add `optimizer` for the rest, or list them as `frozen`"
                 )
             return {}
         if not rest:
             log.warning("`parts` take every parameter, so `scheduler.optimizer` does nothing")
             return {}
         self.require_groups_among(rest, model)
-        optimizer = self.optimizer_for(trained or rest, model)  # a hook may unfreeze them
+        # If all of the rest is frozen, it still gets an optimizer, since a hook may unfreeze it.
+        optimizer = self.build_optimizer(trained_parameters or rest, model)
         self.made_for[optimizer] = model
         return {"": optimizer}
 
     def require_parts_among(self, optimizers: dict[str, Optimizer]) -> None:
-        """A Trainer subclass may have built others than the file expects."""
+        """Raise OptimizerError unless the optimizers that the Trainer has built fit the file's `parts`."""
         for name, part in self.parts.items():
-            with located("parts", name):
+            with errors_under("parts", name):
                 if name not in optimizers:
                     fix = suggest(
                         name, filter(None, optimizers), "give the part `optimizer` and `parameters`"
@@ -238,19 +263,32 @@ class OptimizerScheduler(OptimizerSettings):
                     )
 
 
-def checked_ready_made(optimizer: Optimizer, model: nn.Module) -> Optimizer:
-    """One that was made for another copy of the model would leave this one untrained."""
-    known = set(model.parameters())
-    if not all(parameter in known for group in optimizer.param_groups for parameter in group["params"]):
+def require_trained_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """Return the model's parameters that are not frozen. Raise InputError if there are none."""
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not parameters:
+        raise InputError(f"{type(model).__name__} has no parameter to train; is all of it `frozen`?")
+    return parameters
+
+
+def require_made_for(optimizer: Optimizer, model: nn.Module) -> None:
+    """Raise InputError if a ready-made optimizer holds a parameter that is not this model's.
+
+    An optimizer that was made for another copy of the model would leave this one untrained.
+    """
+    model_parameters = set(model.parameters())
+    if not all(model_parameters.issuperset(group["params"]) for group in optimizer.param_groups):
         raise InputError(
             f"the ready-made {type(optimizer).__name__} holds parameters that are not the model's; "
             "give the model that it was made for, or give the optimizer's class"
         )
-    return optimizer
 
 
 def check_options(pattern: str, options: dict[str, Any], defaults: dict[str, Any]) -> None:
-    """Torch takes a group's options on trust."""
+    """Raise OptimizerError if the group `pattern` has an unknown option, or a wrong value for a number.
+
+    Torch checks an optimizer's `defaults`, but takes the options of a group on trust.
+    """
     for key, value in options.items():
         if key not in defaults:
             raise OptimizerError(

@@ -1,9 +1,9 @@
-"""The schedulers of torch.optim.lr_scheduler as learning-rate schedules."""
+"""DB's way to name a scheduler of torch.optim.lr_scheduler: as a schedule that gives one rate."""
 
 import inspect
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -11,12 +11,8 @@ import torch
 from concern.config.slots import Objection
 from concern.errors import suggest
 from experiment.optim.learning_rates import Schedule, ScheduleDefaults
-from experiment.optim.trial import OptimizerError
-
-log = logging.getLogger("labrig")
-
-BY_STEP = ("OneCycleLR", "CyclicLR")
-LENGTHS = ("T_max", "T_0", "total_iters", "step_size")  # of the others, which people use by either clock
+from experiment.optim.scheduler_factories import default_interval, with_length
+from experiment.optim.scheduler_replay import SchedulerReplay, StandInGroup, TimedScheduler
 
 
 @dataclass(kw_only=True)
@@ -37,6 +33,7 @@ class BuiltinLearningRate(Schedule):
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        """Yield an objection unless `klass` is a scheduler of torch that takes the given arguments."""
         name, module = arguments["klass"], torch.optim.lr_scheduler
         if name == "ReduceLROnPlateau":
             yield Objection(
@@ -54,64 +51,36 @@ class BuiltinLearningRate(Schedule):
                 )
 
     def bind(self, defaults: ScheduleDefaults) -> None:
+        """Take the optimizer's rate if there is no `lr`, and build torch's scheduler for one group of it."""
         super().bind(defaults)
-        self.kind = getattr(torch.optim.lr_scheduler, self.klass)
-        self.arguments = inspect.signature(self.kind).bind(None, *self.args, **self.kwargs).arguments
-        del self.arguments["optimizer"]
-        if self.klass == "OneCycleLR" and not self.arguments.keys() & {"total_steps", "steps_per_epoch"}:
-            self.arguments.pop("epochs", None)
-            length = defaults.epochs if self.interval == "epoch" else defaults.steps
-            self.arguments["total_steps"] = self.length(None, length, "total_steps")
-        self.restart()
-        self.cycle = getattr(self.scheduler, "total_steps", None)  # OneCycleLR refuses to go past it
-        if self.interval is None:
-            self.interval = self.natural_interval(defaults)
-        length = defaults.steps if self.interval == "step" else defaults.epochs
-        if self.cycle and length and self.cycle != length:
-            log.warning(
-                f"OneCycleLR's cycle has {self.cycle} {self.interval}s, but the run has {length}; "
-                "leave out its `total_steps`, `epochs` and `steps_per_epoch` to make them agree"
-            )
+        scheduler_class = getattr(torch.optim.lr_scheduler, self.klass)
+        arguments = inspect.signature(scheduler_class).bind(None, *self.args, **self.kwargs).arguments
+        arguments.pop("optimizer", None)
+        if not arguments.keys() & {"total_steps", "steps_per_epoch"}:
+            arguments.pop("epochs", None)  # Alone, it gives a OneCycleLR no length, so the run's is used.
+        factory = partial(scheduler_class, **arguments)
+        interval = self.interval or default_interval(factory)
+        factory = with_length(factory, defaults.steps if interval == "step" else defaults.epochs)
+        options = {"lr": self.lr or 0.0, "momentum": 0}
+        replay = SchedulerReplay(factory, [options], options)
+        if self.interval is None and replay.cycle_length and replay.cycle_length == defaults.epochs:
+            interval = "step" if defaults.epochs == defaults.steps else "epoch"
+        self.scheduler = TimedScheduler(
+            replay, interval, self.interval is None, defaults.epochs, defaults.steps
+        )
 
-    def natural_interval(self, defaults: ScheduleDefaults) -> Literal["step", "epoch"]:
-        epochs, steps = defaults.epochs or 0, defaults.steps or 0
-        if self.klass in BY_STEP:
-            return "epoch" if self.cycle == epochs != steps else "step"
-        for key in LENGTHS:
-            if isinstance(length := self.arguments.get(key), int) and length > epochs and steps > epochs:
-                log.warning(
-                    f"{self.klass} is stepped once an epoch, so the run ends before its `{key}` of {length}; "
-                    "set `interval` to `step`, or to `epoch` if that is meant"
-                )
-        return "epoch"
-
-    def restart(self) -> None:
-        """Torch's schedulers can only step forward, so one drives a dummy optimizer."""
-        dummy = torch.optim.SGD([torch.zeros(1)], lr=self.lr or 0.0)
-        try:
-            self.scheduler = self.kind(dummy, **self.arguments)
-        except (ValueError, TypeError, KeyError) as error:
-            raise OptimizerError(f"{self.klass}: {error}; change its `kwargs`") from None
-        dummy.step()  # or torch warns that the order of the calls is wrong
-
-    def group_at(self, epoch: int, step: int) -> dict[str, Any]:
-        wanted = step if self.interval == "step" else epoch
-        if self.cycle:
-            wanted = min(wanted, self.cycle - 1)
-        if wanted < self.scheduler.last_epoch:
-            self.restart()
-        while self.scheduler.last_epoch < wanted:
-            self.scheduler.step()
-        return self.scheduler.optimizer.param_groups[0]
+    def group_at(self, epoch: int, step: int) -> StandInGroup:
+        """Return the one parameter group, as torch's scheduler sets it for the update at this position."""
+        self.scheduler.move_to(epoch, step)
+        return self.scheduler.replay.group(0)
 
     def get_learning_rate(self, epoch: int, step: int) -> float:
         return self.group_at(epoch, step)["lr"]
 
     def get_momentum(self, epoch: int, step: int) -> float | None:
-        """OneCycleLR and CyclicLR move the momentum against the rate, unless told not to."""
-        if not getattr(self.scheduler, "cycle_momentum", False):
-            return None
-        return self.group_at(epoch, step)["momentum"]
+        """Return the momentum for this position if the scheduler cycles it, as OneCycleLR does, else None."""
+        group = self.group_at(epoch, step)
+        return group["momentum"] if "momentum" in group.scheduled_keys else None
 
 
 class BuitlinLearningRate(BuiltinLearningRate):

@@ -3,7 +3,7 @@ from torch.optim import lr_scheduler as plain
 
 import labrig
 from tests.optim.support import STEPS, assert_like_a_plain_loop, small
-from tests.support import AUTO, add_parts, column, log, train
+from tests.support import AUTO, RUN, add_parts, column, log, train
 
 OWN = """
     class Halving(torch.optim.lr_scheduler.LRScheduler):
@@ -98,6 +98,7 @@ def test_a_group_that_a_hook_unfreezes_follows_the_scheduler(project):
         ("{class: OneCycleLR, max_lr: [1, 2]}", "OneCycleLR: .*max_lr"),
         ("{class: StepLR, step_size: 1, monitor: loss}", "remove `monitor`"),
         ("{class: ReduceLROnPlateau, interval: step}", "remove `interval`"),
+        ("{class: StepLR, step_size: 1, interval: validation}", "takes no score"),
     ],
 )
 def test_a_scheduler_that_cannot_work_is_told_with_its_place(project, schedule, told):
@@ -110,3 +111,60 @@ def test_a_scheduler_that_cannot_work_is_told_with_its_place(project, schedule, 
 def test_a_length_that_looks_like_steps_gets_a_warning(project):
     result = train(file=small("scheduler: {learning_rate: {class: CosineAnnealingLR, T_max: 12}}"))
     assert "set `interval` to `step`" in log(result.folder)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "message"),
+    [
+        ("{class: StepLR, step_size: 2}", "StepLR moves on with each epoch; set its `interval`"),
+        ("{class: OneCycleLR, max_lr: 1}", "OneCycleLR moves on with each step; set its `interval`"),
+        ("{class: BuiltinLearningRate, klass: StepLR, args: [2]}", "StepLR moves on with each epoch; set"),
+    ],
+)
+def test_a_default_interval_is_printed_and_a_given_one_is_not(project, schedule, message):
+    file = small(f"scheduler: {{learning_rate: {schedule}}}")
+    assert message in log(train(file=file).folder)
+    assert "moves on" not in log(train("train.scheduler.learning_rate.interval=step", file=file).folder)
+
+
+def test_a_length_that_is_taken_from_the_run_is_printed(project):
+    result = train(file=small("scheduler: {learning_rate: CosineAnnealingLR}"))
+    assert "CosineAnnealingLR takes its `T_max` of 4 from the run's length" in log(result.folder)
+
+
+BY_SCORE = """
+    class ByScore:
+        def __init__(self, optimizer):
+            self.group = optimizer.param_groups[0]
+
+        def step(self, {parameters}):
+            self.group["lr"] = {first_parameter} or 0.5
+
+        def get_last_lr(self):
+            return [self.group["lr"]]
+"""
+SCORES = "structure: {measurer: {class: Scripted, name: error, scores: [0.3, 0.2, 0.05, 0.01]}}\n"
+AFTER_SCORES = [0.1, 0.3, 0.2, 0.05]
+
+
+@pytest.mark.parametrize(
+    ("parameters", "interval", "rates"),
+    [
+        ("metrics", "null", AFTER_SCORES),
+        ("dev_error", "validation", AFTER_SCORES),
+        ("dev_error=None", "validation", AFTER_SCORES),
+        ("metrics=None", "epoch", [0.1, 0.5, 0.5, 0.5]),
+        ("epoch=None, metrics=None", "null", [0.1, 0.5, 0.5, 0.5]),
+    ],
+)
+def test_the_interval_says_whether_a_scheduler_gets_scores(project, parameters, interval, rates):
+    add_parts(BY_SCORE.format(parameters=parameters, first_parameter=parameters.partition("=")[0]))
+    file = small(f"scheduler: {{learning_rate: {{class: ByScore, interval: {interval}}}}}", SCORES)
+    assert column(train(file=file), "lr")[::3] == rates
+
+
+def test_a_step_that_needs_an_unknown_argument_is_refused_before_the_run(project):
+    add_parts(BY_SCORE.format(parameters="dev_error", first_parameter="dev_error"))
+    with pytest.raises(labrig.InputError, match="set `interval: validation`"):
+        train(file=small("scheduler: {learning_rate: ByScore}"))
+    assert not RUN.exists()

@@ -201,3 +201,29 @@ def test_the_final_evaluation_has_the_buffers_of_the_best_step(project):
     result = train(*settings)
     assert (result.evaluation["test"]["seen"], result.evaluation["test"]["shift"]) == (20, 20)
     assert (len(result.model.seen), result.model.shift) == (60, 60)
+
+
+def test_a_schedules_method_get_momentum_is_its_own_business(project):
+    add_parts("""
+        class Steady:
+            def get_learning_rate(self, epoch, step): return 0.1
+            def get_momentum(self, epoch, step): return 0.1
+    """)
+    steady = train("train.steps=3", "train.scheduler.learning_rate=Steady")
+    assert same(weights(steady.folder), weights(train("train.steps=3").folder))
+
+
+def test_the_names_in_a_users_optimizer_do_not_change_how_it_is_stepped(project):
+    add_parts("""
+        class WithAttribute(torch.optim.SGD):
+            joined = ()
+
+        class Evaluating(torch.optim.SGD):
+            def step(self, compute_loss):
+                return super().step(compute_loss)
+    """)
+    plain = train("train.steps=3")
+    for name in ("WithAttribute", "Evaluating"):
+        scheduler = f"{{optimizer: {name}, optimizer_args: {{lr: 0.1, momentum: 0.9}}}}"
+        result = train("train.steps=3", f"train.scheduler={scheduler}")
+        assert same(weights(result.folder), weights(plain.folder)), name

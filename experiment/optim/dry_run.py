@@ -1,0 +1,56 @@
+"""Finding out before the run whether one of torch's optimizers can take a step with its arguments."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from experiment.optim.closures import needs_closure
+from experiment.optim.errors import OptimizerError
+
+
+def dry_run_optimizer(
+    create: Callable[..., Optimizer],
+    groups: list[dict[str, Any]],
+    sparse_parameters: set[Tensor],
+    check: Callable[[Optimizer], None],
+) -> None:
+    """Build an optimizer on tiny stand-ins for the parameters and step it. Raise OptimizerError if it fails.
+
+    Torch checks many of an optimizer's arguments only at its first step.
+
+    Args:
+        create: Makes the optimizer from a list of parameter groups.
+        sparse_parameters: The parameters whose gradients are sparse.
+        check: labrig's checks of an optimizer. They run before the step, as they have the better messages.
+    """
+    try:
+        tiny_groups = [group | {"params": stand_ins(group["params"], sparse_parameters)} for group in groups]
+        optimizer = create(tiny_groups)
+        check(optimizer)
+        if not needs_closure(optimizer):
+            optimizer.step()
+    except (ValueError, TypeError, RuntimeError, AssertionError, IndexError) as error:
+        name = getattr(create, "func", create).__name__
+        raise OptimizerError(
+            f"{name} cannot train this model: {str(error).rstrip('.')}; change `optimizer` or its arguments"
+        ) from None
+
+
+def stand_ins(parameters: list[Tensor], sparse_parameters: set[Tensor]) -> list[nn.Parameter]:
+    """Return a parameter of one element, with a gradient, for each kind of tensor among these parameters.
+
+    A kind is a number of dimensions, a dtype, a device, and whether the gradient is sparse.
+    """
+    kinds = dict.fromkeys(
+        (parameter.ndim, parameter.dtype, parameter.device, parameter in sparse_parameters)
+        for parameter in parameters
+    )
+    tensors = []
+    for dimensions, dtype, device, is_sparse in kinds:
+        tensor = nn.Parameter(torch.ones([1] * dimensions, dtype=dtype, device=device))
+        tensor.grad = torch.ones_like(tensor).to_sparse(1) if is_sparse else torch.ones_like(tensor)
+        tensors.append(tensor)
+    return tensors

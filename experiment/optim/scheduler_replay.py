@@ -1,0 +1,160 @@
+"""Running a scheduler of torch's kind on a stand-in for the optimizer.
+
+The scheduler is stepped from its start to the run's position. So no state of it is saved, a changed file wins
+on a resume, and a parameter group that joins late is treated as if it had been there from the start.
+"""
+
+import copy
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import OneCycleLR
+
+from experiment.optim.errors import OptimizerError
+from experiment.optim.scheduler_factories import Factory, Interval, create_scheduler, factories_in
+
+log = logging.getLogger("labrig")
+
+Options = dict[str, Any]  # These are a parameter group's entries other than `params`, such as `lr`.
+# People give these arguments of torch's schedulers in steps as well as in epochs.
+PERIOD_ARGUMENTS = ("T_max", "T_0", "total_iters", "step_size")
+
+
+class StandInGroup(dict[str, Any]):
+    """A parameter group with a copy of a real group's options, which notes the ones that a scheduler sets."""
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(copy.deepcopy(options), params=[torch.zeros(1)])
+        self.options = options
+        self.scheduled_keys = {"lr"}
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        if key in self.options:
+            self.scheduled_keys.add(key)
+
+
+class StandInOptimizer(Optimizer):
+    """An optimizer that only holds parameter groups for a scheduler to change."""
+
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        pass
+
+
+class SchedulerReplay:
+    """Gives the options that a scheduler of torch's kind sets after any number of calls of its `step`.
+
+    Args:
+        configured: The options of each real group before any schedule. The list grows when a group is added.
+        defaults: The `defaults` of the real optimizer.
+    """
+
+    def __init__(self, factory: Factory, configured: list[Options], defaults: Options) -> None:
+        self.name = factory.func.__name__
+        self.configured = configured
+        self.defaults = defaults
+        self.wanted_count = 0
+        self.scores: Sequence[float] | None = None
+        self.restart(factory)
+
+    def restart(self, factory: Factory) -> None:
+        """Build the scheduler anew from this factory, on new stand-ins for the configured groups."""
+        self.factory = factory
+        self.groups = [StandInGroup(options) for options in self.configured]
+        optimizer = StandInOptimizer(list(self.groups), dict(self.defaults))
+        try:
+            self.scheduler = create_scheduler(factory, optimizer)
+        except (ValueError, TypeError, KeyError, ArithmeticError) as error:
+            raise OptimizerError(f"{self.name}: {str(error).rstrip('.')}; change its arguments") from error
+        if not callable(getattr(self.scheduler, "step", None)):
+            kind = type(self.scheduler).__name__
+            raise OptimizerError(f"{self.name} returned {kind}; it must return a scheduler")
+        optimizer.step()  # Without this, torch warns that the scheduler is stepped before the optimizer.
+        self.step_count = 0
+        self.cycle_length = self.scheduler.total_steps if isinstance(self.scheduler, OneCycleLR) else None
+
+    def seek(self, step_count: int, scores: Sequence[float] | None = None) -> None:
+        """Make `group` answer for this many calls of the scheduler's `step`, each with its score, if any."""
+        if self.cycle_length:
+            step_count = min(step_count, self.cycle_length - 1)  # OneCycleLR refuses to go past its end.
+        self.wanted_count = step_count
+        self.scores = scores
+
+    def group(self, index: int) -> StandInGroup:
+        """Return the stand-in for a parameter group, with the scheduler stepped to where `seek` asked."""
+        # A scheduler can neither take in another group nor step back.
+        if len(self.groups) != len(self.configured) or self.step_count > self.wanted_count:
+            self.restart(self.factory)
+        while self.step_count < self.wanted_count:
+            if self.scores is None:
+                self.scheduler.step()
+            else:
+                self.scheduler.step(self.scores[self.step_count])
+            self.step_count += 1
+        return self.groups[index]
+
+
+class ReplayedSchedule:
+    """The base of the schedules that take each parameter group's options from a SchedulerReplay."""
+
+    def __init__(self, replay: SchedulerReplay) -> None:
+        self.replay = replay
+        self.name = replay.name
+
+    def update_group(self, group: dict[str, Any], index: int, configured: Options) -> None:
+        """Copy the rate, and any other option that the scheduler sets, into the real group of this index."""
+        stand_in = self.replay.group(index)
+        for key in stand_in.scheduled_keys:
+            group[key] = stand_in[key]
+
+
+class TimedScheduler(ReplayedSchedule):
+    """A scheduler of torch's kind that moves on with each step or with each epoch.
+
+    Args:
+        is_default: Whether `interval` is labrig's default, which is then printed, and not the file's choice.
+        epochs: The run's length in epochs, if that is known. `steps` is the same in steps.
+    """
+
+    def __init__(
+        self,
+        replay: SchedulerReplay,
+        interval: Interval,
+        is_default: bool,
+        epochs: int | None,
+        steps: int | None,
+    ) -> None:
+        super().__init__(replay)
+        self.interval = interval
+        if is_default:
+            log.info(f"{self.name} moves on with each {interval}; set its `interval` if that is not meant")
+        run_length = steps if interval == "step" else epochs
+        if replay.cycle_length and run_length and replay.cycle_length != run_length:
+            log.warning(
+                f"{self.name}'s cycle has {replay.cycle_length} {interval}s, but the run has {run_length}; "
+                "leave out its `total_steps`, `epochs` and `steps_per_epoch` to make them agree"
+            )
+        if is_default and interval == "epoch" and (event := next(self.events_after(epochs or 1), None)):
+            log.warning(
+                f"{self.name} is stepped once an epoch, so the run {'ends' if epochs else 'may end'} before "
+                f"{event}; set `interval` to `step`, or to `epoch` if that is meant"
+            )
+
+    def events_after(self, epochs: int) -> Iterator[str]:
+        """Yield a phrase for each period or milestone of the scheduler that this many epochs do not reach."""
+        for factory in factories_in(self.replay.factory):
+            for key in PERIOD_ARGUMENTS:
+                if isinstance(period := factory.keywords.get(key), int) and period > epochs:
+                    yield f"its `{key}` of {period}"
+            for milestone in factory.keywords.get("milestones") or ():
+                if isinstance(milestone, int) and milestone >= epochs:
+                    yield f"its milestone {milestone}"
+        if epochs == 1:
+            yield "it has moved at all"
+
+    def move_to(self, epoch: int, step: int) -> None:
+        """Go to the update that follows `step` finished ones, in this epoch."""
+        self.replay.seek(step if self.interval == "step" else epoch)
