@@ -1,6 +1,7 @@
-"""Programs written against a release keep working, and what users stored with it opens whole.
+"""What users stored with the first release opens whole, and the names that it documented still work.
 
-stored/make_format_*.py say where the files and the expected results come from.
+stored/make_format_*.py say where the files and the expected results come from. test_second_release.py has
+what only the second release stored.
 """
 
 import importlib
@@ -16,7 +17,8 @@ import pytest
 import labrig
 from tests.distributed.support import together
 from tests.forked import run_script
-from tests.support import ROOT, add_parts, checkpoint, command, resumed_at, rows, train, weights, write
+from tests.stored.support import assert_as_released, nearly
+from tests.support import ROOT, add_parts, checkpoint, command, resumed_at, rows, train, write
 
 STORED = ROOT / "tests/stored/format_1"
 RUNS, REGIONS, NAMES = (
@@ -35,20 +37,6 @@ def run(name):
 
 def stored_checkpoint(name):
     return run(name) / "model" / RUNS[name]["checkpoint"]
-
-
-def nearly(values):
-    """Another CPU may round otherwise."""
-    return {
-        key: one if isinstance(one, str) else pytest.approx(one, rel=1e-4, abs=1e-5)
-        for key, one in values.items()
-    }
-
-
-def assert_as_released(folder, expected_weights, expected_rows):
-    found = {key: one.flatten().tolist() for key, one in weights(folder).items()}
-    assert found == nearly(expected_weights)
-    assert rows(folder) == [nearly(row) for row in expected_rows]
 
 
 def test_the_stored_checkpoints_hold_what_is_hard_to_resume():
@@ -136,7 +124,7 @@ def lacking(owner, names):
     return [name for name in names if not hasattr(owner, name)]
 
 
-def test_the_released_python_names_still_exist():
+def test_the_documented_python_names_still_exist():
     add_parts(f"""
         class Reader:
             def after_step(self, trainer):

@@ -1,4 +1,4 @@
-"""The number of a checkpoint's layout, and files from a later release. test_releases.py has earlier ones."""
+"""The number of a checkpoint's layout, and files of other layouts. tests/stored has real earlier ones."""
 
 import json
 
@@ -7,7 +7,7 @@ import torch
 
 import labrig
 from experiment.migrations.checkpoints import LAYOUT, UPGRADES
-from tests.support import AUTO, RUN, checkpoint, command, saved, train
+from tests.support import AUTO, RUN, add_parts, assert_same_run, checkpoint, command, resumed_at, saved, train
 
 # If these keys change, the layout must get a new number and a step in experiment/migrations/checkpoints.py.
 KEYS_OF_LAYOUT = {
@@ -58,3 +58,36 @@ def test_a_run_json_of_a_later_release_is_not_written_over_and_not_called_damage
         train(AUTO)
     assert contents_of_run() == contents
     assert "run.json is from a newer labrig" in command("compare", "workspace").stderr
+
+
+def rewrite_in_layout_1(path):
+    """Take from a checkpoint of one process, without a stream, all that the first release did not store."""
+    state = checkpoint(path)
+    for key in ("layout", "modes", "buffers", "left_out"):
+        del state[key]
+    del state["progress"]["begun_epoch"]
+    optimizer_state = state["optimizers"][""]
+    del optimizer_state["configured"][-len(optimizer_state.pop("added")) :]
+    torch.save(state, path)
+
+
+def test_a_group_that_a_hook_added_in_layout_1_is_unfrozen_and_added_again(stopped_at):
+    add_parts("""
+        class Join:
+            def before_step(self, trainer):
+                if trainer.step == 2:
+                    parameters = list(trainer.model.first.requires_grad_(True).parameters())
+                    trainer.optimizers[""].add_param_group({"params": parameters, "lr": 0.03})
+    """)
+    settings = ["train.steps=8", "train.frozen=[first]", "hooks=[Join, Interrupt]"]
+    stopped_at(5, *settings)
+    rewrite_in_layout_1(RUN / "model/model_epoch_0_minibatch_5")
+    assert_same_run(train(*settings, AUTO).folder, train(*settings).folder)
+    assert resumed_at(RUN) == [5]
+
+
+def test_an_unnumbered_checkpoint_that_was_cut_down_to_its_model_is_still_scored(project):
+    result = train("train.steps=2")
+    state = checkpoint(result.checkpoint)
+    torch.save({key: state[key] for key in ("format", "labrig", "config", "model")}, "small")
+    assert labrig.load("points.yaml", ["evaluation.resume=small"]).evaluate().scores == result.scores

@@ -47,12 +47,12 @@ def labrig(*words, stop_at=None):
     return done.stdout
 
 
-def store(name, value):
-    """Each innermost list or mapping takes one line."""
+def store(file, value):
+    """Write the value as JSON, in which each innermost list or mapping takes one line."""
     text = re.sub(
         r"[\[{][^\[\]{}]*[\]}]", lambda inner: json.dumps(json.loads(inner[0])), json.dumps(value, indent=1)
     )
-    (STORED / name).write_text(text + "\n")
+    file.write_text(text + "\n")
 
 
 def make_run(name):
@@ -111,6 +111,7 @@ def flags_of(command):
 
 
 def public_names():
+    """Return the names that the release's manual, `--help` or `labrig list` gave, and those of DB."""
     from experiment.recipe import new_registry
 
     import labrig
@@ -122,7 +123,7 @@ def public_names():
         arguments = signature_of(registry.find_plain(name)).parameters
         components.setdefault(builtin.role, {})[name] = list(arguments)
     return {
-        "labrig": labrig.__all__,
+        "labrig": [name for name in labrig.__all__ if name not in ("LoadedExperiment", "__version__")],
         "LoadedExperiment": [name for name in vars(labrig.LoadedExperiment) if name[0] != "_"],
         "Result": [*(field.name for field in fields(labrig.Result)), "history"],
         "Trainer": re.findall(r"`(\w+)`", labrig.Trainer.__doc__.replace("`state_dict`", "")),
@@ -149,6 +150,13 @@ def public_names():
     }
 
 
+def require_no_paths(folder, release):
+    """Fail if a stored file names a folder of the machine that made it."""
+    for file in filter(Path.is_file, folder.rglob("*")):
+        for place in (release, folder, Path(sys.prefix)):
+            assert bytes(place) not in file.read_bytes(), f"{file} names {place}"
+
+
 def main(release):
     sys.path.insert(0, str(release))
     os.environ.update(PYTHONPATH=str(release), OMP_NUM_THREADS="1")
@@ -160,14 +168,12 @@ def main(release):
             shutil.copy(file, PROJECT)
         with chdir(PROJECT):
             Path("run.py").write_text(LAUNCHER)
-            store("names.json", public_names())
-            store("regions.json", make_detector())
-            store("runs.json", {name: make_run(name) for name in ["finished", *STOPS]})
+            store(STORED / "names.json", public_names())
+            store(STORED / "regions.json", make_detector())
+            store(STORED / "runs.json", {name: make_run(name) for name in ["finished", *STOPS]})
     finally:
         shutil.rmtree(PROJECT)
-    for file in filter(Path.is_file, STORED.rglob("*")):
-        for place in (release, STORED, Path(sys.prefix)):
-            assert bytes(place) not in file.read_bytes(), f"{file} names {place}"
+    require_no_paths(STORED, release)
 
 
 if __name__ == "__main__":

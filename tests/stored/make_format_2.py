@@ -33,9 +33,7 @@ def main(release):
             shutil.copy(RUN / "metrics.jsonl", STORED / "resumed_metrics.jsonl")
     finally:
         shutil.rmtree(first.PROJECT)
-    for file in filter(Path.is_file, STORED.rglob("*")):
-        for place in (release, STORED, Path(sys.prefix)):
-            assert bytes(place) not in file.read_bytes(), f"{file} names {place}"
+    first.require_no_paths(STORED, release)
 
 
 if __name__ == "__main__":

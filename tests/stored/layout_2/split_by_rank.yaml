@@ -1,0 +1,3 @@
+import: [base.yaml]
+train:
+  data_loader: {dataset: {class: RankStream, size: 20}}
