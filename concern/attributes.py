@@ -6,6 +6,7 @@
 Nothing is copied and no property is run. `concern.nested` is for the containers of a batch.
 """
 
+import dis
 import functools
 import logging
 import sys
@@ -13,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import PurePath
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -109,3 +110,29 @@ def slots_of(cls: type) -> list[tuple[str, MemberDescriptorType]]:
     """Return the name and the descriptor of each slot that the class or one of its bases declares."""
     members = (member for base in cls.__mro__ if "__slots__" in vars(base) for member in vars(base).items())
     return [(name, member) for name, member in members if isinstance(member, MemberDescriptorType)]
+
+
+def is_dunder(name: str) -> bool:
+    """Return whether the name is one of those that Python reserves for itself, such as `__doc__`."""
+    return name.startswith("__") and name.endswith("__")
+
+
+def global_names(function: FunctionType) -> list[str]:
+    """Return the names of the variables of its module that a function, or one nested in it, reads or sets."""
+    return [name for name in names_outside(function.__code__) if name in function.__globals__]
+
+
+@functools.lru_cache(4096)
+def names_outside(code: CodeType) -> list[str]:
+    """Return each name that the code looks up outside its local variables: a global or a built-in."""
+    operations = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
+    instructions = (instruction for part in nested_code(code) for instruction in dis.get_instructions(part))
+    return list(dict.fromkeys(step.argval for step in instructions if step.opname in operations))
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """Yield the code itself, and that of each function, lambda and comprehension inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)

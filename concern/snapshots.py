@@ -74,3 +74,8 @@ def are_unchanged(values: Collection[Any], earlier_values: Collection[Any]) -> b
         return False
     # Comparing identities alone is much faster, and nearly always settles it.
     return all(map(operator.is_, values, earlier_values)) or all(map(is_unchanged, values, earlier_values))
+
+
+def is_constant(value: Any) -> bool:
+    """Return whether the value cannot change in place: it is a scalar, or a tuple of such values."""
+    return all(map(is_constant, value)) if isinstance(value, tuple) else isinstance(value, SCALAR_TYPES)

@@ -1,102 +1,72 @@
 """Finding what a dataset is made of: the datasets that it wraps, its transforms and their settings."""
 
-import functools
 import io
-import logging
-import sys
-from collections import deque
-from collections.abc import Iterator
-from contextlib import suppress
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import ChainDataset, ConcatDataset, Subset
 
+from concern.attributes import PathAndValue, held_objects, walk_objects
+from concern.code_origin import is_library_instance
 from data.combined import DatasetView
-from data.loading.digests import PLAIN
 
-DEEPEST = 8
-MOST_OBJECTS = 2000
-FEW_ITEMS = 64  # a longer list or dict holds samples, not transforms or settings
+MAX_OBJECTS = 2000
 
 
 def wrapped_by(dataset: Any) -> list[Any]:
-    """The datasets directly inside one of labrig's or torch's wrappers."""
+    """Return the datasets directly inside one of labrig's or torch's wrappers. Any other dataset has none."""
     if isinstance(dataset, DatasetView | ConcatDataset | ChainDataset):
         return list(dataset.datasets)
-    return [dataset.dataset] if isinstance(dataset, Subset) else []
+    if isinstance(dataset, Subset):
+        return [dataset.dataset]
+    return []
 
 
 def with_wrapped(dataset: Any) -> list[Any]:
-    return [dataset, *(one for inner in wrapped_by(dataset) for one in with_wrapped(inner))]
+    """Return the dataset, followed by all the datasets that it wraps, at any depth."""
+    datasets = [dataset]
+    for wrapped in wrapped_by(dataset):
+        datasets += with_wrapped(wrapped)
+    return datasets
 
 
 def outermost_with(method: str, dataset: Any) -> list[Any]:
-    """The dataset if it has this method, or else those that it wraps and that have it, each once."""
+    """Return the outermost datasets that have the method, among `dataset` and those it wraps, each once."""
     if callable(getattr(dataset, method, None)):
         return [dataset]
-    found = {id(one): one for inner in wrapped_by(dataset) for one in outermost_with(method, inner)}
-    return list(found.values())
+    datasets = [inner for wrapped in wrapped_by(dataset) for inner in outermost_with(method, wrapped)]
+    return list({id(inner): inner for inner in datasets}.values())
 
 
 def is_hugging_face_stream(value: Any) -> bool:
-    kind = getattr(sys.modules.get("datasets"), "IterableDataset", None)
-    return isinstance(kind, type) and isinstance(value, kind)
+    return is_library_instance(value, "datasets", "IterableDataset")
 
 
-def contents(*roots: Any) -> Iterator[tuple[str, Any]]:
-    """The roots and the objects that they hold, the nearest first, each with a path such as `Crops.flip`."""
-    queue, seen = deque((type(root).__name__, root, 0) for root in roots), set(map(id, roots))
-    while queue:
-        path, value, depth = queue.popleft()
-        yield path, value
-        if depth == DEEPEST or is_hugging_face_stream(value):  # its parts look like streams, but are private
-            continue
-        for step, inner in held_by(value):
-            is_foreign = isinstance(inner, type | ModuleType | logging.Logger)
-            if not (is_foreign or isinstance(inner, PLAIN) or id(inner) in seen) and len(seen) < MOST_OBJECTS:
-                seen.add(id(inner))
-                queue.append((path + step, inner, depth + 1))
+def held_by_dataset_part(path: str, part: Any) -> Iterable[PathAndValue]:
+    """Return the path and value of each object directly inside a part of a dataset.
+
+    A Hugging Face stream is not looked into: its stages look like streams, but are private to that library.
+    """
+    return () if is_hugging_face_stream(part) else held_objects(path, part)
 
 
-def held_by(value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict) and len(value) <= FEW_ITEMS:
-        yield from ((f"[{key!r}]", item) for key, item in list(dict.items(value)))
-    elif isinstance(value, list | tuple | deque) and len(value) <= FEW_ITEMS:
-        yield from ((f"[{place}]", item) for place, item in enumerate(list(value)))
-    yield from ((f".{name}", item) for name, item in list(attributes(value).items()))
+def contents(
+    *roots: Any, held_by: Callable[[str, Any], Iterable[PathAndValue]] = held_by_dataset_part
+) -> Iterator[PathAndValue]:
+    """Yield the roots and the objects that they hold, nearest first, each after a path such as `Crops.flip`.
 
-
-def attributes(value: Any) -> dict[str, Any]:
-    """What an object stores, read without running any property of its class."""
-    if isinstance(value, MethodType):
-        return {"__self__": value.__self__}
-    if isinstance(value, functools.partial):
-        return {"func": value.func, "args": value.args, "keywords": value.keywords}
-    stored = getattr(value, "__dict__", {}) if type(value).__dictoffset__ else {}
-    hidden = {}
-    if isinstance(value, FunctionType):
-        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with suppress(ValueError):  # an empty cell
-                hidden[name] = cell.cell_contents
-    for name, slot in slots_of(type(value)):  # type: ignore[arg-type]
-        with suppress(AttributeError):
-            hidden[name] = slot.__get__(value)
-    return {**stored, **hidden} if hidden else stored
-
-
-@functools.lru_cache(256)
-def slots_of(kind: type) -> list[tuple[str, Any]]:
-    members = (item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
-    return [(name, member) for name, member in members if isinstance(member, MemberDescriptorType)]
+    The generators of a user's sampler are seeded from these paths, so their spelling decides a run's order.
+    """
+    return walk_objects([(type(root).__name__, root) for root in roots], held_by, max_objects=MAX_OBJECTS)
 
 
 def iterators_in(dataset: Any) -> dict[int, str]:
-    """The paths of the generators, files open for reading and other iterators in a dataset, by their ids."""
-    return {id(one): path for path, one in contents(dataset) if is_source(one)}
+    """Return the path of each generator, readable file and other iterator in a dataset, under its id."""
+    return {id(part): path for path, part in contents(dataset) if is_used_up_by_reading(part)}
 
 
-def is_source(value: Any) -> bool:
+def is_used_up_by_reading(value: Any) -> bool:
+    """Return whether the value is an iterator. A file is one only while it is open for reading."""
     if isinstance(value, io.IOBase):
         return not value.closed and value.readable()
     return isinstance(value, Iterator)

@@ -1,205 +1,149 @@
-"""Fetching batches in other processes, through torch's DataLoader."""
+"""Fetching the batches of a dataset with indices in worker processes."""
 
 import logging
-import multiprocessing
 import os
 import shutil
-import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, tee
-from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from concern.errors import InputError
-from concern.memory import set_malloc_limits
 from concern.tensors import bytes_in
-from data.loading.fetcher import Fetcher, disable_opencv_threads
+from data.loading.changes.snapshot import DatasetSnapshot
+from data.loading.fetcher import Fetcher
 from data.loading.sampler import BatchRequest
-from data.loading.watch import Watch
 from data.loading.worker_copies import WorkerCopies
+from data.loading.worker_processes import (
+    PREFETCHED_BATCHES,
+    STOP_SIGNALS,
+    WorkerLoader,
+    default_start_method,
+    signals_held,
+    start_worker,
+    unchanged,
+    usable_cores,
+)
 
 log = logging.getLogger("labrig")
 
 SHARED_MEMORY = Path("/dev/shm")
-PREFETCHED = 2
-# How long a worker has to end by itself. A healthy one may be writing a cache, and should not be killed.
+# A worker has this long to end by itself. A healthy one may be writing a cache, and should not be killed.
 RESTART_SECONDS = 10.0
 CLOSING_SECONDS = 3.0
-STUCK_SECONDS = 0.3  # if the wait for it was given up
-STOP_SIGNALS = [
-    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
-]
+STUCK_SECONDS = 0.3  # This applies when the wait for the worker's batch was given up.
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def default_start_method() -> str:
-    return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-
-
-class Fetched(NamedTuple):
+class FetchedBatch(NamedTuple):
     """A worker's answer to a request."""
 
-    batch: Any
-    changed: list[str]  # the parts of the dataset that loading this batch changed, if the worker looked
-    advanced: list[str]  # those of them that are no cache
+    batch: Any  # This is an InputError if loading raised one.
+    changed_paths: list[str]  # What loading this batch changed in the dataset, if the worker compared it.
+    progress_paths: list[str]  # Those of `changed_paths` that lead to a counter, a generator or a state.
 
 
 class Workers:
-    """Processes that stay alive from one call of `fetch` to the next, unless the dataset changes."""
+    """The worker processes of one loader, which last until `close` unless the dataset changes."""
 
     def __init__(self, fetcher: Fetcher, count: int, start_method: str | None, pin: bool) -> None:
-        most = max(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
-        if count > most:
-            log.info(f"using {most} workers rather than {count}: one for each core")
-            count = most
-        self.fetcher, self.count, self.pin = fetcher, count, pin
+        cores = max(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
+        if count > cores:
+            log.info(f"using {cores} workers rather than {count}: one for each core")
+            count = cores
+        self.fetcher = fetcher
+        self.count = count
+        self.pin = pin
         self.start_method = start_method or default_start_method()
-        self.requests = RequestSampler()
-        self.copies = WorkerCopies(fetcher, forked=self.start_method == "fork")
-        self.loader: Any = None
-        self.answers: Iterator[Fetched] | None = None  # None drops what has been fetched ahead
+        self.sampler = RequestSampler()
+        self.copies = WorkerCopies(fetcher, is_forked=self.start_method == "fork")
+        self.loader: WorkerLoader | None = None
+        self.answers: Iterator[FetchedBatch] | None = None  # Setting None drops what was fetched ahead.
         self.is_waiting = False
         self.may_retry = self.start_method == "forkserver"
 
     def fetch(self, requests: Iterator[BatchRequest]) -> Iterator[tuple[BatchRequest, Any]]:
-        self.answers, starts_epoch = None, True
+        """Yield each request with its batch, which the workers fetch ahead of time.
+
+        If the dataset has changed since a batch was fetched, new workers fetch that batch again.
+        """
+        self.answers = None
+        starts_epoch = True
         while request := next(requests, None):
             self.is_waiting = True
             if self.loader is not None and self.copies.are_stale(thorough=starts_epoch):
                 self.stop(RESTART_SECONDS)
             try:
                 if self.answers is None:
-                    requests, ahead = tee(requests)
-                    self.answers = self.ask_for(chain([request], ahead))
+                    requests, later_requests = tee(requests)
+                    self.answers = self.start_fetching(chain([request], later_requests))
                 answer = next(self.answers)
             except (OSError, EOFError, RuntimeError):
                 # A signal to the whole group ends the fork server, which must not keep the run from saving.
-                if not self.may_retry or self.are_alive():
+                if not self.may_retry or (self.loader is not None and self.loader.are_workers_alive()):
                     raise
                 log.info("the fork server's workers were lost; starting new ones")
-                self.may_retry, requests = False, chain([request], requests)
+                self.may_retry = False
+                requests = chain([request], requests)
                 self.stop(STUCK_SECONDS)
                 continue
             self.is_waiting = False
             if isinstance(answer.batch, InputError):
                 raise answer.batch
-            self.copies.note_own_changes(answer.changed, answer.advanced)
+            self.copies.record_batch(answer.changed_paths, answer.progress_paths)
             starts_epoch = request.last
             yield request, answer.batch
 
-    def ask_for(self, requests: Iterator[BatchRequest]) -> Iterator[Fetched]:
-        self.requests.source = requests
+    def start_fetching(self, requests: Iterator[BatchRequest]) -> Iterator[FetchedBatch]:
+        """Give the requests to the workers, which are started if there are none, and return the answers."""
+        self.sampler.requests = requests
         if self.loader is not None:
-            return iter(self.loader)
-        self.loader = torch.utils.data.DataLoader(
-            BatchDataset(self.fetcher, batches_in_flight=self.count * PREFETCHED + 1),
-            batch_size=None,
-            sampler=self.requests,
-            collate_fn=unchanged,
-            num_workers=self.count,
-            prefetch_factor=PREFETCHED,
-            persistent_workers=True,
-            pin_memory=self.pin,
-            worker_init_fn=start_worker,
-            multiprocessing_context=self.start_method,
-            generator=torch.Generator(),  # or torch would draw from the global one
-        )
-        with signals_held(self.start_method):
-            answers = iter(self.loader)
-        self.copies.remember()
+            return self.loader.start_pass()
+        dataset = BatchDataset(self.fetcher, batches_in_flight=self.count * PREFETCHED_BATCHES + 1)
+        self.loader = WorkerLoader(dataset, self.count, self.start_method, self.pin, self.sampler)
+        answers = self.loader.start_pass()
+        self.copies.take_snapshot()
         return answers
 
     @contextmanager
     def setting_epoch(self, epoch: int) -> Iterator[None]:
-        """Each worker calls `set_epoch` when it meets a new epoch, so that change needs no new workers."""
-        is_new = epoch != self.fetcher.epochs.epoch
-        if is_new and self.loader is not None and self.copies.are_stale(thorough=True):
+        """Let the `with` block call the dataset's `set_epoch`, without that counting as a change.
+
+        Each worker calls `set_epoch` itself when it meets a new epoch, so that change needs no new workers.
+        """
+        is_new_epoch = epoch != self.fetcher.epochs.epoch
+        if is_new_epoch and self.loader is not None and self.copies.are_stale(thorough=True):
             self.stop(RESTART_SECONDS)
         yield
         self.answers = None
-        if is_new and self.loader is not None:
-            self.copies.remember()
+        if is_new_epoch and self.loader is not None:
+            self.copies.take_snapshot()
 
     def close(self) -> None:
+        """End the workers, and warn if they have missed a change to the dataset."""
         if self.loader is not None:
             self.stop(STUCK_SECONDS if self.is_waiting else CLOSING_SECONDS)
-            self.copies.finish()
+            self.copies.warn_of_missed_changes()
 
-    def processes(self) -> list[multiprocessing.Process]:
-        return processes_of(self.loader)
-
-    def are_alive(self) -> bool:
-        return bool(self.processes()) and all(process.is_alive() for process in self.processes())
-
-    def stop(self, patience: float) -> None:
-        loader, self.loader, self.answers = self.loader, None, None
-        stop_workers(loader, patience)
-
-
-def processes_of(loader: Any) -> list[multiprocessing.Process]:
-    return getattr(getattr(loader, "_iterator", None), "_workers", [])
-
-
-def stop_workers(loader: Any, patience: float) -> None:
-    if processes := processes_of(loader):
-        # torch would wait ten seconds for each worker that is stuck, and then leave it running.
-        timer = threading.Timer(patience, kill, [processes])
-        timer.start()
-        try:
-            with suppress(RuntimeError):  # torch's report of that kill
-                # torch offers no other way to end persistent workers but the garbage collector.
-                loader._iterator._shutdown_workers()
-        finally:
-            timer.cancel()
-            timer.join()
-    kill(processes)
-    for process in processes:
-        process.join()
-        process.close()  # one whose fork server has died takes this as its parent's death
-
-
-def kill(processes: list[multiprocessing.Process]) -> None:
-    for process in processes:
-        process.kill()
-
-
-@contextmanager
-def signals_held(start_method: str) -> Iterator[None]:
-    """A process inherits blocked signals, so none ends a worker before `start_worker` ignores them.
-
-    SIGURG, which interrupts a wait for data, is held too: a start that is cut short loses its workers.
-    """
-    if not hasattr(signal, "pthread_sigmask"):
-        yield
-        return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [*STOP_SIGNALS, signal.SIGURG])
-    try:
-        if start_method != "fork":
-            resource_tracker.ensure_running()  # now, as starting it unblocks signals
-        if start_method == "forkserver":  # the server would pass blocked signals on to the user's processes
-            signal.pthread_sigmask(signal.SIG_SETMASK, {*before, signal.SIGURG})
-        else:
-            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    def stop(self, timeout: float) -> None:
+        """End the workers, killing any that takes over `timeout` seconds. The next fetch starts new ones."""
+        loader, self.loader = self.loader, None
+        self.answers = None
+        if loader is not None:
+            loader.stop(timeout)
 
 
 class RequestSampler:
-    """A sampler whose `source` can be replaced, so that the same workers serve every pass."""
+    """A sampler whose `requests` can be replaced, so that the same workers serve every pass."""
 
-    source: Iterator[BatchRequest]
+    def __init__(self) -> None:
+        self.requests: Iterator[BatchRequest] = iter(())
 
     def __iter__(self) -> Iterator[BatchRequest]:
-        return self.source
+        return self.requests
 
 
 class BatchDataset(torch.utils.data.Dataset[Any]):
@@ -209,53 +153,59 @@ class BatchDataset(torch.utils.data.Dataset[Any]):
         self.fetcher = fetcher
         self.batches_in_flight = batches_in_flight
         self.free_bytes = shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else None
-        self.fetched = 0
+        self.batch_count = 0
 
-    def __getitem__(self, request: BatchRequest) -> Fetched:
+    def __getitem__(self, request: BatchRequest) -> FetchedBatch:
+        """Return the requested batch, with what loading it changed in this worker's copy of the dataset."""
         fetcher = self.fetcher
-        self.fetched += 1
+        self.batch_count += 1
         try:
             if request.position.epoch != fetcher.epochs.epoch:
                 fetcher.epochs.set(request.position.epoch)
-            # Looking at batches 1, 2, 4, 8 and so on costs next to nothing.
-            watch = Watch(fetcher.dataset, fetcher.collate) if self.fetched.bit_count() == 1 else None
+            # Comparing only at batches 1, 2, 4, 8 and so on costs next to nothing.
+            is_compared = self.batch_count.bit_count() == 1
+            snapshot = DatasetSnapshot(fetcher.dataset, fetcher.collate) if is_compared else None
             batch = fetcher(request)
-            self.check_shared_memory(batch)
+            if self.batch_count == 1:
+                self.require_shared_memory(batch)
         except InputError as error:
-            return Fetched(error, [], [])  # if it were raised, torch would add a traceback to its message
-        changes = watch.changes() if watch else []
-        return Fetched(batch, [one.path for one in changes], [one.path for one in changes if one.is_progress])
+            return FetchedBatch(error, [], [])  # If it were raised, torch would add a traceback to it.
+        changes = snapshot.changes() if snapshot else []
+        progress_paths = [change.path for change in changes if change.is_progress]
+        return FetchedBatch(batch, [change.path for change in changes], progress_paths)
 
-    def check_shared_memory(self, batch: Any) -> None:
-        free, self.free_bytes = self.free_bytes, None  # so only the first batch is checked
-        if free is not None and (needed := bytes_in(batch) * self.batches_in_flight) > free:
+    def require_shared_memory(self, batch: Any) -> None:
+        """Raise InputError if the batches in flight, each as large as this one, overfill shared memory."""
+        needed_bytes = bytes_in(batch) * self.batches_in_flight
+        if self.free_bytes is not None and needed_bytes > self.free_bytes:
             raise InputError(
-                f"the workers need about {(needed >> 20) + 1} MiB of shared memory, but {SHARED_MEMORY} has "
-                f"{free >> 20} MiB free; enlarge it (Docker's --shm-size), or lower `num_workers`"
+                f"the workers need about {(needed_bytes >> 20) + 1} MiB of shared memory, but "
+                f"{SHARED_MEMORY} has {self.free_bytes >> 20} MiB free; enlarge it (Docker's --shm-size), "
+                "or lower `num_workers`"
             )
 
 
-def unchanged(value: Any) -> Any:
-    return value
+# The rest serves the files that do not import from worker_processes.py yet.
+__all__ = [
+    "STOP_SIGNALS",
+    "default_start_method",
+    "signals_held",
+    "start_worker",
+    "unchanged",
+    "usable_cores",
+]
+PREFETCHED = PREFETCHED_BATCHES
 
 
-def start_worker(index: int) -> None:
-    # Ctrl-C and schedulers signal every process, but the main one must finish its step and save.
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    if hasattr(signal, "pthread_sigmask"):
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    threading.Thread(target=exit_when_parent_dies, daemon=True).start()
-    disable_opencv_threads()
-    keep_freed_memory()
-
-
-def keep_freed_memory() -> None:
-    """glibc would hand a batch's samples back to the system, and each page of the next would cost a fault."""
-    set_malloc_limits(mmap_from=32 << 20, trim_from=256 << 20)
-
-
-def exit_when_parent_dies() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+def stop_workers(loader: Any, patience: float) -> None:
+    if processes := getattr(loader._iterator, "_workers", []):
+        timer = threading.Timer(patience, lambda: [process.kill() for process in processes])
+        timer.start()
+        with suppress(RuntimeError):
+            loader._iterator._shutdown_workers()
+        timer.cancel()
+        timer.join()
+    for process in processes:
+        process.kill()
+        process.join()
+        process.close()

@@ -1,42 +1,56 @@
-"""What the user's components hold at one moment. Comparing two moments shows what a resume loses."""
+"""Snapshots of the attributes of the user's components. Comparing two shows what a resume loses."""
 
 import inspect
 import math
 import sys
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
+from pathlib import Path, PurePath
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
-from concern.config.forwarding import is_torchmetrics
+from concern.attributes import SCALAR_TYPES, PathAndValue, is_dunder, stored_attributes, walk_objects
+from concern.code_origin import is_labrig_class, is_library_instance, is_user_class
 from concern.config.plan import calls_in
+from concern.digests import digest
+from concern.snapshots import GENERATOR_TYPES
 from experiment.checkpoints.components import is_stateful
 from experiment.config import ExperimentConfig
-from experiment.rehearsal.digests import CONTAINERS, GENERATORS, PLAIN, digest
 
-Part = Literal["data", "model", "validation", "other"]
+# The part of the experiment that a component belongs to.
+Section = Literal["data", "model", "validation", "other"]
+# The kind of object that has an attribute. It decides which fix is suggested.
+OwnerKind = Literal["metric", "library", "module", "stateful", "plain", "global"]
 
-OWN_PACKAGES = ("concern", "data", "experiment", "structure")
-OWN_FOLDER = Path(__file__).resolve().parents[2]
-TORCHS_OWN = {*vars(nn.Module()), "defaults", "state", "param_groups"}  # of a module and of an optimizer
-MOST_ITEMS, MOST_ELEMENTS, DEEPEST = 1000, 1_000_000, 3
+CONTAINER_TYPES = (Mapping, list, tuple, deque, set, frozenset)
+# torch keeps its own books in these attributes of every module and optimizer, and a checkpoint covers them.
+MODULE_ATTRIBUTES = set(vars(nn.Module()))
+OPTIMIZER_ATTRIBUTES = {"defaults", "state", "param_groups"}
+MAX_DEPTH = 4
+MAX_ITEMS = 1000  # A longer container is described by its length alone.
+MAX_ELEMENTS = 1_000_000  # A larger tensor or array is described by its type alone.
 
 
 @dataclass(frozen=True)
 class Attribute:
-    component: str  # with its place in the file
-    part: Part
-    name: str  # within the component
-    value: str  # a number as it is, and anything else as its kind and digest
-    holder: Literal["metric", "library", "module", "stateful", "plain", "global"]
+    """One attribute of a component at one moment, in a form that can be compared between processes."""
+
+    component: str  # This names the component and its place in the experiment file.
+    section: Section
+    name: str  # This is the path from the component, such as `norm.passes`.
+    value: str  # A number or text stands as it is, and anything else as its type and digest.
+    owner_kind: OwnerKind
     is_generator: bool
 
     @property
     def key(self) -> tuple[str, str]:
+        """What identifies the same attribute in another snapshot."""
         return self.component, self.name
 
     @property
@@ -44,95 +58,148 @@ class Attribute:
         return self.value.removeprefix("-").isdigit()
 
 
-def attributes_of(config: ExperimentConfig, model: nn.Module, optimizers: dict[str, Any]) -> list[Attribute]:
-    sections: dict[Part, list[Any]] = {
-        "validation": [config.settings.validation.call, config.settings.structure.call],
-        "model": [config.settings.structure.builder],
-        "data": [config.settings.train.data_loader.call],
+def snapshot_attributes(
+    config: ExperimentConfig, model: nn.Module, optimizers: dict[str, Any]
+) -> list[Attribute]:
+    """Return the attributes of all the built components, the model and the optimizers, as they are now.
+
+    The globals of the user's files that define those components are included.
+    """
+    sections = sections_of_calls(config)
+    components = components_with_calls(config, model, optimizers)
+    visited = {id(component) for _, component in components}
+    attributes = []
+    for call, component in components:
+        values = [*component_values(component, visited), *global_values(component, config, visited)]
+        section = sections.get(call, "other")
+        for name, value, owner_kind in values:
+            is_generator = isinstance(value, GENERATOR_TYPES)
+            attributes.append(Attribute(str(call), section, name, describe(value), owner_kind, is_generator))
+    return attributes[::-1]
+
+
+def sections_of_calls(config: ExperimentConfig) -> dict[Any, Section]:
+    """Return the section of each call of the plan that belongs to the data, the model or the validation."""
+    settings = config.settings
+    # A call that lies in several of these counts for the last.
+    plans_by_section: dict[Section, list[Any]] = {
+        "validation": [settings.validation.call, settings.structure.call],
+        "model": [settings.structure.builder],
+        "data": [settings.train.data_loader.call],
     }
-    parts = {call: part for part, plans in sections.items() for call in calls_in(plans)}  # the last wins
-    roots: list[tuple[Any, Any]] = [
-        *config.construction.built.items(),
-        (config.settings.structure.builder, model),
-    ]
-    parts_of_model = config.settings.train.scheduler.parts
-    main = config.settings.train.scheduler.optimizer or config.settings.trainer
-    roots += [(parts_of_model.get(name, main), optimizer) for name, optimizer in optimizers.items()]
-    seen = {id(built) for _, built in roots}
-    found = []
-    for call, built in {id(built): (call, built) for call, built in reversed(roots)}.values():
-        for name, value, holder in [*leaves(built, "", seen, DEEPEST), *globals_of(built, config, seen)]:
-            is_generator = isinstance(value, GENERATORS)
-            found.append(
-                Attribute(str(call), parts.get(call, "other"), name, shown(value), holder, is_generator)
-            )
-    return found[::-1]
+    return {call: section for section, plans in plans_by_section.items() for call in calls_in(plans)}
 
 
-def file_of(value: Any) -> str:
-    return getattr(sys.modules.get(type(value).__module__), "__file__", None) or ""
+def components_with_calls(
+    config: ExperimentConfig, model: nn.Module, optimizers: dict[str, Any]
+) -> list[tuple[Any, Any]]:
+    """Return each component of the run once, after the call of the plan that made it, the latest first."""
+    scheduler = config.settings.train.scheduler
+    main_optimizer_call = scheduler.optimizer or config.settings.trainer
+    pairs: list[tuple[Any, Any]] = list(config.construction.built.items())
+    pairs.append((config.settings.structure.builder, model))
+    for name, optimizer in optimizers.items():
+        pairs.append((scheduler.parts.get(name, main_optimizer_call), optimizer))
+    return list({id(component): (call, component) for call, component in reversed(pairs)}.values())
 
 
-def is_labrigs(value: Any) -> bool:
-    return any(Path(file_of(value)).is_relative_to(OWN_FOLDER / package) for package in OWN_PACKAGES)
+def component_values(component: Any, visited: set[int]) -> Iterator[tuple[str, Any, OwnerKind]]:
+    """Yield the path, the value and the kind of owner of each piece of data that a component holds.
+
+    The objects whose ids are in `visited` are left out, and those that are met here are added to it.
+    """
+    owners = walk_objects(
+        [("", component)], inner_objects, max_depth=MAX_DEPTH, restart_depth_at=nn.Module, visited=visited
+    )
+    for prefix, owner in owners:
+        for name, value in compared_attributes(owner).items():
+            if is_data(value):
+                yield prefix + name, value, kind_of_owner(owner, name)
 
 
-def kind_of_holder(owner: Any, name: str) -> str:
-    if any(map(is_torchmetrics, type(owner).__mro__)):
+def inner_objects(prefix: str, owner: Any) -> Iterator[PathAndValue]:
+    """Yield each submodule or other object in `owner` that has attributes of its own, after their prefix."""
+    if isinstance(owner, nn.Module):
+        yield from ((f"{prefix}{name}.", child) for name, child in owner.named_children())
+    for name, value in compared_attributes(owner).items():
+        is_code = inspect.isroutine(value) or inspect.ismodule(value) or isinstance(value, type | partial)
+        if not is_code and not is_data(value):
+            yield f"{prefix}{name}.", value
+
+
+def compared_attributes(owner: Any) -> dict[str, Any]:
+    """Return an object's attributes by name, with the defaults in its class.
+
+    An instance of one of labrig's own classes has none here, since those are known to resume.
+    """
+    cls = type(owner)
+    if is_labrig_class(cls):
+        return {}
+    attributes: dict[str, Any] = {}
+    for base in reversed(cls.__mro__):
+        if base is cls or is_user_class(base):
+            attributes |= vars(base)
+    attributes |= stored_attributes(owner)
+    left_out: set[str] = set()
+    if isinstance(owner, nn.Module):
+        left_out = MODULE_ATTRIBUTES
+    elif isinstance(owner, Optimizer):
+        left_out = OPTIMIZER_ATTRIBUTES
+    return {name: value for name, value in attributes.items() if name not in left_out and not is_dunder(name)}
+
+
+def kind_of_owner(owner: Any, name: str) -> OwnerKind:
+    """Return which kind of object has the attribute `name`, from which a message chooses its advice."""
+    if any(is_library_instance(owner, "torchmetrics", cls) for cls in ("Metric", "MetricCollection")):
         return "metric"
-    if name.startswith("_") and "site-packages" in Path(file_of(owner)).parts:
+    if name.startswith("_") and not is_user_class(type(owner)):
         return "library"
     if isinstance(owner, nn.Module):
         return "module"
     return "stateful" if is_stateful(owner) else "plain"
 
 
-def leaves(owner: Any, prefix: str, seen: set[int], depth: int) -> Iterator[tuple[str, Any, Any]]:
-    """The name, the value and the kind of holder of what an object keeps, down through its own objects."""
-    inner: dict[str, Any] = dict(owner.named_children()) if isinstance(owner, nn.Module) else {}
-    if not is_labrigs(owner):
-        for name, value in (vars(type(owner)) | getattr(owner, "__dict__", {})).items():
-            if name in TORCHS_OWN or name.startswith("__"):
-                continue
-            if is_value(value):
-                yield prefix + name, value, kind_of_holder(owner, name)
-            elif depth and not (
-                inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)
-            ):
-                inner[name] = value
-    for name, value in inner.items():
-        if id(value) not in seen:
-            seen.add(id(value))
-            yield from leaves(value, f"{prefix}{name}.", seen, depth - (not isinstance(value, nn.Module)))
+def global_values(
+    component: Any, config: ExperimentConfig, visited: set[int]
+) -> Iterator[tuple[str, Any, OwnerKind]]:
+    """Yield the name and value of each global in the component's file, if that is one of the run's own.
 
-
-def globals_of(component: Any, config: ExperimentConfig, seen: set[int]) -> Iterator[tuple[str, Any, Any]]:
-    """Those of the component's file, if it is one of the user's."""
+    Each file is gone through once: its module's id is added to `visited`.
+    """
     module = sys.modules.get(type(component).__module__)
-    if id(module) in seen or Path(getattr(module, "__file__", None) or "") not in config.code:
+    if id(module) in visited or Path(getattr(module, "__file__", None) or "") not in config.code:
         return
-    seen.add(id(module))
+    visited.add(id(module))
     for name, value in vars(module).items():
-        if is_value(value) and not name.startswith("__"):
+        if is_data(value) and not is_dunder(name):
             yield name, value, "global"
 
 
-def is_value(value: Any) -> bool:
-    if isinstance(value, CONTAINERS):  # one that holds other objects, such as optimizers, is not followed
-        items = value.values() if hasattr(value, "values") else value
-        return len(value) > MOST_ITEMS or all(
-            isinstance(item, CONTAINERS) or is_value(item) for item in items
-        )
-    return isinstance(value, (*PLAIN, *GENERATORS, torch.Tensor, np.ndarray))
+def is_data(value: Any) -> bool:
+    """Return whether the value is a scalar, a generator, a tensor, an array or a container of those.
+
+    A path is not, since each dry run has a folder of its own.
+    """
+    if isinstance(value, CONTAINER_TYPES):
+        if len(value) > MAX_ITEMS:
+            return True
+        items = value.values() if isinstance(value, Mapping) else value
+        return all(isinstance(item, CONTAINER_TYPES) or is_data(item) for item in items)
+    if isinstance(value, PurePath):
+        return False
+    return isinstance(value, (*SCALAR_TYPES, *GENERATOR_TYPES, torch.Tensor, np.ndarray))
 
 
-def shown(value: Any) -> str:
-    if isinstance(value, PLAIN):
+def describe(value: Any) -> str:
+    """Return a short text for a value, which differs between different values unless they are very large."""
+    if isinstance(value, SCALAR_TYPES):
         return f"{value!s:.40}"
-    if isinstance(value, CONTAINERS):
-        is_large = len(value) > MOST_ITEMS
-        kind = f"a {type(value).__name__} of {len(value)}"
+    if isinstance(value, CONTAINER_TYPES):
+        is_large = len(value) > MAX_ITEMS
+        description = f"a {type(value).__name__} of {len(value)}"
     else:
-        is_large = math.prod(getattr(value, "shape", ())) > MOST_ELEMENTS
-        kind = f"a {type(value).__name__}"
-    return kind if is_large else f"{kind} #{digest(value)[:6]}"
+        is_large = math.prod(getattr(value, "shape", ())) > MAX_ELEMENTS
+        description = f"a {type(value).__name__}"
+    if is_large:
+        return description
+    return f"{description} #{digest(value, thorough=True) % 16**6:06x}"

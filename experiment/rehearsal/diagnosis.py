@@ -1,4 +1,4 @@
-"""Where a stopped and resumed take first departs from the straight one, and what is likely to blame."""
+"""Finding where the stopped and resumed runs first differ from the straight one, and the likely cause."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,26 +6,28 @@ from typing import Any, NamedTuple
 
 from experiment.config import ExperimentConfig
 from experiment.model.weights import first_few
-from experiment.rehearsal.attributes import Attribute, Part
-from experiment.rehearsal.take import Take
+from experiment.rehearsal.attributes import Attribute, OwnerKind, Section
+from experiment.rehearsal.dry_run import DryRun
 
-MOST_SUSPECTS = 3
+MAX_CAUSES = 3
 
 
 class Stage(NamedTuple):
+    """A stage of a step at which two runs can begin to differ."""
+
     name: str
-    part: Part  # where to look first
-    setting: tuple[str, ...]  # the component that is named when no attribute explains it
+    section: Section  # The cause is looked for in this part of the experiment first.
+    component_key: str  # The component at this key is named if no attribute explains the difference.
 
 
-START = Stage("the model's first weights", "model", ("structure", "builder", "model"))
-BATCH = Stage("the batch", "data", ("train", "data_loader", "dataset"))
-OUTPUT = Stage("the model's output", "model", ("structure", "builder", "model"))
-UPDATE = Stage("the update", "other", ("train", "scheduler", "optimizer"))
-LOGGED = Stage("a logged value", "other", ("structure", "builder", "model"))
-VALIDATION = Stage("the validation", "validation", ("structure", "measurer"))
+START = Stage("the model's first weights", "model", "structure.builder.model")
+BATCH = Stage("the batch", "data", "train.data_loader.dataset")
+OUTPUT = Stage("the model's output", "model", "structure.builder.model")
+UPDATE = Stage("the update", "other", "train.scheduler.optimizer")
+LOGGED = Stage("a logged value", "other", "structure.builder.model")
+VALIDATION = Stage("the validation", "validation", "structure.measurer")
 
-FIX_FOR_HOLDER = {
+FIX_BY_OWNER_KIND: dict[OwnerKind, str] = {
     "metric": "log the metric of one batch, or call its `persistent(True)`",
     "library": "it is private to a library; keep it in a `state_dict` of your own if it matters",
     "module": "make it a buffer, with `register_buffer`",
@@ -35,107 +37,162 @@ FIX_FOR_HOLDER = {
 }
 USE_GLOBAL_GENERATORS = "draw from the global generators of Python, NumPy or torch, which labrig seeds"
 
+# An attribute in an earlier snapshot and in a later one. The later is None if the attribute is missing there.
+AttributeChange = tuple[Attribute, Attribute | None]
+
 
 @dataclass
-class Takes:
-    straight: Take
-    stopped: Take
-    resumed: Take
-    workers: tuple[int, int, int]  # of each of those
+class Rehearsal:
+    """The records of a rehearsal's three dry runs."""
+
+    straight: DryRun
+    stopped: DryRun
+    resumed: DryRun
 
     @property
-    def stop(self) -> int:
+    def stop_step(self) -> int:
+        """The last step of the stopped run."""
         return max(self.stopped.weights)
 
     @property
     def last_step(self) -> int:
-        return min(max(self.straight.weights), max(self.resumed.weights, default=self.stop))
+        """The last step that both the straight run and the stopped or the resumed one have taken."""
+        return min(max(self.straight.weights), max(self.resumed.weights, default=self.stop_step))
 
-    def lost(self, with_metrics: bool = False) -> list[tuple[Attribute, Attribute | None]]:
-        """A torchmetrics metric always loses its running sums, which matters only if they are logged."""
-        found = changed(self.stopped.at_end, self.resumed.at_start) if self.resumed.weights else []
-        return [pair for pair in found if with_metrics or pair[0].holder != "metric"]
+    def lost_by_resume(self, with_metrics: bool = False) -> list[AttributeChange]:
+        """Return the attributes that have another value after the resume than they had before the stop.
 
+        A torchmetrics metric always loses its running sums, which matters only if they are logged. So its
+        attributes are left out, unless `with_metrics` is true.
+        """
+        if not self.resumed.weights:
+            return []
+        changes = changed_attributes(self.stopped.attributes_at_end, self.resumed.attributes_at_start)
+        return [(before, after) for before, after in changes if with_metrics or before.owner_kind != "metric"]
 
-def changed(before: list[Attribute], after: list[Attribute]) -> list[tuple[Attribute, Attribute | None]]:
-    later = {attribute.key: attribute for attribute in after}
-    return [(one, later.get(one.key)) for one in before if one != later.get(one.key)]
-
-
-def differing(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
-    return [name for name in one | other if one.get(name) != other.get(name)]
-
-
-def values_at(take: Take, step: int, training: bool) -> dict[str, Any]:
-    rows = [row for row in take.rows if row["step"] == step and (row["split"] == "train") == training]
-    return {key if training else f"{row['split']}/{key}": row[key] for row in rows for key in row}
+    def built_differently(self) -> list[Attribute]:
+        """Return the attributes that differ between two runs before either has taken a step."""
+        changes = changed_attributes(self.straight.attributes_at_start, self.stopped.attributes_at_start)
+        return [attribute for attribute, _ in changes]
 
 
-def departures(takes: Takes) -> Iterator[tuple[int, Stage, list[str]]]:
-    """In the order in which they arose: the step, the stage, and the names of what differs."""
-    straight, first = takes.straight, min(takes.straight.weights)
-    if names := differing(straight.weights[first], takes.stopped.weights[first]):
-        yield first, START, names
-    for step in range(first + 1, takes.last_step + 1):
-        other = takes.stopped if step <= takes.stop else takes.resumed
-        if straight.batches[step] != other.batches[step]:
+def changed_attributes(before: list[Attribute], after: list[Attribute]) -> list[AttributeChange]:
+    """Return each attribute of the snapshot `before` that differs in `after`, with what it is there."""
+    after_by_key = {attribute.key: attribute for attribute in after}
+    pairs = [(attribute, after_by_key.get(attribute.key)) for attribute in before]
+    return [(earlier, later) for earlier, later in pairs if earlier != later]
+
+
+def differing_keys(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
+    """Return the keys whose values differ between two dicts, or that only one of them has."""
+    return [key for key in first | second if first.get(key) != second.get(key)]
+
+
+def logged_values(run: DryRun, step: int) -> dict[str, Any]:
+    """Return the values that a dry run logged for a step of training."""
+    rows = [row for row in run.rows if row["step"] == step and row["split"] == "train"]
+    return {key: value for row in rows for key, value in row.items()}
+
+
+def validation_scores(run: DryRun, step: int) -> dict[str, Any]:
+    """Return the scores of a dry run's validation at a step, each under `loader/name`."""
+    rows = [row for row in run.rows if row["step"] == step and row["split"] != "train"]
+    return {f"{row['split']}/{key}": value for row in rows for key, value in row.items()}
+
+
+def differences(rehearsal: Rehearsal) -> Iterator[tuple[int, Stage, list[str]]]:
+    """Yield each difference from the straight run, in the order in which they arose.
+
+    Each is the step, the stage of that step, and the names of the weights or values that differ.
+    """
+    straight = rehearsal.straight
+    first_step = min(straight.weights)
+    if names := differing_keys(straight.weights[first_step], rehearsal.stopped.weights[first_step]):
+        yield first_step, START, names
+    for step in range(first_step + 1, rehearsal.last_step + 1):
+        repeat = rehearsal.stopped if step <= rehearsal.stop_step else rehearsal.resumed
+        if straight.batches[step] != repeat.batches[step]:
             yield step, BATCH, []
-        logged = differing(values_at(straight, step, True), values_at(other, step, True))
-        if losses := [name for name in logged if name.rpartition("/")[2] == "loss"]:
-            yield step, OUTPUT, losses
-        if names := differing(straight.weights[step], other.weights[step]):
-            yield step, UPDATE, [*logged, *names]
-        if logged:
-            yield step, LOGGED, logged
-        if scores := differing(values_at(straight, step, False), values_at(other, step, False)):
-            yield step, VALIDATION, scores
+        logged_names = differing_keys(logged_values(straight, step), logged_values(repeat, step))
+        if loss_names := [name for name in logged_names if name.rpartition("/")[2] == "loss"]:
+            yield step, OUTPUT, loss_names
+        if weight_names := differing_keys(straight.weights[step], repeat.weights[step]):
+            yield step, UPDATE, [*logged_names, *weight_names]
+        if logged_names:
+            yield step, LOGGED, logged_names
+        if score_names := differing_keys(validation_scores(straight, step), validation_scores(repeat, step)):
+            yield step, VALIDATION, score_names
 
 
-def diagnose(takes: Takes, config: ExperimentConfig) -> str | None:
-    """None if the bits agree."""
-    if not (departure := next(departures(takes), None)):
+def diagnose(rehearsal: Rehearsal, config: ExperimentConfig) -> str | None:
+    """Return a message that says what differed first and why, or None if the runs have the same bits."""
+    first_difference = next(differences(rehearsal), None)
+    if first_difference is None:
         return None
-    step, stage, names = departure
-    is_resumed = step > takes.stop
-    run = "a resumed run differs from a straight one" if is_resumed else "two straight runs differ"
-    what = f"{stage.name} ({first_few(names)})" if names else stage.name
-    causes = likely_causes(takes, stage, is_resumed) or [general_cause(takes, stage, is_resumed, config)]
-    return "\n  ".join([f"{run}, first in {what} at step {step}. The likely cause:", *causes[:MOST_SUSPECTS]])
-
-
-def likely_causes(takes: Takes, stage: Stage, is_resumed: bool) -> list[str]:
-    """The attributes that were not the same where they should be, from the stage's own part if any is."""
-    causes = []
-    if is_resumed:
-        causes = [(before.part, lost_state(before, after)) for before, after in takes.lost(stage is LOGGED)]
+    step, stage, names = first_difference
+    is_after_resume = step > rehearsal.stop_step
+    if is_after_resume:
+        finding = "a resumed run differs from a straight one"
+        causes = causes_after_resume(rehearsal, stage)
     else:
-        for one, _ in changed(takes.straight.at_start, takes.stopped.at_start):
-            fix = USE_GLOBAL_GENERATORS if one.is_generator else f"sort any set, and {USE_GLOBAL_GENERATORS}"
-            causes.append((one.part, f"{one.component}: `{one.name}` is built differently each time; {fix}"))
-        for one, _ in changed(takes.stopped.at_start, takes.stopped.at_end):
-            if one.part in ("data", "validation") and takes.workers[0] and stage in (BATCH, VALIDATION):
-                fix = USE_GLOBAL_GENERATORS if one.is_generator else "make a sample depend on its index alone"
-                problem = f"`{one.name}` changes as samples load, and each worker has its own copy"
-                causes.append((one.part, f"{one.component}: {problem}; {fix}"))
-    own = [text for part, text in causes if part == stage.part]
-    return own or [text for part, text in causes if part != "data" and is_resumed]
+        finding = "two straight runs differ"
+        causes = causes_before_stop(rehearsal, stage)
+    causes = causes or [general_cause(rehearsal, stage, is_after_resume, config)]
+    place = f"{stage.name} ({first_few(names)})" if names else stage.name
+    heading = f"{finding}, first in {place} at step {step}. The likely cause:"
+    return "\n  ".join([heading, *causes[:MAX_CAUSES]])
 
 
-def lost_state(before: Attribute, after: Attribute | None) -> str:
-    fix = FIX_FOR_HOLDER[before.holder]
+def causes_after_resume(rehearsal: Rehearsal, stage: Stage) -> list[str]:
+    """Return a line for each attribute that the resume lost, and that may explain a difference at `stage`.
+
+    Those are the attributes in the stage's own section or, if it has none, in any section but the data.
+    """
+    lost = rehearsal.lost_by_resume(with_metrics=stage is LOGGED)
+    suspects = [(before, after) for before, after in lost if before.section == stage.section]
+    suspects = suspects or [(before, after) for before, after in lost if before.section != "data"]
+    return [describe_lost_state(before, after) for before, after in suspects]
+
+
+def causes_before_stop(rehearsal: Rehearsal, stage: Stage) -> list[str]:
+    """Return a line for each attribute in the stage's section that may make two straight runs differ."""
+    causes = []
+    for attribute in rehearsal.built_differently():
+        if attribute.section == stage.section:
+            fix = USE_GLOBAL_GENERATORS
+            if not attribute.is_generator:
+                fix = f"sort any set, and {fix}"
+            causes.append(f"{attribute.component}: `{attribute.name}` is built differently each time; {fix}")
+    if not rehearsal.straight.worker_count or stage not in (BATCH, VALIDATION):
+        return causes
+    stopped = rehearsal.stopped
+    for attribute, _ in changed_attributes(stopped.attributes_at_start, stopped.attributes_at_end):
+        if attribute.section == stage.section:
+            problem = f"`{attribute.name}` changes as samples load, and each worker has its own copy"
+            fix = "make a sample depend on its index alone"
+            if attribute.is_generator:
+                fix = USE_GLOBAL_GENERATORS
+            causes.append(f"{attribute.component}: {problem}; {fix}")
+    return causes
+
+
+def describe_lost_state(before: Attribute, after: Attribute | None) -> str:
+    """Return a line that gives an attribute's values before the stop and after the resume, and the fix."""
     if before.is_generator:
         return f"{before.component}: its own generator `{before.name}` starts again; {USE_GLOBAL_GENERATORS}"
     change = f"is {before.value} before the stop and {after.value if after else 'missing'} after the resume"
-    return f"{before.component}: `{before.name}` {change}; {fix}"
+    return f"{before.component}: `{before.name}` {change}; {FIX_BY_OWNER_KIND[before.owner_kind]}"
 
 
-def general_cause(takes: Takes, stage: Stage, is_resumed: bool, config: ExperimentConfig) -> str:
-    component = config.settings.at_path(".".join(stage.setting)) or config.settings.structure.builder
-    if stage is BATCH and takes.workers[0] != takes.workers[2 if is_resumed else 1]:
+def general_cause(rehearsal: Rehearsal, stage: Stage, is_after_resume: bool, config: ExperimentConfig) -> str:
+    """Return a line with the usual causes of a difference at `stage`, for when no attribute explains it."""
+    component = config.settings.at_path(stage.component_key) or config.settings.structure.builder
+    repeat = rehearsal.resumed if is_after_resume else rehearsal.stopped
+    if stage is BATCH and repeat.worker_count != rehearsal.straight.worker_count:
         problem = (
             "a sample may depend on which process loads it, as through `get_worker_info`, or on the time"
         )
-    elif is_resumed:
+    elif is_after_resume:
         problem = (
             "it, or a hook, keeps something that no `state_dict` holds, such as an iterator or a closure"
         )
@@ -144,11 +201,15 @@ def general_cause(takes: Takes, stage: Stage, is_resumed: bool, config: Experime
     return f"{component}: {problem}; for random numbers, {USE_GLOBAL_GENERATORS}"
 
 
-def harmless_so_far(takes: Takes) -> list[str]:
-    """Counters that a resume loses. They changed no bit in these few steps, but may in later ones."""
-    return [
-        f"{lost_state(before, after)}. No bit has differed yet"
-        for before, after in takes.lost()
-        if before.holder != "library"  # such as a hash of its settings
-        if after and before.is_whole_number and after.is_whole_number and before.part in ("model", "other")
-    ][:MOST_SUSPECTS]
+def lost_counter_warnings(rehearsal: Rehearsal) -> list[str]:
+    """Return a warning for each counter that the resume lost. It changed no bit so far, but may do so later.
+
+    A number that differs between any two processes, such as a hash of some settings, is no counter.
+    """
+    unsteady_keys = {attribute.key for attribute in rehearsal.built_differently()}
+    warnings = []
+    for before, after in rehearsal.lost_by_resume():
+        is_number = before.is_whole_number and after is not None and after.is_whole_number
+        if is_number and before.section in ("model", "other") and before.key not in unsteady_keys:
+            warnings.append(f"{describe_lost_state(before, after)}. No bit has differed yet")
+    return warnings[:MAX_CAUSES]

@@ -1,4 +1,4 @@
-"""Running the three takes, and reporting on them."""
+"""Running a rehearsal's three dry runs, and reporting on them."""
 
 import tempfile
 from collections.abc import Iterator
@@ -7,46 +7,67 @@ from pathlib import Path
 
 from concern.errors import InputError, RunError
 from experiment.config import ExperimentConfig
-from experiment.rehearsal.diagnosis import Takes, diagnose, harmless_so_far
-from experiment.rehearsal.take import Take, run_take
+from experiment.rehearsal.diagnosis import Rehearsal, diagnose, lost_counter_warnings
+from experiment.rehearsal.dry_run import DryRun, RunName, record_dry_run
 from experiment.workflows.throwaway import in_own_process, kept_apart
 
 
 def rehearse(config: ExperimentConfig) -> Iterator[str]:
-    """The lines of the report, as they become known. Raises InputError if the bits differ."""
+    """Rehearse an experiment, and yield the lines of the report as they become known.
+
+    Raises InputError if a repeated or a resumed run has other bits than a straight one.
+    """
     if config.settings.train.call is None:
         raise InputError(f"{config.title} has no `train` section to rehearse")
     with tempfile.TemporaryDirectory(prefix="labrig-") as folder:
-        straight = take(config, "straight", Path(folder, "straight"), None)
+        straight = run_in_new_process(config, "straight", Path(folder, "straight"), None)
         yield from (f"warning: {warning}" for warning in straight.warnings)
-        yield straight.time
-        own = straight.workers
-        others = (None, None) if straight.splits_stream else (0, 0 if own else 1)
-        stopped = take(config, "stopped", Path(folder, "resumed"), others[0])
-        resumed = take(config, "resumed", Path(folder, "resumed"), others[1])
-    workers = (own, stopped.workers, resumed.workers)
-    takes = Takes(straight, stopped, resumed, workers)
-    if cause := diagnose(takes, config):
-        raise InputError(cause)
-    yield from (f"warning: {warning}" for warning in harmless_so_far(takes))
+        yield straight.time_estimate
+        stopped_workers, resumed_workers = other_worker_counts(straight)
+        stopped = run_in_new_process(config, "stopped", Path(folder, "resumed"), stopped_workers)
+        resumed = run_in_new_process(config, "resumed", Path(folder, "resumed"), resumed_workers)
+    rehearsal = Rehearsal(straight, stopped, resumed)
+    if diagnosis := diagnose(rehearsal, config):
+        raise InputError(diagnosis)
+    yield from (f"warning: {warning}" for warning in lost_counter_warnings(rehearsal))
+    stop_step = rehearsal.stop_step
     if not resumed.batches:
-        yield f"two runs have the same bits; they end at step {takes.stop}, which leaves nothing to resume"
+        yield f"two runs have the same bits; they end at step {stop_step}, which leaves nothing to resume"
         return
     yield (
-        f"the bits agree up to step {takes.last_step}: straight with num_workers={own}, and stopped "
-        f"after step {takes.stop} and resumed in a new process with num_workers={workers[2]}"
+        f"the bits agree up to step {rehearsal.last_step}: straight with "
+        f"num_workers={straight.worker_count}, and stopped after step {stop_step} and resumed in a new "
+        f"process with num_workers={resumed.worker_count}"
     )
 
 
-def take(config: ExperimentConfig, name: str, folder: Path, workers: int | None) -> Take:
-    """With the file's own number of workers if none is given."""
+def other_worker_counts(straight: DryRun) -> tuple[int | None, int | None]:
+    """Return the `num_workers` of the stopped run and of the resumed run. None keeps that of the file.
+
+    They are chosen so that batches loaded with and without workers are compared. A stream that is split
+    among the workers keeps their number, which decides its order.
+    """
+    if straight.splits_stream:
+        return None, None
+    if straight.worker_count:
+        return 0, 0
+    return 0, 1
+
+
+def run_in_new_process(
+    config: ExperimentConfig, name: RunName, folder: Path, worker_count: int | None
+) -> DryRun:
+    """Take one dry run in a new process, writing into `folder`, and return its record.
+
+    A `worker_count` of None keeps the file's `num_workers`.
+    """
     overrides = kept_apart(folder) | {"logger.level": "warning" if name == "straight" else "error"}
-    if workers is not None:
-        overrides["train.data_loader.num_workers"] = workers
+    if worker_count is not None:
+        overrides["train.data_loader.num_workers"] = worker_count
     if name == "resumed":
         overrides["train.checkpoint.resume"] = "auto"
     try:
-        return in_own_process(run_take, config.loader_with(overrides), name)
+        return in_own_process(record_dry_run, config.loader_with(overrides), name)
     except BrokenProcessPool:
         raise RunError(f"the process of the {name} run died; it may have run out of memory") from None
     except InputError as error:

@@ -3,9 +3,12 @@ import logging
 import multiprocessing
 import os
 import random
+import sys
 import traceback
 from contextlib import closing
 from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
@@ -14,10 +17,13 @@ import torch
 from torch.utils.data import Subset
 
 import labrig
+from concern.errors import RunError
 from data.combined import JoinedDataset
 from data.dataset import ProcessedDataset
+from data.loading.changes.snapshot import DatasetSnapshot
 from data.loading.loader import DataLoader
 from data.loading.sampler import Position
+from data.loading.worker_processes import WorkerLoader
 from tests.support import AUTO, add_parts, assert_same_run, resumed_at, train
 
 
@@ -296,3 +302,84 @@ def test_a_run_with_a_changing_dataset_is_the_same_with_workers_and_resumed(stop
     folder = train(*words).folder
     assert_same_run(alone.folder, folder)
     assert resumed_at(folder) == [8]
+
+
+STRIDE = 1
+
+
+def stride():
+    return STRIDE
+
+
+class Indirect(Numbers):
+    """Reads variables that only a helper names, that are private, or that are no scalars."""
+
+    _bias = 0
+    bounds = (0, 99)
+    table = {"scale": 1}  # noqa: RUF012
+
+    def __init__(self):
+        self.notes = [SimpleNamespace(shift=0) for _ in range(100)]
+
+    def __getitem__(self, index):
+        return self.load(index) * self.table["scale"] + self._bias + self.bounds[0]
+
+    def load(self, index):
+        return index * stride()
+
+
+class Strided(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(0, 8, STRIDE))
+
+
+@pytest.mark.parametrize(
+    ("make", "change", "path"),
+    [
+        (Indirect, lambda patch: patch.setattr(Indirect, "_bias", 1), "Indirect._bias"),
+        (Indirect, lambda patch: patch.setattr(Indirect, "bounds", (1, 99)), "Indirect.bounds"),
+        (Indirect, lambda patch: patch.setitem(Indirect.table, "scale", 2), "Indirect.table.scale"),
+        (Indirect, lambda patch: patch.setitem(globals(), "STRIDE", 2), f"{__name__}.STRIDE"),
+        (Strided, lambda patch: patch.setitem(globals(), "STRIDE", 2), f"{__name__}.STRIDE"),
+    ],
+)
+def test_a_variable_is_compared_whatever_its_name_and_whichever_method_reads_it(
+    monkeypatch, make, change, path
+):
+    snapshot = DatasetSnapshot(make())
+    assert not snapshot.changes()
+    change(monkeypatch)
+    assert [change.path for change in snapshot.changes()] == [path]
+
+
+def test_an_object_in_a_long_list_is_compared_by_its_attributes():
+    dataset = Indirect()
+    snapshot = DatasetSnapshot(dataset, thorough=True)
+    assert not snapshot.changes_in_large_parts()
+    dataset.notes[70].shift = 1
+    assert [change.path for change in snapshot.changes_in_large_parts()] == ["Indirect.notes"]
+
+
+def test_the_collate_function_of_a_hugging_face_stream_is_compared():
+    collate = Shift()
+    snapshot = DatasetSnapshot(datasets.Dataset.from_dict({"id": [0]}).to_iterable_dataset(), collate)
+    collate.amount = 1
+    assert [change.path for change in snapshot.changes()] == ["Shift.amount"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the open files are counted in /proc")
+def test_ended_workers_hold_no_pipes_and_bear_torchs_exit_handler():
+    loader = WorkerLoader(Numbers(), 1, "fork", pin_memory=False)
+    assert list(loader.start_pass()) == list(range(8))
+    (worker,) = loader.context.processes  # When memory is pinned, torch 2.11 keeps this until the exit.
+    pipe = Path(f"/proc/self/fd/{worker.sentinel}").resolve().name
+    loader.stop(3)
+    assert pipe not in {file.resolve().name for file in Path("/proc/self/fd").iterdir()}
+    worker.join(timeout=5)  # These two calls are all that its handler makes.
+    assert not worker.is_alive()
+
+
+def test_a_torch_that_starts_workers_in_another_way_is_named(monkeypatch):
+    monkeypatch.setattr(torch.utils.data.DataLoader, "__iter__", lambda loader: iter([]))
+    with pytest.raises(RunError, match=r"workers in a way that labrig does not know; use `num_workers: 0`"):
+        run(Numbers(), 1)

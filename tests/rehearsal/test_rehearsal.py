@@ -25,6 +25,19 @@ PLANTED = {
         ["hooks=[Decay]"],
         r"resumed .* the update \(last.bias\) at step 4.*\(Decay\): `calls` is 3 .* and 0 .* no `state_dict`",
     ),
+    "a counter with a name that torch uses too": (
+        """
+        class Counting:
+            state = 0
+
+        class Decay(Counting):
+            def after_step(self, trainer):
+                self.state += 1
+                trainer.model.last.bias.data.mul_(1 - 0.01 * self.state)
+        """,
+        ["hooks=[Decay]"],
+        r"resumed .* \(Decay\): `state` is 3 before the stop and 0 after",
+    ),
     "a layer's counter": (
         """
         class Annealed(nn.Module):
@@ -96,6 +109,7 @@ def test_the_template_passes_with_no_warning_and_leaves_nothing(project):
 
 def test_what_a_nights_run_would_show_is_reported_though_the_bits_agree(project, monkeypatch):
     add_parts("""
+        import os
         import time
         import labrig
 
@@ -119,6 +133,7 @@ def test_what_a_nights_run_would_show_is_reported_though_the_bits_agree(project,
 
         class HeadOnly(labrig.Trainer):
             steps = 0
+            process_id = os.getpid()
 
             def build_optimizers(self):
                 return {"": self.settings.scheduler.create_optimizer(self.model.last)}
@@ -136,4 +151,5 @@ def test_what_a_nights_run_would_show_is_reported_though_the_bits_agree(project,
     assert "no optimizer has first.weight, first.bias," in report
     assert "the validation differs when repeated with another seed (" in report
     assert "(HeadOnly): `steps` is 3 before the stop and 0 after the resume" in report
+    assert "process_id" not in report
     assert "straight with num_workers=1" in report

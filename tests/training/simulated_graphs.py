@@ -1,4 +1,4 @@
-"""A CUDA graph's like on a CPU: operations are recorded with their very tensors, and run again on those."""
+"""A CUDA graph simulated on a CPU: operations are recorded with their tensors, and run again on those."""
 
 from contextlib import contextmanager, nullcontext
 
@@ -7,11 +7,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from experiment.training.graphs.cuda import CaptureError
-from experiment.training.graphs.places import place_of_error
+from experiment.training.graphs.source_lines import describe_capture_error
 
 
 def tensors_in(*values):
-    return [one for one in tree_leaves(values) if isinstance(one, torch.Tensor)]
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
 
 
 class Recording(TorchDispatchMode):
@@ -42,13 +42,13 @@ class Recording(TorchDispatchMode):
 
 
 class Waits(TorchDispatchMode):
-    def __init__(self, note):
+    def __init__(self, on_wait):
         super().__init__()
-        self.note = note
+        self.on_wait = on_wait
 
     def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
         if operation is torch.ops.aten._local_scalar_dense.default:
-            self.note()
+            self.on_wait()
         return operation(*arguments, **(keywords or {}))
 
 
@@ -59,8 +59,8 @@ class SimulatedCapturer:
         self.device = device
 
     @contextmanager
-    def noting_waits(self, note):
-        with Waits(note):
+    def reporting_waits(self, on_wait):
+        with Waits(on_wait):
             yield
 
     def capture(self, work, pool):
@@ -69,6 +69,6 @@ class SimulatedCapturer:
             with torch.random.fork_rng(), recording:
                 return recording.replay, work()
         except Exception as error:
-            raise CaptureError(place_of_error(error)) from None
+            raise CaptureError(describe_capture_error(error)) from None
         finally:
             recording.undo()

@@ -1,14 +1,20 @@
 """`cuda_graph` must change no bit of a run. Without a GPU, the graphs are simulated."""
 
+import io
+import logging
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from tqdm import tqdm
 
+from concern.errors import InputError
 from experiment.optim.kernels import float32_rates
 from experiment.training import device_step
-from experiment.training.graphs import places, step
+from experiment.training.graphs import host_state, source_lines, step
 from experiment.training.graphs.cuda import capturer_for
+from experiment.training.graphs.host_state import HostSnapshot
 from experiment.training.graphs.replayer import Replayer
 from experiment.workflows import train_loop
 from tests.support import (
@@ -28,6 +34,7 @@ GRAPH = "train.cuda_graph=true"
 FUSED = "train.scheduler={optimizer: AdamW, optimizer_args: {lr: 0.01, fused: true}}"
 SHORT = ["train.steps=24", "validation.interval=10", "logger.log_interval=5"]
 ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
 
 
 @pytest.fixture(autouse=True)
@@ -36,14 +43,14 @@ def replays(project, monkeypatch):
     if not ON_GPU:
         monkeypatch.setattr(train_loop, "capturer_for", SimulatedCapturer)
         monkeypatch.setattr(device_step, "nullcontext", float32_rates)
-        monkeypatch.setattr(places, "is_users", lambda filename: filename.endswith("parts.py"))
-    counts, replayed = dict.fromkeys(("Captured", "StepOutput", "NoneType"), 0), Replayer.replayed
+        monkeypatch.setattr(source_lines, "is_user_file", lambda filename: filename.endswith("parts.py"))
+    counts, replay = dict.fromkeys(("CapturedPasses", "StepOutput", "NoneType"), 0), Replayer.replay
 
     def counted(replayer):
         counts[type(replayer.result).__name__] += 1
-        return replayed(replayer)
+        return replay(replayer)
 
-    monkeypatch.setattr(Replayer, "replayed", counted)
+    monkeypatch.setattr(Replayer, "replay", counted)
     return counts.values()
 
 
@@ -61,6 +68,8 @@ def messages_of_same_run(*overrides, file="points.yaml"):
 def with_model(body, setup="pass"):
     """Net, with this line before its forward pass."""
     add_parts(f"""
+        import sys
+
         SETTINGS = {{"scale": 1.0}}
 
         class Changed(Net):
@@ -110,7 +119,7 @@ def test_each_shape_has_its_graph_up_to_the_limit(replays, monkeypatch):
     settings = [FUSED, "points.size=28", "train.data_loader.drop_last=false", "train.epochs=6"]
     assert messages_of_same_run(*settings) == []
     assert next(iter(replays)) == 24 - 2 * 2
-    monkeypatch.setattr(step, "MOST_GRAPHS", 1)
+    monkeypatch.setattr(step, "MAX_GRAPHS", 1)
     result = train(GRAPH, *settings)
     assert "others run eagerly" in log(result.folder)
     assert_same_run(result.folder, "workspace/eager/version_0")
@@ -154,6 +163,7 @@ def test_an_update_that_cannot_be_captured_follows_replayed_passes(replays, sett
     [
         ("scale = batch['x'].max().item()", "`scale = batch['x'].max().item()` waits for the GPU"),
         ("print('forward')", "`print('forward')` prints"),
+        ("sys.stdout.writelines([])", "writes to a file"),
         ("self.calls += 1", "the step changes `model.calls`"),
         ("self.seen.append(batch['x'].mean())", "the step changes `model.seen`"),
         ("SETTINGS['scale'] *= 0.9", "SETTINGS['scale']`"),
@@ -197,6 +207,64 @@ def test_a_hooks_change_is_captured_anew(replays, change):
     assert min(replays) >= 18
 
 
+def test_a_change_inside_an_object_of_torchs_is_captured_anew(replays):
+    overrides = with_model(
+        "scale = self.prior.scale",
+        setup=f"self.prior = torch.distributions.Normal(torch.zeros((), device={DEVICE!r}), 1.0)",
+    )
+    add_parts("""
+        class Widen:
+            def before_step(self, trainer):
+                if trainer.step == 12:
+                    trainer.model.prior.scale = trainer.model.prior.scale * 2
+    """)
+    assert messages_of_same_run(*overrides, "hooks=[Widen]") == []
+    assert min(list(replays)[:2]) >= 18
+
+
+class Holder(torch.nn.Linear):
+    """A model with objects that change as it runs, though its result does not depend on them."""
+
+    def __init__(self):
+        super().__init__(2, 2)
+        self.handle = self.register_forward_hook(lambda module, inputs, output: None)
+        self.log, self.bar = logging.getLogger("holder"), tqdm(file=io.StringIO())
+        self.optimizer = torch.optim.SGD(self.parameters())
+        self.schedule = torch.optim.lr_scheduler.StepLR(self.optimizer, 1)
+        self.autocast = torch.autocast("cpu")
+
+    @torch.enable_grad()
+    def forward(self, x):
+        with self.autocast:
+            return torch.ops.aten.relu.default(super().forward(x))
+
+
+def test_the_state_of_the_compiler_and_of_exempt_objects_is_no_change():
+    model = Holder()
+    compiled = torch.compile(model, backend="aot_eager")
+
+    def take_step():
+        compiled(torch.ones(2)).sum().backward()
+        model.optimizer.step()
+        model.schedule.step()
+        model.bar.update()
+        model(torch.ones(3, 2))  # Validation runs without the compiler.
+
+    take_step()
+    snapshot = HostSnapshot({"compute_loss": partial(compiled)}, torch.device("cpu"))
+    take_step()
+    model.log.isEnabledFor(logging.INFO)
+    assert snapshot.find_change() is None and not snapshot.has_new_hooks()
+    model.in_features = 3
+    assert snapshot.find_change().endswith(".in_features")
+
+
+def test_a_torch_whose_hooks_cannot_be_counted_is_refused(monkeypatch):
+    monkeypatch.setattr(host_state, "RemovableHandle", lambda hooks: object())
+    with pytest.raises(InputError, match="cannot tell when a hook is registered"):
+        train(GRAPH)
+
+
 def test_a_value_that_changes_at_each_step_is_named_unless_it_is_a_buffer(replays):
     overrides = with_model(
         "scale = scale * self.factor", setup="self.register_buffer('factor', torch.ones(()))"
@@ -238,7 +306,7 @@ def test_only_the_plain_values_that_the_model_reads_tell_batches_apart(replays, 
     ("factor", "cause"), [("(1 + self.step)", "reads the step"), ("factor", "steps were all unlike")]
 )
 def test_a_trainers_loss_may_depend_on_the_step(replays, monkeypatch, factor, cause):
-    monkeypatch.setattr(step, "MOST_NEW_KEYS", 20)
+    monkeypatch.setattr(step, "MAX_UNLIKE_STEPS", 20)
     add_parts(f"""
         import labrig
 

@@ -1,4 +1,4 @@
-"""The calls to CUDA that capturing needs."""
+"""The calls to CUDA that capturing a graph needs."""
 
 import gc
 import logging
@@ -11,90 +11,111 @@ from typing import Any
 import torch
 
 from concern.errors import InputError
-from experiment.training.graphs.places import place_of_error
+from experiment.training.graphs.source_lines import describe_capture_error
 
 log = logging.getLogger("labrig")
+
+# torch reports a wait for the GPU in no other way than by a warning with these words.
+WAIT_WARNING = "called a synchronizing CUDA operation"
 
 
 class CaptureError(Exception):
     """The work raised an error while it was being captured. None of its kernels ran."""
 
 
-class Pool:
-    """Graphs in one pool share memory, so replaying one spoils the results of the others."""
+class MemoryPool:
+    """The GPU memory that several graphs share. Replaying one of them spoils the results of the others."""
 
-    latest: torch.cuda.CUDAGraph | None = None  # torch's pool lasts only while one of its graphs does
+    def __init__(self) -> None:
+        # torch's pool lasts only while one of its graphs does.
+        self.latest_graph: torch.cuda.CUDAGraph | None = None
 
 
 class Capturer:
+    """Captures CUDA graphs on one device, and runs eager work in a way that allows a later capture."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.stream = torch.cuda.Stream(device)  # the default stream cannot be captured
+        self.stream = torch.cuda.Stream(device)  # The default CUDA stream cannot be captured.
 
     @contextmanager
     def on_stream(self) -> Iterator[None]:
-        """For every eager pass, since a capture fails if it meets work for another stream.
+        """Run the `with` block on the CUDA stream that captures use. Every eager pass must do so.
 
-        Libraries set up a stream when they first meet it. And autograd adds to a parameter's gradient on the
-        stream of the oldest pass that something still refers to, be it only garbage.
+        A capture fails if it meets work for another CUDA stream. Libraries set up a CUDA stream when they
+        first meet it. And autograd adds to a parameter's gradient on the CUDA stream of the oldest pass that
+        something still refers to, even if that is only garbage.
         """
-        main = torch.cuda.current_stream(self.device)
-        self.stream.wait_stream(main)
+        main_stream = torch.cuda.current_stream(self.device)
+        self.stream.wait_stream(main_stream)
         try:
             with torch.cuda.stream(self.stream):
                 yield
         finally:
-            main.wait_stream(self.stream)
+            main_stream.wait_stream(self.stream)
 
     @contextmanager
-    def noting_waits(self, note: Callable[[], None]) -> Iterator[None]:
-        """Inside, `note` is called whenever this thread, or its backward pass, waits for the GPU."""
-        show_others, thread = warnings.showwarning, threading.current_thread()
+    def reporting_waits(self, on_wait: Callable[[], None]) -> Iterator[None]:
+        """Call `on_wait` whenever this thread or its backward pass waits for the GPU in the `with` block."""
+        show_other_warning = warnings.showwarning
+        step_thread = threading.current_thread()
 
         @torch.compiler.disable
-        def show(message: Any, *details: Any) -> None:
-            current = threading.current_thread()
-            if "called a synchronizing CUDA operation" not in str(message):
-                show_others(message, *details)
-            elif current is thread or current.name.startswith("Dummy"):  # as Python names autograd's threads
-                note()
+        def show_warning(message: Any, *details: Any) -> None:
+            thread = threading.current_thread()
+            if WAIT_WARNING not in str(message):
+                show_other_warning(message, *details)
+            # Python gives the name "Dummy-N" to threads that it did not start, such as autograd's.
+            elif thread is step_thread or thread.name.startswith("Dummy"):
+                on_wait()
 
-        before = torch.cuda.get_sync_debug_mode()
+        earlier_mode = torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Synchronization debug mode")
-            warnings.filterwarnings("always", "called a synchronizing CUDA operation")
-            warnings.showwarning = show  # type: ignore[assignment]
+            warnings.filterwarnings("always", WAIT_WARNING)
+            warnings.showwarning = show_warning  # type: ignore[assignment]
             torch.cuda.set_sync_debug_mode("warn")
             try:
                 yield
             finally:
-                torch.cuda.set_sync_debug_mode(before)
+                torch.cuda.set_sync_debug_mode(earlier_mode)
 
-    def capture(self, work: Callable[[], Any], pool: Pool) -> tuple[Callable[[], None], Any]:
-        """Returns the function that replays the work, and the result, whose tensors each replay fills."""
-        graph, failure = torch.cuda.CUDAGraph(), None
+    def capture(self, work: Callable[[], Any], pool: MemoryPool) -> tuple[Callable[[], None], Any]:
+        """Capture `work` into a graph. Return the function that replays it, and what `work` returned.
+
+        No kernel runs during a capture, so the result's tensors get their values from each replay.
+        Raises CaptureError if `work` raises, and InputError if CUDA refuses one of its calls.
+        """
+        graph = torch.cuda.CUDAGraph()
+        failure = None
+        shared_memory = pool.latest_graph.pool() if pool.latest_graph else None
         # Other threads go on pinning batches and saving, which the default mode would take for errors.
-        shared = pool.latest.pool() if pool.latest else None
-        capturing = torch.cuda.graph(graph, shared, self.stream, capture_error_mode="thread_local")
+        capturing = torch.cuda.graph(graph, shared_memory, self.stream, capture_error_mode="thread_local")
         try:
-            with warnings.catch_warnings(), no_collection(), torch.cuda.stream(self.stream), capturing:
+            with (
+                warnings.catch_warnings(),
+                no_garbage_collection(),
+                torch.cuda.stream(self.stream),
+                capturing,
+            ):
                 warnings.filterwarnings("ignore", "The CUDA Graph is empty")
                 try:
                     result = work()
                 except Exception as error:
                     failure = error
-        except RuntimeError as error:  # CUDA itself gave up, and torch cannot go on after that
+        except RuntimeError as error:  # CUDA itself gave up, and torch cannot go on after that.
             raise InputError(
-                f"`cuda_graph`: {place_of_error(failure or error)}\n"
+                f"`cuda_graph`: {describe_capture_error(failure or error)}\n"
                 "A CUDA graph cannot hold this. Change it, or set `train.cuda_graph: false`"
             ) from None
-        pool.latest = graph
+        pool.latest_graph = graph
         if failure:
-            raise CaptureError(place_of_error(failure))
+            raise CaptureError(describe_capture_error(failure))
         return graph.replay, result
 
 
 def capturer_for(device: torch.device) -> Capturer | None:
+    """Return a Capturer for a CUDA device. For another, log that `cuda_graph` is ignored and return None."""
     if device.type == "cuda":
         return Capturer(device)
     log.info(f"`cuda_graph` is ignored, as the device is {device.type}")
@@ -102,8 +123,8 @@ def capturer_for(device: torch.device) -> Capturer | None:
 
 
 @contextmanager
-def no_collection() -> Iterator[None]:
-    """The garbage collector may free an old graph, which CUDA forbids during a capture."""
+def no_garbage_collection() -> Iterator[None]:
+    """Pause the garbage collector, which might free an old graph. CUDA forbids that during a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

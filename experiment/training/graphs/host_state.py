@@ -1,177 +1,186 @@
-"""The Python values that a step may depend on. A graph holds each as it was at the capture."""
+"""A snapshot of the Python values that a step may depend on. A graph holds each as it was at the capture."""
 
+import itertools
+import logging
 import operator
-import sys
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from functools import partial
-from itertools import chain, count
-from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
+from tqdm import tqdm
 
-from data.loading.contents import attributes, slots_of
-from data.loading.digests import PLAIN, digest, is_dense
-from data.loading.watch import GENERATORS, GLOBAL_GENERATORS, generator_state, same_items
-from experiment.training.graphs.places import is_users
-from experiment.training.trainer import Trainer
+from concern.attributes import PathAndValue, walk_objects
+from concern.code_origin import is_library_instance, is_user_module
+from concern.digests import digest
+from concern.errors import InputError
+from concern.snapshots import GENERATOR_TYPES, are_unchanged, generator_state, is_own_generator, is_unchanged
+from concern.tensors import is_dense
+from experiment.optim.joint import JointOptimizer
+from experiment.run.progress import Progress
+from experiment.training.graphs.host_parts import HostPart, parts_of
+from experiment.training.length import RunLength
+from experiment.training.settings import TrainSettings
+from experiment.training.updater import Updater
 
-DEEPEST = 8  # objects, counted from the nearest module
-MOST_ITEMS = 1000  # of a longer container, only the length is compared
-LARGEST_ARRAY = 1 << 16  # bytes
-CONTAINERS = (dict, list, tuple, set, deque)
-MACHINERY = ("torch", "triton", "experiment", "logging", "threading", "tqdm")
+MAX_ITEMS = 1000  # Of a longer container, only the length is compared.
+MAX_ARRAY_BYTES = 1 << 16  # A larger array on the host is not compared.
+CONTAINER_TYPES = (dict, list, tuple, set, deque)
 REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
+# Objects of these types change as the run goes on, and a model's result does not depend on what they hold.
+EXEMPT_TYPES = (
+    *(JointOptimizer, Progress, RunLength, TrainSettings, Updater),
+    *(Optimizer, LRScheduler, torch.amp.GradScaler, torch.utils.data.DataLoader, RemovableHandle),
+    *(logging.Logger, logging.LoggerAdapter, logging.Handler, tqdm),
+    *(threading.Thread, threading.Event, threading.Condition),
+)
+# The same holds for these, which are not imported: the first is optional, and the second imports this file.
+EXEMPT_TYPE_NAMES = (("triton.runtime.jit", "KernelInterface"), ("experiment.experiment", "Experiment"))
 
-class Part(NamedTuple):
-    path: str
-    names: list[str]  # of the values that `read` gave at first
-    read: Callable[[], Iterable[Any]]
+handles_made_here = itertools.count()
 
 
-class HostState:
-    """How the roots, and all that they hold, looked when this was made. It is compared before each replay."""
+class HostSnapshot:
+    """The Python values that some objects held when the snapshot was taken, down through all that they hold.
 
-    def __init__(self, roots: dict[str, Any], device: torch.device) -> None:
+    It is compared before each replay, so it keeps the values in flat lists.
+
+    Args:
+        roots: The objects, by the names that messages give them. A root is never exempt.
+        device: A replay reads the present contents of a tensor on this device, so only its address counts.
+        ignored: One more object that is not looked into.
+    """
+
+    def __init__(self, roots: dict[str, Any], device: torch.device, ignored: Any = None) -> None:
         self.device = device
-        self.parts: list[Part] = []
-        self.tensors: dict[Tensor, str] = {}
-        self.empty: dict[str, Any] = {}  # most containers, since each module has a dozen for hooks
-        queue, seen = deque((path, root, 0) for path, root in roots.items()), set(map(id, roots.values()))
-        while queue:
-            path, value, depth = queue.popleft()
-            for inner_path, inner in self.take_in(path, value, is_root=not depth):
-                if not (isinstance(inner, PLAIN) or id(inner) in seen or depth == DEEPEST):
-                    seen.add(id(inner))
-                    queue.append((inner_path, inner, 1 if isinstance(inner, nn.Module) else depth + 1))
-        self.reads = [part.read for part in self.parts]
-        self.lengths = [len(list(read())) for read in self.reads]
-        self.values, self.storage = self.read_values(), self.read_storage()
-        self.hooks_made = RemovableHandle.next_id
+        self.root_ids = set(map(id, roots.values()))
+        self.parts: list[HostPart] = []
+        self.tensor_paths: dict[Tensor, str] = {}
+        # Most containers are empty, since each module has a dozen for hooks. They have a quicker check.
+        self.empty_containers: list[Any] = []
+        self.empty_paths: list[str] = []
+        objects = walk_objects(roots.items(), self.held_by, restart_depth_at=nn.Module, visited={id(ignored)})
+        for path, value in objects:
+            self.add(path, value)
+        self.readers = [part.read for part in self.parts]
+        self.part_lengths = [len(list(read())) for read in self.readers]
+        self.values = self.read_values()
+        self.tensor_facts = self.read_tensor_facts()
+        self.hook_count = count_registered_hooks()
 
-    def has_new_hooks(self) -> bool:
-        """Those of a tensor, and those for all modules, are not among what the roots hold."""
-        return RemovableHandle.next_id != self.hooks_made
+    def is_looked_into(self, value: Any) -> bool:
+        """Return whether the values inside an object are compared one by one, and are followed further."""
+        if isinstance(value, (Tensor, np.ndarray, *GENERATOR_TYPES, itertools.count)):
+            return False
+        if isinstance(value, CONTAINER_TYPES):
+            return 0 < len(value) <= MAX_ITEMS
+        return id(value) in self.root_ids or not is_exempt(value)
 
-    def take_in(self, path: str, value: Any, is_root: bool) -> list[tuple[str, Any]]:
-        """Returns what the value holds, with the path of each."""
-        if isinstance(value, Tensor) and value.device.type == self.device.type:
-            if is_dense(value):  # a replay reads its present contents, as long as they stay in place
-                self.tensors[value] = path
+    def held_by(self, path: str, value: Any) -> Iterator[PathAndValue]:
+        """Yield the path and value of everything directly inside an object, and lastly the object's class."""
+        if self.is_looked_into(value):
+            for part in parts_of(path, value):
+                yield from zip([part.path + suffix for suffix in part.suffixes], part.read(), strict=True)
+            yield path, type(value)
+
+    def add(self, path: str, value: Any) -> None:
+        """Add one object to what is compared, without the other objects that it holds."""
+        if self.is_looked_into(value):
+            self.parts += [part for part in parts_of(path, value) if part.can_change]
+        elif isinstance(value, Tensor) and value.device.type == self.device.type:
+            if is_dense(value):
+                self.tensor_paths[value] = path
         elif isinstance(value, Tensor | np.ndarray):
-            if value.nbytes <= LARGEST_ARRAY:
-                self.parts.append(Part(path, [""], lambda: [digest(value)]))
-        elif isinstance(value, (*GENERATORS, count)):
-            if value not in GLOBAL_GENERATORS:
-                self.parts.append(Part(path, [""], lambda: [generator_state(value)]))
-        elif isinstance(value, CONTAINERS) and not value:
-            self.empty[path if path not in self.empty else f"{path} ({len(self.empty)})"] = value
-        elif isinstance(value, CONTAINERS) and len(value) > MOST_ITEMS:
-            self.parts.append(Part(path, [""], lambda: [len(value)]))
-        elif is_root or not is_machinery(value):
-            parts = list(parts_of(path, value))
-            self.parts += parts
-            paths = [part.path + name for part in parts for name in part.names]
-            held = [inner for part in parts for inner in part.read()]
-            return [*zip(paths, held, strict=True), (path, type(value))]
-        return []
+            if value.nbytes <= MAX_ARRAY_BYTES:
+                self.parts.append(HostPart(path, [""], lambda: [digest(value)]))
+        elif is_own_generator(value):
+            self.parts.append(HostPart(path, [""], lambda: [generator_state(value)]))
+        elif isinstance(value, CONTAINER_TYPES) and value:
+            self.parts.append(HostPart(path, [""], lambda: [len(value)]))
+        elif isinstance(value, CONTAINER_TYPES):
+            self.empty_containers.append(value)
+            self.empty_paths.append(path)
 
     def read_values(self) -> list[Any]:
-        return list(chain.from_iterable(map(operator.call, self.reads)))
+        """Return the present values of all the parts, in one flat list."""
+        return list(itertools.chain.from_iterable(map(operator.call, self.readers)))
 
-    def read_storage(self) -> list[Any]:
-        return [*map(Tensor.data_ptr, self.tensors), *map(REQUIRES_GRAD, self.tensors)]
+    def read_tensor_facts(self) -> list[Any]:
+        """Return the address of each tensor on the device, followed by the `requires_grad` of each."""
+        return [*map(Tensor.data_ptr, self.tensor_paths), *map(REQUIRES_GRAD, self.tensor_paths)]
 
-    def change(self) -> str | None:
-        """The path of something that has changed."""
-        if any(self.empty.values()):
-            return next(path for path, container in self.empty.items() if container)
-        values, storage = self.read_values(), self.read_storage()
-        if not same_items(values, self.values):
-            return self.changed_part()
-        self.values = values  # equal ones may have been set anew, and identity is quicker to compare
-        if storage == self.storage:
+    def find_change(self) -> str | None:
+        """Return the path of something that has changed since the snapshot, or None if nothing has."""
+        if any(self.empty_containers):
+            return next(itertools.compress(self.empty_paths, self.empty_containers))
+        values = self.read_values()
+        if not are_unchanged(values, self.values):
+            return self.path_of_changed_value()
+        self.values = values  # Equal values may have been set anew, and identity is quicker to compare.
+        tensor_facts = self.read_tensor_facts()
+        if tensor_facts == self.tensor_facts:
             return None
-        paths = [*self.tensors.values()] * 2
-        return next(path for path, now, old in zip(paths, storage, self.storage, strict=True) if now != old)
+        paths = [*self.tensor_paths.values()] * 2
+        return next(itertools.compress(paths, map(operator.ne, tensor_facts, self.tensor_facts)))
 
-    def changed_part(self) -> str:
+    def path_of_changed_value(self) -> str:
+        """Return the path of the first value that differs from the snapshot, once one is known to."""
         start = 0
-        for part, length in zip(self.parts, self.lengths, strict=True):
-            now, before = list(part.read()), self.values[start : start + length]
+        for part, length in zip(self.parts, self.part_lengths, strict=True):
+            values = list(part.read())
+            earlier_values = self.values[start : start + length]
             start += length
-            if len(now) != length:
+            if len(values) != length:
                 return part.path
-            for name, one, other in zip(part.names, now, before, strict=True):
-                if not same_items([one], [other]):
-                    return part.path + name
+            for suffix, value, earlier_value in zip(part.suffixes, values, earlier_values, strict=True):
+                if not is_unchanged(value, earlier_value):
+                    return part.path + suffix
         return "the model"
 
+    def has_new_hooks(self) -> bool:
+        """Return whether any hook has been registered with torch since the snapshot.
 
-def is_machinery(value: Any) -> bool:
-    """Parts of torch and of the loop change as they run, and a model's result does not depend on them."""
-    if isinstance(value, nn.Module | Trainer):
-        return False
-    if isinstance(value, type):
-        return not is_users_module(sys.modules.get(value.__module__))
+        A tensor's hooks, and those for all modules, are not among the values that the roots hold.
+        """
+        return count_registered_hooks() != self.hook_count
+
+
+def is_exempt(value: Any) -> bool:
+    """Return whether the object is of an exempt type or is a library, so that it is not looked into."""
     if isinstance(value, ModuleType):
-        return not is_users_module(value)
-    return isinstance(value, Optimizer) or type(value).__module__.partition(".")[0] in MACHINERY
+        return not is_user_module(value)
+    return isinstance(value, EXEMPT_TYPES) or any(
+        is_library_instance(value, module_name, class_name) for module_name, class_name in EXEMPT_TYPE_NAMES
+    )
 
 
-def is_users_module(module: ModuleType | None) -> bool:
-    if file := getattr(module, "__file__", None):
-        return is_users(file)
-    return module is sys.modules["__main__"]  # a notebook
+def count_registered_hooks() -> int:
+    """Return how many hooks the program has registered with torch so far, on any tensor or module.
+
+    torch numbers the handles of all hooks in one sequence, so the number of a new handle gives the count,
+    once the handles that this function has made are taken off.
+    """
+    return RemovableHandle(OrderedDict()).id - next(handles_made_here)
 
 
-def parts_of(path: str, value: Any) -> Iterator[Part]:
-    if isinstance(value, dict):
-        # A module's children and parameters are named as its attributes.
-        owner, _, last = path.rpartition(".")
-        is_registry = last in ("_modules", "_parameters", "_buffers")
-        keys = [key if isinstance(key, PLAIN) else place for place, key in enumerate(dict.keys(value))]
-        names = [f".{key!s}" if is_registry else f"[{key!r:.40}]" for key in keys]
-        yield Part(owner if is_registry else path, names, partial(dict.values, value))
-    elif isinstance(value, list | tuple | set | deque):
-        yield Part(path, [f"[{place}]" for place in range(len(value))], value.__iter__)
-    elif isinstance(value, FunctionType):
-        yield from function_parts(value)
-    elif isinstance(value, MethodType):
-        yield Part(type(value.__self__).__name__, ["", ""], (value.__self__, value.__func__).__iter__)
-    elif isinstance(value, property | staticmethod | classmethod):
-        yield Part(path, [""], [value.fget if isinstance(value, property) else value.__func__].__iter__)
-    elif isinstance(value, type):
-        names = [name for name in vars(value) if name == "__call__" or not name.startswith("__")]
-        yield variables(value.__name__, vars(value), names)
-        yield Part(value.__name__, [""] * len(value.__bases__), value.__bases__.__iter__)
-    elif isinstance(value, partial) or slots_of(type(value)):  # type: ignore[arg-type]
-        yield Part(path, [f".{name}" for name in attributes(value)], lambda: attributes(value).values())
-    elif type(value).__dictoffset__:
-        yield Part(path, [f".{name}" for name in vars(value)], vars(value).values)
-
-
-def function_parts(function: FunctionType) -> Iterator[Part]:
-    if is_users(function.__code__.co_filename):
-        used = [name for name in names_in(function.__code__) if name in function.__globals__]
-        yield variables(function.__module__, function.__globals__, used)
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # an empty cell
-            cell.cell_contents  # noqa: B018
-            yield Part(name, [""], partial(map, operator.attrgetter("cell_contents"), [cell]))
-
-
-def variables(path: str, namespace: Any, names: list[str]) -> Part:
-    return Part(path, [f".{name}" for name in names], partial(map, namespace.get, names))
-
-
-def names_in(code: CodeType) -> list[str]:
-    inner = [name for one in code.co_consts if isinstance(one, CodeType) for name in names_in(one)]
-    return list(dict.fromkeys([*code.co_names, *inner]))
+def require_countable_hooks() -> None:
+    """Raise InputError unless `count_registered_hooks` is seen to count a hook with this version of torch."""
+    try:
+        count = count_registered_hooks()
+        torch.empty(0, requires_grad=True).register_hook(lambda gradient: None)
+        is_counted = count_registered_hooks() > count
+    except (AttributeError, TypeError):
+        is_counted = False
+    if not is_counted:
+        raise InputError(
+            f"`cuda_graph`: with torch {torch.__version__}, labrig cannot tell when a hook is registered, so "
+            "a graph might leave one out; set `train.cuda_graph: false`, or use another version of torch"
+        )

@@ -1,145 +1,147 @@
-"""A graph's inputs. Tensors are copied into its own; any other value is fixed at the capture."""
+"""A graph's inputs: a batch's tensors are copied into the graph's, and other values are fixed at capture."""
 
-import copy
-import dataclasses
 import io
 import pickle
-from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping
+from collections.abc import Hashable, Iterable, Mapping
 from functools import partial
 from types import FunctionType, MethodType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from data.loading.contents import attributes
-from data.loading.digests import PLAIN, is_dense
-
-Path = tuple[Any, ...]  # keys and indices, from a batch down
-
-
-def map_leaves(value: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
-    """A leaf is a tensor, or anything that holds none. A dict is always looked into."""
-    if isinstance(value, MutableMapping):
-        changed = copy.copy(value)
-        for key, item in value.items():
-            changed[key] = map_leaves(item, change, (*path, key))
-        return changed
-    if isinstance(value, list | tuple) and holds_tensors(value):
-        items = [map_leaves(item, change, (*path, place)) for place, item in enumerate(value)]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        instance = copy.copy(value)
-        for name in (field.name for field in dataclasses.fields(value)):
-            object.__setattr__(instance, name, map_leaves(getattr(value, name), change, (*path, name)))
-        return instance
-    return change(path, value)
+from concern.attributes import SCALAR_TYPES, stored_attributes
+from concern.nested import KeyPath, Unreadable, leaves, map_leaves
+from concern.tensors import is_dense
 
 
-def holds_tensors(items: list[Any] | tuple[Any, ...]) -> bool:
-    return any(
-        holds_tensors(one) if isinstance(one, list | tuple) else isinstance(one, Tensor | Mapping)
-        for one in items
-    )
+class StepInputs:
+    """The batches of one step, taken apart into their tensors and a `key`.
 
-
-class Unread:
-    """Stands in for a value such as a list of file names during a capture, and notes any use of itself."""
-
-    def __init__(self, note: Callable[[], None]) -> None:
-        object.__setattr__(self, "note", note)
-
-    def used(self, *arguments: Any) -> NoReturn:
-        object.__getattribute__(self, "note")()
-        raise TypeError("the model reads a value of the batch that is not a tensor")
-
-    # Other uses, such as arithmetic, fail by themselves. `isinstance` asks for the attribute `__class__`.
-    __getattribute__ = __bool__ = __len__ = __iter__ = __getitem__ = __index__ = __float__ = used
-    __eq__ = __ne__ = __hash__ = __repr__ = __format__ = used  # type: ignore[assignment]
-
-
-class Inputs:
-    """A step's batches, taken apart. Steps with equal `key`s can share a graph.
-
-    `read` has the paths of the values that are not tensors, and that the model is known to use.
+    Steps with equal keys can share a graph. The key covers the layout of the batches, the shape and type of
+    each tensor, and those values that are not tensors and whose paths are in `read_paths`, because the model
+    is known to read them.
     """
 
-    def __init__(self, batches: list[Any], read: set[Path]) -> None:
-        self.batches, self.read = batches, read
-        self.tensors: dict[Tensor, Path] = {}  # each once, with its first place among leaves, and that path
-        self.unread: set[Path] = set()
-        self.forms: list[Hashable] = []
+    def __init__(self, batches: list[Any], read_paths: set[KeyPath]) -> None:
+        self.batches = batches
+        self.read_paths = read_paths
+        # Each tensor is listed once, with the number and then the path of the first leaf that holds it.
+        self.tensors: dict[Tensor, tuple[Any, ...]] = {}
+        self.unread_paths: set[KeyPath] = set()
+        leaf_keys: list[Hashable] = []
         for batch in batches:
-            map_leaves(batch, self.take_in)
-        self.key = tuple(self.forms)
+            for path, leaf in leaves(batch, is_plain_sequence):
+                leaf_keys.append(self.add_leaf(len(leaf_keys), path, leaf))
+        self.key = tuple(leaf_keys)
 
-    def take_in(self, path: Path, leaf: Any) -> None:
+    def add_leaf(self, number: int, path: KeyPath, leaf: Any) -> Hashable:
+        """Record one leaf of the batches, and return what it contributes to the key."""
         if isinstance(leaf, Tensor):
-            first = self.tensors.setdefault(leaf, (len(self.forms), *path))
-            strides = leaf.stride() if leaf.layout == torch.strided else object()  # which equals no other
-            self.forms.append((first, path, leaf.shape, strides, leaf.dtype, leaf.device, leaf.requires_grad))
-        elif leaf is None or isinstance(leaf, bool):  # `is` tells them apart unseen
-            self.forms.append((path, leaf))
-        elif path in self.read:
-            self.forms.append((path, fixed_form(leaf)))
-        else:
-            self.unread.add(path)
-            self.forms.append(path)
+            first_place = self.tensors.setdefault(leaf, (number, *path))
+            # A new object equals no other, so a tensor without strides never shares a graph.
+            strides = leaf.stride() if leaf.layout == torch.strided else object()
+            return first_place, path, leaf.shape, strides, leaf.dtype, leaf.device, leaf.requires_grad
+        if leaf is None or isinstance(leaf, bool):  # A model can tell these apart with `is`, unnoticed.
+            return path, leaf
+        if path in self.read_paths:
+            return path, value_key(leaf)
+        self.unread_paths.add(path)
+        return path
 
-    def objection(self, device: torch.device) -> str | None:
-        """After a step: why a graph's copy of the batches would not have done as well."""
-        now = Inputs(self.batches, self.read)
-        if now.key != self.key or list(map(id, now.tensors)) != list(map(id, self.tensors)):
+    def find_obstacle(self, device: torch.device) -> str | None:
+        """Return why a graph's copy of the batches could not stand in for them, or None if it could.
+
+        Call this after the step has run, so that what the step did to its batches is seen.
+        """
+        after_step = StepInputs(self.batches, self.read_paths)
+        if after_step.key != self.key or list(map(id, after_step.tensors)) != list(map(id, self.tensors)):
             return "the step adds, replaces or removes items of its batch; change a copy, as `dict(batch)`"
         for tensor, (_, *path) in self.tensors.items():
             if tensor.requires_grad:
-                return f"`{batch_name(path)}` requires a gradient; compute it in the loss function"
+                return f"`{batch_expression(path)}` requires a gradient; compute it in the loss function"
             if tensor.device.type != device.type:
-                return f"`{batch_name(path)}` is not on the GPU"
-            if not is_dense(tensor) or has_gaps(tensor):
-                return f"`{batch_name(path)}` is not contiguous"
+                return f"`{batch_expression(path)}` is not on the GPU"
+            if not is_dense(tensor) or has_gaps_or_overlaps(tensor):
+                return f"`{batch_expression(path)}` is not contiguous"
         return None
 
-    def for_capture(self, tensors: list[Tensor], used: set[Path]) -> list[Any]:
-        """The batches with these tensors in place of their own. `used` gets the paths of values once used."""
-        own = dict(zip(self.tensors, tensors, strict=True))
+    def batches_for_capture(self, graph_tensors: list[Tensor], newly_read_paths: set[KeyPath]) -> list[Any]:
+        """Return copies of the batches that hold `graph_tensors` in place of `self.tensors`.
 
-        def replace(path: Path, leaf: Any) -> Any:
+        Each value that the model is not known to read is replaced by a placeholder. If the model uses a
+        placeholder, that raises an error and adds its path to `newly_read_paths`.
+        """
+        replacements = dict(zip(self.tensors, graph_tensors, strict=True))
+
+        def replace(path: KeyPath, leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
-                return own[leaf]
-            return Unread(partial(used.add, path)) if path in self.unread else leaf
+                return replacements[leaf]
+            if path in self.unread_paths:
+                return Unreadable(partial(newly_read_paths.add, path))
+            return leaf
 
-        return [map_leaves(batch, replace) for batch in self.batches]
+        return [map_leaves(batch, replace, is_plain_sequence) for batch in self.batches]
 
 
-def batch_name(path: Iterable[Any]) -> str:
+def is_plain_sequence(value: Any) -> bool:
+    """Return whether the value is a list or tuple with no tensor or mapping in it, such as of file names.
+
+    Such a sequence counts as one value, so that its length does not matter unless the model reads it.
+    """
+    if not isinstance(value, (list, tuple)):
+        return False
+    for item in value:
+        if isinstance(item, (list, tuple)):
+            if not is_plain_sequence(item):
+                return False
+        elif isinstance(item, (Tensor, Mapping)):
+            return False
+    return True
+
+
+def batch_expression(path: Iterable[Any]) -> str:
+    """Return the way in which code would reach a value of the batch, such as `batch['image']`."""
     return "batch" + "".join(f"[{key!r}]" for key in path)
 
 
-def has_gaps(tensor: Tensor) -> bool:
-    """Or overlaps. A copy then has other strides, for which kernels may round otherwise."""
+def has_gaps_or_overlaps(tensor: Tensor) -> bool:
+    """Return whether the tensor has gaps or overlaps in memory.
+
+    A copy would have other strides, which can change rounding.
+    """
     return torch.empty_like(tensor, device="meta").stride() != tensor.stride()
 
 
-def fixed_form(value: Any) -> Hashable:
-    """Equal for values that are equal throughout. One that holds a tensor in some way equals no other."""
+class TensorRefusingPickler(pickle.Pickler):
+    """A pickler that raises PicklingError when it meets a tensor."""
 
-    class Plain(pickle.Pickler):
-        def persistent_id(self, inner: Any) -> None:
-            if isinstance(inner, Tensor):
-                raise pickle.PicklingError
+    def persistent_id(self, value: Any) -> None:
+        if isinstance(value, Tensor):
+            raise pickle.PicklingError
 
+
+def value_key(value: Any) -> Hashable:
+    """Return a key that is equal only for values which are equal throughout.
+
+    The key of a value that holds a tensor, or that cannot be pickled, equals no other. A digest would not do:
+    it may leave out a part of the value, and a replay would then use an outdated one.
+    """
     file = io.BytesIO()
     try:
-        Plain(file).dump(value)
+        TensorRefusingPickler(file).dump(value)
     except (pickle.PicklingError, TypeError, AttributeError):
         return object()
     return file.getvalue()
 
 
 def function_key(function: Any) -> Any:
-    """Equal for functions with the same code and variables, such as a lambda that each step makes anew."""
-    if isinstance(function, PLAIN):
+    """Return a key that is equal for callables with the same code and the same bound values.
+
+    So a lambda that each step makes anew has the same key each time. Bound scalars count by their value, and
+    other objects by their identity.
+    """
+    if isinstance(function, SCALAR_TYPES):  # It is an argument of a `partial`, or a bound value.
         return type(function), function
     if isinstance(function, MethodType):
         return id(function.__self__), function.__func__
@@ -147,7 +149,8 @@ def function_key(function: Any) -> Any:
         keywords = [(name, function_key(value)) for name, value in function.keywords.items()]
         return function_key(function.func), *map(function_key, function.args), *keywords
     if isinstance(function, FunctionType):
-        held = [*attributes(function).values(), *(function.__defaults__ or ())]
-        held += (function.__kwdefaults__ or {}).values()
-        return function.__code__, *(function_key(one) if isinstance(one, PLAIN) else id(one) for one in held)
+        values = [*stored_attributes(function).values(), *(function.__defaults__ or ())]
+        values += (function.__kwdefaults__ or {}).values()
+        keys = [function_key(value) if isinstance(value, SCALAR_TYPES) else id(value) for value in values]
+        return function.__code__, *keys
     return id(function)

@@ -1,81 +1,114 @@
-"""Taking one piece of work from eager runs to replays, and back if it cannot stay there."""
+"""Taking one piece of work from eager runs to replays, and back again when its graph goes out of date."""
 
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from experiment.training.graphs.cuda import CaptureError, Capturer, Pool
-from experiment.training.graphs.host_state import HostState
-from experiment.training.graphs.side_effects import side_effects
+from experiment.training.graphs.cuda import CaptureError, Capturer, MemoryPool
+from experiment.training.graphs.host_state import HostSnapshot
+from experiment.training.graphs.side_effects import recording_side_effects
 
 T = TypeVar("T")
 
-MOST_FAILURES = 5  # in a row; then the work stays eager
-WORTH_REPLAYS = 10  # a graph that is out of date sooner counts as a failure
+MAX_FAILURES = 5  # After this many in a row, the work stays eager.
+MIN_USEFUL_REPLAYS = 10  # A graph that goes out of date sooner counts as a failure.
+USE_A_BUFFER = "make it a buffer, and change that in place"
 
 
 class Replayer(Generic[T]):
-    """The first run is watched, the second is captured, and the rest are replayed.
+    """Runs one piece of work: the first run is checked, the second is captured, and the rest are replayed.
 
-    The work must have run before, so that whatever it sets up only once is there. It starts over when
-    anything in `roots` changes.
+    The work must have run before, so that whatever it sets up only once is there already.
+
+    Args:
+        roots: The objects that the work depends on, by name. If anything in them changes, the graph is
+            dropped, and the work is checked and captured anew.
+        on_giving_up: This is called with the reason when the work has failed too often and stays eager.
     """
 
     def __init__(
-        self, capturer: Capturer, pool: Pool, roots: dict[str, Any], give_up: Callable[[str], None]
+        self, capturer: Capturer, pool: MemoryPool, roots: dict[str, Any], on_giving_up: Callable[[str], None]
     ) -> None:
-        self.capturer, self.pool, self.roots, self.give_up = capturer, pool, roots, give_up
-        self.state: HostState | None = None  # once a watched run has shown nothing wrong
-        self.replay: Callable[[], None] | None = None
+        self.capturer = capturer
+        self.pool = pool
+        self.roots = roots
+        self.on_giving_up = on_giving_up
+        self.snapshot: HostSnapshot | None = None  # This is set once a checked run has shown nothing wrong.
+        self.replay_graph: Callable[[], None] | None = None
         self.result: Any = None
-        self.replays = self.failures = 0
+        self.replay_count = 0
+        self.failure_count = 0
 
-    def is_ready(self) -> bool:
-        """Whether the next run can be a replay, perhaps after a capture."""
-        if self.state and (path := self.state.change()):
-            self.fail(f"`{path}` keeps changing between steps; make it a buffer, and change that in place")
-        elif self.state and self.state.has_new_hooks():
-            self.fail("hooks keep being registered on tensors or modules; register them once")
-        return self.state is not None
+    def run(self, work: Callable[[], T], work_to_capture: Callable[[], T] | None = None) -> T:
+        """Return the work's result, from a replay if possible and from an eager run otherwise.
 
-    def watch(self, work: Callable[[], T], objection: Callable[[], str | None] = lambda: None) -> T:
-        """`objection` is asked afterwards for any other reason against a replay."""
-        if self.failures >= MOST_FAILURES:
+        `work_to_capture` takes the place of `work` in a capture, if the two must differ.
+        """
+        self.drop_if_stale()
+        if self.is_checked and not self.is_captured:
+            self.capture(work_to_capture or work)
+        return self.replay() if self.is_captured else self.run_checked(work)
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether an eager run has shown that the work can be replayed, and that finding still stands."""
+        return self.snapshot is not None
+
+    @property
+    def is_captured(self) -> bool:
+        """Whether there is a graph to replay."""
+        return self.replay_graph is not None
+
+    def drop_if_stale(self) -> None:
+        """Drop the graph, and the finding of the checked run, if anything has changed since that run."""
+        if self.snapshot is None:
+            return
+        if path := self.snapshot.find_change():
+            self.start_over(f"`{path}` keeps changing between steps; {USE_A_BUFFER}")
+        elif self.snapshot.has_new_hooks():
+            self.start_over("hooks keep being registered on tensors or modules; register them once")
+
+    def run_checked(self, work: Callable[[], T], find_obstacle: Callable[[], str | None] = lambda: None) -> T:
+        """Run the work eagerly and return its result, while checking whether a replay would do the same.
+
+        `find_obstacle` is called afterwards, and returns any further reason against a replay. Work that has
+        been given up on is run without the check.
+        """
+        if self.failure_count >= MAX_FAILURES:
             with self.capturer.on_stream():
                 return work()
-        state = HostState(self.roots, self.capturer.device)
-        with self.capturer.on_stream(), side_effects(self.capturer) as effects:
+        snapshot = HostSnapshot(self.roots, self.capturer.device, ignored=self)
+        with self.capturer.on_stream(), recording_side_effects(self.capturer) as obstacles:
             result = work()
-        if path := state.change():
-            effects.append(f"the step changes `{path}`; make it a buffer, and change that in place")
-        if reason := objection():
-            effects.append(reason)
-        if effects:
-            self.fail(effects[0])
+        if path := snapshot.find_change():
+            obstacles.append(f"the step changes `{path}`; {USE_A_BUFFER}")
+        if obstacle := find_obstacle():
+            obstacles.append(obstacle)
+        if obstacles:
+            self.start_over(obstacles[0])
         else:
-            self.state = state
+            self.snapshot = snapshot
         return result
 
-    def capture(self, work: Callable[[], T]) -> bool:
+    def capture(self, work: Callable[[], T]) -> None:
+        """Capture the work into a graph, without running it. `is_captured` then says whether that worked."""
         try:
-            self.replay, self.result = self.capturer.capture(work, self.pool)
+            self.replay_graph, self.result = self.capturer.capture(work, self.pool)
         except CaptureError as error:
-            self.fail(str(error))
-        return self.replay is not None
+            self.start_over(str(error))
 
-    def run(self, work: Callable[[], T], captured_work: Callable[[], T] | None = None) -> T:
-        if self.is_ready() and (self.replay or self.capture(captured_work or work)):
-            return self.replayed()
-        return self.watch(work)
-
-    def replayed(self) -> T:
-        """The same object each time, whose tensors are written anew."""
-        assert self.replay
-        self.replay()
-        self.replays += 1
+    def replay(self) -> T:
+        """Replay the graph and return its result. That is the same object each time, with new values."""
+        assert self.replay_graph
+        self.replay_graph()
+        self.replay_count += 1
         return self.result
 
-    def fail(self, reason: str) -> None:
-        self.failures = 0 if self.replays >= WORTH_REPLAYS else self.failures + 1
-        self.state, self.replay, self.result, self.replays = None, None, None, 0
-        if self.failures == MOST_FAILURES:
-            self.give_up(reason)
+    def start_over(self, reason: str) -> None:
+        """Drop the graph, so that the next run is checked again. Give up after too many failures in a row."""
+        self.failure_count = 0 if self.replay_count >= MIN_USEFUL_REPLAYS else self.failure_count + 1
+        self.snapshot = None
+        self.replay_graph = None
+        self.result = None
+        self.replay_count = 0
+        if self.failure_count == MAX_FAILURES:
+            self.on_giving_up(reason)

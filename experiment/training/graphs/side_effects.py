@@ -1,65 +1,96 @@
-"""Watching an eager step for what a replay would leave out."""
+"""Finding what an eager step does on the host, which a replay of its kernels would leave out."""
 
+import inspect
 import logging
-import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FrameType
+from functools import cache
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-import numpy as np
 import torch
+import torch.distributed as dist
 
-from data.loading.digests import digest
+from concern.snapshots import GLOBAL_GENERATORS, generator_state
 from experiment.training.graphs.cuda import Capturer
-from experiment.training.graphs.places import place_of_call
+from experiment.training.graphs.source_lines import describe_current_line
 from experiment.training.trainer import Trainer
 
-BUILT_INS = {"print": "prints", "open": "opens a file", "write": "writes to a file"}
-FUNCTIONS = {
-    logging.Logger.handle.__code__: "logs",
-    Trainer.record.__code__: "calls `record`; return the value among the metrics instead",
-    Trainer.stop.__code__: "calls `stop`",
-    vars(Trainer)["step"].fget.__code__: "reads the step; keep what depends on it in a buffer",
-    vars(Trainer)["epoch"].fget.__code__: "reads the epoch; keep what depends on it in a buffer",
+# Functions written in C go by their names, since each kind of file has a `write` of its own. A function that
+# only shares such a name makes the step run eagerly, which changes no result.
+EFFECTS_OF_BUILT_INS = {
+    "print": "prints",
+    "open": "opens a file",
+    "write": "writes to a file",
+    "writelines": "writes to a file",
 }
-COLLECTIVES = ("all_", "broadcast", "reduce", "gather", "scatter", "barrier")
 
 
 @contextmanager
-def side_effects(capturer: Capturer) -> Iterator[list[str]]:
-    """Once the block has run, the list says what it did on the host, and where."""
-    found: list[str] = []
+def recording_side_effects(capturer: Capturer) -> Iterator[list[str]]:
+    """Give a list that, once the `with` block has run, says what the block did on the host, and where.
 
-    def note(effect: str | None) -> None:
-        if effect and not found:
-            found.append(f"{place_of_call()} {effect}")
+    Of the calls that a replay would leave out, only the first is listed.
+    """
+    effects: list[str] = []
+    effects_of_code = effects_of_python_functions()
 
-    @torch.compiler.disable  # or torch.compile would trace it, when it is called amid a compiled model
+    def record(effect: str | None) -> None:
+        if effect and not effects:
+            effects.append(f"{describe_current_line()} {effect}")
+
+    @torch.compiler.disable  # Otherwise torch.compile would trace it when it is called amid a compiled model.
     def on_call(frame: FrameType, event: str, function: Any) -> None:
         if event == "c_call":
-            note(BUILT_INS.get(function.__name__))
+            record(EFFECTS_OF_BUILT_INS.get(function.__name__))
         elif event == "call":
-            code = frame.f_code
-            note(FUNCTIONS.get(code))
-            if code.co_name.startswith(COLLECTIVES) and code.co_filename.endswith("distributed_c10d.py"):
-                note("talks to the other processes")
+            record(effects_of_code.get(frame.f_code))
 
-    generators, profiler = host_generators(capturer.device), sys.getprofile()
-    with capturer.noting_waits(lambda: note("waits for the GPU, to read a value or to send one")):
+    earlier_states = host_generator_states(capturer.device)
+    earlier_profiler = sys.getprofile()
+    with capturer.reporting_waits(lambda: record("waits for the GPU, to read a value or to send one")):
         sys.setprofile(on_call)
         try:
-            yield found
+            yield effects
         finally:
-            sys.setprofile(profiler if callable(profiler) else None)
-    for name, state in host_generators(capturer.device).items():
-        if state != generators[name]:
-            found.append(f"the step draws from {name}; draw with torch, on the GPU")
+            sys.setprofile(earlier_profiler if callable(earlier_profiler) else None)
+    for name, state in host_generator_states(capturer.device).items():
+        if state != earlier_states[name]:
+            effects.append(f"the step draws from {name}; draw with torch, on the GPU")
 
 
-def host_generators(device: torch.device) -> dict[str, Any]:
-    states = {"Python's `random`": random.getstate(), "`numpy.random`": digest(np.random.get_state())}
+@cache
+def effects_of_python_functions() -> dict[CodeType, str]:
+    """Return what each Python function does that a replay would leave out, under the function's code."""
+    return {
+        logging.Logger.handle.__code__: "logs",
+        Trainer.record.__code__: "calls `record`; return the value among the metrics instead",
+        Trainer.stop.__code__: "calls `stop`",
+        vars(Trainer)["step"].fget.__code__: "reads the step; keep what depends on it in a buffer",
+        vars(Trainer)["epoch"].fget.__code__: "reads the epoch; keep what depends on it in a buffer",
+        **dict.fromkeys(code_that_communicates(), "talks to the other processes"),
+    }
+
+
+def code_that_communicates() -> Iterator[CodeType]:
+    """Yield the code of each public function of torch.distributed that may talk to other processes.
+
+    Only the queries, such as `get_rank` and `is_initialized`, are known not to.
+    """
+    if not dist.is_available():
+        return
+    for name in dist.distributed_c10d.__all__:
+        member = getattr(dist.distributed_c10d, name, None)
+        # `isinstance` would make torch's deprecated `reduce_op` give a warning.
+        if type(member) is FunctionType and not name.startswith(("get_", "is_")):
+            yield inspect.unwrap(member).__code__
+
+
+def host_generator_states(device: torch.device) -> dict[str, Any]:
+    """Return the state of each global generator that a replay would not advance, by its name in messages."""
+    python_generator, numpy_generator, torch_generator = GLOBAL_GENERATORS
+    generators = {"Python's `random`": python_generator, "`numpy.random`": numpy_generator}
     if device.type != "cpu":
-        states["torch's generator for the CPU"] = digest(torch.get_rng_state())
-    return states
+        generators["torch's generator for the CPU"] = torch_generator
+    return {name: generator_state(generator) for name, generator in generators.items()}
