@@ -10,7 +10,7 @@ from concern.digests import digest
 from concern.seeding import CPU
 from concern.tensors import to_device
 from data.loading.feeds import Batch
-from data.loading.streams.worker_feeds import SplitFeed
+from data.loading.streams.split_feed import SplitFeed
 from experiment.config import ExperimentConfig
 from experiment.rehearsal.attributes import Attribute, snapshot_attributes
 from experiment.rehearsal.gradients import GradientRecorder
@@ -150,7 +150,7 @@ def record_dry_run(load_config: Callable[[], ExperimentConfig], name: RunName) -
             if evaluator:
                 evaluator.most_batches = VALIDATION_BATCHES
         record.worker_count = largest_worker_count(setup)
-        record.splits_stream = any(isinstance(feed, SplitFeed) for feed in setup.feed.sources())
+        record.splits_stream = any(isinstance(feed, SplitFeed) for feed in setup.feed.dataset_feeds())
         # The rehearsal's own report names the parameters that no optimizer has, so the log need not.
         loop.optimizers.reported.update(setup.model.parameters())
         loop_class = StraightLoop if name == "straight" else RecordingLoop

@@ -12,8 +12,11 @@ from concern.code_origin import is_user_class, is_user_file, is_user_module
 from concern.snapshots import is_constant, is_own_generator
 from data.loading.changes.parts import Part, object_parts
 
-# Python calls these methods when a dataset is read, or when a transform or a collator is applied.
-LOADING_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__")
+# A worker calls these methods to read a dataset, or to apply a transform or a collator.
+LOADING_METHODS = (
+    *("__getitem__", "__getitems__", "__iter__", "__next__", "__call__"),
+    *("draw_sample", "set_epoch"),
+)
 
 
 def variable_parts(objects: list[Any]) -> Iterator[Part]:

@@ -42,8 +42,13 @@ EXEMPT_TYPES = (
     *(logging.Logger, logging.LoggerAdapter, logging.Handler, tqdm),
     *(threading.Thread, threading.Event, threading.Condition),
 )
-# The same holds for these, which are not imported: the first is optional, and the second imports this file.
-EXEMPT_TYPE_NAMES = (("triton.runtime.jit", "KernelInterface"), ("experiment.experiment", "Experiment"))
+# These types are exempt too, but cannot be imported here. If a library renames one, its objects are compared
+# like any other, which costs time and changes no result.
+EXEMPT_TYPE_NAMES = (
+    ("experiment.experiment", "Experiment"),  # Its module lies above this folder.
+    ("triton.runtime.jit", "KernelInterface"),
+    ("torch._dynamo.eval_frame", "_TorchDynamoContext"),  # It holds the settings of a compiled model.
+)
 
 handles_made_here = itertools.count()
 
