@@ -1,4 +1,4 @@
-"""Whether workers' memory levels off over a dataset of 300,000 labels. It reads Linux's /proc."""
+"""Measure whether the workers' memory levels off over a dataset of 300,000 labels. This needs Linux."""
 
 import multiprocessing
 import re
@@ -15,11 +15,15 @@ from data.loading.loader import DataLoader
 from data.loading.sampler import Position
 from data.processes.normalize import NormalizeImage
 
-IMAGES, ROWS, BATCH = 3_000, 100, 10
+IMAGES = 3_000
+ROWS = 100  # Each image has this many labels.
+BATCH = 10
 
 
 def private_megabytes() -> float:
-    texts = [Path(f"/proc/{one.pid}/smaps_rollup").read_text() for one in multiprocessing.active_children()]
+    """Return the mean memory that a worker has written to, and so no longer shares with the main process."""
+    workers = multiprocessing.active_children()
+    texts = [Path(f"/proc/{worker.pid}/smaps_rollup").read_text() for worker in workers]
     return float(np.mean([int(re.findall(r"Private_Dirty: +(\d+)", text)[0]) for text in texts])) / 1024
 
 
@@ -29,11 +33,13 @@ if __name__ == "__main__":
         for index in range(IMAGES):
             cv2.imwrite(f"set/{index}.jpg", np.zeros((8, 8, 3), np.uint8))
             Path(f"set/{index}.txt").write_text(
-                "".join(f"{n},0,9,0,9,9,0,9,word{index}\n" for n in range(ROWS))
+                "".join(f"{row},0,9,0,9,9,0,9,word{index}\n" for row in range(ROWS))
             )
         dataset = ImageDataset(image_dir=Path("set"), processes=[MakeICDARData(), NormalizeImage()])
         feed = DataLoader(dataset=dataset, batch_size=BATCH, num_workers=4).feed(0, training=True)
-        batches, sizes = feed.all_epochs(Position()), []
+        batches = feed.all_epochs(Position())
+        sizes = []
+        # The memory is measured after a tenth of an epoch, and again two epochs later.
         for count in (IMAGES // BATCH // 10, 2 * IMAGES // BATCH):
             for _ in islice(batches, count):
                 pass

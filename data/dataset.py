@@ -1,4 +1,4 @@
-"""Datasets whose samples pass through a list of processes."""
+"""The base of the built-in datasets, whose samples pass through a list of data processes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,7 +12,10 @@ from data.processes.running import run_processes
 
 
 class ProcessedDataset(ABC):
-    """The loader calls `draw_sample` with a generator that depends on the seed, the epoch and the index."""
+    """A dataset that loads a sample and passes it through `processes`. A subclass defines `load`.
+
+    The loader calls `draw_sample` with a generator that depends on the seed, the epoch and the index.
+    """
 
     def __init__(self, processes: Sequence[Process]) -> None:
         self.processes = processes
@@ -22,16 +25,21 @@ class ProcessedDataset(ABC):
 
     @abstractmethod
     def load(self, index: int) -> Sample:
-        """The sample before any process."""
+        """Return a sample as it is before any data process."""
 
     def __getitem__(self, index: int) -> Sample:
+        """Return a processed sample, whose random draws depend on `index` alone."""
         return self.draw_sample(range(len(self))[index], generator(index))
 
     def draw_sample(self, index: int, rng: np.random.Generator) -> Sample:
+        """Return a sample that has passed through the data processes, which draw from `rng`."""
         return with_floats(run_processes(self.processes, self.load(index), rng))
 
     def draw_uint8_sample(self, index: int, rng: np.random.Generator) -> Sample:
-        """Like `draw_sample`, but keeps Uint8Arrays, for a collate function that has `accepts_uint8` set."""
-        if type(self).draw_sample is not ProcessedDataset.draw_sample:  # a subclass's override must run
+        """Return a sample as `draw_sample` does, but leave its Uint8Arrays unconverted.
+
+        The loader calls this for a collate function that has `accepts_uint8` set.
+        """
+        if type(self).draw_sample is not ProcessedDataset.draw_sample:  # A subclass's override must run.
             return self.draw_sample(index, rng)
         return run_processes(self.processes, self.load(index), rng)

@@ -1,1 +1,1 @@
-"""Pixels, pictures, drawing and geometry."""
+"""Image code that every task shares: decoding, normalising, cropping, drawing and polygon geometry."""

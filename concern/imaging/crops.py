@@ -1,4 +1,4 @@
-"""A region's pixels, straightened for a recogniser."""
+"""Cutting a region out of an image and straightening it, so that a recogniser gets a level line of text."""
 
 import cv2
 import numpy as np
@@ -6,80 +6,113 @@ from numpy.polynomial import Polynomial
 
 from concern.imaging.geometry import area, clockwise
 
-STRAIGHT = 0.75  # an outline that fills this much of its rectangle has no bend to undo
-STUBBY = 3  # nor has one whose length is under this many thicknesses
-OUTLINE_POINTS, SPINE_POINTS = 64, 32
-LARGEST_REMAP = 32_766  # OpenCV's limit on a side
+# An outline is treated as straight if it fills this share of its smallest rectangle,
+STRAIGHT_AREA_SHARE = 0.75
+# or if its length is less than this many times its thickness.
+SHORTEST_CURVE = 3
+OUTLINE_POINTS = 64  # How many evenly spaced points stand for an outline.
+CENTRE_LINE_POINTS = 32
+LARGEST_REMAP = 32_766  # OpenCV cannot remap an image with a longer side.
 
 
 def straightened(image: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """At the image's own resolution. Four points are corners, clockwise from the top left."""
+    """Return the part of `image` inside the outline `points` as a level rectangle, at the same resolution.
+
+    Four points are taken as corners, clockwise from the text's top left. Any other outline is unrolled along
+    its centre line if it is curved, and is otherwise replaced by the smallest rectangle around it.
+    """
     outline = np.asarray(points, np.float32)
     if len(outline) != 4:
         rectangle = clockwise(cv2.boxPoints(cv2.minAreaRect(outline))[None])[0]
-        if area(outline) < STRAIGHT * area(rectangle) and (spine := spine_of(outline)) is not None:
-            return unrolled(image, outline, spine)
+        if area(outline) < STRAIGHT_AREA_SHARE * area(rectangle):
+            centre_line = find_centre_line(outline)
+            if centre_line is not None:
+                return unroll_curved_region(image, outline, centre_line)
         outline = rectangle
     top, right, bottom, left = np.linalg.norm(np.roll(outline, -1, axis=0) - outline, axis=1)
-    width, height = max(round(max(top, bottom)), 1), max(round(max(left, right)), 1)
+    width = max(round(max(top, bottom)), 1)
+    height = max(round(max(left, right)), 1)
     corners = np.array([(0, 0), (width, 0), (width, height), (0, height)], np.float32)
-    # Points are at pixels' corners, and OpenCV's at their centres.
+    # labrig's coordinates are those of pixel corners, while OpenCV's are those of pixel centres.
     matrix = cv2.getPerspectiveTransform(corners - 0.5, outline - 0.5)
     flags = cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP
     return cv2.warpPerspective(image, matrix, (width, height), flags=flags, borderMode=cv2.BORDER_REPLICATE)
 
 
-def spine_of(outline: np.ndarray) -> np.ndarray | None:
-    """Points a pixel apart along the middle of a band, from left to right and on past both its ends."""
-    ring = spaced(np.concatenate([outline, outline[:1]]), OUTLINE_POINTS + 1)[:-1] @ (1, 1j)
-    # The band's ends are the two points between which the ring's two ways round stay closest together.
-    start, steps = np.arange(OUTLINE_POINTS)[:, None, None], np.arange(1, OUTLINE_POINTS)[:, None]
-    along, places = np.linspace(0, 1, SPINE_POINTS), np.arange(OUTLINE_POINTS)
-    one, other = (
-        np.interp(start + way * along, places, ring, period=OUTLINE_POINTS).reshape(-1, SPINE_POINTS)
-        for way in (steps, steps - OUTLINE_POINTS)
-    )
-    best = np.square(np.abs(one - other)).sum(axis=1).argmin()
-    middle = (one[best] + other[best]) / 2
+def find_centre_line(outline: np.ndarray) -> np.ndarray | None:
+    """Return points a pixel apart along the middle of a curved band of text, from left to right.
+
+    The line goes on past both ends of the band. None means that the band is too short or too thin to have a
+    curve worth undoing.
+    """
+    middle = trace_middle(outline)
     length = np.abs(np.diff(middle)).sum()
     thickness = area(outline) / max(length, 1)
-    if length < STUBBY * thickness or thickness < 1:
+    if length < SHORTEST_CURVE * thickness or thickness < 1:
         return None
     if middle[0].real > middle[-1].real:
         middle = middle[::-1]
-    # Near an end, the middle may veer into a corner.
-    inner = np.abs(along - 0.5) < 0.5 - 0.75 * thickness / length
+    # Near an end of the band, the middle may veer into a corner, so the smooth curve is fitted to the rest.
+    progress = np.linspace(0, 1, CENTRE_LINE_POINTS)
+    is_inner = np.abs(progress - 0.5) < 0.5 - 0.75 * thickness / length
     degree = min(int(length / thickness / 2) + 2, 7)
-    fits = (Polynomial.fit(along[inner], part[inner], degree) for part in (middle.real, middle.imag))
-    curve = np.stack([fit.linspace(4 * SPINE_POINTS)[1] for fit in fits], axis=1)
-    reach = 2 * thickness + length / SPINE_POINTS
-    before, after = (end + reach * unit(end - near) for end, near in (curve[:2], curve[:-3:-1]))
-    spine = np.vstack([before, curve, after])
-    return spaced(spine, min(round(distances_along(spine)[-1]) + 1, LARGEST_REMAP))
+    fits = [Polynomial.fit(progress[is_inner], axis[is_inner], degree) for axis in (middle.real, middle.imag)]
+    curve = np.stack([fit.linspace(4 * CENTRE_LINE_POINTS)[1] for fit in fits], axis=1)
+    extension = 2 * thickness + length / CENTRE_LINE_POINTS
+    start = curve[0] + extension * to_unit_length(curve[0] - curve[1])
+    end = curve[-1] + extension * to_unit_length(curve[-1] - curve[-2])
+    centre_line = np.vstack([start, curve, end])
+    return resample_path(centre_line, min(round(distances_along(centre_line)[-1]) + 1, LARGEST_REMAP))
 
 
-def unrolled(image: np.ndarray, outline: np.ndarray, spine: np.ndarray) -> np.ndarray:
-    """Each column is taken at right angles to the spine."""
-    downwards = unit(np.gradient(spine, axis=0)) @ [[0, 1], [-1, 0]]
-    edge = spaced(np.concatenate([outline, outline[:1]]), 4 * OUTLINE_POINTS)
-    columns = np.array([np.square(spine - point).sum(axis=1).argmin() for point in edge])
-    rows = ((edge - spine[columns]) * downwards[columns]).sum(axis=1)
-    kept = slice(columns.min(), columns.max() + 1)
-    offsets = np.arange(rows.min(), rows.max() + 0.5)[:, None, None]
-    sources = (spine[kept] + offsets * downwards[kept] - 0.5).astype(np.float32)
+def trace_middle(outline: np.ndarray) -> np.ndarray:
+    """Return rough points along the middle of a band-shaped outline, as complex numbers x + iy.
+
+    Any two points on the outline are joined by two paths, one each way round. The ends of the band are the
+    pair whose two paths stay closest together, and the middle lies halfway between those paths.
+    """
+    ring = resample_path(np.concatenate([outline, outline[:1]]), OUTLINE_POINTS + 1)[:-1] @ (1, 1j)
+    ring_indices = np.arange(OUTLINE_POINTS)
+    starts = ring_indices[:, None, None]
+    progress = np.linspace(0, 1, CENTRE_LINE_POINTS)
+
+    def follow_ring(step_counts: np.ndarray) -> np.ndarray:
+        """Return a path for each start on the ring and each number of steps. Negative steps go backwards."""
+        paths = np.interp(starts + step_counts * progress, ring_indices, ring, period=OUTLINE_POINTS)
+        return paths.reshape(-1, CENTRE_LINE_POINTS)
+
+    forward_steps = np.arange(1, OUTLINE_POINTS)[:, None]
+    forward_paths = follow_ring(forward_steps)
+    backward_paths = follow_ring(forward_steps - OUTLINE_POINTS)
+    closest_pair = np.square(np.abs(forward_paths - backward_paths)).sum(axis=1).argmin()
+    return (forward_paths[closest_pair] + backward_paths[closest_pair]) / 2
+
+
+def unroll_curved_region(image: np.ndarray, outline: np.ndarray, centre_line: np.ndarray) -> np.ndarray:
+    """Return a level crop of a curved region. Each column is sampled at right angles to the centre line."""
+    downwards = to_unit_length(np.gradient(centre_line, axis=0)) @ [[0, 1], [-1, 0]]
+    # The crop spans the columns and rows on which the outline's points land.
+    edge = resample_path(np.concatenate([outline, outline[:1]]), 4 * OUTLINE_POINTS)
+    columns = np.array([np.square(centre_line - point).sum(axis=1).argmin() for point in edge])
+    rows = ((edge - centre_line[columns]) * downwards[columns]).sum(axis=1)
+    column_span = slice(columns.min(), columns.max() + 1)
+    row_offsets = np.arange(rows.min(), rows.max() + 0.5)[:, None, None]
+    sources = (centre_line[column_span] + row_offsets * downwards[column_span] - 0.5).astype(np.float32)
     return cv2.remap(image, sources[..., 0], sources[..., 1], cv2.INTER_CUBIC, None, cv2.BORDER_REPLICATE)
 
 
-def spaced(path: np.ndarray, count: int) -> np.ndarray:
-    """`count` points at equal steps along a path."""
+def resample_path(path: np.ndarray, count: int) -> np.ndarray:
+    """Return `count` points at equal steps along a path of (x, y) points, including both of its ends."""
     distances = distances_along(path)
-    wanted = np.linspace(0, distances[-1], count)
-    return np.stack([np.interp(wanted, distances, axis) for axis in path.T], axis=1)
+    even_distances = np.linspace(0, distances[-1], count)
+    return np.stack([np.interp(even_distances, distances, axis) for axis in path.T], axis=1)
 
 
 def distances_along(path: np.ndarray) -> np.ndarray:
+    """Return the distance from a path's start to each of its points, measured along the path."""
     return np.concatenate([[0], np.linalg.norm(np.diff(path, axis=0), axis=1).cumsum()])
 
 
-def unit(vectors: np.ndarray) -> np.ndarray:
+def to_unit_length(vectors: np.ndarray) -> np.ndarray:
+    """Return the vectors along the last axis, each scaled to length 1. A zero vector stays zero."""
     return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-9)

@@ -1,4 +1,4 @@
-"""From an image file's bytes to the 8-bit BGR pixels that a viewer shows."""
+"""Decoding the bytes of an image file into the 8-bit BGR pixels that an image viewer would show."""
 
 import io
 import struct
@@ -10,13 +10,17 @@ import numpy as np
 from PIL import Image
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, PLANAR_CONFIGURATION, SAMPLEFORMAT
 
+from concern.imaging.pixels import white_level
 from concern.imaging.tiff import page_frames
 
-ORIENTATION = 274  # the tag's number, in EXIF as in TIFF
-WHITE_IS_ZERO, SIGNED, SEPARATE_PLANES = 0, 2, 2  # values of TIFF's other tags
-PNG_DEPTH = 24  # the place in the file of the bits per sample
+ORIENTATION = 274  # The orientation tag has this number in both EXIF and TIFF.
+NOT_TURNED = 1  # A value of the orientation tag.
+WHITE_IS_ZERO = 0  # A value of TIFF's PHOTOMETRIC_INTERPRETATION.
+SIGNED = 2  # A value of TIFF's SAMPLEFORMAT.
+SEPARATE_PLANES = 2  # A value of TIFF's PLANAR_CONFIGURATION.
+PNG_DEPTH_OFFSET = 24  # This byte of a PNG file holds its bits per sample.
 
-# For each value of the orientation tag, the way from the stored pixels to the upright ones.
+# For each value of the orientation tag, this is the operation that turns the stored pixels upright.
 TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -26,80 +30,112 @@ TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-OPPOSITE_TAGS = {6: 8, 8: 6}  # each other turn undoes itself
+# The two quarter turns undo each other. Every other operation undoes itself.
+OPPOSITE_TAGS = {6: 8, 8: 6}
 
 
 def decode(encoded: bytes, upright: bool) -> np.ndarray | None:
+    """Return the 8-bit BGR pixels of an image file's bytes, or None if OpenCV cannot decode them.
+
+    With `upright`, the image is turned as its orientation tag says. Transparent parts become white.
+    """
     with Image.open(io.BytesIO(encoded)) as image:
-        # OpenCV is quicker, but it drops transparency, and turns some formats whatever it is told.
+        # OpenCV is quicker than Pillow, but it drops transparency, and it always turns these three formats.
         if image.format not in ("PNG", "TIFF", "WEBP") and not image.has_transparency_data:
             flags = cv2.IMREAD_COLOR if upright else cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION
             return cv2.imdecode(np.frombuffer(encoded, np.uint8), flags)
         if image.format == "TIFF":
-            image.seek(next(page_frames(image)))  # a thumbnail may come first
+            image.seek(next(page_frames(image)))  # A thumbnail may come before the first page.
         return decode_frame(image, encoded, upright)
 
 
 def decode_frame(image: Image.Image, encoded: Any, upright: bool) -> np.ndarray:
-    """The frame that `image` is at. `encoded` holds the whole file's bytes, or maps them."""
-    if image.format == "TIFF":  # Pillow turns it on loading, and then forgets the tag
-        tag = 1 if upright else orientation_tag(image)
+    """Return the current frame of an open Pillow image as 8-bit BGR pixels.
+
+    Args:
+        image: The open file, at the frame to decode.
+        encoded: The bytes of the whole file, or a memory map of them, for what Pillow decodes wrongly.
+        upright: Whether to turn the frame as its orientation tag says.
+    """
+    if image.format == "TIFF":
+        # Pillow turns a TIFF upright as it loads it, and then forgets the tag. So the tag is read first, and
+        # the turn is undone if the stored pixels are wanted.
+        tag = NOT_TURNED if upright else orientation_tag(image)
         tag = OPPOSITE_TAGS.get(tag, tag)
     else:
-        image.load()  # a PNG's tag may follow its pixels
-        tag = orientation_tag(image) if upright else 1
-    shown = on_white(image, encoded)
-    return cv2.cvtColor(np.asarray(shown.transpose(TURNS[tag]) if tag in TURNS else shown), cv2.COLOR_RGB2BGR)
+        image.load()  # A PNG's tag may follow its pixels.
+        tag = orientation_tag(image) if upright else NOT_TURNED
+    return turn_and_convert_to_bgr(flatten_on_white(image, encoded), tag)
+
+
+def turn_and_convert_to_bgr(rgb_image: Image.Image, tag: int) -> np.ndarray:
+    """Return an RGB Pillow image as a BGR array, turned as the value `tag` of an orientation tag says."""
+    if tag in TURNS:
+        rgb_image = rgb_image.transpose(TURNS[tag])
+    return cv2.cvtColor(np.asarray(rgb_image), cv2.COLOR_RGB2BGR)
 
 
 def orientation_tag(image: Image.Image) -> int:
-    """1 where there is none. A damaged EXIF block is passed over, as viewers pass over it."""
+    """Return the value of an image's EXIF or TIFF orientation tag, or 1 (not turned) if it has none.
+
+    A damaged EXIF block is ignored, as image viewers ignore it.
+    """
     if image.format == "TIFF":
-        return image.getexif().get(ORIENTATION, 1)
-    exif = Image.Exif()  # `getexif` would add XMP's tag, which viewers ignore
+        return image.getexif().get(ORIENTATION, NOT_TURNED)
+    exif = Image.Exif()  # `image.getexif()` would add the orientation in XMP data, which viewers ignore.
     with suppress(SyntaxError, ValueError, struct.error):
         exif.load(image.info.get("exif", b""))
-    return exif.get(ORIENTATION, 1)
+    return exif.get(ORIENTATION, NOT_TURNED)
 
 
-def on_white(image: Image.Image, encoded: bytes) -> Image.Image:
-    colours = in_8_bits(image, encoded)
+def flatten_on_white(image: Image.Image, encoded: bytes) -> Image.Image:
+    """Return the image in 8-bit RGB, with its transparent parts laid on white. `encoded` is its file."""
+    colours = reduce_to_8_bits(image, encoded)
     if not image.has_transparency_data:
         return colours if colours.mode == "RGB" else colours.convert("RGB")
     layer = colours.convert("RGBA")
     if image.format == "PNG" and image.mode != "P" and "transparency" in image.info:
-        layer.putalpha(Image.fromarray(differs_from(image.info["transparency"], encoded)))
+        layer.putalpha(Image.fromarray(find_opaque_pixels(encoded, image.info["transparency"])))
     page = Image.new("RGB", layer.size, "white")
     page.paste(layer, mask=layer)
     return page
 
 
-def in_8_bits(image: Image.Image, encoded: bytes) -> Image.Image:
-    """Pillow narrows deep colour itself, unless it lies in separate planes, but clips deep grey to white."""
+def reduce_to_8_bits(image: Image.Image, encoded: bytes) -> Image.Image:
+    """Return an image that Pillow converts rightly to 8-bit RGB. `encoded` holds the bytes of its file.
+
+    Pillow scales 16-bit colour down by itself, so most images are returned as they are. But it misreads
+    16-bit colour that a TIFF stores in separate planes, and it clips grey of more than 8 bits to white.
+    """
     tags = getattr(image, "tag_v2", {})
     if tags.get(PLANAR_CONFIGURATION) == SEPARATE_PLANES and tags.get(BITSPERSAMPLE) == (16, 16, 16):
         this_frame = (image.tell(), image.tell() + 1)
         _, frames = cv2.imdecodemulti(np.frombuffer(encoded, np.uint8), cv2.IMREAD_COLOR, range=this_frame)
         if not frames:
             raise ValueError("the planes cannot be decoded")
-        return Image.fromarray(frames[0][..., ::-1])  # upright, as Pillow's are
+        return Image.fromarray(frames[0][..., ::-1])  # OpenCV turns a TIFF upright, just as Pillow does.
     if image.mode != "F" and not image.mode.startswith("I"):
         return image
     values = np.asarray(image)
     if image.mode == "F":
-        grey = (np.nan_to_num(values) * (1 if (values > 1.5).any() else 255)).round()
+        grey = (np.nan_to_num(values) * (255 // white_level(values))).round()
     elif tags.get(SAMPLEFORMAT, (1,))[0] == SIGNED:
-        grey = values >> (tags[BITSPERSAMPLE][0] - 9)
+        grey = values >> (tags[BITSPERSAMPLE][0] - 9)  # One of the bits is the sign.
     else:
         grey = values.astype(np.uint32) >> (tags.get(BITSPERSAMPLE, (16,))[0] - 8)
     grey = grey.clip(0, 255).astype(np.uint8)
     return Image.fromarray(255 - grey if tags.get(PHOTOMETRIC_INTERPRETATION) == WHITE_IS_ZERO else grey)
 
 
-def differs_from(colour: Any, png: bytes) -> np.ndarray:
-    """Where a PNG is not its one transparent colour. Pillow compares rightly only at 8 bits a sample."""
+def find_opaque_pixels(png: bytes, transparent_colour: Any) -> np.ndarray:
+    """Return a boolean mask of the pixels of a PNG file that differ from its one transparent colour.
+
+    Pillow makes this comparison rightly only at 8 bits a sample.
+    """
     flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION
-    samples, colour = cv2.imdecode(np.frombuffer(png, np.uint8), flags), np.atleast_1d(colour)[::-1]
-    if png[PNG_DEPTH] < 8:  # the samples were widened to 8 bits
-        colour = np.minimum(colour * (255 // (2 ** png[PNG_DEPTH] - 1)), 255)
-    return np.any(samples != colour, axis=2)
+    pixels = cv2.imdecode(np.frombuffer(png, np.uint8), flags)
+    bgr_colour = np.atleast_1d(transparent_colour)[::-1]
+    depth = png[PNG_DEPTH_OFFSET]
+    if depth < 8:  # OpenCV has scaled the pixels up to 8 bits, so the colour is scaled too.
+        bgr_colour = np.minimum(bgr_colour * (255 // (2**depth - 1)), 255)
+    return np.any(pixels != bgr_colour, axis=2)

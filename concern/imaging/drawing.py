@@ -1,4 +1,4 @@
-"""Small pieces of pictures, made with Pillow so that the recipes need no plotting library."""
+"""Drawing helpers for visualizers. They use Pillow, so that the recipes need no plotting library."""
 
 import math
 from collections.abc import Sequence
@@ -7,34 +7,44 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
-GAP = 6
+GAP = 6  # The pixels between two pictures in a grid.
 
 
 @cache
 def font(size: int) -> Any:
+    """Return Pillow's built-in font at `size` pixels."""
     return ImageFont.load_default(size)
 
 
 def blank(width: int, height: int) -> tuple[Image.Image, ImageDraw.ImageDraw]:
+    """Return a new white RGB picture, and the object with which to draw on it."""
     picture = Image.new("RGB", (width, height), "white")
     return picture, ImageDraw.Draw(picture)
 
 
-def shortened(text: str, most: int) -> str:
+def shortened(text: str, max_length: int) -> str:
+    """Return `text` as one line of at most `max_length` characters, which ends in "…" if it was cut."""
     line = " ".join(text.split())
-    return line if len(line) <= most else line[: most - 1] + "…"
+    return line if len(line) <= max_length else line[: max_length - 1] + "…"
 
 
 def tint(colour: tuple[int, int, int], strength: float) -> tuple[int, ...]:
-    """From white at 0 to the colour at 1."""
+    """Return a mix of white and `colour`: white at strength 0, and the full colour at 1.
+
+    A strength that is not finite gives the full colour.
+    """
     strength = min(max(strength, 0), 1) if math.isfinite(strength) else 1
     return tuple(round(255 + (channel - 255) * strength) for channel in colour)
 
 
 def tiled(pictures: Sequence[Image.Image], columns: int) -> Image.Image:
-    width, height = (max(one.size[axis] for one in pictures) + GAP for axis in (0, 1))
+    """Return one picture that shows all `pictures` in a grid, row by row, with at most `columns` in a row."""
+    cell_width = max(picture.width for picture in pictures) + GAP
+    cell_height = max(picture.height for picture in pictures) + GAP
     columns = min(columns, len(pictures))
-    sheet, _ = blank(columns * width + GAP, math.ceil(len(pictures) / columns) * height + GAP)
+    rows = math.ceil(len(pictures) / columns)
+    sheet, _ = blank(columns * cell_width + GAP, rows * cell_height + GAP)
     for index, picture in enumerate(pictures):
-        sheet.paste(picture, (GAP + index % columns * width, GAP + index // columns * height))
+        row, column = divmod(index, columns)
+        sheet.paste(picture, (GAP + column * cell_width, GAP + row * cell_height))
     return sheet

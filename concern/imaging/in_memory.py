@@ -1,4 +1,4 @@
-"""From an array or a Pillow image to 8-bit BGR pixels, as `decoding.py` makes them from a file."""
+"""Converting an array or a Pillow image to the 8-bit BGR pixels that `decoding.py` makes from a file."""
 
 from typing import Literal
 
@@ -7,48 +7,64 @@ import numpy as np
 from PIL import Image
 
 from concern.errors import InputError
-from concern.imaging.decoding import TURNS, on_white, orientation_tag
+from concern.imaging.decoding import NOT_TURNED, flatten_on_white, orientation_tag, turn_and_convert_to_bgr
+from concern.imaging.pixels import OVERSHOOT_FACTOR, white_level
 
 Channels = Literal["bgr", "rgb"]
 
 
 def from_pillow(image: Image.Image, upright: bool) -> np.ndarray:
-    shown = on_white(image.copy(), b"")  # a copy has no file's format, whose bytes would be asked for
-    tag = orientation_tag(image) if upright else 1
-    return cv2.cvtColor(np.asarray(shown.transpose(TURNS[tag]) if tag in TURNS else shown), cv2.COLOR_RGB2BGR)
+    """Return a Pillow image as 8-bit BGR pixels, with transparent parts white.
+
+    With `upright`, the image is turned as its orientation tag says.
+    """
+    # A copy has no file format, so `flatten_on_white` will not look for the bytes of a file.
+    rgb_image = flatten_on_white(image.copy(), b"")
+    return turn_and_convert_to_bgr(rgb_image, orientation_tag(image) if upright else NOT_TURNED)
 
 
 def from_array(array: np.ndarray, channels: Channels) -> np.ndarray:
-    """Grey or colour, with or without alpha. Transparent parts are white."""
+    """Return a grey or colour image array, with or without alpha, as 8-bit BGR pixels.
+
+    `channels` gives the order of the array's colours. Transparent parts become white.
+    """
     pixels = array[..., None] if array.ndim == 2 else array
     if pixels.ndim != 3 or not 1 <= pixels.shape[2] <= 4 or not pixels.size:
         raise InputError(
             f"an array of shape {array.shape} is not one image; "
             "give (height, width) or (height, width, channels), and a list for several"
         )
-    pixels = np.ascontiguousarray(in_8_bits(pixels))
-    if pixels.shape[2] in (2, 4):
-        ink = cv2.multiply(255 - pixels[..., :-1], pixels[..., [-1] * (pixels.shape[2] - 1)], scale=1 / 255)
-        pixels = np.atleast_3d(255 - ink)
+    pixels = np.ascontiguousarray(convert_to_uint8(pixels))
+    has_alpha = pixels.shape[2] in (2, 4)
+    if has_alpha:
+        colours = pixels[..., :-1]
+        alpha = pixels[..., [-1] * colours.shape[2]]
+        darkness = cv2.multiply(255 - colours, alpha, scale=1 / 255)
+        pixels = np.atleast_3d(255 - darkness)
     if pixels.shape[2] == 1:
         return cv2.cvtColor(pixels, cv2.COLOR_GRAY2BGR)
     return cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR) if channels == "rgb" else pixels
 
 
-def in_8_bits(pixels: np.ndarray) -> np.ndarray:
-    """Floats run to 1 or to 255, and uint16 to 65,535 unless all its values fit in 8 bits."""
+def convert_to_uint8(pixels: np.ndarray) -> np.ndarray:
+    """Return pixels of any numeric type as uint8, or raise an InputError if they are far out of range.
+
+    Floats run from 0 to 1 or from 0 to 255. uint16 runs to 65,535, unless all its values fit in 8 bits.
+    """
     kind = pixels.dtype.kind
     if pixels.dtype == np.uint8:
         return pixels
     if kind not in "buif":
         raise InputError(f"an array of {pixels.dtype} is not an image; give uint8 or floats")
-    low, high = float(pixels.min()), float(pixels.max())
-    if kind == "u" and pixels.itemsize == 2 and high > 255:
+    brightest_pixel = pixels.max()
+    lowest, highest = float(pixels.min()), float(brightest_pixel)
+    if kind == "u" and pixels.itemsize == 2 and highest > 255:
         return (pixels >> 8).astype(np.uint8)
-    white = 1 if kind in "bf" and high <= 1.5 else 255
-    if not (-0.25 * white <= low and high <= 1.5 * white):  # resampling overshoots a little
+    white = white_level(brightest_pixel)
+    # Resampling leaves the range a little on both sides. NaN fails both comparisons.
+    if not (-0.25 * white <= lowest and highest <= OVERSHOOT_FACTOR * white):
         raise InputError(
-            f"the array's values run from {low:g} to {high:g}; "
+            f"the array's values run from {lowest:g} to {highest:g}; "
             "give pixels from 0 to 1 or from 0 to 255, which are not yet normalised"
         )
     return (pixels.astype(np.float32) * (255 / white)).round().clip(0, 255).astype(np.uint8)

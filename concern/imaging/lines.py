@@ -1,4 +1,4 @@
-"""The image of a line of text, as a recogniser takes it in training and in use."""
+"""Preparing the image and the text of one line for a recogniser, alike in training and in prediction."""
 
 import unicodedata
 from itertools import pairwise
@@ -6,40 +6,48 @@ from itertools import pairwise
 import cv2
 import numpy as np
 
-FRAME_WIDTH = 4  # a recogniser gives one frame for so many columns of a prepared line
-WIDEST_LINE = 16_384  # prepared columns; a line is squeezed to this, which holds about 1,000 characters
-FAINTEST = 8  # grey levels: added to a line's contrast, so that blank paper's grain is not taken for ink
+FRAME_WIDTH = 4  # A recogniser gives one output frame for this many columns of a prepared line.
+WIDEST_LINE = 16_384  # A wider line is squeezed to this many columns, which hold about 1,000 characters.
+# These grey levels are added to a line's contrast, so that the grain of blank paper is not taken for ink.
+CONTRAST_FLOOR = 8
 
 
 def prepared_width(crop_height: int, crop_width: int, height: int) -> int:
+    """Return the width of a crop once it is scaled to `height`: a whole number of frames, at least two."""
     frames = round(crop_width * height / crop_height / FRAME_WIDTH)
     return min(max(frames, 2) * FRAME_WIDTH, WIDEST_LINE)
 
 
-def resized(image: np.ndarray, width: int, height: int) -> np.ndarray:
-    is_reduced = height < image.shape[0]
-    return cv2.resize(
-        image, (width, height), interpolation=cv2.INTER_AREA if is_reduced else cv2.INTER_LINEAR
-    )
+def resize_line(image: np.ndarray, width: int, height: int) -> np.ndarray:
+    """Return a resized image. If it gets lower, its pixels are averaged, so that thin strokes survive."""
+    interpolation = cv2.INTER_AREA if height < image.shape[0] else cv2.INTER_LINEAR
+    return cv2.resize(image, (width, height), interpolation=interpolation)
 
 
-def grey_of(image: np.ndarray) -> np.ndarray:
+def to_grey(image: np.ndarray) -> np.ndarray:
+    """Return a BGR image as a grey one of shape (height, width). A grey image is returned as it is."""
     return cv2.cvtColor(image, cv2.COLOR_BGR2GRAY) if image.ndim == 3 else image
 
 
 def prepare_line(crop: np.ndarray, height: int) -> np.ndarray:
-    """From 8-bit BGR or grey to floats of (height, width), in which paper is near 0 and dark ink positive."""
-    grey = resized(grey_of(crop), prepared_width(crop.shape[0], crop.shape[1], height), height)
+    """Return an 8-bit BGR or grey crop as a recogniser's input: floats of shape (height, width).
+
+    The median grey is taken for the paper and becomes 0, darker ink is positive, and the contrast is evened.
+    """
+    grey = resize_line(to_grey(crop), prepared_width(crop.shape[0], crop.shape[1], height), height)
     median = np.searchsorted(np.bincount(grey.ravel()).cumsum(), grey.size / 2)
-    contrast = cv2.meanStdDev(grey)[1].item() + FAINTEST
+    contrast = cv2.meanStdDev(grey)[1].item() + CONTRAST_FLOOR
     return (np.float32(median) - grey) / np.float32(contrast)
 
 
 def clean_text(text: str) -> str:
-    """One spelling for what looks the same: composed accents, and single spaces between words."""
+    """Return `text` with composed accents and single spaces, so that texts which look alike are equal."""
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def frames_needed(text: str) -> int:
-    """CTC takes a frame for each character, and one more between two that are the same."""
-    return len(text) + sum(one == other for one, other in pairwise(text))
+    """Return the fewest frames in which CTC can spell `text`.
+
+    It takes a frame for each character, and a blank frame between two neighbours that are the same.
+    """
+    return len(text) + sum(left == right for left, right in pairwise(text))

@@ -1,4 +1,7 @@
-"""Ways to normalise an image, shared by the code that applies them and the code that shows their result."""
+"""The ranges of pixel values, and the styles in which an image is normalised for a model.
+
+The code that normalises images and the visualizers that undo it both take the constants from here.
+"""
 
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -7,16 +10,20 @@ import numpy as np
 
 Style = Literal["db", "imagenet"]
 
-STRIP_PIXELS = 64_000  # images are normalised in strips this large, whose floats fit in a core's cache
+STRIP_PIXELS = 64_000  # An image is normalised in strips of this size, whose floats fit in a core's cache.
+OVERSHOOT_FACTOR = 1.5  # Resampling can push a pixel past white, though not to this many times white.
 
 
 class Normalization(NamedTuple):
-    channels: slice  # picks the output's channel order from a BGR image
+    """The constants of one style of normalisation, which computes (pixels − means) / stds."""
+
+    channels: slice  # This slice puts the channels of a BGR image in the order that the model takes.
     means: np.ndarray
     stds: np.ndarray
 
 
 def per_channel(*values: float) -> np.ndarray:
+    """Return the values as float32 of shape (channels, 1, 1), which broadcasts over an image's planes."""
     return np.array(values, dtype=np.float32)[:, None, None]
 
 
@@ -29,38 +36,52 @@ NORMALIZATIONS = {
 }
 
 
+def white_level(pixels: np.ndarray) -> int:
+    """Return the value that stands for white: 1 for booleans and for floats up to 1.5, and otherwise 255."""
+    if pixels.dtype.kind in "bf" and not (pixels > OVERSHOOT_FACTOR).any():
+        return 1
+    return 255
+
+
 def normalize(image: np.ndarray, style: str) -> np.ndarray:
-    """From height × width × BGR to float planes."""
+    """Return a BGR image of shape (height, width, 3) as normalised float32 of shape (3, height, width)."""
     return normalize_all([image], style)[0]
 
 
 def normalize_all(images: Sequence[np.ndarray], style: str) -> np.ndarray:
-    import cv2  # imported here so that experiments without images start faster
+    """Return BGR images of one size as a normalised float32 batch of shape (count, 3, height, width)."""
+    import cv2  # It is imported here so that experiments without images start faster.
 
     channels, means, stds = NORMALIZATIONS[style]
     height, width, depth = images[0].shape
-    stack, rows = np.empty((len(images), depth, height, width), np.float32), max(STRIP_PIXELS // width, 1)
-    for image, planes in zip(images, stack, strict=True):
-        for top in range(0, height, rows):
-            strip, source = planes[:, top : top + rows], image[top : top + rows]
-            parts = cv2.split(source) if source.dtype == np.uint8 else source.transpose(2, 0, 1)
-            for plane, part in zip(strip, parts[channels], strict=True):
-                plane[...] = part
+    batch = np.empty((len(images), depth, height, width), np.float32)
+    strip_height = max(STRIP_PIXELS // width, 1)
+    for image, planes in zip(images, batch, strict=True):
+        for top in range(0, height, strip_height):
+            source = image[top : top + strip_height]
+            source_planes = cv2.split(source) if source.dtype == np.uint8 else source.transpose(2, 0, 1)
+            strip = planes[:, top : top + strip_height]
+            for plane, source_plane in zip(strip, source_planes[channels], strict=True):
+                plane[...] = source_plane
             strip -= means
             strip /= stds
-    return stack
+    return batch
 
 
 def denormalize(planes: np.ndarray, style: str) -> np.ndarray:
+    """Undo `normalize`: return floats of shape (3, height, width) as an 8-bit BGR image."""
     channels, means, stds = NORMALIZATIONS[style]
     pixels = (planes * stds + means)[channels].transpose(1, 2, 0)
-    # Values leave 0 to 255 only if the user normalised the image another way. Then rescale them to fit.
+    # Values leave 0 to 255 only if the user normalised the image in another way. They are then scaled to fit.
     low, high = min(pixels.min(), 0), max(pixels.max(), 255)
     return ((pixels - low) * (255 / (high - low))).round().astype(np.uint8, order="C")
 
 
 def described(style: str) -> dict[str, Any]:
-    """For an exported file's metadata."""
+    """Return a style's `channels`, `mean` and `std` as plain values, for the metadata of an exported file."""
+
+    def as_three_floats(constants: np.ndarray) -> list[float]:
+        return [round(float(constant), 5) for constant in np.broadcast_to(constants.ravel(), 3)]
+
     channels, means, stds = NORMALIZATIONS[style]
-    mean, std = ([round(float(one), 5) for one in np.broadcast_to(of.ravel(), 3)] for of in (means, stds))
-    return {"channels": "BGR"[channels], "mean": mean, "std": std}
+    return {"channels": "BGR"[channels], "mean": as_three_floats(means), "std": as_three_floats(stds)}

@@ -1,4 +1,4 @@
-"""Maps that are mostly constant, as runs of equal values, so that a worker has little to send."""
+"""Run-length encoding of target maps that are mostly constant, so that a worker has less to send."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,67 +7,89 @@ import numpy as np
 import torch
 from torch import Tensor
 
-LONGEST_RUN = 2048  # a GPU gives each run to one warp, so a long one would keep the others waiting
-RUN_BYTES = 8
-ALIGNMENT = 64  # in floats
+LONGEST_RUN = 2048  # A GPU gives each run to one warp, so a longer run would keep the other warps waiting.
+RUN_BYTES = 8  # A run is an int32 length and a float32 value.
+ALIGNMENT = 64  # A decoded tensor starts at a multiple of this many floats.
 
 
 @dataclass
 class PackedMaps:
-    """Several stacks of maps in one tensor, since each tensor from a worker costs a handshake."""
+    """The maps under several keys of a batch, run-length encoded into one tensor.
 
-    runs: Tensor  # two rows of int32: the lengths, and the bits of the float32 values
-    shapes: dict[str, tuple[int, ...]]  # of the stacks, in their order
+    They share one tensor because each tensor that a worker sends costs a handshake with the main process.
+    """
+
+    runs: Tensor  # It has two rows of int32: the runs' lengths, and the bits of their float32 values.
+    shapes: dict[str, tuple[int, ...]]  # These are the shapes of the stacked maps, in the order of `runs`.
 
     @classmethod
-    def of(cls, stacks: dict[str, list[np.ndarray]]) -> "PackedMaps | None":
-        """Of those stacks that can be packed, if any."""
-        packed = {key: runs for key, maps in stacks.items() if (runs := runs_of_all(maps))}
-        if not packed:
+    def of(cls, maps_by_key: dict[str, list[np.ndarray]]) -> "PackedMaps | None":
+        """Pack the maps of each key that is worth packing, or return None if no key is.
+
+        Each key has one map for each sample. The result's `shapes` says which keys were packed.
+        """
+        all_runs: list[np.ndarray] = []
+        shapes = {}
+        for key, maps in maps_by_key.items():
+            if runs := encode_maps(maps):
+                all_runs += runs
+                shapes[key] = (len(maps), *maps[0].shape)
+        if not shapes:
             return None
-        joined = np.concatenate([one for stack in packed.values() for one in stack], axis=1)
-        return cls(
-            torch.from_numpy(joined), {key: (len(stacks[key]), *stacks[key][0].shape) for key in packed}
-        )
+        return cls(torch.from_numpy(np.concatenate(all_runs, axis=1)), shapes)
 
     def pin_memory(self) -> "PackedMaps":
+        """Return a copy in pinned memory. torch's DataLoader calls this method."""
         return replace(self, runs=self.runs.pin_memory())
 
     def to_float(self) -> dict[str, Tensor]:
+        """Decode the runs on their device, and return a float32 tensor of stacked maps for each key."""
         lengths, values = self.runs[0], self.runs[1].view(torch.float32)
         sizes = [math.prod(shape) for shape in self.shapes.values()]
         if values.is_cpu:
             flat = torch.from_numpy(np.repeat(values.numpy(), lengths.numpy()))
-        else:  # given the size, the host need not wait for it
+        else:  # With `output_size`, the host need not wait for the device to add up the lengths.
             flat = values.repeat_interleave(lengths, output_size=sum(sizes))
         parts = zip(self.shapes.items(), flat.split(sizes), strict=True)
-        return {key: standing_alone(part).view(shape) for (key, shape), part in parts}
+        return {key: make_independent(part).view(shape) for (key, shape), part in parts}
 
 
-def standing_alone(part: Tensor) -> Tensor:
-    """Aligned, since a GPU's sums depend on that, and with a version of its own for autograd to check."""
-    return part.clone() if part.storage_offset() % ALIGNMENT else part.data
+def make_independent(view: Tensor) -> Tensor:
+    """Return a view of a larger tensor in a form that behaves like a newly allocated tensor.
+
+    It is copied if it is not aligned, since the order of a GPU's sums depends on alignment. Either way it
+    gets its own version counter, so that autograd does not object when a neighbouring view changes in place.
+    """
+    return view.clone() if view.storage_offset() % ALIGNMENT else view.data
 
 
-def runs_of_all(maps: list[np.ndarray]) -> list[np.ndarray] | None:
-    """None unless the maps are uint8 or float32, have one shape, and take at most half the space as runs."""
-    if not all(one.dtype in (np.uint8, np.float32) and one.shape == maps[0].shape for one in maps):
+def encode_maps(maps: list[np.ndarray]) -> list[np.ndarray] | None:
+    """Return the runs of equal values in each map, or None if the maps are not worth packing.
+
+    They are worth it if they are uint8 or float32, have one shape, and take under half the space as runs.
+    """
+    if not all(array.dtype in (np.uint8, np.float32) and array.shape == maps[0].shape for array in maps):
         return None
-    allowed, found = sum(one.nbytes for one in maps) // (2 * RUN_BYTES), []
-    for one in maps:
-        found.append(runs_of(one.ravel()))
-        if (allowed := allowed - found[-1].shape[1]) <= 0:
+    runs_left = sum(array.nbytes for array in maps) // (2 * RUN_BYTES)
+    encoded_maps = []
+    for array in maps:
+        runs = encode_runs(array.ravel())
+        runs_left -= runs.shape[1]
+        if runs_left <= 0:
             return None
-    return found
+        encoded_maps.append(runs)
+    return encoded_maps
 
 
-def runs_of(values: np.ndarray) -> np.ndarray:
-    bits = values.view(f"u{values.itemsize}")  # so that -0.0 is not 0.0
+def encode_runs(values: np.ndarray) -> np.ndarray:
+    """Run-length encode a flat array into two rows of int32: the lengths, and the bits of float32 values."""
+    bits = values.view(f"u{values.itemsize}")  # Comparing bits keeps -0.0 apart from 0.0.
     is_start = np.empty(len(bits), bool)
     np.not_equal(bits[1:], bits[:-1], out=is_start[1:])
     is_start[::LONGEST_RUN] = True
     starts = np.flatnonzero(is_start)
     runs = np.empty((2, len(starts)), np.int32)
-    runs[0, :-1], runs[0, -1:] = starts[1:] - starts[:-1], len(bits) - starts[-1:]
+    runs[0, :-1] = starts[1:] - starts[:-1]
+    runs[0, -1:] = len(bits) - starts[-1:]
     runs[1].view(np.float32)[:] = values[starts]
     return runs

@@ -1,40 +1,49 @@
-"""Which of a TIFF's images are pages. The file holds no count: each frame points to the next."""
+"""Finding which frames of a TIFF are pages. The file holds no count: each frame points to the next."""
 
 import struct
 from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-NEW_SUBFILE_TYPE, SUBFILE_TYPE = 254, 255  # tags; the second is the older way to say the same
-THUMBNAIL_OR_MASK, REDUCED = 0b101, 2  # bits of the first, and a value of the second
-# As Pillow reports it.
-DAMAGE = (OSError, EOFError, ValueError, SyntaxError, TypeError, KeyError, struct.error)
+NEW_SUBFILE_TYPE = 254  # This tag says what kind of image a frame is.
+THUMBNAIL_OR_MASK = 0b101  # These bits of NEW_SUBFILE_TYPE mark a frame that is no page.
+SUBFILE_TYPE = 255  # This tag is the older way to say the same.
+REDUCED = 2  # This value of SUBFILE_TYPE marks a thumbnail.
+# Pillow raises any of these for a damaged file.
+DAMAGE_ERRORS = (OSError, EOFError, ValueError, SyntaxError, TypeError, KeyError, struct.error)
 
 
-def page_frames(tiff: Any, with_lost: bool = False) -> Iterator[int]:
-    """The frames that are pages, without decoding any. This moves `tiff` about.
+def page_frames(tiff: Any, include_missing: bool = False) -> Iterator[int]:
+    """Yield the index of each frame of an open TIFF that is a page, and not a thumbnail or a mask.
 
-    With `with_lost`, a frame that is pointed to but is not there counts too, so that reading it can fail.
+    No pixels are decoded, but the current frame of `tiff` changes. With `include_missing`, a last frame that
+    the file points to but does not hold is yielded too, so that reading it reports the damage.
     """
-    has_pages = is_lost = False
+    has_pages = False
+    is_missing = False
     for frame in count():
         try:
             tiff.seek(frame)
         except EOFError:
-            is_lost = bool(tiff.tag_v2.next)  # Pillow also stops where the pointer was cut off
+            is_missing = bool(tiff.tag_v2.next)  # Pillow also stops where the pointer itself was cut off.
             break
-        except DAMAGE:
-            if is_lost := tiff.tell() != frame or not tiff.tag_v2:
+        except DAMAGE_ERRORS:
+            # If Pillow reached the frame and read its tags, the frame is damaged but later ones may be sound.
+            is_missing = tiff.tell() != frame or not tiff.tag_v2
+            if is_missing:
                 break
         if is_page(tiff.tag_v2):
             has_pages = True
             yield frame
-    if not has_pages:  # a thumbnail that was saved alone
+    if not has_pages:  # A thumbnail that was saved alone is the file's image.
         yield 0
-    if is_lost and with_lost:
+    if is_missing and include_missing:
         yield frame
 
 
 def is_page(tags: Any) -> bool:
+    """Return whether the TIFF frame with these tags is a page, and not a thumbnail or a mask."""
     kind = tags.get(NEW_SUBFILE_TYPE)
-    return not (isinstance(kind, int) and kind & THUMBNAIL_OR_MASK) and tags.get(SUBFILE_TYPE) != REDUCED
+    if isinstance(kind, int) and kind & THUMBNAIL_OR_MASK:
+        return False
+    return tags.get(SUBFILE_TYPE) != REDUCED

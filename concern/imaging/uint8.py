@@ -1,7 +1,7 @@
-"""Images and masks that stay uint8 until their batch is on the device.
+"""Batches whose images and masks stay uint8 until they are on the device.
 
 uint8 is a quarter of the size of float32, so there is less to copy from the workers and to the GPU.
-A process wraps its result in a Uint8Array, `collate_uint8` joins those into a Uint8Stack, and
+A data process wraps its result in a Uint8Array, `collate_uint8` joins those into a Uint8Stack, and
 `concern.tensors.to_device` moves the batch and then calls `to_float`. From a worker, maps that are mostly
 constant travel as PackedMaps, which are smaller still.
 """
@@ -19,15 +19,16 @@ from concern.imaging.pixels import NORMALIZATIONS, normalize_all
 from concern.imaging.run_lengths import PackedMaps
 from concern.imaging.uint8_array import Uint8Array
 
-PACKED = "packed maps"  # the key of a batch's PackedMaps, whose own keys hold None until `to_float`
+# A batch keeps its PackedMaps under this key. The keys of the packed maps hold None until `to_float`.
+PACKED = "packed maps"
 
 
 @dataclass
 class Uint8Stack:
-    """A batch of Uint8Arrays of one shape and style.
+    """The uint8 images or masks of one batch, which have one shape and one style of normalisation.
 
-    A worker stacks them, to send one tensor. The main process keeps a list, which saves a copy:
-    `to_float` stacks them anyway.
+    A worker stacks them, so that it sends one tensor. The main process keeps a list, which saves a copy,
+    since `to_float` stacks them anyway. Masks have no `style`.
     """
 
     values: Tensor | list[Tensor]
@@ -35,23 +36,25 @@ class Uint8Stack:
 
     @classmethod
     def of(cls, items: Sequence[Any]) -> "Uint8Stack | None":
-        """None unless all the items are Uint8Arrays of one shape and style, and really hold uint8."""
-        if not all(isinstance(one, Uint8Array) and one.values.dtype == np.uint8 for one in items):
+        """Stack Uint8Arrays. Return None unless all `items` are such, in uint8 and of one shape and style."""
+        if not all(isinstance(item, Uint8Array) and item.values.dtype == np.uint8 for item in items):
             return None
-        if len({(one.style, one.values.shape) for one in items}) > 1:
+        if len({(item.style, item.values.shape) for item in items}) > 1:
             return None
-        arrays = [np.require(one.values, requirements=["C", "W"]) for one in items]
+        arrays = [np.require(item.values, requirements=["C", "W"]) for item in items]
         in_worker = torch.utils.data.get_worker_info()
         values = stack_arrays(arrays) if in_worker else [torch.from_numpy(array) for array in arrays]
         return cls(values, items[0].style)
 
     def pin_memory(self) -> "Uint8Stack":
+        """Return a worker's stack in pinned memory, and a list as it is. torch's DataLoader calls this."""
         return replace(self, values=self.values.pin_memory()) if isinstance(self.values, Tensor) else self
 
     def to_float(self) -> Tensor:
+        """Return the batch as one float32 tensor on its device. Images are normalised, and masks are cast."""
         if self.values[0].is_cpu:
             # NumPy allocates large arrays in huge pages, which is much faster than torch's allocation.
-            arrays = [one.numpy() for one in self.values]
+            arrays = [tensor.numpy() for tensor in self.values]
             if self.style:
                 return torch.from_numpy(normalize_all(arrays, self.style))
             return torch.from_numpy(np.stack(arrays, dtype=np.float32))
@@ -60,7 +63,11 @@ class Uint8Stack:
 
 
 def normalize_on_device(images: Tensor, style: str) -> Tensor:
-    """The subtraction also casts and reorders. The division stays apart, to round as it does on a CPU."""
+    """Return uint8 BGR images (count, height, width, 3) as normalised floats (count, 3, height, width).
+
+    The subtraction of each mean also casts and reorders a channel. The division is a separate step, so that
+    the result is rounded exactly as `normalize_all` rounds it on a CPU.
+    """
     means, stds = mean_and_std(style, images.device)
     planes = images.new_empty(images.permute(0, 3, 1, 2).shape, dtype=torch.float32)
     channels = images.unbind(3)[NORMALIZATIONS[style].channels]
@@ -70,58 +77,76 @@ def normalize_on_device(images: Tensor, style: str) -> Tensor:
 
 
 @cache
-def mean_and_std(style: str, device: torch.device) -> list[Tensor]:
-    return [torch.from_numpy(one).to(device) for one in NORMALIZATIONS[style][1:]]
+def mean_and_std(style: str, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return the means and the standard deviations of a style of normalisation, as tensors on `device`."""
+    _, means, stds = NORMALIZATIONS[style]
+    return torch.from_numpy(means).to(device), torch.from_numpy(stds).to(device)
 
 
 def stack_arrays(arrays: Sequence[np.ndarray]) -> Tensor:
-    """In a worker, torch stacks straight into shared memory."""
+    """Stack arrays of one shape into a tensor. In a worker, they go straight into shared memory."""
     if torch.utils.data.get_worker_info():
-        return torch.utils.data.default_collate([np.ascontiguousarray(one) for one in arrays])
+        return torch.utils.data.default_collate([np.ascontiguousarray(array) for array in arrays])
     return torch.from_numpy(np.stack(arrays))
 
 
 class Uint8Batch(dict[str, Any]):
-    """A batch that may hold Uint8Stacks and PackedMaps. `to_device` turns it into a plain one."""
+    """A batch that may hold Uint8Stacks and PackedMaps. `to_device` turns it into a plain dict of floats."""
 
 
 def collate_uint8(
     samples: list[dict[str, Any]], keys: Sequence[str], maps: Sequence[str] = ()
 ) -> dict[str, Any]:
-    """Make a Uint8Stack for each of `keys` where possible. Every other key gets a list, with floats.
+    """Join samples into a batch in which the values of `keys` stay compact where they can.
 
-    `maps` are those of `keys` that are mostly constant.
+    Every other key, and any that cannot stay compact, gets a list with its Uint8Arrays converted to floats.
+
+    Args:
+        samples: The samples of the batch.
+        keys: The keys whose Uint8Arrays are to be joined into a Uint8Stack.
+        maps: Those of `keys` whose values are mostly constant, and which a worker may run-length encode.
     """
-    lists = {key: [sample[key] for sample in samples] for key in samples[0]}
-    compact: dict[str, Any] = {}
+    columns = {key: [sample[key] for sample in samples] for key in samples[0]}
+    compact_values: dict[str, Any] = {}
     # Samples without a Uint8Array may come from a user's collate function, which expects tensors back.
     may_pack = torch.utils.data.get_worker_info() and Uint8Array in map(type, samples[0].values())
-    if may_pack and (packed := pack({key: lists[key] for key in maps})):
-        compact = {**dict.fromkeys(packed.shapes), PACKED: packed}
-    compact |= {key: stack for key in keys if key not in compact and (stack := Uint8Stack.of(lists[key]))}
-    for key in lists.keys() - compact.keys():
-        lists[key] = [one.to_float() if isinstance(one, Uint8Array) else one for one in lists[key]]
-    return Uint8Batch(lists | compact) if compact else lists
+    if may_pack and (packed_maps := pack_maps({key: columns[key] for key in maps})):
+        compact_values = {**dict.fromkeys(packed_maps.shapes), PACKED: packed_maps}
+    for key in keys:
+        if key not in compact_values and (stack := Uint8Stack.of(columns[key])):
+            compact_values[key] = stack
+    for key in columns.keys() - compact_values.keys():
+        columns[key] = [item.to_float() if isinstance(item, Uint8Array) else item for item in columns[key]]
+    return Uint8Batch(columns | compact_values) if compact_values else columns
 
 
-def pack(lists: dict[str, list[Any]]) -> PackedMaps | None:
-    """Of the lists that would become stacks of float32."""
-    stacks = {}
-    for key, items in lists.items():
-        if all(isinstance(one, Uint8Array) and not one.style for one in items):
-            stacks[key] = [one.values for one in items]
-        elif all(type(one) is np.ndarray and one.dtype == np.float32 for one in items):
-            stacks[key] = items
-    return PackedMaps.of(stacks)
+def pack_maps(columns: dict[str, list[Any]]) -> PackedMaps | None:
+    """Run-length encode those columns of a batch that hold uint8 masks or float32 arrays.
+
+    Only these two kinds would otherwise arrive as float32, as decoded runs do. None means that no column
+    was worth packing.
+    """
+    maps_by_key = {}
+    for key, items in columns.items():
+        if all(isinstance(item, Uint8Array) and not item.style for item in items):
+            maps_by_key[key] = [item.values for item in items]
+        elif all(type(item) is np.ndarray and item.dtype == np.float32 for item in items):
+            maps_by_key[key] = items
+    return PackedMaps.of(maps_by_key)
 
 
 def to_float(values: dict[str, Any]) -> dict[str, Any]:
-    """Convert every Uint8Array and Uint8Stack in a batch to floats. A plain dict changes in place."""
+    """Return a batch or a sample with each Uint8Array, Uint8Stack and PackedMaps converted to floats.
+
+    A Uint8Batch becomes a new plain dict, and a plain dict is changed in place.
+    """
     if type(values) is Uint8Batch:
-        # One that joins the batches of several loaders holds others.
-        values = {key: to_float(one) if type(one) is Uint8Batch else one for key, one in values.items()}
-        if packed := values.pop(PACKED, None):
-            values |= packed.to_float()
+        # A batch that joins the batches of several loaders holds a Uint8Batch for each.
+        values = {
+            key: to_float(value) if type(value) is Uint8Batch else value for key, value in values.items()
+        }
+        if packed_maps := values.pop(PACKED, None):
+            values |= packed_maps.to_float()
     for key, value in values.items():
         if isinstance(value, Uint8Array | Uint8Stack):
             values[key] = value.to_float()

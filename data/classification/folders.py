@@ -1,4 +1,4 @@
-"""A folder for each class."""
+"""The classification dataset that has a folder of images for each class."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -12,20 +12,28 @@ from concern.config.slots import Objection
 from concern.errors import InputError, raise_together, suggest
 from concern.roles import Process, Sample
 from data.classification.dataset import LabelledImages
-from data.files.images import Orientation, images_in, read_header, read_image, skip_or_refuse
+from data.files.images import (
+    Orientation,
+    images_in,
+    log_rotated_images,
+    read_header,
+    read_image,
+    skip_or_refuse,
+)
 
 log = logging.getLogger("labrig")
 
-NOT_CLASSES = (".", "__MACOSX")
+HIDDEN_PREFIXES = (".", "__MACOSX")  # Tools leave such folders behind, and they are not classes.
 
 
 class ClassFolders(LabelledImages):
-    """Images in a folder for each class, which is named after it.
+    """Images in a folder for each class. A folder's name is the name of its class.
 
     Args:
-        folder: Holds the classes' folders.
-        processes: What each sample passes through, in order.
-        classes: The names in order, for a set that lacks some; by default the folders', sorted.
+        folder: The folder that holds the classes' folders.
+        processes: The data processes that each sample passes through, in order.
+        classes: The names of all the classes in order, for a set that lacks some. By default they are the
+            folders' names, sorted.
         orientation: `upright` applies EXIF rotations, and `stored` does not.
         skip_unreadable: Leave out up to this many damaged images.
     """
@@ -38,15 +46,19 @@ class ClassFolders(LabelledImages):
         orientation: Orientation = "upright",
         skip_unreadable: NonNegativeInt = 0,
     ) -> None:
-        found = class_folders(folder)
-        numbers = {name: number for number, name in enumerate(classes or found)}
+        """List the images and read each one's header, and raise one InputError for all that is wrong."""
+        folder_names = class_folders(folder)
+        class_numbers = {name: number for number, name in enumerate(classes or folder_names)}
         problems = [
-            f"{folder / name} is not among `classes`; {suggest(name, numbers, 'add it there')}"
-            for name in found
-            if name not in numbers
+            f"{folder / name} is not among `classes`; {suggest(name, class_numbers, 'add it there')}"
+            for name in folder_names
+            if name not in class_numbers
         ]
-        files, labels, damaged = [], [], []
-        for name in filter(numbers.__contains__, found):
+        files, labels, image_errors = [], [], []
+        rotated_count = 0
+        for name in folder_names:
+            if name not in class_numbers:
+                continue
             try:
                 images = images_in(folder / name)
             except InputError as error:
@@ -54,34 +66,47 @@ class ClassFolders(LabelledImages):
                 continue
             for image in images:
                 try:
-                    read_header(image)
-                    files.append(f"{name}/{image.name}")
-                    labels.append(numbers[name])
+                    rotated_count += read_header(image).is_turned
                 except InputError as error:
-                    damaged.append(str(error))
-        problems += skip_or_refuse(damaged, skip_unreadable)
+                    image_errors.append(str(error))
+                    continue
+                files.append(f"{name}/{image.name}")
+                labels.append(class_numbers[name])
+        problems += skip_or_refuse(image_errors, skip_unreadable)
         raise_together("the dataset has problems:", problems)
-        super().__init__(np.array(labels, dtype=np.int64), list(numbers), processes)
-        self.folder, self.orientation = folder, orientation
-        # Not a list: reading a Python string changes its reference count, so forked workers would copy it.
+        log_rotated_images(folder, rotated_count, orientation)
+        super().__init__(np.array(labels, dtype=np.int64), list(class_numbers), processes)
+        self.folder = folder
+        self.orientation = orientation
+        # Reading a string in a list changes its reference count, so forked workers would copy each one.
         self.files = np.array(files)
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-        if len(set(names := arguments.get("classes") or ())) < len(names):
+        """Yield an objection if `classes` has a name twice."""
+        names = arguments.get("classes") or ()
+        if len(set(names)) < len(names):
             yield Objection("classes", "a class is named twice", "name each once")
 
     def load(self, index: int) -> Sample:
+        """Read an image from its file, and return it with its label, before any data process."""
         file = self.folder / str(self.files[index])
-        return self.sample(index, read_image(file, self.orientation), str(file))
+        return self.make_sample(index, read_image(file, self.orientation), str(file))
 
 
 def class_folders(folder: Path) -> list[str]:
+    """Return the sorted names of the visible subfolders of `folder`, or raise an InputError for none.
+
+    A warning names any files that lie beside them, since those belong to no class.
+    """
     if not folder.is_dir():
         raise InputError(f"there is no folder {folder.absolute()}")
-    entries = [one for one in folder.iterdir() if not one.name.startswith(NOT_CLASSES)]
-    if not (names := sorted(one.name for one in entries if one.is_dir())):
+    paths = [path for path in folder.iterdir() if not path.name.startswith(HIDDEN_PREFIXES)]
+    names = sorted(path.name for path in paths if path.is_dir())
+    if not names:
         raise InputError(f"{folder.absolute()} holds no folders; put each class's images in one of its own")
-    if loose := sorted(one.name for one in entries if not one.is_dir()):
-        log.warning(f"files in {folder} that are in no class's folder are not read: {', '.join(loose[:9])}")
+    if loose_files := sorted(path.name for path in paths if not path.is_dir()):
+        log.warning(
+            f"files in {folder} that are in no class's folder are not read: {', '.join(loose_files[:9])}"
+        )
     return names

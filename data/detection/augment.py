@@ -1,4 +1,4 @@
-"""Moving an image and its polygons together."""
+"""The data process that flips, rotates and resizes an image together with its polygons."""
 
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
@@ -7,18 +7,18 @@ import numpy as np
 
 from concern.config.slots import Objection, Role
 from concern.roles import Sample
-from data.detection.augmenters import Augmenter, Resize, ShortSide, capped, rounded_up, stretch
+from data.detection.augmenters import Augmenter, Resize, ShortSide, capped, resize_to, round_up_to_stride
 from data.detection.clipping import polys_on_image
-from data.detection.sample import moved, polys_of
+from data.detection.sample import polys_of, transform_polys
 from data.processes.warp import Geometric, Warp
 
 
 class AugmentDetectionData(Geometric):
-    """Flip, rotate and resize an image with its polygons; adds `polys`, `shape` and `is_training`.
+    """Flip, rotate and resize an image with its polygons. It adds `polys`, `shape` and `is_training`.
 
     Args:
-        augmenter_args: Augmenters, each written `[Name, args…]` or `{cls: Name, …}`.
-        only_resize: For validation: leave the polygons in the original image's coordinates.
+        augmenter_args: The augmenters to apply in turn, each written `[Name, args…]` or `{cls: Name, …}`.
+        only_resize: Leave the polygons in the original image's coordinates, as validation needs.
         keep_ratio: With `only_resize`, the width follows the height, rounded up to a multiple of 32.
     """
 
@@ -34,28 +34,38 @@ class AugmentDetectionData(Geometric):
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        """Yield an objection to `keep_ratio` without `only_resize`, and to other augmenters with it."""
         if arguments.get("keep_ratio") and not arguments.get("only_resize"):
             fix = "add `only_resize: true`, or give Resize `width: keep-aspect-ratio`"
             yield Objection("keep_ratio", "`keep_ratio` works only with `only_resize`", fix)
         if arguments.get("only_resize"):
-            kinds = [augmenter.component for augmenter in arguments.get("augmenter_args", ())]
-            if others := [kind.__name__ for kind in kinds if kind not in (Resize, ShortSide)]:
-                problem = f"{others[0]} does nothing under `only_resize`"
-                yield Objection("augmenter_args", problem, "keep Resize alone")
+            for call in arguments.get("augmenter_args", ()):
+                if call.component not in (Resize, ShortSide):
+                    problem = f"{call.component.__name__} does nothing under `only_resize`"
+                    yield Objection("augmenter_args", problem, "keep Resize alone")
+                    break
 
     def compose(self, sample: Sample) -> Sample:
+        """Return the sample with each augmenter's transform added to its `image`, which becomes a Warp.
+
+        The polygons move along, unless `only_resize` is set.
+        """
         polys = polys_of(sample) if self.only_resize else polys_on_image(sample)
-        image = Warp.of(sample["image"])
-        matrix, result = np.eye(3), image
+        original = Warp.of(sample["image"])
+        augmented = original
+        matrix = np.eye(3)
         for augmenter in self.augmenters:
-            move = augmenter.move(result.width, result.height, sample["rng"])
-            matrix, result = move.matrix @ matrix, result.then(*move)
+            move = augmenter.move(augmented.width, augmented.height, sample["rng"])
+            matrix = move.matrix @ matrix
+            augmented = augmented.then(*move)
         if not self.only_resize:
-            sample["polys"] = moved(polys, matrix)
+            sample["polys"] = transform_polys(polys, matrix)
         elif self.keep_ratio:
-            size = (image.width, image.height)
-            width, height = capped(*size, result.height * image.width / image.height, result.height)
-            result = image.then(*stretch(*size, rounded_up(width), height))
-        sample["image"] = result
+            size = (original.width, original.height)
+            width, height = capped(
+                *size, augmented.height * original.width / original.height, augmented.height
+            )
+            augmented = original.then(*resize_to(*size, round_up_to_stride(width), height))
+        sample["image"] = augmented
         sample["is_training"] = not self.only_resize
         return sample

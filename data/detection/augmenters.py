@@ -1,4 +1,8 @@
-"""Random moves of a canvas, with imgaug's names and meanings. A pair of numbers is a uniform range."""
+"""The augmenters of AugmentDetectionData, which have imgaug's names and meanings.
+
+An augmenter touches no pixels. It only draws a transform for a canvas of a given size, so that several can be
+multiplied together. Wherever an argument is a pair of numbers, a value is drawn uniformly from that range.
+"""
 
 import math
 from dataclasses import dataclass
@@ -10,18 +14,19 @@ from pydantic import Field, PositiveFloat
 from concern.config.bounds import LARGEST_SIDE, Fraction, Side
 from concern.imaging.geometry import rotation, scaling, shearing, translation
 
-Amount = float | tuple[float, float]
-Factor = Annotated[float, Field(gt=0, lt=16)]
-Sigma = Annotated[float, Field(ge=0, le=100)]
-Pixels = Annotated[int, Field(ge=16, le=LARGEST_SIDE)]
-Length = Side | tuple[Side, Side] | Literal["keep", "keep-aspect-ratio"]
+STRIDE = 32  # The sides of a detector's input are multiples of this.
+LONGEST_ENLARGED = 8192  # Without this limit in pixels, a thin strip would be enlarged until memory runs out.
+FEWEST_PIXELS = 16  # Resize takes a smaller number as a factor, and this or a larger one as pixels.
 
-STRIDE = 32
-LONGEST_ENLARGED = 8192  # pixels; a thin strip would otherwise be enlarged until memory runs out
+Amount = float | tuple[float, float]
+Factor = Annotated[float, Field(gt=0, lt=FEWEST_PIXELS)]
+Sigma = Annotated[float, Field(ge=0, le=100)]
+Pixels = Annotated[int, Field(ge=FEWEST_PIXELS, le=LARGEST_SIDE)]
+Length = Side | tuple[Side, Side] | Literal["keep", "keep-aspect-ratio"]
 
 
 class Move(NamedTuple):
-    """Where points go, the size of the canvas afterwards, and the sigma of any blur."""
+    """What an augmenter does: the affine `matrix`, the size of the canvas afterwards, and a blur's sigma."""
 
     matrix: np.ndarray
     width: int
@@ -30,26 +35,34 @@ class Move(NamedTuple):
 
 
 class Augmenter(Protocol):
-    def move(self, width: int, height: int, rng: np.random.Generator) -> Move: ...
+    """An item of `augmenter_args`."""
+
+    def move(self, width: int, height: int, rng: np.random.Generator) -> Move:
+        """Draw the transform for one image, whose canvas has this size so far."""
 
 
-def pick(amount: Amount, rng: np.random.Generator) -> float:
+def draw_amount(amount: Amount, rng: np.random.Generator) -> float:
+    """Return a number as it is, or a uniform draw from the range that a pair of numbers spans."""
     return amount if isinstance(amount, int | float) else rng.uniform(min(amount), max(amount))
 
 
-def stretch(width: int, height: int, new_width: float, new_height: float) -> Move:
+def resize_to(width: int, height: int, new_width: float, new_height: float) -> Move:
+    """Return the Move that stretches a canvas to a new size, which is rounded to at least one pixel."""
     new_width, new_height = max(round(new_width), 1), max(round(new_height), 1)
     return Move(scaling(new_width / width, new_height / height), new_width, new_height)
 
 
 def capped(width: int, height: int, new_width: float, new_height: float) -> tuple[float, float]:
-    """A size that one side's length has settled, reduced so that the long side is not enlarged too far."""
+    """Return an image's new width and height, scaled down together if they would enlarge it too far.
+
+    The long side may reach LONGEST_ENLARGED pixels, or its original length if that is more.
+    """
     excess = max(new_width, new_height) / max(LONGEST_ENLARGED, width, height)
     return (new_width / excess, new_height / excess) if excess > 1 else (new_width, new_height)
 
 
-def rounded_up(length: float) -> int:
-    """To the model's stride, forgiving the error of a float division."""
+def round_up_to_stride(length: float) -> int:
+    """Return `length` rounded up to a multiple of 32. One that passes a multiple by a float's error stays."""
     return math.ceil(length / STRIDE - 1e-9) * STRIDE
 
 
@@ -64,6 +77,7 @@ class Fliplr:
     p: Fraction = 1.0
 
     def move(self, width: int, height: int, rng: np.random.Generator) -> Move:
+        """Return the transform that swaps left and right with the chance `p`, and otherwise the identity."""
         mirror = translation(width, 0) @ scaling(-1, 1)
         return Move(mirror if rng.random() < self.p else np.eye(3), width, height)
 
@@ -72,6 +86,7 @@ class Flipud(Fliplr):
     """Mirror top and bottom."""
 
     def move(self, width: int, height: int, rng: np.random.Generator) -> Move:
+        """Return the transform that swaps top and bottom with the chance `p`, and otherwise the identity."""
         mirror = translation(0, height) @ scaling(1, -1)
         return Move(mirror if rng.random() < self.p else np.eye(3), width, height)
 
@@ -81,18 +96,18 @@ class Rot90:
     """Turn clockwise by quarters. The canvas turns too, so nothing is cut off or squeezed.
 
     Args:
-        k: The number of quarter turns, or a range of them.
+        k: The number of quarter turns, or a range of such numbers that includes both ends.
     """
 
     k: int | tuple[int, int] = (0, 3)
 
     def move(self, width: int, height: int, rng: np.random.Generator) -> Move:
+        """Return the transform for `k` quarter turns. An odd number swaps the canvas's width and height."""
         turns = self.k if isinstance(self.k, int) else int(rng.integers(min(self.k), max(self.k) + 1))
-        size = (height, width) if turns % 2 else (width, height)
+        new_width, new_height = (height, width) if turns % 2 else (width, height)
         turn = rotation(90 * turns).round()
-        return Move(
-            translation(size[0] / 2, size[1] / 2) @ turn @ translation(-width / 2, -height / 2), *size
-        )
+        matrix = translation(new_width / 2, new_height / 2) @ turn @ translation(-width / 2, -height / 2)
+        return Move(matrix, new_width, new_height)
 
 
 @dataclass
@@ -100,13 +115,14 @@ class GaussianBlur:
     """Blur the image.
 
     Args:
-        sigma: The standard deviation, in pixels.
+        sigma: The standard deviation in pixels, or a range of it.
     """
 
     sigma: Sigma | tuple[Sigma, Sigma] = (0.0, 3.0)
 
     def move(self, width: int, height: int, rng: np.random.Generator) -> Move:
-        return Move(np.eye(3), width, height, pick(self.sigma, rng))
+        """Return a transform that moves nothing, and blurs by a drawn `sigma`."""
+        return Move(np.eye(3), width, height, draw_amount(self.sigma, rng))
 
 
 @dataclass(kw_only=True)
@@ -114,10 +130,10 @@ class Affine:
     """Scale, shear, rotate and shift about the centre. The canvas keeps its size.
 
     Args:
-        scale: A factor.
-        rotate: Degrees, clockwise.
-        shear: Degrees, along x.
-        translate_percent: A fraction of the width and height.
+        scale: The factor by which the size changes, or a range of it.
+        rotate: The clockwise turn in degrees, or a range of it.
+        shear: The shear along x in degrees, or a range of it.
+        translate_percent: The shift as a fraction of the width and of the height, or a range of it.
     """
 
     scale: PositiveFloat | tuple[PositiveFloat, PositiveFloat] = 1.0
@@ -126,12 +142,14 @@ class Affine:
     translate_percent: Amount = 0.0
 
     def move(self, width: int, height: int, rng: np.random.Generator) -> Move:
-        scale = pick(self.scale, rng)
-        shift_x, shift_y = pick(self.translate_percent, rng), pick(self.translate_percent, rng)
+        """Return a transform that scales, shears, rotates and then shifts, each by a drawn amount."""
+        scale = draw_amount(self.scale, rng)
+        shift_x = draw_amount(self.translate_percent, rng)
+        shift_y = draw_amount(self.translate_percent, rng)
         matrix = (
             translation(width * (0.5 + shift_x), height * (0.5 + shift_y))
-            @ rotation(pick(self.rotate, rng))
-            @ shearing(pick(self.shear, rng))
+            @ rotation(draw_amount(self.rotate, rng))
+            @ shearing(draw_amount(self.shear, rng))
             @ scaling(scale, scale)
             @ translation(-width / 2, -height / 2)
         )
@@ -140,7 +158,7 @@ class Affine:
 
 @dataclass
 class Size:
-    """A width and a height: pixels, a range of pixels, `keep` or `keep-aspect-ratio`."""
+    """A width and a height, each of which is pixels, a range of pixels, `keep` or `keep-aspect-ratio`."""
 
     width: Length = "keep"
     height: Length = "keep"
@@ -157,17 +175,19 @@ class Resize:
     size: Factor | Pixels | tuple[Factor, Factor] | tuple[Pixels, Pixels] | Size
 
     def move(self, width: int, height: int, rng: np.random.Generator) -> Move:
+        """Return the transform that stretches a canvas of this size to the one that `size` describes."""
         if not isinstance(self.size, Size):
-            amount = pick(self.size, rng)
-            size = (width * amount, height * amount) if amount < 16 else (amount, amount)
-            return stretch(width, height, *size)
-        new_width = width if isinstance(self.size.width, str) else pick(self.size.width, rng)
-        new_height = height if isinstance(self.size.height, str) else pick(self.size.height, rng)
+            amount = draw_amount(self.size, rng)
+            if amount < FEWEST_PIXELS:
+                return resize_to(width, height, width * amount, height * amount)
+            return resize_to(width, height, amount, amount)
+        new_width = width if isinstance(self.size.width, str) else draw_amount(self.size.width, rng)
+        new_height = height if isinstance(self.size.height, str) else draw_amount(self.size.height, rng)
         if self.size.width == "keep-aspect-ratio":
             new_width, new_height = capped(width, height, width * new_height / height, new_height)
         elif self.size.height == "keep-aspect-ratio":
             new_width, new_height = capped(width, height, new_width, height * new_width / width)
-        return stretch(width, height, new_width, new_height)
+        return resize_to(width, height, new_width, new_height)
 
 
 @dataclass
@@ -175,15 +195,15 @@ class ShortSide:
     """Scale the shorter side to `size`, and round the longer up to a multiple of 32.
 
     Args:
-        size: Pixels.
+        size: The length of the shorter side, in pixels.
     """
 
     size: Pixels
 
     def move(self, width: int, height: int, rng: np.random.Generator) -> Move:
-        longer, shorter = capped(
-            width, height, self.size * max(width, height) / min(width, height), self.size
-        )
+        """Return the transform that scales the canvas's shorter side to `size`, and the longer with it."""
+        proportional_side = self.size * max(width, height) / min(width, height)
+        long_side, short_side = capped(width, height, proportional_side, self.size)
         if height < width:
-            return stretch(width, height, rounded_up(longer), shorter)
-        return stretch(width, height, shorter, rounded_up(longer))
+            return resize_to(width, height, round_up_to_stride(long_side), short_side)
+        return resize_to(width, height, short_side, round_up_to_stride(long_side))

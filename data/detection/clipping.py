@@ -1,16 +1,18 @@
-"""Cutting polygons at the edges of an image. Moving their corners inside would bend tilted text."""
-
-from typing import Any
+"""Cutting polygons at the edges of an image. Moving their corners inside instead would bend tilted text."""
 
 import numpy as np
 import shapely
 
-from data.detection.sample import as_points, polys_of
+from concern.roles import Sample
+from data.detection.sample import Poly, as_points, polys_of
 from data.processes.warp import Warp
 
 
-def pieces_inside(polygon: np.ndarray, width: float, height: float) -> list[np.ndarray] | None:
-    """The parts of a polygon on a canvas. None if it must be cut and cannot be, since it crosses itself."""
+def clip_polygon(polygon: np.ndarray, width: float, height: float) -> list[np.ndarray] | None:
+    """Return the parts of a polygon that lie on a canvas of this size. There may be none, one or several.
+
+    None means that the polygon leaves the canvas but cannot be cut, since it crosses itself.
+    """
     if len(polygon) < 3 or (polygon.min() >= 0 and (polygon <= (width, height)).all()):
         return [polygon]
     shape = shapely.Polygon(polygon)
@@ -20,20 +22,29 @@ def pieces_inside(polygon: np.ndarray, width: float, height: float) -> list[np.n
     return [shapely.get_coordinates(part.exterior)[:-1] for part in parts if part.area]
 
 
-def clipped(polys: list[dict[str, Any]], width: float, height: float) -> list[dict[str, Any]]:
-    result = []
+def clip_polys(polys: list[Poly], width: float, height: float) -> list[Poly]:
+    """Return `polys` cut at the edges of a canvas. One that cannot be cut stays whole, and is ignored."""
+    clipped_polys = []
     for poly in polys:
-        pieces = pieces_inside(as_points(poly["points"]), width, height)
-        result += (
-            [{**poly, "ignore": True}] if pieces is None else [{**poly, "points": one} for one in pieces]
-        )
-    return result
+        parts = clip_polygon(as_points(poly["points"]), width, height)
+        if parts is None:
+            clipped_polys.append({**poly, "ignore": True})
+        else:
+            clipped_polys += [{**poly, "points": part} for part in parts]
+    return clipped_polys
 
 
-def polys_on_image(sample: dict[str, Any]) -> list[dict[str, Any]]:
-    """The sample's `polys`, less any parts off its pixels, where a move may bring blank padding into view."""
-    polys, image = polys_of(sample), sample["image"]
-    if isinstance(image, Warp) or not polys:  # a Warp's were cut before its first move
+def polys_on_image(sample: Sample) -> list[Poly]:
+    """Return the sample's `polys`, without any parts that lie outside its image.
+
+    A later shift or turn could bring those parts into view, where they would label blank padding.
+    """
+    polys = polys_of(sample)
+    image = sample["image"]
+    if isinstance(image, Warp) or not polys:  # The polygons of a Warp were cut before its first transform.
         return polys
-    points, size = np.concatenate([as_points(poly["points"]) for poly in polys]), image.shape[1::-1]
-    return polys if points.min() >= 0 and (points <= size).all() else clipped(polys, *size)
+    height, width = image.shape[:2]
+    points = np.concatenate([as_points(poly["points"]) for poly in polys])
+    if points.min() >= 0 and (points <= (width, height)).all():
+        return polys
+    return clip_polys(polys, width, height)

@@ -1,13 +1,12 @@
-"""Images on disk with polygon labels."""
+"""The dataset of images on disk with polygon labels."""
 
-import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import numpy as np
-from pydantic import AfterValidator, Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
 from concern.config.slots import Objection
 from concern.errors import InputError, raise_together
@@ -16,42 +15,47 @@ from data.dataset import ProcessedDataset
 from data.detection.augment import AugmentDetectionData
 from data.detection.collation import collate
 from data.detection.crop import RandomCropData, RandomWindow
-from data.detection.formats.reading import Level, Reading
-from data.detection.formats.regions import IGNORED_TEXT, LabelledImage, Region
+from data.detection.formats.context import Level, ReadContext
+from data.detection.formats.names import AnnotationsFormat, LabelFormat
+from data.detection.formats.regions import IGNORED_TEXT, LabelledRegion
+from data.detection.formats.rows import as_ignored
 from data.detection.formats.sources import Sources
 from data.detection.image_cache import ImageCache
+from data.detection.image_check import ImageCheck
 from data.detection.labels import Labels
-from data.detection.orientation import Orientations
 from data.detection.sheet import contact_sheet
 from data.detection.survey import LabelSurvey
-from data.files.encodings import python_encoding
-from data.files.images import Header, Orientation, read_header, read_image, skip_or_refuse
+from data.files.encodings import Encoding, python_encoding
+from data.files.images import Orientation, read_image
 
-log = logging.getLogger("labrig")
-
-WARPING = (AugmentDetectionData, RandomCropData, RandomWindow)
+# These data processes make a new image from the one that they are given, and never write into it.
+RESAMPLING_PROCESSES = (AugmentDetectionData, RandomCropData, RandomWindow)
 
 
 class ImageDataset(ProcessedDataset):
-    """Images with polygon labels, in any of the usual formats; the text `###` means ignore.
+    """Images with polygon labels, in any of the usual formats. A region with the text `###` is ignored.
 
-    Give `image_dir` for a label file to each image, `annotations` for one file of all labels, or `data_dir`
-    and `data_list` for DB's layout.
+    Give `image_dir` if each image has a label file, `annotations` for one file of all labels, or `data_dir`
+    and `data_list` for DB's layout. Whatever is judged from the files, because its key is left out, is
+    printed when the dataset is read.
 
     Args:
         data_dir: Folders that hold `train_images/` and `train_gts/`, or the same for `test`.
-        data_list: For each of those folders, a file that names one image a line.
-        processes: What each sample passes through, in order.
-        image_dir: A folder whose images are all used, or that the names in `annotations` start from.
-        label_dir: The folder of their label files; by default `image_dir`, or YOLO's `labels`.
+        data_list: For each of those folders, a file that names one image on each line.
+        processes: The data processes that each sample passes through, in order.
+        image_dir: A folder whose images are all used, or the folder where the names in `annotations` start.
+        label_dir: The folder of the label files. By default it is `image_dir`, or YOLO's `labels`.
         annotations: A COCO, MMOCR, JSON Lines, PaddleOCR, docTR, Label Studio or CVAT file.
-        split: Which folders of `data_dir` to read; by default the ones that the list's name says.
-        points: The number of points in every row, or `any`; by default judged from the files.
-        level: What is a region in PAGE and ALTO files.
+        format: The format of the labels. By default it is judged from each file's name and content.
+        split: Which folders of `data_dir` to read. By default it is `train` if the list's name has that word.
+        points: The number of points in every row, or `any`. By default it is judged from all the rows.
+        level: Which elements of PAGE and ALTO files are the regions.
         text_field: The attribute or text area that holds the text, in Label Studio, CVAT and Pascal VOC.
-        ignore_text: Another text that means ignore; by default `1` in DB's layout if all are 0 or 1.
+        ignore_text: Another text that means ignore. By default it is `1` in DB's layout if every text is 0
+            or 1. Give `###` to turn that off, and to keep rows whose text is only like ###, such as `####`.
         encoding: The encoding of the label and list files.
-        orientation: `upright` applies EXIF rotations; by default judged from the labels and their format.
+        orientation: `upright` applies EXIF rotations, and `stored` does not. By default it is judged from
+            the labels and their format.
         skip_unreadable: Leave out up to this many missing or damaged images.
         cache: Keep decoded images in memory, which forked workers share.
     """
@@ -69,116 +73,126 @@ class ImageDataset(ProcessedDataset):
         image_dir: Path | None = None,
         label_dir: Path | None = None,
         annotations: Path | None = None,
+        format: LabelFormat | None = None,
         split: str | None = None,
         points: Annotated[int, Field(ge=3)] | Literal["any"] | None = None,
         level: Level = "line",
         text_field: str | None = None,
         ignore_text: str | None = None,
-        encoding: Annotated[str, AfterValidator(python_encoding)] = "utf-8",
+        encoding: Encoding = "utf-8",
         orientation: Orientation | None = None,
         skip_unreadable: NonNegativeInt = 0,
         cache: bool = False,
     ) -> None:
+        """Read all the labels and each image's header, and raise one InputError for all that is wrong."""
         super().__init__(processes)
-        sources = Sources(python_encoding(encoding), points, Reading(level, text_field))
-        found = [
-            sources.listing(*pair, split) for pair in zip(as_list(data_dir), as_list(data_list), strict=True)
+        context = ReadContext(format, level, text_field, ignore_text)
+        sources = Sources(python_encoding(encoding), points, context)
+        db_lists = as_paths(data_list)
+        parts = [
+            sources.read_db_list(folder, list_file, split)
+            for folder, list_file in zip(as_paths(data_dir), db_lists, strict=True)
         ]
         if annotations:
-            found.append(sources.annotations(annotations, image_dir or annotations.parent))
+            parts.append(sources.read_annotations_file(annotations, image_dir or annotations.parent))
         elif image_dir:
-            found.append(sources.folder(image_dir, label_dir))
-        self.orientations = Orientations(orientation)
-        headers: list[Header] = []
-        self.labels = Labels(readable(chain(*found), sources, skip_unreadable, self.orientations, headers))
-        sources.reading.finish()
-        raise_together("the dataset has problems:", sources.problems)
-        # DB's conversions of TD500 and TR400 end each row in a flag.
-        is_flagged = bool(data_dir) and self.labels.all_among("0", "1")
-        self.ignore_text = "1" if ignore_text is None and is_flagged else ignore_text
-        if self.labels.all_among(IGNORED_TEXT):
-            raise InputError(f"every label's text is {IGNORED_TEXT}, which means ignore; give the real text")
-        if self.labels.coordinates and 0 < np.abs(self.labels.coordinates).max() <= 1:
-            raise InputError("every coordinate is from 0 to 1; give them in pixels")
-        self.orientations.settle()
-        sizes = [header.size(self.orientations[index]) for index, header in enumerate(headers)]
-        self.decoded = ImageCache(sizes) if cache else None
+            parts.append(sources.folder(image_dir, label_dir))
+
+        image_check = ImageCheck(orientation)
+        self.labels = Labels(image_check.keep_readable(chain(*parts)))
+        self.orientations = image_check.choose_orientations(context.defaults)
+        self.ignore_text = ignore_text
+        # DB's conversions of TD500 and TR400 end each row in a flag, in place of a text.
+        if ignore_text is None and db_lists and self.labels.has_only_texts("0", "1"):
+            self.ignore_text = "1"
+            context.defaults.record("ignore_text", '"1"')
+
+        context.defaults.announce(annotations or image_dir or " and ".join(map(str, db_lists)))
+        context.log_messages()
+        context.problems += image_check.report(sources.missing_images, skip_unreadable)
+        context.check_text_field()
+        raise_together("the dataset has problems:", context.problems)
+        require_usable_labels(self.labels)
+        self.image_cache = ImageCache(image_check.sizes(self.orientations)) if cache else None
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-        folders, lists = (as_list(arguments.get(key, ())) for key in ("data_dir", "data_list"))
-        images, annotations = arguments.get("image_dir"), arguments.get("annotations")
+        """Yield an objection if the keys that name the images, their labels and `format` do not agree."""
+        folders = as_paths(arguments.get("data_dir", ()))
+        lists = as_paths(arguments.get("data_list", ()))
+        image_dir, annotations = arguments.get("image_dir"), arguments.get("annotations")
         if len(folders) != len(lists):
             problem = f"`data_dir` has {len(folders)} entries and `data_list` has {len(lists)}"
             yield Objection("data_list" if lists else "data_dir", problem, "give one list for each folder")
-        elif not (folders or images or annotations):
+        elif not (folders or image_dir or annotations):
             fix = "give `image_dir`, `annotations`, or `data_dir` and `data_list`"
             yield Objection(None, "no images are named", fix)
-        elif arguments.get("label_dir") and (annotations or not images):
+        elif arguments.get("label_dir") and (annotations or not image_dir):
             yield Objection(
                 "label_dir", "`label_dir` goes with `image_dir` alone", "remove it, or set it to null"
             )
+        elif label_format := arguments.get("format"):
+            yield from format_objections(label_format, bool(annotations), bool(folders))
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def regions(self, index: int) -> list[Region]:
-        regions = self.labels.regions(index)
+    def regions(self, index: int) -> list[LabelledRegion]:
+        """Return the labelled regions of an image. Those whose text is `ignore_text` get the text ###."""
         return [
-            Region(one.polygon, IGNORED_TEXT, one.line) if one.text == self.ignore_text else one
-            for one in regions
+            as_ignored(region) if region.text == self.ignore_text else region
+            for region in self.labels.regions(index)
         ]
 
     def load(self, index: int) -> Sample:
+        """Return a sample before any data process: its BGR `image`, its file's name, and its `lines`."""
         lines = [{"poly": region.polygon, "text": region.text} for region in self.regions(index)]
         filename = self.labels.images[index]
         return {"image": self.image(index), "filename": filename, "data_id": filename, "lines": lines}
 
     def image(self, index: int) -> np.ndarray:
-        if self.decoded and (cached := self.decoded.get(index)) is not None:
-            return cached if self.only_warps_image() else cached.copy()  # other code may draw on it
+        """Return an image as 8-bit BGR, the way up that its labels need, from the cache if it is there."""
+        if self.image_cache and (cached_image := self.image_cache.get(index)) is not None:
+            return cached_image if self.never_writes_to_images() else cached_image.copy()
         image = read_image(Path(self.labels.images[index]), self.orientations[index])
-        if self.decoded:
-            self.decoded.put(index, image)
+        if self.image_cache:
+            self.image_cache.put(index, image)
         return image
 
-    def only_warps_image(self) -> bool:
-        """Whether none but built-in code sees the loaded pixels, and makes new ones from them."""
-        return type(self) is ImageDataset and bool(self.processes) and type(self.processes[0]) in WARPING
+    def never_writes_to_images(self) -> bool:
+        """Return whether a loaded image is sure to stay unchanged, so that a cached one needs no copy.
+
+        That holds if only built-in code sees it, and the first data process makes a new image from it.
+        """
+        if type(self) is not ImageDataset or not self.processes:
+            return False
+        return type(self.processes[0]) in RESAMPLING_PROCESSES
 
 
-def as_list(paths: Path | Sequence[Path]) -> list[Path]:
+def as_paths(paths: Path | Sequence[Path]) -> list[Path]:
+    """Return one path or a sequence of them as a list of Paths."""
     return [Path(paths)] if isinstance(paths, str | Path) else [Path(path) for path in paths]
 
 
-def readable(
-    items: Iterable[LabelledImage],
-    sources: Sources,
-    allowed: int,
-    orientations: Orientations,
-    headers: list[Header],
-) -> Iterator[LabelledImage]:
-    """Also adds each image that it yields to `orientations` and `headers`."""
-    unreadable, resized = sources.missing, []
-    for item in items:
-        try:
-            header = read_header(item.image)
-        except InputError as error:
-            unreadable.append(str(error))
-            continue
-        width, height = header.size(orientations.add(item, header))
-        if item.size and not item.fits(width, height):
-            resized.append(
-                f"{item.image} is {width} × {height}, but labelled at {item.size[0]} × {item.size[1]}"
-            )
-        headers.append(header)
-        yield item.in_pixels(width, height)
-    if resized:
-        log.warning(f"images whose size is not their labels': {len(resized)}; {resized[0]}")
-    if unreadable and not headers:
-        sources.reading.problems += [
-            "no image can be read: `image_dir` must be where their names start",
-            *unreadable,
-        ]
-    else:
-        sources.reading.problems += skip_or_refuse(unreadable, allowed)
+def format_objections(label_format: str, has_annotations: bool, has_data_dir: bool) -> Iterator[Objection]:
+    """Yield an objection if ImageDataset's `format` does not suit the keys that say where the labels are."""
+    single_file_formats = get_args(AnnotationsFormat)
+    is_single_file = label_format in single_file_formats
+    if has_data_dir and (is_single_file or label_format == "ppocrlabel"):
+        problem = f"`data_dir` needs a label file for each image, which `{label_format}` does not have"
+        yield Objection("format", problem, "remove `data_dir` and `data_list`, or change `format`")
+    elif is_single_file and not has_annotations:
+        problem = f"`{label_format}` keeps all the labels in one file"
+        yield Objection("format", problem, "name that file as `annotations`")
+    elif has_annotations and not is_single_file:
+        problem = f"`{label_format}` is no format for the one file that `annotations` names"
+        fix = f"give only `image_dir` and any `label_dir`, or choose from {', '.join(single_file_formats)}"
+        yield Objection("format", problem, fix)
+
+
+def require_usable_labels(labels: Labels) -> None:
+    """Raise an InputError if every region is ignored, or if the coordinates seem to be fractions."""
+    if labels.has_only_texts(IGNORED_TEXT):
+        raise InputError(f"every label's text is {IGNORED_TEXT}, which means ignore; give the real text")
+    if labels.coordinates and 0 < np.abs(labels.coordinates).max() <= 1:
+        raise InputError("every coordinate is from 0 to 1; give them in pixels")

@@ -1,4 +1,4 @@
-"""Decoded images, in memory that forked workers share."""
+"""A cache of decoded images, in memory that forked workers share."""
 
 import mmap
 from array import array
@@ -12,7 +12,9 @@ from concern.errors import InputError
 
 
 class ImageCache:
-    """Each image is decoded by the first process that needs it, and takes memory only from then on.
+    """Shared memory with room for every image of a dataset, as 8-bit BGR.
+
+    Each image is decoded by the first process that needs it, and takes up memory only from then on.
 
     Args:
         sizes: The width and height of each image.
@@ -20,33 +22,36 @@ class ImageCache:
 
     def __init__(self, sizes: Sequence[tuple[int, int]]) -> None:
         self.sizes = np.array(sizes, np.int64)
-        # The memory starts with a byte for each image, which is set once its pixels are whole.
-        self.starts = array("q", accumulate((3 * one * other for one, other in sizes), initial=len(sizes)))
+        # The memory starts with a byte for each image, which is set once all its pixels are written.
+        byte_counts = (3 * width * height for width, height in sizes)
+        self.offsets = array("q", accumulate(byte_counts, initial=len(sizes)))
         try:
-            self.memory = mmap.mmap(-1, max(self.starts[-1], 1))
+            self.memory = mmap.mmap(-1, max(self.offsets[-1], 1))
         except OSError:
             raise InputError(
-                f"the decoded images need {self.starts[-1] / 2**30:.1f} GiB of memory; remove `cache`"
+                f"the decoded images need {self.offsets[-1] / 2**30:.1f} GiB of memory; remove `cache`"
             ) from None
 
     def get(self, index: int) -> np.ndarray | None:
-        """The image itself, which is read-only."""
+        """Return a read-only view of a cached image, or None if it has not been cached yet."""
         if not self.memory[index]:
             return None
-        image = self.place_of(index)
+        image = self.view_of(index)
         image.flags.writeable = False
         return image
 
     def put(self, index: int, image: np.ndarray) -> None:
-        """Two workers may do this at once, but they write the same bytes."""
-        if image.shape == (place := self.place_of(index)).shape:  # the file may have been replaced
-            place[...] = image
+        """Copy an image into the cache. Two workers may do this at once, as they write the same bytes."""
+        view = self.view_of(index)
+        if image.shape == view.shape:  # The sizes differ if the file was replaced during the run.
+            view[...] = image
             self.memory[index] = 1
 
-    def place_of(self, index: int) -> np.ndarray:
+    def view_of(self, index: int) -> np.ndarray:
+        """Return the part of the shared memory that belongs to an image, shaped (height, width, 3)."""
         width, height = self.sizes[index]
-        return np.ndarray((height, width, 3), np.uint8, self.memory, self.starts[index])
+        return np.ndarray((height, width, 3), np.uint8, self.memory, self.offsets[index])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A worker that is not forked fills a cache of its own."""
+        """Pickle the cache as an empty one, so that a worker which is not forked fills a separate cache."""
         return ImageCache, (self.sizes.tolist(),)

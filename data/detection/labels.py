@@ -1,45 +1,53 @@
-"""A whole dataset's labels in a few flat arrays.
-
-Reading a Python object changes its reference count, so forked workers would end up with a copy of each label.
-"""
+"""The labels of a whole detection dataset, stored in a few flat arrays."""
 
 from array import array
 from collections.abc import Iterable
 
 import numpy as np
 
-from data.detection.formats.regions import LabelledImage, Region
+from data.detection.formats.regions import LabelledImage, LabelledRegion
 from data.packed import PackedStrings
 
 
 class Labels:
-    def __init__(self, items: Iterable[LabelledImage]) -> None:
-        self.images, self.sources, self.texts = PackedStrings(), PackedStrings(), PackedStrings()
-        self.coordinates, self.lines = array("f"), array("q")
-        self.region_ends, self.coordinate_ends = array("q", [0]), array("q", [0])
-        for item in items:
-            self.images.append(str(item.image))
-            self.sources.append(str(item.source))
-            for region in item.regions:
+    """The paths of a dataset's images and their labelled regions, with no Python object for each.
+
+    Reading a Python object changes its reference count, so forked workers would end up with a copy of each
+    label. The regions of image `i` are those from `region_ends[i]` up to `region_ends[i + 1]`, and
+    `coordinate_ends` divides the coordinates among the regions in the same way.
+    """
+
+    def __init__(self, labelled_images: Iterable[LabelledImage]) -> None:
+        self.images = PackedStrings()
+        self.label_files = PackedStrings()
+        self.region_ends = array("q", [0])
+        self.texts = PackedStrings()
+        self.line_numbers = array("q")
+        self.coordinate_ends = array("q", [0])
+        self.coordinates = array("f")
+        for labelled_image in labelled_images:
+            self.images.append(str(labelled_image.image))
+            self.label_files.append(str(labelled_image.source))
+            for region in labelled_image.regions:
                 self.coordinates.extend(region.polygon.ravel().tolist())
                 self.coordinate_ends.append(len(self.coordinates))
                 self.texts.append(region.text)
-                self.lines.append(region.line)
-            self.region_ends.append(len(self.lines))
+                self.line_numbers.append(region.line)
+            self.region_ends.append(len(self.line_numbers))
 
     def __len__(self) -> int:
         return len(self.images)
 
-    def regions(self, image: int) -> list[Region]:
-        ends = self.coordinate_ends
-        return [
-            Region(
-                np.array(self.coordinates[ends[i] : ends[i + 1]], np.float64).reshape(-1, 2),
-                self.texts[i],
-                self.lines[i],
-            )
-            for i in range(self.region_ends[image], self.region_ends[image + 1])
-        ]
+    def regions(self, image_index: int) -> list[LabelledRegion]:
+        """Return the labelled regions of one image, as new objects."""
+        regions = []
+        for index in range(self.region_ends[image_index], self.region_ends[image_index + 1]):
+            coordinates = self.coordinates[self.coordinate_ends[index] : self.coordinate_ends[index + 1]]
+            polygon = np.array(coordinates, np.float64).reshape(-1, 2)
+            regions.append(LabelledRegion(polygon, self.texts[index], self.line_numbers[index]))
+        return regions
 
-    def all_among(self, *texts: str) -> bool:
-        return bool(self.lines) and all(self.texts[index] in texts for index in range(len(self.texts)))
+    def has_only_texts(self, *texts: str) -> bool:
+        """Return whether there are any regions, and each of them has one of these texts."""
+        region_count = len(self.texts)
+        return region_count > 0 and all(self.texts[index] in texts for index in range(region_count))

@@ -1,4 +1,4 @@
-"""A detection dataset that needs no files."""
+"""A detection dataset that draws its own pages, and so needs no files."""
 
 from collections.abc import Sequence
 from typing import Annotated
@@ -16,9 +16,10 @@ from data.detection.sheet import contact_sheet
 
 FONTS = (cv2.FONT_HERSHEY_SIMPLEX, cv2.FONT_HERSHEY_DUPLEX, cv2.FONT_HERSHEY_COMPLEX)
 TEXT_HEIGHTS = (14, 32)
-PIXELS_PER_TRY = 5000  # one word is tried for each such area; those that would collide are left out
-PADDING = 2  # between the ink and its label, as people draw labels
-GAP = 4  # between labels
+PIXELS_PER_TRY = 5000  # One word is tried for each such area of a page. Those that would collide are dropped.
+PADDING = 2  # A label lies this many pixels outside its ink, as labels that people draw do.
+GAP = 4  # Each label has at least this many free pixels around it.
+CONSONANTS, VOWELS = "bcdfghklmnprstvz", "aeiou"
 
 PageSide = Annotated[int, Field(ge=64, le=4096)]
 
@@ -28,9 +29,9 @@ class RenderedWords(ProcessedDataset):
 
     Args:
         size: The number of pages.
-        page_size: Their width and height.
+        page_size: The width and height of a page.
         seed: Pages depend on this and their index alone; give validation another seed.
-        processes: What each sample passes through, in order.
+        processes: The data processes that each sample passes through, in order.
     """
 
     collate = staticmethod(collate)
@@ -52,58 +53,68 @@ class RenderedWords(ProcessedDataset):
         return self.size
 
     def load(self, index: int) -> Sample:
+        """Draw a page with words at random places, and return it with a label in `lines` for each word."""
         rng = generator("words", self.seed, index)
-        dark = rng.random() < 0.3
-        page = blank_page(*self.page_size, dark, rng)
-        taken = np.zeros(page.shape[:2], dtype=bool)
+        is_dark = rng.random() < 0.3
+        page = draw_background(*self.page_size, is_dark, rng)
+        is_occupied = np.zeros(page.shape[:2], dtype=bool)
         lines = []
-        for _ in range(max(taken.size // PIXELS_PER_TRY, 1)):
+        for _ in range(max(is_occupied.size // PIXELS_PER_TRY, 1)):
             word = make_up_word(rng)
-            ink, corners = render(word, rng)
-            room = np.subtract(taken.shape, ink.shape)
+            ink, corners = render_word(word, rng)
+            room = np.subtract(is_occupied.shape, ink.shape)
             if room.min() < 0:
                 continue
             top, left = rng.integers(room + 1)
-            place = np.s_[top : top + ink.shape[0], left : left + ink.shape[1]]
-            if not taken[place].any():
-                taken[place] = True
-                page[place] = page[place] + ink[..., None] / 255 * (colour(not dark, rng) - page[place])
+            window = np.s_[top : top + ink.shape[0], left : left + ink.shape[1]]
+            if not is_occupied[window].any():
+                is_occupied[window] = True
+                ink_colour = random_colour(not is_dark, rng)
+                page[window] = page[window] + ink[..., None] / 255 * (ink_colour - page[window])
                 lines.append({"poly": np.add(corners, (left, top)), "text": word})
         name = f"words_{self.seed}_{index}.png"
         return {"image": page, "filename": name, "data_id": name, "lines": lines}
 
 
-def colour(dark: bool, rng: np.random.Generator) -> np.ndarray:
-    return rng.uniform(0, 95, 3) if dark else rng.uniform(160, 255, 3)
+def random_colour(is_dark: bool, rng: np.random.Generator) -> np.ndarray:
+    """Return a random dark or light colour, as three floats from 0 to 255."""
+    return rng.uniform(0, 95, 3) if is_dark else rng.uniform(160, 255, 3)
 
 
-def blank_page(width: int, height: int, dark: bool, rng: np.random.Generator) -> np.ndarray:
-    patches = np.array([colour(dark, rng) for _ in range(9)], dtype=np.uint8).reshape(3, 3, 3)
+def draw_background(width: int, height: int, is_dark: bool, rng: np.random.Generator) -> np.ndarray:
+    """Return a BGR page of smoothly changing colours, with a few stray lines and rings but no text."""
+    patches = np.array([random_colour(is_dark, rng) for _ in range(9)], dtype=np.uint8).reshape(3, 3, 3)
     page = cv2.resize(patches, (width, height))
     for _ in range(rng.integers(1, 4)):
         start, end, centre = rng.integers((width, height), size=(3, 2)).tolist()
-        shade = rng.uniform(60, 200, 3).tolist()
-        cv2.line(page, start, end, shade, int(rng.integers(1, 3)), cv2.LINE_AA)
-        cv2.circle(page, centre, int(rng.integers(8, 60)), shade, 1, cv2.LINE_AA)
+        colour = rng.uniform(60, 200, 3).tolist()
+        cv2.line(page, start, end, colour, int(rng.integers(1, 3)), cv2.LINE_AA)
+        cv2.circle(page, centre, int(rng.integers(8, 60)), colour, 1, cv2.LINE_AA)
     return page
 
 
 def make_up_word(rng: np.random.Generator) -> str:
+    """Return a random number, or a word of alternating consonants and vowels in a random letter case."""
     if rng.random() < 0.15:
         return str(rng.integers(100, 100_000))
-    alphabets = ("bcdfghklmnprstvz", "aeiou")
-    letters = [alphabets[position % 2] for position in range(rng.integers(3, 9))]
-    word = "".join(choices[rng.integers(len(choices))] for choices in letters)
+    word = ""
+    for position in range(rng.integers(3, 9)):
+        letters = VOWELS if position % 2 else CONSONANTS
+        word += letters[rng.integers(len(letters))]
     return (word, word.title(), word.upper())[rng.integers(3)]
 
 
-def render(word: str, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """The ink of a tilted word, from 0 to 255, and the corners of its label."""
-    font, thickness = FONTS[rng.integers(len(FONTS))], int(rng.integers(1, 3))
+def render_word(word: str, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Draw a word in a random font, size and tilt.
+
+    Return its ink, as a small image from 0 (none) to 255, and the four corners of its label on that image.
+    """
+    font = FONTS[rng.integers(len(FONTS))]
+    thickness = int(rng.integers(1, 3))
     scale = cv2.getFontScaleFromHeight(font, int(rng.integers(*TEXT_HEIGHTS)), thickness)
-    (width, height), _ = cv2.getTextSize(word, font, scale, thickness)
-    ink = np.zeros((3 * height, width + 2 * height), dtype=np.uint8)
-    cv2.putText(ink, word, (height, 2 * height), font, scale, (255,), thickness, cv2.LINE_AA)
+    (text_width, text_height), _ = cv2.getTextSize(word, font, scale, thickness)
+    ink = np.zeros((3 * text_height, text_width + 2 * text_height), dtype=np.uint8)
+    cv2.putText(ink, word, (text_height, 2 * text_height), font, scale, (255,), thickness, cv2.LINE_AA)
     left, top, width, height = np.add(cv2.boundingRect(ink), (-PADDING, -PADDING, 2 * PADDING, 2 * PADDING))
     box = np.array([[0, 0], [width, 0], [width, height], [0, height]]) + np.array([left, top])
     tilt = rotation(rng.uniform(-15, 15))

@@ -1,4 +1,9 @@
-"""The forms that a detection sample takes on its way to a batch."""
+"""The three forms that a detection sample's labels take, which have DB's names.
+
+The dataset gives `lines`, a list of dicts with `poly` and `text`. Augmentation and cropping work on `polys`,
+a list of dicts with `points`, `ignore` and `text`. MakeICDARData turns those into `polygons`, a list of
+arrays, and `ignore_tags`.
+"""
 
 from typing import Any
 
@@ -8,11 +13,17 @@ from concern.errors import InputError
 from concern.imaging.geometry import transform
 from concern.roles import Sample
 from data.detection.formats.regions import IGNORED_TEXT
+from data.processes.base import SampleProcess
 from data.processes.warp import Warp
 
+Poly = dict[str, Any]  # This is one item of a sample's `polys`, with `points`, `ignore` and `text`.
 
-def polys_of(sample: Sample) -> list[dict[str, Any]]:
-    """The sample's `polys`. The first process to ask makes them from the dataset's `lines`."""
+
+def polys_of(sample: Sample) -> list[Poly]:
+    """Return the sample's `polys`. If it has none yet, first make them from the dataset's `lines`.
+
+    That also adds `shape` to the sample: the height and width of its image before any augmentation.
+    """
     if "polys" not in sample:
         if "lines" not in sample:
             raise InputError("the sample has no `lines`; augment and crop before MakeICDARData")
@@ -25,18 +36,21 @@ def polys_of(sample: Sample) -> list[dict[str, Any]]:
     return sample["polys"]
 
 
-def moved(polys: list[dict[str, Any]], matrix: np.ndarray) -> list[dict[str, Any]]:
+def transform_polys(polys: list[Poly], matrix: np.ndarray) -> list[Poly]:
+    """Return copies of `polys` whose points are moved by a 3 × 3 affine matrix."""
     return [{**poly, "points": transform(as_points(poly["points"]), matrix)} for poly in polys]
 
 
 def as_points(points: Any) -> np.ndarray:
+    """Return coordinates, flat or in pairs, as a float64 array of shape (n, 2)."""
     return np.asarray(points, dtype=np.float64).reshape(-1, 2)
 
 
-class MakeICDARData:
+class MakeICDARData(SampleProcess):
     """Leave `image`, `polygons`, `ignore_tags`, `shape`, `filename` and `is_training` in the sample."""
 
     def __call__(self, sample: Sample) -> Sample:
+        """Return a new sample with the labels as `polygons` and `ignore_tags`, and without other keys."""
         polys = polys_of(sample)
         return {
             "image": sample["image"],

@@ -1,4 +1,7 @@
-"""The maps that DBNet learns to draw."""
+"""The data processes that draw the maps which DBNet learns to predict.
+
+A region's kernel is its polygon, shrunk so that neighbouring regions do not touch.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,72 +15,86 @@ from pydantic import NonNegativeFloat
 from concern.config.bounds import Fraction, ShrinkRatio
 from concern.config.slots import Objection
 from concern.imaging.geometry import area, distance_to_outline, offset, perimeter
-from concern.imaging.uint8_array import Uint8Array
+from concern.imaging.uint8_array import Uint8Array, unwrap
 from concern.roles import Sample
-from data.detection.clipping import pieces_inside
+from data.detection.clipping import clip_polygon
 from data.processes.uint8 import Uint8Process
 
 
 def margin(polygon: np.ndarray, shrink_ratio: float) -> float:
-    """The paper's D: how far an outline moves in for the text kernel, and out for the border."""
+    """Return how far a polygon is shrunk for its kernel and grown for its border: the DBNet paper's D."""
     return area(polygon) * (1 - shrink_ratio**2) / max(perimeter(polygon), 1e-9)
 
 
-def size_of(sample: Sample) -> tuple[int, int]:
-    image = sample["image"].values if isinstance(sample["image"], Uint8Array) else sample["image"]
+def image_height_and_width(sample: Sample) -> tuple[int, int]:
+    """Return the height and width of a sample's `image`, whether or not it has been normalised yet."""
+    image = unwrap(sample["image"])
     return image.shape[:2] if isinstance(image, np.ndarray) else tuple(image.shape[-2:])
 
 
-def on_canvas(
-    polygons: list[np.ndarray], ignored: np.ndarray, width: int, height: int
+def clip_to_pixels(
+    polygons: list[np.ndarray], ignore_tags: np.ndarray, width: int, height: int
 ) -> tuple[list[np.ndarray], np.ndarray]:
-    """Cut at the edges. A polygon that cannot be cut, or has no part inside, stays as an ignored one."""
-    kept, flags = [], []
+    """Return the polygons cut to the pixels of an image, and an ignore tag for each of the resulting parts.
+
+    A polygon that cannot be cut, or has no part on the image, is squeezed onto it and becomes ignored.
+    """
+    clipped_polygons = []
+    clipped_tags = []
     last_pixel = np.array([width - 1, height - 1], dtype=np.float64)
-    for polygon, flag in zip(polygons, ignored, strict=True):
-        pieces = pieces_inside(polygon, width, height)
-        for piece in pieces or [polygon]:
-            kept.append(np.minimum(np.maximum(piece, 0), last_pixel))
-            flags.append(flag or not pieces)
-    return kept, np.array(flags, dtype=bool)
+    for polygon, is_ignored in zip(polygons, ignore_tags, strict=True):
+        parts = clip_polygon(polygon, width, height)
+        for part in parts or [polygon]:
+            clipped_polygons.append(np.minimum(np.maximum(part, 0), last_pixel))
+            clipped_tags.append(is_ignored or not parts)
+    return clipped_polygons, np.array(clipped_tags, dtype=bool)
 
 
 @dataclass
 class MakeSegDetectionData(Uint8Process):
-    """Add `gt`, the shrunk polygons, and `mask`, which is 0 where the loss must not look.
+    """Add `gt`, a map of the shrunk polygons, and `mask`, which is 0 where the loss must not look.
 
     Args:
-        min_text_size: A polygon with a bounding side under this many pixels is ignored.
-        shrink_ratio: Nearer 1, polygons shrink less.
+        min_text_size: A polygon whose bounding box has a side under this many pixels is ignored.
+        shrink_ratio: The nearer this is to 1, the less the polygons shrink.
     """
 
     min_text_size: NonNegativeFloat = 8
     shrink_ratio: ShrinkRatio = 0.4
 
-    needs = ("polygons", "ignore_tags")
+    input_keys = ("polygons", "ignore_tags")
 
     def apply_uint8(self, sample: Sample) -> Sample:
-        height, width = size_of(sample)
+        """Return the sample with `gt` and `mask` added. A polygon that gives no kernel becomes ignored.
+
+        In training, the polygons are first cut at the image's edges.
+        """
+        height, width = image_height_and_width(sample)
         polygons = [np.asarray(polygon, dtype=np.float64) for polygon in sample["polygons"]]
-        ignored = np.array(sample["ignore_tags"], dtype=bool)
-        if sample.get("is_training", True):
-            polygons, ignored = on_canvas(polygons, ignored, width, height)
+        ignore_tags = np.array(sample["ignore_tags"], dtype=bool)
+        is_training = sample.get("is_training", True)
+        if is_training:
+            polygons, ignore_tags = clip_to_pixels(polygons, ignore_tags, width, height)
         gt = np.zeros((height, width), dtype=np.uint8)
         mask = np.ones((height, width), dtype=np.uint8)
         for index, polygon in enumerate(polygons):
-            kernels = [] if ignored[index] else self.shrink(polygon)
+            kernels = [] if ignore_tags[index] else self.shrink(polygon)
             if kernels:
                 cv2.fillPoly(gt, kernels, (1,))
             else:
                 cv2.fillPoly(mask, [polygon.astype(np.int32)], (0,))
-                ignored[index] = True
-        # Ignoring tiny text in validation changes scores. DB's published ones rely on it, so just count it.
-        if not sample.get("is_training", True):
-            sample["newly_ignored"] = int(ignored.sum() - np.sum(sample["ignore_tags"]))
-        sample.update(polygons=polygons, ignore_tags=ignored, gt=Uint8Array(gt[None]), mask=Uint8Array(mask))
+                ignore_tags[index] = True
+        if not is_training:
+            # Ignoring tiny text in validation changes scores. DB's published scores rely on it, so it stays,
+            # and the measurer reports this count.
+            sample["newly_ignored"] = int(ignore_tags.sum() - np.sum(sample["ignore_tags"]))
+        sample.update(
+            polygons=polygons, ignore_tags=ignore_tags, gt=Uint8Array(gt[None]), mask=Uint8Array(mask)
+        )
         return sample
 
     def shrink(self, polygon: np.ndarray) -> list[np.ndarray]:
+        """Return the outlines of a polygon's kernel. It has none if it is too small or crosses itself."""
         xs, ys = polygon.T.tolist()
         if min(max(xs) - min(xs), max(ys) - min(ys)) < self.min_text_size or area(polygon) < 1:
             return []
@@ -88,10 +105,10 @@ class MakeSegDetectionData(Uint8Process):
 
 @dataclass
 class MakeBorderMap(Uint8Process):
-    """Add `thresh_map`, which peaks on each outline, and `thresh_mask`, the grown polygons.
+    """Add `thresh_map`, which peaks on each outline, and `thresh_mask`, a map of the grown polygons.
 
     Args:
-        shrink_ratio: Nearer 1, the border is narrower.
+        shrink_ratio: The nearer this is to 1, the narrower the border is.
         thresh_min: The map's value away from outlines.
         thresh_max: The map's value on an outline.
     """
@@ -100,34 +117,42 @@ class MakeBorderMap(Uint8Process):
     thresh_min: Fraction = 0.3
     thresh_max: Fraction = 0.7
 
-    needs = ("polygons", "ignore_tags")
+    input_keys = ("polygons", "ignore_tags")
 
     @classmethod
     def objections(cls, arguments: dict[str, Any]) -> Iterator[Objection]:
+        """Yield an objection unless `thresh_min` is below `thresh_max`."""
         if arguments.get("thresh_min", cls.thresh_min) >= arguments.get("thresh_max", cls.thresh_max):
             yield Objection("thresh_min", "`thresh_min` is not below `thresh_max`", "try 0.3 and 0.7")
 
     def apply_uint8(self, sample: Sample) -> Sample:
-        border = np.full(size_of(sample), self.thresh_min, dtype=np.float32)
-        mask = np.zeros(border.shape, dtype=np.uint8)
-        for polygon, ignored in zip(sample["polygons"], sample["ignore_tags"], strict=True):
-            if not ignored:
-                self.draw_border(np.asarray(polygon, dtype=np.float64), border, mask)
-        sample.update(thresh_map=border, thresh_mask=Uint8Array(mask))
+        """Return the sample with `thresh_map` and `thresh_mask` drawn for the polygons not ignored."""
+        thresh_map = np.full(image_height_and_width(sample), self.thresh_min, dtype=np.float32)
+        thresh_mask = np.zeros(thresh_map.shape, dtype=np.uint8)
+        for polygon, is_ignored in zip(sample["polygons"], sample["ignore_tags"], strict=True):
+            if not is_ignored:
+                self.draw_border(np.asarray(polygon, dtype=np.float64), thresh_map, thresh_mask)
+        sample.update(thresh_map=thresh_map, thresh_mask=Uint8Array(thresh_mask))
         return sample
 
-    def draw_border(self, polygon: np.ndarray, border: np.ndarray, mask: np.ndarray) -> None:
+    def draw_border(self, polygon: np.ndarray, thresh_map: np.ndarray, thresh_mask: np.ndarray) -> None:
+        """Draw one polygon into both maps, in place.
+
+        `thresh_mask` gets 1 on the polygon grown by its margin. `thresh_map` gets `thresh_max` on the
+        outline, falling to `thresh_min` at the margin's distance, except where it is already higher.
+        """
         distance = margin(polygon, self.shrink_ratio)
         if not distance or not (rings := offset(polygon, distance)):
             return
-        grown = max(rings, key=area) if len(rings) > 1 else rings[0]  # any others are holes
-        cv2.fillPoly(mask, [grown], (1,))
-        x, y, width, height = cv2.boundingRect(grown)
-        left, right = (min(max(one, 0), mask.shape[1]) for one in (x, x + width))
-        top, bottom = (min(max(one, 0), mask.shape[0]) for one in (y, y + height))
-        box = border[top:bottom, left:right]
-        nearness = distance_to_outline(polygon, range(left, right), range(top, bottom), reach=distance)
-        np.subtract(1, np.divide(nearness, distance, out=nearness), out=nearness)
-        nearness *= self.thresh_max - self.thresh_min
-        nearness += self.thresh_min
-        np.maximum(box, nearness, out=box)
+        grown_polygon = max(rings, key=area) if len(rings) > 1 else rings[0]  # Any other rings are holes.
+        cv2.fillPoly(thresh_mask, [grown_polygon], (1,))
+        x, y, width, height = cv2.boundingRect(grown_polygon)
+        left, right = (min(max(edge, 0), thresh_mask.shape[1]) for edge in (x, x + width))
+        top, bottom = (min(max(edge, 0), thresh_mask.shape[0]) for edge in (y, y + height))
+        # One array is reused: it holds distances, then nearness up to 1, and then the map's values.
+        values = distance_to_outline(polygon, range(left, right), range(top, bottom), reach=distance)
+        np.subtract(1, np.divide(values, distance, out=values), out=values)
+        values *= self.thresh_max - self.thresh_min
+        values += self.thresh_min
+        window = thresh_map[top:bottom, left:right]
+        np.maximum(window, values, out=window)

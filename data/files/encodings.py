@@ -1,15 +1,24 @@
-"""Text files and their encodings."""
+"""Reading text and label files, with a limit on their size and plain messages for what goes wrong."""
 
 import codecs
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator
 
 from concern.errors import InputError
 
-LARGEST_BYTES = 4 << 30
+GIB = 2**30
+LARGEST_TEXT_BYTES = 4 * GIB
 
 
 def python_encoding(name: str) -> str:
-    """The codec to read with: for UTF-8, the one that also drops a BOM."""
+    """Return the Python codec with which to read text in the encoding `name`, or raise a ValueError.
+
+    For UTF-8 that is `utf-8-sig`, which also drops the byte order mark that Windows programs write.
+    """
     try:
         "".encode(name)
     except LookupError:
@@ -17,20 +26,41 @@ def python_encoding(name: str) -> str:
     return "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name
 
 
-def read_text(file: Path, encoding: str) -> str:
+Encoding = Annotated[str, AfterValidator(python_encoding)]
+
+
+def read_text(file: Path, encoding: str, max_bytes: int = LARGEST_TEXT_BYTES) -> str:
+    """Return a file's text, or raise an InputError if it is missing, too large or in another encoding."""
     try:
-        if file.stat().st_size > LARGEST_BYTES:
+        with checking_file(file, max_bytes):
+            text = file.read_text(encoding)
+    except UnicodeError:
+        text = None
+    # UTF-16 that is read as UTF-8 may decode without an error, but then it is full of NUL characters.
+    if text is None or "\0" in text:
+        name = encoding.removesuffix("-sig")
+        raise InputError(f"{file} is not {name} text; give its `encoding`, such as utf-16 or cp1252")
+    return text
+
+
+def read_bytes(file: Path, max_bytes: int) -> bytes:
+    """Return a file's bytes, or raise an InputError if it is missing or has more than `max_bytes`."""
+    with checking_file(file, max_bytes):
+        return file.read_bytes()
+
+
+@contextmanager
+def checking_file(file: Path, max_bytes: int) -> Iterator[None]:
+    """Refuse a file of more than `max_bytes`, and turn an OSError in the `with` block into an InputError."""
+    try:
+        if file.stat().st_size > max_bytes:
+            if max_bytes < GIB:
+                raise InputError(f"{file} is larger than the limit of {max_bytes >> 20} MiB")
             raise InputError(
-                f"{file} passes the limit of {LARGEST_BYTES >> 30} GiB; split it, and join the datasets"
+                f"{file} passes the limit of {max_bytes // GIB} GiB; split it, and join the datasets"
             )
-        text = file.read_text(encoding)
+        yield
     except FileNotFoundError:
         raise InputError(f"there is no file {file.absolute()}") from None
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}") from None
-    except UnicodeError:
-        text = "\0"
-    if "\0" in text:  # as when UTF-16 is read as UTF-8
-        name = encoding.removesuffix("-sig")
-        raise InputError(f"{file} is not {name} text; give its `encoding`, such as utf-16 or cp1252")
-    return text

@@ -1,4 +1,4 @@
-"""The image files that typed words stand for."""
+"""Finding the image files that the arguments of a command name."""
 
 import glob
 import os
@@ -9,19 +9,29 @@ from concern.errors import InputError
 from data.files.images import IMAGE_SUFFIXES, images_in
 
 
-def find_images(words: Sequence[str], suffixes: Set[str] = IMAGE_SUFFIXES) -> list[Path]:
-    """Each word is a file, a folder or a pattern."""
+def find_images(arguments: Sequence[str], suffixes: Set[str] = IMAGE_SUFFIXES) -> list[Path]:
+    """Return the images that `arguments` name, in order and each once.
+
+    An argument is a file, a folder or a glob pattern. Folders and patterns give only files with `suffixes`,
+    and raise an InputError if they have none. A missing file is returned all the same, so that the caller can
+    report it together with the files that it fails to read.
+    """
     images: list[Path] = []
-    for word in map(os.path.expanduser, words):
-        if (path := Path(word)).is_file() or not (path.is_dir() or glob.has_magic(word)):
-            images.append(path)  # if it is missing, that is told with the other failures
-            continue
-        files = images_in(path, suffixes) if path.is_dir() else matching(word)
-        if not (found := [file for file in files if file.suffix.lower() in suffixes]):
-            raise InputError(f"there are no images in {word}")
-        images += found
+    for argument in map(os.path.expanduser, arguments):
+        path = Path(argument)
+        if path.is_dir():
+            images += images_in(path, suffixes)
+        elif glob.has_magic(argument) and not path.is_file():
+            images += find_matching_images(argument, suffixes)
+        else:
+            images.append(path)
     return list(dict.fromkeys(images))
 
 
-def matching(pattern: str) -> list[Path]:
-    return [Path(name) for name in sorted(glob.glob(pattern, recursive=True))]  # noqa: PTH207
+def find_matching_images(pattern: str, suffixes: Set[str]) -> list[Path]:
+    """Return the sorted files with `suffixes` that match a glob pattern, or raise an InputError for none."""
+    paths = [Path(name) for name in sorted(glob.glob(pattern, recursive=True))]  # noqa: PTH207
+    images = [path for path in paths if path.suffix.lower() in suffixes]
+    if not images:
+        raise InputError(f"there are no images in {pattern}")
+    return images

@@ -1,4 +1,4 @@
-"""Reading image files."""
+"""Listing, checking and reading image files."""
 
 import logging
 from collections.abc import Iterator, Set
@@ -15,76 +15,96 @@ from PIL.TiffImagePlugin import IMAGELENGTH, IMAGEWIDTH
 from concern.config.bounds import LARGEST_SIDE
 from concern.errors import InputError
 from concern.imaging.decoding import TURNS, decode, orientation_tag
-from concern.imaging.tiff import DAMAGE, page_frames
+from concern.imaging.tiff import DAMAGE_ERRORS, page_frames
 from concern.quiet import IGNORING_WARNINGS
-from concern.roles import Sample
 
 log = logging.getLogger("labrig")
 
+# An image is read either as its pixels are stored, or turned upright as its EXIF or TIFF tag says.
 Orientation = Literal["stored", "upright"]
 
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp"}
-OTHER_IMAGES = {".heic", ".heif", ".avif", ".gif", ".pdf", ".jp2"}
+UNSUPPORTED_SUFFIXES = {".heic", ".heif", ".avif", ".gif", ".pdf", ".jp2"}
 LARGEST_PIXELS = 150_000_000
 LIMITS = f"{LARGEST_PIXELS // 10**6} megapixels, or {LARGEST_SIDE:,} pixels a side"
 TOO_LARGE = f"passes the limit of {LIMITS}; scale it down"
-ANIMATIONS = ("GIF", "PNG", "WEBP", "AVIF")  # a JPEG's other frames are previews or depth maps
-DARK = 64  # of 255: 14 bits, read as 16, stay under this
+# JPEG is not among these, since its further frames are previews or depth maps.
+ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")
+DARK_LEVEL = 64  # An image of 14 bits that is read as one of 16 stays under this grey level, of 255.
+QUARTER_TURN_TAGS = (5, 6, 7, 8)  # These values of the orientation tag swap the width and the height.
+# A whole file of each of these formats has the mark within its last END_BYTES.
 END_MARKS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND"}
+END_BYTES = 64
+LARGEST_EXIF_BYTES = 2**16
 
 
 class Header(NamedTuple):
-    width: int  # as stored
+    """What an image file says of itself: its size as stored, Pillow's name for its format, and its turn."""
+
+    width: int
     height: int
     format: str
-    tag: int  # EXIF's orientation
+    tag: int  # This is the value of the EXIF or TIFF orientation tag, which is 1 if there is none.
 
     @property
-    def turned(self) -> bool:
-        """Whether a viewer rotates or mirrors it."""
+    def is_turned(self) -> bool:
+        """Whether the orientation tag makes an image viewer rotate or mirror the image."""
         return self.tag in TURNS
 
     def size(self, orientation: Orientation) -> tuple[int, int]:
-        on_its_side = orientation == "upright" and self.tag in (5, 6, 7, 8)
-        return (self.height, self.width) if on_its_side else (self.width, self.height)
+        """Return the width and height that the image has when it is read in this orientation."""
+        if orientation == "upright" and self.tag in QUARTER_TURN_TAGS:
+            return self.height, self.width
+        return self.width, self.height
 
 
 def is_too_large(width: float, height: float) -> bool:
+    """Return whether an image of this size passes the limit on its area or on a side."""
     return width * height > LARGEST_PIXELS or max(width, height) > LARGEST_SIDE
 
 
 def read_header(path: Path) -> Header:
-    """Refuse a missing, oversized or truncated image, or one of several pages, usually without decoding."""
+    """Return an image file's size, format and orientation tag, usually without decoding its pixels.
+
+    Raise an InputError if the file is missing, too large or truncated, or if it has several pages.
+    """
     with reading(path), path.open("rb") as file, Image.open(file) as image:
         if image.format == "TIFF":
-            first, *others = islice(page_frames(image), 2)
-            if others:
+            first_page, *later_pages = islice(page_frames(image), 2)
+            if later_pages:
                 raise InputError(f"{path} has several pages, where one image is needed; save each as a file")
-            image.seek(first)
+            image.seek(first_page)
         if is_too_large(*image.size):
             raise InputError(f"{path} {TOO_LARGE}")
-        is_png = image.format == "PNG"  # whose EXIF block, of up to 64 KiB, may follow its pixels
-        file.seek(max(path.stat().st_size - (2**16 if is_png else 0) - 64, 0))
+        is_png = image.format == "PNG"
+        tail_length = END_BYTES + LARGEST_EXIF_BYTES if is_png else END_BYTES
+        file.seek(max(path.stat().st_size - tail_length, 0))
         tail = file.read()
-        if END_MARKS.get(str(image.format), b"") not in tail[-64:] or (is_png and b"eXIf" in tail):
-            image.load()  # raises if the file is truncated, but not if other data just follows the image
-        tags = getattr(image, "tag_v2", {})  # for a TIFF, Pillow's size may be the upright one
-        size = tags.get(IMAGEWIDTH, image.width), tags.get(IMAGELENGTH, image.height)
-        return Header(*size, str(image.format), orientation_tag(image))
+        may_be_truncated = END_MARKS.get(str(image.format), b"") not in tail[-END_BYTES:]
+        # A PNG's EXIF block may follow its pixels, and Pillow then finds it only by decoding them.
+        has_late_exif = is_png and b"eXIf" in tail
+        if may_be_truncated or has_late_exif:
+            image.load()  # This raises if the file is truncated, but not if other data follows the image.
+        tiff_tags = getattr(image, "tag_v2", {})  # For a TIFF, Pillow's size may be the upright one.
+        width, height = tiff_tags.get(IMAGEWIDTH, image.width), tiff_tags.get(IMAGELENGTH, image.height)
+        return Header(width, height, str(image.format), orientation_tag(image))
 
 
 def read_image(path: Path, orientation: Orientation = "stored") -> np.ndarray:
-    """8-bit BGR. Transparent parts are white, as a viewer would show them."""
+    """Return an image file's pixels as 8-bit BGR. Transparent parts are white, as a viewer shows them."""
     with reading(path):
         image = decode(path.read_bytes(), orientation == "upright")
     if image is None:
-        raise unreadable(path)
+        raise unreadable_error(path)
     return image
 
 
 @contextmanager
 def reading(path: Path, page: str | None = None) -> Iterator[None]:
-    """Turn the errors of the image libraries into ones that name the file, or a `page` of it."""
+    """Turn the image libraries' errors in the `with` block into InputErrors, and hide their warnings.
+
+    The message names the file `path`, or else `page`, which is a text such as "page 2 of a.tif".
+    """
     try:
         with IGNORING_WARNINGS:
             yield
@@ -92,11 +112,15 @@ def reading(path: Path, page: str | None = None) -> Iterator[None]:
         raise InputError(f"{page or path} {TOO_LARGE}") from None
     except FileNotFoundError:
         raise InputError(f"there is no image {path.absolute()}") from None
-    except (*DAMAGE, cv2.error) as error:
-        raise unreadable(path, getattr(error, "strerror", None), page) from None
+    except (*DAMAGE_ERRORS, cv2.error) as error:
+        raise unreadable_error(path, getattr(error, "strerror", None), page) from None
 
 
-def unreadable(path: Path, reason: str | None = None, page: str | None = None) -> InputError:
+def unreadable_error(path: Path, reason: str | None = None, page: str | None = None) -> InputError:
+    """Return the error for an image file, or one `page` of it, that cannot be read.
+
+    Without the operating system's `reason`, the advice depends on the file's suffix.
+    """
     name = page or path
     if reason:
         return InputError(f"cannot read {name}: {reason}")
@@ -108,7 +132,9 @@ def unreadable(path: Path, reason: str | None = None, page: str | None = None) -
 
 
 def warn_if_dark(pixels: np.ndarray, name: object) -> None:
-    if (brightest := pixels.max()) < DARK:
+    """Warn if an image is almost black, as when a scanner has saved 12-bit values in a 16-bit file."""
+    brightest = pixels.max()
+    if brightest < DARK_LEVEL:
         log.warning(
             f"{name} is almost black: its brightest value is {brightest} of 255. "
             "If it holds 10, 12 or 14 bits in 16, scale its values up to 65,535"
@@ -116,56 +142,73 @@ def warn_if_dark(pixels: np.ndarray, name: object) -> None:
 
 
 def warn_if_animated(image: Image.Image, name: object) -> None:
-    if image.format in ANIMATIONS and getattr(image, "is_animated", False) and not image.tell():
+    """Warn that only the first frame of an animation is read, unless the caller has chosen a later frame."""
+    if image.format in ANIMATED_FORMATS and getattr(image, "is_animated", False) and not image.tell():
         log.warning(f"only the first frame of {name} is read; save each as a file, or all as a TIFF")
 
 
 def warn_if_stretched(image: Image.Image, name: object) -> bool:
-    """As a fax of 204 × 98 dpi is."""
+    """Warn if the image's pixels are not square, as in a fax of 204 × 98 dpi. Return whether it warned."""
     try:
-        across, down = map(float, image.info.get("dpi") or image.info.get("resolution") or (1, 1))
-    except (TypeError, ValueError):  # a damaged tag does not spoil the pixels
+        x_dpi, y_dpi = map(float, image.info.get("dpi") or image.info.get("resolution") or (1, 1))
+    except (TypeError, ValueError):  # A damaged tag does not spoil the pixels.
         return False
-    if is_stretched := 0 < 1.2 * min(across, down) < max(across, down):
+    is_stretched = 0 < 1.2 * min(x_dpi, y_dpi) < max(x_dpi, y_dpi)
+    if is_stretched:
         log.warning(
-            f"{name} has pixels that are not square ({across:.0f} × {down:.0f} dpi), so it is read "
+            f"{name} has pixels that are not square ({x_dpi:.0f} × {y_dpi:.0f} dpi), so it is read "
             "distorted; resize it to one resolution"
         )
     return is_stretched
 
 
-def skip_or_refuse(unreadable: list[str], allowed: int) -> list[str]:
-    """The problems to raise if more than `allowed` images cannot be read. Fewer get a warning."""
-    if len(unreadable) > allowed:
-        advice = f"{len(unreadable)} images cannot be read: mend them, or allow that with `skip_unreadable`"
-        return [advice, *unreadable]
-    if unreadable:
-        log.warning("\n  ".join([f"skipping {len(unreadable)} images:", *unreadable]))
+def log_rotated_images(source: Path, rotated_count: int, orientation: Orientation) -> None:
+    """Tell the user how a dataset reads its images that have an EXIF rotation, if it has any."""
+    if rotated_count:
+        log.info(
+            f"images of {source} that have an EXIF rotation, and are read with "
+            f"`orientation: {orientation}`: {rotated_count}"
+        )
+
+
+def skip_or_refuse(image_errors: list[str], max_skipped: int) -> list[str]:
+    """Decide whether a dataset may leave out its unreadable images, given an error message for each.
+
+    If there are more than `max_skipped`, return the problems for the caller to raise. Otherwise warn of the
+    skipped images, and return an empty list.
+    """
+    if len(image_errors) > max_skipped:
+        advice = f"{len(image_errors)} images cannot be read: mend them, or allow that with `skip_unreadable`"
+        return [advice, *image_errors]
+    if image_errors:
+        log.warning("\n  ".join([f"skipping {len(image_errors)} images:", *image_errors]))
     return []
 
 
 def visible_files(folder: Path) -> list[Path]:
-    """The files of a folder in name order, less hidden ones such as macOS's `._img.jpg`."""
+    """Return the files directly in a folder, sorted, without hidden ones such as macOS's `._img.jpg`."""
     if not folder.is_dir():
         raise InputError(f"there is no folder {folder.absolute()}")
     return sorted(path for path in folder.iterdir() if not path.name.startswith(".") and not path.is_dir())
 
 
 def images_in(folder: Path, suffixes: Set[str] = IMAGE_SUFFIXES) -> list[Path]:
-    """The images directly in a folder, with a warning for any that are passed over."""
+    """Return the sorted files with `suffixes` directly in a folder, or raise an InputError for none.
+
+    A warning names the images that are passed over: those of other kinds, and subfolders that hold images.
+    """
     files = visible_files(folder)
-    skipped = [file.name for file in files if file.suffix.lower() in OTHER_IMAGES - set(suffixes)]
-    for inner in sorted(one for one in folder.iterdir() if one.is_dir() and not one.name.startswith(".")):
-        if any(one.suffix.lower() in suffixes for one in inner.glob("*")):
-            skipped.append(f"{inner.name}/")
-    if skipped:
-        log.warning(f"subfolders and other kinds of image in {folder} are not read: {', '.join(skipped[:9])}")
-    if images := [file for file in files if file.suffix.lower() in suffixes]:
-        return images
-    raise InputError(f"{folder.absolute()} holds no images ({', '.join(sorted(suffixes))})")
-
-
-def pixels_of(sample: Sample, process: object) -> np.ndarray:
-    if not isinstance(sample["image"], np.ndarray):
-        raise InputError(f"{type(process).__name__} needs pixels, not a tensor; put it before NormalizeImage")
-    return sample["image"]
+    unsupported_suffixes = UNSUPPORTED_SUFFIXES - set(suffixes)
+    skipped_names = [file.name for file in files if file.suffix.lower() in unsupported_suffixes]
+    subfolders = sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith("."))
+    for subfolder in subfolders:
+        if any(path.suffix.lower() in suffixes for path in subfolder.glob("*")):
+            skipped_names.append(f"{subfolder.name}/")
+    if skipped_names:
+        log.warning(
+            f"subfolders and other kinds of image in {folder} are not read: {', '.join(skipped_names[:9])}"
+        )
+    images = [file for file in files if file.suffix.lower() in suffixes]
+    if not images:
+        raise InputError(f"{folder.absolute()} holds no images ({', '.join(sorted(suffixes))})")
+    return images

@@ -1,4 +1,4 @@
-"""Any image file or document, one page at a time."""
+"""Reading an image file, a TIFF of several pages or a PDF, one page at a time."""
 
 import mmap
 from collections.abc import Callable
@@ -29,35 +29,41 @@ from data.files.images import (
 DOCUMENT_SUFFIXES = IMAGE_SUFFIXES | {".pdf"}
 MOST_PAGES = 5_000
 DEFAULT_DPI = 300
-DPI_RANGE = (10, 2400)
+LOWEST_DPI, HIGHEST_DPI = 10, 2400
 
 
 @dataclass(frozen=True)
 class Page:
-    """A page that is yet to be read. It holds no pixels and no open file."""
+    """A page of a file that is yet to be read. It holds no pixels and no open file."""
 
     path: Path
-    number: int | None  # from 1; None for a file that is one image
-    read: Callable[[], np.ndarray]  # gives 8-bit BGR, or raises an InputError
-    dpi: float | None = None  # at which a PDF's page is drawn
+    number: int | None  # Pages count from 1. A file that is one image has no number.
+    read: Callable[[], np.ndarray]  # This returns 8-bit BGR pixels, or raises an InputError.
+    dpi: float | None = None  # A PDF's page is drawn at this resolution.
 
     def __str__(self) -> str:
         return f"page {self.number} of {self.path}" if self.number else str(self.path)
 
     @property
     def stem(self) -> str:
+        """The name for the page's result files: the file's stem, with `_p2` added for its second page."""
         return f"{self.path.stem}_p{self.number}" if self.number else self.path.stem
 
 
 def pages_of(path: Path, orientation: Orientation = "upright", dpi: float = DEFAULT_DPI) -> list[Page]:
-    """Raises an InputError if the file as a whole cannot be read. A damaged page raises when it is read."""
+    """Return the pages of an image file or a PDF, without reading their pixels.
+
+    Raise an InputError if the file as a whole cannot be read. A damaged page raises only when it is read.
+    """
     if is_pdf(path):
-        numbers = range(1, within_limit(path, pdf.count_pages(path)) + 1)
+        page_count = pdf.count_pages(path)
+        require_few_enough_pages(path, page_count)
+        numbers = range(1, page_count + 1)
         return [Page(path, number, partial(pdf.render_page, path, number, dpi), dpi) for number in numbers]
     with reading(path), Image.open(path) as image:
         frames = frames_of(image, path)
     if len(frames) == 1:
-        return [Page(path, None, partial(read_whole, path, orientation))]
+        return [Page(path, None, partial(check_and_read_image, path, orientation))]
     return [
         Page(path, number, partial(read_tiff_page, path, number, frames, orientation))
         for number in range(1, len(frames) + 1)
@@ -65,43 +71,53 @@ def pages_of(path: Path, orientation: Orientation = "upright", dpi: float = DEFA
 
 
 def frames_of(image: Image.Image, name: object) -> list[int]:
-    """Those that are pages. This moves a TIFF about."""
+    """Return the indices of the frames of an open image that are pages. Only a TIFF can have several.
+
+    This changes a TIFF's current frame. It also warns, under `name`, of an animation and of pixels that are
+    not square.
+    """
     warn_if_animated(image, name)
-    frames, has_warned = [], False
-    found = page_frames(image, with_lost=True) if image.format == "TIFF" else [0]
-    for frame in islice(found, MOST_PAGES + 1):
+    all_frames = page_frames(image, include_missing=True) if image.format == "TIFF" else [0]
+    frames = []
+    has_warned = False
+    for frame in islice(all_frames, MOST_PAGES + 1):
         frames.append(frame)
-        has_warned = has_warned or warn_if_stretched(image, name)
-    within_limit(name, len(frames))
+        if not has_warned:
+            has_warned = warn_if_stretched(image, name)
+    require_few_enough_pages(name, len(frames))
     return frames
 
 
 def check_dpi(dpi: float) -> None:
-    if not (isinstance(dpi, int | float) and DPI_RANGE[0] <= dpi <= DPI_RANGE[1]):
-        raise InputError(f"the dpi must be a number from {DPI_RANGE[0]} to {DPI_RANGE[1]}, not {dpi!r}")
+    """Raise an InputError unless `dpi` is a resolution at which a PDF may be drawn."""
+    if not (isinstance(dpi, int | float) and LOWEST_DPI <= dpi <= HIGHEST_DPI):
+        raise InputError(f"the dpi must be a number from {LOWEST_DPI} to {HIGHEST_DPI}, not {dpi!r}")
 
 
 def is_pdf(path: Path) -> bool:
-    """By its first bytes too, since an upload often has no suffix."""
+    """Return whether a file starts as a PDF does or is named `.pdf`. An upload often has no suffix."""
     with reading(path), path.open("rb") as file:
         return file.read(5) == b"%PDF-" or path.suffix.lower() == ".pdf"
 
 
-def within_limit(name: object, pages: int) -> int:
-    if pages > MOST_PAGES:
+def require_few_enough_pages(name: object, page_count: int) -> None:
+    """Raise an InputError if the file called `name` has more pages than the limit."""
+    if page_count > MOST_PAGES:
         raise InputError(f"{name} passes the limit of {MOST_PAGES:,} pages; split it")
-    return pages
 
 
-def read_whole(path: Path, orientation: Orientation) -> np.ndarray:
+def check_and_read_image(path: Path, orientation: Orientation) -> np.ndarray:
+    """Return a file's one image as 8-bit BGR, after checking that it is neither too large nor truncated."""
     read_header(path)
     return read_image(path, orientation)
 
 
 def read_tiff_page(path: Path, number: int, frames: list[int], orientation: Orientation) -> np.ndarray:
+    """Return page `number` of a TIFF, counted from 1, as 8-bit BGR. `frames` has each page's frame index."""
     name = f"page {number} of {path}"
-    if_damaged = f"{name} (the last that can be found)" if number == len(frames) else name
-    with reading(path, if_damaged), path.open("rb") as file, Image.open(file) as image:
+    # If the file was cut short, there may have been more pages after the damaged one.
+    name_if_damaged = f"{name} (the last that can be found)" if number == len(frames) else name
+    with reading(path, name_if_damaged), path.open("rb") as file, Image.open(file) as image:
         image.seek(frames[number - 1])
         if is_too_large(*image.size):
             raise InputError(f"{name} {TOO_LARGE}")

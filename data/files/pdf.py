@@ -1,4 +1,4 @@
-"""A PDF's pages as pixels, through pypdfium2."""
+"""Drawing the pages of a PDF as pixels, with pypdfium2."""
 
 import logging
 import math
@@ -17,14 +17,18 @@ from data.files.images import LARGEST_PIXELS, LARGEST_SIDE, LIMITS, is_too_large
 log = logging.getLogger("labrig")
 
 POINTS_PER_INCH = 72
-ONE_AT_A_TIME = threading.Lock()  # PDFium is not thread-safe, even between different documents
+PDFIUM_LOCK = threading.Lock()  # PDFium is not thread-safe, even between different documents.
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Any]:
+def open_pdf(path: Path) -> Iterator[Any]:
+    """Open a PDF for a `with` block, during which no other thread may use PDFium.
+
+    Raise an InputError if the file needs a password or is damaged.
+    """
     with naming(path):
         pdfium = require("pypdfium2")
-    with ONE_AT_A_TIME:
+    with PDFIUM_LOCK:
         try:
             document = pdfium.PdfDocument(path)
         except pdfium.PdfiumError as error:
@@ -32,22 +36,23 @@ def opened(path: Path) -> Iterator[Any]:
                 raise InputError(f"{path} is locked; save a copy that opens without a password") from None
             raise InputError(f"{path} is damaged, is not a PDF, or has no pages") from None
         with closing(document):
-            document.init_forms()  # or what was typed into a form would not be drawn
+            document.init_forms()  # Without this, what was typed into a form would not be drawn.
             yield document
 
 
 def count_pages(path: Path) -> int:
-    with opened(path) as document:
+    """Return the number of pages in a PDF."""
+    with open_pdf(path) as document:
         return len(document)
 
 
 def render_page(path: Path, number: int, dpi: float) -> np.ndarray:
-    """8-bit BGR, cropped and turned as a viewer shows the page.
+    """Return page `number` of a PDF, counted from 1, as 8-bit BGR, cropped and turned as a viewer shows it.
 
     The file is opened for each page, since PDFium keeps all that it has read until a document is closed.
     """
     name = f"page {number} of {path}"
-    with opened(path) as document:
+    with open_pdf(path) as document:
         pdfium = require("pypdfium2")
         try:
             page = document[number - 1]
@@ -66,10 +71,15 @@ def render_page(path: Path, number: int, dpi: float) -> np.ndarray:
         return pixels
 
 
-def refuse_if_too_large(name: str, width: float, height: float, dpi: float) -> None:
-    across, down = width / POINTS_PER_INCH, height / POINTS_PER_INCH
-    if is_too_large(across * dpi, down * dpi):
-        most = min(math.sqrt(LARGEST_PIXELS / (across * down)), LARGEST_SIDE / max(across, down))
+def refuse_if_too_large(name: str, width_points: float, height_points: float, dpi: float) -> None:
+    """Raise an InputError, with the highest dpi that fits, if a page would have too many pixels at `dpi`."""
+    width_inches, height_inches = width_points / POINTS_PER_INCH, height_points / POINTS_PER_INCH
+    if is_too_large(width_inches * dpi, height_inches * dpi):
+        highest_dpi = min(
+            math.sqrt(LARGEST_PIXELS / (width_inches * height_inches)),
+            LARGEST_SIDE / max(width_inches, height_inches),
+        )
         raise InputError(
-            f"at {dpi:g} dpi, {name} passes the limit of {LIMITS}; lower the dpi to {int(most)} or less"
+            f"at {dpi:g} dpi, {name} passes the limit of {LIMITS}; "
+            f"lower the dpi to {int(highest_dpi)} or less"
         )

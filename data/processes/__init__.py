@@ -1,1 +1,1 @@
-"""Processes that suit any task."""
+"""Data processes that suit any task. A data process takes a sample and returns it changed."""

@@ -13,38 +13,46 @@ from torch import Tensor
 from concern.config.bounds import Fraction
 from concern.errors import InputError
 from concern.imaging.pixels import NORMALIZATIONS
-from data.processes.colour import GREY
+from data.processes.colour import GREY_WEIGHTS
 
-GREY_AXIS_CROSS = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / math.sqrt(3)  # the cross product with it
-OVERSHOOT = 64  # grey levels by which an earlier process may have left the range of pixels
+# Multiplying a colour by this matrix takes the cross product of the unit grey axis with that colour.
+GREY_AXIS_CROSS = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / math.sqrt(3)
+OVERSHOOT = 64  # An earlier data process may have left the range of pixels by this many grey levels.
 
 
 class ColourSpace:
-    """The constants of a style of normalisation, on a device and in the order of that style's channels."""
+    """The constants for changing colours under one style of normalisation.
+
+    They are tensors on `device`, with their channels in the order that the style gives a model.
+    """
 
     def __init__(self, style: str, device: torch.device) -> None:
-        def tensor(values: np.ndarray) -> Tensor:
+        def to_tensor(values: np.ndarray) -> Tensor:
             return torch.tensor(values.tolist(), dtype=torch.float32, device=device)
 
         channels, means, stds = NORMALIZATIONS[style]
-        self.means, self.stds = (tensor(np.broadcast_to(one[:, 0], (3, 1))) for one in (means, stds))
-        self.black, self.white = (((level - self.means) / self.stds)[..., None] for level in (0, 255))
-        self.identity, self.grey = tensor(np.eye(3)), tensor(GREY[None, channels])
-        self.cross = tensor(GREY_AXIS_CROSS[channels, channels])
+        self.means = to_tensor(np.broadcast_to(means[:, 0], (3, 1)))
+        self.stds = to_tensor(np.broadcast_to(stds[:, 0], (3, 1)))
+        self.black = ((0 - self.means) / self.stds)[..., None]
+        self.white = ((255 - self.means) / self.stds)[..., None]
+        self.identity = to_tensor(np.eye(3))
+        self.grey_weights = to_tensor(GREY_WEIGHTS[None, channels])
+        self.grey_axis_cross = to_tensor(GREY_AXIS_CROSS[channels, channels])
 
-    def holds(self, images: Tensor) -> bool:
+    def is_in_range(self, images: Tensor) -> bool:
+        """Return whether all values of normalised `images` lie between black and white, or nearly so."""
         slack = OVERSHOOT / self.stds[..., None]
         return not ((images < self.black - slack) | (images > self.white + slack)).any()
 
 
 @dataclass(kw_only=True)
 class BatchColorJitter:
-    """ColorJitter for `train.device_processes`: it changes each normalised `image` of a batch in its own way.
+    """ColorJitter for `train.device_processes`. It draws new changes for each normalised `image` of a batch.
 
     Args:
-        brightness: The factor is drawn from 1 ± this.
-        contrast: The same, about the image's mean.
-        saturation: The same, about each pixel's grey.
+        brightness: The brightness is multiplied by a factor from 1 − this to 1 + this.
+        contrast: The distance from the image's mean grey is multiplied by a factor from 1 ± this.
+        saturation: The distance of each pixel from its own grey is multiplied by a factor from 1 ± this.
         hue: The most that colours turn about the grey axis, as a fraction of a full turn.
     """
 
@@ -53,60 +61,71 @@ class BatchColorJitter:
     saturation: Fraction = 0.5
     hue: Annotated[float, Field(ge=0, le=0.5)] = 0.0
 
-    takes_batches = True
-
     def __post_init__(self) -> None:
-        self.spaces: dict[tuple[str, torch.device], ColourSpace] = {}
+        self.colour_spaces: dict[tuple[str, torch.device], ColourSpace] = {}
 
     def __call__(self, batch: Any) -> Any:
+        """Return a copy of the batch in which each `image` has its colours changed at random."""
         images = batch.get("image") if isinstance(batch, Mapping) else None
         if not (isinstance(images, Tensor) and images.is_floating_point() and images.shape[1:-2] == (3,)):
             raise InputError(
                 "BatchColorJitter needs a batch whose `image` is a stack from NormalizeImage; "
                 "it belongs under `train.device_processes`, and ColorJitter under a dataset's `processes`"
             )
-        space = self.space_of(batch)
-        matrix, shift = self.draw(images, space)
-        # The same map, between normalised values.
+        space = self.colour_space_of(batch)
+        matrix, shift = self.draw_colour_transforms(images, space)
+        # The transform is for pixels from 0 to 255. These lines make it work on normalised values.
         shift = (shift + (matrix * space.means.T).sum(2, keepdim=True) - space.means) / space.stds
         matrix = matrix * (space.stds.T / space.stds)
-        # A matrix product this thin would leave most of each of a GPU's tiles empty.
-        weights, planes = matrix[..., None].split(1, dim=2), images.split(1, dim=1)
-        changed = torch.addcmul(shift[..., None], weights[0], planes[0])
-        changed.addcmul_(weights[1], planes[1]).addcmul_(weights[2], planes[2])
-        return {**batch, "image": changed.clamp_(space.black, space.white).to(images.dtype)}
+        # The channels are added one by one, since so thin a matrix product would leave a GPU's tiles empty.
+        weights = matrix[..., None].split(1, dim=2)
+        planes = images.split(1, dim=1)
+        new_images = torch.addcmul(shift[..., None], weights[0], planes[0])
+        new_images.addcmul_(weights[1], planes[1]).addcmul_(weights[2], planes[2])
+        return {**batch, "image": new_images.clamp_(space.black, space.white).to(images.dtype)}
 
-    def draw(self, images: Tensor, space: ColourSpace) -> tuple[Tensor, Tensor]:
-        """For each image, the 3 × 3 matrix and the 3 × 1 shift that change its pixels."""
+    def draw_colour_transforms(self, images: Tensor, space: ColourSpace) -> tuple[Tensor, Tensor]:
+        """Return a random 3 × 3 matrix and 3 × 1 shift for each image.
 
-        def uniform(middle: float, spread: float) -> Tensor:
-            return space.grey.new_empty(len(images), 1, 1).uniform_(middle - spread, middle + spread)
+        A pixel with values from 0 to 255 is changed to matrix @ pixel + shift.
+        """
 
-        brightness = uniform(1, self.brightness)
-        matrix = torch.lerp(space.grey, space.identity, uniform(1, self.saturation))
+        def draw_uniform(middle: float, spread: float) -> Tensor:
+            return space.identity.new_empty(len(images), 1, 1).uniform_(middle - spread, middle + spread)
+
+        brightness = draw_uniform(1, self.brightness)
+        matrix = torch.lerp(space.grey_weights, space.identity, draw_uniform(1, self.saturation))
         shift = torch.zeros_like(brightness)
         if self.hue:
-            angle = uniform(0, 2 * math.pi * self.hue)
+            angle = draw_uniform(0, 2 * math.pi * self.hue)
+            # This is Rodrigues' formula for a rotation about the grey axis.
             matrix = matrix @ (
-                angle.cos() * space.identity + (1 - angle.cos()) / 3 + angle.sin() * space.cross
+                angle.cos() * space.identity + (1 - angle.cos()) / 3 + angle.sin() * space.grey_axis_cross
             )
         if self.contrast:
-            contrast = uniform(1, self.contrast)
-            mean = images.mean((2, 3))[..., None] * space.stds + space.means
-            matrix, shift = contrast * matrix, (1 - contrast) * (mean * space.grey.T).sum(1, keepdim=True)
+            contrast = draw_uniform(1, self.contrast)
+            mean_colour = images.mean((2, 3))[..., None] * space.stds + space.means
+            matrix = contrast * matrix
+            shift = (1 - contrast) * (mean_colour * space.grey_weights.T).sum(1, keepdim=True)
         return brightness * matrix, brightness * shift
 
-    def space_of(self, batch: Any) -> ColourSpace:
-        images, styles = batch["image"], set(batch.get("normalization", ["db"]))
+    def colour_space_of(self, batch: Any) -> ColourSpace:
+        """Return the constants for the batch's device and for the style in its `normalization` key.
+
+        NormalizeImage adds that key for every style but `db`. The first batch of a style is checked against
+        the style's range. Later ones are not, since the check makes the host wait for the device.
+        """
+        images = batch["image"]
+        styles = set(batch.get("normalization", ["db"]))
         if len(styles) > 1:
             raise InputError("BatchColorJitter needs all the images of a batch normalised in one style")
-        key = styles.pop(), images.device
-        if key not in self.spaces:  # only the first batch is looked at, since that waits for the device
-            space = ColourSpace(*key)
-            if not space.holds(images):
+        style = styles.pop()
+        if (style, images.device) not in self.colour_spaces:
+            space = ColourSpace(style, images.device)
+            if not space.is_in_range(images):
                 raise InputError(
-                    f"BatchColorJitter: `image` is not normalised in the style `{key[0]}`; "
+                    f"BatchColorJitter: `image` is not normalised in the style `{style}`; "
                     "use NormalizeImage, and keep the key `normalization` that it adds"
                 )
-            self.spaces[key] = space
-        return self.spaces[key]
+            self.colour_spaces[style, images.device] = space
+        return self.colour_spaces[style, images.device]

@@ -1,4 +1,4 @@
-"""Random changes of colour and sharpness. They cost least after the crop."""
+"""Random changes of colour and sharpness. They cost least when they come after the crop."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -9,19 +9,21 @@ from pydantic import Field
 
 from concern.config.bounds import Fraction
 from concern.roles import Sample
-from data.files.images import pixels_of
+from data.processes.base import SampleProcess, pixels_of
 
-GREY = np.array([0.114, 0.587, 0.299])  # the weights of B, G and R in brightness
+GREY_WEIGHTS = np.array([0.114, 0.587, 0.299])  # B, G and R contribute these shares of a pixel's brightness.
+
+BlurSigma = Annotated[float, Field(gt=0, le=100)]
 
 
 @dataclass(kw_only=True)
-class ColorJitter:
-    """Change an image's colours, in one pass over its pixels.
+class ColorJitter(SampleProcess):
+    """Change an image's colours at random, in one pass over its pixels.
 
     Args:
-        brightness: The factor is drawn from 1 ± this.
-        contrast: The same, about the image's mean.
-        saturation: The same, about each pixel's grey.
+        brightness: The brightness is multiplied by a factor from 1 − this to 1 + this.
+        contrast: The distance from the image's mean grey is multiplied by a factor from 1 ± this.
+        saturation: The distance of each pixel from its own grey is multiplied by a factor from 1 ± this.
         hue: The most that colours turn about the grey axis, as a fraction of a full turn.
     """
 
@@ -31,32 +33,35 @@ class ColorJitter:
     hue: Annotated[float, Field(ge=0, le=0.5)] = 0.0
 
     def __call__(self, sample: Sample) -> Sample:
+        """Return the sample with the brightness, contrast, saturation and hue of its `image` changed."""
         image = pixels_of(sample, self)
-        spread = np.array([self.brightness, self.contrast, self.saturation, self.hue])
-        brightness, contrast, saturation, turn = sample["rng"].uniform(-spread, spread) + np.array(
-            [1, 1, 1, 0]
-        )
-        rotation = cv2.Rodrigues(np.full(3, 2 * np.pi * turn / np.sqrt(3)))[0]
-        mix = (saturation * np.eye(3) + (1 - saturation) * GREY) @ rotation
-        lift = np.full(3, (1 - contrast) * GREY @ cv2.mean(image)[:3])
-        sample["image"] = cv2.transform(image, brightness * np.column_stack([contrast * mix, lift]))
+        spreads = np.array([self.brightness, self.contrast, self.saturation, self.hue])
+        neutral_values = np.array([1, 1, 1, 0])
+        brightness, contrast, saturation, hue = sample["rng"].uniform(-spreads, spreads) + neutral_values
+        # All four changes are linear, so they combine into one matrix and one shift for each pixel.
+        hue_rotation = cv2.Rodrigues(np.full(3, 2 * np.pi * hue / np.sqrt(3)))[0]
+        matrix = (saturation * np.eye(3) + (1 - saturation) * GREY_WEIGHTS) @ hue_rotation
+        shift = np.full(3, (1 - contrast) * GREY_WEIGHTS @ cv2.mean(image)[:3])
+        sample["image"] = cv2.transform(image, brightness * np.column_stack([contrast * matrix, shift]))
         return sample
 
 
 @dataclass(kw_only=True)
-class RandomBlur:
-    """Blur some images.
+class RandomBlur(SampleProcess):
+    """Blur some of the images, chosen at random.
 
     Args:
-        p: The chance of blurring.
+        p: The chance that an image is blurred.
         sigma: The range of the Gaussian's standard deviation, in pixels.
     """
 
     p: Fraction = 0.3
-    sigma: tuple[Annotated[float, Field(gt=0, le=100)], Annotated[float, Field(gt=0, le=100)]] = (0.3, 1.5)
+    sigma: tuple[BlurSigma, BlurSigma] = (0.3, 1.5)
 
     def __call__(self, sample: Sample) -> Sample:
-        image, rng = pixels_of(sample, self), sample["rng"]
+        """Return the sample, with its `image` blurred with the chance `p`."""
+        image = pixels_of(sample, self)
+        rng = sample["rng"]
         if rng.random() < self.p:
             sample["image"] = cv2.GaussianBlur(image, (0, 0), rng.uniform(min(self.sigma), max(self.sigma)))
         return sample

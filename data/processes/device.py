@@ -1,5 +1,6 @@
-"""Processes that take a whole training batch, once it is on the device."""
+"""Running `train.device_processes`, which each take a whole training batch once it is on the device."""
 
+import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,32 +9,39 @@ import torch
 from concern.config.slots import Objection
 from concern.errors import InputError
 from concern.roles import DeviceProcess
+from data.processes.base import SampleProcess
 
-MOVE_IT = "list it under the dataset's `processes`"
+MOVE_TO_DATASET = "list it under the dataset's `processes`"
 
 
 class DeviceProcesses:
+    """The list `train.device_processes` as one callable. Those that are modules are moved to `device`."""
+
     def __init__(self, processes: Sequence[DeviceProcess], device: torch.device) -> None:
-        self.processes = [one.to(device) if isinstance(one, torch.nn.Module) else one for one in processes]
+        self.processes = [
+            process.to(device) if isinstance(process, torch.nn.Module) else process for process in processes
+        ]
 
     def __len__(self) -> int:
         return len(self.processes)
 
     def __call__(self, batch: Any) -> Any:
+        """Return the batch after it has passed through each device process in turn, without gradients."""
         with torch.no_grad():
             for process in self.processes:
-                batch = apply(process, batch)
+                batch = run_device_process(process, batch)
         return batch
 
 
-def apply(process: DeviceProcess, batch: Any) -> Any:
+def run_device_process(process: DeviceProcess, batch: Any) -> Any:
+    """Return `process(batch)`. If it fails or returns None, the error names the device process."""
     name = getattr(process, "__name__", type(process).__name__)
     try:
         result = process(batch)
     except Exception as error:
         if isinstance(error, KeyError) and error.args == ("rng",):
             raise InputError(
-                f"the device process {name} asks for `rng`, which only a sample has; {MOVE_IT}, "
+                f"the device process {name} asks for `rng`, which only a sample has; {MOVE_TO_DATASET}, "
                 "or draw from torch's global generator"
             ) from None
         error.add_note(f"while the device process {name} was given a whole batch")
@@ -44,9 +52,12 @@ def apply(process: DeviceProcess, batch: Any) -> Any:
 
 
 def sample_processes_among(calls: Sequence[Any]) -> Iterator[Objection]:
-    """A user's subclasses of the processes of a sample. The check knows the built-ins by their role."""
+    """Yield an objection for each call under `train.device_processes` whose class takes single samples.
+
+    This finds a user's subclass of a built-in data process. The check itself refuses the built-ins.
+    """
     for call in calls:
-        bases = getattr(getattr(call, "component", None), "__mro__", ())
-        own = [base for base in bases if base.__module__.startswith(("data.processes.", "data.detection."))]
-        if own and not getattr(own[0], "takes_batches", False):
-            yield Objection(call, f"{call.name} takes one sample, as {own[0].__name__} does", MOVE_IT)
+        component = getattr(call, "component", None)
+        if inspect.isclass(component) and issubclass(component, SampleProcess):
+            parent = next(base for base in component.__bases__ if issubclass(base, SampleProcess))
+            yield Objection(call, f"{call.name} takes one sample, as {parent.__name__} does", MOVE_TO_DATASET)

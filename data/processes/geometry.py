@@ -1,4 +1,4 @@
-"""Moving an image that has no labels to move with it."""
+"""Resizing and moving an image that has no polygons to move with it, as in classification."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -11,11 +11,15 @@ from concern.config.bounds import Fraction, Side
 from concern.errors import InputError
 from concern.imaging.geometry import scaling, translation
 from concern.roles import Sample
-from data.files.images import pixels_of
+from data.processes.base import pixels_of
 from data.processes.warp import Geometric, Warp
 
 
-def unlabelled_image(sample: Sample, process: object) -> Warp:
+def image_without_polygons(sample: Sample, process: object) -> Warp:
+    """Return the sample's `image` as a Warp, for a `process` that moves only pixels.
+
+    Raise an InputError if the sample has polygons, since they would no longer lie on their text.
+    """
     if sample.keys() & {"lines", "polys", "polygons"}:
         raise InputError(
             f"{type(process).__name__} would leave the polygons behind; use AugmentDetectionData"
@@ -28,30 +32,32 @@ class ResizeToFill(Geometric):
     """Scale an image until it covers `size`, and keep the middle.
 
     Args:
-        size: Width and height.
+        size: The width and height of the result.
     """
 
     size: tuple[Side, Side]
 
     def compose(self, sample: Sample) -> Sample:
-        pixels = unlabelled_image(sample, self).draw()
+        """Return the sample with its `image` cropped to the proportions of `size`, and resized to it."""
+        pixels = image_without_polygons(sample, self).draw()
         height, width = pixels.shape[:2]
         scale = max(self.size[0] / width, self.size[1] / height)
-        columns, rows = (max(round(side / scale), 1) for side in self.size)
-        top, left = (height - rows) // 2, (width - columns) // 2
-        method = cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR  # a warp would alias a large photograph
-        middle = pixels[top : top + rows, left : left + columns]
-        sample["image"] = cv2.resize(middle, tuple(self.size), interpolation=method)
+        crop_width, crop_height = (max(round(side / scale), 1) for side in self.size)
+        top, left = (height - crop_height) // 2, (width - crop_width) // 2
+        middle = pixels[top : top + crop_height, left : left + crop_width]
+        # This resizes at once and leaves no Warp, since a warp would alias a large photograph.
+        interpolation = cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR
+        sample["image"] = cv2.resize(middle, tuple(self.size), interpolation=interpolation)
         return sample
 
 
 @dataclass
 class JitterGeometry(Geometric):
-    """Turn, scale, shift and mirror an image at random, within its own frame.
+    """Turn, scale, shift and mirror an image at random. It keeps its width and height.
 
     Args:
-        rotate: The most degrees, either way.
-        scale: The largest change of size, as a share of it.
+        rotate: The largest turn, in degrees either way.
+        scale: The largest change of size, as a share of the size.
         shift: The longest move, as a share of each side.
         mirror: The chance of a flip from left to right.
     """
@@ -62,13 +68,15 @@ class JitterGeometry(Geometric):
     mirror: Fraction = 0
 
     def compose(self, sample: Sample) -> Sample:
-        image = unlabelled_image(sample, self)
-        turn, grow, right, down, coin = sample["rng"].uniform(-1, 1, 5)
-        rotation = np.vstack(
-            [cv2.getRotationMatrix2D((0, 0), turn * self.rotate, 1 + grow * self.scale), (0, 0, 1)]
+        """Return the sample with its `image` as a Warp that has a random move about its centre added."""
+        image = image_without_polygons(sample, self)
+        angle_draw, scale_draw, x_draw, y_draw, mirror_draw = sample["rng"].uniform(-1, 1, 5)
+        angle, scale = angle_draw * self.rotate, 1 + scale_draw * self.scale
+        rotation = np.vstack([cv2.getRotationMatrix2D((0, 0), angle, scale), (0, 0, 1)])
+        flip = scaling(-1 if abs(mirror_draw) < self.mirror else 1, 1)
+        to_origin = translation(-image.width / 2, -image.height / 2)
+        to_new_centre = translation(
+            image.width * (0.5 + x_draw * self.shift), image.height * (0.5 + y_draw * self.shift)
         )
-        flip = scaling(-1 if abs(coin) < self.mirror else 1, 1)
-        back = translation(image.width * (0.5 + right * self.shift), image.height * (0.5 + down * self.shift))
-        matrix = back @ rotation @ flip @ translation(-image.width / 2, -image.height / 2)
-        sample["image"] = image.then(matrix, image.width, image.height)
+        sample["image"] = image.then(to_new_centre @ rotation @ flip @ to_origin, image.width, image.height)
         return sample

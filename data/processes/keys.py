@@ -1,4 +1,4 @@
-"""Choosing what a sample keeps."""
+"""Dropping keys from a sample."""
 
 from collections.abc import Sequence
 
@@ -22,6 +22,10 @@ class FilterKeys(Uint8Process):
         self.superfluous = superfluous
 
     def apply_uint8(self, sample: Sample) -> Sample:
+        """Return a new sample with only the `required` keys, or without the `superfluous` ones.
+
+        Raise an InputError if either list names a key that the sample lacks, which is likely a misspelling.
+        """
         for key in (*self.required, *self.superfluous):
             if key not in sample:
                 raise InputError(f"FilterKeys: the sample has no `{key}`; {suggest(key, sample)}")

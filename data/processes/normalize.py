@@ -1,11 +1,11 @@
-"""From pixels to the model's input."""
+"""Turning a sample's pixels into the model's input."""
 
 from dataclasses import dataclass
 
 from concern.imaging.pixels import Style
 from concern.imaging.uint8_array import Uint8Array
 from concern.roles import Sample
-from data.files.images import pixels_of
+from data.processes.base import pixels_of
 from data.processes.uint8 import Uint8Process
 
 
@@ -20,7 +20,8 @@ class NormalizeImage(Uint8Process):
     style: Style = "db"
 
     def apply_uint8(self, sample: Sample) -> Sample:
+        """Mark the sample's `image` to be normalised in `style`. The arithmetic is done when it is needed."""
         sample["image"] = Uint8Array(pixels_of(sample, self), self.style)
         if self.style != "db":
-            sample["normalization"] = self.style  # for the visualizer to undo
+            sample["normalization"] = self.style  # A visualizer needs this to undo the normalisation.
         return sample

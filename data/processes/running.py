@@ -1,4 +1,4 @@
-"""Passing a sample through a list of processes."""
+"""Passing a sample through a list of data processes."""
 
 from collections.abc import Sequence
 
@@ -12,29 +12,36 @@ from data.processes.warp import Geometric, apply_warp
 
 
 def run_processes(processes: Sequence[Process], sample: Sample, rng: np.random.Generator) -> Sample:
-    """The result may hold Uint8Array values."""
+    """Return the sample after it has passed through each data process in turn.
+
+    Each data process finds `rng` in the sample, under that key, which is removed at the end. The result may
+    still hold Uint8Arrays. An error names the sample's `filename`.
+    """
     with naming(sample.get("filename")):
         for process in processes:
             sample["rng"] = rng
-            sample = apply(process, sample)
+            sample = run_process(process, sample)
         sample.pop("rng", None)
         return apply_warp(sample)
 
 
-def apply(process: Process, sample: Sample) -> Sample:
-    """Run one process, first resolving any Warp or Uint8Array that it cannot take."""
-    name = type(process).__name__
-    if missing := [key for key in getattr(process, "needs", ()) if key not in sample]:
-        raise InputError(
-            f"{name} needs `{missing[0]}`, but the sample has only {', '.join(sample)}; "
-            "check the order of `processes`"
-        )
-    # A subclass that overrides __call__ is treated as any other process, so that its override runs.
+def run_process(process: Process, sample: Sample) -> Sample:
+    """Run one data process on a sample, and return the result.
+
+    Built-in data processes put work off: they may leave the image as a Warp, or arrays as Uint8Arrays. Such
+    work is done here first, unless `process` is of a kind that can take the unfinished value.
+    """
+    if isinstance(process, Uint8Process):
+        process.require_keys(sample)
+    # A subclass that overrides `__call__` is treated as any other data process, so that its override runs.
     if isinstance(process, Geometric) and type(process).__call__ is Geometric.__call__:
         return process.compose(with_floats(sample))
     if isinstance(process, Uint8Process) and type(process).__call__ is Uint8Process.__call__:
         return process.apply_uint8(apply_warp(sample))
     result = process(with_floats(apply_warp(sample)))
     if not isinstance(result, dict):
-        raise InputError(f"the process {name} returned {type(result).__name__}; it must return the sample")
+        raise InputError(
+            f"the process {type(process).__name__} returned {type(result).__name__}; "
+            "it must return the sample"
+        )
     return result

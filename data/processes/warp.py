@@ -11,53 +11,64 @@ from concern.config.bounds import LARGEST_SIDE
 from concern.errors import InputError
 from concern.imaging.geometry import scaling, translation
 from concern.roles import Sample
+from data.processes.base import SampleProcess
 
 
 @dataclass(frozen=True)
 class Warp:
-    """An image still to be drawn: `pixels`, mapped by `matrix` onto a canvas of `width` × `height`."""
+    """An image that is yet to be resampled: `pixels`, mapped by `matrix` onto a canvas `width` × `height`."""
 
     pixels: np.ndarray
     matrix: np.ndarray
     width: int
     height: int
-    blur: float = 0.0  # the sigma of a Gaussian blur, in pixels of the canvas
+    blur: float = 0.0  # The canvas is then blurred by a Gaussian with this sigma, in pixels.
 
     @classmethod
     def of(cls, image: "np.ndarray | Warp") -> "Warp":
-        return image if isinstance(image, Warp) else cls(image, np.eye(3), image.shape[1], image.shape[0])
+        """Return an array as a Warp that leaves it unchanged. A Warp is returned as it is."""
+        if isinstance(image, Warp):
+            return image
+        return cls(image, np.eye(3), image.shape[1], image.shape[0])
 
     def then(self, matrix: np.ndarray, width: int, height: int, blur: float = 0.0) -> "Warp":
+        """Return a Warp that does what this one does, then maps by `matrix` onto a new canvas, and blurs."""
+        # The earlier blur is scaled along with the image. Two Gaussian blurs add up as their variances do.
         scale = math.sqrt(abs(matrix[0, 0] * matrix[1, 1] - matrix[0, 1] * matrix[1, 0]))
         return Warp(self.pixels, matrix @ self.matrix, width, height, math.hypot(self.blur * scale, blur))
 
     def draw(self) -> np.ndarray:
-        return cv2.GaussianBlur(self.resample(), (0, 0), self.blur) if self.blur > 0.01 else self.resample()
+        """Return the finished image as a new array: resampled onto the canvas, and blurred."""
+        canvas = self.resample()
+        return cv2.GaussianBlur(canvas, (0, 0), self.blur) if self.blur > 0.01 else canvas
 
     def resample(self) -> np.ndarray:
+        """Return the pixels mapped onto the canvas, without the blur. What they do not cover is black."""
         size = (self.width, self.height)
         if max(size) > LARGEST_SIDE:
             raise InputError(f"an image was resized to {size}; no side may pass {LARGEST_SIDE} pixels")
-        stretch = scaling(self.width / self.pixels.shape[1], self.height / self.pixels.shape[0])
-        if np.abs(self.matrix - stretch).max() < 1e-9:
+        plain_resize = scaling(self.width / self.pixels.shape[1], self.height / self.pixels.shape[0])
+        if np.abs(self.matrix - plain_resize).max() < 1e-9:
             return cv2.resize(self.pixels, size)
-        # The matrix maps pixel corners, as labels do; OpenCV maps pixel centres.
-        centred = translation(-0.5, -0.5) @ self.matrix @ translation(0.5, 0.5)
-        return cv2.warpAffine(self.pixels, centred[:2], size)
+        # The matrix maps pixel corners, as labels do, while OpenCV maps pixel centres.
+        centre_matrix = translation(-0.5, -0.5) @ self.matrix @ translation(0.5, 0.5)
+        return cv2.warpAffine(self.pixels, centre_matrix[:2], size)
 
 
 def apply_warp(sample: Sample) -> Sample:
-    """If the sample's image is still a Warp, replace it with the resampled pixels."""
+    """If the sample's `image` is still a Warp, replace it with the resampled pixels. Return the sample."""
     if isinstance(sample.get("image"), Warp):
         sample["image"] = sample["image"].draw()
     return sample
 
 
-class Geometric(ABC):
-    """A process that may leave its image as a Warp, so that several in a row resample it once."""
+class Geometric(SampleProcess, ABC):
+    """A data process that may leave its image as a Warp, so that several in a row resample it only once."""
 
     @abstractmethod
-    def compose(self, sample: Sample) -> Sample: ...
+    def compose(self, sample: Sample) -> Sample:
+        """Return the changed sample. In both the argument and the result, `image` may be a Warp."""
 
     def __call__(self, sample: Sample) -> Sample:
+        """Return the changed sample, with its `image` resampled to real pixels."""
         return apply_warp(self.compose(sample))

@@ -1,9 +1,9 @@
-"""Lines that are cut from the images of a detection dataset."""
+"""The recognition dataset for lines that are cut from the images of a detection dataset."""
 
 import logging
 from collections.abc import Iterator, Sequence
 from itertools import compress
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -12,15 +12,26 @@ from pydantic import Field
 from concern.errors import InputError
 from concern.imaging.crops import straightened
 from concern.imaging.geometry import clockwise
-from concern.imaging.lines import clean_text, grey_of, prepared_width, resized
+from concern.imaging.lines import clean_text, prepared_width, resize_line, to_grey
 from concern.roles import Dataset, Process, Sample
-from data.combined import innermost
+from data.combined import locate_innermost
+from data.dataset import ProcessedDataset
 from data.processes.running import run_processes
 from data.recognition.dataset import NO_TEXT, Height, LineDataset
 
 log = logging.getLogger("labrig")
 
-TALLEST = 1.5  # times `height`: a crop that will be resampled again keeps more pixels
+# A crop with jitter will be resampled again, so it keeps up to this many times a batch's height in pixels.
+JITTER_HEIGHT_FACTOR = 1.5
+# A box whose direction has a lower cosine than this with the page's is taken to start at the wrong corner.
+OPPOSITE_COSINE = -0.7
+
+
+class StoredCrop(NamedTuple):
+    """A line as CroppedLines keeps it in memory."""
+
+    pixels: np.ndarray  # They are grey.
+    margins: np.ndarray  # So many columns and rows on each side lie outside the label, to allow for jitter.
 
 
 class CroppedLines(LineDataset):
@@ -29,9 +40,9 @@ class CroppedLines(LineDataset):
     Args:
         dataset: Any detection dataset with text, or a split or a join of some. Its `processes` are not run.
         jitter: The most that each side of a box moves outwards, as a fraction of its height. It moves inwards
-            by half of that. This prepares a recogniser for a detector's boxes.
-        height: Of a line in a batch.
-        processes: What each sample passes through, in order.
+            by at most half of that. This prepares a recogniser for a detector's boxes.
+        height: The height of a line in a batch.
+        processes: The data processes that each sample passes through, in order.
     """
 
     def __init__(
@@ -41,63 +52,91 @@ class CroppedLines(LineDataset):
         height: Height = 32,
         processes: Sequence[Process] = (),
     ) -> None:
-        self.jitter = jitter
-        self.crops: list[np.ndarray] = []
-        self.margins: list[np.ndarray] = []  # in pixels, across and down
-        texts, names, widths, without_text = [], [], [], 0
-        for page in pages_of(dataset):
-            outlines = in_text_order(page["lines"])
+        """Load every page of `dataset`, and cut out each region that has a text other than ###."""
+        self.crops: list[StoredCrop] = []
+        texts, names, widths = [], [], []
+        textless_count = 0
+        for page in load_pages(dataset):
+            outlines = outlines_from_top_left(page["lines"])
             for number, (line, outline) in enumerate(zip(page["lines"], outlines, strict=True), 1):
-                if (text := clean_text(line["text"])) in NO_TEXT:
-                    without_text += not text
+                text = clean_text(line["text"])
+                if not text:
+                    textless_count += 1
+                if text in NO_TEXT:
                     continue
+                crop, width = cut_line(page["image"], outline, height, jitter)
+                self.crops.append(crop)
                 texts.append(text)
                 names.append(f"{page['filename']} (region {number})")
-                widths.append(self.cut(page["image"], outline, height))
+                widths.append(width)
         if not texts:
             raise InputError("no region of the dataset has a text; recognition needs transcribed labels")
-        if without_text:
-            log.warning(f"{without_text} regions have no text, and are left out of the lines")
+        if textless_count:
+            log.warning(f"{textless_count} regions have no text, and are left out of the lines")
         super().__init__(texts, names, widths, height, processes)
 
-    def cut(self, image: np.ndarray, outline: np.ndarray, height: int) -> int:
-        """Keeps the region's crop, and gives its width in a batch."""
-        crop = grey_of(straightened(image, outline))
-        width, margins = prepared_width(crop.shape[0], crop.shape[1], height), np.zeros(2)
-        if self.jitter and len(outline) == 4:
-            scale = min(TALLEST * height / len(crop), 1)
-            shares = self.jitter * len(crop) / np.array(crop.shape[::-1])
-            crop = grey_of(straightened(image, grown(outline, shares)))
-            crop = resized(crop, *(max(round(side * scale), 1) for side in crop.shape[::-1]))
-            margins = shares / (1 + 2 * shares) * crop.shape[::-1]
-        elif len(crop) > height:
-            crop = resized(crop, width, height)
-        self.crops.append(crop)
-        self.margins.append(margins)
-        return width
-
     def load(self, index: int, rng: np.random.Generator | None = None) -> Sample:
-        crop, margins = self.crops[index], self.margins[index]
-        cuts = np.tile(margins, 2) * (1 if rng is None else rng.triangular(0, 1, 1.5, 4))
-        left, top, right, bottom = cuts.round().astype(int)
-        inner = crop[top : len(crop) - bottom, left : crop.shape[1] - right]
-        return self.sample(index, cv2.cvtColor(inner if inner.size else crop, cv2.COLOR_GRAY2BGR))
+        """Return a line before any data process: cut at its label, or with `rng` at edges moved at random."""
+        pixels, margins = self.crops[index]
+        margin_shares = 1 if rng is None else rng.triangular(0, 1, 1.5, 4)
+        left, top, right, bottom = (np.tile(margins, 2) * margin_shares).round().astype(int)
+        line = pixels[top : len(pixels) - bottom, left : pixels.shape[1] - right]
+        return self.make_sample(index, cv2.cvtColor(line if line.size else pixels, cv2.COLOR_GRAY2BGR))
 
     def draw_sample(self, index: int, rng: np.random.Generator) -> Sample:
+        """Return a line with its edges jittered by `rng`, once it has passed through the data processes."""
         return run_processes(self.processes, self.load(index, rng), rng)
 
 
-def pages_of(dataset: Any) -> Iterator[Sample]:
+def cut_line(image: np.ndarray, outline: np.ndarray, height: int, jitter: float) -> tuple[StoredCrop, int]:
+    """Return a region as a level, grey crop, and the width that it has when it is scaled to `height`.
+
+    To save memory, the crop is scaled down to about `height`. With `jitter`, a four-cornered region is cut
+    with margins of that share of its height on every side.
+    """
+    pixels = to_grey(straightened(image, outline))
+    crop_height, crop_width = pixels.shape
+    width = prepared_width(crop_height, crop_width, height)
+    if not (jitter and len(outline) == 4):
+        if crop_height > height:
+            pixels = resize_line(pixels, width, height)
+        return StoredCrop(pixels, np.zeros(2)), width
+    scale = min(JITTER_HEIGHT_FACTOR * height / crop_height, 1)
+    shares = jitter * crop_height / np.array([crop_width, crop_height])
+    pixels = to_grey(straightened(image, grow_box(outline, shares)))
+    pixels = resize_line(pixels, *(max(round(side * scale), 1) for side in pixels.shape[::-1]))
+    return StoredCrop(pixels, shares / (1 + 2 * shares) * pixels.shape[::-1]), width
+
+
+def load_pages(dataset: Any) -> Iterator[Sample]:
+    """Yield each sample of a detection dataset, with `image`, `lines` and a `filename`.
+
+    A built-in dataset gives it before any data process. A user's dataset gives it by index or, if that sample
+    has lost its `lines`, through a method `load(index)`. Any other dataset gets an InputError.
+    """
     for index in range(len(dataset)):
-        inner, place = innermost(dataset, index)
-        page = inner.load(place) if hasattr(inner, "load") else inner[place]
-        if not (isinstance(page, dict) and page.keys() >= {"image", "lines"}):
-            raise InputError(f"CroppedLines needs a detection dataset, which {type(inner).__name__} is not")
+        source, source_index = locate_innermost(dataset, index)
+        if isinstance(source, ProcessedDataset):
+            page = source.load(source_index)
+        else:
+            page = source[source_index]
+            if not is_labelled_page(page) and hasattr(source, "load"):
+                page = source.load(source_index)
+        if not is_labelled_page(page):
+            raise InputError(f"CroppedLines needs a detection dataset, which {type(source).__name__} is not")
         yield {"filename": f"image {index}"} | page
 
 
-def grown(corners: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """By these shares of the box's own width and height, on each side."""
+def is_labelled_page(sample: Any) -> bool:
+    """Return whether a sample has an `image` and its `lines`, as a detection dataset first gives them."""
+    return isinstance(sample, dict) and sample.keys() >= {"image", "lines"}
+
+
+def grow_box(corners: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Return a box's four corners, with each side moved outwards by `shares` of its width and height.
+
+    The corners run clockwise from the top left.
+    """
     top, bottom = corners[1] - corners[0], corners[2] - corners[3]
     left, right = corners[3] - corners[0], corners[2] - corners[1]
     return (
@@ -107,35 +146,48 @@ def grown(corners: np.ndarray, shares: np.ndarray) -> np.ndarray:
     )
 
 
-def in_text_order(regions: list[dict[str, Any]]) -> list[np.ndarray]:
-    """Boxes as clockwise from their text's top left. People and tools start at any corner, and go either way.
+def outlines_from_top_left(regions: list[dict[str, Any]]) -> list[np.ndarray]:
+    """Return the outline of each region of a page, with a box's corners clockwise from its text's top left.
 
-    A long box that is given clockwise along its length says which way its text runs. Others follow the most.
+    People and tools start a box at any corner, and go either way round. A long box that is given clockwise
+    and starts along its length shows which way its text runs. Such boxes together give the page's direction.
+    Every other box, and any that runs against that direction, is reordered to follow it. Outlines that are
+    not boxes stay as they are.
     """
     outlines = [np.asarray(region["poly"], np.float32).reshape(-1, 2) for region in regions]
-    # The box of a narrow character or two is long too, but across its text.
-    are_lengthwise = [
-        len(region["text"]) > 2 and runs_lengthwise(outline)
+    # The box of a narrow character or two is long too, but across its text, so it shows nothing.
+    shows_direction = [
+        len(region["text"]) > 2 and starts_along_length(outline)
         for region, outline in zip(regions, outlines, strict=True)
     ]
-    votes = [outline[1] - outline[0] for outline in compress(outlines, are_lengthwise)]
-    way = np.sum(votes, axis=0) if votes else np.array([1, 0])
-    ordered = []
-    for outline, is_lengthwise in zip(outlines, are_lengthwise, strict=True):
-        if len(outline) == 4 and not (is_lengthwise and cosine(outline[1] - outline[0], way) > -0.7):
-            ring = outline if cv2.isContourConvex(outline) else clockwise(outline[None])[0]
-            ring = ring if cv2.contourArea(ring, oriented=True) > 0 else ring[::-1]
-            first = np.argmax([cosine(side, way) for side in np.roll(ring, -1, axis=0) - ring])
-            outline = np.roll(ring, -first, axis=0)
-        ordered.append(outline)
-    return ordered
+    directions = [outline[1] - outline[0] for outline in compress(outlines, shows_direction)]
+    page_direction = np.sum(directions, axis=0) if directions else np.array([1, 0])
+    ordered_outlines = []
+    for outline, has_direction in zip(outlines, shows_direction, strict=True):
+        is_in_order = has_direction and cosine(outline[1] - outline[0], page_direction) > OPPOSITE_COSINE
+        if len(outline) == 4 and not is_in_order:
+            outline = reorder_corners(outline, page_direction)
+        ordered_outlines.append(outline)
+    return ordered_outlines
 
 
-def runs_lengthwise(outline: np.ndarray) -> bool:
+def reorder_corners(box: np.ndarray, direction: np.ndarray) -> np.ndarray:
+    """Return a box's four corners clockwise, starting with the side that is closest to `direction`."""
+    corners = box if cv2.isContourConvex(box) else clockwise(box[None])[0]
+    if cv2.contourArea(corners, oriented=True) <= 0:
+        corners = corners[::-1]
+    sides = np.roll(corners, -1, axis=0) - corners
+    first_index = np.argmax([cosine(side, direction) for side in sides])
+    return np.roll(corners, -first_index, axis=0)
+
+
+def starts_along_length(outline: np.ndarray) -> bool:
+    """Return whether an outline is a convex, clockwise box whose first side is over twice its second."""
     if len(outline) != 4 or cv2.contourArea(outline, oriented=True) <= 0 or not cv2.isContourConvex(outline):
         return False
     return bool(np.linalg.norm(outline[1] - outline[0]) > 2 * np.linalg.norm(outline[2] - outline[1]))
 
 
-def cosine(one: np.ndarray, other: np.ndarray) -> float:
-    return float(one @ other / max(np.linalg.norm(one) * np.linalg.norm(other), 1e-9))
+def cosine(first: np.ndarray, second: np.ndarray) -> float:
+    """Return the cosine of the angle between two vectors, or 0 if either has no length."""
+    return float(first @ second / max(np.linalg.norm(first) * np.linalg.norm(second), 1e-9))

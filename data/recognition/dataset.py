@@ -1,6 +1,7 @@
-"""What all datasets of lines share."""
+"""What all the datasets of text lines share: the form of their samples and batches."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,31 +14,38 @@ from pydantic import Field
 from concern.errors import InputError
 from concern.imaging.lines import FRAME_WIDTH, frames_needed, prepare_line
 from concern.roles import Process, Sample
+from data.combined import JoinableCollator
 from data.dataset import ProcessedDataset
 from data.packed import PackedStrings
 
 log = logging.getLogger("labrig")
 
 Height = Annotated[int, Field(ge=16, le=256, multiple_of=8)]
-NO_TEXT = ("", "###")
-WIDTH_STEP = 16  # of a batch; torch prepares its kernels anew for each shape
+NO_TEXT = ("", "###")  # A line with one of these texts is left out of a dataset.
+# A batch's width is a multiple of this, since torch prepares its kernels anew for each shape that it meets.
+WIDTH_STEP = 16
 
 
 @dataclass
-class CollateLines:
-    """Pads the lines to one width. A batch also counts the whole dataset's characters, for the alphabet."""
+class CollateLines(JoinableCollator):
+    """The collate function for lines of text, which scales them to `height` and pads them to one width.
+
+    `characters` counts each character in the whole dataset. Every batch carries it, so that the model can
+    take its alphabet from the first batch.
+    """
 
     height: int
     characters: Mapping[str, int]
 
     def __call__(self, samples: list[Sample]) -> dict[str, Any]:
-        if not all(
-            isinstance(one["image"], np.ndarray) and one["image"].dtype == np.uint8 for one in samples
-        ):
-            raise InputError("a line's processes must leave 8-bit pixels; remove NormalizeImage")
+        """Return a batch of prepared lines as `image`, with each line's `width` before padding and `text`."""
+        for sample in samples:
+            if not (isinstance(sample["image"], np.ndarray) and sample["image"].dtype == np.uint8):
+                raise InputError("a line's processes must leave 8-bit pixels; remove NormalizeImage")
         lines = [prepare_line(sample["image"], self.height) for sample in samples]
         widths = [line.shape[1] for line in lines]
-        images = np.zeros((len(lines), 1, self.height, max(widths) + -max(widths) % WIDTH_STEP), np.float32)
+        batch_width = math.ceil(max(widths) / WIDTH_STEP) * WIDTH_STEP
+        images = np.zeros((len(lines), 1, self.height, batch_width), np.float32)
         for image, line in zip(images, lines, strict=True):
             image[0, :, : line.shape[1]] = line
         return {
@@ -48,39 +56,62 @@ class CollateLines:
             "characters": self.characters,
         }
 
-    def joined(self, parts: Sequence[Any]) -> "CollateLines":
-        """For a `JoinedDataset` whose datasets have these collate functions."""
-        if not all(isinstance(one, CollateLines) for one in parts):
+    def join(self, collators: Sequence[Any]) -> "CollateLines":
+        """Return the collate function for a JoinedDataset, which counts the characters of all its datasets.
+
+        Raise an InputError unless `collators`, one from each dataset, are all for lines of one height.
+        """
+        if not all(isinstance(collator, CollateLines) for collator in collators):
             raise InputError("lines can be joined only to lines; put a detection dataset in CroppedLines")
-        if len(heights := {one.height for one in parts}) > 1:
+        heights = {collator.height for collator in collators}
+        if len(heights) > 1:
             raise InputError(f"the joined datasets have the heights {sorted(heights)}; give all the same")
-        characters = sum((Counter(one.characters) for one in parts), Counter[str]())
+        characters: Counter[str] = Counter()
+        for collator in collators:
+            characters.update(collator.characters)
         return CollateLines(self.height, dict(characters))
 
 
 class LineDataset(ProcessedDataset):
-    """A sample has an 8-bit BGR `image`, its `text` and a `filename`. `lengths` are the prepared widths."""
+    """The base of datasets of text lines. A sample has an 8-bit BGR `image`, its `text` and a `filename`.
+
+    Args:
+        texts: The label of each line.
+        names: The name of each line, for messages and results.
+        widths: The width of each line once it is scaled to `height`. They are kept as `lengths`, which is
+            where LengthBatches looks for them.
+        height: The height of a line in a batch.
+        processes: The data processes that each sample passes through, in order.
+    """
 
     def __init__(
         self, texts: list[str], names: list[str], widths: list[int], height: int, processes: Sequence[Process]
     ) -> None:
         super().__init__(processes)
-        self.texts, self.names, self.lengths = PackedStrings(texts), PackedStrings(names), np.array(widths)
-        self.collate = CollateLines(height, dict(Counter(one for text in texts for one in text)))
-        too_long = [
-            f"{name}: {text!r}"
-            for text, name, width in zip(texts, names, widths, strict=True)
-            if frames_needed(text) > width // FRAME_WIDTH
-        ]
-        if too_long:
-            heading = (
-                f"{len(too_long)} of {len(texts)} labels are too long for their image, so they cannot be "
-                "learnt or read; mend them, or raise `height` if the print is very narrow:"
-            )
-            log.warning("\n  ".join([heading, *too_long[:5]]))
+        self.texts = PackedStrings(texts)
+        self.names = PackedStrings(names)
+        self.lengths = np.array(widths)
+        self.collate = CollateLines(height, dict(Counter("".join(texts))))
+        warn_of_long_labels(texts, names, widths)
 
     def __len__(self) -> int:
         return len(self.texts)
 
-    def sample(self, index: int, image: np.ndarray) -> Sample:
+    def make_sample(self, index: int, image: np.ndarray) -> Sample:
+        """Return the sample at `index`, given its BGR image."""
         return {"image": image, "text": self.texts[index], "filename": self.names[index]}
+
+
+def warn_of_long_labels(texts: list[str], names: list[str], widths: list[int]) -> None:
+    """Warn of lines whose text needs more of a recogniser's frames than an image of their width gives."""
+    long_labels = [
+        f"{name}: {text!r}"
+        for text, name, width in zip(texts, names, widths, strict=True)
+        if frames_needed(text) > width // FRAME_WIDTH
+    ]
+    if long_labels:
+        heading = (
+            f"{len(long_labels)} of {len(texts)} labels are too long for their image, so they cannot be "
+            "learnt or read; mend them, or raise `height` if the print is very narrow:"
+        )
+        log.warning("\n  ".join([heading, *long_labels[:5]]))

@@ -1,90 +1,140 @@
-"""Lines that are image files already."""
+"""The recognition dataset for lines that are image files already."""
 
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import AfterValidator, NonNegativeInt
+from pydantic import NonNegativeInt
 
 from concern.config.slots import Objection
 from concern.errors import InputError, raise_together
 from concern.imaging.lines import clean_text, prepared_width
 from concern.roles import Process, Sample
-from data.files.encodings import python_encoding, read_text
-from data.files.images import images_in, read_header, read_image, skip_or_refuse, visible_files
+from data.files.encodings import Encoding, python_encoding, read_text
+from data.files.images import (
+    Orientation,
+    images_in,
+    log_rotated_images,
+    read_header,
+    read_image,
+    skip_or_refuse,
+    visible_files,
+)
 from data.recognition.dataset import NO_TEXT, Height, LineDataset
-from data.recognition.lists import Entry, read_list
+from data.recognition.lists import Entry, ListFormat, ListSettings, Separator, read_list
 
 log = logging.getLogger("labrig")
 
+LIST_KEYS = ("format", "separator", "image_field", "text_field")
+
 
 class ListedLines(LineDataset):
-    """Images of single lines, with their texts in one list or in a file beside each.
+    """Images of single lines, with their texts in one list or in a file beside each image.
+
+    Whatever is judged from the list, because its key is left out, is printed when the dataset is read.
 
     Args:
         annotations: A list of images' names and their texts: rows of plain text, CSV, JSON or JSON Lines.
-        image_dir: The folder that those names start from; by default the list's. Without a list, each image
-            in it has its text in `<stem>.gt.txt` or `<stem>.txt`.
-        encoding: Of the texts' files.
+        image_dir: The folder where those names start. By default it is the list's folder. Without a list,
+            each image in it has its text in `<stem>.gt.txt` or `<stem>.txt`.
+        encoding: The encoding of the list or of the text files.
         skip_unreadable: Leave out up to this many missing or damaged images.
-        height: Of a line in a batch.
-        processes: What each sample passes through, in order.
+        height: The height of a line in a batch.
+        processes: The data processes that each sample passes through, in order.
+        format: The format of the list. By default its suffix decides, and plain rows are `quoted_rows` if
+            every text is in quotes.
+        separator: What divides the columns of plain rows or of a CSV. By default it is the one that follows
+            an image's name.
+        image_field: The column or JSON key with an image's name. By default it is `filename` or the like.
+        text_field: The column or JSON key with the text. By default it is `text` or the like.
+        orientation: `upright` applies EXIF rotations, and `stored` does not.
     """
 
     def __init__(
         self,
         annotations: Path | None = None,
         image_dir: Path | None = None,
-        encoding: Annotated[str, AfterValidator(python_encoding)] = "utf-8",
+        encoding: Encoding = "utf-8",
         skip_unreadable: NonNegativeInt = 0,
         height: Height = 32,
         processes: Sequence[Process] = (),
+        *,
+        format: ListFormat | None = None,
+        separator: Separator | None = None,
+        image_field: str | None = None,
+        text_field: str | None = None,
+        orientation: Orientation = "upright",
     ) -> None:
-        folder = image_dir or (annotations.parent if annotations else Path())
+        """Read all the texts and each image's header, and raise one InputError for all that is wrong."""
         problems: list[str] = []
-        read = read_list if annotations else read_folder
-        entries = read(annotations or folder, python_encoding(encoding), problems)
-        texts, names, widths, unreadable, without_text = [], [], [], [], []
+        if annotations:
+            folder = image_dir or annotations.parent
+            settings = ListSettings(format, separator, image_field, text_field)
+            entries = read_list(annotations, python_encoding(encoding), problems, settings)
+        else:
+            folder = image_dir or Path()
+            entries = read_texts_beside_images(folder, python_encoding(encoding), problems)
+        texts, names, widths = [], [], []
+        image_errors, textless_places = [], []
+        rotated_count = 0
         for entry in entries:
-            if (text := clean_text(entry.text)) in NO_TEXT:
-                without_text += [] if text else [entry.place]
+            text = clean_text(entry.text)
+            if not text:
+                textless_places.append(entry.place)
+            if text in NO_TEXT:
                 continue
             path = folder / entry.name.replace("\\", "/")
             try:
-                size = read_header(path).size("upright")
+                header = read_header(path)
             except InputError as error:
-                unreadable.append(f"{entry.place}: {error}")
+                image_errors.append(f"{entry.place}: {error}")
                 continue
+            image_width, image_height = header.size(orientation)
+            rotated_count += header.is_turned
             texts.append(text)
             names.append(str(path))
-            widths.append(prepared_width(*size[::-1], height))
-        raise_together("the dataset has problems:", problems + skip_or_refuse(unreadable, skip_unreadable))
+            widths.append(prepared_width(image_height, image_width, height))
+        raise_together("the dataset has problems:", problems + skip_or_refuse(image_errors, skip_unreadable))
         if not texts:
             raise InputError(f"{annotations or folder} has no image with a text")
-        if without_text:
-            log.warning(f"{len(without_text)} images have no text and are left out; see {without_text[0]}")
+        if textless_places:
+            log.warning(
+                f"{len(textless_places)} images have no text and are left out; see {textless_places[0]}"
+            )
+        log_rotated_images(annotations or folder, rotated_count, orientation)
         super().__init__(texts, names, widths, height, processes)
+        self.orientation = orientation
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        """Yield an objection if no images are named, or if a key for reading a list can have no effect."""
+        list_keys = [key for key in LIST_KEYS if arguments.get(key)]
         if not (arguments.get("annotations") or arguments.get("image_dir")):
             yield Objection(None, "no images are named", "give `annotations` or `image_dir`")
+        elif list_keys and not arguments.get("annotations"):
+            key = list_keys[0]
+            yield Objection(key, f"`{key}` says how to read a list", "name the list as `annotations`")
 
     def load(self, index: int) -> Sample:
-        return self.sample(index, read_image(Path(self.names[index]), "upright"))
+        """Read a line's image from its file, and return it with its text, before any data process."""
+        return self.make_sample(index, read_image(Path(self.names[index]), self.orientation))
 
 
-def read_folder(folder: Path, encoding: str, problems: list[str]) -> list[Entry]:
-    files = {file.name.lower(): file for file in visible_files(folder)}
+def read_texts_beside_images(folder: Path, encoding: str, problems: list[str]) -> list[Entry]:
+    """Return each image in a folder with the text from its `<stem>.gt.txt`, or else from its `<stem>.txt`.
+
+    A message is added to `problems` for an image that has neither, and for a text of several lines.
+    """
+    files_by_name = {file.name.lower(): file for file in visible_files(folder)}
     entries = []
     for image in images_in(folder):
         stem = image.stem.lower()
-        if file := files.get(f"{stem}.gt.txt") or files.get(f"{stem}.txt"):
-            text = read_text(file, encoding).strip()
+        if text_file := files_by_name.get(f"{stem}.gt.txt") or files_by_name.get(f"{stem}.txt"):
+            text = read_text(text_file, encoding).strip()
             if "\n" in text:
-                problems.append(f"{file} has several lines; labels of whole pages go in CroppedLines")
-            entries.append(Entry(image.name, text, str(file)))
+                problems.append(f"{text_file} has several lines; labels of whole pages go in CroppedLines")
+            entries.append(Entry(image.name, text, str(text_file)))
         else:
             problems.append(f"{image} has no {image.stem}.gt.txt; add it, or name a list in `annotations`")
     return entries

@@ -1,4 +1,4 @@
-"""Files that list images of lines, each with its text."""
+"""Reading the files that list images of lines, each with its text: plain rows, CSV, JSON and JSON Lines."""
 
 import csv
 import io
@@ -6,148 +6,316 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from concern.errors import InputError
+from concern.errors import InputError, suggest
+from data.files.defaults import DefaultChoices
 from data.files.encodings import read_text
 from data.files.images import IMAGE_SUFFIXES
 
-NAME_KEYS = ("filename", "file_name", "img_path", "image", "path", "file")
-TEXT_KEYS = ("text", "label", "words", "transcription")
-SEPARATORS = "\t,;|"
-SUFFIX = "|".join(map(re.escape, sorted(IMAGE_SUFFIXES)))
-ROW = re.compile(rf"(?P<name>[^\t]*?(?:{SUFFIX}))(?: *[{SEPARATORS}]| |$)(?P<text>.*)", re.IGNORECASE)
+ListFormat = Literal["rows", "quoted_rows", "csv", "json", "jsonl"]
+Separator = Literal["tab", "comma", "semicolon", "bar", "space"]
+
+FORMATS_BY_SUFFIX: dict[str, ListFormat] = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "jsonl"}
+SEPARATOR_CHARACTERS: dict[Separator, str] = {
+    "tab": "\t",
+    "comma": ",",
+    "semicolon": ";",
+    "bar": "|",
+    "space": " ",
+}
+SEPARATOR_NAMES = {character: name for name, character in SEPARATOR_CHARACTERS.items()}
+SEPARATORS = "\t,;|"  # A space is not among these, since it may also stand beside one of them.
+# These are the usual titles of the two columns. The first of each is labrig's own, and wins over the rest.
+IMAGE_TITLES = ("filename", "file_name", "img_path", "image", "path", "file")
+TEXT_TITLES = ("text", "label", "words", "transcription")
+IMAGE_SUFFIX = "|".join(map(re.escape, sorted(IMAGE_SUFFIXES)))
 IN_QUOTES = re.compile(r'\s*"(.*)"\s*')
 
 
 class Entry(NamedTuple):
+    """One line in a list: the name of its image, its text, and its place in the file, for messages."""
+
     name: str
     text: str
     place: str
 
 
-def read_list(file: Path, encoding: str, problems: list[str]) -> list[Entry]:
-    """A row that cannot be read is added to `problems`."""
-    readers = {".csv": read_table, ".tsv": read_table, ".json": read_json, ".jsonl": read_json_lines}
-    read = readers.get(file.suffix.lower(), read_rows)
-    return list(read(read_text(file, encoding), file, problems))
+class ListSettings(NamedTuple):
+    """The keys of ListedLines that say how to read a list. Each that is None is judged from the file."""
+
+    format: ListFormat | None = None
+    separator: Separator | None = None
+    image_field: str | None = None
+    text_field: str | None = None
 
 
-def numbered(content: str, file: Path) -> Iterator[tuple[str, str]]:
-    """The rows that are not empty, each after its place."""
-    for number, row in enumerate(content.split("\n"), 1):
-        if row.strip(SEPARATORS + " "):
-            yield f"{file}:{number}", row.strip()
+def read_list(
+    file: Path, encoding: str, problems: list[str], settings: ListSettings | None = None
+) -> list[Entry]:
+    """Return the entries of a list, and add a message to `problems` for each row that cannot be read.
 
-
-def read_rows(content: str, file: Path, problems: list[str]) -> Iterator[Entry]:
-    """The text is the rest of its row, as it stands."""
-    entries = []
-    for index, (place, row) in enumerate(numbered(content, file)):
-        if found := ROW.fullmatch(row):
-            entries.append(Entry(found["name"], found["text"], place))
-        elif index or not named_columns(re.split(f"[{SEPARATORS} ]+", row)):
-            problems.append(f"{place}: a row is an image's name with its suffix, a tab and the text")
-    # ICDAR's lists put every text in quotes. Elsewhere, quotes belong to the text.
-    are_quoted = all(IN_QUOTES.fullmatch(entry.text) for entry in entries)
-    for name, text, place in entries:
-        if are_quoted:
-            text = re.sub(r'\\(["\\])', r"\1", text.strip()[1:-1])
-        if "\t" in text.strip():
-            problems.append(f"{place}: more than two columns; name the file .tsv, and give it a header")
-        else:
-            yield Entry(name, text, place)
-
-
-def read_table(content: str, file: Path, problems: list[str]) -> Iterator[Entry]:
-    """With quotes as spreadsheets write them. More than two columns need a header."""
-    rows = table_rows(content, file)
-    header = [cell for cell in rows[0][1] if cell.strip()] if rows else []
-    if columns := named_columns(rows[0][1] if rows else []):
-        width = rows[0][1].index(header[-1]) + 1
-        rows = rows[1:]
-    else:
-        columns, width = (0, 1), 2
-    for place, cells in rows:
-        name, text = ((cells + [""] * width)[column] for column in columns)
-        if Path(name.strip()).suffix.lower() not in IMAGE_SUFFIXES:
-            problems.append(
-                f"{place}: {name[:60]!r} is no image's name; a header, if any, is the first row and has "
-                "the columns `filename` and `text`"
-            )
-        elif any(cell.strip() for cell in cells[width:]):
-            problems.append(
-                f"{place}: more than {width} columns; put the text in quotes, or name the file .txt if "
-                "each text is the rest of its row"
-            )
-        else:
-            yield Entry(name.strip(), text, place)
-
-
-def table_rows(content: str, file: Path) -> list[tuple[str, list[str]]]:
-    """The separator is the one that follows the first image's name, or else the first in the file."""
-    found = re.search(rf'(?:{SUFFIX})"? *([{SEPARATORS}])', content, re.IGNORECASE)
-    found = found or re.search(f"([{SEPARATORS}])", content)
-    reader = csv.reader(
-        io.StringIO(content), delimiter=found[1] if found else ",", skipinitialspace=True, strict=True
-    )
-    rows, advice = [], "mend its quotes, or name the file .txt if they belong to the text"
-    start = 1
+    Whatever `settings` leaves open is judged from the file, and printed.
+    """
+    reader = ListReader(file, settings or ListSettings(), problems)
     try:
-        for cells in reader:
-            if any(re.search(rf"(?:{SUFFIX})[{SEPARATORS}]", cell.partition("\n")[2]) for cell in cells):
-                raise InputError(f"{file}:{start}: a text in quotes runs on over other rows; {advice}")
-            if any(cell.strip() for cell in cells):
-                rows.append((f"{file}:{start}", cells))
-            start = reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(f"{file}:{start}: {error}; {advice}") from None
-    return rows
+        return list(reader.read(read_text(file, encoding)))
+    finally:
+        reader.defaults.announce(file)  # A default that is wrong may be the cause of an error.
 
 
-def named_columns(header: list[str]) -> tuple[int, int] | None:
-    """Which hold the image's name and its text."""
-    titles = [title.strip().lower().replace(" ", "_") for title in header]
-    names, texts = ([titles.index(key) for key in keys if key in titles] for keys in (NAME_KEYS, TEXT_KEYS))
-    return (names[0], texts[0]) if names and texts else None
+class ListReader:
+    """The reader of one list of lines. It adds a message to `problems` for each row that it cannot read."""
 
+    def __init__(self, file: Path, settings: ListSettings, problems: list[str]) -> None:
+        self.file = file
+        self.settings = settings
+        self.problems = problems
+        self.defaults = DefaultChoices()
 
-def read_json_lines(content: str, file: Path, problems: list[str]) -> Iterator[Entry]:
-    for place, row in numbered(content, file):
+    def read(self, content: str) -> Iterator[Entry]:
+        """Return the entries in the list's text, in the declared format or else in that of its suffix."""
+        list_format = self.settings.format or FORMATS_BY_SUFFIX.get(self.file.suffix.lower(), "rows")
+        if list_format in ("rows", "quoted_rows"):
+            self.refuse_keys(list_format, "image_field", "text_field")
+            return self.read_rows(content)
+        if self.settings.format is None:
+            self.defaults.record("format", list_format)
+        if list_format == "csv":
+            return self.read_table(content)
+        self.refuse_keys(list_format, "separator")
+        return self.read_json(content) if list_format == "json" else self.read_json_lines(content)
+
+    def refuse_keys(self, list_format: str, *keys: str) -> None:
+        """Raise an InputError if the user gave any of these keys, which mean nothing in `list_format`."""
+        for key in keys:
+            if getattr(self.settings, key):
+                raise InputError(
+                    f"{self.file} is read as `format: {list_format}`, in which `{key}` has no effect; "
+                    "remove it, or set `format`"
+                )
+
+    def filled_rows(self, content: str) -> Iterator[tuple[str, str]]:
+        """Yield the place and the stripped text of each row that has more than separators and spaces."""
+        for number, row in enumerate(content.split("\n"), 1):
+            if row.strip(SEPARATORS + " "):
+                yield f"{self.file}:{number}", row.strip()
+
+    def read_rows(self, content: str) -> Iterator[Entry]:
+        """Yield the entries of plain rows, in which the text is the rest of the row after an image's name.
+
+        ICDAR's lists put every text in quotes, while in other lists quotes belong to the text. So unless
+        `format` settles it, quotes are removed only if every text has them.
+        """
+        entries = self.split_rows(content)
+        if self.settings.format:
+            are_quoted = self.settings.format == "quoted_rows"
+        else:
+            are_quoted = bool(entries) and all(IN_QUOTES.fullmatch(entry.text) for entry in entries)
+            self.defaults.record("format", "quoted_rows" if are_quoted else "rows")
+        for name, text, place in entries:
+            if are_quoted and (quoted := IN_QUOTES.fullmatch(text)):
+                text = re.sub(r'\\(["\\])', r"\1", quoted[1])
+            if "\t" in text.strip():
+                self.problems.append(
+                    f"{place}: more than two columns; name the file .tsv, and give it a header"
+                )
+            else:
+                yield Entry(name, text, place)
+
+    def split_rows(self, content: str) -> list[Entry]:
+        """Return each plain row but a header, divided at the separator that follows its image's name."""
+        declared = self.settings.separator
+        separator_pattern = re.escape(SEPARATOR_CHARACTERS[declared]) if declared else f"[{SEPARATORS}]| "
+        # Spaces may stand before a separator, but a declared space is the first one after the name.
+        spaces = "" if declared == "space" else " *"
+        row_pattern = re.compile(
+            rf"(?P<name>[^\t]*?(?:{IMAGE_SUFFIX}))(?:{spaces}(?P<separator>{separator_pattern})|$)(?P<text>.*)",
+            re.IGNORECASE,
+        )
+        entries = []
+        for index, (place, row) in enumerate(self.filled_rows(content)):
+            if match := row_pattern.fullmatch(row):
+                entries.append(Entry(match["name"], match["text"], place))
+                if match["separator"] and not declared:
+                    self.defaults.record("separator", SEPARATOR_NAMES[match["separator"]])
+            elif index > 0 or not is_usual_header(re.split(f"[{SEPARATORS} ]+", row)):
+                self.problems.append(
+                    f"{place}: a row is an image's name with its suffix, a {declared or 'tab'} and the text"
+                )
+        return entries
+
+    def read_table(self, content: str) -> Iterator[Entry]:
+        """Yield the entries of a CSV, quoted as spreadsheets do. More than two columns need a header."""
+        rows = self.split_table(content)
+        header_place, header = rows[0] if rows else (str(self.file), [])
+        if columns := self.find_columns(header, header_place):
+            column_count = max(index for index, title in enumerate(header) if title.strip()) + 1
+            rows = rows[1:]
+        else:
+            columns = (0, 1)
+            column_count = 2
+        for place, cells in rows:
+            padded_cells = cells + [""] * column_count
+            name, text = (padded_cells[column] for column in columns)
+            if Path(name.strip()).suffix.lower() not in IMAGE_SUFFIXES:
+                self.problems.append(
+                    f"{place}: {name[:60]!r} is no image's name; a header, if any, is the first row and has "
+                    "the columns `filename` and `text`, or those that `image_field` and `text_field` name"
+                )
+            elif any(cell.strip() for cell in cells[column_count:]):
+                self.problems.append(
+                    f"{place}: more than {column_count} columns; put the text in quotes, or set "
+                    "`format: rows` if each text is the rest of its row"
+                )
+            else:
+                yield Entry(name.strip(), text, place)
+
+    def split_table(self, content: str) -> list[tuple[str, list[str]]]:
+        """Return the place and the cells of each row of a CSV that is not empty.
+
+        Raise an InputError for a quote that is not closed, since it would swallow the rows that follow.
+        """
+        separator = self.settings.separator
+        if separator is None:
+            separator = detect_table_separator(content)
+            self.defaults.record("separator", separator)
+        reader = csv.reader(
+            io.StringIO(content),
+            delimiter=SEPARATOR_CHARACTERS[separator],
+            skipinitialspace=True,
+            strict=True,
+        )
+        row_start = re.compile(rf"(?:{IMAGE_SUFFIX})[{SEPARATORS}]")
+        advice = "mend its quotes, or set `format: rows` if they belong to the text"
+        rows = []
+        place = f"{self.file}:1"
         try:
-            yield entry_of(parsed(row, place), place)
-        except InputError as error:
-            problems.append(str(error))
+            for cells in reader:
+                if any(row_start.search(cell.partition("\n")[2]) for cell in cells):
+                    raise InputError(f"{place}: a text in quotes runs on over other rows; {advice}")
+                if any(cell.strip() for cell in cells):
+                    rows.append((place, cells))
+                place = f"{self.file}:{reader.line_num + 1}"
+        except csv.Error as error:
+            raise InputError(f"{place}: {error}; {advice}") from None
+        return rows
+
+    def find_columns(self, titles: list[str], place: str) -> tuple[int, int] | None:
+        """Return the indices of the image's name and of the text among a header's titles or an object's keys.
+
+        None means that the usual titles are not both there. Raise an InputError if a declared title is
+        missing, or if several titles may be the text's and none of them is `text`.
+        """
+        image_field, text_field = self.settings.image_field, self.settings.text_field
+        image_columns = columns_titled(titles, (image_field,) if image_field else IMAGE_TITLES)
+        text_columns = columns_titled(titles, (text_field,) if text_field else TEXT_TITLES)
+        if image_field and not image_columns:
+            raise InputError(
+                f"{place}: the `image_field` {image_field} is missing; {suggest(image_field, titles)}"
+            )
+        if text_field and not text_columns:
+            raise InputError(
+                f"{place}: the `text_field` {text_field} is missing; {suggest(text_field, titles)}"
+            )
+        if not (image_columns and text_columns):
+            return None
+        image_column, text_column = image_columns[0], text_columns[0]
+        if len(text_columns) > 1 and normalize_title(titles[text_column]) != "text":
+            candidates = " or ".join(f"`{titles[column]}`" for column in text_columns)
+            raise InputError(f"{place}: the text may be {candidates}; name one as `text_field`")
+        if not image_field:
+            self.defaults.record("image_field", titles[image_column].strip())
+        if not text_field:
+            self.defaults.record("text_field", titles[text_column].strip())
+        return image_column, text_column
+
+    def read_json_lines(self, content: str) -> Iterator[Entry]:
+        """Yield the entry in each row of JSON Lines."""
+        for place, row in self.filled_rows(content):
+            try:
+                yield self.entry_from_json(parse_json(row, place), place)
+            except InputError as error:
+                self.problems.append(str(error))
+
+    def read_json(self, content: str) -> Iterator[Entry]:
+        """Yield the entries of a JSON file.
+
+        It holds a list of objects, which MMOCR keeps under `data_list`, or docTR's one object from image
+        names to texts.
+        """
+        document = parse_json(content, str(self.file))
+        is_doctr = isinstance(document, dict) and "data_list" not in document
+        if is_doctr:
+            self.refuse_keys("json", "image_field", "text_field")
+            items = list(document.items())
+        else:
+            items = document["data_list"] if isinstance(document, dict) else document
+        for number, item in enumerate(items if isinstance(items, list) else [items], 1):
+            place = f"{self.file} (item {number})"
+            try:
+                if is_doctr:
+                    name, text = item
+                    yield make_json_entry(name, text, place)
+                else:
+                    yield self.entry_from_json(item, place)
+            except InputError as error:
+                self.problems.append(str(error))
+
+    def entry_from_json(self, item: Any, place: str) -> Entry:
+        """Return the entry in one JSON object, or raise an InputError unless it has one name and one text."""
+        text_key = self.settings.text_field or "text"
+        match item:
+            case {"instances": [dict() as instance], "img_path": path} if text_key in instance:
+                item = {"img_path": path, **instance}  # MMOCR keeps a line's text in its only instance.
+        name = text = None
+        if isinstance(item, dict) and (columns := self.find_columns(list(item), place)):
+            values = list(item.values())
+            name, text = (values[column] for column in columns)
+        return make_json_entry(name, text, place)
 
 
-def read_json(content: str, file: Path, problems: list[str]) -> Iterator[Entry]:
-    """A list of objects, which MMOCR keeps under `data_list`, or docTR's one object from names to texts."""
-    items = parsed(content, str(file))
-    if isinstance(items, dict):
-        items = items.get("data_list", [{"filename": name, "text": text} for name, text in items.items()])
-    for number, item in enumerate(items if isinstance(items, list) else [items], 1):
-        try:
-            yield entry_of(item, f"{file} (item {number})")
-        except InputError as error:
-            problems.append(str(error))
+def make_json_entry(name: Any, text: Any, place: str) -> Entry:
+    """Return an entry from two JSON values, or raise an InputError unless both are texts. Null is no text."""
+    if not (isinstance(name, str) and isinstance(text, str | None)):
+        raise InputError(
+            f"{place}: needs one `filename` and one `text`, or the keys that `image_field` and `text_field` "
+            "name; labels of pages go in CroppedLines"
+        )
+    return Entry(name, text or "", place)
 
 
-def parsed(content: str, place: str) -> Any:
-    """Numbers stay as they were typed, since `1.50` is not the text `1.5`."""
+def detect_table_separator(content: str) -> Separator:
+    """Return the name of a CSV's separator: the one after its first image's name, or else its first."""
+    match = re.search(rf'(?:{IMAGE_SUFFIX})"? *([{SEPARATORS}])', content, re.IGNORECASE)
+    match = match or re.search(f"([{SEPARATORS}])", content)
+    return SEPARATOR_NAMES[match[1]] if match else "comma"
+
+
+def normalize_title(title: str) -> str:
+    """Return a column's title in lower case, with underscores for its inner spaces."""
+    return title.strip().lower().replace(" ", "_")
+
+
+def columns_titled(titles: list[str], wanted_titles: tuple[str, ...]) -> list[int]:
+    """Return the index in `titles` of each of `wanted_titles` that is there, whatever its letter case."""
+    present = [normalize_title(title) for title in titles]
+    return [present.index(title) for title in map(normalize_title, wanted_titles) if title in present]
+
+
+def is_usual_header(cells: list[str]) -> bool:
+    """Return whether a row has one of the usual titles for an image's name, and one for its text."""
+    return bool(columns_titled(cells, IMAGE_TITLES) and columns_titled(cells, TEXT_TITLES))
+
+
+def parse_json(content: str, place: str) -> Any:
+    """Return the value of a JSON text, or raise an InputError that starts with `place`.
+
+    Numbers become texts, just as they were typed, since the label `1.50` is not the label `1.5`.
+    """
     try:
         return json.loads(content, parse_int=str, parse_float=str)
     except ValueError as error:
         raise InputError(f"{place}: not JSON: {error}") from None
     except RecursionError:
         raise InputError(f"{place}: nested too deeply to be a list of lines") from None
-
-
-def entry_of(item: Any, place: str) -> Entry:
-    match item:
-        case {"img_path": str(name), "instances": [{"text": str(text)}]}:
-            return Entry(name, text, place)
-        case dict() if columns := named_columns(list(item)):
-            name, text = (list(item.values())[column] for column in columns)
-            if isinstance(name, str) and isinstance(text, str | None):
-                return Entry(name, text or "", place)
-    raise InputError(f"{place}: needs one `filename` and one `text`; labels of pages go in CroppedLines")

@@ -1,4 +1,4 @@
-"""Augmentation for lines of text."""
+"""Augmentation for lines of text. The functions here take a grey uint8 line, and return a changed copy."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -7,20 +7,20 @@ import cv2
 import numpy as np
 from pydantic import Field
 
-from concern.config.bounds import Fraction
-from concern.imaging.lines import grey_of, resized
+from concern.config.bounds import LARGEST_SIDE, Fraction
+from concern.imaging.lines import resize_line, to_grey
 from concern.roles import Sample
-from data.files.images import pixels_of
+from data.processes.base import SampleProcess, pixels_of
 
 CROSS = cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))
 
 
 @dataclass(kw_only=True)
-class WearLine:
+class WearLine(SampleProcess):
     """Distort a line as printers, paper and scanners do. The result is grey, in three channels.
 
     Args:
-        stretch: Its width is scaled by up to 1 + this, or by the inverse.
+        stretch: The line's width is scaled by up to 1 + this, or by the inverse.
         slant: The most that its letters lean, in degrees.
         p: The chance of each of these: a wavy baseline, thicker or thinner strokes, faded patches, a coarser
             scan, blur and noise.
@@ -33,54 +33,67 @@ class WearLine:
     invert: Fraction = 0.02
 
     def __call__(self, sample: Sample) -> Sample:
+        """Return the sample with its `image` distorted, and each kind of wear added with the chance `p`."""
         rng = sample["rng"]
-        line = self.distorted(grey_of(pixels_of(sample, self)), rng)
-        for change in (restroked, faded, coarsened, blurred, noisy):
+        line = self.distort(to_grey(pixels_of(sample, self)), rng)
+        for add_wear in (change_stroke_width, fade, coarsen, blur, add_noise):
             if rng.random() < self.p:
-                line = change(line, rng)
-        sample["image"] = cv2.cvtColor(255 - line if rng.random() < self.invert else line, cv2.COLOR_GRAY2BGR)
+                line = add_wear(line, rng)
+        if rng.random() < self.invert:
+            line = 255 - line
+        sample["image"] = cv2.cvtColor(line, cv2.COLOR_GRAY2BGR)
         return sample
 
-    def distorted(self, line: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def distort(self, line: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Return a grey line stretched and slanted at random. With the chance `p` it is also made wavy."""
         height, width = line.shape
         scale = (1 + self.stretch) ** rng.uniform(-1, 1)
         lean = np.tan(np.radians(self.slant) * rng.triangular(-1, 0, 1))
-        columns = (np.arange(min(max(round(width * scale), 1), 32_000), dtype=np.float32) + 0.5) / scale - 0.5
-        rows, drift = np.arange(height, dtype=np.float32)[:, None], np.zeros_like(columns)
+        new_width = min(max(round(width * scale), 1), LARGEST_SIDE)
+        # For each pixel of the result, these arrays give the place in `line` that it is taken from.
+        columns = (np.arange(new_width, dtype=np.float32) + 0.5) / scale - 0.5
+        rows = np.arange(height, dtype=np.float32)[:, None]
+        vertical_drift = np.zeros_like(columns)
         if rng.random() < self.p:
             knots = np.linspace(0, width, 2 + width // (2 * height))
             columns = columns + np.interp(columns, knots, rng.normal(0, 0.06 * height, len(knots)))
-            drift = np.interp(columns, knots, rng.normal(0, 0.04 * height, len(knots)))
+            vertical_drift = np.interp(columns, knots, rng.normal(0, 0.04 * height, len(knots)))
         xs = columns.astype(np.float32) + (lean * (rows - height / 2)).astype(np.float32)
-        ys = rows + drift.astype(np.float32)
+        ys = rows + vertical_drift.astype(np.float32)
         return cv2.remap(line, xs, ys, cv2.INTER_LINEAR, None, cv2.BORDER_REPLICATE)
 
 
-def restroked(line: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    changed = cv2.erode(line, CROSS) if rng.random() < 0.5 else cv2.dilate(line, CROSS)
-    share = rng.uniform(0.3, 1) * min(len(line) / 40, 1)  # a whole pixel would wipe out small print
-    return cv2.addWeighted(changed, share, line, 1 - share, 0)
+def change_stroke_width(line: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return a grey line with its strokes made thicker or thinner, by up to a pixel on each side."""
+    changed_line = cv2.erode(line, CROSS) if rng.random() < 0.5 else cv2.dilate(line, CROSS)
+    share = rng.uniform(0.3, 1) * min(len(line) / 40, 1)  # A whole pixel would wipe out small print.
+    return cv2.addWeighted(changed_line, share, line, 1 - share, 0)
 
 
-def faded(line: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """In patches, or in the upright streaks that a thermal printer leaves."""
+def fade(line: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return a grey line with its ink faded in patches, or in upright streaks as from a thermal printer."""
     height, width = line.shape
-    rows, across = int(rng.choice([1, 3, 8])), rng.uniform(1, 10)
-    patches = rng.normal(0.25, 0.35, (rows, 2 + int(across * width / height))).clip(0, 0.9)
+    patch_rows = int(rng.choice([1, 3, 8]))
+    patch_columns = 2 + int(rng.uniform(1, 10) * width / height)
+    patches = rng.normal(0.25, 0.35, (patch_rows, patch_columns)).clip(0, 0.9)
     strength = cv2.resize(patches.astype(np.float32), (width, height))
     return (line + strength * (line.max() - line)).astype(np.uint8)
 
 
-def coarsened(line: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def coarsen(line: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return a grey line as a scan of low resolution would show it, by scaling it down and up again."""
     height, width = line.shape
-    rows = min(int(rng.integers(13, 24)), height)
-    return resized(resized(line, max(width * rows // height, 1), rows), width, height)
+    coarse_height = min(int(rng.integers(13, 24)), height)
+    coarse_line = resize_line(line, max(width * coarse_height // height, 1), coarse_height)
+    return resize_line(coarse_line, width, height)
 
 
-def blurred(line: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def blur(line: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return a grey line with a Gaussian blur whose sigma is a random, small share of its height."""
     return cv2.GaussianBlur(line, (0, 0), rng.uniform(0.01, 0.035) * len(line))
 
 
-def noisy(line: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    grain = rng.standard_normal(line.shape, np.float32) * np.float32(rng.uniform(0.02, 0.12) * np.ptp(line))
-    return (line + grain).clip(0, 255).astype(np.uint8)
+def add_noise(line: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return a grey line with Gaussian noise whose strength is a random share of the line's contrast."""
+    noise = rng.standard_normal(line.shape, np.float32) * np.float32(rng.uniform(0.02, 0.12) * np.ptp(line))
+    return (line + noise).clip(0, 255).astype(np.uint8)

@@ -7,24 +7,25 @@ from typing import Annotated, Any
 
 import numpy as np
 import torch
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
 from concern.config.bounds import Fraction
 from concern.errors import InputError
-from data.files.encodings import python_encoding, read_text
+from data.files.encodings import Encoding, python_encoding, read_text
 from data.text.windows import NO_TARGET, TextWindows
 
-PIECE = 1 << 18  # characters; a tokenizer needs some hundred times a text's size in memory
+# A text is tokenized in chunks, since a tokenizer needs some hundred times a text's size in memory.
+CHUNK_CHARACTERS = 1 << 18
 
 
 class TokenWindows:
     """Samples of `input_ids` and `labels`, for a causal language model that shifts the labels itself.
 
     Args:
-        file: Any text.
-        tokenizer: One of transformers'.
-        length: Tokens in a window. The last window is padded.
-        span: The part of the file to use, as two shares of its length.
+        file: The text file.
+        tokenizer: A tokenizer from transformers.
+        length: The number of tokens in a window. The last window is padded.
+        span: The part of the file to use, from one share of its length to another.
         encoding: The file's encoding.
     """
 
@@ -36,36 +37,47 @@ class TokenWindows:
         tokenizer: Callable[..., Any],
         length: Annotated[int, Field(ge=2)] = 128,
         span: tuple[Fraction, Fraction] = (0, 1),
-        encoding: Annotated[str, AfterValidator(python_encoding)] = "utf-8",
+        encoding: Encoding = "utf-8",
     ) -> None:
+        """Read and tokenize the `span` of the file, or raise an InputError if it has under two tokens."""
         text = read_text(file, python_encoding(encoding))
         start, end = (round(share * len(text)) for share in span)
-        parts = [
-            np.array(tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"], np.int32)
-            for piece in pieces(text[start:end])
+        token_chunks = [
+            np.array(tokenizer(chunk, add_special_tokens=False, verbose=False)["input_ids"], np.int32)
+            for chunk in split_into_chunks(text[start:end])
         ]
-        if sum(map(len, parts)) < 2:
+        if sum(map(len, token_chunks)) < 2:
             raise InputError(f"{file} has {len(text)} characters, too few for the span {list(span)}")
-        self.tokens, self.length = np.concatenate(parts), length
+        self.tokens = np.concatenate(token_chunks)
+        self.length = length
 
     def __len__(self) -> int:
         return math.ceil((len(self.tokens) - 1) / (self.length - 1))
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        # A window's first token is no target, so it is the last of the window before.
+        """Return a window's `input_ids`, and `labels` that repeat them but for the first and any padding.
+
+        No model can predict a window's first token, so each window starts with the last token of the one
+        before. Every token but the text's first is then a label once.
+        """
         start = range(0, len(self.tokens) - 1, self.length - 1)[index]
         tokens = torch.from_numpy(self.tokens[start : start + self.length])
-        input_ids, labels = torch.zeros(self.length, dtype=torch.int64), torch.full((self.length,), NO_TARGET)
-        input_ids[: len(tokens)], labels[1 : len(tokens)] = tokens, tokens[1:]
+        input_ids = torch.zeros(self.length, dtype=torch.int64)
+        input_ids[: len(tokens)] = tokens
+        labels = torch.full((self.length,), NO_TARGET)
+        labels[1 : len(tokens)] = tokens[1:]
         return {"input_ids": input_ids, "labels": labels}
 
 
-def pieces(text: str) -> Iterator[str]:
-    """Cut at line ends where there are any, so that no word is split."""
+def split_into_chunks(text: str) -> Iterator[str]:
+    """Yield a text in chunks of at most CHUNK_CHARACTERS, cut at line ends where it has any.
+
+    A cut elsewhere might split a word, and so change its tokens.
+    """
     start = 0
     while start < len(text):
-        end = start + PIECE
-        if end < len(text):
-            end = text.rfind("\n", start, end) + 1 or end
+        end = start + CHUNK_CHARACTERS
+        if end < len(text) and (last_line_end := text.rfind("\n", start, end)) >= 0:
+            end = last_line_end + 1
         yield text[start:end]
         start = end

@@ -1,30 +1,30 @@
-"""A text file as windows of tokens. A token is a byte of UTF-8, so any text needs no vocabulary."""
+"""A text file as windows of tokens. A token is a byte of UTF-8, so no vocabulary is needed for any text."""
 
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 import torch
-from pydantic import AfterValidator, PositiveInt
+from pydantic import PositiveInt
 
 from concern.config.bounds import Fraction
 from concern.config.slots import Objection
 from concern.errors import InputError
-from data.files.encodings import python_encoding, read_text
+from data.files.encodings import Encoding, python_encoding, read_text
 
-NO_TARGET = -100  # cross_entropy's default `ignore_index`
+NO_TARGET = -100  # This is the default `ignore_index` of torch's cross_entropy.
 
 
 class TextWindows:
     """Samples of `tokens` and the `targets` that follow them. Each token but the first is a target once.
 
     Args:
-        file: Any text.
-        length: Tokens in a window. The last window is padded.
-        span: The part of the file to use, as two shares of its length.
-        anywhere: For training: start each window at a random place, not where the one before ended.
+        file: The text file.
+        length: The number of tokens in a window. The last window is padded.
+        span: The part of the file to use, from one share of its length to another.
+        anywhere: Start each window at a random place, and not where the one before ended, as suits training.
         encoding: The file's encoding.
     """
 
@@ -34,17 +34,20 @@ class TextWindows:
         length: PositiveInt = 128,
         span: tuple[Fraction, Fraction] = (0, 1),
         anywhere: bool = False,
-        encoding: Annotated[str, AfterValidator(python_encoding)] = "utf-8",
+        encoding: Encoding = "utf-8",
     ) -> None:
-        whole = np.frombuffer(read_text(file, python_encoding(encoding)).encode(), np.uint8)
-        start, end = (round(share * len(whole)) for share in span)
-        self.tokens = whole[start:end].copy()
-        self.length, self.anywhere = length, anywhere
+        """Keep the `span` of the file as bytes of UTF-8, or raise an InputError if it has under two."""
+        all_tokens = np.frombuffer(read_text(file, python_encoding(encoding)).encode(), np.uint8)
+        start, end = (round(share * len(all_tokens)) for share in span)
+        self.tokens = all_tokens[start:end].copy()
+        self.length = length
+        self.anywhere = anywhere
         if len(self.tokens) < 2:
-            raise InputError(f"{file} has {len(whole)} bytes of text, too few for the span {list(span)}")
+            raise InputError(f"{file} has {len(all_tokens)} bytes of text, too few for the span {list(span)}")
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        """Yield an objection unless `span` ends after it starts."""
         start, end = arguments.get("span", (0, 1))
         if start >= end:
             yield Objection("span", "the span is empty", "give its start and then its end, such as [0.9, 1]")
@@ -53,20 +56,24 @@ class TextWindows:
         return math.ceil((len(self.tokens) - 1) / self.length)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        return self.window(range(len(self))[index] * self.length)
+        return self.window_at(range(len(self))[index] * self.length)
 
     def draw_sample(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
+        """Return window number `index` or, with `anywhere`, a window that starts at a random token."""
         if not self.anywhere:
             return self[index]
         start = rng.integers(max(len(self.tokens) - self.length, 1))
-        return self.window(int(start))
+        return self.window_at(int(start))
 
-    def window(self, start: int) -> dict[str, Any]:
-        text = self.tokens[start : start + self.length + 1]
-        tokens, targets = text[:-1].astype(np.int64), text[1:].astype(np.int64)
-        if short := self.length - len(tokens):
-            tokens, targets = (
-                np.pad(tokens, (0, short)),
-                np.pad(targets, (0, short), constant_values=NO_TARGET),
-            )
+    def window_at(self, start: int) -> dict[str, Any]:
+        """Return `length` tokens from the position `start`, and as `targets` the token that follows each.
+
+        At the end of the text, both are padded, with targets that the loss ignores.
+        """
+        window = self.tokens[start : start + self.length + 1]
+        tokens = window[:-1].astype(np.int64)
+        targets = window[1:].astype(np.int64)
+        if padding := self.length - len(tokens):
+            tokens = np.pad(tokens, (0, padding))
+            targets = np.pad(targets, (0, padding), constant_values=NO_TARGET)
         return {"tokens": torch.from_numpy(tokens), "targets": torch.from_numpy(targets), "start": start}

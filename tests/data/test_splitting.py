@@ -1,7 +1,9 @@
 import json
+import logging
 import statistics
 from collections import Counter
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from concern.errors import InputError
-from concern.seeding import generator
+from data.classification.folders import ClassFolders
 from data.combined import JoinedDataset
 from data.splitting import SplitDataset
 from tests.support import command, only_mistake, train, variant
@@ -28,8 +30,10 @@ def sides(rows, **arguments):
 
 
 def test_a_plain_split_has_the_samples_that_it_had_in_the_first_release():
-    order = generator("split", 3).permutation(50)
-    assert sides(range(50), held_out=0.2, seed=3) == [sorted(order[:10]), sorted(order[10:])]
+    # These are the indices that SplitDataset held out at commit aa36875.
+    held_out = [3, 6, 13, 14, 15, 17, 30, 35, 41, 43]
+    assert sides(range(50), held_out=0.2, seed=3) == [held_out, sorted(set(range(50)) - set(held_out))]
+    assert sides(range(23))[0] == [15, 16]
 
 
 @given(ROWS, st.integers(2, 7), st.sampled_from([None, 0]), st.sampled_from([None, 1]), st.integers(0, 9))
@@ -66,15 +70,75 @@ def test_a_rare_class_gets_its_share(cut, group):
         assert sum(patients[held] < 20) == pytest.approx(sum(patients < 20) / 5, abs=3)
 
 
-def test_a_list_in_the_dataset_spares_reading_the_samples():
-    class Unread:
-        labels = np.arange(12) % 2
+class Listing:
+    """Samples that `make_sample` gives for each index, beside lists that may or may not describe them."""
 
-        def __len__(self):
-            return 12
+    def __init__(self, size, make_sample, **lists):
+        self.size, self.make_sample, self.loads = size, make_sample, 0
+        vars(self).update(lists)
 
-    held, _ = sides(JoinedDataset([Unread(), Unread()]), folds=3, fold=1, stratify_by="label")
-    assert Counter(one % 2 for one in held) == {0: 4, 1: 4}
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        self.loads += 1
+        return self.make_sample(index)
+
+
+@pytest.mark.parametrize(
+    ("make_sample", "most_loads"),
+    [
+        (lambda index: {"label": torch.tensor(index % 2)}, 51),
+        (lambda index: (0.5, index % 2), 1),
+        (lambda index: {"label": torch.eye(2)[index % 2]}, 1),
+    ],
+    ids=["dict", "tuple", "one-hot"],
+)
+def test_a_list_in_the_dataset_spares_loading_most_samples(caplog, make_sample, most_loads):
+    caplog.set_level(logging.INFO, "labrig")
+    datasets = [Listing(600, make_sample, labels=np.arange(600) % 2) for _ in range(2)]
+    held = SplitDataset(JoinedDataset(datasets), "held_out", folds=3, fold=1, stratify_by="label").indices
+    assert Counter(held % 2) == {0: 200, 1: 200}
+    assert all(dataset.loads <= most_loads for dataset in datasets)
+    assert "`stratify_by: label` takes the list `Listing.labels`" in caplog.text
+
+
+def test_the_samples_win_over_a_list_that_only_has_their_keys_name(caplog):
+    caplog.set_level(logging.INFO, "labrig")
+    rows = [{"patient": index % 30} for index in range(120)]
+    dataset = Listing(120, rows.__getitem__, patients=sorted(row["patient"] for row in rows))
+    held, rest = sides(dataset, held_out=0.2, group_by="patient")
+    assert not {index % 30 for index in held} & {index % 30 for index in rest}
+    assert [held, rest] == sides(rows, held_out=0.2, group_by="patient")
+    assert "takes the values of the samples" in caplog.text
+
+
+def test_a_list_of_the_same_classes_under_other_names_keeps_its_split():
+    names = ["dog", "cat", "emu"] * 20
+    dataset = Listing(60, lambda index: {"label": index % 3}, labels=names)
+    cut = {"folds": 3, "fold": 0}
+    expected = sides([(name,) for name in names], stratify_by=0, **cut)
+    assert sides(dataset, stratify_by="label", **cut) == expected
+    assert sides([(index % 3,) for index in range(60)], stratify_by=0, **cut) != expected
+
+
+def test_labels_with_random_noise_do_not_make_the_two_sides_overlap():
+    rng = np.random.default_rng(0)
+    dataset = Listing(60, lambda index: {"label": rng.integers(3)}, labels=np.arange(60) % 3)
+    held, rest = sides(dataset, stratify_by="label")
+    assert sorted(held + rest) == list(range(60))
+
+
+def test_class_folders_are_stratified_without_reading_an_image(tmp_path):
+    files = [tmp_path / name / f"{index}.png" for name in ("cat", "dog") for index in range(4)]
+    for file in files:
+        file.parent.mkdir(exist_ok=True)
+        cv2.imwrite(str(file), np.zeros((4, 4), np.uint8))
+    dataset = ClassFolders(tmp_path)
+    for file in files:
+        file.unlink()
+    held, _ = sides(dataset, held_out=0.5, stratify_by="label")
+    assert dataset.labels[held].tolist() == [0, 0, 1, 1]
 
 
 @pytest.mark.parametrize(

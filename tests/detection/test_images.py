@@ -12,6 +12,7 @@ from PIL import Image
 from concern.errors import InputError
 from data.detection.dataset import ImageDataset
 from data.files.images import read_header, read_image
+from tests.data.support import warnings
 
 INK = np.zeros((16, 40), bool)
 INK[:8, :16] = True  # in one corner, so that each of the eight turns gives another picture
@@ -137,7 +138,7 @@ def ways_read(folder, form, fits, size=None, suffix="jpg", **options):
 @pytest.mark.parametrize("form", ["paddle", "lines", "labelme", "rows"])
 def test_labels_that_fit_one_way_up_settle_it(tmp_path, caplog, form):
     assert ways_read(tmp_path, form, ["stored", "upright"]) == ["stored", "upright"]
-    assert not caplog.text
+    assert not warnings(caplog)
     assert ways_read(tmp_path, form, ["stored", "upright"], orientation="stored") == ["stored"] * 2
 
 
@@ -145,7 +146,7 @@ def test_labels_that_fit_one_way_up_settle_it(tmp_path, caplog, form):
 @pytest.mark.parametrize(("size", "way"), [((200, 100), "stored"), ((100, 200), "upright")])
 def test_a_stated_size_settles_it(tmp_path, caplog, form, size, way):
     assert ways_read(tmp_path, form, ["either"], size) == [way]
-    assert not caplog.text
+    assert not warnings(caplog)
 
 
 @pytest.mark.parametrize(
@@ -177,7 +178,9 @@ def test_the_benchmarks_rotated_photos_are_read_as_stored(shared, caplog):
     td500 = ImageDataset(image_dir=shared / "data/formats/td500")
     for dataset in (td500, ImageDataset(curved, curved / "test_list.txt")):
         turned = [
-            index for index in range(len(dataset)) if read_header(Path(dataset.labels.images[index])).turned
+            index
+            for index in range(len(dataset))
+            if read_header(Path(dataset.labels.images[index])).is_turned
         ]
         assert [dataset.orientations[index] for index in turned] == ["stored"]
-    assert not caplog.text
+    assert not warnings(caplog)

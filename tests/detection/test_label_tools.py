@@ -12,7 +12,8 @@ from PIL import Image
 
 from concern.errors import InputError
 from data.detection.dataset import ImageDataset
-from experiment.detection.scoring import score_files
+from experiment.tasks.documents.scoring import score_files
+from tests.data.support import warnings
 from tests.support import ROOT, command
 
 BOX = [[20, 10], [120, 10], [120, 30], [20, 30]]  # on an image of 200 × 100
@@ -256,7 +257,7 @@ def test_page_at_each_level(caplog):
 @pytest.mark.parametrize(("unit", "scale"), [("pixel", 1), ("mm10", 7), ("inch1200", 4)])
 def test_altos_units(unit, scale, caplog):
     assert read_xml(alto(unit, scale)) == [(BOX, "two wor-")]
-    assert not caplog.text
+    assert not warnings(caplog)
 
 
 def test_altos_outlines_spaces_and_pages(caplog):
@@ -348,9 +349,30 @@ def test_ppocrlabels_folder_gives_the_checked_images_under_any_name(caplog):
         read({"train.txt": line}, annotations="train.txt", image_dir="after")
 
 
-def test_a_text_that_is_read_as_a_fifth_point_gets_a_warning(caplog):
-    read({"a.png": None, "a.txt": "150,10,190,10,190,30,150,30,12,50"})
-    assert "`points: 4` end in a text such as 12,50: 1, such as a.txt:1" in caplog.text
+@pytest.mark.parametrize("text", ["12,50", "12,50,EUR"])
+@pytest.mark.parametrize("box", ["150,10,190,10,190,30,150,30", "5,40,190,40,190,60,5,60"])
+def test_amounts_with_a_decimal_comma_are_not_taken_for_fifth_points(caplog, box, text):
+    files = {"a.png": None, "a.txt": f"{box},TOTAL\n{box},{text}"}
+    with pytest.raises(InputError, match=r"a\.txt:2: .*set `points`"):
+        read(files)
+    assert read(files, points=4)["a.png"][1][1] == text
+    assert not warnings(caplog)
+
+
+def test_a_stray_fifth_point_among_polygons_is_refused_until_it_is_settled():
+    hexagon, box = "10,20,50,18,90,20,90,40,50,42,10,40,curved", "150,10,190,10,190,30,150,30"
+    with pytest.raises(InputError, match=r"a\.txt:2: the fifth point .* set `points` to `any`"):
+        read({"a.png": None, "a.txt": f"{hexagon}\n{box},12,50"})
+    assert read({}, points="any")["a.png"][1][0][4] == [12, 50]
+    assert read({"a.txt": f'{hexagon}\n{box},"12,50"'})["a.png"][1][1] == "12,50"
+
+
+def is_placed(problem, label_file):
+    """Return whether a message starts with the label file, or tells of an image that the damage renamed."""
+    if problem == "no image can be read: `image_dir` must be where their names start":
+        return True
+    renamed_image = re.fullmatch(r"there is no image (.*)|cannot read (.*): Is a directory", problem)
+    return problem.startswith(f"{label_file}:") or bool(renamed_image and not problem.endswith("/a.png"))
 
 
 @pytest.mark.parametrize(
@@ -378,7 +400,8 @@ def test_a_damaged_file_is_read_or_refused(name, content):
         try:
             found = read({name: damaged}, **({"annotations": name} if name.startswith("all") else {}))
         except InputError as error:
-            assert name in str(error) or "image" in str(error), damaged
+            problems = str(error).removeprefix("the dataset has problems:\n  ").split("\n  ")
+            assert all(is_placed(problem, name) for problem in problems), (damaged, problems)
         else:
             assert all(np.isfinite(points).all() for regions in found.values() for points, _ in regions)
 

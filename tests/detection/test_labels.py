@@ -1,4 +1,5 @@
 import json
+import re
 
 import cv2
 import numpy as np
@@ -14,6 +15,7 @@ from data.detection.formats.annotations import read_annotations
 from data.detection.formats.rows import read_rows
 from data.files.images import read_image
 from data.splitting import SplitDataset
+from tests.data.support import warnings
 
 QUAD = "10,20,90,20,90,40,10,40"
 HEXAGON = "10,20,50,18,90,20,90,40,50,42,10,40"
@@ -114,10 +116,11 @@ def test_a_written_row_reads_back(points, text):
 
 @given(st.text('0123456789,,,,.-e# \n"a', max_size=80), st.sampled_from([None, 4, "any"]))
 def test_any_text_is_read_or_refused(tmp_path, content, points):
+    rows = [line for line in content.split("\n") if line.strip(", ")]
     try:
-        assert all(count >= 1 for count, _ in read(tmp_path, content, points))
+        assert len(read(tmp_path, content, points)) == len(rows)
     except InputError as error:
-        assert "labels.txt:" in str(error) or "every label" in str(error)
+        assert re.search(r"labels\.txt:\d+: |^every (label's text is ###|coordinate is from)", str(error))
 
 
 def test_label_files_are_found_by_any_usual_name_and_may_be_empty(tmp_path):
@@ -216,6 +219,8 @@ JSON = st.recursive(
 def test_any_json_is_read_or_refused_with_its_place(value, frame):
     problems = []
     read = list(read_annotations(frame.format(json.dumps(value)), "labels", problems))
+    is_empty_dataset = not frame.startswith(("a.png", "{{")) and isinstance(value, dict)
+    assert read or problems or is_empty_dataset
     assert all(np.isfinite(region.polygon).all() for _, regions, _ in read for region in regions)
     assert all(problem.startswith("labels") for problem in problems)
 
@@ -281,7 +286,7 @@ def test_images_that_take_one_label_file_are_named(tmp_path, caplog, other, labe
 def test_an_image_listed_twice_shares_its_labels_with_no_other(tmp_path, caplog):
     files = {"test_list.txt": "a.png\na.png", "test_images/a.png": None, "test_gts/a.txt": f"{QUAD},x"}
     assert len(ImageDataset(folder_of(tmp_path, files), tmp_path / "test_list.txt")) == 2
-    assert not caplog.text
+    assert not warnings(caplog)
 
 
 def test_entries_that_share_an_id_or_an_image_are_named(tmp_path, caplog):

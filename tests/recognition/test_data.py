@@ -2,6 +2,7 @@
 
 import csv
 import json
+import logging
 from pathlib import Path
 
 import cv2
@@ -10,19 +11,20 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from concern.errors import InputError
 from concern.imaging.geometry import rotation, transform
 from concern.imaging.lines import clean_text, prepare_line
 from data.combined import JoinedDataset
 from data.loading.length_batches import LengthBatches
-from data.recognition.cropped import CroppedLines, in_text_order
+from data.recognition.cropped import CroppedLines, outlines_from_top_left
 from data.recognition.listed import ListedLines
 from data.recognition.lists import read_list
 from data.recognition.rendered import RenderedLines
 from data.recognition.wear import WearLine
 from data.splitting import SplitDataset
-from tests.support import write
+from tests.support import only_mistake, variant, write
 
 DEJAVU = Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf")
 LINES = {"a.png": 'a 12" pie, 1,50', "b c.JPG": "007", "d.png": "naïve; 中"}
@@ -97,6 +99,84 @@ def test_a_list_that_would_be_misread_is_refused_with_its_place(images, name, co
         ListedLines(write(name, content))
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "keys", "text"),
+    [
+        ("list.txt", 'a.png,"1,50"', {"format": "csv"}, "1,50"),
+        ("list.csv", 'a.png,"A" grade, 1', {"format": "rows"}, '"A" grade, 1'),
+        ("list.txt", 'a.png\t"Hello"', {"format": "rows"}, '"Hello"'),
+        ("list.txt", 'a.png, "Hello"\nd.png, ###', {"format": "quoted_rows"}, "Hello"),
+        ("list.json", '{"file": "a.png", "text": "x"}\n', {"format": "jsonl"}, "x"),
+        ("list.txt", "a.png , and so", {"separator": "space"}, ", and so"),
+        ("list.csv", "note;file;text\nwas z.png, blurred;a.png;x", {"separator": "semicolon"}, "x"),
+        ("list.csv", "file,label,words\na.png,price,1.50", {"text_field": "words"}, "1.50"),
+        ("list.csv", "filename,crop,text\nd.png,a.png,x", {"image_field": "Crop"}, "x"),
+        ("list.jsonl", '{"file": "a.png", "text": "ocr", "truth": "x"}', {"text_field": "truth"}, "x"),
+    ],
+)
+def test_a_key_overrides_what_the_list_suggests(images, name, content, keys, text):
+    assert labels(ListedLines(write(name, content), **keys)) == {"a.png": text}
+
+
+def test_what_is_judged_from_a_list_is_printed_unless_it_is_declared(images, caplog):
+    caplog.set_level(logging.INFO, "labrig")
+    ListedLines(write("list.txt", 'a.png, "x"'))
+    assert "list.txt is read with `separator: comma`, `format: quoted_rows` by default" in caplog.text
+    ListedLines(write("list.csv", "Image;Label\na.png;x"))
+    assert "`format: csv`, `separator: semicolon`, `image_field: Image`, `text_field: Label`" in caplog.text
+    caplog.clear()
+    ListedLines(
+        Path("list.csv"), format="csv", separator="semicolon", image_field="image", text_field="label"
+    )
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "keys", "message"),
+    [
+        (
+            "list.csv",
+            "file,label,words\na.png,price,1.50",
+            {},
+            "`label` or `words`; name one as `text_field`",
+        ),
+        ("list.csv", "file,words\na.png,x", {"text_field": "word"}, "list.csv:1: .*did you mean `words`"),
+        ("list.txt", "a.png x", {"text_field": "words"}, "`text_field` has no effect"),
+        ("list.json", '{"a.png": "x"}', {"separator": "tab"}, "`separator` has no effect"),
+        ("list.txt", "a.png x", {"separator": "bar"}, "list.txt:1: .*a bar and the text"),
+    ],
+)
+def test_a_list_that_its_keys_do_not_settle_is_refused(images, name, content, keys, message):
+    with pytest.raises(InputError, match=message):
+        ListedLines(write(name, content), **keys)
+
+
+def test_the_check_refuses_a_format_without_a_list(project):
+    file = variant("define: [{name: points, class: ListedLines, image_dir: lines, format: csv}]")
+    assert "name the list as `annotations`" in only_mistake(file)
+
+
+@pytest.mark.parametrize(("keys", "shape"), [({}, (64, 16)), ({"orientation": "stored"}, (16, 64))])
+def test_a_rotated_photo_of_a_line_is_read_as_orientation_says(images, caplog, keys, shape):
+    caplog.set_level(logging.INFO, "labrig")
+    exif = Image.Exif()
+    exif[274] = 6
+    Image.new("L", (64, 16)).save("e.jpg", exif=exif)
+    dataset = ListedLines(write("list.txt", "e.jpg x"), **keys)
+    assert (dataset[0]["image"].shape[:2], dataset.lengths[0]) == (shape, 32 * shape[1] // shape[0])
+    assert f"`orientation: {keys.get('orientation', 'upright')}`: 1" in caplog.text
+
+
+def test_a_users_pages_may_have_a_load_method_of_another_meaning():
+    class Pages(list):
+        def load(self, path):
+            return cv2.imread(path)
+
+    box = [(0, 0), (40, 0), (40, 10), (0, 10)]
+    page = {"image": np.zeros((20, 50, 3), np.uint8), "lines": [{"poly": box, "text": "abc"}]}
+    assert list(CroppedLines(Pages([page])).texts) == ["abc"]
+
+
 def test_labels_that_are_empty_or_too_long_for_their_image_are_counted(images, caplog):
     dataset = ListedLines(write("list.txt", f"a.png\t{'x' * 26}\nb c.JPG\t{'x' * 26}\nd.png\t\n"))
     assert len(dataset) == 2
@@ -112,7 +192,7 @@ def test_a_box_is_read_from_its_top_left_whatever_corner_it_starts_at(angle, fir
     )
     given_as = np.roll(box[::-1] if backwards else box, first, axis=0)
     regions = [{"poly": other, "text": "a long line"}, {"poly": given_as, "text": "1" * (width // 8)}]
-    np.testing.assert_array_equal(in_text_order(regions)[1], box)
+    np.testing.assert_array_equal(outlines_from_top_left(regions)[1], box)
 
 
 def test_a_region_of_a_page_is_cut_out_straight(caplog):

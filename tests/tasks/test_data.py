@@ -49,11 +49,16 @@ def test_a_damaged_idx_file_is_read_or_refused_by_name(tmp_path, data):
         data.draw(st.sampled_from([bytes, gzip.compress]))(idx_bytes(np.arange(24).reshape(2, 3, 4)))
     )
     content[data.draw(st.integers(0, len(content) - 1))] = data.draw(st.integers(0, 255))
-    (file := tmp_path / "damaged").write_bytes(content[: data.draw(st.integers(0, len(content)))])
+    length = data.draw(st.just(len(content)) | st.integers(0, len(content)))
+    (file := tmp_path / "damaged").write_bytes(content[:length])
     try:
-        assert read_idx(file).size <= 36
+        values = read_idx(file)
     except InputError as error:
         assert str(file) in str(error)
+    else:
+        stored = file.read_bytes()
+        stored = gzip.decompress(stored) if stored.startswith(b"\x1f\x8b") else stored
+        assert values.tobytes() == stored[4 + 4 * values.ndim :]
 
 
 def test_idx_files_that_do_not_belong_together(tmp_path):

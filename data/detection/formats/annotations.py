@@ -3,174 +3,267 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from data.detection.formats.parts import joined
+from data.detection.formats.fields import TEXT_KEYS, as_text, is_flag_set, size_in
+from data.detection.formats.names import LabelFormat
+from data.detection.formats.parts import join_outlines
 from data.detection.formats.regions import (
     IGNORED_TEXT,
-    Region,
-    Size,
+    ImageEntry,
+    LabelledRegion,
+    StatedSize,
     collect_problems,
     numbered_lines,
     polygon_of,
     rectangle,
-    turned,
+    rotate_about_centre,
 )
 
-Named = tuple[str, list[Region], Size]  # an image's name, its regions and its stated size
-
-TEXT_KEYS = ("text", "transcription", "utf8_string")
 DOCTR_KEYS = {"polygons", "typed_words"}
 PADDLE_IGNORED = ("*", IGNORED_TEXT)
-PADDLE_START = re.compile(r"[\s,;]*+(?:[^{[]|[^\t\n\"]*\w\t\[)")  # a name may start with a bracket too
-LABELME_OUTLINES = ("polygon", "oriented_rectangle", "rotation")  # the last is X-AnyLabeling's
+# A line of PaddleOCR's starts with an image's name. If that starts with a bracket, a tab and `[` follow it.
+PADDLE_START = re.compile(r"[\s,;]*+(?:[^{[]|[^\t\n\"]*\w\t\[)")
+LABELME_OUTLINES = ("polygon", "oriented_rectangle", "rotation")  # X-AnyLabeling writes the last of these.
+
+
+@dataclass
+class Annotations:
+    """A file of a whole dataset's labels. Iterating over it reads an ImageEntry for each image, once."""
+
+    format: LabelFormat | None  # This is None if the file is in no format that can be read.
+    entries: Iterable[ImageEntry]
+
+    def __iter__(self) -> Iterator[ImageEntry]:
+        return iter(self.entries)
 
 
 def is_paddle(text: str) -> bool:
-    """Its lines start with an image's name, where the other formats start with JSON."""
+    """Return whether a file starts with an image's name, as PaddleOCR's do. Other formats start with JSON."""
     return bool(PADDLE_START.match(text))
 
 
-def read_annotations(text: str, source: Path, problems: list[str]) -> Iterator[Named]:
-    """The format is known by its keys."""
-    lines = numbered_lines(text)
-    if is_paddle(text):
-        yield from read_lines(lines, source, problems)
-        return
-    try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        if getattr(error, "msg", "") == "Extra data":
-            yield from read_lines(lines, source, problems)
-        else:
+def read_annotations(
+    text: str, source: Path, problems: list[str], label_format: LabelFormat | None = None
+) -> Annotations:
+    """Read the text of a COCO, MMOCR, docTR, JSON Lines or PaddleOCR file, and add its faults to `problems`.
+
+    Without a `label_format`, the format is judged from how the text starts and from the keys of its JSON.
+    """
+    if label_format is None and is_paddle(text):
+        label_format = "paddleocr"
+    document = None
+    if label_format not in LINE_PARSERS:
+        try:
+            document, end = json.JSONDecoder().raw_decode(text, len(text) - len(text.lstrip()))
+        except (ValueError, RecursionError) as error:
             problems.append(f"{source}: not valid JSON: {error}")
-        return
-    with collect_problems(problems, source):
-        if "data_list" in document:
-            for index, item in enumerate(document["data_list"]):
-                with collect_problems(problems, f"{source}: data_list.{index}"):
-                    found = [region for one in item["instances"] for region in regions_of(one)]
-                    yield str(item["img_path"]), found, size_in(item)
-        elif "images" in document:
-            yield from read_coco(document, source, problems)
-        elif "file_name" in document:
-            yield from read_lines(lines, source, problems)
-        elif any(isinstance(one, dict) and one.keys() & DOCTR_KEYS for one in document.values()):
-            for name, labels in document.items():
-                with collect_problems(problems, f"{source}: {name}"):
-                    yield name, doctr_regions(labels), None  # docTR itself ignores `img_dimensions`
-        else:
-            raise ValueError(
-                "expected COCO's `images`, MMOCR's `data_list`, docTR's `polygons`, Label Studio's list of "
-                "tasks, JSON Lines or PaddleOCR's lines"
-            )
+            return Annotations(label_format, ())
+        has_several_values = bool(text[end:].strip())
+        if has_several_values and label_format:
+            problem = f"`format: {label_format}` takes one JSON object, but more follows it"
+            problems.append(f"{source}: {problem}; for an object on each line, set `format: jsonl`")
+            return Annotations(label_format, ())
+        with collect_problems(problems, source):
+            label_format = label_format or ("jsonl" if has_several_values else detect_json_format(document))
+    if label_format is None:
+        return Annotations(None, ())
+    if label_format in LINE_PARSERS:
+        return Annotations(label_format, read_lines(text, LINE_PARSERS[label_format], source, problems))
+    return Annotations(label_format, DOCUMENT_READERS[label_format](document, source, problems))
 
 
-def read_lines(lines: list[tuple[int, str]], source: Path, problems: list[str]) -> Iterator[Named]:
-    for number, line in lines:
+def detect_json_format(document: Any) -> LabelFormat:
+    """Return the label format that the keys of a JSON object suggest, or raise a ValueError if none does."""
+    if "data_list" in document:
+        return "mmocr"
+    if "images" in document:
+        return "coco"
+    if "file_name" in document:
+        return "jsonl"  # This is a file of a single line.
+    if any(isinstance(labels, dict) and labels.keys() & DOCTR_KEYS for labels in document.values()):
+        return "doctr"
+    raise ValueError(
+        "expected COCO's `images`, MMOCR's `data_list`, docTR's `polygons`, Label Studio's list of "
+        "tasks, JSON Lines or PaddleOCR's lines"
+    )
+
+
+def read_lines(
+    text: str, parse_line: Callable[[str, int], ImageEntry], source: Path, problems: list[str]
+) -> Iterator[ImageEntry]:
+    """Yield what `parse_line` makes of each line and its number, and add any bad line to `problems`."""
+    for number, line in numbered_lines(text):
         with collect_problems(problems, f"{source}:{number}", line):
-            if line.startswith("{"):
-                record = json.loads(line)
-                found = [region for one in record["annotations"] for region in regions_of(one, number)]
-                yield str(record["file_name"]), found, size_in(record)
-                continue
-            name, tab, labels = line.partition("\t")
-            if not tab:
-                raise ValueError("expected an image's name, a tab and a JSON list")
-            yield name.strip(), [paddle_region(one, number) for one in json.loads(labels)], None
+            yield parse_line(line, number)
 
 
-def size_in(record: dict[str, Any], keys: tuple[str, str] = ("width", "height")) -> Size:
-    width, height = (int(float(record.get(key) or 0)) for key in keys)
-    return (width, height) if width and height else None
+def parse_json_line(line: str, line_number: int) -> ImageEntry:
+    """Return the image on one line of JSON Lines: an object with a `file_name` and its `annotations`."""
+    record = json.loads(line)
+    regions = []
+    for annotation in record["annotations"]:
+        # A line may hold COCO's annotations or MMOCR's instances, and only MMOCR's have a `bbox_label`.
+        regions += regions_of(annotation, line_number, box_is_corners="bbox_label" in annotation)
+    return ImageEntry(str(record["file_name"]), regions, size_in(record))
 
 
-def as_text(value: Any) -> str:
-    return "" if value is None else str(value).strip()
+def parse_paddle_line(line: str, line_number: int) -> ImageEntry:
+    """Return the image on one of PaddleOCR's lines: its name, a tab, and a JSON list of its labels."""
+    name, tab, labels_json = line.partition("\t")
+    if not tab:
+        raise ValueError("expected an image's name, a tab and a JSON list")
+    regions = []
+    for label in json.loads(labels_json):
+        text = as_text(label["transcription"])
+        if text in PADDLE_IGNORED or is_flag_set(label, "difficult"):
+            text = IGNORED_TEXT
+        regions.append(LabelledRegion(polygon_of(label["points"]), text, line_number))
+    return ImageEntry(name.strip(), regions, None)
 
 
-def is_set(record: dict[str, Any], key: str) -> bool:
-    """A flag, also where a converter has written it as text."""
-    text = str(record.get(key) or 0).strip().lower()
-    if text not in ("0", "0.0", "false", "1", "1.0", "true"):
-        raise ValueError(f"`{key}` must be 0, 1, true or false, not {text!r:.30}")
-    return text in ("1", "1.0", "true")
+def read_mmocr(document: Any, source: Path, problems: list[str]) -> Iterator[ImageEntry]:
+    """Yield each image in the `data_list` of MMOCR's JSON, and add any bad one to `problems`."""
+    with collect_problems(problems, source):
+        for index, record in enumerate(document["data_list"]):
+            with collect_problems(problems, f"{source}: data_list.{index}"):
+                regions = []
+                for instance in record["instances"]:
+                    regions += regions_of(instance, box_is_corners=True)
+                yield ImageEntry(str(record["img_path"]), regions, size_in(record))
 
 
-def paddle_region(label: dict[str, Any], line: int) -> Region:
-    text = as_text(label["transcription"])
-    ignored = text in PADDLE_IGNORED or is_set(label, "difficult")
-    return Region(polygon_of(label["points"]), IGNORED_TEXT if ignored else text, line)
+def read_doctr(document: Any, source: Path, problems: list[str]) -> Iterator[ImageEntry]:
+    """Yield each image in docTR's object from image names to labels, and add any bad one to `problems`."""
+    with collect_problems(problems, source):
+        for name, labels in document.items():
+            with collect_problems(problems, f"{source}: {name}"):
+                # No size is stated, since docTR itself ignores `img_dimensions`.
+                yield ImageEntry(name, doctr_regions(labels), None)
 
 
-def doctr_regions(labels: dict[str, Any]) -> list[Region]:
-    """Those of its OCR datasets have text. Those for detection have none, and may be listed by class."""
+def doctr_regions(labels: dict[str, Any]) -> list[LabelledRegion]:
+    """Return the regions in docTR's labels for one image.
+
+    Its OCR datasets have `typed_words`, with text. Its detection datasets have `polygons` without text,
+    either in one list or in a list for each class.
+    """
     if "typed_words" in labels:
-        words = labels["typed_words"]
-        return [Region(doctr_outline(word["geometry"][:4]), as_text(word["value"])) for word in words]
-    classes = labels["polygons"] if isinstance(labels["polygons"], dict) else {"": labels["polygons"]}
-    return [Region(doctr_outline(points), "") for polygons in classes.values() for points in polygons]
+        return [
+            LabelledRegion(doctr_outline(word["geometry"][:4]), as_text(word["value"]))
+            for word in labels["typed_words"]
+        ]
+    polygons = labels["polygons"]
+    polygon_lists = polygons.values() if isinstance(polygons, dict) else [polygons]
+    return [LabelledRegion(doctr_outline(points), "") for outlines in polygon_lists for points in outlines]
 
 
 def doctr_outline(numbers: Any) -> np.ndarray:
+    """Return docTR's coordinates as a polygon. Two points are the opposite corners of a box."""
     points = polygon_of(numbers)
     return rectangle(*points.ravel()) if len(points) == 2 else points
 
 
-def read_coco(document: dict[str, Any], source: Path, problems: list[str]) -> Iterator[Named]:
-    names: dict[str, tuple[str, Size]] = {}
-    for index, image in enumerate(document["images"]):
-        key, name = str(image["id"]), str(image["file_name"])
-        if names.setdefault(key, (name, size_in(image)))[0] != name:
-            problems.append(f"{source}: images.{index}: {names[key][0]} and {name} both have the id {key}")
-    regions: dict[Any, list[Region]] = defaultdict(list)
-    for index, annotation in enumerate(document["annotations"]):
-        with collect_problems(problems, f"{source}: annotations.{index}"):
-            if str(annotation["image_id"]) not in names:
-                raise ValueError(f"no image has the id {annotation['image_id']!r}")
-            regions[str(annotation["image_id"])] += regions_of(annotation)
-    return ((name, regions[key], size) for key, (name, size) in names.items())
+def read_coco(document: Any, source: Path, problems: list[str]) -> Iterator[ImageEntry]:
+    """Yield each of COCO's `images` with the `annotations` that have its id, and add faults to `problems`."""
+    with collect_problems(problems, source):
+        images_by_id: dict[str, tuple[str, StatedSize]] = {}
+        for index, image in enumerate(document["images"]):
+            image_id, name = str(image["id"]), str(image["file_name"])
+            first_name, _ = images_by_id.setdefault(image_id, (name, size_in(image)))
+            if first_name != name:
+                problem = f"{first_name} and {name} both have the id {image_id}"
+                problems.append(f"{source}: images.{index}: {problem}")
+        regions_by_id: dict[str, list[LabelledRegion]] = defaultdict(list)
+        for index, annotation in enumerate(document["annotations"]):
+            with collect_problems(problems, f"{source}: annotations.{index}"):
+                image_id = str(annotation["image_id"])
+                if image_id not in images_by_id:
+                    raise ValueError(f"no image has the id {annotation['image_id']!r}")
+                regions_by_id[image_id] += regions_of(annotation, box_is_corners=False)
+        for image_id, (name, size) in images_by_id.items():
+            yield ImageEntry(name, regions_by_id[image_id], size)
 
 
-def regions_of(annotation: dict[str, Any], line: int = 0) -> list[Region]:
-    """A COCO annotation or an MMOCR instance. One without an outline is its box."""
-    ignored = is_set(annotation, "iscrowd") or is_set(annotation, "ignore")
-    if ignored:
-        text = IGNORED_TEXT
-    else:
-        text = next(filter(None, (as_text(annotation.get(key)) for key in TEXT_KEYS)), "")
+def regions_of(annotation: dict[str, Any], line: int = 0, *, box_is_corners: bool) -> list[LabelledRegion]:
+    """Return the regions of one COCO annotation or MMOCR instance: its outline, or else its `bbox`.
+
+    An outline in several parts is joined into one region. If it is ignored, each part stays a region, since
+    what lies between the parts still counts.
+
+    Args:
+        annotation: The JSON object.
+        line: Its line in the file, if the format has lines.
+        box_is_corners: Whether `bbox` is two corners, as in MMOCR, or a corner and a size, as in COCO.
+    """
+    is_ignored = is_flag_set(annotation, "iscrowd") or is_flag_set(annotation, "ignore")
+    text = IGNORED_TEXT if is_ignored else annotation_text(annotation)
     outlines = annotation.get("polygon") or annotation.get("segmentation")
-    if isinstance(outlines, dict) and not ignored:
+    is_mask = isinstance(outlines, dict)
+    if is_mask and not is_ignored:
         raise ValueError("the segmentation is a run-length mask; export polygons instead")
-    if not outlines or isinstance(outlines, dict):
-        x, y, right, bottom = polygon_of(annotation["bbox"]).ravel()
-        corner = (right, bottom) if "bbox_label" in annotation else (x + right, y + bottom)  # MMOCR; COCO
-        degrees = float((annotation.get("attributes") or {}).get("rotation") or 0)  # CVAT's
-        return [Region(turned(rectangle(x, y, *corner), degrees), text, line)]
-    if "polygon" in annotation or all(np.size(one) <= 2 for one in outlines):  # numbers or points, not parts
+    if is_mask or not outlines:
+        return [LabelledRegion(annotation_box(annotation, box_is_corners), text, line)]
+    # A list of numbers or of points is one outline, while a list of longer lists has several parts.
+    if "polygon" in annotation or all(np.size(item) <= 2 for item in outlines):
         outlines = [outlines]
     parts = [polygon_of(outline) for outline in outlines]
-    if len(parts) > 1 and text != IGNORED_TEXT:  # what lies between ignored parts still counts
-        parts = [joined(parts)]
-    return [Region(part, text, line) for part in parts]
+    if len(parts) > 1 and text != IGNORED_TEXT:
+        parts = [join_outlines(parts)]
+    return [LabelledRegion(part, text, line) for part in parts]
 
 
-def read_labelme(text: str, source: Path, problems: list[str]) -> tuple[list[Region], Size]:
-    regions, size = [], None
+def annotation_text(annotation: dict[str, Any]) -> str:
+    """Return the first text in any of the usual text fields of a COCO or MMOCR annotation, or else ""."""
+    for key in TEXT_KEYS:
+        if text := as_text(annotation.get(key)):
+            return text
+    return ""
+
+
+def annotation_box(annotation: dict[str, Any], box_is_corners: bool) -> np.ndarray:
+    """Return the four corners of an annotation's `bbox`, turned by the `rotation` that CVAT may add.
+
+    The last two numbers of `bbox` are the bottom right corner if `box_is_corners`, and otherwise the size.
+    """
+    pairs = polygon_of(annotation["bbox"])
+    if len(pairs) != 2:
+        raise ValueError(f"`bbox` must have 4 numbers, not {pairs.size}")
+    top_left, second_pair = pairs
+    bottom_right = second_pair if box_is_corners else top_left + second_pair
+    degrees = float((annotation.get("attributes") or {}).get("rotation") or 0)
+    return rotate_about_centre(rectangle(*top_left, *bottom_right), degrees)
+
+
+def read_labelme(text: str, source: Path, problems: list[str]) -> tuple[list[LabelledRegion], StatedSize]:
+    """Return the regions in a LabelMe file and the image size that it states. Add faults to `problems`."""
+    regions = []
+    size = None
     with collect_problems(problems, source):
         document = json.loads(text)
         size = size_in(document, ("imageWidth", "imageHeight"))
         for index, shape in enumerate(document["shapes"]):
             with collect_problems(problems, f"{source}: shapes.{index}"):
-                points, kind = polygon_of(shape["points"]), shape.get("shape_type") or "polygon"
-                if kind == "rectangle":
-                    points = rectangle(*np.min(points, axis=0), *np.max(points, axis=0))
-                elif kind not in LABELME_OUTLINES:
-                    raise ValueError(f"a {kind} is not a region; draw a polygon or a rectangle")
-                label = as_text(shape.get("label"))
-                regions.append(Region(points, IGNORED_TEXT if is_set(shape, "difficult") else label))
+                regions.append(labelme_region(shape))
     return regions, size
+
+
+def labelme_region(shape: dict[str, Any]) -> LabelledRegion:
+    """Return one of LabelMe's shapes as a region whose text is the shape's `label`, or raise a ValueError."""
+    points = polygon_of(shape["points"])
+    shape_type = shape.get("shape_type") or "polygon"
+    if shape_type == "rectangle":
+        points = rectangle(*np.min(points, axis=0), *np.max(points, axis=0))
+    elif shape_type not in LABELME_OUTLINES:
+        raise ValueError(f"a {shape_type} is not a region; draw a polygon or a rectangle")
+    text = IGNORED_TEXT if is_flag_set(shape, "difficult") else as_text(shape.get("label"))
+    return LabelledRegion(points, text)
+
+
+LINE_PARSERS = {"jsonl": parse_json_line, "paddleocr": parse_paddle_line}
+DOCUMENT_READERS = {"coco": read_coco, "mmocr": read_mmocr, "doctr": read_doctr}

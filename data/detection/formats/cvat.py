@@ -1,4 +1,4 @@
-"""CVAT's own XML for images, with all of a dataset's labels."""
+"""The XML that CVAT exports as "CVAT for images": one file with the labels of a whole dataset."""
 
 import re
 from collections.abc import Iterator
@@ -6,55 +6,72 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from data.detection.formats.annotations import Named, is_set, size_in
-from data.detection.formats.reading import Reading
-from data.detection.formats.regions import IGNORED_TEXT, Region, polygon_of, rectangle, turned
-from data.detection.formats.xml_tree import child_texts, line_of, place_of, problems_at
+from data.detection.formats.context import ReadContext
+from data.detection.formats.fields import is_flag_set, size_in
+from data.detection.formats.regions import (
+    IGNORED_TEXT,
+    ImageEntry,
+    LabelledRegion,
+    polygon_of,
+    rectangle,
+    rotate_about_centre,
+)
+from data.detection.formats.xml_tree import child_texts, collect_problems_at, line_of, place_of
 
-WITHOUT_AREA = ("polyline", "points", "skeleton")
+SHAPES_WITHOUT_AREA = ("polyline", "points", "skeleton")
+IGNORE_FLAGS = ("ignore", "difficult")
 
 
-def read_cvat(root: Element, reading: Reading) -> Iterator[tuple[Named, str]]:
-    """Each image comes with its subset."""
+def read_cvat(root: Element, context: ReadContext) -> Iterator[tuple[ImageEntry, str]]:
+    """Yield each image of a CVAT file, with the name of its subset, such as "train", or else with ""."""
     if (track := root.find("track")) is not None:
-        reading.problems.append(f"{place_of(track)}: tracks are not read; export as `CVAT for images`")
+        context.problems.append(f"{place_of(track)}: tracks are not read; export as `CVAT for images`")
         return
     if root.find("image") is None:
-        reading.problems.append(f"{place_of(root)}: there is no <image>; export as `CVAT for images`")
-    declared = map(child_texts, root.iterfind("meta//attribute"))
-    never_text = {one.get("name", "") for one in declared if one.get("input_type") != "text"}
+        context.problems.append(f"{place_of(root)}: there is no <image>; export as `CVAT for images`")
+    declarations = map(child_texts, root.iterfind("meta//attribute"))
+    non_text_attributes = {
+        declaration.get("name", "") for declaration in declarations if declaration.get("input_type") != "text"
+    }
     for image in root.iterfind("image"):
         regions = []
         for shape in image:
-            if shape.tag in WITHOUT_AREA:
-                reading.note("lines and points, which have no area and are left out", place_of(shape))
-            elif shape.tag != "tag":  # which labels the whole image
-                with problems_at(shape, reading.problems):
-                    regions.append(region_of(shape, never_text, reading))
-        with problems_at(image, reading.problems):
-            yield (image.attrib["name"], regions, size_in(image.attrib)), image.get("subset", "")
+            if shape.tag in SHAPES_WITHOUT_AREA:
+                subject = "lines and points, which have no area and are left out"
+                context.count_warning(subject, place_of(shape))
+            elif shape.tag != "tag":  # A <tag> labels the whole image.
+                with collect_problems_at(shape, context.problems):
+                    text = cvat_text(shape, non_text_attributes, context)
+                    regions.append(LabelledRegion(cvat_outline(shape), text, line_of(shape)))
+        with collect_problems_at(image, context.problems):
+            yield ImageEntry(image.attrib["name"], regions, size_in(image.attrib)), image.get("subset", "")
 
 
-def region_of(shape: Element, never_text: set[str], reading: Reading) -> Region:
-    fields = {one.attrib["name"]: (one.text or "").strip() for one in shape.iterfind("attribute")}
-    flags = {name.lower(): value for name, value in fields.items()}
+def cvat_text(shape: Element, non_text_attributes: set[str], context: ReadContext) -> str:
+    """Return the text of a CVAT shape: ### if it is marked as ignored, and "" if it has no text field.
+
+    In the last case, each filled attribute that might be the text is counted for a warning. That leaves out
+    `non_text_attributes`, which the file declares as checkboxes, numbers or choices.
+    """
+    attributes = {child.attrib["name"]: (child.text or "").strip() for child in shape.iterfind("attribute")}
+    flags = {name.lower(): value for name, value in attributes.items()}
     label = shape.get("label", "").strip()
-    if is_set(flags, "ignore") or is_set(flags, "difficult") or label == IGNORED_TEXT:
-        text = IGNORED_TEXT
-    elif key := reading.text_key(named := {"label": label} | fields):
-        text = named[key]
-    else:
-        text = ""
-        for name in fields:
-            if fields[name] and name not in never_text and name.lower() not in ("ignore", "difficult"):
-                reading.note_unread(name, place_of(shape))
-    return Region(outline_of(shape), text, line_of(shape))
+    if any(is_flag_set(flags, flag) for flag in IGNORE_FLAGS) or label == IGNORED_TEXT:
+        return IGNORED_TEXT
+    fields = {"label": label} | attributes
+    if text_field := context.find_text_field(fields):
+        return fields[text_field]
+    for name, value in attributes.items():
+        if value and name not in non_text_attributes and name.lower() not in IGNORE_FLAGS:
+            context.count_unread_field(name, place_of(shape))
+    return ""
 
 
-def outline_of(shape: Element) -> np.ndarray:
+def cvat_outline(shape: Element) -> np.ndarray:
+    """Return the points of a CVAT <polygon> or <box>, or raise a ValueError for any other shape."""
     if shape.tag == "polygon":
         return polygon_of(re.findall(r"[^\s,;]+", shape.attrib["points"]))
     if shape.tag != "box":
         raise ValueError("this shape is not read; draw a box or a polygon")
     box = rectangle(*(float(shape.attrib[key]) for key in ("xtl", "ytl", "xbr", "ybr")))
-    return turned(box, float(shape.get("rotation") or 0))
+    return rotate_about_centre(box, float(shape.get("rotation") or 0))

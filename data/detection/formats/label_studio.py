@@ -1,18 +1,30 @@
-"""Label Studio's tasks, exported as JSON or as JSON-MIN. Lengths are in percent of the image's sides."""
+"""Label Studio's exports: JSON, which is called full JSON here, and the shorter JSON-MIN.
+
+Label Studio calls an image with its labels a task, and a widget of the labelling page a control. It gives
+lengths in percent of the image's sides.
+"""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import numpy as np
 
 from concern.imaging.geometry import rotation, transform
-from data.detection.formats.annotations import Named, as_text, size_in
-from data.detection.formats.reading import Reading
-from data.detection.formats.regions import IGNORED_TEXT, Region, Size, collect_problems, polygon_of, rectangle
+from data.detection.formats.context import ReadContext
+from data.detection.formats.fields import as_text, size_in
+from data.detection.formats.regions import (
+    IGNORED_TEXT,
+    ImageEntry,
+    LabelledRegion,
+    StatedSize,
+    collect_problems,
+    polygon_of,
+    rectangle,
+)
 from data.files.images import IMAGE_SUFFIXES
 
 Record = dict[str, Any]
@@ -20,174 +32,273 @@ Record = dict[str, Any]
 SIZE_KEYS = ("original_width", "original_height")
 GEOMETRY_KEYS = ("x", "y", "width", "height", "rotation", "points", "radiusX", "rle", "vertices")
 LABEL_KEYS = ("labels", "rectanglelabels", "polygonlabels")
-BOOKKEEPING = ("id", "annotator", "annotation_id", "created_at", "updated_at", "lead_time", "agreement")
-USE_FULL_JSON = "export as JSON, not JSON-MIN"
+BOOKKEEPING_KEYS = ("id", "annotator", "annotation_id", "created_at", "updated_at", "lead_time", "agreement")
+TEMPLATE_IMAGE_KEYS = ("image", "ocr")  # Label Studio's own templates show the image under these keys.
 
 
-def read_label_studio(text: str, source: Path, reading: Reading) -> Iterator[Named]:
-    """The regions are in fractions of the image's sides."""
-    with collect_problems(reading.problems, source):
+class ChosenAnnotation(NamedTuple):
+    """The one annotation of a Label Studio task that is read."""
+
+    place: str  # This names the file and the task, for messages.
+    data: Record  # These fields of the task include the image's URL.
+    labels: Any  # This is the list of results in full JSON, or the whole record in JSON-MIN.
+
+
+def read_label_studio(text: str, source: Path, context: ReadContext) -> Iterator[ImageEntry]:
+    """Yield each labelled image in a Label Studio export, with coordinates in fractions of its sides."""
+    with collect_problems(context.problems, source):
         tasks = json.loads(text)
         if not tasks or not all(isinstance(task, dict) for task in tasks):
             raise ValueError("expected a list of Label Studio's tasks")
-        is_full = all(isinstance(task.get("data"), dict) for task in tasks)
-        chosen = (chosen_results if is_full else chosen_summaries)(tasks, source, reading)
-        if not chosen:
+        is_full_json = all(isinstance(task.get("data"), dict) for task in tasks)
+        choose_annotations = choose_full_annotations if is_full_json else choose_min_annotations
+        read_regions = read_full_regions if is_full_json else read_min_regions
+        annotations = choose_annotations(tasks, source, context)
+        if not annotations:
             raise ValueError("expected Label Studio's tasks, but none has an annotation; submit some there")
-        for place, data, labels in chosen:
-            with collect_problems(reading.problems, place):
-                yield image_in(data), *(read_results if is_full else read_summary)(labels, place, reading)
+        for place, data, labels in annotations:
+            with collect_problems(context.problems, place):
+                yield ImageEntry(only_image_in(data), *read_regions(labels, place, context))
 
 
-def place_of(task: Record, index: int, source: Path) -> str:
+def place_of_task(task: Record, index: int, source: Path) -> str:
+    """Return how messages name a Label Studio task: by its file and id, or else by its index in the file."""
     return f"{source}: task {task['id']}" if "id" in task else f"{source}: item {index}"
 
 
-def chosen_results(tasks: list[Record], source: Path, reading: Reading) -> list[tuple[str, Record, Any]]:
-    """Predictions count only in a file of nothing else. Among annotations, they are what nobody checked."""
-    kind = next((key for key in ("annotations", "completions") if any(one.get(key) for one in tasks)), None)
-    chosen = []
+def choose_full_annotations(
+    tasks: list[Record], source: Path, context: ReadContext
+) -> list[ChosenAnnotation]:
+    """Return one annotation for each task of a full JSON export: the ground truth, or else the newest.
+
+    Tasks without an annotation are left out, with a warning. Predictions are read only from a file that has
+    no annotation at all, since in any other file they are the labels that nobody has checked.
+    """
+    list_key = "predictions"
+    for key in ("annotations", "completions"):  # Early versions of Label Studio wrote the second name.
+        if any(task.get(key) for task in tasks):
+            list_key = key
+            break
+    chosen_annotations = []
     for index, task in enumerate(tasks):
-        place = place_of(task, index, source)
-        attempts = [
-            one
-            for one in task.get(kind or "predictions") or []
-            if isinstance(one, dict) and not (one.get("was_cancelled") or one.get("skipped"))
-        ]
-        if not attempts:
-            reading.note("tasks that were skipped or have no annotation, and are left out", place)
+        place = place_of_task(task, index, source)
+        candidates = [annotation for annotation in task.get(list_key) or [] if is_submitted(annotation)]
+        if not candidates:
+            context.count_warning("tasks that were skipped or have no annotation, and are left out", place)
             continue
-        if not kind:
-            reading.note("tasks whose predictions are read, as no task has an annotation", place)
-        if len(attempts) > 1:
-            reading.note("tasks labelled several times, whose ground truth or else newest is read", place)
-        best = max(reversed(attempts), key=lambda one: (bool(one.get("ground_truth")), time_of(one)))
-        chosen.append((place, task["data"], best.get("result") or []))
-    return chosen
+        if list_key == "predictions":
+            context.count_warning("tasks whose predictions are read, as no task has an annotation", place)
+        if len(candidates) > 1:
+            subject = "tasks labelled several times, whose ground truth or else newest is read"
+            context.count_warning(subject, place)
+        # The list is reversed so that the last of several equal annotations wins.
+        best = max(
+            reversed(candidates),
+            key=lambda annotation: (bool(annotation.get("ground_truth")), last_change_of(annotation)),
+        )
+        chosen_annotations.append(ChosenAnnotation(place, task["data"], best.get("result") or []))
+    return chosen_annotations
 
 
-def chosen_summaries(tasks: list[Record], source: Path, reading: Reading) -> list[tuple[str, Record, Any]]:
-    """JSON-MIN has a record for each annotation, and a bare one for a task that has none."""
-    attempts: dict[tuple[str, ...], list[Record]] = defaultdict(list)
-    for index, task in enumerate(tasks):
-        place = place_of(task, index, source)
-        if task.get("annotation_id") is None and not shape_lists(task):
-            reading.note("tasks that have no annotation, and are left out", place)
-        else:  # ids repeat in a file that joins several servers' exports
-            attempts[place, *images_in(task).values()].append(task)
-    chosen = []
-    for (place, *_), records in attempts.items():
-        if len(records) > 1:
-            reading.note("tasks labelled several times, whose newest annotation is read", place)
-        newest = max(records, key=time_of)
-        chosen.append((place, newest, newest))
-    return chosen
+def is_submitted(annotation: Any) -> bool:
+    """Return whether this is a Label Studio annotation that its author neither cancelled nor skipped."""
+    return isinstance(annotation, dict) and not (annotation.get("was_cancelled") or annotation.get("skipped"))
 
 
-def time_of(annotation: Record) -> str:
+def choose_min_annotations(
+    records: list[Record], source: Path, context: ReadContext
+) -> list[ChosenAnnotation]:
+    """Return the newest annotation of each task in a JSON-MIN export.
+
+    JSON-MIN has a record for each annotation. A task without any has one bare record, which is left out with
+    a warning.
+    """
+    records_by_task: dict[tuple[str, ...], list[Record]] = defaultdict(list)
+    for index, record in enumerate(records):
+        place = place_of_task(record, index, source)
+        if record.get("annotation_id") is None and not shape_lists_in(record):
+            context.count_warning("tasks that have no annotation, and are left out", place)
+        else:
+            # The images are part of the key, since ids repeat in a file that joins several servers' exports.
+            records_by_task[place, *images_in(record).values()].append(record)
+    chosen_annotations = []
+    for (place, *_), task_records in records_by_task.items():
+        if len(task_records) > 1:
+            context.count_warning("tasks labelled several times, whose newest annotation is read", place)
+        newest = max(task_records, key=last_change_of)
+        chosen_annotations.append(ChosenAnnotation(place, newest, newest))
+    return chosen_annotations
+
+
+def last_change_of(annotation: Record) -> str:
+    """Return when an annotation was last changed, as ISO text that sorts by time, or "" if it is unknown."""
     return as_text(annotation.get("updated_at") or annotation.get("created_at"))
 
 
 def images_in(data: Record) -> dict[str, str]:
-    paths = {key: path_in(value) for key, value in data.items() if isinstance(value, str)}
-    return {key: path for key, path in paths.items() if is_image(path)}
+    """Return the path of each image that a field of a Label Studio task names, by the field's key."""
+    paths = {key: path_in_url(value) for key, value in data.items() if isinstance(value, str)}
+    return {key: path for key, path in paths.items() if has_image_suffix(path)}
 
 
-def image_in(data: Record) -> str:
-    """The path in the task's URL."""
+def only_image_in(data: Record) -> str:
+    """Return the path of the image that a Label Studio task shows, or raise a ValueError if that is unclear.
+
+    Of several images, the one under a key that Label Studio's templates use is taken.
+    """
     images = images_in(data)
-    if len(set(images.values())) > 1:  # the keys of the tool's templates settle it
-        images = {key: path for key, path in images.items() if key in ("image", "ocr")}
-    if len(set(images.values())) != 1:
+    paths = set(images.values())
+    if len(paths) > 1:
+        paths = {path for key, path in images.items() if key in TEMPLATE_IMAGE_KEYS}
+    if len(paths) != 1:
         raise ValueError("expected the path or URL of one image, best under the key `image`")
-    return next(iter(images.values()))
+    return paths.pop()
 
 
-def path_in(url: str) -> str:
+def path_in_url(url: str) -> str:
+    """Return the file path inside one of Label Studio's image URLs. A plain path is returned as it is."""
     if "://" not in url and not url.startswith(("/data/", "/storage-data/")):
         return url
     parts = urlsplit(url)
-    query = parse_qs(parts.query.replace("+", "%2B"))  # local files, and uploads kept in a cloud
+    # The query holds the path for local files (`d`) and for uploads that are kept in a cloud (`filepath`).
+    query = parse_qs(parts.query.replace("+", "%2B"))
     if paths := query.get("d") or query.get("filepath"):
         return paths[0]
-    return url.partition("://")[2] if parts.scheme in ("s3", "gs") else unquote(parts.path)
+    if parts.scheme in ("s3", "gs"):
+        return url.partition("://")[2]  # These paths are not percent-encoded.
+    return unquote(parts.path)
 
 
-def is_image(path: str) -> bool:
+def has_image_suffix(path: str) -> bool:
     return PurePosixPath(path).suffix.lower() in IMAGE_SUFFIXES
 
 
-def read_results(results: list[Record], place: str, reading: Reading) -> tuple[list[Region], Size]:
-    """A region's outline, labels and text are results that share an id."""
-    groups: dict[object, list[Record]] = defaultdict(list)
+def read_full_regions(
+    results: list[Record], place: str, context: ReadContext
+) -> tuple[list[LabelledRegion], StatedSize]:
+    """Return the regions in the `result` list of a full JSON annotation, and the image size that it states.
+
+    A region's outline, its labels and its text are separate results that share an id.
+    """
+    results_by_id: dict[object, list[Record]] = defaultdict(list)
     for index, result in enumerate(results):
         if result.get("type") != "relation":
-            groups[result.get("id") or index].append(result)
-    regions, size = [], None
-    for group in groups.values():
-        shapes = [one | one["value"] for one in group if is_shape(one["value"])]
-        if not shapes:
-            if any("text" in one["value"] for one in group):
-                reading.note("texts that belong to no region, and are left out", place)
-            continue
-        size = size_in(shapes[0], SIZE_KEYS)
-        texts = {one.get("from_name", ""): one["value"]["text"] for one in group if "text" in one["value"]}
-        key = reading.text_key(texts)
-        if not key and len(texts) == 1 and not reading.text_field:
-            (key,) = texts
-        for name in () if key else texts:
-            reading.note_unread(name, place)
-        regions.append(region_of(shapes, texts.get(key)))
+            results_by_id[result.get("id") or index].append(result)
+    regions = []
+    size = None
+    for region_results in results_by_id.values():
+        shapes = [result | result["value"] for result in region_results if is_shape(result["value"])]
+        texts_by_control = {
+            result.get("from_name", ""): result["value"]["text"]
+            for result in region_results
+            if "text" in result["value"]
+        }
+        if shapes:
+            size = size_in(shapes[0], SIZE_KEYS)
+            regions.append(make_region(shapes, choose_text(texts_by_control, place, context)))
+        elif texts_by_control:
+            context.count_warning("texts that belong to no region, and are left out", place)
     return regions, size
 
 
-def read_summary(task: Record, place: str, reading: Reading) -> tuple[list[Region], Size]:
-    """JSON-MIN has a list for each control and no ids, so only their order ties a text to its region."""
-    lists = shape_lists(task)
-    groups: dict[tuple[str, int], list[Record]] = defaultdict(list)
-    for shapes in sorted(lists, key=len, reverse=True):
-        copies: dict[str, int] = defaultdict(int)
+def choose_text(texts_by_control: dict[str, Any], place: str, context: ReadContext) -> Any:
+    """Return what was typed into the text area that holds a region's text, or None if there is no such area.
+
+    That is the area which `text_field` names. By default it is one with a usual name, or else the only one.
+    """
+    if control := context.find_text_field(texts_by_control):
+        return texts_by_control[control]
+    if len(texts_by_control) == 1 and not context.text_field:
+        (control,) = texts_by_control
+        context.defaults.record("text_field", control)
+        return texts_by_control[control]
+    for control in texts_by_control:
+        context.count_unread_field(control, place)
+    return None
+
+
+def read_min_regions(
+    record: Record, place: str, context: ReadContext
+) -> tuple[list[LabelledRegion], StatedSize]:
+    """Return the regions in a JSON-MIN record, and the image size that it states.
+
+    JSON-MIN has a list for each control and no ids. So shapes with the same geometry in different lists are
+    taken for one region, and only their order ties the texts to the regions. A ValueError is raised where
+    that order is not certain.
+    """
+    shape_lists = shape_lists_in(record)
+    if not shape_lists:
+        return [], None
+    # Two regions may have the same geometry, so the key also counts the repeats within a list.
+    shapes_by_region: dict[tuple[str, int], list[Record]] = defaultdict(list)
+    for shapes in sorted(shape_lists, key=len, reverse=True):
+        repeats: Counter[str] = Counter()
         for shape in shapes:
             geometry = repr([shape.get(key) for key in GEOMETRY_KEYS])
-            copies[geometry] += 1
-            groups[geometry, copies[geometry]].append(shape)
-    fields = {name: value for name, value in task.items() if is_text(value) and name not in BOOKKEEPING}
-    texts: list[Any] = [None] * len(groups)
-    if groups and (key := reading.text_key(fields)):
-        texts = fields[key] if isinstance(fields[key], list) else [fields[key]]
-        if len(texts) != len(groups) or max(map(len, lists)) != len(groups):
-            raise ValueError(f"cannot tell which region each text of `{key}` is for; {USE_FULL_JSON}")
-    elif groups:
-        for name in fields:
-            reading.note_unread(name, place)
-    regions = [region_of(shapes, text) for shapes, text in zip(groups.values(), texts, strict=True)]
-    return regions, size_in(lists[0][0], SIZE_KEYS) if lists else None
+            repeats[geometry] += 1
+            shapes_by_region[geometry, repeats[geometry]].append(shape)
+    region_count = len(shapes_by_region)
+    text_fields = {
+        name: value for name, value in record.items() if is_typed_text(value) and name not in BOOKKEEPING_KEYS
+    }
+    if text_field := context.find_text_field(text_fields):
+        value = text_fields[text_field]
+        texts = value if isinstance(value, list) else [value]
+        if len(texts) != region_count or max(map(len, shape_lists)) != region_count:
+            raise ValueError(
+                f"cannot tell which region each text of `{text_field}` is for; export as JSON, not JSON-MIN"
+            )
+    else:
+        texts = [None] * region_count
+        for name in text_fields:
+            context.count_unread_field(name, place)
+    regions = [make_region(*pair) for pair in zip(shapes_by_region.values(), texts, strict=True)]
+    return regions, size_in(shape_lists[0][0], SIZE_KEYS)
 
 
-def shape_lists(task: Record) -> list[list[Record]]:
-    lists = [value for value in task.values() if isinstance(value, list) and value]
-    return [shapes for shapes in lists if all(is_shape(one) and "text" not in one for one in shapes)]
+def shape_lists_in(record: Record) -> list[list[Record]]:
+    """Return the lists of shapes in a JSON-MIN record, one for each control, without those of text areas."""
+    lists = [value for value in record.values() if isinstance(value, list) and value]
+    return [items for items in lists if all(is_shape(item) and "text" not in item for item in items)]
 
 
 def is_shape(value: Any) -> bool:
+    """Return whether a JSON value describes something that was drawn on the image."""
     return isinstance(value, dict) and any(key in value for key in GEOMETRY_KEYS)
 
 
-def is_text(value: Any) -> bool:
-    """A text area's answers, which stay in their record where a region has several."""
+def is_typed_text(value: Any) -> bool:
+    """Return whether a field of a JSON-MIN record may hold what was typed into a text area.
+
+    That is one text which is no image's path, or a list with an item for each region. An item is a text, or
+    the region's whole shape if several texts were typed for it.
+    """
     if isinstance(value, list):
-        return bool(value) and all(isinstance(one, str) or (is_shape(one) and "text" in one) for one in value)
-    return isinstance(value, str) and not is_image(path_in(value))
+        return bool(value) and all(
+            isinstance(item, str) or (is_shape(item) and "text" in item) for item in value
+        )
+    return isinstance(value, str) and not has_image_suffix(path_in_url(value))
 
 
-def region_of(shapes: list[Record], answers: Any) -> Region:
-    answers = answers["text"] if isinstance(answers, dict) else answers
-    text = " ".join(map(as_text, answers)).strip() if isinstance(answers, list) else as_text(answers)
-    ignored = any(IGNORED_TEXT in (shape.get(key) or ()) for shape in shapes for key in LABEL_KEYS)
-    return Region(outline_of(shapes[0]), IGNORED_TEXT if ignored else text)
+def make_region(shapes: list[Record], typed_text: Any) -> LabelledRegion:
+    """Return one region from the shapes that Label Studio's controls give for it, and from its text.
+
+    `typed_text` is None, a text, a list of texts to join, or a shape that has such a list under `text`. The
+    region is ignored if any of its shapes has the label ###.
+    """
+    if isinstance(typed_text, dict):
+        typed_text = typed_text["text"]
+    if any(IGNORED_TEXT in (shape.get(key) or ()) for shape in shapes for key in LABEL_KEYS):
+        text = IGNORED_TEXT
+    elif isinstance(typed_text, list):
+        text = " ".join(map(as_text, typed_text)).strip()
+    else:
+        text = as_text(typed_text)
+    return LabelledRegion(label_studio_outline(shapes[0]), text)
 
 
-def outline_of(shape: Record) -> np.ndarray:
+def label_studio_outline(shape: Record) -> np.ndarray:
+    """Return a Label Studio polygon or rectangle in fractions of the image, or raise a ValueError."""
     if "points" in shape:
         return polygon_of(shape["points"]) / 100
     if "height" not in shape:
@@ -196,8 +307,10 @@ def outline_of(shape: Record) -> np.ndarray:
         )
     x, y, width, height = (float(shape[key]) / 100 for key in ("x", "y", "width", "height"))
     box = rectangle(0, 0, width, height)
-    if degrees := float(shape.get("rotation") or 0):  # clockwise about its first corner, in pixels
-        if not (size := size_in(shape, SIZE_KEYS)):
+    if degrees := float(shape.get("rotation") or 0):
+        # The rectangle turns clockwise about its first corner. Its angles are right only in pixels.
+        size = size_in(shape, SIZE_KEYS)
+        if not size:
             raise ValueError("a turned rectangle needs `original_width` and `original_height`")
         box = transform(box * size, rotation(degrees)) / size
     return polygon_of(np.add(box, (x, y)))

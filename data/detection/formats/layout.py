@@ -1,4 +1,4 @@
-"""PAGE and ALTO, which describe a page as blocks that hold lines that hold words."""
+"""PAGE and ALTO: two XML formats that describe a page as blocks, which hold lines, which hold words."""
 
 import re
 from collections.abc import Callable
@@ -8,110 +8,139 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from data.detection.formats.annotations import size_in
-from data.detection.formats.reading import Level, Reading
-from data.detection.formats.regions import IGNORED_TEXT, LabelledImage, Region, polygon_of, rectangle
-from data.detection.formats.xml_tree import child, line_of, place_of, problems_at
+from data.detection.formats.context import Level, ReadContext
+from data.detection.formats.fields import size_in
+from data.detection.formats.regions import IGNORED_TEXT, LabelledImage, LabelledRegion, polygon_of, rectangle
+from data.detection.formats.xml_tree import collect_problems_at, line_of, place_of, require_child
 
 ALTO_UNITS = ("pixel", "mm10", "inch1200")
 LINE_BREAK = re.compile(r"\s*\n\s*")
 
 
 @dataclass(frozen=True)
-class Dialect:
+class LayoutFormat:
+    """How PAGE and ALTO differ: the tag of each level, and how an element's outline and text are read."""
+
     tags: dict[Level, str]
     outline_of: Callable[[Element], np.ndarray]
     text_of: Callable[[Element], str]
 
 
-def read_page(root: Element, image: Path, source: Path, reading: Reading) -> LabelledImage:
+def read_page(root: Element, image: Path, source: Path, context: ReadContext) -> LabelledImage:
+    """Return `image` with the labels in its PAGE XML file, `source`, whose tree is `root`."""
     page = only_page(root)
     size = size_in(page.attrib, ("imageWidth", "imageHeight"))
-    return LabelledImage(image, source, regions_on(page, PAGE, reading), size)
+    return LabelledImage(image, source, regions_on(page, PAGE, context), size, "page")
 
 
-def read_alto(root: Element, image: Path, source: Path, reading: Reading) -> LabelledImage:
-    """Lengths on paper become fractions of the page, since an image seldom states its true resolution."""
-    page, unit = only_page(root), root.findtext("Description/MeasurementUnit", "mm10").strip().lower()
+def read_alto(root: Element, image: Path, source: Path, context: ReadContext) -> LabelledImage:
+    """Return `image` with the labels in its ALTO file, `source`, whose tree is `root`.
+
+    Lengths on paper become fractions of the page, since an image seldom states its true resolution.
+    """
+    page = only_page(root)
+    unit = root.findtext("Description/MeasurementUnit", "mm10").strip().lower()
     size = size_in(page.attrib, ("WIDTH", "HEIGHT"))
     if unit not in ALTO_UNITS:
         raise ValueError(f"the MeasurementUnit must be one of {', '.join(ALTO_UNITS)}, not {unit!r:.30}")
-    regions = regions_on(page, ALTO, reading)
+    regions = regions_on(page, ALTO, context)
     if unit == "pixel":
-        return LabelledImage(image, source, regions, size)
+        return LabelledImage(image, source, regions, size, "alto")
     if not size:
         raise ValueError("unless the MeasurementUnit is pixel, <Page> needs its WIDTH and HEIGHT")
-    regions = [replace(one, polygon=one.polygon / size) for one in regions]
-    return LabelledImage(image, source, regions, size, relative=True)
+    regions = [replace(region, polygon=region.polygon / size) for region in regions]
+    return LabelledImage(image, source, regions, size, "alto", is_relative=True)
 
 
 def only_page(root: Element) -> Element:
-    if len(pages := list(root.iter("Page"))) != 1:
+    """Return the <Page> element of a file, or raise a ValueError unless it has exactly one."""
+    pages = list(root.iter("Page"))
+    if len(pages) != 1:
         raise ValueError(f"expected one <Page>, found {len(pages)}; save a file for each image")
     return pages[0]
 
 
-def regions_on(page: Element, dialect: Dialect, reading: Reading) -> list[Region]:
-    wanted = dialect.tags[reading.level]
-    present = [level for level, tag in dialect.tags.items() if page.find(f".//{tag}") is not None]
-    if present and reading.level not in present:
-        raise ValueError(f"there is no <{wanted}>; set `level` to {' or '.join(present)}")
+def regions_on(page: Element, layout: LayoutFormat, context: ReadContext) -> list[LabelledRegion]:
+    """Return a region for each block, line or word on a PAGE or ALTO page, as `context.level` asks.
+
+    Text that is not divided down to that level becomes an ignored region, so that it is not learnt as
+    background. Raise a ValueError if the page has only other levels.
+    """
+    wanted_tag = layout.tags[context.level]
+    levels_present = [level for level, tag in layout.tags.items() if page.find(f".//{tag}") is not None]
+    if levels_present and context.level not in levels_present:
+        raise ValueError(f"there is no <{wanted_tag}>; set `level` to {' or '.join(levels_present)}")
     regions = []
 
-    def visit(element: Element) -> None:
-        if element.find(f".//{wanted}") is not None or element.tag not in dialect.tags.values():
-            for inner in element:
-                visit(inner)
+    def add_regions_in(element: Element) -> None:
+        """Add the element as a region, or look among its children if it is only a container."""
+        if element.find(f".//{wanted_tag}") is not None or element.tag not in layout.tags.values():
+            for child in element:
+                add_regions_in(child)
             return
-        with problems_at(element, reading.problems):
-            text = LINE_BREAK.sub(" ", dialect.text_of(element)).strip()
-            if element.tag == wanted:
-                regions.append(Region(dialect.outline_of(element), text, line_of(element)))
-            elif text:  # it must not be learnt as background
-                regions.append(Region(dialect.outline_of(element), IGNORED_TEXT, line_of(element)))
-                reading.note(f"regions that have text but no <{wanted}>, and are ignored", place_of(element))
+        with collect_problems_at(element, context.problems):
+            text = LINE_BREAK.sub(" ", layout.text_of(element)).strip()
+            if element.tag == wanted_tag:
+                regions.append(LabelledRegion(layout.outline_of(element), text, line_of(element)))
+            elif text:
+                regions.append(LabelledRegion(layout.outline_of(element), IGNORED_TEXT, line_of(element)))
+                subject = f"regions that have text but no <{wanted_tag}>, and are ignored"
+                context.count_warning(subject, place_of(element))
 
-    visit(page)
+    add_regions_in(page)
     return regions
 
 
-def points_in(text: str) -> np.ndarray:
+def parse_points(text: str) -> np.ndarray:
+    """Return the polygon in a text such as "1,2 3,4", whose numbers spaces, commas or brackets divide."""
     return polygon_of(re.findall(r"[^\s,()]+", text))
 
 
 def page_outline(element: Element) -> np.ndarray:
-    coords = child(element, "Coords")
-    if points := coords.findall("Point"):  # before the version of 2013
+    """Return the polygon in the <Coords> of a PAGE element."""
+    coords = require_child(element, "Coords")
+    if points := coords.findall("Point"):  # PAGE listed its points as elements before its version of 2013.
         return polygon_of([(point.attrib["x"], point.attrib["y"]) for point in points])
-    return points_in(coords.attrib["points"])
+    return parse_points(coords.attrib["points"])
 
 
 def page_text(element: Element) -> str:
-    """Of several readings, that with the lowest index is the main one. Without any, its parts' are joined."""
-    if readings := element.findall("TextEquiv"):
-        main = min(readings, key=lambda one: float(one.get("index", "inf")))
-        if (text := main.findtext("Unicode") or main.findtext("PlainText") or "").strip():
+    """Return the text of a PAGE element. Of several transcriptions, the one with the lowest index counts.
+
+    An element without a transcription gets the joined texts of its lines, words or glyphs.
+    """
+    if transcriptions := element.findall("TextEquiv"):
+        main = min(transcriptions, key=lambda transcription: float(transcription.get("index", "inf")))
+        text = main.findtext("Unicode") or main.findtext("PlainText") or ""
+        if text.strip():
             return text
-    parts = [page_text(one).strip() for one in element if one.tag in ("TextLine", "Word", "Glyph")]
-    return ("" if element.tag == "Word" else " ").join(filter(None, parts))
+    parts = [page_text(child).strip() for child in element if child.tag in ("TextLine", "Word", "Glyph")]
+    separator = "" if element.tag == "Word" else " "
+    return separator.join(part for part in parts if part)
 
 
 def alto_outline(element: Element) -> np.ndarray:
+    """Return the polygon of an ALTO element, or the corners of its box if it has no polygon."""
     if (polygon := element.find("Shape/Polygon")) is not None:
-        return points_in(polygon.attrib["POINTS"])
+        return parse_points(polygon.attrib["POINTS"])
     left, top, width, height = (float(element.attrib[key]) for key in ("HPOS", "VPOS", "WIDTH", "HEIGHT"))
     return rectangle(left, top, left + width, top + height)
 
 
 def alto_text(element: Element) -> str:
+    """Return the text of an ALTO block, line or word. That of a line may start with a space."""
     if element.tag == "TextBlock":
-        return " ".join(filter(None, (alto_text(line).strip() for line in element.findall("TextLine"))))
+        lines = [alto_text(line).strip() for line in element.findall("TextLine")]
+        return " ".join(line for line in lines if line)
     if element.tag == "String":
         return element.attrib["CONTENT"]
-    gap = " " if element.find("SP") is None else ""  # some tools mark no spaces
-    starts = {"String": gap, "SP": " ", "HYP": ""}
-    return "".join(starts[one.tag] + one.get("CONTENT", "") for one in element if one.tag in starts)
+    # Some tools mark no spaces with <SP>, and then every word is taken to follow one.
+    before_word = " " if element.find("SP") is None else ""
+    prefixes = {"String": before_word, "SP": " ", "HYP": ""}
+    return "".join(
+        prefixes[child.tag] + child.get("CONTENT", "") for child in element if child.tag in prefixes
+    )
 
 
-PAGE = Dialect({"block": "TextRegion", "line": "TextLine", "word": "Word"}, page_outline, page_text)
-ALTO = Dialect({"block": "TextBlock", "line": "TextLine", "word": "String"}, alto_outline, alto_text)
+PAGE = LayoutFormat({"block": "TextRegion", "line": "TextLine", "word": "Word"}, page_outline, page_text)
+ALTO = LayoutFormat({"block": "TextBlock", "line": "TextLine", "word": "String"}, alto_outline, alto_text)

@@ -5,21 +5,27 @@ import shapely
 from shapely.geometry.base import BaseGeometry
 
 
-def joined(outlines: list[np.ndarray]) -> np.ndarray:
-    """One outline around all the parts, with a bridge over each gap. Unlike a hull, it follows a curve."""
-    shapes = [shapely.make_valid(shapely.Polygon(one)).buffer(0) for one in outlines if len(one) >= 3]
+def join_outlines(outlines: list[np.ndarray]) -> np.ndarray:
+    """Return one outline around all of `outlines`, with a bridge over each gap between them.
+
+    Unlike their convex hull, the result follows curved text.
+    """
+    shapes = [
+        shapely.make_valid(shapely.Polygon(outline)).buffer(0) for outline in outlines if len(outline) >= 3
+    ]
     parts = [part for part in shapely.get_parts(shapely.union_all(shapes)) if part.area]
     if not parts:
-        return outlines[0]  # the data check tells that it has no area
+        return outlines[0]  # `labrig check --data` reports that this outline has no area.
     whole = parts.pop()
     while parts:
-        part = parts.pop(int(np.argmin(shapely.distance(whole, parts))))
-        whole = shapely.union_all([whole, part, bridge(whole, part)])
+        nearest_part = parts.pop(int(np.argmin(shapely.distance(whole, parts))))
+        whole = shapely.union_all([whole, nearest_part, bridge_between(whole, nearest_part)])
     return shapely.get_coordinates(whole.simplify(1e-6).exterior)[:-1]
 
 
-def bridge(one: BaseGeometry, other: BaseGeometry) -> BaseGeometry:
-    """The hull of the ends that face each other."""
-    thickness = max(2 * shape.area / shape.length for shape in (one, other))
-    reach = 1.1 * one.distance(other) + thickness  # a buffer's round corners fall a little short
-    return shapely.union(one & other.buffer(reach), other & one.buffer(reach)).convex_hull
+def bridge_between(first: BaseGeometry, second: BaseGeometry) -> BaseGeometry:
+    """Return a shape that spans the gap between two shapes: the convex hull of their facing ends."""
+    thickness = max(2 * shape.area / shape.length for shape in (first, second))
+    # The tenth is added because the round corners of a buffer fall a little short.
+    reach = 1.1 * first.distance(second) + thickness
+    return shapely.union(first & second.buffer(reach), second & first.buffer(reach)).convex_hull

@@ -3,18 +3,33 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from data.detection.formats.places import path_of
-from data.detection.formats.reading import Reading
+from data.detection.formats.context import ReadContext
+from data.detection.formats.locating import as_posix_path
 from data.detection.formats.regions import LabelledImage, numbered_lines, read_text
+from data.files.images import visible_files
 
 
-def unlisted(images: list[Path], labels: Path, encoding: str, reading: Reading) -> Iterator[LabelledImage]:
-    """Label.txt has no line for these images. Those that were checked have no text."""
-    states = labels.with_name("fileState.txt")
-    lines = numbered_lines(read_text(states, encoding)) if states.is_file() else []
-    checked = {path_of(line.partition("\t")[0]).name for _, line in lines}
+def find_ppocrlabel_file(folder: Path) -> Path | None:
+    """Return the folder's Label.txt, in any letter case, or None if it has none."""
+    for file in visible_files(folder):
+        if file.name.lower() == "label.txt":
+            return file
+    return None
+
+
+def read_unlisted_images(
+    images: list[Path], label_file: Path, encoding: str, context: ReadContext
+) -> Iterator[LabelledImage]:
+    """Yield those `images` that a person has checked in PPOCRLabel, as images without text.
+
+    `images` are the ones for which `label_file` has no line. PPOCRLabel writes no line both for an image
+    without text and for one that nobody has looked at, so the unchecked ones are left out with a warning.
+    """
+    state_file = label_file.with_name("fileState.txt")
+    lines = numbered_lines(read_text(state_file, encoding)) if state_file.is_file() else []
+    checked_names = {as_posix_path(line.partition("\t")[0]).name for _, line in lines}
     for image in images:
-        if image.name in checked:
-            yield LabelledImage(image, labels, [], tool="PaddleOCR")
+        if image.name in checked_names:
+            yield LabelledImage(image, label_file, [], format="paddleocr")
         else:
-            reading.note("images that nobody has checked in PPOCRLabel, which are left out", image)
+            context.count_warning("images that nobody has checked in PPOCRLabel, which are left out", image)

@@ -1,4 +1,4 @@
-"""What every label format is read into."""
+"""The classes into which every label format is read, and helpers that all the readers use."""
 
 import json
 import math
@@ -6,107 +6,116 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from concern.errors import InputError
 from concern.imaging.geometry import rotation, transform
+from data.detection.formats.names import LabelFormat
+from data.files import encodings
 
-IGNORED_TEXT = "###"
-LARGEST_FILE = 16 * 2**20  # bytes, for one image's label file
-LARGEST_ANNOTATIONS = 2**31  # bytes, for a file of a whole dataset's labels
+IGNORED_TEXT = "###"  # A region with this text counts neither as text nor as background.
+LARGEST_FILE = 16 * 2**20  # The label file of one image may have this many bytes.
+LARGEST_ANNOTATIONS = 2**31  # A file with the labels of a whole dataset may have this many bytes.
 LARGEST_COORDINATE = 1e6
 
-
-Size = tuple[int, int] | None  # the width and height that the labels say the image has
-# Whose format it is, which tells how photos were shown.
-Tool = Literal["LabelMe", "PaddleOCR", "TD500", "CVAT", "VOC"] | None
+# This is the width and height that the labels say their image has, or None if they do not say.
+StatedSize = tuple[int, int] | None
 
 
 @dataclass(frozen=True)
-class Region:
+class LabelledRegion:
+    """One true piece of text on an image: its outline as (x, y) points, and what it says."""
+
     polygon: np.ndarray
     text: str
-    line: int = 0  # in the label file; 0 if the format has no lines
+    line: int = 0  # This is its line in the label file, or 0 if the format has no lines.
+
+
+Region = LabelledRegion
+
+
+class ImageEntry(NamedTuple):
+    """What a file of a whole dataset's labels says about one image, which has yet to be found on disk."""
+
+    name: str
+    regions: list[LabelledRegion]
+    size: StatedSize
 
 
 @dataclass(frozen=True)
 class LabelledImage:
+    """An image file with its labels."""
+
     image: Path
-    source: Path  # the label file
-    regions: list[Region]
-    size: Size = None
-    tool: Tool = None
-    relative: bool = False  # whether the regions are in fractions of the image's width and height
+    source: Path  # The labels were read from this file.
+    regions: list[LabelledRegion]
+    size: StatedSize = None
+    format: LabelFormat | None = None  # The tool behind a format tells how a photo was shown for labelling.
+    is_relative: bool = False  # If so, the coordinates are fractions of the image's width and height.
 
     def in_pixels(self, width: int, height: int) -> "LabelledImage":
-        if not self.relative:
+        """Return these labels with their coordinates in pixels, for an image of this size."""
+        if not self.is_relative:
             return self
-        regions = [replace(one, polygon=one.polygon * (width, height)) for one in self.regions]
-        return replace(self, regions=regions, relative=False)
+        regions = [replace(region, polygon=region.polygon * (width, height)) for region in self.regions]
+        return replace(self, regions=regions, is_relative=False)
 
-    def fits(self, width: int, height: int) -> bool:
-        """Whether the image has the size that the labels state. Fractions need only its proportions."""
-        if self.size and self.relative:
+    def fits_size(self, width: int, height: int) -> bool:
+        """Return whether the labels were made for an image of this size, as far as they state one.
+
+        Labels in fractions fit any image of the stated proportions.
+        """
+        if self.size and self.is_relative:
             return math.isclose(self.size[0] * height, self.size[1] * width, rel_tol=0.02)
         return self.size in (None, (width, height))
 
 
 def polygon_of(numbers: Any) -> np.ndarray:
+    """Return coordinates, flat or in pairs, as a polygon of shape (n, 2). Raise a ValueError for bad ones."""
     polygon = np.array(numbers, dtype=np.float64)
     if not polygon.size or polygon.size % 2:
         raise ValueError(f"expected pairs of coordinates, found {polygon.size} numbers")
-    if not np.abs(polygon).max() <= LARGEST_COORDINATE:
+    if not np.abs(polygon).max() <= LARGEST_COORDINATE:  # NaN fails this comparison too.
         raise ValueError(f"a coordinate is not a number within {LARGEST_COORDINATE:.0f} pixels")
     return polygon.reshape(-1, 2)
 
 
 def rectangle(left: float, top: float, right: float, bottom: float) -> np.ndarray:
+    """Return the four corners of a level box, clockwise from its top left."""
     return polygon_of([left, top, right, top, right, bottom, left, bottom])
 
 
-def turned(polygon: np.ndarray, degrees: float) -> np.ndarray:
-    """Clockwise about its centre."""
+def rotate_about_centre(polygon: np.ndarray, degrees: float) -> np.ndarray:
+    """Return a polygon turned clockwise about the mean of its points."""
+    if not degrees:
+        return polygon
     centre = polygon.mean(axis=0)
-    return polygon_of(transform(polygon - centre, rotation(degrees)) + centre) if degrees else polygon
+    return polygon_of(transform(polygon - centre, rotation(degrees)) + centre)
 
 
-def read_text(file: Path, encoding: str, largest: int = LARGEST_FILE) -> str:
-    try:
-        with opening(file, largest):
-            return file.read_text(encoding=encoding)
-    except UnicodeError:
-        raise InputError(
-            f"{file} is not {encoding.removesuffix('-sig')} text; set `encoding`, say to utf-16"
-        ) from None
-
-
-def read_bytes(file: Path, largest: int) -> bytes:
-    with opening(file, largest):
-        return file.read_bytes()
-
-
-@contextmanager
-def opening(file: Path, largest: int) -> Iterator[None]:
-    try:
-        if file.stat().st_size > largest:
-            raise InputError(f"{file} is larger than the limit of {largest >> 20} MiB")
-        yield
-    except OSError as error:
-        raise InputError(f"cannot read {file.absolute()}: {error.strerror}") from None
+def read_text(file: Path, encoding: str, max_bytes: int = LARGEST_FILE) -> str:
+    """Return the text of a label file. By default it may be as large as the labels of one image."""
+    return encodings.read_text(file, encoding, max_bytes)
 
 
 def numbered_lines(text: str) -> list[tuple[int, str]]:
-    """The lines that hold anything, with their numbers."""
+    """Return the stripped lines of a text, each after its line number.
+
+    Lines of nothing but spaces and separators are left out, as a spreadsheet writes such for an empty row.
+    """
     lines = enumerate(text.split("\n"), 1)
     return [(number, line.strip()) for number, line in lines if line.strip(",; \t\xa0\r\f\v")]
 
 
 @contextmanager
-def collect_problems(problems: list[str], place: object, shown: str = "") -> Iterator[None]:
-    """Turn whatever a malformed record causes into a problem at `place`."""
-    quote = f": {shown[:100]!r}" if shown else ""
+def collect_problems(problems: list[str], place: object, record_text: str = "") -> Iterator[None]:
+    """Catch any error that a malformed record causes in the `with` block, and add a message to `problems`.
+
+    The message starts with `place`, such as a file and line, and ends by quoting `record_text`.
+    """
+    quote = f": {record_text[:100]!r}" if record_text else ""
     try:
         yield
     except InputError as error:

@@ -1,7 +1,12 @@
-"""Text files with a row for each region, above all `x1,y1,…,xn,yn,text`, whose text may hold commas."""
+"""Label files with a row of text for each region.
+
+The usual row is `x1,y1,…,xn,yn,text`, and its text may hold commas. Total-Text and MSRA-TD500 have rows of
+other forms, which are read here too.
+"""
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -9,143 +14,233 @@ import shapely
 
 from data.detection.formats.regions import (
     IGNORED_TEXT,
-    Region,
+    LabelledRegion,
     collect_problems,
     numbered_lines,
     polygon_of,
     rectangle,
-    turned,
+    rotate_about_centre,
 )
 
+# This is the `points` key: the number of points in every row, any number, or None to judge from the rows.
 Points = int | Literal["any"] | None
 
-POLYGON_SHARE = 0.05  # below this share of long rows, their extra numbers are probably text, not points
-OVERSHOOT = 0.5  # of a side: the corners of YOLO's turned boxes may lie outside the image
-JUDGED_ROWS = 8
+# If no more than this share of the rows have extra numbers, those numbers are probably text, not points.
+POLYGON_SHARE = 0.05
+# At least this share of the rows with extra numbers must have six points or more, which 12,50 cannot explain.
+SIX_POINT_SHARE = 0.1
+YOLO_OVERSHOOT = 0.5  # The corners of YOLO's turned boxes may lie this share of a side outside the image.
+YOLO_JUDGED_ROWS = 8
 
 NUMBER = re.compile(r'\s*("?)[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?\1\s*', re.ASCII)
-SEPARATOR = re.compile(r'"?[-+.\d]+"?(?: *([,;\t])|( ))')  # whatever follows the first number
+# A row's separator is whatever follows its first number.
+SEPARATOR = re.compile(r'"?[-+.\d]+"?(?: *([,;\t])|( ))')
 GROUPED_NUMBER = re.compile(r"\s*-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?([^,\d][^,]*)?", re.ASCII)
-IGNORED = re.compile(r'(\w+, *)?"?#{3,}"?[,; ]*')  # also after MLT's script name, or CTW1500's four marks
+# Datasets write ### in quotes, after another field such as MLT's script, or after CTW1500's four marks.
+IGNORE_MARK = re.compile(r'(\w+, *)?"?#{3,}"?[,; ]*')
 TOTAL_TEXT = re.compile(r"x:\s*\[\[([^]]*)\]\],\s*y:\s*\[\[([^]]*)\]\]")
 QUOTED_WORD = re.compile(r"""(['"])(.*)\1""")
-QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+QUOTED_CELL = re.compile(r'"((?:[^"]|"")*)"')
 
 
 class Row:
     """One line of a label file, split into `fields`. `numbers` counts the numeric fields at its start."""
 
     def __init__(self, line: str) -> None:
-        found = SEPARATOR.match(line)
-        self.separator = (found[1] or found[2]) if found else ","
+        match = SEPARATOR.match(line)
+        self.separator = (match[1] or match[2]) if match else ","
         self.fields = line.split(None if self.separator == " " else self.separator)
-        self.numbers = next(
-            (index for index, field in enumerate(self.fields) if not NUMBER.fullmatch(field)),
-            len(self.fields),
-        )
+        self.numbers = len(self.fields)
+        for index, field in enumerate(self.fields):
+            if not NUMBER.fullmatch(field):
+                self.numbers = index
+                break
 
     @property
     def long(self) -> bool:
-        """More than a quadrilateral's numbers lead the row."""
+        """Whether the row starts with enough numbers for more than four points."""
         return self.numbers >= 10
 
     @property
     def ends_in_amount(self) -> bool:
-        """It reads as a quadrilateral and then a number such as 12,500,000."""
+        """Whether all that follows the first four points is a grouped number, such as 12,500,000."""
         return bool(GROUPED_NUMBER.fullmatch(self.separator.join(self.fields[8:])))
 
-    @property
-    def fractions(self) -> list[float] | None:
-        """What follows the class, if this starts as YOLO's rows do."""
+    def parse_numbers(self, count: int) -> list[float]:
+        """Return the first `count` fields as floats, without any quotes that a spreadsheet has added."""
+        return [float(field.replace('"', "")) for field in self.fields[:count]]
+
+    def yolo_fractions(self) -> list[float] | None:
+        """Return the numbers after the first, if the row starts as YOLO's do, and otherwise None.
+
+        A YOLO row starts with a whole number for the class, and then four or more fractions of the image.
+        """
         if self.numbers < 5:
             return None
-        kind, *values = (float(field.replace('"', "")) for field in self.fields[: self.numbers])
-        are_fractions = any(values) and min(values) >= -OVERSHOOT and max(values) <= 1 + OVERSHOOT
-        may_be_pixels = self.numbers < len(self.fields) and all(map(float.is_integer, values))
-        return values if kind.is_integer() and are_fractions and not may_be_pixels else None
+        class_number, *values = self.parse_numbers(self.numbers)
+        are_fractions = any(values) and min(values) >= -YOLO_OVERSHOOT and max(values) <= 1 + YOLO_OVERSHOOT
+        has_text = self.numbers < len(self.fields)
+        may_be_pixels = has_text and all(map(float.is_integer, values))
+        if class_number.is_integer() and are_fractions and not may_be_pixels:
+            return values
+        return None
 
-    def region(self, points: int, line: int = 0) -> Region:
+    def region(self, points: int, line: int = 0) -> LabelledRegion:
+        """Return the row as a region of so many `points`, whose text is the rest of the row.
+
+        `line` is the row's number in its file. Raise a ValueError if the row has too few numbers.
+        """
         if self.numbers < 2 * points or not points:
             expected = 2 * points if points else "x1,y1,…"
             raise ValueError(
                 f"expected {expected} coordinates, but the row starts with {self.numbers} numbers"
             )
-        polygon = polygon_of([float(field.replace('"', "")) for field in self.fields[: 2 * points]])
+        polygon = polygon_of(self.parse_numbers(2 * points))
         text = self.separator.join(self.fields[2 * points :]).strip()
-        # A spreadsheet quotes text that holds the separator, or else every field.
-        if (quoted := QUOTED.fullmatch(text)) and (self.separator in text or '"' in self.fields[0]):
+        # A spreadsheet quotes either every field, or those that hold the separator. Other quotes are text.
+        if (quoted := QUOTED_CELL.fullmatch(text)) and (self.separator in text or '"' in self.fields[0]):
             text = quoted[1].replace('""', '"')
-        return Region(polygon, IGNORED_TEXT if IGNORED.fullmatch(text) else text, line)
+        return LabelledRegion(polygon, text, line)
 
 
 def is_yolo(text: str) -> bool:
-    """No file name tells it from rows in pixels. Half the rows decide, so a bad one gets its error."""
-    rows = [Row(line) for _, line in numbered_lines(text)[:JUDGED_ROWS]]
-    return bool(rows) and 2 * sum(row.fractions is not None for row in rows) >= len(rows)
+    """Return whether a label file's text looks like YOLO's fractions, rather than like rows in pixels.
+
+    The two kinds of file have the same names. Half of the first rows are enough, so that a bad row in a YOLO
+    file gets the error for YOLO.
+    """
+    rows = [Row(line) for _, line in numbered_lines(text)[:YOLO_JUDGED_ROWS]]
+    yolo_rows = sum(row.yolo_fractions() is not None for row in rows)
+    return bool(rows) and 2 * yolo_rows >= len(rows)
+
+
+def is_total_text(text: str) -> bool:
+    """Return whether a label file's text starts as those of the Total-Text benchmark do."""
+    return text.lstrip().startswith("x:")
 
 
 def holds_polygons(texts: Iterable[str]) -> bool:
-    """Whether rows hold any polygons, as opposed to quadrilaterals: a fact about a whole dataset."""
-    rows = long_rows = 0
+    """Return whether a dataset has polygons of more than four points, given the text of each label file.
+
+    One row cannot show this, since the numbers after its fourth point may be the start of its text. So the
+    answer is yes if more than POLYGON_SHARE of all the rows have such numbers, unless nearly all of those
+    have just a fifth point, which may as well be an amount with a decimal comma.
+    """
+    row_count = 0
+    long_row_count = 0
+    six_point_row_count = 0
     for text in texts:
-        lines = numbered_lines(text)
-        rows += len(lines)
-        long_rows += sum(row.long and not row.ends_in_amount for row in (Row(line) for _, line in lines))
-    return long_rows > POLYGON_SHARE * rows
+        for _, line in numbered_lines(text):
+            row = Row(line)
+            row_count += 1
+            if row.long and not row.ends_in_amount:
+                long_row_count += 1
+                six_point_row_count += row.numbers >= 12
+    has_many_long_rows = long_row_count > POLYGON_SHARE * row_count
+    return has_many_long_rows and six_point_row_count >= SIX_POINT_SHARE * long_row_count
 
 
-def read_rows(text: str, source: object, points: Points, polygons: bool, problems: list[str]) -> list[Region]:
-    regions = []
-    if text.lstrip().startswith("x:"):
+def read_rows(
+    text: str, source: object, points: Points, polygons: bool, problems: list[str]
+) -> list[LabelledRegion]:
+    """Return the regions in a truth or result file that is scored without its image.
+
+    The file holds coordinate rows or Total-Text's records. YOLO's rows are a problem, since their fractions
+    need the size of the image. The arguments are those of `read_coordinate_rows`.
+    """
+    if is_total_text(text):
         return read_total_text(text, source, problems)
     if not isinstance(points, int) and is_yolo(text):
         problems.append(f"{source}: YOLO's fractions need their image; name both in an experiment's dataset")
         return []
-    for number, line in numbered_lines(text):
-        with collect_problems(problems, f"{source}:{number}", line):
-            row = Row(line)
-            regions.append(row.region(count_points(row, points, polygons or points == "any"), number))
-    return regions
+    regions = read_coordinate_rows(text, source, points, polygons, problems)
+    return [as_ignored(region) if has_other_ignore_mark(region) else region for region in regions]
 
 
-def read_total_text(text: str, source: object, problems: list[str]) -> list[Region]:
-    """Total-Text's own files: `x: [[…]], y: [[…]], ornt: […], transcriptions: […]`, which may wrap."""
-    regions, number = [], 1
-    for record in re.split(r"(?m)^(?=x:)", text):
-        with collect_problems(problems, f"{source}:{number}", record.strip()):
-            if found := TOTAL_TEXT.match(record):
-                xs, ys = (part.replace(",", " ").split() for part in found.group(1, 2))
-                if len(xs) != len(ys):
-                    raise ValueError(f"{len(xs)} values of x, but {len(ys)} of y")
-                words = QUOTED_WORD.search(record.partition("transcriptions:")[2])
-                word = words[2] if words else ""
-                polygon = polygon_of([*zip(xs, ys, strict=True)])
-                regions.append(Region(polygon, IGNORED_TEXT if word == "#" else word, number))
-            elif record.strip():
-                raise ValueError("expected `x: [[…]], y: [[…]]`")
-        number += record.count("\n")
-    return regions
+def read_coordinate_rows(
+    text: str, source: object, points: Points, polygons: bool, problems: list[str]
+) -> list[LabelledRegion]:
+    """Return a region for each row `x1,y1,…,xn,yn,text` of a label file.
 
-
-def read_td500(text: str, source: object, problems: list[str]) -> list[Region]:
-    """MSRA-TD500's rows: `index difficult x y w h radians`, a rectangle turned about its centre."""
+    Args:
+        text: The content of the file.
+        source: The name of the file, for messages.
+        points: The number of points in every row, "any", or None if the user did not say.
+        polygons: Whether the dataset as a whole has polygons, which counts where `points` is None.
+        problems: The list to which a message is added for each row that cannot be read.
+    """
     regions = []
     for number, line in numbered_lines(text):
         with collect_problems(problems, f"{source}:{number}", line):
-            if len(fields := line.split()) != 7:
-                raise ValueError("expected `index difficult x y w h radians`")
-            _, difficult, x, y, width, height, radians = polygon_of([*fields, 0]).ravel()[:7]
-            corners = turned(rectangle(x, y, x + width, y + height), np.degrees(radians))
-            regions.append(Region(corners, IGNORED_TEXT if difficult else "", number))
+            row = Row(line)
+            regions.append(row.region(count_points(row, points, polygons), number))
     return regions
 
 
-def count_points(row: Row, points: Points, polygons: bool) -> int:
+def has_other_ignore_mark(region: LabelledRegion) -> bool:
+    """Return whether a row's text is a variant of ###, such as `Latin,###` or `#######`."""
+    return region.text != IGNORED_TEXT and bool(IGNORE_MARK.fullmatch(region.text))
+
+
+def as_ignored(region: LabelledRegion) -> LabelledRegion:
+    """Return the same outline as a region that training and scoring ignore."""
+    return replace(region, text=IGNORED_TEXT)
+
+
+def read_total_text(text: str, source: object, problems: list[str]) -> list[LabelledRegion]:
+    """Return the regions in a file of Total-Text's records, and add any bad record to `problems`.
+
+    A record is `x: [[…]], y: [[…]], ornt: […], transcriptions: […]`, and may run over several lines. The
+    transcription `#` marks a region to ignore.
+    """
+    regions = []
+    line_number = 1
+    for record in re.split(r"(?m)^(?=x:)", text):
+        with collect_problems(problems, f"{source}:{line_number}", record.strip()):
+            if match := TOTAL_TEXT.match(record):
+                xs, ys = (numbers.replace(",", " ").split() for numbers in match.group(1, 2))
+                if len(xs) != len(ys):
+                    raise ValueError(f"{len(xs)} values of x, but {len(ys)} of y")
+                quoted_word = QUOTED_WORD.search(record.partition("transcriptions:")[2])
+                word = quoted_word[2] if quoted_word else ""
+                polygon = polygon_of([*zip(xs, ys, strict=True)])
+                regions.append(LabelledRegion(polygon, IGNORED_TEXT if word == "#" else word, line_number))
+            elif record.strip():
+                raise ValueError("expected `x: [[…]], y: [[…]]`")
+        line_number += record.count("\n")
+    return regions
+
+
+def read_td500(text: str, source: object, problems: list[str]) -> list[LabelledRegion]:
+    """Return the regions in a file of MSRA-TD500's rows, and add any bad row to `problems`.
+
+    A row is `index difficult x y w h radians`: a rectangle that is turned about its centre. It has no text.
+    """
+    regions = []
+    for number, line in numbered_lines(text):
+        with collect_problems(problems, f"{source}:{number}", line):
+            fields = line.split()
+            if len(fields) != 7:
+                raise ValueError("expected `index difficult x y w h radians`")
+            # `polygon_of` checks that these are finite numbers. It takes pairs, so a zero is added.
+            _, is_difficult, x, y, width, height, radians, _ = polygon_of([*fields, 0]).ravel()
+            corners = rotate_about_centre(rectangle(x, y, x + width, y + height), np.degrees(radians))
+            regions.append(LabelledRegion(corners, IGNORED_TEXT if is_difficult else "", number))
+    return regions
+
+
+def count_points(row: Row, points: Points, dataset_has_polygons: bool) -> int:
+    """Return how many points a row has before its text, or raise a ValueError if that is unclear.
+
+    `points` is what the user declared. Without it, a row has four points, unless the dataset has polygons.
+    """
     if isinstance(points, int):
         return points
-    if polygons:
-        is_amount = points is None and row.long and row.ends_in_amount and not continues_outline(row)
-        return 4 if is_amount else row.numbers // 2
+    if points == "any":
+        return row.numbers // 2
+    if dataset_has_polygons:
+        text_is_amount = row.long and row.ends_in_amount and not continues_outline(row)
+        return 4 if text_is_amount else row.numbers // 2
     if row.long and not row.ends_in_amount:
         raise ValueError(
             "this is either a polygon or a quadrilateral whose text starts with numbers; "
@@ -164,18 +259,19 @@ def count_points(row: Row, points: Points, polygons: bool) -> int:
     return 4
 
 
-def may_be_text(region: Region) -> bool:
-    """Whether its fifth and last point is far from the rest, as a text such as 12,50 would be."""
+def has_stray_fifth_point(region: LabelledRegion) -> bool:
+    """Return whether a region without text ends in a far-off fifth point, as the text 12,50 would give."""
     return len(region.polygon) == 5 and not region.text and not is_compact(region.polygon)
 
 
 def is_compact(polygon: np.ndarray) -> bool:
+    """Return whether a polygon is at most twice as long as the shape that its first four points make."""
     return bool(np.ptp(polygon, axis=0).max() <= 2 * np.ptp(polygon[:4], axis=0).max())
 
 
 def continues_outline(row: Row) -> bool:
-    """Whether the numbers after the fourth point extend it to a plausible polygon."""
+    """Return whether the numbers after a row's fourth point extend it to a plausible polygon."""
     if any(re.match(r"0\d", field) for field in row.fields[8 : row.numbers // 2 * 2]):
-        return False  # nobody writes a coordinate as 007
+        return False  # Nobody writes a coordinate as 007.
     polygon = row.region(row.numbers // 2).polygon
     return bool(is_compact(polygon) and shapely.Polygon(polygon).is_valid)

@@ -1,228 +1,209 @@
-"""Finding a dataset's images and reading their labels, in whichever format they are."""
+"""The three ways in which a dataset names its images: a folder, DB's list, or one file of all labels."""
 
 import logging
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain, filterfalse
+from itertools import chain
 from pathlib import Path
 
-from concern.errors import LISTED_PROBLEMS, InputError
-from data.detection.formats.annotations import is_paddle, read_annotations, read_labelme
+from concern.errors import InputError
+from data.detection.formats.annotations import is_paddle, read_annotations
+from data.detection.formats.context import ReadContext
 from data.detection.formats.cvat import read_cvat
 from data.detection.formats.label_studio import read_label_studio
-from data.detection.formats.layout import read_alto, read_page
-from data.detection.formats.places import Places, usual_label_dir
-from data.detection.formats.ppocrlabel import unlisted
-from data.detection.formats.reading import Reading
+from data.detection.formats.locating import ImageLocator
+from data.detection.formats.names import LabelFormat, label_file_patterns, label_file_suffixes
+from data.detection.formats.pairing import FilePair, default_label_dir, label_names_for, pair_with_label_files
+from data.detection.formats.per_image import PerImageReader
+from data.detection.formats.ppocrlabel import find_ppocrlabel_file, read_unlisted_images
 from data.detection.formats.regions import (
     LARGEST_ANNOTATIONS,
-    LARGEST_FILE,
     LabelledImage,
     collect_problems,
     numbered_lines,
     read_text,
 )
-from data.detection.formats.rows import Points, holds_polygons, is_yolo, may_be_text, read_rows, read_td500
-from data.detection.formats.voc import read_voc
-from data.detection.formats.xml_tree import place_of, problems_at, read_xml
-from data.detection.formats.yolo import read_yolo
+from data.detection.formats.rows import Points
+from data.detection.formats.xml_tree import place_of, read_xml
 from data.files.images import images_in, visible_files
 
 log = logging.getLogger("labrig")
 
-LABEL_NAMES = (
-    "{name}.txt",
-    "gt_{stem}.txt",
-    "poly_gt_{stem}.txt",
-    "{stem}.txt",
-    "{stem}.csv",
-    "{stem}.gt",
-    "{stem}.json",
-)
-XML_NAMES = ("{name}.xml", "{stem}.xml")
-LABEL_SUFFIXES = (".txt", ".csv", ".gt", ".json", ".xml")
-XML_READERS = {"annotation": read_voc, "PcGts": read_page, "alto": read_alto}  # by the root's tag
-LARGEST_LABELME = 2**28  # it may embed its image
-
 
 @dataclass
 class Sources:
-    """Each method yields what it can, and leaves the rest in `problems`."""
+    """The reader of a dataset's labels, with a method for each way of naming the images.
+
+    Each method returns the images that it can read, and adds a message to `context.problems` for the rest.
+    Missing images go to `missing_images` instead, since the dataset may be allowed to skip them.
+    """
 
     encoding: str
     points: Points
-    reading: Reading = field(default_factory=Reading)
-    missing: list[str] = field(default_factory=list)  # images, which a dataset may be allowed to skip
-
-    @property
-    def problems(self) -> list[str]:
-        return self.reading.problems
+    context: ReadContext = field(default_factory=ReadContext)
+    missing_images: list[str] = field(default_factory=list)
 
     def folder(self, image_dir: Path, label_dir: Path | None = None) -> Iterator[LabelledImage]:
-        images, label_dir = images_in(image_dir), label_dir or usual_label_dir(image_dir, LABEL_SUFFIXES)
-        pairs, bare = pair(images, label_dir)
-        labels = {file for file in visible_files(label_dir) if file.suffix.lower() in LABEL_SUFFIXES}
-        if not pairs and (saved := [file for file in labels if file.name.lower() == "label.txt"]):
-            return self.ppocrlabel(min(saved), image_dir, images)
-        if spare := labels - {label for _, label in pairs} - {label_dir / "classes.txt"}:
-            reason = "no image has their name, or it has another label file"
-            log.warning(f"label files not read, since {reason}: {len(spare)}, such as {min(spare)}")
-        if bare and any(map(is_yolo, self.row_texts(pairs))):
-            for image in bare:
-                self.reading.note("images without a label file, which in YOLO's format have no text", image)
-            return chain(self.read(pairs), (LabelledImage(image, label_dir, []) for image in bare))
-        self.refuse(bare, label_dir)
-        return self.read(pairs)
+        """Return all the images in a folder, each with the labels from its file in `label_dir`.
 
-    def ppocrlabel(self, file: Path, image_dir: Path, images: list[Path]) -> Iterator[LabelledImage]:
-        found = list(self.annotations(file, image_dir)) if file.stat().st_size else []
-        listed = {item.image for item in found}
-        found += unlisted([one for one in images if one not in listed], file, self.encoding, self.reading)
-        if not found:
-            self.problems.append(f"{file} names no images; check some in PPOCRLabel, and export the labels")
-        yield from found
+        By default, a folder that has no such files but a Label.txt is read as PPOCRLabel's.
+        """
+        label_format = self.context.format
+        images = images_in(image_dir)
+        if label_dir is None:
+            label_dir = default_label_dir(image_dir, label_file_suffixes(label_format))
+            if label_dir != image_dir:
+                self.context.defaults.record("label_dir", label_dir)
+        if label_format == "ppocrlabel":
+            return self.read_ppocrlabel(images, image_dir, label_dir)
+        pairs, unlabelled_images = pair_with_label_files(images, label_dir, label_format)
+        if label_format is None and not pairs and find_ppocrlabel_file(label_dir):
+            return self.read_ppocrlabel(images, image_dir, label_dir)
+        warn_of_unread_label_files(label_dir, pairs, label_format)
+        reader = PerImageReader(pairs, self.encoding, self.points, self.context)
+        if unlabelled_images and reader.has_yolo_files():
+            for image in unlabelled_images:
+                subject = "images without a label file, which in YOLO's format have no text"
+                self.context.count_warning(subject, image)
+            textless_images = (LabelledImage(image, label_dir, []) for image in unlabelled_images)
+            return chain(reader.read_all(), textless_images)
+        self.report_unlabelled(unlabelled_images, label_dir)
+        return reader.read_all()
 
-    def listing(self, folder: Path, listing: Path, split: str | None) -> Iterator[LabelledImage]:
-        """DB's layout: a list of names, with `<split>_images/` and `<split>_gts/` in `folder`."""
-        if not split:
-            split = "train" if "train" in listing.name.lower() else "test"
-        lines = numbered_lines(read_text(listing, self.encoding, LARGEST_ANNOTATIONS))
-        if not lines:
-            raise InputError(f"{listing.absolute()} names no images")
-        images = [folder / f"{split}_images" / name.replace("\\", "/") for _, name in lines]
-        pairs, bare = pair(images, folder / f"{split}_gts")
-        self.refuse(bare, folder / f"{split}_gts")
-        return self.read(pairs)
-
-    def annotations(self, file: Path, image_dir: Path) -> Iterator[LabelledImage]:
-        entries: Counter[Path] = Counter()
-        read = self.cvat if file.suffix.lower() == ".xml" else self.json_or_lines
-        for item in read(file, Places(image_dir, file)):
-            entries[item.image] += 1
-            yield item
-        if repeated := [image for image, count in entries.items() if count > 1]:
-            log.warning(
-                f"images with several entries in {file}, each of which is a sample with only its own labels: "
-                f"{len(repeated)}, such as {repeated[0]}"
+    def read_ppocrlabel(
+        self, images: list[Path], image_dir: Path, label_dir: Path
+    ) -> Iterator[LabelledImage]:
+        """Yield the images that PPOCRLabel's Label.txt lists, and then the checked ones that have no text."""
+        label_file = find_ppocrlabel_file(label_dir)
+        if label_file is None:
+            raise InputError(f"{label_dir.absolute()} has no Label.txt; export the labels in PPOCRLabel")
+        self.context.record_format("ppocrlabel")
+        text = read_text(label_file, self.encoding, LARGEST_ANNOTATIONS)
+        locator = ImageLocator(image_dir, label_file)
+        entries = read_annotations(text, label_file, self.context.problems, "paddleocr")
+        labelled_images = [
+            LabelledImage(locator.find_paddle(name), label_file, regions, size, "paddleocr")
+            for name, regions, size in entries
+        ]
+        entry_counts = Counter(labelled_image.image for labelled_image in labelled_images)
+        warn_of_repeated_images(entry_counts, label_file)
+        unlisted_images = [image for image in images if image not in entry_counts]
+        labelled_images += read_unlisted_images(unlisted_images, label_file, self.encoding, self.context)
+        if not labelled_images:
+            self.context.problems.append(
+                f"{label_file} names no images; check some in PPOCRLabel, and export the labels"
             )
+        yield from labelled_images
 
-    def cvat(self, file: Path, places: Places) -> Iterator[LabelledImage]:
-        root = read_xml(file, self.encoding)
-        if root.tag != "annotations":
-            fix = "files for one image each are found through `image_dir` and `label_dir`"
-            raise InputError(f"{place_of(root)}: expected CVAT's <annotations>, not <{root.tag}>; {fix}")
-        for (name, regions, size), subset in read_cvat(root, self.reading):
-            yield LabelledImage(places.of_export(name, subset), file, regions, size, "CVAT")
+    def read_db_list(self, data_dir: Path, list_file: Path, split: str | None) -> Iterator[LabelledImage]:
+        """Return the images that a list names in DB's layout, with their labels.
 
-    def json_or_lines(self, file: Path, places: Places) -> Iterator[LabelledImage]:
-        text = read_text(file, self.encoding, LARGEST_ANNOTATIONS)
-        if is_paddle(text):
-            for name, regions, size in read_annotations(text, file, self.problems):
-                yield LabelledImage(places.of_paddle(name), file, regions, size, "PaddleOCR")
-        elif re.match(r"\s*\[", text):
-            yield from self.label_studio(text, file, places)
-        else:
-            for name, regions, size in read_annotations(text, file, self.problems):
-                yield LabelledImage(places.of_export(name), file, regions, size)
+        They lie in `<split>_images/` of `data_dir`, and their label files in `<split>_gts/`. By default, as
+        in DB, the split is `train` if the list has that word in its name, and otherwise `test`.
+        """
+        if not split:
+            split = "train" if "train" in list_file.name.lower() else "test"
+            self.context.defaults.record("split", split)
+        lines = numbered_lines(read_text(list_file, self.encoding, LARGEST_ANNOTATIONS))
+        if not lines:
+            raise InputError(f"{list_file.absolute()} names no images")
+        images = [data_dir / f"{split}_images" / name.replace("\\", "/") for _, name in lines]
+        label_dir = data_dir / f"{split}_gts"
+        pairs, unlabelled_images = pair_with_label_files(images, label_dir, self.context.format)
+        self.report_unlabelled(unlabelled_images, label_dir)
+        return PerImageReader(pairs, self.encoding, self.points, self.context).read_all()
 
-    def label_studio(self, text: str, file: Path, places: Places) -> Iterator[LabelledImage]:
-        names: dict[Path, str] = {}
-        for name, regions, size in read_label_studio(text, file, self.reading):
-            with collect_problems(self.problems, file):
-                image = places.of_label_studio(name)
-                if names.setdefault(image, name) != name:
-                    fix = "give `image_dir` the images under the names and folders that they have here"
-                    raise ValueError(f"{names[image]} and {name} would both be {image}; {fix}")
-                yield LabelledImage(image, file, regions, size, relative=True)
-
-    def refuse(self, images: list[Path], label_dir: Path) -> None:
-        """These have no label file."""
+    def report_unlabelled(self, images: list[Path], label_dir: Path) -> None:
+        """Add a problem for each of `images`, which have no label file, or note that it is itself missing."""
+        patterns = tuple(chain(*label_file_patterns(self.context.format)))
         for image in images:
             if image.is_file():
-                tried = ", ".join(names_for(image, LABEL_NAMES + XML_NAMES))
-                self.problems.append(
-                    f"{image.name} has no label file in {label_dir}: tried {tried}. "
+                names_tried = ", ".join(label_names_for(image, patterns))
+                self.context.problems.append(
+                    f"{image.name} has no label file in {label_dir}: tried {names_tried}. "
                     "Add an empty one if it has no text, or give one file of all labels as `annotations`"
                 )
             else:
-                self.missing.append(f"there is no image {image.absolute()}")
+                self.missing_images.append(f"there is no image {image.absolute()}")
 
-    def read(self, pairs: list[tuple[Path, Path]]) -> Iterator[LabelledImage]:
-        polygons = self.points in (None, 4) and holds_polygons(filterfalse(is_yolo, self.row_texts(pairs)))
-        if polygons and self.points:
-            log.warning(
-                f"many rows like those of {pairs[0][1]} seem to be polygons, which `points: 4` cuts short"
-            )
-        for image, file in pairs:
-            item = LabelledImage(image, file, [])
-            with collect_problems(self.problems, file):
-                item = self.labels_of(image, file, polygons)
-            yield item
+    def read_annotations_file(self, label_file: Path, image_dir: Path) -> Iterator[LabelledImage]:
+        """Yield the images in one file of a whole dataset's labels, whose names start from `image_dir`.
 
-    def labels_of(self, image: Path, file: Path, polygons: bool) -> LabelledImage:
-        kind = file.suffix.lower()
-        if kind == ".xml":
-            return self.xml_labels_of(image, file)
-        text = read_text(file, self.encoding, LARGEST_LABELME if kind == ".json" else LARGEST_FILE)
-        if kind == ".json":
-            return LabelledImage(image, file, *read_labelme(text, file, self.problems), "LabelMe")
-        if kind == ".gt":
-            return LabelledImage(image, file, read_td500(text, file, self.problems), tool="TD500")
-        if is_yolo(text):
-            return LabelledImage(image, file, read_yolo(text, file, self.problems), relative=True)
-        regions = read_rows(text, file, self.points, polygons, self.problems)
-        for region in filter(may_be_text, regions if self.points is None else ()):
-            what = "rows read as five points, which with `points: 4` end in a text such as 12,50"
-            self.reading.note(what, f"{file}:{region.line}")
-        return LabelledImage(image, file, regions)
+        By default, a file named `.xml` is read as CVAT's, and any other as JSON or PaddleOCR's lines.
+        """
+        label_format = self.context.format
+        is_cvat = label_format == "cvat" or (label_format is None and label_file.suffix.lower() == ".xml")
+        read_file = self.read_cvat_file if is_cvat else self.read_json_file
+        entry_counts: Counter[Path] = Counter()
+        for labelled_image in read_file(label_file, ImageLocator(image_dir, label_file)):
+            entry_counts[labelled_image.image] += 1
+            yield labelled_image
+        warn_of_repeated_images(entry_counts, label_file)
 
-    def xml_labels_of(self, image: Path, file: Path) -> LabelledImage:
-        root = read_xml(file, self.encoding)
-        with problems_at(root, self.problems):
-            if root.tag not in XML_READERS:
-                raise ValueError("expected Pascal VOC, PAGE or ALTO; give CVAT's file as `annotations`")
-            return XML_READERS[root.tag](root, image, file, self.reading)
-        return LabelledImage(image, file, [])
+    def read_cvat_file(self, label_file: Path, locator: ImageLocator) -> Iterator[LabelledImage]:
+        """Yield the images in CVAT's XML file, or raise an InputError if it is XML of another kind."""
+        root = read_xml(label_file, self.encoding)
+        if root.tag != "annotations":
+            fix = "files for one image each are found through `image_dir` and `label_dir`"
+            raise InputError(f"{place_of(root)}: expected CVAT's <annotations>, not <{root.tag}>; {fix}")
+        self.context.record_format("cvat")
+        for (name, regions, size), subset in read_cvat(root, self.context):
+            yield LabelledImage(locator.find_exported(name, subset), label_file, regions, size, "cvat")
 
-    def row_texts(self, pairs: list[tuple[Path, Path]]) -> Iterator[str]:
-        for _, file in pairs:
-            with suppress(InputError):  # `read` opens the file again, and reports it then
-                if file.suffix.lower() in (".txt", ".csv"):
-                    yield read_text(file, self.encoding)
+    def read_json_file(self, label_file: Path, locator: ImageLocator) -> Iterator[LabelledImage]:
+        """Yield the images in a file of JSON, JSON Lines or PaddleOCR's lines.
 
+        By default, a JSON list is read as Label Studio's export.
+        """
+        text = read_text(label_file, self.encoding, LARGEST_ANNOTATIONS)
+        label_format = self.context.format
+        if label_format is None and re.match(r"\s*\[", text) and not is_paddle(text):
+            label_format = "label_studio"
+        if label_format == "label_studio":
+            yield from self.read_label_studio_export(text, label_file, locator)
+            return
+        annotations = read_annotations(text, label_file, self.context.problems, label_format)
+        if annotations.format:
+            self.context.record_format(annotations.format)
+        find_image = locator.find_paddle if annotations.format == "paddleocr" else locator.find_exported
+        for name, regions, size in annotations:
+            yield LabelledImage(find_image(name), label_file, regions, size, annotations.format)
 
-def pair(images: list[Path], label_dir: Path) -> tuple[list[tuple[Path, Path]], list[Path]]:
-    """Each image with its label file, whatever its letter case, and the images that have none."""
-    files = visible_files(label_dir)
-    labels = {file.name.lower(): file for file in files} | {file.name: file for file in files}
-    pairs, bare = [], []
-    for image in images:
-        kinds = (names_for(image, patterns) for patterns in (LABEL_NAMES, XML_NAMES))
-        names = (name for exact in kinds for name in [*exact, *map(str.lower, exact)])
-        if label := next((labels[name] for name in names if name in labels), None):
-            pairs.append((image, label))
-        else:
-            bare.append(image)
-    warn_of_shared_labels(pairs)
-    return pairs, bare
+    def read_label_studio_export(
+        self, text: str, label_file: Path, locator: ImageLocator
+    ) -> Iterator[LabelledImage]:
+        """Yield the images in Label Studio's export. Two that lead to one local file are a problem."""
+        self.context.record_format("label_studio")
+        server_names: dict[Path, str] = {}
+        for name, regions, size in read_label_studio(text, label_file, self.context):
+            with collect_problems(self.context.problems, label_file):
+                image = locator.find_label_studio(name)
+                if server_names.setdefault(image, name) != name:
+                    fix = "give `image_dir` the images under the names and folders that they have here"
+                    raise ValueError(f"{server_names[image]} and {name} would both be {image}; {fix}")
+                yield LabelledImage(image, label_file, regions, size, "label_studio", is_relative=True)
 
 
-def names_for(image: Path, patterns: tuple[str, ...]) -> list[str]:
-    return [pattern.format(name=image.name, stem=image.stem) for pattern in patterns]
+def warn_of_unread_label_files(
+    label_dir: Path, pairs: list[FilePair], label_format: LabelFormat | None
+) -> None:
+    """Warn if `label_dir` has files with the format's suffixes that belong to none of the images."""
+    suffixes = label_file_suffixes(label_format)
+    label_files = {file for file in visible_files(label_dir) if file.suffix.lower() in suffixes}
+    # YOLO's tools list the names of the classes in classes.txt.
+    unread_files = label_files - {pair.label_file for pair in pairs} - {label_dir / "classes.txt"}
+    if unread_files:
+        reason = "no image has their name, or it has another label file"
+        log.warning(f"label files not read, since {reason}: {len(unread_files)}, such as {min(unread_files)}")
 
 
-def warn_of_shared_labels(pairs: list[tuple[Path, Path]]) -> None:
-    takers: dict[Path, set[Path]] = defaultdict(set)
-    for image, label in pairs:
-        takers[label].add(image)
-    shared = [
-        f"{' and '.join(map(str, sorted(images)))} {'both' if len(images) == 2 else 'all'} take {label}"
-        for label, images in takers.items()
-        if len(images) > 1
-    ]
-    if shared:
-        heading = f"label files that several images take: {len(shared)}; rename the images, or remove copies"
-        log.warning("\n  ".join([heading, *shared[:LISTED_PROBLEMS]]))
+def warn_of_repeated_images(entry_counts: Counter[Path], label_file: Path) -> None:
+    """Warn if any image has several entries in `label_file`, given the number of entries for each image."""
+    repeated_images = [image for image, count in entry_counts.items() if count > 1]
+    if repeated_images:
+        log.warning(
+            f"images with several entries in {label_file}, each of which is a sample with only its own "
+            f"labels: {len(repeated_images)}, such as {repeated_images[0]}"
+        )

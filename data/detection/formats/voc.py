@@ -3,29 +3,43 @@
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from data.detection.formats.annotations import is_set, size_in
-from data.detection.formats.reading import Reading
-from data.detection.formats.regions import IGNORED_TEXT, LabelledImage, Region, rectangle, turned
-from data.detection.formats.xml_tree import child, child_texts, line_of, problems_at
+from data.detection.formats.context import ReadContext
+from data.detection.formats.fields import is_flag_set, size_in
+from data.detection.formats.regions import (
+    IGNORED_TEXT,
+    LabelledImage,
+    LabelledRegion,
+    rectangle,
+    rotate_about_centre,
+)
+from data.detection.formats.xml_tree import child_texts, collect_problems_at, line_of, require_child
 
 
-def read_voc(root: Element, image: Path, source: Path, reading: Reading) -> LabelledImage:
+def read_voc(root: Element, image: Path, source: Path, context: ReadContext) -> LabelledImage:
+    """Return `image` with the labels in its Pascal VOC file, `source`, whose tree is `root`."""
     regions = []
     for element in root.iter("object"):
-        with problems_at(element, reading.problems):
-            regions.append(region_of(element, reading))
-    size = root.find("size")
-    return LabelledImage(image, source, regions, None if size is None else size_in(child_texts(size)), "VOC")
+        with collect_problems_at(element, context.problems):
+            regions.append(voc_region(element, context))
+    size_element = root.find("size")
+    size = None if size_element is None else size_in(child_texts(size_element))
+    return LabelledImage(image, source, regions, size, "voc")
 
 
-def region_of(element: Element, reading: Reading) -> Region:
-    """The benchmark counts pixels from 1, but labelling tools do not, so no number is shifted."""
+def voc_region(element: Element, context: ReadContext) -> LabelledRegion:
+    """Return a Pascal VOC <object> as a region. It is ignored if it is `difficult` or has the name ###.
+
+    The benchmark counts pixels from 1, but labelling tools count from 0, so no coordinate is shifted.
+    """
     fields = child_texts(element)
-    for attribute in map(child_texts, element.iterfind("attributes/attribute")):  # CVAT's
+    # CVAT writes further fields, such as the text and the rotation, as a list of attributes.
+    for attribute in map(child_texts, element.iterfind("attributes/attribute")):
         fields[attribute["name"]] = attribute["value"]
-    sides = child_texts(child(element, "bndbox"))
+    sides = child_texts(require_child(element, "bndbox"))
     box = rectangle(*(float(sides[key]) for key in ("xmin", "ymin", "xmax", "ymax")))
-    text = fields[key] if (key := reading.text_key(fields)) else ""
-    ignored = is_set(fields, "difficult") or fields.get("name") == IGNORED_TEXT
-    outline = turned(box, float(fields.get("rotation") or 0))
-    return Region(outline, IGNORED_TEXT if ignored else text, line_of(element))
+    text_field = context.find_text_field(fields)
+    text = fields[text_field] if text_field else ""
+    if is_flag_set(fields, "difficult") or fields.get("name") == IGNORED_TEXT:
+        text = IGNORED_TEXT
+    outline = rotate_about_centre(box, float(fields.get("rotation") or 0))
+    return LabelledRegion(outline, text, line_of(element))

@@ -1,4 +1,4 @@
-"""XML as a tree whose elements know their lines. Nothing is fetched, and no entity is expanded."""
+"""Reading XML into a tree whose elements know their lines. Nothing is fetched, and no entity is expanded."""
 
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -7,39 +7,55 @@ from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
 from concern.errors import InputError
-from data.detection.formats.regions import collect_problems, read_bytes, read_text
+from data.detection.formats.regions import collect_problems
+from data.files.encodings import read_bytes, read_text
 
-LARGEST_XML = 2**27  # bytes
-DEEPEST = 100
+LARGEST_XML_BYTES = 2**27
+MOST_LEVELS = 100
 
 
 class PlacedElement(Element):
+    """An XML element that knows the file and the line where it starts, for error messages."""
+
     file: Path
     line: int
 
 
 def read_xml(file: Path, encoding: str) -> Element:
-    """Tags lose their namespaces, which differ between a format's versions."""
-    is_default = encoding in ("utf-8", "utf-8-sig")  # then the file's own declaration counts
-    content = read_bytes(file, LARGEST_XML) if is_default else read_text(file, encoding, LARGEST_XML)
-    parser, builder = expat.ParserCreate(), TreeBuilder(element_factory=PlacedElement)
+    """Return the root element of an XML file, or raise an InputError that gives the line of its fault.
+
+    Tags lose their namespace prefixes, which differ between a format's versions. If `encoding` is the
+    default, UTF-8, then the file's own declaration of its encoding counts.
+    """
+    content: bytes | str
+    if encoding in ("utf-8", "utf-8-sig"):
+        content = read_bytes(file, LARGEST_XML_BYTES)
+    else:
+        content = read_text(file, encoding, LARGEST_XML_BYTES)
+    parser = expat.ParserCreate()
+    builder = TreeBuilder(element_factory=PlacedElement)
     open_tags: list[str] = []
 
-    def start(tag: str, attributes: dict[str, str]) -> None:
+    def start_element(tag: str, attributes: dict[str, str]) -> None:
+        """Open an element in the tree, and give it the parser's present line."""
         open_tags.append(tag.rpartition(":")[2])
-        if len(open_tags) > DEEPEST:
-            raise InputError(f"{file}:{parser.CurrentLineNumber}: nested past the limit of {DEEPEST} levels")
+        line = parser.CurrentLineNumber
+        if len(open_tags) > MOST_LEVELS:
+            raise InputError(f"{file}:{line}: nested past the limit of {MOST_LEVELS} levels")
         element = cast(PlacedElement, builder.start(open_tags[-1], attributes))
-        element.file, element.line = file, parser.CurrentLineNumber
+        element.file = file
+        element.line = line
 
-    def doctype(name: str, system: str | None, public: str | None, has_definitions: bool) -> None:
-        if system or has_definitions:
+    def refuse_dtd(name: str, system_id: str | None, public_id: str | None, has_definitions: bool) -> None:
+        """Raise an InputError for a DOCTYPE that names a DTD or defines entities."""
+        if system_id or has_definitions:
             raise InputError(
                 f"{file}:{parser.CurrentLineNumber}: DTDs and entities are not read; "
                 "remove the DOCTYPE, and write any entities out"
             )
 
-    parser.StartElementHandler, parser.StartDoctypeDeclHandler = start, doctype
+    parser.StartElementHandler = start_element
+    parser.StartDoctypeDeclHandler = refuse_dtd
     parser.EndElementHandler = lambda tag: builder.end(open_tags.pop())
     parser.CharacterDataHandler = builder.data
     try:
@@ -49,28 +65,34 @@ def read_xml(file: Path, encoding: str) -> Element:
         if reason in (expat.errors.XML_ERROR_INVALID_TOKEN, expat.errors.XML_ERROR_INCORRECT_ENCODING):
             reason += "; write & and < in text as &amp; and &lt;, or set `encoding`"
         raise InputError(f"{file}:{error.lineno}: not valid XML: {reason}") from None
-    except (ValueError, LookupError) as error:
+    except (ValueError, LookupError) as error:  # expat does not know the encoding that the file declares.
         raise InputError(f"{file}:1: {error}; name the file's encoding with `encoding`") from None
     return builder.close()
 
 
 def line_of(element: Element) -> int:
+    """Return the line on which an element from `read_xml` starts."""
     return cast(PlacedElement, element).line
 
 
 def place_of(element: Element) -> str:
+    """Return `file:line` for an element from `read_xml`."""
     return f"{cast(PlacedElement, element).file}:{line_of(element)}"
 
 
-def problems_at(element: Element, problems: list[str]) -> AbstractContextManager[None]:
+def collect_problems_at(element: Element, problems: list[str]) -> AbstractContextManager[None]:
+    """Return a context that turns any error in reading `element` into a message in `problems`."""
     return collect_problems(problems, f"{place_of(element)}: <{element.tag}>")
 
 
-def child(element: Element, tag: str) -> Element:
-    if (found := element.find(tag)) is None:
+def require_child(element: Element, tag: str) -> Element:
+    """Return the element's first child with this tag, or raise a ValueError if it has none."""
+    child = element.find(tag)
+    if child is None:
         raise ValueError(f"<{tag}> is missing")
-    return found
+    return child
 
 
 def child_texts(element: Element) -> dict[str, str]:
-    return {one.tag: (one.text or "").strip() for one in element}
+    """Return the stripped text of each child of an XML element, by the child's tag."""
+    return {child.tag: (child.text or "").strip() for child in element}

@@ -1,0 +1,30 @@
+"""Reading single fields of a JSON object or an XML element, in the spellings that labelling tools use."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from data.detection.formats.regions import StatedSize
+
+TEXT_KEYS = ("text", "transcription", "utf8_string")  # A region's text is usually in one of these fields.
+
+
+def size_in(record: Mapping[str, Any], keys: tuple[str, str] = ("width", "height")) -> StatedSize:
+    """Return the image's width and height from the two `keys` of a record. None means that one is absent."""
+    width, height = (int(float(record.get(key) or 0)) for key in keys)
+    return (width, height) if width and height else None
+
+
+def as_text(value: Any) -> str:
+    """Return a field's value as text without spaces around it. None becomes the empty text."""
+    return "" if value is None else str(value).strip()
+
+
+def is_flag_set(record: Mapping[str, Any], key: str) -> bool:
+    """Return whether the flag `key` of a record is true. A converter may have written it as text, as "0".
+
+    A missing flag is false, and a value that is neither true nor false raises a ValueError.
+    """
+    text = str(record.get(key) or 0).strip().lower()
+    if text not in ("0", "0.0", "false", "1", "1.0", "true"):
+        raise ValueError(f"`{key}` must be 0, 1, true or false, not {text!r:.30}")
+    return text in ("1", "1.0", "true")

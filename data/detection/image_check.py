@@ -1,0 +1,75 @@
+"""Checking each image of a detection dataset against its labels, from its header alone."""
+
+import logging
+from collections.abc import Iterable, Iterator
+
+from concern.errors import InputError
+from data.detection.formats.regions import LabelledImage
+from data.detection.orientation import OrientationChooser, Orientations
+from data.files.defaults import DefaultChoices
+from data.files.images import Header, Orientation, read_header, skip_or_refuse
+
+log = logging.getLogger("labrig")
+
+
+class ImageCheck:
+    """A pass over a dataset's images, which finds their sizes, their way up, and which cannot be read.
+
+    Run `keep_readable` to its end before calling any other method.
+
+    Args:
+        orientation: The user's `orientation` key, or None to judge each rotated photo by its labels.
+    """
+
+    def __init__(self, orientation: Orientation | None) -> None:
+        self.orientation_chooser = OrientationChooser(orientation)
+        self.headers: list[Header] = []
+        self.read_errors: list[str] = []
+        self.size_mismatches: list[str] = []
+
+    def keep_readable(self, labelled_images: Iterable[LabelledImage]) -> Iterator[LabelledImage]:
+        """Yield the images whose files can be read, with their labels in pixels, and note all the others."""
+        for labelled_image in labelled_images:
+            try:
+                header = read_header(labelled_image.image)
+            except InputError as error:
+                self.read_errors.append(str(error))
+                continue
+            self.headers.append(header)
+            width, height = header.size(self.orientation_chooser.add(labelled_image, header))
+            if labelled_image.size and not labelled_image.fits_size(width, height):
+                stated_width, stated_height = labelled_image.size
+                self.size_mismatches.append(
+                    f"{labelled_image.image} is {width} × {height}, "
+                    f"but labelled at {stated_width} × {stated_height}"
+                )
+            yield labelled_image.in_pixels(width, height)
+
+    def choose_orientations(self, defaults: DefaultChoices) -> Orientations:
+        """Return which way up to read each image, and record in `defaults` what the user did not declare."""
+        orientations = self.orientation_chooser.choose_all()
+        if self.orientation_chooser.declared is None:
+            for index, header in enumerate(self.headers):
+                if header.is_turned:
+                    defaults.record("orientation", orientations[index])
+        return orientations
+
+    def sizes(self, orientations: Orientations) -> list[tuple[int, int]]:
+        """Return the width and height that each readable image has when it is read in its orientation."""
+        return [header.size(orientations[index]) for index, header in enumerate(self.headers)]
+
+    def report(self, missing_images: list[str], max_skipped: int) -> list[str]:
+        """Warn of images whose size is not that of their labels, and return the problems that stop the run.
+
+        Up to `max_skipped` images may be unreadable, and then only get a warning. `missing_images` has a
+        message for each image that was found missing earlier, and these count too.
+        """
+        if self.size_mismatches:
+            log.warning(
+                f"images whose size is not their labels': {len(self.size_mismatches)}; "
+                f"{self.size_mismatches[0]}"
+            )
+        image_errors = missing_images + self.read_errors
+        if image_errors and not self.headers:
+            return ["no image can be read: `image_dir` must be where their names start", *image_errors]
+        return skip_or_refuse(image_errors, max_skipped)

@@ -1,0 +1,20 @@
+"""What labrig's data processes for single samples have in common."""
+
+import numpy as np
+
+from concern.errors import InputError
+from concern.roles import Sample
+
+
+class SampleProcess:
+    """The base of the built-in data processes that take one sample, as opposed to a whole batch.
+
+    The check refuses any subclass under `train.device_processes`, where it would be given batches.
+    """
+
+
+def pixels_of(sample: Sample, process: object) -> np.ndarray:
+    """Return the sample's `image`, or raise an InputError that names `process` if it is not an array."""
+    if not isinstance(sample["image"], np.ndarray):
+        raise InputError(f"{type(process).__name__} needs pixels, not a tensor; put it before NormalizeImage")
+    return sample["image"]
