@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from concern.config.slots import Role, Supplied
+from concern.errors import InputError
 from experiment.optim.closures import can_be_called
 from experiment.optim.errors import OptimizerError
 from experiment.optim.scheduler_factories import (
@@ -18,6 +19,7 @@ from experiment.optim.scheduler_factories import (
     Factory,
     default_interval,
     factories_in,
+    lacks_mode,
     signature_of,
     with_length,
     with_mode,
@@ -64,6 +66,7 @@ class PlateauScheduler(ReplayedSchedule):
         super().__init__(replay)
         self.factory_without_mode = replay.factory
         self.monitor = monitor
+        self.lacks_mode = lacks_mode(replay.factory)
         self.record: dict[str, Any] = {"metric": None, "mode": None, "scores": []}
 
     def move_to(self, epoch: int, step: int) -> None:
@@ -78,6 +81,11 @@ class PlateauScheduler(ReplayedSchedule):
         metric = f"{loader}/{name}"
         mode = best.mode if metric == best.metric else best.direction_of(name)
         if (metric, mode) != (self.record["metric"], self.record["mode"]):
+            if mode is None and self.lacks_mode:
+                raise InputError(
+                    f"labrig cannot tell whether a higher or a lower {metric} is better; "
+                    f"give {self.name} `mode: max` or `mode: min`"
+                )
             remark = "; it starts afresh" if self.record["scores"] else ""
             self.load_record({"metric": metric, "mode": mode, "scores": []})
             direction = "highest" if getattr(self.replay.scheduler, "mode", mode) == "max" else "lowest"

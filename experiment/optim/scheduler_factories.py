@@ -97,6 +97,11 @@ def with_mode(factory: Factory, mode: str) -> Factory:
     return factory
 
 
+def lacks_mode(factory: Factory) -> bool:
+    """Return whether a plateau scheduler's factory takes a `mode`, and the file gives it none."""
+    return with_mode(factory, "min").keywords != with_mode(factory, "max").keywords
+
+
 def default_interval(factory: Factory) -> Interval:
     """Return whether a scheduler moves on with each step or each epoch, if the file does not say.
 

@@ -168,3 +168,11 @@ def test_a_step_that_needs_an_unknown_argument_is_refused_before_the_run(project
     with pytest.raises(labrig.InputError, match="set `interval: validation`"):
         train(file=small("scheduler: {learning_rate: ByScore}"))
     assert not RUN.exists()
+
+
+def test_a_plateau_of_a_score_whose_direction_is_unknown_needs_a_mode(project):
+    file = small("scheduler: {learning_rate: {class: ReduceLROnPlateau, monitor: count, patience: 0}}")
+    with pytest.raises(labrig.InputError, match=r"count.*mode"):
+        train(file=file)
+    result = train("train.scheduler.learning_rate.mode=max", file=file)
+    assert "ReduceLROnPlateau follows the highest dev/count" in log(result.folder)
