@@ -81,6 +81,7 @@ def described(style: str) -> dict[str, Any]:
     """Return a style's `channels`, `mean` and `std` as plain values, for the metadata of an exported file."""
 
     def as_three_floats(constants: np.ndarray) -> list[float]:
+        """Return a rounded constant for each colour channel, repeating one that all three share."""
         return [round(float(constant), 5) for constant in np.broadcast_to(constants.ravel(), 3)]
 
     channels, means, stds = NORMALIZATIONS[style]

@@ -107,7 +107,7 @@ class ImageDataset(ProcessedDataset):
             self.ignore_text = "1"
             context.defaults.record("ignore_text", '"1"')
 
-        context.defaults.announce(annotations or image_dir or " and ".join(map(str, db_lists)))
+        context.defaults.announce(annotations or label_dir or image_dir or " and ".join(map(str, db_lists)))
         context.log_messages()
         context.problems += image_check.report(sources.missing_images, skip_unreadable)
         context.check_text_field()

@@ -29,15 +29,18 @@ def python_encoding(name: str) -> str:
 Encoding = Annotated[str, AfterValidator(python_encoding)]
 
 
-def read_text(file: Path, encoding: str, max_bytes: int = LARGEST_TEXT_BYTES) -> str:
-    """Return a file's text, or raise an InputError if it is missing, too large or in another encoding."""
+def read_text(file: Path, encoding: str, max_bytes: int = LARGEST_TEXT_BYTES, allow_nul: bool = False) -> str:
+    """Return a file's text, or raise an InputError if it is missing, too large or in another encoding.
+
+    UTF-16 that is read as UTF-8 may decode without an error, but is then full of NUL characters. So a NUL
+    counts as a sign of another encoding, unless `allow_nul` is set.
+    """
     try:
         with checking_file(file, max_bytes):
             text = file.read_text(encoding)
     except UnicodeError:
         text = None
-    # UTF-16 that is read as UTF-8 may decode without an error, but then it is full of NUL characters.
-    if text is None or "\0" in text:
+    if text is None or (not allow_nul and "\0" in text):
         name = encoding.removesuffix("-sig")
         raise InputError(f"{file} is not {name} text; give its `encoding`, such as utf-16 or cp1252")
     return text

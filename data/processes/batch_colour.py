@@ -28,6 +28,7 @@ class ColourSpace:
 
     def __init__(self, style: str, device: torch.device) -> None:
         def to_tensor(values: np.ndarray) -> Tensor:
+            """Return an array as a float32 tensor on `device`."""
             return torch.tensor(values.tolist(), dtype=torch.float32, device=device)
 
         channels, means, stds = NORMALIZATIONS[style]
@@ -91,6 +92,7 @@ class BatchColorJitter:
         """
 
         def draw_uniform(middle: float, spread: float) -> Tensor:
+            """Return a uniform draw from `middle` ± `spread` for each image, shaped (count, 1, 1)."""
             return space.identity.new_empty(len(images), 1, 1).uniform_(middle - spread, middle + spread)
 
         brightness = draw_uniform(1, self.brightness)

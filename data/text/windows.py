@@ -56,6 +56,7 @@ class TextWindows:
         return math.ceil((len(self.tokens) - 1) / self.length)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
+        """Return window number `index`, which starts where the one before it ended."""
         return self.window_at(range(len(self))[index] * self.length)
 
     def draw_sample(self, index: int, rng: np.random.Generator) -> dict[str, Any]:

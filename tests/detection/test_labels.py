@@ -36,7 +36,9 @@ def folder_of(folder, files):
     return folder
 
 
-@pytest.mark.parametrize("text", ["red,green,blue", "12,500,000", "B1,", "1,007.50", "27,JALAN 13,", "7", ""])
+@pytest.mark.parametrize(
+    "text", ["red,green,blue", "12,500,000", "B1,", "1,007.50", "27,JALAN 13,", "7", "", "a\0"]
+)
 def test_commas_stay_in_the_text(tmp_path, text):
     assert read(tmp_path, f"{QUAD},{text}") == [(4, text)]
     assert read(tmp_path, f"{HEXAGON},curved\n{QUAD},{text}") == [(6, "curved"), (4, text)]

@@ -250,4 +250,5 @@ def test_joined_and_split_lines_are_batched_by_width_and_have_all_characters(tmp
 def test_any_case_never_misprints_labels_that_tell_the_cases_apart(project, words, is_varied):
     lines = [RenderedLines(8, write("words.txt", words), made_up=0, any_case=one) for one in (True, False)]
     assert list(lines[0].texts) == list(lines[1].texts)
-    assert lines[0].any_case == is_varied
+    images = [np.hstack([sample["image"] for sample in dataset]) for dataset in lines]
+    assert np.array_equal(*images) != is_varied

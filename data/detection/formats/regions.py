@@ -96,8 +96,11 @@ def rotate_about_centre(polygon: np.ndarray, degrees: float) -> np.ndarray:
 
 
 def read_text(file: Path, encoding: str, max_bytes: int = LARGEST_FILE) -> str:
-    """Return the text of a label file. By default it may be as large as the labels of one image."""
-    return encodings.read_text(file, encoding, max_bytes)
+    """Return the text of a label file. By default it may be as large as the labels of one image.
+
+    A stray NUL character is allowed, since a file that is full of them fails when it is parsed.
+    """
+    return encodings.read_text(file, encoding, max_bytes, allow_nul=True)
 
 
 def numbered_lines(text: str) -> list[tuple[int, str]]:
