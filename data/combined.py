@@ -61,7 +61,7 @@ class DatasetView(ABC):
         return self.draw_sample(index, rng)
 
 
-def locate_innermost(dataset: Any, index: int) -> tuple[Any, int]:
+def innermost(dataset: Any, index: int) -> tuple[Any, int]:
     """Return the dataset that really holds a sample, under any splits and joins, and its index there."""
     while isinstance(dataset, DatasetView):
         dataset, index = dataset.locate(index)

@@ -14,7 +14,7 @@ from concern.imaging.crops import straightened
 from concern.imaging.geometry import clockwise
 from concern.imaging.lines import clean_text, prepared_width, resize_line, to_grey
 from concern.roles import Dataset, Process, Sample
-from data.combined import locate_innermost
+from data.combined import innermost
 from data.dataset import ProcessedDataset
 from data.processes.running import run_processes
 from data.recognition.dataset import NO_TEXT, Height, LineDataset
@@ -115,7 +115,7 @@ def load_pages(dataset: Any) -> Iterator[Sample]:
     has lost its `lines`, through a method `load(index)`. Any other dataset gets an InputError.
     """
     for index in range(len(dataset)):
-        source, source_index = locate_innermost(dataset, index)
+        source, source_index = innermost(dataset, index)
         if isinstance(source, ProcessedDataset):
             page = source.load(source_index)
         else:
