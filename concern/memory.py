@@ -1,16 +1,19 @@
-"""When glibc hands freed memory back to the system."""
+"""Setting when glibc hands freed memory back to the system."""
 
 import ctypes
 import platform
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+# These numbers come from malloc.h.
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
 
 
 def set_malloc_limits(mmap_from: int, trim_from: int) -> None:
-    """
+    """Set when glibc's malloc returns freed memory to the system. With another C library, do nothing.
+
     Args:
-        mmap_from: The bytes of an allocation that goes back as soon as it is freed; at most 32 MiB.
-        trim_from: The free bytes at the heap's end that go back.
+        mmap_from: An allocation of this many bytes is returned as soon as it is freed. The limit is 32 MiB.
+        trim_from: Free memory at the end of the heap is returned once it reaches this many bytes.
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt

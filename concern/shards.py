@@ -1,4 +1,7 @@
-"""Tensors of which each process holds a part. DTensor is slow to import, so that waits for a use."""
+"""Handling sharded tensors, of which each process holds a part.
+
+DTensor is slow to import, so it is imported only by the functions that make one.
+"""
 
 import math
 import sys
@@ -12,15 +15,20 @@ from concern.tensors import tensors_in
 
 
 def is_sharded(value: Any) -> bool:
+    """Return whether `value` is a DTensor. Nothing can be one before torch's module has been imported."""
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
-def holds_shards(value: Any) -> bool:
+def has_shards(value: Any) -> bool:
+    """Return whether a DTensor is anywhere inside `value`, however deeply it is nested."""
     return any(map(is_sharded, tensors_in(value)))
 
 
 def local(tensor: Any) -> Tensor:
-    """This process's part, in the same memory."""
+    """Return this process's shard of a DTensor, which shares its memory.
+
+    A plain tensor is returned as it is.
+    """
     if not is_sharded(tensor):
         return tensor
     with torch.no_grad():
@@ -28,32 +36,44 @@ def local(tensor: Any) -> Tensor:
 
 
 def whole(tensor: Any) -> Tensor:
-    """For a sharded tensor, every process must call this."""
+    """Return the full tensor of a DTensor, detached. A plain tensor is returned as it is.
+
+    For a DTensor this gathers the shards, so every process must call it.
+    """
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor
 
 
 class UnreadTensor(ABC):
-    """Stands for a tensor in a sharded checkpoint, until it is known which part of it is needed."""
+    """A placeholder for a tensor in a sharded checkpoint, until it is known which part must be read."""
 
     shape: torch.Size
     dtype: torch.dtype
 
     @abstractmethod
-    def read_into(self, target: Tensor) -> Tensor: ...
+    def read_into(self, target: Tensor) -> Tensor:
+        """Fill `target` from the checkpoint and return it. For a DTensor, only the local shard is read."""
 
 
-def placed_like(own: Any, saved: Any) -> Any:
-    """A saved tensor as `own` is held: this process's shard of it, or else the whole."""
+def placed_like(template: Any, saved: Any) -> Any:
+    """Return the value `saved` in the form in which this process holds `template`.
+
+    If `template` is a DTensor of the same shape, the result is sharded in the same way. Otherwise a tensor is
+    returned whole, and any other value as it is.
+    """
     is_tensor = isinstance(saved, Tensor | UnreadTensor)
-    if is_tensor and is_sharded(own) and saved.shape == own.shape:
-        return shard_of(saved, own.device_mesh, own.placements)
+    if is_tensor and is_sharded(template) and saved.shape == template.shape:
+        return shard_of(saved, template.device_mesh, template.placements)
     if isinstance(saved, UnreadTensor):
         return saved.read_into(torch.empty(saved.shape, dtype=saved.dtype))
     return saved
 
 
 def shard_of(saved: Tensor | UnreadTensor, mesh: Any, placements: Any) -> Tensor:
-    """It sends no message, and reads no more of a file than it must."""
+    """Return the whole tensor `saved` as a DTensor with this mesh and these placements.
+
+    No message is sent, and no more of a file is read than this process's shard. A DTensor is returned as it
+    is.
+    """
     from torch.distributed import tensor as dtensor
 
     if isinstance(saved, dtensor.DTensor):
@@ -63,8 +83,9 @@ def shard_of(saved: Tensor | UnreadTensor, mesh: Any, placements: Any) -> Tensor
         return saved.read_into(shard)
     part = saved.detach()
     for axis, placement in enumerate(placements):
-        if placement.is_shard():  # as by torch.chunk, so the last processes may get less, or nothing
-            length, dim = part.shape[placement.dim], placement.dim
+        if placement.is_shard():  # It is cut as by torch.chunk, so the last ranks may get less, or nothing.
+            dim = placement.dim
+            length = part.shape[dim]
             start = math.ceil(length / mesh.size(axis)) * mesh.get_local_rank(axis)
             part = part.narrow(dim, min(start, length), local(shard).shape[dim])
     local(shard).copy_(part)
@@ -72,7 +93,10 @@ def shard_of(saved: Tensor | UnreadTensor, mesh: Any, placements: Any) -> Tensor
 
 
 def state_placed_like(parameter: Any, saved: Any) -> Any:
-    """The same for what an optimizer keeps for a parameter. Each process has all of a smaller statistic."""
+    """Return an entry of an optimizer's saved state for `parameter`, sharded as the parameter is.
+
+    An entry of another shape, such as a statistic of each row, is not cut: every process gets all of it.
+    """
     if is_sharded(parameter) and isinstance(saved, UnreadTensor) and saved.shape != parameter.shape:
         from torch.distributed.tensor import Replicate
 

@@ -10,10 +10,13 @@ class Share(NamedTuple):
     size: int = 1
 
     def of(self, samples: int) -> range:
-        """This rank's slice of a batch of `samples`. The lowest ranks take any that are left over."""
+        """Return the positions that this rank takes in a batch of `samples` samples.
+
+        If the batch does not divide evenly, the lowest ranks take one more each.
+        """
         if self.size == 1:
             return range(samples)
-        each, extra = divmod(samples, self.size)
-        start = self.rank * each + min(self.rank, extra)
-        length = each + 1 if self.rank < extra else each
+        per_rank, remainder = divmod(samples, self.size)
+        start = self.rank * per_rank + min(self.rank, remainder)
+        length = per_rank + 1 if self.rank < remainder else per_rank
         return range(start, start + length)

@@ -1,3 +1,8 @@
-"""Several processes running one experiment. A single process is a group of one, so the loop has no branch."""
+"""Running one experiment in several processes.
 
-BASE_PORT = 29600  # --port-offset counts from it; here, so that the command line needs no torch to know it
+A single process is a group of one, so the training loop has no branch for it.
+"""
+
+# `--port-offset` counts from this port. It is defined here, so that the command line needs no torch to know
+# it.
+BASE_PORT = 29600

@@ -8,19 +8,20 @@ from torch import Tensor, nn
 
 from concern.errors import InputError
 
-PLAIN = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+BATCH_NORM_CLASSES = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 def synchronise_batch_norms(model: nn.Module) -> None:
-    """In place, so that each layer keeps its name, its parameters and its mode.
+    """Make each BatchNorm layer of `model` take its statistics over the batches of all processes.
 
+    The layers are changed in place, so that each keeps its name, its parameters and its mode.
     torch's convert_sync_batchnorm makes layers that run only on a GPU, and drops what a subclass adds.
     """
     for name, module in model.named_modules():
-        if type(module) in (*PLAIN, nn.SyncBatchNorm):
-            module.__class__ = SharedBatchNorm
+        if type(module) in (*BATCH_NORM_CLASSES, nn.SyncBatchNorm):
+            module.__class__ = AnyDeviceSyncBatchNorm
             vars(module).setdefault("process_group", None)
-        elif isinstance(module, PLAIN):
+        elif isinstance(module, BATCH_NORM_CLASSES):
             raise InputError(
                 f"`train.sync_batch_norm`: {name} is a {type(module).__name__}, whose own behaviour would be "
                 "lost; use torch's BatchNorm there, or leave the option out"
@@ -28,6 +29,8 @@ def synchronise_batch_norms(model: nn.Module) -> None:
 
 
 class AllReduceSum(torch.autograd.Function):
+    """A sum of a tensor over all processes, through which gradients flow back."""
+
     @staticmethod
     def forward(context: Any, values: Tensor) -> Tensor:
         total = values.clone()
@@ -39,27 +42,29 @@ class AllReduceSum(torch.autograd.Function):
         return AllReduceSum.apply(gradient.contiguous())
 
 
-class SharedBatchNorm(nn.SyncBatchNorm):
-    """torch's SyncBatchNorm, which needs a GPU, and the same for the CPU."""
+class AnyDeviceSyncBatchNorm(nn.SyncBatchNorm):
+    """A SyncBatchNorm that also trains on a CPU. On a GPU it runs torch's own code."""
 
     def forward(self, input: Tensor) -> Tensor:
+        """Normalise `input`. In training, the mean and variance are those of all processes' batches."""
         if not (self.training and input.is_cpu):
             return super().forward(input)
         planes = input.reshape(*input.shape[:2], -1).to(torch.promote_types(input.dtype, torch.float32))
-        variance, mean = (one.double() for one in torch.var_mean(planes, (0, 2), correction=0))
-        own_count = len(planes) * planes.shape[2]
+        variance, mean = (statistic.double() for statistic in torch.var_mean(planes, (0, 2), correction=0))
+        local_count = len(planes) * planes.shape[2]
         count, total, squares = AllReduceSum.apply(
-            own_count * torch.stack([torch.ones_like(mean), mean, variance + mean**2])
+            local_count * torch.stack([torch.ones_like(mean), mean, variance + mean**2])
         )
         mean = total / count
         variance = (squares / count - mean**2).clamp(min=0)
-        self.track(mean.detach(), (variance * count / (count - 1).clamp(min=1)).detach())
+        self.update_running_statistics(mean.detach(), (variance * count / (count - 1).clamp(min=1)).detach())
         scale = (variance + self.eps).rsqrt() * (1 if self.weight is None else self.weight)
         shift = (0 if self.bias is None else self.bias) - mean * scale
         result = torch.addcmul(shift.to(planes.dtype)[:, None], planes, scale.to(planes.dtype)[:, None])
         return result.reshape(input.shape).to(input.dtype)
 
-    def track(self, mean: Tensor, variance: Tensor) -> None:
+    def update_running_statistics(self, mean: Tensor, variance: Tensor) -> None:
+        """Move the running mean and variance towards those of a batch, as torch's BatchNorm does."""
         if self.running_mean is None or self.running_var is None or self.num_batches_tracked is None:
             return
         self.num_batches_tracked += 1

@@ -7,18 +7,23 @@ import re
 import torch
 
 from concern.errors import InputError
-from experiment.distributed.ranks import current_rank, given_local_rank, local_rank
+from experiment.distributed.ranks import current_rank, declared_local_rank, local_rank
 
 log = logging.getLogger("labrig")
 
 
 def device_name(text: str) -> str:
+    """Return `text` unchanged if it is a valid value for `device`, and raise ValueError otherwise."""
     if not re.fullmatch(r"auto|cpu|(cuda|mps|xpu)(:\d{1,2})?", text, re.ASCII):
         raise ValueError("write `auto`, `cpu`, `cuda`, `cuda:1`, `mps` or `xpu`")
     return text
 
 
 def choose_device(name: str) -> torch.device:
+    """Return the device of this name, or raise InputError if this machine lacks it.
+
+    `auto` is a CUDA GPU if there is one, and else the CPU. A device with an index is made the current one.
+    """
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -39,15 +44,18 @@ def choose_device(name: str) -> torch.device:
 
 
 def device_of_process(device: torch.device) -> torch.device:
-    """Each of several processes takes a GPU of its own, unless `device` has an index."""
+    """Return the device that this process computes on, given the `device` of the experiment.
+
+    Each of several processes takes a different GPU, unless `device` has an index.
+    """
     if device.type != "cuda" or current_rank().size == 1:
         return device
     if device.index is not None:
         log.warning(f"all processes share {device}; set `device: cuda` to give each its own GPU")
         return device
     if torch.cuda.device_count() == 1 and "LOCAL_WORLD_SIZE" not in os.environ:
-        return device  # a scheduler has made a different GPU visible to each process
-    if given_local_rank() is None and current_rank().rank >= torch.cuda.device_count():
+        return device  # A scheduler has made a different GPU visible to each process.
+    if declared_local_rank() is None and current_rank().rank >= torch.cuda.device_count():
         raise InputError(
             f"process {current_rank().rank} cannot tell which of this machine's GPUs is its own; "
             "set LOCAL_RANK to its number on this machine, beside RANK and WORLD_SIZE"

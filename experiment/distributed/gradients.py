@@ -18,7 +18,7 @@ BUCKET_BYTES = 25 << 20
 
 
 class Bucket:
-    """One flat tensor that is summed over the processes.
+    """A flat buffer in which the gradients of several parameters are summed over the processes.
 
     It holds the gradients, then for each parameter the number of processes that used it, and last a flag
     that turns NaN if any process's loss is not finite.
@@ -34,43 +34,53 @@ class Bucket:
             part.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
             for part, parameter in zip(parts, parameters, strict=True)
         ]
-        self.unused: set[int] = set()  # the parameters that got no gradient in this process
-        self.work: Any = None
+        self.unused: set[int] = set()  # The indices of the parameters that got no gradient in this process.
+        self.work: Any = None  # The all-reduce that is under way, if any.
 
     def send(self) -> None:
+        """Copy the parameters' gradients into the buffer, and start to sum it over the processes."""
         self.unused.clear()
         self.use_counts.fill_(1)
-        for index, (parameter, slot) in enumerate(zip(self.parameters, self.gradients, strict=True)):
+        for index, (parameter, buffer) in enumerate(zip(self.parameters, self.gradients, strict=True)):
             if (gradient := parameter.grad) is None:
                 self.unused.add(index)
                 self.use_counts[index].zero_()
-                slot.zero_()
+                buffer.zero_()
             else:
-                slot.copy_(gradient.to_dense() if gradient.is_sparse else gradient)
+                buffer.copy_(gradient.to_dense() if gradient.is_sparse else gradient)
         self.work = dist.all_reduce(self.flat, async_op=True)
 
-    def receive(self, sparse: set[Tensor]) -> None:
-        """A parameter that no process used keeps no gradient, so the optimizer leaves it alone."""
+    def receive(self, sparse_parameters: set[Tensor]) -> None:
+        """Wait for the sum over the processes, and give each parameter its summed gradient.
+
+        A parameter that no process used keeps no gradient, so the optimizer leaves it alone.
+        """
         self.work.wait()
         self.work = None
-        use_counts = self.use_counts.tolist() if self.unused else []  # reading them waits for a GPU
+        use_counts = self.use_counts.tolist() if self.unused else []  # Reading them waits for a GPU.
         for index, (parameter, gradient) in enumerate(zip(self.parameters, self.gradients, strict=True)):
             if index not in self.unused or use_counts[index]:
-                parameter.grad = gradient.to_sparse(1) if parameter in sparse else gradient
+                parameter.grad = gradient.to_sparse(1) if parameter in sparse_parameters else gradient
 
 
 class GradientReducer:
-    """For one optimizer's parameters. Buckets are sent in a fixed order, the last layers' first."""
+    """Sums the gradients of one optimizer's parameters over the processes, in buckets.
 
-    def __init__(self, parameters: list[nn.Parameter], sparse: set[Tensor]) -> None:
+    The buckets are sent in a fixed order, starting with the last layers, whose gradients are ready first.
+
+    Args:
+        sparse_parameters: The parameters whose optimizer expects a sparse gradient.
+    """
+
+    def __init__(self, parameters: list[nn.Parameter], sparse_parameters: set[Tensor]) -> None:
         self.parameters = parameters
-        self.sparse = sparse  # the parameters whose optimizer expects a sparse gradient
+        self.sparse_parameters = sparse_parameters
         self.buckets = [Bucket(members) for members in split_into_buckets(parameters[::-1])]
-        self.bucket_of = {
-            one: index for index, bucket in enumerate(self.buckets) for one in bucket.parameters
+        self.bucket_indices = {
+            parameter: index for index, bucket in enumerate(self.buckets) for parameter in bucket.parameters
         }
-        self.next_bucket: int | None = None  # None unless buckets are being sent during a backward pass
-        self.waiting_for: list[set[nn.Parameter]] = []  # in each bucket
+        self.next_bucket: int | None = None  # It is None unless buckets are sent during a backward pass.
+        self.waiting_for: list[set[nn.Parameter]] = []  # For each bucket, the parameters still to come.
         # The last bucket has no hooks: it carries the loss's flag, so `finish` sends it.
         self.hooks = [
             parameter.register_post_accumulate_grad_hook(self.on_gradient)
@@ -84,44 +94,49 @@ class GradientReducer:
         self.next_bucket = 0
 
     def on_gradient(self, parameter: Any) -> None:
+        """Note that `parameter` has its gradient, and send the buckets that are complete and next in turn."""
         if self.next_bucket is None:
             return
-        if self.bucket_of[parameter] < self.next_bucket:
+        if self.bucket_indices[parameter] < self.next_bucket:
             raise InputError(
                 "a parameter got its gradient in two parts, after the first had gone to the other processes; "
                 "pass use_reentrant=False to torch.utils.checkpoint"
             )
-        self.waiting_for[self.bucket_of[parameter]].discard(parameter)
+        self.waiting_for[self.bucket_indices[parameter]].discard(parameter)
         while not self.waiting_for[self.next_bucket]:
             self.buckets[self.next_bucket].send()
             self.next_bucket += 1
 
     def finish(self, loss: Tensor | float) -> Tensor:
-        """Send the rest and wait for all. Returns 0, or NaN if any process's `loss` is not finite."""
+        """Send the remaining buckets, and wait until every parameter has its summed gradient.
+
+        Return a scalar that is 0, or NaN if `loss` is not finite in any one of the processes.
+        """
         self.next_bucket = None
         flag = self.buckets[-1].loss_flag
-        flag.zero_().add_(loss * 0)  # 0 for a finite loss, and NaN for any other
+        flag.zero_().add_(loss * 0)  # The product is 0 for a finite loss, and NaN for any other.
         for bucket in self.buckets:
             if bucket.work is None:
                 bucket.send()
         for bucket in self.buckets:
-            bucket.receive(self.sparse)
+            bucket.receive(self.sparse_parameters)
         return flag[0].real.clone()
 
     def close(self) -> None:
+        """Remove the hooks from the parameters."""
         for hook in self.hooks:
             hook.remove()
 
 
 def split_into_buckets(parameters: list[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
-    """Groups of one dtype and device, of about BUCKET_BYTES each."""
-    filling: dict[Any, list[nn.Parameter]] = {}
-    sizes: dict[Any, int] = {}
+    """Yield the parameters in lists of about BUCKET_BYTES, each of one dtype and one device."""
+    open_buckets: dict[Any, list[nn.Parameter]] = {}
+    byte_counts: dict[Any, int] = {}
     for parameter in parameters:
         kind = (parameter.dtype, parameter.device)
-        filling.setdefault(kind, []).append(parameter)
-        sizes[kind] = sizes.get(kind, 0) + parameter.nbytes
-        if sizes[kind] >= BUCKET_BYTES:
-            del sizes[kind]
-            yield filling.pop(kind)
-    yield from filling.values()
+        open_buckets.setdefault(kind, []).append(parameter)
+        byte_counts[kind] = byte_counts.get(kind, 0) + parameter.nbytes
+        if byte_counts[kind] >= BUCKET_BYTES:
+            del byte_counts[kind]
+            yield open_buckets.pop(kind)
+    yield from open_buckets.values()

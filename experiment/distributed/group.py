@@ -1,4 +1,4 @@
-"""What the processes of a run tell each other. Every process must make the same calls in the same order."""
+"""Messages between the processes of a run. Every process must make the same calls in the same order."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -11,32 +11,42 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from concern.share import Share
 from concern.tensors import map_tensors
-from data.loading.sampler import Share
-from experiment.distributed.hangs import Pulse
+from experiment.distributed.hangs import Heartbeat
 from experiment.distributed.watchdog import Watchdog
 
 T = TypeVar("T")
 
-# A death shows at once, so this ends only a hang. The others wait while the main one builds, scores or saves.
+# A dead process is noticed at once, so this limit ends only a hang. It is long, because the other processes
+# wait while the main process builds, scores or saves.
 MESSAGE_TIMEOUT = timedelta(hours=2)
 
 
 @dataclass(frozen=True)
 class Group:
+    """The processes that run one experiment together. The default is a single process, which sends nothing.
+
+    Args:
+        channel: A Gloo process group for labrig's messages, so that they never wait for a GPU's queue.
+        watchdog: What ends all processes when one fails.
+        pulse: The record of this process's last progress, by which a hang is noticed.
+    """
+
     rank: int = 0
     size: int = 1
-    channel: Any = None  # a Gloo process group, so that a message never waits for a GPU's queue
+    channel: Any = None
     watchdog: Watchdog | None = None
-    pulse: Pulse = field(default_factory=Pulse)
+    pulse: Heartbeat = field(default_factory=Heartbeat)
 
     @property
     def is_main(self) -> bool:
-        """The main process is the one that writes files."""
+        """Whether this is the process of rank 0, which writes the files."""
         return self.rank == 0
 
     @property
     def share(self) -> Share:
+        """The rank and the group's size, which decide this process's part of each batch."""
         return Share(self.rank, self.size)
 
     def run_on_main(self, work: Callable[[], T]) -> T:
@@ -46,7 +56,7 @@ class Group:
             return work()
         if self.is_main:
             result = work()
-            dist.broadcast_object_list([portable(result)], 0, self.channel)
+            dist.broadcast_object_list([prepare_for_sending(result)], 0, self.channel)
             return result
         received: list[Any] = [None]
         dist.broadcast_object_list(received, 0, self.channel)
@@ -54,7 +64,10 @@ class Group:
 
     @contextmanager
     def main_process_first(self) -> Iterator[None]:
-        """The others run the block after the main process, which may be filling a cache or downloading."""
+        """Run the block in the main process first, and only then in the other processes.
+
+        The main process may be filling a cache or downloading.
+        """
         if not self.is_main:
             dist.barrier(self.channel)
         self.pulse.beat()
@@ -64,24 +77,27 @@ class Group:
             dist.barrier(self.channel)
 
     def gather(self, value: T) -> list[T]:
-        """Every process's value in the main process, and an empty list in the others."""
+        """Return every process's `value` in the main process, and an empty list in the other processes."""
         self.pulse.beat()
         if self.size == 1:
             return [value]
         values: Any = [None] * self.size if self.is_main else None
-        dist.gather_object(portable(value), values, 0, self.channel)
+        dist.gather_object(prepare_for_sending(value), values, 0, self.channel)
         return values or []
 
     def all_gather(self, value: T) -> list[T]:
-        """Every process's value, in all of them."""
+        """Return every process's `value`, in the order of the ranks, in all processes."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, portable(value), self.channel)
+        dist.all_gather_object(values, prepare_for_sending(value), self.channel)
         return values
 
     def all_gather_numbers(self, numbers: list[int]) -> list[list[int]]:
-        """The same in one message, where each process has as many numbers."""
+        """Return every process's `numbers`, in the order of the ranks, in all processes.
+
+        This takes one message, where `all_gather` takes two. Each process must pass as many numbers.
+        """
         if self.size == 1:
             return [numbers]
         rows = [torch.empty(len(numbers), dtype=torch.int64) for _ in range(self.size)]
@@ -89,17 +105,20 @@ class Group:
         return [row.tolist() for row in rows]
 
     def first_vote(self, vote: T | None) -> T | None:
-        """The vote of the lowest rank that cast one, or None if all of them passed None."""
+        """Return the vote of the lowest rank that cast one, or None if every process passed None."""
         if self.size == 1:
             return vote
-        return next(iter(self.broadcast_and_vote((), vote)), None)
+        votes = self.broadcast_and_vote((), vote)
+        return votes[0] if votes else None
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
-        """Overwrite the tensors with the main process's."""
+        """Overwrite the tensors, in place, with the values that they have in the main process."""
         self.broadcast_and_vote(tensors, None)
 
     def broadcast_and_vote(self, tensors: Iterable[Tensor], vote: T | None) -> list[T]:
-        """`broadcast`, and return the votes other than None in the order of the ranks.
+        """Overwrite the tensors with the main process's values, and return all processes' votes.
+
+        The votes are in the order of the ranks, and those that are None are left out.
 
         Every step ends with this, and a message costs more than its bytes. So one message carries both the
         CPU tensors and whether anyone voted. The votes themselves follow only if there are any.
@@ -107,7 +126,8 @@ class Group:
         if self.size == 1:
             return [] if vote is None else [vote]
         dense = [tensor.detach() for tensor in tensors if tensor.layout == torch.strided]
-        dense.sort(key=lambda tensor: -tensor.itemsize)  # the widest first keeps each aligned in the bytes
+        # With the widest dtype first, each tensor starts at a multiple of its item size in the packed bytes.
+        dense.sort(key=lambda tensor: -tensor.itemsize)
         if on_device := [tensor for tensor in dense if not tensor.is_cpu]:
             packed = pack(on_device)
             dist.broadcast(packed, 0)
@@ -118,12 +138,13 @@ class Group:
         self.unpack(packed[:-1], on_host)
         if not packed[-1]:
             return []
-        return [one for one in self.all_gather(vote) if one is not None]
+        return [cast_vote for cast_vote in self.all_gather(vote) if cast_vote is not None]
 
     def exchange_with_main(self, packed: Tensor) -> None:
-        """Fill `packed` with the main process's bytes, except the last: that becomes the largest of all.
+        """Fill `packed` with the main process's bytes, except for the last byte, which is a flag.
 
-        This takes two hops, where Gloo's all_reduce goes twice round a ring.
+        The flag becomes the largest of all processes' flags. This takes two hops, where Gloo's all_reduce
+        goes twice round a ring.
         """
         if not self.is_main:
             flag = packed[-1:].clone()
@@ -135,37 +156,45 @@ class Group:
         wait_for([dist.isend(packed, rank, self.channel) for rank in range(1, self.size)])
 
     def unpack(self, packed: Tensor, tensors: list[Tensor]) -> None:
+        """Copy the bytes that `pack` joined back into the tensors. The main process has them already."""
         if self.is_main:
             return
-        for tensor, data in zip(tensors, packed.split([one.nbytes for one in tensors]), strict=True):
+        parts = packed.split([tensor.nbytes for tensor in tensors])
+        for tensor, data in zip(tensors, parts, strict=True):
             tensor.copy_(data.view(tensor.dtype).view(tensor.shape))
 
 
 def wait_for(messages: list[Any]) -> None:
+    """Wait until all the asynchronous sends and receives have finished."""
     for message in messages:
         message.wait()
 
 
 def pack(tensors: list[Tensor]) -> Tensor:
-    """The bytes of all the tensors, end to end."""
-    by_dtype = groupby(tensors, lambda tensor: tensor.dtype)
-    return torch.cat([torch.cat([one.flatten() for one in alike]).view(torch.uint8) for _, alike in by_dtype])
+    """Return one uint8 tensor that holds the bytes of all the tensors, end to end."""
+    parts = []
+    for _, same_dtype in groupby(tensors, lambda tensor: tensor.dtype):
+        parts.append(torch.cat([tensor.flatten() for tensor in same_dtype]).view(torch.uint8))
+    return torch.cat(parts)
 
 
-def portable(value: Any) -> Any:
-    """`value`, ready to be pickled. As it is, a GPU tensor would be unpickled onto the sender's GPU."""
+def prepare_for_sending(value: Any) -> Any:
+    """Return `value` with each GPU tensor wrapped, so that it is unpickled onto the receiver's GPU.
+
+    A bare GPU tensor would be unpickled onto the sender's GPU.
+    """
     return map_tensors(value, lambda tensor: tensor if tensor.is_cpu else DeviceTensor(tensor))  # type: ignore[arg-type,return-value]
 
 
 @dataclass
 class DeviceTensor:
-    """Is unpickled as a tensor on the receiver's own device."""
+    """A wrapper that is unpickled as a plain tensor on the current device of the receiving process."""
 
     tensor: Tensor
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return to_own_device, (self.tensor.detach().cpu(), self.tensor.device.type)
+        return to_current_device, (self.tensor.detach().cpu(), self.tensor.device.type)
 
 
-def to_own_device(tensor: Tensor, device_type: str) -> Tensor:
+def to_current_device(tensor: Tensor, device_type: str) -> Tensor:
     return tensor.to(device_type)

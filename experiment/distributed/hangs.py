@@ -14,43 +14,52 @@ from experiment.distributed.watchdog import POLL_SECONDS, Watchdog
 
 log = logging.getLogger("labrig")
 
-WARNING_SECONDS = 300  # without `hang_timeout`
+WARNING_SECONDS = 300  # Without `hang_timeout`, a warning is logged after this long.
 ANSWER_SECONDS = 2.0
-FRAMES = 20  # the innermost of a stack
+SHOWN_FRAMES = 20  # A report shows this many of the innermost frames of a stack.
 NO_ANSWER = "does not answer: it is suspended or cut off, or in native code that holds Python's lock"
 
 
 @dataclass
-class Pulse:
-    """When this process last got somewhere: to a step, to a validation batch, or past a message."""
+class Heartbeat:
+    """The time of this process's last progress: a step, a validation batch, or a message to the others."""
 
     time: float = field(default_factory=monotonic)
-    step: int | None = None  # the last that was finished
+    step: int | None = None  # The last step that was finished.
 
     def beat(self) -> None:
+        """Record that the process has just made progress."""
         self.time = monotonic()
 
 
-class HangWatch:
-    """A thread in each process. The first to miss its pulse asks all for their stacks, through the store.
+class HangDetector:
+    """Threads in each process that report a run which has stopped making progress.
+
+    The first process to miss its heartbeat asks all processes for their stacks, through the store.
 
     Args:
         timeout: The seconds after which the run is ended. Without it there is only a warning.
     """
 
-    def __init__(self, watchdog: Watchdog, pulse: Pulse, timeout: float | None) -> None:
-        self.watchdog, self.pulse, self.timeout = watchdog, pulse, timeout
-        self.store, self.rank, self.size = watchdog.store, watchdog.rank, watchdog.size
+    def __init__(self, watchdog: Watchdog, heartbeat: Heartbeat, timeout: float | None) -> None:
+        self.watchdog = watchdog
+        self.heartbeat = heartbeat
+        self.timeout = timeout
+        self.store = watchdog.store
+        self.rank = watchdog.rank
+        self.size = watchdog.size
         self.watched_thread = threading.get_ident()
         self.done = threading.Event()
-        self.reports = 0  # so far, by any process
-        self.reported_beat: float | None = None  # one standstill is reported once
+        self.report_count = 0  # The hangs that any process has reported so far.
+        self.reported_beat: float | None = None  # One standstill is reported only once.
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        # A call to the store never returns if its host is the process that hangs, so the clock makes none.
-        jobs = [self.watch_clock, self.answer] if self.store else [self.watch_clock]
-        threads = [threading.Thread(target=job, daemon=True) for job in jobs]
+        """Look out for a hang in background threads, for the length of the block."""
+        # A call to the store never returns if its host is the process that hangs, so `check_heartbeat`
+        # makes no such call.
+        targets = [self.check_heartbeat, self.answer_requests] if self.store else [self.check_heartbeat]
+        threads = [threading.Thread(target=target, daemon=True) for target in targets]
         for thread in threads:
             thread.start()
         try:
@@ -60,72 +69,89 @@ class HangWatch:
             for thread in threads:
                 thread.join(ANSWER_SECONDS)
 
-    def watch_clock(self) -> None:
-        limit, awake = self.timeout or WARNING_SECONDS, monotonic()
+    def check_heartbeat(self) -> None:
+        """Keep checking the time since the last heartbeat, and report a hang when it passes the limit."""
+        limit = self.timeout or WARNING_SECONDS
+        last_check = monotonic()
         while not self.done.wait(POLL_SECONDS):
-            if monotonic() - awake > limit:  # the whole job was suspended, as by Ctrl-Z or a scheduler
-                self.pulse.beat()
-            # Read first: `answer` marks a standstill as reported, and only then counts the report.
-            number = self.reports + 1
-            if monotonic() - self.pulse.time > limit and self.pulse.time != self.reported_beat:
-                self.reported_beat = self.pulse.time
+            if monotonic() - last_check > limit:  # The whole job was suspended, as by Ctrl-Z or a scheduler.
+                self.heartbeat.beat()
+            # The count is read first, since `answer_requests` marks a standstill as reported before it counts
+            # it.
+            number = self.report_count + 1
+            if monotonic() - self.heartbeat.time > limit and self.heartbeat.time != self.reported_beat:
+                self.reported_beat = self.heartbeat.time
                 self.report(f"there was no progress for {limit:g} s", number)
-            awake = monotonic()
+            last_check = monotonic()
 
     def report(self, heading: str, number: int) -> None:
-        places = {self.rank: self.own_place()}
+        """Show every process's stack under `heading`, and end all processes if there is a timeout.
+
+        Args:
+            number: The count of this hang within the run, which all processes that notice it share.
+        """
+        stacks = {self.rank: self.describe_main_thread()}
         if self.store:
-            asking = threading.Thread(target=self.ask, args=(places, number), daemon=True)
+            asking = threading.Thread(target=self.collect_stacks, args=(stacks, number), daemon=True)
             asking.start()
             asking.join(2 * ANSWER_SECONDS)
-        if not places:  # another process was first
+        if not stacks:  # Another process noticed the hang first, and reports it.
             return
-        listing = "\n".join(describe(dict(places), self.size))
+        listing = "\n".join(describe_stacks(dict(stacks), self.size))
         if not self.timeout:
             log.warning(f"{heading}; set `hang_timeout` to end such a run\n{listing}")
             return
         print(f"error: {heading} (`hang_timeout`)\n{listing}", file=sys.stderr, flush=True)
         self.watchdog.end_all(f"{heading} (`hang_timeout`)\n{listing}")
 
-    def ask(self, places: dict[int, str], number: int) -> None:
-        """Adds the others' places, or clears them all if another process is asking already."""
+    def collect_stacks(self, stacks: dict[int, str], number: int) -> None:
+        """Ask the other processes for their stacks, and add those that come in time to `stacks`, by rank.
+
+        If another process is already asking about hang `number`, `stacks` is emptied instead.
+        """
         assert self.store
         deadline = monotonic() + ANSWER_SECONDS
         with suppress(RuntimeError):
             if self.store.add(f"hang/{number}", 1) > 1:
-                places.clear()
+                stacks.clear()
                 return
-            while len(places) < self.size and monotonic() < deadline:
+            while len(stacks) < self.size and monotonic() < deadline:
                 sleep(POLL_SECONDS / 4)
-                for rank in set(range(self.size)) - places.keys():
+                for rank in set(range(self.size)) - stacks.keys():
                     if self.store.check([f"hang/{number}/{rank}"]):
-                        places[rank] = self.store.get(f"hang/{number}/{rank}").decode()
+                        stacks[rank] = self.store.get(f"hang/{number}/{rank}").decode()
 
-    def answer(self) -> None:
+    def answer_requests(self) -> None:
+        """Post this process's stack in the store whenever a process reports a hang."""
         assert self.store
-        with suppress(RuntimeError):  # the watchdog tells of a lost store
+        with suppress(RuntimeError):  # The watchdog reports a lost store.
             while not self.done.wait(POLL_SECONDS):
-                if self.store.check([f"hang/{self.reports + 1}"]):
-                    self.reported_beat = self.pulse.time
-                    self.store.set(f"hang/{self.reports + 1}/{self.rank}", self.own_place())
-                    self.reports += 1
+                if self.store.check([f"hang/{self.report_count + 1}"]):
+                    self.reported_beat = self.heartbeat.time
+                    self.store.set(f"hang/{self.report_count + 1}/{self.rank}", self.describe_main_thread())
+                    self.report_count += 1
 
-    def own_place(self) -> str:
-        step = "before the first step" if self.pulse.step is None else f"after step {self.pulse.step}"
-        stack = traceback.format_stack(sys._current_frames()[self.watched_thread], FRAMES)
+    def describe_main_thread(self) -> str:
+        """Return the machine's name, the last step and the current stack of the thread that trains."""
+        step = "before the first step" if self.heartbeat.step is None else f"after step {self.heartbeat.step}"
+        stack = traceback.format_stack(sys._current_frames()[self.watched_thread], SHOWN_FRAMES)
         text = f"on {socket.gethostname()}, {step}:\n{''.join(stack).rstrip()}"
         return text.encode(errors="replace").decode()
 
 
-def is_waiting(place: str) -> bool:
-    """Whether the stack ends in a message between the processes."""
-    return "distributed" in place.rpartition('File "')[2]
+def is_waiting(stack: str) -> bool:
+    """Return whether the stack seems to end in a message between processes. This only orders a report."""
+    return "distributed" in stack.rpartition('File "')[2]
 
 
-def describe(places: dict[int, str], size: int) -> Iterator[str]:
-    """Processes in the same place are listed together. The fewest come first: the rest wait for them."""
-    ranks: dict[str, list[int]] = {}
+def describe_stacks(stacks: dict[int, str], size: int) -> Iterator[str]:
+    """Yield a paragraph for each different stack, with the ranks of the processes that have it.
+
+    The stack that the fewest processes share comes first, since the rest are probably waiting for them.
+    """
+    ranks_by_stack: dict[str, list[int]] = {}
     for rank in range(size):
-        ranks.setdefault(places.get(rank, NO_ANSWER), []).append(rank)
-    for place, alike in sorted(ranks.items(), key=lambda item: (len(item[1]), is_waiting(item[0]))):
-        yield f"{'process' if len(alike) == 1 else 'each of processes'} {', '.join(map(str, alike))} {place}"
+        ranks_by_stack.setdefault(stacks.get(rank, NO_ANSWER), []).append(rank)
+    for stack, ranks in sorted(ranks_by_stack.items(), key=lambda item: (len(item[1]), is_waiting(item[0]))):
+        subject = "process" if len(ranks) == 1 else "each of processes"
+        yield f"{subject} {', '.join(map(str, ranks))} {stack}"

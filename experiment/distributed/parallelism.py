@@ -17,9 +17,10 @@ T = TypeVar("T")
 
 
 class Parallelism:
-    """The interface, and its implementation for one process. The methods are in the order of their calls.
+    """The points at which training depends on how the model is spread over the processes.
 
-    Every process calls each of them, so an implementation may communicate in any.
+    This base class is the implementation for one process. The methods stand in the order of their calls.
+    Every process calls each method, so a subclass may send messages in any of them.
     """
 
     is_sharded = False
@@ -28,82 +29,104 @@ class Parallelism:
         self.group = group
 
     def shard_model(self, model: nn.Module) -> None:
-        """Cut the parameters in place, before a file of weights is loaded into them."""
+        """Shard the parameters in place, if this kind of parallelism does, before weights are loaded."""
 
     def prepare_model(self, model: nn.Module) -> None:
         """Change the model in place, before its optimizers are made."""
 
     def prepare_optimizer(self, optimizer: Optimizer, local_weight: Callable[[], float]) -> None:
-        """`local_weight()` is this process's fraction of the samples in the current step."""
+        """Register any hooks that a new optimizer needs.
+
+        Args:
+            local_weight: Returns this process's fraction of the samples in the current step.
+        """
 
     def scatter_state(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """The checkpoint as this process must load it. It undoes `gather_state`."""
+        """Return the checkpoint as this process must load it. This is the inverse of `gather_state`."""
         return checkpoint
 
     def call_model(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Compute a loss, whose backward pass follows."""
+        """Return `work(*arguments)`, which calls the model to compute a loss. A backward pass must follow."""
         return work(*arguments)
 
     def backward_and_discard(self, loss: Tensor, parameters: list[Tensor]) -> None:
-        """For a batch that counts for nothing. Its gradient may be NaN, but others wait for the pass."""
-        kept = [parameter.grad for parameter in parameters]
+        """Run the backward pass of `loss`, but leave the gradients of `parameters` as they were.
+
+        This is for a batch that has no weight in the step. Its gradient may be NaN, but the other processes
+        wait for the messages of its backward pass.
+        """
+        previous_gradients = [parameter.grad for parameter in parameters]
         for parameter in parameters:
             parameter.grad = None
         if loss.requires_grad:
             loss.backward()
-        for parameter, gradient in zip(parameters, kept, strict=True):
+        for parameter, gradient in zip(parameters, previous_gradients, strict=True):
             parameter.grad = gradient
 
     def before_last_backward(self, optimizer: Optimizer) -> None:
-        """The next backward pass completes this optimizer's gradients."""
+        """Prepare for the backward pass that completes the gradients of `optimizer` for this step."""
 
     def reduce_gradients(self, optimizer: Optimizer, losses: list[Tensor]) -> list[Tensor]:
-        """Sum the gradients over the processes. Returns scalars that are finite only if all losses are."""
+        """Sum the gradients of the optimizer's parameters over the processes.
+
+        Return scalars that are all finite only if the losses of all processes are finite.
+        """
         return losses
 
     def gradient_norm(self, parameters: list[Tensor]) -> Tensor:
-        """The norm of the whole gradient, which is the same in every process."""
+        """Return the norm of all the parameters' gradients together, which is the same in every process."""
         gradients = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
-        dense = [one.coalesce().values() if one.is_sparse else one for one in gradients]
+        dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
         return nn.utils.get_total_norm(dense) if dense else parameters[0].new_zeros(())
 
     def gradient_checks(self, parameters: list[Tensor]) -> list[Tensor]:
-        """Scalars, of which at least one is not finite if any part of the gradient is not."""
+        """Return scalars that are all finite only if every gradient of the parameters is finite."""
         sums = []
         for parameter in parameters:
             if (gradient := parameter.grad) is None:
                 continue
             if not gradient.is_cpu or gradient.dtype != torch.float32:
                 return [self.gradient_norm(parameters)]
-            sums.append(gradient.sum())  # on a CPU, a third of the norm's cost
+            sums.append(gradient.sum())  # On a CPU, a sum costs a third of what a norm does.
         return sums
 
     def clip_gradients(self, parameters: list[Tensor], max_norm: float) -> Tensor:
-        """Returns the norm before clipping."""
+        """Scale the gradients down to a total norm of at most `max_norm`, and return the norm before that."""
         norm = self.gradient_norm(parameters)
         nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
         return norm
 
     def end_update(self) -> None:
-        """The optimizer has taken its step, or skipped it."""
+        """Forget the state of the current update, after the optimizer has taken its step or skipped it."""
 
     def sync_and_vote(self, model: nn.Module, vote: T | None) -> list[T]:
-        """After a step, if there are several processes: make their buffers agree, and return their votes."""
+        """Copy the main process's buffers to all processes after a step, and return all their votes.
+
+        A vote is a process's wish to stop or save. Those that are None are left out.
+        """
         return [] if vote is None else [vote]
 
     def sync_buffers(self) -> None:
-        """Before a validation or a plot: give all processes the same model."""
+        """Copy the main process's buffers to all processes, before a validation or a plot."""
 
     def run_alone(self, work: Callable[[], T]) -> T:
-        """Do work that may call the model, without gradients, in another way than the other processes do."""
+        """Return `work()`, which may call the model, without gradients, differently in each process.
+
+        In a validation, for example, one process may have fewer batches than another.
+        """
         return work()
 
-    def gather_state(self, shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any] | None:
-        """The checkpoint that this process writes, if it writes one. `own` may differ between processes."""
-        return shared | own
+    def gather_state(self, shared: dict[str, Any], per_process: dict[str, Any]) -> dict[str, Any] | None:
+        """Return the checkpoint that this process must write, or None if it writes none.
+
+        Args:
+            shared: The entries that are the same in every process.
+            per_process: The entries that may differ between processes.
+        """
+        return shared | per_process
 
     def close(self) -> None:
-        """The group ends. The user may still call the model."""
+        """Stop using the group, which is about to end. The user may still call the model afterwards."""
 
 
 class Replicas(Parallelism):
@@ -113,26 +136,32 @@ class Replicas(Parallelism):
         super().__init__(group)
         self.sync_batch_norm = sync_batch_norm
         self.sparse_parameters: set[Tensor] = set()
-        self.can_overlap = True
+        self.can_overlap = True  # Whether gradients may be sent while the backward pass is still running.
         self.buffers: dict[tuple[nn.Module, str], Tensor] = {}
         self.reducers: dict[Optimizer, GradientReducer] = {}
-        self.reduced: Optimizer | None = None  # the optimizer whose gradients are summed already
+        self.reduced_optimizer: Optimizer | None = None  # The optimizer whose gradients are summed already.
 
     def prepare_model(self, model: nn.Module) -> None:
+        """Copy the main process's weights to all, and note the buffers and the sparse parameters."""
         self.group.broadcast([*filterfalse(is_sharded, model.parameters()), *model.buffers()])
         if self.sync_batch_norm:
             synchronise_batch_norms(model)
         for module in model.modules():
-            self.buffers |= {(module, name): one for name, one in module.named_buffers(recurse=False)}
+            for name, buffer in module.named_buffers(recurse=False):
+                self.buffers[module, name] = buffer
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
                 self.sparse_parameters.add(module.weight)
-            # These send messages during the backward pass too, and all must be sent in one order.
+            # These layers send messages during the backward pass too, and all messages need one order.
             if isinstance(module, nn.SyncBatchNorm):
                 self.can_overlap = False
 
     def prepare_optimizer(self, optimizer: Optimizer, local_weight: Callable[[], float]) -> None:
+        """Average the gradients before `optimizer.step`, unless labrig's own update has summed them.
+
+        A `train_step` may step the optimizer itself, and the copies of the model must not drift apart.
+        """
+
         def average_gradients(optimizer: Optimizer, *arguments: Any) -> None:
-            """For a `train_step` that steps the optimizer itself: the copies must not drift apart."""
             if self.is_summed(optimizer) or not (reducer := self.reducer_for(optimizer)):
                 return
             for parameter in reducer.parameters:
@@ -143,53 +172,72 @@ class Replicas(Parallelism):
         optimizer.register_step_pre_hook(average_gradients)
 
     def is_summed(self, optimizer: Optimizer) -> bool:
-        return optimizer in getattr(self.reduced, "joined", (self.reduced,))
+        """Return whether this update has summed the gradients of `optimizer`, alone or
+        in a JointOptimizer.
+        """
+        if self.reduced_optimizer is None:
+            return False
+        first_group = optimizer.param_groups[0]  # A JointOptimizer lists the very groups of its members.
+        return any(group is first_group for group in self.reduced_optimizer.param_groups)
 
     def scatter_state(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """Return the checkpoint with this process's entries in place of those of the main process."""
         if self.group.is_main:
             return checkpoint
         return checkpoint | checkpoint["other_processes"][self.group.rank - 1]
 
     def before_last_backward(self, optimizer: Optimizer) -> None:
+        """Have the gradients sent during the next backward pass, as they become ready, if that is safe."""
         if (reducer := self.reducer_for(optimizer)) and self.can_overlap:
             reducer.send_during_backward()
 
     def reduce_gradients(self, optimizer: Optimizer, losses: list[Tensor]) -> list[Tensor]:
-        self.reduced = optimizer
+        """Sum the gradients over the processes, and return a scalar that is NaN if any loss is not finite."""
+        self.reduced_optimizer = optimizer
         if reducer := self.reducers.get(optimizer):
             return [reducer.finish(sum(losses))]
         return [torch.zeros_like(losses[0])]
 
     def end_update(self) -> None:
-        self.reduced = None
+        self.reduced_optimizer = None
 
     def sync_and_vote(self, model: nn.Module, vote: T | None) -> list[T]:
         return self.group.broadcast_and_vote(self.shared_buffers(), vote)
 
     def sync_buffers(self) -> None:
-        self.group.broadcast(self.shared_buffers())  # with `ema`, each process has averaged its own
+        self.group.broadcast(self.shared_buffers())  # With `ema`, each process has averaged its own buffers.
 
-    def gather_state(self, shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any] | None:
-        states = self.group.gather(None if self.group.is_main else own)
+    def gather_state(self, shared: dict[str, Any], per_process: dict[str, Any]) -> dict[str, Any] | None:
+        """Return the checkpoint, with every process's entries, in the main process, and None in the rest."""
+        states = self.group.gather(None if self.group.is_main else per_process)
         if not self.group.is_main:
             return None
-        return shared | own | {"other_processes": states[1:]}
+        return shared | per_process | {"other_processes": states[1:]}
 
     def shared_buffers(self) -> list[Tensor]:
-        """Every process must send as many bytes, so a buffer that changes its shape stays each one's own."""
-        for (module, name), before in self.buffers.items():
-            now = getattr(module, name, None)
-            if now is not None and (now.shape, now.dtype) == (before.shape, before.dtype):
-                self.buffers[module, name] = now
+        """Return the model's buffers that are copied from the main process to the other processes.
+
+        Every process must exchange as many bytes. So if a module replaces a buffer with one of another shape
+        or dtype, the earlier tensor stays in the list, and each process keeps its own new one.
+        """
+        for (module, name), previous in self.buffers.items():
+            current = getattr(module, name, None)
+            if current is not None and (current.shape, current.dtype) == (previous.shape, previous.dtype):
+                self.buffers[module, name] = current
         return list(self.buffers.values())
 
     def reducer_for(self, optimizer: Optimizer) -> GradientReducer | None:
-        """The reducer of the parameters that the optimizer trains now. A hook may have frozen some."""
-        parameters = [one for group in optimizer.param_groups for one in group["params"]]
-        trained = [one for one in parameters if one.requires_grad and not is_sharded(one)]
+        """Return the reducer of the unsharded parameters that `optimizer` trains, or None if there are none.
+
+        The reducer is made anew when those parameters change, as when a hook freezes some.
+        """
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        trained_parameters = [
+            parameter for parameter in parameters if parameter.requires_grad and not is_sharded(parameter)
+        ]
         reducer = self.reducers.get(optimizer)
-        if reducer and list(map(id, reducer.parameters)) != list(map(id, trained)):
+        if reducer and list(map(id, reducer.parameters)) != list(map(id, trained_parameters)):
             self.reducers.pop(optimizer).close()
-        if trained and optimizer not in self.reducers:
-            self.reducers[optimizer] = GradientReducer(trained, self.sparse_parameters)
+        if trained_parameters and optimizer not in self.reducers:
+            self.reducers[optimizer] = GradientReducer(trained_parameters, self.sparse_parameters)
         return self.reducers.get(optimizer)

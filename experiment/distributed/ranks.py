@@ -1,37 +1,134 @@
-"""Which process this is. The launcher's variables say so before any group is joined."""
+"""Finding out this process's rank. The launcher's variables tell it before any group is joined."""
 
+import json
 import os
 import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
+from concern.errors import InputError
 from concern.share import Share
-from experiment.distributed.slurm import slurm_variables
+from experiment.distributed.slurm import IGNORE_SLURM_VARIABLE, read_task_environment, slurm_variables
 
-NEEDED = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+REQUIRED_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+OPTIONAL_VARIABLES = ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE")
+LAUNCHER_VARIABLES = (*REQUIRED_VARIABLES, *OPTIONAL_VARIABLES)
+SLURM_STEP_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS")
+
+# While a process is in a group, this variable holds its process id and the variables that gave it its rank.
+RESERVED_RANK_VARIABLE = "LABRIG_RESERVED_RANK"
 
 
 def launcher_variables() -> dict[str, str]:
-    """Those of torchrun and its like, or else srun's under the same names. Empty for a process alone."""
-    if all(name in os.environ for name in NEEDED):
-        return {name: os.environ[name] for name in (*NEEDED, "LOCAL_RANK") if name in os.environ}
-    return slurm_variables()
+    """Return RANK, WORLD_SIZE, MASTER_ADDR, MASTER_PORT and, if known, LOCAL_RANK for this process.
+
+    They come from a launcher such as torchrun, or are derived from srun's. A process alone gets an empty
+    dict.
+    """
+    environment = unreserved_environment()
+    if is_ranked_by_slurm():
+        return slurm_variables(environment)
+    if not has_launcher_variables(environment):
+        return {}
+    return {name: environment[name] for name in (*REQUIRED_VARIABLES, "LOCAL_RANK") if name in environment}
+
+
+def has_launcher_variables(environment: Mapping[str, str]) -> bool:
+    return all(name in environment for name in REQUIRED_VARIABLES)
+
+
+def is_ranked_by_slurm() -> bool:
+    """Return whether this process is one of several tasks of an srun, with no other launcher inside the task.
+
+    RANK may have been exported before srun, and is then the same in every task. So SLURM's ranks also hold if
+    WORLD_SIZE only repeats the number of tasks or is 1, as some container images set it.
+    """
+    environment = unreserved_environment()
+    slurm = slurm_variables(environment)
+    if not slurm:
+        return False
+    if not has_launcher_variables(environment):
+        return True
+    task_count = int(slurm["WORLD_SIZE"])
+    if has_launcher_inside_task(environment, task_count):
+        return False
+    return int(environment["WORLD_SIZE"]) in (1, task_count)
+
+
+def has_launcher_inside_task(environment: Mapping[str, str], task_count: int) -> bool:
+    """Return whether RANK and the like were set within this SLURM task, and not inherited through srun."""
+    initial = read_task_environment(environment)
+    if initial is not None:
+        return any(environment.get(name) != initial.get(name) for name in LAUNCHER_VARIABLES)
+    # The task is invisible, as from a container. Only a launcher can start more processes than there are
+    # tasks.
+    return "TORCHELASTIC_RUN_ID" in environment or int(environment["WORLD_SIZE"]) > task_count
+
+
+def require_one_launcher() -> None:
+    """Raise InputError if srun's variables and an inherited WORLD_SIZE describe different groups."""
+    environment = unreserved_environment()
+    slurm = slurm_variables(environment)
+    if not slurm or is_ranked_by_slurm() or has_launcher_inside_task(environment, int(slurm["WORLD_SIZE"])):
+        return
+    raise InputError(
+        f"srun started {slurm['WORLD_SIZE']} tasks, but WORLD_SIZE is {environment['WORLD_SIZE']}; to make "
+        "the tasks one run, unset WORLD_SIZE. If RANK and WORLD_SIZE are right, set "
+        f"{IGNORE_SLURM_VARIABLE}=1"
+    )
+
+
+@contextmanager
+def reserving_rank() -> Iterator[None]:
+    """Mark this process's rank as taken, for the length of the block.
+
+    A labrig command that a hook starts meanwhile inherits RANK. It runs alone, and does not join the group.
+    """
+    previous = os.environ.get(RESERVED_RANK_VARIABLE)
+    variables = {name: os.environ.get(name) for name in (*LAUNCHER_VARIABLES, *SLURM_STEP_VARIABLES)}
+    os.environ[RESERVED_RANK_VARIABLE] = json.dumps({"pid": os.getpid(), "variables": variables})
+    try:
+        yield
+    finally:
+        if previous is None:
+            os.environ.pop(RESERVED_RANK_VARIABLE, None)
+        else:
+            os.environ[RESERVED_RANK_VARIABLE] = previous
+
+
+def unreserved_environment() -> Mapping[str, str]:
+    """Return the environment without the variables that give another process, an ancestor, its rank."""
+    if RESERVED_RANK_VARIABLE not in os.environ:
+        return os.environ
+    reservation = json.loads(os.environ[RESERVED_RANK_VARIABLE])
+    if reservation["pid"] == os.getpid():
+        return os.environ
+    environment = dict(os.environ)
+    for names in (LAUNCHER_VARIABLES, SLURM_STEP_VARIABLES):
+        # If any value differs, a new launcher or srun has started this process.
+        if all(environment.get(name) == reservation["variables"].get(name) for name in names):
+            for name in names:
+                environment.pop(name, None)
+    return environment
 
 
 def is_launched() -> bool:
-    """Whether this process is one of a group, as under torchrun."""
+    """Return whether a launcher such as torchrun or srun has started this process as one of a group."""
     return is_connected() or bool(launcher_variables())
 
 
 def is_under_torchrun() -> bool:
-    return "TORCHELASTIC_RUN_ID" in os.environ
+    return "TORCHELASTIC_RUN_ID" in unreserved_environment()
 
 
 def is_connected() -> bool:
-    dist = sys.modules.get("torch.distributed")  # a program that has not imported torch has joined no group
+    """Return whether torch's default process group exists. The question does not import torch."""
+    dist = sys.modules.get("torch.distributed")
     return dist is not None and dist.is_available() and dist.is_initialized()
 
 
 def current_rank() -> Share:
-    """This process's rank and the size of its group."""
+    """Return this process's rank and the size of its group, which are 0 and 1 for a process alone."""
     if is_connected():
         import torch.distributed as dist
 
@@ -41,17 +138,22 @@ def current_rank() -> Share:
     return Share()
 
 
-def given_local_rank() -> int | None:
-    """This process's number on its machine, if anything says so."""
+def declared_local_rank() -> int | None:
+    """Return this process's number on its machine, or None if no launcher's variable gives that number."""
+    environment = unreserved_environment()
+    slurm = slurm_variables(environment)
+    is_slurm_task = slurm.get("RANK") == str(current_rank().rank)
+    if is_slurm_task and is_ranked_by_slurm():  # An inherited LOCAL_RANK would be the same in every task.
+        return int(slurm["LOCAL_RANK"])
     for name in ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"):
-        if name in os.environ:
-            return int(os.environ[name])
-    in_step = slurm_variables()
-    return int(in_step["LOCAL_RANK"]) if in_step.get("RANK") == str(current_rank().rank) else None
+        if name in environment:
+            return int(environment[name])
+    return int(slurm["LOCAL_RANK"]) if is_slurm_task else None
 
 
 def local_rank() -> int:
+    """Return this process's number on its machine. If no launcher gives it, the rank stands in for it."""
     if not is_launched():
         return 0
-    given = given_local_rank()
-    return current_rank().rank if given is None else given
+    declared = declared_local_rank()
+    return current_rank().rank if declared is None else declared

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -18,46 +18,50 @@ from concern.errors import InputError, RunError
 from experiment.distributed.ranks import local_rank
 
 POLL_SECONDS = 0.2
-GRACE_SECONDS = 1.0  # for the process that failed to tell its error first
+GRACE_SECONDS = 1.0  # The process that failed gets this long to print its error first.
 FOR_EVER = timedelta(days=3650)
 
 
 class Watchdog:
-    """The first failure is posted in the group's store, where a thread of each process looks for it.
+    """Threads that end this process soon after any process of the group has failed.
 
+    The first failure is posted in the group's store, where a thread of each process looks for it.
     A process that raises posts its own error. The death of one is posted by the next rank, which is always
     waiting for a goodbye message from it, and gets an error when the connection breaks.
+
+    Args:
+        store: The group's store, or None for a process alone, which only a hang can end.
     """
 
-    def __init__(self, rank: int, size: int) -> None:
-        self.rank, self.size = rank, size
-        self.store: dist.Store | None = None
-        self.before_exit: Callable[[str], None] | None = None  # called with the cause of another's failure
+    def __init__(self, rank: int, size: int, store: "dist.Store | None") -> None:
+        self.rank = rank
+        self.size = size
+        self.store = store
+        # The goodbye messages have a process group to themselves, since they are awaited for the whole run.
+        self.ring: Any = None if store is None else dist.new_group(backend="gloo", timeout=FOR_EVER)
+        # A listener may be put here. It is given the cause before this process is ended for another's
+        # failure.
+        self.before_exit: Callable[[str], None] | None = None
         self.done = threading.Event()
         self.poller = threading.Thread(target=self.poll_for_failure, daemon=True)
         self.listener = threading.Thread(target=self.wait_for_goodbye, daemon=True)
-        self.goodbye = threading.Lock()  # acquired once, when the message is sent
-
-    def attach(self, store: "dist.Store") -> None:
-        self.ring = dist.new_group(backend="gloo", timeout=FOR_EVER)
-        self.store = store
-        self.listener.start()
+        self.goodbye_lock = threading.Lock()  # It is acquired once, when the goodbye message is sent.
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Look out for failures during the block, and post its error, if any, for the other processes."""
         self.poller.start()
+        self.listener.start()
         try:
             yield
         except BaseException as error:
-            if self.store is not None:
-                self.post_own_failure(error)
+            self.post_own_failure(error)
             raise
         else:
             self.say_goodbye()
             self.listener.join()
-            dist.barrier(
-                self.ring
-            )  # the main process may host the store, and must not leave while it is polled
+            # The main process may host the store, and must not leave while another process polls it.
+            dist.barrier(self.ring)
             self.done.set()
             self.poller.join()
             dist.barrier(self.ring)
@@ -66,40 +70,43 @@ class Watchdog:
             self.done.set()
 
     def post_own_failure(self, error: BaseException) -> None:
-        """Returns only if this is the first failure. An error that all share is told by the main process."""
+        """Post this process's `error` in the store, and exit at once if another process has failed first.
+
+        An error that all processes share is reported by the main process.
+        """
         self.exit_if_another_failed()
         self.done.set()
         self.poller.join()
-        # An error from a data worker has that worker's traceback as its message.
-        lines = [line for line in str(error).strip().splitlines() if not line.startswith("while ")] or [""]
-        message = lines[-1] if "Traceback" in str(error) else lines[0]
-        cause = f"process {self.rank} failed: {type(error).__name__}: {message}"
-        cause += "\n" + "".join(traceback.format_exception(error))
-        cause = cause.encode(errors="replace").decode()
-        if (posted := self.post(cause)) != cause:
-            self.exit(posted)
+        cause = describe_failure(self.rank, error)
+        first_cause = self.post(cause)
+        if first_cause != cause:
+            self.exit(first_cause)
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # or the launcher could cut the traceback short
-        if self.rank and isinstance(error, InputError | RunError):  # a traceback gets its rank from torch
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The launcher could cut the traceback short.
+        if self.rank and isinstance(error, InputError | RunError):  # torch adds the rank to a traceback.
             error.args = (f"in process {self.rank}: {error}",)
         self.say_goodbye()
         self.listener.join(GRACE_SECONDS)
 
     def exit_if_another_failed(self) -> None:
-        """Does not return if another process has failed: an error here is then only a consequence."""
-        time.sleep(3 * POLL_SECONDS if self.rank else POLL_SECONDS)  # the main process gets to post first
-        if self.failure():
-            self.poller.join()
+        """Wait a moment, and end this process if another process has posted a failure.
+
+        An error in this process is then only a consequence, and is not shown.
+        """
+        time.sleep(3 * POLL_SECONDS if self.rank else POLL_SECONDS)  # The main process gets to post first.
+        if self.read_failure():
+            self.poller.join()  # The poller finds the failure too, and exits the process.
 
     def post(self, cause: str) -> str:
-        """Returns the cause that was posted first."""
+        """Post `cause` in the store unless a failure is there already, and return the first cause posted."""
         assert self.store is not None
         try:
             return self.store.compare_set("failure", "", cause).decode()
         except RuntimeError:
             return cause
 
-    def failure(self) -> str | None:
+    def read_failure(self) -> str | None:
+        """Return the cause of the group's first failure, or None if no process has failed."""
         if self.store is None:
             return None
         try:
@@ -108,11 +115,13 @@ class Watchdog:
             return "the launcher of the first process has gone"
 
     def poll_for_failure(self) -> None:
+        """Keep reading the store until the work is done, and end this process if a failure is posted."""
         while not self.done.wait(POLL_SECONDS):
-            if cause := self.failure():
+            if cause := self.read_failure():
                 self.exit(cause)
 
     def wait_for_goodbye(self) -> None:
+        """Wait for the previous rank's goodbye message, and post its death if the connection breaks."""
         neighbour = (self.rank - 1) % self.size
         try:
             dist.recv(torch.zeros(1), neighbour, self.ring)
@@ -120,19 +129,23 @@ class Watchdog:
             self.post(f"process {neighbour} died")
 
     def say_goodbye(self) -> None:
-        if self.store is not None and self.goodbye.acquire(blocking=False):
+        """Tell the next rank, at most once, that this process is ending on purpose and has not died."""
+        if self.store is not None and self.goodbye_lock.acquire(blocking=False):
             with suppress(RuntimeError):
                 dist.send(torch.zeros(1), (self.rank + 1) % self.size, self.ring)
 
     def end_all(self, cause: str) -> NoReturn:
-        """From any thread of a process that has not failed itself."""
+        """Post `cause`, so that all processes end, and end this one. Any thread may call this."""
         if self.store is not None:
             self.done.set()
             threading.Thread(target=self.post, args=(cause,), daemon=True).start()
         self.exit(cause)
 
     def exit(self, cause: str) -> NoReturn:
-        """End at once: the main thread may be stuck. Checkpoints are safe from that, as from any kill."""
+        """Report `cause` and end this process with status 1, without unwinding the main thread.
+
+        The main thread may be stuck. Checkpoints are safe from such an exit, as from any kill.
+        """
         try:
             threading.Thread(target=self.say_goodbye, daemon=True).start()
             if self.before_exit:
@@ -142,3 +155,13 @@ class Watchdog:
                 print(f"error: all processes stop, as {cause.splitlines()[0]}", file=sys.stderr, flush=True)
         finally:
             os._exit(1)
+
+
+def describe_failure(rank: int, error: BaseException) -> str:
+    """Return a line that names the process and its error, followed by the traceback."""
+    # An error from a worker has that worker's traceback as its message, so its last line says the most.
+    lines = [line for line in str(error).strip().splitlines() if not line.startswith("while ")] or [""]
+    message = lines[-1] if "Traceback" in str(error) else lines[0]
+    heading = f"process {rank} failed: {type(error).__name__}: {message}"
+    text = heading + "\n" + "".join(traceback.format_exception(error))
+    return text.encode(errors="replace").decode()

@@ -1,1 +1,1 @@
-"""Cutting a model among the processes with torch's FSDP2. Other runs import only `settings`."""
+"""Sharding a model among the processes with torch's FSDP2. An unsharded run imports only `settings`."""

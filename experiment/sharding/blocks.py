@@ -1,4 +1,4 @@
-"""Choosing the blocks: the modules whose parameters are gathered only while they run."""
+"""Choosing the blocks, which are the modules whose parameters are gathered only while they run."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -8,17 +8,24 @@ from torch import nn
 from concern.errors import InputError
 from experiment.model.parameters import callable_members, outermost_matches, users_name
 
-LARGE_LAYER = 1 << 18  # parameters. A smaller single layer is not worth messages of its own
+LARGE_LAYER = 1 << 18  # A single layer with fewer parameters is not worth messages of its own.
 
 
 def choose_blocks(model: nn.Module, patterns: Sequence[str] | None) -> list[nn.Module]:
+    """Return the modules that match `patterns`, or the model's repeated modules if `patterns` is None.
+
+    A module that shares a parameter with a module outside it cannot be a block. It is passed over by default,
+    and InputError is raised if a pattern names it.
+    """
+    references = ReferenceCounts(model)
     if patterns is None:
-        ties = Ties(model)
-        return [block for block in dict.fromkeys(repeated_blocks(model)) if not ties.leaving(block)]
-    blocks = [one for one in outermost_matches(model, patterns, "sharding.modules") if size_of(one)]
-    ties, names = Ties(model), {module: name for name, module in model.named_modules()}
+        candidates = dict.fromkeys(repeated_blocks(model))
+        return [block for block in candidates if not references.parameters_shared_outside(block)]
+    matches = outermost_matches(model, patterns, "sharding.modules")
+    blocks = [module for module in matches if count_parameters(module)]
+    names = {module: name for name, module in model.named_modules()}
     for block in blocks:
-        if shared := ties.leaving(block):
+        if shared := references.parameters_shared_outside(block):
             raise InputError(
                 f"`sharding.modules`: `{users_name(model, names[block])}` shares `{shared[0]}` with a module "
                 "outside it, so it cannot be gathered alone; leave it out, or name a module that holds both"
@@ -27,41 +34,51 @@ def choose_blocks(model: nn.Module, patterns: Sequence[str] | None) -> list[nn.M
 
 
 def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost members of a list that are of the same class as another of its members."""
-    is_list = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
+    """Yield the outermost modules that share a ModuleList, ModuleDict or Sequential with one
+    of their class.
+    """
+    is_container = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
     members = list(module.children())
-    if is_list:
-        members = [one for child in members for one in callable_members(child)]
-    counts = Counter(type(one) for one in members if size_of(one))
+    if is_container:
+        members = [member for child in members for member in callable_members(child)]
+    class_counts = Counter(type(member) for member in members if count_parameters(member))
     for member in members:
-        if is_list and counts[type(member)] > 1 and is_worth_gathering(member):
+        if is_container and class_counts[type(member)] > 1 and is_worth_gathering(member):
             yield member
         else:
             yield from repeated_blocks(member)
 
 
 def is_worth_gathering(module: nn.Module) -> bool:
-    if type(module).forward is nn.Module.forward:  # it only holds others
+    """Return whether `module` can be called, and is a large layer or has submodules and parameters."""
+    if type(module).forward is nn.Module.forward:  # The module only holds other modules.
         return False
-    return size_of(module) >= (1 if list(module.children()) else LARGE_LAYER)
+    has_submodules = bool(list(module.children()))
+    return count_parameters(module) >= (1 if has_submodules else LARGE_LAYER)
 
 
-def size_of(module: nn.Module) -> int:
+def count_parameters(module: nn.Module) -> int:
+    """Return the number of elements in all the parameters of `module`."""
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-class Ties:
-    """Counts the places from which the model reaches each parameter and module."""
+class ReferenceCounts:
+    """The number of paths by which a model reaches each parameter and module. Tied weights have several."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.parameters = Counter(one for _, one in model.named_parameters(remove_duplicate=False))
-        self.modules = Counter(one for _, one in model.named_modules(remove_duplicate=False))
+        self.parameters = count_paths_to_parameters(model)
+        self.modules = Counter(module for _, module in model.named_modules(remove_duplicate=False))
 
-    def leaving(self, block: nn.Module) -> list[str]:
-        """The block's parameters that the model also reaches without going through the block."""
-        inside = Counter(one for _, one in block.named_parameters(remove_duplicate=False))
+    def parameters_shared_outside(self, block: nn.Module) -> list[str]:
+        """Return the names of the block's parameters that the model also reaches without going through it."""
+        paths_within_block = count_paths_to_parameters(block)
         return [
             name
-            for name, one in block.named_parameters()
-            if self.parameters[one] > inside[one] * self.modules[block]
+            for name, parameter in block.named_parameters()
+            if self.parameters[parameter] > paths_within_block[parameter] * self.modules[block]
         ]
+
+
+def count_paths_to_parameters(module: nn.Module) -> Counter[nn.Parameter]:
+    """Return, for each parameter, the number of names under which `module` holds it."""
+    return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import register_fsdp_forward_method
+from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
 from concern.errors import InputError
 from concern.shards import local, placed_like
@@ -16,80 +16,100 @@ from concern.tensors import identical, map_tensors, tensors_in
 from experiment.distributed.group import Group
 from experiment.model.parameters import users_name
 from experiment.sharding.gradients import GradientHooks
-from experiment.sharding.order import Lending, SameOrder
-from experiment.sharding.units import Slot, slots_of, units_in
+from experiment.sharding.order import BlockOrderCheck, ShardServer
+from experiment.sharding.units import ShardedParameter, sharded_parameters_of, units_in
 from structure.joined import users_module
 
 T = TypeVar("T")
 
-MIXED_TENSORS = (
+MIXED_TENSORS_HINT = (
     "A sharded weight is whole only while its block runs. If the model reads one from outside, name other "
     "modules under `sharding.modules`; `modules: []` keeps all of them whole for the length of a pass."
 )
 
 
 class ShardedCalls:
-    """
+    """Leads every call of a sharded model through FSDP's root, and sees each block begin and end.
+
+    The constructor replaces methods of the model and of its blocks with wrappers.
+
     Args:
-        autocast: For a call of the model that the loop did not make.
+        root: The `Root` module around the model, to which `fully_shard` has been applied.
+        autocast: The context for a call of the model that the training loop did not make.
+        gradient_hooks: What weights this process's gradients. It is given each parameter that is gathered.
     """
 
-    def __init__(self, root: Any, group: Group, autocast: AbstractContextManager[Any]) -> None:
-        self.root, self.autocast, model = root, autocast, root.model
+    def __init__(
+        self, root: Any, group: Group, autocast: AbstractContextManager[Any], gradient_hooks: GradientHooks
+    ) -> None:
+        model = root.model
+        self.root = root
+        self.autocast = autocast
+        self.gradient_hooks = gradient_hooks
         self.blocks = units_in(model)
-        self.slots = [list(slots_of(block)) for block in self.blocks]
-        self.root_slots = list(slots_of(root))
+        self.block_parameters = [list(sharded_parameters_of(block)) for block in self.blocks]
+        self.root_parameters = list(sharded_parameters_of(root))
         self.names = {
             module: users_name(model, name) or "the model" for name, module in model.named_modules()
         }
-        self.running: list[int] = []  # the indices of the blocks that this process is inside
-        self.is_in_root = self.is_lending = False
-        self.order = SameOrder([self.names[block] for block in self.blocks], group)
-        self.lending = Lending(self.blocks, self.running, group)
-        self.gradients = GradientHooks()
+        self.running_blocks: list[int] = []  # The indices of the blocks that this process is inside.
+        self.is_in_root = False
+        self.is_running_alone = False
+        self.order_check = BlockOrderCheck([self.names[block] for block in self.blocks], group)
+        self.shard_server = ShardServer(self.blocks, self.running_blocks, group)
         for index, block in enumerate(self.blocks):
-            self.watch_block(index, block)
+            self.wrap_block(index, block)
         for module in {model, users_module(model)}:
-            module.forward = wraps(module.forward)(partial(self.call_directly, module.forward))
-        for module in filter(generates_in_step, model.modules()):
-            module.generate = wraps(module.generate)(partial(self.generate, module.generate))
+            module.forward = wraps(module.forward)(partial(self.call_forward, module.forward))
+        for module in filter(has_synced_gpus_option, model.modules()):
+            module.generate = wraps(module.generate)(partial(self.call_generate, module.generate))
 
-    def generate(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Under FSDP, transformers waits after each token for the others, which may not be generating."""
-        if self.is_lending:
+    def call_generate(self, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a transformers model's `generate`, with `synced_gpus` off in a validation or a plot.
+
+        Under FSDP, transformers waits after each token for the other processes, which may not be generating.
+        """
+        if self.is_running_alone:
             kwargs["synced_gpus"] = False
-        return method(*args, **kwargs)
+        return generate(*args, **kwargs)
 
-    def watch_block(self, index: int, block: Any) -> None:
-        block.register_forward_pre_hook(lambda *_: self.before_block(index), prepend=True)  # ahead of FSDP's
+    def wrap_block(self, index: int, block: Any) -> None:
+        """Wrap `forward` and the block's other public methods, so that each runs with gathered weights."""
+        # This hook must run before FSDP's, which sends the first message for the block.
+        block.register_forward_pre_hook(lambda *_: self.before_block(index), prepend=True)
         block.forward = wraps(block.forward)(partial(self.run_block, index, block.forward))
-        for name in other_methods(block):  # such as a flow's `inverse`
-            plain = getattr(block, name)
-            setattr(block, name, wraps(plain)(partial(self.run_block, index, plain)))
+        for name in extra_public_methods(block):
+            plain_method = getattr(block, name)
+            setattr(block, name, wraps(plain_method)(partial(self.run_block, index, plain_method)))
             register_fsdp_forward_method(block, name)
-            setattr(block, name, wraps(plain)(partial(self.call_method, index, plain, getattr(block, name))))
+            gathering_method = getattr(block, name)
+            wrapper = partial(self.call_block_method, index, plain_method, gathering_method)
+            setattr(block, name, wraps(plain_method)(wrapper))
 
-    def in_root(self, work: Callable[[], T]) -> T:
-        """Every process must call this, and a backward pass must follow."""
+    def run_in_root(self, work: Callable[[], T]) -> T:
+        """Return `work()`, run as one forward pass of FSDP's root, so that it may call any part of the model.
+
+        Every process must call this, and a backward pass must follow.
+        """
         if self.is_in_root:
             return work()
 
-        def watched() -> T:
-            self.gradients.attach(self.root_slots)
+        def checked_work() -> T:
+            self.gradient_hooks.attach(self.root_parameters)
             result = work()
-            self.require_unchanged(self.root_slots)
-            return without_views(result)
+            self.require_unchanged(self.root_parameters)
+            return clone_views(result)
 
-        result = self.call_root(watched)
-        self.order.after_pass()
+        result = self.call_root(checked_work)
+        self.order_check.after_pass()
         return result
 
-    def call_directly(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """The model's forward, which a hook or a Trainer may call."""
+    def call_forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call the model's `forward` inside FSDP's root, even if a hook or a Trainer calls from outside."""
         with self.autocast:
             if self.is_in_root:
                 return forward(*args, **kwargs)
-            result = self.in_root(partial(forward, *args, **kwargs))
+            result = self.run_in_root(partial(forward, *args, **kwargs))
         if torch.is_grad_enabled():
             self.root.reshard()
         else:
@@ -97,100 +117,130 @@ class ShardedCalls:
         return result
 
     def run_alone(self, work: Callable[[], T]) -> T:
-        """Every process must call this. Each one's work may use the model as it likes, without gradients."""
-        self.is_lending = True
+        """Return `work()`, which may use the model without gradients, and differently in each process.
+
+        Every process must call this.
+        """
+        self.is_running_alone = True
         try:
             with torch.no_grad():
-                result = self.call_root(partial(self.lending.run, work))
+                result = self.call_root(partial(self.shard_server.run, work))
         finally:
-            self.is_lending = False
-        self.root.reset_iter_state()  # FSDP would prefetch by the order of these calls
+            self.is_running_alone = False
+        self.root.reset_iter_state()  # Otherwise FSDP would prefetch blocks in the order of these calls.
         return result
 
     def call_root(self, work: Callable[[], T]) -> T:
+        """Return `work()`, called as the forward pass of FSDP's root. An error about DTensors gets a hint."""
         self.is_in_root = True
         try:
             return self.root(work)
         except RuntimeError as error:
             if "DTensor" in str(error):
-                error.add_note(MIXED_TENSORS)
+                error.add_note(MIXED_TENSORS_HINT)
             raise
         finally:
             self.is_in_root = False
 
-    def call_method(
+    def call_block_method(
         self,
         index: int,
-        plain: Callable[..., Any],
-        gathering: Callable[..., Any],
+        plain_method: Callable[..., Any],
+        gathering_method: Callable[..., Any],
         /,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        if index in self.running or not self.is_in_root:
-            return plain(*args, **kwargs)
+        """Call a method of block `index` other than `forward`, with the block's weights gathered.
+
+        Nothing is gathered if the block is running already, or if the call comes from outside a pass.
+        """
+        if index in self.running_blocks or not self.is_in_root:
+            return plain_method(*args, **kwargs)
         self.before_block(index)
-        return gathering(*args, **kwargs)
+        return gathering_method(*args, **kwargs)
 
     @torch.compiler.disable
     def before_block(self, index: int) -> None:
-        (self.lending if self.is_lending else self.order).before_block(index)
+        """Tell the other processes that this process is about to run block `index`."""
+        if self.is_running_alone:
+            self.shard_server.before_block(index)
+        else:
+            self.order_check.before_block(index)
 
     def run_block(self, index: int, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self.running.append(index)
+        """Call a method of block `index`, whose weights are gathered, with the block marked as running."""
+        self.running_blocks.append(index)
         try:
             return self.after_block(index, method(*args, **kwargs))
         finally:
-            self.running.pop()
+            self.running_blocks.pop()
 
     @torch.compiler.disable
     def after_block(self, index: int, output: Any) -> Any:
-        torch.clear_autocast_cache()  # it would keep a whole copy of each block's weights
-        if not self.is_lending:
-            self.require_unchanged(self.slots[index])
-            self.gradients.attach(self.slots[index])
-        output = without_views(output)
-        if tracked := [tensor for tensor in tensors_in(output) if tensor.requires_grad]:
+        """Check the weights of a block that has just run, hook its backward pass, and return its output."""
+        torch.clear_autocast_cache()  # The cache would keep a whole copy of each block's weights.
+        if not self.is_running_alone:
+            self.require_unchanged(self.block_parameters[index])
+            self.gradient_hooks.attach(self.block_parameters[index])
+        output = clone_views(output)
+        if differentiable := [tensor for tensor in tensors_in(output) if tensor.requires_grad]:
             torch.autograd.graph.register_multi_grad_hook(
-                tracked, lambda _: self.before_backward_of(index), mode="any"
+                differentiable, lambda _: self.before_backward_of(index), mode="any"
             )
         return output
 
     def before_backward_of(self, index: int) -> None:
-        if self.is_in_root or torch.is_grad_enabled():  # FSDP would free weights that are still needed
+        """Record that the backward pass has reached block `index`.
+
+        InputError is raised if the gradient is taken within a forward pass, or with `create_graph`, since
+        FSDP would then free weights that are still needed.
+        """
+        if self.is_in_root or torch.is_grad_enabled():
             raise InputError(
                 f"a gradient is taken through `{self.names[self.blocks[index]]}` within a loss, a validation "
                 "or a plot, which a block does not allow; name others under `sharding.modules`, or none"
             )
-        self.order.before_backward_of(index)
+        self.order_check.before_backward_of(index)
 
-    def require_unchanged(self, slots: list[Slot]) -> None:
-        """What a forward pass writes into a gathered weight is dropped with it."""
-        if not self.order.checks_left:
+    def require_unchanged(self, parameters: list[ShardedParameter]) -> None:
+        """Raise InputError if the forward pass has written into one of these gathered parameters.
+
+        The write would be lost when the gathered weight is dropped. Only a run's first passes are checked.
+        """
+        if not self.order_check.checked_passes_left:
             return
-        for slot in slots:
-            now = local(placed_like(slot.shard, slot.gathered))
-            if not identical(now, local(slot.shard).to(now)):
+        for parameter in parameters:
+            current_shard = local(placed_like(parameter.shard, parameter.gathered))
+            if not identical(current_shard, local(parameter.shard).to(current_shard)):
                 raise InputError(
-                    f"`{slot.name}` of `{self.names[slot.owner]}` is changed during the forward pass, which "
-                    "sharding would undo; make it a buffer, or train without `sharding`"
+                    f"`{parameter.name}` of `{self.names[parameter.module]}` is changed during the forward "
+                    "pass, which sharding would undo; make it a buffer, or train without `sharding`"
                 )
 
 
-def generates_in_step(module: nn.Module) -> bool:
+def has_synced_gpus_option(module: nn.Module) -> bool:
+    """Return whether `module` has a `generate` method that takes `synced_gpus`, as in transformers."""
     generate = getattr(type(module), "generate", None)
     return callable(generate) and "synced_gpus" in inspect.signature(generate).parameters
 
 
-def other_methods(block: nn.Module) -> list[str]:
-    """The public ones that its class adds to torch's."""
-    classes = [one for one in type(block).__mro__ if not one.__module__.startswith("torch.")]
-    names = {name for one in classes for name, value in vars(one).items() if inspect.isfunction(value)}
-    return sorted(name for name in names if not (name.startswith("_") or hasattr(nn.Module, name)))
+def extra_public_methods(block: nn.Module) -> list[str]:
+    """Return the names of the public methods that the block's class adds to nn.Module, such as `inverse`."""
+    names = set()
+    for base in type(block).__mro__:
+        for name, value in vars(base).items():
+            is_inherited = hasattr(nn.Module, name) or hasattr(FSDPModule, name)
+            if inspect.isfunction(value) and not name.startswith("_") and not is_inherited:
+                names.add(name)
+    return sorted(names)
 
 
-def without_views(output: Any) -> Any:
-    """FSDP hooks a unit's outputs. A view that is then changed in place would lose its hook."""
+def clone_views(output: Any) -> Any:
+    """Return `output` with a clone in place of each tensor that is a view and requires a gradient.
+
+    FSDP puts hooks on a unit's outputs. A view that is then changed in place would lose its hook.
+    """
 
     def is_view(tensor: Tensor) -> bool:
         return tensor.requires_grad and tensor._base is not None

@@ -9,49 +9,68 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from concern.shards import is_sharded, local
-from experiment.sharding.units import Slot
+from experiment.sharding.units import ShardedParameter
 
 
 class GradientHooks:
-    """See this process's gradient of each gathered parameter, just before it is summed."""
+    """Hooks that weight this process's gradient of each gathered parameter, just before FSDP sums it.
 
-    def __init__(self) -> None:
-        self.weight: Callable[[], float] = lambda: 1.0  # of this process's gradient in the sum
-        self.hooked: set[Tensor] = set()
-        self.used: set[Tensor] = set()  # the shards that this process has a gradient for
+    They also record which parameters this process has used.
 
-    def attach(self, slots: Iterable[Slot]) -> None:
-        """Called whenever a unit is gathered, since a frozen parameter takes no hook."""
-        for slot in slots:
-            if slot.shard not in self.hooked and slot.gathered.requires_grad:
-                self.hooked.add(slot.shard)
-                slot.gathered.register_hook(partial(self.on_gradient, slot.shard))
+    Args:
+        weight: Returns the current weight of this process's gradients in the sum.
+    """
+
+    def __init__(self, weight: Callable[[], float]) -> None:
+        self.weight = weight
+        self.hooked_shards: set[Tensor] = set()
+        self.used_shards: set[Tensor] = set()  # This process has had a gradient for these parameters.
+
+    def attach(self, parameters: Iterable[ShardedParameter]) -> None:
+        """Put a hook on each of these gathered parameters that is trained and has no hook yet.
+
+        This is called whenever a unit is gathered, since a frozen parameter takes no hook until it is
+        unfrozen.
+        """
+        for parameter in parameters:
+            if parameter.shard not in self.hooked_shards and parameter.gathered.requires_grad:
+                self.hooked_shards.add(parameter.shard)
+                parameter.gathered.register_hook(partial(self.on_gradient, parameter.shard))
 
     def on_gradient(self, shard: Tensor, gradient: Tensor) -> Tensor | None:
-        if not (weight := self.weight()):
-            return torch.zeros_like(gradient)  # it may be NaN
-        self.used.add(shard)
+        """Return `gradient` times this process's weight, or None to leave it as it is if the weight is 1."""
+        weight = self.weight()
+        if not weight:
+            return torch.zeros_like(gradient)  # The gradient may be NaN, which a product would keep.
+        self.used_shards.add(shard)
         return None if weight == 1 else gradient * weight
 
-    def take_unused(self, parameters: list[Any]) -> list[int]:
-        """The indices of those whose gradient may be only the zeros that FSDP sends in place of none."""
-        unused = [
-            index
-            for index, one in enumerate(parameters)
-            if one not in self.used and one.grad is not None and not local(one.grad).any()
-        ]
-        self.used.difference_update(parameters)
-        return unused
+    def pop_unused(self, parameters: list[Any]) -> list[int]:
+        """Return the indices of the parameters that this process did not use and whose shard got only zeros.
+
+        FSDP sends zeros in place of a missing gradient. The record of use is cleared for all of `parameters`.
+        """
+        unused_indices = []
+        for index, parameter in enumerate(parameters):
+            if parameter in self.used_shards or parameter.grad is None:
+                continue
+            if not local(parameter.grad).any():
+                unused_indices.append(index)
+        self.used_shards.difference_update(parameters)
+        return unused_indices
 
 
 def total_norm(gradients: list[Any], device: torch.device) -> Tensor:
-    """Of the whole gradients, with one message."""
-    by_copies: dict[int, list[Tensor]] = {}
+    """Return the norm of all the gradients together, from their shards. Every process must call this.
+
+    It takes one message. A shard that several processes hold is counted once.
+    """
+    shards_by_copy_count: dict[int, list[Tensor]] = {}
     for gradient in gradients:
-        shards = gradient.device_mesh.size(-1) if is_sharded(gradient) else 1
-        by_copies.setdefault(dist.get_world_size() // shards, []).append(local(gradient))
+        shard_count = gradient.device_mesh.size(-1) if is_sharded(gradient) else 1
+        shards_by_copy_count.setdefault(dist.get_world_size() // shard_count, []).append(local(gradient))
     squares = torch.zeros((), dtype=torch.float64, device=device)
-    for copies, parts in by_copies.items():
-        squares += nn.utils.get_total_norm(parts).double() ** 2 / copies
+    for copy_count, shards in shards_by_copy_count.items():
+        squares += nn.utils.get_total_norm(shards).double() ** 2 / copy_count
     dist.all_reduce(squares)
     return squares.sqrt().float()

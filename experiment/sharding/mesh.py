@@ -1,8 +1,7 @@
-"""Arranging the processes: each row of the mesh holds one copy of the model."""
+"""Arranging the processes in a device mesh. Each row of the mesh holds one copy of the model."""
 
 import os
 import socket
-from collections import Counter
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -13,7 +12,10 @@ from experiment.sharding.settings import Sharding
 
 
 def make_mesh(settings: Sharding, group: Group, device: torch.device) -> DeviceMesh:
-    width = group.size if settings.strategy == "full" else settings.group_size or machine_size(group)
+    """Return the mesh that `settings` ask for. It has one dimension if all processes share one copy."""
+    width = group.size
+    if settings.strategy == "hybrid":
+        width = settings.group_size or processes_per_machine(group)
     if group.size % width:
         raise InputError(
             f"`sharding.group_size` is {width}, which does not divide the {group.size} processes; "
@@ -24,10 +26,13 @@ def make_mesh(settings: Sharding, group: Group, device: torch.device) -> DeviceM
     return init_device_mesh(device.type, (group.size // width, width), mesh_dim_names=("copy", "shard"))
 
 
-def machine_size(group: Group) -> int:
-    """The number of processes on each machine."""
+def processes_per_machine(group: Group) -> int:
+    """Return the number of processes on each machine. Every process must call this.
+
+    InputError is raised unless all machines have as many processes, with consecutive ranks.
+    """
     hosts = group.all_gather(socket.gethostname())
-    sizes = group.all_gather(int(os.environ.get("LOCAL_WORLD_SIZE", Counter(hosts)[hosts[group.rank]])))
+    sizes = group.all_gather(int(os.environ.get("LOCAL_WORLD_SIZE", hosts.count(hosts[group.rank]))))
     if len(set(sizes)) > 1:
         raise InputError(
             f"`sharding: hybrid` needs as many processes on each machine, but they have from {min(sizes)} to "

@@ -12,6 +12,7 @@ import resource
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from types import MethodWrapperType
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -26,42 +27,59 @@ UNINITIALISED = (torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_
 
 
 class Paging(TorchFunctionMode):
-    """Inside, each large tensor that is made on the CPU is moved to a file, which goes when it does."""
+    """A context in which each large tensor that is made on the CPU is moved into a memory-mapped file.
+
+    The file is temporary, and disappears when its tensor is freed.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.maps: WeakValueDictionary[int, mmap.mmap] = WeakValueDictionary()  # by their addresses
+        self.maps: WeakValueDictionary[int, mmap.mmap] = WeakValueDictionary()  # The keys are addresses.
         self.has_room = True
-        os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")  # or transformers loads in other threads
-        with suppress(ValueError, OSError):  # each map keeps its file open
-            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        # transformers would load weights in other threads, which this mode does not reach.
+        os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
+        with suppress(ValueError, OSError):  # Each map keeps its file open, so many files are needed.
+            _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        """Run a torch operation, move its new large results to files, and free the pages that it touched."""
         inputs = list(large_tensors([*args, *(kwargs or {}).values()]))
         addresses = set(map(address, inputs))
         result = func(*args, **(kwargs or {}))
         if func is Tensor.to and isinstance(args[0], nn.Parameter) and inputs and not result.is_cpu:
             # The builder moves the model to its device, where only the shards will fit.
             result = args[0].to(result.dtype)
+        # Reading an attribute, such as `.grad`, makes no new tensor.
+        reads_attribute = isinstance(func, MethodWrapperType)
         for tensor in large_tensors([result]):
-            if func.__name__ != "__get__" and self.is_new(tensor, addresses):
+            if not reads_attribute and self.can_move(tensor, addresses):
                 self.move_to_file(tensor, has_values=func not in UNINITIALISED)
             addresses.add(address(tensor))
-        for touched in filter(None, map(self.maps.get, addresses)):
-            touched.madvise(mmap.MADV_DONTNEED)  # the values stay in the file
+        for touched_address in addresses:
+            if file_map := self.maps.get(touched_address):
+                file_map.madvise(mmap.MADV_DONTNEED)  # The values stay in the file.
         return result
 
-    def is_new(self, tensor: Tensor, inputs: set[int]) -> bool:
-        """Memory that cannot be resized belongs to something else, such as a file of weights or an array."""
-        is_own = address(tensor) not in inputs and tensor.untyped_storage().resizable()
-        return self.has_room and is_own and tensor.grad_fn is None
+    def can_move(self, tensor: Tensor, input_addresses: set[int]) -> bool:
+        """Return whether an operation's result has new memory, no autograd history, and room on the disk.
+
+        Memory that cannot be resized belongs to something else, such as a file of weights or an array.
+        """
+        has_new_memory = address(tensor) not in input_addresses and tensor.untyped_storage().resizable()
+        return self.has_room and has_new_memory and tensor.grad_fn is None
 
     def move_to_file(self, tensor: Tensor, has_values: bool) -> None:
+        """Give `tensor` a storage in a temporary file. If the disk is full, warn and move no more tensors.
+
+        Args:
+            has_values: Whether the values must be copied. An uninitialised tensor has none.
+        """
         storage = tensor.untyped_storage()
         try:
-            mapped = mapped_file(storage.nbytes())
+            file_map = map_temporary_file(storage.nbytes())
         except OSError as error:
             self.has_room = False
             log.warning(
@@ -69,23 +87,25 @@ class Paging(TorchFunctionMode):
                 "rest is built in memory; set TMPDIR to a folder with more room"
             )
             return
-        in_file = torch.frombuffer(mapped, dtype=torch.uint8).untyped_storage()
+        file_storage = torch.frombuffer(file_map, dtype=torch.uint8).untyped_storage()
         if has_values:
-            in_file.copy_(storage)
+            file_storage.copy_(storage)
         with torch.no_grad():
-            tensor.set_(in_file, tensor.storage_offset(), tensor.shape, tensor.stride())
-        self.maps[in_file.data_ptr()] = mapped
+            tensor.set_(file_storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+        self.maps[file_storage.data_ptr()] = file_map
 
 
-def mapped_file(size: int) -> mmap.mmap:
+def map_temporary_file(size: int) -> mmap.mmap:
+    """Return a memory map of a new, nameless file of `size` bytes."""
     with tempfile.TemporaryFile(prefix="labrig-") as file:
-        if hasattr(os, "posix_fallocate"):  # a disk that fills later would kill the process with SIGBUS
+        if hasattr(os, "posix_fallocate"):  # A disk that fills later would kill the process with SIGBUS.
             os.posix_fallocate(file.fileno(), 0, size)
         file.truncate(size)
         return mmap.mmap(file.fileno(), size)
 
 
 def large_tensors(values: Sequence[Any]) -> Iterator[Tensor]:
+    """Yield the large plain tensors and parameters among `values`, and in lists and tuples within it."""
     for value in values:
         if type(value) in (list, tuple):
             yield from large_tensors(value)
@@ -94,9 +114,11 @@ def large_tensors(values: Sequence[Any]) -> Iterator[Tensor]:
 
 
 def is_large(tensor: Tensor) -> bool:
+    """Return whether `tensor` is a dense CPU tensor whose storage has at least LARGE_BYTES."""
     is_dense = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
     return tensor.is_cpu and is_dense and tensor.untyped_storage().nbytes() >= LARGE_BYTES
 
 
 def address(tensor: Tensor) -> int:
+    """Return the address of the tensor's storage, which all its views share."""
     return tensor.untyped_storage().data_ptr()

@@ -1,4 +1,4 @@
-"""`train.sharding`."""
+"""The settings under `train.sharding`."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -29,9 +29,11 @@ class Sharding:
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        """Yield an objection if `group_size` is given without `strategy: hybrid`."""
         if arguments.get("group_size") and arguments.get("strategy") != "hybrid":
             yield Objection("group_size", "`full` has one group of all processes", "add `strategy: hybrid`")
 
 
-def in_long_form(given: Strategy | Sharding | None) -> Sharding:
-    return given if isinstance(given, Sharding) else Sharding(strategy=given or "full")
+def to_sharding_settings(value: Strategy | Sharding | None) -> Sharding:
+    """Return the value of `train.sharding` as a `Sharding`. The file may give only a strategy, or nothing."""
+    return value if isinstance(value, Sharding) else Sharding(strategy=value or "full")

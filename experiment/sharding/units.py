@@ -8,24 +8,29 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from concern.errors import InputError
+from concern.memory import set_malloc_limits
 from concern.shards import is_sharded, local
 from experiment.distributed.group import Group
 from experiment.model.parameters import class_name, sparse_parameters
-from experiment.sharding.blocks import choose_blocks, size_of
-from experiment.sharding.gloo import use_lean_messages
+from experiment.sharding.blocks import choose_blocks, count_parameters
 from experiment.sharding.mesh import make_mesh
 from experiment.sharding.settings import Sharding
 
 log = logging.getLogger("labrig")
 
-LARGE_MODEL = 10_000_000  # parameters
+LARGE_MODEL = 10_000_000  # A model with more parameters gets a warning if most of them are in no block.
+RETURNED_BYTES = 4 << 20  # On a CPU, an allocation of this size goes back to the system when it is freed.
 
 
 class Root(nn.Module):
-    """Has the parameters that are in no block. Any function, such as a GAN's loss, can be its forward."""
+    """FSDP's outermost unit, which holds the model's parameters that are in no block.
+
+    Any function that uses the model, such as a GAN's loss, can be run as its forward pass.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -35,72 +40,109 @@ class Root(nn.Module):
         return work()
 
 
-class Slot(NamedTuple):
-    """Where a module keeps a parameter. FSDP puts the gathered one there while the unit runs."""
+class ShardedParameter(NamedTuple):
+    """A sharded parameter, with the module that holds it and its name there.
 
-    owner: nn.Module
+    While the module's unit runs, FSDP puts the gathered parameter under that name in place of `shard`.
+    """
+
+    module: nn.Module
     name: str
     shard: Any
 
     @property
     def gathered(self) -> nn.Parameter:
-        return getattr(self.owner, self.name)
+        """The whole parameter. It is available only while its unit runs."""
+        return getattr(self.module, self.name)
 
 
 def shard_model(
     model: nn.Module, settings: Sharding, group: Group, device: torch.device, dtype: torch.dtype | None
 ) -> Any:
-    """Shard what the user's own code has not, in place. Returns the root.
+    """Shard the parameters of `model` in place, and return the `Root` module around it.
+
+    If the user's code has called `fully_shard` already, its blocks and mesh are kept, and only the root is
+    added.
 
     Args:
-        dtype: What the weights are gathered in, if not their own.
+        dtype: The dtype in which the weights are gathered, or None for the dtype that they have.
     """
     require_shardable(model, group)
-    ready = next(filter(is_sharded, model.parameters()), None)
-    mesh = make_mesh(settings, group, device) if ready is None else ready.device_mesh  # type: ignore[attr-defined]
-    blocks = choose_blocks(model, settings.modules) if ready is None else []
-    if ready is not None and settings != Sharding():
-        log.warning("the model calls `fully_shard` itself, so its own blocks and mesh are used")
-    if ready is None and settings.modules is None:
-        warn_of_large_root(model, blocks)
+    mesh, blocks = choose_mesh_and_blocks(model, settings, group, device)
+    if device.type == "cpu":
+        # Each gathering of a block takes a large buffer, and glibc reuses little of the memory that those
+        # free.
+        set_malloc_limits(mmap_from=RETURNED_BYTES, trim_from=16 * RETURNED_BYTES)
     root = Root(model)
-    scalars = {one for one in model.parameters() if not one.ndim}  # FSDP cannot cut them
+    scalars = {parameter for parameter in model.parameters() if not parameter.ndim}  # FSDP cannot cut them.
     policy = MixedPrecisionPolicy(dtype, torch.float32 if dtype else None)
     for unit in (*blocks, root):
         for parameter in unit.parameters():
             if not (is_sharded(parameter) or parameter.is_contiguous()):
                 parameter.data = parameter.data.contiguous()
         fully_shard(unit, mesh=mesh, mp_policy=policy, ignored_params=scalars)
+    configure_units(root)
+    # The copies must agree, but a constructor need not draw the same weights in each process.
+    if mesh.ndim > 1:
+        for parameter in filter(is_sharded, model.parameters()):
+            dist.broadcast(local(parameter), group=mesh.get_group(0), group_src=0)
+    log.info(describe_sharding(model, mesh))
+    return root
+
+
+def choose_mesh_and_blocks(
+    model: nn.Module, settings: Sharding, group: Group, device: torch.device
+) -> tuple[DeviceMesh, list[nn.Module]]:
+    """Return the mesh of processes, and the blocks that are still to be sharded.
+
+    A model that has called `fully_shard` itself keeps its mesh, and gets no further blocks.
+    """
+    sharded_parameters: list[Any] = [parameter for parameter in model.parameters() if is_sharded(parameter)]
+    if sharded_parameters:
+        if settings != Sharding():
+            log.warning("the model calls `fully_shard` itself, so its own blocks and mesh are used")
+        return sharded_parameters[0].device_mesh, []
+    mesh = make_mesh(settings, group, device)
+    blocks = choose_blocks(model, settings.modules)
+    if settings.modules is None:
+        warn_of_large_root(model, blocks)
+    return mesh, blocks
+
+
+def configure_units(root: nn.Module) -> None:
+    """Set how each of FSDP's units reduces its gradients, and when it drops its gathered weights."""
     for unit in units_in(root):
         # Each process has weighted its loss by its share of the samples, so the gradients are summed.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
-        unit.set_reduce_scatter_unused_params(True, recurse=False)  # another process may have used them
+        # Another process may have used a parameter that this process did not.
+        unit.set_reduce_scatter_unused_params(True, recurse=False)
         if unit is not root and len(units_in(unit)) > 1:
-            unit.set_reshard_after_forward(True, recurse=False)  # or it could not be lent while it runs
-    if device.type == "cpu":
-        use_lean_messages(units_in(root))
-    if mesh.ndim > 1:  # a constructor need not draw the same weights in each process
-        for parameter in filter(is_sharded, model.parameters()):
-            dist.broadcast(local(parameter), group=mesh.get_group(0), group_src=0)
+            # Otherwise a block with inner blocks could not be gathered for another process while it runs
+            # here.
+            unit.set_reshard_after_forward(True, recurse=False)
+
+
+def describe_sharding(model: nn.Module, mesh: DeviceMesh) -> str:
+    """Return the log's line that says how many ways the model is sharded, and what its blocks are."""
     copies = f", in {mesh.size(0)} copies" if mesh.ndim > 1 else ""
-    kinds = Counter(map(class_name, units_in(model)))
-    parts = ", ".join(f"{count} × {kind}" for kind, count in kinds.items()) or "none"
-    log.info(f"the model is sharded {mesh.size(-1)} ways{copies}; its blocks: {parts}")
-    return root
+    class_counts = Counter(map(class_name, units_in(model)))
+    blocks = ", ".join(f"{count} × {name}" for name, count in class_counts.items()) or "none"
+    return f"the model is sharded {mesh.size(-1)} ways{copies}; its blocks: {blocks}"
 
 
 def require_shardable(model: nn.Module, group: Group) -> None:
+    """Raise InputError if a parameter has a sparse gradient, or is distributed other than by FSDP."""
     names: dict[Any, str] = {parameter: name for name, parameter in model.named_parameters()}
     for parameter in sparse_parameters(model):
         raise InputError(
             f"`{names[parameter]}` has a sparse gradient, which cannot be sharded; set sparse=False"
         )
-    in_units = {one for unit in units_in(model) for one in unit.parameters()}
+    parameters_in_units = {parameter for unit in units_in(model) for parameter in unit.parameters()}
     for parameter in filter(is_sharded, names):
-        mesh, placements = parameter.device_mesh, parameter.placements
-        is_plain_fsdp = parameter in in_units and sum(not one.is_replicate() for one in placements) == 1
-        if not is_plain_fsdp or mesh.size() != group.size:
+        cut_count = sum(not placement.is_replicate() for placement in parameter.placements)
+        is_plain_fsdp = parameter in parameters_in_units and cut_count == 1
+        if not is_plain_fsdp or parameter.device_mesh.size() != group.size:
             raise InputError(
                 f"`{names[parameter]}` is distributed otherwise than by `fully_shard` over all processes. "
                 "labrig gives each process other samples, so it has no tensor or pipeline parallelism"
@@ -108,23 +150,26 @@ def require_shardable(model: nn.Module, group: Group) -> None:
 
 
 def warn_of_large_root(model: nn.Module, blocks: list[nn.Module]) -> None:
-    total = size_of(model)
-    if total > LARGE_MODEL and (rest := total - sum(map(size_of, blocks))) > total / 2:
+    """Warn if most of a large model's parameters are in no block, and so are gathered all at once."""
+    total_count = count_parameters(model)
+    root_count = total_count - sum(map(count_parameters, blocks))
+    if total_count > LARGE_MODEL and root_count > total_count / 2:
         log.warning(
-            f"{rest:,} of the {total:,} parameters are in no repeated block, so each process gathers "
-            "them all at once; name smaller parts under `sharding.modules`"
+            f"{root_count:,} of the {total_count:,} parameters are in no repeated block, so each process "
+            "gathers them all at once; name smaller parts under `sharding.modules`"
         )
 
 
 def units_in(module: nn.Module) -> list[Any]:
-    return [one for one in module.modules() if isinstance(one, FSDPModule)]
+    """Return the modules within `module`, itself included, to which `fully_shard` has been applied."""
+    return [submodule for submodule in module.modules() if isinstance(submodule, FSDPModule)]
 
 
-def slots_of(module: nn.Module) -> Iterator[Slot]:
-    """Those of a unit, without those of the units inside it."""
+def sharded_parameters_of(module: nn.Module) -> Iterator[ShardedParameter]:
+    """Yield the sharded parameters of `module` and its submodules, except those of an FSDP unit inside it."""
     for name, parameter in module.named_parameters(recurse=False):
         if is_sharded(parameter):
-            yield Slot(module, name, parameter)
+            yield ShardedParameter(module, name, parameter)
     for child in module.children():
         if not isinstance(child, FSDPModule):
-            yield from slots_of(child)
+            yield from sharded_parameters_of(child)

@@ -20,18 +20,20 @@ from experiment.distributed.group import Group
 from experiment.distributed.joining import join_group
 from experiment.distributed.parallelism import Parallelism, Replicas
 from experiment.distributed.ranks import is_under_torchrun
-from experiment.distributed.slurm import OPT_OUT, slurm_variables
+from experiment.distributed.slurm import IGNORE_SLURM_VARIABLE, slurm_variables
 from experiment.run.differences import differences
-from experiment.sharding.settings import in_long_form
+from experiment.sharding.settings import to_sharding_settings
 
 log = logging.getLogger("labrig")
 
-SHARDING_TORCH = "2.13"  # the first whose FSDP sums the gradients of parameters that a process did not use
+# This is the first version whose FSDP sums the gradients of parameters that a process did not use.
+SHARDING_TORCH = "2.13"
 SHARED_DISK = "A sharded run needs its folder and its weights on a disk that all machines share"
 
 
 @contextmanager
 def joining(config: ExperimentConfig) -> Iterator[tuple[Group, torch.device]]:
+    """Join the run's other processes, if there are any, and yield the group and this process's device."""
     timeout = config.settings.hang_timeout
     with join_group(config.settings.device, timeout.seconds if timeout else None) as (group, device):
         if group.size > 1 and slurm_variables() and not is_under_torchrun():
@@ -40,30 +42,35 @@ def joining(config: ExperimentConfig) -> Iterator[tuple[Group, torch.device]]:
 
 
 def require_one_experiment(config: ExperimentConfig, group: Group) -> None:
-    """srun can also be a way to start unrelated runs, such as one for each seed."""
-    first, *others = group.all_gather(config.yaml())
-    if changes := [line for other in others for line in differences(first, other)]:
+    """Raise InputError unless all processes of the group were given the same experiment.
+
+    srun can also be a way to start unrelated runs, such as one for each seed.
+    """
+    main_text, *other_texts = group.all_gather(config.yaml())
+    if changes := [line for text in other_texts for line in differences(main_text, text)]:
         raise InputError(
             f"the tasks of one srun train one model together, but their experiments differ ({changes[0]}); "
-            f"to give each task a run of its own, set {OPT_OUT}=1"
+            f"to give each task a run of its own, set {IGNORE_SLURM_VARIABLE}=1"
         )
 
 
 def will_shard(config: ExperimentConfig, group: Group) -> bool:
+    """Return whether the experiment asks for sharding and there are several processes to shard among."""
     return group.size > 1 and config.settings.train.sharding is not None
 
 
 def paging_for(config: ExperimentConfig, group: Group) -> AbstractContextManager[Any] | None:
-    """What a model that will be sharded is built inside."""
+    """Return the context that keeps a model in files while it is built, or None if it will not be sharded."""
     if not will_shard(config, group):
         return None
-    require_sharding()
+    require_sharding_support()
     from experiment.sharding.paging import Paging
 
     return Paging()
 
 
-def require_sharding() -> None:
+def require_sharding_support() -> None:
+    """Raise InputError if this version of torch, or this operating system, cannot shard a model."""
     if torch.__version__ < SHARDING_TORCH:
         raise InputError(f"sharding needs torch {SHARDING_TORCH} or later, and this is {torch.__version__}")
     if sys.platform == "win32":
@@ -73,10 +80,11 @@ def require_sharding() -> None:
 def choose_parallelism(
     config: ExperimentConfig, model: nn.Module, group: Group, device: torch.device
 ) -> Parallelism:
-    if shards := sharding_for(config, model, group, device):
+    """Return how `model` is spread over the group in training: sharded, copied, or in one process."""
+    if parallelism := sharding_for(config, model, group, device):
         if config.settings.train.cuda_graph:
             raise InputError("`cuda_graph` cannot capture the messages of a sharded model; leave it out")
-        return shards
+        return parallelism
     if group.size > 1:
         return Replicas(group, config.settings.train.sync_batch_norm)
     if config.settings.train.sharding:
@@ -87,17 +95,20 @@ def choose_parallelism(
 def sharding_for(
     config: ExperimentConfig, model: nn.Module, group: Group, device: torch.device
 ) -> Parallelism | None:
-    """If the file asks for it, or the model's own code has called `fully_shard`."""
+    """Return the parallelism of a sharded model, or None if the model is not to be sharded.
+
+    A model is sharded if the experiment asks for that, or if the model's own code has called `fully_shard`.
+    """
     if not (will_shard(config, group) or any(map(is_sharded, model.parameters()))):
         return None
-    require_sharding()
-    from experiment.sharding.parallelism import Shards
+    require_sharding_support()
+    from experiment.sharding.parallelism import ShardedParallelism
 
     if config.settings.channels_last:
         log.warning("`channels_last` does nothing here, since sharded weights are contiguous")
-    settings = in_long_form(config.construction.build(config.settings.train.sharding))
+    settings = to_sharding_settings(config.construction.build(config.settings.train.sharding))
     sync_batch_norm = config.settings.train.sync_batch_norm
-    return Shards(group, sync_batch_norm, settings, device, config.settings.precision)
+    return ShardedParallelism(group, sync_batch_norm, settings, device, config.settings.precision)
 
 
 def read_in_all(
@@ -106,7 +117,11 @@ def read_in_all(
     group: Group,
     needed: Callable[[Any], Any] = lambda checkpoint: checkpoint,
 ) -> dict[str, Any]:
-    """The main process reads a checkpoint and sends what is `needed`, unless no process may hold it whole."""
+    """Read a checkpoint, and return `needed(checkpoint)` in every process.
+
+    The main process reads the file and sends the result. In a sharded run no process may hold the whole
+    model, so the main process only verifies the file, and every process then opens it lazily.
+    """
     if not will_shard(config, group):
         return group.run_on_main(lambda: needed(read_checkpoint(path)))
     group.run_on_main(lambda: bool(read_checkpoint(path, lazily=True, checks=True)))
@@ -114,17 +129,24 @@ def read_in_all(
 
 
 def map_checkpoint(path: Path) -> dict[str, Any]:
-    """One that the main process has verified. Each process then reads only its own part of each tensor."""
+    """Open a checkpoint lazily, so that this process can read only its own part of each tensor.
+
+    The main process must have verified the checkpoint already.
+    """
     if not path.exists():
         raise InputError(f"this process cannot see {shown(path)}. {SHARED_DISK}")
     return read_checkpoint(path, lazily=True)
 
 
 def require_shared_folder(folder: Path, group: Group) -> None:
-    """Found out now, and not at the first save. Listing a folder gets past a network disk's cached misses."""
+    """Raise InputError unless every process sees a file that the main process makes in `folder`.
+
+    Otherwise the run would fail only at its first save. The folder is listed, because a network disk may have
+    cached that the file does not exist.
+    """
     probe = folder / group.run_on_main(lambda: f".probe_{uuid.uuid4().hex}")
     group.run_on_main(probe.touch)
-    sees = group.all_gather(folder.is_dir() and probe in folder.iterdir())
+    is_visible = group.all_gather(folder.is_dir() and probe in folder.iterdir())
     group.run_on_main(probe.unlink)
-    if not all(sees):
-        raise InputError(f"process {sees.index(False)} cannot see {shown(folder)}. {SHARED_DISK}")
+    if not all(is_visible):
+        raise InputError(f"process {is_visible.index(False)} cannot see {shown(folder)}. {SHARED_DISK}")

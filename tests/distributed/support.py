@@ -56,6 +56,13 @@ def side_by_side(starts):
     return [process.exitcode for process in processes], "".join(errors.read_text() for _, errors in logs)
 
 
+def slurm_task(rank, tasks=2, **more):
+    """Return the variables that srun gives a task. Each test gets a port of its own from the job's number."""
+    step = {"JOB_ID": os.getpid(), "STEP_ID": 0, "STEP_NUM_TASKS": tasks, "STEP_NODELIST": "localhost"}
+    variables = step | {"NTASKS": tasks, "PROCID": rank, "LOCALID": rank} | more
+    return {f"SLURM_{name}": str(value) for name, value in variables.items()}
+
+
 def job(name, *overrides, **more):
     return {"overrides": [f"name={name}", *overrides], **more}
 

@@ -1,4 +1,4 @@
-"""Schedulers, networks, hangs, and builds of torch that lack something."""
+"""Launchers' variables, networks, hangs, and builds of torch that lack something."""
 
 import json
 import os
@@ -12,14 +12,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from concern import parent_process
 from concern.errors import InputError
 from experiment.distributed.devices import device_of_process
-from experiment.distributed.slurm import first_host, slurm_variables
-from tests.distributed.support import TORCHRUN, free_port, job, side_by_side, together
+from tests.distributed.support import TORCHRUN, free_port, job, side_by_side, slurm_task, together
 from tests.support import LABRIG, ROOT, RUN, add_parts, command, log, train, write
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/cwd").exists(), reason="looks for processes in /proc")
@@ -49,53 +46,6 @@ def mishaps(project):
 
 def facts():
     return json.loads((RUN / "run.json").read_text())
-
-
-def slurm_task(rank, tasks=2, **more):
-    """As srun sets them. Each test gets a port of its own from the job's number."""
-    step = {"JOB_ID": os.getpid(), "STEP_ID": 0, "STEP_NUM_TASKS": tasks, "STEP_NODELIST": "localhost"}
-    variables = step | {"NTASKS": tasks, "PROCID": rank, "LOCALID": rank} | more
-    return {f"SLURM_{name}": str(value) for name, value in variables.items()}
-
-
-def test_the_tasks_of_a_bare_srun_form_one_group():
-    statuses, told = side_by_side([([LABRIG, "train", "points.yaml"], slurm_task(rank)) for rank in (0, 1)])
-    assert statuses == [0, 0], told
-    assert list(RUN.parent.iterdir()) == [RUN] and facts()["processes"] == 2
-
-
-def test_tasks_with_different_experiments_are_told_how_to_stay_apart(monkeypatch):
-    tasks = [([LABRIG, "train", "points.yaml", f"seed={rank}"], slurm_task(rank)) for rank in (0, 1)]
-    statuses, told = side_by_side(tasks)
-    assert all(statuses) and "differ (seed: 0 → 1)" in told and "LABRIG_IGNORE_SLURM=1" in told
-    for name, value in (slurm_task(1) | {"LABRIG_IGNORE_SLURM": "1"}).items():
-        monkeypatch.setenv(name, value)
-    assert train("train.epochs=1").status == "finished"
-
-
-def test_a_batch_script_a_shell_and_a_single_task_are_no_group():
-    assert slurm_variables(slurm_task(0))["WORLD_SIZE"] == "2"
-    assert not slurm_variables({"SLURM_NTASKS": "8", "SLURM_PROCID": "0"})
-    assert not slurm_variables(slurm_task(0, PTY_PORT=4000))
-    assert not slurm_variables(slurm_task(0, tasks=1))
-
-
-NUMBER = st.from_regex(r"[0-9]{1,3}", fullmatch=True)
-RANGES = st.lists(st.lists(NUMBER, min_size=1, max_size=2), min_size=1, max_size=3)
-HOST = st.lists(
-    st.tuples(st.from_regex(r"[a-z][a-z0-9.-]{0,4}", fullmatch=True), st.none() | RANGES),
-    min_size=1,
-    max_size=2,
-)
-
-
-@given(st.lists(HOST, min_size=1, max_size=3))
-def test_the_first_host_of_any_list_is_found(hosts):
-    def written(name, ranges):
-        return f"{name}[{','.join(map('-'.join, ranges))}]" if ranges else name
-
-    listed = ",".join("".join(written(*part) for part in host) for host in hosts)
-    assert first_host(listed) == "".join(name + (ranges[0][0] if ranges else "") for name, ranges in hosts[0])
 
 
 def test_a_gpu_is_found_without_local_rank_or_the_variable_is_named(monkeypatch):

@@ -13,7 +13,7 @@ import labrig
 from concern.errors import InputError
 from experiment.checkpoints.file import read_checkpoint
 from tests.distributed.support import job, run, together
-from tests.support import AUTO, FIXTURES, command, only_mistake, resumed_at, rows, same, saved, train
+from tests.support import AUTO, FIXTURES, command, only_mistake, resumed_at, rows, same, saved, train, write
 
 pytestmark = pytest.mark.xdist_group("sharding")
 
@@ -40,9 +40,26 @@ ALIKE = {
     "no_blocks": [f"{MODEL}.class=Penalised", "train.sharding={modules: []}", "train.epochs=1"],
     "wrapped": [f"{MODEL}.class=Wrapped", "train.sharding=null"],
     "named": ["train.sharding={modules: [first, blocks.1.mix]}", f"{OPTIMIZER}=NAdam"],
+    "method": [f"{MODEL}.class=./adaptive.py:Adaptive", "train.sharding={modules: [last]}", "train.epochs=1"],
     "norm": [f"{MODEL}.norm=true", "train.sync_batch_norm=true", "points.size=40"],
     "tuned": [f"train.checkpoint.weights={run('plain_1')}/model/final", "train.epochs=1"],
 }
+
+ADAPTIVE = """
+    from torch import nn
+
+    class Adaptive(nn.Module):
+        '''It calls a method of one of torch's layers other than `forward`.'''
+
+        def __init__(self):
+            super().__init__()
+            self.first = nn.Linear(2, 8)
+            self.last = nn.AdaptiveLogSoftmaxWithLoss(8, 2, cutoffs=[1])
+
+        def forward(self, batch, training=True):
+            scores = self.last.log_prob(self.first(batch["x"]))
+            return (nn.functional.nll_loss(scores, batch["y"]), scores) if training else scores
+"""
 
 ON_THREE = ["awkward", "drawn"]
 HALF = {
@@ -74,6 +91,7 @@ def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharding") / "project"
     shutil.copytree(FIXTURES, folder)
     with chdir(folder), pytest.MonkeyPatch.context() as patch:
+        write("adaptive.py", ADAPTIVE)
         for name, overrides in [*ALIKE.items(), ("kept", KEPT)]:
             train(f"name={name}_1", *overrides, file=FILE)
         patch.setenv("STOP_AT", "3")

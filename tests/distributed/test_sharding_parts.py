@@ -13,8 +13,10 @@ from torch import nn
 
 from concern.errors import InputError
 from experiment.checkpoints import folders
+from experiment.distributed.group import Group
+from experiment.distributed.parallelism import Replicas
+from experiment.optim.joint import JointOptimizer
 from experiment.sharding.blocks import choose_blocks
-from experiment.sharding.gloo import Pool
 from experiment.sharding.paging import Paging, address
 from tests.support import same
 
@@ -70,14 +72,14 @@ def test_a_named_block_with_a_tied_weight_is_refused():
         choose_blocks(model, ["1"])
 
 
-def test_the_pool_never_hands_out_memory_that_a_view_still_uses():
-    pool, kind = Pool(), {"dtype": torch.float32, "device": torch.device("cpu")}
-    view = pool.allocate([1000], **kind)[:10]
-    start = view.data_ptr()
-    assert pool.allocate([1000], **kind).data_ptr() != start
-    pool.free.clear()
-    del view
-    assert pool.allocate([900], **kind).data_ptr() == start
+def test_an_optimizer_is_known_to_be_summed_by_its_groups_whatever_attributes_it_has():
+    first, second, third = (torch.optim.SGD(nn.Linear(1, 1).parameters()) for _ in range(3))
+    first.joined = [second]
+    replicas = Replicas(Group(), sync_batch_norm=False)
+    replicas.reduce_gradients(first, [torch.zeros(())])
+    assert [replicas.is_summed(optimizer) for optimizer in (first, second)] == [True, False]
+    replicas.reduce_gradients(JointOptimizer({"a": second, "b": third}), [torch.zeros(())])
+    assert [replicas.is_summed(optimizer) for optimizer in (first, second, third)] == [False, True, True]
 
 
 class Kill(BaseException):
