@@ -20,6 +20,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from concern.nested import leaves
+
 log = logging.getLogger("labrig")
 
 LARGE_BYTES = 256 << 10
@@ -106,10 +108,8 @@ def map_temporary_file(size: int) -> mmap.mmap:
 
 def large_tensors(values: Sequence[Any]) -> Iterator[Tensor]:
     """Yield the large plain tensors and parameters among `values`, and in lists and tuples within it."""
-    for value in values:
-        if type(value) in (list, tuple):
-            yield from large_tensors(value)
-        elif type(value) in (Tensor, nn.Parameter) and is_large(value):
+    for _, value in leaves(values, is_leaf=lambda value: type(value) not in (list, tuple)):
+        if type(value) in (Tensor, nn.Parameter) and is_large(value):
             yield value
 
 
