@@ -6,7 +6,7 @@ import os
 from concern.errors import InputError
 from concern.streams import tell
 
-IDLE = {
+REASONS_BY_IDLE_FLAG = {
     "--max-size": "images are sized by the experiment's processes",
     "--force-reload": "labels are read afresh each time",
     "--no-force-reload": "labels are read afresh each time",
@@ -19,16 +19,26 @@ TAKE_A_NUMBER = ("--max-size", "--local-rank")
 
 
 def add_idle_flags(parser: argparse.ArgumentParser) -> None:
-    for names in IDLE:
-        kind: dict = {"type": int} if names in TAKE_A_NUMBER else {"action": "store_const", "const": True}
-        parser.add_argument(*names.split(), dest=names, help=argparse.SUPPRESS, **kind)
+    """Make the parser accept DB's flags that do nothing in labrig, without showing them in its help."""
+    for names in REASONS_BY_IDLE_FLAG:
+        if names in TAKE_A_NUMBER:
+            parser.add_argument(*names.split(), dest=names, help=argparse.SUPPRESS, type=int)
+        else:
+            parser.add_argument(
+                *names.split(), dest=names, help=argparse.SUPPRESS, action="store_true", default=None
+            )
 
 
 def tell_idle_flags(arguments: argparse.Namespace) -> None:
-    given = {names: value for names in IDLE if (value := getattr(arguments, names, None)) is not None}
-    if given.get("--local-rank", 0) > 0 and "LOCAL_RANK" not in os.environ:
+    """Print a note for each of DB's flags that was given and does nothing, in one process of each machine.
+
+    Raise an InputError for a --local-rank above 0 that no launcher gave, since that process would run alone.
+    """
+    used_flags = [names for names in REASONS_BY_IDLE_FLAG if getattr(arguments, names, None) is not None]
+    local_rank = getattr(arguments, "--local-rank", None) or 0
+    if local_rank > 0 and "LOCAL_RANK" not in os.environ:
         raise InputError("--local-rank comes from a launcher; use --num-gpus, or start labrig with torchrun")
     if os.environ.get("LOCAL_RANK", "0") != "0":
         return
-    for names in given:
-        tell(f"note: {names.split()[-1]} does nothing: {IDLE[names]}")
+    for names in used_flags:
+        tell(f"note: {names.split()[-1]} does nothing: {REASONS_BY_IDLE_FLAG[names]}")

@@ -1,68 +1,93 @@
-"""Flags that are shorthands for overrides. This is the one place where a flag becomes a setting."""
+"""The flags that are shorthands for overrides, and the settings that each one sets.
+
+`--lr` and `--epochs` may also set a key of the schedule, which `commands/schedule_flags.py` decides.
+"""
 
 import argparse
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from concern.config.document import Peek
     from concern.config.overrides import Override
 
-Paths = Callable[["Peek"], list[tuple[str, ...]]]
+# A path finder is sent to other processes with the experiment, so it cannot be a closure.
+PathFinder = Callable[["Peek"], list[tuple[str, ...]]]
+
+SCORED_SECTIONS = ("validation", "evaluation")
 
 
 @dataclass(frozen=True)
 class Flag:
+    """A command-line flag that is a shorthand for one or more overrides.
+
+    Args:
+        names: Its spellings, separated by spaces, as in `-b --batch-size`.
+        paths: The dotted path that it sets, or a function that finds its paths in the experiment.
+        help: Its line in `--help`.
+        metavar: The name of its value in `--help`. A flag with none is a switch, with a `--no-` form.
+    """
+
     names: str
-    paths: str | Paths  # a function, where they depend on what the experiment holds
+    paths: str | PathFinder
     help: str
-    value: str | None = None  # the name of its value; without one it is a switch
+    metavar: str | None = None
 
     @property
     def long(self) -> str:
+        """The flag's first long spelling, such as `--batch-size`."""
         return next(name for name in self.names.split() if name.startswith("--"))
 
     @property
     def key(self) -> str:
+        """The attribute of the parsed arguments that holds the flag's value, such as `batch_size`."""
         return self.long.removeprefix("--").replace("-", "_")
 
+    @property
+    def takes_number(self) -> bool:
+        return self.metavar in ("N", "P", "RATE")
+
+    def paths_in(self, peek: "Peek") -> list[tuple[str, ...]]:
+        """Return the key paths that the flag sets in an experiment, which `peek` looks into by path."""
+        if isinstance(self.paths, str):
+            return [tuple(self.paths.split("."))]
+        return self.paths(peek)
+
     def add_to(self, parser: argparse.ArgumentParser) -> None:
-        kind: dict[str, Any] = (
-            {"metavar": self.value} if self.value else {"action": argparse.BooleanOptionalAction}
-        )
-        parser.add_argument(*self.names.split(), dest=self.key, help=self.help, **kind)
+        """Add the flag to a command's parser. Its parsed value is None if it is not given."""
+        names = self.names.split()
+        if self.metavar:
+            parser.add_argument(*names, dest=self.key, help=self.help, metavar=self.metavar)
+        else:
+            parser.add_argument(*names, dest=self.key, help=self.help, action=argparse.BooleanOptionalAction)
 
 
 def keys_at(peek: "Peek", *path: str) -> list[str]:
+    """Return the keys of the experiment's mapping at this path, or an empty list if no mapping is there."""
     return list(getattr(peek(path), "entries", ()))
 
 
-def with_schedule(path: str, key: str) -> Paths:
-    """A setting, and the same key in any schedule that has its own."""
-
-    def paths(peek: "Peek") -> list[tuple[str, ...]]:
-        schedules = [("train", "scheduler", "learning_rate", *["origin_lr"] * depth) for depth in range(3)]
-        return [tuple(path.split(".")), *((*one, key) for one in schedules if key in keys_at(peek, *one))]
-
+def paths_in_scored_loaders(key: str, peek: "Peek") -> list[tuple[str, ...]]:
+    """Return the path of `key` in each loader of `validation` and `evaluation`."""
+    paths: list[tuple[str, ...]] = []
+    for section in SCORED_SECTIONS:
+        for loader in keys_at(peek, section, "data_loaders"):
+            if keys_at(peek, section, "data_loaders", loader):  # A variant may have set a loader to null.
+                paths.append((section, "data_loaders", loader, key))
     return paths
 
 
-def in_scored_loaders(key: str, *also: str) -> Paths:
-    def paths(peek: "Peek") -> list[tuple[str, ...]]:
-        sections = [(section, "data_loaders") for section in ("validation", "evaluation")]
-        loaders = [
-            (*one, name) for one in sections for name in keys_at(peek, *one) if keys_at(peek, *one, name)
-        ]
-        return [(*loader, key) for loader in [*loaders, *(tuple(one.split(".")) for one in also)]]
-
-    return paths
+def paths_in_all_loaders(key: str, peek: "Peek") -> list[tuple[str, ...]]:
+    """Return the path of `key` in each loader of `validation` and `evaluation`, and in that of `train`."""
+    return [*paths_in_scored_loaders(key, peek), ("train", "data_loader", key)]
 
 
-def in_scored_sections(key: str) -> Paths:
-    return lambda peek: (
-        [(one, key) for one in ("validation", "evaluation") if keys_at(peek, one)] or [("validation", key)]
-    )
+def paths_in_scored_sections(key: str, peek: "Peek") -> list[tuple[str, ...]]:
+    """Return the path of `key` in `validation` and `evaluation` where they exist, or else in the former."""
+    sections = [section for section in SCORED_SECTIONS if keys_at(peek, section)]
+    return [(section, key) for section in sections or ["validation"]]
 
 
 OUTPUT = [
@@ -87,16 +112,18 @@ COMMON = [
 TRAIN = [
     Flag("--resume", "train.checkpoint.resume", "auto, a checkpoint or a run folder", "FROM"),
     Flag("--weights", "train.checkpoint.weights", "fine-tune these weights in a new run", "FILE"),
-    Flag("--epochs", with_schedule("train.epochs", "epochs"), "the length of the run", "N"),
+    Flag("--epochs", "train.epochs", "the length of the run", "N"),
     Flag("--steps", "train.steps", "the length in steps", "N"),
-    Flag("--lr", with_schedule("train.scheduler.optimizer_args.lr", "lr"), "the learning rate", "RATE"),
+    Flag("--lr", "train.scheduler.optimizer_args.lr", "the learning rate", "RATE"),
     Flag("--optimizer", "train.scheduler.optimizer", "a name from torch.optim", "NAME"),
     Flag("-b --batch-size", "train.data_loader.batch_size", "samples in a training batch", "N"),
-    Flag("--num-workers", in_scored_loaders("num_workers", "train.data_loader"), "for every loader", "N"),
+    Flag("--num-workers", partial(paths_in_all_loaders, "num_workers"), "for every loader", "N"),
     Flag("--start-epoch", "train.checkpoint.start_epoch", "the epoch to count from", "N"),
     Flag("--start-iter", "train.checkpoint.start_iter", "the step to count from", "N"),
-    Flag("--validate", in_scored_sections("enabled"), "run the file's validation and evaluation"),
-    Flag("--visualize", in_scored_sections("visualize"), "save pictures at each validation"),
+    Flag(
+        "--validate", partial(paths_in_scored_sections, "enabled"), "run the file's validation and evaluation"
+    ),
+    Flag("--visualize", partial(paths_in_scored_sections, "visualize"), "save pictures at each validation"),
     Flag("-f --fast-dev-run", "fast_dev_run", "two steps through every stage, saving nothing"),
     Flag("-t --trace", "train.trace", "write a Chrome trace of a few steps"),
     Flag("-w --wandb-upload", "logger.wandb", "also log to Weights & Biases"),
@@ -104,8 +131,8 @@ TRAIN = [
 ]
 EVAL = [
     Flag("--resume", "evaluation.resume", "final (the default), best, a checkpoint or a run folder", "FROM"),
-    Flag("-b --batch-size", in_scored_loaders("batch_size"), "samples in a batch", "N"),
-    Flag("--num-workers", in_scored_loaders("num_workers"), "for every loader", "N"),
+    Flag("-b --batch-size", partial(paths_in_scored_loaders, "batch_size"), "samples in a batch", "N"),
+    Flag("--num-workers", partial(paths_in_scored_loaders, "num_workers"), "for every loader", "N"),
     *COMMON,
 ]
 
@@ -114,13 +141,14 @@ PREDICT = [*(flag for flag in EVAL if flag.key in FINDS_A_RUN), *OUTPUT]
 
 
 def given(flags: list[Flag], arguments: argparse.Namespace) -> dict[Flag, Any]:
+    """Return those of the flags that the command line gives, each with its value."""
     return {flag: value for flag in flags if (value := getattr(arguments, flag.key)) is not None}
 
 
 def overrides_for(values: dict[Flag, Any], peek: "Peek") -> Iterator["Override"]:
-    from concern.config.overrides import flag_override
+    """Yield the overrides that flags with these values stand for, in the experiment that `peek` shows."""
+    from concern.config.overrides import flag_override  # `--help` imports this file, and must stay quick.
 
     for flag, value in values.items():
-        paths = [tuple(flag.paths.split("."))] if isinstance(flag.paths, str) else flag.paths(peek)
-        for path in paths:
+        for path in flag.paths_in(peek):
             yield flag_override(path, flag.long, value)

@@ -1,4 +1,4 @@
-"""labrig's packages have plain names, which a script's own folder can hide."""
+"""Noticing when a script's folder hides one of labrig's packages, which have names as plain as `data`."""
 
 import importlib.util
 from pathlib import Path
@@ -7,12 +7,16 @@ PACKAGES = ("concern", "data", "experiment", "structure")
 
 
 def refuse_shadowing() -> None:
-    home = Path(__file__).resolve().parent.parent
+    """Raise an ImportError if a user's file or folder would be imported in place of a package of labrig."""
+    install_folder = Path(__file__).resolve().parent.parent
     for name in PACKAGES:
         spec = importlib.util.find_spec(name)
-        found = spec and (spec.origin or next(iter(spec.submodule_search_locations or ()), None))
-        if found and Path(found).resolve() != home / name / "__init__.py":
+        if spec is None:
+            continue
+        # A folder with no __init__.py has no origin, but has its path among the search locations.
+        location = spec.origin or next(iter(spec.submodule_search_locations or ()), None)
+        if location and Path(location).resolve() != install_folder / name / "__init__.py":
             raise ImportError(
-                f"{found} hides labrig's own package `{name}`. Rename it, use the `labrig` command, "
+                f"{location} hides labrig's own package `{name}`. Rename it, use the `labrig` command, "
                 "which works from any folder, or run `python -P`, which does not search the script's folder."
             )

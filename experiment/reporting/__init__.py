@@ -1,1 +1,1 @@
-"""Reading run folders, for the report and the comparison. Nothing here imports torch, so both are quick."""
+"""Reports and comparisons, made from run folders. Reading one imports no torch, so that both are quick."""

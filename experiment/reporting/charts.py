@@ -1,4 +1,4 @@
-"""Line charts as SVG, which needs no script and stays sharp."""
+"""Drawing line charts as SVG, which needs no script and stays sharp."""
 
 import math
 from collections.abc import Iterable
@@ -8,68 +8,86 @@ import numpy as np
 
 WIDTH, HEIGHT = 440, 240
 LEFT, RIGHT, TOP, BOTTOM = 54, 22, 10, 26
-ACROSS, UPWARD = (LEFT, WIDTH - RIGHT), (HEIGHT - BOTTOM, TOP)
+X_PIXELS, Y_PIXELS = (LEFT, WIDTH - RIGHT), (HEIGHT - BOTTOM, TOP)
 MOST_POINTS = 400
 MOST_DOTS = 40
 COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#db2777", "#0891b2")
-LOG_RANGE = 30  # values that span this factor get a logarithmic axis
-LARGEST = 1e100
+LOG_RANGE = 30  # Values that span this factor get a logarithmic axis.
+LARGEST_VALUE = 1e100  # Larger values are drawn as this, so that differences between them stay finite.
 
-Curve = list[tuple[int, float]]
+Curve = list[tuple[int, float]]  # Each point is a step and its value.
 
 
-def thinned(curve: Curve, most: int = MOST_POINTS) -> np.ndarray:
-    """The lowest and highest point of each stretch, so that a spike stays in sight."""
-    points = np.array(curve, dtype=np.float64).clip(-LARGEST, LARGEST)
-    if len(points) <= most:
+def thin_curve(curve: Curve, most_points: int = MOST_POINTS) -> np.ndarray:
+    """Return a curve as an array of (step, value) rows, reduced to about `most_points` if it has more.
+
+    The two ends are kept, and the lowest and highest point of each stretch, so that a spike stays in sight.
+    """
+    points = np.array(curve, dtype=np.float64).clip(-LARGEST_VALUE, LARGEST_VALUE)
+    if len(points) <= most_points:
         return points
-    kept = {0, len(points) - 1}
-    for stretch in np.array_split(np.arange(len(points)), most // 2):
-        kept |= {stretch[points[stretch, 1].argmin()], stretch[points[stretch, 1].argmax()]}
-    return points[sorted(kept)]
+    indices = {0, len(points) - 1}
+    for stretch in np.array_split(np.arange(len(points)), most_points // 2):
+        indices |= {stretch[points[stretch, 1].argmin()], stretch[points[stretch, 1].argmax()]}
+    return points[sorted(indices)]
 
 
-def ticks(low: float, high: float, least_gap: float = 0) -> list[float]:
-    """Round numbers within a range."""
-    rough = max((high - low) / 5, least_gap)
-    power = 10 ** math.floor(math.log10(rough))
-    gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough * 0.999)
+def round_ticks(low: float, high: float, least_gap: float = 0) -> list[float]:
+    """Return about five evenly spaced round numbers from `low` to `high`, at least `least_gap` apart."""
+    rough_gap = max((high - low) / 5, least_gap)
+    power = 10 ** math.floor(math.log10(rough_gap))
+    gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough_gap * 0.999)
     return [gap * index for index in range(math.ceil(low / gap), math.floor(high / gap) + 1)]
 
 
 class Axis:
-    """Gives the place of a value between two pixels. One outside its range is put at the edge."""
+    """One axis of a chart, which maps the values from `low` to `high` onto a range of pixels.
+
+    With `has_margin`, the range of values is widened a little, so that no point lies on the edge.
+    """
 
     def __init__(
         self, low: float, high: float, pixels: tuple[int, int], is_log: bool = False, has_margin: bool = True
     ) -> None:
-        self.pixels, self.is_log = pixels, is_log
-        low, high = self.scaled(low), self.scaled(high)
-        margin = max((high - low) * 0.05, abs(high) * 1e-4, 1e-12) if high > low else abs(high) * 0.1 + 1e-3
-        self.low, self.high = low - margin * has_margin, high + margin * has_margin
+        self.pixels = pixels
+        self.is_log = is_log
+        low, high = self.scale(low), self.scale(high)
+        if not has_margin:
+            margin = 0.0
+        elif high > low:
+            margin = max((high - low) * 0.05, abs(high) * 1e-4, 1e-12)
+        else:
+            margin = abs(high) * 0.1 + 1e-3
+        self.low, self.high = low - margin, high + margin
 
-    def scaled(self, value: float) -> float:
+    def scale(self, value: float) -> float:
+        """Return the value's base-10 logarithm on a logarithmic axis, and else the value itself."""
         return math.log10(max(value, 1e-300)) if self.is_log else float(value)
 
     def __call__(self, value: float) -> float:
-        share = min(max((self.scaled(value) - self.low) / (self.high - self.low), 0), 1)
+        """Return the pixel at which a value is drawn. A value outside the axis is put at its edge."""
+        share = min(max((self.scale(value) - self.low) / (self.high - self.low), 0), 1)
         return round(self.pixels[0] + (self.pixels[1] - self.pixels[0]) * share, 1)
 
     def ticks(self, least_gap: float = 0) -> list[float]:
+        """Return the round values at which the axis is labelled: powers of ten, if it is logarithmic."""
         if self.is_log:
-            return [10.0**power for power in ticks(self.low, self.high, 1)]
-        return ticks(self.low, self.high, least_gap)
+            return [10.0**power for power in round_ticks(self.low, self.high, 1)]
+        return round_ticks(self.low, self.high, least_gap)
 
 
 def spans_decades(low: float, high: float) -> bool:
+    """Return whether a range is positive and so wide that it is better drawn on a logarithmic axis."""
     return bool(low > 0 and high > LOG_RANGE * low)
 
 
 def step_axis(last_step: int) -> Axis:
-    return Axis(0, max(last_step, 1), ACROSS, has_margin=False)
+    """Return a horizontal axis from step 0 to `last_step`."""
+    return Axis(0, max(last_step, 1), X_PIXELS, has_margin=False)
 
 
-def grid(y: Axis) -> str:
+def grid_svg(y: Axis) -> str:
+    """Return a chart's horizontal grid lines, each labelled with its value on the vertical axis."""
     return "".join(
         f'<path class="grid" d="M{LEFT} {y(value)}H{WIDTH - RIGHT}"/>'
         f'<text x="{LEFT - 6}" y="{y(value)}" dy="4" text-anchor="end">{value:.5g}</text>'
@@ -77,22 +95,25 @@ def grid(y: Axis) -> str:
     )
 
 
-def labels_below(labels: Iterable[tuple[float, str]]) -> str:
+def x_labels_svg(labels: Iterable[tuple[float, str]]) -> str:
+    """Return the labels below a chart, given the horizontal pixel and the plain text of each."""
     return "".join(
-        f'<text x="{x}" y="{HEIGHT - 8}" text-anchor="middle">{escape(one)}</text>' for x, one in labels
+        f'<text x="{x}" y="{HEIGHT - 8}" text-anchor="middle">{escape(text)}</text>' for x, text in labels
     )
 
 
-def step_labels(x: Axis) -> str:
-    return labels_below((x(step), f"{step:,.0f}") for step in x.ticks(1))
+def step_labels_svg(x: Axis) -> str:
+    """Return the labels of round step numbers below a chart."""
+    return x_labels_svg((x(step), f"{step:,.0f}") for step in x.ticks(1))
 
 
-def path_through(points: np.ndarray, x: Axis, y: Axis) -> str:
+def svg_points(points: np.ndarray, x: Axis, y: Axis) -> str:
+    """Return rows of (step, value) as the pixels in the `points` attribute of an SVG polyline."""
     return " ".join(f"{x(step)},{y(value)}" for step, value in points)
 
 
-def framed(title: str, parts: Iterable[str], caption: str = "") -> str:
-    """`caption` and the parts are HTML."""
+def figure_html(title: str, parts: Iterable[str], caption: str = "") -> str:
+    """Return a chart as an HTML figure, given its SVG `parts`. `title` is text and `caption` is HTML."""
     return (
         f"<figure><figcaption><b>{escape(title)}</b>{caption}</figcaption>"
         f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(title)}">'
@@ -100,18 +121,26 @@ def framed(title: str, parts: Iterable[str], caption: str = "") -> str:
     )
 
 
-def chart(
-    title: str, curves: dict[str, Curve], colours: dict[str, str], last_step: int, best: int | None
+def line_chart(
+    title: str, curves: dict[str, Curve], colours: dict[str, str], last_step: int, best_step: int | None
 ) -> str:
-    lines = {name: thinned(curve) for name, curve in curves.items()}
+    """Return an HTML figure of one run's curves by step, with a legend of their names.
+
+    A dashed line marks `best_step`, if given. A short curve has a dot at each point, and a long one at its
+    end.
+    """
+    lines = {name: thin_curve(curve) for name, curve in curves.items()}
     values = np.concatenate([points[:, 1] for points in lines.values()])
-    is_log = spans_decades(values.min(), values.max()) and "lr" not in title.split("/")[-1].split("_")
-    x, y = step_axis(last_step), Axis(values.min(), values.max(), UPWARD, is_log)
-    parts = [grid(y), step_labels(x)]
-    if best is not None:
-        parts.append(f'<path class="best" d="M{x(best)} {TOP}V{HEIGHT - BOTTOM}"/>')
+    # A schedule's shape is easier to know on a linear axis. The caption says which kind of axis it is.
+    is_learning_rate = "lr" in title.split("/")[-1].split("_")
+    is_log = spans_decades(values.min(), values.max()) and not is_learning_rate
+    x = step_axis(last_step)
+    y = Axis(values.min(), values.max(), Y_PIXELS, is_log)
+    parts = [grid_svg(y), step_labels_svg(x)]
+    if best_step is not None:
+        parts.append(f'<path class="best" d="M{x(best_step)} {TOP}V{HEIGHT - BOTTOM}"/>')
     for name, points in lines.items():
-        parts.append(f'<polyline stroke="{colours[name]}" points="{path_through(points, x, y)}"/>')
+        parts.append(f'<polyline stroke="{colours[name]}" points="{svg_points(points, x, y)}"/>')
         dots = points if len(points) <= MOST_DOTS else points[-1:]
         parts += [
             f'<circle cx="{x(step)}" cy="{y(value)}" r="3" fill="{colours[name]}">'
@@ -119,4 +148,4 @@ def chart(
             for step, value in dots
         ]
     legend = "".join(f'<span style="color:{colours[name]}">● {escape(name)}</span>' for name in lines)
-    return framed(title, parts, (" (log scale)" if is_log else "") + legend)
+    return figure_html(title, parts, (" (log scale)" if is_log else "") + legend)

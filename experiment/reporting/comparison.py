@@ -1,217 +1,256 @@
-"""Runs side by side: their scores, and only the settings that differ."""
+"""Comparing runs side by side: their scores, and only the settings that differ."""
 
 import csv
 import io
 import json
 import math
 import statistics
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from concern.files import shown
 from concern.tables import figure, table
+from experiment.reporting.cells import UNSET, csv_cell, printable, setting_text, short_names
 from experiment.reporting.runs import Run, Values
-from experiment.run.differences import INCIDENTAL
+from experiment.run.differences import is_incidental
 
-NOT_SETTINGS = ("name", "tag", "logger.log_dir", "cmd.name", "cmd.tag", "cmd.save_root")
-UNSET = "-"
+# These say only where a run is kept, which its name in the table shows.
+NAMING_SETTINGS = ("name", "tag", "logger.log_dir", "cmd.name", "cmd.tag", "cmd.save_root")
 MOST_COLUMNS = 16
-FORMULA_STARTS = ("=", "+", "-", "@")
+
+Repeat = tuple[
+    Any, tuple[Any, ...]
+]  # A run's seed and its folds tell it from other repeats of an experiment.
 
 
 class Comparison:
-    """The best run comes first, if all follow the same score."""
+    """Several runs, with the settings that differ among them and all of their scores.
+
+    If all runs follow the same score in the same direction, they are sorted with the best first.
+
+    Attributes:
+        metric: That score, as `loader/metric`, or None if the runs have no common one.
+        mode: `max` or `min`, for whether a higher or a lower value of that score is better.
+        runs: The run folders that were read.
+        summaries: For each of `runs`, the dict that `--json` prints.
+        setting_paths: The dotted paths of the settings that differ.
+        fold_paths: Those of `setting_paths` that choose a cross-validation fold.
+        grouping_paths: Those of `setting_paths` that make another experiment, and not just a repeat of one.
+        score_names: The names of all scores that any run has.
+    """
 
     def __init__(self, folders: Iterable[Path]) -> None:
-        runs = [Run(folder) for folder in {folder.resolve(): folder for folder in folders}.values()]
-        followed = {(run.best["metric"], run.best["mode"]) for run in runs if run.best}
-        self.metric: str | None
-        self.mode: str | None
-        self.metric, self.mode = followed.pop() if len(followed) == 1 else (None, None)
-        self.settings = [
+        unique_folders = {folder.resolve(): folder for folder in folders}.values()
+        runs = [Run(folder) for folder in unique_folders]
+        self.metric, self.mode = common_best_score(runs)
+        self.setting_paths = differing_paths(runs)
+        self.fold_paths = [path for path in self.setting_paths if any(path in run.fold_paths for run in runs)]
+        self.grouping_paths = [
             path
-            for path in keys_of(run.settings for run in runs)
-            if path not in NOT_SETTINGS
-            and any(run.settings.get(path) != runs[0].settings.get(path) for run in runs)
+            for path in self.setting_paths
+            if path not in ("seed", *self.fold_paths) and can_change_result(path, runs)
         ]
-        self.folds = [path for path in self.settings if any(is_fold(path, run) for run in runs)]
-        self.sources = sorted(runs, key=lambda run: self.rank(self.describe(run)["scores"]))
-        self.runs = [self.describe(run) for run in self.sources]
-        self.scores = keys_of(run["scores"] for run in self.runs)
+        self.runs = sorted(runs, key=lambda run: self.sort_key(self.summarize(run)["scores"]))
+        self.summaries = [self.summarize(run) for run in self.runs]
+        self.score_names = all_keys(summary["scores"] for summary in self.summaries)
 
-    def describe(self, run: Run) -> dict[str, Any]:
-        best = {f"best {run.best['metric']}": run.best["value"]} if run.best else {}
+    def summarize(self, run: Run) -> dict[str, Any]:
+        """Return a run's folder, status, step, differing settings, and best, last and evaluation scores."""
+        scores = {f"best {run.best['metric']}": run.best["value"]} if run.best else {}
+        scores |= run.validation_scores()
+        scores |= {f"evaluation {name}": value for name, value in run.evaluation_scores.items()}
         return {
             "run": shown(run.folder),
             "status": run.status,
             "step": run.step,
-            "settings": {path: run.settings[path] for path in self.settings if path in run.settings},
-            "scores": best
-            | run.scores()
-            | {f"evaluation {name}": one for name, one in run.evaluation.items()},
+            "settings": {path: run.settings[path] for path in self.setting_paths if path in run.settings},
+            "scores": scores,
         }
 
-    def rank(self, scores: Values) -> tuple[bool, float]:
+    def sort_key(self, scores: Values) -> tuple[bool, float]:
+        """Return a key that sorts the best value of the common score first, and scores that lack it last."""
         value = scores.get(f"best {self.metric}")
         if value is None:
-            return True, 0  # after every run that has a score
+            return True, 0
         return False, -value if self.mode == "max" else value
 
-    def samples(self) -> dict[str, dict[Any, dict[str, Any]]]:
-        """The scores of finished runs, by their other settings, and then by their seed and fold."""
-        groups: dict[str, dict[Any, dict[str, Any]]] = {}
-        for run in sorted(self.runs, key=lambda run: run["run"]):
-            if run["status"] == "finished":
-                rest = {path: one for path, one in run["settings"].items() if self.sets_apart(path)}
-                # A repeat of one seed and fold is no further sample.
-                sample = run["settings"].get("seed"), tuple(map(run["settings"].get, self.folds))
-                groups.setdefault(json.dumps(rest), {})[sample] = run["scores"]
+    def group_repeats(self) -> dict[str, dict[Repeat, Values]]:
+        """Group the finished runs that are repeats of one experiment with another seed or fold.
+
+        Return their scores, keyed first by the group's settings as JSON, and then by the run's seed and
+        folds. Of several runs with the same seed and folds only one counts, since they are not independent.
+        """
+        groups: dict[str, dict[Repeat, Values]] = {}
+        for summary in sorted(self.summaries, key=lambda summary: summary["run"]):
+            if summary["status"] != "finished":
+                continue
+            settings = summary["settings"]
+            shared_settings = {path: settings[path] for path in self.grouping_paths if path in settings}
+            repeat = settings.get("seed"), tuple(settings.get(path) for path in self.fold_paths)
+            groups.setdefault(json.dumps(shared_settings), {})[repeat] = summary["scores"]
         return groups
 
-    def over_seeds(self) -> list[dict[str, Any]]:
-        """The mean and standard deviation of finished runs that differ in seed or fold alone."""
-        groups = self.samples()
-        if all(len(samples) == 1 for samples in groups.values()):
-            return []
-        summaries = []
-        for shared, samples in groups.items():
-            seeds, folds = (len(set(column)) for column in zip(*samples, strict=True))
-            counts = {"seeds": seeds, "folds": folds} if self.folds else {"seeds": seeds}
-            summaries.append({"settings": json.loads(shared)} | counts | spread(list(samples.values())))
-        return sorted(summaries, key=lambda one: self.rank(one["mean"]))
+    def repeat_statistics(self) -> list[dict[str, Any]]:
+        """Return each score's mean and deviation in each group of runs that differ only in seed or fold.
 
-    def sets_apart(self, path: str) -> bool:
-        """Whether runs that differ here are more than other seeds or folds of one experiment."""
-        return path not in ("seed", *self.folds) and not INCIDENTAL.fullmatch(path)
+        The best group comes first. The list is empty if no group has more than one run.
+        """
+        groups = self.group_repeats()
+        if all(len(repeats) == 1 for repeats in groups.values()):
+            return []
+        results = []
+        for settings_json, repeats in groups.items():
+            result = {"settings": json.loads(settings_json), "seeds": len({seed for seed, _ in repeats})}
+            if self.fold_paths:
+                result["folds"] = len({folds for _, folds in repeats})
+            results.append(result | mean_and_deviation(list(repeats.values())))
+        return sorted(results, key=lambda result: self.sort_key(result["mean"]))
 
     def as_json(self) -> str:
-        return json.dumps({"runs": self.runs, "over_seeds": self.over_seeds()}, indent=2)
+        """Return what `compare --json` prints: the runs, and the statistics over seeds and folds."""
+        return json.dumps({"runs": self.summaries, "over_seeds": self.repeat_statistics()}, indent=2)
 
     def as_csv(self) -> str:
-        rows: list[list[Any]] = [["run", "status", "step", *self.settings, *self.scores]]
-        for run in self.runs:
-            scores = {key: math.nan if one is None else one for key, one in run["scores"].items()}
-            values = [*map(run["settings"].get, self.settings), *map(scores.get, self.scores)]
-            rows.append([run["run"], run["status"], run["step"], *values])
-        csv.writer(text := io.StringIO(), lineterminator="\n").writerows([map(inert, row) for row in rows])
+        """Return a CSV row for each run. A score that is not finite is `nan`, and a missing one is empty."""
+        rows: list[list[Any]] = [["run", "status", "step", *self.setting_paths, *self.score_names]]
+        for summary in self.summaries:
+            scores = {name: math.nan if value is None else value for name, value in summary["scores"].items()}
+            row = [summary["run"], summary["status"], summary["step"]]
+            row += [summary["settings"].get(path) for path in self.setting_paths]
+            row += [scores.get(name) for name in self.score_names]
+            rows.append(row)
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerows([csv_cell(value) for value in row] for row in rows)
         return text.getvalue().removesuffix("\n")
 
     def as_text(self) -> str:
-        parts = [laid_out(self.run_rows())]
-        if rows := self.spread_rows():
-            parts.append(f"{self.spread_title}:\n{laid_out(rows)}")
-        return "\n\n".join(parts)
+        """Return the table of the runs for a terminal, followed by that of the means over seeds and folds."""
+        tables = [terminal_table(self.run_rows())]
+        if rows := self.statistics_rows():
+            tables.append(f"{self.statistics_title}:\n{terminal_table(rows)}")
+        return "\n\n".join(tables)
 
     @property
-    def headings(self) -> dict[str, str]:
-        many = len(self.settings) > MOST_COLUMNS
-        return {path: path for path in self.settings} if many else short_names(self.settings)
+    def setting_headings(self) -> dict[str, str]:
+        """The heading of each differing setting: a short name, or its whole path if there are very many."""
+        if len(self.setting_paths) > MOST_COLUMNS:
+            return {path: path for path in self.setting_paths}
+        return short_names(self.setting_paths)
 
     @property
-    def names(self) -> list[str]:
-        return without_shared_folder([run["run"] for run in self.runs])
+    def run_names(self) -> list[str]:
+        """The path of each run, without the save root if that is the same for all."""
+        paths = [summary["run"] for summary in self.summaries]
+        save_roots = {Path(path).parent.parent for path in paths}
+        if len(save_roots) != 1:
+            return paths
+        return [Path(*Path(path).parts[-2:]).as_posix() for path in paths]
 
     def run_rows(self) -> list[list[str]]:
-        rows = [["run", "status", "step", *self.headings.values(), *self.scores]]
-        for name, run in zip(self.names, self.runs, strict=True):
-            scores = [figure(run["scores"][key]) if key in run["scores"] else UNSET for key in self.scores]
-            rows.append(
-                [name, run["status"], str(run["step"]), *cells(run["settings"], self.settings), *scores]
-            )
+        """Return the cells of the table of runs: a row of headings, and then a row for each run."""
+        rows = [["run", "status", "step", *self.setting_headings.values(), *self.score_names]]
+        for run_name, summary in zip(self.run_names, self.summaries, strict=True):
+            scores = summary["scores"]
+            row = [run_name, summary["status"], str(summary["step"])]
+            row += setting_cells(summary["settings"], self.setting_paths)
+            row += [figure(scores[name]) if name in scores else UNSET for name in self.score_names]
+            rows.append(row)
         return rows
 
     @property
-    def repeats(self) -> list[str]:
-        if not self.folds:
+    def repeat_kinds(self) -> list[str]:
+        """What the means are taken over: `seeds`, `folds` or both."""
+        if not self.fold_paths:
             return ["seeds"]
-        return ["seeds", "folds"] if "seed" in self.settings else ["folds"]
+        return ["seeds", "folds"] if "seed" in self.setting_paths else ["folds"]
 
     @property
-    def spread_title(self) -> str:
-        title = f"Mean ± standard deviation over {' and '.join(self.repeats)}"
-        folds = {frozenset(fold for _, fold in samples) for samples in self.samples().values()}
-        return title if len(folds) < 2 else f"{title} (the rows have different folds, so they do not compare)"
+    def statistics_title(self) -> str:
+        """The title of the table of means, with a warning if its rows are means over different folds."""
+        title = f"Mean ± standard deviation over {' and '.join(self.repeat_kinds)}"
+        fold_sets = {frozenset(folds for _, folds in repeats) for repeats in self.group_repeats().values()}
+        if len(fold_sets) > 1:
+            title += " (the rows have different folds, so they do not compare)"
+        return title
 
-    def spread_rows(self) -> list[list[str]]:
-        """None, if no run has another seed or fold."""
-        paths = list(filter(self.sets_apart, self.settings))
-        rows = [
-            [
-                *(str(group[kind]) for kind in self.repeats),
-                *cells(group["settings"], paths),
-                *(plus_minus(group, key) for key in self.scores),
-            ]
-            for group in self.over_seeds()
-        ]
-        return rows and [[*self.repeats, *map(self.headings.__getitem__, paths), *self.scores], *rows]
+    def statistics_rows(self) -> list[list[str]]:
+        """Return the cells of the table of means, headings first, or no rows if no run has a repeat."""
+        groups = self.repeat_statistics()
+        if not groups:
+            return []
+        headings = self.setting_headings
+        rows = [[*self.repeat_kinds, *(headings[path] for path in self.grouping_paths), *self.score_names]]
+        for group in groups:
+            row = [str(group[kind]) for kind in self.repeat_kinds]
+            row += setting_cells(group["settings"], self.grouping_paths)
+            row += [mean_cell(group, name) for name in self.score_names]
+            rows.append(row)
+        return rows
 
 
-def is_fold(path: str, run: Run) -> bool:
-    return path.endswith(".fold") and f"{path}s" in run.settings
+def common_best_score(runs: list[Run]) -> tuple[str | None, str | None]:
+    """Return the metric and the mode that `best` follows in all runs that have a best score.
+
+    Both are None if the runs disagree, or do not record whether a higher or a lower value is better.
+    """
+    followed_scores = {(run.best["metric"], run.best.get("mode")) for run in runs if run.best}
+    if len(followed_scores) != 1:
+        return None, None
+    metric, mode = followed_scores.pop()
+    return (metric, mode) if mode else (None, None)
 
 
-def laid_out(rows: list[list[str]]) -> str:
-    """Unlike runs differ in many settings, and then each gets a column rather than a row."""
+def differing_paths(runs: list[Run]) -> list[str]:
+    """Return the paths of the settings that are not the same in all runs, except those that name a run."""
+    return [
+        path
+        for path in all_keys(run.settings for run in runs)
+        if path not in NAMING_SETTINGS
+        and any(run.settings.get(path) != runs[0].settings.get(path) for run in runs)
+    ]
+
+
+def can_change_result(path: str, runs: list[Run]) -> bool:
+    """Return whether the setting at this path can change the result of any of the runs that give it."""
+    return any(not is_incidental(path, run.settings) for run in runs if path in run.settings)
+
+
+def terminal_table(rows: list[list[str]]) -> str:
+    """Return rows of cells as aligned text. A very wide table is turned on its side."""
     if len(rows[0]) > max(MOST_COLUMNS, len(rows)):
         rows = [list(column) for column in zip(*rows, strict=True)]
-    return table([list(map(printable, row)) for row in rows])
+    return table([[printable(cell) for cell in row] for row in rows])
 
 
-def keys_of(mappings: Iterable[dict[str, Any]]) -> list[str]:
+def all_keys(mappings: Iterable[dict[str, Any]]) -> list[str]:
+    """Return each key of any of the mappings once, in the order in which they first appear."""
     return list(dict.fromkeys(key for mapping in mappings for key in mapping))
 
 
-def spread(scores: list[Values]) -> dict[str, Any]:
-    """A score that is not finite for one seed has no mean."""
-    samples: dict[str, Any] = {key: [one.get(key) for one in scores] for key in keys_of(scores)}
-    return {
-        "mean": {key: None if None in ones else statistics.mean(ones) for key, ones in samples.items()},
-        "std": {
-            key: None if None in ones or len(ones) < 2 else statistics.stdev(ones)
-            for key, ones in samples.items()
-        },
-    }
+def mean_and_deviation(scores_of_runs: list[Values]) -> dict[str, Values]:
+    """Return the `mean` and the sample standard deviation `std` of each score over several runs.
+
+    Both are None for a score that is missing or not finite in any run. With one run, each `std` is None.
+    """
+    means: Values = {}
+    deviations: Values = {}
+    for name in all_keys(scores_of_runs):
+        values = [value for scores in scores_of_runs if (value := scores.get(name)) is not None]
+        is_complete = len(values) == len(scores_of_runs)
+        means[name] = statistics.mean(values) if is_complete else None
+        deviations[name] = statistics.stdev(values) if is_complete and len(values) > 1 else None
+    return {"mean": means, "std": deviations}
 
 
-def plus_minus(group: dict[str, Any], key: str) -> str:
-    if key not in group["mean"]:
+def mean_cell(group: dict[str, Any], score_name: str) -> str:
+    """Return a group's score as `mean ± deviation`, as its mean alone, or as `-` if the group lacks it."""
+    if score_name not in group["mean"]:
         return UNSET
-    mean, std = group["mean"][key], group["std"][key]
-    return figure(mean) if std is None else f"{figure(mean)} ± {figure(std)}"
+    mean, deviation = group["mean"][score_name], group["std"][score_name]
+    return figure(mean) if deviation is None else f"{figure(mean)} ± {figure(deviation)}"
 
 
-def cells(settings: dict[str, Any], paths: Sequence[str]) -> list[str]:
-    return [as_text(settings[path]) if path in settings else UNSET for path in paths]
-
-
-def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def short_names(paths: Sequence[str]) -> dict[str, str]:
-    """The shortest ending of each key path that says which it is."""
-    endings = {path: [path.split(".", cut)[-1] for cut in range(path.count("."), -1, -1)] for path in paths}
-    uses = Counter(ending for ones in endings.values() for ending in ones)
-    return {
-        path: next((one for one in ones if uses[one] == 1 and one != "class" and not one[:1].isdigit()), path)
-        for path, ones in endings.items()
-    }
-
-
-def without_shared_folder(names: list[str]) -> list[str]:
-    roots = {Path(name).parent.parent for name in names}
-    return [Path(*Path(name).parts[-2:]).as_posix() for name in names] if len(roots) == 1 else names
-
-
-def printable(text: str) -> str:
-    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
-
-
-def inert(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula, unless an apostrophe leads."""
-    if value is None or type(value) in (int, float):
-        return value
-    text = printable(as_text(value))
-    return f"'{text}" if text.lstrip().startswith(FORMULA_STARTS) else text
+def setting_cells(settings: dict[str, Any], paths: Sequence[str]) -> list[str]:
+    """Return the text of the setting at each path, with `-` for one that is not set."""
+    return [setting_text(settings[path]) if path in settings else UNSET for path in paths]

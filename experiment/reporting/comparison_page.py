@@ -1,6 +1,5 @@
-"""The page of several runs: one file with no script, like a run's own report."""
+"""The page that compares several runs. Like a run's report, it is one file with no script."""
 
-import math
 from collections import Counter, defaultdict
 from html import escape
 from pathlib import Path
@@ -9,148 +8,190 @@ from typing import Any
 from concern.extras import missing_library
 from concern.files import write_text
 from concern.tables import figure
-from experiment.reporting.charts import COLOURS, LARGEST, Curve
-from experiment.reporting.comparison import UNSET, Comparison, as_text, printable
-from experiment.reporting.importance import FEWEST_RUNS, importances
-from experiment.reporting.many_charts import Style, curves_chart, scatter_chart
-from experiment.reporting.page import document, note, table
-from experiment.reporting.runs import values_of
+from experiment.reporting.cells import UNSET, printable, setting_text
+from experiment.reporting.charts import COLOURS, LARGEST_VALUE, Curve
+from experiment.reporting.comparison import Comparison
+from experiment.reporting.comparison_charts import RunStyle, curves_chart, scatter_chart
+from experiment.reporting.importance import FEWEST_RUNS, setting_importances
+from experiment.reporting.markup import html_document, html_note, html_table, share_cells
 from experiment.run.metrics import is_number
 
-MOST_CURVE_CHARTS, MOST_SETTINGS = 13, 24
-BEST = "#ea580c"
+MOST_CURVE_CHARTS = 13
+MOST_SETTINGS = 24
+BEST_COLOUR = "#ea580c"
 STATUS_COLOURS = {"finished": "#2563eb", "pruned": "#8b8b8b", "failed": "#dc2626"}
-OTHER = "#9333ea"
+OTHER_STATUS_COLOUR = "#9333ea"
 
 
 def write_comparison(comparison: Comparison, file: Path, title: str) -> None:
+    """Write the HTML page of a comparison to a file."""
     write_text(file, ComparisonPage(comparison).html(title))
 
 
 class ComparisonPage:
+    """The HTML page of a comparison.
+
+    Its methods take a run by its index in the comparison, where the best run has index 0.
+    """
+
     def __init__(self, comparison: Comparison) -> None:
-        self.comparison, self.runs = comparison, comparison.runs
-        self.names, self.headings = comparison.names, comparison.headings
-        # None where a run has none. Runs are in order of these.
-        self.scores = [run["scores"].get(f"best {comparison.metric}") for run in self.runs]
-        self.are_few = len(self.runs) <= len(COLOURS)
-        self.styles = [self.style(index) for index in range(len(self.runs))]
+        self.comparison = comparison
+        self.summaries = comparison.summaries
+        self.run_names = comparison.run_names
+        self.setting_headings = comparison.setting_headings
+        # These are the values that the runs are sorted by, with None for a run that has no such score.
+        self.best_scores = [summary["scores"].get(f"best {comparison.metric}") for summary in self.summaries]
+        self.has_colour_for_each_run = len(self.summaries) <= len(COLOURS)
+        self.styles = [self.style_of(index) for index in range(len(self.summaries))]
 
     def html(self, title: str) -> str:
+        """Return the whole page."""
         sections = {
-            "Curves": self.curves(),
-            "Which settings mattered": self.importance(),
-            "The score against each setting": self.scatters(),
-            self.comparison.spread_title: text_table(self.comparison.spread_rows()),
-            "Runs": text_table(self.comparison.run_rows()),
+            "Curves": self.curves_html(),
+            "Which settings mattered": self.importance_html(),
+            "The score against each setting": self.scatter_charts_html(),
+            self.comparison.statistics_title: plain_text_table(self.comparison.statistics_rows()),
+            "Runs": plain_text_table(self.comparison.run_rows()),
         }
-        return document(title, self.summary(), sections)
+        return html_document(title, self.opening_html(), sections)
 
-    def style(self, index: int) -> Style:
-        run, score = self.runs[index], self.scores[index]
-        lines = [f"{self.names[index]}: {run['status']} at step {run['step']:,}"]
+    def style_of(self, index: int) -> RunStyle:
+        """Return a run's tooltip and colour.
+
+        If there are too many runs for a colour each, the best one stands out and the rest are coloured by
+        their status.
+        """
+        summary, score = self.summaries[index], self.best_scores[index]
+        lines = [f"{self.run_names[index]}: {summary['status']} at step {summary['step']:,}"]
         if score is not None:
             lines.append(f"best {self.comparison.metric}: {figure(score)}")
-        tooltip = "\n".join([*lines, *self.settings_of(index)[:MOST_SETTINGS]])
-        if self.are_few:
-            return Style(tooltip, COLOURS[index], is_strong=True)
-        is_best = index == 0 and score is not None
-        return Style(tooltip, BEST if is_best else STATUS_COLOURS.get(run["status"], OTHER), is_best)
+        tooltip = "\n".join([*lines, *self.setting_labels(index)])
+        if self.has_colour_for_each_run:
+            return RunStyle(tooltip, COLOURS[index], is_bold=True)
+        if index == 0 and score is not None:
+            return RunStyle(tooltip, BEST_COLOUR, is_bold=True)
+        return RunStyle(tooltip, STATUS_COLOURS.get(summary["status"], OTHER_STATUS_COLOUR), is_bold=False)
 
-    def settings_of(self, index: int) -> list[str]:
-        settings = self.runs[index]["settings"]
-        return [printable(f"{self.headings[path]}={as_text(value)}") for path, value in settings.items()]
+    def setting_labels(self, index: int) -> list[str]:
+        """Return `name=value` for each of a run's settings that differ among the runs, up to a limit."""
+        settings = list(self.summaries[index]["settings"].items())[:MOST_SETTINGS]
+        return [printable(f"{self.setting_headings[path]}={setting_text(value)}") for path, value in settings]
 
-    def summary(self) -> str:
-        statuses = Counter(run["status"] for run in self.runs)
+    def opening_html(self) -> str:
+        """Return the page's first lines: the count of runs by status, and the best run with its settings."""
+        statuses = Counter(summary["status"] for summary in self.summaries)
         counts = ", ".join(f"{count:,} {status}" for status, count in statuses.most_common())
         html = f"<p>Runs: {escape(counts)}.</p>"
-        if self.scores[0] is None:
-            return html + note(
+        if self.best_scores[0] is None:
+            return html + html_note(
                 "These runs do not all follow one score, or none has any, so they have no order."
             )
         extreme = "highest" if self.comparison.mode == "max" else "lowest"
-        best = f"The {extreme} {self.comparison.metric} is {figure(self.scores[0])}, in {self.names[0]}"
-        settings = ", ".join(self.settings_of(0)[:MOST_SETTINGS])
-        return html + f"<p>{escape(best)}{': ' if settings else '.'}<b>{escape(settings)}</b></p>"
-
-    def legend(self) -> str:
-        if self.are_few:
-            colours = dict(zip(self.names, COLOURS, strict=False))
-        else:
-            colours = {"the best": BEST} if self.scores[0] is not None else {}
-            colours |= {run["status"]: STATUS_COLOURS.get(run["status"], OTHER) for run in self.runs}
-        entries = "".join(
-            f'<span style="color:{one}">● {escape(name)}</span>' for name, one in colours.items()
+        winner = (
+            f"The {extreme} {self.comparison.metric} is {figure(self.best_scores[0])}, in {self.run_names[0]}"
         )
-        return f'<p class="legend">{entries}</p>'
+        settings = ", ".join(self.setting_labels(0))
+        return html + f"<p>{escape(winner)}{': ' if settings else '.'}<b>{escape(settings)}</b></p>"
 
-    def curves(self) -> str:
-        found: dict[str, dict[Style, Curve]] = defaultdict(lambda: defaultdict(list))
-        for run, style in zip(self.comparison.sources, self.styles, strict=True):
-            for row in run.rows:
-                for name, value in values_of(row).items():
-                    if value is not None and "checkpoint" not in row:
-                        found[f"{row['split']}/{name}"][style].append((row["step"], value))
-        if not found:
-            return note("Nothing has been logged.")
-        names = sorted(found, key=lambda name: (name != self.comparison.metric, name.startswith("train/")))
-        lead, *others = (curves_chart(name, found[name]) for name in names[:MOST_CURVE_CHARTS])
+    def legend_html(self) -> str:
+        """Return a line that says what each colour in the charts stands for: a run, or a status."""
+        if self.has_colour_for_each_run:
+            colours = dict(zip(self.run_names, COLOURS, strict=False))
+        else:
+            colours = {"the best": BEST_COLOUR} if self.best_scores[0] is not None else {}
+            for summary in self.summaries:
+                colours[summary["status"]] = STATUS_COLOURS.get(summary["status"], OTHER_STATUS_COLOUR)
+        entries = [
+            f'<span style="color:{colour}">● {escape(name)}</span>' for name, colour in colours.items()
+        ]
+        return f'<p class="legend">{"".join(entries)}</p>'
+
+    def curves_html(self) -> str:
+        """Return a chart of each logged value with a curve for each run, led by the score that ranks them."""
+        curves_by_name: dict[str, dict[RunStyle, Curve]] = defaultdict(lambda: defaultdict(list))
+        for run, style in zip(self.comparison.runs, self.styles, strict=True):
+            for split, name, step, value in run.curve_points():
+                curves_by_name[f"{split}/{name}"][style].append((step, value))
+        if not curves_by_name:
+            return html_note("Nothing has been logged.")
+        names = sorted(
+            curves_by_name, key=lambda name: (name != self.comparison.metric, name.startswith("train/"))
+        )
+        charts = [curves_chart(name, curves_by_name[name]) for name in names[:MOST_CURVE_CHARTS]]
         remark = "By step. Point at a curve or a dot for its run and settings."
         if len(names) > MOST_CURVE_CHARTS:
             remark += f" These are the first {MOST_CURVE_CHARTS} of {len(names)}."
-        charts = f'<div class="lead">{lead}</div><div class="charts">{"".join(others)}</div>'
-        return note(remark) + self.legend() + charts
+        charts_html = f'<div class="lead">{charts[0]}</div><div class="charts">{"".join(charts[1:])}</div>'
+        return html_note(remark) + self.legend_html() + charts_html
 
-    def columns(self, indices: list[int]) -> dict[str, list[Any]]:
-        """The settings that differ among these runs, each as a number or text for each run."""
-        found = {
-            path: [level(self.runs[index]["settings"].get(path, UNSET)) for index in indices]
-            for path in self.comparison.settings
-        }
-        return {path: values for path, values in found.items() if len(set(values)) > 1}
+    def setting_columns(self, indices: list[int]) -> dict[str, list[Any]]:
+        """Return each setting that differs among these runs, by path, as a number or a text for each run."""
+        columns = {}
+        for path in self.comparison.setting_paths:
+            values = [
+                as_number_or_text(self.summaries[index]["settings"].get(path, UNSET)) for index in indices
+            ]
+            if len(set(values)) > 1:
+                columns[path] = values
+        return columns
 
-    def scatters(self) -> str:
-        scored = [index for index, score in enumerate(self.scores) if score is not None]
-        if not (columns := self.columns(scored)):
+    def scatter_charts_html(self) -> str:
+        """Return a chart for each differing setting, with a dot for each run's value and best score."""
+        indices = [index for index, score in enumerate(self.best_scores) if score is not None]
+        columns = self.setting_columns(indices)
+        if not columns:
             return ""
-        styles, scores = [self.styles[one] for one in scored], [self.scores[one] for one in scored]
+        styles = [self.styles[index] for index in indices]
+        scores = [self.best_scores[index] for index in indices]
         charts = [
-            scatter_chart(self.headings[path], styles, values, scores)
+            scatter_chart(self.setting_headings[path], styles, values, scores)
             for path, values in list(columns.items())[:MOST_SETTINGS]
         ]
         remark = f"Each run's best {self.comparison.metric}. One that ended early had less time to reach it."
         if len(columns) > MOST_SETTINGS:
             remark += f" These are the first {MOST_SETTINGS} of {len(columns)} settings."
-        return f'{note(remark)}<div class="charts">{"".join(charts)}</div>'
+        return f'{html_note(remark)}<div class="charts">{"".join(charts)}</div>'
 
-    def importance(self) -> str:
-        """A run that failed without a score counts as the worst."""
-        judged = [
+    def importance_html(self) -> str:
+        """Return a table of how much each setting mattered for the score, or a note on why there is none.
+
+        The result is empty if the runs have no order, or if fewer than two settings differ.
+        """
+        indices = [
             index
-            for index, run in enumerate(self.runs)
-            if self.scores[index] is not None or run["status"] == "failed"
+            for index, summary in enumerate(self.summaries)
+            if self.best_scores[index] is not None or summary["status"] == "failed"
         ]
-        if self.scores[0] is None or len(columns := self.columns(judged)) < 2:
+        columns = self.setting_columns(indices)
+        if self.best_scores[0] is None or len(columns) < 2:
             return ""
-        if len(judged) < FEWEST_RUNS or len({self.scores[index] for index in judged}) < 2:
-            return note(f"That takes at least {FEWEST_RUNS} runs, whose scores are not all the same.")
+        if len(indices) < FEWEST_RUNS or len({self.best_scores[index] for index in indices}) < 2:
+            return html_note(f"That takes at least {FEWEST_RUNS} runs, whose scores are not all the same.")
         if complaint := missing_library("optuna"):
-            return note(f"{'; '.join(complaint)}, and write this page again.")
-        sign = 1 if self.comparison.mode == "max" else -1
-        merits = [-math.inf if self.scores[one] is None else sign * self.scores[one] for one in judged]
-        shares = importances(dict(columns), [max(merit, -LARGEST) for merit in merits])
-        rows = [[path, f"{one:.0%}", f'<meter value="{one:.4f}"></meter>'] for path, one in shares.items()]
+            return html_note(f"{'; '.join(complaint)}, and write this page again.")
+        shares = setting_importances(columns, [self.objective_of(index) for index in indices])
+        rows = [[path, *share_cells(share)] for path, share in shares.items()]
         remark = "How far each setting's values in the best quarter of the runs stand out from the rest."
-        return note(f"{remark} With a few dozen runs, it is a rough guide.") + table([], rows)
+        return html_note(f"{remark} With a few dozen runs, it is a rough guide.") + html_table([], rows)
+
+    def objective_of(self, index: int) -> float:
+        """Return a run's best score as a number where higher is better. A run with no score is the worst."""
+        score = self.best_scores[index]
+        if score is None:
+            return -LARGEST_VALUE
+        return max(score if self.comparison.mode == "max" else -score, -LARGEST_VALUE)
 
 
-def level(value: Any) -> Any:
-    return value if is_number(value) and abs(value) < LARGEST else printable(as_text(value))
+def as_number_or_text(value: Any) -> Any:
+    """Return a setting's value as a chart takes it: a number that fits on an axis, or else its text."""
+    if is_number(value) and abs(value) < LARGEST_VALUE:
+        return value
+    return printable(setting_text(value))
 
 
-def text_table(rows: list[list[str]]) -> str:
+def plain_text_table(rows: list[list[str]]) -> str:
+    """Return rows of plain text as an HTML table with the first row as headings, or nothing for no rows."""
     if not rows:
         return ""
-    heading, *body = ([printable(cell) for cell in row] for row in rows)
-    return table(heading, [[name, *map(escape, cells)] for name, *cells in body], "runs")
+    headings, *body = [[printable(cell) for cell in row] for row in rows]
+    return html_table(headings, [[name, *map(escape, cells)] for name, *cells in body], "runs")

@@ -1,4 +1,4 @@
-"""A run's latest pictures, embedded in the page."""
+"""Embedding a run's latest pictures in its report."""
 
 import base64
 import io
@@ -8,58 +8,76 @@ from pathlib import Path
 
 from PIL import Image
 
-MOST_PICTURES = 32  # from one folder
+MOST_PICTURES = 32  # This limit is for each folder.
 LONGEST_SIDE = 1400
-LARGEST_PNG = 150_000  # bytes; a larger picture is embedded as JPEG
+LARGEST_PNG = 150_000  # A picture with more bytes than this is embedded as a JPEG.
 LONGEST_TEXT = 20_000
 
 
-def in_order(path: Path) -> list[int | str]:
-    """With 2 before 10."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", path.name))]
+def natural_order(path: Path) -> list[int | str]:
+    """Return a key that sorts files by name, with numbers by their value, so that 2 comes before 10."""
+    parts = re.split(r"([0-9]+)", path.name)  # The numbers are at the odd indices.
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+
+
+def latest_galleries(run: Path, subfolder: str, last_step: int) -> str:
+    """Return the HTML for the newest pictures in a subfolder of a run, or an empty text if it has none."""
+    return "".join(gallery_html(folder, run) for folder in latest_folders(run / subfolder, last_step))
 
 
 def latest_folders(root: Path, last_step: int) -> list[Path]:
-    """The innermost folders of the last step, and any above them that hold pictures too."""
-    steps = [
-        one for one in root.glob("step_*") if one.name[5:].isdecimal() and int(one.name[5:]) <= last_step
-    ]
-    if not (step := max(steps, key=in_order, default=None)):
+    """Return the folders of pictures in the newest `step_N` under `root` that is not after `last_step`.
+
+    These are its subfolders, and the step's folder itself if that holds pictures or has no subfolder.
+    """
+    step_folders = []
+    for folder in root.glob("step_*"):
+        step = folder.name.removeprefix("step_")
+        if step.isdecimal() and int(step) <= last_step:
+            step_folders.append(folder)
+    if not step_folders:
         return []
-    inner = sorted(one for one in step.iterdir() if one.is_dir())
-    if shown_files(step) or not inner:
-        return [step, *inner]
-    return inner
+    newest = max(step_folders, key=natural_order)
+    subfolders = sorted(path for path in newest.iterdir() if path.is_dir())
+    if picture_files(newest) or not subfolders:
+        return [newest, *subfolders]
+    return subfolders
 
 
-def shown_files(folder: Path) -> list[Path]:
-    return sorted((one for one in folder.iterdir() if one.suffix in (".png", ".txt")), key=in_order)
+def picture_files(folder: Path) -> list[Path]:
+    """Return the pictures and texts that a run has saved in a folder, sorted by name."""
+    return sorted((file for file in folder.iterdir() if file.suffix in (".png", ".txt")), key=natural_order)
 
 
-def gallery(folder: Path, run: Path) -> str:
-    files = shown_files(folder)
-    part = f": the first {MOST_PICTURES} of {len(files)}" if len(files) > MOST_PICTURES else ""
+def gallery_html(folder: Path, run: Path) -> str:
+    """Return the first pictures of a folder as captioned figures, under the folder's path within the run."""
+    files = picture_files(folder)
+    remark = f": the first {MOST_PICTURES} of {len(files)}" if len(files) > MOST_PICTURES else ""
     figures = "".join(
-        f"<figure>{embedded(file)}<figcaption>{escape(file.stem)}</figcaption></figure>"
+        f"<figure>{embed_file(file)}<figcaption>{escape(file.stem)}</figcaption></figure>"
         for file in files[:MOST_PICTURES]
     )
-    heading = f'<h3 class="quiet">{escape(folder.relative_to(run).as_posix())}{part}</h3>'
+    heading = f'<h3 class="quiet">{escape(folder.relative_to(run).as_posix())}{remark}</h3>'
     return heading + (f'<div class="pictures">{figures}</div>' if files else "<p>No sample had an error.</p>")
 
 
-def embedded(file: Path) -> str:
+def embed_file(file: Path) -> str:
+    """Return HTML that holds a picture or a text file itself, or a note if the file cannot be read.
+
+    A large picture is shrunk, and a long text is cut.
+    """
     try:
         if file.suffix == ".txt":
             return f"<pre>{escape(file.read_text(encoding='utf-8', errors='replace')[:LONGEST_TEXT])}</pre>"
-        content, kind = file.read_bytes(), "png"
+        content, image_format = file.read_bytes(), "png"
         with Image.open(io.BytesIO(content)) as picture:
             picture.load()
             if len(content) > LARGEST_PNG:
                 picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
-                picture.convert("RGB").save(buffer := io.BytesIO(), "jpeg", quality=85)
-                content, kind = buffer.getvalue(), "jpeg"
+                buffer = io.BytesIO()
+                picture.convert("RGB").save(buffer, "jpeg", quality=85)
+                content, image_format = buffer.getvalue(), "jpeg"
     except (OSError, SyntaxError, Image.DecompressionBombError):
         return "<p>This file cannot be read; it may be still being written.</p>"
-    return (
-        f'<img alt="{escape(file.stem)}" src="data:image/{kind};base64,{base64.b64encode(content).decode()}">'
-    )
+    encoded = base64.b64encode(content).decode()
+    return f'<img alt="{escape(file.stem)}" src="data:image/{image_format};base64,{encoded}">'

@@ -1,7 +1,7 @@
-"""Which settings mattered, by Optuna's PED-ANOVA: how far the best runs' values stand out."""
+"""Judging which settings mattered, by Optuna's PED-ANOVA: how far the best runs' values stand out."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from concern.extras import require
@@ -10,27 +10,35 @@ from experiment.run.metrics import is_number
 
 BEST_SHARE = 0.25
 FEWEST_RUNS = 8
-FEW_VALUES = 5  # as on a grid, where each value is a level of its own
+FEW_VALUES = 5  # Up to this many different numbers, as on a grid, are each treated as a category.
 
 
-def importances(columns: dict[str, Sequence[Any]], merits: Sequence[float]) -> dict[str, float]:
-    """Shares that add up to 1, the largest first. A column has a number or text for each run."""
+def setting_importances(
+    columns: Mapping[str, Sequence[Any]], objectives: Sequence[float]
+) -> dict[str, float]:
+    """Return how much each setting mattered, by path, as shares that add up to 1, with the largest first.
+
+    Args:
+        columns: Each setting's value in every run, as a number or a text.
+        objectives: Each run's score, where higher is better.
+    """
     optuna = require("optuna")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    kinds = optuna.distributions
 
-    def distribution(values: Sequence[Any]) -> Any:
+    def distribution_of(values: Sequence[Any]) -> Any:
+        """Return a continuous distribution for many different numbers, and else one of categories."""
         if len(set(values)) > FEW_VALUES and all(map(is_number, values)):
-            return kinds.FloatDistribution(
-                min(values), max(values), log=spans_decades(min(values), max(values))
-            )
-        return kinds.CategoricalDistribution(list(dict.fromkeys(values)))
+            low, high = min(values), max(values)
+            return optuna.distributions.FloatDistribution(low, high, log=spans_decades(low, high))
+        return optuna.distributions.CategoricalDistribution(list(dict.fromkeys(values)))
 
-    distributions = {path: distribution(values) for path, values in columns.items()}
+    distributions = {path: distribution_of(values) for path, values in columns.items()}
     study = optuna.create_study(direction="maximize")
-    for index, merit in enumerate(merits):
+    for index, objective in enumerate(objectives):
         settings = {path: values[index] for path, values in columns.items()}
-        study.add_trial(optuna.trial.create_trial(params=settings, distributions=distributions, value=merit))
+        study.add_trial(
+            optuna.trial.create_trial(params=settings, distributions=distributions, value=objective)
+        )
     with warnings.catch_warnings(action="ignore"):
         evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=BEST_SHARE)
         return optuna.importance.get_param_importances(study, evaluator=evaluator)

@@ -1,8 +1,7 @@
-"""report.html: one page with no script and no link to any other file."""
+"""A run's report.html, which is one page with no script and no link to any other file."""
 
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from html import escape
 from itertools import cycle
@@ -10,145 +9,127 @@ from pathlib import Path
 
 from concern.files import write_text
 from concern.tables import figure
-from experiment.reporting.charts import COLOURS, Curve, chart
-from experiment.reporting.gallery import gallery, latest_folders
-from experiment.reporting.runs import Run, values_of
+from experiment.reporting.charts import COLOURS, Curve, line_chart
+from experiment.reporting.gallery import latest_galleries
+from experiment.reporting.markup import html_document, html_note, html_table, share_cells
+from experiment.reporting.runs import Run
 from experiment.run.folder import WORST
 
-POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 MOST_CHARTS = 60
-PHASES = {"data": "waiting for data", "exchange": "exchanging gradients", "update": "updating weights"}
+PHASE_TITLES = {"data": "waiting for data", "exchange": "exchanging gradients", "update": "updating weights"}
+NO_WORST_SAMPLES = "None are saved. That takes `validation.visualize` and a measurer with `sample_errors`."
 
 
 def write_report(folder: Path, file: Path | None = None) -> Path:
+    """Write the report of the run in `folder` to `file`, by default its report.html, and return that path."""
     if file is None:
         file = folder / "report.html"
-    write_text(file, page(Run(folder)))
+    write_text(file, report_html(Run(folder)))
     return file
 
 
-def page(run: Run) -> str:
-    worst, others = (latest_folders(run.folder / name, run.step) for name in (WORST, "visualize"))
+def report_html(run: Run) -> str:
+    """Return the whole page of a run's report."""
     sections = {
-        "Scores": scores(run),
-        "Curves": curves(run),
-        "Worst validation samples": "".join(gallery(folder, run.folder) for folder in worst)
-        or note("None are saved. That takes `validation.visualize` and a measurer with `sample_errors`."),
-        "Latest pictures": "".join(gallery(folder, run.folder) for folder in others),
-        "Where the time went": times(run),
-        "Configuration": origins(run) + f"<p></p><pre>{escape(run.config)}</pre>",
+        "Scores": scores_html(run),
+        "Curves": curves_html(run),
+        "Worst validation samples": latest_galleries(run.folder, WORST, run.step)
+        or html_note(NO_WORST_SAMPLES),
+        "Latest pictures": latest_galleries(run.folder, "visualize", run.step),
+        "Where the time went": times_html(run),
+        "Configuration": provenance_html(run) + f"<p></p><pre>{escape(run.config_text)}</pre>",
     }
-    return document(run.name, outcome(run), sections)
+    return html_document(run.name, status_html(run), sections)
 
 
-def document(title: str, opening: str, sections: dict[str, str]) -> str:
-    """A section with no body is left out."""
-    style = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
-    return (
-        f'<!doctype html><html lang="en"><head><meta charset="utf-8"><title>{escape(title)}</title>'
-        f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">'
-        f'<meta name="viewport" content="width=device-width, initial-scale=1"><style>{style}</style></head>'
-        f"<body><h1>{escape(title)}</h1>{opening}"
-        + "".join(f"<section><h2>{name}</h2>{body}</section>\n" for name, body in sections.items() if body)
-        + "</body></html>\n"
-    )
-
-
-def note(text: str) -> str:
-    return f'<p class="quiet">{escape(text)}</p>'
-
-
-def table(heading: Sequence[str], rows: Iterable[Sequence[str]], kind: str = "") -> str:
-    """The first cell of each row is text, and the rest are HTML."""
-    head = "".join(f"<th>{escape(cell)}</th>" for cell in heading)
-    body = "".join(
-        f"<tr><th>{escape(name)}</th>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
-        for name, *cells in rows
-    )
-    return (
-        f'<div class="wide {kind}"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'
-    )
-
-
-def outcome(run: Run) -> str:
-    status = run.status
-    causes = {"failed": run.facts.get("error"), "running": "this page may be behind", "killed": None}
-    cause = causes.get(status, run.facts.get("stopped_by"))
+def status_html(run: Run) -> str:
+    """Return a paragraph with the run's status and step, and why it failed or stopped."""
+    if run.status == "failed":
+        remark = run.info.get("error")
+    elif run.status == "running":
+        remark = "this page may be behind"
+    elif run.status == "killed":
+        remark = None
+    else:
+        remark = run.info.get("stopped_by")
     text = f"at step {run.step:,}"
-    if cause:
-        text += f": {cause}"
-    return f'<p><span class="status {escape(run.status)}">{escape(status)}</span> {escape(text)}</p>'
+    if remark:
+        text += f": {remark}"
+    return f'<p><span class="status {escape(run.status)}">{escape(run.status)}</span> {escape(text)}</p>'
 
 
-def scores(run: Run) -> str:
-    best, last = run.best, run.scores()
-    columns = {f"best, at step {best['step']:,}": run.scores(best["step"])} if best else {}
-    columns |= {title: one for title, one in (("last", last), ("final evaluation", run.evaluation)) if one}
-    if not columns:
-        return note("Nothing has been scored.")
-    names = dict.fromkeys(name for values in columns.values() for name in values)
-    rows = [[name, *(figure(one[name]) if name in one else "" for one in columns.values())] for name in names]
-    html = table(["", *columns], rows)
+def scores_html(run: Run) -> str:
+    """Return a table of the run's scores at its best validation, at its last, and in the final evaluation."""
+    best = run.best
+    columns = {}
     if best:
+        columns[f"best, at step {best['step']:,}"] = run.validation_scores(best["step"])
+    if last_scores := run.validation_scores():
+        columns["last"] = last_scores
+    if run.evaluation_scores:
+        columns["final evaluation"] = run.evaluation_scores
+    if not columns:
+        return html_note("Nothing has been scored.")
+    rows = []
+    for name in dict.fromkeys(name for scores in columns.values() for name in scores):
+        rows.append([name, *(figure(scores[name]) if name in scores else "" for scores in columns.values())])
+    html = html_table(["", *columns], rows)
+    if best and best.get("mode"):
         extreme = "highest" if best["mode"] == "max" else "lowest"
-        html += note(f"The best checkpoint has the {extreme} {best['metric']}.")
+        html += html_note(f"The best checkpoint has the {extreme} {best['metric']}.")
     return html
 
 
-def curves(run: Run) -> str:
-    found: dict[str, dict[str, Curve]] = defaultdict(lambda: defaultdict(list))
-    for row in run.rows:
-        if "checkpoint" in row:
-            continue
-        for name, value in values_of(row).items():
-            if value is not None:
-                found[name][row["split"]].append((row["step"], value))
-    if not found:
-        return note("Nothing has been logged.")
-    splits = dict.fromkeys(["train", *(split for lines in found.values() for split in lines)])
+def curves_html(run: Run) -> str:
+    """Return a chart of each logged value by step, with a line for each split. Scores come first."""
+    curves_by_name: dict[str, dict[str, Curve]] = defaultdict(lambda: defaultdict(list))
+    for split, name, step, value in run.curve_points():
+        curves_by_name[name][split].append((step, value))
+    if not curves_by_name:
+        return html_note("Nothing has been logged.")
+    splits = dict.fromkeys(["train", *(split for curves in curves_by_name.values() for split in curves)])
     colours = dict(zip(splits, cycle(COLOURS), strict=False))
-    names = sorted(found, key=lambda name: set(found[name]) == {"train"})  # scores first
-    best = run.best["step"] if run.best else None
-    charts = "".join(chart(name, found[name], colours, run.step, best) for name in names[:MOST_CHARTS])
+    names = sorted(curves_by_name, key=lambda name: set(curves_by_name[name]) == {"train"})
+    best_step = run.best["step"] if run.best else None
+    charts = [
+        line_chart(name, curves_by_name[name], colours, run.step, best_step) for name in names[:MOST_CHARTS]
+    ]
     remark = "By step."
-    if best is not None:
+    if best_step is not None:
         remark += " The dashed line is the best checkpoint."
     if len(names) > MOST_CHARTS:
         remark += f" These are the first {MOST_CHARTS} of {len(names)}."
-    return f'{note(remark)}<div class="charts">{charts}</div>'
+    return f'{html_note(remark)}<div class="charts">{"".join(charts)}</div>'
 
 
-def span(seconds: float) -> str:
+def format_seconds(seconds: float) -> str:
+    """Return a span of time as `12.34 s` if it is under a minute, and else as `h:mm:ss`."""
     return f"{seconds:.2f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
 
 
-def times(run: Run) -> str:
-    seconds = run.facts.get("seconds", {})
-    if not (total := sum(seconds.values())):
-        return note("Times are recorded with each checkpoint, and there is none yet.")
-    rows = [
-        [
-            PHASES.get(phase, phase),
-            span(one),
-            f"{one / total:.0%}",
-            f'<meter value="{one / total:.4f}"></meter>',
-        ]
-        for phase, one in sorted(seconds.items(), key=lambda item: -item[1])
-    ]
-    return table([], [*rows, ["total", span(total), "", ""]])
+def times_html(run: Run) -> str:
+    """Return a table of the time that the run spent in each phase, with the longest first."""
+    seconds_by_phase = run.info.get("seconds", {})
+    total = sum(seconds_by_phase.values())
+    if not total:
+        return html_note("Times are recorded with each checkpoint, and there is none yet.")
+    rows = []
+    for phase, seconds in sorted(seconds_by_phase.items(), key=lambda item: -item[1]):
+        rows.append([PHASE_TITLES.get(phase, phase), format_seconds(seconds), *share_cells(seconds / total)])
+    rows.append(["total", format_seconds(total), "", ""])
+    return html_table([], rows)
 
 
-def origins(run: Run) -> str:
-    facts = run.facts
-    lines = {
-        "command": shlex.join(facts.get("command", [])),
-        "started": facts.get("started"),
-        "resumed at steps": ", ".join(str(start["step"]) for start in facts.get("resumed", [])),
-        "git commit": facts.get("git_commit"),
-        "processes": facts.get("processes"),
-        **{
-            key: ", ".join(f"{name} {one}" for name, one in facts.get(key, {}).items())
-            for key in ("hardware", "versions")
-        },
+def provenance_html(run: Run) -> str:
+    """Return a table of how the run was started: its command, time, commit, hardware and versions."""
+    info = run.info
+    entries = {
+        "command": shlex.join(info.get("command", [])),
+        "started": info.get("started"),
+        "resumed at steps": ", ".join(str(start["step"]) for start in info.get("resumed", [])),
+        "git commit": info.get("git_commit"),
+        "processes": info.get("processes"),
     }
-    return table([], [[name, escape(str(value))] for name, value in lines.items() if value], "text")
+    for key in ("hardware", "versions"):
+        entries[key] = ", ".join(f"{name} {value}" for name, value in info.get(key, {}).items())
+    return html_table([], [[name, escape(str(value))] for name, value in entries.items() if value], "text")

@@ -1,8 +1,8 @@
-"""What a run folder says, whether or not the run has finished."""
+"""Finding run folders and reading what they say, whether or not their runs have finished."""
 
 import logging
 import re
-from contextlib import suppress
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import yaml
 from concern.config.flattening import flattened
 from concern.errors import InputError
 from concern.files import shown
-from experiment.run.directions import natural_mode
+from experiment.migrations.folds import fold_paths_of_old_run
 from experiment.run.folder import is_run, saved_config, versions
 from experiment.run.info import INFO_FILE, inspect_info
 from experiment.run.lock import is_free
@@ -20,121 +20,171 @@ from experiment.run.metrics import METRICS_FILE, ROW_KEYS, Row, is_number, is_va
 
 log = logging.getLogger("labrig")
 
-NUMBER = re.compile(r"[-+]?\d+(\.\d*)?e[-+]?\d+", re.IGNORECASE | re.ASCII)  # which PyYAML takes for text
+# PyYAML takes some numbers with an exponent, such as 1e-3, for text.
+NUMBER_WITH_EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?e[-+]?\d+", re.IGNORECASE | re.ASCII)
+LARGEST_NUMBER = 1e300
 
-Values = dict[str, float | None]
+Values = dict[str, float | None]  # None stands for a value that is not finite.
 
 
 def find_runs(path: Path) -> list[Path]:
-    """A run folder, an experiment's versions, or all the runs under a save root, its searches' trials too."""
+    """Return the run folders that a path stands for, or raise an InputError if there are none.
+
+    The path may be a run, the folder of an experiment's versions, a search's folder, or a save root. A save
+    root also gives the trials of the searches in it.
+    """
     if is_run(path):
         return [path]
-    if run := next(filter(is_run, path.parents), None):
-        raise InputError(f"{shown(path)} is inside a run; name the run itself: {shown(run)}")
+    for parent in path.parents:
+        if is_run(parent):
+            raise InputError(f"{shown(path)} is inside a run; name the run itself: {shown(parent)}")
     if not path.is_dir():
         raise InputError(f"there is no run folder {path.absolute()}")
-    homes = [home for home in sorted(path.glob("*/")) if not is_run(home)]
-    trials = [trial for home in homes if not runs_in(home) for trial in sorted(home.glob("*trial_*/"))]
-    if found := [run for home in [path, *homes, *trials] for run in runs_in(home)]:
-        return found
-    raise InputError(f"{shown(path)} holds no run; name one, such as workspace/NAME/version_0")
+    subfolders = [folder for folder in sorted(path.glob("*/")) if not is_run(folder)]
+    trial_folders = []
+    for folder in subfolders:
+        if not runs_in(folder):  # A search's folder holds no run itself, but a folder for each trial.
+            trial_folders += sorted(folder.glob("*trial_*/"))
+    runs = [run for folder in [path, *subfolders, *trial_folders] for run in runs_in(folder)]
+    if not runs:
+        raise InputError(f"{shown(path)} holds no run; name one, such as workspace/NAME/version_0")
+    return runs
 
 
-def runs_in(home: Path) -> list[Path]:
-    """The versions in order, and then any that were renamed."""
-    return list(filter(is_run, dict.fromkeys([*versions(home).values(), *sorted(home.glob("*/"))])))
+def runs_in(folder: Path) -> list[Path]:
+    """Return the runs directly inside a folder: its versions in order, and then any that were renamed."""
+    subfolders = dict.fromkeys([*versions(folder).values(), *sorted(folder.glob("*/"))])
+    return [subfolder for subfolder in subfolders if is_run(subfolder)]
 
 
 def values_of(row: Row) -> Values:
+    """Return the logged values in a row of metrics.jsonl, without labrig's keys such as `step`."""
     return {key: value for key, value in row.items() if key not in ROW_KEYS}
 
 
-def scored_rows(folder: Path) -> list[Row]:
-    """In the order of their steps, and without any value that is no number."""
+def read_numeric_rows(folder: Path) -> list[Row]:
+    """Return the rows of a run's metrics.jsonl, sorted by step, with a warning for whatever is left out.
+
+    Values that are no numbers are left out, and so is the whole file if it cannot be read.
+    """
     file = shown(folder / METRICS_FILE)
     try:
         rows = read_rows(folder)
     except OSError as error:
         log.warning(f"{file} cannot be read: {error.strerror}; the run is shown without its rows")
         return []
-    wrong = [
-        (row, key)
-        for row in rows
-        for key, one in values_of(row).items()
-        if not (one is None or is_number(one))
-    ]
-    for row, key in wrong:
-        del row[key]
-    if wrong:
-        row, key = wrong[0]
-        log.warning(f"{file}: `{key}` at step {row['step']} is not a number; such values are left out")
+    has_warned = False
+    for row in rows:
+        for key, value in values_of(row).items():
+            if value is None or is_number(value):
+                continue
+            del row[key]
+            if not has_warned:
+                log.warning(
+                    f"{file}: `{key}` at step {row['step']} is not a number; such values are left out"
+                )
+                has_warned = True
     return sorted(rows, key=lambda row: row["step"])
 
 
 class Run:
-    """What is damaged in its files is left out, with a warning."""
+    """What a run folder says about its run. Anything damaged in its files is left out, with a warning.
+
+    Attributes:
+        info: The content of run.json.
+        rows: The rows of metrics.jsonl.
+        status: The status in run.json, or `killed` if that says `running` and no process holds the folder.
+        step: The latest step that was logged or saved.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.facts, problem = inspect_info(folder)
+        self.info, problem = inspect_info(folder)
         if problem:
             log.warning(f"{shown(folder / INFO_FILE)} {problem}; the run is shown without that")
-        self.rows = scored_rows(folder)
-        self.status: str = self.facts.get("status", "unknown")
+        self.rows = read_numeric_rows(folder)
+        self.status: str = self.info.get("status", "unknown")
         if self.status == "running" and is_free(folder):
             self.status = "killed"
-        self.step: int = max(self.rows[-1]["step"] if self.rows else 0, self.facts.get("step", 0))
+        self.step: int = max(self.rows[-1]["step"] if self.rows else 0, self.info.get("step", 0))
 
     @property
     def name(self) -> str:
-        whole = self.folder.resolve()
-        return f"{whole.parent.name}/{whole.name}"
+        """The last two parts of the folder's path, as in `digits/version_0`."""
+        folder = self.folder.resolve()
+        return f"{folder.parent.name}/{folder.name}"
 
     @cached_property
-    def config(self) -> str:
-        if not (text := saved_config(self.folder)):
+    def config_text(self) -> str:
+        """The text of config.yaml, which is empty if that file is missing or damaged."""
+        text = saved_config(self.folder)
+        if not text:
             file = shown(self.folder / "config.yaml")
             log.warning(f"{file} is missing or damaged; the run is shown without its settings")
         return text
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        tree = yaml.safe_load(self.config) or {}
-        # `X` and `{class: X}` are one setting.
-        return {path.removesuffix(".class"): as_number(value) for path, value in flattened(tree, "")}
+        """Each value of config.yaml by its dotted path, in a form that compares well between runs."""
+        tree = yaml.safe_load(self.config_text) or {}
+        # A component may be written as `X` or as `{class: X}`, which must count as the same setting.
+        return {path.removesuffix(".class"): normalize_value(value) for path, value in flattened(tree, "")}
 
-    def scores(self, step: int | None = None) -> Values:
-        """As `loader/metric`, from the validation at that step, or else the last."""
-        rows = list(filter(is_validation, self.rows))
-        step = rows[-1]["step"] if rows and step is None else step
-        return by_full_name([row for row in rows if row["step"] == step])
+    @cached_property
+    def fold_paths(self) -> list[str]:
+        """The paths of the settings that choose the cross-validation fold which this run holds out."""
+        paths = self.info.get("fold_settings")
+        return paths if isinstance(paths, list) else fold_paths_of_old_run(self.settings)
+
+    def validation_scores(self, step: int | None = None) -> Values:
+        """Return the scores of the validation at `step`, by default of the last one, by `loader/metric`."""
+        rows = [row for row in self.rows if is_validation(row)]
+        if step is None and rows:
+            step = rows[-1]["step"]
+        return values_by_full_name([row for row in rows if row["step"] == step])
 
     @property
-    def evaluation(self) -> Values:
-        rows = [row for row in self.rows if "checkpoint" in row]
-        return by_full_name([row for row in rows if row["step"] == self.step])
+    def evaluation_scores(self) -> Values:
+        """The scores of the final evaluation by `loader/metric`, if it took place at the run's last step."""
+        return values_by_full_name(
+            [row for row in self.rows if "checkpoint" in row and row["step"] == self.step]
+        )
 
     @property
     def best(self) -> dict[str, Any] | None:
-        """The `metric` that the best checkpoint follows, with its `mode`, `value` and `step`."""
-        best = self.facts.get("best")
-        return {"mode": natural_mode(best["metric"].rpartition("/")[2]) or "max"} | best if best else None
+        """The `metric` that the best checkpoint follows, with its `mode`, `value` and `step`, or None.
+
+        `mode` is missing if it was edited out of run.json.
+        """
+        return self.info.get("best")
+
+    def curve_points(self) -> Iterator[tuple[str, str, int, float]]:
+        """Yield (split, name, step, value) for each finite value logged in training or in a validation."""
+        for row in self.rows:
+            if "checkpoint" in row:  # Such a row is the final evaluation's, which is on no curve.
+                continue
+            for name, value in values_of(row).items():
+                if value is not None:
+                    yield row["split"], name, row["step"], value
 
 
-def by_full_name(rows: list[dict[str, Any]]) -> Values:
+def values_by_full_name(rows: list[Row]) -> Values:
+    """Return the values in these rows of metrics.jsonl, each under its `split/name`."""
     return {f"{row['split']}/{key}": value for row in rows for key, value in values_of(row).items()}
 
 
-def as_number(value: Any) -> Any:
-    """So that 1e-3 and 0.001 are one setting. Dates and the like go back to being text."""
+def normalize_value(value: Any) -> Any:
+    """Return a value from config.yaml in a form that JSON can hold, and in which 1e-3 equals 0.001.
+
+    Dates, infinity and the like become text.
+    """
     if isinstance(value, list):
-        return [as_number(item) for item in value]
-    if isinstance(value, str) and NUMBER.fullmatch(value):
-        with suppress(ValueError):
-            value = float(value) if abs(float(value)) < 1e300 else value
-    is_plain = (
-        value is None
-        or isinstance(value, bool | int | str)
-        or (isinstance(value, float) and abs(value) < 1e300)
-    )
-    return value if is_plain else str(value)
+        return [normalize_value(item) for item in value]
+    if isinstance(value, str):
+        is_float = NUMBER_WITH_EXPONENT.fullmatch(value) and abs(float(value)) < LARGEST_NUMBER
+        return float(value) if is_float else value
+    if value is None or isinstance(value, bool | int):
+        return value
+    if isinstance(value, float) and abs(value) < LARGEST_NUMBER:
+        return value
+    return str(value)

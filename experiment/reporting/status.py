@@ -22,44 +22,56 @@ from experiment.run.scores import BestScore, Scores
 
 log = logging.getLogger("labrig")
 
-REPORT_SECONDS = 30  # the least time between two reports during a run
-REPORT_SHARE = 0.002  # the largest part of the run's time that reports may take
+REPORT_SECONDS = 30  # This is the least time between two reports during a run.
+REPORT_SHARE = 0.002  # Writing reports may take at most this part of a run's time.
 
 
 class RunStatus:
+    """The writer of a running run's progress and outcome to its run.json, and of its report.html."""
+
     def __init__(self, run: RunFolder, timer: PhaseTimer) -> None:
         self.run = run
         self.timer = timer
-        self.earlier_seconds = run.info.get("seconds", {})  # of the starts before this one
+        self.earlier_seconds = run.info.get("seconds", {})  # These are from before a resume.
         self.next_report = monotonic() + REPORT_SECONDS
 
     def record_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Put a saved checkpoint's step and scores in run.json, and write the report if it is due again."""
         best = BestScore(**checkpoint["components"]["ModelSaver"]["record"])
-        self.run.update_info(**self.summary(checkpoint["progress"]["step"], checkpoint["scores"], best))
+        self.run.update_info(**self.progress_info(checkpoint["progress"]["step"], checkpoint["scores"], best))
         if (started := monotonic()) > self.next_report:
             self.write_report()
             self.next_report = monotonic() + max(REPORT_SECONDS, (monotonic() - started) / REPORT_SHARE)
 
     def record_end(self, progress: Progress, best: BestScore, **outcome: Any) -> None:
-        self.run.update_info(**outcome, ended=now(), **self.summary(progress.step, progress.scores, best))
+        """Put the last step, the scores and the `outcome` keys in run.json, and write the report."""
+        self.run.update_info(
+            **outcome, ended=now(), **self.progress_info(progress.step, progress.scores, best)
+        )
         self.write_report()
 
     def record_failure(self, cause: str) -> None:
+        """Mark the run as failed in run.json and in the report, if the folder can still be written."""
         with suppress(OSError):
             self.run.update_info(status="failed", error=cause, ended=now())
             self.write_report()
 
     @contextmanager
     def recording_failures(self, watchdog: Watchdog | None, after: Callable[[], None]) -> Iterator[None]:
-        """Record an error in this process, or one that the watchdog sees in another. Then call `after`."""
+        """Mark the run as failed, and then call `after`, if the block raises or another process fails.
 
-        def record_other_process(cause: str) -> None:
+        The watchdog is what notices another process's failure. An error in writing to the run folder is
+        raised as a RunError, and any other error as it is.
+        """
+
+        def record_other_process_failure(cause: str) -> None:
+            """Log and record another process's failure, before the watchdog ends this process."""
             log.error(f"the run failed: {cause}", extra=FILE_ONLY)
             self.record_failure(cause.partition("\n")[0])
             after()
 
         if watchdog:
-            watchdog.before_exit = record_other_process
+            watchdog.before_exit = record_other_process_failure
         try:
             yield
         except BaseException as error:
@@ -69,15 +81,17 @@ class RunStatus:
             log.error(f"the run failed: {error!r}", exc_info=not is_self_explaining, extra=FILE_ONLY)
             self.record_failure(f"{type(error).__name__}: {error}")
             after()
-            if isinstance(error, OSError) and is_about(self.run.path, error):
+            if isinstance(error, OSError) and is_error_in_run_folder(self.run.path, error):
                 reason = f"could not write in {shown(self.run.path)}: {error.strerror}"
                 raise RunError(f"{reason}. The earlier checkpoints are intact.") from None
             raise
 
-    def summary(self, step: int, scores: Scores, best: BestScore) -> dict[str, Any]:
+    def progress_info(self, step: int, scores: Scores, best: BestScore) -> dict[str, Any]:
+        """Return run.json's entries for the step, the scores, the best score and each phase's seconds."""
         seconds = dict(self.earlier_seconds)
-        for phase, spent in self.timer.seconds.copy().items():  # the loop may be adding to it meanwhile
-            seconds[phase] = round(seconds.get(phase, 0) + spent, 3)
+        # A saving thread calls this while the loop goes on adding to the timer, so a copy is read.
+        for phase, phase_seconds in self.timer.seconds.copy().items():
+            seconds[phase] = round(seconds.get(phase, 0) + phase_seconds, 3)
         record = {"metric": best.metric, "mode": best.mode, "value": best.value, "step": best.step}
         return {
             "step": step,
@@ -87,6 +101,7 @@ class RunStatus:
         }
 
     def write_report(self) -> None:
+        """Write report.html, unless another run has taken over the folder. A failure gives only a warning."""
         if not self.run.is_held:
             return
         try:
@@ -95,12 +110,16 @@ class RunStatus:
             log.warning(f"could not write the report: {error}")
 
 
-def is_about(run: Path, error: OSError) -> bool:
-    """Whether the run folder cannot be written, as opposed to some file of the user's code."""
+def is_error_in_run_folder(run: Path, error: OSError) -> bool:
+    """Return whether an error means that the run folder cannot be written, and is not about a user's file.
+
+    An error that names no file counts if it says that a disk is full or read-only.
+    """
     if isinstance(error.filename, str | Path):
         return Path(error.filename).is_relative_to(run)
     return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 def now() -> str:
+    """Return the present time in UTC, as ISO 8601 text to the second."""
     return datetime.now(UTC).isoformat(timespec="seconds")

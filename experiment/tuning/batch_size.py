@@ -1,4 +1,7 @@
-"""The largest batch that fits in memory. Each try has a process of its own, which it may take down."""
+"""Finding the largest batch that fits in memory.
+
+Each size is tried in a new process, since running out of memory may end that process.
+"""
 
 from collections.abc import Callable, Sized
 from concurrent.futures.process import BrokenProcessPool
@@ -8,95 +11,135 @@ from concern.errors import InputError, RunError
 from concern.streams import tell
 from experiment.config import ExperimentConfig
 from experiment.training.loop import TrainingLoop
-from experiment.tuning.memory import is_out_of_memory, limit_to_free_memory
-from experiment.tuning.probing import probe, take_step
+from experiment.tuning.dry_run import dry_run, fetch_batches, take_step
+from experiment.tuning.memory import MemoryMonitor, limit_to_free_memory
 from experiment.workflows.throwaway import in_own_process
 from experiment.workflows.train_setup import Setup
 
-PATH = "train.data_loader.batch_size"
-STEPS = 3  # the optimizer's state is there only from the second
-LARGEST = 2**16
-PRECISION = 1.1  # the search ends when what fits and what does not are this close
-HEADROOM = 0.9  # for later batches that are larger, and for validating and saving
+BATCH_SIZE_PATH = "train.data_loader.batch_size"
+STEPS = 3  # The optimizer's state takes memory only from the second step on.
+LARGEST_SIZE = 2**16
+PRECISION = 1.1  # The bisection ends when a size that fits and one that does not are within this factor.
+HEADROOM = 0.9  # This leaves room for later batches that need more, and for validating and saving.
 
 
 @dataclass
-class Fit:
+class FittingBatch:
+    """What a dry run learned from a batch size that fits in memory."""
+
+    size: int  # This is less than the size that was asked for if the dataset is smaller.
+    epoch_samples: int | None  # This is None if the length of an epoch is unknown.
+
+
+@dataclass
+class SizeLimit:
+    """The largest batch size that was found to fit.
+
+    Args:
+        reason: Why no larger size was tried, or None if a larger size ran out of memory.
+    """
+
     size: int
-    samples: int | None  # in an epoch, if known
-
-
-@dataclass
-class Limit:
-    size: int  # the largest that was found to fit
-    reason: str | None  # why no larger one was tried, unless one ran out of memory
+    reason: str | None
 
     @property
     def suggestion(self) -> int:
+        """The batch size to train with.
+
+        If memory set the limit, this is about 90% of it, and from 64 on it is a multiple of 8.
+        """
         if self.reason:
             return self.size
         size = max(int(self.size * HEADROOM), 1)
         return size - size % 8 if size >= 64 else size
 
 
-def find_limit(config: ExperimentConfig) -> Limit:
-    """Doubles the file's size, and then bisects."""
+def find_size_limit(config: ExperimentConfig) -> SizeLimit:
+    """Return the largest batch size that fits, found by doubling the file's size and then bisecting."""
     config.require_training()
     for key in ("loaders", "batch_sampler"):
         if config.settings.train.data_loader.given(key):
-            raise InputError(f"with `{key}`, `{PATH}` does not set the size; try sizes with --fast-dev-run")
-    size = min(config.settings.train.data_loader.batch_size, LARGEST)
-    fits, too_large = 0, None
+            raise InputError(
+                f"with `{key}`, `{BATCH_SIZE_PATH}` does not set the size; try sizes with --fast-dev-run"
+            )
+    size = min(config.settings.train.data_loader.batch_size, LARGEST_SIZE)
+    ceiling = LARGEST_SIZE
+    largest_fitting = 0
+    smallest_failing = None
     while True:
-        if fit := attempt(config, size, is_first=not (fits or too_large)):
-            fits, most = fit.size, min(fit.samples or LARGEST, LARGEST)
-            if fits >= most:
-                return Limit(
-                    fits, "it is the largest that is tried" if most == LARGEST else "it is all the data"
+        is_first = largest_fitting == 0 and smallest_failing is None
+        if batch := try_size_in_new_process(config, size, shows_warnings=is_first):
+            largest_fitting = batch.size
+            ceiling = min(batch.epoch_samples or LARGEST_SIZE, LARGEST_SIZE)
+            if largest_fitting >= ceiling:
+                reason = (
+                    "it is the largest that is tried" if ceiling == LARGEST_SIZE else "it is all the data"
                 )
+                return SizeLimit(largest_fitting, reason)
         else:
-            too_large = size
-        if too_large is None:
-            size = min(2 * size, most)
-        elif too_large == 1:
+            smallest_failing = size
+        if smallest_failing is None:
+            size = min(2 * size, ceiling)
+        elif smallest_failing == 1:
             raise RunError(
                 "not even a batch of 1 fits; try `precision=bf16`, or `train.sharding` on more GPUs"
             )
-        elif too_large <= max(fits * PRECISION, fits + 1):
-            return Limit(fits, None)
+        elif smallest_failing <= max(largest_fitting * PRECISION, largest_fitting + 1):
+            return SizeLimit(largest_fitting, None)
         else:
-            size = (fits + too_large) // 2
+            size = (largest_fitting + smallest_failing) // 2
 
 
-def attempt(config: ExperimentConfig, size: int, is_first: bool) -> Fit | None:
-    load = config.loader_with({PATH: size})
+def try_size_in_new_process(config: ExperimentConfig, size: int, shows_warnings: bool) -> FittingBatch | None:
+    """Train a few steps with this batch size in a new process, and print whether it fits.
+
+    Return None if the process runs out of memory or dies.
+    """
+    load_config = config.loader_with({BATCH_SIZE_PATH: size})
     try:
-        fit = in_own_process(try_steps, load, size, "warning" if is_first else "error")
-    except BrokenProcessPool:  # the system has killed it
-        fit = None
-    tell(f"{size:>7,} {'fits' if fit else 'runs out of memory'}")
-    return fit
+        batch = in_own_process(try_size, load_config, size, "warning" if shows_warnings else "error")
+    except BrokenProcessPool:
+        tell(f"{size:>7,} ends its process, as happens when the system has no memory left")
+        return None
+    tell(f"{size:>7,} {'fits' if batch else 'runs out of memory'}")
+    return batch
 
 
-def samples_of(setup: Setup) -> int | None:
-    """The feed's own count is less the short batch that it drops."""
+def try_size(load_config: Callable[[], ExperimentConfig], size: int, log_level: str) -> FittingBatch | None:
+    """Train a few steps of an experiment whose batch size is `size`, or return None if memory runs out.
+
+    On a CPU this limits the memory of the calling process for good. Any other error is raised.
+    """
+
+    def take_steps(setup: Setup, loop: TrainingLoop) -> FittingBatch:
+        if setup.device.type == "cpu":
+            limit_to_free_memory()
+        largest_batch = 0
+        for _ in range(STEPS):
+            batches = fetch_batches(loop)
+            take_step(loop, batches)
+            largest_batch = max(largest_batch, batches[0].total)
+            del batches  # Otherwise they would take memory while the next are fetched.
+        loop.updater.metrics.take_means()  # Reading the losses waits for a GPU, so that its errors show.
+        if largest_batch < size:  # Even the largest batch was short, so it held the whole epoch.
+            return FittingBatch(largest_batch, epoch_samples=largest_batch)
+        return FittingBatch(largest_batch, count_epoch_samples(setup))
+
+    monitor = MemoryMonitor()
+    try:
+        return dry_run(load_config(), take_steps, log_level)
+    except Exception as error:
+        if monitor.is_out_of_memory(error):
+            return None
+        raise
+
+
+def count_epoch_samples(setup: Setup) -> int | None:
+    """Return the number of training samples in an epoch, or None if that is unknown.
+
+    The dataset's length is preferred, since the feed's count leaves out a short last batch that it drops.
+    """
     (loader,) = setup.settings.data_loader.by_name().values()
     if isinstance(loader.dataset, Sized) and setup.feed.samples and loader.sampler is None:
         return len(loader.dataset)
     return setup.feed.samples
-
-
-def try_steps(load: Callable[[], ExperimentConfig], size: int, level: str) -> Fit | None:
-    def take_steps(setup: Setup, loop: TrainingLoop) -> Fit:
-        if setup.device.type == "cpu":
-            limit_to_free_memory()
-        found = max(take_step(loop) for _ in range(STEPS))
-        loop.updater.metrics.take_means()  # waits for a GPU
-        return Fit(found, found if found < size else samples_of(setup))
-
-    try:
-        return probe(load(), take_steps, level)
-    except Exception as error:
-        if is_out_of_memory(error):
-            return None
-        raise

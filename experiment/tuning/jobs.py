@@ -1,4 +1,4 @@
-"""Training several runs, each in a process of its own, on its share of the machine."""
+"""Training several runs, each in a new process that has its share of the machine."""
 
 import os
 import signal
@@ -19,130 +19,165 @@ from data.loading.workers import STOP_SIGNALS, usable_cores
 from experiment.distributed.launcher import process_count
 
 POLL_SECONDS = 0.02
-SHOWN_BYTES = 3000  # of a failed job's output
+SHOWN_BYTES = 3000  # This much of the end of a failed job's output is shown.
 
 
 @dataclass
-class Slot:
-    """What one of the jobs that run at a time is given."""
+class MachineShare:
+    """The flags and environment variables that confine one job to its part of the cores and GPUs."""
 
     flags: list[str]
     environment: dict[str, str]
 
 
-def share_machine(jobs: int, device: str, processes: int | None, port_offset: int | None) -> list[Slot]:
-    """Equal shares, so that a result does not depend on the slot. Jobs share GPUs if there are too few."""
-    process_count(device, processes, None)  # too many are refused once, and not by each job
+def share_machine(
+    job_count: int, device: str, processes: int | None, port_offset: int | None
+) -> list[MachineShare]:
+    """Divide the cores and GPUs among the jobs that run at a time, and return each job's share.
+
+    The shares are equal, so that a result does not depend on which one its job gets. Jobs share GPUs if there
+    are too few. `processes` and `port_offset` are the user's --num-gpus and --port-offset, if given.
+    """
+    process_count(device, processes, None)  # This refuses too many processes once, before each job would.
     gpus = visible_gpus() if device in ("auto", "cuda") else []
-    gpus_each = processes or max(len(gpus) // jobs, 1)
-    threads = max(min(torch.get_num_threads(), usable_cores()) // (jobs * gpus_each), 1)
-    slots = []
-    for index in range(jobs):
-        slot = Slot([], {})
+    gpus_each = processes or max(len(gpus) // job_count, 1)
+    threads = max(min(torch.get_num_threads(), usable_cores()) // (job_count * gpus_each), 1)
+    shares = []
+    for index in range(job_count):
+        flags, environment = [], {}
         if processes is not None:
-            slot.flags.append(f"--num-gpus={processes}")
+            flags.append(f"--num-gpus={processes}")
         if port_offset is not None:
-            slot.flags.append(f"--port-offset={port_offset + index}")
-        if jobs > 1:
-            slot.environment["OMP_NUM_THREADS"] = str(threads)
-            slot.environment["MKL_NUM_THREADS"] = str(threads)  # torch prefers it, if it is set
-        if jobs > 1 and gpus:
-            own = [gpus[(index * gpus_each + place) % len(gpus)] for place in range(gpus_each)]
-            slot.environment["CUDA_VISIBLE_DEVICES"] = ",".join(own)
-        slots.append(slot)
-    return slots
+            flags.append(f"--port-offset={port_offset + index}")
+        if job_count > 1:
+            environment["OMP_NUM_THREADS"] = str(threads)
+            environment["MKL_NUM_THREADS"] = str(threads)  # torch prefers this variable, if it is set.
+        if job_count > 1 and gpus:
+            job_gpus = [gpus[(index * gpus_each + offset) % len(gpus)] for offset in range(gpus_each)]
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(job_gpus)
+        shares.append(MachineShare(flags, environment))
+    return shares
 
 
 def visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them, which a scheduler may have set."""
+    """Return the names of the usable GPUs, as CUDA_VISIBLE_DEVICES takes them. A cluster may have set it."""
     count = torch.cuda.device_count()
-    if listed := os.environ.get("CUDA_VISIBLE_DEVICES"):
-        return [name.strip() for name in listed.split(",")][:count]
+    if names := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return [name.strip() for name in names.split(",")][:count]
     return [str(index) for index in range(count)]
 
 
 @dataclass
 class Job:
-    """A run to train.
+    """One run of a sweep or a search that is to be trained.
 
     Args:
-        words: They follow `labrig train FILE`.
-        after: Gets the exit status, or −N for a death by signal N. Returns whether that is an error.
+        label: The job's name in messages.
+        arguments: What follows `labrig train FILE` on its command line.
+        on_exit: Is called with the process's exit status, or −N if signal N killed it. It returns whether
+            the job ended with an error.
+        resumes: Whether the run exists already, and is to be continued.
+        environment: Further environment variables for the process.
     """
 
     label: str
-    words: list[str]
-    after: Callable[[int], bool]
+    arguments: list[str]
+    on_exit: Callable[[int], bool]
     resumes: bool
     environment: dict[str, str] = field(default_factory=dict)
 
 
-class Work(Protocol):
+class JobSource(Protocol):
+    """A sweep or a search, which hands out its jobs one at a time."""
+
     def next_job(self) -> Job | None:
-        """Called whenever a slot is free."""
+        """Return the next job, or None if there is none for now. It is called whenever one could start."""
 
 
-class Process:
-    """The output of one of several is kept back, and shown only if it fails. Its run has it in output.log."""
+class JobProcess:
+    """The process that trains one job, which starts when this object is made.
 
-    def __init__(self, command: list[str], job: Job, slot: Slot, is_alone: bool) -> None:
+    Unless the job `is_alone`, its output is held back and shown only if it fails. Its run has the same
+    messages in output.log.
+    """
+
+    def __init__(self, command: list[str], job: Job, share: MachineShare, is_alone: bool) -> None:
         self.job = job
         self.output = None if is_alone else tempfile.TemporaryFile()  # noqa: SIM115
+        command_line = [*command, *share.flags, *job.arguments]
+        if job.resumes:
+            command_line.append("--resume=auto")
         self.process = subprocess.Popen(
-            [*command, *slot.flags, *job.words, *(["--resume=auto"] if job.resumes else [])],
-            stdout=self.output or sys.stderr,  # standard output is for the comparison alone
+            command_line,
+            stdout=self.output or sys.stderr,  # Standard output is kept for the comparison at the end.
             stderr=self.output,
-            env=os.environ | slot.environment | job.environment | {PARENT_PID_VARIABLE: str(os.getpid())},
+            env=os.environ | share.environment | job.environment | {PARENT_PID_VARIABLE: str(os.getpid())},
         )
 
     def finish(self) -> None:
-        is_error = self.job.after(self.process.returncode)
-        if self.output:
-            with self.output:
-                if is_error:
-                    self.output.seek(max(self.output.seek(0, os.SEEK_END) - SHOWN_BYTES, 0))
-                    ending = self.output.read().decode(errors="replace").rstrip()
-                    tell(f"{self.job.label} failed, and its output ends with:\n{ending}")
+        """Give the ended process's exit status to its job, and show its held-back output if it failed."""
+        has_failed = self.job.on_exit(self.process.returncode)
+        if self.output is None:
+            return
+        with self.output:
+            if has_failed:
+                size = self.output.seek(0, os.SEEK_END)
+                self.output.seek(max(size - SHOWN_BYTES, 0))
+                ending = self.output.read().decode(errors="replace").rstrip()
+                tell(f"{self.job.label} failed, and its output ends with:\n{ending}")
 
 
-def is_stop(status: int) -> bool:
-    """Whether a signal asked the process to stop. Before it trains, it does not handle one."""
-    return status - 128 in STOP_SIGNALS or -status in STOP_SIGNALS
+def was_stopped_by_signal(exit_status: int) -> bool:
+    """Return whether a job's exit status shows that a signal, such as Ctrl-C, asked it to stop.
+
+    A run that is training handles signal N and exits with 128 + N. Before that it dies of it, which gives −N.
+    """
+    return exit_status - 128 in STOP_SIGNALS or -exit_status in STOP_SIGNALS
 
 
-class Jobs:
-    """No crash, leak or global state of one job reaches the next. A stop signal is passed on to all."""
+class JobRunner:
+    """Runs jobs, as many at a time as there are shares of the machine.
 
-    def __init__(self, command: list[str], slots: Sequence[Slot]) -> None:
-        self.command, self.slots = command, slots
-        self.running: dict[int, Process] = {}  # by slot
-        self.heard: int | None = None
+    Each job has a new process, so that no crash, leak or global state of one reaches the next. From its
+    construction on, the runner handles this process's stop signals, and passes them on to all running jobs.
+
+    Args:
+        command: The start of every job's command line.
+    """
+
+    def __init__(self, command: list[str], shares: Sequence[MachineShare]) -> None:
+        self.command = command
+        self.shares = shares
+        self.running: dict[int, JobProcess] = {}  # The keys are indices into `shares`.
+        self.stop_signal: int | None = None
         for number in STOP_SIGNALS:
-            signal.signal(number, self.pass_on)
+            signal.signal(number, self.handle_stop_signal)
 
-    def pass_on(self, number: int, frame: FrameType | None) -> None:
-        self.heard = number
-        for one in self.running.values():
-            if one.process.returncode is None:
-                pass_signal(one.process.pid, number)
+    def handle_stop_signal(self, number: int, frame: FrameType | None) -> None:
+        """Remember the signal, so that no further job starts, and send it to every running job."""
+        self.stop_signal = number
+        for job in self.running.values():
+            if job.process.returncode is None:
+                pass_signal(job.process.pid, number)
 
-    def run(self, work: Work) -> None:
-        """Until there is no more work, or a signal has stopped the jobs."""
-        self.fill_slots(work)
+    def run(self, source: JobSource) -> None:
+        """Run the source's jobs until it has no more, or until a signal has stopped them."""
+        self.start_jobs(source)
         while self.running:
             time.sleep(POLL_SECONDS)
-            ended = [index for index, one in self.running.items() if one.process.poll() is not None]
-            for index in ended:
+            ended_indices = [index for index, job in self.running.items() if job.process.poll() is not None]
+            for index in ended_indices:
                 self.running.pop(index).finish()
-            if ended:
-                self.fill_slots(work)
+            if ended_indices:
+                self.start_jobs(source)
 
-    def fill_slots(self, work: Work) -> None:
-        for index, slot in enumerate(self.slots):
+    def start_jobs(self, source: JobSource) -> None:
+        """Start a job on each idle share of the machine, unless a stop signal has come."""
+        for index, share in enumerate(self.shares):
             if index in self.running:
                 continue
-            if self.heard or not (job := work.next_job()):
+            if self.stop_signal or not (job := source.next_job()):
                 return
-            self.running[index] = Process(self.command, job, slot, is_alone=len(self.slots) == 1)
-            if self.heard:  # while it was being started
-                pass_signal(self.running[index].process.pid, self.heard)
+            self.running[index] = JobProcess(self.command, job, share, is_alone=len(self.shares) == 1)
+            if self.stop_signal:  # The signal came while the process was being started.
+                pass_signal(self.running[index].process.pid, self.stop_signal)

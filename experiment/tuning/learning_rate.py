@@ -1,168 +1,190 @@
-"""The range test: the rate rises with each step, until the loss does."""
+"""The learning-rate range test: a dry run in which the rate rises with each step, until the loss does."""
 
-import logging
-import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
+from torch import nn
 
-from concern.config.plan import Call
-from concern.errors import InputError, RunError
+from concern.errors import InputError
+from data.loading.feeds import Batch
 from experiment.config import ExperimentConfig
-from experiment.optim.learning_rates import Schedule, nested
+from experiment.optim.optimizers import Optimizers
 from experiment.training.loop import TrainingLoop
-from experiment.tuning.probing import probe, take_step
+from experiment.training.metrics import Diverged
+from experiment.tuning.dry_run import dry_run, fetch_batches, take_step
+from experiment.tuning.loss_curve import START_STEPS, WINDOW, LossCurve
+from experiment.tuning.rate_settings import (
+    OPTIMIZER_RATE_PATH,
+    SCHEDULE_PATH,
+    describe_ignored_rate,
+    is_optimizer_rate_ignored,
+    schedule_rate_paths,
+)
 from experiment.workflows.train_setup import Setup
 
-log = logging.getLogger("labrig")
-
-RATES = np.geomspace(1e-7, 100, 226)  # 25 steps for each factor of ten
-WINDOW = 15  # the steps that a smoothed loss is the mean of
-RUNAWAY = 2  # the test ends when the loss is above its start by this many times its fall, or its size
-LEAST_FALL = 5  # in standard errors of a smoothed loss
-PLOT_WIDTH, PLOT_HEIGHT = 72, 14
+RATES = np.geomspace(1e-7, 100, 226)  # That is 25 steps for each factor of ten.
+RUNAWAY = 2
+NO_PARAMETER = "no parameter takes its rate from `train.scheduler.optimizer`; use `labrig search`"
 
 
-@dataclass
-class LossCurve:
-    rates: np.ndarray
-    losses: np.ndarray  # each taken before the update with its rate
+def rate_paths(config: ExperimentConfig) -> list[str]:
+    """Return the settings that must get a new learning rate: the optimizer's, and any that overrule it.
 
-    @property
-    def smoothed(self) -> np.ndarray:
-        kernel = np.ones(min(WINDOW, len(self.losses)))
-        return np.convolve(self.losses, kernel, "same") / np.convolve(
-            np.ones(len(self.losses)), kernel, "same"
-        )
-
-    @property
-    def start(self) -> float:
-        """The first rates are too small to change the loss."""
-        return float(self.losses[: 2 * WINDOW].mean())
-
-    def suggestion(self) -> float | None:
-        """A tenth of the rate with the lowest loss.
-
-        On a long plateau that rate is noise, so the result is no higher than the geometric mean of it and
-        the rate by which the loss had made half of its fall.
-        """
-        smoothed = self.smoothed
-        lowest = int(smoothed.argmin())
-        fall = self.start - smoothed[lowest]
-        if fall <= LEAST_FALL * self.losses[: 2 * WINDOW].std() / math.sqrt(WINDOW):
-            return None
-        above = np.flatnonzero(smoothed[:lowest] > self.start - fall / 2)
-        halfway = above[-1] if len(above) else 0
-        rate = min(self.rates[lowest] / 10, math.sqrt(self.rates[halfway] * self.rates[lowest]))
-        return float(f"{rate:.2g}")
-
-    def as_text(self, marked: float | None) -> str:
-        powers, smoothed = np.log10(self.rates), self.smoothed
-        across = np.linspace(powers[0], powers[-1], PLOT_WIDTH)
-        low = smoothed.min()
-        high = min(smoothed.max(), self.start + max(self.start - low, 1e-12) / 3)
-        heights = (np.interp(across, powers, smoothed) - low) / max(high - low, 1e-12) * (PLOT_HEIGHT - 1)
-        canvas = np.full((PLOT_HEIGHT, PLOT_WIDTH), " ")
-        if marked:
-            canvas[:, np.abs(across - math.log10(marked)).argmin()] = ":"
-        for column, height in enumerate(heights.round()):
-            if height < PLOT_HEIGHT:
-                canvas[PLOT_HEIGHT - 1 - int(height), column] = "*"
-        labels = {0: f"{high:.4g}", PLOT_HEIGHT // 2: "loss", PLOT_HEIGHT - 1: f"{low:.4g}"}
-        lines = [f"{labels.get(row, ''):>10} |{''.join(cells)}".rstrip() for row, cells in enumerate(canvas)]
-        scale = ""
-        for power in range(math.ceil(powers[0]), math.floor(powers[-1]) + 1):
-            scale = scale.ljust(np.abs(across - power).argmin()) + f"1e{power}"
-        return "\n".join([*lines, f"{'':>10} +{'-' * PLOT_WIDTH}", f"{'rate':>10}  {scale}"])
-
-
-class RisingRate:
-    """A hook. It sets the groups that take the optimizer's rate, and holds the others at their own."""
-
-    def __init__(self, setup: Setup, loop: TrainingLoop) -> None:
-        self.rate = 0.0
-        self.described = setup.settings.scheduler.made_for
-        self.optimizers = loop.optimizers
-        if not any(follows for _, _, follows in self.groups()):
-            raise InputError(
-                "no parameter takes its rate from `train.scheduler.optimizer`; use `labrig search`"
-            )
-
-    def groups(self) -> Iterator[tuple[dict[str, Any], float, bool]]:
-        """Each with its rate in the file, and whether that is the optimizer's."""
-        for name, optimizer in self.optimizers.by_name.items():
-            for group, own in zip(optimizer.param_groups, self.optimizers.configured[name], strict=False):
-                if (rate := own.get("lr")) is not None:
-                    yield group, rate, optimizer in self.described and rate == optimizer.defaults.get("lr")
-
-    def before_step(self, trainer: Any) -> None:
-        for group, own_rate, follows in self.groups():
-            group["lr"] = self.rate if follows else own_rate
+    Raise an InputError if the schedule ignores the optimizer's rate and no single key holds its own.
+    """
+    if not is_optimizer_rate_ignored(config):
+        return [OPTIMIZER_RATE_PATH]
+    if paths := schedule_rate_paths(config):
+        return [OPTIMIZER_RATE_PATH, *paths]
+    raise InputError(
+        f"{describe_ignored_rate(config)}, so no override could set the rate. Find it with "
+        f"`{SCHEDULE_PATH}=null`, and make it the schedule's highest"
+    )
 
 
 def range_test(config: ExperimentConfig) -> LossCurve:
-    return probe(config, raise_rate)
+    """Train in a dry run while the optimizer's rate rises, and return the loss at each rate.
+
+    The dry run's optimizer is given a rate that the file has nowhere. The parameter groups that end up with
+    this marker are those that take the optimizer's rate, even if another group's rate equalled the file's.
+    """
+    config.require_training()
+    optimizer = config.settings.train.scheduler.optimizer
+    if optimizer is None:
+        raise InputError(NO_PARAMETER)
+    # The marker is near the file's rate, which the schedule accepts, and is not changed by a GPU's float32.
+    marker_rate = float(np.float32((optimizer.arguments.get("lr") or 1e-3) * 1.0001))
+    marked_config = config.with_overrides(dict.fromkeys(rate_paths(config), marker_rate))
+    return dry_run(marked_config, partial(train_with_rising_rate, marker_rate))
 
 
-def raise_rate(setup: Setup, loop: TrainingLoop) -> LossCurve:
-    warn_of_own_rates(setup.settings.scheduler.learning_rate)
-    loop.hooks.add(hook := RisingRate(setup, loop))
+class RateSetter:
+    """A hook that replaces the schedule during a range test.
+
+    Before each step it gives `rate` to the parameter groups that were configured with `marker_rate`, and
+    holds every other group at the rate that the file gives it.
+    """
+
+    def __init__(self, optimizers: Optimizers, marker_rate: float) -> None:
+        self.optimizers = optimizers
+        self.marker_rate = marker_rate
+        self.rate = 0.0
+        if not any(rate == marker_rate for _, rate in self.configured_rates()):
+            raise InputError(NO_PARAMETER)
+
+    def configured_rates(self) -> Iterator[tuple[dict[str, Any], float]]:
+        """Yield each parameter group that has a rate, with the rate that it had before any schedule."""
+        for name, optimizer in self.optimizers.by_name.items():
+            for group, options in zip(optimizer.param_groups, self.optimizers.configured[name], strict=False):
+                if options.get("lr") is not None:
+                    yield group, options["lr"]
+
+    def before_step(self, trainer: Any) -> None:
+        """Set the rate of every parameter group, over what the schedule has just set."""
+        for group, configured_rate in self.configured_rates():
+            group["lr"] = self.rate if configured_rate == self.marker_rate else configured_rate
+
+
+def train_with_rising_rate(marker_rate: float, setup: Setup, loop: TrainingLoop) -> LossCurve:
+    """Take one step at each of the rising RATES, and return the losses up to where the model diverges."""
+    rate_setter = RateSetter(loop.optimizers, marker_rate)
+    loop.hooks.add(rate_setter)
+    initial_weights = WeightSnapshot(setup.model)
     rates: list[float] = []
     losses: list[float] = []
-    for hook.rate in RATES.tolist():
+    for rate in RATES.tolist():
+        rate_setter.rate = rate
+        step, batches = loop.progress.step, fetch_batches(loop)
         try:
-            take_step(loop)
+            take_step(loop, batches)
             means = loop.updater.metrics.take_means()
-        except (ValueError, ArithmeticError, RuntimeError, RunError):
-            if not has_turned(losses):  # after that, it is what a rate that is too high does to this model
-                raise
-            break
-        if not means and has_turned(losses):  # the update was skipped as not finite
-            break
+        except Exception as error:
+            rate_setter.rate = 0.0
+            if is_past_lowest_rates(losses) and is_caused_by_rate(
+                error, loop, step, batches, initial_weights
+            ):
+                break
+            raise
         if means:
-            rates.append(hook.rate)
-            losses.append(only_loss(means))
+            rates.append(rate)
+            losses.append(only_loss(means, list(loop.optimizers.by_name)))
             if has_run_away(losses):
                 break
-    if len(losses) < 2 * WINDOW:
+        elif is_past_lowest_rates(losses):  # The update was skipped, since it was not finite.
+            break
+    if len(losses) < START_STEPS:
         raise InputError(
             "the loss is not finite or runs away even at the lowest rates, so no rate can mend it"
         )
     return LossCurve(np.array(rates), np.array(losses))
 
 
-def has_turned(losses: list[float]) -> bool:
-    return len(losses) > 3 * WINDOW
+class WeightSnapshot:
+    """A copy, on the CPU, of the parameters that a model trains and of its buffers."""
+
+    def __init__(self, model: nn.Module) -> None:
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.copies = [
+            (tensor, tensor.detach().to("cpu", copy=True)) for tensor in [*trained, *model.buffers()]
+        ]
+
+    def restore(self) -> None:
+        """Write the copied values back into the model's tensors."""
+        with torch.no_grad():
+            for tensor, copy in self.copies:
+                tensor.copy_(copy)
+
+
+def is_caused_by_rate(
+    error: Exception, loop: TrainingLoop, step: int, batches: list[Batch], initial_weights: WeightSnapshot
+) -> bool:
+    """Return whether a step failed because too high a rate had spoiled the model's weights.
+
+    Some models raise an error when their values explode. To tell that from a bug, the step is taken again
+    with the initial weights. The rate is to blame if it then succeeds. The model is of no use afterwards.
+    """
+    if isinstance(error, Diverged):
+        return True
+    try:
+        initial_weights.restore()
+        loop.progress.step = step
+        take_step(loop, batches)
+    except Exception:
+        return False
+    return True
+
+
+def is_past_lowest_rates(losses: list[float]) -> bool:
+    """Return whether the range test has taken so many steps that its rate could harm a model."""
+    return len(losses) > START_STEPS + WINDOW
 
 
 def has_run_away(losses: list[float]) -> bool:
-    if not has_turned(losses):
+    """Return whether the latest losses lie so far above the first ones that the range test should end.
+
+    That is above them by RUNAWAY times the loss's fall so far, or times its initial size if that is more.
+    """
+    if not is_past_lowest_rates(losses):
         return False
-    start = np.mean(losses[: 2 * WINDOW])
-    return bool(np.median(losses[-5:]) > start + RUNAWAY * max(start - min(losses), abs(start)))
+    initial_loss = np.mean(losses[:START_STEPS])
+    allowed_rise = RUNAWAY * max(initial_loss - min(losses), abs(initial_loss))
+    return bool(np.median(losses[-5:]) > initial_loss + allowed_rise)
 
 
-def only_loss(means: dict[str, float]) -> float:
-    names = ["loss"] if "loss" in means else [name for name in means if name.endswith("/loss")]
-    if len(names) != 1:
-        raise InputError(
-            f"`find lr` follows one loss, but a step has {', '.join(names) or 'none'}; use `labrig search`"
-        )
-    return means[names[0]]
+def only_loss(means: dict[str, float], optimizer_names: list[str]) -> float:
+    """Return the total loss among a step's logged values, or raise an InputError if it has not just one.
 
-
-def warn_of_own_rates(schedule: Any) -> None:
-    if hasattr(schedule, "get_learning_rate") and not isinstance(innermost := nested(schedule)[-1], Schedule):
-        log.warning(f"{type(innermost).__name__} has rates of its own; make the suggested one its highest")
-
-
-def rate_paths(config: ExperimentConfig) -> list[str]:
-    """The optimizer's rate, and any of its schedule's that would win over it."""
-    paths = ["train.scheduler.optimizer_args.lr"]
-    path, schedule = "train.scheduler.learning_rate", config.settings.train.scheduler.learning_rate
-    while isinstance(schedule, Call):
-        paths += [f"{path}.{key}" for key in ("lr", "max_lr") if schedule.arguments.get(key) is not None]
-        path, schedule = f"{path}.origin_lr", schedule.arguments.get("origin_lr")
-    return paths
+    An update logs its total as `loss`, or as `critic/loss` or `a+b/loss` if it names its optimizers.
+    """
+    loss_names = []
+    for name in means:
+        prefix, _, key = name.rpartition("/")
+        if key == "loss" and (not prefix or set(prefix.split("+")) <= set(optimizer_names)):
+            loss_names.append(name)
+    if len(loss_names) != 1:
+        listed = ", ".join(loss_names) or "none"
+        raise InputError(f"`find lr` follows one loss, but a step has {listed}; use `labrig search`")
+    return means[loss_names[0]]

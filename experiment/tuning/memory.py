@@ -1,43 +1,114 @@
-"""Running out of memory: telling it from other errors, and making it an error on a CPU too."""
+"""Telling a lack of memory from other errors, and making it an error on a CPU too."""
 
+import errno
 import re
 import sys
 from contextlib import suppress
 from pathlib import Path
+from time import monotonic
+from typing import Any
 
 import torch
 
-# Most of these come as a plain RuntimeError.
-SIGNS = (
-    "out of memory",  # CUDA and MPS
-    "can't allocate memory",  # torch on a CPU
-    "cannot allocate memory",
-    "_alloc_failed",  # cuDNN and cuBLAS
-    "insufficient memory",  # OpenCV
-    "of shared memory, but",  # labrig's workers
-    "killed by signal: killed",  # a worker
-)
+KERNEL_COUNTERS = Path("/proc/vmstat")
+RECENT_SECONDS = 10  # A kill by the kernel explains an error that follows within this time, or twice that.
+FULL_GPU_BYTES = 64 * 2**20  # With less than this free, cuDNN and cuBLAS may fail to get their workspaces.
+CUDA_OUT_OF_MEMORY = 2  # This is CUDA's `cudaErrorMemoryAllocation`.
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    text = str(error).lower()
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in text for sign in SIGNS)
+class MemoryMonitor:
+    """A hook that can tell whether an error in training came from a lack of memory.
+
+    torch reports several such failures as a plain RuntimeError. Words such as "out of memory" do not settle
+    it, since a user's error may have them too. So the monitor looks at the machine, and at what torch's
+    allocator is seen to raise.
+    """
+
+    def __init__(self) -> None:
+        self.earlier_kills = self.latest_kills = count_kills_for_memory()
+        self.counted_at = monotonic()
+
+    def after_step(self, trainer: Any) -> None:
+        """Count the kernel's kills again now and then, so that an old kill explains no later error."""
+        if monotonic() - self.counted_at > RECENT_SECONDS:
+            self.earlier_kills, self.latest_kills = self.latest_kills, count_kills_for_memory()
+            self.counted_at = monotonic()
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        """Return whether this error, which training has just raised, came from a lack of memory."""
+        if is_memory_error(error):
+            return True
+        if not isinstance(error, RuntimeError):
+            return False
+        # torch raises a RuntimeError in the main process when the kernel has killed one of its workers.
+        has_kernel_killed = count_kills_for_memory() > self.earlier_kills
+        return has_kernel_killed or is_cpu_allocator_error(error) or is_gpu_full()
+
+
+def is_memory_error(error: BaseException) -> bool:
+    """Return whether an error's type or its error code says that an allocation failed."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    if isinstance(error, getattr(torch, "AcceleratorError", ())):  # Older versions of torch lack this class.
+        return getattr(error, "error_code", None) == CUDA_OUT_OF_MEMORY
+    opencv = sys.modules.get("cv2")
+    return opencv is not None and isinstance(error, opencv.error) and error.code == opencv.Error.StsNoMem
+
+
+def is_cpu_allocator_error(error: RuntimeError) -> bool:
+    """Return whether an error is the one that torch raises when it cannot allocate a tensor on the CPU.
+
+    That error has no type or code to be known by. So this function asks torch for an impossible tensor, and
+    compares the two errors, numbers aside. A worker's error arrives inside another, which also counts.
+    """
+    try:
+        torch.empty(2**62, dtype=torch.uint8, device="cpu")
+    except RuntimeError as allocator_error:
+        first_line = str(allocator_error).partition("\n")[0]
+        return re.sub(r"\d+", "", first_line) in re.sub(r"\d+", "", str(error))
+    return False
+
+
+def is_gpu_full() -> bool:
+    """Return whether this process uses a CUDA device that has almost no free memory left."""
+    if not torch.cuda.is_initialized():
+        return False
+    try:
+        free_bytes, _ = torch.cuda.mem_get_info()
+    except RuntimeError:  # After some failures, such as a bad index in a kernel, CUDA answers no call.
+        return False
+    return free_bytes < FULL_GPU_BYTES
+
+
+def count_kills_for_memory() -> int:
+    """Return how many processes Linux has killed for lack of memory since it booted; elsewhere 0."""
+    with suppress(OSError):
+        if match := re.search(r"^oom_kill (\d+)", KERNEL_COUNTERS.read_text(), re.MULTILINE):
+            return int(match[1])
+    return 0
 
 
 def limit_to_free_memory() -> None:
-    """Linux grants more than it has, and then swaps or kills some process. This one should get an error."""
+    """On Linux, make this process get an error if it allocates more than the memory that is free now.
+
+    Without a limit, Linux grants more memory than it has, and later swaps or kills some process.
+    """
     if sys.platform != "linux":
         return
     import resource
 
-    with suppress(OSError):  # if a container's limit is reached first, this is the process to kill
+    # If a container's limit is reached first, the kernel should kill this process and no other.
+    with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
-    limit = bytes_listed("/proc/self/status", "VmData") + bytes_listed("/proc/meminfo", "MemAvailable")
-    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    if soft == resource.RLIM_INFINITY or limit < soft:
-        resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+    limit = read_size("/proc/self/status", "VmData") + read_size("/proc/meminfo", "MemAvailable")
+    soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_DATA)
+    if soft_limit == resource.RLIM_INFINITY or limit < soft_limit:
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, hard_limit))
 
 
-def bytes_listed(file: str, name: str) -> int:
+def read_size(file: str, name: str) -> int:
+    """Return, in bytes, the size that a file in /proc lists on a line such as `MemAvailable: 1024 kB`."""
     (kilobytes,) = re.findall(rf"^{name}:\s+(\d+) kB", Path(file).read_text(), re.MULTILINE)
     return int(kilobytes) * 1024

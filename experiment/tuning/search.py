@@ -1,4 +1,4 @@
-"""A search's work: the next trial to train, and what each one's end means."""
+"""Running a search: choosing the next trial to train, and recording what the end of each one means."""
 
 import signal
 from collections import Counter
@@ -14,110 +14,160 @@ from concern.files import shown
 from concern.streams import tell
 from concern.tables import figure
 from experiment.config import ExperimentConfig
-from experiment.reporting.comparison import printable, short_names
+from experiment.reporting.cells import printable, short_names
 from experiment.run.folder import newest_version, saved_config
 from experiment.run.info import read_info
 from experiment.run.moving import has_settings_of
 from experiment.training.stopping import TIME_LIMIT
-from experiment.tuning.claims import LOCKS, Claim, Claims
-from experiment.tuning.jobs import Job, is_stop
-from experiment.tuning.plan import Plan
+from experiment.tuning.jobs import Job, was_stopped_by_signal
+from experiment.tuning.search_check import CheckedSearch
 from experiment.tuning.storage import JOURNAL
 from experiment.tuning.study import Study
-from experiment.tuning.trial import Ticket, signed
+from experiment.tuning.trial import TrialAssignment, as_higher_is_better
+from experiment.tuning.trial_locks import LOCKS_FOLDER, TrialLock, TrialLocks
 
-# The system kills a process that takes too much memory, but so may a person. So a trial gets further tries.
-MOST_DEATHS = 3  # with no checkpoint between them
+# The system kills a process that takes too much memory, but so may a person. So a trial is given up only
+# after it was killed this often with no checkpoint between the kills.
+MOST_KILLS = 3
 
 
 class Search:
-    def __init__(self, plan: Plan, count: int, url: str | None, may_prune: bool) -> None:
-        self.plan, self.url, self.may_prune = plan, url, may_prune
-        self.count = int(min(count, plan.space.size))
-        refuse_other_storage(plan.folder, url)
-        self.study = Study(plan.folder, url)
-        self.claims = Claims(self.study, plan.folder, has_all_trials=url is None)
-        self.errors: list[int] = []  # trials that an error left open, which is no verdict on their settings
-        self.stopped: list[int] = []
-        self.deaths: Counter[tuple[int, int]] = Counter()  # by trial and saved step
+    """The source of a search's jobs. It gives out trials, and records in the study how each one ended.
+
+    Args:
+        trial_count: The number of trials in all, including those of earlier starts and other machines.
+        storage_url: The database that holds the study, or None for a journal in the search's folder.
+        may_prune: Whether poor trials are stopped early.
+    """
+
+    def __init__(
+        self, checked: CheckedSearch, trial_count: int, storage_url: str | None, may_prune: bool
+    ) -> None:
+        self.checked = checked
+        self.storage_url = storage_url
+        self.may_prune = may_prune
+        self.trial_count = int(min(trial_count, checked.space.size))
+        require_same_storage(checked.folder, storage_url)
+        self.study = Study(checked.folder, storage_url)
+        self.locks = TrialLocks(self.study, checked.folder, has_all_runs=storage_url is None)
+        # An error is no verdict on a trial's settings, so such a trial stays open for the next start.
+        self.trials_with_errors: list[int] = []
+        self.stopped_trials: list[int] = []
+        self.kill_counts: Counter[tuple[int, int]] = Counter()  # The keys are (trial number, saved step).
 
     def next_job(self) -> Job | None:
-        while claim := self.claims.take(self.count, but=self.errors + self.stopped):
-            number = claim.number
-            chosen = self.study.settings(number, self.plan.space.dimensions, self.plan.first.seed)
-            if not self.needs_training(number, chosen):
-                claim.release()
+        """Lock the next trial that needs training and return its job, or return None if there is none."""
+        checked = self.checked
+        excluded = self.trials_with_errors + self.stopped_trials
+        while trial_lock := self.locks.lock_next_trial(self.trial_count, excluded):
+            number = trial_lock.number
+            values = self.study.values_for(number, checked.space.dimensions, checked.first_config.seed)
+            if self.end_without_training(number, values):
+                trial_lock.release()
                 continue
-            tell(f"\ntrial {number}: {self.label(chosen)}")
-            words = self.plan.space.overrides(chosen)
-            words += [f"--save-root={self.plan.folder}", f"--tag={self.plan.tag(number)}"]
-            ticket = Ticket(str(self.plan.folder), self.url, number, self.may_prune)
-            resumes = self.run_of(number) is not None
-            return Job(f"trial {number}", words, partial(self.after, claim), resumes, ticket.environment())
+            tell(f"\ntrial {number}: {self.describe_values(values)}")
+            arguments = checked.space.overrides(values)
+            arguments += [f"--save-root={checked.folder}", f"--tag={checked.trial_tag(number)}"]
+            assignment = TrialAssignment(str(checked.folder), self.storage_url, number, self.may_prune)
+            return Job(
+                f"trial {number}",
+                arguments,
+                partial(self.record_exit, trial_lock),
+                resumes=self.run_of(number) is not None,
+                environment=assignment.as_environment(),
+            )
         return None
 
-    def after(self, claim: Claim, status: int) -> bool:
-        if not self.record_if_ended(claim.number):
-            self.note_interruption(claim.number, status)
-        claim.release()
-        return claim.number in self.errors
+    def record_exit(self, trial_lock: TrialLock, exit_status: int) -> bool:
+        """Record how a trial's process ended, release the trial, and return whether it had an error."""
+        if not self.record_if_ended(trial_lock.number):
+            self.record_interruption(trial_lock.number, exit_status)
+        trial_lock.release()
+        return trial_lock.number in self.trials_with_errors
 
-    def note_interruption(self, number: int, status: int) -> None:
-        if is_stop(status):
-            self.stopped.append(number)
-        elif status < 0:
-            self.count_death(number, signal.Signals(-status))
+    def record_interruption(self, number: int, exit_status: int) -> None:
+        """Take note of a trial whose process ended before its run did: by a stop, a kill or an error."""
+        if was_stopped_by_signal(exit_status):
+            self.stopped_trials.append(number)
+        elif exit_status < 0:
+            self.record_kill(number, signal.Signals(-exit_status))
         else:
-            self.errors.append(number)
+            self.trials_with_errors.append(number)
 
-    def count_death(self, number: int, cause: signal.Signals) -> None:
-        place = number, self.info(number).get("step", 0)
-        self.deaths[place] += 1
-        if self.deaths[place] < MOST_DEATHS:
-            tell(f"trial {number} was killed by {cause.name}, and is resumed")
-        elif cause.name == "SIGKILL":
-            self.record_failure(number, f"it was killed {MOST_DEATHS} times, as for lack of memory")
+    def record_kill(self, number: int, kill_signal: signal.Signals) -> None:
+        """Count a signal that killed a trial. The trial is resumed, unless it keeps dying at one place.
+
+        A trial that keeps getting SIGKILL fails as out of memory. Any other signal then counts as an error.
+        """
+        trial_and_step = number, self.run_info(number).get("step", 0)
+        self.kill_counts[trial_and_step] += 1
+        if self.kill_counts[trial_and_step] < MOST_KILLS:
+            tell(f"trial {number} was killed by {kill_signal.name}, and is resumed")
+        elif kill_signal.name == "SIGKILL":
+            self.record_failure(number, f"it was killed {MOST_KILLS} times, as for lack of memory")
         else:
-            tell(f"trial {number} was killed by {cause.name}")
-            self.errors.append(number)
+            tell(f"trial {number} was killed by {kill_signal.name}")
+            self.trials_with_errors.append(number)
 
     def record_if_ended(self, number: int) -> bool:
-        info = self.info(number)
-        status, best = info.get("status"), info.get("best")
+        """If a trial's run has reached its end, record the outcome in the study and return True.
+
+        A run has ended if it finished, reached its time limit, was pruned, or failed because of its settings.
+        """
+        info = self.run_info(number)
+        status, best_score = info.get("status"), info.get("best")
         is_out_of_time = status == "stopped" and info.get("stopped_by") == TIME_LIMIT
         if failure := self.study.trial(number).user_attrs.get("failure"):
             self.record_failure(number, failure)
         elif status == "pruned":
-            self.study.end(number, TrialState.PRUNED)
+            self.study.end_trial(number, TrialState.PRUNED)
             tell(f"trial {number} was pruned at step {info['step']}")
         elif status != "finished" and not is_out_of_time:
             return False
-        elif best:
-            self.study.note(number, "score", [best["metric"], best["value"]])
-            self.study.end(number, TrialState.COMPLETE, signed(best["value"], best["mode"]))
-            leader = self.best()
-            assert leader
-            standing = "the best so far" if leader.number == number else f"trial {leader.number} is the best"
-            tell(f"trial {number} has {score_of(self.study.trial(number))}; {standing}")
+        elif best_score:
+            self.record_score(number, best_score)
         elif is_out_of_time:
             self.record_failure(number, "it had no score within `train.time_limit`")
         else:
             self.record_failure(number, "it had no finite score")
         return True
 
-    def needs_training(self, number: int, chosen: dict[str, Any]) -> bool:
-        """If not, the trial's end is recorded."""
-        try:
-            config = self.plan.config(chosen)
-        except ConfigError as error:  # each value has passed the check, but not with all the others
-            self.record_failure(number, f"{self.label(chosen)} fails the check: {error.mistakes[0].problem}")
-            return False
-        self.refuse_other_run(number, config)
-        # A kill may have come between the end of the run and the study's record of it.
-        return not self.record_if_ended(number)
+    def record_score(self, number: int, best_score: dict[str, Any]) -> None:
+        """End a trial as complete, with the `best` entry of its run.json, and print how it stands."""
+        self.study.set_attribute(number, "score", [best_score["metric"], best_score["value"]])
+        value = as_higher_is_better(best_score["value"], best_score["mode"])
+        self.study.end_trial(number, TrialState.COMPLETE, value)
+        leader = self.best_trial()
+        assert leader
+        standing = "the best so far" if leader.number == number else f"trial {leader.number} is the best"
+        tell(f"trial {number} has {describe_score(self.study.trial(number))}; {standing}")
 
-    def refuse_other_run(self, number: int, config: ExperimentConfig) -> None:
-        """Its score would be taken for that of this trial's settings."""
+    def record_failure(self, number: int, reason: str) -> None:
+        """End a trial as failed because of its settings, so that the sampler avoids such settings."""
+        self.study.set_attribute(number, "failure", reason)
+        self.study.end_trial(number, TrialState.FAIL)
+        tell(f"trial {number} failed: {reason}")
+
+    def end_without_training(self, number: int, values: dict[str, Any]) -> bool:
+        """If a trial needs no training, record its end in the study and return True.
+
+        That is so if its values fail the check together, or if its run has ended already. A kill may have
+        come between the end of the run and the study's record of it.
+        """
+        try:
+            config = self.checked.config_with(values)
+        except ConfigError as error:
+            problem = error.mistakes[0].problem
+            self.record_failure(number, f"{self.describe_values(values)} fails the check: {problem}")
+            return True
+        self.require_matching_run(number, config)
+        return self.record_if_ended(number)
+
+    def require_matching_run(self, number: int, config: ExperimentConfig) -> None:
+        """Raise an InputError if the trial's folder holds a run with other settings than `config`.
+
+        That run's score would be taken for the score of the trial's settings.
+        """
         run = self.run_of(number)
         if run and saved_config(run) and not has_settings_of(run, config.yaml(), but="tag"):
             raise InputError(
@@ -125,43 +175,47 @@ class Search:
                 "--storage has changed. Remove that run, or give a --tag to start another search"
             )
 
-    def record_failure(self, number: int, reason: str) -> None:
-        self.study.note(number, "failure", reason)
-        self.study.end(number, TrialState.FAIL)
-        tell(f"trial {number} failed: {reason}")
-
-    def label(self, chosen: dict[str, Any]) -> str:
-        names = short_names([dimension.path for dimension in self.plan.space.dimensions])
-        return printable(" ".join(f"{name}={chosen[path]}" for path, name in names.items()))
+    def describe_values(self, values: dict[str, Any]) -> str:
+        """Return a trial's values as one line with short names, as in `lr=0.01 width=64`."""
+        names = short_names([dimension.path for dimension in self.checked.space.dimensions])
+        return printable(" ".join(f"{name}={values[path]}" for path, name in names.items()))
 
     def trials(self) -> list[FrozenTrial]:
-        """With those of an earlier, larger --trials, but not one that was added and never begun."""
-        return [trial for trial in self.study.trials() if trial.number < self.count or trial.params]
+        """Return the first `trial_count` trials, and any later ones that began under a larger --trials."""
+        return [trial for trial in self.study.trials() if trial.number < self.trial_count or trial.params]
 
     def run_of(self, number: int) -> Path | None:
-        return newest_version(self.plan.home(number))
+        """Return a trial's run folder, or None if it has none on this machine."""
+        return newest_version(self.checked.trial_home(number))
 
-    def info(self, number: int) -> dict[str, Any]:
-        return read_info(run) if (run := self.run_of(number)) else {}
+    def run_info(self, number: int) -> dict[str, Any]:
+        """Return the content of a trial's run.json, or an empty dict if the trial has no run here."""
+        run = self.run_of(number)
+        return read_info(run) if run else {}
 
-    def best(self) -> FrozenTrial | None:
-        """The earliest of equals."""
-        scored = [trial for trial in self.study.trials() if trial.state == TrialState.COMPLETE]
-        return max(scored, key=lambda trial: trial.values[0], default=None)
+    def best_trial(self) -> FrozenTrial | None:
+        """Return the complete trial with the best score, the earliest of equals, or None if there is none."""
+        complete_trials = [trial for trial in self.study.trials() if trial.state == TrialState.COMPLETE]
+        return max(complete_trials, key=lambda trial: trial.values[0], default=None)
 
 
-def refuse_other_storage(folder: Path, url: str | None) -> None:
-    """A second study in the folder would mix its trials with the first's."""
-    has_begun, has_journal = (folder / LOCKS).exists(), (folder / JOURNAL).exists()
-    if url and has_journal:
+def require_same_storage(folder: Path, storage_url: str | None) -> None:
+    """Raise an InputError if the search in `folder` began with a journal and now has a database, or back.
+
+    A second study in the same folder would mix its trials with those of the first.
+    """
+    has_begun = (folder / LOCKS_FOLDER).exists()
+    has_journal = (folder / JOURNAL).exists()
+    if storage_url and has_journal:
         problem = f"keeps its study in {JOURNAL}; leave out --storage"
-    elif not url and has_begun and not has_journal:
+    elif not storage_url and has_begun and not has_journal:
         problem = f"has no {JOURNAL}; give the --storage that it was started with"
     else:
         return
     raise InputError(f"the search in {shown(folder)} {problem}, or give a --tag to start another")
 
 
-def score_of(trial: FrozenTrial) -> str:
+def describe_score(trial: FrozenTrial) -> str:
+    """Return a complete trial's metric and best value, as in `dev/accuracy 0.9500`."""
     metric, value = trial.user_attrs["score"]
     return f"{metric} {figure(value)}"

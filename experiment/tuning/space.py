@@ -1,4 +1,4 @@
-"""What a search may choose from, as the command line gives it."""
+"""The search space: the ranges and choices that the command line gives for each searched setting."""
 
 import math
 import re
@@ -10,10 +10,10 @@ from concern.config.mistakes import Mistake
 from concern.config.nodes import Origin, Source, interpret
 from concern.config.overrides import split_path
 from concern.errors import suggest
-from experiment.tuning.sweep import CALL, RANGES, split_values
+from experiment.tuning.values import RANGE_KINDS, RANGE_START, split_values
 
-# Hydra's, Ray's and Optuna's names for the same.
-OTHER_NAMES = {
+# Hydra, Ray and Optuna have these names for ranges. Each has the fix that its error message gives.
+FIXES_BY_RANGE_NAME = {
     "interval": "write `uniform(low,high)`",
     "float": "write `uniform(low,high)`",
     "loguniform": "write `log(low,high)`",
@@ -23,145 +23,190 @@ OTHER_NAMES = {
     "randint": "write `int(low,high)`, which includes both",
     "choice": "list the values, as in `a,b,c`",
 }
-INNER_RANGE = re.compile(rf"[\[,:]\s*({'|'.join(RANGES)})\(")
-LARGEST_WHOLE = 10**15  # Optuna keeps whole numbers as floats
+INNER_RANGE = re.compile(rf"[\[,:]\s*({'|'.join(RANGE_KINDS)})\(")
+LARGEST_BOUND = 10**15  # Optuna stores whole numbers as floats, which are exact only up to about here.
 
 
 @dataclass(frozen=True)
 class Dimension:
-    """One setting that is searched."""
+    """One setting that is searched, with its range or its choices.
 
-    word: str  # as it was typed
+    Args:
+        typed_override: The whole override as the user typed it, such as `train.ema=uniform(0.9,0.99)`.
+        path: The setting's dotted path.
+        kind: One of RANGE_KINDS, or `choice`.
+        values: The two bounds of a range, or the text of each choice.
+    """
+
+    typed_override: str
     path: str
-    kind: str  # one of RANGES, or `choice`
-    values: tuple[Any, ...]  # the two bounds, or the text of each choice
+    kind: str
+    values: tuple[Any, ...]
 
     @property
-    def is_whole(self) -> bool:
+    def is_integer(self) -> bool:
+        """Whether this is a range of whole numbers."""
         return self.kind.endswith("int")
 
     @property
     def size(self) -> float:
+        """The number of different values, which is infinite for a range of real numbers."""
         if self.kind == "choice":
             return len(self.values)
-        return self.values[1] - self.values[0] + 1 if self.is_whole else math.inf
+        return self.values[1] - self.values[0] + 1 if self.is_integer else math.inf
 
     @property
-    def probes(self) -> list[Any]:
-        """Values with which the check finds what is wrong with the range."""
-        if self.kind == "choice" or self.is_whole:
+    def values_to_check(self) -> list[Any]:
+        """The values that the check loads the experiment with, to find mistakes in the range.
+
+        They are all choices, or both bounds. A range of real numbers also gets a value with a fraction, which
+        shows whether the setting takes only whole numbers.
+        """
+        if self.kind == "choice" or self.is_integer:
             return list(self.values)
         low, high = self.values
-        return [low, high, self.rounded(low + min(high - low, 1) / 3)]  # the last is no whole number
+        return [low, high, self.round_value(low + min(high - low, 1) / 3)]
 
-    def rounded(self, value: Any) -> Any:
-        """To digits that people can read, which still leave over a thousand values."""
-        if self.kind == "choice" or self.is_whole:
+    def round_value(self, value: Any) -> Any:
+        """Return a drawn real number rounded to about four digits, and any other value as it is.
+
+        People can read such a value, and the range still has over a thousand of them.
+        """
+        if self.kind == "choice" or self.is_integer:
             return value
         low, high = self.values
         scale = min(value, high - low) if self.kind == "log" else high - low
         return min(max(round(value, 3 - math.floor(math.log10(scale))), low), high)
 
     def override(self, value: Any) -> str:
+        """Return the override that gives the setting this one value."""
         return f"{self.path}={value}"
 
     def offset_of(self, value: Any) -> int:
-        """Where a choice or a bound stands in the word, or else where the range begins."""
-        start = self.word.index("=") + 1
+        """Return the index at which a choice or a bound stands in the typed override.
+
+        For a value between the bounds, return the index at which the range begins.
+        """
+        start = self.typed_override.index("=") + 1
         if self.kind == "choice":
-            return self.word.index(value, start)
+            return self.typed_override.index(value, start)
         if value not in self.values:
             return start
-        after = self.word.index("(" if value == self.values[0] else ",", start) + 1
-        return len(self.word) - len(self.word[after:].lstrip())
+        bound_start = self.typed_override.index("(" if value == self.values[0] else ",", start) + 1
+        return len(self.typed_override) - len(self.typed_override[bound_start:].lstrip())
 
     def mistake(self, problem: str, fix: str) -> Mistake:
-        return Mistake(place_in(self.word, self.word.index("=") + 1), (self.path,), problem, fix)
+        """Return a mistake that points at this setting's range, as the user typed it."""
+        return Mistake(
+            origin_in(self.typed_override, self.typed_override.index("=") + 1), (self.path,), problem, fix
+        )
 
 
-def place_in(word: str, offset: int) -> Origin:
-    return Origin(Source("override", word), 1, offset + 1)
+def origin_in(typed_override: str, offset: int) -> Origin:
+    """Return the place of the character at `offset` in an override, for an error message."""
+    return Origin(Source("override", typed_override), 1, offset + 1)
 
 
 class Space:
-    """The overrides with a range or several values. The others are `fixed`."""
+    """A search's overrides, sorted into the searched `dimensions` and the `fixed_overrides` with one value.
 
-    def __init__(self, words: Sequence[str]) -> None:
+    An override that cannot be read is in neither, and has an entry in `mistakes`.
+    """
+
+    def __init__(self, overrides: Sequence[str]) -> None:
         self.dimensions: list[Dimension] = []
-        self.fixed: list[str] = []
+        self.fixed_overrides: list[str] = []
         self.mistakes: list[Mistake] = []
-        seen = set()
-        for word in words:
-            key, _, text = word.partition("=")
+        seen_paths = set()
+        for typed_override in overrides:
+            key, _, text = typed_override.partition("=")
             path = ".".join(split_path(key))
             try:
-                if path in seen:
-                    raise Wrong("it is given twice", "give it once, with no space after a comma")
-                dimension = read_dimension(word, path, text)
-            except Wrong as wrong:
-                self.mistakes.append(Mistake(place_in(word, len(key) + 1), (path,), *wrong.args))
+                if path in seen_paths:
+                    raise RangeError("it is given twice", "give it once, with no space after a comma")
+                dimension = read_dimension(typed_override, path, text)
+            except RangeError as error:
+                self.mistakes.append(Mistake(origin_in(typed_override, len(key) + 1), (path,), *error.args))
                 continue
-            seen.add(path)
+            seen_paths.add(path)
             if dimension:
                 self.dimensions.append(dimension)
             else:
-                self.fixed.append(word)
+                self.fixed_overrides.append(typed_override)
 
     @property
     def size(self) -> float:
+        """The number of different combinations of values, which may be infinite."""
         return math.prod(dimension.size for dimension in self.dimensions)
 
     @property
-    def first(self) -> dict[str, Any]:
+    def first_values(self) -> dict[str, Any]:
+        """The lower bound or first choice of each searched setting, by path."""
         return {dimension.path: dimension.values[0] for dimension in self.dimensions}
 
-    def overrides(self, chosen: dict[str, Any]) -> list[str]:
-        return [*self.fixed, *(dimension.override(chosen[dimension.path]) for dimension in self.dimensions)]
+    def overrides(self, values: dict[str, Any]) -> list[str]:
+        """Return all overrides of a trial that has these values, by path, for the searched settings."""
+        return [
+            *self.fixed_overrides,
+            *(dimension.override(values[dimension.path]) for dimension in self.dimensions),
+        ]
 
 
-class Wrong(Exception):
-    """A problem and its fix."""
+class RangeError(Exception):
+    """A mistake in a typed range or list of values. Its two arguments are the problem and its fix."""
 
 
-def read_dimension(word: str, path: str, text: str) -> Dimension | None:
-    if call := CALL.fullmatch(text):
-        kind = call["name"].lower()
-        if kind not in RANGES:
-            fix = OTHER_NAMES.get(kind) or suggest(kind, RANGES) + "; put text in quotes of its own"
-            raise Wrong(f"there is no range `{call['name']}`", fix)
-        return Dimension(word, path, kind, read_bounds(kind, call["rest"]))
+def read_dimension(typed_override: str, path: str, text: str) -> Dimension | None:
+    """Return the range or choices that an override's value `text` gives, or None if it is a single value.
+
+    Raise a RangeError if they are written wrongly.
+    """
+    if match := RANGE_START.fullmatch(text):
+        kind = match["name"].lower()
+        if kind not in RANGE_KINDS:
+            default_fix = f"{suggest(kind, RANGE_KINDS)}; put text in quotes of its own"
+            fix = FIXES_BY_RANGE_NAME.get(kind, default_fix)
+            raise RangeError(f"there is no range `{match['name']}`", fix)
+        return Dimension(typed_override, path, kind, read_bounds(kind, match["rest"]))
     if text.lstrip().startswith(("[", "{")) and INNER_RANGE.search(text):
-        raise Wrong(
-            "a range cannot stand inside a list or a mapping",
+        raise RangeError(
+            "a range cannot stand match a list or a mapping",
             f"give it its own path, as `{path}.0` or `{path}.lr`",
         )
     choices = split_values(text)
     if len(choices) == 1:
         return None
     if not all(choices):
-        raise Wrong("a value is empty", "write `a,b`, with no space after a comma")
-    if any(map(CALL.fullmatch, choices)):
-        raise Wrong("a list of values holds a range", "give one range, or list the values")
-    return Dimension(word, path, "choice", tuple(choices))
+        raise RangeError("a value is empty", "write `a,b`, with no space after a comma")
+    if any(map(RANGE_START.fullmatch, choices)):
+        raise RangeError("a list of values holds a range", "give one range, or list the values")
+    return Dimension(typed_override, path, "choice", tuple(choices))
 
 
 def read_bounds(kind: str, text: str) -> tuple[Any, Any]:
-    inside = re.fullmatch(r"([^(),]*),([^(),]*)\)\s*", text)
-    if not inside:
-        raise Wrong(
+    """Return a range's two bounds from the `text` after its opening bracket, or raise a RangeError."""
+    match = re.fullmatch(r"([^(),]*),([^(),]*)\)\s*", text)
+    if not match:
+        raise RangeError(
             f"`{kind}` takes two numbers, in brackets",
             f"write `{kind}(low,high)`, with quotes around the override",
         )
-    low, high = bounds = [interpret(one.strip()) for one in inside.groups()]
-    for bound, written in zip(bounds, inside.groups(), strict=True):
+    low, high = bounds = [interpret(bound_text.strip()) for bound_text in match.groups()]
+    for bound, bound_text in zip(bounds, match.groups(), strict=True):
         if type(bound) not in (int, float):
-            raise Wrong(f"`{written.strip()}` is not a number", "write one such as 16, 0.5 or 1e-3")
-        if not abs(bound) <= LARGEST_WHOLE:
-            raise Wrong(f"`{written.strip()}` is too large", f"keep the bounds within ±{LARGEST_WHOLE:.0e}")
+            raise RangeError(f"`{bound_text.strip()}` is not a number", "write one such as 16, 0.5 or 1e-3")
+        if not abs(bound) <= LARGEST_BOUND:
+            raise RangeError(
+                f"`{bound_text.strip()}` is too large", f"keep the bounds within ±{LARGEST_BOUND:.0e}"
+            )
         if kind.endswith("int") and bound % 1:
-            raise Wrong(f"`{written.strip()}` is not a whole number", "round it, or use `uniform` or `log`")
+            raise RangeError(
+                f"`{bound_text.strip()}` is not a whole number", "round it, or use `uniform` or `log`"
+            )
     if low >= high:
-        raise Wrong("the first bound is not below the second", "swap them, or give one value")
+        raise RangeError("the first bound is not below the second", "swap them, or give one value")
     if kind.startswith("log") and low <= 0:
-        raise Wrong(f"a `{kind}` range lies above 0", "give the values themselves, as in `log(1e-5,1e-1)`")
+        raise RangeError(
+            f"a `{kind}` range lies above 0", "give the values themselves, as in `log(1e-5,1e-1)`"
+        )
     return (int(low), int(high)) if kind.endswith("int") else (float(low), float(high))

@@ -16,19 +16,23 @@ from concern.files import make_folder, shown
 from concern.streams import tell
 
 JOURNAL = "optuna.log"
-STALE_SECONDS = 10  # after which the journal's lock counts as left by a killed process
+STALE_SECONDS = 10  # A lock on the journal that is older than this was left by a killed process.
 
 
 def open_storage(folder: Path, url: str | None) -> BaseStorage:
-    return open_database(url) if url else open_journal(make_folder(folder, "--save-root") / JOURNAL)
+    """Return the storage for a study: the database at `url`, or else a journal in the search's folder."""
+    if url:
+        return open_database(url)
+    return open_journal(make_folder(folder, "--save-root") / JOURNAL)
 
 
 def open_journal(file: Path) -> BaseStorage:
+    """Open or create Optuna's journal in this file, or raise an InputError if the file is damaged."""
     lock = JournalFileOpenLock(str(file), grace_period=STALE_SECONDS)
     try:
         lock.acquire()
         try:
-            mend_ending(file)
+            mend_last_line(file)
         finally:
             lock.release()
         return JournalStorage(JournalFileBackend(str(file), lock))
@@ -41,34 +45,39 @@ def open_journal(file: Path) -> BaseStorage:
         ) from None
 
 
-def mend_ending(file: Path) -> None:
-    """Optuna would add its next line to one that a full disk cut short, or that an editor left unended."""
+def mend_last_line(file: Path) -> None:
+    """Make the journal end with one whole line and one line break, since Optuna appends right after it.
+
+    A last line that a full disk cut short is dropped, and a line break that an editor removed is put back.
+    Raise a JSONDecodeError if the last line is damaged in another way.
+    """
     with file.open("a+b") as journal:
         journal.seek(0)
         content = journal.read()
-        lines = content.rstrip()
-        start = lines.rfind(b"\n") + 1
-        if not lines:
+        stripped = content.rstrip()
+        last_line_start = stripped.rfind(b"\n") + 1
+        if not stripped:
             return
         try:
-            json.loads(lines[start:])
+            json.loads(stripped[last_line_start:])
         except json.JSONDecodeError as error:
             if content.endswith(b"\n") or error.msg == "Extra data":
                 raise
-            journal.truncate(start)
+            journal.truncate(last_line_start)
             tell(f"warning: the last line of {shown(file)} was cut short, and is dropped")
         else:
-            if content[len(lines) :] not in (b"\n", b"\r\n"):
-                journal.truncate(len(lines))
+            if content[len(stripped) :] not in (b"\n", b"\r\n"):
+                journal.truncate(len(stripped))
                 journal.write(b"\n")
 
 
 def open_database(url: str) -> BaseStorage:
-    options = {"pool_pre_ping": True}  # a connection may be idle for hours
+    """Connect to the database at an SQLAlchemy URL, or raise an InputError that says why that failed."""
+    options = {"pool_pre_ping": True}  # A connection may be idle for hours, so it is tested before use.
     try:
         try:
             return RDBStorage(url, options)
-        except SQLAlchemyError:  # another machine may be making the tables just now
+        except SQLAlchemyError:  # Another machine may be making the tables just now.
             time.sleep(1)
             return RDBStorage(url, options)
     except ImportError as error:
@@ -79,16 +88,20 @@ def open_database(url: str) -> BaseStorage:
             "to share a folder, give it as --save-root"
         ) from None
     except SQLAlchemyError as error:
-        raise InputError(f"--storage: cannot open the database: {cause_of(error)}") from None
+        raise InputError(f"--storage: cannot open the database: {describe_cause(error)}") from None
 
 
 @contextmanager
 def explaining_storage_errors() -> Iterator[None]:
+    """Turn a database's error in the block into a RunError, which is shown without a traceback."""
     try:
         yield
     except (SQLAlchemyError, StorageInternalError) as error:
-        raise RunError(f"the search's database failed: {cause_of(error)}. The same command goes on") from None
+        raise RunError(
+            f"the search's database failed: {describe_cause(error)}. The same command goes on"
+        ) from None
 
 
-def cause_of(error: BaseException) -> str:
+def describe_cause(error: BaseException) -> str:
+    """Return the first line of the error that caused this one, or of this error if it has no cause."""
     return str(error.__cause__ or error).strip().partition("\n")[0]

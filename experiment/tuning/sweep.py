@@ -1,4 +1,4 @@
-"""A grid of overrides, each point of it an ordinary run."""
+"""A sweep: a grid of overrides, each point of which is an ordinary run."""
 
 import glob
 import hashlib
@@ -15,36 +15,27 @@ from concern.errors import InputError
 from concern.files import safe_name
 from concern.streams import tell
 from experiment.config import ExperimentConfig
-from experiment.reporting.comparison import short_names
+from experiment.reporting.cells import short_names
 from experiment.run.differences import essential_settings
 from experiment.run.folder import newest_version, versions
 from experiment.run.info import read_info
 from experiment.run.moving import has_settings_of
-from experiment.tuning.jobs import Job, is_stop
+from experiment.tuning.jobs import Job, was_stopped_by_signal
+from experiment.tuning.values import RANGE_KINDS, RANGE_START, split_values
 
 MOST_POINTS = 1000
-TOKEN = re.compile(r"""(?<![^\s,:\[{])(?:"(?:\\.|[^"\\])*"|'[^']*')|.""", re.DOTALL)
-RANGES = ("log", "uniform", "int", "logint")
-CALL = re.compile(r"\s*(?P<name>[A-Za-z_]+)\s*\((?P<rest>.*)", re.DOTALL)  # the start of a search's range
-
-
-def split_values(text: str) -> list[str]:
-    """Cut at the commas that are outside brackets and quotes."""
-    values, depth = [""], 0
-    for token in TOKEN.findall(text):
-        if token in ("[", "{"):
-            depth += 1
-        elif token in ("]", "}"):
-            depth -= 1
-        if token == "," and depth <= 0:
-            values.append("")
-        else:
-            values[-1] += token
-    return [value.strip() for value in values]
 
 
 @dataclass
 class Point:
+    """One combination of a sweep's values.
+
+    Args:
+        label: The values that vary, as in `lr=0.1,seed=0`.
+        tag: The tag that the point's run is trained under.
+        home: The folder that holds the versions of that run.
+    """
+
     label: str
     overrides: list[str]
     tag: str
@@ -52,85 +43,105 @@ class Point:
 
     @property
     def run(self) -> Path | None:
+        """The point's newest run folder, or None if it has not started."""
         return newest_version(self.home)
 
     @property
     def status(self) -> str | None:
+        """The status in the run.json of the point's run, or None if it has not started."""
         return read_info(self.run).get("status") if self.run else None
 
 
-def combinations(words: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-    """Each point's label and overrides. The last path changes fastest."""
-    axes: dict[str, list[str]] = {}
-    for word in words:
-        path, _, text = word.partition("=")
-        if (call := CALL.fullmatch(text)) and call["name"] in RANGES:
-            raise InputError(f"`{word}` is a range; list its values as `a,b`, or use `labrig search`")
+def combinations(overrides: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+    """Yield the label and the overrides of each point in the grid that overrides such as `seed=0,1` span.
+
+    The last path changes fastest. Raise an InputError if they span no grid, or too large a one.
+    """
+    values_by_path: dict[str, list[str]] = {}
+    for override in overrides:
+        path, _, text = override.partition("=")
+        if (match := RANGE_START.fullmatch(text)) and match["name"] in RANGE_KINDS:
+            raise InputError(f"`{override}` is a range; list its values as `a,b`, or use `labrig search`")
         values = split_values(text)
-        if path in axes or not all(values):
-            problem = "is given twice" if path in axes else "has an empty value"
+        if path in values_by_path or not all(values):
+            problem = "is given twice" if path in values_by_path else "has an empty value"
             raise InputError(f"`{path}` {problem}; write `{path}=a,b` once, with no space after a comma")
-        axes[path] = values
-    varied = short_names([path for path, values in axes.items() if len(values) > 1])
-    if not varied:
+        values_by_path[path] = values
+    swept_names = short_names([path for path, values in values_by_path.items() if len(values) > 1])
+    if not swept_names:
         raise InputError("nothing is swept; give a setting several values, as in `seed=0,1,2`")
-    if (count := math.prod(map(len, axes.values()))) > MOST_POINTS:
+    count = math.prod(len(values) for values in values_by_path.values())
+    if count > MOST_POINTS:
         raise InputError(f"the grid has {count:,} points, past the limit of {MOST_POINTS:,}; split it")
-    for values in map(list, product(*axes.values())):
-        chosen = dict(zip(axes, values, strict=True))
-        label = ",".join(f"{name}={chosen[path]}" for path, name in varied.items())
-        yield label, [f"{path}={value}" for path, value in chosen.items()]
+    for combination in product(*values_by_path.values()):
+        point_values = dict(zip(values_by_path, combination, strict=True))
+        label = ",".join(f"{name}={point_values[path]}" for path, name in swept_names.items())
+        yield label, [f"{path}={value}" for path, value in point_values.items()]
 
 
-def plan(words: Sequence[str], load: Callable[[list[str]], ExperimentConfig]) -> list[Point]:
-    """Check every point, and report the mistakes of all at once."""
+def plan(overrides: Sequence[str], load_config: Callable[[list[str]], ExperimentConfig]) -> list[Point]:
+    """Check every point of a sweep and return the points, or raise one InputError with the mistakes of all.
+
+    Args:
+        overrides: As they were typed, with several values where a setting is swept.
+        load_config: Returns the checked experiment for one point's overrides.
+    """
     points = []
-    labels: dict[str, str] = {}  # by resolved experiment
-    mistakes: dict[str, list[str]] = {}
-    for label, overrides in combinations(words):
+    label_by_config_text: dict[str, str] = {}
+    labels_by_mistake: dict[str, list[str]] = {}
+    for label, point_overrides in combinations(overrides):
         try:
-            config = load(overrides)
+            config = load_config(point_overrides)
         except ConfigError as error:
             for mistake in error.mistakes:
-                mistakes.setdefault(str(mistake), []).append(label)
+                labels_by_mistake.setdefault(str(mistake), []).append(label)
             continue
-        refuse_unfit(config, "sweep")
+        require_tunable(config, "sweep")
         config_text = config.yaml()
-        if config_text in labels:
+        if config_text in label_by_config_text:
             raise InputError(
-                f"the points {labels[config_text]} and {label} are the same experiment; "
+                f"the points {label_by_config_text[config_text]} and {label} are the same experiment; "
                 "is a value repeated, or does a flag win over the swept setting?"
             )
-        labels[config_text] = label
-        # With the settings in its name, a run is never taken for a point of a file that has since changed.
-        digest = hashlib.blake2b(
-            repr((label, essential_settings(config_text))).encode(), digest_size=4
-        ).hexdigest()
-        short_label = safe_name(re.sub(r"[^\w.,=+-]+", "_", label, flags=re.ASCII)[:60])
-        tag = tag_for(config, "_".join(filter(None, [config.settings.tag, short_label])), digest)
-        points.append(Point(label, overrides, tag, config.home_for(tag)))
-    if mistakes:
-        told = []
-        for text, (first, *others) in mistakes.items():
-            more = f" and {len(others)} more" if others else ""
-            told.append(f"{text}\n  at: {first}{more}")
-        raise InputError("\n\n".join(["the sweep has mistakes, so nothing was trained", *told]))
+        label_by_config_text[config_text] = label
+        tag = point_tag(config, config_text, label)
+        points.append(Point(label, point_overrides, tag, config.home_for(tag)))
+    if labels_by_mistake:
+        paragraphs = ["the sweep has mistakes, so nothing was trained"]
+        for mistake_text, labels in labels_by_mistake.items():
+            more = f" and {len(labels) - 1} more" if len(labels) > 1 else ""
+            paragraphs.append(f"{mistake_text}\n  at: {labels[0]}{more}")
+        raise InputError("\n\n".join(paragraphs))
     return points
 
 
-def tag_for(config: ExperimentConfig, stem: str, digest: str) -> str:
-    """The digest covers absolute paths, so in a project that was moved a point's run has another."""
+def point_tag(config: ExperimentConfig, config_text: str, label: str) -> str:
+    """Return the tag of a point's run, which has the point's label and a digest of its settings.
+
+    With the digest in its name, a run is never taken for a point of a file that has since changed. The
+    digest covers absolute paths, so it changes when the project is moved. If an existing run differs only in
+    its digest and has the point's settings, that run's tag is returned.
+    """
+    digested_text = repr((label, essential_settings(config_text)))
+    digest = hashlib.blake2b(digested_text.encode(), digest_size=4).hexdigest()
+    short_label = safe_name(re.sub(r"[^\w.,=+-]+", "_", label, flags=re.ASCII)[:60])
+    stem = extend_tag(config, short_label)
     home = config.home_for(f"{stem}_{digest}")
     if not home.exists():
-        before, _, after = home.name.rpartition(digest)
-        for other in sorted(home.parent.glob(glob.escape(before) + "?" * len(digest) + after)):
-            tag = f"{stem}_{other.name.removeprefix(before).removesuffix(after)}"
-            if any(has_settings_of(run, config.yaml(), but="tag") for run in versions(other).values()):
-                return tag
+        prefix, _, suffix = home.name.rpartition(digest)
+        for similar_home in sorted(home.parent.glob(glob.escape(prefix) + "?" * len(digest) + suffix)):
+            if any(has_settings_of(run, config_text, but="tag") for run in versions(similar_home).values()):
+                return f"{stem}_{similar_home.name.removeprefix(prefix).removesuffix(suffix)}"
     return f"{stem}_{digest}"
 
 
-def refuse_unfit(config: ExperimentConfig, command: str) -> None:
+def extend_tag(config: ExperimentConfig, ending: str) -> str:
+    """Return the experiment's tag followed by `_` and `ending`, or `ending` alone if it has no tag."""
+    return f"{config.settings.tag}_{ending}" if config.settings.tag else ending
+
+
+def require_tunable(config: ExperimentConfig, command: str) -> None:
+    """Raise an InputError unless a sweep or a search can train this experiment in runs that it names."""
     config.require_training()
     if config.settings.fast_dev_run:
         raise InputError(f"a fast run saves nothing to compare; try the {command} with --debug")
@@ -142,25 +153,31 @@ def refuse_unfit(config: ExperimentConfig, command: str) -> None:
 
 
 class Sweep:
-    """Gives out the points that have not finished, in order."""
+    """The source of a sweep's jobs. It gives out the points that have not finished, in order."""
 
     def __init__(self, points: list[Point]) -> None:
         self.points = points
-        self.number = 0  # of the last one given out, from 1
-        self.failed: list[str] = []
+        self.points_reached = 0
+        self.failed_labels: list[str] = []
 
     def next_job(self) -> Job | None:
-        for point in self.points[self.number :]:
-            self.number += 1
-            heading = f"\npoint {self.number} of {len(self.points)}: {point.label}"
-            if point.status != "finished":
-                tell(heading)
-                words = [*point.overrides, f"--tag={point.tag}"]
-                return Job(point.label, words, partial(self.after, point), resumes=point.run is not None)
-            tell(f"{heading} has finished already")
+        """Return the job that trains or resumes the next unfinished point, or None if there is none."""
+        for point in self.points[self.points_reached :]:
+            self.points_reached += 1
+            heading = f"\npoint {self.points_reached} of {len(self.points)}: {point.label}"
+            if point.status == "finished":
+                tell(f"{heading} has finished already")
+                continue
+            tell(heading)
+            arguments = [*point.overrides, f"--tag={point.tag}"]
+            return Job(
+                point.label, arguments, partial(self.record_exit, point), resumes=point.run is not None
+            )
         return None
 
-    def after(self, point: Point, status: int) -> bool:
-        if status and not is_stop(status):
-            self.failed.append(point.label)
-        return point.label in self.failed
+    def record_exit(self, point: Point, exit_status: int) -> bool:
+        """Take note of how a point's process ended, and return whether it failed. A stop is no failure."""
+        has_failed = exit_status != 0 and not was_stopped_by_signal(exit_status)
+        if has_failed:
+            self.failed_labels.append(point.label)
+        return has_failed

@@ -1,4 +1,4 @@
-"""A trial's side of a search: an ordinary run that reports its validations, and stops if it is poor."""
+"""What happens in a trial's process: an ordinary run that reports its validations, and stops if poor."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from experiment.training.loop import TrainingLoop
 from experiment.training.metrics import Diverged
 from experiment.training.stopping import PRUNED
 from experiment.training.trainer import Trainer
-from experiment.tuning.memory import is_out_of_memory
+from experiment.tuning.memory import MemoryMonitor
 from experiment.workflows.result import Result
 from experiment.workflows.train import train
 from experiment.workflows.train_setup import Setup
@@ -21,87 +21,115 @@ from experiment.workflows.train_setup import Setup
 if TYPE_CHECKING:
     from experiment.tuning.study import Study
 
-TICKET_VARIABLE = "LABRIG_TRIAL"  # not a flag, since run.json keeps those and a URL may hold a password
-GRACE = 0.1  # the part of a run in which it is not pruned
+# This is an environment variable and no flag, since run.json keeps the flags and a URL may hold a password.
+ASSIGNMENT_VARIABLE = "LABRIG_TRIAL"
+GRACE_SHARE = 0.1  # A trial is not pruned in this first part of its run.
 
 
 @dataclass
-class Ticket:
-    """Tells a run which trial it is."""
+class TrialAssignment:
+    """What a search tells a process that it starts: which trial it trains, and where the study is."""
 
-    folder: str
-    url: str | None
+    search_folder: str
+    storage_url: str | None
     number: int
     may_prune: bool
 
-    def environment(self) -> dict[str, str]:
-        return {TICKET_VARIABLE: json.dumps(asdict(self))}
+    def as_environment(self) -> dict[str, str]:
+        """Return the environment variable that carries this assignment to the trial's process."""
+        return {ASSIGNMENT_VARIABLE: json.dumps(asdict(self))}
 
 
-def take_ticket() -> Ticket | None:
-    """Whatever the user's code starts must not inherit it."""
-    text = os.environ.pop(TICKET_VARIABLE, None)
-    return Ticket(**json.loads(text)) if text else None
+def pop_trial_assignment() -> TrialAssignment | None:
+    """Return the trial that a search started this process for, or None if no search started it.
+
+    The assignment is removed from the environment, so that no process of the user's code inherits it.
+    """
+    text = os.environ.pop(ASSIGNMENT_VARIABLE, None)
+    return TrialAssignment(**json.loads(text)) if text else None
 
 
-class Reporter:
-    """A hook. A verdict goes into the study before it is acted on, so a resume stops at the same place."""
+class PruningHook:
+    """A hook that reports each validation's score to the study, and stops the run if the trial is poor.
 
-    def __init__(self, study: "Study", ticket: Ticket, loop: TrainingLoop) -> None:
-        self.study, self.ticket, self.loop = study, ticket, loop
-        self.pruned_at = study.trial(ticket.number).user_attrs.get("pruned_at")
-        self.validations = 0
-        self.validated_step = -1  # of the last
+    The decision to prune is stored in the study before it is acted on, so a resume stops at the same place.
+    """
+
+    def __init__(self, study: "Study", assignment: TrialAssignment, loop: TrainingLoop) -> None:
+        self.study = study
+        self.assignment = assignment
+        self.loop = loop
+        self.pruned_at_validation = study.trial(assignment.number).user_attrs.get("pruned_at")
+        self.validation_count = 0
+        self.last_validated_step = -1
 
     def before_train(self, trainer: Trainer) -> None:
-        steps = {row["step"] for row in read_rows(trainer.folder) if is_validation(row)}
-        self.validations, self.validated_step = len(steps), max(steps, default=-1)
+        """Count the validations from before a resume, and stop at once if the trial was pruned at one."""
+        validated_steps = {row["step"] for row in read_rows(trainer.folder) if is_validation(row)}
+        self.validation_count = len(validated_steps)
+        self.last_validated_step = max(validated_steps, default=-1)
         self.stop_if_pruned()
 
     def after_validation(self, trainer: Trainer, scores: Scores) -> None:
-        self.validations += 1
-        number, best = self.ticket.number, trainer.settings.model_saver.best
-        loader, name = find_score(str(best.metric), scores)
-        self.study.report(number, self.validations, signed(scores[loader][name], best.mode))
-        grace = GRACE * (trainer.total_steps or 0)
-        is_first_look, self.validated_step = self.validated_step < grace, trainer.step
-        may_prune = self.ticket.may_prune and trainer.step >= grace and not self.is_over
-        if may_prune and self.study.is_poor(number, self.validations, is_first_look):
-            self.study.note(number, "pruned_at", self.validations)
-            self.pruned_at = self.validations
+        """Report the score that `best` follows, and prune the trial if it is poor after its grace period."""
+        self.validation_count += 1
+        number, best = self.assignment.number, trainer.settings.model_saver.best
+        loader, metric = find_score(str(best.metric), scores)
+        value = as_higher_is_better(scores[loader][metric], best.mode)
+        self.study.report_validation(number, self.validation_count, value)
+        grace_steps = GRACE_SHARE * (trainer.total_steps or 0)
+        is_first_judgement = self.last_validated_step < grace_steps
+        self.last_validated_step = trainer.step
+        may_prune = self.assignment.may_prune and trainer.step >= grace_steps and not self.is_run_over
+        if may_prune and self.study.should_prune(number, self.validation_count, is_first_judgement):
+            self.study.set_attribute(number, "pruned_at", self.validation_count)
+            self.pruned_at_validation = self.validation_count
         self.stop_if_pruned()
 
     @property
-    def is_over(self) -> bool:
+    def is_run_over(self) -> bool:
+        """Whether the run has taken all of its steps, so that pruning would save nothing."""
         return self.loop.length.is_over(self.loop.progress)
 
     def stop_if_pruned(self) -> None:
-        if self.pruned_at and self.validations >= self.pruned_at and not self.is_over:
+        """Ask the loop to stop if the run has reached the validation at which its trial was pruned."""
+        pruned_at = self.pruned_at_validation
+        if pruned_at and self.validation_count >= pruned_at and not self.is_run_over:
             self.loop.stopper.request = PRUNED
 
 
-def signed(score: float, mode: str | None) -> float:
+def as_higher_is_better(score: float, mode: str | None) -> float:
+    """Return a score as the study stores it: with its sign changed if `mode` says that lower is better."""
     return -score if mode == "min" else score
 
 
-def train_trial(config: ExperimentConfig, started: float, ticket: Ticket) -> Result:
+def train_trial(config: ExperimentConfig, started: float, assignment: TrialAssignment) -> Result:
+    """Train one trial of a search, as `train` does, while reporting its validations to the study.
+
+    If the run diverges or runs out of memory, that is stored in the study before the error is raised, so that
+    the search blames the trial's settings and does not try them again.
+    """
+    # Every `labrig train` imports this file, and only a trial needs Optuna.
     from experiment.tuning.storage import explaining_storage_errors
     from experiment.tuning.study import Study
 
-    def open_study() -> Study:
-        return Study(Path(ticket.folder), ticket.url)
+    memory_monitor = MemoryMonitor()
 
-    def add_reporter(setup: Setup, loop: TrainingLoop) -> TrainingLoop:
+    def open_study() -> Study:
+        return Study(Path(assignment.search_folder), assignment.storage_url)
+
+    def add_hooks(setup: Setup, loop: TrainingLoop) -> TrainingLoop:
+        loop.hooks.add(memory_monitor)
         if setup.group.is_main:
-            loop.hooks.add(Reporter(open_study(), ticket, loop))
+            loop.hooks.add(PruningHook(open_study(), assignment, loop))
         return loop
 
     with explaining_storage_errors():
         try:
-            return train(config, started, add_reporter)
+            return train(config, started, add_hooks)
         except Exception as error:
             if isinstance(error, Diverged):
-                open_study().note(ticket.number, "failure", "it diverged")
-            elif is_out_of_memory(error):
-                open_study().note(ticket.number, "failure", "it ran out of memory")
+                open_study().set_attribute(assignment.number, "failure", "it diverged")
+            elif memory_monitor.is_out_of_memory(error):
+                open_study().set_attribute(assignment.number, "failure", "it ran out of memory")
             raise

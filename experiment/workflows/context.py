@@ -1,4 +1,4 @@
-"""What surrounds every workflow: its messages, and torch's global settings."""
+"""Context managers that surround every workflow: for its messages, and for torch's global settings."""
 
 import logging
 from collections.abc import Iterator
@@ -16,7 +16,10 @@ log = logging.getLogger("labrig")
 
 @contextmanager
 def showing_messages(config: ExperimentConfig) -> Iterator[Console]:
-    """Show messages, and give a failure in a component its place in the file."""
+    """Show labrig's messages on the terminal during the block, starting with the check's warnings.
+
+    An error in a component gains that component's place in the experiment file.
+    """
     with console(config.settings.logger.level) as terminal:
         for warning in config.document.warnings:
             log.warning(str(warning))
@@ -26,12 +29,17 @@ def showing_messages(config: ExperimentConfig) -> Iterator[Console]:
 
 @contextmanager
 def locating_errors(config: ExperimentConfig) -> Iterator[None]:
+    """Add a note to an error from the block that names the failing component's place in the file.
+
+    InputError and RunError explain themselves, and pass unchanged.
+    """
     try:
         yield
     except (InputError, RunError):
         raise
     except Exception as error:
         config.construction.locate(error)
+        # The text decides only whether a hint is added. The error is raised either way.
         if "env:// rendezvous" in str(error) and not is_launched():
             error.add_note(
                 "one process has no group; call `fully_shard` only if `torch.distributed.is_initialized()`"
@@ -41,28 +49,39 @@ def locating_errors(config: ExperimentConfig) -> Iterator[None]:
 
 @contextmanager
 def torch_settings(config: ExperimentConfig, saved_threads: int | None) -> Iterator[None]:
-    """The number of threads changes sums, so a checkpoint's number holds unless the file gives one."""
-    cudnn, benchmark = torch.backends.cudnn, config.settings.cudnn_benchmark
-    threads, flags = torch.get_num_threads(), (cudnn.benchmark, cudnn.deterministic)
-    torch.set_num_threads(config.settings.threads or saved_threads or threads)
-    cudnn.benchmark, cudnn.deterministic = benchmark, not benchmark
+    """Set torch's threads, cuDNN's flags and TF32 as the experiment says, and restore them after the block.
+
+    The number of threads changes sums. So unless the file gives `threads`, the run uses `saved_threads`, the
+    number that its checkpoint was trained with.
+    """
+    cudnn = torch.backends.cudnn
+    previous_threads = torch.get_num_threads()
+    previous_flags = cudnn.benchmark, cudnn.deterministic
+    torch.set_num_threads(config.settings.threads or saved_threads or previous_threads)
+    cudnn.benchmark = config.settings.cudnn_benchmark
+    cudnn.deterministic = not config.settings.cudnn_benchmark
     try:
         with allowing_tf32(config.settings.tf32):
             yield
     finally:
-        torch.set_num_threads(threads)
-        cudnn.benchmark, cudnn.deterministic = flags
+        torch.set_num_threads(previous_threads)
+        cudnn.benchmark, cudnn.deterministic = previous_flags
 
 
 @contextmanager
 def allowing_tf32(allowed: bool | None) -> Iterator[None]:
-    if allowed is None:  # torch refuses even to read these flags if the user's code has set its newer ones
+    """Allow or forbid TF32 in a GPU's matrix products and convolutions during the block.
+
+    With None, torch's settings stay as they are.
+    """
+    # torch refuses even to read these flags if the user's code has set its newer ones.
+    if allowed is None:
         yield
         return
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    before = matmul.allow_tf32, cudnn.allow_tf32
+    previous_flags = matmul.allow_tf32, cudnn.allow_tf32
     matmul.allow_tf32 = cudnn.allow_tf32 = allowed
     try:
         yield
     finally:
-        matmul.allow_tf32, cudnn.allow_tf32 = before
+        matmul.allow_tf32, cudnn.allow_tf32 = previous_flags

@@ -1,4 +1,4 @@
-"""What a command hands back."""
+"""The result that training or evaluating returns."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,11 +17,11 @@ class Result:
 
     Args:
         status: `finished`, or `stopped` if the run can be resumed.
-        stopped_by: A signal's name, `the time limit`, or the reason for an early end.
-        step: The steps that the weights have been trained for, if known.
+        stopped_by: Why the run stopped or ended early: a signal's name, `the time limit`, or another reason.
+        step: The number of steps that the weights have been trained for, if known.
         scores: The last validation's metrics, or the evaluation's, by loader.
         evaluation: After training, the scores of the `evaluation` loaders.
-        breakdowns: From `evaluate`, any further table of the measurer's, by loader.
+        breakdowns: After evaluating, any more detailed table that the measurer gives, by loader.
         model: The model, with the weights of `checkpoint`, in eval mode. It takes whole batches.
         folder: The run folder, if there is one.
         checkpoint: The checkpoint that was last written, or was scored.

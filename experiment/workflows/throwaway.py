@@ -1,4 +1,4 @@
-"""What makes a run leave nothing behind, for a rehearsal or a finder."""
+"""Keeping a dry run, of a rehearsal or a finder, from leaving anything behind."""
 
 import multiprocessing
 import os
@@ -8,27 +8,36 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-T = TypeVar("T")
+Outcome = TypeVar("Outcome")
 
 
-def in_own_process(work: Callable[..., T], *arguments: Any) -> T:
-    """Raises BrokenProcessPool if that process dies."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare_process) as process:
-        return process.submit(work, *arguments).result()
+def in_own_process(work: Callable[..., Outcome], *arguments: Any) -> Outcome:
+    """Call `work(*arguments)` in a newly spawned process, and return its result or raise its error.
+
+    Raise BrokenProcessPool if that process dies.
+    """
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare_process) as pool:
+        return pool.submit(work, *arguments).result()
 
 
 def prepare_process() -> None:
+    """Make a newly spawned process exit when its parent does, and start its workers in the default way."""
+
     def exit_with_parent() -> None:
         if parent := multiprocessing.parent_process():
             parent.join()
             os._exit(1)
 
     threading.Thread(target=exit_with_parent, daemon=True).start()
-    multiprocessing.set_start_method(None, force=True)  # its own workers must start as they do in training
+    # A spawned process would spawn its workers too, but they must start as they do in training.
+    multiprocessing.set_start_method(None, force=True)
 
 
 def kept_apart(folder: Path) -> dict[str, Any]:
-    """Overrides with which nothing reaches the user's runs or their online logs."""
+    """Return overrides that send a run to `folder`, and keep it from the user's runs and online logs.
+
+    They also turn off resuming, and whatever would end the run early.
+    """
     return {
         "version": None,
         "fast_dev_run": False,
@@ -36,7 +45,7 @@ def kept_apart(folder: Path) -> dict[str, Any]:
         "logger.writers": [],
         "logger.wandb": False,
         "train.time_limit": None,
-        "train.early_stopping": None,  # a rehearsal's many validations would set it off
+        "train.early_stopping": None,  # A rehearsal's many validations would set it off.
         "train.trace": False,
         "train.checkpoint.resume": None,
         "train.model_saver.signal_path": None,

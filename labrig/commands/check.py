@@ -1,3 +1,5 @@
+"""`labrig check`: report an experiment's mistakes without training it."""
+
 from argparse import Namespace
 
 from concern.errors import InputError
@@ -5,12 +7,13 @@ from experiment.rehearsal.rehearse import rehearse
 from experiment.workflows.check_data import DataCheck
 from experiment.workflows.context import showing_messages
 from labrig import flags
-from labrig.commands.shared import load_config, print_config
+from labrig.commands.shared import load_config, print_config_if_asked
 
 
 def run(arguments: Namespace) -> int:
+    """Check the experiment, and with --data or --rehearse also read its data or rehearse a resume."""
     config = load_config(arguments, flags.TRAIN)
-    if print_config(config, arguments):
+    if print_config_if_asked(config, arguments):
         return 0
     with showing_messages(config):
         ending = "; now its data:" if arguments.data else ""

@@ -1,3 +1,5 @@
+"""`labrig compare`: show the scores of runs beside the settings that differ."""
+
 from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,12 +14,17 @@ from experiment.run.console import console
 
 
 def run(arguments: Namespace) -> int:
-    show([run for word in arguments.runs for run in find_runs(Path(word).expanduser())], arguments)
+    """Print a comparison of all runs under the paths that the command names."""
+    folders = [folder for path in arguments.runs for folder in find_runs(Path(path).expanduser())]
+    show_comparison(folders, arguments)
     return 0
 
 
-def show(runs: Iterable[Path], arguments: Namespace, page: Path | None = None) -> None:
-    """Print the table, and write the page to `page` and wherever --html asks."""
+def show_comparison(runs: Iterable[Path], arguments: Namespace, page: Path | None = None) -> None:
+    """Print a comparison of these run folders as a table, or as --json or --csv asks.
+
+    Its HTML page is written to `page` if that is given, and to the file that --html names.
+    """
     with console("info"):
         comparison = Comparison(runs)
     if arguments.json:

@@ -1,4 +1,7 @@
-"""Standard output has the overrides alone, so that `labrig train FILE $(labrig find lr FILE)` works."""
+"""`labrig find`: suggest a learning rate or a batch size.
+
+Standard output has the overrides alone, so that `labrig train FILE $(labrig find lr FILE)` works.
+"""
 
 from argparse import Namespace
 
@@ -7,31 +10,33 @@ from concern.streams import tell
 from experiment.config import ExperimentConfig
 from experiment.distributed.launcher import process_count
 from experiment.distributed.ranks import is_launched
-from experiment.tuning.batch_size import PATH, find_limit
+from experiment.tuning.batch_size import BATCH_SIZE_PATH, find_size_limit
 from experiment.tuning.learning_rate import range_test, rate_paths
 from labrig import flags
-from labrig.commands.shared import load_config, print_config
+from labrig.commands.shared import load_config, print_config_if_asked
 
 
 def run(arguments: Namespace) -> int:
+    """Run the finder that the command's first word names, and print the overrides that it suggests."""
     finders = {"lr": find_rate, "batch-size": find_batch_size}
-    typed, *arguments.words = arguments.words or [""]
-    what = typed.lower().replace("_", "-").replace("learning-rate", "lr")
-    if what not in finders:
-        raise InputError(f"say what to find, as in `labrig find lr FILE`; {suggest(what, finders)}")
+    first_word, *arguments.words = arguments.words or [""]
+    subject = first_word.lower().replace("_", "-").replace("learning-rate", "lr")
+    if subject not in finders:
+        raise InputError(f"say what to find, as in `labrig find lr FILE`; {suggest(subject, finders)}")
     if is_launched():
         raise InputError("a finder runs in one process; leave out the launcher")
     if arguments.resume:
         raise InputError("a finder starts afresh; give the checkpoint as --weights")
     config = load_config(arguments, flags.TRAIN)
-    if not print_config(config, arguments):
-        print(finders[what](config))
+    if not print_config_if_asked(config, arguments):
+        print(finders[subject](config))
     return 0
 
 
 def find_rate(config: ExperimentConfig) -> str:
+    """Run a learning-rate range test, show its curve, and return the overrides for the suggested rate."""
     curve = range_test(config)
-    rate = curve.suggestion()
+    rate = curve.suggest_rate()
     tell(f"{curve.as_text(rate)}\n")
     if rate is None:
         raise RunError(
@@ -41,12 +46,13 @@ def find_rate(config: ExperimentConfig) -> str:
 
 
 def find_batch_size(config: ExperimentConfig) -> str:
-    limit = find_limit(config)
+    """Find the largest batch that fits on one device, and return the override for the suggested size."""
+    limit = find_size_limit(config)
     if limit.reason:
         tell(f"\n{limit.size:,} fits, and {limit.reason}. A smaller batch usually trains better.")
-        return f"{PATH}={limit.suggestion}"
+        return f"{BATCH_SIZE_PATH}={limit.suggestion}"
     tell(f"\n{limit.size:,} fits, and {limit.suggestion:,} leaves room for batches that need more.")
     processes = process_count(config.settings.device, None, None)
     if processes > 1:
         tell(f"`batch_size` is the total, so it is multiplied by the {processes} GPUs that `train` uses.")
-    return f"{PATH}={limit.suggestion * processes}"
+    return f"{BATCH_SIZE_PATH}={limit.suggestion * processes}"

@@ -1,3 +1,5 @@
+"""`labrig list`: show the components that an experiment can name, and their arguments."""
+
 import textwrap
 from argparse import Namespace
 from collections import defaultdict
@@ -14,38 +16,45 @@ WIDTH = 110
 
 
 def run(arguments: Namespace) -> int:
+    """Print all components by role, or the arguments of one role's components, or those of one class."""
     registry, topic = registry_for(arguments.config), arguments.topic
     components = registry.all_components()
-    roles: dict[str, dict[str, Component]] = defaultdict(dict)
+    by_role: dict[str, dict[str, Component]] = defaultdict(dict)
     for name, component in components.items():
-        roles[role_of(component, registry) or "other"][name] = component
-    role = topic.lower().replace("-", "_").replace(" ", "_") if topic else ""
+        by_role[role_of(component, registry) or "other"][name] = component
     if topic is None:
-        print("\n\n".join(f"{role}\n{index(roles[role])}" for role in sorted(roles)))
+        print("\n\n".join(f"{role}\n{summary_lines(by_role[role])}" for role in sorted(by_role)))
         print("\n`labrig list ROLE` or `labrig list CLASS` shows the arguments.")
-    elif topic not in components and role in roles:
-        print("\n\n".join(details(name, component, registry) for name, component in roles[role].items()))
-    elif found := find(topic, registry):
-        print(details(topic, found, registry))
+        return 0
+    role = topic.lower().replace("-", "_").replace(" ", "_")
+    if topic not in components and role in by_role:
+        print("\n\n".join(describe(name, component, registry) for name, component in by_role[role].items()))
+    elif named_component := find_component(topic, registry):
+        print(describe(topic, named_component, registry))
     else:
         raise InputError(
-            f"there is no role or class `{topic}`; {suggest(topic, [*sorted(roles), *components])}"
+            f"there is no role or class `{topic}`; {suggest(topic, [*sorted(by_role), *components])}"
         )
     return 0
 
 
-def find(topic: str, registry: Registry) -> Component | None:
+def find_component(topic: str, registry: Registry) -> Component | None:
+    """Return the component of this name, or None. torch's optimizers and schedulers count too."""
     name = Scalar(Origin(Source("argument", topic)), topic)
     return registry.find(name, home="torch.optim") or registry.find(name, home="torch.optim.lr_scheduler")
 
 
-def index(components: dict[str, Component]) -> str:
-    firsts = {name: summary_of(component).partition("\n")[0] for name, component in components.items()}
-    return "\n".join(f"  {name:30} {first}".rstrip() for name, first in firsts.items())
+def summary_lines(components: dict[str, Component]) -> str:
+    """Return a line for each component, with its name and the first line of its docstring."""
+    first_lines = {name: summary_of(component).partition("\n")[0] for name, component in components.items()}
+    return "\n".join(f"  {name:30} {first_line}".rstrip() for name, first_line in first_lines.items())
 
 
-def details(name: str, component: Component, registry: Registry) -> str:
-    role, signature, docs = role_of(component, registry), signature_of(component), argument_docs(component)
+def describe(name: str, component: Component, registry: Registry) -> str:
+    """Return a component's role and docstring, and the type, default and meaning of each of its arguments."""
+    role = role_of(component, registry)
+    signature = signature_of(component)
+    docs = argument_docs(component)
     heading = f"{name} ({role})" if role else name
     lines = [heading, textwrap.indent(summary_of(component), "  ")]
     for key, parameter in signature.parameters.items():
@@ -53,4 +62,4 @@ def details(name: str, component: Component, registry: Registry) -> str:
         lines += textwrap.wrap(docs.get(key, ""), WIDTH, initial_indent=" " * 8, subsequent_indent=" " * 8)
     if signature.open:
         lines.append("    and any other key")
-    return "\n".join(filter(None, lines))
+    return "\n".join(line for line in lines if line)

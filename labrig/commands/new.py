@@ -1,3 +1,5 @@
+"""`labrig new`: write a small working experiment to start from."""
+
 import shlex
 import shutil
 from argparse import Namespace
@@ -11,9 +13,10 @@ FILES = ("experiment.yaml", "parts.py")
 
 
 def run(arguments: Namespace) -> int:
+    """Copy the template's experiment.yaml and parts.py into a folder, without overwriting any file."""
     folder = Path(arguments.folder).expanduser()
-    if existing := [str(folder / name) for name in FILES if (folder / name).exists()]:
-        raise InputError(f"this would overwrite {' and '.join(existing)}; choose another folder")
+    if existing_files := [str(folder / name) for name in FILES if (folder / name).exists()]:
+        raise InputError(f"this would overwrite {' and '.join(existing_files)}; choose another folder")
     make_folder(folder, "another DIR")
     try:
         for name in FILES:

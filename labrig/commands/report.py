@@ -1,3 +1,5 @@
+"""`labrig report`: write report.html for runs, whether or not they have finished."""
+
 from argparse import Namespace
 from pathlib import Path
 
@@ -9,6 +11,7 @@ from experiment.run.console import console
 
 
 def run(arguments: Namespace) -> int:
+    """Write the report of each run under the path that the command names, and print each file's path."""
     runs = find_runs(Path(arguments.run).expanduser())
     if arguments.output and len(runs) > 1:
         raise InputError(

@@ -1,3 +1,5 @@
+"""`labrig schema`: write the JSON Schema of experiment files, for completion in editors."""
+
 import json
 from argparse import Namespace
 from pathlib import Path
@@ -9,6 +11,7 @@ from labrig.commands.shared import registry_for
 
 
 def run(arguments: Namespace) -> int:
+    """Write the schema to the file that --output names, or else to standard output."""
     text = json.dumps(SchemaWriter(registry_for(arguments.config)).write(Experiment), indent=1) + "\n"
     if arguments.output is None:
         print(text, end="")

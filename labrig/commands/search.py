@@ -1,3 +1,8 @@
+"""`labrig search`: look for the best settings in ranges.
+
+The files that need Optuna are imported inside the functions, so that a search can be checked without it.
+"""
+
 from argparse import Namespace
 from collections import Counter
 from typing import TYPE_CHECKING
@@ -5,84 +10,103 @@ from typing import TYPE_CHECKING
 from concern.extras import require
 from concern.files import shown
 from concern.streams import tell
-from experiment.tuning.best import write_variant
-from experiment.tuning.plan import plan_search
-from labrig.commands.compare import show
-from labrig.commands.shared import command_line, print_config
-from labrig.commands.tuning import Experiment
+from experiment.tuning.search_check import check_search
+from experiment.tuning.variant_file import write_variant
+from labrig.commands.compare import show_comparison
+from labrig.commands.shared import command_line, print_config_if_asked
+from labrig.commands.tuning import TuningCommand
 
 if TYPE_CHECKING:
+    from optuna.trial import FrozenTrial
+
     from experiment.tuning.search import Search
 
-STATES = {"COMPLETE": "finished", "PRUNED": "pruned", "FAIL": "failed"}
+WORDS_BY_STATE = {"COMPLETE": "finished", "PRUNED": "pruned", "FAIL": "failed"}
 
 
 def run(arguments: Namespace) -> int:
-    experiment = Experiment(arguments, "search")
-    plan = plan_search(experiment.overrides, experiment.load)
-    jobs = experiment.jobs(plan.first, int(min(arguments.trials, plan.space.size)))
-    if print_config(plan.first, arguments):
+    """Check the search, start it or go on with it, and print its outcome."""
+    command = TuningCommand(arguments, "search")
+    checked = check_search(command.overrides, command.load_config)
+    runner = command.create_job_runner(checked.first_config, int(min(arguments.trials, checked.space.size)))
+    if print_config_if_asked(checked.first_config, arguments):
         return 0
     require("optuna")
     from experiment.tuning.search import Search
     from experiment.tuning.storage import explaining_storage_errors
 
-    for warning in plan.first.document.warnings:
+    for warning in checked.first_config.document.warnings:
         tell(f"warning: {warning}")
     with explaining_storage_errors():
-        search = Search(plan, arguments.trials, arguments.storage, arguments.prune)
-        if search.count < arguments.trials:
-            tell(f"These values have only {search.count} combinations, and none is tried twice.")
+        search = Search(checked, arguments.trials, arguments.storage, arguments.prune)
+        if search.trial_count < arguments.trials:
+            tell(f"These values have only {search.trial_count} combinations, and none is tried twice.")
         if search.study.trials():
-            tell(f"Going on with the search in {shown(plan.folder)}, which has {tally(search)}.")
+            tell(f"Going on with the search in {shown(checked.folder)}, which has {count_outcomes(search)}.")
         else:
-            tell(f"Starting a search in {shown(plan.folder)}.")
-        jobs.run(search)
-        if jobs.heard:
+            tell(f"Starting a search in {shown(checked.folder)}.")
+        runner.run(search)
+        if runner.stop_signal:
             tell("\nThe search stopped. The same command goes on from there.")
-            return 128 + jobs.heard
-        return conclude(search, arguments)
+            return 128 + runner.stop_signal
+        return report_outcome(search, arguments)
 
 
-def tally(search: "Search") -> str:
-    states = Counter(
-        "with an error" if trial.number in search.errors else STATES.get(trial.state.name, "unfinished")
-        for trial in search.trials()
-    )
-    return ", ".join(f"{count} {state}" for state, count in states.most_common())
+def count_outcomes(search: "Search") -> str:
+    """Return how many of a search's trials ended in each way, as in `12 finished, 7 pruned, 1 failed`."""
+    counts: Counter[str] = Counter()
+    for trial in search.trials():
+        if trial.number in search.trials_with_errors:
+            counts["with an error"] += 1
+        else:
+            counts[WORDS_BY_STATE.get(trial.state.name, "unfinished")] += 1
+    return ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
 
 
-def conclude(search: "Search", arguments: Namespace) -> int:
-    from experiment.tuning.search import score_of
+def report_outcome(search: "Search", arguments: Namespace) -> int:
+    """Print the comparison of a search's trials, write its page and best.yaml, and return the exit status.
 
-    plan, trials = search.plan, search.trials()
-    page, best_file = plan.folder / "report.html", plan.folder / "best.yaml"
+    The status is 1 if a trial ended with an error, or if all trials have ended and none has a score.
+    """
+    trials = search.trials()
+    page = search.checked.folder / "report.html"
     runs = [run for trial in trials if (run := search.run_of(trial.number))]
     if runs:
         tell("")
-        show(runs, arguments, page)
-    tell(f"\nTrials: {tally(search)}.")
+        show_comparison(runs, arguments, page)
+    tell(f"\nTrials: {count_outcomes(search)}.")
     for trial in trials:
         if failure := trial.user_attrs.get("failure"):
             tell(f"  trial {trial.number} failed: {failure}")
     if arguments.storage and len(runs) < len(trials):
         tell(f"The table has the {len(runs)} whose runs are in this machine's folder.")
-    if any(not one.state.is_finished() and one.number not in search.errors for one in trials):
+    open_numbers = {trial.number for trial in trials if not trial.state.is_finished()}
+    if open_numbers.difference(search.trials_with_errors):
         tell(
             "The unfinished ones were stopped, or are training elsewhere. The same command goes on with them."
         )
-    if best := search.best():
-        write_variant(plan.config(best.params), best_file, f"Trial {best.number}, with {score_of(best)}.")
-        tell(f"{'Best:':12}trial {best.number}, with {score_of(best)}: {search.label(best.params)}")
-        processes = search.info(best.number).get("processes", 1)
-        words = ["--num-gpus", str(processes)] if processes > 1 else []
-        tell(f"{'Next, try:':12}{command_line('train', shown(best_file), *words)}")
+    best_trial = search.best_trial()
+    if best_trial:
+        write_best_settings(search, best_trial)
     if runs:
         tell(f"{'Page:':12}{shown(page)}")
-    if search.errors:
-        numbers = ", ".join(map(str, sorted(search.errors)))
+    if search.trials_with_errors:
+        numbers = ", ".join(map(str, sorted(search.trials_with_errors)))
         tell(f"\nerror: these trials ended with an error: {numbers}. The same command tries them again.")
-    elif not best and all(trial.state.is_finished() for trial in trials):
+        return 1
+    if not best_trial and not open_numbers:
         tell("\nerror: no trial has a score; narrow the ranges")
         return 1
-    return 1 if search.errors else 0
+    return 0
+
+
+def write_best_settings(search: "Search", trial: "FrozenTrial") -> None:
+    """Write the best trial's settings to the search's best.yaml, and print the command that trains them."""
+    from experiment.tuning.search import describe_score
+
+    file, score = search.checked.folder / "best.yaml", describe_score(trial)
+    write_variant(search.checked.config_with(trial.params), file, f"Trial {trial.number}, with {score}.")
+    tell(f"{'Best:':12}trial {trial.number}, with {score}: {search.describe_values(trial.params)}")
+    processes = search.run_info(trial.number).get("processes", 1)
+    process_flags = ["--num-gpus", str(processes)] if processes > 1 else []
+    tell(f"{'Next, try:':12}{command_line('train', shown(file), *process_flags)}")

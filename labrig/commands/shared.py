@@ -1,4 +1,4 @@
-"""What the commands that take an experiment have in common."""
+"""The code that the commands share for loading an experiment and starting its processes."""
 
 import os
 import shlex
@@ -8,6 +8,7 @@ import zipfile
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from concern.config.compose import Composition, is_file
 from concern.config.document import require_file
@@ -16,76 +17,115 @@ from concern.config.nodes import interpret
 from concern.config.registry import Registry
 from concern.errors import InputError
 from concern.files import shown
+from concern.streams import tell
 from experiment.catalogue import is_experiment, locate, new_registry
 from experiment.config import ExperimentConfig
 from experiment.distributed.launcher import STARTED, launch, process_count
 from experiment.distributed.ranks import current_rank, is_launched
 from experiment.run.folder import is_sharded_checkpoint
 from experiment.workflows.context import showing_messages
+from labrig.commands.schedule_flags import flags_for_schedule
 from labrig.flags import Flag, given, overrides_for
 
 
 def load_config(arguments: Namespace, flags: list[Flag]) -> ExperimentConfig:
-    return config_for(*files_and_overrides(arguments), arguments, flags)
+    """Return the checked experiment that a command's files, overrides and `flags` describe."""
+    files, overrides = files_and_overrides(arguments)
+    return load_config_from(files, overrides, given(flags, arguments), shows_notes=current_rank().rank == 0)
 
 
 def files_and_overrides(arguments: Namespace) -> tuple[list[str], list[str]]:
+    """Sort a command's words into experiment files and `path=value` overrides, and return the two lists."""
     files = list(arguments.config or ())
     overrides: list[str] = []
     for word in arguments.words:
         if "=" in word:
             names_a_file = is_file(Path(word)) or is_file(locate(word))
-        else:  # a later word may be a misspelt file, or an override that lacks its `=`
+        else:  # A later word may be a misspelt file, or an override that lacks its `=`.
             names_a_file = not files or is_file(Path(word)) or is_experiment(word) or "/" in word
-        if names_a_file and files and is_weights(word):
+        if names_a_file and files and holds_weights(word):
             raise InputError(f"{word} holds weights, not settings; give it with --resume or --weights")
-        (files if names_a_file else overrides).append(word)
+        if names_a_file:
+            files.append(word)
+        else:
+            overrides.append(word)
     if not files:
         raise InputError("name an experiment file, or a recipe such as `quickstart`")
     return files, overrides
 
 
-def is_weights(word: str) -> bool:
+def holds_weights(path: str) -> bool:
+    """Return whether a path is a checkpoint or a file of weights, and so cannot be an experiment file."""
     return (
-        Path(word).suffix == ".safetensors" or zipfile.is_zipfile(word) or is_sharded_checkpoint(Path(word))
+        Path(path).suffix == ".safetensors" or zipfile.is_zipfile(path) or is_sharded_checkpoint(Path(path))
     )
 
 
-def config_for(
-    files: list[str], words: list[str], arguments: Namespace, flags: list[Flag]
+def load_config_from(
+    files: list[str], overrides: list[str], flag_values: dict[Flag, Any], shows_notes: bool = False
 ) -> ExperimentConfig:
-    values = given(flags, arguments)
-    typed = {
-        flag.key: interpret(one) if flag.value in ("N", "P", "RATE") else one for flag, one in values.items()
-    }
-    return ExperimentConfig(files, words, partial(overrides_for, values), typed)
+    """Return the checked experiment in these files, with the overrides and then the flags applied.
+
+    --lr and --epochs may have to set a key of the schedule too. Only the checked experiment shows the
+    schedule's class, so in that case the files are read again. With `shows_notes`, such keys are printed.
+    """
+
+    # DB-style components receive the flags as `cmd`, where they expect numbers and not text.
+    cmd = {flag.key: interpret(value) if flag.takes_number else value for flag, value in flag_values.items()}
+
+    def load(values: dict[Flag, Any]) -> ExperimentConfig:
+        return ExperimentConfig(files, overrides, partial(overrides_for, values), cmd)
+
+    config = load(flag_values)
+    schedule_values = flags_for_schedule(config, flag_values, load)
+    if not schedule_values:
+        return config
+    if shows_notes:
+        for flag in schedule_values:
+            tell(f"note: {flag.long} also sets `{flag.paths}`")
+    return load(flag_values | schedule_values)
 
 
 def start_processes(
     config: ExperimentConfig, arguments: Namespace, most: int | None = None, device: str | None = None
 ) -> int | None:
-    """Run this command in several processes if it should be, and return their exit status."""
-    asked = arguments.num_gpus
+    """Run this same command again in several processes, if it should have several, and wait for them.
+
+    Return their exit status, or None if this process is to do the work itself: either alone, or as one of
+    the processes that a launcher has started.
+
+    Args:
+        most: The most processes that the work can use, if there is a limit.
+        device: The device to use in place of the experiment's.
+    """
+    requested_count = arguments.num_gpus
     if is_launched():
-        local = int(os.environ.get("LOCAL_WORLD_SIZE", current_rank().size))
-        if asked and asked not in (local, current_rank().size):
-            raise InputError(f"--num-gpus is {asked}, but the launcher started {local} here; leave it out")
+        local_count = int(os.environ.get("LOCAL_WORLD_SIZE", current_rank().size))
+        if requested_count and requested_count not in (local_count, current_rank().size):
+            raise InputError(
+                f"--num-gpus is {requested_count}, but the launcher started {local_count} here; leave it out"
+            )
+        # The time limit counts from the start of the command that launched this process.
         arguments.started = float(os.environ.get(STARTED, arguments.started))
         return None
-    count = process_count(device or config.settings.device, asked, most)
+    count = process_count(device or config.settings.device, requested_count, most)
     return launch(count, arguments.port_offset, arguments.started) if count > 1 else None
 
 
-def print_config(config: ExperimentConfig, arguments: Namespace) -> bool:
-    """Print the resolved experiment if that is all that was asked for."""
-    if asked := arguments.print_config_only or arguments.origins:
-        with showing_messages(config):
-            print(config.yaml(arguments.origins), end="")
-    return asked
+def print_config_if_asked(config: ExperimentConfig, arguments: Namespace) -> bool:
+    """Print the resolved experiment if --print-config-only or --origins was given, and return whether so."""
+    if not (arguments.print_config_only or arguments.origins):
+        return False
+    with showing_messages(config):
+        print(config.yaml(arguments.origins), end="")
+    return True
 
 
 def registry_for(files: list[str] | None) -> Registry:
-    """The built-ins, and the packages of an experiment that need not be right in other ways."""
+    """Return a registry of the built-in components and those in the `package` of these files.
+
+    The experiment is not checked, so it may have other mistakes.
+    """
     registry, report = new_registry(), Report()
     if files:
         paths = [locate(file) for file in files]
@@ -99,18 +139,23 @@ def registry_for(files: list[str] | None) -> Registry:
 
 
 def command_line(command: str, *words: str) -> str:
-    """A command to paste, in the form that the user called this one."""
+    """Return a labrig command for the user to paste, started in the way that the present one was.
+
+    That is as `labrig train`, as `python train.py`, or as `python -m labrig train`.
+    """
     program = Path(sys.argv[0])
     if program.name in ("train.py", "eval.py"):
-        start = [short(sys.executable), str(program.with_name(f"{command}.py"))]
+        start = [shortest_path_to(sys.executable), str(program.with_name(f"{command}.py"))]
     elif program.stem == "labrig":
-        start = [short(str(program)), command]
+        start = [shortest_path_to(str(program)), command]
     else:
-        start = [short(sys.executable), "-m", "labrig", command]
+        start = [shortest_path_to(sys.executable), "-m", "labrig", command]
     return shlex.join([*start, *words])
 
 
-def short(program: str) -> str:
-    name, path = Path(program).name, Path(os.path.abspath(program))  # noqa: PTH100 - a venv's links must stay
-    found = shutil.which(name)
-    return name if found and Path(found).absolute() == path else shown(path)
+def shortest_path_to(program: str) -> str:
+    """Return a program's bare name if that finds the same file on the PATH, and else its path."""
+    name = Path(program).name
+    path = Path(os.path.abspath(program))  # noqa: PTH100 - Resolving links would lead out of a venv.
+    path_for_name = shutil.which(name)
+    return name if path_for_name and Path(path_for_name).absolute() == path else shown(path)

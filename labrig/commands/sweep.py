@@ -1,31 +1,37 @@
+"""`labrig sweep`: train every combination of some settings' values, and compare the runs."""
+
 from argparse import Namespace
 
 from concern.streams import tell
 from experiment.tuning.sweep import Sweep, plan
-from labrig.commands.compare import show
-from labrig.commands.tuning import Experiment
+from labrig.commands.compare import show_comparison
+from labrig.commands.tuning import TuningCommand
 
 
 def run(arguments: Namespace) -> int:
-    experiment = Experiment(arguments, "sweep")
-    points = plan(experiment.overrides, experiment.load)
-    sweep = Sweep(points)
-    waiting = sum(point.status != "finished" for point in points)
-    jobs = experiment.jobs(experiment.load(points[0].overrides), waiting)
+    """Train each unfinished point of the grid, and compare the runs. The exit status is 1 if any failed."""
+    command = TuningCommand(arguments, "sweep")
+    points = plan(command.overrides, command.load_config)
+    unfinished_count = sum(point.status != "finished" for point in points)
+    runner = command.create_job_runner(command.load_config(points[0].overrides), unfinished_count)
     if arguments.print_config_only or arguments.origins:
         for point in points:
-            print(f"--- # {point.label}\n{experiment.load(point.overrides).yaml(arguments.origins)}", end="")
+            config_text = command.load_config(point.overrides).yaml(arguments.origins)
+            print(f"--- # {point.label}\n{config_text}", end="")
         return 0
-    jobs.run(sweep)
-    if jobs.heard:
-        tell(f"\nThe sweep stopped at point {sweep.number}. The same command goes on from there.")
-        return 128 + jobs.heard
+    sweep = Sweep(points)
+    runner.run(sweep)
+    if runner.stop_signal:
+        tell(f"\nThe sweep stopped at point {sweep.points_reached}. The same command goes on from there.")
+        return 128 + runner.stop_signal
     if runs := [point.run for point in points if point.run]:
         tell("")
-        show(runs, arguments)
-    unfinished = [point.label for point in points if point.status != "finished"]
-    if stopped := [label for label in unfinished if label not in sweep.failed]:
-        tell(f"\nStopped before the end: {'; '.join(stopped)}. The same command goes on with them.")
-    if sweep.failed:
-        tell(f"\nerror: these points failed: {'; '.join(sweep.failed)}. The same command tries them again.")
-    return 1 if sweep.failed else 0
+        show_comparison(runs, arguments)
+    unfinished_labels = [point.label for point in points if point.status != "finished"]
+    if stopped_labels := [label for label in unfinished_labels if label not in sweep.failed_labels]:
+        tell(f"\nStopped before the end: {'; '.join(stopped_labels)}. The same command goes on with them.")
+    if sweep.failed_labels:
+        labels = "; ".join(sweep.failed_labels)
+        tell(f"\nerror: these points failed: {labels}. The same command tries them again.")
+        return 1
+    return 0

@@ -1,3 +1,5 @@
+"""`labrig train`: train an experiment, or resume its run."""
+
 import signal
 import sys
 from argparse import Namespace
@@ -8,75 +10,93 @@ from concern.tables import score_table
 from experiment.config import ExperimentConfig
 from experiment.distributed.ranks import current_rank, is_under_torchrun
 from experiment.run.folder import VERSION
-from experiment.tuning.trial import take_ticket, train_trial
+from experiment.tuning.trial import pop_trial_assignment, train_trial
 from experiment.workflows.evaluate import evaluate
 from experiment.workflows.result import Result
 from experiment.workflows.train import train
 from labrig import flags
-from labrig.commands.shared import command_line, load_config, print_config, start_processes
+from labrig.commands.shared import command_line, load_config, print_config_if_asked, start_processes
 
 
 def run(arguments: Namespace) -> int:
-    # Without training, --resume names the checkpoint to sample from.
-    to_sample = [
-        replace(flag, paths="evaluation.resume") if flag.key == "resume" else flag for flag in flags.TRAIN
-    ]
-    if arguments.sample and arguments.resume == "auto":
-        arguments.resume = None
-    config = load_config(arguments, to_sample if arguments.sample else flags.TRAIN)
-    if print_config(config, arguments):
+    """Train or resume the experiment, or with --sample score and plot a checkpoint, and print the outcome."""
+    config = load_config_for_sampling(arguments) if arguments.sample else load_config(arguments, flags.TRAIN)
+    if print_config_if_asked(config, arguments):
         return 0
     loader = config.settings.train.data_loader
-    most = loader.batch_size if loader.has_fixed_batch_size else None
     if arguments.sample:
-        most = 1
-    if (status := start_processes(config, arguments, most)) is not None:
+        most_processes = 1
+    elif loader.has_fixed_batch_size:
+        most_processes = loader.batch_size  # Each process needs at least one sample of a batch.
+    else:
+        most_processes = None
+    if (status := start_processes(config, arguments, most_processes)) is not None:
         return status
     if arguments.sample:
         result = evaluate(config, sample=True)
-    elif ticket := take_ticket():  # its search tells how it ended
-        return exit_status(train_trial(config, arguments.started, ticket))
+    elif assignment := pop_trial_assignment():  # The search prints how its trial ended.
+        return exit_status(train_trial(config, arguments.started, assignment))
     else:
         result = train(config, arguments.started)
-    if current_rank().rank:
+    if current_rank().rank != 0:
         return 0
     if result.status == "stopped":
         print(f"To resume: {resume_command(config, result)}")
     else:
-        print(summary(config, result))
+        print(closing_summary(config, result))
     return exit_status(result)
 
 
+def load_config_for_sampling(arguments: Namespace) -> ExperimentConfig:
+    """Return the experiment for --sample, with which --resume names the checkpoint to score."""
+    if arguments.resume == "auto":
+        arguments.resume = None
+    sampling_flags = [
+        replace(flag, paths="evaluation.resume") if flag.key == "resume" else flag for flag in flags.TRAIN
+    ]
+    return load_config(arguments, sampling_flags)
+
+
 def exit_status(result: Result) -> int:
-    """Of several processes, only the main one tells of a signal."""
-    by_signal = signal.Signals.__members__.get(str(result.stopped_by))
-    return 128 + by_signal if by_signal and result.status == "stopped" and not current_rank().rank else 0
+    """Return 128 + N if signal N stopped the run, and else 0. Only the main process reports a signal."""
+    stop_signal = signal.Signals.__members__.get(str(result.stopped_by))
+    if stop_signal and result.status == "stopped" and current_rank().rank == 0:
+        return 128 + stop_signal
+    return 0
 
 
 def resume_command(config: ExperimentConfig, result: Result) -> str:
+    """Return the command that resumes a stopped run: the present one, with flags that name that run.
+
+    Under torchrun, whose own arguments are unknown here, return advice on the flags to add.
+    """
     words = sys.argv[1:] if sys.argv[0].endswith("train.py") else sys.argv[2:]
     if result.folder:
         version = VERSION.fullmatch(result.folder.name)
         if version and result.folder.parent == config.searched_home:
-            ending = ["--resume", "auto", "--version", version[1]]
-        else:  # its number would find another run
-            ending = ["--resume", shown(result.folder)]
+            resume_flags = ["--resume", "auto", "--version", version[1]]
+        else:  # The run was moved or renamed, so its number would find another run.
+            resume_flags = ["--resume", shown(result.folder)]
         if is_under_torchrun():
-            return f"start torchrun again, with {' '.join(ending)}"
-        if words[-len(ending) :] != ending:
-            words += ending
+            return f"start torchrun again, with {' '.join(resume_flags)}"
+        if words[-len(resume_flags) :] != resume_flags:
+            words += resume_flags
     return command_line("train", *words)
 
 
-def summary(config: ExperimentConfig, result: Result) -> str:
-    parts = [score_table(result.scores)] if result.scores else []
+def closing_summary(config: ExperimentConfig, result: Result) -> str:
+    """Return the text that ends a finished run: its scores, where its files are, and what to try next."""
+    paragraphs = []
+    if result.scores:
+        paragraphs.append(score_table(result.scores))
     if result.evaluation:
-        parts.append(f"Evaluation:\n{score_table(result.evaluation)}")
-    places = {"Pictures": result.pictures, "Checkpoint": result.checkpoint, "Run folder": result.folder}
+        paragraphs.append(f"Evaluation:\n{score_table(result.evaluation)}")
+    paths = {"Pictures": result.pictures, "Checkpoint": result.checkpoint, "Run folder": result.folder}
     if result.folder and (result.folder / "report.html").exists():
-        places["Report"] = result.folder / "report.html"
-    lines = [f"{label + ':':12}{shown(place)}" for label, place in places.items() if place]
+        paths["Report"] = result.folder / "report.html"
+    lines = [f"{label + ':':12}{shown(path)}" for label, path in paths.items() if path]
     if result.folder and (result.scores or result.evaluation):
-        extra = ["--visualize"] if config.settings.structure.visualizer else []
-        lines.append(f"{'Next, try:':12}{command_line('eval', shown(result.folder), *extra)}")
-    return "\n" + "\n\n".join([*parts, "\n".join(lines) or "Every stage ran. Nothing was saved."])
+        eval_flags = ["--visualize"] if config.settings.structure.visualizer else []
+        lines.append(f"{'Next, try:':12}{command_line('eval', shown(result.folder), *eval_flags)}")
+    paragraphs.append("\n".join(lines) if lines else "Every stage ran. Nothing was saved.")
+    return "\n" + "\n\n".join(paragraphs)

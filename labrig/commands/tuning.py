@@ -1,4 +1,4 @@
-"""What `sweep` and `search` have in common."""
+"""The code that the commands `sweep` and `search` share."""
 
 import sys
 from argparse import Namespace
@@ -6,50 +6,59 @@ from argparse import Namespace
 from concern.errors import InputError
 from experiment.config import ExperimentConfig
 from experiment.distributed.ranks import is_launched
-from experiment.tuning.jobs import Jobs, share_machine
-from experiment.tuning.sweep import CALL
+from experiment.tuning.jobs import JobRunner, share_machine
+from experiment.tuning.values import RANGE_START
 from labrig import flags
-from labrig.commands.shared import config_for, files_and_overrides
+from labrig.commands.shared import files_and_overrides, load_config_from
 
 
-class Experiment:
-    """The command's files and flags, of which each run is a variant."""
+class TuningCommand:
+    """The files, overrides and flags of a `sweep` or `search` command, from which each of its runs is made.
 
-    def __init__(self, arguments: Namespace, command: str) -> None:
+    Args:
+        name: `sweep` or `search`, for messages.
+    """
+
+    def __init__(self, arguments: Namespace, name: str) -> None:
         if is_launched():
             raise InputError(
-                f"a {command} starts its own processes; leave out the launcher, and give --num-gpus. "
+                f"a {name} starts its own processes; leave out the launcher, and give --num-gpus. "
                 "To run the command in each task of srun, set LABRIG_IGNORE_SLURM=1"
             )
         self.arguments = arguments
-        self.flags = flags.given(flags.TRAIN, arguments)
-        for flag, value in self.flags.items():
-            if flag.value in ("N", "P", "RATE") and ("," in value or CALL.fullmatch(value)):
-                if isinstance(flag.paths, str):
-                    path = flag.paths
-                else:
-                    path = ".".join(next(iter(flag.paths(lambda keys: None)), ["PATH"]))
-                raise InputError(f"{flag.long} takes one value; to {command} it, write {path}={value}")
+        self.flag_values = flags.given(flags.TRAIN, arguments)
+        for flag, value in self.flag_values.items():
+            if flag.takes_number and ("," in value or RANGE_START.fullmatch(value)):
+                # No experiment is loaded yet, so the advice names the path that the flag sets in any.
+                path = ".".join(flag.paths_in(lambda keys: None)[0])
+                raise InputError(f"{flag.long} takes one value; to {name} it, write {path}={value}")
         self.files, self.overrides = files_and_overrides(arguments)
 
-    def load(self, overrides: list[str]) -> ExperimentConfig:
-        return config_for(self.files, overrides, self.arguments, flags.TRAIN)
+    def load_config(self, overrides: list[str]) -> ExperimentConfig:
+        """Return the checked experiment of one run: the command's files and flags, with these overrides."""
+        return load_config_from(self.files, overrides, self.flag_values)
 
-    def jobs(self, config: ExperimentConfig, most: int) -> Jobs:
-        """No more than `most`, so that no share of the machine lies idle."""
-        arguments, device = self.arguments, config.settings.device
-        count = max(min(arguments.jobs, most), 1)
-        slots = share_machine(count, device, arguments.num_gpus, arguments.port_offset)
-        configs = [f"--config={file}" for file in self.files]
-        return Jobs([sys.executable, "-P", "-m", "labrig", "train", *configs, *self.flag_words()], slots)
+    def create_job_runner(self, config: ExperimentConfig, run_count: int) -> JobRunner:
+        """Return a runner that trains as many runs at a time as --jobs says, with `labrig train`.
+
+        The machine is divided among no more jobs than there are runs to train, so that no share lies idle.
+        """
+        arguments = self.arguments
+        job_count = max(min(arguments.jobs, run_count), 1)
+        shares = share_machine(job_count, config.settings.device, arguments.num_gpus, arguments.port_offset)
+        file_flags = [f"--config={file}" for file in self.files]
+        return JobRunner(
+            [sys.executable, "-P", "-m", "labrig", "train", *file_flags, *self.flag_words()], shares
+        )
 
     def flag_words(self) -> list[str]:
+        """Return the command's training flags as words for the command line of each run."""
         words = []
-        for flag, value in self.flags.items():
-            if flag.value:
+        for flag, value in self.flag_values.items():
+            if flag.metavar:
                 words.append(f"{flag.long}={value}")
             elif value:
                 words.append(flag.long)
             else:
-                words.append(f"--no-{flag.long[2:]}")
+                words.append(f"--no-{flag.long.removeprefix('--')}")
         return words

@@ -8,7 +8,13 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from experiment.tuning.sweep import split_values
+from experiment.config import ExperimentConfig
+from experiment.reporting.comparison import Comparison
+from experiment.reporting.comparison_page import ComparisonPage
+from experiment.reporting.page import write_report
+from experiment.reporting.runs import find_runs
+from experiment.tuning.values import split_values
+from experiment.workflows.folds import folds_of
 from tests.support import add_parts, command, same, train, weights
 
 RATE = "train.scheduler.optimizer_args.lr"
@@ -93,3 +99,48 @@ def test_an_interrupted_sweep_goes_on_and_a_failed_point_stops_no_other(project)
     assert same(
         weights(straight.folder), weights(next(Path("workspace").glob("*width=8,seed=0_*/version_0")))
     )
+
+
+def test_a_users_arguments_named_fold_or_num_workers_make_other_experiments(project):
+    add_parts("""
+        class Crowd(Points):
+            def __init__(self, size: int, fold: int = 0, folds: int = 2, num_workers: int = 1):
+                super().__init__(size)
+    """)
+    dataset = "points={class: Crowd, size: 8, fold: 0, folds: 2, num_workers: 1}"
+    for change in ("seed=0", "seed=1", "points.fold=1", "points.num_workers=2"):
+        train(dataset, change, "train.steps=1", "logger.tensorboard=false")
+    groups = Comparison(find_runs(Path("workspace"))).repeat_statistics()
+    seed_counts = {tuple(group["settings"].values()): group["seeds"] for group in groups}
+    assert seed_counts == {(0, 1): 2, (1, 1): 1, (0, 2): 1}
+
+
+def test_the_folds_of_a_subclass_are_known_from_what_its_run_recorded(project):
+    add_parts("""
+        from data.splitting import SplitDataset
+
+        class Rest(SplitDataset):
+            def __init__(self, dataset, fold: int, folds: int):
+                super().__init__(dataset, "rest", folds=folds, fold=fold)
+    """)
+    for fold in (0, 1):
+        overrides = [f"train.data_loader.dataset={{class: Rest, dataset: ^points, fold: {fold}, folds: 2}}"]
+        folds = folds_of(ExperimentConfig("points.yaml", overrides))
+        assert folds == {"train.data_loader.dataset.fold": fold}
+        file = train(*overrides, "train.steps=1", "logger.tensorboard=false").folder / "run.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"fold_settings": list(folds)}))
+    (group,) = Comparison(find_runs(Path("workspace"))).repeat_statistics()
+    assert (group["folds"], group["seeds"]) == (2, 1)
+
+
+def test_runs_that_do_not_say_which_way_their_score_is_better_get_no_order(project):
+    for score in (0.25, 0.5):
+        measurer = f"structure.measurer={{class: Scripted, scores: [{score}]}}"
+        file = train(measurer, "train.steps=1", "train.model_saver.mode=min").folder / "run.json"
+        info = json.loads(file.read_text())
+        del info["best"]["mode"]
+        file.write_text(json.dumps(info))
+    comparison = Comparison(find_runs(Path("workspace")))
+    assert [run.folder.name for run in comparison.runs] == ["version_0", "version_1"]
+    assert "have no order" in ComparisonPage(comparison).html("runs")
+    assert "highest" not in write_report(file.parent).read_text()

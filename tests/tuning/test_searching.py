@@ -13,12 +13,14 @@ import labrig
 from concern.config.mistakes import ConfigError
 from concern.errors import InputError
 from experiment.config import ExperimentConfig
-from experiment.tuning import study
-from experiment.tuning.best import write_variant
+from experiment.migrations.searches import settings_in_old_digest
+from experiment.run.differences import settings_of
+from experiment.tuning import search_check, study
 from experiment.tuning.jobs import share_machine
-from experiment.tuning.plan import plan_search
 from experiment.tuning.search import Search
+from experiment.tuning.search_check import check_search
 from experiment.tuning.space import Space
+from experiment.tuning.variant_file import write_variant
 from tests.forked import run_script
 from tests.support import LABRIG, add_parts, assert_same_run, command, resumed_at, rows, train, variant
 
@@ -72,19 +74,19 @@ def parts(project):
 
 
 def open_search(*words, count, url=None):
-    plan = plan_search([*SHORT, *words], lambda overrides: ExperimentConfig("points.yaml", overrides))
-    return Search(plan, count, url, may_prune=True)
+    checked = check_search([*SHORT, *words], lambda overrides: ExperimentConfig("points.yaml", overrides))
+    return Search(checked, count, url, may_prune=True)
 
 
 def train_job(job):
     """As a search does, but in a process that has torch imported already."""
-    words = [LABRIG, "train", "points.yaml", *job.words, "--resume=auto"]
+    words = [LABRIG, "train", "points.yaml", *job.arguments, "--resume=auto"]
     return run_script(words, os.environ | job.environment, 120).returncode
 
 
 def finish(search):
     while job := search.next_job():
-        job.after(train_job(job))
+        job.on_exit(train_job(job))
     return search
 
 
@@ -98,13 +100,15 @@ def test_a_search_that_is_killed_has_the_trials_and_bits_of_one_that_is_not():
     states = [one.state for one in straight.study.trials()]
     assert set(states[:5]) == {TrialState.COMPLETE}
     pruned = states.index(TrialState.PRUNED)
-    info = straight.info(pruned)
+    info = straight.run_info(pruned)
     assert (info["status"], info["step"]) == ("pruned", 4)
     lowest = min(row["loss"] for one in range(8) for row in rows(straight.run_of(one), "dev"))
-    assert straight.best().user_attrs["score"] == ["dev/loss", lowest]
+    assert straight.best_trial().user_attrs["score"] == ["dev/loss", lowest]
 
     Path("kills").write_text(f"trial_0:7 trial_1:end trial_{pruned}:end")
-    open_search(*words, count=8).claims.take(8, []).release()  # before the first trial has its settings
+    open_search(*words, count=8).locks.lock_next_trial(
+        8, []
+    ).release()  # before the first trial has its settings
     while job := (search := open_search(*words, count=8)).next_job():
         train_job(job)
         del job  # the search never hears how the process ended, and loses its lock
@@ -113,7 +117,7 @@ def test_a_search_that_is_killed_has_the_trials_and_bits_of_one_that_is_not():
     assert resumed_at(search.run_of(0)) == [6]
     assert_same_run(search.run_of(0), straight.run_of(0))
     assert rows(search.run_of(pruned)) == rows(straight.run_of(pruned))
-    assert search.info(pruned)["status"] == "pruned"
+    assert search.run_info(pruned)["status"] == "pruned"
 
     resumed = train("train.checkpoint.resume=auto", file=search.run_of(pruned))
     assert (resumed.status, resumed.step) == ("finished", 12)
@@ -132,12 +136,12 @@ def test_no_failure_stops_the_rest_and_only_errors_are_tried_again():
         "bug": "RUNNING",
         "none": "COMPLETE",
     }
-    (open_trial,) = search.errors
+    (open_trial,) = search.trials_with_errors
     Path("mended").touch()
     again = open_search(*words, count=40)
     job = again.next_job()
     assert again.next_job() is None
-    assert not job.after(train_job(job))
+    assert not job.on_exit(train_job(job))
     assert again.study.trial(open_trial).state == TrialState.COMPLETE
 
 
@@ -147,7 +151,7 @@ def test_machines_share_the_trials_and_take_over_those_that_they_have_the_runs_o
     here, beside = (open_search(word, count=3, url=url) for _ in range(2))
     jobs = [here.next_job(), beside.next_job(), here.next_job()]
     assert [job.label for job in jobs] == ["trial 0", "trial 1", "trial 2"]
-    assert len({tuple(job.words) for job in jobs}) == 3 and beside.next_job() is None
+    assert len({tuple(job.arguments) for job in jobs}) == 3 and beside.next_job() is None
     del jobs[0]
     if url:
         elsewhere = open_search(word, "logger.log_dir=other", count=4, url=url)
@@ -159,17 +163,22 @@ def test_machines_share_the_trials_and_take_over_those_that_they_have_the_runs_o
 def test_the_journal_survives_a_line_that_was_cut_short_or_an_editor(ending):
     search = open_search(f"{RATE}=log(1e-3,1)", count=2)
     search.next_job()
-    stored, journal = outcomes(search), search.plan.folder / "optuna.log"
+    stored, journal = outcomes(search), search.checked.folder / "optuna.log"
     journal.write_bytes(journal.read_bytes().rstrip() + ending)
     again = open_search(f"{RATE}=log(1e-3,1)", count=2)
     assert outcomes(again) == stored
-    again.study.note(0, "written", True)
+    again.study.set_attribute(0, "written", True)
     assert open_search(f"{RATE}=log(1e-3,1)", count=2).study.trial(0).user_attrs["written"]
 
 
 def test_a_run_of_other_settings_is_not_taken_for_a_trial():
     search = open_search(f"{RATE}=log(1e-3,1)", count=1)
-    train(*search.next_job().words[:-2], f"{RATE}=2", f"logger.log_dir={search.plan.folder}", "tag=trial_0")
+    train(
+        *search.next_job().arguments[:-2],
+        f"{RATE}=2",
+        f"logger.log_dir={search.checked.folder}",
+        "tag=trial_0",
+    )
     with pytest.raises(InputError, match="has other settings than trial 0"):
         search.next_job()
 
@@ -232,7 +241,7 @@ def test_a_search_keeps_its_storage(urls):
 
 def test_a_search_keeps_its_name_when_it_is_typed_otherwise_or_moved(project, monkeypatch):
     def name(*words):
-        return open_search(*words, count=1).plan.folder.name
+        return open_search(*words, count=1).checked.folder.name
 
     first = name(f"{RATE}=log(1e-3,1)", "points.size=40,80")
     assert name("points.size=40,80", f"{RATE}= LOG( 0.001, 1.0 )") == first
@@ -246,8 +255,8 @@ def test_a_rounded_value_stays_in_its_range_and_near_the_one_drawn(kind, low, sp
     high = low * (1 + spread)
     (dimension,) = Space([f"a={kind}({low!r},{high!r})"]).dimensions
     drawn = min(low + (high - low) * place, high)
-    assert low <= dimension.rounded(drawn) <= high
-    assert abs(dimension.rounded(drawn) - drawn) <= (high - low) / 1000
+    assert low <= dimension.round_value(drawn) <= high
+    assert abs(dimension.round_value(drawn) - drawn) <= (high - low) / 1000
 
 
 def test_the_sampler_learns_from_scores_and_failures_and_repeats_nothing():
@@ -255,10 +264,10 @@ def test_the_sampler_learns_from_scores_and_failures_and_repeats_nothing():
     (dimension,) = dimensions = Space(["x=int(0,99)"]).dimensions
     trials = []
     for number in range(30):
-        chosen = study.choose(dimensions, trials, number)
+        chosen = study.choose_values(dimensions, trials, number)
         outcome = {"state": TrialState.FAIL} if chosen["x"] > 60 else {"value": -abs(chosen["x"] - 30)}
         trials.append(
-            create_trial(params=chosen, distributions={"x": study.distribution(dimension)}, **outcome)
+            create_trial(params=chosen, distributions={"x": study.distribution_of(dimension)}, **outcome)
         )
     drawn = [one.params["x"] for one in trials]
     assert len(set(drawn)) == 30 and sum(abs(x - 30) < 15 for x in drawn[10:]) >= 12
@@ -287,6 +296,40 @@ def test_the_file_of_the_best_settings_is_the_same_experiment(overrides, is_smal
 def test_jobs_share_out_the_visible_gpus(monkeypatch, jobs, each, expected):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    slots = share_machine(jobs, "auto", each, 10)
-    assert [slot.environment["CUDA_VISIBLE_DEVICES"] for slot in slots] == expected
-    assert len({slot.flags[-1] for slot in slots}) == jobs  # each has its own port
+    shares = share_machine(jobs, "auto", each, 10)
+    assert [share.environment["CUDA_VISIBLE_DEVICES"] for share in shares] == expected
+    assert len({share.flags[-1] for share in shares}) == jobs  # each has its own port
+
+
+def test_a_fold_is_known_by_its_dataset_and_not_by_its_name():
+    add_parts("""
+        class Folded(Net):
+            def __init__(self, width: int, fold: bool = False):
+                super().__init__(width)
+    """)
+    model = "structure.builder.model={class: Folded, width: 4}"
+    assert open_search(model, "structure.builder.model.fold=false,true", count=2).trial_count == 2
+    split = "{class: SplitDataset, dataset: ^points, part: rest, folds: 3, fold: '${cmd.number}'}"
+    with pytest.raises(ConfigError, match="the lucky one"):
+        open_search(f"train.data_loader.dataset={split}", "cmd.number=0,1", count=2)
+
+
+def test_a_search_whose_old_name_left_out_a_users_argument_goes_on_only_with_that_value(monkeypatch):
+    add_parts("""
+        class Crowd(Points):
+            def __init__(self, size: int, num_workers: int):
+                super().__init__(size)
+    """)
+
+    def search_with(num_workers):
+        dataset = f"points={{class: Crowd, size: 16, num_workers: {num_workers}}}"
+        return open_search(dataset, f"{RATE}=log(1e-3,1)", count=1)
+
+    def old_settings(config_text, relocate=str):
+        return settings_in_old_digest(settings_of(config_text, relocate))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(search_check, "essential_settings", old_settings)
+        old_folder = finish(search_with(3)).checked.folder
+    assert search_with(3).checked.folder == old_folder and search_with(3).next_job() is None
+    assert search_with(5).checked.folder != old_folder

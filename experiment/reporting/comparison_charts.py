@@ -1,0 +1,124 @@
+"""Drawing the charts of a comparison, each of which shows many runs at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+import numpy as np
+
+from experiment.reporting.charts import (
+    LARGEST_VALUE,
+    X_PIXELS,
+    Y_PIXELS,
+    Axis,
+    Curve,
+    figure_html,
+    grid_svg,
+    spans_decades,
+    step_axis,
+    step_labels_svg,
+    svg_points,
+    thin_curve,
+    x_labels_svg,
+)
+from experiment.run.metrics import is_number
+
+MOST_POINTS = 20_000  # This is for all the curves of one chart together.
+OUTLIER_DISTANCE = 4  # A value this many interquartile ranges beyond the quartiles would flatten the rest.
+LABEL_CHARACTERS = 54  # This many characters fit below a chart.
+
+
+@dataclass(frozen=True, eq=False)
+class RunStyle:
+    """How one run is drawn in every chart of a comparison."""
+
+    tooltip: str
+    colour: str
+    is_bold: bool
+
+    def wrap(self, shapes: str) -> str:
+        """Return SVG shapes in a group that gives them this run's colour, weight and tooltip."""
+        css_class = "run strong" if self.is_bold else "run"
+        title = f"<title>{escape(self.tooltip)}</title>"
+        return f'<g class="{css_class}" style="--colour:{self.colour}">{title}{shapes}</g>'
+
+
+def value_axis(values: np.ndarray, required_values: np.ndarray) -> tuple[Axis, str]:
+    """Return a vertical axis for these values, and a caption that says if it is logarithmic or cut off.
+
+    The axis leaves out values that lie far from the rest, but always covers the `required_values`.
+    """
+    lower_quartile, upper_quartile = np.percentile(values, [25, 75])
+    reach = OUTLIER_DISTANCE * (upper_quartile - lower_quartile)
+    typical_values = values
+    if reach:
+        typical_values = values[(values >= lower_quartile - reach) & (values <= upper_quartile + reach)]
+    covered_values = np.concatenate([typical_values, required_values])
+    low, high = covered_values.min(), covered_values.max()
+    # A logarithm would squeeze values that crowd at the top, as accuracies do.
+    is_log = spans_decades(low, high) and bool(np.median(values) < high / 3)
+    remarks = ["log y"] if is_log else []
+    if values.min() < low or values.max() > high:
+        remarks.append("outliers at the edge")
+    caption = f" ({', '.join(remarks)})" if remarks else ""
+    return Axis(low, high, Y_PIXELS, is_log), caption
+
+
+def curves_chart(title: str, curves: dict[RunStyle, Curve]) -> str:
+    """Return an HTML figure with a curve for each run. The first curve lies on top, and is never cut off."""
+    most_points = min(max(MOST_POINTS // len(curves), 10), 200)
+    lines = {style: thin_curve(curve, most_points) for style, curve in curves.items()}
+    all_points = np.concatenate(list(lines.values()))
+    x = step_axis(int(all_points[:, 0].max()))
+    first_line = next(iter(lines.values()))
+    y, caption = value_axis(all_points[:, 1], required_values=first_line[:, 1])
+    parts = [grid_svg(y), step_labels_svg(x)]
+    for style, points in reversed(lines.items()):
+        end = f'<circle cx="{x(points[-1, 0])}" cy="{y(points[-1, 1])}" r="1.6"/>'
+        parts.append(style.wrap(f'<polyline points="{svg_points(points, x, y)}"/>{end}'))
+    return figure_html(title, parts, caption)
+
+
+def scatter_chart(
+    title: str, styles: Sequence[RunStyle], settings: Sequence[Any], scores: Sequence[float]
+) -> str:
+    """Return an HTML figure of the runs' scores against their values of one setting, as dots.
+
+    `settings` has each run's value, as a number or a text. The first run's dot lies on top.
+    """
+    values = np.array(scores, dtype=np.float64).clip(-LARGEST_VALUE, LARGEST_VALUE)
+    y, caption = value_axis(values, values[:1])
+    pixels, labels = place_numbers(settings) if all(map(is_number, settings)) else place_categories(settings)
+    dots = [
+        style.wrap(f'<circle cx="{pixel}" cy="{y(value)}" r="3.5"/>')
+        for style, pixel, value in zip(styles, pixels, values, strict=True)
+    ]
+    return figure_html(title, [grid_svg(y), x_labels_svg(labels), *reversed(dots)], caption)
+
+
+def place_numbers(values: Sequence[float]) -> tuple[list[float], list[tuple[float, str]]]:
+    """Put numbers on a horizontal axis. Return the pixel of each, and the axis's (pixel, text) labels."""
+    low, high = min(values), max(values)
+    x = Axis(low, high, X_PIXELS, spans_decades(low, high))
+    least_gap = 1 if all(isinstance(value, int) for value in values) else 0
+    return [x(value) for value in values], [(x(tick), f"{tick:.5g}") for tick in x.ticks(least_gap)]
+
+
+def place_categories(values: Sequence[Any]) -> tuple[list[float], list[tuple[float, str]]]:
+    """Give each distinct value a column. Return the pixel of each value, and the (pixel, text) labels.
+
+    Equal values are spread out within their column, so that their dots do not hide each other.
+    """
+    categories = sorted(set(values), key=lambda value: (not is_number(value), value))
+    columns = {category: column for column, category in enumerate(categories)}
+    x = Axis(-0.5, len(categories) - 0.5, X_PIXELS, has_margin=False)
+    pixels = []
+    for index, value in enumerate(values):
+        jitter = ((index * 0.618 + 0.5) % 1 - 0.5) * 0.4  # Steps of the golden ratio spread evenly.
+        pixels.append(x(columns[value] + jitter))
+    room = LABEL_CHARACTERS // len(categories)
+    if room < 2:  # No label fits, but the tooltips have the values.
+        return pixels, []
+    texts = [text if len(text) <= room else text[: room - 1] + "…" for text in map(str, categories)]
+    return pixels, [(x(column), text) for column, text in enumerate(texts)]

@@ -1,0 +1,68 @@
+"""A finder's dry run: some steps of the real loop, in a temporary folder, with no validation or save."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from data.loading.feeds import Batch
+from experiment.config import ExperimentConfig
+from experiment.training.loop import TrainingLoop
+from experiment.workflows.throwaway import kept_apart
+from experiment.workflows.train import train
+from experiment.workflows.train_setup import Setup
+
+Finding = TypeVar("Finding")
+
+
+class DryRunEnded(BaseException):
+    """Carries a dry run's finding out of the run, before the run saves or evaluates anything.
+
+    It is no Exception, since the loop answers one of those by saving a checkpoint.
+    """
+
+
+@dataclass(frozen=True, kw_only=True)
+class DryRunLoop(TrainingLoop):
+    """A training loop that calls `work` in place of training, and then leaves the run with its result."""
+
+    work: Callable[[], Any]
+
+    def train(self) -> None:
+        raise DryRunEnded(self.work())
+
+
+def dry_run(
+    config: ExperimentConfig, work: Callable[[Setup, TrainingLoop], Finding], log_level: str = "warning"
+) -> Finding:
+    """Build the experiment as for training, call `work` with its setup and loop, and return the result.
+
+    `work` takes the steps that it needs with `fetch_batches` and `take_step`. No file is left behind.
+    """
+    config.require_training()
+
+    def replace_loop(setup: Setup, loop: TrainingLoop) -> TrainingLoop:
+        return DryRunLoop(**vars(loop), work=lambda: work(setup, loop))
+
+    with tempfile.TemporaryDirectory(prefix="labrig-") as folder:
+        overrides = kept_apart(Path(folder)) | {"logger.level": log_level, "logger.tensorboard": False}
+        try:
+            train(config.with_overrides(overrides), adapt=replace_loop)
+        except DryRunEnded as ending:
+            return ending.args[0]
+    raise AssertionError("a dry run's loop always raises")
+
+
+def fetch_batches(loop: TrainingLoop) -> list[Batch]:
+    """Return the batches of a dry run's next step. Raise KeyboardInterrupt if a signal asked for a stop."""
+    if loop.stopper.signal:
+        raise KeyboardInterrupt
+    loop.epochs.begin_if_due()
+    return loop.batches.fetch()
+
+
+def take_step(loop: TrainingLoop, batches: list[Batch]) -> None:
+    """Train one step on these batches, without the logging, validating or saving that may be due."""
+    with loop.checkpointer.unsafe_to_save:
+        loop.step(batches)

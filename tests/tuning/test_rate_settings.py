@@ -1,0 +1,110 @@
+"""Which keys of a schedule --lr, --epochs, `find lr` and a search take for its rate and its length."""
+
+import pickle
+
+import pytest
+
+from concern.config.mistakes import ConfigError
+from concern.errors import InputError
+from experiment.config import ExperimentConfig
+from experiment.tuning.learning_rate import rate_paths
+from experiment.tuning.search_check import check_search
+from labrig import flags
+from labrig.commands.shared import load_config_from
+from tests.support import add_parts, column, command, rows, train
+
+RATE, SCHEDULE = "train.scheduler.optimizer_args.lr", "train.scheduler.learning_rate"
+PARTS = """
+    class Peak:
+        def __init__(self, peak: float = 0.3):
+            self.peak = peak
+
+        def get_learning_rate(self, epoch, step):
+            return self.peak
+
+    class Halving:
+        def __init__(self, epochs: int, lr: float = 0.3):
+            self.epochs, self.lr = epochs, lr
+
+        def get_learning_rate(self, epoch, step):
+            return self.lr / 2 ** (epoch // self.epochs)
+
+    class Capped(torch.optim.lr_scheduler.LambdaLR):
+        def __init__(self, optimizer, max_lr: float):
+            rate = optimizer.param_groups[0]["lr"]
+            super().__init__(optimizer, lambda epoch: min(1, max_lr / rate))
+
+    class Floored(torch.optim.lr_scheduler.CosineAnnealingLR):
+        def __init__(self, optimizer, lr: float):
+            super().__init__(optimizer, 10, eta_min=lr)
+
+    class Fixed(torch.optim.lr_scheduler.LRScheduler):
+        def __init__(self, optimizer, max_lr: float):
+            self.max_lr = max_lr
+            super().__init__(optimizer)
+
+        def get_lr(self):
+            return [self.max_lr]
+"""
+
+
+@pytest.fixture(autouse=True)
+def parts(project):
+    add_parts(PARTS)
+
+
+def with_flags(schedule, **values):
+    flag_values = {flag: str(values[flag.key]) for flag in flags.TRAIN if flag.key in values}
+    return load_config_from(["points.yaml"], [f"{SCHEDULE}={schedule}"], flag_values)
+
+
+def search_rate(schedule):
+    overrides = [f"{RATE}=log(1e-3,1)", f"{SCHEDULE}={schedule}"]
+    return check_search(overrides, lambda words: ExperimentConfig("points.yaml", words))
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        "{class: Halving, epochs: 2}",
+        "{class: Fixed, max_lr: 0.3}",
+        "{class: OneCycleLR, max_lr: 0.3, total_steps: 4, pct_start: 0.5}",
+        "{class: BuiltinLearningRate, klass: OneCycleLR, kwargs: {max_lr: 0.3, pct_start: 0.5}}",
+        "{class: Capped, max_lr: 0.3}",
+    ],
+)
+def test_the_flag_gives_the_run_its_highest_rate(schedule):
+    file = "points.yaml"
+    overrides = [f"{SCHEDULE}={schedule}", "train.steps=4", "logger.log_interval=1"]
+    command("train", file, *overrides, "--lr", "0.02", "--no-validate")
+    assert max(row["lr"] for row in rows("workspace/points/version_0", "train")) == pytest.approx(0.02)
+
+
+def test_a_key_that_is_only_named_like_a_rate_is_left_alone():
+    assert with_flags("{class: Floored, lr: 0.001}", lr=0.02).settings.at_path(f"{SCHEDULE}.lr") == 0.001
+    capped = "{class: Capped, max_lr: 0.3}"
+    assert rate_paths(with_flags(capped)) == [RATE]
+    assert [dimension.path for dimension in search_rate(capped).space.dimensions] == [RATE]
+
+
+def test_a_rate_under_another_name_is_never_set_or_searched_in_vain():
+    assert column(train(f"{SCHEDULE}=Peak", "train.steps=1"), "lr") == [0.3]
+    with pytest.raises(InputError, match="--lr would do nothing: Peak"):
+        with_flags("Peak", lr=0.02)
+    with pytest.raises(InputError, match=f"Find it with `{SCHEDULE}=null`"):
+        rate_paths(with_flags("Peak"))
+    assert rate_paths(ExperimentConfig("points.yaml", [f"{SCHEDULE}=Peak", f"{SCHEDULE}=null"])) == [RATE]
+    with pytest.raises(ConfigError, match="the schedule has a rate of its own"):
+        search_rate("Peak")
+    assert search_rate(f"{{class: Peak, peak: '${{{RATE}}}'}}").space.dimensions
+
+
+def test_epochs_of_an_unknown_schedule_follow_the_flag_only_if_they_were_the_runs():
+    assert with_flags("{class: Halving, epochs: 3}", epochs=8).settings.at_path(f"{SCHEDULE}.epochs") == 8
+    with pytest.raises(InputError, match=r"`epochs: 2`, which may or may not .* `train\.epochs=8`"):
+        with_flags("{class: Halving, epochs: 2}", epochs=8)
+
+
+def test_an_experiment_with_flags_can_be_sent_to_a_finders_process():
+    config = with_flags("{class: Halving, epochs: 3}", lr=0.02, num_workers=0, visualize="false")
+    assert pickle.loads(pickle.dumps(config.loader_with({})))().yaml() == config.yaml()
