@@ -150,7 +150,7 @@ def test_list_shows_roles_arguments_and_the_users_classes(project):
     assert re.search(r"measurer\n.*Accuracy", command("list", "-c", "points.yaml").stdout)
     assert "RandomCropData (process)" in command("list", "process").stdout
     described = command("list", "DataLoader").stdout
-    assert "batch_size: a whole number (above 0); default 1\n        Samples in a batch." in described
+    assert "batch_size: a whole number (above 0); default 1\n        The number of samples" in described
     assert "did you mean `DataLoader`" in command("list", "DataLoder", status=2).stderr
 
 
