@@ -119,9 +119,6 @@ class Feed(ABC):
         """Return the feeds that do this feed's reading, one for each dataset."""
         return []
 
-    def sources(self) -> list["DatasetFeed"]:
-        return self.dataset_feeds()
-
     def close(self) -> None:  # noqa: B027
         """End any workers."""
 

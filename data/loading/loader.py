@@ -31,7 +31,8 @@ from data.loading.sampler import SeededOrder
 from data.loading.streams.choosing import Resumed, StreamFeeds
 from data.loading.streams.reader import StreamReader
 from data.loading.streams.split import SplitSetting, splits_by_rank
-from data.loading.workers import Workers, default_start_method
+from data.loading.worker_processes import default_start_method
+from data.loading.workers import Workers
 
 AnySampler = Annotated[
     Callable[..., IndexSampler],

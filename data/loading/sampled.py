@@ -18,13 +18,14 @@ import torch
 
 from concern.errors import InputError
 from concern.seeding import derive_seed, seed_globals
+from concern.snapshots import GENERATOR_TYPES, GLOBAL_GENERATORS
+from data.loading.changes.snapshot import DatasetSnapshot
 from data.loading.contents import contents
 from data.loading.dataset_interface import has_state, length_if_known
 from data.loading.feeds import Batch, EpochLength, Peers
 from data.loading.fetcher import fail_while, one_thread
 from data.loading.indexed import IndexedFeed
 from data.loading.sampler import BatchRequest, Position, Share
-from data.loading.watch import GENERATORS, GLOBAL_GENERATORS, Watch
 
 log = logging.getLogger("labrig")
 
@@ -146,9 +147,11 @@ class SampledOrder:
             return
         for epoch in epochs:
             self.seed_epoch(epoch)
-            watch = Watch(self.sampler, thorough=True)
+            before = DatasetSnapshot(self.sampler, thorough=True)
             deque(self.draw(epoch), maxlen=0)
-            if all(change.kind == "generator" for change in watch.changes() + watch.changes_in_large_parts()):
+            if all(
+                change.kind == "generator" for change in before.changes() + before.changes_in_large_parts()
+            ):
                 return
 
     def seed_epoch(self, epoch: int) -> None:
@@ -157,7 +160,7 @@ class SampledOrder:
         ids_in_dataset = {id(part) for _, part in contents(self.dataset)}
         for path, part in contents(self.sampler):
             if (
-                isinstance(part, GENERATORS)
+                isinstance(part, GENERATOR_TYPES)
                 and part not in GLOBAL_GENERATORS
                 and id(part) not in ids_in_dataset
             ):

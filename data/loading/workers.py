@@ -3,9 +3,8 @@
 import logging
 import os
 import shutil
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import chain, tee
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,9 +22,6 @@ from data.loading.worker_processes import (
     STOP_SIGNALS,
     WorkerLoader,
     default_start_method,
-    signals_held,
-    start_worker,
-    unchanged,
     usable_cores,
 )
 
@@ -185,27 +181,4 @@ class BatchDataset(torch.utils.data.Dataset[Any]):
             )
 
 
-# The rest serves the files that do not import from worker_processes.py yet.
-__all__ = [
-    "STOP_SIGNALS",
-    "default_start_method",
-    "signals_held",
-    "start_worker",
-    "unchanged",
-    "usable_cores",
-]
-PREFETCHED = PREFETCHED_BATCHES
-
-
-def stop_workers(loader: Any, patience: float) -> None:
-    if processes := getattr(loader._iterator, "_workers", []):
-        timer = threading.Timer(patience, lambda: [process.kill() for process in processes])
-        timer.start()
-        with suppress(RuntimeError):
-            loader._iterator._shutdown_workers()
-        timer.cancel()
-        timer.join()
-    for process in processes:
-        process.kill()
-        process.join()
-        process.close()
+__all__ = ["STOP_SIGNALS", "usable_cores"]

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from concern.digests import digest
 from concern.seeding import CPU
 from concern.tensors import to_device
-from data.loading.feeds import Batch
+from data.loading.feeds import Batch, Feed
 from data.loading.streams.split_feed import SplitFeed
 from experiment.config import ExperimentConfig
 from experiment.rehearsal.attributes import Attribute, snapshot_attributes
@@ -76,9 +76,9 @@ class RecordingLoop(TrainingLoop):
             is_due = {"log": True, "validate": step % 2 == 0, "plot": step == 2}
             self.progress.pending = [duty for duty in self.timetable.intervals if is_due.get(duty)]
 
-    def do_pending_tasks(self) -> None:
+    def do_pending_duties(self) -> None:
         """Do the duties that are due, and then stop the run if it has reached its last step."""
-        super().do_pending_tasks()
+        super().do_pending_duties()
         if self.progress.step == self.last_step:
             self.stop()
 
@@ -144,13 +144,14 @@ def record_dry_run(load_config: Callable[[], ExperimentConfig], name: RunName) -
     """Train for a few steps and return the record. Call this in a process that is used for nothing else."""
     logging.getLogger("labrig").addFilter(RepeatFilter())
     record = DryRun()
+    feeds: list[Feed] = []
 
     def make_recording_loop(setup: Setup, loop: TrainingLoop) -> TrainingLoop:
         for evaluator in (setup.validation, setup.evaluation):
             if evaluator:
                 evaluator.most_batches = VALIDATION_BATCHES
         record.worker_count = largest_worker_count(setup)
-        record.splits_stream = any(isinstance(feed, SplitFeed) for feed in setup.feed.dataset_feeds())
+        feeds.append(setup.feed)
         # The rehearsal's own report names the parameters that no optimizer has, so the log need not.
         loop.optimizers.reported.update(setup.model.parameters())
         loop_class = StraightLoop if name == "straight" else RecordingLoop
@@ -158,6 +159,8 @@ def record_dry_run(load_config: Callable[[], ExperimentConfig], name: RunName) -
         return loop_class(**vars(loop), setup=setup, record=record, last_step=last_step)
 
     record.rows = train(load_config(), adapt=make_recording_loop).history
+    # Whether a stream is split is known only once it has been read.
+    record.splits_stream = any(isinstance(feed, SplitFeed) for feed in feeds[0].dataset_feeds())
     return record
 
 

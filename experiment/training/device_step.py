@@ -88,7 +88,6 @@ class DeviceStep:
         self.rates = float32_rates if device.type == "cuda" else nullcontext
         self.parallelism = parallelism
         self.timer = timer
-        self.before_last_backward = parallelism.before_last_backward
         self.after_backward = after_backward
 
     def __call__(
@@ -117,10 +116,13 @@ class DeviceStep:
         compute_loss: Callable[[Any], Any],
         batches: list[Any],
         weights: Sequence[float | Tensor],
+        sends_gradients: bool = True,
     ) -> Passes:
         """Run the forward and backward pass of each batch, and so accumulate this process's gradients.
 
-        Each loss is multiplied by its batch's weight, which may be a tensor unless it is 0.
+        Each loss is multiplied by its batch's weight, which may be a tensor unless it is 0. With
+        `sends_gradients`, the last backward pass starts sending each gradient to the other processes as soon
+        as it is complete. A CUDA graph cannot, so its gradients are sent after the passes.
         """
         statistics = self.statistics.copy() if self.skips_non_finite else []
         for parameter in parameters:
@@ -134,8 +136,8 @@ class DeviceStep:
             self.timer.lap("forward")
             if not has_weight:
                 self.parallelism.backward_and_discard(loss, parameters)
-            if len(values) == len(batches):
-                self.before_last_backward(optimizer)
+            if sends_gradients and len(values) == len(batches):
+                self.parallelism.before_last_backward(optimizer)
             if has_weight:
                 if torch.is_tensor(weight) or weight != 1:
                     loss = loss * weight

@@ -44,14 +44,14 @@ class TrainingLoop:
 
     def train(self) -> None:
         """Take steps until the run's length is reached, and save the final checkpoint."""
-        self.do_pending_tasks()  # A stop may have cut some short.
+        self.do_pending_duties()  # A stop may have cut some short.
         while not self.length.is_over(self.progress):
             self.stopper.check()
             self.epochs.begin_if_due()
             batches = self.batches.fetch()
             with self.checkpointer.unsafe_to_save:
                 self.step(batches)
-            self.do_pending_tasks()
+            self.do_pending_duties()
         self.log()
         self.checkpointer.save_final()
 
@@ -71,10 +71,10 @@ class TrainingLoop:
         self.hooks.call("after_step")
         self.epochs.end_if_due()
         self.stopper.sync_processes()
-        self.timetable.add_due_tasks()
+        self.timetable.add_due_duties()
         self.logger.bar.update()
 
-    def do_pending_tasks(self) -> None:
+    def do_pending_duties(self) -> None:
         """Do the duties that are due.
 
         Each stays pending until done, so a resume finishes an interrupted one.

@@ -15,7 +15,8 @@ from torch import nn
 
 from concern.errors import RunError
 from data.loading.feeds import DatasetFeed, Feed
-from data.loading.workers import STOP_SIGNALS, STUCK_SECONDS
+from data.loading.worker_processes import STOP_SIGNALS
+from data.loading.workers import STUCK_SECONDS
 from experiment.distributed.parallelism import Parallelism
 from experiment.run.progress import Progress
 from experiment.run.scores import PlateauCounter, Scores

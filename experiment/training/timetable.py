@@ -50,7 +50,7 @@ class Timetable:
         if lacks_last_validation and "validate" in self.intervals and "validate" not in progress.pending:
             progress.pending.append("validate")
 
-    def add_due_tasks(self) -> None:
+    def add_due_duties(self) -> None:
         """List the duties that are due after the step that has just been taken."""
         is_last = self.length.is_over(self.progress)
         if self.progress.step % self.stride and not is_last:

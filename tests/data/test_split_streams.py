@@ -304,3 +304,15 @@ def test_a_stream_that_differs_between_processes_stops_the_run_before_its_first_
     )
     assert "gives each process other samples" in text and "`split_stream: by_rank`" in text
     assert not list(Path().glob("*.seen"))
+
+
+def test_an_attribute_reaches_the_worker_whatever_its_name():
+    class Shifted(IterableDataset):
+        tokenizer_shift = 0
+
+        def __iter__(self):
+            return iter(range(self.tokenizer_shift, self.tokenizer_shift + 3))
+
+    dataset = Shifted()
+    batches = read(loader(dataset, 1), 2, after_step=lambda step: setattr(dataset, "tokenizer_shift", 10))[0]
+    assert batches == [[0, 1, 2], [10, 11, 12]]

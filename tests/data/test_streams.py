@@ -334,3 +334,19 @@ def test_a_run_refuses_one_cursor_for_training_and_validation(project):
             "validation.data_loaders.dev.dataset=^points",
             "validation.interval=3",
         )
+
+
+def test_a_shared_stream_is_refused_also_if_its_position_moves_along_with_an_object():
+    class Keeping:
+        def __iter__(self):
+            self.at = 0
+            while self.at < SIZE:
+                self.at, self.current = self.at + 1, [self.at]
+                yield self.current
+
+    loader = DataLoader(dataset=Keeping(), batch_size=3, collect_fn=list)
+    training = loader.feed(0, True)
+    batches = training.all_epochs(Position())
+    next(batches)
+    with pytest.raises(labrig.InputError, match=r"only one place \(Keeping\.at\)"):
+        list(loader.feed(0, False, training_feed=training).first_epoch())

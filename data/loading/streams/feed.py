@@ -7,6 +7,8 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from concern.errors import InputError
+from data.loading.changes.parts import Change
+from data.loading.changes.snapshot import DatasetSnapshot
 from data.loading.contents import contents, iterators_in
 from data.loading.dataset_interface import length_if_known
 from data.loading.feeds import Batch, DatasetFeed, Feed, batch_at
@@ -22,7 +24,6 @@ from data.loading.streams.reader import (
 )
 from data.loading.streams.resume import OpenPass, StreamOpener
 from data.loading.streams.state import SavedStream, StreamStates
-from data.loading.watch import Change, Watch
 
 log = logging.getLogger("labrig")
 
@@ -108,9 +109,9 @@ class StreamFeed(DatasetFeed):
 
     def first_batch(self) -> Batch:
         """Return the first batch, and warn if reading it may have used up samples of the first epoch."""
-        watch = Watch(self.dataset)
+        before = DatasetSnapshot(self.dataset)
         batch = super().first_batch()
-        if not self.states.can_seek and (iterators_in(self.dataset) or self.moved_parts(watch)):
+        if not self.states.can_seek and (iterators_in(self.dataset) or self.moved_parts(before)):
             self.warn_once(
                 f"{self.name} was read once before training, for the shapes of lazy modules; "
                 "unless its __iter__ starts afresh each time, the first epoch lacks those samples"
@@ -173,13 +174,13 @@ class StreamFeed(DatasetFeed):
         refuse_shared_position(
             [path for key, path in iterators_in(training.dataset).items() if key in iterators]
         )
-        watch = Watch(training.dataset)
+        before = DatasetSnapshot(training.dataset)
         try:
             yield
         except InputError:
-            refuse_shared_position(self.moved_parts(watch))
+            refuse_shared_position(self.moved_parts(before))
             raise
-        refuse_shared_position(self.moved_parts(watch))
+        refuse_shared_position(self.moved_parts(before))
 
     def is_within_epoch(self) -> bool:
         """Return whether the stream stands in the middle of a pass, which must not be disturbed."""
@@ -187,10 +188,10 @@ class StreamFeed(DatasetFeed):
         will_replay = isinstance(snapshot, SavedStream) and not self.states.stateful_streams
         return bool(snapshot and snapshot.ahead) and not will_replay
 
-    def moved_parts(self, watch: Watch) -> list[str]:
-        """Return the paths of the counters, generators and states in this dataset that the watch saw move."""
+    def moved_parts(self, before: DatasetSnapshot) -> list[str]:
+        """Return the paths of the counters, generators and states in this dataset that have moved since."""
         ids_in_dataset = {id(part) for _, part in contents(self.dataset)}
-        changes = [change for change in watch.changes() if id(change.owner) in ids_in_dataset]
+        changes = [change for change in before.changes() if id(change.owner) in ids_in_dataset]
         return [change.path for change in changes if moves_stream(change)]
 
     def warn_once(self, message: str) -> None:
@@ -245,7 +246,7 @@ def refuse_shared_position(paths: list[str]) -> None:
 
 
 def moves_stream(change: Change) -> bool:
-    """Return whether a change in a dataset moves a stream's position, which filling a cache does not."""
+    """Return whether a change in a dataset may move a stream's position, as any number of a stream may."""
     if change.kind == "state":  # Each pass over a Hugging Face stream has a position of its own.
         return StreamStates(change.owner).can_seek
-    return change.is_progress and (change.kind == "generator" or isinstance(change.owner, Iterable))
+    return change.kind == "generator" or (change.is_number and isinstance(change.owner, Iterable))

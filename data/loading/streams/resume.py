@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from concern.digests import digest
+from data.loading.changes.snapshot import DatasetSnapshot
 from data.loading.contents import iterators_in
 from data.loading.fetcher import EpochSetter
 from data.loading.sampler import Position, Share
 from data.loading.streams.reader import StreamBatch, StreamReader, sample_digests
 from data.loading.streams.state import SavedStream, StreamStates
-from data.loading.watch import Watch
 
 log = logging.getLogger("labrig")
 
@@ -40,7 +40,9 @@ class StreamOpener:
         # A stream without a state may drift, which is to change as it is read, as by shuffling a list in
         # place. Each pass then depends on those before it, from this epoch on.
         self.drifts_from: int | None = None
-        self.drift_check: tuple[int, Watch] | None = None  # an epoch, and the stream as it was at its start
+        self.drift_check: tuple[int, DatasetSnapshot] | None = (
+            None  # an epoch, and the stream as it was at its start
+        )
         self.needs_drift_check = not states.stateful_streams
 
     def open(self, start: Position, share: Share, replay: bool = False) -> OpenPass:
@@ -59,19 +61,19 @@ class StreamOpener:
     def start_drift_check(self, epoch: int) -> None:
         """Remember a stream without a state as it is before the first epoch that this process reads."""
         if self.needs_drift_check and self.drifts_from is None:
-            self.drift_check = epoch, Watch(self.reader.dataset, thorough=True)
+            self.drift_check = epoch, DatasetSnapshot(self.reader.dataset, thorough=True)
             self.needs_drift_check = False
 
     def end_epoch(self) -> None:
         """Note whether the stream drifted during the epoch that has just ended, if that one was checked."""
         if self.drift_check:
-            epoch, watch = self.drift_check
+            epoch, before = self.drift_check
             self.drift_check = None
-            self.drifts_from = epoch if self.has_drifted(watch) else None
+            self.drifts_from = epoch if self.has_drifted(before) else None
 
-    def has_drifted(self, watch: Watch) -> bool:
+    def has_drifted(self, before: DatasetSnapshot) -> bool:
         """Return whether the stream has changed, or holds an open iterator, whose changes cannot be seen."""
-        return bool(watch.changes() or watch.changes_in_large_parts() or iterators_in(self.reader.dataset))
+        return bool(before.changes() or before.changes_in_large_parts() or iterators_in(self.reader.dataset))
 
     def replay_epochs(self, first: int, end: int) -> None:
         """Read whole epochs again, to bring a stream that drifts to where it was before the epoch `end`."""
@@ -80,9 +82,9 @@ class StreamOpener:
                 f"{self.reader.name} changes as it is read, and has no state_dict: replaying epoch {epoch}"
             )
             self.epochs.set(epoch)
-            watch = Watch(self.reader.dataset, thorough=True)
+            before = DatasetSnapshot(self.reader.dataset, thorough=True)
             self.open(Position(epoch, sys.maxsize), Share(), replay=True)
-            if not self.has_drifted(watch):  # It has stopped changing, as when a cache is full.
+            if not self.has_drifted(before):  # It has stopped changing, as when a cache is full.
                 return
 
     def begin(self, start: Position, share: Share) -> OpenPass:

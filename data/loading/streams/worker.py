@@ -18,15 +18,8 @@ from data.loading.sampler import Position, Share
 from data.loading.streams.feed import StreamFeed, as_batch
 from data.loading.streams.reader import StreamReader, thorough_digests
 from data.loading.streams.worker_info import AskedForWorkerInfo, set_worker_info, stop_at_worker_info
-from data.loading.workers import (
-    CLOSING_SECONDS,
-    PREFETCHED,
-    STUCK_SECONDS,
-    signals_held,
-    start_worker,
-    stop_workers,
-    unchanged,
-)
+from data.loading.worker_processes import WorkerLoader
+from data.loading.workers import CLOSING_SECONDS, STUCK_SECONDS
 
 log = logging.getLogger("labrig")
 
@@ -102,25 +95,12 @@ class StreamWorker:
     """The main process's handle on one worker, which stays alive between epochs but reads none ahead."""
 
     def __init__(self, part: StreamPart, start_method: str, pin: bool) -> None:
-        self.start_method = start_method
         self.is_waiting = False
-        self.loader = torch.utils.data.DataLoader(
-            part,
-            batch_size=None,
-            collate_fn=unchanged,
-            num_workers=1,
-            prefetch_factor=PREFETCHED,
-            persistent_workers=True,
-            pin_memory=pin,
-            worker_init_fn=start_worker,
-            multiprocessing_context=start_method,
-            generator=torch.Generator(),  # Without one, torch would draw from the global generator.
-        )
+        self.loader = WorkerLoader(part, 1, start_method, pin)
 
     def next_epoch(self) -> Iterator[WorkerBatch]:
         """Make the worker start on its next epoch at once, and return the batches as they come."""
-        with signals_held(self.start_method):
-            return self.receive(iter(self.loader))
+        return self.receive(self.loader.start_pass())
 
     def receive(self, answers: Iterator[tuple[Any, bytes]]) -> Iterator[WorkerBatch]:
         """Put each of the worker's answers together again, log its messages, and raise its error."""
@@ -137,4 +117,4 @@ class StreamWorker:
         self.is_waiting = False
 
     def close(self) -> None:
-        stop_workers(self.loader, STUCK_SECONDS if self.is_waiting else CLOSING_SECONDS)
+        self.loader.stop(STUCK_SECONDS if self.is_waiting else CLOSING_SECONDS)

@@ -9,13 +9,12 @@ from typing import Any
 import torch
 
 from concern.errors import InputError
+from data.loading.changes.snapshot import DatasetSnapshot
 from data.loading.feeds import Batch, DatasetFeed, Feed
-from data.loading.hugging_face import is_from_transformers
 from data.loading.sampler import Position, Share
 from data.loading.streams.feed import SampleCheck, StreamFeed
 from data.loading.streams.reader import StreamReader
 from data.loading.streams.worker import StreamPart, StreamWorker, WorkerBatch
-from data.loading.watch import Watch
 
 
 class WorkerFeed(DatasetFeed):
@@ -46,7 +45,7 @@ class WorkerFeed(DatasetFeed):
         self.samples = self.in_process.samples
         self.streams = [reader.dataset]
         self.workers: list[StreamWorker] = []
-        self.watch: Watch | None = None  # of the stream, as it was when the workers copied it
+        self.copied_stream: DatasetSnapshot | None = None  # the stream as it was when the workers copied it
         self.changed_paths: list[str] = []
         self.state: Any = None
 
@@ -83,7 +82,7 @@ class WorkerFeed(DatasetFeed):
 
     def start_worker(self, part: StreamPart) -> StreamWorker:
         """Return a new worker for this part of the stream. It is ended when the feed is closed."""
-        self.watch = self.new_watch()
+        self.copied_stream = self.snapshot_of_stream()
         self.workers.append(StreamWorker(part, self.start_method, self.pin))
         return self.workers[-1]
 
@@ -94,14 +93,21 @@ class WorkerFeed(DatasetFeed):
                 self.check_samples(answer.digests)
             yield answer
 
-    def new_watch(self) -> Watch:
-        collate = self.reader.collate
-        return Watch(self.reader.dataset, None if is_from_transformers(collate) else collate)
+    def snapshot_of_stream(self) -> DatasetSnapshot:
+        return DatasetSnapshot(self.reader.dataset, self.reader.collate)
 
     def note_changes(self) -> None:
         """Add what has changed in the stream to `changed_paths`, unless the workers share that memory."""
-        changes = self.watch.changes() if self.watch else []
-        self.changed_paths += [change.path for change in changes if not is_shared_memory(change.owner)]
+        changes = self.copied_stream.changes() if self.copied_stream else []
+        for change in changes:
+            if change.kind == "global" and self.start_method != "fork":
+                raise InputError(
+                    f"{change.path} changed, but only forked workers see a class's or a module's variable; "
+                    "keep it in the stream itself, or start a run with `num_workers: 0` and "
+                    "`split_stream: false`"
+                )
+            if not is_shared_memory(change.owner):
+                self.changed_paths.append(change.path)
 
     def needs_new_workers(self) -> bool:
         """Return whether workers must be started for the next epoch, and end any whose stream is out of date.
@@ -132,8 +138,8 @@ class WorkerFeed(DatasetFeed):
         try:
             yield
         finally:
-            if self.watch:
-                self.watch = self.new_watch()
+            if self.copied_stream:
+                self.copied_stream = self.snapshot_of_stream()
 
     def snapshot(self) -> Any:
         return self.state

@@ -31,8 +31,6 @@ class GraphedStep:
 
     def __init__(self, step: DeviceStep, model: nn.Module, capturer: Capturer) -> None:
         require_countable_hooks()
-        # A graph cannot send gradients to other processes, so they are sent after the passes.
-        step.before_last_backward = lambda optimizer: None
         self.context = GraphContext(step, model, capturer)
         self.scaler = step.scaler
         self.pools: dict[Optimizer, MemoryPool] = defaultdict(MemoryPool)
@@ -48,7 +46,6 @@ class GraphedStep:
         context = self.context
         if needs_closure(optimizer):
             context.log_once(f"{type(optimizer).__name__} computes the loss again, so its steps run eagerly")
-            context.step.parallelism.before_last_backward(optimizer)
             return context.step(optimizer, compute_loss, batches, weights)
         parameters = parameters_of(optimizer)
         inputs = StepInputs(batches, self.read_paths)
@@ -66,7 +63,9 @@ class GraphedStep:
         graphs = self.graphs.get(key) or self.add_graphs(key, optimizer, compute_loss)
         if graphs is None:
             with context.capturer.on_stream():
-                passes = context.step.run_passes(optimizer, parameters, compute_loss, batches, weights)
+                passes = context.step.run_passes(
+                    optimizer, parameters, compute_loss, batches, weights, sends_gradients=False
+                )
             return context.update_eagerly(optimizer, parameters, passes)
         self.unlike_steps = 0
         output = graphs(parameters, compute_loss, inputs, weights)

@@ -103,7 +103,9 @@ class StepGraphs:
         self, parameters: list[Tensor], compute_loss: ComputeLoss, inputs: StepInputs, weights: list[float]
     ) -> StepOutput:
         """Take one step: replayed if there is a graph or one can be captured, and else checked and eager."""
-        run_passes = partial(self.context.step.run_passes, self.optimizer, parameters, compute_loss)
+        run_passes = partial(
+            self.context.step.run_passes, self.optimizer, parameters, compute_loss, sends_gradients=False
+        )
         self.passes.drop_if_stale()
         if self.passes.is_checked and not self.passes.is_captured:
             self.capture_passes(run_passes, inputs, weights)

@@ -1,3 +1,0 @@
-from concern.digests import digest
-
-__all__ = ["digest"]
