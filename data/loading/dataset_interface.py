@@ -3,6 +3,9 @@
 A dataset is a plain class. It either has indices (`__len__` and `__getitem__`) or is a stream (`__iter__`),
 as `Dataset` and `Stream` in concern/roles.py say. Each protocol below is one more thing that it may offer. A
 stream may also have a `__len__`, from which the run's length is worked out.
+
+A file may also name an attribute of the dataset: a loader's `weights` does, and so do SplitDataset's
+`stratify_by` and `group_by`, for which data/sample_values.py compares a list of that name with the samples.
 """
 
 from collections.abc import Sequence

@@ -126,4 +126,5 @@ def unshare_epochs(dataset: Any) -> None:
     for _, part in contents(dataset):
         if is_hugging_face_stream(part):
             tensors = {name: value for name, value in vars(part).items() if torch.is_tensor(value)}
-            vars(part).update({name: tensor.clone() for name, tensor in tensors.items()})
+            for name, tensor in tensors.items():
+                setattr(part, name, tensor.clone())

@@ -12,7 +12,7 @@ import torch
 from concern import __version__
 from concern.config.modules import import_root
 from concern.files import UniqueNames
-from data.loading.workers import usable_cores
+from data.loading.worker_processes import usable_cores
 
 LABRIG_PACKAGES = ("labrig", "experiment", "structure", "data", "concern")
 LIBRARIES = ("numpy", "opencv-python-headless")

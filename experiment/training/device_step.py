@@ -18,8 +18,9 @@ from concern.errors import InputError
 from concern.meters import PhaseTimer
 from experiment.distributed.parallelism import Parallelism
 from experiment.model.forward import autocast, read_loss
+from experiment.optim.closures import needs_closure
 from experiment.optim.groups import parameters_of
-from experiment.optim.kernels import float32_rates, needs_closure, step_if_finite
+from experiment.optim.kernels import float32_rates, step_if_finite
 from experiment.training.settings import TrainSettings
 
 

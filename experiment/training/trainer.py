@@ -70,7 +70,7 @@ class Trainer:
         self._length = run.length
         self._updater = run.updater
         self._joint = {}
-        self.settings.scheduler.whole_model = run.model
+        self.settings.scheduler.begin_run(run.model)
         self.optimizers = {}  # A subclass's `build_optimizers` may read this.
         self.optimizers = self.build_optimizers()
         self._require_usable_optimizers(self.optimizers)

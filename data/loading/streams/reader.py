@@ -19,7 +19,6 @@ from data.loading.sampler import Position, Share
 log = logging.getLogger("labrig")
 
 COMPARED_SAMPLES = 64
-own_stages = copy_stages
 
 
 class StreamBatch(NamedTuple):

@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 
 from concern.nested import KeyPath
 from experiment.optim.averaging import WeightAverage
+from experiment.optim.closures import needs_closure
 from experiment.optim.groups import parameters_of
-from experiment.optim.kernels import needs_closure
 from experiment.training.device_step import DeviceStep, StepOutput
 from experiment.training.graphs.cuda import Capturer, MemoryPool
 from experiment.training.graphs.host_state import require_countable_hooks
