@@ -28,6 +28,7 @@ class Stretches:
     rounds: list[dict[str, float]]
 
     def before_train(self, trainer: labrig.Trainer) -> None:
+        """Start a new list of rounds on the class, where the benchmark reads it after the run."""
         Stretches.rounds = [{}]
 
     def after_step(self, trainer: labrig.Trainer) -> None:

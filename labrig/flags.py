@@ -47,6 +47,7 @@ class Flag:
 
     @property
     def takes_number(self) -> bool:
+        """Whether the flag's value is a count, a threshold or a rate."""
         return self.metavar in ("N", "P", "RATE")
 
     def paths_in(self, peek: "Peek") -> list[tuple[str, ...]]:

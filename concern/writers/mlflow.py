@@ -189,6 +189,7 @@ class LegalKeys(dict[str, str]):
     """A mapping that gives any name a key which MLflow accepts. Two names never get the same key."""
 
     def __missing__(self, name: str) -> str:
+        """Make, remember and return the key for a new name, with `_` added until it is unique."""
         key = legal_key(name)
         while key in self.values():
             key += "_"

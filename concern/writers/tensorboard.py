@@ -39,6 +39,7 @@ class TensorBoardWriter:
         self.file.flush()
 
     def write_scalars(self, split: str, step: int, values: Mapping[str, float]) -> None:
+        """Add a point to the curve `split/name` of each value."""
         curves = [{"tag": f"{split}/{name}", "simple_value": value} for name, value in values.items()]
         self.write_event(step, summary={"value": curves})
 

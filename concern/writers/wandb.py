@@ -45,6 +45,7 @@ class WandbWriter:
         )
 
     def write_scalars(self, split: str, step: int, values: Mapping[str, float]) -> None:
+        """Log each value as `split/name`."""
         self.run.log({f"{split}/{name}": value for name, value in values.items()}, step=step)
 
     def write_picture(self, split: str, step: int, file: Path) -> None:
@@ -60,4 +61,5 @@ class WandbWriter:
         self.run.finish(exit_code=1)
 
     def close(self) -> None:
+        """End the W&B run."""
         self.run.finish()

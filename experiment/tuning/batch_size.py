@@ -112,6 +112,7 @@ def try_size(load_config: Callable[[], ExperimentConfig], size: int, log_level: 
     """
 
     def take_steps(setup: Setup, loop: TrainingLoop) -> FittingBatch:
+        """Take the dry run's steps, and return the size of its largest batch and of an epoch."""
         if setup.device.type == "cpu":
             limit_to_free_memory()
         largest_batch = 0

@@ -30,6 +30,7 @@ class DryRunLoop(TrainingLoop):
     work: Callable[[], Any]
 
     def train(self) -> None:
+        """Call `work`, and end the run by raising DryRunEnded with its result."""
         raise DryRunEnded(self.work())
 
 
@@ -43,6 +44,7 @@ def dry_run(
     config.require_training()
 
     def replace_loop(setup: Setup, loop: TrainingLoop) -> TrainingLoop:
+        """Return a loop with the same parts, which calls `work` in place of training."""
         return DryRunLoop(**vars(loop), work=lambda: work(setup, loop))
 
     with tempfile.TemporaryDirectory(prefix="labrig-") as folder:

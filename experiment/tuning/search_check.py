@@ -119,9 +119,11 @@ def reasons_not_to_search(dimension: Dimension, configs: list[ExperimentConfig])
     """
 
     def varies(read: Callable[[ExperimentConfig], Any]) -> bool:
+        """Return whether what `read` takes from an experiment differs among the `configs`."""
         return any(read(config) != read(configs[0]) for config in configs)
 
     def followed_score(config: ExperimentConfig) -> tuple[str | None, str | None]:
+        """Return the `monitor` and `mode` that the file gives for the best checkpoint."""
         return config.settings.train.model_saver.monitor, config.settings.train.model_saver.mode
 
     distinct_experiments = {tuple(essential_settings(config.yaml())) for config in configs}
@@ -175,6 +177,7 @@ def find_search_folder(space: Space, first_config: ExperimentConfig) -> Path:
     ranges = sorted((dimension.path, dimension.kind, dimension.values) for dimension in space.dimensions)
 
     def folder_for(settings: list[tuple[str, str]]) -> Path:
+        """Return the folder that is named by the digest of the ranges and these settings."""
         digest = hashlib.blake2b(repr((ranges, settings)).encode(), digest_size=4).hexdigest()
         return first_config.home_for(extend_tag(first_config, f"search_{digest}"))
 

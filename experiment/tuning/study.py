@@ -43,6 +43,7 @@ class Study:
         return self.study.get_trials(deepcopy=False)
 
     def trial(self, number: int) -> FrozenTrial:
+        """Return the trial with this number, as it is stored now."""
         return self.storage.get_trial(self.trial_id(number))
 
     def trial_id(self, number: int) -> int:

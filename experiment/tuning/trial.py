@@ -119,6 +119,7 @@ def train_trial(config: ExperimentConfig, started: float, assignment: TrialAssig
         return Study(Path(assignment.search_folder), assignment.storage_url)
 
     def add_hooks(setup: Setup, loop: TrainingLoop) -> TrainingLoop:
+        """Add the memory monitor to the loop, and in the main process the hook that prunes."""
         loop.hooks.add(memory_monitor)
         if setup.group.is_main:
             loop.hooks.add(PruningHook(open_study(), assignment, loop))

@@ -28,6 +28,7 @@ class TrialLock:
     file: BinaryIO
 
     def release(self) -> None:
+        """Free the trial for other processes, by closing its lock file."""
         self.file.close()
 
 

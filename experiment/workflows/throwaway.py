@@ -24,6 +24,7 @@ def prepare_process() -> None:
     """Make a newly spawned process exit when its parent does, and start its workers in the default way."""
 
     def exit_with_parent() -> None:
+        """Wait until the parent process has ended, and then end this process at once."""
         if parent := multiprocessing.parent_process():
             parent.join()
             os._exit(1)

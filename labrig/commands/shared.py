@@ -74,6 +74,7 @@ def load_config_from(
     cmd = {flag.key: interpret(value) if flag.takes_number else value for flag, value in flag_values.items()}
 
     def load(values: dict[Flag, Any]) -> ExperimentConfig:
+        """Return the checked experiment with these flags applied."""
         return ExperimentConfig(files, overrides, partial(overrides_for, values), cmd)
 
     config = load(flag_values)

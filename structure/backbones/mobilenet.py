@@ -47,6 +47,7 @@ class SqueezeExcite(nn.Module):
         self.fc = nn.Sequential(squeeze, nn.ReLU(), excite, nn.Hardsigmoid())
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return the feature map with each channel multiplied by its gate."""
         return x * self.fc(x.mean((2, 3)))[..., None, None]
 
 
@@ -72,6 +73,7 @@ class InvertedResidual(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the block's convolutions, and add the input if the shape allows."""
         return x + self.conv(x) if self.residual else self.conv(x)
 
 

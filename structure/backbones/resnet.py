@@ -58,6 +58,7 @@ class BasicBlock(Block):
         self.downsample = shortcut(inputs, width, stride)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the two convolutions, and add the skip connection before the last ReLU."""
         y = relu(self.bn1(self.conv1(x)), inplace=True)
         return relu(self.bn2(self.apply_conv2(y)) + self.downsample(x), inplace=True)
 
@@ -76,6 +77,7 @@ class Bottleneck(Block):
         self.downsample = shortcut(inputs, outputs, stride)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the three convolutions, and add the skip connection before the last ReLU."""
         y = relu(self.bn1(self.conv1(x)), inplace=True)
         y = relu(self.bn2(self.apply_conv2(y)), inplace=True)
         return relu(self.bn3(self.conv3(y)) + self.downsample(x), inplace=True)
