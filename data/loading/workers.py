@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from concern.errors import InputError
+from concern.errors import InputError, TooLittleMemory
 from concern.tensors import bytes_in
 from data.loading.changes.snapshot import DatasetSnapshot
 from data.loading.fetcher import Fetcher
@@ -171,10 +171,10 @@ class BatchDataset(torch.utils.data.Dataset[Any]):
         return FetchedBatch(batch, [change.path for change in changes], progress_paths)
 
     def require_shared_memory(self, batch: Any) -> None:
-        """Raise InputError if the batches in flight, each as large as this one, overfill shared memory."""
+        """Raise TooLittleMemory if the batches in flight, each as large as this, overfill shared memory."""
         needed_bytes = bytes_in(batch) * self.batches_in_flight
         if self.free_bytes is not None and needed_bytes > self.free_bytes:
-            raise InputError(
+            raise TooLittleMemory(
                 f"the workers need about {(needed_bytes >> 20) + 1} MiB of shared memory, but "
                 f"{SHARED_MEMORY} has {self.free_bytes >> 20} MiB free; enlarge it (Docker's --shm-size), "
                 "or lower `num_workers`"

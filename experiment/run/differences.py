@@ -8,11 +8,17 @@ import yaml
 
 from concern.config.flattening import flattened
 
-INCIDENTAL = re.compile(r"(.*\.)?num_workers|train\.time_limit|(cmd|logger)\..*")
-# Settings that change no result. `cmd` holds the flags; a flag that matters also sets a key outside it.
+# The flags that labrig copies into `cmd`, for DB-style components. One that matters also sets another key.
+FLAG_KEYS = """
+    batch_size box_thresh cudnn debug dest device epochs fast_dev_run load_root lr name num_workers optimizer
+    polygon resume save_root seed start_epoch start_iter steps tag thresh trace validate verbose version
+    visualize wandb_upload weights
+""".split()  # noqa: SIM905 - A list would take a line for each.
+# The settings that change no result.
 INCIDENTAL_PATH = re.compile(
-    r"""train\.time_limit
-    | (cmd|logger)\..*
+    rf"""train\.time_limit
+    | logger\..*
+    | cmd\.({"|".join(FLAG_KEYS)})
     | (train\.data_loader | (validation|evaluation)\.data_loaders\.[^.]+)
       (\. (?! (dataset|collect_fn|sampler|batch_sampler)\. ) [^.]+)*  # This may lead to an inner loader.
       \.num_workers""",
@@ -44,10 +50,11 @@ def is_incidental(path: str, settings: Mapping[str, Any]) -> bool:
     """Return whether the setting at this dotted path changes no result, wherever the experiment uses it.
 
     That holds for a DataLoader's `num_workers`, but not for an argument of that name in a user's component.
+    It holds for the `logger` section, but not for a user's definition that has that name.
     """
-    if path.endswith(".num_workers"):
-        return all(map(INCIDENTAL_PATH.fullmatch, paths_of_use(path, settings)))
-    return bool(INCIDENTAL_PATH.fullmatch(path))
+    if not (path.endswith(".num_workers") or INCIDENTAL_PATH.fullmatch(path)):
+        return False
+    return all(map(INCIDENTAL_PATH.fullmatch, paths_of_use(path, settings)))
 
 
 def paths_of_use(path: str, settings: Mapping[str, Any]) -> Iterator[str]:

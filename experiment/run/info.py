@@ -42,6 +42,7 @@ class RunInfo(BaseModel):
     hardware: dict[str, Any] = {}
     versions: dict[str, Any] = {}
     model_dir: str = ""
+    fold_settings: list[str] = []
 
 
 def inspect_info(folder: Path, refuse_newer: bool = False) -> tuple[dict[str, Any], str | None]:

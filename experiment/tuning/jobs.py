@@ -15,7 +15,7 @@ import torch
 
 from concern.parent_process import PARENT_PID_VARIABLE, pass_signal
 from concern.streams import tell
-from data.loading.workers import STOP_SIGNALS, usable_cores
+from data.loading.worker_processes import STOP_SIGNALS, usable_cores
 from experiment.distributed.launcher import process_count
 
 POLL_SECONDS = 0.02

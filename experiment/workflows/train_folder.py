@@ -23,6 +23,7 @@ from experiment.run.info import INFO_FILE, inspect_info
 from experiment.run.metrics import METRICS_FILE, Row, history_until, read_lines
 from experiment.run.provenance import describe_start, save_code
 from experiment.run.scores import BestScore
+from experiment.workflows.folds import folds_of
 from experiment.workflows.train_setup import Setup
 from experiment.workflows.train_start import Start
 
@@ -122,7 +123,11 @@ def write_description(run: RunFolder, start: Start, setup: Setup) -> None:
         resume_info = {**info, "from": str(start.path), "step": step}
         info = info | run.info | {"resumed": [*run.info.get("resumed", []), resume_info]}
     info |= {"status": "running", "pid": os.getpid(), "seed": config.seed, "error": None}
-    info |= {"model_dir": setup.settings.model_saver.dir_path, "step": step}
+    info |= {
+        "model_dir": setup.settings.model_saver.dir_path,
+        "step": step,
+        "fold_settings": list(folds_of(config)),
+    }
     run.update_info(**info)
     write_text(run.path / "config.yaml", config.yaml())
     save_code(run.path / "code", config.code, config.folder)

@@ -127,8 +127,7 @@ def test_the_folds_of_a_subclass_are_known_from_what_its_run_recorded(project):
         overrides = [f"train.data_loader.dataset={{class: Rest, dataset: ^points, fold: {fold}, folds: 2}}"]
         folds = folds_of(ExperimentConfig("points.yaml", overrides))
         assert folds == {"train.data_loader.dataset.fold": fold}
-        file = train(*overrides, "train.steps=1", "logger.tensorboard=false").folder / "run.json"
-        file.write_text(json.dumps(json.loads(file.read_text()) | {"fold_settings": list(folds)}))
+        train(*overrides, "train.steps=1", "logger.tensorboard=false")
     (group,) = Comparison(find_runs(Path("workspace"))).repeat_statistics()
     assert (group["folds"], group["seeds"]) == (2, 1)
 
