@@ -1,4 +1,4 @@
-"""Fixes for mistakes that are more than a misspelling."""
+"""Advice for mistakes that are more than a misspelling. It words messages, and decides no result."""
 
 import inspect
 import re
@@ -15,22 +15,34 @@ from concern.config.signature import signature_of
 from concern.files import shown
 from concern.other_tools import HYDRA_KEYS, PRECISIONS, SETTINGS
 
-TORCH_LOADER = ("torch.utils.data.dataloader", "DataLoader")
-SEEN_TO = ("pin_memory", "persistent_workers", "prefetch_factor", "worker_init_fn", "generator", "timeout")
-TORCH_LOADER_KEYS = (
+# labrig sets these arguments of torch's DataLoader itself.
+MANAGED_LOADER_KEYS = (
+    "pin_memory",
+    "persistent_workers",
+    "prefetch_factor",
+    "worker_init_fn",
+    "generator",
+    "timeout",
+)
+TORCH_LOADER_ADVICE = (
     "`collate_fn` is called `collect_fn`, `multiprocessing_context` is `start_method`, "
-    f"and labrig sees to {', '.join(SEEN_TO)}"
+    f"and labrig sees to {', '.join(MANAGED_LOADER_KEYS)}"
 )
 
 
 def misplaced_key_hint(
     key: str, call: Call, definitions: Collection[str], origin: Origin, match: str | None
 ) -> str | None:
-    """Where an unknown key belongs, if it is right in another place or spelling."""
+    """Return advice for an unknown key that would be right in another place or spelling, or else None.
+
+    Args:
+        call: The component that was given the key.
+        match: The component's own key that is spelt most like `key`, if any is close.
+    """
     if "." in key:
         return "nest the keys; a dotted path works only in an override"
-    if call.name == "DataLoader" and key in (*SEEN_TO, "multiprocessing_context"):
-        return f"remove it; of torch's keys, {TORCH_LOADER_KEYS}"
+    if call.name == "DataLoader" and key in (*MANAGED_LOADER_KEYS, "multiprocessing_context"):
+        return f"remove it; of torch's keys, {TORCH_LOADER_ADVICE}"
     if call.name == "TrainSettings" and key == "data_loaders":
         return "write `data_loader`, for several as `{class: MixedLoaders, loaders: …}` or with ZippedLoaders"
     if key in definitions and not call.path and not origin.source.is_override:
@@ -42,38 +54,51 @@ def misplaced_key_hint(
 
 
 def other_tools_key_hint(key: str, call: Call, registry: Registry) -> str | None:
-    """In a model or a dataset, a key such as `max_steps` says nothing about the run, so it gets no hint."""
+    """Return what labrig has in place of a key from Lightning, Hydra or the like, or else None.
+
+    In a model or a dataset, a key such as `max_steps` says nothing about the run, so it gets no hint there.
+    """
     is_section = call.path == ("trainer",) or (
         inspect.isclass(call.component) and registry.is_settings(call.component)
     )
     if is_section and key in SETTINGS:
-        return f"use `{SETTINGS[key]}`" + (" at the top level" if SETTINGS[key].isidentifier() else "")
+        place = " at the top level" if SETTINGS[key].isidentifier() else ""
+        return f"use `{SETTINGS[key]}`{place}"
     return HYDRA_KEYS.get(key)
 
 
 def hydra_override_hint(override: str, folders: Iterable[Path]) -> str | None:
-    """For an override that was refused, if it means something to Hydra."""
+    """Return labrig's way to write a refused override that means something to Hydra, or else None.
+
+    Args:
+        folders: Where to look for a config group, such as `model/big.yaml` for `model=big`.
+    """
     key, _, value = override.lstrip("+~").partition("=")
-    for file in (folder / key / f"{value}{suffix}" for folder in folders for suffix in (".yaml", ".yml")):
-        if is_file(file):
-            return f"to lay that file over the others, write `{shown(file)}` in place of `{override}`"
+    for folder in folders:
+        for suffix in (".yaml", ".yml"):
+            file = folder / key / f"{value}{suffix}"
+            if is_file(file):
+                return f"to lay that file over the others, write `{shown(file)}` in place of `{override}`"
     if override.startswith("~"):
         return f"write `{key}=null`"
     return "leave out the `+`" if override.startswith("+") else None
 
 
 def sweep_hint(scalar: Scalar, path: KeyPath) -> str | None:
+    """Return advice to use `labrig sweep` if a flag or an override gives values with commas, or else None."""
     source = scalar.origin.source
     if "," in scalar.text and (source.name == "flag" or (source.is_override and not scalar.quoted)):
         return f"give one value; for a run with each, use `labrig sweep FILE {'.'.join(path)}={scalar.text}`"
     return None
 
 
-def is_key_of(key: str, component: Component | None) -> bool:
-    return component is not None and key in signature_of(component).parameters
-
-
 def places_of(key: str, component: Component, path: KeyPath, depth: int) -> Iterator[KeyPath]:
+    """Yield the key paths at which `key` is a valid setting, in `component` or the sections inside it.
+
+    Args:
+        path: The key path of `component` itself.
+        depth: How many levels of sections to search.
+    """
     if depth == 0:
         return
     for name, parameter in signature_of(component).parameters.items():
@@ -87,16 +112,20 @@ def places_of(key: str, component: Component, path: KeyPath, depth: int) -> Iter
 
 
 def torch_loader_as_dict(loader: Any) -> str:
-    """The keys that give the same kind of batches, as Python that refers to it as `loader`."""
+    """Return the source text of a dict of labrig's keys that gives the batches of a torch DataLoader.
+
+    The text refers to the DataLoader as `loader`.
+    """
     keys: dict[str, Any] = {"dataset": "loader.dataset"}
-    order = type(loader.sampler).__name__
+    sampler_name = type(loader.sampler).__name__
     if loader.batch_size is None and loader.batch_sampler is not None:
         keys["batch_sampler"] = "loader.batch_sampler"
     else:
         keys |= {"batch_size": loader.batch_size or 1, "drop_last": loader.drop_last}
-        if order == "SequentialSampler":
+        if sampler_name == "SequentialSampler":
             keys["shuffle"] = "False"
-        elif not order.startswith("_"):  # as torch's stand-in for a stream's does
+        # For a stream, torch uses a private placeholder as the sampler.
+        elif not sampler_name.startswith("_"):
             keys["sampler"] = "loader.sampler"
     if loader.batch_sampler is None:
         keys["collect_fn"] = "lambda samples: samples[0]"
@@ -108,7 +137,7 @@ def torch_loader_as_dict(loader: Any) -> str:
 
 
 def syntax_hint(scalar: Scalar) -> str | None:
-    """A habit from Python, the shell or Lightning."""
+    """Return advice for a value written by a habit from Python, the shell or Lightning, or else None."""
     if scalar.text in ("None", "none"):
         return "write `null`"
     if scalar.text in PRECISIONS:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-LARGEST_SIDE = 32_000  # OpenCV's warps address pixels with 16-bit integers
+LARGEST_SIDE = 32_000  # OpenCV's warps address pixels with 16-bit integers.
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Side = Annotated[int, Field(ge=1, le=LARGEST_SIDE)]

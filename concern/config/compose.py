@@ -1,4 +1,4 @@
-"""From files and those they import to one set of definitions."""
+"""Joining experiment files, and the files that they import, into one set of definitions."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -7,9 +7,9 @@ from typing import Any
 
 from concern.config import limits
 from concern.config.mistakes import Budget, Report
-from concern.config.nodes import Broken, Items, Layers, Node, Origin, Scalar, Source, Table, describe
+from concern.config.nodes import Broken, Items, Layers, Node, Origin, Scalar, Source, Table, describe, is_null
 from concern.config.python_reader import PythonReader, dict_source
-from concern.config.reading import open_source, read
+from concern.config.reading import file_source, read_file
 from concern.errors import suggest
 
 ROOT = "Experiment"
@@ -20,16 +20,22 @@ FileOrDict = Path | Mapping[str, Any]
 
 
 def is_file(path: Path) -> bool:
+    """Return whether `path` is a file. A path that the system cannot look up is not one."""
     try:
         return path.is_file()
-    except OSError:  # a name too long for the system, or a folder that may not be entered
+    except OSError:  # The name is too long for the system, or a folder may not be entered.
         return False
 
 
 class Composition:
-    """Reads files and their imports into definitions, each a stack of mappings still to be merged.
+    """The definitions and packages of some experiment files and of all that they import.
 
-    Each file is laid over those before it. Their top-level keys make up one more definition, `Experiment`.
+    Each definition is a stack of mappings that are still to be merged. Each file is laid over those before
+    it, and their top-level keys make up one more definition, `Experiment`.
+
+    Args:
+        recipes: The files that can be imported by name alone.
+        is_settings: Returns whether a class is one of labrig's sections.
     """
 
     def __init__(
@@ -43,84 +49,112 @@ class Composition:
         self.report = report
         self.budget = Budget(report)
         self.python_reader = PythonReader(self.budget, is_settings)
-        documents = [self.read_given(file) for file in files]
-        self.given = [source for source, _ in documents]  # as opposed to imported
-        start = Origin(self.given[0])
+        documents = [self.read_named(file) for file in files]
+        self.named_sources = [source for source, _ in documents]  # Imported files are not among these.
+        start = Origin(self.named_sources[0])
         self.definitions = {ROOT: Layers(start, [Table(start)])}
         self.packages: list[Scalar] = []
-        self.finished: set[Path | None] = set()
-        self.ranks = 0
+        self.included_paths: set[Path | None] = set()
+        self.last_priority = 0
         for source, document in documents:
             self.include(source, document, [])
 
-    def read_given(self, file: FileOrDict) -> tuple[Source, Node]:
+    def read_named(self, file: FileOrDict) -> tuple[Source, Node]:
+        """Read a file or a dict that the user named, and return its source and its tree of nodes."""
         if isinstance(file, Mapping):
             source = dict_source("the dict")
             return source, self.python_reader.read(file, Origin(source))
-        source = open_source(file)
-        return source, read(source, self.budget)
+        source = file_source(file)
+        return source, read_file(source, self.budget)
 
-    def rank(self, source: Source) -> None:
-        self.ranks += 1
-        source.rank = self.ranks
+    def assign_priority(self, source: Source) -> None:
+        """Give `source` a higher priority than every source before it."""
+        self.last_priority += 1
+        source.priority = self.last_priority
 
     def include(self, source: Source, document: Node, importers: list[Source]) -> None:
+        """Add a file's imports, and then its own packages, definitions and top-level keys.
+
+        Args:
+            importers: The chain of files whose imports led to this file, the outermost first.
+        """
         if isinstance(document, Table):
-            for name in self.names(document, "import"):
-                self.follow(name, [*importers, source])
-            self.packages += self.names(document, "package")
-            self.define_all(listed(document.get("define")))
+            for name in self.names_under(document, "import"):
+                self.follow_import(name, [*importers, source])
+            self.packages += self.names_under(document, "package")
+            self.define_all(as_list(document.get("define")))
             self.definitions[ROOT].layers.append(document.without(*SECTIONS))
         else:
-            self.refuse(document, (), "a mapping of settings", "start with a key such as `structure:`")
-        self.rank(source)
-        self.finished.add(source.path)
+            self.report_unexpected(
+                document, (), "a mapping of settings", "start with a key such as `structure:`"
+            )
+        self.assign_priority(source)
+        self.included_paths.add(source.path)
 
-    def follow(self, name: Scalar, importers: list[Source]) -> None:
-        relative, folder = Path(name.text.replace("\\", "/")), name.origin.source.folder
-        places = list(dict.fromkeys(base / relative for base in (folder, Path.cwd(), *folder.parents)))
-        found = next(filter(is_file, places), self.recipes.get(name.text))
-        if found is None:
-            self.report.incomplete = True
-            tried = ", ".join(map(str, places))
-            siblings = [str(relative.with_name(file.name)) for file in files_beside(places[0])]
-            fix = suggest(str(relative), [*siblings, *self.recipes], "give its path from this file's folder")
-            self.report.add(name.origin, ("import",), f"cannot find {describe(name)}; tried {tried}", fix)
+    def follow_import(self, name: Scalar, importers: list[Source]) -> None:
+        """Find the file that an `import` entry names, and include it unless it is included already.
+
+        The file is looked for beside the importing file, in the working directory, in the folders above the
+        importing file, and last among the recipes.
+        """
+        relative_path = Path(name.text.replace("\\", "/"))
+        folder = name.origin.source.folder
+        candidates = list(
+            dict.fromkeys(base / relative_path for base in (folder, Path.cwd(), *folder.parents))
+        )
+        imported_file = next(filter(is_file, candidates), self.recipes.get(name.text))
+        if imported_file is None:
+            self.report.is_incomplete = True
+            tried_paths = ", ".join(map(str, candidates))
+            siblings = [str(relative_path.with_name(file.name)) for file in sibling_files(candidates[0])]
+            fix = suggest(
+                str(relative_path), [*siblings, *self.recipes], "give its path from this file's folder"
+            )
+            self.report.add(
+                name.origin, ("import",), f"cannot find {describe(name)}; tried {tried_paths}", fix
+            )
             return
-        source, chain = open_source(found), [importer.path for importer in importers]
+        source = file_source(imported_file)
+        chain = [importer.path for importer in importers]
         if source.path in chain:
-            cycle = " → ".join(one.name for one in [*importers[chain.index(source.path) :], source])
+            cycle = " → ".join(member.name for member in [*importers[chain.index(source.path) :], source])
             self.report.add(name.origin, ("import",), f"the imports form a cycle: {cycle}", "remove one")
         elif len(importers) > limits.IMPORT_DEPTH:
             problem = f"imports nest more than {limits.IMPORT_DEPTH} deep"
             raise self.report.past_limit(name.origin, ("import",), problem, "import the files side by side")
-        elif source.path not in self.finished:  # importing it again would undo later files' changes to it
-            self.include(source, read(source, self.budget), importers)
+        elif source.path not in self.included_paths:  # A second import would undo later files' changes.
+            self.include(source, read_file(source, self.budget), importers)
 
-    def names(self, document: Table, section: str) -> list[Scalar]:
+    def names_under(self, document: Table, section: str) -> list[Scalar]:
+        """Return the names that a file lists under `import` or `package`, and report any other value."""
         names = []
-        for node in listed(document.get(section)):
-            if isinstance(node, Scalar) and node.text and not node.null:
+        for node in as_list(document.get(section)):
+            if isinstance(node, Scalar) and node.text and not node.is_null:
                 names.append(node)
             else:
-                self.refuse(node, (section,), "a name", f"write `{section}: [first, second]`")
+                self.report_unexpected(node, (section,), "a name", f"write `{section}: [first, second]`")
         return names
 
     def define_all(self, nodes: list[Node]) -> None:
+        """Add each item of a file's `define` list as a definition, and report those without a valid name."""
         for index, node in enumerate(nodes):
             path = ("define", str(index))
             name = node.get("name") if isinstance(node, Table) else None
             if not isinstance(node, Table):
-                self.refuse(node, path, "a mapping with a `name`", "write `- {name: …, class: …}`")
+                self.report_unexpected(node, path, "a mapping with a `name`", "write `- {name: …, class: …}`")
             elif name is None:
-                self.report.incomplete = True
+                self.report.is_incomplete = True
                 self.report.add(node.origin, path, "this definition has no `name`", "add `name: …`")
             elif isinstance(name, Scalar) and NAME.fullmatch(name.text):
                 self.define(name, node.without("name"))
             else:
-                self.refuse(name, (*path, "name"), "a name", "use letters, digits, `_` and `-`")
+                self.report_unexpected(name, (*path, "name"), "a name", "use letters, digits, `_` and `-`")
 
     def define(self, name: Scalar, body: Table) -> None:
+        """Add a definition. It replaces an earlier one of the same name, unless its `base` is that name.
+
+        A definition named `Experiment` that has no `class` also extends the earlier one.
+        """
         base = body.get("base")
         extends = isinstance(base, Scalar) and base.text.removeprefix("^") == name.text
         if extends and name.text in self.definitions:
@@ -130,20 +164,22 @@ class Composition:
         else:
             self.definitions[name.text] = Layers(name.origin, [body])
 
-    def refuse(self, node: Node, path: tuple[str, ...], expected: str, fix: str) -> None:
-        self.report.incomplete = True
+    def report_unexpected(self, node: Node, path: tuple[str, ...], expected: str, fix: str) -> None:
+        """Report that `node` is not what was `expected`, and mark the experiment as incompletely read."""
+        self.report.is_incomplete = True
         if not isinstance(node, Broken):
             self.report.add(node.origin, path, f"expected {expected}, found {describe(node)}", fix)
 
 
-def listed(node: Node | None) -> list[Node]:
-    """A list's items. One value stands for a list of one, and null for none."""
-    if node is None or (isinstance(node, Scalar) and node.null):
+def as_list(node: Node | None) -> list[Node]:
+    """Return the items of a list node. Any other value counts as a list of one, and null as empty."""
+    if node is None or is_null(node):
         return []
     return node.items if isinstance(node, Items) else [node]
 
 
-def files_beside(path: Path) -> list[Path]:
+def sibling_files(path: Path) -> list[Path]:
+    """Return everything in the folder that holds `path`, or nothing if that folder cannot be listed."""
     try:
         return list(path.parent.iterdir()) if path.name else []
     except (OSError, ValueError):

@@ -8,8 +8,8 @@ class State:
     """A field of a Configurable.
 
     Args:
-        autoload: `load_all` sets it.
-        default: Its value when the file gives none.
+        autoload: Whether `load_all` sets the field.
+        default: The field's value when the file gives none.
     """
 
     def __init__(self, autoload: bool = True, default: Any = None) -> None:
@@ -23,33 +23,41 @@ class Configurable:
     states: ClassVar[dict[str, State]] = {}
 
     def __init_subclass__(cls, **options: Any) -> None:
+        """Collect the subclass's `State` attributes, with those that it inherits, in `states`."""
         super().__init_subclass__(**options)
-        inherited = [getattr(base, "states", {}) for base in reversed(cls.__bases__)]
-        own = {name: value for name, value in vars(cls).items() if isinstance(value, State)}
-        cls.states = {name: state for states in [*inherited, own] for name, state in states.items()}
+        inherited_states = [base.states for base in reversed(cls.__bases__) if issubclass(base, Configurable)]
+        declared_states = {name: value for name, value in vars(cls).items() if isinstance(value, State)}
+        cls.states = {
+            name: state for states in [*inherited_states, declared_states] for name, state in states.items()
+        }
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.load_all(**kwargs)
 
     def load_all(self, **kwargs: Any) -> None:
+        """Set each state that has `autoload` to its value in `kwargs`, or else to its default."""
         for name, state in self.states.items():
             if state.autoload:
                 self.load(name, **kwargs)
 
     def load(self, state_name: str, /, **kwargs: Any) -> None:
+        """Set one state to its value in `kwargs`, or else to a copy of its default."""
         value = kwargs[state_name] if state_name in kwargs else copy.copy(self.states[state_name].default)
         setattr(self, state_name, value)
 
     def dump(self) -> dict[str, Any]:
-        """The class's name and the values of its states, with those of any Configurable among them."""
+        """Return a dict of the class's name and its loaded states. A nested Configurable is dumped too."""
         values = {name: getattr(self, name) for name in self.states}
-        loaded = {name: dumped(value) for name, value in values.items() if not isinstance(value, State)}
-        return {"class": f"{type(self).__module__}.{type(self).__name__}", **loaded}
+        loaded_values = {
+            name: dump_value(value) for name, value in values.items() if not isinstance(value, State)
+        }
+        return {"class": f"{type(self).__module__}.{type(self).__name__}", **loaded_values}
 
 
-def dumped(value: Any) -> Any:
+def dump_value(value: Any) -> Any:
+    """Return `value` with each Configurable inside it replaced by its `dump()`. Tuples become lists."""
     if isinstance(value, dict):
-        return {key: dumped(item) for key, item in value.items()}
+        return {key: dump_value(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [dumped(item) for item in value]
+        return [dump_value(item) for item in value]
     return value.dump() if isinstance(value, Configurable) else value

@@ -1,13 +1,16 @@
-"""The stages of the language, in order."""
+"""Running the stages of the language in order, from experiment files to a checked plan."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from concern.config.advice import hydra_override_hint
 from concern.config.check import Checker
-from concern.config.compose import ROOT, Composition, FileOrDict, files_beside, is_file
+from concern.config.compose import ROOT, Composition, FileOrDict, is_file, sibling_files
+from concern.config.context import CheckContext
 from concern.config.mistakes import ConfigError, Mistake, Report
 from concern.config.nodes import Items, KeyPath, Layers, Node, Origin, Reference, Scalar, Source, Table
 from concern.config.overrides import Override, apply_overrides, parse_override, python_override
@@ -24,48 +27,66 @@ Overrides = Sequence[str] | Mapping[str, Any]
 
 @dataclass
 class Document:
-    """An experiment that has passed the check."""
+    """An experiment that has passed the check.
+
+    Args:
+        definitions: The resolved definitions that are in use, by name.
+        packages: The `package` entries, in a form that works from any folder.
+        code: The user's Python files that were imported.
+        takes_flags: Whether any component is DB-style, and so receives the flags.
+        overridden: The layers that overrides and flags added to each definition.
+    """
 
     plan: Call
-    definitions: dict[str, Node]  # resolved, and only those in use
+    definitions: dict[str, Node]
     packages: list[str]
-    code: list[Path]  # the user's Python files
+    code: list[Path]
     warnings: list[Mistake]
-    takes_flags: bool  # some component is DB-style
-    overridden: dict[str, list[Node]]  # the layers that overrides and flags added to each definition
+    takes_flags: bool
+    overridden: dict[str, list[Node]]
 
     def tree(self) -> Table:
-        """The experiment complete in itself: no imports, `base` or `${}`, and absolute paths."""
+        """Return the experiment as one mapping, without imports, `base` or `${}`, as for config.yaml."""
         origin = Origin(Source("resolved", ""))
         tree = Table(origin)
         if self.packages:
             tree.put("package", Items(origin, [Scalar(origin, name, quoted=True) for name in self.packages]))
         tables = {name: node for name, node in self.definitions.items() if isinstance(node, Table)}
-        named = [Table(origin).put("name", Scalar(tables[name].origin, name, quoted=True)) for name in tables]
-        for heading, table in zip(named, tables.values(), strict=True):
-            heading.entries |= table.entries
-        if others := [one for one, name in zip(named, tables, strict=True) if name != ROOT]:
-            tree.put("define", Items(origin, [*others]))
+        definitions: list[Node] = []
+        for name, table in tables.items():
+            if name != ROOT:
+                definition = Table(origin).put("name", Scalar(table.origin, name, quoted=True))
+                definition.entries |= table.entries
+                definitions.append(definition)
+        if definitions:
+            tree.put("define", Items(origin, definitions))
         tree.entries |= tables[ROOT].entries
         return tree
 
     def remember(self, *keys: str, text: str) -> None:
-        """Add a value to the tree, and not to the plan."""
+        """Set the value at the path `keys` to `text` in the tree that is saved. The plan does not change."""
         node = self.definitions[ROOT]
         for key in keys[:-1]:
             assert isinstance(node, Table)
             if not isinstance(node.get(key), Table | Reference):
                 node.put(key, Table(node.origin))
-            inner = node.entries[key].node
-            node = self.definitions[inner.name] if isinstance(inner, Reference) else inner
+            child = node.entries[key].node
+            node = self.definitions[child.name] if isinstance(child, Reference) else child
         assert isinstance(node, Table)
         node.put(keys[-1], Scalar(node.origin, text, quoted=True))
 
     def forget(self, *keys: str) -> None:
-        """Leave a value out of the tree, with any mapping that held nothing else. The plan keeps it."""
+        """Leave the value at the path `keys` out of the tree that is saved. The plan keeps it.
+
+        Any mapping that held nothing else is left out too.
+        """
         self.remove(self.definitions[ROOT], keys)
 
     def remove(self, node: Node | None, keys: KeyPath) -> bool:
+        """Delete the value at the path `keys` below `node`, with the mappings that this leaves empty.
+
+        Return whether `node` is now an empty mapping that its parent should delete. A reference never is.
+        """
         table = self.definitions[node.name] if isinstance(node, Reference) else node
         if not isinstance(table, Table) or keys[0] not in table.entries:
             return False
@@ -83,11 +104,16 @@ def load_document(
     later_overrides: Sequence[Overrides] = (),
     relocations: Mapping[Path, Callable[[str], str]] | None = None,
 ) -> Document:
-    """Read and check files or dicts, each over those before, or raise a ConfigError with all its mistakes.
+    """Read and check files or dicts, each laid over those before it, and return the checked experiment.
 
-    `shorthands` gives the overrides that flags stand for, which may depend on what the experiment holds.
-    `later_overrides` are applied after those, one set at a time.
-    `relocations` give today's place for a path, for each file that was saved elsewhere.
+    If it has mistakes, a ConfigError with all of them is raised.
+
+    Args:
+        root: The class that the top-level keys describe.
+        shorthands: Returns the overrides that flags stand for, which may depend on what the experiment holds.
+        later_overrides: Sets of overrides that are applied after the flags, one set at a time.
+        relocations: For each file that was saved elsewhere, a function that gives the present place of a
+            path.
     """
     for file in files:
         if isinstance(file, Path):
@@ -98,102 +124,133 @@ def load_document(
     for file, relocate in (relocations or {}).items():
         relocate_paths(composition, file.resolve(), relocate)
     apply_overrides(composition, read_overrides(overrides, composition), fields)
+    is_same_class = partial(names_same_class, composition.packages, registry)
     if shorthands:
-        with report.trial():
-            flags = list(shorthands(Resolver(composition, fields).peek))
+        with report.discarding_mistakes():
+            flags = list(shorthands(Resolver(composition, fields, is_same_class).peek))
         apply_overrides(composition, flags, fields)
-    for later in later_overrides:
-        apply_overrides(composition, read_overrides(later, composition), fields)
-    overridden = {
+    for override_set in later_overrides:
+        apply_overrides(composition, read_overrides(override_set, composition), fields)
+    override_layers = {
         name: [layer for layer in definition.layers if layer.origin.source.is_override]
         for name, definition in composition.definitions.items()
     }
-    resolver = Resolver(composition, fields)
+    resolver = Resolver(composition, fields, is_same_class)
     definitions = resolver.resolve()
     for package in composition.packages:
         registry.add_package(package, report)
 
-    checker = Checker(definitions, registry, report)
-    plan = checker.check(root)
-    used, calls = set(checker.used), list(checker.shared.values())
-    checker.check_unused()
+    context = CheckContext(root, definitions, registry, report)
+    checker = Checker(context)
+    plan = checker.check_experiment()
+    # Checking the unused definitions adds to both of these, so they are copied first.
+    used_names = set(context.used_definitions)
+    calls = list(checker.calls.values())
+    checker.check_unused_definitions()
     if report.mistakes:
         folders = [Path.cwd(), *(file.parent for file in files if isinstance(file, Path))]
         raise ConfigError([with_hydra_hint(mistake, folders) for mistake in report.mistakes.values()])
-    warn_of_unused(composition, resolver, checker.used)
-    in_use = {name: node for name, node in definitions.items() if name in used}
-    flagged = any(takes_flags(call.component) for call in calls)
+    warn_of_unused(composition, resolver, context.used_definitions)
+    used_definitions = {name: node for name, node in definitions.items() if name in used_names}
+    has_db_components = any(takes_flags(call.component) for call in calls)
     warnings = list(report.warnings.values())
     packages = list(reversed(registry.packages))
-    return Document(plan, in_use, packages, registry.files, warnings, flagged, overridden)
+    return Document(
+        plan, used_definitions, packages, registry.files, warnings, has_db_components, override_layers
+    )
+
+
+def names_same_class(packages: list[Scalar], registry: Registry, first: Scalar, second: Scalar) -> bool:
+    """Return whether two names in an experiment stand for one class.
+
+    Only two spellings with the same last part are looked up, for which the experiment's `packages` are
+    imported.
+    """
+    if first.text == second.text:
+        return True
+    if re.split("[.:]", first.text)[-1] != re.split("[.:]", second.text)[-1]:
+        return False
+    for package in packages:
+        registry.add_package(package, Report())  # A missing package is reported when the check adds it again.
+    return registry.is_same_class(first, second)
 
 
 def with_hydra_hint(mistake: Mistake, folders: list[Path]) -> Mistake:
-    """`model=big` fails in several ways, by whether `model` is unknown, a section or a definition."""
+    """Return `mistake` with a better fix if it is in an override written for Hydra, or else as it is.
+
+    This is done after the check, because `model=big` fails in several ways: `model` may be unknown, a section
+    or a definition.
+    """
     source = mistake.origin.source
     hint = hydra_override_hint(source.text, folders) if source.is_override else None
     return replace(mistake, fix=hint or mistake.fix)
 
 
 def relocate_paths(composition: Composition, file: Path, relocate: Callable[[str], str]) -> None:
-    moved: list[Scalar] = []
-    waiting: list[Node] = [*composition.packages, *composition.definitions.values()]
-    seen: set[Node] = set()  # aliases share their nodes
-    for node in waiting:
-        if node in seen:
+    """Pass each scalar that was written in `file` through `relocate`, in place, and warn if any changes."""
+    moved_paths: list[Scalar] = []
+    queue: list[Node] = [*composition.packages, *composition.definitions.values()]
+    visited: set[Node] = set()  # YAML's aliases share their nodes.
+    for node in queue:
+        if node in visited:
             continue
-        seen.add(node)
+        visited.add(node)
         if isinstance(node, Layers):
-            waiting += node.layers
+            queue += node.layers
         elif isinstance(node, Items):
-            waiting += node.items
+            queue += node.items
         elif isinstance(node, Table):
-            waiting += [entry.node for entry in node.entries.values()]
+            queue += [entry.node for entry in node.entries.values()]
         elif (
             isinstance(node, Scalar)
             and node.origin.source.path == file
             and (text := relocate(node.text)) != node.text
         ):
             node.text = text
-            moved.append(node)
-    if moved:
-        places = ", ".join(dict.fromkeys(node.text for node in moved))
+            moved_paths.append(node)
+    if moved_paths:
+        places = ", ".join(dict.fromkeys(node.text for node in moved_paths))
         problem = f"the project was moved or copied, so these are used: {places}"
-        composition.report.warn(moved[0].origin, (), problem, "none, if those are the same files")
+        composition.report.warn(moved_paths[0].origin, (), problem, "none, if those are the same files")
 
 
 def read_overrides(overrides: Overrides, composition: Composition) -> list[Override]:
+    """Parse overrides given as `path=value` texts or as a dict. A malformed text is reported and left out."""
     if isinstance(overrides, Mapping):
         return [python_override(key, value, composition.python_reader) for key, value in overrides.items()]
     return [override for text in overrides if (override := parse_override(text, composition.budget))]
 
 
 def require_file(path: Path) -> None:
-    if runs := sorted(one.name for one in files_beside(path / "runs") if one.name.startswith("version_")):
+    """Raise InputError, with a suggestion if there is one, unless `path` is a file."""
+    children = sibling_files(path / "runs")  # The siblings of any name within `path` are its children.
+    if runs := sorted(child.name for child in children if child.name.startswith("version_")):
         raise InputError(f"{shown(path)} holds several runs; name one, such as {shown(path / runs[-1])}")
     if not is_file(path):
-        match = nearest(path.name, [file.name for file in files_beside(path) if is_file(file)])
+        match = nearest(path.name, [file.name for file in sibling_files(path) if is_file(file)])
         hint = f"; did you mean {shown(path.with_name(match))}?" if match else ""
         raise InputError(f"there is no experiment file {path.absolute()}{hint}")
 
 
-def warn_of_unused(composition: Composition, resolver: Resolver, used: set[str]) -> None:
-    """Warn of unused definitions that a given file or an override touches. Imported ones may go unused."""
-    own = composition.given[1:] or composition.given  # the first of several is a base, as if imported
+def warn_of_unused(composition: Composition, resolver: Resolver, used_names: set[str]) -> None:
+    """Warn of each unused definition that a named file or an override sets, and of an unused `load_root`.
+
+    The definitions of an imported file may go unused.
+    """
+    # The first of several named files is a base for the rest, as if they imported it.
+    variant_sources = composition.named_sources[1:] or composition.named_sources
     for name, definition in composition.definitions.items():
-        last = definition.layers[-1].origin
-        # One without a class may be there just to hold anchors.
-        meant = last.source.is_override or any(
-            getattr(one, "entries", {}).keys() & {"class", "base"} for one in definition.layers
+        last_origin = definition.layers[-1].origin
+        if name in used_names or name in resolver.used_definitions:
+            continue
+        # A definition without a class may be there just to hold YAML anchors.
+        has_class = any(
+            isinstance(layer, Table) and layer.entries.keys() & {"class", "base"}
+            for layer in definition.layers
         )
-        if (
-            meant
-            and name not in used
-            and name not in resolver.used_definitions
-            and (last.source in own or last.source.is_override)
-        ):
+        if last_origin.source.is_override or (has_class and last_origin.source in variant_sources):
             fix = f"use it as `^{name}`, or remove it"
-            composition.report.warn(last, (name,), f"`{name}` is defined but never used", fix)
+            composition.report.warn(last_origin, (name,), f"`{name}` is defined but never used", fix)
     load_root = resolver.peek(("load_root",))
     if load_root and load_root.origin.source.is_override and not resolver.uses_load_root:
         problem = "nothing in the experiment uses `$load_root$`"

@@ -1,37 +1,38 @@
-"""Where the `**kwargs` of torchmetrics' classes go, so that a misspelt key is found before one is built."""
+"""Following the `**kwargs` of torchmetrics' classes, so that a misspelt key is found by the check."""
 
 import inspect
 import sys
 from typing import Any
 
-TASKS = ("Binary", "Multiclass", "Multilabel")
-# What these classes take out of `**kwargs` by hand, with the types.
-TAKEN_BY_HAND: dict[str, dict[str, Any]] = {
+TASK_PREFIXES = ("Binary", "Multiclass", "Multilabel")
+# These classes pop the following keys from `**kwargs`, so their signatures do not show them.
+POPPED_KEYWORDS: dict[str, dict[str, Any]] = {
     "Metric": {
         **dict.fromkeys(
             ("compute_on_cpu", "compute_with_cache", "dist_sync_on_step", "sync_on_compute"), bool
         ),
         **dict.fromkeys(("process_group", "dist_sync_fn", "distributed_available_fn"), Any),
     },
-    **{f"{task}StatScores": {"zero_division": float} for task in TASKS},
+    **{f"{task}StatScores": {"zero_division": float} for task in TASK_PREFIXES},
 }
 
 
 def is_torchmetrics(component: Any) -> bool:
+    """Return whether `component` is a class that torchmetrics itself defines."""
     return inspect.isclass(component) and component.__module__.startswith("torchmetrics.")
 
 
 def task_classes(wrapper: type) -> list[type]:
-    """The classes among which a wrapper such as `Accuracy` chooses by its `task`."""
-    module = vars(sys.modules[wrapper.__module__])
-    names = [task + wrapper.__name__ for task in TASKS]
-    return [module[name] for name in names if name in module]
+    """Return the classes among which a torchmetrics wrapper such as `Accuracy` chooses by its `task`."""
+    module_members = vars(sys.modules[wrapper.__module__])
+    names = [task + wrapper.__name__ for task in TASK_PREFIXES]
+    return [module_members[name] for name in names if name in module_members]
 
 
-def receivers(component: Any) -> list[type] | None:
-    """The classes whose arguments the component's `**kwargs` may hold. None if they may hold anything."""
-    # The exception hands its keywords on to a function of the user's.
+def keyword_receivers(component: Any) -> list[type] | None:
+    """Return the classes whose arguments the component's `**kwargs` may hold, or None if it may hold any."""
+    # PermutationInvariantTraining hands its keywords on to a function of the user's.
     if not is_torchmetrics(component) or "PermutationInvariantTraining" in component.__name__:
         return None
-    bases = [base for one in (component, *task_classes(component)) for base in one.__mro__]
+    bases = [base for cls in (component, *task_classes(component)) for base in cls.__mro__]
     return [base for base in dict.fromkeys(bases) if is_torchmetrics(base)]

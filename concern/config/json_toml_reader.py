@@ -1,4 +1,7 @@
-"""JSON and TOML to nodes. anyconfig gives the values; their parsers keep no places, so a scan finds those."""
+"""Reading JSON and TOML into nodes.
+
+anyconfig gives the values. Its parsers keep no lines or columns, so a scan of the tokens finds those.
+"""
 
 import bisect
 import contextlib
@@ -7,7 +10,7 @@ import re
 from typing import Any
 
 from concern.config.mistakes import Budget
-from concern.config.nodes import Broken, Entry, Items, KeyPath, Node, Origin, Scalar, Source, Table, scalar_of
+from concern.config.nodes import Broken, Entry, Items, KeyPath, Node, Origin, Scalar, Source, Table, to_scalar
 from concern.config.yaml_reader import report_duplicate
 
 TOKEN = re.compile(
@@ -17,149 +20,176 @@ TOKEN = re.compile(
 )
 
 
-def read_json_or_toml(source: Source, kind: str, budget: Budget) -> Node:
-    import anyconfig  # its search for plugins is slow, and most experiments are YAML
+def read_json_or_toml(source: Source, file_format: str, budget: Budget) -> Node:
+    """Return the tree of nodes for the source's text, or a `Broken` node if it is not valid.
+
+    Args:
+        file_format: Either "json" or "toml".
+    """
+    import anyconfig  # Its search for plugins is slow, and most experiments are YAML.
 
     if not source.text.strip():
         return Table(Origin(source))
-    places = Places(source, budget)
-    failures = budget.report.failures
-    with contextlib.suppress(Unreadable):  # the parser will say why
-        if kind == "toml":
-            places.scan_toml()
+    scanner = OriginScanner(source, budget)
+    failure_count = budget.report.failure_count
+    with contextlib.suppress(ScanError):  # The parser will say what is wrong.
+        if file_format == "toml":
+            scanner.scan_toml()
         else:
-            places.scan_value((), places.here())
+            scanner.scan_value((), scanner.current_origin())
     try:
-        return places.node(anyconfig.loads(source.text, ac_parser=kind), ())
+        return scanner.to_node(anyconfig.loads(source.text, ac_parser=file_format), ())
     except (ValueError, RecursionError) as error:
-        if kind == "toml" and budget.report.failures > failures:
-            return Broken(Origin(source))  # a duplicate key, which is already reported with both lines
-        found = re.search(r"line (\d+),? column (\d+)", str(error))
-        if found:
-            origin = Origin(source, int(found[1]), int(found[2]))
+        if file_format == "toml" and budget.report.failure_count > failure_count:
+            return Broken(Origin(source))  # The scan has reported a duplicate key, with both lines.
+        position = re.search(r"line (\d+),? column (\d+)", str(error))
+        if position:
+            origin = Origin(source, int(position[1]), int(position[2]))
         else:
             origin = Origin(source, len(source.lines), 1)
         problem = re.split(r": line \d| \(at ", str(error))[0]
         fix = "check the commas, brackets and quotes"
-        if kind == "json":
+        if file_format == "json":
             fix += "; JSON has no comments"
-        return budget.report.add(origin, (), f"this is not valid {kind.upper()}: {problem}", fix)
+        return budget.report.add(origin, (), f"this is not valid {file_format.upper()}: {problem}", fix)
 
 
-class Unreadable(Exception):
-    pass
+class ScanError(Exception):
+    """The error that ends the scan at a token which cannot stand there."""
 
 
-class Places:
-    """Where each key and value starts. One scan suits both formats' arrays and inline tables."""
+class OriginScanner:
+    """Finds where each key and value starts in a JSON or TOML text, and reports duplicate keys.
+
+    The same scan suits the arrays of both formats, JSON's objects and TOML's inline tables.
+    """
 
     def __init__(self, source: Source, budget: Budget) -> None:
         self.source = source
         self.budget = budget
         self.line_starts = [0, *(match.end() for match in re.finditer("\n", source.text))]
         self.tokens = (match for match in TOKEN.finditer(source.text) if not match[0].startswith("#"))
-        self.keys: dict[KeyPath, Origin] = {(): Origin(source)}
-        self.values: dict[KeyPath, Origin] = {}
-        self.lengths: dict[KeyPath, int] = {}  # the items so far in each of TOML's arrays of tables
+        self.key_origins: dict[KeyPath, Origin] = {(): Origin(source)}
+        self.value_origins: dict[KeyPath, Origin] = {}
+        # This counts the items so far in each of TOML's arrays of tables.
+        self.array_lengths: dict[KeyPath, int] = {}
         self.advance()
 
-    def node(self, value: Any, path: KeyPath, near: Origin | None = None) -> Node:
-        origin = self.values.get(path) or self.keys.get(path) or near or Origin(self.source)
+    def to_node(self, value: Any, path: KeyPath, parent_origin: Origin | None = None) -> Node:
+        """Return the parsed `value` at `path` as a tree of nodes, with the origins that the scan found."""
+        origin = (
+            self.value_origins.get(path) or self.key_origins.get(path) or parent_origin or Origin(self.source)
+        )
         self.budget.spend(origin, len(path), path, values=0)
         if isinstance(value, list):
-            return Items(origin, [self.node(item, (*path, str(i)), origin) for i, item in enumerate(value)])
+            return Items(
+                origin, [self.to_node(item, (*path, str(index)), origin) for index, item in enumerate(value)]
+            )
         if not isinstance(value, dict):
-            return scalar_of(value, origin)
+            return to_scalar(value, origin)
         table = Table(origin)
         for key, item in value.items():
-            inner = (*path, key)
+            item_path = (*path, key)
             table.entries[key] = Entry(
-                Scalar(self.keys.get(inner, origin), key), self.node(item, inner, origin)
+                Scalar(self.key_origins.get(item_path, origin), key), self.to_node(item, item_path, origin)
             )
         return table
 
     def advance(self) -> None:
+        """Move to the next token, which is empty at the end of the text."""
         match = next(self.tokens, None)
-        self.token, self.offset = (match[0], match.start()) if match else ("", len(self.source.text))
+        self.token = match[0] if match else ""
+        self.offset = match.start() if match else len(self.source.text)
 
-    def take(self, *tokens: str) -> bool:
-        """Pass any line ends, and then the next token if it is one of these."""
+    def accept(self, *tokens: str) -> bool:
+        """Skip any line ends, and return whether the current token is one of `tokens`. If so, skip it too."""
         while self.token.startswith("\n"):
             self.advance()
-        if taken := self.token in tokens:
-            self.advance()
-        return taken
+        if self.token not in tokens:
+            return False
+        self.advance()
+        return True
 
-    def here(self) -> Origin:
-        self.take()
+    def current_origin(self) -> Origin:
+        """Skip any line ends, and return the place of the current token."""
+        self.accept()
         line = bisect.bisect(self.line_starts, self.offset)
         return Origin(self.source, line, self.offset - self.line_starts[line - 1] + 1)
 
     def scan_toml(self) -> None:
-        table: KeyPath = ()
-        while not self.take(""):
-            origin = self.here()
-            if not self.take("["):
-                self.scan_pair(table)
+        """Scan a whole TOML text, which is a sequence of table headers and `key = value` pairs."""
+        table_path: KeyPath = ()
+        while not self.accept(""):
+            origin = self.current_origin()
+            if not self.accept("["):
+                self.scan_pair(table_path)
                 continue
-            is_array = self.take("[")
-            table = self.scan_key(())
+            is_array = self.accept("[")
+            table_path = self.scan_key(())
             if is_array:
-                self.lengths[table] = self.lengths.get(table, 0) + 1
-                table = (*table, str(self.lengths[table] - 1))
-            self.record(table, origin, origin)
+                self.array_lengths[table_path] = self.array_lengths.get(table_path, 0) + 1
+                table_path = (*table_path, str(self.array_lengths[table_path] - 1))
+            self.record(table_path, origin, origin)
             while self.token == "]":
                 self.advance()
 
     def scan_key(self, path: KeyPath) -> KeyPath:
+        """Scan a key, which in TOML may be dotted, and return `path` extended by its parts."""
         while True:
-            origin = self.here()
+            origin = self.current_origin()
             if self.token in "[]{},=:.":
-                raise Unreadable
+                raise ScanError
             path = (*path, unquote(self.token))
             self.budget.spend(origin, len(path), path, values=0)
-            self.keys.setdefault(path, origin)
+            self.key_origins.setdefault(path, origin)
             self.advance()
-            if not self.take("."):
+            if not self.accept("."):
                 return path
-            if path in self.lengths:
-                path = (*path, str(self.lengths[path] - 1))
+            if path in self.array_lengths:
+                path = (*path, str(self.array_lengths[path] - 1))
 
-    def scan_pair(self, table: KeyPath) -> None:
-        origin = self.here()
-        path = self.scan_key(table)
-        if not self.take("=", ":"):
-            raise Unreadable
+    def scan_pair(self, table_path: KeyPath) -> None:
+        """Scan one key and its value, within the table at `table_path`."""
+        origin = self.current_origin()
+        path = self.scan_key(table_path)
+        if not self.accept("=", ":"):
+            raise ScanError
         self.scan_value(path, origin)
 
-    def scan_value(self, path: KeyPath, key: Origin) -> None:
-        self.record(path, key, self.here())
-        if self.take("{"):
-            while not self.take("}"):
+    def scan_value(self, path: KeyPath, key_origin: Origin) -> None:
+        """Scan the value at `path`, with everything inside it, and record where each part starts."""
+        self.record(path, key_origin, self.current_origin())
+        if self.accept("{"):
+            while not self.accept("}"):
                 self.scan_pair(path)
-                self.take(",")
-        elif self.take("["):
+                self.accept(",")
+        elif self.accept("["):
             index = 0
-            while not self.take("]"):
-                self.scan_value((*path, str(index)), self.here())
-                self.take(",")
+            while not self.accept("]"):
+                self.scan_value((*path, str(index)), self.current_origin())
+                self.accept(",")
                 index += 1
         elif self.token in ",]}":
-            raise Unreadable
+            raise ScanError
         else:
             while self.token not in ",]}" and not self.token.startswith("\n"):
                 self.advance()
 
-    def record(self, path: KeyPath, key: Origin, value: Origin) -> None:
-        self.budget.spend(value, len(path), path)
+    def record(self, path: KeyPath, key_origin: Origin, value_origin: Origin) -> None:
+        """Record where the value at `path` starts, and report a duplicate if the path has a value already."""
+        self.budget.spend(value_origin, len(path), path)
         # Inside a repeated table every key would seem repeated too.
-        if path in self.values and self.keys[path].line >= self.keys.get(path[:-1], key).line:
-            report_duplicate(self.budget.report, key, self.keys[path], path)
-            self.keys[path] = key
-        self.values[path] = value
+        if (
+            path in self.value_origins
+            and self.key_origins[path].line >= self.key_origins.get(path[:-1], key_origin).line
+        ):
+            report_duplicate(self.budget.report, key_origin, self.key_origins[path], path)
+            self.key_origins[path] = key_origin
+        self.value_origins[path] = value_origin
 
 
 def unquote(token: str) -> str:
+    """Return the key that a token spells, without its quotes and escapes."""
     with contextlib.suppress(ValueError):
         return json.loads(token) if token.startswith('"') else token.strip("'")
     return token

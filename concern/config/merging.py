@@ -5,71 +5,83 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from concern.config.mistakes import Report
-from concern.config.nodes import Entry, Items, KeyPath, Layers, Node, Scalar, Table
-from concern.config.ready_made import is_record
+from concern.config.nodes import Entry, Items, KeyPath, Layers, Node, Scalar, Table, is_null
+from concern.config.ready_made import is_ready_made_record
 from concern.config.syntax import ARGUMENT_SUFFIXES
 from concern.errors import suggest
-
-ClassName = Callable[[Node], str | None]
 
 INDEX = re.compile(r"-?\d{1,9}", re.ASCII)
 
 
 def is_blank(node: Node) -> bool:
-    return isinstance(node, Scalar) and node.null and not node.text
+    """Return whether the value was left empty, as opposed to written as `null`."""
+    return isinstance(node, Scalar) and node.is_null and not node.text
 
 
-def layered(under: Node, over: Node) -> Node:
-    if isinstance(over, Scalar) and over.null:
-        return replace(over, unsets=True)
-    beneath = under.layers if isinstance(under, Layers) else [under]
-    return Layers(over.origin, [*beneath, over])
+def stack_layers(under: Node, over: Node) -> Node:
+    """Return a node that stands for `over` laid over `under`. A null simply removes the value beneath it."""
+    if isinstance(over, Scalar) and over.is_null:
+        return replace(over, removes_value=True)
+    lower_layers = under.layers if isinstance(under, Layers) else [under]
+    return Layers(over.origin, [*lower_layers, over])
 
 
-def merge_tables(under: Table, over: Table, class_name: ClassName, path: KeyPath, report: Report) -> Table:
-    def changes(old: Node | None, new: Node | None) -> bool:
-        before, after = (class_name(old), class_name(new)) if old and new else (None, None)
-        if before is None or after is None:
-            return False
-        return not (f".{before}".endswith(f".{after}") or f".{after}".endswith(f".{before}"))
+def merge_tables(
+    under: Table,
+    over: Table,
+    changes_class: Callable[[Node | None, Node | None], bool],
+    path: KeyPath,
+    report: Report,
+) -> Table:
+    """Return the mapping `under` with the keys of `over` laid over it.
 
-    if changes(under.get("class"), over.get("class")):
+    If `over` names another class, it replaces `under` altogether. If it changes the class of a key such as
+    `optimizer`, the inherited `optimizer_args` are dropped.
+
+    Args:
+        changes_class: Returns whether an old and a new value name different classes.
+    """
+    if changes_class(under.get("class"), over.get("class")):
         return over
-    if is_record(under) and "class" in over.entries:  # a description in place of a ready-made object
+    # A description replaces the ready-made object.
+    if is_ready_made_record(under) and "class" in over.entries:
         return over
     entries = dict(under.entries)
     for key, entry in over.entries.items():
         stem = key.removesuffix("_class")
-        beside = [stem + suffix for suffix in ARGUMENT_SUFFIXES if stem + suffix in entries]
-        if beside and changes(under.get(stem) or under.get(stem + "_class"), entry.node):
+        args_keys = [stem + suffix for suffix in ARGUMENT_SUFFIXES if stem + suffix in entries]
+        if args_keys and changes_class(under.get(stem) or under.get(stem + "_class"), entry.node):
             if entry.key.origin.source.is_override:
-                problem = f"another `{key}` drops the file's `{beside[0]}`"
+                problem = f"another `{key}` drops the file's `{args_keys[0]}`"
                 report.warn(entry.key.origin, (*path, key), problem, "give again any that should stay")
-            entries = {name: kept for name, kept in entries.items() if name not in beside}
+            for args_key in args_keys:
+                del entries[args_key]
     for key, entry in over.entries.items():
-        if key in entries and is_blank(entry.node) and not is_blank(entries[key].node):
+        if key not in entries:
+            entries[key] = entry
+        elif is_blank(entry.node) and not is_blank(entries[key].node):
             problem = f"`{key}` is left empty, which would take away the value that it inherits"
-            report.add(
-                entry.key.origin, (*path, key), problem, "remove the key, or write `null` to mean that"
-            )
-            continue
-        entries[key] = Entry(entry.key, layered(entries[key].node, entry.node)) if key in entries else entry
-    # The mapping stays where it was first written: that is where a missing argument belongs.
-    return Table(under.origin if under.entries else over.origin, entries, under.laid_over)
+            fix = "remove the key, or write `null` to mean that"
+            report.add(entry.key.origin, (*path, key), problem, fix)
+        else:
+            entries[key] = Entry(entry.key, stack_layers(entries[key].node, entry.node))
+    # The mapping keeps the origin where it was first written, since a missing argument belongs there.
+    return Table(under.origin if under.entries else over.origin, entries, under.overridden_scalar)
 
 
-def is_named_call(node: Items) -> bool:
-    """Whether this is like `[Resize, {height: 736}]`, where a key can only mean one of that mapping's."""
-    kinds = [type(item) for item in node.items]
-    if kinds not in ([Scalar, Table], [Scalar, Layers]):
-        return False
-    return "class" not in getattr(node.items[1], "entries", {})
+def patch_items(
+    under: Items, over: Table, class_name: Callable[[Node], str | None], path: KeyPath, report: Report
+) -> Node:
+    """Return the list `under` with the items changed that the keys of `over` name, by position or by class.
 
+    Null removes an item, and the position after the last adds one.
 
-def patch_items(under: Items, over: Table, class_name: ClassName, path: KeyPath, report: Report) -> Node:
-    """Change items by position or class. Null removes an item, and the position after the last adds one."""
-    if is_named_call(under) and not any(INDEX.fullmatch(key) or key[:1].isupper() for key in over.entries):
-        return Items(under.origin, [under.items[0], layered(under.items[1], over)])
+    Args:
+        class_name: Returns the name of an item's class, or None if the item names none.
+    """
+    if changes_call_arguments(under, over, class_name):
+        name, arguments = under.items
+        return Items(under.origin, [name, stack_layers(arguments, over)])
     items: dict[int, Node] = dict(enumerate(under.items))
     length = len(items)
     for key, entry in over.entries.items():
@@ -87,13 +99,35 @@ def patch_items(under: Items, over: Table, class_name: ClassName, path: KeyPath,
             names = [class_name(item) for item in under.items]
             if names.count(key) != 1:
                 problem = f"the list has {names.count(key) or 'no'} items of class `{key}`"
-                others = [name for name in names if name and name != key]
-                fix = suggest(key, others, "name the item by its position, from 0")
+                other_names = [name for name in names if name and name != key]
+                fix = suggest(key, other_names, "name the item by its position, from 0")
                 report.add(entry.key.origin, (*path, key), problem, fix)
                 continue
             index = names.index(key)
-        if isinstance(entry.node, Scalar) and entry.node.null:
+        if is_null(entry.node):
             items.pop(index, None)
+        elif index in items:
+            items[index] = stack_layers(items[index], entry.node)
         else:
-            items[index] = layered(items[index], entry.node) if index in items else entry.node
+            items[index] = entry.node
     return Items(under.origin, [items[index] for index in sorted(items)])
+
+
+def changes_call_arguments(under: Items, over: Table, class_name: Callable[[Node], str | None]) -> bool:
+    """Return whether `under` is like DB's `[Resize, {height: 736}]`, and `over` changes those arguments.
+
+    The keys of `over` are arguments unless one is a position, or removes or changes the first item by its
+    name.
+    """
+    if [type(item) for item in under.items] not in ([Scalar, Table], [Scalar, Layers]):
+        return False
+    if any(INDEX.fullmatch(key) for key in over.entries):
+        return False
+    name, arguments = under.items
+    if class_name(arguments) is not None:  # The list holds two components.
+        return False
+    key = class_name(name) or ""
+    change = over.get(key)
+    if change is None or (isinstance(arguments, Table) and key in arguments.entries):
+        return True
+    return not (is_null(change) or isinstance(change, Table))

@@ -16,30 +16,34 @@ loaded_files: dict[Path, ModuleType] = {}
 
 
 def module_file(name: str, folders: Iterable[Path]) -> Path | None:
-    """The file of the dotted module `name` in the first of `folders` that has it."""
+    """Return the file of the dotted module `name` in the first of `folders` that has it, or else None."""
     for folder in folders:
-        place = folder.joinpath(*name.split("."))
-        for file in (place / "__init__.py", place.parent / f"{place.name}.py"):
+        path = folder.joinpath(*name.split("."))
+        for file in (path / "__init__.py", path.parent / f"{path.name}.py"):
             if is_file(file):
                 return file
     return None
 
 
 def import_root(file: Path) -> tuple[Path, list[str]]:
-    """The folder above the outermost package that holds `file`, and the module's dotted name from there."""
+    """Return the folder above the outermost package that holds `file`, and the module's name from there.
+
+    The name is a list of its dotted parts.
+    """
     root = file.parent
     parts = [] if file.stem == "__init__" else [file.stem]
     while (root / "__init__.py").is_file() and root != root.parent:
-        root, parts = root.parent, [root.name, *parts]
+        parts.insert(0, root.name)
+        root = root.parent
     return root, parts
 
 
 def import_file(file: Path) -> ModuleType:
-    """Import a file under its natural name, or under an alias if that name is taken, as `data` is."""
+    """Import a file once, under its natural module name, or under an alias if that is taken, as `data` is."""
     file = file.resolve()
     if file not in loaded_files:
         root, parts = import_root(file)
-        # Appended, so that the files next to it can be imported but cannot shadow an installed package.
+        # The folders go last, so that the file's neighbours can be imported but shadow no installed package.
         for folder in (str(root), str(file.parent)):
             if folder not in sys.path:
                 sys.path.append(folder)
@@ -52,17 +56,23 @@ def import_file(file: Path) -> ModuleType:
 
 
 def is_found_in(name: str, root: Path) -> bool:
+    """Return whether `import name` would load the module or package that lies in the folder `root`."""
     try:
         spec = importlib.util.find_spec(name)
-    except ValueError:  # already imported, and not from a file
+    except ValueError:  # The module is imported already, and not from a file.
         return False
-    places = (root / f"{name}.py", root / name / "__init__.py")
-    return bool(spec and spec.origin and Path(spec.origin).resolve() in places)
+    files = (root / f"{name}.py", root / name / "__init__.py")
+    return bool(spec and spec.origin and Path(spec.origin).resolve() in files)
 
 
 def import_as_alias(file: Path, parts: list[str]) -> ModuleType:
+    """Import `file` under a module name made from a hash of its path.
+
+    Args:
+        parts: The parts of the file's natural dotted name.
+    """
     name = ALIAS_PREFIX + hashlib.blake2b(bytes(file), digest_size=6).hexdigest()
-    # A file in a DB checkout's data/processes/ joins our package of that name, so its relative imports work.
+    # A file in a DB checkout's data/processes/ joins labrig's package, so that its relative imports work.
     if parts[:-1] == ["data", "processes"]:
         name = f"data.processes.{name}"
     spec = importlib.util.spec_from_file_location(name, file)

@@ -1,4 +1,4 @@
-"""The tree that a file is parsed into. It is plain data, and each node knows where it was written."""
+"""The tree that an experiment file is parsed into. It is plain data, and each node knows its origin."""
 
 import contextlib
 import re
@@ -10,7 +10,7 @@ from typing import Any
 KeyPath = tuple[str, ...]
 
 NULLS = {"", "~", "null", "Null", "NULL"}
-TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 INTEGER = re.compile(r"[-+]?(\d+(_\d+)*|0x[0-9a-fA-F]+(_[0-9a-fA-F]+)*|0b[01]+(_[01]+)*)", re.ASCII)
 DECIMAL = re.compile(r"[-+]?(\d+(_\d+)*(\.(\d+(_\d+)*)?)?|\.\d+(_\d+)*)([eE][-+]?\d+)?", re.ASCII)
 NOT_FINITE = re.compile(r"[-+]?\.(inf|nan)", re.IGNORECASE)
@@ -18,29 +18,40 @@ NOT_FINITE = re.compile(r"[-+]?\.(inf|nan)", re.IGNORECASE)
 
 @dataclass(eq=False)
 class Source:
-    """A file, a dict in place of one, or one override."""
+    """The text that nodes were read from: a file, a dict that stands for a file, or one override.
+
+    Args:
+        name: What messages call the source.
+        path: The file, or None for a dict or an override.
+        priority: A source with a higher priority is applied later, so its values win.
+    """
 
     name: str
     text: str
     path: Path | None = None
-    rank: int = 0  # sources of higher rank are applied later
+    priority: int = 0
     is_dict: bool = False
 
     @property
     def is_override(self) -> bool:
+        """Whether this is an override or a flag, and not a file or a dict."""
         return self.path is None and not self.is_dict
 
     @cached_property
     def lines(self) -> list[str]:
+        """The lines of the text, split at the characters that YAML counts as line ends."""
         return re.split("[\n\x85\u2028\u2029]", self.text)
 
     @property
     def folder(self) -> Path:
+        """The folder from which relative paths start: the file's, or else the working directory."""
         return self.path.parent if self.path else Path.cwd()
 
 
 @dataclass(frozen=True)
 class Origin:
+    """A place in a source. Lines and columns count from 1."""
+
     source: Source
     line: int = 1
     column: int = 1
@@ -51,94 +62,131 @@ class Origin:
 
 @dataclass(eq=False)
 class Node:
+    """One value of an experiment, as it was written."""
+
     origin: Origin
 
 
 @dataclass(eq=False)
 class Scalar(Node):
-    """Text as it was written. Whether `12e3` is a name or a number depends on the argument it reaches."""
+    """A single value, kept as the text that was written.
+
+    Whether `12e3` is a name or a number depends on the argument that it is given to.
+
+    Args:
+        quoted: Whether it was written in quotes, which makes it text unless an annotation asks for more.
+        literal: Whether `^` and `$` in the text are plain characters.
+        removes_value: Whether it is a null that overrides an inherited value.
+        filled_from: The places where the values of its placeholders were written.
+        checked_value: The value that the check has converted the text to.
+    """
 
     text: str
     quoted: bool = False
-    literal: bool = False  # `^` and `$` mean nothing in it
-    unsets: bool = False  # a null that overrides an inherited value
-    filled_from: tuple[Origin, ...] = ()  # where the values of its placeholders were written
-    reading: Any = None  # the value that the checker converted it to
+    literal: bool = False
+    removes_value: bool = False
+    filled_from: tuple[Origin, ...] = ()
+    checked_value: Any = None
 
     @property
     def natural(self) -> Any:
-        """The value where no annotation says otherwise."""
+        """The value that the text has where no annotation asks for a type."""
         return self.text if self.quoted else interpret(self.text)
 
     @property
-    def null(self) -> bool:
+    def is_null(self) -> bool:
         return not self.quoted and self.text in NULLS
 
 
 @dataclass(eq=False)
 class PythonObject(Scalar):
-    """A class, a function or a ready-made object from Python. Its text is the class's dotted name."""
+    """A class, a function or a ready-made object that was given from Python.
+
+    Its text is the dotted name of the class or function.
+
+    Args:
+        written_as: What config.yaml shows for the object. The check sets it.
+    """
 
     value: Any = None
-    written_as: Node | None = None  # in config.yaml; the checker sets it
+    written_as: Node | None = None
 
 
 @dataclass(eq=False)
 class Items(Node):
+    """A list of nodes."""
+
     items: list[Node] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One key of a mapping, with its value."""
+
     key: Scalar
     node: Node
 
     @property
-    def rank(self) -> int:
-        return self.key.origin.source.rank
+    def priority(self) -> int:
+        """The priority of the source in which the key was written."""
+        return self.key.origin.source.priority
 
 
 @dataclass(eq=False)
 class Table(Node):
+    """A mapping from keys to nodes.
+
+    Args:
+        overridden_scalar: The scalar that this mapping overrides, if any. It may name the mapping's class.
+    """
+
     entries: dict[str, Entry] = field(default_factory=dict)
-    laid_over: Scalar | None = None  # the scalar that this overrides, which may name its class
+    overridden_scalar: Scalar | None = None
 
     def get(self, key: str) -> Node | None:
+        """Return the node under `key`, or None if there is no such key."""
         return self.entries[key].node if key in self.entries else None
 
     def put(self, key: str, node: Node) -> "Table":
+        """Set `key` to `node` in place, and return this table."""
         self.entries[key] = Entry(Scalar(node.origin, key), node)
         return self
 
     def without(self, *keys: str) -> "Table":
+        """Return a copy of this table that lacks the given keys."""
         return Table(self.origin, {key: entry for key, entry in self.entries.items() if key not in keys})
 
 
 @dataclass(eq=False)
 class Layers(Node):
-    """Values still to be merged, each over those before it."""
+    """Values that are still to be merged, each over those before it."""
 
     layers: list[Node]
 
 
 @dataclass(eq=False)
 class Reference(Node):
+    """A `^name`, which stands for the definition of that name."""
+
     name: str
 
 
 @dataclass(eq=False)
 class Broken(Node):
-    """Stands for a value whose mistake is already reported, so that it causes no others."""
+    """A placeholder for a value whose mistake is already reported, so that it causes no further message."""
 
 
 def interpret(text: str) -> Any:
-    """Read unquoted text as YAML does, but `4e-4` is a number, `010` is ten, and dates and times are text."""
+    """Return the None, bool, number or string that unquoted text stands for.
+
+    The rules are YAML's, except that `4e-4` is a number, `010` is ten, and dates and times are text.
+    """
     if text in NULLS:
         return None
-    if text.lower() in TRUTHS:
-        return TRUTHS[text.lower()]
+    if text.lower() in BOOLEANS:
+        return BOOLEANS[text.lower()]
     if INTEGER.fullmatch(text):
-        with contextlib.suppress(ValueError):  # more digits than Python converts
+        with contextlib.suppress(ValueError):  # The number may have more digits than Python converts.
             return int(text, 0 if "x" in text or "b" in text else 10)
     elif DECIMAL.fullmatch(text):
         return float(text)
@@ -147,8 +195,8 @@ def interpret(text: str) -> Any:
     return text
 
 
-def scalar_of(value: Any, origin: Origin) -> Scalar:
-    """The scalar for a Python value, such as JSON or TOML gives."""
+def to_scalar(value: Any, origin: Origin) -> Scalar:
+    """Return the node for a single Python value, such as a JSON or TOML parser gives."""
     if value is None:
         return Scalar(origin, "null")
     if isinstance(value, bool):
@@ -159,11 +207,12 @@ def scalar_of(value: Any, origin: Origin) -> Scalar:
 
 
 def describe(node: Node) -> str:
+    """Return a few words for a node, as they stand after "found" in a message."""
     if isinstance(node, PythonObject):
         name = node.text.rpartition(".")[2]
         return f"`{name}`" if getattr(node.value, "__name__", None) == name else f"a ready-made {name}"
     if isinstance(node, Scalar):
-        if node.null:
+        if node.is_null:
             return "nothing"
         if not node.text:
             return "empty text"
@@ -171,4 +220,10 @@ def describe(node: Node) -> str:
         return f"`{text}`"
     if isinstance(node, Items):
         return f"a list of {len(node.items)}"
-    return f"`^{node.name}`" if isinstance(node, Reference) else "a mapping"
+    if isinstance(node, Reference):
+        return f"`^{node.name}`"
+    return "a mapping"
+
+
+def is_null(node: Node) -> bool:
+    return isinstance(node, Scalar) and node.is_null

@@ -7,19 +7,24 @@ from typing import Any
 
 from concern.config.compose import ROOT, Composition
 from concern.config.mistakes import Budget
-from concern.config.nodes import Entry, KeyPath, Node, Origin, Scalar, Source, Table, scalar_of
+from concern.config.nodes import Entry, KeyPath, Node, Origin, Scalar, Source, Table, to_scalar
 from concern.config.python_reader import PythonReader, in_brief
 from concern.config.yaml_reader import YamlReader
 
 
 @dataclass(frozen=True)
 class Override:
+    """A new value for the setting at a key path."""
+
     path: KeyPath
     value: Node
 
 
 def parse_override(text: str, budget: Budget) -> Override | None:
-    """Read `path=value`. The value is YAML if it opens with a bracket or a quote."""
+    """Parse the text `path=value`, or report a mistake and return None if it has another form.
+
+    The value is read as YAML if it opens with a bracket or a quote.
+    """
     source = Source("override", text)
     key, equals, value = text.partition("=")
     path = split_path(key)
@@ -32,46 +37,70 @@ def parse_override(text: str, budget: Budget) -> Override | None:
 
 
 def python_override(key: str, value: Any, reader: PythonReader, source: str = "override") -> Override:
-    origin, path = Origin(Source(source, f"{key}={in_brief(value)}"), 1, len(key) + 2), split_path(key)
+    """Return the override that sets the dotted path `key` to a Python value.
+
+    Args:
+        source: What messages call the override.
+    """
+    origin = Origin(Source(source, f"{key}={in_brief(value)}"), 1, len(key) + 2)
+    path = split_path(key)
     return Override(path, reader.read(value, origin, key=path[-1]))
 
 
 def flag_override(path: KeyPath, flag: str, value: Any) -> Override:
-    """What a flag stands for. Its text is taken as it is, and read as whatever the setting needs."""
+    """Return the override that a command-line flag stands for.
+
+    In its value, `^` and `$` are plain characters. The text is read as whatever type the setting needs.
+    """
     origin = Origin(Source("flag", f"{flag} {value}"), 1, len(flag) + 2)
-    scalar = scalar_of(value, origin)
+    scalar = to_scalar(value, origin)
     scalar.literal = True
     return Override(path, scalar)
 
 
 def split_path(key: str) -> KeyPath:
+    """Return the keys of a dotted path. `a[0].b` and `a.0.b` both give ("a", "0", "b")."""
     return tuple(re.sub(r"\[(-?\d+)\]", r".\1", key.strip()).split("."))
 
 
 def depth_of(override: Override) -> int:
-    """How deep the changed value lies. Changing `class` changes the mapping that holds it."""
+    """Return how deep the changed value lies. Changing `class` changes the mapping that holds it."""
     if override.path[-1] == "class":
         return len(override.path) - 1
     return len(override.path)
 
 
 def apply_overrides(composition: Composition, overrides: Iterable[Override], fields: Collection[str]) -> None:
+    """Add each override to the composition, as the top layer of the definition that its path starts at.
+
+    Args:
+        fields: The experiment's top-level keys.
+    """
     # A changed class drops its arguments, so outer changes go first, in whatever order they were typed.
     for override in sorted(overrides, key=depth_of):
         source = override.value.origin.source
-        composition.rank(source)
-        name, path = target(override.path, composition.definitions, fields)
-        node, key_origin = override.value, Origin(source)
+        composition.assign_priority(source)
+        name, path = split_at_definition(override.path, composition.definitions, fields)
+        node = override.value
+        key_origin = Origin(source)
         composition.budget.spend(key_origin, len(path), path)
-        for index, key in reversed(list(enumerate(path, len(override.path) - len(path)))):
+        # The value is wrapped in a mapping for each key of the path, from the innermost outwards.
+        for index in reversed(range(len(override.path) - len(path), len(override.path))):
+            key = override.path[index]
             if source.name == "override":
-                key_origin = Origin(source, 1, sum(len(outer) + 1 for outer in override.path[:index]) + 1)
+                column = 1 + sum(len(outer_key) + 1 for outer_key in override.path[:index])
+                key_origin = Origin(source, 1, column)
             node = Table(key_origin, {key: Entry(Scalar(key_origin, key), node)})
         composition.definitions[name].layers.append(node)
 
 
-def target(path: KeyPath, definitions: Collection[str], fields: Collection[str]) -> tuple[str, KeyPath]:
-    """The definition that a path starts at, and the rest of it. A field wins unless `define.` leads."""
+def split_at_definition(
+    path: KeyPath, definitions: Collection[str], fields: Collection[str]
+) -> tuple[str, KeyPath]:
+    """Return the name of the definition that `path` starts at, and the rest of the path.
+
+    A top-level key in `fields` wins over a definition of the same name, unless the path starts with `define`.
+    """
     if path[0] == "define" and len(path) > 1 and path[1] in definitions:
         return path[1], path[2:]
     if path[0] in definitions and path[0] not in fields:

@@ -13,10 +13,11 @@ from concern.config.nodes import Items, KeyPath, Node, Origin, Scalar
 from concern.config.registry import Component
 from concern.config.signature import takes_flags
 from concern.errors import InputError
+from concern.nested import leaves
 
 
 class WrittenPath(NamedTuple):
-    """An argument that is a path, or text that may be one."""
+    """An argument that is a path, or text that may be a path, with its node and its key path."""
 
     value: PurePath | str
     node: Scalar
@@ -24,10 +25,11 @@ class WrittenPath(NamedTuple):
 
     @property
     def origin(self) -> Origin:
-        """Where it was last set, which may be in a value that `${}` or `$load_root$` filled in."""
-        return max([self.node.origin, *self.node.filled_from], key=lambda origin: origin.source.rank)
+        """The place where the path was last set, which may be a value that a placeholder filled in."""
+        return max([self.node.origin, *self.node.filled_from], key=lambda origin: origin.source.priority)
 
     def __str__(self) -> str:
+        """Return the place where the path was set, and its key path, for a message."""
         place = str(self.origin)
         if self.origin != self.node.origin:
             if self.origin.source.is_override:
@@ -36,13 +38,16 @@ class WrittenPath(NamedTuple):
         return f"{place}: {'.'.join(self.keys)}"
 
     def is_named_in(self, text: str) -> bool:
+        """Return whether `text` contains the path, and not merely as a part of a longer name."""
         return bool(re.search(rf"(?<![\w.-]){re.escape(str(self.value))}(?![\w-])", text))
 
-    def holds(self, other: "WrittenPath") -> bool:
-        return PurePath(self.value) in PurePath(other.value).parents
+    def contains(self, inner_path: "WrittenPath") -> bool:
+        """Return whether this path is a folder above `inner_path`."""
+        return PurePath(self.value) in PurePath(inner_path.value).parents
 
 
 def written_paths(value: Any, node: Node | None, keys: KeyPath) -> Iterator[WrittenPath]:
+    """Yield each path or non-empty text in an argument's `value`, which may be a list, with its node."""
     if isinstance(value, PurePath | str) and value and isinstance(node, Scalar):
         yield WrittenPath(value, node, keys)
     elif isinstance(value, list | tuple) and isinstance(node, Items):
@@ -52,50 +57,70 @@ def written_paths(value: Any, node: Node | None, keys: KeyPath) -> Iterator[Writ
 
 @dataclass(eq=False)
 class Call:
+    """One call of a constructor or a function in the plan. Its arguments may hold further Calls.
+
+    Args:
+        path: The key path at which the component was written.
+        nodes: The arguments as they were written.
+        partial: Whether labrig supplies further arguments later, so that building gives a
+            `functools.partial`.
+        ready_made: The object itself, if Python code gave one. Nothing is then called.
+    """
+
     component: Component
     origin: Origin
     path: KeyPath
     arguments: dict[str, Any] = field(default_factory=dict)
     positional: list[Any] = field(default_factory=list)
-    nodes: dict[str, Node] = field(default_factory=dict)  # the arguments as they were written
-    partial: bool = False  # the caller supplies the remaining arguments
-    ready_made: Any = None  # the object itself, if Python code gave one; it is then not built
+    nodes: dict[str, Node] = field(default_factory=dict)
+    partial: bool = False
+    ready_made: Any = None
 
     def __str__(self) -> str:
         return f"{self.origin}: {'.'.join(self.path) or 'the experiment'} ({self.name})"
 
     @property
     def name(self) -> str:
-        owner = getattr(self.component, "__self__", None)  # of a classmethod
-        return (
-            f"{owner.__name__}.{self.component.__name__}"
-            if isinstance(owner, type)
-            else self.component.__name__
-        )
+        """The component's name in messages, which for a classmethod is `Class.method`."""
+        owner = getattr(self.component, "__self__", None)
+        if isinstance(owner, type):  # The component is a classmethod.
+            return f"{owner.__name__}.{self.component.__name__}"
+        return self.component.__name__
 
-    def culprits(self, complaint: str) -> str:
-        """The places of the paths that an error names, or else of those that a later file or an override set.
+    def blamed_paths(self, message: str) -> str:
+        """Return the places of the path arguments that probably caused an error, or "" if there are none.
 
-        A component that is imported from a recipe is otherwise known only by the recipe's line.
+        They are the paths that the error's `message` names, or else those that a later file or an override
+        set. Without them, a component that is imported from a recipe would be known only by the recipe's
+        line.
         """
         paths = [
             path
             for key, value in self.arguments.items()
             for path in written_paths(value, self.nodes.get(key), (*self.path, key))
         ]
-        later = [path for path in paths if path.origin.source.rank > self.origin.source.rank]
-        named = [
+        overridden_paths = [
+            path for path in paths if path.origin.source.priority > self.origin.source.priority
+        ]
+        named_paths = [
             path
             for path in paths
-            if (isinstance(path.value, PurePath) or path in later) and path.is_named_in(complaint)
+            if (isinstance(path.value, PurePath) or path in overridden_paths) and path.is_named_in(message)
         ]
         # An error about `scans/labels` names `scans` too.
-        named = [one for one in named if not any(one.holds(other) for other in named)]
-        return "; ".join(map(str, named or [path for path in later if isinstance(path.value, PurePath)]))
+        named_paths = [
+            path for path in named_paths if not any(path.contains(inner_path) for inner_path in named_paths)
+        ]
+        return "; ".join(
+            map(str, named_paths or [path for path in overridden_paths if isinstance(path.value, PurePath)])
+        )
 
 
 def is_file_missed_by_library(error: Exception) -> bool:
-    """Whether only installed code ran below the call, so that a traceback would show the user nothing."""
+    """Return whether `error` is a FileNotFoundError that passed through installed code only.
+
+    Its traceback would then show the user nothing of their own.
+    """
     _, *files = (frame.f_code.co_filename for frame, _ in walk_tb(error.__traceback__))
     return isinstance(error, FileNotFoundError) and all(
         file.startswith((sysconfig.get_path("stdlib"), "<frozen "))
@@ -105,11 +130,11 @@ def is_file_missed_by_library(error: Exception) -> bool:
 
 
 class Construction:
-    """Makes each call once, so a definition is one object wherever it is used.
+    """Builds objects from a plan. Each Call is made once, so a definition is one object wherever it is used.
 
     Args:
         before: Called just before each constructor, with the component's key path.
-        flags: Passed as `cmd` to DB-style components.
+        flags: The command's flags, which DB-style components receive as `cmd`.
     """
 
     def __init__(self, before: Callable[[KeyPath], None], flags: dict[str, Any]) -> None:
@@ -118,18 +143,26 @@ class Construction:
         self.built: dict[Call, Any] = {}
 
     def build(self, plan: Any) -> Any:
+        """Return `plan` with each Call inside it replaced by its object, which is built if it is not yet."""
         if isinstance(plan, Call):
             if plan not in self.built:
-                self.built[plan] = self.call(plan)
+                self.built[plan] = self.construct(plan)
             return self.built[plan]
         if type(plan) is dict:
             return {key: self.build(value) for key, value in plan.items()}
-        return type(plan)(map(self.build, plan)) if type(plan) in (list, tuple, set, frozenset) else plan
+        if type(plan) in (list, tuple, set, frozenset):
+            return type(plan)(map(self.build, plan))
+        return plan
 
-    def call(self, call: Call) -> Any:
+    def construct(self, call: Call) -> Any:
+        """Build the arguments of `call`, and return the result of calling its component with them.
+
+        An error from the component gains the component's place in the experiment file.
+        """
         if call.ready_made is not None:
             return call.ready_made
-        positional, arguments = self.build(call.positional), self.build(call.arguments)
+        positional = self.build(call.positional)
+        arguments = self.build(call.arguments)
         if takes_flags(call.component):
             arguments.setdefault("cmd", dict(self.flags))
         if call.partial:
@@ -139,29 +172,28 @@ class Construction:
             return call.component(*positional, **arguments)
         except Exception as error:
             if isinstance(error, InputError) or is_file_missed_by_library(error):
-                raise InputError(f"{call.culprits(str(error)) or call}: {error}") from None
+                raise InputError(f"{call.blamed_paths(str(error)) or call}: {error}") from None
             error.add_note(f"while building {call}")
-            if culprits := call.culprits(str(error)):
+            if culprits := call.blamed_paths(str(error)):
                 error.add_note(f"with the path from {culprits}")
             raise
 
     def locate(self, error: BaseException) -> None:
-        """Note on an error the innermost component whose method it passed through."""
-        calls = {id(built): call for call, built in self.built.items()}
-        found, traceback = None, error.__traceback__
-        while traceback:
-            found = calls.get(id(traceback.tb_frame.f_locals.get("self")), found)
-            traceback = traceback.tb_next
-        placing = ("while building", "while importing", "in the component")
-        if found and not any(note.startswith(placing) for note in getattr(error, "__notes__", ())):
-            error.add_note(f"in the component at {found}")
+        """Add a note to `error` with the place of the innermost component whose method it passed through."""
+        calls = {id(instance): call for call, instance in self.built.items()}
+        innermost_call = None
+        for frame, _ in walk_tb(error.__traceback__):
+            innermost_call = calls.get(id(frame.f_locals.get("self")), innermost_call)
+        location_notes = ("while building", "while importing", "in the component")
+        if innermost_call and not any(
+            note.startswith(location_notes) for note in getattr(error, "__notes__", ())
+        ):
+            error.add_note(f"in the component at {innermost_call}")
 
 
 def calls_in(plan: Any) -> Iterator[Call]:
-    """The outermost first."""
-    if isinstance(plan, Call):
-        yield plan
-        plan = [*plan.arguments.values(), *plan.positional]
-    if isinstance(plan, dict | list | tuple):
-        for inner in plan.values() if isinstance(plan, dict) else plan:
-            yield from calls_in(inner)
+    """Yield every Call in `plan`, each before the Calls among its arguments."""
+    for _, value in leaves(plan, is_leaf=lambda value: not isinstance(value, dict | list | tuple)):
+        if isinstance(value, Call):
+            yield value
+            yield from calls_in([value.arguments, value.positional])

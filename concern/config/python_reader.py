@@ -1,4 +1,4 @@
-"""From Python values to nodes: a dict that stands for a file, and the values of overrides."""
+"""Reading Python values into nodes: a dict that stands for a file, and the values of overrides."""
 
 import dataclasses
 import inspect
@@ -8,14 +8,14 @@ from pathlib import PurePath
 from typing import Any
 
 from concern.config.mistakes import Budget
-from concern.config.nodes import Entry, Items, Node, Origin, PythonObject, Source, Table, scalar_of
+from concern.config.nodes import Entry, Items, Node, Origin, PythonObject, Source, Table, to_scalar
 
 
 class PythonReader:
-    """Plain values become the nodes that a file would give, and anything else a PythonObject.
+    """Turns plain values into the nodes that a file would give, and anything else into a PythonObject.
 
     Args:
-        is_settings: Whether a class is one of labrig's sections. Commands read those without building
+        is_settings: Returns whether a class is one of labrig's sections. Commands read those without building
             them, so an instance is taken apart into its arguments.
     """
 
@@ -24,22 +24,29 @@ class PythonReader:
         self.is_settings = is_settings
 
     def read(self, value: Any, origin: Origin, depth: int = 0, key: Any = None) -> Node:
+        """Return `value` as a tree of nodes.
+
+        Args:
+            depth: How deeply the value is nested, for the limit on that.
+            key: The key under which the value stands. A list under `dataset` stays one object.
+        """
         self.budget.spend(origin, depth)
         if is_plain_scalar(value):
-            return scalar_of(value.item() if hasattr(value, "item") else value, origin)
+            return to_scalar(value.item() if hasattr(value, "item") else value, origin)
         if dataclasses.is_dataclass(value) and self.is_settings(type(value)):
-            value = {"class": type(value), **changed_fields(value)}
+            value = {"class": type(value), **non_default_fields(value)}
         if isinstance(value, Mapping):
             table = Table(origin)
             for name, item in value.items():
-                key_origin, item_origin = origins_of(name, item, origin)
-                entry = Entry(scalar_of(name, key_origin), self.read(item, item_origin, depth + 1, name))
+                key_origin, item_origin = add_dict_line(name, item, origin)
+                entry = Entry(to_scalar(name, key_origin), self.read(item, item_origin, depth + 1, name))
                 table.entries[entry.key.text] = entry
             return table
-        if isinstance(value, list | tuple) and key != "dataset":  # a list of samples is not taken apart
+        # labrig's key `dataset` takes a list of samples as it is.
+        if isinstance(value, list | tuple) and key != "dataset":
             item_key = "dataset" if key == "datasets" else None
             items = [
-                self.read(item, origins_of(index, item, origin)[1], depth + 1, item_key)
+                self.read(item, add_dict_line(index, item, origin)[1], depth + 1, item_key)
                 for index, item in enumerate(value)
             ]
             return Items(origin, items)
@@ -47,20 +54,29 @@ class PythonReader:
 
 
 def dict_source(name: str) -> Source:
-    """A dict has no text. It gets a line for each key as it is read, which a mistake can then show."""
+    """Return the Source for a dict that stands for a file.
+
+    A dict has no text. The source gets a line for each key as the dict is read, which a mistake can then
+    show.
+    """
     return Source(name, "{…}", is_dict=True)
 
 
-def origins_of(key: Any, value: Any, parent: Origin) -> tuple[Origin, Origin]:
-    """Of a key and of its value. In an override, all share one."""
+def add_dict_line(key: Any, value: Any, parent: Origin) -> tuple[Origin, Origin]:
+    """Add the line `key: value` to a dict's source, and return the origins of the key and of the value.
+
+    An override gets no further lines, so there both origins are `parent`.
+    """
     source = parent.source
     if not source.is_dict:
         return parent, parent
     source.lines.append(f"{key!r}: {in_brief(value)}")
-    return Origin(source, len(source.lines)), Origin(source, len(source.lines), len(repr(key)) + 3)
+    line = len(source.lines)
+    return Origin(source, line), Origin(source, line, len(repr(key)) + 3)
 
 
 def in_brief(value: Any) -> str:
+    """Return a short text on one line that stands for `value` in a message."""
     if is_plain_scalar(value):
         return " ".join(repr(value).splitlines())
     if isinstance(value, Mapping):
@@ -71,33 +87,33 @@ def in_brief(value: Any) -> str:
 
 
 def is_plain_scalar(value: Any) -> bool:
-    """NumPy's and torch's single numbers count too."""
-    return (
-        value is None
-        or isinstance(value, int | float | str | PurePath)
-        or getattr(value, "shape", None) == ()
-    )
+    """Return whether `value` is None, a number, text, a path, or a single number of NumPy or torch."""
+    if value is None or isinstance(value, int | float | str | PurePath):
+        return True
+    return getattr(value, "shape", None) == () and callable(getattr(value, "item", None))
 
 
 def is_class_or_function(value: Any) -> bool:
-    """A classmethod counts as a function."""
+    """Return whether `value` is a class, a function or a classmethod."""
     if inspect.ismethod(value):
         return inspect.isclass(value.__self__)
     return inspect.isclass(value) or inspect.isfunction(value) or inspect.isbuiltin(value)
 
 
 def dotted_name(value: Any) -> str:
-    """Of a class or function, or else of the object's class."""
+    """Return `module.Name` for a class or function. For another object, return that of its class."""
     if inspect.ismethod(value) and inspect.isclass(value.__self__):
         return f"{dotted_name(value.__self__)}.{value.__name__}"
-    named = value if is_class_or_function(value) else type(value)
-    return f"{named.__module__}.{named.__name__}"
+    definition = value if is_class_or_function(value) else type(value)
+    return f"{definition.__module__}.{definition.__name__}"
 
 
-def changed_fields(settings: Any) -> dict[str, Any]:
+def non_default_fields(settings: Any) -> dict[str, Any]:
+    """Return the fields of a dataclass instance that differ from their defaults, by name."""
     values = {field: getattr(settings, field.name) for field in dataclasses.fields(settings)}
     return {field.name: value for field, value in values.items() if not is_default(field, value)}
 
 
 def is_default(field: dataclasses.Field[Any], value: Any) -> bool:
+    """Return whether `value` is the field's default, or a plain scalar that equals it."""
     return value is field.default or (is_plain_scalar(value) and value == field.default)

@@ -1,4 +1,4 @@
-"""From a file to nodes."""
+"""Reading a YAML, JSON or TOML file into nodes."""
 
 import json
 from pathlib import Path
@@ -10,30 +10,38 @@ from concern.config.nodes import Node, Origin, Source
 from concern.config.yaml_reader import YamlReader
 
 
-def open_source(path: Path) -> Source:
+def file_source(path: Path) -> Source:
+    """Return a Source for a file that is not read yet, named from the working directory if it lies there."""
     path = path.resolve()
     here = Path.cwd().resolve()
     return Source(str(path.relative_to(here) if path.is_relative_to(here) else path), "", path)
 
 
-def read(source: Source, budget: Budget) -> Node:
+def read_file(source: Source, budget: Budget) -> Node:
+    """Read the source's file, store its text in `source`, and return its tree of nodes.
+
+    The suffix chooses the format. If the file cannot be read, the mistake is reported and a `Broken` node is
+    returned.
+    """
     assert source.path
-    report, start = budget.report, Origin(source)
+    report = budget.report
+    start = Origin(source)
     try:
         with source.path.open("rb") as file:
-            raw = file.read(limits.FILE_BYTES + 1)
-        if len(raw) > limits.FILE_BYTES:
+            content = file.read(limits.FILE_BYTES + 1)
+        if len(content) > limits.FILE_BYTES:
             problem = f"the file is larger than the limit of {limits.FILE_BYTES >> 20} MiB"
             return report.add(start, (), problem, "keep bulk data in a file of its own")
         # YAML and JSON both allow UTF-16, and this tells it from UTF-8 as their standards do.
-        source.text = raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n").replace("\r", "\n")
+        source.text = content.decode(json.detect_encoding(content)).replace("\r\n", "\n").replace("\r", "\n")
     except OSError as error:
         return report.add(start, (), f"cannot read the file: {error.strerror}", "check its permissions")
     except UnicodeDecodeError as error:
-        source.text, before = raw.decode(errors="replace"), raw[: error.start]
-        origin = Origin(source, before.count(b"\n") + 1, len(before) - before.rfind(b"\n"))
+        source.text = content.decode(errors="replace")
+        valid_bytes = content[: error.start]
+        origin = Origin(source, valid_bytes.count(b"\n") + 1, len(valid_bytes) - valid_bytes.rfind(b"\n"))
         return report.add(origin, (), "the file is not UTF-8 text", "save it as UTF-8")
-    kind = source.path.suffix.lower().removeprefix(".")
-    if kind in ("json", "toml"):
-        return read_json_or_toml(source, kind, budget)
+    file_format = source.path.suffix.lower().removeprefix(".")
+    if file_format in ("json", "toml"):
+        return read_json_or_toml(source, file_format, budget)
     return YamlReader(source, budget).read()

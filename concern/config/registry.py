@@ -1,66 +1,77 @@
-"""From a name in a file to a class."""
+"""Finding the class or function that a name in an experiment file stands for."""
 
 import importlib
 import inspect
 import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from concern.config.compose import files_beside, is_file
+from concern.config.compose import is_file, sibling_files
 from concern.config.mistakes import Report
 from concern.config.modules import import_file, module_file
 from concern.config.nodes import Origin, PythonObject, Scalar
 from concern.config.python_reader import is_class_or_function
 from concern.errors import suggest
 from concern.extras import missing_library
+from concern.files import shown
 
 ENTRY_POINTS = "labrig.components"
 # In DB's files these name DB's own code, for which the built-ins stand.
 DB_PACKAGES = {"experiment", "data", "data.processes", "structure.model", "decoders.seg_detector_loss"}
+# In some slots, the classes of one of these modules may be named without the module. See `Role.home`.
+HOME_MODULES = ("torch.optim", "torch.optim.lr_scheduler", "torch.nn", "torch.utils.data")
 
 Component = Callable[..., Any]
 
 
 @dataclass(frozen=True)
 class Builtin:
+    """The role of one of labrig's own components, and the module that defines it."""
+
     role: str
     module: str
 
 
 def catalogue(packages: Iterable[str]) -> dict[str, Builtin]:
-    """The `COMPONENTS` of these packages and of those directly inside them. No component is imported."""
-    found: dict[str, Builtin] = {}
+    """Return the built-ins that these packages, and the packages directly inside them, list in `COMPONENTS`.
+
+    No component is imported.
+    """
+    builtins: dict[str, Builtin] = {}
     for name in packages:
-        inner = pkgutil.iter_modules(importlib.import_module(name).__path__, f"{name}.")
-        for package in [name, *(one.name for one in inner if one.ispkg)]:
+        submodules = pkgutil.iter_modules(importlib.import_module(name).__path__, f"{name}.")
+        for package in [name, *(submodule.name for submodule in submodules if submodule.ispkg)]:
             for role, modules in getattr(importlib.import_module(package), "COMPONENTS", {}).items():
                 for module, classes in modules.items():
-                    found |= dict.fromkeys(classes, Builtin(role, f"{package}.{module}"))
-    return found
+                    builtins |= dict.fromkeys(classes, Builtin(role, f"{package}.{module}"))
+    return builtins
 
 
 def is_defined_in(value: Any, module: ModuleType) -> bool:
+    """Return whether `value` is a class or function that `module`, or a module inside it, defines."""
     return is_class_or_function(value) and f"{value.__module__}.".startswith(f"{module.__name__}.")
 
 
 @contextmanager
-def importing(name: Scalar) -> Iterator[None]:
+def noting_import_errors(name: Scalar) -> Iterator[None]:
+    """Note on any error from the block which name was being imported, and where it was written."""
     try:
         yield
     except Exception as error:
         error.add_note(f"while importing `{name.text}`, named at {name.origin}")
-        if isinstance(error, ImportError) and (missing := missing_library(error.name or "")):
-            error.add_note("; ".join(missing))
+        if isinstance(error, ImportError) and (advice := missing_library(error.name or "")):
+            error.add_note("; ".join(advice))
         raise
 
 
 def import_if_present(name: str) -> ModuleType | None:
+    """Import and return the module `name`, or return None if there is no such module."""
     if not all(map(str.isidentifier, name.split("."))):
         return None
     try:
@@ -68,72 +79,100 @@ def import_if_present(name: str) -> ModuleType | None:
     except ModuleNotFoundError as error:
         if f"{name}.".startswith(f"{error.name}."):
             return None
-        raise  # the module is there, but something it imports is not
+        raise  # The module is there, but something that it imports is not.
 
 
 class Registry:
-    """Looks in the user's packages, the latest first, then in entry points, then among the built-ins."""
+    """The components that an experiment can name.
+
+    A name is looked up in the user's packages, the latest first, then in entry points, then among the
+    built-ins.
+
+    Args:
+        recipes: The shipped experiment files, which a file may import by name.
+    """
 
     def __init__(self, builtins: dict[str, Builtin], recipes: dict[str, Path]) -> None:
-        self.recipes = recipes  # which a file may import by name
+        self.recipes = recipes
         self.builtins = builtins
-        self.packages: dict[str, ModuleType] = {}  # by the name that finds it from any folder
-        self.files: list[Path] = []
-        self.incomplete = False
-        self.builtins_only = False  # for a file that must not make us import anything
+        self.packages: dict[str, ModuleType] = {}  # Each key finds its module from any folder.
+        self.files: list[Path] = []  # These are the user's Python files that have been imported.
+        self.is_incomplete = False  # If a package is missing, an unknown class may be in it.
+        self.builtins_only = False  # This is set for a file that must not make labrig import anything.
 
     def add_package(self, name: Scalar, report: Report) -> None:
+        """Import the file, folder or module that a `package` entry names, so that its classes can be found.
+
+        If there is no such thing, a mistake is added to `report`.
+        """
         text = name.text.replace("\\", "/")
         is_path = text.endswith(".py") or "/" in text
-        if text in DB_PACKAGES or (text.split(".")[0] == "training" and not is_path):
+        if not is_path and is_db_package(name, report):
             return
-        place = name.origin.source.folder / text
+        path = name.origin.source.folder / text
         if is_path:
-            candidates = [place / "__init__.py"]
+            candidates = [path / "__init__.py"]
             if text.endswith(".py"):
-                candidates.append(place)
+                candidates.append(path)
             file = next(filter(is_file, candidates), None)
         else:
-            file = module_file(text, folders_for(name.origin))
+            file = module_file(text, search_folders(name.origin))
         module = None
-        with importing(name):
+        with noting_import_errors(name):
             if file:
-                module = self.load(file)
+                module = self.load_file(file)
             elif not is_path:
                 module = import_if_present(text)
         if module:
             key = str(file.resolve()) if file else text
-            self.packages = {key: module} | {other: m for other, m in self.packages.items() if other != key}
+            earlier_packages = {
+                other_key: package for other_key, package in self.packages.items() if other_key != key
+            }
+            self.packages = {key: module} | earlier_packages
             return
-        self.incomplete = True
-        nearby = [one.name if is_path else one.stem for one in files_beside(place) if one.suffix == ".py"]
-        problem = f"there is no Python file {place}" if is_path else f"there is no module `{text}`"
-        fix = suggest(place.name, nearby, "install it, or give a `.py` file's path from this file's folder")
+        self.is_incomplete = True
+        python_files = [sibling for sibling in sibling_files(path) if sibling.suffix == ".py"]
+        nearby_names = [sibling.name if is_path else sibling.stem for sibling in python_files]
+        problem = f"there is no Python file {path}" if is_path else f"there is no module `{text}`"
+        fix = suggest(
+            path.name, nearby_names, "install it, or give a `.py` file's path from this file's folder"
+        )
         report.add(name.origin, ("package",), *(missing_library(text) or (problem, fix)))
 
-    def load(self, file: Path) -> ModuleType:
+    def load_file(self, file: Path) -> ModuleType:
+        """Import one of the user's Python files, and record it among `files`."""
         if file.resolve() not in self.files:
             self.files.append(file.resolve())
         return import_file(file)
 
     @cached_property
     def entry_points(self) -> dict[str, Any]:
+        """The entry points of installed packages in the group `labrig.components`, by name."""
         # Installing a package changes its folder's time.
-        sites = [Path(one) for one in sys.path if str(one).endswith("-packages")]
-        return installed_components(
-            tuple(sys.path), tuple(one.stat().st_mtime_ns for one in sites if one.exists())
-        )
+        sites = [Path(folder) for folder in sys.path if str(folder).endswith("-packages")]
+        change_times = tuple(site.stat().st_mtime_ns for site in sites if site.exists())
+        return installed_components(tuple(sys.path), change_times)
 
     def find(self, name: Scalar, home: str | None = None) -> Component | None:
+        """Return the class or function that `name` stands for, or None if there is none.
+
+        Args:
+            home: A module, such as `torch.optim`, whose classes may be named here without it.
+        """
         if self.builtins_only and name.text not in self.builtins:
             return None
         if isinstance(name, PythonObject):
             return name.value if is_class_or_function(name.value) else None
-        with importing(name):
-            found = self.find_dotted(name) if "." in name.text else self.find_plain(name.text, home)
-        return found if is_class_or_function(found) else None
+        with noting_import_errors(name):
+            component = self.find_dotted(name) if "." in name.text else self.find_plain(name.text, home)
+        return component if is_class_or_function(component) else None
 
     def find_plain(self, name: str, home: str | None = None) -> Any:
+        """Return the component for a name without dots, or None if there is none.
+
+        The order is: what the user's packages define, entry points, built-ins, the module `home`, and last
+        what the user's packages only import.
+        """
         members = [(getattr(module, name, None), module) for module in self.packages.values()]
         for member, module in members:
             if is_defined_in(member, module):
@@ -143,49 +182,97 @@ class Registry:
         if name in self.builtins:
             return getattr(importlib.import_module(self.builtins[name].module), name)
         # What a package merely imports, such as torch's DataLoader, hides no built-in.
-        at_home = [getattr(importlib.import_module(home), name, None)] if home else []
-        return next(filter(is_class_or_function, [*at_home, *(member for member, _ in members)]), None)
+        candidates = [member for member, _ in members]
+        if home:
+            candidates.insert(0, getattr(importlib.import_module(home), name, None))
+        return next(filter(is_class_or_function, candidates), None)
 
     def find_dotted(self, name: Scalar) -> Any:
+        """Return what a name such as `torch.nn.Linear` or `nets.py:Net` stands for, or None."""
         owner, attribute = self.owner_of(name)
         return getattr(owner, attribute, None)
 
     def owner_of(self, name: Scalar) -> tuple[Any, str]:
-        """The module that holds what is named, or the class if that is a method; and its own name."""
-        outer, _, attribute = name.text.rpartition(".")
-        if ":" not in attribute and outer.rpartition(":")[2].rpartition(".")[2][:1].isupper():
-            class_name = Scalar(name.origin, outer)
-            if inspect.isclass(owner := self.find(class_name)):
-                if class_name.reading:
-                    name.reading = f"{class_name.reading}.{attribute}"
+        """Return the module or class that holds what a dotted name stands for, and the attribute's name.
+
+        The owner is a class for a name such as `AutoModel.from_pretrained`, and None if nothing is found.
+        """
+        owner_text, _, attribute = name.text.rpartition(".")
+        if ":" in attribute:  # The name is `file.py:Class`.
+            return self.module_of(name)
+        if owner_text.isidentifier():
+            owner = self.find_plain(owner_text)
+            if inspect.isclass(owner) and hasattr(owner, attribute):
                 return owner, attribute
-        return self.module_of(name)
+        if ":" not in owner_text:
+            module, _ = self.module_of(name)
+            # A package may export a class under the name of the module that defines the class.
+            namesake = getattr(module, owner_text.rpartition(".")[2], None)
+            if module is not None and (hasattr(module, attribute) or not inspect.isclass(namesake)):
+                return module, attribute
+        class_name = Scalar(name.origin, owner_text)
+        owner = self.find(class_name)
+        if not inspect.isclass(owner):
+            return self.module_of(name)
+        name.checked_value = f"{class_name.checked_value}.{attribute}" if class_name.checked_value else None
+        return owner, attribute
 
     def module_of(self, name: Scalar) -> tuple[ModuleType | None, str]:
-        """The module of `module.Class` or `file.py:Class`, and the class's own name."""
-        place, colon, attribute = name.text.rpartition(":")
+        """Import the module of `module.Class` or `file.py:Class`, and return it with the class's name.
+
+        The module is None if it does not exist. For a user's file, `name.checked_value` is set to the
+        absolute form of the name.
+        """
+        location, colon, attribute = name.text.rpartition(":")
         file: Path | None
         if colon:
-            file = name.origin.source.folder / place
-            if not (place.endswith(".py") and is_file(file)):
+            file = name.origin.source.folder / location
+            if not (location.endswith(".py") and is_file(file)):
                 return None, attribute
         else:
-            place, _, attribute = name.text.rpartition(".")
-            file = module_file(place, folders_for(name.origin))
+            location, _, attribute = name.text.rpartition(".")
+            file = module_file(location, search_folders(name.origin))
             if file is None:
-                return import_if_present(place), attribute
-        name.reading = f"{file.resolve()}:{attribute}"  # so the saved file finds it from any folder
-        return self.load(file), attribute
+                return import_if_present(location), attribute
+        name.checked_value = f"{file.resolve()}:{attribute}"  # The saved file then works from any folder.
+        return self.load_file(file), attribute
+
+    def is_same_class(self, first: Scalar, second: Scalar) -> bool:
+        """Return whether two names that end alike, such as `SGD` and `torch.optim.SGD`, find one class.
+
+        If either finds no class, they count as the same if one name is the end of the other.
+        """
+        first_classes = self.possible_classes(first)
+        second_classes = self.possible_classes(second)
+        if first_classes and second_classes:
+            return any(component in second_classes for component in first_classes)
+        shorter, longer = sorted((first.text, second.text), key=len)
+        return f".{longer}".endswith(f".{shorter}")
+
+    def possible_classes(self, name: Scalar) -> list[Component]:
+        """Return the components that `name` finds in one kind of slot or another."""
+        components = []
+        with suppress(Exception):  # The class may be replaced because it cannot be imported here.
+            for home in (None, *HOME_MODULES):
+                if component := self.find(replace(name), home):
+                    components.append(component)
+        return components
 
     def role_of(self, component: Component) -> str | None:
+        """Return the role of a built-in component, or None if `component` is not a built-in."""
         builtin = self.builtins.get(component.__name__)
         return builtin.role if builtin and builtin.module == component.__module__ else None
 
     def is_settings(self, cls: type) -> bool:
+        """Return whether `cls`, or one of its base classes, declares a section of the experiment file."""
         return any(self.role_of(base) == "settings" for base in cls.__mro__)
 
-    def own_components(self) -> dict[str, Component]:
-        """The classes that the user's packages define."""
+    def derives_from_builtin(self, component: Component) -> bool:
+        """Return whether `component` is a built-in class or a subclass of one."""
+        return inspect.isclass(component) and any(self.role_of(base) for base in component.__mro__)
+
+    def user_components(self) -> dict[str, Component]:
+        """Return the public classes that the user's packages define, by name."""
         return {
             name: member
             for module in reversed(self.packages.values())
@@ -194,35 +281,66 @@ class Registry:
         }
 
     def all_components(self) -> dict[str, Component]:
+        """Import and return every component that a name without dots can find, by name."""
         return {name: self.find_plain(name) for name in self.names(None, None)}
 
     def names(self, role: str | None, home: str | None) -> list[str]:
-        """The names that could be meant in a slot of this role."""
+        """Return the names that could be meant in a slot of this role, or in any slot if `role` is None."""
         builtins = [name for name, builtin in self.builtins.items() if role in (None, builtin.role)]
-        at_home = classes_of(importlib.import_module(home)) if home else []
-        return [*self.own_components(), *self.entry_points, *builtins, *at_home]
+        home_classes = classes_of(importlib.import_module(home)) if home else []
+        return [*self.user_components(), *self.entry_points, *builtins, *home_classes]
 
-    def names_beside(self, name: Scalar) -> list[str]:
+    def sibling_names(self, name: Scalar) -> list[str]:
+        """Return the dotted names of the other members of the module or class in which `name` was sought."""
         if self.builtins_only:
             return []
         owner, attribute = self.owner_of(name)
-        members = [one for one in dir(owner) if not one.startswith("_")] if owner else []
+        members = [member for member in dir(owner) if not member.startswith("_")] if owner else []
         if not inspect.isclass(owner) and attribute[:1].isupper():
-            members = [one for one in members if one[0].isupper()]
-        return [name.text.removesuffix(attribute) + one for one in members]
+            members = [member for member in members if member[0].isupper()]
+        return [name.text.removesuffix(attribute) + member for member in members]
 
 
-def folders_for(origin: Origin) -> list[Path]:
+def is_db_package(name: Scalar, report: Report) -> bool:
+    """Return whether a module name under `package` means DB's own code, for which the built-ins stand.
+
+    DB's `data` and `training` are folders, so a user's `data.py` or `training.py` is not DB's. A warning is
+    given if another module of the user's is passed over, outside a checkout of DB or of labrig.
+    """
+    if name.text not in DB_PACKAGES and name.text.partition(".")[0] != "training":
+        return False
+    folders = search_folders(name.origin)
+    file = module_file(name.text, folders)
+    if file is None:
+        return True
+    if name.text in ("data", "training") and file.name != "__init__.py":
+        return False
+    if module_file("concern.config", folders) is None:
+        problem = (
+            f"`{name.text}` is one of DB's module names, so it means the built-ins and not {shown(file)}"
+        )
+        report.warn(name.origin, ("package",), problem, "to load that file, give its path")
+    return True
+
+
+def search_folders(origin: Origin) -> list[Path]:
+    """Return the folders in which a module that is named at `origin` is looked for, in order."""
     return [origin.source.folder, Path.cwd()]
 
 
 def classes_of(module: ModuleType) -> list[str]:
-    return [name for name, member in vars(module).items() if inspect.isclass(member) and name[0] != "_"]
+    """Return the names of the public classes in `module`."""
+    return [
+        name for name, member in vars(module).items() if inspect.isclass(member) and not name.startswith("_")
+    ]
 
 
 @lru_cache(1)
-def installed_components(*state_of_path: object) -> dict[str, Any]:
-    """Reading every package's entry points is half of a check's time, and a sweep checks each point."""
+def installed_components(*cache_key: object) -> dict[str, Any]:
+    """Return the entry points in the group `labrig.components`, cached until `cache_key` changes.
+
+    Reading every package's entry points is half of a check's time, and a sweep checks each of its points.
+    """
     from importlib.metadata import entry_points
 
     return {point.name: point for point in entry_points(group=ENTRY_POINTS)}

@@ -1,12 +1,12 @@
 """Merging layers and `base`, and filling in `${}`, `$load_root$` and `$Class`.
 
-To "settle" a node is to resolve its top level and leave its children. That is done on demand, so a value may
-refer to any other, in any order.
+Each node is resolved on demand, one level at a time, so a value may refer to any other, in any order.
 """
 
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from concern.config import limits, syntax
@@ -26,249 +26,329 @@ from concern.config.nodes import (
     Table,
     describe,
 )
-from concern.config.overrides import split_path, target
+from concern.config.overrides import split_at_definition, split_path
 from concern.errors import suggest
 
 DEFAULT_LOAD_ROOT = "datasets"
 
 
 class Resolver:
-    def __init__(self, composition: Composition, fields: Collection[str]) -> None:
+    """Turns the layered definitions of a composition into plain trees of nodes.
+
+    Args:
+        fields: The experiment's top-level keys.
+        is_same_class: Returns whether two names stand for one class.
+    """
+
+    def __init__(
+        self,
+        composition: Composition,
+        fields: Collection[str],
+        is_same_class: Callable[[Scalar, Scalar], bool],
+    ) -> None:
         self.definitions = composition.definitions
         self.report = composition.report
         self.fields = fields
-        self.budget = Budget(self.report)
-        self.merging = Budget(self.report)
-        self.settled: dict[Node, Node] = {}
-        self.settling: dict[Node, KeyPath] = {}
-        self.used_definitions: set[str] = set()  # definitions that `base` or `${}` used
+        self.is_same_class = is_same_class
+        self.expansion_budget = Budget(self.report)
+        self.merge_budget = Budget(self.report)
+        self.resolved_nodes: dict[Node, Node] = {}
+        self.in_progress: dict[Node, KeyPath] = {}
+        self.used_definitions: set[str] = set()  # These are the definitions that `base` or `${}` has used.
         self.uses_load_root = False
-        self.characters = 0
+        self.character_count = 0
 
     def resolve(self) -> dict[str, Node]:
-        """Each definition as a tree of its own, which shares no node and holds no layers."""
-        return {name: self.expand(node, path_of(name), {}) for name, node in self.definitions.items()}
+        """Return each definition, by name, as a tree that holds no layers and shares no node with another."""
+        return {name: self.expand(node, definition_path(name), {}) for name, node in self.definitions.items()}
 
-    def expand(self, node: Node, path: KeyPath, around: dict[Node, KeyPath]) -> Node:
-        self.budget.spend(node.origin, len(path), path)
-        settled = self.settle(node, path)
-        if settled in around:
-            return self.cycle(node.origin, [around[settled], path, around[settled]])
-        if not isinstance(settled, Items | Table):
-            return replace(settled)
-        around = {**around, settled: path}
-        if isinstance(settled, Items):
-            items = [self.expand(item, (*path, str(i)), around) for i, item in enumerate(settled.items)]
-            return Items(settled.origin, items)
+    def expand(self, node: Node, path: KeyPath, enclosing: dict[Node, KeyPath]) -> Node:
+        """Return a fully resolved copy of `node` and of everything inside it.
+
+        Args:
+            enclosing: The lists and mappings around the node, with their paths. To meet one again is a cycle.
+        """
+        self.expansion_budget.spend(node.origin, len(path), path)
+        resolved = self.resolve_top(node, path)
+        if resolved in enclosing:
+            return self.report_cycle(node.origin, [enclosing[resolved], path, enclosing[resolved]])
+        if not isinstance(resolved, Items | Table):
+            return replace(resolved)
+        enclosing = {**enclosing, resolved: path}
+        if isinstance(resolved, Items):
+            items = [
+                self.expand(item, (*path, str(index)), enclosing) for index, item in enumerate(resolved.items)
+            ]
+            return Items(resolved.origin, items)
         entries = {
-            key: Entry(replace(entry.key), self.expand(entry.node, (*path, key), around))
-            for key, entry in settled.entries.items()
+            key: Entry(replace(entry.key), self.expand(entry.node, (*path, key), enclosing))
+            for key, entry in resolved.entries.items()
         }
-        return replace(settled, entries=entries)
+        return replace(resolved, entries=entries)
 
-    def settle(self, node: Node, path: KeyPath) -> Node:
-        """The node with its own level resolved; its children are left as they are."""
-        if node in self.settled:
-            return self.settled[node]
-        if node in self.settling:
-            nodes = list(self.settling)
-            paths = list(self.settling.values())[nodes.index(node) :]
-            last = nodes[-1]
-            culprit = last.get("base") if isinstance(last, Table) else None
-            return self.cycle((culprit or last).origin, [*dict.fromkeys(paths), paths[0]])
-        self.settling[node] = path
-        self.merging.spend(node.origin, len(self.settling) // 2, path, values=0)
+    def resolve_top(self, node: Node, path: KeyPath) -> Node:
+        """Return `node` with its own layers, `base` or placeholders resolved, but its children as they are.
+
+        The result is cached. A node that is needed for its own resolution is reported as a cycle.
+        """
+        if node in self.resolved_nodes:
+            return self.resolved_nodes[node]
+        if node in self.in_progress:
+            nodes = list(self.in_progress)
+            paths = list(self.in_progress.values())[nodes.index(node) :]
+            last_node = nodes[-1]
+            culprit = last_node.get("base") if isinstance(last_node, Table) else None
+            return self.report_cycle((culprit or last_node).origin, [*dict.fromkeys(paths), paths[0]])
+        self.in_progress[node] = path
+        self.merge_budget.spend(node.origin, len(self.in_progress) // 2, path, values=0)
         result = node
         if isinstance(node, Layers):
-            result = self.flatten(node.layers, path)
+            result = self.merge_layers(node.layers, path)
         elif isinstance(node, Table) and "base" in node.entries:
-            result = self.inherit(node, path)
+            result = self.merge_base(node, path)
         elif isinstance(node, Scalar) and not node.literal:
-            result = self.interpret(node, path)
-        del self.settling[node]
-        self.settled[node] = result
+            result = self.resolve_scalar(node, path)
+        del self.in_progress[node]
+        self.resolved_nodes[node] = result
         return result
 
-    def cycle(self, origin: Origin, paths: list[KeyPath]) -> Broken:
+    def report_cycle(self, origin: Origin, paths: list[KeyPath]) -> Broken:
+        """Report that the values at `paths` depend on each other in a circle."""
         names = " → ".join(".".join(path) or ROOT for path in paths)
         return self.report.add(
             origin, paths[-2], f"these form a cycle: {names}", "give one a value of its own"
         )
 
-    def flatten(self, layers: list[Node], path: KeyPath) -> Node:
+    def merge_layers(self, layers: list[Node], path: KeyPath) -> Node:
+        """Return the result of laying each of `layers` over those before it."""
         # Only a mapping without a `base` of its own merges; anything else hides what is beneath it.
         start = len(layers) - 1
-        while start and isinstance(top := layers[start], Table) and "base" not in top.entries:
+        while start and isinstance(top_layer := layers[start], Table) and "base" not in top_layer.entries:
             start -= 1
-        result = self.settle(layers[start], path)
+        result = self.resolve_top(layers[start], path)
         for layer in layers[start + 1 :]:
             assert isinstance(layer, Table)
-            result = self.lay(result, layer, path)
+            result = self.merge_over(result, layer, path)
         return result
 
-    def inherit(self, table: Table, path: KeyPath) -> Node:
+    def merge_base(self, table: Table, path: KeyPath) -> Node:
+        """Return a mapping that has a `base` key, laid over the definition which that key names."""
         base = table.entries["base"].node
         if not isinstance(base, Scalar):
             problem = f"expected the name of a definition, found {describe(base)}"
             return self.report.add(base.origin, (*path, "base"), problem, "write `base_` for an argument")
         name = base.text.removeprefix("^")
-        if not self.is_defined(name, base.origin, (*path, "base"), "write `base_` for an argument"):
+        if not self.check_defined(name, base.origin, (*path, "base"), "write `base_` for an argument"):
             return Broken(base.origin)
         self.used_definitions.add(name)
-        merged = self.lay(self.settle(self.definitions[name], path_of(name)), table.without("base"), path)
+        merged = self.merge_over(
+            self.resolve_top(self.definitions[name], definition_path(name)), table.without("base"), path
+        )
         return replace(merged, origin=table.origin)
 
-    def lay(self, under: Node, over: Table, path: KeyPath) -> Node:
+    def merge_over(self, under: Node, over: Table, path: KeyPath) -> Node:
+        """Return the result of laying the mapping `over` over the resolved value `under`.
+
+        A mapping is merged with it, and a list has items changed by it. Anything else is replaced.
+        """
         if isinstance(under, Reference) and "class" not in over.entries:
             self.used_definitions.add(under.name)
-        under = self.follow(under)
+        under = self.dereference(under)
         if isinstance(under, Table):
-            self.merging.spend(over.origin, 0, path, values=len(under.entries) // 8)
-            return merge_tables(under, over, lambda node: self.class_name(node, path), path, self.report)
+            self.merge_budget.spend(over.origin, 0, path, values=len(under.entries) // 8)
+            return merge_tables(under, over, partial(self.changes_class, path=path), path, self.report)
         if isinstance(under, Items) and "class" not in over.entries:
-            return patch_items(under, over, lambda node: self.class_name(node, path), path, self.report)
-        if isinstance(under, Scalar) and not under.null:
-            return replace(over, laid_over=under)
+            return patch_items(under, over, partial(self.class_name, path=path), path, self.report)
+        if isinstance(under, Scalar) and not under.is_null:
+            return replace(over, overridden_scalar=under)
         return under if isinstance(under, Broken) else over
 
-    def follow(self, node: Node) -> Node:
-        """What a reference stands for."""
+    def dereference(self, node: Node) -> Node:
+        """Return the definition that a `^name` leads to, or `node` itself if it is no reference."""
         for _ in range(limits.NESTING):
             if not isinstance(node, Reference):
                 break
-            node = self.settle(self.definitions[node.name], path_of(node.name))
+            node = self.resolve_top(self.definitions[node.name], definition_path(node.name))
         return node
 
+    def changes_class(self, old: Node | None, new: Node | None, path: KeyPath) -> bool:
+        """Return whether `old` and `new` each name a class, and the two classes differ."""
+        if old is None or new is None:
+            return False
+        old_name = self.class_node(old, path)
+        new_name = self.class_node(new, path)
+        if old_name is None or new_name is None:
+            return False
+        return not self.is_same_class(old_name, new_name)
+
     def class_name(self, node: Node, path: KeyPath) -> str | None:
-        node = self.follow(self.settle(node, path))
+        """Return the name of the class that `node` describes, as it was written, or None if it names none."""
+        name = self.class_node(node, path)
+        return None if name is None else name.text
+
+    def class_node(self, node: Node, path: KeyPath) -> Scalar | None:
+        """Return the scalar that names the class which `node` describes, or None if there is none.
+
+        That is a mapping's `class` or `cls`, the first item of a list, or the node itself if it is a scalar.
+        """
+        node = self.dereference(self.resolve_top(node, path))
         name = None
         if isinstance(node, Table):
             name = node.get("class") or node.get("cls")
         elif isinstance(node, Items) and node.items:
             name = node.items[0]
         if name:
-            node = self.settle(name, path)
-        return node.text if isinstance(node, Scalar) else None
+            node = self.resolve_top(name, path)
+        return node if isinstance(node, Scalar) else None
 
-    def is_defined(self, name: str, origin: Origin, path: KeyPath, otherwise: str) -> bool:
+    def check_defined(self, name: str, origin: Origin, path: KeyPath, other_fix: str) -> bool:
+        """Return whether there is a definition called `name`, and report a mistake if there is none.
+
+        Args:
+            other_fix: What the user might have meant, other than a definition.
+        """
         if name not in self.definitions:
-            fix = suggest(name, self.definitions.keys() - {ROOT}, f"add it under `define`, or {otherwise}")
-            self.report.missing(origin, path, f"nothing is defined as `{name}`", fix)
+            fix = suggest(name, self.definitions.keys() - {ROOT}, f"add it under `define`, or {other_fix}")
+            self.report.add_missing(origin, path, f"nothing is defined as `{name}`", fix)
         return name in self.definitions
 
-    def interpret(self, scalar: Scalar, path: KeyPath) -> Node:
-        text, origin = scalar.text, scalar.origin
-        if marked := syntax.REFERENCE.fullmatch(text) or syntax.CLASS.fullmatch(text):
-            marks, name = marked.groups()
+    def resolve_scalar(self, scalar: Scalar, path: KeyPath) -> Node:
+        """Return what a scalar stands for: a reference, a `$Class` mapping, or text with placeholders filled.
+
+        A placeholder that is the whole text may stand for a list or a mapping.
+        """
+        text = scalar.text
+        origin = scalar.origin
+        if match := syntax.REFERENCE.fullmatch(text) or syntax.CLASS.fullmatch(text):
+            marks, name = match.groups()
             if len(marks) > 1:
                 return Scalar(origin, text[1:], quoted=True, literal=True)
             if marks == "$":
                 return Table(origin).put("class", Scalar(origin, name))
-            defined = self.is_defined(name, origin, path, f"write `^{text}` for text")
-            return Reference(origin, name) if defined else Broken(origin)
-        if (whole := syntax.PLACEHOLDER.fullmatch(text)) and whole[1] == "$":
-            value = self.fill(whole[2], origin, path)
+            is_defined = self.check_defined(name, origin, path, f"write `^{text}` for text")
+            return Reference(origin, name) if is_defined else Broken(origin)
+        if (placeholder := syntax.PLACEHOLDER.fullmatch(text)) and placeholder[1] == "$":
+            value = self.placeholder_value(placeholder[2], origin, path)
             if not isinstance(value, Scalar):
                 return value
             return replace(value, origin=origin, filled_from=(value.origin, *value.filled_from))
         return self.interpolate(scalar, path) if "$" in text else scalar
 
     def interpolate(self, scalar: Scalar, path: KeyPath) -> Node:
-        """Fill the placeholders inside longer text. Before one, each `$$` is a plain dollar."""
-        pieces = syntax.PLACEHOLDER.split(scalar.text)
+        """Return a scalar with the placeholders inside its text filled in.
+
+        Just before a placeholder, each `$$` stands for a plain dollar.
+        """
+        parts = syntax.PLACEHOLDER.split(scalar.text)
         filled_from: dict[Origin, None] = {}
-        for index in range(1, len(pieces), 3):
-            escaped, live = divmod(len(pieces[index]), 2)
-            pieces[index] = "$" * escaped
-            if live:
-                value = self.fill(pieces[index + 1], scalar.origin, path)
+        # The split repeats three parts: plain text, a run of dollars, and the placeholder after them.
+        for index in range(1, len(parts), 3):
+            plain_dollars, is_placeholder = divmod(len(parts[index]), 2)
+            parts[index] = "$" * plain_dollars
+            if is_placeholder:
+                value = self.placeholder_value(parts[index + 1], scalar.origin, path)
                 if isinstance(value, Broken):
                     return value
                 if not isinstance(value, Scalar):
-                    problem = f"`${pieces[index + 1]}` is {describe(value)}, which cannot be part of a text"
+                    problem = f"`${parts[index + 1]}` is {describe(value)}, which cannot be part of a text"
                     return self.report.add(scalar.origin, path, problem, "name a single value")
-                pieces[index + 1] = value.text
+                parts[index + 1] = value.text
                 filled_from |= dict.fromkeys([value.origin, *value.filled_from])
-        self.characters += sum(map(len, pieces))
-        if self.characters > limits.TEXT_LENGTH:
+        self.character_count += sum(map(len, parts))
+        if self.character_count > limits.TEXT_LENGTH:
             problem = f"`${{}}` puts together more than {limits.TEXT_LENGTH:,} characters"
             raise self.report.past_limit(scalar.origin, path, problem, "look for text that multiplies")
-        return Scalar(
-            scalar.origin, "".join(pieces), scalar.quoted, literal=True, filled_from=(*filled_from,)
-        )
+        return Scalar(scalar.origin, "".join(parts), scalar.quoted, literal=True, filled_from=(*filled_from,))
 
-    def fill(self, placeholder: str, origin: Origin, path: KeyPath) -> Node:
+    def placeholder_value(self, placeholder: str, origin: Origin, path: KeyPath) -> Node:
+        """Return the value of one placeholder, given without its first `$`, such as `{env:HOME}`."""
         if placeholder in ("load_root$", "{load_root}"):
             return self.load_root(origin)
         if not placeholder.endswith("}"):
             return self.report.add(
                 origin, path, "this `${` is not closed", "add `}`, or write `$${` for text"
             )
-        inside = placeholder[1:-1].strip()
-        if not inside.startswith("env:"):
-            return self.look_up(split_path(inside), origin, path)
-        name, has_default, default = (part.strip() for part in inside.removeprefix("env:").partition(","))
+        content = placeholder[1:-1].strip()
+        if not content.startswith("env:"):
+            return self.look_up_path(split_path(content), origin, path)
+        name, has_default, default = (part.strip() for part in content.removeprefix("env:").partition(","))
         if name not in os.environ and not has_default:
             fix = f"set it, or give a default: `${{env:{name},value}}`"
             return self.report.add(origin, path, f"the environment variable `{name}` is not set", fix)
         return Scalar(origin, os.environ.get(name, default), literal=True)
 
     def load_root(self, origin: Origin) -> Scalar:
+        """Return the value of `$load_root$`, which is the absolute path of the `load_root` setting."""
         self.uses_load_root = True
-        given = self.peek(("load_root",))
-        folder = given.text if isinstance(given, Scalar) and not given.null else DEFAULT_LOAD_ROOT
-        filled_from = (given.origin,) if given else ()
+        setting = self.peek(("load_root",))
+        folder = setting.text if isinstance(setting, Scalar) and not setting.is_null else DEFAULT_LOAD_ROOT
+        filled_from = (setting.origin,) if setting else ()
         return Scalar(origin, str(absolute(folder)), quoted=True, literal=True, filled_from=filled_from)
 
     def peek(self, keys: KeyPath) -> Node | None:
-        """The experiment's value at a path, if it has one."""
-        node = self.settle(self.definitions[ROOT], ())
+        """Return the experiment's value at a key path, resolved at its top level, or None if it has none."""
+        node = self.resolve_top(self.definitions[ROOT], ())
         for depth, key in enumerate(keys, 1):
-            child = children(node).get(key)
+            child = child_nodes(node).get(key)
             if child is None:
                 return None
-            node = self.follow(self.settle(child, keys[:depth]))
+            node = self.dereference(self.resolve_top(child, keys[:depth]))
         return node
 
-    def look_up(self, keys: KeyPath, origin: Origin, path: KeyPath) -> Node:
-        name, rest = target(keys, self.definitions, self.fields)
+    def look_up_path(self, keys: KeyPath, origin: Origin, path: KeyPath) -> Node:
+        """Return the value that a `${a.b}` placeholder names, or report a mistake if there is none.
+
+        Args:
+            keys: The path inside the placeholder. It starts at a top-level key or at a definition.
+            path: The key path at which the placeholder was written.
+        """
+        name, inner_keys = split_at_definition(keys, self.definitions, self.fields)
         self.used_definitions.add(name)
-        walked = path_of(name)
-        node = self.settle(self.definitions[name], walked)
-        for key in rest:
-            node = self.follow(node)
+        walked_path = definition_path(name)
+        node = self.resolve_top(self.definitions[name], walked_path)
+        for key in inner_keys:
+            node = self.dereference(node)
             if isinstance(node, Broken):
                 break
-            inside = children(node)
-            if key not in inside:
+            children = child_nodes(node)
+            if key not in children:
                 problem = (
-                    f"`${{{'.'.join(keys)}}}` finds no `{key}` in {'.'.join(walked) or 'the experiment'}"
+                    f"`${{{'.'.join(keys)}}}` finds no `{key}` in {'.'.join(walked_path) or 'the experiment'}"
                 )
-                names = list(inside)
-                if not walked:
+                names = list(children)
+                if not walked_path:
                     names += self.definitions.keys() - {ROOT}
-                if (written := ".".join(keys)).startswith("oc.env:"):  # OmegaConf's spelling
-                    fix = f"write `${{{written.removeprefix('oc.')}}}`"
-                elif key.isupper() and not walked:
-                    fix = f"write `${{env:{key}}}`"
-                else:
-                    fix = suggest(key, names, "write that value in the file; defaults are not seen here")
-                return self.report.missing(origin, path, problem, fix)
-            walked = (*walked, key)
-            node = self.settle(inside[key], walked)
+                fix = placeholder_fix(".".join(keys), key, names, is_top_level=not walked_path)
+                return self.report.add_missing(origin, path, problem, fix)
+            walked_path = (*walked_path, key)
+            node = self.resolve_top(children[key], walked_path)
         return node
 
 
-def path_of(name: str) -> KeyPath:
+def placeholder_fix(dotted_path: str, key: str, known_keys: list[str], is_top_level: bool) -> str:
+    """Return advice for the placeholder `${dotted_path}`, whose `key` is not among `known_keys`."""
+    if dotted_path.startswith("oc.env:"):  # This is OmegaConf's spelling.
+        return f"write `${{{dotted_path.removeprefix('oc.')}}}`"
+    if key.isupper() and is_top_level:
+        return f"write `${{env:{key}}}`"
+    return suggest(key, known_keys, "write that value in the file; defaults are not seen here")
+
+
+def definition_path(name: str) -> KeyPath:
+    """Return the key path at which messages show a definition. The experiment's own path is empty."""
     return () if name == ROOT else (name,)
 
 
-def children(node: Node) -> dict[str, Node]:
+def child_nodes(node: Node) -> dict[str, Node]:
+    """Return a mapping's values by key, or a list's items by position as text. A scalar has none."""
     if isinstance(node, Table):
         return {key: entry.node for key, entry in node.entries.items()}
-    return {str(index): item for index, item in enumerate(node.items)} if isinstance(node, Items) else {}
+    if isinstance(node, Items):
+        return {str(index): item for index, item in enumerate(node.items)}
+    return {}
 
 
 def absolute(text: str) -> Path:
-    # Unlike Path's methods, these leave links alone and take any text.
+    """Return the text as an absolute path, with `~` expanded and symbolic links left as they are."""
+    # Unlike Path's methods, these functions leave links alone and take any text.
     return Path(os.path.abspath(os.path.expanduser(text.replace("\0", ""))))  # noqa: PTH100, PTH111

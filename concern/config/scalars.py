@@ -9,33 +9,37 @@ from pydantic import ValidationError
 
 from concern.config.nodes import Scalar, interpret
 from concern.config.resolve import absolute
-from concern.config.shapes import Shape, Single
+from concern.config.shapes import ScalarShape, Shape
 
 
-class Misfit(Exception):
-    """No reading fits. The message, if any, is a validator's own."""
+class ScalarMismatch(Exception):
+    """The error for a scalar that fits none of its shapes. Its message, if any, is a validator's."""
 
 
 def read_scalar(scalar: Scalar, shapes: tuple[Shape, ...]) -> Any:
+    """Return the first value that the scalar can mean and that one of `shapes` accepts.
+
+    The value is also stored as the scalar's `checked_value`. ScalarMismatch is raised if there is none.
+    """
     reason = ""
-    for candidate in readings(scalar):
+    for candidate in candidate_values(scalar):
         for shape in shapes:
-            if not isinstance(shape, Single):
+            if not isinstance(shape, ScalarShape):
                 continue
             try:
-                scalar.reading = validate(candidate, shape)
-                return scalar.reading
+                scalar.checked_value = validate(candidate, shape)
+                return scalar.checked_value
             except ValidationError as error:
                 details = error.errors()[0]
                 if details["type"] == "value_error" and not reason:
                     reason = details["msg"].removeprefix("Value error, ")
-    raise Misfit(reason)
+    raise ScalarMismatch(reason)
 
 
-def readings(scalar: Scalar) -> Iterator[Any]:
-    """What the text could mean, the likeliest first."""
+def candidate_values(scalar: Scalar) -> Iterator[Any]:
+    """Yield the values that the scalar's text could mean, the likeliest first."""
     yield scalar.natural
-    if scalar.null:
+    if scalar.is_null:
         return
     value = interpret(scalar.text)
     if value is not None:
@@ -45,7 +49,8 @@ def readings(scalar: Scalar) -> Iterator[Any]:
     yield scalar.text
 
 
-def validate(value: Any, shape: Single) -> Any:
+def validate(value: Any, shape: ScalarShape) -> Any:
+    """Return `value` as the type of `shape`, or raise ValidationError. A path is made absolute."""
     if shape.kind is PurePath and isinstance(value, str) and value:
         return shape.adapter.validate_python(absolute(value))
     is_enum = isinstance(shape.kind, type) and issubclass(shape.kind, enum.Enum)

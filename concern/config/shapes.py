@@ -1,7 +1,7 @@
 """Type annotations, simplified for the check, `labrig list` and the schema.
 
-An annotation becomes a tuple of shapes, one for each member of its union: a Single value, a Listed sequence,
-a Keyed mapping, a Slot for a component, or Anything.
+An annotation becomes a tuple of shapes, one for each member of its union. A shape stands for a scalar, a
+list, a mapping, a slot for a component, or any value at all.
 """
 
 import contextlib
@@ -18,9 +18,10 @@ from functools import cached_property
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, TypeAdapter
+from pydantic import AfterValidator, BaseModel, TypeAdapter
 
-from concern.config.slots import NoEffect, Role, Supplied
+from concern.config.libraries import imported_member
+from concern.config.slots import NoEffect, Role, Supplied, find_marker
 from concern.roles import ROLES
 
 NOUNS = {
@@ -43,10 +44,15 @@ MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
 
 
 class Shape:
-    pass
+    """One kind of value that an argument accepts. Its `str` is the words for it in a message."""
+
+
+Shapes = tuple[Shape, ...]  # There is one shape for each member of an annotation's union.
 
 
 class Anything(Shape):
+    """The shape of an argument without a usable annotation, which accepts any value."""
+
     def __str__(self) -> str:
         return "any value"
 
@@ -55,27 +61,35 @@ ANYTHING = Anything()
 
 
 @dataclass(eq=False)
-class Single(Shape):
-    """One value, which pydantic checks."""
+class ScalarShape(Shape):
+    """The shape of a single value, such as a number, a path or a choice, which pydantic checks.
+
+    Args:
+        kind: The plain type, such as `int`.
+        annotation: The type with its constraints.
+    """
 
     kind: Any
     annotation: Any
 
     @cached_property
     def adapter(self) -> TypeAdapter[Any]:
+        """The pydantic validator for the annotation."""
         return TypeAdapter(self.annotation)
 
     @cached_property
     def schema(self) -> dict[str, Any]:
+        """The annotation's JSON Schema, without its title and format."""
         schema = self.adapter.json_schema()
         return {key: value for key, value in schema.items() if key not in ("title", "format")}
 
     def __str__(self) -> str:
+        """Return words for the accepted values, such as "a whole number (above 0)" or a list of choices."""
         if self.kind not in NOUNS:
             choices = self.schema.get("enum", [])
             if not choices and "const" in self.schema:
                 choices = [self.schema["const"]]
-            words = [f"`{str(one).lower() if isinstance(one, bool) else one}`" for one in choices]
+            words = [f"`{str(choice).lower() if isinstance(choice, bool) else choice}`" for choice in choices]
             return " or ".join(words) or self.schema.get("description", "a value")
         bounds = [f"{words} {self.schema[key]:g}" for key, words in BOUNDS.items() if key in self.schema]
         noun = NOUNS[self.kind]
@@ -83,26 +97,35 @@ class Single(Shape):
 
 
 @dataclass(eq=False)
-class Listed(Shape):
-    """A list. If `fixed`, `items` has the shapes of each position; otherwise its one entry fits them all."""
+class ListShape(Shape):
+    """The shape of a list.
 
-    items: list[tuple[Shape, ...]]
-    fixed: bool
+    Args:
+        items: The shapes of each position if the length is fixed. Otherwise its one entry holds for all
+            items.
+        container: What makes the argument's value from a list, such as `tuple` or `torch.tensor`.
+        constraints: pydantic's constraints on the whole list, such as a minimum length.
+    """
+
+    items: list[Shapes]
+    has_fixed_length: bool
     container: Any
     constraints: tuple[Any, ...] = ()
 
     def __str__(self) -> str:
         kinds = list(dict.fromkeys(map(in_words, self.items)))
-        text = f"a list of {len(self.items)}" if self.fixed else "a list"
+        text = f"a list of {len(self.items)}" if self.has_fixed_length else "a list"
         if len(kinds) == 1 and kinds[0] != str(ANYTHING):
             text += f", each {kinds[0]}"
         return text
 
 
 @dataclass(eq=False)
-class Keyed(Shape):
-    keys: tuple[Shape, ...]
-    values: tuple[Shape, ...]
+class MappingShape(Shape):
+    """The shape of a plain mapping, given by the shapes of its keys and of its values."""
+
+    keys: Shapes
+    values: Shapes
 
     def __str__(self) -> str:
         if self.values == (ANYTHING,):
@@ -112,29 +135,35 @@ class Keyed(Shape):
 
 @dataclass(eq=False)
 class Slot(Shape):
-    """A place for a component."""
+    """The shape of an argument that takes a component.
+
+    Args:
+        wanted: The base class or protocol that the component must have.
+        takes_class: Whether the annotation is `type[X]`, so that the class itself is passed.
+    """
 
     wanted: type
     role: Role | None = None
     supplied: Supplied | None = None
-    uncalled: bool = False  # `type[X]`: the class itself is passed
+    takes_class: bool = False
 
     def __str__(self) -> str:
         if self.wanted is object:
             return "a component"
         noun = with_article(self.topic)
-        return f"{noun} class" if self.uncalled else noun
+        return f"{noun} class" if self.takes_class else noun
 
     @property
     def topic(self) -> str:
+        """The word by which messages and `labrig list` know this slot: its role, or else its class's name."""
         return self.role.name if self.role else self.wanted.__name__
 
     @property
     def methods(self) -> list[str] | None:
-        """The methods that a protocol or a Callable requires. None if the slot requires a base class."""
+        """The methods that a protocol or a Callable requires, or None if the slot requires a base class."""
         if self.wanted is abc.Callable:  # type: ignore[comparison-overlap]
             return ["__call__"]
-        if not getattr(self.wanted, "_is_protocol", False):
+        if not is_protocol(self.wanted):
             return None
         members = vars(self.wanted).items()
         return [
@@ -143,59 +172,85 @@ class Slot(Shape):
             if inspect.isfunction(value) and value.__name__ == name != "__init__"
         ]
 
-    def lacking(self, cls: type) -> list[str]:
+    def missing_methods(self, cls: type) -> list[str]:
+        """Return the methods that this slot requires and that the instances of `cls` would lack."""
         # A class is always callable itself, so ask what its instances will have.
         owners = [base for base in cls.__mro__ if base is not self.wanted]
-        lacking = [name for name in self.methods or () if not any(name in vars(base) for base in owners)]
-        return [] if self.any_method_suffices and lacking != self.methods else lacking
+        missing = [name for name in self.methods or () if not any(name in vars(base) for base in owners)]
+        has_some_method = missing != self.methods
+        return [] if self.any_method_suffices and has_some_method else missing
 
     @property
     def any_method_suffices(self) -> bool:
+        """Whether a component needs only one of the protocol's methods, as a hook does."""
         return getattr(self.wanted, "any_method_suffices", False)
 
 
-NULL = Single(type(None), None)
+NULL = ScalarShape(type(None), None)
 
 
-def shapes_of(annotation: Any, extras: tuple[Any, ...] = ()) -> tuple[Shape, ...]:
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+def is_protocol(cls: type) -> bool:
+    """Return whether `cls` is a Protocol itself, and not merely a class that implements one."""
+    return (
+        typing.Protocol in cls.__bases__ or imported_member("typing_extensions", "Protocol") in cls.__bases__
+    )
+
+
+def shapes_of(annotation: Any, metadata: tuple[Any, ...] = ()) -> Shapes:
+    """Return the shapes of an annotation, one for each member of its union.
+
+    Args:
+        metadata: The markers and constraints of any `Annotated` around the annotation.
+    """
+    origin = typing.get_origin(annotation)
+    arguments = typing.get_args(annotation)
     if annotation in (None, type(None)):
         return (NULL,)
     if origin is Annotated:
-        return shapes_of(arguments[0], (*arguments[1:], *extras))
+        return shapes_of(arguments[0], (*arguments[1:], *metadata))
     if origin in (typing.Union, types.UnionType):
-        return tuple(shape for member in arguments for shape in shapes_of(member, extras))
-    if inner := getattr(annotation, "__supertype__", None) or getattr(annotation, "__value__", None):
-        return shapes_of(inner, extras)  # a NewType or a `type` alias
-    return (shape_of(annotation, origin or annotation, arguments, extras),)
+        return tuple(shape for member in arguments for shape in shapes_of(member, metadata))
+    if underlying := getattr(annotation, "__supertype__", None) or getattr(annotation, "__value__", None):
+        return shapes_of(underlying, metadata)  # The annotation is a NewType or a `type` alias.
+    return (shape_of(annotation, origin or annotation, arguments, metadata),)
 
 
-def shape_of(annotation: Any, kind: Any, arguments: tuple[Any, ...], extras: tuple[Any, ...]) -> Shape:
-    role = next((extra for extra in extras if isinstance(extra, Role)), None)
-    supplied = next((extra for extra in extras if isinstance(extra, Supplied)), None)
-    constraints = tuple(extra for extra in extras if not isinstance(extra, Role | Supplied | NoEffect))
+def shape_of(annotation: Any, kind: Any, arguments: tuple[Any, ...], metadata: tuple[Any, ...]) -> Shape:
+    """Return the shape of an annotation that is no union.
+
+    Args:
+        kind: The annotation without its type arguments, such as `list` for `list[int]`.
+        arguments: Those type arguments.
+        metadata: The markers and constraints of any `Annotated` around the annotation.
+    """
+    role = find_marker(Role, metadata)
+    supplied = find_marker(Supplied, metadata)
+    constraints = tuple(marker for marker in metadata if not isinstance(marker, Role | Supplied | NoEffect))
     if getattr(kind, "__module__", "") == "torch" and (shape := torch_shape(kind)):
         return shape
     if kind is os.PathLike:
-        return Single(PurePath, PurePath)
-    if kind is Literal or is_single(kind):
-        constrained = Annotated[annotation, *constraints] if constraints else annotation
-        return Single(PurePath if kind is not Literal and issubclass(kind, PurePath) else kind, constrained)
+        return ScalarShape(PurePath, PurePath)
+    if kind is Literal or is_scalar_type(kind):
+        full_annotation = Annotated[annotation, *constraints] if constraints else annotation
+        is_path = kind is not Literal and issubclass(kind, PurePath)
+        return ScalarShape(PurePath if is_path else kind, full_annotation)
     if kind in SEQUENCES or kind is abc.Set:
-        fixed = kind is tuple and bool(arguments) and arguments[-1] is not ...
-        if fixed:
+        has_fixed_length = kind is tuple and bool(arguments) and arguments[-1] is not ...
+        if has_fixed_length:
             items = [shapes_of(item) for item in arguments]
         else:
             items = [shapes_of(arguments[0] if arguments else Any)]
-        return Listed(items, fixed, kind if kind in (tuple, set, frozenset) else list, constraints)
+        container = kind if kind in (tuple, set, frozenset) else list
+        return ListShape(items, has_fixed_length, container, constraints)
     if kind in MAPPINGS or typing.is_typeddict(kind):
-        return Keyed(*map(shapes_of, arguments if len(arguments) == 2 else (Any, Any)))
+        key_type, value_type = arguments if len(arguments) == 2 else (Any, Any)
+        return MappingShape(shapes_of(key_type), shapes_of(value_type))
     if kind is type or supplied:
-        wanted: Any = object
+        wanted_class: Any = object
         if arguments:
-            wanted = typing.get_origin(arguments[-1]) or arguments[-1]
-        known = inspect.isclass(wanted) and wanted not in (Any, types.UnionType)
-        return Slot(wanted if known else object, role, supplied, uncalled=kind is type)
+            wanted_class = typing.get_origin(arguments[-1]) or arguments[-1]
+        is_known_class = inspect.isclass(wanted_class) and wanted_class not in (Any, types.UnionType)
+        return Slot(wanted_class if is_known_class else object, role, supplied, takes_class=kind is type)
     if kind in (Any, object) or not inspect.isclass(kind):
         return ANYTHING
     if role is None:
@@ -204,14 +259,18 @@ def shape_of(annotation: Any, kind: Any, arguments: tuple[Any, ...], extras: tup
 
 
 def torch_shape(kind: Any) -> Shape | None:
-    """Torch's own kinds of value. It is already imported, since an annotation names it."""
+    """Return the shape of torch's Tensor, dtype or device, or None for any other of its classes.
+
+    torch is imported already, since an annotation names one of its classes.
+    """
     torch = sys.modules["torch"]
     if kind is torch.Tensor:
-        return Listed([(ANYTHING,)], fixed=False, container=torch.tensor)
+        return ListShape([(ANYTHING,)], has_fixed_length=False, container=torch.tensor)
     if kind not in (torch.dtype, torch.device):
         return None
 
     def convert(text: str) -> Any:
+        """Return the dtype or device that `text` names, or raise ValueError."""
         with contextlib.suppress(RuntimeError):
             value = (
                 torch.device(text) if kind is torch.device else vars(torch).get(text.removeprefix("torch."))
@@ -220,11 +279,12 @@ def torch_shape(kind: Any) -> Shape | None:
                 return value
         raise ValueError(f"write a {kind.__name__} such as `{'cpu' if kind is torch.device else 'float16'}`")
 
-    return Single(str, Annotated[str, AfterValidator(convert)])
+    return ScalarShape(str, Annotated[str, AfterValidator(convert)])
 
 
-def is_single(kind: Any) -> bool:
-    if not inspect.isclass(kind) or hasattr(kind, "model_fields"):
+def is_scalar_type(kind: Any) -> bool:
+    """Return whether a file writes a value of this class as one scalar, which pydantic can check."""
+    if not inspect.isclass(kind) or BaseModel in kind.__mro__:
         return False
     return (
         kind in NOUNS
@@ -233,11 +293,13 @@ def is_single(kind: Any) -> bool:
     )
 
 
-def in_words(shapes: tuple[Shape, ...]) -> str:
-    not_null = [shape for shape in shapes if shape is not NULL]
-    return " or ".join(dict.fromkeys(map(str, not_null or shapes)))
+def in_words(shapes: Shapes) -> str:
+    """Return words for what `shapes` accept, such as "text or a list". Null is named only if it is all."""
+    non_null_shapes = [shape for shape in shapes if shape is not NULL]
+    return " or ".join(dict.fromkeys(map(str, non_null_shapes or shapes)))
 
 
 def with_article(noun: str) -> str:
+    """Return `noun` after "a" or "an", with spaces in place of its underscores."""
     noun = noun.replace("_", " ")
     return f"an {noun}" if re.match("[aeiou]", noun, re.IGNORECASE) else f"a {noun}"

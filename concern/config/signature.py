@@ -11,28 +11,42 @@ from functools import cache
 from typing import Any
 
 from concern.config.configurable import Configurable
-from concern.config.forwarding import TAKEN_BY_HAND, receivers
+from concern.config.forwarding import POPPED_KEYWORDS, keyword_receivers
+from concern.config.libraries import imported_member
 from concern.config.registry import Component
-from concern.config.shapes import Shape, shapes_of
-from concern.config.slots import NoEffect
+from concern.config.shapes import Shapes, Slot, shapes_of
+from concern.config.slots import NoEffect, find_marker
 
 REQUIRED = inspect.Parameter.empty
-DOCUMENTED = re.compile(r"^ {4}(\w+)(?: \([^\n]*?\))?:\s+(.*(?:\n {5,}.*)*)", re.MULTILINE)
+DOCUMENTED_ARGUMENT = re.compile(r"^ {4}(\w+)(?: \([^\n]*?\))?:\s+(.*(?:\n {5,}.*)*)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class Parameter:
-    shapes: tuple[Shape, ...]
+    """One parameter of a component's constructor.
+
+    Args:
+        shapes: The types of value that its annotation accepts.
+        kind: How it is passed, as one of the kinds of `inspect.Parameter`.
+        no_effect: The marker of a parameter that is accepted but does nothing.
+    """
+
+    shapes: Shapes
     default: Any = REQUIRED
     kind: Any = inspect.Parameter.KEYWORD_ONLY
     no_effect: NoEffect | None = None
 
     @property
-    def required(self) -> bool:
+    def is_required(self) -> bool:
         return self.default is REQUIRED
 
+    @property
+    def takes_component(self) -> bool:
+        return any(isinstance(shape, Slot) for shape in self.shapes)
+
     def default_in_words(self) -> str:
-        if self.required:
+        """Return the end of the parameter's line in `labrig list`: "; required", "; default 3" or nothing."""
+        if self.is_required:
             return "; required"
         if isinstance(self.default, bool):
             return f"; default {str(self.default).lower()}"
@@ -43,61 +57,89 @@ class Parameter:
 
 @dataclass
 class Signature:
+    """The keys that a component accepts.
+
+    Args:
+        open: Whether it takes `**kwargs`, and so accepts any other key too.
+    """
+
     parameters: dict[str, Parameter] = field(default_factory=dict)
-    open: bool = False  # takes **kwargs
+    open: bool = False
 
 
 @cache
 def signature_of(component: Component) -> Signature:
-    signature = written_signature(component)
-    if signature.open and (classes := receivers(component)):
+    """Return the keys that `component` accepts.
+
+    For a class of torchmetrics, `**kwargs` is replaced by the keys that it can hold.
+    """
+    signature = declared_signature(component)
+    if signature.open and (receivers := keyword_receivers(component)):
         signature.open = False
-        for receiver in classes:
-            for name, one in written_signature(receiver).parameters.items():
-                if one.kind is not inspect.Parameter.VAR_POSITIONAL:
-                    signature.parameters.setdefault(name, Parameter(one.shapes, None))
-            for name, annotation in TAKEN_BY_HAND.get(receiver.__name__, {}).items():
+        for receiver in receivers:
+            for name, parameter in declared_signature(receiver).parameters.items():
+                if parameter.kind is not inspect.Parameter.VAR_POSITIONAL:
+                    signature.parameters.setdefault(name, Parameter(parameter.shapes, None))
+            for name, annotation in POPPED_KEYWORDS.get(receiver.__name__, {}).items():
                 signature.parameters.setdefault(name, Parameter(shapes_of(annotation), None))
     return signature
 
 
-def written_signature(component: Component) -> Signature:
+def declared_signature(component: Component) -> Signature:
+    """Return the parameters that a constructor or function declares, with a Configurable's states."""
     signature = Signature()
     function = getattr(component, "__init__", None) if inspect.isclass(component) else component
-    # These two take *args and **kwargs only to refuse them.
-    if getattr(function, "__qualname__", "") == "Module.__init__" or (
-        function is object.__init__ and component.__new__ is object.__new__
-    ):
+    if takes_no_arguments(component, function):
         return signature
     try:
         parameters = inspect.signature(component, follow_wrapped=not wraps_a_method(component)).parameters
-    except (TypeError, ValueError):  # written in C
+    except (TypeError, ValueError):  # The component is written in C.
         return Signature(open=True)
-    for name, one in parameters.items():
-        annotation = resolved(one.annotation, getattr(function, "__module__", component.__module__))
-        if one.kind is one.VAR_KEYWORD:
+    for name, parameter in parameters.items():
+        annotation = resolve_annotation(
+            parameter.annotation, getattr(function, "__module__", component.__module__)
+        )
+        if parameter.kind is parameter.VAR_KEYWORD:
             signature.open = True
-        elif one.kind is one.VAR_POSITIONAL:
-            signature.parameters[name] = Parameter(shapes_of(list[annotation]), (), one.kind)  # type: ignore[valid-type]
+        elif parameter.kind is parameter.VAR_POSITIONAL:
+            signature.parameters[name] = Parameter(shapes_of(list[annotation]), (), parameter.kind)  # type: ignore[valid-type]
         else:
             shapes = shapes_of(annotation)
-            if one.default is None:
+            if parameter.default is None:
                 shapes += shapes_of(None)
-            idle = next((x for x in getattr(annotation, "__metadata__", ()) if isinstance(x, NoEffect)), None)
-            signature.parameters[name] = Parameter(tuple(dict.fromkeys(shapes)), one.default, one.kind, idle)
+            no_effect = find_marker(NoEffect, getattr(annotation, "__metadata__", ()))
+            signature.parameters[name] = Parameter(
+                tuple(dict.fromkeys(shapes)), parameter.default, parameter.kind, no_effect
+            )
     if is_configurable(component):
         states = {name: Parameter(shapes_of(Any), state.default) for name, state in component.states.items()}
-        named = {
-            name: one
-            for name, one in signature.parameters.items()
-            if name != "cmd" and one.kind is not inspect.Parameter.VAR_POSITIONAL
+        named_parameters = {
+            name: parameter
+            for name, parameter in signature.parameters.items()
+            if name != "cmd" and parameter.kind is not inspect.Parameter.VAR_POSITIONAL
         }
-        signature.parameters = named | {name: one for name, one in states.items() if name not in named}
+        signature.parameters = named_parameters | {
+            name: parameter for name, parameter in states.items() if name not in named_parameters
+        }
     return signature
 
 
+def takes_no_arguments(component: Component, constructor: Any) -> bool:
+    """Return whether a class inherits the constructor of `object` or of nn.Module.
+
+    Those two declare `*args` and `**kwargs` only to refuse them.
+    """
+    if constructor is object.__init__:
+        return component.__new__ is object.__new__
+    module_class = imported_member("torch.nn", "Module")
+    return module_class is not None and constructor is module_class.__init__
+
+
 def wraps_a_method(component: Component) -> bool:
-    """As transformers' Auto classes' methods do. Following that would drop the first parameter twice."""
+    """Return whether `component` is a method that wraps another bound method.
+
+    The methods of transformers' Auto classes do. Following that wrapper would drop the first parameter twice.
+    """
     return inspect.ismethod(component) and inspect.ismethod(getattr(component, "__wrapped__", None))
 
 
@@ -106,32 +148,36 @@ def is_configurable(component: Component) -> typing.TypeGuard[type[Configurable]
 
 
 def takes_flags(component: Component) -> bool:
+    """Return whether `component` is a Configurable that accepts DB's `cmd` argument, a dict of the flags."""
     is_open = signature_of(component).open
     return is_configurable(component) and (is_open or "cmd" in inspect.signature(component).parameters)
 
 
-def resolved(annotation: Any, module: str) -> Any:
+def resolve_annotation(annotation: Any, module: str) -> Any:
+    """Return an annotation with any quoted names looked up in `module`. A missing or broken one is Any."""
     if annotation is REQUIRED:
         return Any
-    holder = types.SimpleNamespace(__annotations__={"it": annotation})
+    holder = types.SimpleNamespace(__annotations__={"value": annotation})
     try:
-        return typing.get_type_hints(holder, vars(sys.modules[module]), include_extras=True)["it"]
-    except (NameError, AttributeError, TypeError, SyntaxError, KeyError):  # imported for type checkers only
+        return typing.get_type_hints(holder, vars(sys.modules[module]), include_extras=True)["value"]
+    # A name may be imported for type checkers only.
+    except (NameError, AttributeError, TypeError, SyntaxError, KeyError):
         return Any
 
 
 def summary_of(component: Component) -> str:
-    """The docstring, less its `Args:` section."""
+    """Return the component's docstring, up to its `Args:` section."""
     text = inspect.cleandoc(component.__doc__ or "")
-    if text.startswith(f"{component.__name__}("):  # what a dataclass gets when it has no docstring
+    if text.startswith(f"{component.__name__}("):  # A dataclass without a docstring gets this text.
         return ""
     return re.split(r"^Args:$", text, flags=re.M)[0].strip()
 
 
 def argument_docs(component: Component) -> dict[str, str]:
+    """Return the description of each argument, from the `Args:` sections of a component and its bases."""
     docs: dict[str, str] = {}
     for owner in reversed(getattr(component, "__mro__", [component])):
         section = inspect.cleandoc(owner.__doc__ or "").partition("Args:\n")[2]
         section = re.split(r"^\S", section, flags=re.MULTILINE)[0]
-        docs |= {name: " ".join(text.split()) for name, text in DOCUMENTED.findall(section)}
+        docs |= {name: " ".join(text.split()) for name, text in DOCUMENTED_ARGUMENT.findall(section)}
     return docs

@@ -10,11 +10,12 @@ ARGUMENT_SUFFIXES = ("_args", "_kwargs")
 
 
 def escape(text: str) -> str:
+    """Return `text` with its `^` or `$` doubled where needed, so that a file reads it back as plain text."""
     if REFERENCE.fullmatch(text) or CLASS.fullmatch(text):
         return text[0] + text
     return PLACEHOLDER.sub(r"\1\1\2", text)
 
 
 def unescape_key(key: str) -> str:
-    """`base_` is how a file writes a key that is really called `base`."""
+    """Return the key that a written key stands for: `base_` means `base`, and `class_` means `class`."""
     return key[:-1] if RESERVED_KEY.fullmatch(key) else key

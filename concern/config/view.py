@@ -21,6 +21,7 @@ class View:
         cls.section = section
 
     def __init__(self, call: Any) -> None:
+        """Set an attribute for each annotated key, from the section's `call` or else from the defaults."""
         self.call: Call | None = call if isinstance(call, Call) else None
         fields = {field.name: field for field in dataclasses.fields(self.section)}
         for key, annotation in inspect.get_annotations(type(self)).items():

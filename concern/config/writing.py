@@ -1,4 +1,4 @@
-"""Resolved nodes as YAML that reads back as the same experiment, from any folder."""
+"""Writing resolved nodes as YAML that reads back as the same experiment, from any folder."""
 
 import math
 import re
@@ -14,14 +14,16 @@ from concern.config.nodes import Items, Node, PythonObject, Reference, Scalar, T
 PLAIN_TEXT = re.compile(r"[A-Za-z_/^][\w./^-]*", re.ASCII)
 
 
-def value_of(scalar: Scalar) -> Any:
-    reading = scalar.reading
-    if isinstance(reading, PurePath):
-        return str(reading)
-    return reading if type(reading) in (bool, int, float, str) else scalar.natural
+def saved_value(scalar: Scalar) -> Any:
+    """Return the value to write for a scalar: its checked value if that is plain, or its natural value."""
+    value = scalar.checked_value
+    if isinstance(value, PurePath):
+        return str(value)
+    return value if type(value) in (bool, int, float, str) else scalar.natural
 
 
-def spell(value: Any) -> str:
+def scalar_yaml(value: Any) -> str:
+    """Return a single value as YAML. Text is quoted unless it is simple and reads back as the same text."""
     if not isinstance(value, str):
         return yaml.safe_dump(value).partition("\n")[0]
     if PLAIN_TEXT.fullmatch(value) and interpret(value) == value:
@@ -29,53 +31,70 @@ def spell(value: Any) -> str:
     return yaml.safe_dump(value, default_style='"', width=math.inf, allow_unicode=True).rstrip("\n")
 
 
-def written(node: Node) -> Node:
+def written_form(node: Node) -> Node:
+    """Return the node that config.yaml shows in place of a Python object, and any other node as it is."""
     return node.written_as if isinstance(node, PythonObject) and node.written_as else node
 
 
-def inline(node: Node) -> str | None:
-    """The node on one line, if it belongs on one."""
+def inline_yaml(node: Node) -> str | None:
+    """Return the node as one line of YAML, or None if it needs several.
+
+    A scalar, a reference, a list of those and an empty mapping each take one line.
+    """
     if isinstance(node, Reference):
         return f"^{node.name}"
     if isinstance(node, Scalar):
-        value = value_of(node)
-        return spell(syntax.escape(value) if isinstance(value, str) else value)
-    if isinstance(node, Items) and all(isinstance(written(item), Scalar | Reference) for item in node.items):
-        return "[" + ", ".join(str(inline(written(item))) for item in node.items) + "]"
+        value = saved_value(node)
+        return scalar_yaml(syntax.escape(value) if isinstance(value, str) else value)
+    if isinstance(node, Items) and all(
+        isinstance(written_form(item), Scalar | Reference) for item in node.items
+    ):
+        return "[" + ", ".join(str(inline_yaml(written_form(item))) for item in node.items) + "]"
     return "{}" if isinstance(node, Table) and not node.entries else None
 
 
-def lines_of(node: Node, origins: bool) -> Iterator[str]:
+def yaml_lines(node: Node, shows_origins: bool) -> Iterator[str]:
+    """Yield the lines of a list or a mapping in YAML's block style.
+
+    Args:
+        shows_origins: Whether each value gets a comment that says where it was written.
+    """
     if isinstance(node, Items):
-        children = [("-", written(item)) for item in node.items]
+        children = [("-", written_form(item)) for item in node.items]
     else:
         assert isinstance(node, Table)
-        children = [(f"{spell_key(entry.key)}:", written(entry.node)) for entry in node.entries.values()]
+        children = [(f"{key_yaml(entry.key)}:", written_form(entry.node)) for entry in node.entries.values()]
     for label, child in children:
-        if (text := inline(child)) is not None:
-            comment = f"  # {where(child)}" if origins else ""
+        if (text := inline_yaml(child)) is not None:
+            comment = f"  # {describe_origins(child)}" if shows_origins else ""
             yield f"{label} {text}{comment}"
             continue
-        first, *rest = lines_of(child, origins)
+        first_line, *other_lines = yaml_lines(child, shows_origins)
         if label == "-":
-            yield f"- {first}"
+            yield f"- {first_line}"
         else:
             yield label
-            yield f"  {first}"
-        yield from (f"  {line}" for line in rest)
+            yield f"  {first_line}"
+        yield from (f"  {line}" for line in other_lines)
 
 
-def spell_key(key: Scalar) -> str:
-    return key.text if not key.quoted and re.fullmatch(r"[\w.]+", key.text, re.ASCII) else spell(key.text)
+def key_yaml(key: Scalar) -> str:
+    """Return a mapping's key as YAML, in quotes only where it needs them."""
+    return (
+        key.text if not key.quoted and re.fullmatch(r"[\w.]+", key.text, re.ASCII) else scalar_yaml(key.text)
+    )
 
 
-def where(node: Node) -> str:
-    """The origin of a value, or of those in a list that is written on one line."""
+def describe_origins(node: Node) -> str:
+    """Return where a value was written. For a list on one line, each source of its items is named once."""
     items = node.items if isinstance(node, Items) else []
-    origins = {one.origin.source: one.origin for one in [*reversed(items), node]}.values()
-    places = [str(one) if one.source.path else f"{one} {one.source.text}".strip() for one in origins]
+    origins = {part.origin.source: part.origin for part in [*reversed(items), node]}.values()
+    places = [
+        str(origin) if origin.source.path else f"{origin} {origin.source.text}".strip() for origin in origins
+    ]
     return " ".join(", ".join(places).split())
 
 
 def as_yaml(document: Table, origins: bool = False) -> str:
-    return "".join(line + "\n" for line in lines_of(document, origins))
+    """Return `document` as YAML text. With `origins`, a comment says where each value was written."""
+    return "".join(line + "\n" for line in yaml_lines(document, origins))

@@ -33,12 +33,14 @@ class AllReduceSum(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, values: Tensor) -> Tensor:
+        """Return the sum of `values` over all processes."""
         total = values.clone()
         dist.all_reduce(total)
         return total
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        """Return the sum of `gradient` over all processes, since each of them used the total."""
         return AllReduceSum.apply(gradient.contiguous())
 
 

@@ -197,4 +197,5 @@ class DeviceTensor:
 
 
 def to_current_device(tensor: Tensor, device_type: str) -> Tensor:
+    """Return `tensor` on this process's current device of the given type, such as "cuda"."""
     return tensor.to(device_type)

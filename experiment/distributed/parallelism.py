@@ -199,12 +199,15 @@ class Replicas(Parallelism):
         return [torch.zeros_like(losses[0])]
 
     def end_update(self) -> None:
+        """Forget which optimizer's gradients were summed."""
         self.reduced_optimizer = None
 
     def sync_and_vote(self, model: nn.Module, vote: T | None) -> list[T]:
+        """Copy the main process's buffers to all processes, and return the votes that are not None."""
         return self.group.broadcast_and_vote(self.shared_buffers(), vote)
 
     def sync_buffers(self) -> None:
+        """Copy the main process's buffers to all processes."""
         self.group.broadcast(self.shared_buffers())  # With `ema`, each process has averaged its own buffers.
 
     def gather_state(self, shared: dict[str, Any], per_process: dict[str, Any]) -> dict[str, Any] | None:

@@ -34,6 +34,7 @@ def launcher_variables() -> dict[str, str]:
 
 
 def has_launcher_variables(environment: Mapping[str, str]) -> bool:
+    """Return whether all of RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT are set."""
     return all(name in environment for name in REQUIRED_VARIABLES)
 
 
@@ -80,9 +81,10 @@ def require_one_launcher() -> None:
 
 @contextmanager
 def reserving_rank() -> Iterator[None]:
-    """Mark this process's rank as taken, for the length of the block.
+    """Keep this process's rank from the processes that it starts, for the length of the block.
 
-    A labrig command that a hook starts meanwhile inherits RANK. It runs alone, and does not join the group.
+    A labrig command that a hook starts, for example, inherits RANK. It runs alone, and does not join the
+    group.
     """
     previous = os.environ.get(RESERVED_RANK_VARIABLE)
     variables = {name: os.environ.get(name) for name in (*LAUNCHER_VARIABLES, *SLURM_STEP_VARIABLES)}

@@ -37,6 +37,7 @@ TICKET_COUNTER = "labrig/tickets"
 
 
 def require_distributed() -> None:
+    """Raise InputError if this build of torch cannot run several processes."""
     if not dist.is_available():
         raise InputError("this build of torch has no `torch.distributed`; run one process, with -g 1")
 

@@ -49,6 +49,7 @@ class ShardedParallelism(Replicas):
         self.gradient_hooks = GradientHooks(self.gradient_weight)
 
     def shard_model(self, model: nn.Module) -> None:
+        """Shard the model's parameters in place, and keep the root module that FSDP needs around it."""
         self.root = shard_model(
             model, self.settings, self.group, self.device, HALF_TYPES.get(self.gather_precision)
         )
@@ -125,18 +126,22 @@ class ShardedParallelism(Replicas):
                 parameters[index].grad = None
 
     def gradient_norm(self, parameters: list[Tensor]) -> Tensor:
+        """Return the norm of the whole gradient, from the shards of all processes."""
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         return total_norm(gradients, self.device)
 
     def gradient_checks(self, parameters: list[Tensor]) -> list[Tensor]:
+        """Return the gradient's norm in a list. It is finite only if every process's shards are."""
         return [self.gradient_norm(parameters)]
 
     def end_update(self) -> None:
+        """Forget this update's gradient weight, and which parameters it used."""
         super().end_update()
         self.step_weight = None
         self.gradient_hooks.used_shards.clear()
 
     def run_alone(self, work: Callable[[], T]) -> T:
+        """Return `work()`, run without gradients, while this process serves its shards to the others."""
         return self.calls.run_alone(work)
 
     def gather_state(self, shared: dict[str, Any], per_process: dict[str, Any]) -> dict[str, Any]:
@@ -151,6 +156,7 @@ class ShardedParallelism(Replicas):
         return map_tensors(checkpoint | {"sharded_components": sharded_states}, reduce_partial)
 
     def close(self) -> None:
+        """Stop comparing the order of blocks with the other processes."""
         self.calls.order_check.stop_checking()  # The model outlives the group's channel.
 
 

@@ -1,0 +1,28 @@
+"""The state that all parts of the check share."""
+
+from dataclasses import dataclass, field
+
+from concern.config.compose import ROOT
+from concern.config.mistakes import Report
+from concern.config.nodes import Node
+from concern.config.registry import Registry
+
+
+@dataclass
+class CheckContext:
+    """What the check of one experiment reads and records.
+
+    Args:
+        root: The class that the experiment's top-level keys describe.
+        definitions: The resolved definitions, by name.
+        used_definitions: The names of the definitions that the check has reached so far.
+        allows_incomplete: Whether required arguments may be missing. They may while the unused definitions
+            are checked, since those can be bases for others.
+    """
+
+    root: type
+    definitions: dict[str, Node]
+    registry: Registry
+    report: Report
+    used_definitions: set[str] = field(default_factory=lambda: {ROOT})
+    allows_incomplete: bool = False
