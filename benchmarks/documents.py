@@ -18,19 +18,23 @@ from benchmarks.harness import SHARED, compare, need_shared, timed
 from labrig import Predictor
 from structure.detection.icdar import match
 
-Labelled = tuple[np.ndarray, np.ndarray]  # an image and its boxes
+Labelled = tuple[np.ndarray, np.ndarray]  # This is an image with its boxes.
 
 A4_AT_600_DPI = (7016, 4960)
 
 
 def receipts(split: str) -> Iterator[Labelled]:
+    """Yield each receipt of a split with its labelled boxes."""
     for image in sorted((SHARED / "data/receipts" / split / "img").iterdir()):
         rows = (image.parent.parent / "box" / f"{image.stem}.csv").read_text(errors="replace").splitlines()
         boxes = np.array([row.split(",")[:8] for row in rows if row], int)
         yield cv2.imread(str(image)), boxes.reshape(-1, 4, 2)
 
 
-def pasted(items: list[Labelled], corners: list[tuple[int, int]], shape: tuple[int, int]) -> Labelled:
+def paste_on_page(items: list[Labelled], corners: list[tuple[int, int]], shape: tuple[int, int]) -> Labelled:
+    """Return a white page of this shape with each image pasted at its (left, top) corner, and all their
+    boxes.
+    """
     page = np.full((*shape, 3), 255, np.uint8)
     for (image, _), (left, top) in zip(items, corners, strict=True):
         page[top : top + image.shape[0], left : left + image.shape[1]] = image
@@ -38,25 +42,31 @@ def pasted(items: list[Labelled], corners: list[tuple[int, int]], shape: tuple[i
 
 
 def on_a4(items: list[Labelled]) -> Iterator[Labelled]:
+    """Yield each receipt at a random place on an A4 page of 600 dpi."""
     rng = np.random.default_rng(0)
     for item in items:
         height, width = np.maximum(A4_AT_600_DPI, item[0].shape[:2])
         top, left = rng.integers(np.subtract((height, width), item[0].shape[:2]), endpoint=True)
-        yield pasted([item], [(left, top)], (height, width))
+        yield paste_on_page([item], [(left, top)], (height, width))
 
 
 def in_strips(items: list[Labelled], count: int, is_tall: bool) -> Iterator[Labelled]:
+    """Yield strips of `count` receipts each, one below another if `is_tall` and otherwise side by side."""
     for start in range(0, len(items), count):
         group = items[start : start + count]
         heights, widths = np.array([image.shape[:2] for image, _ in group]).T
         if is_tall:
-            yield pasted(group, [(0, top) for top in heights.cumsum() - heights], (sum(heights), max(widths)))
+            yield paste_on_page(
+                group, [(0, top) for top in heights.cumsum() - heights], (sum(heights), max(widths))
+            )
         else:
-            yield pasted(group, [(left, 0) for left in widths.cumsum() - widths], (max(heights), sum(widths)))
+            yield paste_on_page(
+                group, [(left, 0) for left in widths.cumsum() - widths], (max(heights), sum(widths))
+            )
 
 
 def cut_out(items: list[Labelled], count: int) -> Iterator[Labelled]:
-    """The band that holds `count` of each receipt's regions."""
+    """Yield the band that holds `count` of each receipt's regions."""
     for image, boxes in items:
         rows = boxes[np.argsort(boxes[:, 0, 1])][8 : 8 + count, :, 1]
         top, bottom, middles = max(rows.min() - 6, 0), rows.max() + 6, boxes[..., 1].mean(axis=1)
@@ -68,24 +78,29 @@ LAYOUTS: dict[str, Callable[[list[Labelled]], Iterable[Labelled]]] = {
     "on A4 at 600 dpi": on_a4,
     "five in a tall strip": lambda items: in_strips(items, 5, is_tall=True),
     "five in a wide strip": lambda items: in_strips(items, 5, is_tall=False),
-    "enlarged 3×": lambda items: ((cv2.resize(one, None, fx=3, fy=3), 3 * boxes) for one, boxes in items),
+    "enlarged 3×": lambda items: ((cv2.resize(image, None, fx=3, fy=3), 3 * boxes) for image, boxes in items),
     "a crop of ten regions": lambda items: cut_out(items, 10),
 }
 
 
 def f_measure(predictor: Predictor, items: Iterable[Labelled]) -> float:
+    """Return the predictor's F-measure over all these images together."""
     matched = mistakes = 0
     for image, boxes in items:
         result = match(boxes, [False] * len(boxes), [region.points for region in predictor(image)])
-        matched, mistakes = matched + len(result.matched), mistakes + len(result.missed) + len(result.false)
+        matched += len(result.matched)
+        mistakes += len(result.missed) + len(result.false)
     return 2 * matched / (2 * matched + mistakes)
 
 
 def pdf_peak(model: str, items: list[Labelled], pages: int) -> float:
+    """Return the peak memory, in megabytes, of `labrig predict` on a PDF with this many pages of receipts."""
     with tempfile.TemporaryDirectory() as folder:
         scans = [Image.fromarray(image[..., ::-1]) for image, _ in items[:20]]
-        first, *others = islice(cycle(scans), pages)  # each page holds its own copy
-        first.save(Path(folder, "scans.pdf"), save_all=True, append_images=others, resolution=300, quality=95)
+        first, *later_scans = islice(cycle(scans), pages)  # Each page holds its own copy.
+        first.save(
+            Path(folder, "scans.pdf"), save_all=True, append_images=later_scans, resolution=300, quality=95
+        )
         words = ["predict", model, f"{folder}/scans.pdf", "--result-dir", folder]
         # A process starts with its parent's peak as its own, so a small one goes between.
         measure = f"from benchmarks.memory import peak_megabytes; print(peak_megabytes(*{words}))"
@@ -101,7 +116,7 @@ if __name__ == "__main__":
     print(f"peak of 200 pages over 20: {long / short:.2f}× ({long:.0f} MB and {short:.0f} MB)  target ≤ 1.2")
     rescaling, plain = Predictor(model), Predictor(model, rescale=False)
     for title, layout in LAYOUTS.items():
-        scores = [f_measure(one, layout(items)) for one in (rescaling, plain)]
+        scores = [f_measure(predictor, layout(items)) for predictor in (rescaling, plain)]
         print(f"F, {title}: {scores[0]:.3f}, and {scores[1]:.3f} without rescaling", flush=True)
     images = [image for image, _ in items]
     unchanged = sum(rescaling(image) == plain(image) for image in images)

@@ -24,15 +24,19 @@ ROUNDS = 5
 Finder = Callable[[Path], list[np.ndarray]]
 
 
-def ours(run: Path | None) -> Finder:
+def labrig_finder(run: Path | None) -> Finder:
+    """Return the exported detector of a run or a checkpoint, or without one of the recipe, trained now."""
     weights = run or labrig.load(RECIPE, {"load_root": str(SHARED / "data")}).train().checkpoint
     seconds(LABRIG, "export", str(weights), "-o", "model.onnx")
     predictor = labrig.Predictor("model.onnx")
     return lambda file: [region.points for region in predictor(file)]
 
 
-def theirs() -> Finder:
-    """With its default settings. Calling the engine would also cut each line out, which is not detection."""
+def rapidocr_finder() -> Finder:
+    """Return RapidOCR's detector with its default settings.
+
+    Calling the whole engine would also cut each line out, which is not detection.
+    """
     engine = RapidOCR()
 
     def find(file: Path) -> list[np.ndarray]:
@@ -44,6 +48,7 @@ def theirs() -> Finder:
 
 
 def score(name: str, find: Finder, files: list[Path]) -> None:
+    """Write a finder's boxes for the files into the folder `name`, and print their scores."""
     Path(name).mkdir()
     for file in files:
         rows = [box.ravel() for box in find(file)]
@@ -57,10 +62,10 @@ if __name__ == "__main__":
     run = Path(sys.argv[1]).resolve() if sys.argv[1:] else None
     files = sorted((TEST / "img").iterdir())
     with scratch_project():
-        finders = {"RapidOCR": theirs(), "labrig": ours(run)}
+        finders = {"RapidOCR": rapidocr_finder(), "labrig": labrig_finder(run)}
         for name, find in finders.items():
             score(name, find, files)
         timers = {name: timed(lambda find=find: list(map(find, files))) for name, find in finders.items()}
         times = in_rounds(timers, ROUNDS)
-    each = np.column_stack([times["RapidOCR"], times["labrig"]]) / len(files)
-    report("a receipt, RapidOCR over labrig", each.tolist(), "≥ 3, at no lower F-measure")
+    seconds_per_receipt = np.column_stack([times["RapidOCR"], times["labrig"]]) / len(files)
+    report("a receipt, RapidOCR over labrig", seconds_per_receipt.tolist(), "≥ 3, at no lower F-measure")

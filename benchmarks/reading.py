@@ -18,9 +18,10 @@ import rapidocr_onnxruntime
 from benchmarks.harness import SHARED, in_rounds, need_shared, report, timed
 from data.detection.formats.rows import read_rows
 from experiment.inference.onnx_session import thread_count
+from experiment.tasks.detection.scoring import Transcript
+from experiment.tasks.documents.end_to_end import TextRules, score_end_to_end
 from experiment.tasks.documents.scoring import transcript_of
-from experiment.tasks.documents.transcripts import TextRules, Transcript, score_end_to_end
-from experiment.tasks.documents.turning import turned, turned_points
+from experiment.tasks.documents.turning import turn_image, turn_points
 from labrig import Predictor
 
 LENIENT = TextRules(ignore_case=True, ignore_spaces=True)
@@ -28,21 +29,24 @@ PADDLE = Path(rapidocr_onnxruntime.__file__).with_name("models")
 ROTATIONS = (0, 90, 180, 270)
 
 Reader = Callable[[Path], Transcript]
-Receipts = dict[Path, Transcript]  # each image's truth
+Receipts = dict[Path, Transcript]  # This holds each image's truth.
 
 
 def labrig_with(detector: Path, recognizer: Path, turn: bool = True) -> Reader:
+    """Return a function that reads an image file with a Predictor of these two models."""
     predictor = Predictor(detector, recognizer=recognizer, turn=turn)
 
     def read(file: Path) -> Transcript:
         regions = predictor(file)
-        return Transcript([one.points for one in regions], [one.text for one in regions])
+        return Transcript([region.points for region in regions], [region.text for region in regions])
 
     return read
 
 
 def rapidocr() -> Reader:
-    """With its default settings, which turn single lines, and as many threads as labrig takes."""
+    """Return RapidOCR's reader with its default settings, which turn single lines, and
+    with labrig's threads.
+    """
     engine = rapidocr_onnxruntime.RapidOCR(intra_op_num_threads=thread_count())
 
     def read(file: Path) -> Transcript:
@@ -53,28 +57,35 @@ def rapidocr() -> Reader:
 
 
 def receipts(split: Path) -> Receipts:
-    found, problems = {}, []
+    """Return the truth of each receipt in a folder that has img/ and box/."""
+    truths, problems = {}, []
     for image in sorted((split / "img").iterdir()):
         rows = (split / "box" / f"{image.stem}.csv").read_text(encoding="utf-8-sig")
-        found[image] = transcript_of(read_rows(rows, image.stem, 4, False, problems))
+        truths[image] = transcript_of(read_rows(rows, image.stem, 4, False, problems))
     assert not problems, problems
-    return found
+    return truths
 
 
 def turned_copies(upright: Receipts, degrees: int, folder: Path) -> Receipts:
-    """As JPEG files, which scanners write, so their pixels differ a little from the upright ones'."""
+    """Write each receipt into `folder`, turned clockwise, and return the truths of those copies.
+
+    They are JPEG files, as scanners write, so their pixels differ a little from the upright ones'.
+    """
     copies = {}
     for file, (outlines, texts) in upright.items():
         image, copy = cv2.imread(str(file)), folder / f"{file.stem}_{degrees}.jpg"
-        cv2.imwrite(str(copy), turned(image, degrees))
-        copies[copy] = Transcript([turned_points(one, image.shape, degrees) for one in outlines], texts)
+        cv2.imwrite(str(copy), turn_image(image, degrees))
+        copies[copy] = Transcript([turn_points(outline, image.shape, degrees) for outline in outlines], texts)
     return copies
 
 
 def score(name: str, read: Reader, sets: dict[int, Receipts]) -> None:
+    """Print a reader's end-to-end scores on each set of receipts, whose key is its rotation."""
     for degrees, truths in sets.items():
-        found = list(map(read, truths))
-        lenient, strict = (score_end_to_end([*truths.values()], found, one) for one in (LENIENT, TextRules()))
+        results = list(map(read, truths))
+        lenient, strict = (
+            score_end_to_end([*truths.values()], results, rules) for rules in (LENIENT, TextRules())
+        )
         figures = ", ".join(f"{key} {lenient[key]:.3f}" for key in ("precision", "recall", "fmeasure"))
         print(f"{name}, {degrees}°: {figures}; with case and spaces {strict['fmeasure']:.3f}", flush=True)
 
@@ -93,18 +104,25 @@ def main() -> None:
         models = (PADDLE / f"ch_PP-OCRv4_{part}_infer.onnx" for part in ("det", "rec"))
         readers["labrig with PP-OCRv4"] = labrig_with(*models)
     with tempfile.TemporaryDirectory() as folder:
-        sets = {one: turned_copies(upright, one, Path(folder)) if one else upright for one in ROTATIONS}
+        sets = {
+            degrees: turned_copies(upright, degrees, Path(folder)) if degrees else upright
+            for degrees in ROTATIONS
+        }
         for name, read in readers.items():
             score(name, read, sets)
         print("target: F ≥ 0.80 upright, and within 0.02 of that when turned")
         jobs = {name: (read, upright) for name, read in readers.items()}
         jobs["labrig with --no-turn"] = labrig_with(*arguments.models, turn=False), upright
-        jobs |= {f"labrig at {one}°": (readers["labrig"], sets[one]) for one in ROTATIONS[1:]}
+        jobs |= {f"labrig at {degrees}°": (readers["labrig"], sets[degrees]) for degrees in ROTATIONS[1:]}
         timers = {name: timed(lambda job=job: list(map(*job))) for name, job in jobs.items()}
         times = in_rounds(timers, arguments.rounds)
-    for name in [one for one in times if one != "labrig"]:
-        each = np.column_stack([times[name], times["labrig"]]) / len(upright)
-        report(f"a receipt, {name} over labrig", each.tolist(), "> 1" if name == "RapidOCR" else "")
+    for name in [name for name in times if name != "labrig"]:
+        seconds_per_receipt = np.column_stack([times[name], times["labrig"]]) / len(upright)
+        report(
+            f"a receipt, {name} over labrig",
+            seconds_per_receipt.tolist(),
+            "> 1" if name == "RapidOCR" else "",
+        )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""From real probability maps to boxes, over thresholding and findContours alone."""
+"""Times the way from real probability maps to boxes against thresholding and findContours alone."""
 
 import cv2
 import numpy as np
@@ -11,22 +11,23 @@ KINDS = {"ic15": ("street scenes", 2.5), "sroie": ("receipts", 5)}
 
 
 def measure(prefix: str) -> None:
+    """Print that ratio for the reference maps whose names start with `prefix`."""
     files = sorted((SHARED / "reference/postprocess").glob(f"{prefix}_*.png"))
     maps = [cv2.imread(str(file), cv2.IMREAD_GRAYSCALE).astype(np.float32) / 255 for file in files]
     representer = SegDetectorRepresenter()
 
-    def boxes() -> None:
-        for one in maps:
-            representer.represent({"shape": [one.shape]}, torch.from_numpy(one)[None, None])
+    def find_boxes() -> None:
+        for probability in maps:
+            representer.represent({"shape": [probability.shape]}, torch.from_numpy(probability)[None, None])
 
-    def contours() -> None:
-        for one in maps:
+    def find_contours() -> None:
+        for probability in maps:
             cv2.findContours(
-                (one > representer.thresh).view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE
+                (probability > representer.thresh).view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE
             )
 
     title, target = KINDS[prefix]
-    compare(f"{len(maps)} {title}", timed(boxes), timed(contours), 31, f"≤ {target}")
+    compare(f"{len(maps)} {title}", timed(find_boxes), timed(find_contours), 31, f"≤ {target}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A plain loop that builds shapely polygons for each pair, over labrig, on the 500 ICDAR 2015 test images."""
+"""Times a plain loop over pairs of shapely polygons against labrig, on the 500 ICDAR 2015 test images."""
 
 import numpy as np
 from shapely import Polygon
@@ -11,47 +11,45 @@ from structure.detection.icdar import match_all
 Image = tuple[list[np.ndarray], list[bool], list[np.ndarray]]
 
 
-def shared_area(one: np.ndarray, other: np.ndarray) -> float:
-    return Polygon(one).intersection(Polygon(other)).area
+def shared_area(first: np.ndarray, second: np.ndarray) -> float:
+    return Polygon(first).intersection(Polygon(second)).area
 
 
-def matched_plainly(truths: list[np.ndarray], ignored: list[bool], found: list[np.ndarray]) -> int:
-    labels = [(one, skip) for one, skip in zip(truths, ignored, strict=True) if Polygon(one).is_valid]
-    found = [one for one in found if Polygon(one).is_valid]
-    free = [
-        not any(skip and shared_area(truth, one) > Polygon(one).area / 2 for truth, skip in labels)
-        for one in found
+def count_matches_plainly(truths: list[np.ndarray], ignored: list[bool], regions: list[np.ndarray]) -> int:
+    """Return the number of one image's truths that a region matches, by the ICDAR protocol in its plainest
+    form.
+    """
+    labels = [(truth, skip) for truth, skip in zip(truths, ignored, strict=True) if Polygon(truth).is_valid]
+    regions = [region for region in regions if Polygon(region).is_valid]
+    is_free = [
+        not any(skip and shared_area(truth, region) > Polygon(region).area / 2 for truth, skip in labels)
+        for region in regions
     ]
     overlaps = [
-        [shared_area(truth, one) / Polygon(truth).union(Polygon(one)).area for one in found]
+        [shared_area(truth, region) / Polygon(truth).union(Polygon(region)).area for region in regions]
         for truth, _ in labels
     ]
     matched = 0
     for (_, skip), row in zip(labels, overlaps, strict=True):
-        partners = [index for index, overlap in enumerate(row) if free[index] and overlap > 0.5 and not skip]
-        for index in partners[:1]:
-            free[index], matched = False, matched + 1
+        partners = [index for index, overlap in enumerate(row) if is_free[index] and overlap > 0.5]
+        if partners and not skip:
+            is_free[partners[0]] = False
+            matched += 1
     return matched
 
 
 def read_images() -> list[Image]:
-    truths, results = (
-        files_by_image(SHARED / f"reference/scoring/ic15_{name}.zip", "utf-8-sig")
-        for name in ("gt", "pixellink")
-    )
+    """Return for each test image its truths, which of those are ignored, and the regions that PixelLink
+    found.
+    """
+    truth_files = files_by_image(SHARED / "reference/scoring/ic15_gt.zip", "utf-8-sig")
+    result_files = files_by_image(SHARED / "reference/scoring/ic15_pixellink.zip", "utf-8-sig")
     images = []
-    for key, (name, text) in truths.items():
-        labels, found = (
-            read_rows(text, name, 4, False, []),
-            read_rows(results.get(key, ("", ""))[1], name, "any", True, []),
-        )
-        images.append(
-            (
-                [one.polygon for one in labels],
-                [one.text == "###" for one in labels],
-                [one.polygon for one in found],
-            )
-        )
+    for key, (name, text) in truth_files.items():
+        labels = read_rows(text, name, 4, False, [])
+        regions = read_rows(result_files.get(key, ("", ""))[1], name, "any", True, [])
+        ignored = [label.text == "###" for label in labels]
+        images.append(([label.polygon for label in labels], ignored, [region.polygon for region in regions]))
     return images
 
 
@@ -61,8 +59,12 @@ if __name__ == "__main__":
     images, counts = read_images(), set()
     compare(
         f"the plain loop over labrig, on {len(images)} images",
-        timed(lambda: counts.add(sum(matched_plainly(*image) for image in images))),
-        timed(lambda: counts.add(sum(len(one.matched) for one in match_all(*zip(*images, strict=True))))),
+        timed(lambda: counts.add(sum(count_matches_plainly(*image) for image in images))),
+        timed(
+            lambda: counts.add(
+                sum(len(matching.matched) for matching in match_all(*zip(*images, strict=True)))
+            )
+        ),
         3,
         "≥ 30",
     )

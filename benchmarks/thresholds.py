@@ -26,11 +26,13 @@ THRESHES = (0.15, 0.2, 0.3, 0.4, 0.5)
 BOX_THRESHES = (0.4, 0.45, 0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85)
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
-IMAGES: list[tuple[np.ndarray, dict[str, Any]]] = []  # each one's map and labels, for forked processes
+# This holds each image's map and labels. It is global so that forked processes have it without a copy.
+IMAGES: list[tuple[np.ndarray, dict[str, Any]]] = []
 
 
 @torch.no_grad()
-def draw_maps(run: str, height: int) -> None:
+def compute_maps(run: str, height: int) -> None:
+    """Fill IMAGES with the maps that a run's model gives for the held-out images at this height."""
     model = labrig.load_model(run, device=DEVICE)
     resize = f"[[Resize, {{height: {height}}}]]"
     config = ExperimentConfig(
@@ -46,14 +48,16 @@ def draw_maps(run: str, height: int) -> None:
 
 
 def scores_at(growth: dict[str, Any], thresh: float) -> list[float]:
-    """The F-measure at each of BOX_THRESHES."""
+    """Return the F-measure at each of BOX_THRESHES, for one way to grow the kernels and one `thresh`."""
     representer = SegDetectorRepresenter(thresh=thresh, **growth)
-    found = [(*representer.find(one, *map(int, labels["shape"])), labels) for one, labels in IMAGES]
+    candidates = [
+        (*representer.find(probability, *map(int, labels["shape"])), labels) for probability, labels in IMAGES
+    ]
 
     def fmeasure(least: float) -> float:
         matchings = [
             match(labels["polygons"], labels["ignore_tags"], [*compress(regions, np.array(scores) >= least)])
-            for regions, scores, labels in found
+            for regions, scores, labels in candidates
         ]
         return rates(counts_of(matchings))["fmeasure"]
 
@@ -63,7 +67,7 @@ def scores_at(growth: dict[str, Any], thresh: float) -> list[float]:
 if __name__ == "__main__":
     run, *heights = sys.argv[1:]
     for height in map(int, heights or HEIGHTS):
-        draw_maps(run, height)
+        compute_maps(run, height)
         with multiprocessing.get_context("fork").Pool() as pool:
             grid = np.array(pool.starmap(scores_at, product(GROWTHS, THRESHES)))
         grid = grid.reshape(len(GROWTHS), len(THRESHES), len(BOX_THRESHES))

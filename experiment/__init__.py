@@ -1,4 +1,6 @@
-"""What runs. docs/architecture.md has a map of the folders, which import each other one way."""
+"""The code that runs an experiment. docs/architecture.md has a map of its folders, which import each other
+one way.
+"""
 
 COMPONENTS = {
     "settings": {

@@ -1,33 +1,58 @@
-"""What ships with labrig, by name: its components and its recipes. Finding them needs no torch."""
+"""The components and the recipes that ship with labrig, by name. Finding them needs no torch."""
 
 import os
+from functools import cache
 from pathlib import Path
+from typing import Any
 
-from concern.config.registry import Registry, catalogue
+from concern.config.registry import Builtin, Registry, catalogue
 from experiment.run.folder import is_run, is_sharded_checkpoint
+from experiment.task_table import BUILT_IN_TASKS
 
 RECIPES = Path(__file__).resolve().parent.parent / "experiments"
+EXPERIMENT_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
+LONGEST_FILE_NAME = 255
 
 
 def shipped_recipes() -> dict[str, Path]:
+    """Return the file of each recipe by its name, such as `models/resnet50`."""
     return {file.relative_to(RECIPES).with_suffix("").as_posix(): file for file in RECIPES.rglob("*.yaml")}
 
 
+@cache
+def built_in_components() -> dict[str, Builtin]:
+    """Return the role and the module of each built-in component by its name, without importing any."""
+    tasks = {class_name: Builtin("task", module) for module, class_name in BUILT_IN_TASKS.values()}
+    return catalogue(["experiment", "structure", "data", "concern"]) | tasks
+
+
+def is_built_in(component: Any) -> bool:
+    """Return whether a class or a function is a built-in component itself, and not a subclass
+    or a namesake.
+    """
+    entry = built_in_components().get(getattr(component, "__name__", ""))
+    return entry is not None and entry.module == component.__module__
+
+
 def new_registry() -> Registry:
-    return Registry(catalogue(["experiment", "structure", "data", "concern"]), shipped_recipes())
+    """Return a registry that knows the built-in components and the recipes, and no package yet."""
+    return Registry(dict(built_in_components()), shipped_recipes())
 
 
 def locate(file: str | Path) -> Path:
-    """An experiment file, given as its path, a run folder or the name of a recipe that ships with labrig."""
+    """Return the experiment file that a path, a run folder or the name of a recipe stands for."""
     path = Path(file).expanduser()
-    shipped = shipped_recipes()
-    if str(file) in shipped and not path.is_file() and not is_run(path):
-        return shipped[str(file)]
-    return path / "config.yaml" if len(str(file)) < 255 and is_run(path) else path
+    recipes = shipped_recipes()
+    if str(file) in recipes and not path.is_file() and not is_run(path):
+        return recipes[str(file)]
+    return path / "config.yaml" if len(str(file)) < LONGEST_FILE_NAME and is_run(path) else path
 
 
 def is_experiment(word: str) -> bool:
-    """As opposed to a file of weights."""
+    """Return whether a command's word names an experiment file, a recipe or a folder, and not a file of
+    weights.
+    """
     if is_sharded_checkpoint(Path(word)):
         return False
-    return locate(word).suffix.lower() in (".yaml", ".yml", ".json", ".toml") or os.path.isdir(word)  # noqa: PTH112 - any length
+    # Unlike pathlib, os.path takes a word of any length, such as a prompt.
+    return locate(word).suffix.lower() in EXPERIMENT_SUFFIXES or os.path.isdir(word)  # noqa: PTH112

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -18,19 +19,23 @@ from experiment.distributed.devices import device_name
 from experiment.distributed.parallelism import Parallelism
 from experiment.evaluation.evaluator import Evaluator
 from experiment.evaluation.settings import ValidationSettings
+from experiment.task import Task
+from experiment.task_table import check_task_name
 from experiment.training.hooks import Hook, hook_mistakes, leftover_callbacks
 from experiment.training.settings import TrainSettings
 from experiment.training.trainer import Trainer
 from structure.structure import Structure
 
 
-def folder_name(text: str) -> str:
+def check_folder_name(text: str) -> str:
+    """Return the text if it can name a folder on any system, and otherwise raise ValueError."""
     if safe_name(text) != text:
         raise ValueError(f"it names a folder, so use a name such as `{safe_name(text)}`")
     return text
 
 
-FolderName = Annotated[str, AfterValidator(folder_name)]
+FolderName = Annotated[str, AfterValidator(check_folder_name)]
+TaskName = Annotated[str, AfterValidator(check_task_name)]
 
 
 @dataclass(kw_only=True)
@@ -44,6 +49,7 @@ class Experiment:
         evaluation: What is scored after it, and by `labrig eval`.
         logger: Where runs are kept and how they report.
         trainer: A subclass of Trainer, to change the step.
+        task: What `predict` and `export` treat the model as; by default what its classes declare.
         hooks: Called at a few points of the loop.
         seed: All randomness is derived from it.
         name: The name of the runs' folder; by default the file's stem.
@@ -69,6 +75,7 @@ class Experiment:
     logger: Logger = field(default_factory=Logger)
     trainer: Annotated[Trainer, Role("trainer")] = field(default_factory=Trainer)
     hooks: Sequence[Annotated[Hook, Role("hook")]] = ()
+    task: TaskName | Annotated[Task, Role("task")] | None = None
     seed: NonNegativeInt = 0
     name: FolderName | None = None
     tag: FolderName | None = None
@@ -87,51 +94,17 @@ class Experiment:
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-        def given(*keys: str) -> Any:
-            value = arguments.get(keys[0])
-            for key in keys[1:]:
-                value = getattr(value, "arguments", {}).get(key)
-            return value
-
-        validates = given("validation", "data_loaders")
-        for keys in (("early_stopping",), ("model_saver", "monitor"), ("model_saver", "best_only")):
-            if given("train", *keys) and not validates:
-                yield Objection(
-                    "train", f"`{keys[-1]}` needs scores to follow", "add `validation.data_loaders`"
-                )
-        trains_on_data = given("train", "data_loader", "dataset") or given("train", "data_loader", "loaders")
-        for section in ("validation", "evaluation"):
-            if given(section, "visualize") and not given("structure", "visualizer"):
-                yield Objection(section, "`visualize` needs a visualizer", "add `structure.visualizer`")
-            for name, loader in (given(section, "data_loaders") or {}).items():
-                if "dataset" not in loader.arguments and trains_on_data:
-                    others = [one for one in given(section, "data_loaders") if one != name]
-                    fix = suggest(name, others, "add one, or `dataset: null` if the model draws its own")
-                    yield Objection(loader, f"the loader `{name}` has no `dataset`", fix)
-            yield from leaking_folds(given("train", "data_loader"), given(section, "data_loaders"))
-        for hook in arguments.get("hooks", ()):
-            yield from (Objection(hook, *mistake) for mistake in hook_mistakes(hook.component))
-            yield from (Objection(hook, *one, is_warning=True) for one in leftover_callbacks(hook.component))
-        trainer = getattr(arguments.get("trainer"), "component", Trainer)
-        needs_optimizer = getattr(trainer, "build_optimizers", None) is Trainer.build_optimizers
-        has_optimizer = given("train", "scheduler", "optimizer") or given("train", "scheduler", "parts")
-        if given("train") and needs_optimizer and not has_optimizer:
-            problem = (
-                f"{trainer.__name__} has no `build_optimizers` of its own, and the file names no optimizer"
-            )
-            yield Objection("train", problem, "add `scheduler: {optimizer: …}`")
-        if given("train", "sharding", "mixed_precision") and given("precision") in (None, "fp32"):
-            yield Objection(
-                "train", "`sharding.mixed_precision` needs a half precision", "add `precision: bf16`"
-            )
-        if given("train", "plot_interval"):
-            visualizer = getattr(given("structure", "visualizer"), "component", None)
-            if not hasattr(visualizer, "plot"):
-                yield Objection("train", "`plot_interval` needs a visualizer with `plot(model)`", "add one")
+        """Yield the mistakes in which the file's sections do not fit together."""
+        yield from scoring_objections(arguments)
+        yield from hook_objections(arguments)
+        yield from training_objections(arguments)
 
     @property
     def max_batches(self) -> int | None:
-        """The cap on each dataset, and on the run at twice as many steps."""
+        """The most batches that a debug run takes from each dataset, or None for an ordinary run.
+
+        Such a run also stops after twice as many steps.
+        """
         if self.fast_dev_run:
             return 1
         return 2 if self.debug else None
@@ -139,7 +112,7 @@ class Experiment:
     def evaluator(
         self, section: ValidationSettings, device: torch.device, parallelism: Parallelism
     ) -> Evaluator:
-        """For the `validation` or `evaluation` section. It must be closed."""
+        """Return an Evaluator for the `validation` or the `evaluation` section. The caller must close it."""
         return Evaluator(
             self.structure,
             section,
@@ -150,3 +123,58 @@ class Experiment:
             device=device,
             parallelism=parallelism,
         )
+
+
+def value_at(arguments: dict[str, Any], first_key: str, *inner_keys: str) -> Any:
+    """Return the checked value that the file gives at a path of keys, or None if it gives none."""
+    value = arguments.get(first_key)
+    for key in inner_keys:
+        value = getattr(value, "arguments", {}).get(key)
+    return value
+
+
+def scoring_objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+    """Yield the mistakes in what `validation` and `evaluation` need from, or give to, the other sections."""
+    given = partial(value_at, arguments)
+    for keys in (("early_stopping",), ("model_saver", "monitor"), ("model_saver", "best_only")):
+        if given("train", *keys) and not given("validation", "data_loaders"):
+            yield Objection("train", f"`{keys[-1]}` needs scores to follow", "add `validation.data_loaders`")
+    trains_on_data = given("train", "data_loader", "dataset") or given("train", "data_loader", "loaders")
+    for section in ("validation", "evaluation"):
+        if given(section, "visualize") and not given("structure", "visualizer"):
+            yield Objection(section, "`visualize` needs a visualizer", "add `structure.visualizer`")
+        loaders = given(section, "data_loaders")
+        for name, loader in (loaders or {}).items():
+            if "dataset" not in loader.arguments and trains_on_data:
+                other_names = [other_name for other_name in loaders if other_name != name]
+                fix = suggest(name, other_names, "add one, or `dataset: null` if the model draws its own")
+                yield Objection(loader, f"the loader `{name}` has no `dataset`", fix)
+        yield from leaking_folds(given("train", "data_loader"), loaders)
+
+
+def hook_objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+    """Yield the mistakes in the hooks' methods, and a warning for each method that labrig
+    would never call.
+    """
+    for hook in arguments.get("hooks", ()):
+        for problem, fix in hook_mistakes(hook.component):
+            yield Objection(hook, problem, fix)
+        for problem, fix in leftover_callbacks(hook.component):
+            yield Objection(hook, problem, fix, is_warning=True)
+
+
+def training_objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+    """Yield the mistakes in what `train` needs from the trainer, the precision and the visualizer."""
+    given = partial(value_at, arguments)
+    trainer = getattr(arguments.get("trainer"), "component", Trainer)
+    needs_optimizer = getattr(trainer, "build_optimizers", None) is Trainer.build_optimizers
+    has_optimizer = given("train", "scheduler", "optimizer") or given("train", "scheduler", "parts")
+    if given("train") and needs_optimizer and not has_optimizer:
+        problem = f"{trainer.__name__} has no `build_optimizers` of its own, and the file names no optimizer"
+        yield Objection("train", problem, "add `scheduler: {optimizer: …}`")
+    if given("train", "sharding", "mixed_precision") and given("precision") in (None, "fp32"):
+        yield Objection("train", "`sharding.mixed_precision` needs a half precision", "add `precision: bf16`")
+    if given("train", "plot_interval"):
+        visualizer = getattr(given("structure", "visualizer"), "component", None)
+        if not hasattr(visualizer, "plot"):
+            yield Objection("train", "`plot_interval` needs a visualizer with `plot(model)`", "add one")

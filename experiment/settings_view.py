@@ -1,6 +1,6 @@
-"""The keys of an experiment that commands read before, or without, building its components.
+"""Typed views of the keys of an experiment that commands read before, or without, building its components.
 
-The classes that these views name declare the keys, with their meanings and defaults.
+Each view names the dataclass of its section, which declares the keys with their meanings and defaults.
 """
 
 from pathlib import Path
@@ -32,6 +32,7 @@ class DataLoaderView(View, section=DataLoader):
     dataset: Call | None
     batch_size: int
     batch_sampler: Call | None
+    collect_fn: Any
 
     @property
     def has_fixed_batch_size(self) -> bool:
@@ -84,6 +85,7 @@ class ExperimentView(View, section=Experiment):
     evaluation: ValidationView
     logger: LoggerView
     trainer: Call | None
+    task: str | Call | None
     seed: int
     name: str | None
     tag: str | None

@@ -13,6 +13,7 @@ from labrig.shadowing import refuse_shadowing
 if TYPE_CHECKING:
     from concern import AverageMeter, __version__
     from concern.errors import InputError, RunError
+    from experiment.task import Option, Task, TrainedModel
     from experiment.tasks.detection.detector import Region
     from experiment.tasks.documents.predictor import Predictor
     from experiment.training.trainer import Trainer
@@ -23,24 +24,30 @@ __all__ = [
     "AverageMeter",
     "InputError",
     "LoadedExperiment",
+    "Option",
     "Predictor",
     "Region",
     "Result",
     "RunError",
+    "Task",
+    "TrainedModel",
     "Trainer",
     "__version__",
     "load",
     "load_model",
 ]
 
-_HOMES = {
+_MODULES = {
     "AverageMeter": "concern",
     "InputError": "concern.errors",
     "LoadedExperiment": "labrig.api",
+    "Option": "experiment.task",
     "Predictor": "experiment.tasks.documents.predictor",
     "Region": "experiment.tasks.detection.detector",
     "Result": "experiment.workflows.result",
     "RunError": "concern.errors",
+    "Task": "experiment.task",
+    "TrainedModel": "experiment.task",
     "Trainer": "experiment.training.trainer",
     "__version__": "concern",
     "load": "labrig.api",
@@ -49,12 +56,13 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    """Import and return a public name when it is first used."""
+    if name not in _MODULES:
         raise AttributeError(f"module 'labrig' has no attribute {name!r}")
     from concern.extras import explaining_torch
 
     with explaining_torch(f"labrig.{name}"):
-        return getattr(importlib.import_module(_HOMES[name]), name)
+        return getattr(importlib.import_module(_MODULES[name]), name)
 
 
 refuse_shadowing()

@@ -29,6 +29,7 @@ class LoadedExperiment:
         return yaml.safe_load(self._config.yaml())
 
     def train(self) -> Result:
+        """Train the experiment, or resume its run, as `labrig train` does."""
         return train(self._config)
 
     def evaluate(
@@ -60,9 +61,10 @@ def load(
     )
 
 
-def as_layers(given: FileOrDict | Sequence[FileOrDict]) -> list[str | Mapping[str, Any]]:
-    files = [given] if isinstance(given, str | os.PathLike | Mapping) else given
-    return [one if isinstance(one, Mapping) else os.fspath(one) for one in files]
+def as_layers(source: FileOrDict | Sequence[FileOrDict]) -> list[str | Mapping[str, Any]]:
+    """Return one file or dict, or several, as a list in which each file is its path as text."""
+    layers = [source] if isinstance(source, str | os.PathLike | Mapping) else source
+    return [layer if isinstance(layer, Mapping) else os.fspath(layer) for layer in layers]
 
 
 def load_model(
@@ -70,7 +72,7 @@ def load_model(
     experiment: FileOrDict | Sequence[FileOrDict] | None = None,
     device: str | torch.device = "cpu",
 ) -> torch.nn.Module:
-    """Your own module with its trained weights, in eval mode.
+    """Return your own module with its trained weights, in eval mode.
 
     Args:
         path: A run folder, for the checkpoint that `labrig eval` would score, or a checkpoint.

@@ -3,6 +3,7 @@
 import argparse
 import gc
 import importlib
+import re
 import signal
 import sys
 from collections.abc import Callable, Collection, Sequence
@@ -17,7 +18,7 @@ from concern.other_tools import SETTINGS
 from concern.parent_process import exit_with_launcher
 from concern.streams import open_closed_streams, silence, tell
 from experiment.distributed import BASE_PORT
-from experiment.inference.tasks import add_task_options
+from experiment.inference.task_flags import add_task_options
 from labrig import flags
 from labrig.db_flags import add_idle_flags, tell_idle_flags
 
@@ -39,6 +40,7 @@ COMMANDS = {
 }
 
 
+TASK_COMMANDS = ("predict", "export")  # Tasks add flags to these.
 MOST_PROCESSES = 256
 MOST_TRIALS = 10_000
 OPERANDS = {
@@ -48,7 +50,9 @@ OPERANDS = {
 }
 
 
-def between(least: int, most: int) -> Callable[[str], int]:
+def whole_number_between(least: int, most: int) -> Callable[[str], int]:
+    """Return a `type` for argparse that takes a whole number from `least` to `most`."""
+
     def whole_number(text: str) -> int:
         if not (text.isdecimal() and least <= int(text) <= most):
             raise argparse.ArgumentTypeError(f"expected a whole number from {least} to {most}, not `{text}`")
@@ -57,7 +61,11 @@ def between(least: int, most: int) -> Callable[[str], int]:
     return whole_number
 
 
-def parser_for(command: str, program: str) -> argparse.ArgumentParser:
+def parser_for(command: str, program: str, with_installed_tasks: bool = False) -> argparse.ArgumentParser:
+    """Return the parser of a command, whose help calls it `program`.
+
+    `with_installed_tasks` imports the tasks of other packages, to add their flags to `predict` and `export`.
+    """
     summary = COMMANDS[command]
     parser = argparse.ArgumentParser(
         program, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
@@ -66,19 +74,8 @@ def parser_for(command: str, program: str) -> argparse.ArgumentParser:
     if command == "new":
         add("folder", metavar="DIR", help="where experiment.yaml and parts.py go")
     elif command == "score":
-        add("truth", metavar="TRUTH", help="a folder or zip file of gt_<image>.txt, or an experiment")
-        add("results", metavar="RESULTS", help="a folder or zip file of res_<image>.txt, or a detector")
-        add("overrides", nargs="*", metavar="path=value", help="for the experiment")
-        add("--data", metavar="LOADER", help="the experiment's loader (default: the first that eval scores)")
-        add("--points", metavar="N", help="points in each truth row, or any (default: judged from the files)")
-        add("--encoding", default="utf-8", help="of the files (default: utf-8)")
-        add("--end-to-end", action="store_true", help="count a region only if its text is right too")
-        add("--ignore-case", action="store_true", help="compare the texts without regard to letter case")
-        add("--ignore-spaces", action="store_true", help="compare the texts without their spaces")
-        add("--recognizer", metavar="MODEL", help="what reads the text, if RESULTS is a detector")
-        add("--dictionary", metavar="FILE", help="the characters of a PaddleOCR recogniser")
-        add("--json", action="store_true", help="print the scores as JSON")
-    elif command in ("predict", "export"):
+        add_score_arguments(parser)
+    elif command in TASK_COMMANDS:
         add_model_arguments(parser, command)
     elif command == "report":
         add("run", metavar="RUN", help="a run folder, or a folder of them")
@@ -92,45 +89,13 @@ def parser_for(command: str, program: str) -> argparse.ArgumentParser:
         add("-o", "--output", metavar="FILE", help="where to write it (default: standard output)")
         add_config(parser, "include this experiment's packages")
     else:
-        parser.usage = f"%(prog)s {OPERANDS.get(command, 'FILE ... [path=value ...]')} [options]"
-        parser.epilog = "Flags take - and _ alike. A flag wins over path=value, and that over the file."
-        if command == "search":
-            parser.epilog += " A RANGE is 'log(a,b)', 'uniform(a,b)', 'int(a,b)', 'logint(a,b)' or a,b,c."
-        add(
-            "words",
-            nargs="*",
-            metavar="FILE path=value",
-            help="files, run folders or recipe names, each laid over those before; then overrides",
-        )
-        add_config(parser, "another way to give FILE")
-        add("--print-config-only", action="store_true", help="print the resolved experiment and stop")
-        add("--origins", action="store_true", help="the same, with the origin of each value")
-        command_flags = flags.EVAL if command == "eval" else flags.TRAIN
-        for flag in command_flags:
-            flag.add_to(parser)
+        add_experiment_arguments(parser, command)
     if command in ("compare", "sweep", "search"):
-        formats = parser.add_mutually_exclusive_group()
-        formats.add_argument("--json", action="store_true", help="print the comparison as JSON")
-        formats.add_argument("--csv", action="store_true", help="print it as CSV, a row for each run")
-        add("--html", metavar="FILE", help="also write a page of the curves, and of which settings mattered")
+        add_comparison_arguments(parser)
     if command in ("sweep", "search"):
         add_tuning_arguments(parser, command)
     if command in ("train", "eval", "predict", "sweep", "search", "check"):
-        add(
-            "-g",
-            "--num-gpus",
-            "--nproc",
-            type=between(0, MOST_PROCESSES),
-            metavar="N",
-            help="processes to start (default: one for each GPU)",
-        )
-        add(
-            "-p",
-            "--port-offset",
-            type=between(0, 65535 - BASE_PORT),
-            metavar="N",
-            help=f"they meet on port {BASE_PORT} + N (default: a free one)",
-        )
+        add_process_arguments(parser)
     if command in ("train", "eval", "predict"):
         add_idle_flags(parser)
     if command == "check":
@@ -141,35 +106,115 @@ def parser_for(command: str, program: str) -> argparse.ArgumentParser:
             "-s", "--sample", action="store_true", help="do not train: score the best checkpoint and generate"
         )
     if command == "eval":
-        add("--data", metavar="NAME", help="score only this loader")
-        add(
-            "--result-dir",
-            metavar="DIR",
-            default="results",
-            help="for scores and result files (default: results)",
-        )
-        add("--speed", action="store_true", help="report samples a second")
-        add("--visualize", action="store_true", help="save every picture there too")
-        add("--json", action="store_true", help="print the scores as JSON")
+        add_eval_arguments(parser)
+    if command in TASK_COMMANDS:
+        add_task_options(parser, command, with_installed_tasks)
     return parser
 
 
+def add_experiment_arguments(parser: argparse.ArgumentParser, command: str) -> None:
+    """Add the words and the flags of a command that takes experiment files and overrides."""
+    add = parser.add_argument
+    parser.usage = f"%(prog)s {OPERANDS.get(command, 'FILE ... [path=value ...]')} [options]"
+    parser.epilog = "Flags take - and _ alike. A flag wins over path=value, and that over the file."
+    if command == "search":
+        parser.epilog += " A RANGE is 'log(a,b)', 'uniform(a,b)', 'int(a,b)', 'logint(a,b)' or a,b,c."
+    add(
+        "words",
+        nargs="*",
+        metavar="FILE path=value",
+        help="files, run folders or recipe names, each laid over those before; then overrides",
+    )
+    add_config(parser, "another way to give FILE")
+    add("--print-config-only", action="store_true", help="print the resolved experiment and stop")
+    add("--origins", action="store_true", help="the same, with the origin of each value")
+    for flag in flags.EVAL if command == "eval" else flags.TRAIN:
+        flag.add_to(parser)
+
+
+def add_score_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("truth", metavar="TRUTH", help="a folder or zip file of gt_<image>.txt, or an experiment")
+    add("results", metavar="RESULTS", help="a folder or zip file of res_<image>.txt, or a detector")
+    add("overrides", nargs="*", metavar="path=value", help="for the experiment")
+    add("--data", metavar="LOADER", help="the experiment's loader (default: the first that eval scores)")
+    add("--points", metavar="N", help="points in each truth row, or any (default: judged from the files)")
+    add("--encoding", default="utf-8", help="of the files (default: utf-8)")
+    add("--end-to-end", action="store_true", help="count a region only if its text is right too")
+    add("--ignore-case", action="store_true", help="compare the texts without regard to letter case")
+    add("--ignore-spaces", action="store_true", help="compare the texts without their spaces")
+    add("--recognizer", metavar="MODEL", help="what reads the text, if RESULTS is a detector")
+    add("--dictionary", metavar="FILE", help="the characters of a PaddleOCR recogniser")
+    add("--json", action="store_true", help="print the scores as JSON")
+
+
+def add_eval_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--data", metavar="NAME", help="score only this loader")
+    add(
+        "--result-dir",
+        metavar="DIR",
+        default="results",
+        help="for scores and result files (default: results)",
+    )
+    add("--speed", action="store_true", help="report samples a second")
+    add("--visualize", action="store_true", help="save every picture there too")
+    add("--json", action="store_true", help="print the scores as JSON")
+
+
+def add_comparison_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that choose the form in which a command shows its comparison of runs."""
+    formats = parser.add_mutually_exclusive_group()
+    formats.add_argument("--json", action="store_true", help="print the comparison as JSON")
+    formats.add_argument("--csv", action="store_true", help="print it as CSV, a row for each run")
+    parser.add_argument(
+        "--html", metavar="FILE", help="also write a page of the curves, and of which settings mattered"
+    )
+
+
+def add_process_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that start a command in several processes."""
+    parser.add_argument(
+        "-g",
+        "--num-gpus",
+        "--nproc",
+        type=whole_number_between(0, MOST_PROCESSES),
+        metavar="N",
+        help="processes to start (default: one for each GPU)",
+    )
+    parser.add_argument(
+        "-p",
+        "--port-offset",
+        type=whole_number_between(0, 65535 - BASE_PORT),
+        metavar="N",
+        help=f"they meet on port {BASE_PORT} + N (default: a free one)",
+    )
+
+
 def add_config(parser: argparse.ArgumentParser, purpose: str) -> None:
+    """Add the flag `-c`, which names an experiment file. `purpose` is its help."""
     parser.add_argument("-c", "--config", "--cfg", action="append", metavar="FILE", help=purpose)
 
 
 def add_tuning_arguments(parser: argparse.ArgumentParser, command: str) -> None:
+    """Add the flags of `sweep` or `search`."""
     add = parser.add_argument
     add(
         "-j",
         "--jobs",
-        type=between(1, MOST_PROCESSES),
+        type=whole_number_between(1, MOST_PROCESSES),
         default=1,
         metavar="N",
         help="runs to train at a time, each on its share of the GPUs or cores",
     )
     if command == "search":
-        add("--trials", type=between(1, MOST_TRIALS), default=20, metavar="N", help="in all (default: 20)")
+        add(
+            "--trials",
+            type=whole_number_between(1, MOST_TRIALS),
+            default=20,
+            metavar="N",
+            help="in all (default: 20)",
+        )
         add("--no-prune", dest="prune", action="store_false", help="train every trial to its end")
         add(
             "--storage",
@@ -179,6 +224,7 @@ def add_tuning_arguments(parser: argparse.ArgumentParser, command: str) -> None:
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, command: str) -> None:
+    """Add the words of `predict` or `export`, and those of its flags that are for a model of any task."""
     add = parser.add_argument
     inputs = "[INPUT ...] " if command == "predict" else ""
     parser.usage = f"%(prog)s MODEL {inputs}[path=value ...] [options]"
@@ -197,13 +243,24 @@ def add_model_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     else:
         add("--data", metavar="LOADER", help="write the output for each sample of this loader")
         add("-o", "--output", metavar="FILE", help="a .jsonl file (default with --data: predictions.jsonl)")
-        add("-b", "--batch-size", type=between(1, 10**9), metavar="N", help="in place of the loader's")
-        add("--num-workers", type=between(0, MOST_PROCESSES), metavar="N", help="in place of the loader's")
+        add(
+            "-b",
+            "--batch-size",
+            type=whole_number_between(1, 10**9),
+            metavar="N",
+            help="in place of the loader's",
+        )
+        add(
+            "--num-workers",
+            type=whole_number_between(0, MOST_PROCESSES),
+            metavar="N",
+            help="in place of the loader's",
+        )
         add("--device", default="auto", help="auto, cpu, cuda, cuda:1, mps or xpu")
-    add_task_options(parser, command)
 
 
 def overview() -> str:
+    """Return the text of `labrig --help`."""
     commands = "\n".join(f"  {name:9}{summary}" for name, summary in COMMANDS.items())
     return (
         f"usage: labrig COMMAND ...\n\nRun PyTorch experiments from one YAML file.\n\n{commands}\n\n"
@@ -212,39 +269,67 @@ def overview() -> str:
 
 
 def parse(command: str, program: str, words: Sequence[str]) -> argparse.Namespace:
-    parser = parser_for(command, program)
-    parts = [word.partition("=") for word in words]
-    spelt = [
-        (name.replace("_", "-") if name.startswith("--") else name) + equals + rest
-        for name, equals, rest in parts
-    ]
-    arguments, unknown = parser.parse_known_intermixed_args(spelt)
-    if unknown:
-        word = unknown[0].partition("=")[0]
-        match = flag_meant(word, parser._option_string_actions) if word.startswith("-") else None
-        raise InputError(
-            f"unknown argument {word}; " + (f"did you mean {match}?" if match else f"see `{program} --help`")
-        )
+    """Return the values of a command's words and flags. Raise InputError for a flag that it does not have.
+
+    Other packages' tasks are imported only for `--help`, or for a flag that labrig itself does not know. So
+    whatever they import cannot slow down, or bring torch into, any other call.
+    """
+    words = [with_hyphens(word) for word in words]
+    parser = parser_for(command, program, with_installed_tasks="-h" in words or "--help" in words)
+    arguments, unknown_words = parser.parse_known_intermixed_args(words)
+    if unknown_words and command in TASK_COMMANDS:
+        parser = parser_for(command, program, with_installed_tasks=True)
+        arguments, unknown_words = parser.parse_known_intermixed_args(words)
+    if unknown_words:
+        word = unknown_words[0].partition("=")[0]
+        match = flag_meant(word, flags_in_help(parser)) if word.startswith("-") else None
+        advice = f"did you mean {match}?" if match else f"see `{program} --help`"
+        raise InputError(f"unknown argument {word}; {advice}")
     return arguments
 
 
-def flag_meant(word: str, known: Collection[str]) -> str | None:
-    """One of the `known` flags, or else what labrig has for another tool's option."""
+def with_hyphens(word: str) -> str:
+    """Return a word of the command line with `-` for each `_` in a long flag's name, and any other word as it
+    is.
+    """
+    name, equals, value = word.partition("=")
+    return name.replace("_", "-") + equals + value if name.startswith("--") else word
+
+
+def flags_in_help(parser: argparse.ArgumentParser) -> list[str]:
+    """Return the flags that a parser's help lists, since argparse has no public list of them."""
+    help_text = re.sub(r"\x1b\[[\d;]*m", "", parser.format_help())  # Since Python 3.14, it may be in colour.
+    # A flag's line is indented by two spaces, and two more spaces end its spellings.
+    spellings = re.findall(r"^  (-.*?)(?:  |$)", help_text, re.MULTILINE)
+    return re.findall(r"(?<!\S)--?[\w-]+", " ".join(spellings))
+
+
+def flag_meant(word: str, known_flags: Collection[str]) -> str | None:
+    """Return what the user may have meant by an unknown flag, or None if nothing is near.
+
+    That is the nearest of the known flags, or what labrig has in place of another tool's option of that name.
+    """
     key = word.lstrip("-").rpartition(".")[2].replace("-", "_")
-    ours = "--resume" if key == "weights" else SETTINGS.get(key)
-    if ours is None or "--resume" not in known:  # such a command takes no settings
-        return nearest(word, known)
-    if ours.startswith("--"):
-        return ours if ours in known else None
-    return ours if " " in ours else f"{ours}=…"
+    equivalent = "--resume" if key == "weights" else SETTINGS.get(key)
+    if equivalent is None or "--resume" not in known_flags:  # A command without --resume takes no settings.
+        return nearest(word, known_flags)
+    if equivalent.startswith("--"):
+        return equivalent if equivalent in known_flags else None
+    return equivalent if " " in equivalent else f"{equivalent}=…"
 
 
 def run(words: Sequence[str], script: str | None) -> int:
+    """Run the command that the words name, and return its exit status.
+
+    `script` is the command that train.py, eval.py or demo.py stands for. The words then name none.
+    """
     started = monotonic()
     exit_with_launcher()
     if not script and len(words) > 1 and words[0].replace("_", "-").startswith("--local-rank="):
-        words = [*words[1:], words[0]]  # torch.distributed.launch puts it first
-    command, *rest = [script, *words] if script else words or ["--help"]
+        words = [*words[1:], words[0]]  # torch.distributed.launch puts that flag first.
+    if script:
+        words = [script, *words]
+    command, *rest = words or ["--help"]
     if command in ("-h", "--help", "help", "--version"):
         print(f"labrig {__version__}" if command == "--version" else overview())
         return 0
@@ -277,7 +362,7 @@ def main(script: str | None = None) -> NoReturn:
     except KeyboardInterrupt:
         tell("interrupted")
         status = 128 + signal.SIGINT
-    except BrokenPipeError:  # as under `| head`
+    except BrokenPipeError:  # This happens under `| head`.
         silence(sys.stdout)
         status = 1
     sys.exit(status)

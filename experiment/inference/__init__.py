@@ -1,1 +1,1 @@
-"""Finding and loading a trained model, for any task."""
+"""Opening, running and exporting a trained model, for any task."""

@@ -1,64 +1,65 @@
-"""The values of a batch that are no tensors. A graph keeps those that the model reads as they were traced."""
+"""The values of a batch that are no tensors. A graph holds those that the model reads as they were traced."""
 
 import json
-from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from concern.nested import KeyPath, Unreadable, leaves, replace_at
 from concern.seeding import seed_globals
-from concern.tensors import identical, map_tensors
-from experiment.inference.nested import Place, fields_of, name_of, tensors_in, with_value
-
-
-class Unreadable:
-    """Any use of it fails."""
-
-    def fail(self, *_: Any) -> NoReturn:
-        raise TypeError("this value was read")
-
-    __eq__ = __hash__ = __bool__ = __str__ = fail
+from concern.tensors import identical, is_sequence_without_tensors, map_tensors, tensors_by_path
+from experiment.inference.names import name_for_path
 
 
 def frozen_values(model: nn.Module, batch: Any) -> dict[str, dict[str, Any]]:
-    """For the metadata: each value without which the model fails, or predicts otherwise."""
+    """Return the `key` and the `value` of each value of the batch that is no tensor and that the model reads.
+
+    The model reads a value if it fails, or predicts otherwise, with a placeholder in that value's place.
+    """
 
     @torch.no_grad()
-    def outputs(given: Any) -> dict[Place, Tensor]:
+    def outputs_with(replacements: dict[KeyPath, Any]) -> dict[KeyPath, Tensor]:
         seed_globals("export")
-        return tensors_in(model(map_tensors(given, torch.clone), training=False))
+        return tensors_by_path(
+            model(replace_at(map_tensors(batch, torch.clone), replacements), training=False)
+        )
 
-    def is_read(place: Place) -> bool:
+    def is_read(path: KeyPath) -> bool:
         try:
-            found = outputs(with_value(batch, place, Unreadable()))
+            outputs = outputs_with({path: Unreadable()})
         except Exception:
             return True
-        return not all(identical(tensor, found.get(key)) for key, tensor in expected.items())
+        return not all(identical(tensor, outputs.get(key)) for key, tensor in expected_outputs.items())
 
-    values = dict(other_values(batch))
-    expected = outputs(batch) if values else {}
+    values = non_tensor_values(batch)
+    expected_outputs = outputs_with({}) if values else {}
     return {
-        name_of(place, "input"): {"key": list(place), "value": summary(value)}
-        for place, value in values.items()
-        if is_read(place)
+        name_for_path(path, "input"): {"key": list(path), "value": value_summary(value)}
+        for path, value in values.items()
+        if is_read(path)
     }
 
 
-def other_values(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
-    """A list without tensors is one value, as it may have an item for each sample."""
-    parts = fields_of(value)
-    if parts is None and isinstance(value, list | tuple) and tensors_in(value):
-        parts = dict(enumerate(value))
-    if parts is not None:
-        for key, part in parts.items():
-            yield from other_values(part, (*place, key))
-    elif place and not isinstance(value, Tensor):
-        yield place, value
+def non_tensor_values(batch: Any) -> dict[KeyPath, Any]:
+    """Return the values inside a batch that are no tensors, by their paths.
+
+    A list without tensors counts as one value, since it may have an item for each sample.
+    """
+    pairs = leaves(batch, is_sequence_without_tensors)
+    return {path: value for path, value in pairs if path and not isinstance(value, Tensor)}
 
 
-def summary(value: Any) -> Any:
-    """As JSON has it. A list of equal items keeps one, so that the size of the batch does not matter."""
-    text = json.dumps(value, skipkeys=True, default=lambda one: getattr(one, "tolist", one.__repr__)())
-    plain = json.loads(text, parse_constant=str)
-    return plain[:1] if isinstance(plain, list) and all(one == plain[0] for one in plain) else plain
+def value_summary(value: Any) -> Any:
+    """Return a value as JSON would hold it.
+
+    A list of equal items keeps one, so the batch size does not matter.
+    """
+
+    def as_json_value(item: Any) -> Any:
+        return item.tolist() if hasattr(item, "tolist") else repr(item)
+
+    summary = json.loads(json.dumps(value, skipkeys=True, default=as_json_value), parse_constant=str)
+    if isinstance(summary, list) and all(item == summary[0] for item in summary):
+        return summary[:1]
+    return summary

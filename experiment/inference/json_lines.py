@@ -12,36 +12,41 @@ from concern.files import atomically, make_folder, shown
 def writing_lines(
     file: Path | None, before_replacing: Callable[[], None] = lambda: None
 ) -> Iterator[Callable[[str], None]]:
-    """To standard output, or to a file. An earlier file is replaced only on success."""
+    """Give a function that writes a line to the file, or to standard output if `file` is None.
+
+    An earlier file is replaced only if the block ends without an error, and `before_replacing` is called
+    first.
+    """
     if file is None:
         yield lambda line: print(line, end="")
         return
-    check_name(file)
+    require_jsonl_name(file)
     make_folder(file.parent, "--output")
 
     def write(line: str) -> None:
-        with failing_to_write(file):
-            # That is JSON's own escape for the lone surrogates of a file name that is not UTF-8.
-            lines.write(line.encode(errors="backslashreplace"))
+        with reporting_write_errors(file):
+            # The lone surrogates of a file name that is not UTF-8 become JSON's own escapes.
+            opened_file.write(line.encode(errors="backslashreplace"))
 
-    # The `yield` is outside `failing_to_write`, since the user's code may raise OSError too.
+    # The `yield` is outside `reporting_write_errors`, since the user's code may raise OSError too.
     with ExitStack() as stack:
-        with failing_to_write(file):
-            lines = stack.enter_context(atomically(file))
+        with reporting_write_errors(file):
+            opened_file = stack.enter_context(atomically(file))
         yield write
-        with failing_to_write(file):
-            lines.flush()
+        with reporting_write_errors(file):
+            opened_file.flush()
             before_replacing()
             stack.close()
 
 
-def check_name(file: Path) -> None:
+def require_jsonl_name(file: Path) -> None:
     if file.suffix != ".jsonl" or file.is_dir():
         raise InputError(f"--output must name a file that ends in .jsonl, not `{file.name}`")
 
 
 @contextmanager
-def failing_to_write(file: Path) -> Iterator[None]:
+def reporting_write_errors(file: Path) -> Iterator[None]:
+    """Turn an OSError inside the block into a RunError that names the file."""
     try:
         yield
     except OSError as error:

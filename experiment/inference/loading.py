@@ -1,41 +1,50 @@
-"""Finding the checkpoint and the loaders that a command means, and the model that they belong to."""
+"""Finding the checkpoint and the loaders that a command means, and loading the checkpoint into its model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from concern.config.plan import Call
+from concern.config.plan import Call, Construction
 from concern.errors import InputError, suggest
 from concern.files import shown
 from concern.seeding import generators_kept
 from experiment.checkpoints.file import newest_first, read_checkpoint
 from experiment.checkpoints.loading import load_model
 from experiment.config import ExperimentConfig, Given
+from experiment.model.db_calls import builder_call
 from experiment.model.modes import hand_back
 from experiment.run.folder import is_run, may_be_checkpoint, model_folder, run_of
 from experiment.run.info import read_info
 from structure.joined import users_module
 
+BuildModel = Callable[[torch.device], nn.Module]  # It builds a fresh, untrained model on a device.
+
 
 def choose_checkpoint(config: ExperimentConfig, preferred: tuple[str, ...]) -> Path:
-    """The one that `resume` names, or else the first of `preferred` that the chosen run has."""
-    given = config.settings.evaluation.resume or config.settings.validation.resume
-    if isinstance(given, Path) and not is_run(given):
-        return given
-    run = given if isinstance(given, Path) else config.chosen_run()
+    """Return the weights that `resume` names, or else the first checkpoint of `preferred` that the chosen run
+    has.
+    """
+    resume = config.settings.evaluation.resume or config.settings.validation.resume
+    if isinstance(resume, Path) and not is_run(resume):
+        return resume
+    run = resume if isinstance(resume, Path) else config.chosen_run()
     if run is None:
         version = config.settings.version
-        wanted = "run" if version is None else f"version_{version}"
-        is_debug = config.home.with_name(f"{config.home.name}_debug").is_dir()
+        missing_run = "run" if version is None else f"version_{version}"
+        has_debug_run = config.home.with_name(f"{config.home.name}_debug").is_dir()
         raise InputError(
-            f"there is no checkpoint to score: {config.searched_home} holds no {wanted}; "
-            + ("add --debug to score the debug run" if is_debug else "train first, or give --resume PATH")
+            f"there is no checkpoint to score: {config.searched_home} holds no {missing_run}; "
+            + (
+                "add --debug to score the debug run"
+                if has_debug_run
+                else "train first, or give --resume PATH"
+            )
         )
-    if given in ("final", "best"):
-        preferred = (given,)
+    if resume in ("final", "best"):
+        preferred = (resume,)
     elif config.settings.train.model_saver.best_only:
         preferred = ("best", "final")
     folder = model_folder(run, config.settings.train.model_saver.dir_path)
@@ -49,6 +58,12 @@ def choose_checkpoint(config: ExperimentConfig, preferred: tuple[str, ...]) -> P
 
 
 def choose_loaders(config: ExperimentConfig, name: str | None, needed: bool) -> Call | None:
+    """Return the plan of the section that `eval` scores: `evaluation` if it has loaders, or else
+    `validation`.
+
+    With a `name`, the result is the section that has this loader, with that loader alone. If neither section
+    has any loader, the result is None, or an InputError if one is `needed`.
+    """
     sections = [
         section.call
         for section in (config.settings.evaluation, config.settings.validation)
@@ -63,12 +78,33 @@ def choose_loaders(config: ExperimentConfig, name: str | None, needed: bool) -> 
     for section in sections:
         if loader := section.arguments["data_loaders"].get(name):
             return replace(section, arguments=section.arguments | {"data_loaders": {name: loader}})
-    names = [one for section in sections for one in section.arguments["data_loaders"]]
+    names = [loader_name for section in sections for loader_name in section.arguments["data_loaders"]]
     raise InputError(f"--data: there is no loader `{name}`; {suggest(name, names)}")
 
 
+def choose_loader(config: ExperimentConfig, name: str | None = None) -> Call | None:
+    """Return the plan of the loader of this name, or else of the usual loader.
+
+    The usual loader is the first that `eval` scores, or else training's. It is None if the experiment has
+    none.
+    """
+    if section := choose_loaders(config, name, needed=name is not None):
+        return next(iter(section.arguments["data_loaders"].values()))
+    return config.settings.train.data_loader.call
+
+
+def has_scored_loader(config: ExperimentConfig) -> bool:
+    """Return whether `evaluation` or `validation` has a loader, so that the usual loader
+    is not training's.
+    """
+    return choose_loaders(config, None, needed=False) is not None
+
+
 def find_model(path: Path, experiment: Sequence[Given] | None = None) -> tuple[ExperimentConfig, Path]:
-    """The experiment and the checkpoint that a run folder or a checkpoint stands for."""
+    """Return the experiment and the checkpoint that a run folder or a checkpoint stands for.
+
+    `experiment` names the files or dicts to use in place of the run's config.yaml.
+    """
     path = path.absolute()
     if is_run(path):
         config = ExperimentConfig(
@@ -83,8 +119,23 @@ def find_model(path: Path, experiment: Sequence[Given] | None = None) -> tuple[E
     return ExperimentConfig(source), path
 
 
-def load_trained(config: ExperimentConfig, checkpoint: Path, device: torch.device) -> nn.Module:
+def model_builder_for(plan: Call) -> BuildModel:
+    """Return a function that builds a model from the plan of a builder that came in a file of weights."""
+
+    def build_model(device: torch.device) -> nn.Module:
+        return builder_call(Construction(lambda path: None, {}).build(plan))(device)
+
+    return build_model
+
+
+def load_trained_model(build_model: BuildModel, checkpoint: Path, device: torch.device) -> nn.Module:
+    """Build a model, load the checkpoint into it, and return it in eval mode. No global generator changes."""
     with generators_kept():
-        model = config.build_model_alone(device)
+        model = build_model(device)
     load_model(model, read_checkpoint(checkpoint), checkpoint)
-    return users_module(hand_back(model))
+    return hand_back(model)
+
+
+def load_trained(config: ExperimentConfig, checkpoint: Path, device: torch.device) -> nn.Module:
+    """Return the user's module of an experiment with the checkpoint's weights, in eval mode."""
+    return users_module(load_trained_model(config.build_model_alone, checkpoint, device))

@@ -1,89 +1,97 @@
-"""An ONNX file of `labrig export`'s, called as the model that it came from."""
+"""An ONNX file that `labrig export` traced from any model, run in that model's place."""
 
-import json
 import reprlib
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from concern.errors import InputError
-from concern.extras import require
 from concern.files import shown
-from experiment.inference.frozen import other_values, summary
-from experiment.inference.marks import FORMAT, KEY
-from experiment.inference.nested import Place, tensors_in
+from concern.nested import KeyPath
+from concern.tensors import tensors_by_path
+from experiment.inference.exported import ExportedFile
+from experiment.inference.frozen import non_tensor_values, value_summary
+from experiment.inference.onnx_session import OnnxSession
 
 
-def open_onnx(content: bytes) -> Any:
-    runtime = require("onnxruntime")
-    options = runtime.SessionOptions()
-    options.log_severity_level = 4  # it would print each error as well as raise it
-    return runtime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-
-
-def run_onnx(runner: Any, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-    arrays = runner.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
-    return {one.name: torch.as_tensor(array) for one, array in zip(runner.get_outputs(), arrays, strict=True)}
+def run_on_tensors(session: OnnxSession, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the outputs of an ONNX graph by name, with tensors on both sides in place of arrays."""
+    arrays = session.run({name: tensor.numpy() for name, tensor in inputs.items()})
+    return {name: torch.as_tensor(array) for name, array in arrays.items()}
 
 
 class OnnxModel:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        require("onnxruntime")
-        try:
-            self.runner = open_onnx(path.read_bytes())
-            self.facts = json.loads(self.runner.get_modelmeta().custom_metadata_map.get(KEY, "{}"))
-        except Exception as error:  # its errors have no common base
-            raise InputError(f"cannot run {shown(path)}: {error}") from None
-        if self.facts.get("format", FORMAT) != FORMAT:
-            raise InputError(f"{shown(path)} is from a newer labrig; upgrade to open it")
-        if "batch_keys" not in self.facts:
-            raise InputError(f"{shown(path)} does not say which keys of a batch it reads; use a checkpoint")
+    """A function from a batch to the prediction.
 
-    def __call__(self, batch: Any, training: bool = False) -> Any:
-        self.refuse_other_values(batch)
-        tensors, inputs = tensors_in(batch), {}
-        for name, place in self.facts["batch_keys"].items():
-            if tuple(place) not in tensors:
-                raise InputError(f"{shown(self.path)} reads `{name}`, but the batch has no such tensor")
-            inputs[name] = tensors[tuple(place)]
-        sizes = {"batch": batch} if isinstance(batch, int) else {}
-        for name, tensor in inputs.items():
-            sizes |= dict(zip(self.facts["inputs"][name]["shape"], tensor.shape, strict=False))
-        for name, most in self.facts.get("largest_sizes", {}).items():
-            if sizes.get(name, 0) > most:
-                raise InputError(f"{shown(self.path)} takes a `{name}` of at most {most}, not {sizes[name]}")
+    The file's metadata ties its inputs and outputs to their keys.
+    """
+
+    def __init__(self, export: ExportedFile) -> None:
+        self.name = shown(export.path)
+        self.session = export.session()
+        self.facts = export.facts
+        if "batch_keys" not in self.facts:
+            raise InputError(f"{self.name} does not say which keys of a batch it reads; use a checkpoint")
+
+    def __call__(self, batch: Any) -> Any:
+        self.require_frozen_values(batch)
+        inputs = self.inputs_in(batch)
+        sizes = self.free_sizes(batch, inputs)
         for name, kind in self.facts["draws"].items():
             form = self.facts["inputs"][name]
             shape = [size if isinstance(size, int) else sizes[size] for size in form["shape"]]
             draw = torch.randn if kind == "noise" else torch.rand
             inputs[name] = draw(shape, dtype=getattr(torch, form["dtype"]))
         try:
-            outputs = run_onnx(self.runner, inputs)
-        except Exception as error:
-            raise InputError(f"{shown(self.path)} cannot take this batch: {error}") from None
-        return nested({tuple(place): outputs[name] for name, place in self.facts["output_keys"].items()})
+            outputs = run_on_tensors(self.session, inputs)
+        except Exception as error:  # ONNX Runtime's errors have no common base.
+            raise InputError(f"{self.name} cannot take this batch: {error}") from None
+        return nest({tuple(path): outputs[name] for name, path in self.facts["output_keys"].items()})
 
-    def refuse_other_values(self, batch: Any) -> None:
-        for name, frozen in self.facts.get("frozen", {}).items():
-            if (found := summary(dict(other_values(batch)).get(tuple(frozen["key"])))) != frozen["value"]:
+    def inputs_in(self, batch: Any) -> dict[str, Tensor]:
+        """Return the batch's tensors that the graph reads, by the names of its inputs."""
+        tensors = tensors_by_path(batch)
+        inputs = {}
+        for name, path in self.facts["batch_keys"].items():
+            if tuple(path) not in tensors:
+                raise InputError(f"{self.name} reads `{name}`, but the batch has no such tensor")
+            inputs[name] = tensors[tuple(path)]
+        return inputs
+
+    def free_sizes(self, batch: Any, inputs: dict[str, Tensor]) -> dict[str, int]:
+        """Return the size of each named axis in this batch, or raise InputError if one passes the file's
+        limit.
+        """
+        sizes = {"batch": batch} if isinstance(batch, int) else {}  # A model without data gets a number.
+        for name, tensor in inputs.items():
+            sizes |= dict(zip(self.facts["inputs"][name]["shape"], tensor.shape, strict=False))
+        for axis, limit in self.facts["largest_sizes"].items():
+            if sizes.get(axis, 0) > limit:
+                raise InputError(f"{self.name} takes a `{axis}` of at most {limit}, not {sizes[axis]}")
+        return sizes
+
+    def require_frozen_values(self, batch: Any) -> None:
+        """Raise InputError if the batch differs in a value that is no tensor and that the
+        graph holds fixed.
+        """
+        for name, frozen in self.facts["frozen"].items():
+            value = value_summary(non_tensor_values(batch).get(tuple(frozen["key"])))
+            if value != frozen["value"]:
                 raise InputError(
-                    f"{shown(self.path)} is right only while `{name}` is {reprlib.repr(frozen['value'])}, "
-                    f"but a batch has {reprlib.repr(found)}; use the checkpoint, or collate `{name}` as a "
+                    f"{self.name} is right only while `{name}` is {reprlib.repr(frozen['value'])}, "
+                    f"but a batch has {reprlib.repr(value)}; use the checkpoint, or collate `{name}` as a "
                     "tensor and export again"
                 )
 
 
-def nested(tensors: dict[Place, Tensor]) -> Any:
-    """The tensors at their places, in dicts and tuples."""
+def nest(tensors: dict[KeyPath, Tensor]) -> Any:
+    """Return dicts and tuples that hold each tensor at its path. A missing place in a tuple holds None."""
     if () in tensors:
         return tensors[()]
-    parts = {
-        key: nested({place[1:]: tensor for place, tensor in tensors.items() if place[0] == key})
-        for key in dict.fromkeys(place[0] for place in tensors)
-    }
-    if all(isinstance(key, int) for key in parts):
-        return tuple(parts.get(index) for index in range(max(parts) + 1))
-    return parts
+    children = {}
+    for key in dict.fromkeys(path[0] for path in tensors):
+        children[key] = nest({path[1:]: tensor for path, tensor in tensors.items() if path[0] == key})
+    if all(isinstance(key, int) for key in children):
+        return tuple(children.get(index) for index in range(max(children) + 1))
+    return children

@@ -1,6 +1,7 @@
-"""An ONNX file on the CPU, for the tasks that predict without torch."""
+"""Running an ONNX graph on the CPU, without torch."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,34 +12,44 @@ from concern.errors import InputError
 from concern.extras import require
 from concern.files import shown
 
-FATAL_ONLY = 4  # ONNX Runtime's log level; its errors are raised too
+FATAL_ONLY = 4  # At any other log level, ONNX Runtime would print each error as well as raise it.
 
 
 class OnnxSession:
-    """Threads may share one. Each call uses `threads`, by default as many as there are."""
+    """A session of ONNX Runtime. Threads may share one.
+
+    Args:
+        path: The ONNX file, or only its name for messages if `content` is given.
+        content: The bytes of a graph that is in no file yet.
+        threads: The threads that each call uses; by default all there are.
+    """
 
     def __init__(self, path: Path, content: bytes | None = None, threads: int | None = None) -> None:
-        if content is None and not path.is_file():
-            raise InputError(f"there is no model {path}")
         runtime = require("onnxruntime")
         options = runtime.SessionOptions()
         options.log_severity_level = FATAL_ONLY
         options.intra_op_num_threads = threads or thread_count()
-        options.enable_mem_pattern = False  # it is planned and kept for each size of image
-        # Spinning threads would keep the cores from decoding and tracing.
+        options.enable_mem_pattern = False  # A pattern would be planned and kept for each size of image.
+        # Spinning threads would keep the cores from decoding images and tracing regions.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         try:
             self.session = runtime.InferenceSession(
                 content or path.read_bytes(), options, providers=["CPUExecutionProvider"]
             )
-        except Exception as error:  # its errors have no common base
+        except Exception as error:  # ONNX Runtime's errors have no common base.
             raise InputError(f"cannot run {shown(path)} as ONNX: {error}") from None
         self.path = path
-        self.metadata: dict[str, str] = self.session.get_modelmeta().custom_metadata_map
-        self.inputs, self.outputs = self.session.get_inputs(), self.session.get_outputs()
+        self.inputs = self.session.get_inputs()
+        self.outputs = self.session.get_outputs()
+        self.blank_outputs: dict[tuple[int, int], np.ndarray | None] = {}
 
-    def run(self, images: np.ndarray) -> np.ndarray:
-        """For a graph from one batch of images to one output."""
+    def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Return the graph's outputs by name. A failure is raised as ONNX Runtime's own error."""
+        arrays = self.session.run(None, inputs)
+        return {output.name: array for output, array in zip(self.outputs, arrays, strict=True)}
+
+    def run_images(self, images: np.ndarray) -> np.ndarray:
+        """Return the only output of a graph whose only input is a batch of images."""
         try:
             (output,) = self.session.run(None, {self.inputs[0].name: images})
         except Exception as error:
@@ -46,30 +57,58 @@ class OnnxSession:
             raise InputError(f"{shown(self.path)} fails on {width} × {height} pixels: {error}") from None
         return output
 
+    def output_for_blank_image(self, height: int, width: int) -> np.ndarray | None:
+        """Return the output for one colour image of zeros, or None if the graph does not take such an image.
+
+        A side that the graph fixes has that length, in place of `height` or `width`.
+        """
+        if len(self.inputs) != 1 or len(self.inputs[0].shape) != 4:
+            return None
+        if (height, width) not in self.blank_outputs:
+            declared_sides = zip(self.inputs[0].shape[2:], (height, width), strict=True)
+            sides = [declared if is_fixed(declared) else side for declared, side in declared_sides]
+            try:
+                output = self.run_images(np.zeros((1, 3, *sides), np.float32))
+            except InputError:
+                output = None
+            self.blank_outputs[height, width] = output
+        return self.blank_outputs[height, width]
+
     @property
-    def is_paddles(self) -> bool:
-        """PaddleOCR's files carry no settings, but their converter signs the graph and keeps the name `x`."""
-        about = self.session.get_modelmeta()
-        is_signed = "paddle" in f"{about.producer_name} {about.graph_name}".lower()
-        return is_signed and [one.name for one in self.inputs] == ["x"] and len(self.outputs) == 1
+    def is_signed_by_paddle(self) -> bool:
+        """Whether the file says that PaddlePaddle's converter wrote it.
+
+        Running a graph shows what it computes, but not how its images must be normalised. PaddleOCR's files
+        carry no settings, so this signature is all that tells them from another tool's files of the same
+        shapes.
+        """
+        description = self.session.get_modelmeta()
+        return "paddle" in f"{description.producer_name} {description.graph_name}".lower()
 
     @property
     def signature(self) -> str:
-        return f"it maps {described(self.inputs)} to {described(self.outputs)}"
+        """The graph's inputs and outputs, as a clause for messages."""
+        return f"it maps {describe_tensors(self.inputs)} to {describe_tensors(self.outputs)}"
 
 
 def thread_count() -> int:
-    """As many as torch would take. ONNX Runtime's own default overlooks a container's limit."""
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    return int(asked) if asked.isdecimal() and int(asked) else cv2.getNumberOfCPUs()
+    """Return as many threads as torch would take.
+
+    ONNX Runtime's own default overlooks a container's limit.
+    """
+    text = os.environ.get("OMP_NUM_THREADS", "")
+    return int(text) if text.isdecimal() and int(text) else cv2.getNumberOfCPUs()
 
 
-def is_fixed(side: Any) -> bool:
-    return isinstance(side, int) and side > 0
+def is_fixed(size: Any) -> bool:
+    """Return whether a size in a graph's shape is a number. A free size is a name, None or negative."""
+    return isinstance(size, int) and size > 0
 
 
-def described(tensors: list[Any]) -> str:
-    def shape(tensor: Any) -> str:
-        return ", ".join(str(side) if is_fixed(side) else "?" for side in tensor.shape or ())
-
-    return " and ".join(f"`{one.name}` ({shape(one)})" for one in tensors) or "nothing"
+def describe_tensors(tensors: list[Any]) -> str:
+    """Return the names and shapes of a graph's inputs or outputs in words, with `?` for each free size."""
+    descriptions = []
+    for tensor in tensors:
+        shape = ", ".join(str(size) if is_fixed(size) else "?" for size in tensor.shape or ())
+        descriptions.append(f"`{tensor.name}` ({shape})")
+    return " and ".join(descriptions) or "nothing"

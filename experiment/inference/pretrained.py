@@ -23,7 +23,10 @@ OTHER_WEIGHTS = "other_weights.safetensors"
 
 
 def write_pretrained(config: ExperimentConfig, checkpoint: Path, folder: Path) -> None:
-    """Of a peft model, that is the adapter alone."""
+    """Write the trained module with its own `save_pretrained`.
+
+    Of a peft model, that writes the adapter alone.
+    """
     module: Any = load_trained(config, checkpoint, CPU)
     if not hasattr(module, "save_pretrained"):
         raise InputError(
@@ -32,29 +35,33 @@ def write_pretrained(config: ExperimentConfig, checkpoint: Path, folder: Path) -
         )
     try:
         module.save_pretrained(make_folder(folder, "--output"))
-        if others := weights_outside_the_adapter(module, config, folder):
-            save_file(others, folder / OTHER_WEIGHTS)
+        if other_weights := weights_outside_the_adapter(module, config, folder):
+            save_file(other_weights, folder / OTHER_WEIGHTS)
             log.warning(
-                f"the adapter alone is not the trained model: {first_few(list(others))} came at random or "
-                f"changed in training. After `PeftModel.from_pretrained`, load its {OTHER_WEIGHTS} "
+                f"the adapter alone is not the trained model: {first_few(list(other_weights))} came at "
+                f"random or changed in training. After `PeftModel.from_pretrained`, load its {OTHER_WEIGHTS} "
                 "with `load_state_dict(…, strict=False)`. To avoid this, list them in `modules_to_save`"
             )
         else:
-            (folder / OTHER_WEIGHTS).unlink(missing_ok=True)  # an earlier export's
+            (folder / OTHER_WEIGHTS).unlink(missing_ok=True)  # An earlier export may have left one.
     except OSError as error:
         raise InputError(f"cannot write {shown(folder)}: {error.strerror}") from None
 
 
 def weights_outside_the_adapter(trained: Any, config: ExperimentConfig, folder: Path) -> dict[str, Tensor]:
-    """What somebody lacks who builds the base model, with a seed of their own, and loads the adapter."""
+    """Return the trained weights that someone lacks who builds the base model and loads the adapter in
+    `folder`.
+
+    That model is built with another seed, so weights that the base's files lack come out differently.
+    """
     if not hasattr(trained, "get_base_model"):
         return {}
-    theirs: Any = users_module(config.with_overrides({"seed": config.seed + 1}).build_model_alone(CPU))
-    theirs.load_adapter(folder, theirs.active_adapter)
-    loaded = theirs.state_dict()
+    rebuilt: Any = users_module(config.with_overrides({"seed": config.seed + 1}).build_model_alone(CPU))
+    rebuilt.load_adapter(folder, rebuilt.active_adapter)
+    rebuilt_state = rebuilt.state_dict()
     return {
         name: tensor.clone(memory_format=torch.contiguous_format)
         for name, tensor in trained.state_dict().items()
         # peft keeps the first form of a module in `modules_to_save`, and never uses it.
-        if not identical(tensor, loaded[name]) and ".original_module." not in name
+        if not identical(tensor, rebuilt_state[name]) and ".original_module." not in name
     }

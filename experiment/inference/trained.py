@@ -1,127 +1,132 @@
-"""A trained model with the parts of its experiment that are asked for, and no others."""
+"""A trained model with those parts of its experiment that prediction and export ask for, and no others."""
 
-import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
-from pathlib import Path
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from concern.config.plan import Call, calls_in
 from concern.errors import InputError
-from concern.files import shown
+from concern.roles import Collator
 from concern.seeding import CPU, seed_globals
 from concern.tensors import to_device
 from data.loading.fetcher import default_collate
 from data.loading.loader import DataLoader, require_loader
 from experiment.checkpoints.file import read_checkpoint
 from experiment.checkpoints.loading import load_model
-from experiment.config import ExperimentConfig
-from experiment.inference.loading import choose_checkpoint, choose_loaders
-from experiment.inference.marks import refuse_program
+from experiment.inference.loading import choose_loader
 from experiment.inference.onnx_model import OnnxModel
-from experiment.inference.request import Request
+from experiment.inference.opening import ModelSource
+from experiment.inference.preparation import datasets_in
 from experiment.model.db_calls import output_call
 from experiment.model.forward import autocast
 from experiment.model.modes import hand_back
-from experiment.run.folder import run_of
 from structure.joined import users_module
 
-log = logging.getLogger("labrig")
 
+class LoadedModel:
+    """An experiment's model with its trained weights. It is the `TrainedModel` that a task is given.
 
-def find_trained(request: Request) -> tuple[ExperimentConfig, Path]:
-    """The experiment, with the request's overrides, and its weights."""
-    if request.config:
-        return request.config, choose_checkpoint(request.config, ("final",))
-    assert request.weights
-    if request.exported or not (run := run_of(request.weights)):
-        # An experiment names code to run, so it is never taken from inside a file of weights.
-        raise InputError(
-            f"{shown(request.weights)} needs the experiment that it came from; "
-            "name its run folder or experiment file, and it with --resume"
-        )
-    return ExperimentConfig(run, request.overrides, request.shorthands), request.weights
+    If the weights are an ONNX file of `labrig export`'s, that file computes in the model's place, on the CPU.
 
-
-class Trained:
-    """`weights` may be an ONNX file of `labrig export`'s, which then computes in the model's place.
-
-    `onnx` is that file, if a task has opened it in its own way.
+    Args:
+        source: An experiment, or a checkpoint in its run folder.
+        device: Where the model runs.
+        run_onnx: Computes the prediction for a batch, if a task has opened the ONNX file in its own way.
     """
 
     def __init__(
-        self, config: ExperimentConfig, weights: Path, device: torch.device = CPU, onnx: Any = None
+        self, source: ModelSource, device: torch.device = CPU, run_onnx: Callable[[Any], Any] | None = None
     ) -> None:
-        refuse_program(weights)
-        self.config, self.weights = config, weights
-        self.onnx = onnx or (OnnxModel(weights) if weights.suffix == ".onnx" else None)
-        self.device = CPU if self.onnx else device
-        self.build = config.construction.build
+        self.source = source
+        self.config = source.config
+        self.build = self.config.construction.build
+        self.run_onnx = run_onnx or (OnnxModel(source.onnx) if source.onnx else None)
+        self.device = CPU if self.run_onnx else device
 
     @cached_property
     def model(self) -> nn.Module:
-        """In eval mode, with the weights that were validated: the averaged ones, after EMA."""
-        checkpoint = None if self.onnx else read_checkpoint(self.weights)
+        """The builder's model in eval mode, with the weights that were validated: the averaged ones, after
+        EMA.
+        """
+        checkpoint = None if self.run_onnx else read_checkpoint(self.source.weights)
         model = self.config.model_from(self.build(self.config.settings.structure.builder), self.device)
-        if checkpoint:
-            load_model(model, checkpoint, self.weights)
-        # An ONNX file has the weights. The model's methods must fail rather than use untrained ones.
-        return hand_back(model.to("meta") if self.onnx else model)
+        if checkpoint is None:
+            # The ONNX file has the weights. The model's methods must fail rather than use untrained ones.
+            return hand_back(model.to("meta"))
+        load_model(model, checkpoint, self.source.weights)
+        return hand_back(model)
+
+    @property
+    def module(self) -> nn.Module:
+        """The user's module, without the loss that the builder may have joined to it."""
+        return users_module(self.model)
 
     @cached_property
     def representer(self) -> Any:
         return self.build(self.config.settings.structure.representer)
 
-    def part(self, name: str) -> Any:
-        """An optional method or attribute of the representer, or else of the user's module."""
-        return getattr(self.representer, name, None) or getattr(users_module(self.model), name, None)
-
-    def loader_plan(self, name: str | None = None) -> Call | None:
-        """The loader of that name, or else the first that `eval` scores, or else training's."""
-        if section := choose_loaders(self.config, name, needed=name is not None):
-            return next(iter(section.arguments["data_loaders"].values()))
-        return self.config.settings.train.data_loader.call
+    def input_reader(self) -> Callable[[str], Any] | None:
+        """Return the method `read_input` of the representer, the module or the dataset, or None if none has
+        it.
+        """
+        parts: list[Any] = [self.representer, self.module]
+        for part in parts:
+            if hasattr(part, "read_input"):
+                return part.read_input
+        for dataset in datasets_in(choose_loader(self.config)):
+            if hasattr(dataset.component, "read_input"):
+                return self.build(dataset).read_input
+        return None
 
     def loader(self, name: str | None = None) -> DataLoader:
-        """It gives each sample once and in the dataset's order, however the file would draw them."""
-        loader = self.build(self.loader_plan(name))
+        """Return the loader of this name, or the usual one, changed to give each sample once and in order."""
+        loader = self.build(choose_loader(self.config, name))
         require_loader(loader, f"data_loaders.{name}" if name else "data_loaders")
         if not isinstance(loader, DataLoader):
             raise InputError("this needs samples; add a loader under `validation.data_loaders`")
-        unset: dict[str, Any] = dict.fromkeys(("weights", "sampler", "batch_sampler", "shuffle_buffer"))
+        unset_keys: dict[str, Any] = dict.fromkeys(("weights", "sampler", "batch_sampler", "shuffle_buffer"))
         if not loader.splits_by_rank and loader.split_stream:
-            unset["split_stream"] = None  # parts that workers read side by side would come in another order
-        return replace(loader, shuffle=False, drop_last=False, **unset)
+            # Parts that workers read side by side would come in another order.
+            unset_keys["split_stream"] = None
+        return replace(loader, shuffle=False, drop_last=False, **unset_keys)
 
-    def collate(self) -> Callable[[list[Any]], Any]:
-        """The usual loader's way to make a batch. Its dataset is opened only if that is the dataset's own."""
-        arguments = plan.arguments if (plan := self.loader_plan()) else {}
-        if hasattr(getattr(arguments.get("dataset"), "component", None), "collate"):
+    @cached_property
+    def collate(self) -> Collator:
+        """The usual loader's way to make a batch. The dataset is opened only if it has a `collate` itself."""
+        loader = choose_loader(self.config)
+        if loader and (collator := loader.arguments.get("collect_fn")):
+            return self.build(collator)
+        if any(hasattr(dataset.component, "collate") for dataset in datasets_in(loader)):
             return self.loader().collate
-        return self.build(arguments.get("collect_fn")) or default_collate
-
-    def data_plans(self) -> Iterator[Call]:
-        """What the usual loader is made of, outermost first, for a task to take settings from."""
-        return calls_in(self.loader_plan())
+        return default_collate
 
     @torch.no_grad()
-    def predict(self, batch: Any, index: int = 0) -> Any:
-        """The model's prediction, computed as in validation's batch number `index`."""
-        model = self.onnx or self.model
+    def predict(self, batch: Any) -> Any:
+        """Return the model's prediction for a batch that is on the device."""
+        if self.run_onnx:
+            return self.run_onnx(batch)
+        return self.model(batch, training=False)
+
+    @torch.no_grad()
+    def run_batch(self, collated: Any, index: int = 0) -> tuple[Any, Any]:
+        """Return the batch on the device, and its output: the representer's, or else the model's prediction.
+
+        The random numbers and the precision are those of validation's batch number `index`.
+        """
+        batch = to_device(collated, self.device)
+        # Building the model draws random numbers too, so it comes before the seeding.
+        predict = self.run_onnx or partial(self.model, training=False)
         seed_globals(self.config.seed, "validation", "forward", index, device=self.device)
         with autocast(self.device, self.config.settings.precision):
-            return model(batch, training=False)
-
-    @torch.no_grad()
-    def run(self, collated: Any, index: int = 0) -> tuple[Any, Any]:
-        """The batch on the device, and its output: the representer's, or else the model's."""
-        batch = to_device(collated, self.device)
-        pred = self.predict(batch, index)
+            prediction = predict(batch)
         if not self.representer:
-            return batch, pred
+            return batch, prediction
         represent = output_call(self.representer.represent, self.representer, self.config.flags)
-        return batch, represent(batch, pred)
+        return batch, represent(batch, prediction)
+
+    def run(self, samples: Sequence[Any]) -> Any:
+        """Collate the samples as validation does, and return the output for that batch."""
+        return self.run_batch(self.collate(list(samples)))[1]

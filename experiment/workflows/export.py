@@ -1,82 +1,85 @@
-"""Writing any trained model as ONNX, a torch.export program or safetensors."""
+"""`labrig export`: finding the model's task, and handing the model to the exporter."""
 
-import json
-import logging
-import reprlib
+from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import torch
-from torch import Tensor
-
-from concern.errors import InputError, RunError
-from concern.files import atomically
+from concern.errors import InputError
 from concern.seeding import CPU
-from concern.tensors import identical
+from experiment.inference.batch_graph import graph_from_batches
+from experiment.inference.choosing import choose_task, task_of_file
 from experiment.inference.examples import example_batches
-from experiment.inference.formats import forms_of, write_graph
-from experiment.inference.graph import Axes, graph_of
-from experiment.inference.marks import FORMAT, KEY
-from experiment.inference.trained import Trained
-from experiment.model.weights import first_few
+from experiment.inference.exporter import Exportable, write_export
+from experiment.inference.graph import FreeAxes, Graph
+from experiment.inference.opening import ModelSource
+from experiment.inference.request import Request
+from experiment.inference.standalone import StandaloneTask
+from experiment.inference.task_flags import flags_for_task
+from experiment.inference.trained import LoadedModel
+from experiment.task import Task
+from experiment.workflows.context import locating_errors
+from structure.builder import Builder
 from structure.joined import users_module
 from structure.keywords import Keywords
 
-log = logging.getLogger("labrig")
 
-
-def export_model(trained: Trained, path: Path, facts: dict[str, Any], loader: str | None = None) -> None:
-    """`facts` go into the file's metadata. Examples come from `loader`, by default the first one scored."""
-    if trained.onnx:
+def export_file(request: Request, output: Path) -> None:
+    """Write the request's model as ONNX, a torch.export program or safetensors, as the suffix of `output`
+    says.
+    """
+    source = request.source
+    if source.onnx:
         raise InputError("that model is already ONNX; export from its checkpoint")
-    if path.suffix == ".safetensors":
-        write_weights(trained, path, facts)
+    task_name, task = choose_task(source) or (None, Task())
+    flags = flags_for_task(task, "export", request.flags)
+    if isinstance(task, StandaloneTask):
+        write_export(task.prepare_export(replace(request, flags=flags), output), task_name, output)
         return
-    batches = example_batches(trained.loader(loader), trained.config.seed)
-    graph = graph_of(trained.model, batches, declared_axes(trained, batches[0][0]))
-    graph.facts |= facts
-    difference = write_graph(graph, path)
-    for name, frozen in graph.facts["frozen"].items():
-        if name not in facts:  # as a classifier's `classes` are, which belong to the model
-            log.warning(
-                f"the model reads `{name}`, which is no tensor, so the file is right only while that is "
-                f"{reprlib.repr(frozen['value'])}; collate it as a tensor to make it an input"
-            )
-    for side, forms in forms_of(graph).items():
-        for name, form in forms.items():
-            print(f"{side[:-1]:7}{name}: {form['dtype']} ({', '.join(map(str, form['shape']))})")
-    sizes = ", ".join(map(str, sorted(size for _, size in batches)))
-    print(f"On batches of {sizes}, its outputs are within {difference:.1g} of the original's.")
+    with locating_errors(source.config):
+        write_export(prepare_general_export(LoadedModel(source), task, flags), task_name, output)
+
+
+def prepare_general_export(trained: LoadedModel, task: Task, flags: Namespace) -> Exportable:
+    """Return what the exporter needs for a model whose graph is found by running it on a loader's batches."""
+    config = trained.config
+
+    def make_graph() -> Graph:
+        batches = example_batches(trained.loader(flags.data), config.seed)
+        return graph_from_batches(trained.model, batches, declared_axes(trained, batches[0][0]))
+
+    notes = []
     if trained.representer:
-        print(f"They are the model's own: {type(trained.representer).__name__} is not in the file.")
+        notes.append(f"They are the model's own: {type(trained.representer).__name__} is not in the file.")
+    return Exportable(
+        module=trained.module,
+        build_untrained=lambda: users_module(config.build_model_alone(CPU)),
+        make_graph=make_graph,
+        facts=task.export_metadata(trained, flags),
+        notes=notes,
+    )
 
 
-def declared_axes(trained: Trained, batch: Any) -> Axes:
-    if declared := getattr(users_module(trained.model), "free_axes", None):
-        return declared
+def declared_axes(trained: LoadedModel, batch: Any) -> FreeAxes:
+    """Return the axes that are free even if all examples agree in them: the module's `free_axes`, if it has
+    any.
+
+    For a model that is called with keywords, the default is the length of `input_ids`.
+    """
+    if free_axes := getattr(trained.module, "free_axes", None):
+        return free_axes
     if isinstance(trained.model, Keywords) and "input_ids" in batch and batch["input_ids"].ndim == 2:
-        return {"input_ids": {1: "length"}}  # its masks are cut short with it, and so are free too
+        return {"input_ids": {1: "length"}}  # The masks are cut short with the tokens, and so are free too.
     return {}
 
 
-def write_weights(trained: Trained, path: Path, facts: dict[str, Any]) -> None:
-    """The state dict of the user's own module, if that is enough to make a fresh one into the trained one."""
-    module = users_module(trained.model)
-    state = module.state_dict()
-    if others := [name for name, one in state.items() if not isinstance(one, Tensor) or one.is_sparse]:
-        raise InputError(f"safetensors holds only dense tensors, unlike {first_few(others)}; export to .pt2")
-    # Copies, since the format refuses tensors that share memory.
-    tensors = {name: one.clone(memory_format=torch.contiguous_format) for name, one in state.items()}
-    content = safetensors.torch.save(tensors, {"format": "pt", KEY: json.dumps({"format": FORMAT, **facts})})
-    fresh = users_module(trained.config.build_model_alone(CPU))
-    fresh.load_state_dict(safetensors.torch.load(content))
-    loaded = fresh.state_dict() | dict(fresh.named_buffers())
-    wanted = state | dict(module.named_buffers())
-    if lost := [name for name, tensor in wanted.items() if not identical(tensor, loaded.get(name))]:
-        raise RunError(
-            f"a model that loads these weights would differ in {first_few(lost)}, so nothing was written; "
-            "make those buffers persistent, or export to .onnx or .pt2"
-        )
-    with atomically(path) as file:
-        file.write(content)
+def is_called_with_keywords(source: ModelSource) -> bool:
+    """Return whether the experiment's builder has `call: keywords`, as for the models of transformers and
+    peft.
+    """
+    # A checkpoint that works alone is not of that kind, and its run's code must not be imported to find out.
+    if not source.is_experiment and (source.export or task_of_file(source)):
+        return False
+    builder = source.config.settings.structure.builder
+    is_builder = isinstance(builder.component, type) and issubclass(builder.component, Builder)
+    return is_builder and builder.arguments.get("call") == "keywords"

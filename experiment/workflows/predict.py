@@ -1,42 +1,82 @@
-"""Writing a trained model's output for each sample of a loader, or for inputs that it reads itself."""
+"""`labrig predict`: writing a trained model's output for each sample of a loader, or for a task's inputs."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import closing, nullcontext
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
-from typing import Any
+
+import torch
 
 from concern.config.resolve import absolute
-from concern.errors import InputError
+from concern.errors import InputError, raise_together
 from concern.files import shown
-from data.loading.loader import DataLoader, is_stream
-from experiment.config import ExperimentConfig
+from data.loading.dataset_interface import is_stream
+from data.loading.loader import DataLoader
 from experiment.distributed.devices import choose_device
 from experiment.distributed.joining import join_group
-from experiment.inference.records import Recorder, Write, arrays_folder, writing_records
+from experiment.inference.choosing import choose_task
+from experiment.inference.loading import choose_loader
+from experiment.inference.opening import ModelSource
+from experiment.inference.record_files import arrays_folder, writing_records
+from experiment.inference.records import RecordMaker
 from experiment.inference.request import Request
-from experiment.inference.trained import Trained, find_trained
+from experiment.inference.standalone import StandaloneTask
+from experiment.inference.trained import LoadedModel
 from experiment.run.console import progress_bar
+from experiment.task import Task
 from experiment.workflows.context import locating_errors, torch_settings
 
 
+def predict_inputs(task: Task, request: Request) -> None:
+    """Write the records that a task gives for the request's inputs, to `--output` or to standard output.
+
+    Inputs that the task could not read are reported at the end, once the others' results are safe.
+    """
+    config, flags = request.source.config, request.flags
+    failures = []
+    written = 0
+    with (
+        locating_errors(config),
+        torch_settings(config, None),
+        writing_records(absolute(flags.output) if flags.output else None) as write,
+    ):
+        trained = LoadedModel(request.source, choose_device(flags.device))
+        for result in task.predict(trained, request.inputs, flags):
+            if isinstance(result, InputError):
+                failures.append(str(result))
+            elif isinstance(result, Mapping):
+                write(result)
+                written += 1
+            else:
+                raise InputError(
+                    f"{type(task).__name__}.predict must yield dicts, not a {type(result).__name__}"
+                )
+    raise_together(
+        f"{len(failures)} of {written + len(failures)} {task.input_name} could not be read:", failures
+    )
+
+
 def predict_loader(
-    config: ExperimentConfig,
-    weights: Path,
+    source: ModelSource,
     name: str,
     file: Path,
     device_name: str = "auto",
     batch_size: int | None = None,
     num_workers: int | None = None,
-    onnx: Any = None,
 ) -> None:
-    """The processes take whole batches in turn, and the main one writes each round's records in order."""
+    """Write a line to `file` for each sample of the loader `name`, in the dataset's order.
+
+    Several processes take whole batches in turn, and the main one writes the records of each round in order.
+    """
+    config = source.config
     with locating_errors(config), join_group(device_name) as (group, device), torch_settings(config, None):
-        trained = Trained(config, weights, device, onnx)
-        trained.loader_plan(name)  # a wrong name is told before anything is built
+        choose_loader(config, name)  # This reports a wrong name before anything is built.
+        trained = load_for_loader(source, device)
         with writing_records(file) if group.is_main else nullcontext(print) as write:
             with group.main_process_first():
-                loader, records_of = trained.loader(name), Recorder(trained)
+                loader = trained.loader(name)
+                make_records = RecordMaker(trained)
             if group.size > 1 and loader.splits_by_rank:
                 raise InputError(
                     f"{type(loader.dataset).__name__} splits itself among processes, so its samples would "
@@ -51,66 +91,47 @@ def predict_loader(
                 progress_bar(feed.samples, name, "sample") as bar,
             ):
                 for turn, batch in enumerate(batches):
-                    index = turn * group.size + group.rank
-                    own = records_of(*trained.run(batch.content, index), len(batch.samples)) if batch else []
-                    for record in (one for records in group.gather(own) for one in records):
+                    records = []
+                    if batch:
+                        index = turn * group.size + group.rank
+                        records = make_records(*trained.run_batch(batch.content, index), len(batch.samples))
+                    for record in chain.from_iterable(group.gather(records)):
                         write({"index": written, **record})
                         written += 1
                         bar.update()
             if group.is_main:
-                try_another_size(trained, loader, records_of)
+                try_another_batch_size(trained, loader, make_records)
         if group.is_main:
             arrays = arrays_folder(file)
-            beside = f", and their large arrays to {shown(arrays)}" if arrays.exists() else ""
-            print(f"Wrote the outputs of {written} samples to {shown(file)}{beside}")
+            remark = f", and their large arrays to {shown(arrays)}" if arrays.exists() else ""
+            print(f"Wrote the outputs of {written} samples to {shown(file)}{remark}")
 
 
-def try_another_size(trained: Trained, loader: DataLoader, records_of: Recorder) -> None:
-    """If all batches had one size, a part that is not per sample may have had as many rows by chance."""
-    sizes = records_of.counts - {1}
-    if len(sizes) != 1 or is_stream(type(loader.dataset)):  # a stream may not start again
+def load_for_loader(source: ModelSource, device: torch.device) -> LoadedModel:
+    """Return the model for `predict --data`. Its task matters only if the weights are an exported file."""
+    chosen = choose_task(source) if source.export else None
+    if chosen and isinstance(chosen.task, StandaloneTask):
+        return LoadedModel(source, device, chosen.task.open_for_loader(source))
+    return LoadedModel(source, device)
+
+
+def try_another_batch_size(trained: LoadedModel, loader: DataLoader, make_records: RecordMaker) -> None:
+    """If all batches had one size, cut the output for one batch of another size, and raise InputError if that
+    fails.
+
+    A part of the output that is not per sample may have had as many rows as every batch by chance.
+    """
+    sizes = make_records.batch_sizes - {1}
+    if len(sizes) != 1 or is_stream(type(loader.dataset)):  # A stream may not be able to start again.
         return
-    other = replace(loader, batch_size=3 if sizes == {2} else min(sizes) - 1, num_workers=0)
+    resized = replace(loader, batch_size=3 if sizes == {2} else min(sizes) - 1, num_workers=0)
     try:
-        with closing(other.feed(trained.config.seed, False)) as feed, closing(feed.first_epoch()) as batches:
+        with (
+            closing(resized.feed(trained.config.seed, False)) as feed,
+            closing(feed.first_epoch()) as batches,
+        ):
             batch = next(batches)
-            result = trained.run(batch.content)
-    except Exception:  # the model need not take any other size
+            result = trained.run_batch(batch.content)
+    except Exception:  # The model need not take any other size.
         return
-    records_of(*result, len(batch.samples))
-
-
-@contextmanager
-def predicting(request: Request) -> Iterator[tuple[Trained, Write]]:
-    """For a task's natural inputs: the model, and what writes a record to `--output` or prints it."""
-    config, weights = find_trained(request)
-    output = request.arguments.output
-    with (
-        locating_errors(config),
-        torch_settings(config, None),
-        writing_records(absolute(output) if output else None) as write,
-    ):
-        yield Trained(config, weights, choose_device(request.arguments.device)), write
-
-
-def predict_inputs(request: Request) -> None:
-    """For a representer or a model that has `read_input(text)`, which makes a sample of a typed word."""
-    with predicting(request) as (trained, write):
-        if not (request.inputs and (read_input := trained.part("read_input"))):
-            raise nothing_to_predict(trained.config, request.inputs)
-        collate, records_of = trained.collate(), Recorder(trained)
-        for index, text in enumerate(request.inputs):
-            (record,) = records_of(*trained.run(collate([read_input(text)]), index), 1)
-            write({"input": text, **record})
-
-
-def nothing_to_predict(config: ExperimentConfig, inputs: list[str]) -> InputError:
-    sections = config.settings.evaluation.data_loaders, config.settings.validation.data_loaders
-    names = ", ".join(dict.fromkeys(name for loaders in sections for name in loaders))
-    fix = f"name a loader with --data ({names})" if names else "add a loader to `evaluation`, for --data"
-    if not inputs:
-        return InputError(f"there is nothing to predict from; {fix}")
-    return InputError(
-        f"the model does not know how to read `{inputs[0]}`; {fix}, or give the model a method "
-        "`read_input(text)` that returns a sample"
-    )
+    make_records(*result, len(batch.samples))

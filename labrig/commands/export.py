@@ -1,32 +1,35 @@
+"""`labrig export`."""
+
 from argparse import Namespace
 from pathlib import Path
 
 from concern.config.resolve import absolute
 from concern.errors import InputError
 from concern.files import make_folder, shown
+from experiment.inference.exported import EXPORT_SUFFIXES
 from experiment.inference.pretrained import write_pretrained
-from experiment.inference.request import EXPORTED, Request
-from experiment.inference.tasks import refuse_other_options, task_for
-from experiment.inference.trained import Trained, find_trained
+from experiment.inference.request import Request
+from experiment.inference.task_flags import refuse_other_options
 from experiment.run.console import console
-from experiment.workflows.context import locating_errors
-from experiment.workflows.export import export_model
+from experiment.workflows.export import export_file, is_called_with_keywords
 from labrig.commands.request import read_request
 
 
 def run(arguments: Namespace) -> int:
     request = read_request(arguments, takes_inputs=False)
+    source = request.source
     with console("info"):
-        takes_keywords = "call: keywords" in request.config_text  # as the models of transformers and peft do
-        output = absolute(arguments.output or ("exported" if takes_keywords else "model.onnx"))
+        output = absolute(
+            arguments.output or ("exported" if is_called_with_keywords(source) else "model.onnx")
+        )
         if arguments.data and output.suffix not in (".onnx", ".pt2"):
             raise InputError("--data gives examples for a .onnx or .pt2 file; weights alone need none")
-        if output.suffix in EXPORTED:
+        if output.suffix in EXPORT_SUFFIXES:
             write_file(request, output)
             print(f"Wrote {shown(output)}")
-        elif takes_keywords:
+        elif is_called_with_keywords(source):
             refuse_other_options(None, "export", arguments)
-            write_pretrained(*find_trained(request), output)
+            write_pretrained(source.config, source.weights, output)
             print(f"Wrote {shown(output)}, which `from_pretrained` opens")
         else:
             raise InputError(f"--output must end in .onnx, .pt2 or .safetensors, not `{output.name}`")
@@ -34,18 +37,12 @@ def run(arguments: Namespace) -> int:
 
 
 def write_file(request: Request, output: Path) -> None:
-    task = task_for(request)
-    refuse_other_options(task, "export", request.arguments)
+    """Export the model to `output`. A failure to write that file gets a message in place of a traceback."""
     make_folder(output.parent, "--output")
     try:
-        if output.suffix in task.formats:
-            task.export(request, output)
-            return
-        trained = Trained(*find_trained(request))
-        with locating_errors(trained.config):
-            export_model(trained, output, task.metadata(trained), request.arguments.data)
+        export_file(request, output)
     except OSError as error:
-        is_elsewhere = error.filename and output.name not in str(error.filename)
-        if is_elsewhere or not error.errno:  # as from the user's own dataset
+        is_about_other_file = error.filename and output.name not in str(error.filename)
+        if is_about_other_file or not error.errno:  # It may come from the user's own dataset.
             raise
         raise InputError(f"cannot write {shown(output)}: {error.strerror}") from None

@@ -1,14 +1,21 @@
-"""Torch is imported only by the branches that need it, since a task may run an ONNX file without."""
+"""`labrig predict`.
+
+Only the branches that need torch import it, since a task may run an ONNX file without.
+"""
 
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from concern.config.resolve import absolute
 from concern.errors import InputError
+from experiment.inference.choosing import choose_task
 from experiment.inference.request import Request
-from experiment.inference.tasks import refuse_other_options, task_for
+from experiment.inference.standalone import StandaloneTask
+from experiment.inference.task_flags import default_of, flags_for_task, refuse_other_options
 from experiment.run.console import console
+from experiment.task import Option
 from labrig.commands.request import read_request
 
 
@@ -18,73 +25,86 @@ def run(arguments: Namespace) -> int:
         if arguments.data:
             return predict_data(request)
         terminal.take_backlog()
-        for_loaders = {
-            "--num-gpus": (arguments.num_gpus or 0) > 1,
-            "--batch-size": arguments.batch_size is not None,
-            "--num-workers": arguments.num_workers is not None,
-        }
-        if idle := [flag for flag, is_given in for_loaders.items() if is_given]:
-            raise InputError(f"{idle[0]} goes with --data")
+        refuse_loader_flags(arguments)
         with explaining_words(request):
             predict_inputs(request)
     return 0
 
 
+def refuse_loader_flags(arguments: Namespace) -> None:
+    """Raise InputError if a flag was given that does something only with `--data`."""
+    if (arguments.num_gpus or 0) > 1:
+        raise InputError("--num-gpus goes with --data")
+    if arguments.batch_size is not None:
+        raise InputError("--batch-size goes with --data")
+    if arguments.num_workers is not None:
+        raise InputError("--num-workers goes with --data")
+
+
 def predict_inputs(request: Request) -> None:
-    arguments, task = request.arguments, task_for(request)
-    refuse_other_options(task, "predict", arguments)
-    if arguments.output and not task.writes_records:
-        raise InputError(f"for {task.title}, --output goes with --data; see `labrig predict --help`")
-    if task.reads_inputs:
-        task.predict(request)
+    """Have the model's task predict from the inputs on the command line."""
+    if chosen := choose_task(request.source):
+        task = chosen.task
+    else:
+        from experiment.inference.general_task import GeneralTask
+
+        task = GeneralTask()
+    request = replace(request, flags=flags_for_task(task, "predict", request.flags))
+    if isinstance(task, StandaloneTask):
+        task.run_predict(request)
     else:
         from experiment.workflows import predict
 
-        predict.predict_inputs(request)
+        predict.predict_inputs(task, request)
 
 
 @contextmanager
 def explaining_words(request: Request) -> Iterator[None]:
-    """An error may come of an input that was taken for an override or an experiment."""
+    """Add a hint to an InputError that may have come of an input that was taken for an override or an
+    experiment.
+    """
     try:
         yield
     except InputError as error:
-        arguments, option = request.arguments, None
-        first = 0 if arguments.config else 1
-        if (taken := arguments.words[first:]) and not request.inputs:
-            with suppress(InputError):
-                alone = Namespace(**vars(arguments) | {"words": arguments.words[:first]})
-                option = task_for(read_request(alone, takes_inputs=True)).input_option
-        if not option or getattr(arguments, option.key):
+        arguments = request.flags
+        model_word_count = 0 if arguments.config else 1
+        later_words = arguments.words[model_word_count:]
+        if request.inputs or not later_words:
+            raise
+        option = input_option_of(Namespace(**vars(arguments) | {"words": arguments.words[:model_word_count]}))
+        if option is None or getattr(arguments, default_of(option)[0], None):
             raise
         raise InputError(
-            f"{error}\n`{taken[0]}` was taken for an override or an experiment; "
+            f"{error}\n`{later_words[0]}` was taken for an override or an experiment; "
             f"if it is an input, give it with {option.name}"
         ) from None
 
 
+def input_option_of(arguments: Namespace) -> Option | None:
+    """Return the flag with which the task of the model in `arguments` takes an input, or None if
+    it has none.
+    """
+    with suppress(InputError):
+        if chosen := choose_task(read_request(arguments, takes_inputs=True).source):
+            return chosen.task.input_option
+    return None
+
+
 def predict_data(request: Request) -> int:
-    from experiment.inference.trained import find_trained
+    """Write the output for each sample of the loader that `--data` names, and return the exit status."""
     from experiment.workflows.predict import predict_loader
     from labrig.commands.shared import start_processes
 
-    arguments = request.arguments
+    source, arguments = request.source, request.flags
     if request.inputs:
         raise InputError(f"give either --data or inputs such as `{request.inputs[0]}`, not both")
     refuse_other_options(None, "predict", arguments)
-    config, weights = find_trained(request)
+    config = source.config
+    _ = source.export  # Missing or unfit weights are reported once, before any process starts.
     if (status := start_processes(config, arguments, device=arguments.device)) is not None:
         return status
     file = absolute(arguments.output or "predictions.jsonl")
-    onnx = task_for(request).open_export(config, weights)
     predict_loader(
-        config,
-        weights,
-        arguments.data,
-        file,
-        arguments.device,
-        arguments.batch_size,
-        arguments.num_workers,
-        onnx,
+        source, arguments.data, file, arguments.device, arguments.batch_size, arguments.num_workers
     )
     return 0

@@ -1,4 +1,7 @@
-"""From the words of `predict` and `export` to a Request. Torch is imported only if an experiment is named."""
+"""Turning the words of `labrig predict` and `labrig export` into a Request.
+
+For an ONNX file it imports no torch.
+"""
 
 import os
 import re
@@ -11,6 +14,7 @@ from concern.config.compose import is_file
 from concern.config.resolve import absolute
 from concern.errors import InputError
 from experiment.catalogue import is_experiment
+from experiment.inference.opening import ModelSource
 from experiment.inference.request import Request
 from experiment.run.console import log
 from labrig import flags
@@ -20,35 +24,43 @@ if TYPE_CHECKING:
 
 
 def read_request(arguments: Namespace, takes_inputs: bool) -> Request:
-    """The words are a model, or experiment files laid over each other; then inputs and overrides."""
-    files, rest = list(arguments.config or ()), list(arguments.words)
-    if not (files or rest):
+    """Return what a command's words ask for.
+
+    They are a model, or experiment files that are laid over each other. Overrides follow, and so do inputs if
+    the command `takes_inputs`.
+    """
+    files, words = list(arguments.config or ()), list(arguments.words)
+    if not (files or words):
         raise InputError("name a checkpoint, a run folder or an experiment")
-    files = files or [rest.pop(0)]
-    while rest and is_experiment(rest[0]) and not (takes_inputs and Path(rest[0]).is_dir()):
-        files.append(rest.pop(0))
-    overrides = [word for word in rest if is_override(word) or not takes_inputs]
-    inputs = [word for word in rest if word not in overrides]
-    values = flags.given(flags.PREDICT, arguments)
-    shorthands = partial(flags.overrides_for, values)
+    files = files or [words.pop(0)]
+    while words and is_experiment(words[0]) and not (takes_inputs and Path(words[0]).is_dir()):
+        files.append(words.pop(0))
+    overrides = [word for word in words if is_override(word) or not takes_inputs]
+    inputs = [word for word in words if word not in overrides]
+    flag_values = flags.given(flags.PREDICT, arguments)
+    shorthands = partial(flags.overrides_for, flag_values)
     if is_experiment(files[0]):
         load = partial(load_config, Namespace(**vars(arguments) | {"config": files, "words": overrides}))
-        return Request(files[0], inputs, overrides, shorthands, arguments, load)
-    if idle := [flag.long for flag in values if flag not in flags.OUTPUT]:
-        if not os.path.exists(absolute(files[0])):  # noqa: PTH110 - any length
+        return Request(ModelSource(files[0], overrides, shorthands, load), inputs, arguments)
+    if idle_flags := [flag.long for flag in flag_values if flag not in flags.OUTPUT]:
+        if not os.path.exists(absolute(files[0])):  # noqa: PTH110 - Unlike pathlib, it takes a word of any length.
             raise InputError(f"there is no run folder or experiment file {files[0]}")
-        raise InputError(f"{idle[0]} goes with an experiment file, but {files[0]} is a model")
+        raise InputError(f"{idle_flags[0]} goes with an experiment file, but {files[0]} is a model")
     if len(files) > 1:
         raise InputError(f"name {files[1]} first, and give {files[0]} with --resume")
-    return Request(files[0], inputs, overrides, shorthands, arguments, None)
+    return Request(ModelSource(files[0], overrides, shorthands), inputs, arguments)
 
 
 def is_override(word: str) -> bool:
-    """A text with a space before its first `=` is a prompt."""
-    return bool(re.match(r"\S*=", word)) and not is_file(Path(word)) and not os.path.isdir(word)  # noqa: PTH112 - any length
+    """Return whether a word is `path=value`.
+
+    A file's name is not, nor is a text with a space before its first `=`.
+    """
+    return bool(re.match(r"\S*=", word)) and not is_file(Path(word)) and not os.path.isdir(word)  # noqa: PTH112
 
 
 def load_config(arguments: Namespace) -> "ExperimentConfig":
+    """Load the experiment that the arguments name, with its overrides and flags, and show its warnings."""
     from labrig.commands import shared
 
     config = shared.load_config(arguments, flags.PREDICT)

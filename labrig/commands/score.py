@@ -1,3 +1,5 @@
+"""`labrig score`, for result files or for a detector on an experiment's labelled images."""
+
 import json
 from argparse import Namespace
 from pathlib import Path
@@ -6,28 +8,31 @@ from concern.errors import InputError
 from concern.tables import figure, table
 from data.detection.formats.rows import Points
 from data.files.encodings import python_encoding
-from experiment.catalogue import locate
+from experiment.catalogue import EXPERIMENT_SUFFIXES, locate
 from experiment.run.console import console
 from experiment.run.folder import is_run
+from experiment.tasks.detection.scoring import Scores
+from experiment.tasks.documents.end_to_end import TextRules, score_transcripts
 from experiment.tasks.documents.scoring import score_files
-from experiment.tasks.documents.transcripts import Scores, TextRules
 
 
 def run(arguments: Namespace) -> int:
     truth = Path(arguments.truth).expanduser()
-    if is_run(truth) or not truth.is_dir():  # a folder of truths may have a recipe's name
+    if is_run(truth) or not truth.is_dir():  # A folder of truths may have a recipe's name.
         truth = locate(arguments.truth)
-    is_experiment = truth.suffix.lower() in (".yaml", ".yml", ".json", ".toml")
-    scores = score_detector(arguments) if is_experiment else score_results(arguments)
+    is_experiment = truth.suffix.lower() in EXPERIMENT_SUFFIXES
+    with console("info"):
+        scores = score_detector(arguments) if is_experiment else score_results(arguments)
     rows = [
-        [name.replace("_", " "), figure(one) if isinstance(one, float) else str(one)]
-        for name, one in scores.items()
+        [name.replace("_", " "), figure(value) if isinstance(value, float) else str(value)]
+        for name, value in scores.items()
     ]
     print(json.dumps(scores) if arguments.json else table(rows))
     return 0
 
 
-def rules_of(arguments: Namespace) -> TextRules | None:
+def text_rules(arguments: Namespace) -> TextRules | None:
+    """Return the rules for comparing texts that the flags ask for, or None without `--end-to-end`."""
     if arguments.end_to_end:
         return TextRules(arguments.ignore_case, arguments.ignore_spaces)
     for key in ("ignore_case", "ignore_spaces", "recognizer"):
@@ -37,6 +42,7 @@ def rules_of(arguments: Namespace) -> TextRules | None:
 
 
 def score_results(arguments: Namespace) -> Scores:
+    """Return the scores of a folder or a zip file of results against one of truths."""
     if arguments.results.lower().endswith(".onnx") or arguments.overrides or arguments.data:
         raise InputError(
             f"{arguments.truth} is not an experiment, so name just a folder or zip file of results after it; "
@@ -54,25 +60,27 @@ def score_results(arguments: Namespace) -> Scores:
     except ValueError as error:
         raise InputError(f"--encoding {arguments.encoding}: {error}") from None
     truth, results = Path(arguments.truth).expanduser(), Path(arguments.results).expanduser()
-    return score_files(truth, results, points, encoding, rules_of(arguments))
+    return score_files(truth, results, points, encoding, text_rules(arguments))
 
 
 def score_detector(arguments: Namespace) -> Scores:
-    """On the experiment's validation images, with the detector's own preprocessing and thresholds."""
+    """Return the scores of a detector on an experiment's validation images, with its own resizing and
+    thresholds.
+    """
     if arguments.points or arguments.encoding != "utf-8":
         raise InputError("--points and --encoding are for truth files; an experiment's dataset has its own")
     if Path(arguments.results).is_dir() and locate(arguments.results).is_dir():
         raise InputError(f"{arguments.results} is no detector; result files are scored against truth files")
-    if (rules := rules_of(arguments)) and not arguments.recognizer:
+    if (rules := text_rules(arguments)) and not arguments.recognizer:
         raise InputError("--end-to-end needs a model that reads the text; name one with --recognizer")
     from experiment.config import ExperimentConfig
-    from experiment.tasks.documents.labelled import LabelledImages
+    from experiment.tasks.detection.labelled import LabelledImages
     from experiment.tasks.documents.predictor import Predictor
 
-    with console("info"):
-        config = ExperimentConfig(arguments.truth, arguments.overrides)
-        predictor = Predictor(
-            arguments.results, recognizer=arguments.recognizer, dictionary=arguments.dictionary, rescale=False
-        )
-        images = LabelledImages(config, arguments.data)
-        return images.score(lambda image, name: predictor.find([image], [name])[0], rules=rules)
+    config = ExperimentConfig(arguments.truth, arguments.overrides)
+    predictor = Predictor(
+        arguments.results, recognizer=arguments.recognizer, dictionary=arguments.dictionary, rescale=False
+    )
+    images = LabelledImages(config, arguments.data)
+    truths, results = images.transcribe(lambda image, name: predictor.find([image], [name])[0])
+    return score_transcripts(truths, results, rules)

@@ -24,6 +24,7 @@ class ClassifierModel(nn.Module):
         label_smoothing: As in torch's cross-entropy.
     """
 
+    labrig_task = "classification"
     names_checksum: Tensor
 
     def __init__(

@@ -39,9 +39,10 @@ def head(inputs: int, width: int, bias: bool, start: float) -> nn.Sequential:
 
 def upsampled(features: Tensor, factor: int) -> Tensor:
     """Each pixel repeated."""
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_dynamo_compiling():
         return interpolate(features, scale_factor=factor)
-    # Compiled, interpolate's gradient is a scatter, which is slow and sums in any order.
+    # Under torch.compile, interpolate's gradient is a scatter, which is slow and sums in any order.
+    # An export keeps interpolate, which ONNX Runtime runs faster than these reshapes, and also in int8.
     pixels = features.permute(0, 2, 3, 1)[:, :, None, :, None].expand(-1, -1, factor, -1, factor, -1)
     return pixels.flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
 

@@ -62,6 +62,8 @@ def rates(counts: dict[str, int]) -> dict[str, float]:
 class QuadMeasurer:
     """Score regions by the ICDAR 2015 protocol. Counts are summed over all images before dividing."""
 
+    labrig_task = "detection"
+
     main_metric = "fmeasure"
     breakdown_title = "at other settings (choosing one tunes it on these samples)"
     protocol = "ICDAR 2015: one-to-one matches at IoU above 0.5"

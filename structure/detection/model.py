@@ -29,6 +29,8 @@ class SegDetectorModel(nn.Module):
         loss: Compares the maps with the batch's targets; by default L1BalanceCELoss.
     """
 
+    labrig_task = "detection"
+
     def __init__(
         self,
         backbone: Annotated[nn.Module, Role("backbone")],

@@ -68,6 +68,7 @@ class SegDetectorRepresenter:
     dest: str = "binary"
     shrink_ratio: ShrinkRatio | None = None
 
+    labrig_task = "detection"
     alternatives = ("grow_ratio", "shrink_ratio")
 
     def __post_init__(self) -> None:

@@ -53,6 +53,7 @@ class ByteTransformer(nn.Module):
         dropout: After each attention and perceptron.
     """
 
+    labrig_task = "language"
     free_axes: ClassVar = {"tokens": {1: "length"}}  # for `labrig export`
 
     def __init__(

@@ -64,6 +64,8 @@ class CTCRecognizer(nn.Module):
         dropout: After the convolutions and in each block.
     """
 
+    labrig_task = "recognition"
+
     def __init__(
         self,
         alphabet: Path | None = None,

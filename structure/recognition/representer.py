@@ -16,6 +16,8 @@ class Readings(list[Reading]):
 class CTCRepresenter:
     """Gives each line's `text` and `score`, from the likeliest class of each frame."""
 
+    labrig_task = "recognition"
+
     def represent(self, batch: Any, pred: dict[str, Any]) -> Readings:
         readings = Readings()
         readings.alphabet, readings.frame_counts = pred["alphabet"], pred["frames"].tolist()

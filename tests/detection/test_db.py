@@ -4,16 +4,18 @@ import json
 import runpy
 from pathlib import Path
 
+import onnxruntime
 import pytest
 import torch
 
 import labrig
-from experiment.tasks.detection.exported import onnx_graph
+from experiment.tasks.detection.exporting import detector_graph
 from structure.backbones import resnet
 from structure.backbones.mobilenet import mobilenet_v3_large
 from structure.detection.decoder import SegSpatialScaleDetector
 from structure.detection.inference import speed_up
 from structure.detection.model import SegDetectorModel
+from tests.inference.support import export_graph
 from tests.support import ROOT, command, train, write
 
 SMALL = [
@@ -155,7 +157,10 @@ def test_deformable_and_attentive_models_export_with_dynamic_sizes(project, make
     for norm in (one for one in model.modules() if isinstance(one, torch.nn.BatchNorm2d)):
         norm.momentum = 1.0
     model({"image": torch.rand(2, 3, 96, 96) - 0.5}, training=False)  # for sound statistics
-    assert onnx_graph(model.eval(), project / "model.onnx")[1] < 1e-3
+    export_graph(detector_graph(model.eval(), is_onnx=True), "model.onnx")
+    image = torch.rand(1, 3, 128, 64) - 0.5
+    (probability,) = onnxruntime.InferenceSession("model.onnx").run(None, {"image": image.numpy()})
+    assert probability == pytest.approx(model({"image": image}, training=False).detach().numpy(), abs=1e-3)
 
 
 @pytest.mark.parametrize("make", [resnet.deformable_resnet18, resnet.resnet50, mobilenet_v3_large])

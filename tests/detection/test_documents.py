@@ -12,7 +12,7 @@ from data.detection.augment import AugmentDetectionData
 from data.detection.augmenters import Resize, Size
 from experiment.tasks.detection.detector import Detector
 from experiment.tasks.documents import finding, tiling
-from experiment.tasks.documents.legibility import Legibility
+from experiment.tasks.documents.legibility import measure_legibility
 from structure.detection.icdar import match
 from structure.detection.reading_order import reading_order
 from structure.detection.representer import SegDetectorRepresenter
@@ -80,7 +80,7 @@ def test_an_image_like_validations_takes_one_pass_and_blank_paper_no_more():
 
 
 def test_the_size_of_text_that_a_model_wants_is_its_own():
-    assert Legibility.of(InkJoiner(zoom=2)).best > 1.4 * Legibility.of(InkJoiner()).best
+    assert measure_legibility(InkJoiner(zoom=2)).best > 1.4 * measure_legibility(InkJoiner()).best
 
 
 def test_a_model_that_cannot_be_measured_warns_of_a_large_scan(caplog):

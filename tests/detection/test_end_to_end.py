@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from experiment.tasks.detection.scoring import Transcript, score_outlines
+from experiment.tasks.documents.end_to_end import TextRules, score_end_to_end
 from experiment.tasks.documents.scoring import score_files
-from experiment.tasks.documents.transcripts import TextRules, Transcript, score_end_to_end, score_outlines
 from labrig import InputError
 from tests.support import command, write
 

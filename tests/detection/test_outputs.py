@@ -25,7 +25,7 @@ from experiment.tasks.documents.outputs import FORMATS
 from experiment.tasks.documents.outputs.folder import ResultFolder, formats_in
 from experiment.tasks.documents.outputs.layout import Box, words_of
 from experiment.tasks.documents.scoring import score_files
-from experiment.tasks.documents.turning import turned_points
+from experiment.tasks.documents.turning import turn_points
 from tests.support import ROOT, command
 
 MODEL = ROOT / "tests/stored/format_1/detector/model.onnx"
@@ -130,8 +130,7 @@ def test_text_joins_the_regions_of_a_line_on_a_page_that_lies_any_way(degrees):
         region("Bye", top=90),
     ]
     regions = [
-        Region(turned_points(one.points, (HEIGHT, WIDTH), -degrees), 1, one.text, 1, degrees)
-        for one in upright
+        Region(turn_points(one.points, (HEIGHT, WIDTH), -degrees), 1, one.text, 1, degrees) for one in upright
     ]
     Image.new("L", (HEIGHT, WIDTH) if degrees % 180 else (WIDTH, HEIGHT)).save("a.png")
     write(Path("a.png"), regions, "text", "hocr", "alto")
@@ -203,7 +202,7 @@ def test_words_lie_inside_their_region_and_follow_its_text():
         outline = transform(
             band[[0, 2, 3, 5]] if rng.random() < 0.5 else band, rotation(rng.uniform(-20, 20))
         )
-        points = turned_points(outline.round().astype(int) + 200, (800, 800), -degrees)
+        points = turn_points(outline.round().astype(int) + 200, (800, 800), -degrees)
         boxes = np.array([box for _, box in words_of(Region(points, 1, "ab cd ef", 1, degrees))])
         whole = Box.around([points])
         assert (boxes[:, :2] >= whole[:2]).all() and (boxes[:, 2:] <= whole[2:]).all()
@@ -243,7 +242,7 @@ def test_a_second_run_adds_new_images_and_undoes_no_correction():
     before = {file: file.read_bytes() for file in Path("out").rglob("*.*")}
 
     results = write(scan("a.png", seed=1), [region("again")], *formats)
-    assert [writer.kept for writer in results.writers] == [["a"]] * 4
+    assert [writer.skipped_pages for writer in results.writers] == [["a"]] * 4
     assert {file: file.read_bytes() for file in Path("out").rglob("*.*")} == before
 
     write(scan("b.jpg"), [region("new")], *formats)
@@ -259,7 +258,7 @@ def test_a_second_run_adds_new_images_and_undoes_no_correction():
 def test_another_image_of_the_same_name_is_not_replaced():
     Path("out/labelme").mkdir(parents=True)
     theirs = scan("out/labelme/a.png", seed=1).read_bytes()
-    assert write(scan(), [region("a")], "labelme").writers[0].kept == ["a"]
+    assert write(scan(), [region("a")], "labelme").writers[0].skipped_pages == ["a"]
     assert [file.read_bytes() for file in Path("out/labelme").iterdir()] == [theirs]
 
 

@@ -9,7 +9,6 @@ import sys
 import tomllib
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import cv2
 import numpy as np
@@ -22,13 +21,11 @@ from PIL import Image
 import labrig
 from concern.extras import LEFT_OUT_FOR_ONNX
 from concern.quiet import IGNORING_WARNINGS
+from experiment.inference import exporter
 from experiment.tasks.detection.description import describe
-from experiment.tasks.detection.exported import onnx_graph, write_onnx
 from experiment.tasks.detection.int8 import correct_biases, feature_nodes
-from experiment.tasks.detection.spec import Changes
-from experiment.tasks.detection.torch_detector import open_with_torch
-from experiment.tasks.documents.export_command import metadata_of
 from labrig import InputError, Predictor
+from tests.inference.support import labrig_
 from tests.support import ROOT, command, write
 from tests.test_docs import blocks
 
@@ -48,8 +45,8 @@ def predictor():
 
 
 @pytest.fixture(scope="module")
-def graph():
-    return onnx_graph(open_with_torch(str(CHECKPOINT), Changes(), "cpu").model, ONNX)[0]
+def converted_graphs():
+    return []
 
 
 def rows(regions):
@@ -159,9 +156,20 @@ def resized_by(*augmenters, style="db", **options):
         resized_by(["ShortSide", 140], style="imagenet") | {"structure.representer.box_thresh": 0.1},
     ],
 )
-def test_the_documented_program_needs_only_the_files_metadata(graph, overrides):
-    detector = open_with_torch(str(CHECKPOINT), Changes(overrides), "cpu")
-    write_onnx(graph, metadata_of(detector), Path("detector.onnx"))
+def test_the_documented_program_needs_only_the_files_metadata(converted_graphs, overrides, monkeypatch):
+    # The cases differ only in their metadata, so the graph is traced and converted once.
+    def once(function, index):
+        def first_result(*arguments):
+            if len(converted_graphs) == index:
+                converted_graphs.append(function(*arguments))
+            return converted_graphs[index]
+
+        monkeypatch.setattr(exporter, function.__name__, first_result)
+
+    once(exporter.trace_program, 0)
+    once(exporter.convert_to_onnx, 1)
+    words = [f"{path}={json.dumps(value)}" for path, value in overrides.items()]
+    labrig_("export", CHECKPOINT, *words, "-o", "detector.onnx")
     shutil.copy(PAGE, "page.png")
     (program,) = (one for one in blocks("documents.md", "python") if "onnxruntime" in one)
     boxes = runpy.run_path(write("plain.py", program))["boxes"]

@@ -102,7 +102,8 @@ def test_predict_needs_only_the_checkpoint_and_survives_a_bad_image(project, res
     assert sorted(file.name for file in Path("demo_results").iterdir()) == [
         f"res_a.{index}.{kind}" for index in (0, 1) for kind in ("png", "txt")
     ]
-    assert json.loads(command("score", "pages", "demo_results", "--json").stdout)["fmeasure"] > 0.7
+    scored = command("score", "pages", "demo_results", "--json")
+    assert json.loads(scored.stdout)["fmeasure"] > 0.7 and "as with --points 4" in scored.stderr
     command("predict", result.folder, "pages/*.png", "--json", "--polygon", "--image_short_side", "320")
     assert len(json.loads(Path("demo_results/res_a.1.json").read_text())["regions"][0]["points"]) > 4
 

@@ -4,6 +4,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from experiment.inference.exporter import Exportable, write_export
 from labrig.cli import run
 from tests.support import write
 
@@ -11,6 +12,11 @@ from tests.support import write
 def labrig_(*words):
     """In this process, which has imported torch and its exporters already."""
     assert run(list(map(str, words)), None) == 0
+
+
+def export_graph(graph, file):
+    """Give the exporter a graph that belongs to no experiment."""
+    write_export(Exportable(graph.module, lambda: graph.module, lambda: graph), None, Path(file))
 
 
 def records(file="predictions.jsonl"):

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 import labrig
-from experiment.tasks.detection.spec import Changes
-from experiment.tasks.detection.torch_detector import open_with_torch
+from experiment.tasks.detection import exporting
+from structure.detection.model import SegDetectorModel
 from tests.inference.support import labrig_, records, tiny_language
 from tests.support import ROOT, RUN, add_parts, train
 
@@ -133,13 +133,12 @@ class Enlarging(torch.nn.Module):
 
 def test_a_detectors_program_gives_its_maps_at_another_size(project, monkeypatch):
     checkpoint, image = ROOT / "tests/stored/format_1/detector/checkpoint", torch.rand(1, 3, 64, 96)
-    detector = open_with_torch(str(checkpoint), Changes(), "cpu")
-    # Its own layers would take seconds to trace.
-    detector.model.backbone, detector.model.decoder = torch.nn.Conv2d(3, 1, 32, 32), Enlarging()
-    monkeypatch.setattr("experiment.tasks.documents.program.load_detector", lambda _: detector)
+    # The checkpoint's own layers would take seconds to trace.
+    model = SegDetectorModel(torch.nn.Conv2d(3, 1, 32, 32), Enlarging()).eval()
+    monkeypatch.setattr(exporting, "load_detector_model", lambda *_: model)
     labrig_("export", checkpoint, "-o", "model.pt2")
     loaded, facts = program()
-    torch.testing.assert_close(loaded.module()(image), detector.model({"image": image}, training=False))
+    torch.testing.assert_close(loaded.module()(image), model({"image": image}, training=False))
     assert facts["inputs"]["image"]["shape"] == ["batch", 3, "height", "width"] and "labrig_spec" in facts
     with pytest.raises(labrig.InputError, match="--data goes with --int8"):
         labrig_("export", checkpoint, "--data", "unseen")

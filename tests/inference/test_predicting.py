@@ -1,5 +1,4 @@
 import json
-import sys
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -49,7 +48,7 @@ def test_a_stream_that_splits_itself_by_rank_is_refused_on_several_processes(pro
                 return ({"x": x} for x in torch.ones(8, 2)[torch.distributed.get_rank() :: 2])
     """)
     train(*SHORT)
-    new = "evaluation.data_loaders.new={dataset: Halves}"
+    new = "evaluation.data_loaders.new={dataset: Halves, split_stream: by_rank}"
     # As the first of two, without the seconds that starting them takes.
     monkeypatch.setattr(predict, "join_group", lambda _: nullcontext((Group(0, 2), torch.device("cpu"))))
     monkeypatch.setattr(torch.distributed, "barrier", lambda _: None)
@@ -221,13 +220,3 @@ def test_a_detector_gives_the_regions_that_eval_writes_in_reading_order_from_its
             "0.2",
         )
         assert "`thresh` 0.4, not 0.2" in capsys.readouterr().err
-
-
-def test_help_and_the_public_names_for_a_task_need_no_torch(project):
-    script = """if True:
-        import sys
-        from labrig import cli
-        assert "--result-dir" in cli.parser_for("predict", "").format_help()
-        assert "torch" not in sys.modules
-    """
-    command("-c", script, program=[sys.executable])

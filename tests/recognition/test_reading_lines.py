@@ -14,10 +14,12 @@ import torch
 
 import labrig
 from data.recognition.dataset import CollateLines
-from experiment.tasks.recognition.exported import write_onnx
-from experiment.tasks.recognition.opening import open_recognizer
+from experiment.inference.opening import ModelSource
+from experiment.tasks.recognition import opening
+from experiment.tasks.recognition.exporting import recognizer_graph
 from labrig import InputError, RunError
 from structure.recognition.representer import CTCRepresenter
+from tests.inference.support import export_graph
 from tests.recognition.colours import TEXTS, line_of, without_torch, write_recognizer
 from tests.support import checkpoint, command, write
 
@@ -75,6 +77,10 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def open_recognizer(name, dictionary=None):
+    return opening.open_recognizer(ModelSource(name), dictionary)
+
+
 def records(text):
     return [json.loads(line) for line in text.splitlines() if line.startswith("{")]
 
@@ -125,7 +131,7 @@ def test_an_export_that_is_right_at_one_width_only_is_not_written(trained):
     read = model.read
     model.read = lambda image: read(image) if image.shape[3] > 32 else read(image) - 1
     with pytest.raises(RunError, match="differs from the original"):
-        write_onnx(model, Path("wrong.onnx"))
+        export_graph(recognizer_graph(model), "wrong.onnx")
     assert not Path("wrong.onnx").exists()
 
 

@@ -1,1 +1,1 @@
-"""Image classification after training: predicting from image files."""
+"""The task of image classification: predicting from image files."""

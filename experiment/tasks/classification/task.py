@@ -1,29 +1,35 @@
-"""Classification's part in `predict` and `export`. `--help` imports this file, so it stays light."""
+"""The task of image classification. `--help` imports this file, so it imports torch only inside methods."""
 
-from typing import TYPE_CHECKING, Any
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from experiment.inference.tasks import Task
-
-if TYPE_CHECKING:
-    from experiment.inference.request import Request
-    from experiment.inference.trained import Trained
-
-DATASETS = {"ClassFolders", "IdxImages"}
+from concern.roles import Process
+from experiment.task import InputResult, Task, TrainedModel
 
 
-class Classification(Task):
+@dataclass
+class ImageClassification(Task):
+    """Gives the class of each image file, for a model that predicts a logit for each class.
+
+    Args:
+        processes: What an 8-bit BGR image passes through; by default the validation dataset's.
+        classes: The name of each class, in the logits' order; by default the validation dataset's.
+    """
+
+    processes: Sequence[Process] | None = None
+    classes: Sequence[str] | None = None
+
     title = "image classifiers"
-    reads_inputs = True
+    input_name = "images"
 
-    def claims(self, request: "Request") -> bool:
-        return bool(request.classes & DATASETS)
+    def predict(self, trained: TrainedModel, inputs: list[str], flags: Namespace) -> Iterator[InputResult]:
+        from experiment.tasks.classification.predicting import classify_inputs
 
-    def predict(self, request: "Request") -> None:
-        from experiment.tasks.classification.images import classify_files
+        return classify_inputs(trained, inputs, self.processes, self.classes)  # type: ignore[arg-type]
 
-        classify_files(request)
+    def export_metadata(self, trained: TrainedModel, flags: Namespace) -> dict[str, Any]:
+        from experiment.tasks.classification.preparing import export_facts
 
-    def metadata(self, trained: "Trained") -> dict[str, Any]:
-        from experiment.tasks.classification.images import describe
-
-        return describe(trained)
+        return export_facts(trained, self.processes, self.classes)  # type: ignore[arg-type]

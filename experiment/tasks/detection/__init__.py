@@ -1,1 +1,3 @@
-"""Text detection after training: predicting, exporting and scoring result files."""
+"""The task of text detection: opening a detector, exporting it, and scoring its regions."""
+
+TASK_NAME = "detection"

@@ -1,4 +1,6 @@
-"""How to use an exported detector with no labrig at all, as plain JSON for its metadata."""
+"""Plain JSON for an exported detector's metadata, which tells a program without labrig how to
+use the file.
+"""
 
 from typing import Any
 
@@ -11,39 +13,52 @@ from data.processes.normalize import NormalizeImage
 from experiment.tasks.detection.detector import Detector
 from structure.detection.representer import SMALLEST_KERNEL, SMALLEST_REGION, SegDetectorRepresenter
 
-KEY = "labrig_detector"
-OWN_SIZE = {"width": None, "height": None, "short_side": None, "factor": 1, "round_up_to": 1}
+DESCRIPTION_ENTRY = "labrig_detector"
+NO_RESIZING = {"width": None, "height": None, "short_side": None, "factor": 1, "round_up_to": 1}
 
 
 def describe(detector: Detector) -> dict[str, Any]:
-    """A section is None where only code can say what is done, as with a user's own process."""
-    steps: list[Any] = [one for one in detector.processes if type(one) not in (MakeICDARData, FilterKeys)]
+    """Return the sections `resize`, `input` and `regions` for a detector.
+
+    A section is None where only code can say what is done, as with a process of the user's or a subclass.
+    """
+    steps: list[Any] = [
+        process for process in detector.processes if type(process) not in (MakeICDARData, FilterKeys)
+    ]
     *resizers, last = steps or [None]
-    is_plain = type(last) is NormalizeImage and all(type(one) is AugmentDetectionData for one in resizers)
+    is_plain = type(last) is NormalizeImage and all(
+        type(resizer) is AugmentDetectionData for resizer in resizers
+    )
     return {
-        "resize": resizing(resizers) if is_plain else None,
+        "resize": resize_section(resizers) if is_plain else None,
         "input": described(last.style) | {"pad_to": STRIDE} if is_plain else None,
-        "regions": tracing(detector.representer),
+        "regions": regions_section(detector.representer),
     }
 
 
-def resizing(resizers: list[Any]) -> dict[str, Any] | None:
-    moves = [(one, resizer.keep_ratio) for resizer in resizers for one in resizer.augmenters]
-    rule: dict[str, Any] | None
-    if not moves:
-        rule = None if any(one.keep_ratio for one in resizers) else {}
-    else:
-        rule = rule_of(*moves[0]) if len(moves) == len(resizers) == 1 else None
-    return None if rule is None else OWN_SIZE | rule | {"longest_enlarged": LONGEST_ENLARGED}
+def resize_section(resizers: list[AugmentDetectionData]) -> dict[str, Any] | None:
+    """Return the section `resize` for these processes, or None unless they resize at most once, by a plain
+    rule.
+    """
+    augmenters = [augmenter for resizer in resizers for augmenter in resizer.augmenters]
+    rule: dict[str, Any] | None = None
+    if not augmenters and not any(resizer.keep_ratio for resizer in resizers):
+        rule = {}
+    elif len(augmenters) == len(resizers) == 1:
+        rule = resize_rule(augmenters[0], resizers[0].keep_ratio)
+    return None if rule is None else NO_RESIZING | rule | {"longest_enlarged": LONGEST_ENLARGED}
 
 
-def rule_of(augmenter: Any, keep_ratio: bool) -> dict[str, Any] | None:
+def resize_rule(augmenter: Any, keep_ratio: bool) -> dict[str, Any] | None:
+    """Return the keys of the section `resize` that one augmenter sets, or None if no keys can say what it
+    does.
+    """
     if type(augmenter) is ShortSide and not keep_ratio:
         return {"short_side": augmenter.size, "round_up_to": STRIDE}
     if type(augmenter) is not Resize:
         return None
     size = augmenter.size
-    if isinstance(size, int | float) and size < 16:
+    if isinstance(size, int | float) and size < 16:  # Resize takes such a number for a factor.
         return None if keep_ratio else {"factor": size}
     match (size.width, size.height) if isinstance(size, Size) else (size, size):
         case _, int(height) if keep_ratio:
@@ -59,7 +74,8 @@ def rule_of(augmenter: Any, keep_ratio: bool) -> dict[str, Any] | None:
     return None
 
 
-def tracing(representer: Any) -> dict[str, Any] | None:
+def regions_section(representer: Any) -> dict[str, Any] | None:
+    """Return the section `regions`, or None unless the representer is exactly the built-in one."""
     if type(representer) is not SegDetectorRepresenter:
         return None
     names = ("thresh", "box_thresh", "max_candidates", "polygon", "shrink_ratio")

@@ -1,4 +1,4 @@
-"""What every kind of detector does: from BGR images to regions. Nothing here needs torch."""
+"""What every kind of detector does to turn BGR images into regions. Nothing here needs torch."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -10,15 +10,17 @@ from typing import Any
 import cv2
 import numpy as np
 
+from concern.imaging.uint8_array import Uint8Array
 from concern.roles import Process, Sample
 from data.detection.augment import AugmentDetectionData
 from data.processes.running import run_processes
 from data.processes.warp import Warp
+from experiment.catalogue import is_built_in
 from structure.detection.representer import SegDetectorRepresenter
 
-Size = tuple[int, int]  # width and height
+Size = tuple[int, int]  # The width comes first, and then the height.
 
-BATCH_PIXELS = 4_000_000  # of the model's input; larger images go one at a time
+BATCH_PIXELS = 4_000_000  # The most pixels in one input of the model. Larger images go one at a time.
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,10 +58,11 @@ class Detector(ABC):
     def __init__(self, processes: Sequence[Process], representer: Any) -> None:
         self.processes = processes
         self.representer = representer
-        self.preparing = threading.Lock()  # a user's process may keep state
+        self.has_built_in_processes = all(is_built_in(type(process)) for process in processes)
+        self.processes_lock = threading.Lock()  # A user's process may keep state.
 
     def size_for(self, width: int, height: int) -> Size:
-        """The size at which the model sees such an image, unless `find` is given another."""
+        """Return the size at which the model sees an image of this size, unless `find` is given another."""
         blank = np.broadcast_to(np.uint8(0), (height, width, 3))
         sample: Sample = {"image": blank, "lines": [], "rng": np.random.default_rng(0)}
         for process in self.processes:
@@ -71,77 +74,94 @@ class Detector(ABC):
     def find(
         self, images: Sequence[np.ndarray], sizes: Sequence[Size | None] = (), names: Sequence[str] = ()
     ) -> list[list[Region]]:
-        """The regions of each 8-bit BGR image, in that image's own coordinates.
+        """Return the regions of each image, in that image's own coordinates.
 
         Args:
+            images: 8-bit BGR.
             sizes: For each image, the size to which it is stretched for the model, in place of `size_for`'s.
             names: The `filename` that the processes are given.
         """
         count = len(images)
         jobs = zip(images, sizes or [None] * count, names or [""] * count, strict=True)
         samples = [self.prepare(*job) for job in jobs]
-        found: list[list[Region]] = [[] for _ in samples]
-        for batch in batches([shape_of(sample) for sample in samples]):
-            outlines, scores = self.run([samples[index] for index in batch])
-            for index, *pair in zip(batch, outlines, scores, strict=True):
-                found[index] = [
+        regions: list[list[Region]] = [[] for _ in samples]
+        for indices in group_into_batches([shape_of(sample) for sample in samples]):
+            outlines_by_image, scores_by_image = self.run([samples[index] for index in indices])
+            for index, outlines, scores in zip(indices, outlines_by_image, scores_by_image, strict=True):
+                regions[index] = [
                     Region(np.asarray(points).round().astype(np.int32), float(score))
-                    for points, score in zip(*pair, strict=True)
+                    for points, score in zip(outlines, scores, strict=True)
                 ]
-        return found
+        return regions
 
     def prepare(self, image: np.ndarray, size: Size | None = None, name: str = "") -> Sample:
-        processes, sample = self.processes, {"image": image, "filename": name, "data_id": name, "lines": []}
+        """Return the sample that the processes make of an 8-bit BGR image whose file is called `name`.
+
+        With a `size`, the image is stretched to that in place of the processes' own resizing.
+        """
+        processes = self.processes
+        sample: Sample = {"image": image, "filename": name, "data_id": name, "lines": []}
         if size:
-            processes = [one for one in processes if not isinstance(one, AugmentDetectionData)]
+            processes = [process for process in processes if not isinstance(process, AugmentDetectionData)]
             sample |= {
                 "image": cv2.resize(image, size),
                 "shape": image.shape[:2],
                 "polys": [],
                 "is_training": False,
             }
-        elif not all(type(one).__module__.startswith("data.") for one in processes):
-            sample["image"] = image.copy()  # a user's process may draw on it
-        with self.preparing:
+        elif not self.has_built_in_processes:
+            sample["image"] = image.copy()  # A user's process may draw on the image.
+        with self.processes_lock:
             return run_processes(processes, sample, np.random.default_rng(0))
 
     @abstractmethod
     def run(self, samples: list[Sample]) -> Any:
-        """`(outlines per image, scores per image)`, for prepared samples of one size."""
+        """Return the outlines of each image and their scores, as two lists, for prepared samples
+        of one size.
+        """
 
     @abstractmethod
     def map_of(self, sample: Sample) -> np.ndarray:
-        """The probability map that the representer would trace."""
+        """Return the probability map that the representer would trace for a prepared sample."""
 
     def can_tile(self) -> bool:
-        """Whether `probability` and `trace` do what `find` does, which a user's own parts may not allow."""
-        is_built_in = all(type(one).__module__.startswith("data.") for one in self.processes)
-        if not is_built_in or type(self.representer).represent is not SegDetectorRepresenter.represent:
+        """Return whether `probability` and then `trace` do what `find` does, so that an image can be run in
+        tiles.
+
+        That is unknown with a process or a `represent` of the user's, and false if a process sets a size of
+        its own.
+        """
+        has_built_in_tracing = type(self.representer).represent is SegDetectorRepresenter.represent
+        if not (self.has_built_in_processes and has_built_in_tracing):
             return False
         return {64, 96} <= set(shape_of(self.prepare(np.zeros((64, 96, 3), np.uint8), (96, 64))))
 
     def probability(self, pixels: np.ndarray) -> np.ndarray:
-        """The map of 8-bit BGR pixels, which are not resized."""
+        """Return the probability map of 8-bit BGR pixels, which the model sees at their own size."""
         size = (pixels.shape[1], pixels.shape[0])
         probability = self.map_of(self.prepare(pixels, size))
         return probability if probability.shape == pixels.shape[:2] else cv2.resize(probability, size)
 
     def trace(self, probability: np.ndarray, height: int, width: int) -> list[Region]:
-        """A map's regions, on an image of this size."""
+        """Return the regions in a probability map, in the coordinates of an image of this size."""
         candidates = zip(*self.representer.find(probability, height, width), strict=True)
         return [Region(points, score) for points, score in candidates if score >= self.representer.box_thresh]
 
 
 def shape_of(sample: Sample) -> tuple[int, ...]:
+    """Return the shape of a prepared sample's image, which is an array, a tensor or a Uint8Array."""
     image = sample["image"]
-    return tuple(image.shape if hasattr(image, "shape") else image.values.shape)
+    return tuple(image.values.shape if isinstance(image, Uint8Array) else image.shape)
 
 
-def batches(shapes: Sequence[tuple[int, ...]]) -> Iterator[list[int]]:
-    """Only images of one shape go together, since padding would change their maps."""
-    alike = defaultdict(list)
+def group_into_batches(shapes: Sequence[tuple[int, ...]]) -> Iterator[list[int]]:
+    """Yield the indices of images that can go through the model together, given the shape of each.
+
+    Only images of one shape go together, since padding would change their maps.
+    """
+    indices_by_shape = defaultdict(list)
     for index, shape in enumerate(shapes):
-        alike[shape].append(index)
-    for shape, indices in alike.items():
-        most = max(3 * BATCH_PIXELS // int(np.prod(shape)), 1)
-        yield from (indices[start : start + most] for start in range(0, len(indices), most))
+        indices_by_shape[shape].append(index)
+    for shape, indices in indices_by_shape.items():
+        batch_size = max(3 * BATCH_PIXELS // int(np.prod(shape)), 1)
+        yield from (indices[start : start + batch_size] for start in range(0, len(indices), batch_size))

@@ -10,25 +10,29 @@ from typing import Any
 import numpy as np
 
 from concern.extras import require
-from experiment.tasks.detection.onnx_detector import OnnxFile
+from experiment.inference.onnx_session import OnnxSession
 
-# What may lie between two convolutions and stay in 8 bits, with how many of its inputs are features.
+# These operators may lie between two convolutions and stay in 8 bits. Each has the number of its first inputs
+# that are features, or None if all are.
 BETWEEN_CONVOLUTIONS = {"Relu": 1, "MaxPool": 1, "Resize": 1, "Add": 2, "Concat": None}
-LARGEST_WEIGHT = 64  # of ONNX Runtime's `reduce_range`
+LARGEST_WEIGHT = 64  # This is the limit under ONNX Runtime's `reduce_range`.
 
 
-class Calibration:
-    """The inputs, as ONNX Runtime's calibrator asks for them."""
+class CalibrationReader:
+    """Hands the graph's inputs one by one to ONNX Runtime's calibrator."""
 
     def __init__(self, images: Iterable[np.ndarray]) -> None:
-        self.feeds = ({"image": one} for one in images)
+        self.inputs = ({"image": image} for image in images)
 
     def get_next(self) -> dict[str, np.ndarray] | None:
-        return next(self.feeds, None)
+        return next(self.inputs, None)
 
 
-def quantized(graph: Any, images: Callable[[], Iterable[np.ndarray]]) -> Any:
-    """`images` gives inputs of the graph, from which each activation's mean and range are taken."""
+def quantize(graph: Any, images: Callable[[], Iterable[np.ndarray]]) -> Any:
+    """Return a copy of an `onnx.ModelProto` whose convolutions run in 8 bits.
+
+    Each call of `images` gives inputs of the graph, from which each activation's mean and range are taken.
+    """
     onnx, tools = require("onnx"), require("onnxruntime.quantization")
     with tempfile.TemporaryDirectory() as folder:
         original, simplified, result = (Path(folder, f"{name}.onnx") for name in ("a", "b", "c"))
@@ -40,40 +44,46 @@ def quantized(graph: Any, images: Callable[[], Iterable[np.ndarray]]) -> Any:
         tools.quantize_static(
             simplified,
             result,
-            Calibration(images()),
+            CalibrationReader(images()),
             nodes_to_quantize=feature_nodes(graph.graph),
             activation_type=tools.QuantType.QUInt8,
             weight_type=tools.QuantType.QInt8,
             per_channel=True,
             # Without VNNI, x86 adds pairs of products in 16 bits, which weights of all 8 bits would overflow.
             reduce_range=True,
-            # The mean of the images' extremes, so that one odd image does not coarsen the steps for all.
+            # A range is the mean of the images' extremes, so that one odd image does not coarsen all steps.
             extra_options={"CalibMovingAverage": True},
         )
         return onnx.load(result)
 
 
 def feature_nodes(graph: Any) -> list[str]:
-    """The convolutions and what joins them. Other sums, such as a deformable layer's places, need floats."""
+    """Return the names of the nodes to quantise: the convolutions, and the operators that join their
+    features.
+
+    Other sums, such as the places that a deformable layer reads, need floats.
+    """
     features: set[str] = set()
     names = []
     for node in graph.node:
         kind = node.op_type
-        joins = kind in BETWEEN_CONVOLUTIONS and features.issuperset(node.input[: BETWEEN_CONVOLUTIONS[kind]])
-        if kind == "Conv" or joins:
+        joins_features = kind in BETWEEN_CONVOLUTIONS and features.issuperset(
+            node.input[: BETWEEN_CONVOLUTIONS[kind]]
+        )
+        if kind == "Conv" or joins_features:
             features.update(node.output)
             names.append(node.name)
     return names
 
 
 def correct_biases(model: Any, images: Iterable[np.ndarray]) -> None:
-    """Take from each convolution's bias what the rounding of its weights will add on average.
+    """Subtract from each convolution's bias, in place, what the rounding of its weights will add on average.
 
     On blank paper the errors do not cancel, and all kernels would grow or shrink together. This is the bias
     correction of Nagel et al., 2019.
     """
     arrays = require("onnx").numpy_helper
-    constants = {one.name: one for one in model.graph.initializer}
+    constants = {constant.name: constant for constant in model.graph.initializer}
     uses = Counter(name for node in model.graph.node for name in node.input)
     layers = [
         node.input
@@ -93,13 +103,19 @@ def correct_biases(model: Any, images: Iterable[np.ndarray]) -> None:
 
 
 def channel_means(model: Any, tensors: list[str], images: Iterable[np.ndarray]) -> dict[str, np.ndarray]:
+    """Return the mean of each channel of the graph's tensors with these names, over all pixels
+    of the images.
+    """
     if not tensors:
         return {}
-    helper, probed = require("onnx").helper, copy.deepcopy(model)
-    outputs = [f"{name}/mean" for name in tensors]
-    for name, output in zip(tensors, outputs, strict=True):
-        probed.graph.node.append(helper.make_node("GlobalAveragePool", [name], [output]))
-        probed.graph.output.append(helper.make_empty_tensor_value_info(output))
-    session = OnnxFile(Path("the graph"), probed.SerializeToString()).session
-    seen = [session.run(outputs, {"image": image}) for image in images]
-    return {name: np.mean([one[index] for one in seen], axis=0).ravel() for index, name in enumerate(tensors)}
+    helper = require("onnx").helper
+    probed_model = copy.deepcopy(model)
+    for name in tensors:
+        probed_model.graph.node.append(helper.make_node("GlobalAveragePool", [name], [f"{name}/mean"]))
+        probed_model.graph.output.append(helper.make_empty_tensor_value_info(f"{name}/mean"))
+    session = OnnxSession(Path("the graph"), probed_model.SerializeToString())
+    means_by_image = []
+    for image in images:
+        outputs = session.run({"image": image})
+        means_by_image.append({name: outputs[f"{name}/mean"] for name in tensors})
+    return {name: np.mean([means[name] for means in means_by_image], axis=0).ravel() for name in tensors}

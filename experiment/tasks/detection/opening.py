@@ -1,46 +1,37 @@
-"""Choosing the kind of detector for what the user names. Torch is imported only for those that need it."""
+"""Choosing the kind of detector for a source. Only the kinds that need torch import it."""
 
 import logging
+from typing import Any
 
-from concern.config.resolve import absolute
 from concern.errors import InputError
-from concern.extras import explaining_torch
 from concern.files import shown
-from experiment.catalogue import is_experiment
-from experiment.inference.marks import refuse_program
+from experiment.inference.opening import ModelSource
+from experiment.tasks.detection import TASK_NAME
 from experiment.tasks.detection.detector import Detector
-from experiment.tasks.detection.onnx_detector import OnnxDetector, OnnxFile
-from experiment.tasks.detection.paddle import PaddleDetector, is_paddle_detector
-from experiment.tasks.detection.spec import Changes, build_spec, spec_in, without_builder
+from experiment.tasks.detection.onnx_detector import OnnxDetector
+from experiment.tasks.detection.paddle import PADDLE_SPEC, PaddleDetector, is_paddle_detector
+from experiment.tasks.detection.spec import plan_from_spec, read_spec
 
 log = logging.getLogger("labrig")
 
 
-def open_detector(model: str, changes: Changes, device: str = "auto") -> Detector:
-    """`model` is an exported file, a checkpoint, a run folder or an experiment."""
-    if not is_experiment(model):
-        path = absolute(model)
-        if path.suffix.lower() == ".onnx":
-            if device not in ("auto", "cpu"):
-                log.warning(f"an ONNX file runs on the CPU, not on `{device}`")
-            return open_onnx(OnnxFile(path), changes)
-        if not path.exists():
-            raise InputError(f"there is no model {path}")
-        refuse_program(path)
-    with explaining_torch(f"{model} is not an ONNX file, so it"):
-        from experiment.tasks.detection.torch_detector import open_with_torch
+def open_detector(source: ModelSource, short_side: Any = None, device: str = "auto") -> Detector:
+    """Return the detector in a source. A `short_side` replaces the detector's own way to resize an image."""
+    if source.is_experiment or not source.onnx:
+        from experiment.tasks.detection.torch_detector import open_torch_detector
 
-    return open_with_torch(model, changes, device).speed_up()
-
-
-def open_onnx(file: OnnxFile, changes: Changes) -> OnnxDetector:
-    if spec := spec_in(file.metadata, file.path):
-        parts, _ = build_spec(without_builder(spec), changes, file.path)
-        return OnnxDetector(file, parts.processes, parts.structure.representer)
-    if is_paddle_detector(file):
-        return PaddleDetector(file, changes)
+        return open_torch_detector(source, short_side, device)
+    if device not in ("auto", "cpu"):
+        log.warning(f"an ONNX file runs on the CPU, not on `{device}`")
+    session = source.onnx.session()
+    if source.onnx.task_name == TASK_NAME:
+        plan = plan_from_spec(read_spec(source.onnx, with_builder=False), source)
+        return OnnxDetector(session, *plan.with_short_side(short_side).build_parts())
+    if is_paddle_detector(session):
+        plan = plan_from_spec(PADDLE_SPEC, source)
+        return PaddleDetector(session, *plan.with_short_side(short_side).build_parts())
     raise InputError(
-        f"{shown(file.path)} is neither labrig's export of a text detector nor a PaddleOCR detector: "
-        f"{file.signature}, and does not say how to prepare "
-        "an image. Name a file from `labrig export`, or one such as ch_PP-OCRv4_det_infer.onnx"
+        f"{shown(session.path)} is neither labrig's export of a text detector nor a PaddleOCR detector: "
+        f"{session.signature}, and does not say how to prepare an image. "
+        "Name a file from `labrig export`, or one such as ch_PP-OCRv4_det_infer.onnx"
     )

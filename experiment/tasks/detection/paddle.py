@@ -1,5 +1,6 @@
 """PaddleOCR's DB detectors as ONNX files, with the settings that RapidOCR 1.4 runs them with."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import cv2
@@ -7,15 +8,14 @@ import numpy as np
 
 from concern.errors import InputError
 from concern.files import shown
-from concern.roles import Sample
+from concern.roles import Process, Sample
 from data.detection.augmenters import STRIDE, capped
-from experiment.inference.onnx_session import is_fixed
+from experiment.inference.onnx_session import OnnxSession, is_fixed
 from experiment.tasks.detection.detector import Size
-from experiment.tasks.detection.onnx_detector import OnnxDetector, OnnxFile
-from experiment.tasks.detection.spec import Changes, build_spec
+from experiment.tasks.detection.onnx_detector import OnnxDetector
 from structure.detection.representer import SegDetectorRepresenter
 
-SPEC = {
+PADDLE_SPEC = {
     "structure": {
         "representer": {
             "class": "SegDetectorRepresenter",
@@ -26,47 +26,63 @@ SPEC = {
     },
     "processes": [],
 }
-LONGEST_SIDE, SHORTEST_SIDE = 2000, 736
+LONGEST_SIDE = 2000
+SHORTEST_SIDE = 736
 
 
-def is_paddle_detector(file: OnnxFile) -> bool:
-    if not file.is_paddles:
+def is_paddle_detector(session: OnnxSession) -> bool:
+    """Return whether PaddlePaddle's converter wrote the graph, and it turns an image into one map of
+    probabilities.
+    """
+    if not session.is_signed_by_paddle:
         return False
-    image, result = file.inputs[0].shape, file.outputs[0].shape
-    return len(image) == len(result) == 4 and (image[1], result[1]) == (3, 1)
+    output = session.output_for_blank_image(STRIDE, 2 * STRIDE)
+    return output is not None and output.ndim == 4 and output.shape[1] == 1 and are_probabilities(output)
+
+
+def are_probabilities(values: np.ndarray) -> bool:
+    margin = 1e-4  # ONNX Runtime's sigmoid is approximate.
+    return bool(values.min() >= -margin and values.max() <= 1 + margin)
 
 
 class DilatingRepresenter(SegDetectorRepresenter):
+    """A representer that widens the kernels by one pixel before it traces them, as RapidOCR does."""
+
     def kernels(self, probability: np.ndarray) -> np.ndarray:
         return cv2.dilate(super().kernels(probability), np.ones((2, 2), np.uint8))
 
 
 class PaddleDetector(OnnxDetector):
-    def __init__(self, file: OnnxFile, changes: Changes) -> None:
-        if any(map(is_fixed, file.inputs[0].shape[2:])):
-            raise InputError(f"{shown(file.path)} takes images of one size only; convert it with free sizes")
-        parts, _ = build_spec(SPEC, changes, file.path)
-        super().__init__(file, parts.processes, DilatingRepresenter(**vars(parts.structure.representer)))
+    """A detector of PaddleOCR's. It has `processes` only if the user has chosen another way to resize."""
+
+    def __init__(self, session: OnnxSession, processes: Sequence[Process], representer: Any) -> None:
+        if any(map(is_fixed, session.inputs[0].shape[2:])):
+            raise InputError(
+                f"{shown(session.path)} takes images of one size only; convert it with free sizes"
+            )
+        super().__init__(session, processes, DilatingRepresenter(**vars(representer)))
 
     def size_for(self, width: int, height: int) -> Size:
-        """A large image is reduced, and then a small one is enlarged."""
-        if self.processes:  # the user's own resizing
+        """Return the size at which the model sees an image: reduced if it is large, and then enlarged if
+        small.
+        """
+        if self.processes:
             return super().size_for(width, height)
         size = (width, height)
         if max(size) > LONGEST_SIDE:
-            size = scaled(size, LONGEST_SIDE / max(size))
-        enlarged = scaled(size, max(SHORTEST_SIDE / min(size), 1))
-        return scaled(capped(width, height, *enlarged), 1)
+            size = scale_to_stride(size, LONGEST_SIDE / max(size))
+        enlarged = scale_to_stride(size, max(SHORTEST_SIDE / min(size), 1))
+        return scale_to_stride(capped(width, height, *enlarged), 1)
 
     def prepare(self, image: np.ndarray, size: Size | None = None, name: str = "") -> Sample:
         return super().prepare(image, size or self.size_for(image.shape[1], image.shape[0]), name)
 
-    def normalized(self, images: list[Any]) -> np.ndarray:
-        """BGR, from −1 to 1."""
+    def normalize(self, images: list[Any]) -> np.ndarray:
+        """Return the graph's input for 8-bit images: BGR, from −1 to 1."""
         return cv2.dnn.blobFromImages(images, 1 / 127.5, mean=(127.5,) * 3)
 
 
-def scaled(size: tuple[float, float], factor: float) -> Size:
-    """To the nearest multiples of the stride."""
+def scale_to_stride(size: tuple[float, float], factor: float) -> Size:
+    """Return a width and a height times `factor`, each rounded to the nearest multiple of the stride."""
     width, height = (max(round(int(side * factor) / STRIDE), 1) * STRIDE for side in size)
     return width, height

@@ -1,168 +1,178 @@
-"""The part of an experiment that prediction needs. It travels inside exported models."""
+"""The part of an experiment that a detector needs to predict, and the form in which an exported file carries
+it.
+"""
 
-import copy
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from concern.config.document import Overrides, Peek, load_document
-from concern.config.mistakes import ConfigError
-from concern.config.overrides import Override
-from concern.config.plan import Construction
+from concern.config.plan import Call, Construction
 from concern.config.slots import Role
-from concern.config.writing import as_yaml
 from concern.errors import InputError
-from concern.files import shown
 from concern.roles import ModelBuilder, Process, Representer
-from data.detection.augmenters import Pixels
-from experiment.catalogue import new_registry
-from experiment.inference.references import inlined
+from data.detection.augment import AugmentDetectionData
+from data.detection.augmenters import Pixels, ShortSide
+from experiment.inference.exported import ExportedFile
+from experiment.inference.opening import ModelSource
+from experiment.inference.stored_config import NeedsExperiment, check_stored_settings, settings_for
 
-FORMAT = 1
-DEFAULT_SHORT_SIDE = 736
-RESIZER = "AugmentDetectionData"
-FOR_TRAINING = ("MakeSegDetectionData", "MakeBorderMap")
+SPEC_ENTRY = "labrig_spec"
+FORMAT_ENTRY = "labrig_format"
+SPEC_FORMAT = "1"
 
 
 @dataclass(kw_only=True)
-class PredictionStructure:
+class SpecStructure:
     representer: Representer
-    builder: Annotated[ModelBuilder, Role("builder", default="Builder")] | None = (
-        None  # an ONNX file needs none
-    )
+    builder: Annotated[ModelBuilder, Role("builder", default="Builder")] | None = None
 
 
 @dataclass(kw_only=True)
-class Prediction:
-    """The root of a spec, as Experiment is of an experiment file."""
+class Spec:
+    """The keys of the YAML in an exported detector's metadata, which overrides can change."""
 
-    structure: PredictionStructure
+    structure: SpecStructure
     processes: Sequence[Process]
-    cmd: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Changes:
-    """What the user asks for in place of a spec's own settings."""
+class DetectorPlan:
+    """The checked plans of a detector's parts.
 
-    overrides: Overrides = ()
-    shorthands: Callable[[Peek], Iterable[Override]] | None = None
-    short_side: Any = None
-
-
-def build_spec(
-    spec: dict[str, Any], changes: Changes, carrier: Path | None
-) -> tuple[Prediction, dict[str, Any]]:
-    """The parts, and the spec as it was changed.
-
-    `carrier` is the file of weights that the spec came in. Unlike an experiment file, it may name no code.
+    Args:
+        builder: Builds the model. It is None for an ONNX file, which needs none.
+        representer: Turns the model's map into regions.
+        processes: Prepare an image, in order.
     """
-    spec, registry = copy.deepcopy(spec), new_registry()
-    if changes.short_side is not None:
-        spec["processes"] = with_short_side(spec["processes"], changes.short_side)
-    if carrier:
-        spec = {key: spec[key] for key in ("structure", "processes", "cmd") if key in spec}
-        registry.builtins_only = True
-    try:
-        document = load_document([spec], Prediction, registry, changes.overrides, changes.shorthands)
-    except ConfigError as error:
-        if not carrier or all(one.origin.source.is_override for one in error.mistakes):
-            raise
+
+    builder: Call | None
+    representer: Call
+    processes: Sequence[Any]
+
+    def build_parts(self, construction: Construction | None = None) -> tuple[list[Process], Any]:
+        """Return the built processes and the built representer.
+
+        An experiment gives its own `construction`.
+        """
+        construction = construction or Construction(lambda path: None, {})
+        return construction.build(list(self.processes)), construction.build(self.representer)
+
+    def metadata(self) -> dict[str, str]:
+        """Return the metadata entries in which an exported file carries this plan."""
+        structure = {"builder": settings_for(self.builder), "representer": settings_for(self.representer)}
+        spec = {"structure": structure, "processes": settings_for(self.processes)}
+        return {FORMAT_ENTRY: SPEC_FORMAT, SPEC_ENTRY: yaml.safe_dump(spec, sort_keys=False)}
+
+    def with_short_side(self, side: Any) -> "DetectorPlan":
+        """Return a plan that resizes an image by its shorter side in place of its own way, unless `side` is
+        None.
+        """
+        if side is None:
+            return self
+        try:
+            length = TypeAdapter(Pixels).validate_python(side)
+        except ValidationError as error:
+            problem = error.errors()[0]["msg"].replace("Input", "it")
+            raise InputError(f"--image-short-side (`short_side`) cannot be {side}: {problem}") from None
+        origin, path = self.representer.origin, ("processes",)
+        augmenter = Call(ShortSide, origin, path, {"size": length})
+        resizer = Call(
+            AugmentDetectionData, origin, path, {"augmenter_args": [augmenter], "only_resize": True}
+        )
+        return replace(
+            self, processes=[resizer, *(process for process in self.processes if not is_resizer(process))]
+        )
+
+
+def is_resizer(process: Any) -> bool:
+    """Return whether a process's plan is that of an AugmentDetectionData, which a forced size replaces.
+
+    Raise InputError for a subclass that changes what it does to a sample, since replacing it would drop that
+    too.
+    """
+    component = getattr(process, "component", None)
+    if not (isinstance(component, type) and issubclass(component, AugmentDetectionData)):
+        return False
+    if (component.compose, component.__call__) != (
+        AugmentDetectionData.compose,
+        AugmentDetectionData.__call__,
+    ):
         raise InputError(
-            f"{shown(carrier)} needs more than labrig's built-in components "
-            f"({error.mistakes[0].problem}); name its experiment file, and it with --resume"
-        ) from None
-    parts = Construction(lambda path: None, spec.get("cmd", {})).build(document.plan)
-    return parts, yaml.safe_load(as_yaml(document.tree()))
+            f"--image-short-side (`short_side`) would replace {component.__name__}, which may do more than "
+            "resize; change that process's own arguments instead"
+        )
+    return True
 
 
-def without_builder(spec: dict[str, Any]) -> dict[str, Any]:
-    structure = {key: one for key, one in spec["structure"].items() if not key.startswith("builder")}
-    return {**spec, "structure": structure}
+def plan_from_spec(
+    spec: dict[str, Any], source: ModelSource, users_names: Collection[str] = ()
+) -> DetectorPlan:
+    """Check a spec that came in the source's file, with the source's overrides, and return its plan.
+
+    `users_names` are names that stood for the user's classes in the experiment, even if a built-in has them.
+    """
+    plans = check_stored_settings(
+        spec, source.weights, source.overrides, source.shorthands, users_names, Spec
+    )
+    structure = plans["structure"].arguments
+    return DetectorPlan(structure.get("builder"), structure["representer"], plans["processes"])
 
 
-def differences(exported: dict[str, Any], used: dict[str, Any]) -> list[str]:
-    """In words, how two specs differ in their representers and processes."""
-    representers = (spec["structure"].get("representer") for spec in (exported, used))
-    theirs, ours = (one if isinstance(one, dict) else {"class": one} for one in representers)
-    found = [
-        f"`{key}` {theirs.get(key, 'as by default')}, not {ours.get(key, 'the default')}"
-        for key in theirs | ours
-        if theirs.get(key) != ours.get(key)
+def read_spec(export: ExportedFile, with_builder: bool) -> dict[str, Any]:
+    """Return the spec in the metadata of a detector that labrig exported, with or without its builder."""
+    if export.entries.get(FORMAT_ENTRY, SPEC_FORMAT) != SPEC_FORMAT:
+        raise export.newer_error()
+    roles = ("builder", "representer") if with_builder else "representer"
+    try:
+        spec = yaml.safe_load(export.entries[SPEC_ENTRY])
+        structure = {key: value for key, value in spec["structure"].items() if key.startswith(roles)}
+        processes = spec["processes"]
+    except (yaml.YAMLError, KeyError, TypeError, AttributeError, RecursionError):
+        raise export.damage_error(SPEC_ENTRY) from None
+    if not isinstance(processes, list):
+        raise export.damage_error(SPEC_ENTRY)
+    return {"structure": structure, "processes": processes}
+
+
+def differences(export: ExportedFile, plan: DetectorPlan) -> list[str]:
+    """Return in words how the representer and the processes of an exported file differ from those
+    of a plan.
+    """
+    spec = read_spec(export, with_builder=False)
+    try:
+        structure = check_stored_settings({"structure": spec["structure"]}, export.path)["structure"]
+        exported_representer = settings_for(structure.arguments["representer"])
+    except (NeedsExperiment, KeyError):
+        exported_representer = spec["structure"].get("representer")
+    exported, used = as_mapping(exported_representer), as_mapping(settings_for(plan.representer))
+    phrases = [
+        f"`{key}` {exported.get(key, 'as by default')}, not {used.get(key, 'the default')}"
+        for key in exported | used
+        if exported.get(key) != used.get(key)
     ]
-    if exported["processes"] != used["processes"]:
-        own = [one for one in exported["processes"] if one not in used["processes"]] or exported["processes"]
-        found.append(f"in `processes`, {yaml.safe_dump(own, default_flow_style=True, width=999).strip()}")
-    return found
+    exported_processes = [canonical_process(process, export) for process in spec["processes"]]
+    used_processes = settings_for(plan.processes)
+    if exported_processes != used_processes:
+        unmatched = [process for process in exported_processes if process not in used_processes]
+        text = yaml.safe_dump(unmatched or exported_processes, default_flow_style=True, width=999).strip()
+        phrases.append(f"in `processes`, {text}")
+    return phrases
 
 
-def metadata_for(spec: dict[str, Any]) -> dict[str, str]:
-    return {"labrig_format": str(FORMAT), "labrig_spec": yaml.safe_dump(spec, sort_keys=False)}
+def as_mapping(component: Any) -> dict[str, Any]:
+    """Return a component's settings as a mapping, even if they are only the name of its class."""
+    return component if isinstance(component, dict) else {"class": component}
 
 
-def spec_in(metadata: dict[str, str] | None, path: Path) -> dict[str, Any] | None:
-    if not metadata or "labrig_spec" not in metadata:
-        return None
-    if metadata.get("labrig_format") != str(FORMAT):
-        raise InputError(f"{shown(path)} is from a newer labrig; upgrade to open it")
+def canonical_process(settings: Any, export: ExportedFile) -> Any:
+    """Return a built-in process's settings as `settings_for` spells them, so that two spellings compare
+    equal.
+    """
     try:
-        spec = yaml.safe_load(metadata["labrig_spec"])
-        if isinstance(spec["structure"], dict) and isinstance(spec["processes"], list):
-            return spec
-    except (yaml.YAMLError, KeyError, TypeError, RecursionError):
-        pass
-    raise InputError(f"the `labrig_spec` in {shown(path)} is damaged; export the model again")
-
-
-def spec_of(config_text: str) -> dict[str, Any]:
-    """From the text of a resolved experiment: the model, the representer and validation's processes."""
-    try:
-        experiment = inlined(yaml.safe_load(config_text))
-        structure = experiment["structure"]
-        structure = {
-            key: one for key, one in structure.items() if key.startswith(("builder", "representer")) and one
-        }
-        loaders = [(experiment.get(one) or {}).get("data_loaders") for one in ("evaluation", "validation")]
-        if scored := next(filter(None, loaders), None):
-            processes = processes_of(next(iter(scored.values())))
-        else:
-            trained = processes_of(experiment["train"]["data_loader"])
-            normalize = [one for one in trained if class_of(one) == "NormalizeImage"]
-            processes = with_short_side(["MakeICDARData", *normalize], DEFAULT_SHORT_SIDE)
-    except (yaml.YAMLError, KeyError, TypeError, AttributeError, IndexError, RecursionError):
-        raise InputError(
-            "this is not a text detector: its datasets have no `processes` to prepare an image"
-        ) from None
-    if not any(key.startswith("representer") for key in structure):
-        raise InputError("prediction needs `structure.representer`, to turn the model's map into regions")
-    kept: dict[str, Any] = {key: experiment[key] for key in ("package", "cmd") if key in experiment}
-    return {
-        **kept,
-        "structure": structure,
-        "processes": [one for one in processes if class_of(one) not in FOR_TRAINING],
-    }
-
-
-def processes_of(loader: dict[str, Any]) -> list[Any]:
-    dataset = loader["dataset"]
-    while "processes" not in dataset:  # a split or a join
-        dataset = dataset.get("dataset") or dataset["datasets"][0]
-    return list(dataset["processes"])
-
-
-def class_of(component: Any) -> Any:
-    return component.get("class") if isinstance(component, dict) else component
-
-
-def with_short_side(processes: list[Any], side: Any) -> list[Any]:
-    try:
-        TypeAdapter(Pixels).validate_python(side)
-    except ValidationError as error:
-        problem = error.errors()[0]["msg"].replace("Input", "it")
-        raise InputError(f"--image-short-side (`short_side`) cannot be {side}: {problem}") from None
-    resize = {"class": RESIZER, "augmenter_args": [["ShortSide", side]], "only_resize": True}
-    return [resize, *(one for one in processes if class_of(one) != RESIZER)]
+        return settings_for(check_stored_settings({"processes": [settings]}, export.path)["processes"][0])
+    except NeedsExperiment:
+        mapping = as_mapping(settings)
+        return mapping if len(mapping) > 1 else mapping.get("class")

@@ -1,72 +1,62 @@
-"""A detector that needs torch: from a checkpoint, a safetensors file or an experiment."""
+"""A detector that needs torch: one from a checkpoint, a safetensors file or an experiment."""
 
-import logging
 import threading
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
-from concern.config.resolve import absolute
 from concern.errors import InputError
-from concern.files import shown
 from concern.roles import Sample
-from concern.seeding import generators_kept
+from concern.seeding import CPU, generators_kept
 from concern.tensors import to_device
 from data.detection.collation import collate
-from experiment.catalogue import is_experiment
-from experiment.checkpoints.file import read_checkpoint
-from experiment.checkpoints.loading import load_model
-from experiment.config import ExperimentConfig
 from experiment.distributed.devices import choose_device
-from experiment.inference.loading import choose_checkpoint
-from experiment.inference.marks import is_general
-from experiment.model.db_calls import builder_call, output_call
+from experiment.inference.loading import BuildModel, load_trained_model, model_builder_for
+from experiment.inference.onnx_session import OnnxSession
+from experiment.inference.opening import ModelSource
+from experiment.model.db_calls import output_call
+from experiment.tasks.detection import TASK_NAME
 from experiment.tasks.detection.detector import Detector
-from experiment.tasks.detection.onnx_detector import OnnxFile
-from experiment.tasks.detection.spec import (
-    Changes,
-    build_spec,
-    differences,
-    spec_in,
-    spec_of,
-    without_builder,
-)
+from experiment.tasks.detection.onnx_detector import probability_maps
+from experiment.tasks.detection.planning import find_plan
+from experiment.tasks.detection.spec import DetectorPlan
 from structure.detection.inference import speed_up
 from structure.detection.representer import unpadded
 
-log = logging.getLogger("labrig")
-
 
 class TorchDetector(Detector):
-    """The model is as it was trained, and so fit to export, until `speed_up`."""
+    """A detector whose processes and representer work on tensors, as they do in validation.
+
+    Args:
+        predict: Returns the model's prediction for a batch.
+        plan: Has the processes and the representer.
+        source: Where the plan came from. An experiment builds the parts itself, with its seed and its flags.
+        device: Where `predict` wants its batch.
+    """
 
     def __init__(
-        self, spec: dict[str, Any], weights: Path, trusted: bool, changes: Changes, device: str
+        self,
+        predict: Callable[[Any], Any],
+        plan: DetectorPlan,
+        source: ModelSource,
+        device: torch.device = CPU,
     ) -> None:
-        is_onnx = weights.suffix == ".onnx"
-        self.device = choose_device("cpu" if is_onnx else device)
-        self.model: Any
+        config = source.config if source.is_experiment else None
         with generators_kept():
-            parts, self.spec = build_spec(
-                without_builder(spec) if is_onnx else spec, changes, None if trusted else weights
-            )
-            if is_onnx:
-                self.model = OnnxAsModel(own_export(weights))
-            elif parts.structure.builder:
-                self.model = builder_call(parts.structure.builder)(self.device).eval()
-                load_model(self.model, read_checkpoint(weights), weights)
-            else:
-                raise InputError(f"{shown(weights)} does not say which model it is for")
-        super().__init__(parts.processes, parts.structure.representer)
-        self.represent = output_call(self.representer.represent, self.representer, parts.cmd)
-        self.running, self.representing = threading.Lock(), threading.Lock()  # users' parts may keep state
-
-    def speed_up(self) -> "TorchDetector":
-        if isinstance(self.model, torch.nn.Module):
-            speed_up(self.model)
-        return self
+            super().__init__(*plan.build_parts(config.construction if config else None))
+        self.predict = predict
+        self.device = device
+        self.represent = output_call(
+            self.representer.represent, self.representer, config.flags if config else {}
+        )
+        # A user's model or representer may keep state, so only one thread at a time is inside each.
+        self.model_lock = threading.Lock()
+        self.representer_lock = threading.Lock()
 
     def batch_of(self, samples: list[Sample]) -> dict[str, Any]:
         return to_device(collate(samples), self.device)
@@ -74,98 +64,60 @@ class TorchDetector(Detector):
     @torch.no_grad()
     def run(self, samples: list[Sample]) -> Any:
         batch = self.batch_of(samples)
-        with self.running:
-            pred = self.model(batch, training=False)
-        with self.representing:
-            return self.represent(batch, pred)
+        with self.model_lock:
+            prediction = self.predict(batch)
+        with self.representer_lock:
+            return self.represent(batch, prediction)
 
     @torch.no_grad()
     def map_of(self, sample: Sample) -> np.ndarray:
-        batch = to_device(collate([sample]), self.device)
-        with self.running:
-            pred = self.model(batch, training=False)
-        return unpadded(batch, self.representer.chosen_maps(pred))[0][0]
+        batch = self.batch_of([sample])
+        with self.model_lock:
+            prediction = self.predict(batch)
+        return unpadded(batch, self.representer.chosen_maps(prediction))[0][0]
 
 
-def open_with_torch(model: str, changes: Changes, device: str) -> TorchDetector:
-    if is_experiment(model):
-        return of_config(
-            ExperimentConfig(model, changes.overrides, changes.shorthands), changes.short_side, device
-        )
-    path = absolute(model)
-    if path.suffix == ".safetensors":
-        spec = read_safetensors_spec(path)
-    else:
-        config_text = read_checkpoint(path, lazily=True).get("config")
-        spec = spec_of(config_text) if config_text else None
-    if spec is None:
-        raise InputError(f"{shown(path)} holds weights alone; name its experiment file, and it with --resume")
-    return TorchDetector(spec, path, False, changes, device)
+def open_torch_detector(source: ModelSource, short_side: Any, device_name: str) -> TorchDetector:
+    """Return the detector of any source but a lone ONNX file. Its model is rewritten for speed."""
+    with generators_kept():
+        plan = find_plan(source, short_side)
+    if source.onnx:
+        return TorchDetector(partial(maps_for_batch, source.onnx.session()), plan, source)
+    device = choose_device(device_name)
+    model = load_detector_model(source, plan, device)
+    speed_up(model)
+    return TorchDetector(partial(model, training=False), plan, source, device)
 
 
-def of_config(config: ExperimentConfig, short_side: Any, device: str) -> TorchDetector:
-    spec, weights = spec_of(config.yaml()), choose_checkpoint(config, ("final",))
-    detector = TorchDetector(spec, weights, True, Changes(short_side=short_side), device)
-    if exported := exported_spec(weights, detector.model):
-        warn_of_other_settings(weights, exported, detector.spec)
-    return detector
+def model_builder(source: ModelSource, plan: DetectorPlan) -> BuildModel:
+    """Return a function that builds the detector's model afresh, without its trained weights."""
+    if source.is_experiment:
+        return source.config.build_model_alone
+    assert plan.builder
+    return model_builder_for(plan.builder)
 
 
-def export_for_loaders(config: ExperimentConfig, weights: Path) -> "OnnxAsModel | None":
-    is_own = weights.suffix == ".onnx" and not is_general(weights)
-    model = OnnxAsModel(own_export(weights)) if is_own else None
-    if exported := exported_spec(weights, model):
-        _, used = build_spec(without_builder(spec_of(config.yaml())), Changes(), None)
-        warn_of_other_settings(weights, exported, used)
-    return model
+def load_detector_model(source: ModelSource, plan: DetectorPlan, device: torch.device) -> nn.Module:
+    """Return the detector's model as it was trained, in eval mode."""
+    return load_trained_model(model_builder(source, plan), source.weights, device)
 
 
-def exported_spec(weights: Path, model: Any) -> dict[str, Any] | None:
-    if isinstance(model, OnnxAsModel):
-        return spec_in(model.file.metadata, weights)
-    return read_safetensors_spec(weights) if weights.suffix == ".safetensors" else None
+def open_for_loader(source: ModelSource) -> Callable[[Any], Any] | None:
+    """Warn if an exported file's settings are not the experiment's. For an ONNX file, return what runs it."""
+    if source.onnx:
+        source.onnx.require_task(TASK_NAME, "a detector")
+    with suppress(InputError):  # The loader prepares its own images, so labrig need not know how.
+        find_plan(source)
+    return partial(maps_for_batch, source.onnx.session()) if source.onnx else None
 
 
-def warn_of_other_settings(weights: Path, exported: dict[str, Any], used: dict[str, Any]) -> None:
-    """An experiment takes only the weights from an exported file."""
-    if found := differences(exported, used):
-        log.warning(
-            f"the experiment's settings are used, but {shown(weights)} was exported with {'; '.join(found)}. "
-            "For the file's own, name it in place of the experiment"
-        )
-
-
-class OnnxAsModel:
-    """An ONNX file among an experiment's own processes and representer, which work on tensors."""
-
-    def __init__(self, file: OnnxFile) -> None:
-        self.file = file
-
-    def __call__(self, batch: dict[str, Any], training: bool = False) -> torch.Tensor:
-        images = batch["image"].numpy()
-        if "unpadded" not in batch:
-            return torch.from_numpy(self.file.maps(images))
-        maps = np.zeros_like(images[:, :1])  # each is run alone, since padding would change its map
-        for image, own, (rows, columns) in zip(images, maps, batch["unpadded"], strict=True):
-            own[:, :rows, :columns] = self.file.maps(image[None, :, :rows, :columns])[0]
-        return torch.from_numpy(maps)
-
-
-def own_export(path: Path) -> OnnxFile:
-    file = OnnxFile(path)
-    if spec_in(file.metadata, path) is None:
-        raise InputError(
-            f"{shown(path)} is not labrig's export of a detector, so the experiment's settings "
-            "do not suit it; name it in place of the experiment"
-        )
-    return file
-
-
-def read_safetensors_spec(path: Path) -> dict[str, Any] | None:
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        with safe_open(path, "pt") as file:
-            return spec_in(file.metadata(), path)
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"cannot read {shown(path)}: {error}") from None
+def maps_for_batch(session: OnnxSession, batch: dict[str, Any]) -> torch.Tensor:
+    """Return what a detector's model would predict for a batch, computed by its ONNX file."""
+    images = batch["image"].numpy()
+    if "unpadded" not in batch:
+        return torch.from_numpy(probability_maps(session, images))
+    maps = np.zeros_like(images[:, :1])
+    # Each image is run alone, since padding would change its map.
+    for image, image_map, (rows, columns) in zip(images, maps, batch["unpadded"], strict=True):
+        image_map[:, :rows, :columns] = probability_maps(session, image[None, :, :rows, :columns])[0]
+    return torch.from_numpy(maps)

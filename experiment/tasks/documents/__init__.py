@@ -1,1 +1,4 @@
-"""What real documents need beyond one pass of a detector. Nothing here imports torch."""
+"""The document reader, which turns pages into regions and text with a detector and a recogniser.
+
+Nothing here imports torch, though a model that is no ONNX file does when it is opened.
+"""

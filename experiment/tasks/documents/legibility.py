@@ -1,4 +1,4 @@
-"""The sizes of text that a model can find, learnt by showing it the same words at each size."""
+"""The sizes of text that a detector can find, learnt by showing it the same words at each size."""
 
 import math
 from collections.abc import Sequence
@@ -10,58 +10,83 @@ from concern.imaging.drawing import blank, font
 from experiment.tasks.detection.detector import Detector
 from structure.detection.shapes import Shapes
 
-WORDS = ("Overnight", "2041.38", "HARBOUR")  # one to a line, which suits detectors of words and of lines
+WORDS = ("Overnight", "2041.38", "HARBOUR")  # Each gets a line, which suits detectors of words and of lines.
 SIZES = (8, 11, 16, 23, 32, 45, 64, 90)
-HALF_STEP = 2**0.25  # between two of those sizes
-MATCH = 0.5  # the overlap at which a region counts as found
-GOOD, USABLE = 0.9, 0.7  # shares of the overlap at the model's best size
+HALF_STEP = 2**0.25  # This factor leads half way from one of those sizes to the next.
+LEAST_OVERLAP = 0.5  # A word counts as found at this intersection over union.
+# A size is good, or usable, if its overlap is at least this share of the overlap at the model's best size.
+GOOD = 0.9
+USABLE = 0.7
 
 
 @dataclass(frozen=True)
 class Legibility:
-    """Heights of the model's regions, in the pixels that it is given."""
+    """The heights of text that a detector finds well, as heights of its regions in the pixels that it is
+    given.
 
-    least: float  # it does well from here
+    Args:
+        least: The least height at which it does well.
+        best: The height in the middle of those at which it does well.
+        most: The greatest height at which it does well.
+        most_usable: The greatest height at which it still finds text whole.
+    """
+
+    least: float
     best: float
-    most: float  # to here
+    most: float
     most_usable: float
 
-    @classmethod
-    def of(cls, detector: Detector) -> "Legibility | None":
-        """None for a model that finds print at no size."""
-        overlaps, heights = np.array([try_size(detector, size) for size in SIZES]).T
-        if overlaps.max() < MATCH:
-            return None
-        good, usable = (np.flatnonzero(overlaps >= share * overlaps.max()) for share in (GOOD, USABLE))
-        most, most_usable = (
-            math.inf if fitting[-1] == len(SIZES) - 1 else heights[fitting[-1]] * HALF_STEP
-            for fitting in (good, usable)
-        )
-        best = math.sqrt(heights[good[0]] * heights[good[-1]])
-        return cls(heights[good[0]] / HALF_STEP, best, most, most_usable)
+
+def measure_legibility(detector: Detector) -> Legibility | None:
+    """Return the heights of text that a detector finds well, or None if it finds printed words at no size."""
+    overlaps, heights = np.array([try_size(detector, size) for size in SIZES]).T
+    if overlaps.max() < LEAST_OVERLAP:
+        return None
+    good = np.flatnonzero(overlaps >= GOOD * overlaps.max())
+    usable = np.flatnonzero(overlaps >= USABLE * overlaps.max())
+
+    def height_above(index: int) -> float:
+        return math.inf if index == len(SIZES) - 1 else heights[index] * HALF_STEP
+
+    return Legibility(
+        least=heights[good[0]] / HALF_STEP,
+        best=math.sqrt(heights[good[0]] * heights[good[-1]]),
+        most=height_above(good[-1]),
+        most_usable=height_above(usable[-1]),
+    )
 
 
 def try_size(detector: Detector, size: int) -> tuple[float, float]:
-    """How well the model's regions overlap words of this size, and how high they are."""
+    """Print the words at this size, and return the mean overlap and the mean height of the regions found on
+    them.
+    """
     sheet, pen = blank(7 * size, round(1.6 * size * len(WORDS)) + size)
-    words = []
+    word_boxes = []
     for line, word in enumerate(WORDS):
         place = (size, size * (1.3 + 1.6 * line))
         pen.text(place, word, "black", font(size), anchor="lm")
         left, top, right, bottom = pen.textbbox(place, word, font(size), anchor="lm")
-        words.append((left, (top + bottom - size) / 2, right, (top + bottom + size) / 2))
-    found = detector.trace(detector.probability(np.array(sheet)), sheet.height, sheet.width)
-    if not (regions := [one.points for one in found]):
+        word_boxes.append((left, (top + bottom - size) / 2, right, (top + bottom + size) / 2))
+    regions = detector.trace(detector.probability(np.array(sheet)), sheet.height, sheet.width)
+    if not (outlines := [region.points for region in regions]):
         return 0.0, 0.0
-    overlaps = box_overlaps(words, [(*one.min(axis=0), *one.max(axis=0)) for one in regions])
-    matched = [regions[index] for index in overlaps.argmax(axis=1)]
-    return float(overlaps.max(axis=1).mean()), float(Shapes.of(matched).thicknesses.mean())
+    overlaps = box_overlaps(
+        word_boxes, [(*outline.min(axis=0), *outline.max(axis=0)) for outline in outlines]
+    )
+    matched_outlines = [outlines[index] for index in overlaps.argmax(axis=1)]
+    return float(overlaps.max(axis=1).mean()), float(Shapes.of(matched_outlines).thicknesses.mean())
 
 
-def box_overlaps(ones: Sequence[Sequence[float]], others: Sequence[Sequence[float]]) -> np.ndarray:
-    """Intersection over union, for each pair of boxes given as left, top, right and bottom."""
-    one, other = np.array(ones, float)[:, None], np.array(others, float)[None]
-    sides = np.minimum(one[..., 2:], other[..., 2:]) - np.maximum(one[..., :2], other[..., :2])
-    shared = sides.clip(0).prod(axis=2)
-    areas = [(box[..., 2:] - box[..., :2]).prod(axis=2) for box in (one, other)]
-    return shared / (areas[0] + areas[1] - shared)
+def box_overlaps(
+    first_boxes: Sequence[Sequence[float]], second_boxes: Sequence[Sequence[float]]
+) -> np.ndarray:
+    """Return the intersection over union of each first box with each second.
+
+    A box is (left, top, right, bottom).
+    """
+    first = np.array(first_boxes, float)[:, None]
+    second = np.array(second_boxes, float)[None]
+    sides = np.minimum(first[..., 2:], second[..., 2:]) - np.maximum(first[..., :2], second[..., :2])
+    intersections = sides.clip(0).prod(axis=2)
+    areas = [(boxes[..., 2:] - boxes[..., :2]).prod(axis=2) for boxes in (first, second)]
+    return intersections / (areas[0] + areas[1] - intersections)

@@ -9,13 +9,18 @@ from experiment.tasks.documents.turning import crop_of, rotation_of
 
 
 class PredictedPage:
-    """A page is read and searched when that is first asked for, so a damaged one spoils no other."""
+    """One page of a document, with its pixels and its regions.
+
+    It is read and searched when those are first asked for, so a damaged page spoils no other. `number` counts
+    from 1.
+    """
 
     def __init__(
         self, number: int, read: Callable[[], np.ndarray], find: Callable[[np.ndarray], list[Region]]
     ) -> None:
-        self.number = number  # from 1
-        self._read, self._find = read, find
+        self.number = number
+        self._read = read
+        self._find = find
         self._image: np.ndarray | None = None
         self._regions: list[Region] | None = None
 
@@ -28,7 +33,7 @@ class PredictedPage:
 
     @property
     def regions(self) -> list[Region]:
-        """In reading order."""
+        """The page's regions, in reading order."""
         if self._regions is None:
             self._regions = self._find(self.image)
         return self._regions
@@ -39,5 +44,5 @@ class PredictedPage:
         return rotation_of(self.regions)
 
     def crops(self) -> list[np.ndarray]:
-        """Each region's pixels, straightened and upright."""
+        """Return each region's pixels, straightened and upright."""
         return [crop_of(self.image, region) for region in self.regions]

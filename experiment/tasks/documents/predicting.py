@@ -1,10 +1,10 @@
 """Running a detector over image files and documents."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import chain, pairwise
 from pathlib import Path
+from typing import TypeVar
 
 from concern.errors import InputError
 from data.files.pages import Page, pages_of
@@ -12,10 +12,20 @@ from experiment.run.console import progress_bar
 from experiment.tasks.documents.outputs.folder import ResultFolder
 from experiment.tasks.documents.predictor import Predictor
 
+Item = TypeVar("Item")
+
 
 @dataclass
 class Outcome:
-    written: int = 0  # images and pages
+    """What came of predicting on some files.
+
+    Args:
+        written: The number of images and pages whose results were written.
+        has_pdf: Whether any of the files was a PDF.
+        failures: The error of each file or page that could not be read.
+    """
+
+    written: int = 0
     has_pdf: bool = False
     failures: list[str] = field(default_factory=list)
 
@@ -47,9 +57,7 @@ def predict_files(predictor: Predictor, files: list[Path], results: ResultFolder
 
         loads = ((page, reader.submit(page.read)) for page in all_pages())
         writing = None
-        for load, _ in pairwise(chain(loads, [None])):
-            assert load
-            page, loading = load
+        for page, loading in one_ahead(loads):
             bar.update()
             try:
                 image = loading.result()
@@ -64,3 +72,12 @@ def predict_files(predictor: Predictor, files: list[Path], results: ResultFolder
         if writing:
             writing.result()
     return outcome
+
+
+def one_ahead(items: Iterable[Item]) -> Iterator[Item]:
+    """Yield each item only once the next has been taken, so that the work of making the next has begun."""
+    waiting: list[Item] = []
+    for item in items:
+        yield from waiting
+        waiting = [item]
+    yield from waiting

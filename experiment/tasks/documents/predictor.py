@@ -7,13 +7,14 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, get_args, overload
+from typing import get_args, overload
 
 import numpy as np
 from PIL import Image
 
 from concern.config.bounds import LARGEST_SIDE
 from concern.config.document import Overrides
+from concern.config.resolve import absolute
 from concern.errors import InputError, naming
 from concern.imaging.in_memory import Channels, from_array, from_pillow
 from data.files.images import (
@@ -25,16 +26,14 @@ from data.files.images import (
     warn_if_stretched,
 )
 from data.files.pages import DEFAULT_DPI, Page, check_dpi, frames_of, pages_of
+from experiment.inference.opening import ModelSource
 from experiment.tasks.detection.detector import Detector, Region
 from experiment.tasks.detection.opening import open_detector
-from experiment.tasks.detection.spec import Changes
-from experiment.tasks.documents.finding import Finder
+from experiment.tasks.documents.finding import RegionFinder
 from experiment.tasks.documents.page import PredictedPage
-from experiment.tasks.documents.reading import Reader
-from experiment.tasks.documents.recognizers import recognizer_for
-
-if TYPE_CHECKING:
-    from experiment.tasks.recognition.recognizer import Recognizer
+from experiment.tasks.documents.reading import PageReader
+from experiment.tasks.recognition.opening import open_recognizer
+from experiment.tasks.recognition.recognizer import Recognizer
 
 log = logging.getLogger("labrig")
 
@@ -66,7 +65,7 @@ class Predictor:
         model: str | os.PathLike[str] | Detector,
         overrides: Overrides = (),
         *,
-        recognizer: "str | os.PathLike[str] | Recognizer | None" = None,
+        recognizer: str | os.PathLike[str] | Recognizer | None = None,
         dictionary: str | os.PathLike[str] | None = None,
         turn: bool = True,
         short_side: int | None = None,
@@ -77,26 +76,25 @@ class Predictor:
         batch_size: int = 8,
         device: str = "auto",
     ) -> None:
-        for name, value, kind in (
-            ("channels", channels, Channels),
-            ("orientation", orientation, Orientation),
-        ):
-            if value not in get_args(kind):
-                raise InputError(f"`{name}` is {' or '.join(map(repr, get_args(kind)))}, not {value!r}")
+        require_choice("channels", channels, get_args(Channels))
+        require_choice("orientation", orientation, get_args(Orientation))
         if not (isinstance(batch_size, int) and batch_size > 0):
             raise InputError(f"`batch_size` is a whole number from 1, not {batch_size!r}")
         check_dpi(dpi)
         self.dpi = dpi
-        self.channels, self.orientation, self.batch_size = channels, orientation, batch_size
+        self.channels = channels
+        self.orientation = orientation
+        self.batch_size = batch_size
         if not isinstance(model, str | os.PathLike | Detector):
             raise InputError(f"`model` is the path of a file or a run folder, not {type(model).__name__}")
         if not isinstance(model, Detector):
-            changes = Changes([overrides] if isinstance(overrides, str) else overrides, None, short_side)
-            model = open_detector(os.path.expanduser(model), changes, str(device))  # noqa: PTH111
+            name = os.path.expanduser(model)  # noqa: PTH111 - A Path would drop the `./` that tells a file from a recipe.
+            source = ModelSource(name, [overrides] if isinstance(overrides, str) else overrides)
+            model = open_detector(source, short_side, str(device))
         self.detector = model
-        self.finder = Finder(model, rescale and short_side is None)
+        self.finder = RegionFinder(model, rescale and short_side is None)
         self.recognizer = recognizer_for(recognizer, dictionary, str(device))
-        self.reader = Reader(self.finder, self.recognizer, turn) if self.recognizer else None
+        self.reader = PageReader(self.finder, self.recognizer, turn) if self.recognizer else None
 
     @overload
     def __call__(self, images: Picture) -> list[Region]: ...  # type: ignore[overload-overlap]
@@ -108,14 +106,15 @@ class Predictor:
         # A tensor and bytes can be iterated too, but are meant as one image.
         if isinstance(images, str | bytes) or hasattr(images, "shape") or not isinstance(images, Iterable):
             return self([images])[0]  # type: ignore[list-item]
-        found, remaining = [], iter(images)
+        results: list[list[Region]] = []
+        remaining = iter(images)
         while batch := list(islice(remaining, self.batch_size)):
-            names = [os.fspath(one) if isinstance(one, str | os.PathLike) else "" for one in batch]
-            found += self.find([self.pixels_of(one) for one in batch], names)
-        return found
+            names = [os.fspath(image) if isinstance(image, str | os.PathLike) else "" for image in batch]
+            results += self.find([self.pixels_of(image) for image in batch], names)
+        return results
 
     def pages(self, document: Picture) -> Iterator[PredictedPage]:
-        """The pages of a PDF or a TIFF, one at a time. Any other image is one page."""
+        """Return the pages of a PDF or a TIFF, one at a time. Any other image is one page."""
         if isinstance(document, Image.Image) and document.format == "TIFF":
             with keeping_frame(document):
                 frames = frames_of(document, name_of(document))
@@ -129,18 +128,28 @@ class Predictor:
         return (PredictedPage(page.number or 1, page.read, partial(self.find_on, page)) for page in pages)
 
     def find_on(self, page: Page | str, image: np.ndarray) -> list[Region]:
+        """Return the regions on the pixels of one page. Errors and warnings name that page."""
         with naming(page):
             return self.find([image], [str(page)])[0]
 
     def find(self, images: list[np.ndarray], names: list[str]) -> list[list[Region]]:
-        """Every image passes through here, as 8-bit BGR. Its name is its file's, or empty."""
+        """Return the regions of each 8-bit BGR image, with their text if there is a recogniser.
+
+        Every image passes through here. `names` are the files' names, or empty texts.
+        """
         return (self.reader or self.finder).find(images, names)
 
     def pixels_of(self, image: Picture) -> np.ndarray:
+        """Return the 8-bit BGR pixels of a path, a Pillow image or an array.
+
+        A file must have only one page.
+        """
         if isinstance(image, str | os.PathLike):
-            page, *others = pages_of(Path(image).expanduser(), self.orientation, self.dpi)
-            if others:
-                raise InputError(f"{page.path} has {len(others) + 1} pages; read them with `pages(path)`")
+            page, *later_pages = pages_of(Path(image).expanduser(), self.orientation, self.dpi)
+            if later_pages:
+                raise InputError(
+                    f"{page.path} has {len(later_pages) + 1} pages; read them with `pages(path)`"
+                )
             return page.read()
         if isinstance(image, Image.Image):
             if image.format == "TIFF" and getattr(image, "is_animated", False) and not image.tell():
@@ -151,25 +160,55 @@ class Predictor:
             return self.read_frame(image, image.tell())
         if isinstance(image, np.ndarray):
             if image.ndim in (2, 3):
-                check_size(*image.shape[:2])
+                require_size_within_limits(*image.shape[:2])
             return from_array(image, self.channels)
         raise InputError(f"an image is a path, a NumPy array or a Pillow image, not {type(image).__name__}")
 
     def read_frame(self, image: Image.Image, frame: int) -> np.ndarray:
+        """Return the 8-bit BGR pixels of one frame of a Pillow image, which stays at the frame
+        where it was.
+        """
         with keeping_frame(image):
             if frame != image.tell():
                 image.seek(frame)
-            check_size(*image.size)
+            require_size_within_limits(*image.size)
             return from_pillow(image, self.orientation == "upright")
 
 
+def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    """Raise InputError unless the value of the argument `name` is one of the choices."""
+    if value not in choices:
+        raise InputError(f"`{name}` is {' or '.join(map(repr, choices))}, not {value!r}")
+
+
+def recognizer_for(
+    model: str | os.PathLike[str] | Recognizer | None, dictionary: str | os.PathLike[str] | None, device: str
+) -> Recognizer | None:
+    """Return the recogniser that Predictor's arguments `recognizer` and `dictionary` stand for, or None for
+    none.
+    """
+    if dictionary is not None and not isinstance(model, str | os.PathLike):
+        raise InputError(
+            "--dictionary (`dictionary`) goes with --recognizer (`recognizer`); name the model too"
+        )
+    if model is None or isinstance(model, Recognizer):
+        return model
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(f"`recognizer` is the path of a file or a run folder, not {type(model).__name__}")
+    if not os.fspath(model):
+        raise InputError("--recognizer (`recognizer`) is empty; name a model, or leave it out")
+    dictionary_file = None if dictionary is None else absolute(os.fspath(dictionary))
+    return open_recognizer(ModelSource(os.fspath(model)), dictionary_file, device)
+
+
 def name_of(image: Image.Image) -> Path:
+    """Return what messages call a Pillow image: its file, if it came from one."""
     return Path(getattr(image, "filename", "") or "the Pillow image")
 
 
 @contextmanager
 def keeping_frame(image: Image.Image) -> Iterator[None]:
-    """For reading the caller's image, which is left at the frame where it was."""
+    """Put the caller's Pillow image back at its present frame after the block, and name it in any error."""
     with reading(name_of(image)):
         frame = image.tell()
         try:
@@ -179,6 +218,7 @@ def keeping_frame(image: Image.Image) -> Iterator[None]:
                 image.seek(frame)
 
 
-def check_size(*sides: int) -> None:
+def require_size_within_limits(*sides: int) -> None:
+    """Raise InputError if an image with these two sides has too many pixels, or too long a side."""
     if sides[0] * sides[1] > LARGEST_PIXELS or max(sides) > LARGEST_SIDE:
         raise InputError(f"the image {TOO_LARGE}")

@@ -1,48 +1,62 @@
-"""From pages' pixels to their regions with text, each page being turned upright first."""
+"""Finding and reading the text on pages, each of which is turned upright first."""
 
 import logging
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from concern.imaging.crops import straightened
 from experiment.tasks.detection.detector import Region
-from experiment.tasks.documents.finding import Finder
-from experiment.tasks.documents.turning import turned, turned_points
-from experiment.tasks.documents.upright import View, upright_view
-
-if TYPE_CHECKING:
-    from experiment.tasks.recognition.recognizer import Recognizer
+from experiment.tasks.documents.finding import RegionFinder
+from experiment.tasks.documents.turning import turn_image, turn_points
+from experiment.tasks.documents.upright import TurnedPage, turn_upright
+from experiment.tasks.recognition.recognizer import Recognizer
 
 log = logging.getLogger("labrig")
 
 
-class Reader:
-    """Threads may share one. Without `turn`, every page is read as it is given."""
+class PageReader:
+    """Gives each region of a page its text.
 
-    def __init__(self, finder: Finder, recognizer: "Recognizer", turn: bool) -> None:
-        self.finder, self.recognizer, self.turn = finder, recognizer, turn
+    Threads may share one. Without `turn`, a page is read as it is given.
+    """
+
+    def __init__(self, finder: RegionFinder, recognizer: Recognizer, turn: bool) -> None:
+        self.finder = finder
+        self.recognizer = recognizer
+        self.turn = turn
 
     def find(self, images: Sequence[np.ndarray], names: Sequence[str]) -> list[list[Region]]:
-        found = self.finder.find(images, names, warn_if_sideways=not self.turn)
-        return [self.read_page(*page) for page in zip(images, names, found, strict=True)]
+        """Return the regions of each 8-bit BGR image with their text.
+
+        `names` are the files' names, or empty.
+        """
+        regions_by_image = self.finder.find(images, names, warn_if_sideways=not self.turn)
+        return [self.read_page(*page) for page in zip(images, names, regions_by_image, strict=True)]
 
     def read_page(self, image: np.ndarray, name: str, regions: list[Region]) -> list[Region]:
-        view = View(image, 0, regions)
+        """Return a page's regions with their text, given those that were found on the page as it lies.
+
+        If the page has to be turned, its regions are found anew, and their points are turned back onto
+        `image`.
+        """
+        page = TurnedPage(image, 0, regions)
         if self.turn:
-            view = upright_view(view, partial(self.view_at, image, name), self.recognizer)
-        lines = [straightened(view.image, one.points) for one in view.regions]
+            page = turn_upright(page, partial(self.turn_page, image, name), self.recognizer)
+        lines = [straightened(page.image, region.points) for region in page.regions]
         for number, line in enumerate(lines, 1):
             if doubt := self.recognizer.doubt_about(line):
                 log.warning(f"region {number} of {name or 'the image'} {doubt}")
-        turned_back = partial(turned_points, shape=view.image.shape, degrees=-view.rotation)
+        turn_back = partial(turn_points, shape=page.image.shape, degrees=-page.rotation)
         return [
-            Region(turned_back(region.points), region.score, text, text_score, view.rotation)
-            for region, (text, text_score) in zip(view.regions, self.recognizer.read(lines), strict=True)
+            Region(turn_back(region.points), region.score, text, text_score, page.rotation)
+            for region, (text, text_score) in zip(page.regions, self.recognizer.read(lines), strict=True)
         ]
 
-    def view_at(self, image: np.ndarray, name: str, rotation: int) -> View:
-        pixels = turned(image, rotation)
-        return View(pixels, rotation, self.finder.regions_of(pixels, name))
+    def turn_page(self, image: np.ndarray, name: str, rotation: int) -> TurnedPage:
+        """Turn an image clockwise by `rotation` degrees, and return it with the regions that are
+        found on it.
+        """
+        pixels = turn_image(image, rotation)
+        return TurnedPage(pixels, rotation, self.finder.find_quietly(pixels, name))

@@ -1,5 +1,6 @@
 """Scoring result files against truth files, in the ICDAR competition's format."""
 
+import logging
 import re
 import zipfile
 import zlib
@@ -7,18 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from concern.errors import InputError, raise_together
-from data.detection.formats.regions import LARGEST_FILE, Region, numbered_lines, read_text
+from data.detection.formats.regions import LARGEST_FILE, LabelledRegion, numbered_lines, read_text
 from data.detection.formats.rows import Points, Row, holds_polygons, read_rows
 from data.files.images import visible_files
-from experiment.tasks.documents.transcripts import (
-    Scores,
-    TextRules,
-    Transcript,
-    score_end_to_end,
-    score_outlines,
-)
+from experiment.tasks.detection.scoring import Scores, Transcript
+from experiment.tasks.documents.end_to_end import TextRules, score_transcripts
 
-LARGEST_ARCHIVE = 2**30  # unpacked
+log = logging.getLogger("labrig")
+
+LARGEST_ARCHIVE = 2**30  # This counts a zip file's bytes once it is unpacked.
 SCORE_OR_NOTHING = re.compile(r"(0\.\d{3,}|1\.0{3,})?")
 IMAGE_NAME = re.compile(
     r"(?:poly_gt_|gt_|res_)?(.*?)(?:\.(?:jpe?g|png|bmp|tiff?|webp))?\.(?:txt|csv)", re.I | re.S
@@ -28,39 +26,58 @@ IMAGE_NAME = re.compile(
 def score_files(
     truth: Path, results: Path, points: Points, encoding: str, rules: TextRules | None = None
 ) -> Scores:
-    """A missing result file means no detections. With `rules`, the texts are compared too."""
-    truths, found = files_by_image(truth, encoding), files_by_image(results, encoding)
-    if all(Path(name).name.startswith("res_") for name, _ in truths.values()):
+    """Return the scores of the result files in one folder or zip file against the truth files in another.
+
+    An image without a result file has no detections. With `rules`, the texts are compared too.
+    """
+    truth_files, result_files = files_by_image(truth, encoding), files_by_image(results, encoding)
+    if all(Path(name).name.startswith("res_") for name, _ in truth_files.values()):
         raise InputError(f"{truth} holds results, not truths; name the truths first")
-    problems = [f"{found[image][0]} has no truth file" for image in found.keys() - truths.keys()]
-    polygons = points is None and holds_polygons(text for _, text in truths.values())
-    # Without text, an odd last number is the score.
-    result_points = points_before_text([text for _, text in found.values()], points) if rules else "any"
-    wanted, given = [], []
-    for image, (name, text) in truths.items():
-        wanted.append(transcript_of(read_rows(text, name, points, polygons, problems)))
-        name, text = found.get(image, ("", ""))
-        given.append(transcript_of(read_rows(text, name, result_points, False, problems)))
+    problems = [
+        f"{result_files[image][0]} has no truth file" for image in result_files.keys() - truth_files.keys()
+    ]
+    has_polygons = points is None and holds_polygons(text for _, text in truth_files.values())
+    if points is None:
+        log.info(
+            f"The truths are read as with --points {'any' if has_polygons else 4}, judged from their rows."
+        )
+    # In a row without text, an odd last number is the score.
+    result_points = (
+        points_before_text([text for _, text in result_files.values()], points) if rules else "any"
+    )
+    truth_transcripts, result_transcripts = [], []
+    for image, (name, text) in truth_files.items():
+        truth_transcripts.append(transcript_of(read_rows(text, name, points, has_polygons, problems)))
+        name, text = result_files.get(image, ("", ""))
+        result_transcripts.append(transcript_of(read_rows(text, name, result_points, False, problems)))
     raise_together("these files cannot be scored:", sorted(problems))
     if rules:
-        refuse_results_without_text([text for one in given for text in one.texts], results)
-    scores = score_end_to_end(wanted, given, rules) if rules else score_outlines(wanted, given)
-    return {**scores, "images": len(truths), "without_results": len(truths) - len(found)}
+        refuse_results_without_text([text for result in result_transcripts for text in result.texts], results)
+    scores = score_transcripts(truth_transcripts, result_transcripts, rules)
+    return {**scores, "without_results": len(truth_files) - len(result_files)}
 
 
-def transcript_of(regions: list[Region]) -> Transcript:
-    return Transcript([one.polygon for one in regions], [one.text for one in regions])
+def transcript_of(rows: list[LabelledRegion]) -> Transcript:
+    """Return the outlines and the texts of the rows of one image's file."""
+    return Transcript([row.polygon for row in rows], [row.text for row in rows])
 
 
-def points_before_text(files: list[str], truth_points: Points) -> Points:
-    """A text such as 12,50 looks like one more point, so results are polygons only if most rows are."""
-    rows = [Row(line) for text in files for _, line in numbered_lines(text)]
+def points_before_text(file_texts: list[str], truth_points: Points) -> Points:
+    """Return the `points` with which to read result rows that end in a text.
+
+    A text such as 12,50 looks like one more point, so the results are polygons only if most rows are long.
+    Otherwise the truths' setting holds if it can, and None has a row that could be either refused.
+    """
+    rows = [Row(line) for text in file_texts for _, line in numbered_lines(text)]
     if sum(row.long for row in rows) > len(rows) / 2:
         return "any"
     return truth_points if truth_points in (4, "any") else None
 
 
 def refuse_results_without_text(texts: list[str], results: Path) -> None:
+    """Raise InputError if every result row ends in a score or in nothing, where end-to-end scoring needs a
+    text.
+    """
     if texts and all(map(SCORE_OR_NOTHING.fullmatch, texts)):
         raise InputError(
             f"the rows in {results} have no text after their coordinates; "
@@ -69,6 +86,9 @@ def refuse_results_without_text(texts: list[str], results: Path) -> None:
 
 
 def files_by_image(place: Path, encoding: str) -> dict[str, tuple[str, str]]:
+    """Return the name and the text of each file of rows in a folder or a zip file, by the stem
+    of its image.
+    """
     files: dict[str, tuple[str, str]] = {}
     for name, text in texts_in(place, encoding):
         image = IMAGE_NAME.sub(r"\1", PurePosixPath(name.replace("\\", "/")).name)
@@ -81,14 +101,17 @@ def files_by_image(place: Path, encoding: str) -> dict[str, tuple[str, str]]:
 
 
 def texts_in(place: Path, encoding: str) -> Iterator[tuple[str, str]]:
+    """Yield the name and the text of each file of rows in a folder or a zip file."""
     if place.is_dir():
         files = [file for file in visible_files(place) if IMAGE_NAME.fullmatch(file.name)]
         yield from ((str(file), read_text(file, encoding)) for file in files)
         return
     try:
         with zipfile.ZipFile(place) as archive:
-            members = [one for one in archive.infolist() if is_label(PurePosixPath(one.filename).name)]
-            sizes = [member.file_size for member in members]  # zipfile never unpacks more than this says
+            members = [
+                member for member in archive.infolist() if is_rows_file(PurePosixPath(member.filename).name)
+            ]
+            sizes = [member.file_size for member in members]  # zipfile never unpacks more than these.
             if sum(sizes) > LARGEST_ARCHIVE or max(sizes, default=0) > LARGEST_FILE:
                 limits = f"{LARGEST_ARCHIVE >> 30} GiB, or {LARGEST_FILE >> 20} MiB for a file"
                 raise InputError(f"{place} unpacks to more than the limit of {limits}")
@@ -103,5 +126,6 @@ def texts_in(place: Path, encoding: str) -> Iterator[tuple[str, str]]:
         raise InputError(f"cannot read {place} as a folder or a zip file: {error}") from None
 
 
-def is_label(name: str) -> bool:
+def is_rows_file(name: str) -> bool:
+    """Return whether a file has the name of a truth or a result, and is not hidden."""
     return bool(IMAGE_NAME.fullmatch(name)) and not name.startswith(".")

@@ -1,4 +1,4 @@
-"""Noticing a page that lies on its side."""
+"""Noticing a page that lies on its side, without a recogniser."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,35 +7,50 @@ import numpy as np
 from experiment.tasks.documents.tiling import FAINTEST_INK
 from structure.detection.shapes import Shapes
 
-LONG_LINE = 5  # in thicknesses; a model seldom finds so long a line across text that runs the other way
+# A line is long at this many times its thickness. A model seldom finds one across text that runs the other
+# way.
+LONG_LINE = 5
 FEWEST_LINES = 4
 CLEARLY_MORE = 1.3
-PAPER_SHARE, PAPER_TONES = 0.6, 48  # of a page, this much lies within so many grey levels
-SAMPLES = 64  # along each side
+# On a page, at least this share of the pixels lies within so many grey levels.
+PAPER_SHARE = 0.6
+PAPER_TONES = 48
+SAMPLES_PER_SIDE = 64
 
 
 def is_sideways(
-    image: np.ndarray, regions: Sequence[np.ndarray], find: Callable[[np.ndarray], Sequence[np.ndarray]]
+    image: np.ndarray,
+    outlines: Sequence[np.ndarray],
+    find_outlines: Callable[[np.ndarray], Sequence[np.ndarray]],
 ) -> bool:
-    """Whether the model finds clearly more lines with the page turned. Only a doubtful page is tried so."""
-    shapes = Shapes.of(regions)
-    level, upright = long_lines(shapes, level=True), long_lines(shapes, level=False)
-    if level.sum() > shapes.lengths.sum() / 2:
+    """Return whether `find_outlines` gives clearly more long lines than `outlines` with the page turned by 90
+    degrees.
+
+    Only a page on which few long, level lines were found is tried in that way.
+    """
+    shapes = Shapes.of(outlines)
+    level_lengths = long_line_lengths(shapes, level=True)
+    if level_lengths.sum() > shapes.lengths.sum() / 2:
         return False
-    if len(upright) < FEWEST_LINES and not (looks_like_paper(image) and np.ptp(image) > FAINTEST_INK):
+    has_upright_lines = len(long_line_lengths(shapes, level=False)) >= FEWEST_LINES
+    if not (has_upright_lines or (looks_like_paper(image) and np.ptp(image) > FAINTEST_INK)):
         return False
-    turned = long_lines(Shapes.of(find(np.ascontiguousarray(np.rot90(image)))), level=True)
-    return len(turned) >= FEWEST_LINES and turned.sum() > CLEARLY_MORE * level.sum()
+    turned_shapes = Shapes.of(find_outlines(np.ascontiguousarray(np.rot90(image))))
+    turned_lengths = long_line_lengths(turned_shapes, level=True)
+    return len(turned_lengths) >= FEWEST_LINES and turned_lengths.sum() > CLEARLY_MORE * level_lengths.sum()
 
 
-def long_lines(shapes: Shapes, level: bool) -> np.ndarray:
-    """Their lengths."""
+def long_line_lengths(shapes: Shapes, level: bool) -> np.ndarray:
+    """Return the lengths of the long lines that lie within 45 degrees of level, or with `level` false, of
+    upright.
+    """
     is_long = shapes.lengths > LONG_LINE * shapes.thicknesses
     return shapes.lengths[is_long & ((np.abs(shapes.angles) <= 45) == level)]
 
 
 def looks_like_paper(image: np.ndarray) -> bool:
-    rows, columns = (max(side // SAMPLES, 1) for side in image.shape[:2])
-    tones = np.sort(image[::rows, ::columns].min(axis=2), axis=None)
+    """Return whether most of an image has nearly one tone, and that tone is light."""
+    row_step, column_step = (max(side // SAMPLES_PER_SIDE, 1) for side in image.shape[:2])
+    tones = np.sort(image[::row_step, ::column_step].min(axis=2), axis=None)
     count = int(PAPER_SHARE * len(tones))
     return bool((tones[count:] - tones[: len(tones) - count]).min() <= PAPER_TONES and tones[count] > 127)

@@ -11,12 +11,13 @@ from experiment.tasks.detection.detector import Region
 ROTATIONS = {90: cv2.ROTATE_90_CLOCKWISE, 180: cv2.ROTATE_180, 270: cv2.ROTATE_90_COUNTERCLOCKWISE}
 
 
-def turned(image: np.ndarray, degrees: int) -> np.ndarray:
+def turn_image(image: np.ndarray, degrees: int) -> np.ndarray:
+    """Return the image turned clockwise by a multiple of 90 degrees."""
     return cv2.rotate(image, ROTATIONS[degrees % 360]) if degrees % 360 else image
 
 
-def turned_points(points: np.ndarray, shape: Sequence[int], degrees: int) -> np.ndarray:
-    """Where they lie once their image, which has this `shape` now, is turned."""
+def turn_points(points: np.ndarray, shape: Sequence[int], degrees: int) -> np.ndarray:
+    """Return where (x, y) points lie once their image, which has this `shape` now, is turned clockwise."""
     height, width = shape[:2]
     for _ in range(degrees // 90 % 4):
         points = np.stack([height - points[:, 1], points[:, 0]], axis=1)
@@ -25,13 +26,15 @@ def turned_points(points: np.ndarray, shape: Sequence[int], degrees: int) -> np.
 
 
 def rotation_of(regions: Sequence[Region]) -> int:
-    """That of the page on which they were found."""
+    """Return the degrees by which the page of these regions was turned to be read, or 0 if it
+    has no regions.
+    """
     return regions[0].rotation if regions else 0
 
 
 def crop_of(image: np.ndarray, region: Region) -> np.ndarray:
-    """Its pixels, straightened and upright."""
-    if len(region.points) == 4 or not region.rotation:  # a box's corners tell which way is up
+    """Return a region's pixels, straightened and upright."""
+    if len(region.points) == 4 or not region.rotation:  # A box's corners tell which way is up.
         return straightened(image, region.points)
-    points = turned_points(region.points, image.shape, region.rotation)
-    return straightened(turned(image, region.rotation), points)
+    points = turn_points(region.points, image.shape, region.rotation)
+    return straightened(turn_image(image, region.rotation), points)

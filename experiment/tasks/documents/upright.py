@@ -5,76 +5,86 @@ way up than the other, and whatever a detector finds across a sideways page read
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import cv2
 import numpy as np
 
 from concern.imaging.crops import straightened
 from experiment.tasks.detection.detector import Region
+from experiment.tasks.recognition.recognizer import Recognizer
 from structure.detection.shapes import Shapes
 
-if TYPE_CHECKING:
-    from experiment.tasks.recognition.recognizer import Recognizer
-
-GLANCE, SAMPLE = 3, 10  # the lines that confirm a page as it is, and that may turn it
-LONGEST_PART = 10  # of such a line, in its heights
+LINES_TO_CONFIRM = 3  # So many lines can confirm that a page is upright as it was given.
+LINES_TO_TURN = 10  # So many lines are read before a page is turned.
+LONGEST_PART = 10  # Only the start of each of those lines is read, up to this many times its height.
 CLEARLY_BETTER = 1.5
-FEWEST_CHARACTERS = 2  # on top of that, so that a few marks turn no page
-SURENESS = 8  # the power of the confidence by which a character counts
-FLUENT = 5  # legible characters in a line. Slices across sideways text give a few by chance
+FEWEST_CHARACTERS = 2  # A way up must lead by this many more characters, so that a few marks turn no page.
+CONFIDENCE_POWER = 8  # A character counts as its line's confidence to this power.
+FLUENT = 5  # A fluent line has so many legible characters. Slices across sideways text give a few by chance.
 
 
-@dataclass
-class View:
-    """A page that is turned clockwise by `rotation` degrees, with the regions that are found on it so."""
+class TurnedPage:
+    """A page that has been turned clockwise by `rotation` degrees, with the regions that were found
+    on it so.
+    """
 
-    image: np.ndarray
-    rotation: int
-    regions: list[Region]
-
-    def __post_init__(self) -> None:
-        self.shapes = Shapes.of([one.points for one in self.regions])
+    def __init__(self, image: np.ndarray, rotation: int, regions: list[Region]) -> None:
+        self.image = image
+        self.rotation = rotation
+        self.regions = regions
+        self.shapes = Shapes.of([region.points for region in regions])
 
     @property
     def is_mostly_level(self) -> bool:
+        """Whether level lines make up more than half of the length of all regions."""
         return self.shapes.lengths[self.shapes.are_level_lines].sum() > self.shapes.lengths.sum() / 2
 
-    def legible_both_ways(self, recognizer: "Recognizer", count: int) -> tuple[float, float]:
-        """How much of its longest level lines can be read as they are, and upside down."""
-        longest = np.argsort(-self.shapes.lengths, kind="stable")
-        chosen = longest[np.abs(self.shapes.angles[longest]) <= 45][:count]
-        lines = (straightened(self.image, self.regions[index].points) for index in chosen)
+    def read_both_ways(self, recognizer: Recognizer, count: int) -> tuple[float, float]:
+        """Return the legible characters in the `count` longest level lines: as they are, and upside down."""
+        longest_first = np.argsort(-self.shapes.lengths, kind="stable")
+        indices = longest_first[np.abs(self.shapes.angles[longest_first]) <= 45][:count]
+        lines = (straightened(self.image, self.regions[index].points) for index in indices)
         parts = [line[:, : LONGEST_PART * len(line)] for line in lines]
         readings = recognizer.read(parts + [cv2.rotate(part, cv2.ROTATE_180) for part in parts])
-        return legible(readings[: len(parts)]), legible(readings[len(parts) :])
+        return legible_characters(readings[: len(parts)]), legible_characters(readings[len(parts) :])
 
 
-def upright_view(given: View, view_at: Callable[[int], View], recognizer: "Recognizer") -> View:
-    """A page stays as it is given, unless it reads clearly better another way."""
-    if given.is_mostly_level and settles(*given.legible_both_ways(recognizer, GLANCE), GLANCE):
-        return given
-    views = {0: given}
-    amounts = dict(zip((0, 180), given.legible_both_ways(recognizer, SAMPLE), strict=True))
-    if not (given.is_mostly_level and settles(max(amounts.values()), min(amounts.values()), SAMPLE)):
-        views[90] = view_at(90)
-        amounts[90], amounts[270] = views[90].legible_both_ways(recognizer, SAMPLE)
-    best = max(amounts, key=amounts.__getitem__)
-    if not is_clearly_more(amounts[best], amounts[0]):
-        return given
-    return views.get(best) or view_at(best)  # found anew, since a detector has seen little text upside down
+def turn_upright(
+    page: TurnedPage, turn_by: Callable[[int], TurnedPage], recognizer: Recognizer
+) -> TurnedPage:
+    """Return the page as it was given, unless it reads clearly better another way up, and then turned that
+    way.
+
+    `turn_by` turns the given page clockwise by some degrees, and finds its regions anew.
+    """
+    if page.is_mostly_level and is_settled(
+        *page.read_both_ways(recognizer, LINES_TO_CONFIRM), LINES_TO_CONFIRM
+    ):
+        return page
+    pages = {0: page}
+    legible = dict(zip((0, 180), page.read_both_ways(recognizer, LINES_TO_TURN), strict=True))
+    if not (page.is_mostly_level and is_settled(max(legible.values()), min(legible.values()), LINES_TO_TURN)):
+        pages[90] = turn_by(90)
+        legible[90], legible[270] = pages[90].read_both_ways(recognizer, LINES_TO_TURN)
+    best_rotation = max(legible, key=legible.__getitem__)
+    if not is_clearly_more(legible[best_rotation], legible[0]):
+        return page
+    # The regions are found anew, since a detector has seen little text upside down.
+    return pages.get(best_rotation) or turn_by(best_rotation)
 
 
-def legible(readings: Sequence[tuple[str, float]]) -> float:
-    """About the number of characters that are read with confidence."""
-    return sum(len(text) * score**SURENESS for text, score in readings)
+def legible_characters(readings: Sequence[tuple[str, float]]) -> float:
+    """Return about how many characters of these texts were read with confidence."""
+    return sum(len(text) * score**CONFIDENCE_POWER for text, score in readings)
 
 
-def settles(amount: float, flipped: float, lines: int) -> bool:
-    """Whether these lines read so well one way up that the page need not be tried on its side."""
-    return amount > FLUENT * lines and is_clearly_more(amount, flipped)
+def is_settled(characters: float, flipped_characters: float, lines: int) -> bool:
+    """Return whether some lines read so well one way up, and not flipped, that the page cannot lie on its
+    side.
+    """
+    return characters > FLUENT * lines and is_clearly_more(characters, flipped_characters)
 
 
-def is_clearly_more(amount: float, other: float) -> bool:
-    return amount > CLEARLY_BETTER * other + FEWEST_CHARACTERS
+def is_clearly_more(characters: float, other_characters: float) -> bool:
+    """Return whether one count of legible characters passes another by enough to turn a page."""
+    return characters > CLEARLY_BETTER * other_characters + FEWEST_CHARACTERS

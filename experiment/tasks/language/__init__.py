@@ -1,1 +1,1 @@
-"""Language models after training: going on from a prompt."""
+"""The task of language models: going on from a prompt."""

@@ -1,72 +1,113 @@
-"""Going on from prompts, with a model of bytes or a causal model of transformers'."""
+"""Going on from prompts, with a model of bytes or a causal model of transformers."""
 
 import logging
 import math
+from argparse import Namespace
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from concern.config.plan import calls_in
 from concern.errors import InputError
 from concern.seeding import seed_globals
-from experiment.inference.request import Request
-from experiment.inference.trained import Trained
-from experiment.workflows.predict import predicting
-from structure.joined import users_module
+from data.text.windows import TextWindows
+from experiment.inference.declarations import is_causal_transformer
+from experiment.inference.loading import choose_loader
+from experiment.inference.preparation import datasets_in, is_subclass
+from experiment.inference.trained import LoadedModel
 from structure.language.generating import continued, printable
+from structure.language.model import ByteTransformer
 
 log = logging.getLogger("labrig")
 
-LENGTH, TEMPERATURE = 200, 0.8
+DEFAULT_LENGTH = 200
+DEFAULT_TEMPERATURE = 0.8
 
 
-def continue_prompts(request: Request) -> None:
-    arguments = request.arguments
-    prompts = request.inputs + (arguments.prompt or [])
-    length = LENGTH if arguments.length is None else arguments.length
-    temperature = TEMPERATURE if arguments.temperature is None else arguments.temperature
+def continue_prompts(trained: LoadedModel, prompts: list[str], flags: Namespace) -> Iterator[dict[str, str]]:
+    """Yield each prompt with its continuation if `--output` is given, and otherwise print the two as plain
+    text.
+    """
+    length = DEFAULT_LENGTH if flags.length is None else flags.length
+    temperature = DEFAULT_TEMPERATURE if flags.temperature is None else flags.temperature
     if not (prompts and all(prompts)):
         raise InputError("give a text to go on from, or name a loader with --data")
     if length < 1 or not 0 <= temperature < math.inf:
         raise InputError("--length must be at least 1, and --temperature at least 0")
-    with predicting(request) as (trained, write), torch.no_grad():
-        go_on = with_tokenizer if hasattr(users_module(trained.model), "generate") else with_bytes
-        for index, prompt in enumerate(prompts):
-            seed_globals(trained.config.seed, "prompt", index, device=trained.device)
-            text = go_on(trained, prompt, length, temperature)
-            if arguments.output:
-                write({"prompt": prompt, "continuation": text})
-            else:
-                print(printable(prompt + text))
+    generate = generate_tokens if is_causal_transformer(trained.module) else generate_bytes
+    for index, prompt in enumerate(prompts):
+        continuation = generate(trained, prompt, length, temperature, index)
+        if flags.output:
+            yield {"prompt": prompt, "continuation": continuation}
+        else:
+            print(printable(prompt + continuation))
 
 
-def with_bytes(trained: Trained, prompt: str, length: int, temperature: float) -> str:
-    if not (context := getattr(trained.model, "context", None)):
-        raise InputError("a prompt needs a ByteTransformer, or a model with transformers' `generate`")
+def byte_context(trained: LoadedModel) -> int:
+    """Return the most bytes that the model reads at once, or raise InputError if it is no model of bytes.
+
+    A model of the user's that is scored on TextWindows reads bytes, and is given as many as one of those
+    windows.
+    """
+    if isinstance(trained.module, ByteTransformer):
+        return trained.module.context
+    for dataset in datasets_in(choose_loader(trained.config)):
+        if is_subclass(dataset.component, TextWindows):
+            return trained.build(dataset).length
+    raise InputError(
+        "a prompt needs a ByteTransformer, a model that is scored on TextWindows, or a causal model of "
+        "transformers; for any other, name a class of your own with the key `task`"
+    )
+
+
+@torch.no_grad()
+def generate_bytes(trained: LoadedModel, prompt: str, length: int, temperature: float, index: int) -> str:
+    """Return the text of the `length` bytes that the model adds to the prompt with this index."""
+    context = byte_context(trained)
     start = prompt.encode(errors="surrogateescape")
     if len(start) > context:
         log.warning(f"the model reads only the last {context} of the prompt's {len(start)} bytes")
-    added = continued(trained.onnx or trained.model, start, context, length, temperature, trained.device)
-    return added.decode(errors="replace")
+
+    def model(batch: Any, training: bool) -> Any:
+        return trained.predict(batch)
+
+    seed_globals(trained.config.seed, "prompt", index, device=trained.device)
+    return continued(model, start, context, length, temperature, trained.device).decode(errors="replace")
 
 
-def with_tokenizer(trained: Trained, prompt: str, length: int, temperature: float) -> str:
-    if trained.onnx:
+def find_tokenizer(trained: LoadedModel) -> Any:
+    """Return the first `tokenizer` that any part of the usual loader is given, or raise InputError."""
+    for plan in calls_in(choose_loader(trained.config)):
+        if tokenizer := plan.arguments.get("tokenizer"):
+            return trained.build(tokenizer)
+    raise InputError("a prompt needs a tokenizer, but no part of the validation loader has a `tokenizer`")
+
+
+@torch.no_grad()
+def generate_tokens(trained: LoadedModel, prompt: str, length: int, temperature: float, index: int) -> str:
+    """Return the text of up to `length` tokens that transformers' `generate` adds to the prompt with this
+    index.
+    """
+    if trained.source.onnx:
         raise InputError("transformers generates with the model itself; use its checkpoint, not an ONNX file")
-    plans = (plan.arguments.get("tokenizer") for plan in trained.data_plans())
-    if not (tokenizer := trained.build(next(filter(None, plans), None))):
-        raise InputError("a prompt needs a tokenizer, but no part of the validation loader has a `tokenizer`")
-    module: Any = users_module(trained.model)
-    tokens = torch.tensor([tokenizer(prompt)["input_ids"]], device=trained.device)
-    count = tokens.shape[1]
+    seed_globals(trained.config.seed, "prompt", index, device=trained.device)
+    tokenizer = find_tokenizer(trained)
+    module: Any = trained.module
+    prompt_tokens = torch.tensor([tokenizer(prompt)["input_ids"]], device=trained.device)
+    count = prompt_tokens.shape[1]
     room = (getattr(module.config, "max_position_embeddings", None) or count + length) - count
     if not count or room < 1:
         raise InputError(f"the prompt has {count} tokens, but the model takes 1 to {count + room - 1}")
     if room < length:
         log.warning(f"the model has room for only {room} more tokens")
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    whole = module.generate(
-        input_ids=tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=min(length, room), **sampling
+    all_tokens = module.generate(
+        input_ids=prompt_tokens,
+        attention_mask=torch.ones_like(prompt_tokens),
+        max_new_tokens=min(length, room),
+        **sampling,
     )
     # Decoded alone, the added tokens would lose the space that comes before the first.
-    before, after = (tokenizer.decode(one[0], skip_special_tokens=True) for one in (tokens, whole))
-    return after[len(before) :]
+    prompt_text = tokenizer.decode(prompt_tokens[0], skip_special_tokens=True)
+    return tokenizer.decode(all_tokens[0], skip_special_tokens=True)[len(prompt_text) :]

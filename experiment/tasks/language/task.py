@@ -1,33 +1,28 @@
-"""A language model's part in `predict`. `--help` imports this file, so it stays light."""
+"""The task of going on from a prompt. `--help` imports this file, so it imports torch only inside methods."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from argparse import Namespace
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar
 
-from experiment.inference.tasks import Option, Task
+from experiment.task import InputResult, Option, Task, TrainedModel
 
-if TYPE_CHECKING:
-    from experiment.inference.request import Request
+PROMPT = Option("--prompt", action="append", metavar="TEXT", help="for a text that looks like path=value")
 
 
-class Language(Task):
+class TextGeneration(Task):
+    """Goes on from prompts, with a model of bytes or a causal model of transformers."""
+
     title = "language models"
-    reads_inputs = True
-    input_option = Option(
-        "--prompt", action="append", metavar="TEXT", help="for a text that looks like path=value"
-    )
+    input_option = PROMPT
     options: ClassVar[Mapping[str, Sequence[Option]]] = {
         "predict": [
-            input_option,
+            PROMPT,
             Option("--length", type=int, metavar="N", help="tokens to add (default: 200)"),
             Option("--temperature", type=float, metavar="T", help="0 takes the likeliest (default: 0.8)"),
         ]
     }
 
-    def claims(self, request: "Request") -> bool:
-        is_causal = any("ForCausalLM" in name for name in request.classes)
-        return is_causal or bool(request.classes & {"ByteTransformer", "TokenWindows"})
-
-    def predict(self, request: "Request") -> None:
+    def predict(self, trained: TrainedModel, inputs: list[str], flags: Namespace) -> Iterator[InputResult]:
         from experiment.tasks.language.prompts import continue_prompts
 
-        continue_prompts(request)
+        return continue_prompts(trained, inputs + (flags.prompt or []), flags)  # type: ignore[arg-type]

@@ -1,3 +1,4 @@
-"""Text recognition after training: reading lines, and exporting."""
+"""The task of text recognition: opening a recogniser, reading lines with it, and exporting it."""
 
-KEY = "labrig_recognizer"  # in an exported ONNX file's metadata, for a JSON object
+TASK_NAME = "recognition"
+RECOGNIZER_ENTRY = "labrig_recognizer"  # This entry of an exported ONNX file's metadata holds a JSON object.

@@ -9,60 +9,76 @@ import numpy as np
 from concern.errors import InputError
 from concern.files import shown
 from concern.imaging.lines import WIDEST_LINE
+from experiment.inference.exported import ExportedFile
 from experiment.inference.onnx_session import OnnxSession, is_fixed, thread_count
 from experiment.tasks.recognition.recognizer import Recognizer
 
-HEIGHT = 48  # since PP-OCRv3; the files before it state their own
-NARROWEST = 320  # they are trained on lines that are padded to this
+DEFAULT_HEIGHT = 48  # This holds since PP-OCRv3. Earlier files fix their own height.
+NARROWEST = 320  # The models are trained on lines that are padded to this width.
 LEAST_PROBABILITY = 1e-30
 LARGEST_DICTIONARY = 16 << 20
 
 
-def is_paddle_recognizer(file: OnnxSession) -> bool:
-    if not file.is_paddles:
+def is_paddle_recognizer(session: OnnxSession) -> bool:
+    """Return whether PaddlePaddle's converter wrote the graph, and it turns a line into frames of
+    probabilities.
+    """
+    if not session.is_signed_by_paddle:
         return False
-    image, result = file.inputs[0].shape, file.outputs[0].shape
-    return len(image) == 4 and image[1] == 3 and len(result) == 3
+    output = session.output_for_blank_image(DEFAULT_HEIGHT, NARROWEST)
+    return output is not None and output.ndim == 3 and np.allclose(output.sum(axis=2), 1, atol=1e-2)
 
 
 class PaddleRecognizer(Recognizer):
-    def __init__(self, file: OnnxSession, dictionary: Path | None) -> None:
-        height, width = file.inputs[0].shape[2:]
+    """A recogniser of PaddleOCR's.
+
+    Its characters come from the `dictionary` file, or else from its metadata.
+    """
+
+    def __init__(self, export: ExportedFile, dictionary: Path | None) -> None:
+        self.session = export.session(threads=1)
+        height, width = self.session.inputs[0].shape[2:]
         if is_fixed(width):
             raise InputError(
-                f"{shown(file.path)} takes lines of one width only; convert it with a free width"
+                f"{shown(export.path)} takes lines of one width only; convert it with a free width"
             )
-        height = height if is_fixed(height) else HEIGHT
-        classes = file.run(np.zeros((1, 3, height, NARROWEST), np.float32)).shape[2]
-        super().__init__(alphabet_of(file, dictionary, classes - 1), height, thread_count())
-        self.file = file
+        frames = self.session.output_for_blank_image(DEFAULT_HEIGHT, NARROWEST)
+        assert frames is not None
+        alphabet = read_alphabet(export, dictionary, frames.shape[2] - 1)
+        super().__init__(alphabet, height if is_fixed(height) else DEFAULT_HEIGHT, thread_count())
 
     def log_probabilities(self, line: np.ndarray) -> np.ndarray:
-        """The input is BGR from −1 to 1, with zeros after a short line."""
+        """Return the frames of a line, which the graph takes as BGR from −1 to 1, with zeros after a short
+        one.
+        """
         width = min(math.ceil(self.height * line.shape[1] / line.shape[0]), WIDEST_LINE)
         pixels = cv2.dnn.blobFromImage(line, 1 / 127.5, (width, self.height), (127.5,) * 3)
-        (probabilities,) = self.file.run(np.pad(pixels, [(0, 0)] * 3 + [(0, max(NARROWEST - width, 0))]))
+        padding = [(0, 0), (0, 0), (0, 0), (0, max(NARROWEST - width, 0))]
+        (probabilities,) = self.session.run_images(np.pad(pixels, padding))
         return np.log(probabilities + LEAST_PROBABILITY)
 
 
-def alphabet_of(file: OnnxSession, dictionary: Path | None, count: int) -> list[str]:
-    """A dictionary has a character on each line. Most models add the space after those."""
-    if dictionary:
-        source, text = shown(dictionary), read_dictionary(dictionary)
-    elif not (text := file.metadata.get("character", "")):
+def read_alphabet(export: ExportedFile, dictionary: Path | None, count: int) -> list[str]:
+    """Return the `count` characters that a model tells apart, from a dictionary file or else from its
+    metadata.
+
+    A dictionary has a character on each line. Most models add the space after those.
+    """
+    origin = shown(dictionary) if dictionary else "its metadata `character`"
+    text = read_dictionary(dictionary) if dictionary else export.entries.get("character", "")
+    if not (dictionary or text):
         raise InputError(
-            f"{shown(file.path)} does not hold its alphabet; name the dictionary that it was trained with, "
+            f"{shown(export.path)} does not hold its alphabet; name the dictionary that it was trained with, "
             "such as ppocr_keys_v1.txt, with --dictionary (`dictionary`)"
         )
-    else:
-        source = "its metadata `character`"
-    listed = text.replace("\r\n", "\n").removesuffix("\n").split("\n")  # other line breaks may be characters
-    if count not in (len(listed), len(listed) + 1):
+    # Any other kind of line break may be one of the characters.
+    characters = text.replace("\r\n", "\n").removesuffix("\n").split("\n")
+    if count not in (len(characters), len(characters) + 1):
         raise InputError(
-            f"{shown(file.path)} tells {count} characters apart, but {source} lists {len(listed)}; "
+            f"{shown(export.path)} tells {count} characters apart, but {origin} lists {len(characters)}; "
             "name the dictionary that it was trained with, with --dictionary (`dictionary`)"
         )
-    return [*listed, " "][:count]
+    return [*characters, " "][:count]
 
 
 def read_dictionary(path: Path) -> str:

@@ -1,4 +1,7 @@
-"""What every kind of recogniser does: from the pixels of lines to their text. Nothing here needs torch."""
+"""What every kind of recogniser does to turn the pixels of lines into their text.
+
+Nothing here needs torch.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,14 +14,24 @@ from structure.recognition.decoding import Reading, decode
 
 
 class Recognizer(ABC):
-    """A model with its alphabet and its way to prepare a line. Threads may share one."""
+    """A model with its alphabet and its way to prepare a line. Threads may share one.
+
+    Args:
+        alphabet: The character of each class after the blank.
+        height: The height in pixels to which a line is scaled.
+        threads: How many lines are read at once.
+    """
 
     def __init__(self, alphabet: Sequence[str], height: int, threads: int = 1) -> None:
-        self.alphabet, self.height = alphabet, height
-        self.threads = threads  # the lines that are read at once
+        self.alphabet = alphabet
+        self.height = height
+        self.threads = threads
 
     def read(self, lines: Sequence[np.ndarray]) -> list[Reading]:
-        """Each 8-bit BGR line goes through the model alone, so that no other can change its text."""
+        """Return the text and the score of each 8-bit BGR line.
+
+        Each line goes through the model alone, so that no other line can change its text.
+        """
         if self.threads == 1 or len(lines) < 2:
             return [self.read_line(line) for line in lines]
         with ThreadPoolExecutor(self.threads) as pool:
@@ -28,7 +41,9 @@ class Recognizer(ABC):
         return decode(self.log_probabilities(line), self.alphabet)
 
     def doubt_about(self, line: np.ndarray) -> str | None:
-        """Why its text may be wrong, for a warning that starts with the line's name."""
+        """Return why a line's text may be wrong, as the end of a sentence that names the line,
+        or else None.
+        """
         if line.shape[1] * self.height <= WIDEST_LINE * line.shape[0]:
             return None
         return (
@@ -37,4 +52,6 @@ class Recognizer(ABC):
 
     @abstractmethod
     def log_probabilities(self, line: np.ndarray) -> np.ndarray:
-        """Of shape (frames, 1 + characters), with the blank first."""
+        """Return the log-probabilities for one 8-bit BGR line, as (frames, 1 + characters) with the blank
+        first.
+        """

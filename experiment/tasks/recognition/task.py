@@ -1,58 +1,56 @@
-"""Text recognition's part in `predict` and `export`. `--help` imports this file, so it stays light."""
+"""The task of text recognition.
 
-from collections.abc import Mapping, Sequence
+`--help` imports this file, so it imports anything heavy only inside methods.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from experiment.inference.marks import has_mark, is_general
-from experiment.inference.tasks import Option, Task
-from experiment.tasks.recognition import KEY
+from concern.roles import Process
+from experiment.inference.standalone import StandaloneTask
+from experiment.task import Option
 
 if TYPE_CHECKING:
-    from experiment.config import ExperimentConfig
+    from experiment.inference.exported import ExportedFile
+    from experiment.inference.exporter import Exportable
+    from experiment.inference.opening import ModelSource
     from experiment.inference.request import Request
-    from experiment.inference.trained import Trained
 
-# An experiment that names any of these is a recogniser's, whoever wrote its other parts.
-SIGNS = {"CTCRecognizer", "CTCRepresenter"}
+DICTIONARY = Option("--dictionary", metavar="FILE", help="the characters of a PaddleOCR recogniser")
 
 
-class TextRecognition(Task):
+@dataclass
+class TextRecognition(StandaloneTask):
+    """Reads the text of images that each show one line.
+
+    Args:
+        processes: What an 8-bit BGR line passes through; by default the validation dataset's, less
+            augmentation.
+    """
+
+    processes: Sequence[Process] | None = None
+
     title = "text recognisers"
-    reads_inputs = True
-    formats = (".onnx",)
-    options: ClassVar[Mapping[str, Sequence[Option]]] = {
-        "predict": [Option("--dictionary", metavar="FILE", help="the characters of a PaddleOCR recogniser")]
-    }
+    options: ClassVar[Mapping[str, Sequence[Option]]] = {"predict": [DICTIONARY]}
 
-    def claims(self, request: "Request") -> bool:
-        if not (file := request.exported):
-            return bool(request.classes & SIGNS)
-        if file.suffix != ".onnx":
-            return False
-        if has_mark(file, "labrig_"):
-            return has_mark(file, KEY)
-        from experiment.tasks.recognition.opening import is_paddle_file
+    def can_open_foreign_file(self, export: "ExportedFile") -> bool:
+        from experiment.tasks.recognition.paddle import is_paddle_recognizer
 
-        return is_paddle_file(file)
+        return is_paddle_recognizer(export.session(threads=1))
 
-    def predict(self, request: "Request") -> None:
-        from experiment.tasks.recognition.commands import predict
+    def run_predict(self, request: "Request") -> None:
+        from experiment.tasks.recognition.predicting import predict_lines
 
-        predict(request)
+        predict_lines(request)
 
-    def export(self, request: "Request", output: Path) -> None:
-        from experiment.tasks.recognition.export_command import export
+    def prepare_export(self, request: "Request", output: Path) -> "Exportable":
+        from experiment.tasks.recognition.exporting import prepare_export
 
-        export(request, output)
+        return prepare_export(request, output)
 
-    def open_export(self, config: "ExperimentConfig", weights: Path) -> Any:
-        from experiment.tasks.recognition.torch_recognizer import OnnxAsModel
+    def open_for_loader(self, source: "ModelSource") -> Callable[[Any], Any] | None:
+        from experiment.tasks.recognition.torch_recognizer import open_for_loader
 
-        return OnnxAsModel(weights) if weights.suffix == ".onnx" and not is_general(weights) else None
-
-    def metadata(self, trained: "Trained") -> dict[str, Any]:
-        from experiment.tasks.recognition.exported import facts_of
-        from structure.joined import users_module
-
-        return facts_of(users_module(trained.model))
+        return open_for_loader(source)

@@ -1,121 +1,157 @@
-"""A recogniser that needs torch: from a checkpoint, a run folder or an experiment."""
+"""The recognisers that need torch: those from a checkpoint, a run folder or an experiment."""
 
+import logging
 import threading
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Annotated, Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
-import yaml
 
-from concern.config.document import load_document
-from concern.config.mistakes import ConfigError
 from concern.config.plan import Construction
-from concern.config.resolve import absolute
-from concern.config.slots import Role
 from concern.errors import InputError
 from concern.files import shown
 from concern.imaging.lines import FRAME_WIDTH, prepare_line
-from concern.roles import ModelBuilder
+from concern.roles import Process
 from concern.seeding import generators_kept
-from experiment.catalogue import is_experiment, new_registry
-from experiment.checkpoints.file import read_checkpoint
-from experiment.checkpoints.loading import load_model
-from experiment.config import ExperimentConfig
+from data.processes.running import run_processes
 from experiment.distributed.devices import choose_device
-from experiment.inference.loading import choose_checkpoint, load_trained
-from experiment.inference.onnx_session import OnnxSession
-from experiment.inference.references import inlined
-from experiment.run.folder import run_of
-from experiment.tasks.recognition import KEY
+from experiment.inference.loading import load_trained_model
+from experiment.inference.opening import ModelSource
+from experiment.inference.preparation import is_subclass
+from experiment.tasks.recognition import TASK_NAME
 from experiment.tasks.recognition.onnx_recognizer import OnnxRecognizer
+from experiment.tasks.recognition.planning import line_processes, model_builder
 from experiment.tasks.recognition.recognizer import Recognizer
 from structure.joined import users_module
+from structure.recognition.decoding import Reading
+from structure.recognition.representer import CTCRepresenter
+
+log = logging.getLogger("labrig")
 
 
 class TorchRecognizer(Recognizer):
-    """Any module will do that has CTCRecognizer's `read`, `alphabet` and `height`."""
+    """A recogniser that runs a module with CTCRecognizer's `read`, `alphabet` and `height`."""
 
-    def __init__(self, model: Any, weights: Path, device: torch.device) -> None:
-        if not all(hasattr(model, name) for name in ("read", "alphabet", "height")):
-            raise InputError(
-                f"{shown(weights)} is no text recogniser: {type(model).__name__} lacks CTCRecognizer's "
-                "`read`, `alphabet` and `height`"
-            )
-        super().__init__(model.alphabet, model.height)
-        self.model, self.device = model.eval(), device
-        self.running = threading.Lock()  # a user's model may keep state
+    def __init__(self, module: Any, device: torch.device) -> None:
+        super().__init__(module.alphabet, module.height)
+        self.module = module
+        self.device = device
+        self.lock = threading.Lock()  # A user's model may keep state.
 
     @torch.no_grad()
     def log_probabilities(self, line: np.ndarray) -> np.ndarray:
         image = torch.from_numpy(prepare_line(line, self.height)).to(self.device)
-        with self.running:
-            return self.model.read(image[None, None])[0].cpu().numpy()
+        with self.lock:
+            return self.module.read(image[None, None])[0].cpu().numpy()
 
 
-def open_with_torch(model: str, device: str) -> Recognizer:
-    if is_experiment(model):
-        return of_config(ExperimentConfig(model), device)
-    weights, chosen = absolute(model), choose_device(device)
-    if run := run_of(weights):
-        return TorchRecognizer(load_trained(ExperimentConfig(run), weights, chosen), weights, chosen)
-    return TorchRecognizer(model_in(weights, chosen), weights, chosen)
+class ProcessingRecognizer(Recognizer):
+    """Another recogniser between an experiment's data processes and its representer, as in validation."""
 
+    def __init__(
+        self, recognizer: Recognizer, processes: Sequence[Process], representer: CTCRepresenter
+    ) -> None:
+        super().__init__(recognizer.alphabet, recognizer.height)
+        self.recognizer = recognizer
+        self.processes = processes
+        self.representer = representer
+        self.lock = threading.Lock()  # A user's process or representer may keep state.
 
-def of_config(config: ExperimentConfig, device: str) -> Recognizer:
-    weights, chosen = choose_checkpoint(config, ("final",)), choose_device(device)
-    if weights.suffix == ".onnx":
-        return own_export(weights)
-    return TorchRecognizer(load_trained(config, weights, chosen), weights, chosen)
+    def log_probabilities(self, line: np.ndarray) -> np.ndarray:
+        sample = {"image": line.copy(), "text": "", "filename": ""}  # A user's process may draw on the image.
+        with self.lock:
+            image = run_processes(self.processes, sample, np.random.default_rng(0))["image"]
+        if not (isinstance(image, np.ndarray) and image.dtype == np.uint8):
+            raise InputError("a line's processes must leave 8-bit pixels; remove NormalizeImage")
+        return self.recognizer.log_probabilities(image)
 
-
-@dataclass(kw_only=True)
-class ModelAlone:
-    builder: Annotated[ModelBuilder, Role("builder", default="Builder")]
-
-
-def model_in(weights: Path, device: torch.device) -> Any:
-    """Of a checkpoint outside its run folder. Unlike an experiment file, it may name no code."""
-    checkpoint, registry = read_checkpoint(weights), new_registry()
-    registry.builtins_only = True
-    try:
-        structure = inlined(yaml.safe_load(checkpoint["config"]))["structure"]
-        builder = {key: one for key, one in structure.items() if key.startswith("builder")}
-        document = load_document([builder], ModelAlone, registry)
-    except (ConfigError, yaml.YAMLError, KeyError, TypeError, AttributeError, RecursionError):
-        raise InputError(
-            f"{shown(weights)} does not hold a model of labrig's built-in components; name its run folder, "
-            "or an ONNX file from `labrig export`"
-        ) from None
-    with generators_kept():
-        model = Construction(lambda path: None, {}).build(document.plan).builder.build(device)
-    load_model(model, checkpoint, weights)
-    return users_module(model)
-
-
-def own_export(path: Path) -> OnnxRecognizer:
-    if KEY not in (file := OnnxSession(path, threads=1)).metadata:
-        raise InputError(
-            f"{shown(path)} is not labrig's export of a recogniser, so the experiment's settings "
-            "do not suit it; name it in place of the experiment"
-        )
-    return OnnxRecognizer(file)
-
-
-class OnnxAsModel:
-    """An exported file in CTCRecognizer's place, between an experiment's own loader and representer."""
-
-    def __init__(self, path: Path) -> None:
-        self.recognizer = own_export(path)
-
-    def __call__(self, batch: dict[str, Any], training: bool = False) -> dict[str, Any]:
-        lines = [  # each is run alone, since padding would change its last frames
-            torch.from_numpy(self.recognizer.file.run(image[None, :, :, :width])[0])
-            for image, width in zip(batch["image"].numpy(), batch["width"].tolist(), strict=True)
-        ]
-        return {
-            "log_probabilities": torch.nn.utils.rnn.pad_sequence(lines, batch_first=True),
-            "frames": batch["width"] // FRAME_WIDTH,
-            "alphabet": self.recognizer.alphabet,
+    def read_line(self, line: np.ndarray) -> Reading:
+        frames = torch.from_numpy(self.log_probabilities(line))
+        prediction = {
+            "log_probabilities": frames[None],
+            "frames": torch.tensor([len(frames)]),
+            "alphabet": self.alphabet,
         }
+        with self.lock:
+            return Reading(*self.representer.represent({"text": [""], "filename": [""]}, prediction)[0])
+
+
+def open_torch_recognizer(source: ModelSource, device_name: str) -> Recognizer:
+    """Return the recogniser of any source but a lone ONNX file, with its experiment's processes and
+    representer.
+    """
+    recognizer: Recognizer
+    if source.onnx:
+        source.onnx.require_task(TASK_NAME, "a recogniser")
+        recognizer = OnnxRecognizer(source.onnx)
+    else:
+        device = choose_device(device_name)
+        recognizer = TorchRecognizer(load_recognizer_module(source, device), device)
+    with generators_kept():
+        plans = line_processes(source, recognizer.height)
+        construction = (
+            source.config.construction if source.has_config else Construction(lambda path: None, {})
+        )
+        processes = construction.build(plans)
+        representer = users_representer(source)
+    if not (processes or representer):
+        return recognizer
+    return ProcessingRecognizer(recognizer, processes, representer or CTCRepresenter())
+
+
+def users_representer(source: ModelSource) -> CTCRepresenter | None:
+    """Return the experiment's representer if it is a subclass of CTCRepresenter, and otherwise None.
+
+    Only such a subclass is known to take CTCRecognizer's prediction and to give a text and a score for each
+    line.
+    """
+    plan = source.config.settings.structure.representer if source.has_config else None
+    if plan is None or plan.component is CTCRepresenter:
+        return None
+    if is_subclass(plan.component, CTCRepresenter):
+        return source.config.construction.build(plan)
+    log.warning(
+        f"{plan.name} is not used: each frame's likeliest character is taken. "
+        "To decode with it, make it a subclass of CTCRepresenter"
+    )
+    return None
+
+
+def load_recognizer_module(source: ModelSource, device: torch.device) -> Any:
+    """Return the source's trained module in eval mode.
+
+    Raise InputError if it lacks what a recogniser must have.
+    """
+    module = users_module(load_trained_model(model_builder(source), source.weights, device))
+    if not all(hasattr(module, name) for name in ("read", "alphabet", "height")):
+        raise InputError(
+            f"{shown(source.weights)} is no text recogniser: {type(module).__name__} lacks CTCRecognizer's "
+            "`read`, `alphabet` and `height`"
+        )
+    return module
+
+
+def open_for_loader(source: ModelSource) -> Callable[[Any], Any] | None:
+    """Return what runs the source's ONNX file in CTCRecognizer's place, or None if its weights are no such
+    file.
+    """
+    if not source.onnx:
+        return None
+    source.onnx.require_task(TASK_NAME, "a recogniser")
+    return partial(predict_batch, OnnxRecognizer(source.onnx))
+
+
+def predict_batch(recognizer: OnnxRecognizer, batch: dict[str, Any]) -> dict[str, Any]:
+    """Return what CTCRecognizer would predict for a batch, computed by its ONNX file."""
+    # Each line is run alone, since padding would change its last frames.
+    lines = [
+        torch.from_numpy(recognizer.session.run_images(image[None, :, :, :width])[0])
+        for image, width in zip(batch["image"].numpy(), batch["width"].tolist(), strict=True)
+    ]
+    return {
+        "log_probabilities": torch.nn.utils.rnn.pad_sequence(lines, batch_first=True),
+        "frames": batch["width"] // FRAME_WIDTH,
+        "alphabet": recognizer.alphabet,
+    }

@@ -15,12 +15,15 @@ NAMESPACE = "http://www.loc.gov/standards/alto/ns-v4#"
 
 
 class AltoWriter(Writer):
-    """People correct ALTO files too, so each ends in a checksum, and is replaced only while that holds."""
+    """Writes a file for each page.
+
+    People correct ALTO files too, so each ends in a checksum, and is replaced only while that checksum holds.
+    """
 
     def write(self, result: PageResult) -> None:
         path = self.folder / f"{result.stem}.xml"
         if path.exists() and not is_untouched(path):
-            self.kept.append(result.stem)
+            self.skipped_pages.append(result.stem)
             return
         root = Element("alto", xmlns=NAMESPACE)
         root.append(description_element(result))
@@ -28,19 +31,22 @@ class AltoWriter(Writer):
         indent(root, " ")
         content = tostring(root, "UTF-8", xml_declaration=True) + b"\n"
         with atomically(path) as file:
-            file.write(content + checksum(content))
+            file.write(content + checksum_comment(content))
 
 
-def checksum(content: bytes) -> bytes:
+def checksum_comment(content: bytes) -> bytes:
+    """Return the XML comment that ends a file with this content. All such comments have one length."""
     return f"<!-- CRC-32 as labrig wrote it: {zlib.crc32(content):08x} -->\n".encode()
 
 
 def is_untouched(path: Path) -> bool:
-    saved = path.read_bytes()
-    return saved.endswith(checksum(saved[: -len(checksum(b""))]))
+    """Return whether an ALTO file is still exactly as labrig wrote it."""
+    content = path.read_bytes()
+    return content.endswith(checksum_comment(content[: -len(checksum_comment(b""))]))
 
 
 def description_element(result: PageResult) -> Element:
+    """Return the `Description` of a page: its unit, its source file and the software that read it."""
     description = Element("Description")
     SubElement(description, "MeasurementUnit").text = "pixel"
     source = SubElement(description, "sourceImageInformation")
@@ -55,25 +61,31 @@ def description_element(result: PageResult) -> Element:
 
 
 def page_element(result: PageResult) -> Element:
-    (width, height), number = result.size, result.page.number or 1
+    """Return the `Page` element, with a `TextBlock` for each line of regions that stand side by side."""
+    width, height = result.size
+    number = result.page.number or 1
     page = Element("Page", ID="page", PHYSICAL_IMG_NR=str(number), WIDTH=str(width), HEIGHT=str(height))
     space = SubElement(page, "PrintSpace", position(Box(0, 0, width, height)))
     for count, line in enumerate(lines_of(result), 1):
-        box = Box.around([one.points for one in line])
+        box = Box.around([region.points for region in line])
         block = SubElement(space, "TextBlock", position(box), ID=f"block_{count}")
         if line[0].rotation:
             block.set("ROTATION", str(line[0].rotation))
-        block.extend(line_element(one, f"line_{count}_{place}") for place, one in enumerate(line, 1))
+        block.extend(line_element(region, f"line_{count}_{place}") for place, region in enumerate(line, 1))
     return page
 
 
 def line_element(region: Region, name: str) -> Element:
-    whole = Box.around([region.points])
-    line = Element("TextLine", position(whole), ID=name)
+    """Return the `TextLine` with the id `name` for a region, with its outline and a `String`
+    for each word.
+    """
+    line_box = Box.around([region.points])
+    line = Element("TextLine", position(line_box), ID=name)
     points = " ".join(f"{x},{y}" for x, y in region.points.tolist())
     SubElement(SubElement(line, "Shape"), "Polygon", POINTS=points)
     confidence = {} if region.text_score is None else {"WC": f"{region.text_score:.4f}"}
-    for place, (word, box) in enumerate(list(words_of(region)) or [("", whole)]):  # a line must hold a String
+    words = list(words_of(region)) or [("", line_box)]  # ALTO requires a String in every line.
+    for place, (word, box) in enumerate(words):
         if place:
             SubElement(line, "SP")
         SubElement(line, "String", {"CONTENT": word} | position(box) | confidence)
@@ -81,5 +93,6 @@ def line_element(region: Region, name: str) -> Element:
 
 
 def position(box: Box) -> dict[str, str]:
+    """Return ALTO's attributes for the place and the size of a box."""
     width, height = box.right - box.left, box.bottom - box.top
     return {"HPOS": str(box.left), "VPOS": str(box.top), "WIDTH": str(width), "HEIGHT": str(height)}

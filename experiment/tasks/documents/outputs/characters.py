@@ -1,4 +1,6 @@
-"""A recogniser's alphabet, and a file's name, may hold characters that a format cannot."""
+"""Replacing the characters that a recogniser's alphabet or a file's name may hold, but that
+a format cannot.
+"""
 
 import re
 
@@ -7,5 +9,8 @@ UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
 def printable(text: str | None) -> str:
-    """One line that XML and HTML allow. Tabs and line breaks become spaces, and other controls U+FFFD."""
+    """Return a text as one line that XML and HTML allow.
+
+    Tabs and line breaks become spaces, other control characters become U+FFFD, and spaces at the ends go.
+    """
     return UNPRINTABLE.sub("\ufffd", BREAKS.sub(" ", text or "")).strip()

@@ -38,11 +38,11 @@ WRITERS: dict[str, type[Writer]] = {
 }
 CROP_NAME = re.compile(r"\d{4,}\.png")
 RESULT_NAME = re.compile(r"(res_.*?)(?:\.txt|\.json|\.png|_crops)")
-LONGEST_STEM = 180  # bytes, which leaves room in a file's name for the page's number
+LONGEST_STEM = 180  # So many bytes leave room in a file's name for the page's number.
 
 
 def formats_in(flags: Sequence[str], has_text: bool) -> list[str]:
-    """The formats that the values of `--format` name; by default, rows."""
+    """Return the formats that the values of `--format` name, each once, or `rows` if they name none."""
     names = [name.strip().lower() for flag in flags for name in flag.split(",")]
     for name in names:
         if name not in FORMATS:
@@ -53,7 +53,15 @@ def formats_in(flags: Sequence[str], has_text: bool) -> list[str]:
 
 
 class ResultFolder:
-    """Writes each page's files. Those of a whole document are complete when its `with` block ends."""
+    """Writes the files of each page. The files of a whole document are complete when the `with` block ends.
+
+    Args:
+        folder: Where the files go.
+        formats: The names of the formats to write.
+        has_text: Whether a recogniser has read the regions.
+        overlays: Also write each image with its regions drawn.
+        crops: Also write each region's pixels.
+    """
 
     def __init__(
         self,
@@ -64,12 +72,16 @@ class ResultFolder:
         overlays: bool = False,
         crops: bool = False,
     ) -> None:
-        self.folder, self.formats = folder, formats
-        self.has_text, self.overlays, self.crops = has_text, overlays, crops
+        self.folder = folder
+        self.formats = formats
+        self.has_text = has_text
+        self.overlays = overlays
+        self.crops = crops
         self.writers = [WRITERS[name](folder / name) for name in formats if name in WRITERS]
-        self.page_names, self.document_names = UniqueNames(), UniqueNames()
-        self.written: set[str] = set()  # names in the folder
-        self.last: Page | None = None
+        self.page_names = UniqueNames()
+        self.document_names = UniqueNames()
+        self.written_names: set[str] = set()
+        self.previous_page: Page | None = None
         self.document = ""
         self.open_files = ExitStack()
 
@@ -82,6 +94,7 @@ class ResultFolder:
         self.open_files.__exit__(*error)
 
     def write(self, page: Page, image: np.ndarray, regions: list[Region]) -> None:
+        """Write one page in every format. An overlay is drawn on `image` itself."""
         make_folder(self.folder, "--result-dir")
         name = self.name_for(page)
         result = PageResult(page, image, regions, label_stem(name), self.document_of(page))
@@ -89,15 +102,21 @@ class ResultFolder:
             make_folder(writer.folder, "--result-dir")
             writer.write(result)
         if self.crops:
-            write_crops(self.noted(f"{name}_crops"), image, regions)
+            write_crops(self.claim_path(f"{name}_crops"), image, regions)
         if self.overlays:
-            write_png(self.noted(f"{name}.png"), outlined(image, regions))
+            write_png(self.claim_path(f"{name}.png"), draw_outlines(image, regions))
         if "rows" in self.formats:
-            self.noted(f"{name}.txt").write_text(as_rows(regions, self.has_text), "utf-8")
-        if "json" in self.formats:  # a byte of the path that is not UTF-8 becomes one of JSON's escapes
-            self.noted(f"{name}.json").write_text(as_json(result, self.has_text), "utf-8", "backslashreplace")
+            self.claim_path(f"{name}.txt").write_text(as_rows(regions, self.has_text), "utf-8")
+        if "json" in self.formats:  # A byte of the path that is not UTF-8 becomes one of JSON's escapes.
+            self.claim_path(f"{name}.json").write_text(
+                as_json(result, self.has_text), "utf-8", "backslashreplace"
+            )
 
     def name_for(self, page: Page) -> str:
+        """Return a name for a page's files that no other page has.
+
+        Warn if it is not the one that is expected.
+        """
         stem = f"{short_stem(page.path)}_p{page.number}" if page.number else f"res_{page.path.stem}"
         name = self.page_names(stem, "")
         if not name.endswith(page.stem):
@@ -111,56 +130,77 @@ class ResultFolder:
 
     @property
     def suffix(self) -> str:
-        return ".txt" if "rows" in self.formats else ".json" if "json" in self.formats else ".*"
+        """The suffix by which a warning names a page's results."""
+        if "rows" in self.formats:
+            return ".txt"
+        return ".json" if "json" in self.formats else ".*"
 
     def document_of(self, page: Page) -> str:
-        last, self.last = self.last, page
-        if not (last and last.path == page.path and (last.number or 1) < (page.number or 1)):
+        """Return the name for the files of a page's document.
+
+        It is new unless the page follows one of its file.
+        """
+        previous = self.previous_page
+        self.previous_page = page
+        if not (previous and previous.path == page.path and (previous.number or 1) < (page.number or 1)):
             name = self.document_names(short_stem(page.path), "")
             self.document = name.removeprefix("res_")
             if name != short_stem(page.path) and {"text", "hocr"} & set(self.formats):
                 log.warning(f"the text of {page.path} is in {name}.*, as another file has its name")
         return self.document
 
-    def noted(self, name: str) -> Path:
-        self.written.add(name)
+    def claim_path(self, name: str) -> Path:
+        """Return the path of a file in the folder, and note that this run writes it."""
+        self.written_names.add(name)
         return self.folder / name
 
-    def left_over(self, files: list[Path]) -> list[str]:
-        """What an earlier run wrote for files of these names, and this one did not replace."""
+    def stale_names(self, files: list[Path]) -> list[str]:
+        """Return the names of what an earlier run wrote for input files of these names, and this run did not
+        replace.
+        """
         stems = set(map(short_stem, files))
         return [
             entry.name
             for entry in sorted(self.folder.glob("res_*"))
-            if entry.name not in self.written
-            and (found := RESULT_NAME.fullmatch(entry.name))
-            and stems & {found[1], re.sub(r"_p\d+$", "", found[1])}
+            if entry.name not in self.written_names
+            and (match := RESULT_NAME.fullmatch(entry.name))
+            and stems & {match[1], re.sub(r"_p\d+$", "", match[1])}
         ]
 
 
 def short_stem(path: Path) -> str:
+    """Return `res_` and the stem of an input file, safe on any system and short enough for
+    a page's number.
+    """
     return safe_name(f"res_{path.stem}").encode()[:LONGEST_STEM].decode(errors="ignore")
 
 
 def label_stem(name: str) -> str:
-    """Labels have their image's name. One that starts with a dot or a space would not be read back."""
+    """Return the name of a page's results without `res_`, since labels have their image's name.
+
+    The prefix stays before a dot or a space, as a file that starts with one would not be read back.
+    """
     return re.sub(r"^res_(?![.\s])", "", name)
 
 
 def write_crops(folder: Path, image: np.ndarray, regions: list[Region]) -> None:
-    """Each is named after its row, from 1. Those of an earlier run go, as they would match no row."""
-    for old in make_folder(folder, "--result-dir").iterdir():
-        if CROP_NAME.fullmatch(old.name):
-            old.unlink()
+    """Write each region's pixels to a file that is named after its row, from 1.
+
+    The crops of an earlier run are removed, as they would match no row.
+    """
+    for old_file in make_folder(folder, "--result-dir").iterdir():
+        if CROP_NAME.fullmatch(old_file.name):
+            old_file.unlink()
     for row, region in enumerate(regions, 1):
         write_png(folder / f"{row:04}.png", crop_of(image, region))
 
 
 def write_png(path: Path, image: np.ndarray) -> None:
-    path.write_bytes(cv2.imencode(".png", image)[1].tobytes())  # imwrite fails silently
+    path.write_bytes(cv2.imencode(".png", image)[1].tobytes())  # cv2.imwrite would fail silently.
 
 
-def outlined(image: np.ndarray, regions: list[Region]) -> np.ndarray:
-    """This draws on `image` itself."""
-    outlines, thickness = [one.points.astype(np.int32) for one in regions], max(2, max(image.shape) // 600)
+def draw_outlines(image: np.ndarray, regions: list[Region]) -> np.ndarray:
+    """Draw the regions' outlines on `image` itself, and return it."""
+    outlines = [region.points.astype(np.int32) for region in regions]
+    thickness = max(2, max(image.shape) // 600)
     return cv2.polylines(image, outlines, True, COLOURS["matched"], thickness, cv2.LINE_AA)

@@ -28,11 +28,13 @@ HEAD = """\
 </head>
 <body>
 """
-# What would end a property or its string, and what is no text. hOCR has no escapes, but takes a URL's.
+# These characters would end a property or its string, or are no text. hOCR has no escapes, but takes a URL's.
 UNSAFE_IN_PATH = re.compile(r'[%";\\\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]')
 
 
 class HocrWriter(Writer):
+    """Adds each page to its document's file, which appears when the document is whole."""
+
     document = ""
 
     def write(self, result: PageResult) -> None:
@@ -43,11 +45,12 @@ class HocrWriter(Writer):
             self.document = result.document
         page = page_element(result)
         indent(page, " ")
-        self.file.write(tostring(page, "utf-8", short_empty_elements=False) + b"\n")  # HTML has no <span/>
+        self.file.write(tostring(page, "utf-8", short_empty_elements=False) + b"\n")  # HTML has no <span/>.
 
 
 @contextmanager
 def hocr_file(path: Path, title: str) -> Iterator[BinaryIO]:
+    """Give a file that holds the head of an hOCR document, and end that document after the block."""
     with atomically(path) as file:
         file.write(HEAD.format(title=escape(printable(title)), version=__version__).encode())
         yield file
@@ -55,8 +58,12 @@ def hocr_file(path: Path, title: str) -> Iterator[BinaryIO]:
 
 
 def page_element(result: PageResult) -> Element:
-    number, dpi = result.page.number or 1, result.page.dpi
-    image = UNSAFE_IN_PATH.sub(lambda found: quote(os.fsencode(found[0])), result.page.path.as_posix())
+    """Return the `ocr_page` for a page, with an `ocr_par` for each line of regions and an id on every
+    element.
+    """
+    number = result.page.number or 1
+    dpi = result.page.dpi
+    image = UNSAFE_IN_PATH.sub(lambda match: quote(os.fsencode(match[0])), result.page.path.as_posix())
     properties = [f'image "{image}"', bbox(Box(0, 0, *result.size)), f"ppageno {number - 1}"]
     if dpi:
         properties.append(f"scan_res {dpi:.0f} {dpi:.0f}")
@@ -71,6 +78,7 @@ def page_element(result: PageResult) -> Element:
 
 
 def line_element(region: Region) -> Element:
+    """Return the `ocr_line` for a region, with an `ocrx_word` for each of its words."""
     properties = [bbox_around([region]), "poly " + " ".join(map(str, region.points.ravel().tolist()))]
     if region.rotation:
         properties.append(f"textangle {region.rotation}")
@@ -82,12 +90,15 @@ def line_element(region: Region) -> Element:
 
 
 def attributes(kind: str, *properties: str) -> dict[str, str]:
+    """Return the attributes of an hOCR element: its kind as `class`, and its properties as `title`."""
     return {"class": kind, "title": "; ".join(properties)}
 
 
 def bbox_around(regions: list[Region]) -> str:
-    return bbox(Box.around([one.points for one in regions]))
+    """Return the hOCR property `bbox` for the smallest box around these regions."""
+    return bbox(Box.around([region.points for region in regions]))
 
 
 def bbox(box: Box) -> str:
+    """Return a box as the hOCR property `bbox`."""
     return "bbox " + " ".join(map(str, box))

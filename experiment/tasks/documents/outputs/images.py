@@ -10,12 +10,16 @@ from concern.imaging.decoding import TURNS, orientation_tag
 from data.files.images import reading
 from experiment.tasks.documents.outputs.writer import PageResult
 
-SUFFIXES = {"JPEG": ".jpg", "MPO": ".jpg", "PNG": ".png"}  # what every labelling tool shows
+SUFFIXES = {"JPEG": ".jpg", "MPO": ".jpg", "PNG": ".png"}  # Every labelling tool shows these formats.
 
 
 def save_image(result: PageResult, folder: Path) -> str | None:
-    """Its name in `folder`, or None if another image has that name, which may have labels of its own."""
-    suffix, content = encoded(result)
+    """Put the page's image into `folder`, and return its file's name.
+
+    If a different image has that name, which may have labels of its own, nothing is written and the result is
+    None.
+    """
+    suffix, content = encode_image(result)
     path = folder / f"{result.stem}{suffix}"
     if path.exists():
         return path.name if path.read_bytes() == content else None
@@ -24,12 +28,14 @@ def save_image(result: PageResult, folder: Path) -> str | None:
     return path.name
 
 
-def encoded(result: PageResult) -> tuple[str, bytes]:
-    """The file itself if all tools show it alike, and otherwise the pixels that the model saw.
+def encode_image(result: PageResult) -> tuple[str, bytes]:
+    """Return the suffix and the content of an image file for the page.
 
+    That is the original file if all tools show it alike, and otherwise the pixels that the model saw.
     Tools differ on EXIF rotations, transparency and 16 bits.
     """
-    page, suffix = result.page, ".png"
+    page = result.page
+    suffix = ".png"
     if not page.number:
         with reading(page.path), Image.open(page.path) as image:
             suffix = SUFFIXES.get(str(image.format), ".png")

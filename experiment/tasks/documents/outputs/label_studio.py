@@ -30,36 +30,44 @@ LIST_END = b"\n]\n"
 
 
 class LabelStudioWriter(Writer):
-    """A later run writes another file of tasks, for its new images only, so that none is imported twice."""
+    """Adds each page that the folder does not have yet, as an image and as one of Label Studio's tasks.
+
+    A later run writes another file of tasks, for its new images only, so that none is imported twice.
+    """
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self.images = folder / "images"
-        self.imported = {image.stem for image in self.images.glob("*")}
+        self.earlier_stems = {image.stem for image in self.images.glob("*")}
         names = chain(["tasks.json"], (f"tasks_{number}.json" for number in count(2)))
         self.tasks = next(folder / name for name in names if not (folder / name).exists())
 
     def write(self, result: PageResult) -> None:
         make_folder(self.images, "--result-dir")
-        if result.stem in self.imported or not (image := save_image(result, self.images)):
-            self.kept.append(result.stem)
+        if result.stem in self.earlier_stems or not (image := save_image(result, self.images)):
+            self.skipped_pages.append(result.stem)
             return
         if not (config := self.folder / "config.xml").exists():
             write_text(config, CONFIG)
-        # From the folder above the results, which lets one server show those of several runs, on any machine.
+        # The path starts above the results, so that one server can show those of several runs, on any
+        # machine.
         place = (self.images / image).relative_to(self.folder.parent.parent).as_posix()
         prediction: dict[str, Any] = {"model_version": "labrig", "result": list(entries_of(result))}
         if scores := [entry["score"] for entry in prediction["result"]]:
             prediction["score"] = round(sum(scores) / len(scores), 4)
         url = f"/data/local-files/?d={quote(os.fsencode(place))}"
-        append(self.tasks, {"data": {"ocr": url}, "predictions": [prediction]})
+        append_task(self.tasks, {"data": {"ocr": url}, "predictions": [prediction]})
 
 
 def entries_of(result: PageResult) -> Iterator[dict[str, Any]]:
-    """A region's outline, label and text are entries that share an id. Points are in percent."""
+    """Yield the entries of a page's prediction: for each region an outline, a label and any text, with one
+    id.
+
+    Label Studio takes points in percent of the image's sides.
+    """
     width, height = result.size
     for number, region in enumerate(result.regions, 1):
-        shared = {
+        common_keys = {
             "id": f"region_{number}",
             "to_name": "image",
             "original_width": width,
@@ -68,18 +76,21 @@ def entries_of(result: PageResult) -> Iterator[dict[str, Any]]:
             "score": round(region.score if region.text_score is None else region.text_score, 4),
         }
         outline = {"points": (100.0 * region.points / result.size).tolist(), "closed": True}
-        yield shared | {"from_name": "poly", "type": "polygon", "value": outline}
-        yield shared | {"from_name": "label", "type": "labels", "value": outline | {"labels": ["Text"]}}
+        yield common_keys | {"from_name": "poly", "type": "polygon", "value": outline}
+        yield common_keys | {"from_name": "label", "type": "labels", "value": outline | {"labels": ["Text"]}}
         if text := printable(region.text):
-            yield shared | {
+            yield common_keys | {
                 "from_name": "transcription",
                 "type": "textarea",
                 "value": outline | {"text": [text]},
             }
 
 
-def append(path: Path, task: dict[str, Any]) -> None:
-    """The file is a whole JSON list after each task, so a run that is stopped loses none."""
+def append_task(path: Path, task: dict[str, Any]) -> None:
+    """Add a task to a file's JSON list.
+
+    The list is whole after each task, so a run that is stopped loses none.
+    """
     entry = json.dumps(task, ensure_ascii=False).encode() + LIST_END
     if not path.exists():
         path.write_bytes(b"[\n" + entry)

@@ -7,14 +7,16 @@ from experiment.tasks.documents.outputs.characters import printable
 from experiment.tasks.documents.outputs.images import save_image
 from experiment.tasks.documents.outputs.writer import PageResult, Writer
 
-VERSION = "5.0.0"  # of LabelMe, whose layout this is
+VERSION = "5.0.0"  # The files have the layout of this version of LabelMe.
 
 
 class LabelMeWriter(Writer):
+    """Adds each page that the folder has no labels for yet. A shape's label is its text."""
+
     def write(self, result: PageResult) -> None:
         path = self.folder / f"{result.stem}.json"
         if path.exists() or not (image := save_image(result, self.folder)):
-            self.kept.append(result.stem)
+            self.skipped_pages.append(result.stem)
             return
         shapes = [
             {

@@ -1,4 +1,4 @@
-"""A page's regions joined into lines, and cut into words."""
+"""Joining a page's regions into lines, and cutting a region into words."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -10,12 +10,14 @@ import numpy as np
 from experiment.tasks.detection.detector import Region
 from experiment.tasks.documents.outputs.characters import printable
 from experiment.tasks.documents.outputs.writer import PageResult
-from experiment.tasks.documents.turning import turned_points
+from experiment.tasks.documents.turning import turn_points
 from structure.detection.reading_order import reading_lines
 from structure.detection.representer import clockwise
 
 
 class Box(NamedTuple):
+    """An upright rectangle, in whole pixels."""
+
     left: int
     top: int
     right: int
@@ -23,19 +25,27 @@ class Box(NamedTuple):
 
     @classmethod
     def around(cls, outlines: Sequence[np.ndarray]) -> "Box":
+        """Return the smallest box that holds all points of these outlines."""
         points = np.concatenate(outlines).round().astype(int)
         return cls(*points.min(axis=0).tolist(), *points.max(axis=0).tolist())
 
 
 def lines_of(result: PageResult) -> list[list[Region]]:
-    """The regions that stand side by side on the upright page, in reading order."""
-    upright = [turned_points(one.points, result.image.shape, one.rotation) for one in result.regions]
+    """Return the page's lines in reading order.
+
+    A line is the regions that stand side by side on the upright page.
+    """
+    upright = [turn_points(region.points, result.image.shape, region.rotation) for region in result.regions]
     return [[result.regions[index] for index in line] for line in reading_lines(upright)]
 
 
 def words_of(region: Region) -> Iterator[tuple[str, Box]]:
-    """The boxes are estimates: each character takes an equal share of the region's length."""
-    text, corners = printable(region.text), corners_of(region)
+    """Yield each word of a region's text with its box.
+
+    The boxes are estimates: each character takes an equal share of the region's length.
+    """
+    text = printable(region.text)
+    corners = corners_of(region)
     starts, ends = corners[[0, 3]], corners[[1, 2]]
     for word in re.finditer(r"[^ ]+", text):
         sides = np.concatenate([starts + (ends - starts) * place / len(text) for place in word.span()])
@@ -43,10 +53,13 @@ def words_of(region: Region) -> Iterator[tuple[str, Box]]:
 
 
 def corners_of(region: Region) -> np.ndarray:
-    """Clockwise from the top left of its text. An outline's are those of its smallest rectangle."""
+    """Return a region's four corners, clockwise from the top left of its text.
+
+    The corners of a curved outline are those of the smallest rectangle around it.
+    """
     if len(region.points) == 4:
         return region.points
     about_origin = (0, 0)
-    upright = turned_points(region.points, about_origin, region.rotation).astype(np.float32)
+    upright = turn_points(region.points, about_origin, region.rotation).astype(np.float32)
     corners = clockwise(cv2.boxPoints(cv2.minAreaRect(upright))[None])[0]
-    return turned_points(corners, about_origin, -region.rotation)
+    return turn_points(corners, about_origin, -region.rotation)

@@ -8,6 +8,7 @@ import json
 import re
 from pathlib import Path
 
+from experiment.tasks.detection.detector import Region
 from experiment.tasks.documents.outputs.characters import printable
 from experiment.tasks.documents.outputs.images import save_image
 from experiment.tasks.documents.outputs.writer import PageResult, Writer
@@ -17,40 +18,53 @@ JSON_WORDS = re.compile("true|false|null")
 
 
 class PPOCRLabelWriter(Writer):
+    """Adds each page that the folder has no labels for yet, as an image and a line of labels."""
+
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        self.labelled = {stem for name in (CACHE, LABELS) for stem in stems_in(folder / name)}
+        self.labelled_stems = {stem for name in (CACHE, LABELS) for stem in stems_in(folder / name)}
 
     def write(self, result: PageResult) -> None:
-        if result.stem in self.labelled or not (image := save_image(result, self.folder)):
-            self.kept.append(result.stem)
+        if result.stem in self.labelled_stems or not (image := save_image(result, self.folder)):
+            self.skipped_pages.append(result.stem)
             return
-        labels = ", ".join(
-            f'{{"transcription": {quoted(printable(one.text))}, "points": {one.points.tolist()}, '
-            '"difficult": false}'
-            for one in result.regions
-        )
+        labels = ", ".join(map(label_json, result.regions))
         line = f"{self.folder.name}/{image}\t[{labels}]\n"
-        append(self.folder / CACHE, line)
-        if not (self.folder / STATES).exists():  # once the tool has opened the folder, Label.txt is its own
-            append(self.folder / LABELS, line)
+        append_line(self.folder / CACHE, line)
+        # Once the tool has opened the folder, Label.txt is the tool's.
+        if not (self.folder / STATES).exists():
+            append_line(self.folder / LABELS, line)
 
 
-def quoted(text: str) -> str:
-    """PPOCRLabel turns true, false and null into Python's words, even inside text. An escape hides them."""
+def label_json(region: Region) -> str:
+    """Return one region as a JSON object in PPOCRLabel's layout."""
+    text = as_json_string(printable(region.text))
+    return f'{{"transcription": {text}, "points": {region.points.tolist()}, "difficult": false}}'
+
+
+def as_json_string(text: str) -> str:
+    """Return a text as a JSON string in which the first letter of each `true`, `false` and `null` is escaped.
+
+    PPOCRLabel turns those words into Python's, even inside a text.
+    """
     string = json.dumps(text, ensure_ascii=False)
     return JSON_WORDS.sub(lambda word: f"\\u{ord(word[0][0]):04x}{word[0][1:]}", string)
 
 
 def stems_in(path: Path) -> set[str]:
+    """Return the stems of the images that a file of labels has a line for. The file need not exist."""
     if not path.exists():
         return set()
     with path.open(encoding="utf-8", errors="replace") as lines:
         return {Path(line.partition("\t")[0]).stem for line in lines}
 
 
-def append(path: Path, line: str) -> None:
+def append_line(path: Path, line: str) -> None:
+    """Add a line to a file, after a line break if the file's last line lacks one, as an editor
+    may leave it.
+    """
     with path.open("a+b") as file:
         file.seek(max(file.tell() - 1, 0))
-        is_line_open = file.read(1) not in (b"", b"\n")  # as an editor may leave it
-        file.write(b"\n" * is_line_open + line.encode())
+        if file.read(1) not in (b"", b"\n"):
+            line = f"\n{line}"
+        file.write(line.encode())

@@ -1,4 +1,4 @@
-"""labrig's own results for a page: rows, or JSON."""
+"""labrig's own formats for the results of a page: rows and JSON."""
 
 import json
 from typing import Any
@@ -12,32 +12,46 @@ from structure.detection.representer import result_rows
 
 
 def as_rows(regions: list[Region], has_text: bool) -> str:
-    """The text takes the score's place, as in the ICDAR competition's end-to-end results."""
+    """Return a row for each region: its coordinates and then its score.
+
+    With `has_text`, the text takes the score's place, as in the ICDAR competition's end-to-end results.
+    """
     if has_text:
-        return "".join(f"{row_with_text(one)}\n" for one in regions)
-    return result_rows([one.points for one in regions], [one.score for one in regions])
+        return "".join(f"{row_with_text(region)}\n" for region in regions)
+    return result_rows([region.points for region in regions], [region.score for region in regions])
 
 
 def row_with_text(region: Region) -> str:
-    """The text is bare, as in label files, unless it would then be misread, as 12,50 is for a point."""
-    coordinates, text = ",".join(map(str, region.points.ravel().tolist())), printable(region.text)
-    bare, points = Row(f"{coordinates},{text}"), len(region.points)
-    if "," in text and (bare.numbers // 2 != points or bare.region(points).text != text):
+    """Return a region's coordinates and its text as one row.
+
+    The text is bare, as in label files. It is quoted only if it would be misread, as 12,50 is for a point.
+    """
+    coordinates = ",".join(map(str, region.points.ravel().tolist()))
+    text = printable(region.text)
+    bare_row = Row(f"{coordinates},{text}")
+    points = len(region.points)
+    if "," in text and (bare_row.numbers // 2 != points or bare_row.region(points).text != text):
         text = '"' + text.replace('"', '""') + '"'
     return f"{coordinates},{text}"
 
 
 def as_json(result: PageResult, has_text: bool) -> str:
-    page, (width, height) = result.page, result.size
+    """Return the content of a page's JSON file.
+
+    Only a document's page has `page`, and only a PDF's has `dpi`.
+    """
+    page = result.page
+    width, height = result.size
     place = {key: value for key, value in (("page", page.number), ("dpi", page.dpi)) if value}
     record: dict[str, Any] = {"image": str(page.path), **place, "width": width, "height": height}
     if has_text:
         record["rotation"] = rotation_of(result.regions)
-    record["regions"] = [region_record(one) for one in result.regions]
+    record["regions"] = [region_record(region) for region in result.regions]
     return json.dumps(record, ensure_ascii=not has_text) + "\n"
 
 
 def region_record(region: Region) -> dict[str, Any]:
+    """Return a region as the JSON file lists it, with its text only if a recogniser has read it."""
     record = {"points": region.points.tolist(), "score": round(region.score, 4)}
     if region.text is not None:
         record["text"] = region.text

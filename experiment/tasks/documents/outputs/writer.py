@@ -1,4 +1,4 @@
-"""What a format is given to write."""
+"""The base of the writers of all formats, and the results that they are given."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,24 +12,41 @@ from experiment.tasks.detection.detector import Region
 
 @dataclass(frozen=True)
 class PageResult:
+    """One page with its regions, ready to be written.
+
+    Args:
+        page: Where the page came from.
+        image: Its 8-bit BGR pixels, on which the regions lie.
+        regions: In reading order.
+        stem: The name for this page's files, which no other page of the run has.
+        document: The name for the files that hold all pages of its document, which no other document has.
+    """
+
     page: Page
-    image: np.ndarray  # 8-bit BGR, on which the regions lie
+    image: np.ndarray
     regions: list[Region]
-    stem: str  # for this page's files; no other page of the run has it
-    document: str  # likewise, for the files that hold all the pages of its document
+    stem: str
+    document: str
 
     @property
     def size(self) -> tuple[int, int]:
+        """The page's width and height in pixels."""
         return self.image.shape[1], self.image.shape[0]
 
 
 class Writer:
-    """One format, in a folder of its own. Pages come in order, less any that could not be read."""
+    """Writes one format, in a folder of its own. Pages come in order, less any that could not be read.
+
+    Attributes:
+        open_files: The files of the present document, which the caller closes at the end.
+        skipped_pages: The stems of the pages that were not written, since that might undo a person's
+            corrections.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.open_files = ExitStack()  # the caller closes them
-        self.kept: list[str] = []  # the pages that were not written, since that might undo a person's work
+        self.open_files = ExitStack()
+        self.skipped_pages: list[str] = []
 
     def write(self, result: PageResult) -> None:
         raise NotImplementedError

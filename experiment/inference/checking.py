@@ -1,0 +1,67 @@
+"""Comparing an exported graph with the model that it came from."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from concern.errors import RunError
+from experiment.inference.graph import Graph
+
+RELATIVE_TOLERANCE = 1e-3  # This is relative to a value, or to the typical value of its tensor.
+
+RunGraph = Callable[[dict[str, Tensor]], dict[str, Tensor]]
+
+
+def check_export(graph: Graph, run_exported: RunGraph) -> float:
+    """Run an exported graph on all examples, and return its largest difference from the original's outputs.
+
+    Raise RunError if it fails on an example, or if a difference passes the graph's tolerance.
+    """
+    largest_difference = 0.0
+    for inputs, expected_outputs in graph.examples:
+        shapes = ", ".join(f"`{name}` of {tuple(tensor.shape)}" for name, tensor in inputs.items())
+        try:
+            outputs = run_exported({name: tensor.clone() for name, tensor in inputs.items()})
+        except Exception as error:  # The runtimes' errors have no common base.
+            raise RunError(f"the exported model fails on {shapes}, so nothing was written: {error}") from None
+        for name, expected in expected_outputs.items():
+            output = outputs[name]
+            if expected.is_floating_point():
+                output, expected = output.clamp(min=graph.floor), expected.clamp(min=graph.floor)
+            if problem := disagreement(output, expected, graph.tolerance):
+                raise RunError(
+                    f"on {shapes}, the exported model's `{name}` {problem}, so nothing was written. In eval "
+                    "mode, the model may draw random numbers, keep state between calls, branch on a size, "
+                    "or read a part of the batch that is no tensor"
+                )
+            differences = (output.double() - expected.double()).abs().nan_to_num(0, 0, 0)
+            if differences.numel():
+                largest_difference = max(largest_difference, float(differences.max()))
+    return largest_difference
+
+
+def disagreement(output: Tensor, expected: Tensor, tolerance: float | None) -> str | None:
+    """Return how an output differs from the original's, as the end of a sentence, or None if they agree.
+
+    `tolerance` is the largest difference that is allowed. If it is None, the limit is relative to the values.
+    """
+    if output.shape != expected.shape:
+        return f"has the shape {tuple(output.shape)} and the original's {tuple(expected.shape)}"
+    if not expected.is_floating_point():
+        return None if torch.equal(output, expected) else "has other values than the original's"
+    relative_limit = max(RELATIVE_TOLERANCE, 8 * torch.finfo(expected.dtype).eps)
+    output, expected = output.double(), expected.double()
+    if tolerance is None:
+        magnitudes = expected[expected.isfinite() & (expected != 0)].abs()
+        typical = float(magnitudes.median()) if len(magnitudes) else 0  # The largest may be a mask's -1e9.
+        agrees = torch.allclose(
+            output, expected, relative_limit, relative_limit * typical + 1e-6, equal_nan=True
+        )
+    else:
+        agrees = torch.allclose(output, expected, rtol=0, atol=tolerance)
+    return (
+        None
+        if agrees
+        else f"differs from the original's by up to {float((output - expected).abs().max()):.2g}"
+    )

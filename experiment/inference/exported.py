@@ -1,0 +1,100 @@
+"""An exported file, as far as it can be known without torch."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from concern.errors import InputError
+from concern.files import shown
+from experiment.inference.metadata import read_onnx_metadata, read_safetensors_metadata
+from experiment.inference.onnx_session import OnnxSession, thread_count
+from experiment.migrations.exports import FORMAT, upgrade_facts
+
+EXPORT_SUFFIXES = (".onnx", ".pt2", ".safetensors")
+FACTS_ENTRY = "labrig_model"
+
+
+class ExportedFile:
+    """An ONNX or a safetensors file, written by `labrig export` or by another tool.
+
+    Attributes:
+        entries: The file's metadata.
+        facts: The JSON object in the entry `labrig_model`, in today's layout. It is empty for another tool's
+            file.
+        task_name: The task that the file records, or None. It is never used to import anything.
+    """
+
+    def __init__(self, path: Path) -> None:
+        if path.suffix.lower() == ".pt2":
+            raise InputError(
+                f"opening {shown(path)} could run any code, so labrig does not; "
+                "use the checkpoint or an ONNX file here, or `torch.export.load` in your own program"
+            )
+        if not path.is_file():
+            raise InputError(f"there is no model {path}")
+        self.path = path
+        self.is_onnx = path.suffix.lower() == ".onnx"
+        self.entries = self.read_entries()
+        self.facts = self.read_facts()
+        self.task_name: str | None = self.facts.get("task")
+        self.sessions: dict[int, OnnxSession] = {}
+
+    def read_entries(self) -> dict[str, str]:
+        try:
+            return read_onnx_metadata(self.path) if self.is_onnx else read_safetensors_metadata(self.path)
+        except OSError as error:
+            raise InputError(f"cannot read {shown(self.path)}: {error.strerror}") from None
+        except (ValueError, RecursionError) as error:
+            if self.is_onnx:
+                raise InputError(f"cannot run {shown(self.path)} as ONNX: {error}") from None
+            raise InputError(f"cannot read {shown(self.path)} as safetensors: {error}") from None
+
+    def read_facts(self) -> dict[str, Any]:
+        """Return the object in the entry `labrig_model`, or an empty dict if labrig did not
+        write the file.
+        """
+        facts = upgrade_facts(self.json_entry(FACTS_ENTRY), self.entries)
+        if facts is None:
+            return {}
+        if facts.get("format") != FORMAT:
+            raise self.newer_error()
+        if not isinstance(facts.get("task"), str | None):
+            raise self.damage_error(FACTS_ENTRY)
+        return facts
+
+    def json_entry(self, name: str) -> dict[str, Any] | None:
+        """Return the JSON object in a metadata entry, or None if the file has no such entry."""
+        if name not in self.entries:
+            return None
+        try:
+            value = json.loads(self.entries[name])
+        except (ValueError, RecursionError):
+            raise self.damage_error(name) from None
+        if not isinstance(value, dict):
+            raise self.damage_error(name)
+        return value
+
+    def session(self, threads: int | None = None) -> OnnxSession:
+        """Return ONNX Runtime's session for the file. Each call uses `threads`, by default all there are."""
+        threads = threads or thread_count()
+        if threads not in self.sessions:
+            self.sessions[threads] = OnnxSession(self.path, threads=threads)
+        return self.sessions[threads]
+
+    def require_task(self, name: str, noun: str) -> None:
+        """Raise InputError unless labrig exported the file for the task `name`, whose models are called
+        `noun`.
+
+        This is for a file that was given with `--resume`, and so runs between an experiment's other parts.
+        """
+        if self.task_name != name:
+            raise InputError(
+                f"{shown(self.path)} is not labrig's export of {noun}, so the experiment's settings "
+                "do not suit it; name it in place of the experiment"
+            )
+
+    def newer_error(self) -> InputError:
+        return InputError(f"{shown(self.path)} is from a newer labrig; upgrade to open it")
+
+    def damage_error(self, entry: str) -> InputError:
+        return InputError(f"the `{entry}` in {shown(self.path)} is damaged; export the model again")

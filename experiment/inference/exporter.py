@@ -1,0 +1,168 @@
+"""The one exporter. It writes a model of any task as ONNX, a torch.export program or safetensors."""
+
+import io
+import json
+import logging
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from concern.errors import InputError, RunError
+from concern.extras import require
+from concern.files import atomically
+from concern.tensors import identical
+from experiment.inference.checking import check_export
+from experiment.inference.converting import (
+    convert_to_onnx,
+    explaining_failure,
+    largest_sizes,
+    require_onnx_can_hold,
+    serialize_program,
+    trace_program,
+)
+from experiment.inference.exported import FACTS_ENTRY
+from experiment.inference.graph import Graph
+from experiment.inference.onnx_model import run_on_tensors
+from experiment.inference.onnx_session import OnnxSession
+from experiment.migrations.exports import FORMAT
+from experiment.model.weights import first_few
+
+log = logging.getLogger("labrig")
+
+
+@dataclass
+class Exportable:
+    """A trained model, with all that its task tells the exporter about it.
+
+    Args:
+        module: The user's trained module, whose state dict a safetensors file holds.
+        build_untrained: Builds that module afresh, to check that the state dict is enough to restore it.
+        make_graph: Makes what an ONNX or a .pt2 file holds.
+        facts: Values for the JSON object in the metadata entry `labrig_model`.
+        entries: Further metadata entries. A .pt2 file has no entries, so it holds these among its facts.
+        quantize: Returns a changed copy of the `onnx.ModelProto`, once that has passed the check.
+        notes: Sentences to print after the inputs and outputs of a graph.
+    """
+
+    module: nn.Module
+    build_untrained: Callable[[], nn.Module]
+    make_graph: Callable[[], Graph]
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    entries: Mapping[str, str] = field(default_factory=dict)
+    quantize: Callable[[Any], Any] | None = None
+    notes: Sequence[str] = ()
+
+
+def write_export(model: Exportable, task_name: str | None, path: Path) -> None:
+    """Write the model in the format that the path's suffix names, unless the result would differ from the
+    model.
+    """
+    facts = {"format": FORMAT, "task": task_name}
+    if path.suffix == ".safetensors":
+        content = safetensors_content(model, facts)
+    else:
+        content = graph_content(model, facts, path)
+    with atomically(path) as file:
+        file.write(content)
+
+
+def facts_as_json(own_facts: Mapping[str, Any], task_facts: Mapping[str, Any]) -> str:
+    """Return the text of the entry `labrig_model`. Raise InputError if the task's facts cannot go into it."""
+    if clashes := sorted(own_facts.keys() & task_facts.keys()):
+        raise InputError(
+            f"the task's metadata has the key `{clashes[0]}`, which labrig uses itself; rename it"
+        )
+    try:
+        return json.dumps({**own_facts, **task_facts})
+    except (TypeError, ValueError) as error:
+        raise InputError(f"the task's metadata must be values for JSON: {error}") from None
+
+
+def graph_content(model: Exportable, facts: Mapping[str, Any], path: Path) -> bytes:
+    """Return the content of the model's ONNX or .pt2 file, and print its inputs, its outputs
+    and the check.
+    """
+    graph = model.make_graph()
+    if path.suffix == ".onnx":
+        require_onnx_can_hold(graph)
+    program = trace_program(graph)
+    limits = largest_sizes(program, graph)
+    facts = {**facts, **graph.signature(), "largest_sizes": limits, **graph.facts}
+    if path.suffix == ".onnx":
+        entries = {FACTS_ENTRY: facts_as_json(facts, model.facts), **model.entries}
+        proto = convert_to_onnx(program, graph)
+        session = OnnxSession(path, proto.SerializeToString())
+        report(model, graph, limits, check_export(graph, lambda inputs: run_on_tensors(session, inputs)))
+        if model.quantize:
+            proto = model.quantize(proto)
+        require("onnx").helper.set_model_props(proto, entries)
+        return proto.SerializeToString()
+    content = serialize_program(
+        program, {f"{FACTS_ENTRY}.json": facts_as_json(facts, {**model.facts, **model.entries})}
+    )
+    report(model, graph, limits, check_program(graph, content))
+    return content
+
+
+def check_program(graph: Graph, content: bytes) -> float:
+    """Load the content of a .pt2 file, and return the result of `check_export` for it."""
+    with explaining_failure("the program cannot be saved", ".safetensors"):
+        module = torch.export.load(io.BytesIO(content)).module()
+
+    @torch.no_grad()
+    def run_program(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        result = module(*inputs.values())
+        return result if isinstance(result, dict) else dict.fromkeys(graph.examples[0].outputs, result)
+
+    return check_export(graph, run_program)
+
+
+def report(model: Exportable, graph: Graph, limits: Mapping[str, int], difference: float) -> None:
+    """Print a graph's inputs, outputs and largest difference, and warn of what it holds fixed or limits."""
+    for axis, limit in limits.items():
+        log.warning(f"the exported model is right only while `{axis}` is at most {limit}")
+    for name, frozen in graph.facts.get("frozen", {}).items():
+        if name not in model.facts:  # A fact, such as a classifier's `classes`, belongs to the model.
+            log.warning(
+                f"the model reads `{name}`, which is no tensor, so the file is right only while that is "
+                f"{reprlib.repr(frozen['value'])}; collate it as a tensor to make it an input"
+            )
+    for side, forms in graph.signature().items():
+        for name, form in forms.items():
+            print(f"{side.removesuffix('s'):7}{name}: {form['dtype']} ({', '.join(map(str, form['shape']))})")
+    print(f"{graph.examples_in_words}, its outputs are within {difference:.1g} of the original's.")
+    for note in model.notes:
+        print(note)
+
+
+def safetensors_content(model: Exportable, facts: Mapping[str, Any]) -> bytes:
+    """Return the module's state dict as safetensors, if loading it makes a fresh module into
+    the trained one.
+    """
+    state = model.module.state_dict()
+    if unfit_names := [
+        name for name, value in state.items() if not isinstance(value, Tensor) or value.is_sparse
+    ]:
+        raise InputError(
+            f"safetensors holds only dense tensors, unlike {first_few(unfit_names)}; export to .pt2"
+        )
+    # The format refuses tensors that share memory, so it is given copies.
+    tensors = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in state.items()}
+    entries = {"format": "pt", FACTS_ENTRY: facts_as_json(facts, model.facts), **model.entries}
+    content = safetensors.torch.save(tensors, entries)
+    fresh_module = model.build_untrained()
+    fresh_module.load_state_dict(safetensors.torch.load(content))
+    restored = fresh_module.state_dict() | dict(fresh_module.named_buffers())
+    expected = state | dict(model.module.named_buffers())
+    if lost_names := [name for name, tensor in expected.items() if not identical(tensor, restored.get(name))]:
+        raise RunError(
+            f"a model that loads these weights would differ in {first_few(lost_names)}, so nothing was "
+            "written; make those buffers persistent, or export to .onnx or .pt2"
+        )
+    return content

@@ -1,0 +1,77 @@
+"""Reading the metadata of an ONNX or a safetensors file, without its weights and without any library."""
+
+import json
+import mmap
+from collections.abc import Iterator
+from pathlib import Path
+
+# The numbers of the fields in onnx.proto: ModelProto's `metadata_props`, and the `key` and `value` of each.
+METADATA_FIELD = 14
+KEY_FIELD = 1
+VALUE_FIELD = 2
+# Protobuf's wire types.
+VARINT = 0
+LENGTH_DELIMITED = 2
+FIXED_LENGTHS = {1: 8, 5: 4}
+
+LARGEST_HEADER = 100_000_000  # This is safetensors' own limit, in bytes.
+
+
+def read_onnx_metadata(path: Path) -> dict[str, str]:
+    """Return the metadata entries of an ONNX file, or raise ValueError if the file is not well formed.
+
+    ONNX Runtime gives the entries only after it has optimised the graph, and by then the task must have
+    chosen the session's threads. The `onnx` library is not part of the small install.
+    """
+    entries = {}
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        for number, span in protobuf_fields(content, slice(0, len(content))):
+            if number == METADATA_FIELD:
+                texts = {field: content[place].decode() for field, place in protobuf_fields(content, span)}
+                entries[texts.get(KEY_FIELD, "")] = texts.get(VALUE_FIELD, "")
+    return entries
+
+
+def protobuf_fields(content: mmap.mmap, message: slice) -> Iterator[tuple[int, slice]]:
+    """Yield the number and the place of each field of a protobuf message that holds a string or a message."""
+    position = message.start
+    while position < message.stop:
+        tag, position = read_varint(content, position)
+        wire_type = tag & 7
+        if wire_type == VARINT:
+            _, position = read_varint(content, position)
+        elif wire_type in FIXED_LENGTHS:
+            position += FIXED_LENGTHS[wire_type]
+        elif wire_type == LENGTH_DELIMITED:
+            length, start = read_varint(content, position)
+            position = start + length
+            if position > message.stop:
+                raise ValueError("it is cut short")
+            yield tag >> 3, slice(start, position)
+        else:
+            raise ValueError("it is no protobuf message")
+
+
+def read_varint(content: mmap.mmap, position: int) -> tuple[int, int]:
+    """Return the protobuf integer that starts at `position`, and the position after it."""
+    value = 0
+    for index, byte in enumerate(content[position : position + 10]):
+        value |= (byte & 0x7F) << (7 * index)
+        if byte < 0x80:
+            return value, position + index + 1
+    raise ValueError("it is cut short")
+
+
+def read_safetensors_metadata(path: Path) -> dict[str, str]:
+    """Return the metadata entries of a safetensors file, or raise ValueError if its header is not well
+    formed.
+    """
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if length > LARGEST_HEADER:
+            raise ValueError("its header is too large")
+        header = json.loads(file.read(length))
+    entries = (header.get("__metadata__") or {}) if isinstance(header, dict) else None
+    if not (isinstance(entries, dict) and all(isinstance(text, str) for text in entries.values())):
+        raise ValueError("its header is not that of safetensors")
+    return entries

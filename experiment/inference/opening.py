@@ -1,0 +1,108 @@
+"""The one opener of whatever the user names as a model. For an ONNX file, it imports no torch."""
+
+import importlib
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from concern.config.document import Overrides
+from concern.config.resolve import absolute
+from concern.errors import InputError
+from concern.extras import explaining_torch
+from concern.files import shown
+from experiment.catalogue import is_experiment
+from experiment.inference.exported import EXPORT_SUFFIXES, ExportedFile
+from experiment.inference.stored_config import Shorthands, StoredConfig
+from experiment.run.folder import run_of
+
+if TYPE_CHECKING:
+    from experiment.config import ExperimentConfig
+
+
+class ModelSource:
+    """Where a model comes from: an experiment, a run folder, a checkpoint or an exported file.
+
+    Each part is read when it is first asked for.
+
+    Args:
+        name: The path or the recipe's name, as the user gave it.
+        overrides: Changes to the experiment, or to the settings that a file of weights carries.
+        shorthands: Gives the overrides that the command's flags stand for.
+        load_config: Loads the named experiment, for a command that lays several files over each other.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        overrides: Overrides = (),
+        shorthands: Shorthands | None = None,
+        load_config: "Callable[[], ExperimentConfig] | None" = None,
+    ) -> None:
+        self.name = name
+        self.overrides = overrides
+        self.shorthands = shorthands
+        self.load_config = load_config
+        self.is_experiment = is_experiment(name)
+        if not (self.is_experiment or absolute(name).exists()):
+            raise InputError(f"there is no model {absolute(name)}")
+        if Path(name).suffix.lower() != ".onnx":
+            with explaining_torch(f"{name} is not an ONNX file, so it"):
+                importlib.import_module("torch")
+
+    @cached_property
+    def weights(self) -> Path:
+        """The checkpoint or exported file: the one that was named, or else the one that
+        `eval` would score.
+        """
+        if not self.is_experiment:
+            return absolute(self.name)
+        from experiment.inference.loading import choose_checkpoint
+
+        return choose_checkpoint(self.config, ("final",))
+
+    @cached_property
+    def export(self) -> ExportedFile | None:
+        """The exported file that holds the weights, or None if a checkpoint holds them."""
+        return ExportedFile(self.weights) if self.weights.suffix.lower() in EXPORT_SUFFIXES else None
+
+    @property
+    def onnx(self) -> ExportedFile | None:
+        """The exported file if it is an ONNX file, and otherwise None."""
+        return self.export if self.export and self.export.is_onnx else None
+
+    @property
+    def has_config(self) -> bool:
+        """Whether the source is an experiment, or a checkpoint that lies in its run folder."""
+        return self.is_experiment or (not self.export and run_of(self.weights) is not None)
+
+    @cached_property
+    def config(self) -> "ExperimentConfig":
+        """The experiment that was named, or else that of the run folder in which the checkpoint lies.
+
+        An experiment names code to run, so it is never taken from inside a file of weights.
+        """
+        if not self.has_config:
+            raise InputError(
+                f"{shown(self.weights)} needs the experiment that it came from; "
+                "name its run folder or experiment file, and it with --resume"
+            )
+        if self.load_config:
+            return self.load_config()
+        from experiment.config import ExperimentConfig
+
+        experiment = self.name if self.is_experiment else run_of(self.weights)
+        assert experiment
+        return ExperimentConfig(experiment, self.overrides, self.shorthands)
+
+    @cached_property
+    def stored_config(self) -> StoredConfig:
+        """The experiment as the checkpoint records it, of which only built-in components can be used."""
+        from experiment.checkpoints.file import read_checkpoint
+
+        config_text = None if self.export else read_checkpoint(self.weights, lazily=True).get("config")
+        if not config_text:
+            raise InputError(
+                f"{shown(self.weights)} holds weights alone; name its experiment file, and it with --resume"
+            )
+        return StoredConfig(config_text, self.weights)

@@ -1,0 +1,117 @@
+"""Writing records as JSON Lines, with their large arrays in `.npy` files beside them."""
+
+import json
+import logging
+import math
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from concern.errors import InputError
+from concern.files import PARTIAL_SUFFIX, UniqueNames, make_folder, shown
+from concern.nested import KeyPath
+from experiment.inference.json_lines import reporting_write_errors, require_jsonl_name, writing_lines
+from experiment.inference.names import name_for_path
+from experiment.inference.records import to_plain
+
+log = logging.getLogger("labrig")
+
+LARGEST_INLINE_ARRAY = 4096  # More numbers than this would be slow to write and to read as text.
+
+
+class RecordEncoder:
+    """Turns records into lines of JSON.
+
+    Args:
+        folder: Where large arrays are saved as `.npy` files. Without a folder, all arrays stay in the lines.
+        folder_name: What the lines call that folder, which is renamed when all is written.
+    """
+
+    def __init__(self, folder: Path | None = None, folder_name: str = "") -> None:
+        self.folder = folder
+        self.folder_name = folder_name
+        self.line_count = 0
+        self.has_warned = False
+
+    def line(self, record: Mapping[str, Any]) -> str:
+        """Return the next line, with its line break."""
+        text = json.dumps(self.encode(to_plain(record), (), UniqueNames()), ensure_ascii=False)
+        self.line_count += 1
+        return text + "\n"
+
+    def encode(self, value: Any, path: KeyPath, file_names: UniqueNames) -> Any:
+        """Return a value as JSON can hold it: a large array is saved and named, and NaN and infinity are
+        None.
+        """
+        if isinstance(value, np.ndarray):
+            if self.folder and value.size > LARGEST_INLINE_ARRAY:
+                name = file_names(f"{self.line_count}_{name_for_path(path, 'output')}", ".npy")
+                np.save(make_folder(self.folder, "--output") / name, value)
+                return {"npy": f"{self.folder_name}/{name}", "shape": value.shape, "dtype": value.dtype.name}
+            return (
+                value.tolist() if np.isfinite(value).all() else self.encode(value.tolist(), path, file_names)
+            )
+        if isinstance(value, dict):
+            return {key: self.encode(part, (*path, key), file_names) for key, part in value.items()}
+        if isinstance(value, list):
+            return [self.encode(part, (*path, index), file_names) for index, part in enumerate(value)]
+        if isinstance(value, float) and not math.isfinite(value):
+            if not self.has_warned:
+                log.warning(
+                    f"sample {self.line_count} has the value {value}; JSON has no such, so all are null"
+                )
+            self.has_warned = True
+            return None
+        return value
+
+
+def arrays_folder(file: Path) -> Path:
+    """Return the folder that holds the large arrays of a JSON Lines file."""
+    return file.with_name(f"{file.stem}_arrays")
+
+
+@contextmanager
+def writing_records(file: Path | None) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    """Give a function that writes a record to the file, or to standard output if `file` is None.
+
+    An earlier file and its arrays are replaced only if the block ends without an error.
+    """
+    if file is None:
+        encoder = RecordEncoder()
+        yield lambda record: print(encoder.line(record), end="")
+        return
+    require_jsonl_name(file)
+    arrays = arrays_folder(file)
+    if arrays.exists() and not (arrays.is_dir() and all(map(is_saved_array, arrays.iterdir()))):
+        raise InputError(f"{shown(arrays)} holds other files, and would be replaced; choose another --output")
+    new_arrays = make_folder(file.parent, "--output") / f".{arrays.name}{PARTIAL_SUFFIX}"
+    shutil.rmtree(new_arrays, ignore_errors=True)
+    encoder = RecordEncoder(new_arrays, arrays.name)
+
+    def write(record: Mapping[str, Any]) -> None:
+        with reporting_write_errors(file):
+            write_line(encoder.line(record))
+
+    def replace_arrays() -> None:
+        if arrays.exists():
+            file.unlink(missing_ok=True)  # A kill must not leave old lines beside new arrays.
+            shutil.rmtree(arrays)
+        if new_arrays.exists():
+            new_arrays.rename(arrays)
+
+    try:
+        with writing_lines(file, replace_arrays) as write_line:
+            yield write
+    finally:
+        shutil.rmtree(new_arrays, ignore_errors=True)
+
+
+def is_saved_array(file: Path) -> bool:
+    """Return whether a file is named as RecordEncoder names its arrays: a line's number, `_`, and `.npy` at
+    the end.
+    """
+    return file.suffix == ".npy" and file.name.partition("_")[0].isdecimal()

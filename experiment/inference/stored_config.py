@@ -1,0 +1,251 @@
+"""Settings that travel inside a checkpoint or an exported file. They may name only built-in components.
+
+A file of weights may come from anyone, so nothing that it names is imported.
+"""
+
+import ast
+import logging
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path, PurePath
+from typing import Annotated, Any
+
+import yaml
+
+from concern.config import limits
+from concern.config.document import Overrides, Peek, load_document
+from concern.config.mistakes import ConfigError
+from concern.config.overrides import Override
+from concern.config.plan import Call
+from concern.config.shapes import Slot
+from concern.config.signature import signature_of
+from concern.config.slots import Role
+from concern.config.syntax import REFERENCE, escape
+from concern.errors import InputError
+from concern.files import shown
+from concern.roles import Collator, Dataset, ModelBuilder, Process, Representer
+from experiment.catalogue import built_in_components, is_built_in, new_registry
+from experiment.task import Task
+
+log = logging.getLogger("labrig")
+
+Shorthands = Callable[[Peek], Iterable[Override]]  # It gives the overrides that a command's flags stand for.
+
+LARGEST_PACKAGE_FILE = 16 << 20
+
+
+@dataclass(kw_only=True)
+class StoredStructure:
+    builder: Annotated[ModelBuilder, Role("builder", default="Builder")] | None = None
+    representer: Representer | None = None
+
+
+@dataclass(kw_only=True)
+class StoredSettings:
+    """The keys that prediction can take from a file of weights.
+
+    It is their root, as Experiment is a file's.
+    """
+
+    structure: StoredStructure | None = None
+    processes: list[Process] | None = None
+    dataset: Dataset | None = None
+    collect_fn: Collator | None = None
+    task: Annotated[Task, Role("task")] | None = None
+
+
+class NeedsExperiment(InputError):
+    """A file of weights names a component that is not built in, which only its experiment may import."""
+
+    def __init__(self, file: Path, problem: str) -> None:
+        super().__init__(
+            f"{shown(file)} needs more than labrig's built-in components ({problem}); "
+            "name its experiment file, and it with --resume"
+        )
+
+
+def check_stored_settings(
+    settings: Mapping[str, Any],
+    file: Path,
+    overrides: Overrides = (),
+    shorthands: Shorthands | None = None,
+    users_names: Collection[str] = (),
+    root: type = StoredSettings,
+) -> dict[str, Any]:
+    """Check settings that came in a file of weights, and return the plan for each of their keys.
+
+    Args:
+        settings: Values for the keys that `root` declares.
+        file: The file of weights, for messages.
+        overrides: The user's changes to the settings.
+        shorthands: Gives the overrides that the command's flags stand for.
+        users_names: Names that stood for the user's classes in the experiment, even if a built-in has them.
+        root: The dataclass that declares the keys.
+    """
+    registry = new_registry()
+    registry.builtins = {name: place for name, place in registry.builtins.items() if name not in users_names}
+    registry.builtins_only = True
+    try:
+        return load_document([settings], root, registry, overrides, shorthands).plan.arguments
+    except ConfigError as error:
+        if all(mistake.origin.source.is_override for mistake in error.mistakes):
+            raise
+        raise NeedsExperiment(file, error.mistakes[0].problem) from None
+
+
+def settings_for(plan: Any) -> Any:
+    """Return plain values that describe a checked plan, for an exported file to carry.
+
+    For built-in components, `check_stored_settings` turns those values into the same plan again.
+    """
+    if isinstance(plan, Call):
+        name = stored_name(plan.component, plan.name)
+        if plan.ready_made is not None:
+            return {"class": name, "ready_made": True}
+        return {"class": name, **argument_settings(plan)} if plan.arguments else name
+    if isinstance(plan, dict):
+        return {key: settings_for(value) for key, value in plan.items()}
+    if isinstance(plan, list | tuple | set | frozenset):
+        return [settings_for(item) for item in plan]
+    if isinstance(plan, str | PurePath):
+        return escape(str(plan))
+    if plan is None or type(plan) in (bool, int, float):
+        return plan
+    return stored_name(plan, plan.__name__) if hasattr(plan, "__name__") else str(plan)
+
+
+def argument_settings(call: Call) -> dict[str, Any]:
+    """Return plain values for the arguments of a call.
+
+    A class that its argument's type settles is left out.
+    """
+    parameters = signature_of(call.component).parameters
+    settings = {}
+    for key, value in call.arguments.items():
+        shapes = parameters[key].shapes if key in parameters else ()
+        implied_classes = [shape.wanted for shape in shapes if isinstance(shape, Slot)]
+        is_implied = isinstance(value, Call) and value.component in implied_classes
+        settings[key] = argument_settings(value) if is_implied else settings_for(value)
+    return settings
+
+
+def stored_name(component: Any, name: str) -> str:
+    """Return a component's name, with its module in front if the name alone would mean another, built-in
+    class.
+    """
+    if name in built_in_components() and not is_built_in(component):
+        return f"{component.__module__}.{name}"
+    return name
+
+
+class StoredConfig:
+    """The resolved experiment that a checkpoint records.
+
+    Its parts are checked one by one, as they are needed.
+
+    Args:
+        config_text: The experiment as YAML.
+        file: The checkpoint, for messages.
+    """
+
+    def __init__(self, config_text: str, file: Path) -> None:
+        self.file = file
+        try:
+            self.tree = inline_references(yaml.safe_load(config_text))
+            self.packages = [str(package) for package in self.tree.get("package", ())]
+            self.structure = dict(self.tree["structure"])
+            self.loader, self.is_training_loader = usual_loader(self.tree)
+        except (yaml.YAMLError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            raise InputError(
+                f"the experiment in {shown(file)} is damaged; name its experiment file, and it with --resume"
+            ) from None
+        self.names_by_package = {package: names_defined_in(Path(package)) for package in self.packages}
+        self.users_names = {name for names in self.names_by_package.values() for name in names or ()}
+
+    def check(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Check some of this experiment's settings, and return the plan for each of their keys."""
+        return check_stored_settings(settings, self.file, users_names=self.users_names)
+
+    def structure_settings(self, *roles: str) -> dict[str, Any]:
+        """Return the keys of `structure` for these roles, with any such as `builder_args` that
+        go with them.
+        """
+        return {key: value for key, value in self.structure.items() if key.startswith(roles) and value}
+
+    def structure_plan(self, role: str) -> Call | None:
+        """Return the plan of the `builder` or the `representer`, or None if the experiment has none."""
+        settings = self.structure_settings(role)
+        return self.check({"structure": settings})["structure"].arguments[role] if settings else None
+
+    def task_plan(self) -> Call | str | None:
+        """Return the value of the key `task`: a name, the plan of a built-in task, or None."""
+        task = self.tree.get("task")
+        if task is None or (isinstance(task, str) and task not in built_in_components()):
+            return task
+        return self.check({"task": task})["task"]
+
+    def loader_plans(self) -> dict[str, Any]:
+        """Return the plans of the `dataset` and any `collect_fn` of the loader that prediction follows."""
+        keys = [key for key in self.loader if key.startswith(("dataset", "collect_fn")) and self.loader[key]]
+        return self.check({key: self.loader[key] for key in keys})
+
+    def warn_of_unread_packages(self) -> None:
+        """Warn of each `package` whose file is not here, since it may have hidden a built-in class."""
+        for package, names in self.names_by_package.items():
+            if names is None:
+                log.warning(
+                    f"{shown(self.file)} was trained with the package {package}, and is used without it. If "
+                    "that has a class with the name of a built-in one, name the experiment file, and this "
+                    "with --resume"
+                )
+
+
+def inline_references(experiment: dict[str, Any]) -> dict[str, Any]:
+    """Return a resolved experiment in which each `^name` is replaced by its definition."""
+    definitions = {definition.pop("name"): definition for definition in experiment.pop("define", ())}
+    visits = count()
+
+    def inline(value: Any) -> Any:
+        if next(visits) > 2 * limits.VALUES:
+            raise InputError(f"the experiment expands to more than {limits.VALUES:,} values")
+        if isinstance(value, dict):
+            return {key: inline(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [inline(item) for item in value]
+        reference = REFERENCE.fullmatch(value) if isinstance(value, str) else None
+        return inline(definitions[reference[2]]) if reference and reference[1] == "^" else value
+
+    return inline(experiment)
+
+
+def usual_loader(experiment: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+    """Return the settings of the first loader that `eval` scores, or else training's, and whether it is the
+    latter.
+    """
+    for section in ("evaluation", "validation"):
+        if loaders := (experiment.get(section) or {}).get("data_loaders"):
+            return dict(next(iter(loaders.values()))), False
+    return dict((experiment.get("train") or {}).get("data_loader") or {}), True
+
+
+def names_defined_in(file: Path) -> set[str] | None:
+    """Return the names of the classes and functions of a Python file without running it, or None if it is
+    unreadable.
+
+    In an experiment, a class of the user's wins over a built-in class of the same name. These names keep a
+    checkpoint from being opened with the built-in class instead.
+    """
+    try:
+        if not (file.suffix == ".py" and file.is_file()) or file.stat().st_size > LARGEST_PACKAGE_FILE:
+            return None
+        module = ast.parse(file.read_bytes())
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return None
+    names = set()
+    for node in ast.walk(module):
+        if isinstance(node, ast.ClassDef | ast.FunctionDef):
+            names.add(node.name)
+        elif isinstance(node, ast.ImportFrom) and node.level:  # A package's own modules count as the package.
+            names.update(alias.asname or alias.name for alias in node.names)
+    return names

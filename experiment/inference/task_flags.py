@@ -1,0 +1,91 @@
+"""The flags that tasks add to `labrig predict` and `labrig export`."""
+
+import argparse
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+
+from concern.errors import InputError
+from experiment.task import Option, Task
+from experiment.task_table import built_in_task_classes, installed_tasks, load_task_class
+
+
+def task_classes(with_installed: bool) -> list[type[Task]]:
+    """Return the classes of the built-in tasks and, if asked, of the installed tasks that can be imported."""
+    classes = list(built_in_task_classes().values())
+    for name in installed_tasks() if with_installed else ():
+        try:
+            classes.append(load_task_class(name))
+        except InputError as error:  # One broken package must not hide the flags of the others.
+            print(f"warning: {error}", file=sys.stderr)
+    return classes
+
+
+def add_task_options(parser: ArgumentParser, command: str, with_installed: bool) -> None:
+    """Add a group of flags for each task. Tasks may share a flag, and the first of them describes it.
+
+    The parser's results get the attribute `task_options`, with the title of the first task that has each
+    flag.
+    """
+    owners: dict[str, tuple[str, Option]] = {}
+    for task_class in task_classes(with_installed):
+        group = parser.add_argument_group(f"for {task_class.title}")
+        for option in task_class.options.get(command, ()):
+            if option.name in owners:
+                continue
+            try:
+                group.add_argument(option.name, **option.keywords)
+            except argparse.ArgumentError:  # `flags_for_task` reports this, if the task is ever used.
+                continue
+            owners[option.name] = task_class.title, option
+    parser.set_defaults(task_options=owners)
+
+
+def default_of(option: Option) -> tuple[str, object]:
+    """Return the name under which argparse stores a flag's value, and that value if the flag is not given."""
+    parser = ArgumentParser(add_help=False)
+    action = parser.add_argument(option.name, **option.keywords)
+    return action.dest, getattr(parser.parse_args([]), action.dest)
+
+
+def refuse_other_options(task: Task | None, command: str, arguments: Namespace) -> None:
+    """Raise InputError if a flag of some other task than `task` was given, since that flag
+    would do nothing.
+    """
+    allowed = {option.name for option in task.options.get(command, ())} if task else set()
+    for name, (title, option) in arguments.task_options.items():
+        key, default = default_of(option)
+        if name in allowed or getattr(arguments, key) == default:
+            continue
+        if command == "predict" and arguments.data:
+            raise InputError(f"{name} is only for {title} without --data; leave it out")
+        fix = "name such a model first or set its `task`, or leave the flag out" if task else "leave it out"
+        raise InputError(f"{name} is only for {title}; {fix}")
+
+
+def flags_for_task(task: Task, command: str, arguments: Namespace) -> Namespace:
+    """Return the command's flags for a task, with the defaults of those of its flags that the parser lacked.
+
+    Raise InputError if a flag of another task was given, or if this task gives a flag a second meaning.
+    """
+    refuse_other_options(task, command, arguments)
+    values = dict(vars(arguments))
+    for option in task.options.get(command, ()):
+        key, default = default_of(option)
+        if option.name in arguments.task_options:
+            is_taken = not are_alike([option, arguments.task_options[option.name][1]])
+        else:
+            is_taken = key in values
+        if is_taken:
+            raise InputError(
+                f"{type(task).__name__} has the flag {option.name}, which already means something else for "
+                f"`labrig {command}`; give it another name"
+            )
+        values.setdefault(key, default)
+    return Namespace(**values)
+
+
+def are_alike(options: Sequence[Option]) -> bool:
+    """Return whether argparse would read these flags in the same way. Their help may differ."""
+    meanings = [option.keywords | {"help": None, "metavar": None} for option in options]
+    return all(meaning == meanings[0] for meaning in meanings)

@@ -1,0 +1,35 @@
+"""Brings the metadata of exported files to today's layout. It imports no torch.
+
+Today, every file has the entry `labrig_model`: a JSON object with a `format` and the name of its `task`.
+
+In format 1, no file names its task. A detector's ONNX and safetensors files have the entry `labrig_spec` and
+no `labrig_model`. A recogniser's ONNX file has the entry `labrig_recognizer` and no `labrig_model`.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+FORMAT = 2
+
+
+def upgrade_facts(facts: dict[str, Any] | None, entries: Mapping[str, str]) -> dict[str, Any] | None:
+    """Return the object that `labrig_model` would hold today, or None if labrig did not write the file.
+
+    Args:
+        facts: The object in the file's entry `labrig_model`, or None if it has no such entry.
+        entries: All of the file's metadata.
+    """
+    if facts is None:
+        if "labrig_spec" in entries:
+            return {"format": FORMAT, "task": "detection"}
+        if "labrig_recognizer" in entries:
+            return {"format": FORMAT, "task": "recognition", "processes": []}
+        return None
+    if facts.get("format") != 1:
+        return facts
+    # In format 1, only these two tasks added facts of their own.
+    if "preparation" in facts:
+        return facts | {"format": FORMAT, "task": "classification"}
+    if "alphabet" in facts:
+        return facts | {"format": FORMAT, "task": "recognition", "processes": []}
+    return facts | {"format": FORMAT, "task": None}

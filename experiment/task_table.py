@@ -1,0 +1,73 @@
+"""The tasks by name: the built-in ones from a table, and others from the entry points
+of installed packages.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from concern.errors import InputError, suggest
+from experiment.task import Task
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+ENTRY_POINT_GROUP = "labrig.tasks"
+# Each task's module and class. A detector predicts through the document reader, so its class is there.
+BUILT_IN_TASKS = {
+    "detection": ("experiment.tasks.documents.task", "TextDetection"),
+    "recognition": ("experiment.tasks.recognition.task", "TextRecognition"),
+    "classification": ("experiment.tasks.classification.task", "ImageClassification"),
+    "language": ("experiment.tasks.language.task", "TextGeneration"),
+}
+# These built-in components and their subclasses tell an experiment's task if its model, representer and
+# measurer do not. They rank lower because a task from outside may well train on the same data.
+TASKS_OF_DATA_COMPONENTS = {
+    "AugmentDetectionData": "detection",
+    "MakeICDARData": "detection",
+    "ClassFolders": "classification",
+    "IdxImages": "classification",
+    "TokenWindows": "language",
+}
+
+
+def built_in_task_classes() -> dict[str, type[Task]]:
+    return {name: load_task_class(name) for name in BUILT_IN_TASKS}
+
+
+def installed_tasks() -> dict[str, "EntryPoint"]:
+    """Return the entry points of tasks by name, without importing them.
+
+    They cannot replace a built-in task.
+    """
+    from importlib.metadata import entry_points  # Importing it would slow down every `--help`.
+
+    points = entry_points(group=ENTRY_POINT_GROUP)
+    return {point.name: point for point in points if point.name not in BUILT_IN_TASKS}
+
+
+def check_task_name(name: str) -> str:
+    """Return the name if a built-in or an installed task has it, and otherwise raise ValueError."""
+    if name not in BUILT_IN_TASKS and name not in installed_tasks():
+        advice = suggest(name, [*BUILT_IN_TASKS, *installed_tasks()])
+        raise ValueError(f"there is no task `{name}` and no such class in `package`; {advice}")
+    return name
+
+
+def load_task_class(name: str) -> type[Task]:
+    """Import and return the class of the built-in or installed task that has this name."""
+    if name in BUILT_IN_TASKS:
+        module, class_name = BUILT_IN_TASKS[name]
+        return getattr(importlib.import_module(module), class_name)
+    try:
+        point = installed_tasks()[check_task_name(name)]
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    try:
+        task_class = point.load()
+    except (ImportError, AttributeError) as error:
+        raise InputError(f"cannot import the installed task `{name}` from {point.value}: {error}") from None
+    if not (isinstance(task_class, type) and issubclass(task_class, Task)):
+        raise InputError(
+            f"the installed task `{name}` names {point.value}, which is no subclass of labrig.Task"
+        )
+    return task_class

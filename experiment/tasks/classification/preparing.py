@@ -1,0 +1,171 @@
+"""How a classifier's validation dataset prepares an image, and what it calls the classes."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cv2
+
+from concern.config.plan import Call
+from concern.errors import InputError
+from concern.imaging.pixels import described
+from concern.roles import Process, Sample
+from concern.seeding import generator
+from data.classification.dataset import collate
+from data.classification.folders import ClassFolders, class_folders
+from data.classification.idx import IdxImages
+from data.files.images import Orientation, read_header, warn_if_dark
+from data.files.pages import pages_of
+from data.processes.geometry import ResizeToFill
+from data.processes.normalize import NormalizeImage
+from data.processes.running import run_processes
+from experiment.catalogue import is_built_in
+from experiment.inference.loading import choose_loader
+from experiment.inference.preparation import ImageInput, datasets_in, is_subclass, loader_processes
+from experiment.inference.trained import LoadedModel
+
+log = logging.getLogger("labrig")
+
+IMAGE_INPUT = ImageInput("ImageClassification", collate, {"label": 0, "classes": (), "filename": ""})
+
+
+@dataclass
+class Preparation:
+    """The way from an image file to a sample.
+
+    Args:
+        processes: What the sample passes through.
+        size: The width and height to which the image is stretched first, or None to leave its size.
+        orientation: Whether the file's EXIF rotation is applied.
+    """
+
+    processes: Sequence[Process]
+    size: tuple[int, int] | None = None
+    orientation: Orientation = "upright"
+
+    def sample(self, path: Path, classes: tuple[str, ...]) -> Sample:
+        """Return the processed sample for an image file, or raise InputError if that cannot be read."""
+        read_header(path)  # This refuses a PDF, and a file of several pages.
+        image = pages_of(path, self.orientation)[0].read()
+        warn_if_dark(image, path)
+        if self.size and image.shape[1::-1] != self.size:
+            image = cv2.resize(image, self.size, interpolation=cv2.INTER_AREA)
+        sample = {"image": image, "label": 0, "classes": classes, "filename": str(path)}
+        return run_processes(self.processes, sample, generator(0))
+
+    def description(self) -> dict[str, Any] | None:
+        """Return the preparation as plain settings for an export's metadata, or None if only code
+        can say it.
+        """
+        processes: Sequence[Any] = self.processes
+        process_classes = [type(process) for process in processes]
+        if process_classes == [NormalizeImage]:
+            resize, size = "stretch" if self.size else None, self.size
+        elif process_classes == [ResizeToFill, NormalizeImage]:
+            resize, size = "fill", processes[0].size
+        else:
+            return None
+        width, height = size or (None, None)
+        return {"resize": resize, "width": width, "height": height, **described(processes[-1].style)}
+
+
+def built_in_dataset(trained: LoadedModel) -> Call | None:
+    """Return the plan of the ClassFolders or IdxImages, or of a subclass, that the usual loader reads, or
+    None.
+    """
+    for dataset in datasets_in(choose_loader(trained.config)):
+        if is_subclass(dataset.component, ClassFolders) or is_subclass(dataset.component, IdxImages):
+            return dataset
+    return None
+
+
+def find_preparation(
+    trained: LoadedModel, declared_processes: Sequence[Process] | None, checks_collator: bool = True
+) -> Preparation:
+    """Return the preparation that the task declares, or else the usual loader's.
+
+    Raise InputError without either.
+
+    With `checks_collator`, a `collect_fn` of the user's that changes the images is refused too.
+    """
+    if declared_processes is not None:
+        return Preparation(declared_processes)
+    plans = loader_processes(trained.config, IMAGE_INPUT, checks_collator)
+    if plans is None:
+        raise InputError(
+            f"the dataset has no `processes` that prepare an image file; {IMAGE_INPUT.advice}, "
+            "or give the dataset a method `read_input(path)` that returns a sample"
+        )
+    processes = trained.build(plans)
+    dataset = built_in_dataset(trained)
+    if dataset is None:
+        return Preparation(processes)
+    if is_subclass(dataset.component, ClassFolders):
+        return Preparation(processes, orientation=dataset.arguments.get("orientation", "upright"))
+    try:
+        pixels = trained.build(dataset).pixels
+    except InputError as error:
+        log.warning(f"images keep their size, since the dataset cannot be read: {error}")
+        return Preparation(processes)
+    # All IDX images have one size, so their processes need not resize.
+    return Preparation(processes, size=(pixels.shape[2], pixels.shape[1]))
+
+
+def find_class_names(trained: LoadedModel, declared_names: Sequence[str] | None) -> tuple[str, ...]:
+    """Return the names of the classes: the task's, an ONNX file's or the dataset's.
+
+    If none of those has any, warn and return an empty tuple.
+    """
+    onnx = trained.source.onnx
+    if names := declared_names or (onnx.facts.get("classes") if onnx else None):
+        return tuple(names)
+    try:
+        names = dataset_class_names(trained)
+    except (InputError, OSError) as error:
+        log.warning(f"classes go by their numbers, since the dataset cannot be read: {error}")
+        return ()
+    if not names:
+        log.warning(
+            "classes go by their numbers; name them with `task: {class: ImageClassification, classes: […]}`"
+        )
+    return tuple(map(str, names))
+
+
+def dataset_class_names(trained: LoadedModel) -> Sequence[Any]:
+    """Return the `classes` of the usual loader's dataset, or an empty list if it does not
+    list their names.
+    """
+    dataset = built_in_dataset(trained)
+    if dataset and is_built_in(dataset.component):
+        if names := dataset.arguments.get("classes"):
+            return names
+        if dataset.component is ClassFolders:  # Listing the folders is enough, and reads no image.
+            return class_folders(dataset.arguments["folder"])
+    for plan in [dataset] if dataset else datasets_in(choose_loader(trained.config)):
+        names = getattr(trained.build(plan), "classes", None)
+        if isinstance(names, list | tuple):
+            return names
+    return []
+
+
+def export_facts(
+    trained: LoadedModel, declared_processes: Sequence[Process] | None, declared_names: Sequence[str] | None
+) -> dict[str, Any]:
+    """Return what an exported file tells of a classifier: its `preparation` of an image,
+    and its `classes`.
+    """
+    try:
+        description = find_preparation(trained, declared_processes).description()
+    except InputError:  # The file is of use without this, as the user knows how to prepare the images.
+        description = None
+    if description is None:
+        log.warning(
+            "`preparation` in the file's metadata will be null, as plain settings cannot say "
+            "what validation's `processes` do"
+        )
+    facts: dict[str, Any] = {"preparation": description}
+    if names := find_class_names(trained, declared_names):
+        facts["classes"] = names
+    return facts

@@ -1,0 +1,69 @@
+"""An experiment's validation images with their labels, on which any detector can be scored."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from concern.errors import InputError, naming
+from concern.roles import Sample
+from data.combined import innermost
+from data.detection.formats.regions import IGNORED_TEXT
+from data.detection.sample import polys_of
+from experiment.config import ExperimentConfig
+from experiment.inference.loading import choose_loaders
+from experiment.run.console import progress_bar
+from experiment.tasks.detection.detector import Region
+from experiment.tasks.detection.scoring import Transcript
+
+FindRegions = Callable[[np.ndarray, str], list[Region]]  # It takes a BGR image and the name of its file.
+
+
+class LabelledImages:
+    """The images and labels of a loader's dataset, as they are before its processes.
+
+    The loader is the one called `name`, or else the first that `eval` scores.
+    """
+
+    def __init__(self, config: ExperimentConfig, name: str | None = None) -> None:
+        if not (section := choose_loaders(config, name, needed=name is not None)):
+            raise InputError(f"{config.title} has no labelled images to score; add `validation.data_loaders`")
+        self.name, loader = next(iter(section.arguments["data_loaders"].items()))
+        self.dataset = config.construction.build(loader.arguments.get("dataset"))
+        if not (hasattr(self.dataset, "__len__") and len(self.dataset)):
+            raise InputError(f"the loader `{self.name}` has no `dataset` of labelled images")
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Sample:
+        """Return a sample with an 8-bit BGR `image`, its labelled `lines` and a `filename`."""
+        dataset, index = innermost(self.dataset, index)
+        sample = dataset.load(index) if hasattr(dataset, "load") else None
+        if not (isinstance(sample, dict) and {"image", "lines"} <= sample.keys()):
+            raise InputError(
+                f"the dataset of `{self.name}` must have a `load(index)` that returns `image` and `lines`, "
+                "as ImageDataset's does"
+            )
+        return {"filename": "", **sample}
+
+    def transcribe(self, find: FindRegions, label: str = "") -> tuple[list[Transcript], list[Transcript]]:
+        """Run `find` on every image, and return the labelled regions of each and the regions that were found.
+
+        `label` is shown beside the progress bar.
+        """
+        truths, results = [], []
+        with progress_bar(len(self), label, "image") as bar:
+            for index in range(len(self)):
+                sample = self[index]
+                with naming(sample["filename"]):
+                    regions = find(sample["image"], sample["filename"])
+                polygons = polys_of(sample)
+                texts = [IGNORED_TEXT if polygon["ignore"] else polygon["text"] for polygon in polygons]
+                truths.append(Transcript([polygon["points"] for polygon in polygons], texts))
+                results.append(
+                    Transcript(
+                        [region.points for region in regions], [region.text or "" for region in regions]
+                    )
+                )
+                bar.update()
+        return truths, results

@@ -1,0 +1,103 @@
+"""`labrig predict` for a text detector."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from concern.config.resolve import absolute
+from concern.errors import InputError, raise_together
+from concern.files import shown
+from data.files.finding import find_images
+from data.files.pages import DEFAULT_DPI, DOCUMENT_SUFFIXES
+from experiment.inference.request import Request
+from experiment.tasks.detection.opening import open_detector
+from experiment.tasks.documents.outputs.folder import ResultFolder, formats_in
+from experiment.tasks.documents.predicting import predict_files
+from experiment.tasks.documents.predictor import Predictor
+
+log = logging.getLogger("labrig")
+
+MOST_LISTED = 9
+
+
+def predict_documents(request: Request) -> None:
+    """Write the results for each input image or document, and at the end report any that could
+    not be read.
+    """
+    flags = request.flags
+    if flags.output:
+        raise InputError("for text detectors, --output goes with --data; see `labrig predict --help`")
+    if not (inputs := request.inputs + (flags.image_path or [])):
+        raise InputError("name a checkpoint or an experiment, and then an image, a folder or a pattern")
+    files = find_images(inputs, DOCUMENT_SUFFIXES)
+    has_text = flags.recognizer is not None
+    if flags.no_turn and not has_text:
+        raise InputError("--no-turn goes with --recognizer; without one, no page is turned")
+    format_names = list(flags.format or ())
+    if flags.json:
+        format_names.append("json")
+    results = ResultFolder(
+        absolute(flags.result_dir),
+        formats_in(format_names, has_text),
+        has_text=has_text,
+        overlays=flags.visualize,
+        crops=flags.crops,
+    )
+    outcome = predict_files(load_predictor(request), files, results)
+    if flags.dpi is not None and not outcome.has_pdf:
+        log.warning("--dpi did nothing, since no PDF was read")
+    warn_of_earlier_files(results, files)
+    total = outcome.written + len(outcome.failures)
+    if outcome.written:
+        has_kept_labels = any(writer.skipped_pages for writer in results.writers)
+        exception = ", except for the labels that were kept" if has_kept_labels else ""
+        print(
+            f"Wrote the results of {outcome.written} of {total} images to {shown(results.folder)}{exception}"
+        )
+    raise_together(f"{len(outcome.failures)} of {total} images could not be read:", outcome.failures)
+
+
+def load_predictor(request: Request) -> Predictor:
+    """Return a Predictor with the request's detector, and with the recogniser and the settings
+    of its flags.
+    """
+    flags = request.flags
+    detector = open_detector(request.source, flags.image_short_side, flags.device)
+    if getattr(detector.representer, "dest", "binary") != "binary":
+        # If the model has no such map, the error must come now, so that no image is blamed for it.
+        detector.find([np.zeros((64, 64, 3), np.uint8)])
+    return Predictor(
+        detector,
+        recognizer=flags.recognizer,
+        dictionary=flags.dictionary,
+        turn=not flags.no_turn,
+        rescale=not flags.no_rescale and flags.image_short_side is None,
+        dpi=DEFAULT_DPI if flags.dpi is None else flags.dpi,
+        orientation=flags.orientation,
+        device=flags.device,
+    )
+
+
+def warn_of_earlier_files(results: ResultFolder, files: list[Path]) -> None:
+    """Warn of what an earlier run left for these input files, and of the labels that were kept in place of
+    new ones.
+    """
+    if stale_names := results.stale_names(files):
+        log.warning(
+            f"{shown(results.folder)} still holds what an earlier run wrote for these images, which may not "
+            f"match: {short_list(stale_names)}; delete that, or choose another --result-dir"
+        )
+    for writer in results.writers:
+        if writer.skipped_pages:
+            log.warning(
+                f"{shown(writer.folder)} already has labels or images of these names, which may have been "
+                f"corrected and were kept: {short_list(writer.skipped_pages)}; for new ones, choose another "
+                "--result-dir"
+            )
+
+
+def short_list(names: list[str]) -> str:
+    """Return the first few names with commas between them, and an ellipsis if there are more."""
+    text = ", ".join(names[:MOST_LISTED])
+    return f"{text}, …" if len(names) > MOST_LISTED else text

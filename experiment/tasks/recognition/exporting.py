@@ -1,0 +1,94 @@
+"""What the exporter needs to write a text recogniser, whose graph takes lines of any width."""
+
+import json
+import logging
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from concern.errors import InputError
+from concern.imaging.lines import FRAME_WIDTH
+from concern.seeding import CPU
+from experiment.inference.exporter import Exportable
+from experiment.inference.graph import Example, Graph
+from experiment.inference.preparation import component_of
+from experiment.inference.request import Request
+from experiment.tasks.recognition import RECOGNIZER_ENTRY
+from experiment.tasks.recognition.onnx_recognizer import RECOGNIZER_FORMAT
+from experiment.tasks.recognition.planning import line_processes, model_builder
+from experiment.tasks.recognition.predicting import refuse_settings
+from experiment.tasks.recognition.torch_recognizer import load_recognizer_module
+from structure.joined import users_module
+from structure.recognition.representer import CTCRepresenter
+
+log = logging.getLogger("labrig")
+
+LINES_AND_FRAMES = ((2, 16), (1, 2), (3, 37), (1, 300))  # The first is traced.
+# The tolerance is for log-probabilities, which show a fault even where the blank is all but certain.
+TOLERANCE = 1e-3
+IMPOSSIBLE = -20  # All classes below this log-probability are equally unlikely.
+
+
+def prepare_export(request: Request, output: Path) -> Exportable:
+    """Return the request's recogniser for the exporter, with its alphabet and its height as metadata."""
+    source = request.source
+    if request.flags.data:
+        raise InputError("a recogniser's graph needs no examples; leave --data out")
+    refuse_settings(source)
+    module = load_recognizer_module(source, CPU)
+    settings = {"alphabet": module.alphabet, "height": module.height}
+    process_names = [component_of(process).__name__ for process in line_processes(source, module.height)]
+    if process_names:
+        log.warning(
+            f"lines must pass through {', '.join(process_names)}, which no exported file holds; "
+            "labrig will use this file only with its experiment, and --resume"
+        )
+    notes = [f"The file holds its alphabet of {len(module.alphabet)} characters."]
+    representer = source.config.settings.structure.representer if source.has_config else None
+    if representer and representer.component is not CTCRepresenter:
+        notes.append(
+            f"{representer.name} is not in the file, which alone gives each frame's likeliest character."
+        )
+    entries = {}
+    if output.suffix == ".onnx":
+        entries[RECOGNIZER_ENTRY] = json.dumps({"format": RECOGNIZER_FORMAT, **settings})
+    return Exportable(
+        module=module,
+        build_untrained=lambda: users_module(model_builder(source)(CPU)),
+        make_graph=partial(recognizer_graph, module),
+        facts=settings | {"processes": process_names},
+        entries=entries,
+        notes=notes,
+    )
+
+
+class LineToFrames(nn.Module):
+    """A recogniser's module as a function from prepared lines to the log-probabilities of their frames."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, image: Tensor) -> Tensor:
+        return self.module.read(image)
+
+
+@torch.no_grad()
+def recognizer_graph(module: Any) -> Graph:
+    """Return the graph from `image` to `log_probabilities`, for any number of lines of any one width."""
+    rng = torch.Generator().manual_seed(0)
+    examples = []
+    for lines, frames in LINES_AND_FRAMES:
+        image = torch.randn(lines, 1, module.height, frames * FRAME_WIDTH, generator=rng)
+        examples.append(Example({"image": image}, {"log_probabilities": module.read(image.clone())}))
+    return Graph(
+        LineToFrames(module).eval(),
+        examples,
+        {"image": {0: "batch", 3: "width"}, "log_probabilities": {0: "batch", 1: "frames"}},
+        f"At {len(examples) - 1} other widths",
+        tolerance=TOLERANCE,
+        floor=IMPOSSIBLE,
+    )

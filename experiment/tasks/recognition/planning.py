@@ -1,0 +1,79 @@
+"""Finding a recogniser's model, and what its lines pass through, in an experiment or in a lone checkpoint."""
+
+from typing import Any
+
+from concern.errors import InputError
+from concern.files import shown
+from concern.nested import leaves
+from data.processes.colour import ColorJitter, RandomBlur
+from data.processes.geometry import JitterGeometry
+from data.recognition.dataset import CollateLines
+from data.recognition.wear import WearLine
+from experiment.inference.loading import BuildModel, has_scored_loader, model_builder_for
+from experiment.inference.opening import ModelSource
+from experiment.inference.preparation import (
+    ImageInput,
+    component_of,
+    datasets_in,
+    declared_processes,
+    loader_processes,
+    planned_processes,
+    require_built_in,
+)
+from experiment.inference.stored_config import NeedsExperiment, StoredConfig
+
+AUGMENTATIONS = (WearLine, ColorJitter, RandomBlur, JitterGeometry)
+
+
+def model_builder(source: ModelSource) -> BuildModel:
+    """Return a function that builds the recogniser's model afresh, without its trained weights."""
+    if source.has_config or source.export:  # An exported file holds no model, and `config` says so.
+        return source.config.build_model_alone
+    try:
+        builder = source.stored_config.structure_plan("builder")
+    except NeedsExperiment:
+        builder = None
+    if builder is None:
+        raise InputError(
+            f"{shown(source.weights)} does not hold a model of labrig's built-in components; name its run "
+            "folder, or an ONNX file from `labrig export`"
+        )
+    source.stored_config.warn_of_unread_packages()
+    return model_builder_for(builder)
+
+
+def line_processes(source: ModelSource, height: int) -> list[Any]:
+    """Return the plans of the processes that a line passes through before it is scaled to the model's
+    `height`.
+
+    They are those that the key `task` lists, or else the usual loader's, less the built-in augmentation.
+    """
+    image_input = ImageInput(
+        "TextRecognition", CollateLines(height, {}), {"text": "", "filename": ""}, crops_files=True
+    )
+    if source.has_config:
+        config = source.config
+        if (declared := declared_processes(config.settings.task)) is not None:
+            return declared
+        processes = loader_processes(config, image_input) or []
+        is_from_training = not has_scored_loader(config)
+    else:
+        stored = source.stored_config
+        if (declared := declared_processes(stored.task_plan())) is not None:
+            return declared
+        processes = stored_processes(stored, image_input)
+        is_from_training = stored.is_training_loader
+    if is_from_training:
+        require_built_in(processes, lambda component: False, image_input)
+    return [process for process in processes if component_of(process) not in AUGMENTATIONS]
+
+
+def stored_processes(stored: StoredConfig, image_input: ImageInput) -> list[Any]:
+    """Return the plans of the processes in the loader that a checkpoint records. All must be built in.
+
+    A recogniser prepares its lines itself, so a dataset of the user's that lists no `processes` is no
+    obstacle.
+    """
+    if not any("processes" in path for path, _ in leaves(stored.loader)):
+        return []
+    return planned_processes(list(datasets_in(stored.loader_plans().get("dataset"))), image_input) or []

@@ -1,0 +1,82 @@
+"""`labrig predict` for a text recogniser, which gives the text of images that each show one line."""
+
+import json
+import logging
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from concern.config.resolve import absolute
+from concern.errors import InputError, raise_together
+from data.files.finding import find_images
+from data.files.images import read_header, warn_if_dark
+from data.files.pages import pages_of
+from experiment.inference.json_lines import writing_lines
+from experiment.inference.opening import ModelSource
+from experiment.inference.request import Request
+from experiment.tasks.recognition.opening import open_recognizer
+from experiment.tasks.recognition.recognizer import Recognizer
+
+log = logging.getLogger("labrig")
+
+LINES_AT_ONCE = 32
+# An image that is higher than this many pixels, and than half its width, is more likely a page than a line.
+TALLEST_LINE = 500
+
+
+def predict_lines(request: Request) -> None:
+    """Write the `filename`, `text` and `score` of each input image, and at the end report any that is
+    unreadable.
+    """
+    flags = request.flags
+    if not request.inputs:
+        raise InputError("name images of single lines after the recogniser, or a loader with --data")
+    paths = find_images(request.inputs)
+    refuse_settings(request.source)
+    dictionary = absolute(flags.dictionary) if flags.dictionary else None
+    recognizer = open_recognizer(request.source, dictionary, flags.device)
+    failures: list[str] = []
+    lines = readable_lines(paths, recognizer, failures)
+    with writing_lines(absolute(flags.output) if flags.output else None) as write:
+        while lines_by_path := dict(islice(lines, LINES_AT_ONCE)):
+            readings = recognizer.read(list(lines_by_path.values()))
+            for path, reading in zip(lines_by_path, readings, strict=True):
+                write(json.dumps({"filename": str(path), **reading._asdict()}, ensure_ascii=False) + "\n")
+    raise_together(f"{len(failures)} of {len(paths)} images could not be read:", failures)
+
+
+def refuse_settings(source: ModelSource) -> None:
+    """Raise InputError if an override, or a flag that stands for one, was given with a file of weights."""
+    if source.is_experiment:
+        return
+    names = list(source.overrides)
+    if source.shorthands:
+        names += [override.path[-1] for override in source.shorthands(lambda path: None)]
+    if names:
+        raise InputError(f"{source.name} is a recogniser, which has no settings; leave `{names[0]}` out")
+
+
+def readable_lines(
+    paths: list[Path], recognizer: Recognizer, failures: list[str]
+) -> Iterator[tuple[Path, np.ndarray]]:
+    """Yield each file that can be read with its 8-bit BGR pixels, and add the error of any other to
+    `failures`.
+    """
+    for path in paths:
+        try:
+            read_header(path)  # This refuses a PDF, and a file of several pages.
+            line = pages_of(path)[0].read()
+        except InputError as error:
+            failures.append(str(error))
+            continue
+        warn_if_dark(line, path)
+        if len(line) > max(TALLEST_LINE, line.shape[1] / 2):
+            log.warning(
+                f"{path} looks like a page, but is read as one line; "
+                "for pages, run `labrig predict DETECTOR FILES --recognizer MODEL`"
+            )
+        elif doubt := recognizer.doubt_about(line):
+            log.warning(f"{path} {doubt}")
+        yield path, line
