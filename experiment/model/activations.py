@@ -17,45 +17,53 @@ Buffers = dict[tuple[nn.Module, str], Tensor]
 
 @contextmanager
 def recomputing(model: nn.Module, patterns: Sequence[str]) -> Iterator[None]:
-    """Inside, the modules that the patterns name do so. Their parameters keep their names."""
+    """Apply activation checkpointing, for the block, to the modules that the patterns name.
+
+    The modules are not wrapped in others, so their parameters keep their names.
+    """
     with ExitStack() as stack:
         for module in outermost_matches(model, patterns, "activation_checkpointing"):
-            stack.callback(put_back, module, vars(module).get("forward"))
-            module.forward = partial(checkpointed, module, module.forward)
+            stack.callback(restore_forward, module, vars(module).get("forward"))
+            module.forward = partial(call_checkpointed, module, module.forward)
         yield
 
 
-def put_back(module: nn.Module, own_forward: Any) -> None:
+def restore_forward(module: nn.Module, instance_forward: Any) -> None:
+    """Remove the checkpointed `forward`. `instance_forward` is what the instance had set before, or None."""
     del module.forward
-    if own_forward:
-        module.forward = own_forward
+    if instance_forward:
+        module.forward = instance_forward
 
 
-def checkpointed(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call_checkpointed(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a module's `forward` so that it keeps no activations, and runs again in the backward pass."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     # The second pass must see the statistics that the first saw, and must not update them once more.
-    before = {
+    statistics = {
         (layer, name): buffer.clone()
         for layer in module.modules()
         if layer.training and keeps_statistics(layer)
         for name, buffer in layer.named_buffers(recurse=False)
     }
-    options: dict[str, Any] = {"context_fn": lambda: (nullcontext(), Swapped(before))} if before else {}
+    options: dict[str, Any] = {}
+    if statistics:
+        options["context_fn"] = lambda: (nullcontext(), TemporaryBuffers(statistics))
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, **options)
 
 
-class Swapped:
-    """Inside, the layers hold copies of these buffers in place of their own."""
+class TemporaryBuffers:
+    """A context in which layers hold copies of the given buffers in place of their current ones."""
 
     def __init__(self, buffers: Buffers) -> None:
         self.buffers = buffers
+        self.current_buffers: Buffers = {}
 
     def __enter__(self) -> None:
-        self.own = {(layer, name): getattr(layer, name) for layer, name in self.buffers}
+        self.current_buffers = {(layer, name): getattr(layer, name) for layer, name in self.buffers}
         for (layer, name), buffer in self.buffers.items():
             setattr(layer, name, buffer.clone())
 
     def __exit__(self, *error: Any) -> None:
-        for (layer, name), buffer in self.own.items():
+        for (layer, name), buffer in self.current_buffers.items():
             setattr(layer, name, buffer)

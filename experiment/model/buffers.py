@@ -1,4 +1,4 @@
-"""The buffers that a state dict does not bring back."""
+"""Saving and restoring the buffers that a state dict does not bring back."""
 
 from typing import Any
 
@@ -9,23 +9,28 @@ from concern.tensors import identical
 
 
 def named_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Return the model's buffers by name. A shared buffer is listed under each of its names."""
     return dict(model.named_buffers(remove_duplicate=False))
 
 
 def persistent_ids(model: nn.Module) -> set[int]:
+    """Return the ids of the tensors that the model's state dict holds."""
     return set(map(id, model.state_dict(keep_vars=True).values()))
 
 
-def same_form(one: Tensor | None, other: Tensor | None) -> bool:
-    if one is None or other is None:
+def same_form(first: Tensor | None, second: Tensor | None) -> bool:
+    """Return whether both are tensors, and have the same shape, dtype and layout."""
+    if first is None or second is None:
         return False
-    return (one.shape, one.dtype, one.layout) == (other.shape, other.dtype, other.layout)
+    return (first.shape, first.dtype, first.layout) == (second.shape, second.dtype, second.layout)
 
 
 class ChangedBuffers:
-    """Those that are not persistent and have changed, and those that have another shape or are new.
+    """The buffers that a checkpoint must hold beside the model's state dict.
 
-    One that is still as it was built is not saved, so a changed experiment file still decides its value.
+    They are the buffers that are not persistent and have changed, and any that is new, gone or of another
+    shape. A buffer that is still as it was built is not saved, so a changed experiment file decides its
+    value.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -38,6 +43,7 @@ class ChangedBuffers:
         }
 
     def state_dict(self) -> dict[str, Any]:
+        """Return each changed buffer's `value`, or None if it is gone, and whether it is `persistent`."""
         buffers, persistent = named_buffers(self.model), persistent_ids(self.model)
         return {
             name: {"value": buffers.get(name), "persistent": self.is_persistent(name, buffers, persistent)}
@@ -46,38 +52,43 @@ class ChangedBuffers:
         }
 
     def is_as_built(self, name: str, buffer: Tensor | None) -> bool:
-        built = self.as_built.get(name)
-        if built is None or not same_form(built, buffer):
+        """Return whether a buffer has its first form, and its first values too if it is not persistent."""
+        built_buffer = self.as_built.get(name)
+        if built_buffer is None or not same_form(built_buffer, buffer):
             return False
-        return built.is_meta or identical(built, buffer)
+        return built_buffer.is_meta or identical(built_buffer, buffer)
 
     def is_persistent(self, name: str, buffers: dict[str, Tensor], persistent: set[int]) -> bool:
+        """Return whether the buffer of this name belongs in the state dict, or did so if it is gone."""
         return id(buffers[name]) in persistent if name in buffers else self.as_built[name].is_meta
 
     def reset(self) -> None:
-        """Undo the changes, so that the weights of an earlier step can be loaded."""
+        """Make each changed buffer as it was built, so that an earlier step's weights can be loaded."""
         changes = self.state_dict()
         for name, change in changes.items():
-            built = self.as_built.get(name)
-            is_form = built is not None and built.is_meta
-            change["value"] = (
-                torch.zeros_like(built, device="cpu") if built is not None and is_form else built
-            )
+            built_buffer = self.as_built.get(name)
+            if built_buffer is not None and built_buffer.is_meta:  # The state dict will bring its values.
+                built_buffer = torch.zeros_like(built_buffer, device="cpu")
+            change["value"] = built_buffer
         set_buffers(self.model, changes)
 
 
 def set_buffers(model: nn.Module, changes: dict[str, Any]) -> None:
-    """Apply what `ChangedBuffers.state_dict` gave. One of a module that the model lacks is left out."""
+    """Give the model the buffers from `ChangedBuffers.state_dict`, except those of modules that it lacks."""
     modules, buffers = dict(model.named_modules(remove_duplicate=False)), named_buffers(model)
     for name, change in changes.items():
         owner, _, leaf = name.rpartition(".")
-        value, present = change["value"], buffers.get(name)
+        value, current_buffer = change["value"], buffers.get(name)
         if owner not in modules:
             continue
-        if present is not None and present.layout == torch.strided and same_form(present, value):
-            present.detach().copy_(value)  # in place, since other modules may share it
+        if (
+            current_buffer is not None
+            and current_buffer.layout == torch.strided
+            and same_form(current_buffer, value)
+        ):
+            current_buffer.detach().copy_(value)  # This is in place, since other modules may share it.
             continue
         if value is not None:
-            neighbour = next(model.parameters(), value) if present is None else present
+            neighbour = next(model.parameters(), value) if current_buffer is None else current_buffer
             value = value.detach().to(neighbour.device, copy=True)
         modules[owner].register_buffer(leaf, value, change["persistent"])

@@ -20,23 +20,27 @@ LossCount = Callable[[Any], Any]  # from a batch to the number of items that its
 
 
 def count_of(batch: Batch, count: LossCount | None) -> float:
-    """The batch's weight among others: its `count`, or else the number of its samples."""
+    """Return the number of items that a batch's loss is a mean over, by which batches are weighted.
+
+    That is what `count` returns for the batch, or the number of samples if `count` or its result is None.
+    """
     # It is counted on the CPU, so that the host need not wait for a GPU to know the number.
-    given = count(to_device(batch.content, CPU)) if count and batch.samples else None
-    if given is None:
+    items = count(to_device(batch.content, CPU)) if count and batch.samples else None
+    if items is None:
         return len(batch.samples)
     with suppress(TypeError, ValueError, RuntimeError):
-        if 0 <= float(given) < math.inf:
-            return float(given)
-    raise InputError(f"`loss_count` must return one number, at least 0, not {given!r:.60}")
+        if 0 <= float(items) < math.inf:
+            return float(items)
+    raise InputError(f"`loss_count` must return one number, at least 0, not {items!r:.60}")
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
+    """Return the autocast context for a half `precision`, or a context that does nothing for any other."""
     return torch.autocast(device.type, HALF_TYPES[precision]) if precision in HALF_TYPES else nullcontext()
 
 
 def scalar(value: Any) -> Any:
-    """A mean in at least single precision, still on its device."""
+    """Return a tensor's mean, on its device and in at least single precision, or a number as a float."""
     if not isinstance(value, Tensor):
         return float(value)
     if value.dtype not in (torch.float32, torch.float64):
@@ -45,7 +49,10 @@ def scalar(value: Any) -> Any:
 
 
 def read_loss(result: Any) -> tuple[Tensor, dict[str, Any]]:
-    """The total loss, and the detached values to log: `loss`, its terms and the model's own metrics."""
+    """Return the total loss in what a model's training pass returned, and the values to log.
+
+    Those are detached, and are `loss`, its terms if it is a dict, and the model's own metrics.
+    """
     loss, metrics = result, None
     if isinstance(result, (tuple, list)) and len(result) in (2, 3):
         loss = result[0]
@@ -75,6 +82,7 @@ def detached(value: Any) -> Any:
 
 
 def outline(result: Any) -> str:
+    """Return the type of a value, or the types of its items if it is a tuple or a list, for a message."""
     if isinstance(result, tuple | list):
         return "(" + ", ".join(type(item).__name__ for item in result) + ")"
     return type(result).__name__
@@ -82,7 +90,7 @@ def outline(result: Any) -> str:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode without gradients. Afterwards each module has its own mode back."""
+    """Run the block in eval mode and without gradients, and then give each module its earlier mode back."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:

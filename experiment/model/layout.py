@@ -5,7 +5,10 @@ from torch import Tensor, nn
 
 
 def to_channels_last(model: nn.Module) -> None:
-    """A convolution converts its input to its weight's layout, and the layers after it keep that."""
+    """Store the weights of the model's 2-D convolutions in the channels-last layout.
+
+    That is enough, since a convolution converts its input to its weight's layout and later layers keep it.
+    """
     for module in model.modules():
         if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
             for weight in module.parameters():
@@ -14,8 +17,11 @@ def to_channels_last(model: nn.Module) -> None:
 
 
 def laid_out_like(parameter: Tensor, state: Tensor) -> Tensor:
-    """Fused optimizers need this of their state, and `channels_last` may have changed since it was saved."""
-    is_for_each_value = state.layout == parameter.layout == torch.strided and state.shape == parameter.shape
-    if not is_for_each_value or state.stride() == parameter.stride():
+    """Return a tensor of an optimizer's state with the strides of its parameter, if the two have one shape.
+
+    Fused optimizers need that, and `channels_last` may have changed since the state was saved.
+    """
+    is_elementwise = state.layout == parameter.layout == torch.strided and state.shape == parameter.shape
+    if not is_elementwise or state.stride() == parameter.stride():
         return state
     return torch.empty_like(parameter, dtype=state.dtype, device=state.device).copy_(state)

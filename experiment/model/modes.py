@@ -17,7 +17,7 @@ HANDED_BACK: WeakSet[nn.Module] = WeakSet()
 
 
 def hand_back(model: nn.Module) -> nn.Module:
-    """The model in eval mode, as a result gives it."""
+    """Switch the model to eval mode and return it, as a Result gives it to the user."""
     HANDED_BACK.update(module for module in model.modules() if module.training)
     return model.eval()
 
@@ -25,40 +25,50 @@ def hand_back(model: nn.Module) -> nn.Module:
 def prepare_for_training(model: nn.Module, frozen: Sequence[str]) -> list[nn.Module]:
     """Freeze what the patterns name, and switch to training mode all that is not meant to stay out of it.
 
-    Returns the modules that are left in eval mode only because they are frozen.
+    Return the modules that are left in eval mode only because they are frozen.
     """
     for module in model.modules():
         if module in HANDED_BACK:
             module.training = True
             HANDED_BACK.remove(module)
-    held = freeze(model, frozen)
-    chosen = list(chosen_eval_modules(model))
-    held += [inner for module in chosen for inner in module.modules() if not inner.training]
-    model.train()  # a model may override this, to keep parts of it in eval mode
-    for_good = set(filter(keeps_statistics, chosen))
-    while_frozen = [module for module in held if module.training and module not in for_good]
-    for module in held:
+    eval_modules = freeze(model, frozen)
+    built_in_eval_mode = list(modules_meant_for_eval_mode(model))
+    for module in built_in_eval_mode:
+        eval_modules += [submodule for submodule in module.modules() if not submodule.training]
+    model.train()  # A model may override this, to keep parts of it in eval mode.
+    # A single norm layer that was built in eval mode stays so even when it is unfrozen.
+    always_in_eval_mode = set(filter(keeps_statistics, built_in_eval_mode))
+    frozen_modules = [
+        module for module in eval_modules if module.training and module not in always_in_eval_mode
+    ]
+    for module in eval_modules:
         module.training = False
-    return while_frozen
+    return frozen_modules
 
 
 class FrozenPart:
-    """What a pattern names of the frozen parameters, and of the modules that are `held` in eval mode."""
+    """The frozen parameters and modules that one pattern of `train.unfreeze` names.
 
-    def __init__(self, model: nn.Module, pattern: str, held: list[nn.Module]) -> None:
+    Args:
+        frozen_modules: The modules that are in eval mode only because they are frozen.
+    """
+
+    def __init__(self, model: nn.Module, pattern: str, frozen_modules: list[nn.Module]) -> None:
         parameters = dict(model.named_parameters(remove_duplicate=False))
-        modules = {users_name(model, name): one for name, one in model.named_modules(remove_duplicate=False)}
+        modules = {
+            users_name(model, name): module for name, module in model.named_modules(remove_duplicate=False)
+        }
         names = matching(pattern, [*parameters, *filter(None, modules)], "unfreeze")
         self.parameters = {
-            one
-            for name in names
-            if (one := parameters.get(name)) is not None
-            and not one.requires_grad
-            and (one.is_floating_point() or one.is_complex())
+            parameter
+            for parameter in (parameters[name] for name in names if name in parameters)
+            if not parameter.requires_grad and (parameter.is_floating_point() or parameter.is_complex())
         }
-        named = {modules[name] for name in names if name in modules}
+        named_modules = {modules[name] for name in names if name in modules}
         self.modules = [
-            one for one in held if one in named or not self.parameters.isdisjoint(one.parameters())
+            module
+            for module in frozen_modules
+            if module in named_modules or not self.parameters.isdisjoint(module.parameters())
         ]
         if not (self.parameters or self.modules):
             raise InputError(
@@ -66,6 +76,7 @@ class FrozenPart:
             )
 
     def unfreeze(self) -> None:
+        """Let the part's parameters be trained, and switch its modules to training mode."""
         for parameter in self.parameters:
             parameter.requires_grad_(True)
         for module in self.modules:
@@ -73,7 +84,10 @@ class FrozenPart:
 
 
 def freeze(model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
-    """Stop training these parameters. Returns the layers among them whose statistics must stay too."""
+    """Freeze the parameters that the patterns name, and return the layers whose statistics must stay too.
+
+    Those are the layers with statistics that a pattern names, or whose parameters are now all frozen.
+    """
     parameters = dict(model.named_parameters(remove_duplicate=False))
     layers = {
         users_name(model, name): module
@@ -81,32 +95,38 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
         if keeps_statistics(module)
     }
     names = {name for pattern in patterns for name in matching(pattern, [*parameters, *layers], "frozen")}
-    frozen = {parameters[name] for name in names if name in parameters}
-    for parameter in frozen:
+    frozen_parameters = {parameters[name] for name in names if name in parameters}
+    for parameter in frozen_parameters:
         parameter.requires_grad_(False)
-    return [
-        layer
-        for name, layer in layers.items()
-        if name in names or ((own := set(layer.parameters())) and own <= frozen)
-    ]
+    frozen_layers = []
+    for name, layer in layers.items():
+        layer_parameters = set(layer.parameters())
+        if name in names or (layer_parameters and layer_parameters <= frozen_parameters):
+            frozen_layers.append(layer)
+    return frozen_layers
 
 
 def keeps_statistics(module: nn.Module) -> bool:
-    """A norm layer of torch's, or any other single layer with buffers, which training mode may update."""
+    """Return whether training mode may update the module's buffers.
+
+    That holds for a norm layer of torch's with running statistics, and for any other single layer with
+    buffers.
+    """
     if getattr(module, "track_running_stats", False):
         return True
     return next(module.children(), None) is None and next(module.buffers(), None) is not None
 
 
-def chosen_eval_modules(model: nn.Module) -> Iterator[nn.Module]:
-    """The outermost modules in eval mode that have nothing to train, or are a single norm layer.
+def modules_meant_for_eval_mode(model: nn.Module) -> Iterator[nn.Module]:
+    """Yield the outermost modules in eval mode that have nothing to train, or are a single norm layer.
 
-    Any other may be in eval mode only because a hub delivers it so.
+    Any other module may be in eval mode only because a hub delivers it so, and the log says that it is
+    switched.
     """
     for name, module in outermost_in_eval_mode(model):
         if keeps_statistics(module) or not any(parameter.requires_grad for parameter in module.parameters()):
             yield module
-        elif len(list(module.parameters())) < len(list(model.parameters())):  # it is only a part
+        elif len(list(module.parameters())) < len(list(model.parameters())):  # It is not the whole model.
             log.info(
                 f"`{users_name(model, name)}` was built in eval mode but has parameters to train, so it is "
                 "switched to training mode; to keep it as it is, list it under `train.frozen`"
@@ -114,6 +134,7 @@ def chosen_eval_modules(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def outermost_in_eval_mode(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Yield each module in eval mode that lies inside no other such module, after its name."""
     if not module.training:
         yield name, module
         return
@@ -122,19 +143,26 @@ def outermost_in_eval_mode(module: nn.Module, name: str = "") -> Iterator[tuple[
 
 
 class ChangedModes:
-    """What was frozen, unfrozen or switched to another mode during the run, as by a hook."""
+    """The parameters that were frozen or unfrozen during the run, and the modules that changed their mode.
+
+    A hook may do either, so checkpoints hold these changes.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.at_start = self.modes()
 
     def modes(self) -> dict[str, dict[str, bool]]:
+        """Return each parameter's `requires_grad` and each module's `training`, by name."""
         return {
-            "requires_grad": {name: one.requires_grad for name, one in self.model.named_parameters()},
-            "training": {name: one.training for name, one in self.model.named_modules()},
+            "requires_grad": {
+                name: parameter.requires_grad for name, parameter in self.model.named_parameters()
+            },
+            "training": {name: module.training for name, module in self.model.named_modules()},
         }
 
     def state_dict(self) -> dict[str, dict[str, bool]]:
+        """Return the flags of `modes` that differ from those at the start of the run."""
         return {
             kind: {name: flag for name, flag in flags.items() if flag != self.at_start[kind].get(name)}
             for kind, flags in self.modes().items()

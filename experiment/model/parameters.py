@@ -1,5 +1,6 @@
 """Picking a model's parameters and modules by name."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -11,53 +12,66 @@ from structure.joined import Joined
 
 
 def matching(pattern: str, names: Iterable[str], setting: str) -> list[str]:
-    """The names that `pattern` matches, itself or as a module that holds them."""
+    """Return the names that the pattern matches, and those inside a module that it matches.
+
+    Raise an InputError, which names the file's key `setting`, if there are none.
+    """
     names = list(names)
-    found = [name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
-    if not found:
+    matches = [name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
+    if not matches:
         # Suggest top-level modules first, then inner ones, then single parameters.
         modules = dict.fromkeys(name.rsplit(".", cut)[0] for cut in (99, 2, 1, 0) for name in names)
         raise InputError(f"`{setting}`: no parameter matches `{pattern}`; {suggest(pattern, modules)}")
-    return found
+    return matches
 
 
 def outermost_matches(model: nn.Module, patterns: Sequence[str], setting: str) -> list[nn.Module]:
-    """A pattern matches a module's name or its class's. A list of modules stands for its members."""
+    """Return the modules that the patterns match, except those inside another match.
+
+    A pattern matches a module's name or its class's, and a list of modules stands for its members. Raise an
+    InputError, which names the file's key `setting`, if a pattern matches nothing.
+    """
     modules = {users_name(model, name): module for name, module in model.named_modules()}
-    chosen: dict[nn.Module, None] = {}
+    matched_modules: dict[nn.Module, None] = {}
     for pattern in patterns:
-        found = [
-            one for name, one in modules.items() if fnmatchcase(name, pattern) or class_name(one) == pattern
+        matches = [
+            module
+            for name, module in modules.items()
+            if fnmatchcase(name, pattern) or class_name(module) == pattern
         ]
-        if not found:
+        if not matches:
             choices = dict.fromkeys([*filter(None, modules), *map(class_name, modules.values())])
             raise InputError(f"`{setting}`: no module matches `{pattern}`; {suggest(pattern, choices)}")
-        chosen |= dict.fromkeys(member for module in found for member in callable_members(module))
-    inner = {one for module in chosen for one in module.modules() if one is not module}
-    return [module for module in chosen if module not in inner]
+        matched_modules |= dict.fromkeys(member for module in matches for member in callable_members(module))
+    inner_modules = {
+        submodule for module in matched_modules for submodule in module.modules() if submodule is not module
+    }
+    return [module for module in matched_modules if module not in inner_modules]
 
 
 def class_name(module: nn.Module) -> str:
-    """As the user knows it: `fully_shard` swaps a module's class for a subclass."""
-    bases = [base.__name__ for base in type(module).__bases__]
-    return bases[-1] if bases[0] == "FSDPModule" else type(module).__name__
+    """Return the name of the class that a module was built as, before `fully_shard` made a subclass."""
+    bases = type(module).__bases__
+    is_swapped = bases[0] is getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    return bases[-1].__name__ if is_swapped else type(module).__name__
 
 
 def callable_members(module: nn.Module) -> list[nn.Module]:
+    """Return the members of a ModuleList or ModuleDict, which has no `forward`, or else the module itself."""
     if isinstance(module, nn.ModuleList | nn.ModuleDict):
         return [member for child in module.children() for member in callable_members(child)]
     return [module]
 
 
 def users_name(model: nn.Module, name: str) -> str:
-    """The name of a module within the user's own model, which the builder may have joined to a loss."""
+    """Return a module's name within the user's own model, which the builder may have joined to a loss."""
     if isinstance(model, Joined) and name.partition(".")[0] == "module":
         return name.partition(".")[2]
     return name
 
 
 def sparse_parameters(model: nn.Module) -> set[Tensor]:
-    """Those whose gradient is sparse. One that a dense layer shares gets a dense gradient."""
+    """Return the parameters whose gradient is sparse. One that a dense layer shares gets a dense gradient."""
     sparse: set[Tensor] = set()
     dense: set[Tensor] = set()
     for module in model.modules():
@@ -67,7 +81,10 @@ def sparse_parameters(model: nn.Module) -> set[Tensor]:
 
 
 def parameter_rows(model: nn.Module, most: int = 20) -> list[list[str]]:
-    """A table of the parameters in each of the model's modules."""
+    """Return the rows of a table that counts the parameters, and the trained ones, in each top-level module.
+
+    Any modules after the first `most` share one row.
+    """
     total: Counter[str] = Counter()
     trained: Counter[str] = Counter()
     for name, parameter in model.named_parameters():

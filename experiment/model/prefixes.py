@@ -12,64 +12,86 @@ from torch import Tensor, nn
 from concern.errors import InputError
 from concern.files import shown
 from concern.tensors import identical
-from experiment.model.weights import compare, first_few, translated
+from experiment.model.weights import compare_weights, first_few, translate_weights
 
 log = logging.getLogger("labrig")
 
-COMPILED = re.compile(r"(?<![^.])_orig_mod\.")  # torch.compile adds it wherever a module is compiled
+COMPILE_PREFIX = re.compile(r"(?<![^.])_orig_mod\.")  # torch.compile adds it wherever a module is compiled.
 
 
-def uncompiled(name: str) -> str:
-    return COMPILED.sub("", name)
+def without_compile_prefix(name: str) -> str:
+    """Return the name that a weight would have if no module around it had been compiled."""
+    return COMPILE_PREFIX.sub("", name)
 
 
 def without_prefix(model: nn.Module, weights: dict[str, Any], path: Path) -> dict[str, Any]:
-    """The weights under the prefix with which most of them fit, if that is more than fit as they are."""
+    """Return the weights under the prefix with which most of them fit the model, without that prefix.
 
-    def count_fitting(some: dict[str, Any]) -> int:
-        return len(compare(model, translated(model, some))[0])
+    The weights are returned as they are if no prefix makes more of them fit. Raise an InputError if different
+    weights fit equally well under several prefixes. `path` is the file, for messages.
+    """
 
-    own = {uncompiled(name): name for name in model.state_dict()}
-    if (as_they_are := count_fitting(weights)) == len(own):
+    def count_fitting(candidate_weights: dict[str, Any]) -> int:
+        return len(compare_weights(model, translate_weights(model, candidate_weights))[0])
+
+    model_names = {without_compile_prefix(name): name for name in model.state_dict()}
+    unchanged_count = count_fitting(weights)
+    if unchanged_count == len(model_names):
         return weights
-    plain = {uncompiled(str(name)): value for name, value in weights.items()}
-    parts = {prefix: part_under(prefix, plain, own) for prefix in likely_prefixes(plain, own)}
+    plain_weights = {without_compile_prefix(str(name)): value for name, value in weights.items()}
+    prefixes = likely_prefixes(plain_weights, model_names)
+    parts = {prefix: part_under(prefix, plain_weights, model_names) for prefix in prefixes}
     counts = {prefix: count_fitting(part) for prefix, part in parts.items()}
-    if (most := max(counts.values(), default=0)) <= as_they_are:
+    best_count = max(counts.values())
+    if best_count <= unchanged_count:
         return weights
-    prefix, *rivals = sorted((one for one in parts if counts[one] == most), key=len)
-    if prefix and not all(are_the_same(parts[prefix], parts[rival]) for rival in rivals):
-        names = " and ".join(f"`{one}`" for one in [prefix, *rivals])
+    prefix, *rivals = sorted((prefix for prefix in parts if counts[prefix] == best_count), key=len)
+    if prefix and not all(have_same_tensors(parts[prefix], parts[rival]) for rival in rivals):
+        names = " and ".join(f"`{name}`" for name in [prefix, *rivals])
         raise InputError(
             f"{shown(path)} holds several sets of weights that fit this model equally well, under {names}; "
             f"save the one that you mean alone, as in `torch.save(module.{prefix}state_dict(), FILE)`"
         )
-    dropped = [f"the prefix `{prefix}`"] if prefix else []
-    if plain.keys() != weights.keys():
-        dropped.append("torch.compile's `_orig_mod.`")
-    if dropped:
-        log.info(f"dropped {' and '.join(dropped)} from the names in {shown(path)}")
-    if outside := [name for name in plain if not name.startswith(prefix)]:
-        log.info(f"left out {len(outside)} without that prefix: {first_few(outside)}")
+    dropped_parts = [f"the prefix `{prefix}`"] if prefix else []
+    if plain_weights.keys() != weights.keys():
+        dropped_parts.append("torch.compile's `_orig_mod.`")
+    if dropped_parts:
+        log.info(f"dropped {' and '.join(dropped_parts)} from the names in {shown(path)}")
+    if other_names := [name for name in plain_weights if not name.startswith(prefix)]:
+        log.info(f"left out {len(other_names)} without that prefix: {first_few(other_names)}")
     return parts[prefix]
 
 
-def likely_prefixes(names: Collection[str], own: Collection[str]) -> list[str]:
-    """The empty one, and those that give half of their own names or of the model's. Fewer may be chance."""
-    under: Counter[str] = Counter()
-    known: Counter[str] = Counter()
-    for name in names:
+def likely_prefixes(file_names: Collection[str], model_names: Collection[str]) -> list[str]:
+    """Return the empty prefix, and each prefix of the file's names under which the model may lie.
+
+    Without such a prefix, half of the names under it are the model's, or make up half of the model's names.
+    Fewer could agree by chance.
+    """
+    name_counts: Counter[str] = Counter()
+    match_counts: Counter[str] = Counter()
+    for name in file_names:
         for dot in re.finditer(r"\.", name):
-            under[name[: dot.end()]] += 1
-            known[name[: dot.end()]] += name[dot.end() :] in own
-    return ["", *(prefix for prefix in under if 2 * known[prefix] >= min(under[prefix], len(own)))]
+            prefix, rest = name[: dot.end()], name[dot.end() :]
+            name_counts[prefix] += 1
+            match_counts[prefix] += rest in model_names
+    prefixes = [""]
+    for prefix, name_count in name_counts.items():
+        if 2 * match_counts[prefix] >= min(name_count, len(model_names)):
+            prefixes.append(prefix)
+    return prefixes
 
 
-def part_under(prefix: str, weights: dict[str, Any], own: dict[str, str]) -> dict[str, Any]:
+def part_under(prefix: str, weights: dict[str, Any], model_names: dict[str, str]) -> dict[str, Any]:
+    """Return the weights whose names start with the prefix, under the names that the model has for them.
+
+    `model_names` maps each of the model's names without torch.compile's prefix to the name itself.
+    """
     part = {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
-    return {own.get(name, name): value for name, value in part.items()}
+    return {model_names.get(name, name): value for name, value in part.items()}
 
 
-def are_the_same(one: dict[str, Any], other: dict[str, Any]) -> bool:
-    """As when one module is held under two names."""
-    return all(identical(value, other.get(name)) for name, value in one.items() if isinstance(value, Tensor))
+def have_same_tensors(weights: dict[str, Any], other_weights: dict[str, Any]) -> bool:
+    """Return whether each tensor in `weights` is in `other_weights` too, as when one module has two names."""
+    tensors = {name: value for name, value in weights.items() if isinstance(value, Tensor)}
+    return all(identical(tensor, other_weights.get(name)) for name, tensor in tensors.items())

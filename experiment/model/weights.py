@@ -16,63 +16,77 @@ log = logging.getLogger("labrig")
 
 
 def shape_of(value: Any) -> tuple[int, ...] | None:
-    is_lazy = nn.parameter.is_lazy(value)  # it takes its shape from what is loaded
+    """Return a value's shape, or None if it has none or is lazy and so takes the shape of what is loaded."""
+    is_lazy = nn.parameter.is_lazy(value)
     return None if is_lazy or not hasattr(value, "shape") else tuple(value.shape)
 
 
-def compare(model: nn.Module, weights: dict[str, Any]) -> tuple[list[str], list[str]]:
-    """The names that fit, and a line for each kind of misfit."""
-    own = {name: shape_of(value) for name, value in model.state_dict().items()}
-    fitting = [name for name in own if name in weights and own[name] in (None, shape_of(weights[name]))]
-    kinds = {
+def compare_weights(model: nn.Module, weights: dict[str, Any]) -> tuple[list[str], list[str]]:
+    """Return the names of the weights that fit the model, and a line of text for each kind of misfit."""
+    shapes = {name: shape_of(value) for name, value in model.state_dict().items()}
+    fitting = [name for name in shapes if name in weights and shapes[name] in (None, shape_of(weights[name]))]
+    misfits_by_kind = {
         "of another shape": [
-            f"{name} ({shape_of(weights[name])} there, {own[name]} here)"
-            for name in own.keys() & weights.keys() - set(fitting)
+            f"{name} ({shape_of(weights[name])} there, {shapes[name]} here)"
+            for name in shapes.keys() & weights.keys() - set(fitting)
         ],
-        "not in the file": [name for name in own if name not in weights],
-        "not in the model": [str(name) for name in weights if name not in own],
+        "not in the file": [name for name in shapes if name not in weights],
+        "not in the model": [str(name) for name in weights if name not in shapes],
     }
     return fitting, [
-        f"{len(names)} {kind}: {first_few(sorted(names))}" for kind, names in kinds.items() if names
+        f"{len(names)} {kind}: {first_few(sorted(names))}" for kind, names in misfits_by_kind.items() if names
     ]
 
 
 def first_few(names: list[str]) -> str:
+    """Return the first six names as a list for a message, with an ellipsis if there are more."""
     return ", ".join([*names[:6], "…"] if len(names) > 6 else names)
 
 
-def translated(model: Any, weights: dict[str, Any]) -> dict[str, Any]:
-    """A model may know how to read weights that were saved under other names."""
+def translate_weights(model: Any, weights: dict[str, Any]) -> dict[str, Any]:
+    """Return saved weights under the names that the model has for them.
+
+    A model with a method `translate_weights` knows how to read weights that were saved under other names.
+    """
     if hasattr(model, "translate_weights"):
         weights = model.translate_weights(weights)
     return with_tied_copies(model, weights)
 
 
 def with_tied_copies(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
-    """A safetensors file has a tensor that several modules share under only one of its names."""
-    own = {name: storage_of(value) for name, value in model.state_dict(keep_vars=True).items()}
-    given = {storage: weights[name] for name, storage in own.items() if name in weights}
-    complete = copy.copy(weights)  # with any `_metadata`
-    complete.update({name: given[one] for name, one in own.items() if name not in weights and one in given})
-    return complete
+    """Return the weights with each tensor that several of the model's modules share under all of its names.
+
+    A safetensors file has such a tensor under only one of them.
+    """
+    storages = {name: storage_of(value) for name, value in model.state_dict(keep_vars=True).items()}
+    weight_by_storage = {storage: weights[name] for name, storage in storages.items() if name in weights}
+    complete_weights = copy.copy(weights)  # This keeps any `_metadata`.
+    for name, storage in storages.items():
+        if name not in weights and storage in weight_by_storage:
+            complete_weights[name] = weight_by_storage[storage]
+    return complete_weights
 
 
 def storage_of(value: Any) -> Any:
-    """Equal for two tensors that are the same memory."""
+    """Return a key that is equal for two values only if they are tensors in the same memory."""
     if shape_of(value) and isinstance(value, Tensor) and value.layout == torch.strided and value.data_ptr():
         return value.data_ptr(), value.shape, value.stride()
     return id(value) if isinstance(value, Tensor) else object()
 
 
 def as_held_by(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
-    """For a sharded model, this process's part of each weight."""
-    own, held = model.state_dict(keep_vars=True), copy.copy(weights)  # with any `_metadata`
-    held.update({name: placed_like(own.get(name), value) for name, value in weights.items()})
-    return held
+    """Return the weights in the form that the model holds them: if it is sharded, this process's parts."""
+    state = model.state_dict(keep_vars=True)
+    placed_weights = copy.copy(weights)  # This keeps any `_metadata`.
+    placed_weights.update({name: placed_like(state.get(name), value) for name, value in weights.items()})
+    return placed_weights
 
 
 def load_pretrained(model: nn.Module) -> None:
-    """Apart from construction, so that nothing is fetched when a checkpoint follows."""
+    """Call `load_pretrained` of each module that has such a method.
+
+    This is apart from construction, so that nothing is downloaded when a checkpoint will replace the weights.
+    """
     modules: list[Any] = list(model.modules())
     for module in modules:
         if hasattr(module, "load_pretrained"):
@@ -80,8 +94,9 @@ def load_pretrained(model: nn.Module) -> None:
 
 
 def load_exactly(model: nn.Module, weights: dict[str, Any], path: Path) -> None:
-    weights = translated(model, weights)
-    if misfits := compare(model, weights)[1]:
+    """Load the weights of the file `path`. Raise an InputError unless they are exactly the model's."""
+    weights = translate_weights(model, weights)
+    if misfits := compare_weights(model, weights)[1]:
         advice = "Use the run's own config.yaml, or fine-tune what fits with `train --weights`."
         raise InputError(
             "\n  ".join([f"the weights in {shown(path)} do not fit this model:", *misfits]) + f"\n{advice}"
@@ -90,10 +105,11 @@ def load_exactly(model: nn.Module, weights: dict[str, Any], path: Path) -> None:
 
 
 def load_what_fits(model: nn.Module, weights: dict[str, Any], path: Path) -> None:
-    weights = translated(model, weights)
-    if adapt := getattr(model, "adapt_weights", None):  # such as to keep some rows of a resized layer
+    """Load those weights of the file `path` that fit the model, and log the rest. Raise if none fits."""
+    weights = translate_weights(model, weights)
+    if adapt := getattr(model, "adapt_weights", None):  # It may keep some rows of a resized layer.
         weights = adapt(weights)
-    fitting, misfits = compare(model, weights)
+    fitting, misfits = compare_weights(model, weights)
     if all(name.endswith("num_batches_tracked") for name in fitting):
         raise InputError("\n  ".join([f"none of the weights in {shown(path)} fits this model:", *misfits]))
     model.load_state_dict(as_held_by(model, {name: weights[name] for name in fitting}), strict=False)
