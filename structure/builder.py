@@ -6,56 +6,90 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import NonNegativeInt
 from torch import nn
 
 from concern.config.slots import Objection, Role
 from concern.errors import suggest
-from structure.joined import Supervised, is_torchs
+from structure.joined import Supervised, is_torch_loss
 from structure.keywords import Keywords
+from structure.label_use import DeclaredLabelUse, LossOver
 
 
 @dataclass
 class Builder:
     """Put a model on the device, joined to a loss if it is an ordinary module.
 
+    labrig observes how the loss uses the labels. The last three keys declare what it cannot observe.
+
     Args:
-        model: Has `forward(batch, training)`, unless `loss` or `call` is given.
-        loss: Called as `loss(model(input), target)` on `(input, target)` batches.
+        model: A module with `forward(batch, training)`, or an ordinary one if `loss` or `call` is given.
+        loss: Is called as `loss(model(input), target)` on `(input, target)` batches.
         call: `keywords` passes a dict batch as keyword arguments, and takes the output's `loss` and `logits`.
-        inputs: With `keywords`: the batch's key for each argument; by default all are passed as they are.
+        inputs: With `keywords`, the batch's key for each argument. By default all are passed as they are.
+        label_shift: 1 if the loss pairs each position's output with the next label, and 0 if it does not.
+        loss_over: With `keywords`, whether the model's loss is a mean over its `labels` or its `samples`.
+        ignore_index: With `keywords`, the label value that the model's loss ignores.
     """
 
     model: Annotated[nn.Module, Role("model")]
     loss: Annotated[Callable[..., Any], Role("loss", home="torch.nn")] | None = None
     call: Literal["keywords"] | None = None
     inputs: dict[str, str] = field(default_factory=dict)
+    label_shift: NonNegativeInt | None = None
+    loss_over: LossOver | None = None
+    ignore_index: int | None = None
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-        model = arguments["model"].component
-        if arguments.get("inputs") and not arguments.get("call"):
+        """Yield the keys that do not suit each other or the model's class, for the check to report."""
+        loss, call = arguments.get("loss"), arguments.get("call")
+        if arguments.get("inputs") and not call:
             yield Objection("inputs", "`inputs` names keyword arguments", "add `call: keywords`")
-        if not (arguments.get("loss") or arguments.get("call")) and is_from_transformers(model):
-            yield Objection("model", "this model takes keyword arguments", "add `call: keywords` beside it")
-        elif not (arguments.get("loss") or arguments.get("call")) and hasattr(model, "forward"):
-            parameters = inspect.signature(model.forward).parameters
-            if "training" not in parameters and not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-                problem = f"{model.__name__}.forward takes no `training`, so it cannot give its own loss"
-                fix = "add a `loss`, such as CrossEntropyLoss, or write `forward(self, batch, training=True)`"
-                yield Objection("model", problem, fix)
-        loss = arguments.get("loss")
-        if loss and is_torchs(getattr(loss, "component", None)):
-            reductions = ["mean", "sum", "none", *(["batchmean"] if loss.component is nn.KLDivLoss else [])]
-            if (reduction := loss.arguments.get("reduction", "mean")) not in reductions:
-                yield Objection(loss, f"there is no reduction `{reduction}`", suggest(reduction, reductions))
-            if not 0 <= loss.arguments.get("label_smoothing", 0) <= 1:
-                yield Objection(loss, "`label_smoothing` is out of range", "give a number from 0 to 1")
+        for key in ("loss_over", "ignore_index"):
+            if arguments.get(key) is not None and (loss or not call):
+                problem = f"`{key}` describes the loss that a model gives with `call: keywords`"
+                yield Objection(key, problem, "remove it; a `loss_count` method can count for any loss")
+        if not (loss or call):
+            yield from objections_to_lone_model(arguments["model"].component)
+            if arguments.get("label_shift") is not None:
+                yield Objection(
+                    "label_shift", "`label_shift` needs `call: keywords` or a `loss`", "remove it"
+                )
+        if loss and is_torch_loss(getattr(loss, "component", None)):
+            yield from objections_to_torch_loss(loss)
 
     def build(self, device: torch.device) -> nn.Module:
+        """Return the model on the device, with the method `forward(batch, training)` that the loop calls."""
+        declared = DeclaredLabelUse(
+            label_shift=self.label_shift, loss_over=self.loss_over, ignore_index=self.ignore_index
+        )
         if self.call == "keywords":
-            return Keywords(self.model, self.loss, self.inputs).to(device)
-        return (self.model if self.loss is None else Supervised(self.model, self.loss)).to(device)
+            return Keywords(self.model, self.loss, self.inputs, declared).to(device)
+        if self.loss is not None:
+            return Supervised(self.model, self.loss, declared).to(device)
+        return self.model.to(device)
 
 
-def is_from_transformers(component: Any) -> bool:
-    return str(getattr(component, "__module__", "")).partition(".")[0] in ("transformers", "peft")
+def objections_to_lone_model(model: Any) -> Iterator[Objection]:
+    """Yield an objection if a model's class, given without `loss` or `call`, cannot give its own loss."""
+    if str(getattr(model, "__module__", "")).partition(".")[0] in ("transformers", "peft"):
+        yield Objection("model", "this model takes keyword arguments", "add `call: keywords` beside it")
+    elif hasattr(model, "forward"):
+        parameters = inspect.signature(model.forward).parameters
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        if "training" not in parameters and not takes_any:
+            problem = f"{model.__name__}.forward takes no `training`, so it cannot give its own loss"
+            fix = "add a `loss`, such as CrossEntropyLoss, or write `forward(self, batch, training=True)`"
+            yield Objection("model", problem, fix)
+
+
+def objections_to_torch_loss(loss: Any) -> Iterator[Objection]:
+    """Yield the arguments in the plan of a torch loss that torch would refuse only at the first step."""
+    reductions = ["mean", "sum", "none"]
+    if loss.component is nn.KLDivLoss:
+        reductions.append("batchmean")
+    if (reduction := loss.arguments.get("reduction", "mean")) not in reductions:
+        yield Objection(loss, f"there is no reduction `{reduction}`", suggest(reduction, reductions))
+    if not 0 <= loss.arguments.get("label_smoothing", 0) <= 1:
+        yield Objection(loss, "`label_smoothing` is out of range", "give a number from 0 to 1")

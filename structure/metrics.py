@@ -1,4 +1,8 @@
-"""What the check can tell of a torchmetrics metric that is named as the measurer."""
+"""What the check can tell of a torchmetrics metric that is named as the measurer.
+
+Only torchmetrics' own classes are judged, so the names here are those of that library. They refuse a file,
+and decide no score.
+"""
 
 import inspect
 from collections.abc import Iterator
@@ -9,26 +13,32 @@ from concern.config.plan import Call
 from concern.config.slots import Objection
 
 NEEDED_BY_TASK = {"multiclass": "num_classes", "multilabel": "num_labels"}
+# A metric whose `update` starts with one of these takes no prediction, unless a target comes next.
+NO_PREDICTION = ("value", "imgs", "images", "img", "x")
 
 
 def metric_objections(plan: Any) -> Iterator[Objection]:
-    """For a metric, and for those inside a collection or a wrapper."""
+    """Yield the mistakes in the plan of a metric, and of the metrics inside a collection or a wrapper."""
     if isinstance(plan, dict | list | tuple):
-        for inner in plan.values() if isinstance(plan, dict) else plan:
-            yield from metric_objections(inner)
+        for inner_plan in plan.values() if isinstance(plan, dict) else plan:
+            yield from metric_objections(inner_plan)
     if not (isinstance(plan, Call) and is_torchmetrics(plan.component)):
         return
     metric: Any = plan.component
     name, arguments = metric.__name__, plan.arguments
-    needed = NEEDED_BY_TASK.get(arguments.get("task", ""))
-    if needed and needed in inspect.signature(metric).parameters and arguments.get(needed) is None:
+    needed_key = NEEDED_BY_TASK.get(arguments.get("task", ""))
+    if (
+        needed_key
+        and needed_key in inspect.signature(metric).parameters
+        and arguments.get(needed_key) is None
+    ):
         yield Objection(
-            plan, f"{name} needs `{needed}` for the task `{arguments['task']}`", f"add `{needed}`"
+            plan, f"{name} needs `{needed_key}` for the task `{arguments['task']}`", f"add `{needed_key}`"
         )
     if name.endswith(("PrecisionRecallCurve", "ROC")) and not name.endswith("AUROC"):
         yield Objection(plan, f"{name} gives a curve, not a score", "use AUROC or AveragePrecision")
     inputs = list(inspect.signature(metric.update).parameters)[1:]
-    if inputs[0] in ("value", "imgs", "images", "img", "x") and inputs[1:2] not in (["y"], ["target"]):
+    if inputs[0] in NO_PREDICTION and inputs[1:2] not in (["y"], ["target"]):
         problem = f"{name} is updated with ({', '.join(inputs)}), not with an output and a target"
         yield Objection(plan, problem, "call it from a measurer of your own")
     if name == "MetricCollection" and plan.ready_made is None:
@@ -37,14 +47,15 @@ def metric_objections(plan: Any) -> Iterator[Objection]:
 
 
 def collection_objections(plan: Call) -> Iterator[Objection]:
+    """Yield an objection if a MetricCollection is empty, or lists two metrics that would get one name."""
     members = plan.arguments["metrics"] if "metrics" in plan.arguments else plan.positional[0]
     if not members:
         yield Objection(plan, "the collection is empty", "list a metric under `metrics`")
     if isinstance(members, list):
-        seen = set()
+        earlier_kinds = set()
         for member in members:
             kind = (member.component, member.arguments.get("task"))
-            if kind in seen and member.component.__name__ != "MetricCollection":
+            if kind in earlier_kinds and member.component.__name__ != "MetricCollection":
                 problem = f"the list has {member.component.__name__} twice, so both would have one name"
                 yield Objection(member, problem, "write `metrics` as a mapping from names to metrics")
-            seen.add(kind)
+            earlier_kinds.add(kind)

@@ -1,8 +1,8 @@
-"""The four parts that make a task."""
+"""The `structure` section: the model's builder, and the parts that judge its work."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from concern.config.slots import Objection, Role
 from concern.roles import Measurer, Metric, ModelBuilder, Plotter, Representer, Visualizer
@@ -15,16 +15,27 @@ class Structure:
 
     Args:
         builder: Makes the model.
-        representer: Turns a prediction into the output; without one they are the same.
+        representer: Turns a prediction into the output; without one, the prediction is the output.
         measurer: Scores outputs, and may be from torchmetrics; without one, validation reports the loss.
         visualizer: Draws outputs with `visualize`, or the model alone with `plot`.
+        target: For torchmetrics, the key of a dict batch that holds the target. By default it is the batch's
+            only `labels`, `label` or `target`, or what `call: keywords` passes as `labels`.
+        class_axis: For torchmetrics, the output's axis that holds the classes, if the shapes do not tell.
     """
 
     builder: Annotated[ModelBuilder, Role("builder", default="Builder")]
     representer: Representer | None = None
     measurer: Measurer | Annotated[Metric, Role("measurer")] | None = None
     visualizer: Visualizer | Annotated[Plotter, Role("visualizer")] | None = None
+    target: str | None = None
+    class_axis: Literal[1, -1] | None = None
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-        return metric_objections(arguments.get("measurer"))
+        """Yield the mistakes in a torchmetrics measurer and in the keys that only such a measurer reads."""
+        measurer = arguments.get("measurer")
+        yield from metric_objections(measurer)
+        if measurer is None or hasattr(getattr(measurer, "component", None), "gather_measure"):
+            for key in ("target", "class_axis"):
+                if arguments.get(key) is not None:
+                    yield Objection(key, f"`{key}` is for a measurer from torchmetrics", "remove it")

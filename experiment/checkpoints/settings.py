@@ -12,6 +12,7 @@ from experiment.run.scores import BestScore
 
 
 def inner_folder(text: str) -> str:
+    """Return a relative path with forward slashes. Raise ValueError if it could lead out of its folder."""
     path = PurePosixPath(text.replace("\\", "/"))
     if path.is_absolute() or ".." in path.parts or ":" in text or "\0" in text:
         raise ValueError("it lies inside the run folder; to move the runs, set `logger.log_dir`")
@@ -26,7 +27,7 @@ class Checkpoint:
         resume: `auto` for the newest run, or a checkpoint or run folder.
         weights: A checkpoint, Lightning's too, or a state dict to fine-tune; whatever fits is loaded.
         start_epoch: The epoch to count from when there is no position to resume.
-        start_iter: The same for the step.
+        start_iter: The step to count from when there is no position to resume.
     """
 
     resume: Literal["auto"] | Path | None = None
@@ -37,14 +38,15 @@ class Checkpoint:
 
 @dataclass(kw_only=True)
 class ModelSaver:
-    """Keeps periodic checkpoints, `best` and `final`.
+    """Which checkpoints a run keeps: periodic ones, `best` and `final`.
 
     Args:
-        dir_path: Their folder, inside the run folder.
+        dir_path: The checkpoints' folder, inside the run folder.
         save_interval: How often a periodic checkpoint is written.
         keep_last: How many periodic checkpoints stay; by default all.
         monitor: What `best` follows, as `metric` or `loader/metric`; by default the measurer's main metric.
-        mode: Whether `max` or `min` is better; by default as the metric says, or judged from its name.
+            A torchmetrics collection has no default.
+        mode: Whether `max` or `min` is better. It is needed unless the measurer says or labrig knows.
         best_only: Keep `best` alone. A stop still saves its place, until the run finishes.
         trainable_only: Leave out frozen weights that are still as the builder made them.
         signal_path: Creating this file, in the run folder or the working directory, asks for a save.
@@ -64,7 +66,10 @@ class ModelSaver:
 
     @property
     def best_suffices(self) -> bool:
-        """Whether `final` may be left out. With only NaN for scores, there is no `best` to keep instead."""
+        """Whether `final` may be left out, since `best_only` is set and there is a `best` to keep instead.
+
+        There is none if all scores were NaN.
+        """
         return self.best_only and self.best.step is not None
 
     def state_dict(self) -> dict[str, Any]:

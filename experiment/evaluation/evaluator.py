@@ -6,7 +6,6 @@ from contextlib import closing
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -15,18 +14,22 @@ from torch import nn
 
 from concern.errors import InputError
 from concern.files import UniqueNames, safe_name
-from concern.imaging.pictures import PictureFolder, render_pictures
+from concern.imaging.pictures import PictureFolder
 from concern.meters import RunningMeans
-from concern.seeding import seed_globals
-from concern.tensors import to_device
-from data.loading.feeds import Batch, Feed
+from data.loading.feeds import Feed
 from experiment.distributed.parallelism import Parallelism
+from experiment.evaluation.batch_scorer import BatchScorer
 from experiment.evaluation.metric_pass import MetricPass
-from experiment.evaluation.outputs import BatchResult, Outputs, worst_pictures, worst_samples, write_results
+from experiment.evaluation.outputs import (
+    BatchResult,
+    Outputs,
+    empty_worst_folder,
+    worst_samples,
+    write_results,
+)
 from experiment.evaluation.settings import ValidationSettings
 from experiment.evaluation.values import as_floats
-from experiment.model.db_calls import output_call
-from experiment.model.forward import autocast, count_of, evaluating, read_loss
+from experiment.model.forward import evaluating
 from experiment.run.console import progress_bar
 from experiment.run.directions import Mode
 from experiment.run.scores import Scores
@@ -34,10 +37,69 @@ from structure.structure import Structure
 
 log = logging.getLogger("labrig")
 
-Measure = Callable[[Any, Any], Any] | None  # the measurer's `validate_measure`
+
+class LoaderPass:
+    """What the main process collects during one pass over a loader. It writes the files as they come.
+
+    Args:
+        name: The loader's name.
+        subfolder: The folder for this loader's files, inside each folder of `outputs`.
+        measurer: The user's measurer, a MetricPass, or None.
+    """
+
+    def __init__(self, name: str, subfolder: str, measurer: Any, outputs: Outputs) -> None:
+        self.name = name
+        self.subfolder = subfolder
+        self.measurer = measurer
+        self.outputs = outputs
+        self.raws: list[Any] = []
+        self.samples: list[list[int] | range] = []  # of each batch
+        self.losses = RunningMeans()
+        self.pictures = PictureFolder((outputs.pictures or Path()) / subfolder, outputs.max_pictures)
+        self.file_names = UniqueNames()
+
+    def add(self, result: BatchResult) -> None:
+        """Take in the result of the next batch, from whichever process scored it."""
+        is_metric = isinstance(self.measurer, MetricPass)
+        if is_metric:
+            self.measurer.receive(result.raw)
+        self.raws.append(None if is_metric else result.raw)
+        self.samples.append(result.samples)
+        for name, value in result.losses.items():
+            self.losses.add(name, value, result.loss_count)
+        self.pictures.add_rendered(result.pictures)
+        if self.outputs.results and result.files:
+            write_results(result.files, self.outputs.results / self.subfolder, self.file_names)
+        self.outputs.count_time(self.name, result)
+
+    def scores(self) -> dict[str, float]:
+        """Return the measurer's scores for the whole loader, and then the means of the loss and its terms."""
+        metrics = {} if self.measurer is None else as_floats(self.measurer.gather_measure(self.raws, log))
+        losses = self.losses.take()
+        if not (metrics or losses):
+            raise InputError(
+                "a validation loader has no loss to report: `loss_count` is 0 for all its batches"
+            )
+        return metrics | {name: value for name, value in losses.items() if name not in metrics}
+
+    def breakdown(self) -> Scores:
+        """Return the measurer's table of further scores, such as those of each class, by row."""
+        return {row: as_floats(values) for row, values in self.measurer.breakdown(self.raws).items()}
 
 
 class Evaluator:
+    """Scores a model on the loaders of a `validation` or `evaluation` section. It must be closed.
+
+    Args:
+        flags: The command's flags, which DB's representers and measurers may ask for.
+        max_batches: The most batches in a loader, for a debug run.
+        training_feed: During training, the feed that a pass interrupts.
+
+    Attributes:
+        metric_modes: The directions that torchmetrics has given with the scores so far, by their names.
+        most_batches: A rehearsal sets this, to score only the first few batches of each loader.
+    """
+
     def __init__(
         self,
         structure: Structure,
@@ -51,164 +113,117 @@ class Evaluator:
         parallelism: Parallelism,
         training_feed: Feed | None = None,
     ) -> None:
-        self.structure, self.settings = structure, settings
-        self.seed, self.precision = seed, precision
-        self.device, self.group, self.run_alone = device, parallelism.group, parallelism.run_alone
-        self.most_batches: int | None = None  # a rehearsal scores only the first few of each loader
-        self.flags = flags
-        self.modes: dict[str, Mode] = {}  # of the scores whose metrics say which is better
-        representer = structure.representer
-        self.represent = output_call(representer.represent, representer, flags) if representer else None
+        self.structure = structure
+        self.settings = settings
+        self.device = device
+        self.group = parallelism.group
+        self.run_alone = parallelism.run_alone
+        self.most_batches: int | None = None
+        self.metric_modes: dict[str, Mode] = {}
+        reports_loss = structure.measurer is None or settings.loss
+        self.scorer = BatchScorer(
+            structure, reports_loss=reports_loss, seed=seed, precision=precision, flags=flags, device=device
+        )
         self.feeds = {
             name: loader.feed(
-                seed, False, device.type == "cuda", max_batches, self.group, None, training_feed
+                seed,
+                training=False,
+                pin=device.type == "cuda",
+                max_batches=max_batches,
+                peers=self.group,
+                training_feed=training_feed,
             )
             for name, loader in settings.data_loaders.items()
         }
-
-    def main_metric(self, scores: Scores) -> str:
-        """The measurer's `main_metric`, or else the first that it gives."""
-        first_loader = next(iter(scores.values()))
-        name = getattr(self.structure.measurer, "main_metric", None) or next(iter(first_loader))
-        return f"{name}_mean" if name not in first_loader and f"{name}_mean" in first_loader else name
-
-    def begin_measuring(self, model: nn.Module) -> Any:
-        """The measurer for one pass over a loader."""
-        measurer: Any = self.structure.measurer
-        if measurer is not None and not hasattr(measurer, "gather_measure"):
-            measurer = MetricPass(measurer, model, self.device, self.group.is_main)
-        return measurer
 
     def evaluate(
         self, model: nn.Module, outputs: Outputs, check_stop: Callable[[], None] = lambda: None
     ) -> Scores:
         """Score every loader. `check_stop` is called before each batch, and may raise to end the pass."""
         with evaluating(model):
-            return {name: self.score(model, name, outputs, check_stop) for name in self.feeds}
+            return {name: self.score_loader(model, name, outputs, check_stop) for name in self.feeds}
 
-    def score(
+    def score_loader(
         self, model: nn.Module, name: str, outputs: Outputs, check_stop: Callable[[], None]
     ) -> dict[str, float]:
-        """The processes take whole batches in turn, and the main one collects their results in that order."""
-        feed, group, measurer = self.feeds[name], self.group, self.begin_measuring(model)
-        measure = (
-            output_call(measurer.validate_measure, self.structure.representer, self.flags)
-            if measurer
-            else None
-        )
-        subfolder = safe_name(name) if len(self.feeds) > 1 else ""
-        saved_pictures = outputs.picture_folders[name] = PictureFolder(
-            (outputs.pictures or Path()) / subfolder, outputs.max_pictures
-        )
+        """Return one loader's scores in every process, and leave its pictures and tables in `outputs`."""
+        measurer = self.scorer.measurer_for_pass(self.device, self.group.is_main)
+        loader_pass = LoaderPass(name, safe_name(name) if len(self.feeds) > 1 else "", measurer, outputs)
+        outputs.picture_folders[name] = loader_pass.pictures
+        self.score_batches(model, loader_pass, check_stop)
+        if outputs.pictures and outputs.worst and measurer is not None:
+            self.draw_summary(model, loader_pass, outputs.worst / loader_pass.subfolder)
+        scores = self.group.run_on_main(loader_pass.scores)
+        if isinstance(measurer, MetricPass):
+            self.metric_modes |= self.group.run_on_main(lambda: measurer.modes)
+        if outputs.detailed and getattr(measurer, "breakdown", None):
+            outputs.breakdowns[name] = self.group.run_on_main(loader_pass.breakdown)
+        return scores
+
+    def score_batches(
+        self, model: nn.Module, loader_pass: LoaderPass, check_stop: Callable[[], None]
+    ) -> None:
+        """Score a loader's batches, and add their results to `loader_pass` in the main process.
+
+        The processes take whole batches in turn, so the results arrive in the loader's order.
+        """
+        feed, group, outputs = self.feeds[loader_pass.name], self.group, loader_pass.outputs
         draw = bool(outputs.pictures) and hasattr(self.structure.visualizer, "visualize")
-        is_metric = isinstance(measurer, MetricPass)
-        raws, samples, losses, file_names = [], [], RunningMeans(), UniqueNames()
+        score = partial(self.scorer.score, model, loader_pass.measurer, files=bool(outputs.results))
         batches = feed.first_epoch_sharded(group.share)
-        with closing(batches), progress_bar(feed.batches_left(), name, "batch") as bar:
+        with closing(batches), progress_bar(feed.batches_left(), loader_pass.name, "batch") as bar:
             for turn, batch in enumerate(islice(batches, self.most_batches)):
                 check_stop()
                 if draw:
-                    draw = group.run_on_main(lambda: not saved_pictures.full)
+                    draw = group.run_on_main(lambda: not loader_pass.pictures.full)
                 index = turn * group.size + group.rank
-                own = self.run_alone(
-                    partial(self.run_batch, model, measure, batch, index, draw, bool(outputs.results))
-                    if batch
-                    else lambda: None
+                # A process that has no batch left must still serve its shards to the others.
+                local_result = self.run_alone(
+                    partial(score, batch, index, draw=draw) if batch else lambda: None
                 )
-                for result in filter(None, group.gather(own)):
-                    raws.append(measurer.take_in(result.raw) if is_metric else result.raw)
-                    samples.append(result.samples)
-                    for key, value in result.losses.items():
-                        losses.add(key, value, result.loss_count)
-                    saved_pictures.add_rendered(result.pictures)
-                    if outputs.results and result.files:
-                        write_results(result.files, outputs.results / subfolder, file_names)
-                    outputs.count_time(name, result)
+                for result in filter(None, group.gather(local_result)):
+                    loader_pass.add(result)
                     bar.update()
-        if outputs.pictures and outputs.worst and measurer:
-            draw_worst = partial(
-                self.draw_worst, model, measure, feed, raws, samples, outputs.worst / subfolder
-            )
-            worst = self.run_alone(draw_worst if group.is_main else list)
-            if group.is_main and (summarize := getattr(self.structure.visualizer, "summarize", None)):
-                saved_pictures.limit = None
-                saved_pictures.add(summarize(raws, worst))
-        scores = group.run_on_main(lambda: self.gather_scores(measurer, raws, losses.take()))
-        if is_metric:
-            self.modes |= group.run_on_main(lambda: measurer.modes)
-        breakdown = getattr(measurer, "breakdown", None)
-        if outputs.detailed and breakdown:
-            outputs.breakdowns[name] = group.run_on_main(
-                lambda: {row: as_floats(values) for row, values in breakdown(raws).items()}
-            )
-        return scores
 
-    def gather_scores(self, measurer: Any, raws: list[Any], losses: dict[str, float]) -> dict[str, float]:
-        metrics = as_floats(measurer.gather_measure(raws, log)) if measurer else {}
-        if not (metrics or losses):
-            raise InputError(
-                "a validation loader has no loss to report: `loss_count` is 0 for all its batches"
-            )
-        return metrics | {name: value for name, value in losses.items() if name not in metrics}
+    def draw_summary(self, model: nn.Module, loader_pass: LoaderPass, worst_folder: Path) -> None:
+        """Save the pictures of a pass's worst samples, and those of the visualizer's `summarize`."""
+        if not self.group.is_main:
+            self.run_alone(lambda: None)
+            return
+        worst_images = self.run_alone(partial(self.draw_worst, model, loader_pass, worst_folder))
+        if summarize := getattr(self.structure.visualizer, "summarize", None):
+            loader_pass.pictures.limit = None
+            loader_pass.pictures.add(summarize(loader_pass.raws, worst_images))
 
-    def draw_worst(
-        self,
-        model: nn.Module,
-        measure: Measure,
-        feed: Feed,
-        raws: list[Any],
-        samples: list[Any],
-        folder: Path,
-    ) -> list[Image.Image]:
-        """The worst samples are known only now, so they go through the model again, each alone."""
-        errors = getattr(self.structure.measurer, "sample_errors", None)
-        if not (errors and feed.has_indices and hasattr(self.structure.visualizer, "visualize")):
+    def draw_worst(self, model: nn.Module, loader_pass: LoaderPass, folder: Path) -> list[Image.Image]:
+        """Save and return the pictures of the samples with the largest `sample_errors`.
+
+        Those samples are known only after the pass, so each goes through the model again, alone.
+        """
+        feed = self.feeds[loader_pass.name]
+        sample_errors = getattr(self.structure.measurer, "sample_errors", None)
+        if not (sample_errors and feed.has_indices and hasattr(self.structure.visualizer, "visualize")):
             return []
-        amounts = list(map(errors, raws))
-        if any(one is None for one in amounts):
+        errors_by_batch = [sample_errors(raw) for raw in loader_pass.raws]
+        if any(errors is None for errors in errors_by_batch):
             return []
-        saved_pictures, worst = worst_pictures(folder), []
-        indices = worst_samples(amounts, samples, self.settings.max_pictures)
+        saved_pictures = empty_worst_folder(folder)
+        images = []
+        indices = worst_samples(errors_by_batch, loader_pass.samples, self.settings.max_pictures)
         for place, index in enumerate(indices, 1):
             batch = feed.batch_of_sample(index)
-            pictures = self.run_batch(model, measure, batch, index, draw=True, files=False).pictures
+            pictures = self.scorer.score(
+                model, loader_pass.measurer, batch, index, draw=True, files=False
+            ).pictures
             saved_pictures.add_rendered(
                 {f"worst_{place}_{name}": picture for name, picture in pictures.items()}
             )
-            worst += [Image.fromarray(one) for one in pictures.values() if not isinstance(one, str)]
-        return worst
-
-    def run_batch(
-        self, model: nn.Module, measure: Measure, fetched: Batch, index: int, draw: bool, files: bool
-    ) -> BatchResult:
-        representer = self.structure.representer
-        visualizer: Any = self.structure.visualizer
-        batch, result = to_device(fetched.content, self.device), BatchResult(fetched.samples)
-        if measure is None or self.settings.loss:
-            result.loss_count = count_of(fetched, getattr(model, "loss_count", None))
-            if result.loss_count:  # a mean over nothing is NaN
-                result.losses = read_loss(self.forward(model, batch, index, training=True))[1]
-        if not (measure or representer or draw):
-            return result
-        started = perf_counter()
-        interested = pred = self.forward(model, batch, index, training=False)
-        output = self.represent(batch, pred) if self.represent else pred
-        result.seconds = perf_counter() - started
-        if measure:
-            result.raw = measure(batch, output)
-            if type(result.raw) is tuple and len(result.raw) == 2:
-                result.raw, interested = result.raw
-        if draw:
-            result.pictures = render_pictures(visualizer.visualize(batch, output, interested))
-        if files and hasattr(representer, "result_files"):
-            result.files = list(representer.result_files(batch, output))  # type: ignore[union-attr]
-        return result
-
-    def forward(self, model: nn.Module, batch: Any, index: int, training: bool) -> Any:
-        seed_globals(self.seed, "validation", "forward", index, device=self.device)
-        with autocast(self.device, self.precision):
-            return model(batch, training=training)
+            images += [
+                Image.fromarray(picture) for picture in pictures.values() if not isinstance(picture, str)
+            ]
+        return images
 
     def close(self) -> None:
+        """End the loaders' workers."""
         for feed in self.feeds.values():
             feed.close()

@@ -1,75 +1,162 @@
 """Finding a batch's target, and giving it and the output the form that torchmetrics expects."""
 
+import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from concern.errors import InputError
-from structure.joined import NO_TARGET
-from structure.keywords import Keywords
+from concern.errors import InputError, suggest
+from concern.tensors import identical
+from concern.undeclared import UndeclaredError
+from structure.joined import Joined, is_pair
+from structure.label_use import NO_TARGET, Pairing
+from structure.structure import Structure
+
+log = logging.getLogger("labrig")
 
 TARGET_KEYS = ("labels", "label", "target")
 
 
-def target_of(batch: Any) -> Any:
-    if isinstance(batch, Mapping):
-        for key in TARGET_KEYS:
-            if key in batch:
-                return batch[key]
-        found = f"has only the keys {', '.join(map(str, batch))}"
-    elif isinstance(batch, list | tuple):
-        if len(batch) == 2:
+class OutputAndTarget(NamedTuple):
+    """What the metrics are updated with for one batch."""
+
+    output: Any
+    target: Any
+    class_axis: int | None  # the output's axis that holds the classes, if the file or the model's loss tells
+
+
+class MetricInputs:
+    """Turns batches and outputs into the arguments of a metric's `update`."""
+
+    def __init__(self, structure: Structure) -> None:
+        self.target_key = structure.target
+        self.declared_class_axis = structure.class_axis
+        self.has_representer = structure.representer is not None
+        self.earlier_class_axis: int | None = None  # of the latest output whose shape left no doubt
+        self.has_printed_key = False
+
+    def pairing(self, model: nn.Module, batch: Any) -> Pairing | None:
+        """Return which positions of the output the model's loss pairs with the target, or None for all alike.
+
+        The first call may run the model, to observe that.
+        """
+        if not isinstance(model, Joined):
+            return None
+        if self.target_key and self.target_of(model, batch) is not model.labels_of(batch):
+            return None
+        return model.pairing(batch, self.has_representer)
+
+    def output_and_target(self, model: nn.Module, batch: Any, pred: Any, output: Any) -> OutputAndTarget:
+        """Return a batch's output and target, cut so that each position meets the label that it predicts."""
+        target, pairing = self.target_of(model, batch), self.pairing(model, batch)
+        class_axis = self.declared_class_axis or self.class_axis_of_loss(model, pairing)
+        if pairing is None or not isinstance(output, Tensor) or output.ndim < 2:
+            return OutputAndTarget(output, target, class_axis)
+        length, positions = target.shape[1], pairing.positions_of(output)
+        model_positions = pairing.positions_of(pred) if isinstance(pred, Tensor) else length
+        # A representer that has changed the length to anything else has cut the output itself.
+        if positions in (model_positions, length) and pairing.fits(positions, length):
+            output = pairing.paired_output(output, length).contiguous()
+        return OutputAndTarget(output, target[:, pairing.skipped :].contiguous(), class_axis)
+
+    def class_axis_of_loss(self, model: nn.Module, pairing: Pairing | None) -> int | None:
+        """Return the axis on which the model's loss takes the output's classes, or None if it is unknown."""
+        if self.has_representer or not isinstance(model, Joined):
+            return None
+        if model.has_torch_cross_entropy:
+            return 1
+        return pairing.class_axis if pairing else None
+
+    def target_of(self, model: nn.Module, batch: Any) -> Any:
+        """Return a batch's target: the key that the file names, the loss's labels, or else the default."""
+        if self.target_key:
+            keys = list(map(str, batch)) if isinstance(batch, Mapping) else []
+            if self.target_key not in keys:
+                advice = suggest(self.target_key, keys)
+                raise InputError(f"`structure.target`: the batch has no `{self.target_key}`; {advice}")
+            return batch[self.target_key]
+        if isinstance(model, Joined) and (labels := model.labels_of(batch)) is not None:
+            return labels
+        if is_pair(batch):
             return batch[1]
-        found = f"has {len(batch)} parts"
-    else:
-        found = f"is of the type {type(batch).__name__}"
-    raise InputError(
-        f"a torchmetrics measurer needs a target, but the batch {found}. Make each sample an (input, target) "
-        "pair or a dict with `labels`, `label` or `target` (for tokenize_rows, name that column as its "
-        "`label`), or write a measurer with `validate_measure`"
-    )
+        return batch[self.default_key(batch)]
 
+    def default_key(self, batch: Any) -> str:
+        """Return the one of TARGET_KEYS that a batch has. Raise if it has none, or several that differ."""
+        keys = [key for key in TARGET_KEYS if key in batch] if isinstance(batch, Mapping) else []
+        if not keys:
+            raise UndeclaredError(
+                f"a torchmetrics measurer needs a target, but the batch {outline_of_batch(batch)}. Make each "
+                "sample an (input, target) pair or a dict with `labels`, `label` or `target` (for "
+                "tokenize_rows, name that column as its `label`), name its key with `structure.target`, or "
+                "write a measurer with `validate_measure`"
+            )
+        target = batch[keys[0]]
+        if not all(isinstance(target, Tensor) and identical(target, batch[key]) for key in keys[1:]):
+            raise UndeclaredError(
+                f"the batch has {' and '.join(f'`{key}`' for key in keys)}, so labrig cannot tell which is "
+                "the metrics' target; name it with `structure.target`"
+            )
+        if not self.has_printed_key:
+            self.has_printed_key = True
+            log.info(
+                f"the metrics' target is the batch's `{keys[0]}`; `structure.target` can name another key"
+            )
+        return keys[0]
 
-def output_and_target(model: nn.Module, batch: Any, output: Any) -> tuple[Any, Any]:
-    """For a language model, each position's output is paired with the next token, as in its own loss."""
-    if not isinstance(model, Keywords):
-        return output, target_of(batch)
-    keywords = model.keywords(batch)
-    if "shift_labels" in keywords:
-        return output, keywords["shift_labels"]
-    target = keywords["labels"] if "labels" in keywords else target_of(batch)
-    if model.shifts_labels() and isinstance(output, Tensor) and output.ndim >= 2 and target.ndim == 2:
-        if output.shape[1] == target.shape[1]:  # else a representer has dropped the last position
-            output = output[:, :-1].contiguous()
-        target = target[:, 1:].contiguous()
-    return output, target
-
-
-def has_classes_last(output: Any, target: Any) -> bool:
-    """As a sequence's logits have: samples × tokens × classes."""
-    are_tensors = isinstance(output, Tensor) and isinstance(target, Tensor)
-    return are_tensors and output.ndim >= 3 and output.shape[:-1] == target.shape
-
-
-def fitted(metric: nn.Module, output: Any, target: Any, by_keywords: bool) -> tuple[Any, Any]:
-    if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
-        return output, target
-    if output.dtype in (torch.float16, torch.bfloat16):  # a sum in these would lose most of its digits
-        output = output.float()
-    parts = [vars(part) for part in metric.modules()]  # a wrapper keeps its metric inside
-    classes = next((part["num_classes"] for part in parts if part.get("num_classes")), None)
-    if classes and has_classes_last(output, target) and output.shape[-1] == classes:
-        may_be_second = (len(output), *output.shape[2:]) == target.shape  # where torchmetrics wants them
-        if not may_be_second or (by_keywords and output.ndim == 3):
+    def arguments_for(self, metric: nn.Module, inputs: OutputAndTarget) -> tuple[Any, Any]:
+        """Return the output and the target in the precision and shape that this metric takes."""
+        output, target = inputs.output, inputs.target
+        if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
+            return output, target
+        if output.dtype in (torch.float16, torch.bfloat16):  # A sum in these would lose most of its digits.
+            output = output.float()
+        if output.ndim >= 3 and self.has_classes_last(metric, inputs):
             output = output.movedim(-1, 1)
-    elif target.ndim == 1 and output.shape == (len(target), 1):
-        output = output.squeeze(1)
-    ignores_nothing = any(part.get("ignore_index", NO_TARGET) is None for part in parts)
-    if ignores_nothing and target.dtype == torch.int64 and (target == NO_TARGET).any():
-        raise InputError(
-            f"the targets hold {NO_TARGET}, which {type(metric).__name__} would take for a class; "
-            f"give it `ignore_index: {NO_TARGET}`"
+        elif target.ndim == 1 and output.shape == (len(target), 1):
+            output = output.squeeze(1)
+        ignores_nothing = any(vars(part).get("ignore_index", NO_TARGET) is None for part in metric.modules())
+        if ignores_nothing and target.dtype == torch.int64 and (target == NO_TARGET).any():
+            raise InputError(
+                f"the targets hold {NO_TARGET}, which {type(metric).__name__} would take for a class; "
+                f"give it `ignore_index: {NO_TARGET}`"
+            )
+        return output, target
+
+    def has_classes_last(self, metric: nn.Module, inputs: OutputAndTarget) -> bool:
+        """Return whether the output holds the metric's classes on its last axis, as a sequence's logits do.
+
+        torchmetrics wants them on axis 1. Raise UndeclaredError if they may be on either, and nothing tells.
+        """
+        shape, classes = inputs.output.shape, class_count(metric)
+        may_be_last = shape[-1] == classes and shape[:-1] == inputs.target.shape
+        may_be_second = shape[1] == classes and (shape[0], *shape[2:]) == inputs.target.shape
+        if may_be_last != may_be_second:
+            self.earlier_class_axis = -1 if may_be_last else 1
+        if not (may_be_last and may_be_second):
+            return may_be_last
+        if class_axis := inputs.class_axis or self.earlier_class_axis:
+            return class_axis == -1
+        raise UndeclaredError(
+            f"the output has the shape {list(shape)}, so its {classes} classes may be on its second axis "
+            "or on its last; set `structure.class_axis` to 1 or -1"
         )
-    return output, target
+
+
+def class_count(metric: nn.Module) -> int | None:
+    """Return the `num_classes` of a metric, or else of the first metric inside it that has one."""
+    for part in metric.modules():
+        if count := vars(part).get("num_classes"):
+            return count
+    return None
+
+
+def outline_of_batch(batch: Any) -> str:
+    """Return what a batch consists of, as the end of a sentence that begins "the batch"."""
+    if isinstance(batch, Mapping):
+        return f"has only the keys {', '.join(map(str, batch))}"
+    if isinstance(batch, list | tuple):
+        return f"has {len(batch)} parts"
+    return f"is of the type {type(batch).__name__}"

@@ -6,86 +6,100 @@ batches in their order, so the number of processes changes no score.
 
 import copy
 import logging
-import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from concern.config.forwarding import is_torchmetrics
 from concern.errors import InputError
 from concern.tables import score_table
-from experiment.evaluation.metric_inputs import fitted, output_and_target
+from experiment.evaluation.measurers import is_classwise, is_confusion_matrix, members_of
+from experiment.evaluation.metric_inputs import MetricInputs, OutputAndTarget
 from experiment.evaluation.values import as_floats
 from experiment.run.console import FILE_ONLY
 from experiment.run.directions import Mode
 from experiment.run.scores import Scores
-from structure.keywords import Keywords
-
-log = logging.getLogger("labrig")
 
 MOST_LOGGED_CELLS = 2500  # of the tables that each validation writes to output.log
 
 
-class MetricPass:
-    """Measures one loader once. It works on copies, so no state reaches another pass or the user's object."""
+@dataclass
+class MetricMessage:
+    """What another process sends to the main one for a batch."""
 
-    def __init__(self, given: Any, model: nn.Module, device: torch.device, is_main: bool) -> None:
-        self.given, self.model, self.is_main = given, model, is_main
+    sums: dict[str, Any] = field(default_factory=dict)  # the batch's state, for each metric that is a sum
+    inputs: OutputAndTarget | None = None  # for the other metrics, if there are any
+
+
+class MetricPass:
+    """Measures one loader once. It works on copies, so no state reaches another pass or the user's object.
+
+    Attributes:
+        modes: After `gather_measure`, the direction of each score whose metric declares one.
+        tables: After `gather_measure`, the rows of each result that is a matrix.
+    """
+
+    def __init__(self, measurer: Any, inputs: MetricInputs, device: torch.device, is_main: bool) -> None:
+        self.measurer = measurer
+        self.inputs = inputs
+        self.is_main = is_main
         # Each is updated by itself: a collection would join those whose states agree after the first batch.
-        self.metrics = {name: fresh_copy(metric, device) for name, metric in members_of(given).items()}
+        self.metrics = {name: fresh_copy(metric, device) for name, metric in members_of(measurer).items()}
         self.modes: dict[str, Mode] = {}
         self.tables: Scores = {}
 
-    def validate_measure(self, batch: Any, output: Any) -> dict[str, Any] | None:
-        """The main process takes in its batch at once. Another returns what `take_in` needs."""
-        output, target = output_and_target(self.model, batch, output)
-        raw: dict[str, Any] = {"sums": {}}
+    def measure(self, inputs: OutputAndTarget) -> MetricMessage | None:
+        """In the main process, update the metrics with a batch. In another, return the message to send."""
+        message = MetricMessage()
         for name, metric in self.metrics.items():
             if self.is_main:
-                self.update(metric, output, target)
-            elif is_a_sum(metric):  # far less to send than a language model's logits
+                self.update(metric, inputs)
+            elif is_a_sum(metric):  # Its state is far less to send than a language model's logits.
                 metric.reset()
-                self.update(metric, output, target)
-                raw["sums"][name] = metric.metric_state
+                self.update(metric, inputs)
+                message.sums[name] = metric.metric_state
             else:
-                raw["inputs"] = (output, target)
-        return None if self.is_main else raw
+                message.inputs = inputs
+        return None if self.is_main else message
 
-    def take_in(self, raw: dict[str, Any] | None) -> None:
-        if raw is None:
+    def receive(self, message: MetricMessage | None) -> None:
+        """Update the metrics with what `measure` returned in any process. None adds nothing."""
+        if message is None:
             return
         for name, metric in self.metrics.items():
-            if name in raw["sums"]:
-                metric.merge_state(raw["sums"][name])
-            else:
-                self.update(metric, *raw["inputs"])
+            if name in message.sums:
+                metric.merge_state(message.sums[name])
+            elif message.inputs:
+                self.update(metric, message.inputs)
 
-    def update(self, metric: Any, output: Any, target: Any) -> None:
+    def update(self, metric: Any, inputs: OutputAndTarget) -> None:
+        """Update one metric, and turn torchmetrics' complaints about the inputs into an InputError."""
         try:
-            metric.update(*fitted(metric, output, target, isinstance(self.model, Keywords)))
+            metric.update(*self.inputs.arguments_for(metric, inputs))
         except (ValueError, RuntimeError, TypeError, AttributeError, IndexError) as error:
             if not is_torchmetrics(type(metric)) or isinstance(error, torch.OutOfMemoryError):
                 raise
             raise InputError(
-                f"{type(metric).__name__} cannot score the output ({outline(output)}) against the target "
-                f"({outline(target)}): {error}\n"
+                f"{type(metric).__name__} cannot score the output ({outline(inputs.output)}) against the "
+                f"target ({outline(inputs.target)}): {error}\n"
                 "Change its arguments, or add a `representer` that changes the output."
             ) from None
 
     def gather_measure(self, raws: list[Any], logger: logging.Logger) -> dict[str, float]:
+        """Return the scores of all batches so far, and fill `modes` and `tables`. `raws` is not needed."""
         scores: dict[str, float] = {}
         for name, value, metric in self.results():
             is_higher_better = getattr(metric, "higher_is_better", None)
             if isinstance(value, Tensor) and value.ndim >= 2:
                 self.tables |= rows_of(name, value)
-                if not type(metric).__name__.endswith("ConfusionMatrix"):
+                if not is_confusion_matrix(metric):
                     continue
-                counts = value.cpu().double()  # Apple's GPUs have no float64
-                diagonal = counts.diagonal(dim1=-2, dim2=-1).sum() / counts.sum()
-                name, value, is_higher_better = f"{name}_diagonal", diagonal, True
+                name, value = f"{name}_diagonal", share_on_diagonal(value)
+                is_higher_better = True
             floats = as_floats({name: value})
             if clashing := floats.keys() & scores.keys():
                 raise InputError(f"two of the metrics give a `{min(clashing)}`; name them apart in a mapping")
@@ -101,84 +115,79 @@ class MetricPass:
         return scores
 
     def results(self) -> Iterator[tuple[str, Any, Any]]:
-        """Each with its name and metric. As in torchmetrics, a dict's keys stand alone unless they clash."""
+        """Yield the name, the value and the metric of each result.
+
+        As in torchmetrics, the keys of a result that is a dict are names by themselves unless they clash.
+        """
         results = {name: metric.compute() for name, metric in self.metrics.items()}
-        uses = Counter(
-            key for name, one in results.items() for key in (one if isinstance(one, dict) else [name])
-        )
-        prefix, postfix = ((vars(self.given).get(key) or "") for key in ("prefix", "postfix"))
+        name_counts: Counter[str] = Counter()
+        for name, result in results.items():
+            name_counts.update(result.keys() if isinstance(result, dict) else [name])
+        prefix = vars(self.measurer).get("prefix") or ""
+        postfix = vars(self.measurer).get("postfix") or ""
         for name, result in results.items():
             if not isinstance(result, dict):
-                named = {name: result}
-            elif any(uses[key] > 1 for key in result):
-                named = {f"{name}_{key}": value for key, value in result.items()}
+                values = {name: result}
+            elif any(name_counts[key] > 1 for key in result):
+                values = {f"{name}_{key}": value for key, value in result.items()}
             else:
-                named = result
-            if is_classwise(self.metrics[name]):  # or `best` would follow the first class by default
-                named = {f"{name}_mean": torch.stack(list(result.values())).cpu().double().nanmean()} | named
-            yield from (
-                (f"{prefix}{key}{postfix}", value, self.metrics[name]) for key, value in named.items()
-            )
+                values = result
+            if is_classwise(self.metrics[name]):  # The mean comes first, so `best` follows no single class.
+                values = {
+                    f"{name}_mean": torch.stack(list(result.values())).cpu().double().nanmean()
+                } | values
+            for key, value in values.items():
+                yield f"{prefix}{key}{postfix}", value, self.metrics[name]
 
     def breakdown(self, raws: list[Any]) -> Scores:
         return self.tables
 
 
-def members_of(given: Any) -> dict[str, Any]:
-    """The metrics by name. One that has only its class's name gets a short form of it."""
-    if not isinstance(given, nn.ModuleDict):
-        return {short_name(given): given}
-    collection: Any = given
-    members = dict(collection.items(keep_base=True))
-    short = {key: short_name(one) if key == type(one).__name__ else key for key, one in members.items()}
-    if len(set(short.values())) < len(short):
-        return members
-    return {short[key]: metric for key, metric in members.items()}
-
-
-def is_classwise(metric: Any) -> bool:
-    return any(base.__name__ == "ClasswiseWrapper" for base in type(metric).__mro__)
-
-
-def short_name(metric: Any) -> str:
-    """`MulticlassF1Score` is `f1_score`."""
-    metric = metric.metric if is_classwise(metric) else metric
-    name = re.sub(r"^_?(Binary|Multiclass|Multilabel)?(?=[A-Z])", "", type(metric).__name__)
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
-
-
 def fresh_copy(metric: Any, device: torch.device) -> Any:
-    fresh = copy.deepcopy(metric)
-    fresh.reset()
-    for part in fresh.modules():
+    """Return a copy of the metric on the device, with an empty state and with its syncing switched off."""
+    metric_copy = copy.deepcopy(metric)
+    metric_copy.reset()
+    for part in metric_copy.modules():
         if hasattr(part, "distributed_available_fn"):
             part.distributed_available_fn = lambda: False
-    return fresh.to(device)
+    return metric_copy.to(device)
 
 
 def is_a_sum(metric: Any) -> bool:
-    """Whether the state after several batches is the sum of the states that each gives alone."""
+    """Return whether the metric's state after several batches is the sum of each batch's own state."""
     # torchmetrics has no public way to ask this. Without these attributes, the inputs are sent instead.
     reductions, defaults = getattr(metric, "_reductions", None), getattr(metric, "_defaults", None)
     if not (reductions and defaults) or metric.full_state_update is not False or metric.dist_sync_on_step:
         return False
     if list(metric.children()) or not is_torchmetrics(type(metric)):
         return False
-    return all(getattr(one, "__name__", None) == "dim_zero_sum" for one in reductions.values()) and all(
-        isinstance(one, Tensor) and not one.any() for one in defaults.values()
-    )
+    from torchmetrics.utilities.data import dim_zero_sum
+
+    starts_at_zero = all(isinstance(state, Tensor) and not state.any() for state in defaults.values())
+    return starts_at_zero and all(reduction is dim_zero_sum for reduction in reductions.values())
+
+
+def share_on_diagonal(confusion_matrix: Tensor) -> Tensor:
+    """Return the share of a confusion matrix's counts that are right answers."""
+    counts = confusion_matrix.cpu().double()  # Apple's GPUs have no float64.
+    return counts.diagonal(dim1=-2, dim2=-1).sum() / counts.sum()
 
 
 def rows_of(name: str, table: Tensor) -> Scores:
-    """For a confusion matrix, a row for each true class and a column for each predicted one."""
+    """Return a tensor's rows under names such as `name_0`, each with its values by column.
+
+    A confusion matrix has a row for each true class and a column for each predicted one.
+    """
     if table.ndim == 1:
         return {name: {str(column): float(value) for column, value in enumerate(table.tolist())}}
-    return {
-        key: row for index, part in enumerate(table) for key, row in rows_of(f"{name}_{index}", part).items()
-    }
+    rows: Scores = {}
+    for index, part in enumerate(table):
+        rows |= rows_of(f"{name}_{index}", part)
+    return rows
 
 
 def outline(value: Any) -> str:
+    """Return a tensor's dtype and shape, or another value's type, for a message."""
     if isinstance(value, Tensor):
         return f"{str(value.dtype).removeprefix('torch.')} of shape {list(value.shape)}"
     return type(value).__name__

@@ -15,54 +15,68 @@ from experiment.run.scores import Scores
 
 @dataclass
 class BatchResult:
-    """What one batch gave. The main process collects these from all."""
+    """The outcome of scoring one batch. The main process collects these from all processes."""
 
     samples: list[int] | range
-    raw: Any = None
+    raw: Any = None  # the measurer's raw result
     losses: dict[str, Any] = field(default_factory=dict)
-    loss_count: float = 0
+    loss_count: float = 0  # the number of items that the losses are a mean over
     pictures: dict[str, Any] = field(default_factory=dict)
-    files: list[tuple[str, str]] = field(default_factory=list)
+    files: list[tuple[str, str]] = field(default_factory=list)  # the name and text of each result file
     seconds: float = 0  # in the model and the representer
 
 
 @dataclass
 class Outputs:
-    """Where one pass leaves its files: in a folder for each loader, if there are several."""
+    """Where an evaluation leaves its files, and what it reports beside the scores.
+
+    If there are several loaders, each has a subfolder in each folder. A folder that is None gets no files.
+
+    Args:
+        pictures: The folder for the visualizer's pictures.
+        max_pictures: The most pictures for each loader, or None for all.
+        results: The folder for the representer's result files.
+        worst: The folder for the pictures of the worst samples.
+        picture_folders: Is filled with each loader's saved pictures.
+        detailed: Whether to fill `breakdowns` with the measurer's `breakdown` of each loader.
+        seconds: Is filled with each loader's seconds in the model and the representer, and its samples.
+    """
 
     pictures: Path | None = None
     max_pictures: int | None = None
     results: Path | None = None
     worst: Path | None = None
     picture_folders: dict[str, PictureFolder] = field(default_factory=dict)
-    detailed: bool = False  # ask the measurer for its `breakdown` too
+    detailed: bool = False
     breakdowns: dict[str, Scores] = field(default_factory=dict)
-    seconds: dict[str, tuple[float, int]] = field(default_factory=dict)  # by loader: seconds and samples
+    seconds: dict[str, tuple[float, int]] = field(default_factory=dict)
 
     def count_time(self, name: str, result: BatchResult) -> None:
+        """Add a batch's seconds and samples to the totals of the loader with this name."""
         if result.seconds:
             seconds, samples = self.seconds.get(name, (0, 0))
             self.seconds[name] = (seconds + result.seconds, samples + len(result.samples))
 
 
-def worst_samples(errors: Iterable[Any], samples: list[Any], count: int) -> list[int]:
-    """The indices of the `count` samples with the largest errors. NaN is the worst, and 0 is no error."""
-    found = []
-    for amounts, indices in zip(errors, samples, strict=True):
-        if len(amounts) != len(indices):
+def worst_samples(errors_by_batch: Iterable[Any], indices_by_batch: list[Any], count: int) -> list[int]:
+    """Return the indices of the `count` samples with the largest errors, the worst first.
+
+    NaN is the worst error, and a sample whose error is 0 is left out.
+    """
+    ranking = []
+    for errors, indices in zip(errors_by_batch, indices_by_batch, strict=True):
+        if len(errors) != len(indices):
             raise InputError(
-                f"the measurer's sample_errors gave {len(amounts)} numbers for {len(indices)} samples"
+                f"the measurer's sample_errors gave {len(errors)} numbers for {len(indices)} samples"
             )
-        found += [
-            (-math.inf if math.isnan(one) else -one, index)
-            for one, index in zip(map(float, amounts), indices, strict=True)
-            if one
-        ]
-    return [index for _, index in heapq.nsmallest(count, found)]
+        for error, index in zip(map(float, errors), indices, strict=True):
+            if error:
+                ranking.append((-math.inf if math.isnan(error) else -error, index))
+    return [index for _, index in heapq.nsmallest(count, ranking)]
 
 
-def worst_pictures(folder: Path) -> PictureFolder:
-    """A folder for the worst samples, cleared of an earlier pass's pictures."""
+def empty_worst_folder(folder: Path) -> PictureFolder:
+    """Return the folder for the worst samples' pictures, after removing those of an earlier pass."""
     folder.mkdir(parents=True, exist_ok=True)
     for file in [*folder.glob("worst_*.png"), *folder.glob("worst_*.txt")]:
         file.unlink()
@@ -70,8 +84,9 @@ def worst_pictures(folder: Path) -> PictureFolder:
 
 
 def write_results(files: list[tuple[str, str]], folder: Path, names: UniqueNames) -> None:
+    """Write each `(name, text)` into the folder, under a safe name that no earlier file of the pass has."""
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in files:
         stem, dot, suffix = name.rpartition(".")
-        unique = names(stem, dot + safe_name(suffix)) if dot else names(name, "")
-        (folder / unique).write_text(text, encoding="utf-8")
+        unique_name = names(stem, dot + safe_name(suffix)) if dot else names(name, "")
+        (folder / unique_name).write_text(text, encoding="utf-8")

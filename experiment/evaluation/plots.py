@@ -12,7 +12,7 @@ from experiment.model.forward import evaluating
 
 
 def plot(visualizer: Any, seed: int, device: torch.device, model: nn.Module, folder: Path) -> PictureFolder:
-    """Save what the visualizer's `plot` makes, if it has one."""
+    """Save the pictures of the visualizer's `plot` in the folder, and return them. It may have no `plot`."""
     saved_pictures = PictureFolder(folder)
     if hasattr(visualizer, "plot"):
         seed_globals(seed, "plot", device=device)

@@ -17,13 +17,13 @@ class ValidationSettings:
     """What is scored, and when.
 
     Args:
-        data_loaders: By name. The first gives the score that `best` follows.
-        interval: How often; there is always a validation after the last step too.
-        exempt: No validation up to this step.
+        data_loaders: The loaders by name. The first gives the score that `best` follows.
+        interval: How often training validates. It always does so after the last step too.
+        exempt: There is no validation up to this step.
         enabled: False skips this section in training.
-        loss: Report the loss as well as the measurer's scores.
-        visualize: Save the visualizer's pictures.
-        max_pictures: The most that training saves for each loader each time.
+        loss: Whether to report the loss as well as the measurer's scores.
+        visualize: Whether to save the visualizer's pictures.
+        max_pictures: The most pictures that training saves for each loader at each validation.
         resume: The checkpoint that `labrig eval` scores: `final`, `best` or a path.
     """
 
@@ -42,6 +42,7 @@ class ValidationSettings:
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        """Yield an objection to a loader whose name metrics.jsonl uses for the training losses."""
         if "train" in arguments.get("data_loaders", ()):
             problem = "`train` names the training losses in metrics.jsonl"
             yield Objection("data_loaders", problem, "call the loader `train_set`")

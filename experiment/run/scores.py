@@ -8,65 +8,80 @@ from typing import Any
 from pydantic import NonNegativeFloat
 
 from concern.errors import InputError, suggest
-from experiment.run.directions import Mode, natural_mode
+from experiment.run.directions import Mode
 
 log = logging.getLogger("labrig")
 
-Scores = dict[str, dict[str, float]]
+Scores = dict[str, dict[str, float]]  # by the loader's name, and then by the metric's
 
 
 def find_score(metric: str, scores: Scores) -> tuple[str, str]:
-    """The loader and the metric that `loader/metric` names. A metric alone is the first loader's."""
-    names = {f"{loader}/{name}": (loader, name) for loader, metrics in scores.items() for name in metrics}
+    """Return the loader and the metric that `loader/metric` names. A metric alone is the first loader's.
+
+    Raise an InputError if there is no such score.
+    """
+    full_names = {
+        f"{loader}/{name}": (loader, name) for loader, metrics in scores.items() for name in metrics
+    }
     first_loader = next(iter(scores))
-    for name in (metric, f"{first_loader}/{metric}"):
-        if name in names:
-            return names[name]
-    choices = [*sorted(names), *scores[first_loader]]
+    for full_name in (metric, f"{first_loader}/{metric}"):
+        if full_name in full_names:
+            return full_names[full_name]
+    choices = [*sorted(full_names), *scores[first_loader]]
     raise InputError(f"`monitor`: validation gives no `{metric}`; {suggest(metric, choices)}")
 
 
 @dataclass
 class BestScore:
-    """The best value of a metric so far."""
+    """The best value of a metric so far, and the step that reached it."""
 
     metric: str | None = None  # as `loader/metric`
     mode: Mode | None = None
     value: float | None = None
     step: int | None = None
-    since: int = 0  # validations without improvement
-    # What the metrics themselves say of their scores. Each validation sets it anew, so it is not saved.
+    since: int = 0  # the number of validations without improvement
+    # The direction of each score that is followed, by name. Each validation sets this, so it is not saved.
     declared_modes: dict[str, Mode] = field(default_factory=dict, compare=False)
 
     def record(self) -> dict[str, Any]:
+        """Return the fields that a checkpoint holds."""
         return {key: value for key, value in vars(self).items() if key != "declared_modes"}
 
     def direction_of(self, name: str) -> Mode | None:
-        return self.declared_modes.get(name) or natural_mode(name)
+        """Return whether a followed metric is better at its `max` or its `min`, if the file does not say."""
+        return self.declared_modes.get(name)
 
     def update(
         self, scores: Scores, step: int, metric: str, mode: Mode | None, follower: str, margin: float = 0
     ) -> bool:
-        """Whether these scores beat the best by more than `margin`. `follower` is named in messages."""
+        """Take in a validation's scores, and return whether `metric` beats its best by more than `margin`.
+
+        The record starts afresh if the metric or its direction has changed.
+
+        Args:
+            mode: The direction that the file gives, or None for the metric's own.
+            follower: What follows the metric, such as early stopping, for the log.
+        """
         loader, name = find_score(metric, scores)
         metric, value = f"{loader}/{name}", scores[loader][name]
-        known_mode = mode or self.direction_of(name)
-        mode = known_mode or "max"
-        if (metric, mode) != (self.metric, self.mode):  # the first validation, or the file has changed
+        mode = mode or self.declared_modes[name]
+        if (metric, mode) != (self.metric, self.mode):
             message = f"{follower} follows the {'highest' if mode == 'max' else 'lowest'} {metric}"
-            if not known_mode:
-                message += "; its name does not tell which is better, so set `mode: min` if that is wrong"
             if self.metric:
                 message += f"; the record of {self.metric} starts afresh"
             log.info(message)
-            self.metric, self.mode, self.value, self.step, self.since = metric, mode, None, None, 0
+            self.metric, self.mode = metric, mode
+            self.value = self.step = None
+            self.since = 0
         if math.isfinite(value) and self.gain(value) > margin:
-            self.value, self.step, self.since = value, step, 0
+            self.value, self.step = value, step
+            self.since = 0
             return True
         self.since += 1
         return False
 
     def gain(self, value: float) -> float:
+        """Return by how much a value is better than the best so far, which is infinite for the first."""
         if self.value is None:
             return math.inf
         return value - self.value if self.mode == "max" else self.value - value
@@ -74,11 +89,11 @@ class BestScore:
 
 @dataclass(kw_only=True)
 class PlateauCounter:
-    """Counts validations without improvement.
+    """Counts the validations in which a score has not improved, for early stopping and plateau schedules.
 
     Args:
-        monitor: `metric` or `loader/metric`; by default the one that `best` follows.
-        mode: Whether `max` or `min` is better; by default as the metric says, or judged from its name.
+        monitor: The score, as `metric` or `loader/metric`. The default is the one that `best` follows.
+        mode: Whether `max` or `min` is better. It is needed unless the measurer says or labrig knows.
         min_delta: A smaller gain is no improvement.
     """
 
@@ -90,8 +105,12 @@ class PlateauCounter:
         self.best = BestScore()
 
     def count_plateau(self, scores: Scores, step: int, run_best: BestScore) -> int:
-        """Take in a validation, and return how many in a row have brought no improvement."""
-        metric, mode = self.monitor or str(run_best.metric), self.mode
+        """Take in a validation, and return how many in a row have brought no improvement.
+
+        `run_best` is the record behind the checkpoint `best`, whose score and direction are the defaults.
+        """
+        metric = self.monitor or str(run_best.metric)
+        mode = self.mode
         if find_score(metric, scores) == find_score(str(run_best.metric), scores):
             mode = mode or run_best.mode
         self.best.declared_modes = run_best.declared_modes

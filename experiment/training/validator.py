@@ -22,43 +22,48 @@ from experiment.model.buffers import ChangedBuffers
 from experiment.optim.averaging import WeightAverage
 from experiment.run.directions import Mode
 from experiment.run.folder import WORST
-from experiment.run.scores import Scores, find_score
+from experiment.run.scores import Scores
+from experiment.training.monitors import Monitors
 
 log = logging.getLogger("labrig")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Validator:
+    """Scores and plots the model of a training run, with its averaged weights if it has any."""
+
     model: nn.Module
     buffers: ChangedBuffers
     average: WeightAverage
     parallelism: Parallelism
-    build_model: Callable[[], nn.Module]  # a fresh one
+    build_model: Callable[[], nn.Module]  # returns a new model, as the builder makes it
     folder: Path  # of the run
     validation: Evaluator | None
     evaluation: Evaluator | None
     draw_plot: Callable[[nn.Module, Path], PictureFolder]
-    monitor: str | None  # the score that `best` follows, if the file names one
-    other_monitors: list[str]  # those that early stopping and the schedule follow
+    monitors: Monitors | None  # None if there is no validation
 
     def validate(
         self, step: int, check_stop: Callable[[], None]
     ) -> tuple[Scores, str, dict[str, PictureFolder]]:
-        """Returns the scores, the name of the one that `best` follows, and each loader's pictures."""
-        assert self.validation
+        """Score the `validation` loaders.
+
+        Return the scores, the name of the score that `best` follows, and each loader's pictures.
+        """
+        assert self.validation and self.monitors
         outputs = self.outputs(self.validation, f"step_{step}")
         with self.averaged_model():
             scores = self.validation.evaluate(self.model, outputs, check_stop)
-        monitor = self.monitor or self.validation.main_metric(scores)
-        for name in (monitor, *self.other_monitors):
-            find_score(name, scores)  # a wrong name must fail here, while the run can still be saved
-        return scores, monitor, outputs.picture_folders
+        return scores, self.monitors.settle(scores), outputs.picture_folders
 
     @property
     def declared_modes(self) -> dict[str, Mode]:
-        return self.validation.modes if self.validation else {}
+        """The direction of each followed score by name, as the latest validation settled it."""
+        return self.monitors.modes if self.monitors else {}
 
     def plot(self, step: int) -> dict[str, PictureFolder]:
+        """Save the visualizer's plots of the model, and return them under `plot` in the main process."""
+
         def draw() -> dict[str, PictureFolder]:
             if not self.parallelism.group.is_main:
                 return {}
@@ -68,7 +73,10 @@ class Validator:
             return self.parallelism.run_alone(draw)
 
     def evaluate_best(self, best: Path, check_stop: Callable[[], None]) -> tuple[Scores, str]:
-        """Score the `evaluation` loaders. Returns the scores, and whether they are of `best` or `final`."""
+        """Score the `evaluation` loaders with `best`, or with the final weights if that cannot be read.
+
+        Return the scores, and "best" or "final". The model has its final weights again afterwards.
+        """
         assert self.evaluation
         checkpoint = self.parallelism.group.run_on_main(lambda: read_if_sound(best))
         name = "final" if checkpoint is None else "best"
@@ -81,31 +89,36 @@ class Validator:
                 "buffers": self.buffers.state_dict(),
             }
             final = Snapshots().take(final)
-            self.switch_to(checkpoint, best)
+            self.load_weights(checkpoint, best)
             try:
                 return self.evaluation.evaluate(self.model, outputs, check_stop), name
             finally:
-                self.switch_to(final, best)
+                self.load_weights(final, best)
 
-    def switch_to(self, checkpoint: dict[str, Any], path: Path) -> None:
+    def load_weights(self, checkpoint: dict[str, Any], path: Path) -> None:
+        """Give the model the weights and buffers of a checkpoint from any step of this run."""
         self.buffers.reset()
-        if differing(self.model, checkpoint.get("left_out", {})):  # frozen at that step, and trained since
+        # Weights that were frozen at that step may have been trained since, so a new model must supply them.
+        if differing(self.model, checkpoint.get("left_out", {})):
             weights = checkpoint["model"] | left_out_weights(self.build_model(), checkpoint, path)
             checkpoint = checkpoint | {"model": weights, "left_out": {}}
         load_model(self.model, checkpoint, path)
 
     @contextmanager
     def averaged_model(self) -> Iterator[None]:
+        """Give the model its averaged weights for the block, and the same buffers in every process."""
         with self.average.applied():
             self.parallelism.sync_buffers()
             yield
 
     def outputs(self, evaluator: Evaluator, name: str) -> Outputs:
+        """Return where a pass leaves its pictures: in folders of this name, inside the run folder."""
         pictures = self.folder / "visualize" / name if evaluator.settings.visualize else None
         return Outputs(pictures, evaluator.settings.max_pictures, worst=self.folder / WORST / name)
 
 
 def read_if_sound(best: Path) -> dict[str, Any] | None:
+    """Return the model's part of a checkpoint, or None if it is missing or, with a warning, damaged."""
     try:
         return model_part(read_checkpoint(best)) if best.exists() else None
     except InvalidCheckpoint as damage:

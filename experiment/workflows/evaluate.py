@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from concern.config.plan import Call
 from concern.errors import InputError
 from concern.files import make_folder, shown, write_text
 from experiment.checkpoints.file import processes_of
 from experiment.checkpoints.loading import load_model
 from experiment.config import ExperimentConfig
+from experiment.distributed.group import Group
 from experiment.distributed.parallelism import Parallelism
 from experiment.evaluation.outputs import Outputs
 from experiment.evaluation.plots import plot
@@ -45,19 +47,22 @@ def evaluate(
     sample: bool = False,
     speed: bool = False,
 ) -> Result:
-    """Score `final` on the `evaluation` loaders, or else `validation`'s. `sample` takes `best`, and plots."""
+    """Score a checkpoint, by default `final`, on the `evaluation` loaders or else on those of `validation`.
+
+    Args:
+        data: The name of the only loader to score.
+        result_dir: The folder for `scores.json`, the representer's result files and any pictures.
+        visualize: Whether to save the visualizer's pictures.
+        sample: Whether to prefer the checkpoint `best`, and to save pictures and plots in the run's `sample`.
+        speed: Whether to log how many samples a second pass through the model and the representer.
+    """
     with (
         showing_messages(config) as console,
         joining(config) as (group, device),
     ):
         section = choose_loaders(config, data, needed=not sample)
         visualizer = getattr(config.settings.structure.visualizer, "component", None)
-        if visualize and visualizer is None:
-            raise InputError("--visualize needs a visualizer; add `structure.visualizer`")
-        if not section and not hasattr(visualizer, "plot"):
-            raise InputError(
-                "there is nothing to score or generate; add `evaluation`, or a visualizer with `plot`"
-            )
+        require_work(section, visualizer, visualize)
         path = group.run_on_main(
             lambda: choose_checkpoint(config, ("best", "final") if sample else ("final",))
         )
@@ -73,13 +78,7 @@ def evaluate(
         )
         threads = checkpoint.get("threads") if group.size <= processes_of(checkpoint) else None
         with torch_settings(config, threads):
-            paging = paging_for(config, group)
-            with group.main_process_first():
-                experiment = config.build(paging, **dict.fromkeys(NOT_BUILT), evaluation=section)
-            with paging or nullcontext():
-                model = config.build_model(experiment, device)
-            parallelism = sharding_for(config, model, group, device) or Parallelism(group)
-            parallelism.shard_model(model)
+            experiment, model, parallelism = build_for_scoring(config, section, group, device)
             load_model(model, checkpoint, path)
             parallelism.prepare_model(model)
             step = checkpoint.get("progress", {}).get("step")
@@ -90,7 +89,7 @@ def evaluate(
                 scores = score_model(experiment, model, device, parallelism, outputs)
         if outputs.results and group.is_main:
             record = as_json({"scores": scores, "breakdowns": outputs.breakdowns, "step": step})
-            record |= conditions(path, experiment.structure) | {"config": config.yaml()}
+            record |= scoring_conditions(path, experiment.structure) | {"config": config.yaml()}
             write_text(outputs.results / "scores.json", json.dumps(record, indent=2) + "\n")
         if speed:
             for name, (seconds, samples) in outputs.seconds.items():
@@ -106,9 +105,37 @@ def evaluate(
     )
 
 
+def require_work(section: Call | None, visualizer_class: Any, visualize: bool) -> None:
+    """Raise an InputError if pictures are wanted without a visualizer, or there is nothing to do."""
+    if visualize and visualizer_class is None:
+        raise InputError("--visualize needs a visualizer; add `structure.visualizer`")
+    if not section and not hasattr(visualizer_class, "plot"):
+        raise InputError(
+            "there is nothing to score or generate; add `evaluation`, or a visualizer with `plot`"
+        )
+
+
+def build_for_scoring(
+    config: ExperimentConfig, section: Call | None, group: Group, device: torch.device
+) -> tuple[Experiment, nn.Module, Parallelism]:
+    """Return the experiment, its model before any checkpoint is loaded, and the model's Parallelism.
+
+    Nothing that only training needs is built. `section` is the plan of the loaders to score.
+    """
+    paging = paging_for(config, group)
+    with group.main_process_first():
+        experiment = config.build(paging, **dict.fromkeys(NOT_BUILT), evaluation=section)
+    with paging or nullcontext():
+        model = config.build_model(experiment, device)
+    parallelism = sharding_for(config, model, group, device) or Parallelism(group)
+    parallelism.shard_model(model)
+    return experiment, model, parallelism
+
+
 def score_model(
     experiment: Experiment, model: nn.Module, device: torch.device, parallelism: Parallelism, outputs: Outputs
 ) -> Scores:
+    """Return the scores on the `evaluation` loaders, and save the plots if pictures are wanted."""
     group = parallelism.group
     if outputs.results and group.is_main:
         make_folder(outputs.results, "--result-dir")
@@ -127,8 +154,12 @@ def score_model(
     return scores
 
 
-def conditions(checkpoint: Path, structure: Structure) -> dict[str, Any]:
-    """What two people must share to get the same score, beside the file: it leaves defaults unsaid."""
+def scoring_conditions(checkpoint: Path, structure: Structure) -> dict[str, Any]:
+    """Return what two people must share, beside the experiment file, to get the same score.
+
+    That is the checkpoint, the measurer's protocol and the representer's settings, whose defaults the file
+    leaves unsaid.
+    """
     with (checkpoint / INDEX if checkpoint.is_dir() else checkpoint).open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     settings = getattr(structure.representer, "__dict__", {})
@@ -136,14 +167,19 @@ def conditions(checkpoint: Path, structure: Structure) -> dict[str, Any]:
         "checkpoint": str(checkpoint),
         "sha256": digest,
         "protocol": str(getattr(structure.measurer, "protocol", type(structure.measurer).__name__)),
-        "representer": {key: one for key, one in settings.items() if type(one) in (bool, int, float, str)},
+        "representer": {
+            key: value for key, value in settings.items() if type(value) in (bool, int, float, str)
+        },
     }
 
 
 def log_differences(checkpoint: dict[str, Any], config: ExperimentConfig) -> None:
+    """Log the settings that may change a score and differ from those that the checkpoint was trained with."""
     if "config" not in checkpoint:
         return
-    relevant = (*AFFECTS_SCORES, *(f"{name}." for name in config.document.definitions))
-    changes = [line for line in differences(checkpoint["config"], config.yaml()) if line.startswith(relevant)]
+    relevant_keys = (*AFFECTS_SCORES, *(f"{name}." for name in config.document.definitions))
+    changes = [
+        line for line in differences(checkpoint["config"], config.yaml()) if line.startswith(relevant_keys)
+    ]
     if changes := [line for line in changes if ".num_workers:" not in line]:
         log.info("\n  ".join(["the experiment differs from the one that was trained:", *changes]))

@@ -16,13 +16,14 @@ from experiment.checkpoints.checkpointer import Checkpointer, TrainingState
 from experiment.checkpoints.components import stateful_components
 from experiment.checkpoints.file import processes_of, write_checkpoint
 from experiment.config import ExperimentConfig
+from experiment.evaluation.measurers import is_metric
 from experiment.evaluation.plots import plot
 from experiment.model.modes import ChangedModes
 from experiment.optim.averaging import WeightAverage
+from experiment.optim.errors import OptimizerError
 from experiment.optim.learning_rates import nested
-from experiment.optim.named_schedulers import SchedulerRates
+from experiment.optim.named_schedulers import PlateauScheduler
 from experiment.optim.optimizers import Optimizers
-from experiment.optim.trial import OptimizerError
 from experiment.reporting.status import RunStatus
 from experiment.run.differences import differences
 from experiment.run.folder import RunFolder
@@ -35,21 +36,24 @@ from experiment.training.epochs import Epochs
 from experiment.training.graphs.cuda import capturer_for
 from experiment.training.graphs.step import GraphedAverage, GraphedStep
 from experiment.training.hooks import Hooks, Trace
+from experiment.training.label_check import LabelCheck
 from experiment.training.loop import TrainingLoop
 from experiment.training.metrics import StepMetrics
+from experiment.training.monitors import BEST_KEY, Follower, Monitors
 from experiment.training.seeds import Seeds
 from experiment.training.stopping import Stopper
-from experiment.training.trainer import RunContext
+from experiment.training.trainer import RunContext, Trainer
 from experiment.training.unfreezing import Unfreezing
 from experiment.training.updater import Updater
 from experiment.training.validator import Validator
 from experiment.workflows.parallel import require_shared_folder
 from experiment.workflows.train_setup import Setup
 from experiment.workflows.train_start import Start
+from structure.joined import Joined
 
 log = logging.getLogger("labrig")
 
-FOLLOWERS = (PlateauCounter, SchedulerRates)  # of a validation score
+FOLLOWERS = (PlateauCounter, PlateauScheduler)  # of a validation score
 
 
 def build_loop(
@@ -66,7 +70,9 @@ def build_loop(
     unfreezing = build_unfreezing(setup)
     with unfreezing.as_if_done() if unfreezing else nullcontext():
         optimizers = build_optimizers(setup, run, updater)
-    hooks = Hooks(list_hooks(setup, optimizers, unfreezing), experiment.trainer)
+    hooks = Hooks(
+        [*list_hooks(setup, optimizers, unfreezing), *label_checks(setup, updater)], experiment.trainer
+    )
     by_epoch = bool(hooks.having("before_epoch") or hooks.having("after_epoch"))
     batches = StepBatches(
         setup.feed, progress.position, setup.group.share, settings.accumulate, timer, by_epoch
@@ -109,8 +115,7 @@ def build_loop(
         validation=setup.validation,
         evaluation=setup.evaluation,
         draw_plot=partial(plot, experiment.structure.visualizer, experiment.seed, device),
-        monitor=settings.model_saver.monitor,
-        other_monitors=[hook.monitor for hook in hooks.hooks if isinstance(hook, FOLLOWERS) and hook.monitor],
+        monitors=build_monitors(setup, hooks),
     )
     logger = RunLogger(progress, setup.length.steps, timer, experiment.logger.verbose)
     feeds += setup.evaluation.feeds.values() if setup.evaluation else ()
@@ -216,8 +221,13 @@ def list_hooks(setup: Setup, optimizers: Optimizers, unfreezing: Unfreezing | No
     """Return labrig's own hooks, such as early stopping, and then those that the file lists."""
     settings = setup.settings
     # A schedule may follow the scores. One that parts share must see each validation once.
-    schedules = [one for rates in optimizers.schedules for one in nested(getattr(rates, "schedule", None))]
-    hooks: list[Any] = [*{id(one): one for one in schedules}.values(), *optimizers.score_followers.values()]
+    schedules = [
+        schedule for rates in optimizers.schedules for schedule in nested(getattr(rates, "schedule", None))
+    ]
+    hooks: list[Any] = [
+        *{id(schedule): schedule for schedule in schedules}.values(),
+        *optimizers.score_followers.values(),
+    ]
     if unfreezing:
         hooks.append(unfreezing)
     if settings.early_stopping:
@@ -231,6 +241,72 @@ def list_hooks(setup: Setup, optimizers: Optimizers, unfreezing: Unfreezing | No
         if settings.model_saver.best_only:
             log.warning("without validation, `best_only` does nothing")
     return [*hooks, *setup.experiment.hooks]
+
+
+def label_checks(setup: Setup, updater: Updater) -> list[LabelCheck]:
+    """Return the hook that observes how the builder's model uses its labels, or none if nothing needs that.
+
+    Batches must be weighted against each other if a step has several or a loss is validated, and torchmetrics
+    must pair outputs with labels. A Trainer with its own step may not weight them, so it is not refused here.
+    """
+    model = setup.model
+    if not isinstance(model, Joined):
+        return []
+    scorers = [evaluator.scorer for evaluator in (setup.validation, setup.evaluation) if evaluator]
+    has_several_batches = setup.settings.accumulate > 1 or setup.group.size > 1
+    has_usual_step = type(setup.experiment.trainer).train_step is Trainer.train_step
+    checks: list[Callable[[Any], Any]] = []
+    if has_usual_step and (has_several_batches or any(scorer.reports_loss for scorer in scorers)):
+        checks.append(model.require_count)
+    elif setup.parallelism.is_sharded:
+        checks.append(model.prepare_count)  # Within the step, a sharded model cannot be observed.
+    if has_usual_step and scorers and is_metric(setup.experiment.structure.measurer):
+        checks.append(
+            partial(model.pairing, has_representer=setup.experiment.structure.representer is not None)
+        )
+    return [LabelCheck(checks, updater, setup.parallelism, setup.experiment.precision)] if checks else []
+
+
+def build_monitors(setup: Setup, hooks: Hooks) -> Monitors | None:
+    """Return the scores that the run follows, or None if it has no validation.
+
+    A checkpoint must be restored already. Raise an InputError if a score is seen to have no direction.
+    """
+    if not setup.validation:
+        return None
+    saver = setup.settings.model_saver
+    best = Follower(
+        key=BEST_KEY,
+        monitor=saver.monitor,
+        mode=saver.mode,
+        stored_metric=saver.best.metric,
+        stored_mode=saver.best.mode,
+    )
+    others = [as_follower(hook, setup) for hook in hooks.hooks if isinstance(hook, FOLLOWERS)]
+    monitors = Monitors(setup.validation, best, others)
+    monitors.check_before_training(setup.model)
+    return monitors
+
+
+def as_follower(hook: PlateauCounter | PlateauScheduler, setup: Setup) -> Follower:
+    """Return what the file and the checkpoint say of the score that early stopping or a schedule follows."""
+    key = "train.early_stopping" if hook is setup.settings.early_stopping else "learning_rate"
+    if isinstance(hook, PlateauCounter):
+        record = hook.best
+        return Follower(
+            key=key,
+            monitor=hook.monitor,
+            mode=hook.mode,
+            stored_metric=record.metric,
+            stored_mode=record.mode,
+        )
+    return Follower(
+        key=key,
+        monitor=hook.monitor,
+        needs_mode=hook.lacks_mode,
+        stored_metric=hook.record["metric"],
+        stored_mode=hook.record["mode"],
+    )
 
 
 def restore(state: TrainingState, start: Start, setup: Setup) -> None:

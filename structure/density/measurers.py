@@ -3,7 +3,7 @@
 import logging
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ class SampleSizeMeasurer:
     """
 
     main_metric = "ess"
+    higher_is_better: ClassVar = {"ess": True, "kl": False, "log_mass": True}
 
     def validate_measure(self, batch: Any, output: dict[str, Tensor]) -> Tensor:
         """Return the log importance weight of each point in the batch."""
@@ -52,6 +53,7 @@ class ModeMeasurer:
     enough: Fraction = 0.25
 
     main_metric = "coverage"
+    higher_is_better: ClassVar = {"coverage": True, "modes": True, "near": True}
 
     def validate_measure(self, batch: Any, output: dict[str, Tensor]) -> Tensor:
         """Return the index of the mode that each point is near, or the number of modes if it is near none."""

@@ -1,9 +1,9 @@
-"""Precision, recall and F-measure, and why they are what they are."""
+"""The precision, recall and F-measure of a text detector, and the likely cause if they are near zero."""
 
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -12,27 +12,32 @@ from structure.detection.icdar import Matching, best_overlap, match, match_all
 from structure.detection.representer import Detections
 
 NEAR_ZERO = 0.05
-SWEPT = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+BREAKDOWN_THRESHOLDS = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 
 
 @dataclass
-class Judged:
-    """One image. The candidates include those that fell under `box_thresh`."""
+class ImageResult:
+    """How the regions found in one image match its labels, with all that is needed to match them anew.
+
+    The candidates include the regions that fell under `box_thresh`, and `scores` has one for each.
+    """
 
     matching: Matching
     truths: list[np.ndarray]
     ignored: np.ndarray
     candidates: list[np.ndarray]
     scores: list[float]
-    box_thresh: float | None
-    newly_ignored: int
+    box_thresh: float | None  # None if the representer does not tell
+    newly_ignored: int  # the number of labels that MakeSegDetectionData marked as ignored
 
-    def at(self, box_thresh: float) -> Matching:
-        kept = [one for one, score in zip(self.candidates, self.scores, strict=True) if score >= box_thresh]
-        return match(self.truths, self.ignored, kept)
+    def matching_at(self, box_thresh: float) -> Matching:
+        """Return the matching of the candidates whose score is at least `box_thresh`."""
+        pairs = zip(self.candidates, self.scores, strict=True)
+        return match(self.truths, self.ignored, [region for region, score in pairs if score >= box_thresh])
 
 
 def match_batch(batch: dict[str, Any], output: Any) -> list[Matching]:
+    """Return how the representer's regions match the labelled ones, for each image of a batch."""
     if "polygons" not in batch:
         raise InputError("scoring needs `polygons` in the batch; add MakeICDARData to the `processes`")
     if not isinstance(output, tuple | list):
@@ -41,6 +46,7 @@ def match_batch(batch: dict[str, Any], output: Any) -> list[Matching]:
 
 
 def counts_of(matchings: Iterable[Matching]) -> dict[str, int]:
+    """Return the numbers of `matched` pairs, `detections`, `truths` and `invalid` polygons in all images."""
     counts = dict.fromkeys(("matched", "detections", "truths", "invalid"), 0)
     for image in matchings:
         counts["matched"] += len(image.matched)
@@ -51,6 +57,7 @@ def counts_of(matchings: Iterable[Matching]) -> dict[str, int]:
 
 
 def rates(counts: dict[str, int]) -> dict[str, float]:
+    """Return `precision`, `recall` and `fmeasure` from what `counts_of` gives."""
     matched, detections, truths = counts["matched"], counts["detections"], counts["truths"]
     return {
         "precision": matched / max(detections, 1),
@@ -65,56 +72,70 @@ class QuadMeasurer:
     labrig_task = "detection"
 
     main_metric = "fmeasure"
+    higher_is_better: ClassVar = {"precision": True, "recall": True, "fmeasure": True}
+    returns_interested = True  # This is one of DB's classes, so a subclass may return `(raw, interested)`.
     breakdown_title = "at other settings (choosing one tunes it on these samples)"
     protocol = "ICDAR 2015: one-to-one matches at IoU above 0.5"
 
-    def validate_measure(self, batch: dict[str, Any], output: Any) -> list[Judged]:
+    def validate_measure(self, batch: dict[str, Any], output: Any) -> list[ImageResult]:
+        """Return the result of each image, from the representer's regions and their scores."""
         matchings = match_batch(batch, output)
-        (regions, scores), box_thresh = (
-            (output.candidates, output.box_thresh) if isinstance(output, Detections) else (output, None)
-        )
-        changed = batch.get("newly_ignored", [0] * len(matchings))
+        regions, scores = output.candidates if isinstance(output, Detections) else output
+        box_thresh = output.box_thresh if isinstance(output, Detections) else None
+        ignored_counts = batch.get("newly_ignored", [0] * len(matchings))
         images = zip(matchings, batch["polygons"], batch["ignore_tags"], regions, scores, strict=True)
-        return [Judged(*image, box_thresh, int(count)) for image, count in zip(images, changed, strict=True)]
+        return [
+            ImageResult(*image, box_thresh, int(count))
+            for image, count in zip(images, ignored_counts, strict=True)
+        ]
 
-    def gather_measure(self, raws: list[list[Judged]], logger: logging.Logger) -> dict[str, float]:
+    def gather_measure(self, raws: list[list[ImageResult]], logger: logging.Logger) -> dict[str, float]:
+        """Return precision, recall and F-measure over all images, and log any cause for doubt."""
         images = [image for batch in raws for image in batch]
         counts = counts_of(image.matching for image in images)
         if counts["invalid"]:
             logger.warning(
                 f"{counts['invalid']} polygons cross themselves or have no area, and were not scored"
             )
-        if changed := sum(image.newly_ignored for image in images):
+        if count := sum(image.newly_ignored for image in images):
             logger.info(
-                f"MakeSegDetectionData marked {changed} more regions as ignored, which changes the score"
+                f"MakeSegDetectionData marked {count} more regions as ignored, which changes the score"
             )
         if rates(counts)["fmeasure"] < NEAR_ZERO:
             logger.warning(diagnosis(images, counts))
         return rates(counts)
 
-    def sample_errors(self, raw: list[Judged]) -> list[int] | None:
-        """The missed and false regions of each image; None for a subclass's raw results of another form."""
-        if not (isinstance(raw, list) and all(isinstance(image, Judged) for image in raw)):
+    def sample_errors(self, raw: list[ImageResult]) -> list[int] | None:
+        """Return the number of missed and false regions in each image.
+
+        Return None if the raw result is a subclass's, of another form.
+        """
+        if not (isinstance(raw, list) and all(isinstance(image, ImageResult) for image in raw)):
             return None
         return [len(image.matching.missed) + len(image.matching.false) for image in raw]
 
-    def breakdown(self, raws: list[list[Judged]]) -> dict[str, dict[str, float]]:
-        """The scores at other thresholds. Picking one of these tunes it on the scored images."""
+    def breakdown(self, raws: list[list[ImageResult]]) -> dict[str, dict[str, float]]:
+        """Return the scores at other values of `box_thresh`. Picking one tunes it on the scored images."""
         images = [image for batch in raws for image in batch]
         if any(image.box_thresh is None for image in images):
             return {}
-        return {f"box_thresh {one}": rates(counts_of(image.at(one) for image in images)) for one in SWEPT}
+        return {
+            f"box_thresh {threshold}": rates(counts_of(image.matching_at(threshold) for image in images))
+            for threshold in BREAKDOWN_THRESHOLDS
+        }
 
 
-def diagnosis(images: list[Judged], counts: dict[str, int]) -> str:
+def diagnosis(images: list[ImageResult], counts: dict[str, int]) -> str:
+    """Return a warning that the F-measure is near zero, with the figures behind it and its likely cause."""
     scores = [float(score) for image in images for score in image.scores]
-    box_thresh, best = images[0].box_thresh or 0, max(scores, default=0)
+    box_thresh = images[0].box_thresh or 0
+    best_score = max(scores, default=0)
     overlap = max(best_overlap(image.truths, image.ignored, image.candidates) for image in images)
     if not counts["truths"]:
         cause = "There is nothing to find: check the labels with `labrig check --data`."
     elif not scores:
         cause = "The map has no region above `thresh`: the model is barely trained, or the text is too small."
-    elif best < box_thresh:
+    elif best_score < box_thresh:
         cause = "Every candidate scores under `box_thresh`: train longer, or lower it."
     elif overlap <= 0.5:
         cause = (
@@ -126,6 +147,6 @@ def diagnosis(images: list[Judged], counts: dict[str, int]) -> str:
     ignored = sum(int(np.sum(image.ignored)) for image in images)
     return (
         f"the F-measure is near zero. {counts['truths']} truths and {ignored} ignored; "
-        f"{len(scores)} candidates, the best scoring {best:.2f} against box_thresh {box_thresh}; "
+        f"{len(scores)} candidates, the best scoring {best_score:.2f} against box_thresh {box_thresh}; "
         f"best IoU {overlap:.2f} against 0.5. {cause}"
     )

@@ -1,7 +1,8 @@
-"""How surprised a language model is."""
+"""The loss and the perplexity of a language model."""
 
 import logging
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from torch import Tensor
@@ -9,17 +10,18 @@ from torch.nn.functional import cross_entropy
 
 
 def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
-    """In nats, and 0 for padding."""
+    """Return the cross-entropy of each target token in nats, with 0 for padding."""
     return cross_entropy(logits.float().flatten(0, 1), targets.flatten(), reduction="none").view_as(targets)
 
 
 def starts_character(tokens: Tensor) -> Tensor:
+    """Return which tokens are the first byte of a UTF-8 character, and so no continuation byte or padding."""
     return (tokens >= 0) & (tokens >> 6 != 0b10)
 
 
 @dataclass
-class Surprise:
-    """Of each sequence in a batch."""
+class SequenceTotals:
+    """The summed loss, the number of tokens and the number of characters of each sequence in a batch."""
 
     nats: np.ndarray
     tokens: np.ndarray
@@ -27,27 +29,33 @@ class Surprise:
 
 
 class LanguageMeasurer:
-    """The loss in nats for each token, character and sequence, and the perplexity of a token.
+    """Score a language model by its loss in nats per token, character and sequence, and by its perplexity.
 
     Each is a sum over the whole set, divided once, so the batch size changes none of them.
     """
 
     main_metric = "loss"
+    higher_is_better: ClassVar = dict.fromkeys(
+        ("loss", "character_loss", "sequence_loss", "perplexity"), False
+    )
 
-    def validate_measure(self, batch: dict[str, Tensor], output: Tensor) -> Surprise:
+    def validate_measure(self, batch: dict[str, Tensor], output: Tensor) -> SequenceTotals:
+        """Return the totals of each sequence in a batch, from the model's logits."""
         targets = batch["targets"]
         parts = (token_losses(output, targets).cpu().double(), targets >= 0, starts_character(targets))
-        return Surprise(*(part.sum(1).cpu().numpy() for part in parts))
+        return SequenceTotals(*(part.sum(1).cpu().numpy() for part in parts))
 
-    def gather_measure(self, raws: list[Surprise], logger: logging.Logger) -> dict[str, float]:
+    def gather_measure(self, raws: list[SequenceTotals], logger: logging.Logger) -> dict[str, float]:
+        """Return `loss`, `character_loss`, `sequence_loss` and `perplexity` over all sequences."""
         nats = sum(raw.nats.sum() for raw in raws)
         loss = nats / sum(raw.tokens.sum() for raw in raws)
         return {
             "loss": loss,
             "character_loss": nats / max(sum(raw.characters.sum() for raw in raws), 1),
             "sequence_loss": nats / sum(len(raw.nats) for raw in raws),
-            "perplexity": np.exp(min(loss, 700)),  # the largest that a float holds
+            "perplexity": np.exp(min(loss, 700)),  # A float could not hold much more.
         }
 
-    def sample_errors(self, raw: Surprise) -> np.ndarray:
+    def sample_errors(self, raw: SequenceTotals) -> np.ndarray:
+        """Return the summed loss of each sequence."""
         return raw.nats

@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from rapidfuzz.distance import Levenshtein
 
@@ -13,19 +13,22 @@ from structure.recognition.alphabet import tally
 
 
 class LineErrors(NamedTuple):
+    """The length of one line's label, and the edit distance of its reading, in characters and in words."""
+
     characters: int
     character_errors: int
     words: int
     word_errors: int
     unknown: str  # the label's characters that are outside the alphabet
-    is_too_long: bool
+    is_too_long: bool  # whether the label needs more frames than the model gives for its image
 
 
 @dataclass(kw_only=True)
 class RecognitionMeasurer:
-    """Character and word error rates over all lines together, and the share of lines that are exact.
+    """Score read lines by their character and word error rates, and by the share that is exact.
 
-    It also counts the labels' characters outside the alphabet, and the labels too long for their image.
+    The rates are taken over all lines together. It also counts the labels' characters outside the alphabet,
+    and the labels too long for their image.
 
     Args:
         ignore_case: Compare without regard to letter case.
@@ -36,35 +39,48 @@ class RecognitionMeasurer:
     ignore_spaces: bool = False
 
     main_metric = "cer"
+    higher_is_better: ClassVar = {
+        "cer": False,
+        "wer": False,
+        "exact": True,
+        "unknown_characters": False,
+        "too_long": False,
+    }
 
     def validate_measure(self, batch: dict[str, Any], output: Sequence[Any]) -> list[LineErrors]:
-        """`output` has a string or a `text` for each line."""
+        """Return the errors of each line. `output` has a string, or an object with a `text`, for each."""
         alphabet, frame_counts = getattr(output, "alphabet", None), getattr(output, "frame_counts", None)
         errors = []
         for index, (label, reading) in enumerate(zip(batch["text"], output, strict=True)):
-            truth, guess = self.words_of(label), self.words_of(getattr(reading, "text", reading))
+            true_words = self.words_of(label)
+            read_words = self.words_of(getattr(reading, "text", reading))
             space = "" if self.ignore_spaces else " "
             errors.append(
                 LineErrors(
-                    characters=len(space.join(truth)),
-                    character_errors=Levenshtein.distance(space.join(truth), space.join(guess)),
-                    words=len(truth),
-                    word_errors=Levenshtein.distance(truth, guess),
-                    unknown="".join(one for one in label if one not in alphabet) if alphabet else "",
+                    characters=len(space.join(true_words)),
+                    character_errors=Levenshtein.distance(space.join(true_words), space.join(read_words)),
+                    words=len(true_words),
+                    word_errors=Levenshtein.distance(true_words, read_words),
+                    unknown="".join(character for character in label if character not in alphabet)
+                    if alphabet
+                    else "",
                     is_too_long=frames_needed(label) > frame_counts[index] if frame_counts else False,
                 )
             )
         return errors
 
     def words_of(self, text: str) -> list[str]:
+        """Return the words of a text, normalised as they are compared."""
         return clean_text(text.casefold() if self.ignore_case else text).split()
 
     def gather_measure(self, raws: list[list[LineErrors]], logger: logging.Logger) -> dict[str, float]:
+        """Return the scores over all lines, and log any characters that the alphabet lacks."""
         lines = [line for raw in raws for line in raw]
-        unknown = Counter(one for line in lines for one in line.unknown)
+        unknown = Counter(character for line in lines for character in line.unknown)
         if unknown:
             logger.info(f"the labels have characters outside the alphabet: {tally(unknown)}")
-        characters, words = sum(line.characters for line in lines), sum(line.words for line in lines)
+        characters = sum(line.characters for line in lines)
+        words = sum(line.words for line in lines)
         return {
             "cer": sum(line.character_errors for line in lines) / max(characters, 1),
             "wer": sum(line.word_errors for line in lines) / max(words, 1),
@@ -74,4 +90,5 @@ class RecognitionMeasurer:
         }
 
     def sample_errors(self, raw: list[LineErrors]) -> list[int]:
+        """Return the number of wrong characters in each line."""
         return [line.character_errors for line in raw]

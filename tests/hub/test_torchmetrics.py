@@ -54,6 +54,7 @@ THIRDS = """
       data_loader: {dataset: {class: Thirds, size: 80}, batch_size: 8}
       scheduler: {optimizer: SGD, optimizer_args: {lr: 0.1}}
       steps: 30
+      model_saver: {monitor: accuracy}
     validation:
       data_loaders:
         dev: {dataset: {class: Thirds, size: 37}, batch_size: 8}
@@ -69,15 +70,16 @@ def thirds(project):
     return write("thirds.yaml", THIRDS)
 
 
-def scored(model, samples, measurer, **builder):
+def scored(model, samples, measurer, structure=None, monitor=None, **builder):
     """One step at a rate of 0, and then a validation."""
     loader = {"dataset": samples, "batch_size": 4}
     experiment = {
-        "structure": {"builder": {"model": model, **builder}, "measurer": measurer},
+        "structure": {"builder": {"model": model, **builder}, "measurer": measurer, **(structure or {})},
         "train": {
             "data_loader": loader,
             "scheduler": {"optimizer": "SGD", "optimizer_args": {"lr": 0.0}},
             "steps": 1,
+            "model_saver": {"monitor": monitor},
         },
         "validation": {"data_loaders": {"dev": loader}},
     }
@@ -186,11 +188,116 @@ def test_a_language_model_is_scored_on_the_next_token(project):
     accuracy = {"class": "torchmetrics.Accuracy", "task": "multiclass", "num_classes": 5}
     metrics = [one | {"ignore_index": -100} for one in (perplexity, accuracy)]
     collection = {"class": "torchmetrics.MetricCollection", "metrics": metrics}
-    scores = scored(model, samples, collection, call="keywords")
+    scores = scored(model, samples, collection, monitor="accuracy", call="keywords")
     assert scores["perplexity"] == pytest.approx(output.loss.exp().item(), rel=1e-5)
     assert scores["accuracy"] == pytest.approx(hits.double().mean().item())
     with pytest.raises(labrig.InputError, match="give it `ignore_index: -100`"):
         scored(model, samples, perplexity, call="keywords")
+
+
+def language_model(kind):
+    """Return a tiny model, and the offset from each label to the position whose logits its loss uses."""
+    import peft
+    import transformers
+
+    torch.manual_seed(0)
+    if kind == "unshifted":
+        sizes = {"d_model": 8, "decoder_layers": 1, "decoder_attention_heads": 1, "decoder_ffn_dim": 8}
+        return transformers.TrOCRForCausalLM(transformers.TrOCRConfig(vocab_size=5, **sizes)), 0
+    config = transformers.GPT2Config(vocab_size=5, n_positions=9, n_embd=8, n_layer=1, n_head=1)
+    prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    return peft.get_peft_model(transformers.GPT2LMHeadModel(config), prompt), 2
+
+
+@pytest.mark.parametrize("kind", ["unshifted", "virtual tokens"])
+def test_outputs_meet_the_labels_that_the_models_loss_gives_them(project, kind):
+    model, offset = language_model(kind)
+    ids, labels = torch.randint(5, (2, 10, 6))
+    labels = labels.masked_fill(torch.rand(10, 6) < 0.3, -100)
+    output = model.eval()(input_ids=ids, labels=labels)
+    hits = (output.logits[:, offset : offset + 6].argmax(2) == labels)[labels != -100]
+    samples = [{"input_ids": row, "labels": targets} for row, targets in zip(ids, labels, strict=True)]
+    accuracy = {
+        "class": "torchmetrics.Accuracy",
+        "task": "multiclass",
+        "num_classes": 5,
+        "ignore_index": -100,
+    }
+    assert scored(model, samples, accuracy, call="keywords") == {
+        "accuracy": pytest.approx(hits.double().mean())
+    }
+    assert scored(model, samples, None, call="keywords") == {"loss": pytest.approx(output.loss.item())}
+
+
+def test_a_loss_of_the_builders_that_shifts_is_followed_too(project):
+    def next_token(logits, targets):
+        return nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), targets[:, 1:].flatten())
+
+    model = nn.Embedding.from_pretrained(torch.eye(3).roll(1, 1), freeze=False)
+    samples = [(torch.arange(start, start + 4) % 3,) * 2 for start in range(4)]
+    assert (
+        scored(model, samples, {"class": "torchmetrics.Accuracy", **THREE}, loss=next_token)["accuracy"] == 1
+    )
+
+
+class Echo(nn.Linear):
+    """Its prediction is the batch's `x`."""
+
+    def forward(self, batch, training=True):
+        return (self.weight.sum(), None) if training else batch["x"]
+
+
+def test_a_batch_with_several_possible_targets_needs_the_key(project):
+    samples = [{"x": torch.eye(3)[index], "labels": 0, "target": index} for index in (0, 1, 2, 2)]
+    accuracy = {"class": "torchmetrics.Accuracy", **THREE}
+    with pytest.raises(labrig.InputError, match=r"has `labels` and `target`.*`structure\.target`"):
+        scored(Echo(1, 1), samples, accuracy)
+    assert not list(project.glob("workspace/*/version_*"))
+    assert scored(Echo(1, 1), samples, accuracy, {"target": "target"})["accuracy"] == 1
+
+
+def test_a_class_axis_that_the_shapes_do_not_tell_is_the_losss_or_is_declared(project):
+    labels = torch.tensor([1, 2, 0])
+    samples = [{"x": torch.eye(3)[labels], "labels": labels}] * 4
+    accuracy = {"class": "torchmetrics.Accuracy", **THREE}
+    with pytest.raises(labrig.InputError, match=r"`structure\.class_axis`"):
+        scored(Echo(1, 1), samples, accuracy)
+    assert not list(project.glob("workspace/*/version_*"))
+    assert [scored(Echo(1, 1), samples, accuracy, {"class_axis": axis})["accuracy"] for axis in (-1, 1)] == [
+        1,
+        0,
+    ]
+
+    class Transposing(nn.Linear):
+        def forward(self, x):
+            return x.mT + 0 * self.weight.sum()
+
+    assert (
+        scored(Transposing(1, 1), samples, accuracy, call="keywords", loss="CrossEntropyLoss")["accuracy"]
+        == 1
+    )
+
+
+def test_a_collection_needs_a_monitor_unless_its_run_has_followed_one(project, thirds, stopped_at):
+    with pytest.raises(labrig.InputError, match=r"`train\.model_saver\.monitor`"):
+        train("train.model_saver.monitor=null", file=thirds)
+    assert not list(project.glob("workspace/*/version_*"))
+    stopped_at(15, "train.model_saver.monitor=hinge", file=thirds)
+    resumed = train("train.model_saver.monitor=null", AUTO, file=thirds)
+    assert json.loads((resumed.folder / "run.json").read_text())["best"]["metric"] == "dev/hinge"
+
+
+def test_a_metric_that_declares_no_direction_needs_a_mode(project, thirds):
+    add_parts("""
+        import torchmetrics
+
+        class Agreement(torchmetrics.classification.MulticlassAccuracy):
+            higher_is_better = None
+    """)
+    measurer = "structure.measurer={class: Agreement, num_classes: 3}"
+    with pytest.raises(labrig.InputError, match=r"`agreement` is better; set `train\.model_saver\.mode`"):
+        train(measurer, "train.model_saver.monitor=null", file=thirds)
+    assert not list(project.glob("workspace/*/version_*"))
 
 
 def test_mistakes_in_metrics_are_reported_together_with_their_lines(thirds):

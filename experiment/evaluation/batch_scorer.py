@@ -1,0 +1,121 @@
+"""Taking one batch through the model, the representer, the measurer and the visualizer."""
+
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import nn
+
+from concern.imaging.pictures import render_pictures
+from concern.seeding import seed_globals
+from concern.tensors import to_device
+from data.loading.feeds import Batch
+from experiment.evaluation.measurers import is_metric
+from experiment.evaluation.metric_inputs import MetricInputs
+from experiment.evaluation.metric_pass import MetricPass
+from experiment.evaluation.outputs import BatchResult
+from experiment.evaluation.raw_results import RawResults
+from experiment.model.db_calls import output_call
+from experiment.model.forward import autocast, count_of, read_loss
+from structure.joined import Joined
+from structure.structure import Structure
+
+
+class BatchScorer:
+    """Scores single batches in this process.
+
+    Args:
+        reports_loss: Whether the model's loss is computed too.
+        flags: The command's flags, which DB's representers and measurers may ask for.
+    """
+
+    def __init__(
+        self,
+        structure: Structure,
+        *,
+        reports_loss: bool,
+        seed: int,
+        precision: str,
+        flags: dict[str, Any],
+        device: torch.device,
+    ) -> None:
+        self.structure = structure
+        self.reports_loss = reports_loss
+        self.seed = seed
+        self.precision = precision
+        self.device = device
+        representer = structure.representer
+        measurer: Any = structure.measurer
+        self.represent = output_call(representer.represent, representer, flags) if representer else None
+        self.validate_measure = None
+        if measurer is not None and not is_metric(measurer):
+            self.validate_measure = output_call(measurer.validate_measure, representer, flags)
+        self.metric_inputs = MetricInputs(structure)
+        self.raw_results = RawResults(measurer, hasattr(structure.visualizer, "visualize"))
+
+    def measurer_for_pass(self, device: torch.device, is_main: bool) -> Any:
+        """Return the measurer for one pass over a loader: the user's own, a new MetricPass, or None."""
+        measurer = self.structure.measurer
+        return MetricPass(measurer, self.metric_inputs, device, is_main) if is_metric(measurer) else measurer
+
+    def score(
+        self, model: nn.Module, measurer: Any, fetched: Batch, index: int, *, draw: bool, files: bool
+    ) -> BatchResult:
+        """Return a batch's loss and raw result, with its pictures if `draw` and its result files if `files`.
+
+        Args:
+            measurer: What `measurer_for_pass` returned.
+            index: The batch's place in the pass, which seeds the model's random draws.
+        """
+        representer: Any = self.structure.representer
+        visualizer: Any = self.structure.visualizer
+        batch = to_device(fetched.content, self.device)
+        result = BatchResult(fetched.samples)
+        self.observe_labels(model, batch)
+        if self.reports_loss:
+            result.loss_count = count_of(fetched, getattr(model, "loss_count", None))
+            if result.loss_count:  # A mean over nothing would be NaN.
+                result.losses = read_loss(self.forward(model, batch, index, training=True))[1]
+        if measurer is None and not (representer or draw):
+            return result
+        started = perf_counter()
+        pred = self.forward(model, batch, index, training=False)
+        output = self.output_of(batch, pred)
+        result.seconds = perf_counter() - started
+        result.raw, interested = self.measure(model, measurer, batch, pred, output)
+        if draw:
+            result.pictures = render_pictures(visualizer.visualize(batch, output, interested))
+        if files and hasattr(representer, "result_files"):
+            result.files = list(representer.result_files(batch, output))
+        return result
+
+    def observe_labels(self, model: nn.Module, batch: Any) -> None:
+        """Have the builder's model observe how its loss uses the labels, as far as scoring needs that.
+
+        It runs the model only for the first batch.
+        """
+        if not isinstance(model, Joined):
+            return
+        with autocast(self.device, self.precision):
+            if self.reports_loss:
+                model.prepare_count(batch)
+            if is_metric(self.structure.measurer):
+                self.metric_inputs.pairing(model, batch)
+
+    def forward(self, model: nn.Module, batch: Any, index: int, training: bool) -> Any:
+        """Return what the model gives for a batch, with the random draws that belong to the batch's index."""
+        seed_globals(self.seed, "validation", "forward", index, device=self.device)
+        with autocast(self.device, self.precision):
+            return model(batch, training=training)
+
+    def output_of(self, batch: Any, pred: Any) -> Any:
+        """Return what the representer makes of a prediction, or the prediction if there is no representer."""
+        return self.represent(batch, pred) if self.represent else pred
+
+    def measure(self, model: nn.Module, measurer: Any, batch: Any, pred: Any, output: Any) -> tuple[Any, Any]:
+        """Return the batch's raw result, or None without a measurer, and the visualizer's `interested`."""
+        if isinstance(measurer, MetricPass):
+            return measurer.measure(self.metric_inputs.output_and_target(model, batch, pred, output)), pred
+        if self.validate_measure:
+            return self.raw_results.split(self.validate_measure(batch, output), pred)
+        return None, pred

@@ -1,0 +1,115 @@
+"""Scoring the first validation batch before training, to find what the file must still declare.
+
+This decides only how early a run is stopped, and never a result. The dataset, the representer and the
+measurer run in forked processes, so whatever state they have stays as it is.
+"""
+
+import logging
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from concern.restoring import dry_running
+from concern.seeding import CPU
+from concern.tensors import map_tensors, to_device
+from concern.undeclared import UndeclaredError
+from data.loading.contents import iterators_in
+from data.loading.dataset_interface import is_stream
+from experiment.evaluation.batch_scorer import BatchScorer
+from experiment.evaluation.evaluator import Evaluator
+from experiment.evaluation.forked import run_in_fork
+from experiment.evaluation.measurers import is_metric
+from experiment.evaluation.metric_inputs import class_count
+from experiment.evaluation.metric_pass import MetricPass
+from experiment.evaluation.values import as_floats
+from experiment.model.forward import read_loss
+from experiment.run.directions import Mode
+from structure.joined import Joined, users_module
+
+log = logging.getLogger("labrig")
+
+ScoresAndModes = tuple[dict[str, float], dict[str, Mode]]
+
+
+def score_first_batch(evaluator: Evaluator, model: nn.Module, needs_scores: bool) -> dict[str, float] | None:
+    """Return the scores of the first loader's first batch, or None if a dry run cannot give them.
+
+    Raise UndeclaredError if the batch shows that a key is missing. Without `needs_scores`, only as much is
+    run as could show that. Every process must call this, and all get the same answer.
+    """
+    # The builder's models know their target, and their class axis unless a representer may have moved it.
+    structure = evaluator.structure
+    may_lack_keys = is_metric(structure.measurer) and (structure.representer or not isinstance(model, Joined))
+    if not (needs_scores or may_lack_keys):
+        return None
+
+    def dry_run() -> ScoresAndModes | UndeclaredError | None:
+        if not evaluator.group.is_main:
+            return None
+        try:
+            return dry_run_on_main(evaluator, model, needs_scores)
+        except UndeclaredError as error:
+            return error
+        except Exception as error:  # A hook may have yet to prepare the model. A real fault will show again.
+            log.debug(f"the dry run of a validation failed: {error!r}")
+            return None
+
+    # What the builder's model observes of its labels must outlast this, so only its parts are restored.
+    with dry_running(model.parts if isinstance(model, Joined) else [model], evaluator.device):
+        for module in users_module(model).modules():
+            module.training = False  # The user's `eval` may do more than this, such as merge weights.
+        local_outcome = evaluator.run_alone(dry_run)
+    outcome = evaluator.group.run_on_main(lambda: local_outcome)
+    if isinstance(outcome, UndeclaredError):
+        raise outcome
+    if outcome is None:
+        return None
+    scores, modes = outcome
+    evaluator.metric_modes |= modes
+    return scores
+
+
+def dry_run_on_main(evaluator: Evaluator, model: nn.Module, needs_scores: bool) -> ScoresAndModes | None:
+    """Return the first batch's scores and torchmetrics' directions for them, or None if that fails."""
+    scorer = evaluator.scorer
+    loader = next(iter(evaluator.settings.data_loaders.values()))
+    # A stream may be readable only once, and a forked process would move the position of an open file.
+    if loader.dataset is not None and (is_stream(type(loader.dataset)) or iterators_in(loader.dataset)):
+        return None
+    fetched = run_in_fork(lambda: loader.without_workers().feed(scorer.seed, training=False).first_batch())
+    if fetched is None:
+        return None
+    batch = to_device(fetched.content, evaluator.device)
+    if not (needs_scores or may_hide_class_axis(scorer, model, batch)):
+        return None
+    scorer.observe_labels(model, batch)
+    losses = read_loss(scorer.forward(model, batch, 0, training=True))[1] if scorer.reports_loss else {}
+    loss_scores = {name: float(value) for name, value in losses.items()}
+    if evaluator.structure.measurer is None:
+        return loss_scores, {}
+    pred = scorer.forward(model, batch, 0, training=False)
+    batch, pred = map_tensors((batch, pred), lambda tensor: tensor.cpu())
+    measured = run_in_fork(partial(measure_batch, scorer, model, batch, pred))
+    if measured is None:
+        return None
+    scores, modes = measured
+    return scores | loss_scores, modes
+
+
+def may_hide_class_axis(scorer: BatchScorer, model: nn.Module, batch: Any) -> bool:
+    """Return whether the target is as long as there are classes, so that shapes cannot tell the class axis.
+
+    Raise UndeclaredError if it is not clear which of the batch's keys is the target.
+    """
+    target = scorer.metric_inputs.target_of(model, batch)
+    measurer: Any = scorer.structure.measurer
+    return isinstance(target, Tensor) and set(target.shape[1:]) == {class_count(measurer)}
+
+
+def measure_batch(scorer: BatchScorer, model: nn.Module, batch: Any, pred: Any) -> ScoresAndModes:
+    """Return the scores of a single batch on the CPU, with the directions that torchmetrics gives them."""
+    measurer = scorer.measurer_for_pass(CPU, is_main=True)
+    raw, _ = scorer.measure(model, measurer, batch, pred, scorer.output_of(batch, pred))
+    scores = as_floats(measurer.gather_measure([raw], log))
+    return scores, measurer.modes if isinstance(measurer, MetricPass) else {}

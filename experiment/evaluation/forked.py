@@ -1,0 +1,65 @@
+"""Running a user's code in a forked process that is then thrown away, so that it changes nothing here."""
+
+import logging
+import os
+import pickle
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn, TypeVar
+
+import torch
+
+from concern.undeclared import UndeclaredError
+
+T = TypeVar("T")
+
+TIMEOUT_SECONDS = 30
+
+
+def run_in_fork(work: Callable[[], T]) -> T | None:
+    """Return what `work` returns in a copy of this process, or None if it fails or takes too long there.
+
+    An UndeclaredError is raised again here. The work cannot use a GPU, and what it prints or logs is dropped.
+    Only Linux forks safely, so on any other system the result is None.
+    """
+    if sys.platform != "linux":
+        return None
+    receiver, sender = Pipe(duplex=False)
+    with receiver:
+        with sender:
+            try:
+                child = os.fork()
+            except OSError:
+                return None
+            if not child:
+                answer_and_exit(work, sender)
+        try:
+            result = pickle.loads(receiver.recv_bytes()) if receiver.poll(TIMEOUT_SECONDS) else None
+        except Exception:  # The child has ended without an answer, or with one that cannot be read here.
+            result = None
+        finally:
+            with suppress(ProcessLookupError, ChildProcessError):
+                os.kill(child, signal.SIGKILL)
+                os.waitpid(child, 0)
+    if isinstance(result, UndeclaredError):
+        raise result
+    return result
+
+
+def answer_and_exit(work: Callable[[], Any], sender: Connection) -> NoReturn:
+    """In the forked process: send the result of the work, and end without any of the parent's clean-up."""
+    try:
+        logging.disable()
+        sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115, PTH123
+        torch.set_num_threads(1)  # The parent's thread pool does not exist here.
+        try:
+            result = work()
+        except UndeclaredError as error:
+            result = error
+        sender.send_bytes(pickle.dumps(result))
+    finally:
+        os._exit(0)

@@ -1,0 +1,98 @@
+"""Following a batch's labels through one forward pass, to the loss functions of torch that they reach."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from concern.nested import leaves
+
+CROSS_ENTROPIES = (functional.cross_entropy, functional.nll_loss)
+CTC_LOSSES = (functional.ctc_loss, torch.ctc_loss)
+COMPARISONS = (torch.eq, torch.ne, Tensor.eq, Tensor.ne, Tensor.__eq__, Tensor.__ne__)
+LOGITS_AT_ONCE = 1 << 22  # A float32 copy of all of a language model's logits would take gigabytes.
+
+
+@dataclass(frozen=True)
+class CrossEntropyCall:
+    """One call of torch's cross-entropy on the labels, without the targets that it ignored."""
+
+    targets: Tensor  # as one row, in the order of the call
+    losses: Tensor  # each target's plain cross-entropy, with no smoothing or class weight
+    ignore_index: int
+    is_mean: bool
+
+
+class LabelTrace(TorchFunctionMode):
+    """A context that notes what is done with the labels, and with any integer tensor made from them.
+
+    Attributes:
+        cross_entropies: The calls of `cross_entropy` and `nll_loss` that took them as targets.
+        reaches_ctc: Whether a CTC loss took them.
+        compared_values: The numbers that they were compared with, as in `labels != pad_id`.
+    """
+
+    def __init__(self, labels: Tensor) -> None:
+        super().__init__()
+        self.derived = {id(labels): labels}  # Holding each tensor keeps its id from being used again.
+        self.cross_entropies: list[CrossEntropyCall] = []
+        self.reaches_ctc = False
+        self.compared_values: list[int] = []
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if not any(id(argument) in self.derived for _, argument in leaves((args, kwargs))):
+            return result
+        written = args[0] if func is Tensor.__setitem__ else result
+        self.derived.update({id(value): value for _, value in leaves(written) if is_integer_tensor(value)})
+        if func in CROSS_ENTROPIES:
+            arguments = inspect.signature(func).bind(*args, **kwargs)
+            arguments.apply_defaults()
+            self.note_cross_entropy(arguments.arguments, result)
+        elif func in CTC_LOSSES:
+            self.reaches_ctc = True
+        elif func in COMPARISONS and type(args[-1]) is int and args[-1] not in self.compared_values:
+            self.compared_values.append(args[-1])
+        return result
+
+    def note_cross_entropy(self, arguments: dict[str, Any], result: Tensor) -> None:
+        """Add a call to `cross_entropies`, given its arguments by name, if its targets are the labels."""
+        logits, targets = arguments["input"], arguments["target"]
+        if id(targets) not in self.derived or not targets.ndim:
+            return
+        is_target = targets != arguments["ignore_index"]
+        losses = token_losses(logits.movedim(1, -1), targets)
+        is_mean = arguments["reduction"] == "mean" and not result.ndim
+        self.cross_entropies.append(
+            CrossEntropyCall(targets[is_target], losses[is_target], arguments["ignore_index"], is_mean)
+        )
+
+
+def is_integer_tensor(value: Any) -> bool:
+    if not isinstance(value, Tensor):
+        return False
+    return not (value.is_floating_point() or value.is_complex() or value.dtype == torch.bool)
+
+
+def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
+    """Return the cross-entropy of each target, in float32, from logits whose last axis holds the classes.
+
+    A target that is no class gives a number without meaning, and no error.
+    """
+    classes = logits.shape[-1]
+    rows = logits.reshape(-1, classes)
+    indices = targets.reshape(-1, 1).long().clamp(0, classes - 1).to(logits.device)
+    rows_at_once = max(LOGITS_AT_ONCE // classes, 1)
+    parts = [
+        part.float().logsumexp(1) - part.gather(1, part_indices)[:, 0].float()
+        for part, part_indices in zip(rows.split(rows_at_once), indices.split(rows_at_once), strict=True)
+    ]
+    return torch.cat(parts).view(targets.shape).to(targets.device)
