@@ -12,16 +12,16 @@ from concern.errors import InputError
 from concern.files import shown
 from concern.seeding import CPU, seed_globals
 from data.processes.device import DeviceProcesses
-from experiment.checkpoints.checkpointer import Checkpointer, TrainingState
+from experiment.checkpoints.checkpointer import Checkpointer
 from experiment.checkpoints.components import stateful_components
 from experiment.checkpoints.file import processes_of, write_checkpoint
+from experiment.checkpoints.state import TrainingState
 from experiment.config import ExperimentConfig
 from experiment.evaluation.measurers import is_metric
 from experiment.evaluation.plots import plot
 from experiment.model.modes import ChangedModes
 from experiment.optim.averaging import WeightAverage
 from experiment.optim.errors import OptimizerError
-from experiment.optim.learning_rates import nested
 from experiment.optim.named_schedulers import PlateauScheduler
 from experiment.optim.optimizers import Optimizers
 from experiment.reporting.status import RunStatus
@@ -220,14 +220,7 @@ def build_optimizers(setup: Setup, run: RunFolder, updater: Updater) -> Optimize
 def list_hooks(setup: Setup, optimizers: Optimizers, unfreezing: Unfreezing | None) -> list[Any]:
     """Return labrig's own hooks, such as early stopping, and then those that the file lists."""
     settings = setup.settings
-    # A schedule may follow the scores. One that parts share must see each validation once.
-    schedules = [
-        schedule for rates in optimizers.schedules for schedule in nested(getattr(rates, "schedule", None))
-    ]
-    hooks: list[Any] = [
-        *{id(schedule): schedule for schedule in schedules}.values(),
-        *optimizers.score_followers.values(),
-    ]
+    hooks = list(optimizers.hooks)
     if unfreezing:
         hooks.append(unfreezing)
     if settings.early_stopping:
