@@ -19,12 +19,17 @@ from benchmarks.harness import report
 from concern.tensors import to_device
 from experiment.config import ExperimentConfig
 
-WARM_UP, STEPS, REPEATS, BATCH = 4, 16, 31, 8
+WARM_UP = 4
+STEPS = 16
+REPEATS = 31
+BATCH = 8
 KEYS = ("image", "gt", "mask", "thresh_map", "thresh_mask")
 SAMPLES: list[dict[str, torch.Tensor]] = []
 
 
 class Rendered:
+    """A dataset that cycles through the samples which were rendered beforehand."""
+
     def __len__(self) -> int:
         return BATCH * (WARM_UP + STEPS)
 
@@ -33,25 +38,34 @@ class Rendered:
 
 
 class Clock:
+    """A hook that times the STEPS steps after the warm-up, and keeps the result on its class."""
+
+    start = 0.0
     seconds = 0.0
 
     def after_step(self, trainer: labrig.Trainer) -> None:
         self.tick(trainer.step, trainer.device)
 
     def tick(self, step: int, device: torch.device) -> None:
+        """Wait for `device`, and start the clock after the warm-up or stop it STEPS steps later."""
         if step in (WARM_UP, WARM_UP + STEPS):
             torch.get_device_module(device).synchronize()
-            Clock.seconds = time.perf_counter() - Clock.seconds * (step > WARM_UP)
+        if step == WARM_UP:
+            Clock.start = time.perf_counter()
+        elif step == WARM_UP + STEPS:
+            Clock.seconds = time.perf_counter() - Clock.start
 
 
-def with_labrig(folder: str) -> float:
+def time_labrig_step(folder: str) -> float:
+    """Return the seconds that one step of the quickstart's model takes in labrig."""
     settings = ["train.data_loader.dataset=__main__.Rendered", "train.epochs=1", "hooks=[__main__.Clock]"]
     settings += ["validation.enabled=false", "logger.level=error", f"logger.log_dir={folder}"]
     labrig.load("quickstart", settings).train()
     return Clock.seconds / STEPS
 
 
-def by_hand() -> float:
+def time_handwritten_step() -> float:
+    """Return the seconds that the same step takes in a hand-written DistributedDataParallel loop."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     config = ExperimentConfig("quickstart")
     model = DistributedDataParallel(config.build_model(config.build(train=None, validation=None), device))
@@ -70,12 +84,13 @@ def by_hand() -> float:
 
 
 def measure() -> None:
+    """Render the samples, time both loops in alternating rounds, and print the ratio in the first process."""
     dataset = ExperimentConfig("quickstart").build(validation=None).train.data_loader.dataset
     for index in range(64):
         batch = dataset.collate([dataset[index]])
         SAMPLES.append({key: batch[key][0] for key in KEYS})
     with tempfile.TemporaryDirectory() as folder:
-        pairs = [(with_labrig(folder), by_hand()) for _ in range(REPEATS + 1)][1:]
+        pairs = [(time_labrig_step(folder), time_handwritten_step()) for _ in range(REPEATS + 1)][1:]
     if dist.get_rank() == 0:
         report("a step on two processes over hand-written DistributedDataParallel", pairs)
 

@@ -23,8 +23,9 @@ Work = Callable[[], object]
 
 
 def labels(count: int) -> Work:
-    """Opening a dataset with 20 to an image."""
-    (folder := Path(f"labels_{count}")).mkdir()
+    """Write `count` labels, 20 to an image, and return a function that opens them as a dataset."""
+    folder = Path(f"labels_{count}")
+    folder.mkdir()
     for index in range(count // 20):
         cv2.imwrite(str(folder / f"{index}.jpg"), np.zeros((8, 8, 3), np.uint8))
         (folder / f"{index}.txt").write_text("".join(f"{n},0,29,0,29,9,0,9,word{index}\n" for n in range(20)))
@@ -32,13 +33,14 @@ def labels(count: int) -> Work:
 
 
 def words(count: int) -> Work:
-    """A page's targets, the regions in them, and their score. The page grows with its words."""
+    """Return a function that makes a page's targets, finds the regions in them, and scores those.
+
+    The page has `count` words, and grows with their number.
+    """
     outline = np.array([(5, 5), (55, 5), (55, 23), (5, 23)], dtype=np.float64)
     polygons = [np.add(outline, (index % 20 * 64, index // 20 * 32)) for index in range(count)]
-    image, representer = (
-        np.zeros((count // 20 * 32, 1280, 3), np.uint8),
-        SegDetectorRepresenter(max_candidates=count),
-    )
+    image = np.zeros((count // 20 * 32, 1280, 3), np.uint8)
+    representer = SegDetectorRepresenter(max_candidates=count)
 
     def work() -> None:
         sample = MakeBorderMap()(
@@ -54,6 +56,7 @@ def words(count: int) -> Work:
 
 
 def validation_images(count: int) -> Work:
+    """Return a function that scores the quickstart's model, trained here if need be, on `count` images."""
     quiet = ["logger.level=error", "unseen_data.page_size=[128,128]"]
     if not Path("workspace").exists():
         labrig.load("quickstart", [*quiet, "train.steps=150", "validation.enabled=false"]).train()
@@ -61,7 +64,7 @@ def validation_images(count: int) -> Work:
 
 
 def definitions(count: int) -> Work:
-    """Checking a file that uses them all."""
+    """Write an experiment file that uses `count` definitions, and return a function that checks it."""
     lines = [f"  - {{name: set{index}, base: points, size: {index + 1}}}" for index in range(count)]
     joined = f"{{class: JoinedDataset, datasets: [{', '.join(f'^set{index}' for index in range(count))}]}}"
     file = Path(f"many_{count}.yaml")
@@ -74,6 +77,7 @@ def definitions(count: int) -> Work:
 
 
 def peak_bytes(work: Work) -> int:
+    """Call `work`, and return the most memory that Python and NumPy held for it at one time."""
     tracemalloc.start()
     work()
     peak = tracemalloc.get_traced_memory()[1]
@@ -85,10 +89,16 @@ if __name__ == "__main__":
     on_one_core()
     logging.disable(logging.WARNING)
     with scratch_project():
-        for make, usual in ((labels, 10_000), (words, 200), (validation_images, 50), (definitions, 50)):
-            small, large = make(usual), make(10 * usual)
+        for make_work, usual_count in (
+            (labels, 10_000),
+            (words, 200),
+            (validation_images, 50),
+            (definitions, 50),
+        ):
+            small = make_work(usual_count)
+            large = make_work(10 * usual_count)
             compare(
-                f"{10 * usual:,} {make.__name__.replace('_', ' ')} over {usual:,}",
+                f"{10 * usual_count:,} {make_work.__name__.replace('_', ' ')} over {usual_count:,}",
                 timed(large),
                 timed(small),
                 3,

@@ -22,11 +22,17 @@ from torch.utils.data import DataLoader, DistributedSampler
 import labrig
 from benchmarks.harness import report
 
-WORDS, LENGTH = 4096, 64
-WARM_UP, STEPS, ROUNDS, BATCH = 11, 16, 7, 8  # labrig checks more in its first ten passes
+WORDS = 4096
+LENGTH = 64
+WARM_UP = 11  # labrig checks more in its first ten passes.
+STEPS = 16
+ROUNDS = 7
+BATCH = 8
 
 
 class Tokens:
+    """A dataset of `size` random token sequences."""
+
     def __init__(self, size: int) -> None:
         self.rows = torch.randint(WORDS, (size, LENGTH))
 
@@ -38,6 +44,8 @@ class Tokens:
 
 
 class Transformer(nn.Module):
+    """A small transformer that learns to repeat its input tokens."""
+
     def __init__(self, width: int, depth: int) -> None:
         super().__init__()
         self.embedding = nn.Embedding(WORDS, width)
@@ -51,25 +59,30 @@ class Transformer(nn.Module):
         for layer in self.layers:
             x = layer(x)
         logits = self.head(x)
-        return (
-            (nn.functional.cross_entropy(logits.flatten(0, 1), batch.flatten()), logits)
-            if training
-            else logits
-        )
+        if not training:
+            return logits
+        return nn.functional.cross_entropy(logits.flatten(0, 1), batch.flatten()), logits
 
 
 class Clock:
+    """A hook that times the STEPS steps after the warm-up, and keeps the result on its class."""
+
+    start = 0.0
     seconds = 0.0
 
     def after_step(self, trainer: labrig.Trainer) -> None:
         self.tick(trainer.step)
 
     def tick(self, step: int) -> None:
-        if step in (WARM_UP, WARM_UP + STEPS):
-            Clock.seconds = time.perf_counter() - Clock.seconds * (step > WARM_UP)
+        """Start the clock after the last step of the warm-up, and stop it STEPS steps later."""
+        if step == WARM_UP:
+            Clock.start = time.perf_counter()
+        elif step == WARM_UP + STEPS:
+            Clock.seconds = time.perf_counter() - Clock.start
 
 
 def experiment(folder: str, width: int, depth: int, steps: int, sharding: str | None) -> dict[str, Any]:
+    """Return the experiment, as a dict, that trains a Transformer and writes its run under `folder`."""
     return {
         "structure": {
             "builder": {"model": {"class": "__main__.Transformer", "width": width, "depth": depth}}
@@ -89,16 +102,18 @@ def experiment(folder: str, width: int, depth: int, steps: int, sharding: str | 
     }
 
 
-def with_labrig(folder: str) -> float:
+def time_labrig_step(folder: str) -> float:
+    """Return the seconds that one step of a sharded model takes in labrig."""
     labrig.load(experiment(folder, 256, 4, WARM_UP + STEPS, "full"), ["hooks=[__main__.Clock]"]).train()
     return Clock.seconds / STEPS
 
 
-def by_hand() -> float:
+def time_handwritten_step() -> float:
+    """Return the seconds that the same step takes in a hand-written FSDP2 loop."""
     model = Transformer(256, 4)
     for module in (*model.layers, model):
         fully_shard(module)
-    optimizer = torch.optim.AdamW(model.parameters(), foreach=True)  # as labrig chooses
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=True)  # labrig chooses `foreach` too.
     data: Any = Tokens(BATCH * (WARM_UP + STEPS))
     loader = DataLoader(data, BATCH // dist.get_world_size(), sampler=DistributedSampler(data))
     for step, batch in enumerate(loader, 1):
@@ -109,68 +124,81 @@ def by_hand() -> float:
     return Clock.seconds / STEPS
 
 
-def tell_step(folder: str, loop: str) -> None:
-    seconds = with_labrig(folder) if loop == "labrig" else by_hand()
+def write_step_time(folder: str, loop: str) -> None:
+    """Time a step of labrig's loop or the hand-written one in this process, and write it into `folder`."""
+    seconds = time_labrig_step(folder) if loop == "labrig" else time_handwritten_step()
     Path(folder, f"step_{dist.get_rank()}").write_text(str(seconds))
 
 
 def step_seconds(loop: str) -> float:
-    """In processes of its own, since labrig changes how they allocate memory."""
+    """Return the seconds of one step of `loop`, timed in two new processes.
+
+    The processes are new each time, since labrig changes how they allocate memory.
+    """
     with tempfile.TemporaryDirectory() as folder:
         launch(2, "step", folder, loop)
         return float(Path(folder, "step_0").read_text())
 
 
 def compare_steps() -> None:
+    """Print the time of labrig's sharded step over the hand-written loop's, from alternating rounds."""
     pairs = [(step_seconds("labrig"), step_seconds("by hand")) for _ in range(ROUNDS)]
     report("a sharded step on two processes, over hand-written FSDP2", pairs, "≤ 1.05")
 
 
-def train_and_tell_peak(folder: str, width: str, depth: str, sharding: str) -> None:
-    """It trains on while it saves."""
+def train_and_write_peak(folder: str, width: str, depth: str, sharding: str) -> None:
+    """Train five steps, and write this process's peak memory and the parameter count into `folder`.
+
+    Checkpoints are saved in the background meanwhile, so the peak includes their cost.
+    """
     settings = experiment(folder, int(width), int(depth), 5, sharding or None)
     model = labrig.load(settings, ["train.model_saver={save_interval: 2, keep_last: 1}"]).train().model
-    parameters = sum(one.numel() for one in model.parameters())
+    parameter_count = sum(parameter.numel() for parameter in model.parameters())
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    Path(folder, f"peak_{os.environ.get('RANK', 0)}").write_text(json.dumps([peak, parameters]))
+    Path(folder, f"peak_{os.environ.get('RANK', 0)}").write_text(json.dumps([peak, parameter_count]))
 
 
 def launch(processes: int, *words: object) -> None:
+    """Run this module as a worker with the arguments `words`, in the given number of processes."""
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     launcher = [*torchrun, f"--nproc-per-node={processes}"] if processes > 1 else []
     command = [sys.executable, *launcher, "-m", "benchmarks.sharding", "worker", *map(str, words)]
     subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True)
 
 
-def peaks(processes: int, width: int, depth: int, sharding: str = "") -> tuple[list[int], int]:
+def measure_peaks(processes: int, width: int, depth: int, sharding: str = "") -> tuple[list[int], int]:
+    """Train a model in new processes, and return each one's peak bytes and the model's parameter count."""
     with tempfile.TemporaryDirectory() as folder:
         launch(processes, "memory", folder, width, depth, sharding)
-        found = [json.loads(file.read_text()) for file in Path(folder).glob("peak_*")]
-    return [peak for peak, _ in found], found[0][1]
+        results = [json.loads(file.read_text()) for file in Path(folder).glob("peak_*")]
+    return [peak for peak, _ in results], results[0][1]
 
 
 def compare_memory() -> None:
-    """An idle process is one that trains a tiny model alone."""
-    (idle,), _ = peaks(1, 8, 1)
+    """Print the peak memory of one process, of four copies and of four shards.
+
+    Each peak is counted above that of an idle process, which is one that trains a tiny model alone.
+    """
+    (idle,), _ = measure_peaks(1, 8, 1)
     runs = {
-        "one process": peaks(1, 768, 14),
-        "four copies": peaks(4, 768, 14),
-        "four shards": peaks(4, 768, 14, "full"),
+        "one process": measure_peaks(1, 768, 14),
+        "four copies": measure_peaks(4, 768, 14),
+        "four shards": measure_peaks(4, 768, 14, "full"),
     }
     print(f"{runs['one process'][1]:,} parameters. Peaks above an idle process's {idle / 1e6:.0f} MB:")
     largest = max(runs["four shards"][0]) - idle
-    for name, (each, _) in runs.items():
-        above = sorted(one - idle for one in each)
-        share = "" if name == "four shards" else f"; sharded: {largest / above[-1]:.0%} of that"
-        print(f"{name}: {', '.join(f'{one / 1e6:.0f}' for one in above)} MB{share}")
+    for name, (process_peaks, _) in runs.items():
+        extra_bytes = sorted(peak - idle for peak in process_peaks)
+        share = "" if name == "four shards" else f"; sharded: {largest / extra_bytes[-1]:.0%} of that"
+        print(f"{name}: {', '.join(f'{peak / 1e6:.0f}' for peak in extra_bytes)} MB{share}")
     print("target: under 40%")
 
 
 if __name__ == "__main__":
-    asked = sys.argv[1:] or ["step", "memory"]
-    if asked[0] == "worker":
-        work: Any = tell_step if asked[1] == "step" else train_and_tell_peak
-        work(*asked[2:])
+    arguments = sys.argv[1:] or ["step", "memory"]
+    if arguments[0] == "worker":
+        work: Any = write_step_time if arguments[1] == "step" else train_and_write_peak
+        work(*arguments[2:])
     else:
-        for name in asked:
+        for name in arguments:
             {"step": compare_steps, "memory": compare_memory}[name]()
