@@ -135,21 +135,21 @@ def value_at(arguments: dict[str, Any], first_key: str, *inner_keys: str) -> Any
 
 def scoring_objections(arguments: dict[str, Any]) -> Iterator[Objection]:
     """Yield the mistakes in what `validation` and `evaluation` need from, or give to, the other sections."""
-    given = partial(value_at, arguments)
+    value = partial(value_at, arguments)
     for keys in (("early_stopping",), ("model_saver", "monitor"), ("model_saver", "best_only")):
-        if given("train", *keys) and not given("validation", "data_loaders"):
+        if value("train", *keys) and not value("validation", "data_loaders"):
             yield Objection("train", f"`{keys[-1]}` needs scores to follow", "add `validation.data_loaders`")
-    trains_on_data = given("train", "data_loader", "dataset") or given("train", "data_loader", "loaders")
+    trains_on_data = value("train", "data_loader", "dataset") or value("train", "data_loader", "loaders")
     for section in ("validation", "evaluation"):
-        if given(section, "visualize") and not given("structure", "visualizer"):
+        if value(section, "visualize") and not value("structure", "visualizer"):
             yield Objection(section, "`visualize` needs a visualizer", "add `structure.visualizer`")
-        loaders = given(section, "data_loaders")
+        loaders = value(section, "data_loaders")
         for name, loader in (loaders or {}).items():
             if "dataset" not in loader.arguments and trains_on_data:
                 other_names = [other_name for other_name in loaders if other_name != name]
                 fix = suggest(name, other_names, "add one, or `dataset: null` if the model draws its own")
                 yield Objection(loader, f"the loader `{name}` has no `dataset`", fix)
-        yield from leaking_folds(given("train", "data_loader"), loaders)
+        yield from leaking_folds(value("train", "data_loader"), loaders)
 
 
 def hook_objections(arguments: dict[str, Any]) -> Iterator[Objection]:
@@ -165,16 +165,16 @@ def hook_objections(arguments: dict[str, Any]) -> Iterator[Objection]:
 
 def training_objections(arguments: dict[str, Any]) -> Iterator[Objection]:
     """Yield the mistakes in what `train` needs from the trainer, the precision and the visualizer."""
-    given = partial(value_at, arguments)
+    value = partial(value_at, arguments)
     trainer = getattr(arguments.get("trainer"), "component", Trainer)
     needs_optimizer = getattr(trainer, "build_optimizers", None) is Trainer.build_optimizers
-    has_optimizer = given("train", "scheduler", "optimizer") or given("train", "scheduler", "parts")
-    if given("train") and needs_optimizer and not has_optimizer:
+    has_optimizer = value("train", "scheduler", "optimizer") or value("train", "scheduler", "parts")
+    if value("train") and needs_optimizer and not has_optimizer:
         problem = f"{trainer.__name__} has no `build_optimizers` of its own, and the file names no optimizer"
         yield Objection("train", problem, "add `scheduler: {optimizer: …}`")
-    if given("train", "sharding", "mixed_precision") and given("precision") in (None, "fp32"):
+    if value("train", "sharding", "mixed_precision") and value("precision") in (None, "fp32"):
         yield Objection("train", "`sharding.mixed_precision` needs a half precision", "add `precision: bf16`")
-    if given("train", "plot_interval"):
-        visualizer = getattr(given("structure", "visualizer"), "component", None)
+    if value("train", "plot_interval"):
+        visualizer = getattr(value("structure", "visualizer"), "component", None)
         if not hasattr(visualizer, "plot"):
             yield Objection("train", "`plot_interval` needs a visualizer with `plot(model)`", "add one")

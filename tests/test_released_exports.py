@@ -5,7 +5,6 @@ See stored/make_exports.py.
 
 import gzip
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -15,7 +14,7 @@ from safetensors.torch import load_file
 import labrig
 from concern.nested import leaves
 from experiment.inference.exported import ExportedFile
-from tests.inference.support import labrig_, records
+from tests.inference.support import copy_stored_models, labrig_, records
 from tests.support import ROOT, same
 
 STORED = ROOT / "tests/stored"
@@ -24,11 +23,8 @@ ANSWERS = json.loads((STORED / "exports/answers.json").read_text())
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
-    shutil.copytree(STORED / "exports", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    shutil.copy(STORED / "format_1/detector.yaml", ".")
-    shutil.copy(STORED / "format_1/detector/page.png", ".")
-    shutil.copy(STORED / "format_1/detector/checkpoint", "detector.checkpoint")
+    copy_stored_models()
 
 
 def assert_close(result, expected, **tolerance):

@@ -88,6 +88,8 @@ def convert_to_onnx(program: ExportedProgram, graph: Graph) -> Any:
                 size.dim_param = axis_name
     for node in proto.graph.node:
         del node.metadata_props[:]  # These are stack traces, with the paths of the user's machine.
+    if not graph.states_inner_shapes:
+        del proto.graph.value_info[:]
     return proto
 
 

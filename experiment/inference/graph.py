@@ -31,6 +31,8 @@ class Graph:
         multiples: For a free axis by name, the number that its size is always a multiple of.
         tolerance: The most by which an output may differ. By default, the limit is relative to the values.
         floor: Outputs below this count as equal to it, as log-probabilities do where a class is impossible.
+        states_inner_shapes: Whether an ONNX file lists the shapes of the values inside the graph, which
+            decide some of ONNX Runtime's fusions.
     """
 
     module: nn.Module
@@ -41,6 +43,7 @@ class Graph:
     multiples: Mapping[str, int] = field(default_factory=dict)
     tolerance: float | None = None
     floor: float = -math.inf
+    states_inner_shapes: bool = True
 
     def signature(self) -> dict[str, dict[str, dict[str, Any]]]:
         """Return the `dtype` and the `shape` of each of the `inputs` and `outputs`.

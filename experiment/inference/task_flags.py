@@ -3,7 +3,7 @@
 import argparse
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from concern.errors import InputError
 from experiment.task import Option, Task
@@ -41,11 +41,14 @@ def add_task_options(parser: ArgumentParser, command: str, with_installed: bool)
     parser.set_defaults(task_options=owners)
 
 
-def default_of(option: Option) -> tuple[str, object]:
-    """Return the name under which argparse stores a flag's value, and that value if the flag is not given."""
+def defaults_of(options: Iterable[Option]) -> dict[str, tuple[str, object]]:
+    """Return for each flag the key under which argparse stores its value, and that value if it
+    is not given.
+    """
     parser = ArgumentParser(add_help=False)
-    action = parser.add_argument(option.name, **option.keywords)
-    return action.dest, getattr(parser.parse_args([]), action.dest)
+    keys = {option.name: parser.add_argument(option.name, **option.keywords).dest for option in options}
+    defaults = parser.parse_args([])
+    return {name: (key, getattr(defaults, key)) for name, key in keys.items()}
 
 
 def refuse_other_options(task: Task | None, command: str, arguments: Namespace) -> None:
@@ -53,8 +56,9 @@ def refuse_other_options(task: Task | None, command: str, arguments: Namespace) 
     would do nothing.
     """
     allowed = {option.name for option in task.options.get(command, ())} if task else set()
-    for name, (title, option) in arguments.task_options.items():
-        key, default = default_of(option)
+    defaults = defaults_of(option for _, option in arguments.task_options.values())
+    for name, (title, _) in arguments.task_options.items():
+        key, default = defaults[name]
         if name in allowed or getattr(arguments, key) == default:
             continue
         if command == "predict" and arguments.data:
@@ -70,8 +74,10 @@ def flags_for_task(task: Task, command: str, arguments: Namespace) -> Namespace:
     """
     refuse_other_options(task, command, arguments)
     values = dict(vars(arguments))
-    for option in task.options.get(command, ()):
-        key, default = default_of(option)
+    options = task.options.get(command, ())
+    defaults = defaults_of(options)
+    for option in options:
+        key, default = defaults[option.name]
         if option.name in arguments.task_options:
             is_taken = not are_alike([option, arguments.task_options[option.name][1]])
         else:

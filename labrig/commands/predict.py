@@ -13,7 +13,7 @@ from concern.errors import InputError
 from experiment.inference.choosing import choose_task
 from experiment.inference.request import Request
 from experiment.inference.standalone import StandaloneTask
-from experiment.inference.task_flags import default_of, flags_for_task, refuse_other_options
+from experiment.inference.task_flags import defaults_of, flags_for_task, refuse_other_options
 from experiment.run.console import console
 from experiment.task import Option
 from labrig.commands.request import read_request
@@ -72,7 +72,10 @@ def explaining_words(request: Request) -> Iterator[None]:
         if request.inputs or not later_words:
             raise
         option = input_option_of(Namespace(**vars(arguments) | {"words": arguments.words[:model_word_count]}))
-        if option is None or getattr(arguments, default_of(option)[0], None):
+        if option is None:
+            raise
+        key, _ = defaults_of([option])[option.name]
+        if getattr(arguments, key, None):  # The user knows of the flag.
             raise
         raise InputError(
             f"{error}\n`{later_words[0]}` was taken for an override or an experiment; "

@@ -70,7 +70,6 @@ class QuadMeasurer:
     """Score regions by the ICDAR 2015 protocol. Counts are summed over all images before dividing."""
 
     labrig_task = "detection"
-
     main_metric = "fmeasure"
     higher_is_better: ClassVar = {"precision": True, "recall": True, "fmeasure": True}
     returns_interested = True  # This is one of DB's classes, so a subclass may return `(raw, interested)`.

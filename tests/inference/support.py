@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import cv2
@@ -6,12 +7,21 @@ import numpy as np
 
 from experiment.inference.exporter import Exportable, write_export
 from labrig.cli import run
-from tests.support import write
+from tests.support import ROOT, write
 
 
 def labrig_(*words):
     """In this process, which has imported torch and its exporters already."""
     assert run(list(map(str, words)), None) == 0
+
+
+def copy_stored_models():
+    """Copy the stored exports, their experiments and their inputs into the working directory."""
+    stored = ROOT / "tests/stored"
+    shutil.copytree(stored / "exports", ".", dirs_exist_ok=True)
+    shutil.copy(stored / "format_1/detector.yaml", ".")
+    shutil.copy(stored / "format_1/detector/page.png", ".")
+    shutil.copy(stored / "format_1/detector/checkpoint", "detector.checkpoint")
 
 
 def export_graph(graph, file):

@@ -1,7 +1,6 @@
 """Which task a model has, and how its images are prepared. No name decides either, and nothing is dropped."""
 
 import json
-import shutil
 import sys
 from pathlib import Path
 
@@ -14,7 +13,7 @@ import labrig
 from experiment.config import ExperimentConfig
 from experiment.inference.exported import ExportedFile
 from experiment.tasks.detection.exporting import detector_graph
-from tests.inference.support import labrig_, records
+from tests.inference.support import copy_stored_models, labrig_, records
 from tests.recognition.colours import write_detector, write_recognizer
 from tests.support import ROOT, RUN, add_parts, checkpoint, train, write
 
@@ -136,11 +135,8 @@ ANSWERS = json.loads((STORED / "exports/answers.json").read_text())["records"]
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
     """A folder with the stored models of each task, and the user's classes above in own.py."""
-    shutil.copytree(STORED / "exports", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    shutil.copy(STORED / "format_1/detector.yaml", ".")
-    shutil.copy(STORED / "format_1/detector/page.png", ".")
-    shutil.copy(STORED / "format_1/detector/checkpoint", "detector.checkpoint")
+    copy_stored_models()
     write("own.py", OWN)
 
 

@@ -1,20 +1,16 @@
 """What must work in a process that cannot import torch. import-linter holds the same for the imports."""
 
 import re
-import shutil
 import sys
 
+from tests.inference.support import copy_stored_models
 from tests.recognition.colours import without_torch
-from tests.support import ROOT, command
-
-STORED = ROOT / "tests/stored"
+from tests.support import command
 
 
 def test_help_and_prediction_from_onnx_files_need_no_torch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("detector.onnx", "detector_int8.onnx", "reader.onnx", "general.onnx", "line.png"):
-        shutil.copy(STORED / "exports" / name, ".")
-    shutil.copy(STORED / "format_1/detector/page.png", ".")
+    copy_stored_models()
     done = without_torch(
         "predict --help",
         "export --help",

@@ -91,4 +91,6 @@ def recognizer_graph(module: Any) -> Graph:
         f"At {len(examples) - 1} other widths",
         tolerance=TOLERANCE,
         floor=IMPOSSIBLE,
+        # Given the shapes, ONNX Runtime fuses the last sum and norm into a kernel that is slower on a CPU.
+        states_inner_shapes=False,
     )
