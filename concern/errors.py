@@ -75,3 +75,7 @@ def suggest(word: str, names: Iterable[str], otherwise: str = "") -> str:
     if len(choices) > LISTED_PROBLEMS:
         advice += ", …"
     return advice
+
+
+class UndeclaredError(InputError):
+    """A fact that decides a result was not declared and cannot be observed. The message names its key."""

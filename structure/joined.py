@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from concern.errors import InputError
+from concern.errors import InputError, UndeclaredError
 from concern.nested import map_leaves
 from concern.restoring import dry_running
 from concern.seeding import seed_globals
 from concern.shards import is_sharded
 from concern.tensors import is_sequence_without_tensors, to_device
-from concern.undeclared import UndeclaredError
 from structure.label_observer import LabelObserver
 from structure.label_trace import CROSS_ENTROPIES, is_integer_tensor
 from structure.label_use import NO_TARGET, DeclaredLabelUse, LabelUse, Pairing

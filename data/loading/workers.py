@@ -19,7 +19,6 @@ from data.loading.sampler import BatchRequest
 from data.loading.worker_copies import WorkerCopies
 from data.loading.worker_processes import (
     PREFETCHED_BATCHES,
-    STOP_SIGNALS,
     WorkerLoader,
     default_start_method,
     usable_cores,
@@ -179,6 +178,3 @@ class BatchDataset(torch.utils.data.Dataset[Any]):
                 f"{SHARED_MEMORY} has {self.free_bytes >> 20} MiB free; enlarge it (Docker's --shm-size), "
                 "or lower `num_workers`"
             )
-
-
-__all__ = ["STOP_SIGNALS", "usable_cores"]

@@ -11,7 +11,6 @@ from concern.files import atomically, shown
 from concern.state_dicts import HoldsObjects, InvalidCheckpoint, is_state_dict, load_tensors
 from experiment.checkpoints.folders import move_checkpoint
 from experiment.checkpoints.foreign import find_inner_weights, read_weights_among_objects
-from experiment.checkpoints.snapshots import Snapshots as Snapshots
 from experiment.migrations.checkpoints import upgrade_checkpoint
 from experiment.run.folder import INDEX, is_sharded_checkpoint
 

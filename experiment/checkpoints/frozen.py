@@ -82,7 +82,7 @@ def left_out_weights(model: nn.Module, checkpoint: dict[str, Any], path: Path) -
 
     Raise InputError if the model has other values for them than the run had.
     """
-    left_out = checkpoint.get("left_out")
+    left_out = checkpoint["left_out"]
     if not left_out:
         return {}
     if names := differing(model, left_out):

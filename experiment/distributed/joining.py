@@ -72,9 +72,28 @@ def protect_forks() -> None:
     """Keep the garbage collector of a forked process away from the objects that the process inherited.
 
     A forked worker would crash if it collected the process group of an earlier run, whose threads it lacks.
+    The collector is off during the fork, since other libraries' handlers run in the child before this one.
     """
+    was_enabled: list[bool] = []  # There is one entry for each fork that is under way.
+
+    def pause_collector() -> None:
+        was_enabled.append(gc.isenabled())
+        gc.disable()
+
+    def resume_collector() -> None:
+        if was_enabled.pop():
+            gc.enable()
+
+    def freeze_and_resume_collector() -> None:
+        gc.freeze()
+        resume_collector()
+
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=gc.freeze)
+        os.register_at_fork(
+            before=pause_collector,
+            after_in_parent=resume_collector,
+            after_in_child=freeze_and_resume_collector,
+        )
 
 
 def warn_of_missing_variables() -> None:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from concern.errors import InputError, RunError
 from concern.parent_process import PARENT_PID_VARIABLE, pass_signal
-from data.loading.workers import STOP_SIGNALS, usable_cores
+from data.loading.worker_processes import STOP_SIGNALS, usable_cores
 from experiment.distributed import BASE_PORT
 from experiment.distributed.devices import choose_device
 from experiment.distributed.rendezvous import HAS_LIBUV, require_distributed

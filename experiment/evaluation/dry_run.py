@@ -10,10 +10,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from concern.errors import UndeclaredError
 from concern.restoring import dry_running
 from concern.seeding import CPU
 from concern.tensors import map_tensors, to_device
-from concern.undeclared import UndeclaredError
 from data.loading.contents import iterators_in
 from data.loading.dataset_interface import is_stream
 from experiment.evaluation.batch_scorer import BatchScorer

@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from concern.undeclared import UndeclaredError
+from concern.errors import UndeclaredError
 
 T = TypeVar("T")
 

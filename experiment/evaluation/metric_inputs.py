@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from concern.errors import InputError, suggest
+from concern.errors import InputError, UndeclaredError, suggest
 from concern.tensors import identical
-from concern.undeclared import UndeclaredError
 from structure.joined import Joined, is_pair
 from structure.label_use import NO_TARGET, Pairing
 from structure.structure import Structure

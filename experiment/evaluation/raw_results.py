@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from concern.config.configurable import Configurable
+from concern.errors import UndeclaredError
 from concern.nested import Unreadable
 from concern.tensors import map_tensors
-from concern.undeclared import UndeclaredError
 from experiment.evaluation.forked import run_in_fork
 from experiment.evaluation.values import as_floats
 

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from experiment.optim.closures import needs_closure as needs_closure
 from experiment.optim.joint import members_of
 
 USUAL_OPTIMIZERS = (SGD, Adam, AdamW)

@@ -99,9 +99,6 @@ class PlateauScheduler(ReplayedSchedule):
         self.replay.restart(with_mode(factory, record["mode"]) if record["mode"] else factory)
 
 
-SchedulerRates = PlateauScheduler  # This is the name that `workflows/train_loop.py` imports.
-
-
 def build_named_scheduler(
     factory: Factory, optimizer: Optimizer, configured: list[Options], epochs: int | None, steps: int | None
 ) -> TimedScheduler | PlateauScheduler:

@@ -51,7 +51,6 @@ class Optimizers:
         self.rate_driver = RateDriver(by_name, self.configured, scheduler, epochs, steps)
         self.hooks = self.rate_driver.hooks()
         self.score_followers = self.rate_driver.plateau_schedulers()
-        self.schedules = self.rate_driver.distinct_schedules
 
     def set_learning_rates(self, epoch: int, step: int) -> None:
         """Set each optimizer's rates for the update that follows `step` finished ones, in this epoch."""

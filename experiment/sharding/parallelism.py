@@ -16,8 +16,8 @@ from concern.tensors import map_tensors
 from experiment.distributed.group import Group
 from experiment.distributed.parallelism import Replicas
 from experiment.model.forward import HALF_TYPES, autocast
+from experiment.optim.closures import needs_closure
 from experiment.optim.groups import parameters_of
-from experiment.optim.kernels import needs_closure
 from experiment.sharding.calls import ShardedCalls
 from experiment.sharding.gradients import GradientHooks, total_norm
 from experiment.sharding.order import require_same_order

@@ -103,14 +103,13 @@ def leftover_callbacks(hook: Any) -> Iterator[tuple[str, str]]:
 
     Lightning and transformers call methods such as `on_train_epoch_end`, and labrig's loop does not.
     """
-    used = {n for _, m in inspect.getmembers(hook, inspect.isfunction) for n in m.__code__.co_names}
     for name, method in inspect.getmembers(hook, inspect.isfunction):
         # Those libraries' base classes have an empty method for every event.
         is_inherited = str(method.__module__).endswith((".callbacks.callback", ".trainer_callback"))
-        if (name in CALLBACK_METHODS or name.startswith("on_")) and not is_inherited and name not in used:
+        if (name in CALLBACK_METHODS or name.startswith("on_")) and not is_inherited:
             point = CALLBACK_METHODS.get(name)
             destination = f"`{point}`" if point else f"one of {', '.join(POINTS)}"
-            fix = f"move its code to {destination}"
+            fix = f"move its code to {destination}, or rename it if the hook calls it itself"
             yield f"the loop never calls {hook.__name__}.{name}", fix
 
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from torch import nn
 
-from concern.undeclared import UndeclaredError
+from concern.errors import UndeclaredError
 from experiment.evaluation.dry_run import score_first_batch
 from experiment.evaluation.evaluator import Evaluator
 from experiment.evaluation.measurers import (

@@ -11,9 +11,10 @@ from torch import nn
 
 from concern.imaging.pictures import PictureFolder
 from concern.state_dicts import InvalidCheckpoint
-from experiment.checkpoints.file import Snapshots, read_checkpoint
+from experiment.checkpoints.file import read_checkpoint
 from experiment.checkpoints.frozen import differing, left_out_weights
 from experiment.checkpoints.loading import load_model, model_part
+from experiment.checkpoints.snapshots import Snapshots
 from experiment.checkpoints.values import storable
 from experiment.distributed.parallelism import Parallelism
 from experiment.evaluation.evaluator import Evaluator
@@ -87,6 +88,7 @@ class Validator:
             final = {
                 "model": storable(self.model.state_dict(), "the model"),
                 "buffers": self.buffers.state_dict(),
+                "left_out": {},
             }
             final = Snapshots().take(final)
             self.load_weights(checkpoint, best)
@@ -99,7 +101,7 @@ class Validator:
         """Give the model the weights and buffers of a checkpoint from any step of this run."""
         self.buffers.reset()
         # Weights that were frozen at that step may have been trained since, so a new model must supply them.
-        if differing(self.model, checkpoint.get("left_out", {})):
+        if differing(self.model, checkpoint["left_out"]):
             weights = checkpoint["model"] | left_out_weights(self.build_model(), checkpoint, path)
             checkpoint = checkpoint | {"model": weights, "left_out": {}}
         load_model(self.model, checkpoint, path)

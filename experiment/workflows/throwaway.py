@@ -8,15 +8,19 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
+from experiment.distributed.ranks import reserving_rank
+
 Outcome = TypeVar("Outcome")
 
 
 def in_own_process(work: Callable[..., Outcome], *arguments: Any) -> Outcome:
     """Call `work(*arguments)` in a newly spawned process, and return its result or raise its error.
 
-    Raise BrokenProcessPool if that process dies.
+    The new process runs alone, even if a launcher started this one. Raise BrokenProcessPool if that process
+    dies.
     """
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare_process) as pool:
+    spawning = multiprocessing.get_context("spawn")
+    with reserving_rank(), ProcessPoolExecutor(1, spawning, prepare_process) as pool:
         return pool.submit(work, *arguments).result()
 
 

@@ -169,7 +169,7 @@ def forget_best_if_lost(best: Path, saver: ModelSaver) -> None:
         if read_checkpoint(best, lazily=True, checks=True)["progress"]["step"] == saver.best.step:
             return
     log.warning(f"the best checkpoint so far, of step {saver.best.step}, is gone; `best` starts afresh")
-    saver.best = BestScore()
+    saver.best = BestScore(saver.best.metric, saver.best.mode)
 
 
 def write_history(run: RunFolder, start: Start) -> None:

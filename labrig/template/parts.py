@@ -58,6 +58,9 @@ class Accuracy:
     In a validation, labrig calls `validate_measure` for each batch, and then `gather_measure` once.
     """
 
+    main_metric = "accuracy"  # The checkpoint `best` is the one with the best value of this score.
+    higher_is_better = True
+
     def validate_measure(self, batch: list[Tensor], output: Tensor) -> Tensor:
         """Return, for each point of one batch, whether the model's output gives it the right label."""
         labels = batch[1]

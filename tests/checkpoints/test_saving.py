@@ -42,7 +42,7 @@ def test_a_write_that_fails_is_loud_and_loses_nothing(stopped_at):
 
 def test_a_failure_in_validation_keeps_the_training_so_far(project):
     with pytest.raises(labrig.InputError, match="did you mean `accuracy`"):
-        train("train.model_saver={monitor: acuracy, save_interval: 1000}")
+        train("train.model_saver={monitor: acuracy, mode: max, save_interval: 1000}")
     assert saved(RUN) == ["model_epoch_0_minibatch_20"]
     assert json.loads((RUN / "run.json").read_text())["status"] == "failed"
     assert_same_run(train(AUTO).folder, train().folder)

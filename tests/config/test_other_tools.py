@@ -59,12 +59,12 @@ def test_a_missing_python_file_is_shown_where_it_was_looked_for(project):
 def test_a_callbacks_leftover_methods_get_a_warning(project):
     add_parts("""
         class Ported:
-            def after_step(self, trainer): self.on_step_end()
-            def on_step_end(self): pass
+            def after_step(self, trainer): self.count_step()
+            def count_step(self): pass
             def on_train_epoch_end(self, trainer, module): pass
             def on_exception(self, trainer, module, error): pass
     """)
     without_twin, with_twin = ExperimentConfig(variant("hooks: [Ported]")).document.warnings
     assert "Ported.on_exception" in without_twin.problem
     assert with_twin.problem == "the loop never calls Ported.on_train_epoch_end"
-    assert with_twin.fix == "move its code to `after_epoch`"
+    assert with_twin.fix == "move its code to `after_epoch`, or rename it if the hook calls it itself"

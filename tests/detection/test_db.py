@@ -119,7 +119,7 @@ def test_a_db_style_process_measurer_and_builder_work_unchanged(project):
                 return [box_thresh + is_output_polygon]
 
             def gather_measure(self, raws, logger):
-                return {"given": AverageMeter().update(raws[0][0])}
+                return {"precision": AverageMeter().update(raws[0][0])}
 
         class MyBuilder(Configurable):
             model = State()
@@ -142,7 +142,7 @@ def test_a_db_style_process_measurer_and_builder_work_unchanged(project):
     """,
     )
     builder = "structure.builder={class: MyBuilder, model: {loss: $L1BalanceCELoss}}"
-    assert train(builder, file="mine.yaml").scores == {"unseen": {"given": 1.25}}
+    assert train(builder, file="mine.yaml").scores == {"unseen": {"precision": 1.25}}
     assert Path("darkened_by_5").exists()
 
 

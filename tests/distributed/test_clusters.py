@@ -177,3 +177,20 @@ def test_a_worker_that_collects_garbage_survives_an_earlier_runs_group():
     forking = ["points={class: Collecting, size: 16}", "train.epochs=1", "train.data_loader.num_workers=1"]
     together(2, job("first", *forking), job("second", *forking))
     assert json.loads(Path("workspace/second/version_0/run.json").read_text())["status"] == "finished"
+
+
+def test_no_garbage_is_collected_between_a_fork_and_the_start_of_the_worker():
+    add_parts("""
+        import gc
+
+        enabled_at_fork = []
+        os.register_at_fork(after_in_child=lambda: enabled_at_fork.append(gc.isenabled()))
+
+        class Checking(Points):
+            def __getitem__(self, index):
+                if torch.utils.data.get_worker_info():
+                    assert enabled_at_fork == [False] and gc.isenabled()
+                return super().__getitem__(index)
+    """)
+    together(2, job("forks", "points={class: Checking, size: 16}", "train.data_loader.num_workers=1"))
+    assert json.loads(Path("workspace/forks/version_0/run.json").read_text())["status"] == "finished"

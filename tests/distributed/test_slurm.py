@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 
 from concern.errors import InputError
 from experiment.distributed import rendezvous
-from experiment.distributed.ranks import current_rank, local_rank, reserving_rank
+from experiment.distributed.ranks import current_rank, is_launched, local_rank, reserving_rank
 from experiment.distributed.slurm import first_host, slurm_variables
+from experiment.workflows.throwaway import in_own_process
 from tests.distributed.support import free_port, job, process_count, side_by_side, slurm_task, together
 from tests.support import LABRIG, RUN, add_parts, train, write
 
@@ -199,3 +200,9 @@ def test_a_command_that_a_hook_starts_runs_alone():
     """)
     together(2, job("parent", "hooks=[TrainAnother]", "train.steps=1"))
     assert (process_count("parent"), process_count("child")) == (2, 1)
+
+
+def test_the_process_of_a_rehearsal_or_a_finder_runs_alone_in_a_slurm_task(monkeypatch):
+    set_variables(monkeypatch, slurm_task(1))
+    assert is_launched()
+    assert in_own_process(is_launched) is False

@@ -26,6 +26,8 @@ PARTS = """
 
 
     class TokenSum:
+        higher_is_better = True
+
         def validate_measure(self, batch, output):
             return output[:, 4:].sum().item()
 
