@@ -36,7 +36,7 @@ def raise_together(heading: str, problems: Sequence[str]) -> None:
 
 
 @contextmanager
-def naming(file: object) -> Iterator[None]:
+def naming_file_in_errors(file: object) -> Iterator[None]:
     """Add the file's name to any error that the block raises, unless its message has the name already.
 
     An InputError gets the name before its message, and any other error gets a note. Nothing is added if

@@ -86,6 +86,6 @@ class UniqueNames:
         return self(f"{safe_name(stem)[:150]}~{count}", suffix)
 
 
-def shown(path: Path) -> str:
+def display_path(path: Path) -> str:
     """Return a path as messages show it: relative to the working directory if it lies inside, else whole."""
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

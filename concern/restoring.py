@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from concern.attributes import PathAndValue, held_objects, walk_objects
-from concern.seeding import CPU, generators_kept
-from concern.shards import local
+from concern.seeding import CPU, preserving_generators
+from concern.shards import local_shard
 from concern.snapshots import are_unchanged
-from concern.tensors import identical, is_dense
+from concern.tensors import is_dense, is_identical
 
 MUTABLE_CONTAINERS = (dict, OrderedDict, defaultdict, Counter, list, set, deque)
 COPIED_PARAMETER_BYTES = 16 << 20
@@ -35,7 +35,7 @@ def dry_running(parts: Sequence[Any], device: torch.device) -> Iterator[None]:
     device_module = torch.get_device_module(device)
     device_state = None if device.type == CPU.type else device_module.get_rng_state(device)
     try:
-        with generators_kept(), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        with preserving_generators(), torch.no_grad(), torch.compiler.set_stance("force_eager"):
             yield
     finally:
         if device_state is not None:
@@ -62,8 +62,8 @@ class ModelSnapshot:
         for _, value in walk_objects([("", root) for root in roots], self.held_by, max_depth=4):
             if not isinstance(value, Tensor):
                 self.remember_object(value)
-            elif isinstance(value, nn.Parameter) and is_plain(local(value)):
-                parameters.append(local(value))
+            elif isinstance(value, nn.Parameter) and is_plain(local_shard(value)):
+                parameters.append(local_shard(value))
             elif is_plain(value):
                 self.restorers.append(partial(restore_tensor, value, value.detach().clone()))
         self.remember_parameters(parameters)
@@ -110,7 +110,9 @@ class ModelSnapshot:
         In that case only the modes are put back. A model that rescales or merges its weights notes that in an
         attribute, which must go on agreeing with the weights.
         """
-        if all(identical(values, first_values(parameter)) for parameter, values in self.sampled_parameters):
+        if all(
+            is_identical(values, first_values(parameter)) for parameter, values in self.sampled_parameters
+        ):
             for restore in self.restorers:
                 restore()
         for module, training in self.modes:
@@ -137,7 +139,7 @@ def restore_tensor(tensor: Tensor, earlier_values: Tensor) -> None:
     """Give the tensor its earlier values, in place. An unchanged tensor is not written to."""
     if tensor.shape != earlier_values.shape or tensor.dtype != earlier_values.dtype:
         tensor.data = earlier_values
-    elif not identical(tensor, earlier_values):
+    elif not is_identical(tensor, earlier_values):
         tensor.detach().copy_(earlier_values)
 
 

@@ -26,7 +26,7 @@ def generator(*position: int | str) -> np.random.Generator:
 
 
 @contextmanager
-def generators_kept() -> Iterator[None]:
+def preserving_generators() -> Iterator[None]:
     """Restore the global CPU generators of Python, NumPy and torch when the block ends.
 
     Seeding inside the block thus does not decide what the caller's code draws afterwards.

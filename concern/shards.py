@@ -24,7 +24,7 @@ def has_shards(value: Any) -> bool:
     return any(map(is_sharded, tensors_in(value)))
 
 
-def local(tensor: Any) -> Tensor:
+def local_shard(tensor: Any) -> Tensor:
     """Return this process's shard of a DTensor, which shares its memory.
 
     A plain tensor is returned as it is.
@@ -35,7 +35,7 @@ def local(tensor: Any) -> Tensor:
         return tensor.to_local()
 
 
-def whole(tensor: Any) -> Tensor:
+def full_tensor(tensor: Any) -> Tensor:
     """Return the full tensor of a DTensor, detached. A plain tensor is returned as it is.
 
     For a DTensor this gathers the shards, so every process must call it.
@@ -54,7 +54,7 @@ class UnreadTensor(ABC):
         """Fill `target` from the checkpoint and return it. For a DTensor, only the local shard is read."""
 
 
-def placed_like(template: Any, saved: Any) -> Any:
+def place_like(template: Any, saved: Any) -> Any:
     """Return the value `saved` in the form in which this process holds `template`.
 
     If `template` is a DTensor of the same shape, the result is sharded in the same way. Otherwise a tensor is
@@ -87,12 +87,12 @@ def shard_of(saved: Tensor | UnreadTensor, mesh: Any, placements: Any) -> Tensor
             dim = placement.dim
             length = part.shape[dim]
             start = math.ceil(length / mesh.size(axis)) * mesh.get_local_rank(axis)
-            part = part.narrow(dim, min(start, length), local(shard).shape[dim])
-    local(shard).copy_(part)
+            part = part.narrow(dim, min(start, length), local_shard(shard).shape[dim])
+    local_shard(shard).copy_(part)
     return shard
 
 
-def state_placed_like(parameter: Any, saved: Any) -> Any:
+def place_state_like(parameter: Any, saved: Any) -> Any:
     """Return an entry of an optimizer's saved state for `parameter`, sharded as the parameter is.
 
     An entry of another shape, such as a statistic of each row, is not cut: every process gets all of it.
@@ -101,4 +101,4 @@ def state_placed_like(parameter: Any, saved: Any) -> Any:
         from torch.distributed.tensor import Replicate
 
         return shard_of(saved, parameter.device_mesh, [Replicate()] * parameter.device_mesh.ndim)
-    return placed_like(parameter, saved)
+    return place_like(parameter, saved)

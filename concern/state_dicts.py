@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import torch
 
 from concern.errors import InputError
-from concern.files import shown
+from concern.files import display_path
 
 
 class InvalidCheckpoint(InputError):
@@ -41,11 +41,11 @@ def load_tensors(path: Path, lazily: bool = False, checks: bool = True) -> Any:
             return load_file(path)
         return load_pickled_tensors(path, first_bytes, lazily, checks)
     except PermissionError as error:
-        raise InputError(f"cannot read {shown(path)}: {error.strerror}") from None
+        raise InputError(f"cannot read {display_path(path)}: {error.strerror}") from None
     except (HoldsObjects, ImportError, MemoryError):
         raise
     except Exception:  # Damage can show as almost any error.
-        raise InvalidCheckpoint(f"{shown(path)} is truncated, damaged or not a checkpoint") from None
+        raise InvalidCheckpoint(f"{display_path(path)} is truncated, damaged or not a checkpoint") from None
 
 
 def load_pickled_tensors(path: Path, first_bytes: bytes, lazily: bool, checks: bool) -> Any:
@@ -65,7 +65,7 @@ def load_pickled_tensors(path: Path, first_bytes: bytes, lazily: bool, checks: b
         if not (is_archive or first_bytes.startswith(pickle.PROTO)):
             raise
         raise HoldsObjects(
-            f"{shown(path)} holds Python objects, which are not safe to load; save a plain state dict"
+            f"{display_path(path)} holds Python objects, which are not safe to load; save a plain state dict"
         ) from None
 
 
@@ -90,5 +90,5 @@ def is_state_dict(value: Any) -> bool:
 def read_state_dict(path: Path) -> dict[str, torch.Tensor]:
     """Return the plain state dict in a file. Raise InputError if the file holds anything else."""
     if not is_state_dict(state := load_tensors(path)):
-        raise InputError(f"{shown(path)} is not a plain state dict")
+        raise InputError(f"{display_path(path)} is not a plain state dict")
     return state

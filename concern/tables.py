@@ -11,7 +11,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     )
 
 
-def figure(value: float | None) -> str:
+def format_score(value: float | None) -> str:
     """Return a score as text with four decimals, or with an exponent if it is very large or very small."""
     if value is None:  # labrig's JSON files store NaN and infinity as null.
         return "not finite"
@@ -20,7 +20,7 @@ def figure(value: float | None) -> str:
 
 def format_metrics(values: Mapping[str, float]) -> str:
     """Return names and values on one line, as in `loss 0.2500  lr 0.1000`."""
-    return "  ".join(f"{name} {figure(value)}" for name, value in values.items())
+    return "  ".join(f"{name} {format_score(value)}" for name, value in values.items())
 
 
 def score_table(scores: Mapping[str, Mapping[str, float]]) -> str:
@@ -28,5 +28,5 @@ def score_table(scores: Mapping[str, Mapping[str, float]]) -> str:
     names = list(dict.fromkeys(name for metrics in scores.values() for name in metrics))
     rows = [["", *names]]
     for loader, metrics in scores.items():
-        rows.append([loader, *(figure(metrics[name]) if name in metrics else "" for name in names)])
+        rows.append([loader, *(format_score(metrics[name]) if name in metrics else "" for name in names)])
     return table(rows)

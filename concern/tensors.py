@@ -80,16 +80,16 @@ def bytes_in(value: Any) -> int:
 def to_device(batch: Any, device: torch.device) -> Any:
     """Return the batch with its tensors on the device, and with floats in place of its uint8 images."""
     if device != CPU:
-        batch = map_tensors(batch, lambda tensor: moved(tensor, device))
-    return expanded(batch)
+        batch = map_tensors(batch, lambda tensor: move_tensor(tensor, device))
+    return expand_to_floats(batch)
 
 
-def expanded(batch: Any) -> Any:
+def expand_to_floats(batch: Any) -> Any:
     """Return the batch with floats in place of the compact forms in which its images and maps travel."""
     return to_float(batch) if type(batch) is Uint8Batch else batch
 
 
-def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+def move_tensor(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Return the tensor on the device. A copy to a CUDA device does not wait for that device."""
     if device.type == "cuda":
         # A larger copy is asynchronous only from pinned memory. Workers' batches are pinned already.
@@ -112,7 +112,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not (is_special or torch.nn.parameter.is_lazy(tensor))
 
 
-def identical(tensor: torch.Tensor, candidate: Any) -> bool:
+def is_identical(tensor: torch.Tensor, candidate: Any) -> bool:
     """Return whether `candidate` is a tensor with the shape, dtype and bits of `tensor`. NaN equals NaN."""
     if not isinstance(candidate, torch.Tensor):
         return False

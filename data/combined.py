@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import Field
 
 from concern.roles import Collator, Dataset
-from data.loading.dataset_interface import collate_of, draws_samples, draws_uint8_samples, lengths_of
+from data.dataset_interface import collate_of, draws_samples, draws_uint8_samples, lengths_of
 
 
 class DatasetView(ABC):
@@ -61,7 +61,7 @@ class DatasetView(ABC):
         return self.draw_sample(index, rng)
 
 
-def innermost(dataset: Any, index: int) -> tuple[Any, int]:
+def locate_innermost(dataset: Any, index: int) -> tuple[Any, int]:
     """Return the dataset that really holds a sample, under any splits and joins, and its index there."""
     while isinstance(dataset, DatasetView):
         dataset, index = dataset.locate(index)

@@ -146,7 +146,7 @@ def assign_groups_to_parts(
     return parts
 
 
-def leaking_folds(training_plan: Any, scoring_plan: Any) -> Iterator[Objection]:
+def split_objections(training_plan: Any, scoring_plan: Any) -> Iterator[Objection]:
     """Yield an objection for each held-out SplitDataset that is cut otherwise than training's `rest`.
 
     The held-out samples are apart from the training samples only if both sides are cut alike. Plain splits

@@ -23,6 +23,6 @@ COMPONENTS = {
             "LinearWarmup",
             "ReduceOnPlateau",
         ],
-        "optim.torch_schedulers": ["BuiltinLearningRate", "BuitlinLearningRate"],
+        "optim.db_learning_rate": ["BuiltinLearningRate", "BuitlinLearningRate"],
     },
 }

@@ -19,10 +19,10 @@ from concern.config.nodes import KeyPath
 from concern.config.overrides import Override, python_override
 from concern.config.plan import Construction
 from concern.config.python_reader import PythonReader
-from concern.config.resolve import absolute
+from concern.config.resolve import absolute_path
 from concern.config.writing import as_yaml
 from concern.errors import InputError
-from concern.files import safe_name, shown
+from concern.files import display_path, safe_name
 from concern.seeding import seed_globals
 from experiment.catalogue import RECIPES, locate, new_registry
 from experiment.experiment import Experiment
@@ -42,7 +42,7 @@ Given = str | Path | Mapping[str, Any]
 
 def run_with(file: Path) -> Path | None:
     """The run whose config.yaml this is. A user's own folder may have files of both those names."""
-    run = absolute(str(file.parent))
+    run = absolute_path(str(file.parent))
     if file.name != "config.yaml" or not is_run(run):
         return None
     return run if "status" in read_info(run) or (run / METRICS_FILE).exists() else None
@@ -58,7 +58,7 @@ def running_script() -> Path | None:
 
 def default_name(files: Sequence[Path]) -> str:
     """`base+model-big`: the later files bring their folders, since `data/big.yaml` may exist too."""
-    first, *others = (absolute(str(file)) for file in files)
+    first, *others = (absolute_path(str(file)) for file in files)
     if not others:
         return safe_name(first.stem)
     parts = [first.stem]
@@ -104,7 +104,7 @@ class ExperimentConfig:
             resolved, Experiment, new_registry(), overrides, shorthands, later_overrides, relocations
         )
         self.settings = ExperimentView(self.document.plan)
-        self.title = " + ".join(map(shown, self.files)) or "the experiment"
+        self.title = " + ".join(map(display_path, self.files)) or "the experiment"
         self.code = list(self.document.code)
         files = self.files
         if not files and (script := running_script()):  # for a dict, the script stands in for the file
@@ -139,7 +139,7 @@ class ExperimentConfig:
         home, run = self.home_for(self.settings.tag), self.named_run
         if run is None or not VERSION.fullmatch(run.name):
             return home
-        save_root = self.settings.logger.given("log_dir")
+        save_root = self.settings.logger.written_value("log_dir")
         if save_root and str(save_root) != saved_value(run, "logger.log_dir"):
             return home  # another was asked for
         return run.parent if save_root or run.parent.name != home.name else home
@@ -156,7 +156,7 @@ class ExperimentConfig:
 
     def keeps_name_of(self, run: Path) -> bool:
         is_as_saved = all(
-            str(self.settings.given(key) or unset) == (saved_value(run, key) or str(unset))
+            str(self.settings.written_value(key) or unset) == (saved_value(run, key) or str(unset))
             for key, unset in {"name": None, "tag": None, "debug": False}.items()
         )
         return is_as_saved or run.parent.name == self.home_for(self.settings.tag).name
@@ -177,7 +177,7 @@ class ExperimentConfig:
     def yaml(self, origins: bool = False) -> str:
         tree = self.document.tree()
         extra: dict[str, Any] = {"name": self.name, "seed": self.seed}
-        extra = {key: value for key, value in extra.items() if self.settings.given(key) is None}
+        extra = {key: value for key, value in extra.items() if self.settings.written_value(key) is None}
         if self.document.takes_flags:
             extra["cmd"] = {key: value for key, value in self.flags.items() if key not in ONE_TIME_FLAGS}
         for key, value in extra.items():

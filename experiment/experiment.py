@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import torch
 from pydantic import AfterValidator, NonNegativeInt, PositiveInt
 
 from concern.config.slots import Objection, Role
@@ -14,10 +13,8 @@ from concern.errors import suggest
 from concern.files import safe_name
 from concern.interval import Duration
 from concern.logger import Logger
-from data.splitting import leaking_folds
-from experiment.distributed.devices import device_name
-from experiment.distributed.parallelism import Parallelism
-from experiment.evaluation.evaluator import Evaluator
+from data.splitting import split_objections
+from experiment.distributed.devices import validate_device_name
 from experiment.evaluation.settings import ValidationSettings
 from experiment.task import Task
 from experiment.task_table import check_task_name
@@ -81,7 +78,7 @@ class Experiment:
     tag: FolderName | None = None
     version: NonNegativeInt | None = None
     load_root: Path = Path("datasets")
-    device: Annotated[str, AfterValidator(device_name)] = "auto"
+    device: Annotated[str, AfterValidator(validate_device_name)] = "auto"
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     tf32: bool | None = None
     channels_last: bool = False
@@ -109,21 +106,6 @@ class Experiment:
             return 1
         return 2 if self.debug else None
 
-    def evaluator(
-        self, section: ValidationSettings, device: torch.device, parallelism: Parallelism
-    ) -> Evaluator:
-        """Return an Evaluator for the `validation` or the `evaluation` section. The caller must close it."""
-        return Evaluator(
-            self.structure,
-            section,
-            seed=self.seed,
-            precision=self.precision,
-            flags=self.cmd,
-            max_batches=self.max_batches,
-            device=device,
-            parallelism=parallelism,
-        )
-
 
 def value_at(arguments: dict[str, Any], first_key: str, *inner_keys: str) -> Any:
     """Return the checked value that the file gives at a path of keys, or None if it gives none."""
@@ -149,7 +131,7 @@ def scoring_objections(arguments: dict[str, Any]) -> Iterator[Objection]:
                 other_names = [other_name for other_name in loaders if other_name != name]
                 fix = suggest(name, other_names, "add one, or `dataset: null` if the model draws its own")
                 yield Objection(loader, f"the loader `{name}` has no `dataset`", fix)
-        yield from leaking_folds(value("train", "data_loader"), loaders)
+        yield from split_objections(value("train", "data_loader"), loaders)
 
 
 def hook_objections(arguments: dict[str, Any]) -> Iterator[Objection]:

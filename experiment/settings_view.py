@@ -37,7 +37,7 @@ class DataLoaderView(View, section=DataLoader):
     @property
     def has_fixed_batch_size(self) -> bool:
         """Whether `batch_size` sets the size of a batch, which a batch sampler or several loaders do not."""
-        return not (self.batch_sampler or self.given("loaders"))
+        return not (self.batch_sampler or self.written_value("loaders"))
 
 
 class SchedulerView(View, section=OptimizerScheduler):

@@ -16,11 +16,11 @@ from concern.errors import InputError, RunError, nearest, suggest
 from concern.extras import explaining_torch
 from concern.other_tools import SETTINGS
 from concern.parent_process import exit_with_launcher
-from concern.streams import open_closed_streams, silence, tell
+from concern.stdio import print_message, redirect_to_null, reopen_closed_stdio
 from experiment.distributed import BASE_PORT
 from experiment.inference.task_flags import add_task_options
 from labrig import flags
-from labrig.db_flags import add_idle_flags, tell_idle_flags
+from labrig.db_flags import add_idle_flags, report_idle_flags
 
 COMMANDS = {
     "train": "train an experiment, or resume its run",
@@ -336,7 +336,7 @@ def run(words: Sequence[str], script: str | None) -> int:
     if command not in COMMANDS:
         raise InputError(f"unknown command `{command}`; {suggest(command, COMMANDS)}")
     arguments = parse(command, Path(sys.argv[0]).name if script else f"labrig {command}", rest)
-    tell_idle_flags(arguments)
+    report_idle_flags(arguments)
     arguments.started = started
     # Importing torch makes a great many objects and no garbage; collecting meanwhile only costs time.
     gc.disable()
@@ -348,7 +348,7 @@ def run(words: Sequence[str], script: str | None) -> int:
 
 def main(script: str | None = None) -> NoReturn:
     """Run the command in sys.argv; `script` is the command that train.py, eval.py or demo.py stands for."""
-    open_closed_streams()
+    reopen_closed_stdio()
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
@@ -357,12 +357,12 @@ def main(script: str | None = None) -> NoReturn:
             status = run(sys.argv[1:], script)
         sys.stdout.flush()
     except (InputError, RunError) as error:
-        tell(f"error: {error}")
+        print_message(f"error: {error}")
         status = 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
-        tell("interrupted")
+        print_message("interrupted")
         status = 128 + signal.SIGINT
     except BrokenPipeError:  # This happens under `| head`.
-        silence(sys.stdout)
+        redirect_to_null(sys.stdout)
         status = 1
     sys.exit(status)

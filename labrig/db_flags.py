@@ -4,7 +4,7 @@ import argparse
 import os
 
 from concern.errors import InputError
-from concern.streams import tell
+from concern.stdio import print_message
 
 REASONS_BY_IDLE_FLAG = {
     "--max-size": "images are sized by the experiment's processes",
@@ -29,7 +29,7 @@ def add_idle_flags(parser: argparse.ArgumentParser) -> None:
             )
 
 
-def tell_idle_flags(arguments: argparse.Namespace) -> None:
+def report_idle_flags(arguments: argparse.Namespace) -> None:
     """Print a note for each of DB's flags that was given and does nothing, in one process of each machine.
 
     Raise an InputError for a --local-rank above 0 that no launcher gave, since that process would run alone.
@@ -41,4 +41,4 @@ def tell_idle_flags(arguments: argparse.Namespace) -> None:
     if os.environ.get("LOCAL_RANK", "0") != "0":
         return
     for names in used_flags:
-        tell(f"note: {names.split()[-1]} does nothing: {REASONS_BY_IDLE_FLAG[names]}")
+        print_message(f"note: {names.split()[-1]} does nothing: {REASONS_BY_IDLE_FLAG[names]}")

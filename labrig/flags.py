@@ -141,7 +141,7 @@ FINDS_A_RUN = ("resume", "load_root", "save_root", "name", "tag", "version", "de
 PREDICT = [*(flag for flag in EVAL if flag.key in FINDS_A_RUN), *OUTPUT]
 
 
-def given(flags: list[Flag], arguments: argparse.Namespace) -> dict[Flag, Any]:
+def given_flags(flags: list[Flag], arguments: argparse.Namespace) -> dict[Flag, Any]:
     """Return those of the flags that the command line gives, each with its value."""
     return {flag: value for flag in flags if (value := getattr(arguments, flag.key)) is not None}
 

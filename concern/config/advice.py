@@ -12,7 +12,7 @@ from concern.config.plan import Call
 from concern.config.registry import Component, Registry
 from concern.config.shapes import Slot
 from concern.config.signature import signature_of
-from concern.files import shown
+from concern.files import display_path
 from concern.other_tools import HYDRA_KEYS, PRECISIONS, SETTINGS
 
 # labrig sets these arguments of torch's DataLoader itself.
@@ -78,7 +78,9 @@ def hydra_override_hint(override: str, folders: Iterable[Path]) -> str | None:
         for suffix in (".yaml", ".yml"):
             file = folder / key / f"{value}{suffix}"
             if is_file(file):
-                return f"to lay that file over the others, write `{shown(file)}` in place of `{override}`"
+                return (
+                    f"to lay that file over the others, write `{display_path(file)}` in place of `{override}`"
+                )
     if override.startswith("~"):
         return f"write `{key}=null`"
     return "leave out the `+`" if override.startswith("+") else None

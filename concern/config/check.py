@@ -156,14 +156,14 @@ class Checker:
     def check_scalar(self, node: Scalar, shapes: Shapes, path: KeyPath, args_entries: ArgsEntries) -> Any:
         """Return a scalar as the type that `shapes` ask for, or as a component if it names a class there."""
         if ANYTHING in shapes:
-            return node.natural
+            return node.natural_value
         try:
             value = read_scalar(node, shapes)
         except ScalarMismatch as reason:
             if not shapes_of_kind(ListShape, shapes) and (fix := sweep_hint(node, path)):
                 return self.report_unexpected(node, shapes, path, fix)
             slots = shapes_of_kind(Slot, shapes)
-            names_class = isinstance(node.natural, str) and bool(slots)
+            names_class = isinstance(node.natural_value, str) and bool(slots)
             if names_class and (self.registry.find(node, home_module(slots)) or not scalar_shapes(shapes)):
                 return self.check_component(
                     node, Table(node.origin), slots, path, args_entries, is_bare_name=True

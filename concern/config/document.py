@@ -19,7 +19,7 @@ from concern.config.registry import Registry
 from concern.config.resolve import Resolver
 from concern.config.signature import signature_of, takes_flags
 from concern.errors import InputError, nearest
-from concern.files import shown
+from concern.files import display_path
 
 Peek = Callable[[KeyPath], Node | None]
 Overrides = Sequence[str] | Mapping[str, Any]
@@ -225,10 +225,12 @@ def require_file(path: Path) -> None:
     """Raise InputError, with a suggestion if there is one, unless `path` is a file."""
     children = sibling_files(path / "runs")  # The siblings of any name within `path` are its children.
     if runs := sorted(child.name for child in children if child.name.startswith("version_")):
-        raise InputError(f"{shown(path)} holds several runs; name one, such as {shown(path / runs[-1])}")
+        raise InputError(
+            f"{display_path(path)} holds several runs; name one, such as {display_path(path / runs[-1])}"
+        )
     if not is_file(path):
         match = nearest(path.name, [file.name for file in sibling_files(path) if is_file(file)])
-        hint = f"; did you mean {shown(path.with_name(match))}?" if match else ""
+        hint = f"; did you mean {display_path(path.with_name(match))}?" if match else ""
         raise InputError(f"there is no experiment file {path.absolute()}{hint}")
 
 

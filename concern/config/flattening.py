@@ -6,7 +6,7 @@ from typing import Any
 from concern.nested import leaves
 
 
-def flattened(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+def flatten_settings(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     """Yield the dotted path and the value of each setting in a loaded config.yaml, or in its part at `path`.
 
     The paths of a definition start with its name, as in an override. A list of plain values is one setting.

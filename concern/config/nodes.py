@@ -89,7 +89,7 @@ class Scalar(Node):
     checked_value: Any = None
 
     @property
-    def natural(self) -> Any:
+    def natural_value(self) -> Any:
         """The value that the text has where no annotation asks for a type."""
         return self.text if self.quoted else interpret(self.text)
 

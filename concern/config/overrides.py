@@ -100,9 +100,10 @@ def split_at_definition(
     """Return the name of the definition that `path` starts at, and the rest of the path.
 
     A top-level key in `fields` wins over a definition of the same name, unless the path starts with `define`.
+    The key `task` gives way, since it is a natural name for a definition and is seldom written.
     """
     if path[0] == "define" and len(path) > 1 and path[1] in definitions:
         return path[1], path[2:]
-    if path[0] in definitions and path[0] not in fields:
+    if path[0] in definitions and (path[0] not in fields or path[0] == "task"):
         return path[0], path[1:]
     return ROOT, path

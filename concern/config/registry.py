@@ -19,7 +19,7 @@ from concern.config.nodes import Origin, PythonObject, Scalar
 from concern.config.python_reader import is_class_or_function
 from concern.errors import suggest
 from concern.extras import missing_library
-from concern.files import shown
+from concern.files import display_path
 
 ENTRY_POINTS = "labrig.components"
 # In DB's files these name DB's own code, for which the built-ins stand.
@@ -317,7 +317,8 @@ def is_db_package(name: Scalar, report: Report) -> bool:
         return False
     if module_file("concern.config", folders) is None:
         problem = (
-            f"`{name.text}` is one of DB's module names, so it means the built-ins and not {shown(file)}"
+            f"`{name.text}` is one of DB's module names, so it means the built-ins and not "
+            f"{display_path(file)}"
         )
         report.warn(name.origin, ("package",), problem, "to load that file, give its path")
     return True

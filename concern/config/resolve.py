@@ -283,7 +283,7 @@ class Resolver:
         setting = self.peek(("load_root",))
         folder = setting.text if isinstance(setting, Scalar) and not setting.is_null else DEFAULT_LOAD_ROOT
         filled_from = (setting.origin,) if setting else ()
-        return Scalar(origin, str(absolute(folder)), quoted=True, literal=True, filled_from=filled_from)
+        return Scalar(origin, str(absolute_path(folder)), quoted=True, literal=True, filled_from=filled_from)
 
     def peek(self, keys: KeyPath) -> Node | None:
         """Return the experiment's value at a key path, resolved at its top level, or None if it has none."""
@@ -348,7 +348,7 @@ def child_nodes(node: Node) -> dict[str, Node]:
     return {}
 
 
-def absolute(text: str) -> Path:
+def absolute_path(text: str) -> Path:
     """Return the text as an absolute path, with `~` expanded and symbolic links left as they are."""
     # Unlike Path's methods, these functions leave links alone and take any text.
     return Path(os.path.abspath(os.path.expanduser(text.replace("\0", ""))))  # noqa: PTH100, PTH111

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from concern.config.nodes import Scalar, interpret
-from concern.config.resolve import absolute
+from concern.config.resolve import absolute_path
 from concern.config.shapes import ScalarShape, Shape
 
 
@@ -38,7 +38,7 @@ def read_scalar(scalar: Scalar, shapes: tuple[Shape, ...]) -> Any:
 
 def candidate_values(scalar: Scalar) -> Iterator[Any]:
     """Yield the values that the scalar's text could mean, the likeliest first."""
-    yield scalar.natural
+    yield scalar.natural_value
     if scalar.is_null:
         return
     value = interpret(scalar.text)
@@ -52,6 +52,6 @@ def candidate_values(scalar: Scalar) -> Iterator[Any]:
 def validate(value: Any, shape: ScalarShape) -> Any:
     """Return `value` as the type of `shape`, or raise ValidationError. A path is made absolute."""
     if shape.kind is PurePath and isinstance(value, str) and value:
-        return shape.adapter.validate_python(absolute(value))
+        return shape.adapter.validate_python(absolute_path(value))
     is_enum = isinstance(shape.kind, type) and issubclass(shape.kind, enum.Enum)
     return shape.adapter.validate_python(value, strict=not is_enum)

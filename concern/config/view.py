@@ -25,14 +25,14 @@ class View:
         self.call: Call | None = call if isinstance(call, Call) else None
         fields = {field.name: field for field in dataclasses.fields(self.section)}
         for key, annotation in inspect.get_annotations(type(self)).items():
-            value = self.given(key)
+            value = self.written_value(key)
             if isinstance(annotation, type) and issubclass(annotation, View):
                 value = annotation(value)
             elif value is None:
                 value = plain_default(fields[key])
             setattr(self, key, value)
 
-    def given(self, key: str) -> Any:
+    def written_value(self, key: str) -> Any:
         """Return the value that the file gives for a key of this section, or None if it gives none."""
         return self.call.arguments.get(key) if self.call else None
 

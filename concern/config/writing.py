@@ -19,7 +19,7 @@ def saved_value(scalar: Scalar) -> Any:
     value = scalar.checked_value
     if isinstance(value, PurePath):
         return str(value)
-    return value if type(value) in (bool, int, float, str) else scalar.natural
+    return value if type(value) in (bool, int, float, str) else scalar.natural_value
 
 
 def scalar_yaml(value: Any) -> str:

@@ -15,7 +15,7 @@ CENTRE_LINE_POINTS = 32
 LARGEST_REMAP = 32_766  # OpenCV cannot remap an image with a longer side.
 
 
-def straightened(image: np.ndarray, points: np.ndarray) -> np.ndarray:
+def straighten_region(image: np.ndarray, points: np.ndarray) -> np.ndarray:
     """Return the part of `image` inside the outline `points` as a level rectangle, at the same resolution.
 
     Four points are taken as corners, clockwise from the text's top left. Any other outline is unrolled along

@@ -22,7 +22,7 @@ def blank(width: int, height: int) -> tuple[Image.Image, ImageDraw.ImageDraw]:
     return picture, ImageDraw.Draw(picture)
 
 
-def shortened(text: str, max_length: int) -> str:
+def shorten(text: str, max_length: int) -> str:
     """Return `text` as one line of at most `max_length` characters, which ends in "…" if it was cut."""
     line = " ".join(text.split())
     return line if len(line) <= max_length else line[: max_length - 1] + "…"
@@ -37,7 +37,7 @@ def tint(colour: tuple[int, int, int], strength: float) -> tuple[int, ...]:
     return tuple(round(255 + (channel - 255) * strength) for channel in colour)
 
 
-def tiled(pictures: Sequence[Image.Image], columns: int) -> Image.Image:
+def tile_pictures(pictures: Sequence[Image.Image], columns: int) -> Image.Image:
     """Return one picture that shows all `pictures` in a grid, row by row, with at most `columns` in a row."""
     cell_width = max(picture.width for picture in pictures) + GAP
     cell_height = max(picture.height for picture in pictures) + GAP

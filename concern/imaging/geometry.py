@@ -41,7 +41,7 @@ def offset(polygon: np.ndarray, distance: float) -> list[np.ndarray]:
     return [np.array(ring, dtype=np.int32) for ring in clipper.Execute(distance)]
 
 
-def shrunk_by(kernel_area: float, kernel_perimeter: float, shrink_ratio: float) -> float:
+def shrink_distance(kernel_area: float, kernel_perimeter: float, shrink_ratio: float) -> float:
     """Return the distance D by which a text region was shrunk, given the shrunk shape (its kernel).
 
     DBNet shrinks a region by D = area × (1 − shrink_ratio²) / perimeter. A band with square ends, straight or

@@ -85,7 +85,7 @@ class PictureFolder:
         self.unique_name = UniqueNames()
 
     @property
-    def full(self) -> bool:
+    def is_full(self) -> bool:
         """Whether as many files have been saved as `limit` allows."""
         return self.limit is not None and len(self.files) >= self.limit
 
@@ -96,7 +96,7 @@ class PictureFolder:
     def add_rendered(self, rendered: Mapping[str, np.ndarray | str]) -> None:
         """Save RGB arrays and texts, each in a new file named after its key, until the folder is full."""
         for name, content in rendered.items():
-            if self.full:
+            if self.is_full:
                 return
             self.folder.mkdir(parents=True, exist_ok=True)
             path = self.folder / self.unique_name(name, ".txt" if isinstance(content, str) else ".png")

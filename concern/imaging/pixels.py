@@ -77,7 +77,7 @@ def denormalize(planes: np.ndarray, style: str) -> np.ndarray:
     return ((pixels - low) * (255 / (high - low))).round().astype(np.uint8, order="C")
 
 
-def described(style: str) -> dict[str, Any]:
+def describe_style(style: str) -> dict[str, Any]:
     """Return a style's `channels`, `mean` and `std` as plain values, for the metadata of an exported file."""
 
     def as_three_floats(constants: np.ndarray) -> list[float]:

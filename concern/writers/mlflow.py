@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from concern.config.flattening import flattened
+from concern.config.flattening import flatten_settings
 from concern.config.slots import Objection
 from concern.errors import InputError, RunError
 from concern.extras import missing_library, require
@@ -119,7 +119,7 @@ class MLflowWriter:
         keys = LegalKeys()
         settings = {
             keys[path]: str(value)[:LONGEST_VALUE]
-            for path, value in flattened(yaml.safe_load(config_text), "")
+            for path, value in flatten_settings(yaml.safe_load(config_text), "")
         }
         entities = self.mlflow.entities
         tags = self.tags | {"labrig.folder": str(self.folder)}

@@ -7,7 +7,14 @@ import numpy as np
 
 from concern.config.slots import Objection, Role
 from concern.roles import Sample
-from data.detection.augmenters import Augmenter, Resize, ShortSide, capped, resize_to, round_up_to_stride
+from data.detection.augmenters import (
+    Augmenter,
+    Resize,
+    ShortSide,
+    limit_enlargement,
+    resize_to,
+    round_up_to_stride,
+)
 from data.detection.clipping import polys_on_image
 from data.detection.sample import polys_of, transform_polys
 from data.processes.warp import Geometric, Warp
@@ -62,7 +69,7 @@ class AugmentDetectionData(Geometric):
             sample["polys"] = transform_polys(polys, matrix)
         elif self.keep_ratio:
             size = (original.width, original.height)
-            width, height = capped(
+            width, height = limit_enlargement(
                 *size, augmented.height * original.width / original.height, augmented.height
             )
             augmented = original.then(*resize_to(*size, round_up_to_stride(width), height))

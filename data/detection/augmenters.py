@@ -52,7 +52,7 @@ def resize_to(width: int, height: int, new_width: float, new_height: float) -> M
     return Move(scaling(new_width / width, new_height / height), new_width, new_height)
 
 
-def capped(width: int, height: int, new_width: float, new_height: float) -> tuple[float, float]:
+def limit_enlargement(width: int, height: int, new_width: float, new_height: float) -> tuple[float, float]:
     """Return an image's new width and height, scaled down together if they would enlarge it too far.
 
     The long side may reach LONGEST_ENLARGED pixels, or its original length if that is more.
@@ -184,9 +184,9 @@ class Resize:
         new_width = width if isinstance(self.size.width, str) else draw_amount(self.size.width, rng)
         new_height = height if isinstance(self.size.height, str) else draw_amount(self.size.height, rng)
         if self.size.width == "keep-aspect-ratio":
-            new_width, new_height = capped(width, height, width * new_height / height, new_height)
+            new_width, new_height = limit_enlargement(width, height, width * new_height / height, new_height)
         elif self.size.height == "keep-aspect-ratio":
-            new_width, new_height = capped(width, height, new_width, height * new_width / width)
+            new_width, new_height = limit_enlargement(width, height, new_width, height * new_width / width)
         return resize_to(width, height, new_width, new_height)
 
 
@@ -203,7 +203,7 @@ class ShortSide:
     def move(self, width: int, height: int, rng: np.random.Generator) -> Move:
         """Return the transform that scales the canvas's shorter side to `size`, and the longer with it."""
         proportional_side = self.size * max(width, height) / min(width, height)
-        long_side, short_side = capped(width, height, proportional_side, self.size)
+        long_side, short_side = limit_enlargement(width, height, proportional_side, self.size)
         if height < width:
             return resize_to(width, height, round_up_to_stride(long_side), short_side)
         return resize_to(width, height, short_side, round_up_to_stride(long_side))

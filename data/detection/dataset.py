@@ -19,7 +19,7 @@ from data.detection.formats.context import Level, ReadContext
 from data.detection.formats.names import AnnotationsFormat, LabelFormat
 from data.detection.formats.regions import IGNORED_TEXT, LabelledRegion
 from data.detection.formats.rows import as_ignored
-from data.detection.formats.sources import Sources
+from data.detection.formats.sources import LabelReader
 from data.detection.image_cache import ImageCache
 from data.detection.image_check import ImageCheck
 from data.detection.labels import Labels
@@ -87,7 +87,7 @@ class ImageDataset(ProcessedDataset):
         """Read all the labels and each image's header, and raise one InputError for all that is wrong."""
         super().__init__(processes)
         context = ReadContext(format, level, text_field, ignore_text)
-        sources = Sources(python_encoding(encoding), points, context)
+        sources = LabelReader(python_encoding(encoding), points, context)
         db_lists = as_paths(data_list)
         parts = [
             sources.read_db_list(folder, list_file, split)

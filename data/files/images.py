@@ -68,7 +68,7 @@ def read_header(path: Path) -> Header:
 
     Raise an InputError if the file is missing, too large or truncated, or if it has several pages.
     """
-    with reading(path), path.open("rb") as file, Image.open(file) as image:
+    with reporting_image_errors(path), path.open("rb") as file, Image.open(file) as image:
         if image.format == "TIFF":
             first_page, *later_pages = islice(page_frames(image), 2)
             if later_pages:
@@ -92,7 +92,7 @@ def read_header(path: Path) -> Header:
 
 def read_image(path: Path, orientation: Orientation = "stored") -> np.ndarray:
     """Return an image file's pixels as 8-bit BGR. Transparent parts are white, as a viewer shows them."""
-    with reading(path):
+    with reporting_image_errors(path):
         image = decode(path.read_bytes(), orientation == "upright")
     if image is None:
         raise unreadable_error(path)
@@ -100,7 +100,7 @@ def read_image(path: Path, orientation: Orientation = "stored") -> np.ndarray:
 
 
 @contextmanager
-def reading(path: Path, page: str | None = None) -> Iterator[None]:
+def reporting_image_errors(path: Path, page: str | None = None) -> Iterator[None]:
     """Turn the image libraries' errors in the `with` block into InputErrors, and hide their warnings.
 
     The message names the file `path`, or else `page`, which is a text such as "page 2 of a.tif".

@@ -21,7 +21,7 @@ from data.files.images import (
     is_too_large,
     read_header,
     read_image,
-    reading,
+    reporting_image_errors,
     warn_if_animated,
     warn_if_stretched,
 )
@@ -60,7 +60,7 @@ def pages_of(path: Path, orientation: Orientation = "upright", dpi: float = DEFA
         require_few_enough_pages(path, page_count)
         numbers = range(1, page_count + 1)
         return [Page(path, number, partial(pdf.render_page, path, number, dpi), dpi) for number in numbers]
-    with reading(path), Image.open(path) as image:
+    with reporting_image_errors(path), Image.open(path) as image:
         frames = frames_of(image, path)
     if len(frames) == 1:
         return [Page(path, None, partial(check_and_read_image, path, orientation))]
@@ -96,7 +96,7 @@ def check_dpi(dpi: float) -> None:
 
 def is_pdf(path: Path) -> bool:
     """Return whether a file starts as a PDF does or is named `.pdf`. An upload often has no suffix."""
-    with reading(path), path.open("rb") as file:
+    with reporting_image_errors(path), path.open("rb") as file:
         return file.read(5) == b"%PDF-" or path.suffix.lower() == ".pdf"
 
 
@@ -117,7 +117,7 @@ def read_tiff_page(path: Path, number: int, frames: list[int], orientation: Orie
     name = f"page {number} of {path}"
     # If the file was cut short, there may have been more pages after the damaged one.
     name_if_damaged = f"{name} (the last that can be found)" if number == len(frames) else name
-    with reading(path, name_if_damaged), path.open("rb") as file, Image.open(file) as image:
+    with reporting_image_errors(path, name_if_damaged), path.open("rb") as file, Image.open(file) as image:
         image.seek(frames[number - 1])
         if is_too_large(*image.size):
             raise InputError(f"{name} {TOO_LARGE}")

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from concern.errors import InputError, naming
+from concern.errors import InputError, naming_file_in_errors
 from concern.extras import require
 from data.files.images import LARGEST_PIXELS, LARGEST_SIDE, LIMITS, is_too_large
 
@@ -26,7 +26,7 @@ def open_pdf(path: Path) -> Iterator[Any]:
 
     Raise an InputError if the file needs a password or is damaged.
     """
-    with naming(path):
+    with naming_file_in_errors(path):
         pdfium = require("pypdfium2")
     with PDFIUM_LOCK:
         try:

@@ -16,8 +16,8 @@ from concern.config.modules import import_file, loaded_files
 from concern.errors import InputError
 from concern.roles import Collator
 from concern.seeding import generator, seed_globals
+from data.dataset_interface import draws_samples, draws_uint8_samples
 from data.loading.contents import outermost_with
-from data.loading.dataset_interface import draws_samples, draws_uint8_samples
 from data.loading.sampler import BatchRequest
 
 # A batch with fewer samples than there are processes leaves some with none, but all must take the step.

@@ -11,7 +11,7 @@ from pydantic import PositiveInt
 from concern.config.slots import Objection
 from concern.errors import InputError, suggest
 from concern.roles import Dataset
-from data.loading.dataset_interface import lengths_of, loads_batches
+from data.dataset_interface import lengths_of, loads_batches
 from data.loading.fetcher import fail_while
 
 # Samples are sorted within pools of this many batches. With more, batches would repeat from epoch to epoch.

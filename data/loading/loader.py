@@ -14,8 +14,8 @@ from concern.config.slots import Objection, Role, Supplied
 from concern.errors import InputError, suggest
 from concern.roles import Collator, Dataset, IndexSampler, Stream
 from concern.seeding import derive_seed
+from data.dataset_interface import collate_of, is_stream, loads_batches
 from data.loading.contents import is_hugging_face_stream
-from data.loading.dataset_interface import collate_of, is_stream, loads_batches
 from data.loading.feeds import SINGLE_PROCESS, BatchSizeFeed, Feed, Peers
 from data.loading.fetcher import EpochSetter, Fetcher, default_collate, disable_opencv_threads
 from data.loading.hugging_face import (

@@ -19,9 +19,9 @@ import torch
 from concern.errors import InputError
 from concern.seeding import derive_seed, seed_globals
 from concern.snapshots import GENERATOR_TYPES, GLOBAL_GENERATORS
+from data.dataset_interface import has_state, length_if_known
 from data.loading.changes.snapshot import DatasetSnapshot
 from data.loading.contents import contents
-from data.loading.dataset_interface import has_state, length_if_known
 from data.loading.feeds import Batch, EpochLength, Peers
 from data.loading.fetcher import fail_while, one_thread
 from data.loading.indexed import IndexedFeed

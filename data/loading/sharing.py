@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from data.dataset_interface import has_epochs
 from data.loading.contents import contents
-from data.loading.dataset_interface import has_epochs
 from data.loading.feeds import DatasetFeed, Feed
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from concern.errors import InputError, naming
+from concern.errors import InputError, naming_file_in_errors
 from concern.imaging.uint8_array import with_floats
 from concern.roles import Process, Sample
 from data.processes.uint8 import Uint8Process
@@ -17,7 +17,7 @@ def run_processes(processes: Sequence[Process], sample: Sample, rng: np.random.G
     Each data process finds `rng` in the sample, under that key, which is removed at the end. The result may
     still hold Uint8Arrays. An error names the sample's `filename`.
     """
-    with naming(sample.get("filename")):
+    with naming_file_in_errors(sample.get("filename")):
         for process in processes:
             sample["rng"] = rng
             sample = run_process(process, sample)

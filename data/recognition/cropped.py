@@ -10,11 +10,11 @@ import numpy as np
 from pydantic import Field
 
 from concern.errors import InputError
-from concern.imaging.crops import straightened
+from concern.imaging.crops import straighten_region
 from concern.imaging.geometry import clockwise
 from concern.imaging.lines import clean_text, prepared_width, resize_line, to_grey
 from concern.roles import Dataset, Process, Sample
-from data.combined import innermost
+from data.combined import locate_innermost
 from data.dataset import ProcessedDataset
 from data.processes.running import run_processes
 from data.recognition.dataset import NO_TEXT, Height, LineDataset
@@ -94,7 +94,7 @@ def cut_line(image: np.ndarray, outline: np.ndarray, height: int, jitter: float)
     To save memory, the crop is scaled down to about `height`. With `jitter`, a four-cornered region is cut
     with margins of that share of its height on every side.
     """
-    pixels = to_grey(straightened(image, outline))
+    pixels = to_grey(straighten_region(image, outline))
     crop_height, crop_width = pixels.shape
     width = prepared_width(crop_height, crop_width, height)
     if not (jitter and len(outline) == 4):
@@ -103,7 +103,7 @@ def cut_line(image: np.ndarray, outline: np.ndarray, height: int, jitter: float)
         return StoredCrop(pixels, np.zeros(2)), width
     scale = min(JITTER_HEIGHT_FACTOR * height / crop_height, 1)
     shares = jitter * crop_height / np.array([crop_width, crop_height])
-    pixels = to_grey(straightened(image, grow_box(outline, shares)))
+    pixels = to_grey(straighten_region(image, grow_box(outline, shares)))
     pixels = resize_line(pixels, *(max(round(side * scale), 1) for side in pixels.shape[::-1]))
     return StoredCrop(pixels, shares / (1 + 2 * shares) * pixels.shape[::-1]), width
 
@@ -115,7 +115,7 @@ def load_pages(dataset: Any) -> Iterator[Sample]:
     has lost its `lines`, through a method `load(index)`. Any other dataset gets an InputError.
     """
     for index in range(len(dataset)):
-        source, source_index = innermost(dataset, index)
+        source, source_index = locate_innermost(dataset, index)
         if isinstance(source, ProcessedDataset):
             page = source.load(source_index)
         else:

@@ -15,7 +15,7 @@ from concern.errors import InputError
 from concern.imaging.lines import clean_text, prepared_width, resize_line
 from concern.roles import Dataset, Process, Sample
 from concern.seeding import generator
-from data.combined import innermost
+from data.combined import locate_innermost
 from data.files.encodings import Encoding, python_encoding, read_text
 from data.processes.running import run_processes
 from data.recognition.dataset import Height, LineDataset
@@ -173,7 +173,7 @@ def labels_of(dataset: Any) -> list[str]:
     """Return the text of each line in a dataset of lines, or raise an InputError for any other dataset."""
     texts = []
     for index in range(len(dataset)):
-        source, source_index = innermost(dataset, index)
+        source, source_index = locate_innermost(dataset, index)
         if not isinstance(source, LineDataset):
             raise InputError("`texts_of` takes a dataset of lines; put a detection dataset in CroppedLines")
         texts.append(source.texts[source_index])

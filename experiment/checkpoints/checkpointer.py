@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any
 
 from concern.meters import PhaseTimer
-from concern.shards import local
+from concern.shards import local_shard
 from concern.tensors import bytes_in, map_tensors
 from experiment.checkpoints.file import periodic_checkpoints, periodic_name
 from experiment.checkpoints.folders import remove_checkpoint
@@ -72,7 +72,9 @@ class Checkpointer:
         self.thread = ThreadPoolExecutor(1)
         self.writing: Future[None] | None = None
         # Collecting the state here also makes one that no checkpoint can hold fail before the first step.
-        self.last_save_seconds = ASSUMED_SECONDS_PER_BYTE * bytes_in(map_tensors(state.state_dict(), local))
+        self.last_save_seconds = ASSUMED_SECONDS_PER_BYTE * bytes_in(
+            map_tensors(state.state_dict(), local_shard)
+        )
 
     def update_best(self, scores: Scores, metric: str, declared_modes: dict[str, Mode]) -> None:
         """Take in a validation's scores. If they are the best so far, the next save writes `best` too."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from concern.errors import InputError, RunError
-from concern.files import atomically, shown
+from concern.files import atomically, display_path
 from concern.state_dicts import HoldsObjects, InvalidCheckpoint, is_state_dict, load_tensors
 from experiment.checkpoints.folders import move_checkpoint
 from experiment.checkpoints.foreign import find_inner_weights, read_weights_among_objects
@@ -50,7 +50,7 @@ def could_not_write(path: Path, error: BaseException) -> RunError:
     # torch.save hides the OSError of a failed write behind a RuntimeError.
     cause = error if isinstance(error, OSError) else error.__context__
     reason = cause.strerror if isinstance(cause, OSError) else error
-    return RunError(f"could not write {shown(path)}: {reason}. The earlier checkpoints are intact.")
+    return RunError(f"could not write {display_path(path)}: {reason}. The earlier checkpoints are intact.")
 
 
 def read_checkpoint(path: Path, lazily: bool = False, checks: bool | None = None) -> dict[str, Any]:
@@ -63,7 +63,7 @@ def read_checkpoint(path: Path, lazily: bool = False, checks: bool | None = None
     if checks is None:
         checks = not lazily
     if is_sharded_checkpoint(path) and not (path / INDEX).exists():
-        raise InvalidCheckpoint(f"{shown(path)} is not whole: its file `{INDEX}` is missing")
+        raise InvalidCheckpoint(f"{display_path(path)} is not whole: its file `{INDEX}` is missing")
     file = path / INDEX if (path / INDEX).is_file() else path
     try:
         content = load_tensors(file, lazily, checks)
@@ -74,7 +74,8 @@ def read_checkpoint(path: Path, lazily: bool = False, checks: bool | None = None
     if is_labrig_checkpoint(content):
         if content["format"] > SHARDED_FORMAT:
             raise InputError(
-                f"{shown(path)} has format {content['format']}, from a newer labrig; upgrade to open it"
+                f"{display_path(path)} has format {content['format']}, from a newer labrig; "
+                "upgrade to open it"
             )
         upgrade_checkpoint(content, path)
         if "shards" in content:
@@ -88,7 +89,7 @@ def read_checkpoint(path: Path, lazily: bool = False, checks: bool | None = None
     if weights := find_inner_weights(content, path):
         return foreign_checkpoint(weights)
     raise InvalidCheckpoint(
-        f"{shown(path)} is neither a labrig checkpoint nor a state dict, "
+        f"{display_path(path)} is neither a labrig checkpoint nor a state dict, "
         "and has none under `state_dict` or `model`"
     )
 
@@ -118,6 +119,6 @@ def newest_first(folder: Path, skipped: list[str] | None = None) -> dict[Path, i
                 steps[path] = read_checkpoint(path, lazily=True)["progress"]["step"]
         except (InvalidCheckpoint, KeyError):
             if skipped is not None:
-                skipped.append(f"{shown(path)} is truncated, damaged or not a checkpoint")
+                skipped.append(f"{display_path(path)} is truncated, damaged or not a checkpoint")
     steps |= periodic_checkpoints(folder)
     return dict(sorted(steps.items(), key=lambda item: (-item[1], item[0].name != "final")))

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from concern.errors import InputError
-from concern.files import shown
+from concern.files import display_path
 from concern.state_dicts import InvalidCheckpoint
-from concern.tensors import identical
+from concern.tensors import is_identical
 from experiment.checkpoints.placeholders import Placeholder, PlaceholderUnpickler
 
 log = logging.getLogger("labrig")
@@ -70,12 +70,12 @@ def find_inner_weights(
     for key in rival_keys:
         if not has_same_tensors(state_dicts[chosen_key], state_dicts[key]):
             raise InputError(
-                f"{shown(path)} has different weights under `{chosen_key}` and `{key}`; "
+                f"{display_path(path)} has different weights under `{chosen_key}` and `{key}`; "
                 "save the ones that you mean as a plain state dict, and give that file"
             )
     if unused_keys := ", ".join(f"`{key}`" for key in keys_with_tensors if key != chosen_key):
         log.info(
-            f"{shown(path)}: the weights are those under `{chosen_key}`, "
+            f"{display_path(path)}: the weights are those under `{chosen_key}`, "
             f"and not the tensors under {unused_keys}"
         )
     return state_dicts[chosen_key]
@@ -89,7 +89,7 @@ def is_tensor(value: Any) -> bool:
 def has_same_tensors(first: dict[str, Any], second: dict[str, Any]) -> bool:
     """Return whether two state dicts have the same names, and the same bits in each tensor."""
     return first.keys() == second.keys() and all(
-        identical(value, second[name]) for name, value in first.items() if torch.is_tensor(value)
+        is_identical(value, second[name]) for name, value in first.items() if torch.is_tensor(value)
     )
 
 
@@ -151,7 +151,8 @@ class Archive:
     def unreadable(self, reason: str) -> InputError:
         """Return the error for a sound file from which no tensor can be taken, for this reason."""
         return InputError(
-            f"labrig cannot take the weights from among the Python objects in {shown(self.path)}: {reason}; "
+            f"labrig cannot take the weights from among the Python objects in {display_path(self.path)}: "
+            f"{reason}; "
             "save a plain state dict with the program that wrote it"
         )
 
@@ -173,12 +174,13 @@ def read_weights_among_objects(path: Path) -> dict[str, Tensor] | None:
     except (InputError, MemoryError):
         raise
     except Exception:  # Damage can show as almost any error.
-        raise InvalidCheckpoint(f"{shown(path)} is truncated, damaged or not a checkpoint") from None
+        raise InvalidCheckpoint(f"{display_path(path)} is truncated, damaged or not a checkpoint") from None
     tensors = {name: value for name, value in weights.items() if torch.is_tensor(value)}
     if tensors:
-        log.info(f"{shown(path)} also holds Python objects, which are skipped and not loaded")
+        log.info(f"{display_path(path)} also holds Python objects, which are skipped and not loaded")
     if skipped_names := [name for name in weights if name not in tensors]:
         log.warning(
-            f"{shown(path)}: these are skipped too, as they are no plain tensors: {', '.join(skipped_names)}"
+            f"{display_path(path)}: these are skipped too, as they are no plain tensors: "
+            f"{', '.join(skipped_names)}"
         )
     return tensors or None

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from concern.errors import InputError
-from concern.files import shown
-from concern.shards import is_sharded, whole
+from concern.files import display_path
+from concern.shards import full_tensor, is_sharded
 from experiment.model.weights import first_few
 
 INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16}  # Larger dtypes are viewed as int32.
@@ -20,7 +20,7 @@ def checksum(tensor: Tensor) -> list[int]:
     The sums are taken on the tensor's device, and are the same on every device.
     """
     integer_dtype = INTEGER_OF_SIZE.get(tensor.itemsize, torch.int32)
-    integers = whole(tensor).detach().contiguous().view(-1).view(integer_dtype)
+    integers = full_tensor(tensor).detach().contiguous().view(-1).view(integer_dtype)
     # Sums of parts make the order of the values count too.
     parts = (integers, integers[::3], integers[::7], integers[: len(integers) // 2])
     return [len(integers), *(int(part.sum(dtype=torch.int64)) for part in parts)]
@@ -62,7 +62,7 @@ class FrozenWeights:
         }
 
 
-def differing(model: nn.Module, left_out: dict[str, list[int]]) -> list[str]:
+def differing_weights(model: nn.Module, left_out: dict[str, list[int]]) -> list[str]:
     """Return the names of the weights that a checkpoint left out, and that this model lacks or has changed.
 
     `left_out` has the checksum that the checkpoint recorded for each name.
@@ -85,9 +85,10 @@ def left_out_weights(model: nn.Module, checkpoint: dict[str, Any], path: Path) -
     left_out = checkpoint["left_out"]
     if not left_out:
         return {}
-    if names := differing(model, left_out):
+    if names := differing_weights(model, left_out):
         raise InputError(
-            f"{shown(path)} was saved with `trainable_only`, and {len(names)} of the frozen weights that it "
+            f"{display_path(path)} was saved with `trainable_only`, "
+            f"and {len(names)} of the frozen weights that it "
             f"left out differ in the model as it is built now: {first_few(names)}. Build it from the same "
             "pretrained weights, revision, dtype and seed as the run did"
         )

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from concern.files import shown
-from experiment.checkpoints.frozen import differing, left_out_weights
-from experiment.checkpoints.values import as_given
-from experiment.model.buffers import named_buffers, same_form, set_buffers
+from concern.files import display_path
+from experiment.checkpoints.frozen import differing_weights, left_out_weights
+from experiment.checkpoints.values import from_storable
+from experiment.model.buffers import have_same_form, named_buffers, set_buffers
 from experiment.model.prefixes import without_prefix
 from experiment.model.weights import as_held_by, first_few, load_exactly, load_what_fits
 
@@ -28,7 +28,7 @@ def weights_for(model: nn.Module, checkpoint: dict[str, Any], path: Path) -> dic
     """
     if checkpoint.get("foreign"):
         return without_prefix(model, checkpoint["model"], path)
-    return as_held_by(model, as_given(checkpoint["model"]))
+    return as_held_by(model, from_storable(checkpoint["model"]))
 
 
 def load_model(model: nn.Module, checkpoint: dict[str, Any], path: Path) -> None:
@@ -48,11 +48,11 @@ def load_for_fine_tuning(model: nn.Module, checkpoint: dict[str, Any], path: Pat
     fitting_buffers = {
         name: saved_buffer
         for name, saved_buffer in checkpoint["buffers"].items()
-        if same_form(buffers.get(name), saved_buffer["value"])
+        if have_same_form(buffers.get(name), saved_buffer["value"])
     }
     set_buffers(model, fitting_buffers)
-    if names := differing(model, checkpoint["left_out"]):
+    if names := differing_weights(model, checkpoint["left_out"]):
         log.warning(
-            f"{shown(path)} was trained with other frozen weights, and lacks them: {first_few(names)}"
+            f"{display_path(path)} was trained with other frozen weights, and lacks them: {first_few(names)}"
         )
     load_what_fits(model, weights_for(model, checkpoint, path), path)

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.metadata import (
 )
 
 from concern.errors import InputError, RunError
-from concern.files import shown
+from concern.files import display_path
 from concern.nested import KeyPath, map_leaves
 from concern.shards import UnreadTensor
 from concern.state_dicts import InvalidCheckpoint, has_sound_checksums
@@ -38,23 +38,26 @@ def with_unread_tensors(index: dict[str, Any], folder: Path, checks: bool) -> di
     Raise InvalidCheckpoint if a part is missing or damaged. The shards are verified only with `checks`.
     """
     shard_folder = folder / PurePosixPath(index["shards"]).name
-    damage = InvalidCheckpoint(f"{shown(folder)} is not whole: one of its shards is truncated or damaged")
+    damage = InvalidCheckpoint(
+        f"{display_path(folder)} is not whole: one of its shards is truncated or damaged"
+    )
     try:
         records = read_metadata(shard_folder, index["metadata_checksum"])
         chunks = [chunk for record in records.values() for chunk in record.chunks.values()]
         if checks and not all(has_sound_checksums(read_chunk(shard_folder, chunk)) for chunk in chunks):
             raise damage
     except PermissionError as error:
-        raise RunError(f"cannot read {shown(Path(error.filename))}: {error.strerror}") from None
+        raise RunError(f"cannot read {display_path(Path(error.filename))}: {error.strerror}") from None
     except FileNotFoundError as error:
         missing_name = Path(error.filename).name
-        raise InvalidCheckpoint(f"{shown(folder)} is not whole: {missing_name} is missing") from None
+        raise InvalidCheckpoint(f"{display_path(folder)} is not whole: {missing_name} is missing") from None
     except (DamagedMetadata, OSError):
         raise damage from None
     except UnknownMetadata as error:
         # This is no InvalidCheckpoint, since a resume would then skip this checkpoint for an older one.
         raise InputError(
-            f"this labrig does not know the way in which torch wrote `{METADATA_FILE}` of {shown(folder)}: "
+            f"this labrig does not know the way in which torch wrote `{METADATA_FILE}` of "
+            f"{display_path(folder)}: "
             f"{error}. Upgrade labrig, or install the torch that the run's run.json names"
         ) from None
 
@@ -112,7 +115,7 @@ class StoredTensor(UnreadTensor):
         try:
             return torch.load(read_chunk(self.shard_folder, chunk), map_location="cpu", weights_only=True)
         except FileNotFoundError:
-            checkpoint = shown(self.shard_folder.parent)
+            checkpoint = display_path(self.shard_folder.parent)
             raise RunError(f"{checkpoint} was replaced while it was read; try again") from None
 
 

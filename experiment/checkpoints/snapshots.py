@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from concern.shards import local
+from concern.shards import local_shard
 from concern.tensors import map_tensors
 
 TensorForm = tuple[Any, ...]  # It holds a tensor's shape, strides, dtype and, if it is sharded, placements.
@@ -23,7 +23,7 @@ class Snapshots:
     @property
     def size(self) -> int:
         """The number of bytes in the dense tensors of the last snapshot."""
-        return sum(local(buffer).nbytes for buffers in self.buffers.values() for buffer in buffers)
+        return sum(local_shard(buffer).nbytes for buffers in self.buffers.values() for buffer in buffers)
 
     def take(self, state: Any) -> Any:
         """Return a copy of `state` with all its tensors on the CPU. Tied weights stay one tensor."""
@@ -34,7 +34,7 @@ class Snapshots:
             if tensor.layout != torch.strided or tensor.is_quantized:
                 return tensor.detach().to("cpu", copy=True)
             form = (tensor.shape, tensor.stride(), tensor.dtype, getattr(tensor, "placements", None))
-            identity = (local(tensor).data_ptr(), tensor.device, *form)
+            identity = (local_shard(tensor).data_ptr(), tensor.device, *form)
             if identity not in copies:
                 if free_buffers.get(form):
                     buffer = free_buffers[form].pop()

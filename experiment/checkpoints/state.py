@@ -12,12 +12,12 @@ from torch import nn
 from concern import __version__
 from concern.meters import RunningMeans
 from concern.roles import Stateful
-from concern.shards import UnreadTensor, is_sharded, placed_like, shard_of
+from concern.shards import UnreadTensor, is_sharded, place_like, shard_of
 from concern.tensors import map_values
 from experiment.checkpoints.file import FORMAT, processes_of
 from experiment.checkpoints.frozen import FrozenWeights
 from experiment.checkpoints.loading import load_model
-from experiment.checkpoints.values import as_given, storable
+from experiment.checkpoints.values import from_storable, to_storable
 from experiment.distributed.parallelism import Parallelism
 from experiment.migrations.checkpoints import LAYOUT
 from experiment.model.buffers import ChangedBuffers, set_buffers
@@ -58,7 +58,7 @@ class TrainingState:
             "updater": self.updater.state_dict(),
             "buffers": self.buffers.state_dict(),
             "components": {
-                name: storable(component.state_dict(), f"{name}.state_dict()")
+                name: to_storable(component.state_dict(), f"{name}.state_dict()")
                 for name, component in self.components.items()
             },
         }
@@ -72,8 +72,8 @@ class TrainingState:
             "scores": self.progress.scores,
             "length": self.length,
             "threads": torch.get_num_threads(),
-            "optimizers": storable(self.optimizers.state_dict(), "the optimizers' state"),
-            "stream": storable(self.batches.state_dict(), "the dataset's state_dict()"),
+            "optimizers": to_storable(self.optimizers.state_dict(), "the optimizers' state"),
+            "stream": to_storable(self.batches.state_dict(), "the dataset's state_dict()"),
             "model": self.model_state(left_out),
             "left_out": left_out,
             "modes": self.modes.state_dict(),
@@ -87,7 +87,7 @@ class TrainingState:
 
     def model_state(self, left_out: dict[str, Any]) -> dict[str, Any]:
         """Return the model's state dict in storable types, without the weights that `left_out` names."""
-        state = storable(self.model.state_dict(), "the model's state_dict()")
+        state = to_storable(self.model.state_dict(), "the model's state_dict()")
         for name in left_out:
             del state[name]
         return state
@@ -105,9 +105,9 @@ class TrainingState:
         else:
             self.average.restart()
         set_buffers(self.model, state["buffers"])  # Each process has saved its buffers.
-        self.optimizers.load_state_dict(as_given(state["optimizers"]))
+        self.optimizers.load_state_dict(from_storable(state["optimizers"]))
         self.modes.load_state_dict(state["modes"])
-        self.batches.load_state_dict(as_given(state["stream"]))
+        self.batches.load_state_dict(from_storable(state["stream"]))
         self.updater.load_state_dict(state["updater"])
         component_states = dict(state["components"])
         if "shards" in state:
@@ -122,7 +122,7 @@ class TrainingState:
             elif name not in self.components:
                 log.info(f"{name} is no longer in the experiment; its state is left behind")
             else:
-                self.components[name].load_state_dict(as_given(saved_states[name]))
+                self.components[name].load_state_dict(from_storable(saved_states[name]))
 
     def read_component_shard(self, value: Any) -> Any:
         """Read a tensor that a component saved in shards, and divide it as the model's parameters are.
@@ -134,7 +134,7 @@ class TrainingState:
             for parameter in self.model.parameters():
                 if is_sharded(parameter):
                     return shard_of(value, parameter.device_mesh, parameter.placements)
-        return placed_like(None, value)
+        return place_like(None, value)
 
 
 def fit_to_process_count(checkpoint: dict[str, Any], count: int) -> dict[str, Any]:

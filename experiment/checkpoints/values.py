@@ -23,8 +23,8 @@ PLAIN_TYPES = {bool, int, float, complex, str, type(None), torch.dtype, torch.de
 FACTORIES = {kind.__name__: kind for kind in (bool, int, float, str, list, tuple, set, dict, deque, Counter)}
 
 
-def storable(value: Any, where: str) -> Any:
-    """Return `value` in the types that torch.load(weights_only=True) accepts. `as_given` undoes this.
+def to_storable(value: Any, where: str) -> Any:
+    """Return `value` in the types that torch.load(weights_only=True) accepts. `from_storable` undoes this.
 
     Raise InputError if a part of the value could not be made again; `where` names the value in that error.
     """
@@ -33,17 +33,17 @@ def storable(value: Any, where: str) -> Any:
         return value
     if kind in (dict, OrderedDict):
         stored_dict: Any = kind(
-            (storable(key, where), storable(item, f"{where}[{key!r}]")) for key, item in value.items()
+            (to_storable(key, where), to_storable(item, f"{where}[{key!r}]")) for key, item in value.items()
         )
         if hasattr(value, "_metadata"):  # A module's state dict has the versions of its layers there.
             stored_dict._metadata = value._metadata
         return stored_dict
     if kind in (list, tuple, set):
-        return kind(storable(item, f"{where}[{index}]") for index, item in enumerate(value))
+        return kind(to_storable(item, f"{where}[{index}]") for index, item in enumerate(value))
     if kind is np.ndarray and value.dtype.kind in "biufc":
         return {ARRAY: torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))}
     if parts := take_apart(value):
-        return (TAG, *(storable(part, where) for part in parts))
+        return (TAG, *(to_storable(part, where) for part in parts))
     raise InputError(
         f"{where} is of type {kind.__name__}, which a checkpoint cannot give back as it is; "
         "use tensors, arrays, numbers and text, in plain lists and dicts"
@@ -119,7 +119,7 @@ BUILDERS: dict[str, Callable[..., Any]] = {
 }
 
 
-def as_given(stored_value: Any) -> Any:
+def from_storable(stored_value: Any) -> Any:
     """Return a value from a checkpoint in the types that it had before `storable` converted it."""
     kind = type(stored_value)
     if isinstance(stored_value, dict):
@@ -127,10 +127,10 @@ def as_given(stored_value: Any) -> Any:
             return stored_value[ARRAY].numpy()
         value = copy.copy(stored_value)  # A copy keeps the `_metadata` of a module's state dict.
         value.clear()
-        value.update({as_given(key): as_given(item) for key, item in stored_value.items()})
+        value.update({from_storable(key): from_storable(item) for key, item in stored_value.items()})
         return value
     if kind is tuple and stored_value and isinstance(stored_value[0], str) and stored_value[0] == TAG:
-        return BUILDERS[stored_value[1]](*map(as_given, stored_value[2:]))
+        return BUILDERS[stored_value[1]](*map(from_storable, stored_value[2:]))
     if kind in (list, tuple, set):
-        return kind(map(as_given, stored_value))
+        return kind(map(from_storable, stored_value))
     return stored_value

@@ -12,7 +12,7 @@ from experiment.distributed.ranks import current_rank, declared_local_rank, loca
 log = logging.getLogger("labrig")
 
 
-def device_name(text: str) -> str:
+def validate_device_name(text: str) -> str:
     """Return `text` unchanged if it is a valid value for `device`, and raise ValueError otherwise."""
     if not re.fullmatch(r"auto|cpu|(cuda|mps|xpu)(:\d{1,2})?", text, re.ASCII):
         raise ValueError("write `auto`, `cpu`, `cuda`, `cuda:1`, `mps` or `xpu`")
@@ -27,7 +27,7 @@ def choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        device = torch.device(device_name(name))
+        device = torch.device(validate_device_name(name))
     except ValueError as error:
         raise InputError(f"there is no device `{name}`; {error}") from None
     if device.type == "cpu":

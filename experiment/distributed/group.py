@@ -30,14 +30,14 @@ class Group:
     Args:
         channel: A Gloo process group for labrig's messages, so that they never wait for a GPU's queue.
         watchdog: What ends all processes when one fails.
-        pulse: The record of this process's last progress, by which a hang is noticed.
+        heartbeat: The record of this process's last progress, by which a hang is noticed.
     """
 
     rank: int = 0
     size: int = 1
     channel: Any = None
     watchdog: Watchdog | None = None
-    pulse: Heartbeat = field(default_factory=Heartbeat)
+    heartbeat: Heartbeat = field(default_factory=Heartbeat)
 
     @property
     def is_main(self) -> bool:
@@ -51,7 +51,7 @@ class Group:
 
     def run_on_main(self, work: Callable[[], T]) -> T:
         """Do the work in the main process alone, and return its result in every process."""
-        self.pulse.beat()
+        self.heartbeat.beat()
         if self.size == 1:
             return work()
         if self.is_main:
@@ -70,15 +70,15 @@ class Group:
         """
         if not self.is_main:
             dist.barrier(self.channel)
-        self.pulse.beat()
+        self.heartbeat.beat()
         yield
-        self.pulse.beat()
+        self.heartbeat.beat()
         if self.is_main and self.size > 1:
             dist.barrier(self.channel)
 
     def gather(self, value: T) -> list[T]:
         """Return every process's `value` in the main process, and an empty list in the other processes."""
-        self.pulse.beat()
+        self.heartbeat.beat()
         if self.size == 1:
             return [value]
         values: Any = [None] * self.size if self.is_main else None

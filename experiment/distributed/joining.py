@@ -48,7 +48,7 @@ def join_group(device_name: str, hang_timeout: float | None = None) -> Iterator[
             return
         watchdog = Watchdog(rank, size, store=None)
         with HangDetector(watchdog, heartbeat, hang_timeout).running():
-            yield Group(watchdog=watchdog, pulse=heartbeat), device
+            yield Group(watchdog=watchdog, heartbeat=heartbeat), device
         return
     require_distributed()
     protect_forks()

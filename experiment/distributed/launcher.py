@@ -16,7 +16,9 @@ from experiment.distributed import BASE_PORT
 from experiment.distributed.devices import choose_device
 from experiment.distributed.rendezvous import HAS_LIBUV, require_distributed
 
-STARTED = "LABRIG_STARTED"  # This variable tells the processes when the command began, for the time limit.
+START_TIME_VARIABLE = (
+    "LABRIG_STARTED"  # This variable tells the processes when the command began, for the time limit.
+)
 
 
 def process_count(device_name: str, requested: int | None, limit: int | None) -> int:
@@ -80,7 +82,7 @@ def process_variables(rank: int, count: int, port: int, start_time: float) -> di
         "TORCHELASTIC_USE_AGENT_STORE": True,
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or thread_count,
         PARENT_PID_VARIABLE: os.getpid(),
-        STARTED: start_time,
+        START_TIME_VARIABLE: start_time,
     }
     return {name: str(value) for name, value in variables.items()}
 

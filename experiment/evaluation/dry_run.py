@@ -14,8 +14,8 @@ from concern.errors import UndeclaredError
 from concern.restoring import dry_running
 from concern.seeding import CPU
 from concern.tensors import map_tensors, to_device
+from data.dataset_interface import is_stream
 from data.loading.contents import iterators_in
-from data.loading.dataset_interface import is_stream
 from experiment.evaluation.batch_scorer import BatchScorer
 from experiment.evaluation.evaluator import Evaluator
 from experiment.evaluation.forked import run_in_fork

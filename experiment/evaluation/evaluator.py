@@ -97,7 +97,7 @@ class Evaluator:
 
     Attributes:
         metric_modes: The directions that torchmetrics has given with the scores so far, by their names.
-        most_batches: A rehearsal sets this, to score only the first few batches of each loader.
+        max_scored_batches: A rehearsal sets this, to score only the first few batches of each loader.
     """
 
     def __init__(
@@ -118,7 +118,7 @@ class Evaluator:
         self.device = device
         self.group = parallelism.group
         self.run_alone = parallelism.run_alone
-        self.most_batches: int | None = None
+        self.max_scored_batches: int | None = None
         self.metric_modes: dict[str, Mode] = {}
         reports_loss = structure.measurer is None or settings.loss
         self.scorer = BatchScorer(
@@ -172,10 +172,10 @@ class Evaluator:
         score = partial(self.scorer.score, model, loader_pass.measurer, files=bool(outputs.results))
         batches = feed.first_epoch_sharded(group.share)
         with closing(batches), progress_bar(feed.batches_left(), loader_pass.name, "batch") as bar:
-            for turn, batch in enumerate(islice(batches, self.most_batches)):
+            for turn, batch in enumerate(islice(batches, self.max_scored_batches)):
                 check_stop()
                 if draw:
-                    draw = group.run_on_main(lambda: not loader_pass.pictures.full)
+                    draw = group.run_on_main(lambda: not loader_pass.pictures.is_full)
                 index = turn * group.size + group.rank
                 # A process that has no batch left must still serve its shards to the others.
                 local_result = self.run_alone(

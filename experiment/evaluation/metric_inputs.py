@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from concern.errors import InputError, UndeclaredError, suggest
-from concern.tensors import identical
+from concern.tensors import is_identical
 from structure.joined import Joined, is_pair
 from structure.label_use import NO_TARGET, Pairing
 from structure.structure import Structure
@@ -93,7 +93,7 @@ class MetricInputs:
                 "write a measurer with `validate_measure`"
             )
         target = batch[keys[0]]
-        if not all(isinstance(target, Tensor) and identical(target, batch[key]) for key in keys[1:]):
+        if not all(isinstance(target, Tensor) and is_identical(target, batch[key]) for key in keys[1:]):
             raise UndeclaredError(
                 f"the batch has {' and '.join(f'`{key}`' for key in keys)}, so labrig cannot tell which is "
                 "the metrics' target; name it with `structure.target`"

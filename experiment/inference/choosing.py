@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from concern.config.plan import Call
 from concern.errors import InputError
-from concern.files import shown
+from concern.files import display_path
 from experiment.inference.exported import ExportedFile
 from experiment.inference.opening import ModelSource
 from experiment.inference.standalone import StandaloneTask
@@ -79,7 +79,7 @@ def task_of_foreign_file(export: ExportedFile) -> ChosenTask:
         if isinstance(task, StandaloneTask) and task.can_open_foreign_file(export):
             return ChosenTask(name, task)
     raise InputError(
-        f"{shown(export.path)} is neither labrig's export nor a PaddleOCR detector or recogniser: "
+        f"{display_path(export.path)} is neither labrig's export nor a PaddleOCR detector or recogniser: "
         f"{export.session().signature}, and does not say how to prepare its input. "
         "Name a file from `labrig export`, or one such as ch_PP-OCRv4_det_infer.onnx"
     )

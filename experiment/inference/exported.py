@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from concern.errors import InputError
-from concern.files import shown
+from concern.files import display_path
 from experiment.inference.metadata import read_onnx_metadata, read_safetensors_metadata
 from experiment.inference.onnx_session import OnnxSession, thread_count
 from experiment.migrations.exports import FORMAT, upgrade_facts
@@ -27,7 +27,7 @@ class ExportedFile:
     def __init__(self, path: Path) -> None:
         if path.suffix.lower() == ".pt2":
             raise InputError(
-                f"opening {shown(path)} could run any code, so labrig does not; "
+                f"opening {display_path(path)} could run any code, so labrig does not; "
                 "use the checkpoint or an ONNX file here, or `torch.export.load` in your own program"
             )
         if not path.is_file():
@@ -43,11 +43,11 @@ class ExportedFile:
         try:
             return read_onnx_metadata(self.path) if self.is_onnx else read_safetensors_metadata(self.path)
         except OSError as error:
-            raise InputError(f"cannot read {shown(self.path)}: {error.strerror}") from None
+            raise InputError(f"cannot read {display_path(self.path)}: {error.strerror}") from None
         except (ValueError, RecursionError) as error:
             if self.is_onnx:
-                raise InputError(f"cannot run {shown(self.path)} as ONNX: {error}") from None
-            raise InputError(f"cannot read {shown(self.path)} as safetensors: {error}") from None
+                raise InputError(f"cannot run {display_path(self.path)} as ONNX: {error}") from None
+            raise InputError(f"cannot read {display_path(self.path)} as safetensors: {error}") from None
 
     def read_facts(self) -> dict[str, Any]:
         """Return the object in the entry `labrig_model`, or an empty dict if labrig did not
@@ -89,12 +89,12 @@ class ExportedFile:
         """
         if self.task_name != name:
             raise InputError(
-                f"{shown(self.path)} is not labrig's export of {noun}, so the experiment's settings "
+                f"{display_path(self.path)} is not labrig's export of {noun}, so the experiment's settings "
                 "do not suit it; name it in place of the experiment"
             )
 
     def newer_error(self) -> InputError:
-        return InputError(f"{shown(self.path)} is from a newer labrig; upgrade to open it")
+        return InputError(f"{display_path(self.path)} is from a newer labrig; upgrade to open it")
 
     def damage_error(self, entry: str) -> InputError:
-        return InputError(f"the `{entry}` in {shown(self.path)} is damaged; export the model again")
+        return InputError(f"the `{entry}` in {display_path(self.path)} is damaged; export the model again")

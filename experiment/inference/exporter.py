@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from concern.errors import InputError, RunError
 from concern.extras import require
 from concern.files import atomically
-from concern.tensors import identical
+from concern.tensors import is_identical
 from experiment.inference.checking import check_export
 from experiment.inference.converting import (
     convert_to_onnx,
@@ -160,7 +160,9 @@ def safetensors_content(model: Exportable, facts: Mapping[str, Any]) -> bytes:
     fresh_module.load_state_dict(safetensors.torch.load(content))
     restored = fresh_module.state_dict() | dict(fresh_module.named_buffers())
     expected = state | dict(model.module.named_buffers())
-    if lost_names := [name for name, tensor in expected.items() if not identical(tensor, restored.get(name))]:
+    if lost_names := [
+        name for name, tensor in expected.items() if not is_identical(tensor, restored.get(name))
+    ]:
         raise RunError(
             f"a model that loads these weights would differ in {first_few(lost_names)}, so nothing was "
             "written; make those buffers persistent, or export to .onnx or .pt2"

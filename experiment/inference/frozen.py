@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from concern.nested import KeyPath, Unreadable, leaves, replace_at
 from concern.seeding import seed_globals
-from concern.tensors import identical, is_sequence_without_tensors, map_tensors, tensors_by_path
+from concern.tensors import is_identical, is_sequence_without_tensors, map_tensors, tensors_by_path
 from experiment.inference.names import name_for_path
 
 
@@ -30,7 +30,7 @@ def frozen_values(model: nn.Module, batch: Any) -> dict[str, dict[str, Any]]:
             outputs = outputs_with({path: Unreadable()})
         except Exception:
             return True
-        return not all(identical(tensor, outputs.get(key)) for key, tensor in expected_outputs.items())
+        return not all(is_identical(tensor, outputs.get(key)) for key, tensor in expected_outputs.items())
 
     values = non_tensor_values(batch)
     expected_outputs = outputs_with({}) if values else {}

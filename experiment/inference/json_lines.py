@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from concern.errors import InputError, RunError
-from concern.files import atomically, make_folder, shown
+from concern.files import atomically, display_path, make_folder
 
 
 @contextmanager
@@ -50,4 +50,4 @@ def reporting_write_errors(file: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise RunError(f"could not write {shown(file)}: {error.strerror or error}") from None
+        raise RunError(f"could not write {display_path(file)}: {error.strerror or error}") from None

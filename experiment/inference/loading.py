@@ -9,13 +9,13 @@ from torch import nn
 
 from concern.config.plan import Call, Construction
 from concern.errors import InputError, suggest
-from concern.files import shown
-from concern.seeding import generators_kept
+from concern.files import display_path
+from concern.seeding import preserving_generators
 from experiment.checkpoints.file import newest_first, read_checkpoint
 from experiment.checkpoints.loading import load_model
 from experiment.config import ExperimentConfig, Given
 from experiment.model.db_calls import builder_call
-from experiment.model.modes import hand_back
+from experiment.model.modes import switch_to_eval_mode
 from experiment.run.folder import is_run, may_be_checkpoint, model_folder, run_of
 from experiment.run.info import read_info
 from structure.joined import users_module
@@ -52,9 +52,9 @@ def choose_checkpoint(config: ExperimentConfig, preferred: tuple[str, ...]) -> P
         if (folder / name).exists():
             return folder / name
     newest = next(iter(newest_first(folder)), None)
-    advice = f"its newest is --resume {shown(newest)}" if newest else "it has no other either"
+    advice = f"its newest is --resume {display_path(newest)}" if newest else "it has no other either"
     status = read_info(run).get("status", "unknown")
-    raise InputError(f"{shown(run)} (status: {status}) has no checkpoint `{preferred[0]}`; {advice}")
+    raise InputError(f"{display_path(run)} (status: {status}) has no checkpoint `{preferred[0]}`; {advice}")
 
 
 def choose_loaders(config: ExperimentConfig, name: str | None, needed: bool) -> Call | None:
@@ -115,7 +115,7 @@ def find_model(path: Path, experiment: Sequence[Given] | None = None) -> tuple[E
         raise InputError(f"there is no run folder or checkpoint {path}")
     if not (source := run_of(path) if experiment is None else experiment):
         # An experiment names code to run, so it is never taken from inside a file of weights.
-        raise InputError(f"{shown(path)} lies in no run folder; name its experiment file too")
+        raise InputError(f"{display_path(path)} lies in no run folder; name its experiment file too")
     return ExperimentConfig(source), path
 
 
@@ -130,10 +130,10 @@ def model_builder_for(plan: Call) -> BuildModel:
 
 def load_trained_model(build_model: BuildModel, checkpoint: Path, device: torch.device) -> nn.Module:
     """Build a model, load the checkpoint into it, and return it in eval mode. No global generator changes."""
-    with generators_kept():
+    with preserving_generators():
         model = build_model(device)
     load_model(model, read_checkpoint(checkpoint), checkpoint)
-    return hand_back(model)
+    return switch_to_eval_mode(model)
 
 
 def load_trained(config: ExperimentConfig, checkpoint: Path, device: torch.device) -> nn.Module:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from concern.errors import InputError
-from concern.files import shown
+from concern.files import display_path
 from concern.nested import KeyPath
 from concern.tensors import tensors_by_path
 from experiment.inference.exported import ExportedFile
@@ -28,7 +28,7 @@ class OnnxModel:
     """
 
     def __init__(self, export: ExportedFile) -> None:
-        self.name = shown(export.path)
+        self.name = display_path(export.path)
         self.session = export.session()
         self.facts = export.facts
         if "batch_keys" not in self.facts:

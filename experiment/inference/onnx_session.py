@@ -10,7 +10,7 @@ import numpy as np
 
 from concern.errors import InputError
 from concern.extras import require
-from concern.files import shown
+from concern.files import display_path
 
 FATAL_ONLY = 4  # At any other log level, ONNX Runtime would print each error as well as raise it.
 
@@ -37,7 +37,7 @@ class OnnxSession:
                 content or path.read_bytes(), options, providers=["CPUExecutionProvider"]
             )
         except Exception as error:  # ONNX Runtime's errors have no common base.
-            raise InputError(f"cannot run {shown(path)} as ONNX: {error}") from None
+            raise InputError(f"cannot run {display_path(path)} as ONNX: {error}") from None
         self.path = path
         self.inputs = self.session.get_inputs()
         self.outputs = self.session.get_outputs()
@@ -54,7 +54,9 @@ class OnnxSession:
             (output,) = self.session.run(None, {self.inputs[0].name: images})
         except Exception as error:
             height, width = images.shape[-2:]
-            raise InputError(f"{shown(self.path)} fails on {width} × {height} pixels: {error}") from None
+            raise InputError(
+                f"{display_path(self.path)} fails on {width} × {height} pixels: {error}"
+            ) from None
         return output
 
     def output_for_blank_image(self, height: int, width: int) -> np.ndarray | None:

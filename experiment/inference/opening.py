@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from concern.config.document import Overrides
-from concern.config.resolve import absolute
+from concern.config.resolve import absolute_path
 from concern.errors import InputError
 from concern.extras import explaining_torch
-from concern.files import shown
+from concern.files import display_path
 from experiment.catalogue import is_experiment
 from experiment.inference.exported import EXPORT_SUFFIXES, ExportedFile
 from experiment.inference.stored_config import Shorthands, StoredConfig
@@ -44,8 +44,8 @@ class ModelSource:
         self.shorthands = shorthands
         self.load_config = load_config
         self.is_experiment = is_experiment(name)
-        if not (self.is_experiment or absolute(name).exists()):
-            raise InputError(f"there is no model {absolute(name)}")
+        if not (self.is_experiment or absolute_path(name).exists()):
+            raise InputError(f"there is no model {absolute_path(name)}")
         if Path(name).suffix.lower() != ".onnx":
             with explaining_torch(f"{name} is not an ONNX file, so it"):
                 importlib.import_module("torch")
@@ -56,7 +56,7 @@ class ModelSource:
         `eval` would score.
         """
         if not self.is_experiment:
-            return absolute(self.name)
+            return absolute_path(self.name)
         from experiment.inference.loading import choose_checkpoint
 
         return choose_checkpoint(self.config, ("final",))
@@ -84,7 +84,7 @@ class ModelSource:
         """
         if not self.has_config:
             raise InputError(
-                f"{shown(self.weights)} needs the experiment that it came from; "
+                f"{display_path(self.weights)} needs the experiment that it came from; "
                 "name its run folder or experiment file, and it with --resume"
             )
         if self.load_config:
@@ -103,6 +103,7 @@ class ModelSource:
         config_text = None if self.export else read_checkpoint(self.weights, lazily=True).get("config")
         if not config_text:
             raise InputError(
-                f"{shown(self.weights)} holds weights alone; name its experiment file, and it with --resume"
+                f"{display_path(self.weights)} holds weights alone; name its experiment file, "
+                "and it with --resume"
             )
         return StoredConfig(config_text, self.weights)

@@ -19,9 +19,9 @@ from concern.config.plan import Call
 from concern.errors import InputError
 from concern.imaging.uint8_array import with_floats
 from concern.roles import Collator, Sample
-from concern.seeding import CPU, generator, generators_kept, seed_globals
+from concern.seeding import CPU, generator, preserving_generators, seed_globals
 from concern.tensors import to_device
-from data.combined import DatasetView, innermost
+from data.combined import DatasetView, locate_innermost
 from data.dataset import ProcessedDataset
 from data.files.images import read_image
 from data.loading.fetcher import default_collate
@@ -128,7 +128,7 @@ def loader_processes(
         return processes
     users_parts = " and ".join(component.__name__ for component in components if not is_built_in(component))
     try:
-        with generators_kept():
+        with preserving_generators():
             dry_run = DryRun(config, datasets, collator)
     except Exception as error:  # The data need not be on the machine that predicts.
         log.warning(
@@ -169,7 +169,7 @@ class DryRun:
         holder_plan = next(filter(has_processes, datasets), None)
         holder = build(holder_plan) if holder_plan else dataset
         if isinstance(holder, DatasetView):
-            holder, _ = innermost(holder, 0)
+            holder, _ = locate_innermost(holder, 0)
         self.raw_sample: Sample | None = None
         self.processes: Sequence[Any] | None
         if isinstance(holder, ProcessedDataset):
@@ -199,7 +199,7 @@ class DryRun:
             return False
         for sample, processes in self.starting_points(image_input):
             try:
-                with generators_kept():
+                with preserving_generators():
                     seed_globals("dry run")
                     processed = run_processes(processes, sample, sample.get("rng") or generator(0))
                 batch = image_input.collate([{**image_input.labels, **with_floats(processed)}])

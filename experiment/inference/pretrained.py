@@ -9,9 +9,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from concern.errors import InputError
-from concern.files import make_folder, shown
+from concern.files import display_path, make_folder
 from concern.seeding import CPU
-from concern.tensors import identical
+from concern.tensors import is_identical
 from experiment.config import ExperimentConfig
 from experiment.inference.loading import load_trained
 from experiment.model.weights import first_few
@@ -45,7 +45,7 @@ def write_pretrained(config: ExperimentConfig, checkpoint: Path, folder: Path) -
         else:
             (folder / OTHER_WEIGHTS).unlink(missing_ok=True)  # An earlier export may have left one.
     except OSError as error:
-        raise InputError(f"cannot write {shown(folder)}: {error.strerror}") from None
+        raise InputError(f"cannot write {display_path(folder)}: {error.strerror}") from None
 
 
 def weights_outside_the_adapter(trained: Any, config: ExperimentConfig, folder: Path) -> dict[str, Tensor]:
@@ -63,5 +63,5 @@ def weights_outside_the_adapter(trained: Any, config: ExperimentConfig, folder: 
         name: tensor.clone(memory_format=torch.contiguous_format)
         for name, tensor in trained.state_dict().items()
         # peft keeps the first form of a module in `modules_to_save`, and never uses it.
-        if not identical(tensor, rebuilt_state[name]) and ".original_module." not in name
+        if not is_identical(tensor, rebuilt_state[name]) and ".original_module." not in name
     }

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from concern.errors import InputError
-from concern.files import PARTIAL_SUFFIX, UniqueNames, make_folder, shown
+from concern.files import PARTIAL_SUFFIX, UniqueNames, display_path, make_folder
 from concern.nested import KeyPath
 from experiment.inference.json_lines import reporting_write_errors, require_jsonl_name, writing_lines
 from experiment.inference.names import name_for_path
@@ -87,7 +87,9 @@ def writing_records(file: Path | None) -> Iterator[Callable[[Mapping[str, Any]],
     require_jsonl_name(file)
     arrays = arrays_folder(file)
     if arrays.exists() and not (arrays.is_dir() and all(map(is_saved_array, arrays.iterdir()))):
-        raise InputError(f"{shown(arrays)} holds other files, and would be replaced; choose another --output")
+        raise InputError(
+            f"{display_path(arrays)} holds other files, and would be replaced; choose another --output"
+        )
     new_arrays = make_folder(file.parent, "--output") / f".{arrays.name}{PARTIAL_SUFFIX}"
     shutil.rmtree(new_arrays, ignore_errors=True)
     encoder = RecordEncoder(new_arrays, arrays.name)

@@ -23,7 +23,7 @@ from concern.config.signature import signature_of
 from concern.config.slots import Role
 from concern.config.syntax import REFERENCE, escape
 from concern.errors import InputError
-from concern.files import shown
+from concern.files import display_path
 from concern.roles import Collator, Dataset, ModelBuilder, Process, Representer
 from experiment.catalogue import built_in_components, is_built_in, new_registry
 from experiment.task import Task
@@ -60,7 +60,7 @@ class NeedsExperiment(InputError):
 
     def __init__(self, file: Path, problem: str) -> None:
         super().__init__(
-            f"{shown(file)} needs more than labrig's built-in components ({problem}); "
+            f"{display_path(file)} needs more than labrig's built-in components ({problem}); "
             "name its experiment file, and it with --resume"
         )
 
@@ -158,7 +158,8 @@ class StoredConfig:
             self.loader, self.is_training_loader = usual_loader(self.tree)
         except (yaml.YAMLError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise InputError(
-                f"the experiment in {shown(file)} is damaged; name its experiment file, and it with --resume"
+                f"the experiment in {display_path(file)} is damaged; name its experiment file, "
+                "and it with --resume"
             ) from None
         self.names_by_package = {package: names_defined_in(Path(package)) for package in self.packages}
         self.users_names = {name for names in self.names_by_package.values() for name in names or ()}
@@ -195,7 +196,8 @@ class StoredConfig:
         for package, names in self.names_by_package.items():
             if names is None:
                 log.warning(
-                    f"{shown(self.file)} was trained with the package {package}, and is used without it. If "
+                    f"{display_path(self.file)} was trained with the package {package}, "
+                    "and is used without it. If "
                     "that has a class with the name of a built-in one, name the experiment file, and this "
                     "with --resume"
                 )

@@ -22,7 +22,7 @@ from experiment.inference.opening import ModelSource
 from experiment.inference.preparation import datasets_in
 from experiment.model.db_calls import output_call
 from experiment.model.forward import autocast
-from experiment.model.modes import hand_back
+from experiment.model.modes import switch_to_eval_mode
 from structure.joined import users_module
 
 
@@ -55,9 +55,9 @@ class LoadedModel:
         model = self.config.model_from(self.build(self.config.settings.structure.builder), self.device)
         if checkpoint is None:
             # The ONNX file has the weights. The model's methods must fail rather than use untrained ones.
-            return hand_back(model.to("meta"))
+            return switch_to_eval_mode(model.to("meta"))
         load_model(model, checkpoint, self.source.weights)
-        return hand_back(model)
+        return switch_to_eval_mode(model)
 
     @property
     def module(self) -> nn.Module:

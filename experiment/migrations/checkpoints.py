@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from concern.errors import InputError
-from concern.files import shown
+from concern.files import display_path
 from experiment.migrations.streams import upgrade_stream_state
 
 LAYOUT = 3
@@ -30,7 +30,8 @@ def upgrade_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
     stored_layout = layout_of(checkpoint)
     if stored_layout not in range(1, LAYOUT + 1):
         raise InputError(
-            f"{shown(path)} has layout {stored_layout}, from a newer labrig; this one reads layouts up to "
+            f"{display_path(path)} has layout {stored_layout}, from a newer labrig; "
+            "this one reads layouts up to "
             f"{LAYOUT}, so upgrade to open it"
         )
     for layout in range(stored_layout, LAYOUT):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from concern.errors import InputError
-from concern.files import shown
+from concern.files import display_path
 
 RUN_INFO_FORMAT = 1
 
@@ -22,6 +22,6 @@ def upgrade_run_info(info: dict[str, Any], file: Path) -> dict[str, Any]:
     stored_format = info.get("format")  # The file may have been edited, so any key can be missing.
     if isinstance(stored_format, int) and stored_format > RUN_INFO_FORMAT:
         raise NewerRunInfo(
-            f"{shown(file)} has format {stored_format}, from a newer labrig; upgrade to open it"
+            f"{display_path(file)} has format {stored_format}, from a newer labrig; upgrade to open it"
         )
     return info

@@ -16,7 +16,7 @@ Buffers = dict[tuple[nn.Module, str], Tensor]
 
 
 @contextmanager
-def recomputing(model: nn.Module, patterns: Sequence[str]) -> Iterator[None]:
+def activation_checkpointing(model: nn.Module, patterns: Sequence[str]) -> Iterator[None]:
     """Apply activation checkpointing, for the block, to the modules that the patterns name.
 
     The modules are not wrapped in others, so their parameters keep their names.

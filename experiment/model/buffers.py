@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from concern.tensors import identical
+from concern.tensors import is_identical
 
 
 def named_buffers(model: nn.Module) -> dict[str, Tensor]:
@@ -18,7 +18,7 @@ def persistent_ids(model: nn.Module) -> set[int]:
     return set(map(id, model.state_dict(keep_vars=True).values()))
 
 
-def same_form(first: Tensor | None, second: Tensor | None) -> bool:
+def have_same_form(first: Tensor | None, second: Tensor | None) -> bool:
     """Return whether both are tensors, and have the same shape, dtype and layout."""
     if first is None or second is None:
         return False
@@ -54,9 +54,9 @@ class ChangedBuffers:
     def is_as_built(self, name: str, buffer: Tensor | None) -> bool:
         """Return whether a buffer has its first form, and its first values too if it is not persistent."""
         built_buffer = self.as_built.get(name)
-        if built_buffer is None or not same_form(built_buffer, buffer):
+        if built_buffer is None or not have_same_form(built_buffer, buffer):
             return False
-        return built_buffer.is_meta or identical(built_buffer, buffer)
+        return built_buffer.is_meta or is_identical(built_buffer, buffer)
 
     def is_persistent(self, name: str, buffers: dict[str, Tensor], persistent: set[int]) -> bool:
         """Return whether the buffer of this name belongs in the state dict, or did so if it is gone."""
@@ -84,7 +84,7 @@ def set_buffers(model: nn.Module, changes: dict[str, Any]) -> None:
         if (
             current_buffer is not None
             and current_buffer.layout == torch.strided
-            and same_form(current_buffer, value)
+            and have_same_form(current_buffer, value)
         ):
             current_buffer.detach().copy_(value)  # This is in place, since other modules may share it.
             continue

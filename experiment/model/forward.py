@@ -39,7 +39,7 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any
     return torch.autocast(device.type, HALF_TYPES[precision]) if precision in HALF_TYPES else nullcontext()
 
 
-def scalar(value: Any) -> Any:
+def mean_as_scalar(value: Any) -> Any:
     """Return a tensor's mean, on its device and in at least single precision, or a number as a float."""
     if not isinstance(value, Tensor):
         return float(value)
@@ -58,13 +58,13 @@ def read_loss(result: Any) -> tuple[Tensor, dict[str, Any]]:
         loss = result[0]
         metrics = result[2] if len(result) == 3 else None
     if isinstance(loss, Tensor) and metrics is None:
-        loss = scalar(loss)
+        loss = mean_as_scalar(loss)
         return loss, {"loss": loss.detach()}
     total, terms = None, {}
     if isinstance(loss, Tensor):
-        total = scalar(loss)
+        total = mean_as_scalar(loss)
     elif isinstance(loss, Mapping):
-        terms = {name: scalar(term) for name, term in loss.items()}
+        terms = {name: mean_as_scalar(term) for name, term in loss.items()}
         total = sum(terms.values())
     if not isinstance(total, Tensor) or not (metrics is None or isinstance(metrics, Mapping)):
         raise InputError(
@@ -73,7 +73,7 @@ def read_loss(result: Any) -> tuple[Tensor, dict[str, Any]]:
         )
     values = {"loss": total.detach()}
     for name, value in [*terms.items(), *(metrics or {}).items()]:
-        values[metric_name(name, {*ROW_KEYS, "lr", *values})] = detached(scalar(value))
+        values[metric_name(name, {*ROW_KEYS, "lr", *values})] = detached(mean_as_scalar(value))
     return total, values
 
 

@@ -7,18 +7,18 @@ from weakref import WeakSet
 from torch import nn
 
 from concern.errors import InputError
-from experiment.model.parameters import matching, users_name
+from experiment.model.parameters import matching_names, users_name
 
 log = logging.getLogger("labrig")
 
-# The modules that `hand_back` took out of training mode. That was not the user's choice, so it is undone
-# if the same model is trained again.
-HANDED_BACK: WeakSet[nn.Module] = WeakSet()
+# The modules that `switch_to_eval_mode` took out of training mode. That was not the user's choice, so it is
+# undone if the same model is trained again.
+SWITCHED_TO_EVAL: WeakSet[nn.Module] = WeakSet()
 
 
-def hand_back(model: nn.Module) -> nn.Module:
+def switch_to_eval_mode(model: nn.Module) -> nn.Module:
     """Switch the model to eval mode and return it, as a Result gives it to the user."""
-    HANDED_BACK.update(module for module in model.modules() if module.training)
+    SWITCHED_TO_EVAL.update(module for module in model.modules() if module.training)
     return model.eval()
 
 
@@ -28,9 +28,9 @@ def prepare_for_training(model: nn.Module, frozen: Sequence[str]) -> list[nn.Mod
     Return the modules that are left in eval mode only because they are frozen.
     """
     for module in model.modules():
-        if module in HANDED_BACK:
+        if module in SWITCHED_TO_EVAL:
             module.training = True
-            HANDED_BACK.remove(module)
+            SWITCHED_TO_EVAL.remove(module)
     eval_modules = freeze(model, frozen)
     built_in_eval_mode = list(modules_meant_for_eval_mode(model))
     for module in built_in_eval_mode:
@@ -58,7 +58,7 @@ class FrozenPart:
         modules = {
             users_name(model, name): module for name, module in model.named_modules(remove_duplicate=False)
         }
-        names = matching(pattern, [*parameters, *filter(None, modules)], "unfreeze")
+        names = matching_names(pattern, [*parameters, *filter(None, modules)], "unfreeze")
         self.parameters = {
             parameter
             for parameter in (parameters[name] for name in names if name in parameters)
@@ -94,7 +94,9 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
         for name, module in model.named_modules(remove_duplicate=False)
         if keeps_statistics(module)
     }
-    names = {name for pattern in patterns for name in matching(pattern, [*parameters, *layers], "frozen")}
+    names = {
+        name for pattern in patterns for name in matching_names(pattern, [*parameters, *layers], "frozen")
+    }
     frozen_parameters = {parameters[name] for name in names if name in parameters}
     for parameter in frozen_parameters:
         parameter.requires_grad_(False)

@@ -11,7 +11,7 @@ from concern.errors import InputError, suggest
 from structure.joined import Joined
 
 
-def matching(pattern: str, names: Iterable[str], setting: str) -> list[str]:
+def matching_names(pattern: str, names: Iterable[str], setting: str) -> list[str]:
     """Return the names that the pattern matches, and those inside a module that it matches.
 
     Raise an InputError, which names the file's key `setting`, if there are none.

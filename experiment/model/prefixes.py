@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from concern.errors import InputError
-from concern.files import shown
-from concern.tensors import identical
+from concern.files import display_path
+from concern.tensors import is_identical
 from experiment.model.weights import compare_weights, first_few, translate_weights
 
 log = logging.getLogger("labrig")
@@ -49,14 +49,15 @@ def without_prefix(model: nn.Module, weights: dict[str, Any], path: Path) -> dic
     if prefix and not all(have_same_tensors(parts[prefix], parts[rival]) for rival in rivals):
         names = " and ".join(f"`{name}`" for name in [prefix, *rivals])
         raise InputError(
-            f"{shown(path)} holds several sets of weights that fit this model equally well, under {names}; "
+            f"{display_path(path)} holds several sets of weights that fit this model equally well, "
+            f"under {names}; "
             f"save the one that you mean alone, as in `torch.save(module.{prefix}state_dict(), FILE)`"
         )
     dropped_parts = [f"the prefix `{prefix}`"] if prefix else []
     if plain_weights.keys() != weights.keys():
         dropped_parts.append("torch.compile's `_orig_mod.`")
     if dropped_parts:
-        log.info(f"dropped {' and '.join(dropped_parts)} from the names in {shown(path)}")
+        log.info(f"dropped {' and '.join(dropped_parts)} from the names in {display_path(path)}")
     if other_names := [name for name in plain_weights if not name.startswith(prefix)]:
         log.info(f"left out {len(other_names)} without that prefix: {first_few(other_names)}")
     return parts[prefix]
@@ -94,4 +95,4 @@ def part_under(prefix: str, weights: dict[str, Any], model_names: dict[str, str]
 def have_same_tensors(weights: dict[str, Any], other_weights: dict[str, Any]) -> bool:
     """Return whether each tensor in `weights` is in `other_weights` too, as when one module has two names."""
     tensors = {name: value for name, value in weights.items() if isinstance(value, Tensor)}
-    return all(identical(tensor, other_weights.get(name)) for name, tensor in tensors.items())
+    return all(is_identical(tensor, other_weights.get(name)) for name, tensor in tensors.items())

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from concern.errors import InputError
-from concern.files import shown
-from concern.shards import placed_like
+from concern.files import display_path
+from concern.shards import place_like
 
 log = logging.getLogger("labrig")
 
@@ -78,7 +78,7 @@ def as_held_by(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
     """Return the weights in the form that the model holds them: if it is sharded, this process's parts."""
     state = model.state_dict(keep_vars=True)
     placed_weights = copy.copy(weights)  # This keeps any `_metadata`.
-    placed_weights.update({name: placed_like(state.get(name), value) for name, value in weights.items()})
+    placed_weights.update({name: place_like(state.get(name), value) for name, value in weights.items()})
     return placed_weights
 
 
@@ -99,7 +99,8 @@ def load_exactly(model: nn.Module, weights: dict[str, Any], path: Path) -> None:
     if misfits := compare_weights(model, weights)[1]:
         advice = "Use the run's own config.yaml, or fine-tune what fits with `train --weights`."
         raise InputError(
-            "\n  ".join([f"the weights in {shown(path)} do not fit this model:", *misfits]) + f"\n{advice}"
+            "\n  ".join([f"the weights in {display_path(path)} do not fit this model:", *misfits])
+            + f"\n{advice}"
         )
     model.load_state_dict(as_held_by(model, weights))
 
@@ -111,9 +112,12 @@ def load_what_fits(model: nn.Module, weights: dict[str, Any], path: Path) -> Non
         weights = adapt(weights)
     fitting, misfits = compare_weights(model, weights)
     if all(name.endswith("num_batches_tracked") for name in fitting):
-        raise InputError("\n  ".join([f"none of the weights in {shown(path)} fits this model:", *misfits]))
+        raise InputError(
+            "\n  ".join([f"none of the weights in {display_path(path)} fits this model:", *misfits])
+        )
     model.load_state_dict(as_held_by(model, {name: weights[name] for name in fitting}), strict=False)
     heading = (
-        f"loaded {len(fitting)} of {len(model.state_dict())} tensors from {shown(path)}: {first_few(fitting)}"
+        f"loaded {len(fitting)} of {len(model.state_dict())} tensors from {display_path(path)}: "
+        f"{first_few(fitting)}"
     )
     log.info("\n  ".join([heading, *misfits]))

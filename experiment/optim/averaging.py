@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from concern.shards import is_sharded, local, placed_like
+from concern.shards import is_sharded, local_shard, place_like
 
 
 class WeightAverage:
@@ -48,7 +48,7 @@ class WeightAverage:
 
     def local_pairs(self) -> list[tuple[Tensor, Tensor]]:
         """Return each average with the model's tensor. Of sharded ones, return this process's parts."""
-        return [(local(average), local(tensor)) for average, tensor in self.pairs().values()]
+        return [(local_shard(average), local_shard(tensor)) for average, tensor in self.pairs().values()]
 
     def restart(self) -> None:
         """Take the model's present weights as the average."""
@@ -105,7 +105,7 @@ class WeightAverage:
         """
         self.restart()
         for name in state.keys() & self.values.keys():
-            self.values[name].copy_(placed_like(self.values[name], state[name]))
+            self.values[name].copy_(place_like(self.values[name], state[name]))
 
 
 def can_average(tensor: Tensor) -> bool:

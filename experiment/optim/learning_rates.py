@@ -23,12 +23,12 @@ class ScheduleDefaults:
     steps: int | None
 
 
-def nested(schedule: LearningRate | None) -> list[LearningRate]:
+def with_inner_schedules(schedule: LearningRate | None) -> list[LearningRate]:
     """Return a schedule and those that it wraps, the outermost first. Only a warm-up wraps another."""
     if schedule is None:
         return []
     if isinstance(schedule, Warmup):
-        return [schedule, *nested(schedule.origin_lr)]
+        return [schedule, *with_inner_schedules(schedule.origin_lr)]
     return [schedule]
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from concern.shards import state_placed_like
+from concern.shards import place_state_like
 from concern.tensors import map_values
 from experiment.model.layout import laid_out_like
 from experiment.model.weights import first_few
@@ -47,7 +47,7 @@ class Optimizers:
         self.parameter_names = {parameter: name for name, parameter in model.named_parameters()}
         self.configured = {name: options_of(optimizer.param_groups) for name, optimizer in by_name.items()}
         self.added_groups = {name: AddedGroups(optimizer, scheduler) for name, optimizer in by_name.items()}
-        self.reported: set[Tensor] = set()  # A warning has said that these have a gradient and no optimizer.
+        self.warned_parameters: set[Tensor] = set()  # These have a gradient and no optimizer.
         self.rate_driver = RateDriver(by_name, self.configured, scheduler, epochs, steps)
         self.hooks = self.rate_driver.hooks()
         self.score_followers = self.rate_driver.plateau_schedulers()
@@ -86,8 +86,10 @@ class Optimizers:
     def warn_of_unused_gradients(self) -> None:
         """Warn of parameters that have a gradient but are in no optimizer, once for each."""
         parameters = self.without_optimizer()
-        if names := [name for name, parameter in parameters.items() if parameter not in self.reported]:
-            self.reported.update(parameters.values())
+        if names := [
+            name for name, parameter in parameters.items() if parameter not in self.warned_parameters
+        ]:
+            self.warned_parameters.update(parameters.values())
             log.warning(
                 f"these parameters get a gradient, but no optimizer of the run has them: {first_few(names)}. "
                 "Give them to one, or list them under `train.frozen`"
@@ -205,7 +207,7 @@ def load_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     states = dict(state_dict["state"])  # It may also have entries that belong to no parameter.
     for index, parameter in enumerate(parameters):
         if index in states:
-            states[index] = map_values(partial(state_placed_like, parameter), states[index])
+            states[index] = map_values(partial(place_state_like, parameter), states[index])
     optimizer.load_state_dict(state_dict | {"state": states})
     for index, parameter in enumerate(parameters):
         for key, value in optimizer.state.get(parameter, {}).items():

@@ -7,12 +7,12 @@ from typing import Any, Protocol
 from torch.optim import Optimizer
 
 from concern.roles import LearningRate
+from experiment.optim.db_learning_rate import BuiltinLearningRate
 from experiment.optim.errors import errors_under
-from experiment.optim.learning_rates import Schedule, ScheduleDefaults, nested
+from experiment.optim.learning_rates import Schedule, ScheduleDefaults, with_inner_schedules
 from experiment.optim.named_schedulers import PlateauScheduler, build_named_scheduler
 from experiment.optim.scheduler_replay import Options
 from experiment.optim.settings import OptimizerScheduler, OptimizerSettings
-from experiment.optim.torch_schedulers import BuiltinLearningRate
 
 log = logging.getLogger("labrig")
 
@@ -36,7 +36,7 @@ class ScaledSchedule:
     def __init__(self, schedule: LearningRate, base_lr: float) -> None:
         self.schedule = schedule
         self.base_lr = base_lr
-        innermost_schedule = nested(schedule)[-1]
+        innermost_schedule = with_inner_schedules(schedule)[-1]
         self.builtin = innermost_schedule if isinstance(innermost_schedule, BuiltinLearningRate) else None
         self.rate = base_lr
         self.momentum: float | None = None
@@ -112,7 +112,7 @@ class RateDriver:
         hooks_by_id: dict[int, Any] = {}
         for schedule in self.distinct_schedules:
             if isinstance(schedule, ScaledSchedule):
-                hooks_by_id |= {id(hook): hook for hook in nested(schedule.schedule)}
+                hooks_by_id |= {id(hook): hook for hook in with_inner_schedules(schedule.schedule)}
         return [*hooks_by_id.values(), *self.plateau_schedulers().values()]
 
     def build_schedules(self, settings: OptimizerScheduler) -> dict[str, GroupSchedule]:
@@ -153,7 +153,7 @@ class RateDriver:
         `first_name`, which is the first that it drives.
         """
         base_lr = float(self.optimizers[first_name].defaults.get("lr") or 0)
-        innermost_schedule = nested(schedule)[-1]
+        innermost_schedule = with_inner_schedules(schedule)[-1]
         if id(innermost_schedule) in self.base_lr_by_schedule_id:
             base_lr = self.base_lr_by_schedule_id[id(innermost_schedule)]
         elif isinstance(innermost_schedule, Schedule):

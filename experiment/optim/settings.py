@@ -13,7 +13,7 @@ from concern.config.bounds import Fraction
 from concern.config.slots import Objection, Role, Supplied
 from concern.errors import InputError, suggest
 from concern.roles import LearningRate
-from experiment.model.parameters import matching, sparse_parameters
+from experiment.model.parameters import matching_names, sparse_parameters
 from experiment.model.weights import first_few
 from experiment.optim.dry_run import dry_run_optimizer
 from experiment.optim.errors import OptimizerError, errors_under
@@ -145,7 +145,7 @@ class OptimizerSettings:
         by_name = dict(whole_model.named_parameters(remove_duplicate=False))
         groups: dict[str, set[nn.Parameter]] = {}
         for pattern in self.parameter_groups:
-            matches = {by_name[name] for name in matching(pattern, by_name, "parameter_groups")}
+            matches = {by_name[name] for name in matching_names(pattern, by_name, "parameter_groups")}
             if not (parameters := matches.difference(*groups.values())):
                 raise OptimizerError(f"`parameter_groups`: all of `{pattern}` is in an earlier group")
             groups[pattern] = parameters
@@ -185,7 +185,7 @@ class OptimizerPart(OptimizerSettings):
         part_parameters: set[nn.Parameter] = set()
         for pattern in self.parameters:
             try:
-                names = matching(pattern, by_name, "parameters")
+                names = matching_names(pattern, by_name, "parameters")
             except InputError as error:
                 raise OptimizerError(str(error)) from None
             matches = candidates.intersection(by_name[name] for name in names)

@@ -149,11 +149,11 @@ def record_dry_run(load_config: Callable[[], ExperimentConfig], name: RunName) -
     def make_recording_loop(setup: Setup, loop: TrainingLoop) -> TrainingLoop:
         for evaluator in (setup.validation, setup.evaluation):
             if evaluator:
-                evaluator.most_batches = VALIDATION_BATCHES
+                evaluator.max_scored_batches = VALIDATION_BATCHES
         record.worker_count = largest_worker_count(setup)
         feeds.append(setup.feed)
         # The rehearsal's own report names the parameters that no optimizer has, so the log need not.
-        loop.optimizers.reported.update(setup.model.parameters())
+        loop.optimizers.warned_parameters.update(setup.model.parameters())
         loop_class = StraightLoop if name == "straight" else RecordingLoop
         last_step = setup.progress.step + steps_to_take(name, setup)
         return loop_class(**vars(loop), setup=setup, record=record, last_step=last_step)

@@ -9,7 +9,7 @@ from concern.errors import InputError, RunError
 from experiment.config import ExperimentConfig
 from experiment.rehearsal.diagnosis import Rehearsal, diagnose, lost_counter_warnings
 from experiment.rehearsal.dry_run import DryRun, RunName, record_dry_run
-from experiment.workflows.throwaway import in_own_process, kept_apart
+from experiment.workflows.throwaway import call_in_new_process, isolating_overrides
 
 
 def rehearse(config: ExperimentConfig) -> Iterator[str]:
@@ -61,13 +61,13 @@ def run_in_new_process(
 
     A `worker_count` of None keeps the file's `num_workers`.
     """
-    overrides = kept_apart(folder) | {"logger.level": "warning" if name == "straight" else "error"}
+    overrides = isolating_overrides(folder) | {"logger.level": "warning" if name == "straight" else "error"}
     if worker_count is not None:
         overrides["train.data_loader.num_workers"] = worker_count
     if name == "resumed":
         overrides["train.checkpoint.resume"] = "auto"
     try:
-        return in_own_process(record_dry_run, config.loader_with(overrides), name)
+        return call_in_new_process(record_dry_run, config.loader_with(overrides), name)
     except BrokenProcessPool:
         raise RunError(f"the process of the {name} run died; it may have run out of memory") from None
     except InputError as error:

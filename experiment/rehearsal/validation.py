@@ -4,11 +4,12 @@ from contextlib import closing
 from dataclasses import replace
 from time import perf_counter
 
-from concern.tables import figure
+from concern.tables import format_score
 from experiment.evaluation.evaluator import Evaluator
 from experiment.evaluation.outputs import Outputs
 from experiment.run.scores import Scores
 from experiment.training.validator import Validator
+from experiment.workflows.evaluators import make_evaluator
 from experiment.workflows.train_setup import Setup
 
 
@@ -52,15 +53,15 @@ def evaluator_with_another_seed(setup: Setup, evaluator: Evaluator) -> Evaluator
     }
     experiment = replace(setup.experiment, seed=setup.experiment.seed + 1)
     settings = replace(evaluator.settings, data_loaders=loaders)
-    reseeded_evaluator = experiment.evaluator(settings, setup.device, setup.parallelism)
-    reseeded_evaluator.most_batches = evaluator.most_batches
+    reseeded_evaluator = make_evaluator(experiment, settings, setup.device, setup.parallelism)
+    reseeded_evaluator.max_scored_batches = evaluator.max_scored_batches
     return reseeded_evaluator
 
 
 def describe_differences(scores: Scores, other_scores: Scores) -> str:
     """Return a text that lists both values of each score that differs. It is empty if none does."""
     return ", ".join(
-        f"{loader}/{name} {figure(value)} and {figure(other_scores[loader].get(name))}"
+        f"{loader}/{name} {format_score(value)} and {format_score(other_scores[loader].get(name))}"
         for loader, metrics in scores.items()
         for name, value in metrics.items()
         if repr(value) != repr(other_scores[loader].get(name))  # By its text, NaN equals NaN.
@@ -80,5 +81,5 @@ def seconds_for_all_batches(seconds: float, evaluator: Evaluator) -> float | Non
         if count is None:
             return None
         all_batches += count
-        timed_batches += min(count, evaluator.most_batches or count)
+        timed_batches += min(count, evaluator.max_scored_batches or count)
     return seconds * all_batches / timed_batches

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from concern.files import shown
-from concern.tables import figure, table
+from concern.files import display_path
+from concern.tables import format_score, table
 from experiment.reporting.cells import UNSET, csv_cell, printable, setting_text, short_names
 from experiment.reporting.runs import Run, Values
 from experiment.run.differences import is_incidental
@@ -61,7 +61,7 @@ class Comparison:
         scores |= run.validation_scores()
         scores |= {f"evaluation {name}": value for name, value in run.evaluation_scores.items()}
         return {
-            "run": shown(run.folder),
+            "run": display_path(run.folder),
             "status": run.status,
             "step": run.step,
             "settings": {path: run.settings[path] for path in self.setting_paths if path in run.settings},
@@ -154,7 +154,7 @@ class Comparison:
             scores = summary["scores"]
             row = [run_name, summary["status"], str(summary["step"])]
             row += setting_cells(summary["settings"], self.setting_paths)
-            row += [figure(scores[name]) if name in scores else UNSET for name in self.score_names]
+            row += [format_score(scores[name]) if name in scores else UNSET for name in self.score_names]
             rows.append(row)
         return rows
 
@@ -248,7 +248,7 @@ def mean_cell(group: dict[str, Any], score_name: str) -> str:
     if score_name not in group["mean"]:
         return UNSET
     mean, deviation = group["mean"][score_name], group["std"][score_name]
-    return figure(mean) if deviation is None else f"{figure(mean)} ± {figure(deviation)}"
+    return format_score(mean) if deviation is None else f"{format_score(mean)} ± {format_score(deviation)}"
 
 
 def setting_cells(settings: dict[str, Any], paths: Sequence[str]) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from concern.extras import missing_library
 from concern.files import write_text
-from concern.tables import figure
+from concern.tables import format_score
 from experiment.reporting.cells import UNSET, printable, setting_text
 from experiment.reporting.charts import COLOURS, LARGEST_VALUE, Curve
 from experiment.reporting.comparison import Comparison
@@ -64,7 +64,7 @@ class ComparisonPage:
         summary, score = self.summaries[index], self.best_scores[index]
         lines = [f"{self.run_names[index]}: {summary['status']} at step {summary['step']:,}"]
         if score is not None:
-            lines.append(f"best {self.comparison.metric}: {figure(score)}")
+            lines.append(f"best {self.comparison.metric}: {format_score(score)}")
         tooltip = "\n".join([*lines, *self.setting_labels(index)])
         if self.has_colour_for_each_run:
             return RunStyle(tooltip, COLOURS[index], is_bold=True)
@@ -87,9 +87,8 @@ class ComparisonPage:
                 "These runs do not all follow one score, or none has any, so they have no order."
             )
         extreme = "highest" if self.comparison.mode == "max" else "lowest"
-        winner = (
-            f"The {extreme} {self.comparison.metric} is {figure(self.best_scores[0])}, in {self.run_names[0]}"
-        )
+        best_score = format_score(self.best_scores[0])
+        winner = f"The {extreme} {self.comparison.metric} is {best_score}, in {self.run_names[0]}"
         settings = ", ".join(self.setting_labels(0))
         return html + f"<p>{escape(winner)}{': ' if settings else '.'}<b>{escape(settings)}</b></p>"
 

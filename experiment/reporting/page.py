@@ -8,7 +8,7 @@ from itertools import cycle
 from pathlib import Path
 
 from concern.files import write_text
-from concern.tables import figure
+from concern.tables import format_score
 from experiment.reporting.charts import COLOURS, Curve, line_chart
 from experiment.reporting.gallery import latest_galleries
 from experiment.reporting.markup import html_document, html_note, html_table, share_cells
@@ -72,7 +72,9 @@ def scores_html(run: Run) -> str:
         return html_note("Nothing has been scored.")
     rows = []
     for name in dict.fromkeys(name for scores in columns.values() for name in scores):
-        rows.append([name, *(figure(scores[name]) if name in scores else "" for scores in columns.values())])
+        rows.append(
+            [name, *(format_score(scores[name]) if name in scores else "" for scores in columns.values())]
+        )
     html = html_table(["", *columns], rows)
     if best and best.get("mode"):
         extreme = "highest" if best["mode"] == "max" else "lowest"

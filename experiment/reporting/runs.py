@@ -9,9 +9,9 @@ from typing import Any
 
 import yaml
 
-from concern.config.flattening import flattened
+from concern.config.flattening import flatten_settings
 from concern.errors import InputError
-from concern.files import shown
+from concern.files import display_path
 from experiment.migrations.folds import fold_paths_of_old_run
 from experiment.run.folder import is_run, saved_config, versions
 from experiment.run.info import INFO_FILE, inspect_info
@@ -37,7 +37,9 @@ def find_runs(path: Path) -> list[Path]:
         return [path]
     for parent in path.parents:
         if is_run(parent):
-            raise InputError(f"{shown(path)} is inside a run; name the run itself: {shown(parent)}")
+            raise InputError(
+                f"{display_path(path)} is inside a run; name the run itself: {display_path(parent)}"
+            )
     if not path.is_dir():
         raise InputError(f"there is no run folder {path.absolute()}")
     subfolders = [folder for folder in sorted(path.glob("*/")) if not is_run(folder)]
@@ -47,7 +49,7 @@ def find_runs(path: Path) -> list[Path]:
             trial_folders += sorted(folder.glob("*trial_*/"))
     runs = [run for folder in [path, *subfolders, *trial_folders] for run in runs_in(folder)]
     if not runs:
-        raise InputError(f"{shown(path)} holds no run; name one, such as workspace/NAME/version_0")
+        raise InputError(f"{display_path(path)} holds no run; name one, such as workspace/NAME/version_0")
     return runs
 
 
@@ -67,7 +69,7 @@ def read_numeric_rows(folder: Path) -> list[Row]:
 
     Values that are no numbers are left out, and so is the whole file if it cannot be read.
     """
-    file = shown(folder / METRICS_FILE)
+    file = display_path(folder / METRICS_FILE)
     try:
         rows = read_rows(folder)
     except OSError as error:
@@ -101,7 +103,7 @@ class Run:
         self.folder = folder
         self.info, problem = inspect_info(folder)
         if problem:
-            log.warning(f"{shown(folder / INFO_FILE)} {problem}; the run is shown without that")
+            log.warning(f"{display_path(folder / INFO_FILE)} {problem}; the run is shown without that")
         self.rows = read_numeric_rows(folder)
         self.status: str = self.info.get("status", "unknown")
         if self.status == "running" and is_free(folder):
@@ -119,7 +121,7 @@ class Run:
         """The text of config.yaml, which is empty if that file is missing or damaged."""
         text = saved_config(self.folder)
         if not text:
-            file = shown(self.folder / "config.yaml")
+            file = display_path(self.folder / "config.yaml")
             log.warning(f"{file} is missing or damaged; the run is shown without its settings")
         return text
 
@@ -128,7 +130,9 @@ class Run:
         """Each value of config.yaml by its dotted path, in a form that compares well between runs."""
         tree = yaml.safe_load(self.config_text) or {}
         # A component may be written as `X` or as `{class: X}`, which must count as the same setting.
-        return {path.removesuffix(".class"): normalize_value(value) for path, value in flattened(tree, "")}
+        return {
+            path.removesuffix(".class"): normalize_value(value) for path, value in flatten_settings(tree, "")
+        }
 
     @cached_property
     def fold_paths(self) -> list[str]:

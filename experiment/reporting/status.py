@@ -10,7 +10,7 @@ from time import monotonic
 from typing import Any
 
 from concern.errors import InputError, RunError
-from concern.files import shown
+from concern.files import display_path
 from concern.meters import PhaseTimer
 from experiment.distributed.watchdog import Watchdog
 from experiment.reporting.page import write_report
@@ -46,14 +46,14 @@ class RunStatus:
     def record_end(self, progress: Progress, best: BestScore, **outcome: Any) -> None:
         """Put the last step, the scores and the `outcome` keys in run.json, and write the report."""
         self.run.update_info(
-            **outcome, ended=now(), **self.progress_info(progress.step, progress.scores, best)
+            **outcome, ended=utc_timestamp(), **self.progress_info(progress.step, progress.scores, best)
         )
         self.write_report()
 
     def record_failure(self, cause: str) -> None:
         """Mark the run as failed in run.json and in the report, if the folder can still be written."""
         with suppress(OSError):
-            self.run.update_info(status="failed", error=cause, ended=now())
+            self.run.update_info(status="failed", error=cause, ended=utc_timestamp())
             self.write_report()
 
     @contextmanager
@@ -82,7 +82,7 @@ class RunStatus:
             self.record_failure(f"{type(error).__name__}: {error}")
             after()
             if isinstance(error, OSError) and is_error_in_run_folder(self.run.path, error):
-                reason = f"could not write in {shown(self.run.path)}: {error.strerror}"
+                reason = f"could not write in {display_path(self.run.path)}: {error.strerror}"
                 raise RunError(f"{reason}. The earlier checkpoints are intact.") from None
             raise
 
@@ -120,6 +120,6 @@ def is_error_in_run_folder(run: Path, error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
-def now() -> str:
+def utc_timestamp() -> str:
     """Return the present time in UTC, as ISO 8601 text to the second."""
     return datetime.now(UTC).isoformat(timespec="seconds")

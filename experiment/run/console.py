@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from concern.streams import open_closed_streams, silence
+from concern.stdio import redirect_to_null, reopen_closed_stdio
 from experiment.distributed.ranks import current_rank
 
 log = logging.getLogger("labrig")
@@ -46,7 +46,7 @@ class Console(logging.Handler):
         except (OSError, ValueError):
             # Standard error has gone or is closed, which is no reason to lose the run.
             self.shown_level = logging.CRITICAL + 1
-            silence(sys.stderr)
+            redirect_to_null(sys.stderr)
 
     def take_backlog(self) -> list[logging.LogRecord]:
         """Return the messages so far, and keep no later ones."""
@@ -57,7 +57,7 @@ class Console(logging.Handler):
 @contextmanager
 def console(level: str) -> Iterator[Console]:
     """Inside the block, print labrig's messages of this level and above. Yield the handler that does so."""
-    open_closed_streams()
+    reopen_closed_stdio()
     handler = Console(level)
     log.setLevel(min(handler.shown_level, logging.INFO))
     log.propagate = False

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from concern.config.flattening import flattened
+from concern.config.flattening import flatten_settings
 
 # The flags that labrig copies into `cmd`, for DB-style components. One that matters also sets another key.
 FLAG_KEYS = """
@@ -37,7 +37,9 @@ def settings_of(config_text: str, relocate: Callable[[str], str] = str) -> dict[
             return list(map(relocate_value, value))
         return relocate(value) if isinstance(value, str) else value
 
-    return {path: str(relocate_value(value)) for path, value in flattened(yaml.safe_load(config_text), "")}
+    return {
+        path: str(relocate_value(value)) for path, value in flatten_settings(yaml.safe_load(config_text), "")
+    }
 
 
 def essential_settings(config_text: str, relocate: Callable[[str], str] = str) -> list[tuple[str, str]]:

@@ -34,7 +34,7 @@ LEADING_WORDS = SPLITS_AND_AVERAGES | {
 TRAILING_WORDS = SPLITS_AND_AVERAGES | {"score"}
 
 
-def natural_mode(name: str) -> Mode | None:
+def known_mode(name: str) -> Mode | None:
     """Return whether the metric of this name is better at its `max` or `min`, or None if it is not known."""
     # The number in `top5` and `recall@10` is a parameter. Any other must stay, as in `1-accuracy`.
     name = re.sub(r"(?<=top)[_-]?\d+|@[\d.:]+$", " ", name, flags=re.IGNORECASE)

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import yaml
 
 from concern.errors import InputError, RunError
-from concern.files import make_folder, shown, write_text
+from concern.files import display_path, make_folder, write_text
 from experiment.migrations.runs import RUN_INFO_FORMAT
 from experiment.run.differences import settings_of
 from experiment.run.info import INFO_FILE, read_info
@@ -126,7 +126,7 @@ class RunFolder:
         try:
             self.lock = (path / LOCK_FILE).open("ab", buffering=0)
         except OSError as error:
-            raise InputError(f"cannot write to {shown(path)}: {error.strerror}") from None
+            raise InputError(f"cannot write to {display_path(path)}: {error.strerror}") from None
         try:
             self.take_lock(self.lock)
             self.info = read_info(path, refuse_newer=True)
@@ -143,10 +143,11 @@ class RunFolder:
             if error.errno in TAKEN:
                 owner = read_info(self.path).get("pid", "unknown")
                 raise InputError(
-                    f"{shown(self.path)} is in use by another process (pid {owner}); stop that first"
+                    f"{display_path(self.path)} is in use by another process (pid {owner}); stop that first"
                 ) from None
             log.warning(
-                f"this file system has no locks, so nothing keeps a second process out of {shown(self.path)}"
+                "this file system has no locks, "
+                f"so nothing keeps a second process out of {display_path(self.path)}"
             )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -179,7 +180,7 @@ class RunFolder:
                 if version is None:
                     continue  # Another run has just taken that number.
                 raise InputError(
-                    f"{shown(path)} exists; add --resume auto, or choose another version"
+                    f"{display_path(path)} exists; add --resume auto, or choose another version"
                 ) from None
             except OSError as error:
                 raise InputError(
@@ -214,7 +215,7 @@ class RunFolder:
         """
         if not self.is_held:
             raise RunError(
-                f"{shown(self.path)} now belongs to another run, so nothing more is saved there; "
+                f"{display_path(self.path)} now belongs to another run, so nothing more is saved there; "
                 "if this run's folder was moved, resume it by its new path"
             )
         with (self.path / METRICS_FILE).open("ab") as file:

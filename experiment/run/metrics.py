@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from concern.files import shown
+from concern.files import display_path
 
 log = logging.getLogger("labrig")
 
@@ -76,7 +76,7 @@ def read_rows(folder: Path) -> list[Row]:
     lines = read_lines(folder)
     if bad_numbers := [number for number, (line, row) in enumerate(lines, 1) if row is None and line.strip()]:
         more = f", as are {len(bad_numbers) - 1} more" if len(bad_numbers) > 1 else ""
-        place = f"{shown(folder / METRICS_FILE)}:{bad_numbers[0]}"
+        place = f"{display_path(folder / METRICS_FILE)}:{bad_numbers[0]}"
         log.warning(f"{place} is not a row of metrics and is left out{more}; mend or remove that line")
     return [row for _, row in lines if row]
 
@@ -95,6 +95,6 @@ def history_until(folder: Path, is_earlier: Callable[[Row], bool], size: int) ->
     # Nothing says when a line that is no row was written, so it stays.
     history = b"".join(line for line, row in lines if row is None or is_earlier(row))
     if len(history) != size:
-        file = shown(folder / METRICS_FILE)
+        file = display_path(folder / METRICS_FILE)
         log.warning(f"{file} was changed after the checkpoint; the earlier rows stay as they are now")
     return history

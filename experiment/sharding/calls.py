@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
 from concern.errors import InputError
-from concern.shards import local, placed_like
-from concern.tensors import identical, map_tensors, tensors_in
+from concern.shards import local_shard, place_like
+from concern.tensors import is_identical, map_tensors, tensors_in
 from experiment.distributed.group import Group
 from experiment.model.parameters import users_name
 from experiment.sharding.gradients import GradientHooks
@@ -211,8 +211,8 @@ class ShardedCalls:
         if not self.order_check.checked_passes_left:
             return
         for parameter in parameters:
-            current_shard = local(placed_like(parameter.shard, parameter.gathered))
-            if not identical(current_shard, local(parameter.shard).to(current_shard)):
+            current_shard = local_shard(place_like(parameter.shard, parameter.gathered))
+            if not is_identical(current_shard, local_shard(parameter.shard).to(current_shard)):
                 raise InputError(
                     f"`{parameter.name}` of `{self.names[parameter.module]}` is changed during the forward "
                     "pass, which sharding would undo; make it a buffer, or train without `sharding`"

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from concern.shards import is_sharded, local
+from concern.shards import is_sharded, local_shard
 from experiment.sharding.units import ShardedParameter
 
 
@@ -54,7 +54,7 @@ class GradientHooks:
         for index, parameter in enumerate(parameters):
             if parameter in self.used_shards or parameter.grad is None:
                 continue
-            if not local(parameter.grad).any():
+            if not local_shard(parameter.grad).any():
                 unused_indices.append(index)
         self.used_shards.difference_update(parameters)
         return unused_indices
@@ -68,7 +68,9 @@ def total_norm(gradients: list[Any], device: torch.device) -> Tensor:
     shards_by_copy_count: dict[int, list[Tensor]] = {}
     for gradient in gradients:
         shard_count = gradient.device_mesh.size(-1) if is_sharded(gradient) else 1
-        shards_by_copy_count.setdefault(dist.get_world_size() // shard_count, []).append(local(gradient))
+        shards_by_copy_count.setdefault(dist.get_world_size() // shard_count, []).append(
+            local_shard(gradient)
+        )
     squares = torch.zeros((), dtype=torch.float64, device=device)
     for copy_count, shards in shards_by_copy_count.items():
         squares += nn.utils.get_total_norm(shards).double() ** 2 / copy_count

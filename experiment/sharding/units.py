@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from concern.errors import InputError
 from concern.memory import set_malloc_limits
-from concern.shards import is_sharded, local
+from concern.shards import is_sharded, local_shard
 from experiment.distributed.group import Group
 from experiment.model.parameters import class_name, sparse_parameters
 from experiment.sharding.blocks import choose_blocks, count_parameters
@@ -85,7 +85,7 @@ def shard_model(
     # The copies must agree, but a constructor need not draw the same weights in each process.
     if mesh.ndim > 1:
         for parameter in filter(is_sharded, model.parameters()):
-            dist.broadcast(local(parameter), group=mesh.get_group(0), group_src=0)
+            dist.broadcast(local_shard(parameter), group=mesh.get_group(0), group_src=0)
     log.info(describe_sharding(model, mesh))
     return root
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from concern.tensors import expanded, host_bytes, map_tensors, moved, to_device
+from concern.tensors import expand_to_floats, host_bytes, map_tensors, move_tensor, to_device
 from data.processes.device import DeviceProcesses
 from experiment.run.progress import Progress
 from experiment.training.seeds import Seeds
@@ -55,18 +55,18 @@ class OverlappedCopier:
         if self.is_copying:
             self.is_copying = False
             torch.cuda.current_stream(self.device).wait_stream(self.stream)
-        return [expanded(batch) for batch in batches]
+        return [expand_to_floats(batch) for batch in batches]
 
     def copy(self, tensor: Tensor) -> Tensor:
         """Start copying one tensor to the GPU: a large one on the side CUDA stream, a small one directly."""
         if host_bytes(tensor) < LARGE_BYTES or tensor.is_nested or tensor.is_quantized:
-            return moved(tensor, self.device)
+            return move_tensor(tensor, self.device)
         main = torch.cuda.current_stream(self.device)
         if not self.is_copying:
             self.is_copying = True
             self.keep_pace_with(main)
         with torch.cuda.stream(self.stream):
-            copy = moved(tensor, self.device)
+            copy = move_tensor(tensor, self.device)
         # Without this, a later copy could be given the same memory while the model still reads it.
         copy.record_stream(main)
         return copy

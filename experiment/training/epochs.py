@@ -4,7 +4,7 @@ import logging
 from contextlib import AbstractContextManager
 from typing import Any
 
-from data.loading.dataset_interface import has_state
+from data.dataset_interface import has_state
 from data.loading.feeds import EpochLength, Feed
 from data.loading.sampler import Position
 from experiment.run.progress import Progress

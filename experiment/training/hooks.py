@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Protocol
 import torch
 
 from concern.errors import suggest
-from concern.files import shown
+from concern.files import display_path
 from concern.other_tools import CALLBACK_METHODS
 from experiment.training.trainer import Trainer
 
@@ -131,4 +131,4 @@ class Trace:
 
     def write(self, profiler: Any) -> None:
         profiler.export_chrome_trace(str(self.file))
-        log.info(f"wrote {shown(self.file)}; open it in chrome://tracing or Perfetto")
+        log.info(f"wrote {display_path(self.file)}; open it in chrome://tracing or Perfetto")

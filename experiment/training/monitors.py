@@ -17,7 +17,7 @@ from experiment.evaluation.measurers import (
     main_score,
     members_of,
 )
-from experiment.run.directions import Mode, natural_mode
+from experiment.run.directions import Mode, known_mode
 from experiment.run.scores import Scores, find_score
 
 log = logging.getLogger("labrig")
@@ -140,7 +140,7 @@ class Monitors:
                 continue
             name = score[1]
             mode = self.measurers_mode(name, main_name)
-            if mode is None and (mode := natural_mode(name)) and follower.needs_mode:
+            if mode is None and (mode := known_mode(name)) and follower.needs_mode:
                 self.known_by_name.append((follower, name))
             # A resumed scheduler may have stored no direction, and then goes on with its own default.
             is_resumed = follower.stored_metric == "/".join(score)

@@ -81,8 +81,8 @@ class Stopper:
 
     def check(self) -> None:
         """Raise Stopped in every process, if any of them has a reason."""
-        self.group.pulse.beat()
-        self.group.pulse.step = self.progress.step
+        self.group.heartbeat.beat()
+        self.group.heartbeat.step = self.progress.step
         votes, self.votes = self.votes, None
         if votes is None:
             reason = self.group.first_vote(self.local_reason())

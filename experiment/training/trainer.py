@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from concern.errors import InputError
-from experiment.model.forward import LossCount, detached, scalar
+from experiment.model.forward import LossCount, detached, mean_as_scalar
 from experiment.optim.joint import JointOptimizer
 from experiment.run.metrics import metric_name
 from experiment.run.progress import Progress
@@ -147,7 +147,7 @@ class Trainer:
 
     def record(self, name: str, value: Any) -> None:
         """Log the mean of a value over the steps until the next logging step."""
-        self._updater.metrics.means.add(metric_name(name), detached(scalar(value)))
+        self._updater.metrics.means.add(metric_name(name), detached(mean_as_scalar(value)))
 
     def stop(self, reason: str) -> None:
         """Make this step the run's last."""

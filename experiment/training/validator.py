@@ -12,10 +12,10 @@ from torch import nn
 from concern.imaging.pictures import PictureFolder
 from concern.state_dicts import InvalidCheckpoint
 from experiment.checkpoints.file import read_checkpoint
-from experiment.checkpoints.frozen import differing, left_out_weights
+from experiment.checkpoints.frozen import differing_weights, left_out_weights
 from experiment.checkpoints.loading import load_model, model_part
 from experiment.checkpoints.snapshots import Snapshots
-from experiment.checkpoints.values import storable
+from experiment.checkpoints.values import to_storable
 from experiment.distributed.parallelism import Parallelism
 from experiment.evaluation.evaluator import Evaluator
 from experiment.evaluation.outputs import Outputs
@@ -86,7 +86,7 @@ class Validator:
             if checkpoint is None:
                 return self.evaluation.evaluate(self.model, outputs, check_stop), name
             final = {
-                "model": storable(self.model.state_dict(), "the model"),
+                "model": to_storable(self.model.state_dict(), "the model"),
                 "buffers": self.buffers.state_dict(),
                 "left_out": {},
             }
@@ -101,7 +101,7 @@ class Validator:
         """Give the model the weights and buffers of a checkpoint from any step of this run."""
         self.buffers.reset()
         # Weights that were frozen at that step may have been trained since, so a new model must supply them.
-        if differing(self.model, checkpoint["left_out"]):
+        if differing_weights(self.model, checkpoint["left_out"]):
             weights = checkpoint["model"] | left_out_weights(self.build_model(), checkpoint, path)
             checkpoint = checkpoint | {"model": weights, "left_out": {}}
         load_model(self.model, checkpoint, path)

@@ -8,12 +8,12 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 
 from concern.errors import InputError, RunError
-from concern.streams import tell
+from concern.stdio import print_message
 from experiment.config import ExperimentConfig
 from experiment.training.loop import TrainingLoop
 from experiment.tuning.dry_run import dry_run, fetch_batches, take_step
 from experiment.tuning.memory import MemoryMonitor, limit_to_free_memory
-from experiment.workflows.throwaway import in_own_process
+from experiment.workflows.throwaway import call_in_new_process
 from experiment.workflows.train_setup import Setup
 
 BATCH_SIZE_PATH = "train.data_loader.batch_size"
@@ -58,7 +58,7 @@ def find_size_limit(config: ExperimentConfig) -> SizeLimit:
     """Return the largest batch size that fits, found by doubling the file's size and then bisecting."""
     config.require_training()
     for key in ("loaders", "batch_sampler"):
-        if config.settings.train.data_loader.given(key):
+        if config.settings.train.data_loader.written_value(key):
             raise InputError(
                 f"with `{key}`, `{BATCH_SIZE_PATH}` does not set the size; try sizes with --fast-dev-run"
             )
@@ -97,11 +97,11 @@ def try_size_in_new_process(config: ExperimentConfig, size: int, shows_warnings:
     """
     load_config = config.loader_with({BATCH_SIZE_PATH: size})
     try:
-        batch = in_own_process(try_size, load_config, size, "warning" if shows_warnings else "error")
+        batch = call_in_new_process(try_size, load_config, size, "warning" if shows_warnings else "error")
     except BrokenProcessPool:
-        tell(f"{size:>7,} ends its process, as happens when the system has no memory left")
+        print_message(f"{size:>7,} ends its process, as happens when the system has no memory left")
         return None
-    tell(f"{size:>7,} {'fits' if batch else 'runs out of memory'}")
+    print_message(f"{size:>7,} {'fits' if batch else 'runs out of memory'}")
     return batch
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from data.loading.feeds import Batch
 from experiment.config import ExperimentConfig
 from experiment.training.loop import TrainingLoop
-from experiment.workflows.throwaway import kept_apart
+from experiment.workflows.throwaway import isolating_overrides
 from experiment.workflows.train import train
 from experiment.workflows.train_setup import Setup
 
@@ -48,7 +48,10 @@ def dry_run(
         return DryRunLoop(**vars(loop), work=lambda: work(setup, loop))
 
     with tempfile.TemporaryDirectory(prefix="labrig-") as folder:
-        overrides = kept_apart(Path(folder)) | {"logger.level": log_level, "logger.tensorboard": False}
+        overrides = isolating_overrides(Path(folder)) | {
+            "logger.level": log_level,
+            "logger.tensorboard": False,
+        }
         try:
             train(config.with_overrides(overrides), adapt=replace_loop)
         except DryRunEnded as ending:

@@ -14,7 +14,7 @@ from typing import Protocol
 import torch
 
 from concern.parent_process import PARENT_PID_VARIABLE, pass_signal
-from concern.streams import tell
+from concern.stdio import print_message
 from data.loading.worker_processes import STOP_SIGNALS, usable_cores
 from experiment.distributed.launcher import process_count
 
@@ -124,7 +124,7 @@ class JobProcess:
                 size = self.output.seek(0, os.SEEK_END)
                 self.output.seek(max(size - SHOWN_BYTES, 0))
                 ending = self.output.read().decode(errors="replace").rstrip()
-                tell(f"{self.job.label} failed, and its output ends with:\n{ending}")
+                print_message(f"{self.job.label} failed, and its output ends with:\n{ending}")
 
 
 def was_stopped_by_signal(exit_status: int) -> bool:

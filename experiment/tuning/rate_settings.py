@@ -12,9 +12,9 @@ from torch.optim.lr_scheduler import CyclicLR, OneCycleLR
 from concern.config.plan import Call, Construction
 from concern.config.signature import signature_of
 from experiment.config import ExperimentConfig
-from experiment.optim.learning_rates import Schedule, nested
+from experiment.optim.db_learning_rate import BuiltinLearningRate
+from experiment.optim.learning_rates import Schedule, with_inner_schedules
 from experiment.optim.named_schedulers import build_named_scheduler
-from experiment.optim.torch_schedulers import BuiltinLearningRate
 
 OPTIMIZER_RATE_PATH = "train.scheduler.optimizer_args.lr"
 SCHEDULE_PATH = "train.scheduler.learning_rate"
@@ -60,7 +60,7 @@ def is_optimizer_rate_ignored(config: ExperimentConfig) -> bool:
     schedule = Construction(config.seed_for, config.flags).build(call)
     if isinstance(schedule, partial):
         return has_same_rates_for_any_optimizer(schedule)
-    innermost = nested(schedule)[-1]
+    innermost = with_inner_schedules(schedule)[-1]
     return not isinstance(innermost, Schedule) or innermost.lr is not None
 
 

@@ -10,9 +10,9 @@ from optuna.trial import FrozenTrial, TrialState
 
 from concern.config.mistakes import ConfigError
 from concern.errors import InputError
-from concern.files import shown
-from concern.streams import tell
-from concern.tables import figure
+from concern.files import display_path
+from concern.stdio import print_message
+from concern.tables import format_score
 from experiment.config import ExperimentConfig
 from experiment.reporting.cells import printable, short_names
 from experiment.run.folder import newest_version, saved_config
@@ -65,7 +65,7 @@ class Search:
             if self.end_without_training(number, values):
                 trial_lock.release()
                 continue
-            tell(f"\ntrial {number}: {self.describe_values(values)}")
+            print_message(f"\ntrial {number}: {self.describe_values(values)}")
             arguments = checked.space.overrides(values)
             arguments += [f"--save-root={checked.folder}", f"--tag={checked.trial_tag(number)}"]
             assignment = TrialAssignment(str(checked.folder), self.storage_url, number, self.may_prune)
@@ -102,11 +102,11 @@ class Search:
         trial_and_step = number, self.run_info(number).get("step", 0)
         self.kill_counts[trial_and_step] += 1
         if self.kill_counts[trial_and_step] < MOST_KILLS:
-            tell(f"trial {number} was killed by {kill_signal.name}, and is resumed")
+            print_message(f"trial {number} was killed by {kill_signal.name}, and is resumed")
         elif kill_signal.name == "SIGKILL":
             self.record_failure(number, f"it was killed {MOST_KILLS} times, as for lack of memory")
         else:
-            tell(f"trial {number} was killed by {kill_signal.name}")
+            print_message(f"trial {number} was killed by {kill_signal.name}")
             self.trials_with_errors.append(number)
 
     def record_if_ended(self, number: int) -> bool:
@@ -121,7 +121,7 @@ class Search:
             self.record_failure(number, failure)
         elif status == "pruned":
             self.study.end_trial(number, TrialState.PRUNED)
-            tell(f"trial {number} was pruned at step {info['step']}")
+            print_message(f"trial {number} was pruned at step {info['step']}")
         elif status != "finished" and not is_out_of_time:
             return False
         elif best_score:
@@ -140,13 +140,13 @@ class Search:
         leader = self.best_trial()
         assert leader
         standing = "the best so far" if leader.number == number else f"trial {leader.number} is the best"
-        tell(f"trial {number} has {describe_score(self.study.trial(number))}; {standing}")
+        print_message(f"trial {number} has {describe_score(self.study.trial(number))}; {standing}")
 
     def record_failure(self, number: int, reason: str) -> None:
         """End a trial as failed because of its settings, so that the sampler avoids such settings."""
         self.study.set_attribute(number, "failure", reason)
         self.study.end_trial(number, TrialState.FAIL)
-        tell(f"trial {number} failed: {reason}")
+        print_message(f"trial {number} failed: {reason}")
 
     def end_without_training(self, number: int, values: dict[str, Any]) -> bool:
         """If a trial needs no training, record its end in the study and return True.
@@ -171,7 +171,8 @@ class Search:
         run = self.run_of(number)
         if run and saved_config(run) and not has_settings_of(run, config.yaml(), but="tag"):
             raise InputError(
-                f"{shown(run)} has other settings than trial {number}, as when the study was deleted or "
+                f"{display_path(run)} has other settings than trial {number}, "
+                "as when the study was deleted or "
                 "--storage has changed. Remove that run, or give a --tag to start another search"
             )
 
@@ -212,10 +213,10 @@ def require_same_storage(folder: Path, storage_url: str | None) -> None:
         problem = f"has no {JOURNAL}; give the --storage that it was started with"
     else:
         return
-    raise InputError(f"the search in {shown(folder)} {problem}, or give a --tag to start another")
+    raise InputError(f"the search in {display_path(folder)} {problem}, or give a --tag to start another")
 
 
 def describe_score(trial: FrozenTrial) -> str:
     """Return a complete trial's metric and best value, as in `dev/accuracy 0.9500`."""
     metric, value = trial.user_attrs["score"]
-    return f"{metric} {figure(value)}"
+    return f"{metric} {format_score(value)}"

@@ -12,8 +12,8 @@ from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 from concern.errors import InputError, RunError
-from concern.files import make_folder, shown
-from concern.streams import tell
+from concern.files import display_path, make_folder
+from concern.stdio import print_message
 
 JOURNAL = "optuna.log"
 STALE_SECONDS = 10  # A lock on the journal that is older than this was left by a killed process.
@@ -41,7 +41,8 @@ def open_journal(file: Path) -> BaseStorage:
         if isinstance(error, json.JSONDecodeError):
             cause = f"the line {error.doc[:60]!r} is not one JSON object"
         raise InputError(
-            f"{shown(file)} is damaged: {cause}. Mend or restore it, or give a --tag to start another search"
+            f"{display_path(file)} is damaged: {cause}. Mend or restore it, "
+            "or give a --tag to start another search"
         ) from None
 
 
@@ -64,7 +65,7 @@ def mend_last_line(file: Path) -> None:
             if content.endswith(b"\n") or error.msg == "Extra data":
                 raise
             journal.truncate(last_line_start)
-            tell(f"warning: the last line of {shown(file)} was cut short, and is dropped")
+            print_message(f"warning: the last line of {display_path(file)} was cut short, and is dropped")
         else:
             if content[len(stripped) :] not in (b"\n", b"\r\n"):
                 journal.truncate(len(stripped))

@@ -13,7 +13,7 @@ from pathlib import Path
 from concern.config.mistakes import ConfigError
 from concern.errors import InputError
 from concern.files import safe_name
-from concern.streams import tell
+from concern.stdio import print_message
 from experiment.config import ExperimentConfig
 from experiment.reporting.cells import short_names
 from experiment.run.differences import essential_settings
@@ -79,7 +79,9 @@ def combinations(overrides: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
         yield label, [f"{path}={value}" for path, value in point_values.items()]
 
 
-def plan(overrides: Sequence[str], load_config: Callable[[list[str]], ExperimentConfig]) -> list[Point]:
+def check_sweep(
+    overrides: Sequence[str], load_config: Callable[[list[str]], ExperimentConfig]
+) -> list[Point]:
     """Check every point of a sweep and return the points, or raise one InputError with the mistakes of all.
 
     Args:
@@ -166,9 +168,9 @@ class Sweep:
             self.points_reached += 1
             heading = f"\npoint {self.points_reached} of {len(self.points)}: {point.label}"
             if point.status == "finished":
-                tell(f"{heading} has finished already")
+                print_message(f"{heading} has finished already")
                 continue
-            tell(heading)
+            print_message(heading)
             arguments = [*point.overrides, f"--tag={point.tag}"]
             return Job(
                 point.label, arguments, partial(self.record_exit, point), resumes=point.run is not None

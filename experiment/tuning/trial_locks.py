@@ -13,7 +13,7 @@ from typing import BinaryIO
 from optuna.trial import TrialState
 
 from concern.errors import InputError
-from concern.files import make_folder, shown
+from concern.files import display_path, make_folder
 from experiment.run.lock import TAKEN, lock
 from experiment.tuning.study import Study
 
@@ -99,6 +99,7 @@ class TrialLocks:
             if error.errno in TAKEN:
                 return None
             raise InputError(
-                f"a search needs file locks, which {shown(self.folder)} lacks; choose another --save-root"
+                f"a search needs file locks, which {display_path(self.folder)} lacks; "
+                "choose another --save-root"
             ) from None
         return file

@@ -70,7 +70,7 @@ def as_plain_data(node: Node) -> Any:
         return [as_plain_data(item) for item in node.items]
     assert isinstance(node, Scalar)
     if not node.literal:
-        return node.natural
+        return node.natural_value
     # A flag's text is taken as it is, so in a file nothing in it may be read as a placeholder.
     value = interpret(node.text)
     return escape(value) if isinstance(value, str) else value

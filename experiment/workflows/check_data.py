@@ -8,11 +8,11 @@ from typing import Any
 
 from concern.config.plan import Call
 from concern.errors import InputError
-from concern.files import make_folder, shown
+from concern.files import display_path, make_folder
 from concern.imaging.pictures import PictureFolder
 from concern.seeding import generator
 from data.combined import DatasetView
-from data.loading.dataset_interface import has_contact_sheet, has_survey
+from data.dataset_interface import has_contact_sheet, has_survey
 from data.loading.loader import DataLoader, require_loader
 from data.loading.sampler import Position
 from data.loading.several import SeveralLoaders
@@ -78,7 +78,8 @@ class DataCheck:
             else:
                 yield f"{sum(len(batch.samples) for batch in feed.first_epoch())} samples, all loaded"
         if training and datasets and has_contact_sheet(datasets[0]):
-            yield f"contact sheet: {shown(self.write_sheet(loader.dataset, datasets[0].contact_sheet))}"
+            sheet = self.write_sheet(loader.dataset, datasets[0].contact_sheet)
+            yield f"contact sheet: {display_path(sheet)}"
 
     def write_sheet(self, dataset: Any, draw: Any) -> Path:
         """Save a picture that `draw` makes of a few random samples, and return its file."""

@@ -12,7 +12,7 @@ from torch import nn
 
 from concern.config.plan import Call
 from concern.errors import InputError
-from concern.files import make_folder, shown, write_text
+from concern.files import display_path, make_folder, write_text
 from experiment.checkpoints.file import processes_of
 from experiment.checkpoints.loading import load_model
 from experiment.config import ExperimentConfig
@@ -22,14 +22,14 @@ from experiment.evaluation.outputs import Outputs
 from experiment.evaluation.plots import plot
 from experiment.experiment import Experiment
 from experiment.inference.loading import choose_checkpoint, choose_loaders
-from experiment.model.modes import hand_back
+from experiment.model.modes import switch_to_eval_mode
 from experiment.run.differences import differences
 from experiment.run.folder import INDEX, WORST, run_of
 from experiment.run.metrics import as_json
 from experiment.run.scores import Scores
 from experiment.workflows.context import showing_messages, torch_settings
 from experiment.workflows.evaluators import make_evaluator
-from experiment.workflows.parallel import joining, paging_for, read_in_all, sharding_for
+from experiment.workflows.parallel import joining_group, paging_for, read_checkpoint_in_all, sharding_for
 from experiment.workflows.result import Result
 from structure.structure import Structure
 
@@ -58,7 +58,7 @@ def evaluate(
     """
     with (
         showing_messages(config) as console,
-        joining(config) as (group, device),
+        joining_group(config) as (group, device),
     ):
         section = choose_loaders(config, data, needed=not sample)
         visualizer = getattr(config.settings.structure.visualizer, "component", None)
@@ -66,7 +66,7 @@ def evaluate(
         path = group.run_on_main(
             lambda: choose_checkpoint(config, ("best", "final") if sample else ("final",))
         )
-        checkpoint = read_in_all(path, config, group)
+        checkpoint = read_checkpoint_in_all(path, config, group)
         if sample:
             result_dir = (run_of(path) or Path.cwd()) / "sample"
             if not hasattr(visualizer, "plot"):
@@ -82,7 +82,11 @@ def evaluate(
             load_model(model, checkpoint, path)
             parallelism.prepare_model(model)
             step = checkpoint.get("progress", {}).get("step")
-            log.info(f"scoring {shown(path)}" if step is None else f"scoring {shown(path)}, of step {step}")
+            log.info(
+                f"scoring {display_path(path)}"
+                if step is None
+                else f"scoring {display_path(path)}, of step {step}"
+            )
             log_differences(checkpoint, config)
             console.take_backlog()
             with closing(parallelism):
@@ -98,7 +102,7 @@ def evaluate(
         step=step,
         scores=scores,
         breakdowns=outputs.breakdowns,
-        model=hand_back(model),
+        model=switch_to_eval_mode(model),
         folder=run_of(path),
         checkpoint=path,
         pictures=outputs.pictures if outputs.pictures and outputs.pictures.is_dir() else None,

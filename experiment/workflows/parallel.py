@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from concern.errors import InputError
-from concern.files import shown
+from concern.files import display_path
 from concern.shards import is_sharded
 from experiment.checkpoints.file import read_checkpoint
 from experiment.config import ExperimentConfig
@@ -32,7 +32,7 @@ SHARED_DISK = "A sharded run needs its folder and its weights on a disk that all
 
 
 @contextmanager
-def joining(config: ExperimentConfig) -> Iterator[tuple[Group, torch.device]]:
+def joining_group(config: ExperimentConfig) -> Iterator[tuple[Group, torch.device]]:
     """Join the run's other processes, if there are any, and yield the group and this process's device."""
     timeout = config.settings.hang_timeout
     with join_group(config.settings.device, timeout.seconds if timeout else None) as (group, device):
@@ -111,7 +111,7 @@ def sharding_for(
     return ShardedParallelism(group, sync_batch_norm, settings, device, config.settings.precision)
 
 
-def read_in_all(
+def read_checkpoint_in_all(
     path: Path,
     config: ExperimentConfig,
     group: Group,
@@ -134,7 +134,7 @@ def map_checkpoint(path: Path) -> dict[str, Any]:
     The main process must have verified the checkpoint already.
     """
     if not path.exists():
-        raise InputError(f"this process cannot see {shown(path)}. {SHARED_DISK}")
+        raise InputError(f"this process cannot see {display_path(path)}. {SHARED_DISK}")
     return read_checkpoint(path, lazily=True)
 
 
@@ -149,4 +149,6 @@ def require_shared_folder(folder: Path, group: Group) -> None:
     is_visible = group.all_gather(folder.is_dir() and probe in folder.iterdir())
     group.run_on_main(probe.unlink)
     if not all(is_visible):
-        raise InputError(f"process {is_visible.index(False)} cannot see {shown(folder)}. {SHARED_DISK}")
+        raise InputError(
+            f"process {is_visible.index(False)} cannot see {display_path(folder)}. {SHARED_DISK}"
+        )

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 
-from concern.config.resolve import absolute
+from concern.config.resolve import absolute_path
 from concern.errors import InputError, raise_together
-from concern.files import shown
-from data.loading.dataset_interface import is_stream
+from concern.files import display_path
+from data.dataset_interface import is_stream
 from data.loading.loader import DataLoader
 from experiment.distributed.devices import choose_device
 from experiment.distributed.joining import join_group
@@ -39,7 +39,7 @@ def predict_inputs(task: Task, request: Request) -> None:
     with (
         locating_errors(config),
         torch_settings(config, None),
-        writing_records(absolute(flags.output) if flags.output else None) as write,
+        writing_records(absolute_path(flags.output) if flags.output else None) as write,
     ):
         trained = LoadedModel(request.source, choose_device(flags.device))
         for result in task.predict(trained, request.inputs, flags):
@@ -103,8 +103,8 @@ def predict_loader(
                 try_another_batch_size(trained, loader, make_records)
         if group.is_main:
             arrays = arrays_folder(file)
-            remark = f", and their large arrays to {shown(arrays)}" if arrays.exists() else ""
-            print(f"Wrote the outputs of {written} samples to {shown(file)}{remark}")
+            remark = f", and their large arrays to {display_path(arrays)}" if arrays.exists() else ""
+            print(f"Wrote the outputs of {written} samples to {display_path(file)}{remark}")
 
 
 def load_for_loader(source: ModelSource, device: torch.device) -> LoadedModel:

@@ -13,7 +13,7 @@ from experiment.distributed.ranks import reserving_rank
 Outcome = TypeVar("Outcome")
 
 
-def in_own_process(work: Callable[..., Outcome], *arguments: Any) -> Outcome:
+def call_in_new_process(work: Callable[..., Outcome], *arguments: Any) -> Outcome:
     """Call `work(*arguments)` in a newly spawned process, and return its result or raise its error.
 
     The new process runs alone, even if a launcher started this one. Raise BrokenProcessPool if that process
@@ -38,7 +38,7 @@ def prepare_process() -> None:
     multiprocessing.set_start_method(None, force=True)
 
 
-def kept_apart(folder: Path) -> dict[str, Any]:
+def isolating_overrides(folder: Path) -> dict[str, Any]:
     """Return overrides that send a run to `folder`, and keep it from the user's runs and online logs.
 
     They also turn off resuming, and whatever would end the run early.

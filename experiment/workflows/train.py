@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from concern.files import shown
+from concern.files import display_path
 from concern.tables import table
 from experiment.checkpoints.file import newest_first, processes_of
 from experiment.config import ExperimentConfig
-from experiment.model.modes import hand_back
+from experiment.model.modes import switch_to_eval_mode
 from experiment.model.parameters import parameter_rows
 from experiment.reporting.status import RunStatus
 from experiment.run.folder import RunFolder, model_folder
@@ -22,7 +22,7 @@ from experiment.run.scores import Scores
 from experiment.training.loop import TrainingLoop
 from experiment.training.stopping import PRUNED, TIME_LIMIT, Stopped
 from experiment.workflows.context import showing_messages, torch_settings
-from experiment.workflows.parallel import joining
+from experiment.workflows.parallel import joining_group
 from experiment.workflows.result import Result
 from experiment.workflows.train_folder import open_folder, write_start
 from experiment.workflows.train_loop import build_loop
@@ -46,7 +46,7 @@ def train(
     started = started or monotonic()
     config.require_training()
     with showing_messages(config) as console, ExitStack() as stack:
-        group, device = stack.enter_context(joining(config))
+        group, device = stack.enter_context(joining_group(config))
         start = find_start(config, group, stack)
         # The checkpoint's thread count holds unless each process now has another share of the cores.
         threads = start.checkpoint.get("threads") if processes_of(start.checkpoint) == group.size else None
@@ -59,7 +59,7 @@ def train(
             loop = adapt(setup, build_loop(setup, start, run, status, started, stack))
         if is_finished:
             reason = f" ({setup.progress.ended_by})" if setup.progress.ended_by else ""
-            log.info(f"{shown(run.path)} has finished{reason}; raise its length to go on")
+            log.info(f"{display_path(run.path)} has finished{reason}; raise its length to go on")
             return result_of(setup, loop, run)
 
         stack.enter_context(loop.stopper.handling_signals())
@@ -78,7 +78,7 @@ def train(
 
 def log_start(setup: Setup, run: RunFolder) -> None:
     """Log where and on what the run trains, and the table of the model's parameters."""
-    place = "a temporary folder" if setup.experiment.fast_dev_run else shown(run.path)
+    place = "a temporary folder" if setup.experiment.fast_dev_run else display_path(run.path)
     threads = "1 thread" if torch.get_num_threads() == 1 else f"{torch.get_num_threads()} threads"
     if setup.group.size == 1:
         log.info(f"training into {place} on {setup.device}, with {threads}")
@@ -134,7 +134,7 @@ def result_of(setup: Setup, loop: TrainingLoop, run: RunFolder) -> Result:
             loader: {name: float("nan" if value is None else value) for name, value in metrics.items()}
             for loader, metrics in evaluation.items()
         },
-        model=hand_back(setup.model),
+        model=switch_to_eval_mode(setup.model),
         folder=run.path,
         checkpoint=setup.group.run_on_main(lambda: next(iter(newest_first(model_folder(run.path))), None)),
         pictures=pictures if pictures.is_dir() else None,

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from concern.errors import InputError
-from concern.files import PARTIAL_SUFFIX, atomically, shown, write_text
+from concern.files import PARTIAL_SUFFIX, atomically, display_path, write_text
 from experiment.checkpoints.file import newest_first, periodic_name, read_checkpoint
 from experiment.checkpoints.folders import copy_checkpoint, move_checkpoint, remove_checkpoint
 from experiment.checkpoints.settings import ModelSaver
 from experiment.config import ExperimentConfig
 from experiment.distributed.group import Group
-from experiment.reporting.status import now
+from experiment.reporting.status import utc_timestamp
 from experiment.run.folder import RunFolder, model_folder, run_of
 from experiment.run.info import INFO_FILE, inspect_info
 from experiment.run.metrics import METRICS_FILE, Row, history_until, read_lines
@@ -109,7 +109,9 @@ def keep_damaged_info(run: Path) -> None:
     _, problem = inspect_info(run)
     if problem and file.is_file():
         copy = shutil.copyfile(file, run / f"{INFO_FILE}.damaged")
-        log.warning(f"{shown(file)} {problem}; it is written anew, and the old one is kept as {copy.name}")
+        log.warning(
+            f"{display_path(file)} {problem}; it is written anew, and the old one is kept as {copy.name}"
+        )
 
 
 def write_description(run: RunFolder, start: Start, setup: Setup) -> None:
@@ -118,7 +120,10 @@ def write_description(run: RunFolder, start: Start, setup: Setup) -> None:
     On a resume, run.json keeps the facts of the first start, and lists those of this start under `resumed`.
     """
     config, step = setup.config, setup.progress.step
-    info = describe_start(setup.device, config.folder) | {"processes": setup.group.size, "started": now()}
+    info = describe_start(setup.device, config.folder) | {
+        "processes": setup.group.size,
+        "started": utc_timestamp(),
+    }
     if start.is_resume:
         resume_info = {**info, "from": str(start.path), "step": step}
         info = info | run.info | {"resumed": [*run.info.get("resumed", []), resume_info]}

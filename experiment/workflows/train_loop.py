@@ -9,7 +9,7 @@ from typing import Any
 
 from concern.config.plan import Call
 from concern.errors import InputError
-from concern.files import shown
+from concern.files import display_path
 from concern.seeding import CPU, seed_globals
 from data.processes.device import DeviceProcesses
 from experiment.checkpoints.checkpointer import Checkpointer
@@ -179,7 +179,7 @@ def build_unfreezing(setup: Setup) -> Unfreezing | None:
     if not (moments := setup.settings.unfreeze):
         return None
     try:
-        return Unfreezing(moments, setup.model, setup.held_modules, setup.progress, setup.length)
+        return Unfreezing(moments, setup.model, setup.frozen_modules, setup.progress, setup.length)
     except InputError as error:
         train = setup.config.document.plan.arguments["train"]
         raise InputError(f"{train.nodes['unfreeze'].origin}: train: {error}") from None
@@ -306,7 +306,7 @@ def restore(state: TrainingState, start: Start, setup: Setup) -> None:
     """Load the checkpoint into the run's state, and log how the run differs from the one that wrote it."""
     assert start.path
     state.load_state_dict(start.checkpoint, start.path)
-    log.info(f"resuming from {shown(start.path)} at step {state.progress.step}")
+    log.info(f"resuming from {display_path(start.path)} at step {state.progress.step}")
     if (before := processes_of(start.checkpoint)) != setup.group.size:
         log.info(f"the number of processes changes from {before} to {setup.group.size}")
     if changes := differences(start.checkpoint["config"], state.config_text):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from concern.errors import InputError
-from concern.files import shown
+from concern.files import display_path
 from concern.interval import Interval
 from concern.meters import PhaseTimer
 from concern.seeding import seed_globals
@@ -21,14 +21,14 @@ from data.processes.device import DeviceProcesses
 from experiment.checkpoints.file import processes_of
 from experiment.checkpoints.frozen import FrozenWeights
 from experiment.checkpoints.loading import load_for_fine_tuning, model_part, weights_for
-from experiment.checkpoints.values import as_given
+from experiment.checkpoints.values import from_storable
 from experiment.config import ExperimentConfig
 from experiment.distributed.group import Group
 from experiment.distributed.parallelism import Parallelism
 from experiment.evaluation.evaluator import Evaluator
 from experiment.evaluation.settings import ValidationSettings
 from experiment.experiment import Experiment
-from experiment.model.activations import recomputing
+from experiment.model.activations import activation_checkpointing
 from experiment.model.buffers import ChangedBuffers
 from experiment.model.forward import evaluating
 from experiment.model.layout import to_channels_last
@@ -39,7 +39,7 @@ from experiment.training.length import RunLength, steps_in_epoch
 from experiment.training.settings import TrainSettings
 from experiment.training.timetable import Timetable
 from experiment.workflows.evaluators import make_evaluator
-from experiment.workflows.parallel import choose_parallelism, paging_for, read_in_all
+from experiment.workflows.parallel import choose_parallelism, paging_for, read_checkpoint_in_all
 from experiment.workflows.train_start import Start
 
 log = logging.getLogger("labrig")
@@ -56,7 +56,7 @@ class Setup:
     device: torch.device
     parallelism: Parallelism
     model: nn.Module
-    held_modules: list[nn.Module]  # in eval mode for as long as they are frozen
+    frozen_modules: list[nn.Module]  # in eval mode for as long as they are frozen
     buffers: ChangedBuffers
     frozen: FrozenWeights
     feed: Feed
@@ -88,8 +88,8 @@ def build_setup(
     parallelism.shard_model(model)
     if not start.is_resume:
         load_initial_weights(model, config, settings, start, group)
-    held_modules = prepare_for_training(model, settings.frozen)
-    stack.enter_context(recomputing(model, settings.activation_checkpointing))
+    frozen_modules = prepare_for_training(model, settings.frozen)
+    stack.enter_context(activation_checkpointing(model, settings.activation_checkpointing))
     parallelism.prepare_model(model)
     stack.callback(parallelism.close)
     warn_of_idle_processes(settings, group)
@@ -97,7 +97,7 @@ def build_setup(
     resumed_progress = Progress.from_checkpoint(start.checkpoint) if start.is_resume else None
     resumed = None
     if resumed_progress:
-        stream_state = as_given(start.checkpoint["stream"])
+        stream_state = from_storable(start.checkpoint["stream"])
         resumed = Resumed(stream_state, resumed_progress.position, processes_of(start.checkpoint))
     feed = settings.data_loader.feed(config.seed, True, device.type == "cuda", max_batches, group, resumed)
     stack.callback(feed.close)
@@ -134,7 +134,7 @@ def build_setup(
         device=device,
         parallelism=parallelism,
         model=model,
-        held_modules=held_modules,
+        frozen_modules=frozen_modules,
         buffers=buffers,
         frozen=frozen,
         feed=feed,
@@ -212,9 +212,11 @@ def load_initial_weights(
         # The saved file leaves `resume` out, so it needs these weights under another key to repeat the run.
         config.document.remember("train", "checkpoint", "weights", text=str(start.path))
         epoch = settings.checkpoint.start_epoch
-        log.info(f"{shown(start.path)} holds weights alone; training starts from them at epoch {epoch}")
+        log.info(
+            f"{display_path(start.path)} holds weights alone; training starts from them at epoch {epoch}"
+        )
     elif path := settings.checkpoint.weights:
-        load_for_fine_tuning(model, read_in_all(path, config, group, model_part), path)
+        load_for_fine_tuning(model, read_checkpoint_in_all(path, config, group, model_part), path)
 
 
 def first_progress(settings: TrainSettings, feed: Feed) -> Progress:

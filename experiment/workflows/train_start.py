@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from concern.errors import InputError
-from concern.files import shown
+from concern.files import display_path
 from concern.other_tools import NEWEST_CHECKPOINT
 from concern.state_dicts import InvalidCheckpoint
 from experiment.checkpoints.file import newest_first, read_checkpoint
@@ -73,7 +73,7 @@ def restore_lost_status(start: Start) -> None:
     """Mark the run as finished if its run.json gives no status and its newest checkpoint is `final`."""
     if start.run and "status" not in start.run.info and start.path and start.path.name == "final":
         log.warning(
-            f"run.json of {shown(start.run.path)} gives no status; with `final`, it counts as finished"
+            f"run.json of {display_path(start.run.path)} gives no status; with `final`, it counts as finished"
         )
         start.run.info["status"] = "finished"
 
@@ -92,7 +92,7 @@ def choose_start(config: ExperimentConfig, read: Reader, stack: ExitStack) -> St
         return start_from_checkpoint(resume, config, read, stack)
     run = config.chosen_run() if resume == "auto" else resume
     if run is None:
-        log.info(f"no run to resume in {shown(config.home)}; starting afresh")
+        log.info(f"no run to resume in {display_path(config.home)}; starting afresh")
         return Start()
     return start_from_run(run, config, read, stack)
 
@@ -115,12 +115,12 @@ def start_from_run(run: Path, config: ExperimentConfig, read: Reader, stack: Exi
     if start.skipped and not start.checkpoint:
         advice = "Nothing was changed. Restore one, or leave out --resume to start a new version."
         raise InputError(
-            "\n  ".join([f"no checkpoint of {shown(run)} opens:", *start.skipped]) + f"\n{advice}"
+            "\n  ".join([f"no checkpoint of {display_path(run)} opens:", *start.skipped]) + f"\n{advice}"
         )
     for reason in start.skipped:
         log.warning(f"skipped a checkpoint: {reason}")
     if not start.checkpoint:
-        log.info(f"{shown(run)} has no checkpoint; starting afresh")
+        log.info(f"{display_path(run)} has no checkpoint; starting afresh")
         status = read_info(run).get("status")
         may_have_finished = status == "finished" or (status is None and read_lines(run))
         return Start(None if may_have_finished else start.run)
@@ -144,11 +144,14 @@ def find_unfinished_run(config: ExperimentConfig) -> Path | None:
                 return None
             if edited_files := edited_since(run / "code", config.code):
                 log.warning(
-                    f"{edited_files[0].name} was edited after {shown(run)} stopped, so a new version starts; "
+                    f"{edited_files[0].name} was edited after {display_path(run)} stopped, "
+                    "so a new version starts; "
                     'to go on with that run instead, set `train.checkpoint.resume` to "auto"'
                 )
                 return None
-            log.info(f"{shown(run)} is unfinished; to start afresh, set `train.checkpoint.resume` to None")
+            log.info(
+                f"{display_path(run)} is unfinished; to start afresh, set `train.checkpoint.resume` to None"
+            )
             return run
     return None
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from concern.errors import InputError
-from concern.files import make_folder, shown
-from concern.streams import tell
+from concern.files import display_path, make_folder
+from concern.stdio import print_message
 from experiment.reporting.comparison import Comparison
 from experiment.reporting.comparison_page import write_comparison
 from experiment.reporting.runs import find_runs
@@ -41,5 +41,5 @@ def show_comparison(runs: Iterable[Path], arguments: Namespace, page: Path | Non
         try:
             write_comparison(comparison, file, file.stem)
         except OSError as error:
-            raise InputError(f"--html: cannot write {shown(file)}: {error.strerror}") from None
-        tell(f"wrote {shown(file)}")
+            raise InputError(f"--html: cannot write {display_path(file)}: {error.strerror}") from None
+        print_message(f"wrote {display_path(file)}")

@@ -3,8 +3,8 @@
 import json
 from argparse import Namespace
 
-from concern.config.resolve import absolute
-from concern.files import shown
+from concern.config.resolve import absolute_path
+from concern.files import display_path
 from concern.tables import score_table
 from experiment.config import ExperimentConfig
 from experiment.distributed.ranks import current_rank
@@ -22,7 +22,7 @@ def run(arguments: Namespace) -> int:
         return 0
     if (status := start_processes(config, arguments)) is not None:
         return status
-    folder = absolute(arguments.result_dir)
+    folder = absolute_path(arguments.result_dir)
     result = evaluate(config, arguments.data, folder, arguments.visualize, speed=arguments.speed)
     if current_rank().rank != 0:
         return 0
@@ -30,9 +30,9 @@ def run(arguments: Namespace) -> int:
         print(json.dumps(as_json(result.scores)))
         return 0
     print_breakdowns(config, result)
-    print(f"{score_table(result.scores)}\n\nResults:  {shown(folder)}")
+    print(f"{score_table(result.scores)}\n\nResults:  {display_path(folder)}")
     if result.pictures:
-        print(f"Pictures: {shown(result.pictures)}")
+        print(f"Pictures: {display_path(result.pictures)}")
     return 0
 
 

@@ -6,7 +6,7 @@ Standard output has the overrides alone, so that `labrig train FILE $(labrig fin
 from argparse import Namespace
 
 from concern.errors import InputError, RunError, suggest
-from concern.streams import tell
+from concern.stdio import print_message
 from experiment.config import ExperimentConfig
 from experiment.distributed.launcher import process_count
 from experiment.distributed.ranks import is_launched
@@ -37,7 +37,7 @@ def find_rate(config: ExperimentConfig) -> str:
     """Run a learning-rate range test, show its curve, and return the overrides for the suggested rate."""
     curve = range_test(config)
     rate = curve.suggest_rate()
-    tell(f"{curve.as_text(rate)}\n")
+    print_message(f"{curve.as_text(rate)}\n")
     if rate is None:
         raise RunError(
             "the loss fell by no more than its noise at any rate; try a larger batch, or `labrig search`"
@@ -49,10 +49,12 @@ def find_batch_size(config: ExperimentConfig) -> str:
     """Find the largest batch that fits on one device, and return the override for the suggested size."""
     limit = find_size_limit(config)
     if limit.reason:
-        tell(f"\n{limit.size:,} fits, and {limit.reason}. A smaller batch usually trains better.")
+        print_message(f"\n{limit.size:,} fits, and {limit.reason}. A smaller batch usually trains better.")
         return f"{BATCH_SIZE_PATH}={limit.suggestion}"
-    tell(f"\n{limit.size:,} fits, and {limit.suggestion:,} leaves room for batches that need more.")
+    print_message(f"\n{limit.size:,} fits, and {limit.suggestion:,} leaves room for batches that need more.")
     processes = process_count(config.settings.device, None, None)
     if processes > 1:
-        tell(f"`batch_size` is the total, so it is multiplied by the {processes} GPUs that `train` uses.")
+        print_message(
+            f"`batch_size` is the total, so it is multiplied by the {processes} GPUs that `train` uses."
+        )
     return f"{BATCH_SIZE_PATH}={limit.suggestion * processes}"

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from concern.config.resolve import absolute
+from concern.config.resolve import absolute_path
 from concern.errors import InputError
 from experiment.inference.choosing import choose_task
 from experiment.inference.request import Request
@@ -106,7 +106,7 @@ def predict_data(request: Request) -> int:
     _ = source.export  # Missing or unfit weights are reported once, before any process starts.
     if (status := start_processes(config, arguments, device=arguments.device)) is not None:
         return status
-    file = absolute(arguments.output or "predictions.jsonl")
+    file = absolute_path(arguments.output or "predictions.jsonl")
     predict_loader(
         source, arguments.data, file, arguments.device, arguments.batch_size, arguments.num_workers
     )

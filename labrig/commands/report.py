@@ -4,7 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from concern.errors import InputError
-from concern.files import shown
+from concern.files import display_path
 from experiment.reporting.page import write_report
 from experiment.reporting.runs import find_runs
 from experiment.run.console import console
@@ -15,13 +15,14 @@ def run(arguments: Namespace) -> int:
     runs = find_runs(Path(arguments.run).expanduser())
     if arguments.output and len(runs) > 1:
         raise InputError(
-            f"--output takes one page, but there are {len(runs)} runs; name one, such as {shown(runs[-1])}"
+            f"--output takes one page, but there are {len(runs)} runs; name one, "
+            f"such as {display_path(runs[-1])}"
         )
     for folder in runs:
         file = Path(arguments.output).expanduser() if arguments.output else folder / "report.html"
         try:
             with console("info"):
-                print(shown(write_report(folder, file)))
+                print(display_path(write_report(folder, file)))
         except OSError as error:
             raise InputError(
                 f"cannot write {file}: {error.strerror}; choose another file with --output"

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from concern.config.compose import is_file
-from concern.config.resolve import absolute
+from concern.config.resolve import absolute_path
 from concern.errors import InputError
 from experiment.catalogue import is_experiment
 from experiment.inference.opening import ModelSource
@@ -37,13 +37,13 @@ def read_request(arguments: Namespace, takes_inputs: bool) -> Request:
         files.append(words.pop(0))
     overrides = [word for word in words if is_override(word) or not takes_inputs]
     inputs = [word for word in words if word not in overrides]
-    flag_values = flags.given(flags.PREDICT, arguments)
+    flag_values = flags.given_flags(flags.PREDICT, arguments)
     shorthands = partial(flags.overrides_for, flag_values)
     if is_experiment(files[0]):
         load = partial(load_config, Namespace(**vars(arguments) | {"config": files, "words": overrides}))
         return Request(ModelSource(files[0], overrides, shorthands, load), inputs, arguments)
     if idle_flags := [flag.long for flag in flag_values if flag not in flags.OUTPUT]:
-        if not os.path.exists(absolute(files[0])):  # noqa: PTH110 - Unlike pathlib, it takes a word of any length.
+        if not os.path.exists(absolute_path(files[0])):  # noqa: PTH110 - Unlike pathlib, it takes a word of any length.
             raise InputError(f"there is no run folder or experiment file {files[0]}")
         raise InputError(f"{idle_flags[0]} goes with an experiment file, but {files[0]} is a model")
     if len(files) > 1:

@@ -74,7 +74,7 @@ def length_paths_to_set(
     In a class that labrig does not know, `epochs` may as well be a period or a warm-up. It counts as the
     run's length if the file gives both the same value. If they differ, an InputError names the two keys.
     """
-    epochs = config.settings.train.given("epochs")
+    epochs = config.settings.train.written_value("epochs")
     paths = []
     for path, call in schedule_calls(config).items():
         schedule_epochs = call.arguments.get("epochs")
@@ -94,6 +94,6 @@ def length_paths_to_set(
 def epochs_in_file(load_without_flag: Callable[[], ExperimentConfig]) -> int | None:
     """Return `train.epochs` as it is without --epochs, or None if the experiment then has no such length."""
     try:
-        return load_without_flag().settings.train.given("epochs")
+        return load_without_flag().settings.train.written_value("epochs")
     except ConfigError:
         return None

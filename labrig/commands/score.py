@@ -5,7 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from concern.errors import InputError
-from concern.tables import figure, table
+from concern.tables import format_score, table
 from data.detection.formats.rows import Points
 from data.files.encodings import python_encoding
 from experiment.catalogue import EXPERIMENT_SUFFIXES, locate
@@ -24,7 +24,7 @@ def run(arguments: Namespace) -> int:
     with console("info"):
         scores = score_detector(arguments) if is_experiment else score_results(arguments)
     rows = [
-        [name.replace("_", " "), figure(value) if isinstance(value, float) else str(value)]
+        [name.replace("_", " "), format_score(value) if isinstance(value, float) else str(value)]
         for name, value in scores.items()
     ]
     print(json.dumps(scores) if arguments.json else table(rows))

@@ -8,8 +8,8 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from concern.extras import require
-from concern.files import shown
-from concern.streams import tell
+from concern.files import display_path
+from concern.stdio import print_message
 from experiment.tuning.search_check import check_search
 from experiment.tuning.variant_file import write_variant
 from labrig.commands.compare import show_comparison
@@ -36,18 +36,23 @@ def run(arguments: Namespace) -> int:
     from experiment.tuning.storage import explaining_storage_errors
 
     for warning in checked.first_config.document.warnings:
-        tell(f"warning: {warning}")
+        print_message(f"warning: {warning}")
     with explaining_storage_errors():
         search = Search(checked, arguments.trials, arguments.storage, arguments.prune)
         if search.trial_count < arguments.trials:
-            tell(f"These values have only {search.trial_count} combinations, and none is tried twice.")
+            print_message(
+                f"These values have only {search.trial_count} combinations, and none is tried twice."
+            )
         if search.study.trials():
-            tell(f"Going on with the search in {shown(checked.folder)}, which has {count_outcomes(search)}.")
+            print_message(
+                f"Going on with the search in {display_path(checked.folder)}, "
+                f"which has {count_outcomes(search)}."
+            )
         else:
-            tell(f"Starting a search in {shown(checked.folder)}.")
+            print_message(f"Starting a search in {display_path(checked.folder)}.")
         runner.run(search)
         if runner.stop_signal:
-            tell("\nThe search stopped. The same command goes on from there.")
+            print_message("\nThe search stopped. The same command goes on from there.")
             return 128 + runner.stop_signal
         return report_outcome(search, arguments)
 
@@ -72,30 +77,32 @@ def report_outcome(search: "Search", arguments: Namespace) -> int:
     page = search.checked.folder / "report.html"
     runs = [run for trial in trials if (run := search.run_of(trial.number))]
     if runs:
-        tell("")
+        print_message("")
         show_comparison(runs, arguments, page)
-    tell(f"\nTrials: {count_outcomes(search)}.")
+    print_message(f"\nTrials: {count_outcomes(search)}.")
     for trial in trials:
         if failure := trial.user_attrs.get("failure"):
-            tell(f"  trial {trial.number} failed: {failure}")
+            print_message(f"  trial {trial.number} failed: {failure}")
     if arguments.storage and len(runs) < len(trials):
-        tell(f"The table has the {len(runs)} whose runs are in this machine's folder.")
+        print_message(f"The table has the {len(runs)} whose runs are in this machine's folder.")
     open_numbers = {trial.number for trial in trials if not trial.state.is_finished()}
     if open_numbers.difference(search.trials_with_errors):
-        tell(
+        print_message(
             "The unfinished ones were stopped, or are training elsewhere. The same command goes on with them."
         )
     best_trial = search.best_trial()
     if best_trial:
         write_best_settings(search, best_trial)
     if runs:
-        tell(f"{'Page:':12}{shown(page)}")
+        print_message(f"{'Page:':12}{display_path(page)}")
     if search.trials_with_errors:
         numbers = ", ".join(map(str, sorted(search.trials_with_errors)))
-        tell(f"\nerror: these trials ended with an error: {numbers}. The same command tries them again.")
+        print_message(
+            f"\nerror: these trials ended with an error: {numbers}. The same command tries them again."
+        )
         return 1
     if not best_trial and not open_numbers:
-        tell("\nerror: no trial has a score; narrow the ranges")
+        print_message("\nerror: no trial has a score; narrow the ranges")
         return 1
     return 0
 
@@ -106,7 +113,7 @@ def write_best_settings(search: "Search", trial: "FrozenTrial") -> None:
 
     file, score = search.checked.folder / "best.yaml", describe_score(trial)
     write_variant(search.checked.config_with(trial.params), file, f"Trial {trial.number}, with {score}.")
-    tell(f"{'Best:':12}trial {trial.number}, with {score}: {search.describe_values(trial.params)}")
+    print_message(f"{'Best:':12}trial {trial.number}, with {score}: {search.describe_values(trial.params)}")
     processes = search.run_info(trial.number).get("processes", 1)
     process_flags = ["--num-gpus", str(processes)] if processes > 1 else []
-    tell(f"{'Next, try:':12}{command_line('train', shown(file), *process_flags)}")
+    print_message(f"{'Next, try:':12}{command_line('train', display_path(file), *process_flags)}")

@@ -16,22 +16,24 @@ from concern.config.mistakes import Report
 from concern.config.nodes import interpret
 from concern.config.registry import Registry
 from concern.errors import InputError
-from concern.files import shown
-from concern.streams import tell
+from concern.files import display_path
+from concern.stdio import print_message
 from experiment.catalogue import is_experiment, locate, new_registry
 from experiment.config import ExperimentConfig
-from experiment.distributed.launcher import STARTED, launch, process_count
+from experiment.distributed.launcher import START_TIME_VARIABLE, launch, process_count
 from experiment.distributed.ranks import current_rank, is_launched
 from experiment.run.folder import is_sharded_checkpoint
 from experiment.workflows.context import showing_messages
 from labrig.commands.schedule_flags import flags_for_schedule
-from labrig.flags import Flag, given, overrides_for
+from labrig.flags import Flag, given_flags, overrides_for
 
 
 def load_config(arguments: Namespace, flags: list[Flag]) -> ExperimentConfig:
     """Return the checked experiment that a command's files, overrides and `flags` describe."""
     files, overrides = files_and_overrides(arguments)
-    return load_config_from(files, overrides, given(flags, arguments), shows_notes=current_rank().rank == 0)
+    return load_config_from(
+        files, overrides, given_flags(flags, arguments), shows_notes=current_rank().rank == 0
+    )
 
 
 def files_and_overrides(arguments: Namespace) -> tuple[list[str], list[str]]:
@@ -83,7 +85,7 @@ def load_config_from(
         return config
     if shows_notes:
         for flag in schedule_values:
-            tell(f"note: {flag.long} also sets `{flag.paths}`")
+            print_message(f"note: {flag.long} also sets `{flag.paths}`")
     return load(flag_values | schedule_values)
 
 
@@ -107,7 +109,7 @@ def start_processes(
                 f"--num-gpus is {requested_count}, but the launcher started {local_count} here; leave it out"
             )
         # The time limit counts from the start of the command that launched this process.
-        arguments.started = float(os.environ.get(STARTED, arguments.started))
+        arguments.started = float(os.environ.get(START_TIME_VARIABLE, arguments.started))
         return None
     count = process_count(device or config.settings.device, requested_count, most)
     return launch(count, arguments.port_offset, arguments.started) if count > 1 else None
@@ -159,4 +161,4 @@ def shortest_path_to(program: str) -> str:
     name = Path(program).name
     path = Path(os.path.abspath(program))  # noqa: PTH100 - Resolving links would lead out of a venv.
     path_for_name = shutil.which(name)
-    return name if path_for_name and Path(path_for_name).absolute() == path else shown(path)
+    return name if path_for_name and Path(path_for_name).absolute() == path else display_path(path)

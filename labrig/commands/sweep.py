@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
-from concern.streams import tell
-from experiment.tuning.sweep import Sweep, plan
+from concern.stdio import print_message
+from experiment.tuning.sweep import Sweep, check_sweep
 from labrig.commands.compare import show_comparison
 from labrig.commands.tuning import TuningCommand
 
@@ -11,7 +11,7 @@ from labrig.commands.tuning import TuningCommand
 def run(arguments: Namespace) -> int:
     """Train each unfinished point of the grid, and compare the runs. The exit status is 1 if any failed."""
     command = TuningCommand(arguments, "sweep")
-    points = plan(command.overrides, command.load_config)
+    points = check_sweep(command.overrides, command.load_config)
     unfinished_count = sum(point.status != "finished" for point in points)
     runner = command.create_job_runner(command.load_config(points[0].overrides), unfinished_count)
     if arguments.print_config_only or arguments.origins:
@@ -22,16 +22,20 @@ def run(arguments: Namespace) -> int:
     sweep = Sweep(points)
     runner.run(sweep)
     if runner.stop_signal:
-        tell(f"\nThe sweep stopped at point {sweep.points_reached}. The same command goes on from there.")
+        print_message(
+            f"\nThe sweep stopped at point {sweep.points_reached}. The same command goes on from there."
+        )
         return 128 + runner.stop_signal
     if runs := [point.run for point in points if point.run]:
-        tell("")
+        print_message("")
         show_comparison(runs, arguments)
     unfinished_labels = [point.label for point in points if point.status != "finished"]
     if stopped_labels := [label for label in unfinished_labels if label not in sweep.failed_labels]:
-        tell(f"\nStopped before the end: {'; '.join(stopped_labels)}. The same command goes on with them.")
+        print_message(
+            f"\nStopped before the end: {'; '.join(stopped_labels)}. The same command goes on with them."
+        )
     if sweep.failed_labels:
         labels = "; ".join(sweep.failed_labels)
-        tell(f"\nerror: these points failed: {labels}. The same command tries them again.")
+        print_message(f"\nerror: these points failed: {labels}. The same command tries them again.")
         return 1
     return 0

@@ -5,7 +5,7 @@ import sys
 from argparse import Namespace
 from dataclasses import replace
 
-from concern.files import shown
+from concern.files import display_path
 from concern.tables import score_table
 from experiment.config import ExperimentConfig
 from experiment.distributed.ranks import current_rank, is_under_torchrun
@@ -76,7 +76,7 @@ def resume_command(config: ExperimentConfig, result: Result) -> str:
         if version and result.folder.parent == config.searched_home:
             resume_flags = ["--resume", "auto", "--version", version[1]]
         else:  # The run was moved or renamed, so its number would find another run.
-            resume_flags = ["--resume", shown(result.folder)]
+            resume_flags = ["--resume", display_path(result.folder)]
         if is_under_torchrun():
             return f"start torchrun again, with {' '.join(resume_flags)}"
         if words[-len(resume_flags) :] != resume_flags:
@@ -94,9 +94,9 @@ def closing_summary(config: ExperimentConfig, result: Result) -> str:
     paths = {"Pictures": result.pictures, "Checkpoint": result.checkpoint, "Run folder": result.folder}
     if result.folder and (result.folder / "report.html").exists():
         paths["Report"] = result.folder / "report.html"
-    lines = [f"{label + ':':12}{shown(path)}" for label, path in paths.items() if path]
+    lines = [f"{label + ':':12}{display_path(path)}" for label, path in paths.items() if path]
     if result.folder and (result.scores or result.evaluation):
         eval_flags = ["--visualize"] if config.settings.structure.visualizer else []
-        lines.append(f"{'Next, try:':12}{command_line('eval', shown(result.folder), *eval_flags)}")
+        lines.append(f"{'Next, try:':12}{command_line('eval', display_path(result.folder), *eval_flags)}")
     paragraphs.append("\n".join(lines) if lines else "Every stage ran. Nothing was saved.")
     return "\n" + "\n\n".join(paragraphs)

@@ -26,7 +26,7 @@ class TuningCommand:
                 "To run the command in each task of srun, set LABRIG_IGNORE_SLURM=1"
             )
         self.arguments = arguments
-        self.flag_values = flags.given(flags.TRAIN, arguments)
+        self.flag_values = flags.given_flags(flags.TRAIN, arguments)
         for flag, value in self.flag_values.items():
             if flag.takes_number and ("," in value or RANGE_START.fullmatch(value)):
                 # No experiment is loaded yet, so the advice names the path that the flag sets in any.

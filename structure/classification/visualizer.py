@@ -8,7 +8,7 @@ from PIL import Image
 from torch import Tensor
 
 from concern.errors import InputError
-from concern.imaging.drawing import blank, font, shortened, tiled, tint
+from concern.imaging.drawing import blank, font, shorten, tile_pictures, tint
 from concern.imaging.pixels import denormalize
 from structure.classification.measurer import Verdicts
 
@@ -35,14 +35,14 @@ class ClassifierVisualizer:
             tile, pen = blank(TILE, TILE + CAPTION)
             tile.paste(shown.resize(size, Image.Resampling.NEAREST if scale > 1 else None))
             guess = int(guesses[index])
-            pen.text((2, TILE + 2), f"is {shortened(names[truth], 16)}", "black", font(13))
-            verdict = f"guessed {shortened(names[guess], 7)} ({chances[index]:.0%})"
+            pen.text((2, TILE + 2), f"is {shorten(names[truth], 16)}", "black", font(13))
+            verdict = f"guessed {shorten(names[guess], 7)} ({chances[index]:.0%})"
             pen.text((2, TILE + 17), verdict, BLUE if guess == truth else RED, font(13))
             pictures[f"{PurePath(batch['filename'][index]).stem} ({names[truth]})"] = tile
         return pictures
 
     def summarize(self, raws: list[Any], worst: list[Image.Image]) -> dict[str, Image.Image]:
-        pictures = {"worst_mistakes": tiled(worst, 8)} if worst else {}
+        pictures = {"worst_mistakes": tile_pictures(worst, 8)} if worst else {}
         if isinstance(raws[0], Verdicts):
             pictures["confusion_matrix"] = confusion_matrix(Verdicts.joined(raws))
         return pictures
@@ -52,7 +52,7 @@ def confusion_matrix(verdicts: Verdicts) -> Image.Image:
     """With each class's recall and precision in the margins. Of many classes, it shows the worst."""
     scores = verdicts.by_class()
     shown = np.sort(np.argsort(np.where(scores["samples"], scores["f1"], 2), kind="stable")[:MOST_CLASSES])
-    names = [shortened(verdicts.classes[number], 20) for number in shown]
+    names = [shorten(verdicts.classes[number], 20) for number in shown]
     longest = round(max(map(font(13).getlength, names)))
     left, top, side = max(longest, 60) + 14, longest + 44, len(shown) * CELL
     picture, pen = blank(max(left + side + CELL + 16, 400), top + side + CELL)

@@ -8,7 +8,7 @@ import torch
 from PIL import Image, ImageDraw
 from pydantic import PositiveFloat, PositiveInt
 
-from concern.imaging.drawing import font, tiled
+from concern.imaging.drawing import font, tile_pictures
 from structure.density.densities import Density
 
 BINS, SIDE = 160, 320
@@ -40,7 +40,7 @@ class DensityVisualizer:
         densities = {"target": expected.cpu().numpy(), "model": counts / self.points}
         peak = float(expected.max())
         panels = [draw_panel(title, density / peak) for title, density in densities.items()]
-        return {"density": tiled(panels, 2)}
+        return {"density": tile_pictures(panels, 2)}
 
 
 def draw_panel(title: str, density: np.ndarray) -> Image.Image:

@@ -13,7 +13,7 @@ from pydantic import PositiveFloat, PositiveInt
 
 from concern.config.bounds import Fraction, ShrinkRatio
 from concern.errors import InputError
-from concern.imaging.geometry import area, clockwise, offset, perimeter, shrunk_by
+from concern.imaging.geometry import area, clockwise, offset, perimeter, shrink_distance
 from structure.detection.reading_order import reading_order
 
 log = logging.getLogger("labrig")
@@ -126,7 +126,7 @@ class SegDetectorRepresenter:
     def margin(self, kernel_area: float, kernel_perimeter: float) -> float:
         """How far a kernel's outline moves out. DB's formula is right for only one shape at each ratio."""
         if self.shrink_ratio:
-            return shrunk_by(kernel_area, kernel_perimeter, self.shrink_ratio)
+            return shrink_distance(kernel_area, kernel_perimeter, self.shrink_ratio)
         return (self.grow_ratio or (2.0 if self.polygon else 1.5)) * kernel_area / kernel_perimeter
 
     def trace_boxes(self, contours: Sequence[np.ndarray], probability: np.ndarray) -> Traced:

@@ -13,7 +13,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from concern.config.bounds import Fraction
 from concern.errors import InputError
 from concern.imaging.lines import FRAME_WIDTH, frames_needed
-from concern.shards import whole
+from concern.shards import full_tensor
 from structure.recognition.alphabet import read_alphabet, tally
 from structure.recognition.direction import reordered
 from structure.recognition.network import LineNetwork
@@ -139,9 +139,11 @@ class CTCRecognizer(nn.Module):
         rows, their_rows = zip(
             (0, 0), *((row, theirs[one]) for row, one in ours if one in theirs), strict=True
         )
-        head = {f"head.{name}": whole(value).cpu().clone() for name, value in self.head.state_dict().items()}
+        head = {
+            f"head.{name}": full_tensor(value).cpu().clone() for name, value in self.head.state_dict().items()
+        }
         for name in ("head.weight", "head.bias"):
-            head[name][list(rows)] = whole(weights[name])[list(their_rows)].to(head[name])
+            head[name][list(rows)] = full_tensor(weights[name])[list(their_rows)].to(head[name])
         return weights | head
 
 

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 from rapidfuzz.distance import Levenshtein
 
 from concern.errors import InputError
-from concern.imaging.drawing import blank, font, tiled
+from concern.imaging.drawing import blank, font, tile_pictures
 
 SIZE, ROW, INDENT = 16, 22, 48
 RED = (220, 38, 38)
@@ -38,7 +38,7 @@ class RecognitionVisualizer:
         return pictures
 
     def summarize(self, raws: list[Any], worst: list[Image.Image]) -> dict[str, Image.Image]:
-        return {"worst_lines": tiled(worst, 1)} if worst else {}
+        return {"worst_lines": tile_pictures(worst, 1)} if worst else {}
 
     def draw(self, line: np.ndarray, label: str, reading: str) -> Image.Image:
         height, width = line.shape

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from concern.errors import InputError
-from concern.shards import placed_like
+from concern.shards import place_like
 from concern.state_dicts import HoldsObjects, InvalidCheckpoint
 from experiment.checkpoints.file import read_checkpoint
 from experiment.checkpoints.shard_metadata import metadata_checksum
@@ -89,7 +89,7 @@ def record_checksum(folder):
 
 
 def weights_in(folder):
-    return {name: placed_like(None, value) for name, value in read_checkpoint(folder)["model"].items()}
+    return {name: place_like(None, value) for name, value in read_checkpoint(folder)["model"].items()}
 
 
 def test_shards_are_read_as_torch_reads_them(sharded):

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import labrig
-from experiment.checkpoints.values import TAG, as_given, storable
+from experiment.checkpoints.values import TAG, from_storable, to_storable
 from tests.support import AUTO, add_parts, assert_same_run, train
 
 Pair = namedtuple("Pair", "left right")
@@ -44,20 +44,20 @@ values = st.recursive(
 @given(values)
 def test_a_value_comes_back_from_a_file_as_it_was_given(value):
     file = io.BytesIO()
-    torch.save(storable(value, "state"), file)
+    torch.save(to_storable(value, "state"), file)
     file.seek(0)
-    assert repr(as_given(torch.load(file, weights_only=True))) == repr(value)
+    assert repr(from_storable(torch.load(file, weights_only=True))) == repr(value)
 
 
 @pytest.mark.parametrize("value", [UserDict(), defaultdict(lambda: 1), namedtuple("Local", "x")(1), object()])
 def test_what_cannot_come_back_as_it_is_is_refused(value):
     with pytest.raises(labrig.InputError, match=rf"state\['key'\] is of type {type(value).__name__}"):
-        storable({"key": value}, "state")
+        to_storable({"key": value}, "state")
 
 
 def test_a_checkpoint_cannot_have_any_other_class_called():
     with pytest.raises(labrig.InputError):
-        as_given((TAG, "class", "pathlib", "Path", "a"))
+        from_storable((TAG, "class", "pathlib", "Path", "a"))
 
 
 def test_a_hooks_window_keeps_its_length_over_a_resume(project, stopped_at):

@@ -265,3 +265,8 @@ def test_an_augmenters_mapping_changes_by_key_and_a_respelt_class_keeps_its_argu
     resolved = config("receipts", height, f"train.scheduler.optimizer={respelt}")
     assert resolved["define"][1]["processes"][0]["augmenter_args"] == [["Resize", {"height": 320}]]
     assert resolved["train"]["scheduler"]["optimizer_args"] == {"lr": 0.006}
+
+
+def test_a_definition_that_is_called_task_is_reached_by_placeholders_and_overrides(project):
+    file = variant("define: [{name: task, size: 4}]\ntrain: {epochs: '${task.size}'}")
+    assert labrig.load(file, ["task.size=6"]).config["train"]["epochs"] == 6

@@ -50,7 +50,7 @@ def read(text):
 def plain(node):
     if isinstance(node, Table):
         return {key: plain(entry.node) for key, entry in node.entries.items()}
-    return list(map(plain, node.items)) if isinstance(node, Items) else node.natural
+    return list(map(plain, node.items)) if isinstance(node, Items) else node.natural_value
 
 
 class Author:

@@ -6,13 +6,13 @@ import torch
 
 from data.loading.sampler import Position
 from data.loading.streams.choosing import Resumed
-from experiment.checkpoints.values import as_given, storable
+from experiment.checkpoints.values import from_storable, to_storable
 
 
 def through_file(state):
     file = io.BytesIO()
-    torch.save(storable(state, "the state"), file)
-    return as_given(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    torch.save(to_storable(state, "the state"), file)
+    return from_storable(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
 
 
 def read(loader, steps, saved=None, seed=0, after_step=lambda step: None):

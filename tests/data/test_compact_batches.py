@@ -8,7 +8,7 @@ from concern.imaging.pixels import normalize_all
 from concern.imaging.run_lengths import PackedMaps
 from concern.imaging.uint8 import Uint8Array, normalize_on_device
 from concern.seeding import CPU
-from concern.tensors import bytes_in, identical, to_device
+from concern.tensors import bytes_in, is_identical, to_device
 from data.detection.collation import TARGET_MAPS, collate
 
 
@@ -26,7 +26,7 @@ def test_packed_maps_keep_every_bit_and_noise_is_left_out():
     packed = PackedMaps.of({key: list(one) for key, one in {"noise": noise, **stacks}.items()})
     floats = packed.to_float()
     assert floats.keys() == stacks.keys() and bytes_in(packed) < 2000
-    assert all(identical(floats[key], torch.from_numpy(stacks[key]).float()) for key in stacks)
+    assert all(is_identical(floats[key], torch.from_numpy(stacks[key]).float()) for key in stacks)
 
 
 def test_changing_one_map_in_place_does_not_upset_the_gradient_through_another():
@@ -50,7 +50,7 @@ def test_a_workers_batch_arrives_as_the_main_processes_does(monkeypatch, sides):
     monkeypatch.setattr("torch.utils.data.get_worker_info", lambda: True)
     sent = collate([sample(side) for side in sides])
     there = to_device(sent, CPU)
-    assert list(there) == list(here) and all(identical(here[key], there[key]) for key in TARGET_MAPS)
+    assert list(there) == list(here) and all(is_identical(here[key], there[key]) for key in TARGET_MAPS)
     assert (bytes_in(sent) < 2 * 64 * 64 * 3.1) == (sides[0] == sides[1])
 
 
@@ -58,4 +58,4 @@ def test_a_workers_batch_arrives_as_the_main_processes_does(monkeypatch, sides):
 def test_the_devices_way_to_normalise_gives_the_same_bits(style):
     images = np.random.default_rng(0).integers(256, size=(2, 30, 41, 3), dtype=np.uint8)
     planes = normalize_on_device(torch.from_numpy(images), style)
-    assert planes.is_contiguous() and identical(planes, torch.from_numpy(normalize_all(images, style)))
+    assert planes.is_contiguous() and is_identical(planes, torch.from_numpy(normalize_all(images, style)))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import labrig
-from concern.imaging.crops import straightened
+from concern.imaging.crops import straighten_region
 from concern.imaging.drawing import blank, font
 from concern.imaging.geometry import offset, rotation, transform
 from data.detection.augment import AugmentDetectionData
@@ -157,7 +157,9 @@ def test_a_turned_box_is_cropped_upright(seed):
     word = cv2.resize(rng.integers(256, size=(3, 10, 3), dtype=np.uint8), (120, 36))
     matrix = rotation(rng.uniform(-40, 40))
     matrix[:2, 2] = 100
-    crop = straightened(cv2.warpAffine(word, matrix[:2], (300, 300)), transform(box(0, 0, 120, 36), matrix))
+    crop = straighten_region(
+        cv2.warpAffine(word, matrix[:2], (300, 300)), transform(box(0, 0, 120, 36), matrix)
+    )
     assert np.abs(crop.astype(int) - word)[2:-2, 2:-2].mean() < 5
 
 
@@ -172,7 +174,7 @@ def test_a_curved_outline_is_unrolled(seed):
     along = np.linspace(-half, half, 30)
     arc = np.stack([np.sin(along), -np.cos(along)], axis=1)
     (outline,) = offset(150 + np.concatenate([104 * arc, 96 * arc[::-1]]), 8)
-    crop = straightened(image, np.roll(outline, rng.integers(50), axis=0)).astype(float)
+    crop = straighten_region(image, np.roll(outline, rng.integers(50), axis=0)).astype(float)
     assert crop.shape[:2] == pytest.approx((26, 200 * half + 16), rel=0.15)
     assert crop[0, :, 1].max() < 100 < 156 < crop[-1, :, 1].min()
     assert np.corrcoef(crop[len(crop) // 2, :, 0], np.arange(crop.shape[1]))[0, 1] > 0.999

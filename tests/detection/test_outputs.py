@@ -17,7 +17,7 @@ from PIL import Image
 from concern.errors import InputError
 from concern.imaging.geometry import rotation, transform
 from data.detection.dataset import ImageDataset
-from data.detection.formats.sources import Sources
+from data.detection.formats.sources import LabelReader
 from data.files.images import read_image
 from data.files.pages import Page, pages_of
 from experiment.tasks.detection.detector import Region
@@ -116,7 +116,7 @@ def test_any_text_after_any_outline_reads_back():
     regions = [Region(rng.integers(0, 99, (rng.integers(3, 8), 2)), 1, text) for text in texts]
     write(scan(), regions, "rows")
     Path("out/res_a.txt").rename("a.txt")
-    (found,) = Sources("utf-8", "any").folder(Path(), Path())
+    (found,) = LabelReader("utf-8", "any").folder(Path(), Path())
     expected = [(one.text, one.points.tolist()) for one in regions]
     assert [(one.text, one.polygon.tolist()) for one in found.regions] == expected
 

@@ -9,7 +9,7 @@ import shapely
 import torch
 
 from concern.errors import InputError
-from concern.imaging.geometry import shrunk_by
+from concern.imaging.geometry import shrink_distance
 from data.dataset import run_processes
 from data.detection.augment import AugmentDetectionData
 from data.detection.augmenters import Affine, Resize, ShortSide, Size
@@ -49,7 +49,7 @@ def test_the_margin_of_any_rectangle_is_found_from_its_kernel():
     for width, height, ratio in np.random.default_rng(0).uniform((1, 1, 0.05), (2000, 99, 0.95), (200, 3)):
         distance = margin(box(0, 0, width, height), ratio)
         across, down = width - 2 * distance, height - 2 * distance
-        assert shrunk_by(across * down, 2 * (across + down), ratio) == pytest.approx(distance)
+        assert shrink_distance(across * down, 2 * (across + down), ratio) == pytest.approx(distance)
 
 
 @pytest.mark.parametrize("polygon", [False, True])

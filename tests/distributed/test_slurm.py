@@ -15,7 +15,7 @@ from concern.errors import InputError
 from experiment.distributed import rendezvous
 from experiment.distributed.ranks import current_rank, is_launched, local_rank, reserving_rank
 from experiment.distributed.slurm import first_host, slurm_variables
-from experiment.workflows.throwaway import in_own_process
+from experiment.workflows.throwaway import call_in_new_process
 from tests.distributed.support import free_port, job, process_count, side_by_side, slurm_task, together
 from tests.support import LABRIG, RUN, add_parts, train, write
 
@@ -205,4 +205,4 @@ def test_a_command_that_a_hook_starts_runs_alone():
 def test_the_process_of_a_rehearsal_or_a_finder_runs_alone_in_a_slurm_task(monkeypatch):
     set_variables(monkeypatch, slurm_task(1))
     assert is_launched()
-    assert in_own_process(is_launched) is False
+    assert call_in_new_process(is_launched) is False

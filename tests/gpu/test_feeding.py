@@ -8,7 +8,7 @@ import torch
 
 from concern.imaging.pixels import normalize_all
 from concern.imaging.run_lengths import PackedMaps
-from concern.tensors import identical, to_device
+from concern.tensors import is_identical, to_device
 from data.processes.batch_colour import BatchColorJitter
 from experiment.training.device_inputs import STEPS_AHEAD, OverlappedCopier
 from tests.data.test_compact_batches import awkward_maps
@@ -37,7 +37,7 @@ def test_packed_maps_become_the_same_floats_as_on_the_cpu():
     packed = PackedMaps.of({key: list(one) for key, one in awkward_maps().items()})
     with without_waiting():
         there = to_device(packed, GPU).to_float()
-    assert all(identical(one, there[key].cpu()) for key, one in packed.to_float().items())
+    assert all(is_identical(one, there[key].cpu()) for key, one in packed.to_float().items())
 
 
 def test_copies_that_run_ahead_spoil_no_batch_and_stay_within_a_few_steps():

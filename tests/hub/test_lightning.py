@@ -93,4 +93,4 @@ def test_only_a_callbacks_own_methods_get_a_warning(project):
         def on_step_end(self, args, state, control): ...
 
     (warning,) = ExperimentConfig("points.yaml", {"hooks": [Ported()]}).document.warnings
-    assert warning.fix == "move its code to `after_step`"
+    assert warning.fix == "move its code to `after_step`, or rename it if the hook calls it itself"

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import labrig
-from experiment.run.directions import natural_mode
+from experiment.run.directions import known_mode
 from tests.support import AUTO, RUN, add_parts, assert_same_run, checkpoint, log, saved, train
 
 LOWER = """
@@ -43,7 +43,7 @@ def best_step(run=RUN):
 def test_a_direction_is_known_only_if_every_word_of_the_name_is():
     expected = dict.fromkeys(LOWER.split(), "min") | dict.fromkeys(HIGHER.split(), "max")
     expected |= dict.fromkeys(UNKNOWN.split())
-    assert {name: natural_mode(name) for name in expected} == expected
+    assert {name: known_mode(name) for name in expected} == expected
 
 
 def test_the_first_score_and_its_known_direction_are_printed_defaults(measurer):

@@ -10,7 +10,7 @@ import pytest
 
 import labrig
 from experiment.config import ExperimentConfig
-from experiment.tuning.sweep import plan
+from experiment.tuning.sweep import check_sweep
 from tests.support import (
     AUTO,
     ROOT,
@@ -120,7 +120,7 @@ def test_predict_and_export_take_the_weights_of_the_renamed_run(project):
 
 def test_a_sweep_goes_on_in_a_moved_project_and_compare_finds_renamed_runs(project, tmp_path, monkeypatch):
     def sweep(steps):
-        return plan(
+        return check_sweep(
             ["seed=0,1", f"train.steps={steps}"], lambda overrides: ExperimentConfig("points.yaml", overrides)
         )
 

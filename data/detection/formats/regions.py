@@ -33,9 +33,6 @@ class LabelledRegion:
     line: int = 0  # This is its line in the label file, or 0 if the format has no lines.
 
 
-Region = LabelledRegion
-
-
 class ImageEntry(NamedTuple):
     """What a file of a whole dataset's labels says about one image, which has yet to be found on disk."""
 

@@ -50,16 +50,16 @@ class Row:
         match = SEPARATOR.match(line)
         self.separator = (match[1] or match[2]) if match else ","
         self.fields = line.split(None if self.separator == " " else self.separator)
-        self.numbers = len(self.fields)
+        self.number_count = len(self.fields)
         for index, field in enumerate(self.fields):
             if not NUMBER.fullmatch(field):
-                self.numbers = index
+                self.number_count = index
                 break
 
     @property
-    def long(self) -> bool:
+    def has_extra_numbers(self) -> bool:
         """Whether the row starts with enough numbers for more than four points."""
-        return self.numbers >= 10
+        return self.number_count >= 10
 
     @property
     def ends_in_amount(self) -> bool:
@@ -75,11 +75,11 @@ class Row:
 
         A YOLO row starts with a whole number for the class, and then four or more fractions of the image.
         """
-        if self.numbers < 5:
+        if self.number_count < 5:
             return None
-        class_number, *values = self.parse_numbers(self.numbers)
+        class_number, *values = self.parse_numbers(self.number_count)
         are_fractions = any(values) and min(values) >= -YOLO_OVERSHOOT and max(values) <= 1 + YOLO_OVERSHOOT
-        has_text = self.numbers < len(self.fields)
+        has_text = self.number_count < len(self.fields)
         may_be_pixels = has_text and all(map(float.is_integer, values))
         if class_number.is_integer() and are_fractions and not may_be_pixels:
             return values
@@ -90,10 +90,10 @@ class Row:
 
         `line` is the row's number in its file. Raise a ValueError if the row has too few numbers.
         """
-        if self.numbers < 2 * points or not points:
+        if self.number_count < 2 * points or not points:
             expected = 2 * points if points else "x1,y1,…"
             raise ValueError(
-                f"expected {expected} coordinates, but the row starts with {self.numbers} numbers"
+                f"expected {expected} coordinates, but the row starts with {self.number_count} numbers"
             )
         polygon = polygon_of(self.parse_numbers(2 * points))
         text = self.separator.join(self.fields[2 * points :]).strip()
@@ -133,9 +133,9 @@ def holds_polygons(texts: Iterable[str]) -> bool:
         for _, line in numbered_lines(text):
             row = Row(line)
             row_count += 1
-            if row.long and not row.ends_in_amount:
+            if row.has_extra_numbers and not row.ends_in_amount:
                 long_row_count += 1
-                six_point_row_count += row.numbers >= 12
+                six_point_row_count += row.number_count >= 12
     has_many_long_rows = long_row_count > POLYGON_SHARE * row_count
     return has_many_long_rows and six_point_row_count >= SIX_POINT_SHARE * long_row_count
 
@@ -237,24 +237,24 @@ def count_points(row: Row, points: Points, dataset_has_polygons: bool) -> int:
     if isinstance(points, int):
         return points
     if points == "any":
-        return row.numbers // 2
+        return row.number_count // 2
     if dataset_has_polygons:
-        text_is_amount = row.long and row.ends_in_amount and not continues_outline(row)
-        return 4 if text_is_amount else row.numbers // 2
-    if row.long and not row.ends_in_amount:
+        text_is_amount = row.has_extra_numbers and row.ends_in_amount and not continues_outline(row)
+        return 4 if text_is_amount else row.number_count // 2
+    if row.has_extra_numbers and not row.ends_in_amount:
         raise ValueError(
             "this is either a polygon or a quadrilateral whose text starts with numbers; "
             "set `points` to `any` or `4`"
         )
-    if row.numbers in (4, 5):
+    if row.number_count in (4, 5):
         raise ValueError(
             "this looks like a box of two corners; write all four in pixels, or YOLO's from 0 to 1"
         )
-    if not row.numbers:
+    if not row.number_count:
         raise ValueError("expected 8 coordinates at the start of the row; remove any heading or comment")
-    if row.numbers < 8:
+    if row.number_count < 8:
         raise ValueError(
-            f"expected 8 coordinates, found {row.numbers}; correct the row, or set `points` to `any`"
+            f"expected 8 coordinates, found {row.number_count}; correct the row, or set `points` to `any`"
         )
     return 4
 
@@ -271,7 +271,7 @@ def is_compact(polygon: np.ndarray) -> bool:
 
 def continues_outline(row: Row) -> bool:
     """Return whether the numbers after a row's fourth point extend it to a plausible polygon."""
-    if any(re.match(r"0\d", field) for field in row.fields[8 : row.numbers // 2 * 2]):
+    if any(re.match(r"0\d", field) for field in row.fields[8 : row.number_count // 2 * 2]):
         return False  # Nobody writes a coordinate as 007.
-    polygon = row.region(row.numbers // 2).polygon
+    polygon = row.region(row.number_count // 2).polygon
     return bool(is_compact(polygon) and shapely.Polygon(polygon).is_valid)

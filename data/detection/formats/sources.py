@@ -33,7 +33,7 @@ log = logging.getLogger("labrig")
 
 
 @dataclass
-class Sources:
+class LabelReader:
     """The reader of a dataset's labels, with a method for each way of naming the images.
 
     Each method returns the images that it can read, and adds a message to `context.problems` for the rest.

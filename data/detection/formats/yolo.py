@@ -32,7 +32,7 @@ def parse_yolo_row(line: str) -> np.ndarray:
         raise ValueError(
             "expected YOLO's class, and then 4 or more numbers from 0 to 1, as in the other rows"
         )
-    if row.numbers < len(row.fields):
+    if row.number_count < len(row.fields):
         raise ValueError("YOLO's rows hold only numbers, with spaces between them; remove the rest")
     if len(fractions) % 2:
         raise ValueError(

@@ -7,10 +7,10 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from concern.errors import InputError
+from data.dataset_interface import length_if_known
 from data.loading.changes.parts import Change
 from data.loading.changes.snapshot import DatasetSnapshot
 from data.loading.contents import contents, iterators_in
-from data.loading.dataset_interface import length_if_known
 from data.loading.feeds import Batch, DatasetFeed, Feed, batch_at
 from data.loading.fetcher import EpochSetter
 from data.loading.sampler import Position, Share

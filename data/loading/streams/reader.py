@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from concern.digests import digest
 from concern.roles import Collator
 from concern.seeding import seed_globals
+from data.dataset_interface import length_if_known
 from data.loading.contents import is_hugging_face_stream
-from data.loading.dataset_interface import length_if_known
 from data.loading.fetcher import PLACEHOLDER_SAMPLE, fail_while, one_thread
 from data.loading.hugging_face import copy_stages
 from data.loading.sampler import Position, Share

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from data.dataset_interface import has_state
 from data.loading.contents import contents, is_hugging_face_stream
-from data.loading.dataset_interface import has_state
 
 # A checkpoint holds a stream's state under one of these keys.
 WHOLE_KEY = "labrig.stream"

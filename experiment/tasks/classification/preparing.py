@@ -10,7 +10,7 @@ import cv2
 
 from concern.config.plan import Call
 from concern.errors import InputError
-from concern.imaging.pixels import described
+from concern.imaging.pixels import describe_style
 from concern.roles import Process, Sample
 from concern.seeding import generator
 from data.classification.dataset import collate
@@ -68,7 +68,7 @@ class Preparation:
         else:
             return None
         width, height = size or (None, None)
-        return {"resize": resize, "width": width, "height": height, **described(processes[-1].style)}
+        return {"resize": resize, "width": width, "height": height, **describe_style(processes[-1].style)}
 
 
 def built_in_dataset(trained: LoadedModel) -> Call | None:

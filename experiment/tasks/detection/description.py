@@ -4,7 +4,7 @@ use the file.
 
 from typing import Any
 
-from concern.imaging.pixels import described
+from concern.imaging.pixels import describe_style
 from data.detection.augment import AugmentDetectionData
 from data.detection.augmenters import LONGEST_ENLARGED, STRIDE, Resize, ShortSide, Size
 from data.detection.sample import MakeICDARData
@@ -31,7 +31,7 @@ def describe(detector: Detector) -> dict[str, Any]:
     )
     return {
         "resize": resize_section(resizers) if is_plain else None,
-        "input": described(last.style) | {"pad_to": STRIDE} if is_plain else None,
+        "input": describe_style(last.style) | {"pad_to": STRIDE} if is_plain else None,
         "regions": regions_section(detector.representer),
     }
 

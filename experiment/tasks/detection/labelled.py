@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from concern.errors import InputError, naming
+from concern.errors import InputError, naming_file_in_errors
 from concern.roles import Sample
-from data.combined import innermost
+from data.combined import locate_innermost
 from data.detection.formats.regions import IGNORED_TEXT
 from data.detection.sample import polys_of
 from experiment.config import ExperimentConfig
@@ -37,7 +37,7 @@ class LabelledImages:
 
     def __getitem__(self, index: int) -> Sample:
         """Return a sample with an 8-bit BGR `image`, its labelled `lines` and a `filename`."""
-        dataset, index = innermost(self.dataset, index)
+        dataset, index = locate_innermost(self.dataset, index)
         sample = dataset.load(index) if hasattr(dataset, "load") else None
         if not (isinstance(sample, dict) and {"image", "lines"} <= sample.keys()):
             raise InputError(
@@ -55,7 +55,7 @@ class LabelledImages:
         with progress_bar(len(self), label, "image") as bar:
             for index in range(len(self)):
                 sample = self[index]
-                with naming(sample["filename"]):
+                with naming_file_in_errors(sample["filename"]):
                     regions = find(sample["image"], sample["filename"])
                 polygons = polys_of(sample)
                 texts = [IGNORED_TEXT if polygon["ignore"] else polygon["text"] for polygon in polygons]

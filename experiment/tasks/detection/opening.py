@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from concern.errors import InputError
-from concern.files import shown
+from concern.files import display_path
 from experiment.inference.opening import ModelSource
 from experiment.tasks.detection import TASK_NAME
 from experiment.tasks.detection.detector import Detector
@@ -31,7 +31,8 @@ def open_detector(source: ModelSource, short_side: Any = None, device: str = "au
         plan = plan_from_spec(PADDLE_SPEC, source)
         return PaddleDetector(session, *plan.with_short_side(short_side).build_parts())
     raise InputError(
-        f"{shown(session.path)} is neither labrig's export of a text detector nor a PaddleOCR detector: "
+        f"{display_path(session.path)} is neither labrig's export of a text detector nor a PaddleOCR "
+        "detector: "
         f"{session.signature}, and does not say how to prepare an image. "
         "Name a file from `labrig export`, or one such as ch_PP-OCRv4_det_infer.onnx"
     )

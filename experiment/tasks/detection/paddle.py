@@ -7,9 +7,9 @@ import cv2
 import numpy as np
 
 from concern.errors import InputError
-from concern.files import shown
+from concern.files import display_path
 from concern.roles import Process, Sample
-from data.detection.augmenters import STRIDE, capped
+from data.detection.augmenters import STRIDE, limit_enlargement
 from experiment.inference.onnx_session import OnnxSession, is_fixed
 from experiment.tasks.detection.detector import Size
 from experiment.tasks.detection.onnx_detector import OnnxDetector
@@ -58,7 +58,7 @@ class PaddleDetector(OnnxDetector):
     def __init__(self, session: OnnxSession, processes: Sequence[Process], representer: Any) -> None:
         if any(map(is_fixed, session.inputs[0].shape[2:])):
             raise InputError(
-                f"{shown(session.path)} takes images of one size only; convert it with free sizes"
+                f"{display_path(session.path)} takes images of one size only; convert it with free sizes"
             )
         super().__init__(session, processes, DilatingRepresenter(**vars(representer)))
 
@@ -72,7 +72,7 @@ class PaddleDetector(OnnxDetector):
         if max(size) > LONGEST_SIDE:
             size = scale_to_stride(size, LONGEST_SIDE / max(size))
         enlarged = scale_to_stride(size, max(SHORTEST_SIDE / min(size), 1))
-        return scale_to_stride(capped(width, height, *enlarged), 1)
+        return scale_to_stride(limit_enlargement(width, height, *enlarged), 1)
 
     def prepare(self, image: np.ndarray, size: Size | None = None, name: str = "") -> Sample:
         return super().prepare(image, size or self.size_for(image.shape[1], image.shape[0]), name)

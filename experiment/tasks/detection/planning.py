@@ -6,7 +6,7 @@ from typing import Any
 
 from concern.config.plan import Call
 from concern.errors import InputError
-from concern.files import shown
+from concern.files import display_path
 from data.detection.collation import collate
 from data.detection.sample import MakeICDARData
 from data.detection.targets import MakeBorderMap, MakeSegDetectionData
@@ -49,7 +49,7 @@ def find_plan(source: ModelSource, short_side: Any = None) -> DetectorPlan:
             export.require_task(TASK_NAME, "a detector")
         if export and export.task_name == TASK_NAME and (phrases := differences(export, plan)):
             log.warning(
-                f"the experiment's settings are used, but {shown(export.path)} was exported with "
+                f"the experiment's settings are used, but {display_path(export.path)} was exported with "
                 f"{'; '.join(phrases)}. For the file's own, name it in place of the experiment"
             )
         return plan
@@ -58,7 +58,7 @@ def find_plan(source: ModelSource, short_side: Any = None) -> DetectorPlan:
     else:
         plan = plan_from_checkpoint(source)
     if plan.builder is None:
-        raise InputError(f"{shown(source.weights)} does not say which model it is for")
+        raise InputError(f"{display_path(source.weights)} does not say which model it is for")
     return plan.with_short_side(short_side)
 
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from concern.errors import InputError
 from concern.roles import Sample
-from concern.seeding import CPU, generators_kept
+from concern.seeding import CPU, preserving_generators
 from concern.tensors import to_device
 from data.detection.collation import collate
 from experiment.distributed.devices import choose_device
@@ -47,7 +47,7 @@ class TorchDetector(Detector):
         device: torch.device = CPU,
     ) -> None:
         config = source.config if source.is_experiment else None
-        with generators_kept():
+        with preserving_generators():
             super().__init__(*plan.build_parts(config.construction if config else None))
         self.predict = predict
         self.device = device
@@ -79,7 +79,7 @@ class TorchDetector(Detector):
 
 def open_torch_detector(source: ModelSource, short_side: Any, device_name: str) -> TorchDetector:
     """Return the detector of any source but a lone ONNX file. Its model is rewritten for speed."""
-    with generators_kept():
+    with preserving_generators():
         plan = find_plan(source, short_side)
     if source.onnx:
         return TorchDetector(partial(maps_for_batch, source.onnx.session()), plan, source)

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from concern.config.resolve import absolute
+from concern.config.resolve import absolute_path
 from concern.errors import InputError, raise_together
-from concern.files import shown
+from concern.files import display_path
 from data.files.finding import find_images
 from data.files.pages import DEFAULT_DPI, DOCUMENT_SUFFIXES
 from experiment.inference.request import Request
@@ -38,7 +38,7 @@ def predict_documents(request: Request) -> None:
     if flags.json:
         format_names.append("json")
     results = ResultFolder(
-        absolute(flags.result_dir),
+        absolute_path(flags.result_dir),
         formats_in(format_names, has_text),
         has_text=has_text,
         overlays=flags.visualize,
@@ -53,7 +53,8 @@ def predict_documents(request: Request) -> None:
         has_kept_labels = any(writer.skipped_pages for writer in results.writers)
         exception = ", except for the labels that were kept" if has_kept_labels else ""
         print(
-            f"Wrote the results of {outcome.written} of {total} images to {shown(results.folder)}{exception}"
+            f"Wrote the results of {outcome.written} of {total} images to "
+            f"{display_path(results.folder)}{exception}"
         )
     raise_together(f"{len(outcome.failures)} of {total} images could not be read:", outcome.failures)
 
@@ -85,13 +86,15 @@ def warn_of_earlier_files(results: ResultFolder, files: list[Path]) -> None:
     """
     if stale_names := results.stale_names(files):
         log.warning(
-            f"{shown(results.folder)} still holds what an earlier run wrote for these images, which may not "
+            f"{display_path(results.folder)} still holds what an earlier run wrote for these images, "
+            "which may not "
             f"match: {short_list(stale_names)}; delete that, or choose another --result-dir"
         )
     for writer in results.writers:
         if writer.skipped_pages:
             log.warning(
-                f"{shown(writer.folder)} already has labels or images of these names, which may have been "
+                f"{display_path(writer.folder)} already has labels or images of these names, "
+                "which may have been "
                 f"corrected and were kept: {short_list(writer.skipped_pages)}; for new ones, choose another "
                 "--result-dir"
             )

@@ -14,14 +14,14 @@ from PIL import Image
 
 from concern.config.bounds import LARGEST_SIDE
 from concern.config.document import Overrides
-from concern.config.resolve import absolute
-from concern.errors import InputError, naming
+from concern.config.resolve import absolute_path
+from concern.errors import InputError, naming_file_in_errors
 from concern.imaging.in_memory import Channels, from_array, from_pillow
 from data.files.images import (
     LARGEST_PIXELS,
     TOO_LARGE,
     Orientation,
-    reading,
+    reporting_image_errors,
     warn_if_animated,
     warn_if_stretched,
 )
@@ -129,7 +129,7 @@ class Predictor:
 
     def find_on(self, page: Page | str, image: np.ndarray) -> list[Region]:
         """Return the regions on the pixels of one page. Errors and warnings name that page."""
-        with naming(page):
+        with naming_file_in_errors(page):
             return self.find([image], [str(page)])[0]
 
     def find(self, images: list[np.ndarray], names: list[str]) -> list[list[Region]]:
@@ -154,7 +154,7 @@ class Predictor:
         if isinstance(image, Image.Image):
             if image.format == "TIFF" and getattr(image, "is_animated", False) and not image.tell():
                 log.warning("only this Pillow image's first frame is read; `pages` reads them all")
-            with reading(name_of(image)):
+            with reporting_image_errors(name_of(image)):
                 warn_if_animated(image, name_of(image))
             warn_if_stretched(image, name_of(image))
             return self.read_frame(image, image.tell())
@@ -197,7 +197,7 @@ def recognizer_for(
         raise InputError(f"`recognizer` is the path of a file or a run folder, not {type(model).__name__}")
     if not os.fspath(model):
         raise InputError("--recognizer (`recognizer`) is empty; name a model, or leave it out")
-    dictionary_file = None if dictionary is None else absolute(os.fspath(dictionary))
+    dictionary_file = None if dictionary is None else absolute_path(os.fspath(dictionary))
     return open_recognizer(ModelSource(os.fspath(model)), dictionary_file, device)
 
 
@@ -209,7 +209,7 @@ def name_of(image: Image.Image) -> Path:
 @contextmanager
 def keeping_frame(image: Image.Image) -> Iterator[None]:
     """Put the caller's Pillow image back at its present frame after the block, and name it in any error."""
-    with reading(name_of(image)):
+    with reporting_image_errors(name_of(image)):
         frame = image.tell()
         try:
             yield

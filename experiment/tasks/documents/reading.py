@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from concern.imaging.crops import straightened
+from concern.imaging.crops import straighten_region
 from experiment.tasks.detection.detector import Region
 from experiment.tasks.documents.finding import RegionFinder
 from experiment.tasks.documents.turning import turn_image, turn_points
@@ -44,7 +44,7 @@ class PageReader:
         page = TurnedPage(image, 0, regions)
         if self.turn:
             page = turn_upright(page, partial(self.turn_page, image, name), self.recognizer)
-        lines = [straightened(page.image, region.points) for region in page.regions]
+        lines = [straighten_region(page.image, region.points) for region in page.regions]
         for number, line in enumerate(lines, 1):
             if doubt := self.recognizer.doubt_about(line):
                 log.warning(f"region {number} of {name or 'the image'} {doubt}")

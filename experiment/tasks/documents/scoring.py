@@ -69,7 +69,7 @@ def points_before_text(file_texts: list[str], truth_points: Points) -> Points:
     Otherwise the truths' setting holds if it can, and None has a row that could be either refused.
     """
     rows = [Row(line) for text in file_texts for _, line in numbered_lines(text)]
-    if sum(row.long for row in rows) > len(rows) / 2:
+    if sum(row.has_extra_numbers for row in rows) > len(rows) / 2:
         return "any"
     return truth_points if truth_points in (4, "any") else None
 

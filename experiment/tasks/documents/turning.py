@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from concern.imaging.crops import straightened
+from concern.imaging.crops import straighten_region
 from experiment.tasks.detection.detector import Region
 
 ROTATIONS = {90: cv2.ROTATE_90_CLOCKWISE, 180: cv2.ROTATE_180, 270: cv2.ROTATE_90_COUNTERCLOCKWISE}
@@ -35,6 +35,6 @@ def rotation_of(regions: Sequence[Region]) -> int:
 def crop_of(image: np.ndarray, region: Region) -> np.ndarray:
     """Return a region's pixels, straightened and upright."""
     if len(region.points) == 4 or not region.rotation:  # A box's corners tell which way is up.
-        return straightened(image, region.points)
+        return straighten_region(image, region.points)
     points = turn_points(region.points, image.shape, region.rotation)
-    return straightened(turn_image(image, region.rotation), points)
+    return straighten_region(turn_image(image, region.rotation), points)

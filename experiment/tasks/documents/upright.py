@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import cv2
 import numpy as np
 
-from concern.imaging.crops import straightened
+from concern.imaging.crops import straighten_region
 from experiment.tasks.detection.detector import Region
 from experiment.tasks.recognition.recognizer import Recognizer
 from structure.detection.shapes import Shapes
@@ -43,7 +43,7 @@ class TurnedPage:
         """Return the legible characters in the `count` longest level lines: as they are, and upside down."""
         longest_first = np.argsort(-self.shapes.lengths, kind="stable")
         indices = longest_first[np.abs(self.shapes.angles[longest_first]) <= 45][:count]
-        lines = (straightened(self.image, self.regions[index].points) for index in indices)
+        lines = (straighten_region(self.image, self.regions[index].points) for index in indices)
         parts = [line[:, : LONGEST_PART * len(line)] for line in lines]
         readings = recognizer.read(parts + [cv2.rotate(part, cv2.ROTATE_180) for part in parts])
         return legible_characters(readings[: len(parts)]), legible_characters(readings[len(parts) :])

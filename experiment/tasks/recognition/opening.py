@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from concern.errors import InputError
-from concern.files import shown
+from concern.files import display_path
 from experiment.inference.opening import ModelSource
 from experiment.inference.stored_config import NeedsExperiment
 from experiment.tasks.recognition import TASK_NAME
@@ -20,7 +20,7 @@ def open_recognizer(source: ModelSource, dictionary: Path | None = None, device:
         if is_paddle_recognizer(session):
             return PaddleRecognizer(export, dictionary)
         raise InputError(
-            f"{shown(export.path)} is neither labrig's export of a text recogniser nor a PaddleOCR "
+            f"{display_path(export.path)} is neither labrig's export of a text recogniser nor a PaddleOCR "
             f"recogniser: {session.signature}. Name a file from `labrig export`, or one such as "
             "ch_PP-OCRv4_rec_infer.onnx"
         )

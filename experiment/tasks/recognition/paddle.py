@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from concern.errors import InputError
-from concern.files import shown
+from concern.files import display_path
 from concern.imaging.lines import WIDEST_LINE
 from experiment.inference.exported import ExportedFile
 from experiment.inference.onnx_session import OnnxSession, is_fixed, thread_count
@@ -40,7 +40,7 @@ class PaddleRecognizer(Recognizer):
         height, width = self.session.inputs[0].shape[2:]
         if is_fixed(width):
             raise InputError(
-                f"{shown(export.path)} takes lines of one width only; convert it with a free width"
+                f"{display_path(export.path)} takes lines of one width only; convert it with a free width"
             )
         frames = self.session.output_for_blank_image(DEFAULT_HEIGHT, NARROWEST)
         assert frames is not None
@@ -64,18 +64,20 @@ def read_alphabet(export: ExportedFile, dictionary: Path | None, count: int) -> 
 
     A dictionary has a character on each line. Most models add the space after those.
     """
-    origin = shown(dictionary) if dictionary else "its metadata `character`"
+    origin = display_path(dictionary) if dictionary else "its metadata `character`"
     text = read_dictionary(dictionary) if dictionary else export.entries.get("character", "")
     if not (dictionary or text):
         raise InputError(
-            f"{shown(export.path)} does not hold its alphabet; name the dictionary that it was trained with, "
+            f"{display_path(export.path)} does not hold its alphabet; "
+            "name the dictionary that it was trained with, "
             "such as ppocr_keys_v1.txt, with --dictionary (`dictionary`)"
         )
     # Any other kind of line break may be one of the characters.
     characters = text.replace("\r\n", "\n").removesuffix("\n").split("\n")
     if count not in (len(characters), len(characters) + 1):
         raise InputError(
-            f"{shown(export.path)} tells {count} characters apart, but {origin} lists {len(characters)}; "
+            f"{display_path(export.path)} tells {count} characters apart, "
+            f"but {origin} lists {len(characters)}; "
             "name the dictionary that it was trained with, with --dictionary (`dictionary`)"
         )
     return [*characters, " "][:count]
@@ -84,9 +86,11 @@ def read_alphabet(export: ExportedFile, dictionary: Path | None, count: int) -> 
 def read_dictionary(path: Path) -> str:
     try:
         if path.stat().st_size > LARGEST_DICTIONARY:
-            raise InputError(f"{shown(path)} passes a dictionary's limit of {LARGEST_DICTIONARY >> 20} MiB")
+            raise InputError(
+                f"{display_path(path)} passes a dictionary's limit of {LARGEST_DICTIONARY >> 20} MiB"
+            )
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
-        raise InputError(f"cannot read the dictionary {shown(path)}: {error.strerror}") from None
+        raise InputError(f"cannot read the dictionary {display_path(path)}: {error.strerror}") from None
     except UnicodeError:
-        raise InputError(f"the dictionary {shown(path)} is not UTF-8 text; save it as that") from None
+        raise InputError(f"the dictionary {display_path(path)} is not UTF-8 text; save it as that") from None

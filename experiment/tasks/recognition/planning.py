@@ -3,7 +3,7 @@
 from typing import Any
 
 from concern.errors import InputError
-from concern.files import shown
+from concern.files import display_path
 from concern.nested import leaves
 from data.processes.colour import ColorJitter, RandomBlur
 from data.processes.geometry import JitterGeometry
@@ -35,7 +35,8 @@ def model_builder(source: ModelSource) -> BuildModel:
         builder = None
     if builder is None:
         raise InputError(
-            f"{shown(source.weights)} does not hold a model of labrig's built-in components; name its run "
+            f"{display_path(source.weights)} does not hold a model of labrig's built-in components; "
+            "name its run "
             "folder, or an ONNX file from `labrig export`"
         )
     source.stored_config.warn_of_unread_packages()

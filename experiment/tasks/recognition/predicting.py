@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from concern.config.resolve import absolute
+from concern.config.resolve import absolute_path
 from concern.errors import InputError, raise_together
 from data.files.finding import find_images
 from data.files.images import read_header, warn_if_dark
@@ -35,11 +35,11 @@ def predict_lines(request: Request) -> None:
         raise InputError("name images of single lines after the recogniser, or a loader with --data")
     paths = find_images(request.inputs)
     refuse_settings(request.source)
-    dictionary = absolute(flags.dictionary) if flags.dictionary else None
+    dictionary = absolute_path(flags.dictionary) if flags.dictionary else None
     recognizer = open_recognizer(request.source, dictionary, flags.device)
     failures: list[str] = []
     lines = readable_lines(paths, recognizer, failures)
-    with writing_lines(absolute(flags.output) if flags.output else None) as write:
+    with writing_lines(absolute_path(flags.output) if flags.output else None) as write:
         while lines_by_path := dict(islice(lines, LINES_AT_ONCE)):
             readings = recognizer.read(list(lines_by_path.values()))
             for path, reading in zip(lines_by_path, readings, strict=True):

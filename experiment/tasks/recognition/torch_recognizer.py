@@ -11,10 +11,10 @@ import torch
 
 from concern.config.plan import Construction
 from concern.errors import InputError
-from concern.files import shown
+from concern.files import display_path
 from concern.imaging.lines import FRAME_WIDTH, prepare_line
 from concern.roles import Process
-from concern.seeding import generators_kept
+from concern.seeding import preserving_generators
 from data.processes.running import run_processes
 from experiment.distributed.devices import choose_device
 from experiment.inference.loading import load_trained_model
@@ -89,7 +89,7 @@ def open_torch_recognizer(source: ModelSource, device_name: str) -> Recognizer:
     else:
         device = choose_device(device_name)
         recognizer = TorchRecognizer(load_recognizer_module(source, device), device)
-    with generators_kept():
+    with preserving_generators():
         plans = line_processes(source, recognizer.height)
         construction = (
             source.config.construction if source.has_config else Construction(lambda path: None, {})
@@ -127,7 +127,8 @@ def load_recognizer_module(source: ModelSource, device: torch.device) -> Any:
     module = users_module(load_trained_model(model_builder(source), source.weights, device))
     if not all(hasattr(module, name) for name in ("read", "alphabet", "height")):
         raise InputError(
-            f"{shown(source.weights)} is no text recogniser: {type(module).__name__} lacks CTCRecognizer's "
+            f"{display_path(source.weights)} is no text recogniser: "
+            f"{type(module).__name__} lacks CTCRecognizer's "
             "`read`, `alphabet` and `height`"
         )
     return module

@@ -10,7 +10,7 @@ from types import FrameType
 import torch
 
 from concern.code_origin import is_labrig_file, is_user_file
-from concern.files import shown
+from concern.files import display_path
 from experiment.training.device_step import DeviceStep
 
 TORCH_FOLDER = Path(torch.__file__).parent
@@ -34,7 +34,7 @@ def line_to_blame(frames: Iterable[tuple[FrameType, int]]) -> str:
     if not user_lines and not library_lines:
         return "the step"
     filename, number = (user_lines or library_lines)[0]
-    return f"{shown(Path(filename))}:{number}: `{linecache.getline(filename, number).strip()}`"
+    return f"{display_path(Path(filename))}:{number}: `{linecache.getline(filename, number).strip()}`"
 
 
 def is_third_party_file(filename: str) -> bool:

@@ -7,7 +7,7 @@ from PIL import Image
 
 from concern.files import atomically
 from concern.imaging.decoding import TURNS, orientation_tag
-from data.files.images import reading
+from data.files.images import reporting_image_errors
 from experiment.tasks.documents.outputs.writer import PageResult
 
 SUFFIXES = {"JPEG": ".jpg", "MPO": ".jpg", "PNG": ".png"}  # Every labelling tool shows these formats.
@@ -37,7 +37,7 @@ def encode_image(result: PageResult) -> tuple[str, bytes]:
     page = result.page
     suffix = ".png"
     if not page.number:
-        with reading(page.path), Image.open(page.path) as image:
+        with reporting_image_errors(page.path), Image.open(page.path) as image:
             suffix = SUFFIXES.get(str(image.format), ".png")
             is_plain = image.mode in ("1", "L", "RGB") and not image.has_transparency_data
             is_still = not getattr(image, "is_animated", False)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TextIO
 
 
-def open_closed_streams() -> None:
+def reopen_closed_stdio() -> None:
     """Connect standard input, output and error to the null device if they are closed.
 
     Some schedulers start a job with them closed. The next file to be opened would then get such a descriptor,
@@ -22,7 +22,7 @@ def open_closed_streams() -> None:
             setattr(sys, name, open(os.devnull, "w", encoding="utf-8", errors="replace"))  # noqa: PTH123, SIM115
 
 
-def silence(output: TextIO) -> None:
+def redirect_to_null(output: TextIO) -> None:
     """Redirect standard output or standard error to the null device, after a write to it has failed.
 
     Otherwise every later flush would fail too, such as that before a fork or at the exit.
@@ -31,9 +31,9 @@ def silence(output: TextIO) -> None:
         os.dup2(null.fileno(), output.fileno())
 
 
-def tell(text: str) -> None:
+def print_message(text: str) -> None:
     """Print a message to standard error. If that cannot be written, drop the message rather than fail."""
     try:
         print(text, file=sys.stderr, flush=True)
     except OSError:
-        silence(sys.stderr)
+        redirect_to_null(sys.stderr)

@@ -49,6 +49,17 @@ class HasLengths(Protocol):
     lengths: Sequence[int]
 
 
+class HasClasses(Protocol):
+    """A classifier's dataset that names its classes, in the order of their numbers, for `labrig predict`."""
+
+    classes: Sequence[str]
+
+
+class ReadsInputs(Protocol):
+    def read_input(self, text: str) -> Any:
+        """Return a sample for a word, such as a path, that was typed after `labrig predict RUN`."""
+
+
 class Surveys(Protocol):
     def survey(self, dataset: Any) -> Any:
         """Read every sample for `labrig check --data`, and return a `summary()`, `notes` and `errors`."""
