@@ -49,6 +49,8 @@ def test_the_example_of_a_dict_trains_the_model_in_it(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", ["training.md", "own-data.md", "gpu.md"])
 def test_other_examples_pass_the_check(tmp_path, page):
     for text in blocks(page, "yaml"):
+        if re.match(r"# \S+\.yaml\n", text):  # A whole file is part of an example that test_examples.py runs.
+            continue
         whole = text if "import" in text else f"import: receipts\n{text}"
         assert labrig.load(write(tmp_path / "example.yaml", whole)).config["train"]
 
