@@ -1,7 +1,10 @@
-"""Setting when glibc hands freed memory back to the system."""
+"""When Python collects garbage, and when glibc hands freed memory back to the system."""
 
 import ctypes
+import gc
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 # These numbers come from malloc.h.
 M_TRIM_THRESHOLD = -1
@@ -19,3 +22,18 @@ def set_malloc_limits(mmap_from: int, trim_from: int) -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_THRESHOLD, mmap_from)
         mallopt(M_TRIM_THRESHOLD, trim_from)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Turn Python's garbage collector off for the block.
+
+    A large import makes a great many objects and no garbage, so collecting meanwhile only costs time.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -33,6 +33,14 @@ def batch_at(
     return Batch(content, samples[offsets.start : offsets.stop], len(samples), epoch, after)
 
 
+class Resumed(NamedTuple):
+    """What the checkpoint that is resumed holds of a feed, and how many processes wrote it."""
+
+    state: dict[str, Any] | None
+    position: Position
+    processes: int = 1
+
+
 class Peers(Protocol):
     """The processes of a run, as far as loading data needs them."""
 

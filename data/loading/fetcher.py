@@ -37,13 +37,22 @@ def one_thread() -> Iterator[None]:
 
 
 def default_collate(samples: list[Any]) -> Any:
-    """Collate as torch does.
-
-    torch is slow to recognise a tuple, the commonest sample, so that is done here.
-    """
+    """Collate as torch does, with a shortcut for tuples, which are the commonest samples."""
     if type(samples[0]) is tuple:
-        return [torch.utils.data.default_collate(list(column)) for column in zip(*samples, strict=True)]
+        return [collate_field(column) for column in zip(*samples, strict=True)]
     return torch.utils.data.default_collate(samples)
+
+
+def collate_field(values: tuple[Any, ...]) -> Any:
+    """Collate one field of the samples. torch is slow to recognise plain tensors, so those are stacked here.
+
+    In a worker that is left to torch, which stacks them straight into shared memory.
+    """
+    first = values[0]
+    is_plain_tensor = type(first) is torch.Tensor and first.layout is torch.strided and not first.is_nested
+    if is_plain_tensor and torch.utils.data.get_worker_info() is None:
+        return torch.stack(values)
+    return torch.utils.data.default_collate(list(values))
 
 
 def fail_while(activity: str, error: Exception) -> NoReturn:

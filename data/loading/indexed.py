@@ -82,14 +82,21 @@ class IndexedFeed(DatasetFeed):
         """Yield the batch for each request, and raise an InputError if the dataset's length changes."""
         answers = self.workers.fetch(requests) if self.workers else map(self.fetch_in_process, requests)
         dataset, size = self.fetcher.dataset, self.order.size
+        self.is_loading = (
+            True  # This does the work of `while_loading`, without a call for each batch.
+        )
         try:
-            for (position, indices, is_last, share), content in self.while_loading(answers):
+            for (position, indices, is_last, share), content in answers:
+                self.is_loading = False
                 if len(dataset) != size or (is_last and len(self.first_lengths) > 1):
                     self.require_same_lengths()
                 yield batch_at(position, content, indices, is_last, share)
+                self.is_loading = True
         except LookupError:
             self.require_same_lengths()
             raise
+        finally:
+            self.is_loading = False
 
     def fetch_in_process(self, request: BatchRequest) -> tuple[BatchRequest, Any]:
         """Return the request and its batch, which is made on one thread, as a worker would make it."""

@@ -16,7 +16,7 @@ from concern.roles import Collator, Dataset, IndexSampler, Stream
 from concern.seeding import derive_seed
 from data.dataset_interface import collate_of, is_stream, loads_batches
 from data.loading.contents import is_hugging_face_stream
-from data.loading.feeds import SINGLE_PROCESS, BatchSizeFeed, Feed, Peers
+from data.loading.feeds import SINGLE_PROCESS, BatchSizeFeed, Feed, Peers, Resumed
 from data.loading.fetcher import EpochSetter, Fetcher, default_collate, disable_opencv_threads
 from data.loading.hugging_face import (
     collate_rows,
@@ -28,7 +28,6 @@ from data.loading.hugging_face import (
 from data.loading.indexed import IndexedFeed
 from data.loading.sampled import FixedOrder, SampledFeed, SampledOrder, build_sampler
 from data.loading.sampler import SeededOrder
-from data.loading.streams.choosing import Resumed, StreamFeeds
 from data.loading.streams.reader import StreamReader
 from data.loading.streams.split import SplitSetting, splits_by_rank
 from data.loading.worker_processes import default_start_method
@@ -159,6 +158,8 @@ class DataLoader:
         seeds = seed, "train" if training else "validation"
         drop_last = training if self.drop_last is None else self.drop_last
         if is_stream(type(self.dataset)):
+            from data.loading.streams.choosing import StreamFeeds  # Other runs start sooner without it.
+
             reader = self.stream_reader(seeds, drop_last, max_batches)
             start_method = self.start_method or default_start_method()
             feeds = StreamFeeds(reader, self.split_stream, self.num_workers, start_method, pin, peers)

@@ -15,11 +15,10 @@ from concern.errors import InputError, suggest
 from concern.imaging.uint8 import Uint8Batch
 from concern.seeding import derive_seed, generator
 from data.loading.contents import is_hugging_face_stream
-from data.loading.feeds import SINGLE_PROCESS, Batch, DatasetFeed, Feed, Peers
+from data.loading.feeds import SINGLE_PROCESS, Batch, DatasetFeed, Feed, Peers, Resumed
 from data.loading.loader import DataLoader, require_loader
 from data.loading.sampler import Position, Share
 from data.loading.sharing import objects_with_epochs
-from data.loading.streams.choosing import Resumed
 
 log = logging.getLogger("labrig")
 

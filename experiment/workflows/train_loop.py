@@ -10,6 +10,7 @@ from typing import Any
 from concern.config.plan import Call
 from concern.errors import InputError
 from concern.files import display_path
+from concern.memory import collector_paused
 from concern.seeding import CPU, seed_globals
 from data.processes.device import DeviceProcesses
 from experiment.checkpoints.checkpointer import Checkpointer
@@ -33,8 +34,6 @@ from experiment.training.batches import StepBatches
 from experiment.training.device_inputs import DeviceInputs
 from experiment.training.device_step import DeviceStep, Step
 from experiment.training.epochs import Epochs
-from experiment.training.graphs.cuda import capturer_for
-from experiment.training.graphs.step import GraphedAverage, GraphedStep
 from experiment.training.hooks import Hooks, Trace
 from experiment.training.label_check import LabelCheck
 from experiment.training.loop import TrainingLoop
@@ -167,7 +166,14 @@ def choose_writer(setup: Setup, run: RunFolder, stack: ExitStack) -> Callable[[d
 
 def with_graphs(setup: Setup, step: DeviceStep, average: WeightAverage) -> tuple[Step, WeightAverage]:
     """Return the step and the average as CUDA graphs if `cuda_graph` is on, and otherwise as they are."""
-    if not (setup.settings.cuda_graph and (capturer := capturer_for(setup.device))):
+    if not setup.settings.cuda_graph:
+        return step, average
+    # Other runs start sooner without these.
+    from experiment.training.graphs.cuda import capturer_for
+    from experiment.training.graphs.step import GraphedAverage, GraphedStep
+
+    capturer = capturer_for(setup.device)
+    if capturer is None:
         return step, average
     if average.decay:
         average = GraphedAverage(setup.model, average.decay, capturer)
@@ -208,7 +214,8 @@ def build_optimizers(setup: Setup, run: RunFolder, updater: Updater) -> Optimize
     )
     seed_globals(setup.experiment.seed, "optimizers", device=setup.device)
     try:
-        trainer.connect_to_run(context)
+        with collector_paused():  # torch imports its whole compiler when the first optimizer is made.
+            trainer.connect_to_run(context)
         optimizers = Optimizers(trainer.optimizers, setup.model, scheduler, length.epochs, length.steps)
     except OptimizerError as error:
         raise InputError(f"{place_of(setup.config, 'train', 'scheduler', *error.keys)}: {error}") from None

@@ -14,9 +14,8 @@ from concern.interval import Interval
 from concern.meters import PhaseTimer
 from concern.seeding import seed_globals
 from concern.tensors import to_device
-from data.loading.feeds import Feed
+from data.loading.feeds import Feed, Resumed
 from data.loading.sampler import Position
-from data.loading.streams.choosing import Resumed
 from data.processes.device import DeviceProcesses
 from experiment.checkpoints.file import processes_of
 from experiment.checkpoints.frozen import FrozenWeights

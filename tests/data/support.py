@@ -4,8 +4,8 @@ from contextlib import closing
 
 import torch
 
+from data.loading.feeds import Resumed
 from data.loading.sampler import Position
-from data.loading.streams.choosing import Resumed
 from experiment.checkpoints.values import from_storable, to_storable
 
 

@@ -16,7 +16,6 @@ from experiment.training.graphs import host_state, source_lines, step
 from experiment.training.graphs.cuda import capturer_for
 from experiment.training.graphs.host_state import HostSnapshot
 from experiment.training.graphs.replayer import Replayer
-from experiment.workflows import train_loop
 from tests.support import (
     AUTO,
     HARD,
@@ -41,7 +40,7 @@ DEVICE = "cuda" if ON_GPU else "cpu"
 def replays(project, monkeypatch):
     """The number of replays of the passes, of the update and of the average."""
     if not ON_GPU:
-        monkeypatch.setattr(train_loop, "capturer_for", SimulatedCapturer)
+        monkeypatch.setattr("experiment.training.graphs.cuda.capturer_for", SimulatedCapturer)
         monkeypatch.setattr(device_step, "nullcontext", float32_rates)
         monkeypatch.setattr(source_lines, "is_user_file", lambda filename: filename.endswith("parts.py"))
     counts, replay = dict.fromkeys(("CapturedPasses", "StepOutput", "NoneType"), 0), Replayer.replay
@@ -381,7 +380,7 @@ def test_both_updates_of_the_gan_are_replayed(replays):
 
 
 def test_on_a_cpu_the_key_is_ignored_with_a_notice(monkeypatch, replays):
-    monkeypatch.setattr(train_loop, "capturer_for", capturer_for)
+    monkeypatch.setattr("experiment.training.graphs.cuda.capturer_for", capturer_for)
     result = train(GRAPH, "device=cpu", "train.steps=4")
     assert "`cuda_graph` is ignored, as the device is cpu" in log(result.folder)
     assert list(replays) == [0, 0, 0]

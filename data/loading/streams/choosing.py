@@ -8,11 +8,11 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 from concern.errors import InputError
 from data.loading.contents import iterators_in
-from data.loading.feeds import Batch, DatasetFeed, Feed, Peers
+from data.loading.feeds import Batch, DatasetFeed, Feed, Peers, Resumed
 from data.loading.sampler import Position, Share
 from data.loading.streams.dry_run import DryRun
 from data.loading.streams.feed import StreamFeed
@@ -33,14 +33,6 @@ from data.loading.streams.worker_feed import WorkerFeed
 from data.loading.streams.worker_info import AskedForWorkerInfo
 
 log = logging.getLogger("labrig")
-
-
-class Resumed(NamedTuple):
-    """What the checkpoint that is resumed holds of a feed, and how many processes wrote it."""
-
-    state: dict[str, Any] | None
-    position: Position
-    processes: int = 1
 
 
 @dataclass(frozen=True)
