@@ -1,4 +1,4 @@
-"""Accuracy, and scores for each class."""
+"""The accuracy of a classifier, and its scores for each class."""
 
 import logging
 from dataclasses import dataclass
@@ -10,30 +10,34 @@ from torch.nn.functional import cross_entropy
 
 
 @dataclass
-class Verdicts:
+class ClassPredictions:
     """The true class, the predicted class and the cross-entropy of each of some samples."""
 
-    classes: list[str] | tuple[str, ...]  # the names
+    classes: list[str] | tuple[str, ...]  # These are the names of all classes.
     truths: np.ndarray
-    guesses: np.ndarray
+    predictions: np.ndarray
     losses: np.ndarray
 
     @classmethod
-    def joined(cls, parts: list["Verdicts"]) -> "Verdicts":
-        """Return the verdicts of several batches as one."""
-        arrays = zip(*((part.truths, part.guesses, part.losses) for part in parts), strict=True)
-        return cls(parts[0].classes, *map(np.concatenate, arrays))
+    def concatenate(cls, parts: list["ClassPredictions"]) -> "ClassPredictions":
+        """Return the predictions of several batches as one."""
+        return cls(
+            parts[0].classes,
+            np.concatenate([part.truths for part in parts]),
+            np.concatenate([part.predictions for part in parts]),
+            np.concatenate([part.losses for part in parts]),
+        )
 
-    def by_class(self) -> dict[str, np.ndarray]:
+    def scores_by_class(self) -> dict[str, np.ndarray]:
         """Return `precision`, `recall`, `f1` and the number of `samples`, as arrays over the classes."""
         class_count = len(self.classes)
-        hits = np.bincount(self.truths[self.truths == self.guesses], minlength=class_count)
+        hits = np.bincount(self.truths[self.truths == self.predictions], minlength=class_count)
         truths = np.bincount(self.truths, minlength=class_count)
-        guesses = np.bincount(self.guesses, minlength=class_count)
+        predictions = np.bincount(self.predictions, minlength=class_count)
         return {
-            "precision": hits / guesses.clip(1),
+            "precision": hits / predictions.clip(1),
             "recall": hits / truths.clip(1),
-            "f1": 2 * hits / (truths + guesses).clip(1),
+            "f1": 2 * hits / (truths + predictions).clip(1),
             "samples": truths,
         }
 
@@ -48,34 +52,34 @@ class ClassifierMeasurer:
     higher_is_better: ClassVar = {"accuracy": True, "macro_f1": True, "loss": False}
     breakdown_title = "by class"
 
-    def validate_measure(self, batch: Any, output: Tensor) -> Verdicts:
-        """Return the verdicts on one batch. Classes that the batch does not name go by their numbers."""
+    def validate_measure(self, batch: Any, output: Tensor) -> ClassPredictions:
+        """Return the true and predicted classes of a batch. If it names no `classes`, they are numbered."""
         if isinstance(batch, dict):
             labels, names = batch["label"], batch.get("classes")
         else:
             labels, names = batch[1], None
         losses = cross_entropy(output.float(), labels, reduction="none")
         arrays = (tensor.cpu().numpy() for tensor in (labels, output.argmax(1), losses))
-        return Verdicts(names or [str(number) for number in range(output.shape[1])], *arrays)
+        return ClassPredictions(names or [str(number) for number in range(output.shape[1])], *arrays)
 
-    def gather_measure(self, raws: list[Verdicts], logger: logging.Logger) -> dict[str, float]:
+    def gather_measure(self, raws: list[ClassPredictions], logger: logging.Logger) -> dict[str, float]:
         """Return `accuracy`, `macro_f1` and `loss` over all samples."""
-        verdicts = Verdicts.joined(raws)
-        class_scores = verdicts.by_class()
+        results = ClassPredictions.concatenate(raws)
+        class_scores = results.scores_by_class()
         return {
-            "accuracy": float(np.mean(verdicts.truths == verdicts.guesses)),
+            "accuracy": float(np.mean(results.truths == results.predictions)),
             "macro_f1": class_scores["f1"][class_scores["samples"] > 0].mean(),
-            "loss": verdicts.losses.mean(dtype=np.float64),
+            "loss": results.losses.mean(dtype=np.float64),
         }
 
-    def breakdown(self, raws: list[Verdicts]) -> dict[str, dict[str, float]]:
+    def breakdown(self, raws: list[ClassPredictions]) -> dict[str, dict[str, float]]:
         """Return each class's precision, recall, F1 and number of samples, by its name."""
-        scores = Verdicts.joined(raws).by_class()
+        scores = ClassPredictions.concatenate(raws).scores_by_class()
         return {
             name: {key: values[number] for key, values in scores.items()}
             for number, name in enumerate(raws[0].classes)
         }
 
-    def sample_errors(self, raw: Verdicts) -> np.ndarray:
+    def sample_errors(self, raw: ClassPredictions) -> np.ndarray:
         """Return the loss of each sample that is classified wrongly, and 0 for the others."""
-        return raw.losses * (raw.truths != raw.guesses)
+        return raw.losses * (raw.truths != raw.predictions)

@@ -1,4 +1,4 @@
-"""A backbone with a linear head."""
+"""An image classifier, which is a backbone with a linear head."""
 
 import zlib
 from collections.abc import Iterator, Sequence
@@ -15,13 +15,13 @@ from concern.errors import InputError
 
 
 class ClassifierModel(nn.Module):
-    """Averages a backbone's last features over the image. Its prediction is a logit for each class.
+    """An image classifier: a linear layer on the mean of a backbone's last feature map. It predicts logits.
 
     Args:
-        backbone: Gives a list of feature maps, and has their `channels`.
-        classes: Their number.
-        dropout: Before the head.
-        label_smoothing: As in torch's cross-entropy.
+        backbone: Returns a list of feature maps. It may list their widths as `channels`.
+        classes: The number of classes.
+        dropout: The rate of dropout before the linear layer.
+        label_smoothing: The argument of that name for torch's cross-entropy.
     """
 
     labrig_task = "classification"
@@ -38,15 +38,18 @@ class ClassifierModel(nn.Module):
         channels: Any = getattr(backbone, "channels", None)
         self.backbone = backbone
         self.dropout = nn.Dropout(dropout)
-        self.head = nn.Linear(channels[-1], classes) if channels else nn.LazyLinear(classes)
+        has_widths = isinstance(channels, Sequence) and len(channels) > 0
+        self.head = nn.Linear(channels[-1], classes) if has_widths else nn.LazyLinear(classes)
         self.label_smoothing = label_smoothing
-        # Of the names it last trained on: with others, the same numbers would silently mean other classes.
+        # This is a checksum of the class names that the model last trained on, or 0 before any training. With
+        # other names, the same numbers would silently mean other classes.
         self.register_buffer("names_checksum", torch.tensor(0))
-        self.checked: tuple[Any, bool] | None = None
+        self.last_checked: tuple[Any, bool] | None = None  # This holds the class names and the mode.
 
     def forward(self, batch: dict[str, Any], training: bool = True) -> Any:
-        if "classes" in batch and self.checked != (batch["classes"], self.training):
-            self.check_names(batch["classes"])
+        """Return the logits of a batch of images, or in training `(loss, logits, metrics)`."""
+        if "classes" in batch and self.last_checked != (batch["classes"], self.training):
+            self.check_class_names(batch["classes"])
         logits = self.head(self.dropout(self.backbone(batch["image"])[-1].mean((2, 3))))
         if not training:
             return logits
@@ -54,19 +57,24 @@ class ClassifierModel(nn.Module):
         return loss, logits, {"accuracy": logits.argmax(1) == batch["label"]}
 
     def records(self, batch: dict[str, Any], output: Tensor) -> Iterator[dict[str, Any]]:
-        """For `labrig predict`: each sample's logits, with its likeliest class."""
+        """Yield what `labrig predict` writes for each sample: its `class`, `probability` and logits."""
         for logits in output.float().cpu():
             best = int(logits.argmax())
             name = batch["classes"][best] if "classes" in batch else str(best)
             yield {"class": name, "probability": logits.softmax(0)[best], "output": logits}
 
-    def check_names(self, names: Sequence[str]) -> None:
-        listed = ", ".join(names[:12])
+    def check_class_names(self, names: Sequence[str]) -> None:
+        """Raise InputError unless a dataset's class names fit the model.
+
+        There must be one name for each output. In training mode the names are recorded as a checksum, and in
+        eval mode they must be the names that were recorded.
+        """
+        name_list = ", ".join(names[:12])
         if len(names) > 12:
-            listed += ", …"
+            name_list += ", …"
         if len(names) != self.head.out_features:
             raise InputError(
-                f"the model has {self.head.out_features} classes and the dataset {len(names)} ({listed}); "
+                f"the model has {self.head.out_features} classes and the dataset {len(names)} ({name_list}); "
                 "set the model's `classes`, or list them all in the `classes` of a dataset that lacks some"
             )
         checksum = 1 + zlib.crc32("\0".join(names).encode(errors="replace"))
@@ -74,7 +82,7 @@ class ClassifierModel(nn.Module):
             self.names_checksum.fill_(checksum)
         elif int(self.names_checksum) not in (0, checksum):
             raise InputError(
-                f"this dataset's classes ({listed}) are not those that the model trained on; "
+                f"this dataset's classes ({name_list}) are not those that the model trained on; "
                 "name its folders as in training, or give both datasets the same `classes`"
             )
-        self.checked = (names, self.training)
+        self.last_checked = (names, self.training)

@@ -9,26 +9,36 @@ AttentionType = Literal["scale_spatial", "scale_channel_spatial"]
 
 
 def conv(inputs: int, outputs: int, kernel: int = 1) -> nn.Conv2d:
+    """Return a convolution with no bias, padded to keep the size."""
     return nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False)
 
 
 class ScaleFusion(nn.Module):
-    """Weights each of the pyramid's four maps, pixel by pixel, and concatenates them."""
+    """A layer that weights each of a feature pyramid's four maps, pixel by pixel, and concatenates them.
+
+    Args:
+        inner_channels: The width of the four maps together.
+        kind: Whether the weights come from attention to pixels alone, or to channels too.
+    """
 
     def __init__(self, inner_channels: int, kind: AttentionType) -> None:
         super().__init__()
-        width, narrow = inner_channels // 4, max(inner_channels // 16, 1)
+        width = inner_channels // 4
         self.conv = nn.Conv2d(inner_channels, width, 3, padding=1)
         self.channel_wise: nn.Module | None = None
         if kind == "scale_channel_spatial":
-            pool = nn.AdaptiveAvgPool2d(1)
-            self.channel_wise = nn.Sequential(pool, conv(width, narrow), nn.ReLU(), conv(narrow, width))
+            hidden_width = max(inner_channels // 16, 1)
+            self.channel_wise = nn.Sequential(
+                nn.AdaptiveAvgPool2d(1), conv(width, hidden_width), nn.ReLU(), conv(hidden_width, width)
+            )
         self.spatial_wise = nn.Sequential(conv(1, 1, 3), nn.ReLU(), conv(1, 1), nn.Sigmoid())
         self.attention_wise = nn.Sequential(conv(width, 4), nn.Sigmoid())
 
     def forward(self, maps: list[Tensor]) -> Tensor:
+        """Return the four maps joined along their channels, each multiplied by its weight at each pixel."""
         x = self.conv(torch.cat(maps, dim=1))
         if self.channel_wise:
             x = x + self.channel_wise(x).sigmoid()
         weights = self.attention_wise(x + self.spatial_wise(x.mean(1, keepdim=True)))
-        return torch.cat([weights[:, index : index + 1] * one for index, one in enumerate(maps)], dim=1)
+        weighted_maps = [weights[:, index : index + 1] * level_map for index, level_map in enumerate(maps)]
+        return torch.cat(weighted_maps, dim=1)

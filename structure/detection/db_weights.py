@@ -1,27 +1,33 @@
-"""The names in DB's checkpoints, and ours for the same tensors."""
+"""Translating the names of the tensors in DB's checkpoints to labrig's names."""
 
 import re
 from typing import Any
 
-PREFIX = re.compile(r"^model\.(module\.)?")
-UNUSED = re.compile(r"backbone\.(fc|smooth|classifier|features\.1[7-9])\.")
-RENAMED = [
+DB_PREFIX = re.compile(r"^model\.(module\.)?")
+# DB's backbones have these layers, but never run them.
+UNUSED_LAYERS = re.compile(r"backbone\.(fc|smooth|classifier|features\.1[7-9])\.")
+RENAMINGS = [
     (r"^decoder\.in([2-5])\.", lambda match: f"decoder.laterals.{int(match[1]) - 2}."),
     (r"^decoder\.out([2-5])\.(0\.)?", lambda match: f"decoder.outputs.{int(match[1]) - 2}."),
     (r"^decoder\.concat_attention\.(enhanced_attention\.)?", lambda match: "decoder.fusion."),
 ]
 
 
-def from_db(weights: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    """`weights` under our names, if they are under DB's."""
-    if not all(map(PREFIX.match, weights)):
+def translate_db_weights(weights: dict[str, Any], model_state: dict[str, Any]) -> dict[str, Any]:
+    """Return the weights of a DB checkpoint under the names in `model_state`, the model's state dict.
+
+    Weights that do not all have DB's prefix are returned as they are.
+    """
+    if not all(map(DB_PREFIX.match, weights)):
         return weights
-    # Older versions of torch did not save these counters.
-    ours = {name: value for name, value in own.items() if name.endswith("num_batches_tracked")}
-    for name, value in weights.items():
-        name = PREFIX.sub("", name)
-        if not UNUSED.match(name):
-            for pattern, replacement in RENAMED:
+    # Older versions of torch did not save these counters, so the model keeps those that it has.
+    translated = {name: value for name, value in model_state.items() if name.endswith("num_batches_tracked")}
+    for db_name, value in weights.items():
+        name = DB_PREFIX.sub("", db_name)
+        if name in model_state:  # A user's backbone or decoder may have a layer of any name.
+            translated[name] = value
+        elif not UNUSED_LAYERS.match(name):
+            for pattern, replacement in RENAMINGS:
                 name = re.sub(pattern, replacement, name)
-            ours[name] = value
-    return ours
+            translated[name] = value
+    return translated

@@ -1,4 +1,4 @@
-"""From backbone features to probability and threshold maps."""
+"""DBNet's decoders, which turn a backbone's features into probability and threshold maps."""
 
 import math
 from typing import Annotated, Literal
@@ -14,31 +14,33 @@ Widths = tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt]
 InnerWidth = Annotated[int, Field(ge=4, multiple_of=4)]
 
 
-def head(inputs: int, width: int, bias: bool, start: float) -> nn.Sequential:
-    """From stride 4 to one channel of logits at full size, which begin as a flat map near `start`."""
-    upsample, output = (
-        nn.ConvTranspose2d(width, width, 2, stride=2),
-        nn.ConvTranspose2d(width, 1, 2, stride=2),
-    )
+def make_head(inputs: int, width: int, bias: bool, initial_probability: float) -> nn.Sequential:
+    """Return the layers that turn features at stride 4 into one channel of logits at the image's size.
+
+    Before training, the sigmoid of those logits is a flat map near `initial_probability`.
+    """
+    hidden = nn.ConvTranspose2d(width, width, 2, stride=2)
+    output = nn.ConvTranspose2d(width, 1, 2, stride=2)
     assert output.bias is not None
     with torch.no_grad():
-        # With four random taps the map begins as a checkerboard, which takes hundreds of steps to unlearn.
-        upsample.weight.copy_(upsample.weight[..., :1, :1].clone())
+        # Each 2 × 2 kernel starts with four equal values. With four random ones the map would begin as a
+        # checkerboard, which takes hundreds of steps to unlearn.
+        hidden.weight.copy_(hidden.weight[..., :1, :1].clone())
         output.weight.copy_(output.weight[..., :1, :1] / width**0.5)
-        output.bias.fill_(math.log(start / (1 - start)))
+        output.bias.fill_(math.log(initial_probability / (1 - initial_probability)))
     return nn.Sequential(
         nn.Conv2d(inputs, width, 3, padding=1, bias=bias),
         nn.BatchNorm2d(width),
         nn.ReLU(inplace=True),
-        upsample,
+        hidden,
         nn.BatchNorm2d(width),
         nn.ReLU(inplace=True),
         output,
     )
 
 
-def upsampled(features: Tensor, factor: int) -> Tensor:
-    """Each pixel repeated."""
+def upsample(features: Tensor, factor: int) -> Tensor:
+    """Return a feature map enlarged by `factor`, with each pixel repeated."""
     if not torch.compiler.is_dynamo_compiling():
         return interpolate(features, scale_factor=factor)
     # Under torch.compile, interpolate's gradient is a scatter, which is slow and sums in any order.
@@ -48,9 +50,11 @@ def upsampled(features: Tensor, factor: int) -> Tensor:
 
 
 class SegDetector(nn.Module):
-    """DBNet's feature pyramid and heads.
+    """DBNet's decoder: a feature pyramid, with heads for the probability map and the threshold map.
 
-    In training it returns `binary` and, if adaptive, `thresh` and `thresh_binary`; otherwise `binary` alone.
+    In training it returns a dict with the probability map `binary`. If it is adaptive, the dict also has the
+    threshold map `thresh`, and `thresh_binary`, which is `binary` softly cut at `thresh`. Outside training it
+    returns the probability map alone.
 
     Args:
         in_channels: The widths of the backbone's four features.
@@ -58,8 +62,8 @@ class SegDetector(nn.Module):
         k: The steepness of the differentiable binarization.
         bias: Give the pyramid's convolutions a bias.
         adaptive: Learn a threshold map too.
-        smooth: Only false is possible.
-        serial: Show the threshold head the probability map.
+        smooth: An option of DB's, which must be false.
+        serial: Give the threshold head the probability map as a further input.
     """
 
     def __init__(
@@ -81,25 +85,34 @@ class SegDetector(nn.Module):
         self.outputs = nn.ModuleList(
             nn.Conv2d(inner_channels, quarter, 3, padding=1, bias=bias) for _ in in_channels
         )
-        self.binarize = head(inner_channels, quarter, bias, start=0.2)
-        self.thresh = head(inner_channels + serial, quarter, bias, start=0.5) if adaptive else None
+        self.binarize = make_head(inner_channels, quarter, bias, initial_probability=0.2)
+        self.thresh: nn.Sequential | None = None
+        if adaptive:
+            thresh_inputs = inner_channels + 1 if serial else inner_channels
+            self.thresh = make_head(thresh_inputs, quarter, bias, initial_probability=0.5)
 
     def pyramid(self, features: list[Tensor]) -> list[Tensor]:
-        """Four maps at stride 4, from the coarsest feature to the finest."""
-        maps, merged = [], None
+        """Return a map at stride 4 for each of the backbone's features, from the coarsest to the finest.
+
+        Each feature is first added to the enlarged sum of all coarser ones.
+        """
+        maps = []
+        merged = None
         for level in reversed(range(len(features))):
             lateral = self.laterals[level](features[level])
-            merged = lateral if merged is None else lateral + upsampled(merged, 2)
+            merged = lateral if merged is None else lateral + upsample(merged, 2)
             output = self.outputs[level](merged)
-            maps.append(upsampled(output, 2**level) if level else output)
+            maps.append(upsample(output, 2**level) if level else output)
         return maps
 
     def fuse(self, maps: list[Tensor]) -> Tensor:
+        """Return the pyramid's maps as one, joined along their channels."""
         return torch.cat(maps, dim=1)
 
     def forward(self, features: list[Tensor], training: bool = False) -> Tensor | dict[str, Tensor]:
+        """Return the probability map, or in training a dict of all the maps that the loss needs."""
         fused = self.fuse(self.pyramid(features))
-        binary = self.binarize(fused).float().sigmoid()  # k × (binary − thresh) needs full precision
+        binary = self.binarize(fused).float().sigmoid()  # k × (binary − thresh) needs full precision.
         if not training:
             return binary
         if self.thresh is None:
@@ -132,4 +145,5 @@ class SegSpatialScaleDetector(SegDetector):
         self.fusion = ScaleFusion(inner_channels, attention_type)
 
     def fuse(self, maps: list[Tensor]) -> Tensor:
+        """Return the pyramid's maps as one, each multiplied by a learnt weight at each pixel."""
         return self.fusion(maps)

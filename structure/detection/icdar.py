@@ -1,4 +1,7 @@
-"""The ICDAR 2015 protocol for matching detections with truths."""
+"""The ICDAR 2015 protocol, which matches the regions that a model found with the labelled ones.
+
+As in that protocol, a labelled region is called a truth, and a region that was found is a detection.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,109 +11,136 @@ from typing import Any
 import numpy as np
 import shapely
 
-FEW_PAIRS = 400  # up to so many in an image, comparing all boxes is quicker than a tree of them
+FEW_PAIRS = 400  # With up to this many pairs in an image, comparing them all is quicker than building a tree.
 
 
 @dataclass(frozen=True)
 class Matching:
-    """What became of one image's regions, as indices into its truths and detections."""
+    """The result of matching one image's detections with its truths.
 
-    matched: list[tuple[int, int]]  # truth, detection
+    Args:
+        matched: The index of the truth and the index of the detection, for each pair that matches.
+        missed: The indices of the truths that count and have no match.
+        false: The indices of the detections that count and have no match.
+        invalid: The number of truths and detections that cross themselves or have no area.
+    """
+
+    matched: list[tuple[int, int]]
     missed: list[int]
     false: list[int]
-    invalid: int  # truths and detections that cross themselves or have no area
+    invalid: int
 
 
-class Shapes:
-    """The polygons of many images in one array, since shapely's cost is mostly for each call."""
+class PolygonArray:
+    """The polygons of many images in one array, with their areas and bounding boxes.
 
-    def __init__(self, images: Sequence[Sequence[Any]]) -> None:
-        self.shapes = as_shapes(list(chain.from_iterable(images)))
-        self.valid = shapely.is_geometry(self.shapes)
-        self.areas, self.boxes = shapely.area(self.shapes), shapely.bounds(self.shapes)
-        starts = np.cumsum([0, *map(len, images)]).tolist()
+    Most of shapely's cost is for each call, and not for each polygon, so all images are handled at once.
+    `spans` has the slice of the arrays that belongs to each image.
+    """
+
+    def __init__(self, outlines_by_image: Sequence[Sequence[Any]]) -> None:
+        self.polygons = to_shapely(list(chain.from_iterable(outlines_by_image)))
+        self.is_valid = shapely.is_geometry(self.polygons)
+        self.areas = shapely.area(self.polygons)
+        self.boxes = shapely.bounds(self.polygons)
+        starts = np.cumsum([0, *map(len, outlines_by_image)]).tolist()
         self.spans = list(map(slice, starts, starts[1:]))
 
 
 def match(truths: Sequence[Any], ignored: Any, detections: Sequence[Any]) -> Matching:
+    """Return how one image's detections match its truths. `ignored` says which truths do not count."""
     return match_all([truths], [ignored], [detections])[0]
 
 
 def match_all(truths: Sequence[Any], ignored: Sequence[Any], detections: Sequence[Any]) -> list[Matching]:
-    """In each image, pair truths and detections, in order, where their IoU is above 0.5.
+    """Return, for each image, how its detections match its truths. Each argument has an item for each image.
 
-    A detection with more than half its area in one ignored truth is set aside. So is an invalid polygon,
-    which has no defined overlap.
+    A truth and a detection match if their IoU is above 0.5, and neither is in an earlier match. A detection
+    with more than half of its area in one ignored truth does not count. Nor does an invalid polygon, which
+    has no defined overlap.
     """
-    labels, regions = Shapes(truths), Shapes(detections)
-    skip = np.concatenate([np.asarray(flags, dtype=bool) for flags in ignored])
-    truth, found = near_pairs(labels, regions)
-    shared = shapely.area(shapely.intersection(labels.shapes[truth], regions.shapes[found]))
-    truth_area, found_area = labels.areas[truth], regions.areas[found]
+    labels, regions = PolygonArray(truths), PolygonArray(detections)
+    is_ignored = np.concatenate([np.asarray(flags, dtype=bool) for flags in ignored])
 
-    counted = regions.valid.copy()
-    counted[found[skip[truth] & (shared > found_area / 2)]] = False
-    close = ~skip[truth] & counted[found] & (shared > (truth_area + found_area - shared) / 2)
+    # These arrays have an item for each pair of a label and a region that lie near each other.
+    pair_labels, pair_regions = near_pairs(labels, regions)
+    overlaps = shapely.area(
+        shapely.intersection(labels.polygons[pair_labels], regions.polygons[pair_regions])
+    )
+    region_areas = regions.areas[pair_regions]
+    unions = labels.areas[pair_labels] + region_areas - overlaps
 
-    missed, false = (labels.valid & ~skip).tolist(), counted.tolist()
-    partners = {}
-    for one, other in sorted(zip(truth[close].tolist(), found[close].tolist(), strict=True)):
-        if missed[one] and false[other]:
-            missed[one] = false[other] = False
-            partners[one] = other
-    bad_truths, bad_regions = (~labels.valid & ~skip).tolist(), (~regions.valid).tolist()
+    is_counted = regions.is_valid.copy()
+    is_counted[pair_regions[is_ignored[pair_labels] & (overlaps > region_areas / 2)]] = False
+    may_match = ~is_ignored[pair_labels] & is_counted[pair_regions] & (overlaps > unions / 2)
+
+    is_missed = (labels.is_valid & ~is_ignored).tolist()
+    is_false = is_counted.tolist()
+    region_of_label = {}
+    pairs = zip(pair_labels[may_match].tolist(), pair_regions[may_match].tolist(), strict=True)
+    for label, region in sorted(pairs):
+        if is_missed[label] and is_false[region]:
+            is_missed[label] = is_false[region] = False
+            region_of_label[label] = region
+
+    is_invalid_label = (~labels.is_valid & ~is_ignored).tolist()
+    is_invalid_region = (~regions.is_valid).tolist()
     return [
         Matching(
-            [
-                (one - own.start, partners[one] - theirs.start)
-                for one in range(own.start, own.stop)
-                if one in partners
+            matched=[
+                (label - label_span.start, region_of_label[label] - region_span.start)
+                for label in range(label_span.start, label_span.stop)
+                if label in region_of_label
             ],
-            [index for index, flag in enumerate(missed[own]) if flag],
-            [index for index, flag in enumerate(false[theirs]) if flag],
-            sum(bad_truths[own]) + sum(bad_regions[theirs]),
+            missed=[index for index, flag in enumerate(is_missed[label_span]) if flag],
+            false=[index for index, flag in enumerate(is_false[region_span]) if flag],
+            invalid=sum(is_invalid_label[label_span]) + sum(is_invalid_region[region_span]),
         )
-        for own, theirs in zip(labels.spans, regions.spans, strict=True)
+        for label_span, region_span in zip(labels.spans, regions.spans, strict=True)
     ]
 
 
-def near_pairs(labels: Shapes, regions: Shapes) -> tuple[np.ndarray, np.ndarray]:
-    """The truths and detections of one image whose boxes share at least a quarter of the detection's area.
+def near_pairs(labels: PolygonArray, regions: PolygonArray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the label's index and the region's index of each pair that is worth intersecting, as two arrays.
 
-    No other pair can match, or hide a detection.
+    The two of a pair are in the same image, and their bounding boxes share more than a quarter of the
+    region's area. No other pair can match, or put a region inside an ignored label.
     """
     pairs = []
-    for own, theirs in zip(labels.spans, regions.spans, strict=True):
-        shape = (own.stop - own.start, theirs.stop - theirs.start)
-        if shape[0] * shape[1] <= FEW_PAIRS:
-            local = np.indices(shape).reshape(2, -1)
+    for label_span, region_span in zip(labels.spans, regions.spans, strict=True):
+        label_count = label_span.stop - label_span.start
+        region_count = region_span.stop - region_span.start
+        if label_count * region_count <= FEW_PAIRS:
+            image_pairs = np.indices((label_count, region_count)).reshape(2, -1)
         else:
-            local = shapely.STRtree(regions.shapes[theirs]).query(labels.shapes[own])
-        pairs.append(np.add(local, [[own.start], [theirs.start]]))
-    truth, found = np.hstack(pairs)
-    one, other = labels.boxes[truth], regions.boxes[found]
-    sides = (np.minimum(one[:, 2:], other[:, 2:]) - np.maximum(one[:, :2], other[:, :2])).clip(0)
-    near = sides.prod(1) > regions.areas[found] / 4
-    return truth[near], found[near]
+            image_pairs = shapely.STRtree(regions.polygons[region_span]).query(labels.polygons[label_span])
+        pairs.append(np.add(image_pairs, [[label_span.start], [region_span.start]]))
+    pair_labels, pair_regions = np.hstack(pairs)
+    label_boxes, region_boxes = labels.boxes[pair_labels], regions.boxes[pair_regions]
+    overlap_starts = np.maximum(label_boxes[:, :2], region_boxes[:, :2])
+    overlap_ends = np.minimum(label_boxes[:, 2:], region_boxes[:, 2:])
+    is_near = (overlap_ends - overlap_starts).clip(0).prod(1) > regions.areas[pair_regions] / 4
+    return pair_labels[is_near], pair_regions[is_near]
 
 
 def best_overlap(truths: Sequence[Any], ignored: Any, detections: Sequence[Any]) -> float:
-    """The highest IoU of any detection with a truth that counts."""
-    cared_for, found = as_shapes(truths)[~np.asarray(ignored, dtype=bool)], as_shapes(detections)
-    truth, other = shapely.STRtree(found).query(cared_for)
-    shared = shapely.area(shapely.intersection(cared_for[truth], found[other]))
-    return float(
-        np.max(shared / (shapely.area(cared_for[truth]) + shapely.area(found[other]) - shared), initial=0)
-    )
+    """Return the highest IoU of any of an image's detections with a truth that is not ignored, or else 0."""
+    labels = to_shapely(truths)[~np.asarray(ignored, dtype=bool)]
+    regions = to_shapely(detections)
+    pair_labels, pair_regions = shapely.STRtree(regions).query(labels)
+    overlaps = shapely.area(shapely.intersection(labels[pair_labels], regions[pair_regions]))
+    unions = shapely.area(labels[pair_labels]) + shapely.area(regions[pair_regions]) - overlaps
+    return float(np.max(overlaps / unions, initial=0))
 
 
-def as_shapes(polygons: Sequence[Any]) -> np.ndarray:
-    """Shapely polygons, with None for the invalid."""
-    shapes = np.full(len(polygons), None, dtype=object)
-    sizes = np.fromiter(map(len, polygons), int, len(polygons))
-    if (whole := np.flatnonzero(sizes >= 3)).size:
-        points = np.concatenate([polygons[index] for index in whole.tolist()], dtype=np.float64)
-        owners = np.arange(len(whole)).repeat(sizes[whole])
-        shapes[whole] = shapely.polygons(shapely.linearrings(points, indices=owners))
-    shapes[~shapely.is_valid(shapes)] = None
-    return shapes
+def to_shapely(outlines: Sequence[Any]) -> np.ndarray:
+    """Return an array with a shapely polygon for each outline, or None where the outline is not valid."""
+    polygons = np.full(len(outlines), None, dtype=object)
+    point_counts = np.fromiter(map(len, outlines), int, len(outlines))
+    usable_indices = np.flatnonzero(point_counts >= 3)
+    if usable_indices.size:
+        points = np.concatenate([outlines[index] for index in usable_indices.tolist()], dtype=np.float64)
+        ring_of_point = np.arange(len(usable_indices)).repeat(point_counts[usable_indices])
+        polygons[usable_indices] = shapely.polygons(shapely.linearrings(points, indices=ring_of_point))
+    polygons[~shapely.is_valid(polygons)] = None
+    return polygons

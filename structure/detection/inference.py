@@ -1,7 +1,6 @@
-"""Rewriting a trained detector so that it gives the same maps sooner. It can no longer be trained."""
+"""Rewriting a trained detector so that it gives the same maps sooner. It can then not be trained further."""
 
 import copy
-from itertools import pairwise
 from typing import cast
 
 import torch
@@ -10,69 +9,107 @@ from torch.nn.utils import fuse_conv_bn_eval
 
 from structure.backbones.resnet import Block, ResNet
 from structure.detection.decoder import SegDetector
+from structure.detection.known_layers import has_only_known_layers
+
+# These are the layers of the decoder's head once its batch norms are folded.
+FOLDED_HEAD = [nn.Conv2d, nn.Identity, nn.ReLU, nn.ConvTranspose2d, nn.Identity, nn.ReLU, nn.ConvTranspose2d]
 
 
 def speed_up(model: nn.Module) -> None:
-    if is_built_in(model):
+    """Fold a detector's batch norms and make its weights channels-last, in place.
+
+    A model with any code of the user's is left as it is.
+    """
+    if has_only_known_layers(model):
         fold_norms(model)
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def for_onnx(model: nn.Module) -> nn.Module:
-    """A copy in the form that ONNX Runtime runs fastest, or else the model itself."""
-    if not is_built_in(model):
+    """Return a copy of a detector in the form that ONNX Runtime runs fastest.
+
+    A model with any code of the user's is returned as it is.
+    """
+    if not has_only_known_layers(model):
         return model
     model = copy.deepcopy(model)
     fold_norms(model)
-    if isinstance(decoder := model.decoder, SegDetector):
-        decoder.binarize = enlarging_last(decoder.binarize)
+    decoder = model.decoder
+    if isinstance(decoder, SegDetector) and is_standard_folded_head(decoder.binarize):
+        decoder.binarize = head_with_pixel_shuffle(decoder.binarize)
     return model
 
 
-def is_built_in(model: nn.Module) -> bool:
-    """A user's own parts may depend on a layer's weights or a tensor's layout, so they are left alone."""
-    return all(type(one).__module__.startswith(("structure.", "torch.nn.")) for one in model.modules())
-
-
 def fold_norms(model: nn.Module) -> None:
+    """Merge each batch norm into the convolution before it, in place, and leave an Identity in its place."""
     for module in list(model.modules()):
-        for first, second in neighbours(module):
-            conv, norm = getattr(module, first, None), getattr(module, second, None)
-            if isinstance(conv, nn.Conv2d | nn.ConvTranspose2d) and isinstance(norm, nn.BatchNorm2d):
-                setattr(module, first, fuse_conv_bn_eval(conv, norm, isinstance(conv, nn.ConvTranspose2d)))
-                setattr(module, second, nn.Identity())
+        if isinstance(module, nn.Sequential):
+            for index in range(1, len(module)):
+                if folded_conv := fold_pair(module[index - 1], module[index]):
+                    module[index - 1], module[index] = folded_conv, nn.Identity()
+        elif isinstance(module, Block | ResNet):
+            # A deformable `conv2` is applied without a bias, so it cannot take on its norm.
+            numbers = (1, 3) if hasattr(module, "conv2_offset") else (1, 2, 3)
+            for number in numbers:
+                conv_name, norm_name = f"conv{number}", f"bn{number}"
+                if folded_conv := fold_pair(
+                    getattr(module, conv_name, None), getattr(module, norm_name, None)
+                ):
+                    setattr(module, conv_name, folded_conv)
+                    setattr(module, norm_name, nn.Identity())
 
 
-def enlarging_last(head: nn.Sequential) -> nn.Sequential:
-    """A folded head without its transposed convolutions, which ONNX Runtime runs slowly, and never in int8.
+def fold_pair(conv: nn.Module | None, norm: nn.Module | None) -> nn.Module | None:
+    """Return one convolution that does what `conv` and then `norm` do, or None if there is no such layer."""
+    if not (isinstance(conv, nn.Conv2d | nn.ConvTranspose2d) and isinstance(norm, nn.BatchNorm2d)):
+        return None
+    if norm.training or norm.running_mean is None:  # The norm uses the statistics of each batch.
+        return None
+    is_transposed = isinstance(conv, nn.ConvTranspose2d)
+    if is_transposed and conv.groups > 1:  # torch cannot fold into such a layer.
+        return None
+    return fuse_conv_bn_eval(conv, norm, is_transposed)
 
-    One of size and stride 2 is a 1 × 1 convolution with a channel for each of its four pixels. So the
-    whole head can stay at stride 4, and arrange its 16 channels as pixels at the end.
+
+def is_standard_folded_head(head: nn.Module) -> bool:
+    """Return whether a head has the layers that SegDetector gave it, with their batch norms folded."""
+    if not isinstance(head, nn.Sequential) or list(map(type, head)) != FOLDED_HEAD:
+        return False
+    return all(
+        layer.kernel_size == layer.stride == (2, 2)
+        and layer.padding == layer.output_padding == (0, 0)
+        and layer.dilation == (1, 1)
+        and layer.bias is not None
+        for layer in head
+        if isinstance(layer, nn.ConvTranspose2d)
+    )
+
+
+def head_with_pixel_shuffle(head: nn.Sequential) -> nn.Sequential:
+    """Return a head that gives the same map as a folded head, but has no transposed convolutions.
+
+    ONNX Runtime runs those slowly, and never in int8. A transposed convolution of size and stride 2 equals a
+    1 × 1 convolution with a channel for each of its four pixels. So the whole head can stay at stride 4, and
+    arrange its 16 channels as pixels at the end.
     """
     first, second = (cast(nn.ConvTranspose2d, head[index]) for index in (3, 6))
     assert first.bias is not None and second.bias is not None
-    same = torch.eye(2)
-    # The first layer puts a pixel at (y, x), and the second at (v, u) inside that.
-    hidden = first.weight.permute(2, 3, 1, 0).flatten(0, 2)
-    output = torch.einsum("cvu,yY,xX->yvxuYXc", second.weight[:, 0], same, same).reshape(16, -1)
+    identity = torch.eye(2)
+    # The first layer puts a pixel at (y, x), and the second puts one at (v, u) inside that pixel.
+    hidden_weight = first.weight.permute(2, 3, 1, 0).flatten(0, 2)
+    output_weight = torch.einsum("cvu,yY,xX->yvxuYXc", second.weight[:, 0], identity, identity)
     return nn.Sequential(
         *list(head)[:3],
-        pointwise(hidden, first.bias.repeat(4)),
+        pointwise_conv(hidden_weight, first.bias.repeat(4)),
         nn.ReLU(),
-        pointwise(output, second.bias.repeat(16)),
+        pointwise_conv(output_weight.reshape(16, -1), second.bias.repeat(16)),
         nn.PixelShuffle(4),
     )
 
 
-def pointwise(weight: Tensor, bias: Tensor) -> nn.Conv2d:
+def pointwise_conv(weight: Tensor, bias: Tensor) -> nn.Conv2d:
+    """Return a 1 × 1 convolution with this bias, and this weight of shape (outputs, inputs)."""
     layer = nn.Conv2d(weight.shape[1], weight.shape[0], 1, device="meta")
-    layer.weight, layer.bias = nn.Parameter(weight[..., None, None].contiguous()), nn.Parameter(bias)
+    layer.weight = nn.Parameter(weight[..., None, None].contiguous())
+    layer.bias = nn.Parameter(bias)
     return layer
-
-
-def neighbours(module: nn.Module) -> list[tuple[str, str]]:
-    """The names of layers where the second takes the first's output, and nothing else does."""
-    if type(module) is nn.Sequential:
-        return list(pairwise(module._modules))
-    numbers = "13" if hasattr(module, "conv2_offset") else "123"  # a deformable convolution has no bias
-    return [(f"conv{one}", f"bn{one}") for one in numbers] if isinstance(module, Block | ResNet) else []

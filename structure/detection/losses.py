@@ -12,7 +12,7 @@ from concern.errors import InputError
 
 Maps = dict[str, Tensor]
 
-MADE_BY = {
+PROCESS_OF_TARGET = {
     "gt": "MakeSegDetectionData",
     "mask": "MakeSegDetectionData",
     "thresh_map": "MakeBorderMap",
@@ -20,50 +20,69 @@ MADE_BY = {
 }
 
 
-def target(batch: dict[str, Any], key: str, like: Tensor) -> Tensor:
+def read_target(batch: dict[str, Any], key: str, like: Tensor) -> Tensor:
+    """Return the batch's target map `key`, with the shape and the dtype of the predicted map `like`.
+
+    If the batch lacks it, raise an InputError that names the data process that makes it.
+    """
     if not isinstance(batch.get(key), Tensor):
         raise InputError(
-            f"the loss needs a stacked `{key}` in the batch; add {MADE_BY[key]} to the dataset's "
+            f"the loss needs a stacked `{key}` in the batch; add {PROCESS_OF_TARGET[key]} to the dataset's "
             "`processes`, and leave `collect_fn` out"
         )
     return batch[key].reshape(like.shape).to(like.dtype)
 
 
 @torch.no_grad()
-def hardest(losses: Tensor, count: Tensor) -> Tensor:
-    """Weights that pick the `count` largest losses. Those tied at the cut share what is left."""
-    flat = losses.flatten()
-    rank = (len(flat) - count.long()).clamp(0, len(flat) - 1)
-    if flat.is_cpu:  # selection is many times faster than a sort here
-        cut = flat.new_tensor(np.partition(flat.numpy(), int(rank))[int(rank)])
-    else:  # and here the count need not leave the device
-        cut = flat.sort().values.gather(0, rank.view(1))
-    side = (losses - cut).sign_()
-    above, tied = side.clamp(min=0), 1 - side.abs_()
-    return above.add_(tied.mul_((count - above.sum()) / tied.sum()))
+def weights_of_hardest(losses: Tensor, count: Tensor) -> Tensor:
+    """Return a weight for each loss, which is 1 for the `count` largest losses and 0 for the rest.
+
+    Losses that are tied at the cutoff get equal fractions, so that the weights still add up to `count`.
+    """
+    flat_losses = losses.flatten()
+    position = (len(flat_losses) - count.long()).clamp(0, len(flat_losses) - 1)
+    if flat_losses.is_cpu:  # On a CPU, selection is many times faster than a sort.
+        cutoff = flat_losses.new_tensor(np.partition(flat_losses.numpy(), int(position))[int(position)])
+    else:  # With a sort, the count need not leave the device.
+        cutoff = flat_losses.sort().values.gather(0, position.view(1))
+    signs = (losses - cutoff).sign_()
+    is_above = signs.clamp(min=0)
+    is_tied = 1 - signs.abs_()
+    return is_above.add_(is_tied.mul_((count - is_above.sum()) / is_tied.sum()))
 
 
 def balanced_cross_entropy(binary: Tensor, gt: Tensor, mask: Tensor, ratio: float, eps: float) -> Tensor:
+    """Return the mean cross-entropy over all text pixels and the background pixels with the largest losses.
+
+    Args:
+        binary: The predicted probability of text at each pixel.
+        gt: The target, which is 1 on text and 0 on background.
+        mask: The weight of each pixel, which is 0 where it is ignored.
+        ratio: The most background pixels that count for each text pixel.
+        eps: Keeps the loss of a batch without text finite.
+    """
     positive = gt * mask
     negative = mask - positive
-    positives = positive.sum()
-    negatives = torch.minimum(negative.sum(), (positives * ratio).floor())
-    # binary_cross_entropy raises on NaN; a diverged model must show as a NaN loss instead.
+    positive_count = positive.sum()
+    negative_count = torch.minimum(negative.sum(), (positive_count * ratio).floor())
+    # binary_cross_entropy raises an error for NaN, but a diverged model must show as a NaN loss. So NaN is
+    # taken out here, and the last term of the result brings it back.
     losses = binary_cross_entropy(binary.nan_to_num(), gt, reduction="none")
-    weights = hardest(losses.detach() * negative, negatives).mul_(negative).add_(positive)
-    return (losses * weights).sum() / (positives + negatives + eps) + 0 * binary.detach().sum()
+    weights = weights_of_hardest(losses.detach() * negative, negative_count).mul_(negative).add_(positive)
+    return (losses * weights).sum() / (positive_count + negative_count + eps) + 0 * binary.detach().sum()
 
 
-def dice(pred: Tensor, gt: Tensor, mask: Tensor, eps: float) -> Tensor:
-    masked = pred * mask
-    return 1 - 2 * (masked * gt).sum() / (masked.sum() + (gt * mask).sum() + eps)
+def dice_loss(pred: Tensor, gt: Tensor, mask: Tensor, eps: float) -> Tensor:
+    """Return 1 minus the Dice overlap of a predicted map with the target `gt`, weighted by `mask`."""
+    masked_pred = pred * mask
+    return 1 - 2 * (masked_pred * gt).sum() / (masked_pred.sum() + (gt * mask).sum() + eps)
 
 
 class BalanceBCELoss(nn.Module):
-    """Cross-entropy on `binary`, over the batch's positives and its hardest negatives.
+    """Cross-entropy on the probability map, over the batch's text pixels and its hardest background pixels.
 
     Args:
-        negative_ratio: The most negatives for each positive.
+        negative_ratio: The most background pixels that count for each text pixel.
         eps: Keeps a batch without text finite.
     """
 
@@ -73,13 +92,14 @@ class BalanceBCELoss(nn.Module):
         self.eps = eps
 
     def forward(self, pred: Maps, batch: dict[str, Any]) -> Maps:
+        """Return the term `bce`, from the decoder's map `binary` and the batch's targets."""
         binary = pred["binary"]
-        gt, mask = target(batch, "gt", binary), target(batch, "mask", binary)
+        gt, mask = read_target(batch, "gt", binary), read_target(batch, "mask", binary)
         return {"bce": balanced_cross_entropy(binary, gt, mask, self.negative_ratio, self.eps)}
 
 
 class DiceLoss(nn.Module):
-    """One less the Dice overlap of `binary` with the target.
+    """A loss of 1 minus the Dice overlap of the probability map with its target.
 
     Args:
         eps: Keeps a batch without text finite.
@@ -90,12 +110,14 @@ class DiceLoss(nn.Module):
         self.eps = eps
 
     def forward(self, pred: Maps, batch: dict[str, Any]) -> Maps:
+        """Return the term `dice`, from the decoder's map `binary` and the batch's targets."""
         binary = pred["binary"]
-        return {"dice": dice(binary, target(batch, "gt", binary), target(batch, "mask", binary), self.eps)}
+        gt, mask = read_target(batch, "gt", binary), read_target(batch, "mask", binary)
+        return {"dice": dice_loss(binary, gt, mask, self.eps)}
 
 
 class BCEDiceLoss(DiceLoss):
-    """Cross-entropy over all of `binary`, and Dice. `mask` weighs each pixel in both.
+    """Cross-entropy over the whole probability map, plus Dice loss. `mask` weights each pixel in both.
 
     Args:
         eps: Keeps a batch without text finite.
@@ -107,15 +129,16 @@ class BCEDiceLoss(DiceLoss):
         self.bce_scale = bce_scale
 
     def forward(self, pred: Maps, batch: dict[str, Any]) -> Maps:
+        """Return the weighted terms `bce` and `dice`, from the map `binary` and the batch's targets."""
         binary = pred["binary"]
-        gt, mask = target(batch, "gt", binary), target(batch, "mask", binary)
-        # binary_cross_entropy raises on NaN; a diverged model shows in the Dice term instead.
+        gt, mask = read_target(batch, "gt", binary), read_target(batch, "mask", binary)
+        # binary_cross_entropy raises an error for NaN, so a diverged model shows in the Dice term instead.
         bce = binary_cross_entropy(binary.nan_to_num(), gt, weight=mask)
-        return {"bce": self.bce_scale * bce, "dice": dice(binary, gt, mask, self.eps)}
+        return {"bce": self.bce_scale * bce, "dice": dice_loss(binary, gt, mask, self.eps)}
 
 
 class L1BalanceCELoss(nn.Module):
-    """The paper's loss: balanced cross-entropy on `binary`, L1 on `thresh` and Dice on `thresh_binary`.
+    """DBNet's loss: balanced cross-entropy on `binary`, L1 on `thresh` and Dice on `thresh_binary`.
 
     For a decoder that is not adaptive it is the cross-entropy alone.
 
@@ -135,13 +158,17 @@ class L1BalanceCELoss(nn.Module):
         self.bce_scale = bce_scale
 
     def forward(self, pred: Maps, batch: dict[str, Any]) -> Maps:
+        """Return the weighted terms `bce`, `l1` and `dice`. Without a threshold map, return a plain `bce`."""
         terms = self.cross_entropy(pred, batch)
         if "thresh" not in pred:
             return terms
-        gt, mask, thresh_map, border = (target(batch, key, pred["thresh"]) for key in MADE_BY)
-        l1 = ((pred["thresh"] - thresh_map).abs() * border).sum() / (border.sum() + self.eps)
+        thresh = pred["thresh"]
+        gt, mask = read_target(batch, "gt", thresh), read_target(batch, "mask", thresh)
+        thresh_map = read_target(batch, "thresh_map", thresh)
+        thresh_mask = read_target(batch, "thresh_mask", thresh)
+        l1 = ((thresh - thresh_map).abs() * thresh_mask).sum() / (thresh_mask.sum() + self.eps)
         return {
             "bce": self.bce_scale * terms["bce"],
             "l1": self.l1_scale * l1,
-            "dice": dice(pred["thresh_binary"], gt, mask, self.eps),
+            "dice": dice_loss(pred["thresh_binary"], gt, mask, self.eps),
         }

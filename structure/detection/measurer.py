@@ -27,8 +27,8 @@ class ImageResult:
     ignored: np.ndarray
     candidates: list[np.ndarray]
     scores: list[float]
-    box_thresh: float | None  # None if the representer does not tell
-    newly_ignored: int  # the number of labels that MakeSegDetectionData marked as ignored
+    box_thresh: float | None  # This is None if the representer does not give it.
+    newly_ignored: int  # MakeSegDetectionData marked this many labels as ignored.
 
     def matching_at(self, box_thresh: float) -> Matching:
         """Return the matching of the candidates whose score is at least `box_thresh`."""
@@ -57,7 +57,7 @@ def counts_of(matchings: Iterable[Matching]) -> dict[str, int]:
 
 
 def rates(counts: dict[str, int]) -> dict[str, float]:
-    """Return `precision`, `recall` and `fmeasure` from what `counts_of` gives."""
+    """Return `precision`, `recall` and `fmeasure` from the counts `matched`, `detections` and `truths`."""
     matched, detections, truths = counts["matched"], counts["detections"], counts["truths"]
     return {
         "precision": matched / max(detections, 1),
@@ -101,13 +101,13 @@ class QuadMeasurer:
                 f"MakeSegDetectionData marked {count} more regions as ignored, which changes the score"
             )
         if rates(counts)["fmeasure"] < NEAR_ZERO:
-            logger.warning(diagnosis(images, counts))
+            logger.warning(explain_low_score(images, counts))
         return rates(counts)
 
     def sample_errors(self, raw: list[ImageResult]) -> list[int] | None:
         """Return the number of missed and false regions in each image.
 
-        Return None if the raw result is a subclass's, of another form.
+        Return None if a subclass gave a raw result of another form.
         """
         if not (isinstance(raw, list) and all(isinstance(image, ImageResult) for image in raw)):
             return None
@@ -124,7 +124,7 @@ class QuadMeasurer:
         }
 
 
-def diagnosis(images: list[ImageResult], counts: dict[str, int]) -> str:
+def explain_low_score(images: list[ImageResult], counts: dict[str, int]) -> str:
     """Return a warning that the F-measure is near zero, with the figures behind it and its likely cause."""
     scores = [float(score) for image in images for score in image.scores]
     box_thresh = images[0].box_thresh or 0

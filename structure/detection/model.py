@@ -1,4 +1,4 @@
-"""A backbone, a decoder and a loss as one model."""
+"""The text detector's model, which joins a backbone, a decoder and a loss."""
 
 from typing import Annotated, Any
 
@@ -8,24 +8,37 @@ from torch.nn.functional import pad
 
 from concern.config.slots import Role
 from concern.errors import InputError
-from structure.detection.db_weights import from_db
+from structure.detection.db_weights import translate_db_weights
 from structure.detection.losses import L1BalanceCELoss
 
-STRIDE = 32
+STRIDE = 32  # A backbone's coarsest feature has one value for this many pixels of a side.
 
 
 def padded(images: torch.Tensor) -> torch.Tensor:
-    """With zeros at the right and bottom, up to a multiple of the backbone's stride."""
+    """Return the images padded with zeros at the right and bottom, up to a multiple of STRIDE."""
     margins = (0, -images.shape[-1] % STRIDE, 0, -images.shape[-2] % STRIDE)
     return pad(images, margins) if any(margins) else images
+
+
+def require_same_widths(backbone: nn.Module, decoder: nn.Module) -> None:
+    """Raise InputError if a backbone and a decoder both state their features' widths, and those differ."""
+    backbone_widths = getattr(backbone, "channels", None)
+    decoder_widths = getattr(decoder, "in_channels", None)
+    if not (isinstance(backbone_widths, tuple) and isinstance(decoder_widths, tuple)):
+        return
+    if backbone_widths != decoder_widths:
+        raise InputError(
+            f"the decoder takes features of {list(decoder_widths)} channels; "
+            f"set its `in_channels` to the backbone's {list(backbone_widths)}"
+        )
 
 
 class SegDetectorModel(nn.Module):
     """A text detector. Its prediction is a probability map of shape (N, 1, height, width).
 
     Args:
-        backbone: Gives features at strides 4, 8, 16 and 32.
-        decoder: Turns them into maps.
+        backbone: Returns features at strides 4, 8, 16 and 32. It may state their widths as `channels`.
+        decoder: Turns those features into maps. It may state the widths that it takes as `in_channels`.
         loss: Compares the maps with the batch's targets; by default L1BalanceCELoss.
     """
 
@@ -38,31 +51,29 @@ class SegDetectorModel(nn.Module):
         loss: Annotated[nn.Module, Role("loss")] | None = None,
     ) -> None:
         super().__init__()
-        given, taken = getattr(backbone, "channels", None), getattr(decoder, "in_channels", None)
-        if isinstance(given, tuple) and isinstance(taken, tuple) and given != taken:
-            raise InputError(
-                f"the decoder takes features of {list(taken)} channels; "
-                f"set its `in_channels` to the backbone's {list(given)}"
-            )
+        require_same_widths(backbone, decoder)
         self.backbone = backbone
         self.decoder = decoder
         self.loss = L1BalanceCELoss() if loss is None else loss
 
     def translate_weights(self, weights: dict[str, Any]) -> dict[str, Any]:
-        return from_db(weights, self.state_dict())
+        """Return the weights of a DB checkpoint under this model's names, and any others as they are."""
+        return translate_db_weights(weights, self.state_dict())
 
     def forward(self, batch: dict[str, Any], training: bool = True) -> Any:
+        """Return the probability maps of a batch, or in training the loss terms and a dict of all maps."""
         images = batch["image"]
         height, width = images.shape[-2:]
-        if "unpadded" in batch and not training:  # padding would change the maps, and so the scores
+        if "unpadded" in batch and not training:
+            # The images differ in size. Each is run alone, since padding would change its map and its score.
             maps = images.new_zeros(len(images), 1, height, width)
             for index, (rows, columns) in enumerate(batch["unpadded"]):
-                alone = {"image": images[index : index + 1, :, :rows, :columns]}
-                maps[index, :, :rows, :columns] = self(alone, training=False)[0]
+                batch_of_one = {"image": images[index : index + 1, :, :rows, :columns]}
+                maps[index, :, :rows, :columns] = self(batch_of_one, training=False)[0]
             return maps
         maps = self.decoder(self.backbone(padded(images)), training=training)
         if not training:
             return maps[..., :height, :width]
-        maps = {name: one[..., :height, :width] for name, one in maps.items()}
+        maps = {name: padded_map[..., :height, :width] for name, padded_map in maps.items()}
         with torch.autocast(images.device.type, enabled=False):
             return self.loss(maps, batch), maps

@@ -1,92 +1,127 @@
-"""The order in which a person would read a page's regions."""
+"""The order in which a person would read the regions of a page."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from concern.imaging.geometry import rotation, transform
 from structure.detection.shapes import Shapes, weighted_median
 
-PROSE = 12  # a line of running text is at least this many times as long as it is high; most cells are not
-COLUMN_LINES = 5  # the fewest such lines that make a column
+# A line of running text is at least this many times as long as it is high. Most cells of a table are not.
+PROSE_ASPECT_RATIO = 12
+FEWEST_COLUMN_LINES = 5  # It takes this many lines of running text to make a column.
 
 
 def reading_order(regions: Sequence[np.ndarray]) -> list[int]:
+    """Return the indices of a page's regions, in the order in which a person would read them."""
     return [index for line in reading_lines(regions) for index in line]
 
 
 def reading_lines(regions: Sequence[np.ndarray]) -> list[list[int]]:
-    """The regions' indices: lines from top to bottom, each from left to right.
+    """Return the indices of a page's regions as lines, from top to bottom, and each from left to right.
 
     Columns of running text are read one after the other. Tables, forms and receipts are read across.
     """
     if len(regions) < 2:
         return [[index] for index in range(len(regions))]
-    level = rotation(-skew(regions))
-    outlines = [transform(np.asarray(one), level) for one in regions]
-    layout = Layout(np.array([(*one.min(axis=0), *one.max(axis=0)) for one in outlines]))
+    levelling = rotation(-page_skew(regions))
+    outlines = [transform(np.asarray(region), levelling) for region in regions]
+    layout = Layout(np.array([(*outline.min(axis=0), *outline.max(axis=0)) for outline in outlines]))
     lines: list[list[int]] = []
-    blocks = [np.arange(len(regions))]
-    while blocks:
-        block = blocks.pop()
+    pending_blocks = [np.arange(len(regions))]
+    while pending_blocks:
+        block = pending_blocks.pop()
         if parts := layout.split_at_gutter(block):
-            blocks += reversed(parts)
+            pending_blocks += reversed(parts)
         else:
-            lines += layout.line_by_line(block)
+            lines += layout.group_into_lines(block)
     return lines
 
 
-def skew(regions: Sequence[np.ndarray]) -> float:
+def page_skew(regions: Sequence[np.ndarray]) -> float:
+    """Return the degrees by which a page's lines of text slope clockwise, or 0 if it has no such lines."""
     shapes = Shapes.of(regions)
-    lines = shapes.are_level_lines
-    return weighted_median(shapes.angles[lines], shapes.lengths[lines]) if lines.any() else 0.0
+    is_line = shapes.are_level_lines
+    return weighted_median(shapes.angles[is_line], shapes.lengths[is_line]) if is_line.any() else 0.0
+
+
+class ColumnSplit(NamedTuple):
+    """One way to split some regions around two columns, as four masks over them, in reading order."""
+
+    above: np.ndarray
+    left: np.ndarray
+    right: np.ndarray
+    below: np.ndarray
 
 
 class Layout:
-    """The regions' boxes on the levelled page. A block is an array of their indices."""
+    """The bounding boxes of a page's regions, after the page was turned so that its lines are level.
+
+    Its methods take a block, which is an array with the indices of some of those regions.
+
+    Args:
+        boxes: The left, top, right and bottom of each region.
+    """
 
     def __init__(self, boxes: np.ndarray) -> None:
         self.left, top, self.right, bottom = boxes.T
-        self.middle, self.height = (top + bottom) / 2, bottom - top
-        self.is_prose = self.right - self.left >= PROSE * self.height
+        self.middle = (top + bottom) / 2
+        self.height = bottom - top
+        self.is_prose = self.right - self.left >= PROSE_ASPECT_RATIO * self.height
 
-    def line_by_line(self, block: np.ndarray) -> list[list[int]]:
-        """Lines grow to the right, each from its last region, so they may bend as a curled page does."""
+    def group_into_lines(self, block: np.ndarray) -> list[list[int]]:
+        """Return a block's region indices as lines, from top to bottom, and each from left to right.
+
+        A region joins the line whose last region is nearest to its own height on the page, so a line may
+        bend as it does on a curled page.
+        """
         lines: list[list[int]] = []
-        ends = np.empty(len(block), int)
+        last_region_of_line = np.empty(len(block), int)
         for index in block[np.lexsort((self.middle[block], self.left[block]))].tolist():
-            last = ends[: len(lines)]
-            apart = np.abs(self.middle[last] - self.middle[index])
-            height = (self.height[last] + self.height[index]) / 2
-            is_stacked = (self.right[last] - self.left[index] > height) & (apart > height / 4)
-            if (fitting := np.flatnonzero((apart <= height / 2) & ~is_stacked)).size:
-                line = fitting[apart[fitting].argmin()]
+            line_ends = last_region_of_line[: len(lines)]
+            distances = np.abs(self.middle[line_ends] - self.middle[index])
+            heights = (self.height[line_ends] + self.height[index]) / 2
+            is_stacked = (self.right[line_ends] - self.left[index] > heights) & (distances > heights / 4)
+            fitting_lines = np.flatnonzero((distances <= heights / 2) & ~is_stacked)
+            if fitting_lines.size:
+                line_number = fitting_lines[distances[fitting_lines].argmin()]
             else:
-                line = len(lines)
+                line_number = len(lines)
                 lines.append([])
-            lines[line].append(index)
-            ends[line] = index
+            lines[line_number].append(index)
+            last_region_of_line[line_number] = index
         return sorted(lines, key=lambda line: self.middle[line].mean())
 
     def split_at_gutter(self, block: np.ndarray) -> list[np.ndarray]:
-        """What is above the largest two columns, the left one, the right one, and the rest; or nothing."""
-        parts = max(self.splits(block), key=lambda one: (one[1] | one[2]).sum(), default=())
-        return [block[part] for part in parts]
+        """Split a block around its two largest columns, or return an empty list if it has no columns.
 
-    def splits(self, block: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
-        prose, middle = block[self.is_prose[block]], self.middle[block]
-        if len(prose) < 2 * COLUMN_LINES:
+        The result is four blocks: the regions above the columns, the left column, the right column, and the
+        regions below.
+        """
+        best_split = max(
+            self.column_splits(block), key=lambda split: (split.left | split.right).sum(), default=None
+        )
+        return [] if best_split is None else [block[mask] for mask in best_split]
+
+    def column_splits(self, block: np.ndarray) -> Iterator[ColumnSplit]:
+        """Yield a split of the block for each place where two columns of running text stand side by side."""
+        prose = block[self.is_prose[block]]
+        if len(prose) < 2 * FEWEST_COLUMN_LINES:
             return
+        middles = self.middle[block]
         for gutter in np.unique(np.floor(self.left[prose] - self.height[prose] / 4)):
             is_left, is_right = self.right[block] <= gutter, self.left[block] >= gutter
             # Whatever crosses the gutter, such as a heading, ends one band of the page and starts the next.
-            crossings = np.sort(middle[~is_left & ~is_right])
-            bands = np.searchsorted(crossings, middle)
-            for band in np.flatnonzero(np.bincount(bands[is_left]) >= COLUMN_LINES):
-                left, right = is_left & (bands == band), ~is_left & is_right & (bands == band)
+            crossings = np.sort(middles[~is_left & ~is_right])
+            bands = np.searchsorted(crossings, middles)
+            for band in np.flatnonzero(np.bincount(bands[is_left]) >= FEWEST_COLUMN_LINES):
+                left = is_left & (bands == band)
+                right = ~is_left & is_right & (bands == band)
                 if self.is_column(block[left]) and self.is_column(block[right]):
                     above = bands < band
-                    yield above, left, right, ~(above | left | right)
+                    yield ColumnSplit(above, left, right, ~(above | left | right))
 
     def is_column(self, block: np.ndarray) -> bool:
-        return self.is_prose[block].sum() >= max(COLUMN_LINES, 2 / 3 * len(block))
+        """Return whether a block has enough lines of running text for a column, and little else."""
+        return self.is_prose[block].sum() >= max(FEWEST_COLUMN_LINES, 2 / 3 * len(block))

@@ -1,11 +1,11 @@
-"""From a probability map to scored regions."""
+"""Turning a detector's probability map into regions with scores."""
 
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, compress, pairwise
 from pathlib import PurePath
-from typing import Any
+from typing import Any, Self
 
 import cv2
 import numpy as np
@@ -18,29 +18,48 @@ from structure.detection.reading_order import reading_order
 
 log = logging.getLogger("labrig")
 
-Maps = Any  # a tensor, or an array from an ONNX file, which runs without torch
-Found = tuple[list[list[np.ndarray]], list[list[float]]]
-Traced = tuple[list[np.ndarray], list[float]]
+Maps = Any  # This is a tensor, or an array from an ONNX file, which runs without torch.
+ImageRegions = tuple[list[np.ndarray], list[float]]  # These are the regions of one image, and their scores.
+BatchRegions = tuple[list[list[np.ndarray]], list[list[float]]]  # These are the same for each of many images.
 
+# A kernel is a patch of text pixels in the map. The model is trained to mark each region shrunk to such a
+# patch, so a kernel is grown to give the region. These are the least thicknesses of the two, in pixels.
 SMALLEST_KERNEL = 3
 SMALLEST_REGION = 5
 
 
 class Detections(tuple[list[list[np.ndarray]], list[list[float]]]):
-    """`(regions per image, scores per image)`, which also remembers the candidates under `box_thresh`."""
+    """The pair `(regions per image, scores per image)`, which also keeps the regions that scored too low.
 
-    candidates: Found
-    box_thresh: float
+    Args:
+        pair: The regions and the scores.
+        candidates: The same pair with the regions under `box_thresh` too; by default `pair` itself.
+        box_thresh: The least score of a region in `pair`, if that is known.
+    """
+
+    candidates: BatchRegions
+    box_thresh: float | None
+
+    def __new__(
+        cls, pair: BatchRegions, candidates: BatchRegions | None = None, box_thresh: float | None = None
+    ) -> Self:
+        detections = super().__new__(cls, pair)
+        detections.candidates = candidates or (detections[0], detections[1])
+        detections.box_thresh = box_thresh
+        return detections
 
 
 def result_rows(regions: list[np.ndarray], scores: list[float]) -> str:
-    """An image's results in the ICDAR competition's format."""
-    pairs = zip(regions, scores, strict=True)
-    return "".join(",".join(map(str, one.ravel().tolist())) + f",{score:.4f}\n" for one, score in pairs)
+    """Return an image's regions as text in the ICDAR competition's format: `x,y,x,y,…,score` on each row."""
+    rows = []
+    for region, score in zip(regions, scores, strict=True):
+        coordinates = ",".join(map(str, region.ravel().tolist()))
+        rows.append(f"{coordinates},{score:.4f}\n")
+    return "".join(rows)
 
 
 def unpadded(batch: dict[str, Any], maps: Maps) -> list[np.ndarray]:
-    """Each image's (channels, height, width) array, less any padding that batching added."""
+    """Return a (channels, height, width) array for each image's map, without the padding of its batch."""
     arrays = maps if isinstance(maps, np.ndarray) else maps.detach().float().cpu().numpy()
     sizes = batch.get("unpadded") or [arrays.shape[-2:]] * len(arrays)
     return [array[:, :height, :width] for array, (height, width) in zip(arrays, sizes, strict=True)]
@@ -48,7 +67,9 @@ def unpadded(batch: dict[str, Any], maps: Maps) -> list[np.ndarray]:
 
 @dataclass
 class SegDetectorRepresenter:
-    """Return `(regions per image, scores per image)`, in the original image's coordinates.
+    """Turn probability maps into `(regions per image, scores per image)`, in each image's own coordinates.
+
+    Each patch of text pixels is traced, and then grown to make up for the shrinking of the training targets.
 
     Args:
         thresh: The probability above which a pixel is text.
@@ -76,42 +97,50 @@ class SegDetectorRepresenter:
             raise InputError("give either `grow_ratio` or `shrink_ratio`")
 
     def chosen_maps(self, pred: Maps | dict[str, Maps]) -> Maps:
+        """Return the maps that `dest` names in a model's prediction. A lone tensor counts as `binary`."""
         maps = pred if isinstance(pred, dict) else {"binary": pred}
         if self.dest not in maps:
             raise InputError(f"`dest`: in evaluation the model gives only {', '.join(maps)}, not {self.dest}")
         return maps[self.dest]
 
     def represent(self, batch: dict[str, Any], pred: Maps | dict[str, Maps]) -> Detections:
-        images = zip(unpadded(batch, self.chosen_maps(pred)), batch["shape"], strict=True)
-        found = [self.find(one[0], *map(int, shape)) for one, shape in images]
-        regions, scores = [regions for regions, _ in found], [scores for _, scores in found]
-        sure = [[score >= self.box_thresh for score in image] for image in scores]
-        detections = Detections((chosen(regions, sure), chosen(scores, sure)))
-        detections.candidates, detections.box_thresh = (regions, scores), self.box_thresh
-        return detections
+        """Return the regions of each image that score at least `box_thresh`, and their scores."""
+        maps_and_shapes = zip(unpadded(batch, self.chosen_maps(pred)), batch["shape"], strict=True)
+        results = [self.find(image_map[0], *map(int, shape)) for image_map, shape in maps_and_shapes]
+        regions = [image_regions for image_regions, _ in results]
+        scores = [image_scores for _, image_scores in results]
+        is_kept = [[score >= self.box_thresh for score in image_scores] for image_scores in scores]
+        kept_pair = (keep_flagged(regions, is_kept), keep_flagged(scores, is_kept))
+        return Detections(kept_pair, candidates=(regions, scores), box_thresh=self.box_thresh)
 
     def records(self, batch: dict[str, Any], output: Detections) -> Iterator[dict[str, Any]]:
-        """For `labrig predict --data`, in reading order."""
+        """Yield what `labrig predict --data` writes for each image: its `regions`, in reading order."""
         for regions, scores in zip(*output, strict=True):
-            yield {
-                "regions": [{"points": regions[one], "score": scores[one]} for one in reading_order(regions)]
-            }
+            order = reading_order(regions)
+            yield {"regions": [{"points": regions[index], "score": scores[index]} for index in order]}
 
     def result_files(self, batch: dict[str, Any], output: Detections) -> Iterator[tuple[str, str]]:
+        """Yield the name and the text of each image's result file, in the ICDAR competition's format."""
         for filename, regions, scores in zip(batch["filename"], *output, strict=True):
             yield f"res_{PurePath(filename).stem}.txt", result_rows(regions, scores)
 
-    def find(self, probability: np.ndarray, height: int, width: int) -> tuple[list[np.ndarray], list[float]]:
-        """The candidates in one map, whatever their scores."""
+    def find(self, probability: np.ndarray, height: int, width: int) -> ImageRegions:
+        """Return the regions in one probability map and their scores, including those under `box_thresh`.
+
+        The regions are in the coordinates of an image of this `height` and `width`. If there are more than
+        `max_candidates`, only the best are returned.
+        """
         contours, _ = cv2.findContours(self.kernels(probability), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
-        contours = [one for one in contours if cv2.contourArea(one, oriented=True) <= 0]  # holes wind back
+        # The outline of a hole winds the other way, so its signed area is positive.
+        contours = [contour for contour in contours if cv2.contourArea(contour, oriented=True) <= 0]
         trace = self.trace_polygons if self.polygon else self.trace_boxes
         regions, scores = trace(contours, probability)
         if (count := sum(score >= self.box_thresh for score in scores)) > self.max_candidates:
             log.warning(f"kept the best {self.max_candidates} of {count} regions; raise `max_candidates`")
         if len(scores) > self.max_candidates:
-            best = sorted(range(len(scores)), key=lambda index: -scores[index])[: self.max_candidates]
-            regions, scores = [regions[index] for index in best], [scores[index] for index in best]
+            best_indices = sorted(range(len(scores)), key=lambda index: -scores[index])[: self.max_candidates]
+            regions = [regions[index] for index in best_indices]
+            scores = [scores[index] for index in best_indices]
         if not scores:
             return [], []
         scale = (width / probability.shape[1], height / probability.shape[0])
@@ -120,17 +149,26 @@ class SegDetectorRepresenter:
         return [points[start:end] for start, end in pairwise([0, *ends])], scores
 
     def kernels(self, probability: np.ndarray) -> np.ndarray:
-        """A mask of the pixels that are text."""
+        """Return an 8-bit mask of the pixels whose probability of being text is above `thresh`."""
         return (probability > self.thresh).view(np.uint8)
 
     def margin(self, kernel_area: float, kernel_perimeter: float) -> float:
-        """How far a kernel's outline moves out. DB's formula is right for only one shape at each ratio."""
+        """Return how far the outline of a patch of text pixels must move outward to give the whole region.
+
+        With `shrink_ratio`, this undoes the shrinking of the training targets. Without, it is DB's formula,
+        which at each `grow_ratio` is right for only one shape.
+        """
         if self.shrink_ratio:
             return shrink_distance(kernel_area, kernel_perimeter, self.shrink_ratio)
-        return (self.grow_ratio or (2.0 if self.polygon else 1.5)) * kernel_area / kernel_perimeter
+        default_ratio = 2.0 if self.polygon else 1.5
+        return (self.grow_ratio or default_ratio) * kernel_area / kernel_perimeter
 
-    def trace_boxes(self, contours: Sequence[np.ndarray], probability: np.ndarray) -> Traced:
-        kernels, grown = [], []
+    def trace_boxes(self, contours: Sequence[np.ndarray], probability: np.ndarray) -> ImageRegions:
+        """Return a grown, rotated rectangle for each contour that is not too thin, and the score of each.
+
+        A score is the mean probability inside the rectangle before it is grown.
+        """
+        kernel_boxes, grown_boxes = [], []
         for contour in contours:
             centre, (width, height), angle = cv2.minAreaRect(contour)
             if self.shrink_ratio:
@@ -143,43 +181,53 @@ class SegDetectorRepresenter:
                 continue
             growth = 2 * self.margin(kernel_area, 2 * (width + height))
             if min(width, height) + growth >= SMALLEST_REGION:
-                kernels.append(cv2.boxPoints((centre, (width, height), angle)))
-                grown.append(cv2.boxPoints((centre, (width + growth, height + growth), angle)))
-        if not grown:
+                kernel_boxes.append(cv2.boxPoints((centre, (width, height), angle)))
+                grown_boxes.append(cv2.boxPoints((centre, (width + growth, height + growth), angle)))
+        if not grown_boxes:
             return [], []
-        return list(clockwise(np.array(grown, dtype=np.float64))), means_inside(
-            np.array(kernels), probability
-        )
+        regions = list(clockwise(np.array(grown_boxes, dtype=np.float64)))
+        return regions, means_inside(np.array(kernel_boxes), probability)
 
-    def trace_polygons(self, contours: Sequence[np.ndarray], probability: np.ndarray) -> Traced:
-        found = [region for contour in contours if (region := self.trace_polygon(contour, probability))]
-        return [points for points, _ in found], [score for _, score in found]
+    def trace_polygons(self, contours: Sequence[np.ndarray], probability: np.ndarray) -> ImageRegions:
+        """Return a grown outline for each contour that is not too small, and the score of each."""
+        results = [result for contour in contours if (result := self.trace_polygon(contour, probability))]
+        return [points for points, _ in results], [score for _, score in results]
 
     def trace_polygon(self, contour: np.ndarray, probability: np.ndarray) -> tuple[np.ndarray, float] | None:
+        """Return a contour's outline, simplified and grown, and the mean probability inside before growing.
+
+        Return None if the simplified outline has fewer than four points, or the grown one is too thin.
+        """
         length = cv2.arcLength(contour, True)
         tolerance = 0.002 * length
-        if self.shrink_ratio and length:  # or a long, thin kernel would be simplified to a line
+        if self.shrink_ratio and length:
+            # Without this limit, a long and thin kernel would be simplified to a line.
             tolerance = min(tolerance, cv2.contourArea(contour) / length / 2)
         points = cv2.approxPolyDP(contour, tolerance, True).reshape(-1, 2)
         if len(points) < 4:
             return None
         rings = offset(points, self.margin(area(points), perimeter(points)))
-        grown = max(rings, key=area, default=None)  # any others are holes
-        if grown is None or min(cv2.minAreaRect(grown)[1]) < SMALLEST_REGION:
+        outline = max(rings, key=area, default=None)  # Any smaller rings are holes.
+        if outline is None or min(cv2.minAreaRect(outline)[1]) < SMALLEST_REGION:
             return None
-        return grown, means_inside(points[None], probability)[0]
+        return outline, means_inside(points[None], probability)[0]
 
 
-def chosen(images: list[list[Any]], flags: list[list[bool]]) -> list[list[Any]]:
-    return [list(compress(*pair)) for pair in zip(images, flags, strict=True)]
+def keep_flagged(items_by_image: list[list[Any]], flags_by_image: list[list[bool]]) -> list[list[Any]]:
+    """Return each image's list with only the items whose flag is true."""
+    return [list(compress(items, flags)) for items, flags in zip(items_by_image, flags_by_image, strict=True)]
 
 
 def means_inside(polygons: np.ndarray, probability: np.ndarray) -> list[float]:
-    """For polygons of one number of points. NumPy's cost is mostly for each call, so it takes all at once."""
-    limit = (probability.shape[1] - 1, probability.shape[0] - 1)
-    starts = np.floor(polygons.min(axis=1)).clip(0, limit).astype(int)
-    ends = np.ceil(polygons.max(axis=1)).clip(0, limit).astype(int) + 1
-    outlines, means = (polygons - starts[:, None]).astype(np.int32), []
+    """Return the mean of a probability map inside each polygon of an array of shape (polygons, points, 2).
+
+    Most of NumPy's cost is for each call, so the bounds of all polygons are computed at once.
+    """
+    last_pixel = (probability.shape[1] - 1, probability.shape[0] - 1)
+    starts = np.floor(polygons.min(axis=1)).clip(0, last_pixel).astype(int)
+    ends = np.ceil(polygons.max(axis=1)).clip(0, last_pixel).astype(int) + 1
+    outlines = (polygons - starts[:, None]).astype(np.int32)
+    means = []
     for outline, (left, top), (right, bottom) in zip(outlines, starts.tolist(), ends.tolist(), strict=True):
         mask = np.zeros((bottom - top, right - left), dtype=np.uint8)
         cv2.fillPoly(mask, [outline], (1,))

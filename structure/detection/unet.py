@@ -7,13 +7,13 @@ from torch import Tensor, nn
 from torch.nn.functional import pixel_shuffle
 
 from structure.backbones.resnet import conv
-from structure.detection.decoder import Widths, upsampled
+from structure.detection.decoder import Widths, upsample
 
 STRIDE = 4
 
 
 class UNetDecoder(nn.Module):
-    """Merges each feature into the next finer one, and gives a probability map with no threshold map.
+    """A decoder that merges each feature into the next finer one, and gives only a probability map.
 
     Args:
         in_channels: The widths of the backbone's four features.
@@ -31,13 +31,15 @@ class UNetDecoder(nn.Module):
         )
         self.logits = nn.Conv2d(in_channels[0], STRIDE**2, 1)
         assert self.logits.bias is not None
-        with torch.no_grad():  # begin as a map of little text, with no checkerboard
+        # With equal weights for the pixels of a cell, the map begins with no checkerboard and little text.
+        with torch.no_grad():
             self.logits.weight.copy_(self.logits.weight[:1].clone())
             self.logits.bias.fill_(-2)
 
     def forward(self, features: list[Tensor], training: bool = False) -> Tensor | dict[str, Tensor]:
+        """Return the probability map, which in training is the value of `binary` in a dict."""
         merged = features[-1]
         for level in reversed(range(len(self.mix))):
-            merged = self.mix[level](features[level] + upsampled(self.narrow[level](merged), 2))
+            merged = self.mix[level](features[level] + upsample(self.narrow[level](merged), 2))
         binary = pixel_shuffle(self.logits(merged), STRIDE).float().sigmoid()
         return {"binary": binary} if training else binary

@@ -13,7 +13,7 @@ from concern.imaging.pixels import denormalize
 from structure.detection.measurer import match_batch
 from structure.detection.representer import Detections, unpadded
 
-# Green, orange, magenta and grey, as BGR.
+# These are green, orange, magenta and grey, as BGR.
 COLOURS = {"matched": (90, 175, 0), "missed": (0, 150, 255), "false": (230, 40, 230), "ignored": (150,) * 3}
 LEGEND_HEIGHT = 26
 
@@ -31,38 +31,45 @@ class SegDetectorVisualizer:
     eager_show: Annotated[bool, NoEffect("pictures are saved, not shown")] = False
 
     def visualize(self, batch: dict[str, Any], output: Detections, interested: Any) -> dict[str, np.ndarray]:
+        """Return a BGR picture for each image of a batch, under the stem of its file's name."""
         images = unpadded(batch, batch["image"])
         # A measurer of the user's own may pass on something other than the prediction.
         maps = unpadded(batch, interested) if hasattr(interested, "detach") else None
         pictures = {}
         for index, matching in enumerate(match_batch(batch, output)[: self.vis_num]):
-            truths, found = batch["polygons"][index], output[0][index]
+            truths, regions = batch["polygons"][index], output[0][index]
             groups = {
-                "matched": [found[one] for _, one in matching.matched],
-                "missed": [truths[one] for one in matching.missed],
-                "false": [found[one] for one in matching.false],
-                "ignored": [truths[one] for one in np.flatnonzero(batch["ignore_tags"][index])],
+                "matched": [regions[number] for _, number in matching.matched],
+                "missed": [truths[number] for number in matching.missed],
+                "false": [regions[number] for number in matching.false],
+                "ignored": [truths[number] for number in np.flatnonzero(batch["ignore_tags"][index])],
             }
             style = batch["normalization"][index] if "normalization" in batch else "db"
-            panels = [outlined(denormalize(images[index], style), groups, batch["shape"][index])]
+            image = denormalize(images[index], style)
+            draw_outlines(image, groups, batch["shape"][index])
+            panels = [image]
             if maps is not None:
                 shades = (np.nan_to_num(maps[index][0]) * 255).astype(np.uint8)
                 panels.append(cv2.applyColorMap(shades, cv2.COLORMAP_INFERNO))
             picture = np.hstack(panels)
             name = PurePath(batch["filename"][index]).stem
-            pictures[name] = np.vstack([legend(groups, picture.shape[1]), picture])
+            pictures[name] = np.vstack([draw_legend(groups, picture.shape[1]), picture])
         return pictures
 
 
-def outlined(image: np.ndarray, groups: dict[str, list[Any]], original_shape: Any) -> np.ndarray:
+def draw_outlines(image: np.ndarray, groups: dict[str, list[Any]], original_shape: Any) -> None:
+    """Draw each group of polygons on the image, in the colour that COLOURS has for the group's name.
+
+    The polygons are in the coordinates of the original image, whose (height, width) is `original_shape`.
+    """
     scale = (image.shape[1] / int(original_shape[1]), image.shape[0] / int(original_shape[0]))
     for kind, polygons in groups.items():
         outlines = [(np.asarray(polygon) * scale).round().astype(np.int32) for polygon in polygons]
         cv2.polylines(image, outlines, True, COLOURS[kind], 2, cv2.LINE_AA)
-    return image
 
 
-def legend(groups: dict[str, list[Any]], width: int) -> np.ndarray:
+def draw_legend(groups: dict[str, list[Any]], width: int) -> np.ndarray:
+    """Return a BGR strip that shows each group's colour, with its name and its number of polygons."""
     strip = np.full((LEGEND_HEIGHT, width, 3), 255, dtype=np.uint8)
     left = 6
     for kind, polygons in groups.items():

@@ -1,4 +1,4 @@
-"""Drawing text from a model of bytes."""
+"""Generating text with a model of bytes."""
 
 from typing import Any
 
@@ -8,15 +8,24 @@ import torch
 def continued(
     model: Any, start: bytes, context: int, length: int, temperature: float, device: torch.device
 ) -> bytes:
-    """The `length` bytes that the model adds to `start`."""
+    """Return `length` bytes that the model generates after the bytes `start`, sampled one at a time.
+
+    The model sees only the last `context` bytes. At a `temperature` of 0, the likeliest byte is always taken.
+    """
     tokens = torch.tensor([list(start)], device=device)
     for _ in range(length):
         logits = model({"tokens": tokens[:, -context:]}, training=False)[:, -1].float()
-        noise = -torch.empty_like(logits).exponential_().log()  # Gumbel's: the largest is then a fair draw
+        # With Gumbel noise added, taking the largest logit is the same as sampling from the softmax.
+        noise = -torch.empty_like(logits).exponential_().log()
         tokens = torch.cat([tokens, (logits + temperature * noise).argmax(1, keepdim=True)], 1)
     return bytes(tokens[0, len(start) :].tolist())
 
 
 def printable(text: str) -> str:
-    """A young model writes any byte, and some would be commands to the terminal."""
-    return "".join(one if one.isprintable() or one in "\n\t" else "\ufffd" for one in text)
+    """Return the text with U+FFFD in place of each unprintable character, apart from newlines and tabs.
+
+    A barely trained model writes any byte, and some bytes would be commands to the terminal.
+    """
+    return "".join(
+        character if character.isprintable() or character in "\n\t" else "\ufffd" for character in text
+    )

@@ -8,6 +8,8 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+LARGEST_BYTE = 255
+
 
 def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
     """Return the cross-entropy of each target token in nats, with 0 for padding."""
@@ -26,12 +28,14 @@ class SequenceTotals:
     nats: np.ndarray
     tokens: np.ndarray
     characters: np.ndarray
+    are_bytes: bool  # The characters can be counted only if every token is a byte.
 
 
 class LanguageMeasurer:
     """Score a language model by its loss in nats per token, character and sequence, and by its perplexity.
 
-    Each is a sum over the whole set, divided once, so the batch size changes none of them.
+    Each is a sum over the whole set, divided once, so the batch size changes none of them. Characters are
+    counted in UTF-8, so `character_loss` is left out if any token is too large to be a byte.
     """
 
     main_metric = "loss"
@@ -42,19 +46,23 @@ class LanguageMeasurer:
     def validate_measure(self, batch: dict[str, Tensor], output: Tensor) -> SequenceTotals:
         """Return the totals of each sequence in a batch, from the model's logits."""
         targets = batch["targets"]
-        parts = (token_losses(output, targets).cpu().double(), targets >= 0, starts_character(targets))
-        return SequenceTotals(*(part.sum(1).cpu().numpy() for part in parts))
+        return SequenceTotals(
+            nats=token_losses(output, targets).cpu().double().sum(1).numpy(),
+            tokens=(targets >= 0).sum(1).cpu().numpy(),
+            characters=starts_character(targets).sum(1).cpu().numpy(),
+            are_bytes=bool((targets <= LARGEST_BYTE).all()),
+        )
 
     def gather_measure(self, raws: list[SequenceTotals], logger: logging.Logger) -> dict[str, float]:
-        """Return `loss`, `character_loss`, `sequence_loss` and `perplexity` over all sequences."""
+        """Return the whole set's `loss`, `sequence_loss` and `perplexity`, and for bytes `character_loss`."""
         nats = sum(raw.nats.sum() for raw in raws)
         loss = nats / sum(raw.tokens.sum() for raw in raws)
-        return {
-            "loss": loss,
-            "character_loss": nats / max(sum(raw.characters.sum() for raw in raws), 1),
-            "sequence_loss": nats / sum(len(raw.nats) for raw in raws),
-            "perplexity": np.exp(min(loss, 700)),  # A float could not hold much more.
-        }
+        scores = {"loss": loss}
+        if all(raw.are_bytes for raw in raws):
+            scores["character_loss"] = nats / max(sum(raw.characters.sum() for raw in raws), 1)
+        scores["sequence_loss"] = nats / sum(len(raw.nats) for raw in raws)
+        scores["perplexity"] = np.exp(min(loss, 700))  # A float could not hold much more.
+        return scores
 
     def sample_errors(self, raw: SequenceTotals) -> np.ndarray:
         """Return the summed loss of each sequence."""

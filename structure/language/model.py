@@ -12,15 +12,21 @@ from concern.config.bounds import Fraction
 from concern.config.slots import Objection
 from concern.errors import InputError
 
-BYTES = 256
+BYTE_VALUES = 256
 
 
-def rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def apply_rotary_embedding(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Return queries or keys with each pair of features rotated by an angle that depends on the position.
+
+    A pair has one feature from each half of the last axis. `cos` and `sin` are those of the angles.
+    """
     first, second = heads.chunk(2, -1)
     return torch.cat([first * cos - second * sin, first * sin + second * cos], -1).to(heads.dtype)
 
 
-class Block(nn.Module):
+class TransformerBlock(nn.Module):
+    """A transformer layer: causal self-attention and then a perceptron, each with a residual connection."""
+
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.heads = heads
@@ -35,26 +41,28 @@ class Block(nn.Module):
         )
 
     def forward(self, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Return the new states, of shape (batch, length, width). `cos` and `sin` encode the positions."""
         query, key, value = self.project(states).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        query, key = rotated(query, cos, sin), rotated(key, cos, sin)
+        query = apply_rotary_embedding(query, cos, sin)
+        key = apply_rotary_embedding(key, cos, sin)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         states = states + self.merge(attended.transpose(1, 2).flatten(2))
         return states + self.perceptron(states)
 
 
 class ByteTransformer(nn.Module):
-    """Predicts each next byte. Its prediction is logits of shape (batch, length, 256).
+    """A transformer that predicts each next byte of a text, as logits of shape (batch, length, 256).
 
     Args:
         context: The most bytes that it reads at once.
-        width: Of its states.
-        layers: Blocks of attention and perceptron.
-        heads: In each attention.
-        dropout: After each attention and perceptron.
+        width: The number of features for each byte.
+        layers: The number of blocks, each with attention and a perceptron.
+        heads: The number of attention heads in each block.
+        dropout: The rate of dropout after each attention and perceptron.
     """
 
     labrig_task = "language"
-    free_axes: ClassVar = {"tokens": {1: "length"}}  # for `labrig export`
+    free_axes: ClassVar = {"tokens": {1: "length"}}  # An export takes windows of any length.
 
     def __init__(
         self,
@@ -67,27 +75,31 @@ class ByteTransformer(nn.Module):
         super().__init__()
         self.context = context
         self.head_width = width // heads
-        self.embedding = nn.Embedding(BYTES, width)
+        self.embedding = nn.Embedding(BYTE_VALUES, width)
         nn.init.normal_(self.embedding.weight, std=width**-0.5)
-        self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
-        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, BYTES))
+        self.blocks = nn.ModuleList(TransformerBlock(width, heads, dropout) for _ in range(layers))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, BYTE_VALUES))
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-        if arguments.get("width", 128) % (multiple := 2 * arguments.get("heads", 4)):
+        """Yield an objection unless `width` gives each head an even number of features."""
+        multiple = 2 * arguments.get("heads", 4)
+        if arguments.get("width", 128) % multiple:
             yield Objection(
                 None, "each head needs an even share of `width`", f"make it a multiple of {multiple}"
             )
 
     def forward(self, batch: dict[str, Tensor], training: bool = True) -> Any:
+        """Return the logits of the byte that follows each of the `tokens`, after the loss if training."""
         tokens = batch["tokens"]
         if (length := tokens.shape[1]) > self.context:
             raise InputError(
                 f"the windows' `length` of {length} passes the model's `context` of {self.context}"
             )
-        rates = 10_000 ** -(torch.arange(0, self.head_width, 2, device=tokens.device) / self.head_width)
-        angles = torch.arange(length, device=tokens.device)[:, None] * rates
-        states, cos, sin = self.embedding(tokens), angles.cos(), angles.sin()
+        frequencies = 10_000 ** -(torch.arange(0, self.head_width, 2, device=tokens.device) / self.head_width)
+        angles = torch.arange(length, device=tokens.device)[:, None] * frequencies
+        states = self.embedding(tokens)
+        cos, sin = angles.cos(), angles.sin()
         for block in self.blocks:
             states = block(states, cos, sin)
         logits = self.head(states)

@@ -1,4 +1,4 @@
-"""What a language model writes, and where it is surprised."""
+"""Samples of a language model's text, and pictures of its loss on each character."""
 
 import codecs
 import math
@@ -13,8 +13,9 @@ from concern.imaging.drawing import blank, font, tint
 from structure.language.generating import continued, printable
 from structure.language.measurer import token_losses
 
-COLUMNS, CELL_WIDTH, CELL_HEIGHT = 32, 12, 22
-REDDEST = 8  # nats
+COLUMNS = 32  # A picture has this many characters in each row.
+CELL_WIDTH, CELL_HEIGHT = 12, 22
+REDDEST_LOSS = 8  # A character with a loss of this many nats gets the deepest shade.
 
 
 @dataclass
@@ -22,9 +23,9 @@ class LanguageVisualizer:
     """Generate text, and draw windows with each character shaded by its loss.
 
     Args:
-        prompt: What the generated text goes on from.
-        length: Bytes to generate.
-        temperature: Lower is more cautious, and 0 always takes the likeliest byte.
+        prompt: The text that the model continues.
+        length: The number of bytes to generate.
+        temperature: A lower value makes the text more predictable, and 0 always takes the likeliest byte.
     """
 
     prompt: Annotated[str, Field(min_length=1)] = "\n"
@@ -32,30 +33,51 @@ class LanguageVisualizer:
     temperature: NonNegativeFloat = 0.8
 
     def plot(self, model: Any) -> dict[str, str]:
-        start, device = self.prompt.encode(), next(model.parameters()).device
-        added = continued(model, start, model.context, self.length, self.temperature, device)
-        return {"sample": printable((start + added).decode(errors="replace"))}
+        """Return the prompt and the model's continuation of it, as the text `sample`.
+
+        The model must have the attribute `context`, which is the most bytes that it reads at once.
+        """
+        start = self.prompt.encode()
+        device = next(model.parameters()).device
+        continuation = continued(model, start, model.context, self.length, self.temperature, device)
+        return {"sample": printable((start + continuation).decode(errors="replace"))}
 
     def visualize(self, batch: dict[str, Any], output: Tensor, interested: Any) -> dict[str, Image.Image]:
+        """Return a picture of each window of text in a batch, named after the byte at which it starts."""
         windows = zip(
             batch["start"].tolist(), batch["targets"], token_losses(output, batch["targets"]), strict=True
         )
         return {
-            f"from_byte_{start}": shaded(targets.tolist(), losses.tolist())
+            f"from_byte_{start}": draw_shaded_text(targets.tolist(), losses.tolist())
             for start, targets, losses in windows
         }
 
 
-def shaded(tokens: list[int], losses: list[float]) -> Image.Image:
-    decoder, cells, nats = codecs.getincrementaldecoder("utf-8")("ignore"), [], 0.0
+def losses_by_character(tokens: list[int], losses: list[float]) -> list[tuple[str, float]]:
+    """Return each character that these UTF-8 bytes spell, with the summed loss of its bytes.
+
+    A negative token is padding.
+    """
+    decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+    characters = []
+    character_loss = 0.0
     for token, loss in zip(tokens, losses, strict=True):
-        nats += loss
+        character_loss += loss
         if token >= 0 and (character := decoder.decode(bytes([token]))):
-            cells.append((character if character.isprintable() else "/", nats))
-            nats = 0
-    picture, pen = blank(COLUMNS * CELL_WIDTH, max(math.ceil(len(cells) / COLUMNS), 1) * CELL_HEIGHT)
-    for index, (character, loss) in enumerate(cells):
+            characters.append((character, character_loss))
+            character_loss = 0
+    return characters
+
+
+def draw_shaded_text(tokens: list[int], losses: list[float]) -> Image.Image:
+    """Return a picture of the text of these bytes, in which a character is redder the higher its loss is."""
+    characters = losses_by_character(tokens, losses)
+    row_count = max(math.ceil(len(characters) / COLUMNS), 1)
+    picture, pen = blank(COLUMNS * CELL_WIDTH, row_count * CELL_HEIGHT)
+    for index, (character, loss) in enumerate(characters):
         left, top = index % COLUMNS * CELL_WIDTH, index // COLUMNS * CELL_HEIGHT
-        pen.rectangle((left, top, left + CELL_WIDTH, top + CELL_HEIGHT), tint((248, 90, 90), loss / REDDEST))
-        pen.text((left + CELL_WIDTH / 2, top + 16), character, "black", font(14), anchor="ms")
+        shade = tint((248, 90, 90), loss / REDDEST_LOSS)
+        pen.rectangle((left, top, left + CELL_WIDTH, top + CELL_HEIGHT), shade)
+        symbol = character if character.isprintable() else "/"
+        pen.text((left + CELL_WIDTH / 2, top + 16), symbol, "black", font(14), anchor="ms")
     return picture

@@ -1,4 +1,4 @@
-"""The characters that a recogniser can give."""
+"""The alphabet of a recogniser, which is the set of characters that it can read."""
 
 import unicodedata
 from collections.abc import Mapping
@@ -7,11 +7,14 @@ from pathlib import Path
 from concern.errors import InputError
 from concern.files import display_path
 
-LARGEST_FILE = 2**20  # bytes; all of Unicode's letters take about half of that
+LARGEST_FILE = 2**20  # This is in bytes. All of Unicode's letters take about half of it.
 
 
 def read_alphabet(path: Path) -> str:
-    """Every character of the file, however they are laid out in lines, and the space."""
+    """Return the distinct characters of a UTF-8 file, sorted, with a space and no other whitespace.
+
+    Raise InputError if the file cannot be read, is too large, has another encoding or is empty.
+    """
     try:
         if path.stat().st_size > LARGEST_FILE:
             raise InputError(
@@ -22,7 +25,8 @@ def read_alphabet(path: Path) -> str:
         raise InputError(f"cannot read the alphabet {path.absolute()}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InputError(f"the alphabet {display_path(path)} is not UTF-8; save it as that") from None
-    characters = {one for line in lines for one in unicodedata.normalize("NFC", line) if not one.isspace()}
+    text = "".join(unicodedata.normalize("NFC", line) for line in lines)
+    characters = {character for character in text if not character.isspace()}
     if "\0" in characters:
         raise InputError(f"the alphabet {display_path(path)} looks like UTF-16; save it as UTF-8")
     if not characters:
@@ -32,8 +36,10 @@ def read_alphabet(path: Path) -> str:
     return "".join(sorted(characters | {" "}))
 
 
-def tally(counts: Mapping[str, int], most: int = 12) -> str:
-    """As in `'é' × 3, 'ß' × 1`."""
-    commonest = sorted(counts, key=lambda one: (-counts[one], one))
-    listed = [f"{one!r} × {counts[one]}" for one in commonest[:most]]
-    return ", ".join([*listed, "…"] if len(counts) > most else listed)
+def describe_counts(counts: Mapping[str, int], most: int = 12) -> str:
+    """Return the `most` commonest characters with their counts for a message, as in `'é' × 3, 'ß' × 1`."""
+    commonest_first = sorted(counts, key=lambda character: (-counts[character], character))
+    parts = [f"{character!r} × {counts[character]}" for character in commonest_first[:most]]
+    if len(counts) > most:
+        parts.append("…")
+    return ", ".join(parts)

@@ -1,4 +1,4 @@
-"""From a recogniser's frames to text. This needs no torch."""
+"""Turning a recogniser's output into text. This needs no torch."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,19 +6,27 @@ from typing import NamedTuple
 import numpy as np
 
 from concern.imaging.lines import clean_text
-from structure.recognition.direction import reordered
+from structure.recognition.direction import reverse_right_to_left
 
 
 class Reading(NamedTuple):
+    """The text that was read in one line, and the mean probability of its characters, or 0 if it has none."""
+
     text: str
-    score: float  # the mean probability of its characters, or 0 without any
+    score: float
 
 
 def decode(log_probabilities: np.ndarray, alphabet: Sequence[str]) -> Reading:
-    """Takes each frame's likeliest class, from (frames, 1 + characters) with the blank first."""
-    best = log_probabilities.argmax(axis=1)
-    starts = np.flatnonzero(np.diff(best, prepend=-1))  # a class that repeats is still one character
-    peaks = np.maximum.reduceat(log_probabilities.max(axis=1), starts)
-    is_character = best[starts] > 0
-    text = clean_text(reordered("".join(alphabet[one - 1] for one in best[starts][is_character])))
-    return Reading(text, float(np.exp(peaks[is_character]).mean()) if text else 0.0)
+    """Return a line's text and score by greedy CTC decoding.
+
+    That takes the likeliest class of each frame, merges neighbouring frames of one class, and drops the
+    blanks. `log_probabilities` has the shape (frames, 1 + characters), with the blank as its first class.
+    """
+    classes = log_probabilities.argmax(axis=1)
+    run_starts = np.flatnonzero(np.diff(classes, prepend=-1))
+    run_classes = classes[run_starts]
+    run_peaks = np.maximum.reduceat(log_probabilities.max(axis=1), run_starts)
+    is_character = run_classes > 0
+    text_from_the_left = "".join(alphabet[number - 1] for number in run_classes[is_character])
+    text = clean_text(reverse_right_to_left(text_from_the_left))
+    return Reading(text, float(np.exp(run_peaks[is_character]).mean()) if text else 0.0)

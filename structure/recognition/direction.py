@@ -3,24 +3,31 @@
 import re
 import unicodedata
 
-KINDS = {"R": "r", "AL": "r", "L": "l", "EN": "d", "AN": "d", "NSM": "m", "CS": "s", "ES": "s"}
-# Words and numbers keep their order inside a right-to-left stretch. These match the same from either end.
+# Each bidirectional class of Unicode gets one letter, so that regular expressions can find stretches of text:
+# `r` is right-to-left, `l` is left-to-right, `d` is a digit, `m` is a mark, and `s` separates digits.
+LETTER_OF_CLASS = {"R": "r", "AL": "r", "L": "l", "EN": "d", "AN": "d", "NSM": "m", "CS": "s", "ES": "s"}
+# Both patterns match the same characters whichever end a text is read from.
 LEFT_TO_RIGHT = re.compile(r"l[^r]*l|d(?:s?d)*")
 RIGHT_TO_LEFT = re.compile(r"m*r(?:[^l]*r)?m*")
 
 
-def reordered(text: str) -> str:
-    """From the stored order to that on the page, or back: doing it twice gives the text again."""
-    kinds = "".join(KINDS.get(unicodedata.bidirectional(one), " ") for one in text)
+def reverse_right_to_left(text: str) -> str:
+    """Return a text with its right-to-left stretches reversed, or all of it if most letters run that way.
+
+    That turns the stored order of the characters into their order on the page from the left. Doing it again
+    gives the stored order back. Numbers and left-to-right words inside a reversed stretch keep their order.
+    """
+    kinds = "".join(LETTER_OF_CLASS.get(unicodedata.bidirectional(character), " ") for character in text)
     if "r" not in kinds:
         return text
     if kinds.count("r") >= kinds.count("l"):
         stretches = [(0, len(text))]
     else:
-        stretches = [found.span() for found in RIGHT_TO_LEFT.finditer(kinds)]
+        stretches = [match.span() for match in RIGHT_TO_LEFT.finditer(kinds)]
     characters = list(text)
     for start, end in stretches:
-        for kept in LEFT_TO_RIGHT.finditer(kinds, start, end):
-            characters[kept.start() : kept.end()] = reversed(text[kept.start() : kept.end()])
+        # These parts are reversed twice, and so keep their order.
+        for match in LEFT_TO_RIGHT.finditer(kinds, start, end):
+            characters[match.start() : match.end()] = reversed(text[match.start() : match.end()])
         characters[start:end] = reversed(characters[start:end])
     return "".join(characters)

@@ -1,4 +1,4 @@
-"""Error rates of read text."""
+"""The character and word error rates of a text recogniser."""
 
 import logging
 from collections import Counter
@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 from rapidfuzz.distance import Levenshtein
 
 from concern.imaging.lines import clean_text, frames_needed
-from structure.recognition.alphabet import tally
+from structure.recognition.alphabet import describe_counts
 
 
 class LineErrors(NamedTuple):
@@ -19,8 +19,8 @@ class LineErrors(NamedTuple):
     character_errors: int
     words: int
     word_errors: int
-    unknown: str  # the label's characters that are outside the alphabet
-    is_too_long: bool  # whether the label needs more frames than the model gives for its image
+    unknown: str  # These are the label's characters that are outside the alphabet.
+    is_too_long: bool  # The label needs more frames than the model gives for its image.
 
 
 @dataclass(kw_only=True)
@@ -48,22 +48,26 @@ class RecognitionMeasurer:
     }
 
     def validate_measure(self, batch: dict[str, Any], output: Sequence[Any]) -> list[LineErrors]:
-        """Return the errors of each line. `output` has a string, or an object with a `text`, for each."""
-        alphabet, frame_counts = getattr(output, "alphabet", None), getattr(output, "frame_counts", None)
+        """Return the errors of each line. `output` has a string, or an object with a `text`, for each.
+
+        Unknown characters are counted only if `output` has an `alphabet`, and labels that are too long only
+        if it has `frame_counts`. CTCRepresenter's output has both.
+        """
+        alphabet = getattr(output, "alphabet", None)
+        frame_counts = getattr(output, "frame_counts", None)
+        space = "" if self.ignore_spaces else " "
         errors = []
         for index, (label, reading) in enumerate(zip(batch["text"], output, strict=True)):
             true_words = self.words_of(label)
             read_words = self.words_of(getattr(reading, "text", reading))
-            space = "" if self.ignore_spaces else " "
+            unknown = [character for character in label if character not in alphabet] if alphabet else []
             errors.append(
                 LineErrors(
                     characters=len(space.join(true_words)),
                     character_errors=Levenshtein.distance(space.join(true_words), space.join(read_words)),
                     words=len(true_words),
                     word_errors=Levenshtein.distance(true_words, read_words),
-                    unknown="".join(character for character in label if character not in alphabet)
-                    if alphabet
-                    else "",
+                    unknown="".join(unknown),
                     is_too_long=frames_needed(label) > frame_counts[index] if frame_counts else False,
                 )
             )
@@ -78,7 +82,7 @@ class RecognitionMeasurer:
         lines = [line for raw in raws for line in raw]
         unknown = Counter(character for line in lines for character in line.unknown)
         if unknown:
-            logger.info(f"the labels have characters outside the alphabet: {tally(unknown)}")
+            logger.info(f"the labels have characters outside the alphabet: {describe_counts(unknown)}")
         characters = sum(line.characters for line in lines)
         words = sum(line.words for line in lines)
         return {

@@ -14,15 +14,18 @@ from concern.config.bounds import Fraction
 from concern.errors import InputError
 from concern.imaging.lines import FRAME_WIDTH, frames_needed
 from concern.shards import full_tensor
-from structure.recognition.alphabet import read_alphabet, tally
-from structure.recognition.direction import reordered
+from structure.recognition.alphabet import describe_counts, read_alphabet
+from structure.recognition.direction import reverse_right_to_left
 from structure.recognition.network import LineNetwork
 
 log = logging.getLogger("labrig")
 
 
 class CharacterHead(LazyModuleMixin, nn.Module):
-    """A linear layer that holds its alphabet. It is sized by `set_alphabet`, or by the weights it loads."""
+    """A linear layer with an output for CTC's blank and for each character, which also stores its alphabet.
+
+    It is lazy: it gets its size from `set_alphabet`, or from the weights that are loaded into it.
+    """
 
     weight: Any
     bias: Any
@@ -31,37 +34,43 @@ class CharacterHead(LazyModuleMixin, nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.width = width
-        self.weight, self.bias = nn.UninitializedParameter(), nn.UninitializedParameter()
+        self.weight = nn.UninitializedParameter()
+        self.bias = nn.UninitializedParameter()
         code_points = nn.UninitializedBuffer(dtype=torch.int64)  # type: ignore[call-arg]
         self.register_buffer("code_points", code_points)
 
     @torch.no_grad()
     def set_alphabet(self, alphabet: str) -> None:
+        """Give the layer its size for this alphabet, with random weights, and store the alphabet."""
         self.weight.materialize((1 + len(alphabet), self.width))
         self.bias.materialize((1 + len(alphabet),))
         self.code_points.materialize((len(alphabet),))
         nn.init.normal_(self.weight, std=0.02)
         nn.init.zeros_(self.bias)
-        self.code_points.copy_(torch.tensor([ord(one) for one in alphabet]))
+        self.code_points.copy_(torch.tensor([ord(character) for character in alphabet]))
 
     def initialize_parameters(self, *inputs: Any) -> None:
+        """Raise InputError if the layer has no alphabet. torch calls this before a lazy layer first runs."""
         if self.has_uninitialized_params():
             raise InputError("the recogniser has no alphabet yet; train it, or name its weights")
 
     def forward(self, frames: Tensor) -> Tensor:
+        """Return the log-probabilities of the blank and of each character, for each frame."""
         return functional.linear(frames, self.weight, self.bias).float().log_softmax(-1)
 
 
 class CTCRecognizer(nn.Module):
-    """Reads a line of any width. Its alphabet is saved with its weights.
+    """A text recogniser that reads a line of any width. Its alphabet is saved with its weights.
+
+    It cuts the line into frames, which are slices a few pixels wide, and scores each character in each frame.
 
     Args:
         alphabet: A UTF-8 file of the characters to learn; by default those of the training labels.
-        height: Of a line, in pixels; the datasets' `height` must be the same.
-        channels: Of the convolutions at a half, a quarter and an eighth of that height.
-        width: Of a frame's features.
-        layers: Blocks that mix each frame with its neighbours.
-        dropout: After the convolutions and in each block.
+        height: The height of a line in pixels. The datasets' `height` must be the same.
+        channels: The widths of the convolutions at a half, a quarter and an eighth of that height.
+        width: The number of features of a frame.
+        layers: The number of blocks that mix each frame with its neighbours.
+        dropout: The rate of dropout after the convolutions and in each block.
     """
 
     labrig_task = "recognition"
@@ -76,97 +85,126 @@ class CTCRecognizer(nn.Module):
         dropout: Fraction = 0.1,
     ) -> None:
         super().__init__()
-        self.alphabet_file, self.height = alphabet, height
+        self.alphabet_file = alphabet
+        self.height = height
         self.network = LineNetwork(height, channels, width, layers, dropout)
         self.head = CharacterHead(width)
-        self.reported: set[str] = set()
+        self.reported_characters: set[str] = set()
 
     @property
     def alphabet(self) -> str:
+        """The characters that the model can read, in the order of its classes after the blank."""
         return "".join(map(chr, self.head.code_points.tolist()))
 
     def read(self, image: Tensor, frame_counts: Tensor | None = None) -> Tensor:
-        """From prepared lines to log-probabilities of (batch, frames, 1 + characters), the blank first."""
+        """Return the log-probabilities of prepared lines, of shape (batch, frames, 1 + characters).
+
+        The first class is CTC's blank. `frame_counts` gives each line's length in frames, without padding.
+        """
         return self.head(self.network(image, frame_counts))
 
     def forward(self, batch: dict[str, Any], training: bool = True) -> Any:
-        image, frame_counts = batch["image"], batch["width"] // FRAME_WIDTH
+        """Return the prediction for a batch of lines, or in training `(loss, prediction, metrics)`.
+
+        The prediction has the `log_probabilities`, each line's number of `frames`, and the `alphabet`. The
+        first training batch settles the alphabet.
+        """
+        image = batch["image"]
+        frame_counts = batch["width"] // FRAME_WIDTH
         if image.shape[2] != self.height:
             raise InputError(
                 f"the dataset's `height` is {image.shape[2]}, and the model's {self.height}; make them equal"
             )
         if training and self.head.has_uninitialized_params():
-            self.head.set_alphabet(self.first_alphabet(batch))
+            self.head.set_alphabet(self.choose_alphabet(batch))
         log_probabilities = self.read(image, frame_counts)
         alphabet = self.alphabet
         pred = {"log_probabilities": log_probabilities, "frames": frame_counts, "alphabet": alphabet}
         if not training:
             return pred
         if self.training:
-            self.report_unknown(batch.get("characters", {}), alphabet)
+            self.warn_of_unknown_characters(batch.get("characters", {}), alphabet)
         loss, left_out = ctc_loss(log_probabilities, frame_counts.tolist(), batch["text"], alphabet)
         return loss, pred, {"left_out": left_out}
 
-    def first_alphabet(self, batch: dict[str, Any]) -> str:
+    def choose_alphabet(self, batch: dict[str, Any]) -> str:
+        """Return the alphabet of an untrained model: its file's, or else the characters of the dataset."""
         if self.alphabet_file:
             return read_alphabet(self.alphabet_file)
         if "characters" not in batch:
             raise InputError("this dataset does not list its characters; give the recogniser an `alphabet`")
         return "".join(sorted({" ", *batch["characters"]}))
 
-    def report_unknown(self, counts: dict[str, int], alphabet: str) -> None:
-        if unknown := counts.keys() - set(alphabet) - self.reported:
-            self.reported |= unknown
-            log.warning(
-                f"{sum(counts[one] for one in unknown)} characters of the training labels are outside the "
-                f"alphabet, so their lines teach nothing: {tally({one: counts[one] for one in unknown})}. "
-                "To learn them, list them in any `alphabet` file, and start a new run with --weights"
-            )
+    def warn_of_unknown_characters(self, counts: dict[str, int], alphabet: str) -> None:
+        """Warn, once for each, of the characters in the training labels' `counts` that the alphabet lacks."""
+        unknown_characters = counts.keys() - set(alphabet) - self.reported_characters
+        if not unknown_characters:
+            return
+        self.reported_characters |= unknown_characters
+        unknown_counts = {character: counts[character] for character in unknown_characters}
+        log.warning(
+            f"{sum(unknown_counts.values())} characters of the training labels are outside the "
+            f"alphabet, so their lines teach nothing: {describe_counts(unknown_counts)}. "
+            "To learn them, list them in any `alphabet` file, and start a new run with --weights"
+        )
 
     def size_for(self, weights: dict[str, Any]) -> None:
-        """A resumed run keeps its alphabet, even if the labels have changed since."""
+        """Give a model that has no alphabet yet the alphabet of these weights.
+
+        labrig calls this before a resume, so that a run keeps its alphabet even if the labels have changed.
+        """
         if "head.code_points" in weights and self.head.has_uninitialized_params():
             self.head.set_alphabet("".join(map(chr, weights["head.code_points"].tolist())))
 
     def adapt_weights(self, weights: dict[str, Any]) -> dict[str, Any]:
-        """For fine-tuning with another alphabet: a character that both have keeps what was learnt for it."""
+        """Return another recogniser's weights with their head fitted to this model's alphabet, to fine-tune.
+
+        The blank, and each character that both alphabets have, keep what was learnt for them. Other
+        characters keep this model's initial weights. If the two heads differ in width, only the other
+        recogniser's alphabet is left out, so that it cannot replace this one.
+        """
         if "head.code_points" not in weights:
             return weights
         if weights["head.weight"].shape[1] != self.head.width:
             return {name: value for name, value in weights.items() if name != "head.code_points"}
-        theirs = {point: row for row, point in enumerate(weights["head.code_points"].tolist(), 1)}
-        ours = enumerate(self.head.code_points.tolist(), 1)
-        rows, their_rows = zip(
-            (0, 0), *((row, theirs[one]) for row, one in ours if one in theirs), strict=True
-        )
+        saved_row_of = {point: row for row, point in enumerate(weights["head.code_points"].tolist(), 1)}
+        rows, saved_rows = [0], [0]  # The first row is the blank's.
+        for row, code_point in enumerate(self.head.code_points.tolist(), 1):
+            if code_point in saved_row_of:
+                rows.append(row)
+                saved_rows.append(saved_row_of[code_point])
         head = {
             f"head.{name}": full_tensor(value).cpu().clone() for name, value in self.head.state_dict().items()
         }
         for name in ("head.weight", "head.bias"):
-            head[name][list(rows)] = full_tensor(weights[name])[list(their_rows)].to(head[name])
+            head[name][rows] = full_tensor(weights[name])[saved_rows].to(head[name])
         return weights | head
 
 
 def ctc_loss(
     log_probabilities: Tensor, frame_counts: list[int], texts: list[str], alphabet: str
 ) -> tuple[Tensor, float]:
-    """The mean loss of a character, and the share of lines that are left out as impossible to read."""
-    classes = {character: number for number, character in enumerate(alphabet, 1)}
-    targets = {
-        line: [classes[one] for one in text]
-        for line, text in enumerate(map(reordered, texts))
-        if classes.keys() >= set(text) and frames_needed(text) <= frame_counts[line]
+    """Return the CTC loss of a batch as a mean over its characters, and the share of lines that are left out.
+
+    A line is left out if it cannot be read: if its text has a character outside the alphabet, or needs more
+    frames than the line has.
+    """
+    class_of = {character: number for number, character in enumerate(alphabet, 1)}
+    target_of_line = {
+        line: [class_of[character] for character in text]
+        for line, text in enumerate(map(reverse_right_to_left, texts))
+        if class_of.keys() >= set(text) and frames_needed(text) <= frame_counts[line]
     }
-    left_out = 1 - len(targets) / len(texts)
-    if not targets:
+    left_out = 1 - len(target_of_line) / len(texts)
+    if not target_of_line:
         return 0 * log_probabilities.sum(), left_out
-    joined = [number for target in targets.values() for number in target]
-    # On the CPU, since the gradient of CUDA's kernel does not repeat bit for bit.
+    joined_targets = [number for target in target_of_line.values() for number in target]
+    # The loss is computed on the CPU, since the gradient of CUDA's kernel does not repeat bit for bit.
     total = functional.ctc_loss(
-        log_probabilities.cpu()[list(targets)].transpose(0, 1),
-        torch.tensor(joined, dtype=torch.int64),
-        torch.tensor([frame_counts[line] for line in targets]),
-        torch.tensor([len(target) for target in targets.values()]),
+        log_probabilities.cpu()[list(target_of_line)].transpose(0, 1),
+        torch.tensor(joined_targets, dtype=torch.int64),
+        torch.tensor([frame_counts[line] for line in target_of_line]),
+        torch.tensor([len(target) for target in target_of_line.values()]),
         reduction="sum",
     )
-    return total.to(log_probabilities.device) / max(len(joined), 1), left_out
+    return total.to(log_probabilities.device) / max(len(joined_targets), 1), left_out

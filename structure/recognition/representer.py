@@ -1,30 +1,39 @@
-"""A batch's text."""
+"""Turning a recogniser's prediction for a batch into text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from structure.recognition.decoding import Reading, decode
 
 
 class Readings(list[Reading]):
-    """One for each line, with what a measurer needs to say why a label could not be read."""
+    """The reading of each line in a batch, with what a measurer needs to say why a label could not be read.
 
-    alphabet: str
-    frame_counts: list[int]
+    Args:
+        alphabet: The characters that the model can read.
+        frame_counts: The number of frames that the model gave for each line.
+    """
+
+    def __init__(
+        self, readings: Iterable[Reading] = (), alphabet: str = "", frame_counts: Sequence[int] = ()
+    ) -> None:
+        super().__init__(readings)
+        self.alphabet = alphabet
+        self.frame_counts = frame_counts
 
 
 class CTCRepresenter:
-    """Gives each line's `text` and `score`, from the likeliest class of each frame."""
+    """Turn a recogniser's prediction into each line's `text` and `score`, by each frame's likeliest class."""
 
     labrig_task = "recognition"
 
     def represent(self, batch: Any, pred: dict[str, Any]) -> Readings:
-        readings = Readings()
-        readings.alphabet, readings.frame_counts = pred["alphabet"], pred["frames"].tolist()
-        for line, count in zip(pred["log_probabilities"].cpu().numpy(), readings.frame_counts, strict=True):
-            readings.append(decode(line[:count], readings.alphabet))
-        return readings
+        """Return the text and the score of each line in a batch."""
+        alphabet = pred["alphabet"]
+        frame_counts = pred["frames"].tolist()
+        lines = zip(pred["log_probabilities"].cpu().numpy(), frame_counts, strict=True)
+        return Readings([decode(line[:count], alphabet) for line, count in lines], alphabet, frame_counts)
 
     def records(self, batch: Any, output: Readings) -> Iterator[dict[str, Any]]:
-        """For `labrig predict`."""
+        """Yield what `labrig predict` writes for each line: its `text` and its `score`."""
         return (reading._asdict() for reading in output)

@@ -11,7 +11,9 @@ from rapidfuzz.distance import Levenshtein
 from concern.errors import InputError
 from concern.imaging.drawing import blank, font, tile_pictures
 
-SIZE, ROW, INDENT = 16, 22, 48
+FONT_SIZE = 16
+ROW_HEIGHT = 22
+INDENT = 48  # This many pixels at the left hold the titles of the rows.
 RED = (220, 38, 38)
 
 
@@ -23,46 +25,53 @@ class RecognitionVisualizer:
     """
 
     def __init__(self, font_file: Path | None = None) -> None:
-        self.has_own_font = font_file is not None
+        self.has_font_file = font_file is not None
         try:
-            self.font = ImageFont.truetype(font_file, SIZE) if font_file else font(SIZE)
+            self.font = ImageFont.truetype(font_file, FONT_SIZE) if font_file else font(FONT_SIZE)
         except OSError:
             raise InputError(f"cannot read the font {font_file}; name a .ttf or .otf file") from None
 
     def visualize(self, batch: dict[str, Any], output: Sequence[Any], interested: Any) -> dict[str, Any]:
+        """Return a picture for each line of a batch, under the name of its file."""
         pictures = {}
         for index, (name, label) in enumerate(zip(batch["filename"], batch["text"], strict=True)):
             line = batch["image"][index, 0, :, : batch["width"][index]].float().cpu().numpy()
             reading = getattr(output[index], "text", output[index])
-            pictures[PurePath(name).name] = self.draw(line, label, reading)
+            pictures[PurePath(name).name] = self.draw_line(line, label, reading)
         return pictures
 
     def summarize(self, raws: list[Any], worst: list[Image.Image]) -> dict[str, Image.Image]:
+        """Return one sheet with the pictures of the worst lines below each other, if there are any."""
         return {"worst_lines": tile_pictures(worst, 1)} if worst else {}
 
-    def draw(self, line: np.ndarray, label: str, reading: str) -> Image.Image:
+    def draw_line(self, line: np.ndarray, label: str, reading: str) -> Image.Image:
+        """Return a picture of a line's pixels above its label and its reading, with differences in red."""
         height, width = line.shape
-        longest = max(self.font.getlength(self.shown(text)) for text in (label, reading))
-        picture, pen = blank(INDENT + max(width, round(longest)) + SIZE, height + 2 * ROW + 4)
+        text_width = max(self.font.getlength(self.drawable_text(text)) for text in (label, reading))
+        picture, pen = blank(INDENT + max(width, round(text_width)) + FONT_SIZE, height + 2 * ROW_HEIGHT + 4)
         tones = 255 * (line.max() - line) / max(np.ptp(line), 1e-6)
         picture.paste(Image.fromarray(tones.astype(np.uint8)), (INDENT, 0))
-        changes = Levenshtein.opcodes(label, reading)
-        labelled = [(label[one.src_start : one.src_end], one.tag == "equal") for one in changes]
-        read = [(reading[one.dest_start : one.dest_end], one.tag == "equal") for one in changes]
-        self.write(pen, height + 2, "label", labelled)
-        self.write(pen, height + 2 + ROW, "read", read)
+        edits = Levenshtein.opcodes(label, reading)
+        label_parts = [(label[edit.src_start : edit.src_end], edit.tag == "equal") for edit in edits]
+        reading_parts = [(reading[edit.dest_start : edit.dest_end], edit.tag == "equal") for edit in edits]
+        self.draw_text_row(pen, height + 2, "label", label_parts)
+        self.draw_text_row(pen, height + 2 + ROW_HEIGHT, "read", reading_parts)
         return picture
 
-    def write(self, pen: ImageDraw.ImageDraw, top: int, title: str, parts: list[tuple[str, bool]]) -> None:
+    def draw_text_row(
+        self, pen: ImageDraw.ImageDraw, top: int, title: str, parts: list[tuple[str, bool]]
+    ) -> None:
+        """Draw a title and then a text's parts. A part is `(text, is_same)`, and is red unless `is_same`."""
         pen.text((2, top + 2), title, "grey", font(13))
         left: float = INDENT
         for part, is_same in parts:
-            text = self.shown(part)
+            text = self.drawable_text(part)
             right = left + self.font.getlength(text)
             pen.text((left, top), text, "black" if is_same else RED, self.font)
-            if text and not is_same:  # so that a space shows too
-                pen.line((left, top + ROW - 3, right, top + ROW - 3), RED)
+            if text and not is_same:  # The underline makes a wrong space visible too.
+                pen.line((left, top + ROW_HEIGHT - 3, right, top + ROW_HEIGHT - 3), RED)
             left = right
 
-    def shown(self, text: str) -> str:
-        return text if self.has_own_font else text.encode("ascii", "backslashreplace").decode()
+    def drawable_text(self, text: str) -> str:
+        """Return the text with each character outside ASCII as its number, unless a font was given."""
+        return text if self.has_font_file else text.encode("ascii", "backslashreplace").decode()

@@ -23,7 +23,7 @@ from structure.backbones.deformable import deformable_conv
 from structure.backbones.slim import SlimBackbone
 from structure.detection.decoder import SegDetector
 from structure.detection.icdar import match
-from structure.detection.losses import hardest
+from structure.detection.losses import weights_of_hardest
 from structure.detection.measurer import QuadMeasurer
 from structure.detection.model import SegDetectorModel
 from structure.detection.representer import SegDetectorRepresenter
@@ -139,7 +139,7 @@ def test_sigmoid_and_loss_stay_in_full_precision():
 @given(st.lists(st.integers(0, 5), min_size=1, max_size=20), st.integers(0, 20))
 def test_hard_negatives_are_the_top_k_even_with_ties(values, count):
     losses, count = torch.tensor(values).float(), min(count, len(values))
-    weights = hardest(losses, torch.tensor(float(count)))
+    weights = weights_of_hardest(losses, torch.tensor(float(count)))
     assert (losses * weights).sum().item() == pytest.approx(losses.topk(count).values.sum().item(), abs=1e-4)
 
 

@@ -15,7 +15,7 @@ from concern.imaging.lines import WIDEST_LINE, prepare_line
 from data.recognition.dataset import CollateLines
 from structure.recognition.alphabet import read_alphabet
 from structure.recognition.decoding import decode
-from structure.recognition.direction import reordered
+from structure.recognition.direction import reverse_right_to_left
 from structure.recognition.measurer import RecognitionMeasurer
 from structure.recognition.model import CTCRecognizer, ctc_loss
 
@@ -70,12 +70,12 @@ def test_decoding_joins_repeats_and_drops_blanks(path):
     ],
 )
 def test_right_to_left_text_is_learnt_in_the_order_on_the_page(stored, from_the_left):
-    assert reordered(stored) == from_the_left
+    assert reverse_right_to_left(stored) == from_the_left
 
 
 @given(st.text("ab אב12.,-\u05b8عر٣", max_size=14))
 def test_the_order_on_the_page_gives_the_stored_one_back(text):
-    assert reordered(reordered(text)) == text
+    assert reverse_right_to_left(reverse_right_to_left(text)) == text
 
 
 @pytest.mark.parametrize(
