@@ -1,6 +1,7 @@
 """The components and the recipes that ship with labrig, by name. Finding them needs no torch."""
 
 import os
+import sys
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -27,15 +28,18 @@ def built_in_components() -> dict[str, Builtin]:
 
 
 def is_built_in(component: Any) -> bool:
-    """Return whether a class or a function is a built-in component itself, and not a subclass
-    or a namesake.
+    """Return whether a class or a function is a built-in component itself.
+
+    A subclass is not, and nor is a namesake or a wrapper that has taken over the built-in's name.
     """
-    entry = built_in_components().get(getattr(component, "__name__", ""))
-    return entry is not None and entry.module == component.__module__
+    name = getattr(component, "__name__", "")
+    entry = built_in_components().get(name)
+    # A built-in whose module has not been imported cannot be this object.
+    return entry is not None and getattr(sys.modules.get(entry.module), name, None) is component
 
 
 def new_registry() -> Registry:
-    """Return a registry that knows the built-in components and the recipes, and no package yet."""
+    """Return a registry that knows the built-in components and the recipes, and none of the user's code."""
     return Registry(dict(built_in_components()), shipped_recipes())
 
 
@@ -45,13 +49,14 @@ def locate(file: str | Path) -> Path:
     recipes = shipped_recipes()
     if str(file) in recipes and not path.is_file() and not is_run(path):
         return recipes[str(file)]
-    return path / "config.yaml" if len(str(file)) < LONGEST_FILE_NAME and is_run(path) else path
+    # The word may be a prompt, and pathlib raises an error if it looks for a name that is too long.
+    if len(str(file)) < LONGEST_FILE_NAME and is_run(path):
+        return path / "config.yaml"
+    return path
 
 
 def is_experiment(word: str) -> bool:
-    """Return whether a command's word names an experiment file, a recipe or a folder, and not a file of
-    weights.
-    """
+    """Return whether a command's word names an experiment file, a recipe or a folder, and not weights."""
     if is_sharded_checkpoint(Path(word)):
         return False
     # Unlike pathlib, os.path takes a word of any length, such as a prompt.

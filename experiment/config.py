@@ -1,6 +1,5 @@
 """A checked experiment, of which a command builds only what it needs."""
 
-import hashlib
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -13,73 +12,77 @@ import torch
 from torch import nn
 
 from concern.config.compose import FileOrDict
-from concern.config.document import Overrides, Peek, load_document
+from concern.config.document import Document, Overrides, Peek, load_document
 from concern.config.mistakes import Budget, Report
 from concern.config.nodes import KeyPath
 from concern.config.overrides import Override, python_override
 from concern.config.plan import Construction
 from concern.config.python_reader import PythonReader
-from concern.config.resolve import absolute_path
 from concern.config.writing import as_yaml
 from concern.errors import InputError
-from concern.files import display_path, safe_name
+from concern.files import display_path
 from concern.seeding import seed_globals
 from experiment.catalogue import RECIPES, locate, new_registry
 from experiment.experiment import Experiment
 from experiment.model.db_calls import builder_call
 from experiment.model.layout import to_channels_last
-from experiment.run.folder import VERSION, is_run, saved_value, versions
-from experiment.run.info import read_info
-from experiment.run.metrics import METRICS_FILE
+from experiment.run.home import RunLocator, default_name, run_of_config_file
 from experiment.run.moving import Relocation
 from experiment.settings_view import ExperimentView
 
-ONE_TIME_FLAGS = ("resume", "version")
-LONGEST_NAME = 120  # in bytes; a tag must fit beside it in a folder's name
+ONE_TIME_FLAGS = ("resume", "version")  # These say where one start goes on from, so config.yaml omits them.
 
-Given = str | Path | Mapping[str, Any]
+Given = str | Path | Mapping[str, Any]  # This is a file, a run folder, a recipe's name, or a dict.
 
 
-def run_with(file: Path) -> Path | None:
-    """The run whose config.yaml this is. A user's own folder may have files of both those names."""
-    run = absolute_path(str(file.parent))
-    if file.name != "config.yaml" or not is_run(run):
-        return None
-    return run if "status" in read_info(run) or (run / METRICS_FILE).exists() else None
+def locate_sources(source: Given | Sequence[Given]) -> list[FileOrDict]:
+    """Return an experiment's sources as a list of dicts and absolute paths of files."""
+    sources = [source] if isinstance(source, str | Path | Mapping) else source
+    if not sources:
+        raise InputError("the list of experiment files is empty")
+    return [item if isinstance(item, Mapping) else locate(item).absolute() for item in sources]
 
 
 def running_script() -> Path | None:
-    """None in a notebook or at the prompt."""
+    """Return the file of the script that Python is running.
+
+    Return None in a notebook, at the prompt, or for a package that was started with `python -m`.
+    """
     file = getattr(sys.modules["__main__"], "__file__", None)
     if file is None or not Path(file).is_file() or Path(file).stem == "__main__":
         return None
     return Path(file).absolute()
 
 
-def default_name(files: Sequence[Path]) -> str:
-    """`base+model-big`: the later files bring their folders, since `data/big.yaml` may exist too."""
-    first, *others = (absolute_path(str(file)) for file in files)
-    if not others:
-        return safe_name(first.stem)
-    parts = [first.stem]
-    for file in others:
-        starts = (first.parent, RECIPES, Path.cwd(), file.parent.parent)
-        path = file.relative_to(next(filter(file.is_relative_to, starts)))
-        parts.append("-".join(path.with_suffix("").parts))
-    name = "+".join(map(safe_name, parts)).encode()
-    if len(name) <= LONGEST_NAME:
-        return name.decode()
-    return f"{name[:LONGEST_NAME].decode(errors='ignore')}+{hashlib.blake2b(name, digest_size=4).hexdigest()}"
+def project_folder(files: Sequence[Path]) -> Path:
+    """Return the folder of the first file that is not a recipe, or else of the first file.
+
+    Without any file, return the working directory.
+    """
+    for file in files:
+        if not file.is_relative_to(RECIPES):
+            return file.parent
+    return files[0].parent if files else Path.cwd()
 
 
 class ExperimentConfig:
-    """Made from files or dicts, or by `with_overrides` from another recipe.
+    """An experiment that has been read from files or dicts and has passed the check. Nothing is built yet.
 
     Args:
-        source: A dict or what `locate` takes, or a list of them, each laid over those before.
-        shorthands: Gives the overrides that the command's flags stand for.
-        flags: The same flags, for DB-style components.
-        later_overrides: Those of `with_overrides`, which win over all others.
+        source: A dict, an experiment file, a run folder or a recipe's name. In a list of those, each is laid
+            over the ones before it.
+        overrides: Values that replace those of the source, as `path=value` texts or as a dict.
+        shorthands: Returns the overrides that the command's flags stand for.
+        flags: The same flags as plain values, which DB-style components receive.
+        later_overrides: The overrides that `with_overrides` added, which win over all others.
+
+    Attributes:
+        files: The experiment files among the sources.
+        title: How messages refer to the experiment.
+        settings: A typed view of the checked values.
+        code: The user's Python files, which a run saves.
+        folder: The folder of the user's project, in which a run looks for a git repository.
+        construction: Builds parts of the plan, and keeps what it has built.
     """
 
     def __init__(
@@ -90,132 +93,166 @@ class ExperimentConfig:
         flags: Mapping[str, Any] | None = None,
         later_overrides: Sequence[Overrides] = (),
     ) -> None:
-        given = [source] if isinstance(source, str | Path | Mapping) else source
-        if not given:
-            raise InputError("the list of experiment files is empty")
-        resolved: list[FileOrDict] = [
-            one if isinstance(one, Mapping) else locate(one).absolute() for one in given
-        ]
-        self.arguments, self.later_overrides = (resolved, overrides, shorthands, flags), later_overrides
-        self.files = [one for one in resolved if isinstance(one, Path)]
-        runs = {file: run for file in self.files if (run := run_with(file))}
-        relocations = {file: Relocation(run) for file, run in runs.items()}
-        self.document = load_document(
-            resolved, Experiment, new_registry(), overrides, shorthands, later_overrides, relocations
-        )
-        self.settings = ExperimentView(self.document.plan)
+        sources = locate_sources(source)
+        self.arguments = (sources, overrides, shorthands, flags)
+        self.later_overrides = later_overrides
+        self.files = [file for file in sources if isinstance(file, Path)]
         self.title = " + ".join(map(display_path, self.files)) or "the experiment"
-        self.code = list(self.document.code)
-        files = self.files
-        if not files and (script := running_script()):  # for a dict, the script stands in for the file
-            files = [script]
-            self.code.append(script)
-        own_files = [file for file in files if not file.is_relative_to(RECIPES)] or files
-        self.folder = own_files[0].parent if files else Path.cwd()
-        self.name: str = self.settings.name or (default_name(files) if files else "experiment")
-        # The run that the user named, unless a flag or an override asks for the runs of another name.
-        self.named_run = next(filter(self.keeps_name_of, reversed(runs.values())), None)
-        self.flags = {**self.settings.cmd, **(flags or {})}
+
+        runs_by_file = {file: run for file in self.files if (run := run_of_config_file(file))}
+        self.document = self.check(runs_by_file)
+        self.settings = ExperimentView(self.document.plan)
         self.seed: int = self.settings.seed
-        self.construction = Construction(self.seed_for, self.flags)
-        # These say where this one start goes on from, so the saved file leaves them out.
-        self.document.forget("version")
-        self.document.forget("train", "checkpoint", "resume")
+        self.flags = {**self.settings.cmd, **(flags or {})}
+        self.construction = self.new_construction()
+
+        # If the experiment is only a dict, the script that holds the dict stands in for its file.
+        script = None if self.files else running_script()
+        script_files = [script] if script else []
+        self.code = [*self.document.code, *script_files]
+        self.folder = project_folder(self.files or script_files)
+        self.name: str = self.settings.name or default_name(self.files or script_files, RECIPES)
+        self.runs = self.new_run_locator(list(runs_by_file.values()))
+
+    def check(self, runs_by_file: Mapping[Path, Path]) -> Document:
+        """Read the sources with all overrides, and return the checked document, or raise ConfigError.
+
+        `runs_by_file` gives the run folder of each source that is a run's config.yaml. The paths in such a
+        file follow the run if it was moved.
+        """
+        sources, overrides, shorthands, _ = self.arguments
+        relocations = {file: Relocation(run) for file, run in runs_by_file.items()}
+        document = load_document(
+            sources, Experiment, new_registry(), overrides, shorthands, self.later_overrides, relocations
+        )
+        # These keys say where this one start goes on from, so the saved file leaves them out.
+        document.forget("version")
+        document.forget("train", "checkpoint", "resume")
+        return document
+
+    def new_run_locator(self, source_runs: Sequence[Path]) -> RunLocator:
+        """Return what finds this experiment's runs. `source_runs` are the runs that were given as sources."""
+        return RunLocator(
+            name=self.name,
+            written_name=self.settings.name,
+            tag=self.settings.tag,
+            debug=self.settings.debug,
+            save_root=self.settings.logger.log_dir,
+            written_save_root=self.settings.logger.written_value("log_dir"),
+            version=self.settings.version,
+            source_runs=source_runs,
+        )
 
     def with_overrides(self, overrides: Overrides) -> "ExperimentConfig":
+        """Return the same experiment, read and checked again with these overrides on top of all others."""
         return self.loader_with(overrides)()
 
     def loader_with(self, overrides: Overrides) -> Callable[[], "ExperimentConfig"]:
-        """`with_overrides` as a function that can be sent to another process."""
+        """Return a picklable function that loads the experiment with these overrides added."""
         return partial(ExperimentConfig, *self.arguments, [*self.later_overrides, overrides])
 
     def require_training(self) -> None:
+        """Raise InputError if the experiment has no `train` section."""
         if self.settings.train.call is None:
             raise InputError(f"{self.title} has no `train` section")
 
     @property
     def home(self) -> Path:
-        """Where new versions go: by the settings, or beside a named run that is no longer where they say."""
-        home, run = self.home_for(self.settings.tag), self.named_run
-        if run is None or not VERSION.fullmatch(run.name):
-            return home
-        save_root = self.settings.logger.written_value("log_dir")
-        if save_root and str(save_root) != saved_value(run, "logger.log_dir"):
-            return home  # another was asked for
-        return run.parent if save_root or run.parent.name != home.name else home
+        """The folder in which new runs of this experiment are made."""
+        return self.runs.home
 
     @property
     def searched_home(self) -> Path:
-        """Where a version is looked for."""
-        return self.named_run.parent if self.named_run else self.home
+        """The folder in which existing runs of this experiment are looked for."""
+        return self.runs.searched_home
+
+    @property
+    def named_run(self) -> Path | None:
+        """The run folder that the user gave in place of an experiment file, or None."""
+        return self.runs.named_run
 
     def home_for(self, tag: str | None) -> Path:
-        parts = [self.name, tag, "debug" if self.settings.debug else None]
-        save_root = self.settings.logger.log_dir.absolute()
-        return save_root / "_".join(filter(None, parts))
+        """Return the folder that holds this experiment's runs with the given tag."""
+        return self.runs.home_for(tag)
 
-    def keeps_name_of(self, run: Path) -> bool:
-        is_as_saved = all(
-            str(self.settings.written_value(key) or unset) == (saved_value(run, key) or str(unset))
-            for key, unset in {"name": None, "tag": None, "debug": False}.items()
-        )
-        return is_as_saved or run.parent.name == self.home_for(self.settings.tag).name
+    def chosen_run(self) -> Path | None:
+        """Return the version that was asked for, the run that was named, or the newest run; or else None."""
+        return self.runs.chosen_run()
 
     @property
     def resumes_by_itself(self) -> bool:
-        """A script has no --resume flag, so a dict without `resume` continues its unfinished run."""
+        """Whether training continues an unfinished run without being asked to.
+
+        A script has no --resume flag, so that holds for an experiment that is only a dict and sets no
+        `resume`.
+        """
         checkpoint = self.settings.train.checkpoint.call
         return not self.files and not (checkpoint and "resume" in checkpoint.arguments)
 
-    def chosen_run(self) -> Path | None:
-        """The run that `auto` means: the version asked for, `named_run`, or else the newest."""
-        runs, version = versions(self.searched_home), self.settings.version
-        if version is not None:
-            return runs.get(version)
-        return self.named_run or (runs[max(runs)] if runs else None)
-
     def yaml(self, origins: bool = False) -> str:
+        """Return the resolved experiment as the text of a run's config.yaml.
+
+        It states the name and the seed even if they are defaults, and the flags if a DB-style component takes
+        them. With `origins`, comments say where each value was set.
+        """
         tree = self.document.tree()
-        extra: dict[str, Any] = {"name": self.name, "seed": self.seed}
-        extra = {key: value for key, value in extra.items() if self.settings.written_value(key) is None}
+        added_values: dict[str, Any] = {}
+        for key, value in (("name", self.name), ("seed", self.seed)):
+            if self.settings.written_value(key) is None:
+                added_values[key] = value
         if self.document.takes_flags:
-            extra["cmd"] = {key: value for key, value in self.flags.items() if key not in ONE_TIME_FLAGS}
-        for key, value in extra.items():
+            added_values["cmd"] = {key: flag for key, flag in self.flags.items() if key not in ONE_TIME_FLAGS}
+        for key, value in added_values.items():
             tree.put(key, python_override(key, value, PythonReader(Budget(Report())), source="default").value)
         return as_yaml(tree, origins)
 
     def seed_for(self, path: KeyPath) -> None:
-        # Each component has a stream of its own, so it is the same whatever else is built. A loader of one
-        # name is the same in `evaluation` as in `validation`.
-        seed_globals(
-            self.seed, "build", *(("validation", *path[1:]) if path[:1] == ("evaluation",) else path)
-        )
+        """Seed the global generators for building the component at this key path.
+
+        Each component has a random stream of its own, so it is the same whatever else is built. A loader of
+        one name is the same in `evaluation` as in `validation`.
+        """
+        if path[:1] == ("evaluation",):
+            path = ("validation", *path[1:])
+        seed_globals(self.seed, "build", *path)
+
+    def new_construction(self) -> Construction:
+        """Return a Construction that has built nothing yet, and that seeds each component by its key path."""
+        return Construction(self.seed_for, self.flags)
 
     def build(
         self, around_builder: AbstractContextManager[Any] | None = None, /, **replacements: Any
     ) -> Experiment:
-        """The experiment, with other plans for some of its fields; None leaves one out."""
-        self.construction = Construction(self.seed_for, self.flags)
+        """Build all the experiment's components afresh, and return the experiment.
+
+        Args:
+            around_builder: A context inside which the builder, and so the model, is built first.
+            replacements: Other plans for some of the experiment's fields. None leaves a field unbuilt.
+        """
+        self.construction = self.new_construction()
         if around_builder:
             with around_builder:
                 self.construction.build(self.settings.structure.builder)
-        arguments = self.document.plan.arguments | {"cmd": self.flags} | replacements
-        kept = {key: value for key, value in arguments.items() if value is not None}
-        return self.construction.build(replace(self.document.plan, arguments=kept))
+        fields = self.document.plan.arguments | {"cmd": self.flags} | replacements
+        arguments = {key: value for key, value in fields.items() if value is not None}
+        return self.construction.build(replace(self.document.plan, arguments=arguments))
 
     def components(self) -> list[Any]:
-        """All that was built, in an order that does not depend on how the file is arranged."""
-        return [built for _, built in sorted(self.construction.built.items(), key=lambda item: item[0].path)]
+        """Return all components built so far, by key path, so that the file's arrangement has no effect."""
+        built_objects = self.construction.built
+        return [built_objects[call] for call in sorted(built_objects, key=lambda call: call.path)]
 
     def build_model_alone(self, device: torch.device) -> nn.Module:
-        """A fresh one, for which no data is opened unless the model itself refers to it."""
-        builder = Construction(self.seed_for, self.flags).build(self.settings.structure.builder)
+        """Return a fresh, untrained model. No data is opened, unless the model itself refers to some."""
+        builder = self.new_construction().build(self.settings.structure.builder)
         return self.model_from(builder, device)
 
     def build_model(self, experiment: Experiment, device: torch.device) -> nn.Module:
+        """Return the model of an experiment that `build` returned, on the device."""
         return self.model_from(experiment.structure.builder, device)
 
     def model_from(self, builder: Any, device: torch.device) -> nn.Module:
+        """Return the model that a builder makes with the experiment's seed, channels-last if that is set."""
         seed_globals(self.seed, "model", device=device)
         model = builder_call(builder)(device)
         if not isinstance(model, nn.Module):

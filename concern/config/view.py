@@ -11,13 +11,14 @@ class View:
     """The values of one section of a checked experiment, as attributes that mypy knows.
 
     A subclass names the dataclass that declares the section, and annotates the keys that it exposes. A key
-    that the file leaves out has that dataclass's default. A component is given as its `Call`, and a key that
-    is annotated with another View is always such a view, even if the file has no such section.
+    that the file leaves out has that dataclass's default. The value of a component is its `Call`. A key that
+    is annotated with another View always holds a view of that class, even if the file has no such section.
     """
 
     section: ClassVar[Any]
 
     def __init_subclass__(cls, section: type) -> None:
+        """Record the dataclass that a subclass names, as in `class LoggerView(View, section=Logger)`."""
         cls.section = section
 
     def __init__(self, call: Any) -> None:
@@ -37,7 +38,7 @@ class View:
         return self.call.arguments.get(key) if self.call else None
 
     def at_path(self, path: str) -> Any:
-        """Return the value that the file gives at a dotted path, such as one that the user typed."""
+        """Return the value that the file gives at a dotted path, such as `train.steps`, or else None."""
         value: Any = self.call
         for key in path.split("."):
             value = value.arguments.get(key) if isinstance(value, Call) else None
