@@ -5,17 +5,25 @@ import sys
 
 from benchmarks.harness import ROOT
 
-USUAL = ["loop", "first_step", "pipelines", "regions", "scoring", "deformable", "predicting", "saving"]
-USUAL += ["scaling", "processes", "startup", "resume", "memory", "labels", "int8"]
-ON_REQUEST = [
-    "kills",
-    "combinations",
-    "finetune",
-    "sharding",
-    "search",
-    "gpu",
-    "rapidocr",
-]  # they take long, or need more
+USUAL = [
+    "loop",
+    "first_step",
+    "pipelines",
+    "regions",
+    "scoring",
+    "deformable",
+    "predicting",
+    "saving",
+    "scaling",
+    "processes",
+    "startup",
+    "resume",
+    "memory",
+    "labels",
+    "int8",
+]
+# These take long, or need a GPU or further packages.
+ON_REQUEST = ["kills", "combinations", "finetune", "sharding", "search", "gpu", "rapidocr"]
 
 if __name__ == "__main__":
     names = sys.argv[1:] or USUAL

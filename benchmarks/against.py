@@ -31,24 +31,27 @@ def run_python(checkout: Path, *arguments: str | Path, **variables: str) -> str:
 
 
 def seconds_of_step(checkout: Path) -> float:
+    """Return the mean seconds of a training step of a tiny model, with the labrig of this checkout."""
     return float(run_python(checkout, "-c", TIME_A_STEP))
 
 
 def seconds_to_first_step(checkout: Path) -> float:
+    """Return the seconds from starting this checkout's `labrig train` until its first step is done."""
     start = time.monotonic()
     output = run_python(checkout, "-m", "labrig", "train", LOOP_FILE, ONE_STEP_ONLY="1")
     return float(output.rpartition("second step at")[2].split()[0]) - start
 
 
 def seconds_of_command(words: list[str | Path], checkout: Path) -> float:
+    """Return the seconds that this checkout's `labrig` takes for a command with these words."""
     start = time.perf_counter()
     run_python(checkout, "-m", "labrig", *words)
     return time.perf_counter() - start
 
 
-def main(other: Path) -> None:
-    """Print this checkout's times over those of the other, which also trains the model that both use."""
-    run_python(other, "-m", "labrig", "train", "points.yaml", "--name", "trained")
+def main(baseline: Path) -> None:
+    """Print this checkout's times over those of the checkout `baseline`, which trains the model for both."""
+    run_python(baseline, "-m", "labrig", "train", "points.yaml", "--name", "trained")
     pages = [Path(f"page_{number}.png") for number in range(50)]
     for page in pages:
         page.symlink_to(DETECTOR / "page.png")
@@ -63,7 +66,7 @@ def main(other: Path) -> None:
     timers = {"a step": seconds_of_step, "to the first step": seconds_to_first_step}
     timers |= {label: partial(seconds_of_command, words) for label, words in commands.items()}
     for label, timer in timers.items():
-        times = in_rounds({"this": partial(timer, ROOT), "other": partial(timer, other)}, ROUNDS)
+        times = in_rounds({"this": partial(timer, ROOT), "other": partial(timer, baseline)}, ROUNDS)
         report(label, list(zip(times["this"], times["other"], strict=True)))
 
 

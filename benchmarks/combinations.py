@@ -1,4 +1,4 @@
-"""Many generated models and settings, each stopped, resumed and compared with a plain PyTorch loop.
+"""Train many generated models and settings, stop and resume each, and compare it with a plain PyTorch loop.
 
 python -m benchmarks.combinations [COUNT [FIRST_SEED]]
 """
@@ -13,11 +13,12 @@ from benchmarks.harness import scratch_project
 from tests.model.plain_loop import Mix, check
 
 
-def main(count: int = 2000, first: int = 0) -> None:
+def main(count: int = 2000, first_seed: int = 0) -> None:
+    """Check `count` combinations, each made from one seed. Print those that fail, and then exit with 1."""
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", UserWarning)
     failures = 0
-    for seed in range(first, first + count):
+    for seed in range(first_seed, first_seed + count):
         try:
             check(seed)
         except Exception as error:

@@ -32,5 +32,6 @@ logger: {level: error}
 
 
 def train_detector(*overrides: str) -> labrig.Result:
+    """Train the detector for two steps in the working directory, unless the overrides say otherwise."""
     Path("detector.yaml").write_text(EXPERIMENT)
     return labrig.load("detector.yaml", overrides).train()

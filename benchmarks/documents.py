@@ -1,4 +1,4 @@
-"""Predicting on documents: the score on receipts laid out in other ways, the cost, and a long PDF's memory.
+"""Measure a detector's score on receipts that are laid out in other ways, its cost, and a long PDF's memory.
 
 `python -m benchmarks.documents MODEL [SPLIT]` takes a trained receipts detector, best as an ONNX file.
 """
@@ -32,9 +32,7 @@ def receipts(split: str) -> Iterator[Labelled]:
 
 
 def paste_on_page(items: list[Labelled], corners: list[tuple[int, int]], shape: tuple[int, int]) -> Labelled:
-    """Return a white page of this shape with each image pasted at its (left, top) corner, and all their
-    boxes.
-    """
+    """Return a white page of this shape with each image at its (left, top) corner, and all their boxes."""
     page = np.full((*shape, 3), 255, np.uint8)
     for (image, _), (left, top) in zip(items, corners, strict=True):
         page[top : top + image.shape[0], left : left + image.shape[1]] = image
@@ -66,10 +64,11 @@ def in_strips(items: list[Labelled], count: int, is_tall: bool) -> Iterator[Labe
 
 
 def cut_out(items: list[Labelled], count: int) -> Iterator[Labelled]:
-    """Yield the band that holds `count` of each receipt's regions."""
+    """Yield a horizontal band of each receipt that holds about `count` of its boxes, with those boxes."""
     for image, boxes in items:
         rows = boxes[np.argsort(boxes[:, 0, 1])][8 : 8 + count, :, 1]
-        top, bottom, middles = max(rows.min() - 6, 0), rows.max() + 6, boxes[..., 1].mean(axis=1)
+        top, bottom = max(rows.min() - 6, 0), rows.max() + 6
+        middles = boxes[..., 1].mean(axis=1)
         yield image[top:bottom], boxes[(top < middles) & (middles < bottom)] - (0, top)
 
 

@@ -1,4 +1,4 @@
-"""The `finetune` recipe against transformers' Trainer, with the same batches and no dropout."""
+"""Compare the `finetune` recipe's losses and speed with transformers' Trainer, on the same batches."""
 
 import contextlib
 import copy
@@ -16,13 +16,16 @@ from concern.seeding import CPU
 from experiment.config import ExperimentConfig
 from structure.joined import users_module
 
-STEPS, TIMED_STEPS = 50, 2
-RECIPE = {"load_root": str(SHARED / "data")} | {
-    f"pretrained.{one}_pdrop": 0 for one in ("resid", "embd", "attn")
+STEPS = 50
+TIMED_STEPS = 2
+# Dropout is turned off, so that the two loops can give the same losses.
+RECIPE_OVERRIDES = {"load_root": str(SHARED / "data")} | {
+    f"pretrained.{place}_pdrop": 0 for place in ("resid", "embd", "attn")
 }
 
 
 def losses_of_their_trainer(model: Any, samples: Any, steps: int) -> list[float]:
+    """Train the model with transformers' Trainer, with the recipe's settings, and return each step's loss."""
     arguments = transformers.TrainingArguments(
         output_dir="theirs",
         per_device_train_batch_size=2,
@@ -37,13 +40,15 @@ def losses_of_their_trainer(model: Any, samples: Any, steps: int) -> list[float]
     )
     trainer = transformers.Trainer(model, arguments, train_dataset=samples)
     batches = torch.utils.data.DataLoader(samples, 2)
-    trainer.get_train_dataloader = lambda: trainer.accelerator.prepare(batches)  # in order
+    # The Trainer's own loader would shuffle the samples.
+    trainer.get_train_dataloader = lambda: trainer.accelerator.prepare(batches)
     with contextlib.redirect_stdout(io.StringIO()):
         trainer.train()
     return [row["loss"] for row in trainer.state.log_history if "loss" in row]
 
 
 def losses_of_labrig(model: Any, samples: Any, steps: int) -> list[float]:
+    """Train the model with the `finetune` recipe at a constant rate, and return each step's loss."""
     overrides = {
         "structure.builder.model": model,
         "train.data_loader": {"dataset": samples, "shuffle": False},
@@ -52,11 +57,14 @@ def losses_of_labrig(model: Any, samples: Any, steps: int) -> list[float]:
         "validation": None,
         "logger": {"log_interval": 1, "level": "error"},
     }
-    return [row["loss"] for row in labrig.load("finetune", RECIPE | overrides).train().history]
+    return [row["loss"] for row in labrig.load("finetune", RECIPE_OVERRIDES | overrides).train().history]
 
 
-def per_step(train: Any, model: Any, samples: Any) -> float:
-    """From the start of the second step to that of the last, as the model itself sees it."""
+def seconds_per_step(train: Any, model: Any, samples: Any) -> float:
+    """Return the mean seconds of a step of `train`, from the start of its second step to that of its last.
+
+    A hook on the model notes the time of each forward pass, and a step has two of those.
+    """
     starts = []
     handle = model.register_forward_pre_hook(lambda *_: starts.append(time.perf_counter()))
     train(model, samples, TIMED_STEPS + 2)
@@ -68,14 +76,17 @@ if __name__ == "__main__":
     need_shared()
     on_one_core()
     with scratch_project():
-        config = ExperimentConfig("finetune", RECIPE)
+        config = ExperimentConfig("finetune", RECIPE_OVERRIDES)
         model = users_module(config.build_model_alone(CPU))
         samples = config.construction.build(config.settings.train.data_loader.dataset)
         loops = {"labrig": losses_of_labrig, "Trainer": losses_of_their_trainer}
-        ours, theirs = (train(copy.deepcopy(model), samples, STEPS) for train in loops.values())
-        gap = max(abs(one - other) for one, other in zip(ours, theirs, strict=True))
-        print(
-            f"over {STEPS} steps the loss goes from {ours[0]:.3f} to {ours[-1]:.3f}, and differs by {gap:.1g}"
+        labrig_losses, trainer_losses = (
+            train(copy.deepcopy(model), samples, STEPS) for train in loops.values()
         )
-        timers = {name: partial(per_step, train, model, samples) for name, train in loops.items()}
+        gap = max(abs(first - second) for first, second in zip(labrig_losses, trainer_losses, strict=True))
+        print(
+            f"over {STEPS} steps the loss goes from {labrig_losses[0]:.3f} to {labrig_losses[-1]:.3f}, "
+            f"and differs by {gap:.1g}"
+        )
+        timers = {name: partial(seconds_per_step, train, model, samples) for name, train in loops.items()}
         report_over("Trainer", in_rounds(timers, 15), loops)

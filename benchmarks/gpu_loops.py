@@ -1,6 +1,6 @@
-"""The loops that `gpu` races. Each runs in a process of its own, and takes some steps when its turn comes.
+"""The training loops that `gpu` compares. Each runs in its own process, and takes some steps in its turn.
 
-labrig loads its data as the recipe says. The others cycle through batches that are on the GPU already.
+labrig loads its data as the recipe says. The other loops cycle through batches that are on the GPU already.
 """
 
 import logging
@@ -18,137 +18,162 @@ from concern.tensors import to_device
 from experiment.config import ExperimentConfig
 
 GPU = torch.device("cuda")
-ENDLESS = 10**6
+ENDLESS = 10**6  # No loop reaches this many steps, since it is told to exit before.
 
 
-class Task(NamedTuple):
+class Workload(NamedTuple):
+    """A recipe to train, with overrides for it."""
+
     recipe: str
     overrides: list[str]
 
-    def settings(self) -> list[str]:
+    def all_overrides(self) -> list[str]:
+        """Return the overrides, after those that make any recipe train quietly and without an end."""
         quiet = ["validation.enabled=false", "evaluation.enabled=false", "logger.level=warning"]
         return [f"load_root={SHARED / 'data'}", f"train.steps={ENDLESS}", *quiet, *self.overrides]
 
 
 class Turn(NamedTuple):
-    seconds: float  # a step
-    waiting: float  # the share of them in which the GPU had no step to work on
+    """The mean seconds of a step in one turn, and the share of that time in which the GPU had no work."""
+
+    seconds: float
+    idle_share: float
 
 
-class Turns:
-    """Takes `untimed` steps, which use up whatever workers fetched meanwhile, and then `timed` ones."""
+class TurnTimer:
+    """A hook that times a loop's steps with CUDA events, and pauses the loop after each turn.
+
+    A turn has `untimed` steps, which use up the batches that workers fetched during the pause, and then
+    `timed` steps. Its result is sent through `pipe`.
+    """
 
     def __init__(self, pipe: Connection, untimed: int, timed: int) -> None:
-        self.pipe, self.untimed, self.timed = pipe, untimed, timed
-        self.taken = 0
-        self.gaps: list[list[torch.cuda.Event]] = []  # from the end of a step to the start of the next
+        self.pipe = pipe
+        self.untimed = untimed
+        self.timed = timed
+        self.steps_taken = 0
+        # A gap has an event at the end of one step, and then another at the start of the next.
+        self.gaps: list[list[torch.cuda.Event]] = []
 
-    def mark(self) -> None:
+    def record_event(self) -> None:
+        """Record a CUDA event, and add it to the latest gap between two steps."""
         self.gaps[-1].append(torch.cuda.Event(enable_timing=True))
         self.gaps[-1][-1].record()
 
     def before_step(self, trainer: Any = None) -> None:
+        """Record the end of the gap since the last step, unless this is the first step of a turn."""
         if self.gaps:
-            self.mark()
+            self.record_event()
 
     def after_step(self, trainer: Any = None) -> None:
-        self.taken += 1
-        if self.taken <= 3:
-            # With the GPU held up, the host gets ahead. What is left of the gap is work on the next batch.
+        """Record the start of the gap before the next step, and finish the turn if this step was its last."""
+        self.steps_taken += 1
+        if self.steps_taken <= 3:
+            # While this product keeps the GPU busy, the host gets ahead. The next gap then has no waiting,
+            # but only the GPU's work on the next batch.
             matrix = torch.ones(8192, 8192, device=GPU)
             matrix @ matrix
-        if self.taken == self.untimed + self.timed:
-            self.finish_turn()
-            return
         self.gaps.append([])
-        self.mark()
+        self.record_event()
+        if self.steps_taken == self.untimed + self.timed:
+            self.finish_turn()
 
     def finish_turn(self) -> None:
-        self.gaps.append([])
-        self.mark()
+        """Send the turn's result, and wait for the answer. Exit if that says to take no further turn."""
         torch.cuda.synchronize()
-        gaps = [end.elapsed_time(start) for end, start in self.gaps[:-1]]
-        total = self.gaps[self.untimed - 1][0].elapsed_time(self.gaps[-1][0])
-        waiting = sum(gaps[self.untimed - 1 :]) - self.timed * min(gaps)
-        self.pipe.send(Turn(total / self.timed / 1000, waiting / total))
-        self.taken, self.gaps = 0, []
+        gaps_ms = [step_end.elapsed_time(step_start) for step_end, step_start in self.gaps[:-1]]
+        total_ms = self.gaps[self.untimed - 1][0].elapsed_time(self.gaps[-1][0])
+        # The shortest gap has no waiting, so whatever another gap takes beyond it is idle time.
+        idle_ms = sum(gaps_ms[self.untimed - 1 :]) - self.timed * min(gaps_ms)
+        self.pipe.send(Turn(total_ms / self.timed / 1000, idle_ms / total_ms))
+        self.steps_taken = 0
+        self.gaps = []
         if not self.pipe.recv():
             raise SystemExit
 
 
-def with_labrig(task: Task, turns: Turns) -> None:
-    labrig.load([task.recipe, {"hooks": [turns]}], task.settings()).train()
+def with_labrig(workload: Workload, timer: TurnTimer) -> None:
+    """Train the workload with labrig, until the timer ends the process."""
+    labrig.load([workload.recipe, {"hooks": [timer]}], workload.all_overrides()).train()
 
 
-class Plain:
-    """The recipe's model, batches and optimizer, for a loop that is not labrig's."""
+class RecipeParts:
+    """A recipe's model, two of its batches on the GPU, and an optimizer, for a loop that is not labrig's."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, workload: Workload) -> None:
         torch.backends.cudnn.benchmark = True
-        config = ExperimentConfig(task.recipe, [*task.settings(), "channels_last=false"])
+        config = ExperimentConfig(workload.recipe, [*workload.all_overrides(), "channels_last=false"])
         experiment = config.build(validation=None, evaluation=None)
-        self.settings = settings = experiment.train
+        self.settings = experiment.train
         self.model = config.build_model(experiment, GPU)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-4, fused=True)
-        fetched = settings.data_loader.without_workers().feed(0, training=True).first_epoch()
-        batches = [to_device(batch.content, GPU) for batch in islice(fetched, 2)]
-        self.batches = [{key: one for key, one in batch.items() if torch.is_tensor(one)} for batch in batches]
+        epoch = self.settings.data_loader.without_workers().feed(0, training=True).first_epoch()
+        batches = [to_device(batch.content, GPU) for batch in islice(epoch, 2)]
+        self.batches = [
+            {key: value for key, value in batch.items() if torch.is_tensor(value)} for batch in batches
+        ]
 
 
 def total_loss(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
+    """Return the model's loss on a batch, with its terms summed if it has several."""
     loss = model(batch)[0]
     return sum(loss.values()) if isinstance(loss, dict) else loss
 
 
-def by_hand(task: Task, turns: Turns) -> None:
-    plain = Plain(task)
-    batches, accumulate = cycle(plain.batches), plain.settings.accumulate
+def by_hand(workload: Workload, timer: TurnTimer) -> None:
+    """Train the workload with a hand-written eager bf16 loop, until the timer ends the process."""
+    parts = RecipeParts(workload)
+    batches = cycle(parts.batches)
+    accumulate = parts.settings.accumulate
     while True:
-        turns.before_step()
-        plain.optimizer.zero_grad()
+        timer.before_step()
+        parts.optimizer.zero_grad()
         for batch in islice(batches, accumulate):
             with torch.autocast("cuda", torch.bfloat16):
-                loss = total_loss(plain.model, batch) / accumulate
+                loss = total_loss(parts.model, batch) / accumulate
             loss.backward()
-        nn.utils.clip_grad_norm_(plain.model.parameters(), plain.settings.clip_norm)
-        plain.optimizer.step()
-        turns.after_step()
+        nn.utils.clip_grad_norm_(parts.model.parameters(), parts.settings.clip_norm)
+        parts.optimizer.step()
+        timer.after_step()
 
 
-def with_lightning(task: Task, turns: Turns) -> None:
+def with_lightning(workload: Workload, timer: TurnTimer) -> None:
+    """Train the workload with a barebones Lightning Trainer in bf16, until the timer ends the process."""
     import lightning
 
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    plain = Plain(task)
-    accumulate = plain.settings.accumulate
+    parts = RecipeParts(workload)
+    accumulate = parts.settings.accumulate
     # Lightning refuses to clip for a fused optimizer under mixed precision.
-    optimizer = torch.optim.AdamW(plain.model.parameters(), 1e-4)
+    optimizer = torch.optim.AdamW(parts.model.parameters(), 1e-4)
 
     class Module(lightning.LightningModule):
+        """The recipe's model for Lightning. It tells the timer where each optimizer step starts and ends."""
+
         def __init__(self) -> None:
             super().__init__()
-            self.model = plain.model
+            self.model = parts.model
 
         def training_step(self, batch: dict[str, Tensor], index: int) -> Tensor:
             if index % accumulate == 0:
-                turns.before_step()
+                timer.before_step()
             return total_loss(self.model, batch)
 
         def on_train_batch_end(self, outputs: Any, batch: Any, index: int) -> None:
             if (index + 1) % accumulate == 0:
-                turns.after_step()
+                timer.after_step()
 
         def configure_optimizers(self) -> torch.optim.Optimizer:
             return optimizer
 
         def train_dataloader(self) -> Iterator[dict[str, Tensor]]:
-            return cycle(plain.batches)
+            return cycle(parts.batches)
 
     lightning.Trainer(
         max_steps=ENDLESS,
         devices=1,
         precision="bf16-mixed",
         accumulate_grad_batches=accumulate,
-        gradient_clip_val=plain.settings.clip_norm,
+        gradient_clip_val=parts.settings.clip_norm,
         barebones=True,
     ).fit(Module())

@@ -1,4 +1,4 @@
-"""Times the ResNet-18 detector at 736 × 1280 on one core: eager PyTorch against its float32 and int8 files.
+"""Time the ResNet-18 detector at 736 × 1280 on one core: eager PyTorch against its float32 and int8 files.
 
 The weights are barely trained, which does not change the time. `export --int8` prints what a trained
 model loses.
@@ -12,9 +12,7 @@ from benchmarks.predicting import IMAGE, onnx_forward, torch_forward
 
 
 def dot_product_instructions() -> str:
-    """Return the processor's instructions for dot products of 8-bit numbers, on which
-    int8's speed depends.
-    """
+    """Return the names of the processor's instructions for 8-bit dot products, which decide int8's speed."""
     cpu_info = Path("/proc/cpuinfo")
     flags = set(cpu_info.read_text().split()) if cpu_info.exists() else set()
     return ", ".join(sorted(flags & {"avx512_vnni", "avx_vnni", "amx_int8", "asimddp"})) or "none found"

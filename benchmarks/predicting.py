@@ -1,4 +1,4 @@
-"""Times a plain eager forward pass of the ResNet-18 detector at 736 × 1280 against `predict`'s own pass."""
+"""Time a plain eager forward pass of the ResNet-18 detector at 736 × 1280 against `predict`'s own pass."""
 
 from collections.abc import Callable
 from functools import partial
@@ -32,6 +32,7 @@ def torch_forward(checkpoint: str, is_sped_up: bool = False) -> Forward:
 
 
 def onnx_forward(file: str) -> Forward:
+    """Return a forward pass of a detector's ONNX file."""
     return partial(probability_maps, OnnxSession(Path(file)))
 
 

@@ -1,6 +1,6 @@
-"""Our exported receipts detector against RapidOCR's PP-OCRv4 detector, from a file to its boxes.
+"""Compare the score and the speed of labrig's exported receipts detector with RapidOCR's PP-OCRv4.
 
-    pip install --no-deps rapidocr-onnxruntime==1.4.4 six  # its own list would add a second OpenCV
+    pip install --no-deps rapidocr-onnxruntime==1.4.4 six  # Its dependencies would add a second OpenCV.
     python -m benchmarks.rapidocr [RUN]
 
 Without a run folder or a checkpoint it trains the recipe first. Both detectors may use every core.
@@ -25,7 +25,10 @@ Finder = Callable[[Path], list[np.ndarray]]
 
 
 def labrig_finder(run: Path | None) -> Finder:
-    """Return the exported detector of a run or a checkpoint, or without one of the recipe, trained now."""
+    """Export the detector of a run or a checkpoint, and return a function that finds a file's boxes with it.
+
+    If `run` is None, the recipe is trained first.
+    """
     weights = run or labrig.load(RECIPE, {"load_root": str(SHARED / "data")}).train().checkpoint
     seconds(LABRIG, "export", str(weights), "-o", "model.onnx")
     predictor = labrig.Predictor("model.onnx")
@@ -40,9 +43,9 @@ def rapidocr_finder() -> Finder:
     engine = RapidOCR()
 
     def find(file: Path) -> list[np.ndarray]:
-        image, down, across = engine.preprocess(engine.load_img(file))
+        image, y_scale, x_scale = engine.preprocess(engine.load_img(file))
         boxes, _ = engine.text_det(image)
-        return [box * (across, down) for box in boxes]
+        return [box * (x_scale, y_scale) for box in boxes]
 
     return find
 

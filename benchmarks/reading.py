@@ -1,6 +1,6 @@
-"""From a receipt's file to its text, against RapidOCR: the end-to-end score at each rotation, and the time.
+"""Compare labrig with RapidOCR at reading receipts, by the end-to-end score at each rotation and by time.
 
-    pip install --no-deps rapidocr-onnxruntime==1.4.4 six  # its own list would add a second OpenCV
+    pip install --no-deps rapidocr-onnxruntime==1.4.4 six  # Its dependencies would add a second OpenCV.
     python -m benchmarks.reading DETECTOR.onnx RECOGNIZER.onnx [--split test] [--rounds 5] [--paddle]
 
 Every reader may use every core. Case and spaces are ignored, unless a line says otherwise.
@@ -44,8 +44,9 @@ def labrig_with(detector: Path, recognizer: Path, turn: bool = True) -> Reader:
 
 
 def rapidocr() -> Reader:
-    """Return RapidOCR's reader with its default settings, which turn single lines, and
-    with labrig's threads.
+    """Return a function that reads an image file with RapidOCR, on as many threads as labrig uses.
+
+    Its other settings are the defaults, under which it turns single lines that are upside down.
     """
     engine = rapidocr_onnxruntime.RapidOCR(intra_op_num_threads=thread_count())
 
@@ -93,8 +94,10 @@ def score(name: str, read: Reader, sets: dict[int, Receipts]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs=2, type=Path, metavar="MODEL", help="the detector and the recogniser")
-    parser.add_argument("--split", default="test", help="of the receipts, or a folder with img/ and box/")
-    parser.add_argument("--rounds", type=int, default=5, help="of timing")
+    parser.add_argument(
+        "--split", default="test", help="a split of the receipts, or a folder with img/ and box/"
+    )
+    parser.add_argument("--rounds", type=int, default=5, help="the number of rounds of timing")
     parser.add_argument("--paddle", action="store_true", help="also run RapidOCR's models through labrig")
     arguments = parser.parse_args()
     need_shared()

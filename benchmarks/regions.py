@@ -1,4 +1,4 @@
-"""Times the way from real probability maps to boxes against thresholding and findContours alone."""
+"""Time how long the representer takes to find the boxes in real probability maps, against findContours."""
 
 import cv2
 import numpy as np
@@ -11,7 +11,10 @@ KINDS = {"ic15": ("street scenes", 2.5), "sroie": ("receipts", 5)}
 
 
 def measure(prefix: str) -> None:
-    """Print that ratio for the reference maps whose names start with `prefix`."""
+    """Print the time of finding boxes over that of thresholding and findContours alone.
+
+    It uses the reference maps whose names start with `prefix`.
+    """
     files = sorted((SHARED / "reference/postprocess").glob(f"{prefix}_*.png"))
     maps = [cv2.imread(str(file), cv2.IMREAD_GRAYSCALE).astype(np.float32) / 255 for file in files]
     representer = SegDetectorRepresenter()

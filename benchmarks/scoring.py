@@ -1,4 +1,4 @@
-"""Times a plain loop over pairs of shapely polygons against labrig, on the 500 ICDAR 2015 test images."""
+"""Time a plain loop over pairs of shapely polygons against labrig, on the 500 ICDAR 2015 test images."""
 
 import numpy as np
 from shapely import Polygon
@@ -12,13 +12,12 @@ Image = tuple[list[np.ndarray], list[bool], list[np.ndarray]]
 
 
 def shared_area(first: np.ndarray, second: np.ndarray) -> float:
+    """Return the area in which two polygons overlap."""
     return Polygon(first).intersection(Polygon(second)).area
 
 
 def count_matches_plainly(truths: list[np.ndarray], ignored: list[bool], regions: list[np.ndarray]) -> int:
-    """Return the number of one image's truths that a region matches, by the ICDAR protocol in its plainest
-    form.
-    """
+    """Return how many of an image's truths a region matches, by the ICDAR protocol in its plainest form."""
     labels = [(truth, skip) for truth, skip in zip(truths, ignored, strict=True) if Polygon(truth).is_valid]
     regions = [region for region in regions if Polygon(region).is_valid]
     is_free = [
@@ -39,9 +38,7 @@ def count_matches_plainly(truths: list[np.ndarray], ignored: list[bool], regions
 
 
 def read_images() -> list[Image]:
-    """Return for each test image its truths, which of those are ignored, and the regions that PixelLink
-    found.
-    """
+    """Return each test image's truths, which of those are ignored, and the regions that PixelLink found."""
     truth_files = files_by_image(SHARED / "reference/scoring/ic15_gt.zip", "utf-8-sig")
     result_files = files_by_image(SHARED / "reference/scoring/ic15_pixellink.zip", "utf-8-sig")
     images = []

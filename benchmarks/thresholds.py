@@ -1,4 +1,4 @@
-"""Choosing a detector's test size and thresholds on the images that `icdar2015_fast` holds out.
+"""Choose a detector's test size and thresholds on the images that `icdar2015_fast` holds out.
 
 `python -m benchmarks.thresholds RUN [HEIGHT …]` prints the best settings at each height. A point of the grid
 is judged by the mean of its neighbours, since a hundred images give a noisy score.
@@ -55,6 +55,7 @@ def scores_at(growth: dict[str, Any], thresh: float) -> list[float]:
     ]
 
     def fmeasure(least: float) -> float:
+        """Return the F-measure over all images of the regions whose score is at least `least`."""
         matchings = [
             match(labels["polygons"], labels["ignore_tags"], [*compress(regions, np.array(scores) >= least)])
             for regions, scores, labels in candidates

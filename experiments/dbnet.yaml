@@ -1,5 +1,6 @@
-# What the benchmark recipes share: DBNet on a deformable ResNet-18, with the paper's training.
-# A recipe imports this and says where `train_data` and `test_data` are. A file of models/ may follow it.
+# DBNet on a deformable ResNet-18, trained as in the paper. The recipes for public benchmarks share this file.
+# A recipe imports it and says where `train_data` and `test_data` are. For another model, also import a file
+# from models/ after it.
 define:
   - name: train_data
     class: ImageDataset
@@ -33,7 +34,7 @@ structure:
       class: SegDetectorModel
       backbone: deformable_resnet18
       decoder: {class: SegDetector, in_channels: [64, 128, 256, 512], adaptive: true, k: 50}
-  representer: {class: SegDetectorRepresenter, shrink_ratio: 0.4}  # as in training
+  representer: {class: SegDetectorRepresenter, shrink_ratio: 0.4}  # This undoes training's shrinking.
   measurer: QuadMeasurer
   visualizer: SegDetectorVisualizer
 

@@ -1,4 +1,5 @@
-# The receipts recipe's small DBNet, for your own pages: import this and say where the two datasets are.
+# The small DBNet of the `receipts` recipe, for your own pages.
+# Import this file, and say where `train_data` and `test_data` are.
 import: [receipts.yaml]
 define:
   - {name: train_data, base: train_data, image_dir: null, label_dir: null, points: null, cache: false}

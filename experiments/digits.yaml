@@ -1,5 +1,5 @@
-# A small convolutional network learns MNIST's 10,000 test digits, less 2,000 that are held out.
-# It reads mnist/ under --load-root. For a folder of images for each class, see image_folders.yaml.
+# A small convolutional network learns to classify MNIST's 10,000 test digits, of which 2,000 are held out.
+# It reads mnist/ under --load-root. If you have a folder of images for each class, see image_folders.yaml.
 define:
   - name: digits
     class: IdxImages

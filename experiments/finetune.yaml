@@ -1,4 +1,4 @@
-# Fine-tunes distilgpt2 with LoRA on shakespeare.txt under --load-root; for any other file, add text.file=PATH.
+# distilgpt2 is fine-tuned with LoRA on shakespeare.txt under --load-root. For another file, add text.file=PATH.
 # It needs the `hub` extra. Afterwards, `labrig export finetune -o adapter` writes the adapter for peft.
 define:
   - name: pretrained

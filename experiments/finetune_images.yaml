@@ -1,4 +1,4 @@
-# Fine-tunes DINOv2 on the digits of digits.yaml: first the new head, then the top layers, then all of it.
+# DINOv2 is fine-tuned on the digits of digits.yaml: first its new head, then its top layers too, then all layers.
 # It needs the `hub` and `torchmetrics` extras, and reads mnist/ under --load-root.
 define:
   - name: pretrained

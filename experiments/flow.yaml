@@ -1,4 +1,5 @@
-# A normalizing flow learns a known density from its own draws. With no dataset, a batch is a number of points.
+# A normalizing flow learns a known density from the points that it samples itself.
+# There is no dataset, so a batch is only the number of points to sample.
 define:
   - {name: target, class: SineRidge}
 

@@ -1,4 +1,5 @@
-# A GAN learns a ring of eight modes. Its model and its step are a user's own code, in gan.py: copy both files.
+# A GAN learns a ring of eight Gaussians. Its model and its training step are in gan.py, as an example of your own
+# code. To change them, copy both files.
 package: [./gan.py]
 
 define:

@@ -1,4 +1,5 @@
-# Street scenes (ICDAR 2015), in DB's folders under --load-root.
+# DBNet learns to find words in street scenes (ICDAR 2015).
+# It reads icdar2015/ under --load-root, laid out as in DB, the DBNet authors' project.
 import: [dbnet.yaml]
 define:
   - name: train_data

@@ -1,4 +1,5 @@
-# icdar2015_fast with a deformable ResNet-50, on all the training images. It too has not been trained to its end.
+# This is `icdar2015_fast` with a deformable ResNet-50, on all the training images.
+# Like that recipe, it has never been trained to its end.
 import: [icdar2015_fast.yaml, models/resnet50.yaml]
 
 train:

@@ -1,4 +1,5 @@
-# ICDAR 2015 in about half an hour on two cores: a pretrained ResNet-18, a narrow decoder and small crops.
+# DBNet trains on ICDAR 2015 in about half an hour on two cores.
+# It uses a pretrained ResNet-18, a narrow decoder and small crops.
 import: [icdar2015.yaml]
 define:
   - name: train_data
@@ -15,7 +16,7 @@ structure:
     model:
       backbone: resnet18
       decoder: {inner_channels: 64}
-  # So short a run is not yet sure of itself. These were chosen on training images.
+  # After so short a run, the model's probabilities are still low. These thresholds were chosen on training images.
   representer: {thresh: 0.4, box_thresh: 0.5}
 
 train:

@@ -1,5 +1,6 @@
-# ICDAR 2015 with a short schedule for one GPU: the paper's ResNet-18 model, from ImageNet weights alone.
-# It has not been trained to its end, so its settings are untuned. A tenth of the images is held out for that.
+# The paper's ResNet-18 DBNet trains on ICDAR 2015 with a short schedule for one GPU, from ImageNet weights alone.
+# This recipe has never been trained to its end, so its settings are not tuned. A tenth of the training images is
+# held out for tuning them.
 import: [dbnet.yaml]
 define:
   - name: train_data
@@ -49,7 +50,7 @@ train:
     optimizer_args: {lr: 0.002, weight_decay: 0.02}
     parameter_groups:
       "*.conv2_offset": {lr: 0.0001}
-      backbone: {lr: 0.003}  # timm's weights are about ten times as large as torchvision's
+      backbone: {lr: 0.003}  # timm's weights are about ten times as large as torchvision's.
     learning_rate: {class: LinearWarmup, steps: 300, origin_lr: CosineLearningRate}
   clip_norm: 10
   ema: 0.998

@@ -1,5 +1,5 @@
-# Fine-tunes a pretrained ResNet-18 on your own classes, in images/train/<class>/ and images/val/<class>/ under
-# --load-root. Give their number, as in: labrig train image_folders --load-root DIR model.classes=5
+# A pretrained ResNet-18 is fine-tuned on your own classes, in images/train/<class>/ and images/val/<class>/ under
+# --load-root. Give the number of classes, as in: labrig train image_folders --load-root DIR model.classes=5
 define:
   - name: model
     class: ClassifierModel

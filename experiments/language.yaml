@@ -1,5 +1,5 @@
-# A small transformer learns to go on with a text. It reads shakespeare.txt under --load-root; for any other
-# file, add text.file=PATH. Afterwards, add --sample to generate from the best checkpoint.
+# A small transformer learns to continue a text. It reads shakespeare.txt under --load-root. For another
+# file, add text.file=PATH. Afterwards, add --sample to generate text from the best checkpoint.
 define:
   - {name: text, class: TextWindows, file: $load_root$/shakespeare.txt, length: 64}
 

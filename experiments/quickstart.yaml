@@ -17,7 +17,7 @@ define:
   - name: unseen_data
     class: RenderedWords
     size: 100
-    seed: 1  # other pages than training's
+    seed: 1  # Another seed gives other pages than those of training.
     processes:
       - class: MakeICDARData
       - class: NormalizeImage
@@ -29,7 +29,8 @@ structure:
       backbone: {class: SlimBackbone, channels: [16, 32, 48, 64]}
       decoder: {class: SegDetector, in_channels: [16, 32, 48, 64], inner_channels: 32, adaptive: true, k: 50}
       loss: L1BalanceCELoss
-  representer: {class: SegDetectorRepresenter, thresh: 0.5, shrink_ratio: 0.6}  # as in training
+  # `shrink_ratio` is the same as in the training processes, so that regions grow back to their full size.
+  representer: {class: SegDetectorRepresenter, thresh: 0.5, shrink_ratio: 0.6}
   measurer: QuadMeasurer
   visualizer: SegDetectorVisualizer
 

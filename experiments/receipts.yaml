@@ -6,7 +6,7 @@ define:
     image_dir: $load_root$/receipts/train/img
     label_dir: $load_root$/receipts/train/box
     points: 4
-    cache: true  # decoding a whole scan costs more than the rest of a sample
+    cache: true  # Decoding a whole scan costs more than all other work on a sample.
     processes:
       - class: AugmentDetectionData
         augmenter_args:
@@ -40,7 +40,8 @@ structure:
       backbone: {class: SlimBackbone, channels: [16, 32, 48, 64]}
       decoder: {class: SegDetector, in_channels: [16, 32, 48, 64], inner_channels: 32, adaptive: true, k: 50}
       loss: L1BalanceCELoss
-  representer: {class: SegDetectorRepresenter, thresh: 0.5, shrink_ratio: 0.6}  # as in training
+  # `shrink_ratio` is the same as in the training processes, so that regions grow back to their full size.
+  representer: {class: SegDetectorRepresenter, thresh: 0.5, shrink_ratio: 0.6}
   measurer: QuadMeasurer
   visualizer: SegDetectorVisualizer
 

@@ -1,4 +1,4 @@
-# The most accurate recipe for receipts, with a model made for printed pages. It too trains from scratch on a CPU.
+# This is the most accurate detector for receipts, with a model made for printed pages. It trains from scratch on a CPU.
 # Its settings were chosen on 20 receipts held out of the training set.
 import: [receipts.yaml]
 channels_last: true
@@ -14,7 +14,7 @@ define:
       - {class: RandomWindow, size: [256, 160]}
       - {class: ColorJitter, brightness: 0.15, contrast: 0.5}
       - class: MakeICDARData
-      - {class: MakeSegDetectionData, shrink_ratio: 0.6, min_text_size: 3}  # a lone colon is a region
+      - {class: MakeSegDetectionData, shrink_ratio: 0.6, min_text_size: 3}  # Even a lone colon is labelled.
       - class: EmphasizeMask
       - class: NormalizeImage
 
@@ -38,4 +38,4 @@ train:
   steps: 6000
 
 validation:
-  interval: 1 times  # at the end, so that the test receipts do not choose the checkpoint
+  interval: 1 times  # Validate only at the end, so that the test receipts do not choose the checkpoint.

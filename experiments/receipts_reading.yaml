@@ -18,12 +18,12 @@ define:
 
   - {name: real_lines, class: CroppedLines, dataset: ^train_pages, jitter: 0.2, processes: [WearLine]}
 
-  # The same words in another typeface, and in the small letters that few receipts have.
+  # These lines show the same words in another typeface, and in the lower case that few receipts have.
   - name: rendered_lines
     class: RenderedLines
     size: 700
     texts_of: ^real_lines
-    any_case: true  # these labels are all in capitals
+    any_case: true  # The receipts' labels are all in capitals.
     made_up: 0.05
     processes: [WearLine]
 
@@ -40,7 +40,7 @@ structure:
 train:
   data_loader:
     dataset: ^train_data
-    batch_sampler: {class: LengthBatches, max_tokens: 3072}  # in columns of pixels
+    batch_sampler: {class: LengthBatches, max_tokens: 3072}  # A token here is a column of pixels.
   scheduler:
     optimizer: AdamW
     optimizer_args: {lr: 0.003, weight_decay: 0.05}
@@ -54,7 +54,7 @@ validation:
     test:
       dataset: ^test_data
       batch_sampler: {class: LengthBatches, max_tokens: 8192}
-  interval: 1 times  # at the end, so that the test receipts do not choose the checkpoint
+  interval: 1 times  # Validate only at the end, so that the test receipts do not choose the checkpoint.
   visualize: true
   max_pictures: 24
 

@@ -1,4 +1,5 @@
-# Curved text (Total-Text), in DB's folders under --load-root.
+# DBNet learns to find curved text (Total-Text).
+# It reads total_text/ under --load-root, laid out as in DB, the DBNet authors' project.
 import: [dbnet.yaml]
 define:
   - name: train_data

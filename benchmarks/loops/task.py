@@ -8,11 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-BATCH, RATE, LOG_INTERVAL, SAMPLES = 32, 0.01, 50, 9600
+BATCH = 32
+RATE = 0.01
+LOG_INTERVAL = 50
+SAMPLES = 9600
 
 
 class Perceptron(nn.Module):
-    """Notes when its passes start, so that every tool is timed by the same means."""
+    """A tiny classifier that tells CLOCK when each forward pass starts, so that all tools are timed alike."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -24,11 +27,18 @@ class Perceptron(nn.Module):
 
 
 class Clock:
+    """The number of a model's forward passes, and the times at which the first and the last one started."""
+
     def __init__(self) -> None:
-        self.passes, self.first, self.last = 0, 0.0, 0.0
+        self.passes = 0
+        self.first = self.last = 0.0
         self.one_step_only = "ONE_STEP_ONLY" in os.environ
 
     def tick(self) -> None:
+        """Note that a forward pass starts.
+
+        If the variable ONE_STEP_ONLY is set, print the time at which the second pass starts, and exit.
+        """
         if self.passes and self.one_step_only:
             print("second step at", time.monotonic(), file=sys.__stdout__, flush=True)
             os._exit(0)
@@ -41,6 +51,8 @@ CLOCK = Clock()
 
 
 class Noise:
+    """A dataset of random inputs with random labels."""
+
     def __init__(self) -> None:
         self.inputs, self.labels = torch.randn(SAMPLES, 64), torch.randint(10, (SAMPLES,))
 
@@ -52,8 +64,10 @@ class Noise:
 
 
 def loader() -> DataLoader:
+    """Return torch's own shuffling loader over a new dataset of noise."""
     return DataLoader(Noise(), BATCH, shuffle=True)
 
 
 def epochs(steps: int) -> int:
+    """Return the number of whole epochs in this many steps."""
     return steps * BATCH // SAMPLES

@@ -1,3 +1,5 @@
+"""The benchmark's training, with Accelerate."""
+
 import torch
 from accelerate import Accelerator
 from torch.nn.functional import cross_entropy
@@ -6,10 +8,13 @@ from benchmarks.loops import task
 
 
 def train(steps: int) -> None:
-    accelerator, model = Accelerator(cpu=True), task.Perceptron()
+    """Train a new perceptron for this many steps with Accelerate."""
+    accelerator = Accelerator(cpu=True)
+    model = task.Perceptron()
     optimizer = torch.optim.SGD(model.parameters(), task.RATE)
     model, optimizer, loader = accelerator.prepare(model, optimizer, task.loader())
-    step, logged = 0, []
+    step = 0
+    logged_losses = []
     for _ in range(task.epochs(steps)):
         for inputs, labels in loader:
             optimizer.zero_grad()
@@ -18,4 +23,4 @@ def train(steps: int) -> None:
             optimizer.step()
             step += 1
             if step % task.LOG_INTERVAL == 0:
-                logged.append(loss.item())
+                logged_losses.append(loss.item())

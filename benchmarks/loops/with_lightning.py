@@ -1,3 +1,5 @@
+"""The benchmark's training, with Lightning."""
+
 import lightning
 import torch
 from torch import Tensor
@@ -7,9 +9,12 @@ from benchmarks.loops import task
 
 
 class Module(lightning.LightningModule):
+    """The perceptron as Lightning needs it. It logs its loss if `logs` is true."""
+
     def __init__(self, logs: bool) -> None:
         super().__init__()
-        self.net, self.logs = task.Perceptron(), logs
+        self.net = task.Perceptron()
+        self.logs = logs
 
     def training_step(self, batch: list[Tensor], index: int) -> Tensor:
         loss = cross_entropy(self.net(batch[0]), batch[1])
@@ -22,5 +27,6 @@ class Module(lightning.LightningModule):
 
 
 def train(steps: int, barebones: bool = False) -> None:
+    """Train a new perceptron for this many steps with Lightning. With `barebones`, nothing is logged."""
     options = {"barebones": True} if barebones else {"log_every_n_steps": task.LOG_INTERVAL}
     lightning.Trainer(max_steps=steps, accelerator="cpu", **options).fit(Module(not barebones), task.loader())

@@ -1,3 +1,5 @@
+"""The benchmark's training, with MMEngine."""
+
 from mmengine.model import BaseModel
 from mmengine.runner import Runner
 from torch import Tensor
@@ -7,6 +9,8 @@ from benchmarks.loops import task
 
 
 class Model(BaseModel):
+    """The perceptron as MMEngine needs it, with a `forward` that returns the loss."""
+
     def __init__(self) -> None:
         super().__init__()
         self.net = task.Perceptron()
@@ -16,6 +20,7 @@ class Model(BaseModel):
 
 
 def train(steps: int) -> None:
+    """Train a new perceptron for this many steps with MMEngine."""
     Runner(
         Model(),
         "mmengine",

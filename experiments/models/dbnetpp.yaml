@@ -1,4 +1,5 @@
-# DBNet++ on ResNet-50. Import this after a benchmark's recipe: import: [icdar2015, models/dbnetpp]
+# This replaces a recipe's model with DBNet++ on a deformable ResNet-50.
+# Import it after a benchmark's recipe, as in: import: [icdar2015, models/dbnetpp]
 import: [resnet50.yaml]
 structure:
   builder:

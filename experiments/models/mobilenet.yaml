@@ -1,4 +1,5 @@
-# MobileNetV3-large, from random weights. Import this after a benchmark's recipe: import: [icdar2015, models/mobilenet]
+# This replaces a recipe's backbone with MobileNetV3-large, which starts from random weights.
+# Import it after a benchmark's recipe, as in: import: [icdar2015, models/mobilenet]
 structure:
   builder:
     model:

@@ -1,4 +1,5 @@
-# Import this after a benchmark's recipe: import: [icdar2015, models/resnet50]
+# This replaces a recipe's backbone with a deformable ResNet-50.
+# Import it after a benchmark's recipe, as in: import: [icdar2015, models/resnet50]
 structure:
   builder:
     model:
