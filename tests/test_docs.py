@@ -10,6 +10,8 @@ from labrig import flags
 from tests.support import ROOT, command, write
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES_WITH_FRAGMENTS = ["components.md", "logging.md", "optimizers.md", "training.md", "validation.md"]
+FILE_NAME = re.compile(r"# ([\w/-]+\.\w+)\n")
 
 
 def blocks(page, kind):
@@ -18,11 +20,20 @@ def blocks(page, kind):
     return found
 
 
+def save_files(page):
+    """Save each block of the page whose first line names a file, and return the names."""
+    names = []
+    for text in blocks(page, "(?:python|yaml)"):
+        if name := FILE_NAME.match(text):
+            write(name[1], text)
+            names.append(name[1])
+    return names
+
+
 def test_the_language_reference_says_what_happens(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     command("new", ".")
-    for text in blocks("language.md", "yaml"):
-        write(text.split()[1], text)
+    assert len(save_files("language.md")) == len(blocks("language.md", "yaml"))
     for text in blocks("language.md", "console"):
         typed, *expected = text.splitlines()
         done = command(*shlex.split(typed)[2:], status=2 if expected[0].startswith("error") else 0)
@@ -32,24 +43,36 @@ def test_the_language_reference_says_what_happens(tmp_path, monkeypatch):
 
 def test_the_tutorial_ends_with_a_model_that_predicts(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    parts, use = blocks("tutorial.md", "python")
-    runpy.run_path(write("make.py", blocks("tutorial.md", "sh")[1].split('"')[1]))
-    write("table.py", parts)
-    labrig.load(write("table.yaml", *blocks("tutorial.md", "yaml"))).train()
-    runpy.run_path(write("use.py", use))
+    save_files("tutorial.md")
+    runpy.run_path("make_table.py")
+    labrig.load("table.yaml").train()
+    runpy.run_path("use.py")
     assert float(re.findall(r"tensor\(\[\[(.*?)\]", capsys.readouterr().out)[0]) == pytest.approx(2, abs=0.2)
 
 
 def test_the_example_of_a_dict_trains_the_model_in_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = runpy.run_path(str(write("fit.py", blocks("components.md", "python")[-1])))
+    save_files("python.md")
+    names = runpy.run_path("fit.py")
     assert (names["result"].step, names["result"].model.module) == (40, names["net"])
+    assert names["net"].weight[0].tolist() == pytest.approx([1, 1, 1, 1], abs=0.01)
 
 
-@pytest.mark.parametrize("page", ["training.md", "own-data.md", "gpu.md"])
+@pytest.mark.parametrize("page", PAGES_WITH_FRAGMENTS)
+def test_each_fragment_of_a_file_passes_the_check_when_laid_over_the_template(tmp_path, monkeypatch, page):
+    monkeypatch.chdir(tmp_path)
+    save_files(page)
+    command("new", "template")
+    fragments = [text for text in blocks(page, "yaml") if not FILE_NAME.match(text)]
+    assert fragments
+    for text in fragments:
+        assert labrig.load(["template/experiment.yaml", write("fragment.yaml", text)]).config["train"]
+
+
+@pytest.mark.parametrize("page", ["own-data.md", "gpu.md"])
 def test_other_examples_pass_the_check(tmp_path, page):
     for text in blocks(page, "yaml"):
-        if re.match(r"# \S+\.yaml\n", text):  # A whole file is part of an example that test_examples.py runs.
+        if FILE_NAME.match(text):  # A whole file is part of an example that test_examples.py runs.
             continue
         whole = text if "import" in text else f"import: receipts\n{text}"
         assert labrig.load(write(tmp_path / "example.yaml", whole)).config["train"]
