@@ -226,7 +226,7 @@ def require_file(path: Path) -> None:
     children = sibling_files(path / "runs")  # The siblings of any name within `path` are its children.
     if runs := sorted(child.name for child in children if child.name.startswith("version_")):
         raise InputError(
-            f"{display_path(path)} holds several runs; name one, such as {display_path(path / runs[-1])}"
+            f"{display_path(path)} is a folder of runs; name one, such as {display_path(path / runs[-1])}"
         )
     if not is_file(path):
         match = nearest(path.name, [file.name for file in sibling_files(path) if is_file(file)])

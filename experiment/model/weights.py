@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from concern.errors import InputError
 from concern.files import display_path
 from concern.shards import place_like
+from structure.joined import users_module
 
 log = logging.getLogger("labrig")
 
@@ -108,7 +109,7 @@ def load_exactly(model: nn.Module, weights: dict[str, Any], path: Path) -> None:
 def load_what_fits(model: nn.Module, weights: dict[str, Any], path: Path) -> None:
     """Load those weights of the file `path` that fit the model, and log the rest. Raise if none fits."""
     weights = translate_weights(model, weights)
-    if adapt := getattr(model, "adapt_weights", None):  # It may keep some rows of a resized layer.
+    if adapt := getattr(users_module(model), "adapt_weights", None):  # It may resize a layer's rows.
         weights = adapt(weights)
     fitting, misfits = compare_weights(model, weights)
     if all(name.endswith("num_batches_tracked") for name in fitting):

@@ -40,6 +40,7 @@ from experiment.training.timetable import Timetable
 from experiment.workflows.evaluators import make_evaluator
 from experiment.workflows.parallel import choose_parallelism, paging_for, read_checkpoint_in_all
 from experiment.workflows.train_start import Start
+from structure.joined import users_module
 
 log = logging.getLogger("labrig")
 
@@ -170,7 +171,7 @@ def build_model(
     assert settings
     with paging or nullcontext():
         model = config.build_model(experiment, device)
-    if start.is_resume and (size_for := getattr(model, "size_for", None)):
+    if start.is_resume and (size_for := getattr(users_module(model), "size_for", None)):
         size_for(start.checkpoint["model"])
     if is_lazy(model):
         materialize(model.to(device) if paging else model, config.seed, settings, device)

@@ -8,7 +8,8 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-LARGEST_BYTE = 255
+BYTE_VALUES = 256
+ASCII_VALUES = 128
 
 
 def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
@@ -19,6 +20,11 @@ def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
 def starts_character(tokens: Tensor) -> Tensor:
     """Return which tokens are the first byte of a UTF-8 character, and so no continuation byte or padding."""
     return (tokens >= 0) & (tokens >> 6 != 0b10)
+
+
+def are_bytes(tokens: Tensor, vocabulary_size: int) -> bool:
+    """Return whether tokens can be bytes of UTF-8. A vocabulary without all bytes can hold only ASCII."""
+    return bool((tokens < (BYTE_VALUES if vocabulary_size >= BYTE_VALUES else ASCII_VALUES)).all())
 
 
 @dataclass
@@ -35,7 +41,7 @@ class LanguageMeasurer:
     """Score a language model by its loss in nats per token, character and sequence, and by its perplexity.
 
     Each is a sum over the whole set, divided once, so the batch size changes none of them. Characters are
-    counted in UTF-8, so `character_loss` is left out if any token is too large to be a byte.
+    counted in UTF-8, so `character_loss` is left out if the tokens cannot be bytes.
     """
 
     main_metric = "loss"
@@ -50,7 +56,7 @@ class LanguageMeasurer:
             nats=token_losses(output, targets).cpu().double().sum(1).numpy(),
             tokens=(targets >= 0).sum(1).cpu().numpy(),
             characters=starts_character(targets).sum(1).cpu().numpy(),
-            are_bytes=bool((targets <= LARGEST_BYTE).all()),
+            are_bytes=are_bytes(targets, vocabulary_size=output.shape[-1]),
         )
 
     def gather_measure(self, raws: list[SequenceTotals], logger: logging.Logger) -> dict[str, float]:

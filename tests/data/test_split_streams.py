@@ -303,7 +303,7 @@ def test_a_stream_that_differs_between_processes_stops_the_run_before_its_first_
         2, job("undeclared", *words, "structure.builder.model={class: Seen, width: 4}"), fails=True
     )
     assert "gives each process other samples" in text and "`split_stream: by_rank`" in text
-    assert not list(Path().glob("*.seen"))
+    assert "keeps its share" not in text and not list(Path().glob("*.seen"))
 
 
 def test_an_attribute_reaches_the_worker_whatever_its_name():

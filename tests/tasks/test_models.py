@@ -44,3 +44,16 @@ def test_a_wrapper_with_the_name_of_a_built_in_is_not_that_built_in():
         return ClassifierModel(backbone, classes=2)
 
     assert is_built_in(ClassifierModel) and not is_built_in(wrapper)
+
+
+def test_a_small_vocabulary_that_is_not_ascii_has_no_loss_per_character():
+    measurer = LanguageMeasurer()
+
+    def score_names(token, vocabulary_size):
+        raw = measurer.validate_measure(
+            {"targets": torch.tensor([[1, token]])}, torch.zeros(1, 2, vocabulary_size)
+        )
+        return measurer.gather_measure([raw], None).keys()
+
+    assert "character_loss" not in score_names(150, 200)
+    assert "character_loss" in score_names(150, 256) and "character_loss" in score_names(100, 128)

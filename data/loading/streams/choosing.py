@@ -165,7 +165,10 @@ class StreamFeeds:
             limit = observed_limit(dataset, dry_run.asks_for_worker_info)
         limit = min(self.peers.all_gather(limit))
 
-        if limit.parts > 1 and (self.must_compare_workers or self.must_compare_processes):
+        if limit.parts == 1:
+            if self.must_compare_processes:
+                self.require_same_in_all_processes(dry_run.first_samples(None))
+        elif self.must_compare_processes or self.must_compare_workers:
             first_part = dry_run.first_samples((0, 2))
             if self.must_compare_processes:
                 self.require_same_in_all_processes(first_part)
