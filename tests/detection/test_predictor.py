@@ -171,7 +171,7 @@ def test_the_documented_program_needs_only_the_files_metadata(converted_graphs, 
     words = [f"{path}={json.dumps(value)}" for path, value in overrides.items()]
     labrig_("export", CHECKPOINT, *words, "-o", "detector.onnx")
     shutil.copy(PAGE, "page.png")
-    (program,) = (one for one in blocks("documents.md", "python") if "onnxruntime" in one)
+    (program,) = (one for one in blocks("deploying.md", "python") if "onnxruntime" in one)
     boxes = runpy.run_path(write("plain.py", program))["boxes"]
     expected = Predictor("detector.onnx", rescale=False)("page.png")
     found = sorted([*np.sort(points, axis=0).ravel(), score] for points, score in boxes)
@@ -203,7 +203,7 @@ SMALL_INSTALL = """
 
 
 def test_the_small_install_predicts_and_scores_and_explains_what_it_cannot_do():
-    (config,) = (one for one in blocks("documents.md", "sh") if "--no-deps" in one)
+    (config,) = (one for one in blocks("deploying.md", "sh") if "--no-deps" in one)
     required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     left_out = {re.split("[<>=]", one)[0] for one in required} - {*shlex.split(config), "numpy"}
     assert left_out == set(LEFT_OUT_FOR_ONNX)
