@@ -1,6 +1,4 @@
-"""Turning a Graph into a torch.export program, and that program into ONNX or into the bytes of
-a .pt2 file.
-"""
+"""Turning a Graph into a torch.export program, and that program into ONNX or into a .pt2 file."""
 
 import contextlib
 import io
@@ -25,30 +23,33 @@ LARGEST_ONNX = 2**31 - 1  # This is protobuf's limit, in bytes.
 
 
 def require_onnx_can_hold(graph: Graph) -> None:
-    """Raise InputError if a library for ONNX is missing, or if the weights are too large for
-    one ONNX file.
-    """
+    """Raise InputError if a library for ONNX is missing, or if the weights do not fit in one ONNX file."""
     for library in ("onnx", "onnxruntime", "onnxscript"):
         require(library)
     if bytes_in([*graph.module.parameters(), *graph.module.buffers()]) > LARGEST_ONNX:
         raise InputError("the weights pass ONNX's limit of 2 GiB for a file; export to .pt2 or .safetensors")
 
 
-def trace_program(graph: Graph) -> ExportedProgram:
-    """Return the graph as a torch.export program.
+def trace_program(graph: Graph, with_free_sizes: bool = True) -> ExportedProgram:
+    """Return the graph as a torch.export program, or raise InputError if the model branches on values.
 
-    That refuses the branches on values that tracing would fix.
+    Without `with_free_sizes`, the program takes only the sizes of the first example.
     """
     inputs = graph.examples[0].inputs
     zeros = tuple(tensor.new_zeros(tensor.shape) for tensor in inputs.values())  # A .pt2 file keeps these.
-    # torch takes a size of 1 for a constant, so no multiple may be less than twice its factor.
-    sizes = {name: factor * Dim(f"{name}_in_steps", min=2) for name, factor in graph.multiples.items()}
-    shapes = tuple(
-        {axis: sizes.get(axis_name, Dim.DYNAMIC) for axis, axis_name in graph.free_axes[name].items()} or None
-        for name in inputs
-    )
+    shapes = dynamic_shapes(graph) if with_free_sizes else None
     with explaining_failure("torch.export cannot follow the model", ".safetensors"), torch.no_grad():
         return torch.export.export(graph.module, zeros, dynamic_shapes=shapes, strict=False)
+
+
+def dynamic_shapes(graph: Graph) -> tuple[dict[int, Any] | None, ...]:
+    """Return the free axes of each of the graph's inputs, in the form that torch.export takes."""
+    # torch takes a size of 1 for a constant, so no multiple may be less than twice its factor.
+    sizes = {name: factor * Dim(f"{name}_in_steps", min=2) for name, factor in graph.multiples.items()}
+    return tuple(
+        {axis: sizes.get(axis_name, Dim.DYNAMIC) for axis, axis_name in graph.free_axes[name].items()} or None
+        for name in graph.examples[0].inputs
+    )
 
 
 def largest_sizes(program: ExportedProgram, graph: Graph) -> dict[str, int]:
@@ -67,8 +68,11 @@ def largest_sizes(program: ExportedProgram, graph: Graph) -> dict[str, int]:
     return limits
 
 
-def convert_to_onnx(program: ExportedProgram, graph: Graph) -> Any:
-    """Return the program as an `onnx.ModelProto`, with the graph's names for its inputs, outputs and axes."""
+def convert_to_onnx(program: ExportedProgram, graph: Graph, with_free_sizes: bool = True) -> Any:
+    """Return the program as an `onnx.ModelProto`, with the graph's names for its inputs, outputs and axes.
+
+    `with_free_sizes` says how the program was traced. The file's sizes are free in either case.
+    """
     inputs, outputs = graph.examples[0]
     with explaining_failure("the model cannot be put in ONNX's terms", ".pt2 or .safetensors"):
         converted: Any = torch.onnx.export(
@@ -79,7 +83,12 @@ def convert_to_onnx(program: ExportedProgram, graph: Graph) -> Any:
             opset_version=OPSET,
             dynamo=True,
             verbose=False,
+            optimize=False,
+            custom_translation_table=dict(graph.onnx_translations),
         )
+        if not with_free_sizes:
+            free_the_sizes(converted.model.graph, graph)
+        converted.optimize()
         proto = converted.model_proto
     for value in [*proto.graph.input, *proto.graph.output]:
         for axis, axis_name in graph.free_axes[value.name].items():
@@ -91,6 +100,20 @@ def convert_to_onnx(program: ExportedProgram, graph: Graph) -> Any:
     if not graph.states_inner_shapes:
         del proto.graph.value_info[:]
     return proto
+
+
+def free_the_sizes(onnx_graph: Any, graph: Graph) -> None:
+    """Make an `onnxscript.ir.Graph` that was traced at one size declare the free axes of `graph`, in place.
+
+    The shapes of all inner values are forgotten, since the optimizer would take them for constants.
+    """
+    for node in onnx_graph:
+        for value in node.outputs:
+            value.shape = None
+    signature = graph.signature()
+    forms = signature["inputs"] | signature["outputs"]
+    for value in [*onnx_graph.inputs, *onnx_graph.outputs]:
+        value.shape = require("onnxscript").ir.Shape(forms[value.name]["shape"])
 
 
 def serialize_program(program: ExportedProgram, extra_files: Mapping[str, str]) -> bytes:
@@ -124,9 +147,7 @@ def explaining_failure(failure: str, other_formats: str) -> Iterator[None]:
 
 
 def cause_of(error: BaseException) -> str:
-    """Return the start of the message of an exporter's innermost error, in plainer words where
-    it is known.
-    """
+    """Return the start of the message of an exporter's innermost error, in plainer words if it is known."""
     while error.__cause__:
         error = error.__cause__
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
@@ -140,9 +161,7 @@ def cause_of(error: BaseException) -> str:
 
 
 def place_of(error: BaseException) -> str:
-    """Return a line that names the last place in the model's code that an error passed, or else an empty
-    text.
-    """
+    """Return a line that names the last place in the model's code that an error passed, or an empty text."""
     other_code = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<", contextlib.__file__)
     frames = [
         frame

@@ -5,7 +5,9 @@ import json
 import logging
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,7 @@ from experiment.inference.converting import (
     trace_program,
 )
 from experiment.inference.exported import FACTS_ENTRY
+from experiment.inference.garbage import without_collection
 from experiment.inference.graph import Graph
 from experiment.inference.onnx_model import run_on_tensors
 from experiment.inference.onnx_session import OnnxSession
@@ -60,14 +63,14 @@ class Exportable:
 
 
 def write_export(model: Exportable, task_name: str | None, path: Path) -> None:
-    """Write the model in the format that the path's suffix names, unless the result would differ from the
-    model.
-    """
+    """Write the model in the format that the path's suffix names, if the result agrees with the model."""
     facts = {"format": FORMAT, "task": task_name}
     if path.suffix == ".safetensors":
         content = safetensors_content(model, facts)
+    elif path.suffix == ".onnx":
+        content = onnx_content(model, facts, path)
     else:
-        content = graph_content(model, facts, path)
+        content = program_content(model, facts)
     with atomically(path) as file:
         file.write(content)
 
@@ -84,29 +87,50 @@ def facts_as_json(own_facts: Mapping[str, Any], task_facts: Mapping[str, Any]) -
         raise InputError(f"the task's metadata must be values for JSON: {error}") from None
 
 
-def graph_content(model: Exportable, facts: Mapping[str, Any], path: Path) -> bytes:
-    """Return the content of the model's ONNX or .pt2 file, and print its inputs, its outputs
-    and the check.
-    """
+def graph_facts(graph: Graph, limits: Mapping[str, int]) -> dict[str, Any]:
+    """Return what the entry `labrig_model` says of a graph, given the largest size of each limited axis."""
+    return {**graph.signature(), "largest_sizes": limits, **graph.facts}
+
+
+def onnx_content(model: Exportable, facts: Mapping[str, Any], path: Path) -> bytes:
+    """Return the content of the model's ONNX file, and print its inputs, its outputs and the check."""
     graph = model.make_graph()
-    if path.suffix == ".onnx":
+    with without_collection():
         require_onnx_can_hold(graph)
-    program = trace_program(graph)
-    limits = largest_sizes(program, graph)
-    facts = {**facts, **graph.signature(), "largest_sizes": limits, **graph.facts}
-    if path.suffix == ".onnx":
-        entries = {FACTS_ENTRY: facts_as_json(facts, model.facts), **model.entries}
-        proto = convert_to_onnx(program, graph)
+        proto, limits, difference = checked_onnx(graph, path)
+    entries = {FACTS_ENTRY: facts_as_json({**facts, **graph_facts(graph, limits)}, model.facts)}
+    report(model, graph, limits, difference)
+    if model.quantize:
+        proto = model.quantize(proto)
+    require("onnx").helper.set_model_props(proto, {**entries, **model.entries})
+    return proto.SerializeToString()
+
+
+def checked_onnx(graph: Graph, path: Path) -> tuple[Any, dict[str, int], float]:
+    """Return a graph's `onnx.ModelProto`, with the results of `largest_sizes` and `check_export` for it."""
+
+    def convert_and_check(with_free_sizes: bool) -> tuple[Any, dict[str, int], float]:
+        program = trace_program(graph, with_free_sizes)
+        proto = convert_to_onnx(program, graph, with_free_sizes)
         session = OnnxSession(path, proto.SerializeToString())
-        report(model, graph, limits, check_export(graph, lambda inputs: run_on_tensors(session, inputs)))
-        if model.quantize:
-            proto = model.quantize(proto)
-        require("onnx").helper.set_model_props(proto, entries)
-        return proto.SerializeToString()
-    content = serialize_program(
-        program, {f"{FACTS_ENTRY}.json": facts_as_json(facts, {**model.facts, **model.entries})}
-    )
-    report(model, graph, limits, check_program(graph, content))
+        return proto, largest_sizes(program, graph), check_export(graph, partial(run_on_tensors, session))
+
+    if graph.has_no_size_logic:
+        # The quick trace fails its check if one of torch's layers, such as a pooling, has kept a size.
+        with suppress(InputError, RunError):
+            return convert_and_check(with_free_sizes=False)
+    return convert_and_check(with_free_sizes=True)
+
+
+def program_content(model: Exportable, facts: Mapping[str, Any]) -> bytes:
+    """Return the content of the model's .pt2 file, and print its inputs, its outputs and the check."""
+    graph = model.make_graph()
+    with without_collection():
+        program = trace_program(graph)
+        limits = largest_sizes(program, graph)
+        text = facts_as_json({**facts, **graph_facts(graph, limits)}, {**model.facts, **model.entries})
+        content = serialize_program(program, {f"{FACTS_ENTRY}.json": text})
+        report(model, graph, limits, check_program(graph, content))
     return content
 
 
@@ -142,8 +166,9 @@ def report(model: Exportable, graph: Graph, limits: Mapping[str, int], differenc
 
 
 def safetensors_content(model: Exportable, facts: Mapping[str, Any]) -> bytes:
-    """Return the module's state dict as safetensors, if loading it makes a fresh module into
-    the trained one.
+    """Return the module's state dict as safetensors.
+
+    Raise RunError unless loading it makes a fresh module into the trained one.
     """
     state = model.module.state_dict()
     if unfit_names := [

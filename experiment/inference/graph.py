@@ -1,7 +1,7 @@
 """A model as a function from named tensors to named tensors, which is what an exported file holds."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -33,6 +33,9 @@ class Graph:
         floor: Outputs below this count as equal to it, as log-probabilities do where a class is impossible.
         states_inner_shapes: Whether an ONNX file lists the shapes of the values inside the graph, which
             decide some of ONNX Runtime's fusions.
+        onnx_translations: For each custom operator in the module, the function that writes it in ONNX.
+        has_no_size_logic: Whether the module's code is known to take the same course at every size. Its ONNX
+            file can then come from a trace at one size, which is several times as quick.
     """
 
     module: nn.Module
@@ -44,17 +47,17 @@ class Graph:
     tolerance: float | None = None
     floor: float = -math.inf
     states_inner_shapes: bool = True
+    onnx_translations: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
+    has_no_size_logic: bool = False
 
     def signature(self) -> dict[str, dict[str, dict[str, Any]]]:
-        """Return the `dtype` and the `shape` of each of the `inputs` and `outputs`.
-
-        A free size is its name.
-        """
+        """Return the `dtype` and `shape` of each of the `inputs` and `outputs`. A free size is its name."""
         return {
             side: {name: self.form_of(name, tensor) for name, tensor in tensors.items()}
             for side, tensors in self.examples[0]._asdict().items()
         }
 
     def form_of(self, name: str, tensor: Tensor) -> dict[str, Any]:
+        """Return the `dtype` and `shape` of the input or output `name`, of which `tensor` is an example."""
         shape = [self.free_axes[name].get(axis, size) for axis, size in enumerate(tensor.shape)]
         return {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": shape}

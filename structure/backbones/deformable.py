@@ -26,13 +26,18 @@ def deformable_conv(x: Tensor, offset_map: Tensor, weight: Tensor, stride: int) 
 
     A tap that falls outside the image reads zero.
     """
-    count, _, height, width = x.shape
-    rows, columns = (height - 1) // stride + 1, (width - 1) // stride + 1
     if not can_use_triton(x):
-        return conv_by_grid_sample(x, *split_offset_map(offset_map, count, rows, columns), weight, stride)
+        return conv2d(read_taps(x, offset_map, stride), weight.flatten(1)[..., None, None])
+    count, (rows, columns) = x.shape[0], output_sides(x, stride)
     if offset_map.shape != (count, 3 * TAPS, rows, columns):
         offset_map = torch.cat(split_offset_map(offset_map, count, rows, columns), dim=1)
     return conv_by_triton(x, offset_map, weight, stride)
+
+
+def output_sides(x: Tensor, stride: int) -> tuple[int, int]:
+    """Return the rows and the columns that a padded 3 × 3 convolution with this stride makes of `x`."""
+    height, width = x.shape[2:]
+    return (height - 1) // stride + 1, (width - 1) // stride + 1
 
 
 def can_use_triton(x: Tensor) -> bool:
@@ -54,13 +59,14 @@ def split_offset_map(offset_map: Tensor, count: int, rows: int, columns: int) ->
     return offsets.reshape(count, 2 * TAPS, rows, columns), logits.reshape(count, TAPS, rows, columns)
 
 
-def conv_by_grid_sample(x: Tensor, offsets: Tensor, logits: Tensor, weight: Tensor, stride: int) -> Tensor:
-    """Compute a deformable convolution with torch's own operators, on any device.
+def read_taps(x: Tensor, offset_map: Tensor, stride: int) -> Tensor:
+    """Return what the nine moved and masked taps of each output pixel read, as nine channels for each of `x`.
 
-    grid_sample reads the nine moved taps of each output pixel, and a 1 × 1 convolution weights them.
+    A 1 × 1 convolution of the result is the deformable convolution. This works on any device.
     """
     count, channels, height, width = x.shape
-    _, _, rows, columns = offsets.shape
+    rows, columns = output_sides(x, stride)
+    offsets, logits = split_offset_map(offset_map, count, rows, columns)
     offsets = offsets.float().reshape(count, TAPS, 2, rows, columns)
     mask = logits.reshape(count, 1, TAPS * rows, columns).sigmoid()
 
@@ -69,4 +75,4 @@ def conv_by_grid_sample(x: Tensor, offsets: Tensor, logits: Tensor, weight: Tens
     xs = torch.arange(columns, device=x.device) * stride + tap % 3 - 1 + offsets[:, :, 1]
     grid = torch.stack([(2 * xs + 1) / width - 1, (2 * ys + 1) / height - 1], dim=-1)
     taps = grid_sample(x.float(), grid.flatten(1, 2), align_corners=False) * mask
-    return conv2d(taps.reshape(count, channels * TAPS, rows, columns), weight.flatten(1)[..., None, None])
+    return taps.reshape(count, channels * TAPS, rows, columns)

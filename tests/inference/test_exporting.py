@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -7,9 +8,13 @@ import torch
 from safetensors.torch import load_file
 
 import labrig
+from experiment.inference import exporter
+from experiment.inference.graph import Example, Graph
 from experiment.tasks.detection import exporting
+from structure.backbones.slim import SlimBackbone
 from structure.detection.model import SegDetectorModel
-from tests.inference.support import labrig_, records, tiny_language
+from structure.detection.unet import UNetDecoder
+from tests.inference.support import export_graph, labrig_, records, tiny_language
 from tests.support import ROOT, RUN, add_parts, train
 
 pytestmark = pytest.mark.xdist_group("export")  # torch's exporters take seconds to import
@@ -142,6 +147,41 @@ def test_a_detectors_program_gives_its_maps_at_another_size(project, monkeypatch
     assert facts["inputs"]["image"]["shape"] == ["batch", 3, "height", "width"] and "labrig_spec" in facts
     with pytest.raises(labrig.InputError, match="--data goes with --int8"):
         labrig_("export", checkpoint, "--data", "unseen")
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """A spy on the exporter's traces."""
+    spy = Mock(wraps=exporter.trace_program)
+    monkeypatch.setattr(exporter, "trace_program", spy)
+    return spy
+
+
+def test_a_detector_of_known_layers_is_traced_at_one_size_with_its_deformable_layers(project, traces):
+    import onnxruntime
+
+    torch.manual_seed(0)
+    model = SegDetectorModel(SlimBackbone((4, 4, 4, 4)), UNetDecoder((4, 4, 4, 4))).eval()
+    for block, strided_offsets in zip(model.backbone.stages[1:3], (True, False), strict=True):
+        block.conv1.stride, block.conv2.stride = (1, 1), (2, 2)
+        block.make_deformable(strided_offsets)
+        torch.nn.init.normal_(block.conv2_offset.weight, std=0.5)
+    graph = exporting.detector_graph(model, is_onnx=True)
+    export_graph(graph, "model.onnx")
+    traces.assert_called_once_with(graph, False)
+    session, image = onnxruntime.InferenceSession("model.onnx"), torch.randn(4, 3, 160, 96)
+    assert session.get_inputs()[0].shape == ["batch", 3, "height", "width"]
+    assert session.get_outputs()[0].shape == ["batch", 1, "height", "width"]
+    expected = model({"image": image}, training=False).detach().numpy()
+    assert session.run(None, {"image": image.numpy()})[0] == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_graph_is_traced_again_with_free_sizes_if_a_layer_of_torchs_kept_a_size(project, traces):
+    examples = [Example({"x": x}, {"y": x.flatten(1)}) for x in (torch.randn(2, 3, 4), torch.randn(5, 3, 4))]
+    axes = {"x": {0: "batch"}, "y": {0: "batch"}}
+    export_graph(Graph(torch.nn.Flatten().eval(), examples, axes, "", has_no_size_logic=True), "model.onnx")
+    assert [call.args[1] for call in traces.call_args_list] == [False, True]
+    assert Path("model.onnx").exists()
 
 
 def test_a_model_that_draws_its_samples_takes_its_noise_as_the_input(project):

@@ -22,6 +22,7 @@ from experiment.tasks.detection.description import DESCRIPTION_ENTRY, describe
 from experiment.tasks.detection.detector import Detector
 from experiment.tasks.detection.int8 import quantize
 from experiment.tasks.detection.labelled import LabelledImages
+from experiment.tasks.detection.onnx_deformable import ONNX_TRANSLATIONS, replace_deformable_convs
 from experiment.tasks.detection.planning import find_plan
 from experiment.tasks.detection.scoring import score_outlines
 from experiment.tasks.detection.spec import DetectorPlan
@@ -32,14 +33,14 @@ from experiment.tasks.detection.torch_detector import (
     model_builder,
 )
 from structure.detection.inference import for_onnx
+from structure.detection.known_layers import has_only_known_layers
 from structure.detection.model import STRIDE, padded
 from structure.joined import users_module
 
 log = logging.getLogger("labrig")
 
 IMAGE_SHAPES = ((2, 3, 128, 192), (1, 3, 96, 160), (3, 3, 224, 64))  # The first is traced.
-# A .pt2 program refuses a side of one stride. ONNX Runtime refuses nothing, so its answer there must be
-# right.
+# A .pt2 program refuses a side of one stride. ONNX Runtime does not, so it must be right there too.
 NARROW_SHAPE = (1, 3, STRIDE, 2 * STRIDE)
 TOLERANCE = 1e-3
 CALIBRATION_IMAGES = 16
@@ -107,13 +108,19 @@ def detector_graph(model: nn.Module, is_onnx: bool) -> Graph:
         image = torch.rand(shape, generator=rng) - 0.5
         examples.append(Example({"image": image}, {"probability": predict_map(model, image)}))
     axes = {0: "batch", 2: "height", 3: "width"}
+    is_rewritten = is_onnx and has_only_known_layers(model)
+    if is_rewritten:
+        model = for_onnx(model)
+        replace_deformable_convs(model)
     return Graph(
-        ImageToMap(for_onnx(model) if is_onnx else model).eval(),
+        ImageToMap(model).eval(),
         examples,
         {"image": axes, "probability": axes},
         f"At {len(examples) - 1} other input sizes",
         multiples={"height": STRIDE, "width": STRIDE},
         tolerance=TOLERANCE,
+        onnx_translations=ONNX_TRANSLATIONS,
+        has_no_size_logic=is_rewritten,
     )
 
 
@@ -138,9 +145,7 @@ def predict_map(model: nn.Module, image: Tensor) -> Tensor:
 def quantize_and_score(
     source: ModelSource, plan: DetectorPlan, images: LabelledImages, output: Path, proto: Any
 ) -> Any:
-    """Return a detector's ONNX graph in int8, and print its scores on the labelled images
-    before and after.
-    """
+    """Return a detector's ONNX graph in int8, and print its scores on the images before and after."""
 
     def detector_for(proto: Any) -> TorchDetector:
         return TorchDetector(
