@@ -10,8 +10,7 @@ from typing import Any, ClassVar, Protocol
 
 from concern.errors import InputError
 
-# What `Task.predict` gives for one input: the values of its JSON line, or the reason why it could not be
-# read.
+# For each input, `Task.predict` gives the values of its JSON line, or the reason why it is unreadable.
 InputResult = Mapping[str, Any] | InputError
 
 
@@ -22,7 +21,7 @@ class Option:
     """
 
     def __init__(self, name: str, **keywords: Any) -> None:
-        self.name = name
+        self.name = name.replace("_", "-")  # The command line spells every flag so before it is parsed.
         self.keywords: dict[str, Any] = keywords | {"required": False}
 
 

@@ -1,6 +1,4 @@
-"""The tasks by name: the built-in ones from a table, and others from the entry points
-of installed packages.
-"""
+"""The tasks by name: the built-in ones from a table, and others from installed packages' entry points."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -64,7 +62,7 @@ def load_task_class(name: str) -> type[Task]:
         raise InputError(str(error)) from None
     try:
         task_class = point.load()
-    except (ImportError, AttributeError) as error:
+    except Exception as error:  # Another package's module may fail in any way.
         raise InputError(f"cannot import the installed task `{name}` from {point.value}: {error}") from None
     if not (isinstance(task_class, type) and issubclass(task_class, Task)):
         raise InputError(

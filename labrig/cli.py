@@ -289,9 +289,7 @@ def parse(command: str, program: str, words: Sequence[str]) -> argparse.Namespac
 
 
 def with_hyphens(word: str) -> str:
-    """Return a word of the command line with `-` for each `_` in a long flag's name, and any other word as it
-    is.
-    """
+    """Return a word of the command line with `-` for each `_` in its name, if it is a long flag."""
     name, equals, value = word.partition("=")
     return name.replace("_", "-") + equals + value if name.startswith("--") else word
 

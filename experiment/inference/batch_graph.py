@@ -22,8 +22,7 @@ from structure.joined import Supervised
 
 BATCH_AXIS = "batch"
 
-# The size of one axis is a number, or else the index of an input and the axis of that input that has the
-# size.
+# The size of an axis is either a number, or the index of an input with its axis that has the same size.
 SizeRule = int | tuple[int, int]
 
 
@@ -73,8 +72,7 @@ def output_tensors(prediction: Any) -> dict[KeyPath, Tensor]:
 
 
 class TensorFunction(nn.Module):
-    """A module that puts its input tensors into a copy of an example batch, and calls the model on that
-    batch.
+    """A module that puts its input tensors into a copy of an example batch, and calls the model on that.
 
     Args:
         model: Takes a batch.
@@ -129,9 +127,7 @@ class TensorFunction(nn.Module):
 
 
 def signature_with(names: Iterable[str]) -> inspect.Signature:
-    """Return a signature with a parameter for each name, changed as far as Python's rules
-    for names require.
-    """
+    """Return a signature with a parameter for each name, changed as far as Python's syntax requires."""
     words = [re.sub(r"\W|^(?=\d)", "_", name) for name in names]
     words = make_unique(f"{word}_" if keyword.iskeyword(word) or word == "self" else word for word in words)
     return inspect.Signature(
@@ -214,8 +210,7 @@ def sizes_by_axis(tensors: Iterable[Tensor]) -> list[tuple[int, ...]]:
 def shape_rules(
     paths: set[KeyPath], runs: Sequence[DryRun], examples: Sequence[Example]
 ) -> dict[KeyPath, list[SizeRule]]:
-    """Return how the shape of each of these tensors of the batch follows from the shapes of the graph's
-    inputs.
+    """Return how the shapes of the batch's tensors at `paths` follow from those of the graph's inputs.
 
     An axis whose size varies from run to run as an input's axis does is tied to that axis. Any other keeps
     the size that it has in the first run.
@@ -252,10 +247,10 @@ def declared_lengths(
 
 
 def shorten(batch: Any, lengths: set[tuple[int, int]]) -> Any:
-    """Return the batch with each tensor cut to about half along any axis that is in `lengths` with its
-    length.
+    """Return the batch with each tensor cut to about half along the axes that match `lengths`.
 
-    Targets and masks have the length of their inputs, so they are cut with them.
+    Each item of `lengths` is an axis and the length that it must have to be cut. Targets and masks have the
+    length of their inputs, so they are cut with them.
     """
 
     def cut(tensor: Tensor) -> Tensor:

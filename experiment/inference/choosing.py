@@ -44,9 +44,7 @@ def choose_task(source: ModelSource) -> ChosenTask | None:
 
 
 def name_of_class(task_class: type) -> str:
-    """Return the name of the built-in task that a class is or extends, or else the name of
-    the class itself.
-    """
+    """Return the name of the built-in task that a class is or extends, or else the class's own name."""
     for name, built_in_class in built_in_task_classes().items():
         if issubclass(task_class, built_in_class):
             return name
@@ -54,9 +52,7 @@ def name_of_class(task_class: type) -> str:
 
 
 def task_of_file(source: ModelSource) -> ChosenTask | None:
-    """Return the task that can open a checkpoint or an exported file without its experiment, if
-    there is one.
-    """
+    """Return the task that opens a checkpoint or an exported file without its experiment, or None."""
     if source.export and source.export.facts:
         return standalone_task(source.export.task_name)
     if source.onnx:

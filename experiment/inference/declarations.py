@@ -32,15 +32,12 @@ def declared_task(config: ExperimentConfig) -> Declaration | None:
     module = untrained_module(config)
     if declaration := agreed_task(class_declarations([type(module)])):
         return declaration
-    # A model with a `read_input` declares that its inputs are not prompts, as those of a captioner are
-    # images.
+    # A model with a `read_input` declares that its inputs are not prompts, but perhaps a captioner's images.
     return "language" if is_causal_transformer(module) and not hasattr(module, "read_input") else None
 
 
 def structure_declarations(config: ExperimentConfig) -> dict[Any, Declaration]:
-    """Return the task that each of the builder, the model, the representer and the measurer declares, by
-    class.
-    """
+    """Return the tasks that the builder, the model, the representer and the measurer declare, by class."""
     structure = config.settings.structure
     plans = (structure.builder, structure.representer, structure.measurer)
     components = [plan.component for plan in plans if isinstance(plan, Call)]
@@ -71,9 +68,7 @@ def class_declarations(classes: Iterable[Any]) -> dict[Any, Declaration]:
 
 
 def data_declarations(config: ExperimentConfig) -> dict[Any, Declaration]:
-    """Return the task that each dataset and data process of the usual loader declares, by
-    its built-in class.
-    """
+    """Return the tasks that the usual loader's datasets and data processes declare, by built-in class."""
     plans = []
     for dataset in datasets_in(choose_loader(config)):
         plans.append(dataset)
@@ -120,9 +115,7 @@ def untrained_module(config: ExperimentConfig) -> Any:
 
 
 def is_causal_transformer(module: Any) -> bool:
-    """Return whether a module is a model of transformers, with or without peft, that generates
-    from a prompt.
-    """
+    """Return whether a module is a model of transformers, with or without peft, that continues a prompt."""
     # A module can be of these libraries only if they have been imported, which takes seconds.
     if "peft" in sys.modules and isinstance(module, sys.modules["peft"].PeftModel):
         module = module.get_base_model()

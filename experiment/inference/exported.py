@@ -50,9 +50,7 @@ class ExportedFile:
             raise InputError(f"cannot read {display_path(self.path)} as safetensors: {error}") from None
 
     def read_facts(self) -> dict[str, Any]:
-        """Return the object in the entry `labrig_model`, or an empty dict if labrig did not
-        write the file.
-        """
+        """Return the object in the entry `labrig_model`, or an empty dict for another tool's file."""
         facts = upgrade_facts(self.json_entry(FACTS_ENTRY), self.entries)
         if facts is None:
             return {}
@@ -82,10 +80,10 @@ class ExportedFile:
         return self.sessions[threads]
 
     def require_task(self, name: str, noun: str) -> None:
-        """Raise InputError unless labrig exported the file for the task `name`, whose models are called
-        `noun`.
+        """Raise InputError unless labrig exported the file for the task `name`.
 
-        This is for a file that was given with `--resume`, and so runs between an experiment's other parts.
+        The message calls a model of that task `noun`. This is for a file that was given with `--resume`, and
+        so runs between an experiment's other parts.
         """
         if self.task_name != name:
             raise InputError(

@@ -32,8 +32,9 @@ class GeneralTask(Task):
 def predict_words(
     trained: LoadedModel, read_input: Any, words: list[str]
 ) -> Iterator[tuple[dict[str, Any], Any]]:
-    """Yield the record for each word that `read_input` makes into a sample, with the output for its batch of
-    one.
+    """Yield a record and the model's output for each word, which `read_input` makes into a sample.
+
+    The output is that of a batch of this one sample.
     """
     make_records = RecordMaker(trained)
     for index, word in enumerate(words):

@@ -7,13 +7,14 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from concern.config.plan import Call, Construction
+from concern.config.plan import Call
 from concern.errors import InputError, suggest
 from concern.files import display_path
 from concern.seeding import preserving_generators
 from experiment.checkpoints.file import newest_first, read_checkpoint
 from experiment.checkpoints.loading import load_model
 from experiment.config import ExperimentConfig, Given
+from experiment.inference.stored_config import lone_construction
 from experiment.model.db_calls import builder_call
 from experiment.model.modes import switch_to_eval_mode
 from experiment.run.folder import is_run, may_be_checkpoint, model_folder, run_of
@@ -24,8 +25,9 @@ BuildModel = Callable[[torch.device], nn.Module]  # It builds a fresh, untrained
 
 
 def choose_checkpoint(config: ExperimentConfig, preferred: tuple[str, ...]) -> Path:
-    """Return the weights that `resume` names, or else the first checkpoint of `preferred` that the chosen run
-    has.
+    """Return the weights that `resume` names, or else a checkpoint of the chosen run.
+
+    That checkpoint is the first of the names in `preferred` that the run has.
     """
     resume = config.settings.evaluation.resume or config.settings.validation.resume
     if isinstance(resume, Path) and not is_run(resume):
@@ -34,14 +36,12 @@ def choose_checkpoint(config: ExperimentConfig, preferred: tuple[str, ...]) -> P
     if run is None:
         version = config.settings.version
         missing_run = "run" if version is None else f"version_{version}"
-        has_debug_run = config.home.with_name(f"{config.home.name}_debug").is_dir()
+        if config.home.with_name(f"{config.home.name}_debug").is_dir():
+            advice = "add --debug to score the debug run"
+        else:
+            advice = "train first, or give --resume PATH"
         raise InputError(
-            f"there is no checkpoint to score: {config.searched_home} holds no {missing_run}; "
-            + (
-                "add --debug to score the debug run"
-                if has_debug_run
-                else "train first, or give --resume PATH"
-            )
+            f"there is no checkpoint to score: {config.searched_home} holds no {missing_run}; {advice}"
         )
     if resume in ("final", "best"):
         preferred = (resume,)
@@ -58,11 +58,11 @@ def choose_checkpoint(config: ExperimentConfig, preferred: tuple[str, ...]) -> P
 
 
 def choose_loaders(config: ExperimentConfig, name: str | None, needed: bool) -> Call | None:
-    """Return the plan of the section that `eval` scores: `evaluation` if it has loaders, or else
-    `validation`.
+    """Return the plan of the section that `eval` scores: `evaluation`, or else `validation`.
 
-    With a `name`, the result is the section that has this loader, with that loader alone. If neither section
-    has any loader, the result is None, or an InputError if one is `needed`.
+    A section counts only if it has loaders. With a `name`, the result is the section that has this loader,
+    with that loader alone. If neither section has any loader, the result is None, or an InputError if one is
+    `needed`.
     """
     sections = [
         section.call
@@ -94,9 +94,7 @@ def choose_loader(config: ExperimentConfig, name: str | None = None) -> Call | N
 
 
 def has_scored_loader(config: ExperimentConfig) -> bool:
-    """Return whether `evaluation` or `validation` has a loader, so that the usual loader
-    is not training's.
-    """
+    """Return whether `evaluation` or `validation` has a loader. If not, the usual loader is training's."""
     return choose_loaders(config, None, needed=False) is not None
 
 
@@ -123,7 +121,7 @@ def model_builder_for(plan: Call) -> BuildModel:
     """Return a function that builds a model from the plan of a builder that came in a file of weights."""
 
     def build_model(device: torch.device) -> nn.Module:
-        return builder_call(Construction(lambda path: None, {}).build(plan))(device)
+        return builder_call(lone_construction().build(plan))(device)
 
     return build_model
 

@@ -63,9 +63,7 @@ def read_varint(content: mmap.mmap, position: int) -> tuple[int, int]:
 
 
 def read_safetensors_metadata(path: Path) -> dict[str, str]:
-    """Return the metadata entries of a safetensors file, or raise ValueError if its header is not well
-    formed.
-    """
+    """Return the metadata entries of a safetensors file, or raise ValueError if its header is malformed."""
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         if length > LARGEST_HEADER:

@@ -60,9 +60,7 @@ class OnnxModel:
         return inputs
 
     def free_sizes(self, batch: Any, inputs: dict[str, Tensor]) -> dict[str, int]:
-        """Return the size of each named axis in this batch, or raise InputError if one passes the file's
-        limit.
-        """
+        """Return the size of each named axis in this batch. Raise InputError if one passes its limit."""
         sizes = {"batch": batch} if isinstance(batch, int) else {}  # A model without data gets a number.
         for name, tensor in inputs.items():
             sizes |= dict(zip(self.facts["inputs"][name]["shape"], tensor.shape, strict=False))
@@ -72,9 +70,7 @@ class OnnxModel:
         return sizes
 
     def require_frozen_values(self, batch: Any) -> None:
-        """Raise InputError if the batch differs in a value that is no tensor and that the
-        graph holds fixed.
-        """
+        """Raise InputError if the batch differs in a non-tensor value that the graph holds fixed."""
         for name, frozen in self.facts["frozen"].items():
             value = value_summary(non_tensor_values(batch).get(tuple(frozen["key"])))
             if value != frozen["value"]:

@@ -1,6 +1,7 @@
 """The one opener of whatever the user names as a model. For an ONNX file, it imports no torch."""
 
 import importlib
+import os
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -44,7 +45,8 @@ class ModelSource:
         self.shorthands = shorthands
         self.load_config = load_config
         self.is_experiment = is_experiment(name)
-        if not (self.is_experiment or absolute_path(name).exists()):
+        # Unlike pathlib, os.path takes a word of any length, such as a prompt.
+        if not (self.is_experiment or os.path.exists(absolute_path(name))):  # noqa: PTH110
             raise InputError(f"there is no model {absolute_path(name)}")
         if Path(name).suffix.lower() != ".onnx":
             with explaining_torch(f"{name} is not an ONNX file, so it"):
@@ -52,9 +54,7 @@ class ModelSource:
 
     @cached_property
     def weights(self) -> Path:
-        """The checkpoint or exported file: the one that was named, or else the one that
-        `eval` would score.
-        """
+        """The checkpoint or exported file that was named, or else the one that `eval` would score."""
         if not self.is_experiment:
             return absolute_path(self.name)
         from experiment.inference.loading import choose_checkpoint

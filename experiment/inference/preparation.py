@@ -112,8 +112,7 @@ def declared_processes(task: Any) -> list[Any] | None:
 def loader_processes(
     config: ExperimentConfig, image_input: ImageInput, checks_collator: bool = True
 ) -> list[Any] | None:
-    """Return the plans of the processes that the usual loader applies, or None if its dataset has no
-    `processes`.
+    """Return the plans of the usual loader's data processes, or None if its dataset has no `processes`.
 
     Raise InputError if the user's dataset or collator is seen to change the image in some other way. A caller
     that uses the loader's `collect_fn` itself turns `checks_collator` off.
@@ -147,9 +146,7 @@ def loader_processes(
 
 
 def plan_of_object(process: Any, dataset: Call) -> Call:
-    """Return a plan that stands for a process that a dataset made itself, and that is in
-    no experiment file.
-    """
+    """Return a plan for a data process that a dataset made itself, and that no experiment file names."""
     return Call(type(process), dataset.origin, dataset.path, ready_made=process)
 
 
@@ -242,9 +239,7 @@ def image_in(sample_or_batch: Any) -> Any:
 
 
 def images_in_file(filename: Any) -> list[np.ndarray]:
-    """Return the image in a file both upright and as stored, or an empty list if the name is
-    no image file's.
-    """
+    """Return a file's image both upright and as stored, or an empty list if `filename` names no image."""
     if not isinstance(filename, str | Path):
         return []
     try:
@@ -264,8 +259,7 @@ def is_same_image(image: torch.Tensor, expected: torch.Tensor) -> bool:
 def require_built_in(
     processes: Sequence[Any], is_allowed: Callable[[Any], bool], image_input: ImageInput
 ) -> None:
-    """Raise InputError for a process of the user's in training's data, unless `is_allowed` holds for its
-    class.
+    """Raise InputError for a user's data process in training, unless `is_allowed` holds for its class.
 
     Without a validation loader, labrig leaves out training's augmentation. It cannot tell whether a process
     of the user's is such augmentation, or a step that every image needs.

@@ -49,8 +49,7 @@ def write_pretrained(config: ExperimentConfig, checkpoint: Path, folder: Path) -
 
 
 def weights_outside_the_adapter(trained: Any, config: ExperimentConfig, folder: Path) -> dict[str, Tensor]:
-    """Return the trained weights that someone lacks who builds the base model and loads the adapter in
-    `folder`.
+    """Return the trained weights that the base model with the adapter in `folder` does not restore.
 
     That model is built with another seed, so weights that the base's files lack come out differently.
     """

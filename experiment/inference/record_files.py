@@ -44,8 +44,9 @@ class RecordEncoder:
         return text + "\n"
 
     def encode(self, value: Any, path: KeyPath, file_names: UniqueNames) -> Any:
-        """Return a value as JSON can hold it: a large array is saved and named, and NaN and infinity are
-        None.
+        """Return a value as JSON can hold it.
+
+        A large array is saved to a file, which the result names. NaN and infinity become None.
         """
         if isinstance(value, np.ndarray):
             if self.folder and value.size > LARGEST_INLINE_ARRAY:
@@ -113,7 +114,5 @@ def writing_records(file: Path | None) -> Iterator[Callable[[Mapping[str, Any]],
 
 
 def is_saved_array(file: Path) -> bool:
-    """Return whether a file is named as RecordEncoder names its arrays: a line's number, `_`, and `.npy` at
-    the end.
-    """
+    """Return whether a file is named as RecordEncoder names its arrays, such as `12_output.npy`."""
     return file.suffix == ".npy" and file.name.partition("_")[0].isdecimal()

@@ -33,9 +33,7 @@ class RecordMaker:
         self.batch_sizes: set[int] = set()
 
     def __call__(self, batch: Any, output: Any, count: int) -> list[Record]:
-        """Return the records of a batch of `count` samples, each with the sample's `filename` and `id` if
-        any.
-        """
+        """Return the records of a batch of `count` samples, with any `filename` and `id` of each sample."""
         if self.users_method:
             records = list(self.users_method(batch, output))
             if len(records) != count or not all(isinstance(record, Mapping) for record in records):
@@ -77,11 +75,10 @@ class RecordMaker:
         )
 
     def holds_parts(self, items: list[Any], count: int, path: KeyPath) -> bool:
-        """Return whether a list holds tensors for the whole batch, as of several heads, and not one item a
-        sample.
+        """Return whether a list holds tensors for the whole batch, rather than an item for each sample.
 
-        A list of `count` tensors of `count` rows could be either. An earlier batch of another size then
-        decides, and without one this raises InputError.
+        The outputs of several heads are such a list. A list of `count` tensors of `count` rows could be
+        either. An earlier batch of another size then decides, and without one this raises InputError.
         """
         could_hold_parts = bool(items) and all(
             isinstance(item, Tensor) and length_of(item) == count for item in items

@@ -17,7 +17,7 @@ from concern.config import limits
 from concern.config.document import Overrides, Peek, load_document
 from concern.config.mistakes import ConfigError
 from concern.config.overrides import Override
-from concern.config.plan import Call
+from concern.config.plan import Call, Construction
 from concern.config.shapes import Slot
 from concern.config.signature import signature_of
 from concern.config.slots import Role
@@ -94,6 +94,11 @@ def check_stored_settings(
         raise NeedsExperiment(file, error.mistakes[0].problem) from None
 
 
+def lone_construction() -> Construction:
+    """Return what builds the plans that came in a file of weights, with no experiment's seed or flags."""
+    return Construction(lambda path: None, {})
+
+
 def settings_for(plan: Any) -> Any:
     """Return plain values that describe a checked plan, for an exported file to carry.
 
@@ -131,9 +136,7 @@ def argument_settings(call: Call) -> dict[str, Any]:
 
 
 def stored_name(component: Any, name: str) -> str:
-    """Return a component's name, with its module in front if the name alone would mean another, built-in
-    class.
-    """
+    """Return a component's name, with its module in front if a different, built-in class has that name."""
     if name in built_in_components() and not is_built_in(component):
         return f"{component.__module__}.{name}"
     return name
@@ -169,9 +172,7 @@ class StoredConfig:
         return check_stored_settings(settings, self.file, users_names=self.users_names)
 
     def structure_settings(self, *roles: str) -> dict[str, Any]:
-        """Return the keys of `structure` for these roles, with any such as `builder_args` that
-        go with them.
-        """
+        """Return the keys of `structure` for these roles, with their companions such as `builder_args`."""
         return {key: value for key, value in self.structure.items() if key.startswith(roles) and value}
 
     def structure_plan(self, role: str) -> Call | None:
@@ -196,10 +197,9 @@ class StoredConfig:
         for package, names in self.names_by_package.items():
             if names is None:
                 log.warning(
-                    f"{display_path(self.file)} was trained with the package {package}, "
-                    "and is used without it. If "
-                    "that has a class with the name of a built-in one, name the experiment file, and this "
-                    "with --resume"
+                    f"{display_path(self.file)} was trained with the package {package}, and is used without "
+                    "it. If that has a class with the name of a built-in one, name the experiment file, and "
+                    "this with --resume"
                 )
 
 
@@ -222,8 +222,9 @@ def inline_references(experiment: dict[str, Any]) -> dict[str, Any]:
 
 
 def usual_loader(experiment: dict[str, Any]) -> tuple[dict[str, Any], bool]:
-    """Return the settings of the first loader that `eval` scores, or else training's, and whether it is the
-    latter.
+    """Return the settings of the usual loader, and whether that loader is training's.
+
+    The usual loader is the first that `eval` scores, or else training's.
     """
     for section in ("evaluation", "validation"):
         if loaders := (experiment.get(section) or {}).get("data_loaders"):
@@ -232,11 +233,10 @@ def usual_loader(experiment: dict[str, Any]) -> tuple[dict[str, Any], bool]:
 
 
 def names_defined_in(file: Path) -> set[str] | None:
-    """Return the names of the classes and functions of a Python file without running it, or None if it is
-    unreadable.
+    """Return the names of a Python file's classes and functions, or None if the file is unreadable.
 
-    In an experiment, a class of the user's wins over a built-in class of the same name. These names keep a
-    checkpoint from being opened with the built-in class instead.
+    The file is parsed, and not run. In an experiment, a class of the user's wins over a built-in class of the
+    same name. These names keep a checkpoint from being opened with the built-in class instead.
     """
     try:
         if not (file.suffix == ".py" and file.is_file()) or file.stat().st_size > LARGEST_PACKAGE_FILE:

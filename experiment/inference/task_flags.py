@@ -42,9 +42,7 @@ def add_task_options(parser: ArgumentParser, command: str, with_installed: bool)
 
 
 def defaults_of(options: Iterable[Option]) -> dict[str, tuple[str, object]]:
-    """Return for each flag the key under which argparse stores its value, and that value if it
-    is not given.
-    """
+    """Return for each flag's name the key under which argparse stores its value, and its default value."""
     parser = ArgumentParser(add_help=False)
     keys = {option.name: parser.add_argument(option.name, **option.keywords).dest for option in options}
     defaults = parser.parse_args([])
@@ -52,9 +50,7 @@ def defaults_of(options: Iterable[Option]) -> dict[str, tuple[str, object]]:
 
 
 def refuse_other_options(task: Task | None, command: str, arguments: Namespace) -> None:
-    """Raise InputError if a flag of some other task than `task` was given, since that flag
-    would do nothing.
-    """
+    """Raise InputError if a flag of another task than `task` was given, since it would do nothing."""
     allowed = {option.name for option in task.options.get(command, ())} if task else set()
     defaults = defaults_of(option for _, option in arguments.task_options.values())
     for name, (title, _) in arguments.task_options.items():

@@ -67,9 +67,7 @@ class InputTracker(TorchFunctionMode):
 
 
 def memory_of(tensor: Tensor) -> int:
-    """Return a number that a tensor shares with its views: its storage's address, or its id if
-    it has none.
-    """
+    """Return a number that a tensor shares with its views: its storage's address, or else its own id."""
     address = tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
     return address or id(tensor)
 

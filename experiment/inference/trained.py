@@ -48,9 +48,7 @@ class LoadedModel:
 
     @cached_property
     def model(self) -> nn.Module:
-        """The builder's model in eval mode, with the weights that were validated: the averaged ones, after
-        EMA.
-        """
+        """The builder's model in eval mode, with the validated weights, which EMA may have averaged."""
         checkpoint = None if self.run_onnx else read_checkpoint(self.source.weights)
         model = self.config.model_from(self.build(self.config.settings.structure.builder), self.device)
         if checkpoint is None:
@@ -69,9 +67,7 @@ class LoadedModel:
         return self.build(self.config.settings.structure.representer)
 
     def input_reader(self) -> Callable[[str], Any] | None:
-        """Return the method `read_input` of the representer, the module or the dataset, or None if none has
-        it.
-        """
+        """Return the method `read_input` of the representer, the module or the dataset, or else None."""
         parts: list[Any] = [self.representer, self.module]
         for part in parts:
             if hasattr(part, "read_input"):

@@ -25,9 +25,7 @@ from structure.keywords import Keywords
 
 
 def export_file(request: Request, output: Path) -> None:
-    """Write the request's model as ONNX, a torch.export program or safetensors, as the suffix of `output`
-    says.
-    """
+    """Write the request's model as ONNX, a torch.export program or safetensors, by the output's suffix."""
     source = request.source
     if source.onnx:
         raise InputError("that model is already ONNX; export from its checkpoint")
@@ -61,8 +59,7 @@ def prepare_general_export(trained: LoadedModel, task: Task, flags: Namespace) -
 
 
 def declared_axes(trained: LoadedModel, batch: Any) -> FreeAxes:
-    """Return the axes that are free even if all examples agree in them: the module's `free_axes`, if it has
-    any.
+    """Return the axes that are free even if all examples agree in them, from the module's `free_axes`.
 
     For a model that is called with keywords, the default is the length of `input_ids`.
     """
@@ -74,9 +71,7 @@ def declared_axes(trained: LoadedModel, batch: Any) -> FreeAxes:
 
 
 def is_called_with_keywords(source: ModelSource) -> bool:
-    """Return whether the experiment's builder has `call: keywords`, as for the models of transformers and
-    peft.
-    """
+    """Return whether the experiment's builder has `call: keywords`, as models of transformers need."""
     # A checkpoint that works alone is not of that kind, and its run's code must not be imported to find out.
     if not source.is_experiment and (source.export or task_of_file(source)):
         return False

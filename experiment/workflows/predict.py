@@ -116,8 +116,7 @@ def load_for_loader(source: ModelSource, device: torch.device) -> LoadedModel:
 
 
 def try_another_batch_size(trained: LoadedModel, loader: DataLoader, make_records: RecordMaker) -> None:
-    """If all batches had one size, cut the output for one batch of another size, and raise InputError if that
-    fails.
+    """Raise InputError if all batches had one size, and the output for another size cannot be cut up.
 
     A part of the output that is not per sample may have had as many rows as every batch by chance.
     """

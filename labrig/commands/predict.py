@@ -60,9 +60,7 @@ def predict_inputs(request: Request) -> None:
 
 @contextmanager
 def explaining_words(request: Request) -> Iterator[None]:
-    """Add a hint to an InputError that may have come of an input that was taken for an override or an
-    experiment.
-    """
+    """Add a hint to an InputError if an input may have been taken for an override or an experiment."""
     try:
         yield
     except InputError as error:
@@ -84,9 +82,7 @@ def explaining_words(request: Request) -> Iterator[None]:
 
 
 def input_option_of(arguments: Namespace) -> Option | None:
-    """Return the flag with which the task of the model in `arguments` takes an input, or None if
-    it has none.
-    """
+    """Return the flag with which the task of the model in `arguments` takes an input, or else None."""
     with suppress(InputError):
         if chosen := choose_task(read_request(arguments, takes_inputs=True).source):
             return chosen.task.input_option

@@ -14,6 +14,7 @@ from concern.config.compose import is_file
 from concern.config.resolve import absolute_path
 from concern.errors import InputError
 from experiment.catalogue import is_experiment
+from experiment.inference.garbage import without_collection
 from experiment.inference.opening import ModelSource
 from experiment.inference.request import Request
 from experiment.run.console import log
@@ -39,16 +40,18 @@ def read_request(arguments: Namespace, takes_inputs: bool) -> Request:
     inputs = [word for word in words if word not in overrides]
     flag_values = flags.given_flags(flags.PREDICT, arguments)
     shorthands = partial(flags.overrides_for, flag_values)
+    load = None
     if is_experiment(files[0]):
         load = partial(load_config, Namespace(**vars(arguments) | {"config": files, "words": overrides}))
-        return Request(ModelSource(files[0], overrides, shorthands, load), inputs, arguments)
-    if idle_flags := [flag.long for flag in flag_values if flag not in flags.OUTPUT]:
+    elif idle_flags := [flag.long for flag in flag_values if flag not in flags.OUTPUT]:
         if not os.path.exists(absolute_path(files[0])):  # noqa: PTH110 - Unlike pathlib, it takes a word of any length.
             raise InputError(f"there is no run folder or experiment file {files[0]}")
         raise InputError(f"{idle_flags[0]} goes with an experiment file, but {files[0]} is a model")
-    if len(files) > 1:
+    elif len(files) > 1:
         raise InputError(f"name {files[1]} first, and give {files[0]} with --resume")
-    return Request(ModelSource(files[0], overrides, shorthands), inputs, arguments)
+    with without_collection():  # The source imports torch if it needs that, and none of the user's code yet.
+        source = ModelSource(files[0], overrides, shorthands, load)
+    return Request(source, inputs, arguments)
 
 
 def is_override(word: str) -> bool:

@@ -64,8 +64,9 @@ def score_results(arguments: Namespace) -> Scores:
 
 
 def score_detector(arguments: Namespace) -> Scores:
-    """Return the scores of a detector on an experiment's validation images, with its own resizing and
-    thresholds.
+    """Return a detector's scores on an experiment's validation images.
+
+    The detector keeps its own resizing and thresholds.
     """
     if arguments.points or arguments.encoding != "utf-8":
         raise InputError("--points and --encoding are for truth files; an experiment's dataset has its own")

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 import labrig
 from experiment.inference.exported import ExportedFile
+from labrig.cli import parse
 from tests.inference.support import labrig_, records
 from tests.support import RUN, add_parts, checkpoint, command, only_mistake, train, write
 
@@ -132,6 +133,13 @@ def test_the_key_task_names_a_class_of_the_users_with_its_settings(project):
     assert {"task": "Sides", "unit": "m"}.items() <= facts_of("model.safetensors").items()
 
 
+def test_a_tasks_flag_may_be_declared_with_an_underscore(tmp_path, monkeypatch):
+    code = "from labrig import *\nclass Top(Task): options = {'predict': [Option('--top_k', type=int)]}"
+    monkeypatch.syspath_prepend(install(tmp_path / "site", "top_task", code, "top = top_task:Top"))
+    for flag in ("--top_k", "--top-k"):
+        assert parse("predict", "labrig predict", ["model.onnx", flag, "3"]).top_k == 3
+
+
 def test_the_check_knows_the_tasks(project):
     assert "did you mean `classification`?" in only_mistake("points.yaml", "task=clasification")
     assert "Net" in only_mistake("points.yaml", "task={class: Net, width: 4}")
@@ -155,6 +163,7 @@ def test_a_file_of_weights_cannot_have_its_task_imported(project, tmp_path, monk
     ("code", "complaint"),
     [
         ("import gone", "cannot import the installed task `odd`"),
+        ("raise OSError('no driver')", "cannot import the installed task `odd` .*: no driver"),
         ("class Odd: pass", "no subclass of labrig.Task"),
         (
             "from labrig import *\nclass Odd(Task): options = {'predict': [Option('--device')]}",

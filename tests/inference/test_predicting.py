@@ -220,3 +220,8 @@ def test_a_detector_gives_the_regions_that_eval_writes_in_reading_order_from_its
             "0.2",
         )
         assert "`thresh` 0.4, not 0.2" in capsys.readouterr().err
+
+
+def test_a_long_text_in_the_models_place_is_no_model(project):
+    with pytest.raises(labrig.InputError, match="there is no model"):
+        labrig_("predict", "word " * 100)

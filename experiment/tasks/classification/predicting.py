@@ -41,8 +41,7 @@ def classify_inputs(
             yield record | (rank_classes(output[0], classes) if is_logits(trained, output) else {})
         return
     paths = find_images(inputs)
-    # The loader's `collect_fn` is known to take the samples that labrig makes only if the dataset is built
-    # in.
+    # Only with a built-in dataset is the loader's `collect_fn` known to take the samples that labrig makes.
     loader = choose_loader(trained.config)
     has_collator = bool(loader and loader.arguments.get("collect_fn") and built_in_dataset(trained))
     preparation = find_preparation(trained, declared_processes, checks_collator=not has_collator)
@@ -77,8 +76,9 @@ def group_into_batches(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
 
 
 def batch_for(trained: LoadedModel, samples: list[Sample], classes: tuple[str, ...]) -> Any:
-    """Return the samples as the batch that the model takes: a dict, or an `(input, target)` pair with the
-    builder's `loss`.
+    """Return the samples as the batch that the model takes.
+
+    That is a dict, or an `(input, target)` pair if the builder has a `loss`.
     """
     batch = collate(samples)
     if isinstance(trained.model, Supervised):
@@ -89,15 +89,12 @@ def batch_for(trained: LoadedModel, samples: list[Sample], classes: tuple[str, .
 
 
 def is_logits(trained: LoadedModel, output: Any) -> bool:
-    """Return whether an output is the model's own row of logits for each sample, with no representer after
-    it.
-    """
+    """Return whether an output is a row of logits for each sample, which no representer has changed."""
     return not trained.representer and isinstance(output, Tensor) and output.ndim == 2
 
 
 def rank_classes(logits: Tensor, classes: tuple[str, ...]) -> dict[str, Any]:
-    """Return one sample's likeliest `class`, its `probability`, and all `probabilities` with the highest
-    first.
+    """Return one sample's likeliest `class`, its `probability`, and all `probabilities` from the highest.
 
     Without names, the classes go by their numbers.
     """

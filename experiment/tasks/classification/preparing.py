@@ -56,9 +56,7 @@ class Preparation:
         return run_processes(self.processes, sample, generator(0))
 
     def description(self) -> dict[str, Any] | None:
-        """Return the preparation as plain settings for an export's metadata, or None if only code
-        can say it.
-        """
+        """Return the preparation as plain settings for an export, or None if only code can say it."""
         processes: Sequence[Any] = self.processes
         process_classes = [type(process) for process in processes]
         if process_classes == [NormalizeImage]:
@@ -72,9 +70,7 @@ class Preparation:
 
 
 def built_in_dataset(trained: LoadedModel) -> Call | None:
-    """Return the plan of the ClassFolders or IdxImages, or of a subclass, that the usual loader reads, or
-    None.
-    """
+    """Return the plan of the usual loader's ClassFolders or IdxImages, subclasses included, or None."""
     for dataset in datasets_in(choose_loader(trained.config)):
         if is_subclass(dataset.component, ClassFolders) or is_subclass(dataset.component, IdxImages):
             return dataset
@@ -134,9 +130,7 @@ def find_class_names(trained: LoadedModel, declared_names: Sequence[str] | None)
 
 
 def dataset_class_names(trained: LoadedModel) -> Sequence[Any]:
-    """Return the `classes` of the usual loader's dataset, or an empty list if it does not
-    list their names.
-    """
+    """Return the `classes` of the usual loader's dataset, or an empty list if it does not name them."""
     dataset = built_in_dataset(trained)
     if dataset and is_built_in(dataset.component):
         if names := dataset.arguments.get("classes"):
@@ -153,9 +147,7 @@ def dataset_class_names(trained: LoadedModel) -> Sequence[Any]:
 def export_facts(
     trained: LoadedModel, declared_processes: Sequence[Process] | None, declared_names: Sequence[str] | None
 ) -> dict[str, Any]:
-    """Return what an exported file tells of a classifier: its `preparation` of an image,
-    and its `classes`.
-    """
+    """Return the facts of an exported classifier: its `preparation` of an image, and its `classes`."""
     try:
         description = find_preparation(trained, declared_processes).description()
     except InputError:  # The file is of use without this, as the user knows how to prepare the images.

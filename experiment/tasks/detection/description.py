@@ -1,6 +1,4 @@
-"""Plain JSON for an exported detector's metadata, which tells a program without labrig how to
-use the file.
-"""
+"""Plain JSON in an exported detector's metadata, which tells other programs how to use the file."""
 
 from typing import Any
 
@@ -37,8 +35,9 @@ def describe(detector: Detector) -> dict[str, Any]:
 
 
 def resize_section(resizers: list[AugmentDetectionData]) -> dict[str, Any] | None:
-    """Return the section `resize` for these processes, or None unless they resize at most once, by a plain
-    rule.
+    """Return the section `resize` for these processes.
+
+    The result is None if they resize more than once, or by no plain rule.
     """
     augmenters = [augmenter for resizer in resizers for augmenter in resizer.augmenters]
     rule: dict[str, Any] | None = None
@@ -50,9 +49,7 @@ def resize_section(resizers: list[AugmentDetectionData]) -> dict[str, Any] | Non
 
 
 def resize_rule(augmenter: Any, keep_ratio: bool) -> dict[str, Any] | None:
-    """Return the keys of the section `resize` that one augmenter sets, or None if no keys can say what it
-    does.
-    """
+    """Return the keys of the section `resize` that an augmenter sets, or None if no keys can describe it."""
     if type(augmenter) is ShortSide and not keep_ratio:
         return {"short_side": augmenter.size, "round_up_to": STRIDE}
     if type(augmenter) is not Resize:

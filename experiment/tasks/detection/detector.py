@@ -28,13 +28,13 @@ class Region:
     """A piece of text on an image.
 
     Args:
-        points: Its outline, as whole (x, y) pixels of shape (n, 2). A box's run clockwise from the
-            top left of its text.
+        points: Its outline, as whole (x, y) pixels of shape (n, 2). A box's run clockwise from the top left
+            of its text.
         score: The mean probability of text inside it.
         text: What it says, or None without a recogniser.
         text_score: The recogniser's confidence in `text`, from 0 to 1.
-        rotation: The degrees by which its page was turned clockwise to be read: 0, 90, 180 or 270.
-            `points` are on the page as it was given.
+        rotation: The degrees by which its page was turned clockwise to be read: 0, 90, 180 or 270. `points`
+            are on the page as it was given.
     """
 
     points: np.ndarray
@@ -116,17 +116,14 @@ class Detector(ABC):
 
     @abstractmethod
     def run(self, samples: list[Sample]) -> Any:
-        """Return the outlines of each image and their scores, as two lists, for prepared samples
-        of one size.
-        """
+        """Return two lists for prepared samples of one size: each image's outlines, and their scores."""
 
     @abstractmethod
     def map_of(self, sample: Sample) -> np.ndarray:
         """Return the probability map that the representer would trace for a prepared sample."""
 
     def can_tile(self) -> bool:
-        """Return whether `probability` and then `trace` do what `find` does, so that an image can be run in
-        tiles.
+        """Return whether an image can be run in tiles, as `probability` and `trace` together equal `find`.
 
         That is unknown with a process or a `represent` of the user's, and false if a process sets a size of
         its own.

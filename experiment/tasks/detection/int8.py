@@ -58,8 +58,7 @@ def quantize(graph: Any, images: Callable[[], Iterable[np.ndarray]]) -> Any:
 
 
 def feature_nodes(graph: Any) -> list[str]:
-    """Return the names of the nodes to quantise: the convolutions, and the operators that join their
-    features.
+    """Return the names of the nodes to quantise: convolutions, and operators that join their features.
 
     Other sums, such as the places that a deformable layer reads, need floats.
     """
@@ -103,9 +102,7 @@ def correct_biases(model: Any, images: Iterable[np.ndarray]) -> None:
 
 
 def channel_means(model: Any, tensors: list[str], images: Iterable[np.ndarray]) -> dict[str, np.ndarray]:
-    """Return the mean of each channel of the graph's tensors with these names, over all pixels
-    of the images.
-    """
+    """Return the mean of each channel of these named tensors of the graph, over all the images' pixels."""
     if not tensors:
         return {}
     helper = require("onnx").helper

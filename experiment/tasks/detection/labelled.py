@@ -1,12 +1,14 @@
 """An experiment's validation images with their labels, on which any detector can be scored."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from concern.errors import InputError, naming_file_in_errors
 from concern.roles import Sample
 from data.combined import locate_innermost
+from data.dataset import ProcessedDataset
 from data.detection.formats.regions import IGNORED_TEXT
 from data.detection.sample import polys_of
 from experiment.config import ExperimentConfig
@@ -36,9 +38,19 @@ class LabelledImages:
         return len(self.dataset)
 
     def __getitem__(self, index: int) -> Sample:
-        """Return a sample with an 8-bit BGR `image`, its labelled `lines` and a `filename`."""
+        """Return a sample with an 8-bit BGR `image`, its labelled `lines` and a `filename`.
+
+        A built-in dataset gives it before any data process. A user's dataset gives it by index or, if that
+        sample has been processed, through a method `load(index)`.
+        """
         dataset, index = locate_innermost(self.dataset, index)
-        sample = dataset.load(index) if hasattr(dataset, "load") else None
+        sample: Any
+        if isinstance(dataset, ProcessedDataset):
+            sample = dataset.load(index)
+        else:
+            sample = dataset[index]
+            if not is_unprocessed(sample):
+                sample = dataset.load(index) if hasattr(dataset, "load") else None
         if not (isinstance(sample, dict) and {"image", "lines"} <= sample.keys()):
             raise InputError(
                 f"the dataset of `{self.name}` must have a `load(index)` that returns `image` and `lines`, "
@@ -67,3 +79,11 @@ class LabelledImages:
                 )
                 bar.update()
         return truths, results
+
+
+def is_unprocessed(sample: Any) -> bool:
+    """Return whether a sample has an 8-bit `image` and its `lines`, and no process has added `polys`."""
+    if not isinstance(sample, dict) or "lines" not in sample or "polys" in sample:
+        return False
+    image = sample.get("image")
+    return isinstance(image, np.ndarray) and image.dtype == np.uint8

@@ -32,7 +32,6 @@ def open_detector(source: ModelSource, short_side: Any = None, device: str = "au
         return PaddleDetector(session, *plan.with_short_side(short_side).build_parts())
     raise InputError(
         f"{display_path(session.path)} is neither labrig's export of a text detector nor a PaddleOCR "
-        "detector: "
-        f"{session.signature}, and does not say how to prepare an image. "
+        f"detector: {session.signature}, and does not say how to prepare an image. "
         "Name a file from `labrig export`, or one such as ch_PP-OCRv4_det_infer.onnx"
     )

@@ -31,9 +31,7 @@ SHORTEST_SIDE = 736
 
 
 def is_paddle_detector(session: OnnxSession) -> bool:
-    """Return whether PaddlePaddle's converter wrote the graph, and it turns an image into one map of
-    probabilities.
-    """
+    """Return whether a graph is from PaddlePaddle's converter, and gives one probability map for an image."""
     if not session.is_signed_by_paddle:
         return False
     output = session.output_for_blank_image(STRIDE, 2 * STRIDE)
@@ -63,9 +61,7 @@ class PaddleDetector(OnnxDetector):
         super().__init__(session, processes, DilatingRepresenter(**vars(representer)))
 
     def size_for(self, width: int, height: int) -> Size:
-        """Return the size at which the model sees an image: reduced if it is large, and then enlarged if
-        small.
-        """
+        """Return the size at which the model sees an image: reduced if large, and then enlarged if small."""
         if self.processes:
             return super().size_for(width, height)
         size = (width, height)

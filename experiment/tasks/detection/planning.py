@@ -36,11 +36,10 @@ TARGET_MAKERS = (MakeSegDetectionData, MakeBorderMap)
 
 
 def find_plan(source: ModelSource, short_side: Any = None) -> DetectorPlan:
-    """Return the plan of the detector in any source but a lone ONNX file, resized by `short_side` if that is
-    given.
+    """Return the plan of the detector in any source but a lone ONNX file.
 
-    An experiment takes only the weights from an exported file, so a warning says where that file's settings
-    differ.
+    A `short_side` replaces the detector's own way to resize an image. An experiment takes only the weights
+    from an exported file, so a warning says where that file's settings differ.
     """
     if source.is_experiment:
         plan = plan_from_experiment(source).with_short_side(short_side)

@@ -20,9 +20,7 @@ class Transcript(NamedTuple):
 def match_transcripts(
     truths: Sequence[Transcript], ignored: Sequence[Sequence[bool]], results: Sequence[Transcript]
 ) -> Any:
-    """Pair each image's found regions with its labels, of which `ignored` marks those that
-    count for nothing.
-    """
+    """Pair each image's found regions with its labels. `ignored` marks the labels that do not count."""
     return match_all([truth.outlines for truth in truths], ignored, [result.outlines for result in results])
 
 

@@ -1,6 +1,4 @@
-"""The part of an experiment that a detector needs to predict, and the form in which an exported file carries
-it.
-"""
+"""The part of an experiment that a detector needs to predict, and its form in an exported file."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +15,12 @@ from data.detection.augment import AugmentDetectionData
 from data.detection.augmenters import Pixels, ShortSide
 from experiment.inference.exported import ExportedFile
 from experiment.inference.opening import ModelSource
-from experiment.inference.stored_config import NeedsExperiment, check_stored_settings, settings_for
+from experiment.inference.stored_config import (
+    NeedsExperiment,
+    check_stored_settings,
+    lone_construction,
+    settings_for,
+)
 
 SPEC_ENTRY = "labrig_spec"
 FORMAT_ENTRY = "labrig_format"
@@ -57,7 +60,7 @@ class DetectorPlan:
 
         An experiment gives its own `construction`.
         """
-        construction = construction or Construction(lambda path: None, {})
+        construction = construction or lone_construction()
         return construction.build(list(self.processes)), construction.build(self.representer)
 
     def metadata(self) -> dict[str, str]:
@@ -67,9 +70,7 @@ class DetectorPlan:
         return {FORMAT_ENTRY: SPEC_FORMAT, SPEC_ENTRY: yaml.safe_dump(spec, sort_keys=False)}
 
     def with_short_side(self, side: Any) -> "DetectorPlan":
-        """Return a plan that resizes an image by its shorter side in place of its own way, unless `side` is
-        None.
-        """
+        """Return a plan that scales an image's shorter side to `side`, or this plan if `side` is None."""
         if side is None:
             return self
         try:
@@ -125,7 +126,7 @@ def read_spec(export: ExportedFile, with_builder: bool) -> dict[str, Any]:
     """Return the spec in the metadata of a detector that labrig exported, with or without its builder."""
     if export.entries.get(FORMAT_ENTRY, SPEC_FORMAT) != SPEC_FORMAT:
         raise export.newer_error()
-    roles = ("builder", "representer") if with_builder else "representer"
+    roles = ("builder", "representer") if with_builder else ("representer",)
     try:
         spec = yaml.safe_load(export.entries[SPEC_ENTRY])
         structure = {key: value for key, value in spec["structure"].items() if key.startswith(roles)}
@@ -138,9 +139,7 @@ def read_spec(export: ExportedFile, with_builder: bool) -> dict[str, Any]:
 
 
 def differences(export: ExportedFile, plan: DetectorPlan) -> list[str]:
-    """Return in words how the representer and the processes of an exported file differ from those
-    of a plan.
-    """
+    """Return in words how an exported file's representer and processes differ from those of a plan."""
     spec = read_spec(export, with_builder=False)
     try:
         structure = check_stored_settings({"structure": spec["structure"]}, export.path)["structure"]
@@ -168,9 +167,7 @@ def as_mapping(component: Any) -> dict[str, Any]:
 
 
 def canonical_process(settings: Any, export: ExportedFile) -> Any:
-    """Return a built-in process's settings as `settings_for` spells them, so that two spellings compare
-    equal.
-    """
+    """Return a built-in process's settings in the spelling of `settings_for`, so they can be compared."""
     try:
         return settings_for(check_stored_settings({"processes": [settings]}, export.path)["processes"][0])
     except NeedsExperiment:

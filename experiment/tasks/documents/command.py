@@ -22,9 +22,7 @@ MOST_LISTED = 9
 
 
 def predict_documents(request: Request) -> None:
-    """Write the results for each input image or document, and at the end report any that could
-    not be read.
-    """
+    """Write the results for each input image or document, and at the end report the unreadable ones."""
     flags = request.flags
     if flags.output:
         raise InputError("for text detectors, --output goes with --data; see `labrig predict --help`")
@@ -60,9 +58,7 @@ def predict_documents(request: Request) -> None:
 
 
 def load_predictor(request: Request) -> Predictor:
-    """Return a Predictor with the request's detector, and with the recogniser and the settings
-    of its flags.
-    """
+    """Return a Predictor with the request's detector, and the recogniser and settings of its flags."""
     flags = request.flags
     detector = open_detector(request.source, flags.image_short_side, flags.device)
     if getattr(detector.representer, "dest", "binary") != "binary":
@@ -81,22 +77,18 @@ def load_predictor(request: Request) -> Predictor:
 
 
 def warn_of_earlier_files(results: ResultFolder, files: list[Path]) -> None:
-    """Warn of what an earlier run left for these input files, and of the labels that were kept in place of
-    new ones.
-    """
+    """Warn of what an earlier run left for these input files, and of labels that were not replaced."""
     if stale_names := results.stale_names(files):
         log.warning(
             f"{display_path(results.folder)} still holds what an earlier run wrote for these images, "
-            "which may not "
-            f"match: {short_list(stale_names)}; delete that, or choose another --result-dir"
+            f"which may not match: {short_list(stale_names)}; delete that, or choose another --result-dir"
         )
     for writer in results.writers:
         if writer.skipped_pages:
             log.warning(
                 f"{display_path(writer.folder)} already has labels or images of these names, "
-                "which may have been "
-                f"corrected and were kept: {short_list(writer.skipped_pages)}; for new ones, choose another "
-                "--result-dir"
+                f"which may have been corrected and were kept: {short_list(writer.skipped_pages)}; "
+                "for new ones, choose another --result-dir"
             )
 
 

@@ -1,6 +1,4 @@
-"""Scoring the regions that were found and read against the labelled ones, by their outlines
-and their text.
-"""
+"""Scoring the regions that were found and read against the labelled ones, by outline and by text."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -45,8 +43,7 @@ def score_transcripts(
 
 
 def score_end_to_end(truths: Sequence[Transcript], results: Sequence[Transcript], rules: TextRules) -> Scores:
-    """Return the precision, recall, F-measure and counts over all images, where a region's text must be right
-    too.
+    """Return the precision, recall, F-measure and counts over all images, judging outlines and texts.
 
     Regions are paired by their outlines. A pair whose texts differ is then both a miss and a false region. A
     truth without text is set aside as `###` is, since nothing says what would be right there.

@@ -57,14 +57,13 @@ class RegionFinder:
         return results
 
     def find_quietly(self, image: np.ndarray, name: str) -> list[Region]:
-        """Return one image's regions as `find` does, but with no warning, for a page that has been seen
-        before.
-        """
+        """Return one image's regions as `find` does, but with no warning, for a page that was seen before."""
         return self.ordered_regions(image, *self.first_passes([image], [name]))
 
     def ordered_regions(self, image: np.ndarray, first_pass: DetectorPass) -> list[Region]:
-        """Return an image's regions in reading order: those of its first pass, or of a better scale if
-        allowed.
+        """Return an image's regions in reading order, from its first pass or from a better scale.
+
+        Another scale is tried only with `rescale`.
         """
         regions = self.rescaled_regions(image, first_pass) if self.rescale else first_pass.regions
         return [regions[index] for index in reading_order([region.points for region in regions])]
@@ -93,14 +92,13 @@ class RegionFinder:
         return passes
 
     def detect_whole(self, image: np.ndarray, name: str) -> list[Region]:
-        """Return the regions that the detector finds in one image, without tiles and
-        at validation's scale.
-        """
+        """Return the regions that the detector finds in an image at validation's scale, without tiles."""
         return self.detector.find([image], names=[name])[0]
 
     def rescaled_regions(self, image: np.ndarray, first_pass: DetectorPass) -> list[Region]:
-        """Return an image's regions at the scale that suits its text, or the first pass's if
-        that is unknown.
+        """Return an image's regions at the scale that suits its text.
+
+        If the sizes of text that the detector finds cannot be measured, they are those of the first pass.
         """
         legibility = self.legibility()
         if legibility is None:
@@ -119,9 +117,7 @@ class RegionFinder:
             return self.measured_legibility
 
     def warn_of_pixels(self, image: np.ndarray, name: str, scale: float) -> None:
-        """Warn if the image is almost black, or if `scale` reduces it much and the detector cannot be
-        rescaled.
-        """
+        """Warn if the image is almost black, or if `scale` reduces it much and rescaling is impossible."""
         warn_if_dark(image, name)
         if self.rescale and scale < MUCH_REDUCED and not self.legibility():
             log.warning(
@@ -139,8 +135,6 @@ class RegionFinder:
             log.warning(f"{name} seems to lie on its side, so its regions are unreliable; turn it upright")
 
     def rescaled_outlines(self, image: np.ndarray, name: str) -> list[np.ndarray]:
-        """Return the outlines of an image's regions at the scale that suits its text,
-        even without `rescale`.
-        """
+        """Return an image's outlines at the scale that suits its text, even without `rescale`."""
         (first_pass,) = self.first_passes([image], [name])
         return [region.points for region in self.rescaled_regions(image, first_pass)]

@@ -21,8 +21,7 @@ USABLE = 0.7
 
 @dataclass(frozen=True)
 class Legibility:
-    """The heights of text that a detector finds well, as heights of its regions in the pixels that it is
-    given.
+    """The heights of text that a detector finds well, as heights of regions in the model's input.
 
     Args:
         least: The least height at which it does well.
@@ -57,9 +56,7 @@ def measure_legibility(detector: Detector) -> Legibility | None:
 
 
 def try_size(detector: Detector, size: int) -> tuple[float, float]:
-    """Print the words at this size, and return the mean overlap and the mean height of the regions found on
-    them.
-    """
+    """Print the words at this size, and return the mean overlap and mean height of the regions found."""
     sheet, pen = blank(7 * size, round(1.6 * size * len(WORDS)) + size)
     word_boxes = []
     for line, word in enumerate(WORDS):

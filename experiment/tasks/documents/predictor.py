@@ -165,9 +165,7 @@ class Predictor:
         raise InputError(f"an image is a path, a NumPy array or a Pillow image, not {type(image).__name__}")
 
     def read_frame(self, image: Image.Image, frame: int) -> np.ndarray:
-        """Return the 8-bit BGR pixels of one frame of a Pillow image, which stays at the frame
-        where it was.
-        """
+        """Return the 8-bit BGR pixels of one frame of a Pillow image, and leave the image where it was."""
         with keeping_frame(image):
             if frame != image.tell():
                 image.seek(frame)
@@ -184,9 +182,7 @@ def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
 def recognizer_for(
     model: str | os.PathLike[str] | Recognizer | None, dictionary: str | os.PathLike[str] | None, device: str
 ) -> Recognizer | None:
-    """Return the recogniser that Predictor's arguments `recognizer` and `dictionary` stand for, or None for
-    none.
-    """
+    """Return the recogniser that Predictor's `recognizer` and `dictionary` name, or None without one."""
     if dictionary is not None and not isinstance(model, str | os.PathLike):
         raise InputError(
             "--dictionary (`dictionary`) goes with --recognizer (`recognizer`); name the model too"

@@ -55,8 +55,6 @@ class PageReader:
         ]
 
     def turn_page(self, image: np.ndarray, name: str, rotation: int) -> TurnedPage:
-        """Turn an image clockwise by `rotation` degrees, and return it with the regions that are
-        found on it.
-        """
+        """Return an image turned clockwise by `rotation` degrees, with the regions that are found on it."""
         pixels = turn_image(image, rotation)
         return TurnedPage(pixels, rotation, self.finder.find_quietly(pixels, name))

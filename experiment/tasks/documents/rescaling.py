@@ -82,8 +82,9 @@ class DetectorPass:
 def regions_at_best_scale(
     detector: Detector, image: np.ndarray, first_pass: DetectorPass, legibility: Legibility
 ) -> list[Region]:
-    """Return the regions of the first pass, at validation's scale, or of another if that scale does not suit
-    the text.
+    """Return an image's regions at a scale that suits its text.
+
+    They are those of the first pass, at validation's scale, unless that scale does not suit the text.
     """
     if first_pass.scale > ORDINARY_SCALES[1] or first_pass.seen_height > legibility.most_usable:
         coarsest_scale = min(COARSEST_SIDE / min(image.shape[:2]), first_pass.scale)
@@ -105,9 +106,7 @@ def regions_at_best_scale(
 
 
 def may_hide_text(detector_pass: DetectorPass, legibility: Legibility) -> bool:
-    """Return whether a pass reduced the image so far that text may have been too small for the
-    model to find.
-    """
+    """Return whether a pass reduced the image so far that its text may have been too small to find."""
     if detector_pass.scale >= ORDINARY_SCALES[0]:
         return False
     is_doubtful = detector_pass.scale < MUCH_REDUCED and not detector_pass.has_many_lines

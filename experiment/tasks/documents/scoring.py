@@ -75,9 +75,7 @@ def points_before_text(file_texts: list[str], truth_points: Points) -> Points:
 
 
 def refuse_results_without_text(texts: list[str], results: Path) -> None:
-    """Raise InputError if every result row ends in a score or in nothing, where end-to-end scoring needs a
-    text.
-    """
+    """Raise InputError if every result row ends in a score or in nothing, and so has no text to compare."""
     if texts and all(map(SCORE_OR_NOTHING.fullmatch, texts)):
         raise InputError(
             f"the rows in {results} have no text after their coordinates; "
@@ -86,9 +84,7 @@ def refuse_results_without_text(texts: list[str], results: Path) -> None:
 
 
 def files_by_image(place: Path, encoding: str) -> dict[str, tuple[str, str]]:
-    """Return the name and the text of each file of rows in a folder or a zip file, by the stem
-    of its image.
-    """
+    """Return the name and the text of each file of rows in a folder or a zip file, by its image's stem."""
     files: dict[str, tuple[str, str]] = {}
     for name, text in texts_in(place, encoding):
         image = IMAGE_NAME.sub(r"\1", PurePosixPath(name.replace("\\", "/")).name)

@@ -7,8 +7,7 @@ import numpy as np
 from experiment.tasks.documents.tiling import FAINTEST_INK
 from structure.detection.shapes import Shapes
 
-# A line is long at this many times its thickness. A model seldom finds one across text that runs the other
-# way.
+# A line is long at this many times its thickness. A model seldom finds one across sideways text.
 LONG_LINE = 5
 FEWEST_LINES = 4
 CLEARLY_MORE = 1.3
@@ -23,9 +22,9 @@ def is_sideways(
     outlines: Sequence[np.ndarray],
     find_outlines: Callable[[np.ndarray], Sequence[np.ndarray]],
 ) -> bool:
-    """Return whether `find_outlines` gives clearly more long lines than `outlines` with the page turned by 90
-    degrees.
+    """Return whether a page shows clearly more long lines once it is turned by 90 degrees.
 
+    `outlines` are the regions of the page as it lies, and `find_outlines` finds those of the turned page.
     Only a page on which few long, level lines were found is tried in that way.
     """
     shapes = Shapes.of(outlines)
@@ -41,9 +40,7 @@ def is_sideways(
 
 
 def long_line_lengths(shapes: Shapes, level: bool) -> np.ndarray:
-    """Return the lengths of the long lines that lie within 45 degrees of level, or with `level` false, of
-    upright.
-    """
+    """Return the lengths of the long lines within 45 degrees of level or, without `level`, of upright."""
     is_long = shapes.lengths > LONG_LINE * shapes.thicknesses
     return shapes.lengths[is_long & ((np.abs(shapes.angles) <= 45) == level)]
 

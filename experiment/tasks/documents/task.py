@@ -56,6 +56,9 @@ class TextDetection(DetectorTask):
     options: ClassVar[Mapping[str, Sequence[Option]]] = {"predict": PREDICT_OPTIONS, "export": EXPORT_OPTIONS}
 
     def run_predict(self, request: "Request") -> None:
-        from experiment.tasks.documents.command import predict_documents
+        from experiment.inference.garbage import without_collection
+
+        with without_collection():
+            from experiment.tasks.documents.command import predict_documents
 
         predict_documents(request)

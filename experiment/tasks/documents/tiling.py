@@ -43,9 +43,8 @@ def tiled_map(detector: Detector, pixels: np.ndarray) -> np.ndarray:
             slice(inner.start - outer.start, inner.stop - outer.start)
             for inner, outer in zip(inked_area, seen_area, strict=True)
         )
-        probability[inked_area] = detector.probability(np.ascontiguousarray(pixels[seen_area]))[
-            inked_within_seen
-        ]
+        seen_map = detector.probability(np.ascontiguousarray(pixels[seen_area]))
+        probability[inked_area] = seen_map[inked_within_seen]
     return probability
 
 
@@ -60,9 +59,7 @@ def tile_spans(length: int) -> list[slice]:
 
 
 def inked_part(pixels: np.ndarray, rows: slice, columns: slice) -> tuple[slice, slice] | None:
-    """Return the rows and the columns of a tile without its blank margins, or None if the whole tile is
-    blank.
-    """
+    """Return the rows and the columns of a tile without its blank margins, or None if all of it is blank."""
     tile = pixels[rows, columns]
     paper = tile[0, 0].astype(float)
     is_paper = cv2.inRange(tile, paper - FAINTEST_INK, paper + FAINTEST_INK)

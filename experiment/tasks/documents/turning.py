@@ -26,9 +26,7 @@ def turn_points(points: np.ndarray, shape: Sequence[int], degrees: int) -> np.nd
 
 
 def rotation_of(regions: Sequence[Region]) -> int:
-    """Return the degrees by which the page of these regions was turned to be read, or 0 if it
-    has no regions.
-    """
+    """Return the degrees by which the page of these regions was turned to be read, or 0 without regions."""
     return regions[0].rotation if regions else 0
 
 

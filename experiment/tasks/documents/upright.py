@@ -1,7 +1,7 @@
 """Finding which way up a page is.
 
-A recogniser's confidence has no scale that holds for every model and print. But text reads far better one
-way up than the other, and whatever a detector finds across a sideways page reads badly both ways.
+A recogniser's confidence has no scale that holds for every model and print. But text reads far better one way
+up than the other, and whatever a detector finds across a sideways page reads badly both ways.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,9 +24,7 @@ FLUENT = 5  # A fluent line has so many legible characters. Slices across sidewa
 
 
 class TurnedPage:
-    """A page that has been turned clockwise by `rotation` degrees, with the regions that were found
-    on it so.
-    """
+    """A page that has been turned clockwise by `rotation` degrees, with the regions that were then found."""
 
     def __init__(self, image: np.ndarray, rotation: int, regions: list[Region]) -> None:
         self.image = image
@@ -52,8 +50,7 @@ class TurnedPage:
 def turn_upright(
     page: TurnedPage, turn_by: Callable[[int], TurnedPage], recognizer: Recognizer
 ) -> TurnedPage:
-    """Return the page as it was given, unless it reads clearly better another way up, and then turned that
-    way.
+    """Return the page turned the way in which it reads clearly best, or else as it was given.
 
     `turn_by` turns the given page clockwise by some degrees, and finds its regions anew.
     """
@@ -79,9 +76,7 @@ def legible_characters(readings: Sequence[tuple[str, float]]) -> float:
 
 
 def is_settled(characters: float, flipped_characters: float, lines: int) -> bool:
-    """Return whether some lines read so well one way up, and not flipped, that the page cannot lie on its
-    side.
-    """
+    """Return whether some lines read so well one way up, and not flipped, that the page is not sideways."""
     return characters > FLUENT * lines and is_clearly_more(characters, flipped_characters)
 
 

@@ -26,9 +26,7 @@ DEFAULT_TEMPERATURE = 0.8
 
 
 def continue_prompts(trained: LoadedModel, prompts: list[str], flags: Namespace) -> Iterator[dict[str, str]]:
-    """Yield each prompt with its continuation if `--output` is given, and otherwise print the two as plain
-    text.
-    """
+    """Yield each prompt with its continuation for `--output`, or without that flag print them as text."""
     length = DEFAULT_LENGTH if flags.length is None else flags.length
     temperature = DEFAULT_TEMPERATURE if flags.temperature is None else flags.temperature
     if not (prompts and all(prompts)):
@@ -86,8 +84,9 @@ def find_tokenizer(trained: LoadedModel) -> Any:
 
 @torch.no_grad()
 def generate_tokens(trained: LoadedModel, prompt: str, length: int, temperature: float, index: int) -> str:
-    """Return the text of up to `length` tokens that transformers' `generate` adds to the prompt with this
-    index.
+    """Return the text of up to `length` tokens that transformers' `generate` adds to a prompt.
+
+    `index` is the prompt's number, from which the random draws are seeded.
     """
     if trained.source.onnx:
         raise InputError("transformers generates with the model itself; use its checkpoint, not an ONNX file")

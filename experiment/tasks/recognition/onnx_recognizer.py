@@ -29,9 +29,7 @@ class OnnxRecognizer(Recognizer):
         super().__init__(alphabet, height, thread_count())
 
     def suits_graph(self, alphabet: str, height: int) -> bool:
-        """Return whether the graph takes lines of this height, and has a class for the blank and each
-        character.
-        """
+        """Return whether the graph takes lines of this height, and has the blank and each character."""
         input_shape, output_shape = self.session.inputs[0].shape, self.session.outputs[0].shape
         if (len(input_shape), len(output_shape)) != (4, 3) or input_shape[2] != height:
             return False

@@ -20,9 +20,7 @@ LARGEST_DICTIONARY = 16 << 20
 
 
 def is_paddle_recognizer(session: OnnxSession) -> bool:
-    """Return whether PaddlePaddle's converter wrote the graph, and it turns a line into frames of
-    probabilities.
-    """
+    """Return whether a graph is from PaddlePaddle's converter, and gives probabilities for each frame."""
     if not session.is_signed_by_paddle:
         return False
     output = session.output_for_blank_image(DEFAULT_HEIGHT, NARROWEST)
@@ -48,8 +46,9 @@ class PaddleRecognizer(Recognizer):
         super().__init__(alphabet, height if is_fixed(height) else DEFAULT_HEIGHT, thread_count())
 
     def log_probabilities(self, line: np.ndarray) -> np.ndarray:
-        """Return the frames of a line, which the graph takes as BGR from −1 to 1, with zeros after a short
-        one.
+        """Return the log-probabilities of a line's frames.
+
+        The graph takes the line as BGR from −1 to 1, with zeros after a short one.
         """
         width = min(math.ceil(self.height * line.shape[1] / line.shape[0]), WIDEST_LINE)
         pixels = cv2.dnn.blobFromImage(line, 1 / 127.5, (width, self.height), (127.5,) * 3)
@@ -59,8 +58,7 @@ class PaddleRecognizer(Recognizer):
 
 
 def read_alphabet(export: ExportedFile, dictionary: Path | None, count: int) -> list[str]:
-    """Return the `count` characters that a model tells apart, from a dictionary file or else from its
-    metadata.
+    """Return the `count` characters that a model tells apart, from a dictionary or else its metadata.
 
     A dictionary has a character on each line. Most models add the space after those.
     """
@@ -68,17 +66,16 @@ def read_alphabet(export: ExportedFile, dictionary: Path | None, count: int) -> 
     text = read_dictionary(dictionary) if dictionary else export.entries.get("character", "")
     if not (dictionary or text):
         raise InputError(
-            f"{display_path(export.path)} does not hold its alphabet; "
-            "name the dictionary that it was trained with, "
-            "such as ppocr_keys_v1.txt, with --dictionary (`dictionary`)"
+            f"{display_path(export.path)} does not hold its alphabet; name the dictionary that it was "
+            "trained with, such as ppocr_keys_v1.txt, with --dictionary (`dictionary`)"
         )
     # Any other kind of line break may be one of the characters.
     characters = text.replace("\r\n", "\n").removesuffix("\n").split("\n")
     if count not in (len(characters), len(characters) + 1):
         raise InputError(
-            f"{display_path(export.path)} tells {count} characters apart, "
-            f"but {origin} lists {len(characters)}; "
-            "name the dictionary that it was trained with, with --dictionary (`dictionary`)"
+            f"{display_path(export.path)} tells {count} characters apart, but {origin} lists "
+            f"{len(characters)}; name the dictionary that it was trained with, with --dictionary "
+            "(`dictionary`)"
         )
     return [*characters, " "][:count]
 

@@ -36,16 +36,14 @@ def model_builder(source: ModelSource) -> BuildModel:
     if builder is None:
         raise InputError(
             f"{display_path(source.weights)} does not hold a model of labrig's built-in components; "
-            "name its run "
-            "folder, or an ONNX file from `labrig export`"
+            "name its run folder, or an ONNX file from `labrig export`"
         )
     source.stored_config.warn_of_unread_packages()
     return model_builder_for(builder)
 
 
 def line_processes(source: ModelSource, height: int) -> list[Any]:
-    """Return the plans of the processes that a line passes through before it is scaled to the model's
-    `height`.
+    """Return the plans of the processes that a line passes through before it is scaled to `height`.
 
     They are those that the key `task` lists, or else the usual loader's, less the built-in augmentation.
     """

@@ -27,9 +27,7 @@ TALLEST_LINE = 500
 
 
 def predict_lines(request: Request) -> None:
-    """Write the `filename`, `text` and `score` of each input image, and at the end report any that is
-    unreadable.
-    """
+    """Write each input image's `filename`, `text` and `score`, and at the end report the unreadable ones."""
     flags = request.flags
     if not request.inputs:
         raise InputError("name images of single lines after the recogniser, or a loader with --data")
@@ -61,9 +59,7 @@ def refuse_settings(source: ModelSource) -> None:
 def readable_lines(
     paths: list[Path], recognizer: Recognizer, failures: list[str]
 ) -> Iterator[tuple[Path, np.ndarray]]:
-    """Yield each file that can be read with its 8-bit BGR pixels, and add the error of any other to
-    `failures`.
-    """
+    """Yield each readable file with its 8-bit BGR pixels, and add the error of any other to `failures`."""
     for path in paths:
         try:
             read_header(path)  # This refuses a PDF, and a file of several pages.

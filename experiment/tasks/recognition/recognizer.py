@@ -41,9 +41,7 @@ class Recognizer(ABC):
         return decode(self.log_probabilities(line), self.alphabet)
 
     def doubt_about(self, line: np.ndarray) -> str | None:
-        """Return why a line's text may be wrong, as the end of a sentence that names the line,
-        or else None.
-        """
+        """Return why a line's text may be wrong, as the end of a sentence about the line, or else None."""
         if line.shape[1] * self.height <= WIDEST_LINE * line.shape[0]:
             return None
         return (
@@ -52,6 +50,4 @@ class Recognizer(ABC):
 
     @abstractmethod
     def log_probabilities(self, line: np.ndarray) -> np.ndarray:
-        """Return the log-probabilities for one 8-bit BGR line, as (frames, 1 + characters) with the blank
-        first.
-        """
+        """Return an 8-bit BGR line's log-probabilities, as (frames, 1 + characters) with the blank first."""

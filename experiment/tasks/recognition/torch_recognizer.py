@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from concern.config.plan import Construction
 from concern.errors import InputError
 from concern.files import display_path
 from concern.imaging.lines import FRAME_WIDTH, prepare_line
@@ -20,6 +19,7 @@ from experiment.distributed.devices import choose_device
 from experiment.inference.loading import load_trained_model
 from experiment.inference.opening import ModelSource
 from experiment.inference.preparation import is_subclass
+from experiment.inference.stored_config import lone_construction
 from experiment.tasks.recognition import TASK_NAME
 from experiment.tasks.recognition.onnx_recognizer import OnnxRecognizer
 from experiment.tasks.recognition.planning import line_processes, model_builder
@@ -79,9 +79,7 @@ class ProcessingRecognizer(Recognizer):
 
 
 def open_torch_recognizer(source: ModelSource, device_name: str) -> Recognizer:
-    """Return the recogniser of any source but a lone ONNX file, with its experiment's processes and
-    representer.
-    """
+    """Return the recogniser of any source but a lone ONNX file, with its processes and representer."""
     recognizer: Recognizer
     if source.onnx:
         source.onnx.require_task(TASK_NAME, "a recogniser")
@@ -91,9 +89,7 @@ def open_torch_recognizer(source: ModelSource, device_name: str) -> Recognizer:
         recognizer = TorchRecognizer(load_recognizer_module(source, device), device)
     with preserving_generators():
         plans = line_processes(source, recognizer.height)
-        construction = (
-            source.config.construction if source.has_config else Construction(lambda path: None, {})
-        )
+        construction = source.config.construction if source.has_config else lone_construction()
         processes = construction.build(plans)
         representer = users_representer(source)
     if not (processes or representer):
@@ -127,17 +123,14 @@ def load_recognizer_module(source: ModelSource, device: torch.device) -> Any:
     module = users_module(load_trained_model(model_builder(source), source.weights, device))
     if not all(hasattr(module, name) for name in ("read", "alphabet", "height")):
         raise InputError(
-            f"{display_path(source.weights)} is no text recogniser: "
-            f"{type(module).__name__} lacks CTCRecognizer's "
-            "`read`, `alphabet` and `height`"
+            f"{display_path(source.weights)} is no text recogniser: {type(module).__name__} lacks "
+            "CTCRecognizer's `read`, `alphabet` and `height`"
         )
     return module
 
 
 def open_for_loader(source: ModelSource) -> Callable[[Any], Any] | None:
-    """Return what runs the source's ONNX file in CTCRecognizer's place, or None if its weights are no such
-    file.
-    """
+    """Return what runs the source's ONNX file in CTCRecognizer's place, or None without such a file."""
     if not source.onnx:
         return None
     source.onnx.require_task(TASK_NAME, "a recogniser")

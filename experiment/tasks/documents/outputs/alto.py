@@ -76,9 +76,7 @@ def page_element(result: PageResult) -> Element:
 
 
 def line_element(region: Region, name: str) -> Element:
-    """Return the `TextLine` with the id `name` for a region, with its outline and a `String`
-    for each word.
-    """
+    """Return a region's `TextLine`, with the id `name`, the outline and a `String` for each word."""
     line_box = Box.around([region.points])
     line = Element("TextLine", position(line_box), ID=name)
     points = " ".join(f"{x},{y}" for x, y in region.points.tolist())

@@ -1,6 +1,4 @@
-"""Replacing the characters that a recogniser's alphabet or a file's name may hold, but that
-a format cannot.
-"""
+"""Replacing the characters that an alphabet or a file's name may hold, but that a format cannot."""
 
 import re
 

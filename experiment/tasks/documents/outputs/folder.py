@@ -1,5 +1,6 @@
 """The folder of results: the names of each page's files, and the formats that write them."""
 
+import importlib
 import logging
 import re
 from collections.abc import Collection, Sequence
@@ -14,28 +15,13 @@ from concern.errors import InputError
 from concern.files import UniqueNames, make_folder, safe_name
 from data.files.pages import Page
 from experiment.tasks.detection.detector import Region
-from experiment.tasks.documents.outputs import FORMATS
-from experiment.tasks.documents.outputs.alto import AltoWriter
-from experiment.tasks.documents.outputs.hocr import HocrWriter
-from experiment.tasks.documents.outputs.label_studio import LabelStudioWriter
-from experiment.tasks.documents.outputs.labelme import LabelMeWriter
-from experiment.tasks.documents.outputs.ppocrlabel import PPOCRLabelWriter
+from experiment.tasks.documents.outputs import FORMATS, WRITERS
 from experiment.tasks.documents.outputs.records import as_json, as_rows
-from experiment.tasks.documents.outputs.text import TextWriter
 from experiment.tasks.documents.outputs.writer import PageResult, Writer
 from experiment.tasks.documents.turning import crop_of
-from structure.detection.visualizer import COLOURS
 
 log = logging.getLogger("labrig")
 
-WRITERS: dict[str, type[Writer]] = {
-    "text": TextWriter,
-    "hocr": HocrWriter,
-    "alto": AltoWriter,
-    "label-studio": LabelStudioWriter,
-    "labelme": LabelMeWriter,
-    "ppocrlabel": PPOCRLabelWriter,
-}
 CROP_NAME = re.compile(r"\d{4,}\.png")
 RESULT_NAME = re.compile(r"(res_.*?)(?:\.txt|\.json|\.png|_crops)")
 LONGEST_STEM = 180  # So many bytes leave room in a file's name for the page's number.
@@ -50,6 +36,12 @@ def formats_in(flags: Sequence[str], has_text: bool) -> list[str]:
     if "text" in names and not has_text:
         raise InputError("--format text needs a model that reads the text; name one with --recognizer")
     return list(dict.fromkeys(names)) or ["rows"]
+
+
+def make_writer(format_name: str, folder: Path) -> Writer:
+    """Import the writer of one of the formats in WRITERS, and return one that writes into `folder`."""
+    module, class_name = WRITERS[format_name]
+    return getattr(importlib.import_module(f"{__package__}.{module}"), class_name)(folder)
 
 
 class ResultFolder:
@@ -77,7 +69,7 @@ class ResultFolder:
         self.has_text = has_text
         self.overlays = overlays
         self.crops = crops
-        self.writers = [WRITERS[name](folder / name) for name in formats if name in WRITERS]
+        self.writers = [make_writer(name, folder / name) for name in formats if name in WRITERS]
         self.page_names = UniqueNames()
         self.document_names = UniqueNames()
         self.written_names: set[str] = set()
@@ -155,9 +147,7 @@ class ResultFolder:
         return self.folder / name
 
     def stale_names(self, files: list[Path]) -> list[str]:
-        """Return the names of what an earlier run wrote for input files of these names, and this run did not
-        replace.
-        """
+        """Return the names of an earlier run's results for these input files that were not replaced."""
         stems = set(map(short_stem, files))
         return [
             entry.name
@@ -169,9 +159,7 @@ class ResultFolder:
 
 
 def short_stem(path: Path) -> str:
-    """Return `res_` and the stem of an input file, safe on any system and short enough for
-    a page's number.
-    """
+    """Return `res_` and an input file's stem, safe on any system and with room for a page's number."""
     return safe_name(f"res_{path.stem}").encode()[:LONGEST_STEM].decode(errors="ignore")
 
 
@@ -201,6 +189,8 @@ def write_png(path: Path, image: np.ndarray) -> None:
 
 def draw_outlines(image: np.ndarray, regions: list[Region]) -> np.ndarray:
     """Draw the regions' outlines on `image` itself, and return it."""
+    from structure.detection.visualizer import COLOURS  # Only --visualize should pay for this import.
+
     outlines = [region.points.astype(np.int32) for region in regions]
     thickness = max(2, max(image.shape) // 600)
     return cv2.polylines(image, outlines, True, COLOURS["matched"], thickness, cv2.LINE_AA)

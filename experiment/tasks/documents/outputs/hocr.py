@@ -58,9 +58,7 @@ def hocr_file(path: Path, title: str) -> Iterator[BinaryIO]:
 
 
 def page_element(result: PageResult) -> Element:
-    """Return the `ocr_page` for a page, with an `ocr_par` for each line of regions and an id on every
-    element.
-    """
+    """Return a page's `ocr_page`, with an `ocr_par` for each line of regions and an id on every element."""
     number = result.page.number or 1
     dpi = result.page.dpi
     image = UNSAFE_IN_PATH.sub(lambda match: quote(os.fsencode(match[0])), result.page.path.as_posix())

@@ -31,8 +31,8 @@ def save_image(result: PageResult, folder: Path) -> str | None:
 def encode_image(result: PageResult) -> tuple[str, bytes]:
     """Return the suffix and the content of an image file for the page.
 
-    That is the original file if all tools show it alike, and otherwise the pixels that the model saw.
-    Tools differ on EXIF rotations, transparency and 16 bits.
+    That is the original file if all tools show it alike, and otherwise the pixels that the model saw. Tools
+    differ on EXIF rotations, transparency and 16 bits.
     """
     page = result.page
     suffix = ".png"

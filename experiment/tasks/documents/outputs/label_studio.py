@@ -49,8 +49,7 @@ class LabelStudioWriter(Writer):
             return
         if not (config := self.folder / "config.xml").exists():
             write_text(config, CONFIG)
-        # The path starts above the results, so that one server can show those of several runs, on any
-        # machine.
+        # The path starts above the results, so that one server on any machine can show several runs.
         place = (self.images / image).relative_to(self.folder.parent.parent).as_posix()
         prediction: dict[str, Any] = {"model_version": "labrig", "result": list(entries_of(result))}
         if scores := [entry["score"] for entry in prediction["result"]]:
@@ -60,8 +59,7 @@ class LabelStudioWriter(Writer):
 
 
 def entries_of(result: PageResult) -> Iterator[dict[str, Any]]:
-    """Yield the entries of a page's prediction: for each region an outline, a label and any text, with one
-    id.
+    """Yield the entries of a page's prediction: each region's outline, label and any text, with one id.
 
     Label Studio takes points in percent of the image's sides.
     """

@@ -60,9 +60,7 @@ def stems_in(path: Path) -> set[str]:
 
 
 def append_line(path: Path, line: str) -> None:
-    """Add a line to a file, after a line break if the file's last line lacks one, as an editor
-    may leave it.
-    """
+    """Add a line to a file, after a line break if an editor has left the last line without one."""
     with path.open("a+b") as file:
         file.seek(max(file.tell() - 1, 0))
         if file.read(1) not in (b"", b"\n"):
