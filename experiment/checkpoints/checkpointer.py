@@ -21,13 +21,16 @@ from experiment.run.scores import Scores
 
 log = logging.getLogger("labrig")
 
-BACKGROUND_BYTES = 1 << 20  # A smaller checkpoint is written faster than it is handed to a thread.
-# Until a save has been timed, assume that a slow disk must take best, periodic and final at once.
+BACKGROUND_BYTES = 1 << 20  # For a smaller checkpoint, a background thread costs more than it saves.
+# Until a save has been timed, assume three files (best, periodic and final) written to a 50 MB/s disk.
 ASSUMED_SECONDS_PER_BYTE = 3 / 50e6
 
 
 class UnsafeToSave:
-    """A `with` block around work that changes the run's state bit by bit, during which no save is made."""
+    """A context manager that marks the run's state as inconsistent, so `save_before_exit` saves nothing.
+
+    It surrounds work that changes the state in several stages, such as a training step.
+    """
 
     is_active = False
 
@@ -43,7 +46,7 @@ class Checkpointer:
     """Saves a TrainingState. Files are written in the background, one at a time and in order.
 
     Args:
-        write_file: Writes one checkpoint, in each process that has one to write.
+        write_file: Writes a checkpoint to a path. Only rank 0 calls it, unless the model is sharded.
         after_write: Called with each checkpoint once it is on disk, in the thread that wrote it.
     """
 
@@ -71,19 +74,27 @@ class Checkpointer:
         self.snapshots = Snapshots()
         self.thread = ThreadPoolExecutor(1)
         self.writing: Future[None] | None = None
-        # Collecting the state here also makes one that no checkpoint can hold fail before the first step.
+        # Collecting the state here also reports a value that cannot be saved before training starts.
         self.last_save_seconds = ASSUMED_SECONDS_PER_BYTE * bytes_in(
             map_tensors(state.state_dict(), local_shard)
         )
 
     def update_best(self, scores: Scores, metric: str, declared_modes: dict[str, Mode]) -> None:
-        """Take in a validation's scores. If they are the best so far, the next save writes `best` too."""
+        """Compare a validation's scores with the best so far. If better, the next save writes `best` too.
+
+        Args:
+            metric: The name of the score that selects `best`.
+            declared_modes: For each monitored metric, whether `max` or `min` is better, unless `mode` is set.
+        """
         settings, step = self.settings, self.progress.step
         settings.best.declared_modes = declared_modes
         self.is_new_best = settings.best.update(scores, step, metric, settings.mode, "`best`")
 
     def save_if_due(self, periodic: bool) -> None:
-        """After a step, save if `periodic` is set, if there is a new best score, or if a file asks for it."""
+        """After a step, save if `periodic` is true, if the best score is new, or if the user asks for it.
+
+        The user asks by creating the file that `signal_path` names. That file is deleted after the save.
+        """
         if self.writing and self.writing.done():
             self.wait()
         if self.settings.signal_path and (signal_files := self.group.run_on_main(self.find_signal_files)):
@@ -102,7 +113,11 @@ class Checkpointer:
         self.save(None if self.settings.best_suffices else "final", wait=True)
 
     def save_before_exit(self) -> None:
-        """Save a run that ends early, unless its state is half changed or this step is saved already."""
+        """Save a run that ends early, so that it can be resumed, and wait for the write.
+
+        Nothing is saved if the state is half changed. A step that is saved already gets no second periodic
+        checkpoint.
+        """
         if self.unsafe_to_save.is_active:
             return
         if self.progress.step > self.saved_step:
@@ -112,7 +127,7 @@ class Checkpointer:
             self.save(wait=True)
 
     def save(self, name: str | None = None, wait: bool = False) -> None:
-        """Save under `name` if one is given, and as `best` if a new best score is waiting.
+        """Save a checkpoint under `name` if one is given, and as `best` if the best score is not yet saved.
 
         With `wait`, return only when every checkpoint so far is on disk.
         """
@@ -123,7 +138,7 @@ class Checkpointer:
             self.is_new_best = False
         if name:
             names.append(name)
-        with self.unsafe_to_save:  # A save that fails is then not tried again on the way out.
+        with self.unsafe_to_save:  # `save_before_exit` then does not retry a save that failed.
             if names:
                 self.saved_step = self.progress.step
                 if checkpoint := self.state.state_dict():
@@ -133,8 +148,11 @@ class Checkpointer:
         self.timer.lap("checkpoints")
 
     def start_writing(self, checkpoint: dict[str, Any], names: list[str]) -> None:
-        """Copy the checkpoint, and write the copy under each name: in the background, unless it is small."""
-        self.wait()  # The new snapshot reuses the memory of the one that may still be being written.
+        """Copy the checkpoint to the CPU, and write the copy under each of `names`.
+
+        A large checkpoint is written in the background, and a small one before this returns.
+        """
+        self.wait()  # The new snapshot reuses the previous snapshot's memory, so that write must end first.
         started = perf_counter()
         snapshot = self.snapshots.take(checkpoint)
         if self.snapshots.size < BACKGROUND_BYTES:
@@ -143,9 +161,13 @@ class Checkpointer:
             self.writing = self.thread.submit(self.write, snapshot, names, started)
 
     def write(self, checkpoint: dict[str, Any], names: list[str], started: float) -> None:
-        """Write the checkpoint under each name, prune older ones, and note the time since `started`."""
+        """Write the checkpoint under each of `names`, and remove the old periodic checkpoints.
+
+        `started` is the `perf_counter` time at which the save began. Its duration is kept for
+        `seconds_to_save`.
+        """
         if self.group.is_main:
-            self.run.sync_metrics()  # A power cut must not lose the rows that the checkpoint counts.
+            self.run.sync_metrics()  # A power cut must not lose the rows logged before the checkpoint.
         for name in names:
             self.write_file(checkpoint, self.folder / name)
         if self.group.is_main:
@@ -154,11 +176,12 @@ class Checkpointer:
         self.last_save_seconds = perf_counter() - started
 
     def prune(self, saved_step: int) -> None:
-        """Remove the periodic checkpoints up to `saved_step`, except the newest that the settings keep."""
+        """Remove old periodic checkpoints, keeping the newest `keep_last`, or just one with `best_only`."""
         keep_count = 1 if self.settings.best_only else self.settings.keep_last
         if keep_count is None:
             return
-        # A damaged checkpoint from further on, which a resume skipped, must not push out the one just saved.
+        # Checkpoints after `saved_step` are damaged ones that a resume skipped. Counting them among the
+        # newest could remove the checkpoint that was just saved.
         paths = [path for path, step in periodic_checkpoints(self.folder).items() if step <= saved_step]
         for path in paths[:-keep_count]:
             remove_checkpoint(path)

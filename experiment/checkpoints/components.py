@@ -11,11 +11,15 @@ from experiment.checkpoints.settings import ModelSaver
 def stateful_components(
     saver: ModelSaver, built: Iterable[Any], saved_elsewhere: Iterable[Any]
 ) -> dict[str, Stateful]:
-    """Return the saver and each built component that has a state, by the name that a checkpoint gives it.
+    """Return the components whose `state_dict` a checkpoint stores, by the key under which it stores each.
 
-    That is its class's name, with `#1` added for the second of a class. Naming components by their place in
-    the file would hand one hook's state to another when a hook is added. Objects in `saved_elsewhere`, such
-    as the model's modules, are left out.
+    The key is the class name, with `#1` added for the second instance of a class. Keys based on the position
+    in the experiment file would give one hook's state to another when a hook is added.
+
+    Args:
+        saver: The `train.model_saver` section, whose state is the best score so far.
+        built: The run's other components. Those without `state_dict` and `load_state_dict` are skipped.
+        saved_elsewhere: Objects to skip because the checkpoint has them already, such as the model's modules.
     """
     seen_ids = {id(component) for component in saved_elsewhere}
     counts: Counter[str] = Counter()

@@ -32,7 +32,10 @@ def periodic_checkpoints(folder: Path) -> dict[Path, int]:
 
 
 def processes_of(checkpoint: dict[str, Any]) -> int:
-    """Return the number of processes that saved the checkpoint. Only several write `other_processes`."""
+    """Return the world size of the run that saved the checkpoint.
+
+    The key `other_processes` lists the states of ranks 1 and up, and is absent if there was one process.
+    """
     return 1 + len(checkpoint.get("other_processes", ()))
 
 
@@ -46,7 +49,7 @@ def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
 
 
 def could_not_write(path: Path, error: BaseException) -> RunError:
-    """Return the error that tells the user why a checkpoint could not be written to `path`."""
+    """Return a RunError that explains why a checkpoint could not be written to `path`."""
     # torch.save hides the OSError of a failed write behind a RuntimeError.
     cause = error if isinstance(error, OSError) else error.__context__
     reason = cause.strerror if isinstance(cause, OSError) else error
@@ -54,11 +57,14 @@ def could_not_write(path: Path, error: BaseException) -> RunError:
 
 
 def read_checkpoint(path: Path, lazily: bool = False, checks: bool | None = None) -> dict[str, Any]:
-    """Return a labrig checkpoint in today's layout, or another program's weights as a checkpoint of those.
+    """Read a checkpoint file or a sharded checkpoint's folder, and return it as a dict in the current layout.
+
+    A state dict or another program's checkpoint is accepted too. The result then has only the weights.
 
     Args:
-        lazily: Read a tensor only when it is used. Those of a sharded checkpoint are always `UnreadTensor`s.
-        checks: Verify the tensors' checksums; by default unless `lazily`.
+        lazily: Read each tensor from disk only when it is used. Sharded tensors are always read lazily, and
+            are returned as `UnreadTensor`s.
+        checks: Whether to verify the tensors' checksums. The default is to verify them unless `lazily`.
     """
     if checks is None:
         checks = not lazily
@@ -95,22 +101,25 @@ def read_checkpoint(path: Path, lazily: bool = False, checks: bool | None = None
 
 
 def is_labrig_checkpoint(content: Any) -> bool:
-    """Return whether labrig wrote this. Other programs use the keys `format` and `model` too."""
+    """Return whether a file's content is a labrig checkpoint.
+
+    The key `labrig` is required, since other programs use the keys `format` and `model` too.
+    """
     if not (isinstance(content, dict) and content.keys() >= {"labrig", "format", "model"}):
         return False
     return isinstance(content["format"], int)
 
 
 def foreign_checkpoint(weights: dict[str, Any]) -> dict[str, Any]:
-    """Return a checkpoint that has only these weights from another program, and is marked `foreign`."""
+    """Wrap another program's state dict as a labrig checkpoint without training state, marked `foreign`."""
     return {"model": weights, "buffers": {}, "left_out": {}, "foreign": True}
 
 
 def newest_first(folder: Path, skipped: list[str] | None = None) -> dict[Path, int]:
-    """Return the checkpoints in a folder, each with its step. Among those of one step, `final` comes first.
+    """Return the step of each checkpoint in a folder, newest first. On a tie, `final` comes first.
 
-    `final` and `best` are opened to learn their steps. If one does not open, it is left out, and a line that
-    says so is appended to `skipped`.
+    `final` and `best` are opened to learn their steps. If either cannot be read, it is left out, and a
+    message that says so is appended to `skipped`.
     """
     steps = {}
     for path in (folder / "final", folder / "best"):

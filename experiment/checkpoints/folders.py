@@ -1,6 +1,7 @@
 """Replacing, copying and removing checkpoints, each of which is a file or, if it is sharded, a folder.
 
-A kill at any moment leaves a whole checkpoint under each name, or one that `put_back_displaced` restores.
+If the process is killed at any moment, each name still has a complete checkpoint, or `put_back_displaced`
+can restore it.
 """
 
 import shutil
@@ -14,15 +15,15 @@ DISPLACED = ".displaced"
 
 
 def staging_place(path: Path) -> Path:
-    """Return the hidden path under which the checkpoint `path` is put together before it gets its name."""
+    """Return the hidden temporary path at which a checkpoint is written before it is renamed to `path`."""
     return path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
 
 
 def commit_folder(staged: Path, path: Path) -> None:
-    """Give the finished sharded checkpoint `staged` the name `path`, replacing any checkpoint there.
+    """Move the finished sharded checkpoint `staged` to `path`, replacing any checkpoint there.
 
-    No rename can replace a folder. So the new shards are moved in beside the old ones, then the index file
-    that names them is replaced, and only then are the old shards removed.
+    A rename cannot replace a folder atomically. So the new shards are moved in next to the old ones, then the
+    index file, which names the shards, is replaced, and only then are the old shards removed.
     """
     if not path.is_dir():
         move_checkpoint(staged, path)
@@ -40,7 +41,8 @@ def commit_folder(staged: Path, path: Path) -> None:
 def move_checkpoint(source: Path, path: Path) -> None:
     """Rename the checkpoint `source` to `path`, replacing any checkpoint there.
 
-    If either is a folder, one rename cannot do that, so the old checkpoint is first moved aside.
+    If either is a folder, a single rename cannot do that, so the old checkpoint is first renamed to
+    `<name>.displaced`.
     """
     displaced = path.with_name(path.name + DISPLACED)
     if path.exists() and (source.is_dir() or path.is_dir()):
@@ -52,9 +54,10 @@ def move_checkpoint(source: Path, path: Path) -> None:
 
 
 def put_back_displaced(folder: Path) -> None:
-    """Clean up after a kill during `move_checkpoint`, which may have moved an old checkpoint aside.
+    """Recover the checkpoints in `folder` after a process was killed during `move_checkpoint`.
 
-    The old checkpoint gets its name back, unless the new one has taken that name; then it is removed.
+    An old checkpoint that was left as `<name>.displaced` gets its name back. If the new checkpoint already
+    has that name, the old one is removed instead.
     """
     for displaced in folder.glob(f"*{DISPLACED}"):
         if displaced.with_suffix("").exists():
@@ -64,7 +67,7 @@ def put_back_displaced(folder: Path) -> None:
 
 
 def copy_checkpoint(source: Path, path: Path) -> None:
-    """Copy the checkpoint `source` to `path`, where it appears only when it is whole."""
+    """Copy the checkpoint `source` to `path`, so that an incomplete copy never appears at `path`."""
     if source.is_dir():
         commit_folder(shutil.copytree(source, staging_place(path)), path)
         return

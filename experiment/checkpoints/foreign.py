@@ -1,8 +1,8 @@
 """Finding the weights in another program's checkpoint, such as Lightning's.
 
 Such a file may hold objects of any class, which torch's safe loader refuses. Its pickle is then read with a
-placeholder for every name in it, torch's included, so that nothing is imported or called. The tensors that
-are wanted are made here from the archive's bytes.
+placeholder for every name in it, torch's included, so that nothing is imported or called. The weights are
+then rebuilt here from the raw bytes in the file's zip archive.
 """
 
 import io
@@ -44,13 +44,14 @@ STORAGE_TYPES = {
 def find_inner_weights(
     content: Any, path: Path, to_tensor: Callable[[Any], Any] = lambda value: value
 ) -> dict[str, Any] | None:
-    """Return the state dict that a file's content has under one of WEIGHT_KEYS, or None if it has none.
+    """Return the state dict nested in another program's checkpoint, or None if no key of WEIGHT_KEYS has one.
 
     The state dict may also hold a module's extra state. Raise InputError if two of those keys hold different
-    weights, since nothing says which are meant.
+    weights, since the file does not say which to use.
 
     Args:
-        to_tensor: Makes the tensor that a value stands for, and returns any other value as it is.
+        content: What was loaded from the file at `path`, such as `{"epoch": 3, "state_dict": {...}}`.
+        to_tensor: Converts the placeholder of a tensor to the tensor, and returns any other value unchanged.
     """
     if not isinstance(content, dict):
         return None
@@ -66,8 +67,8 @@ def find_inner_weights(
     }
     if not state_dicts:
         return None
-    chosen_key, *rival_keys = state_dicts
-    for key in rival_keys:
+    chosen_key, *other_keys = state_dicts
+    for key in other_keys:
         if not has_same_tensors(state_dicts[chosen_key], state_dicts[key]):
             raise InputError(
                 f"{display_path(path)} has different weights under `{chosen_key}` and `{key}`; "
@@ -96,7 +97,8 @@ def has_same_tensors(first: dict[str, Any], second: dict[str, Any]) -> bool:
 def tensor_placeholder(value: Any) -> Placeholder | None:
     """Return the placeholder that describes a dense tensor or a parameter's data, or None for other values.
 
-    A pickle holds each tensor as a call of one of these functions of torch.
+    torch pickles a tensor as a call of one of its `_rebuild_…` functions. The placeholder for that call is an
+    instance of a class that has the function's name.
     """
     function_name = type(value).__name__
     if function_name in ("_rebuild_parameter", "_rebuild_parameter_with_state"):
@@ -105,13 +107,13 @@ def tensor_placeholder(value: Any) -> Placeholder | None:
 
 
 class Archive:
-    """A file from torch.save, which holds `data.pkl`, and the bytes of each storage under `data/`."""
+    """A zip file written by torch.save, with the pickle in `data.pkl` and each storage's bytes in `data/`."""
 
     def __init__(self, file: zipfile.ZipFile, path: Path) -> None:
         self.file = file
         self.path = path
         self.folder = file.namelist()[0].partition("/")[0]
-        self.storages: dict[str, Tensor] = {}  # They are kept so that tied weights stay one tensor.
+        self.storages: dict[str, Tensor] = {}  # Caching storages lets tied weights share their memory.
         if f"{self.folder}/byteorder" in file.namelist() and self.read("byteorder") != sys.byteorder.encode():
             raise self.unreadable("its bytes are in another order than this machine's")
 
@@ -149,7 +151,7 @@ class Archive:
         return self.storages[key]
 
     def unreadable(self, reason: str) -> InputError:
-        """Return the error for a sound file from which no tensor can be taken, for this reason."""
+        """Return the error for an undamaged file whose tensors labrig cannot read for `reason`."""
         return InputError(
             f"labrig cannot take the weights from among the Python objects in {display_path(self.path)}: "
             f"{reason}; "
@@ -158,9 +160,10 @@ class Archive:
 
 
 def read_weights_among_objects(path: Path) -> dict[str, Tensor] | None:
-    """Return the tensors of the state dict in a file that torch's safe loader refuses.
+    """Return the weights in a checkpoint that `torch.load(weights_only=True)` refuses for its Python objects.
 
-    Return None if the file has no state dict under one of WEIGHT_KEYS.
+    The objects are skipped, and no code in the file runs. Return None if the file has no state dict under one
+    of WEIGHT_KEYS.
     """
     if not zipfile.is_zipfile(path):
         return None
@@ -169,7 +172,7 @@ def read_weights_among_objects(path: Path) -> dict[str, Tensor] | None:
             archive = Archive(file, path)
             content = PlaceholderUnpickler(io.BytesIO(archive.read("data.pkl")), errors="replace").load()
             if isinstance(content, dict) and {"format", "labrig"} <= content.keys():
-                return None  # labrig writes no objects, so this must not pass for a sound checkpoint.
+                return None  # labrig writes no objects, so a labrig checkpoint that has any is invalid.
             weights = find_inner_weights(content, path, archive.to_tensor) or {}
     except (InputError, MemoryError):
         raise

@@ -1,4 +1,4 @@
-"""Leaving frozen weights out of checkpoints, where building the model brings them back."""
+"""Leaving frozen weights out of checkpoints (`trainable_only`), if rebuilding the model restores them."""
 
 from pathlib import Path
 from typing import Any
@@ -15,35 +15,45 @@ INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16}  # Larger dtypes are viewed as
 
 
 def checksum(tensor: Tensor) -> list[int]:
-    """Return the tensor's length in integers, and some sums of those integers.
+    """Return a few integers that identify a tensor's values, to detect whether a frozen weight has changed.
 
-    The sums are taken on the tensor's device, and are the same on every device.
+    The tensor's bits are viewed as integers. The result is their count, their sum, and the sums of three
+    subsets. Integer sums are exact, so they are computed on the tensor's device and are the same on every
+    device.
     """
     integer_dtype = INTEGER_OF_SIZE.get(tensor.itemsize, torch.int32)
     integers = full_tensor(tensor).detach().contiguous().view(-1).view(integer_dtype)
-    # Sums of parts make the order of the values count too.
+    # The sums of subsets also detect values that have changed places.
     parts = (integers, integers[::3], integers[::7], integers[: len(integers) // 2])
     return [len(integers), *(int(part.sum(dtype=torch.int64)) for part in parts)]
 
 
 def plain_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Return the model's plain parameters by their names in the state dict, where a tied one has several."""
+    """Return the parameters that a checkpoint may leave out, by their keys in the state dict.
+
+    Those are the dense, unquantized parameters. A tied parameter appears under each of its keys.
+    """
     state = model.state_dict(keep_vars=True)
     return {name: value for name, value in state.items() if is_plain_parameter(value)}
 
 
 def is_plain_parameter(value: Any) -> bool:
-    """Return whether this is a dense parameter, sharded or not, and no subclass such as a quantized one."""
+    """Return whether `value` is a dense `nn.Parameter`, sharded or not.
+
+    An instance of a subclass, such as a quantized parameter, does not count.
+    """
     if is_sharded(value):
         return isinstance(value, nn.Parameter)
     return type(value) is nn.Parameter and not value.is_sparse
 
 
 class FrozenWeights:
-    """A record of a model's weights as they were built, to tell later which ones a checkpoint may leave out.
+    """The checksums of a newly built model's weights, which later show the ones a checkpoint may leave out.
 
-    Make it right after the model, before any other weights are loaded into the model. Without `leaves_out`
-    it records nothing.
+    Create it right after the model is built, before any other weights are loaded into the model.
+
+    Args:
+        leaves_out: The setting `trainable_only`. If it is false, nothing is recorded and nothing is left out.
     """
 
     def __init__(self, model: nn.Module, leaves_out: bool) -> None:
@@ -52,7 +62,10 @@ class FrozenWeights:
         self.built_checksums = {name: checksum(parameter) for name, parameter in parameters.items()}
 
     def checksums_of_unchanged(self) -> dict[str, list[int]]:
-        """Return the checksums of the frozen parameters that are still as they were built."""
+        """Return the checksums of the frozen parameters that are still as they were built.
+
+        A checkpoint stores these checksums under `left_out`, instead of the parameters' values.
+        """
         if not self.built_checksums:
             return {}
         return {
@@ -63,9 +76,10 @@ class FrozenWeights:
 
 
 def differing_weights(model: nn.Module, left_out: dict[str, list[int]]) -> list[str]:
-    """Return the names of the weights that a checkpoint left out, and that this model lacks or has changed.
+    """Return the names of the frozen weights that a checkpoint left out, and that `model` cannot supply.
 
-    `left_out` has the checksum that the checkpoint recorded for each name.
+    Such a weight is missing from the model, or has different values there. `left_out` maps each name to the
+    checksum that the checkpoint recorded.
     """
     if not left_out:
         return []
@@ -80,7 +94,7 @@ def differing_weights(model: nn.Module, left_out: dict[str, list[int]]) -> list[
 def left_out_weights(model: nn.Module, checkpoint: dict[str, Any], path: Path) -> dict[str, Tensor]:
     """Return the frozen weights that the checkpoint left out, taken from a model that was just built.
 
-    Raise InputError if the model has other values for them than the run had.
+    Raise InputError if their values in this model differ from their values during training.
     """
     left_out = checkpoint["left_out"]
     if not left_out:

@@ -22,9 +22,10 @@ def model_part(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 def weights_for(model: nn.Module, checkpoint: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Return the checkpoint's state dict, with the names that `model` has for those weights.
+    """Return the checkpoint's state dict, ready to be loaded into `model`.
 
-    Another program's weights may have a prefix such as `model.`, which is dropped.
+    Another program's keys may have a prefix such as `model.`, which is dropped. If the checkpoint is labrig's
+    and the model is sharded, each weight is this rank's shard.
     """
     if checkpoint.get("foreign"):
         return without_prefix(model, checkpoint["model"], path)
@@ -32,9 +33,9 @@ def weights_for(model: nn.Module, checkpoint: dict[str, Any], path: Path) -> dic
 
 
 def load_model(model: nn.Module, checkpoint: dict[str, Any], path: Path) -> None:
-    """Load a checkpoint's weights and buffers, which must all fit, into a model that was just built.
+    """Load a checkpoint's weights and buffers strictly into a model that was just built.
 
-    The model is then the one that was validated: with `ema`, it has the averaged weights.
+    The result is the model that training validated: with `ema`, it has the averaged weights.
     """
     set_buffers(model, checkpoint["buffers"])
     weights = weights_for(model, checkpoint, path)
@@ -43,7 +44,7 @@ def load_model(model: nn.Module, checkpoint: dict[str, Any], path: Path) -> None
 
 
 def load_for_fine_tuning(model: nn.Module, checkpoint: dict[str, Any], path: Path) -> None:
-    """Load those of a checkpoint's weights and buffers that fit the model, and log the rest."""
+    """Load the checkpoint's weights and buffers that match the model in name and shape, and log the rest."""
     buffers = named_buffers(model)
     fitting_buffers = {
         name: saved_buffer

@@ -25,7 +25,7 @@ class Placeholder(dict[Any, Any]):
         self.state = state
 
     def ignore(self, *arguments: Any, **keywords: Any) -> None:
-        """Do nothing, in place of each method by which pickle fills an object."""
+        """Do nothing. This replaces the methods that pickle calls to initialise or fill an object."""
 
     __init__ = append = extend = add = ignore
 
@@ -34,7 +34,7 @@ class Placeholder(dict[Any, Any]):
 
 
 class StorageReference(NamedTuple):
-    """What a pickle of torch.save holds in place of a tensor's bytes: their type, and their file's name."""
+    """A pickle's reference to a tensor's bytes: the storage class's name, and the file name under `data/`."""
 
     type_name: str
     key: str
@@ -44,11 +44,14 @@ class PlaceholderUnpickler(pickle.Unpickler):
     """An unpickler that makes a Placeholder for every object other than Python's plain values."""
 
     def find_class(self, module: str, name: str) -> Any:
-        """Return a subclass of Placeholder with this name, in place of the class or function itself."""
-        if name == "getattr":  # This is how pickle names a class inside another, which must stay a class.
+        """Return a subclass of Placeholder with this name, without importing the real class or function."""
+        if name == "getattr":  # pickle refers to a nested class through getattr, so this returns a class.
             return lambda *arguments: type("Nested", (Placeholder,), {})
         return type(name, (Placeholder,), {})
 
     def persistent_load(self, reference: Any) -> StorageReference:
-        """Return where torch.save has put the bytes of a tensor, without reading them."""
+        """Return where torch.save has put the bytes of a tensor, without reading them.
+
+        torch's `reference` is the tuple `("storage", storage class, key, device, size)`.
+        """
         return StorageReference(reference[1].__name__, reference[2])

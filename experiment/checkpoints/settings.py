@@ -11,8 +11,8 @@ from experiment.run.directions import Mode
 from experiment.run.scores import BestScore
 
 
-def inner_folder(text: str) -> str:
-    """Return a relative path with forward slashes. Raise ValueError if it could lead out of its folder."""
+def validate_dir_path(text: str) -> str:
+    """Return `dir_path` with forward slashes. Raise ValueError if it could point outside the run folder."""
     path = PurePosixPath(text.replace("\\", "/"))
     if path.is_absolute() or ".." in path.parts or ":" in text or "\0" in text:
         raise ValueError("it lies inside the run folder; to move the runs, set `logger.log_dir`")
@@ -25,7 +25,7 @@ class Checkpoint:
 
     Args:
         resume: `auto` for the newest run, or a checkpoint or run folder.
-        weights: A checkpoint, Lightning's too, or a state dict to fine-tune; whatever fits is loaded.
+        weights: A checkpoint, Lightning's too, or a state dict to fine-tune; matching weights are loaded.
         start_epoch: The epoch to count from when there is no position to resume.
         start_iter: The step to count from when there is no position to resume.
     """
@@ -44,15 +44,15 @@ class ModelSaver:
         dir_path: The checkpoints' folder, inside the run folder.
         save_interval: How often a periodic checkpoint is written.
         keep_last: How many periodic checkpoints stay; by default all.
-        monitor: What `best` follows, as `metric` or `loader/metric`; by default the measurer's main metric.
-            A torchmetrics collection has no default.
+        monitor: The score that selects `best`, as `metric` or `loader/metric`; by default the measurer's
+            main metric. A torchmetrics collection has no default.
         mode: Whether `max` or `min` is better. It is needed unless the measurer says or labrig knows.
-        best_only: Keep `best` alone. A stop still saves its place, until the run finishes.
+        best_only: Keep only `best`. A stopped run also keeps a checkpoint to resume from, until it finishes.
         trainable_only: Leave out frozen weights that are still as the builder made them.
         signal_path: Creating this file, in the run folder or the working directory, asks for a save.
     """
 
-    dir_path: Annotated[str, AfterValidator(inner_folder)] = "model"
+    dir_path: Annotated[str, AfterValidator(validate_dir_path)] = "model"
     save_interval: Interval = Interval(1000)
     keep_last: PositiveInt | None = None
     monitor: str | None = None
@@ -68,7 +68,7 @@ class ModelSaver:
     def best_suffices(self) -> bool:
         """Whether `final` may be left out, since `best_only` is set and there is a `best` to keep instead.
 
-        There is none if all scores were NaN.
+        There is no `best` if all scores were NaN.
         """
         return self.best_only and self.best.step is not None
 

@@ -22,7 +22,7 @@ class DamagedMetadata(Exception):
 
 
 class UnknownMetadata(Exception):
-    """The file is sound, as far as can be told, but torch has written it in a way that is not known here."""
+    """The file seems undamaged, but torch has written it in a format that labrig does not know."""
 
 
 class Chunk(NamedTuple):
@@ -36,7 +36,7 @@ class Chunk(NamedTuple):
 
 
 class TensorRecord(NamedTuple):
-    """What the metadata says of one sharded tensor. Its chunks are listed by their offsets."""
+    """The shape, dtype and chunks of one sharded tensor. The chunks are keyed by their offsets."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -51,8 +51,9 @@ def metadata_checksum(folder: Path) -> int:
 def read_metadata(folder: Path, saved_checksum: int | None) -> dict[str, TensorRecord]:
     """Return the record of each tensor in a folder of shards, by its key.
 
-    Raise DamagedMetadata if the file does not have the saved checksum. Where none was saved, the file counts
-    as damaged only if it is no pickle of torch's `Metadata`. Any other problem raises UnknownMetadata.
+    Raise DamagedMetadata if the file does not have the saved checksum. If `saved_checksum` is None, as in
+    older checkpoints, the file counts as damaged only if it is not a pickle of torch's `Metadata`. Any other
+    problem raises UnknownMetadata.
     """
     content = (folder / METADATA_FILE).read_bytes()
     if saved_checksum not in (None, zlib.crc32(content)):
@@ -75,24 +76,24 @@ def to_records(tensors: dict[str, Any], storage: dict[Any, Any]) -> dict[str, Te
 
     Args:
         tensors: The field `state_dict_metadata`, with each tensor's shape, dtype and chunks.
-        storage: The field `storage_data`, with the place of each chunk in the files.
+        storage: The field `storage_data`, with each chunk's file and its range of bytes there.
     """
-    places = {
-        (index.state["fqn"], to_size(index.state["offset"])): to_place(place.state)
-        for index, place in storage.items()
+    file_ranges = {
+        (index.state["fqn"], to_size(index.state["offset"])): to_file_range(location.state)
+        for index, location in storage.items()
     }
     records = {}
     for key, tensor in tensors.items():
         chunks = {}
         for chunk in tensor.state["chunks"]:
             offsets = to_size(chunk.state["offsets"])
-            chunks[offsets] = Chunk(offsets, to_size(chunk.state["sizes"]), *places[key, offsets])
+            chunks[offsets] = Chunk(offsets, to_size(chunk.state["sizes"]), *file_ranges[key, offsets])
         dtype = to_dtype(tensor.state["properties"].state[0])
         records[key] = TensorRecord(to_size(tensor.state["size"]), dtype, chunks)
     return records
 
 
-def to_place(fields: dict[str, Any]) -> tuple[str, int, int]:
+def to_file_range(fields: dict[str, Any]) -> tuple[str, int, int]:
     """Return the file's name, the first byte and the number of bytes that torch recorded for a chunk."""
     file_name = fields["relative_path"]
     if Path(file_name).name != file_name:
@@ -103,11 +104,12 @@ def to_place(fields: dict[str, Any]) -> tuple[str, int, int]:
 
 
 def to_size(placeholder: Any) -> torch.Size:
+    """Return the `torch.Size` that was unpickled as this placeholder."""
     return torch.Size(*placeholder.arguments)
 
 
 def to_dtype(placeholder_class: Any) -> torch.dtype:
-    """Return the dtype that a pickle names, as in `torch.float32`."""
+    """Return the dtype that was unpickled as this placeholder class, which has the dtype's name."""
     dtype = vars(torch).get(placeholder_class.__name__)
     if not isinstance(dtype, torch.dtype):
         raise ValueError(f"this torch has no dtype {placeholder_class.__name__}")

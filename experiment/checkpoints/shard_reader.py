@@ -29,13 +29,18 @@ from experiment.checkpoints.shard_metadata import (
     read_metadata,
 )
 
-SHARD_MARK = "labrig.shards"  # In the index, `(SHARD_MARK, key)` stands for a sharded tensor.
+SHARD_MARK = "labrig.shards"  # In the index, `(SHARD_MARK, key)` replaces each sharded tensor.
 
 
 def with_unread_tensors(index: dict[str, Any], folder: Path, checks: bool) -> dict[str, Any]:
-    """Return the sharded checkpoint in `folder`: its index, with an UnreadTensor in place of each mark.
+    """Return a sharded checkpoint as a dict in which each sharded tensor is a lazily read `StoredTensor`.
 
-    Raise InvalidCheckpoint if a part is missing or damaged. The shards are verified only with `checks`.
+    Raise InvalidCheckpoint if a part is missing or damaged.
+
+    Args:
+        index: The content of the checkpoint's index file, which has the marker `(SHARD_MARK, key)` wherever a
+            sharded tensor belongs.
+        checks: Whether to verify the shards' checksums.
     """
     shard_folder = folder / PurePosixPath(index["shards"]).name
     damage = InvalidCheckpoint(
@@ -54,19 +59,20 @@ def with_unread_tensors(index: dict[str, Any], folder: Path, checks: bool) -> di
     except (DamagedMetadata, OSError):
         raise damage from None
     except UnknownMetadata as error:
-        # This is no InvalidCheckpoint, since a resume would then skip this checkpoint for an older one.
+        # An InvalidCheckpoint would make a resume skip this checkpoint and fall back to an older one.
         raise InputError(
             f"this labrig does not know the way in which torch wrote `{METADATA_FILE}` of "
             f"{display_path(folder)}: "
             f"{error}. Upgrade labrig, or install the torch that the run's run.json names"
         ) from None
 
-    def replace_mark(_: KeyPath, value: Any) -> Any:
+    def replace_mark(_path: KeyPath, value: Any) -> Any:
         if not is_mark(value):
             return value
-        if value[1] not in records:
+        _, key = value
+        if key not in records:
             raise damage
-        return StoredTensor(shard_folder, value[1], records[value[1]])
+        return StoredTensor(shard_folder, key, records[key])
 
     return map_leaves(index, replace_mark, is_leaf=is_mark)
 
@@ -80,7 +86,7 @@ def read_chunk(shard_folder: Path, chunk: Chunk) -> io.BytesIO:
 
 @dataclass(eq=False, repr=False)
 class StoredTensor(UnreadTensor):
-    """A tensor in a folder of shards, which is read only when it is known which part of it is needed."""
+    """A tensor in a folder of shards. It is read lazily, so that each rank reads only the part it needs."""
 
     shard_folder: Path
     key: str
@@ -90,7 +96,7 @@ class StoredTensor(UnreadTensor):
         self.shape, self.dtype = self.record.shape, self.record.dtype
 
     def read_into(self, target: Tensor) -> Tensor:
-        """Fill `target` with the stored values, and return it. A sharded target reads only what it holds.
+        """Fill `target` with the stored values, and return it. For a DTensor, read only this rank's shard.
 
         `dcp.load` is not used, since it would unpickle the metadata and wait for the other processes.
         """
@@ -120,5 +126,5 @@ class StoredTensor(UnreadTensor):
 
 
 def is_mark(value: Any) -> bool:
-    """Return whether a value of the index is the pair `(SHARD_MARK, key)` that stands for a tensor."""
+    """Return whether a value of the index is `(SHARD_MARK, key)`, the marker of a sharded tensor."""
     return type(value) is tuple and len(value) == 2 and isinstance(value[0], str) and value[0] == SHARD_MARK

@@ -24,11 +24,11 @@ class ShardWriter:
     """Writes sharded checkpoints.
 
     Every process writes the shards that it holds. The main process then writes the index, a file with all
-    the other values, and gives the folder its name.
+    the other values, and renames the temporary folder to the checkpoint's name.
     """
 
     def __init__(self, group: Group) -> None:
-        # The writer runs in a thread beside the training, so it needs a separate process group.
+        # The writer runs in a background thread during training, so it needs its own process group.
         self.group = Group(group.rank, group.size, dist.new_group(backend="gloo", timeout=MESSAGE_TIMEOUT))
 
     def __call__(self, checkpoint: dict[str, Any], path: Path) -> None:
@@ -63,11 +63,14 @@ class PathlessWriter(dcp.FileSystemWriter):
     """torch's writer of shards, except that it does not record the path of their folder."""
 
     def storage_meta(self) -> None:
-        """Return no facts about the folder, since a run's files do not say where the run is."""
+        """Return None instead of torch's record of the path, so that a run's files omit its location."""
 
 
 def split_off_shards(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Return the checkpoint with a mark in place of each sharded tensor, and those tensors by their keys."""
+    """Split a checkpoint into its index, which is saved as one file, and its sharded tensors by key.
+
+    The index is the checkpoint with the marker `(SHARD_MARK, key)` instead of each sharded tensor.
+    """
     tensors: dict[str, Tensor] = {}
 
     def replace_with_mark(path: KeyPath, value: Any) -> Any:
@@ -83,9 +86,9 @@ def split_off_shards(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], dict[s
 
 
 def create_shard_folder(staged: Path) -> str:
-    """Make `staged` a new folder with an empty folder for the shards in it, and return the latter's name.
+    """Create `staged` afresh with an empty subfolder for the shards, and return the subfolder's name.
 
-    No other save has that name, so the shards of two saves can never be mixed.
+    The name is random, so the shards of two saves can never be mixed.
     """
     remove_checkpoint(staged)
     name = f"shards_{uuid.uuid4().hex[:12]}"

@@ -14,7 +14,8 @@ TensorForm = tuple[Any, ...]  # It holds a tensor's shape, strides, dtype and, i
 class Snapshots:
     """Takes copies of nested states on the CPU.
 
-    Each snapshot overwrites the tensors of the one before, since writing to fresh memory pages is slow.
+    Each snapshot reuses and overwrites the previous snapshot's tensors, since writing to newly allocated
+    memory is slow.
     """
 
     def __init__(self) -> None:
@@ -31,6 +32,7 @@ class Snapshots:
         copies: dict[tuple[Any, ...], Tensor] = {}
 
         def copy_tensor(tensor: Tensor) -> Tensor:
+            """Return a CPU copy of the tensor, in a buffer of the previous snapshot if one matches."""
             if tensor.layout != torch.strided or tensor.is_quantized:
                 return tensor.detach().to("cpu", copy=True)
             form = (tensor.shape, tensor.stride(), tensor.dtype, getattr(tensor, "placements", None))

@@ -50,7 +50,7 @@ class TrainingState:
     parallelism: Parallelism
 
     def state_dict(self) -> dict[str, Any] | None:
-        """Return the checkpoint of this moment, or None in a process that has no file to write.
+        """Return a checkpoint of the current state, or None on a rank that has no file to write.
 
         Every process must call this, since the states of all processes are gathered.
         """
@@ -104,7 +104,7 @@ class TrainingState:
             load_model(self.model, checkpoint | {"model": state["trained_model"]}, path)
         else:
             self.average.restart()
-        set_buffers(self.model, state["buffers"])  # Each process has saved its buffers.
+        set_buffers(self.model, state["buffers"])  # These are this rank's buffers, and not rank 0's.
         self.optimizers.load_state_dict(from_storable(state["optimizers"]))
         self.modes.load_state_dict(state["modes"])
         self.batches.load_state_dict(from_storable(state["stream"]))
@@ -115,7 +115,7 @@ class TrainingState:
         self.load_components(component_states)
 
     def load_components(self, saved_states: dict[str, Any]) -> None:
-        """Give each component its saved state, and log the components and states that have no partner."""
+        """Give each component its saved state, and log any component or saved state that is unmatched."""
         for name in sorted(self.components.keys() | saved_states.keys()):
             if name not in saved_states:
                 log.info(f"{name} has no state in the checkpoint, and starts afresh")
@@ -125,9 +125,9 @@ class TrainingState:
                 self.components[name].load_state_dict(from_storable(saved_states[name]))
 
     def read_component_shard(self, value: Any) -> Any:
-        """Read a tensor that a component saved in shards, and divide it as the model's parameters are.
+        """Read a sharded tensor of a component's saved state, and shard it like the model's parameters.
 
-        If the model is not sharded, the whole tensor is returned. Any other value is returned as it is.
+        If the model is not sharded, the full tensor is returned. Any other value is returned unchanged.
         """
         if isinstance(value, UnreadTensor) and value.shape:
             parameter: Any
@@ -138,10 +138,10 @@ class TrainingState:
 
 
 def fit_to_process_count(checkpoint: dict[str, Any], count: int) -> dict[str, Any]:
-    """Return the checkpoint with a state for each of `count` processes.
+    """Return the checkpoint with a per-rank state for each of `count` ranks, to resume with a new world size.
 
-    If it was saved by another number of processes, all take the state of the main process. The main process
-    also takes over the values that the other processes had yet to log.
+    If the world size has changed, every rank gets the state of rank 0. The training metrics that the ranks
+    had accumulated but not yet logged, under `tally`, are merged and given to rank 0.
     """
     if processes_of(checkpoint) == count:
         return checkpoint

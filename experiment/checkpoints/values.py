@@ -1,6 +1,6 @@
-"""Values in a checkpoint: each is stored in types that load without unpickling, and comes back as it was.
+"""Converting values to and from the types that `torch.load(weights_only=True)` accepts.
 
-A value of another type than those becomes the tuple `(TAG, kind, *parts)`, which can be a dict's key too.
+A value of any other type is stored as the tuple `(TAG, kind, *parts)`, which can be a dict's key too.
 """
 
 import copy
@@ -17,7 +17,7 @@ import torch
 from concern.errors import InputError
 
 TAG = "labrig.type"
-ARRAY = "numpy.ndarray"  # A dict with this as its only key stands for an array of numbers.
+ARRAY = "numpy.ndarray"  # A numeric array is stored as the dict `{ARRAY: tensor}`.
 PLAIN_TYPES = {bool, int, float, complex, str, type(None), torch.dtype, torch.device, torch.Size}
 # A defaultdict can be stored if one of these makes its default values.
 FACTORIES = {kind.__name__: kind for kind in (bool, int, float, str, list, tuple, set, dict, deque, Counter)}
@@ -26,7 +26,8 @@ FACTORIES = {kind.__name__: kind for kind in (bool, int, float, str, list, tuple
 def to_storable(value: Any, where: str) -> Any:
     """Return `value` in the types that torch.load(weights_only=True) accepts. `from_storable` undoes this.
 
-    Raise InputError if a part of the value could not be made again; `where` names the value in that error.
+    Raise InputError if a part of the value could not be restored. `where` names the value in that error, as
+    in "the optimizers' state".
     """
     kind = type(value)
     if kind in PLAIN_TYPES or isinstance(value, torch.Tensor):
@@ -51,7 +52,10 @@ def to_storable(value: Any, where: str) -> Any:
 
 
 def take_apart(value: Any) -> tuple[Any, ...] | None:
-    """Return a key of BUILDERS followed by the arguments that make the value again, or None if none can."""
+    """Return a key of BUILDERS and the arguments that rebuild `value`, or None for an unsupported type.
+
+    For example, `range(5)` gives `("range", 0, 5, 1)`.
+    """
     kind = type(value)
     if kind is deque:
         return "deque", tuple(value), value.maxlen
@@ -96,7 +100,7 @@ def find_imported_class(module: str, qualified_name: str) -> Any:
 
 
 def rebuild_instance(module: str, name: str, content: Any) -> Any:
-    """Return the enum's member or the named tuple of the class `name` that has this content."""
+    """Rebuild a stored enum member or named tuple from its class's module and name, and its content."""
     kind = find_imported_class(module, name)
     if not is_enum_or_named_tuple(kind):
         raise InputError(f"the checkpoint holds a {name}, but `{module}` no longer defines it; put it back")
@@ -120,7 +124,7 @@ BUILDERS: dict[str, Callable[..., Any]] = {
 
 
 def from_storable(stored_value: Any) -> Any:
-    """Return a value from a checkpoint in the types that it had before `storable` converted it."""
+    """Return a value from a checkpoint in the types that it had before `to_storable` converted it."""
     kind = type(stored_value)
     if isinstance(stored_value, dict):
         if stored_value.keys() == {ARRAY}:

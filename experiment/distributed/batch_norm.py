@@ -48,12 +48,14 @@ class AnyDeviceSyncBatchNorm(nn.SyncBatchNorm):
     """A SyncBatchNorm that also trains on a CPU. On a GPU it runs torch's own code."""
 
     def forward(self, input: Tensor) -> Tensor:
-        """Normalise `input`. In training, the mean and variance are those of all processes' batches."""
+        """Normalise `input` (N, C, ...). In training, the statistics cover the batches of all ranks."""
         if not (self.training and input.is_cpu):
             return super().forward(input)
+        # `planes` has the shape (N, C, L), with all spatial dimensions flattened into L.
         planes = input.reshape(*input.shape[:2], -1).to(torch.promote_types(input.dtype, torch.float32))
         variance, mean = (statistic.double() for statistic in torch.var_mean(planes, (0, 2), correction=0))
         local_count = len(planes) * planes.shape[2]
+        # One all-reduce gives each channel's count, sum and sum of squares, each of shape (C,).
         count, total, squares = AllReduceSum.apply(
             local_count * torch.stack([torch.ones_like(mean), mean, variance + mean**2])
         )

@@ -46,7 +46,7 @@ def choose_device(name: str) -> torch.device:
 def device_of_process(device: torch.device) -> torch.device:
     """Return the device that this process computes on, given the `device` of the experiment.
 
-    Each of several processes takes a different GPU, unless `device` has an index.
+    With several processes, each takes the GPU of its local rank, unless `device` has an index.
     """
     if device.type != "cuda" or current_rank().size == 1:
         return device

@@ -1,8 +1,8 @@
 """Summing gradients over the processes, while the backward pass is still running.
 
 DistributedDataParallel does not fit here. It regroups its buckets after the first step, which changes the
-order of sums, so a resumed run would differ from a straight one. It also sees only losses that come through
-the model's `forward`, and serves one optimizer.
+order of sums, so a resumed run would differ from an uninterrupted one. It also sees only losses that come
+through the model's `forward`, and serves one optimizer.
 """
 
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ class Bucket:
         self.work: Any = None  # The all-reduce that is under way, if any.
 
     def send(self) -> None:
-        """Copy the parameters' gradients into the buffer, and start to sum it over the processes."""
+        """Copy the parameters' gradients into the buffer, and start its asynchronous all-reduce."""
         self.unused.clear()
         self.use_counts.fill_(1)
         for index, (parameter, buffer) in enumerate(zip(self.parameters, self.gradients, strict=True)):
@@ -51,13 +51,14 @@ class Bucket:
         self.work = dist.all_reduce(self.flat, async_op=True)
 
     def receive(self, sparse_parameters: set[Tensor]) -> None:
-        """Wait for the sum over the processes, and give each parameter its summed gradient.
+        """Wait for the all-reduce, and set each parameter's `grad` to its summed gradient.
 
-        A parameter that no process used keeps no gradient, so the optimizer leaves it alone.
+        A parameter that no process used keeps a `grad` of None, so the optimizer skips it. The
+        `sparse_parameters` get a sparse gradient.
         """
         self.work.wait()
         self.work = None
-        use_counts = self.use_counts.tolist() if self.unused else []  # Reading them waits for a GPU.
+        use_counts = self.use_counts.tolist() if self.unused else []  # Reading them causes a GPU sync.
         for index, (parameter, gradient) in enumerate(zip(self.parameters, self.gradients, strict=True)):
             if index not in self.unused or use_counts[index]:
                 parameter.grad = gradient.to_sparse(1) if parameter in sparse_parameters else gradient
@@ -80,7 +81,7 @@ class GradientReducer:
             parameter: index for index, bucket in enumerate(self.buckets) for parameter in bucket.parameters
         }
         self.next_bucket: int | None = None  # It is None unless buckets are sent during a backward pass.
-        self.waiting_for: list[set[nn.Parameter]] = []  # For each bucket, the parameters still to come.
+        self.waiting_for: list[set[nn.Parameter]] = []  # Each bucket's parameters that have no gradient yet.
         # The last bucket has no hooks: it carries the loss's flag, so `finish` sends it.
         self.hooks = [
             parameter.register_post_accumulate_grad_hook(self.on_gradient)
@@ -89,12 +90,16 @@ class GradientReducer:
         ]
 
     def send_during_backward(self) -> None:
-        """From now on, send each bucket as soon as all its gradients are there."""
+        """Until `finish`, all-reduce each bucket during backward, as soon as its gradients are ready."""
         self.waiting_for = [set(bucket.parameters) for bucket in self.buckets]
         self.next_bucket = 0
 
     def on_gradient(self, parameter: Any) -> None:
-        """Note that `parameter` has its gradient, and send the buckets that are complete and next in turn."""
+        """Mark the gradient of `parameter` as ready, and start the all-reduce of each complete bucket.
+
+        This is a post-accumulate-grad hook. All ranks must send the buckets in the same order, so a complete
+        bucket waits for the buckets before it.
+        """
         if self.next_bucket is None:
             return
         if self.bucket_indices[parameter] < self.next_bucket:
@@ -110,7 +115,8 @@ class GradientReducer:
     def finish(self, loss: Tensor | float) -> Tensor:
         """Send the remaining buckets, and wait until every parameter has its summed gradient.
 
-        Return a scalar that is 0, or NaN if `loss` is not finite in any one of the processes.
+        Return a scalar that is NaN if any rank's `loss` is NaN or infinite, and 0 otherwise. From it, all
+        ranks reach the same decision on skipping the update.
         """
         self.next_bucket = None
         flag = self.buckets[-1].loss_flag

@@ -1,4 +1,4 @@
-"""Messages between the processes of a run. Every process must make the same calls in the same order."""
+"""Collective operations among a run's processes. Every process must make the same calls in the same order."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -28,9 +28,9 @@ class Group:
     """The processes that run one experiment together. The default is a single process, which sends nothing.
 
     Args:
-        channel: A Gloo process group for labrig's messages, so that they never wait for a GPU's queue.
-        watchdog: What ends all processes when one fails.
-        heartbeat: The record of this process's last progress, by which a hang is noticed.
+        channel: A Gloo process group for labrig's collectives, so that they never wait for queued GPU work.
+        watchdog: Ends all processes when one of them fails.
+        heartbeat: The time of this process's last progress, which is used to detect a hang.
     """
 
     rank: int = 0
@@ -46,11 +46,11 @@ class Group:
 
     @property
     def share(self) -> Share:
-        """The rank and the group's size, which decide this process's part of each batch."""
+        """This process's rank and the world size, which decide the part of each batch that it loads."""
         return Share(self.rank, self.size)
 
     def run_on_main(self, work: Callable[[], T]) -> T:
-        """Do the work in the main process alone, and return its result in every process."""
+        """Call `work` only in the main process, and broadcast its result. Every process must call this."""
         self.heartbeat.beat()
         if self.size == 1:
             return work()
@@ -66,7 +66,7 @@ class Group:
     def main_process_first(self) -> Iterator[None]:
         """Run the block in the main process first, and only then in the other processes.
 
-        The main process may be filling a cache or downloading.
+        The main process can then download a file or fill a cache once, and the other processes reuse it.
         """
         if not self.is_main:
             dist.barrier(self.channel)
@@ -96,7 +96,7 @@ class Group:
     def all_gather_numbers(self, numbers: list[int]) -> list[list[int]]:
         """Return every process's `numbers`, in the order of the ranks, in all processes.
 
-        This takes one message, where `all_gather` takes two. Each process must pass as many numbers.
+        This takes one collective, whereas `all_gather` takes two. The lists must all have the same length.
         """
         if self.size == 1:
             return [numbers]
@@ -104,27 +104,30 @@ class Group:
         dist.all_gather(rows, torch.tensor(numbers), self.channel)
         return [row.tolist() for row in rows]
 
-    def first_vote(self, vote: T | None) -> T | None:
-        """Return the vote of the lowest rank that cast one, or None if every process passed None."""
+    def first_vote(self, value: T | None) -> T | None:
+        """Return, on every rank, the first of the ranks' `value`s that is not None, or None if all are.
+
+        The ranks use this to agree on a reason to stop that only some of them have, such as a signal.
+        """
         if self.size == 1:
-            return vote
-        votes = self.broadcast_and_vote((), vote)
-        return votes[0] if votes else None
+            return value
+        values = self.broadcast_and_gather((), value)
+        return values[0] if values else None
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite the tensors, in place, with the values that they have in the main process."""
-        self.broadcast_and_vote(tensors, None)
+        self.broadcast_and_gather(tensors, None)
 
-    def broadcast_and_vote(self, tensors: Iterable[Tensor], vote: T | None) -> list[T]:
-        """Overwrite the tensors with the main process's values, and return all processes' votes.
+    def broadcast_and_gather(self, tensors: Iterable[Tensor], value: T | None) -> list[T]:
+        """Broadcast `tensors` in place from rank 0, and return the ranks' non-None `value`s in rank order.
 
-        The votes are in the order of the ranks, and those that are None are left out.
-
-        Every step ends with this, and a message costs more than its bytes. So one message carries both the
-        CPU tensors and whether anyone voted. The votes themselves follow only if there are any.
+        Every training step ends with this call: the tensors are the model's buffers, and `value` is a rank's
+        request to stop, which is usually None. Latency dominates the cost of such small messages. So one
+        message carries both the CPU tensors and a flag that says whether any rank has a value, and the values
+        are gathered only if the flag is set.
         """
         if self.size == 1:
-            return [] if vote is None else [vote]
+            return [] if value is None else [value]
         dense = [tensor.detach() for tensor in tensors if tensor.layout == torch.strided]
         # With the widest dtype first, each tensor starts at a multiple of its item size in the packed bytes.
         dense.sort(key=lambda tensor: -tensor.itemsize)
@@ -133,18 +136,18 @@ class Group:
             dist.broadcast(packed, 0)
             self.unpack(packed, on_device)
         on_host = [tensor for tensor in dense if tensor.is_cpu]
-        packed = pack([*on_host, torch.tensor(vote is not None)])
+        packed = pack([*on_host, torch.tensor(value is not None)])
         self.exchange_with_main(packed)
         self.unpack(packed[:-1], on_host)
         if not packed[-1]:
             return []
-        return [cast_vote for cast_vote in self.all_gather(vote) if cast_vote is not None]
+        return [rank_value for rank_value in self.all_gather(value) if rank_value is not None]
 
     def exchange_with_main(self, packed: Tensor) -> None:
-        """Fill `packed` with the main process's bytes, except for the last byte, which is a flag.
+        """Broadcast the uint8 tensor `packed` from rank 0, except its last byte, an all-reduced flag.
 
-        The flag becomes the largest of all processes' flags. This takes two hops, where Gloo's all_reduce
-        goes twice round a ring.
+        The flag ends up set on every rank if any rank had set it. Each rank sends its flag to rank 0 and
+        receives the result, which takes two hops, whereas Gloo's all_reduce goes twice round a ring.
         """
         if not self.is_main:
             flag = packed[-1:].clone()
@@ -156,7 +159,7 @@ class Group:
         wait_for([dist.isend(packed, rank, self.channel) for rank in range(1, self.size)])
 
     def unpack(self, packed: Tensor, tensors: list[Tensor]) -> None:
-        """Copy the bytes that `pack` joined back into the tensors. The main process has them already."""
+        """Copy the bytes that `pack` joined back into the tensors, except on rank 0, which sent them."""
         if self.is_main:
             return
         parts = packed.split([tensor.nbytes for tensor in tensors])
@@ -171,7 +174,10 @@ def wait_for(messages: list[Any]) -> None:
 
 
 def pack(tensors: list[Tensor]) -> Tensor:
-    """Return one uint8 tensor that holds the bytes of all the tensors, end to end."""
+    """Return one uint8 tensor that holds the bytes of all the tensors, end to end.
+
+    Broadcasting that one tensor is faster than broadcasting each of the tensors.
+    """
     parts = []
     for _, same_dtype in groupby(tensors, lambda tensor: tensor.dtype):
         parts.append(torch.cat([tensor.flatten() for tensor in same_dtype]).view(torch.uint8))

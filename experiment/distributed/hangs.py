@@ -1,4 +1,4 @@
-"""Noticing that a run has stopped moving, and finding out where each of its processes is."""
+"""Detecting that a run hangs, and reporting the stack of each of its processes."""
 
 import logging
 import socket
@@ -35,10 +35,11 @@ class Heartbeat:
 class HangDetector:
     """Threads in each process that report a run which has stopped making progress.
 
-    The first process to miss its heartbeat asks all processes for their stacks, through the store.
+    The first process that notices its own lack of progress collects the stacks of all processes, through the
+    `torch.distributed` store.
 
     Args:
-        timeout: The seconds after which the run is ended. Without it there is only a warning.
+        timeout: The seconds without progress after which the run is ended. With None, a hang is only logged.
     """
 
     def __init__(self, watchdog: Watchdog, heartbeat: Heartbeat, timeout: float | None) -> None:
@@ -51,11 +52,11 @@ class HangDetector:
         self.watched_thread = threading.get_ident()
         self.done = threading.Event()
         self.report_count = 0  # The hangs that any process has reported so far.
-        self.reported_beat: float | None = None  # One standstill is reported only once.
+        self.reported_beat: float | None = None  # The heartbeat of the last hang, which is reported once.
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Look out for a hang in background threads, for the length of the block."""
+        """Check for a hang in background threads while the block runs."""
         # A call to the store never returns if its host is the process that hangs, so `check_heartbeat`
         # makes no such call.
         targets = [self.check_heartbeat, self.answer_requests] if self.store else [self.check_heartbeat]
@@ -70,29 +71,29 @@ class HangDetector:
                 thread.join(ANSWER_SECONDS)
 
     def check_heartbeat(self) -> None:
-        """Keep checking the time since the last heartbeat, and report a hang when it passes the limit."""
+        """Keep checking the time since the last heartbeat, and report a hang when it exceeds the limit."""
         limit = self.timeout or WARNING_SECONDS
         last_check = monotonic()
         while not self.done.wait(POLL_SECONDS):
             if monotonic() - last_check > limit:  # The whole job was suspended, as by Ctrl-Z or a scheduler.
                 self.heartbeat.beat()
-            # The count is read first, since `answer_requests` marks a standstill as reported before it counts
-            # it.
-            number = self.report_count + 1
+            # The count is read first, since `answer_requests` marks a hang as reported before it
+            # increments the count.
+            hang_number = self.report_count + 1
             if monotonic() - self.heartbeat.time > limit and self.heartbeat.time != self.reported_beat:
                 self.reported_beat = self.heartbeat.time
-                self.report(f"there was no progress for {limit:g} s", number)
+                self.report(f"there was no progress for {limit:g} s", hang_number)
             last_check = monotonic()
 
-    def report(self, heading: str, number: int) -> None:
+    def report(self, heading: str, hang_number: int) -> None:
         """Show every process's stack under `heading`, and end all processes if there is a timeout.
 
         Args:
-            number: The count of this hang within the run, which all processes that notice it share.
+            hang_number: 1 for the run's first hang, and so on. It is the same in all processes.
         """
         stacks = {self.rank: self.describe_main_thread()}
         if self.store:
-            asking = threading.Thread(target=self.collect_stacks, args=(stacks, number), daemon=True)
+            asking = threading.Thread(target=self.collect_stacks, args=(stacks, hang_number), daemon=True)
             asking.start()
             asking.join(2 * ANSWER_SECONDS)
         if not stacks:  # Another process noticed the hang first, and reports it.
@@ -104,22 +105,23 @@ class HangDetector:
         print(f"error: {heading} (`hang_timeout`)\n{listing}", file=sys.stderr, flush=True)
         self.watchdog.end_all(f"{heading} (`hang_timeout`)\n{listing}")
 
-    def collect_stacks(self, stacks: dict[int, str], number: int) -> None:
+    def collect_stacks(self, stacks: dict[int, str], hang_number: int) -> None:
         """Ask the other processes for their stacks, and add those that come in time to `stacks`, by rank.
 
-        If another process is already asking about hang `number`, `stacks` is emptied instead.
+        If another process is already collecting the stacks for this hang, `stacks` is emptied instead, which
+        signals to `report` that this process need not report it.
         """
         assert self.store
         deadline = monotonic() + ANSWER_SECONDS
         with suppress(RuntimeError):
-            if self.store.add(f"hang/{number}", 1) > 1:
+            if self.store.add(f"hang/{hang_number}", 1) > 1:
                 stacks.clear()
                 return
             while len(stacks) < self.size and monotonic() < deadline:
                 sleep(POLL_SECONDS / 4)
                 for rank in set(range(self.size)) - stacks.keys():
-                    if self.store.check([f"hang/{number}/{rank}"]):
-                        stacks[rank] = self.store.get(f"hang/{number}/{rank}").decode()
+                    if self.store.check([f"hang/{hang_number}/{rank}"]):
+                        stacks[rank] = self.store.get(f"hang/{hang_number}/{rank}").decode()
 
     def answer_requests(self) -> None:
         """Post this process's stack in the store whenever a process reports a hang."""
@@ -140,14 +142,21 @@ class HangDetector:
 
 
 def is_waiting(stack: str) -> bool:
-    """Return whether the stack seems to end in a message between processes. This only orders a report."""
+    """Return whether the stack seems to end in `torch.distributed`, as when waiting for another process.
+
+    This is a heuristic, which only decides the order of the stacks in a report.
+    """
     return "distributed" in stack.rpartition('File "')[2]
 
 
 def describe_stacks(stacks: dict[int, str], size: int) -> Iterator[str]:
-    """Yield a paragraph for each different stack, with the ranks of the processes that have it.
+    """Yield a paragraph of a hang report for each distinct stack, with the ranks that have that stack.
 
-    The stack that the fewest processes share comes first, since the rest are probably waiting for them.
+    The stack that the fewest ranks have comes first, since the other ranks are probably waiting for those.
+
+    Args:
+        stacks: The formatted stack of each rank that answered.
+        size: The world size.
     """
     ranks_by_stack: dict[str, list[int]] = {}
     for rank in range(size):

@@ -1,4 +1,4 @@
-"""Joining the group of processes that a launcher has started, for the length of a command."""
+"""Joining the group of processes that a launcher has started, for the duration of a command."""
 
 import gc
 import logging
@@ -71,20 +71,24 @@ def join_group(device_name: str, hang_timeout: float | None = None) -> Iterator[
 def protect_forks() -> None:
     """Keep the garbage collector of a forked process away from the objects that the process inherited.
 
-    A forked worker would crash if it collected the process group of an earlier run, whose threads it lacks.
-    The collector is off during the fork, since other libraries' handlers run in the child before this one.
+    A forked data worker would crash if it garbage-collected the process group of an earlier run, because the
+    group's threads do not exist in the worker. So the child calls `gc.freeze`. The collector is off during
+    the fork, since other libraries' fork handlers run in the child before this one.
     """
     was_enabled: list[bool] = []  # There is one entry for each fork that is under way.
 
     def pause_collector() -> None:
+        """Before a fork, turn the garbage collector off, and remember whether it was on."""
         was_enabled.append(gc.isenabled())
         gc.disable()
 
     def resume_collector() -> None:
+        """After a fork, turn the garbage collector on again if it was on before the fork."""
         if was_enabled.pop():
             gc.enable()
 
     def freeze_and_resume_collector() -> None:
+        """In a forked child, exempt all inherited objects from garbage collection, and resume collecting."""
         gc.freeze()
         resume_collector()
 

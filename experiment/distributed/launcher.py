@@ -16,9 +16,8 @@ from experiment.distributed import BASE_PORT
 from experiment.distributed.devices import choose_device
 from experiment.distributed.rendezvous import HAS_LIBUV, require_distributed
 
-START_TIME_VARIABLE = (
-    "LABRIG_STARTED"  # This variable tells the processes when the command began, for the time limit.
-)
+# This variable gives the processes the time at which the command began, from which the time limit counts.
+START_TIME_VARIABLE = "LABRIG_STARTED"
 
 
 def process_count(device_name: str, requested: int | None, limit: int | None) -> int:
@@ -41,7 +40,13 @@ def process_count(device_name: str, requested: int | None, limit: int | None) ->
 
 
 def launch(count: int, port_offset: int | None, start_time: float) -> int:
-    """Run the current command in `count` processes, wait for them, and return the status to exit with."""
+    """Run the current command in `count` processes, wait for them, and return the status to exit with.
+
+    Args:
+        port_offset: The value of `--port-offset`, which is added to BASE_PORT. With None, any free port is
+            used.
+        start_time: When the command began, by `time.monotonic`. The time limit counts from then.
+    """
     require_distributed()
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
@@ -55,6 +60,7 @@ def launch(count: int, port_offset: int | None, start_time: float) -> int:
     received_signals: list[int] = []
 
     def forward_signal(number: int, frame: FrameType | None) -> None:
+        """Send a signal that the launcher received to all its processes, and record it for `exit_status`."""
         received_signals.append(number)
         for pid in processes.pids().values():
             pass_signal(pid, number)
@@ -88,7 +94,7 @@ def process_variables(rank: int, count: int, port: int, start_time: float) -> di
 
 
 def open_store(port_offset: int | None) -> "dist.TCPStore":
-    """Host the store at which the launched processes meet. Without an offset, any free port is taken."""
+    """Start the TCPStore for the launched processes' rendezvous. Without an offset, any free port is used."""
     port = 0 if port_offset is None else BASE_PORT + port_offset
     try:
         return dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, use_libuv=HAS_LIBUV)
@@ -99,14 +105,14 @@ def open_store(port_offset: int | None) -> "dist.TCPStore":
 
 
 def exit_status(failures: dict[int, int], received_signals: list[int]) -> int:
-    """Return the exit status of the process that failed first, or 0 if none failed.
+    """Return the launcher's exit status: that of the process that failed first, or 0 if none failed.
 
-    The remaining processes end with status 1, or by the launcher's SIGTERM. RunError is raised if a process
-    was killed by a signal that did not come through the launcher.
+    The other processes end with status 1 or by the launcher's SIGTERM, so the highest status is the original
+    failure's. Raise RunError if a process was killed by a signal that did not come through the launcher.
 
     Args:
         failures: The exit status of each rank that failed, which is −N for a death by signal N.
-        received_signals: The signals that the launcher got and passed on.
+        received_signals: The signals that the launcher received and forwarded.
     """
     for rank, status in failures.items():
         if status >= 0:

@@ -19,8 +19,8 @@ T = TypeVar("T")
 class Parallelism:
     """The points at which training depends on how the model is spread over the processes.
 
-    This base class is the implementation for one process. The methods stand in the order of their calls.
-    Every process calls each method, so a subclass may send messages in any of them.
+    This base class is the implementation for one process. The methods are listed in the order in which they
+    are called. Every process calls each method, so a subclass may run collectives in any of them.
     """
 
     is_sharded = False
@@ -29,10 +29,10 @@ class Parallelism:
         self.group = group
 
     def shard_model(self, model: nn.Module) -> None:
-        """Shard the parameters in place, if this kind of parallelism does, before weights are loaded."""
+        """Shard the parameters in place, before weights are loaded. Only the FSDP subclass does so."""
 
     def prepare_model(self, model: nn.Module) -> None:
-        """Change the model in place, before its optimizers are made."""
+        """Prepare the model for distributed training, before its optimizers are made. Here, do nothing."""
 
     def prepare_optimizer(self, optimizer: Optimizer, local_weight: Callable[[], float]) -> None:
         """Register any hooks that a new optimizer needs.
@@ -42,18 +42,21 @@ class Parallelism:
         """
 
     def scatter_state(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """Return the checkpoint as this process must load it. This is the inverse of `gather_state`."""
+        """Return the checkpoint with this rank's own per-rank entries, undoing `gather_state`."""
         return checkpoint
 
     def call_model(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Return `work(*arguments)`, which calls the model to compute a loss. A backward pass must follow."""
+        """Return `work(*arguments)`, which calls the model to compute a loss. A backward pass must follow.
+
+        The FSDP subclass overrides this to gather the model's weights around the call.
+        """
         return work(*arguments)
 
     def backward_and_discard(self, loss: Tensor, parameters: list[Tensor]) -> None:
         """Run the backward pass of `loss`, but leave the gradients of `parameters` as they were.
 
-        This is for a batch that has no weight in the step. Its gradient may be NaN, but the other processes
-        wait for the messages of its backward pass.
+        This is for a batch that must not contribute to the step, as when all its labels are ignored. Its
+        gradient may be NaN, but its backward pass must run, since the other ranks wait for its collectives.
         """
         previous_gradients = [parameter.grad for parameter in parameters]
         for parameter in parameters:
@@ -64,12 +67,16 @@ class Parallelism:
             parameter.grad = gradient
 
     def before_last_backward(self, optimizer: Optimizer) -> None:
-        """Prepare for the backward pass that completes the gradients of `optimizer` for this step."""
+        """Prepare for the backward pass that completes the gradients of `optimizer` for this step.
+
+        With gradient accumulation, only that last pass may overlap with the all-reduce of the gradients.
+        """
 
     def reduce_gradients(self, optimizer: Optimizer, losses: list[Tensor]) -> list[Tensor]:
         """Sum the gradients of the optimizer's parameters over the processes.
 
-        Return scalars that are all finite only if the losses of all processes are finite.
+        Return scalars that the caller checks for NaN and infinity: they are all finite only if the `losses`
+        of all processes are. A single process has nothing to sum, and returns `losses`.
         """
         return losses
 
@@ -80,7 +87,10 @@ class Parallelism:
         return nn.utils.get_total_norm(dense) if dense else parameters[0].new_zeros(())
 
     def gradient_checks(self, parameters: list[Tensor]) -> list[Tensor]:
-        """Return scalars that are all finite only if every gradient of the parameters is finite."""
+        """Return a few scalars to check for NaN and infinity, which is cheaper than checking gradients.
+
+        They are all finite only if every gradient of the parameters is finite.
+        """
         sums = []
         for parameter in parameters:
             if (gradient := parameter.grad) is None:
@@ -91,7 +101,7 @@ class Parallelism:
         return sums
 
     def clip_gradients(self, parameters: list[Tensor], max_norm: float) -> Tensor:
-        """Scale the gradients down to a total norm of at most `max_norm`, and return the norm before that."""
+        """Clip the gradients to a total norm of at most `max_norm`, and return their norm before clipping."""
         norm = self.gradient_norm(parameters)
         nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
         return norm
@@ -99,20 +109,23 @@ class Parallelism:
     def end_update(self) -> None:
         """Forget the state of the current update, after the optimizer has taken its step or skipped it."""
 
-    def sync_and_vote(self, model: nn.Module, vote: T | None) -> list[T]:
-        """Copy the main process's buffers to all processes after a step, and return all their votes.
+    def sync_and_vote(self, model: nn.Module, stop_request: T | None) -> list[T]:
+        """After a step, broadcast the model's buffers from rank 0, and return all ranks' requests to stop.
 
-        A vote is a process's wish to stop or save. Those that are None are left out.
+        `stop_request` is this rank's reason to end the run, or None if it has none. Requests that are None
+        are left out of the result. One method does both jobs so that a single message can carry both.
         """
-        return [] if vote is None else [vote]
+        return [] if stop_request is None else [stop_request]
 
     def sync_buffers(self) -> None:
         """Copy the main process's buffers to all processes, before a validation or a plot."""
 
     def run_alone(self, work: Callable[[], T]) -> T:
-        """Return `work()`, which may call the model, without gradients, differently in each process.
+        """Return `work()`, a function in which each rank may call the model a different number of times.
 
-        In a validation, for example, one process may have fewer batches than another.
+        In a validation, for example, one rank may have fewer batches than another. `work` must not need
+        gradients. Every rank must call this, since the ranks of a sharded model supply their shards to each
+        other meanwhile.
         """
         return work()
 
@@ -126,7 +139,7 @@ class Parallelism:
         return shared | per_process
 
     def close(self) -> None:
-        """Stop using the group, which is about to end. The user may still call the model afterwards."""
+        """Stop using the process group, which is about to be destroyed. The model must stay callable."""
 
 
 class Replicas(Parallelism):
@@ -142,7 +155,10 @@ class Replicas(Parallelism):
         self.reduced_optimizer: Optimizer | None = None  # The optimizer whose gradients are summed already.
 
     def prepare_model(self, model: nn.Module) -> None:
-        """Copy the main process's weights to all, and note the buffers and the sparse parameters."""
+        """Broadcast the weights and buffers from rank 0, and record the buffers and the sparse parameters.
+
+        With `sync_batch_norm`, also convert the BatchNorm layers.
+        """
         self.group.broadcast([*filterfalse(is_sharded, model.parameters()), *model.buffers()])
         if self.sync_batch_norm:
             synchronise_batch_norms(model)
@@ -151,17 +167,20 @@ class Replicas(Parallelism):
                 self.buffers[module, name] = buffer
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
                 self.sparse_parameters.add(module.weight)
-            # These layers send messages during the backward pass too, and all messages need one order.
+            # These layers run collectives in the backward pass too, and all ranks must keep the same order.
             if isinstance(module, nn.SyncBatchNorm):
                 self.can_overlap = False
 
     def prepare_optimizer(self, optimizer: Optimizer, local_weight: Callable[[], float]) -> None:
-        """Average the gradients before `optimizer.step`, unless labrig's own update has summed them.
+        """Register a hook that averages the gradients over the ranks before `optimizer.step`.
 
-        A `train_step` may step the optimizer itself, and the copies of the model must not drift apart.
+        A user's `train_step` may step the optimizer itself, and the copies of the model must not drift apart.
+        The hook does nothing if labrig's own update has summed the gradients already. `local_weight` returns
+        this rank's fraction of the step's samples.
         """
 
         def average_gradients(optimizer: Optimizer, *arguments: Any) -> None:
+            """Weight this rank's gradients by its fraction of the samples, and sum them over the ranks."""
             if self.is_summed(optimizer) or not (reducer := self.reducer_for(optimizer)):
                 return
             for parameter in reducer.parameters:
@@ -172,22 +191,24 @@ class Replicas(Parallelism):
         optimizer.register_step_pre_hook(average_gradients)
 
     def is_summed(self, optimizer: Optimizer) -> bool:
-        """Return whether this update has summed the gradients of `optimizer`, alone or
-        in a JointOptimizer.
+        """Return whether the current update has already all-reduced the gradients of `optimizer`.
+
+        The update may have done so for a JointOptimizer, which steps several optimizers, that contains this
+        one.
         """
         if self.reduced_optimizer is None:
             return False
-        first_group = optimizer.param_groups[0]  # A JointOptimizer lists the very groups of its members.
+        first_group = optimizer.param_groups[0]  # A JointOptimizer has its members' own group objects.
         return any(group is first_group for group in self.reduced_optimizer.param_groups)
 
     def scatter_state(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """Return the checkpoint with this process's entries in place of those of the main process."""
+        """Return the checkpoint with this rank's own entries, such as its buffers, instead of rank 0's."""
         if self.group.is_main:
             return checkpoint
         return checkpoint | checkpoint["other_processes"][self.group.rank - 1]
 
     def before_last_backward(self, optimizer: Optimizer) -> None:
-        """Have the gradients sent during the next backward pass, as they become ready, if that is safe."""
+        """Make the next backward pass all-reduce gradients as they become ready, if `can_overlap`."""
         if (reducer := self.reducer_for(optimizer)) and self.can_overlap:
             reducer.send_during_backward()
 
@@ -202,16 +223,16 @@ class Replicas(Parallelism):
         """Forget which optimizer's gradients were summed."""
         self.reduced_optimizer = None
 
-    def sync_and_vote(self, model: nn.Module, vote: T | None) -> list[T]:
-        """Copy the main process's buffers to all processes, and return the votes that are not None."""
-        return self.group.broadcast_and_vote(self.shared_buffers(), vote)
+    def sync_and_vote(self, model: nn.Module, stop_request: T | None) -> list[T]:
+        """Broadcast the model's buffers from rank 0, and return the ranks' non-None stop requests."""
+        return self.group.broadcast_and_gather(self.shared_buffers(), stop_request)
 
     def sync_buffers(self) -> None:
         """Copy the main process's buffers to all processes."""
         self.group.broadcast(self.shared_buffers())  # With `ema`, each process has averaged its own buffers.
 
     def gather_state(self, shared: dict[str, Any], per_process: dict[str, Any]) -> dict[str, Any] | None:
-        """Return the checkpoint, with every process's entries, in the main process, and None in the rest."""
+        """Gather all ranks' `per_process` entries. Return the checkpoint on rank 0, and None elsewhere."""
         states = self.group.gather(None if self.group.is_main else per_process)
         if not self.group.is_main:
             return None
@@ -220,8 +241,8 @@ class Replicas(Parallelism):
     def shared_buffers(self) -> list[Tensor]:
         """Return the model's buffers that are copied from the main process to the other processes.
 
-        Every process must exchange as many bytes. So if a module replaces a buffer with one of another shape
-        or dtype, the earlier tensor stays in the list, and each process keeps its own new one.
+        A broadcast needs the same number of bytes in every process. So if a module replaces a buffer with one
+        of another shape or dtype, the old tensor stays in the list, and the new buffer is not synchronised.
         """
         for (module, name), previous in self.buffers.items():
             current = getattr(module, name, None)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class ProcessStatus:
-    """The fields of /proc/PID/stat that tell how a process is attached to a terminal."""
+    """The fields of /proc/PID/stat that show how a process is attached to a terminal."""
 
     pid: int
     parent_pid: int
@@ -22,12 +22,12 @@ class ProcessStatus:
 
     @property
     def owns_terminal(self) -> bool:
-        """Whether a terminal was opened for this very process, which therefore leads its session."""
+        """Whether the process has a terminal and leads its session: the terminal was opened for it."""
         return self.has_terminal and self.session_id == self.pid
 
     @property
     def is_interactive_shell(self) -> bool:
-        """Whether the process controls jobs on a terminal.
+        """Whether the process seems to be an interactive shell: it has a terminal and ignores SIGTSTP.
 
         An interactive shell ignores Ctrl-Z, which is meant for its jobs. A shell that runs a script does not.
         """
@@ -35,7 +35,7 @@ class ProcessStatus:
 
 
 def read_status(pid: int) -> ProcessStatus | None:
-    """Return the status of a process, or None if the process is invisible."""
+    """Return the status of a process from /proc/PID/stat, or None if that file cannot be read."""
     text = read_proc_file(pid, "stat")
     if not text:
         return None
@@ -50,9 +50,7 @@ def read_status(pid: int) -> ProcessStatus | None:
 
 
 def ancestors() -> Iterator[ProcessStatus]:
-    """Yield the status of this process's parent, then of its grandparent, and so on while
-    they are visible.
-    """
+    """Yield the status of this process's parent, grandparent and so on, as far as /proc shows them."""
     status = read_status(os.getppid())
     while status is not None:
         yield status
@@ -60,7 +58,7 @@ def ancestors() -> Iterator[ProcessStatus]:
 
 
 def read_initial_environment(pid: int) -> dict[str, str] | None:
-    """Return the environment variables that a process was started with, or None if it is invisible."""
+    """Return the environment that a process was started with, or None if /proc does not show it."""
     text = read_proc_file(pid, "environ")
     if not text:
         return None

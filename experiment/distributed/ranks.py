@@ -1,4 +1,4 @@
-"""Finding out this process's rank. The launcher's variables tell it before any group is joined."""
+"""Finding this process's rank from the launcher's environment variables, before a process group exists."""
 
 import json
 import os
@@ -22,8 +22,8 @@ RESERVED_RANK_VARIABLE = "LABRIG_RESERVED_RANK"
 def launcher_variables() -> dict[str, str]:
     """Return RANK, WORLD_SIZE, MASTER_ADDR, MASTER_PORT and, if known, LOCAL_RANK for this process.
 
-    They come from a launcher such as torchrun, or are derived from srun's. A process alone gets an empty
-    dict.
+    They come from a launcher such as torchrun, or are derived from SLURM's variables. Without a launcher, the
+    dict is empty.
     """
     environment = unreserved_environment()
     if is_ranked_by_slurm():
@@ -39,10 +39,11 @@ def has_launcher_variables(environment: Mapping[str, str]) -> bool:
 
 
 def is_ranked_by_slurm() -> bool:
-    """Return whether this process is one of several tasks of an srun, with no other launcher inside the task.
+    """Return whether this process takes its rank from SLURM's variables, and not from RANK and WORLD_SIZE.
 
-    RANK may have been exported before srun, and is then the same in every task. So SLURM's ranks also hold if
-    WORLD_SIZE only repeats the number of tasks or is 1, as some container images set it.
+    That is so if it is one of several tasks of an `srun`, and no launcher such as torchrun runs inside the
+    task. RANK may have been exported before `srun`, and is then the same in every task. So SLURM's ranks also
+    apply if an inherited WORLD_SIZE equals the number of tasks, or is 1, as in some container images.
     """
     environment = unreserved_environment()
     slurm = slurm_variables(environment)
@@ -57,12 +58,15 @@ def is_ranked_by_slurm() -> bool:
 
 
 def has_launcher_inside_task(environment: Mapping[str, str], task_count: int) -> bool:
-    """Return whether RANK and the like were set within this SLURM task, and not inherited through srun."""
+    """Return whether a launcher inside this SLURM task set RANK and related variables, as in `srun torchrun`.
+
+    Otherwise they were inherited from the shell that ran `srun`. `task_count` is the number of SLURM tasks.
+    """
     initial = read_task_environment(environment)
     if initial is not None:
         return any(environment.get(name) != initial.get(name) for name in LAUNCHER_VARIABLES)
-    # The task is invisible, as from a container. Only a launcher can start more processes than there are
-    # tasks.
+    # /proc does not show the task, as in a container. Only a launcher can start more processes than there
+    # are tasks.
     return "TORCHELASTIC_RUN_ID" in environment or int(environment["WORLD_SIZE"]) > task_count
 
 
@@ -81,10 +85,10 @@ def require_one_launcher() -> None:
 
 @contextmanager
 def reserving_rank() -> Iterator[None]:
-    """Keep this process's rank from the processes that it starts, for the length of the block.
+    """Within the block, prevent subprocesses from using this process's rank as their own.
 
-    A labrig command that a hook starts, for example, inherits RANK. It runs alone, and does not join the
-    group.
+    A labrig command that a hook starts, for example, inherits RANK and would try to join the process group.
+    An environment variable marks the rank as taken, so that the command runs as a single process instead.
     """
     previous = os.environ.get(RESERVED_RANK_VARIABLE)
     variables = {name: os.environ.get(name) for name in (*LAUNCHER_VARIABLES, *SLURM_STEP_VARIABLES)}
@@ -99,7 +103,10 @@ def reserving_rank() -> Iterator[None]:
 
 
 def unreserved_environment() -> Mapping[str, str]:
-    """Return the environment without the variables that give another process, an ancestor, its rank."""
+    """Return the environment variables, without any launcher's variables that belong to an ancestor process.
+
+    An ancestor marks variables such as RANK as its own with `reserving_rank`.
+    """
     if RESERVED_RANK_VARIABLE not in os.environ:
         return os.environ
     reservation = json.loads(os.environ[RESERVED_RANK_VARIABLE])
@@ -124,13 +131,13 @@ def is_under_torchrun() -> bool:
 
 
 def is_connected() -> bool:
-    """Return whether torch's default process group exists. The question does not import torch."""
+    """Return whether torch's default process group exists, without importing torch."""
     dist = sys.modules.get("torch.distributed")
     return dist is not None and dist.is_available() and dist.is_initialized()
 
 
 def current_rank() -> Share:
-    """Return this process's rank and the size of its group, which are 0 and 1 for a process alone."""
+    """Return this process's rank and the world size, which are 0 and 1 for a single process."""
     if is_connected():
         import torch.distributed as dist
 
@@ -141,7 +148,7 @@ def current_rank() -> Share:
 
 
 def declared_local_rank() -> int | None:
-    """Return this process's number on its machine, or None if no launcher's variable gives that number."""
+    """Return the local rank that torchrun, SLURM or Open MPI gives this process, or None if none does."""
     environment = unreserved_environment()
     slurm = slurm_variables(environment)
     is_slurm_task = slurm.get("RANK") == str(current_rank().rank)
@@ -154,7 +161,7 @@ def declared_local_rank() -> int | None:
 
 
 def local_rank() -> int:
-    """Return this process's number on its machine. If no launcher gives it, the rank stands in for it."""
+    """Return this process's rank on its machine. If the launcher gives no local rank, use the global rank."""
     if not is_launched():
         return 0
     declared = declared_local_rank()

@@ -1,4 +1,4 @@
-"""Meeting the other processes at a store, and making torch's default process group from it."""
+"""The rendezvous: connecting the processes through a store, and creating torch's default process group."""
 
 import atexit
 import logging
@@ -30,7 +30,7 @@ from experiment.distributed.slurm import IGNORE_SLURM_VARIABLE, may_be_pty_task
 log = logging.getLogger("labrig")
 
 JOIN_TIMEOUT = timedelta(minutes=10)
-PATIENCE_SECONDS = 30  # After this wait for the other processes, the user is told how to run alone.
+PATIENCE_SECONDS = 30  # After this long a wait for the other processes, a warning says how to run alone.
 CONNECT_SECONDS = 12  # Gloo waits up to five times as long.
 HAS_LIBUV = sys.platform != "win32"  # torch's store uses libuv by default.
 TICKET_COUNTER = "labrig/tickets"
@@ -43,7 +43,7 @@ def require_distributed() -> None:
 
 
 def connect(rank: int, size: int, backend: str) -> "dist.Store":
-    """Make torch's default process group, which lasts as long as the process, and return its store."""
+    """Initialise torch's default process group, which lasts as long as the process, and return its store."""
     uses_slurm = is_ranked_by_slurm()
     export_launcher_variables(uses_slurm)
     if is_under_torchrun():  # A killed torchrun would leave its workers running.
@@ -67,9 +67,12 @@ def disconnect() -> None:
 
 
 def export_launcher_variables(uses_slurm: bool) -> None:
-    """Put RANK and the like into the environment, where torch and other libraries read them."""
+    """Set RANK, WORLD_SIZE, MASTER_ADDR and so on in the environment, for torch and other libraries to read.
+
+    `uses_slurm` says whether the values are derived from SLURM's variables.
+    """
     variables = launcher_variables()
-    if uses_slurm:  # What is left of another launcher's variables was inherited through srun.
+    if uses_slurm:  # Any other launcher's variables were inherited through srun, and do not apply.
         for name in OPTIONAL_VARIABLES:
             os.environ.pop(name, None)
     os.environ.update(variables)
@@ -82,7 +85,7 @@ def master_address() -> str:
 
 
 def advice_on_running_alone(uses_slurm: bool) -> str:
-    """Return a sentence that names the variable which makes this process wait for others."""
+    """Return advice on how to run as a single process, for when the other processes do not show up."""
     if uses_slurm:
         return f"If the other SLURM tasks do not run this command, set {IGNORE_SLURM_VARIABLE}=1"
     return "If no launcher has started them, unset WORLD_SIZE"
@@ -101,11 +104,14 @@ def warning_of_long_wait(message: str) -> Iterator[None]:
 
 
 def open_shared_store(rank: int, uses_slurm: bool, advice: str) -> "dist.Store":
-    """Connect to the store at MASTER_ADDR, which the first process hosts unless its launcher does."""
+    """Return the TCPStore at MASTER_ADDR:MASTER_PORT, which rank 0 hosts unless the launcher does.
+
+    `advice` ends the message of the RunError that is raised if the connection fails.
+    """
     try:
         if not uses_slurm:
             return next(dist.rendezvous("env://", timeout=JOIN_TIMEOUT))[0]
-        # torch's rendezvous would not return before all tasks have come, which they may never do.
+        # torch's rendezvous would not return before all tasks have connected, which they may never do.
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         return dist.TCPStore(
             host, port, is_master=rank == 0, timeout=JOIN_TIMEOUT, wait_for_workers=False, multi_tenant=True
@@ -119,10 +125,10 @@ def open_shared_store(rank: int, uses_slurm: bool, advice: str) -> "dist.Store":
 def require_another_task(store: "dist.Store", task_count: int) -> None:
     """Raise InputError unless a second SLURM task reaches the store soon.
 
-    This is for the first task of what may be `srun --pty`. Its command may have been typed, at a Python
-    prompt for one, and then no other task runs it.
+    Rank 0 calls this if it may be running in the terminal of `srun --pty`. A command typed there, for example
+    at a Python prompt, is not run by the other tasks, so waiting for them would be pointless.
     """
-    deadline = time.monotonic() + PATIENCE_SECONDS - 1  # The error comes in place of the warning.
+    deadline = time.monotonic() + PATIENCE_SECONDS - 1  # Fail just before the long-wait warning is due.
     while not store.check([TICKET_COUNTER]):
         if time.monotonic() > deadline:
             raise InputError(
@@ -136,7 +142,8 @@ def require_another_task(store: "dist.Store", task_count: int) -> None:
 def require_gloo_connection(store: "dist.Store", rank: int, size: int) -> None:
     """Raise RunError unless Gloo can connect the processes.
 
-    All of them have reached the store, so they should connect at once. A real group would wait for hours.
+    All of them have reached the store, so they should connect at once. A test group with a short timeout
+    reveals a network problem in seconds, whereas the real process group would wait for hours.
     """
     try:
         timeout = timedelta(seconds=CONNECT_SECONDS + size / 10)
@@ -154,8 +161,8 @@ def require_gloo_connection(store: "dist.Store", rank: int, size: int) -> None:
 def prefixed_store(store: "dist.Store", rank: int, size: int, advice: str = "") -> "dist.Store":
     """Wait for all processes, and return `store` under a key prefix that no earlier group has used.
 
-    torchrun keeps its store when it restarts the processes, so they would find the addresses of the dead
-    ones. Its count of restarts will not serve as a prefix, since that count differs between machines.
+    torchrun keeps its store when it restarts the processes, so without a new prefix they would find the
+    dead processes' addresses. torchrun's restart count cannot be the prefix, as it differs between machines.
 
     Args:
         advice: The end of the error message, if some processes never come.
@@ -165,7 +172,12 @@ def prefixed_store(store: "dist.Store", rank: int, size: int, advice: str = "") 
 
 
 def hand_out_prefix(store: "dist.Store", size: int, advice: str) -> str:
-    """Make up a key prefix, post it for each process that takes a ticket, and return it once all have it."""
+    """On rank 0, create a random key prefix, send it to the other ranks, and return it once all have it.
+
+    Each other rank takes a ticket, which is the next number of a counter in the store, and reads the prefix
+    from that ticket's key. So no rank can read the prefix of an earlier group. `size` is the world size, and
+    `advice` ends the error message if some ranks never come.
+    """
     prefix = uuid.uuid4().hex
     answered_count = 0
     deadline = time.monotonic() + JOIN_TIMEOUT.total_seconds()
@@ -183,7 +195,11 @@ def hand_out_prefix(store: "dist.Store", size: int, advice: str) -> str:
 
 
 def receive_prefix(store: "dist.Store") -> str:
-    """Take a ticket, and return the key prefix that the main process posts for it, once all have theirs."""
+    """On a rank other than 0, get the key prefix from `hand_out_prefix`, and wait until all ranks have it.
+
+    The rank takes a ticket, which is the next number of a counter in the store. Rank 0 then posts the prefix
+    under that ticket's key.
+    """
     ticket = store.add(TICKET_COUNTER, 1)
     prefix = store.get(f"labrig/ticket/{ticket}").decode()
     store.add(f"{prefix}/arrived", 1)

@@ -1,8 +1,8 @@
 """Finding out whether this process is one of the tasks of an `srun`, which together form one run.
 
-SLURM never removes its variables. So those of a job step also reach the commands typed in its shell, and the
-steps and batch jobs that are started from there. The variables only say that there may be a group, and the
-process that SLURM started, which is `SLURM_TASK_PID`, is then examined.
+SLURM never removes its variables. So a job step's variables are inherited by the commands typed in its
+shell, and by the steps and batch jobs that are started from there. The variables therefore show only that
+there may be a group. To find out, labrig examines the process that SLURM started, `SLURM_TASK_PID`.
 """
 
 import os
@@ -38,7 +38,7 @@ def slurm_variables(environment: Mapping[str, str] = os.environ) -> dict[str, st
         host = "127.0.0.1"
     else:
         host = first_host(environment["SLURM_STEP_NODELIST"])
-    # Jobs may share a machine, and so may the steps of one job.
+    # Jobs may share a machine, and so may the steps of one job, so the port depends on both ids.
     step_number = int(environment["SLURM_JOB_ID"]) * 101 + int(environment["SLURM_STEP_ID"])
     return {
         "RANK": environment["SLURM_PROCID"],
@@ -55,11 +55,13 @@ def first_host(hosts: str) -> str:
 
 
 def is_in_batch_script(environment: Mapping[str, str]) -> bool:
-    """Return whether this process is seen to run in an sbatch script, and not under an `srun` of that script.
+    """Return whether this process evidently runs directly in an sbatch script, and not under an `srun`.
 
-    Such a script has the variables of a job step if it was submitted from within one.
+    A script that was submitted from within a job step inherits that step's variables, and would otherwise be
+    mistaken for one of several tasks.
     """
-    # SLURM lists this machine's tasks anew for a batch script, but the step's count of them is inherited.
+    # For a batch script, SLURM resets the list of this machine's tasks, SLURM_GTIDS, to the single task 0.
+    # A count of several tasks on this machine must then be inherited.
     if environment.get("SLURM_GTIDS") == "0" and environment.get("SLURM_NODEID") == "0":
         first_count = re.match(r"\d+", environment.get("SLURM_STEP_TASKS_PER_NODE", ""))
         if first_count and int(first_count[0]) > 1:
@@ -72,7 +74,7 @@ def is_in_batch_script(environment: Mapping[str, str]) -> bool:
 
 
 def is_typed_in_shell(environment: Mapping[str, str]) -> bool:
-    """Return whether this process is seen to come from the interactive shell of `srun --pty`.
+    """Return whether this process was evidently started from the interactive shell of `srun --pty`.
 
     The step's other tasks are shells without input, which end at once, so no other process will join.
     """
@@ -100,12 +102,12 @@ def may_be_pty_task(environment: Mapping[str, str]) -> bool:
 
 
 def read_task_status(environment: Mapping[str, str]) -> ProcessStatus | None:
-    """Return the status of the process that SLURM started, or None if that process is invisible."""
+    """Return the status of the process that SLURM started, or None if /proc does not show it."""
     pid = environment.get("SLURM_TASK_PID")
     return read_status(int(pid)) if pid else None
 
 
 def read_task_environment(environment: Mapping[str, str]) -> dict[str, str] | None:
-    """Return the variables that this SLURM task was started with, or None if its process is invisible."""
+    """Return the variables that this SLURM task was started with, or None if /proc does not show them."""
     pid = environment.get("SLURM_TASK_PID")
     return read_initial_environment(int(pid)) if pid else None

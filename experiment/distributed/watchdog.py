@@ -26,11 +26,12 @@ class Watchdog:
     """Threads that end this process soon after any process of the group has failed.
 
     The first failure is posted in the group's store, where a thread of each process looks for it.
-    A process that raises posts its own error. The death of one is posted by the next rank, which is always
-    waiting for a goodbye message from it, and gets an error when the connection breaks.
+    A process that raises an exception posts its own error. A process that is killed cannot, so the ranks form
+    a ring: each waits for a goodbye message from the previous rank, and posts that rank's death if the
+    connection breaks first.
 
     Args:
-        store: The group's store, or None for a process alone, which only a hang can end.
+        store: The group's store, or None for a single process, whose watchdog is used only to end a hang.
     """
 
     def __init__(self, rank: int, size: int, store: "dist.Store | None") -> None:
@@ -39,8 +40,7 @@ class Watchdog:
         self.store = store
         # The goodbye messages have a process group to themselves, since they are awaited for the whole run.
         self.ring: Any = None if store is None else dist.new_group(backend="gloo", timeout=FOR_EVER)
-        # A listener may be put here. It is given the cause before this process is ended for another's
-        # failure.
+        # This optional callback is given the cause just before the watchdog ends this process.
         self.before_exit: Callable[[str], None] | None = None
         self.done = threading.Event()
         self.poller = threading.Thread(target=self.poll_for_failure, daemon=True)
@@ -49,7 +49,7 @@ class Watchdog:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Look out for failures during the block, and post its error, if any, for the other processes."""
+        """While the block runs, watch for other ranks' failures. If it raises, notify the other ranks."""
         self.poller.start()
         self.listener.start()
         try:
@@ -72,7 +72,7 @@ class Watchdog:
     def post_own_failure(self, error: BaseException) -> None:
         """Post this process's `error` in the store, and exit at once if another process has failed first.
 
-        An error that all processes share is reported by the main process.
+        If all processes raise the same error, only the main process reports it.
         """
         self.exit_if_another_failed()
         self.done.set()
@@ -129,13 +129,13 @@ class Watchdog:
             self.post(f"process {neighbour} died")
 
     def say_goodbye(self) -> None:
-        """Tell the next rank, at most once, that this process is ending on purpose and has not died."""
+        """Notify the next rank, at most once, that this process is exiting on purpose and has not died."""
         if self.store is not None and self.goodbye_lock.acquire(blocking=False):
             with suppress(RuntimeError):
                 dist.send(torch.zeros(1), (self.rank + 1) % self.size, self.ring)
 
     def end_all(self, cause: str) -> NoReturn:
-        """Post `cause`, so that all processes end, and end this one. Any thread may call this."""
+        """Post `cause` in the store so that the other ranks exit, and then exit. Any thread may call it."""
         if self.store is not None:
             self.done.set()
             threading.Thread(target=self.post, args=(cause,), daemon=True).start()
@@ -144,7 +144,7 @@ class Watchdog:
     def exit(self, cause: str) -> NoReturn:
         """Report `cause` and end this process with status 1, without unwinding the main thread.
 
-        The main thread may be stuck. Checkpoints are safe from such an exit, as from any kill.
+        The main thread may be stuck. Checkpoints are written atomically, so such an exit cannot damage them.
         """
         try:
             threading.Thread(target=self.say_goodbye, daemon=True).start()

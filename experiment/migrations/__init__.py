@@ -1,1 +1,1 @@
-"""Brings what earlier releases stored to its present layout, so that no other code knows an older one."""
+"""Upgrading the files that earlier releases wrote, so that all other code sees only the current layouts."""

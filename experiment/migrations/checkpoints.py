@@ -1,6 +1,6 @@
-"""Brings a checkpoint of any earlier layout to today's, as it is read.
+"""Upgrading a checkpoint of any earlier layout to the current layout, as it is read.
 
-| Layout | Written by | Known by |
+| Layout | Written by | Recognised by |
 |---|---|---|
 | 1 | The first release | It has neither `layout` nor `modes` |
 | 2 | The second release | It has `modes`, but no `layout` |
@@ -8,7 +8,7 @@
 
 The key `format` is another matter: it says whether a checkpoint is one file or sharded.
 
-To change what a checkpoint holds, raise `LAYOUT` and add one function to `UPGRADES`. Each function changes
+To change what a checkpoint holds, increase `LAYOUT` and add one function to `UPGRADES`. Each function changes
 the checkpoint in place. It sees the values as the file has them, before `checkpoints/values.py` has rebuilt
 any, and of a sharded checkpoint it sees only the index. It must not rely on the keys that only a resume
 needs, such as `optimizers`, since people delete those to make a file smaller for predicting.
@@ -26,7 +26,7 @@ LAYOUT = 3
 
 
 def upgrade_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
-    """Change a checkpoint in place to today's layout. Raise InputError if its layout is a later one."""
+    """Upgrade a checkpoint in place to the current layout. Raise InputError if a newer labrig wrote it."""
     stored_layout = layout_of(checkpoint)
     if stored_layout not in range(1, LAYOUT + 1):
         raise InputError(
@@ -47,14 +47,17 @@ def layout_of(checkpoint: dict[str, Any]) -> int:
 
 
 def upgrade_layout_1(checkpoint: dict[str, Any]) -> None:
-    """Add the records that the first release did not keep, each saying that nothing has changed."""
+    """Upgrade a checkpoint in place from layout 1 to 2, by adding the keys that the first release lacked.
+
+    Most get empty values, which mean that no weight was left out, and that no buffer or mode has changed.
+    """
     checkpoint.setdefault("left_out", {})
     checkpoint["modes"] = {"requires_grad": {}, "training": {}}
     for process_state in (checkpoint, *checkpoint.get("other_processes", ())):
         process_state.setdefault("buffers", {})
     if "trained_model" in checkpoint:
         checkpoint.setdefault("average", {})
-    checkpoint["stream_is_bare"] = True  # The next step takes this note away again.
+    checkpoint["stream_is_bare"] = True  # `upgrade_layout_2` reads and removes this flag.
     if progress := checkpoint.get("progress"):
         progress.setdefault("begun_epoch", progress["epoch"])
     for optimizer_state in checkpoint.get("optimizers", {}).values():
@@ -63,10 +66,10 @@ def upgrade_layout_1(checkpoint: dict[str, Any]) -> None:
 
 
 def record_added_groups(optimizer_state: dict[str, Any], requires_grad: dict[str, bool]) -> None:
-    """List under `added` the parameter groups that a hook added to an optimizer during a run of layout 1.
+    """Upgrade a layout 1 optimizer state: list under `added` the parameter groups that a hook added.
 
-    They are the groups beyond those under `configured`. The hook had unfrozen their parameters, of which
-    layout 1 has no record, so their names are entered into `requires_grad`.
+    They are the groups beyond those under `configured`. The hook had unfrozen their parameters, which layout
+    1 did not record, so each parameter's name is also set to True in the dict `requires_grad`.
     """
     built_count = len(optimizer_state["configured"])
     added_options = [
@@ -80,7 +83,11 @@ def record_added_groups(optimizer_state: dict[str, Any], requires_grad: dict[str
 
 
 def upgrade_layout_2(checkpoint: dict[str, Any]) -> None:
-    """Upgrade the state of the training data, and record that shards have no checksum of their metadata."""
+    """Upgrade a checkpoint in place from layout 2 to 3.
+
+    This converts the state of the training data. A sharded checkpoint gets a `metadata_checksum` of None,
+    since layout 2 stored no checksum.
+    """
     is_bare = checkpoint.pop("stream_is_bare", False)
     if "stream" in checkpoint:
         checkpoint["stream"] = upgrade_stream_state(checkpoint["stream"], is_bare)

@@ -5,10 +5,13 @@ from typing import Any
 
 
 def fold_paths_of_old_run(settings: Mapping[str, Any]) -> list[str]:
-    """Return the paths of the settings that chose a SplitDataset's fold, given a run's settings by path.
+    """Return the dotted paths of the `fold` settings of an old run's SplitDatasets.
 
-    Earlier releases did not record them, and the run's classes cannot be imported to ask. A SplitDataset, or
-    a subclass, was stored with the keys `fold`, `folds` and `part` side by side.
+    Earlier releases did not record these paths in run.json, and the run's classes cannot be imported to check
+    them. So a SplitDataset, or a subclass, is recognised by having the keys `fold`, `folds` and `part`.
+
+    Args:
+        settings: The values of the run's config.yaml, by dotted path.
     """
     paths = []
     for path in settings:

@@ -1,7 +1,7 @@
-"""Brings a run's run.json to today's layout, as it is read.
+"""Upgrading a run's run.json to the current layout, as it is read.
 
 Its key `format` numbers the layout. Every release so far has written format 1, and the same rows in
-metrics.jsonl, so there is no step to take yet. The first one belongs in `upgrade_run_info`.
+metrics.jsonl, so there is nothing to convert yet. The first conversion belongs in `upgrade_run_info`.
 """
 
 from pathlib import Path
@@ -18,7 +18,10 @@ class NewerRunInfo(InputError):
 
 
 def upgrade_run_info(info: dict[str, Any], file: Path) -> dict[str, Any]:
-    """Return the values of a run.json in today's layout. Raise NewerRunInfo if its format is a later one."""
+    """Check the format of a run.json, and return its values. Raise NewerRunInfo if a newer labrig wrote it.
+
+    There has been only one format so far, so nothing is converted yet.
+    """
     stored_format = info.get("format")  # The file may have been edited, so any key can be missing.
     if isinstance(stored_format, int) and stored_format > RUN_INFO_FORMAT:
         raise NewerRunInfo(

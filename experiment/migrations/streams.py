@@ -4,11 +4,11 @@ from typing import Any
 
 
 def upgrade_stream_state(state: Any, is_bare: bool) -> Any:
-    """Return the `stream` of a checkpoint without a layout number, in the first numbered layout.
+    """Convert a checkpoint's `stream`, the state of the training data, from layout 1 or 2 to layout 3.
 
     Args:
-        is_bare: Whether the value is the dataset's own `state_dict`, or None for want of one. The release
-            that stored it so never called a stream's `set_epoch`.
+        is_bare: Whether `state` is as layout 1 stored it: the dataset's own `state_dict`, or None if the
+            dataset had none. The release that wrote layout 1 never called an iterable dataset's `set_epoch`.
     """
     if is_bare:
         return {"labrig.stream": {"state": None if state is None else [state], "epoch_was_set": False}}
@@ -30,6 +30,10 @@ def upgrade_stream_state(state: Any, is_bare: bool) -> Any:
 
 
 def upgrade_process(parts: list[Any], next_worker: int, leftovers_used: int) -> tuple[Any, ...]:
-    """Return one process's entry of a split stream, with the state of each of its parts upgraded."""
+    """Upgrade one rank's saved position in an iterable dataset that is split among ranks and workers.
+
+    `parts` has an `(epoch, sample, state)` for each part of the dataset that the rank reads. Only the states
+    are converted, and the other two arguments are returned unchanged.
+    """
     upgraded = [(epoch, sample, upgrade_stream_state(state, is_bare=False)) for epoch, sample, state in parts]
     return upgraded, next_worker, leftovers_used

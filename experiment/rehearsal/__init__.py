@@ -1,5 +1,6 @@
-"""`labrig check --rehearse`: three dry runs that show whether a run repeats and resumes with the same bits.
+"""`labrig check --rehearse`: three dry runs that show whether training repeats and resumes bit for bit.
 
-The *straight* run takes a few steps. The *stopped* run takes the first of them again and is stopped, and the
-*resumed* run goes on from its checkpoint. Each is the real training loop, in a process of its own.
+The *straight* run takes a few steps without interruption. The *stopped* run repeats the first few of those
+steps and is stopped, and the *resumed* run continues from its checkpoint. Each runs the real training loop in
+its own subprocess.
 """

@@ -29,7 +29,7 @@ Section = Literal["data", "model", "validation", "other"]
 OwnerKind = Literal["metric", "library", "module", "stateful", "plain", "global"]
 
 CONTAINER_TYPES = (Mapping, list, tuple, deque, set, frozenset)
-# torch keeps its own books in these attributes of every module and optimizer, and a checkpoint covers them.
+# These are torch's internal attributes of every module and optimizer. A checkpoint covers them already.
 MODULE_ATTRIBUTES = set(vars(nn.Module()))
 OPTIMIZER_ATTRIBUTES = {"defaults", "state", "param_groups"}
 MAX_DEPTH = 4
@@ -44,13 +44,13 @@ class Attribute:
     component: str  # This names the component and its place in the experiment file.
     section: Section
     name: str  # This is the path from the component, such as `norm.passes`.
-    value: str  # A number or text stands as it is, and anything else as its type and digest.
+    value: str  # This is the text of a number or string, or else the value's type and digest.
     owner_kind: OwnerKind
     is_generator: bool
 
     @property
     def key(self) -> tuple[str, str]:
-        """What identifies the same attribute in another snapshot."""
+        """The component and the attribute's name, which identify the same attribute in another snapshot."""
         return self.component, self.name
 
     @property
@@ -61,9 +61,10 @@ class Attribute:
 def snapshot_attributes(
     config: ExperimentConfig, model: nn.Module, optimizers: dict[str, Any]
 ) -> list[Attribute]:
-    """Return the attributes of all the built components, the model and the optimizers, as they are now.
+    """Return the current attributes of the built components, the model and the optimizers.
 
-    The globals of the user's files that define those components are included.
+    The globals of the user's files that define those components are included. A rehearsal compares two such
+    snapshots to find state that a resume loses.
     """
     sections = sections_of_calls(config)
     components = components_with_calls(config, model, optimizers)
@@ -79,9 +80,12 @@ def snapshot_attributes(
 
 
 def sections_of_calls(config: ExperimentConfig) -> dict[Any, Section]:
-    """Return the section of each call of the plan that belongs to the data, the model or the validation."""
+    """Map each constructor call in the config to its part of the experiment: data, model or validation.
+
+    Calls that belong to none of the three are left out.
+    """
     settings = config.settings
-    # A call that lies in several of these counts for the last.
+    # A call that is in several of these sections is assigned to the last.
     plans_by_section: dict[Section, list[Any]] = {
         "validation": [settings.validation.call, settings.structure.call],
         "model": [settings.structure.builder],
@@ -93,7 +97,10 @@ def sections_of_calls(config: ExperimentConfig) -> dict[Any, Section]:
 def components_with_calls(
     config: ExperimentConfig, model: nn.Module, optimizers: dict[str, Any]
 ) -> list[tuple[Any, Any]]:
-    """Return each component of the run once, after the call of the plan that made it, the latest first."""
+    """Return a `(constructor call, component)` pair for each component of the run, the last built first.
+
+    The model and the optimizers are included. The call shows where the experiment file defines the component.
+    """
     scheduler = config.settings.train.scheduler
     main_optimizer_call = scheduler.optimizer or config.settings.trainer
     pairs: list[tuple[Any, Any]] = list(config.construction.built.items())
@@ -118,7 +125,11 @@ def component_values(component: Any, visited: set[int]) -> Iterator[tuple[str, A
 
 
 def inner_objects(prefix: str, owner: Any) -> Iterator[PathAndValue]:
-    """Yield each submodule or other object in `owner` that has attributes of its own, after their prefix."""
+    """Yield `(path prefix, object)` for each submodule and other object in `owner` to search for attributes.
+
+    Plain data, functions, classes and Python modules are not searched. `prefix` is the dotted path of
+    `owner`.
+    """
     if isinstance(owner, nn.Module):
         yield from ((f"{prefix}{name}.", child) for name, child in owner.named_children())
     for name, value in compared_attributes(owner).items():
@@ -128,9 +139,10 @@ def inner_objects(prefix: str, owner: Any) -> Iterator[PathAndValue]:
 
 
 def compared_attributes(owner: Any) -> dict[str, Any]:
-    """Return an object's attributes by name, with the defaults in its class.
+    """Return the attributes of `owner` that a rehearsal compares, by name, including class attributes.
 
-    An instance of one of labrig's own classes has none here, since those are known to resume.
+    torch's internal attributes are left out. An instance of one of labrig's own classes gives an empty dict,
+    since those classes are known to resume correctly.
     """
     cls = type(owner)
     if is_labrig_class(cls):
@@ -149,7 +161,7 @@ def compared_attributes(owner: Any) -> dict[str, Any]:
 
 
 def kind_of_owner(owner: Any, name: str) -> OwnerKind:
-    """Return which kind of object has the attribute `name`, from which a message chooses its advice."""
+    """Classify the object that has the attribute `name`. The kind selects the fix that a message suggests."""
     if any(is_library_instance(owner, "torchmetrics", cls) for cls in ("Metric", "MetricCollection")):
         return "metric"
     if name.startswith("_") and not is_user_class(type(owner)):
@@ -162,9 +174,9 @@ def kind_of_owner(owner: Any, name: str) -> OwnerKind:
 def global_values(
     component: Any, config: ExperimentConfig, visited: set[int]
 ) -> Iterator[tuple[str, Any, OwnerKind]]:
-    """Yield the name and value of each global in the component's file, if that is one of the run's own.
+    """Yield `(name, value, "global")` for each global with data in the file that defines `component`.
 
-    Each file is gone through once: its module's id is added to `visited`.
+    Only the user's own files are read, and each only once: its module's id is added to `visited`.
     """
     module = sys.modules.get(type(component).__module__)
     if id(module) in visited or Path(getattr(module, "__file__", None) or "") not in config.code:
@@ -176,9 +188,10 @@ def global_values(
 
 
 def is_data(value: Any) -> bool:
-    """Return whether the value is a scalar, a generator, a tensor, an array or a container of those.
+    """Return whether `value` is data that a rehearsal compares between runs.
 
-    A path is not, since each dry run has a folder of its own.
+    That is a scalar, a random generator, a tensor, an array, or a container of those. A path does not count,
+    since each dry run has a different folder.
     """
     if isinstance(value, CONTAINER_TYPES):
         if len(value) > MAX_ITEMS:
@@ -191,7 +204,10 @@ def is_data(value: Any) -> bool:
 
 
 def describe(value: Any) -> str:
-    """Return a short text for a value, which differs between different values unless they are very large."""
+    """Return a short text by which a value is compared between runs, such as `0.5` or `a list of 3 #1a2b3c`.
+
+    A very large value gets no digest, so a change in its content goes unnoticed.
+    """
     if isinstance(value, SCALAR_TYPES):
         return f"{value!s:.40}"
     if isinstance(value, CONTAINER_TYPES):

@@ -43,7 +43,10 @@ AttributeChange = tuple[Attribute, Attribute | None]
 
 @dataclass
 class Rehearsal:
-    """The records of a rehearsal's three dry runs."""
+    """The records of a rehearsal's three dry runs, which test that training repeats and resumes exactly.
+
+    The `straight` run is uninterrupted. The `stopped` run ends early, and the `resumed` run continues it.
+    """
 
     straight: DryRun
     stopped: DryRun
@@ -56,11 +59,11 @@ class Rehearsal:
 
     @property
     def last_step(self) -> int:
-        """The last step that both the straight run and the stopped or the resumed one have taken."""
+        """The last step that both the straight run and the stopped or resumed run reached."""
         return min(max(self.straight.weights), max(self.resumed.weights, default=self.stop_step))
 
     def lost_by_resume(self, with_metrics: bool = False) -> list[AttributeChange]:
-        """Return the attributes that have another value after the resume than they had before the stop.
+        """Return `(before the stop, after the resume)` for each attribute that the resume did not restore.
 
         A torchmetrics metric always loses its running sums, which matters only if they are logged. So its
         attributes are left out, unless `with_metrics` is true.
@@ -71,13 +74,16 @@ class Rehearsal:
         return [(before, after) for before, after in changes if with_metrics or before.owner_kind != "metric"]
 
     def built_differently(self) -> list[Attribute]:
-        """Return the attributes that differ between two runs before either has taken a step."""
+        """Return the attributes that already differ between two fresh runs before their first step."""
         changes = changed_attributes(self.straight.attributes_at_start, self.stopped.attributes_at_start)
         return [attribute for attribute, _ in changes]
 
 
 def changed_attributes(before: list[Attribute], after: list[Attribute]) -> list[AttributeChange]:
-    """Return each attribute of the snapshot `before` that differs in `after`, with what it is there."""
+    """Return `(earlier, later)` for each attribute that differs between two snapshots.
+
+    `later` is None if the attribute is missing from the snapshot `after`.
+    """
     after_by_key = {attribute.key: attribute for attribute in after}
     pairs = [(attribute, after_by_key.get(attribute.key)) for attribute in before]
     return [(earlier, later) for earlier, later in pairs if earlier != later]
@@ -101,9 +107,9 @@ def validation_scores(run: DryRun, step: int) -> dict[str, Any]:
 
 
 def differences(rehearsal: Rehearsal) -> Iterator[tuple[int, Stage, list[str]]]:
-    """Yield each difference from the straight run, in the order in which they arose.
+    """Yield each difference between the straight run and the stopped or resumed run, the earliest first.
 
-    Each is the step, the stage of that step, and the names of the weights or values that differ.
+    Each item is the step, the stage of that step, and the names of the weights or values that differ.
     """
     straight = rehearsal.straight
     first_step = min(straight.weights)
@@ -125,7 +131,7 @@ def differences(rehearsal: Rehearsal) -> Iterator[tuple[int, Stage, list[str]]]:
 
 
 def diagnose(rehearsal: Rehearsal, config: ExperimentConfig) -> str | None:
-    """Return a message that says what differed first and why, or None if the runs have the same bits."""
+    """Return a message that says what differed first and why, or None if the runs are bit-identical."""
     first_difference = next(differences(rehearsal), None)
     if first_difference is None:
         return None
@@ -144,9 +150,10 @@ def diagnose(rehearsal: Rehearsal, config: ExperimentConfig) -> str | None:
 
 
 def causes_after_resume(rehearsal: Rehearsal, stage: Stage) -> list[str]:
-    """Return a line for each attribute that the resume lost, and that may explain a difference at `stage`.
+    """Return a message for each attribute that the resume lost, and that may explain a difference at `stage`.
 
-    Those are the attributes in the stage's own section or, if it has none, in any section but the data.
+    Attributes in the stage's own part of the experiment, such as the model, are preferred. If none of those
+    was lost, all lost attributes outside the training data are reported.
     """
     lost = rehearsal.lost_by_resume(with_metrics=stage is LOGGED)
     suspects = [(before, after) for before, after in lost if before.section == stage.section]
@@ -155,7 +162,11 @@ def causes_after_resume(rehearsal: Rehearsal, stage: Stage) -> list[str]:
 
 
 def causes_before_stop(rehearsal: Rehearsal, stage: Stage) -> list[str]:
-    """Return a line for each attribute in the stage's section that may make two straight runs differ."""
+    """Return a message for each attribute that may explain why two fresh runs differ at `stage`.
+
+    Such an attribute is in the stage's part of the experiment, such as the data. It is either built
+    differently each time, or changes as samples load while each data worker has its own copy.
+    """
     causes = []
     for attribute in rehearsal.built_differently():
         if attribute.section == stage.section:
@@ -202,9 +213,10 @@ def general_cause(rehearsal: Rehearsal, stage: Stage, is_after_resume: bool, con
 
 
 def lost_counter_warnings(rehearsal: Rehearsal) -> list[str]:
-    """Return a warning for each counter that the resume lost. It changed no bit so far, but may do so later.
+    """Return a warning for each integer attribute that the resume lost, since it may change later results.
 
-    A number that differs between any two processes, such as a hash of some settings, is no counter.
+    A number that differs between any two processes, such as a hash of some settings, is not a counter and is
+    skipped.
     """
     unsteady_keys = {attribute.key for attribute in rehearsal.built_differently()}
     warnings = []

@@ -30,15 +30,16 @@ RunName = Literal["straight", "stopped", "resumed"]
 
 @dataclass
 class DryRun:
-    """The record of one dry run. Steps count from 1, and the weights that it starts from are of step 0."""
+    """The record of one dry run. Steps count from 1, and the initial weights are recorded as step 0."""
 
-    batches: dict[int, int] = field(default_factory=dict)  # Each step has the digest of its batches.
-    weights: dict[int, dict[str, int]] = field(default_factory=dict)  # Each step has a digest of each weight.
+    batches: dict[int, int] = field(default_factory=dict)  # A digest of each step's batches.
+    weights: dict[int, dict[str, int]] = field(default_factory=dict)  # Digests by step and weight name.
     rows: list[dict[str, Any]] = field(default_factory=list)  # These are the rows of metrics.jsonl.
     attributes_at_start: list[Attribute] = field(default_factory=list)
     attributes_at_end: list[Attribute] = field(default_factory=list)
     worker_count: int = 0
-    splits_stream: bool = False  # If so, the number of workers decides the order of the samples.
+    # Whether an iterable dataset is split among the workers, whose number then decides the order of samples.
+    splits_stream: bool = False
     # Only the straight run fills in the rest.
     warnings: list[str] = field(default_factory=list)
     time_estimate: str = ""
@@ -48,7 +49,7 @@ class DryRun:
 class RecordingLoop(TrainingLoop):
     """A training loop that fills in `record`, and stops after `last_step`.
 
-    It logs each step and validates every other one, whatever the file's intervals are.
+    It logs every step and validates every second step, whatever intervals the experiment file sets.
     """
 
     setup: Setup
@@ -65,7 +66,11 @@ class RecordingLoop(TrainingLoop):
             self.record.attributes_at_end = self.attributes()
 
     def step(self, batches: list[Batch]) -> None:
-        """Take a step, record its batches and the new weights, and set the duties that follow it."""
+        """Take a step, and record digests of its batches and of the new weights.
+
+        Unless the run is over, the rehearsal's own schedule then decides which periodic actions (log,
+        validate, plot) are due.
+        """
         # Workers send images in a more compact form than the main process makes, and `to_device` undoes it.
         contents = [to_device(batch.content, CPU) for batch in batches]
         self.record.batches[self.progress.step + 1] = digest(contents, thorough=True)
@@ -74,16 +79,16 @@ class RecordingLoop(TrainingLoop):
         self.record.weights[step] = self.weight_digests()
         if not self.length.is_over(self.progress):
             is_due = {"log": True, "validate": step % 2 == 0, "plot": step == 2}
-            self.progress.pending = [duty for duty in self.timetable.intervals if is_due.get(duty)]
+            self.progress.pending = [action for action in self.timetable.intervals if is_due.get(action)]
 
     def do_pending_duties(self) -> None:
-        """Do the duties that are due, and then stop the run if it has reached its last step."""
+        """Run the periodic actions that are due, such as logging, and stop if this is `last_step`."""
         super().do_pending_duties()
         if self.progress.step == self.last_step:
             self.stop()
 
     def stop(self) -> None:
-        """Stop the run as a scheduler would, so that it saves a checkpoint in the usual way."""
+        """Stop the run with SIGTERM, as a job scheduler would, so that it saves a checkpoint as usual."""
         signal.raise_signal(signal.SIGTERM)
 
     def weight_digests(self) -> dict[str, int]:
@@ -95,10 +100,10 @@ class RecordingLoop(TrainingLoop):
 
 
 class StraightLoop(RecordingLoop):
-    """The loop of the straight run, which also looks for what is worth knowing before a long run."""
+    """The loop of the uninterrupted dry run. It also checks gradients and validation, and times steps."""
 
     def train(self) -> None:
-        """Train, and then run the further checks, whether the run was stopped or came to its own end."""
+        """Train, and then call `run_further_checks`, whether the run was stopped or finished."""
         gradients = GradientRecorder(self.setup.model)
         try:
             super().train()
@@ -108,11 +113,11 @@ class StraightLoop(RecordingLoop):
         self.run_further_checks(gradients)
 
     def stop(self) -> None:
-        """Stop the run without a signal, which would also cut short the loading in the further checks."""
+        """Stop the run without a signal, which would also interrupt data loading in `run_further_checks`."""
         raise Stopped("the rehearsal")
 
     def run_further_checks(self, gradients: GradientRecorder) -> None:
-        """Record warnings of missing gradients and of an unsteady validation, and estimate the run's time."""
+        """Record warnings about missing gradients and unrepeatable validation, and a run time estimate."""
         gradients.close()
         self.record.warnings += gradients.warnings(self.optimizers.all_parameters())
         warnings, validation_seconds = repeat_validation(self.setup, self.validator)
@@ -141,12 +146,16 @@ class RepeatFilter(logging.Filter):
 
 
 def record_dry_run(load_config: Callable[[], ExperimentConfig], name: RunName) -> DryRun:
-    """Train for a few steps and return the record. Call this in a process that is used for nothing else."""
+    """Train for a few steps as the dry run called `name`, and return the record of those steps.
+
+    Call this in a subprocess of its own, since it changes the logging and sends the process SIGTERM.
+    """
     logging.getLogger("labrig").addFilter(RepeatFilter())
     record = DryRun()
     feeds: list[Feed] = []
 
     def make_recording_loop(setup: Setup, loop: TrainingLoop) -> TrainingLoop:
+        """Return a recording version of the training loop, which scores only a few batches per validation."""
         for evaluator in (setup.validation, setup.evaluation):
             if evaluator:
                 evaluator.max_scored_batches = VALIDATION_BATCHES

@@ -32,7 +32,10 @@ class GradientRecorder:
             handle.remove()
 
     def warnings(self, optimized_parameters: set[Tensor]) -> list[str]:
-        """Return warnings of the parameters that got no gradient, and of those that no optimizer has."""
+        """Return warnings about parameters without a gradient, and those with one but no optimizer.
+
+        `optimized_parameters` are the parameters of all the optimizers.
+        """
         without_gradient, without_optimizer = [], []
         for name, parameter in self.trainable.items():
             has_gradient = name in self.names_with_gradient

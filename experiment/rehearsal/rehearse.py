@@ -13,9 +13,9 @@ from experiment.workflows.throwaway import call_in_new_process, isolating_overri
 
 
 def rehearse(config: ExperimentConfig) -> Iterator[str]:
-    """Rehearse an experiment, and yield the lines of the report as they become known.
+    """Check with three short runs that training repeats and resumes exactly, and yield the report's lines.
 
-    Raises InputError if a repeated or a resumed run has other bits than a straight one.
+    Raise InputError if the repeated or the resumed run is not bit-identical to the uninterrupted run.
     """
     if config.settings.train.call is None:
         raise InputError(f"{config.title} has no `train` section to rehearse")
@@ -42,10 +42,11 @@ def rehearse(config: ExperimentConfig) -> Iterator[str]:
 
 
 def other_worker_counts(straight: DryRun) -> tuple[int | None, int | None]:
-    """Return the `num_workers` of the stopped run and of the resumed run. None keeps that of the file.
+    """Return the `num_workers` for the stopped run and the resumed run. None keeps the experiment's value.
 
-    They are chosen so that batches loaded with and without workers are compared. A stream that is split
-    among the workers keeps their number, which decides its order.
+    The counts differ from the straight run's, so that batches loaded with and without workers are compared.
+    The exception is an iterable dataset that is split among the workers, since their number decides its
+    order.
     """
     if straight.splits_stream:
         return None, None
@@ -57,9 +58,9 @@ def other_worker_counts(straight: DryRun) -> tuple[int | None, int | None]:
 def run_in_new_process(
     config: ExperimentConfig, name: RunName, folder: Path, worker_count: int | None
 ) -> DryRun:
-    """Take one dry run in a new process, writing into `folder`, and return its record.
+    """Run the dry run called `name` in a subprocess that writes into `folder`, and return its record.
 
-    A `worker_count` of None keeps the file's `num_workers`.
+    A `worker_count` of None keeps the experiment's `num_workers`.
     """
     overrides = isolating_overrides(folder) | {"logger.level": "warning" if name == "straight" else "error"}
     if worker_count is not None:

@@ -17,7 +17,10 @@ UNITS = (("ms", 1e-3, 1), ("s", 1, 120), ("min", 60, 7200), ("h", 3600, 172800))
 
 
 def estimate_run_time(setup: Setup, take_step: Callable[[], None], validation_seconds: float | None) -> str:
-    """Time some further steps, and return a sentence that says how long a step and the whole run take."""
+    """Time some further steps, and return a sentence that says how long a step and the whole run take.
+
+    `validation_seconds` is the time of one full validation. With None or 0, validations are left out.
+    """
     step_seconds = measure_step_seconds(setup, take_step)
     if step_seconds is None:
         return "the run is no longer than the rehearsal, so no step is left to time"

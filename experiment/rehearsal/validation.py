@@ -14,16 +14,17 @@ from experiment.workflows.train_setup import Setup
 
 
 def repeat_validation(setup: Setup, validator: Validator) -> tuple[list[str], float | None]:
-    """Validate the same weights twice, and once more with another seed.
+    """Check that validation is repeatable: score the same weights twice, and once more with another seed.
 
-    Returns a warning if the scores differ, in a list, and the estimated seconds of a validation on all the
-    batches. Those are None if a loader has no length, and 0 if the run has no validation.
+    Return a list of warnings, which has one item if the scores differ, and the estimated seconds of a full
+    validation. The estimate is None if a loader has no length, and 0 if the run has no validation.
     """
     evaluator = setup.validation
     if not evaluator:
         return [], 0
 
     def validate_with(evaluator: Evaluator) -> Scores:
+        """Return the evaluator's scores for the model, with its averaged weights if the run has `ema`."""
         with validator.averaged_model():
             return evaluator.evaluate(setup.model, Outputs())
 
@@ -64,12 +65,12 @@ def describe_differences(scores: Scores, other_scores: Scores) -> str:
         f"{loader}/{name} {format_score(value)} and {format_score(other_scores[loader].get(name))}"
         for loader, metrics in scores.items()
         for name, value in metrics.items()
-        if repr(value) != repr(other_scores[loader].get(name))  # By its text, NaN equals NaN.
+        if repr(value) != repr(other_scores[loader].get(name))  # Comparing reprs makes NaN equal NaN.
     )
 
 
 def seconds_for_all_batches(seconds: float, evaluator: Evaluator) -> float | None:
-    """Return how long a whole validation would take, given the `seconds` of one on its first few batches.
+    """Estimate the seconds of a full validation, given the `seconds` that its first few batches took.
 
     The result is None if the number of a loader's batches is unknown.
     """

@@ -29,10 +29,10 @@ class Console(logging.Handler):
         self.rank = current_rank().rank
 
     def emit(self, record: logging.LogRecord) -> None:
-        """Add a message to the backlog if that is still kept, and print it if this process should."""
+        """Add a message to the backlog, if one is kept, and print it if its level and this rank qualify."""
         if self.backlog is not None:
             self.backlog.append(record)
-        # Until the work starts, all processes say the same, so only the main one prints. From then on, the
+        # Until the work starts, all processes log the same, so only rank 0 prints. From then on, the
         # other processes print their warnings, which may differ.
         if self.rank and (self.backlog is not None or record.levelno < logging.WARNING):
             return
@@ -49,7 +49,10 @@ class Console(logging.Handler):
             redirect_to_null(sys.stderr)
 
     def take_backlog(self) -> list[logging.LogRecord]:
-        """Return the messages so far, and keep no later ones."""
+        """Return the messages logged so far, for the run's log file, and stop collecting them.
+
+        From then on, ranks other than 0 print their warnings too.
+        """
         backlog, self.backlog = self.backlog or [], None
         return backlog
 

@@ -8,7 +8,8 @@ import yaml
 
 from concern.config.flattening import flatten_settings
 
-# The flags that labrig copies into `cmd`, for DB-style components. One that matters also sets another key.
+# The command-line flags that labrig copies into `cmd`, for components written for DB (the DBNet authors'
+# project). A flag that affects results also sets another key, which is compared instead.
 FLAG_KEYS = """
     batch_size box_thresh cudnn debug dest device epochs fast_dev_run load_root lr name num_workers optimizer
     polygon resume save_root seed start_epoch start_iter steps tag thresh trace validate verbose version
@@ -27,9 +28,9 @@ INCIDENTAL_PATH = re.compile(
 
 
 def settings_of(config_text: str, relocate: Callable[[str], str] = str) -> dict[str, str]:
-    """Return each value of a resolved experiment, as text, by its dotted path.
+    """Flatten an experiment's YAML to a dict of strings by dotted path, such as `{"train.epochs": "10"}`.
 
-    Every value that is text goes through `relocate` first, which may replace the path of a file that moved.
+    `relocate` is applied to every string value first, and may replace the path of a file that has moved.
     """
 
     def relocate_value(value: Any) -> Any:
@@ -43,7 +44,11 @@ def settings_of(config_text: str, relocate: Callable[[str], str] = str) -> dict[
 
 
 def essential_settings(config_text: str, relocate: Callable[[str], str] = str) -> list[tuple[str, str]]:
-    """Return the path and value of each setting that can change a result, sorted by path."""
+    """Return the path and value of each setting that can change a result, sorted by path.
+
+    Two experiments count as the same if these lists are equal. `relocate` is applied to every string value,
+    and may replace the path of a file that has moved.
+    """
     settings = settings_of(config_text, relocate)
     return sorted((path, value) for path, value in settings.items() if not is_incidental(path, settings))
 
@@ -52,7 +57,8 @@ def is_incidental(path: str, settings: Mapping[str, Any]) -> bool:
     """Return whether the setting at this dotted path changes no result, wherever the experiment uses it.
 
     That holds for a DataLoader's `num_workers`, but not for an argument of that name in a user's component.
-    It holds for the `logger` section, but not for a user's definition that has that name.
+    It holds for the `logger` section, but not for a user's definition named `logger`. `settings` has all the
+    experiment's values by dotted path.
     """
     if not (path.endswith(".num_workers") or INCIDENTAL_PATH.fullmatch(path)):
         return False
@@ -63,14 +69,14 @@ def paths_of_use(path: str, settings: Mapping[str, Any]) -> Iterator[str]:
     """Yield the paths at which a setting takes effect.
 
     A setting of a definition, such as `loader.batch_size`, takes effect wherever `^loader` refers to the
-    definition, as in `train.data_loader.batch_size`. Any other setting does so at its own path.
+    definition, as in `train.data_loader.batch_size`. Any other setting takes effect at its own path.
     """
     definition, _, inner_path = path.partition(".")
     referring_paths = [place for place, value in settings.items() if value == f"^{definition}"]
     if not referring_paths:
         yield path
     for referring_path in referring_paths:
-        # Leaving the reference out ends the search even in an edited file whose references form a circle.
+        # Leaving the reference out ends the search even in an edited file whose references form a cycle.
         other_settings = {place: value for place, value in settings.items() if place != referring_path}
         yield from paths_of_use(f"{referring_path}.{inner_path}", other_settings)
 

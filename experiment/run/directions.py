@@ -1,7 +1,7 @@
 """The metrics for which labrig knows whether a higher or a lower score is better.
 
 This is a documented default. It is printed when it is used, and `mode` overrides it. A name counts only if
-all of its words are known, since one more word can turn it round, as in `error_free_rate` or `loss_scale`.
+all of its words are known, since one more word can reverse it, as in `error_free_rate` or `loss_scale`.
 """
 
 import re
@@ -35,8 +35,11 @@ TRAILING_WORDS = SPLITS_AND_AVERAGES | {"score"}
 
 
 def known_mode(name: str) -> Mode | None:
-    """Return whether the metric of this name is better at its `max` or `min`, or None if it is not known."""
-    # The number in `top5` and `recall@10` is a parameter. Any other must stay, as in `1-accuracy`.
+    """Return `max` if a higher value of the named metric is better, `min` if a lower one is, or else None.
+
+    For example, `val_top5_accuracy` gives `max`, `CrossEntropy` gives `min`, and `loss_scale` gives None.
+    """
+    # The number in `top5` and `recall@10` is a parameter, and is dropped. Others stay, as in `1-accuracy`.
     name = re.sub(r"(?<=top)[_-]?\d+|@[\d.:]+$", " ", name, flags=re.IGNORECASE)
     words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+|[^\w\s./-]", name)]
     if name.lstrip().startswith("-") or not name.isascii():

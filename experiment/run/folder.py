@@ -29,7 +29,7 @@ VERSION = re.compile(r"version_(\d+)", re.ASCII)
 
 
 def versions(home: Path) -> dict[int, Path]:
-    """Return the folders `version_N` in the folder of one experiment, by their numbers, the oldest first."""
+    """Return the run folders `version_N` in `home`, an experiment's folder, by number, the oldest first."""
     runs = {int(match[1]): path for path in home.glob("version_*") if (match := VERSION.fullmatch(path.name))}
     return dict(sorted(runs.items()))
 
@@ -40,7 +40,7 @@ def newest_version(home: Path) -> Path | None:
 
 
 def is_run(folder: Path) -> bool:
-    """Return whether this is a run folder. A run that has lost its run.json is known by its other files."""
+    """Return whether this is a run folder. If run.json is missing, the run's other files identify it."""
     other_files = ("config.yaml", METRICS_FILE, "output.log")
     return (folder / INFO_FILE).is_file() or all((folder / name).is_file() for name in other_files)
 
@@ -66,9 +66,9 @@ def saved_config(run: Path) -> str:
 
 
 def saved_value(run: Path, dotted_path: str) -> str | None:
-    """Return a value of a run's config.yaml as text, or None if it is not set.
+    """Return the value at `dotted_path` in a run's config.yaml as a string, or None if it is not set.
 
-    The path may lead through a reference such as `^name`, and then goes on in that definition.
+    If a section on the path is a reference such as `^name`, the lookup continues in the definition `name`.
     """
     settings = settings_of(saved_config(run) or "{}")
     path, *keys = dotted_path.split(".")
@@ -83,8 +83,8 @@ def saved_value(run: Path, dotted_path: str) -> str | None:
 def model_folder(run: Path, expected: str = "model") -> Path:
     """Return the folder that holds a run's checkpoints, or the `expected` one if none does.
 
-    Since any file may be damaged, no one file is trusted for the folder's name. The names that run.json and
-    config.yaml give are tried first, then `expected`, and then the default.
+    Since any file may be damaged, no single file is trusted for the folder's name. The names that run.json
+    and config.yaml give are tried first, then `expected`, and then the default.
     """
     if has_checkpoints(run, recorded_name := read_info(run).get("model_dir")):
         return run / str(recorded_name)
@@ -136,7 +136,10 @@ class RunFolder:
         self.lock_identity = os.fstat(self.lock.fileno())
 
     def take_lock(self, lock_file: BinaryIO) -> None:
-        """Lock the folder. Raise InputError if another process has it, and warn if there are no locks."""
+        """Lock the run folder, or raise InputError if another process has locked it.
+
+        If the file system does not support locks, only log a warning.
+        """
         try:
             lock(lock_file)
         except OSError as error:
@@ -155,16 +158,16 @@ class RunFolder:
 
     @property
     def is_held(self) -> bool:
-        """Whether this process may write to the folder.
+        """Whether this process holds the folder's lock, and so may write to the folder.
 
-        It may not without the lock, nor once the folder was moved away and another run has taken its path.
+        This is also false if the folder was moved and another run has since been created at its path.
         """
         if self.lock is None:
             return False
         try:
             return os.path.samestat(self.lock_identity, (self.path / LOCK_FILE).stat())
         except OSError:
-            return True  # No other run is there.
+            return True  # There is no lock file at the path, so no other run is using it.
 
     @classmethod
     def create(cls, home: Path, version: int | None) -> "RunFolder":
@@ -198,13 +201,13 @@ class RunFolder:
                 parent.rmdir()
 
     def update_info(self, **values: Any) -> None:
-        """Set these keys of `info`, and write it to run.json if this process holds the folder."""
+        """Set these keys of `info`, and write it to run.json if this process holds the lock."""
         self.info = {"format": RUN_INFO_FORMAT, **self.info, **values}
         if self.is_held:
             write_text(self.path / INFO_FILE, json.dumps(self.info, indent=2) + "\n")
 
     def metrics_size(self) -> int:
-        """Return the bytes in metrics.jsonl. A checkpoint keeps this, so that a resume notices an edit."""
+        """Return the size of metrics.jsonl in bytes. Checkpoints store it, so a resume detects an edit."""
         file = self.path / METRICS_FILE
         return file.stat().st_size if file.exists() else 0
 

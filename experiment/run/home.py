@@ -11,14 +11,14 @@ from experiment.run.folder import VERSION, is_run, saved_value, versions
 from experiment.run.info import read_info
 from experiment.run.metrics import METRICS_FILE
 
-LONGEST_NAME = 120  # This is in bytes. A tag must fit beside the name in a folder's name.
+LONGEST_NAME = 120  # This is in bytes, and leaves room for a tag in the folder's name.
 
 
 def run_of_config_file(file: Path) -> Path | None:
     """Return the run folder whose config.yaml this file is, or None if it is any other file.
 
-    A user's folder may have a config.yaml and a run.json too, so the folder must also have a status or
-    metrics.
+    A user's folder may have a config.yaml and a run.json too. So a folder counts as a run only if its
+    run.json has a `status`, or if it has a metrics.jsonl.
     """
     run = absolute_path(str(file.parent))
     if file.name != "config.yaml" or not is_run(run):
@@ -29,8 +29,9 @@ def run_of_config_file(file: Path) -> Path | None:
 def default_name(files: Sequence[Path], recipes_folder: Path) -> str:
     """Return the name of an experiment that sets none, from the names of its files.
 
-    `base.yaml` and `model/big.yaml` give `base+model-big`. The later files bring their folders, since
-    `data/big.yaml` may exist too. A name that is too long is cut, and ends in a digest of the whole name.
+    `base.yaml` and `model/big.yaml` give `base+model-big`. Files after the first are named with their
+    folders, since `data/big.yaml` may exist too. A name that is too long is truncated, and ends in a digest
+    of the whole name.
     """
     if not files:
         return "experiment"
@@ -75,9 +76,10 @@ class RunLocator:
         self.named_run = self.find_named_run()
 
     def find_named_run(self) -> Path | None:
-        """Return the last run that the user gave in place of an experiment file, or None if there is none.
+        """Return the run folder that the user gave instead of an experiment file, or None if there is none.
 
-        A run does not count if a flag or an override asks for the runs of another name.
+        Of several, the last is returned. A run is ignored if a flag or an override has changed `name`, `tag`
+        or `debug`, and so asks for another experiment's runs.
         """
         for run in reversed(self.source_runs):
             if self.has_naming_settings_of(run) or run.parent.name == self.home_for(self.tag).name:
@@ -97,7 +99,7 @@ class RunLocator:
         )
 
     def home_for(self, tag: str | None) -> Path:
-        """Return the folder `<save root>/<name>_<tag>` for runs with this tag, ending in `_debug` if set."""
+        """Return the folder for runs with this tag: `<save root>/<name>_<tag>`, plus `_debug` if `debug`."""
         parts = [self.name]
         if tag:
             parts.append(tag)
@@ -109,8 +111,8 @@ class RunLocator:
     def home(self) -> Path:
         """The folder in which new runs are made.
 
-        It follows from the settings. But if the user named a run that has been moved or renamed since, new
-        runs go beside that run, unless another save root was asked for.
+        It is normally `<save root>/<name>_<tag>`. But if the user named a run that has since been moved or
+        renamed, new runs go into that run's parent folder, unless another save root was asked for.
         """
         home = self.home_for(self.tag)
         run = self.named_run
@@ -123,11 +125,11 @@ class RunLocator:
 
     @property
     def searched_home(self) -> Path:
-        """The folder in which existing runs are looked for, which is the named run's if there is one."""
+        """The folder to search for existing runs: the parent of the run that the user named, or `home`."""
         return self.named_run.parent if self.named_run else self.home
 
     def chosen_run(self) -> Path | None:
-        """Return the run that `auto` means, or None if it does not exist.
+        """Return the run that `auto` selects, as in `--resume auto`, or None if it does not exist.
 
         That is the version that was asked for, or else the run that the user named, or else the newest run.
         """

@@ -46,7 +46,7 @@ class RunInfo(BaseModel):
 
 
 def inspect_info(folder: Path, refuse_newer: bool = False) -> tuple[dict[str, Any], str | None]:
-    """Return the sound values of a run's run.json, and what is wrong with the file, or None if nothing is.
+    """Read a run's run.json, and return `(valid values, problem)`. The problem is a message, or None.
 
     A file from a newer labrig gives no values. With `refuse_newer`, it raises InputError instead.
     """
@@ -68,11 +68,15 @@ def inspect_info(folder: Path, refuse_newer: bool = False) -> tuple[dict[str, An
         return {}, "is from a newer labrig"
     except ValidationError as error:
         wrong_keys = dict.fromkeys(str(mistake["loc"][0]) for mistake in error.errors())
-        sound_values = {key: value for key, value in info.items() if key not in wrong_keys}
-        return sound_values, f"has a wrong value for {', '.join(f'`{key}`' for key in wrong_keys)}"
+        valid_values = {key: value for key, value in info.items() if key not in wrong_keys}
+        return valid_values, f"has a wrong value for {', '.join(f'`{key}`' for key in wrong_keys)}"
     return info, None
 
 
 def read_info(folder: Path, refuse_newer: bool = False) -> dict[str, Any]:
-    """Return the sound values of a run's run.json, as `inspect_info` finds them. Any key may be missing."""
-    return inspect_info(folder, refuse_newer)[0]
+    """Return the valid values of a run's run.json. Any key may be missing, since damaged values are dropped.
+
+    A file from a newer labrig gives no values. With `refuse_newer`, it raises InputError instead.
+    """
+    values, _problem = inspect_info(folder, refuse_newer)
+    return values

@@ -1,7 +1,7 @@
 """The lock that keeps a second writer out of a run folder. The system frees it when its process dies.
 
 The lock belongs to one open file. A lock of `lockf` would belong to the process, which loses it by closing
-any other descriptor of that file, as a hook does that copies the run folder.
+any other descriptor of that file, as happens when a hook copies the run folder.
 """
 
 import errno
@@ -41,13 +41,14 @@ def lock(file: BinaryIO) -> None:
 def is_free(folder: Path) -> bool:
     """Return whether it is certain that no process holds the lock of this run folder.
 
-    Linux answers that without any lock being taken. On other systems, the lock is taken for a moment.
+    On Linux the lock is only queried. On other systems, it is acquired and released at once.
     """
     try:
         with (folder / LOCK_FILE).open("rb") as file:
             if sys.platform == "linux":
-                question = FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, 0, 0, 0)
-                return FLOCK.unpack(fcntl.fcntl(file, fcntl.F_OFD_GETLK, question))[0] == fcntl.F_UNLCK
+                query = FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, 0, 0, 0)
+                lock_type, *_ = FLOCK.unpack(fcntl.fcntl(file, fcntl.F_OFD_GETLK, query))
+                return lock_type == fcntl.F_UNLCK
             lock(file)
             return True
     except OSError:

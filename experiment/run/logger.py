@@ -22,14 +22,14 @@ from experiment.run.scores import Scores
 
 log = logging.getLogger("labrig")
 
-QUIET_SECONDS = 10  # Where there is no progress bar, at least this long passes between two progress lines.
+QUIET_SECONDS = 10  # Where there is no progress bar, progress lines are at least this far apart.
 STEP_PHASES = ("data", "forward", "backward", "exchange", "update", "other")
 
 
 class RunLogger:
     """Sends a run's values to metrics.jsonl, output.log, the writers and the terminal.
 
-    It writes files only inside `writing_to`, which the main process alone enters.
+    It writes files only inside `writing_to`, which only the main process enters.
     """
 
     def __init__(self, progress: Progress, total_steps: int | None, timer: PhaseTimer, verbose: bool) -> None:
@@ -63,7 +63,7 @@ class RunLogger:
             yield
 
     def fail_writers(self) -> None:
-        """Tell each open writer that has a method `fail`, such as a tracker, that the run has failed."""
+        """Call `fail` on each open writer that has it, so that a tracker can mark the run as failed."""
         for writer in self.open_writers:
             if hasattr(writer, "fail"):
                 close_quietly(writer.fail)
@@ -71,8 +71,8 @@ class RunLogger:
     def log_training(self, values: Mapping[str, float], is_last: bool) -> None:
         """Write a row of training values, and show them on the progress bar and in a line of the log.
 
-        The terminal gets that line with `verbose`. Otherwise it gets it only where there is no bar, and then
-        only now and again, or if the row `is_last`.
+        The line always goes to output.log. With `verbose` it is printed too. Otherwise it is printed only if
+        there is no progress bar: at most every QUIET_SECONDS, and for the run's last row (`is_last`).
         """
         self.write_row("train", values)
         headline = [
@@ -88,13 +88,16 @@ class RunLogger:
             log.info(line, extra=FILE_ONLY)
 
     def log_scores(self, scores: Scores, checkpoint: str | None = None) -> None:
-        """Write and print each loader's scores. The final evaluation names the `checkpoint` it scored."""
+        """Write each loader's scores to metrics.jsonl and the writers, and print them.
+
+        `checkpoint` is given only for the final evaluation, and names the checkpoint that was scored.
+        """
         for loader_name, metrics in scores.items():
             self.write_row(loader_name, metrics, checkpoint)
             log.info(f"{checkpoint or self.describe_position()}  {loader_name}: {format_metrics(metrics)}")
 
     def log_pictures(self, picture_folders: Mapping[str, PictureFolder]) -> None:
-        """Log the texts that a visualizer made, and send its saved pictures to the writers that take any."""
+        """Log the texts that a visualizer made, and send its saved pictures to the writers that take them."""
         for split, saved_pictures in picture_folders.items():
             saved_pictures.log_texts()
             for file in saved_pictures.files:
@@ -123,7 +126,7 @@ class RunLogger:
     def describe_timing(self) -> str:
         """Return text with the speed since the last call, the wait for data, and the time that is left.
 
-        Times stay out of metrics.jsonl, so that a repeated run repeats that file.
+        Times stay out of metrics.jsonl, so that a repeated run writes an identical file.
         """
         last_step, seconds_before = self.last_timing
         self.last_timing = (self.progress.step, dict(self.timer.seconds))
@@ -132,8 +135,8 @@ class RunLogger:
         }
         steps = max(self.progress.step - last_step, 1)
         seconds = max(sum(phase_seconds.get(phase, 0) for phase in STEP_PHASES), 1e-9)
-        data_share = phase_seconds.get("data", 0) / seconds
-        text = f"{steps / seconds:.3g} steps/s  waiting for data {data_share:.0%}"
+        data_fraction = phase_seconds.get("data", 0) / seconds
+        text = f"{steps / seconds:.3g} steps/s  waiting for data {data_fraction:.0%}"
         if self.total_steps:
             steps_left = self.total_steps - self.progress.step
             text += f"  {tqdm.format_interval(steps_left * seconds / steps)} left"

@@ -13,18 +13,21 @@ from concern.files import display_path
 log = logging.getLogger("labrig")
 
 METRICS_FILE = "metrics.jsonl"
-ROW_KEYS = {"step", "epoch", "split", "checkpoint"}  # labrig puts these into a row, beside the user's values.
+ROW_KEYS = {"step", "epoch", "split", "checkpoint"}  # labrig adds these to the user's values in a row.
 
 Row = dict[str, Any]
 
 
 def metric_name(name: object, taken: set[str] = ROW_KEYS) -> str:
-    """Return a user's name for a logged value, with `_` appended if labrig has `taken` that key in a row."""
+    """Return the key under which a user's value is logged: `name`, with `_` appended if it is in `taken`.
+
+    For example, a metric called `step` is logged as `step_`, so that it does not overwrite the row's step.
+    """
     return f"{name}_" if name in taken else str(name)
 
 
 def as_json(value: Any) -> Any:
-    """Return a value or nested mappings with None in place of NaN and infinity, which JSON does not have."""
+    """Return `value` with NaN and infinity, which JSON lacks, replaced by None, also in nested mappings."""
     if isinstance(value, Mapping):
         return {key: as_json(item) for key, item in value.items()}
     if isinstance(value, float) and not math.isfinite(value):
@@ -33,10 +36,10 @@ def as_json(value: Any) -> Any:
 
 
 def read_lines(folder: Path) -> list[tuple[bytes, Row | None]]:
-    """Return each line of a run's metrics.jsonl, with its row, or with None if the line is no row.
+    """Return `(line, parsed row)` for each line of a run's metrics.jsonl. An invalid line's row is None.
 
-    Each line ends in a plain line feed. A last line that is no row and lacks its end is left out, since it
-    is still being written, or a kill cut it short.
+    Each returned line ends in a line feed. An invalid last line without a line ending is left out, since it
+    is still being written, or the process was killed while writing it.
     """
     file = folder / METRICS_FILE
     content = file.read_bytes() if file.exists() else b""
@@ -47,7 +50,7 @@ def read_lines(folder: Path) -> list[tuple[bytes, Row | None]]:
 
 
 def parse_row(line: bytes) -> Row | None:
-    """Return the row in a line of UTF-8, or None unless it is a JSON object with a `split` and a `step`."""
+    """Parse a line of metrics.jsonl. Return None unless it is a JSON object with a `split` and a `step`."""
     try:
         row = json.loads(line.removeprefix(codecs.BOM_UTF8).decode())
     except (ValueError, RecursionError):
@@ -56,7 +59,7 @@ def parse_row(line: bytes) -> Row | None:
         return None
     if not (is_number(row.get("step")) and row["step"] % 1 == 0):
         return None
-    if row.get("checkpoint") is None:  # A table that is written back has every column in every row.
+    if row.get("checkpoint") is None:  # A file rewritten from a table, as by pandas, has null here.
         row.pop("checkpoint", None)
     return as_json(row | {"step": int(row["step"])})
 
@@ -72,7 +75,7 @@ def is_number(value: Any) -> bool:
 
 
 def read_rows(folder: Path) -> list[Row]:
-    """Return the rows of a run's metrics.jsonl. Lines that are no rows are left out, with a warning."""
+    """Return the rows of a run's metrics.jsonl. Invalid lines are left out, with a warning."""
     lines = read_lines(folder)
     if bad_numbers := [number for number, (line, row) in enumerate(lines, 1) if row is None and line.strip()]:
         more = f", as are {len(bad_numbers) - 1} more" if len(bad_numbers) > 1 else ""
@@ -82,17 +85,18 @@ def read_rows(folder: Path) -> list[Row]:
 
 
 def history_until(folder: Path, is_earlier: Callable[[Row], bool], size: int) -> bytes:
-    """Return the content of a run's metrics.jsonl without the rows that came after a checkpoint.
+    """Return the content of a run's metrics.jsonl without the rows logged after a checkpoint, for a resume.
 
     Args:
-        is_earlier: Tells whether a row was logged before the checkpoint.
-        size: The file's length in bytes at the checkpoint. If the result has another, there is a warning.
+        is_earlier: Returns whether a row was logged before the checkpoint.
+        size: The file's size in bytes when the checkpoint was saved. If the result has a different size, the
+            file was edited, and a warning is logged.
     """
     lines = read_lines(folder)
     earlier_rows = b"".join(line for line, row in lines if row and is_earlier(row))
     if len(earlier_rows) == size:
         return earlier_rows
-    # Nothing says when a line that is no row was written, so it stays.
+    # An invalid line has no step to show when it was written, so it is kept.
     history = b"".join(line for line, row in lines if row is None or is_earlier(row))
     if len(history) != size:
         file = display_path(folder / METRICS_FILE)

@@ -10,10 +10,11 @@ from experiment.run.info import read_info
 
 
 class Relocation:
-    """A function that gives the present place of a path from one run's config.yaml.
+    """A callable that maps an absolute path in a run's config.yaml to its location after the project moved.
 
-    A project is the working directory from which the run was started or resumed. A path inside a project
-    follows it when it is moved or copied together with its save root.
+    A project is the working directory from which the run was started or resumed. If the project was moved or
+    copied together with its save root, the folder of all runs, then paths inside it are mapped to the new
+    folder.
     """
 
     def __init__(self, run: Path) -> None:
@@ -38,7 +39,7 @@ class Relocation:
     def candidates_for(self, path: Path) -> Iterator[Path]:
         """Yield the places to which a path inside an old project may have moved, the likeliest first.
 
-        Those are the project's new folder and, if the path is gone, the working directory.
+        Those are the project's new folder and, if `path` no longer exists, the working directory.
         """
         for old_project in self.old_projects:
             if old_project not in path.parents:
@@ -49,9 +50,11 @@ class Relocation:
                 yield Path.cwd() / path.relative_to(old_project)
 
     def find_new_project(self, old_project: Path) -> Path | None:
-        """Return the folder that holds the run's save root in the way that `old_project` once did.
+        """Return the folder to which `old_project` has moved, judging by where the run's save root is now.
 
-        Return None if the save root has not moved, was not inside the project, or has no such folder.
+        For example, if the save root was `/old/workspace` and is now `/new/workspace`, the result is `/new`.
+        Return None if the save root has not moved, was not inside the project, or no longer ends in the same
+        relative path.
         """
         old_root = old_project / self.old_save_root
         if not old_root.is_relative_to(old_project) or old_root.resolve() == self.save_root.resolve():
@@ -64,12 +67,14 @@ class Relocation:
 
 
 def has_settings_of(run: Path, config_text: str, but: str | None = None) -> bool:
-    """Return whether a run was made with this resolved experiment, wherever its project was then.
+    """Return whether the run in the folder `run` has the same settings as the YAML in `config_text`.
 
-    Settings that change no result are not compared, and nor is the one at the dotted path `but`.
+    Paths that differ only because the project was moved count as equal. Settings that change no result are
+    ignored, and so is the setting at the dotted path `but`.
     """
 
     def compared_settings(text: str, relocate: Callable[[str], str] = str) -> list[tuple[str, str]]:
+        """Return the (path, value) pairs of an experiment's YAML that affect results, except for `but`."""
         return [(path, value) for path, value in essential_settings(text, relocate) if path != but]
 
     saved_text = saved_config(run)

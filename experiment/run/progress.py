@@ -15,11 +15,11 @@ class Progress:
         step: The number of finished steps.
         epoch: The epoch of the step that is running, or that last ran.
         begun_epoch: The last epoch for which the hooks' `before_epoch` was due.
-        position: The place in the data at which the next step goes on.
-        pending: The duties that are due and not yet done, such as `validate`.
+        position: The epoch and the sample at which the next step starts.
+        pending: The periodic actions (`log`, `plot`, `validate`, `save`) that are due and not yet done.
         validated_step: The step of the last validation.
         scores: The scores of the last validation.
-        ended_by: Why the run ended before its length, if it did.
+        ended_by: Why the run finished before its last step, such as early stopping, or None.
     """
 
     step: int = 0

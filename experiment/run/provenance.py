@@ -28,7 +28,10 @@ def run_git(folder: Path, *arguments: str) -> bytes | None:
 
 
 def describe_start(device: torch.device, source: Path) -> dict[str, Any]:
-    """Return what run.json records of one start of a run. The git commit is that of the folder `source`."""
+    """Return the command, library versions, git commit and hardware that run.json records at each start.
+
+    The git commit is that of the checkout which contains the folder `source`.
+    """
     versions = {"labrig": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     for library in LIBRARIES:
         try:
@@ -55,7 +58,7 @@ def describe_start(device: torch.device, source: Path) -> dict[str, Any]:
 def save_code(folder: Path, files: list[Path], source: Path) -> None:
     """Copy the user's files, and the changes that git has not committed in `source`, into `folder`.
 
-    A file that has changed since an earlier start of the run gets a numbered copy beside the earlier one.
+    A file that has changed since an earlier start of the run gets a numbered copy next to the earlier one.
     """
     folder.mkdir(exist_ok=True)
     contents = [(path, file.read_bytes()) for file, path in with_imported_neighbours(files).items()]
@@ -72,9 +75,10 @@ def save_code(folder: Path, files: list[Path], source: Path) -> None:
 
 
 def edited_since(folder: Path, files: list[Path]) -> list[Path]:
-    """Return the user's files of which `save_code` left no equal copy in `folder`.
+    """Return the user's Python files that were edited since `save_code` copied them into `folder`.
 
-    If the folder has no copies at all, nothing can be told, and no file is returned.
+    Modules imported from the same folders as `files` are checked too. If `folder` has no copies to compare
+    with, the list is empty.
     """
     copies = {copy.read_bytes() for copy in folder.rglob("*.py")}
     if not copies:
@@ -94,7 +98,7 @@ def with_imported_neighbours(files: list[Path]) -> dict[Path, Path]:
         if not isinstance(origin, str) or name.split(".")[0] in LABRIG_PACKAGES:
             continue
         for root in roots:
-            if not origin.startswith(str(root)):  # This spares making paths for thousands of modules.
+            if not origin.startswith(str(root)):  # This avoids making paths for thousands of modules.
                 continue
             stem = root.joinpath(*name.split("."))
             if origin in (f"{stem}.py", str(stem / "__init__.py")):

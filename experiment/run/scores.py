@@ -1,4 +1,4 @@
-"""Following one validation score over a run."""
+"""Tracking the best value of a validation score over a run."""
 
 import logging
 import math
@@ -16,9 +16,10 @@ Scores = dict[str, dict[str, float]]  # by the loader's name, and then by the me
 
 
 def find_score(metric: str, scores: Scores) -> tuple[str, str]:
-    """Return the loader and the metric that `loader/metric` names. A metric alone is the first loader's.
+    """Return the `(loader, metric)` keys in `scores` of the score that a `monitor` setting names.
 
-    Raise an InputError if there is no such score.
+    The name is `loader/metric`, or just `metric` for a score of the first loader. Raise InputError if there
+    is no such score.
     """
     full_names = {
         f"{loader}/{name}": (loader, name) for loader, metrics in scores.items() for name in metrics
@@ -40,7 +41,7 @@ class BestScore:
     value: float | None = None
     step: int | None = None
     since: int = 0  # the number of validations without improvement
-    # The direction of each score that is followed, by name. Each validation sets this, so it is not saved.
+    # The default mode of each monitored metric, by name. Each validation sets this, so it is not saved.
     declared_modes: dict[str, Mode] = field(default_factory=dict, compare=False)
 
     def record(self) -> dict[str, Any]:
@@ -48,25 +49,28 @@ class BestScore:
         return {key: value for key, value in vars(self).items() if key != "declared_modes"}
 
     def direction_of(self, name: str) -> Mode | None:
-        """Return whether a followed metric is better at its `max` or its `min`, if the file does not say."""
+        """Return the default mode, `max` or `min`, of a monitored metric, or None if it has no default.
+
+        The default applies when the experiment file sets no `mode`.
+        """
         return self.declared_modes.get(name)
 
     def update(
-        self, scores: Scores, step: int, metric: str, mode: Mode | None, follower: str, margin: float = 0
+        self, scores: Scores, step: int, metric: str, mode: Mode | None, monitored_by: str, margin: float = 0
     ) -> bool:
-        """Take in a validation's scores, and return whether `metric` beats its best by more than `margin`.
+        """Record a validation's scores, and return whether `metric` beats its best by more than `margin`.
 
-        The record starts afresh if the metric or its direction has changed.
+        The best value is reset if the metric or its mode has changed.
 
         Args:
-            mode: The direction that the file gives, or None for the metric's own.
-            follower: What follows the metric, such as early stopping, for the log.
+            mode: `max` or `min`, as the experiment file sets it, or None for the metric's default.
+            monitored_by: The name, for the log, of what monitors the metric, such as early stopping.
         """
         loader, name = find_score(metric, scores)
         metric, value = f"{loader}/{name}", scores[loader][name]
         mode = mode or self.declared_modes[name]
         if (metric, mode) != (self.metric, self.mode):
-            message = f"{follower} follows the {'highest' if mode == 'max' else 'lowest'} {metric}"
+            message = f"{monitored_by} follows the {'highest' if mode == 'max' else 'lowest'} {metric}"
             if self.metric:
                 message += f"; the record of {self.metric} starts afresh"
             log.info(message)
@@ -81,7 +85,7 @@ class BestScore:
         return False
 
     def gain(self, value: float) -> float:
-        """Return by how much a value is better than the best so far, which is infinite for the first."""
+        """Return by how much `value` is better than the best so far, or infinity if there is no best yet."""
         if self.value is None:
             return math.inf
         return value - self.value if self.mode == "max" else self.value - value
@@ -92,9 +96,9 @@ class PlateauCounter:
     """Counts the validations in which a score has not improved, for early stopping and plateau schedules.
 
     Args:
-        monitor: The score, as `metric` or `loader/metric`. The default is the one that `best` follows.
+        monitor: The score, as `metric` or `loader/metric`. The default is the one that selects `best`.
         mode: Whether `max` or `min` is better. It is needed unless the measurer says or labrig knows.
-        min_delta: A smaller gain is no improvement.
+        min_delta: A gain must exceed this to count as an improvement.
     """
 
     monitor: str | None = None
@@ -105,9 +109,10 @@ class PlateauCounter:
         self.best = BestScore()
 
     def count_plateau(self, scores: Scores, step: int, run_best: BestScore) -> int:
-        """Take in a validation, and return how many in a row have brought no improvement.
+        """Record a validation's scores, and return how many validations in a row have brought no improvement.
 
-        `run_best` is the record behind the checkpoint `best`, whose score and direction are the defaults.
+        `run_best` tracks the score that selects the checkpoint `best`. Its metric and mode are the defaults
+        here.
         """
         metric = self.monitor or str(run_best.metric)
         mode = self.mode

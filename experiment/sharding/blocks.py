@@ -8,14 +8,15 @@ from torch import nn
 from concern.errors import InputError
 from experiment.model.parameters import callable_members, outermost_matches, users_name
 
-LARGE_LAYER = 1 << 18  # A single layer with fewer parameters is not worth messages of its own.
+MIN_LAYER_PARAMETERS = 1 << 18  # A single layer with fewer parameters is not worth its own all-gather.
 
 
 def choose_blocks(model: nn.Module, patterns: Sequence[str] | None) -> list[nn.Module]:
-    """Return the modules that match `patterns`, or the model's repeated modules if `patterns` is None.
+    """Return the blocks: the modules to pass to `fully_shard`, which are gathered one at a time.
 
-    A module that shares a parameter with a module outside it cannot be a block. It is passed over by default,
-    and InputError is raised if a pattern names it.
+    They are the modules that match `patterns`, or the model's repeated modules if `patterns` is None. A
+    module that shares a parameter with a module outside it cannot be a block. The default choice skips such a
+    module, and InputError is raised if a pattern names it.
     """
     references = ReferenceCounts(model)
     if patterns is None:
@@ -34,8 +35,9 @@ def choose_blocks(model: nn.Module, patterns: Sequence[str] | None) -> list[nn.M
 
 
 def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """Yield the outermost modules that share a ModuleList, ModuleDict or Sequential with one
-    of their class.
+    """Yield the outermost repeated modules in `module`, such as a transformer's layers, to shard separately.
+
+    A module is repeated if its ModuleList, ModuleDict or Sequential has another module of the same class.
     """
     is_container = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
     members = list(module.children())
@@ -50,11 +52,14 @@ def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def is_worth_gathering(module: nn.Module) -> bool:
-    """Return whether `module` can be called, and is a large layer or has submodules and parameters."""
+    """Return whether `module` is worth its own all-gather as an FSDP unit.
+
+    It must have a `forward`, and be either a large single layer or a module with submodules and parameters.
+    """
     if type(module).forward is nn.Module.forward:  # The module only holds other modules.
         return False
     has_submodules = bool(list(module.children()))
-    return count_parameters(module) >= (1 if has_submodules else LARGE_LAYER)
+    return count_parameters(module) >= (1 if has_submodules else MIN_LAYER_PARAMETERS)
 
 
 def count_parameters(module: nn.Module) -> int:
@@ -70,7 +75,7 @@ class ReferenceCounts:
         self.modules = Counter(module for _, module in model.named_modules(remove_duplicate=False))
 
     def parameters_shared_outside(self, block: nn.Module) -> list[str]:
-        """Return the names of the block's parameters that the model also reaches without going through it."""
+        """Return the names of the block's parameters that are tied to a module outside the block."""
         paths_within_block = count_paths_to_parameters(block)
         return [
             name

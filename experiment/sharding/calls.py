@@ -1,4 +1,4 @@
-"""Calling a sharded model, from whichever of its methods the user's code begins."""
+"""Calling a sharded model, whichever of its methods the user's code calls first."""
 
 import inspect
 from collections.abc import Callable
@@ -29,14 +29,15 @@ MIXED_TENSORS_HINT = (
 
 
 class ShardedCalls:
-    """Leads every call of a sharded model through FSDP's root, and sees each block begin and end.
+    """Routes every call of a sharded model through FSDP's root module, and tracks which blocks are running.
 
-    The constructor replaces methods of the model and of its blocks with wrappers.
+    A block is a submodule that `fully_shard` was applied to. The constructor replaces methods of the model
+    and of its blocks with wrappers.
 
     Args:
         root: The `Root` module around the model, to which `fully_shard` has been applied.
         autocast: The context for a call of the model that the training loop did not make.
-        gradient_hooks: What weights this process's gradients. It is given each parameter that is gathered.
+        gradient_hooks: The hooks that scale this rank's gradients. They are attached to gathered parameters.
     """
 
     def __init__(
@@ -74,8 +75,11 @@ class ShardedCalls:
         return generate(*args, **kwargs)
 
     def wrap_block(self, index: int, block: Any) -> None:
-        """Wrap `forward` and the block's other public methods, so that each runs with gathered weights."""
-        # This hook must run before FSDP's, which sends the first message for the block.
+        """Wrap an FSDP block's `forward` and other public methods, so each runs with gathered weights.
+
+        `index` is the block's position in `blocks`, by which the ranks identify it to each other.
+        """
+        # This hook must run before FSDP's, which starts the block's all-gather.
         block.register_forward_pre_hook(lambda *_: self.before_block(index), prepend=True)
         block.forward = wraps(block.forward)(partial(self.run_block, index, block.forward))
         for name in extra_public_methods(block):
@@ -95,6 +99,7 @@ class ShardedCalls:
             return work()
 
         def checked_work() -> T:
+            """Call `work` with gradient hooks on the root's parameters, and check that it changed none."""
             self.gradient_hooks.attach(self.root_parameters)
             result = work()
             self.require_unchanged(self.root_parameters)
@@ -117,9 +122,10 @@ class ShardedCalls:
         return result
 
     def run_alone(self, work: Callable[[], T]) -> T:
-        """Return `work()`, which may use the model without gradients, and differently in each process.
+        """Return `work()`, run without gradients. In it, each rank may call different parts of the model.
 
-        Every process must call this.
+        This is for validation and plots. Every rank must call it, since each supplies its shards to the
+        others until all have finished.
         """
         self.is_running_alone = True
         try:
@@ -153,7 +159,9 @@ class ShardedCalls:
     ) -> Any:
         """Call a method of block `index` other than `forward`, with the block's weights gathered.
 
-        Nothing is gathered if the block is running already, or if the call comes from outside a pass.
+        `plain_method` is the method without FSDP's hooks, and `gathering_method` the same method with them.
+        The plain one is used if the block is running already, or if the call comes from outside a forward
+        pass.
         """
         if index in self.running_blocks or not self.is_in_root:
             return plain_method(*args, **kwargs)
@@ -162,7 +170,11 @@ class ShardedCalls:
 
     @torch.compiler.disable
     def before_block(self, index: int) -> None:
-        """Tell the other processes that this process is about to run block `index`."""
+        """Coordinate with the other ranks before this rank runs block `index`.
+
+        In validation and plots, this asks them for their shards of the block. In training, it records the
+        block for the check that all ranks run the same blocks.
+        """
         if self.is_running_alone:
             self.shard_server.before_block(index)
         else:
@@ -178,8 +190,12 @@ class ShardedCalls:
 
     @torch.compiler.disable
     def after_block(self, index: int, output: Any) -> Any:
-        """Check the weights of a block that has just run, hook its backward pass, and return its output."""
-        torch.clear_autocast_cache()  # The cache would keep a whole copy of each block's weights.
+        """Do the bookkeeping after block `index` has run, and return its `output` with views cloned.
+
+        In training, this checks that the block did not modify its weights, and attaches the gradient hooks. A
+        hook on the output reports when the backward pass reaches the block.
+        """
+        torch.clear_autocast_cache()  # The cache would keep a full copy of each block's weights.
         if not self.is_running_alone:
             self.require_unchanged(self.block_parameters[index])
             self.gradient_hooks.attach(self.block_parameters[index])
@@ -206,7 +222,7 @@ class ShardedCalls:
     def require_unchanged(self, parameters: list[ShardedParameter]) -> None:
         """Raise InputError if the forward pass has written into one of these gathered parameters.
 
-        The write would be lost when the gathered weight is dropped. Only a run's first passes are checked.
+        The write would be lost when FSDP frees the gathered weight. Only a run's first passes are checked.
         """
         if not self.order_check.checked_passes_left:
             return
@@ -226,7 +242,10 @@ def has_synced_gpus_option(module: nn.Module) -> bool:
 
 
 def extra_public_methods(block: nn.Module) -> list[str]:
-    """Return the names of the public methods that the block's class adds to nn.Module, such as `inverse`."""
+    """Return the names of the public methods that the block's class adds to nn.Module, such as `inverse`.
+
+    FSDP gathers weights only for `forward`, so these methods must be registered with it separately.
+    """
     names = set()
     for base in type(block).__mro__:
         for name, value in vars(base).items():
@@ -237,7 +256,7 @@ def extra_public_methods(block: nn.Module) -> list[str]:
 
 
 def clone_views(output: Any) -> Any:
-    """Return `output` with a clone in place of each tensor that is a view and requires a gradient.
+    """Return `output` with each tensor cloned that is a view and requires a gradient.
 
     FSDP puts hooks on a unit's outputs. A view that is then changed in place would lose its hook.
     """

@@ -13,12 +13,12 @@ from experiment.sharding.units import ShardedParameter
 
 
 class GradientHooks:
-    """Hooks that weight this process's gradient of each gathered parameter, just before FSDP sums it.
+    """Hooks that scale this rank's gradient of each gathered parameter, just before FSDP sums over the ranks.
 
     They also record which parameters this process has used.
 
     Args:
-        weight: Returns the current weight of this process's gradients in the sum.
+        weight: Returns the current factor for this rank's gradients, such as its fraction of the samples.
     """
 
     def __init__(self, weight: Callable[[], float]) -> None:
@@ -29,8 +29,8 @@ class GradientHooks:
     def attach(self, parameters: Iterable[ShardedParameter]) -> None:
         """Put a hook on each of these gathered parameters that is trained and has no hook yet.
 
-        This is called whenever a unit is gathered, since a frozen parameter takes no hook until it is
-        unfrozen.
+        This is called whenever a unit is gathered, since a frozen parameter cannot be given a hook, and may
+        be unfrozen later.
         """
         for parameter in parameters:
             if parameter.shard not in self.hooked_shards and parameter.gathered.requires_grad:
@@ -38,7 +38,11 @@ class GradientHooks:
                 parameter.gathered.register_hook(partial(self.on_gradient, parameter.shard))
 
     def on_gradient(self, shard: Tensor, gradient: Tensor) -> Tensor | None:
-        """Return `gradient` times this process's weight, or None to leave it as it is if the weight is 1."""
+        """Scale a gathered parameter's gradient by `weight()`, and record the parameter, `shard`, as used.
+
+        This is a tensor hook, so None leaves the gradient unchanged. A factor of 0 gives zeros, and does not
+        count as a use.
+        """
         weight = self.weight()
         if not weight:
             return torch.zeros_like(gradient)  # The gradient may be NaN, which a product would keep.
@@ -46,9 +50,10 @@ class GradientHooks:
         return None if weight == 1 else gradient * weight
 
     def pop_unused(self, parameters: list[Any]) -> list[int]:
-        """Return the indices of the parameters that this process did not use and whose shard got only zeros.
+        """Return the indices of the parameters that this rank did not use and whose gradient shard is zero.
 
-        FSDP sends zeros in place of a missing gradient. The record of use is cleared for all of `parameters`.
+        FSDP reduces zeros instead of a missing gradient, so the caller needs these indices to find the
+        parameters that no rank used. The record of use is cleared for all of `parameters`.
         """
         unused_indices = []
         for index, parameter in enumerate(parameters):
@@ -63,7 +68,7 @@ class GradientHooks:
 def total_norm(gradients: list[Any], device: torch.device) -> Tensor:
     """Return the norm of all the gradients together, from their shards. Every process must call this.
 
-    It takes one message. A shard that several processes hold is counted once.
+    It takes one all-reduce. A shard that is replicated on several ranks is counted once.
     """
     shards_by_copy_count: dict[int, list[Tensor]] = {}
     for gradient in gradients:

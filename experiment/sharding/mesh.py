@@ -12,7 +12,10 @@ from experiment.sharding.settings import Sharding
 
 
 def make_mesh(settings: Sharding, group: Group, device: torch.device) -> DeviceMesh:
-    """Return the mesh that `settings` ask for. It has one dimension if all processes share one copy."""
+    """Return the device mesh for FSDP: 1-D for full sharding, or (copies, shards) for hybrid sharding.
+
+    Hybrid sharding with a single copy of the model gets a 1-D mesh too.
+    """
     width = group.size
     if settings.strategy == "hybrid":
         width = settings.group_size or processes_per_machine(group)
@@ -29,7 +32,7 @@ def make_mesh(settings: Sharding, group: Group, device: torch.device) -> DeviceM
 def processes_per_machine(group: Group) -> int:
     """Return the number of processes on each machine. Every process must call this.
 
-    InputError is raised unless all machines have as many processes, with consecutive ranks.
+    InputError is raised unless all machines have the same number of processes, with consecutive ranks.
     """
     hosts = group.all_gather(socket.gethostname())
     sizes = group.all_gather(int(os.environ.get("LOCAL_WORLD_SIZE", hosts.count(hosts[group.rank]))))

@@ -1,6 +1,6 @@
-"""Keeping the processes in step, since FSDP's messages do not say which block they are for.
+"""Making the ranks agree on which block to gather, since FSDP's collectives do not identify the block.
 
-If processes ran different blocks of one size, FSDP would silently join shards of different weights.
+If ranks ran different blocks of the same size, FSDP would silently join shards of different weights.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from experiment.distributed.group import Group
 
 T = TypeVar("T")
 
-NO_BLOCK = -1  # A process sends this in place of a block's index when it needs no more blocks.
+NO_BLOCK = -1  # A process sends this instead of a block's index when it needs no more blocks.
 CHECKED_PASSES = 10
 ADVICE = (
     "In training, every process must run the same blocks in the same order. Turn off what skips blocks at "
@@ -37,7 +37,11 @@ class BlockOrderCheck:
         self.digest = 0
 
     def before_block(self, index: int) -> None:
-        """Record that block `index` runs next. In the first passes, raise InputError if processes differ."""
+        """Record that FSDP block `index` runs next.
+
+        During the first CHECKED_PASSES passes, also raise InputError if the ranks are about to run different
+        blocks.
+        """
         self.digest = hash((self.digest, index))
         if not self.checked_passes_left:
             return
@@ -49,7 +53,10 @@ class BlockOrderCheck:
                 raise InputError(f"process 0 {main_action} where process {rank} {rank_action}. {ADVICE}")
 
     def before_backward_of(self, index: int) -> None:
-        """Record that the backward pass of block `index` runs next, as an index past the last block's."""
+        """Record that the backward pass of block `index` runs next.
+
+        The number of blocks is added to the index, to distinguish the backward pass from the forward pass.
+        """
         self.before_block(len(self.names) + index)
 
     def after_pass(self) -> None:
@@ -61,12 +68,12 @@ class BlockOrderCheck:
             require_same_order(gather_number(self.digest, self.group))
 
     def stop_checking(self) -> None:
-        """Make no more comparisons, so that the model can be called without labrig's messages."""
+        """Turn the check off, so that the model stays callable after labrig's process group is gone."""
         self.checked_passes_left = 0
         self.is_enabled = False
 
     def describe_action(self, index: int) -> str:
-        """Return words for what a process is about to do, given the index that it sent to the others."""
+        """Describe, for an error message, what a rank is about to do, given the index that it reported."""
         if index == NO_BLOCK:
             return "ends its pass"
         if index >= len(self.names):
@@ -81,13 +88,15 @@ def require_same_order(digests: list[int]) -> None:
 
 
 class ShardServer:
-    """Serves this process's shards in validation and plots, where each process runs any blocks, or none.
+    """Lets each rank run different blocks of a sharded model, or none, during validation and plots.
 
-    Before each block, all processes say which block they want, and then all take part in gathering each of
-    those. A process with no batch left goes on serving its shards, so no batch has to be repeated.
+    Before each block, the ranks exchange the indices of the blocks that they need, and all ranks take part in
+    the all-gather of each of those blocks. A rank with no batch left goes on supplying its shards, so no
+    batch has to be repeated as padding.
 
     Args:
-        running_blocks: The caller's live list of the indices of the blocks that this process is inside.
+        running_blocks: The indices of the blocks that are running on this rank. The caller keeps it up to
+            date.
     """
 
     def __init__(self, blocks: list[Any], running_blocks: list[int], group: Group) -> None:
@@ -96,7 +105,7 @@ class ShardServer:
         self.group = group
 
     def run(self, work: Callable[[], T]) -> T:
-        """Call `work`, then serve shards until every process has finished, and return the work's result."""
+        """Return `work()`, but first keep joining the other ranks' all-gathers until all have finished."""
         result = work()
         while self.before_block(NO_BLOCK):
             pass
@@ -105,12 +114,12 @@ class ShardServer:
     def before_block(self, index: int) -> bool:
         """Gather block `index` for this process, and help gather the blocks that other processes want.
 
-        Return whether any process wanted a block.
+        An `index` of NO_BLOCK means that this process needs none. Return whether any process wanted a block.
         """
         wanted_indices = set(gather_number(index, self.group)) - {NO_BLOCK}
         for wanted_index in sorted(wanted_indices):
             block = self.blocks[wanted_index]
-            block.reshard()  # A process that still held the whole block would send nothing.
+            block.reshard()  # A rank that still had the block gathered would skip the all-gather.
             block.unshard()
             if wanted_index != index and wanted_index not in self.running_blocks:
                 block.reshard()

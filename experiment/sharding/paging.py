@@ -1,8 +1,8 @@
 """Building a model that is larger than the memory, with its own unchanged code.
 
 A model on torch's meta device would need code that initialises it afterwards, which few models have. Here
-its constructor runs as ever, so it draws the same weights as in one process, but each large tensor lives in a
-temporary file and is in memory only during an operation. Sharding then reads each process's part.
+its constructor runs normally, so it draws the same weights as in a single process, but each large tensor
+lives in a temporary file and is in memory only during an operation. Sharding then reads each rank's part.
 """
 
 import logging
@@ -31,7 +31,8 @@ UNINITIALISED = (torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_
 class Paging(TorchFunctionMode):
     """A context in which each large tensor that is made on the CPU is moved into a memory-mapped file.
 
-    The file is temporary, and disappears when its tensor is freed.
+    This lets a model that is larger than the memory be built before it is sharded. The file is temporary, and
+    disappears when its tensor is freed.
     """
 
     def __init__(self) -> None:
@@ -52,7 +53,7 @@ class Paging(TorchFunctionMode):
         addresses = set(map(address, inputs))
         result = func(*args, **(kwargs or {}))
         if func is Tensor.to and isinstance(args[0], nn.Parameter) and inputs and not result.is_cpu:
-            # The builder moves the model to its device, where only the shards will fit.
+            # Keep the parameter on the CPU and change just its dtype, as only shards will fit on the device.
             result = args[0].to(result.dtype)
         # Reading an attribute, such as `.grad`, makes no new tensor.
         reads_attribute = isinstance(func, MethodWrapperType)
@@ -66,9 +67,11 @@ class Paging(TorchFunctionMode):
         return result
 
     def can_move(self, tensor: Tensor, input_addresses: set[int]) -> bool:
-        """Return whether an operation's result has new memory, no autograd history, and room on the disk.
+        """Return whether `tensor`, the result of an operation, can be moved to a memory-mapped file.
 
-        Memory that cannot be resized belongs to something else, such as a file of weights or an array.
+        It must have no autograd history and must not share storage with an input, and the disk must not be
+        full. Its storage must also be resizable: otherwise the memory belongs to something else, such as a
+        weights file or a NumPy array.
         """
         has_new_memory = address(tensor) not in input_addresses and tensor.untyped_storage().resizable()
         return self.has_room and has_new_memory and tensor.grad_fn is None
@@ -107,7 +110,10 @@ def map_temporary_file(size: int) -> mmap.mmap:
 
 
 def large_tensors(values: Sequence[Any]) -> Iterator[Tensor]:
-    """Yield the large plain tensors and parameters among `values`, and in lists and tuples within it."""
+    """Yield the large dense CPU tensors in `values` and its nested lists and tuples.
+
+    Parameters count, but other subclasses of Tensor do not.
+    """
     for _, value in leaves(values, is_leaf=lambda value: type(value) not in (list, tuple)):
         if type(value) in (Tensor, nn.Parameter) and is_large(value):
             yield value

@@ -30,7 +30,7 @@ T = TypeVar("T")
 class ShardedParallelism(Replicas):
     """Training with FSDP, where each process holds a part of each parameter.
 
-    Buffers and scalar parameters are not cut, and are handled as in `Replicas`.
+    Buffers and scalar parameters are not sharded, and are handled as in `Replicas`.
     """
 
     is_sharded = True
@@ -42,7 +42,7 @@ class ShardedParallelism(Replicas):
         self.settings = settings
         self.device = device
         self.gather_precision = precision if settings.mixed_precision else "fp32"
-        self.can_overlap = False  # FSDP sends its own messages during the backward pass.
+        self.can_overlap = False  # FSDP runs its own collectives during the backward pass.
         self.local_weight: Callable[[], float] = lambda: 1 / group.size
         # During labrig's own update, whose loss is weighted already, this replaces `local_weight()`.
         self.step_weight: float | None = None
@@ -60,14 +60,18 @@ class ShardedParallelism(Replicas):
         autocast_context = autocast(self.device, self.gather_precision)
         self.calls = ShardedCalls(self.root, self.group, autocast_context, self.gradient_hooks)
         try:
-            self.run_alone(lambda: None)  # FSDP takes the first module that is called for its root.
+            self.run_alone(lambda: None)  # FSDP treats the first module that is called as its root.
         except AssertionError as error:
             raise InputError(
                 f"the model cannot be sharded: {error}; give the trained parameters of a block one dtype"
             ) from None
 
     def prepare_optimizer(self, optimizer: Optimizer, local_weight: Callable[[], float]) -> None:
-        """Refuse an optimizer that cannot step on shards, and have FSDP drop whole weights before a step."""
+        """Register a hook that makes FSDP free all gathered weights before `optimizer.step`.
+
+        Raise InputError for an optimizer that cannot step on shards. `local_weight` returns this rank's
+        fraction of the step's samples, by which the gradients of a user's own `train_step` are scaled.
+        """
         if needs_closure(optimizer) or isinstance(optimizer, torch.optim.Adafactor):
             raise InputError(
                 f"torch's {type(optimizer).__name__} cannot step on sharded parameters; choose another "
@@ -75,6 +79,7 @@ class ShardedParallelism(Replicas):
             )
 
         def before_step(optimizer: Optimizer, *arguments: Any) -> None:
+            """Drop unused parameters' gradients if that is still to do, and free the gathered weights."""
             if not self.is_summed(optimizer):  # The user's `train_step` is stepping the optimizer itself.
                 self.check_order_and_drop_unused(optimizer)
             self.root.reset_iter_state()  # A weight that is still gathered would miss the update.
@@ -88,12 +93,19 @@ class ShardedParallelism(Replicas):
         return self.local_weight() if self.step_weight is None else self.step_weight
 
     def call_model(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Return `work(*arguments)`, run as one forward pass of FSDP's root. The caller weights the loss."""
+        """Return `work(*arguments)`, run as one forward pass of FSDP's root.
+
+        The caller scales the loss by this rank's part of the batch, so the gradient hooks must not scale it
+        again.
+        """
         self.step_weight = 1.0
         return self.calls.run_in_root(partial(work, *arguments))
 
     def backward_and_discard(self, loss: Tensor, parameters: list[Tensor]) -> None:
-        """Run the backward pass of `loss`, but send zeros in place of this process's gradients."""
+        """Run the backward pass of `loss`, but contribute zeros instead of this rank's gradients.
+
+        This is for a batch that must not count in the step. The other ranks still need its collectives.
+        """
         if not loss.requires_grad:
             raise InputError(
                 "the loss of a batch with nothing to learn from does not depend on the model, but the other "
@@ -105,7 +117,10 @@ class ShardedParallelism(Replicas):
         )
 
     def reduce_gradients(self, optimizer: Optimizer, losses: list[Tensor]) -> list[Tensor]:
-        """Sum the gradients that FSDP has not, and return a scalar that is NaN if any loss is not finite."""
+        """Sum the unsharded parameters' gradients over the ranks. FSDP has already summed the rest.
+
+        Return a list of one scalar, which is NaN if any rank's loss is not finite.
+        """
         self.check_order_and_drop_unused(optimizer)
         super().reduce_gradients(optimizer, losses)
         loss_flag = torch.stack(losses).sum().float() * 0
@@ -115,7 +130,7 @@ class ShardedParallelism(Replicas):
     def check_order_and_drop_unused(self, optimizer: Optimizer) -> None:
         """Check that all processes ran the same blocks, and remove the gradients that no process computed.
 
-        FSDP gives an unused parameter a gradient of zeros. Without a gradient, the optimizer leaves it alone.
+        FSDP gives an unused parameter a gradient of zeros. With None instead, the optimizer skips it.
         """
         parameters = list(filter(is_sharded, parameters_of(optimizer)))
         unused_indices = self.gradient_hooks.pop_unused(parameters)
@@ -131,17 +146,20 @@ class ShardedParallelism(Replicas):
         return total_norm(gradients, self.device)
 
     def gradient_checks(self, parameters: list[Tensor]) -> list[Tensor]:
-        """Return the gradient's norm in a list. It is finite only if every process's shards are."""
+        """Return a list with the gradient norm, which is finite only if all ranks' gradient shards are."""
         return [self.gradient_norm(parameters)]
 
     def end_update(self) -> None:
-        """Forget this update's gradient weight, and which parameters it used."""
+        """Reset the factor for this rank's gradients, and the record of which parameters the update used."""
         super().end_update()
         self.step_weight = None
         self.gradient_hooks.used_shards.clear()
 
     def run_alone(self, work: Callable[[], T]) -> T:
-        """Return `work()`, run without gradients, while this process serves its shards to the others."""
+        """Return `work()`, run without gradients. The ranks may make different model calls in it.
+
+        Every rank must call this, since each supplies its shards to the others until all have finished.
+        """
         return self.calls.run_alone(work)
 
     def gather_state(self, shared: dict[str, Any], per_process: dict[str, Any]) -> dict[str, Any]:
@@ -161,10 +179,10 @@ class ShardedParallelism(Replicas):
 
 
 def reduce_partial(tensor: Any) -> Tensor:
-    """Return a DTensor with any pending reduction over the processes done, and another tensor as it is.
+    """Reduce a DTensor's `Partial` placements to `Replicate` before a save. Return other tensors unchanged.
 
-    Of a statistic such as a norm, each process may hold only one term. A save would keep just one of the
-    terms.
+    For a statistic such as a norm, each rank may hold only one term of the sum, and a save would keep just
+    one of those terms.
     """
     if not (is_sharded(tensor) and any(placement.is_partial() for placement in tensor.placements)):
         return tensor

@@ -13,12 +13,12 @@ Strategy = Literal["full", "hybrid"]
 
 @dataclass(kw_only=True)
 class Sharding:
-    """How the parameters, their gradients and the optimizer's state are cut among the processes.
+    """How the parameters, their gradients and the optimizer's state are sharded across the processes.
 
     Args:
-        strategy: `full` cuts them among all processes; `hybrid` within each machine, and copies across.
-        modules: Those that are gathered one at a time, by name or class; by default the repeated blocks.
-        group_size: With `hybrid`, the processes that share one copy; by default those of a machine.
+        strategy: `full` shards across all processes; `hybrid` within each machine, with a copy per machine.
+        modules: The modules to gather one at a time, by name or class; by default the repeated blocks.
+        group_size: With `hybrid`, how many processes share one copy; by default all those of a machine.
         mixed_precision: Gather the weights in the run's `precision`, and not in their own dtype.
     """
 
@@ -29,7 +29,7 @@ class Sharding:
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-        """Yield an objection if `group_size` is given without `strategy: hybrid`."""
+        """Yield an error for the config check if `group_size` is given without `strategy: hybrid`."""
         if arguments.get("group_size") and arguments.get("strategy") != "hybrid":
             yield Objection("group_size", "`full` has one group of all processes", "add `strategy: hybrid`")
 

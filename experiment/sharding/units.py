@@ -22,8 +22,8 @@ from experiment.sharding.settings import Sharding
 
 log = logging.getLogger("labrig")
 
-LARGE_MODEL = 10_000_000  # A model with more parameters gets a warning if most of them are in no block.
-RETURNED_BYTES = 4 << 20  # On a CPU, an allocation of this size goes back to the system when it is freed.
+LARGE_MODEL_PARAMETERS = 10_000_000  # A larger model gets a warning if most parameters are in no block.
+MMAP_THRESHOLD_BYTES = 4 << 20  # On a CPU, an allocation this large returns to the system when it is freed.
 
 
 class Root(nn.Module):
@@ -43,7 +43,7 @@ class Root(nn.Module):
 class ShardedParameter(NamedTuple):
     """A sharded parameter, with the module that holds it and its name there.
 
-    While the module's unit runs, FSDP puts the gathered parameter under that name in place of `shard`.
+    While the module's unit runs, FSDP puts the gathered parameter under that name instead of `shard`.
     """
 
     module: nn.Module
@@ -70,11 +70,11 @@ def shard_model(
     require_shardable(model, group)
     mesh, blocks = choose_mesh_and_blocks(model, settings, group, device)
     if device.type == "cpu":
-        # Each gathering of a block takes a large buffer, and glibc reuses little of the memory that those
-        # free.
-        set_malloc_limits(mmap_from=RETURNED_BYTES, trim_from=16 * RETURNED_BYTES)
+        # Each all-gather of a block allocates a large buffer, and glibc reuses little of that memory once it
+        # is freed.
+        set_malloc_limits(mmap_from=MMAP_THRESHOLD_BYTES, trim_from=16 * MMAP_THRESHOLD_BYTES)
     root = Root(model)
-    scalars = {parameter for parameter in model.parameters() if not parameter.ndim}  # FSDP cannot cut them.
+    scalars = {parameter for parameter in model.parameters() if not parameter.ndim}  # FSDP cannot shard them.
     policy = MixedPrecisionPolicy(dtype, torch.float32 if dtype else None)
     for unit in (*blocks, root):
         for parameter in unit.parameters():
@@ -110,9 +110,9 @@ def choose_mesh_and_blocks(
 
 
 def configure_units(root: nn.Module) -> None:
-    """Set how each of FSDP's units reduces its gradients, and when it drops its gathered weights."""
+    """Set how each of FSDP's units reduces its gradients, and when it frees its gathered weights."""
     for unit in units_in(root):
-        # Each process has weighted its loss by its share of the samples, so the gradients are summed.
+        # Each process has weighted its loss by its fraction of the samples, so sum instead of averaging.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
         # Another process may have used a parameter that this process did not.
@@ -140,8 +140,8 @@ def require_shardable(model: nn.Module, group: Group) -> None:
         )
     parameters_in_units = {parameter for unit in units_in(model) for parameter in unit.parameters()}
     for parameter in filter(is_sharded, names):
-        cut_count = sum(not placement.is_replicate() for placement in parameter.placements)
-        is_plain_fsdp = parameter in parameters_in_units and cut_count == 1
+        sharded_dimension_count = sum(not placement.is_replicate() for placement in parameter.placements)
+        is_plain_fsdp = parameter in parameters_in_units and sharded_dimension_count == 1
         if not is_plain_fsdp or parameter.device_mesh.size() != group.size:
             raise InputError(
                 f"`{names[parameter]}` is distributed otherwise than by `fully_shard` over all processes. "
@@ -150,10 +150,10 @@ def require_shardable(model: nn.Module, group: Group) -> None:
 
 
 def warn_of_large_root(model: nn.Module, blocks: list[nn.Module]) -> None:
-    """Warn if most of a large model's parameters are in no block, and so are gathered all at once."""
+    """Warn if most of a large model's parameters are outside `blocks`, as FSDP gathers those all at once."""
     total_count = count_parameters(model)
     root_count = total_count - sum(map(count_parameters, blocks))
-    if total_count > LARGE_MODEL and root_count > total_count / 2:
+    if total_count > LARGE_MODEL_PARAMETERS and root_count > total_count / 2:
         log.warning(
             f"{root_count:,} of the {total_count:,} parameters are in no repeated block, so each process "
             "gathers them all at once; name smaller parts under `sharding.modules`"

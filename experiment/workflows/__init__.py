@@ -1,1 +1,1 @@
-"""One file for each thing that a user asks for. They put the parts from the other folders together."""
+"""One file for each thing that a user asks for, such as training. Each combines parts of other packages."""

@@ -41,7 +41,7 @@ class DataCheck:
                 yield f"  error: {error}"
 
     def loaders(self) -> Iterator[tuple[str, Call]]:
-        """Yield a title and the plan of each loader in the experiment."""
+        """Yield a title and the constructor call of each loader in the experiment."""
         if plan := self.config.settings.train.data_loader.call:
             yield "train", plan
         for name, plan in self.config.settings.validation.data_loaders.items():
@@ -50,13 +50,18 @@ class DataCheck:
             yield f"evaluation {name}", plan
 
     def check_each(self, built: DataLoader | SeveralLoaders, title: str) -> Iterator[str]:
-        """Yield the report on one loader, or on each of several that train together."""
+        """Yield the report's lines for a loader, or for each named loader in a `SeveralLoaders`."""
         require_loader(built, title)
         for name, loader in built.by_name().items():
             yield from (f"{name}: {line}" if name else line for line in self.check_loader(loader, title))
 
     def check_loader(self, loader: DataLoader, title: str) -> Iterator[str]:
-        """Yield the report on one loader, for which all its samples are read unless it has no length."""
+        """Read a loader's samples, and yield the lines of the report on them.
+
+        A dataset with a `survey` method checks and summarises itself. Of a dataset without a length, only the
+        first batch is read. The `title` "train" marks the training loader, for which a contact sheet of
+        samples is saved if the dataset can draw one.
+        """
         training = title == "train"
         datasets = list(innermost_datasets(loader.dataset))
         for dataset in filter(has_survey, datasets):
@@ -82,7 +87,7 @@ class DataCheck:
             yield f"contact sheet: {display_path(sheet)}"
 
     def write_sheet(self, dataset: Any, draw: Any) -> Path:
-        """Save a picture that `draw` makes of a few random samples, and return its file."""
+        """Save a contact sheet that `draw` makes of a few random samples, and return its path."""
         rng = generator(self.config.seed, "sheet")
         indices = rng.choice(len(dataset), SHEET_SAMPLES, replace=len(dataset) < SHEET_SAMPLES)
         saved_pictures = PictureFolder(make_folder(self.config.home, "--save-root"))
@@ -93,7 +98,10 @@ class DataCheck:
 
 
 def innermost_datasets(dataset: Any) -> Iterator[Any]:
-    """Yield the datasets that this one joins or splits, however deep, or else this one itself."""
+    """Yield the underlying datasets of `dataset`, recursively unwrapping concatenations and splits.
+
+    A plain dataset yields itself, and None yields nothing.
+    """
     if isinstance(dataset, DatasetView):
         for inner in dataset.datasets:
             yield from innermost_datasets(inner)

@@ -18,7 +18,7 @@ log = logging.getLogger("labrig")
 def showing_messages(config: ExperimentConfig) -> Iterator[Console]:
     """Show labrig's messages on the terminal during the block, starting with the check's warnings.
 
-    An error in a component gains that component's place in the experiment file.
+    An exception from a component gets a note that says where the experiment file defines that component.
     """
     with console(config.settings.logger.level) as terminal:
         for warning in config.document.warnings:
@@ -29,9 +29,9 @@ def showing_messages(config: ExperimentConfig) -> Iterator[Console]:
 
 @contextmanager
 def locating_errors(config: ExperimentConfig) -> Iterator[None]:
-    """Add a note to an error from the block that names the failing component's place in the file.
+    """If a component raises an exception in the block, add a note with its location in the experiment file.
 
-    InputError and RunError explain themselves, and pass unchanged.
+    InputError and RunError explain themselves, and propagate unchanged.
     """
     try:
         yield
@@ -51,8 +51,8 @@ def locating_errors(config: ExperimentConfig) -> Iterator[None]:
 def torch_settings(config: ExperimentConfig, saved_threads: int | None) -> Iterator[None]:
     """Set torch's threads, cuDNN's flags and TF32 as the experiment says, and restore them after the block.
 
-    The number of threads changes sums. So unless the file gives `threads`, the run uses `saved_threads`, the
-    number that its checkpoint was trained with.
+    The number of threads affects the rounding of sums. So unless the experiment sets `threads`, the run uses
+    `saved_threads`, the number that its checkpoint was trained with, if there is one.
     """
     cudnn = torch.backends.cudnn
     previous_threads = torch.get_num_threads()
@@ -74,7 +74,7 @@ def allowing_tf32(allowed: bool | None) -> Iterator[None]:
 
     With None, torch's settings stay as they are.
     """
-    # torch refuses even to read these flags if the user's code has set its newer ones.
+    # torch refuses even to read these flags if the user's code has set its newer `fp32_precision` flags.
     if allowed is None:
         yield
         return

@@ -1,4 +1,4 @@
-"""Scoring a checkpoint, apart from training."""
+"""Scoring a checkpoint outside of training."""
 
 import hashlib
 import json
@@ -54,7 +54,7 @@ def evaluate(
         result_dir: The folder for `scores.json`, the representer's result files and any pictures.
         visualize: Whether to save the visualizer's pictures.
         sample: Whether to prefer the checkpoint `best`, and to save pictures and plots in the run's `sample`.
-        speed: Whether to log how many samples a second pass through the model and the representer.
+        speed: Whether to log the throughput of the model and the representer, in samples per second.
     """
     with (
         showing_messages(config) as console,
@@ -110,7 +110,10 @@ def evaluate(
 
 
 def require_work(section: Call | None, visualizer_class: Any, visualize: bool) -> None:
-    """Raise an InputError if pictures are wanted without a visualizer, or there is nothing to do."""
+    """Raise an InputError if pictures are wanted without a visualizer, or there is nothing to do.
+
+    `section` is the config's section with the loaders to score, or None if there are no loaders.
+    """
     if visualize and visualizer_class is None:
         raise InputError("--visualize needs a visualizer; add `structure.visualizer`")
     if not section and not hasattr(visualizer_class, "plot"):
@@ -124,7 +127,8 @@ def build_for_scoring(
 ) -> tuple[Experiment, nn.Module, Parallelism]:
     """Return the experiment, its model before any checkpoint is loaded, and the model's Parallelism.
 
-    Nothing that only training needs is built. `section` is the plan of the loaders to score.
+    Nothing that only training needs is built. `section` is the constructor call of the section with the
+    loaders to score.
     """
     paging = paging_for(config, group)
     with group.main_process_first():
@@ -149,6 +153,7 @@ def score_model(
             scores = evaluator.evaluate(model, outputs)
 
     def draw() -> None:
+        """On rank 0, call the visualizer's `plot` and save its pictures, if pictures are wanted."""
         if outputs.pictures and group.is_main:
             plot(
                 experiment.structure.visualizer, experiment.seed, device, model, outputs.pictures
@@ -159,10 +164,10 @@ def score_model(
 
 
 def scoring_conditions(checkpoint: Path, structure: Structure) -> dict[str, Any]:
-    """Return what two people must share, beside the experiment file, to get the same score.
+    """Return the facts that scores.json records so that a score can be reproduced, apart from the config.
 
-    That is the checkpoint, the measurer's protocol and the representer's settings, whose defaults the file
-    leaves unsaid.
+    They are the checkpoint's path and SHA-256, the measurer's protocol, and the representer's settings,
+    including the defaults that the experiment file omits.
     """
     with (checkpoint / INDEX if checkpoint.is_dir() else checkpoint).open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()

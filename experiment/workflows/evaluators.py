@@ -16,9 +16,10 @@ def make_evaluator(
     parallelism: Parallelism,
     training_feed: Feed | None = None,
 ) -> Evaluator:
-    """Return the evaluator of a section's loaders, which must be closed.
+    """Return an evaluator for a `validation` or `evaluation` section's loaders. The caller must close it.
 
-    During training it needs `training_feed`, so that it leaves a dataset that both read as it was.
+    During training, pass `training_feed`, which supplies the training batches. If training and validation
+    read the same dataset, the evaluator can then leave that dataset's state unchanged.
     """
     return Evaluator(
         experiment.structure,

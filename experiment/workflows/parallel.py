@@ -26,7 +26,7 @@ from experiment.sharding.settings import to_sharding_settings
 
 log = logging.getLogger("labrig")
 
-# This is the first version whose FSDP sums the gradients of parameters that a process did not use.
+# This is the first torch version whose FSDP sums the gradients of parameters that a process did not use.
 SHARDING_TORCH = "2.13"
 SHARED_DISK = "A sharded run needs its folder and its weights on a disk that all machines share"
 
@@ -44,7 +44,7 @@ def joining_group(config: ExperimentConfig) -> Iterator[tuple[Group, torch.devic
 def require_one_experiment(config: ExperimentConfig, group: Group) -> None:
     """Raise InputError unless all processes of the group were given the same experiment.
 
-    srun can also be a way to start unrelated runs, such as one for each seed.
+    A user may have meant `srun` to start unrelated runs, such as one for each seed, and not a single run.
     """
     main_text, *other_texts = group.all_gather(config.yaml())
     if changes := [line for text in other_texts for line in differences(main_text, text)]:
@@ -60,7 +60,10 @@ def will_shard(config: ExperimentConfig, group: Group) -> bool:
 
 
 def paging_for(config: ExperimentConfig, group: Group) -> AbstractContextManager[Any] | None:
-    """Return the context that keeps a model in files while it is built, or None if it will not be sharded."""
+    """Return a context manager for building a model that will be sharded, or None if it will not be sharded.
+
+    The context keeps large tensors in memory-mapped files, since the unsharded model may not fit in memory.
+    """
     if not will_shard(config, group):
         return None
     require_sharding_support()
@@ -80,7 +83,7 @@ def require_sharding_support() -> None:
 def choose_parallelism(
     config: ExperimentConfig, model: nn.Module, group: Group, device: torch.device
 ) -> Parallelism:
-    """Return how `model` is spread over the group in training: sharded, copied, or in one process."""
+    """Return how `model` is spread over the group in training: sharded, replicated, or in one process."""
     if parallelism := sharding_for(config, model, group, device):
         if config.settings.train.cuda_graph:
             raise InputError("`cuda_graph` cannot capture the messages of a sharded model; leave it out")
@@ -121,6 +124,9 @@ def read_checkpoint_in_all(
 
     The main process reads the file and sends the result. In a sharded run no process may hold the whole
     model, so the main process only verifies the file, and every process then opens it lazily.
+
+    Args:
+        needed: Selects the part of the checkpoint to return, so that less is sent between processes.
     """
     if not will_shard(config, group):
         return group.run_on_main(lambda: needed(read_checkpoint(path)))

@@ -41,7 +41,7 @@ class Result:
 
     @property
     def module(self) -> nn.Module:
-        """The user's own module, which the builder may have joined to a loss to make `model`."""
+        """The user's own module, without any wrapper in `model` that the builder added for the loss."""
         return users_module(self.model)
 
     @property

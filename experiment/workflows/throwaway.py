@@ -1,4 +1,4 @@
-"""Keeping a dry run, of a rehearsal or a finder, from leaving anything behind."""
+"""Isolating the dry runs of a rehearsal, or of the learning-rate and batch-size finders."""
 
 import multiprocessing
 import os
@@ -16,8 +16,8 @@ Outcome = TypeVar("Outcome")
 def call_in_new_process(work: Callable[..., Outcome], *arguments: Any) -> Outcome:
     """Call `work(*arguments)` in a newly spawned process, and return its result or raise its error.
 
-    The new process runs alone, even if a launcher started this one. Raise BrokenProcessPool if that process
-    dies.
+    The subprocess joins no process group, even if a launcher such as torchrun started this process. Raise
+    BrokenProcessPool if the subprocess dies.
     """
     spawning = multiprocessing.get_context("spawn")
     with reserving_rank(), ProcessPoolExecutor(1, spawning, prepare_process) as pool:
@@ -25,7 +25,7 @@ def call_in_new_process(work: Callable[..., Outcome], *arguments: Any) -> Outcom
 
 
 def prepare_process() -> None:
-    """Make a newly spawned process exit when its parent does, and start its workers in the default way."""
+    """Make a spawned subprocess exit with its parent, and start its data workers by the default method."""
 
     def exit_with_parent() -> None:
         """Wait until the parent process has ended, and then end this process at once."""
@@ -39,7 +39,7 @@ def prepare_process() -> None:
 
 
 def isolating_overrides(folder: Path) -> dict[str, Any]:
-    """Return overrides that send a run to `folder`, and keep it from the user's runs and online logs.
+    """Return config overrides that make a dry run write only into `folder`, and not to any online tracker.
 
     They also turn off resuming, and whatever would end the run early.
     """
@@ -50,7 +50,7 @@ def isolating_overrides(folder: Path) -> dict[str, Any]:
         "logger.writers": [],
         "logger.wandb": False,
         "train.time_limit": None,
-        "train.early_stopping": None,  # A rehearsal's many validations would set it off.
+        "train.early_stopping": None,  # A rehearsal's many validations would trigger it.
         "train.trace": False,
         "train.checkpoint.resume": None,
         "train.model_saver.signal_path": None,

@@ -41,14 +41,15 @@ def train(
 
     Args:
         started: When the command began, by `time.monotonic`.
-        adapt: Returns the loop to run in place of the one that was built, as a rehearsal or a finder does.
+        adapt: Takes the setup and the training loop, and returns the loop to run instead. Rehearsals,
+            searches and the learning-rate and batch-size finders use it to change the loop.
     """
     started = started or monotonic()
     config.require_training()
     with showing_messages(config) as console, ExitStack() as stack:
         group, device = stack.enter_context(joining_group(config))
         start = find_start(config, group, stack)
-        # The checkpoint's thread count holds unless each process now has another share of the cores.
+        # Reuse the checkpoint's thread count, unless a different number of processes now share the cores.
         threads = start.checkpoint.get("threads") if processes_of(start.checkpoint) == group.size else None
         stack.enter_context(torch_settings(config, threads))
 
@@ -77,7 +78,7 @@ def train(
 
 
 def log_start(setup: Setup, run: RunFolder) -> None:
-    """Log where and on what the run trains, and the table of the model's parameters."""
+    """Log the run's folder, device, process and thread counts, and the table of the model's parameters."""
     place = "a temporary folder" if setup.experiment.fast_dev_run else display_path(run.path)
     threads = "1 thread" if torch.get_num_threads() == 1 else f"{torch.get_num_threads()} threads"
     if setup.group.size == 1:
@@ -89,7 +90,7 @@ def log_start(setup: Setup, run: RunFolder) -> None:
 
 
 def fit(loop: TrainingLoop, setup: Setup, status: RunStatus) -> None:
-    """Run the loop and the final evaluation, and record how they ended."""
+    """Run the training loop and the final evaluation, and record the outcome in run.json."""
     progress, is_main = setup.progress, setup.group.is_main
     first_step = progress.step
     setup.timer.restart()

@@ -36,7 +36,11 @@ def open_folder(
 ) -> Iterator[RunFolder]:
     """Yield the locked run folder: the one that is resumed, or a new one.
 
-    If the block fails, a new folder is removed again.
+    If the block fails, a new folder is removed again. The lock lasts until `stack` closes.
+
+    Args:
+        is_finished: Whether the resumed run has finished and will take no step. Its folder is then reused.
+            Otherwise a new version is opened if resuming in place would overwrite later steps.
     """
     version = config.settings.version
     if not is_finished and would_rewind(start):
@@ -53,7 +57,7 @@ def open_folder(
 
 
 def would_rewind(start: Start) -> bool:
-    """Return whether going on in the same folder would overwrite the later steps of a finished run.
+    """Return whether resuming in the same folder would overwrite the later steps of a finished run.
 
     That is so when the run has kept only a `best` from before its last step.
     """
@@ -67,7 +71,7 @@ def would_rewind(start: Start) -> bool:
 
 
 def create_folder(config: ExperimentConfig, version: int | None, stack: ExitStack) -> RunFolder:
-    """Return a new run folder, which is locked until `stack` closes. A fast run gets a temporary one."""
+    """Return a new run folder, locked until `stack` closes. With `fast_dev_run`, the folder is temporary."""
     if config.settings.fast_dev_run:
         run = RunFolder(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="labrig-"))))
     else:
@@ -77,7 +81,11 @@ def create_folder(config: ExperimentConfig, version: int | None, stack: ExitStac
 
 
 def write_start(run: RunFolder, start: Start, setup: Setup) -> None:
-    """Write run.json, config.yaml and code/, and bring metrics.jsonl and `best` to where the run starts."""
+    """Prepare the run folder for the first step.
+
+    This writes run.json, config.yaml and code/. On a resume, it also makes metrics.jsonl, `best` and `final`
+    consistent with the checkpoint.
+    """
     saver = setup.settings.model_saver
     if setup.group.is_main:
         prepare_model_folder(run.path, saver.dir_path)
@@ -86,12 +94,12 @@ def write_start(run: RunFolder, start: Start, setup: Setup) -> None:
         if start.is_resume:
             carry_over_checkpoints(run, start, setup)
         write_history(run, start)
-    # The main process may have forgotten a best score whose checkpoint is lost.
+    # The main process may have reset the best score, if the checkpoint `best` is lost.
     saver.best = setup.group.run_on_main(lambda: saver.best)
 
 
 def prepare_model_folder(run: Path, dir_path: str) -> None:
-    """Make the folder for the checkpoints, and remove what a kill during a save has left in it.
+    """Make the folder for the checkpoints, and remove any partial files that an interrupted save left.
 
     If `dir_path` has changed since the last start, the run's checkpoints move to the new place.
     """
@@ -139,10 +147,10 @@ def write_description(run: RunFolder, start: Start, setup: Setup) -> None:
 
 
 def carry_over_checkpoints(run: RunFolder, start: Start, setup: Setup) -> None:
-    """Bring `best` and `final` into line with a run that resumes.
+    """Update the checkpoints `best` and `final` in the folder of a run that resumes.
 
-    A new version gets the `best` of the run that it branches from. A finished run that goes on turns its
-    `final` into a periodic checkpoint.
+    If the run resumes into a new version, it gets a copy of the original run's `best`. If a finished run is
+    extended, its `final` is renamed to a periodic checkpoint.
     """
     assert start.path
     saver, progress = setup.settings.model_saver, setup.progress
@@ -164,7 +172,7 @@ def copy_best(source: Path, run: Path, saver: ModelSaver) -> None:
 
 
 def forget_best_if_lost(best: Path, saver: ModelSaver) -> None:
-    """Reset the best score, with a warning, unless the checkpoint `best` is sound and of that score's step.
+    """Reset the best score and warn if the checkpoint `best` is missing, damaged or from another step.
 
     Otherwise a score whose checkpoint is lost would keep every later checkpoint from becoming `best`.
     """
@@ -178,7 +186,10 @@ def forget_best_if_lost(best: Path, saver: ModelSaver) -> None:
 
 
 def write_history(run: RunFolder, start: Start) -> None:
-    """Write metrics.jsonl with only the rows from before the checkpoint, as the later ones are made again."""
+    """Write metrics.jsonl: empty for a new run, and on a resume with the rows from before the checkpoint.
+
+    The resumed run logs the later rows again.
+    """
     history = b""
     if start.is_resume and start.path:
         source_run = start.run.path if start.run else run_of(start.path)
@@ -192,11 +203,11 @@ def write_history(run: RunFolder, start: Start) -> None:
 def was_logged_before(checkpoint: dict[str, Any], row: Row) -> bool:
     """Return whether a row of metrics.jsonl was logged before the checkpoint was taken.
 
-    The row is judged by what it says, since an edit may have changed its place in the file.
+    The row's step and split decide, and not its position in the file, which an edit may have changed.
     """
     progress = checkpoint["progress"]
     if row["step"] != progress["step"]:
         return row["step"] < progress["step"]
     if row["split"] == "train":
-        return not checkpoint["updater"]["tally"]["sums"]  # No value was waiting to be logged.
+        return not checkpoint["updater"]["tally"]["sums"]  # Unlogged sums mean the row came later.
     return "checkpoint" not in row and progress["validated"] == row["step"]

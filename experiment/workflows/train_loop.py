@@ -52,7 +52,7 @@ from structure.joined import Joined
 
 log = logging.getLogger("labrig")
 
-FOLLOWERS = (PlateauCounter, PlateauScheduler)  # of a validation score
+MONITORING_HOOK_CLASSES = (PlateauCounter, PlateauScheduler)  # These monitor a validation score.
 
 
 def build_loop(
@@ -70,7 +70,7 @@ def build_loop(
     with unfreezing.as_if_done() if unfreezing else nullcontext():
         optimizers = build_optimizers(setup, run, updater)
     hooks = Hooks(
-        [*list_hooks(setup, optimizers, unfreezing), *label_checks(setup, updater)], experiment.trainer
+        [*list_hooks(setup, optimizers, unfreezing), *build_label_checks(setup, updater)], experiment.trainer
     )
     by_epoch = bool(hooks.having("before_epoch") or hooks.having("after_epoch"))
     batches = StepBatches(
@@ -140,7 +140,7 @@ def build_loop(
 
 
 def build_updater(setup: Setup, seeds: Seeds) -> tuple[Updater, WeightAverage]:
-    """Return what takes the optimizer updates, and the moving average of the weights."""
+    """Return the Updater, which runs the optimizer updates, and the moving average of the weights (`ema`)."""
     experiment, settings, model, device = setup.experiment, setup.settings, setup.model, setup.device
     # Only the file's hooks can have `after_backward`. labrig's own need the optimizers, which come later.
     hooks = Hooks(experiment.hooks, experiment.trainer)
@@ -148,7 +148,7 @@ def build_updater(setup: Setup, seeds: Seeds) -> tuple[Updater, WeightAverage]:
     device_step = DeviceStep(
         model, settings, experiment.precision, device, setup.parallelism, setup.timer, after_backward
     )
-    step, average = with_graphs(setup, device_step, WeightAverage(model, settings.ema))
+    step, average = with_cuda_graphs(setup, device_step, WeightAverage(model, settings.ema))
     metrics = StepMetrics(settings.non_finite_limit, device, setup.group)
     inputs = DeviceInputs(device, DeviceProcesses(settings.device_processes, device), seeds, setup.progress)
     return Updater(step, metrics, inputs, setup.timer), average
@@ -164,11 +164,14 @@ def choose_writer(setup: Setup, run: RunFolder, stack: ExitStack) -> Callable[[d
     return stack.enter_context(closing(ShardWriter(setup.group)))
 
 
-def with_graphs(setup: Setup, step: DeviceStep, average: WeightAverage) -> tuple[Step, WeightAverage]:
-    """Return the step and the average as CUDA graphs if `cuda_graph` is on, and otherwise as they are."""
+def with_cuda_graphs(setup: Setup, step: DeviceStep, average: WeightAverage) -> tuple[Step, WeightAverage]:
+    """Return versions of the step and the weight average that replay CUDA graphs, if `cuda_graph` is on.
+
+    If it is off, or the device cannot capture graphs, both are returned unchanged.
+    """
     if not setup.settings.cuda_graph:
         return step, average
-    # Other runs start sooner without these.
+    # Importing these only here keeps start-up fast for runs without CUDA graphs.
     from experiment.training.graphs.cuda import capturer_for
     from experiment.training.graphs.step import GraphedAverage, GraphedStep
 
@@ -191,8 +194,11 @@ def build_unfreezing(setup: Setup) -> Unfreezing | None:
         raise InputError(f"{train.nodes['unfreeze'].origin}: train: {error}") from None
 
 
-def place_of(config: ExperimentConfig, *keys: str) -> str:
-    """Return, for a message, where the file names the innermost component on this path of keys."""
+def describe_location(config: ExperimentConfig, *keys: str) -> str:
+    """Return the prefix of an error message about the setting at `keys`, as in `a.yaml:9:5: train.scheduler`.
+
+    The file and line are those of the innermost component on that path.
+    """
     innermost = config.document.plan
     plan: Any = innermost
     for key in keys:
@@ -202,7 +208,7 @@ def place_of(config: ExperimentConfig, *keys: str) -> str:
 
 
 def build_optimizers(setup: Setup, run: RunFolder, updater: Updater) -> Optimizers:
-    """Connect the Trainer to the run, which builds its optimizers, and return those with their schedules."""
+    """Have the Trainer build its optimizers, and return them together with their learning-rate schedules."""
     trainer, scheduler, length = setup.experiment.trainer, setup.settings.scheduler, setup.length
     context = RunContext(
         experiment=setup.experiment,
@@ -218,7 +224,9 @@ def build_optimizers(setup: Setup, run: RunFolder, updater: Updater) -> Optimize
             trainer.connect_to_run(context)
         optimizers = Optimizers(trainer.optimizers, setup.model, scheduler, length.epochs, length.steps)
     except OptimizerError as error:
-        raise InputError(f"{place_of(setup.config, 'train', 'scheduler', *error.keys)}: {error}") from None
+        raise InputError(
+            f"{describe_location(setup.config, 'train', 'scheduler', *error.keys)}: {error}"
+        ) from None
     for optimizer in trainer.optimizers.values():
         setup.parallelism.prepare_optimizer(optimizer, updater.local_weight)
     return optimizers
@@ -236,18 +244,20 @@ def list_hooks(setup: Setup, optimizers: Optimizers, unfreezing: Unfreezing | No
         hooks.append(Trace())
     if not setup.validation:
         for hook in hooks:
-            if isinstance(hook, FOLLOWERS):
+            if isinstance(hook, MONITORING_HOOK_CLASSES):
                 log.warning(f"without validation, {getattr(hook, 'name', type(hook).__name__)} does nothing")
         if settings.model_saver.best_only:
             log.warning("without validation, `best_only` does nothing")
     return [*hooks, *setup.experiment.hooks]
 
 
-def label_checks(setup: Setup, updater: Updater) -> list[LabelCheck]:
-    """Return the hook that observes how the builder's model uses its labels, or none if nothing needs that.
+def build_label_checks(setup: Setup, updater: Updater) -> list[LabelCheck]:
+    """Return a list with the hook that checks how the model uses its labels, or `[]` if none is needed.
 
-    Batches must be weighted against each other if a step has several or a loss is validated, and torchmetrics
-    must pair outputs with labels. A Trainer with its own step may not weight them, so it is not refused here.
+    The hook runs before the first step, and only for a model that the builder wrapped to compute its loss. It
+    checks two things. The items that the loss averages over must be countable, to weight batches against each
+    other when a step has several or a loss is validated. And torchmetrics must be able to pair outputs with
+    labels. A Trainer with its own `train_step` may not weight batches, so it is exempt from both.
     """
     model = setup.model
     if not isinstance(model, Joined):
@@ -259,7 +269,7 @@ def label_checks(setup: Setup, updater: Updater) -> list[LabelCheck]:
     if has_usual_step and (has_several_batches or any(scorer.reports_loss for scorer in scorers)):
         checks.append(model.require_count)
     elif setup.parallelism.is_sharded:
-        checks.append(model.prepare_count)  # Within the step, a sharded model cannot be observed.
+        checks.append(model.prepare_count)  # A sharded model cannot be probed during the step.
     if has_usual_step and scorers and is_metric(setup.experiment.structure.measurer):
         checks.append(
             partial(model.pairing, has_representer=setup.experiment.structure.representer is not None)
@@ -268,9 +278,10 @@ def label_checks(setup: Setup, updater: Updater) -> list[LabelCheck]:
 
 
 def build_monitors(setup: Setup, hooks: Hooks) -> Monitors | None:
-    """Return the scores that the run follows, or None if it has no validation.
+    """Return the Monitors, which resolve the scores that `best`, early stopping and schedules monitor.
 
-    A checkpoint must be restored already. Raise an InputError if a score is seen to have no direction.
+    Return None if the run has no validation. Any checkpoint must be restored already. Raise InputError if it
+    is clear before training that nothing says whether a higher or a lower score is better.
     """
     if not setup.validation:
         return None
@@ -282,14 +293,17 @@ def build_monitors(setup: Setup, hooks: Hooks) -> Monitors | None:
         stored_metric=saver.best.metric,
         stored_mode=saver.best.mode,
     )
-    others = [as_follower(hook, setup) for hook in hooks.hooks if isinstance(hook, FOLLOWERS)]
+    others = [as_follower(hook, setup) for hook in hooks.hooks if isinstance(hook, MONITORING_HOOK_CLASSES)]
     monitors = Monitors(setup.validation, best, others)
     monitors.check_before_training(setup.model)
     return monitors
 
 
 def as_follower(hook: PlateauCounter | PlateauScheduler, setup: Setup) -> Follower:
-    """Return what the file and the checkpoint say of the score that early stopping or a schedule follows."""
+    """Describe the score that an early-stopping hook or a plateau schedule monitors, as a `Follower`.
+
+    The result has the metric and mode that the experiment file sets, and those that the checkpoint stored.
+    """
     key = "train.early_stopping" if hook is setup.settings.early_stopping else "learning_rate"
     if isinstance(hook, PlateauCounter):
         record = hook.best
@@ -310,7 +324,7 @@ def as_follower(hook: PlateauCounter | PlateauScheduler, setup: Setup) -> Follow
 
 
 def restore(state: TrainingState, start: Start, setup: Setup) -> None:
-    """Load the checkpoint into the run's state, and log how the run differs from the one that wrote it."""
+    """Load the checkpoint into the run's state, and log how the run differs from the run that saved it."""
     assert start.path
     state.load_state_dict(start.checkpoint, start.path)
     log.info(f"resuming from {display_path(start.path)} at step {state.progress.step}")

@@ -56,7 +56,7 @@ class Setup:
     device: torch.device
     parallelism: Parallelism
     model: nn.Module
-    frozen_modules: list[nn.Module]  # in eval mode for as long as they are frozen
+    frozen_modules: list[nn.Module]  # These stay in eval mode for as long as they are frozen.
     buffers: ChangedBuffers
     frozen: FrozenWeights
     feed: Feed
@@ -103,6 +103,7 @@ def build_setup(
     stack.callback(feed.close)
 
     def open_evaluator(section: ValidationSettings | None) -> Evaluator | None:
+        """Return an evaluator for the section, which `stack` will close, or None if it has no loaders."""
         if not (section and section.data_loaders):
             return None
         return stack.enter_context(closing(make_evaluator(experiment, section, device, parallelism, feed)))
@@ -110,11 +111,11 @@ def build_setup(
     validation, evaluation = open_evaluator(experiment.validation), open_evaluator(experiment.evaluation)
 
     progress = resumed_progress or first_progress(settings, feed)
-    max_steps = 2 * max_batches if max_batches else None  # A debug run crosses one epoch's end.
+    max_steps = 2 * max_batches if max_batches else None  # A debug run continues past an epoch's end.
     length = RunLength(feed, settings, progress, max_steps)
     validate_after = validation.settings.exempt if validation else -1
     timetable = Timetable(
-        duty_intervals(experiment, settings, validation), validate_after, progress, length, group
+        periodic_action_intervals(experiment, settings, validation), validate_after, progress, length, group
     )
     if start.is_resume:
         if length.is_longer_than(start.checkpoint["length"]):
@@ -162,10 +163,10 @@ def build_model(
     device: torch.device,
     paging: AbstractContextManager[Any] | None,
 ) -> tuple[nn.Module, ChangedBuffers, FrozenWeights]:
-    """Return the whole model before any checkpoint is loaded, and records of its buffers and frozen weights.
+    """Return the unsharded model, with no checkpoint loaded, and records of its buffers and frozen weights.
 
-    A checkpoint stores only what differs from those records. `paging` keeps a model that is to be sharded out
-    of memory while it is built.
+    The records let checkpoints leave out values that are still as they were built. `paging` is a context that
+    keeps large tensors in files while a model that will be sharded is built, or None.
     """
     settings = experiment.train
     assert settings
@@ -186,14 +187,14 @@ def build_model(
 
 
 def is_lazy(model: nn.Module) -> bool:
-    """Return whether the model has parameters or buffers whose shapes a first forward pass must settle."""
+    """Return whether the model has lazy modules, such as `LazyLinear`, that are not yet initialised."""
     return any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()]))
 
 
 def materialize(model: nn.Module, seed: int, settings: TrainSettings, device: torch.device) -> None:
     """Run the model on a first batch, from which its lazy modules take their shapes.
 
-    It must be on `device`.
+    The model must already be on `device`.
     """
     feed = settings.data_loader.without_workers().feed(seed, training=True)
     batch = to_device(feed.first_batch().content, device)
@@ -206,10 +207,14 @@ def materialize(model: nn.Module, seed: int, settings: TrainSettings, device: to
 def load_initial_weights(
     model: nn.Module, config: ExperimentConfig, settings: TrainSettings, start: Start, group: Group
 ) -> None:
-    """Load a new run's first weights, if `resume` names a bare state dict or `weights` a file."""
+    """Load a new run's initial weights, if the experiment names any.
+
+    A plain state dict under `resume` is loaded strictly. From a file under `weights`, only the matching
+    weights are loaded, for fine-tuning.
+    """
     if start.path:
         load_exactly(model, weights_for(model, start.checkpoint, start.path), start.path)
-        # The saved file leaves `resume` out, so it needs these weights under another key to repeat the run.
+        # The run's config.yaml omits `resume`, so record the file under `weights` to keep the run repeatable.
         config.document.remember("train", "checkpoint", "weights", text=str(start.path))
         epoch = settings.checkpoint.start_epoch
         log.info(
@@ -222,15 +227,18 @@ def load_initial_weights(
 def first_progress(settings: TrainSettings, feed: Feed) -> Progress:
     """Return the progress of a new run, which starts at `start_epoch` and `start_iter`."""
     epoch = settings.checkpoint.start_epoch
-    # Without `start_iter`, the step is that epoch's first, so that schedules by step agree with the epoch.
+    # Without `start_iter`, start at the first step of `start_epoch`, so that step-based schedules match it.
     step = settings.checkpoint.start_iter or epoch * steps_in_epoch(feed, settings.accumulate)
     return Progress(step=step, epoch=epoch, position=Position(epoch))
 
 
-def duty_intervals(
+def periodic_action_intervals(
     experiment: Experiment, settings: TrainSettings, validation: Evaluator | None
 ) -> dict[str, Interval | None]:
-    """Return the interval of each duty that this run has, of `log`, `plot`, `validate` and `save`."""
+    """Return how often the run does each of its periodic actions: `log`, `plot`, `validate` and `save`.
+
+    An action that the run does not have is left out. An interval of None means only at the end of the run.
+    """
     validation_interval = validation.settings.interval if validation else None
     intervals: dict[str, Interval | None] = {"log": experiment.logger.log_interval}
     if hasattr(experiment.structure.visualizer, "plot"):
@@ -243,7 +251,7 @@ def duty_intervals(
 
 
 def has_finished(start: Start, setup: Setup) -> bool:
-    """Return whether this start resumes a finished run whose length has not been raised."""
+    """Return whether `start` resumes a finished run whose `epochs` or `steps` has not been increased."""
     if not (start.is_resume and start.run and start.run.info.get("status") == "finished") or start.skipped:
         return False
     if setup.length.is_longer_than(start.checkpoint["length"]):

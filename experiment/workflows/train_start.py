@@ -30,13 +30,13 @@ Reader = Callable[[Path], dict[str, Any]]
 
 @dataclass
 class Start:
-    """What a run starts from. With no values, it starts afresh in a new version.
+    """What a run starts from. `Start()` means a fresh start in a new `version_N` folder.
 
     Args:
         run: The locked folder to continue in. Without one, a new version is opened.
         path: The checkpoint or state dict to start from.
         checkpoint: The content of that file.
-        skipped: For each newer checkpoint that did not open, a line that says why.
+        skipped: For each newer checkpoint that could not be read, a message that says why.
     """
 
     run: RunFolder | None = None
@@ -46,18 +46,20 @@ class Start:
 
     @property
     def is_resume(self) -> bool:
-        """Whether there is a full checkpoint, as opposed to none or a bare state dict."""
+        """Whether there is a full checkpoint, as opposed to none or a plain state dict."""
         return "progress" in self.checkpoint
 
 
 def find_start(config: ExperimentConfig, group: Group, stack: ExitStack) -> Start:
-    """Return what the run starts from, the same in every process.
+    """Return what the run starts from (a checkpoint, a run folder, or nothing), the same in every process.
 
-    The main process chooses, and sends its choice with the checkpoint. If the model will be sharded, no
-    process may hold a whole checkpoint, so the main process only verifies the file and each then maps it.
+    The main process chooses, and broadcasts its choice with the checkpoint. If the model will be sharded, no
+    process may hold a whole checkpoint, so the main process only verifies the file, and each process then
+    opens it lazily.
     """
 
     def choose_on_main(read: Reader) -> Start:
+        """Choose what the run starts from, opening checkpoints with `read`. Only rank 0 calls this."""
         start = choose_start(config, read, stack)
         restore_lost_status(start)
         return start
@@ -98,10 +100,11 @@ def choose_start(config: ExperimentConfig, read: Reader, stack: ExitStack) -> St
 
 
 def start_from_run(run: Path, config: ExperimentConfig, read: Reader, stack: ExitStack) -> Start:
-    """Return a start from the newest checkpoint of this run that opens.
+    """Return a `Start` that resumes the run folder `run` from its newest readable checkpoint.
 
-    Raise InputError if the run has checkpoints and none opens. A run with no checkpoint starts afresh: in its
-    folder, or in a new version if it may have finished.
+    Raise InputError if the run has checkpoints but none is readable. A run with no checkpoint starts afresh:
+    in its own folder, or in a new version if it may have finished. `read` opens a checkpoint, and the folder
+    stays locked until `stack` closes.
     """
     start = Start(None if config.settings.fast_dev_run else lock_folder(run, stack))
     if start.run:
@@ -135,7 +138,7 @@ def checkpoints_of(run: Path, config: ExperimentConfig) -> Path:
 def find_unfinished_run(config: ExperimentConfig) -> Path | None:
     """Return the newest run with the same settings as `config`, for a script that resumes by itself.
 
-    Return None if there is no such run, if it has finished, or if the user's code was edited after it.
+    Return None if there is no such run, if it has finished, or if the user's code was edited since.
     """
     config_text, version = config.yaml(), config.settings.version
     for number, run in reversed(versions(config.home).items()):
@@ -159,8 +162,8 @@ def find_unfinished_run(config: ExperimentConfig) -> Path | None:
 def start_from_checkpoint(path: Path, config: ExperimentConfig, read: Reader, stack: ExitStack) -> Start:
     """Return a start from the checkpoint or state dict at `path`.
 
-    Only the newest checkpoint of a run of this experiment goes on in that run's folder. Any other opens a new
-    version, so that later work is never overwritten.
+    If `path` is the newest checkpoint of a run of this experiment, training continues in that run's folder.
+    Otherwise it continues in a new version, so that later work is never overwritten.
     """
     if path.name in NEWEST_CHECKPOINT and not path.exists():
         raise InputError(f"there is no checkpoint {path}; `--resume auto` goes on from the newest")
