@@ -1,4 +1,4 @@
-"""What is fed: datasets, label formats, processes and the loader."""
+"""Training and validation data: datasets, label formats, data processes and the loader."""
 
 COMPONENTS = {
     "settings": {"loading.loader": ["DataLoader"], "loading.several": ["MixedLoaders", "ZippedLoaders"]},

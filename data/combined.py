@@ -14,9 +14,9 @@ from data.dataset_interface import collate_of, draws_samples, draws_uint8_sample
 
 
 class DatasetView(ABC):
-    """A dataset that has no samples itself, and passes each index on to one of `datasets`.
+    """A dataset that has no samples itself, and forwards each index to one of `datasets`.
 
-    It collates as the first of them does.
+    This is the base of SplitDataset and JoinedDataset. It uses the collate function of the first dataset.
     """
 
     def __init__(self, datasets: Sequence[Any]) -> None:
@@ -28,16 +28,20 @@ class DatasetView(ABC):
 
     @abstractmethod
     def locate(self, index: int) -> tuple[Any, int]:
-        """Return the one of `datasets` that holds this sample, and the sample's index in that dataset."""
+        """Return the inner dataset that has the sample at `index`, and the sample's index there."""
 
     def gather(self, values_by_dataset: Sequence[Any]) -> list[Any]:
-        """Return a value for each sample of this view, given a list of values for each of `datasets`."""
+        """Rearrange per-sample values of the inner datasets, such as labels, into this view's order.
+
+        `values_by_dataset` has a list for each of `datasets`, with a value for each sample of that dataset.
+        The result has a value for each sample of this view.
+        """
         values_by_id = dict(zip(map(id, self.datasets), values_by_dataset, strict=True))
         return [values_by_id[id(dataset)][index] for dataset, index in map(self.locate, range(len(self)))]
 
     @property
     def lengths(self) -> list[int] | None:
-        """The length of each sample, for `LengthBatches`, or None unless all the datasets list theirs."""
+        """The length of each sample, for `LengthBatches`, or None if an inner dataset has no `lengths`."""
         lengths_by_dataset: list[Any] = [lengths_of(dataset) for dataset in self.datasets]
         for dataset, lengths in zip(self.datasets, lengths_by_dataset, strict=True):
             if np.shape(lengths) != (len(dataset),):
@@ -49,12 +53,12 @@ class DatasetView(ABC):
         return dataset[inner_index]
 
     def draw_sample(self, index: int, rng: np.random.Generator) -> Any:
-        """Return a sample from the dataset that holds it, passing on `rng` if that dataset takes one."""
+        """Return the sample at `index` from its inner dataset, with `rng` if that has `draw_sample`."""
         dataset, inner_index = self.locate(index)
         return dataset.draw_sample(inner_index, rng) if draws_samples(dataset) else dataset[inner_index]
 
     def draw_uint8_sample(self, index: int, rng: np.random.Generator) -> Any:
-        """Return a sample as `draw_sample` does, but with its pixels still in uint8 if its dataset can."""
+        """Return a sample as `draw_sample` does, but keep its pixels in uint8 if its dataset can."""
         dataset, inner_index = self.locate(index)
         if draws_uint8_samples(dataset):
             return dataset.draw_uint8_sample(inner_index, rng)
@@ -62,14 +66,20 @@ class DatasetView(ABC):
 
 
 def locate_innermost(dataset: Any, index: int) -> tuple[Any, int]:
-    """Return the dataset that really holds a sample, under any splits and joins, and its index there."""
+    """Return the original dataset of the sample at `index`, and the sample's index in that dataset.
+
+    This unwraps any number of nested SplitDatasets and JoinedDatasets.
+    """
     while isinstance(dataset, DatasetView):
         dataset, index = dataset.locate(index)
     return dataset, index
 
 
 class JoinableCollator(ABC):
-    """A collate function that knows something about its whole dataset, such as the characters in it."""
+    """A collate function that depends on its whole dataset, for example on the characters in its labels.
+
+    A JoinedDataset cannot simply use such a function from its first dataset, so it calls `join`.
+    """
 
     @abstractmethod
     def join(self, collators: Sequence[Collator | None]) -> Collator:
@@ -93,7 +103,7 @@ class JoinedDataset(DatasetView):
         return self.starts[-1]
 
     def locate(self, index: int) -> tuple[Any, int]:
-        """Return the one of the joined datasets that holds this sample, and the sample's index in it."""
+        """Return the joined dataset that has the sample at `index`, and the sample's index there."""
         index = range(len(self))[index]  # This resolves a negative index, and raises IndexError past the end.
         position = bisect.bisect_right(self.starts, index) - 1
         return self.datasets[position], index - self.starts[position]

@@ -12,9 +12,10 @@ from data.processes.running import run_processes
 
 
 class ProcessedDataset(ABC):
-    """A dataset that loads a sample and passes it through `processes`. A subclass defines `load`.
+    """A dataset that loads a sample and transforms it with `processes`. A subclass defines `load`.
 
-    The loader calls `draw_sample` with a generator that depends on the seed, the epoch and the index.
+    The loader calls `draw_sample` with a random generator that is seeded from the run's seed, the epoch and
+    the index.
     """
 
     def __init__(self, processes: Sequence[Process]) -> None:
@@ -25,20 +26,21 @@ class ProcessedDataset(ABC):
 
     @abstractmethod
     def load(self, index: int) -> Sample:
-        """Return a sample as it is before any data process."""
+        """Return the raw sample at `index`, before any data process has transformed it."""
 
     def __getitem__(self, index: int) -> Sample:
-        """Return a processed sample, whose random draws depend on `index` alone."""
+        """Return a processed sample. Its random augmentation is seeded from `index` alone."""
         return self.draw_sample(range(len(self))[index], generator(index))
 
     def draw_sample(self, index: int, rng: np.random.Generator) -> Sample:
-        """Return a sample that has passed through the data processes, which draw from `rng`."""
+        """Load a sample and apply the data processes, which take their random numbers from `rng`."""
         return with_floats(run_processes(self.processes, self.load(index), rng))
 
     def draw_uint8_sample(self, index: int, rng: np.random.Generator) -> Sample:
-        """Return a sample as `draw_sample` does, but leave its Uint8Arrays unconverted.
+        """Return a sample as `draw_sample` does, but without converting its uint8 images to floats.
 
-        The loader calls this for a collate function that has `accepts_uint8` set.
+        The loader calls this if the collate function has `accepts_uint8` set. The images and masks are then
+        converted later, a whole batch at a time.
         """
         if type(self).draw_sample is not ProcessedDataset.draw_sample:  # A subclass's override must run.
             return self.draw_sample(index, rng)

@@ -1,11 +1,12 @@
-"""Everything that a dataset may offer to labrig, and how labrig finds out whether it does.
+"""The methods and attributes that labrig looks for on a dataset, and the functions that test for them.
 
-A dataset is a plain class. It either has indices (`__len__` and `__getitem__`) or is a stream (`__iter__`),
-as `Dataset` and `Stream` in concern/roles.py say. Each protocol below is one more thing that it may offer. A
-stream may also have a `__len__`, from which the run's length is worked out.
+A dataset is a plain class. It is either map-style (`__len__` and `__getitem__`) or iterable (`__iter__`),
+which labrig calls a stream: see `Dataset` and `Stream` in concern/roles.py. Each protocol below is an
+optional extra. A stream may also have a `__len__`, from which the run's length is worked out.
 
-A file may also name an attribute of the dataset: a loader's `weights` does, and so do SplitDataset's
-`stratify_by` and `group_by`, for which data/sample_values.py compares a list of that name with the samples.
+An experiment file may also name an attribute of the dataset, in a loader's `weights` or in SplitDataset's
+`stratify_by` and `group_by`. For the last two, data/sample_values.py checks the attribute against the
+samples.
 """
 
 from collections.abc import Sequence
@@ -18,14 +19,17 @@ from concern.roles import Collator, Stateful
 
 
 class HasCollate(Protocol):
-    """A dataset that knows how its samples are joined into a batch. A loader's `collect_fn` wins over it."""
+    """A dataset with its own collate function, which is used unless the loader has a `collect_fn`."""
 
     collate: Collator
 
 
 class HasEpochs(Protocol):
     def set_epoch(self, epoch: int) -> None:
-        """Prepare an epoch. A resume calls this for its own epoch only, so the number must settle all."""
+        """Prepare the dataset for an epoch, for example by choosing its shuffling seed.
+
+        A resumed run skips the calls for earlier epochs, so the effect must depend on `epoch` alone.
+        """
 
 
 class LoadsBatches(Protocol):
@@ -35,7 +39,7 @@ class LoadsBatches(Protocol):
 
 class DrawsSamples(Protocol):
     def draw_sample(self, index: int, rng: np.random.Generator) -> Any:
-        """Return a sample, in place of `__getitem__`, drawing any random numbers from `rng`."""
+        """Return a sample, taking any random numbers from `rng`. The loader prefers this to indexing."""
 
 
 class DrawsUint8Samples(DrawsSamples, Protocol):
@@ -57,12 +61,15 @@ class HasClasses(Protocol):
 
 class ReadsInputs(Protocol):
     def read_input(self, text: str) -> Any:
-        """Return a sample for a word, such as a path, that was typed after `labrig predict RUN`."""
+        """Turn a command-line argument of `labrig predict RUN`, such as a path, into a sample."""
 
 
 class Surveys(Protocol):
     def survey(self, dataset: Any) -> Any:
-        """Read every sample for `labrig check --data`, and return a `summary()`, `notes` and `errors`."""
+        """Read every sample of `dataset` for `labrig check --data`, and return a report.
+
+        The report must have a method `summary()` and the attributes `notes` and `errors`.
+        """
 
 
 class DrawsContactSheet(Protocol):
@@ -71,16 +78,17 @@ class DrawsContactSheet(Protocol):
 
 
 def is_stream(dataset_class: type) -> bool:
-    """Return whether datasets of this class can only be read in order."""
+    """Return whether this is an iterable dataset class (a stream) rather than a map-style one."""
     if issubclass(dataset_class, torch.utils.data.IterableDataset):
         return True
     return not (hasattr(dataset_class, "__getitem__") and hasattr(dataset_class, "__len__"))
 
 
 def length_if_known(iterable: Any) -> int | None:
-    """Return the `len` of a stream or a sampler, or None if it has none.
+    """Return the `len` of an iterable dataset or a sampler, or None if it has no length.
 
-    A wrapper such as torch's ChainDataset has `__len__`, and raises from it if a stream inside it has none.
+    Testing for `__len__` is not enough: torch's ChainDataset has that method, but raises an error from it if
+    one of its inner datasets has no length.
     """
     try:
         return len(iterable)
@@ -89,20 +97,25 @@ def length_if_known(iterable: Any) -> int | None:
 
 
 def collate_of(dataset: HasCollate | Any) -> Collator | None:
+    """Return the dataset's own collate function, or None if it has none."""
     return getattr(dataset, "collate", None)
 
 
 def lengths_of(dataset: HasLengths | Any) -> Sequence[int] | None:
+    """Return the dataset's list of sample lengths, or None if it has none."""
     return getattr(dataset, "lengths", None)
 
 
 def has_epochs(value: Any) -> TypeGuard[HasEpochs]:
-    """Return whether a value has `set_epoch`. Its class is asked, since some dicts claim any attribute."""
+    """Return whether an object has a `set_epoch` method.
+
+    The method is looked up on the class, since some dict subclasses return a value for any attribute name.
+    """
     return hasattr(type(value), "set_epoch")
 
 
 def has_state(value: Any) -> TypeGuard[Stateful]:
-    """Return whether a dataset or a sampler has a state for checkpoints. A stream's says where it is."""
+    """Return whether a dataset or a sampler has a state that checkpoints can save and restore."""
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
@@ -123,7 +136,11 @@ def has_contact_sheet(dataset: Any) -> TypeGuard[DrawsContactSheet]:
 
 
 def loads_batches(dataset: Any) -> TypeGuard[LoadsBatches]:
-    """Return whether a dataset has a `__getitems__` that would not bypass a subclass's `__getitem__`."""
+    """Return whether a batch should be loaded with one call of the dataset's `__getitems__`.
+
+    The answer is False if the dataset has `draw_sample`, or if a subclass overrides `__getitem__` but
+    inherits `__getitems__`. Calling `__getitems__` would bypass those methods.
+    """
     if draws_samples(dataset):
         return False
     if type(dataset) is torch.utils.data.Subset:

@@ -5,20 +5,20 @@ from collections.abc import Iterable
 
 
 class PackedStrings:
-    """A list of strings that are stored in one buffer. It takes no negative indices.
+    """A list of strings that are stored in one buffer, to save memory. Negative indices are not supported.
 
-    Reading a Python object changes its reference count, so forked workers would end up with a copy of each
-    string in an ordinary list.
+    Reading a Python object writes to its reference count. With an ordinary list, copy-on-write would
+    therefore give each forked worker its own copy of every string.
     """
 
     def __init__(self, texts: Iterable[str] = ()) -> None:
         self.content = bytearray()
-        self.ends = array("q", [0])
+        self.ends = array("q", [0])  # String i is the bytes from ends[i] up to ends[i + 1].
         for text in texts:
             self.append(text)
 
     def append(self, text: str) -> None:
-        """Add a string at the end. It may hold lone surrogates, as a file name that is not UTF-8 does."""
+        """Add a string at the end. It may contain lone surrogates, as non-UTF-8 file names do."""
         self.content += text.encode(errors="surrogatepass")
         self.ends.append(len(self.content))
 

@@ -10,13 +10,15 @@ import numpy as np
 from concern.errors import InputError, suggest
 from concern.seeding import generator
 from data.combined import DatasetView
-from data.loading.hugging_face import is_instance
+from data.loading.hugging_face import is_hugging_face_instance
 
 log = logging.getLogger("labrig")
 
 Key = int | str  # This is a key of a dict sample, a position in a tuple sample, or the name of a list.
 
-CHECKED_SAMPLES = 50  # A dataset's list is compared with this many samples before it stands in for them all.
+CHECKED_SAMPLES = (
+    50  # A list such as `dataset.labels` is checked against this many samples before it is used.
+)
 
 
 class ListsValues(ABC):
@@ -27,10 +29,11 @@ class ListsValues(ABC):
         """Return the value under `key` of every sample, or None if that would mean loading the samples."""
 
 
-def number_samples_by_value(dataset: Any, key: Key, argument: str) -> np.ndarray:
-    """Return a number for each sample: the rank of its value for `key` among all the different values.
+def encode_sample_values(dataset: Any, key: Key, argument: str) -> np.ndarray:
+    """Encode each sample's value for `key` as an integer, numbering the distinct values in sorted order.
 
-    `argument` is the name of the setting that gave `key`, for messages.
+    The labels "dog", "cat", "dog" give [1, 0, 1]. SplitDataset uses the result as class or group ids.
+    `argument` is the setting that named `key` (`stratify_by` or `group_by`), for error messages.
     """
     values = [require_scalar(value, key, argument) for value in values_of(dataset, key, argument)]
     try:
@@ -43,14 +46,15 @@ def number_samples_by_value(dataset: Any, key: Key, argument: str) -> np.ndarray
 
 
 def values_of(dataset: Any, key: Key, argument: str) -> list[Any]:
-    """Return each sample's value for `key`.
+    """Return the value of `key`, such as `label`, for every sample of the dataset.
 
-    Loading every sample may be slow, so a Hugging Face column or a list that the dataset holds is used where
-    there is one. `argument` is the name of the setting that gave `key`, for messages.
+    Loading every sample may be slow, so a Hugging Face column or a list attribute of the dataset is used
+    where there is one. `argument` is the setting that named `key` (`stratify_by` or `group_by`), for
+    messages.
     """
     if isinstance(dataset, DatasetView):
         return dataset.gather([values_of(inner, key, argument) for inner in dataset.datasets])
-    if is_instance(dataset, "Dataset") and key in dataset.column_names:
+    if is_hugging_face_instance(dataset, "Dataset") and key in dataset.column_names:
         return list(dataset.with_format(None)[key])
     if isinstance(dataset, ListsValues) and (known_values := dataset.known_values(key)) is not None:
         return known_values
@@ -61,7 +65,11 @@ def values_of(dataset: Any, key: Key, argument: str) -> list[Any]:
 
 
 def find_list_name(dataset: Any, key: Key) -> str | None:
-    """Return the name of the dataset's attribute `key`, or its plural, if it has an item for each sample."""
+    """Return the name of the dataset's attribute that may list each sample's `key`, or None.
+
+    For the key `label`, the attributes `label` and `labels` are tried. The attribute must be a list, a tuple
+    or an array that is as long as the dataset.
+    """
     if not isinstance(key, str):
         return None
     for name in (key, f"{key}s"):
@@ -73,11 +81,13 @@ def find_list_name(dataset: Any, key: Key) -> str | None:
 
 
 def choose_list_or_samples(dataset: Any, list_name: str, key: Key, argument: str) -> list[Any]:
-    """Return each sample's value for `key`, from the dataset's list `list_name` unless the samples disagree.
+    """Return each sample's value for `key`, from the dataset's attribute `list_name` if that is reliable.
 
-    The list's name does not prove that it holds the samples' values: it may be in another order, or mean
-    something else. So it is compared with some samples, and all of them are loaded if any differs. The log
-    says which source was taken.
+    An attribute such as `dataset.labels` saves loading every sample, but it may be in another order, or mean
+    something else. So it is compared with a few random samples, provided that they have `key`. If they
+    disagree, all samples are loaded and their values are returned, unless those values change with each load
+    or only rename the listed ones. The log says which source was used. `argument` is the setting that named
+    `key`, for messages.
     """
     listed_values = list(getattr(dataset, list_name))
     subject = f"`{argument}: {key}`"
@@ -103,13 +113,17 @@ def choose_list_or_samples(dataset: Any, list_name: str, key: Key, argument: str
 
 
 def is_same_grouping(values: list[Any], other_values: list[Any]) -> bool:
-    """Return whether two lists differ only by a renaming of their values, as class names and numbers do."""
+    """Return whether two lists are equal up to renaming, as ["cat", "dog", "cat"] and [0, 1, 0] are."""
     pairs = set(zip(map(as_scalar, values), map(as_scalar, other_values), strict=True))
     return len(pairs) == len({first for first, _ in pairs}) == len({second for _, second in pairs})
 
 
 def load_values(dataset: Any, key: Key, argument: str) -> list[Any]:
-    """Load every sample and return its value for `key`, or raise an InputError if one has no such key."""
+    """Load every sample and return the list of `sample[key]`.
+
+    Raise an InputError if a sample has no such key. `argument` is the setting that named `key`, for that
+    error.
+    """
     values = []
     for index in range(len(dataset)):
         sample = dataset[index]
@@ -125,7 +139,7 @@ def load_values(dataset: Any, key: Key, argument: str) -> list[Any]:
 
 
 def load_scalar(dataset: Any, index: int, key: Key) -> Any:
-    """Load a sample and return its value for `key` as one number or text, or None if it has no such value."""
+    """Return `dataset[index][key]` as a Python number or string, or None if it is missing or is neither."""
     sample = dataset[index]
     try:
         return as_scalar(sample[key])
@@ -134,14 +148,17 @@ def load_scalar(dataset: Any, index: int, key: Key) -> Any:
 
 
 def as_scalar(value: Any) -> Any:
-    """Return a number, a text, or an array or tensor of one item as a Python value. Anything else is None."""
+    """Convert a number, a string or a one-element array or tensor to a Python scalar, or return None."""
     if hasattr(value, "reshape") and len(value.reshape(-1)) == 1:
         value = value.item()
     return value if isinstance(value, str | bytes | int | float) else None
 
 
 def require_scalar(value: Any, key: Key, argument: str) -> Any:
-    """Return a sample's value as one Python number or text. Raise an InputError for NaN or anything else."""
+    """Convert a sample's value to a Python number or string. Raise an InputError for NaN or other types.
+
+    The error names the sample's `key`, and the setting `argument` that asked for that key.
+    """
     scalar = as_scalar(value)
     is_nan = scalar != scalar
     if scalar is None or is_nan:

@@ -12,12 +12,12 @@ from concern.errors import InputError
 from concern.roles import Dataset
 from concern.seeding import generator
 from data.combined import DatasetView
-from data.sample_values import Key, number_samples_by_value
+from data.sample_values import Key, encode_sample_values
 
-# A split is plain if it has none of these keys, and so holds out a random fraction.
-NOT_PLAIN_KEYS = ("folds", "fold", "stratify_by", "group_by")
-# These keys, shown with their defaults, decide where SplitDataset cuts.
-CUT_DEFAULTS = dict.fromkeys(NOT_PLAIN_KEYS) | {"seed": 0, "held_out": 0.1}
+# Without any of these keys, a split simply holds out a random fraction of the samples.
+FOLD_AND_GROUPING_KEYS = ("folds", "fold", "stratify_by", "group_by")
+# These arguments of SplitDataset, shown with their defaults, decide which samples are held out.
+SPLIT_DEFAULTS = dict.fromkeys(FOLD_AND_GROUPING_KEYS) | {"seed": 0, "held_out": 0.1}
 
 
 class SplitDataset(DatasetView):
@@ -28,10 +28,10 @@ class SplitDataset(DatasetView):
         part: Which side this is: the held-out fraction or fold, or the rest.
         held_out: The fraction of the samples that is held out.
         seed: The split depends on this and the dataset, not on the run's seed.
-        folds: Cut the dataset into this many equal parts, in place of giving `held_out`.
+        folds: Cut the dataset into this many equal parts, instead of giving `held_out`.
         fold: The one of the `folds` that is held out, counted from 0.
-        stratify_by: Give each part its share of each value of this key of a sample, such as `label`.
-        group_by: Keep the samples with the same value of this key in one part, such as those of a patient.
+        stratify_by: A key of the samples, such as `label`, whose values keep their proportions in each part.
+        group_by: A key of the samples, such as `patient`. Samples with the same value stay in one part.
     """
 
     alternatives = ("held_out", "folds")
@@ -47,7 +47,7 @@ class SplitDataset(DatasetView):
         stratify_by: Key | None = None,
         group_by: Key | None = None,
     ) -> None:
-        """Choose the `indices` of this side's samples, or raise an InputError if a side would be empty."""
+        """Choose which samples belong to this `part`. Raise an InputError if a part would be empty."""
         super().__init__([dataset])
         size = len(dataset)
         if folds and folds > size:
@@ -58,11 +58,11 @@ class SplitDataset(DatasetView):
         if stratify_by is None:
             classes = np.zeros(size, int)
         else:
-            classes = number_samples_by_value(dataset, stratify_by, "stratify_by")
+            classes = encode_sample_values(dataset, stratify_by, "stratify_by")
         if group_by is not None:
-            groups = number_samples_by_value(dataset, group_by, "group_by")
-            shares = np.full(folds, 1 / folds) if folds else np.array([held_out, 1 - held_out])
-            is_held_out = assign_groups_to_parts(groups, classes, shares, rng) == (fold or 0)
+            groups = encode_sample_values(dataset, group_by, "group_by")
+            fractions = np.full(folds, 1 / folds) if folds else np.array([held_out, 1 - held_out])
+            is_held_out = assign_groups_to_parts(groups, classes, fractions, rng) == (fold or 0)
         else:
             order = rng.permutation(size)
             order = order[np.argsort(classes[order], kind="stable")]
@@ -73,7 +73,7 @@ class SplitDataset(DatasetView):
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-        """Yield an objection unless `folds` and `fold` are given together, and that fold exists."""
+        """Yield a config error if only one of `folds` and `fold` is given, or `fold` is out of range."""
         folds, fold = arguments.get("folds"), arguments.get("fold")
         if folds is not None and fold is None:
             yield Objection("folds", "`folds` needs the one to hold out", "add `fold: 0`")
@@ -86,55 +86,58 @@ class SplitDataset(DatasetView):
         return len(self.indices)
 
     def locate(self, index: int) -> tuple[Any, int]:
-        """Return the dataset that was split, and the index that this side's sample has in it."""
+        """Return the dataset that was split, and the index there of this part's sample number `index`."""
         return self.datasets[0], int(self.indices[index])
 
 
 def held_out_positions(
     size: int, held_out: float, folds: int | None, fold: int | None, is_stratified: bool
 ) -> np.ndarray:
-    """Return which positions in a shuffled order of `size` samples are held out.
+    """Return the positions to hold out from a shuffled list of `size` samples.
 
-    A stratified split has sorted that order by class, so evenly spaced positions give each class its share.
-    A fold's positions are always evenly spaced.
+    With `folds`, those are every `folds`-th position, starting at `fold`. Otherwise they are the fraction
+    `held_out` of the list: its first positions, or evenly spaced ones if `is_stratified`. For a stratified
+    split the caller has sorted the list by class, so even spacing preserves the class proportions.
     """
     if folds:
         return np.arange(fold or 0, size, folds)
     count = round(size * held_out)
     if is_stratified:
+        # These are the midpoints of `count` equal intervals.
         return (2 * np.arange(count) + 1) * size // (2 * count)
     return np.arange(count)
 
 
 def assign_groups_to_parts(
-    groups: np.ndarray, classes: np.ndarray, shares: np.ndarray, rng: np.random.Generator
+    groups: np.ndarray, classes: np.ndarray, fractions: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
-    """Return the number of the part to which each sample goes, so that no group is divided.
+    """Split samples into parts (folds, or held-out and rest) without dividing any group.
 
-    From the largest group down, each goes to the part that most lacks samples of its classes. Raise an
-    InputError if a part stays empty.
+    Return the index of each sample's part. The groups are assigned greedily, largest first, each to the part
+    that most needs samples of the group's classes. Raise an InputError if a part stays empty.
 
     Args:
-        groups: The number of each sample's group.
-        classes: The number of each sample's class.
-        shares: The share of the samples that each part should get.
-        rng: The generator that orders groups of equal size.
+        groups: The group id of each sample.
+        classes: The class id of each sample.
+        fractions: The fraction of the samples that each part should get.
+        rng: The random generator that orders groups of equal size.
     """
     samples_by_group = np.split(np.argsort(groups, kind="stable"), np.cumsum(np.bincount(groups))[:-1])
     class_totals = np.bincount(classes)
-    part_class_counts = np.zeros((len(shares), len(class_totals)))
-    part_sizes = np.zeros(len(shares))
+    part_class_counts = np.zeros((len(fractions), len(class_totals)))
+    part_sizes = np.zeros(len(fractions))
     parts = np.zeros(len(groups), int)
     shuffled_groups = rng.permutation(len(samples_by_group))
     for group in sorted(shuffled_groups, key=lambda group: -len(samples_by_group[group])):
         samples = samples_by_group[group]
         group_classes, counts = np.unique(classes[samples], return_counts=True)
-        # A part's cost is how much its squared distance from the wanted shares would grow with this group.
+        # A part's cost is how much this group would add to the part's squared class counts and squared size,
+        # each relative to its total. Dividing by `fractions` makes it cheaper to add to a larger part.
         costs = (
             (2 * part_class_counts[:, group_classes] + counts) * counts / class_totals[group_classes]
         ).sum(1)
         costs += (2 * part_sizes + len(samples)) * len(samples) / len(groups)
-        part = np.argmin(costs / shares)
+        part = np.argmin(costs / fractions)
         parts[samples] = part
         part_class_counts[part, group_classes] += counts
         part_sizes[part] += len(samples)
@@ -147,35 +150,41 @@ def assign_groups_to_parts(
 
 
 def split_objections(training_plan: Any, scoring_plan: Any) -> Iterator[Objection]:
-    """Yield an objection for each held-out SplitDataset that is cut otherwise than training's `rest`.
+    """Yield a config error for each validation or test split that would overlap the training split.
 
-    The held-out samples are apart from the training samples only if both sides are cut alike. Plain splits
-    are let through, since a file may cut two different datasets differently on purpose.
+    The `held_out` part of a SplitDataset is disjoint from the `rest` only if both are made with the same
+    seed, folds and so on. Splits without folds, stratification or groups are not reported, since an
+    experiment may split two different datasets differently on purpose.
+
+    Args:
+        training_plan: The constructor calls that will build the training data.
+        scoring_plan: The constructor calls that will build the validation or test data.
     """
-    training_cuts = [cut_settings(split) for split in splits_in(training_plan, "rest")]
+    all_training_settings = [split_settings(split) for split in splits_in(training_plan, "rest")]
     for split in splits_in(scoring_plan, "held_out"):
-        held_out_cut = cut_settings(split)
-        if not training_cuts or held_out_cut in training_cuts:
+        held_out_settings = split_settings(split)
+        if not all_training_settings or held_out_settings in all_training_settings:
             continue
-        if all(cut[key] is None for cut in [held_out_cut, *training_cuts] for key in NOT_PLAIN_KEYS):
+        all_settings = [held_out_settings, *all_training_settings]
+        if all(settings[key] is None for settings in all_settings for key in FOLD_AND_GROUPING_KEYS):
             continue
-        training_cut = training_cuts[0]
-        key = next(key for key in held_out_cut if held_out_cut[key] != training_cut[key])
+        training_settings = all_training_settings[0]
+        key = next(key for key in held_out_settings if held_out_settings[key] != training_settings[key])
         yield Objection(
             split,
-            f"`{key}` is {held_out_cut[key]} here but {training_cut[key]} for training, "
+            f"`{key}` is {held_out_settings[key]} here but {training_settings[key]} for training, "
             "so the two sides overlap",
             "define one split as the `base` of the other, and change only that one",
         )
 
 
-def cut_settings(split: Call) -> dict[str, Any]:
-    """Return those arguments of a planned SplitDataset that decide where it cuts, with defaults filled in."""
-    return {key: split.arguments.get(key, default) for key, default in CUT_DEFAULTS.items()}
+def split_settings(split: Call) -> dict[str, Any]:
+    """Return the arguments of a SplitDataset call that decide what is held out, with defaults filled in."""
+    return {key: split.arguments.get(key, default) for key, default in SPLIT_DEFAULTS.items()}
 
 
 def splits_in(plan: Any, part: str) -> list[Call]:
-    """Return the calls of SplitDataset anywhere in a plan that take this `part`."""
+    """Return the SplitDataset calls with this `part` ("rest" or "held_out") in a tree of planned calls."""
     return [
         call
         for call in calls_in(plan)

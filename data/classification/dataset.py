@@ -14,7 +14,12 @@ from data.sample_values import Key, ListsValues
 
 
 def collate(samples: list[Sample]) -> dict[str, Any]:
-    """Return a batch with `image` and `label` stacked, `classes` given once, and other keys as lists."""
+    """Collate classification samples into a batch.
+
+    `image` is stacked, and has shape (N, 3, H, W) by the time the model gets it. `label` has shape (N,).
+    `classes`, the class names, must be the same in all samples and is included once. Any other key becomes a
+    list.
+    """
     batch = collate_uint8(samples, ["image"])
     images = batch["image"]
     if isinstance(images, list):
@@ -33,7 +38,7 @@ collate.accepts_uint8 = True  # type: ignore[attr-defined]
 
 
 class LabelledImages(ProcessedDataset, ListsValues):
-    """The base of datasets whose images each have one class. `labels` holds their indices in `classes`."""
+    """The base of image classification datasets. `labels` has each image's index into the names `classes`."""
 
     collate = staticmethod(collate)
 
@@ -46,14 +51,14 @@ class LabelledImages(ProcessedDataset, ListsValues):
         return len(self.labels)
 
     def make_sample(self, index: int, image: np.ndarray, name: str) -> Sample:
-        """Return the sample at `index`, given its BGR image and the name to show for it."""
+        """Build the sample dict for `index` from its BGR image. `name` becomes the sample's `filename`."""
         return {"image": image, "label": int(self.labels[index]), "classes": self.classes, "filename": name}
 
     def known_values(self, key: Key) -> list[Any] | None:
-        """Return the class number of every sample for the key `label`, and None for any other key."""
+        """Return all samples' labels without loading any image, or None if `key` is not "label"."""
         return self.labels.tolist() if key == "label" else None
 
     @property
     def balanced(self) -> np.ndarray:
-        """A weight for each sample with which a loader's `weights` draws every class equally often."""
+        """Inverse class frequencies, one per sample. `weights: balanced` draws all classes equally often."""
         return 1 / np.bincount(self.labels)[self.labels]

@@ -32,8 +32,8 @@ class ClassFolders(LabelledImages):
     Args:
         folder: The folder that holds the classes' folders.
         processes: The data processes that each sample passes through, in order.
-        classes: The names of all the classes in order, for a set that lacks some. By default they are the
-            folders' names, sorted.
+        classes: The names of all the classes in order, for a dataset that lacks some. By default they are
+            the folders' names, sorted.
         orientation: `upright` applies EXIF rotations, and `stored` does not.
         skip_unreadable: Leave out up to this many damaged images.
     """
@@ -46,7 +46,7 @@ class ClassFolders(LabelledImages):
         orientation: Orientation = "upright",
         skip_unreadable: NonNegativeInt = 0,
     ) -> None:
-        """List the images and read each one's header, and raise one InputError for all that is wrong."""
+        """List the images and check each one's header. Report all problems together in one InputError."""
         folder_names = class_folders(folder)
         class_numbers = {name: number for number, name in enumerate(classes or folder_names)}
         problems = [
@@ -78,12 +78,12 @@ class ClassFolders(LabelledImages):
         super().__init__(np.array(labels, dtype=np.int64), list(class_numbers), processes)
         self.folder = folder
         self.orientation = orientation
-        # Reading a string in a list changes its reference count, so forked workers would copy each one.
+        # With a list instead of an array, reference counting would make forked workers copy every string.
         self.files = np.array(files)
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-        """Yield an objection if `classes` has a name twice."""
+        """Yield a config error if `classes` has a duplicate name."""
         names = arguments.get("classes") or ()
         if len(set(names)) < len(names):
             yield Objection("classes", "a class is named twice", "name each once")
@@ -95,9 +95,9 @@ class ClassFolders(LabelledImages):
 
 
 def class_folders(folder: Path) -> list[str]:
-    """Return the sorted names of the visible subfolders of `folder`, or raise an InputError for none.
+    """Return the class names of a dataset, which are the sorted names of `folder`'s visible subfolders.
 
-    A warning names any files that lie beside them, since those belong to no class.
+    Raise an InputError if there are none. Warn about files directly in `folder`, which belong to no class.
     """
     if not folder.is_dir():
         raise InputError(f"there is no folder {folder.absolute()}")

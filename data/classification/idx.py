@@ -23,8 +23,8 @@ CHUNK_BYTES = 64 << 20
 def read_idx(path: Path) -> np.ndarray:
     """Return the array in an IDX file, gzipped or not, or raise an InputError if the file is damaged.
 
-    The file has two zero bytes, a code for the type, the number of dimensions, the size of each dimension as
-    a big-endian integer, and then the values.
+    IDX is the format of MNIST. A file has two zero bytes, a byte for the dtype, a byte for the number of
+    dimensions, the size of each dimension as a 4-byte big-endian integer, and then the values.
     """
     try:
         with path.open("rb") as raw_file:
@@ -74,7 +74,7 @@ class IdxImages(LabelledImages):
         processes: Sequence[Process] = (),
         classes: Sequence[str] | None = None,
     ) -> None:
-        """Read both files into memory, and raise an InputError unless they belong together."""
+        """Read both files into memory. Raise an InputError unless each image has one valid label."""
         pixels, numbers = read_idx(images), read_idx(labels)
         if pixels.dtype != np.uint8 or pixels.ndim < 3 or pixels.shape[3:] not in ((), (1,), (3,)):
             hint = "; are `images` and `labels` swapped?" if numbers.ndim > 2 else ""

@@ -1,4 +1,4 @@
-"""Telling the user what a dataset chose for the keys that the experiment file left out."""
+"""Logging what a dataset chose for the settings that the experiment file left out."""
 
 import logging
 from collections import Counter, defaultdict
@@ -7,21 +7,21 @@ log = logging.getLogger("labrig")
 
 
 class DefaultChoices:
-    """The values that a dataset chose for keys that were not given, such as the `format` of its labels.
+    """The values that a dataset chose for settings that were not given, such as the `format` of its labels.
 
-    Such a choice rests on the names or the contents of files, so it can be wrong. It is therefore always
-    printed, in the words with which the user can override it.
+    Such a choice is inferred from the names or the contents of files, so it can be wrong. It is therefore
+    always logged, in the form `key: value` that the user would write to override it.
     """
 
     def __init__(self) -> None:
         self.counts_by_key: dict[str, Counter[str]] = defaultdict(Counter)
 
     def record(self, key: str, value: object) -> None:
-        """Note that `value` was chosen for `key`. A key may get other values for other files or rows."""
+        """Count one choice of `value` for the setting `key`. The choice may differ from file to file."""
         self.counts_by_key[key][str(value)] += 1
 
     def announce(self, subject: object) -> None:
-        """Log one line with all the choices that were made in reading `subject`, if there are any."""
+        """Log the recorded defaults in one line, if there are any. `subject` names the data being read."""
         descriptions = []
         for key, counts in self.counts_by_key.items():
             if len(counts) == 1:

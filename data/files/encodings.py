@@ -32,8 +32,8 @@ Encoding = Annotated[str, AfterValidator(python_encoding)]
 def read_text(file: Path, encoding: str, max_bytes: int = LARGEST_TEXT_BYTES, allow_nul: bool = False) -> str:
     """Return a file's text, or raise an InputError if it is missing, too large or in another encoding.
 
-    UTF-16 that is read as UTF-8 may decode without an error, but is then full of NUL characters. So a NUL
-    counts as a sign of another encoding, unless `allow_nul` is set.
+    UTF-16 that is read as UTF-8 may decode without an error, but is then full of NUL characters. So a NUL is
+    treated as a wrong encoding, unless `allow_nul` is set.
     """
     try:
         with checking_file(file, max_bytes):

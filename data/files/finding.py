@@ -10,11 +10,11 @@ from data.files.images import IMAGE_SUFFIXES, images_in
 
 
 def find_images(arguments: Sequence[str], suffixes: Set[str] = IMAGE_SUFFIXES) -> list[Path]:
-    """Return the images that `arguments` name, in order and each once.
+    """Expand command-line arguments into a list of image paths, in order and without duplicates.
 
     An argument is a file, a folder or a glob pattern. Folders and patterns give only files with `suffixes`,
-    and raise an InputError if they have none. A missing file is returned all the same, so that the caller can
-    report it together with the files that it fails to read.
+    and raise an InputError if they have none. The path of a missing file is still returned, so that the
+    caller can report it together with the files that it fails to read.
     """
     images: list[Path] = []
     for argument in map(os.path.expanduser, arguments):
@@ -29,7 +29,7 @@ def find_images(arguments: Sequence[str], suffixes: Set[str] = IMAGE_SUFFIXES) -
 
 
 def find_matching_images(pattern: str, suffixes: Set[str]) -> list[Path]:
-    """Return the sorted files with `suffixes` that match a glob pattern, or raise an InputError for none."""
+    """Return the sorted files with `suffixes` that match a glob pattern. Raise an InputError if none do."""
     paths = [Path(name) for name in sorted(glob.glob(pattern, recursive=True))]  # noqa: PTH207
     images = [path for path in paths if path.suffix.lower() in suffixes]
     if not images:

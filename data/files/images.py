@@ -20,7 +20,7 @@ from concern.quiet import IGNORING_WARNINGS
 
 log = logging.getLogger("labrig")
 
-# An image is read either as its pixels are stored, or turned upright as its EXIF or TIFF tag says.
+# An image is read either as its pixels are stored, or rotated upright as its EXIF or TIFF tag says.
 Orientation = Literal["stored", "upright"]
 
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp"}
@@ -30,16 +30,17 @@ LIMITS = f"{LARGEST_PIXELS // 10**6} megapixels, or {LARGEST_SIDE:,} pixels a si
 TOO_LARGE = f"passes the limit of {LIMITS}; scale it down"
 # JPEG is not among these, since its further frames are previews or depth maps.
 ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")
-DARK_LEVEL = 64  # An image of 14 bits that is read as one of 16 stays under this grey level, of 255.
+DARK_LEVEL = 64  # 14-bit values in a 16-bit file stay below this grey level once converted to 8 bits.
+MAX_DPI_RATIO = 1.2  # Pixels count as square up to this ratio between the two resolutions.
 QUARTER_TURN_TAGS = (5, 6, 7, 8)  # These values of the orientation tag swap the width and the height.
-# A whole file of each of these formats has the mark within its last END_BYTES.
+# A complete file of each of these formats has this end marker within its last END_BYTES bytes.
 END_MARKS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND"}
 END_BYTES = 64
 LARGEST_EXIF_BYTES = 2**16
 
 
 class Header(NamedTuple):
-    """What an image file says of itself: its size as stored, Pillow's name for its format, and its turn."""
+    """An image file's metadata: its size as stored, Pillow's name for its format, and its orientation."""
 
     width: int
     height: int
@@ -52,14 +53,14 @@ class Header(NamedTuple):
         return self.tag in TURNS
 
     def size(self, orientation: Orientation) -> tuple[int, int]:
-        """Return the width and height that the image has when it is read in this orientation."""
+        """Return the image's (width, height), after its EXIF rotation if `orientation` is "upright"."""
         if orientation == "upright" and self.tag in QUARTER_TURN_TAGS:
             return self.height, self.width
         return self.width, self.height
 
 
 def is_too_large(width: float, height: float) -> bool:
-    """Return whether an image of this size passes the limit on its area or on a side."""
+    """Return whether an image of this size exceeds the limit on its area or on a side."""
     return width * height > LARGEST_PIXELS or max(width, height) > LARGEST_SIDE
 
 
@@ -101,9 +102,9 @@ def read_image(path: Path, orientation: Orientation = "stored") -> np.ndarray:
 
 @contextmanager
 def reporting_image_errors(path: Path, page: str | None = None) -> Iterator[None]:
-    """Turn the image libraries' errors in the `with` block into InputErrors, and hide their warnings.
+    """Turn Pillow's and OpenCV's errors in the `with` block into InputErrors, and hide their warnings.
 
-    The message names the file `path`, or else `page`, which is a text such as "page 2 of a.tif".
+    The message names the file `path`. To name one page instead, pass a `page` such as "page 2 of a.tif".
     """
     try:
         with IGNORING_WARNINGS:
@@ -117,9 +118,10 @@ def reporting_image_errors(path: Path, page: str | None = None) -> Iterator[None
 
 
 def unreadable_error(path: Path, reason: str | None = None, page: str | None = None) -> InputError:
-    """Return the error for an image file, or one `page` of it, that cannot be read.
+    """Build the InputError for an image file that cannot be read.
 
-    Without the operating system's `reason`, the advice depends on the file's suffix.
+    `reason` is the operating system's message, if any. Without one, the advice depends on the file's suffix.
+    `page`, such as "page 2 of a.tif", replaces the path in the message.
     """
     name = page or path
     if reason:
@@ -142,7 +144,7 @@ def warn_if_dark(pixels: np.ndarray, name: object) -> None:
 
 
 def warn_if_animated(image: Image.Image, name: object) -> None:
-    """Warn that only the first frame of an animation is read, unless the caller has chosen a later frame."""
+    """Warn that only the first frame of an animation is read, unless `image` is already at a later frame."""
     if image.format in ANIMATED_FORMATS and getattr(image, "is_animated", False) and not image.tell():
         log.warning(f"only the first frame of {name} is read; save each as a file, or all as a TIFF")
 
@@ -153,7 +155,7 @@ def warn_if_stretched(image: Image.Image, name: object) -> bool:
         x_dpi, y_dpi = map(float, image.info.get("dpi") or image.info.get("resolution") or (1, 1))
     except (TypeError, ValueError):  # A damaged tag does not spoil the pixels.
         return False
-    is_stretched = 0 < 1.2 * min(x_dpi, y_dpi) < max(x_dpi, y_dpi)
+    is_stretched = 0 < MAX_DPI_RATIO * min(x_dpi, y_dpi) < max(x_dpi, y_dpi)
     if is_stretched:
         log.warning(
             f"{name} has pixels that are not square ({x_dpi:.0f} × {y_dpi:.0f} dpi), so it is read "
@@ -163,7 +165,7 @@ def warn_if_stretched(image: Image.Image, name: object) -> bool:
 
 
 def log_rotated_images(source: Path, rotated_count: int, orientation: Orientation) -> None:
-    """Tell the user how a dataset reads its images that have an EXIF rotation, if it has any."""
+    """Log how many images of `source` have an EXIF rotation, if any, and the `orientation` in use."""
     if rotated_count:
         log.info(
             f"images of {source} that have an EXIF rotation, and are read with "
@@ -172,10 +174,10 @@ def log_rotated_images(source: Path, rotated_count: int, orientation: Orientatio
 
 
 def skip_or_refuse(image_errors: list[str], max_skipped: int) -> list[str]:
-    """Decide whether a dataset may leave out its unreadable images, given an error message for each.
+    """Decide whether a dataset may skip its unreadable images, given an error message for each.
 
-    If there are more than `max_skipped`, return the problems for the caller to raise. Otherwise warn of the
-    skipped images, and return an empty list.
+    If there are more than `max_skipped`, return the messages after a line of advice, for the caller to raise
+    as one error. Otherwise log a warning about the skipped images, and return an empty list.
     """
     if len(image_errors) > max_skipped:
         advice = f"{len(image_errors)} images cannot be read: mend them, or allow that with `skip_unreadable`"
@@ -193,9 +195,10 @@ def visible_files(folder: Path) -> list[Path]:
 
 
 def images_in(folder: Path, suffixes: Set[str] = IMAGE_SUFFIXES) -> list[Path]:
-    """Return the sorted files with `suffixes` directly in a folder, or raise an InputError for none.
+    """Return the sorted image files directly in a folder. Raise an InputError if there are none.
 
-    A warning names the images that are passed over: those of other kinds, and subfolders that hold images.
+    A file counts as an image if it has one of `suffixes`. A warning names what is skipped: images in
+    unsupported formats, and subfolders that contain images.
     """
     files = visible_files(folder)
     unsupported_suffixes = UNSUPPORTED_SUFFIXES - set(suffixes)

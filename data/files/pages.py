@@ -34,12 +34,12 @@ LOWEST_DPI, HIGHEST_DPI = 10, 2400
 
 @dataclass(frozen=True)
 class Page:
-    """A page of a file that is yet to be read. It holds no pixels and no open file."""
+    """One page of a PDF or an image file, loaded lazily by `read()`. It keeps no pixels or open file."""
 
     path: Path
     number: int | None  # Pages count from 1. A file that is one image has no number.
     read: Callable[[], np.ndarray]  # This returns 8-bit BGR pixels, or raises an InputError.
-    dpi: float | None = None  # A PDF's page is drawn at this resolution.
+    dpi: float | None = None  # A PDF's page is rendered at this resolution.
 
     def __str__(self) -> str:
         return f"page {self.number} of {self.path}" if self.number else str(self.path)
@@ -71,10 +71,10 @@ def pages_of(path: Path, orientation: Orientation = "upright", dpi: float = DEFA
 
 
 def frames_of(image: Image.Image, name: object) -> list[int]:
-    """Return the indices of the frames of an open image that are pages. Only a TIFF can have several.
+    """Return the indices of an open image's frames that are pages, as opposed to thumbnails or masks.
 
-    This changes a TIFF's current frame. It also warns, under `name`, of an animation and of pixels that are
-    not square.
+    Only a TIFF can have several pages, and listing them changes its current frame. This also warns about
+    animations and non-square pixels, and refuses too many pages. `name` identifies the image in the messages.
     """
     warn_if_animated(image, name)
     all_frames = page_frames(image, include_missing=True) if image.format == "TIFF" else [0]
@@ -89,13 +89,13 @@ def frames_of(image: Image.Image, name: object) -> list[int]:
 
 
 def check_dpi(dpi: float) -> None:
-    """Raise an InputError unless `dpi` is a resolution at which a PDF may be drawn."""
+    """Raise an InputError unless `dpi` is a resolution at which a PDF may be rendered."""
     if not (isinstance(dpi, int | float) and LOWEST_DPI <= dpi <= HIGHEST_DPI):
         raise InputError(f"the dpi must be a number from {LOWEST_DPI} to {HIGHEST_DPI}, not {dpi!r}")
 
 
 def is_pdf(path: Path) -> bool:
-    """Return whether a file starts as a PDF does or is named `.pdf`. An upload often has no suffix."""
+    """Return whether a file has the PDF signature or the suffix `.pdf`. Uploads often have no suffix."""
     with reporting_image_errors(path), path.open("rb") as file:
         return file.read(5) == b"%PDF-" or path.suffix.lower() == ".pdf"
 
@@ -107,8 +107,8 @@ def require_few_enough_pages(name: object, page_count: int) -> None:
 
 
 def check_and_read_image(path: Path, orientation: Orientation) -> np.ndarray:
-    """Return a file's one image as 8-bit BGR, after checking that it is neither too large nor truncated."""
-    read_header(path)
+    """Read a single-page image file as 8-bit BGR, after checking that it is not too large or truncated."""
+    read_header(path)  # This raises an InputError if a check fails.
     return read_image(path, orientation)
 
 

@@ -1,4 +1,4 @@
-"""Drawing the pages of a PDF as pixels, with pypdfium2."""
+"""Rendering the pages of a PDF as pixels, with pypdfium2."""
 
 import logging
 import math
@@ -47,9 +47,10 @@ def count_pages(path: Path) -> int:
 
 
 def render_page(path: Path, number: int, dpi: float) -> np.ndarray:
-    """Return page `number` of a PDF, counted from 1, as 8-bit BGR, cropped and turned as a viewer shows it.
+    """Render page `number` of a PDF, counted from 1, as 8-bit BGR, cropped and rotated as in a viewer.
 
-    The file is opened for each page, since PDFium keeps all that it has read until a document is closed.
+    The file is reopened for each page, since PDFium keeps all that it has read in memory until the document
+    is closed. Raise an InputError if the page is damaged or too large.
     """
     name = f"page {number} of {path}"
     with open_pdf(path) as document:
@@ -61,7 +62,8 @@ def render_page(path: Path, number: int, dpi: float) -> np.ndarray:
             pictures = page.get_objects([pdfium.raw.FPDF_PAGEOBJ_IMAGE])
             if not all(picture.get_metadata().bits_per_pixel for picture in pictures):
                 raise InputError(f"{name} is damaged: a picture on it cannot be decoded")
-            # Sizes are rounded up, so a float's error would add a pixel and blur a scan of this resolution.
+            # The output size is rounded up, so a floating-point error could add a pixel, which would blur a
+            # scan that has exactly this dpi. A slightly smaller scale avoids that.
             with closing(page.render(dpi / POINTS_PER_INCH * (1 - 1e-6))) as bitmap:
                 pixels = bitmap.to_numpy().copy()
         except pdfium.PdfiumError:
@@ -72,7 +74,10 @@ def render_page(path: Path, number: int, dpi: float) -> np.ndarray:
 
 
 def refuse_if_too_large(name: str, width_points: float, height_points: float, dpi: float) -> None:
-    """Raise an InputError, with the highest dpi that fits, if a page would have too many pixels at `dpi`."""
+    """Raise an InputError if a PDF page would have too many pixels when rendered at `dpi`.
+
+    The message gives the highest dpi that fits. `name` describes the page, such as "page 2 of a.pdf".
+    """
     width_inches, height_inches = width_points / POINTS_PER_INCH, height_points / POINTS_PER_INCH
     if is_too_large(width_inches * dpi, height_inches * dpi):
         highest_dpi = min(

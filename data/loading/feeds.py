@@ -1,4 +1,4 @@
-"""What the training loop and the evaluator ask of a source of batches."""
+"""The interface of a feed, which supplies batches to the training loop and the evaluator."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Sequence
@@ -14,11 +14,11 @@ T = TypeVar("T")
 
 
 class Batch(NamedTuple):
-    """One process's share of a batch, and where that batch lies in the data."""
+    """One rank's part of a global batch, and the batch's position in the data."""
 
     content: Any  # what the collate function returned
-    samples: list[int] | range  # this process's indices in the dataset, or its positions in a stream
-    total: int  # the number of samples over all processes
+    samples: list[int] | range  # this rank's dataset indices, or positions in the epoch for a stream
+    total: int  # the number of samples over all ranks
     epoch: int
     after: Position  # where the next batch starts
 
@@ -26,7 +26,15 @@ class Batch(NamedTuple):
 def batch_at(
     position: Position, content: Any, samples: list[int] | range, is_last: bool, share: Share
 ) -> Batch:
-    """Return the Batch that starts at `position`. `samples` are those of all processes together."""
+    """Wrap collated data in a Batch, which records its samples and where the next batch starts.
+
+    Args:
+        position: The epoch and the sample offset at which the batch starts.
+        content: This rank's collated data.
+        samples: The sample indices of the global batch, over all ranks.
+        is_last: Whether this is the last batch of its epoch.
+        share: This process's rank and the world size, which select its slice of `samples`.
+    """
     epoch, sample = position
     offsets = share.of(len(samples))
     after = Position(epoch + 1) if is_last else Position(epoch, sample + len(samples))
@@ -34,7 +42,7 @@ def batch_at(
 
 
 class Resumed(NamedTuple):
-    """What the checkpoint that is resumed holds of a feed, and how many processes wrote it."""
+    """The data-loading state in the checkpoint being resumed, and the world size that saved it."""
 
     state: dict[str, Any] | None
     position: Position
@@ -42,18 +50,18 @@ class Resumed(NamedTuple):
 
 
 class Peers(Protocol):
-    """The processes of a run, as far as loading data needs them."""
+    """The part of a distributed process group that data loading needs."""
 
     @property
     def share(self) -> Share:
-        """This process's rank, and the number of processes."""
+        """This process's rank and the world size."""
 
     def all_gather(self, value: Any) -> list[Any]:
-        """Return the value that each process gave, in the order of their ranks."""
+        """Return every rank's `value`, in rank order. All ranks must call this."""
 
 
 class SingleProcess:
-    """The Peers of a run that has one process."""
+    """The process group (`Peers`) of a run that is not distributed."""
 
     share = Share()
 
@@ -65,74 +73,93 @@ SINGLE_PROCESS = SingleProcess()
 
 
 class EpochLength(Enum):
-    """How far a feed's `samples` and `batches_left` can be trusted."""
+    """How reliable the epoch length is that a feed reports through `samples` and `batches_left`."""
 
     COUNTED = auto()  # labrig lists the indices of each epoch itself
-    DECLARED = auto()  # the dataset or the file gives a length, and the data may still end elsewhere
+    DECLARED = auto()  # the length comes from `__len__` or a setting, and the real one may differ
     ESTIMATED = auto()  # the number of batches may differ from one epoch to the next
 
 
 class Feed(ABC):
-    """A source of batches that can start at any Position. A DataLoader's settings become one at run time."""
+    """A resumable source of batches, which is labrig's counterpart of a torch DataLoader.
 
-    samples: int | None = None  # the number in an epoch, if it is known
+    `DataLoader.feed` builds one from a loader's settings. It can start at any epoch and sample offset.
+    """
+
+    samples: int | None = None  # the number of samples in an epoch, if it is known
     epoch_length = EpochLength.DECLARED
-    has_indices = False
-    streams: Sequence[Any] = ()  # the datasets whose state is saved as a part of this feed's
+    has_indices = False  # whether the dataset is map-style, so that `batch_of_sample` works
+    streams: Sequence[Any] = ()  # the iterable datasets whose state is saved with this feed's state
 
     def batches_left(self, sample: int = 0) -> int | None:
-        """Return the number of batches from `sample` to the end of the epoch, or None if it is unknown."""
+        """Return how many batches an epoch has left after its first `sample` samples, or None if unknown."""
         return None
 
     @abstractmethod
     def all_epochs(self, start: Position, share: Share = Share(), by_epoch: bool = False) -> Iterator[Batch]:
-        """Yield this process's share of every training batch from `start` on, without end.
+        """Yield training batches from `start` on, epoch after epoch, without end.
 
-        With `by_epoch`, no batch of an epoch is fetched before the first of them is asked for.
+        Args:
+            start: The epoch and the sample offset of the first batch.
+            share: This process's rank and the world size, which select its part of each batch.
+            by_epoch: Do not prefetch across the end of an epoch, since a hook may change the dataset there.
         """
 
     @abstractmethod
     def first_epoch(self) -> Generator[Batch, None, None]:
-        """Yield the whole batches of epoch 0, which is the one that validation reads."""
+        """Yield the batches of epoch 0, which every validation reads. No batch is divided among ranks."""
 
     def first_epoch_sharded(self, share: Share) -> Generator[Batch | None, None, None]:
-        """Yield this process's batches of epoch 0, when the processes take whole batches in turn.
+        """Yield this rank's batches of epoch 0, for distributed validation.
 
-        A process that is left without a batch in the last round gets None, so all yield equally often.
+        Whole batches are dealt to the ranks round-robin, and `share` gives this rank and the world size. A
+        rank that gets no batch in the last round yields None, so that all ranks yield the same number of
+        times.
         """
         with closing(self.first_epoch()) as batches:
             while batches_of_round := list(islice(batches, share.size)):
                 yield batches_of_round[share.rank] if share.rank < len(batches_of_round) else None
 
     def first_batch(self) -> Batch:
+        """Return the first batch of epoch 0, for example to initialise lazy modules."""
         with closing(self.first_epoch()) as batches:
             return next(batches)
 
     def batch_of_sample(self, index: int) -> Batch:
-        """Return a batch that holds just this sample. Only a feed that `has_indices` can."""
+        """Return a batch of just the sample at `index`. This requires a map-style dataset."""
         raise NotImplementedError
 
     def snapshot(self) -> Any:
-        """Return where the feed is, for `state_at`. This is called at each step, so it must be cheap."""
+        """Return a marker of how far the data has been read, which `state_at` turns into saved state.
+
+        The loop calls this at every step, so it must be cheap. A feed that needs no state returns None.
+        """
         return None
 
     def state_at(self, snapshot: Any) -> Any:
-        """Return what a checkpoint needs, beside the Position, to go on from a snapshot."""
+        """Return the state to save in a checkpoint, so that loading can resume from `snapshot`.
+
+        `snapshot` is an earlier result of `snapshot()`. The epoch and the sample offset are saved separately,
+        so a feed that needs nothing more returns None.
+        """
         return None
 
     def load_state_dict(self, state: Any) -> None:  # noqa: B027
-        """Go on from what `state_at` returned. The state of another kind of feed is ignored."""
+        """Restore a state from `state_at`, to resume. A state saved by another kind of feed is ignored."""
 
     def dataset_feeds(self) -> list["DatasetFeed"]:
-        """Return the feeds that do this feed's reading, one for each dataset."""
+        """Return the underlying feeds that each read one dataset. With several loaders there are several."""
         return []
 
     def close(self) -> None:  # noqa: B027
-        """End any workers."""
+        """Shut down any worker processes."""
 
 
 class DatasetFeed(Feed):
-    """A feed that reads one dataset. Its further methods let a validation or a stop interrupt it safely."""
+    """A feed (source of batches) that reads one dataset.
+
+    Its extra methods let a validation or a stop signal interrupt the reading safely.
+    """
 
     epochs: EpochSetter | None = None  # None if only workers call the dataset's `set_epoch`
     is_loading = False  # True while the feed makes a batch or waits for one, for a signal handler to read
@@ -141,20 +168,21 @@ class DatasetFeed(Feed):
         return [self]
 
     def set_epoch(self, epoch: int) -> None:
+        """Call the dataset's `set_epoch`, unless this feed leaves that to its workers."""
         if self.epochs:
             self.epochs.set(epoch)
 
     def paused(self) -> AbstractContextManager[None]:
-        """Return a context for other work that may use this feed's dataset, such as a validation."""
+        """Return a context manager to enter while other code, such as a validation, uses the dataset."""
         return nullcontext()
 
     def is_safe_to_interrupt(self) -> bool:
-        """Return whether a checkpoint is still exact after a batch was given up halfway."""
+        """Return whether a run would still resume exactly if it were stopped while loading a batch."""
         return True
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Set `is_loading` for the duration of the block."""
+        """Set `is_loading` during the block, so that a stop signal's handler may interrupt the block."""
         self.is_loading = True
         try:
             yield
@@ -162,7 +190,10 @@ class DatasetFeed(Feed):
             self.is_loading = False
 
     def while_loading(self, items: Iterator[T]) -> Iterator[T]:
-        """Yield the items, with `is_loading` set while each is being made."""
+        """Yield the items, with `is_loading` set only while waiting for the next one.
+
+        A signal handler reads that flag, so that a request to stop can interrupt a stalled data source.
+        """
         with self.loading():
             for item in items:
                 self.is_loading = False
@@ -171,9 +202,9 @@ class DatasetFeed(Feed):
 
 
 class BatchSizeFeed(Feed):
-    """The feed of a model that draws its own samples.
+    """The feed (source of batches) of a loader without a dataset, for a model that generates its own data.
 
-    Each batch is a number, and the one epoch never ends.
+    The content of each batch is just an int, the batch size for this rank. The single epoch never ends.
     """
 
     def __init__(self, batch_size: int) -> None:
@@ -183,6 +214,10 @@ class BatchSizeFeed(Feed):
         yield from islice(self.all_epochs(Position()), 1)
 
     def all_epochs(self, start: Position, share: Share = Share(), by_epoch: bool = False) -> Iterator[Batch]:
+        """Yield batches without end, whose content is the number of samples for this rank to generate.
+
+        `share` gives the rank and the world size. A rank whose part of the batch is empty still gets 1.
+        """
         local_size = len(share.of(self.batch_size) or PLACEHOLDER_SAMPLE)
         for sample in count(start.sample, self.batch_size):
             samples = range(sample, sample + self.batch_size)

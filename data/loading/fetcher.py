@@ -17,11 +17,11 @@ from concern.errors import InputError
 from concern.roles import Collator
 from concern.seeding import generator, seed_globals
 from data.dataset_interface import draws_samples, draws_uint8_samples
-from data.loading.contents import outermost_with
+from data.loading.contents import outermost_with_method
 from data.loading.sampler import BatchRequest
 
-# A batch with fewer samples than there are processes leaves some with none, but all must take the step.
-# Such a process loads the batch's first sample, and its loss gets zero weight.
+# A batch with fewer samples than there are ranks leaves some ranks with none, but all must take the step.
+# Such a rank loads the batch's first sample, and its loss gets zero weight.
 PLACEHOLDER_SAMPLE = range(1)
 
 
@@ -37,16 +37,17 @@ def one_thread() -> Iterator[None]:
 
 
 def default_collate(samples: list[Any]) -> Any:
-    """Collate as torch does, with a shortcut for tuples, which are the commonest samples."""
+    """Collate like torch's `default_collate`, with a fast path for samples that are tuples."""
     if type(samples[0]) is tuple:
         return [collate_field(column) for column in zip(*samples, strict=True)]
     return torch.utils.data.default_collate(samples)
 
 
 def collate_field(values: tuple[Any, ...]) -> Any:
-    """Collate one field of the samples. torch is slow to recognise plain tensors, so those are stacked here.
+    """Collate one field of tuple samples, such as all the images of a batch.
 
-    In a worker that is left to torch, which stacks them straight into shared memory.
+    Plain tensors are stacked directly, which skips the slow type checks of torch's `default_collate`. In a
+    worker, torch's function is always used, because it stacks straight into shared memory.
     """
     first = values[0]
     is_plain_tensor = type(first) is torch.Tensor and first.layout is torch.strided and not first.is_nested
@@ -55,10 +56,11 @@ def collate_field(values: tuple[Any, ...]) -> Any:
     return torch.utils.data.default_collate(list(values))
 
 
-def fail_while(activity: str, error: Exception) -> NoReturn:
-    """Raise an error of the user's code again, with a note of what was being loaded.
+def reraise_with_note(activity: str, error: Exception) -> NoReturn:
+    """Re-raise an error from the user's code, with a note such as "while loading sample 3 of Crops".
 
-    A StopIteration becomes a RuntimeError, because a loop would take it for the end of the data.
+    `activity` is the text after "while". A StopIteration becomes a RuntimeError, because a loop would mistake
+    it for the end of the data.
     """
     if isinstance(error, StopIteration):
         failure = RuntimeError(f"StopIteration was raised while {activity}")
@@ -72,14 +74,22 @@ def fail_while(activity: str, error: Exception) -> NoReturn:
 
 
 class EpochSetter:
-    """Calls `set_epoch` on a dataset, or else on the datasets that it wraps, with the generators seeded."""
+    """Calls `set_epoch` on a dataset or, if it has no such method, on the datasets that it wraps.
+
+    `seeds` is the run's seed and "train" or "validation", from which the global random generators are seeded.
+    """
 
     def __init__(self, dataset: Any, seeds: tuple[int, str]) -> None:
-        self.datasets = outermost_with("set_epoch", dataset)
+        self.datasets = outermost_with_method("set_epoch", dataset)
         self.seeds = seeds
-        self.epoch: int | None = None  # the one that was set last
+        self.epoch: int | None = None  # the epoch that was set last
 
     def set(self, epoch: int) -> None:
+        """Call `set_epoch(epoch)` on each dataset that has the method.
+
+        The global random generators are seeded first and torch runs on one thread, so the call has the same
+        effect in the main process, in a worker and after a resume.
+        """
         self.epoch = epoch
         for number, dataset in enumerate(self.datasets):
             seed_globals(*self.seeds, "set_epoch", epoch, number)
@@ -87,23 +97,27 @@ class EpochSetter:
                 with one_thread():
                     dataset.set_epoch(epoch)
             except Exception as error:
-                fail_while(f"starting epoch {epoch} of {type(dataset).__name__}", error)
+                reraise_with_note(f"starting epoch {epoch} of {type(dataset).__name__}", error)
 
 
 @dataclass
 class Fetcher:
-    """Loads and collates the samples that a BatchRequest names."""
+    """Loads and collates one batch of a map-style dataset, given its indices in a BatchRequest."""
 
     dataset: Any
     collate: Collator
     seed: int
-    split: str  # "train" or "validation". It is a part of each seed, so that the two draw different numbers.
+    split: str  # "train" or "validation". It goes into each seed, so the two get different random numbers.
     epochs: EpochSetter
     with_replacement: bool = False  # whether a sample may come twice in an epoch
     in_batches: bool = False  # whether to load through the dataset's `__getitems__`
 
     def __call__(self, request: BatchRequest) -> Any:
-        """Return this process's share of the batch, collated. An error names the samples that caused it."""
+        """Load and collate this rank's part of the requested batch.
+
+        The global random generators are seeded from the batch's position, so the result is the same in any
+        worker. An error names the samples that caused it.
+        """
         offsets = request.share.of(len(request.indices)) or PLACEHOLDER_SAMPLE
         epoch, start = request.position.epoch, request.position.sample + offsets.start
         indices = request.indices[offsets.start : offsets.stop]
@@ -122,21 +136,24 @@ class Fetcher:
         except Exception as error:
             name = type(dataset).__name__
             if self.in_batches:
-                fail_while(f"loading and collating samples {', '.join(map(str, indices))} of {name}", error)
+                reraise_with_note(
+                    f"loading and collating samples {', '.join(map(str, indices))} of {name}", error
+                )
             if len(samples) < len(indices):
-                fail_while(f"loading sample {indices[len(samples)]} of {name}", error)
-            fail_while(f"collating samples {', '.join(map(str, indices))} of {name}", error)
+                reraise_with_note(f"loading sample {indices[len(samples)]} of {name}", error)
+            reraise_with_note(f"collating samples {', '.join(map(str, indices))} of {name}", error)
 
     def draw_into(self, samples: list[Any], indices: list[int], epoch: int, start: int) -> None:
-        """Append the samples at these indices to `samples`, each drawn with a random generator of its own.
+        """Load `indices` with the dataset's `draw_sample`, giving each sample its own seeded generator.
 
-        `start` is the position of the first of them in the epoch.
+        The results are appended to `samples`, so that after an error the caller can see which sample failed.
+        `start` is the offset of the first sample within the epoch.
         """
         draw: Callable[[int, np.random.Generator], Any] = self.dataset.draw_sample
         if getattr(self.collate, "accepts_uint8", False) and draws_uint8_samples(self.dataset):
             draw = self.dataset.draw_uint8_sample
         for position, index in enumerate(indices, start):
-            # A sample that comes twice should be augmented differently each time, so its position seeds it.
+            # A repeated sample should be augmented differently each time, so it is seeded by position.
             key = position if self.with_replacement else index
             samples.append(draw(index, generator(self.seed, self.split, epoch, key)))
 
@@ -145,11 +162,11 @@ class Fetcher:
 
 
 def reduce_with_users_files(instance: Any) -> tuple[Any, ...]:
-    """Return a dataclass's `__reduce__`, by which a spawned worker imports the user's files before
-    unpickling.
+    """Implement `__reduce__` for a dataclass that is sent to a spawned worker.
 
-    The fields travel as one block of bytes. The worker thus reads them all before it runs the user's code,
-    and the main process, which writes them, never waits for that code.
+    The fields may refer to classes in the user's Python files, so the worker imports those files before it
+    unpickles the fields. The fields are sent as one block of bytes. The worker thus empties the pipe before
+    it runs any user code, and the main process never blocks on the pipe while that code runs.
     """
     fields = bytes(ForkingPickler.dumps(vars(instance)))
     return unpickle_after_importing, (type(instance), list(loaded_files), fields)
@@ -164,9 +181,9 @@ def unpickle_after_importing(dataclass_type: type, files: list[Path], fields: by
 
 
 def disable_opencv_threads() -> None:
-    """Turn OpenCV's threads off.
+    """Turn off OpenCV's thread pool, if OpenCV has been imported.
 
-    They only compete with torch's and the workers, and do not survive a fork.
+    Its threads only compete with torch's threads and with the workers, and they do not survive a fork.
     """
     if cv2 := sys.modules.get("cv2"):
         cv2.setNumThreads(0)

@@ -1,4 +1,4 @@
-"""The feed for a dataset with indices."""
+"""The feed (source of batches) for a map-style dataset."""
 
 from collections.abc import Generator, Iterator
 from contextlib import nullcontext
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from concern.errors import InputError
-from data.loading.contents import contents, with_wrapped
+from data.loading.contents import all_datasets_in, reachable_objects
 from data.loading.feeds import Batch, DatasetFeed, EpochLength, Feed, batch_at
 from data.loading.fetcher import EpochSetter, Fetcher, one_thread
 from data.loading.sampler import BatchRequest, Order, Position, Share
@@ -17,10 +17,13 @@ from data.loading.workers import Workers
 
 
 class IndexedFeed(DatasetFeed):
-    """Reads a map-style dataset in the given order, in workers if there are any.
+    """Supplies the batches of a map-style dataset.
 
     Args:
-        training: For a validation feed, the feed that its passes interrupt.
+        order: Gives the indices of each batch.
+        fetcher: Loads and collates one batch.
+        workers: The worker processes, or None to load in this process.
+        training: For a validation feed, the training feed, which is paused during each validation.
     """
 
     epochs: EpochSetter
@@ -36,13 +39,19 @@ class IndexedFeed(DatasetFeed):
         self.workers = workers
         self.training = training
         self.samples = order.samples()
-        datasets = with_wrapped(fetcher.dataset)
-        self.first_lengths = [(dataset, len(dataset)) for dataset in datasets if hasattr(dataset, "__len__")]
+        datasets = all_datasets_in(fetcher.dataset)
+        self.initial_lengths = [
+            (dataset, len(dataset)) for dataset in datasets if hasattr(dataset, "__len__")
+        ]
 
     def batches_left(self, sample: int = 0) -> int | None:
         return self.order.batches_left(sample)
 
     def all_epochs(self, start: Position, share: Share = Share(), by_epoch: bool = False) -> Iterator[Batch]:
+        """Return the endless training batches from `start` on. `share` selects this rank's part of each.
+
+        Workers prefetch across the end of an epoch, unless `by_epoch` is set or the dataset has `set_epoch`.
+        """
         # Workers must not fetch across a call of `set_epoch`, which may write to memory that they share.
         if by_epoch or self.epochs.datasets:
             return self.epoch_by_epoch(start, share)
@@ -51,17 +60,26 @@ class IndexedFeed(DatasetFeed):
         return self.fetch(chain.from_iterable(self.order.epoch(position, share) for position in starts))
 
     def epoch_by_epoch(self, start: Position, share: Share) -> Iterator[Batch]:
-        """Yield every batch from `start` on, and fetch none of an epoch before the last epoch has ended."""
+        """Yield the batches from `start` on, without prefetching across the end of an epoch.
+
+        The dataset's `set_epoch` is called before each epoch. `share` selects this rank's part of each batch.
+        """
         for epoch in count(start.epoch):
             self.set_epoch(epoch)
             yield from self.fetch(self.order.epoch(max(start, Position(epoch)), share))
 
     def first_epoch(self) -> Generator[Batch, None, None]:
+        """Yield the batches of epoch 0 for a validation, with the training feed paused."""
         with in_first_epoch(self, self.training):
             yield from self.fetch(self.order.epoch(Position()))
 
     def first_epoch_sharded(self, share: Share) -> Generator[Batch | None, None, None]:
-        """Yield this process's batches of epoch 0, without loading those of the other processes."""
+        """Yield this rank's batches of epoch 0 for distributed validation, without loading the others.
+
+        Whole batches are dealt to the ranks round-robin, and `share` gives this rank and the world size. A
+        rank that gets no batch in the last round yields None, so that all ranks yield the same number of
+        times.
+        """
         with in_first_epoch(self, self.training):
             yield from self.fetch(islice(self.order.epoch(Position()), share.rank, None, share.size))
         batches_in_last_round = (self.batches_left() or 0) % share.size
@@ -69,45 +87,53 @@ class IndexedFeed(DatasetFeed):
             yield None
 
     def batch_of_sample(self, index: int) -> Batch:
+        """Load a batch of just the sample at `index`, in this process and with the dataset at epoch 0."""
         with in_first_epoch(self, self.training):
             request, content = self.fetch_in_process(BatchRequest(Position(0, index), [index], last=False))
         return batch_at(request.position, content, request.indices, request.last, request.share)
 
     def set_epoch(self, epoch: int) -> None:
+        """Call the dataset's `set_epoch` in this process, without that causing a restart of the workers."""
         if self.epochs.datasets:
             with self.workers.setting_epoch(epoch) if self.workers else nullcontext():
                 self.epochs.set(epoch)
 
     def fetch(self, requests: Iterator[BatchRequest]) -> Iterator[Batch]:
-        """Yield the batch for each request, and raise an InputError if the dataset's length changes."""
+        """Load and yield the batch for each request, using the workers if there are any.
+
+        Raise an InputError if the dataset's length changes, which would make the requested indices wrong.
+        """
         answers = self.workers.fetch(requests) if self.workers else map(self.fetch_in_process, requests)
         dataset, size = self.fetcher.dataset, self.order.size
-        self.is_loading = (
-            True  # This does the work of `while_loading`, without a call for each batch.
-        )
+        # `is_loading` lets a stop signal interrupt the wait. This inlines `while_loading`, for speed.
+        self.is_loading = True
         try:
             for (position, indices, is_last, share), content in answers:
                 self.is_loading = False
-                if len(dataset) != size or (is_last and len(self.first_lengths) > 1):
+                # The lengths of wrapped datasets are checked only at the end of each epoch.
+                if len(dataset) != size or (is_last and len(self.initial_lengths) > 1):
                     self.require_same_lengths()
                 yield batch_at(position, content, indices, is_last, share)
                 self.is_loading = True
-        except LookupError:
+        except LookupError:  # A dataset that has shrunk would explain an IndexError.
             self.require_same_lengths()
             raise
         finally:
             self.is_loading = False
 
     def fetch_in_process(self, request: BatchRequest) -> tuple[BatchRequest, Any]:
-        """Return the request and its batch, which is made on one thread, as a worker would make it."""
+        """Load a batch without workers, and return `(request, batch)`.
+
+        torch is limited to one thread, as it is in a worker, so that float sums round the same way.
+        """
         if torch.get_num_threads() == 1:
             return request, self.fetcher(request)
         with one_thread():
             return request, self.fetcher(request)
 
     def require_same_lengths(self) -> None:
-        """Raise an InputError if the dataset, or one that it wraps, no longer has its first length."""
-        for dataset, length in self.first_lengths:
+        """Raise an InputError if the dataset, or one that it wraps, has changed length since `__init__`."""
+        for dataset, length in self.initial_lengths:
             if len(dataset) != length:
                 raise InputError(
                     f"the length of {type(dataset).__name__} changed from {length} to {len(dataset)}, but "
@@ -115,10 +141,16 @@ class IndexedFeed(DatasetFeed):
                 )
 
     def is_safe_to_interrupt(self) -> bool:
-        """Return False if loading half a batch in this process may have moved a state of the dataset."""
+        """Return whether a run would still resume exactly if it were stopped while loading a batch.
+
+        Without workers, a half-loaded batch may already have advanced an object in the dataset that has a
+        `state_dict`. Workers change only their own copies of the dataset.
+        """
         if self.workers:
             return True
-        return not any(hasattr(type(part), "state_dict") for _, part in contents(self.fetcher.dataset))
+        return not any(
+            hasattr(type(value), "state_dict") for _, value in reachable_objects(self.fetcher.dataset)
+        )
 
     def close(self) -> None:
         if self.workers:

@@ -1,4 +1,4 @@
-"""A `data_loader` of an experiment file, and the feed that it becomes."""
+"""The `data_loader` settings of an experiment file, from which a feed (source of batches) is built."""
 
 import math
 import multiprocessing
@@ -20,9 +20,9 @@ from data.loading.feeds import SINGLE_PROCESS, BatchSizeFeed, Feed, Peers, Resum
 from data.loading.fetcher import EpochSetter, Fetcher, default_collate, disable_opencv_threads
 from data.loading.hugging_face import (
     collate_rows,
-    has_rows,
+    has_hugging_face_dataset,
     is_from_transformers,
-    is_stream_class,
+    is_hugging_face_stream_class,
     refuse_several_splits,
 )
 from data.loading.indexed import IndexedFeed
@@ -39,7 +39,7 @@ AnySampler = Annotated[
     Supplied(("data_source", "dataset"), if_missing=True),
 ]
 KEYS_THAT_NEED_INDICES = ("weights", "sampler", "batch_sampler")
-# Each key that decides the order, with the keys that it leaves without effect.
+# This maps each kind of sampler to the settings that would have no effect if it were given.
 OVERRULED_KEYS = {
     "sampler": ("weights", "shuffle"),
     "batch_sampler": ("sampler", "weights", "shuffle", "drop_last"),
@@ -52,7 +52,7 @@ class DataLoader:
     """Batches of a dataset, in an order that depends on the seed and the epoch alone.
 
     Args:
-        dataset: A dataset with indices, or a stream. Without one, each batch is the number `batch_size`.
+        dataset: A map-style or iterable (stream) dataset. Without one, a batch is the number `batch_size`.
         batch_size: The number of samples in a batch, over all processes.
         num_workers: Processes that fetch batches. They change no result, unless a stream is split among them.
         collect_fn: Joins samples into a batch. The default is the dataset's `collate`, or else
@@ -62,12 +62,12 @@ class DataLoader:
         weights: Draw with replacement by these weights: a list, or the dataset's attribute of this name.
         start_method: How workers are started. The default is the system's way.
         sampler: Gives the indices of an epoch, as in torch. labrig supplies its `data_source` or `dataset`.
-        batch_sampler: Gives whole batches of indices in the same way, in place of `batch_size`.
-        shuffle_buffer: The number of rows that `shuffle` holds of a Hugging Face stream; by default 1000.
-        split_stream: How a stream takes a part of its samples. `by_rank` says that it takes its process's
-            part, and `by_worker` that it takes only the part that `get_worker_info()` names. `true` splits
-            by worker once the processes are seen to agree, and `false` reads the stream whole. By default a
-            training stream is split by worker if it is seen to call `get_worker_info()`.
+        batch_sampler: Gives whole batches of indices in the same way, instead of `batch_size`.
+        shuffle_buffer: The number of rows in the shuffle buffer of a Hugging Face stream; by default 1000.
+        split_stream: How a stream shards its samples. `by_rank` says that it picks its rank's shard itself,
+            and `by_worker` that it shards only by `get_worker_info()`. `true` is `by_worker` with a check
+            that the stream does not also depend on the rank, and `false` reads the stream whole. By default
+            a training stream is split by worker if it is seen to call `get_worker_info()`.
     """
 
     dataset: Dataset | Annotated[Stream, Role("dataset")] | None = None
@@ -87,7 +87,10 @@ class DataLoader:
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-        """Yield the keys that contradict each other or the dataset's class, for the check to report."""
+        """Yield a config error for each setting that conflicts with another or with the dataset's class.
+
+        This runs before anything is built, so a component in `arguments` is still a planned constructor call.
+        """
         keys = {key for key, value in arguments.items() if value is not None and value is not False}
         if arguments.get("start_method") not in (None, *multiprocessing.get_all_start_methods()):
             yield Objection("start_method", "this system cannot start workers that way", "use `spawn`")
@@ -122,11 +125,11 @@ class DataLoader:
         """The function that joins samples into a batch."""
         if function := self.collect_fn or collate_of(self.dataset):
             return function
-        return collate_rows if has_rows(self.dataset) else default_collate
+        return collate_rows if has_hugging_face_dataset(self.dataset) else default_collate
 
     @property
     def splits_by_rank(self) -> bool:
-        """Whether the dataset is a stream that gives each process its own part."""
+        """Whether the dataset is an iterable one that shards itself by distributed rank."""
         if self.dataset is None or not is_stream(type(self.dataset)):
             return False
         return splits_by_rank(self.dataset, self.split_stream)
@@ -141,15 +144,17 @@ class DataLoader:
         resumed: Resumed | None = None,
         training_feed: Feed | None = None,
     ) -> Feed:
-        """Return the source of this loader's batches. It must be closed.
+        """Build the feed, which supplies this loader's batches. The caller must close it.
 
         Args:
+            seed: The run's seed, from which the order of samples and their augmentation are derived.
             training: Whether the batches are for training, which changes their seeds and some defaults.
             pin: Whether workers put the batches in pinned memory, for a GPU.
             max_batches: The most batches in an epoch, for a debug run.
-            peers: The processes of the run.
-            resumed: What a checkpoint holds of this loader, which decides how a stream is split.
-            training_feed: For a validation during training, the feed that it interrupts.
+            peers: The distributed process group.
+            resumed: This loader's state in the checkpoint being resumed, so that an iterable dataset stays
+                split among workers as it was.
+            training_feed: For a validation during training, the training feed, which must not be disturbed.
         """
         if self.dataset is None:
             return BatchSizeFeed(self.batch_size)
@@ -158,12 +163,13 @@ class DataLoader:
         seeds = seed, "train" if training else "validation"
         drop_last = training if self.drop_last is None else self.drop_last
         if is_stream(type(self.dataset)):
-            from data.loading.streams.choosing import StreamFeeds  # Other runs start sooner without it.
+            # This is imported late, so that runs with a map-style dataset start sooner.
+            from data.loading.streams.choosing import StreamFeedFactory
 
             reader = self.stream_reader(seeds, drop_last, max_batches)
             start_method = self.start_method or default_start_method()
-            feeds = StreamFeeds(reader, self.split_stream, self.num_workers, start_method, pin, peers)
-            return feeds.for_training(resumed) if training else feeds.for_validation(training_feed)
+            factory = StreamFeedFactory(reader, self.split_stream, self.num_workers, start_method, pin, peers)
+            return factory.for_training(resumed) if training else factory.for_validation(training_feed)
 
         fetcher = self.fetcher(seeds)
         workers = Workers(fetcher, self.num_workers, self.start_method, pin) if self.num_workers else None
@@ -179,9 +185,10 @@ class DataLoader:
         return IndexedFeed(FixedOrder(sampled), fetcher, workers, training_feed)
 
     def refuse_unsuitable(self, dataset: Any) -> None:
-        """Raise an InputError if the keys do not suit the dataset.
+        """Raise an InputError if the dataset is unusable, or if this loader's settings do not apply to it.
 
-        The check has done so where the file names a class, but it cannot know what a function returns.
+        For example, an iterable dataset cannot have a `sampler`. The config check finds such conflicts early
+        if the experiment file names a dataset class, but it cannot know what a factory function will return.
         """
         name = type(dataset).__name__
         refuse_several_splits(dataset)
@@ -203,7 +210,11 @@ class DataLoader:
                 raise InputError(f"`{key}` {problem}; remove it")
 
     def stream_reader(self, seeds: tuple[int, str], drop_last: bool, max_batches: int | None) -> StreamReader:
-        """Return what reads this loader's stream, which is shuffled first if `shuffle` asks for that."""
+        """Build the reader that batches this loader's iterable dataset.
+
+        A Hugging Face dataset is first given a shuffle buffer, if `shuffle` is set. `seeds` is the run's seed
+        and "train" or "validation".
+        """
         stream: Any = self.dataset
         if self.shuffle and is_hugging_face_stream(stream):
             buffer_size = self.shuffle_buffer or SHUFFLE_BUFFER
@@ -212,7 +223,10 @@ class DataLoader:
         return StreamReader(stream, self.collate, self.batch_size, drop_last, seeds, max_samples)
 
     def fetcher(self, seeds: tuple[int, str]) -> Fetcher:
-        """Return what loads and collates the batches of this loader's dataset with indices."""
+        """Build the Fetcher that loads and collates batches of this loader's map-style dataset.
+
+        `seeds` is the run's seed and "train" or "validation".
+        """
         may_repeat_samples = any(getattr(self, key) is not None for key in KEYS_THAT_NEED_INDICES)
         epochs = EpochSetter(self.dataset, seeds)
         in_batches = loads_batches(self.dataset)
@@ -221,7 +235,11 @@ class DataLoader:
     def seeded_order(
         self, seed: int, training: bool, drop_last: bool, max_batches: int | None
     ) -> SeededOrder:
-        """Return the order of a dataset with indices, for a loader that has no sampler."""
+        """Build the sample order of a map-style dataset, for a loader that has no sampler.
+
+        The order is sequential, shuffled or weighted. Raise an InputError if `drop_last` would leave no
+        batch.
+        """
         dataset: Any = self.dataset
         size = len(dataset)
         if drop_last and size < self.batch_size:
@@ -234,7 +252,10 @@ class DataLoader:
         return SeededOrder(size, self.batch_size, shuffle, drop_last, seed, weights, max_batches)
 
     def sample_weights(self, size: int) -> np.ndarray | None:
-        """Return the checked weight of each sample, from the file's list or from the attribute it names."""
+        """Return the validated sampling weight of each of `size` samples, or None without `weights`.
+
+        The `weights` setting is either a list, or the name of an attribute or a method of the dataset.
+        """
         source: Any = self.weights
         if source is None:
             return None
@@ -254,16 +275,20 @@ class DataLoader:
 
 
 def keys_refused_for_stream(stream_class: type | None) -> tuple[str, ...]:
-    """Return the keys that a loader without indices cannot obey. Only Hugging Face's streams can shuffle."""
-    if stream_class and is_stream_class(stream_class):
+    """Return the loader settings that are not allowed with an iterable dataset of this class.
+
+    None means that the loader has no dataset. `shuffle` is allowed only for Hugging Face's IterableDataset.
+    """
+    if stream_class and is_hugging_face_stream_class(stream_class):
         return KEYS_THAT_NEED_INDICES
     return ("shuffle", *KEYS_THAT_NEED_INDICES)
 
 
 def require_loader(loader: Any, key: str) -> None:
-    """Raise an InputError if the function named at `key` returned a torch DataLoader.
+    """Raise an InputError if `loader` is a torch DataLoader, whose batches labrig could not resume.
 
-    The check cannot know what a function returns, so this is tested once the loader is built.
+    This happens when the setting `key` of the experiment file names a function that returns one. The config
+    check cannot know what a function returns, so this is tested once the loader is built.
     """
     if isinstance(loader, torch.utils.data.DataLoader):
         raise InputError(

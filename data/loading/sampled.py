@@ -1,4 +1,4 @@
-"""The feed for a dataset whose order comes from one of torch's samplers, or from the user's."""
+"""The feed (source of batches) for a dataset whose order comes from a `sampler` or a `batch_sampler`."""
 
 import copy
 import functools
@@ -21,22 +21,24 @@ from concern.seeding import derive_seed, seed_globals
 from concern.snapshots import GENERATOR_TYPES, GLOBAL_GENERATORS
 from data.dataset_interface import has_state, length_if_known
 from data.loading.changes.snapshot import DatasetSnapshot
-from data.loading.contents import contents
+from data.loading.contents import reachable_objects
 from data.loading.feeds import Batch, EpochLength, Peers
-from data.loading.fetcher import fail_while, one_thread
+from data.loading.fetcher import one_thread, reraise_with_note
 from data.loading.indexed import IndexedFeed
 from data.loading.sampler import BatchRequest, Position, Share
 
 log = logging.getLogger("labrig")
 
 STATE_KEY = "labrig.sampler"  # under which a checkpoint holds this feed's state
-DRAWN_AT_ONCE = 4096  # from a sampler without a length, which may never end
+DRAWN_AT_ONCE = 4096  # A sampler without a length may never end, so it is read in chunks of this size.
 
 
 def build_sampler(sampler: Any, dataset: Any, seed: int, training: bool) -> Any:
-    """Return the sampler, built with the dataset and labrig's defaults if the file left those out.
+    """Finish constructing a sampler from the experiment file, and return it.
 
-    labrig splits each batch among the processes itself, so a sampler that takes only a part is refused.
+    If `sampler` is a `functools.partial`, the arguments that it lacks are filled in: the dataset, a seed,
+    `shuffle` and so on. Raise an InputError if the sampler shards by rank (`num_replicas` above 1), because
+    labrig splits each batch among the ranks itself.
     """
     if isinstance(sampler, functools.partial):
         defaults = {"data_source": dataset, "dataset": dataset, "num_replicas": 1, "rank": 0}
@@ -55,16 +57,19 @@ def build_sampler(sampler: Any, dataset: Any, seed: int, training: bool) -> Any:
 
 
 class EpochDraw(NamedTuple):
-    """What is needed to draw an epoch's order again, and to tell whether it came out the same."""
+    """What a resume needs to regenerate a sampler's order for one epoch, and to verify the result."""
 
     epoch: int
-    state_before: Any  # the sampler's `state_dict`, if it has one
-    digest: int
+    state_before: Any  # the sampler's `state_dict` before the epoch, if it has one
+    digest: int  # a checksum of the first chunk of indices
 
 
 @dataclass
 class SampledOrder:
-    """The Order that a sampler gives. Each epoch is drawn in the main process, from seeded generators."""
+    """The order of samples that a torch-style sampler gives.
+
+    The sampler always runs in the main process, with seeded random generators, so the order is reproducible.
+    """
 
     sampler: Any
     dataset: Any
@@ -78,12 +83,16 @@ class SampledOrder:
         self.name = type(self.sampler).__name__
         self.size = len(self.dataset)
         self.is_stateful = has_state(self.sampler)
-        self.latest_draw: EpochDraw | None = None  # After a resume, this is at first the checkpoint's.
+        self.latest_draw: EpochDraw | None = None  # A resume restores this from the checkpoint.
         seed_globals(*self.seeds, "sampler")
         self.length = length_if_known(self.sampler)
 
     def samples(self) -> int | None:
-        """Return the number of samples in an epoch. A batch sampler is taken to give the whole dataset."""
+        """Return the number of samples in an epoch, or None if the sampler has no length.
+
+        For a batch sampler this is an estimate: torch's BatchSampler is assumed to give only full batches,
+        and any other to cover the dataset once.
+        """
         if self.length is None:
             return None
         if self.batch_size:
@@ -94,7 +103,10 @@ class SampledOrder:
         return self.size
 
     def batches_left(self, sample: int) -> int | None:
-        """Return the number of batches in a whole epoch. From a later sample on, it is unknown."""
+        """Return the number of batches in an epoch, if `sample`, the offset within the epoch, is 0.
+
+        Return None, for unknown, at any later offset or if the sampler has no length.
+        """
         if self.length is None or sample:
             return None
         size = self.batch_size or 1
@@ -110,19 +122,20 @@ class SampledOrder:
             self.sampler.load_state_dict(copy.deepcopy(state))
 
     def epoch(self, position: Position, share: Share = Share()) -> Iterator[BatchRequest]:
-        """Draw the epoch's order, and return the requests for its batches from `position` on.
+        """Run the sampler for one epoch, and return the requests for its batches from `position` on.
 
-        If a checkpoint was taken within this epoch, the order is drawn again from the state that the sampler
-        had then, and is compared with the earlier draw.
+        When a run resumes within this epoch, the sampler is rewound to its state at the start of the epoch,
+        and a warning is logged if it then gives a different order. Raise an InputError if the order differs
+        between ranks. `share` says which rank's part of each batch to load.
         """
         epoch, current_state = position.epoch, self.sampler_state()
         earlier = self.latest_draw if self.latest_draw and self.latest_draw.epoch == epoch else None
         if earlier:
             self.load_sampler_state(earlier.state_before)
         self.seed_epoch(epoch)
-        portions = self.draw(epoch)
-        first_portion = next(portions, [])
-        digest = zlib.crc32(repr(first_portion).encode())
+        chunks = self.draw(epoch)
+        first_chunk = next(chunks, [])
+        digest = zlib.crc32(repr(first_chunk).encode())
         self.latest_draw = EpochDraw(epoch, earlier.state_before if earlier else current_state, digest)
         if earlier and self.length is not None:
             self.load_sampler_state(current_state)  # A hook may have changed it since the earlier draw.
@@ -136,35 +149,40 @@ class SampledOrder:
                 f"{self.name} gives each process another order, but labrig splits each batch among them "
                 "itself; make it give all the samples, and draw from the global generators"
             )
-        return self.requests(chain(first_portion, chain.from_iterable(portions)), position, share)
+        return self.requests(chain(first_chunk, chain.from_iterable(chunks)), position, share)
 
     def replay(self, epochs: range) -> None:
-        """Draw the epochs before a resume again, if the sampler has no state but changes as it draws.
+        """On resume, run the sampler through the finished `epochs` again, to rebuild its internal state.
 
-        A sampler that counts the epochs itself is one such. The first epoch shows whether it changes.
+        This is needed for a sampler that has no `state_dict` but changes as it is iterated, for example by
+        counting epochs. The replay stops after an epoch that changed nothing but random generators, since
+        those are reseeded for every epoch anyway.
         """
         if self.is_stateful:
             return
         for epoch in epochs:
             self.seed_epoch(epoch)
             before = DatasetSnapshot(self.sampler, thorough=True)
-            deque(self.draw(epoch), maxlen=0)
+            deque(self.draw(epoch), maxlen=0)  # This exhausts the iterator and discards the indices.
             if all(
                 change.kind == "generator" for change in before.changes() + before.changes_in_large_parts()
             ):
                 return
 
     def seed_epoch(self, epoch: int) -> None:
-        """Seed the global generators and any that the sampler holds, and call the sampler's `set_epoch`."""
+        """Seed the global random generators and the sampler's own, and call the sampler's `set_epoch`.
+
+        A generator that the sampler shares with the dataset is left alone.
+        """
         seed_globals(*self.seeds, "sampler", epoch)
-        ids_in_dataset = {id(part) for _, part in contents(self.dataset)}
-        for path, part in contents(self.sampler):
+        ids_in_dataset = {id(value) for _, value in reachable_objects(self.dataset)}
+        for path, value in reachable_objects(self.sampler):
             if (
-                isinstance(part, GENERATOR_TYPES)
-                and part not in GLOBAL_GENERATORS
-                and id(part) not in ids_in_dataset
+                isinstance(value, GENERATOR_TYPES)
+                and value not in GLOBAL_GENERATORS
+                and id(value) not in ids_in_dataset
             ):
-                reseed(part, derive_seed(*self.seeds, path, epoch))
+                reseed(value, derive_seed(*self.seeds, path, epoch))
         inner: Any = getattr(self.sampler, "sampler", None)
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(epoch)
@@ -172,32 +190,34 @@ class SampledOrder:
             inner.set_epoch(epoch)
 
     def draw(self, epoch: int) -> Iterator[list[Any]]:
-        """Yield what the sampler gives, in portions.
+        """Iterate over the sampler for one epoch, and yield its output in chunks (lists).
 
-        A sampler that has a length is read in one portion, so that no later step can change the order.
+        A sampler that has a length is read in one chunk, so that no later training step can change the order.
+        One without a length may be endless, so it is read a chunk at a time, with new seeds for each.
         """
         items = chain.from_iterable([self.sampler])  # This calls `iter` only once the generators are seeded.
-        portion_size = DRAWN_AT_ONCE if self.length is None else None
+        chunk_size = DRAWN_AT_ONCE if self.length is None else None
         for number in count():
             seed_globals(*self.seeds, "sampler", epoch, number)
             try:
                 with one_thread():
-                    portion = list(map(as_python_value, islice(items, portion_size)))
+                    chunk = list(map(as_python_value, islice(items, chunk_size)))
             except Exception as error:
-                fail_while(f"drawing epoch {epoch} from {self.name}", error)
-            if not portion:
+                reraise_with_note(f"drawing epoch {epoch} from {self.name}", error)
+            if not chunk:
                 return
-            yield portion
+            yield chunk
 
     def requests(self, items: Iterator[Any], start: Position, share: Share) -> Iterator[BatchRequest]:
-        """Yield a request for each batch of an epoch from `start` on.
+        """Turn `items`, the sampler's output for an epoch, into a request for each batch from `start` on.
 
-        `items` is all that the sampler gave.
+        `share` says which rank's part of each batch to load. Raise an InputError if the epoch has no batch.
         """
         sample = start.sample
         batches = islice(self.batches(items, sample), self.max_batches)
-        for indices, following in pairwise(chain(batches, [[]])):
-            yield BatchRequest(Position(start.epoch, sample), indices, not following, share)
+        for indices, next_indices in pairwise(chain(batches, [[]])):
+            is_last = not next_indices
+            yield BatchRequest(Position(start.epoch, sample), indices, is_last, share)
             sample += len(indices)
         if not sample:
             fix = (
@@ -206,7 +226,10 @@ class SampledOrder:
             raise InputError(f"{self.name} gave no batch in epoch {start.epoch}; {fix}")
 
     def batches(self, items: Iterator[Any], skipped: int) -> Iterator[list[Any]]:
-        """Yield the indices of each batch, leaving out the first `skipped` samples of the epoch."""
+        """Yield the indices of each batch, leaving out the first `skipped` samples, as a resume needs.
+
+        `items` are single indices from a `sampler`, which are grouped here, or lists from a `batch_sampler`.
+        """
         if self.batch_size:
             items = islice(items, skipped, None)
             while batch := list(islice(items, self.batch_size)):
@@ -224,7 +247,7 @@ class SampledOrder:
 
 
 def as_python_value(item: Any) -> Any:
-    """Return an index or a list of indices with Python's numbers in place of tensors and NumPy's values."""
+    """Convert a sampler's index, or list of indices, from tensors or NumPy values to Python numbers."""
     if isinstance(item, list):
         return list(map(as_python_value, item))
     return item.tolist() if hasattr(item, "tolist") else item
@@ -243,7 +266,7 @@ def reseed(generator: Any, seed: int) -> None:
 
 
 class FixedOrder:
-    """A sampler's first epoch, drawn once, because every validation must have the same batches."""
+    """The order of a sampler's epoch 0, stored so that every validation gets the same batches."""
 
     def __init__(self, order: SampledOrder) -> None:
         self.size = order.size
@@ -256,19 +279,28 @@ class FixedOrder:
         return sum(request.position.sample >= sample for request in self.requests)
 
     def epoch(self, position: Position, share: Share = Share()) -> Iterator[BatchRequest]:
+        """Yield the stored batch requests from `position` on, for the rank that `share` names."""
         for request in self.requests:
             if request.position.sample >= position.sample:
                 yield request._replace(share=share)
 
 
 class SampledFeed(IndexedFeed):
-    """Trains in a sampler's order. A resume draws the epoch's order again, and loads no earlier sample."""
+    """Supplies training batches in the order of a `sampler` or a `batch_sampler`.
+
+    A resume runs the sampler again and skips the indices already trained on, without loading those samples.
+    """
 
     order: SampledOrder
     epoch_length = EpochLength.ESTIMATED  # A sampler's length may change from one epoch to the next.
     first_epoch_of_run: int | None = None
 
     def all_epochs(self, start: Position, share: Share = Share(), by_epoch: bool = False) -> Iterator[Batch]:
+        """Yield training batches from `start` on, without end. `share` selects this rank's part of each.
+
+        After a resume, a sampler without a `state_dict` may first be run through the earlier epochs again.
+        `by_epoch` is ignored, since this feed never prefetches across the end of an epoch.
+        """
         if self.first_epoch_of_run is None:
             self.first_epoch_of_run = start.epoch
         self.order.replay(range(self.first_epoch_of_run, start.epoch))
@@ -278,15 +310,21 @@ class SampledFeed(IndexedFeed):
         return self.order.latest_draw
 
     def state_at(self, snapshot: EpochDraw | None) -> Any:
+        """Return the sampler's state for a checkpoint.
+
+        `snapshot` records the epoch's order as of the last training step. It is saved too, so that a resume
+        can regenerate that order.
+        """
         latest = self.order.latest_draw
         if latest and (snapshot is None or snapshot.epoch != latest.epoch):
-            state = latest.state_before  # A fetch that was cut short has drawn the next epoch already.
+            state = latest.state_before  # An interrupted fetch has already sampled the next epoch.
         else:
             state = self.order.sampler_state()
         draw = tuple(snapshot) if snapshot else None
         return {STATE_KEY: {"first": self.first_epoch_of_run, "drawn": draw, "state": state}}
 
     def load_state_dict(self, state: Any) -> None:
+        """Restore the sampler's state from a checkpoint. A state without a sampler's entry is ignored."""
         if state and (stored := state.get(STATE_KEY)):
             self.first_epoch_of_run = stored["first"]
             self.order.latest_draw = EpochDraw(*stored["drawn"]) if stored["drawn"] else None

@@ -1,4 +1,4 @@
-"""Which samples make up each batch. This depends only on the seed and the position, so a resume is a seek."""
+"""Which samples make up each batch. Only the seed and the position decide, so a resume can skip ahead."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,14 +11,17 @@ from concern.share import Share
 
 
 class Position(NamedTuple):
-    """A place in the data. It counts samples, so that it keeps its meaning when the batch size changes."""
+    """A position in the training data: the epoch, and how many of its samples have been read.
+
+    It counts samples rather than batches, so that it stays valid when the batch size changes.
+    """
 
     epoch: int = 0
     sample: int = 0
 
 
 class BatchRequest(NamedTuple):
-    """The dataset indices of one whole batch, and which process's share of them to load."""
+    """The dataset indices of one global batch. `share` says which rank's part of them to load."""
 
     position: Position
     indices: list[int]
@@ -27,7 +30,7 @@ class BatchRequest(NamedTuple):
 
 
 class Order(Protocol):
-    """The order in which a dataset with indices is read, cut into batches."""
+    """The order in which a map-style dataset is read, cut into batches. It is like a batch sampler."""
 
     size: int  # the length of the dataset
 
@@ -35,15 +38,18 @@ class Order(Protocol):
         """Return the number of samples in an epoch, or None if it is unknown."""
 
     def batches_left(self, sample: int) -> int | None:
-        """Return the number of batches from `sample` to the end of the epoch, or None if it is unknown."""
+        """Return how many batches an epoch has left after its first `sample` samples, or None if unknown."""
 
     def epoch(self, position: Position, share: Share = Share()) -> Iterator[BatchRequest]:
-        """Yield a request for each batch from `position` to the end of its epoch."""
+        """Yield a request, with the dataset indices, for each batch from `position` to the epoch's end.
+
+        `share` is copied into each request, and says which rank's part of the batch to load.
+        """
 
 
 @dataclass
 class SeededOrder:
-    """The Order of a loader without a sampler: in sequence, shuffled, or drawn by weight with replacement."""
+    """The sample order of a loader without a sampler: sequential, shuffled, or weighted with replacement."""
 
     size: int
     batch_size: int
@@ -61,7 +67,7 @@ class SeededOrder:
         return rng.permutation(self.size) if self.shuffle else np.arange(self.size)
 
     def batch_starts(self, first_sample: int = 0) -> range:
-        """Return where in an epoch each batch starts, from `first_sample` on."""
+        """Return the sample offsets within an epoch at which batches start, from `first_sample` on."""
         end = min(self.size, self.max_batches * self.batch_size) if self.max_batches else self.size
         if self.drop_last:
             end -= self.batch_size - 1  # No full batch can start later.
@@ -74,6 +80,10 @@ class SeededOrder:
         return len(self.batch_starts(sample))
 
     def epoch(self, position: Position, share: Share = Share()) -> Iterator[BatchRequest]:
+        """Yield a request, with the dataset indices, for each batch from `position` to the epoch's end.
+
+        `share` is copied into each request, and says which rank's part of the batch to load.
+        """
         indices = self.indices(position.epoch)
         starts = self.batch_starts(position.sample)
         for start in starts:

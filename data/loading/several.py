@@ -27,16 +27,17 @@ STATE_KEY = "labrig.loaders"  # under which a checkpoint holds the loaders' stat
 
 @dataclass(kw_only=True)
 class SeveralLoaders(ABC):
-    """Several training loaders, each of which goes through epochs of its own, whatever the others do.
+    """Several training loaders, each of which goes through its own epochs independently.
 
     Args:
         loaders: The loaders, by name.
-        num_workers: The number of workers for every loader, in place of each loader's own.
+        num_workers: The number of workers for every loader, overriding each loader's `num_workers`.
     """
 
     loaders: dict[str, DataLoader]
     num_workers: NonNegativeInt | None = None
 
+    # If an experiment file replaces a DataLoader with this class, the keys that no longer apply are dropped.
     stands_in_for = DataLoader
 
     def __post_init__(self) -> None:
@@ -45,6 +46,7 @@ class SeveralLoaders(ABC):
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        """Yield a config error if `loaders` is empty, and one for each loader that has no `dataset`."""
         if not arguments["loaders"]:
             yield Objection("loaders", "there is no loader", "add one, as `name: {dataset: …}`")
         for name, loader in arguments["loaders"].items():
@@ -57,22 +59,34 @@ class SeveralLoaders(ABC):
 
     @abstractmethod
     def choose(self, lengths: dict[str, int | None], seed: int, position: Position) -> list[str]:
-        """Return the names of the loaders that make the batch at this position."""
+        """Return the names of the loaders that supply the batch at `position`.
+
+        `lengths` has each loader's number of batches per epoch, or None where that is unknown.
+        """
 
     @abstractmethod
     def join(self, contents: dict[str, Any]) -> Any:
-        """Return the batch that the model gets, from the chosen loaders' batches by name."""
+        """Combine the chosen loaders' collated batches, given by name, into the batch that the model gets."""
 
     @abstractmethod
     def epoch_length(self, lengths: dict[str, int | None]) -> int | None:
-        """Return the number of batches in an epoch, or None if an epoch lasts until `is_epoch_over`."""
+        """Return the number of batches in a training epoch, given that number for each loader in `lengths`.
+
+        None means that the length is unknown, and that `is_epoch_over` decides when an epoch ends.
+        """
 
     def is_epoch_over(self, finished: frozenset[str]) -> bool:
-        """Return whether the run's epoch ends, now that these loaders have each finished one of theirs."""
+        """Return whether a training epoch of unknown length is over.
+
+        `finished` names the loaders that have reached the end of their data during this epoch.
+        """
         return finished >= self.loaders.keys()
 
     def by_name(self) -> dict[str, DataLoader]:
-        """Return the loaders sorted by name, since no result may depend on how the file is arranged."""
+        """Return the loaders, with `num_workers` applied if it is set.
+
+        They are sorted by name, so that their order in the experiment file cannot affect the results.
+        """
         workers: dict[str, Any] = {} if self.num_workers is None else {"num_workers": self.num_workers}
         return {name: replace(self.loaders[name], **workers) for name in sorted(self.loaders)}
 
@@ -88,7 +102,12 @@ class SeveralLoaders(ABC):
         peers: Peers = SINGLE_PROCESS,
         resumed: Resumed | None = None,
     ) -> Feed:
-        """Return the source of these loaders' batches. The arguments are those of `DataLoader.feed`."""
+        """Build one feed (source of batches) that combines the batches of all the loaders.
+
+        The arguments are those of `DataLoader.feed`. Each loader gets its own seed and its own part of the
+        resumed state. Raise an InputError if two loaders share a dataset that keeps a read position or an
+        epoch.
+        """
         stored = stored_loaders(resumed.state if resumed else None)
         feeds = {}
         for name, loader in self.by_name().items():
@@ -115,9 +134,9 @@ class MixedLoaders(SeveralLoaders):
     """Each batch comes from one of the loaders, which is drawn by weight.
 
     Args:
-        weights: Each loader's share of the batches, by name; by default in proportion to their lengths.
+        weights: How often each loader is drawn, by name; by default in proportion to the loaders' lengths.
         batches: The number of batches in an epoch; by default as many as the loaders have together.
-        named: Whether a batch is `{name: batch}`, so that the model can tell where it is from.
+        named: Whether a batch is `{name: batch}`, so that the model knows which loader it came from.
     """
 
     weights: dict[str, PositiveFloat] = field(default_factory=dict)
@@ -126,6 +145,7 @@ class MixedLoaders(SeveralLoaders):
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        """Yield the config errors in `loaders`, and any mismatch between its names and those in `weights`."""
         yield from SeveralLoaders.objections(arguments)
         loaders, weights = arguments["loaders"], arguments.get("weights") or {}
         unknown = [name for name in weights if name not in loaders]
@@ -137,6 +157,10 @@ class MixedLoaders(SeveralLoaders):
                     yield Objection("weights", f"the loader `{name}` has no weight", "give each loader one")
 
     def choose(self, lengths: dict[str, int | None], seed: int, position: Position) -> list[str]:
+        """Draw one loader at random for the batch at `position`, and return its name in a list.
+
+        Without `weights`, the loaders are weighted by `lengths`, their numbers of batches per epoch.
+        """
         names = list(lengths)
         weights = np.array([(self.weights or lengths)[name] for name in names], np.float64)
         drawn = generator(seed, "mix", *position).choice(len(names), p=weights / weights.sum())
@@ -146,6 +170,11 @@ class MixedLoaders(SeveralLoaders):
         return named_batches(contents) if self.named else next(iter(contents.values()))
 
     def epoch_length(self, lengths: dict[str, int | None]) -> int | None:
+        """Return the number of batches in a training epoch: `batches`, or else the sum of `lengths`.
+
+        `lengths` has each loader's number of batches. If one is unknown, so is the sum, which is then None.
+        An unknown length also raises an InputError unless `weights` is given.
+        """
         unknown = [name for name, length in lengths.items() if not length]
         if unknown and not self.weights:
             raise InputError(f"the loader `{unknown[0]}` has no length to weight it by; give `weights`")
@@ -159,7 +188,7 @@ class ZippedLoaders(SeveralLoaders):
     """Each batch is a dict that holds one batch of every loader, under its name.
 
     Args:
-        length: The loader whose length is an epoch's. The others start again, or go on in the next epoch.
+        length: Which loader sets the epoch's length. Shorter ones restart, and longer ones carry over.
     """
 
     length: Literal["longest", "shortest"] = "longest"
@@ -171,6 +200,7 @@ class ZippedLoaders(SeveralLoaders):
         return named_batches(contents)
 
     def epoch_length(self, lengths: dict[str, int | None]) -> int | None:
+        """Return the number of batches of the longest or the shortest loader, or None if any is unknown."""
         known = list(filter(None, lengths.values()))
         if len(known) < len(lengths):
             return None
@@ -181,9 +211,10 @@ class ZippedLoaders(SeveralLoaders):
 
 
 def named_batches(contents: dict[str, Any]) -> dict[str, Any]:
-    """Return the loaders' batches in one dict.
+    """Return `{loader name: batch}` as the combined batch.
 
-    If any has 8-bit pixels, it is one that `to_device` converts.
+    If any batch is a Uint8Batch, whose images are not yet converted to floats, the result is a Uint8Batch
+    too. That makes `to_device` look inside it and convert them.
     """
     if any(type(content) is Uint8Batch for content in contents.values()):
         return Uint8Batch(contents)
@@ -191,9 +222,10 @@ def named_batches(contents: dict[str, Any]) -> dict[str, Any]:
 
 
 def unshareable_objects(feed: Feed) -> set[int]:
-    """Return the ids of the objects in which a feed keeps a position or an epoch, which no other may move.
+    """Return the ids of the objects in a feed's datasets that keep a read position or an epoch.
 
-    A Hugging Face stream is not among them, since each pass over one has a position of its own.
+    Two loaders must not share such an object, since each would disturb the other. A Hugging Face
+    IterableDataset may be shared, because each pass over it has its own position.
     """
     ids = {id(stream) for stream in feed.streams}
     for dataset_feed in feed.dataset_feeds():
@@ -202,22 +234,22 @@ def unshareable_objects(feed: Feed) -> set[int]:
 
 
 def stored_loaders(state: dict[str, Any] | None) -> dict[str, Any]:
-    """Return what a checkpoint holds of each loader. It is empty if the run had a single loader then."""
+    """Return the saved state of each loader by name, or {} if the checkpoint is from a single loader."""
     return state.get(STATE_KEY, {}) if state else {}
 
 
 class LoaderSnapshot(NamedTuple):
-    """Where one of the loaders is."""
+    """How far one of several loaders has read."""
 
     position: Position
     feed_snapshot: Any
-    has_finished: bool = False  # whether it has completed an epoch of its own within the run's current epoch
+    has_finished: bool = False  # whether it has reached the end of its data in the current training epoch
 
 
 class SeveralFeed(Feed):
-    """The feed of several loaders.
+    """The feed (source of batches) of MixedLoaders or ZippedLoaders, which wraps a feed for each loader.
 
-    Their batch sizes may differ, so its Position and `samples` count batches.
+    The loaders' batch sizes may differ, so here `Position.sample` and `samples` count batches, not samples.
     """
 
     def __init__(
@@ -232,7 +264,11 @@ class SeveralFeed(Feed):
         self.snapshots = {name: LoaderSnapshot(Position(), feed.snapshot()) for name, feed in feeds.items()}
 
     def batches_left(self, sample: int = 0) -> int | None:
-        """Return the number of batches left in the epoch. An epoch that was shortened still gets one more."""
+        """Return the number of batches left in the epoch, or None if unknown. `sample` counts batches here.
+
+        The result is at least 1, even if the run was resumed with an epoch shorter than the part already
+        done.
+        """
         return None if self.samples is None else max(self.samples - sample, 1)
 
     def dataset_feeds(self) -> list[DatasetFeed]:
@@ -243,12 +279,19 @@ class SeveralFeed(Feed):
         return self.join({name: self.feeds[name].first_batch() for name in names}, 0, Position(0, 1))
 
     def first_epoch(self) -> Generator[Batch, None, None]:
+        """Yield the combined batches of epoch 0."""
         for batch in self.all_epochs(Position()):
             yield batch
             if batch.after.epoch:
                 return
 
     def all_epochs(self, start: Position, share: Share = Share(), by_epoch: bool = False) -> Iterator[Batch]:
+        """Yield combined training batches from `start` on, without end.
+
+        Each one is made from the next batch of every loader that is chosen for it. The loaders go through
+        their own epochs independently, and `self.snapshots` tracks their positions for checkpoints. `share`
+        selects this rank's part of each batch, and `by_epoch` is ignored.
+        """
         sources = {
             name: feed.all_epochs(self.snapshots[name].position, share) for name, feed in self.feeds.items()
         }
@@ -256,7 +299,7 @@ class SeveralFeed(Feed):
         while True:
             names = self.loaders.choose(self.lengths, self.seed, position)
             batches = {name: next(sources[name]) for name in names}
-            snapshots = dict(self.snapshots)  # The loop still holds the earlier dict as its snapshot.
+            snapshots = dict(self.snapshots)  # The training loop keeps the old dict, so it is copied.
             for name, batch in batches.items():
                 has_finished = snapshots[name].has_finished or batch.after.epoch > batch.epoch
                 snapshots[name] = LoaderSnapshot(batch.after, self.feeds[name].snapshot(), has_finished)
@@ -270,16 +313,20 @@ class SeveralFeed(Feed):
             yield self.join(batches, epoch, position)
 
     def is_epoch_over(self, batches_done: int, snapshots: dict[str, LoaderSnapshot]) -> bool:
-        """Return whether the run's epoch ends here: by its length, or else by which loaders have finished."""
+        """Return whether the training epoch is over after `batches_done` batches.
+
+        If the epoch's length is unknown, this depends on which loaders have reached the end of their data.
+        """
         if self.samples:
             return batches_done >= self.samples
         finished = frozenset(name for name, snapshot in snapshots.items() if snapshot.has_finished)
         return self.loaders.is_epoch_over(finished)
 
     def join(self, batches: dict[str, Batch], epoch: int, after: Position) -> Batch:
-        """Return one Batch for the loaders' batches.
+        """Combine the loaders' batches into one Batch. `after` is the position of the next batch.
 
-        The smallest of them weights the step, so a process that got no sample of that one adds no gradient.
+        The result takes its sample counts, which weight each rank's loss, from the smallest batch. So a rank
+        that got no sample of the smallest batch contributes no gradient.
         """
         smallest = min(batches.values(), key=lambda batch: batch.total)
         content = self.loaders.join({name: batch.content for name, batch in batches.items()})
@@ -289,6 +336,7 @@ class SeveralFeed(Feed):
         return self.snapshots
 
     def state_at(self, snapshot: dict[str, LoaderSnapshot]) -> Any:
+        """Return each loader's position and state for a checkpoint, as of an earlier `snapshot()`."""
         stored = {
             name: {
                 "position": tuple(position),
@@ -300,6 +348,7 @@ class SeveralFeed(Feed):
         return {STATE_KEY: stored}
 
     def load_state_dict(self, state: Any) -> None:
+        """Restore each loader's position and state. A loader that the checkpoint lacks starts afresh."""
         stored = stored_loaders(state)
         for name, feed in self.feeds.items():
             if name in stored:

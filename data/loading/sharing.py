@@ -4,15 +4,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from data.dataset_interface import has_epochs
-from data.loading.contents import contents
+from data.loading.contents import reachable_objects
 from data.loading.feeds import DatasetFeed, Feed
 
 
 @contextmanager
 def in_first_epoch(validation: DatasetFeed, training: Feed | None) -> Iterator[None]:
-    """Set the validation's dataset to epoch 0 for the block, with the training feed paused.
+    """Pause training's data loading during the block, and call `set_epoch(0)` on the validation dataset.
 
-    A dataset that both feeds read is set back to training's epoch afterwards.
+    `validation` and `training` are the two sources of batches. If they share a dataset object, it is set back
+    to the current training epoch when the block ends. `training` is None outside of a training run.
     """
     with ExitStack() as stack:
         for feed in training.dataset_feeds() if training else ():
@@ -25,13 +26,16 @@ def in_first_epoch(validation: DatasetFeed, training: Feed | None) -> Iterator[N
 
 
 def objects_with_epochs(feed: DatasetFeed) -> set[int]:
-    """Return the ids of the objects whose `set_epoch` this feed may call, directly or through a wrapper."""
+    """Return the ids of the objects whose `set_epoch` this feed may call, directly or through a wrapper.
+
+    Callers intersect the results for two feeds, to see whether one would change the other's epoch.
+    """
     if not feed.epochs:
         return set()
-    return {id(part) for _, part in contents(*feed.epochs.datasets) if has_epochs(part)}
+    return {id(value) for _, value in reachable_objects(*feed.epochs.datasets) if has_epochs(value)}
 
 
 def set_epoch_again(feed: DatasetFeed) -> None:
-    """Repeat the feed's latest call of `set_epoch`, if it has made one."""
+    """Set the feed's dataset back to the feed's current epoch, if any, after a validation set it to 0."""
     if feed.epochs and feed.epochs.epoch is not None:
         feed.set_epoch(feed.epochs.epoch)

@@ -1,4 +1,4 @@
-"""Telling whether the workers' copies of a dataset still equal the original in the main process."""
+"""Detecting when the dataset changes in the main process, which makes the workers' copies stale."""
 
 import logging
 
@@ -8,15 +8,17 @@ from data.loading.fetcher import Fetcher
 
 log = logging.getLogger("labrig")
 
-# Workers that are replaced after so few batches, time after time, cost more than they save.
+# Workers cost more than they save if they are restarted within FEW_BATCHES batches, more than FEW_RESTARTS
+# times in a row.
 FEW_BATCHES = 5
 FEW_RESTARTS = 5
 
 
 class WorkerCopies:
-    """What the main process knows of the workers' copies of a dataset.
+    """Tracks whether the workers' copies of a dataset still match the dataset in the main process.
 
-    It says when the copies are outdated, and warns of the changes that new workers cannot make up for.
+    A hook may change the dataset during training, and the workers must then be restarted. This class detects
+    that, and warns about changes that a restart cannot pass on.
     """
 
     def __init__(self, fetcher: Fetcher, is_forked: bool) -> None:
@@ -29,13 +31,15 @@ class WorkerCopies:
         self.warned_topics: set[str] = set()
 
     def take_snapshot(self) -> None:
-        """Record that the workers' copies equal the dataset as it is at this moment."""
+        """Record the dataset as the workers have it now, for `are_stale` to compare with later."""
         self.snapshot = DatasetSnapshot(self.fetcher.dataset, self.fetcher.collate, thorough=True)
 
     def are_stale(self, thorough: bool) -> bool:
-        """Return whether the dataset has changed since the snapshot, so that the workers must be replaced.
+        """Return whether the dataset has changed since the workers copied it, so that they must restart.
 
-        `thorough` also compares the large parts, which is too slow to do before each batch.
+        `thorough` also compares large arrays and lists, which is too slow to do before each batch. A result
+        of True is counted as a restart. Warn if restarts are too frequent, or if new workers would miss the
+        change.
         """
         changes = self.made_in_main_process(self.snapshot.changes())
         if not changes and not (thorough and self.check_large_parts()):
@@ -58,7 +62,10 @@ class WorkerCopies:
         return True
 
     def check_large_parts(self) -> bool:
-        """Return whether a large part of the dataset has changed, and warn if training has missed that."""
+        """Return whether a large array or list in the dataset has changed since the workers copied it.
+
+        Those are compared only between epochs, so for training data this warns that the change was seen late.
+        """
         changes = self.made_in_main_process(self.snapshot.changes_in_large_parts())
         if changes and self.fetcher.split == "train":  # Nothing changes within a pass of validation.
             self.warn_once(
@@ -69,12 +76,16 @@ class WorkerCopies:
         return bool(changes)
 
     def warn_of_missed_changes(self) -> None:
-        """Warn if a large part changed in the epoch that the run ends in, which no later check would tell."""
+        """At the end of a run, warn if the workers missed an in-place change to a large array or list.
+
+        Those are otherwise compared only when an epoch starts, so a change in the last epoch would go
+        unreported.
+        """
         if self.fetcher.split == "train" and not self.made_in_main_process(self.snapshot.changes()):
             self.check_large_parts()
 
     def made_in_main_process(self, changes: list[Change]) -> list[Change]:
-        """Return the changes, less those to a cache in shared memory that the workers fill."""
+        """Filter out the changes that the workers made themselves, by filling a cache in shared memory."""
         return [
             change
             for change in changes
@@ -82,9 +93,12 @@ class WorkerCopies:
         ]
 
     def record_batch(self, changed_paths: list[str], progress_paths: list[str]) -> None:
-        """Count a batch, and take in what its worker saw change in its own copy while loading it.
+        """Count a batch from a worker, and warn if loading it advanced some state in the worker's dataset.
 
-        `progress_paths` are those of `changed_paths` that lead to a counter, a generator or a state.
+        Args:
+            changed_paths: The attributes, such as `Crops.cache`, that loading changed in the worker's copy.
+            progress_paths: Those of `changed_paths` that are counters, random generators or a `state_dict`.
+                They make the results depend on the number of workers.
         """
         if not self.batches_since_start:  # In a later batch, the main process may have been the writer.
             self.paths_written_by_workers.update(changed_paths)

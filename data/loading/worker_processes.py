@@ -30,12 +30,12 @@ def usable_cores() -> int:
 
 
 def default_start_method() -> str:
-    """Return the way in which `multiprocessing` would start a process, without fixing it for the program."""
+    """Return `multiprocessing`'s start method, without the side effect of locking in the default."""
     return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
 
 
 class WorkerLoader:
-    """A torch DataLoader whose workers ignore stop signals, and last from one pass to the next until `stop`.
+    """A torch DataLoader with persistent workers, which ignore stop signals and run until `stop` is called.
 
     Each item of the dataset is a whole batch, which is passed on without collation.
     """
@@ -58,17 +58,21 @@ class WorkerLoader:
             prefetch_factor=PREFETCHED_BATCHES,
             persistent_workers=True,
             pin_memory=pin_memory,
-            worker_init_fn=start_worker,
+            worker_init_fn=init_worker,
             multiprocessing_context=self.context,
             generator=torch.Generator(),  # Without one, torch would draw from the global generator.
         )
         self.iterator: Any = None  # torch's iterator owns the workers. It is None while there are none.
 
     def start_pass(self) -> Iterator[Any]:
-        """Return the items of a new pass, which the workers begin at once. The first pass starts them."""
+        """Return an iterator for a new pass over the dataset. The workers begin prefetching immediately.
+
+        The first call starts the worker processes. It raises a RunError if this version of torch manages them
+        in an unknown way, since `stop` could then not end them.
+        """
         if self.iterator is not None:
             return iter(self.loader)
-        with signals_held(self.context.start_method):
+        with blocking_stop_signals(self.context.start_method):
             self.iterator = iter(self.loader)
         if not (self.context.processes and hasattr(self.iterator, "__del__")):
             self.iterator = None
@@ -108,10 +112,10 @@ class WorkerLoader:
 
 
 class WorkerProcess:
-    """What torch is given in place of a worker's `multiprocessing.Process`, to which it passes every call.
+    """A proxy for a worker's `multiprocessing.Process`, which can still be joined after it is closed.
 
-    When memory is pinned, some versions of torch join each worker once more as the program exits. A Process
-    that has been closed would raise an error there, whereas this reports that the worker has ended.
+    When memory is pinned, some versions of torch join each worker once more as the program exits. A closed
+    Process would raise an error there, whereas this proxy reports that the worker has ended.
     """
 
     def __init__(self, process: multiprocessing.Process) -> None:
@@ -131,8 +135,8 @@ class WorkerProcess:
     def release(self) -> None:
         """Wait for the process to end, and close the pipes that lead to it.
 
-        If its fork server has died, the process counts as ended though it still runs. It then takes the
-        closing of the pipes for its parent's death, and exits.
+        If the fork server has died, `join` returns although the worker is still running. The worker then
+        interprets the closed pipes as its parent's death, and exits.
         """
         self.process.join()
         self.is_released = True
@@ -140,7 +144,10 @@ class WorkerProcess:
 
 
 class RecordingContext(BaseContext):
-    """A context of `multiprocessing` that lists the processes which it makes, as a DataLoader hides them."""
+    """A `multiprocessing` context that records the processes it creates.
+
+    A torch DataLoader keeps its workers private, and labrig needs them in order to kill one that is stuck.
+    """
 
     def __init__(self, start_method: str) -> None:
         self.start_method = start_method
@@ -157,11 +164,13 @@ class RecordingContext(BaseContext):
 
 
 @contextmanager
-def signals_held(start_method: str) -> Iterator[None]:
-    """Block the stop signals while workers are started inside the `with` block.
+def blocking_stop_signals(start_method: str) -> Iterator[None]:
+    """Block SIGINT, SIGTERM and the other stop signals while the `with` block starts worker processes.
 
-    A process inherits blocked signals, so none can end a worker before `start_worker` ignores them. SIGURG,
-    which interrupts a wait for data, is blocked too, since a start that is cut short loses its workers.
+    A child inherits the signal mask, so no signal can kill a worker before `init_worker` sets it to be
+    ignored. SIGURG, which labrig uses to interrupt a wait for data, is blocked too, since an interrupted
+    start-up would leak its workers. With the "forkserver" `start_method`, the block runs with only SIGURG
+    added to the mask.
     """
     if not hasattr(signal, "pthread_sigmask"):
         yield
@@ -169,7 +178,8 @@ def signals_held(start_method: str) -> Iterator[None]:
     blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, [*STOP_SIGNALS, signal.SIGURG])
     try:
         if start_method != "fork":
-            resource_tracker.ensure_running()  # Starting the tracker unblocks signals, so that comes first.
+            # Starting the tracker unblocks some signals, so it is done before the mask is set again below.
+            resource_tracker.ensure_running()
         if start_method == "forkserver":  # The server would pass blocked signals on to the user's processes.
             signal.pthread_sigmask(signal.SIG_SETMASK, {*blocked_before, signal.SIGURG})
         else:
@@ -180,12 +190,12 @@ def signals_held(start_method: str) -> Iterator[None]:
 
 
 def unchanged(batch: Any) -> Any:
-    """Return the batch as it is. This takes the place of a collate function."""
+    """Return the batch as it is. This is the `collate_fn` for batches that are already collated."""
     return batch
 
 
-def start_worker(worker_id: int) -> None:
-    """Prepare a new worker: it ignores stop signals, ends with its parent and loads on one thread."""
+def init_worker(worker_id: int) -> None:
+    """Set up a new worker to ignore stop signals, exit with its parent and keep OpenCV single-threaded."""
     # Ctrl-C and schedulers signal every process, but the main one must finish its step and save.
     for stop_signal in STOP_SIGNALS:
         signal.signal(stop_signal, signal.SIG_IGN)
@@ -193,7 +203,7 @@ def start_worker(worker_id: int) -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     threading.Thread(target=exit_when_parent_dies, daemon=True).start()
     disable_opencv_threads()
-    # glibc would hand a batch's samples back to the system, and each page of the next would cost a fault.
+    # By default glibc returns each batch's freed memory to the system, so the next batch causes page faults.
     set_malloc_limits(mmap_from=32 << 20, trim_from=256 << 20)
 
 

@@ -1,4 +1,4 @@
-"""Fetching the batches of a dataset with indices in worker processes."""
+"""Loading the batches of a map-style dataset in worker processes."""
 
 import logging
 import os
@@ -30,21 +30,25 @@ SHARED_MEMORY = Path("/dev/shm")
 # A worker has this long to end by itself. A healthy one may be writing a cache, and should not be killed.
 RESTART_SECONDS = 10.0
 CLOSING_SECONDS = 3.0
-STUCK_SECONDS = 0.3  # This applies when the wait for the worker's batch was given up.
+STUCK_SECONDS = 0.3  # This shorter limit applies if the wait for a worker's batch was interrupted.
 
 
 class FetchedBatch(NamedTuple):
-    """A worker's answer to a request."""
+    """What a worker sends back for a BatchRequest."""
 
     batch: Any  # This is an InputError if loading raised one.
-    changed_paths: list[str]  # What loading this batch changed in the dataset, if the worker compared it.
-    progress_paths: list[str]  # Those of `changed_paths` that lead to a counter, a generator or a state.
+    changed_paths: list[str]  # The dataset's attributes that loading changed, if the worker checked.
+    progress_paths: list[str]  # Those of them that are counters, random generators or a `state_dict`.
 
 
 class Workers:
-    """The worker processes of one loader, which last until `close` unless the dataset changes."""
+    """The worker processes for one map-style dataset. They are restarted whenever the dataset changes."""
 
     def __init__(self, fetcher: Fetcher, count: int, start_method: str | None, pin: bool) -> None:
+        """Prepare `count` workers, but no more than this rank has cores. The first `fetch` starts them.
+
+        `pin` says whether to put the batches in pinned memory.
+        """
         cores = max(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
         if count > cores:
             log.info(f"using {cores} workers rather than {count}: one for each core")
@@ -56,14 +60,15 @@ class Workers:
         self.sampler = RequestSampler()
         self.copies = WorkerCopies(fetcher, is_forked=self.start_method == "fork")
         self.loader: WorkerLoader | None = None
-        self.answers: Iterator[FetchedBatch] | None = None  # Setting None drops what was fetched ahead.
+        self.answers: Iterator[FetchedBatch] | None = None  # Setting None discards prefetched batches.
         self.is_waiting = False
         self.may_retry = self.start_method == "forkserver"
 
     def fetch(self, requests: Iterator[BatchRequest]) -> Iterator[tuple[BatchRequest, Any]]:
-        """Yield each request with its batch, which the workers fetch ahead of time.
+        """Yield `(request, batch)` for each request, with the workers prefetching the batches.
 
-        If the dataset has changed since a batch was fetched, new workers fetch that batch again.
+        If the dataset has changed in the main process, the prefetched batches are discarded, and new workers
+        load them again. Workers that die along with their fork server are replaced, but only once.
         """
         self.answers = None
         starts_epoch = True
@@ -77,7 +82,7 @@ class Workers:
                     self.answers = self.start_fetching(chain([request], later_requests))
                 answer = next(self.answers)
             except (OSError, EOFError, RuntimeError):
-                # A signal to the whole group ends the fork server, which must not keep the run from saving.
+                # A stop signal to the process group kills the fork server, but the run must go on to save.
                 if not self.may_retry or (self.loader is not None and self.loader.are_workers_alive()):
                     raise
                 log.info("the fork server's workers were lost; starting new ones")
@@ -93,7 +98,7 @@ class Workers:
             yield request, answer.batch
 
     def start_fetching(self, requests: Iterator[BatchRequest]) -> Iterator[FetchedBatch]:
-        """Give the requests to the workers, which are started if there are none, and return the answers."""
+        """Send the requests to the workers, starting them if need be, and return an iterator of results."""
         self.sampler.requests = requests
         if self.loader is not None:
             return self.loader.start_pass()
@@ -105,9 +110,10 @@ class Workers:
 
     @contextmanager
     def setting_epoch(self, epoch: int) -> Iterator[None]:
-        """Let the `with` block call the dataset's `set_epoch`, without that counting as a change.
+        """Let the `with` block call the dataset's `set_epoch` without causing a restart of the workers.
 
-        Each worker calls `set_epoch` itself when it meets a new epoch, so that change needs no new workers.
+        A change to the dataset normally restarts them. This change need not, because each worker calls
+        `set_epoch` on its own copy when it reaches a new epoch. Prefetched batches are discarded.
         """
         is_new_epoch = epoch != self.fetcher.epochs.epoch
         if is_new_epoch and self.loader is not None and self.copies.are_stale(thorough=True):
@@ -142,7 +148,10 @@ class RequestSampler:
 
 
 class BatchDataset(torch.utils.data.Dataset[Any]):
-    """The dataset that torch's workers see: its index is a BatchRequest, and its item is a whole batch."""
+    """The dataset that torch's workers see: its index is a BatchRequest, and its item is a whole batch.
+
+    `batches_in_flight` is how many batches may be in shared memory at once.
+    """
 
     def __init__(self, fetcher: Fetcher, batches_in_flight: int) -> None:
         self.fetcher = fetcher
@@ -151,7 +160,11 @@ class BatchDataset(torch.utils.data.Dataset[Any]):
         self.batch_count = 0
 
     def __getitem__(self, request: BatchRequest) -> FetchedBatch:
-        """Return the requested batch, with what loading it changed in this worker's copy of the dataset."""
+        """Load a batch in a worker, and report which attributes of the dataset the loading changed.
+
+        The main process uses the report to warn about state that advances only in a worker's copy of the
+        dataset. An InputError is returned instead of the batch, for the main process to raise.
+        """
         fetcher = self.fetcher
         self.batch_count += 1
         try:
@@ -170,7 +183,7 @@ class BatchDataset(torch.utils.data.Dataset[Any]):
         return FetchedBatch(batch, [change.path for change in changes], progress_paths)
 
     def require_shared_memory(self, batch: Any) -> None:
-        """Raise TooLittleMemory if the batches in flight, each as large as this, overfill shared memory."""
+        """Raise TooLittleMemory if /dev/shm cannot hold all prefetched batches, each the size of `batch`."""
         needed_bytes = bytes_in(batch) * self.batches_in_flight
         if self.free_bytes is not None and needed_bytes > self.free_bytes:
             raise TooLittleMemory(

@@ -1,1 +1,1 @@
-"""Data processes that suit any task. A data process takes a sample and returns it changed."""
+"""Data processes that suit any task. A data process is a transform: it takes a sample and returns it."""

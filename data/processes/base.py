@@ -7,14 +7,17 @@ from concern.roles import Sample
 
 
 class SampleProcess:
-    """The base of the built-in data processes that take one sample, as opposed to a whole batch.
+    """The base of the built-in data processes (transforms) that take one sample rather than a batch.
 
-    The check refuses any subclass under `train.device_processes`, where it would be given batches.
+    The config check refuses any subclass under `train.device_processes`, where it would be given batches.
     """
 
 
 def pixels_of(sample: Sample, process: object) -> np.ndarray:
-    """Return the sample's `image`, or raise an InputError that names `process` if it is not an array."""
+    """Return the sample's `image` as a NumPy array, for the transform `process` to work on.
+
+    Raise an InputError that names `process` if the image is anything else, as it is after NormalizeImage.
+    """
     if not isinstance(sample["image"], np.ndarray):
         raise InputError(f"{type(process).__name__} needs pixels, not a tensor; put it before NormalizeImage")
     return sample["image"]

@@ -17,13 +17,13 @@ from data.processes.colour import GREY_WEIGHTS
 
 # Multiplying a colour by this matrix takes the cross product of the unit grey axis with that colour.
 GREY_AXIS_CROSS = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / math.sqrt(3)
-OVERSHOOT = 64  # An earlier data process may have left the range of pixels by this many grey levels.
+OVERSHOOT = 64  # An earlier data process may push pixels this many grey levels below 0 or above 255.
 
 
 class ColourSpace:
-    """The constants for changing colours under one style of normalisation.
+    """The constant tensors that BatchColorJitter needs for images normalised in one `style`, such as `db`.
 
-    They are tensors on `device`, with their channels in the order that the style gives a model.
+    The tensors are on `device`, and have the channel order of that style (BGR or RGB).
     """
 
     def __init__(self, style: str, device: torch.device) -> None:
@@ -34,6 +34,7 @@ class ColourSpace:
         channels, means, stds = NORMALIZATIONS[style]
         self.means = to_tensor(np.broadcast_to(means[:, 0], (3, 1)))
         self.stds = to_tensor(np.broadcast_to(stds[:, 0], (3, 1)))
+        # These are the normalised values of the pixel levels 0 and 255, with shape (3, 1, 1).
         self.black = ((0 - self.means) / self.stds)[..., None]
         self.white = ((255 - self.means) / self.stds)[..., None]
         self.identity = to_tensor(np.eye(3))
@@ -41,20 +42,23 @@ class ColourSpace:
         self.grey_axis_cross = to_tensor(GREY_AXIS_CROSS[channels, channels])
 
     def is_in_range(self, images: Tensor) -> bool:
-        """Return whether all values of normalised `images` lie between black and white, or nearly so."""
+        """Return whether normalised `images` of shape (N, 3, H, W) came from pixels of about 0 to 255.
+
+        If they did not, the images were normalised in some other way.
+        """
         slack = OVERSHOOT / self.stds[..., None]
         return not ((images < self.black - slack) | (images > self.white + slack)).any()
 
 
 @dataclass(kw_only=True)
 class BatchColorJitter:
-    """ColorJitter for `train.device_processes`. It draws new changes for each normalised `image` of a batch.
+    """ColorJitter for `train.device_processes`. Each normalised `image` gets its own random change.
 
     Args:
-        brightness: The brightness is multiplied by a factor from 1 − this to 1 + this.
-        contrast: The distance from the image's mean grey is multiplied by a factor from 1 ± this.
-        saturation: The distance of each pixel from its own grey is multiplied by a factor from 1 ± this.
-        hue: The most that colours turn about the grey axis, as a fraction of a full turn.
+        brightness: The brightness is multiplied by a factor within 1 ± this value.
+        contrast: The distance from the image's mean grey is multiplied by a factor within 1 ± this value.
+        saturation: Each pixel's distance from its own grey is multiplied by a factor within 1 ± this value.
+        hue: The largest rotation of the hue, as a fraction of the full colour circle.
     """
 
     brightness: Fraction = 0.125
@@ -66,7 +70,7 @@ class BatchColorJitter:
         self.colour_spaces: dict[tuple[str, torch.device], ColourSpace] = {}
 
     def __call__(self, batch: Any) -> Any:
-        """Return a copy of the batch in which each `image` has its colours changed at random."""
+        """Return a copy of the batch with random colour changes to `image`, of shape (N, 3, H, W)."""
         images = batch.get("image") if isinstance(batch, Mapping) else None
         if not (isinstance(images, Tensor) and images.is_floating_point() and images.shape[1:-2] == (3,)):
             raise InputError(
@@ -78,7 +82,7 @@ class BatchColorJitter:
         # The transform is for pixels from 0 to 255. These lines make it work on normalised values.
         shift = (shift + (matrix * space.means.T).sum(2, keepdim=True) - space.means) / space.stds
         matrix = matrix * (space.stds.T / space.stds)
-        # The channels are added one by one, since so thin a matrix product would leave a GPU's tiles empty.
+        # This computes matrix @ pixel + shift a channel at a time, since a 3 × 3 matmul uses a GPU poorly.
         weights = matrix[..., None].split(1, dim=2)
         planes = images.split(1, dim=1)
         new_images = torch.addcmul(shift[..., None], weights[0], planes[0])
@@ -86,13 +90,14 @@ class BatchColorJitter:
         return {**batch, "image": new_images.clamp_(space.black, space.white).to(images.dtype)}
 
     def draw_colour_transforms(self, images: Tensor, space: ColourSpace) -> tuple[Tensor, Tensor]:
-        """Return a random 3 × 3 matrix and 3 × 1 shift for each image.
+        """Return a random affine colour transform, `(matrix, shift)`, for each of N normalised images.
 
-        A pixel with values from 0 to 255 is changed to matrix @ pixel + shift.
+        A pixel with values from 0 to 255 becomes `matrix @ pixel + shift`. `matrix` has shape (N, 3, 3), and
+        `shift` broadcasts to (N, 3, 1). `space` has the constants for the images' normalisation.
         """
 
         def draw_uniform(middle: float, spread: float) -> Tensor:
-            """Return a uniform draw from `middle` ± `spread` for each image, shaped (count, 1, 1)."""
+            """Return a random number within `middle` ± `spread` for each image, with shape (N, 1, 1)."""
             return space.identity.new_empty(len(images), 1, 1).uniform_(middle - spread, middle + spread)
 
         brightness = draw_uniform(1, self.brightness)
@@ -112,10 +117,11 @@ class BatchColorJitter:
         return brightness * matrix, brightness * shift
 
     def colour_space_of(self, batch: Any) -> ColourSpace:
-        """Return the constants for the batch's device and for the style in its `normalization` key.
+        """Return the cached colour constants for the batch's device and style of normalisation.
 
-        NormalizeImage adds that key for every style but `db`. The first batch of a style is checked against
-        the style's range. Later ones are not, since the check makes the host wait for the device.
+        NormalizeImage puts the style in the key `normalization`, unless it is the default, `db`. Raise an
+        InputError if the batch mixes styles, or if its values are out of range for its style. The range is
+        checked only for the first batch of each style, since the check needs a GPU sync.
         """
         images = batch["image"]
         styles = set(batch.get("normalization", ["db"]))

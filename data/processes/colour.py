@@ -11,7 +11,7 @@ from concern.config.bounds import Fraction
 from concern.roles import Sample
 from data.processes.base import SampleProcess, pixels_of
 
-GREY_WEIGHTS = np.array([0.114, 0.587, 0.299])  # B, G and R contribute these shares of a pixel's brightness.
+GREY_WEIGHTS = np.array([0.114, 0.587, 0.299])  # These are the weights of B, G and R in a pixel's luma.
 
 BlurSigma = Annotated[float, Field(gt=0, le=100)]
 
@@ -21,10 +21,10 @@ class ColorJitter(SampleProcess):
     """Change an image's colours at random, in one pass over its pixels.
 
     Args:
-        brightness: The brightness is multiplied by a factor from 1 − this to 1 + this.
-        contrast: The distance from the image's mean grey is multiplied by a factor from 1 ± this.
-        saturation: The distance of each pixel from its own grey is multiplied by a factor from 1 ± this.
-        hue: The most that colours turn about the grey axis, as a fraction of a full turn.
+        brightness: The brightness is multiplied by a factor within 1 ± this value.
+        contrast: The distance from the image's mean grey is multiplied by a factor within 1 ± this value.
+        saturation: Each pixel's distance from its own grey is multiplied by a factor within 1 ± this value.
+        hue: The largest rotation of the hue, as a fraction of the full colour circle.
     """
 
     brightness: Fraction = 0.125
@@ -51,7 +51,7 @@ class RandomBlur(SampleProcess):
     """Blur some of the images, chosen at random.
 
     Args:
-        p: The chance that an image is blurred.
+        p: The probability that an image is blurred.
         sigma: The range of the Gaussian's standard deviation, in pixels.
     """
 
@@ -59,7 +59,7 @@ class RandomBlur(SampleProcess):
     sigma: tuple[BlurSigma, BlurSigma] = (0.3, 1.5)
 
     def __call__(self, sample: Sample) -> Sample:
-        """Return the sample, with its `image` blurred with the chance `p`."""
+        """Apply a Gaussian blur to the sample's `image` with probability `p`, and return the sample."""
         image = pixels_of(sample, self)
         rng = sample["rng"]
         if rng.random() < self.p:

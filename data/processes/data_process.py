@@ -1,4 +1,4 @@
-"""The base class of data processes written for DB. Their files import it from this module path."""
+"""The base class for transforms written for DB (the DBNet authors' project), at DB's module path."""
 
 from typing import Any
 
@@ -10,10 +10,10 @@ from data.processes.base import SampleProcess
 
 
 class DataProcess(Configurable, SampleProcess):
-    """A data process in DB's style: a subclass defines `process(data)`, and sees `image` as float32."""
+    """A transform written for DB (the DBNet authors' project). A subclass defines `process(data)`."""
 
     def __call__(self, data: Sample) -> Sample:
-        """Cast the sample's `image` to float32, as DB's dataset does, and return what `process` gives."""
+        """Cast the sample's `image` to float32, which DB's transforms expect, and call `process`."""
         if isinstance(data.get("image"), np.ndarray):
             data["image"] = data["image"].astype(np.float32, copy=False)
         return self.process(data)

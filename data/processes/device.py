@@ -15,7 +15,10 @@ MOVE_TO_DATASET = "list it under the dataset's `processes`"
 
 
 class DeviceProcesses:
-    """The list `train.device_processes` as one callable. Those that are modules are moved to `device`."""
+    """The batch transforms in `train.device_processes`, composed into one callable.
+
+    Any transform that is an `nn.Module` is moved to `device`.
+    """
 
     def __init__(self, processes: Sequence[DeviceProcess], device: torch.device) -> None:
         self.processes = [
@@ -26,7 +29,7 @@ class DeviceProcesses:
         return len(self.processes)
 
     def __call__(self, batch: Any) -> Any:
-        """Return the batch after it has passed through each device process in turn, without gradients."""
+        """Apply each transform to the batch in turn, without gradients, and return the result."""
         with torch.no_grad():
             for process in self.processes:
                 batch = run_device_process(process, batch)
@@ -34,7 +37,11 @@ class DeviceProcesses:
 
 
 def run_device_process(process: DeviceProcess, batch: Any) -> Any:
-    """Return `process(batch)`. If it fails or returns None, the error names the device process."""
+    """Apply one transform from `train.device_processes` to a batch, and return the result.
+
+    If the transform fails or returns None, the error names it. A KeyError for `rng` gets its own advice,
+    since it suggests that the transform was written for single samples.
+    """
     name = getattr(process, "__name__", type(process).__name__)
     try:
         result = process(batch)
@@ -52,9 +59,10 @@ def run_device_process(process: DeviceProcess, batch: Any) -> Any:
 
 
 def sample_processes_among(calls: Sequence[Any]) -> Iterator[Objection]:
-    """Yield an objection for each call under `train.device_processes` whose class takes single samples.
+    """Yield a config error for each entry of `train.device_processes` that transforms single samples.
 
-    This finds a user's subclass of a built-in data process. The check itself refuses the built-ins.
+    `calls` are the planned constructor calls of those entries. This finds a user's subclass of a built-in
+    per-sample transform. The built-in classes themselves are already refused by the config check.
     """
     for call in calls:
         component = getattr(call, "component", None)

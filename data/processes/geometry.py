@@ -16,9 +16,10 @@ from data.processes.warp import Geometric, Warp
 
 
 def image_without_polygons(sample: Sample, process: object) -> Warp:
-    """Return the sample's `image` as a Warp, for a `process` that moves only pixels.
+    """Return the sample's `image` as a Warp (an image with a pending affine transform).
 
-    Raise an InputError if the sample has polygons, since they would no longer lie on their text.
+    This is for a transform, `process`, that moves pixels but not labels. Raise an InputError if the sample
+    has polygon labels, since they would no longer line up with the image.
     """
     if sample.keys() & {"lines", "polys", "polygons"}:
         raise InputError(
@@ -29,7 +30,7 @@ def image_without_polygons(sample: Sample, process: object) -> Warp:
 
 @dataclass
 class ResizeToFill(Geometric):
-    """Scale an image until it covers `size`, and keep the middle.
+    """Scale an image until it covers `size`, and crop the centre.
 
     Args:
         size: The width and height of the result.
@@ -38,14 +39,14 @@ class ResizeToFill(Geometric):
     size: tuple[Side, Side]
 
     def compose(self, sample: Sample) -> Sample:
-        """Return the sample with its `image` cropped to the proportions of `size`, and resized to it."""
+        """Centre-crop the sample's `image` to the aspect ratio of `size`, and resize it to `size`."""
         pixels = image_without_polygons(sample, self).draw()
         height, width = pixels.shape[:2]
         scale = max(self.size[0] / width, self.size[1] / height)
         crop_width, crop_height = (max(round(side / scale), 1) for side in self.size)
         top, left = (height - crop_height) // 2, (width - crop_width) // 2
         middle = pixels[top : top + crop_height, left : left + crop_width]
-        # This resizes at once and leaves no Warp, since a warp would alias a large photograph.
+        # The resize is not deferred to a Warp, whose bilinear sampling would alias a large photograph.
         interpolation = cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR
         sample["image"] = cv2.resize(middle, tuple(self.size), interpolation=interpolation)
         return sample
@@ -53,13 +54,13 @@ class ResizeToFill(Geometric):
 
 @dataclass
 class JitterGeometry(Geometric):
-    """Turn, scale, shift and mirror an image at random. It keeps its width and height.
+    """Rotate, scale, shift and mirror an image at random. It keeps its width and height.
 
     Args:
-        rotate: The largest turn, in degrees either way.
-        scale: The largest change of size, as a share of the size.
-        shift: The longest move, as a share of each side.
-        mirror: The chance of a flip from left to right.
+        rotate: The largest rotation, in degrees either way.
+        scale: The largest change of size, as a fraction of the size.
+        shift: The largest shift, as a fraction of the width and of the height.
+        mirror: The probability of a flip from left to right.
     """
 
     rotate: Annotated[float, Field(ge=0, le=180)] = 0
@@ -68,7 +69,10 @@ class JitterGeometry(Geometric):
     mirror: Fraction = 0
 
     def compose(self, sample: Sample) -> Sample:
-        """Return the sample with its `image` as a Warp that has a random move about its centre added."""
+        """Add a random flip, rotation, scaling and shift to the sample's `image`, and return the sample.
+
+        The image is left as a Warp, which records the affine transform without resampling the pixels yet.
+        """
         image = image_without_polygons(sample, self)
         angle_draw, scale_draw, x_draw, y_draw, mirror_draw = sample["rng"].uniform(-1, 1, 5)
         angle, scale = angle_draw * self.rotate, 1 + scale_draw * self.scale

@@ -14,13 +14,13 @@ class NormalizeImage(Uint8Process):
     """Turn a BGR image into a float tensor of shape (3, height, width).
 
     Args:
-        style: `db` subtracts DB's means and divides by 255. `imagenet` is what pretrained backbones expect.
+        style: `db` subtracts DBNet's means and divides by 255. `imagenet` suits pretrained backbones.
     """
 
     style: Style = "db"
 
     def apply_uint8(self, sample: Sample) -> Sample:
-        """Mark the sample's `image` to be normalised in `style`. The arithmetic is done when it is needed."""
+        """Wrap the sample's `image` in a Uint8Array, which defers normalising it until floats are needed."""
         sample["image"] = Uint8Array(pixels_of(sample, self), self.style)
         if self.style != "db":
             sample["normalization"] = self.style  # A visualizer needs this to undo the normalisation.

@@ -12,10 +12,11 @@ from data.processes.warp import Geometric, apply_warp
 
 
 def run_processes(processes: Sequence[Process], sample: Sample, rng: np.random.Generator) -> Sample:
-    """Return the sample after it has passed through each data process in turn.
+    """Apply each data process (transform) to the sample in turn, and return the result.
 
-    Each data process finds `rng` in the sample, under that key, which is removed at the end. The result may
-    still hold Uint8Arrays. An error names the sample's `filename`.
+    The transforms take their random numbers from `sample["rng"]`, which is set to `rng` and removed at the
+    end. The result may still contain Uint8Arrays, which are images or masks not yet converted to floats. An
+    error names the sample's `filename`.
     """
     with naming_file_in_errors(sample.get("filename")):
         for process in processes:
@@ -26,10 +27,11 @@ def run_processes(processes: Sequence[Process], sample: Sample, rng: np.random.G
 
 
 def run_process(process: Process, sample: Sample) -> Sample:
-    """Run one data process on a sample, and return the result.
+    """Apply one data process (transform) to a sample, and return the result.
 
-    Built-in data processes put work off: they may leave the image as a Warp, or arrays as Uint8Arrays. Such
-    work is done here first, unless `process` is of a kind that can take the unfinished value.
+    Built-in transforms defer work: they may leave the image as a Warp (not yet resampled), or arrays as
+    Uint8Arrays (not yet converted to floats). The deferred work is done here first, unless `process` accepts
+    values in that form.
     """
     if isinstance(process, Uint8Process):
         process.require_keys(sample)

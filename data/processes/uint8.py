@@ -10,7 +10,7 @@ from data.processes.base import SampleProcess
 
 
 class Uint8Process(SampleProcess, ABC):
-    """A data process that accepts Uint8Arrays in a sample, and may put them there.
+    """A data process whose input and output may contain Uint8Arrays: images not yet converted to floats.
 
     A dataset calls `apply_uint8`, and converts to floats only when a data process of another kind follows.
     Calling the object directly always gives floats.
@@ -20,7 +20,7 @@ class Uint8Process(SampleProcess, ABC):
 
     @abstractmethod
     def apply_uint8(self, sample: Sample) -> Sample:
-        """Return the changed sample. Both the argument and the result may hold Uint8Arrays."""
+        """Transform the sample and return it. Its images and masks may stay in uint8, as Uint8Arrays."""
 
     def __call__(self, sample: Sample) -> Sample:
         """Return the changed sample, with every Uint8Array in it converted to floats."""

@@ -10,7 +10,7 @@ from concern.config.slots import Role
 from concern.errors import InputError, suggest
 from concern.roles import Stream
 from data.files.defaults import DefaultChoices
-from data.loading.hugging_face import copy_stages, is_instance, refuse_several_splits
+from data.loading.hugging_face import copy_stages, is_hugging_face_instance, refuse_several_splits
 
 LABEL_COLUMNS = ("label", "labels")  # transformers' models and collators look for labels under these names.
 
@@ -26,7 +26,7 @@ def tokenize_rows(
     label: str | None = None,
     label_names: Sequence[str] | None = None,
 ) -> Any:
-    """Return a Hugging Face dataset with tokens in place of its text. Rows without a token are dropped.
+    """Return a Hugging Face dataset with its text replaced by tokens. Rows without a token are dropped.
 
     Args:
         dataset: What `datasets.load_dataset` or `datasets.load_from_disk` gives, indexed or streaming.
@@ -35,15 +35,15 @@ def tokenize_rows(
         text_pair: A column with a second text.
         text_target: A column whose tokens become the `labels`.
         max_length: A longer row is cut to this many tokens. By default it is the tokenizer's limit.
-        keep: The other columns that stay. By default only `label` or `labels` does.
-        label: The column of labels, if it has another name. It stays under the name `label`.
-        label_names: The labels as that column has them, in the order of their numbers from 0.
+        keep: The other columns to keep. By default only `label` or `labels` is kept.
+        label: The column of labels, if it has another name. It is renamed to `label`.
+        label_names: The values that occur in the label column. The first becomes class 0, and so on.
     """
     rows: Any = dataset
     refuse_several_splits(rows)
-    if not is_instance(rows, "Dataset", "IterableDataset"):
+    if not is_hugging_face_instance(rows, "Dataset", "IterableDataset"):
         raise InputError(f"`dataset` must be one of Hugging Face's, not a {type(rows).__name__}")
-    # A stream may not know its columns until it is read, so a copy of it gives its first row.
+    # A streaming dataset may not know its columns, so they are taken from the first row of a copy of it.
     columns = rows.column_names or list(next(iter(copy_stages(rows)), {}))
     text_arguments = {"text": text, "text_pair": text_pair, "text_target": text_target}
     text_columns = {argument: column for argument, column in text_arguments.items() if column}
@@ -81,9 +81,9 @@ def tokenize_rows(
     }
     dropped_columns = [column for column in columns if source_columns.get(column) != column]
     options = {}
-    if is_instance(rows, "Dataset"):
-        # Only a table gets row numbers for its errors, since a stream's count from each worker's start.
-        # A table would also cast the new label numbers back to the type that the labels had before.
+    if is_hugging_face_instance(rows, "Dataset"):
+        # Errors give row numbers only for a map-style dataset. In a stream, each worker would count from 0.
+        # `try_original_type` would cast the new label numbers back to the label column's original type.
         options = {"with_indices": True, "try_original_type": not label}
     return rows.map(
         tokenize_batch, batched=True, remove_columns=dropped_columns, fn_kwargs=batch_arguments, **options
@@ -106,20 +106,23 @@ def tokenize_batch(
     source_columns: dict[str, str],
     label_numbers: dict[str, int],
 ) -> dict[str, list[Any]]:
-    """Return a batch of rows as columns of tokens and labels, without the rows that have no token.
+    """Tokenize a batch of rows for `datasets`' `map`, and convert its labels to numbers.
+
+    The result has a list of values for each column. Rows that give no token are dropped.
 
     Args:
         rows: The batch, as a list of values for each column.
-        indices: The index of each row in its dataset, for error messages. A stream gives none.
+        indices: The index of each row in its dataset, for error messages. It is empty for a streaming
+            dataset.
         tokenizer: A tokenizer from transformers.
         text_columns: The column for each of the tokenizer's arguments, such as `text` and `text_pair`.
-        max_length: A longer row is cut to this many tokens. None means the tokenizer's limit.
-        source_columns: For each other column of the result, the column of `rows` that it is copied from.
-        label_numbers: The number for each label's name. It is empty if the labels are numbers already.
+        max_length: A longer row is truncated to this many tokens. None means the tokenizer's limit.
+        source_columns: Maps each result column other than the tokens to the column of `rows` to copy.
+        label_numbers: The class number for each label name. It is empty if the labels are numbers already.
     """
 
     def convert_column(column: str, convert: Callable[[Any], Any]) -> list[Any]:
-        """Return `convert` of each value in a column, and add the row and the column to its InputError."""
+        """Apply `convert` to each value in a column. If it raises an InputError, add the row and column."""
         values = []
         for position, value in enumerate(rows[column]):
             try:
@@ -143,16 +146,20 @@ def tokenize_batch(
 
 
 def require_text(value: Any) -> str:
-    """Return a cell's value if it is text. Otherwise raise an InputError whose words follow "the column"."""
+    """Return a cell's value if it is a string, and otherwise raise an InputError.
+
+    The message has no subject, because the caller puts the row and the column's name in front of it.
+    """
     if not isinstance(value, str):
         raise InputError(f"holds {value!r:.40}, which is no text")
     return value
 
 
 def convert_label(value: Any, label_numbers: dict[str, int]) -> Any:
-    """Return the number of a label, or the numbers of a list of labels. Without names, a number stays.
+    """Convert a label, or a list of labels, to class numbers by looking it up in `label_numbers`.
 
-    For an empty or unknown label, raise an InputError whose words follow "the column".
+    If `label_numbers` is empty, a numeric label is returned unchanged. Raise an InputError for an empty or
+    unknown label. Its message has no subject, because the caller puts the row and the column's name in front.
     """
     if isinstance(value, list):
         return [convert_label(item, label_numbers) for item in value]
@@ -166,7 +173,7 @@ def convert_label(value: Any, label_numbers: dict[str, int]) -> Any:
                 f"holds the text {value!r:.40}; list all labels as `label_names`, in one order for all splits"
             )
         return value
-    # One empty cell, even in a later row, makes floats of a CSV's whole numbers.
+    # A CSV column of integers is read as floats if any cell is empty, so 3.0 must match the name "3".
     name = str(int(value) if isinstance(value, float) and value.is_integer() else value)
     if name not in label_numbers:
         raise InputError(

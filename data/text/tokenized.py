@@ -25,7 +25,7 @@ class TokenWindows:
         file: The text file.
         tokenizer: A tokenizer from transformers.
         length: The number of tokens in a window. The last window is padded.
-        span: The part of the file to use, from one share of its length to another.
+        span: The part of the file to use, as a start and an end in fractions of its length.
         encoding: The file's encoding.
     """
 
@@ -39,9 +39,9 @@ class TokenWindows:
         span: tuple[Fraction, Fraction] = (0, 1),
         encoding: Encoding = "utf-8",
     ) -> None:
-        """Read and tokenize the `span` of the file, or raise an InputError if it has under two tokens."""
+        """Tokenize the `span` of the file. Raise an InputError if that gives fewer than two tokens."""
         text = read_text(file, python_encoding(encoding))
-        start, end = (round(share * len(text)) for share in span)
+        start, end = (round(fraction * len(text)) for fraction in span)
         token_chunks = [
             np.array(tokenizer(chunk, add_special_tokens=False, verbose=False)["input_ids"], np.int32)
             for chunk in split_into_chunks(text[start:end])
@@ -55,10 +55,11 @@ class TokenWindows:
         return math.ceil((len(self.tokens) - 1) / (self.length - 1))
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        """Return a window's `input_ids`, and `labels` that repeat them but for the first and any padding.
+        """Return a window's `input_ids` and `labels`, both of shape (length,).
 
-        No model can predict a window's first token, so each window starts with the last token of the one
-        before. Every token but the text's first is then a label once.
+        The labels equal the ids, but are -100 (ignored by the loss) for the first token and for padding. A
+        model cannot predict a window's first token, so each window starts with the last token of the previous
+        window. Every token except the text's first is then a label exactly once.
         """
         start = range(0, len(self.tokens) - 1, self.length - 1)[index]
         tokens = torch.from_numpy(self.tokens[start : start + self.length])

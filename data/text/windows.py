@@ -23,8 +23,8 @@ class TextWindows:
     Args:
         file: The text file.
         length: The number of tokens in a window. The last window is padded.
-        span: The part of the file to use, from one share of its length to another.
-        anywhere: Start each window at a random place, and not where the one before ended, as suits training.
+        span: The part of the file to use, as a start and an end in fractions of its length.
+        anywhere: Start each window at a random offset instead of after the previous one. This suits training.
         encoding: The file's encoding.
     """
 
@@ -36,9 +36,9 @@ class TextWindows:
         anywhere: bool = False,
         encoding: Encoding = "utf-8",
     ) -> None:
-        """Keep the `span` of the file as bytes of UTF-8, or raise an InputError if it has under two."""
+        """Load the `span` of the file as UTF-8 bytes. Raise an InputError if it has fewer than two."""
         all_tokens = np.frombuffer(read_text(file, python_encoding(encoding)).encode(), np.uint8)
-        start, end = (round(share * len(all_tokens)) for share in span)
+        start, end = (round(fraction * len(all_tokens)) for fraction in span)
         self.tokens = all_tokens[start:end].copy()
         self.length = length
         self.anywhere = anywhere
@@ -47,7 +47,7 @@ class TextWindows:
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-        """Yield an objection unless `span` ends after it starts."""
+        """Yield a config error unless `span` ends after it starts."""
         start, end = arguments.get("span", (0, 1))
         if start >= end:
             yield Objection("span", "the span is empty", "give its start and then its end, such as [0.9, 1]")
@@ -60,16 +60,17 @@ class TextWindows:
         return self.window_at(range(len(self))[index] * self.length)
 
     def draw_sample(self, index: int, rng: np.random.Generator) -> dict[str, Any]:
-        """Return window number `index` or, with `anywhere`, a window that starts at a random token."""
+        """Return window number `index`, or a window at a random offset if `self.anywhere` is set."""
         if not self.anywhere:
             return self[index]
         start = rng.integers(max(len(self.tokens) - self.length, 1))
         return self.window_at(int(start))
 
     def window_at(self, start: int) -> dict[str, Any]:
-        """Return `length` tokens from the position `start`, and as `targets` the token that follows each.
+        """Return the sample for the window that begins at the token offset `start`.
 
-        At the end of the text, both are padded, with targets that the loss ignores.
+        `tokens` and `targets` both have shape (length,), and each target is the next token. A window that
+        reaches the end of the text is padded, with targets that the loss ignores.
         """
         window = self.tokens[start : start + self.length + 1]
         tokens = window[:-1].astype(np.int64)

@@ -1,4 +1,4 @@
 """Noticing that a dataset has changed, so that no worker goes on with an outdated copy of it.
 
-`snapshot.py` is the entrance. The other files find the parts of a dataset that a snapshot compares.
+`snapshot.py` is the entry point. The other files find the parts of a dataset that a snapshot compares.
 """

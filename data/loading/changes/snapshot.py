@@ -1,4 +1,4 @@
-"""A snapshot of a dataset, which later tells what has changed in it."""
+"""A snapshot of a dataset, with which later changes to the dataset can be detected."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,18 +13,24 @@ from data.loading.changes.transformers_parts import (
     without_exempt,
 )
 from data.loading.changes.variables import variable_parts
-from data.loading.contents import contents, held_by_dataset_part, is_hugging_face_stream, outermost_with
+from data.loading.contents import (
+    direct_children,
+    is_hugging_face_stream,
+    outermost_with_method,
+    reachable_objects,
+)
 
-THOROUGH_BUDGET = 1 << 26  # This is the most that is compared at all, in the unit of `QUICK_BUDGET`.
+THOROUGH_BUDGET = 1 << 26  # This limits the total cost of all checks, in the unit of `QUICK_BUDGET`.
 
 
 class DatasetSnapshot:
-    """How a dataset, its collate function and all that they hold looked when the snapshot was taken.
+    """A record of a dataset, its collate function and the objects inside them, for detecting changes.
 
-    What is exempt from the comparison is exempt by its type: see `transformers_parts.py`.
+    The cheapest parts are recorded first, up to a budget that allows a check before each batch. Some
+    internals of Hugging Face tokenizers and collators are ignored: see `transformers_parts.py`.
 
     Args:
-        thorough: Also remember the arrays and lists that are too large to compare before each batch.
+        thorough: Also record the arrays and lists that are too large to compare before each batch.
     """
 
     def __init__(self, dataset: Any = None, collate: Any = None, thorough: bool = False) -> None:
@@ -40,21 +46,28 @@ class DatasetSnapshot:
                 self.large_parts.append((part, part.read()))
 
     def changes(self) -> list[Change]:
-        """Return what has changed in the small parts. This is quick enough to call before each batch."""
+        """Return what has changed in the dataset since the snapshot, apart from large arrays and lists.
+
+        This is quick enough to call before each batch.
+        """
         return [change for part, earlier in self.small_parts for change in part.changes_since(earlier)]
 
     def changes_in_large_parts(self) -> list[Change]:
-        """Return what has changed in the large parts, which only a thorough snapshot has."""
+        """Return the changes to large arrays and lists. Only a `thorough` snapshot records those."""
         return [change for part, earlier in self.large_parts for change in part.changes_since(earlier)]
 
 
 def dataset_parts(dataset: Any, collate: Any) -> Iterator[Part]:
-    """Yield every part of a dataset and of its collate function that a snapshot can compare."""
-    # What a Hugging Face stream records of one pass has no effect on any other, so it is never compared.
+    """Yield a Part for each value to check for changes in a dataset and its collate function.
+
+    Those are the `state_dict`, the objects that attributes lead to, and the class and module variables that
+    loading may read. A change to any of them would make a worker's copy of the dataset stale.
+    """
+    # A Hugging Face stream's state changes in each pass but does not affect the next, so it is not compared.
     if not is_hugging_face_stream(dataset):
-        yield from map(state_part, outermost_with("state_dict", dataset))
+        yield from map(state_part, outermost_with_method("state_dict", dataset))
     objects = []
-    for path, value in contents(dataset, collate, held_by=compared_objects):
+    for path, value in reachable_objects(dataset, collate, held_by=compared_objects):
         if is_hugging_face_stream(value):
             continue
         objects.append(value)
@@ -68,5 +81,5 @@ def dataset_parts(dataset: Any, collate: Any) -> Iterator[Part]:
 
 
 def compared_objects(path: str, holder: Any) -> Iterable[PathAndValue]:
-    """Return the path and value of each object directly inside `holder` that a snapshot looks into."""
-    return without_exempt(holder, held_by_dataset_part(path, holder))
+    """Return `(path, value)` for each attribute or item of `holder` that should be checked for changes."""
+    return without_exempt(holder, direct_children(path, holder))

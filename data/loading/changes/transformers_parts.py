@@ -1,6 +1,6 @@
 """What counts as a change in a Hugging Face tokenizer or collator. Those libraries are never imported here.
 
-A tokenizer takes notes on its own calls: the warnings that it gave, the words that it has split, and the
+A tokenizer modifies itself when called. It caches the warnings that it gave, the words that it split, and the
 padding and truncation of its last call. None of those changes a later result, so none counts as a change.
 """
 
@@ -28,9 +28,10 @@ def is_rust_tokenizer(value: Any) -> bool:
 
 
 def is_seq2seq_collator(value: Any) -> bool:
-    """Return whether the value collates with the code of transformers' `DataCollatorForSeq2Seq`.
+    """Return whether the value is transformers' `DataCollatorForSeq2Seq`, with its original `__call__`.
 
-    Only that collator takes a model. A subclass with a `__call__` of its own may use the model in any way.
+    That is the only collator of transformers that holds a model, and it does not use the model's weights, so
+    training them is not a change to the data. An overridden `__call__` might use the model in any way.
     """
     collator = getattr(sys.modules.get("transformers.data.data_collator"), "DataCollatorForSeq2Seq", None)
     if collator is None or not isinstance(value, collator):
@@ -38,24 +39,26 @@ def is_seq2seq_collator(value: Any) -> bool:
     return type(value).__call__ is collator.__call__
 
 
-def without_exempt(holder: Any, held: Iterable[PathAndValue]) -> Iterable[PathAndValue]:
-    """Return the objects that `holder` holds, less those whose contents may change without effect.
+def without_exempt(holder: Any, children: Iterable[PathAndValue]) -> Iterable[PathAndValue]:
+    """Filter `children`, the `(path, value)` attributes of `holder`, down to those to check for changes.
 
-    Those are the dicts and lists of a tokenizer, for which `tokenizer_parts` stands in, and the model of a
-    collator, which only asks the model to shift the labels and so uses none of its weights.
+    Two kinds are dropped. A tokenizer's dicts and lists include caches that change on every call, so
+    `tokenizer_parts` checks the tokenizer instead. A seq2seq collator's model is trained, but the collator
+    only uses it to shift labels, which needs no weights.
     """
     if is_transformers_tokenizer(holder):
-        return ((path, value) for path, value in held if not isinstance(value, dict | list))
+        return ((path, value) for path, value in children if not isinstance(value, dict | list))
     if is_seq2seq_collator(holder):
-        return ((path, value) for path, value in held if not isinstance(value, nn.Module))
-    return held
+        return ((path, value) for path, value in children if not isinstance(value, nn.Module))
+    return children
 
 
 def tokenizer_parts(path: str, tokenizer: Any) -> Iterator[Part]:
-    """Yield the parts for a tokenizer of transformers: its settings, special tokens and vocabulary.
+    """Yield the Parts that detect changes in a transformers tokenizer's settings and vocabulary.
 
-    A tokenizer keeps both its notes and its vocabulary in dicts, so the vocabulary is read through the
-    public methods. That of a fast tokenizer lies in its Rust tokenizer, which has parts of its own.
+    The tokenizer's dicts mix caches with the vocabulary, so the vocabulary is read through public methods. A
+    fast tokenizer keeps its vocabulary in a Rust tokenizer, which `rust_tokenizer_parts` covers. `path` names
+    the tokenizer in messages.
     """
     if not getattr(tokenizer, "is_fast", False):
         vocabulary = f"{path}.get_vocab()"
@@ -67,19 +70,21 @@ def tokenizer_parts(path: str, tokenizer: Any) -> Iterator[Part]:
 
 
 def tokenizer_settings(tokenizer: Any) -> dict[str, Any]:
-    """Return a tokenizer's attributes and special tokens by name, with tuples in place of lists.
+    """Return a tokenizer's attributes and special tokens by name, so that changes can be detected.
 
-    Tuples are compared by their items, and some tokenizers make equal lists anew in each call.
+    Lists are converted to tuples, because the comparison checks lists by identity but tuples by value, and
+    some tokenizers rebuild equal lists on every call.
     """
     settings = vars(tokenizer) | tokenizer.special_tokens_map
     return {name: tuple(value) if isinstance(value, list) else value for name, value in settings.items()}
 
 
 def rust_tokenizer_parts(path: str, tokenizer: Any) -> Iterator[Part]:
-    """Yield the parts that notice when tokens are added to a `tokenizers.Tokenizer`.
+    """Yield two Parts that detect when tokens are added to a `tokenizers.Tokenizer`.
 
-    Thousands of added tokens are too many to compare before each batch. But a token that is new to the
-    vocabulary takes the first free id, which is quick to look up.
+    The first is cheap enough to check before each batch: it looks up the first unused id, which a new token
+    would get. The second lists the ids of all added tokens, of which there may be thousands. `path` names the
+    tokenizer in messages.
     """
     added_ids = list(tokenizer.get_added_tokens_decoder())
     free_id = max(tokenizer.get_vocab_size(with_added_tokens=False), max(added_ids, default=-1) + 1)

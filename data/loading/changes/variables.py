@@ -1,4 +1,4 @@
-"""The variables of classes and modules that loading a sample may read."""
+"""Finding the class variables and module globals that a dataset reads, to check them for changes."""
 
 import inspect
 import logging
@@ -20,7 +20,11 @@ LOADING_METHODS = (
 
 
 def variable_parts(objects: list[Any]) -> Iterator[Part]:
-    """Yield the parts for the variables of the objects' classes, and for the globals that their code uses."""
+    """Yield the Parts that detect changes in the class variables and globals that a dataset may read.
+
+    `objects` are the dataset and everything inside it, such as its transforms. If a hook changes one of these
+    variables, the workers' copies become stale.
+    """
     classes = list(dict.fromkeys(map(type, objects)))
     classes_with_bases = dict.fromkeys(base for cls in classes for base in cls.__mro__)
     for cls in classes_with_bases:
@@ -32,9 +36,9 @@ def variable_parts(objects: list[Any]) -> Iterator[Part]:
 
 
 def class_parts(cls: type) -> Iterator[Part]:
-    """Yield the parts for the variables of one class, without those of its bases.
+    """Yield the Parts that detect changes in the variables of one class, not including inherited ones.
 
-    Of a library's class only the constants count, since it may keep caches and registries in the others.
+    For a library's class, only immutable values are checked, since the others may be caches and registries.
     """
     variables = vars(cls)
     names = [name for name in variables if not is_dunder(name)]
@@ -45,7 +49,11 @@ def class_parts(cls: type) -> Iterator[Part]:
 
 
 def namespace_parts(path: str, namespace: Mapping[str, Any], names: Iterable[str]) -> Iterator[Part]:
-    """Yield a part for those of the named variables that hold data, and one for each generator among them."""
+    """Yield the Parts that detect changes in the variables `names` of a class's or a module's namespace.
+
+    One Part covers all the variables that hold data rather than code, and each random generator among them
+    gets another for its state. `path` is the name of the class or module, for messages.
+    """
     names = [name for name in names if is_data(namespace[name])]
     if names:
         yield Part(path, "global", None, partial(read_variables_and_fields, namespace, names))
@@ -65,7 +73,11 @@ def read_variables(namespace: Mapping[str, Any], names: list[str]) -> dict[str, 
 
 
 def read_variables_and_fields(namespace: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
-    """Return the named variables, and the fields of each that is a small dict or object, as `name.field`."""
+    """Return the current values of the named variables, to compare with later.
+
+    For a small dict or object, each field is included as `name.field`, so that an in-place edit such as
+    `CONFIG.size = 64` is detected too.
+    """
     values = read_variables(namespace, names)
     for name in names:
         if not is_constant(value := values[name]):
@@ -77,10 +89,13 @@ def read_variables_and_fields(namespace: Mapping[str, Any], names: list[str]) ->
 
 @lru_cache(256)
 def loading_methods(cls: type) -> list[FunctionType]:
-    """Return the class's `LOADING_METHODS`, and the user's methods that those may call, however indirectly.
+    """Return the methods of a dataset's or a transform's class that may run while a sample is loaded.
+
+    Those are `__getitem__` and the other `LOADING_METHODS`, and the user's methods that they call, however
+    indirectly. The globals that these methods use are checked for changes.
 
     A method counts as called if its name occurs in the code of a caller. That may find more methods than
-    really run, which only makes a snapshot compare more variables.
+    really run, which only means that more variables are checked.
     """
     methods = []
     names = list(LOADING_METHODS)
@@ -96,7 +111,7 @@ def loading_methods(cls: type) -> list[FunctionType]:
 
 
 def function_behind(member: Any) -> FunctionType | None:
-    """Return the function that a method or a property runs, or None for any other member of a class."""
+    """Unwrap a method, a property or a decorated function to its plain function. Otherwise return None."""
     if isinstance(member, property):
         member = member.fget
     elif isinstance(member, staticmethod | classmethod):
@@ -112,10 +127,10 @@ def names_in(function: FunctionType) -> list[str]:
 
 
 def used_globals(functions: list[FunctionType]) -> Iterable[tuple[dict[str, Any], list[str]]]:
-    """Return each module's variables, with the names of those among them that the functions use.
+    """Find the module globals that the functions use, and return `(module namespace, names)` per module.
 
-    A function of the user's that one of them calls counts too. So does a variable that one of them reads
-    from another module of the user's, as in `config.SIZE`.
+    The search follows calls to other functions in the user's files. It also finds a variable that is read
+    from another of the user's modules, as in `config.SIZE`.
     """
     used: dict[int, tuple[dict[str, Any], list[str]]] = {}
     functions = list(dict.fromkeys(functions))
@@ -132,7 +147,10 @@ def used_globals(functions: list[FunctionType]) -> Iterable[tuple[dict[str, Any]
 
 
 def globals_of(function: FunctionType) -> Iterator[tuple[dict[str, Any], str]]:
-    """Yield the namespace and the name of each variable of a module that the function's own code uses."""
+    """Yield `(module namespace, name)` for each global that the function uses, without following calls.
+
+    For a user's module that the function refers to, as in `config.SIZE`, the member `SIZE` is yielded too.
+    """
     for name in global_names(function):
         yield function.__globals__, name
         value = function.__globals__[name]

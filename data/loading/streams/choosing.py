@@ -1,6 +1,6 @@
-"""Choosing the feed for a stream: in this process, whole in one worker, or split among several.
+"""Choosing how to read a stream (iterable dataset): in this process, in one worker, or in several.
 
-A stream is split only if the user says that it can be, or if it is seen to take a part of its samples.
+A stream is split only if the user says that it can be, or if it is seen to shard itself by worker.
 """
 
 import logging
@@ -21,10 +21,10 @@ from data.loading.streams.split import (
     NOT_SPLITTABLE,
     Split,
     SplitSetting,
+    choose_split,
     declared_limit,
     holds_hugging_face_stream,
     observed_limit,
-    split_within,
     splits_by_rank,
 )
 from data.loading.streams.split_feed import SplitFeed
@@ -36,11 +36,11 @@ log = logging.getLogger("labrig")
 
 
 @dataclass(frozen=True)
-class StreamFeeds:
-    """Makes the feeds for one loader's stream."""
+class StreamFeedFactory:
+    """Chooses and builds the feed (source of batches) for one loader's iterable dataset."""
 
     reader: StreamReader
-    setting: SplitSetting
+    setting: SplitSetting  # the loader's `split_stream`
     workers: int
     start_method: str
     pin: bool
@@ -48,34 +48,42 @@ class StreamFeeds:
 
     @property
     def processes(self) -> int:
+        """The world size."""
         return self.peers.share.size
 
     @cached_property
     def by_rank(self) -> bool:
-        """Whether there are several processes, and the stream takes each one's part itself."""
+        """Whether the run is distributed, and the iterable dataset shards itself by rank."""
         return self.processes > 1 and splits_by_rank(self.reader.dataset, self.setting)
 
     @property
     def is_declared_by_worker(self) -> bool:
+        """Whether the user's `split_stream` says that the dataset shards itself by `get_worker_info()`."""
         return self.setting in (True, "by_worker")
 
     @property
     def must_compare_processes(self) -> bool:
-        """Whether there are several processes, and nothing says how the stream treats them."""
+        """Whether to check that all ranks read the same samples from the iterable dataset.
+
+        This is needed in a distributed run, unless the user has said how the dataset treats ranks.
+        """
         return self.processes > 1 and not self.by_rank and self.setting in (None, True)
 
     @property
     def must_compare_workers(self) -> bool:
-        """Whether a call of `get_worker_info` is the only sign that workers get different samples.
+        """Whether to check that two workers really get different samples before splitting the dataset.
 
-        A stream may make that call only to write a message, and then give the same samples to every worker.
+        This is needed when the only evidence of sharding is a call of `get_worker_info`. A dataset may make
+        that call just to log a message, and then give the same samples to every worker.
         """
         return not (self.is_declared_by_worker or holds_hugging_face_stream(self.reader.dataset))
 
     def for_training(self, resumed: Resumed | None) -> Feed:
-        """Return the training feed.
+        """Build the feed that supplies training batches from the iterable dataset.
 
-        The split decides the order of samples, so a resumed run keeps its own.
+        `resumed` is the loader's state in the checkpoint, or None for a new run. The way the dataset is split
+        among workers decides the order of samples, so a resumed run keeps the checkpoint's split where it
+        can.
         """
         if resumed is None or UNREAD_KEY in (resumed.state or {}):
             return self.for_new_epoch()
@@ -89,55 +97,76 @@ class StreamFeeds:
         return self.whole_feed(compares_processes=resumed.processes != self.processes)
 
     def for_validation(self, training: Feed | None) -> Feed:
-        """Return a validation feed.
+        """Build the feed that supplies validation batches from the iterable dataset.
 
-        It is split by worker only on request, so no score depends on the workers.
+        The dataset is split among workers only if `split_stream` asks for that, so that by default no score
+        depends on `num_workers`. `training` is the training feed, or None outside of a training run.
         """
         if self.is_declared_by_worker and (split := self.observe_split(epoch=0)):
             return self.split_feed(split)
         if self.by_rank:
             return self.split_feed(Split(1, self.processes, by_rank=True))
         if training and self.must_compare_processes:
-            # The feed compares them too, but a run should not train up to its first validation to learn this.
-            self.require_same_in_all_processes(DryRun(self.reader, self.start_method, 0).first_samples(None))
+            # The feed also compares the ranks, but only at the first validation. This fails before training.
+            self.require_same_in_all_processes(
+                DryRun(self.reader, self.start_method, 0).first_samples(part=None)
+            )
         return self.whole_feed(training=training)
 
     def for_new_epoch(self) -> Feed:
-        """Return a training feed that starts at the beginning of an epoch, with no split to keep."""
+        """Build a training feed that starts a new epoch, and so is free to choose how to split the dataset.
+
+        If splitting is possible, the choice is deferred until the first batch is requested.
+        """
         may_split = self.by_rank or self.setting is not False
         if may_split and max(self.workers, 1) * self.processes > 1:
             return UndecidedFeed(self)
         return self.whole_feed()
 
-    def for_split_checkpoint(self, before: Split, position: Position) -> Feed:
-        """Return the training feed for a checkpoint whose stream was split."""
-        if before.processes != self.processes or (self.by_rank and not before.by_rank):
-            return self.split_in_another_way(before, position)
-        sharing_processes = 1 if before.by_rank else self.processes
+    def for_split_checkpoint(self, saved: Split, position: Position) -> Feed:
+        """Build the training feed to resume a checkpoint whose iterable dataset was split among workers.
+
+        `saved` is the checkpoint's split. Its number of workers is kept, with a warning if `num_workers` asks
+        for another. It cannot be kept if the world size has changed, or the dataset has begun to shard by
+        rank.
+        """
+        if saved.processes != self.processes or (self.by_rank and not saved.by_rank):
+            return self.split_in_another_way(saved, position)
+        sharing_processes = 1 if saved.by_rank else self.processes
         possible_workers = declared_limit(self.reader.dataset).parts / sharing_processes
-        if before.workers != int(min(max(self.workers, 1), possible_workers)):
+        if saved.workers != int(min(max(self.workers, 1), possible_workers)):
             log.warning(
-                f"this run began with {self.reader.name} split for num_workers={before.workers}, and keeps "
+                f"this run began with {self.reader.name} split for num_workers={saved.workers}, and keeps "
                 "that number, since another changes its order"
             )
-        return self.split_feed(before)
+        return self.split_feed(saved)
 
-    def split_in_another_way(self, before: Split, position: Position) -> Feed:
-        """Return the training feed for a checkpoint whose split cannot be kept. That needs a new epoch."""
+    def split_in_another_way(self, saved: Split, position: Position) -> Feed:
+        """Build the training feed for a resumed run that cannot keep `saved`, the checkpoint's split.
+
+        The iterable dataset can be divided differently among ranks and workers only between epochs. So raise
+        an InputError if `position` is in the middle of an epoch, and otherwise warn that the order changes.
+        """
         if position.sample:
             raise InputError(
                 f"the checkpoint is in the middle of an epoch of {self.reader.name}, which was split among "
-                f"{before.processes * before.workers} workers in {before.processes} process(es), and cannot "
-                f"be split in another way; resume the same stream with -g {before.processes}, or from the "
+                f"{saved.processes * saved.workers} workers in {saved.processes} process(es), and cannot "
+                f"be split in another way; resume the same stream with -g {saved.processes}, or from the "
                 "end of an epoch, or give the checkpoint as --weights"
             )
         log.warning(f"{self.reader.name} is split in another way from this epoch on, which changes its order")
         return self.for_new_epoch()
 
     def whole_feed(
-        self, training: Feed | None = None, compares_processes: bool = True, stops_if_asked: bool = False
+        self, training: Feed | None = None, compares_processes: bool = True, detects_worker_info: bool = False
     ) -> DatasetFeed:
-        """Return a feed in which each process reads the whole stream, in one worker if it has any."""
+        """Build a feed in which every rank reads the whole iterable dataset, using at most one worker.
+
+        Args:
+            training: For a validation feed, the training feed, which must not be disturbed.
+            compares_processes: False turns off the check that all ranks read the same samples.
+            detects_worker_info: Raise AskedForWorkerInfo if the dataset calls `get_worker_info` in a worker.
+        """
         check = (
             self.require_same_in_all_processes if compares_processes and self.must_compare_processes else None
         )
@@ -148,14 +177,20 @@ class StreamFeeds:
                 f"{next(iter(open_iterators.values()))} is open already, so it is read without workers"
             )
             return StreamFeed(self.reader, training, check)
-        return WorkerFeed(self.reader, self.start_method, self.pin, training, check, stops_if_asked)
+        return WorkerFeed(self.reader, self.start_method, self.pin, training, check, detects_worker_info)
 
     def split_feed(self, split: Split) -> SplitFeed:
+        """Build a feed in which each worker reads its own shard of the iterable dataset."""
         is_trusted = split.by_rank or not self.must_compare_workers
         return SplitFeed(self.reader, self.start_method, self.pin, split, self.peers, is_trusted)
 
     def observe_split(self, epoch: int) -> Split | None:
-        """Return how the stream can be split, as dry runs of an epoch show, or None if it cannot be."""
+        """Work out how to split the iterable dataset among workers. Return None if it must be read whole.
+
+        Unless `split_stream` settles it, throwaway workers read the first batch of `epoch`. That shows
+        whether the dataset calls `get_worker_info`, and whether two workers then get different samples. Raise
+        an InputError if the ranks unexpectedly get different samples. All ranks must call this.
+        """
         if self.by_rank and (self.workers <= 1 or self.setting is False):
             return Split(1, self.processes, by_rank=True)
         dataset, dry_run = self.reader.dataset, DryRun(self.reader, self.start_method, epoch)
@@ -167,22 +202,25 @@ class StreamFeeds:
 
         if limit.parts == 1:
             if self.must_compare_processes:
-                self.require_same_in_all_processes(dry_run.first_samples(None))
+                self.require_same_in_all_processes(dry_run.first_samples(part=None))
         elif self.must_compare_processes or self.must_compare_workers:
-            first_part = dry_run.first_samples((0, 2))
+            first_part = dry_run.first_samples(part=(0, 2))  # This reads as worker 0 of 2.
             if self.must_compare_processes:
                 self.require_same_in_all_processes(first_part)
             if self.must_compare_workers:
-                are_alike = first_part is not None and first_part == dry_run.first_samples((1, 2))
+                are_alike = first_part is not None and first_part == dry_run.first_samples(part=(1, 2))
                 if any(self.peers.all_gather(are_alike)):
                     limit = NOT_SPLITTABLE
-        return split_within(limit, self.reader.name, self.workers, self.processes, self.by_rank)
+        return choose_split(limit, self.reader.name, self.workers, self.processes, self.by_rank)
 
     def require_same_in_all_processes(self, digests: list[int] | None) -> None:
-        """Raise an InputError if the processes read different samples from the stream, with the same seeds.
+        """Raise an InputError if the ranks read different samples from the iterable dataset.
 
-        labrig would give each process a share of samples that are already a part, and the rest would be lost.
-        `digests` is None where a process could not read any, which settles nothing.
+        The ranks use the same seeds, so a difference suggests that the dataset shards itself by rank. labrig
+        would then divide each shard among the ranks again, and most samples would be lost.
+
+        `digests` are the checksums of this rank's first samples, or None if it could not read any. Such a
+        rank is left out of the comparison.
         """
         readings = {tuple(reading) for reading in self.peers.all_gather(digests) if reading is not None}
         if len(readings) > 1:
@@ -196,22 +234,28 @@ class StreamFeeds:
 
 
 class UndecidedFeed(Feed):
-    """A training feed that finds out whether its stream can be split when the first batch is asked for.
+    """A training feed that decides at the first batch whether to split its iterable dataset among workers.
 
-    That is after the hooks have prepared the stream. From then on it passes every call to the chosen feed.
+    It waits until then because hooks may still have to prepare the dataset. Every call is delegated to
+    `self.feed`, which reads the dataset whole unless it is replaced by a feed that splits it.
     """
 
-    def __init__(self, feeds: StreamFeeds) -> None:
-        self.feeds = feeds
-        # In one process, the worker that would read the whole stream can itself watch for `get_worker_info`.
-        # A stream that never asks then needs no dry run, which would use up samples that come only once.
-        self.watches_real_reading = feeds.processes == 1 and feeds.must_compare_workers
-        self.feed = feeds.whole_feed(stops_if_asked=self.watches_real_reading)
-        self.samples = None if feeds.by_rank else self.feed.samples
+    def __init__(self, factory: StreamFeedFactory) -> None:
+        self.factory = factory
+        # With a single rank, the worker that reads the whole stream can itself detect `get_worker_info`.
+        # A stream that never calls it then needs no dry run, which could consume one-off samples.
+        self.detects_while_reading = factory.processes == 1 and factory.must_compare_workers
+        self.feed = factory.whole_feed(detects_worker_info=self.detects_while_reading)
+        self.samples = None if factory.by_rank else self.feed.samples
         self.streams = self.feed.streams
 
     def all_epochs(self, start: Position, share: Share = Share(), by_epoch: bool = False) -> Iterator[Batch]:
-        if self.watches_real_reading:
+        """Decide whether to split the iterable dataset among workers, and then yield its batches forever.
+
+        Where possible, this starts by reading the dataset whole, and starts over only if the dataset calls
+        `get_worker_info` during its first batch. The arguments are passed on to the chosen feed.
+        """
+        if self.detects_while_reading:
             batches = self.feed.all_epochs(start, share, by_epoch)
             try:
                 first = next(batches)
@@ -221,9 +265,9 @@ class UndecidedFeed(Feed):
                 yield from chain([first], batches)
                 return
         with self.feed.loading():
-            split = self.feeds.observe_split(start.epoch)
+            split = self.factory.observe_split(start.epoch)
         if split:
-            self.feed = self.feeds.split_feed(split)
+            self.feed = self.factory.split_feed(split)
         yield from self.feed.all_epochs(start, share, by_epoch)
 
     def batches_left(self, sample: int = 0) -> int | None:
@@ -236,9 +280,14 @@ class UndecidedFeed(Feed):
         return self.feed.snapshot()
 
     def state_at(self, snapshot: Any) -> Any:
+        """Return the data-loading state for a checkpoint, as of an earlier `snapshot()`.
+
+        `snapshot` is None if no batch has been read. The state then records that the split is still
+        undecided.
+        """
         if snapshot is None:
-            # Storing the stream's state now shows early whether a checkpoint can hold it.
-            return {UNREAD_KEY: StreamFeed(self.feeds.reader).state_at(None)}
+            # Saving the stream's state anyway makes a state that cannot be saved fail early.
+            return {UNREAD_KEY: StreamFeed(self.factory.reader).state_at(None)}
         return self.feed.state_at(snapshot)
 
     def dataset_feeds(self) -> list[DatasetFeed]:

@@ -1,6 +1,6 @@
-"""Observing a stream by reading its first batch in a worker that is then thrown away.
+"""Observing a stream (iterable dataset) by reading its first batch in a throwaway worker.
 
-The worker has a copy of the stream, so the one that is trained on stays as it is.
+The worker reads a copy, so the stream that is trained on stays as it is.
 """
 
 import logging
@@ -19,37 +19,55 @@ log = logging.getLogger("labrig")
 
 @dataclass(frozen=True)
 class DryRun:
-    """Reads the start of one epoch, always with the same seeds, so that only the stream can differ."""
+    """Reads the first batch of an iterable dataset in a throwaway worker, to see how the dataset shards.
+
+    The seeds are always the same, so any difference between two reads comes from the dataset itself.
+    """
 
     reader: StreamReader
     start_method: str
     epoch: int
 
     def asks_for_worker_info(self, stream: Any) -> bool:
-        """Return whether a stream, which may be an inner one, calls `get_worker_info` for its first batch."""
+        """Return whether an iterable dataset calls `get_worker_info` while it produces its first batch.
+
+        That suggests that it shards itself by worker. `stream` is the loader's dataset or one nested in it.
+        """
         try:
-            self.read(stream, part=None, stops_if_asked=True)
+            self.read(stream, part=None, detects_worker_info=True)
         except AskedForWorkerInfo:
             return True
         return False
 
     def first_samples(self, part: tuple[int, int] | None) -> list[int] | None:
-        """Return the digests of the first samples of a part, or of the whole stream. None means unknown."""
-        return self.read(self.reader.dataset, part, stops_if_asked=False)
+        """Return checksums of the dataset's first samples, or None if a worker cannot read them.
 
-    def read(self, stream: Any, part: tuple[int, int] | None, stops_if_asked: bool) -> list[int] | None:
-        """Return the digests of a stream's first batch, or None if a worker cannot read it."""
-        if iterators_in(stream):  # A forked worker would move the position of an open file for all.
+        `part` is the `(id, num_workers)` for `get_worker_info` to report, or None to read the dataset whole.
+        """
+        return self.read(self.reader.dataset, part, detects_worker_info=False)
+
+    def read(self, stream: Any, part: tuple[int, int] | None, detects_worker_info: bool) -> list[int] | None:
+        """Read an iterable dataset's first batch in a throwaway worker, and return its samples' checksums.
+
+        Return None if the dataset cannot be read in a worker.
+
+        Args:
+            part: The `(id, num_workers)` for `get_worker_info` to report, or None to read the dataset whole.
+            detects_worker_info: Raise AskedForWorkerInfo if the dataset calls `get_worker_info`.
+        """
+        if iterators_in(stream):  # A forked worker would move an open file's offset for its parent too.
             return None
         reader = replace(
             self.reader,
             dataset=stream,
-            collate=len,
+            collate=len,  # Only the samples are compared, so the real collate function is skipped.
             drop_last=False,
             max_samples=self.reader.batch_size,
             is_part=True,
         )
-        dataset = StreamPart(reader, Position(self.epoch), None, part=part, stops_if_asked=stops_if_asked)
+        dataset = StreamPart(
+            reader, Position(self.epoch), None, part=part, detects_worker_info=detects_worker_info
+        )
         try:
             with closing(StreamWorker(dataset, self.start_method, pin=False)) as worker:
                 answer = next(worker.next_epoch(), None)

@@ -1,4 +1,4 @@
-"""The feed for a stream that the main process reads itself."""
+"""The feed (source of batches) for a stream (iterable dataset) that is read without workers."""
 
 import logging
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -10,7 +10,7 @@ from concern.errors import InputError
 from data.dataset_interface import length_if_known
 from data.loading.changes.parts import Change
 from data.loading.changes.snapshot import DatasetSnapshot
-from data.loading.contents import contents, iterators_in
+from data.loading.contents import iterators_in, reachable_objects
 from data.loading.feeds import Batch, DatasetFeed, Feed, batch_at
 from data.loading.fetcher import EpochSetter
 from data.loading.sampler import Position, Share
@@ -27,12 +27,15 @@ from data.loading.streams.state import SavedStream, StreamStates
 
 log = logging.getLogger("labrig")
 
-# Takes the digests of the first samples of a pass, and raises an InputError if it objects to them.
+# This takes the checksums of a pass's first samples, and raises an InputError if they differ between ranks.
 SampleCheck = Callable[[list[int]], None]
 
 
 class StreamSnapshot(NamedTuple):
-    """Where a stream is after a batch. `SavedStream` explains the fields, and is made from this on a save."""
+    """An iterable dataset's position after a batch.
+
+    A save converts this to a `SavedStream`, whose comments explain the fields.
+    """
 
     state: list[Any] | None
     epoch_start: list[Any] | None
@@ -42,13 +45,13 @@ class StreamSnapshot(NamedTuple):
 
 
 class StreamFeed(DatasetFeed):
-    """Reads a stream in this process, one batch ahead so as to know where an epoch ends.
+    """Reads an iterable dataset in this process, one batch ahead so as to know where an epoch ends.
 
-    With several processes, each reads the whole stream and keeps its share of every batch.
+    In a distributed run, every rank reads the whole dataset and keeps its own part of each batch.
 
     Args:
-        training: For a validation feed, the feed that its passes interrupt.
-        check_samples: Is shown the first samples of each pass.
+        training: For a validation feed, the training feed, which must not be disturbed.
+        check_samples: A function that is called with the checksums of each pass's first samples.
     """
 
     epochs: EpochSetter
@@ -65,14 +68,16 @@ class StreamFeed(DatasetFeed):
         self.epochs = EpochSetter(reader.dataset, reader.seeds)
         self.states = StreamStates(reader.dataset)
         self.opener = StreamOpener(reader, self.states, self.epochs)
-        # This is a SavedStream until a resumed run reads on, and None while a batch is being read.
+        # This is a SavedStream until a resumed run starts reading, and None while a batch is being read.
         self.latest_snapshot: StreamSnapshot | SavedStream | None = None
-        self.first_pass: tuple[int, list[int]] | None = None  # its number of samples, and its first digests
+        # This is the number of samples in the first validation, and the checksums of its first samples.
+        self.first_pass: tuple[int, list[int]] | None = None
         self.has_warned = False
         if (length := length_if_known(reader.dataset)) is not None:
             self.samples = int(min(length, reader.max_samples))
 
     def batches_left(self, sample: int = 0) -> int | None:
+        """Return how many batches follow the epoch's first `sample` samples, or None without a `__len__`."""
         if self.samples is None:
             return None
         end = self.samples
@@ -81,20 +86,28 @@ class StreamFeed(DatasetFeed):
         return len(range(sample, end, self.reader.batch_size))
 
     def all_epochs(self, start: Position, share: Share = Share(), by_epoch: bool = False) -> Iterator[Batch]:
+        """Yield training batches from `start` on, without end. `share` selects this rank's part of each.
+
+        `by_epoch` is ignored, since this feed never reads ahead into the next epoch.
+        """
         for epoch in count(start.epoch):
             batches = self.read_epoch(max(start, Position(epoch)), share, self.open_for_training)
             for batch, is_last in self.while_loading(batches):
                 yield as_batch(batch, is_last, share)
 
     def first_epoch(self) -> Generator[Batch, None, None]:
-        """Yield epoch 0, and then rewind the stream, so that every validation reads the same samples."""
-        states_before = self.states.take()
+        """Yield the batches of epoch 0 for a validation, and then rewind the iterable dataset.
+
+        Every validation should read the same samples, so this pass is compared with the first one. Raise an
+        InputError if the pass would disturb a training epoch that shares the dataset's read position.
+        """
+        states_before = self.states.copy_states()
         total = 0
         digests: list[int] = []
         try:
             with ExitStack() as stack:
                 for feed in self.training.dataset_feeds() if self.training else ():
-                    if isinstance(feed, StreamFeed) and feed.is_within_epoch():
+                    if isinstance(feed, StreamFeed) and feed.is_mid_epoch():
                         stack.enter_context(self.without_disturbing(feed))
                 stack.enter_context(in_first_epoch(self, self.training))
                 batches = self.read_epoch(Position(), Share(), self.opener.begin)
@@ -108,10 +121,14 @@ class StreamFeed(DatasetFeed):
         self.compare_with_first_pass(total, digests)
 
     def first_batch(self) -> Batch:
-        """Return the first batch, and warn if reading it may have used up samples of the first epoch."""
+        """Return the first batch outside of an epoch, for example to initialise lazy modules.
+
+        Warn if the iterable dataset may have consumed those samples for good, so that training would miss
+        them.
+        """
         before = DatasetSnapshot(self.dataset)
         batch = super().first_batch()
-        if not self.states.can_seek and (iterators_in(self.dataset) or self.moved_parts(before)):
+        if not self.states.can_seek and (iterators_in(self.dataset) or self.advanced_attributes(before)):
             self.warn_once(
                 f"{self.name} was read once before training, for the shapes of lazy modules; "
                 "unless its __iter__ starts afresh each time, the first epoch lacks those samples"
@@ -119,7 +136,10 @@ class StreamFeed(DatasetFeed):
         return batch
 
     def open_for_training(self, start: Position, share: Share) -> OpenPass:
-        """Start a training epoch: where a loaded checkpoint says, or else at `start`."""
+        """Open the iterable dataset for a training epoch at `start`, resuming if a checkpoint was loaded.
+
+        Return the first batch and an iterator over the rest. `share` selects this rank's part of each batch.
+        """
         saved, self.latest_snapshot = self.latest_snapshot, None
         if isinstance(saved, SavedStream):
             return self.opener.resume(saved, start, share)
@@ -130,7 +150,15 @@ class StreamFeed(DatasetFeed):
     def read_epoch(
         self, start: Position, share: Share, open_pass: Callable[[Position, Share], OpenPass]
     ) -> Iterator[tuple[StreamBatch, bool]]:
-        """Yield each batch of an epoch with whether it is the last, and keep `latest_snapshot` up to date."""
+        """Yield `(batch, is_last)` for each batch of an epoch, reading one batch ahead to know the last.
+
+        `self.latest_snapshot` is updated for each batch, so that a checkpoint can resume after that batch.
+
+        Args:
+            start: The epoch and the sample offset at which to start.
+            share: This process's rank and the world size, which select its part of each batch.
+            open_pass: Opens the iterable dataset at `start`, and returns its first batch and the rest.
+        """
         ahead, rest = open_pass(start, share)
         if self.check_samples:
             self.check_samples(thorough_digests(ahead))
@@ -142,10 +170,10 @@ class StreamFeed(DatasetFeed):
         opener = self.opener
         while ahead:
             batch, self.latest_snapshot = ahead, None
-            state = self.states.take() if self.states.stateful_streams else None
+            state = self.states.copy_states() if self.states.stateful_streams else None
             ahead = next(rest, None)
             if not ahead:
-                state = self.states.take()
+                state = self.states.copy_states()
                 opener.end_epoch()
             self.latest_snapshot = StreamSnapshot(
                 state, opener.epoch_start, opener.drifts_from, opener.epoch_was_set, ahead
@@ -153,7 +181,12 @@ class StreamFeed(DatasetFeed):
             yield batch, not ahead
 
     def compare_with_first_pass(self, total: int, digests: list[int]) -> None:
-        """Refuse a validation that had fewer samples than the first, and warn of one that had others."""
+        """Check that this validation read the same samples from the iterable dataset as the first did.
+
+        `total` is the number of samples, and `digests` are the checksums of the first few. Raise an
+        InputError if there were fewer samples than in the first validation, and warn about any other
+        difference.
+        """
         self.first_pass = self.first_pass or (total, digests)
         first_total, first_digests = self.first_pass
         if total < first_total:
@@ -169,7 +202,10 @@ class StreamFeed(DatasetFeed):
 
     @contextmanager
     def without_disturbing(self, training: "StreamFeed") -> Iterator[None]:
-        """Raise an InputError if the block takes samples from training's epoch, or moves its position."""
+        """Raise an InputError if the validation in the `with` block moves the training data's position.
+
+        That happens when both iterable datasets share an open iterator, a counter or a random generator.
+        """
         iterators = iterators_in(self.dataset)
         refuse_shared_position(
             [path for key, path in iterators_in(training.dataset).items() if key in iterators]
@@ -178,21 +214,28 @@ class StreamFeed(DatasetFeed):
         try:
             yield
         except InputError:
-            refuse_shared_position(self.moved_parts(before))
+            refuse_shared_position(self.advanced_attributes(before))
             raise
-        refuse_shared_position(self.moved_parts(before))
+        refuse_shared_position(self.advanced_attributes(before))
 
-    def is_within_epoch(self) -> bool:
-        """Return whether the stream stands in the middle of a pass, which must not be disturbed."""
+    def is_mid_epoch(self) -> bool:
+        """Return whether the iterable dataset is midway through a pass, which a validation could disturb.
+
+        A loaded checkpoint does not count if the dataset has no state, since its epoch will be replayed
+        anyway.
+        """
         snapshot = self.latest_snapshot
         will_replay = isinstance(snapshot, SavedStream) and not self.states.stateful_streams
         return bool(snapshot and snapshot.ahead) and not will_replay
 
-    def moved_parts(self, before: DatasetSnapshot) -> list[str]:
-        """Return the paths of the counters, generators and states in this dataset that have moved since."""
-        ids_in_dataset = {id(part) for _, part in contents(self.dataset)}
+    def advanced_attributes(self, before: DatasetSnapshot) -> list[str]:
+        """Return the paths of this dataset's attributes that suggest it has advanced since `before`.
+
+        Those are the counters, random generators and `state_dict`s that differ from the snapshot `before`.
+        """
+        ids_in_dataset = {id(value) for _, value in reachable_objects(self.dataset)}
         changes = [change for change in before.changes() if id(change.owner) in ids_in_dataset]
-        return [change.path for change in changes if moves_stream(change)]
+        return [change.path for change in changes if may_move_position(change)]
 
     def warn_once(self, message: str) -> None:
         if not self.has_warned:
@@ -205,14 +248,18 @@ class StreamFeed(DatasetFeed):
     def state_at(
         self, snapshot: StreamSnapshot | SavedStream | None, compared_samples: int = COMPARED_SAMPLES
     ) -> Any:
-        """Return the checkpoint's form of a snapshot, with the digests of the samples that come next."""
+        """Return the iterable dataset's state for a checkpoint, as of an earlier `snapshot()`.
+
+        In the middle of an epoch, this includes checksums of up to `compared_samples` upcoming samples, with
+        which a resume verifies that it has reached the right position.
+        """
         if isinstance(snapshot, SavedStream):
             return snapshot.for_checkpoint()
         if snapshot is None:
-            # No step was taken yet. Storing the state now shows early whether a checkpoint can hold it.
-            return SavedStream(self.states.as_built).for_checkpoint()
-        # If the snapshot is not the latest, a fetch was cut short, and the current state is of no use.
-        latest = self.states.take() if snapshot is self.latest_snapshot else None
+            # No step was taken yet. Saving the state anyway makes a state that cannot be saved fail early.
+            return SavedStream(self.states.initial_states).for_checkpoint()
+        # If the snapshot is not the latest, a fetch was interrupted, and the current state is of no use.
+        latest = self.states.copy_states() if snapshot is self.latest_snapshot else None
         if snapshot.ahead is None:
             return SavedStream(latest or snapshot.state, drifts_from=snapshot.drifts_from).for_checkpoint()
         return SavedStream(
@@ -226,18 +273,26 @@ class StreamFeed(DatasetFeed):
         ).for_checkpoint()
 
     def load_state_dict(self, state: Any) -> None:
+        """Restore the dataset's state from a checkpoint. Its position is verified when reading resumes."""
         self.latest_snapshot = SavedStream.from_checkpoint(state)
         self.states.load(self.latest_snapshot.state)
 
 
 def as_batch(batch: StreamBatch, is_last: bool, share: Share) -> Batch:
-    """Return a stream's batch in the loop's form, where samples are known by their position in the epoch."""
+    """Convert a batch from an iterable dataset to the Batch that the training loop takes.
+
+    The samples have no indices, so their offsets in the epoch are used instead. `is_last` says whether the
+    batch ends its epoch, and `share` selects this rank's part of the samples.
+    """
     first = batch.position.sample
     return batch_at(batch.position, batch.content, range(first, first + len(batch.samples)), is_last, share)
 
 
 def refuse_shared_position(paths: list[str]) -> None:
-    """Raise an InputError if there are any paths of parts that both training and validation would move."""
+    """Raise an InputError if training and validation share the read position of an iterable dataset.
+
+    `paths` names the shared iterators or counters that the caller found. If it is empty, nothing is raised.
+    """
     if paths:
         raise InputError(
             f"training and validation read one stream, which has only one place ({paths[-1]}), so each "
@@ -245,8 +300,12 @@ def refuse_shared_position(paths: list[str]) -> None:
         )
 
 
-def moves_stream(change: Change) -> bool:
-    """Return whether a change in a dataset may move a stream's position, as any number of a stream may."""
+def may_move_position(change: Change) -> bool:
+    """Return whether a detected change may mean that an iterable dataset's read position has moved.
+
+    That is so for a random generator, for any numeric attribute of an iterable object, and for a `state_dict`
+    that records the position.
+    """
     if change.kind == "state":  # Each pass over a Hugging Face stream has a position of its own.
         return StreamStates(change.owner).can_seek
     return change.kind == "generator" or (change.is_number and isinstance(change.owner, Iterable))

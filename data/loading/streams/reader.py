@@ -12,43 +12,50 @@ from concern.roles import Collator
 from concern.seeding import seed_globals
 from data.dataset_interface import length_if_known
 from data.loading.contents import is_hugging_face_stream
-from data.loading.fetcher import PLACEHOLDER_SAMPLE, fail_while, one_thread
+from data.loading.fetcher import PLACEHOLDER_SAMPLE, one_thread, reraise_with_note
 from data.loading.hugging_face import copy_stages
 from data.loading.sampler import Position, Share
 
 log = logging.getLogger("labrig")
 
-COMPARED_SAMPLES = 64
+COMPARED_SAMPLES = 64  # Two reads of a stream are compared by the checksums of up to this many samples.
 
 
 class StreamBatch(NamedTuple):
     """One batch of a stream, both as its samples and collated."""
 
     position: Position
-    samples: list[Any]  # those of all processes
-    content: Any  # this process's share, collated
+    samples: list[Any]  # the global batch, for all ranks
+    content: Any  # this rank's part of the samples, collated
 
 
 def sample_digests(batch: StreamBatch | None, max_samples: int = COMPARED_SAMPLES) -> list[int]:
-    """Return a digest for each of a batch's first samples, as a checkpoint holds them."""
+    """Return checksums of a batch's first samples, or [] without a batch.
+
+    Checkpoints store these, so that a resume can verify that an iterable dataset is at the right position.
+    """
     return [digest(sample) for sample in batch.samples[:max_samples]] if batch else []
 
 
 def thorough_digests(batch: StreamBatch | None) -> list[int]:
-    """Return digests of a batch's first samples that also cover pixels and objects. They are never stored."""
+    """Return checksums of a batch's first samples, to compare what different ranks or workers read.
+
+    Unlike `sample_digests`, these also cover PIL pixels and the state of arbitrary objects. They must not be
+    stored in checkpoints.
+    """
     return [digest(sample, thorough=True) for sample in batch.samples[:COMPARED_SAMPLES]] if batch else []
 
 
 @dataclass
 class StreamReader:
-    """Cuts a stream into batches, and seeds the global generators for each from its position."""
+    """Cuts an iterable dataset into batches. The global random generators are reseeded for each batch."""
 
     dataset: Any
     collate: Collator
     batch_size: int
     drop_last: bool
-    seeds: tuple[int, str]
-    max_samples: float  # in one pass
+    seeds: tuple[int, str]  # the run's seed, and a label such as "train" or "validation"
+    max_samples: float  # the most samples in one pass, or infinity
     is_part: bool = False  # whether this reads one worker's part of the stream, which may be empty
     has_warned_of_length: bool = False
 
@@ -57,10 +64,11 @@ class StreamReader:
         return type(self.dataset).__name__
 
     def read(self, start: Position, share: Share, replay: bool = False) -> Iterator[StreamBatch]:
-        """Yield the batches from `start` to the end of the pass.
+        """Yield the iterable dataset's batches from `start` to the end of the epoch.
 
-        With `replay`, the samples before `start` are read and dropped. Otherwise the dataset is there
-        already.
+        With `replay`, the samples before `start` are read and discarded. Otherwise the dataset must already
+        be at that position, for example after `load_state_dict`. `share` selects this rank's part of each
+        batch.
         """
         epoch = start.epoch
         sample = 0 if replay else start.sample
@@ -70,7 +78,7 @@ class StreamReader:
             size = min(self.batch_size, start.sample - sample) if is_replaying else self.batch_size
             seed_globals(*self.seeds, "fetch", epoch, sample)
             with one_thread():
-                samples = self.take(iterator, sample, size)
+                samples = self.next_samples(iterator, sample, size)
                 if not samples or (self.drop_last and len(samples) < size):
                     return
                 content = None if is_replaying else self.collate_share(samples, sample, share)
@@ -79,39 +87,46 @@ class StreamReader:
             sample += len(samples)
 
     def open(self, epoch: int) -> Iterator[Any]:
-        """Return a new iterator over the dataset's samples."""
+        """Seed the global random generators for `epoch`, and return a new iterator over the dataset."""
         source = copy_stages(self.dataset) if is_hugging_face_stream(self.dataset) else self.dataset
         seed_globals(*self.seeds, "open", epoch)
         try:
             with one_thread():
                 iterator = iter(source)
         except Exception as error:
-            fail_while(f"starting epoch {epoch} of {self.name}", error)
+            reraise_with_note(f"starting epoch {epoch} of {self.name}", error)
         return refusing_early_end(iterator) if isinstance(iterator, map | filter) else iterator
 
-    def take(self, iterator: Iterator[Any], first: int, size: int) -> list[Any]:
-        """Return the next `size` samples, or fewer at the end. `first` is their position, for messages."""
+    def next_samples(self, iterator: Iterator[Any], first: int, size: int) -> list[Any]:
+        """Return the iterator's next `size` samples, or fewer if it ends.
+
+        `first` is the offset of the first of them in the epoch, for error messages.
+        """
         samples: list[Any] = []
         try:
             samples.extend(islice(iterator, size))  # This keeps the samples that came before an error.
         except Exception as error:
-            fail_while(f"loading sample {first + len(samples)} of {self.name}", error)
+            reraise_with_note(f"loading sample {first + len(samples)} of {self.name}", error)
         if len(samples) < size and not self.is_part:
             self.warn_if_shorter_than_len(first + len(samples))
         return samples
 
     def collate_share(self, samples: list[Any], first: int, share: Share) -> Any:
-        """Collate this process's share of a batch's samples. `first` is their position, for messages."""
+        """Collate this rank's part of a global batch. `share` gives the rank and the world size.
+
+        A rank whose part is empty collates the first sample as a placeholder. `first` is the batch's offset
+        in the epoch, for error messages.
+        """
         offsets = share.of(len(samples)) or PLACEHOLDER_SAMPLE
         try:
             return self.collate(samples[offsets.start : offsets.stop])
         except Exception as error:
-            fail_while(
+            reraise_with_note(
                 f"collating samples {first + offsets[0]} to {first + offsets[-1]} of {self.name}", error
             )
 
     def warn_if_shorter_than_len(self, samples: int) -> None:
-        """Warn, once, if a pass ended after fewer samples than the stream's `__len__` says."""
+        """Warn, once, if an epoch ended after `samples` samples although the dataset's `len` is larger."""
         length = length_if_known(self.dataset)
         if length and 0 < samples < length and not self.has_warned_of_length:
             self.has_warned_of_length = True
@@ -122,15 +137,16 @@ class StreamReader:
 
 
 def refusing_early_end(iterator: Iterator[Any]) -> Iterator[Any]:
-    """Yield the items of a `map` or a `filter`, and raise a RuntimeError if its function ended it.
+    """Yield from a built-in `map` or `filter`, and fail if the mapped function raises StopIteration.
 
-    Both pass on a StopIteration from their function as if their source had run out. The traceback tells the
-    two apart, since a source's own StopIteration comes from a `__next__` or from no Python code at all.
+    Such a StopIteration looks like the end of the data, and would silently cut the epoch short. The traceback
+    distinguishes the two: the real end comes from a `__next__` method, or from no Python frame at all.
     """
     try:
         while True:
             yield next(iterator)
     except StopIteration as error:
+        # The first frame of the traceback is this function's own, so it is dropped.
         callees = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
         if callees and "__next__" not in callees:
             raise RuntimeError("a mapped function raised StopIteration") from error

@@ -1,7 +1,8 @@
-"""Starting each pass over a stream, and going back to where a checkpoint left it.
+"""Starting each epoch of a stream (iterable dataset), and resuming one from a checkpoint.
 
-A stream's `state_dict` is not taken on trust. The checkpoint also holds digests of the samples that came
-next, and if loading the state does not give those, the epoch so far is read again.
+There are two ways to resume. To "seek" is to load the stream's `state_dict`. To "replay" is to read the epoch
+again from its start, discarding the samples already trained on. A seek is verified: the checkpoint has
+checksums of the samples that came next, and if the stream does not give those, the epoch is replayed.
 """
 
 import logging
@@ -21,14 +22,14 @@ log = logging.getLogger("labrig")
 
 
 class OpenPass(NamedTuple):
-    """A pass over a stream of which the first batch has been read."""
+    """A pass over an iterable dataset, whose first batch has already been read."""
 
     first: StreamBatch | None  # None if the pass is empty
     rest: Iterator[StreamBatch]
 
 
 class StreamOpener:
-    """Starts each pass over a stream: at its beginning, or where a checkpoint says."""
+    """Opens an iterable dataset for each epoch: at its beginning, or at a checkpoint's position."""
 
     def __init__(self, reader: StreamReader, states: StreamStates, epochs: EpochSetter) -> None:
         self.reader = reader
@@ -36,94 +37,129 @@ class StreamOpener:
         self.epochs = epochs
         self.epoch_start: list[Any] | None = None  # the stream's state when the current epoch began
         self.epoch_was_set = True  # whether that epoch began with a call of `set_epoch`
-        self.digest_after_seek: int | None = None  # of the state one batch after a checkpoint's
-        # A stream without a state may drift, which is to change as it is read, as by shuffling a list in
-        # place. Each pass then depends on those before it, from this epoch on.
+        # This is the checksum of the stream's state after loading a checkpoint and reading one batch.
+        self.digest_after_seek: int | None = None
+        # A stream without a `state_dict` "drifts" if reading modifies it, as shuffling a list in place does.
+        # Each epoch then depends on the earlier ones, so a resume must replay all epochs from this one on.
         self.drifts_from: int | None = None
-        self.drift_check: tuple[int, DatasetSnapshot] | None = (
-            None  # an epoch, and the stream as it was at its start
-        )
+        # This is the epoch being checked for drift, and a snapshot of the stream at the start of that epoch.
+        self.drift_check: tuple[int, DatasetSnapshot] | None = None
         self.needs_drift_check = not states.stateful_streams
 
     def open(self, start: Position, share: Share, replay: bool = False) -> OpenPass:
-        """Start a pass and read its first batch. With `replay`, the samples before `start` are dropped."""
+        """Start iterating over the dataset at `start`, and return the first batch and the rest.
+
+        With `replay`, the samples before `start` are read and discarded. Otherwise the dataset must already
+        be at that position. `share` selects this rank's part of each batch.
+        """
         batches = self.reader.read(start, share, replay)
         return OpenPass(next(batches, None), batches)
 
     def next_epoch(self, start: Position, share: Share) -> OpenPass:
-        """Start a training epoch at its beginning, and remember the state from which it could be replayed."""
-        self.epoch_start = self.states.take()
+        """Call `set_epoch` and open the iterable dataset at the beginning of a training epoch.
+
+        The dataset's state is copied first, so that a resume can read this epoch again from its start.
+        `share` selects this rank's part of each batch.
+        """
+        self.epoch_start = self.states.copy_states()
         self.epochs.set(start.epoch)
         self.epoch_was_set = True
         self.start_drift_check(start.epoch)
         return self.begin(start, share)
 
     def start_drift_check(self, epoch: int) -> None:
-        """Remember a stream without a state as it is before the first epoch that this process reads."""
+        """Snapshot the dataset, so that `end_epoch` can see whether reading it modifies it ("drift").
+
+        This is done once per process, and only for a dataset without a `state_dict`. If that dataset drifts,
+        as by shuffling a list in place, a resume has to read the earlier epochs again.
+        """
         if self.needs_drift_check and self.drifts_from is None:
             self.drift_check = epoch, DatasetSnapshot(self.reader.dataset, thorough=True)
             self.needs_drift_check = False
 
     def end_epoch(self) -> None:
-        """Note whether the stream drifted during the epoch that has just ended, if that one was checked."""
+        """Record whether reading the epoch modified the dataset, if `start_drift_check` took a snapshot.
+
+        If it did, `drifts_from` is set to that epoch, from which a resume must read all epochs again.
+        """
         if self.drift_check:
             epoch, before = self.drift_check
             self.drift_check = None
             self.drifts_from = epoch if self.has_drifted(before) else None
 
     def has_drifted(self, before: DatasetSnapshot) -> bool:
-        """Return whether the stream has changed, or holds an open iterator, whose changes cannot be seen."""
+        """Return whether the iterable dataset may have been modified since the snapshot `before`.
+
+        A dataset that holds an open iterator always counts as modified, since iterators cannot be compared.
+        """
         return bool(before.changes() or before.changes_in_large_parts() or iterators_in(self.reader.dataset))
 
     def replay_epochs(self, first: int, end: int) -> None:
-        """Read whole epochs again, to bring a stream that drifts to where it was before the epoch `end`."""
+        """On resume, read and discard the epochs from `first` up to but excluding `end`.
+
+        This rebuilds the state of an iterable dataset that has no `state_dict` but is modified by being read.
+        """
         for epoch in range(first, end):
             log.info(
                 f"{self.reader.name} changes as it is read, and has no state_dict: replaying epoch {epoch}"
             )
             self.epochs.set(epoch)
             before = DatasetSnapshot(self.reader.dataset, thorough=True)
-            self.open(Position(epoch, sys.maxsize), Share(), replay=True)
+            self.open(Position(epoch, sys.maxsize), Share(), replay=True)  # This skips every sample.
             if not self.has_drifted(before):  # It has stopped changing, as when a cache is full.
                 return
 
     def begin(self, start: Position, share: Share) -> OpenPass:
-        """Open an epoch for which `set_epoch` has been called.
+        """Open the iterable dataset at the beginning of an epoch. The caller has called `set_epoch`.
 
-        Some streams start every pass from the state that was last loaded. One that does is noticed here, and
-        is given the state that it was built with.
+        After a `load_state_dict`, some datasets start every later pass from the loaded position, not from the
+        beginning. Such a dataset is "stuck": its new pass is empty, or reaches the same state as the resume
+        did. It is then reset to its initial state. `share` selects this rank's part of each batch.
         """
         opened = self.open(start, share)
         if not opened.first and self.states.stateful_streams:
-            # A state from the end of a pass may first give the empty rest of that pass.
+            # If the state was saved at the end of a pass, the next pass may be empty, so try once more.
             opened = self.open(start, share)
         digest_after_seek, self.digest_after_seek = self.digest_after_seek, None
         is_stuck = not opened.first
-        if opened.first and digest_after_seek is not None and digest_after_seek == digest(self.states.take()):
-            # A stream that has that state only by chance moves on in a second pass, or starts afresh.
+        if (
+            opened.first
+            and digest_after_seek is not None
+            and digest_after_seek == digest(self.states.copy_states())
+        ):
+            # The match may be a coincidence. Only a stuck stream reaches the same state in a second pass too.
             self.open(start, share)
-            is_stuck = digest_after_seek == digest(self.states.take())
+            is_stuck = digest_after_seek == digest(self.states.copy_states())
             if not is_stuck:
                 opened = self.restart(self.epoch_start, start, share)
         if is_stuck and self.states.stateful_streams:
-            self.epoch_start = self.states.as_built
+            self.epoch_start = self.states.initial_states
             opened = self.restart(self.epoch_start, start, share)
         return opened
 
     def restart(self, state: list[Any] | None, start: Position, share: Share) -> OpenPass:
-        """Load the state from the beginning of the epoch, and read the epoch again up to `start`."""
+        """Rewind the iterable dataset to `state`, from the start of an epoch, and skip forward to `start`.
+
+        The skipped samples are read and discarded. `share` selects this rank's part of each batch.
+        """
         self.states.rewind(state)
         self.set_epoch_as_before(start.epoch)
         self.start_drift_check(start.epoch)
         return self.open(start, share, replay=True)
 
     def set_epoch_as_before(self, epoch: int) -> None:
-        """Call `set_epoch` for an epoch that is under way, if that epoch began with such a call."""
+        """Call `set_epoch` when reopening an epoch, unless the epoch originally began without that call."""
         if self.epoch_was_set:
             self.epochs.set(epoch)
 
     def resume(self, saved: SavedStream, start: Position, share: Share) -> OpenPass:
-        """Open an epoch at `start`, by seeking if that gives the right samples, and else by replaying."""
+        """Open the iterable dataset at the position `start`, from the checkpoint's state `saved`.
+
+        This first tries to seek, by loading the dataset's `state_dict`. If that is impossible or gives the
+        wrong samples, it replays: it reads the epoch from its beginning and discards the samples before
+        `start`. It warns if neither gives the samples that the checkpoint expects. `share` selects this
+        rank's part of each batch.
+        """
         self.states.reset_hugging_face_streams()
         self.epoch_start = saved.epoch_start
         self.epoch_was_set = saved.epoch_was_set
@@ -151,16 +187,24 @@ class StreamOpener:
         return self.seek(saved, start, share) if can_seek and can_replay else opened
 
     def seek(self, saved: SavedStream, start: Position, share: Share) -> OpenPass:
-        """Open an epoch at `start` by loading the checkpoint's state."""
+        """Resume the iterable dataset at `start` by loading its `state_dict` from the checkpoint.
+
+        Return the first batch and an iterator over the rest. `share` selects this rank's part of each batch.
+        """
         self.set_epoch_as_before(start.epoch)
         self.states.load(saved.state)
         opened = self.open(start, share)
         self.states.reset_hugging_face_streams()
-        self.digest_after_seek = digest(self.states.take())
+        self.digest_after_seek = digest(self.states.copy_states())
         return opened
 
     def restore_later_changes(self, saved: SavedStream, opened: OpenPass, share: Share) -> OpenPass:
-        """After a seek, put back what a hook changed in the stream after the next batch was read ahead."""
+        """Finish a resume by restoring any change that a hook made to the dataset just before the save.
+
+        The dataset is read one batch ahead, so `saved.state` is from before that batch and `saved.latest`
+        from the moment of the save. `opened` has just read that batch again. If the dataset's state now
+        differs from `saved.latest`, that state is loaded, and the remaining batches are read from there.
+        """
         first = opened.first
         if not (first and saved.latest and len(first.samples) == saved.ahead_size):
             return opened
@@ -171,20 +215,27 @@ class StreamOpener:
         return OpenPass(first, self.reader.read(Position(epoch, sample + len(first.samples)), share))
 
     def replay(self, saved: SavedStream, start: Position, share: Share) -> OpenPass:
-        """Open an epoch at `start` by reading it again from its beginning."""
+        """Resume the iterable dataset by rereading its epoch and discarding the samples before `start`.
+
+        This is the fallback for a dataset whose `state_dict` is missing or does not restore its position.
+        `saved` is the checkpoint's state, and `share` selects this rank's part of each batch.
+        """
         has_state = saved.state or self.states.hugging_face_streams
         reason = "a state_dict that loses its place" if has_state else "no state_dict"
         log.info(f"{self.reader.name} has {reason}: replaying {start.sample} samples of epoch {start.epoch}")
         self.digest_after_seek = None
         opened = self.restart(saved.epoch_start, start, share)
         if not opened.first and self.states.stateful_streams:
-            # A state from the end of a pass may first give the empty rest of that pass.
+            # If the state was saved at the end of a pass, the next pass may be empty, so try once more.
             opened = self.open(start, share, replay=True)
         return opened
 
 
 def continues_as_saved(opened: OpenPass, saved: SavedStream) -> bool:
-    """Return whether a reopened pass starts with the samples that came next when the checkpoint was taken."""
+    """Return whether a resumed iterable dataset starts with the samples that the checkpoint expects next.
+
+    `saved.ahead` has the checksums of those samples. Without any, there is nothing to check, so this is True.
+    """
     if not saved.ahead:
         return True
     digests = sample_digests(opened.first)

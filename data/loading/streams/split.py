@@ -1,4 +1,4 @@
-"""Into how many parts a stream can be split, for the workers and processes to read side by side."""
+"""Deciding into how many parts a stream (iterable dataset) can be split, for workers to read in parallel."""
 
 import logging
 import math
@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch.utils.data import IterableDataset
 
-from data.loading.contents import contents, is_hugging_face_stream
+from data.loading.contents import is_hugging_face_stream, reachable_objects
 from data.loading.hugging_face import is_split_by_node, may_take_or_skip
 
 log = logging.getLogger("labrig")
@@ -16,21 +16,24 @@ SplitSetting = bool | Literal["by_worker", "by_rank"] | None  # a loader's `spli
 
 
 class Split(NamedTuple):
-    """How a stream is split: each worker of each process reads one part."""
+    """How an iterable dataset is split: each worker of each rank reads one part."""
 
-    workers: int  # in each process
-    processes: int
-    by_rank: bool  # whether the stream itself takes its process's part, and so is told only of local workers
+    workers: int  # the number of workers per rank
+    processes: int  # the world size
+    by_rank: bool  # whether the dataset shards itself by rank
 
     def part(self, worker: int, rank: int) -> tuple[int, int]:
-        """Return the `id` and `num_workers` that `get_worker_info` gives to this worker of this process."""
+        """Return the `(id, num_workers)` that `get_worker_info` should report in this worker of this rank.
+
+        Workers are numbered across all ranks, unless the dataset already shards itself by rank.
+        """
         if self.by_rank:
             return worker, self.workers
         return worker * self.processes + rank, self.workers * self.processes
 
 
 class PartLimit(NamedTuple):
-    """The most parts that a stream can be split into, and the reason, for a message."""
+    """The most parts that an iterable dataset can be split into, and the reason to show in the log."""
 
     parts: float
     reason: str = ""
@@ -41,10 +44,11 @@ NOT_SPLITTABLE = PartLimit(1, "it does not choose a part by `torch.utils.data.ge
 
 
 def splits_by_rank(dataset: Any, setting: SplitSetting) -> bool:
-    """Return whether a stream takes its own process's part.
+    """Return whether an iterable dataset shards itself by distributed rank. `setting` is `split_stream`.
 
-    Running it cannot show that, since its samples may differ between processes only by being shuffled. So the
-    user says so, with `split_stream: by_rank` or by calling Hugging Face's `split_dataset_by_node`.
+    Running the dataset cannot show that, since the ranks might also get different samples from mere
+    shuffling. So the user declares it, with `split_stream: by_rank` or by calling Hugging Face's
+    `split_dataset_by_node`.
     """
     if setting == "by_rank":
         return True
@@ -52,8 +56,12 @@ def splits_by_rank(dataset: Any, setting: SplitSetting) -> bool:
 
 
 def streams_in(dataset: Any) -> list[Any]:
-    """Return a stream, and then each IterableDataset that it holds, however deep."""
-    return [part for _, part in contents(dataset) if part is dataset or isinstance(part, IterableDataset)]
+    """Return `dataset`, followed by each IterableDataset that is nested in its attributes."""
+    return [
+        value
+        for _, value in reachable_objects(dataset)
+        if value is dataset or isinstance(value, IterableDataset)
+    ]
 
 
 def holds_hugging_face_stream(dataset: Any) -> bool:
@@ -61,28 +69,31 @@ def holds_hugging_face_stream(dataset: Any) -> bool:
 
 
 def declared_limit(dataset: Any) -> PartLimit:
-    """Return the most parts for a stream that the user says can be split.
+    """Return how many workers can share an iterable dataset that the user has declared splittable.
 
-    Only a count of shards limits it.
+    A Hugging Face dataset is limited by its number of shards. Any other has no limit.
     """
     return shard_limit(dataset) if is_hugging_face_stream(dataset) else NO_LIMIT
 
 
 def observed_limit(dataset: Any, asks_for_worker_info: Callable[[Any], bool]) -> PartLimit:
-    """Return the most parts for a stream, going by whether it is seen to call `get_worker_info`.
+    """Return how many workers can share an iterable dataset, judging by how the dataset behaves.
 
-    A wrapper can be split as far as all the streams inside it can. If none of those takes a part, the wrapper
-    may still do so itself.
+    A dataset counts as splittable if `asks_for_worker_info` sees it call `get_worker_info`, or if it is a
+    Hugging Face dataset with several shards. A wrapper gets the lowest limit of its innermost datasets. If
+    none of those shards itself by worker, the wrapper itself is tested.
     """
 
     def limit_of(stream: Any) -> PartLimit:
+        """Return how many workers can share one iterable dataset, with the reason for any limit."""
         if not is_hugging_face_stream(stream):
             return NO_LIMIT if asks_for_worker_info(stream) else NOT_SPLITTABLE
         if may_take_or_skip(stream):
             return PartLimit(1, "its `take` or `skip` would choose other rows if it were split")
         return shard_limit(stream)
 
-    innermost = [stream for stream in streams_in(dataset)[1:] if len(streams_in(stream)) == 1]
+    nested_streams = streams_in(dataset)[1:]  # The first item is `dataset` itself.
+    innermost = [stream for stream in nested_streams if len(streams_in(stream)) == 1]
     limits = [limit_of(stream) for stream in innermost]
     if all(limit == NOT_SPLITTABLE for limit in limits):
         return limit_of(dataset)
@@ -90,16 +101,23 @@ def observed_limit(dataset: Any, asks_for_worker_info: Callable[[Any], bool]) ->
 
 
 def shard_limit(stream: Any) -> PartLimit:
-    """Return the most parts for a Hugging Face stream, which gives each part whole shards."""
+    """Return how many workers can share a Hugging Face IterableDataset. Each needs at least one shard."""
     if is_split_by_node(stream):  # Its number of shards may differ between the processes.
         return NO_LIMIT
     return PartLimit(stream.num_shards, f"it has {stream.num_shards} shard(s); store it in more files")
 
 
-def split_within(limit: PartLimit, name: str, workers: int, processes: int, by_rank: bool) -> Split | None:
-    """Return the split with as many of the workers as the limit allows, and log what falls short.
+def choose_split(limit: PartLimit, name: str, workers: int, processes: int, by_rank: bool) -> Split | None:
+    """Choose how many workers per rank read an iterable dataset, and log if some will be unused or idle.
 
-    None means that each process is to read the whole stream.
+    Return None if the dataset is not to be split, so that each rank reads all of it.
+
+    Args:
+        limit: The most parts that the dataset can be split into.
+        name: The dataset's name, for the log.
+        workers: The loader's `num_workers`.
+        processes: The world size.
+        by_rank: Whether the dataset shards itself by rank, so that `limit` applies to each rank separately.
     """
     sharing_processes = 1 if by_rank else processes
     used_workers = int(min(max(workers, 1), limit.parts / sharing_processes))

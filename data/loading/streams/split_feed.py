@@ -1,4 +1,4 @@
-"""The feed for a stream that is split among several workers."""
+"""The feed (source of batches) for a stream (iterable dataset) that is split among several workers."""
 
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -19,20 +19,24 @@ from data.loading.streams.worker_feed import WorkerFeed
 
 
 class SplitSnapshot(NamedTuple):
-    """Where one process is in a split stream."""
+    """How far one rank has read in an iterable dataset that is split among workers."""
 
-    parts: tuple[tuple[Position, Any], ...]  # the position and the state of each of its workers' parts
+    parts: tuple[tuple[Position, Any], ...]  # the position and the dataset state of each worker
     next_worker: int = 0  # the worker that gives the next batch
     leftovers_used: int = 0  # how many of the samples that were left over have been trained on
 
 
 class SplitFeed(WorkerFeed):
-    """Each worker reads a part of the stream, and a process takes its batches from its workers in turn.
+    """Reads an iterable dataset with one part per worker, taking batches from the workers round-robin.
 
-    The samples that are left over at the ends of all parts make an epoch's last batches.
+    Each part may end with too few samples for a batch. These leftovers, from all workers of all ranks, are
+    pooled into the epoch's last batches.
 
     Args:
-        is_trusted: Whether the parts are known to differ. Otherwise two that begin alike are refused.
+        split: How the dataset is divided among ranks and workers.
+        peers: The distributed process group.
+        is_trusted: Whether the parts are known to differ. If not, it is an error for two workers to start
+            with the same samples.
     """
 
     def __init__(
@@ -43,36 +47,50 @@ class SplitFeed(WorkerFeed):
         self.peers = peers
         self.must_compare_parts = not is_trusted
         self.latest_snapshot: SplitSnapshot | None = None
-        if split.processes > 1:  # A process whose parts end early makes the remaining batches smaller.
+        if split.processes > 1:  # A rank that runs out of data early makes the remaining batches smaller.
             self.epoch_length = EpochLength.ESTIMATED
-        if split.by_rank:  # The stream's `len` may be that of one process's part, or of all.
+        if split.by_rank:  # The stream's `len` may count one rank's shard or the whole dataset.
             self.samples = None
 
     def start_part(self, worker: int, batch_size: int, start: Position, state: Any) -> StreamWorker:
-        """Return a new worker, which reads its part of the stream with seeds of its own."""
+        """Create this rank's worker number `worker`, which has its own seeds and part of the dataset.
+
+        `start` is the position within that part, and `state` is the state to resume from, or None.
+        """
         seed, purpose = self.reader.seeds
         rank = self.peers.share.rank
         seeds = seed, f"{purpose}, worker {worker} of process {rank}"
         reader = replace(self.reader, batch_size=batch_size, drop_last=False, seeds=seeds, is_part=True)
         return self.start_worker(StreamPart(reader, start, state, part=self.split.part(worker, rank)))
 
-    def answers_in_turn(self, workers: list[int], first: int) -> Iterator[tuple[int, WorkerBatch]]:
-        """Start these workers on their next epoch, and return their batches in turn, from `first` on."""
+    def batches_round_robin(self, workers: list[int], first: int) -> Iterator[tuple[int, WorkerBatch]]:
+        """Start the next epoch in these workers, and return their `(worker, batch)` pairs round-robin.
+
+        `workers` are worker numbers, and `first` is the number of the worker whose batch comes first.
+        """
         passes = {number: self.while_loading(self.workers[number].next_epoch()) for number in workers}
-        return in_turn(passes, first)
+        return round_robin(passes, first)
 
     def first_epoch(self) -> Generator[Batch, None, None]:
-        """Yield the whole batches of this process's parts."""
+        """Yield the batches of epoch 0 from this rank's workers, which are started for this pass only.
+
+        Each worker makes batches of the full `batch_size`. Its short last batch is kept unless `drop_last` is
+        set.
+        """
         with closing(self):
             workers = list(range(self.split.workers))
             for worker in workers:
                 self.start_part(worker, self.reader.batch_size, Position(), None)
-            for _, answer in self.answers_in_turn(workers, first=0):
-                if not (answer.leftover and self.reader.drop_last):
-                    yield answer.batch
+            for _, worker_batch in self.batches_round_robin(workers, first=0):
+                if not (worker_batch.leftover and self.reader.drop_last):
+                    yield worker_batch.batch
 
     def first_epoch_sharded(self, share: Share) -> Generator[Batch | None, None, None]:
-        """Yield the batches of this process's parts, and then None for as long as another process has any."""
+        """Yield this rank's validation batches, and then None until every other rank has finished too.
+
+        All ranks thus yield the same number of times. `share` is unused, as the dataset is already split by
+        rank.
+        """
         with closing(self.first_epoch()) as batches:
             for batch in chain(batches, repeat(None)):
                 if not any(self.peers.all_gather(batch is not None)):
@@ -80,6 +98,12 @@ class SplitFeed(WorkerFeed):
                 yield batch
 
     def all_epochs(self, start: Position, share: Share = Share(), by_epoch: bool = False) -> Iterator[Batch]:
+        """Yield training batches from `start` on, without end, from workers that each read their own part.
+
+        `share` gives the rank and the world size, which decide the per-rank batch size. If the dataset
+        changes in the main process, the workers are restarted between epochs, or an InputError is raised.
+        `by_epoch` is ignored, since the workers never read ahead into the next epoch.
+        """
         if self.latest_snapshot is None:
             self.latest_snapshot = SplitSnapshot(((Position(start.epoch), None),) * self.split.workers)
         local_batch_size = max(len(share.of(self.reader.batch_size)), 1)
@@ -90,7 +114,7 @@ class SplitFeed(WorkerFeed):
             batches = self.read_epoch(max(start, Position(epoch)), self.latest_snapshot, share)
             for (batch, snapshot), (next_batch, next_snapshot) in pairwise(batches):
                 self.refuse_changes()
-                if next_batch is None:
+                if next_batch is None:  # This is the epoch's last batch, so a resume starts the next epoch.
                     batch, snapshot = batch._replace(after=Position(epoch + 1)), next_snapshot
                 self.latest_snapshot = snapshot
                 yield batch
@@ -98,31 +122,39 @@ class SplitFeed(WorkerFeed):
     def read_epoch(
         self, start: Position, snapshot: SplitSnapshot, share: Share
     ) -> Iterator[tuple[Any, SplitSnapshot]]:
-        """Yield each batch of an epoch with the snapshot after it.
+        """Yield `(batch, snapshot)` for one epoch. A snapshot has the workers' positions after its batch.
 
-        The last item is None with the snapshot from which the next epoch starts.
+        The workers' full batches come first, round-robin. Then their short last batches are pooled over all
+        ranks and batched again. The final item is `(None, snapshot)`, for the start of the next epoch.
+
+        Args:
+            start: The epoch, and the number of its samples that all ranks together have already trained on.
+            snapshot: The workers' positions at `start`.
+            share: This process's rank and the world size.
         """
         epoch, sample = start
         parts = list(snapshot.parts)
         unfinished = [worker for worker, (position, _) in enumerate(parts) if position.epoch == epoch]
-        answers = self.answers_in_turn(unfinished, snapshot.next_worker)
+        worker_batches = self.batches_round_robin(unfinished, snapshot.next_worker)
         if self.must_compare_parts:
             self.must_compare_parts = False
-            answers = self.refusing_equal_parts(answers, len(unfinished))
-        partial: dict[int, WorkerBatch] = {}
-        full = full_batches(answers, partial)
+            worker_batches = self.refusing_equal_parts(worker_batches, len(unfinished))
+        short_batches: dict[int, WorkerBatch] = {}
+        full = full_batches(worker_batches, short_batches)
         while True:
-            worker, answer = next(full, (0, None))
-            batch = self.join_with_other_processes(answer, Position(epoch, sample), share)
+            worker, worker_batch = next(full, (0, None))
+            batch = self.join_with_other_processes(worker_batch, Position(epoch, sample), share)
             if batch is None:
                 break
-            if answer:
-                parts[worker] = answer.batch.after, answer.state
+            if worker_batch:
+                parts[worker] = worker_batch.batch.after, worker_batch.state
                 snapshot = snapshot._replace(parts=tuple(parts), next_worker=worker + 1)
             yield batch, snapshot
             sample = batch.after.sample
 
-        local_leftovers = [item for worker in sorted(partial) for item in partial[worker].leftover]
+        local_leftovers = [
+            item for worker in sorted(short_batches) for item in short_batches[worker].leftover
+        ]
         leftovers = list(chain.from_iterable(self.peers.all_gather(local_leftovers)))
         for used in range(snapshot.leftovers_used, len(leftovers), self.reader.batch_size):
             samples = leftovers[used : used + self.reader.batch_size]
@@ -133,34 +165,43 @@ class SplitFeed(WorkerFeed):
         if not sample:
             raise InputError(f"{self.reader.name} gave no batch of {self.reader.batch_size} in epoch {epoch}")
         states = [
-            partial[worker].state if worker in partial else state for worker, (_, state) in enumerate(parts)
+            short_batches[worker].state if worker in short_batches else state
+            for worker, (_, state) in enumerate(parts)
         ]
         yield None, SplitSnapshot(tuple((Position(epoch + 1), state) for state in states))
 
     def join_with_other_processes(
-        self, answer: WorkerBatch | None, position: Position, share: Share
+        self, worker_batch: WorkerBatch | None, position: Position, share: Share
     ) -> Batch | None:
-        """Return this process's Batch of the next step, or None if no process has a full batch left.
+        """Agree with the other ranks on the next step's global batch, and return this rank's Batch of it.
 
-        `answer` is None if this process's parts have ended. It must still take the step, so it gets a copy of
-        another process's content, with no samples and therefore no weight in the gradient.
+        `worker_batch` is this rank's next full batch, or None if its workers have run out. Such a rank must
+        still take the step, so it gets a copy of another rank's data, with zero weight in the gradient.
+        Return None if all ranks have run out. `position` is where the global batch starts, and `share` gives
+        this rank.
         """
-        sizes = self.peers.all_gather(len(answer.batch.samples) if answer else 0)
+        sizes = self.peers.all_gather(len(worker_batch.batch.samples) if worker_batch else 0)
         if not any(sizes):
             return None
-        content = answer.batch.content if answer else None
+        content = worker_batch.batch.content if worker_batch else None
         if not all(sizes):
-            content = self.peers.all_gather(content)[share.rank if answer else sizes.index(max(sizes))]
+            content = self.peers.all_gather(content)[share.rank if worker_batch else sizes.index(max(sizes))]
         first = position.sample + sum(sizes[: share.rank])
         after = Position(position.epoch, position.sample + sum(sizes))
         return Batch(content, range(first, first + sizes[share.rank]), sum(sizes), position.epoch, after)
 
     def refusing_equal_parts(
-        self, answers: Iterator[tuple[int, WorkerBatch]], workers: int
+        self, worker_batches: Iterator[tuple[int, WorkerBatch]], worker_count: int
     ) -> Iterator[tuple[int, WorkerBatch]]:
-        """Yield the answers, after raising an InputError if two workers of any process begin alike."""
-        first_round = [pair for _, pair in zip(range(workers), answers, strict=False)]
-        local_beginnings = [tuple(answer.digests) for _, answer in first_round if answer.digests]
+        """Pass on `(worker, batch)` pairs, after checking that no two workers start with the same samples.
+
+        The first batch of each of this rank's workers is compared, across all ranks. A match means that the
+        dataset may not really shard itself and would repeat samples, so an InputError is raised.
+        """
+        first_round = [pair for _, pair in zip(range(worker_count), worker_batches, strict=False)]
+        local_beginnings = [
+            tuple(worker_batch.digests) for _, worker_batch in first_round if worker_batch.digests
+        ]
         beginnings = list(chain.from_iterable(self.peers.all_gather(local_beginnings)))
         if len(set(beginnings)) < len(beginnings):
             raise InputError(
@@ -168,10 +209,14 @@ class SplitFeed(WorkerFeed):
                 "its own, by the `id` of `get_worker_info()`, set `split_stream: by_worker`; otherwise start "
                 "a run with `split_stream: false`"
             )
-        yield from chain(first_round, answers)
+        yield from chain(first_round, worker_batches)
 
     def collate_leftovers(self, samples: list[Any], position: Position, share: Share) -> Batch:
-        """Return this process's share of a batch that is made of the samples left over from several parts."""
+        """Collate a batch of the samples that were left over at the ends of the workers' parts.
+
+        This runs in the main process. `samples` is the global batch, `position` is where it starts in the
+        epoch, and `share` selects this rank's part of it.
+        """
         seed_globals(*self.reader.seeds, "leftovers", *position, share.rank)
         with self.paused(), one_thread():
             content = self.reader.collate_share(samples, position.sample, share)
@@ -182,37 +227,44 @@ class SplitFeed(WorkerFeed):
         return self.latest_snapshot
 
     def state_at(self, snapshot: SplitSnapshot) -> Any:
-        """Return the positions and states of all parts in all processes. Every process must call this."""
+        """Return the positions and states of all workers on all ranks, for a checkpoint.
+
+        `snapshot` has those of this rank. They are exchanged with `all_gather`, so every rank must call this.
+        """
         parts = [(*position, state) for position, state in snapshot.parts]
         places = self.peers.all_gather((parts, snapshot.next_worker, snapshot.leftovers_used))
         return {SPLIT_KEY: {"split": tuple(self.split), "places": places}}
 
     def load_state_dict(self, state: Any) -> None:
+        """Restore the positions and states of this rank's workers from a checkpoint, before they start."""
         stored_parts, next_worker, leftovers_used = state[SPLIT_KEY]["places"][self.peers.share.rank]
         parts = tuple((Position(epoch, sample), part_state) for epoch, sample, part_state in stored_parts)
         self.latest_snapshot = SplitSnapshot(parts, next_worker, leftovers_used)
 
 
-def in_turn(passes: dict[int, Iterator[WorkerBatch]], first: int) -> Iterator[tuple[int, WorkerBatch]]:
-    """Yield one batch from each worker that has any left, round after round, from the worker `first` on."""
+def round_robin(passes: dict[int, Iterator[WorkerBatch]], first: int) -> Iterator[tuple[int, WorkerBatch]]:
+    """Interleave the workers' batches round-robin, and yield `(worker, batch)` until all have run out.
+
+    `passes` maps each worker's number to its batches. Every round starts at worker number `first`.
+    """
     workers = sorted(passes, key=lambda worker: (worker < first, worker))
     while workers:
         for worker in list(workers):
-            if answer := next(passes[worker], None):
-                yield worker, answer
+            if worker_batch := next(passes[worker], None):
+                yield worker, worker_batch
             else:
                 workers.remove(worker)
 
 
 def full_batches(
-    answers: Iterator[tuple[int, WorkerBatch]], partial: dict[int, WorkerBatch]
+    worker_batches: Iterator[tuple[int, WorkerBatch]], short_batches: dict[int, WorkerBatch]
 ) -> Iterator[tuple[int, WorkerBatch]]:
-    """Yield the workers' full batches, and keep each worker's partial last batch in `partial`.
+    """Yield the `(worker, batch)` pairs whose batch is full, and put the others into `short_batches`.
 
-    A partial batch does not advance its worker's position, so a resume reads it again.
+    A worker's short last batch does not advance its saved position, so a resume reads that batch again.
     """
-    for worker, answer in answers:
-        if answer.leftover:
-            partial[worker] = answer
+    for worker, worker_batch in worker_batches:
+        if worker_batch.leftover:
+            short_batches[worker] = worker_batch
         else:
-            yield worker, answer
+            yield worker, worker_batch

@@ -1,4 +1,4 @@
-"""Reading a stream, or a part of one, in a worker."""
+"""Reading a stream (iterable dataset), or a part of one, in a worker process."""
 
 import logging
 import pickle
@@ -17,7 +17,7 @@ from data.loading.hugging_face import unshare_epochs
 from data.loading.sampler import Position, Share
 from data.loading.streams.feed import StreamFeed, as_batch
 from data.loading.streams.reader import StreamReader, thorough_digests
-from data.loading.streams.worker_info import AskedForWorkerInfo, set_worker_info, stop_at_worker_info
+from data.loading.streams.worker_info import AskedForWorkerInfo, detect_worker_info_calls, set_worker_info
 from data.loading.worker_processes import WorkerLoader
 from data.loading.workers import CLOSING_SECONDS, STUCK_SECONDS
 
@@ -31,42 +31,44 @@ class WorkerBatch(NamedTuple):
     """A batch from a worker, with the facts about it that the main process cannot see."""
 
     batch: Batch
-    state: Any  # the stream's after this batch, in the form that a checkpoint holds
+    state: Any  # the stream's state after this batch, in the form that a checkpoint stores
     leftover: list[Any]  # the samples themselves, if a part ended with too few for a full batch
-    digests: list[int]  # of the first samples, if this is the worker's first batch of an epoch
+    digests: list[int]  # checksums of the first samples, if this is the worker's first batch of an epoch
 
 
 @dataclass
 class StreamPart(torch.utils.data.IterableDataset[Any]):
-    """The dataset that torch's worker iterates over. Each pass over it reads the stream's next epoch."""
+    """Wraps an iterable dataset, or a part of it, for a torch worker. Each pass reads the next epoch."""
 
     reader: StreamReader
     start: Position
-    state: Any  # to resume from, or None
-    share: Share = Share()
-    part: tuple[int, int] | None = None  # the part's number and the count of parts; None for the whole stream
-    stops_if_asked: bool = False  # whether to raise AskedForWorkerInfo if the stream calls `get_worker_info`
+    state: Any  # the state to resume from, or None
+    share: Share = Share()  # which rank's part of each batch to collate
+    part: tuple[int, int] | None = None  # the worker's `(id, num_workers)`, or None for the whole stream
+    detects_worker_info: bool = False  # whether `get_worker_info` raises AskedForWorkerInfo
     feed: StreamFeed | None = None  # The worker makes this on its first pass.
 
     def __iter__(self) -> Iterator[tuple[Any, bytes]]:
-        """Yield each batch's content, and the rest of its WorkerBatch pickled with the worker's messages.
+        """In the worker, yield `(collated data, pickled metadata)` for each batch of the next epoch.
 
-        The rest is pickled here because torch's pinning would turn its tuples into lists.
+        The metadata is the rest of the WorkerBatch and the worker's log messages. It is pickled here because
+        torch's memory pinning would turn its tuples into lists. An InputError or AskedForWorkerInfo is
+        yielded instead of the data, for the main process to raise.
         """
         handler = BufferingHandler(maxsize)
         log.handlers, log.propagate = [handler], False
         log.setLevel(logging.INFO)
         try:
-            for answer in self.next_epoch():
+            for worker_batch in self.next_epoch():
                 messages = [(record.levelno, record.getMessage()) for record in handler.buffer]
                 handler.flush()
-                without_content = answer._replace(batch=answer.batch._replace(content=None))
-                yield answer.batch.content, pickle.dumps((without_content, messages))
+                without_content = worker_batch._replace(batch=worker_batch.batch._replace(content=None))
+                yield worker_batch.batch.content, pickle.dumps((without_content, messages))
         except (InputError, AskedForWorkerInfo) as error:
             yield error, b""  # If it were raised, torch would add a traceback to its message.
 
     def next_epoch(self) -> Iterator[WorkerBatch]:
-        """Yield the batches of the stream's next epoch, each with the state that resumes after it."""
+        """Yield the batches of the dataset's next epoch, each with the state needed to resume after it."""
         feed = self.feed = self.feed or self.open()
         start, self.start = self.start, Position(self.start.epoch + 1)
         for batch, is_last in feed.read_epoch(start, self.share, feed.open_for_training):
@@ -79,10 +81,10 @@ class StreamPart(torch.utils.data.IterableDataset[Any]):
             )
 
     def open(self) -> StreamFeed:
-        """Prepare this worker's copy of the stream, and return the feed that reads it."""
+        """Set up `get_worker_info` and any resumed state in this worker, and return a reader of batches."""
         unshare_epochs(self.reader.dataset)
         set_worker_info(self.reader, self.part)
-        feed = StreamFeed(stop_at_worker_info(self.reader) if self.stops_if_asked else self.reader)
+        feed = StreamFeed(detect_worker_info_calls(self.reader) if self.detects_worker_info else self.reader)
         if self.state is not None:
             feed.load_state_dict(self.state)
         return feed
@@ -92,29 +94,37 @@ class StreamPart(torch.utils.data.IterableDataset[Any]):
 
 
 class StreamWorker:
-    """The main process's handle on one worker, which stays alive between epochs but reads none ahead."""
+    """The main process's handle on one worker that reads an iterable dataset.
+
+    The worker stays alive between epochs, but does not prefetch across the end of an epoch.
+    """
 
     def __init__(self, part: StreamPart, start_method: str, pin: bool) -> None:
         self.is_waiting = False
         self.loader = WorkerLoader(part, 1, start_method, pin)
 
     def next_epoch(self) -> Iterator[WorkerBatch]:
-        """Make the worker start on its next epoch at once, and return the batches as they come."""
+        """Make the worker start its next epoch immediately, and return an iterator over its batches."""
         return self.receive(self.loader.start_pass())
 
-    def receive(self, answers: Iterator[tuple[Any, bytes]]) -> Iterator[WorkerBatch]:
-        """Put each of the worker's answers together again, log its messages, and raise its error."""
+    def receive(self, pairs: Iterator[tuple[Any, bytes]]) -> Iterator[WorkerBatch]:
+        """Rebuild a WorkerBatch from each `(collated data, pickled metadata)` pair that the worker sends.
+
+        The worker's log messages are logged in this process. If it sent an error instead of data, that is
+        raised.
+        """
         self.is_waiting = True
-        for content, pickled in answers:
+        for content, pickled in pairs:
             self.is_waiting = False
             if isinstance(content, InputError | AskedForWorkerInfo):
                 raise content
-            answer, messages = pickle.loads(pickled)
+            worker_batch, messages = pickle.loads(pickled)
             for level, message in messages:
                 log.log(level, message)
-            yield answer._replace(batch=answer.batch._replace(content=content))
+            yield worker_batch._replace(batch=worker_batch.batch._replace(content=content))
             self.is_waiting = True
         self.is_waiting = False
 
     def close(self) -> None:
+        """End the worker, with a shorter grace period if it may be stuck loading a batch."""
         self.loader.stop(STUCK_SECONDS if self.is_waiting else CLOSING_SECONDS)

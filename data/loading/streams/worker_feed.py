@@ -1,4 +1,4 @@
-"""The feed for a stream that one worker reads whole."""
+"""The feed (source of batches) for a stream (iterable dataset) that one worker reads whole."""
 
 import ctypes
 from collections.abc import Generator, Iterator
@@ -18,12 +18,12 @@ from data.loading.streams.worker import StreamPart, StreamWorker, WorkerBatch
 
 
 class WorkerFeed(DatasetFeed):
-    """Reads the whole stream in one worker, with the same batches and checkpoints as a StreamFeed.
+    """Reads a whole iterable dataset in one worker, with the same batches and checkpoints as StreamFeed.
 
     Args:
-        training: For a validation feed, the feed that its passes interrupt.
-        check_samples: Is shown the first samples of each pass.
-        stops_if_asked: Raise AskedForWorkerInfo if the stream calls `get_worker_info` for its first batch.
+        training: For a validation feed, the training feed, which must not be disturbed.
+        check_samples: A function that is called with the checksums of each pass's first samples.
+        detects_worker_info: Raise AskedForWorkerInfo if reading the first batch calls `get_worker_info`.
     """
 
     def __init__(
@@ -33,14 +33,14 @@ class WorkerFeed(DatasetFeed):
         pin: bool,
         training: Feed | None = None,
         check_samples: SampleCheck | None = None,
-        stops_if_asked: bool = False,
+        detects_worker_info: bool = False,
     ) -> None:
         self.reader = reader
         self.start_method = start_method
         self.pin = pin
         self.training = training
         self.check_samples = check_samples
-        self.stops_if_asked = stops_if_asked
+        self.detects_worker_info = detects_worker_info
         self.in_process = StreamFeed(reader, training, check_samples)
         self.samples = self.in_process.samples
         self.streams = [reader.dataset]
@@ -53,51 +53,75 @@ class WorkerFeed(DatasetFeed):
         return None if self.samples is None else self.in_process.batches_left(sample)
 
     def all_epochs(self, start: Position, share: Share = Share(), by_epoch: bool = False) -> Iterator[Batch]:
+        """Yield training batches from `start` on, without end, as the worker reads the iterable dataset.
+
+        `share` selects this rank's part of each batch. If the dataset changes in the main process, the worker
+        is restarted between epochs, or an InputError is raised. `by_epoch` is ignored, since the worker never
+        reads ahead into the next epoch.
+        """
         for epoch in count(start.epoch):
             if self.needs_new_workers():
                 position = max(start, Position(epoch))
                 self.start_worker(
-                    StreamPart(self.reader, position, self.state, share, None, self.stops_if_asked)
+                    StreamPart(
+                        self.reader,
+                        position,
+                        self.state,
+                        share,
+                        part=None,
+                        detects_worker_info=self.detects_worker_info,
+                    )
                 )
-                self.stops_if_asked = False
-            for answer in self.next_epoch_of(self.workers[0]):
+                self.detects_worker_info = False
+            for worker_batch in self.next_epoch_of(self.workers[0]):
                 self.refuse_changes()
-                self.state = answer.state
-                yield answer.batch
+                self.state = worker_batch.state
+                yield worker_batch.batch
 
     def first_epoch(self) -> Generator[Batch, None, None]:
+        """Yield the batches of epoch 0 for a validation, from a worker that is started for this pass only.
+
+        If training reads an iterable dataset in the main process, the validation is read there too.
+        """
         training_feeds = self.training.dataset_feeds() if self.training else []
         if any(isinstance(feed, StreamFeed) for feed in training_feeds):
-            # Only a reading in this process can check that the two streams do not share a position.
+            # Only in this process can it be checked that the two datasets do not share a read position.
             with closing(self.in_process.first_epoch()) as batches:
                 yield from self.while_loading(batches)
             return
         with closing(self):
-            worker = self.start_worker(StreamPart(self.reader, Position(), None))
-            for answer in self.next_epoch_of(worker):
-                yield answer.batch
+            worker = self.start_worker(StreamPart(self.reader, Position(), state=None))
+            for worker_batch in self.next_epoch_of(worker):
+                yield worker_batch.batch
 
     def first_batch(self) -> Batch:
         return self.in_process.first_batch()
 
     def start_worker(self, part: StreamPart) -> StreamWorker:
-        """Return a new worker for this part of the stream. It is ended when the feed is closed."""
+        """Create a worker that reads `part`, and snapshot the dataset so as to detect later changes.
+
+        The worker is ended when the feed is closed.
+        """
         self.copied_stream = self.snapshot_of_stream()
         self.workers.append(StreamWorker(part, self.start_method, self.pin))
         return self.workers[-1]
 
     def next_epoch_of(self, worker: StreamWorker) -> Iterator[WorkerBatch]:
-        """Yield a worker's batches of its next epoch, after showing the first to `check_samples`."""
-        for answer in self.while_loading(worker.next_epoch()):
-            if self.check_samples and answer.digests:
-                self.check_samples(answer.digests)
-            yield answer
+        """Yield the worker's batches for its next epoch. The first is checked by `check_samples`, if set."""
+        for worker_batch in self.while_loading(worker.next_epoch()):
+            if self.check_samples and worker_batch.digests:
+                self.check_samples(worker_batch.digests)
+            yield worker_batch
 
     def snapshot_of_stream(self) -> DatasetSnapshot:
         return DatasetSnapshot(self.reader.dataset, self.reader.collate)
 
     def note_changes(self) -> None:
-        """Add what has changed in the stream to `changed_paths`, unless the workers share that memory."""
+        """Add to `changed_paths` the dataset's attributes that have changed since the workers copied it.
+
+        Changes in shared memory are skipped, since the workers see those. Raise an InputError if a class or
+        module variable changed and the workers are not forked, since even new workers would miss that change.
+        """
         changes = self.copied_stream.changes() if self.copied_stream else []
         for change in changes:
             if change.kind == "global" and self.start_method != "fork":
@@ -110,10 +134,10 @@ class WorkerFeed(DatasetFeed):
                 self.changed_paths.append(change.path)
 
     def needs_new_workers(self) -> bool:
-        """Return whether workers must be started for the next epoch, and end any whose stream is out of date.
+        """End any workers whose copy of the dataset is stale, and return whether new ones are needed.
 
-        New workers cannot take up a change to a stream that has a state, since loading it might undo the
-        change.
+        This is called between epochs. Workers are not replaced if the dataset has a `state_dict`, since
+        loading the old workers' state might undo the change. `refuse_changes` then raises an error instead.
         """
         self.note_changes()
         if self.changed_paths and not self.in_process.states.stateful_streams:
@@ -122,7 +146,10 @@ class WorkerFeed(DatasetFeed):
         return not self.workers
 
     def refuse_changes(self) -> None:
-        """Raise an InputError if the stream changed within an epoch, as the workers have read ahead."""
+        """Raise an InputError if the iterable dataset has changed since the workers copied it.
+
+        Within an epoch the workers cannot pick up a change, because they have already read ahead.
+        """
         self.note_changes()
         if self.changed_paths:
             raise InputError(
@@ -133,7 +160,10 @@ class WorkerFeed(DatasetFeed):
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Overlook what the block changes in the stream, since the workers' copies should not follow it."""
+        """Ignore the changes that the `with` block, such as a validation, makes to the dataset.
+
+        The training workers read their own copies, which should not follow those changes.
+        """
         self.note_changes()
         try:
             yield
@@ -156,9 +186,7 @@ class WorkerFeed(DatasetFeed):
 
 
 def is_shared_memory(value: Any) -> bool:
-    """Return whether a value is a shared tensor, or the ctypes object of a `multiprocessing.Value` or
-    `Array`.
-    """
+    """Return whether a value is a shared tensor, or the buffer of a `multiprocessing.Value` or `Array`."""
     if torch.is_tensor(value):
         return value.is_shared()
     return isinstance(value, ctypes._SimpleCData | ctypes.Array)

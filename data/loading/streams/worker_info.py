@@ -1,4 +1,4 @@
-"""What torch's `get_worker_info()` tells a stream in a worker, and seeing whether the stream asks."""
+"""Controlling what `get_worker_info()` reports to an iterable dataset, and detecting calls of it."""
 
 import sys
 from dataclasses import replace
@@ -10,54 +10,66 @@ import torch
 from concern.seeding import derive_seed
 from data.loading.streams.reader import StreamReader
 
-TORCHS_FUNCTION = torch.utils.data.get_worker_info
-# These call the function for their own ends: torch to collate, and Hugging Face to split by shards.
-LIBRARIES_THAT_ASK = ("torch", "datasets")
+ORIGINAL_GET_WORKER_INFO = torch.utils.data.get_worker_info
+# These packages call `get_worker_info` for their own purposes: torch to collate, and `datasets` to shard.
+IGNORED_CALLERS = ("torch", "datasets")
 
 
 class AskedForWorkerInfo(BaseException):
-    """A stream called `get_worker_info`. The stream's own `except Exception` must not catch this."""
+    """Signals that an iterable dataset called `get_worker_info`, and so may shard itself by worker.
+
+    It derives from BaseException, so that an `except Exception` in the dataset does not catch it.
+    """
 
 
 def no_worker_info() -> None:
-    """Answer as `get_worker_info` does in the main process."""
+    """Return None, as `get_worker_info` does in the main process. This replaces it to hide a worker."""
 
 
 def set_worker_info(reader: StreamReader, part: tuple[int, int] | None) -> None:
-    """Make `get_worker_info` in this worker name a part of the stream, given as its number and their count.
+    """Make torch's `get_worker_info()` in this worker report `part`, a pair `(id, num_workers)`.
 
-    torch would count only the workers of one loader in one process, and has no public way to change that. A
-    worker that reads the whole stream is hidden, or the stream might shuffle otherwise than without workers.
+    The iterable dataset chooses its shard from those values. torch would count only the workers of one loader
+    on one rank, and has no public way to change that.
+
+    If `part` is None, the worker reads the whole dataset, and `get_worker_info` is patched to return None.
+    The dataset then shuffles just as it would without workers.
     """
-    number, parts = part or (0, 1)
+    worker_id, worker_count = part or (0, 1)
     fields = {
-        "id": number,
-        "num_workers": parts,
-        "seed": derive_seed(*reader.seeds) >> 1,
+        "id": worker_id,
+        "num_workers": worker_count,
+        "seed": derive_seed(*reader.seeds)
+        >> 1,  # The shift makes it fit in an int64, as torch's own seed does.
         "dataset": reader.dataset,
     }
     for name, value in fields.items():
-        object.__setattr__(TORCHS_FUNCTION(), name, value)
+        object.__setattr__(ORIGINAL_GET_WORKER_INFO(), name, value)  # torch's WorkerInfo is read-only.
     if part is None:
         torch.utils.data.get_worker_info = no_worker_info
 
 
-def stop_at_worker_info(reader: StreamReader) -> StreamReader:
-    """Return a reader that raises AskedForWorkerInfo if the stream asks before its first batch is complete.
+def detect_worker_info_calls(reader: StreamReader) -> StreamReader:
+    """Make a call of `get_worker_info` raise AskedForWorkerInfo, until the first batch has been read.
 
-    A profile function sees every call in this thread, under whatever name the function was imported. It
-    raises at the call itself, so a stream that asks first, as most do, has not used up a sample.
+    This detects whether an iterable dataset shards itself by worker. It installs a `sys.setprofile` hook,
+    which sees the call under whatever name the function was imported. The error is raised at the call itself,
+    so a dataset that makes the call first, as most do, has not consumed a sample.
+
+    Return a copy of `reader` that removes the hook when it collates its first batch.
     """
-    codes = (TORCHS_FUNCTION.__code__, no_worker_info.__code__)
+    codes = (ORIGINAL_GET_WORKER_INFO.__code__, no_worker_info.__code__)
     earlier_profile = sys.getprofile()
 
     def profile(frame: FrameType, event: str, argument: Any) -> None:
+        """Raise AskedForWorkerInfo when code outside torch and `datasets` calls `get_worker_info`."""
         if event == "call" and frame.f_code in codes and frame.f_back:
             calling_package = frame.f_back.f_globals.get("__name__", "").partition(".")[0]
-            if calling_package not in LIBRARIES_THAT_ASK:
+            if calling_package not in IGNORED_CALLERS:
                 raise AskedForWorkerInfo
 
     def collate(samples: list[Any]) -> Any:
+        """Remove the hook that detects `get_worker_info`, now that a batch has been read, and collate."""
         if sys.getprofile() is profile:
             sys.setprofile(earlier_profile)
         return reader.collate(samples)
