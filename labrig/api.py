@@ -18,7 +18,11 @@ FileOrDict = str | os.PathLike[str] | Mapping[str, Any]
 
 
 class LoadedExperiment:
-    """An experiment that has passed the check. Each call builds afresh what did not come ready-made."""
+    """A checked experiment that is ready to train or evaluate, as `labrig.load` returns it.
+
+    Each call of `train` or `evaluate` builds the model, the datasets and the other components anew, except
+    for those that were given to `load` as already built objects.
+    """
 
     def __init__(self, config: ExperimentConfig) -> None:
         self._config = config
@@ -39,7 +43,12 @@ class LoadedExperiment:
         result_dir: str | os.PathLike[str] | None = None,
         visualize: bool = False,
     ) -> Result:
-        """Score a checkpoint as `labrig eval` does. Files are written only with a `result_dir`."""
+        """Score a checkpoint as `labrig eval` does. Files are written only with a `result_dir`.
+
+        Args:
+            data: The name of the only loader to score, as with --data.
+            visualize: Whether to save pictures in `result_dir` too.
+        """
         if visualize and result_dir is None:
             raise ValueError("visualize=True needs a result_dir for the pictures")
         return evaluate(self._config, data, Path(result_dir).absolute() if result_dir else None, visualize)
@@ -52,8 +61,8 @@ def load(
 
     Args:
         file: An experiment file, a run folder, a recipe's name, or a dict with the keys of a file. In a
-            dict, any component may be a class or a ready-made object. In a list of these, each is laid over
-            those before it.
+            dict, any component may be a class or an already built object. Several of these in a list are
+            merged, and later ones override earlier ones.
         overrides: `{"train.epochs": 5}` or `["train.epochs=5"]`.
     """
     return LoadedExperiment(
@@ -62,7 +71,7 @@ def load(
 
 
 def as_layers(source: FileOrDict | Sequence[FileOrDict]) -> list[str | Mapping[str, Any]]:
-    """Return one file or dict, or several, as a list in which each file is its path as text."""
+    """Return one or several experiment files or dicts as a list, with each file's path as a string."""
     layers = [source] if isinstance(source, str | os.PathLike | Mapping) else source
     return [layer if isinstance(layer, Mapping) else os.fspath(layer) for layer in layers]
 
@@ -72,11 +81,13 @@ def load_model(
     experiment: FileOrDict | Sequence[FileOrDict] | None = None,
     device: str | torch.device = "cpu",
 ) -> torch.nn.Module:
-    """Return your own module with its trained weights, in eval mode.
+    """Build a trained model and return it, as your own `nn.Module` with its weights loaded, in eval mode.
 
     Args:
-        path: A run folder, for the checkpoint that `labrig eval` would score, or a checkpoint.
-        experiment: What builds the model, as for `load`; by default the run's config.yaml.
+        path: A checkpoint, or a run folder. From a run folder, the checkpoint that `labrig eval` would score
+            is loaded.
+        experiment: The experiment that describes the model, in any form that `load` accepts. The default is
+            the run's config.yaml.
     """
     source = None if experiment is None else as_layers(experiment)
     return load_trained(*find_model(Path(path).expanduser(), source), torch.device(device))

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from concern.config.document import Peek
     from concern.config.overrides import Override
 
-# A path finder is sent to other processes with the experiment, so it cannot be a closure.
+# A path finder returns the settings that a flag sets in a given experiment. It is pickled and sent to other
+# processes with the experiment, so it cannot be a closure.
 PathFinder = Callable[["Peek"], list[tuple[str, ...]]]
 
 SCORED_SECTIONS = ("validation", "evaluation")
@@ -27,7 +28,7 @@ class Flag:
         names: Its spellings, separated by spaces, as in `-b --batch-size`.
         paths: The dotted path that it sets, or a function that finds its paths in the experiment.
         help: Its line in `--help`.
-        metavar: The name of its value in `--help`. A flag with none is a switch, with a `--no-` form.
+        metavar: The name of its value in `--help`. A flag with none is boolean, and has a `--no-` form.
     """
 
     names: str
@@ -51,7 +52,11 @@ class Flag:
         return self.metavar in ("N", "P", "RATE")
 
     def paths_in(self, peek: "Peek") -> list[tuple[str, ...]]:
-        """Return the key paths that the flag sets in an experiment, which `peek` looks into by path."""
+        """Return the paths of the settings that the flag sets in an experiment, each as a tuple of keys.
+
+        They may depend on the experiment: --num-workers has a path for each loader. `peek(path)` returns the
+        experiment's YAML node at a path, or None.
+        """
         if isinstance(self.paths, str):
             return [tuple(self.paths.split("."))]
         return self.paths(peek)
@@ -66,31 +71,46 @@ class Flag:
 
 
 def keys_at(peek: "Peek", *path: str) -> list[str]:
-    """Return the keys of the experiment's mapping at this path, or an empty list if no mapping is there."""
+    """Return the keys of the experiment's mapping at this path, or an empty list if no mapping is there.
+
+    `peek(path)` returns the experiment's YAML node at a path, or None.
+    """
     return list(getattr(peek(path), "entries", ()))
 
 
 def paths_in_scored_loaders(key: str, peek: "Peek") -> list[tuple[str, ...]]:
-    """Return the path of `key` in each loader of `validation` and `evaluation`."""
+    """Return the path of `key` in each loader of `validation` and `evaluation`, so a flag can set them.
+
+    An example is `("validation", "data_loaders", "dev", "batch_size")`. `peek(path)` returns the experiment's
+    YAML node at a path, or None.
+    """
     paths: list[tuple[str, ...]] = []
     for section in SCORED_SECTIONS:
         for loader in keys_at(peek, section, "data_loaders"):
-            if keys_at(peek, section, "data_loaders", loader):  # A variant may have set a loader to null.
+            if keys_at(peek, section, "data_loaders", loader):  # An override may set a loader to null.
                 paths.append((section, "data_loaders", loader, key))
     return paths
 
 
 def paths_in_all_loaders(key: str, peek: "Peek") -> list[tuple[str, ...]]:
-    """Return the path of `key` in each loader of `validation` and `evaluation`, and in that of `train`."""
+    """Return the path of `key` in every data loader of the experiment, for a flag such as --num-workers.
+
+    `peek(path)` returns the experiment's YAML node at a path, or None.
+    """
     return [*paths_in_scored_loaders(key, peek), ("train", "data_loader", key)]
 
 
 def paths_in_scored_sections(key: str, peek: "Peek") -> list[tuple[str, ...]]:
-    """Return the path of `key` in `validation` and `evaluation` where they exist, or else in the former."""
+    """Return the path of `key` in the sections `validation` and `evaluation`, for a flag such as --visualize.
+
+    A section that the experiment lacks is left out, but if it lacks both, the path in `validation` is
+    returned. `peek(path)` returns the experiment's YAML node at a path, or None.
+    """
     sections = [section for section in SCORED_SECTIONS if keys_at(peek, section)]
     return [(section, key) for section in sections or ["validation"]]
 
 
+# These flags configure the representer, which turns a model's raw output into its results.
 OUTPUT = [
     Flag("--thresh", "structure.representer.thresh", "the representer's thresh", "P"),
     Flag("--box-thresh", "structure.representer.box_thresh", "the representer's box_thresh", "P"),
@@ -137,8 +157,8 @@ EVAL = [
     *COMMON,
 ]
 
-FINDS_A_RUN = ("resume", "load_root", "save_root", "name", "tag", "version", "debug")
-PREDICT = [*(flag for flag in EVAL if flag.key in FINDS_A_RUN), *OUTPUT]
+RUN_SELECTING_KEYS = ("resume", "load_root", "save_root", "name", "tag", "version", "debug")
+PREDICT = [*(flag for flag in EVAL if flag.key in RUN_SELECTING_KEYS), *OUTPUT]
 
 
 def given_flags(flags: list[Flag], arguments: argparse.Namespace) -> dict[Flag, Any]:
@@ -147,7 +167,10 @@ def given_flags(flags: list[Flag], arguments: argparse.Namespace) -> dict[Flag, 
 
 
 def overrides_for(values: dict[Flag, Any], peek: "Peek") -> Iterator["Override"]:
-    """Yield the overrides that flags with these values stand for, in the experiment that `peek` shows."""
+    """Yield the overrides that these flags, with their values, are shorthands for.
+
+    Some flags' paths depend on the experiment. `peek(path)` returns its YAML node at a path, or None.
+    """
     from concern.config.overrides import flag_override  # `--help` imports this file, and must stay quick.
 
     for flag, value in values.items():

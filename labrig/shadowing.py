@@ -1,4 +1,4 @@
-"""Noticing when a script's folder hides one of labrig's packages, which have names as plain as `data`."""
+"""Detecting a user's module that shadows one of labrig's packages, which have common names such as `data`."""
 
 import importlib.util
 from pathlib import Path
@@ -7,7 +7,7 @@ PACKAGES = ("concern", "data", "experiment", "structure")
 
 
 def refuse_shadowing() -> None:
-    """Raise an ImportError if a user's file or folder would be imported in place of a package of labrig."""
+    """Raise an ImportError if a user's file or folder would be imported instead of a labrig package."""
     install_folder = Path(__file__).resolve().parent.parent
     for name in PACKAGES:
         spec = importlib.util.find_spec(name)

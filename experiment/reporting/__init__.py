@@ -1,1 +1,1 @@
-"""Reports and comparisons, made from run folders. Reading one imports no torch, so that both are quick."""
+"""Reports and comparisons, made from run folders. They are quick, since reading a run imports no torch."""

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-UNSET = "-"  # This stands for a setting that a run's file does not give, or a score that the run lacks.
+UNSET = "-"  # A cell shows this for a setting or a score that a run does not have.
 FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -31,10 +31,10 @@ def csv_cell(value: Any) -> Any:
 
 
 def short_names(paths: Sequence[str]) -> dict[str, str]:
-    """Return, for each dotted path, its shortest ending that none of the other paths has.
+    """Return a short display name for each dotted path: its shortest suffix that no other path has.
 
-    For example `lr` may stand for `train.scheduler.optimizer_args.lr`. An ending that is just `class`, or
-    that starts with a list index, would tell too little and is passed over.
+    For example, `train.scheduler.optimizer_args.lr` may become `lr`. A suffix that is just `class`, or that
+    starts with a list index, would be uninformative and is skipped.
     """
     endings_by_path = {}
     for path in paths:

@@ -7,34 +7,35 @@ from html import escape
 import numpy as np
 
 WIDTH, HEIGHT = 440, 240
-LEFT, RIGHT, TOP, BOTTOM = 54, 22, 10, 26
+LEFT, RIGHT, TOP, BOTTOM = 54, 22, 10, 26  # These are the margins around the plot area, in pixels.
 X_PIXELS, Y_PIXELS = (LEFT, WIDTH - RIGHT), (HEIGHT - BOTTOM, TOP)
-MOST_POINTS = 400
-MOST_DOTS = 40
+MAX_POINTS = 400
+MAX_DOTS = 40
 COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#db2777", "#0891b2")
 LOG_RANGE = 30  # Values that span this factor get a logarithmic axis.
-LARGEST_VALUE = 1e100  # Larger values are drawn as this, so that differences between them stay finite.
+LARGEST_VALUE = 1e100  # Larger values are clipped to this, so that differences between them stay finite.
 
 Curve = list[tuple[int, float]]  # Each point is a step and its value.
 
 
-def thin_curve(curve: Curve, most_points: int = MOST_POINTS) -> np.ndarray:
-    """Return a curve as an array of (step, value) rows, reduced to about `most_points` if it has more.
+def thin_curve(curve: Curve, max_points: int = MAX_POINTS) -> np.ndarray:
+    """Return a curve as an array of (step, value) rows, downsampled to about `max_points` if it has more.
 
-    The two ends are kept, and the lowest and highest point of each stretch, so that a spike stays in sight.
+    The curve is cut into equal segments, and the lowest and highest point of each are kept, so that spikes
+    stay visible. The first and last points are kept too.
     """
     points = np.array(curve, dtype=np.float64).clip(-LARGEST_VALUE, LARGEST_VALUE)
-    if len(points) <= most_points:
+    if len(points) <= max_points:
         return points
     indices = {0, len(points) - 1}
-    for stretch in np.array_split(np.arange(len(points)), most_points // 2):
-        indices |= {stretch[points[stretch, 1].argmin()], stretch[points[stretch, 1].argmax()]}
+    for segment in np.array_split(np.arange(len(points)), max_points // 2):
+        indices |= {segment[points[segment, 1].argmin()], segment[points[segment, 1].argmax()]}
     return points[sorted(indices)]
 
 
-def round_ticks(low: float, high: float, least_gap: float = 0) -> list[float]:
-    """Return about five evenly spaced round numbers from `low` to `high`, at least `least_gap` apart."""
-    rough_gap = max((high - low) / 5, least_gap)
+def nice_ticks(low: float, high: float, min_gap: float = 0) -> list[float]:
+    """Return about five round, evenly spaced axis ticks from `low` to `high`, at least `min_gap` apart."""
+    rough_gap = max((high - low) / 5, min_gap)
     power = 10 ** math.floor(math.log10(rough_gap))
     gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough_gap * 0.999)
     return [gap * index for index in range(math.ceil(low / gap), math.floor(high / gap) + 1)]
@@ -66,14 +67,14 @@ class Axis:
 
     def __call__(self, value: float) -> float:
         """Return the pixel at which a value is drawn. A value outside the axis is put at its edge."""
-        share = min(max((self.scale(value) - self.low) / (self.high - self.low), 0), 1)
-        return round(self.pixels[0] + (self.pixels[1] - self.pixels[0]) * share, 1)
+        fraction = min(max((self.scale(value) - self.low) / (self.high - self.low), 0), 1)
+        return round(self.pixels[0] + (self.pixels[1] - self.pixels[0]) * fraction, 1)
 
-    def ticks(self, least_gap: float = 0) -> list[float]:
+    def ticks(self, min_gap: float = 0) -> list[float]:
         """Return the round values at which the axis is labelled: powers of ten, if it is logarithmic."""
         if self.is_log:
-            return [10.0**power for power in round_ticks(self.low, self.high, 1)]
-        return round_ticks(self.low, self.high, least_gap)
+            return [10.0**power for power in nice_ticks(self.low, self.high, 1)]
+        return nice_ticks(self.low, self.high, min_gap)
 
 
 def spans_decades(low: float, high: float) -> bool:
@@ -103,12 +104,12 @@ def x_labels_svg(labels: Iterable[tuple[float, str]]) -> str:
 
 
 def step_labels_svg(x: Axis) -> str:
-    """Return the labels of round step numbers below a chart."""
+    """Return the SVG tick labels of a horizontal axis of training steps."""
     return x_labels_svg((x(step), f"{step:,.0f}") for step in x.ticks(1))
 
 
 def svg_points(points: np.ndarray, x: Axis, y: Axis) -> str:
-    """Return rows of (step, value) as the pixels in the `points` attribute of an SVG polyline."""
+    """Convert rows of (step, value) to pixel coordinates, as the `points` attribute of an SVG polyline."""
     return " ".join(f"{x(step)},{y(value)}" for step, value in points)
 
 
@@ -124,14 +125,14 @@ def figure_html(title: str, parts: Iterable[str], caption: str = "") -> str:
 def line_chart(
     title: str, curves: dict[str, Curve], colours: dict[str, str], last_step: int, best_step: int | None
 ) -> str:
-    """Return an HTML figure of one run's curves by step, with a legend of their names.
+    """Return an HTML figure that plots one run's curves against the step, with a legend of their names.
 
-    A dashed line marks `best_step`, if given. A short curve has a dot at each point, and a long one at its
-    end.
+    A dashed line marks `best_step`, the step of the best checkpoint, if given. A short curve has a dot at
+    each point, and a long curve only at its end.
     """
     lines = {name: thin_curve(curve) for name, curve in curves.items()}
     values = np.concatenate([points[:, 1] for points in lines.values()])
-    # A schedule's shape is easier to know on a linear axis. The caption says which kind of axis it is.
+    # A learning-rate schedule is easier to recognise on a linear axis. The caption marks a logarithmic axis.
     is_learning_rate = "lr" in title.split("/")[-1].split("_")
     is_log = spans_decades(values.min(), values.max()) and not is_learning_rate
     x = step_axis(last_step)
@@ -141,7 +142,7 @@ def line_chart(
         parts.append(f'<path class="best" d="M{x(best_step)} {TOP}V{HEIGHT - BOTTOM}"/>')
     for name, points in lines.items():
         parts.append(f'<polyline stroke="{colours[name]}" points="{svg_points(points, x, y)}"/>')
-        dots = points if len(points) <= MOST_DOTS else points[-1:]
+        dots = points if len(points) <= MAX_DOTS else points[-1:]
         parts += [
             f'<circle cx="{x(step)}" cy="{y(value)}" r="3" fill="{colours[name]}">'
             f"<title>{escape(name)} at step {step:.0f}: {value:.6g}</title></circle>"

@@ -15,28 +15,28 @@ from experiment.reporting.cells import UNSET, csv_cell, printable, setting_text,
 from experiment.reporting.runs import Run, Values
 from experiment.run.differences import is_incidental
 
-# These say only where a run is kept, which its name in the table shows.
+# These settings only determine a run's folder, which the table already shows as the run's name.
 NAMING_SETTINGS = ("name", "tag", "logger.log_dir", "cmd.name", "cmd.tag", "cmd.save_root")
-MOST_COLUMNS = 16
+MAX_COLUMNS = 16
 
-Repeat = tuple[
-    Any, tuple[Any, ...]
-]  # A run's seed and its folds tell it from other repeats of an experiment.
+# A run's (seed, cross-validation folds) distinguish it from the other repeats of the same experiment.
+Repeat = tuple[Any, tuple[Any, ...]]
 
 
 class Comparison:
     """Several runs, with the settings that differ among them and all of their scores.
 
-    If all runs follow the same score in the same direction, they are sorted with the best first.
+    If all runs select their best checkpoint by the same score and mode, they are sorted with the best first.
 
     Attributes:
         metric: That score, as `loader/metric`, or None if the runs have no common one.
         mode: `max` or `min`, for whether a higher or a lower value of that score is better.
-        runs: The run folders that were read.
+        runs: The runs, as read from their folders.
         summaries: For each of `runs`, the dict that `--json` prints.
         setting_paths: The dotted paths of the settings that differ.
         fold_paths: Those of `setting_paths` that choose a cross-validation fold.
-        grouping_paths: Those of `setting_paths` that make another experiment, and not just a repeat of one.
+        grouping_paths: Those of `setting_paths` that can change a result, apart from the seed and the folds.
+            Runs that agree on these settings are repeats of one experiment, and are averaged.
         score_names: The names of all scores that any run has.
     """
 
@@ -69,17 +69,17 @@ class Comparison:
         }
 
     def sort_key(self, scores: Values) -> tuple[bool, float]:
-        """Return a key that sorts the best value of the common score first, and scores that lack it last."""
+        """Return a key that sorts runs by their best `self.metric`, best first. Runs without it go last."""
         value = scores.get(f"best {self.metric}")
         if value is None:
             return True, 0
         return False, -value if self.mode == "max" else value
 
     def group_repeats(self) -> dict[str, dict[Repeat, Values]]:
-        """Group the finished runs that are repeats of one experiment with another seed or fold.
+        """Group the finished runs that differ only in their seed or cross-validation fold, for averaging.
 
-        Return their scores, keyed first by the group's settings as JSON, and then by the run's seed and
-        folds. Of several runs with the same seed and folds only one counts, since they are not independent.
+        Return `{the group's settings as JSON: {(seed, folds): the run's scores}}`. If several runs of a group
+        have the same seed and folds, only one counts, since they are not independent samples.
         """
         groups: dict[str, dict[Repeat, Values]] = {}
         for summary in sorted(self.summaries, key=lambda summary: summary["run"]):
@@ -92,9 +92,10 @@ class Comparison:
         return groups
 
     def repeat_statistics(self) -> list[dict[str, Any]]:
-        """Return each score's mean and deviation in each group of runs that differ only in seed or fold.
+        """Return each score's mean and standard deviation for each group of runs that differ in seed or fold.
 
-        The best group comes first. The list is empty if no group has more than one run.
+        A group's dict has its `settings`, the `mean` and `std` by score, and the number of `seeds` (and of
+        `folds`, if those differ). The best group comes first. The list is empty if no group has several runs.
         """
         groups = self.group_repeats()
         if all(len(repeats) == 1 for repeats in groups.values()):
@@ -125,7 +126,7 @@ class Comparison:
         return text.getvalue().removesuffix("\n")
 
     def as_text(self) -> str:
-        """Return the table of the runs for a terminal, followed by that of the means over seeds and folds."""
+        """Return the table of runs for a terminal, followed by any table of means over seeds and folds."""
         tables = [terminal_table(self.run_rows())]
         if rows := self.statistics_rows():
             tables.append(f"{self.statistics_title}:\n{terminal_table(rows)}")
@@ -133,14 +134,17 @@ class Comparison:
 
     @property
     def setting_headings(self) -> dict[str, str]:
-        """The heading of each differing setting: a short name, or its whole path if there are very many."""
-        if len(self.setting_paths) > MOST_COLUMNS:
+        """The column heading of each differing setting, by path.
+
+        It is a short name such as `lr`, or the whole path if more than MAX_COLUMNS settings differ.
+        """
+        if len(self.setting_paths) > MAX_COLUMNS:
             return {path: path for path in self.setting_paths}
         return short_names(self.setting_paths)
 
     @property
     def run_names(self) -> list[str]:
-        """The path of each run, without the save root if that is the same for all."""
+        """Each run's path for display, shortened to `NAME/version_N` if all runs are in one save root."""
         paths = [summary["run"] for summary in self.summaries]
         save_roots = {Path(path).parent.parent for path in paths}
         if len(save_roots) != 1:
@@ -160,14 +164,14 @@ class Comparison:
 
     @property
     def repeat_kinds(self) -> list[str]:
-        """What the means are taken over: `seeds`, `folds` or both."""
+        """What the scores of repeated runs are averaged over: `seeds`, cross-validation `folds`, or both."""
         if not self.fold_paths:
             return ["seeds"]
         return ["seeds", "folds"] if "seed" in self.setting_paths else ["folds"]
 
     @property
     def statistics_title(self) -> str:
-        """The title of the table of means, with a warning if its rows are means over different folds."""
+        """The title of the table of mean scores, with a warning if its rows average over different folds."""
         title = f"Mean ± standard deviation over {' and '.join(self.repeat_kinds)}"
         fold_sets = {frozenset(folds for _, folds in repeats) for repeats in self.group_repeats().values()}
         if len(fold_sets) > 1:
@@ -175,7 +179,10 @@ class Comparison:
         return title
 
     def statistics_rows(self) -> list[list[str]]:
-        """Return the cells of the table of means, headings first, or no rows if no run has a repeat."""
+        """Return the cells of the table of mean scores over seeds or folds, with a row of headings first.
+
+        Return no rows if no experiment was repeated with another seed or fold.
+        """
         groups = self.repeat_statistics()
         if not groups:
             return []
@@ -190,19 +197,20 @@ class Comparison:
 
 
 def common_best_score(runs: list[Run]) -> tuple[str | None, str | None]:
-    """Return the metric and the mode that `best` follows in all runs that have a best score.
+    """Return the (metric, mode) by which all runs select their best checkpoint, as ("dev/loss", "min").
 
-    Both are None if the runs disagree, or do not record whether a higher or a lower value is better.
+    Runs that have no best score are ignored. Return (None, None) if the other runs disagree, or do not record
+    whether a higher or a lower value is better.
     """
-    followed_scores = {(run.best["metric"], run.best.get("mode")) for run in runs if run.best}
-    if len(followed_scores) != 1:
+    monitored_scores = {(run.best["metric"], run.best.get("mode")) for run in runs if run.best}
+    if len(monitored_scores) != 1:
         return None, None
-    metric, mode = followed_scores.pop()
+    metric, mode = monitored_scores.pop()
     return (metric, mode) if mode else (None, None)
 
 
 def differing_paths(runs: list[Run]) -> list[str]:
-    """Return the paths of the settings that are not the same in all runs, except those that name a run."""
+    """Return the dotted paths of the settings that differ among the runs, except for name and folder."""
     return [
         path
         for path in all_keys(run.settings for run in runs)
@@ -212,13 +220,16 @@ def differing_paths(runs: list[Run]) -> list[str]:
 
 
 def can_change_result(path: str, runs: list[Run]) -> bool:
-    """Return whether the setting at this path can change the result of any of the runs that give it."""
+    """Return whether the setting at this dotted path can affect the result of any run that has the setting.
+
+    For example, a DataLoader's `num_workers` cannot, so runs that differ only in it may be averaged.
+    """
     return any(not is_incidental(path, run.settings) for run in runs if path in run.settings)
 
 
 def terminal_table(rows: list[list[str]]) -> str:
-    """Return rows of cells as aligned text. A very wide table is turned on its side."""
-    if len(rows[0]) > max(MOST_COLUMNS, len(rows)):
+    """Return rows of cells as aligned text. A very wide table is transposed."""
+    if len(rows[0]) > max(MAX_COLUMNS, len(rows)):
         rows = [list(column) for column in zip(*rows, strict=True)]
     return table([[printable(cell) for cell in row] for row in rows])
 
@@ -244,7 +255,11 @@ def mean_and_deviation(scores_of_runs: list[Values]) -> dict[str, Values]:
 
 
 def mean_cell(group: dict[str, Any], score_name: str) -> str:
-    """Return a group's score as `mean ± deviation`, as its mean alone, or as `-` if the group lacks it."""
+    """Return the table cell for one score of a group of repeated runs, from `Comparison.repeat_statistics`.
+
+    The cell is `mean ± std`, the mean alone if there is no standard deviation, or `-` if the score is
+    missing.
+    """
     if score_name not in group["mean"]:
         return UNSET
     mean, deviation = group["mean"][score_name], group["std"][score_name]

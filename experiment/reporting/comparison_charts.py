@@ -24,8 +24,8 @@ from experiment.reporting.charts import (
 )
 from experiment.run.metrics import is_number
 
-MOST_POINTS = 20_000  # This is for all the curves of one chart together.
-OUTLIER_DISTANCE = 4  # A value this many interquartile ranges beyond the quartiles would flatten the rest.
+MAX_POINTS_PER_CHART = 20_000  # The curves of one chart are downsampled to about this many points in total.
+OUTLIER_DISTANCE = 4  # A value this many interquartile ranges beyond the quartiles is an outlier.
 LABEL_CHARACTERS = 54  # This many characters fit below a chart.
 
 
@@ -45,15 +45,18 @@ class RunStyle:
 
 
 def value_axis(values: np.ndarray, required_values: np.ndarray) -> tuple[Axis, str]:
-    """Return a vertical axis for these values, and a caption that says if it is logarithmic or cut off.
+    """Return a vertical axis for these values, and a caption that notes a log scale or clipped outliers.
 
-    The axis leaves out values that lie far from the rest, but always covers the `required_values`.
+    The axis's range excludes outliers, which would flatten the other values. It always covers the
+    `required_values`, such as the best run's scores.
     """
     lower_quartile, upper_quartile = np.percentile(values, [25, 75])
-    reach = OUTLIER_DISTANCE * (upper_quartile - lower_quartile)
+    outlier_distance = OUTLIER_DISTANCE * (upper_quartile - lower_quartile)
     typical_values = values
-    if reach:
-        typical_values = values[(values >= lower_quartile - reach) & (values <= upper_quartile + reach)]
+    if outlier_distance:
+        typical_values = values[
+            (values >= lower_quartile - outlier_distance) & (values <= upper_quartile + outlier_distance)
+        ]
     covered_values = np.concatenate([typical_values, required_values])
     low, high = covered_values.min(), covered_values.max()
     # A logarithm would squeeze values that crowd at the top, as accuracies do.
@@ -66,9 +69,9 @@ def value_axis(values: np.ndarray, required_values: np.ndarray) -> tuple[Axis, s
 
 
 def curves_chart(title: str, curves: dict[RunStyle, Curve]) -> str:
-    """Return an HTML figure with a curve for each run. The first curve lies on top, and is never cut off."""
-    most_points = min(max(MOST_POINTS // len(curves), 10), 200)
-    lines = {style: thin_curve(curve, most_points) for style, curve in curves.items()}
+    """Return an HTML figure with a curve for each run. The first curve is drawn on top, and never clipped."""
+    max_points = min(max(MAX_POINTS_PER_CHART // len(curves), 10), 200)
+    lines = {style: thin_curve(curve, max_points) for style, curve in curves.items()}
     all_points = np.concatenate(list(lines.values()))
     x = step_axis(int(all_points[:, 0].max()))
     first_line = next(iter(lines.values()))
@@ -83,9 +86,10 @@ def curves_chart(title: str, curves: dict[RunStyle, Curve]) -> str:
 def scatter_chart(
     title: str, styles: Sequence[RunStyle], settings: Sequence[Any], scores: Sequence[float]
 ) -> str:
-    """Return an HTML figure of the runs' scores against their values of one setting, as dots.
+    """Return an HTML scatter plot of the runs' scores against their values of one setting.
 
-    `settings` has each run's value, as a number or a text. The first run's dot lies on top.
+    `styles`, `settings` and `scores` have one item per run. A setting's value is a number or a string. The
+    first run's dot is drawn on top.
     """
     values = np.array(scores, dtype=np.float64).clip(-LARGEST_VALUE, LARGEST_VALUE)
     y, caption = value_axis(values, values[:1])
@@ -98,17 +102,18 @@ def scatter_chart(
 
 
 def place_numbers(values: Sequence[float]) -> tuple[list[float], list[tuple[float, str]]]:
-    """Put numbers on a horizontal axis. Return the pixel of each, and the axis's (pixel, text) labels."""
+    """Lay out numbers on a scatter plot's x axis. Return each number's pixel, and the (pixel, text) ticks."""
     low, high = min(values), max(values)
     x = Axis(low, high, X_PIXELS, spans_decades(low, high))
-    least_gap = 1 if all(isinstance(value, int) for value in values) else 0
-    return [x(value) for value in values], [(x(tick), f"{tick:.5g}") for tick in x.ticks(least_gap)]
+    min_gap = 1 if all(isinstance(value, int) for value in values) else 0
+    return [x(value) for value in values], [(x(tick), f"{tick:.5g}") for tick in x.ticks(min_gap)]
 
 
 def place_categories(values: Sequence[Any]) -> tuple[list[float], list[tuple[float, str]]]:
-    """Give each distinct value a column. Return the pixel of each value, and the (pixel, text) labels.
+    """Lay out categories on a scatter plot's x axis. Return each value's pixel, and the (pixel, text) ticks.
 
-    Equal values are spread out within their column, so that their dots do not hide each other.
+    Each distinct value gets a column. Equal values are jittered within their column, so that their dots do
+    not hide each other.
     """
     categories = sorted(set(values), key=lambda value: (not is_number(value), value))
     columns = {category: column for column, category in enumerate(categories)}
@@ -117,8 +122,11 @@ def place_categories(values: Sequence[Any]) -> tuple[list[float], list[tuple[flo
     for index, value in enumerate(values):
         jitter = ((index * 0.618 + 0.5) % 1 - 0.5) * 0.4  # Steps of the golden ratio spread evenly.
         pixels.append(x(columns[value] + jitter))
-    room = LABEL_CHARACTERS // len(categories)
-    if room < 2:  # No label fits, but the tooltips have the values.
+    max_characters = LABEL_CHARACTERS // len(categories)
+    if max_characters < 2:  # No label fits, but the tooltips have the values.
         return pixels, []
-    texts = [text if len(text) <= room else text[: room - 1] + "…" for text in map(str, categories)]
+    texts = [
+        text if len(text) <= max_characters else text[: max_characters - 1] + "…"
+        for text in map(str, categories)
+    ]
     return pixels, [(x(column), text) for column, text in enumerate(texts)]

@@ -12,12 +12,12 @@ from experiment.reporting.cells import UNSET, printable, setting_text
 from experiment.reporting.charts import COLOURS, LARGEST_VALUE, Curve
 from experiment.reporting.comparison import Comparison
 from experiment.reporting.comparison_charts import RunStyle, curves_chart, scatter_chart
-from experiment.reporting.importance import FEWEST_RUNS, setting_importances
-from experiment.reporting.markup import html_document, html_note, html_table, share_cells
+from experiment.reporting.importance import MIN_RUNS, setting_importances
+from experiment.reporting.markup import fraction_cells, html_document, html_note, html_table
 from experiment.run.metrics import is_number
 
-MOST_CURVE_CHARTS = 13
-MOST_SETTINGS = 24
+MAX_CURVE_CHARTS = 13
+MAX_SETTINGS = 24
 BEST_COLOUR = "#ea580c"
 STATUS_COLOURS = {"finished": "#2563eb", "pruned": "#8b8b8b", "failed": "#dc2626"}
 OTHER_STATUS_COLOUR = "#9333ea"
@@ -31,7 +31,8 @@ def write_comparison(comparison: Comparison, file: Path, title: str) -> None:
 class ComparisonPage:
     """The HTML page of a comparison.
 
-    Its methods take a run by its index in the comparison, where the best run has index 0.
+    Its methods identify a run by its index in the comparison. If the runs can be ranked, the best has index
+    0.
     """
 
     def __init__(self, comparison: Comparison) -> None:
@@ -56,9 +57,9 @@ class ComparisonPage:
         return html_document(title, self.opening_html(), sections)
 
     def style_of(self, index: int) -> RunStyle:
-        """Return a run's tooltip and colour.
+        """Return the tooltip and colour with which the run at `index` is drawn in every chart.
 
-        If there are too many runs for a colour each, the best one stands out and the rest are coloured by
+        If there are too many runs for a colour each, the best run is highlighted and the rest are coloured by
         their status.
         """
         summary, score = self.summaries[index], self.best_scores[index]
@@ -73,8 +74,11 @@ class ComparisonPage:
         return RunStyle(tooltip, STATUS_COLOURS.get(summary["status"], OTHER_STATUS_COLOUR), is_bold=False)
 
     def setting_labels(self, index: int) -> list[str]:
-        """Return `name=value` for each of a run's settings that differ among the runs, up to a limit."""
-        settings = list(self.summaries[index]["settings"].items())[:MOST_SETTINGS]
+        """Return the settings of the run at `index` as `name=value`, for those that differ among the runs.
+
+        At most MAX_SETTINGS are returned.
+        """
+        settings = list(self.summaries[index]["settings"].items())[:MAX_SETTINGS]
         return [printable(f"{self.setting_headings[path]}={setting_text(value)}") for path, value in settings]
 
     def opening_html(self) -> str:
@@ -93,7 +97,7 @@ class ComparisonPage:
         return html + f"<p>{escape(winner)}{': ' if settings else '.'}<b>{escape(settings)}</b></p>"
 
     def legend_html(self) -> str:
-        """Return a line that says what each colour in the charts stands for: a run, or a status."""
+        """Return the charts' legend, which has a colour for each run or, with many runs, for each status."""
         if self.has_colour_for_each_run:
             colours = dict(zip(self.run_names, COLOURS, strict=False))
         else:
@@ -106,7 +110,7 @@ class ComparisonPage:
         return f'<p class="legend">{"".join(entries)}</p>'
 
     def curves_html(self) -> str:
-        """Return a chart of each logged value with a curve for each run, led by the score that ranks them."""
+        """Return a chart of each logged value, with a curve per run. The ranking score comes first."""
         curves_by_name: dict[str, dict[RunStyle, Curve]] = defaultdict(lambda: defaultdict(list))
         for run, style in zip(self.comparison.runs, self.styles, strict=True):
             for split, name, step, value in run.curve_points():
@@ -116,15 +120,18 @@ class ComparisonPage:
         names = sorted(
             curves_by_name, key=lambda name: (name != self.comparison.metric, name.startswith("train/"))
         )
-        charts = [curves_chart(name, curves_by_name[name]) for name in names[:MOST_CURVE_CHARTS]]
+        charts = [curves_chart(name, curves_by_name[name]) for name in names[:MAX_CURVE_CHARTS]]
         remark = "By step. Point at a curve or a dot for its run and settings."
-        if len(names) > MOST_CURVE_CHARTS:
-            remark += f" These are the first {MOST_CURVE_CHARTS} of {len(names)}."
+        if len(names) > MAX_CURVE_CHARTS:
+            remark += f" These are the first {MAX_CURVE_CHARTS} of {len(names)}."
         charts_html = f'<div class="lead">{charts[0]}</div><div class="charts">{"".join(charts[1:])}</div>'
         return html_note(remark) + self.legend_html() + charts_html
 
     def setting_columns(self, indices: list[int]) -> dict[str, list[Any]]:
-        """Return each setting that differs among these runs, by path, as a number or a text for each run."""
+        """Return `{path: [value in each run]}` for the settings in which the runs at `indices` differ.
+
+        Each value is a number or a string, ready for plotting.
+        """
         columns = {}
         for path in self.comparison.setting_paths:
             values = [
@@ -135,7 +142,7 @@ class ComparisonPage:
         return columns
 
     def scatter_charts_html(self) -> str:
-        """Return a chart for each differing setting, with a dot for each run's value and best score."""
+        """Return, for each differing setting, a scatter plot of the runs' best scores against its values."""
         indices = [index for index, score in enumerate(self.best_scores) if score is not None]
         columns = self.setting_columns(indices)
         if not columns:
@@ -144,17 +151,18 @@ class ComparisonPage:
         scores = [self.best_scores[index] for index in indices]
         charts = [
             scatter_chart(self.setting_headings[path], styles, values, scores)
-            for path, values in list(columns.items())[:MOST_SETTINGS]
+            for path, values in list(columns.items())[:MAX_SETTINGS]
         ]
         remark = f"Each run's best {self.comparison.metric}. One that ended early had less time to reach it."
-        if len(columns) > MOST_SETTINGS:
-            remark += f" These are the first {MOST_SETTINGS} of {len(columns)} settings."
+        if len(columns) > MAX_SETTINGS:
+            remark += f" These are the first {MAX_SETTINGS} of {len(columns)} settings."
         return f'{html_note(remark)}<div class="charts">{"".join(charts)}</div>'
 
     def importance_html(self) -> str:
-        """Return a table of how much each setting mattered for the score, or a note on why there is none.
+        """Return a table of how much each setting mattered for the score, or a note on why there is no table.
 
-        The result is empty if the runs have no order, or if fewer than two settings differ.
+        Failed runs count as the worst. The result is empty if the runs have no common score to be ranked by,
+        or if fewer than two settings differ.
         """
         indices = [
             index
@@ -164,17 +172,20 @@ class ComparisonPage:
         columns = self.setting_columns(indices)
         if self.best_scores[0] is None or len(columns) < 2:
             return ""
-        if len(indices) < FEWEST_RUNS or len({self.best_scores[index] for index in indices}) < 2:
-            return html_note(f"That takes at least {FEWEST_RUNS} runs, whose scores are not all the same.")
+        if len(indices) < MIN_RUNS or len({self.best_scores[index] for index in indices}) < 2:
+            return html_note(f"That takes at least {MIN_RUNS} runs, whose scores are not all the same.")
         if complaint := missing_library("optuna"):
             return html_note(f"{'; '.join(complaint)}, and write this page again.")
-        shares = setting_importances(columns, [self.objective_of(index) for index in indices])
-        rows = [[path, *share_cells(share)] for path, share in shares.items()]
+        importances = setting_importances(columns, [self.objective_of(index) for index in indices])
+        rows = [[path, *fraction_cells(importance)] for path, importance in importances.items()]
         remark = "How far each setting's values in the best quarter of the runs stand out from the rest."
         return html_note(f"{remark} With a few dozen runs, it is a rough guide.") + html_table([], rows)
 
     def objective_of(self, index: int) -> float:
-        """Return a run's best score as a number where higher is better. A run with no score is the worst."""
+        """Return the best score of the run at `index`, negated if lower is better, for Optuna to maximise.
+
+        A run with no score gets the worst possible value.
+        """
         score = self.best_scores[index]
         if score is None:
             return -LARGEST_VALUE
@@ -182,14 +193,14 @@ class ComparisonPage:
 
 
 def as_number_or_text(value: Any) -> Any:
-    """Return a setting's value as a chart takes it: a number that fits on an axis, or else its text."""
+    """Return a setting's value for plotting: unchanged if it is a number that fits an axis, or as text."""
     if is_number(value) and abs(value) < LARGEST_VALUE:
         return value
     return printable(setting_text(value))
 
 
 def plain_text_table(rows: list[list[str]]) -> str:
-    """Return rows of plain text as an HTML table with the first row as headings, or nothing for no rows."""
+    """Return rows of plain text as an HTML table whose headings are the first row, or "" for no rows."""
     if not rows:
         return ""
     headings, *body = [[printable(cell) for cell in row] for row in rows]

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from PIL import Image
 
-MOST_PICTURES = 32  # This limit is for each folder.
-LONGEST_SIDE = 1400
-LARGEST_PNG = 150_000  # A picture with more bytes than this is embedded as a JPEG.
-LONGEST_TEXT = 20_000
+MAX_PICTURES = 32  # This limit is for each folder.
+MAX_SIDE_PIXELS = 1400
+MAX_PNG_BYTES = 150_000  # A picture with more bytes than this is embedded as a JPEG.
+MAX_TEXT_CHARACTERS = 20_000
 
 
 def natural_order(path: Path) -> list[int | str]:
@@ -21,14 +21,17 @@ def natural_order(path: Path) -> list[int | str]:
 
 
 def latest_galleries(run: Path, subfolder: str, last_step: int) -> str:
-    """Return the HTML for the newest pictures in a subfolder of a run, or an empty text if it has none."""
+    """Return the HTML for the newest pictures in a subfolder of a run, or "" if there are none.
+
+    Pictures are saved in a `step_N` folder for each step. Steps after `last_step` are ignored.
+    """
     return "".join(gallery_html(folder, run) for folder in latest_folders(run / subfolder, last_step))
 
 
 def latest_folders(root: Path, last_step: int) -> list[Path]:
-    """Return the folders of pictures in the newest `step_N` under `root` that is not after `last_step`.
+    """Return the picture folders of the latest step, which is the newest `root/step_N` with N <= `last_step`.
 
-    These are its subfolders, and the step's folder itself if that holds pictures or has no subfolder.
+    These are the subfolders of `step_N`, preceded by `step_N` itself if it has pictures or has no subfolders.
     """
     step_folders = []
     for folder in root.glob("step_*"):
@@ -50,30 +53,31 @@ def picture_files(folder: Path) -> list[Path]:
 
 
 def gallery_html(folder: Path, run: Path) -> str:
-    """Return the first pictures of a folder as captioned figures, under the folder's path within the run."""
+    """Return the first pictures of a folder as captioned HTML figures, headed by its path in `run`."""
     files = picture_files(folder)
-    remark = f": the first {MOST_PICTURES} of {len(files)}" if len(files) > MOST_PICTURES else ""
+    remark = f": the first {MAX_PICTURES} of {len(files)}" if len(files) > MAX_PICTURES else ""
     figures = "".join(
         f"<figure>{embed_file(file)}<figcaption>{escape(file.stem)}</figcaption></figure>"
-        for file in files[:MOST_PICTURES]
+        for file in files[:MAX_PICTURES]
     )
     heading = f'<h3 class="quiet">{escape(folder.relative_to(run).as_posix())}{remark}</h3>'
     return heading + (f'<div class="pictures">{figures}</div>' if files else "<p>No sample had an error.</p>")
 
 
 def embed_file(file: Path) -> str:
-    """Return HTML that holds a picture or a text file itself, or a note if the file cannot be read.
+    """Return HTML that inlines a picture or a text file, or a note if the file cannot be read.
 
-    A large picture is shrunk, and a long text is cut.
+    A large picture is shrunk, and a long text is truncated.
     """
     try:
         if file.suffix == ".txt":
-            return f"<pre>{escape(file.read_text(encoding='utf-8', errors='replace')[:LONGEST_TEXT])}</pre>"
+            text = file.read_text(encoding="utf-8", errors="replace")
+            return f"<pre>{escape(text[:MAX_TEXT_CHARACTERS])}</pre>"
         content, image_format = file.read_bytes(), "png"
         with Image.open(io.BytesIO(content)) as picture:
             picture.load()
-            if len(content) > LARGEST_PNG:
-                picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+            if len(content) > MAX_PNG_BYTES:
+                picture.thumbnail((MAX_SIDE_PIXELS, MAX_SIDE_PIXELS))
                 buffer = io.BytesIO()
                 picture.convert("RGB").save(buffer, "jpeg", quality=85)
                 content, image_format = buffer.getvalue(), "jpeg"

@@ -1,4 +1,4 @@
-"""Judging which settings mattered, by Optuna's PED-ANOVA: how far the best runs' values stand out."""
+"""Estimating hyperparameter importance with Optuna's PED-ANOVA, which looks at the best runs' settings."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -8,26 +8,26 @@ from concern.extras import require
 from experiment.reporting.charts import spans_decades
 from experiment.run.metrics import is_number
 
-BEST_SHARE = 0.25
-FEWEST_RUNS = 8
-FEW_VALUES = 5  # Up to this many different numbers, as on a grid, are each treated as a category.
+TOP_FRACTION = 0.25  # This fraction of the runs counts as the best.
+MIN_RUNS = 8
+MAX_CATEGORICAL_VALUES = 5  # A numeric setting with no more distinct values, as on a grid, is categorical.
 
 
 def setting_importances(
     columns: Mapping[str, Sequence[Any]], objectives: Sequence[float]
 ) -> dict[str, float]:
-    """Return how much each setting mattered, by path, as shares that add up to 1, with the largest first.
+    """Return how much each setting mattered for the score, as fractions that add up to 1, the largest first.
 
     Args:
-        columns: Each setting's value in every run, as a number or a text.
+        columns: For each setting's dotted path, its value in every run, as a number or a string.
         objectives: Each run's score, where higher is better.
     """
     optuna = require("optuna")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
 
     def distribution_of(values: Sequence[Any]) -> Any:
-        """Return a continuous distribution for many different numbers, and else one of categories."""
-        if len(set(values)) > FEW_VALUES and all(map(is_number, values)):
+        """Return a setting's Optuna distribution: continuous for many distinct numbers, else categorical."""
+        if len(set(values)) > MAX_CATEGORICAL_VALUES and all(map(is_number, values)):
             low, high = min(values), max(values)
             return optuna.distributions.FloatDistribution(low, high, log=spans_decades(low, high))
         return optuna.distributions.CategoricalDistribution(list(dict.fromkeys(values)))
@@ -40,5 +40,5 @@ def setting_importances(
             optuna.trial.create_trial(params=settings, distributions=distributions, value=objective)
         )
     with warnings.catch_warnings(action="ignore"):
-        evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=BEST_SHARE)
+        evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=TOP_FRACTION)
         return optuna.importance.get_param_importances(study, evaluator=evaluator)

@@ -1,4 +1,4 @@
-"""The HTML that a run's report and the page of a comparison are both made of."""
+"""HTML helpers for both a run's report and the page that compares runs."""
 
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -38,6 +38,6 @@ def html_table(headings: Sequence[str], rows: Iterable[Sequence[str]], css_class
     return f'<div class="wide {css_class}">{table}</div>'
 
 
-def share_cells(share: float) -> list[str]:
-    """Return two cells of a table that show a share from 0 to 1: as a percentage, and as a bar."""
-    return [f"{share:.0%}", f'<meter value="{share:.4f}"></meter>']
+def fraction_cells(fraction: float) -> list[str]:
+    """Return two cells of a table that show a fraction from 0 to 1: as a percentage, and as a bar."""
+    return [f"{fraction:.0%}", f'<meter value="{fraction:.4f}"></meter>']

@@ -11,11 +11,11 @@ from concern.files import write_text
 from concern.tables import format_score
 from experiment.reporting.charts import COLOURS, Curve, line_chart
 from experiment.reporting.gallery import latest_galleries
-from experiment.reporting.markup import html_document, html_note, html_table, share_cells
+from experiment.reporting.markup import fraction_cells, html_document, html_note, html_table
 from experiment.reporting.runs import Run
 from experiment.run.folder import WORST
 
-MOST_CHARTS = 60
+MAX_CHARTS = 60
 PHASE_TITLES = {"data": "waiting for data", "exchange": "exchanging gradients", "update": "updating weights"}
 NO_WORST_SAMPLES = "None are saved. That takes `validation.visualize` and a measurer with `sample_errors`."
 
@@ -83,7 +83,10 @@ def scores_html(run: Run) -> str:
 
 
 def curves_html(run: Run) -> str:
-    """Return a chart of each logged value by step, with a line for each split. Scores come first."""
+    """Return a chart of each logged value against the step, with a line for each split, such as `train`.
+
+    Validation scores come before the values that are logged only in training.
+    """
     curves_by_name: dict[str, dict[str, Curve]] = defaultdict(lambda: defaultdict(list))
     for split, name, step, value in run.curve_points():
         curves_by_name[name][split].append((step, value))
@@ -94,13 +97,13 @@ def curves_html(run: Run) -> str:
     names = sorted(curves_by_name, key=lambda name: set(curves_by_name[name]) == {"train"})
     best_step = run.best["step"] if run.best else None
     charts = [
-        line_chart(name, curves_by_name[name], colours, run.step, best_step) for name in names[:MOST_CHARTS]
+        line_chart(name, curves_by_name[name], colours, run.step, best_step) for name in names[:MAX_CHARTS]
     ]
     remark = "By step."
     if best_step is not None:
         remark += " The dashed line is the best checkpoint."
-    if len(names) > MOST_CHARTS:
-        remark += f" These are the first {MOST_CHARTS} of {len(names)}."
+    if len(names) > MAX_CHARTS:
+        remark += f" These are the first {MAX_CHARTS} of {len(names)}."
     return f'{html_note(remark)}<div class="charts">{"".join(charts)}</div>'
 
 
@@ -117,7 +120,9 @@ def times_html(run: Run) -> str:
         return html_note("Times are recorded with each checkpoint, and there is none yet.")
     rows = []
     for phase, seconds in sorted(seconds_by_phase.items(), key=lambda item: -item[1]):
-        rows.append([PHASE_TITLES.get(phase, phase), format_seconds(seconds), *share_cells(seconds / total)])
+        rows.append(
+            [PHASE_TITLES.get(phase, phase), format_seconds(seconds), *fraction_cells(seconds / total)]
+        )
     rows.append(["total", format_seconds(total), "", ""])
     return html_table([], rows)
 

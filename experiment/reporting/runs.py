@@ -1,4 +1,4 @@
-"""Finding run folders and reading what they say, whether or not their runs have finished."""
+"""Finding run folders and reading their files, whether or not the runs have finished."""
 
 import logging
 import re
@@ -20,18 +20,18 @@ from experiment.run.metrics import METRICS_FILE, ROW_KEYS, Row, is_number, is_va
 
 log = logging.getLogger("labrig")
 
-# PyYAML takes some numbers with an exponent, such as 1e-3, for text.
+# PyYAML parses some numbers with an exponent, such as 1e-3, as strings.
 NUMBER_WITH_EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?e[-+]?\d+", re.IGNORECASE | re.ASCII)
 LARGEST_NUMBER = 1e300
 
-Values = dict[str, float | None]  # None stands for a value that is not finite.
+Values = dict[str, float | None]  # A value that is NaN or infinite is stored as None.
 
 
 def find_runs(path: Path) -> list[Path]:
-    """Return the run folders that a path stands for, or raise an InputError if there are none.
+    """Return the run folders at or under a path, or raise an InputError if there are none.
 
-    The path may be a run, the folder of an experiment's versions, a search's folder, or a save root. A save
-    root also gives the trials of the searches in it.
+    The path may be a run, an experiment's folder of `version_N` runs, a search's folder, or a save root such
+    as `workspace`. For a save root, the trials of the searches in it are included.
     """
     if is_run(path):
         return [path]
@@ -59,7 +59,7 @@ def runs_in(folder: Path) -> list[Path]:
     return [subfolder for subfolder in subfolders if is_run(subfolder)]
 
 
-def values_of(row: Row) -> Values:
+def logged_values(row: Row) -> Values:
     """Return the logged values in a row of metrics.jsonl, without labrig's keys such as `step`."""
     return {key: value for key, value in row.items() if key not in ROW_KEYS}
 
@@ -67,7 +67,7 @@ def values_of(row: Row) -> Values:
 def read_numeric_rows(folder: Path) -> list[Row]:
     """Return the rows of a run's metrics.jsonl, sorted by step, with a warning for whatever is left out.
 
-    Values that are no numbers are left out, and so is the whole file if it cannot be read.
+    Values that are not numbers are left out, and so is the whole file if it cannot be read.
     """
     file = display_path(folder / METRICS_FILE)
     try:
@@ -77,7 +77,7 @@ def read_numeric_rows(folder: Path) -> list[Row]:
         return []
     has_warned = False
     for row in rows:
-        for key, value in values_of(row).items():
+        for key, value in logged_values(row).items():
             if value is None or is_number(value):
                 continue
             del row[key]
@@ -90,12 +90,12 @@ def read_numeric_rows(folder: Path) -> list[Row]:
 
 
 class Run:
-    """What a run folder says about its run. Anything damaged in its files is left out, with a warning.
+    """A run as read from its folder, for reports. Anything damaged in its files is left out, with a warning.
 
     Attributes:
         info: The content of run.json.
         rows: The rows of metrics.jsonl.
-        status: The status in run.json, or `killed` if that says `running` and no process holds the folder.
+        status: The status in run.json, or `killed` if that is `running` but no process has the folder locked.
         step: The latest step that was logged or saved.
     """
 
@@ -127,7 +127,7 @@ class Run:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """Each value of config.yaml by its dotted path, in a form that compares well between runs."""
+        """Each value of config.yaml by dotted path, normalised so that equivalent forms compare equal."""
         tree = yaml.safe_load(self.config_text) or {}
         # A component may be written as `X` or as `{class: X}`, which must count as the same setting.
         return {
@@ -141,7 +141,7 @@ class Run:
         return paths if isinstance(paths, list) else fold_paths_of_old_run(self.settings)
 
     def validation_scores(self, step: int | None = None) -> Values:
-        """Return the scores of the validation at `step`, by default of the last one, by `loader/metric`."""
+        """Return the validation scores at `step`, or the latest if it is None, keyed by `loader/metric`."""
         rows = [row for row in self.rows if is_validation(row)]
         if step is None and rows:
             step = rows[-1]["step"]
@@ -156,31 +156,31 @@ class Run:
 
     @property
     def best(self) -> dict[str, Any] | None:
-        """The `metric` that the best checkpoint follows, with its `mode`, `value` and `step`, or None.
+        """The best checkpoint's score, as a dict of `metric`, `mode`, `value` and `step`, or None.
 
-        `mode` is missing if it was edited out of run.json.
+        `mode` is `max` or `min`. It may be missing from a run.json that was edited by hand.
         """
         return self.info.get("best")
 
     def curve_points(self) -> Iterator[tuple[str, str, int, float]]:
         """Yield (split, name, step, value) for each finite value logged in training or in a validation."""
         for row in self.rows:
-            if "checkpoint" in row:  # Such a row is the final evaluation's, which is on no curve.
+            if "checkpoint" in row:  # Such a row is from the final evaluation, which is not plotted.
                 continue
-            for name, value in values_of(row).items():
+            for name, value in logged_values(row).items():
                 if value is not None:
                     yield row["split"], name, row["step"], value
 
 
 def values_by_full_name(rows: list[Row]) -> Values:
-    """Return the values in these rows of metrics.jsonl, each under its `split/name`."""
-    return {f"{row['split']}/{key}": value for row in rows for key, value in values_of(row).items()}
+    """Return the values in these rows of metrics.jsonl, keyed by `split/name`, such as `dev/accuracy`."""
+    return {f"{row['split']}/{key}": value for row in rows for key, value in logged_values(row).items()}
 
 
 def normalize_value(value: Any) -> Any:
-    """Return a value from config.yaml in a form that JSON can hold, and in which 1e-3 equals 0.001.
+    """Return a value from config.yaml in a JSON-serialisable form that can be compared between runs.
 
-    Dates, infinity and the like become text.
+    The string "1e-3" becomes the number 0.001. Dates, infinity and the like become strings.
     """
     if isinstance(value, list):
         return [normalize_value(item) for item in value]

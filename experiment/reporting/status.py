@@ -1,4 +1,4 @@
-"""Keeping run.json and report.html up to date, so that even a killed run says how far it came."""
+"""Keeping run.json and report.html up to date, so that even a killed run shows how far it got."""
 
 import errno
 import logging
@@ -22,29 +22,37 @@ from experiment.run.scores import BestScore, Scores
 
 log = logging.getLogger("labrig")
 
-REPORT_SECONDS = 30  # This is the least time between two reports during a run.
-REPORT_SHARE = 0.002  # Writing reports may take at most this part of a run's time.
+MIN_SECONDS_BETWEEN_REPORTS = 30
+MAX_REPORT_TIME_FRACTION = 0.002  # Writing reports may take at most this fraction of a run's time.
 
 
 class RunStatus:
-    """The writer of a running run's progress and outcome to its run.json, and of its report.html."""
+    """Records a run's progress and outcome in its run.json, and keeps its report.html up to date."""
 
     def __init__(self, run: RunFolder, timer: PhaseTimer) -> None:
         self.run = run
         self.timer = timer
         self.earlier_seconds = run.info.get("seconds", {})  # These are from before a resume.
-        self.next_report = monotonic() + REPORT_SECONDS
+        self.next_report = monotonic() + MIN_SECONDS_BETWEEN_REPORTS
 
     def record_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Put a saved checkpoint's step and scores in run.json, and write the report if it is due again."""
+        """Record a saved checkpoint's step and scores in run.json, and rewrite report.html if that is due.
+
+        Reports are spaced out so that writing them takes only a tiny fraction of the run's time.
+        """
         best = BestScore(**checkpoint["components"]["ModelSaver"]["record"])
         self.run.update_info(**self.progress_info(checkpoint["progress"]["step"], checkpoint["scores"], best))
         if (started := monotonic()) > self.next_report:
             self.write_report()
-            self.next_report = monotonic() + max(REPORT_SECONDS, (monotonic() - started) / REPORT_SHARE)
+            self.next_report = monotonic() + max(
+                MIN_SECONDS_BETWEEN_REPORTS, (monotonic() - started) / MAX_REPORT_TIME_FRACTION
+            )
 
     def record_end(self, progress: Progress, best: BestScore, **outcome: Any) -> None:
-        """Put the last step, the scores and the `outcome` keys in run.json, and write the report."""
+        """Record the last step and the scores in run.json when the run ends, and write the report.
+
+        `outcome` has further entries for run.json, such as `status`.
+        """
         self.run.update_info(
             **outcome, ended=utc_timestamp(), **self.progress_info(progress.step, progress.scores, best)
         )
@@ -58,14 +66,14 @@ class RunStatus:
 
     @contextmanager
     def recording_failures(self, watchdog: Watchdog | None, after: Callable[[], None]) -> Iterator[None]:
-        """Mark the run as failed, and then call `after`, if the block raises or another process fails.
+        """Mark the run as failed, and then call `after`, if the block raises or another rank fails.
 
-        The watchdog is what notices another process's failure. An error in writing to the run folder is
-        raised as a RunError, and any other error as it is.
+        In a distributed run, the `watchdog` detects the failure of another rank. An error in writing to the
+        run folder is re-raised as a RunError, and any other error is re-raised unchanged.
         """
 
         def record_other_process_failure(cause: str) -> None:
-            """Log and record another process's failure, before the watchdog ends this process."""
+            """Log and record another rank's failure, before the watchdog terminates this process."""
             log.error(f"the run failed: {cause}", extra=FILE_ONLY)
             self.record_failure(cause.partition("\n")[0])
             after()
@@ -89,7 +97,7 @@ class RunStatus:
     def progress_info(self, step: int, scores: Scores, best: BestScore) -> dict[str, Any]:
         """Return run.json's entries for the step, the scores, the best score and each phase's seconds."""
         seconds = dict(self.earlier_seconds)
-        # A saving thread calls this while the loop goes on adding to the timer, so a copy is read.
+        # The checkpoint-saving thread calls this while the loop keeps adding to the timer, so a copy is read.
         for phase, phase_seconds in self.timer.seconds.copy().items():
             seconds[phase] = round(seconds.get(phase, 0) + phase_seconds, 3)
         record = {"metric": best.metric, "mode": best.mode, "value": best.value, "step": best.step}
@@ -111,7 +119,7 @@ class RunStatus:
 
 
 def is_error_in_run_folder(run: Path, error: OSError) -> bool:
-    """Return whether an error means that the run folder cannot be written, and is not about a user's file.
+    """Return whether an OSError concerns the run folder `run`, as opposed to one of the user's own files.
 
     An error that names no file counts if it says that a disk is full or read-only.
     """

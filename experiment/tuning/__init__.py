@@ -1,1 +1,1 @@
-"""Finding good settings: sweeps, searches and the two finders."""
+"""Hyperparameter tuning: grid sweeps, Optuna searches, and the learning-rate and batch-size finders."""

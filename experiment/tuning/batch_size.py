@@ -1,6 +1,6 @@
 """Finding the largest batch that fits in memory.
 
-Each size is tried in a new process, since running out of memory may end that process.
+Each size is tried in a subprocess, since the system may kill a process that runs out of memory.
 """
 
 from collections.abc import Callable, Sized
@@ -17,17 +17,17 @@ from experiment.workflows.throwaway import call_in_new_process
 from experiment.workflows.train_setup import Setup
 
 BATCH_SIZE_PATH = "train.data_loader.batch_size"
-STEPS = 3  # The optimizer's state takes memory only from the second step on.
+STEPS_PER_SIZE = 3  # The optimizer's state takes memory only from the second step on.
 LARGEST_SIZE = 2**16
-PRECISION = 1.1  # The bisection ends when a size that fits and one that does not are within this factor.
-HEADROOM = 0.9  # This leaves room for later batches that need more, and for validating and saving.
+BISECTION_TOLERANCE = 1.1  # The bisection ends when its upper bound is within this factor of its lower bound.
+SAFETY_FACTOR = 0.9  # This leaves room for later batches that need more, and for validating and saving.
 
 
 @dataclass
 class FittingBatch:
     """What a dry run learned from a batch size that fits in memory."""
 
-    size: int  # This is less than the size that was asked for if the dataset is smaller.
+    size: int  # If the dataset is smaller than the requested batch size, this is the dataset's size.
     epoch_samples: int | None  # This is None if the length of an epoch is unknown.
 
 
@@ -46,16 +46,21 @@ class SizeLimit:
     def suggestion(self) -> int:
         """The batch size to train with.
 
-        If memory set the limit, this is about 90% of it, and from 64 on it is a multiple of 8.
+        If a larger size ran out of memory, this is about 90% of the largest size that fit, as a safety
+        margin. Sizes of 64 or more are then rounded down to a multiple of 8.
         """
         if self.reason:
             return self.size
-        size = max(int(self.size * HEADROOM), 1)
+        size = max(int(self.size * SAFETY_FACTOR), 1)
         return size - size % 8 if size >= 64 else size
 
 
 def find_size_limit(config: ExperimentConfig) -> SizeLimit:
-    """Return the largest batch size that fits, found by doubling the file's size and then bisecting."""
+    """Return the largest training batch size that fits in memory, for `labrig find batch-size`.
+
+    Starting from the configured batch size, the size is doubled until memory runs out, and the limit is then
+    found by bisection. No size above the number of samples in an epoch, or above LARGEST_SIZE, is suggested.
+    """
     config.require_training()
     for key in ("loaders", "batch_sampler"):
         if config.settings.train.data_loader.written_value(key):
@@ -84,16 +89,17 @@ def find_size_limit(config: ExperimentConfig) -> SizeLimit:
             raise RunError(
                 "not even a batch of 1 fits; try `precision=bf16`, or `train.sharding` on more GPUs"
             )
-        elif smallest_failing <= max(largest_fitting * PRECISION, largest_fitting + 1):
+        elif smallest_failing <= max(largest_fitting * BISECTION_TOLERANCE, largest_fitting + 1):
             return SizeLimit(largest_fitting, None)
         else:
             size = (largest_fitting + smallest_failing) // 2
 
 
 def try_size_in_new_process(config: ExperimentConfig, size: int, shows_warnings: bool) -> FittingBatch | None:
-    """Train a few steps with this batch size in a new process, and print whether it fits.
+    """Train a few steps with this batch size in a subprocess, and print whether the size fits in memory.
 
-    Return None if the process runs out of memory or dies.
+    Return None if the subprocess runs out of memory or dies. Every size would repeat the experiment's
+    warnings, so they are printed only with `shows_warnings`.
     """
     load_config = config.loader_with({BATCH_SIZE_PATH: size})
     try:
@@ -106,23 +112,27 @@ def try_size_in_new_process(config: ExperimentConfig, size: int, shows_warnings:
 
 
 def try_size(load_config: Callable[[], ExperimentConfig], size: int, log_level: str) -> FittingBatch | None:
-    """Train a few steps of an experiment whose batch size is `size`, or return None if memory runs out.
+    """Train a few steps to see whether a batch size fits in memory. Return None if memory runs out.
 
-    On a CPU this limits the memory of the calling process for good. Any other error is raised.
+    Other errors are raised. Call this in a subprocess: when training on a CPU, it permanently limits the
+    memory of the calling process.
+
+    Args:
+        load_config: Returns the experiment, with its batch size already set to `size`.
     """
 
     def take_steps(setup: Setup, loop: TrainingLoop) -> FittingBatch:
-        """Take the dry run's steps, and return the size of its largest batch and of an epoch."""
+        """Train a few steps, and return the largest batch size seen and the number of samples per epoch."""
         if setup.device.type == "cpu":
             limit_to_free_memory()
         largest_batch = 0
-        for _ in range(STEPS):
+        for _ in range(STEPS_PER_SIZE):
             batches = fetch_batches(loop)
             take_step(loop, batches)
             largest_batch = max(largest_batch, batches[0].total)
-            del batches  # Otherwise they would take memory while the next are fetched.
-        loop.updater.metrics.take_means()  # Reading the losses waits for a GPU, so that its errors show.
-        if largest_batch < size:  # Even the largest batch was short, so it held the whole epoch.
+            del batches  # Otherwise they would stay in memory while the next batches are fetched.
+        loop.updater.metrics.take_means()  # This forces a GPU sync, which raises any pending CUDA error.
+        if largest_batch < size:  # Even the largest batch was short, so it contained the whole epoch.
             return FittingBatch(largest_batch, epoch_samples=largest_batch)
         return FittingBatch(largest_batch, count_epoch_samples(setup))
 
@@ -138,7 +148,8 @@ def try_size(load_config: Callable[[], ExperimentConfig], size: int, log_level: 
 def count_epoch_samples(setup: Setup) -> int | None:
     """Return the number of training samples in an epoch, or None if that is unknown.
 
-    The dataset's length is preferred, since the feed's count leaves out a short last batch that it drops.
+    The dataset's length is preferred. The count of the feed, which supplies the batches, leaves out an
+    incomplete last batch when `drop_last` is set.
     """
     (loader,) = setup.settings.data_loader.by_name().values()
     if isinstance(loader.dataset, Sized) and setup.feed.samples and loader.sampler is None:

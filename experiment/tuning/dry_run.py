@@ -1,4 +1,4 @@
-"""A finder's dry run: some steps of the real loop, in a temporary folder, with no validation or save."""
+"""Dry runs for `labrig find`: a few real training steps in a temporary folder, with no validation or save."""
 
 import tempfile
 from collections.abc import Callable
@@ -17,15 +17,15 @@ Finding = TypeVar("Finding")
 
 
 class DryRunEnded(BaseException):
-    """Carries a dry run's finding out of the run, before the run saves or evaluates anything.
+    """Raised to end a dry run before it saves or evaluates anything. Its argument is the dry run's result.
 
-    It is no Exception, since the loop answers one of those by saving a checkpoint.
+    It derives from BaseException, since training responds to an ordinary Exception by saving a checkpoint.
     """
 
 
 @dataclass(frozen=True, kw_only=True)
 class DryRunLoop(TrainingLoop):
-    """A training loop that calls `work` in place of training, and then leaves the run with its result."""
+    """A training loop that calls `work` instead of training, and then ends the run with the result."""
 
     work: Callable[[], Any]
 
@@ -39,12 +39,13 @@ def dry_run(
 ) -> Finding:
     """Build the experiment as for training, call `work` with its setup and loop, and return the result.
 
-    `work` takes the steps that it needs with `fetch_batches` and `take_step`. No file is left behind.
+    The learning-rate and batch-size finders use this to try real training steps. `work` takes the steps that
+    it needs with `fetch_batches` and `take_step`. No file is left behind.
     """
     config.require_training()
 
     def replace_loop(setup: Setup, loop: TrainingLoop) -> TrainingLoop:
-        """Return a loop with the same parts, which calls `work` in place of training."""
+        """Return a copy of the training loop that calls `work` instead of training."""
         return DryRunLoop(**vars(loop), work=lambda: work(setup, loop))
 
     with tempfile.TemporaryDirectory(prefix="labrig-") as folder:
@@ -60,7 +61,10 @@ def dry_run(
 
 
 def fetch_batches(loop: TrainingLoop) -> list[Batch]:
-    """Return the batches of a dry run's next step. Raise KeyboardInterrupt if a signal asked for a stop."""
+    """Return the batches of a dry run's next step: one, or several with gradient accumulation.
+
+    Raise KeyboardInterrupt if a stop signal, such as Ctrl-C, has arrived.
+    """
     if loop.stopper.signal:
         raise KeyboardInterrupt
     loop.epochs.begin_if_due()

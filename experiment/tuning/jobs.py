@@ -1,4 +1,4 @@
-"""Training several runs, each in a new process that has its share of the machine."""
+"""Training the runs of a sweep or a search, each in a subprocess with its own part of the cores and GPUs."""
 
 import os
 import signal
@@ -19,30 +19,34 @@ from data.loading.worker_processes import STOP_SIGNALS, usable_cores
 from experiment.distributed.launcher import process_count
 
 POLL_SECONDS = 0.02
-SHOWN_BYTES = 3000  # This much of the end of a failed job's output is shown.
+OUTPUT_TAIL_BYTES = 3000  # When a job fails, this many bytes from the end of its output are printed.
 
 
 @dataclass
-class MachineShare:
+class JobResources:
     """The flags and environment variables that confine one job to its part of the cores and GPUs."""
 
     flags: list[str]
     environment: dict[str, str]
 
 
-def share_machine(
+def divide_machine(
     job_count: int, device: str, processes: int | None, port_offset: int | None
-) -> list[MachineShare]:
-    """Divide the cores and GPUs among the jobs that run at a time, and return each job's share.
+) -> list[JobResources]:
+    """Divide the CPU cores and GPUs among `job_count` concurrent jobs, and return each job's resources.
 
-    The shares are equal, so that a result does not depend on which one its job gets. Jobs share GPUs if there
-    are too few. `processes` and `port_offset` are the user's --num-gpus and --port-offset, if given.
+    All jobs get equal resources, so that a run's result does not depend on where it is scheduled. If there
+    are too few GPUs, several jobs use the same GPU.
+
+    Args:
+        processes: The number of processes for each job, from --num-gpus, or None if that was not given.
+        port_offset: The user's --port-offset, or None. Each job adds its index, to get a port of its own.
     """
-    process_count(device, processes, None)  # This refuses too many processes once, before each job would.
+    process_count(device, processes, None)  # Refuse too many processes here, instead of in every job.
     gpus = visible_gpus() if device in ("auto", "cuda") else []
     gpus_each = processes or max(len(gpus) // job_count, 1)
     threads = max(min(torch.get_num_threads(), usable_cores()) // (job_count * gpus_each), 1)
-    shares = []
+    allocations = []
     for index in range(job_count):
         flags, environment = [], {}
         if processes is not None:
@@ -55,12 +59,15 @@ def share_machine(
         if job_count > 1 and gpus:
             job_gpus = [gpus[(index * gpus_each + offset) % len(gpus)] for offset in range(gpus_each)]
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(job_gpus)
-        shares.append(MachineShare(flags, environment))
-    return shares
+        allocations.append(JobResources(flags, environment))
+    return allocations
 
 
 def visible_gpus() -> list[str]:
-    """Return the names of the usable GPUs, as CUDA_VISIBLE_DEVICES takes them. A cluster may have set it."""
+    """Return the IDs of the usable GPUs, in the form that CUDA_VISIBLE_DEVICES takes.
+
+    If that variable is already set, as by a cluster's scheduler, the IDs come from it.
+    """
     count = torch.cuda.device_count()
     if names := os.environ.get("CUDA_VISIBLE_DEVICES"):
         return [name.strip() for name in names.split(",")][:count]
@@ -74,10 +81,10 @@ class Job:
     Args:
         label: The job's name in messages.
         arguments: What follows `labrig train FILE` on its command line.
-        on_exit: Is called with the process's exit status, or −N if signal N killed it. It returns whether
-            the job ended with an error.
-        resumes: Whether the run exists already, and is to be continued.
-        environment: Further environment variables for the process.
+        on_exit: A callback that receives the process's exit status, which is −N if signal N killed the
+            process. It returns whether the job ended with an error.
+        resumes: Whether the run exists already, and is to be resumed.
+        environment: Extra environment variables for the process.
     """
 
     label: str
@@ -91,38 +98,45 @@ class JobSource(Protocol):
     """A sweep or a search, which hands out its jobs one at a time."""
 
     def next_job(self) -> Job | None:
-        """Return the next job, or None if there is none for now. It is called whenever one could start."""
+        """Return the next job to start, or None if there is none for now.
+
+        The JobRunner calls this whenever it has room for another job.
+        """
 
 
 class JobProcess:
-    """The process that trains one job, which starts when this object is made.
+    """The subprocess that trains one job. Constructing this object starts the subprocess.
 
-    Unless the job `is_alone`, its output is held back and shown only if it fails. Its run has the same
-    messages in output.log.
+    `is_alone` says that jobs run one at a time, and the output then goes straight to standard error.
+    Otherwise the output is captured, and printed only if the job fails. The run's output.log has the same
+    messages.
     """
 
-    def __init__(self, command: list[str], job: Job, share: MachineShare, is_alone: bool) -> None:
+    def __init__(self, command: list[str], job: Job, resources: JobResources, is_alone: bool) -> None:
         self.job = job
         self.output = None if is_alone else tempfile.TemporaryFile()  # noqa: SIM115
-        command_line = [*command, *share.flags, *job.arguments]
+        command_line = [*command, *resources.flags, *job.arguments]
         if job.resumes:
             command_line.append("--resume=auto")
         self.process = subprocess.Popen(
             command_line,
             stdout=self.output or sys.stderr,  # Standard output is kept for the comparison at the end.
             stderr=self.output,
-            env=os.environ | share.environment | job.environment | {PARENT_PID_VARIABLE: str(os.getpid())},
+            env=os.environ
+            | resources.environment
+            | job.environment
+            | {PARENT_PID_VARIABLE: str(os.getpid())},
         )
 
     def finish(self) -> None:
-        """Give the ended process's exit status to its job, and show its held-back output if it failed."""
+        """Call the job's `on_exit` once its process has exited. On failure, print its captured output."""
         has_failed = self.job.on_exit(self.process.returncode)
         if self.output is None:
             return
         with self.output:
             if has_failed:
                 size = self.output.seek(0, os.SEEK_END)
-                self.output.seek(max(size - SHOWN_BYTES, 0))
+                self.output.seek(max(size - OUTPUT_TAIL_BYTES, 0))
                 ending = self.output.read().decode(errors="replace").rstrip()
                 print_message(f"{self.job.label} failed, and its output ends with:\n{ending}")
 
@@ -130,25 +144,27 @@ class JobProcess:
 def was_stopped_by_signal(exit_status: int) -> bool:
     """Return whether a job's exit status shows that a signal, such as Ctrl-C, asked it to stop.
 
-    A run that is training handles signal N and exits with 128 + N. Before that it dies of it, which gives −N.
+    Once training has begun, a run handles signal N and exits with 128 + N. During start-up the signal kills
+    the process, and `subprocess` reports −N.
     """
     return exit_status - 128 in STOP_SIGNALS or -exit_status in STOP_SIGNALS
 
 
 class JobRunner:
-    """Runs jobs, as many at a time as there are shares of the machine.
+    """Runs the jobs of a sweep or a search in subprocesses, several at a time.
 
-    Each job has a new process, so that no crash, leak or global state of one reaches the next. From its
-    construction on, the runner handles this process's stop signals, and passes them on to all running jobs.
+    Each job has a new process, so that no crash, leak or global state of one job affects the next. The
+    constructor installs handlers for this process's stop signals, which forward them to all running jobs.
 
     Args:
         command: The start of every job's command line.
+        allocations: The cores and GPUs for each concurrent job. Its length is how many jobs run at a time.
     """
 
-    def __init__(self, command: list[str], shares: Sequence[MachineShare]) -> None:
+    def __init__(self, command: list[str], allocations: Sequence[JobResources]) -> None:
         self.command = command
-        self.shares = shares
-        self.running: dict[int, JobProcess] = {}  # The keys are indices into `shares`.
+        self.allocations = allocations
+        self.running: dict[int, JobProcess] = {}  # The keys are indices into `allocations`.
         self.stop_signal: int | None = None
         for number in STOP_SIGNALS:
             signal.signal(number, self.handle_stop_signal)
@@ -172,12 +188,14 @@ class JobRunner:
                 self.start_jobs(source)
 
     def start_jobs(self, source: JobSource) -> None:
-        """Start a job on each idle share of the machine, unless a stop signal has come."""
-        for index, share in enumerate(self.shares):
+        """Start jobs until every allocation of cores and GPUs is in use, unless a stop signal has arrived."""
+        for index, resources in enumerate(self.allocations):
             if index in self.running:
                 continue
             if self.stop_signal or not (job := source.next_job()):
                 return
-            self.running[index] = JobProcess(self.command, job, share, is_alone=len(self.shares) == 1)
+            self.running[index] = JobProcess(
+                self.command, job, resources, is_alone=len(self.allocations) == 1
+            )
             if self.stop_signal:  # The signal came while the process was being started.
                 pass_signal(self.running[index].process.pid, self.stop_signal)

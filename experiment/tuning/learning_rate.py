@@ -1,4 +1,4 @@
-"""The learning-rate range test: a dry run in which the rate rises with each step, until the loss does."""
+"""The learning-rate range test: a dry run that raises the rate with each step, until the loss diverges."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -26,14 +26,15 @@ from experiment.tuning.rate_settings import (
 from experiment.workflows.train_setup import Setup
 
 RATES = np.geomspace(1e-7, 100, 226)  # That is 25 steps for each factor of ten.
-RUNAWAY = 2
-NO_PARAMETER = "no parameter takes its rate from `train.scheduler.optimizer`; use `labrig search`"
+DIVERGENCE_FACTOR = 2  # This scales how far the loss may rise before the test ends; see `has_diverged`.
+NO_PARAMETER_MESSAGE = "no parameter takes its rate from `train.scheduler.optimizer`; use `labrig search`"
 
 
 def rate_paths(config: ExperimentConfig) -> list[str]:
-    """Return the settings that must get a new learning rate: the optimizer's, and any that overrule it.
+    """Return the dotted paths of all settings to override in order to change the learning rate.
 
-    Raise an InputError if the schedule ignores the optimizer's rate and no single key holds its own.
+    These are the optimizer's `lr` and, if the schedule ignores that, the schedule's own rate. Raise an
+    InputError if such a schedule has no single key for its rate.
     """
     if not is_optimizer_rate_ignored(config):
         return [OPTIMIZER_RATE_PATH]
@@ -46,26 +47,28 @@ def rate_paths(config: ExperimentConfig) -> list[str]:
 
 
 def range_test(config: ExperimentConfig) -> LossCurve:
-    """Train in a dry run while the optimizer's rate rises, and return the loss at each rate.
+    """Run a learning-rate range test: train with a rising rate, and return the loss at each rate.
 
-    The dry run's optimizer is given a rate that the file has nowhere. The parameter groups that end up with
-    this marker are those that take the optimizer's rate, even if another group's rate equalled the file's.
+    Only the parameter groups that inherit the optimizer's `lr` are tested, not those with an `lr` of their
+    own. To tell them apart even when the two values are equal, the optimizer's `lr` is replaced with an
+    unusual marker value. The groups that end up with the marker are the ones that inherit it.
     """
     config.require_training()
     optimizer = config.settings.train.scheduler.optimizer
     if optimizer is None:
-        raise InputError(NO_PARAMETER)
-    # The marker is near the file's rate, which the schedule accepts, and is not changed by a GPU's float32.
+        raise InputError(NO_PARAMETER_MESSAGE)
+    # The marker is close to the configured rate, so that the schedule accepts it. It is exact in float32, so
+    # that storing it in a GPU tensor does not change it.
     marker_rate = float(np.float32((optimizer.arguments.get("lr") or 1e-3) * 1.0001))
     marked_config = config.with_overrides(dict.fromkeys(rate_paths(config), marker_rate))
     return dry_run(marked_config, partial(train_with_rising_rate, marker_rate))
 
 
 class RateSetter:
-    """A hook that replaces the schedule during a range test.
+    """A hook that replaces the learning-rate schedule during a range test.
 
-    Before each step it gives `rate` to the parameter groups that were configured with `marker_rate`, and
-    holds every other group at the rate that the file gives it.
+    Before each step it sets `rate` on the parameter groups under test, which are those that were configured
+    with `marker_rate`. Every other group stays at its configured rate.
     """
 
     def __init__(self, optimizers: Optimizers, marker_rate: float) -> None:
@@ -73,23 +76,27 @@ class RateSetter:
         self.marker_rate = marker_rate
         self.rate = 0.0
         if not any(rate == marker_rate for _, rate in self.configured_rates()):
-            raise InputError(NO_PARAMETER)
+            raise InputError(NO_PARAMETER_MESSAGE)
 
     def configured_rates(self) -> Iterator[tuple[dict[str, Any], float]]:
-        """Yield each parameter group that has a rate, with the rate that it had before any schedule."""
+        """Yield (parameter group, its learning rate before any schedule) for each group that has an `lr`."""
         for name, optimizer in self.optimizers.by_name.items():
             for group, options in zip(optimizer.param_groups, self.optimizers.configured[name], strict=False):
                 if options.get("lr") is not None:
                     yield group, options["lr"]
 
     def before_step(self, trainer: Any) -> None:
-        """Set the rate of every parameter group, over what the schedule has just set."""
+        """Set the learning rate of every parameter group, overwriting what the schedule has just set."""
         for group, configured_rate in self.configured_rates():
             group["lr"] = self.rate if configured_rate == self.marker_rate else configured_rate
 
 
 def train_with_rising_rate(marker_rate: float, setup: Setup, loop: TrainingLoop) -> LossCurve:
-    """Take one step at each of the rising RATES, and return the losses up to where the model diverges."""
+    """Take one step at each of the rising RATES, and return the losses up to where the model diverges.
+
+    This is the body of the learning-rate range test. Only the parameter groups that were configured with
+    `marker_rate` get the rising rate.
+    """
     rate_setter = RateSetter(loop.optimizers, marker_rate)
     loop.hooks.add(rate_setter)
     initial_weights = WeightSnapshot(setup.model)
@@ -111,9 +118,9 @@ def train_with_rising_rate(marker_rate: float, setup: Setup, loop: TrainingLoop)
         if means:
             rates.append(rate)
             losses.append(only_loss(means, list(loop.optimizers.by_name)))
-            if has_run_away(losses):
+            if has_diverged(losses):
                 break
-        elif is_past_lowest_rates(losses):  # The update was skipped, since it was not finite.
+        elif is_past_lowest_rates(losses):  # Nothing was logged: a non-finite update was skipped.
             break
     if len(losses) < START_STEPS:
         raise InputError(
@@ -123,7 +130,7 @@ def train_with_rising_rate(marker_rate: float, setup: Setup, loop: TrainingLoop)
 
 
 class WeightSnapshot:
-    """A copy, on the CPU, of the parameters that a model trains and of its buffers."""
+    """A copy, on the CPU, of a model's trainable parameters and buffers, from which they can be restored."""
 
     def __init__(self, model: nn.Module) -> None:
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -141,10 +148,11 @@ class WeightSnapshot:
 def is_caused_by_rate(
     error: Exception, loop: TrainingLoop, step: int, batches: list[Batch], initial_weights: WeightSnapshot
 ) -> bool:
-    """Return whether a step failed because too high a rate had spoiled the model's weights.
+    """Return whether a step raised `error` because too high a learning rate had ruined the model's weights.
 
-    Some models raise an error when their values explode. To tell that from a bug, the step is taken again
-    with the initial weights. The rate is to blame if it then succeeds. The model is of no use afterwards.
+    Some models raise an error when their values explode. To distinguish that from a bug, the failed step is
+    repeated on the same batches with the initial weights. If it then succeeds, the rate was the cause. This
+    overwrites the model's weights, so the range test cannot continue afterwards.
     """
     if isinstance(error, Diverged):
         return True
@@ -158,26 +166,32 @@ def is_caused_by_rate(
 
 
 def is_past_lowest_rates(losses: list[float]) -> bool:
-    """Return whether the range test has taken so many steps that its rate could harm a model."""
+    """Return whether the range test, which has one loss per step, is past its first, harmlessly small rates.
+
+    Until then, an error or a rising loss is not blamed on the learning rate.
+    """
     return len(losses) > START_STEPS + WINDOW
 
 
-def has_run_away(losses: list[float]) -> bool:
-    """Return whether the latest losses lie so far above the first ones that the range test should end.
+def has_diverged(losses: list[float]) -> bool:
+    """Return whether the loss has risen so far above its initial value that the range test should end.
 
-    That is above them by RUNAWAY times the loss's fall so far, or times its initial size if that is more.
+    The median of the last five losses is compared with the initial loss. It may exceed that by
+    DIVERGENCE_FACTOR times the larger of two amounts: the loss's greatest drop so far, and the magnitude of
+    the initial loss.
     """
     if not is_past_lowest_rates(losses):
         return False
     initial_loss = np.mean(losses[:START_STEPS])
-    allowed_rise = RUNAWAY * max(initial_loss - min(losses), abs(initial_loss))
+    allowed_rise = DIVERGENCE_FACTOR * max(initial_loss - min(losses), abs(initial_loss))
     return bool(np.median(losses[-5:]) > initial_loss + allowed_rise)
 
 
 def only_loss(means: dict[str, float], optimizer_names: list[str]) -> float:
-    """Return the total loss among a step's logged values, or raise an InputError if it has not just one.
+    """Return the total loss among a step's logged `means`. Raise an InputError unless there is exactly one.
 
-    An update logs its total as `loss`, or as `critic/loss` or `a+b/loss` if it names its optimizers.
+    The total is logged as `loss`. An update that names its optimizers prefixes their names, as in
+    `critic/loss` or `a+b/loss`. A step may thus have several totals, but a range test can follow only one.
     """
     loss_names = []
     for name in means:

@@ -7,13 +7,13 @@ import numpy as np
 
 WINDOW = 15  # A smoothed loss is the mean of this many steps.
 START_STEPS = 2 * WINDOW  # The rates of these first steps are too small to change the loss.
-LEAST_FALL = 5  # A fall of fewer standard errors of a smoothed loss is taken for noise.
+MIN_DROP_IN_STANDARD_ERRORS = 5  # A smaller drop of the smoothed loss is treated as noise.
 PLOT_WIDTH, PLOT_HEIGHT = 72, 14
 
 
 @dataclass
 class LossCurve:
-    """The rising rates of a range test, each with the loss of its step, taken before that step's update."""
+    """The result of a learning-rate range test: each step's rate, and its loss before that step's update."""
 
     rates: np.ndarray
     losses: np.ndarray
@@ -28,32 +28,33 @@ class LossCurve:
 
     @property
     def initial_loss(self) -> float:
-        """The mean loss of the first steps, whose rates are too small to change it."""
+        """The mean loss of the first steps, whose learning rates are too small to change the loss."""
         return float(self.losses[:START_STEPS].mean())
 
     def suggest_rate(self) -> float | None:
-        """Return a tenth of the rate with the lowest loss, or None if the loss fell no more than its noise.
+        """Return a learning rate to train with, or None if the loss dropped by no more than its noise.
 
-        On a long plateau, noise decides which rate has the lowest loss. So the result is no higher than the
-        geometric mean of that rate and the rate by which the loss had made half of its fall.
+        The suggestion is a tenth of the rate with the lowest smoothed loss. On a long plateau, however, noise
+        decides which rate that is. So the suggestion is capped at the geometric mean of two rates: the one
+        with the lowest loss, and the one at which the loss was halfway down to its lowest value.
         """
         smoothed_losses = self.smoothed_losses
         lowest_step = int(smoothed_losses.argmin())
-        fall = self.initial_loss - smoothed_losses[lowest_step]
-        if fall <= LEAST_FALL * self.losses[:START_STEPS].std() / math.sqrt(WINDOW):
+        drop = self.initial_loss - smoothed_losses[lowest_step]
+        if drop <= MIN_DROP_IN_STANDARD_ERRORS * self.losses[:START_STEPS].std() / math.sqrt(WINDOW):
             return None
-        steps_above_half = np.flatnonzero(smoothed_losses[:lowest_step] > self.initial_loss - fall / 2)
+        steps_above_half = np.flatnonzero(smoothed_losses[:lowest_step] > self.initial_loss - drop / 2)
         halfway_step = steps_above_half[-1] if len(steps_above_half) else 0
         best_rate = self.rates[lowest_step]
         rate = min(best_rate / 10, math.sqrt(self.rates[halfway_step] * best_rate))
         return float(f"{rate:.2g}")
 
     def as_text(self, marked_rate: float | None) -> str:
-        """Return a plot of the smoothed loss against the rate in characters, with a line at `marked_rate`."""
+        """Return an ASCII plot of smoothed loss against rate, with a vertical line at `marked_rate`."""
         exponents, losses = np.log10(self.rates), self.smoothed_losses
         column_exponents = np.linspace(exponents[0], exponents[-1], PLOT_WIDTH)
         low = losses.min()
-        # The plot ends a little above the initial loss, or a loss that runs away would flatten the rest.
+        # The y axis ends a little above the initial loss, so that a diverging loss does not flatten the rest.
         high = min(losses.max(), self.initial_loss + max(self.initial_loss - low, 1e-12) / 3)
         column_losses = np.interp(column_exponents, exponents, losses)
         heights = (column_losses - low) / max(high - low, 1e-12) * (PLOT_HEIGHT - 1)

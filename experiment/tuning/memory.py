@@ -1,4 +1,4 @@
-"""Telling a lack of memory from other errors, and making it an error on a CPU too."""
+"""Recognising out-of-memory errors, and making a process on the CPU raise one instead of being killed."""
 
 import errno
 import re
@@ -11,27 +11,27 @@ from typing import Any
 import torch
 
 KERNEL_COUNTERS = Path("/proc/vmstat")
-RECENT_SECONDS = 10  # A kill by the kernel explains an error that follows within this time, or twice that.
+RECENT_SECONDS = 10  # An OOM kill is blamed for errors that follow it within one to two of these periods.
 FULL_GPU_BYTES = 64 * 2**20  # With less than this free, cuDNN and cuBLAS may fail to get their workspaces.
 CUDA_OUT_OF_MEMORY = 2  # This is CUDA's `cudaErrorMemoryAllocation`.
 
 
 class MemoryMonitor:
-    """A hook that can tell whether an error in training came from a lack of memory.
+    """A hook that determines whether an error in training was caused by running out of memory.
 
-    torch reports several such failures as a plain RuntimeError. Words such as "out of memory" do not settle
-    it, since a user's error may have them too. So the monitor looks at the machine, and at what torch's
-    allocator is seen to raise.
+    torch reports several such failures as a plain RuntimeError. Words such as "out of memory" prove nothing,
+    since a user's error may contain them too. So the monitor checks the count of Linux's OOM kills and the
+    GPU's free memory, and compares the error with one that it provokes from torch's allocator.
     """
 
     def __init__(self) -> None:
-        self.earlier_kills = self.latest_kills = count_kills_for_memory()
+        self.earlier_kills = self.latest_kills = count_oom_kills()
         self.counted_at = monotonic()
 
     def after_step(self, trainer: Any) -> None:
-        """Count the kernel's kills again now and then, so that an old kill explains no later error."""
+        """Recount Linux's OOM kills periodically, so that an old kill is not blamed for a later error."""
         if monotonic() - self.counted_at > RECENT_SECONDS:
-            self.earlier_kills, self.latest_kills = self.latest_kills, count_kills_for_memory()
+            self.earlier_kills, self.latest_kills = self.latest_kills, count_oom_kills()
             self.counted_at = monotonic()
 
     def is_out_of_memory(self, error: BaseException) -> bool:
@@ -40,8 +40,8 @@ class MemoryMonitor:
             return True
         if not isinstance(error, RuntimeError):
             return False
-        # torch raises a RuntimeError in the main process when the kernel has killed one of its workers.
-        has_kernel_killed = count_kills_for_memory() > self.earlier_kills
+        # torch raises a RuntimeError in the main process when the kernel has killed a DataLoader worker.
+        has_kernel_killed = count_oom_kills() > self.earlier_kills
         return has_kernel_killed or is_cpu_allocator_error(error) or is_gpu_full()
 
 
@@ -60,8 +60,9 @@ def is_memory_error(error: BaseException) -> bool:
 def is_cpu_allocator_error(error: RuntimeError) -> bool:
     """Return whether an error is the one that torch raises when it cannot allocate a tensor on the CPU.
 
-    That error has no type or code to be known by. So this function asks torch for an impossible tensor, and
-    compares the two errors, numbers aside. A worker's error arrives inside another, which also counts.
+    That error has no distinct type or code. So this function provokes it by requesting an impossibly large
+    tensor, and compares the two messages, ignoring numbers. A substring match is enough, since an error from
+    a DataLoader worker is wrapped in a longer message.
     """
     try:
         torch.empty(2**62, dtype=torch.uint8, device="cpu")
@@ -77,12 +78,12 @@ def is_gpu_full() -> bool:
         return False
     try:
         free_bytes, _ = torch.cuda.mem_get_info()
-    except RuntimeError:  # After some failures, such as a bad index in a kernel, CUDA answers no call.
+    except RuntimeError:  # After some failures, such as a bad index in a kernel, every CUDA call fails.
         return False
     return free_bytes < FULL_GPU_BYTES
 
 
-def count_kills_for_memory() -> int:
+def count_oom_kills() -> int:
     """Return how many processes Linux has killed for lack of memory since it booted; elsewhere 0."""
     with suppress(OSError):
         if match := re.search(r"^oom_kill (\d+)", KERNEL_COUNTERS.read_text(), re.MULTILINE):
@@ -93,22 +94,23 @@ def count_kills_for_memory() -> int:
 def limit_to_free_memory() -> None:
     """On Linux, make this process get an error if it allocates more than the memory that is free now.
 
-    Without a limit, Linux grants more memory than it has, and later swaps or kills some process.
+    The batch-size finder needs this on a CPU. Without a limit, Linux overcommits memory, and later swaps or
+    kills some process.
     """
     if sys.platform != "linux":
         return
     import resource
 
-    # If a container's limit is reached first, the kernel should kill this process and no other.
+    # If a container's limit is reached first, the OOM killer should pick this process and no other.
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
-    limit = read_size("/proc/self/status", "VmData") + read_size("/proc/meminfo", "MemAvailable")
+    limit = read_proc_size("/proc/self/status", "VmData") + read_proc_size("/proc/meminfo", "MemAvailable")
     soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_DATA)
     if soft_limit == resource.RLIM_INFINITY or limit < soft_limit:
         resource.setrlimit(resource.RLIMIT_DATA, (limit, hard_limit))
 
 
-def read_size(file: str, name: str) -> int:
+def read_proc_size(file: str, name: str) -> int:
     """Return, in bytes, the size that a file in /proc lists on a line such as `MemAvailable: 1024 kB`."""
     (kilobytes,) = re.findall(rf"^{name}:\s+(\d+) kB", Path(file).read_text(), re.MULTILINE)
     return int(kilobytes) * 1024

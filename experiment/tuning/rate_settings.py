@@ -1,4 +1,4 @@
-"""Which setting of an experiment decides its learning rate: the optimizer's, or one of its schedule's."""
+"""Finding which setting determines the learning rate: the optimizer's `lr`, or a key of the schedule."""
 
 import logging
 from collections.abc import Iterator
@@ -19,13 +19,17 @@ from experiment.optim.named_schedulers import build_named_scheduler
 OPTIMIZER_RATE_PATH = "train.scheduler.optimizer_args.lr"
 SCHEDULE_PATH = "train.scheduler.learning_rate"
 RATE_KEYS = ("lr", "max_lr")  # These are the documented keys for the rate of a schedule that has one.
-OBSERVED_EPOCHS, OBSERVED_STEPS = 100, 10_000
+SIMULATED_EPOCHS, SIMULATED_STEPS = 100, 10_000
 
 log = logging.getLogger("labrig")
 
 
 def schedule_calls(config: ExperimentConfig) -> dict[str, Call]:
-    """Return the main schedule and each that it wraps as `origin_lr`, by path, with the outermost first."""
+    """Return the constructor calls of the learning-rate schedule and of the schedules nested in it.
+
+    A schedule such as a warm-up wraps another as its `origin_lr`. The keys are the schedules' dotted paths in
+    the experiment, with the outermost first.
+    """
     calls = {}
     path, call = SCHEDULE_PATH, config.settings.train.scheduler.learning_rate
     while isinstance(call, Call):
@@ -35,27 +39,32 @@ def schedule_calls(config: ExperimentConfig) -> dict[str, Call]:
 
 
 def builds_subclass_of(call: Call, *classes: type) -> bool:
-    """Return whether a call of the plan constructs one of these classes, or a subclass of one."""
+    """Return whether `call`, a constructor call in the config, builds one of these classes or a subclass."""
     return isinstance(call.component, type) and issubclass(call.component, classes)
 
 
-def is_cycle_of_torch(call: Call) -> bool:
-    """Return whether a schedule is torch's OneCycleLR or CyclicLR, whose peak is its `max_lr`."""
+def is_torch_cyclic_schedule(call: Call) -> bool:
+    """Return whether `call` builds torch's OneCycleLR or CyclicLR, whose peak rate is its `max_lr`.
+
+    BuiltinLearningRate is a wrapper that builds the torch scheduler named by its `klass` argument.
+    """
     if builds_subclass_of(call, BuiltinLearningRate):
         return call.arguments["klass"] in (OneCycleLR.__name__, CyclicLR.__name__)
     return builds_subclass_of(call, OneCycleLR, CyclicLR)
 
 
 def is_optimizer_rate_ignored(config: ExperimentConfig) -> bool:
-    """Return whether the main schedule sets the learning rate without regard to the optimizer's `lr`.
+    """Return whether the learning-rate schedule sets the rate without regard to the optimizer's `lr`.
 
-    The schedule is built to find that out. One with `get_learning_rate` is never told the optimizer's rate,
-    unless it is a built-in schedule with no `lr`. A scheduler of torch's kind is run on stand-in optimizers.
+    If so, overriding the optimizer's `lr` alone, with --lr or in a search, would have no effect. The schedule
+    is built to find out. A torch-style scheduler is simulated on dummy optimizers. A schedule with a
+    `get_learning_rate` method never receives the optimizer's rate, unless it is a built-in schedule whose own
+    `lr` is unset.
     """
     call = config.settings.train.scheduler.learning_rate
     if call is None:
         return False
-    if any(map(is_cycle_of_torch, schedule_calls(config).values())):
+    if any(map(is_torch_cyclic_schedule, schedule_calls(config).values())):
         return True
     schedule = Construction(config.seed_for, config.flags).build(call)
     if isinstance(schedule, partial):
@@ -65,14 +74,14 @@ def is_optimizer_rate_ignored(config: ExperimentConfig) -> bool:
 
 
 def has_same_rates_for_any_optimizer(scheduler_factory: partial[Any]) -> bool:
-    """Return whether a scheduler of torch's kind is seen to set the same rates in two unlike optimizers.
+    """Return whether a torch-style scheduler sets the same learning rates whatever the optimizer's `lr` is.
 
-    One optimizer starts with a tiny rate and one with a large rate. The scheduler is stepped on both, until
-    their rates differ or a long run is over.
+    The scheduler is stepped on two dummy optimizers, one with a tiny `lr` and one with a large `lr`, until
+    their rates differ or a long simulated run is over.
     """
     low_rates, high_rates = (scheduled_rates(scheduler_factory, rate) for rate in (1e-6, 1.0))
     has_agreed = False
-    # A scheduler may refuse to go past its end. If it has a real fault, the real run reports that.
+    # A scheduler may raise an error when stepped past its end. If it has a bug, the real run reports that.
     with silencing_log(), suppress(Exception):
         for low_rate, high_rate in zip(low_rates, high_rates, strict=True):
             if low_rate != high_rate:
@@ -82,20 +91,25 @@ def has_same_rates_for_any_optimizer(scheduler_factory: partial[Any]) -> bool:
 
 
 def scheduled_rates(scheduler_factory: partial[Any], optimizer_rate: float) -> Iterator[float]:
-    """Yield the rate that a scheduler of torch's kind sets in each step of an imagined run."""
+    """Yield the learning rate that a torch-style scheduler sets at each step of a simulated run.
+
+    The scheduler drives a dummy optimizer whose `lr` is `optimizer_rate`.
+    """
     options = {"lr": optimizer_rate, "momentum": 0.9}
     optimizer = torch.optim.Optimizer([torch.zeros(1)], options)
-    schedule = build_named_scheduler(scheduler_factory, optimizer, [options], OBSERVED_EPOCHS, OBSERVED_STEPS)
+    schedule = build_named_scheduler(
+        scheduler_factory, optimizer, [options], SIMULATED_EPOCHS, SIMULATED_STEPS
+    )
     group = optimizer.param_groups[0]
-    for step in range(OBSERVED_STEPS):
-        schedule.move_to(step * OBSERVED_EPOCHS // OBSERVED_STEPS, step)
+    for step in range(SIMULATED_STEPS):
+        schedule.move_to(step * SIMULATED_EPOCHS // SIMULATED_STEPS, step)
         schedule.update_group(group, 0, options)
         yield group["lr"]
 
 
 @contextmanager
 def silencing_log() -> Iterator[None]:
-    """Drop labrig's messages in the block, where they would be about a run that is only imagined."""
+    """Suppress labrig's log messages in the block, so that a simulated run prints nothing."""
     was_disabled, log.disabled = log.disabled, True
     try:
         yield
@@ -104,17 +118,18 @@ def silencing_log() -> Iterator[None]:
 
 
 def schedule_rate_paths(config: ExperimentConfig) -> list[str]:
-    """Return the paths of the keys that hold the rate of a schedule which ignores the optimizer's.
+    """Return the dotted paths of the `lr` or `max_lr` keys by which the schedule sets its own learning rate.
 
-    Such a key is `lr` or `max_lr`. The list is empty if the schedule takes neither, takes both, or has a list
-    of rates there, since no one setting is then its rate.
+    These are the keys to override when the schedule ignores the optimizer's `lr`. Nested schedules are
+    included. A schedule is left out if no single setting is its rate: it takes neither key or both, has a
+    list of rates there, or was given as an already built object.
     """
     paths = []
     for path, call in schedule_calls(config).items():
         if call.ready_made is not None:
             continue
         arguments, parameters = call.arguments, signature_of(call.component).parameters
-        if builds_subclass_of(call, BuiltinLearningRate) and is_cycle_of_torch(call):
+        if builds_subclass_of(call, BuiltinLearningRate) and is_torch_cyclic_schedule(call):
             path, arguments, parameters = f"{path}.kwargs", arguments.get("kwargs", {}), {}
         keys = [key for key in RATE_KEYS if key in parameters or key in arguments]
         if len(keys) == 1 and not isinstance(arguments.get(keys[0]), list | tuple):

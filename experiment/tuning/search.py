@@ -1,4 +1,4 @@
-"""Running a search: choosing the next trial to train, and recording what the end of each one means."""
+"""Running a hyperparameter search: choosing the next trial to train, and recording each trial's outcome."""
 
 import signal
 from collections import Counter
@@ -28,15 +28,16 @@ from experiment.tuning.trial_locks import LOCKS_FOLDER, TrialLock, TrialLocks
 
 # The system kills a process that takes too much memory, but so may a person. So a trial is given up only
 # after it was killed this often with no checkpoint between the kills.
-MOST_KILLS = 3
+MAX_KILLS = 3
 
 
 class Search:
-    """The source of a search's jobs. It gives out trials, and records in the study how each one ended.
+    """A hyperparameter search, which hands out trials as jobs and records their outcomes in an Optuna study.
 
     Args:
-        trial_count: The number of trials in all, including those of earlier starts and other machines.
-        storage_url: The database that holds the study, or None for a journal in the search's folder.
+        checked: The search's ranges, experiment and folder, from `check_search`.
+        trial_count: The total number of trials, including those of earlier invocations and other machines.
+        storage_url: The database that stores the study, or None for a journal file in the search's folder.
         may_prune: Whether poor trials are stopped early.
     """
 
@@ -50,7 +51,7 @@ class Search:
         require_same_storage(checked.folder, storage_url)
         self.study = Study(checked.folder, storage_url)
         self.locks = TrialLocks(self.study, checked.folder, has_all_runs=storage_url is None)
-        # An error is no verdict on a trial's settings, so such a trial stays open for the next start.
+        # An error says nothing about a trial's settings, so the trial is retried when the search is rerun.
         self.trials_with_errors: list[int] = []
         self.stopped_trials: list[int] = []
         self.kill_counts: Counter[tuple[int, int]] = Counter()  # The keys are (trial number, saved step).
@@ -79,14 +80,17 @@ class Search:
         return None
 
     def record_exit(self, trial_lock: TrialLock, exit_status: int) -> bool:
-        """Record how a trial's process ended, release the trial, and return whether it had an error."""
+        """Record how a trial's process ended, unlock the trial, and return whether it had an error."""
         if not self.record_if_ended(trial_lock.number):
             self.record_interruption(trial_lock.number, exit_status)
         trial_lock.release()
         return trial_lock.number in self.trials_with_errors
 
     def record_interruption(self, number: int, exit_status: int) -> None:
-        """Take note of a trial whose process ended before its run did: by a stop, a kill or an error."""
+        """Record why a trial's process exited before training was over: a stop signal, a kill or an error.
+
+        A negative `exit_status` is the number of the signal that ended the process, negated.
+        """
         if was_stopped_by_signal(exit_status):
             self.stopped_trials.append(number)
         elif exit_status < 0:
@@ -95,22 +99,23 @@ class Search:
             self.trials_with_errors.append(number)
 
     def record_kill(self, number: int, kill_signal: signal.Signals) -> None:
-        """Count a signal that killed a trial. The trial is resumed, unless it keeps dying at one place.
+        """Record that a signal killed trial `number`, and decide whether the trial is to be resumed.
 
-        A trial that keeps getting SIGKILL fails as out of memory. Any other signal then counts as an error.
+        It is resumed unless it has been killed MAX_KILLS times since its last checkpoint. In that case,
+        SIGKILL marks the trial as failed for lack of memory, and any other signal counts as an error.
         """
         trial_and_step = number, self.run_info(number).get("step", 0)
         self.kill_counts[trial_and_step] += 1
-        if self.kill_counts[trial_and_step] < MOST_KILLS:
+        if self.kill_counts[trial_and_step] < MAX_KILLS:
             print_message(f"trial {number} was killed by {kill_signal.name}, and is resumed")
         elif kill_signal.name == "SIGKILL":
-            self.record_failure(number, f"it was killed {MOST_KILLS} times, as for lack of memory")
+            self.record_failure(number, f"it was killed {MAX_KILLS} times, as for lack of memory")
         else:
             print_message(f"trial {number} was killed by {kill_signal.name}")
             self.trials_with_errors.append(number)
 
     def record_if_ended(self, number: int) -> bool:
-        """If a trial's run has reached its end, record the outcome in the study and return True.
+        """If the run of trial `number` has ended, record its outcome in the study and return True.
 
         A run has ended if it finished, reached its time limit, was pruned, or failed because of its settings.
         """
@@ -133,7 +138,10 @@ class Search:
         return True
 
     def record_score(self, number: int, best_score: dict[str, Any]) -> None:
-        """End a trial as complete, with the `best` entry of its run.json, and print how it stands."""
+        """Mark trial `number` as complete, and print its score and which trial is the best so far.
+
+        `best_score` is the `best` entry of the trial's run.json, with the keys `metric`, `mode` and `value`.
+        """
         self.study.set_attribute(number, "score", [best_score["metric"], best_score["value"]])
         value = as_higher_is_better(best_score["value"], best_score["mode"])
         self.study.end_trial(number, TrialState.COMPLETE, value)
@@ -143,16 +151,17 @@ class Search:
         print_message(f"trial {number} has {describe_score(self.study.trial(number))}; {standing}")
 
     def record_failure(self, number: int, reason: str) -> None:
-        """End a trial as failed because of its settings, so that the sampler avoids such settings."""
+        """Mark trial `number` as failed because of its settings, so that the sampler avoids such settings."""
         self.study.set_attribute(number, "failure", reason)
         self.study.end_trial(number, TrialState.FAIL)
         print_message(f"trial {number} failed: {reason}")
 
     def end_without_training(self, number: int, values: dict[str, Any]) -> bool:
-        """If a trial needs no training, record its end in the study and return True.
+        """If trial `number` needs no training, record its outcome in the study and return True.
 
-        That is so if its values fail the check together, or if its run has ended already. A kill may have
-        come between the end of the run and the study's record of it.
+        A trial needs none if its combination of `values` gives an invalid config, or if its run has already
+        ended. The latter happens when the search was killed after the run ended, but before the study
+        recorded the outcome.
         """
         try:
             config = self.checked.config_with(values)
@@ -164,9 +173,9 @@ class Search:
         return self.record_if_ended(number)
 
     def require_matching_run(self, number: int, config: ExperimentConfig) -> None:
-        """Raise an InputError if the trial's folder holds a run with other settings than `config`.
+        """Raise an InputError if trial `number` already has a run whose settings differ from `config`.
 
-        That run's score would be taken for the score of the trial's settings.
+        Otherwise that run's score would be wrongly credited to the trial's settings.
         """
         run = self.run_of(number)
         if run and saved_config(run) and not has_settings_of(run, config.yaml(), but="tag"):
@@ -182,28 +191,29 @@ class Search:
         return printable(" ".join(f"{name}={values[path]}" for path, name in names.items()))
 
     def trials(self) -> list[FrozenTrial]:
-        """Return the first `trial_count` trials, and any later ones that began under a larger --trials."""
+        """Return the trials to report: the first `trial_count`, and any begun under a larger --trials."""
         return [trial for trial in self.study.trials() if trial.number < self.trial_count or trial.params]
 
     def run_of(self, number: int) -> Path | None:
-        """Return a trial's run folder, or None if it has none on this machine."""
+        """Return the run folder of trial `number`, or None if the trial has none on this machine."""
         return newest_version(self.checked.trial_home(number))
 
     def run_info(self, number: int) -> dict[str, Any]:
-        """Return the content of a trial's run.json, or an empty dict if the trial has no run here."""
+        """Return the content of the run.json of trial `number`, or {} if it has no run on this machine."""
         run = self.run_of(number)
         return read_info(run) if run else {}
 
     def best_trial(self) -> FrozenTrial | None:
-        """Return the complete trial with the best score, the earliest of equals, or None if there is none."""
+        """Return the best-scoring complete trial (the earliest in a tie), or None if there is none."""
         complete_trials = [trial for trial in self.study.trials() if trial.state == TrialState.COMPLETE]
         return max(complete_trials, key=lambda trial: trial.values[0], default=None)
 
 
 def require_same_storage(folder: Path, storage_url: str | None) -> None:
-    """Raise an InputError if the search in `folder` began with a journal and now has a database, or back.
+    """Raise an InputError if an existing search is continued with another kind of storage than it began with.
 
-    A second study in the same folder would mix its trials with those of the first.
+    Its Optuna study is either in a journal file in `folder`, or in the database at `storage_url`. Switching
+    would start a second study in the same folder, and mix the trials of the two.
     """
     has_begun = (folder / LOCKS_FOLDER).exists()
     has_journal = (folder / JOURNAL).exists()

@@ -29,11 +29,13 @@ ConfigLoader = Callable[[list[str]], ExperimentConfig]  # It returns the experim
 
 @dataclass(frozen=True)
 class CheckedSearch:
-    """A search that has passed the check: what it may choose from, and where its runs go.
+    """A hyperparameter search whose ranges have been checked, and the folder in which its runs are saved.
 
     Args:
-        first_config: The experiment with the first value of each searched setting.
-        folder: The folder that holds the trials' runs. The Optuna study has its name.
+        space: The range or choices of each searched setting, and the overrides that all trials have.
+        load_config: Returns the checked experiment with a list of `path=value` overrides applied.
+        first_config: The experiment with each searched setting at its lower bound or first choice.
+        folder: The folder that contains the trials' runs. The Optuna study is named after it.
     """
 
     space: Space
@@ -42,28 +44,29 @@ class CheckedSearch:
     folder: Path
 
     def config_with(self, values: dict[str, Any]) -> ExperimentConfig:
-        """Return the experiment with these values, by path, for the searched settings."""
+        """Return the experiment with the searched settings set to `values`, which is keyed by dotted path."""
         return self.load_config(self.space.overrides(values))
 
     def trial_tag(self, number: int) -> str:
-        """Return the tag that a trial's run is trained under."""
+        """Return the --tag of the run of trial `number`, such as `trial_3`."""
         return extend_tag(self.first_config, f"trial_{number}")
 
     def trial_home(self, number: int) -> Path:
-        """Return the folder that holds the versions of a trial's run."""
+        """Return the folder that contains the `version_N` run folders of trial `number`."""
         return self.folder / self.first_config.home_for(self.trial_tag(number)).name
 
 
 def check_search(overrides: Sequence[str], load_config: ConfigLoader) -> CheckedSearch:
-    """Check a search's overrides, and return the search or raise one error with all of its mistakes.
+    """Check a search's ranges before anything trains. Return the search, or raise an error with all mistakes.
 
-    Each bound and each choice is checked, with the other searched settings at their first value.
+    `overrides` are as the user typed them, such as `train.ema=uniform(0.9,0.99)`. The experiment is loaded
+    with each bound and each choice in turn, while the other searched settings stay at their first value.
     """
     space = Space(overrides)
     mistakes = list(space.mistakes)
 
     def try_load(values: dict[str, Any]) -> ExperimentConfig | None:
-        """Return the experiment with these values, or else add its mistakes to the list and return None."""
+        """Return the experiment with these values. If it is invalid, extend `mistakes` and return None."""
         try:
             return load_config(space.overrides(values))
         except ConfigError as error:
@@ -75,9 +78,9 @@ def check_search(overrides: Sequence[str], load_config: ConfigLoader) -> Checked
         configs = [first_config]
         for value in dimension.values_to_check[1:]:
             configs.append(try_load(space.first_values | {dimension.path: value}))
-        sound_configs = [config for config in configs if config]
-        if len(sound_configs) == len(configs):
-            mistakes += reasons_not_to_search(dimension, sound_configs)
+        valid_configs = [config for config in configs if config]
+        if len(valid_configs) == len(configs):
+            mistakes += reasons_not_to_search(dimension, valid_configs)
     if mistakes:
         unique_mistakes = {str(mistake): mistake for mistake in mistakes}
         raise ConfigError(list(unique_mistakes.values()))
@@ -94,9 +97,10 @@ def check_search(overrides: Sequence[str], load_config: ConfigLoader) -> Checked
 
 
 def locate_in_range(mistake: Mistake, space: Space, values: dict[str, Any]) -> Mistake:
-    """Return the mistake with its place in the range that the user typed, if it is about a searched value.
+    """Return a config mistake rewritten to point into the range that the user typed, if it concerns one.
 
-    The check saw an override with one of `values` in place of each range, which the user never wrote.
+    To check `lr=log(0.1,1)`, the experiment is loaded with `lr=0.1`, an override that the user never wrote
+    and should not see in an error. `values` has the value that was substituted for each range, by path.
     """
     for dimension in space.dimensions:
         value = values[dimension.path]
@@ -112,18 +116,18 @@ def locate_in_range(mistake: Mistake, space: Space, values: dict[str, Any]) -> M
 
 
 def reasons_not_to_search(dimension: Dimension, configs: list[ExperimentConfig]) -> Iterator[Mistake]:
-    """Yield a mistake if searching this setting would mislead or have no effect.
+    """Yield a mistake if searching one setting, the `dimension`, would mislead or have no effect.
 
-    `configs` are the experiment with a few values of the setting. What differs among them shows what the
-    setting does, whatever its name is.
+    For example, searching the seed would only pick the luckiest run. `configs` are the experiment loaded with
+    a few values of the setting. Comparing them shows what the setting affects, without relying on its name.
     """
 
     def varies(read: Callable[[ExperimentConfig], Any]) -> bool:
-        """Return whether what `read` takes from an experiment differs among the `configs`."""
+        """Return whether `read(config)` differs among the `configs`."""
         return any(read(config) != read(configs[0]) for config in configs)
 
-    def followed_score(config: ExperimentConfig) -> tuple[str | None, str | None]:
-        """Return the `monitor` and `mode` that the file gives for the best checkpoint."""
+    def monitored_score(config: ExperimentConfig) -> tuple[str | None, str | None]:
+        """Return the configured `monitor` and `mode`, which say what score selects the best checkpoint."""
         return config.settings.train.model_saver.monitor, config.settings.train.model_saver.mode
 
     distinct_experiments = {tuple(essential_settings(config.yaml())) for config in configs}
@@ -132,7 +136,7 @@ def reasons_not_to_search(dimension: Dimension, configs: list[ExperimentConfig])
             "a search would pick the lucky one",
             "leave it out, and then `labrig sweep` the best settings over it",
         )
-    elif varies(followed_score):
+    elif varies(monitored_score):
         yield dimension.mistake("the trials would follow different scores", "give one value")
     elif (
         dimension.path == OPTIMIZER_RATE_PATH
@@ -152,7 +156,7 @@ def reasons_not_to_search(dimension: Dimension, configs: list[ExperimentConfig])
 
 
 def has_differing_folds(configs: list[ExperimentConfig]) -> bool:
-    """Return whether some SplitDataset holds out another fold in one of these experiments than in another."""
+    """Return whether these experiments differ in which cross-validation fold a SplitDataset holds out."""
     folds_by_path: dict[str, set[int]] = {}
     for config in configs:
         for path, fold in folds_of(config).items():
@@ -161,28 +165,32 @@ def has_differing_folds(configs: list[ExperimentConfig]) -> bool:
 
 
 def schedule_values(config: ExperimentConfig) -> list[Any]:
-    """Return the plain values among the arguments of the main schedule, and of the components inside it."""
+    """Return the argument values of the learning-rate schedule and of the components nested in it.
+
+    Arguments that contain components are left out. Comparing these lists shows whether a searched setting
+    also changes the schedule.
+    """
     calls = calls_in(config.settings.train.scheduler.learning_rate)
     return [value for call in calls for value in call.arguments.values() if not any(calls_in(value))]
 
 
 def find_search_folder(space: Space, first_config: ExperimentConfig) -> Path:
-    """Return the search's folder, whose name ends with a digest of its ranges and settings.
+    """Return the search's folder, whose name ends with a hash of its ranges and settings.
 
-    Another range or setting thus makes another search, while another place for the project or for labrig does
-    not. If an earlier release began this search under a digest that left out some settings, its folder is
-    returned.
+    Changing a range or a setting thus starts a new search, while moving the project or labrig's installation
+    does not. Earlier releases left some settings out of the hash. If one of them began this search, the
+    folder with the old hash is returned.
     """
     config_text = first_config.yaml()
     ranges = sorted((dimension.path, dimension.kind, dimension.values) for dimension in space.dimensions)
 
     def folder_for(settings: list[tuple[str, str]]) -> Path:
-        """Return the folder that is named by the digest of the ranges and these settings."""
+        """Return the search folder named by the hash of the ranges and these (path, value) settings."""
         digest = hashlib.blake2b(repr((ranges, settings)).encode(), digest_size=4).hexdigest()
         return first_config.home_for(extend_tag(first_config, f"search_{digest}"))
 
-    settings = essential_settings(config_text, without_machine_folders)
-    old_settings = settings_in_old_digest(settings_of(config_text, without_machine_folders))
+    settings = essential_settings(config_text, as_portable_path)
+    old_settings = settings_in_old_digest(settings_of(config_text, as_portable_path))
     folder, old_folder = folder_for(settings), folder_for(old_settings)
     if not folder.exists() and has_trial_with(old_folder, set(settings) - set(old_settings)):
         return old_folder
@@ -193,13 +201,16 @@ def has_trial_with(folder: Path, settings: set[tuple[str, str]]) -> bool:
     """Return whether some trial in a search's folder was run with all of these (path, value) settings."""
     for run in folder.glob("*/version_*"):
         config_text = saved_config(run)
-        if config_text and settings <= settings_of(config_text, without_machine_folders).items():
+        if config_text and settings <= settings_of(config_text, as_portable_path).items():
             return True
     return False
 
 
-def without_machine_folders(text: str) -> str:
-    """Return a path inside labrig's recipes or the working directory as relative, and other text as it is."""
+def as_portable_path(text: str) -> str:
+    """Return a path relative to labrig's recipe folder or the working directory, if it is inside either.
+
+    Any other text is returned unchanged. Settings then compare equal after the project has been moved.
+    """
     for folder in (RECIPES, Path.cwd()):
         if Path(text).is_relative_to(folder):
             return Path(text).relative_to(folder).as_posix()

@@ -12,7 +12,7 @@ from concern.config.overrides import split_path
 from concern.errors import suggest
 from experiment.tuning.values import RANGE_KINDS, RANGE_START, split_values
 
-# Hydra, Ray and Optuna have these names for ranges. Each has the fix that its error message gives.
+# Hydra, Ray and Optuna use these names for ranges. Each maps to the advice in labrig's error message.
 FIXES_BY_RANGE_NAME = {
     "interval": "write `uniform(low,high)`",
     "float": "write `uniform(low,high)`",
@@ -23,6 +23,7 @@ FIXES_BY_RANGE_NAME = {
     "randint": "write `int(low,high)`, which includes both",
     "choice": "list the values, as in `a,b,c`",
 }
+# This matches a range inside a list or a mapping, as in `[1, int(2,8)]`.
 INNER_RANGE = re.compile(rf"[\[,:]\s*({'|'.join(RANGE_KINDS)})\(")
 LARGEST_BOUND = 10**15  # Optuna stores whole numbers as floats, which are exact only up to about here.
 
@@ -57,10 +58,10 @@ class Dimension:
 
     @property
     def values_to_check(self) -> list[Any]:
-        """The values that the check loads the experiment with, to find mistakes in the range.
+        """The values with which the experiment is loaded before the search, to find mistakes in the range.
 
-        They are all choices, or both bounds. A range of real numbers also gets a value with a fraction, which
-        shows whether the setting takes only whole numbers.
+        These are all the choices, or both bounds. A range of real numbers adds a non-integer value, which
+        reveals a setting that accepts only integers.
         """
         if self.kind == "choice" or self.is_integer:
             return list(self.values)
@@ -68,9 +69,10 @@ class Dimension:
         return [low, high, self.round_value(low + min(high - low, 1) / 3)]
 
     def round_value(self, value: Any) -> Any:
-        """Return a drawn real number rounded to about four digits, and any other value as it is.
+        """Return a sampled real number rounded to about four digits, and an integer or a choice unchanged.
 
-        People can read such a value, and the range still has over a thousand of them.
+        Rounded values are easier to read, and the range still contains over a thousand distinct ones. The
+        result stays within the bounds.
         """
         if self.kind == "choice" or self.is_integer:
             return value
@@ -79,11 +81,11 @@ class Dimension:
         return min(max(round(value, 3 - math.floor(math.log10(scale))), low), high)
 
     def override(self, value: Any) -> str:
-        """Return the override that gives the setting this one value."""
+        """Return the `path=value` override that sets this setting to one value."""
         return f"{self.path}={value}"
 
     def offset_of(self, value: Any) -> int:
-        """Return the index at which a choice or a bound stands in the typed override.
+        """Return the character index of a choice or a bound in `typed_override`, for an error to point at.
 
         For a value between the bounds, return the index at which the range begins.
         """
@@ -103,14 +105,15 @@ class Dimension:
 
 
 def origin_in(typed_override: str, offset: int) -> Origin:
-    """Return the place of the character at `offset` in an override, for an error message."""
+    """Return the location of the character at `offset` in a command-line override, for an error message."""
     return Origin(Source("override", typed_override), 1, offset + 1)
 
 
 class Space:
-    """A search's overrides, sorted into the searched `dimensions` and the `fixed_overrides` with one value.
+    """A search's command-line overrides, split into the searched `dimensions` and the `fixed_overrides`.
 
-    An override that cannot be read is in neither, and has an entry in `mistakes`.
+    A fixed override has one value, which all trials use. An override that cannot be parsed is in neither
+    list, and has an entry in `mistakes`.
     """
 
     def __init__(self, overrides: Sequence[str]) -> None:
@@ -145,7 +148,10 @@ class Space:
         return {dimension.path: dimension.values[0] for dimension in self.dimensions}
 
     def overrides(self, values: dict[str, Any]) -> list[str]:
-        """Return all overrides of a trial that has these values, by path, for the searched settings."""
+        """Return the `path=value` overrides of one trial: the fixed ones, and one for each searched setting.
+
+        `values` has the trial's value for each searched setting, by dotted path.
+        """
         return [
             *self.fixed_overrides,
             *(dimension.override(values[dimension.path]) for dimension in self.dimensions),
@@ -153,13 +159,14 @@ class Space:
 
 
 class RangeError(Exception):
-    """A mistake in a typed range or list of values. Its two arguments are the problem and its fix."""
+    """A malformed range or list of values in an override. Its two arguments are the problem and its fix."""
 
 
 def read_dimension(typed_override: str, path: str, text: str) -> Dimension | None:
-    """Return the range or choices that an override's value `text` gives, or None if it is a single value.
+    """Parse an override's value as a range or a list of choices. Return None if it is a single value.
 
-    Raise a RangeError if they are written wrongly.
+    Raise a RangeError if the range or list is malformed. For the `typed_override` `seed=0,1`, `path` is
+    `seed` and `text` is `0,1`.
     """
     if match := RANGE_START.fullmatch(text):
         kind = match["name"].lower()
@@ -184,7 +191,11 @@ def read_dimension(typed_override: str, path: str, text: str) -> Dimension | Non
 
 
 def read_bounds(kind: str, text: str) -> tuple[Any, Any]:
-    """Return a range's two bounds from the `text` after its opening bracket, or raise a RangeError."""
+    """Parse a range's bounds and return (low, high), or raise a RangeError.
+
+    `text` is what follows the opening bracket: for `log(1e-5,0.1)`, `kind` is `log` and `text` is
+    `1e-5,0.1)`.
+    """
     match = re.fullmatch(r"([^(),]*),([^(),]*)\)\s*", text)
     if not match:
         raise RangeError(

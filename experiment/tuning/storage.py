@@ -1,4 +1,4 @@
-"""Opening Optuna's storage: a journal in the search's folder, or a database."""
+"""Opening Optuna's storage: a journal file in the search's folder, or a database."""
 
 import json
 import time
@@ -32,7 +32,7 @@ def open_journal(file: Path) -> BaseStorage:
     try:
         lock.acquire()
         try:
-            mend_last_line(file)
+            repair_last_line(file)
         finally:
             lock.release()
         return JournalStorage(JournalFileBackend(str(file), lock))
@@ -46,11 +46,11 @@ def open_journal(file: Path) -> BaseStorage:
         ) from None
 
 
-def mend_last_line(file: Path) -> None:
-    """Make the journal end with one whole line and one line break, since Optuna appends right after it.
+def repair_last_line(file: Path) -> None:
+    """Make Optuna's journal file end with a complete line and one line break, ready for appending.
 
-    A last line that a full disk cut short is dropped, and a line break that an editor removed is put back.
-    Raise a JSONDecodeError if the last line is damaged in another way.
+    A last line that was truncated, as by a full disk, is dropped. A line break that an editor removed is put
+    back. Raise a JSONDecodeError if the last line is damaged in another way.
     """
     with file.open("a+b") as journal:
         journal.seek(0)
@@ -78,7 +78,7 @@ def open_database(url: str) -> BaseStorage:
     try:
         try:
             return RDBStorage(url, options)
-        except SQLAlchemyError:  # Another machine may be making the tables just now.
+        except SQLAlchemyError:  # Another machine may be creating the tables at this moment.
             time.sleep(1)
             return RDBStorage(url, options)
     except ImportError as error:

@@ -1,7 +1,8 @@
 """A search's Optuna study, and the choice of each trial's values.
 
-Optuna's own loop keeps a sampler's generator in memory, and gives up a trial that was killed. Here each
-choice is a function of what is stored and of the trial's number, so it comes out the same after any kill.
+Optuna's own loop keeps the sampler's random state in memory, and abandons a trial that was killed. Here a
+trial's values depend only on the stored study, the seed and the trial's number, so a search that is killed
+and resumed chooses the same values.
 """
 
 from collections.abc import Sequence
@@ -18,16 +19,16 @@ from concern.seeding import derive_seed
 from experiment.tuning.space import Dimension
 from experiment.tuning.storage import open_storage
 
-RANDOM_TRIALS = 10  # This many trials are random, before the sampler learns from the scores.
-UNPRUNED_TRIALS = 5  # This many trials must have finished before any is pruned.
-MOST_REPEATS = 4  # After this many draws of values that were tried already, a random sampler takes over.
+RANDOM_TRIAL_COUNT = 10  # This many trials are random, before the sampler learns from the scores.
+MIN_TRIALS_BEFORE_PRUNING = 5  # This many trials must have finished before any is pruned.
+MAX_DUPLICATE_DRAWS = 4  # After this many draws of already tried values, a random sampler takes over.
 
 
 class Study:
     """The Optuna study of one search, whose trials are addressed by their numbers.
 
-    The study always maximises, and a score is stored with its sign changed if lower is better. A study needs
-    its direction when it is made, but a score's direction is known only at the first validation.
+    The study always maximises, so a score is negated if lower is better. The reason is that Optuna needs the
+    direction when the study is created, while a score's direction is known only at the first validation.
     """
 
     def __init__(self, search_folder: Path, storage_url: str | None) -> None:
@@ -47,7 +48,7 @@ class Study:
         return self.storage.get_trial(self.trial_id(number))
 
     def trial_id(self, number: int) -> int:
-        """Return the id by which the storage knows the trial with this number."""
+        """Return the id under which Optuna's storage keeps the trial with this number."""
         return self.storage.get_trial_id_from_study_id_trial_number(self.study_id, number)
 
     def add_trial(self, **attributes: Any) -> None:
@@ -59,9 +60,9 @@ class Study:
         self.storage.set_trial_user_attr(self.trial_id(number), key, value)
 
     def values_for(self, number: int, dimensions: Sequence[Dimension], seed: int) -> dict[str, Any]:
-        """Return a trial's value for each searched setting, by path.
+        """Return the value of each searched setting in trial `number`, by dotted path.
 
-        Values that the study does not hold yet are chosen and stored.
+        Values that the study has not stored yet are sampled and stored, so a resumed trial keeps its values.
         """
         stored_values = self.trial(number).params
         if len(stored_values) < len(dimensions):
@@ -75,25 +76,28 @@ class Study:
         return self.trial(number).params
 
     def report_validation(self, number: int, validation_number: int, value: float) -> None:
-        """Store a trial's score at its nth validation, unless it was stored before a resume.
+        """Store the score of trial `number` at its nth validation, unless it was stored before a resume.
 
-        Trials are compared by validation and not by step, since their steps may differ in size.
+        Scores are keyed by the count of validations instead of by step, since a step may cover different
+        amounts of data in different trials.
         """
         if validation_number not in self.trial(number).intermediate_values:
             self.storage.set_trial_intermediate_value(self.trial_id(number), validation_number, value)
 
-    def should_prune(self, number: int, validation_number: int, is_first_judgement: bool) -> bool:
-        """Return whether a trial's best score so far is poor beside the finished trials' at this validation.
+    def should_prune(self, number: int, validation_number: int, is_first_check: bool) -> bool:
+        """Return whether trial `number` should be stopped early, because its best score so far is poor.
 
-        At its first judgement a trial must reach their median, and later only their worst. Scores are noisy,
-        so a good trial that had to reach the median at every validation would miss it at some.
+        That score is compared with the scores that the finished trials had at the same validation. The first
+        time that a trial is checked for pruning (`is_first_check`), it must reach their median. After that it
+        need only reach their worst score. Scores are noisy, so even a good trial would sooner or later be
+        pruned if it had to reach the median at every validation.
         """
         trial = self.trial(number)
-        if trial.last_step != validation_number:  # A resumed trial repeats validations that it has passed.
+        if trial.last_step != validation_number:  # A resumed trial is repeating an earlier validation.
             return False
-        if is_first_judgement:
-            return bool(MedianPruner(UNPRUNED_TRIALS).prune(self.study, trial))
-        return bool(PercentilePruner(100, UNPRUNED_TRIALS).prune(self.study, trial))
+        if is_first_check:
+            return bool(MedianPruner(MIN_TRIALS_BEFORE_PRUNING).prune(self.study, trial))
+        return bool(PercentilePruner(100, MIN_TRIALS_BEFORE_PRUNING).prune(self.study, trial))
 
     def end_trial(self, number: int, state: TrialState, value: float | None = None) -> None:
         """Mark a trial as complete with its score, or as pruned or failed."""
@@ -113,19 +117,21 @@ def distribution_of(dimension: Dimension) -> BaseDistribution:
 def choose_values(
     dimensions: Sequence[Dimension], earlier_trials: list[FrozenTrial], seed: int
 ) -> dict[str, Any]:
-    """Return a value for each searched setting, by path, drawn by a sampler that knows the earlier trials.
+    """Sample a new trial's value for each searched setting, by path, with Optuna's TPE sampler.
 
-    A combination that an earlier trial had is drawn again, since a repeat would only give the same bits.
+    The sampler learns from `earlier_trials`. If it draws the same values as an earlier trial, it draws again,
+    since training is deterministic and a repeat would give an identical result. The number of draws is
+    limited, so a repeat is still possible.
     """
     scratch_study = optuna.create_study(
-        direction="maximize", sampler=TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS)
+        direction="maximize", sampler=TPESampler(seed=seed, n_startup_trials=RANDOM_TRIAL_COUNT)
     )
     scratch_study.add_trials([with_failure_as_pruned(trial) for trial in earlier_trials])
     sorted_dimensions = sorted(dimensions, key=lambda dimension: dimension.path)
     distributions = {dimension.path: distribution_of(dimension) for dimension in sorted_dimensions}
     earlier_values = [trial.params for trial in earlier_trials]
-    for attempt in range(MOST_REPEATS + 20 * len(earlier_values) + 1):
-        if attempt == MOST_REPEATS:
+    for attempt in range(MAX_DUPLICATE_DRAWS + 20 * len(earlier_values) + 1):
+        if attempt == MAX_DUPLICATE_DRAWS:
             scratch_study = optuna.create_study(sampler=RandomSampler(seed))
         draw = scratch_study.ask(distributions).params
         values = {dimension.path: dimension.round_value(draw[dimension.path]) for dimension in dimensions}
@@ -135,9 +141,10 @@ def choose_values(
 
 
 def with_failure_as_pruned(trial: FrozenTrial) -> FrozenTrial:
-    """Return a failed trial as one that was pruned at once, and any other trial as it is.
+    """Return a failed trial converted to a pruned trial with no scores, and any other trial unchanged.
 
-    Optuna's sampler ignores a failed trial and would return to its values, but it avoids a pruned trial's.
+    Optuna's sampler ignores failed trials, so it would keep trying their values. It does learn to avoid the
+    values of pruned trials.
     """
     if trial.state != TrialState.FAIL:
         return trial

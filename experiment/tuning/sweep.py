@@ -1,4 +1,4 @@
-"""A sweep: a grid of overrides, each point of which is an ordinary run."""
+"""A sweep, or grid search: each combination of values is a point, which is trained as an ordinary run."""
 
 import glob
 import hashlib
@@ -23,17 +23,18 @@ from experiment.run.moving import has_settings_of
 from experiment.tuning.jobs import Job, was_stopped_by_signal
 from experiment.tuning.values import RANGE_KINDS, RANGE_START, split_values
 
-MOST_POINTS = 1000
+MAX_POINTS = 1000
 
 
 @dataclass
 class Point:
-    """One combination of a sweep's values.
+    """One point of a sweep's grid: a combination of values, which is trained as one run.
 
     Args:
         label: The values that vary, as in `lr=0.1,seed=0`.
-        tag: The tag that the point's run is trained under.
-        home: The folder that holds the versions of that run.
+        overrides: The `path=value` overrides of the point's run.
+        tag: The --tag of that run.
+        home: The folder that contains its `version_N` run folders.
     """
 
     label: str
@@ -53,9 +54,11 @@ class Point:
 
 
 def combinations(overrides: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-    """Yield the label and the overrides of each point in the grid that overrides such as `seed=0,1` span.
+    """Expand overrides with several values into a grid, and yield (label, overrides) for each of its points.
 
-    The last path changes fastest. Raise an InputError if they span no grid, or too large a one.
+    For example, `["seed=0,1", "train.epochs=5"]` first yields `("seed=0", ["seed=0", "train.epochs=5"])`. The
+    last setting varies fastest. Raise an InputError if an override is malformed, if none has several values,
+    or if the grid is too large.
     """
     values_by_path: dict[str, list[str]] = {}
     for override in overrides:
@@ -71,8 +74,8 @@ def combinations(overrides: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
     if not swept_names:
         raise InputError("nothing is swept; give a setting several values, as in `seed=0,1,2`")
     count = math.prod(len(values) for values in values_by_path.values())
-    if count > MOST_POINTS:
-        raise InputError(f"the grid has {count:,} points, past the limit of {MOST_POINTS:,}; split it")
+    if count > MAX_POINTS:
+        raise InputError(f"the grid has {count:,} points, past the limit of {MAX_POINTS:,}; split it")
     for combination in product(*values_by_path.values()):
         point_values = dict(zip(values_by_path, combination, strict=True))
         label = ",".join(f"{name}={point_values[path]}" for path, name in swept_names.items())
@@ -82,10 +85,10 @@ def combinations(overrides: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
 def check_sweep(
     overrides: Sequence[str], load_config: Callable[[list[str]], ExperimentConfig]
 ) -> list[Point]:
-    """Check every point of a sweep and return the points, or raise one InputError with the mistakes of all.
+    """Check the config of every point in a sweep's grid. Return the points, or raise one InputError for all.
 
     Args:
-        overrides: As they were typed, with several values where a setting is swept.
+        overrides: The overrides as the user typed them, such as `seed=0,1` for a swept setting.
         load_config: Returns the checked experiment for one point's overrides.
     """
     points = []
@@ -118,11 +121,11 @@ def check_sweep(
 
 
 def point_tag(config: ExperimentConfig, config_text: str, label: str) -> str:
-    """Return the tag of a point's run, which has the point's label and a digest of its settings.
+    """Return the tag that names the run of one grid point: the point's `label` and a hash of its settings.
 
-    With the digest in its name, a run is never taken for a point of a file that has since changed. The
-    digest covers absolute paths, so it changes when the project is moved. If an existing run differs only in
-    its digest and has the point's settings, that run's tag is returned.
+    The hash keeps a sweep from reusing an old run after the experiment file has changed. It covers absolute
+    paths, so it also changes when the project is moved. Therefore, if an existing run has the point's
+    settings and its name differs only in the hash, that run's tag is returned.
     """
     digested_text = repr((label, essential_settings(config_text)))
     digest = hashlib.blake2b(digested_text.encode(), digest_size=4).hexdigest()
@@ -143,7 +146,11 @@ def extend_tag(config: ExperimentConfig, ending: str) -> str:
 
 
 def require_tunable(config: ExperimentConfig, command: str) -> None:
-    """Raise an InputError unless a sweep or a search can train this experiment in runs that it names."""
+    """Raise an InputError unless a sweep or a search can be run on this experiment.
+
+    Both create and resume their own runs, so the experiment must not choose a `version` or a checkpoint to
+    resume, nor be a `fast_dev_run`, which saves nothing. `command` is `sweep` or `search`, for the message.
+    """
     config.require_training()
     if config.settings.fast_dev_run:
         raise InputError(f"a fast run saves nothing to compare; try the {command} with --debug")
@@ -155,7 +162,7 @@ def require_tunable(config: ExperimentConfig, command: str) -> None:
 
 
 class Sweep:
-    """The source of a sweep's jobs. It gives out the points that have not finished, in order."""
+    """A grid sweep, which hands out its unfinished points, in order, as jobs for a JobRunner."""
 
     def __init__(self, points: list[Point]) -> None:
         self.points = points
@@ -178,7 +185,7 @@ class Sweep:
         return None
 
     def record_exit(self, point: Point, exit_status: int) -> bool:
-        """Take note of how a point's process ended, and return whether it failed. A stop is no failure."""
+        """Record whether a point's process failed, and return that. Stopping on Ctrl-C is not a failure."""
         has_failed = exit_status != 0 and not was_stopped_by_signal(exit_status)
         if has_failed:
             self.failed_labels.append(point.label)

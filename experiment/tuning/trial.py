@@ -1,4 +1,4 @@
-"""What happens in a trial's process: an ordinary run that reports its validations, and stops if poor."""
+"""The code that runs in a trial's subprocess: ordinary training that reports its scores and can be pruned."""
 
 import json
 import os
@@ -21,14 +21,14 @@ from experiment.workflows.train_setup import Setup
 if TYPE_CHECKING:
     from experiment.tuning.study import Study
 
-# This is an environment variable and no flag, since run.json keeps the flags and a URL may hold a password.
+# This is an environment variable, not a flag, since run.json records flags and a URL may contain a password.
 ASSIGNMENT_VARIABLE = "LABRIG_TRIAL"
-GRACE_SHARE = 0.1  # A trial is not pruned in this first part of its run.
+GRACE_FRACTION = 0.1  # A trial is not pruned during this initial fraction of its steps.
 
 
 @dataclass
 class TrialAssignment:
-    """What a search tells a process that it starts: which trial it trains, and where the study is."""
+    """The instructions that a search passes to a subprocess: which trial to train, and where the study is."""
 
     search_folder: str
     storage_url: str | None
@@ -41,18 +41,20 @@ class TrialAssignment:
 
 
 def pop_trial_assignment() -> TrialAssignment | None:
-    """Return the trial that a search started this process for, or None if no search started it.
+    """Return the trial that this process is to train, or None if the process is not part of a search.
 
-    The assignment is removed from the environment, so that no process of the user's code inherits it.
+    A search passes the assignment in an environment variable. The variable is removed here, so that
+    subprocesses of the user's code do not inherit it.
     """
     text = os.environ.pop(ASSIGNMENT_VARIABLE, None)
     return TrialAssignment(**json.loads(text)) if text else None
 
 
 class PruningHook:
-    """A hook that reports each validation's score to the study, and stops the run if the trial is poor.
+    """A hook that reports each validation's score to the study, and stops the run early if the trial is poor.
 
-    The decision to prune is stored in the study before it is acted on, so a resume stops at the same place.
+    The decision to prune is stored in the study before the run stops, so that a resumed run stops at the same
+    validation.
     """
 
     def __init__(self, study: "Study", assignment: TrialAssignment, loop: TrainingLoop) -> None:
@@ -64,24 +66,28 @@ class PruningHook:
         self.last_validated_step = -1
 
     def before_train(self, trainer: Trainer) -> None:
-        """Count the validations from before a resume, and stop at once if the trial was pruned at one."""
+        """On a resume, restore the count of validations, and stop at once if the trial was already pruned."""
         validated_steps = {row["step"] for row in read_rows(trainer.folder) if is_validation(row)}
         self.validation_count = len(validated_steps)
         self.last_validated_step = max(validated_steps, default=-1)
         self.stop_if_pruned()
 
     def after_validation(self, trainer: Trainer, scores: Scores) -> None:
-        """Report the score that `best` follows, and prune the trial if it is poor after its grace period."""
+        """Report the monitored score to the study, and prune the trial if it is doing poorly.
+
+        The monitored score is the one that selects the `best` checkpoint. No trial is pruned during the grace
+        period at the start of its run. The first validation after that period has a stricter threshold.
+        """
         self.validation_count += 1
         number, best = self.assignment.number, trainer.settings.model_saver.best
         loader, metric = find_score(str(best.metric), scores)
         value = as_higher_is_better(scores[loader][metric], best.mode)
         self.study.report_validation(number, self.validation_count, value)
-        grace_steps = GRACE_SHARE * (trainer.total_steps or 0)
-        is_first_judgement = self.last_validated_step < grace_steps
+        grace_steps = GRACE_FRACTION * (trainer.total_steps or 0)
+        is_first_check = self.last_validated_step < grace_steps
         self.last_validated_step = trainer.step
         may_prune = self.assignment.may_prune and trainer.step >= grace_steps and not self.is_run_over
-        if may_prune and self.study.should_prune(number, self.validation_count, is_first_judgement):
+        if may_prune and self.study.should_prune(number, self.validation_count, is_first_check):
             self.study.set_attribute(number, "pruned_at", self.validation_count)
             self.pruned_at_validation = self.validation_count
         self.stop_if_pruned()
@@ -99,15 +105,18 @@ class PruningHook:
 
 
 def as_higher_is_better(score: float, mode: str | None) -> float:
-    """Return a score as the study stores it: with its sign changed if `mode` says that lower is better."""
+    """Return the score, negated if `mode` is `min`, since the Optuna study always maximises."""
     return -score if mode == "min" else score
 
 
 def train_trial(config: ExperimentConfig, started: float, assignment: TrialAssignment) -> Result:
-    """Train one trial of a search, as `train` does, while reporting its validations to the study.
+    """Train one trial of a search, as `train` does, while reporting its validation scores to the study.
 
     If the run diverges or runs out of memory, that is stored in the study before the error is raised, so that
     the search blames the trial's settings and does not try them again.
+
+    Args:
+        started: The `time.monotonic()` at which the command started, from which the time limit counts.
     """
     # Every `labrig train` imports this file, and only a trial needs Optuna.
     from experiment.tuning.storage import explaining_storage_errors
@@ -119,7 +128,7 @@ def train_trial(config: ExperimentConfig, started: float, assignment: TrialAssig
         return Study(Path(assignment.search_folder), assignment.storage_url)
 
     def add_hooks(setup: Setup, loop: TrainingLoop) -> TrainingLoop:
-        """Add the memory monitor to the loop, and in the main process the hook that prunes."""
+        """Add the hook that recognises out-of-memory errors and, on rank 0, the pruning hook."""
         loop.hooks.add(memory_monitor)
         if setup.group.is_main:
             loop.hooks.add(PruningHook(open_study(), assignment, loop))

@@ -1,7 +1,8 @@
 """File locks that decide which process trains which trial of a search.
 
-Each trial names a lock file in the search's folder, and the process that trains the trial holds its lock.
-So a trial is free at the moment that process dies, and only to machines that have its folder and checkpoints.
+Each trial has a lock file in the search's folder, whose name is stored in the Optuna study. The process that
+runs the trial holds the lock, so the trial becomes available as soon as that process dies. Only a machine
+that has the search's folder, and therefore the trial's checkpoints, can take the trial over.
 """
 
 import uuid
@@ -22,7 +23,7 @@ LOCKS_FOLDER = "locks"
 
 @dataclass
 class TrialLock:
-    """The sole right to train the trial with this number, which lasts as long as `file` is open."""
+    """An exclusive lock on the trial with this number, which is held for as long as `file` is open."""
 
     number: int
     file: BinaryIO
@@ -33,12 +34,12 @@ class TrialLock:
 
 
 class TrialLocks:
-    """The lock files of a search's trials.
+    """The lock files of a search's trials, which keep two processes from training the same trial.
 
     Args:
         folder: The search's folder.
-        has_all_runs: Whether every trial's run is in that folder. With a database, a run may be on another
-            machine, and then this one must leave its trial alone.
+        has_all_runs: Whether every trial's run is in that folder. If the study is in a database, a run may be
+            on another machine, and this machine must not resume that trial.
     """
 
     def __init__(self, study: Study, folder: Path, has_all_runs: bool) -> None:
@@ -60,7 +61,10 @@ class TrialLocks:
         return self.lock_new_trial(trial_count) if len(trials) < trial_count else None
 
     def lock_interrupted_trial(self, number: int, file_name: str | None) -> TrialLock | None:
-        """Lock an unfinished trial, or return None if it is being trained or belongs to another machine."""
+        """Lock an unfinished trial to resume it. Return None if it is in use or belongs to another machine.
+
+        `file_name` is the name of the trial's lock file, as stored in the study.
+        """
         if not (file_name and file_name.isalnum()):  # Another program has added this trial to the study.
             return None
         if not self.has_all_runs and not (self.folder / file_name).exists():
@@ -74,9 +78,10 @@ class TrialLocks:
         return TrialLock(number, file)
 
     def lock_new_trial(self, trial_count: int) -> TrialLock | None:
-        """Add a trial to the study and lock it. Return None if it is not among the first `trial_count`.
+        """Add a trial to the study and lock it. Return None if its number is `trial_count` or more.
 
-        That happens if another machine added the last one first. The extra trial waits for a larger --trials.
+        That happens if another machine added the last trial at the same time. The surplus trial stays in the
+        study, and is trained only if the search is rerun with a larger --trials.
         """
         file_name = uuid.uuid4().hex
         file = self.try_lock(file_name)

@@ -5,7 +5,7 @@ import re
 RANGE_KINDS = ("log", "uniform", "int", "logint")
 # This matches any value that starts like a range, with a name and a bracket, even if the name is unknown.
 RANGE_START = re.compile(r"\s*(?P<name>[A-Za-z_]+)\s*\((?P<rest>.*)", re.DOTALL)
-# A token is one character, or a whole text in quotes that begins where a YAML value can.
+# A token is a whole quoted string, if it starts where a YAML value can start, or else a single character.
 TOKEN = re.compile(r"""(?<![^\s,:\[{])(?:"(?:\\.|[^"\\])*"|'[^']*')|.""", re.DOTALL)
 
 

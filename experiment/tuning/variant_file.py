@@ -1,4 +1,4 @@
-"""Writing an experiment's overrides and flags as a small file that imports it, such as `best.yaml`."""
+"""Saving an experiment as a small file, such as `best.yaml`, that imports the original and adds overrides."""
 
 import os
 from contextlib import suppress
@@ -18,10 +18,11 @@ from experiment.run.differences import essential_settings
 
 
 def write_variant(config: ExperimentConfig, file: Path, comment: str) -> None:
-    """Write a file that imports the experiment's files, sets its overrides, and names it `<name>_best`.
+    """Save `config` as a small file that imports the original experiment files and applies the overrides.
 
-    One small file cannot always say what several overrides did. So the file is read back, and if it gives
-    other settings, the whole resolved experiment is written in its place.
+    A search writes its best.yaml this way. The experiment is renamed `<name>_best`, and `comment` becomes the
+    file's first line. A small file cannot express every combination of overrides. So the file is read back,
+    and if it gives different settings, the whole resolved experiment is written instead.
     """
     config = config.with_overrides({"name": f"{config.name}_best"})
     heading = f"# {comment}\n"
@@ -34,7 +35,11 @@ def write_variant(config: ExperimentConfig, file: Path, comment: str) -> None:
 
 
 def variant_content(config: ExperimentConfig, folder: Path) -> dict[str, Any]:
-    """Return the keys of a file in `folder` that imports the experiment's files and sets its overrides."""
+    """Return the content of an experiment file that imports the files of `config` and applies its overrides.
+
+    `folder` is where the new file will be saved, which its import paths are relative to. Overrides of a named
+    definition go under `define`, and all others go at the top level.
+    """
     changes_by_definition: dict[str, Any] = {}
     for name, layers in config.document.overridden.items():
         for layer in layers:
@@ -51,9 +56,10 @@ def variant_content(config: ExperimentConfig, folder: Path) -> dict[str, Any]:
 
 
 def import_path(file: Path, folder: Path) -> str:
-    """Return how an experiment in `folder` should name `file` in its `import`.
+    """Return the `import` entry by which an experiment file in `folder` refers to `file`.
 
-    A recipe goes by its name. Within the working directory the path is relative, so the project can be moved.
+    A recipe that ships with labrig is imported by name. If `file` and `folder` are both inside the working
+    directory, the path is relative, so that the project can be moved.
     """
     if file.parent == RECIPES:
         return file.stem
@@ -63,7 +69,7 @@ def import_path(file: Path, folder: Path) -> str:
 
 
 def as_plain_data(node: Node) -> Any:
-    """Return an override's node as dicts, lists and scalars, which mean the same when written as YAML."""
+    """Convert an override's parsed value to dicts, lists and scalars, ready to be written to a YAML file."""
     if isinstance(node, Table):
         return {key: as_plain_data(entry.node) for key, entry in node.entries.items()}
     if isinstance(node, Items):
@@ -71,7 +77,7 @@ def as_plain_data(node: Node) -> Any:
     assert isinstance(node, Scalar)
     if not node.literal:
         return node.natural_value
-    # A flag's text is taken as it is, so in a file nothing in it may be read as a placeholder.
+    # A flag's value is literal text. It is escaped, so that the file does not read it as a placeholder.
     value = interpret(node.text)
     return escape(value) if isinstance(value, str) else value
 
@@ -79,8 +85,9 @@ def as_plain_data(node: Node) -> Any:
 def merge_override(earlier: Any, later: Any) -> Any:
     """Return one value that has the effect of two overrides, the `later` applied over the `earlier`.
 
-    A mapping changes the keys of an earlier mapping, the items of an earlier list that its keys number, or
-    the arguments of a component that was given as a class name or `^name`. Any other value replaces.
+    If `later` is not a dict, it replaces `earlier`. A dict is merged recursively into an earlier dict, or
+    into an earlier list if its keys are indices such as "0". An earlier string is a component, given as a
+    class name or as `^definition`, and the dict then sets that component's arguments.
     """
     if not isinstance(later, dict):
         return later

@@ -11,7 +11,11 @@ from labrig.commands.shared import load_config, print_config_if_asked
 
 
 def run(arguments: Namespace) -> int:
-    """Check the experiment, and with --data or --rehearse also read its data or rehearse a resume."""
+    """Check the experiment's config for mistakes, and return the exit status.
+
+    With --data, also read its data and report errors in it. With --rehearse, also train a few steps in a
+    temporary folder, and test that a resume is exact.
+    """
     config = load_config(arguments, flags.TRAIN)
     if print_config_if_asked(config, arguments):
         return 0

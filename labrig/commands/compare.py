@@ -1,4 +1,4 @@
-"""`labrig compare`: show the scores of runs beside the settings that differ."""
+"""`labrig compare`: show the scores of runs, together with the settings that differ."""
 
 from argparse import Namespace
 from collections.abc import Iterable
@@ -21,9 +21,9 @@ def run(arguments: Namespace) -> int:
 
 
 def show_comparison(runs: Iterable[Path], arguments: Namespace, page: Path | None = None) -> None:
-    """Print a comparison of these run folders as a table, or as --json or --csv asks.
+    """Print a comparison of these run folders: as a table, or as JSON or CSV with --json or --csv.
 
-    Its HTML page is written to `page` if that is given, and to the file that --html names.
+    The comparison is also written as HTML to the file `page`, if given, and to the file that --html names.
     """
     with console("info"):
         comparison = Comparison(runs)

@@ -16,7 +16,7 @@ from labrig.commands.shared import load_config, print_config_if_asked, start_pro
 
 
 def run(arguments: Namespace) -> int:
-    """Score a checkpoint, write the result files, and print the scores in the main process."""
+    """Score a checkpoint, write the result files, and print the scores on rank 0."""
     config = load_config(arguments, flags.EVAL)
     if print_config_if_asked(config, arguments):
         return 0
@@ -37,7 +37,7 @@ def run(arguments: Namespace) -> int:
 
 
 def print_breakdowns(config: ExperimentConfig, result: Result) -> None:
-    """Print the measurer's detailed table for each loader, such as its scores by class, if it gives one."""
+    """Print each loader's detailed scores, such as those by class, if the experiment's measurer gives any."""
     measurer = config.settings.structure.measurer
     if measurer is None:
         return

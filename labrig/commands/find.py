@@ -1,6 +1,6 @@
 """`labrig find`: suggest a learning rate or a batch size.
 
-Standard output has the overrides alone, so that `labrig train FILE $(labrig find lr FILE)` works.
+Only the overrides go to standard output, so that `labrig train FILE $(labrig find lr FILE)` works.
 """
 
 from argparse import Namespace
@@ -17,7 +17,7 @@ from labrig.commands.shared import load_config, print_config_if_asked
 
 
 def run(arguments: Namespace) -> int:
-    """Run the finder that the command's first word names, and print the overrides that it suggests."""
+    """Run `labrig find lr` or `labrig find batch-size`, and print the suggested `path=value` overrides."""
     finders = {"lr": find_rate, "batch-size": find_batch_size}
     first_word, *arguments.words = arguments.words or [""]
     subject = first_word.lower().replace("_", "-").replace("learning-rate", "lr")
@@ -46,7 +46,11 @@ def find_rate(config: ExperimentConfig) -> str:
 
 
 def find_batch_size(config: ExperimentConfig) -> str:
-    """Find the largest batch that fits on one device, and return the override for the suggested size."""
+    """Find the largest batch that fits on one device, and return the override for the suggested size.
+
+    `batch_size` is the total over all GPUs. So if memory is the limit, the size for one device is multiplied
+    by the number of GPUs that `labrig train` would use.
+    """
     limit = find_size_limit(config)
     if limit.reason:
         print_message(f"\n{limit.size:,} fits, and {limit.reason}. A smaller batch usually trains better.")

@@ -16,7 +16,10 @@ WIDTH = 110
 
 
 def run(arguments: Namespace) -> int:
-    """Print all components by role, or the arguments of one role's components, or those of one class."""
+    """Print all components grouped by role (such as `dataset`), or the arguments of those that `topic` names.
+
+    The command's `topic` is a role or a class.
+    """
     registry, topic = registry_for(arguments.config), arguments.topic
     components = registry.all_components()
     by_role: dict[str, dict[str, Component]] = defaultdict(dict)
@@ -39,7 +42,7 @@ def run(arguments: Namespace) -> int:
 
 
 def find_component(topic: str, registry: Registry) -> Component | None:
-    """Return the component of this name, or None. torch's optimizers and schedulers count too."""
+    """Return the component named `topic`, or None. torch's optimizers and schedulers are searched too."""
     name = Scalar(Origin(Source("argument", topic)), topic)
     return registry.find(name, home="torch.optim") or registry.find(name, home="torch.optim.lr_scheduler")
 
@@ -60,6 +63,6 @@ def describe(name: str, component: Component, registry: Registry) -> str:
     for key, parameter in signature.parameters.items():
         lines.append(f"    {key}: {in_words(parameter.shapes)}{parameter.default_in_words()}")
         lines += textwrap.wrap(docs.get(key, ""), WIDTH, initial_indent=" " * 8, subsequent_indent=" " * 8)
-    if signature.open:
+    if signature.open:  # The component takes **kwargs.
         lines.append("    and any other key")
     return "\n".join(line for line in lines if line)

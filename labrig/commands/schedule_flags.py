@@ -1,4 +1,4 @@
-"""Deciding which keys of a learning-rate schedule --lr and --epochs set, beside their usual settings."""
+"""Deciding which keys of a learning-rate schedule --lr and --epochs must also set."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -28,11 +28,15 @@ FlagValues = dict[Flag, Any]
 def flags_for_schedule(
     config: ExperimentConfig, flag_values: FlagValues, load: Callable[[FlagValues], ExperimentConfig]
 ) -> FlagValues:
-    """Return a copy of --lr or --epochs, with its value, for each key of the schedule that it must set too.
+    """Return the extra flags, with their values, that apply --lr and --epochs to the learning-rate schedule.
+
+    A schedule may have its own rate or length, such as OneCycleLR's `max_lr`, which the flag must change too.
+    For each such key, the result has a copy of the flag that sets that key.
 
     Args:
         config: The experiment with `flag_values` applied.
-        load: Returns the experiment with other flags applied.
+        flag_values: The flags on the command line, with their values.
+        load: Returns the experiment with a different set of flags applied.
     """
     copies = {}
     for flag, value in flag_values.items():
@@ -51,15 +55,16 @@ def flags_for_schedule(
 
 
 def rate_paths_to_set(config: ExperimentConfig) -> list[str]:
-    """Return the keys that --lr must set in a schedule that ignores the optimizer's rate; else no keys.
+    """Return the dotted paths of the learning-rate schedule's keys that --lr must set.
 
-    Raise an InputError if such a schedule has no key for its rate, since the flag would then do nothing.
+    There are none if the schedule uses the optimizer's `lr`. Raise an InputError if the schedule ignores the
+    optimizer's `lr` and has no key for its own rate, since --lr would then do nothing.
     """
     if not is_optimizer_rate_ignored(config):
         return []
     paths = schedule_rate_paths(config)
     receives_flags = any(takes_flags(call.component) for call in schedule_calls(config).values())
-    if not paths and not receives_flags:  # A DB-style schedule may read the flag from its `cmd`.
+    if not paths and not receives_flags:  # A schedule that takes `cmd`, the flags, may read --lr.
         raise InputError(
             f"--lr would do nothing: {describe_ignored_rate(config)}. Override its own keys instead"
         )
@@ -69,10 +74,15 @@ def rate_paths_to_set(config: ExperimentConfig) -> list[str]:
 def length_paths_to_set(
     config: ExperimentConfig, load_without_flag: Callable[[], ExperimentConfig]
 ) -> list[str]:
-    """Return the `epochs` keys of the schedule that stand for the run's length, which --epochs must set too.
+    """Return the dotted paths of the learning-rate schedule's `epochs` keys that --epochs must set too.
 
-    In a class that labrig does not know, `epochs` may as well be a period or a warm-up. It counts as the
-    run's length if the file gives both the same value. If they differ, an InputError names the two keys.
+    Those are the keys that mean the length of the run. In a class that labrig does not know, `epochs` could
+    also be a period or a warm-up. It is then treated as the run's length if, without the flag, it equals
+    `train.epochs`. Otherwise an InputError asks the user to set the two keys explicitly.
+
+    Args:
+        config: The experiment with --epochs applied.
+        load_without_flag: Returns the experiment without --epochs.
     """
     epochs = config.settings.train.written_value("epochs")
     paths = []
@@ -92,7 +102,7 @@ def length_paths_to_set(
 
 
 def epochs_in_file(load_without_flag: Callable[[], ExperimentConfig]) -> int | None:
-    """Return `train.epochs` as it is without --epochs, or None if the experiment then has no such length."""
+    """Return `train.epochs` as it is without --epochs, or None if that leaves it unset or invalid."""
     try:
         return load_without_flag().settings.train.written_value("epochs")
     except ConfigError:

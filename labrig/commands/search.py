@@ -1,6 +1,6 @@
-"""`labrig search`: look for the best settings in ranges.
+"""`labrig search`: a hyperparameter search with Optuna, over ranges that the command line gives.
 
-The files that need Optuna are imported inside the functions, so that a search can be checked without it.
+The modules that need Optuna are imported inside the functions, so that a search can be checked without it.
 """
 
 from argparse import Namespace
@@ -25,7 +25,7 @@ WORDS_BY_STATE = {"COMPLETE": "finished", "PRUNED": "pruned", "FAIL": "failed"}
 
 
 def run(arguments: Namespace) -> int:
-    """Check the search, start it or go on with it, and print its outcome."""
+    """Check the ranges, start or resume the search, print its outcome, and return the exit status."""
     command = TuningCommand(arguments, "search")
     checked = check_search(command.overrides, command.load_config)
     runner = command.create_job_runner(checked.first_config, int(min(arguments.trials, checked.space.size)))
@@ -85,8 +85,8 @@ def report_outcome(search: "Search", arguments: Namespace) -> int:
             print_message(f"  trial {trial.number} failed: {failure}")
     if arguments.storage and len(runs) < len(trials):
         print_message(f"The table has the {len(runs)} whose runs are in this machine's folder.")
-    open_numbers = {trial.number for trial in trials if not trial.state.is_finished()}
-    if open_numbers.difference(search.trials_with_errors):
+    unfinished_numbers = {trial.number for trial in trials if not trial.state.is_finished()}
+    if unfinished_numbers.difference(search.trials_with_errors):
         print_message(
             "The unfinished ones were stopped, or are training elsewhere. The same command goes on with them."
         )
@@ -101,14 +101,14 @@ def report_outcome(search: "Search", arguments: Namespace) -> int:
             f"\nerror: these trials ended with an error: {numbers}. The same command tries them again."
         )
         return 1
-    if not best_trial and not open_numbers:
+    if not best_trial and not unfinished_numbers:
         print_message("\nerror: no trial has a score; narrow the ranges")
         return 1
     return 0
 
 
 def write_best_settings(search: "Search", trial: "FrozenTrial") -> None:
-    """Write the best trial's settings to the search's best.yaml, and print the command that trains them."""
+    """Write the best trial's settings to the search's best.yaml, and print the command to train it."""
     from experiment.tuning.search import describe_score
 
     file, score = search.checked.folder / "best.yaml", describe_score(trial)

@@ -37,7 +37,7 @@ def load_config(arguments: Namespace, flags: list[Flag]) -> ExperimentConfig:
 
 
 def files_and_overrides(arguments: Namespace) -> tuple[list[str], list[str]]:
-    """Sort a command's words into experiment files and `path=value` overrides, and return the two lists."""
+    """Return a command's positional arguments split into (experiment files, `path=value` overrides)."""
     files = list(arguments.config or ())
     overrides: list[str] = []
     for word in arguments.words:
@@ -45,7 +45,7 @@ def files_and_overrides(arguments: Namespace) -> tuple[list[str], list[str]]:
             names_a_file = is_file(Path(word)) or is_file(locate(word))
         else:  # A later word may be a misspelt file, or an override that lacks its `=`.
             names_a_file = not files or is_file(Path(word)) or is_experiment(word) or "/" in word
-        if names_a_file and files and holds_weights(word):
+        if names_a_file and files and is_weights_file(word):
             raise InputError(f"{word} holds weights, not settings; give it with --resume or --weights")
         if names_a_file:
             files.append(word)
@@ -56,7 +56,7 @@ def files_and_overrides(arguments: Namespace) -> tuple[list[str], list[str]]:
     return files, overrides
 
 
-def holds_weights(path: str) -> bool:
+def is_weights_file(path: str) -> bool:
     """Return whether a path is a checkpoint or a file of weights, and so cannot be an experiment file."""
     return (
         Path(path).suffix == ".safetensors" or zipfile.is_zipfile(path) or is_sharded_checkpoint(Path(path))
@@ -68,11 +68,13 @@ def load_config_from(
 ) -> ExperimentConfig:
     """Return the checked experiment in these files, with the overrides and then the flags applied.
 
-    --lr and --epochs may have to set a key of the schedule too. Only the checked experiment shows the
-    schedule's class, so in that case the files are read again. With `shows_notes`, such keys are printed.
+    --lr and --epochs may also have to set a key of the learning-rate schedule, such as OneCycleLR's `max_lr`.
+    The schedule's class is known only once the experiment is loaded, so in that case it is loaded a second
+    time. With `shows_notes`, a note is printed for each such key.
     """
 
-    # DB-style components receive the flags as `cmd`, where they expect numbers and not text.
+    # Components written for DB (the DBNet authors' project) receive the flags as their `cmd` argument, in
+    # which they expect numbers and not strings.
     cmd = {flag.key: interpret(value) if flag.takes_number else value for flag, value in flag_values.items()}
 
     def load(values: dict[Flag, Any]) -> ExperimentConfig:
@@ -90,16 +92,19 @@ def load_config_from(
 
 
 def start_processes(
-    config: ExperimentConfig, arguments: Namespace, most: int | None = None, device: str | None = None
+    config: ExperimentConfig,
+    arguments: Namespace,
+    max_processes: int | None = None,
+    device: str | None = None,
 ) -> int | None:
-    """Run this same command again in several processes, if it should have several, and wait for them.
+    """Launch this command in several processes, one per rank, if it is to run distributed, and wait for them.
 
-    Return their exit status, or None if this process is to do the work itself: either alone, or as one of
-    the processes that a launcher has started.
+    Return their exit status. Return None if the caller should do the work itself, because one process is
+    enough or because this process is already one of the ranks that a launcher started.
 
     Args:
-        most: The most processes that the work can use, if there is a limit.
-        device: The device to use in place of the experiment's.
+        max_processes: The largest number of processes that the work can use, if there is a limit.
+        device: The device to use instead of the experiment's.
     """
     requested_count = arguments.num_gpus
     if is_launched():
@@ -111,12 +116,12 @@ def start_processes(
         # The time limit counts from the start of the command that launched this process.
         arguments.started = float(os.environ.get(START_TIME_VARIABLE, arguments.started))
         return None
-    count = process_count(device or config.settings.device, requested_count, most)
+    count = process_count(device or config.settings.device, requested_count, max_processes)
     return launch(count, arguments.port_offset, arguments.started) if count > 1 else None
 
 
 def print_config_if_asked(config: ExperimentConfig, arguments: Namespace) -> bool:
-    """Print the resolved experiment if --print-config-only or --origins was given, and return whether so."""
+    """Print the resolved experiment if --print-config-only or --origins was given. Return True if it was."""
     if not (arguments.print_config_only or arguments.origins):
         return False
     with showing_messages(config):
@@ -125,9 +130,10 @@ def print_config_if_asked(config: ExperimentConfig, arguments: Namespace) -> boo
 
 
 def registry_for(files: list[str] | None) -> Registry:
-    """Return a registry of the built-in components and those in the `package` of these files.
+    """Return a registry of the built-in components, and of those in the `package` key of these experiments.
 
-    The experiment is not checked, so it may have other mistakes.
+    `labrig list` and `labrig schema` use this. The rest of the experiment is not checked, so it may have
+    mistakes.
     """
     registry, report = new_registry(), Report()
     if files:
@@ -142,9 +148,9 @@ def registry_for(files: list[str] | None) -> Registry:
 
 
 def command_line(command: str, *words: str) -> str:
-    """Return a labrig command for the user to paste, started in the way that the present one was.
+    """Return a labrig command line for the user to paste, invoked in the same way as the current command.
 
-    That is as `labrig train`, as `python train.py`, or as `python -m labrig train`.
+    For example, it starts with `labrig train`, `python train.py` or `python -m labrig train`.
     """
     program = Path(sys.argv[0])
     if program.name in ("train.py", "eval.py"):
@@ -159,6 +165,6 @@ def command_line(command: str, *words: str) -> str:
 def shortest_path_to(program: str) -> str:
     """Return a program's bare name if that finds the same file on the PATH, and else its path."""
     name = Path(program).name
-    path = Path(os.path.abspath(program))  # noqa: PTH100 - Resolving links would lead out of a venv.
+    path = Path(os.path.abspath(program))  # noqa: PTH100 - Resolving symlinks would leave a venv.
     path_for_name = shutil.which(name)
     return name if path_for_name and Path(path_for_name).absolute() == path else display_path(path)

@@ -9,7 +9,7 @@ from labrig.commands.tuning import TuningCommand
 
 
 def run(arguments: Namespace) -> int:
-    """Train each unfinished point of the grid, and compare the runs. The exit status is 1 if any failed."""
+    """Train each unfinished combination of the swept values, and compare the runs. Return 1 if any failed."""
     command = TuningCommand(arguments, "sweep")
     points = check_sweep(command.overrides, command.load_config)
     unfinished_count = sum(point.status != "finished" for point in points)

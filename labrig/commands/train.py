@@ -25,12 +25,12 @@ def run(arguments: Namespace) -> int:
         return 0
     loader = config.settings.train.data_loader
     if arguments.sample:
-        most_processes = 1
+        max_processes = 1
     elif loader.has_fixed_batch_size:
-        most_processes = loader.batch_size  # Each process needs at least one sample of a batch.
+        max_processes = loader.batch_size  # Each process needs at least one sample of a batch.
     else:
-        most_processes = None
-    if (status := start_processes(config, arguments, most_processes)) is not None:
+        max_processes = None
+    if (status := start_processes(config, arguments, max_processes)) is not None:
         return status
     if arguments.sample:
         result = evaluate(config, sample=True)
@@ -48,7 +48,10 @@ def run(arguments: Namespace) -> int:
 
 
 def load_config_for_sampling(arguments: Namespace) -> ExperimentConfig:
-    """Return the experiment for --sample, with which --resume names the checkpoint to score."""
+    """Return the experiment for `labrig train --sample`, which scores a checkpoint instead of training.
+
+    --resume then names the checkpoint to score, so it sets `evaluation.resume` instead of its usual setting.
+    """
     if arguments.resume == "auto":
         arguments.resume = None
     sampling_flags = [
@@ -58,7 +61,7 @@ def load_config_for_sampling(arguments: Namespace) -> ExperimentConfig:
 
 
 def exit_status(result: Result) -> int:
-    """Return 128 + N if signal N stopped the run, and else 0. Only the main process reports a signal."""
+    """Return the exit status of a run: 128 + N if signal N stopped it, and else 0. Ranks above 0 return 0."""
     stop_signal = signal.Signals.__members__.get(str(result.stopped_by))
     if stop_signal and result.status == "stopped" and current_rank().rank == 0:
         return 128 + stop_signal
@@ -66,16 +69,17 @@ def exit_status(result: Result) -> int:
 
 
 def resume_command(config: ExperimentConfig, result: Result) -> str:
-    """Return the command that resumes a stopped run: the present one, with flags that name that run.
+    """Return the command line that resumes a stopped run: the current command, plus flags that name the run.
 
     Under torchrun, whose own arguments are unknown here, return advice on the flags to add.
     """
+    # The arguments start after `train.py`, or after `labrig train`.
     words = sys.argv[1:] if sys.argv[0].endswith("train.py") else sys.argv[2:]
     if result.folder:
         version = VERSION.fullmatch(result.folder.name)
         if version and result.folder.parent == config.searched_home:
             resume_flags = ["--resume", "auto", "--version", version[1]]
-        else:  # The run was moved or renamed, so its number would find another run.
+        else:  # The run was moved or renamed, so --version would select a different run.
             resume_flags = ["--resume", display_path(result.folder)]
         if is_under_torchrun():
             return f"start torchrun again, with {' '.join(resume_flags)}"
@@ -85,7 +89,7 @@ def resume_command(config: ExperimentConfig, result: Result) -> str:
 
 
 def closing_summary(config: ExperimentConfig, result: Result) -> str:
-    """Return the text that ends a finished run: its scores, where its files are, and what to try next."""
+    """Return the summary to print after a finished run: its scores, its files, and what to try next."""
     paragraphs = []
     if result.scores:
         paragraphs.append(score_table(result.scores))

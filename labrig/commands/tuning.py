@@ -6,7 +6,7 @@ from argparse import Namespace
 from concern.errors import InputError
 from experiment.config import ExperimentConfig
 from experiment.distributed.ranks import is_launched
-from experiment.tuning.jobs import JobRunner, share_machine
+from experiment.tuning.jobs import JobRunner, divide_machine
 from experiment.tuning.values import RANGE_START
 from labrig import flags
 from labrig.commands.shared import files_and_overrides, load_config_from
@@ -29,7 +29,7 @@ class TuningCommand:
         self.flag_values = flags.given_flags(flags.TRAIN, arguments)
         for flag, value in self.flag_values.items():
             if flag.takes_number and ("," in value or RANGE_START.fullmatch(value)):
-                # No experiment is loaded yet, so the advice names the path that the flag sets in any.
+                # No experiment is loaded yet, so the advice uses the flag's path in an empty experiment.
                 path = ".".join(flag.paths_in(lambda keys: None)[0])
                 raise InputError(f"{flag.long} takes one value; to {name} it, write {path}={value}")
         self.files, self.overrides = files_and_overrides(arguments)
@@ -39,20 +39,23 @@ class TuningCommand:
         return load_config_from(self.files, overrides, self.flag_values)
 
     def create_job_runner(self, config: ExperimentConfig, run_count: int) -> JobRunner:
-        """Return a runner that trains as many runs at a time as --jobs says, with `labrig train`.
+        """Return a runner that trains up to --jobs runs at a time, each in a `labrig train` subprocess.
 
-        The machine is divided among no more jobs than there are runs to train, so that no share lies idle.
+        If there are fewer runs to train than that (`run_count`), the cores and GPUs are divided among only
+        those runs, so that none are left idle.
         """
         arguments = self.arguments
         job_count = max(min(arguments.jobs, run_count), 1)
-        shares = share_machine(job_count, config.settings.device, arguments.num_gpus, arguments.port_offset)
+        allocations = divide_machine(
+            job_count, config.settings.device, arguments.num_gpus, arguments.port_offset
+        )
         file_flags = [f"--config={file}" for file in self.files]
         return JobRunner(
-            [sys.executable, "-P", "-m", "labrig", "train", *file_flags, *self.flag_words()], shares
+            [sys.executable, "-P", "-m", "labrig", "train", *file_flags, *self.flag_words()], allocations
         )
 
     def flag_words(self) -> list[str]:
-        """Return the command's training flags as words for the command line of each run."""
+        """Return this command's training flags, such as `--epochs=5`, to pass on to each run's subprocess."""
         words = []
         for flag, value in self.flag_values.items():
             if flag.metavar:

@@ -35,7 +35,7 @@ class Spirals:
 
 
 class Net(nn.Module):
-    """A small network that tells which spiral a point lies on.
+    """A small network that predicts which spiral a point lies on.
 
     Args:
         width: The number of units in each hidden layer.
@@ -53,7 +53,7 @@ class Net(nn.Module):
 
 
 class Accuracy:
-    """A measurer that scores the model by the share of points that get the right label.
+    """A measurer that scores the model by the fraction of points that get the right label.
 
     In a validation, labrig calls `validate_measure` for each batch, and then `gather_measure` once.
     """

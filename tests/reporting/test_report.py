@@ -11,7 +11,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from experiment.reporting.charts import MOST_POINTS, line_chart, thin_curve
+from experiment.reporting.charts import MAX_POINTS, line_chart, thin_curve
 from tests.support import RUN, add_parts, command, train, write
 
 HOSTILE = "<img src=x onerror=alert(1)>&amp;"
@@ -140,7 +140,7 @@ def test_a_run_that_failed_or_was_killed_has_a_report(project):
 
 def test_a_long_curve_keeps_its_spike():
     curve = [(step, 100.0 if step == 54_321 else 1.0) for step in range(100_000)]
-    assert len(points := thin_curve(curve)) <= MOST_POINTS + 2 and [54_321, 100] in points.tolist()
+    assert len(points := thin_curve(curve)) <= MAX_POINTS + 2 and [54_321, 100] in points.tolist()
 
 
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1, max_size=5))

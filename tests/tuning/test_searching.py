@@ -16,7 +16,7 @@ from experiment.config import ExperimentConfig
 from experiment.migrations.searches import settings_in_old_digest
 from experiment.run.differences import settings_of
 from experiment.tuning import search_check, study
-from experiment.tuning.jobs import share_machine
+from experiment.tuning.jobs import divide_machine
 from experiment.tuning.search import Search
 from experiment.tuning.search_check import check_search
 from experiment.tuning.space import Space
@@ -296,9 +296,9 @@ def test_the_file_of_the_best_settings_is_the_same_experiment(overrides, is_smal
 def test_jobs_share_out_the_visible_gpus(monkeypatch, jobs, each, expected):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    shares = share_machine(jobs, "auto", each, 10)
-    assert [share.environment["CUDA_VISIBLE_DEVICES"] for share in shares] == expected
-    assert len({share.flags[-1] for share in shares}) == jobs  # each has its own port
+    allocations = divide_machine(jobs, "auto", each, 10)
+    assert [resources.environment["CUDA_VISIBLE_DEVICES"] for resources in allocations] == expected
+    assert len({resources.flags[-1] for resources in allocations}) == jobs  # each has its own port
 
 
 def test_a_fold_is_known_by_its_dataset_and_not_by_its_name():
