@@ -1,5 +1,6 @@
-"""The code that runs an experiment. docs/architecture.md has a map of its folders, which import each other
-one way.
+"""The code that runs an experiment.
+
+docs/architecture.md has a map of this package's folders, which import each other without cycles.
 """
 
 COMPONENTS = {

@@ -1,4 +1,4 @@
-"""The components and the recipes that ship with labrig, by name. Finding them needs no torch."""
+"""The components and the recipes that ship with labrig, by name. A lookup does not import torch."""
 
 import os
 import sys
@@ -30,7 +30,7 @@ def built_in_components() -> dict[str, Builtin]:
 def is_built_in(component: Any) -> bool:
     """Return whether a class or a function is a built-in component itself.
 
-    A subclass is not, and nor is a namesake or a wrapper that has taken over the built-in's name.
+    A subclass does not count, and neither does a user's class or wrapper with the same name as a built-in.
     """
     name = getattr(component, "__name__", "")
     entry = built_in_components().get(name)
@@ -44,20 +44,24 @@ def new_registry() -> Registry:
 
 
 def locate(file: str | Path) -> Path:
-    """Return the experiment file that a path, a run folder or the name of a recipe stands for."""
+    """Return the path of an experiment file, given that path, a run folder or the name of a recipe."""
     path = Path(file).expanduser()
     recipes = shipped_recipes()
     if str(file) in recipes and not path.is_file() and not is_run(path):
         return recipes[str(file)]
-    # The word may be a prompt, and pathlib raises an error if it looks for a name that is too long.
+    # The argument may be a language model's prompt, and pathlib raises an error for too long a file name.
     if len(str(file)) < LONGEST_FILE_NAME and is_run(path):
         return path / "config.yaml"
     return path
 
 
 def is_experiment(word: str) -> bool:
-    """Return whether a command's word names an experiment file, a recipe or a folder, and not weights."""
+    """Return whether a command-line argument names an experiment file, a recipe or a folder.
+
+    Commands use this to distinguish an experiment from a checkpoint or an input. The folder of a sharded
+    checkpoint is therefore not an experiment.
+    """
     if is_sharded_checkpoint(Path(word)):
         return False
-    # Unlike pathlib, os.path takes a word of any length, such as a prompt.
+    # Unlike pathlib, os.path accepts a string of any length, such as a language model's prompt.
     return locate(word).suffix.lower() in EXPERIMENT_SUFFIXES or os.path.isdir(word)  # noqa: PTH112

@@ -1,4 +1,4 @@
-"""A checked experiment, of which a command builds only what it needs."""
+"""Loading and checking an experiment, from which each command builds only the components that it needs."""
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -30,7 +30,8 @@ from experiment.run.home import RunLocator, default_name, run_of_config_file
 from experiment.run.moving import Relocation
 from experiment.settings_view import ExperimentView
 
-ONE_TIME_FLAGS = ("resume", "version")  # These say where one start goes on from, so config.yaml omits them.
+# These flags choose the run or checkpoint that a single command continues, so config.yaml omits them.
+ONE_TIME_FLAGS = ("resume", "version")
 
 Given = str | Path | Mapping[str, Any]  # This is a file, a run folder, a recipe's name, or a dict.
 
@@ -55,9 +56,9 @@ def running_script() -> Path | None:
 
 
 def project_folder(files: Sequence[Path]) -> Path:
-    """Return the folder of the first file that is not a recipe, or else of the first file.
+    """Return the folder of the user's project, which is that of the first file that is not a shipped recipe.
 
-    Without any file, return the working directory.
+    If all the files are recipes, return the folder of the first. With no files, return the working directory.
     """
     for file in files:
         if not file.is_relative_to(RECIPES):
@@ -69,11 +70,11 @@ class ExperimentConfig:
     """An experiment that has been read from files or dicts and has passed the check. Nothing is built yet.
 
     Args:
-        source: A dict, an experiment file, a run folder or a recipe's name. In a list of those, each is laid
-            over the ones before it.
+        source: A dict, an experiment file, a run folder or a recipe's name. A list of those is merged, and
+            later items override earlier ones.
         overrides: Values that replace those of the source, as `path=value` texts or as a dict.
-        shorthands: Returns the overrides that the command's flags stand for.
-        flags: The same flags as plain values, which DB-style components receive.
+        shorthands: A function that turns the command-line flags into overrides.
+        flags: The same flags as plain values, for components written for DB (the DBNet authors' project).
         later_overrides: The overrides that `with_overrides` added, which win over all others.
 
     Attributes:
@@ -82,7 +83,7 @@ class ExperimentConfig:
         settings: A typed view of the checked values.
         code: The user's Python files, which a run saves.
         folder: The folder of the user's project, in which a run looks for a git repository.
-        construction: Builds parts of the plan, and keeps what it has built.
+        construction: Builds components on request, and caches them.
     """
 
     def __init__(
@@ -117,21 +118,24 @@ class ExperimentConfig:
     def check(self, runs_by_file: Mapping[Path, Path]) -> Document:
         """Read the sources with all overrides, and return the checked document, or raise ConfigError.
 
-        `runs_by_file` gives the run folder of each source that is a run's config.yaml. The paths in such a
-        file follow the run if it was moved.
+        `runs_by_file` gives the run folder of each source that is a run's config.yaml. If that run was moved,
+        the paths in its config.yaml are adjusted to the new location.
         """
         sources, overrides, shorthands, _ = self.arguments
         relocations = {file: Relocation(run) for file, run in runs_by_file.items()}
         document = load_document(
             sources, Experiment, new_registry(), overrides, shorthands, self.later_overrides, relocations
         )
-        # These keys say where this one start goes on from, so the saved file leaves them out.
+        # These keys apply only to the current command, so the saved config.yaml omits them.
         document.forget("version")
         document.forget("train", "checkpoint", "resume")
         return document
 
     def new_run_locator(self, source_runs: Sequence[Path]) -> RunLocator:
-        """Return what finds this experiment's runs. `source_runs` are the runs that were given as sources."""
+        """Return the RunLocator that finds this experiment's run folders.
+
+        `source_runs` are the run folders that were given as sources of the experiment.
+        """
         return RunLocator(
             name=self.name,
             written_name=self.settings.name,
@@ -148,7 +152,10 @@ class ExperimentConfig:
         return self.loader_with(overrides)()
 
     def loader_with(self, overrides: Overrides) -> Callable[[], "ExperimentConfig"]:
-        """Return a picklable function that loads the experiment with these overrides added."""
+        """Return a picklable function that loads the experiment with these overrides added.
+
+        A subprocess, such as that of a dry run, calls the function to get a config of its own.
+        """
         return partial(ExperimentConfig, *self.arguments, [*self.later_overrides, overrides])
 
     def require_training(self) -> None:
@@ -168,7 +175,7 @@ class ExperimentConfig:
 
     @property
     def named_run(self) -> Path | None:
-        """The run folder that the user gave in place of an experiment file, or None."""
+        """The run folder that the user gave instead of an experiment file, or None."""
         return self.runs.named_run
 
     def home_for(self, tag: str | None) -> Path:
@@ -176,15 +183,19 @@ class ExperimentConfig:
         return self.runs.home_for(tag)
 
     def chosen_run(self) -> Path | None:
-        """Return the version that was asked for, the run that was named, or the newest run; or else None."""
+        """Return the folder of the existing run that a command should use, or None if there is none.
+
+        In order of preference, that is the run with the requested `version`, the run that the user gave as a
+        source, or the newest run.
+        """
         return self.runs.chosen_run()
 
     @property
     def resumes_by_itself(self) -> bool:
-        """Whether training continues an unfinished run without being asked to.
+        """Whether training automatically resumes an unfinished run.
 
-        A script has no --resume flag, so that holds for an experiment that is only a dict and sets no
-        `resume`.
+        This is true for an experiment that is given only as dicts and does not set `resume`. Such an
+        experiment comes from a Python script, which has no --resume flag.
         """
         checkpoint = self.settings.train.checkpoint.call
         return not self.files and not (checkpoint and "resume" in checkpoint.arguments)
@@ -192,8 +203,9 @@ class ExperimentConfig:
     def yaml(self, origins: bool = False) -> str:
         """Return the resolved experiment as the text of a run's config.yaml.
 
-        It states the name and the seed even if they are defaults, and the flags if a DB-style component takes
-        them. With `origins`, comments say where each value was set.
+        The text includes the name and the seed even if they are defaults. It includes the command-line flags
+        if a component written for DB (the DBNet authors' project) takes them. With `origins`, comments say
+        where each value was set.
         """
         tree = self.document.tree()
         added_values: dict[str, Any] = {}
@@ -209,15 +221,18 @@ class ExperimentConfig:
     def seed_for(self, path: KeyPath) -> None:
         """Seed the global generators for building the component at this key path.
 
-        Each component has a random stream of its own, so it is the same whatever else is built. A loader of
-        one name is the same in `evaluation` as in `validation`.
+        Each component gets its own seed, so its random initialization does not depend on what else is built.
+        A loader under `evaluation` gets the same seed as the loader of that name under `validation`.
         """
         if path[:1] == ("evaluation",):
             path = ("validation", *path[1:])
         seed_globals(self.seed, "build", *path)
 
     def new_construction(self) -> Construction:
-        """Return a Construction that has built nothing yet, and that seeds each component by its key path."""
+        """Return a new Construction, the object that builds components on request and caches them.
+
+        Its cache is empty, and it seeds the generators for each component from that component's key path.
+        """
         return Construction(self.seed_for, self.flags)
 
     def build(
@@ -226,8 +241,10 @@ class ExperimentConfig:
         """Build all the experiment's components afresh, and return the experiment.
 
         Args:
-            around_builder: A context inside which the builder, and so the model, is built first.
-            replacements: Other plans for some of the experiment's fields. None leaves a field unbuilt.
+            around_builder: A context manager to construct the model's builder in, ahead of all other
+                components. Sharded runs use it to construct a model that does not fit in memory.
+            replacements: What to build instead of some of the experiment's fields, by field name. None skips
+                a field, as in `validation=None`.
         """
         self.construction = self.new_construction()
         if around_builder:
@@ -238,7 +255,10 @@ class ExperimentConfig:
         return self.construction.build(replace(self.document.plan, arguments=arguments))
 
     def components(self) -> list[Any]:
-        """Return all components built so far, by key path, so that the file's arrangement has no effect."""
+        """Return all components built so far, sorted by key path.
+
+        Sorting makes the order independent of the order of the keys in the experiment file.
+        """
         built_objects = self.construction.built
         return [built_objects[call] for call in sorted(built_objects, key=lambda call: call.path)]
 
@@ -252,7 +272,10 @@ class ExperimentConfig:
         return self.model_from(experiment.structure.builder, device)
 
     def model_from(self, builder: Any, device: torch.device) -> nn.Module:
-        """Return the model that a builder makes with the experiment's seed, channels-last if that is set."""
+        """Seed the generators, and return the model that the builder creates on the device.
+
+        The model is converted to the channels-last layout if the experiment sets `channels_last`.
+        """
         seed_globals(self.seed, "model", device=device)
         model = builder_call(builder)(device)
         if not isinstance(model, nn.Module):

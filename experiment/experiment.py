@@ -1,4 +1,4 @@
-"""The root of an experiment file."""
+"""The top level of an experiment file, and the checks that span several of its sections."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -40,29 +40,31 @@ class Experiment:
     """Everything that a run depends on.
 
     Args:
-        structure: The model and how it is judged.
+        structure: The model, and how its outputs are decoded, scored and drawn.
         train: The data, the optimizer and the length of training.
         validation: What is scored during training.
-        evaluation: What is scored after it, and by `labrig eval`.
+        evaluation: What is scored after training, and by `labrig eval`.
         logger: Where runs are kept and how they report.
         trainer: A subclass of Trainer, to change the step.
-        task: What `predict` and `export` treat the model as; by default what its classes declare.
-        hooks: Called at a few points of the loop.
-        seed: All randomness is derived from it.
+        task: The kind of model, for `predict` and `export`; by default what the model's classes declare.
+        hooks: Objects whose methods are called at fixed points of the training loop.
+        seed: The seed from which all randomness is derived.
         name: The name of the runs' folder; by default the file's stem.
-        tag: Added to that name.
+        tag: A suffix for the name of the runs' folder.
         version: The number of the run; by default the next, or the newest to resume or score.
-        load_root: What `$load_root$` stands for.
-        device: `auto` is CUDA where there is any, or else the CPU.
-        precision: Of the forward pass.
-        tf32: Whether a GPU may round float32 to TF32; by default as in torch, for convolutions alone.
+        load_root: The folder that replaces `$load_root$` in the file's values.
+        device: The device to run on. `auto` is CUDA if it is available, and otherwise the CPU.
+        precision: The precision of the forward pass.
+        tf32: Whether a GPU may round float32 to TF32; by default only in convolutions, as in torch.
         channels_last: Keep 2D convolutions' weights, and so their outputs, in the layout that GPUs prefer.
-        threads: Torch's CPU threads; by default its own choice, or the checkpoint's.
-        cudnn_benchmark: Let cuDNN pick its fastest algorithms, which need not repeat their results.
-        hang_timeout: End the run, with each process's step and stack, if it stands still for this long.
+        threads: The number of CPU threads; by default torch's choice, or the number in the checkpoint.
+        cudnn_benchmark: Let cuDNN pick its fastest algorithms, whose results may not be reproducible.
+        hang_timeout: If the run makes no progress for this long, end it and print each process's step and
+            stack.
         debug: A toy-sized run, kept apart under the tag `debug`.
         fast_dev_run: Two steps through every stage, saving nothing.
-        cmd: The flags that DB-style components receive; labrig fills it in.
+        cmd: The command-line flags, for components written for DB (the DBNet authors' project); labrig fills
+            it in.
     """
 
     structure: Structure
@@ -91,16 +93,16 @@ class Experiment:
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-        """Yield the mistakes in which the file's sections do not fit together."""
+        """Yield an objection for each conflict between sections of the experiment file."""
         yield from scoring_objections(arguments)
         yield from hook_objections(arguments)
         yield from training_objections(arguments)
 
     @property
     def max_batches(self) -> int | None:
-        """The most batches that a debug run takes from each dataset, or None for an ordinary run.
+        """The maximum number of batches that a debug run takes from each dataset, or None for a normal run.
 
-        Such a run also stops after twice as many steps.
+        A debug run also stops after `2 * max_batches` steps.
         """
         if self.fast_dev_run:
             return 1
@@ -108,7 +110,11 @@ class Experiment:
 
 
 def value_at(arguments: dict[str, Any], first_key: str, *inner_keys: str) -> Any:
-    """Return the checked value that the file gives at a path of keys, or None if it gives none."""
+    """Return the checked value that the file gives at a path of keys, or None if it gives none.
+
+    `arguments` holds the file's top-level sections, which are not built yet. For example,
+    `value_at(arguments, "train", "epochs")` returns `train.epochs`.
+    """
     value = arguments.get(first_key)
     for key in inner_keys:
         value = getattr(value, "arguments", {}).get(key)
@@ -116,7 +122,10 @@ def value_at(arguments: dict[str, Any], first_key: str, *inner_keys: str) -> Any
 
 
 def scoring_objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-    """Yield the mistakes in what `validation` and `evaluation` need from, or give to, the other sections."""
+    """Yield an objection for each conflict that involves the `validation` or `evaluation` section.
+
+    Examples are early stopping without a validation loader, and `visualize` without a visualizer.
+    """
     value = partial(value_at, arguments)
     for keys in (("early_stopping",), ("model_saver", "monitor"), ("model_saver", "best_only")):
         if value("train", *keys) and not value("validation", "data_loaders"):
@@ -135,8 +144,9 @@ def scoring_objections(arguments: dict[str, Any]) -> Iterator[Objection]:
 
 
 def hook_objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-    """Yield the mistakes in the hooks' methods, and a warning for each method that labrig
-    would never call.
+    """Yield an objection for each hook method that has a wrong name or a wrong signature.
+
+    A method that is named like a Lightning or transformers callback gets only a warning.
     """
     for hook in arguments.get("hooks", ()):
         for problem, fix in hook_mistakes(hook.component):
@@ -146,7 +156,7 @@ def hook_objections(arguments: dict[str, Any]) -> Iterator[Objection]:
 
 
 def training_objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-    """Yield the mistakes in what `train` needs from the trainer, the precision and the visualizer."""
+    """Yield an objection if `train` needs an optimizer, half precision or a `plot` method that is missing."""
     value = partial(value_at, arguments)
     trainer = getattr(arguments.get("trainer"), "component", Trainer)
     needs_optimizer = getattr(trainer, "build_optimizers", None) is Trainer.build_optimizers

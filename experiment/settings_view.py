@@ -1,4 +1,4 @@
-"""Typed views of the keys of an experiment that commands read before, or without, building its components.
+"""Typed views of an experiment's keys, through which commands read values without building components.
 
 Each view names the dataclass of its section, which declares the keys with their meanings and defaults.
 """
@@ -36,7 +36,7 @@ class DataLoaderView(View, section=DataLoader):
 
     @property
     def has_fixed_batch_size(self) -> bool:
-        """Whether `batch_size` sets the size of a batch, which a batch sampler or several loaders do not."""
+        """Whether `batch_size` applies. It does not with a batch sampler or with several loaders."""
         return not (self.batch_sampler or self.written_value("loaders"))
 
 

@@ -1,4 +1,8 @@
-"""Taking one batch through the model, the representer, the measurer and the visualizer."""
+"""Taking one batch through the model, the representer, the measurer and the visualizer.
+
+The representer decodes the model's prediction, the measurer scores the decoded output, and the visualizer
+draws it.
+"""
 
 from time import perf_counter
 from typing import Any
@@ -26,7 +30,8 @@ class BatchScorer:
 
     Args:
         reports_loss: Whether the model's loss is computed too.
-        flags: The command's flags, which DB's representers and measurers may ask for.
+        flags: The command-line flags, for representers and measurers written for DB (the DBNet authors'
+            project).
     """
 
     def __init__(
@@ -54,18 +59,24 @@ class BatchScorer:
         self.raw_results = RawResults(measurer, hasattr(structure.visualizer, "visualize"))
 
     def measurer_for_pass(self, device: torch.device, is_main: bool) -> Any:
-        """Return the measurer for one pass over a loader: the user's own, a new MetricPass, or None."""
+        """Return the object that scores one pass over a loader, or None if the experiment has no measurer.
+
+        A torchmetrics metric is wrapped in a new MetricPass. Any other measurer is returned as it is.
+        """
         measurer = self.structure.measurer
         return MetricPass(measurer, self.metric_inputs, device, is_main) if is_metric(measurer) else measurer
 
     def score(
         self, model: nn.Module, measurer: Any, fetched: Batch, index: int, *, draw: bool, files: bool
     ) -> BatchResult:
-        """Return a batch's loss and raw result, with its pictures if `draw` and its result files if `files`.
+        """Run the model on one validation batch, and return its losses and the measurer's result for it.
 
         Args:
             measurer: What `measurer_for_pass` returned.
-            index: The batch's place in the pass, which seeds the model's random draws.
+            fetched: The batch as the loader supplied it, not yet on the device.
+            index: The batch's index in the pass, which seeds the model's random numbers.
+            draw: Whether to include the visualizer's pictures.
+            files: Whether to include the representer's result files.
         """
         representer: Any = self.structure.representer
         visualizer: Any = self.structure.visualizer
@@ -90,9 +101,11 @@ class BatchScorer:
         return result
 
     def observe_labels(self, model: nn.Module, batch: Any) -> None:
-        """Have the builder's model observe how its loss uses the labels, as far as scoring needs that.
+        """Let the model find out how its loss uses the labels, such as whether it shifts them.
 
-        It runs the model only for the first batch.
+        Scoring needs this to weight the losses, and to align outputs with targets for torchmetrics. It
+        applies only to a `Joined` model, the builder's wrapper around a plain module. The finding is cached,
+        so only the first batch costs extra forward passes.
         """
         if not isinstance(model, Joined):
             return
@@ -103,17 +116,26 @@ class BatchScorer:
                 self.metric_inputs.pairing(model, batch)
 
     def forward(self, model: nn.Module, batch: Any, index: int, training: bool) -> Any:
-        """Return what the model gives for a batch, with the random draws that belong to the batch's index."""
+        """Call the model on a batch under autocast, after seeding the generators from the batch's index."""
         seed_globals(self.seed, "validation", "forward", index, device=self.device)
         with autocast(self.device, self.precision):
             return model(batch, training=training)
 
     def output_of(self, batch: Any, pred: Any) -> Any:
-        """Return what the representer makes of a prediction, or the prediction if there is no representer."""
+        """Return the prediction as the representer decodes it, or unchanged if there is no representer."""
         return self.represent(batch, pred) if self.represent else pred
 
     def measure(self, model: nn.Module, measurer: Any, batch: Any, pred: Any, output: Any) -> tuple[Any, Any]:
-        """Return the batch's raw result, or None without a measurer, and the visualizer's `interested`."""
+        """Run the measurer on one batch, and return `(raw result, value for the visualizer)`.
+
+        The raw results of all batches are later combined into scores; without a measurer the raw result is
+        None. The second item becomes the visualizer's argument `interested`. It is `pred`, unless the
+        measurer supplies another value.
+
+        Args:
+            pred: What the model returned.
+            output: `pred` as the representer decoded it.
+        """
         if isinstance(measurer, MetricPass):
             return measurer.measure(self.metric_inputs.output_and_target(model, batch, pred, output)), pred
         if self.validate_measure:

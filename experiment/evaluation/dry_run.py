@@ -1,6 +1,6 @@
-"""Scoring the first validation batch before training, to find what the file must still declare.
+"""Scoring the first validation batch before training, to detect missing settings early.
 
-This decides only how early a run is stopped, and never a result. The dataset, the representer and the
+This only makes an error appear sooner, and never affects a result. The dataset, the representer and the
 measurer run in forked processes, so whatever state they have stays as it is.
 """
 
@@ -33,10 +33,11 @@ ScoresAndModes = tuple[dict[str, float], dict[str, Mode]]
 
 
 def score_first_batch(evaluator: Evaluator, model: nn.Module, needs_scores: bool) -> dict[str, float] | None:
-    """Return the scores of the first loader's first batch, or None if a dry run cannot give them.
+    """Score the first validation batch before training, and return the scores, or None if that fails.
 
-    Raise UndeclaredError if the batch shows that a key is missing. Without `needs_scores`, only as much is
-    run as could show that. Every process must call this, and all get the same answer.
+    This detects missing settings early: raise UndeclaredError if the batch shows that the experiment file
+    needs a key such as `structure.target`. If `needs_scores` is False, only the work needed for that check is
+    done, and the result may be None. Every process must call this, and all get the same answer.
     """
     # The builder's models know their target, and their class axis unless a representer may have moved it.
     structure = evaluator.structure
@@ -45,17 +46,18 @@ def score_first_batch(evaluator: Evaluator, model: nn.Module, needs_scores: bool
         return None
 
     def dry_run() -> ScoresAndModes | UndeclaredError | None:
+        """On the main process, score the batch. Return an UndeclaredError, so that all ranks can raise it."""
         if not evaluator.group.is_main:
             return None
         try:
             return dry_run_on_main(evaluator, model, needs_scores)
         except UndeclaredError as error:
             return error
-        except Exception as error:  # A hook may have yet to prepare the model. A real fault will show again.
+        except Exception as error:  # A hook may not have prepared the model yet. A real bug will recur.
             log.debug(f"the dry run of a validation failed: {error!r}")
             return None
 
-    # What the builder's model observes of its labels must outlast this, so only its parts are restored.
+    # A Joined wrapper must keep what it learns about the labels, so only its module and loss are restored.
     with dry_running(model.parts if isinstance(model, Joined) else [model], evaluator.device):
         for module in users_module(model).modules():
             module.training = False  # The user's `eval` may do more than this, such as merge weights.
@@ -71,17 +73,22 @@ def score_first_batch(evaluator: Evaluator, model: nn.Module, needs_scores: bool
 
 
 def dry_run_on_main(evaluator: Evaluator, model: nn.Module, needs_scores: bool) -> ScoresAndModes | None:
-    """Return the first batch's scores and torchmetrics' directions for them, or None if that fails."""
+    """Score the first validation batch, and return `(scores, modes)`, or None if that is skipped or fails.
+
+    `modes` says whether "max" or "min" is better for each score, where torchmetrics declares that. Loading
+    and measuring run in forked subprocesses, so the dataset and the measurer keep their state. If
+    `needs_scores` is False, the batch is scored only if its class axis may be ambiguous.
+    """
     scorer = evaluator.scorer
     loader = next(iter(evaluator.settings.data_loaders.values()))
-    # A stream may be readable only once, and a forked process would move the position of an open file.
+    # An iterable dataset may be readable only once, and a fork would move the position of an open file.
     if loader.dataset is not None and (is_stream(type(loader.dataset)) or iterators_in(loader.dataset)):
         return None
     fetched = run_in_fork(lambda: loader.without_workers().feed(scorer.seed, training=False).first_batch())
     if fetched is None:
         return None
     batch = to_device(fetched.content, evaluator.device)
-    if not (needs_scores or may_hide_class_axis(scorer, model, batch)):
+    if not (needs_scores or is_class_axis_ambiguous(scorer, model, batch)):
         return None
     scorer.observe_labels(model, batch)
     losses = read_loss(scorer.forward(model, batch, 0, training=True))[1] if scorer.reports_loss else {}
@@ -97,10 +104,12 @@ def dry_run_on_main(evaluator: Evaluator, model: nn.Module, needs_scores: bool) 
     return scores | loss_scores, modes
 
 
-def may_hide_class_axis(scorer: BatchScorer, model: nn.Module, batch: Any) -> bool:
-    """Return whether the target is as long as there are classes, so that shapes cannot tell the class axis.
+def is_class_axis_ambiguous(scorer: BatchScorer, model: nn.Module, batch: Any) -> bool:
+    """Return whether the target's shape leaves it open which axis of the output holds the classes.
 
-    Raise UndeclaredError if it is not clear which of the batch's keys is the target.
+    That is so if every dimension of the target after the batch dimension equals the number of classes C. A
+    target of shape (N, C) implies an output of shape (N, C, C), whose classes may be on axis 1 or 2. Raise
+    UndeclaredError if it is not clear which of the batch's keys is the target.
     """
     target = scorer.metric_inputs.target_of(model, batch)
     measurer: Any = scorer.structure.measurer
@@ -108,7 +117,11 @@ def may_hide_class_axis(scorer: BatchScorer, model: nn.Module, batch: Any) -> bo
 
 
 def measure_batch(scorer: BatchScorer, model: nn.Module, batch: Any, pred: Any) -> ScoresAndModes:
-    """Return the scores of a single batch on the CPU, with the directions that torchmetrics gives them."""
+    """Score a single batch on the CPU, and return `(scores, modes)`.
+
+    `modes` says whether "max" or "min" is better for each score. It is empty unless the measurer is a
+    torchmetrics metric.
+    """
     measurer = scorer.measurer_for_pass(CPU, is_main=True)
     raw, _ = scorer.measure(model, measurer, batch, pred, scorer.output_of(batch, pred))
     scores = as_floats(measurer.gather_measure([raw], log))

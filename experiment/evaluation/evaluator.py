@@ -23,7 +23,7 @@ from experiment.evaluation.metric_pass import MetricPass
 from experiment.evaluation.outputs import (
     BatchResult,
     Outputs,
-    empty_worst_folder,
+    prepare_worst_folder,
     worst_samples,
     write_results,
 )
@@ -59,7 +59,7 @@ class LoaderPass:
         self.file_names = UniqueNames()
 
     def add(self, result: BatchResult) -> None:
-        """Take in the result of the next batch, from whichever process scored it."""
+        """Accumulate the result of the next batch, from whichever process scored it, and write its files."""
         is_metric = isinstance(self.measurer, MetricPass)
         if is_metric:
             self.measurer.receive(result.raw)
@@ -91,13 +91,14 @@ class Evaluator:
     """Scores a model on the loaders of a `validation` or `evaluation` section. It must be closed.
 
     Args:
-        flags: The command's flags, which DB's representers and measurers may ask for.
-        max_batches: The most batches in a loader, for a debug run.
-        training_feed: During training, the feed that a pass interrupts.
+        flags: The command-line flags, for representers and measurers written for DB (the DBNet authors'
+            project).
+        max_batches: The maximum number of batches from each loader, for a debug run.
+        training_feed: During training, the source of the training batches, which is paused for a validation.
 
     Attributes:
-        metric_modes: The directions that torchmetrics has given with the scores so far, by their names.
-        max_scored_batches: A rehearsal sets this, to score only the first few batches of each loader.
+        metric_modes: Whether "max" or "min" is better for each score so far, as torchmetrics declares it.
+        max_scored_batches: A dry run sets this, to score only the first few batches of each loader.
     """
 
     def __init__(
@@ -177,7 +178,7 @@ class Evaluator:
                 if draw:
                     draw = group.run_on_main(lambda: not loader_pass.pictures.is_full)
                 index = turn * group.size + group.rank
-                # A process that has no batch left must still serve its shards to the others.
+                # A rank with no batch left must still send its shards of a sharded model to the other ranks.
                 local_result = self.run_alone(
                     partial(score, batch, index, draw=draw) if batch else lambda: None
                 )
@@ -186,7 +187,11 @@ class Evaluator:
                     bar.update()
 
     def draw_summary(self, model: nn.Module, loader_pass: LoaderPass, worst_folder: Path) -> None:
-        """Save the pictures of a pass's worst samples, and those of the visualizer's `summarize`."""
+        """Save the pictures of a pass's worst samples, and those of the visualizer's `summarize`.
+
+        Only the main process draws. The other ranks must call this too, since a sharded model needs their
+        shards.
+        """
         if not self.group.is_main:
             self.run_alone(lambda: None)
             return
@@ -196,7 +201,7 @@ class Evaluator:
             loader_pass.pictures.add(summarize(loader_pass.raws, worst_images))
 
     def draw_worst(self, model: nn.Module, loader_pass: LoaderPass, folder: Path) -> list[Image.Image]:
-        """Save and return the pictures of the samples with the largest `sample_errors`.
+        """Save and return pictures of the samples with the largest errors, by the measurer's `sample_errors`.
 
         Those samples are known only after the pass, so each goes through the model again, alone.
         """
@@ -207,7 +212,7 @@ class Evaluator:
         errors_by_batch = [sample_errors(raw) for raw in loader_pass.raws]
         if any(errors is None for errors in errors_by_batch):
             return []
-        saved_pictures = empty_worst_folder(folder)
+        saved_pictures = prepare_worst_folder(folder)
         images = []
         indices = worst_samples(errors_by_batch, loader_pass.samples, self.settings.max_pictures)
         for place, index in enumerate(indices, 1):

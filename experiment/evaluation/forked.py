@@ -21,10 +21,11 @@ TIMEOUT_SECONDS = 30
 
 
 def run_in_fork(work: Callable[[], T]) -> T | None:
-    """Return what `work` returns in a copy of this process, or None if it fails or takes too long there.
+    """Call `work` in a forked subprocess, and return its result, or None if it fails or times out.
 
-    An UndeclaredError is raised again here. The work cannot use a GPU, and what it prints or logs is dropped.
-    Only Linux forks safely, so on any other system the result is None.
+    The fork keeps the work from changing any object in this process. An UndeclaredError from the work is
+    re-raised here. The work cannot use a GPU, and what it prints or logs is dropped. Only Linux forks safely,
+    so on any other system the result is None.
     """
     if sys.platform != "linux":
         return None

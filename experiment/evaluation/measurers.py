@@ -12,14 +12,19 @@ from experiment.run.directions import Mode
 
 
 def is_metric(measurer: Any) -> bool:
-    """Return whether the measurer is of torchmetrics' kind, with `update` and `compute`."""
+    """Return whether the measurer is a torchmetrics-style metric, with `update` and `compute`.
+
+    The only other kind of measurer is one with `gather_measure`.
+    """
     return measurer is not None and not hasattr(measurer, "gather_measure")
 
 
 def main_score(measurer: Any, scores: Mapping[str, float] | None) -> str | None:
-    """Return the name of the score that `best` follows by default: `main_metric`, or else the first one.
+    """Return the name of the measurer's main score, which by default selects the `best` checkpoint.
 
-    `scores` are those of one loader. If they are None and the measurer names no score, so is the result.
+    That is the measurer's `main_metric`, or else the first of `scores`, or "loss" without a measurer. For a
+    score that is a list, it is the name of the list's mean. `scores` are those of one loader, or None before
+    any validation. In that case the result is None unless the name is known without them.
     """
     if measurer is None:
         return "loss"
@@ -31,15 +36,16 @@ def main_score(measurer: Any, scores: Mapping[str, float] | None) -> str | None:
 
 
 def declares_main_mode(measurer: Any) -> bool:
-    """Return whether a user's measurer gives the direction of its main score, whichever that is."""
+    """Return whether a user's measurer sets `higher_is_better` to a bool, which applies to its main score."""
     return not is_metric(measurer) and isinstance(getattr(measurer, "higher_is_better", None), bool)
 
 
 def declared_mode(measurer: Any, name: str, main_name: str | None) -> Mode | None:
-    """Return the direction that a measurer's `higher_is_better` gives to a score, or None if it gives none.
+    """Return "max" or "min" for the score `name`, from the measurer's `higher_is_better`, or else None.
 
-    That attribute is a dict by name, or True or False for the score `main_name`. A direction for a list of
-    scores holds for its mean and for each item. torchmetrics' directions come from `MetricPass` instead.
+    That attribute is a dict of bools by score name, or a single bool for the main score, `main_name`. An
+    entry for a list of scores, such as `iou`, also covers `iou_mean`, `iou_0` and so on. torchmetrics'
+    directions come from `MetricPass` instead.
     """
     declaration = None if is_metric(measurer) else getattr(measurer, "higher_is_better", None)
     if declaration is None:
@@ -60,7 +66,8 @@ def declared_mode(measurer: Any, name: str, main_name: str | None) -> Mode | Non
 def members_of(measurer: Any) -> dict[str, Any]:
     """Return the metrics of a torchmetrics collection by name, or a single metric under its name.
 
-    A metric that has only its class's name gets a short form of it, unless two would then have one name.
+    A metric that is keyed by its class name gets a short name, such as `f1_score` for `MulticlassF1Score`,
+    unless two short names would collide.
     """
     if not isinstance(measurer, nn.ModuleDict):
         return {short_name(measurer): measurer}

@@ -1,4 +1,4 @@
-"""Finding a batch's target, and giving it and the output the form that torchmetrics expects."""
+"""Finding a batch's target, and converting the output and the target to what torchmetrics expects."""
 
 import logging
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ class OutputAndTarget(NamedTuple):
 
     output: Any
     target: Any
-    class_axis: int | None  # the output's axis that holds the classes, if the file or the model's loss tells
+    class_axis: int | None  # the output's axis that holds the classes, if the settings or the loss show it
 
 
 class MetricInputs:
@@ -37,9 +37,10 @@ class MetricInputs:
         self.has_printed_key = False
 
     def pairing(self, model: nn.Module, batch: Any) -> Pairing | None:
-        """Return which positions of the output the model's loss pairs with the target, or None for all alike.
+        """Return how the model's loss aligns output positions with target positions, such as by a shift of 1.
 
-        The first call may run the model, to observe that.
+        Metrics must use the same alignment, as in next-token prediction. None means that the output and the
+        target are compared as they are. The first call may run the model, to observe the alignment.
         """
         if not isinstance(model, Joined):
             return None
@@ -48,20 +49,24 @@ class MetricInputs:
         return model.pairing(batch, self.has_representer)
 
     def output_and_target(self, model: nn.Module, batch: Any, pred: Any, output: Any) -> OutputAndTarget:
-        """Return a batch's output and target, cut so that each position meets the label that it predicts."""
+        """Return a batch's output and target for the metrics, aligned in the way that the loss aligns them.
+
+        For next-token prediction, for example, that is `output[:, :-1]` and `target[:, 1:]`. `pred` is what
+        the model returned, and `output` is `pred` as the representer decoded it.
+        """
         target, pairing = self.target_of(model, batch), self.pairing(model, batch)
         class_axis = self.declared_class_axis or self.class_axis_of_loss(model, pairing)
         if pairing is None or not isinstance(output, Tensor) or output.ndim < 2:
             return OutputAndTarget(output, target, class_axis)
         length, positions = target.shape[1], pairing.positions_of(output)
         model_positions = pairing.positions_of(pred) if isinstance(pred, Tensor) else length
-        # A representer that has changed the length to anything else has cut the output itself.
+        # If the output has neither the prediction's length nor the target's, the representer has aligned it.
         if positions in (model_positions, length) and pairing.fits(positions, length):
             output = pairing.paired_output(output, length).contiguous()
         return OutputAndTarget(output, target[:, pairing.skipped :].contiguous(), class_axis)
 
     def class_axis_of_loss(self, model: nn.Module, pairing: Pairing | None) -> int | None:
-        """Return the axis on which the model's loss takes the output's classes, or None if it is unknown."""
+        """Return the axis of the output that the model's loss treats as the classes, or None if unknown."""
         if self.has_representer or not isinstance(model, Joined):
             return None
         if model.has_torch_cross_entropy:
@@ -69,7 +74,11 @@ class MetricInputs:
         return pairing.class_axis if pairing else None
 
     def target_of(self, model: nn.Module, batch: Any) -> Any:
-        """Return a batch's target: the key that the file names, the loss's labels, or else the default."""
+        """Return the target in a batch, which the metrics compare the output with.
+
+        In order of preference, that is the batch's entry that `structure.target` names, the labels that the
+        loss uses, the second item of an `(input, target)` pair, or the entry under one of TARGET_KEYS.
+        """
         if self.target_key:
             keys = list(map(str, batch)) if isinstance(batch, Mapping) else []
             if self.target_key not in keys:
@@ -83,11 +92,14 @@ class MetricInputs:
         return batch[self.default_key(batch)]
 
     def default_key(self, batch: Any) -> str:
-        """Return the one of TARGET_KEYS that a batch has. Raise if it has none, or several that differ."""
+        """Return the key of a batch's target, which is "labels", "label" or "target".
+
+        Raise UndeclaredError if the batch has none of those keys, or has several with different values.
+        """
         keys = [key for key in TARGET_KEYS if key in batch] if isinstance(batch, Mapping) else []
         if not keys:
             raise UndeclaredError(
-                f"a torchmetrics measurer needs a target, but the batch {outline_of_batch(batch)}. Make each "
+                f"a torchmetrics measurer needs a target, but the batch {describe_batch(batch)}. Make each "
                 "sample an (input, target) pair or a dict with `labels`, `label` or `target` (for "
                 "tokenize_rows, name that column as its `label`), name its key with `structure.target`, or "
                 "write a measurer with `validate_measure`"
@@ -106,7 +118,12 @@ class MetricInputs:
         return keys[0]
 
     def arguments_for(self, metric: nn.Module, inputs: OutputAndTarget) -> tuple[Any, Any]:
-        """Return the output and the target in the precision and shape that this metric takes."""
+        """Return the output and the target in the precision and shape that this metric takes.
+
+        A half-precision output becomes float32. A class axis that comes last, as in (N, T, C), is moved to
+        give (N, C, T). An output of shape (N, 1) becomes (N,) if the target has that shape. Raise InputError
+        if the target contains the padding label -100 and the metric has no `ignore_index`.
+        """
         output, target = inputs.output, inputs.target
         if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
             return output, target
@@ -127,7 +144,9 @@ class MetricInputs:
     def has_classes_last(self, metric: nn.Module, inputs: OutputAndTarget) -> bool:
         """Return whether the output holds the metric's classes on its last axis, as a sequence's logits do.
 
-        torchmetrics wants them on axis 1. Raise UndeclaredError if they may be on either, and nothing tells.
+        torchmetrics expects the classes on axis 1. If the shapes allow both axes, the axis comes from the
+        settings or the loss (`inputs.class_axis`), or else from an earlier batch. Raise UndeclaredError if
+        neither gives one.
         """
         shape, classes = inputs.output.shape, class_count(metric)
         may_be_last = shape[-1] == classes and shape[:-1] == inputs.target.shape
@@ -152,7 +171,7 @@ def class_count(metric: nn.Module) -> int | None:
     return None
 
 
-def outline_of_batch(batch: Any) -> str:
+def describe_batch(batch: Any) -> str:
     """Return what a batch consists of, as the end of a sentence that begins "the batch"."""
     if isinstance(batch, Mapping):
         return f"has only the keys {', '.join(map(str, batch))}"

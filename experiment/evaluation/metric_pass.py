@@ -1,7 +1,7 @@
 """A torchmetrics metric or collection as the measurer.
 
-torchmetrics' own syncing is switched off. The main process holds the only running state, and takes in the
-batches in their order, so the number of processes changes no score.
+torchmetrics' own syncing is switched off. The main process holds the only running state, and adds the batches
+to it in order, so the number of processes changes no score.
 """
 
 import copy
@@ -24,22 +24,27 @@ from experiment.run.console import FILE_ONLY
 from experiment.run.directions import Mode
 from experiment.run.scores import Scores
 
-MOST_LOGGED_CELLS = 2500  # of the tables that each validation writes to output.log
+MAX_LOGGED_CELLS = 2500  # of the tables that each validation writes to output.log
 
 
 @dataclass
 class MetricMessage:
-    """What another process sends to the main one for a batch."""
+    """What a non-main process sends to the main process for one batch."""
 
-    sums: dict[str, Any] = field(default_factory=dict)  # the batch's state, for each metric that is a sum
+    sums: dict[str, Any] = field(
+        default_factory=dict
+    )  # the batch's state, for each metric with additive state
     inputs: OutputAndTarget | None = None  # for the other metrics, if there are any
 
 
 class MetricPass:
-    """Measures one loader once. It works on copies, so no state reaches another pass or the user's object.
+    """Computes a torchmetrics metric or collection over one pass through a loader.
+
+    It works on copies of the metrics, so no state leaks into another pass or into the user's object.
 
     Attributes:
-        modes: After `gather_measure`, the direction of each score whose metric declares one.
+        modes: After `gather_measure`, whether "max" or "min" is better for each score whose metric declares
+            that.
         tables: After `gather_measure`, the rows of each result that is a matrix.
     """
 
@@ -47,18 +52,23 @@ class MetricPass:
         self.measurer = measurer
         self.inputs = inputs
         self.is_main = is_main
-        # Each is updated by itself: a collection would join those whose states agree after the first batch.
+        # Each metric is updated separately, since a MetricCollection would merge metrics into one compute
+        # group if their states happen to agree after the first batch.
         self.metrics = {name: fresh_copy(metric, device) for name, metric in members_of(measurer).items()}
         self.modes: dict[str, Mode] = {}
         self.tables: Scores = {}
 
     def measure(self, inputs: OutputAndTarget) -> MetricMessage | None:
-        """In the main process, update the metrics with a batch. In another, return the message to send."""
+        """On the main process, update the metrics with a batch, and return None.
+
+        On any other rank, return a message for the main process to `receive`. It has the batch's metric state
+        where states can be summed, and the batch's output and target for the remaining metrics.
+        """
         message = MetricMessage()
         for name, metric in self.metrics.items():
             if self.is_main:
                 self.update(metric, inputs)
-            elif is_a_sum(metric):  # Its state is far less to send than a language model's logits.
+            elif has_additive_state(metric):  # The state is far smaller than a language model's logits.
                 metric.reset()
                 self.update(metric, inputs)
                 message.sums[name] = metric.metric_state
@@ -67,7 +77,11 @@ class MetricPass:
         return None if self.is_main else message
 
     def receive(self, message: MetricMessage | None) -> None:
-        """Update the metrics with what `measure` returned in any process. None adds nothing."""
+        """On the main process, update the metrics with a batch that another rank has measured.
+
+        `message` is what `measure` returned. It is None for the main process's own batches, which are already
+        counted.
+        """
         if message is None:
             return
         for name, metric in self.metrics.items():
@@ -84,13 +98,17 @@ class MetricPass:
             if not is_torchmetrics(type(metric)) or isinstance(error, torch.OutOfMemoryError):
                 raise
             raise InputError(
-                f"{type(metric).__name__} cannot score the output ({outline(inputs.output)}) against the "
-                f"target ({outline(inputs.target)}): {error}\n"
+                f"{type(metric).__name__} cannot score the output ({describe_value(inputs.output)}) against "
+                f"the target ({describe_value(inputs.target)}): {error}\n"
                 "Change its arguments, or add a `representer` that changes the output."
             ) from None
 
     def gather_measure(self, raws: list[Any], logger: logging.Logger) -> dict[str, float]:
-        """Return the scores of all batches so far, and fill `modes` and `tables`. `raws` is not needed."""
+        """Return the scores of all batches so far, and fill `modes` and `tables`.
+
+        A result that is a matrix goes into `tables`, and a confusion matrix also gives the score
+        `<name>_diagonal`. `raws` is unused, and is there to match the interface of other measurers.
+        """
         scores: dict[str, float] = {}
         for name, value, metric in self.results():
             is_higher_better = getattr(metric, "higher_is_better", None)
@@ -98,7 +116,7 @@ class MetricPass:
                 self.tables |= rows_of(name, value)
                 if not is_confusion_matrix(metric):
                     continue
-                name, value = f"{name}_diagonal", share_on_diagonal(value)
+                name, value = f"{name}_diagonal", fraction_on_diagonal(value)
                 is_higher_better = True
             floats = as_floats({name: value})
             if clashing := floats.keys() & scores.keys():
@@ -110,14 +128,15 @@ class MetricPass:
             raise InputError(
                 "the measurer gives only tables; add a metric with a score, in a MetricCollection"
             )
-        if 0 < sum(map(len, self.tables.values())) <= MOST_LOGGED_CELLS:
+        if 0 < sum(map(len, self.tables.values())) <= MAX_LOGGED_CELLS:
             logger.info(f"in detail:\n{score_table(self.tables)}", extra=FILE_ONLY)
         return scores
 
     def results(self) -> Iterator[tuple[str, Any, Any]]:
-        """Yield the name, the value and the metric of each result.
+        """Compute the metrics, and yield `(name, value, metric)` for each result.
 
-        As in torchmetrics, the keys of a result that is a dict are names by themselves unless they clash.
+        A metric that returns a dict gives one result for each key. As in torchmetrics, the key is prefixed
+        with the metric's name only if names would otherwise clash.
         """
         results = {name: metric.compute() for name, metric in self.metrics.items()}
         name_counts: Counter[str] = Counter()
@@ -132,7 +151,8 @@ class MetricPass:
                 values = {f"{name}_{key}": value for key, value in result.items()}
             else:
                 values = result
-            if is_classwise(self.metrics[name]):  # The mean comes first, so `best` follows no single class.
+            # The mean comes first, because the first score selects the `best` checkpoint by default.
+            if is_classwise(self.metrics[name]):
                 values = {
                     f"{name}_mean": torch.stack(list(result.values())).cpu().double().nanmean()
                 } | values
@@ -140,6 +160,7 @@ class MetricPass:
                 yield f"{prefix}{key}{postfix}", value, self.metrics[name]
 
     def breakdown(self, raws: list[Any]) -> Scores:
+        """Return the rows of the results that are matrices, which `gather_measure` has collected."""
         return self.tables
 
 
@@ -153,8 +174,11 @@ def fresh_copy(metric: Any, device: torch.device) -> Any:
     return metric_copy.to(device)
 
 
-def is_a_sum(metric: Any) -> bool:
-    """Return whether the metric's state after several batches is the sum of each batch's own state."""
+def has_additive_state(metric: Any) -> bool:
+    """Return whether the metric's state after several batches is the sum of each batch's own state.
+
+    For such a metric, other ranks send each batch's small state to the main process instead of the outputs.
+    """
     # torchmetrics has no public way to ask this. Without these attributes, the inputs are sent instead.
     reductions, defaults = getattr(metric, "_reductions", None), getattr(metric, "_defaults", None)
     if not (reductions and defaults) or metric.full_state_update is not False or metric.dist_sync_on_step:
@@ -167,8 +191,8 @@ def is_a_sum(metric: Any) -> bool:
     return starts_at_zero and all(reduction is dim_zero_sum for reduction in reductions.values())
 
 
-def share_on_diagonal(confusion_matrix: Tensor) -> Tensor:
-    """Return the share of a confusion matrix's counts that are right answers."""
+def fraction_on_diagonal(confusion_matrix: Tensor) -> Tensor:
+    """Return the fraction of a confusion matrix's counts that lie on its diagonal, which is the accuracy."""
     counts = confusion_matrix.cpu().double()  # Apple's GPUs have no float64.
     return counts.diagonal(dim1=-2, dim2=-1).sum() / counts.sum()
 
@@ -186,7 +210,7 @@ def rows_of(name: str, table: Tensor) -> Scores:
     return rows
 
 
-def outline(value: Any) -> str:
+def describe_value(value: Any) -> str:
     """Return a tensor's dtype and shape, or another value's type, for a message."""
     if isinstance(value, Tensor):
         return f"{str(value.dtype).removeprefix('torch.')} of shape {list(value.shape)}"

@@ -28,18 +28,19 @@ class BatchResult:
 
 @dataclass
 class Outputs:
-    """Where an evaluation leaves its files, and what it reports beside the scores.
+    """Where an evaluation writes its files, and what it reports in addition to the scores.
 
     If there are several loaders, each has a subfolder in each folder. A folder that is None gets no files.
 
     Args:
         pictures: The folder for the visualizer's pictures.
-        max_pictures: The most pictures for each loader, or None for all.
+        max_pictures: The maximum number of pictures for each loader, or None for all.
         results: The folder for the representer's result files.
         worst: The folder for the pictures of the worst samples.
-        picture_folders: Is filled with each loader's saved pictures.
+        picture_folders: The evaluation fills this with each loader's saved pictures.
         detailed: Whether to fill `breakdowns` with the measurer's `breakdown` of each loader.
-        seconds: Is filled with each loader's seconds in the model and the representer, and its samples.
+        seconds: The evaluation fills this with `(seconds, samples)` for each loader. The seconds are those
+            spent in the model and the representer.
     """
 
     pictures: Path | None = None
@@ -75,7 +76,7 @@ def worst_samples(errors_by_batch: Iterable[Any], indices_by_batch: list[Any], c
     return [index for _, index in heapq.nsmallest(count, ranking)]
 
 
-def empty_worst_folder(folder: Path) -> PictureFolder:
+def prepare_worst_folder(folder: Path) -> PictureFolder:
     """Return the folder for the worst samples' pictures, after removing those of an earlier pass."""
     folder.mkdir(parents=True, exist_ok=True)
     for file in [*folder.glob("worst_*.png"), *folder.glob("worst_*.txt")]:

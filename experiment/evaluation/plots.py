@@ -1,4 +1,4 @@
-"""Pictures that need only the model."""
+"""Saving the visualizer's plots, which are drawn from the model alone, without a batch."""
 
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,10 @@ from experiment.model.forward import evaluating
 
 
 def plot(visualizer: Any, seed: int, device: torch.device, model: nn.Module, folder: Path) -> PictureFolder:
-    """Save the pictures of the visualizer's `plot` in the folder, and return them. It may have no `plot`."""
+    """Save the pictures from `visualizer.plot(model)` in the folder, and return them.
+
+    If the visualizer has no `plot` method, nothing is saved.
+    """
     saved_pictures = PictureFolder(folder)
     if hasattr(visualizer, "plot"):
         seed_globals(seed, "plot", device=device)

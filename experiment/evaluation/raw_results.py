@@ -1,4 +1,8 @@
-"""Telling a measurer's `(predictions, targets)`, or any other pair, from DB's `(raw, interested)`."""
+"""Interpreting a tuple of two that a measurer's `validate_measure` returns for a batch.
+
+The tuple may be one raw result, such as `(predictions, targets)`. But in DB (the DBNet authors' project) it
+is `(raw, interested)`, where `interested` is a value for the visualizer.
+"""
 
 import logging
 import math
@@ -19,8 +23,9 @@ log = logging.getLogger("labrig")
 class RawResults:
     """Splits what a measurer's `validate_measure` returns into the raw result and the visualizer's value.
 
-    A tuple of two is `(raw, interested)` only if the measurer says so, with `returns_interested` or by being
-    a subclass of DB's `Configurable`. Otherwise it is the raw result.
+    A tuple of two is `(raw, interested)` only if the measurer says so, with `returns_interested` or by
+    subclassing `Configurable`, the base class in DB (the DBNet authors' project). Otherwise the whole tuple
+    is the raw result.
     """
 
     def __init__(self, measurer: Any, has_visualizer: bool) -> None:
@@ -31,7 +36,10 @@ class RawResults:
         self.must_check_pair = declaration is None
 
     def split(self, result: Any, pred: Any) -> tuple[Any, Any]:
-        """Return a batch's raw result, and the visualizer's `interested`, which is `pred` by default."""
+        """Split what `validate_measure` returned for a batch into `(raw result, value for the visualizer)`.
+
+        The second item is the model's prediction, `pred`, unless the measurer returns a value of its own.
+        """
         if type(result) is not tuple or len(result) != 2:
             return result, pred
         if self.returns_interested:
@@ -42,7 +50,11 @@ class RawResults:
         return result, pred
 
     def require_whole_pair(self, pair: tuple[Any, Any]) -> None:
-        """Raise UndeclaredError if `gather_measure` is seen to expect only the first item of the pair."""
+        """Check that the measurer's `gather_measure` accepts the whole pair that `validate_measure` returned.
+
+        Raise UndeclaredError if it seems to expect only the first item. The second item is then probably
+        meant for the visualizer, which the measurer must declare with `returns_interested`.
+        """
         name = type(self.measurer).__name__
         pair_on_cpu = map_tensors(pair, lambda tensor: tensor.cpu())
         if run_in_fork(partial(self.expects_first_item, *pair_on_cpu)):
@@ -57,19 +69,20 @@ class RawResults:
         )
 
     def expects_first_item(self, first: Any, second: Any) -> bool:
-        """Return whether `gather_measure` works on the first item alone, and has no use for a pair.
+        """Return whether `gather_measure` seems to expect only `first` as a batch's result, not the pair.
 
-        It has none if it fails on the pair, or pools both items as if they were two batches. Nor has it if it
-        never reads the second item, which a visualizer could be waiting for. This calls it several times, so
-        it must run in a fork.
+        It must work on `first` alone, and also show one of three signs: it fails on the pair; it never reads
+        `second`, and there is a visualizer that `second` could be meant for; or it treats the two items as if
+        they were two batches. This calls `gather_measure` several times, which may change the measurer's
+        state, so it must run in a forked subprocess.
         """
-        of_first, of_pair = self.scores_of(first), self.scores_of((first, second))
-        if of_first is None or of_pair is None:
-            return of_first is not None
-        if self.has_visualizer and self.scores_of((first, Unreadable())) == of_first:
+        first_scores, pair_scores = self.scores_of(first), self.scores_of((first, second))
+        if first_scores is None or pair_scores is None:
+            return first_scores is not None
+        if self.has_visualizer and self.scores_of((first, Unreadable())) == first_scores:
             return True
-        pooled_names = {name for name in of_pair if not are_close(of_pair, of_first, name)}
-        # With a single comparison, a share such as an accuracy could agree by chance.
+        pooled_names = {name for name in pair_scores if not are_close(pair_scores, first_scores, name)}
+        # With a single comparison, a ratio such as an accuracy could agree by chance.
         for pair in ((first, second), (first, first), (second, second)):
             as_one_batch, as_two_batches = self.scores_of(pair), self.scores_of(*pair)
             pooled_names = {name for name in pooled_names if are_close(as_one_batch, as_two_batches, name)}
@@ -83,7 +96,7 @@ class RawResults:
 
 
 def are_close(scores: dict[str, float] | None, other_scores: dict[str, float] | None, name: str) -> bool:
-    """Return whether two sets of scores both have a score of this name, and agree on it but for rounding."""
+    """Return whether two sets of scores both have the score `name`, and agree on it up to rounding error."""
     if not (scores and other_scores and name in scores and name in other_scores):
         return False
     return math.isclose(scores[name], other_scores[name], rel_tol=1e-5)

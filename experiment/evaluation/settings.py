@@ -17,13 +17,13 @@ class ValidationSettings:
     """What is scored, and when.
 
     Args:
-        data_loaders: The loaders by name. The first gives the score that `best` follows.
+        data_loaders: The loaders by name. By default, the first one's score selects the `best` checkpoint.
         interval: How often training validates. It always does so after the last step too.
         exempt: There is no validation up to this step.
         enabled: False skips this section in training.
         loss: Whether to report the loss as well as the measurer's scores.
         visualize: Whether to save the visualizer's pictures.
-        max_pictures: The most pictures that training saves for each loader at each validation.
+        max_pictures: The maximum number of pictures that training saves for each loader at each validation.
         resume: The checkpoint that `labrig eval` scores: `final`, `best` or a path.
     """
 
@@ -42,7 +42,7 @@ class ValidationSettings:
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-        """Yield an objection to a loader whose name metrics.jsonl uses for the training losses."""
+        """Yield an objection if a loader is called `train`, the name of the training losses in the log."""
         if "train" in arguments.get("data_loaders", ()):
             problem = "`train` names the training losses in metrics.jsonl"
             yield Objection("data_loaders", problem, "call the loader `train_set`")

@@ -32,7 +32,7 @@ def numbers_in(name: str, value: Any) -> Iterator[tuple[str, float]]:
             yield from numbers_in(f"{name}_{key}", item)
     elif isinstance(value, list | tuple) or (getattr(value, "ndim", 0) == 1 and len(value) != 1):
         numbers = [number_of(name, item) for item in value]
-        # The mean comes first, so that `best` does not follow the first class by default.
+        # The mean comes first, because the first score selects the `best` checkpoint by default.
         valid_numbers = [number for number in numbers if not math.isnan(number)]
         yield f"{name}_mean", sum(valid_numbers) / len(valid_numbers) if valid_numbers else math.nan
         yield from ((f"{name}_{index}", number) for index, number in enumerate(numbers))

@@ -17,7 +17,7 @@ Buffers = dict[tuple[nn.Module, str], Tensor]
 
 @contextmanager
 def activation_checkpointing(model: nn.Module, patterns: Sequence[str]) -> Iterator[None]:
-    """Apply activation checkpointing, for the block, to the modules that the patterns name.
+    """Within the `with` block, apply activation checkpointing to the modules that match the patterns.
 
     The modules are not wrapped in others, so their parameters keep their names.
     """
@@ -29,7 +29,10 @@ def activation_checkpointing(model: nn.Module, patterns: Sequence[str]) -> Itera
 
 
 def restore_forward(module: nn.Module, instance_forward: Any) -> None:
-    """Remove the checkpointed `forward`. `instance_forward` is what the instance had set before, or None."""
+    """Undo activation checkpointing by removing the `forward` that was set on the module instance.
+
+    `instance_forward` is the instance's own earlier `forward` attribute, or None if it used its class's.
+    """
     del module.forward
     if instance_forward:
         module.forward = instance_forward
@@ -39,7 +42,7 @@ def call_checkpointed(module: nn.Module, forward: Callable[..., Any], /, *args: 
     """Call a module's `forward` so that it keeps no activations, and runs again in the backward pass."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    # The second pass must see the statistics that the first saw, and must not update them once more.
+    # The recomputation must see the same running statistics as the first pass, and not update them again.
     statistics = {
         (layer, name): buffer.clone()
         for layer in module.modules()
@@ -53,7 +56,11 @@ def call_checkpointed(module: nn.Module, forward: Callable[..., Any], /, *args: 
 
 
 class TemporaryBuffers:
-    """A context in which layers hold copies of the given buffers in place of their current ones."""
+    """A context that temporarily replaces layers' buffers with copies of the given tensors.
+
+    Activation checkpointing recomputes a forward pass inside it, so that running statistics are not updated
+    twice.
+    """
 
     def __init__(self, buffers: Buffers) -> None:
         self.buffers = buffers

@@ -1,4 +1,4 @@
-"""Saving and restoring the buffers that a state dict does not bring back."""
+"""Saving and restoring the buffers that `load_state_dict` alone would not restore."""
 
 from typing import Any
 
@@ -26,24 +26,27 @@ def have_same_form(first: Tensor | None, second: Tensor | None) -> bool:
 
 
 class ChangedBuffers:
-    """The buffers that a checkpoint must hold beside the model's state dict.
+    """Tracks the buffers that a checkpoint must hold in addition to the model's state dict.
 
-    They are the buffers that are not persistent and have changed, and any that is new, gone or of another
-    shape. A buffer that is still as it was built is not saved, so a changed experiment file decides its
-    value.
+    These are the non-persistent buffers whose values have changed since the model was built, and any buffer
+    that was added, removed or reshaped. An unchanged buffer is not saved, so on a resume it gets its value
+    from the current experiment file.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         persistent = persistent_ids(model)
         self.as_built = {
-            # A state dict has a persistent buffer's values, so only its form is kept.
+            # A state dict has a persistent buffer's values, so only its shape, dtype and layout are kept.
             name: torch.empty_like(buffer, device="meta") if id(buffer) in persistent else buffer.clone()
             for name, buffer in named_buffers(model).items()
         }
 
     def state_dict(self) -> dict[str, Any]:
-        """Return each changed buffer's `value`, or None if it is gone, and whether it is `persistent`."""
+        """Return `{name: {"value": …, "persistent": …}}` for each buffer that changed since construction.
+
+        The value is None for a buffer that has been removed.
+        """
         buffers, persistent = named_buffers(self.model), persistent_ids(self.model)
         return {
             name: {"value": buffers.get(name), "persistent": self.is_persistent(name, buffers, persistent)}
@@ -52,18 +55,25 @@ class ChangedBuffers:
         }
 
     def is_as_built(self, name: str, buffer: Tensor | None) -> bool:
-        """Return whether a buffer has its first form, and its first values too if it is not persistent."""
+        """Return whether a buffer is unchanged since the model was built, and so needs no separate saving.
+
+        The shape, dtype and layout are compared. Values are compared only for a non-persistent buffer, whose
+        recorded copy is not a meta tensor.
+        """
         built_buffer = self.as_built.get(name)
         if built_buffer is None or not have_same_form(built_buffer, buffer):
             return False
         return built_buffer.is_meta or is_identical(built_buffer, buffer)
 
     def is_persistent(self, name: str, buffers: dict[str, Tensor], persistent: set[int]) -> bool:
-        """Return whether the buffer of this name belongs in the state dict, or did so if it is gone."""
+        """Return whether the buffer `name` is in the state dict, or, if it has been removed, whether it was.
+
+        `buffers` are the model's current buffers, and `persistent` has the ids of its state dict's tensors.
+        """
         return id(buffers[name]) in persistent if name in buffers else self.as_built[name].is_meta
 
     def reset(self) -> None:
-        """Make each changed buffer as it was built, so that an earlier step's weights can be loaded."""
+        """Reset each changed buffer to its initial state, so that an earlier checkpoint can be loaded."""
         changes = self.state_dict()
         for name, change in changes.items():
             built_buffer = self.as_built.get(name)
@@ -74,7 +84,11 @@ class ChangedBuffers:
 
 
 def set_buffers(model: nn.Module, changes: dict[str, Any]) -> None:
-    """Give the model the buffers from `ChangedBuffers.state_dict`, except those of modules that it lacks."""
+    """Restore into the model the buffers that `ChangedBuffers.state_dict` saved.
+
+    A buffer is overwritten in place if its shape, dtype and layout match, and is otherwise registered anew.
+    Buffers of modules that the model does not have are skipped.
+    """
     modules, buffers = dict(model.named_modules(remove_duplicate=False)), named_buffers(model)
     for name, change in changes.items():
         owner, _, leaf = name.rpartition(".")

@@ -1,4 +1,7 @@
-"""Arguments that DB passes to its users' components, and that labrig passes only to those that ask."""
+"""Calling components that were written for DB (the DBNet authors' project).
+
+DB passes extra arguments to its components. labrig passes each only to a method that declares it.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -8,8 +11,8 @@ from typing import Any
 from experiment.distributed.ranks import local_rank
 
 
-def with_accepted(method: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """Return the method with each of the options bound that its signature has a parameter for."""
+def bind_accepted(method: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """Return a partial of `method` with those keyword `options` that it declares. The rest are dropped."""
     parameters = inspect.signature(method).parameters
     return partial(method, **{name: value for name, value in options.items() if name in parameters})
 
@@ -17,16 +20,19 @@ def with_accepted(method: Callable[..., Any], **options: Any) -> Callable[..., A
 def builder_call(builder: Any) -> Callable[..., Any]:
     """Return the builder's `build` as a function of the device alone.
 
-    A builder in DB's style is told that the run is not distributed, since labrig does the distributing.
+    A builder written for DB (the DBNet authors' project) also gets `local_rank` and `distributed=False`,
+    since labrig handles distributed training itself.
     """
-    return with_accepted(builder.build, distributed=False, local_rank=local_rank())
+    return bind_accepted(builder.build, distributed=False, local_rank=local_rank())
 
 
 def output_call(method: Callable[..., Any], representer: Any, flags: dict[str, Any]) -> Callable[..., Any]:
-    """Return a representer's `represent` or a measurer's `validate_measure`, with DB's extra arguments bound.
+    """Return a representer's `represent` or a measurer's `validate_measure`, with extra arguments bound.
 
-    `is_output_polygon` and `box_thresh` come from the flags, or else from the representer's settings.
+    Methods written for DB (the DBNet authors' project) may take `is_output_polygon` and `box_thresh`. Each is
+    bound only if the method declares it. The values come from the command-line `flags`, or else from the
+    representer's attributes.
     """
     polygon = flags.get("polygon", getattr(representer, "polygon", False))
     box_thresh = flags.get("box_thresh", getattr(representer, "box_thresh", 0.6))
-    return with_accepted(method, is_output_polygon=polygon, box_thresh=box_thresh)
+    return bind_accepted(method, is_output_polygon=polygon, box_thresh=box_thresh)

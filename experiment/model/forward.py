@@ -20,11 +20,12 @@ LossCount = Callable[[Any], Any]  # from a batch to the number of items that its
 
 
 def count_of(batch: Batch, count: LossCount | None) -> float:
-    """Return the number of items that a batch's loss is a mean over, by which batches are weighted.
+    """Return the number of items, such as tokens, that a batch's loss averages over.
 
-    That is what `count` returns for the batch, or the number of samples if `count` or its result is None.
+    Batches are weighted by this number. It is what `count` returns for the batch, or the number of samples if
+    `count` or its result is None.
     """
-    # It is counted on the CPU, so that the host need not wait for a GPU to know the number.
+    # Counting on the CPU avoids a GPU sync.
     items = count(to_device(batch.content, CPU)) if count and batch.samples else None
     if items is None:
         return len(batch.samples)
@@ -49,9 +50,10 @@ def mean_as_scalar(value: Any) -> Any:
 
 
 def read_loss(result: Any) -> tuple[Tensor, dict[str, Any]]:
-    """Return the total loss in what a model's training pass returned, and the values to log.
+    """Split what a model's `forward` returned in training into the scalar loss and the values to log.
 
-    Those are detached, and are `loss`, its terms if it is a dict, and the model's own metrics.
+    `result` is a loss, `(loss, pred)` or `(loss, pred, metrics)`. The loss is a tensor, or a dict of terms
+    that are summed. The values to log are detached: `loss`, each term, and the model's metrics.
     """
     loss, metrics = result, None
     if isinstance(result, (tuple, list)) and len(result) in (2, 3):
@@ -69,7 +71,7 @@ def read_loss(result: Any) -> tuple[Tensor, dict[str, Any]]:
     if not isinstance(total, Tensor) or not (metrics is None or isinstance(metrics, Mapping)):
         raise InputError(
             "in training, the model's forward must return (loss, pred) or (loss, pred, metrics), where the "
-            f"loss is a tensor or a dict of them and metrics is a dict; it returned {outline(result)}"
+            f"loss is a tensor or a dict of them and metrics is a dict; it returned {describe_types(result)}"
         )
     values = {"loss": total.detach()}
     for name, value in [*terms.items(), *(metrics or {}).items()]:
@@ -81,7 +83,7 @@ def detached(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) else value
 
 
-def outline(result: Any) -> str:
+def describe_types(result: Any) -> str:
     """Return the type of a value, or the types of its items if it is a tuple or a list, for a message."""
     if isinstance(result, tuple | list):
         return "(" + ", ".join(type(item).__name__ for item in result) + ")"

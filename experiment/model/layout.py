@@ -1,4 +1,4 @@
-"""The order of a weight's values in memory."""
+"""The memory format of weights and of their optimizer state."""
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +17,9 @@ def to_channels_last(model: nn.Module) -> None:
 
 
 def laid_out_like(parameter: Tensor, state: Tensor) -> Tensor:
-    """Return a tensor of an optimizer's state with the strides of its parameter, if the two have one shape.
+    """Return an optimizer state tensor with its parameter's strides, if the two have the same shape.
 
-    Fused optimizers need that, and `channels_last` may have changed since the state was saved.
+    Fused optimizers need matching strides, and `channels_last` may have changed since the state was saved.
     """
     is_elementwise = state.layout == parameter.layout == torch.strided and state.shape == parameter.shape
     if not is_elementwise or state.stride() == parameter.stride():

@@ -17,15 +17,21 @@ SWITCHED_TO_EVAL: WeakSet[nn.Module] = WeakSet()
 
 
 def switch_to_eval_mode(model: nn.Module) -> nn.Module:
-    """Switch the model to eval mode and return it, as a Result gives it to the user."""
+    """Switch the model to eval mode and return it, before it is handed to the user.
+
+    The switched modules are remembered, so that `prepare_for_training` can undo this if the same model is
+    trained again.
+    """
     SWITCHED_TO_EVAL.update(module for module in model.modules() if module.training)
     return model.eval()
 
 
 def prepare_for_training(model: nn.Module, frozen: Sequence[str]) -> list[nn.Module]:
-    """Freeze what the patterns name, and switch to training mode all that is not meant to stay out of it.
+    """Freeze the parts that match the `frozen` patterns, and put the model in training mode.
 
-    Return the modules that are left in eval mode only because they are frozen.
+    Two kinds of module stay in eval mode: frozen layers with running statistics, and modules that were
+    deliberately built in eval mode (see `modules_meant_for_eval_mode`). Return the modules that are in eval
+    mode only because they are frozen, so that unfreezing can switch them later.
     """
     for module in model.modules():
         if module in SWITCHED_TO_EVAL:
@@ -36,7 +42,7 @@ def prepare_for_training(model: nn.Module, frozen: Sequence[str]) -> list[nn.Mod
     for module in built_in_eval_mode:
         eval_modules += [submodule for submodule in module.modules() if not submodule.training]
     model.train()  # A model may override this, to keep parts of it in eval mode.
-    # A single norm layer that was built in eval mode stays so even when it is unfrozen.
+    # A single norm layer that was built in eval mode stays in eval mode even when it is unfrozen.
     always_in_eval_mode = set(filter(keeps_statistics, built_in_eval_mode))
     frozen_modules = [
         module for module in eval_modules if module.training and module not in always_in_eval_mode
@@ -84,9 +90,10 @@ class FrozenPart:
 
 
 def freeze(model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
-    """Freeze the parameters that the patterns name, and return the layers whose statistics must stay too.
+    """Freeze the parameters that match the patterns, and return the layers that must be put in eval mode.
 
-    Those are the layers with statistics that a pattern names, or whose parameters are now all frozen.
+    Those are the layers with running statistics, such as BatchNorm, that match a pattern or whose parameters
+    are now all frozen. In training mode, their statistics would keep changing.
     """
     parameters = dict(model.named_parameters(remove_duplicate=False))
     layers = {
@@ -111,8 +118,8 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
 def keeps_statistics(module: nn.Module) -> bool:
     """Return whether training mode may update the module's buffers.
 
-    That holds for a norm layer of torch's with running statistics, and for any other single layer with
-    buffers.
+    That is true of torch's norm layers with running statistics, and is assumed of any other module that has
+    buffers and no children.
     """
     if getattr(module, "track_running_stats", False):
         return True
@@ -120,10 +127,11 @@ def keeps_statistics(module: nn.Module) -> bool:
 
 
 def modules_meant_for_eval_mode(model: nn.Module) -> Iterator[nn.Module]:
-    """Yield the outermost modules in eval mode that have nothing to train, or are a single norm layer.
+    """Yield the modules that were built in eval mode and should stay in it during training.
 
-    Any other module may be in eval mode only because a hub delivers it so, and the log says that it is
-    switched.
+    Of the outermost modules in eval mode, these are the ones that have no trainable parameter or are a single
+    norm layer. Any other may be in eval mode only because a model hub returns it that way. It will be
+    switched to training mode, which is logged here unless it is the whole model.
     """
     for name, module in outermost_in_eval_mode(model):
         if keeps_statistics(module) or not any(parameter.requires_grad for parameter in module.parameters()):
@@ -136,7 +144,7 @@ def modules_meant_for_eval_mode(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def outermost_in_eval_mode(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Yield each module in eval mode that lies inside no other such module, after its name."""
+    """Yield `(name, module)` for each module in eval mode that is not inside another one in eval mode."""
     if not module.training:
         yield name, module
         return
@@ -164,7 +172,7 @@ class ChangedModes:
         }
 
     def state_dict(self) -> dict[str, dict[str, bool]]:
-        """Return the flags of `modes` that differ from those at the start of the run."""
+        """Return the `requires_grad` and `training` flags that have changed since the start of the run."""
         return {
             kind: {name: flag for name, flag in flags.items() if flag != self.at_start[kind].get(name)}
             for kind, flags in self.modes().items()

@@ -12,9 +12,10 @@ from structure.joined import Joined
 
 
 def matching_names(pattern: str, names: Iterable[str], setting: str) -> list[str]:
-    """Return the names that the pattern matches, and those inside a module that it matches.
+    """Return the names that match a glob pattern, or that lie inside a module that matches it.
 
-    Raise an InputError, which names the file's key `setting`, if there are none.
+    For example, "encoder" matches "encoder.0.weight". Raise an InputError if nothing matches. `setting` is
+    the experiment file's key that holds the pattern, for that error's message.
     """
     names = list(names)
     matches = [name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
@@ -28,8 +29,9 @@ def matching_names(pattern: str, names: Iterable[str], setting: str) -> list[str
 def outermost_matches(model: nn.Module, patterns: Sequence[str], setting: str) -> list[nn.Module]:
     """Return the modules that the patterns match, except those inside another match.
 
-    A pattern matches a module's name or its class's, and a list of modules stands for its members. Raise an
-    InputError, which names the file's key `setting`, if a pattern matches nothing.
+    A pattern is a glob for a module's name, or the name of its class. A matching ModuleList or ModuleDict is
+    replaced by its members. Raise an InputError if a pattern matches nothing. `setting` is the experiment
+    file's key that holds the patterns, for that error's message.
     """
     modules = {users_name(model, name): module for name, module in model.named_modules()}
     matched_modules: dict[nn.Module, None] = {}
@@ -50,7 +52,7 @@ def outermost_matches(model: nn.Module, patterns: Sequence[str], setting: str) -
 
 
 def class_name(module: nn.Module) -> str:
-    """Return the name of the class that a module was built as, before `fully_shard` made a subclass."""
+    """Return the name of a module's original class, even if `fully_shard` has swapped in a subclass."""
     bases = type(module).__bases__
     is_swapped = bases[0] is getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
     return bases[-1].__name__ if is_swapped else type(module).__name__
@@ -64,14 +66,18 @@ def callable_members(module: nn.Module) -> list[nn.Module]:
 
 
 def users_name(model: nn.Module, name: str) -> str:
-    """Return a module's name within the user's own model, which the builder may have joined to a loss."""
+    """Return a module's name as it is in the user's own model.
+
+    The builder may wrap that model, with its loss, in a `Joined`. The wrapper's prefix is then removed, so
+    "module.encoder" becomes "encoder".
+    """
     if isinstance(model, Joined) and name.partition(".")[0] == "module":
         return name.partition(".")[2]
     return name
 
 
 def sparse_parameters(model: nn.Module) -> set[Tensor]:
-    """Return the parameters whose gradient is sparse. One that a dense layer shares gets a dense gradient."""
+    """Return the parameters whose gradient is sparse. A weight tied to a dense layer does not count."""
     sparse: set[Tensor] = set()
     dense: set[Tensor] = set()
     for module in model.modules():
@@ -81,7 +87,7 @@ def sparse_parameters(model: nn.Module) -> set[Tensor]:
 
 
 def parameter_rows(model: nn.Module, most: int = 20) -> list[list[str]]:
-    """Return the rows of a table that counts the parameters, and the trained ones, in each top-level module.
+    """Return the rows of a table with the total and trainable parameter counts of each top-level module.
 
     Any modules after the first `most` share one row.
     """

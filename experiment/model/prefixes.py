@@ -1,4 +1,4 @@
-"""Finding a model among the weights of something that held it, such as a LightningModule."""
+"""Finding a model's weights in the state dict of a wrapper, such as a LightningModule."""
 
 import logging
 import re
@@ -25,14 +25,18 @@ def without_compile_prefix(name: str) -> str:
 
 
 def without_prefix(model: nn.Module, weights: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Return the weights under the prefix with which most of them fit the model, without that prefix.
+    """Return saved weights without the prefix that a wrapper, such as a LightningModule, added to the names.
 
-    The weights are returned as they are if no prefix makes more of them fit. Raise an InputError if different
-    weights fit equally well under several prefixes. `path` is the file, for messages.
+    For example, "model.fc.weight" becomes "fc.weight". The prefix that makes the most weights fit the model
+    is removed, and weights without that prefix are dropped. If no prefix makes more weights fit, they are
+    returned unchanged. Raise an InputError if different weights fit equally well under several prefixes.
+    `path` is the file that they came from, for messages.
     """
 
     def count_fitting(candidate_weights: dict[str, Any]) -> int:
-        return len(compare_weights(model, translate_weights(model, candidate_weights))[0])
+        """Return how many of the weights have a name and a shape that fit the model."""
+        fitting, _ = compare_weights(model, translate_weights(model, candidate_weights))
+        return len(fitting)
 
     model_names = {without_compile_prefix(name): name for name in model.state_dict()}
     unchanged_count = count_fitting(weights)
@@ -40,7 +44,7 @@ def without_prefix(model: nn.Module, weights: dict[str, Any], path: Path) -> dic
         return weights
     plain_weights = {without_compile_prefix(str(name)): value for name, value in weights.items()}
     prefixes = likely_prefixes(plain_weights, model_names)
-    parts = {prefix: part_under(prefix, plain_weights, model_names) for prefix in prefixes}
+    parts = {prefix: weights_under(prefix, plain_weights, model_names) for prefix in prefixes}
     counts = {prefix: count_fitting(part) for prefix, part in parts.items()}
     best_count = max(counts.values())
     if best_count <= unchanged_count:
@@ -64,10 +68,11 @@ def without_prefix(model: nn.Module, weights: dict[str, Any], path: Path) -> dic
 
 
 def likely_prefixes(file_names: Collection[str], model_names: Collection[str]) -> list[str]:
-    """Return the empty prefix, and each prefix of the file's names under which the model may lie.
+    """Return the prefixes, such as "model.", under which a file may hold the model's weights.
 
-    Without such a prefix, half of the names under it are the model's, or make up half of the model's names.
-    Fewer could agree by chance.
+    `file_names` are the keys of the saved state dict, and `model_names` are the model's keys. The empty
+    prefix is always included. Any other prefix qualifies if removing it yields enough of the model's keys: at
+    least half of the keys with that prefix, or half of the model's keys. Fewer could match by chance.
     """
     name_counts: Counter[str] = Counter()
     match_counts: Counter[str] = Counter()
@@ -83,16 +88,20 @@ def likely_prefixes(file_names: Collection[str], model_names: Collection[str]) -
     return prefixes
 
 
-def part_under(prefix: str, weights: dict[str, Any], model_names: dict[str, str]) -> dict[str, Any]:
-    """Return the weights whose names start with the prefix, under the names that the model has for them.
+def weights_under(prefix: str, weights: dict[str, Any], model_names: dict[str, str]) -> dict[str, Any]:
+    """Return the weights whose names start with `prefix`, renamed to the model's names for them.
 
-    `model_names` maps each of the model's names without torch.compile's prefix to the name itself.
+    The prefix is removed. `model_names` then restores any `_orig_mod.` that torch.compile has added to the
+    model's names: it maps each plain name to the model's actual name.
     """
     part = {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
     return {model_names.get(name, name): value for name, value in part.items()}
 
 
 def have_same_tensors(weights: dict[str, Any], other_weights: dict[str, Any]) -> bool:
-    """Return whether each tensor in `weights` is in `other_weights` too, as when one module has two names."""
+    """Return whether `other_weights` has an identical tensor under the name of each tensor in `weights`.
+
+    That is so when a wrapper holds the same module under two attributes.
+    """
     tensors = {name: value for name, value in weights.items() if isinstance(value, Tensor)}
     return all(is_identical(tensor, other_weights.get(name)) for name, tensor in tensors.items())

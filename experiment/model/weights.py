@@ -16,19 +16,28 @@ from structure.joined import users_module
 log = logging.getLogger("labrig")
 
 
-def shape_of(value: Any) -> tuple[int, ...] | None:
-    """Return a value's shape, or None if it has none or is lazy and so takes the shape of what is loaded."""
+def known_shape(value: Any) -> tuple[int, ...] | None:
+    """Return the shape of a state dict's value, or None if it has no shape or is a lazy parameter.
+
+    A lazy parameter accepts a weight of any shape.
+    """
     is_lazy = nn.parameter.is_lazy(value)
     return None if is_lazy or not hasattr(value, "shape") else tuple(value.shape)
 
 
 def compare_weights(model: nn.Module, weights: dict[str, Any]) -> tuple[list[str], list[str]]:
-    """Return the names of the weights that fit the model, and a line of text for each kind of misfit."""
-    shapes = {name: shape_of(value) for name, value in model.state_dict().items()}
-    fitting = [name for name in shapes if name in weights and shapes[name] in (None, shape_of(weights[name]))]
+    """Compare saved weights with the model's state dict, and return `(fitting names, mismatch messages)`.
+
+    A weight fits if the model has one of the same name and shape. There is one message for each kind of
+    mismatch: wrong shapes, missing keys and unexpected keys.
+    """
+    shapes = {name: known_shape(value) for name, value in model.state_dict().items()}
+    fitting = [
+        name for name in shapes if name in weights and shapes[name] in (None, known_shape(weights[name]))
+    ]
     misfits_by_kind = {
         "of another shape": [
-            f"{name} ({shape_of(weights[name])} there, {shapes[name]} here)"
+            f"{name} ({known_shape(weights[name])} there, {shapes[name]} here)"
             for name in shapes.keys() & weights.keys() - set(fitting)
         ],
         "not in the file": [name for name in shapes if name not in weights],
@@ -40,7 +49,7 @@ def compare_weights(model: nn.Module, weights: dict[str, Any]) -> tuple[list[str
 
 
 def first_few(names: list[str]) -> str:
-    """Return the first six names as a list for a message, with an ellipsis if there are more."""
+    """Return the first six names joined by commas for a message, with an ellipsis if there are more."""
     return ", ".join([*names[:6], "…"] if len(names) > 6 else names)
 
 
@@ -55,9 +64,9 @@ def translate_weights(model: Any, weights: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_tied_copies(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
-    """Return the weights with each tensor that several of the model's modules share under all of its names.
+    """Return the saved weights with an entry for every name of each tied (shared) tensor of the model.
 
-    A safetensors file has such a tensor under only one of them.
+    A safetensors file stores a tied tensor under only one of its names.
     """
     storages = {name: storage_of(value) for name, value in model.state_dict(keep_vars=True).items()}
     weight_by_storage = {storage: weights[name] for name, storage in storages.items() if name in weights}
@@ -70,13 +79,21 @@ def with_tied_copies(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any
 
 def storage_of(value: Any) -> Any:
     """Return a key that is equal for two values only if they are tensors in the same memory."""
-    if shape_of(value) and isinstance(value, Tensor) and value.layout == torch.strided and value.data_ptr():
+    if (
+        known_shape(value)
+        and isinstance(value, Tensor)
+        and value.layout == torch.strided
+        and value.data_ptr()
+    ):
         return value.data_ptr(), value.shape, value.stride()
     return id(value) if isinstance(value, Tensor) else object()
 
 
 def as_held_by(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
-    """Return the weights in the form that the model holds them: if it is sharded, this process's parts."""
+    """Return full weights converted for the model's `load_state_dict`, by sharding them as the model is.
+
+    For a sharded parameter, each rank keeps only its own shard of the weight. Other weights are unchanged.
+    """
     state = model.state_dict(keep_vars=True)
     placed_weights = copy.copy(weights)  # This keeps any `_metadata`.
     placed_weights.update({name: place_like(state.get(name), value) for name, value in weights.items()})
@@ -86,7 +103,8 @@ def as_held_by(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
 def load_pretrained(model: nn.Module) -> None:
     """Call `load_pretrained` of each module that has such a method.
 
-    This is apart from construction, so that nothing is downloaded when a checkpoint will replace the weights.
+    This is separate from construction, so that nothing is downloaded when a checkpoint will replace the
+    weights.
     """
     modules: list[Any] = list(model.modules())
     for module in modules:
@@ -95,9 +113,13 @@ def load_pretrained(model: nn.Module) -> None:
 
 
 def load_exactly(model: nn.Module, weights: dict[str, Any], path: Path) -> None:
-    """Load the weights of the file `path`. Raise an InputError unless they are exactly the model's."""
+    """Load `weights` into the model strictly: raise an InputError if any name or shape does not match.
+
+    `path` is the file that the weights were read from, and is used only in the error message.
+    """
     weights = translate_weights(model, weights)
-    if misfits := compare_weights(model, weights)[1]:
+    _, misfits = compare_weights(model, weights)
+    if misfits:
         advice = "Use the run's own config.yaml, or fine-tune what fits with `train --weights`."
         raise InputError(
             "\n  ".join([f"the weights in {display_path(path)} do not fit this model:", *misfits])
@@ -107,7 +129,11 @@ def load_exactly(model: nn.Module, weights: dict[str, Any], path: Path) -> None:
 
 
 def load_what_fits(model: nn.Module, weights: dict[str, Any], path: Path) -> None:
-    """Load those weights of the file `path` that fit the model, and log the rest. Raise if none fits."""
+    """Load the weights whose names and shapes match the model, and log the rest, as for fine-tuning.
+
+    Raise an InputError if no weight matches, apart from BatchNorm's batch counters. `path` is the file that
+    the weights were read from, and is used only in messages.
+    """
     weights = translate_weights(model, weights)
     if adapt := getattr(users_module(model), "adapt_weights", None):  # It may resize a layer's rows.
         weights = adapt(weights)

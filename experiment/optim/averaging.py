@@ -13,8 +13,8 @@ from concern.shards import is_sharded, local_shard, place_like
 class WeightAverage:
     """An exponential moving average of a model's parameters and of its norm layers' statistics.
 
-    With no `decay` it does nothing. Other buffers keep their latest values, since the mean of masks, counters
-    or unit vectors is none of those.
+    With no `decay` it does nothing. Other buffers keep their latest values, since averaging would make a
+    mask, a counter or a unit vector invalid.
     """
 
     def __init__(self, model: nn.Module, decay: float | None) -> None:
@@ -34,7 +34,7 @@ class WeightAverage:
         return {name: tensor.detach() for name, tensor in tensors.items() if can_average(tensor)}
 
     def pairs(self) -> dict[str, tuple[Tensor, Tensor]]:
-        """Return each average with the model's tensor, by name.
+        """Return `(moving average, model's tensor)` for each averaged tensor, by name.
 
         The average of a tensor that is new or has changed its shape starts from the tensor's value.
         """
@@ -47,17 +47,17 @@ class WeightAverage:
         return pairs
 
     def local_pairs(self) -> list[tuple[Tensor, Tensor]]:
-        """Return each average with the model's tensor. Of sharded ones, return this process's parts."""
+        """Return the `(moving average, model's tensor)` pairs, as local shards if they are sharded."""
         return [(local_shard(average), local_shard(tensor)) for average, tensor in self.pairs().values()]
 
     def restart(self) -> None:
-        """Take the model's present weights as the average."""
+        """Reset the moving average to the model's current weights."""
         self.values = {}
         if self.decay:
             self.pairs()
 
     def update(self) -> None:
-        """Move the average towards the model's present weights. This is called after each step."""
+        """Move the average towards the model's current weights. This is called after each step."""
         if not self.decay:
             return
         if not self.values:
@@ -89,7 +89,10 @@ class WeightAverage:
                     tensor.copy_(trained_weights[name])
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Return the averages that the model's dtype would round. A checkpoint's `model` has the rest."""
+        """Return only the moving averages that would lose precision in the model's dtype, such as bfloat16.
+
+        The checkpoint's `model` entry already holds all the averages, rounded to the model's dtype.
+        """
         pairs = self.pairs() if self.values else {}
         return {
             name: average
@@ -99,9 +102,10 @@ class WeightAverage:
         }
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        """Restore the averages from the model, which must hold the averaged weights, and from `state`.
+        """Restore the moving averages. The checkpoint's averaged weights must already be in the model.
 
-        `state` has the more precise values of those that the model's dtype has rounded.
+        The averages are copied from the model. `state` then replaces those that the model's dtype has rounded
+        with their full-precision values.
         """
         self.restart()
         for name in state.keys() & self.values.keys():

@@ -1,4 +1,4 @@
-"""Telling whether an optimizer's step needs a closure that computes the loss again."""
+"""Detecting whether an optimizer's step needs a closure that computes the loss again."""
 
 import inspect
 from collections.abc import Callable

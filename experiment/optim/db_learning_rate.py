@@ -1,4 +1,4 @@
-"""DB's way to name a scheduler of torch.optim.lr_scheduler: as a schedule that gives one rate."""
+"""Schedulers of torch.optim.lr_scheduler, in the syntax of DB (the DBNet authors' project)."""
 
 import inspect
 from collections.abc import Iterator, Sequence
@@ -21,9 +21,9 @@ class BuiltinLearningRate(Schedule):
 
     Args:
         klass: Its name in torch.optim.lr_scheduler.
-        args: Its arguments after the optimizer.
-        kwargs: Its arguments by name.
-        interval: Whether it moves on with each `step` or `epoch`; by default as torch means it to.
+        args: Its positional arguments after the optimizer.
+        kwargs: Its keyword arguments.
+        interval: Whether it is stepped once per `step` or per `epoch`; by default as torch intends.
     """
 
     klass: str
@@ -51,13 +51,19 @@ class BuiltinLearningRate(Schedule):
                 )
 
     def bind(self, defaults: ScheduleDefaults) -> None:
-        """Take the optimizer's rate if there is no `lr`, and build torch's scheduler for one group of it."""
+        """Build torch's scheduler, once the optimizer's learning rate and the run's length are known.
+
+        The scheduler acts on a single dummy parameter group, from which `get_learning_rate` reads the rate.
+        That group starts at `lr`, or at the optimizer's rate if the file gives no `lr`.
+        """
         super().bind(defaults)
         scheduler_class = getattr(torch.optim.lr_scheduler, self.klass)
         arguments = inspect.signature(scheduler_class).bind(None, *self.args, **self.kwargs).arguments
         arguments.pop("optimizer", None)
         if not arguments.keys() & {"total_steps", "steps_per_epoch"}:
-            arguments.pop("epochs", None)  # Alone, it gives a OneCycleLR no length, so the run's is used.
+            arguments.pop(
+                "epochs", None
+            )  # OneCycleLR cannot use `epochs` alone, so it gets the run's length.
         factory = partial(scheduler_class, **arguments)
         interval = self.interval or default_interval(factory)
         factory = with_length(factory, defaults.steps if interval == "step" else defaults.epochs)
@@ -70,7 +76,7 @@ class BuiltinLearningRate(Schedule):
         )
 
     def group_at(self, epoch: int, step: int) -> StandInGroup:
-        """Return the one parameter group, as torch's scheduler sets it for the update at this position."""
+        """Advance torch's scheduler to this epoch and step, and return the dummy parameter group it sets."""
         self.scheduler.move_to(epoch, step)
         return self.scheduler.replay.group(0)
 
@@ -84,4 +90,4 @@ class BuiltinLearningRate(Schedule):
 
 
 class BuitlinLearningRate(BuiltinLearningRate):
-    """BuiltinLearningRate, as DB spells it."""
+    """BuiltinLearningRate, under the misspelt name that DB (the DBNet authors' project) uses."""

@@ -17,17 +17,21 @@ def dry_run_optimizer(
     sparse_parameters: set[Tensor],
     check: Callable[[Optimizer], None],
 ) -> None:
-    """Build an optimizer on tiny stand-ins for the parameters and step it. Raise OptimizerError if it fails.
+    """Build an optimizer on tiny dummy parameters and step it. Raise OptimizerError if it fails.
 
-    Torch checks many of an optimizer's arguments only at its first step.
+    Torch checks many of an optimizer's arguments only at its first step, so this finds mistakes before
+    training starts.
 
     Args:
         create: Makes the optimizer from a list of parameter groups.
         sparse_parameters: The parameters whose gradients are sparse.
-        check: labrig's checks of an optimizer. They run before the step, as they have the better messages.
+        check: Runs labrig's own checks on the optimizer. It is called before the step, since its error
+            messages are clearer than torch's.
     """
     try:
-        tiny_groups = [group | {"params": stand_ins(group["params"], sparse_parameters)} for group in groups]
+        tiny_groups = [
+            group | {"params": dummy_parameters(group["params"], sparse_parameters)} for group in groups
+        ]
         optimizer = create(tiny_groups)
         check(optimizer)
         if not needs_closure(optimizer):
@@ -39,10 +43,11 @@ def dry_run_optimizer(
         ) from None
 
 
-def stand_ins(parameters: list[Tensor], sparse_parameters: set[Tensor]) -> list[nn.Parameter]:
+def dummy_parameters(parameters: list[Tensor], sparse_parameters: set[Tensor]) -> list[nn.Parameter]:
     """Return a parameter of one element, with a gradient, for each kind of tensor among these parameters.
 
-    A kind is a number of dimensions, a dtype, a device, and whether the gradient is sparse.
+    An optimizer can be tested cheaply on these. Tensors are of one kind if they agree in `ndim`, dtype,
+    device, and whether their gradient is sparse.
     """
     kinds = dict.fromkeys(
         (parameter.ndim, parameter.dtype, parameter.device, parameter in sparse_parameters)

@@ -1,4 +1,4 @@
-"""Mistakes in the section `train.scheduler` that the check cannot find, and their places in that section."""
+"""Errors in the section `train.scheduler` that are found only after the model has been built."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,14 +7,18 @@ from concern.errors import InputError
 
 
 class OptimizerError(InputError):
-    """A mistake in the file's `scheduler` that shows only once the model is known."""
+    """A mistake in the experiment file's `train.scheduler` that shows only once the model is built."""
 
     keys: tuple[str, ...] = ()  # These lead from `train.scheduler` to the mistake.
 
 
 @contextmanager
 def errors_under(*keys: str) -> Iterator[None]:
-    """Put these keys in front of the `keys` of any OptimizerError that the block raises."""
+    """Prepend `keys` to the key path of any OptimizerError that the block raises.
+
+    The message can then say where the mistake is. For example, `errors_under("parts", "head")` points it at
+    `train.scheduler.parts.head`.
+    """
     try:
         yield
     except OptimizerError as error:

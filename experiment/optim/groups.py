@@ -1,4 +1,4 @@
-"""Parameter groups that join an optimizer during a run: those of unfrozen parameters, and a hook's."""
+"""Parameter groups that are added to an optimizer during a run, by a hook or for unfrozen parameters."""
 
 import logging
 from typing import Any
@@ -24,7 +24,7 @@ class AddedGroups:
         self.optimizer = optimizer
         self.scheduler = scheduler
         self.built_count = len(optimizer.param_groups)
-        # An optimizer that a Trainer made by hand has no module, and so takes in no unfrozen parameters.
+        # An optimizer that a Trainer made by hand has no module, so no unfrozen parameters are added to it.
         self.module = scheduler.made_for.get(optimizer, nn.Module())
         self.frozen_parameters = [
             parameter for parameter in self.module.parameters() if not parameter.requires_grad
@@ -32,7 +32,7 @@ class AddedGroups:
         self.from_file: set[int] = set()  # These are the indices of added groups with the file's options.
 
     def add_unfrozen(self, optimized_parameters: set[Tensor]) -> None:
-        """Add the parameters that have been unfrozen, except those that some optimizer has already."""
+        """Add newly unfrozen parameters to the optimizer, except those in `optimized_parameters`."""
         new_parameters = [
             parameter
             for parameter in self.frozen_parameters
@@ -47,16 +47,18 @@ class AddedGroups:
             log.info(f"{count:,} unfrozen parameters are trained from now on")
 
     def add_from_file(self, parameters: list[Any]) -> None:
-        """Add these parameters to the optimizer, in groups with the options that the file gives them."""
+        """Add these parameters to the optimizer, grouped as the experiment's `parameter_groups` says."""
         for group in self.scheduler.split_into_groups(parameters, self.module):
             self.from_file.add(len(self.optimizer.param_groups))
             self.optimizer.add_param_group(group)
         choose_kernels(self.optimizer, self.module)
 
     def state_dict(self, configured: list[dict[str, Any]]) -> list[dict[str, Any] | None]:
-        """Return, for each added group, the options that a hook gave it, or None if it has the file's.
+        """Return, for a checkpoint, the options of each parameter group that was added during the run.
 
-        `configured` has the options of all the optimizer's groups before any schedule.
+        For a group that a hook added, the item holds the options that differ from the optimizer's defaults.
+        It is None for a group whose options come from the experiment file. `configured` has the options of
+        all the optimizer's groups before any schedule changed them.
         """
         defaults = self.optimizer.defaults
         states: list[dict[str, Any] | None] = []
@@ -68,9 +70,13 @@ class AddedGroups:
         return states
 
     def restore(self, groups: list[tuple[list[Any], dict[str, Any] | None]]) -> None:
-        """Add the groups of a checkpoint again. Each is its parameters, and its item from `state_dict`."""
+        """On a resume, add back the parameter groups that had been added to the optimizer during the run.
+
+        Each item of `groups` is `(parameters, options)`. The options are None for a group that takes them
+        from the experiment file.
+        """
         for parameters, options in groups:
-            # If the file has stopped freezing a parameter, the optimizer has it already.
+            # If the experiment file was edited to unfreeze a parameter, the optimizer has it already.
             present_parameters = set(parameters_of(self.optimizer))
             missing_parameters = [
                 parameter for parameter in parameters if parameter not in present_parameters
@@ -82,19 +88,24 @@ class AddedGroups:
             else:
                 self.optimizer.add_param_group(options | {"params": missing_parameters})
         if groups:
-            ignore_repeats(
+            ignore_restored_groups(
                 self.optimizer, {parameter for parameters, _ in groups for parameter in parameters}
             )
 
 
-def ignore_repeats(optimizer: Any, restored_parameters: set[Tensor]) -> None:
-    """Make the optimizer's `add_param_group` ignore a group whose parameters a resume has added already.
+def ignore_restored_groups(optimizer: Any, restored_parameters: set[Tensor]) -> None:
+    """Patch the optimizer's `add_param_group` to ignore a group that was restored from a checkpoint.
 
-    A hook that does not remember having added its group adds it again after a resume, which torch refuses.
+    A hook that added a parameter group, and saves no state of its own, adds the group again after a resume.
+    torch would then raise an error, because those parameters are already in the optimizer.
     """
     add_param_group = optimizer.add_param_group
 
     def add_unless_restored(group: dict[str, Any]) -> None:
+        """Call the real `add_param_group`, unless a resume has already restored all the group's parameters.
+
+        A hook may add its group a second time after a resume, and torch raises an error for duplicates.
+        """
         entries = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
         # An entry may be a pair of a name and a parameter, as `named_parameters` gives them.
         parameters = [entry[1] if isinstance(entry, tuple) else entry for entry in entries]

@@ -11,7 +11,8 @@ from experiment.optim.errors import OptimizerError
 class JointOptimizer:
     """Several optimizers that look like one to the training step.
 
-    So their gradient is summed, unscaled, clipped and skipped as a whole.
+    Their gradients are all-reduced, unscaled and clipped together, and a non-finite value skips the step of
+    all of them.
     """
 
     def __init__(self, by_name: dict[str, Optimizer]) -> None:
@@ -40,5 +41,5 @@ class JointOptimizer:
 
 
 def members_of(optimizer: Any) -> list[Any]:
-    """Return the optimizers inside a JointOptimizer, or a list of just this optimizer if it is any other."""
+    """Return the optimizers inside a JointOptimizer, or `[optimizer]` for an ordinary optimizer."""
     return optimizer.joined if isinstance(optimizer, JointOptimizer) else [optimizer]

@@ -1,4 +1,4 @@
-"""The faster forms of torch's usual optimizers, and skipping a step that is not finite."""
+"""Choosing fast kernels for SGD, Adam and AdamW, and skipping a step after NaN or infinity."""
 
 import math
 from collections.abc import Iterator
@@ -12,18 +12,19 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from experiment.optim.joint import members_of
 
-USUAL_OPTIMIZERS = (SGD, Adam, AdamW)
+FUSABLE_OPTIMIZERS = (SGD, Adam, AdamW)
 FEW_TENSORS = 8  # Up to this many, a plain loop over the parameters is as fast as `foreach`.
 
 
 def choose_kernels(optimizer: Optimizer, model: nn.Module) -> None:
-    """Switch the groups of SGD, Adam or AdamW to faster kernels, unless the file has chosen some.
+    """Turn on `fused` or `foreach` in each group of SGD, Adam or AdamW, unless the user has set either.
 
-    On CUDA those are the `fused` ones. On the CPU they are `foreach`, which gives the plain loop's bits.
+    CUDA parameters get `fused`. CPU parameters get `foreach`, where its results are bitwise identical to
+    those of the plain loop.
     """
-    if type(optimizer) not in USUAL_OPTIMIZERS:
+    if type(optimizer) not in FUSABLE_OPTIMIZERS:
         return
-    # Fused kernels fail on sparse gradients, so a layer that may give some rules them out.
+    # Fused kernels fail on sparse gradients, so they are not used if a layer may produce such gradients.
     may_be_sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
     for group in optimizer.param_groups:
         parameters = group["params"]
@@ -37,14 +38,14 @@ def choose_kernels(optimizer: Optimizer, model: nn.Module) -> None:
             can_fuse = not may_be_sparse and not group.get("dampening")
             group["fused"] = True if can_fuse else None
     if type(optimizer) is SGD and any(group["fused"] for group in optimizer.param_groups):
-        optimizer.register_step_pre_hook(start_momentum)
+        optimizer.register_step_pre_hook(init_momentum_buffers)
 
 
-def start_momentum(optimizer: Optimizer, *arguments: Any) -> None:
-    """Give each parameter of a fused SGD that has a gradient but no momentum buffer a buffer of zeros.
+def init_momentum_buffers(optimizer: Optimizer, *arguments: Any) -> None:
+    """Create a zero momentum buffer for each parameter of a fused SGD that has a gradient but no buffer.
 
     Fused SGD otherwise fails on a parameter that is first used later than the rest, and on a skipped first
-    step. Without dampening, a momentum of zeros is the same as none.
+    step. Without dampening, a buffer of zeros gives the same update as no buffer.
     """
     for group in optimizer.param_groups:
         if not (group["fused"] and group.get("momentum")) or group["dampening"]:
@@ -57,8 +58,9 @@ def start_momentum(optimizer: Optimizer, *arguments: Any) -> None:
 def step_if_finite(optimizer: Any, values: list[Tensor], *closure: Any) -> Tensor | bool:
     """Take the optimizer's step unless one of the values is not finite. Return whether it was skipped.
 
-    Fused kernels decide on the device, and the answer is then a tensor. For any other optimizer the host
-    has to read the values.
+    `values` are scalars such as losses and gradient norms. Fused kernels test them on the device, which
+    avoids a GPU sync, and the result is then a boolean tensor. For any other optimizer the host reads the
+    values, and the result is a bool.
     """
     members = members_of(optimizer)
     if not all(map(can_skip_on_device, members)):
@@ -68,7 +70,7 @@ def step_if_finite(optimizer: Any, values: list[Tensor], *closure: Any) -> Tenso
         return not is_finite
     skipped = ~torch.stack(values).isfinite().all()
     for member in members:
-        start_momentum(member)
+        init_momentum_buffers(member)
         member.found_inf = skipped.float()  # torch's GradScaler skips a fused step through this flag too.
         try:
             member.step()
@@ -93,7 +95,8 @@ def option_replaced(groups: list[dict[str, Any]], key: str, values: list[Any]) -
 def float32_rates(optimizer: Optimizer) -> AbstractContextManager[None]:
     """Return a context in which the learning rates of the optimizer's fused groups are rounded to float32.
 
-    A CUDA graph holds those rates as float32, so with this rounding an eager step gives a graph's bits.
+    A CUDA graph holds those rates as float32, so this rounding makes an eager step bitwise identical to a
+    replayed one.
     """
     groups = [
         group for group in optimizer.param_groups if group.get("fused") and isinstance(group.get("lr"), float)
@@ -102,7 +105,7 @@ def float32_rates(optimizer: Optimizer) -> AbstractContextManager[None]:
 
 
 def can_skip_on_device(optimizer: Optimizer) -> bool:
-    """Return whether all of the optimizer's kernels are fused, and can skip a step without the host."""
-    if type(optimizer) not in USUAL_OPTIMIZERS:
+    """Return whether all of the optimizer's kernels are fused, and so can skip a step with no GPU sync."""
+    if type(optimizer) not in FUSABLE_OPTIMIZERS:
         return False
     return all(group["fused"] and not group.get("dampening") for group in optimizer.param_groups)

@@ -24,7 +24,10 @@ class ScheduleDefaults:
 
 
 def with_inner_schedules(schedule: LearningRate | None) -> list[LearningRate]:
-    """Return a schedule and those that it wraps, the outermost first. Only a warm-up wraps another."""
+    """Return a list of the schedule and the schedules nested in it, the outermost first.
+
+    Only a warm-up wraps another schedule. A linear warm-up into a cosine gives `[warmup, cosine]`.
+    """
     if schedule is None:
         return []
     if isinstance(schedule, Warmup):
@@ -34,7 +37,7 @@ def with_inner_schedules(schedule: LearningRate | None) -> list[LearningRate]:
 
 @dataclass(kw_only=True)
 class Schedule:
-    """A rate that is a multiple of its starting value.
+    """The base of the schedules that multiply a starting learning rate by a changing factor.
 
     Args:
         lr: The starting rate; by default the optimizer's.
@@ -43,7 +46,7 @@ class Schedule:
     lr: NonNegativeFloat | None = None
 
     def bind(self, defaults: ScheduleDefaults) -> None:
-        """Take from the run what the file left out. This is called once the optimizer has been built."""
+        """Fill in the settings that the experiment file left out, once the optimizer has been built."""
         if self.lr is None:
             self.lr = defaults.lr
 
@@ -52,11 +55,14 @@ class Schedule:
         return self.lr * self.multiple(epoch, step)
 
     def multiple(self, epoch: int, step: int) -> float:
-        """Return the factor by which the starting rate is multiplied at this position."""
+        """Return the factor by which the starting rate is multiplied at this epoch and step."""
         return 1.0
 
     def require_length(self, declared_length: int | None, run_length: int | None, unit: str) -> int:
-        """Return the schedule's length from the file, or else the run's. Raise InputError without either."""
+        """Return the schedule's length in `unit` ("steps" or "epochs"), or raise InputError if it is unknown.
+
+        The length that the experiment file declares for the schedule takes precedence over the run's length.
+        """
         if not (length := declared_length or run_length):
             raise InputError(
                 f"the run's length in {unit} is unknown; give {type(self).__name__} its `{unit}`"
@@ -73,8 +79,8 @@ class DecayLearningRate(Schedule):
     """lr × (1 − epoch / (epochs + 1)) ^ factor.
 
     Args:
-        epochs: By default the run's.
-        factor: The power.
+        epochs: The length of the decay; by default the run's length.
+        factor: The exponent.
     """
 
     epochs: PositiveInt | None = None
@@ -93,7 +99,7 @@ class CosineLearningRate(Schedule):
     """Half a cosine from `lr` down to `min_lr`.
 
     Args:
-        steps: By default the run's.
+        steps: The length of the decay; by default the run's length.
         min_lr: The rate at the end.
     """
 
@@ -116,7 +122,7 @@ class MultiStepLR(Schedule):
     """Multiply the rate by `gamma` at each milestone.
 
     Args:
-        milestones: Epochs.
+        milestones: The epochs at which the rate is multiplied.
         gamma: The factor.
     """
 
@@ -129,11 +135,11 @@ class MultiStepLR(Schedule):
 
 @dataclass(kw_only=True)
 class PiecewiseConstantLearningRate:
-    """One rate until each boundary, and one more after the last.
+    """A constant rate that changes at each boundary.
 
     Args:
-        boundaries: Steps, in rising order.
-        values: The rates.
+        boundaries: The steps at which the rate changes, in increasing order.
+        values: The rates, of which there is one more than there are boundaries.
     """
 
     boundaries: Sequence[NonNegativeInt]
@@ -155,7 +161,7 @@ class PiecewiseConstantLearningRate:
 
 @dataclass(kw_only=True)
 class Warmup:
-    """A start for another schedule.
+    """The base of the warm-ups, which change the first steps of another schedule.
 
     Args:
         origin_lr: The schedule that follows; by default the optimizer's rate.
@@ -166,11 +172,11 @@ class Warmup:
 
 @dataclass(kw_only=True)
 class WarmupLR(Warmup):
-    """A low, constant rate at first.
+    """A warm-up at a low, constant rate.
 
     Args:
-        steps: How long it lasts.
-        warmup_lr: The rate until then.
+        steps: The length of the warm-up.
+        warmup_lr: The rate during the warm-up.
     """
 
     steps: NonNegativeInt = 4000
@@ -182,10 +188,10 @@ class WarmupLR(Warmup):
 
 @dataclass(kw_only=True)
 class LinearWarmup(Warmup):
-    """Rise evenly to the rate of `origin_lr`.
+    """A warm-up that rises linearly to the rate of `origin_lr`.
 
     Args:
-        steps: How long that takes.
+        steps: The length of the warm-up.
     """
 
     steps: PositiveInt
@@ -199,7 +205,7 @@ class ReduceOnPlateau(Schedule, PlateauCounter):
     """Lower the rate when a validation score stops improving.
 
     Args:
-        patience: Validations in a row without improvement.
+        patience: The number of validations in a row without improvement that lowers the rate.
         factor: What the rate is then multiplied by.
         min_lr: The lowest rate.
     """

@@ -1,4 +1,4 @@
-"""A scheduler that the file names as its `learning_rate`: one of torch, of transformers or of the user."""
+"""Using a torch-style LR scheduler, from torch, transformers or the user's code, as `learning_rate`."""
 
 import inspect
 import logging
@@ -29,7 +29,7 @@ from experiment.run.scores import Scores, find_score
 
 log = logging.getLogger("labrig")
 
-# The file may give these keys beside a scheduler's arguments. They are meant for labrig.
+# The experiment file may give these keys along with a scheduler's arguments. labrig reads them itself.
 LABRIG_KEYS = (("interval", Literal["step", "epoch", "validation"] | None), ("monitor", str | None))
 RATE_LIST_ARGUMENTS = ("max_lr", "base_lr")  # These may list a rate for each parameter group.
 Factor = Callable[[int], float]
@@ -38,7 +38,7 @@ ANNOTATIONS = (("lr_lambda", Factor | list[Factor]), ("scale_fn", Factor), ("sch
 
 
 class Scheduler(Protocol):
-    """The methods by which the check knows a scheduler of torch's kind."""
+    """The methods by which the config check recognizes a torch-style LR scheduler."""
 
     def step(self) -> None: ...
 
@@ -53,13 +53,13 @@ NamedScheduler = Annotated[
 
 
 class PlateauScheduler(ReplayedSchedule):
-    """A scheduler of torch's kind that is stepped with a score at each validation, like ReduceLROnPlateau.
+    """Drives a torch-style scheduler that is stepped with each validation's score, like ReduceLROnPlateau.
 
     It is a hook of the loop. Its `record` holds the scores so far, and goes into checkpoints, so that a
     resume can step a new scheduler through them.
 
     Args:
-        monitor: The score to follow; by default the one that `best` follows.
+        monitor: The score to monitor; by default the one that selects the `best` checkpoint.
     """
 
     def __init__(self, replay: SchedulerReplay, monitor: str | None) -> None:
@@ -75,7 +75,11 @@ class PlateauScheduler(ReplayedSchedule):
         self.replay.seek(len(scores), scores)
 
     def after_validation(self, trainer: Any, scores: Scores) -> None:
-        """Add this validation's score to the record, which starts afresh if another score is now followed."""
+        """Append this validation's score to `record`, from which the scheduler is stepped.
+
+        If the monitored metric or its direction has changed, as it may on a resume, the record and the
+        scheduler are reset first.
+        """
         best = trainer.settings.model_saver.best
         loader, name = find_score(self.monitor or best.metric, scores)
         metric = f"{loader}/{name}"
@@ -93,7 +97,7 @@ class PlateauScheduler(ReplayedSchedule):
         self.record["scores"].append(float(scores[loader][name]))
 
     def load_record(self, record: dict[str, Any]) -> None:
-        """Take over a record of scores, and build the scheduler anew for the direction of their metric."""
+        """Replace the history of validation scores, and rebuild the scheduler with that history's `mode`."""
         self.record = record
         factory = self.factory_without_mode
         self.replay.restart(with_mode(factory, record["mode"]) if record["mode"] else factory)
@@ -102,11 +106,15 @@ class PlateauScheduler(ReplayedSchedule):
 def build_named_scheduler(
     factory: Factory, optimizer: Optimizer, configured: list[Options], epochs: int | None, steps: int | None
 ) -> TimedScheduler | PlateauScheduler:
-    """Return the schedule by which a scheduler of torch's kind sets one optimizer's parameter groups.
+    """Build a torch-style LR scheduler for one optimizer, wrapped for the training loop.
+
+    The result is a PlateauScheduler if the scheduler is stepped with validation scores, and a TimedScheduler
+    if it is stepped once per step or per epoch.
 
     Args:
-        factory: The scheduler's class or function, with all that the file gives it, LABRIG_KEYS included.
-        configured: The options of each of the optimizer's groups before any schedule.
+        factory: A partial of the scheduler's class or function, with its arguments from the experiment file.
+            Those may include labrig's own keys `interval` and `monitor`.
+        configured: The initial options, such as `lr`, of each of the optimizer's parameter groups.
         epochs: The run's length in epochs, if that is known. `steps` is the same in steps.
     """
     keywords = dict(factory.keywords)
@@ -133,15 +141,15 @@ def build_named_scheduler(
 def is_stepped_with_scores(replay: SchedulerReplay, declared_interval: str | None) -> bool:
     """Return whether the scheduler's `step` is to be called with each validation's score.
 
-    The file says so with `interval: validation`. That is the default for a ReduceLROnPlateau, and for any
-    scheduler with the same method, `step(metrics)`. Raise OptimizerError if `step` cannot be called as the
-    interval asks.
+    The experiment file asks for this with `interval: validation`. That is the default for a
+    ReduceLROnPlateau, and for any scheduler with the same method, `step(metrics)`. Raise OptimizerError if
+    `step` cannot be called as the interval asks.
     """
     scheduler, name = replay.scheduler, replay.name
     step_parameters = list(inspect.signature(scheduler.step).parameters)
     is_like_plateau = isinstance(scheduler, ReduceLROnPlateau) or step_parameters[:1] == ["metrics"]
     if declared_interval == "validation":
-        # Torch's other schedulers have `step(epoch=None)`, and would take the score for an epoch.
+        # Torch's other schedulers have `step(epoch=None)`, and would mistake the score for an epoch.
         if step_parameters[:1] in ([], ["epoch"]):
             raise OptimizerError(f"{name}'s `step` takes no score first; set `interval` to `step` or `epoch`")
         return True
@@ -157,9 +165,11 @@ def is_stepped_with_scores(replay: SchedulerReplay, declared_interval: str | Non
 
 
 def warn_of_swapped_groups(factory: Factory, group_rates: list[float]) -> None:
-    """Warn if a list of rates such as `max_lr` ranks the parameter groups against their configured rates.
+    """Warn if a scheduler's list of per-group rates, such as `max_lr`, seems to be in the wrong order.
 
-    The list was then probably written for another order of the groups.
+    It seems so if the list gives one group a higher rate than another, although `group_rates` (the
+    optimizer's own rates) gives it a lower one. An example is `max_lr: [0.1, 0.01]` for groups with the rates
+    0.001 and 0.01.
     """
     for inner_factory in factories_in(factory):
         for key in RATE_LIST_ARGUMENTS:

@@ -1,4 +1,4 @@
-"""A run's optimizers: their rates, and their state in a form that survives a changed file."""
+"""A run's optimizers: setting their rates, and saving state that still loads if the experiment is edited."""
 
 import logging
 from functools import partial
@@ -30,8 +30,8 @@ def options_of(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
 class Optimizers:
     """The optimizers of a run, with their schedules and the groups that are added to them during the run.
 
-    `configured` holds, by the optimizer's name, the options of each group as they were before any schedule.
-    `hooks` lists the schedules that the loop must call like any other hook.
+    `configured` holds, by the optimizer's name, the options of each group as they were before any schedule
+    changed them. `hooks` lists the schedules that the loop must call like any other hook.
     """
 
     def __init__(
@@ -50,16 +50,17 @@ class Optimizers:
         self.warned_parameters: set[Tensor] = set()  # These have a gradient and no optimizer.
         self.rate_driver = RateDriver(by_name, self.configured, scheduler, epochs, steps)
         self.hooks = self.rate_driver.hooks()
-        self.score_followers = self.rate_driver.plateau_schedulers()
+        self.plateau_schedulers = self.rate_driver.plateau_schedulers()
 
     def set_learning_rates(self, epoch: int, step: int) -> None:
-        """Set each optimizer's rates for the update that follows `step` finished ones, in this epoch."""
+        """Set each optimizer's learning rates for the next update. `step` is the number of finished steps."""
         self.rate_driver.move_to(epoch, step)
 
-    def take_up_new_parameters(self) -> None:
-        """Give the optimizers the parameters that a hook has unfrozen, and schedule every new group.
+    def add_new_parameters(self) -> None:
+        """Add newly unfrozen parameters to the optimizers, and apply the schedule to each new group.
 
-        A group is new if it holds those parameters, or if a hook has added it with `add_param_group`.
+        The loop calls this before each update, since a hook may have unfrozen parameters or called
+        `add_param_group`.
         """
         for name, added_groups in self.added_groups.items():
             frozen_parameters = added_groups.frozen_parameters
@@ -74,7 +75,7 @@ class Optimizers:
         """Return the parameters that any of the optimizers has."""
         return {parameter for optimizer in self.by_name.values() for parameter in parameters_of(optimizer)}
 
-    def without_optimizer(self) -> dict[str, Tensor]:
+    def parameters_without_optimizer(self) -> dict[str, Tensor]:
         """Return the model's parameters that have a gradient but are in no optimizer, by name."""
         optimized_parameters = self.all_parameters()
         return {
@@ -85,7 +86,7 @@ class Optimizers:
 
     def warn_of_unused_gradients(self) -> None:
         """Warn of parameters that have a gradient but are in no optimizer, once for each."""
-        parameters = self.without_optimizer()
+        parameters = self.parameters_without_optimizer()
         if names := [
             name for name, parameter in parameters.items() if parameter not in self.warned_parameters
         ]:
@@ -96,7 +97,10 @@ class Optimizers:
             )
 
     def learning_rates(self) -> dict[str, float]:
-        """Return each group's rate under its name in the log: `lr`, `lr_1` and so on, or as in `body/lr`."""
+        """Return the learning rate of each parameter group, under its name in the log.
+
+        The names are `lr`, `lr_1` and so on. A named optimizer adds its name as a prefix, as in `body/lr`.
+        """
         rates = {}
         for name, optimizer in self.by_name.items():
             prefix = f"{name}/" if name else ""
@@ -108,7 +112,7 @@ class Optimizers:
     def names_in_groups(self, optimizer: Optimizer) -> list[list[str]]:
         """Return the names of the parameters in each of the optimizer's groups.
 
-        A parameter from outside the model is named by its place, as in `#1.0`.
+        A parameter from outside the model is named by its position: `#1.0` is parameter 0 of group 1.
         """
         return [
             [
@@ -121,13 +125,14 @@ class Optimizers:
     def state_dict(self) -> dict[str, Any]:
         """Return what a checkpoint holds under `optimizers`.
 
-        Beside torch's state dict, each has its parameters' names and its configured options, by which a
-        resume fits the state to a changed experiment file.
+        Each optimizer's entry has torch's state dict, the names of its parameters, and its groups' initial
+        options. A resume uses the names and options to adapt the state if the experiment file has been
+        edited.
         """
         states = {}
         for name, optimizer in self.by_name.items():
             configured = self.configured.get(name, [])
-            # A hook may have added groups since `take_up_new_parameters` last looked.
+            # A hook may have added groups since the last call of `add_new_parameters`.
             configured = configured + options_of(optimizer.param_groups[len(configured) :])
             states[name] = {
                 "class": type(optimizer).__name__,
@@ -136,12 +141,12 @@ class Optimizers:
                 "added": self.added_groups[name].state_dict(configured) if name in self.added_groups else [],
                 "state_dict": optimizer.state_dict(),
             }
-            if name in self.score_followers:
-                states[name]["plateau"] = self.score_followers[name].record
+            if name in self.plateau_schedulers:
+                states[name]["plateau"] = self.plateau_schedulers[name].record
         return states
 
     def load_state_dict(self, states: dict[str, Any]) -> None:
-        """Restore each optimizer from the state of its name. One whose class has changed starts afresh."""
+        """Restore each optimizer from the state saved under its name, unless its class has changed since."""
         for name in states.keys() - self.by_name.keys():
             log.warning(f"the run no longer builds the optimizer `{name}`; its state is left behind")
         for name, optimizer in self.by_name.items():
@@ -155,11 +160,11 @@ class Optimizers:
             else:
                 self.load_into_changed_groups(optimizer, saved_state)
             add_missing_state(optimizer)
-            if name in self.score_followers and "plateau" in saved_state:  # The scheduler may be new.
-                self.score_followers[name].load_record(saved_state["plateau"])
+            if name in self.plateau_schedulers and "plateau" in saved_state:  # The scheduler may be new.
+                self.plateau_schedulers[name].load_record(saved_state["plateau"])
 
     def restore_added_groups(self, name: str, saved_state: dict[str, Any]) -> None:
-        """Add to the optimizer `name` the groups that had been added to it before the checkpoint."""
+        """On a resume, give the optimizer `name` back the parameter groups that were added during the run."""
         parameters = dict(self.model.named_parameters())
         built_count = len(saved_state["parameters"]) - len(saved_state["added"])
         groups = []
@@ -180,7 +185,8 @@ class Optimizers:
     ) -> None:
         """Load the saved state of an optimizer whose groups hold the same parameters as they did.
 
-        Loading brings back the saved options too. Where the file has changed one since, the file wins.
+        Loading restores the saved options too, such as `weight_decay`. But an option that has been edited in
+        the experiment file since the checkpoint keeps its new value from `configured`.
         """
         groups = saved_state["state_dict"]["param_groups"]
         for group, old_options, new_options in zip(
@@ -190,7 +196,10 @@ class Optimizers:
         load_state(optimizer, saved_state["state_dict"])
 
     def load_into_changed_groups(self, optimizer: Optimizer, saved_state: dict[str, Any]) -> None:
-        """Give each parameter its saved state by its name, after `frozen` or `parameter_groups` changed."""
+        """Load the saved state of an optimizer whose groups have changed, matching parameters by name.
+
+        This is needed when `frozen` or `parameter_groups` was edited before a resume.
+        """
         old_names = [name for group in saved_state["parameters"] for name in group]
         by_name = {old_names[index]: state for index, state in saved_state["state_dict"]["state"].items()}
         names = [name for group in self.names_in_groups(optimizer) for name in group]
@@ -201,7 +210,8 @@ class Optimizers:
 def load_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     """Load an optimizer's state dict, with each tensor sharded and laid out in memory like its parameter.
 
-    Each tensor keeps its saved dtype. Torch casts it to the parameter's, which would round counts and sums.
+    Each tensor keeps its saved dtype. Torch alone would cast it to the parameter's dtype, which would round
+    counts and sums.
     """
     parameters = parameters_of(optimizer)
     states = dict(state_dict["state"])  # It may also have entries that belong to no parameter.

@@ -18,19 +18,23 @@ log = logging.getLogger("labrig")
 
 
 class GroupSchedule(Protocol):
-    """The one form in which the RateDriver sees a `learning_rate`, however the file wrote it."""
+    """The interface that RateDriver uses for every kind of `learning_rate` in an experiment file."""
 
     def move_to(self, epoch: int, step: int) -> None:
-        """Go to the update that follows `step` finished ones, in this epoch."""
+        """Advance the schedule to the next update. `step` is the number of finished steps."""
 
     def update_group(self, group: dict[str, Any], index: int, configured: Options) -> None:
-        """Set the options for that update in the group of this index, which had `configured` at its start."""
+        """Write the schedule's current values, such as `lr`, into one of an optimizer's parameter groups.
+
+        `index` is the group's index in the optimizer, and `configured` has the group's initial options.
+        """
 
 
 class ScaledSchedule:
-    """A schedule with `get_learning_rate`, whose one rate is scaled for each parameter group.
+    """Applies a schedule with `get_learning_rate`, which gives a single rate, to all parameter groups.
 
-    Each group keeps the ratio of its configured rate to `base_lr`.
+    A group gets that rate multiplied by `group's initial lr / base_lr`, so the ratios between groups are
+    kept.
     """
 
     def __init__(self, schedule: LearningRate, base_lr: float) -> None:
@@ -48,7 +52,10 @@ class ScaledSchedule:
             self.momentum = self.builtin.get_momentum(epoch, step)
 
     def update_group(self, group: dict[str, Any], index: int, configured: Options) -> None:
-        """Give a parameter group its multiple of the current rate, and the current momentum if any."""
+        """Set a parameter group's `lr`, and its momentum too if the schedule cycles that.
+
+        The schedule's rate is scaled by the ratio of the group's initial rate, in `configured`, to `base_lr`.
+        """
         group["lr"] = self.rate * (configured["lr"] / self.base_lr) if self.base_lr else self.rate
         if self.momentum is None:
             return
@@ -62,7 +69,7 @@ class RateDriver:
     """Writes into each optimizer's parameter groups what its schedule gives for the next update.
 
     Args:
-        configured: By the optimizer's name, the options of each group before any schedule.
+        configured: By the optimizer's name, the initial options of each parameter group, such as `lr`.
         epochs: The run's length in epochs, if that is known. `steps` is the same in steps.
     """
 
@@ -77,27 +84,27 @@ class RateDriver:
         self.optimizers = optimizers
         self.configured = configured
         self.epochs, self.steps = epochs, steps
-        # Parts may share a schedule, which keeps the rate that it took from its first optimizer.
+        # Several optimizers may share a schedule, which keeps the base rate that it took from the first.
         self.base_lr_by_schedule_id: dict[int, float] = {}
         self.schedules = self.build_schedules(settings)
         self.distinct_schedules = list(dict.fromkeys(self.schedules.values()))
 
     def move_to(self, epoch: int, step: int) -> None:
-        """Set the groups of every optimizer for the update that follows `step` finished ones."""
+        """Set every optimizer's learning rates for the next update, after `step` finished steps."""
         for schedule in self.distinct_schedules:
             schedule.move_to(epoch, step)
         for name in self.schedules:
             self.update_groups(name)
 
     def update_groups(self, name: str, first_index: int = 0) -> None:
-        """Set the groups of one optimizer from `first_index` on, if the optimizer has a schedule."""
+        """Apply the schedule of the optimizer `name`, if any, to its groups from `first_index` on."""
         if schedule := self.schedules.get(name):
             groups, configured = self.optimizers[name].param_groups, self.configured[name]
             for index in range(first_index, min(len(groups), len(configured))):
                 schedule.update_group(groups[index], index, configured[index])
 
     def plateau_schedulers(self) -> dict[str, PlateauScheduler]:
-        """Return the schedulers of torch's kind that follow a score, by the names of their optimizers."""
+        """Return the torch-style schedulers that monitor a validation score, by their optimizers' names."""
         return {
             name: schedule
             for name, schedule in self.schedules.items()
@@ -105,9 +112,9 @@ class RateDriver:
         }
 
     def hooks(self) -> list[Any]:
-        """Return the schedules that the loop must treat as hooks, since they may follow the validations.
+        """Return the schedules that the loop must treat as hooks, since they may react to validation scores.
 
-        A schedule that parts share is listed once, so that it sees each validation once.
+        A schedule that several optimizers share is listed once, so that it sees each validation once.
         """
         hooks_by_id: dict[int, Any] = {}
         for schedule in self.distinct_schedules:
@@ -116,7 +123,11 @@ class RateDriver:
         return [*hooks_by_id.values(), *self.plateau_schedulers().values()]
 
     def build_schedules(self, settings: OptimizerScheduler) -> dict[str, GroupSchedule]:
-        """Return each optimizer's schedule by the optimizer's name: that of its part, or the main one."""
+        """Return each optimizer's learning-rate schedule, by the optimizer's name.
+
+        An optimizer uses the `learning_rate` of its entry in `scheduler.parts` if there is one, and otherwise
+        the main `scheduler.learning_rate`.
+        """
         scheduled_parts = {name: part for name, part in settings.parts.items() if part.learning_rate}
         main_names = [name for name in self.optimizers if name not in scheduled_parts]
         schedules: dict[str, GroupSchedule] = {}
@@ -132,7 +143,11 @@ class RateDriver:
         return schedules
 
     def build_schedules_of(self, settings: OptimizerSettings, names: list[str]) -> dict[str, GroupSchedule]:
-        """Return the schedule that the `learning_rate` of these settings gives each named optimizer."""
+        """Build `settings.learning_rate` for the optimizers in `names`, and return the schedules by name.
+
+        A schedule with `get_learning_rate` is shared by those optimizers. A torch-style scheduler, which
+        arrives as a partial, is built once for each.
+        """
         learning_rate: Any = settings.learning_rate
         if not isinstance(learning_rate, partial):
             return dict.fromkeys(names, self.build_scaled_schedule(learning_rate, settings, names[0]))
@@ -149,8 +164,9 @@ class RateDriver:
     ) -> ScaledSchedule:
         """Return the ScaledSchedule for a schedule with `get_learning_rate`.
 
-        A built-in schedule first gets what the file left out: the run's length, and the rate of the optimizer
-        `first_name`, which is the first that it drives.
+        A built-in schedule is first given the defaults for what the experiment file left out: the run's
+        length, and a starting rate. That rate comes from `first_name`, the first optimizer that uses the
+        schedule.
         """
         base_lr = float(self.optimizers[first_name].defaults.get("lr") or 0)
         innermost_schedule = with_inner_schedules(schedule)[-1]
@@ -166,7 +182,7 @@ class RateDriver:
 
 
 def warn_of_two_rates(schedule: Schedule, optimizer_lr: float | None) -> None:
-    """Warn if the file gives the optimizer another rate than the schedule, since the schedule's wins."""
+    """Warn if the experiment sets a different `lr` on the optimizer and on the schedule, whose `lr` wins."""
     if optimizer_lr not in (None, schedule.lr):
         name = type(schedule).__name__
         log.warning(f"{name}'s own lr of {schedule.lr} is used, not the optimizer's {optimizer_lr}")

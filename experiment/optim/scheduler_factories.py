@@ -1,4 +1,4 @@
-"""Building a scheduler of torch's kind from its factory.
+"""Building a torch-style LR scheduler from its factory.
 
 A factory is a `functools.partial` of the scheduler's class or function, with the arguments from the
 experiment file. Calling it with `optimizer` gives the scheduler. Its arguments may hold further factories, as
@@ -30,7 +30,10 @@ OTHER_LENGTH_ARGUMENTS = ("epochs", "steps_per_epoch", "num_stable_steps")
 
 
 def create_scheduler(factory: Factory, optimizer: Optimizer) -> Any:
-    """Return the factory's scheduler for this optimizer, after building the schedulers in its arguments."""
+    """Call a scheduler's factory (a partial) with `optimizer`, and return the scheduler.
+
+    Schedulers nested in its arguments, like those of a SequentialLR, are built first.
+    """
     keywords = dict(factory.keywords)
     for key, value in factory.keywords.items():
         if is_factory(value):
@@ -41,10 +44,10 @@ def create_scheduler(factory: Factory, optimizer: Optimizer) -> Any:
 
 
 def with_length(factory: Factory, length: int | None) -> Factory:
-    """Return the factory with `length` for each length that the file leaves out, also in inner factories.
+    """Return a scheduler's factory with any missing length argument, such as `T_max`, set to `length`.
 
-    `length` is the number of steps or epochs for which the scheduler will run, or None if that is unknown.
-    Raise OptimizerError if it is unknown and the scheduler requires it.
+    Nested schedulers are filled in too. `length` is the number of steps or epochs for which the scheduler
+    will run, or None if that is unknown. Raise OptimizerError if it is unknown and the scheduler requires it.
     """
     keywords = dict(factory.keywords)
     for key, value in factory.keywords.items():
@@ -72,7 +75,8 @@ def with_length(factory: Factory, length: int | None) -> Factory:
 def phase_lengths(factory: Factory, length: int | None) -> dict[int, int | None]:
     """Return how long each scheduler of a SequentialLR runs, by its index: from one milestone to the next.
 
-    The last runs until the run's `length`, and gets None if that is unknown. Any other factory has no phases.
+    The last scheduler runs until the run's `length`, and gets None if that is unknown. If the factory does
+    not make a SequentialLR, the result is empty.
     """
     if not makes_instance_of(factory, SequentialLR):
         return {}
@@ -83,7 +87,7 @@ def phase_lengths(factory: Factory, length: int | None) -> dict[int, int | None]
 
 
 def with_mode(factory: Factory, mode: str) -> Factory:
-    """Return a plateau scheduler's factory with `mode`, if it takes one and the file gives none.
+    """Return a plateau scheduler's factory with `mode` set, if it takes a mode and has none yet.
 
     Torch's default is `min`, which would be wrong for an accuracy.
     """
@@ -98,14 +102,15 @@ def with_mode(factory: Factory, mode: str) -> Factory:
 
 
 def lacks_mode(factory: Factory) -> bool:
-    """Return whether a plateau scheduler's factory takes a `mode`, and the file gives it none."""
+    """Return whether a plateau scheduler's factory takes a `mode`, and the experiment file gives it none."""
     return with_mode(factory, "min").keywords != with_mode(factory, "max").keywords
 
 
 def default_interval(factory: Factory) -> Interval:
-    """Return whether a scheduler moves on with each step or each epoch, if the file does not say.
+    """Return how often to step a scheduler whose `interval` is not set: "step" or "epoch".
 
-    This is the documented default. Whoever uses it must print it.
+    It is "step" for OneCycleLR, CyclicLR, transformers' schedulers, and any scheduler with an argument such
+    as `total_steps`. This default is documented, and a caller that uses it must log it.
     """
     for inner_factory in factories_in(factory):
         if (
@@ -118,7 +123,7 @@ def default_interval(factory: Factory) -> Interval:
 
 
 def factories_in(value: Any) -> Iterator[Factory]:
-    """Yield the value if it is a factory, and every factory inside its arguments or inside a list."""
+    """Yield every scheduler factory (a partial) in `value`, including those nested in arguments or lists."""
     if is_factory(value):
         yield value
         value = list(value.keywords.values())
@@ -142,7 +147,7 @@ def is_factory_list(value: Any) -> bool:
 
 
 def makes_instance_of(factory: Factory, *classes: type) -> bool:
-    """Return whether the factory is of one of these classes or a subclass. That of a function is of none."""
+    """Return whether the factory is a partial of one of these classes or of a subclass, not of a function."""
     return inspect.isclass(factory.func) and issubclass(factory.func, classes)
 
 

@@ -1,7 +1,8 @@
-"""Running a scheduler of torch's kind on a stand-in for the optimizer.
+"""Running a torch-style LR scheduler on a dummy optimizer, and copying its results to the real one.
 
-The scheduler is stepped from its start to the run's position. So no state of it is saved, a changed file wins
-on a resume, and a parameter group that joins late is treated as if it had been there from the start.
+The scheduler is stepped from its start to the run's current position. So its state need not be saved, edits
+to the experiment file take effect on a resume, and a parameter group that is added later is scheduled as if
+it had been there from the start.
 """
 
 import copy
@@ -24,7 +25,10 @@ PERIOD_ARGUMENTS = ("T_max", "T_0", "total_iters", "step_size")
 
 
 class StandInGroup(dict[str, Any]):
-    """A parameter group with a copy of a real group's options, which notes the ones that a scheduler sets."""
+    """A dummy parameter group with a copy of a real group's options.
+
+    It records in `scheduled_keys` which options a scheduler sets, so that only those are copied back.
+    """
 
     def __init__(self, options: Options) -> None:
         super().__init__(copy.deepcopy(options), params=[torch.zeros(1)])
@@ -45,10 +49,13 @@ class StandInOptimizer(Optimizer):
 
 
 class SchedulerReplay:
-    """Gives the options that a scheduler of torch's kind sets after any number of calls of its `step`.
+    """Computes the options, such as `lr`, that a torch-style scheduler sets after any number of steps.
+
+    It steps the scheduler on a dummy optimizer, and rebuilds the scheduler when it must go backwards.
 
     Args:
-        configured: The options of each real group before any schedule. The list grows when a group is added.
+        factory: A partial that creates the scheduler when it is given `optimizer`.
+        configured: The initial options of each real parameter group. The list grows when a group is added.
         defaults: The `defaults` of the real optimizer.
     """
 
@@ -61,7 +68,7 @@ class SchedulerReplay:
         self.restart(factory)
 
     def restart(self, factory: Factory) -> None:
-        """Build the scheduler anew from this factory, on new stand-ins for the configured groups."""
+        """Rebuild the scheduler at step 0, on a new dummy optimizer with the real groups' initial options."""
         self.factory = factory
         self.groups = [StandInGroup(options) for options in self.configured]
         optimizer = StandInOptimizer(list(self.groups), dict(self.defaults))
@@ -77,15 +84,18 @@ class SchedulerReplay:
         self.cycle_length = self.scheduler.total_steps if isinstance(self.scheduler, OneCycleLR) else None
 
     def seek(self, step_count: int, scores: Sequence[float] | None = None) -> None:
-        """Make `group` answer for this many calls of the scheduler's `step`, each with its score, if any."""
+        """Set how many times the scheduler should have been stepped. The next call of `group` steps it.
+
+        For a plateau scheduler, `scores` has the validation score to pass to each call of `step`.
+        """
         if self.cycle_length:
             step_count = min(step_count, self.cycle_length - 1)  # OneCycleLR refuses to go past its end.
         self.wanted_count = step_count
         self.scores = scores
 
     def group(self, index: int) -> StandInGroup:
-        """Return the stand-in for a parameter group, with the scheduler stepped to where `seek` asked."""
-        # A scheduler can neither take in another group nor step back.
+        """Step the scheduler to the count that `seek` set, and return the dummy parameter group `index`."""
+        # A scheduler can neither accept a new parameter group nor step backwards, so it is rebuilt.
         if len(self.groups) != len(self.configured) or self.step_count > self.wanted_count:
             self.restart(self.factory)
         while self.step_count < self.wanted_count:
@@ -112,10 +122,10 @@ class ReplayedSchedule:
 
 
 class TimedScheduler(ReplayedSchedule):
-    """A scheduler of torch's kind that moves on with each step or with each epoch.
+    """Drives a torch-style LR scheduler that is stepped once per training step or once per epoch.
 
     Args:
-        is_default: Whether `interval` is labrig's default, which is then printed, and not the file's choice.
+        is_default: True if the experiment file did not set `interval`. The default in use is then logged.
         epochs: The run's length in epochs, if that is known. `steps` is the same in steps.
     """
 
@@ -137,14 +147,18 @@ class TimedScheduler(ReplayedSchedule):
                 f"{self.name}'s cycle has {replay.cycle_length} {interval}s, but the run has {run_length}; "
                 "leave out its `total_steps`, `epochs` and `steps_per_epoch` to make them agree"
             )
-        if is_default and interval == "epoch" and (event := next(self.events_after(epochs or 1), None)):
+        if is_default and interval == "epoch" and (event := next(self.unreached_events(epochs or 1), None)):
             log.warning(
                 f"{self.name} is stepped once an epoch, so the run {'ends' if epochs else 'may end'} before "
                 f"{event}; set `interval` to `step`, or to `epoch` if that is meant"
             )
 
-    def events_after(self, epochs: int) -> Iterator[str]:
-        """Yield a phrase for each period or milestone of the scheduler that this many epochs do not reach."""
+    def unreached_events(self, epochs: int) -> Iterator[str]:
+        """Yield a phrase for each period or milestone of the scheduler that lies beyond `epochs` epochs.
+
+        The phrases, such as "its `T_max` of 1000", complete the warning "the run ends before …". Such a
+        number was probably meant in steps.
+        """
         for factory in factories_in(self.replay.factory):
             for key in PERIOD_ARGUMENTS:
                 if isinstance(period := factory.keywords.get(key), int) and period > epochs:
@@ -156,5 +170,5 @@ class TimedScheduler(ReplayedSchedule):
             yield "it has moved at all"
 
     def move_to(self, epoch: int, step: int) -> None:
-        """Go to the update that follows `step` finished ones, in this epoch."""
+        """Advance the scheduler to the next update. `step` is the number of finished steps."""
         self.replay.seek(step if self.interval == "step" else epoch)

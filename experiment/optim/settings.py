@@ -23,7 +23,7 @@ from experiment.optim.named_schedulers import NamedScheduler
 log = logging.getLogger("labrig")
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
-# The check holds an optimizer's arguments to these ranges.
+# The config check requires an optimizer's arguments to lie in these ranges.
 RANGES = (
     ("lr", NonNegativeFloat),
     ("weight_decay", NonNegativeFloat),
@@ -35,12 +35,13 @@ RANGES = (
 
 @dataclass(kw_only=True)
 class OptimizerSettings:
-    """What describes one optimizer.
+    """The settings of one optimizer.
 
     Args:
         optimizer: A name from torch.optim, or your own class, with its arguments under `optimizer_args`.
-        learning_rate: A schedule, or a scheduler of torch's kind; without one the optimizer's rate stays.
-        parameter_groups: Optimizer arguments for the modules or parameters of each name, which may hold `*`.
+        learning_rate: One of labrig's schedules, or a torch-style scheduler; without one the rate is
+            constant.
+        parameter_groups: Maps names of modules or parameters, which may contain `*`, to optimizer arguments.
             The first that matches wins, and a schedule keeps the ratios between their rates.
     """
 
@@ -55,7 +56,11 @@ class OptimizerSettings:
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-        """Yield an objection for each key that a ready-made or missing optimizer leaves without effect."""
+        """Yield an objection for each key in an optimizer's settings that could have no effect.
+
+        That happens if there is no `optimizer`, or if the optimizer or the scheduler is "ready-made": passed
+        from Python as an instance instead of a class.
+        """
         if isinstance(getattr(arguments.get("optimizer"), "ready_made", None), Optimizer):
             for key in ("parameter_groups", "parts", "parameters"):
                 if arguments.get(key):
@@ -72,18 +77,18 @@ class OptimizerSettings:
 
     def __post_init__(self) -> None:
         self.whole_model: nn.Module | None = None
-        self.made_for: dict[Optimizer, nn.Module] = {}  # It has the module of each optimizer that was made.
+        self.made_for: dict[Optimizer, nn.Module] = {}  # the module that each optimizer was created for
 
     def begin_run(self, model: nn.Module) -> None:
-        """Take `model` as the run's whole model, before any optimizer is made for it.
+        """Remember the run's whole model. Call this before any optimizer is created.
 
-        `parameter_groups` name parts of that model, even where a Trainer gives `create_optimizer` only one of
-        its modules.
+        The names in `parameter_groups` refer to the whole model, even if a Trainer gives `create_optimizer`
+        only one of its modules.
         """
         self.whole_model = model
 
     def create_optimizer(self, model: nn.Module) -> Optimizer:
-        """Return an optimizer, as the file describes it, for the trained parameters of `model`."""
+        """Return the optimizer that the experiment describes, for the trainable parameters of `model`."""
         if isinstance(self.optimizer, Optimizer):
             require_made_for(self.optimizer, model)
             return self.optimizer
@@ -97,7 +102,7 @@ class OptimizerSettings:
         return optimizer
 
     def build_optimizer(self, parameters: list[nn.Parameter], model: nn.Module) -> Optimizer:
-        """Return the file's optimizer for these parameters of `model`, checked and with fast kernels."""
+        """Build the configured optimizer for these parameters of `model`, check it, and pick fast kernels."""
         if self.optimizer is None:
             raise OptimizerError(
                 "no `optimizer` is named; add one, or make it in a Trainer's `build_optimizers`"
@@ -112,7 +117,10 @@ class OptimizerSettings:
         return optimizer
 
     def require_groups_among(self, parameters: list[nn.Parameter], model: nn.Module) -> None:
-        """Raise OptimizerError if a pattern of `parameter_groups` names none of an optimizer's parameters."""
+        """Raise OptimizerError if a pattern in `parameter_groups` matches none of `parameters`.
+
+        `parameters` are those of one optimizer, in a run that splits the model among several.
+        """
         for pattern, group_parameters in self.parameters_by_pattern(model).items():
             if group_parameters.isdisjoint(parameters):
                 raise OptimizerError(
@@ -127,7 +135,7 @@ class OptimizerSettings:
     def split_into_groups(self, parameters: list[nn.Parameter], model: nn.Module) -> list[dict[str, Any]]:
         """Return these parameters as a list of groups for an optimizer, following `parameter_groups`.
 
-        The parameters that no pattern names come first, in a group without options.
+        The parameters that match no pattern come first, in a group with the optimizer's default options.
         """
         groups = []
         for pattern, group_parameters in self.parameters_by_pattern(model).items():
@@ -137,9 +145,9 @@ class OptimizerSettings:
         return [{"params": parameters}, *groups] if parameters else groups
 
     def parameters_by_pattern(self, model: nn.Module) -> dict[str, set[nn.Parameter]]:
-        """Return the parameters that each pattern of `parameter_groups` names, less those of earlier ones.
+        """Return the parameters that each pattern in `parameter_groups` matches. The first match wins.
 
-        The names are those in the run's whole model. Outside a run, they are those in `model`.
+        Patterns are matched against the names in the run's whole model. `model` is used only outside a run.
         """
         whole_model = model if self.whole_model is None else self.whole_model
         by_name = dict(whole_model.named_parameters(remove_duplicate=False))
@@ -158,7 +166,7 @@ class OptimizerPart(OptimizerSettings):
 
     Args:
         parameters: Modules or parameters, by name or with `*`. The first part that matches wins.
-        ndim: Of those, take only the parameters with this many dimensions.
+        ndim: Take only the matching parameters that have this many dimensions.
         learning_rate: By default the part follows the main schedule.
     """
 
@@ -176,9 +184,10 @@ class OptimizerPart(OptimizerSettings):
             yield Objection(None, "the part needs `optimizer`", "add one, with its `parameters`")
 
     def choose_parameters(self, free_parameters: list[nn.Parameter], model: nn.Module) -> list[nn.Parameter]:
-        """Return the parameters that this part takes, among those that no earlier part has taken.
+        """Return those of `free_parameters` that match this part's `parameters` patterns and `ndim`.
 
-        Frozen ones are taken too, since an optimizer passes over them until they are unfrozen.
+        `free_parameters` are the ones that no earlier entry of `scheduler.parts` has taken. Frozen parameters
+        are included, since an optimizer skips them until they are unfrozen.
         """
         by_name = dict(model.named_parameters(remove_duplicate=False))
         candidates = {parameter for parameter in free_parameters if self.ndim in (None, parameter.ndim)}
@@ -230,7 +239,11 @@ class OptimizerScheduler(OptimizerSettings):
         return self.build_main_optimizer(rest, model) | self.made_for_parts
 
     def build_main_optimizer(self, rest: list[nn.Parameter], model: nn.Module) -> dict[str, Optimizer]:
-        """Return the optimizer for the `rest` that no part has taken, under the empty name, or no entry."""
+        """Return `{"": optimizer}` for `rest`, the parameters that no entry of `scheduler.parts` has taken.
+
+        Return an empty dict if no main optimizer is needed. Raise OptimizerError if trainable parameters
+        remain and the experiment names no main `optimizer`.
+        """
         trained_parameters = [parameter for parameter in rest if parameter.requires_grad]
         if self.optimizer is None:
             if orphans := set(trained_parameters):
@@ -249,7 +262,10 @@ class OptimizerScheduler(OptimizerSettings):
         return {"": optimizer}
 
     def require_parts_among(self, optimizers: dict[str, Optimizer]) -> None:
-        """Raise OptimizerError unless the optimizers that the Trainer has built fit the file's `parts`."""
+        """Raise OptimizerError unless the Trainer has built an optimizer for each entry of `scheduler.parts`.
+
+        If an entry describes an `optimizer`, the Trainer must use that one, and not build its own.
+        """
         for name, part in self.parts.items():
             with errors_under("parts", name):
                 if name not in optimizers:
@@ -272,7 +288,7 @@ def require_trained_parameters(model: nn.Module) -> list[nn.Parameter]:
 
 
 def require_made_for(optimizer: Optimizer, model: nn.Module) -> None:
-    """Raise InputError if a ready-made optimizer holds a parameter that is not this model's.
+    """Raise InputError if an optimizer that the user built holds a parameter that is not this model's.
 
     An optimizer that was made for another copy of the model would leave this one untrained.
     """
@@ -285,9 +301,10 @@ def require_made_for(optimizer: Optimizer, model: nn.Module) -> None:
 
 
 def check_options(pattern: str, options: dict[str, Any], defaults: dict[str, Any]) -> None:
-    """Raise OptimizerError if the group `pattern` has an unknown option, or a wrong value for a number.
+    """Raise OptimizerError if an entry of `parameter_groups` has an unknown option or an invalid number.
 
-    Torch checks an optimizer's `defaults`, but takes the options of a group on trust.
+    Torch validates an optimizer's `defaults`, but not the options of its groups. `pattern` is the entry's
+    key, for the message.
     """
     for key, value in options.items():
         if key not in defaults:

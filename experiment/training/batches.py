@@ -1,4 +1,4 @@
-"""The training batches, a step's worth at a time."""
+"""Fetching the training batches, one step at a time."""
 
 from typing import Any
 
@@ -8,10 +8,15 @@ from data.loading.sampler import Position, Share
 
 
 class StepBatches:
-    """Gives the loop the batches of each step, and remembers where the feed was after the last step.
+    """Fetches the batches of each training step, and remembers the data's state for checkpoints.
 
     Args:
-        by_epoch: Fetch no batch of an epoch ahead, before the loop has come to that epoch.
+        feed: The source of the batches.
+        start: The epoch and the sample at which to start.
+        share: This process's rank and the number of processes, which select its part of each batch.
+        accumulate: The number of batches in a step.
+        by_epoch: Do not prefetch from an epoch until the loop reaches it, since hooks may change the dataset
+            between epochs.
     """
 
     def __init__(
@@ -25,7 +30,7 @@ class StepBatches:
         self.snapshot = feed.snapshot()
 
     def fetch(self) -> list[Batch]:
-        """Return the next step's `accumulate` batches. An epoch's last step takes those that are left."""
+        """Return the next step's `accumulate` batches. The last step of an epoch may get fewer."""
         self.timer.lap("other")
         batches = []
         for batch in self.batches:
@@ -37,6 +42,7 @@ class StepBatches:
         return batches
 
     def state_dict(self) -> Any:
+        """Return the state of the data source as it was after the last complete `fetch`."""
         return self.feed.state_at(self.snapshot)
 
     def load_state_dict(self, state: Any) -> None:

@@ -16,11 +16,13 @@ class Compile:
     """The arguments of torch.compile.
 
     Args:
-        mode: Any mode but the default chooses kernels by timing them, so a run need not repeat bit for bit.
-        backend: What compiles the traced graph.
+        mode: Any mode but the default chooses kernels by timing them, so results may not be bitwise
+            reproducible.
+        backend: The compiler for the traced graph.
         fullgraph: Fail at code that cannot be traced, rather than run it eagerly.
-        dynamic: Whether sizes may vary without compiling again. By default they may once one has varied.
-        options: The backend's options, in place of `mode`.
+        dynamic: Whether to compile for dynamic shapes. By default a dimension becomes dynamic once its size
+            has changed.
+        options: The backend's options, instead of `mode`.
     """
 
     mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = "default"
@@ -31,6 +33,7 @@ class Compile:
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        """Yield an objection if both `mode` and `options` are set, or if the backend is unknown."""
         if arguments.get("options") and arguments.get("mode", "default") != "default":
             yield Objection("options", "torch.compile takes either `mode` or `options`", "remove one of them")
         if "backend" in arguments:
@@ -56,7 +59,7 @@ def compile_model(model: nn.Module, settings: bool | Compile, device: torch.devi
     if arguments["mode"] == "default":
         del arguments["mode"]
         if device.type == "cuda" and arguments["backend"] == "inductor" and torch.__version__ >= "2.10":
-            # Inductor would otherwise time several orders of each sum, and might keep another after a resume.
+            # Otherwise Inductor autotunes the order of each reduction, and a resumed run might pick another.
             arguments["options"] = {"deterministic": True, **(arguments["options"] or {})}
     try:
         return torch.compile(model, **arguments)

@@ -1,4 +1,4 @@
-"""From a step's batches, as the loader gives them, to what the model takes."""
+"""Moving a step's batches to the device, and preparing them there for the model."""
 
 from collections import deque
 from typing import Any
@@ -11,12 +11,12 @@ from data.processes.device import DeviceProcesses
 from experiment.run.progress import Progress
 from experiment.training.seeds import Seeds
 
-LARGE_BYTES = 1 << 20  # A smaller copy takes the GPU less time than changing CUDA streams takes the host.
-STEPS_AHEAD = 3  # how far the host may run ahead of the GPU
+LARGE_BYTES = 1 << 20  # For a smaller tensor, switching CUDA streams takes longer than the copy itself.
+STEPS_AHEAD = 3  # The host may run this many steps ahead of the GPU.
 
 
 class DeviceInputs:
-    """Moves a step's batches to the device, and passes them through `train.device_processes`."""
+    """Moves a step's batches to the device, and applies the transforms in `train.device_processes`."""
 
     def __init__(
         self, device: torch.device, processes: DeviceProcesses, seeds: Seeds, progress: Progress
@@ -28,7 +28,7 @@ class DeviceInputs:
         self.copier = OverlappedCopier(device) if device.type == "cuda" else None
 
     def prepare(self, contents: list[Any]) -> list[Any]:
-        """Return the collated batches of one step as the model takes them."""
+        """Return one step's collated batches on the device, after the transforms in `device_processes`."""
         if self.copier:
             batches = self.copier(contents)
         else:
@@ -50,7 +50,7 @@ class OverlappedCopier:
         self.is_copying = False
 
     def __call__(self, contents: list[Any]) -> list[Any]:
-        """Return the batches on the GPU. Work that is queued after this waits until they have arrived."""
+        """Return the batches on the GPU. Later kernels wait for the copies to finish."""
         batches = map_tensors(contents, self.copy)
         if self.is_copying:
             self.is_copying = False
@@ -64,16 +64,19 @@ class OverlappedCopier:
         main = torch.cuda.current_stream(self.device)
         if not self.is_copying:
             self.is_copying = True
-            self.keep_pace_with(main)
+            self.limit_run_ahead(main)
         with torch.cuda.stream(self.stream):
             copy = move_tensor(tensor, self.device)
         # Without this, a later copy could be given the same memory while the model still reads it.
         copy.record_stream(main)
         return copy
 
-    def keep_pace_with(self, main: torch.cuda.Stream) -> None:
-        """Wait if the host is too many steps ahead of the GPU, since each holds a batch in its memory."""
-        start = torch.cuda.Event(blocking=True)  # A wait that spins would take a core from the workers.
+    def limit_run_ahead(self, main: torch.cuda.Stream) -> None:
+        """Block if the host is more than STEPS_AHEAD steps ahead of the GPU's `main` CUDA stream.
+
+        Each queued step keeps a batch in GPU memory, so an unlimited lead could exhaust that memory.
+        """
+        start = torch.cuda.Event(blocking=True)  # A busy wait would take a core from the data workers.
         start.record(main)
         self.step_starts.append(start)
         if len(self.step_starts) > STEPS_AHEAD:

@@ -1,8 +1,8 @@
 """The part of an optimizer update that runs on the device: tensors in and tensors out.
 
-Nothing here reads a tensor's value, seeds a generator or logs. So the host need not wait for the device, and
-every update runs the same operations. The exceptions are for an optimizer that is not fused, in
-`step_if_finite`, and for one with a closure. The host's side of an update is in updater.py.
+Nothing here reads a tensor's value, seeds a generator or logs. So there is no GPU sync, and every update runs
+the same operations. There are two exceptions, both of which read values: `step_if_finite` with an optimizer
+that is not fused, and an optimizer that needs a closure. The host's side of an update is in updater.py.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,24 +25,24 @@ from experiment.training.settings import TrainSettings
 
 
 class StepOutput(NamedTuple):
-    """What one update reports, as tensors that have not been read yet."""
+    """The results of one optimizer update, as tensors that are still on the device."""
 
     values: list[dict[str, Any]]  # for each batch: `loss`, its terms and the model's metrics
-    skipped: Tensor | bool  # whether the update was left out, because something was not finite
+    skipped: Tensor | bool  # whether the update was skipped, because a loss or a gradient was not finite
     grad_norm: Tensor | None  # None unless the gradient is clipped
     loss_scale: Tensor | float  # 1 unless the precision is fp16
 
 
 class Passes(NamedTuple):
-    """What the forward and backward passes leave, besides this process's gradients."""
+    """The results of a step's forward and backward passes. The gradients themselves are in `.grad`."""
 
-    values: list[dict[str, Any]]
-    losses: list[Tensor]
+    values: list[dict[str, Any]]  # for each batch, the values to log
+    losses: list[Tensor]  # for each batch; 0 for a batch whose weight is 0
     statistics: list[Tensor]  # the norm layers' running statistics, from before the passes
 
 
 class Gradients(NamedTuple):
-    """What is known once the gradients are summed, unscaled and clipped."""
+    """The results of a step once its gradients are summed over the processes, unscaled and clipped."""
 
     values: list[dict[str, Any]]
     loss_checks: list[Tensor]  # finite only if every process's loss is
@@ -61,14 +61,15 @@ class Step(Protocol):
         compute_loss: Callable[[Any], Any],
         batches: list[Any],
         weights: list[float],
-    ) -> StepOutput: ...
+    ) -> StepOutput:
+        """Take one optimizer update on the sum of `weight * compute_loss(batch)` over the batches."""
 
 
 class DeviceStep:
-    """Takes one optimizer update: forward, backward, the sum over processes, clipping and the step.
+    """Takes one optimizer update: forward, backward, gradient all-reduce, clipping and `optimizer.step`.
 
     Args:
-        after_backward: Is called when the gradients are complete, and before they are clipped.
+        after_backward: A function to call when the gradients are complete, before they are clipped.
     """
 
     def __init__(
@@ -106,6 +107,7 @@ class DeviceStep:
             return self.update(optimizer, parameters, passes)
 
         def compute_again() -> Gradients:
+            """Rerun the passes and return the new results, for an optimizer such as LBFGS."""
             return self.finish_gradients(optimizer, parameters, self.run_passes(*arguments))
 
         return self.update(optimizer, parameters, passes, partial(self.closure, compute_again, weights))
@@ -121,9 +123,11 @@ class DeviceStep:
     ) -> Passes:
         """Run the forward and backward pass of each batch, and so accumulate this process's gradients.
 
-        Each loss is multiplied by its batch's weight, which may be a tensor unless it is 0. With
-        `sends_gradients`, the last backward pass starts sending each gradient to the other processes as soon
-        as it is complete. A CUDA graph cannot, so its gradients are sent after the passes.
+        Args:
+            weights: The factor for each batch's loss. A weight may be a tensor, but a weight of 0 must be a
+                Python number. A batch with the weight 0 adds nothing to the gradients.
+            sends_gradients: Whether to overlap the gradient all-reduce with the last backward pass. A CUDA
+                graph cannot do that, so its gradients are reduced after the passes.
         """
         statistics = self.statistics.copy() if self.skips_non_finite else []
         for parameter in parameters:
@@ -159,7 +163,12 @@ class DeviceStep:
         passes: Passes,
         make_closure: Callable[[Gradients], Callable[[], float]] | None = None,
     ) -> StepOutput:
-        """Finish the gradients and step the optimizer. A skipped step also undoes the norm statistics."""
+        """Finish the gradients that `run_passes` has accumulated, and step the optimizer.
+
+        If the step is skipped because something is not finite, the norm layers get back the running
+        statistics that they had before the passes. `make_closure` is given only for an optimizer such as
+        LBFGS, and returns the closure for its `step`.
+        """
         gradients = self.finish_gradients(optimizer, parameters, passes)
         closure = [make_closure(gradients)] if make_closure else []
         with self.rates(optimizer):
@@ -189,7 +198,8 @@ class DeviceStep:
     ) -> Callable[[], float]:
         """Return the closure for an optimizer that, like LBFGS, asks for the loss several times in a step.
 
-        The first call uses the gradients that exist already, and each later one computes them again.
+        The closure's first call reuses `first`, the result of the passes that have already run. Each later
+        call runs them again through `compute_again`.
         """
         if self.scaler:
             raise InputError(
@@ -198,6 +208,7 @@ class DeviceStep:
         unused = [first]
 
         def total_loss() -> float:
+            """Return the weighted loss of all ranks. Every call but the first recomputes the gradients."""
             values = (unused.pop() if unused else compute_again()).values
             pairs = zip(values, weights, strict=True)
             local_loss = sum(float(batch_values["loss"]) * weight for batch_values, weight in pairs if weight)
@@ -221,7 +232,10 @@ class DeviceStep:
 
 
 class NormStatistics:
-    """Norm layers' running statistics, which a forward pass with NaN spoils even if the update is skipped."""
+    """Saves and restores the running statistics of a model's norm layers, such as BatchNorm.
+
+    A forward pass that produces NaN corrupts the statistics even if the optimizer step is then skipped.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         groups: dict[tuple[Any, ...], list[Tensor]] = {}
@@ -236,9 +250,9 @@ class NormStatistics:
         return [torch.cat(group) for group in self.groups]
 
     def restore_if(self, condition: Tensor | bool, copies: list[Tensor]) -> None:
-        """Put back what `copy` returned, if the condition holds.
+        """If `condition` is true, restore the running statistics from `copies`, which `copy` returned.
 
-        A tensor condition is not read by the host.
+        The condition may be a boolean tensor. It is then applied on the device, which avoids a GPU sync.
         """
         if condition is False:
             return

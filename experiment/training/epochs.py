@@ -17,7 +17,13 @@ log = logging.getLogger("labrig")
 class Epochs:
     """Calls `before_epoch` and `after_epoch` once for each epoch.
 
-    Checkpoints hold `progress.begun_epoch`, so a run that resumes within an epoch does not begin it again.
+    Checkpoints hold `progress.begun_epoch`, so a run that resumes within an epoch does not call
+    `before_epoch` for it again.
+
+    Args:
+        feed: The source of the training batches.
+        unsafe_to_save: A context that marks the run's state as inconsistent, so that an error inside it saves
+            no checkpoint.
     """
 
     def __init__(
@@ -37,12 +43,16 @@ class Epochs:
         # With a larger batch size, a resumed run may find no batch left in its epoch.
         is_counted = feed.epoch_length is EpochLength.COUNTED
         self.is_used_up = is_counted and feed.batches_left(progress.position.sample) == 0
-        # A hook's `before_train` can put back what its `before_epoch` changed.
+        # On a resume, a hook's `before_train` can redo the changes that its `before_epoch` had made.
         can_restore = all(hasattr(hook, "before_train") for hook in hooks.having("before_epoch"))
         self.may_lose_changes = not (has_state(dataset) or can_restore)
 
     def begin_if_due(self) -> None:
-        """Begin a new epoch if the next batch is its first. The loop calls this before it fetches a step."""
+        """Start a new epoch and call the hooks' `before_epoch`, if the next batch is the first of an epoch.
+
+        The loop calls this before it fetches each step's batches. If a resumed run has no batch left in its
+        current epoch (`is_used_up`), that epoch is ended first.
+        """
         progress = self.progress
         if progress.position.epoch == progress.begun_epoch and not self.is_used_up:
             return
@@ -62,7 +72,10 @@ class Epochs:
             self.hooks.call("after_epoch")
 
     def call_before_epoch(self) -> None:
-        """Call the hooks, and warn once if they set an attribute of the dataset that a resume would lose."""
+        """Call the hooks' `before_epoch`.
+
+        Warn once if a hook sets an attribute of the dataset that would be lost when the run is resumed.
+        """
         before = dict(getattr(self.dataset, "__dict__", {}))
         self.seeds.seed_epoch(self.progress.epoch)
         self.hooks.call("before_epoch")

@@ -16,9 +16,10 @@ log = logging.getLogger("labrig")
 
 
 class Hook(Protocol):
-    """A hook has any of these methods. They are called in this order, and hooks in the order listed.
+    """A hook may have any of these methods. The loop calls them in this order, and hooks in the order listed.
 
-    With `state_dict` and `load_state_dict` it is saved in checkpoints, and restored before `before_train`.
+    A hook with `state_dict` and `load_state_dict` is saved in checkpoints, and restored before
+    `before_train`.
     """
 
     any_method_suffices: ClassVar[bool] = True
@@ -52,7 +53,7 @@ POINTS = [name for name in vars(Hook) if name.startswith(("before_", "after_"))]
 
 
 class Hooks:
-    """The hooks of a run. A point of the loop is named by the method of `Hook` that is called there."""
+    """The hooks of a run. A `point` is the name of a hook method, such as "after_step"."""
 
     def __init__(self, hooks: Sequence[Any], trainer: Trainer) -> None:
         self.trainer = trainer
@@ -69,20 +70,19 @@ class Hooks:
                 methods.append(getattr(hook, point))
 
     def having(self, point: str) -> list[Any]:
-        """Return the hooks that have a method for this point of the loop."""
+        """Return the hooks that define the method named `point`, such as "before_epoch"."""
         return [hook for hook in self.hooks if hasattr(hook, point)]
 
     def call(self, point: str, *arguments: Any) -> None:
-        """Call each hook's method for this point, with the trainer and any further arguments."""
+        """Call the method named `point` of each hook that has it, with the trainer and then `arguments`."""
         for method in self.methods[point]:
             method(self.trainer, *arguments)
 
 
 def hook_mistakes(hook: Any) -> Iterator[tuple[str, str]]:
-    """Yield a problem and its fix for each method of a hook's class that the loop would not or could not
-    call.
+    """Yield `(problem, fix)` for each method of a hook class that has a wrong name or a wrong signature.
 
-    Only methods whose names start with `before_` or `after_` are looked at.
+    Only methods whose names start with `before_` or `after_` are checked.
     """
     for name, method in inspect.getmembers(hook, inspect.isfunction):
         if name not in POINTS and name.startswith(("before_", "after_")):
@@ -99,7 +99,7 @@ def hook_mistakes(hook: Any) -> Iterator[tuple[str, str]]:
 
 
 def leftover_callbacks(hook: Any) -> Iterator[tuple[str, str]]:
-    """Yield a problem and its fix for each method of a hook's class that is named as a callback's would be.
+    """Yield `(problem, fix)` for each method of a hook class that is named like another library's callback.
 
     Lightning and transformers call methods such as `on_train_epoch_end`, and labrig's loop does not.
     """
@@ -117,6 +117,7 @@ class Trace:
     """A hook that profiles three steps, after two that warm up, and writes a Chrome trace of them."""
 
     def before_train(self, trainer: Trainer) -> None:
+        """Start the profiler. If fewer than five steps remain, the warm-up is shortened."""
         self.file = trainer.folder / "trace.json"
         steps_left = (trainer.total_steps or trainer.step + 5) - trainer.step
         schedule = torch.profiler.schedule(wait=0, warmup=min(2, max(steps_left - 3, 0)), active=3, repeat=1)

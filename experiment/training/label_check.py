@@ -1,4 +1,4 @@
-"""Observing, ahead of a run's first update, how the builder's model uses its labels."""
+"""Checking, before a run's first update, how the model's loss uses its labels."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,13 +11,15 @@ from experiment.training.updater import Updater
 
 
 class LabelCheck:
-    """A hook that passes the first step's batches to some checks, and does nothing at later steps.
+    """A hook that runs some checks on the batches of the first step, and does nothing at later steps.
 
-    The step's own batches are used, since reading one beforehand could use up a stream or move a dataset's
-    generator. All processes do this together, which a sharded model needs.
+    The checks find out, for example, whether the loss shifts its labels. They use the step's own batches,
+    since fetching an extra batch could consume an iterable dataset or advance a dataset's random generator.
+    All processes run the checks at the same time, as a sharded model requires.
 
     Args:
-        checks: Each takes a batch, may run the model on it, and raises if a fact must be declared.
+        checks: Each takes a batch and may run the model on it. It raises an error if it cannot observe
+            something, which the user must then declare in the experiment file.
     """
 
     def __init__(
@@ -29,11 +31,13 @@ class LabelCheck:
         self.precision = precision
 
     def before_step(self, trainer: Any) -> None:
+        """Run the checks at the first step, and then discard them."""
         if self.checks:
             checks, self.checks = self.checks, []
             self.parallelism.run_alone(partial(self.run_checks, checks))
 
     def run_checks(self, checks: list[Callable[[Any], Any]]) -> None:
+        """Call each check on each of the current step's batches, on the device and under autocast."""
         device = self.updater.device
         with autocast(device, self.precision):
             for batch in self.updater.batches:

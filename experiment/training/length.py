@@ -8,15 +8,23 @@ from experiment.training.settings import TrainSettings
 
 
 def steps_in_epoch(feed: Feed, accumulate: int, first_sample: int = 0) -> int:
-    """Return the number of steps from `first_sample` to the epoch's end, or 0 if the feed has no length."""
+    """Return the number of steps from `first_sample` to the end of the epoch, or 0 if that is unknown.
+
+    `feed` supplies the batches, and each step takes `accumulate` of them.
+    """
     return math.ceil((feed.batches_left(first_sample) or 0) / accumulate)
 
 
 class RunLength:
     """The length of a run in `steps` and in `epochs`, each of which is None if it cannot be known.
 
-    The file gives one of the two, and the other is worked out from `progress` on, since the batch size may
-    differ from that of the steps so far. `step_limit` and `epoch_limit` are what ends the run.
+    The experiment file gives one of the two. The other is computed from the current position in `progress`,
+    not from the start, since a resumed run may have a new batch size. The run ends when it reaches
+    `step_limit` or `epoch_limit`.
+
+    Args:
+        feed: The source of the training batches.
+        max_steps: A further limit on the steps, for a debug run.
     """
 
     def __init__(
@@ -54,7 +62,7 @@ class RunLength:
         epoch, sample = progress.position
         if not self.samples_in_epoch:
             return epoch
-        # Only the position's own count completes an epoch, even if a stream is longer than it says.
+        # The fraction stays below 1, since an iterable dataset may yield more samples than its stated length.
         return epoch + min(sample / self.samples_in_epoch, 0.999999)
 
     def as_dict(self) -> dict[str, int | None]:

@@ -1,4 +1,4 @@
-"""The training loop. It is given its parts, and says in which order they act."""
+"""The training loop, which only decides the order in which its parts are called."""
 
 from dataclasses import dataclass
 
@@ -23,7 +23,7 @@ from experiment.training.validator import Validator
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingLoop:
-    """Takes the steps of a run, and between them does its duties: it logs, plots, validates and saves."""
+    """Runs the training steps, and between them the periodic actions: log, plot, validate and save."""
 
     progress: Progress
     length: RunLength
@@ -44,7 +44,7 @@ class TrainingLoop:
 
     def train(self) -> None:
         """Take steps until the run's length is reached, and save the final checkpoint."""
-        self.do_pending_duties()  # A stop may have cut some short.
+        self.do_pending_duties()  # A resumed run may have been stopped before it had done them all.
         while not self.length.is_over(self.progress):
             self.stopper.check()
             self.epochs.begin_if_due()
@@ -56,14 +56,14 @@ class TrainingLoop:
         self.checkpointer.save_final()
 
     def step(self, batches: list[Batch]) -> None:
-        """Train on one step's batches, move the progress on, and note which duties are now due."""
+        """Train on one step's batches, advance the progress, and note which periodic actions are now due."""
         progress = self.progress
         progress.epoch = batches[0].epoch
         inputs = self.updater.begin_step(batches)
         self.optimizers.set_learning_rates(progress.epoch, progress.step)
         self.seeds.seed_step(progress.step)
         self.hooks.call("before_step")
-        self.optimizers.take_up_new_parameters()
+        self.optimizers.add_new_parameters()
         self.trainer.train_step(inputs)
         progress.step += 1
         progress.position = batches[-1].after
@@ -75,9 +75,9 @@ class TrainingLoop:
         self.logger.bar.update()
 
     def do_pending_duties(self) -> None:
-        """Do the duties that are due.
+        """Run the periodic actions that are due: log, plot, validate and save, in that order.
 
-        Each stays pending until done, so a resume finishes an interrupted one.
+        An action stays in `progress.pending` until it is done, so a resumed run finishes an interrupted one.
         """
         pending = self.progress.pending
         if "log" in pending:
@@ -101,6 +101,7 @@ class TrainingLoop:
             self.timetable.mark_done("log")
 
     def plot(self) -> None:
+        """Save and log the visualizer's plots of the model."""
         self.logger.log_pictures(self.validator.plot(self.progress.step))
         self.timetable.mark_done("plot")
         self.timer.lap("plots")
@@ -119,9 +120,10 @@ class TrainingLoop:
         self.timer.lap("validation")
 
     def run(self) -> None:
-        """Call `train` between the hooks' `before_train` and `after_train`, and save if it ends early.
+        """Call `train` between the hooks' `before_train` and `after_train`.
 
-        Raises Stopped if the run was asked to stop.
+        If the run is asked to stop, save a checkpoint and re-raise Stopped. After any other error, try to
+        save a checkpoint only if the run has a single process, and do not call `after_train`.
         """
         self.seeds.seed_start(self.progress.step)
         self.hooks.call("before_train")

@@ -1,4 +1,4 @@
-"""What the updates report: their values for the log, or why they were skipped."""
+"""Collecting the losses and metrics of optimizer updates for the log, and reporting skipped updates."""
 
 import logging
 import math
@@ -16,19 +16,19 @@ from experiment.training.device_step import StepOutput
 
 log = logging.getLogger("labrig")
 
-MOST_NAMED_SAMPLES = 32  # The message about a skipped update lists no more samples than this.
-MOST_UNREAD = 1000  # When this many updates are queued, they are read even without a logging step.
+MAX_LISTED_SAMPLES = 32  # The message about a skipped update lists no more samples than this.
+MAX_QUEUED_UPDATES = 1000  # When this many updates are queued, they are read even without a logging step.
 
 
 class Diverged(RunError):
-    """Too many updates in a row were not finite."""
+    """Too many updates in a row were skipped because the loss or the gradient was not finite."""
 
 
 class Update(NamedTuple):
     """The record of one optimizer update.
 
     Args:
-        optimizer: The name that leads the update's values in the log, which may be empty.
+        optimizer: The optimizer's name, which prefixes the update's values in the log. It may be empty.
         samples: The indices of the samples in each of the update's batches.
         weights: The weight of each batch in the logged means.
     """
@@ -43,7 +43,7 @@ class Update(NamedTuple):
 class StepMetrics:
     """The means of the updates' values since the last logging step.
 
-    Reading a number makes the host wait for a GPU. So there the updates are queued, and read together.
+    Reading a value from a GPU forces a sync. So on a GPU the updates are queued, and read together later.
     """
 
     def __init__(self, non_finite_limit: int | None, device: torch.device, group: Group) -> None:
@@ -56,14 +56,14 @@ class StepMetrics:
         self.streaks: dict[str, int] = {}  # This counts each optimizer's skipped updates in a row.
 
     def add(self, update: Update) -> None:
-        """Take in an update: read its values at once on a CPU, and queue them on any other device."""
+        """Record an update: read its values at once on the CPU, or else queue it to avoid a GPU sync."""
         if self.reads_at_once:
             self.read(update)
             return
         # The model may go on writing to a tensor that it gave as a metric.
         output = update.output._replace(values=map_tensors(update.output.values, Tensor.clone))
         self.unread.append(update._replace(output=output))
-        if len(self.unread) >= MOST_UNREAD or output.skipped is True:
+        if len(self.unread) >= MAX_QUEUED_UPDATES or output.skipped is True:
             self.read_queue()
 
     def read_queue(self) -> None:
@@ -89,9 +89,9 @@ class StepMetrics:
             self.means.add(f"{prefix}grad_norm", float(output.grad_norm))
 
     def report_skip(self, update: Update) -> None:
-        """Warn that an update was skipped as not finite, and raise Diverged after too many in a row.
+        """Warn that an update was skipped for NaN or infinity, and raise Diverged after too many in a row.
 
-        Every process must call this, since the cause may lie in the batch of any.
+        Every process must call this, since any process's batch may be the cause.
         """
         local_batches = [
             (samples, {name: float(value) for name, value in values.items()})
@@ -102,7 +102,7 @@ class StepMetrics:
             (samples, values) for samples, values in batches if not math.isfinite(values["loss"])
         ]
         if not failed_batches and update.output.loss_scale > 1:
-            return  # The GradScaler is still finding its scale.
+            return  # An fp16 overflow is expected while the GradScaler is still lowering its scale.
         if failed_batches:
             cause = describe_cause("loss", failed_batches)
         else:
@@ -118,7 +118,7 @@ class StepMetrics:
             )
 
     def take_means(self) -> dict[str, float]:
-        """Return the means over all processes since the last call, and start new ones.
+        """Return the means over all processes since the last call, and reset them.
 
         Every process must call this. Only the main process gets the means; the rest get an empty dict.
         """
@@ -129,7 +129,7 @@ class StepMetrics:
         return means if self.group.is_main else {}
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the `tally` of the values that are not logged yet, and the `streaks` of skipped updates."""
+        """Return the state of the running means (`tally`) and the counts of consecutive skips (`streaks`)."""
         self.read_queue()
         return {"tally": self.means.state_dict(), "streaks": self.streaks}
 
@@ -141,19 +141,21 @@ class StepMetrics:
 def describe_cause(quantity: str, batches: list[tuple[Sequence[int], dict[str, float]]]) -> str:
     """Return a message that `quantity`, the loss or the gradient, is not finite on these batches.
 
-    Each batch is given as its samples' indices and its loss terms. The message has the first batch's terms.
+    Each batch is given as its samples' indices and its loss terms. The message lists the samples of all the
+    batches, but only the first batch's terms.
     """
     terms = ", ".join(f"{name} {value:.4g}" for name, value in batches[0][1].items())
     samples = [str(sample) for batch, _ in batches for sample in batch]
-    if len(samples) > MOST_NAMED_SAMPLES:
-        samples[MOST_NAMED_SAMPLES:] = ["…"]
+    if len(samples) > MAX_LISTED_SAMPLES:
+        samples[MAX_LISTED_SAMPLES:] = ["…"]
     return f"the {quantity} is not finite ({terms}) on samples {', '.join(samples)}"
 
 
 def as_numbers(nested: Any) -> Any:
-    """Return a copy of a nested value with a Python number in place of each scalar tensor.
+    """Return a copy of a nested value in which each scalar tensor is replaced by a Python number.
 
-    The tensors of each dtype are stacked and copied from the device together, so the host waits only once.
+    The tensors of each dtype are stacked and copied from the device together, which avoids a GPU sync for
+    each tensor.
     """
     groups: dict[tuple[Any, ...], list[Tensor]] = {}
 

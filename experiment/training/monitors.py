@@ -1,4 +1,7 @@
-"""Settling which scores `best`, early stopping and plateau schedules follow, and which way is better."""
+"""Choosing the validation scores that the `best` checkpoint, early stopping and plateau schedules monitor.
+
+Each monitored score needs a direction (`mode`): "max" if higher is better, and "min" if lower is.
+"""
 
 import logging
 from collections.abc import Callable
@@ -29,15 +32,15 @@ LoaderAndName = tuple[str, str]
 
 @dataclass(frozen=True, kw_only=True)
 class Follower:
-    """Something that follows a validation score, with what the file and a resumed checkpoint say of that.
+    """Something that monitors a validation score: the `best` checkpoint, early stopping or a scheduler.
 
     Args:
-        key: The follower's section in the file, for messages.
+        key: The follower's section in the experiment file, for messages.
         monitor: The score that the file names, or None for the default.
-        mode: The direction that the file gives.
-        needs_mode: False for a scheduler that has its direction among its own arguments, or takes none.
-        stored_metric: The `loader/metric` that it followed before the run was resumed.
-        stored_mode: The direction in which it did so.
+        mode: The direction that the file gives: "max" if higher is better, or "min".
+        needs_mode: False for a scheduler that has a `mode` among its own arguments, or that takes none.
+        stored_metric: The `loader/metric` that it monitored before the run was resumed.
+        stored_mode: The direction that it used before the run was resumed.
     """
 
     key: str
@@ -49,14 +52,17 @@ class Follower:
 
 
 class Monitors:
-    """The scores that a run follows. Each must have a direction, or the run stops.
+    """Works out which validation scores a run monitors, and whether higher or lower is better for each.
 
-    A direction comes from the first of these that gives one: the follower's `mode`, the measurer, labrig's
-    list of known metrics, the checkpoint that the run resumed from, and `best` if it follows the same metric.
+    A "follower" is anything that monitors a score: the `best` checkpoint, early stopping or a scheduler. Its
+    score's direction ("max" or "min") comes from the first of these that gives one: the follower's `mode`,
+    the measurer, labrig's list of known metrics, the checkpoint that the run resumed from, and `best` if that
+    monitors the same metric. If none does, the run stops with an error.
 
     Attributes:
-        modes: The direction of each followed score by name, for followers without a `mode`.
-        known_by_name: The followers whose direction is labrig's default for a name, each with that name.
+        modes: The direction of each monitored score by name, for followers without a `mode`.
+        known_by_name: The followers whose direction comes from the list of known metrics, each with the
+            metric's name.
     """
 
     def __init__(self, validation: Evaluator, best: Follower, others: list[Follower]) -> None:
@@ -69,10 +75,11 @@ class Monitors:
         self.has_printed_defaults = False
 
     def check_before_training(self, model: nn.Module) -> None:
-        """Raise UndeclaredError if it is already clear that a followed score will have no direction.
+        """Fail early, with UndeclaredError, if nothing says whether a monitored score should be high or low.
 
-        If the file and the measurer do not say enough, the first validation batch is scored in a dry run.
-        What that cannot tell is left to `settle`. Every process must call this.
+        If the experiment file and the measurer do not say enough, the first validation batch is scored in a
+        dry run. Cases that remain open are checked by `resolve` at the first validation. Every process must
+        call this.
         """
         needs_scores = not self.has_all_directions()
         first_scores = score_first_batch(self.validation, model, needs_scores)
@@ -88,7 +95,7 @@ class Monitors:
             raise missing_mode(follower, name)
 
     def has_all_directions(self) -> bool:
-        """Return whether each follower's direction is certain without running the measurer."""
+        """Return whether "max" or "min" is known for every monitored score, without running the measurer."""
         main_name = main_score(self.measurer, None)
         is_best_named = self.best_monitor(main_name) is not None
         if is_metric(self.measurer):
@@ -99,11 +106,12 @@ class Monitors:
             return False
         return not self.find_directions(main_name, self.split_monitor)
 
-    def settle(self, scores: Scores) -> str:
-        """Return the score that `best` follows in this validation, and bring `modes` up to date.
+    def resolve(self, scores: Scores) -> str:
+        """Return the name of the score that selects the `best` checkpoint, and update `modes`.
 
-        Raise an InputError if a followed score is missing or has no direction. That must happen here, before
-        the scores reach any follower, so that the run can still be saved.
+        This is called with the scores of each validation. Raise an InputError if a monitored score is
+        missing, or if it is not known whether higher or lower is better. The error must come here, before
+        early stopping or a scheduler sees the scores, so that a checkpoint can still be saved.
         """
         first_scores = next(iter(scores.values()))
         main_name = main_score(self.measurer, first_scores)
@@ -124,11 +132,14 @@ class Monitors:
     def find_directions(
         self, main_name: str | None, locate: Callable[[str], LoaderAndName]
     ) -> list[tuple[Follower, LoaderAndName]]:
-        """Fill `modes` and `known_by_name`, and return each follower that lacks a direction, with its score.
+        """Work out whether higher or lower is better for each monitored score, and store that in `modes`.
+
+        `known_by_name` is refilled too. Return the followers (the `best` checkpoint, early stopping,
+        schedulers) whose direction is still unknown, each with the `(loader, metric)` that it monitors.
 
         Args:
-            main_name: The measurer's main score, or None if that is not known yet.
-            locate: Returns the loader and the metric that a `monitor` names.
+            main_name: The name of the measurer's main score, or None if that is not known yet.
+            locate: A function that splits a `monitor` setting into `(loader, metric)`.
         """
         best_monitor = self.best_monitor(main_name)
         best_score = locate(best_monitor) if best_monitor else None
@@ -138,11 +149,11 @@ class Monitors:
             score = locate(follower.monitor) if follower.monitor else best_score
             if score is None or follower.mode or (follower is not self.best and score == best_score):
                 continue
-            name = score[1]
+            _, name = score
             mode = self.measurers_mode(name, main_name)
             if mode is None and (mode := known_mode(name)) and follower.needs_mode:
                 self.known_by_name.append((follower, name))
-            # A resumed scheduler may have stored no direction, and then goes on with its own default.
+            # A resumed scheduler may have stored no direction, and then keeps its own default.
             is_resumed = follower.stored_metric == "/".join(score)
             if mode is None and is_resumed:
                 mode = follower.stored_mode
@@ -155,10 +166,11 @@ class Monitors:
         return undirected
 
     def best_monitor(self, main_name: str | None) -> str | None:
-        """Return the score that `best` follows, given the measurer's main one, or None if it is not known.
+        """Return the name of the score that selects the `best` checkpoint, or None if it is not known yet.
 
-        Raise UndeclaredError for a torchmetrics collection without a `monitor`, since the order of its scores
-        is that of the alphabet. A resumed run goes on with the score that it followed.
+        That is the file's `monitor`, or else `main_name` (the measurer's main score), or else the score that
+        a resumed run has monitored so far. A torchmetrics collection sorts its scores alphabetically, so its
+        first score is not used as a default. Raise UndeclaredError if nothing else names one of its scores.
         """
         if self.best.monitor:
             return self.best.monitor
@@ -173,21 +185,28 @@ class Monitors:
         )
 
     def split_monitor(self, monitor: str) -> LoaderAndName:
-        """Return the loader and the metric that a `monitor` names, without looking at any scores."""
+        """Split a `monitor` setting such as "val/accuracy" into `(loader, metric)`, without using any scores.
+
+        If the setting does not start with a loader's name, it refers to the first validation loader.
+        """
         for loader in self.validation.feeds:
             if monitor.startswith(f"{loader}/"):
                 return loader, monitor.removeprefix(f"{loader}/")
         return next(iter(self.validation.feeds)), monitor
 
     def measurers_mode(self, name: str, main_name: str | None) -> Mode | None:
-        """Return the direction that the measurer declares for a score, or None if it declares none."""
+        """Return "max" or "min" as the measurer declares it for the score `name`, or None if it does not.
+
+        `main_name` is the measurer's main score. Without a measurer, the score is the loss, which is
+        minimized.
+        """
         if self.measurer is None and name == "loss":
             return "min"
         return self.validation.metric_modes.get(name) or declared_mode(self.measurer, name, main_name)
 
 
 def missing_mode(follower: Follower, name: str) -> UndeclaredError:
-    """Return the error for a followed score whose direction nothing gives."""
+    """Return the error to raise when it is unknown whether a higher or a lower score `name` is better."""
     advice = f"set `{follower.key}.mode` to `max` or `min`"
     if not follower.monitor:
         advice += f", name another score with `{follower.key}.monitor`"

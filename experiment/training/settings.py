@@ -19,8 +19,8 @@ from experiment.training.compiling import Compile, has_own_graphs
 from experiment.training.stopping import EarlyStopping
 
 
-def in_steps_or_epochs(moment: Interval) -> Interval:
-    """Return a moment of `unfreeze`, after checking that it does not go by the clock."""
+def require_steps_or_epochs(moment: Interval) -> Interval:
+    """Validate a value of `train.unfreeze`: return it if it is in steps or epochs, else raise ValueError."""
     if moment.unit not in ("step", "epoch"):
         raise ValueError("write a number of steps, or `2 epochs`")
     return moment
@@ -32,24 +32,25 @@ class TrainSettings:
 
     Args:
         data_loader: The training batches, of one loader or of several.
-        device_processes: What each training batch passes through, in order, once it is on the device.
+        device_processes: Transforms that are applied to each training batch, in order, on the device.
         scheduler: The optimizer and its learning rate. A Trainer that makes its own optimizers needs none.
         epochs: The length of the run, in passes over the data.
-        steps: The length in steps, in place of `epochs`; the data is cycled.
+        steps: The length in steps, instead of `epochs`; the data is cycled.
         model_saver: Which checkpoints are kept.
         checkpoint: What to resume or fine-tune.
-        accumulate: The number of batches in a step.
-        clip_norm: The largest norm of the gradient; the norm is then logged.
+        accumulate: The number of batches whose gradients are accumulated in a step.
+        clip_norm: The norm to which the gradient is clipped; the norm is then logged.
         non_finite_limit: How many steps in a row may be skipped for NaN or infinity before the run fails.
             null turns the check off.
-        ema: The decay of a moving average of the weights, which is then what is validated and saved.
+        ema: The decay of an exponential moving average of the weights. The average is what is validated and
+            saved.
         frozen: Modules or parameters that are not trained, by name or with `*`.
-        unfreeze: For names like those of `frozen`, the steps or epochs after which they are trained.
+        unfreeze: Maps names of frozen parts to the number of steps or epochs after which they start to train.
         activation_checkpointing: Modules that compute their activations again in the backward pass.
         sync_batch_norm: With several processes, BatchNorm takes its statistics over the whole batch.
-        sharding: With several processes, cut the model among them: `full`, `hybrid` or the longer form.
+        sharding: With several processes, shard the model with FSDP: `full`, `hybrid` or a mapping of options.
         compile: Train through torch.compile; true, or its arguments.
-        cuda_graph: Capture the step as a CUDA graph and replay it, which changes no bit of the result.
+        cuda_graph: Capture the step as a CUDA graph and replay it, with bitwise identical results.
         early_stopping: End the run when validation stops improving.
         time_limit: Save and stop before this much time has passed since the start of the command.
         plot_interval: How often the visualizer's `plot` is called; by default with each validation.
@@ -68,7 +69,9 @@ class TrainSettings:
     non_finite_limit: PositiveInt | None = 10
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
     frozen: Sequence[str] = ()
-    unfreeze: dict[str, Annotated[Interval, AfterValidator(in_steps_or_epochs)]] = field(default_factory=dict)
+    unfreeze: dict[str, Annotated[Interval, AfterValidator(require_steps_or_epochs)]] = field(
+        default_factory=dict
+    )
     activation_checkpointing: Sequence[str] = ()
     sync_batch_norm: bool = False
     sharding: Strategy | Sharding | None = None
@@ -87,7 +90,7 @@ class TrainSettings:
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-        """Yield the keys of this section that cannot go together, for the check to report."""
+        """Yield an objection for each combination of keys in `train` that cannot work."""
         if arguments.get("cuda_graph") and has_own_graphs(getattr(arguments.get("compile"), "arguments", {})):
             problem = "so compiled, the model makes CUDA graphs of its own, which `cuda_graph` cannot capture"
             yield Objection("compile", problem, "leave `mode` out, or use `max-autotune-no-cudagraphs`")

@@ -25,9 +25,10 @@ log = logging.getLogger("labrig")
 
 TIME_LIMIT = "the time limit"
 PRUNED = "the search"
-SAFETY_FACTOR = 1.5  # by which a step or a save may take longer than the earlier ones
+SAFETY_FACTOR = 1.5  # A step or a save may take this many times as long as the earlier ones.
 EXIT_SECONDS = 1.0  # for closing files and workers, and for Python itself to end
-REPEAT_SECONDS = 0.5  # A wrapper such as make passes on the Ctrl-C that the terminal has sent already.
+# A second Ctrl-C within this time is ignored, since a wrapper such as make forwards a copy of the first.
+REPEAT_SECONDS = 0.5
 DATA_SECONDS = 2.0  # how long a stop waits for a batch
 LONG_DATA_SECONDS = 20.0  # how long it waits if no exact checkpoint can be saved without that batch
 POLL_SECONDS = 0.2
@@ -37,11 +38,11 @@ class Stopped(BaseException):
     """The run was asked to stop, and can be resumed. A dataset's `except Exception` must not catch this."""
 
 
-class Vote(NamedTuple):
-    """One process's reasons to end the run, which all processes then obey."""
+class StopReasons(NamedTuple):
+    """One process's reasons to end the run. They are sent to all processes, so that all end together."""
 
     ended_by: str | None  # the reason to finish the run, as given to `Trainer.stop`
-    stopped_by: str | None  # the reason to stop for now, such as a signal
+    stopped_by: str | None  # the reason to stop and resume later, such as a signal
 
 
 class Stopper:
@@ -49,8 +50,9 @@ class Stopper:
 
     Args:
         deadline: A time of `time.monotonic`, by which the process must have ended.
-        seconds_to_save: Returns how long the last save will take.
-        feeds: The feeds of training and validation, whose wait for a batch a stop may have to cut short.
+        seconds_to_save: Returns an estimate of how long saving a checkpoint will take.
+        feeds: The sources of training and validation batches. A stop may have to interrupt one of them while
+            it waits for a batch.
     """
 
     def __init__(
@@ -71,35 +73,44 @@ class Stopper:
         self.feeds = feeds
         self.signal: signal.Signals | None = None
         self.signalled_at = 0.0
-        self.request: str | None = (
-            None  # a reason to stop that another part of labrig sets, as a search's hook does
-        )
+        self.request: str | None = None  # Other code, such as a search's hook, sets this to stop the run.
         self.started = monotonic()
         self.last_check: float | None = None
-        self.longest_gap = 0.0  # between two checks
-        self.votes: list[Vote] | None = None  # from the end of the step, until `check` has used them
+        self.longest_gap = 0.0  # the longest time between two checks, in seconds
+        # `sync_processes` collects these after a step, which saves the next `check` a collective call.
+        self.all_reasons: list[StopReasons] | None = None
 
     def check(self) -> None:
-        """Raise Stopped in every process, if any of them has a reason."""
+        """Raise Stopped in every process if any process has a reason to stop, such as a signal.
+
+        The loop calls this before each step and each validation batch. It also records that the process is
+        making progress, for `hang_timeout`.
+        """
         self.group.heartbeat.beat()
         self.group.heartbeat.step = self.progress.step
-        votes, self.votes = self.votes, None
-        if votes is None:
+        all_reasons, self.all_reasons = self.all_reasons, None
+        if all_reasons is None:
             reason = self.group.first_vote(self.local_reason())
         else:
-            reason = next((vote.stopped_by for vote in votes if vote.stopped_by), None)
+            reason = next((reasons.stopped_by for reasons in all_reasons if reasons.stopped_by), None)
         if reason:
             raise Stopped(reason)
 
     def sync_processes(self) -> None:
-        """Exchange the model's buffers after a step, and in the same message each process's wish to stop."""
+        """After a step, broadcast the model's buffers, and exchange each process's reasons to end the run.
+
+        One collective call does both. If a hook has called `Trainer.stop` in any process, the run is marked
+        as ended in all. Other reasons, such as a signal, are kept for the next `check`.
+        """
         if self.group.size == 1:
             return
-        vote = Vote(self.progress.ended_by, self.local_reason())
-        self.votes = self.parallelism.sync_and_vote(self.model, None if vote == (None, None) else vote)
-        for vote in self.votes:
-            if vote.ended_by is not None:
-                self.progress.ended_by = vote.ended_by
+        reasons = StopReasons(self.progress.ended_by, self.local_reason())
+        self.all_reasons = self.parallelism.sync_and_vote(
+            self.model, None if reasons == (None, None) else reasons
+        )
+        for reasons in self.all_reasons:
+            if reasons.ended_by is not None:
+                self.progress.ended_by = reasons.ended_by
                 break
 
     def agree_on_end(self) -> None:
@@ -109,7 +120,8 @@ class Stopper:
     def local_reason(self) -> str | None:
         """Return this process's reason to stop, or None.
 
-        That is a request, a signal, or too little time left to reach the next check and then save.
+        The reason is the text in `self.request`, the name of a signal, or the time limit. The limit counts as
+        reached when too little time is left to get to the next `check` and then save a checkpoint.
         """
         if self.request:
             return self.request
@@ -118,7 +130,7 @@ class Stopper:
         if self.deadline is None:
             return None
         now = monotonic()
-        # A slow first step or validation is forgotten gradually.
+        # The maximum decays, so that one slow first step or validation does not count forever.
         self.longest_gap = max(self.longest_gap * 0.999, now - (self.last_check or now))
         self.last_check = now
         end = now + SAFETY_FACTOR * (self.longest_gap + self.seconds_to_save()) + EXIT_SECONDS
@@ -146,14 +158,16 @@ class Stopper:
 
     @contextmanager
     def interrupting_waits(self) -> Iterator[None]:
-        """Within the block, interrupt a wait for data that keeps an overdue stop from its next `check`.
+        """Within the block, let a stop interrupt the main thread if that is stuck waiting for a batch.
 
-        Only a signal wakes the main thread from every kind of wait, so a thread sends it SIGURG. That signal
-        is otherwise unused, and is harmless if it comes late.
+        A stop normally takes effect at the next `check`, which a stuck loader would delay forever. Only a
+        signal wakes the main thread from every kind of wait, so a background thread sends it SIGURG. That
+        signal is otherwise unused, and is harmless if it comes late.
         """
         done, main_thread = threading.Event(), threading.get_ident()
 
         def wake_when_overdue() -> None:
+            """In the background thread, send SIGURG to the main thread whenever a stop is overdue."""
             while not done.wait(POLL_SECONDS):
                 if self.overdue_reason(DATA_SECONDS):
                     signal.pthread_kill(main_thread, signal.SIGURG)
@@ -169,7 +183,11 @@ class Stopper:
             signal.signal(signal.SIGURG, handler or signal.SIG_DFL)
 
     def overdue_reason(self, patience: float) -> str | None:
-        """Return the reason for a stop that has waited more than `patience` seconds for `check`, or None."""
+        """Return why the run should have stopped by now, or None if no stop is overdue.
+
+        A stop is overdue if a signal arrived more than `patience` seconds ago. It is also overdue if there
+        has been no `check` for that long, and the time limit leaves only just enough time to save and exit.
+        """
         now = monotonic()
         if self.signal and now - self.signalled_at > patience:
             return self.signal.name
@@ -179,7 +197,12 @@ class Stopper:
         return TIME_LIMIT if now + seconds_to_exit > self.deadline else None
 
     def stop_if_loading(self, number: int, frame: FrameType | None) -> None:
-        """Handle SIGURG: give up a batch that does not come, by raising from inside the wait for it."""
+        """Handle SIGURG: if a stop is overdue and the main thread is waiting for a batch, abandon the wait.
+
+        With one process, raise Stopped, so that a checkpoint is saved. With several, raise RunError, since
+        they cannot save together. The batch is given more time if interrupting it rules out a checkpoint from
+        which the run resumes exactly.
+        """
         feed = self.loading_feed()
         if feed is None:
             return
@@ -193,7 +216,7 @@ class Stopper:
         raise Stopped(reason)
 
     def loading_feed(self) -> DatasetFeed | None:
-        """Return the feed that is making a batch or waiting for one at this moment, if any is."""
+        """Return the source of batches that is loading or waiting for a batch right now, or None."""
         for feed in self.feeds:
             for dataset_feed in feed.dataset_feeds():
                 if dataset_feed.is_loading:
@@ -212,5 +235,6 @@ class EarlyStopping(PlateauCounter):
     patience: PositiveInt
 
     def after_validation(self, trainer: Any, scores: Scores) -> None:
+        """Stop the run if the score has not improved in the last `patience` validations."""
         if self.count_plateau(scores, trainer.step, trainer.settings.model_saver.best) >= self.patience:
             trainer.stop(f"{self.best.metric} has not improved since step {self.best.step or 0}")

@@ -1,4 +1,4 @@
-"""Which duties are due after a step: `log`, `plot`, `validate` and `save`."""
+"""Deciding which periodic actions are due after a step: `log`, `plot`, `validate` and `save`."""
 
 import math
 from time import monotonic
@@ -11,13 +11,14 @@ from experiment.training.length import RunLength
 
 
 class Timetable:
-    """Lists in `progress.pending` the duties that are due.
+    """Lists in `progress.pending` the periodic actions that are due: `log`, `plot`, `validate` and `save`.
 
-    Unless an interval goes by the clock, that depends on the position in the run alone.
+    What is due depends only on the position in the run, unless an interval is given in wall-clock time.
 
     Args:
-        intervals: The interval of each duty that the run has. With None, a duty is due only at the end.
-        validate_after: No validation is due up to this step, unless it is the last.
+        intervals: The interval of each periodic action in this run, by name. With None, the action is due
+            only at the end.
+        validate_after: No validation is due up to and including this step, unless the run ends there.
     """
 
     def __init__(
@@ -39,59 +40,75 @@ class Timetable:
         periodic = [interval for interval in intervals.values() if interval]
         for interval in periodic:
             require_length(interval, length)
-        # Before the last step, a duty can be due only at a multiple of this.
+        # Before the last step, an action can be due only at a step that is a multiple of this.
         self.stride = math.gcd(*(int(every.amount) if every.unit == "step" else 1 for every in periodic))
 
     def fit_resumed_duties(self) -> None:
-        """Fit a checkpoint's pending duties to the current file, whose duties and length may be others."""
+        """On a resume, adapt the checkpoint's pending periodic actions to the current experiment file.
+
+        Drop the actions that the run no longer has. If the run is already at its end, as when it has been
+        shortened, add the validation that must follow the last step.
+        """
         progress = self.progress
-        progress.pending = [duty for duty in progress.pending if duty in self.intervals]
+        progress.pending = [action for action in progress.pending if action in self.intervals]
         lacks_last_validation = self.length.is_over(progress) and progress.validated_step != progress.step
         if lacks_last_validation and "validate" in self.intervals and "validate" not in progress.pending:
             progress.pending.append("validate")
 
     def add_due_duties(self) -> None:
-        """List the duties that are due after the step that has just been taken."""
+        """Set `progress.pending` to the periodic actions that are due after the step that has just run."""
         is_last = self.length.is_over(self.progress)
         if self.progress.step % self.stride and not is_last:
             return
         epochs_before, self.epochs_done = self.epochs_done, self.length.epochs_done(self.progress)
-        due = [duty for duty in self.intervals if self.is_due(duty, epochs_before, is_last)]
+        due = [action for action in self.intervals if self.is_due(action, epochs_before, is_last)]
         if self.uses_clock:  # The processes' clocks differ, so the main one decides.
             due = self.group.run_on_main(lambda: due)
         self.progress.pending = due
 
-    def is_due(self, duty: str, epochs_before: float, is_last: bool) -> bool:
-        """Return whether a duty is due after this step, before which `epochs_before` epochs were done."""
-        if is_last and duty != "save":  # `final` is saved in any case.
+    def is_due(self, action: str, epochs_before: float, is_last: bool) -> bool:
+        """Return whether a periodic action, such as "validate", is due after the step that has just run.
+
+        Args:
+            epochs_before: The number of epochs done before that step, with a fraction.
+            is_last: Whether that step was the run's last.
+        """
+        if is_last and action != "save":  # The loop saves the `final` checkpoint in any case.
             return True
-        interval, step = self.intervals[duty], self.progress.step
-        if interval is None or (duty == "validate" and step <= self.validate_after):
+        interval, step = self.intervals[action], self.progress.step
+        if interval is None or (action == "validate" and step <= self.validate_after):
             return False
         if interval.unit == "step":
             return step % interval.amount == 0
         if interval.unit == "epoch":
             return whole_intervals(self.epochs_done, interval) > whole_intervals(epochs_before, interval)
-        if interval.unit == "time":  # as in `20 times`
+        if interval.unit == "time":  # `20 times` means 20 evenly spaced times in the run.
             assert self.length.steps
             times = int(interval.amount)
             return step * times // self.length.steps > (step - 1) * times // self.length.steps
-        return monotonic() - self.last_done[duty] >= interval.amount
+        return monotonic() - self.last_done[action] >= interval.amount
 
-    def mark_done(self, duty: str) -> None:
-        """Take a duty off the list. Its clock restarts now, so even a slow duty leaves time to train."""
-        if duty in self.progress.pending:
-            self.progress.pending.remove(duty)
-            self.last_done[duty] = monotonic()
+    def mark_done(self, action: str) -> None:
+        """Remove a periodic action, such as "validate", from `progress.pending`.
+
+        A wall-clock interval is measured from now, so even a slow action leaves time to train.
+        """
+        if action in self.progress.pending:
+            self.progress.pending.remove(action)
+            self.last_done[action] = monotonic()
 
 
 def whole_intervals(epochs: float, interval: Interval) -> int:
-    """Return how many whole intervals fit into this many epochs, allowing for rounding."""
+    """Return how many whole intervals fit into this many epochs, allowing for floating-point error."""
     return math.floor(epochs / interval.amount + 1e-9)
 
 
 def require_length(interval: Interval, length: RunLength) -> None:
-    """Raise an InputError if an interval needs a length, of the run or of an epoch, that is unknown."""
+    """Raise an InputError if an interval depends on a length that is unknown.
+
+    `20 times` needs the length of the run, and a fraction such as `0.5 epoch` needs the length of the
+    dataset.
+    """
     if interval.unit == "time" and length.steps is None:
         raise InputError(f"`{interval.amount:g} times` needs the run's length; give `train.steps`")
     if interval.unit == "epoch" and interval.amount % 1 and length.samples_in_epoch is None:

@@ -1,4 +1,4 @@
-"""The Trainer: what users subclass to change the step, and what hooks are handed."""
+"""The Trainer, which users subclass to change the training step, and which hooks receive as an argument."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -35,7 +35,9 @@ class RunContext:
 
 
 class Trainer:
-    """Takes the steps. A subclass may replace `build_optimizers` and `train_step`, and add a `state_dict`.
+    """Runs the training steps.
+
+    A subclass may override `build_optimizers` and `train_step`, and add a `state_dict`.
 
     Subclasses and hooks may read `experiment`, `settings`, `model`, `module`, `optimizers`, `device`,
     `folder`, `step`, `epoch`, `total_steps`, `process_index` and `process_count`, and call `optimize`,
@@ -57,9 +59,10 @@ class Trainer:
     _joint: dict[tuple[Optimizer, ...], Any]
 
     def connect_to_run(self, run: RunContext) -> None:
-        """Take up the run that this Trainer is to train, and build its optimizers.
+        """Give this Trainer the model and the other parts of a run, and build its optimizers.
 
-        This cannot be the constructor, since a subclass's constructor takes its arguments from the file.
+        The constructor cannot do this, since a subclass's constructor takes its arguments from the experiment
+        file.
         """
         self.experiment = run.experiment
         self.settings = run.experiment.train
@@ -78,7 +81,7 @@ class Trainer:
         self._loss_count = getattr(self.model, "loss_count", None)
 
     def _require_usable_optimizers(self, optimizers: Any) -> None:
-        """Raise an InputError, before the run starts, if `train_step` cannot use what was built."""
+        """Raise an InputError, before the run starts, if the result of `build_optimizers` is unusable."""
         if not (isinstance(optimizers, dict) and optimizers):
             raise InputError(
                 f"{type(self).__name__}.build_optimizers() must return a dict of optimizers by name, "
@@ -86,12 +89,12 @@ class Trainer:
             )
         self.settings.scheduler.require_parts_among(optimizers)
         if len(optimizers) > 1 and type(self).train_step is Trainer.train_step:
-            self._choose_optimizer("")  # This raises if the optimizers cannot share the usual step.
+            self._choose_optimizer("")  # This raises if the default `train_step` cannot step them together.
 
     def build_optimizers(self) -> dict[str, Optimizer]:
         """Return the optimizers by name.
 
-        An optimizer's values are logged as `name/loss`, unless it has "".
+        The name prefixes an optimizer's logged values, as in `name/loss`. The name "" adds no prefix.
         """
         return self.settings.scheduler.create_optimizers(self.model)
 
@@ -106,15 +109,15 @@ class Trainer:
         optimizer: str | Sequence[str] = "",
         count: LossCount | None = None,
     ) -> None:
-        """Take one optimizer update, with the file's precision, clipping and logging.
+        """Take one optimizer update, with the experiment's precision, clipping and logging.
 
         Args:
             batches: The batches that `train_step` was given.
             compute_loss: Takes a batch, and returns what a model's `forward` does, or just the loss.
             optimizer: An optimizer's name, or the names of several that share the update. The default is the
-                run's only optimizer, or else all that the file describes.
-            count: Takes a batch, and returns the number of items, such as tokens, that its loss is a mean
-                over. The default is the number of samples.
+                run's only optimizer, or else all the optimizers that the experiment file describes.
+            count: Takes a batch, and returns the number of items, such as tokens, that its loss averages
+                over. Batches are weighted by that number. The default is the number of samples.
         """
         if len(batches) != len(self._updater.batches):
             raise InputError(f"optimize() takes the step's batches and one of {list(self.optimizers)}")
@@ -125,7 +128,11 @@ class Trainer:
         self._updater.update(name, chosen, compute_loss, batches, self.step + 1, count)
 
     def _choose_optimizer(self, wanted: str | Sequence[str]) -> tuple[str, Any]:
-        """Return the prefix for an update's logged values, and one optimizer that stands for those named."""
+        """Return `(log prefix, optimizer)` for the `optimizer` argument of `optimize`.
+
+        Several names give a JointOptimizer, which steps them together. An empty `wanted` selects all the
+        optimizers that the experiment file describes.
+        """
         if wanted:
             names = [wanted] if isinstance(wanted, str) else list(wanted)
         else:
@@ -141,7 +148,8 @@ class Trainer:
         chosen = tuple(self.optimizers[name] for name in names)
         if len(chosen) == 1:
             return label, chosen[0]
-        if chosen not in self._joint:  # It is kept, since the gradient buckets belong to one such object.
+        # The JointOptimizer is cached, since the buckets of the gradient all-reduce belong to that object.
+        if chosen not in self._joint:
             self._joint[chosen] = JointOptimizer({name: self.optimizers[name] for name in names})
         return label, self._joint[chosen]
 
@@ -155,7 +163,7 @@ class Trainer:
 
     @cached_property
     def module(self) -> nn.Module:
-        """The user's module, without the loss that the builder joined to it. A subclass may reassign this."""
+        """The user's module, without the wrapper that adds the builder's loss. A subclass may set it."""
         return users_module(self.model)
 
     @property

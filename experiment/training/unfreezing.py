@@ -21,7 +21,7 @@ class Unfreezing:
     """A hook that unfreezes each part of the model when its step or epoch has come.
 
     Args:
-        moments: The value of `train.unfreeze`, which gives a moment for each pattern of names.
+        moments: The value of `train.unfreeze`, which maps each name pattern to a number of steps or epochs.
         held: The modules that are in eval mode only because they are frozen.
     """
 
@@ -29,7 +29,7 @@ class Unfreezing:
         self,
         moments: dict[str, Interval],
         model: nn.Module,
-        held: list[nn.Module],
+        frozen_modules: list[nn.Module],
         progress: Progress,
         length: RunLength,
     ) -> None:
@@ -41,7 +41,7 @@ class Unfreezing:
         problems = []
         for pattern, moment in moments.items():
             try:
-                self.parts[pattern] = FrozenPart(model, pattern, held)
+                self.parts[pattern] = FrozenPart(model, pattern, frozen_modules)
                 require_length(moment, length)
             except InputError as error:
                 problems.append(str(error))
@@ -56,9 +56,10 @@ class Unfreezing:
 
     @contextmanager
     def as_if_done(self) -> Iterator[None]:
-        """Unfreeze all the parts for the duration of the block.
+        """Temporarily unfreeze all the parameters that `train.unfreeze` names.
 
-        Optimizers that are built in the block have those parameters from the start, in their proper groups.
+        The optimizers are built inside this block, so that they have those parameters from the start, in the
+        proper parameter groups.
         """
         parameters = [parameter for part in self.parts.values() for parameter in part.parameters]
         for parameter in parameters:
@@ -70,21 +71,22 @@ class Unfreezing:
                 parameter.requires_grad_(False)
 
     def before_step(self, trainer: Any) -> None:
-        due = [pattern for pattern in self.waiting if self.has_come(self.moments[pattern])]
+        """Unfreeze each part of the model that is still frozen and whose step or epoch has been reached."""
+        due = [pattern for pattern in self.waiting if self.is_reached(self.moments[pattern])]
         for pattern in due:
             self.waiting.remove(pattern)
             self.parts[pattern].unfreeze()
             log.info(f"`{pattern}` is unfrozen after step {self.progress.step}")
 
-    def has_come(self, moment: Interval) -> bool:
+    def is_reached(self, moment: Interval) -> bool:
         """Return whether the run has done at least this many steps or epochs."""
         done = self.progress.step if moment.unit == "step" else self.length.epochs_done(self.progress)
         return done + 1e-9 >= moment.amount
 
     def state_dict(self) -> dict[str, list[str]]:
-        """Return the patterns that are done.
+        """Return the patterns that have been unfrozen already.
 
-        The checkpoint's `modes` say which parameters train as a result.
+        The resulting `requires_grad` flags are saved separately, under the checkpoint's `modes`.
         """
         return {"done": [pattern for pattern in self.moments if pattern not in self.waiting]}
 

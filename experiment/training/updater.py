@@ -14,7 +14,7 @@ from experiment.training.metrics import StepMetrics, Update
 
 
 class Updater:
-    """Holds a step's batches, weights each by its share of the loss, and runs the updates on them."""
+    """Runs the optimizer updates of a step, weighting each batch's loss by its fraction of the step."""
 
     def __init__(
         self, device_step: Step, metrics: StepMetrics, inputs: DeviceInputs, timer: PhaseTimer
@@ -45,7 +45,11 @@ class Updater:
         return sum(len(batch.samples) for batch in self.batches) / sum(batch.total for batch in self.batches)
 
     def weights_by(self, count: LossCount) -> list[float]:
-        """Return each batch's fraction of the items, such as tokens, that `count` finds in the whole step."""
+        """Return the weight of each batch's loss: its fraction of the step's items in all processes.
+
+        `count` returns the number of items, such as tokens, in a batch. If there are no items at all, the
+        batches are weighted by their samples.
+        """
         counts = [count_of(batch, count) for batch in self.batches]
         total = sum(self.metrics.group.all_gather(sum(counts)))
         return [items / total for items in counts] if total else self.weights
@@ -59,7 +63,15 @@ class Updater:
         step: int,
         count: LossCount | None,
     ) -> None:
-        """Take one update of the optimizer on the step's batches, and record its values under `name`."""
+        """Take one optimizer update on the step's batches, and record its losses and metrics for the log.
+
+        Args:
+            name: The prefix for the logged values, which may be empty.
+            inputs: The contents of the step's batches, on the device.
+            step: The number of this step, for messages.
+            count: Returns the number of items, such as tokens, by which a batch's loss is weighted. With
+                None, batches are weighted by their samples.
+        """
         weights = self.weights
         if count and (len(weights) > 1 or self.metrics.group.size > 1):
             weights = self.weights_by(count)

@@ -31,7 +31,7 @@ log = logging.getLogger("labrig")
 
 @dataclass(frozen=True, kw_only=True)
 class Validator:
-    """Scores and plots the model of a training run, with its averaged weights if it has any."""
+    """Scores and plots the model of a training run, with its averaged (EMA) weights if it has any."""
 
     model: nn.Module
     buffers: ChangedBuffers
@@ -49,21 +49,22 @@ class Validator:
     ) -> tuple[Scores, str, dict[str, PictureFolder]]:
         """Score the `validation` loaders.
 
-        Return the scores, the name of the score that `best` follows, and each loader's pictures.
+        Return the scores, the name of the score that selects the `best` checkpoint, and each loader's
+        pictures. `check_stop` is called before each batch, and may raise to stop the run.
         """
         assert self.validation and self.monitors
         outputs = self.outputs(self.validation, f"step_{step}")
         with self.averaged_model():
             scores = self.validation.evaluate(self.model, outputs, check_stop)
-        return scores, self.monitors.settle(scores), outputs.picture_folders
+        return scores, self.monitors.resolve(scores), outputs.picture_folders
 
     @property
     def declared_modes(self) -> dict[str, Mode]:
-        """The direction of each followed score by name, as the latest validation settled it."""
+        """Whether "max" or "min" is better for each monitored score, as of the latest validation."""
         return self.monitors.modes if self.monitors else {}
 
     def plot(self, step: int) -> dict[str, PictureFolder]:
-        """Save the visualizer's plots of the model, and return them under `plot` in the main process."""
+        """Save the visualizer's plots. Return `{"plot": pictures}` on rank 0, and `{}` elsewhere."""
 
         def draw() -> dict[str, PictureFolder]:
             if not self.parallelism.group.is_main:
@@ -74,12 +75,13 @@ class Validator:
             return self.parallelism.run_alone(draw)
 
     def evaluate_best(self, best: Path, check_stop: Callable[[], None]) -> tuple[Scores, str]:
-        """Score the `evaluation` loaders with `best`, or with the final weights if that cannot be read.
+        """Score the `evaluation` loaders with the checkpoint `best`, or else with the final weights.
 
-        Return the scores, and "best" or "final". The model has its final weights again afterwards.
+        The final weights are used if `best` is missing or damaged. Return the scores, and "best" or "final"
+        to say which weights were scored. The model has its final weights again afterwards.
         """
         assert self.evaluation
-        checkpoint = self.parallelism.group.run_on_main(lambda: read_if_sound(best))
+        checkpoint = self.parallelism.group.run_on_main(lambda: read_if_valid(best))
         name = "final" if checkpoint is None else "best"
         outputs = self.outputs(self.evaluation, name)
         with self.averaged_model():
@@ -98,9 +100,13 @@ class Validator:
                 self.load_weights(final, best)
 
     def load_weights(self, checkpoint: dict[str, Any], path: Path) -> None:
-        """Give the model the weights and buffers of a checkpoint from any step of this run."""
+        """Load into the model the weights and buffers of a checkpoint from any step of this run.
+
+        `path` is the checkpoint's file, for error messages.
+        """
         self.buffers.reset()
-        # Weights that were frozen at that step may have been trained since, so a new model must supply them.
+        # A checkpoint may leave out frozen weights. If those have been trained since, their earlier values
+        # must come from a newly built model.
         if differing_weights(self.model, checkpoint["left_out"]):
             weights = checkpoint["model"] | left_out_weights(self.build_model(), checkpoint, path)
             checkpoint = checkpoint | {"model": weights, "left_out": {}}
@@ -108,19 +114,22 @@ class Validator:
 
     @contextmanager
     def averaged_model(self) -> Iterator[None]:
-        """Give the model its averaged weights for the block, and the same buffers in every process."""
+        """Within the block, the model has its averaged (EMA) weights, and the same buffers on every rank."""
         with self.average.applied():
             self.parallelism.sync_buffers()
             yield
 
     def outputs(self, evaluator: Evaluator, name: str) -> Outputs:
-        """Return where a pass leaves its pictures: in folders of this name, inside the run folder."""
+        """Return the folders for an evaluation's pictures. Each is called `name`, such as "step_100"."""
         pictures = self.folder / "visualize" / name if evaluator.settings.visualize else None
         return Outputs(pictures, evaluator.settings.max_pictures, worst=self.folder / WORST / name)
 
 
-def read_if_sound(best: Path) -> dict[str, Any] | None:
-    """Return the model's part of a checkpoint, or None if it is missing or, with a warning, damaged."""
+def read_if_valid(best: Path) -> dict[str, Any] | None:
+    """Return the model's entries of the checkpoint file `best`, or None if the file is missing or damaged.
+
+    A damaged file also logs a warning.
+    """
     try:
         return model_part(read_checkpoint(best)) if best.exists() else None
     except InvalidCheckpoint as damage:

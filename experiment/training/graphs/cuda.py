@@ -15,7 +15,7 @@ from experiment.training.graphs.source_lines import describe_capture_error
 
 log = logging.getLogger("labrig")
 
-# torch reports a wait for the GPU in no other way than by a warning with these words.
+# torch reports a GPU sync only through a warning with this text.
 WAIT_WARNING = "called a synchronizing CUDA operation"
 
 
@@ -24,7 +24,7 @@ class CaptureError(Exception):
 
 
 class MemoryPool:
-    """The GPU memory that several graphs share. Replaying one of them spoils the results of the others."""
+    """The GPU memory that several graphs share. Replaying one may overwrite the outputs of the others."""
 
     def __init__(self) -> None:
         # torch's pool lasts only while one of its graphs does.
@@ -42,9 +42,10 @@ class Capturer:
     def on_stream(self) -> Iterator[None]:
         """Run the `with` block on the CUDA stream that captures use. Every eager pass must do so.
 
-        A capture fails if it meets work for another CUDA stream. Libraries set up a CUDA stream when they
-        first meet it. And autograd adds to a parameter's gradient on the CUDA stream of the oldest pass that
-        something still refers to, even if that is only garbage.
+        There are two reasons. Libraries initialize their state for a CUDA stream on first use, which must
+        happen before the capture. And a capture fails if any work goes to another CUDA stream. Autograd
+        accumulates a parameter's gradient on the CUDA stream of the oldest forward pass whose autograd graph
+        is still alive, even if only uncollected garbage keeps it alive.
         """
         main_stream = torch.cuda.current_stream(self.device)
         self.stream.wait_stream(main_stream)
@@ -56,12 +57,17 @@ class Capturer:
 
     @contextmanager
     def reporting_waits(self, on_wait: Callable[[], None]) -> Iterator[None]:
-        """Call `on_wait` whenever this thread or its backward pass waits for the GPU in the `with` block."""
+        """Within the block, call `on_wait` at each GPU sync in this thread or in its backward pass.
+
+        A step with a sync cannot be captured. Syncs are detected through the warnings of torch's sync debug
+        mode.
+        """
         show_other_warning = warnings.showwarning
         step_thread = threading.current_thread()
 
         @torch.compiler.disable
         def show_warning(message: Any, *details: Any) -> None:
+            """Call `on_wait` for a sync warning that the step caused. Show other kinds of warning."""
             thread = threading.current_thread()
             if WAIT_WARNING not in str(message):
                 show_other_warning(message, *details)
@@ -83,13 +89,14 @@ class Capturer:
     def capture(self, work: Callable[[], Any], pool: MemoryPool) -> tuple[Callable[[], None], Any]:
         """Capture `work` into a graph. Return the function that replays it, and what `work` returned.
 
-        No kernel runs during a capture, so the result's tensors get their values from each replay.
-        Raises CaptureError if `work` raises, and InputError if CUDA refuses one of its calls.
+        No kernel runs during a capture, so the result's tensors get their values from each replay. The graph
+        allocates its memory from `pool`. Raise CaptureError if `work` raises, and InputError if CUDA refuses
+        one of its calls.
         """
         graph = torch.cuda.CUDAGraph()
         failure = None
         shared_memory = pool.latest_graph.pool() if pool.latest_graph else None
-        # Other threads go on pinning batches and saving, which the default mode would take for errors.
+        # Other threads keep pinning batches and saving, which the default error mode would treat as errors.
         capturing = torch.cuda.graph(graph, shared_memory, self.stream, capture_error_mode="thread_local")
         try:
             with (
@@ -103,7 +110,7 @@ class Capturer:
                     result = work()
                 except Exception as error:
                     failure = error
-        except RuntimeError as error:  # CUDA itself gave up, and torch cannot go on after that.
+        except RuntimeError as error:  # CUDA aborted the capture, and torch cannot recover from that.
             raise InputError(
                 f"`cuda_graph`: {describe_capture_error(failure or error)}\n"
                 "A CUDA graph cannot hold this. Change it, or set `train.cuda_graph: false`"
@@ -115,7 +122,7 @@ class Capturer:
 
 
 def capturer_for(device: torch.device) -> Capturer | None:
-    """Return a Capturer for a CUDA device. For another, log that `cuda_graph` is ignored and return None."""
+    """Return a Capturer for a CUDA device. Otherwise log that `cuda_graph` is ignored, and return None."""
     if device.type == "cuda":
         return Capturer(device)
     log.info(f"`cuda_graph` is ignored, as the device is {device.type}")

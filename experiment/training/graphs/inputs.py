@@ -1,4 +1,8 @@
-"""A graph's inputs: a batch's tensors are copied into the graph's, and other values are fixed at capture."""
+"""The inputs of a CUDA graph.
+
+A batch's tensors are copied into the graph's static input tensors before each replay. Its other values, such
+as strings and numbers, are baked into the graph during the capture.
+"""
 
 import io
 import pickle
@@ -16,11 +20,13 @@ from concern.tensors import is_dense
 
 
 class StepInputs:
-    """The batches of one step, taken apart into their tensors and a `key`.
+    """The batches of one step, split into their `tensors` and a cache `key` for CUDA graphs.
 
-    Steps with equal keys can share a graph. The key covers the layout of the batches, the shape and type of
-    each tensor, and those values that are not tensors and whose paths are in `read_paths`, because the model
-    is known to read them.
+    Steps with equal keys can share a graph. The key covers the nesting of the batches, the shape and dtype of
+    each tensor, and the non-tensor values that the model is known to read.
+
+    Args:
+        read_paths: The key paths, within a batch, of the non-tensor values that the model is known to read.
     """
 
     def __init__(self, batches: list[Any], read_paths: set[KeyPath]) -> None:
@@ -36,13 +42,18 @@ class StepInputs:
         self.key = tuple(leaf_keys)
 
     def add_leaf(self, number: int, path: KeyPath, leaf: Any) -> Hashable:
-        """Record one leaf of the batches, and return what it contributes to the key."""
+        """Record one value from the batches, and return its contribution to the CUDA graph's cache key.
+
+        `number` is the value's index among all the leaves of the step's batches, and `path` is its key path
+        within its batch. A tensor contributes its metadata. Most other values contribute only their path,
+        unless the model is known to read them.
+        """
         if isinstance(leaf, Tensor):
             first_place = self.tensors.setdefault(leaf, (number, *path))
             # A new object equals no other, so a tensor without strides never shares a graph.
             strides = leaf.stride() if leaf.layout == torch.strided else object()
             return first_place, path, leaf.shape, strides, leaf.dtype, leaf.device, leaf.requires_grad
-        if leaf is None or isinstance(leaf, bool):  # A model can tell these apart with `is`, unnoticed.
+        if leaf is None or isinstance(leaf, bool):  # No placeholder could detect a test with `is` on these.
             return path, leaf
         if path in self.read_paths:
             return path, value_key(leaf)
@@ -50,9 +61,9 @@ class StepInputs:
         return path
 
     def find_obstacle(self, device: torch.device) -> str | None:
-        """Return why a graph's copy of the batches could not stand in for them, or None if it could.
+        """Return why a CUDA graph could not work on copies of these batches, or None if it could.
 
-        Call this after the step has run, so that what the step did to its batches is seen.
+        Call this after the step has run, so that it detects any change that the step made to its batches.
         """
         after_step = StepInputs(self.batches, self.read_paths)
         if after_step.key != self.key or list(map(id, after_step.tensors)) != list(map(id, self.tensors)):
@@ -67,10 +78,10 @@ class StepInputs:
         return None
 
     def batches_for_capture(self, graph_tensors: list[Tensor], newly_read_paths: set[KeyPath]) -> list[Any]:
-        """Return copies of the batches that hold `graph_tensors` in place of `self.tensors`.
+        """Return copies of the batches for a CUDA graph capture, with `graph_tensors` as their tensors.
 
-        Each value that the model is not known to read is replaced by a placeholder. If the model uses a
-        placeholder, that raises an error and adds its path to `newly_read_paths`.
+        Each non-tensor value that the model is not known to read is replaced by a placeholder. If the model
+        uses a placeholder, the placeholder raises an error and adds its path to `newly_read_paths`.
         """
         replacements = dict(zip(self.tensors, graph_tensors, strict=True))
 
@@ -85,7 +96,7 @@ class StepInputs:
 
 
 def is_plain_sequence(value: Any) -> bool:
-    """Return whether the value is a list or tuple with no tensor or mapping in it, such as of file names.
+    """Return whether the value is a list or tuple with no tensor or mapping in it, like a list of file names.
 
     Such a sequence counts as one value, so that its length does not matter unless the model reads it.
     """
@@ -101,14 +112,15 @@ def is_plain_sequence(value: Any) -> bool:
 
 
 def batch_expression(path: Iterable[Any]) -> str:
-    """Return the way in which code would reach a value of the batch, such as `batch['image']`."""
+    """Return a key path as a Python expression for a message, such as `batch['image']`."""
     return "batch" + "".join(f"[{key!r}]" for key in path)
 
 
 def has_gaps_or_overlaps(tensor: Tensor) -> bool:
     """Return whether the tensor has gaps or overlaps in memory.
 
-    A copy would have other strides, which can change rounding.
+    A CUDA graph's copy of such a tensor would have different strides, which can change the rounding of
+    results.
     """
     return torch.empty_like(tensor, device="meta").stride() != tensor.stride()
 
@@ -122,10 +134,11 @@ class TensorRefusingPickler(pickle.Pickler):
 
 
 def value_key(value: Any) -> Hashable:
-    """Return a key that is equal only for values which are equal throughout.
+    """Return a hashable key for a non-tensor value in a batch. Equal keys imply equal values.
 
-    The key of a value that holds a tensor, or that cannot be pickled, equals no other. A digest would not do:
-    it may leave out a part of the value, and a replay would then use an outdated one.
+    The key is the pickled value. A value that holds a tensor, or that cannot be pickled, gets a key that
+    equals no other. labrig's `digest` would not do: it may leave out a part of the value, and a replayed CUDA
+    graph would then use an outdated value.
     """
     file = io.BytesIO()
     try:
@@ -138,8 +151,8 @@ def value_key(value: Any) -> Hashable:
 def function_key(function: Any) -> Any:
     """Return a key that is equal for callables with the same code and the same bound values.
 
-    So a lambda that each step makes anew has the same key each time. Bound scalars count by their value, and
-    other objects by their identity.
+    So a loss function that is a new lambda at each step still finds its CUDA graph. Bound scalars are
+    compared by their value, and other objects by their identity.
     """
     if isinstance(function, SCALAR_TYPES):  # It is an argument of a `partial`, or a bound value.
         return type(function), function

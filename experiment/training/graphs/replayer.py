@@ -1,4 +1,4 @@
-"""Taking one piece of work from eager runs to replays, and back again when its graph goes out of date."""
+"""Switching a function from eager execution to CUDA graph replay, and back when its graph becomes stale."""
 
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -15,9 +15,10 @@ USE_A_BUFFER = "make it a buffer, and change that in place"
 
 
 class Replayer(Generic[T]):
-    """Runs one piece of work: the first run is checked, the second is captured, and the rest are replayed.
+    """Runs a function (the "work") repeatedly, through a CUDA graph once that is known to be safe.
 
-    The work must have run before, so that whatever it sets up only once is there already.
+    The first run is eager, and is checked for side effects. The second is captured, and the rest are
+    replayed. The work must already have run once elsewhere, so that its one-time initialization is done.
 
     Args:
         roots: The objects that the work depends on, by name. If anything in them changes, the graph is
@@ -41,7 +42,7 @@ class Replayer(Generic[T]):
     def run(self, work: Callable[[], T], work_to_capture: Callable[[], T] | None = None) -> T:
         """Return the work's result, from a replay if possible and from an eager run otherwise.
 
-        `work_to_capture` takes the place of `work` in a capture, if the two must differ.
+        If `work_to_capture` is given, it is captured into the CUDA graph instead of `work`.
         """
         self.drop_if_stale()
         if self.is_checked and not self.is_captured:
@@ -50,7 +51,7 @@ class Replayer(Generic[T]):
 
     @property
     def is_checked(self) -> bool:
-        """Whether an eager run has shown that the work can be replayed, and that finding still stands."""
+        """Whether an eager run has shown that the work can be replayed, and nothing has changed since."""
         return self.snapshot is not None
 
     @property
@@ -59,7 +60,10 @@ class Replayer(Generic[T]):
         return self.replay_graph is not None
 
     def drop_if_stale(self) -> None:
-        """Drop the graph, and the finding of the checked run, if anything has changed since that run."""
+        """Discard the CUDA graph if a Python value that it depends on has changed, or a hook was registered.
+
+        The next run is then eager, and is checked again.
+        """
         if self.snapshot is None:
             return
         if path := self.snapshot.find_change():
@@ -70,8 +74,8 @@ class Replayer(Generic[T]):
     def run_checked(self, work: Callable[[], T], find_obstacle: Callable[[], str | None] = lambda: None) -> T:
         """Run the work eagerly and return its result, while checking whether a replay would do the same.
 
-        `find_obstacle` is called afterwards, and returns any further reason against a replay. Work that has
-        been given up on is run without the check.
+        `find_obstacle` is called afterwards, and returns any further reason against a replay. After
+        MAX_FAILURES failures in a row, the work just runs eagerly, without the check.
         """
         if self.failure_count >= MAX_FAILURES:
             with self.capturer.on_stream():
@@ -97,14 +101,18 @@ class Replayer(Generic[T]):
             self.start_over(str(error))
 
     def replay(self) -> T:
-        """Replay the graph and return its result. That is the same object each time, with new values."""
+        """Replay the graph and return its result: always the same object, with new tensor values."""
         assert self.replay_graph
         self.replay_graph()
         self.replay_count += 1
         return self.result
 
     def start_over(self, reason: str) -> None:
-        """Drop the graph, so that the next run is checked again. Give up after too many failures in a row."""
+        """Drop the graph, so that the next run is checked again. Give up after too many failures in a row.
+
+        A graph that was replayed at least MIN_USEFUL_REPLAYS times does not count as a failure. `reason` is
+        passed to `on_giving_up`.
+        """
         self.failure_count = 0 if self.replay_count >= MIN_USEFUL_REPLAYS else self.failure_count + 1
         self.snapshot = None
         self.replay_graph = None

@@ -17,7 +17,7 @@ from experiment.training.graphs.cuda import Capturer
 from experiment.training.graphs.source_lines import describe_current_line
 from experiment.training.trainer import Trainer
 
-# Functions written in C go by their names, since each kind of file has a `write` of its own. A function that
+# C functions are matched by name, since each kind of file has a `write` of its own. A function that
 # only shares such a name makes the step run eagerly, which changes no result.
 EFFECTS_OF_BUILT_INS = {
     "print": "prints",
@@ -29,19 +29,23 @@ EFFECTS_OF_BUILT_INS = {
 
 @contextmanager
 def recording_side_effects(capturer: Capturer) -> Iterator[list[str]]:
-    """Give a list that, once the `with` block has run, says what the block did on the host, and where.
+    """Record what the `with` block does on the host that a CUDA graph replay would not repeat.
 
-    Of the calls that a replay would leave out, only the first is listed.
+    The context yields a list, which holds a description of each finding once the block has ended. It lists
+    the first GPU sync or call with a side effect, such as `print`, and each host random generator that was
+    used.
     """
     effects: list[str] = []
     effects_of_code = effects_of_python_functions()
 
     def record(effect: str | None) -> None:
+        """Note a side effect with the source line that caused it, if it is the first."""
         if effect and not effects:
             effects.append(f"{describe_current_line()} {effect}")
 
     @torch.compiler.disable  # Otherwise torch.compile would trace it when it is called amid a compiled model.
     def on_call(frame: FrameType, event: str, function: Any) -> None:
+        """The `sys.setprofile` callback: record a call if the function is known to have a side effect."""
         if event == "c_call":
             record(EFFECTS_OF_BUILT_INS.get(function.__name__))
         elif event == "call":
@@ -62,7 +66,7 @@ def recording_side_effects(capturer: Capturer) -> Iterator[list[str]]:
 
 @cache
 def effects_of_python_functions() -> dict[CodeType, str]:
-    """Return what each Python function does that a replay would leave out, under the function's code."""
+    """Return descriptions, by code object, of the Python functions that a CUDA graph replay must not skip."""
     return {
         logging.Logger.handle.__code__: "logs",
         Trainer.record.__code__: "calls `record`; return the value among the metrics instead",
@@ -74,7 +78,7 @@ def effects_of_python_functions() -> dict[CodeType, str]:
 
 
 def code_that_communicates() -> Iterator[CodeType]:
-    """Yield the code of each public function of torch.distributed that may talk to other processes.
+    """Yield the code of each public function of torch.distributed that may communicate.
 
     Only the queries, such as `get_rank` and `is_initialized`, are known not to.
     """
@@ -88,7 +92,10 @@ def code_that_communicates() -> Iterator[CodeType]:
 
 
 def host_generator_states(device: torch.device) -> dict[str, Any]:
-    """Return the state of each global generator that a replay would not advance, by its name in messages."""
+    """Return the state of each global random generator that a CUDA graph replay would not advance.
+
+    The keys are the names that messages use for the generators.
+    """
     python_generator, numpy_generator, torch_generator = GLOBAL_GENERATORS
     generators = {"Python's `random`": python_generator, "`numpy.random`": numpy_generator}
     if device.type != "cpu":

@@ -14,15 +14,15 @@ from concern.files import display_path
 from experiment.training.device_step import DeviceStep
 
 TORCH_FOLDER = Path(torch.__file__).parent
-# The frames beyond these belong to the loop and to whatever started it, which are never to blame.
+# The stack frames outside these functions belong to the loop and its callers, which are never to blame.
 OUTERMOST_CODE = (DeviceStep.run_passes.__code__, DeviceStep.update.__code__)
 
 
 def line_to_blame(frames: Iterable[tuple[FrameType, int]]) -> str:
-    """Return the file, number and text of the line that most likely caused something within a step.
+    """Return the source line that most likely prevents a CUDA graph, as its file, line number and text.
 
-    `frames` has each frame with its line number, from the innermost outwards. The user's innermost line is
-    chosen, or else that of a library other than torch. If there is neither, the result is "the step".
+    `frames` has each stack frame with its line number, from the innermost outwards. The user's innermost line
+    is chosen, or else that of a library other than torch. If there is neither, the result is "the step".
     """
     lines = []
     for frame, number in frames:

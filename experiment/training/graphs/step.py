@@ -1,4 +1,4 @@
-"""What the loop uses with `cuda_graph`: a step and a weight average that replay graphs where they can."""
+"""The training step and the weight average for `cuda_graph`, which replay graphs where they can."""
 
 from collections import defaultdict
 from collections.abc import Hashable
@@ -24,9 +24,9 @@ MAX_UNLIKE_STEPS = 50  # After this many steps in a row that found no graph, the
 
 
 class GraphedStep:
-    """Stands in for a DeviceStep, and replays graphs of it for each kind of step that comes again.
+    """A replacement for a DeviceStep, which captures and replays CUDA graphs for each recurring kind of step.
 
-    Steps are of one kind if they have the same key: the same optimizer, loss function and shape of batches.
+    Steps are of one kind if they have the same key: the same optimizer, loss function and tensor shapes.
     """
 
     def __init__(self, step: DeviceStep, model: nn.Module, capturer: Capturer) -> None:
@@ -35,9 +35,9 @@ class GraphedStep:
         self.scaler = step.scaler
         self.pools: dict[Optimizer, MemoryPool] = defaultdict(MemoryPool)
         self.graphs: dict[Hashable, StepGraphs] = {}
-        self.read_paths: set[KeyPath] = set()  # These lead to the batch's plain values that the model reads.
+        self.read_paths: set[KeyPath] = set()  # the paths of the non-tensor batch values that the model reads
         self.seen_keys: set[Hashable] = set()
-        self.unlike_steps = 0
+        self.steps_without_graph = 0
 
     def __call__(
         self, optimizer: Optimizer, compute_loss: ComputeLoss, batches: list[Any], weights: list[float]
@@ -57,7 +57,7 @@ class GraphedStep:
             inputs.key,
             # The passes take other branches for a weight of 0 or 1.
             tuple(weight if weight in (0, 1) else None for weight in weights),
-            # A backward pass makes a missing gradient, but adds to one that is there.
+            # A backward pass allocates a gradient that is None, but accumulates into an existing one.
             tuple(parameter.grad is None for parameter in context.other_parameters(optimizer, parameters)),
         )
         graphs = self.graphs.get(key) or self.add_graphs(key, optimizer, compute_loss)
@@ -67,25 +67,26 @@ class GraphedStep:
                     optimizer, parameters, compute_loss, batches, weights, sends_gradients=False
                 )
             return context.update_eagerly(optimizer, parameters, passes)
-        self.unlike_steps = 0
+        self.steps_without_graph = 0
         output = graphs(parameters, compute_loss, inputs, weights)
-        if graphs.newly_read_paths:  # Later steps have those values in their keys.
+        if graphs.newly_read_paths:  # From now on, the keys must include these values.
             self.read_paths |= graphs.newly_read_paths
             del self.graphs[key]
         return output
 
     def add_graphs(self, key: Hashable, optimizer: Optimizer, compute_loss: ComputeLoss) -> StepGraphs | None:
-        """Return new graphs for a kind of step that has come before, if there is room, and otherwise None.
+        """Create and return the StepGraphs for a step's cache key, or return None to run the step eagerly.
 
-        The user is warned if steps run eagerly for lack of room, or because no two of them are alike.
+        Graphs are created only the second time that a key is seen, and for at most MAX_GRAPHS keys. The user
+        is warned when that limit is reached, or when many steps in a row all have new keys.
         """
         if key in self.seen_keys and len(self.graphs) < MAX_GRAPHS:
             self.graphs[key] = StepGraphs(self.context, self.pools[optimizer], optimizer, compute_loss)
             return self.graphs[key]
-        self.unlike_steps += 1
+        self.steps_without_graph += 1
         if key in self.seen_keys:
             self.warn_with_advice(f"{MAX_GRAPHS} kinds of step have a graph, and others run eagerly")
-        elif self.unlike_steps == MAX_UNLIKE_STEPS:
+        elif self.steps_without_graph == MAX_UNLIKE_STEPS:
             self.warn_with_advice(f"the last {MAX_UNLIKE_STEPS} steps were all unlike, and ran eagerly")
         if len(self.seen_keys) < MAX_REMEMBERED_KEYS:
             self.seen_keys.add(key)

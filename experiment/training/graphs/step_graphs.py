@@ -1,4 +1,4 @@
-"""The two graphs of one kind of step: that of the forward and backward passes, and that of the update."""
+"""The two CUDA graphs of a step: one for the forward and backward passes, and one for the update."""
 
 import logging
 from collections.abc import Callable
@@ -25,7 +25,7 @@ ComputeLoss = Callable[[Any], Any]
 
 
 class CapturedPasses(NamedTuple):
-    """The tensors that each replay of the passes writes."""
+    """The output tensors that each replay of the forward and backward passes overwrites."""
 
     passes: Passes
     gradients: list[tuple[Tensor, Tensor | None]]  # Each parameter is listed with its gradient.
@@ -46,8 +46,9 @@ class GraphContext:
     ) -> list[Tensor]:
         """Return the model's parameters that are not among the optimizer's `parameters`.
 
-        The passes add to their gradients too, which the user's code may go on to use. The answers are cached
-        until a call with `refresh`, since listing a model's parameters is too slow for every step.
+        The backward pass accumulates into their gradients too, and the user's code may use those gradients,
+        so a CUDA graph must keep them right. The lists are cached until a call with `refresh`, since listing
+        a model's parameters is too slow for every step.
         """
         if refresh:
             self.other_parameters_cache.clear()
@@ -61,7 +62,10 @@ class GraphContext:
         return self.other_parameters_cache[key]
 
     def update_eagerly(self, optimizer: Optimizer, parameters: list[Tensor], passes: Passes) -> StepOutput:
-        """Sum the gradients over the processes, which the passes have left undone, and take the update."""
+        """Sum the gradients over the processes and step the optimizer, without replaying a CUDA graph.
+
+        With `cuda_graph`, the backward pass does not start the all-reduce as it otherwise would.
+        """
         self.step.parallelism.before_last_backward(optimizer)
         return self.step.update(optimizer, parameters, passes)
 
@@ -79,7 +83,11 @@ class GraphContext:
 
 
 class StepGraphs:
-    """The graphs of the passes and of the update, for one optimizer, loss function and shape of batches."""
+    """The CUDA graphs for one optimizer, loss function and set of input shapes.
+
+    One graph holds the forward and backward passes. The other holds the optimizer update, if that can be
+    captured.
+    """
 
     def __init__(
         self, context: GraphContext, pool: MemoryPool, optimizer: Optimizer, compute_loss: ComputeLoss
@@ -93,7 +101,7 @@ class StepGraphs:
         # The graphs read these tensors, which are filled before each replay.
         self.batch_tensors: list[Tensor] = []
         self.batch_weights: list[Any] = []  # A weight of 0 or 1 stays a number, and any other is a tensor.
-        self.other_gradients: dict[Any, Tensor] = {}  # The passes add to these, of other parameters.
+        self.other_gradients: dict[Any, Tensor] = {}  # These belong to parameters outside the optimizer.
         self.learning_rates: list[Tensor] = []
         # If a capture finds that the model reads further values of the batch, these are their paths. The
         # graphs are then useless, since their key does not cover those values.
@@ -102,7 +110,10 @@ class StepGraphs:
     def __call__(
         self, parameters: list[Tensor], compute_loss: ComputeLoss, inputs: StepInputs, weights: list[float]
     ) -> StepOutput:
-        """Take one step: replayed if there is a graph or one can be captured, and else checked and eager."""
+        """Take one training step, by replaying CUDA graphs if they exist or can be captured now.
+
+        Otherwise run the step eagerly, and check whether it could be captured the next time.
+        """
         run_passes = partial(
             self.context.step.run_passes, self.optimizer, parameters, compute_loss, sends_gradients=False
         )
@@ -118,7 +129,10 @@ class StepGraphs:
         return StepOutput(output.values, *map_tensors(output[1:], Tensor.clone))
 
     def replay_passes(self, inputs: StepInputs, weights: list[float]) -> Passes:
-        """Replay the passes on this step's batches, and leave the gradients where eager passes would."""
+        """Copy this step's inputs into the CUDA graph, and replay the forward and backward passes.
+
+        Afterwards each parameter's `.grad` is set, as it would be after eager passes.
+        """
         for graph_tensor, step_tensor in zip(self.batch_tensors, inputs.tensors, strict=True):
             graph_tensor.copy_(step_tensor)
         for parameter, graph_gradient in self.other_gradients.items():
@@ -139,7 +153,11 @@ class StepGraphs:
     def capture_passes(
         self, run_passes: Callable[..., Passes], inputs: StepInputs, weights: list[float]
     ) -> None:
-        """Try to capture the passes on copies of the step's inputs, and then prepare the update's graph."""
+        """Try to capture the forward and backward passes into a CUDA graph, on copies of the step's inputs.
+
+        On success, prepare the graph of the optimizer update too. If the model turns out to read non-tensor
+        values of the batch that the cache key does not cover, store their paths in `newly_read_paths`.
+        """
         device = self.context.capturer.device
         self.batch_tensors = [tensor.clone() for tensor in inputs.tensors]
         self.batch_weights = [
@@ -157,6 +175,7 @@ class StepGraphs:
         }
 
         def work() -> CapturedPasses:
+            """Run the passes for the capture, and return their results with the gradients that they write."""
             passes = run_passes(batches, self.batch_weights)
             reached = [parameter for parameter in other_parameters if parameter.grad is not None]
             return CapturedPasses(passes, [(parameter, parameter.grad) for parameter in parameters + reached])
@@ -172,13 +191,16 @@ class StepGraphs:
             self.newly_read_paths = inputs.unread_paths
 
     def prepare_update(self) -> None:
-        """Start the update's graph afresh, for newly captured passes, or log why the update stays eager."""
+        """Set up a new CUDA graph for the optimizer update, or log why the update must stay eager.
+
+        This follows each capture of the forward and backward passes, whose outputs the update's graph reads.
+        """
         self.update = None
         if obstacle := self.obstacle_to_update_graph():
             self.context.report_eager_update(obstacle)
             return
         capturer = self.context.capturer
-        # Primes tell optimizers of one class apart in messages: Adam, Adam' and so on.
+        # Apostrophes distinguish optimizers of one class in messages: Adam, Adam' and so on.
         roots = {
             type(member).__name__ + "'" * index: member for index, member in enumerate(self.optimizers())
         }
@@ -203,18 +225,19 @@ class StepGraphs:
         return None
 
     def run_update(self, parameters: list[Tensor], passes: Passes) -> StepOutput:
-        """Take the update that follows replayed passes, through its own graph if it can have one."""
+        """Step the optimizer after the passes have been replayed, through a CUDA graph if possible."""
         update = partial(self.context.update_eagerly, self.optimizer, parameters, passes)
         if self.update is None:
             return update()
         groups = self.optimizer.param_groups
 
         def update_to_capture() -> StepOutput:
+            """Run the update with Adam's `capturable` option on, as torch requires during a capture."""
             adam_groups = [group for group in groups if "capturable" in group]
             with option_replaced(adam_groups, "capturable", [True] * len(adam_groups)):
                 return update()
 
-        # A graph would fix a rate that is a number, but reads one that is a tensor anew in each replay.
+        # A graph would bake in a learning rate that is a float, but reads a tensor again in each replay.
         for learning_rate, group in zip(self.learning_rates, groups, strict=True):
             learning_rate.fill_(group["lr"])
         with option_replaced(groups, "lr", self.learning_rates):
