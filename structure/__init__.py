@@ -1,4 +1,4 @@
-"""What is trained and judged: builders, models, losses, representers, measurers and visualizers."""
+"""What is trained and evaluated: builders, models, losses, representers, measurers and visualizers."""
 
 COMPONENTS = {
     "settings": {"structure": ["Structure"]},

@@ -18,9 +18,10 @@ from structure.label_use import DeclaredLabelUse, LossOver
 
 @dataclass
 class Builder:
-    """Put a model on the device, joined to a loss if it is an ordinary module.
+    """Put a model on the device. An ordinary module is first wrapped together with its loss.
 
-    labrig observes how the loss uses the labels. The last three keys declare what it cannot observe.
+    labrig finds out in a dry run how the loss uses the labels. `label_shift`, `loss_over` and `ignore_index`
+    declare that explicitly, and override what it finds.
 
     Args:
         model: A module with `forward(batch, training)`, or an ordinary one if `loss` or `call` is given.
@@ -42,7 +43,7 @@ class Builder:
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-        """Yield the keys that do not suit each other or the model's class, for the check to report."""
+        """Yield a config error for each key that conflicts with another key or with the model's class."""
         loss, call = arguments.get("loss"), arguments.get("call")
         if arguments.get("inputs") and not call:
             yield Objection("inputs", "`inputs` names keyword arguments", "add `call: keywords`")
@@ -51,7 +52,7 @@ class Builder:
                 problem = f"`{key}` describes the loss that a model gives with `call: keywords`"
                 yield Objection(key, problem, "remove it; a `loss_count` method can count for any loss")
         if not (loss or call):
-            yield from objections_to_lone_model(arguments["model"].component)
+            yield from objections_to_model_without_loss(arguments["model"].component)
             if arguments.get("label_shift") is not None:
                 yield Objection(
                     "label_shift", "`label_shift` needs `call: keywords` or a `loss`", "remove it"
@@ -71,8 +72,11 @@ class Builder:
         return self.model.to(device)
 
 
-def objections_to_lone_model(model: Any) -> Iterator[Objection]:
-    """Yield an objection if a model's class, given without `loss` or `call`, cannot give its own loss."""
+def objections_to_model_without_loss(model: Any) -> Iterator[Objection]:
+    """Yield a config error if a model class needs the builder's `loss` or `call`, and neither was given.
+
+    Without them, the model must compute its own loss in `forward(batch, training)`.
+    """
     if str(getattr(model, "__module__", "")).partition(".")[0] in ("transformers", "peft"):
         yield Objection("model", "this model takes keyword arguments", "add `call: keywords` beside it")
     elif hasattr(model, "forward"):
@@ -85,7 +89,10 @@ def objections_to_lone_model(model: Any) -> Iterator[Objection]:
 
 
 def objections_to_torch_loss(loss: Any) -> Iterator[Objection]:
-    """Yield the arguments in the plan of a torch loss that torch would refuse only at the first step."""
+    """Yield a config error for a bad `reduction` or `label_smoothing` of a loss from `torch.nn`.
+
+    `loss` is the planned constructor call. torch itself would reject these values only at the first step.
+    """
     reductions = ["mean", "sum", "none"]
     if loss.component is nn.KLDivLoss:
         reductions.append("batchmean")

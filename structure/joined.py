@@ -1,4 +1,4 @@
-"""An ordinary module joined to its loss, which together make a model."""
+"""Wrappers that combine an ordinary module and its loss into a model that the training loop can call."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
@@ -24,7 +24,7 @@ LOSS_PREFIX = "_loss."
 
 
 class Joined(nn.Module):
-    """A user's module and the builder's `loss`, if there is one, as a model with `forward(batch, training)`.
+    """A wrapper that gives a user's module, and the builder's `loss` if any, `forward(batch, training)`.
 
     Parameters and the state dict keep the names that they have in the user's module, so that a checkpoint
     loads straight into that module.
@@ -37,9 +37,10 @@ class Joined(nn.Module):
         self.module = module
         self._loss = loss
         self.declared = declared
-        self.label_uses: dict[tuple[int, bool], LabelUse] = {}  # for each kind of labels
+        self.label_uses: dict[tuple[int, bool], LabelUse] = {}  # See `label_use` for the keys.
         self.printed_notes: set[str] = set()
-        # The buffers of torch's losses are arguments, such as class weights. So the file decides them.
+        # The buffers of torch's losses are constructor arguments, such as class weights. They must come from
+        # the experiment file, so they are kept out of checkpoints.
         self.loss_arguments: list[str] = []
         if isinstance(loss, nn.Module) and is_torch_loss(type(loss)):
             for name, buffer in list(loss.named_buffers(recurse=False)):
@@ -57,29 +58,46 @@ class Joined(nn.Module):
         raise NotImplementedError
 
     def forward_with_labels(self, batch: Any, labels: Tensor) -> tuple[Any, Any]:
-        """Return the loss and the prediction for a batch whose labels are replaced. The loss may be None."""
+        """Run the model on the batch with `labels` instead of its own, and return `(loss, prediction)`.
+
+        This lets LabelObserver probe how the loss depends on the labels. The loss is None if the model gives
+        none.
+        """
         raise NotImplementedError
 
     def count_targets(self, batch: Any) -> Any:
-        """Return what `loss_count` does, for a module and a loss that have no such method themselves."""
+        """Return how many targets the batch's loss is a mean over, or None for a mean over samples.
+
+        `loss_count` falls back on this if neither the module nor the loss has a `loss_count` method.
+        """
         raise NotImplementedError
 
     def loss_count(self, batch: Any) -> Any:
-        """Return the number of items that the loss is a mean over, or None if those are the samples."""
+        """Return how many items, such as tokens, the batch's loss is a mean over, or None for samples.
+
+        Batches are weighted by this count, so that gradient accumulation, several ranks and the validation
+        loss all give the result of one large batch. A `loss_count` method of the loss or the module has
+        priority.
+        """
         for part in (self._loss, self.module):
             if count := getattr(part, "loss_count", None):
                 return count(batch)
         return self.count_targets(batch)
 
     def prepare_count(self, batch: Any) -> LabelUse | None:
-        """Return the use of the labels by which `loss_count` counts such a batch, or None if it needs none.
+        """Find out in advance how the loss uses the labels, if `loss_count` will need that for this batch.
 
-        The first call may run the model, to observe that use.
+        Return the LabelUse, or None if it is not needed, as in this base class. Finding out may run the
+        model, which a sharded model cannot do in the middle of a training step.
         """
         return None
 
     def require_count(self, batch: Any) -> None:
-        """Raise UndeclaredError if batches like this one cannot be counted. That may run the model."""
+        """Raise UndeclaredError if `loss_count` would fail for batches like this one.
+
+        It fails if it needs to know how the loss pairs outputs with labels, and that is neither declared nor
+        observable. This check may run the model once.
+        """
         if use := self.prepare_count(batch):
             self.require_pairing(use)
 
@@ -89,16 +107,18 @@ class Joined(nn.Module):
         return self._loss in CROSS_ENTROPIES or type(self._loss) in (nn.CrossEntropyLoss, nn.NLLLoss)
 
     def pairing(self, batch: Any, has_representer: bool) -> Pairing | None:
-        """Return how a metric must pair the output with the batch's labels, or None for "as they are".
+        """Return how a metric must align the output's positions with the labels, or None for no change.
 
-        The first call may run the model. Raise UndeclaredError if the model's own loss cannot be made out.
+        For example, a causal language model's output is compared with the labels shifted by one. The first
+        call may run the model to observe this. Raise UndeclaredError if the model computes its own loss, and
+        the alignment is neither declared nor observable.
         """
         labels, shift = self.labels_of(batch), self.declared.label_shift
         if not isinstance(labels, Tensor) or labels.ndim < 2:
             return None
         # With the builder's `loss`, it is a representer's job to fit the output to the labels.
-        is_as_given = self._loss and (has_representer or self.has_torch_cross_entropy)
-        if is_as_given or labels.ndim != 2 or not is_integer_tensor(labels):
+        needs_no_observing = self._loss and (has_representer or self.has_torch_cross_entropy)
+        if needs_no_observing or labels.ndim != 2 or not is_integer_tensor(labels):
             return Pairing(shift, shift) if shift else None
         use = self.label_use(batch, labels)
         if not use.is_pairing_known and self._loss:
@@ -117,7 +137,11 @@ class Joined(nn.Module):
             )
 
     def label_use(self, batch: Any, labels: Tensor) -> LabelUse:
-        """Return how the loss uses integer labels like these: as declared, or else as observed once."""
+        """Return how the loss uses integer labels: how it shifts them, averages them and which it ignores.
+
+        The builder's keys have priority. Unless they give both `label_shift` and `loss_over`, the rest is
+        observed in a dry run on `batch`. The result is cached for each kind of labels.
+        """
         # Loaders may differ in the shape of their labels, or in having them shifted already.
         kind = labels.ndim, isinstance(batch, Mapping) and "shift_labels" in batch
         if kind not in self.label_uses:
@@ -126,7 +150,7 @@ class Joined(nn.Module):
                 try:
                     use = self.observe_label_use(batch)
                 except Exception:
-                    # Only scoring observes the builder's loss, which need not accept a validation's labels.
+                    # The builder's `loss` is observed only for metrics, and may reject validation labels.
                     if self._loss is None:
                         raise
                 if description := use.description():
@@ -135,9 +159,9 @@ class Joined(nn.Module):
         return self.label_uses[kind]
 
     def observe_label_use(self, batch: Any) -> LabelUse:
-        """Run the model on a batch, without changing either, and return how its loss uses the labels."""
+        """Find out how the loss uses the labels, in a dry run that leaves model and batch unchanged."""
         if torch.is_grad_enabled() and any(map(is_sharded, self.parameters())):
-            # Within a training step, the other processes would not send their shards.
+            # Within a training step, the other ranks would not join this extra pass to gather the shards.
             raise UndeclaredError(
                 "a batch has labels of another kind than the first, which labrig cannot observe in a sharded "
                 "model; set `label_shift` and `loss_over` of `structure.builder`"
@@ -147,25 +171,29 @@ class Joined(nn.Module):
         labels = self.labels_of(batch)
 
         def run(made_up_labels: Tensor) -> tuple[Any, Any]:
+            """Return `(loss, prediction)` for these labels, repeating the batch if they have more rows."""
             seed_globals("labels", device=device)  # Any noise must be the same in every pass.
             copies = len(made_up_labels) // len(labels) if labels.ndim else 1
-            return self.forward_with_labels(repeated(batch, copies), made_up_labels)
+            return self.forward_with_labels(repeat_batch(batch, copies), made_up_labels)
 
         with dry_running(self.parts, device):
-            # In eval mode, single layers drop nothing and exchange no statistics. The other modules keep
-            # their mode, since a model may give its loss only in training.
+            # Leaf modules go into eval mode, so that dropout is off and batch norms do not sync across ranks.
+            # The other modules keep their mode, since a model may return its loss only in training mode.
             for module in self.modules():
                 if next(module.children(), None) is None:
                     module.training = False
             observer = LabelObserver(run, labels, self.declared)
-            if observer.first_pass.logits is None:  # A fused loss may spare them in training.
+            if observer.first_pass.logits is None:  # A fused loss may return no logits in training mode.
                 for module in self.module.modules():
                     module.training = False
                 observer = LabelObserver(run, labels, self.declared)
             return observer.label_use()
 
     def note_once(self, message: str) -> None:
-        """Log a default that is in use, unless that has been done. A compiled graph cannot hold logging."""
+        """Log a message about a default that is in use, the first time only.
+
+        Nothing is logged while torch.compile traces, since a compiled graph cannot contain logging.
+        """
         if not torch.compiler.is_compiling() and message not in self.printed_notes:
             self.printed_notes.add(message)
             log.info(message)
@@ -176,17 +204,18 @@ class Joined(nn.Module):
             yield name.removeprefix("module."), parameter
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """Return the state dict of the user's module, with that of the loss added under LOSS_PREFIX."""
+        """Return the state dict of the user's module, plus the loss's state under the prefix `_loss.`."""
         state = self.module.state_dict(*args, **kwargs)
         if isinstance(self._loss, nn.Module):
             state.update(self._loss.state_dict(prefix=LOSS_PREFIX))
         return state
 
     def translate_weights(self, weights: dict[str, Any]) -> dict[str, Any]:
-        """Return saved weights in the form that this model loads.
+        """Return a checkpoint's state dict with the loss's buffers adjusted, so that it loads strictly.
 
-        Buffers of the loss that the file lacks keep the values that they were built with, and the arguments
-        of a torch loss are never loaded.
+        Buffers of the loss that the checkpoint lacks are filled in with their current values. Buffers that
+        are constructor arguments of a torch loss, such as class weights, are removed, since the experiment
+        file sets them.
         """
         if not isinstance(self._loss, nn.Module):
             return weights
@@ -225,18 +254,25 @@ class Supervised(Joined):
         return (self._loss(pred, batch[1]), pred) if training else pred
 
     def labels_of(self, batch: Any) -> Any:
+        """Return the target of an `(input, target)` batch, or None if the batch is not a pair."""
         return batch[1] if is_pair(batch) else None
 
     def forward_with_labels(self, batch: Any, labels: Tensor) -> tuple[Any, Any]:
+        """Return `(loss, prediction)` for the batch's input, with `labels` instead of the batch's target."""
         pred = self.module(batch[0])
         return self._loss(pred, labels), pred
 
     def count_targets(self, batch: Any) -> Any:
+        """Return the denominator of the loss's mean if it is torch's cross-entropy, and otherwise None."""
         return cross_entropy_count(self._loss, self.labels_of(batch))
 
 
 def with_declarations(use: LabelUse, declared: DeclaredLabelUse, labels: Tensor) -> LabelUse:
-    """Return the observed use of the labels, in which the builder's keys fill gaps and have the last word."""
+    """Return the observed `use` of the labels, combined with the keys that the user set on the builder.
+
+    A declared `ignore_index` or `loss_over` overrides what was observed. A declared `label_shift` supplies
+    the pairing of outputs with labels if none was observed.
+    """
     shift = declared.label_shift
     if shift is not None and use.pairing is None:
         # Without a shift, nothing says that the output's second axis holds positions.
@@ -247,10 +283,11 @@ def with_declarations(use: LabelUse, declared: DeclaredLabelUse, labels: Tensor)
     return replace(use, loss_over=declared.loss_over or use.loss_over)
 
 
-def repeated(batch: Any, copies: int) -> Any:
-    """Return a batch with new tensors, which holds all samples of `batch` this many times."""
+def repeat_batch(batch: Any, copies: int) -> Any:
+    """Return a copy of the batch, with new tensors, in which all its samples occur `copies` times."""
 
     def repeat(path: Any, value: Any) -> Any:
+        """Repeat a tensor or a list along the batch axis, and return any other value unchanged."""
         if isinstance(value, Tensor):
             return torch.cat([value] * copies) if copies > 1 and value.ndim else value.clone()
         return value * copies if isinstance(value, list) else value
@@ -264,17 +301,21 @@ def is_pair(batch: Any) -> bool:
 
 
 def users_module(model: nn.Module) -> nn.Module:
-    """Return the module that the user gave to the builder, without what the builder joined to it."""
+    """Return the module that the user gave to the builder, without the wrapper that adds the loss."""
     return model.module if isinstance(model, Joined) else model
 
 
 def is_torch_loss(component: Any) -> bool:
-    """Return whether the component is one of the loss classes of `torch.nn`, and no subclass of a user's."""
+    """Return whether the component is one of the loss classes of `torch.nn`, and not a user's subclass."""
     return getattr(component, "__module__", None) == nn.MSELoss.__module__
 
 
 def cross_entropy_count(loss: Any, target: Any) -> Any:
-    """Return the number that torch's cross-entropy divides by for this target, or None for any other loss."""
+    """Return the denominator of torch's mean cross-entropy for this target, or None for any other loss.
+
+    That is the number of targets that are not ignored, or the sum of their class weights. The result is also
+    None for class probabilities as the target, and for a reduction other than the mean.
+    """
     if not isinstance(target, Tensor) or target.is_floating_point():
         return None
     if loss in CROSS_ENTROPIES:

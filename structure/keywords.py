@@ -22,7 +22,7 @@ class Keywords(Joined):
     If the builder has a `loss`, that is applied to the logits and the batch's `labels` instead.
 
     Args:
-        inputs: The batch's key for each argument. If it is empty, all keys are passed as they are.
+        inputs: The batch's key for each argument. If it is empty, all keys are passed under their own names.
     """
 
     def __init__(
@@ -63,9 +63,10 @@ class Keywords(Joined):
         return loss, logits
 
     def loss_and_logits(self, keywords: dict[str, Any]) -> tuple[Any, Any]:
-        """Return the builder's loss or else the module's, which may be None, and the logits.
+        """Call the module with `keywords`, and return `(loss, logits)`.
 
-        With the builder's loss, `labels` is taken out of `keywords`, since the module must not get them.
+        The loss is the builder's `loss` if there is one, and otherwise the module's, which may be None. With
+        the builder's `loss`, `labels` is popped from `keywords`, since the module must not get them.
         """
         labels = keywords.pop("labels", None) if self._loss else None
         loss, logits = self.call_module(keywords)
@@ -76,7 +77,7 @@ class Keywords(Joined):
     def call_module(self, keywords: dict[str, Any]) -> tuple[Any, Any]:
         """Call the module, and return its loss, which is None if it gives none, and its logits.
 
-        An output that has no `logits`, such as that of question answering, stands for them as a whole.
+        If the output has no `logits`, as in question answering, the whole output is returned instead.
         """
         output = self.module(**self.constants | self.only_accepted(keywords))
         if isinstance(output, Mapping):
@@ -88,23 +89,29 @@ class Keywords(Joined):
     def split_tuple(self, output: Sequence[Any], was_given_labels: bool) -> tuple[Any, Any]:
         """Return the loss and the logits among the items that a module returned. Either may be None.
 
-        The loss is the first tensor without axes, and the logits are the first other item, in either order.
+        The loss is the first scalar tensor, and the logits are the first other item that is not None. They
+        may come in either order.
         """
-        numbers = [item for item in output if is_single_number(item)]
-        other_items = [item for item in output if item is not None and not is_single_number(item)]
-        if numbers and not self._loss and (len(numbers) > 1 or output[0] is not numbers[0]):
+        scalars = [item for item in output if is_scalar_tensor(item)]
+        other_items = [item for item in output if item is not None and not is_scalar_tensor(item)]
+        if scalars and not self._loss and (len(scalars) > 1 or output[0] is not scalars[0]):
             self.note_once(
                 f"the first single number in the tuple that {self.base_name} returns is taken as its loss; "
                 "a dict with `loss` and `logits`, or the builder's `loss`, can give another"
             )
         # The logits of a batch of one sample may have been squeezed to a single number.
         if not other_items:
-            other_items = numbers[1:] if was_given_labels else numbers
-        loss = numbers[0] if numbers else None
+            other_items = scalars[1:] if was_given_labels else scalars
+        loss = scalars[0] if scalars else None
         return loss, other_items[0] if other_items else None
 
     def keywords(self, batch: Any, needs_labels: bool = True) -> dict[str, Any]:
-        """Return the keyword arguments for a batch: all its keys, or those that `inputs` picks."""
+        """Return the module's keyword arguments for a batch: all its keys, or those that `inputs` maps.
+
+        A key `label` is renamed to `labels`, unless `labels` is present or the module has a parameter
+        `label`. If `needs_labels` is false, as in prediction, the batch may lack the key that `inputs` maps
+        to `labels`.
+        """
         if not isinstance(batch, Mapping):
             raise InputError(
                 f"with `call: keywords`, each batch must be a dict, not a {type(batch).__name__}; "
@@ -124,7 +131,7 @@ class Keywords(Joined):
         return keywords
 
     def only_accepted(self, keywords: dict[str, Any]) -> dict[str, Any]:
-        """Return the keywords that the module's `forward` takes, and warn once of each other one."""
+        """Drop the keywords that the module's `forward` does not accept, with one warning for each name."""
         if self.accepted_names is None:
             return keywords
         if unknown_names := keywords.keys() - self.accepted_names - self.left_out_names:
@@ -134,31 +141,50 @@ class Keywords(Joined):
         return {name: value for name, value in keywords.items() if name in self.accepted_names}
 
     def labels_name(self, keywords: dict[str, Any]) -> str:
-        """Return the keyword that holds the loss's targets. For transformers, `shift_labels` wins."""
+        """Return the keyword that holds the loss's targets: `labels`, or `shift_labels`.
+
+        transformers' own losses prefer `shift_labels`, which are already shifted, if the batch has them.
+        """
         is_accepted = self.accepted_names is None or "shift_labels" in self.accepted_names
         return "shift_labels" if "shift_labels" in keywords and is_accepted and not self._loss else "labels"
 
     def labels_of(self, batch: Any) -> Any:
+        """Return the labels that the loss gets for a dict batch, or None if the batch has none."""
         if not isinstance(batch, Mapping):
             return None
         keywords = self.keywords(batch)
         return keywords.get(self.labels_name(keywords))
 
     def forward_with_labels(self, batch: Any, labels: Tensor) -> tuple[Any, Any]:
+        """Return `(loss, logits)` for the batch with `labels` instead of its own, to probe the loss."""
         keywords = self.keywords(batch)
         return self.loss_and_logits(keywords | {self.labels_name(keywords): labels})
 
     def prepare_count(self, batch: Any) -> LabelUse | None:
+        """Return how the module's own loss uses the labels, observing it in a dry run on the first call.
+
+        Return None if `loss_count` does not need this: with the builder's `loss`, with a `loss_count` method
+        of the module, or if the count does not depend on the labels.
+        """
         labels = self.labels_of(batch)
         if self._loss or getattr(self.module, "loss_count", None) or not self.counts_by_use(labels):
             return None
         return self.label_use(batch, labels)
 
     def counts_by_use(self, labels: Any) -> bool:
-        """Return whether the count of these labels depends on how the module's own loss uses them."""
+        """Return whether counting these labels requires knowing how the module's own loss uses them.
+
+        It does for integer labels, which may be shifted or ignored, unless the user declared that the loss is
+        a mean over samples.
+        """
         return self.declared.loss_over != "samples" and is_integer_tensor(labels)
 
     def count_targets(self, batch: Any) -> Any:
+        """Return how many labels the batch's loss is a mean over, or None for a mean over samples.
+
+        The count weights this batch when the losses of several batches are combined. If it is unknown what
+        the loss is a mean over, the labels that are not ignored are counted, and that default is logged.
+        """
         labels = self.labels_of(batch)
         if self._loss:
             return cross_entropy_count(self._loss, labels)
@@ -176,12 +202,12 @@ class Keywords(Joined):
         return use.count_targets(labels)
 
 
-def is_single_number(value: Any) -> bool:
-    """Return whether the value is a tensor without axes, as a loss is."""
+def is_scalar_tensor(value: Any) -> bool:
+    """Return whether the value is a 0-dimensional tensor, as a loss is."""
     return isinstance(value, Tensor) and not value.ndim
 
 
 def without_adapters(module: Any) -> nn.Module:
-    """Return the model that peft has put its adapters in, or the module itself if it is not peft's."""
+    """Return the base model inside a PeftModel, or the module itself if it is not a PeftModel."""
     peft = sys.modules.get("peft")
     return module.get_base_model() if peft and isinstance(module, peft.PeftModel) else module

@@ -1,11 +1,12 @@
 """Finding out how a model's loss uses its labels, by running the model on one batch.
 
-Most losses call torch's cross-entropy, and one pass shows which logits and labels that call gets. Smoothing,
-an auxiliary term or an untrained model cannot blur that. For any other loss the batch is given other labels,
-and the pairing is the one that explains how the loss then changes.
+The main question is the pairing: which position of the output predicts each label. Most losses call torch's
+cross-entropy, and one forward pass shows which logits and labels that call gets. Label smoothing, an
+auxiliary term or an untrained model cannot obscure that. Any other loss is run again with different labels,
+and the pairing is the one that explains how the loss changes.
 
-Where the batch's labels leave a doubt, made-up ones take their place. So the answer depends on the model's
-code, and not on the batch or on how far the model has been trained.
+Where the batch's own labels are ambiguous, synthetic labels are used instead. So the answer depends on the
+model's code, and not on the batch or on how far the model has been trained.
 """
 
 import math
@@ -20,17 +21,17 @@ from torch import Tensor
 from structure.label_trace import CrossEntropyCall, LabelTrace, token_losses
 from structure.label_use import NO_TARGET, DeclaredLabelUse, LabelUse, LossOver, Pairing
 
-# Runs the model on the batch with these labels in place of its own, and returns the loss and the logits.
+# Runs the model on the batch with these labels instead of its own, and returns the loss and the logits.
 # Given twice as many rows as the batch has, it runs on two copies of the batch.
 RunWithLabels = Callable[[Tensor], tuple[Any, Any]]
 
 OBSERVED_SHIFTS = (0, 1)
-MOST_UNEXPLAINED = 0.1  # This share of the changes in the loss may be left unexplained by its true pairing.
+MAX_UNEXPLAINED_VARIANCE = 0.1  # The true pairing may leave this fraction of the loss's variance unexplained.
 RATIO_TOLERANCE = 0.1
 
 
 class Inconclusive(Exception):
-    """The model failed on made-up labels, or gave no finite loss for them."""
+    """A probe gave no answer, for example because the model failed on synthetic labels."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,13 @@ class ForwardPass:
 
 
 class LabelObserver:
-    """Runs a model on a batch's labels, and on made-up ones if need be, to tell how its loss uses them."""
+    """Probes a model with real and synthetic labels, to find out how its loss uses them.
+
+    Args:
+        run: Runs the model on the batch with the given labels, and returns the loss and the logits.
+        labels: The batch's own labels. The constructor runs the model on them once, as `first_pass`.
+        declared: The facts that the user set on the builder.
+    """
 
     def __init__(self, run: RunWithLabels, labels: Tensor, declared: DeclaredLabelUse) -> None:
         self.run = run
@@ -59,7 +66,12 @@ class LabelObserver:
         )
 
     def label_use(self) -> LabelUse:
-        """Return what can be observed. A declared `label_shift` limits the pairings that are tried."""
+        """Return how the loss aligns, averages and ignores the labels, as far as that can be observed.
+
+        The traced calls of torch's cross-entropy are tried first. CTC counts as a mean over samples. Any
+        other loss over sequences is probed with synthetic labels. A declared `label_shift` limits the
+        alignments that are tried.
+        """
         if use := self.use_by_cross_entropy():
             return use
         if self.first_pass.trace.reaches_ctc:
@@ -71,15 +83,15 @@ class LabelObserver:
         return LabelUse(is_pairing_known=labels.ndim != 2 or is_elementwise)
 
     def forward(self, labels: Tensor) -> ForwardPass:
-        """Run the model with these labels. The loss is NaN if the model gives none."""
+        """Run the model with these labels, tracing their use. The loss is NaN if the model gives none."""
         given_labels = labels.clone()  # The model may change them in place.
         with LabelTrace(given_labels) as trace:
             loss, logits = self.run(given_labels)
         value = loss.float().mean().item() if isinstance(loss, Tensor) else math.nan
         return ForwardPass(labels, value, logits, trace)
 
-    def forward_made_up(self, labels: Tensor) -> ForwardPass:
-        """Run the model with made-up labels. Raise Inconclusive if it cannot give a finite loss for them."""
+    def forward_synthetic(self, labels: Tensor) -> ForwardPass:
+        """Run the model with synthetic labels. Raise Inconclusive if it fails or its loss is not finite."""
         try:
             forward_pass = self.forward(labels)
         except Exception as error:
@@ -89,7 +101,11 @@ class LabelObserver:
         return forward_pass
 
     def candidates(self) -> list[Pairing]:
-        """Return the pairings that the shapes allow. Of those that pair alike, only the first is listed."""
+        """Return the possible alignments of output positions with labels, given the tensors' shapes.
+
+        They vary in the shift, the skipped labels, the side on which extra positions lie, and the class axis.
+        Of several that are equivalent for these shapes, only the first is listed.
+        """
         labels, logits = self.first_pass.labels, self.first_pass.logits
         shifts = OBSERVED_SHIFTS if self.declared.label_shift is None else (self.declared.label_shift,)
         if labels.ndim != 2:
@@ -108,14 +124,21 @@ class LabelObserver:
         return list(pairings.values())
 
     def special_values(self) -> list[int]:
-        """Return the label values that the model may treat as no target, the likeliest first."""
+        """Return the label values that the loss may ignore, the likeliest first.
+
+        They are each cross-entropy's `ignore_index`, the numbers that the model compared the labels with, and
+        the negative labels in the batch.
+        """
         trace, labels = self.first_pass.trace, self.first_pass.labels
         values = [call.ignore_index for call in trace.cross_entropies]
         values += trace.compared_values + labels[labels < 0].unique().tolist()
         return list(dict.fromkeys(values))
 
     def usable_classes(self) -> Tensor:
-        """Return the classes that made-up labels may have. Raise Inconclusive if there is none."""
+        """Return the class indices for synthetic labels, without any that the loss may ignore.
+
+        Raise Inconclusive if there are none.
+        """
         labels, logits = self.first_pass.labels, self.first_pass.logits
         candidates = self.candidates() if self.is_sequence else []
         class_count = min((logits.shape[pairing.class_axis] for pairing in candidates), default=2)
@@ -126,20 +149,25 @@ class LabelObserver:
         return classes.to(labels.device)
 
     def random_labels(self, copies: int = 1) -> Tensor:
-        """Return labels from a fixed seed for this many copies of the batch. None of them is ignored."""
+        """Return reproducible random labels for `copies` copies of the batch, with no ignored values."""
         labels, classes = self.first_pass.labels, self.usable_classes()
         shape = (copies * len(labels), *labels.shape[1:])
         choices = torch.randint(len(classes), shape, generator=torch.Generator().manual_seed(0))
         return classes[choices.to(labels.device)].to(labels.dtype)
 
     def use_by_cross_entropy(self) -> LabelUse | None:
-        """Return the use of the labels if just one pairing explains the calls of torch's cross-entropy."""
+        """Infer how the loss uses the labels from its traced calls of torch's cross-entropy.
+
+        Exactly one alignment of outputs with labels must reproduce a call. If the batch's own labels leave
+        that ambiguous, random labels are tried. Return None if there is no call, or still no unique
+        alignment.
+        """
         if not self.first_pass.trace.cross_entropies:
             return None
         matches = self.matching_calls(self.first_pass)
         try:
             if len(matches) != 1:
-                matches = self.matching_calls(self.forward_made_up(self.random_labels()))
+                matches = self.matching_calls(self.forward_synthetic(self.random_labels()))
         except Inconclusive:
             return None
         if len(matches) != 1:
@@ -147,51 +175,62 @@ class LabelObserver:
         ((pairing, call),) = matches.items()
         use = LabelUse(pairing=pairing if self.is_sequence or pairing.shift else None)
         if call.is_mean:
-            return replace(use, loss_over="labels", ignored_values=self.values_dropped_before(call))
+            return replace(use, loss_over="labels", ignored_values=self.ignored_label_values(call))
         return self.with_averaging(replace(use, ignored_values=(call.ignore_index,)))
 
     def matching_calls(self, forward_pass: ForwardPass) -> dict[Pairing, CrossEntropyCall]:
-        """Return the pairings that give exactly the targets and logits of a cross-entropy, with that call."""
+        """Map each candidate alignment that reproduces a traced cross-entropy call to the first such call."""
         matches: dict[Pairing, CrossEntropyCall] = {}
-        for pairing, call in product(self.candidates(), with_joined_call(forward_pass.trace.cross_entropies)):
+        for pairing, call in product(self.candidates(), with_merged_call(forward_pass.trace.cross_entropies)):
             if pairing not in matches and self.explains(pairing, call, forward_pass):
                 matches[pairing] = call
         return matches
 
     def explains(self, pairing: Pairing, call: CrossEntropyCall, forward_pass: ForwardPass) -> bool:
-        """Return whether the pairing gives a call's targets and losses, by rows or by columns."""
+        """Return whether aligning logits and labels by `pairing` reproduces a traced cross-entropy call.
+
+        The targets must be equal, and for sequences the per-token losses too. The model may have flattened
+        its labels batch-first or time-first, so both orders are tried.
+        """
         labels = forward_pass.labels
         targets = labels[:, pairing.skipped :] if pairing.skipped else labels
-        orders: list[Callable[[Tensor], Tensor]] = [torch.flatten]
+        flatteners: list[Callable[[Tensor], Tensor]] = [torch.flatten]
         if labels.ndim == 2:
-            orders.append(lambda table: table.T.flatten())
-        for in_order in orders:
-            is_target = in_order(targets) != call.ignore_index
-            if not torch.equal(in_order(targets)[is_target].long(), call.targets.long().to(labels.device)):
+            flatteners.append(lambda matrix: matrix.T.flatten())
+        for flatten in flatteners:
+            is_target = flatten(targets) != call.ignore_index
+            if not torch.equal(flatten(targets)[is_target].long(), call.targets.long().to(labels.device)):
                 continue
             if not self.is_sequence:
                 return True
-            losses = in_order(paired_losses(pairing, forward_pass))[is_target]
+            losses = flatten(paired_losses(pairing, forward_pass))[is_target]
             if torch.allclose(losses, call.losses.to(labels.device), rtol=1e-6, atol=1e-5):
                 return True
         return False
 
-    def values_dropped_before(self, call: CrossEntropyCall) -> tuple[int, ...]:
-        """Return the call's `ignore_index`, and each other label value that the model keeps from the call."""
+    def ignored_label_values(self, call: CrossEntropyCall) -> tuple[int, ...]:
+        """Return the label values that the loss ignores, starting with the call's `ignore_index`.
+
+        A model may also mask labels itself, as in `labels != pad_id`. So each value that it compared the
+        labels with is tried as every label, and counts as ignored if a cross-entropy then gets no targets.
+        """
         values = [call.ignore_index]
         for value in self.first_pass.trace.compared_values:
             if value == call.ignore_index:
                 continue
             try:
                 trace = self.forward(torch.full_like(self.first_pass.labels, value)).trace
-            except Exception:  # The model does not take this value, so no batch can have it.
+            except Exception:  # The model rejects this value, so no real batch can contain it.
                 continue
             if not all(len(later_call.targets) for later_call in trace.cross_entropies):
                 values.append(value)
         return tuple(values)
 
     def use_by_relabelling(self) -> LabelUse:
-        """Return the use of a sequence's labels, from how the loss changes when they do."""
+        """Infer how a sequence loss uses its labels, from how it responds to changed labels.
+
+        This is the fallback for losses whose calls of torch's cross-entropy, if any, give no answer.
+        """
         try:
             pairing = self.pairing_by_relabelling()
         except Inconclusive:
@@ -199,58 +238,79 @@ class LabelObserver:
         return self.with_averaging(LabelUse(pairing=pairing))
 
     def pairing_by_relabelling(self) -> Pairing:
-        """Return the pairing whose cross-entropy moves with the model's loss. Raise Inconclusive if none
-        does.
+        """Return the alignment of outputs with labels whose cross-entropy best tracks the model's loss.
 
-        Each pairing is given the labels that it finds likeliest and least likely. That sets the pairings far
-        apart even in an untrained model, and a term that does not depend on the labels drops out.
+        For each candidate alignment, the model is run with the labels that are likeliest under it, and with
+        the least likely. That separates the candidates clearly even in an untrained model, and a loss term
+        that does not depend on the labels has no effect. Raise Inconclusive if no candidate clearly wins.
         """
         candidates = self.candidates()
         # Whether the first labels are skipped makes too little difference here, so it is tried afterwards.
         pairings = [pairing for pairing in candidates if pairing.skipped == pairing.shift]
         pairings = list({self.alignment_of(pairing): pairing for pairing in pairings}.values())
-        base = self.forward_made_up(self.random_labels())
+        base = self.forward_synthetic(self.random_labels())
         losses: list[float] = []
         cross_entropies: dict[Pairing, list[float]] = {pairing: [] for pairing in pairings}
         for forward_pass in self.relabelled_passes(base, pairings):
             losses.append(forward_pass.loss)
             for pairing in pairings:
                 cross_entropies[pairing].append(paired_losses(pairing, forward_pass).mean().item())
-        best = best_explanation(losses, cross_entropies)
-        alike = [pairing for pairing in candidates if self.alignment_of(pairing) == self.alignment_of(best)]
-        unskipped = [pairing for pairing in alike if not pairing.skipped]
+        best = best_correlated_pairing(losses, cross_entropies)
+        same_alignment = [
+            pairing for pairing in candidates if self.alignment_of(pairing) == self.alignment_of(best)
+        ]
+        unskipped = [pairing for pairing in same_alignment if not pairing.skipped]
         if best.skipped and unskipped and self.uses_first_label(base):
             return unskipped[0]
         return best
 
     def alignment_of(self, pairing: Pairing) -> tuple[int, int]:
-        """Return the pairing's class axis, and its offset between labels and positions in this batch."""
+        """Return `(class axis, offset)`, where output position `i + offset` predicts label `i`.
+
+        Pairings with the same result compare the same logits with each label, and can differ only in how many
+        labels they skip.
+        """
         positions = pairing.positions_of(self.first_pass.logits)
         return pairing.class_axis, pairing.offset(positions, self.first_pass.labels.shape[1])
 
     def relabelled_passes(self, base: ForwardPass, pairings: list[Pairing]) -> Iterator[ForwardPass]:
-        """Yield `base`, and then the passes with each pairing's likeliest and least likely labels."""
+        """Yield the forward pass `base`, and then two more for each candidate alignment in `pairings`.
+
+        One has the labels that are likeliest under that alignment, and the other has the least likely. The
+        model's loss differs most between the two if the alignment is the true one.
+        """
         yield base
         for pairing in pairings:
             for targets in self.extreme_targets(pairing, base):
                 labels = base.labels.clone()
                 labels[:, pairing.skipped :] = targets
-                yield self.forward_made_up(labels)
+                yield self.forward_synthetic(labels)
 
     def extreme_targets(self, pairing: Pairing, forward_pass: ForwardPass) -> tuple[Tensor, Tensor]:
-        """Return the likeliest and the least likely class for each label that the pairing does not skip."""
+        """Return the argmax and the argmin class of the logits that `pairing` aligns with each label.
+
+        As labels, they give the lowest and the highest cross-entropy. Both have the shape (batch, labels that
+        are not skipped), and use only classes that the loss does not ignore.
+        """
         classes = self.usable_classes()
         logits = paired_logits(pairing, forward_pass).to(classes.device)[..., classes]
         return classes[logits.argmax(-1)], classes[logits.argmin(-1)]
 
     def uses_first_label(self, base: ForwardPass) -> bool:
-        """Return whether the loss changes when the first label of each sequence does."""
+        """Return whether changing the first label of each sequence changes the loss of the pass `base`.
+
+        A model that shifts its labels usually skips the first, unless a prefix such as virtual tokens
+        predicts it.
+        """
         classes, labels = self.usable_classes(), base.labels.clone()
         labels[:, 0] = torch.where(labels[:, 0] == classes[0], classes[-1], classes[0])
-        return self.forward_made_up(labels).loss != base.loss
+        return self.forward_synthetic(labels).loss != base.loss
 
     def with_averaging(self, use: LabelUse) -> LabelUse:
-        """Return `use` with what the loss is a mean over and the values that it ignores, if they show."""
+        """Return `use` with `loss_over` and `ignored_values` filled in, by probing with masked labels.
+
+        `use` is returned unchanged if the labels are not a sequence, or if the probe is inconclusive.
+        """
         if not (self.is_sequence and use.pairing):
             return use
         try:
@@ -260,10 +320,12 @@ class LabelObserver:
         return replace(use, loss_over=loss_over, ignored_values=ignored_values or use.ignored_values)
 
     def averaging_by_masking(self, pairing: Pairing) -> tuple[LossOver | None, tuple[int, ...]]:
-        """Return what the loss is a mean over, or None if that does not show, and the values that it ignores.
+        """Return what the loss is a mean over, or None if unknown, and the label values that it ignores.
 
-        When labels are ignored, each remaining one weighs more in a mean. It gains with all of the batch's
-        ignored labels in a mean over labels, and only with those of its own sequence in a mean over samples.
+        Masking some labels raises the weight of each remaining label in a mean. This measures that gain for
+        the last labels of the first sequence. In a mean over labels, the gain depends on how many labels are
+        masked in the whole batch. In a mean over samples, it depends only on how many are masked in that
+        sequence. A value counts as ignored if masking with it gives one of those two gains.
         """
         labels = self.random_labels(copies=2 if len(self.first_pass.labels) == 1 else 1)
         rows, length = len(labels), labels.shape[1] - pairing.skipped
@@ -291,26 +353,33 @@ class LabelObserver:
                     loss_over = kind
                     ignored_values.append(value)
         if loss_over is None and full_weight * rows > 1 - 3 * RATIO_TOLERANCE:
-            return "samples", ()  # A sequence's labels are summed, since none is divided by their number.
+            # Each label's weight is about 1 / rows or more, so the loss sums within each sequence.
+            return "samples", ()
         return loss_over, tuple(ignored_values)
 
     def values_to_mask_with(self) -> list[int]:
-        """Return the values that the loss may ignore, and that are safe to try as labels."""
+        """Return the candidates for the loss's ignored label value that are safe to try as labels."""
         values = self.special_values()
         if self.declared.ignore_index is not None:
             return [self.declared.ignore_index]
-        # On a GPU, an index that is out of range is no exception to catch: it ends the process.
+        # On a GPU, an out-of-range index triggers a device-side assert, from which the process cannot
+        # recover.
         if NO_TARGET not in values and self.first_pass.labels.is_cpu:
             values.append(NO_TARGET)
         return values
 
     def weight_of_last_labels(self, pairing: Pairing, labels: Tensor, count: int) -> float:
-        """Return the factor with which the first sequence's last `count` labels enter the model's loss."""
+        """Return the weight that each of the first sequence's last `count` labels has in the model's loss.
+
+        The model is run with those labels set to their likeliest classes, and to their least likely. The
+        weight is the change in its loss, divided by the change in their summed cross-entropy. In a mean over
+        n labels it is 1 / n. Raise Inconclusive if either does not change.
+        """
         losses, cross_entropies = [], []
-        for targets in self.extreme_targets(pairing, self.forward_made_up(labels)):
+        for targets in self.extreme_targets(pairing, self.forward_synthetic(labels)):
             changed_labels = labels.clone()
             changed_labels[0, -count:] = targets[0, -count:]
-            forward_pass = self.forward_made_up(changed_labels)
+            forward_pass = self.forward_synthetic(changed_labels)
             losses.append(forward_pass.loss)
             cross_entropies.append(paired_losses(pairing, forward_pass)[0, -count:].sum().item())
         if losses[0] == losses[1] or cross_entropies[0] == cross_entropies[1]:
@@ -318,8 +387,11 @@ class LabelObserver:
         return (losses[1] - losses[0]) / (cross_entropies[1] - cross_entropies[0])
 
 
-def with_joined_call(calls: list[CrossEntropyCall]) -> list[CrossEntropyCall]:
-    """Return the calls, and if there are several, one more that stands for a loss that is taken in parts."""
+def with_merged_call(calls: list[CrossEntropyCall]) -> list[CrossEntropyCall]:
+    """Return the cross-entropy calls, plus their concatenation as one more call if there are several.
+
+    A model may compute its loss in chunks, and then only the concatenation covers all the labels.
+    """
     if len(calls) < 2:
         return calls
     device = calls[0].targets.device
@@ -329,27 +401,32 @@ def with_joined_call(calls: list[CrossEntropyCall]) -> list[CrossEntropyCall]:
 
 
 def paired_logits(pairing: Pairing, forward_pass: ForwardPass) -> Tensor:
-    """Return the logits that the pairing gives to the labels, as samples × labels × classes."""
+    """Return the logits that `pairing` aligns with the labels, of shape (batch, labels, classes)."""
     logits = pairing.paired_output(forward_pass.logits, forward_pass.labels.shape[1])
     return logits.movedim(pairing.class_axis, -1)
 
 
 def paired_losses(pairing: Pairing, forward_pass: ForwardPass) -> Tensor:
-    """Return the cross-entropy of each label that the pairing does not skip, as samples × labels."""
+    """Return each label's cross-entropy with the logits that `pairing` aligns it with.
+
+    The shape is (batch, labels), without the labels that the pairing skips at the start of each sequence.
+    """
     return token_losses(paired_logits(pairing, forward_pass), forward_pass.labels[:, pairing.skipped :])
 
 
-def best_explanation(losses: list[float], cross_entropies: dict[Pairing, list[float]]) -> Pairing:
-    """Return the pairing whose cross-entropies follow the losses closely, and far better than any other's.
+def best_correlated_pairing(losses: list[float], cross_entropies: dict[Pairing, list[float]]) -> Pairing:
+    """Return the alignment whose cross-entropy correlates closely with the model's loss.
 
-    Raise Inconclusive if there is no such pairing.
+    `losses` has the model's loss in each of several forward passes, and `cross_entropies` has each candidate
+    alignment's cross-entropy in the same passes. Raise Inconclusive unless the best candidate leaves little
+    of the variance unexplained, and the runner-up leaves at least four times as much.
     """
     unexplained = {}
     for pairing, values in cross_entropies.items():
         correlation = torch.tensor([losses, values], dtype=torch.float64).corrcoef()[0, 1].item()
         unexplained[pairing] = 1 - correlation**2 if correlation > 0 else 1
     ranking = sorted(unexplained, key=lambda pairing: unexplained[pairing])
-    if not ranking or unexplained[ranking[0]] > MOST_UNEXPLAINED:
+    if not ranking or unexplained[ranking[0]] > MAX_UNEXPLAINED_VARIANCE:
         raise Inconclusive
     rounding = 1e-5
     if len(ranking) > 1 and unexplained[ranking[1]] < 4 * unexplained[ranking[0]] + rounding:

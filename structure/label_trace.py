@@ -22,14 +22,14 @@ LOGITS_AT_ONCE = 1 << 22  # A float32 copy of all of a language model's logits w
 class CrossEntropyCall:
     """One call of torch's cross-entropy on the labels, without the targets that it ignored."""
 
-    targets: Tensor  # as one row, in the order of the call
+    targets: Tensor  # flattened, in the order in which the call got them
     losses: Tensor  # each target's plain cross-entropy, with no smoothing or class weight
     ignore_index: int
     is_mean: bool
 
 
 class LabelTrace(TorchFunctionMode):
-    """A context that notes what is done with the labels, and with any integer tensor made from them.
+    """A context that records the torch calls on the labels, and on integer tensors derived from them.
 
     Attributes:
         cross_entropies: The calls of `cross_entropy` and `nll_loss` that took them as targets.
@@ -39,7 +39,7 @@ class LabelTrace(TorchFunctionMode):
 
     def __init__(self, labels: Tensor) -> None:
         super().__init__()
-        self.derived = {id(labels): labels}  # Holding each tensor keeps its id from being used again.
+        self.derived = {id(labels): labels}  # Keeping each tensor alive stops its id from being reused.
         self.cross_entropies: list[CrossEntropyCall] = []
         self.reaches_ctc = False
         self.compared_values: list[int] = []
@@ -47,12 +47,17 @@ class LabelTrace(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        """Run a torch function, and record the call if an argument derives from the labels.
+
+        Its integer results then count as derived too, so the labels are followed through slicing, reshaping
+        and assignment into other tensors.
+        """
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if not any(id(argument) in self.derived for _, argument in leaves((args, kwargs))):
             return result
-        written = args[0] if func is Tensor.__setitem__ else result
-        self.derived.update({id(value): value for _, value in leaves(written) if is_integer_tensor(value)})
+        output = args[0] if func is Tensor.__setitem__ else result
+        self.derived.update({id(value): value for _, value in leaves(output) if is_integer_tensor(value)})
         if func in CROSS_ENTROPIES:
             arguments = inspect.signature(func).bind(*args, **kwargs)
             arguments.apply_defaults()
@@ -64,7 +69,7 @@ class LabelTrace(TorchFunctionMode):
         return result
 
     def note_cross_entropy(self, arguments: dict[str, Any], result: Tensor) -> None:
-        """Add a call to `cross_entropies`, given its arguments by name, if its targets are the labels."""
+        """Record a cross-entropy call, with its per-target losses, if its target derives from the labels."""
         logits, targets = arguments["input"], arguments["target"]
         if id(targets) not in self.derived or not targets.ndim:
             return
@@ -85,7 +90,8 @@ def is_integer_tensor(value: Any) -> bool:
 def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
     """Return the cross-entropy of each target, in float32, from logits whose last axis holds the classes.
 
-    A target that is no class gives a number without meaning, and no error.
+    A target that is out of range, such as -100, gives a meaningless value instead of an error. The logits are
+    converted in chunks, to save memory.
     """
     classes = logits.shape[-1]
     rows = logits.reshape(-1, classes)

@@ -12,7 +12,7 @@ LossOver = Literal["labels", "samples"]
 
 @dataclass(frozen=True, kw_only=True)
 class DeclaredLabelUse:
-    """The builder's keys on labels, which `Builder` explains. None leaves a fact to be observed."""
+    """What the user declared about the labels in `Builder`'s keys. None means that labrig observes it."""
 
     label_shift: int | None = None
     loss_over: LossOver | None = None
@@ -21,12 +21,13 @@ class DeclaredLabelUse:
 
 @dataclass(frozen=True)
 class Pairing:
-    """Which position of a sequence's output predicts each of its labels.
+    """An alignment of a sequence's output with its labels: which position predicts each label.
 
     Args:
-        shift: How many positions before its own a label is predicted: 1 for next-token prediction.
-        skipped: How many labels at the start are no targets. A model that shifts usually skips the first.
-        has_prefix: Whether positions beyond the number of labels come first, as virtual tokens do, or last.
+        shift: Output position `i` predicts label `i + shift`. It is 1 for next-token prediction.
+        skipped: How many labels at the start are not targets. A model that shifts usually skips the first.
+        has_prefix: If the output is longer than the labels, whether its extra positions come first, as prompt
+            tuning's virtual tokens do, or last.
         class_axis: The axis of the logits that holds the classes, which is 1 or -1.
     """
 
@@ -35,27 +36,31 @@ class Pairing:
     has_prefix: bool = True
     class_axis: int = -1
 
-    def offset(self, positions: int, labels: int) -> int:
-        """Return what must be added to a label's index to get the index of the position that predicts it."""
-        prefix = max(positions - labels, 0) if self.has_prefix else 0
+    def offset(self, output_length: int, label_length: int) -> int:
+        """Return the offset such that output position `i + offset` predicts label `i`.
+
+        It is -1 for next-token prediction, plus the length of any prefix that only the output has.
+        """
+        prefix = max(output_length - label_length, 0) if self.has_prefix else 0
         return prefix - self.shift
 
-    def fits(self, positions: int, labels: int) -> bool:
-        """Return whether an output with this many positions has one for each label that is not skipped."""
-        offset = self.offset(positions, labels)
-        return self.skipped + offset >= 0 and labels + offset <= positions
+    def fits(self, output_length: int, label_length: int) -> bool:
+        """Return whether the output is long enough to have a position for each label that is not skipped."""
+        offset = self.offset(output_length, label_length)
+        return self.skipped + offset >= 0 and label_length + offset <= output_length
 
     def positions_of(self, output: Tensor) -> int:
-        """Return the number of positions in each sequence of an output, with or without a class axis."""
+        """Return the sequence length of a model's output, which may or may not have a class axis."""
         return output.shape[self.position_axis(output)]
 
     def position_axis(self, output: Tensor) -> int:
+        """Return the output's sequence axis: 2 for (batch, classes, length), and otherwise 1."""
         return 2 if self.class_axis == 1 and output.ndim == 3 else 1
 
-    def paired_output(self, output: Tensor, labels: int) -> Tensor:
-        """Return the positions of the output that predict `labels[:, skipped:]`, in the same order."""
-        first_position = self.skipped + self.offset(self.positions_of(output), labels)
-        return output.narrow(self.position_axis(output), first_position, max(labels - self.skipped, 0))
+    def paired_output(self, output: Tensor, label_length: int) -> Tensor:
+        """Return the slice of the output that predicts `labels[:, skipped:]`, position by position."""
+        first_position = self.skipped + self.offset(self.positions_of(output), label_length)
+        return output.narrow(self.position_axis(output), first_position, max(label_length - self.skipped, 0))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,9 +69,9 @@ class LabelUse:
 
     Args:
         pairing: None if the labels are not paired with the positions of a sequence.
-        is_pairing_known: False if they may be, but in a way that was not found.
+        is_pairing_known: False if the labels may be paired with positions, but labrig could not find out how.
         loss_over: What the loss is a mean over, or None if that was not found.
-        ignored_values: The label values that are no targets.
+        ignored_values: The label values that the loss ignores, such as -100.
     """
 
     pairing: Pairing | None = None
@@ -84,7 +89,10 @@ class LabelUse:
         return is_target.sum()
 
     def description(self) -> str:
-        """Return the facts that are known as the end of a sentence that begins "the loss"."""
+        """Describe the known facts for the log, in words that follow "the loss".
+
+        An example is "shifts the labels by 1, and is a mean over the samples". It is "" if nothing is known.
+        """
         facts = []
         if self.pairing and self.pairing.shift:
             facts.append(f"shifts the labels by {self.pairing.shift}")

@@ -1,7 +1,7 @@
-"""What the check can tell of a torchmetrics metric that is named as the measurer.
+"""Checking the configuration of a torchmetrics metric that is used as the measurer.
 
-Only torchmetrics' own classes are judged, so the names here are those of that library. They refuse a file,
-and decide no score.
+Only torchmetrics' own classes are checked, so the class and argument names here are that library's. They can
+only reject an experiment file, and never affect a score.
 """
 
 import inspect
@@ -13,12 +13,16 @@ from concern.config.plan import Call
 from concern.config.slots import Objection
 
 NEEDED_BY_TASK = {"multiclass": "num_classes", "multilabel": "num_labels"}
-# A metric whose `update` starts with one of these takes no prediction, unless a target comes next.
+# If the first parameter of a metric's `update` has one of these names, the metric does not compare a
+# prediction with a target, unless the second parameter is a target.
 NO_PREDICTION = ("value", "imgs", "images", "img", "x")
 
 
 def metric_objections(plan: Any) -> Iterator[Objection]:
-    """Yield the mistakes in the plan of a metric, and of the metrics inside a collection or a wrapper."""
+    """Yield the config errors of a torchmetrics metric, and of any metrics nested inside it.
+
+    `plan` is a planned constructor call, or a dict or a sequence of them. Any other value yields nothing.
+    """
     if isinstance(plan, dict | list | tuple):
         for inner_plan in plan.values() if isinstance(plan, dict) else plan:
             yield from metric_objections(inner_plan)
@@ -47,7 +51,7 @@ def metric_objections(plan: Any) -> Iterator[Objection]:
 
 
 def collection_objections(plan: Call) -> Iterator[Objection]:
-    """Yield an objection if a MetricCollection is empty, or lists two metrics that would get one name."""
+    """Yield a config error if a MetricCollection is empty, or if two of its metrics would have one name."""
     members = plan.arguments["metrics"] if "metrics" in plan.arguments else plan.positional[0]
     if not members:
         yield Objection(plan, "the collection is empty", "list a metric under `metrics`")

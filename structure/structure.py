@@ -1,4 +1,4 @@
-"""The `structure` section: the model's builder, and the parts that judge its work."""
+"""The `structure` section: the model's builder, and the parts that evaluate its output."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from structure.metrics import metric_objections
 
 @dataclass(kw_only=True)
 class Structure:
-    """What is trained, and how its work is judged.
+    """The model that is trained, and the components that decode, score and draw its output.
 
     Args:
         builder: Makes the model.
@@ -20,7 +20,8 @@ class Structure:
         visualizer: Draws outputs with `visualize`, or the model alone with `plot`.
         target: For torchmetrics, the key of a dict batch that holds the target. By default it is the batch's
             only `labels`, `label` or `target`, or what `call: keywords` passes as `labels`.
-        class_axis: For torchmetrics, the output's axis that holds the classes, if the shapes do not tell.
+        class_axis: For torchmetrics, the output's axis that holds the classes, if the shapes leave that
+            ambiguous.
     """
 
     builder: Annotated[ModelBuilder, Role("builder", default="Builder")]
@@ -32,7 +33,7 @@ class Structure:
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-        """Yield the mistakes in a torchmetrics measurer and in the keys that only such a measurer reads."""
+        """Yield config errors for a torchmetrics measurer, and for `target` or `class_axis` without one."""
         measurer = arguments.get("measurer")
         yield from metric_objections(measurer)
         if measurer is None or hasattr(getattr(measurer, "component", None), "gather_measure"):

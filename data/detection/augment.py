@@ -24,9 +24,10 @@ class AugmentDetectionData(Geometric):
     """Flip, rotate and resize an image with its polygons. It adds `polys`, `shape` and `is_training`.
 
     Args:
-        augmenter_args: The augmenters to apply in turn, each written `[Name, args…]` or `{cls: Name, …}`.
+        augmenter_args: The augmenters to apply in order, each written `[Name, args…]` or `{cls: Name, …}`.
         only_resize: Leave the polygons in the original image's coordinates, as validation needs.
-        keep_ratio: With `only_resize`, the width follows the height, rounded up to a multiple of 32.
+        keep_ratio: With `only_resize`, keep the aspect ratio: compute the width from the new height, and
+            round it up to a multiple of 32.
     """
 
     def __init__(
@@ -41,7 +42,10 @@ class AugmentDetectionData(Geometric):
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-        """Yield an objection to `keep_ratio` without `only_resize`, and to other augmenters with it."""
+        """Yield a config error for each argument that would have no effect.
+
+        `keep_ratio` requires `only_resize`, and `only_resize` allows no augmenters but Resize and ShortSide.
+        """
         if arguments.get("keep_ratio") and not arguments.get("only_resize"):
             fix = "add `only_resize: true`, or give Resize `width: keep-aspect-ratio`"
             yield Objection("keep_ratio", "`keep_ratio` works only with `only_resize`", fix)
@@ -53,9 +57,10 @@ class AugmentDetectionData(Geometric):
                     break
 
     def compose(self, sample: Sample) -> Sample:
-        """Return the sample with each augmenter's transform added to its `image`, which becomes a Warp.
+        """Apply the augmenters to the sample's `image` and, unless `only_resize` is set, to its polygons.
 
-        The polygons move along, unless `only_resize` is set.
+        No pixels are computed yet. `image` becomes a Warp, which holds the original pixels and the combined
+        transform, so that the image is resampled only once.
         """
         polys = polys_of(sample) if self.only_resize else polys_on_image(sample)
         original = Warp.of(sample["image"])

@@ -1,7 +1,8 @@
 """The augmenters of AugmentDetectionData, which have imgaug's names and meanings.
 
-An augmenter touches no pixels. It only draws a transform for a canvas of a given size, so that several can be
-multiplied together. Wherever an argument is a pair of numbers, a value is drawn uniformly from that range.
+An augmenter touches no pixels. It only samples an affine transform for an image of a given size, so that
+several transforms can be combined before the image is resampled. Wherever an argument is a pair of numbers, a
+value is sampled uniformly from that range.
 """
 
 import math
@@ -16,17 +17,17 @@ from concern.imaging.geometry import rotation, scaling, shearing, translation
 
 STRIDE = 32  # The sides of a detector's input are multiples of this.
 LONGEST_ENLARGED = 8192  # Without this limit in pixels, a thin strip would be enlarged until memory runs out.
-FEWEST_PIXELS = 16  # Resize takes a smaller number as a factor, and this or a larger one as pixels.
+MIN_PIXELS = 16  # Resize reads a number below this as a scale factor, and any other as a size in pixels.
 
 Amount = float | tuple[float, float]
-Factor = Annotated[float, Field(gt=0, lt=FEWEST_PIXELS)]
+Factor = Annotated[float, Field(gt=0, lt=MIN_PIXELS)]
 Sigma = Annotated[float, Field(ge=0, le=100)]
-Pixels = Annotated[int, Field(ge=FEWEST_PIXELS, le=LARGEST_SIDE)]
+Pixels = Annotated[int, Field(ge=MIN_PIXELS, le=LARGEST_SIDE)]
 Length = Side | tuple[Side, Side] | Literal["keep", "keep-aspect-ratio"]
 
 
 class Move(NamedTuple):
-    """What an augmenter does: the affine `matrix`, the size of the canvas afterwards, and a blur's sigma."""
+    """An augmenter's transform: a 3 × 3 affine `matrix`, the size of the output, and a blur's sigma."""
 
     matrix: np.ndarray
     width: int
@@ -35,34 +36,38 @@ class Move(NamedTuple):
 
 
 class Augmenter(Protocol):
-    """An item of `augmenter_args`."""
+    """The interface of the items in AugmentDetectionData's `augmenter_args`, such as Fliplr or Resize."""
 
     def move(self, width: int, height: int, rng: np.random.Generator) -> Move:
-        """Draw the transform for one image, whose canvas has this size so far."""
+        """Sample the transform for one image, given the size that the earlier augmenters left it with."""
 
 
-def draw_amount(amount: Amount, rng: np.random.Generator) -> float:
-    """Return a number as it is, or a uniform draw from the range that a pair of numbers spans."""
+def sample_amount(amount: Amount, rng: np.random.Generator) -> float:
+    """Return `amount` if it is a number, or a uniform random value between its ends if it is a pair."""
     return amount if isinstance(amount, int | float) else rng.uniform(min(amount), max(amount))
 
 
 def resize_to(width: int, height: int, new_width: float, new_height: float) -> Move:
-    """Return the Move that stretches a canvas to a new size, which is rounded to at least one pixel."""
+    """Return the transform that resizes an image. Each new side is rounded, and is at least one pixel."""
     new_width, new_height = max(round(new_width), 1), max(round(new_height), 1)
     return Move(scaling(new_width / width, new_height / height), new_width, new_height)
 
 
 def limit_enlargement(width: int, height: int, new_width: float, new_height: float) -> tuple[float, float]:
-    """Return an image's new width and height, scaled down together if they would enlarge it too far.
+    """Return `new_width` and `new_height`, reduced in proportion if they would enlarge the image too much.
 
-    The long side may reach LONGEST_ENLARGED pixels, or its original length if that is more.
+    The long side is capped at LONGEST_ENLARGED pixels, or at its original length if that is greater. Without
+    the cap, resizing a thin strip by its short side could exhaust the memory.
     """
     excess = max(new_width, new_height) / max(LONGEST_ENLARGED, width, height)
     return (new_width / excess, new_height / excess) if excess > 1 else (new_width, new_height)
 
 
 def round_up_to_stride(length: float) -> int:
-    """Return `length` rounded up to a multiple of 32. One that passes a multiple by a float's error stays."""
+    """Return `length` rounded up to a multiple of 32, which a detector needs for the sides of its input.
+
+    A tolerance absorbs floating-point error, so that 64.0000000001 gives 64 and not 96.
+    """
     return math.ceil(length / STRIDE - 1e-9) * STRIDE
 
 
@@ -71,13 +76,13 @@ class Fliplr:
     """Mirror left and right.
 
     Args:
-        p: The chance of mirroring.
+        p: The probability of mirroring.
     """
 
     p: Fraction = 1.0
 
     def move(self, width: int, height: int, rng: np.random.Generator) -> Move:
-        """Return the transform that swaps left and right with the chance `p`, and otherwise the identity."""
+        """Return a horizontal flip with probability `p`, and otherwise the identity transform."""
         mirror = translation(width, 0) @ scaling(-1, 1)
         return Move(mirror if rng.random() < self.p else np.eye(3), width, height)
 
@@ -86,14 +91,14 @@ class Flipud(Fliplr):
     """Mirror top and bottom."""
 
     def move(self, width: int, height: int, rng: np.random.Generator) -> Move:
-        """Return the transform that swaps top and bottom with the chance `p`, and otherwise the identity."""
+        """Return a vertical flip with probability `p`, and otherwise the identity transform."""
         mirror = translation(0, height) @ scaling(1, -1)
         return Move(mirror if rng.random() < self.p else np.eye(3), width, height)
 
 
 @dataclass
 class Rot90:
-    """Turn clockwise by quarters. The canvas turns too, so nothing is cut off or squeezed.
+    """Rotate clockwise by a multiple of 90 degrees. Nothing is cropped or squeezed.
 
     Args:
         k: The number of quarter turns, or a range of such numbers that includes both ends.
@@ -102,7 +107,7 @@ class Rot90:
     k: int | tuple[int, int] = (0, 3)
 
     def move(self, width: int, height: int, rng: np.random.Generator) -> Move:
-        """Return the transform for `k` quarter turns. An odd number swaps the canvas's width and height."""
+        """Return the transform for `k` quarter turns. An odd number swaps the image's width and height."""
         turns = self.k if isinstance(self.k, int) else int(rng.integers(min(self.k), max(self.k) + 1))
         new_width, new_height = (height, width) if turns % 2 else (width, height)
         turn = rotation(90 * turns).round()
@@ -121,17 +126,17 @@ class GaussianBlur:
     sigma: Sigma | tuple[Sigma, Sigma] = (0.0, 3.0)
 
     def move(self, width: int, height: int, rng: np.random.Generator) -> Move:
-        """Return a transform that moves nothing, and blurs by a drawn `sigma`."""
-        return Move(np.eye(3), width, height, draw_amount(self.sigma, rng))
+        """Return the identity transform with a blur, whose sigma is sampled if `sigma` is a range."""
+        return Move(np.eye(3), width, height, sample_amount(self.sigma, rng))
 
 
 @dataclass(kw_only=True)
 class Affine:
-    """Scale, shear, rotate and shift about the centre. The canvas keeps its size.
+    """Scale, shear, rotate and shift about the centre. The image keeps its width and height.
 
     Args:
         scale: The factor by which the size changes, or a range of it.
-        rotate: The clockwise turn in degrees, or a range of it.
+        rotate: The clockwise rotation in degrees, or a range of it.
         shear: The shear along x in degrees, or a range of it.
         translate_percent: The shift as a fraction of the width and of the height, or a range of it.
     """
@@ -142,14 +147,14 @@ class Affine:
     translate_percent: Amount = 0.0
 
     def move(self, width: int, height: int, rng: np.random.Generator) -> Move:
-        """Return a transform that scales, shears, rotates and then shifts, each by a drawn amount."""
-        scale = draw_amount(self.scale, rng)
-        shift_x = draw_amount(self.translate_percent, rng)
-        shift_y = draw_amount(self.translate_percent, rng)
+        """Return a transform that scales, shears, rotates and then shifts, each by a sampled amount."""
+        scale = sample_amount(self.scale, rng)
+        shift_x = sample_amount(self.translate_percent, rng)
+        shift_y = sample_amount(self.translate_percent, rng)
         matrix = (
             translation(width * (0.5 + shift_x), height * (0.5 + shift_y))
-            @ rotation(draw_amount(self.rotate, rng))
-            @ shearing(draw_amount(self.shear, rng))
+            @ rotation(sample_amount(self.rotate, rng))
+            @ shearing(sample_amount(self.shear, rng))
             @ scaling(scale, scale)
             @ translation(-width / 2, -height / 2)
         )
@@ -166,23 +171,24 @@ class Size:
 
 @dataclass
 class Resize:
-    """Change the size of the canvas.
+    """Resize the image.
 
     Args:
-        size: A factor under 16, the side of a square in pixels, a range of either, or `{width, height}`.
+        size: A scale factor under 16, the side of a square in pixels, a range of either, or
+            `{width, height}`.
     """
 
     size: Factor | Pixels | tuple[Factor, Factor] | tuple[Pixels, Pixels] | Size
 
     def move(self, width: int, height: int, rng: np.random.Generator) -> Move:
-        """Return the transform that stretches a canvas of this size to the one that `size` describes."""
+        """Return the transform that resizes an image of `width` × `height` as `self.size` specifies."""
         if not isinstance(self.size, Size):
-            amount = draw_amount(self.size, rng)
-            if amount < FEWEST_PIXELS:
+            amount = sample_amount(self.size, rng)
+            if amount < MIN_PIXELS:
                 return resize_to(width, height, width * amount, height * amount)
             return resize_to(width, height, amount, amount)
-        new_width = width if isinstance(self.size.width, str) else draw_amount(self.size.width, rng)
-        new_height = height if isinstance(self.size.height, str) else draw_amount(self.size.height, rng)
+        new_width = width if isinstance(self.size.width, str) else sample_amount(self.size.width, rng)
+        new_height = height if isinstance(self.size.height, str) else sample_amount(self.size.height, rng)
         if self.size.width == "keep-aspect-ratio":
             new_width, new_height = limit_enlargement(width, height, width * new_height / height, new_height)
         elif self.size.height == "keep-aspect-ratio":
@@ -201,7 +207,10 @@ class ShortSide:
     size: Pixels
 
     def move(self, width: int, height: int, rng: np.random.Generator) -> Move:
-        """Return the transform that scales the canvas's shorter side to `size`, and the longer with it."""
+        """Return the transform that resizes an image's shorter side to `size`.
+
+        The longer side is scaled in proportion, and then rounded up to a multiple of 32.
+        """
         proportional_side = self.size * max(width, height) / min(width, height)
         long_side, short_side = limit_enlargement(width, height, proportional_side, self.size)
         if height < width:

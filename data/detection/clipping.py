@@ -1,4 +1,4 @@
-"""Cutting polygons at the edges of an image. Moving their corners inside instead would bend tilted text."""
+"""Clipping polygons at the edges of an image. Clamping their corners instead would distort tilted text."""
 
 import numpy as np
 import shapely
@@ -9,9 +9,9 @@ from data.processes.warp import Warp
 
 
 def clip_polygon(polygon: np.ndarray, width: float, height: float) -> list[np.ndarray] | None:
-    """Return the parts of a polygon that lie on a canvas of this size. There may be none, one or several.
+    """Return the parts of a polygon that lie inside an image of this size. There may be none or several.
 
-    None means that the polygon leaves the canvas but cannot be cut, since it crosses itself.
+    Return None if the polygon extends beyond the image but cannot be clipped, because it intersects itself.
     """
     if len(polygon) < 3 or (polygon.min() >= 0 and (polygon <= (width, height)).all()):
         return [polygon]
@@ -23,7 +23,10 @@ def clip_polygon(polygon: np.ndarray, width: float, height: float) -> list[np.nd
 
 
 def clip_polys(polys: list[Poly], width: float, height: float) -> list[Poly]:
-    """Return `polys` cut at the edges of a canvas. One that cannot be cut stays whole, and is ignored."""
+    """Return `polys`, a sample's polygon labels, clipped to an image of this size.
+
+    A polygon that cannot be clipped, because it intersects itself, is kept whole and marked `ignore`.
+    """
     clipped_polys = []
     for poly in polys:
         parts = clip_polygon(as_points(poly["points"]), width, height)
@@ -35,13 +38,15 @@ def clip_polys(polys: list[Poly], width: float, height: float) -> list[Poly]:
 
 
 def polys_on_image(sample: Sample) -> list[Poly]:
-    """Return the sample's `polys`, without any parts that lie outside its image.
+    """Return the sample's polygon labels, `polys`, clipped to its image.
 
-    A later shift or turn could bring those parts into view, where they would label blank padding.
+    Otherwise a later shift or rotation could bring the parts outside the image into view, where they would
+    label blank padding.
     """
     polys = polys_of(sample)
     image = sample["image"]
-    if isinstance(image, Warp) or not polys:  # The polygons of a Warp were cut before its first transform.
+    # A Warp is an image with pending transforms. Its polygons were clipped before the first transform.
+    if isinstance(image, Warp) or not polys:
         return polys
     height, width = image.shape[:2]
     points = np.concatenate([as_points(poly["points"]) for poly in polys])

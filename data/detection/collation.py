@@ -1,4 +1,4 @@
-"""Joining detection samples into a batch."""
+"""Collating detection samples into a batch."""
 
 from typing import Any
 
@@ -38,8 +38,8 @@ collate.accepts_uint8 = True  # type: ignore[attr-defined]
 def collate_images(samples: list[Sample], stacked_keys: list[str]) -> dict[str, Any]:
     """Return a batch in which the values of `stacked_keys` are stacked, and every other key has a list.
 
-    They stay in uint8 where they can. Images of mixed sizes are padded, and the batch then gets the key
-    `unpadded` with the height and width of each.
+    The stacked values stay in uint8 where possible. Images of mixed sizes are padded, and the batch then gets
+    the key `unpadded`, with each image's height and width before padding.
     """
     batch = collate_uint8(samples, stacked_keys, maps=[key for key in stacked_keys if key in TARGET_MAPS])
     images = batch["image"]

@@ -1,4 +1,4 @@
-"""Cutting a training image down to the model's input size."""
+"""Cropping a training image to the model's input size."""
 
 import math
 
@@ -19,8 +19,8 @@ class RandomCropData(Geometric):
 
     Args:
         size: The width and height of the result.
-        max_tries: How many crops are tried before the whole image is taken.
-        min_crop_side_ratio: The least share of each side of the image that a crop must span.
+        max_tries: How many random crops are tried before falling back to the whole image.
+        min_crop_side_ratio: The minimum fraction of the image's width and height that a crop must span.
     """
 
     def __init__(
@@ -34,7 +34,7 @@ class RandomCropData(Geometric):
         self.min_crop_side_ratio = min_crop_side_ratio
 
     def compose(self, sample: Sample) -> Sample:
-        """Return the sample with a random crop, scaled and padded to `size`, and the `polys` on that crop."""
+        """Replace `image` with a random crop, scaled and padded to `size`, and transform `polys` to match."""
         polys = polys_on_image(sample)
         image = Warp.of(sample["image"])
         text_boxes = bounding_boxes([poly for poly in polys if not poly["ignore"]])
@@ -52,30 +52,35 @@ class RandomCropData(Geometric):
     def choose_crop(
         self, text_boxes: np.ndarray, width: int, height: int, rng: np.random.Generator
     ) -> tuple[int, int, int, int]:
-        """Return the left, top, right and bottom of a random crop that holds some text and cuts none.
+        """Return the (left, top, right, bottom) of a random crop that contains text and cuts through none.
 
-        If `max_tries` tries find no such crop that is large enough, it is the whole image.
+        `text_boxes` has the same four numbers for each text region. If `max_tries` attempts find no such crop
+        that is large enough, the crop is the whole image.
         """
         xs = positions_outside_spans(text_boxes[:, 0::2], width)
         ys = positions_outside_spans(text_boxes[:, 1::2], height)
         if len(xs) == 0 or len(ys) == 0:
             return 0, 0, width, height
         for _ in range(self.max_tries):
-            left, right = draw_two_positions(xs, rng)
-            top, bottom = draw_two_positions(ys, rng)
-            share = min((right - left) / width, (bottom - top) / height)
+            left, right = sample_two_positions(xs, rng)
+            top, bottom = sample_two_positions(ys, rng)
+            side_ratio = min((right - left) / width, (bottom - top) / height)
             crop = (left, top, right, bottom)
-            if share > 0 and share >= self.min_crop_side_ratio and overlap_mask(text_boxes, crop).any():
+            if (
+                side_ratio > 0
+                and side_ratio >= self.min_crop_side_ratio
+                and overlap_mask(text_boxes, crop).any()
+            ):
                 return crop
         return 0, 0, width, height
 
 
 class RandomWindow(Geometric):
-    """Take a window of `size` without scaling, and cut the polygons at its edges. This suits dense pages.
+    """Crop a window of `size` without scaling, and clip the polygons to it. This suits dense pages.
 
     Args:
         size: The width and height of the window.
-        on_text: The share of windows that are placed over some text. The rest fall anywhere.
+        on_text: The fraction of windows that are placed over some text. The rest are placed anywhere.
     """
 
     def __init__(self, size: tuple[Side, Side], on_text: Fraction = 0.9) -> None:
@@ -83,11 +88,11 @@ class RandomWindow(Geometric):
         self.on_text = on_text
 
     def compose(self, sample: Sample) -> Sample:
-        """Return the sample with a random window of its `image`, and the `polys` cut to that window."""
+        """Replace the sample's `image` with a random window of it, and clip its `polys` to that window."""
         polys = polys_on_image(sample)
         image = Warp.of(sample["image"])
         rng = sample["rng"]
-        slack = np.subtract((image.width, image.height), self.size)  # It is negative for a small image.
+        slack = np.subtract((image.width, image.height), self.size)  # Negative if the window is larger.
         corner = rng.random(2) * slack
         text_polys = [poly for poly in polys if not poly["ignore"]]
         if text_polys and rng.random() < self.on_text:
@@ -101,13 +106,13 @@ class RandomWindow(Geometric):
         return sample
 
 
-def draw_two_positions(positions: np.ndarray, rng: np.random.Generator) -> list[int]:
+def sample_two_positions(positions: np.ndarray, rng: np.random.Generator) -> list[int]:
     """Return two random items of `positions`, the smaller first. They may be the same."""
     return sorted(positions[rng.integers(len(positions), size=2)].tolist())
 
 
 def bounding_boxes(polys: list[Poly]) -> np.ndarray:
-    """Return an array with a row for each of `polys`: the left, top, right and bottom of its points."""
+    """Return the (left, top, right, bottom) of each polygon label, as an array of shape (n, 4)."""
     if not polys:
         return np.empty((0, 4))
     outlines = [as_points(poly["points"]) for poly in polys]
@@ -127,7 +132,11 @@ def polys_overlapping(polys: list[Poly], window: tuple[float, ...]) -> list[Poly
 
 
 def positions_outside_spans(spans: np.ndarray, length: int) -> np.ndarray:
-    """Return the whole numbers from 0 to `length` that lie strictly inside none of the (start, end) spans."""
+    """Return the integers from 0 to `length` that lie strictly inside none of the (start, end) `spans`.
+
+    The spans are the extents of the text boxes along one axis, so a crop's edge at one of the returned
+    positions cuts through no text.
+    """
     is_free = np.ones(length + 1, dtype=bool)
     for start, end in spans.tolist():
         is_free[max(math.floor(start) + 1, 0) : max(math.ceil(end), 0)] = False

@@ -28,7 +28,7 @@ from data.detection.survey import LabelSurvey
 from data.files.encodings import Encoding, python_encoding
 from data.files.images import Orientation, read_image
 
-# These data processes make a new image from the one that they are given, and never write into it.
+# These data processes return a new image, and never modify their input image in place.
 RESAMPLING_PROCESSES = (AugmentDetectionData, RandomCropData, RandomWindow)
 
 
@@ -36,25 +36,28 @@ class ImageDataset(ProcessedDataset):
     """Images with polygon labels, in any of the usual formats. A region with the text `###` is ignored.
 
     Give `image_dir` if each image has a label file, `annotations` for one file of all labels, or `data_dir`
-    and `data_list` for DB's layout. Whatever is judged from the files, because its key is left out, is
-    printed when the dataset is read.
+    and `data_list` for the folder layout of DB, the DBNet authors' project. A key that is left out is
+    inferred from the files, and the choice is printed when the dataset is read.
 
     Args:
         data_dir: Folders that hold `train_images/` and `train_gts/`, or the same for `test`.
         data_list: For each of those folders, a file that names one image on each line.
         processes: The data processes that each sample passes through, in order.
-        image_dir: A folder whose images are all used, or the folder where the names in `annotations` start.
+        image_dir: A folder whose images are all used, or the folder that the image paths in `annotations` are
+            relative to.
         label_dir: The folder of the label files. By default it is `image_dir`, or YOLO's `labels`.
         annotations: A COCO, MMOCR, JSON Lines, PaddleOCR, docTR, Label Studio or CVAT file.
-        format: The format of the labels. By default it is judged from each file's name and content.
-        split: Which folders of `data_dir` to read. By default it is `train` if the list's name has that word.
-        points: The number of points in every row, or `any`. By default it is judged from all the rows.
+        format: The format of the labels. By default it is inferred from each file's name and content.
+        split: Which folders of `data_dir` to read. By default it is `train` if the list's file name contains
+            "train", and otherwise `test`.
+        points: The number of points in every row, or `any`. By default it is inferred from all the rows.
         level: Which elements of PAGE and ALTO files are the regions.
         text_field: The attribute or text area that holds the text, in Label Studio, CVAT and Pascal VOC.
-        ignore_text: Another text that means ignore. By default it is `1` in DB's layout if every text is 0
-            or 1. Give `###` to turn that off, and to keep rows whose text is only like ###, such as `####`.
+        ignore_text: Another text that marks a region as ignored. By default it is `1` in DB's layout if every
+            text is 0 or 1. Give `###` to turn that off, and to keep rows whose text only resembles ###, such
+            as `####`.
         encoding: The encoding of the label and list files.
-        orientation: `upright` applies EXIF rotations, and `stored` does not. By default it is judged from
+        orientation: `upright` applies EXIF rotations, and `stored` does not. By default it is inferred from
             the labels and their format.
         skip_unreadable: Leave out up to this many missing or damaged images.
         cache: Keep decoded images in memory, which forked workers share.
@@ -84,7 +87,7 @@ class ImageDataset(ProcessedDataset):
         skip_unreadable: NonNegativeInt = 0,
         cache: bool = False,
     ) -> None:
-        """Read all the labels and each image's header, and raise one InputError for all that is wrong."""
+        """Read all the labels and each image's header, and report all problems in one InputError."""
         super().__init__(processes)
         context = ReadContext(format, level, text_field, ignore_text)
         sources = LabelReader(python_encoding(encoding), points, context)
@@ -96,13 +99,13 @@ class ImageDataset(ProcessedDataset):
         if annotations:
             parts.append(sources.read_annotations_file(annotations, image_dir or annotations.parent))
         elif image_dir:
-            parts.append(sources.folder(image_dir, label_dir))
+            parts.append(sources.read_folder(image_dir, label_dir))
 
         image_check = ImageCheck(orientation)
         self.labels = Labels(image_check.keep_readable(chain(*parts)))
         self.orientations = image_check.choose_orientations(context.defaults)
         self.ignore_text = ignore_text
-        # DB's conversions of TD500 and TR400 end each row in a flag, in place of a text.
+        # DB's conversions of TD500 and TR400 end each row with an ignore flag instead of a text.
         if ignore_text is None and db_lists and self.labels.has_only_texts("0", "1"):
             self.ignore_text = "1"
             context.defaults.record("ignore_text", '"1"')
@@ -117,7 +120,7 @@ class ImageDataset(ProcessedDataset):
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-        """Yield an objection if the keys that name the images, their labels and `format` do not agree."""
+        """Yield a config error if the keys that locate the images and labels are missing or conflict."""
         folders = as_paths(arguments.get("data_dir", ()))
         lists = as_paths(arguments.get("data_list", ()))
         image_dir, annotations = arguments.get("image_dir"), arguments.get("annotations")
@@ -138,20 +141,23 @@ class ImageDataset(ProcessedDataset):
         return len(self.labels)
 
     def regions(self, index: int) -> list[LabelledRegion]:
-        """Return the labelled regions of an image. Those whose text is `ignore_text` get the text ###."""
+        """Return an image's labelled regions, with those whose text is `ignore_text` marked as ignored."""
         return [
             as_ignored(region) if region.text == self.ignore_text else region
             for region in self.labels.regions(index)
         ]
 
     def load(self, index: int) -> Sample:
-        """Return a sample before any data process: its BGR `image`, its file's name, and its `lines`."""
+        """Return a raw sample, before any data process: its BGR `image`, `filename` and labels.
+
+        The labels are under `lines`, as a dict with `poly` and `text` for each region.
+        """
         lines = [{"poly": region.polygon, "text": region.text} for region in self.regions(index)]
         filename = self.labels.images[index]
         return {"image": self.image(index), "filename": filename, "data_id": filename, "lines": lines}
 
     def image(self, index: int) -> np.ndarray:
-        """Return an image as 8-bit BGR, the way up that its labels need, from the cache if it is there."""
+        """Return an image as 8-bit BGR in the orientation of its labels, from the cache if possible."""
         if self.image_cache and (cached_image := self.image_cache.get(index)) is not None:
             return cached_image if self.never_writes_to_images() else cached_image.copy()
         image = read_image(Path(self.labels.images[index]), self.orientations[index])
@@ -162,7 +168,8 @@ class ImageDataset(ProcessedDataset):
     def never_writes_to_images(self) -> bool:
         """Return whether a loaded image is sure to stay unchanged, so that a cached one needs no copy.
 
-        That holds if only built-in code sees it, and the first data process makes a new image from it.
+        That is so if the dataset is not a user's subclass, and its first data process is a built-in one that
+        returns a new image.
         """
         if type(self) is not ImageDataset or not self.processes:
             return False
@@ -175,7 +182,7 @@ def as_paths(paths: Path | Sequence[Path]) -> list[Path]:
 
 
 def format_objections(label_format: str, has_annotations: bool, has_data_dir: bool) -> Iterator[Objection]:
-    """Yield an objection if ImageDataset's `format` does not suit the keys that say where the labels are."""
+    """Yield a config error if ImageDataset's `format` conflicts with `annotations` or `data_dir`."""
     single_file_formats = get_args(AnnotationsFormat)
     is_single_file = label_format in single_file_formats
     if has_data_dir and (is_single_file or label_format == "ppocrlabel"):

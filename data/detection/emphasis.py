@@ -13,19 +13,21 @@ from data.processes.uint8 import Uint8Process
 
 Weight = Annotated[float, Field(ge=1)]
 
-ORDINARY_ASPECT_RATIO = 2.5  # A region whose width over its height is less than this weighs more.
-SURROUND = 2  # A short region's weight reaches this many pixels beyond it.
+ORDINARY_ASPECT_RATIO = 2.5  # A region with a smaller width / height gets a higher weight.
+SURROUND = 2  # A short region's weight also applies to this many pixels around it.
 
 
 @dataclass(kw_only=True)
 class EmphasizeMask(Uint8Process):
-    """Raise `mask` on short regions, and in the gaps between neighbours along a level line.
+    """Increase the loss weight `mask` on short regions, and in the horizontal gaps between regions.
 
-    A score counts a lone digit as much as a whole line, while a loss counts their pixels.
+    The F-measure counts a single digit as much as a whole line, but the loss counts pixels, so it would
+    neglect the digit.
 
     Args:
         short: The highest weight that a short region gets.
-        gap: The weight of a gap. With a higher one more lines are split, and with a lower more are joined.
+        gap: The weight of a gap. A higher weight makes the model split more lines, and a lower one makes it
+            merge more.
         widest_gap: The widest gap between two shrunk regions that gets that weight, in pixels.
     """
 
@@ -42,17 +44,19 @@ class EmphasizeMask(Uint8Process):
         weights = np.ones(mask.shape, dtype=np.float32)
         for polygon, is_ignored in zip(sample["polygons"], sample["ignore_tags"], strict=True):
             if not is_ignored:
-                self.weight_if_short(polygon, weights)
-        # Closing the map with a level bar fills the gaps. A bar of even length would also shift the map.
+                self.emphasize_if_short(polygon, weights)
+        # A morphological closing with a horizontal bar fills the gaps. A bar of even length would also shift
+        # the map.
         bar = np.ones((1, self.widest_gap // 2 * 2 + 1), dtype=np.uint8)
         weights[cv2.morphologyEx(kernels, cv2.MORPH_CLOSE, bar) > kernels] = self.gap
         sample["mask"] = weights * mask
         return sample
 
-    def weight_if_short(self, polygon: np.ndarray, weights: np.ndarray) -> None:
-        """If a polygon is short for its height, fill it and its surround in `weights` with a value above 1.
+    def emphasize_if_short(self, polygon: np.ndarray, weights: np.ndarray) -> None:
+        """If a polygon is narrow for its height, paint a loss weight above 1 over it in `weights`, in place.
 
-        One that touches the image's edge is left alone, since it may be the cut-off end of a long line.
+        The narrower the polygon, the higher the weight, up to `short`. A polygon that touches the image's
+        edge is skipped, since it may be the cropped end of a long line.
         """
         top_left, bottom_right = polygon.min(axis=0), polygon.max(axis=0)
         width, height = bottom_right - top_left

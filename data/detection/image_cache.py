@@ -22,7 +22,7 @@ class ImageCache:
 
     def __init__(self, sizes: Sequence[tuple[int, int]]) -> None:
         self.sizes = np.array(sizes, np.int64)
-        # The memory starts with a byte for each image, which is set once all its pixels are written.
+        # The memory starts with a flag byte for each image, which is set once all its pixels are written.
         byte_counts = (3 * width * height for width, height in sizes)
         self.offsets = array("q", accumulate(byte_counts, initial=len(sizes)))
         try:
@@ -53,5 +53,5 @@ class ImageCache:
         return np.ndarray((height, width, 3), np.uint8, self.memory, self.offsets[index])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle the cache as an empty one, so that a worker which is not forked fills a separate cache."""
+        """Pickle the cache without its images, so that a spawned worker fills a separate cache."""
         return ImageCache, (self.sizes.tolist(),)

@@ -13,12 +13,13 @@ log = logging.getLogger("labrig")
 
 
 class ImageCheck:
-    """A pass over a dataset's images, which finds their sizes, their way up, and which cannot be read.
+    """A pass over a dataset's image headers, which finds the sizes, orientations and unreadable files.
 
-    Run `keep_readable` to its end before calling any other method.
+    Exhaust the generator `keep_readable` before calling any other method.
 
     Args:
-        orientation: The user's `orientation` key, or None to judge each rotated photo by its labels.
+        orientation: The user's `orientation` key, or None to infer each rotated photo's orientation from its
+            labels.
     """
 
     def __init__(self, orientation: Orientation | None) -> None:
@@ -28,7 +29,11 @@ class ImageCheck:
         self.size_mismatches: list[str] = []
 
     def keep_readable(self, labelled_images: Iterable[LabelledImage]) -> Iterator[LabelledImage]:
-        """Yield the images whose files can be read, with their labels in pixels, and note all the others."""
+        """Yield the images whose headers can be read, with their labels converted to pixel coordinates.
+
+        Unreadable files, and images whose size differs from the size in their label file, are recorded for
+        `report`.
+        """
         for labelled_image in labelled_images:
             try:
                 header = read_header(labelled_image.image)
@@ -46,7 +51,11 @@ class ImageCheck:
             yield labelled_image.in_pixels(width, height)
 
     def choose_orientations(self, defaults: DefaultChoices) -> Orientations:
-        """Return which way up to read each image, and record in `defaults` what the user did not declare."""
+        """Return whether to read each image `upright`, with its EXIF rotation applied, or as `stored`.
+
+        If the user gave no `orientation`, the choice for each rotated photo is recorded in `defaults`, to be
+        printed.
+        """
         orientations = self.orientation_chooser.choose_all()
         if self.orientation_chooser.declared is None:
             for index, header in enumerate(self.headers):
@@ -59,10 +68,10 @@ class ImageCheck:
         return [header.size(orientations[index]) for index, header in enumerate(self.headers)]
 
     def report(self, missing_images: list[str], max_skipped: int) -> list[str]:
-        """Warn of images whose size is not that of their labels, and return the problems that stop the run.
+        """Warn of size mismatches between images and labels, and return the errors that stop the run.
 
-        Up to `max_skipped` images may be unreadable, and then only get a warning. `missing_images` has a
-        message for each image that was found missing earlier, and these count too.
+        Up to `max_skipped` unreadable images cause only a warning. `missing_images` has a message for each
+        image that was already found to be missing, and those images count as unreadable too.
         """
         if self.size_mismatches:
             log.warning(

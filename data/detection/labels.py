@@ -10,11 +10,12 @@ from data.packed import PackedStrings
 
 
 class Labels:
-    """The paths of a dataset's images and their labelled regions, with no Python object for each.
+    """The paths of a dataset's images and their labelled regions, packed into flat arrays.
 
-    Reading a Python object changes its reference count, so forked workers would end up with a copy of each
-    label. The regions of image `i` are those from `region_ends[i]` up to `region_ends[i + 1]`, and
-    `coordinate_ends` divides the coordinates among the regions in the same way.
+    There is no Python object per label. Reading an object changes its reference count, so copy-on-write would
+    give each forked worker a copy of all the labels. The regions of image `i` are those from `region_ends[i]`
+    up to `region_ends[i + 1]`, and `coordinate_ends` divides the coordinates among the regions in the same
+    way.
     """
 
     def __init__(self, labelled_images: Iterable[LabelledImage]) -> None:
@@ -48,6 +49,6 @@ class Labels:
         return regions
 
     def has_only_texts(self, *texts: str) -> bool:
-        """Return whether there are any regions, and each of them has one of these texts."""
+        """Return whether the dataset has at least one region, and every region's text is one of `texts`."""
         region_count = len(self.texts)
         return region_count > 0 and all(self.texts[index] in texts for index in range(region_count))

@@ -1,4 +1,4 @@
-"""Deciding whether labels were drawn on a photo's stored pixels, or on the photo as its EXIF tag turns it."""
+"""Deciding whether labels were drawn on a photo's stored pixels, or after its EXIF rotation was applied."""
 
 import logging
 from dataclasses import dataclass
@@ -12,14 +12,14 @@ from data.files.images import Header, Orientation
 log = logging.getLogger("labrig")
 
 BOTH_ORIENTATIONS: tuple[Orientation, ...] = ("stored", "upright")
-OVERSHOOT = 1.05  # Labels often pass an image's edge a little.
+OVERSHOOT = 1.05  # Labels often extend slightly beyond an image's edge, so sizes get this tolerance.
 # The tools that write these formats show photos upright. The benchmarks were labelled on the stored pixels.
 USUALLY_UPRIGHT_FORMATS = ("paddleocr", "cvat", "voc")
 
 
 @dataclass(frozen=True)
 class Orientations:
-    """The way up in which each image of a dataset is read, by index. It takes a byte for each image."""
+    """The orientation, "upright" or "stored", of each image of a dataset by index, in one byte per image."""
 
     is_upright: bytes
 
@@ -28,39 +28,43 @@ class Orientations:
 
 
 class OrientationChooser:
-    """Chooses the way up of each image of a dataset. `add` every image in order, and then call `choose_all`.
+    """Chooses for each image of a dataset whether its EXIF rotation is applied.
+
+    Call `add` for every image in order, and then `choose_all`.
 
     Args:
-        declared: The user's `orientation` key. With None, each rotated photo is judged by its labels.
+        declared: The user's `orientation` key. With None, each rotated photo's orientation is inferred from
+            its labels.
     """
 
     def __init__(self, declared: Orientation | None) -> None:
         self.declared = declared
         self.is_upright = bytearray()
-        self.proven_orientations: set[Orientation] = set()  # The labels of some photo fit only this way.
+        self.proven_orientations: set[Orientation] = set()  # Each is the only fit for some photo's labels.
         self.unproven_images: dict[int, Path] = {}  # The labels of these photos fit either way.
 
     def add(self, labelled_image: LabelledImage, header: Header) -> Orientation:
-        """Add the next image, and return its orientation. `choose_all` may change one that is in doubt."""
+        """Add the next image, and return its orientation. `choose_all` may revise an ambiguous one."""
         if self.declared:
             orientation = self.declared
         elif header.is_turned:
-            orientation = self.judge_rotated_photo(labelled_image, header)
+            orientation = self.infer_orientation(labelled_image, header)
         else:
             orientation = "stored"
         self.is_upright.append(orientation == "upright")
         return orientation
 
-    def judge_rotated_photo(self, labelled_image: LabelledImage, header: Header) -> Orientation:
-        """Return the orientation that a photo's labels prove, or else the one that is usual for their format.
+    def infer_orientation(self, labelled_image: LabelledImage, header: Header) -> Orientation:
+        """Return the orientation in which a photo with an EXIF rotation was probably labelled.
 
-        It also notes what the labels prove, or that they prove nothing, for `choose_all`.
+        That is the only orientation that its labels fit, or else the usual one for their format. The
+        evidence, or the lack of it, is recorded for `choose_all`.
         """
         if labelled_image.format == "td500":  # Only that benchmark writes this format.
             return "stored"
         proven_orientation = find_proven_orientation(labelled_image, header)
-        # OpenCV and Pillow both turn a TIFF unasked, so tools that are built on them show it upright.
-        # Fractions fit either way, and both Label Studio and YOLO's loader turn photos.
+        # OpenCV and Pillow always rotate a TIFF, so tools that are built on them show it upright.
+        # Relative coordinates fit either way, and both Label Studio and YOLO's loader rotate photos.
         if labelled_image.format == "labelme" or labelled_image.is_relative or header.format == "TIFF":
             return proven_orientation or "upright"
         if proven_orientation:
@@ -71,9 +75,9 @@ class OrientationChooser:
         return "upright" if labelled_image.format in USUALLY_UPRIGHT_FORMATS else "stored"
 
     def choose_all(self) -> Orientations:
-        """Return the final orientation of every image, with a warning if the labels of some fit either way.
+        """Return the final orientation of every image, and warn of photos whose labels fit either way.
 
-        Such photos follow the photos whose labels prove an orientation, if those all prove the same.
+        If all photos with unambiguous labels have the same orientation, the ambiguous photos get it too.
         """
         is_upright = self.is_upright.copy()
         if len(self.proven_orientations) == 1:
@@ -91,22 +95,25 @@ class OrientationChooser:
 
 
 def find_proven_orientation(labelled_image: LabelledImage, header: Header) -> Orientation | None:
-    """Return the only orientation in which the labels lie on the photo, or None if that cannot be told.
+    """Return the only orientation in which the labels fit inside the photo, or None if that is ambiguous.
 
-    If they lie on it both ways or neither, it is the only one in which the photo has the size they state.
+    If they fit in both orientations or in neither, the image size in the label file decides, if it matches
+    exactly one orientation.
     """
     stated_size = labelled_image.size
-    with_stated_size = [way_up for way_up in BOTH_ORIENTATIONS if header.size(way_up) == stated_size]
-    if stated_size and not with_stated_size:
+    matching_size = [
+        orientation for orientation in BOTH_ORIENTATIONS if header.size(orientation) == stated_size
+    ]
+    if stated_size and not matching_size:
         return None  # The image was resized after it was labelled.
     extent = np.max([(0, 0), *(region.polygon.max(axis=0) for region in labelled_image.regions)], axis=0)
-    holding_all_labels = [
-        way_up
-        for way_up in BOTH_ORIENTATIONS
-        if (extent <= np.multiply(header.size(way_up), OVERSHOOT)).all()
+    fitting_labels = [
+        orientation
+        for orientation in BOTH_ORIENTATIONS
+        if (extent <= np.multiply(header.size(orientation), OVERSHOOT)).all()
     ]
-    if len(holding_all_labels) == 1:
-        return holding_all_labels[0]
-    if len(with_stated_size) == 1:
-        return with_stated_size[0]
+    if len(fitting_labels) == 1:
+        return fitting_labels[0]
+    if len(matching_size) == 1:
+        return matching_size[0]
     return None

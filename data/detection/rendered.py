@@ -1,4 +1,4 @@
-"""A detection dataset that draws its own pages, and so needs no files."""
+"""A detection dataset that renders synthetic pages, and so needs no files."""
 
 from collections.abc import Sequence
 from typing import Annotated
@@ -16,8 +16,8 @@ from data.detection.sheet import contact_sheet
 
 FONTS = (cv2.FONT_HERSHEY_SIMPLEX, cv2.FONT_HERSHEY_DUPLEX, cv2.FONT_HERSHEY_COMPLEX)
 TEXT_HEIGHTS = (14, 32)
-PIXELS_PER_TRY = 5000  # One word is tried for each such area of a page. Those that would collide are dropped.
-PADDING = 2  # A label lies this many pixels outside its ink, as labels that people draw do.
+PIXELS_PER_TRY = 5000  # One word is tried per this many pixels of a page, and dropped if it would overlap.
+PADDING = 2  # A label's box is this many pixels larger than its text on each side, like a hand-drawn box.
 GAP = 4  # Each label has at least this many free pixels around it.
 CONSONANTS, VOWELS = "bcdfghklmnprstvz", "aeiou"
 
@@ -25,12 +25,12 @@ PageSide = Annotated[int, Field(ge=64, le=4096)]
 
 
 class RenderedWords(ProcessedDataset):
-    """Made-up words, tilted, on coloured pages with stray lines and rings.
+    """Synthetic pages of random, tilted words on coloured backgrounds with stray lines and circles.
 
     Args:
         size: The number of pages.
         page_size: The width and height of a page.
-        seed: Pages depend on this and their index alone; give validation another seed.
+        seed: A page depends only on this seed and its index; give validation another seed.
         processes: The data processes that each sample passes through, in order.
     """
 
@@ -53,7 +53,7 @@ class RenderedWords(ProcessedDataset):
         return self.size
 
     def load(self, index: int) -> Sample:
-        """Draw a page with words at random places, and return it with a label in `lines` for each word."""
+        """Render a page with words at random positions, and return it with their labels in `lines`."""
         rng = generator("words", self.seed, index)
         is_dark = rng.random() < 0.3
         page = draw_background(*self.page_size, is_dark, rng)
@@ -82,7 +82,7 @@ def random_colour(is_dark: bool, rng: np.random.Generator) -> np.ndarray:
 
 
 def draw_background(width: int, height: int, is_dark: bool, rng: np.random.Generator) -> np.ndarray:
-    """Return a BGR page of smoothly changing colours, with a few stray lines and rings but no text."""
+    """Return a BGR page of smoothly changing colours, with a few stray lines and circles but no text."""
     patches = np.array([random_colour(is_dark, rng) for _ in range(9)], dtype=np.uint8).reshape(3, 3, 3)
     page = cv2.resize(patches, (width, height))
     for _ in range(rng.integers(1, 4)):
@@ -105,9 +105,10 @@ def make_up_word(rng: np.random.Generator) -> str:
 
 
 def render_word(word: str, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Draw a word in a random font, size and tilt.
+    """Render a word in a random font, size and tilt.
 
-    Return its ink, as a small image from 0 (none) to 255, and the four corners of its label on that image.
+    Return a small coverage mask, from 0 (background) to 255 (text), and the four corners of the word's box in
+    that mask.
     """
     font = FONTS[rng.integers(len(FONTS))]
     thickness = int(rng.integers(1, 3))

@@ -1,4 +1,4 @@
-"""The three forms that a detection sample's labels take, which have DB's names.
+"""The three forms of a detection sample's labels, named as in DB (the DBNet authors' project).
 
 The dataset gives `lines`, a list of dicts with `poly` and `text`. Augmentation and cropping work on `polys`,
 a list of dicts with `points`, `ignore` and `text`. MakeICDARData turns those into `polygons`, a list of
@@ -20,9 +20,9 @@ Poly = dict[str, Any]  # This is one item of a sample's `polys`, with `points`, 
 
 
 def polys_of(sample: Sample) -> list[Poly]:
-    """Return the sample's `polys`. If it has none yet, first make them from the dataset's `lines`.
+    """Return the sample's polygon labels, `polys`, creating them from the dataset's `lines` on first use.
 
-    That also adds `shape` to the sample: the height and width of its image before any augmentation.
+    Creating them also adds `shape` to the sample: the height and width of its image before any augmentation.
     """
     if "polys" not in sample:
         if "lines" not in sample:
@@ -37,7 +37,7 @@ def polys_of(sample: Sample) -> list[Poly]:
 
 
 def transform_polys(polys: list[Poly], matrix: np.ndarray) -> list[Poly]:
-    """Return copies of `polys` whose points are moved by a 3 × 3 affine matrix."""
+    """Return copies of the polygon labels, with their points transformed by a 3 × 3 affine matrix."""
     return [{**poly, "points": transform(as_points(poly["points"]), matrix)} for poly in polys]
 
 
@@ -47,10 +47,14 @@ def as_points(points: Any) -> np.ndarray:
 
 
 class MakeICDARData(SampleProcess):
-    """Leave `image`, `polygons`, `ignore_tags`, `shape`, `filename` and `is_training` in the sample."""
+    """Reduce a sample to `image`, `polygons`, `ignore_tags`, `shape`, `filename` and `is_training`."""
 
     def __call__(self, sample: Sample) -> Sample:
-        """Return a new sample with the labels as `polygons` and `ignore_tags`, and without other keys."""
+        """Return a new sample with the labels as `polygons` and `ignore_tags`.
+
+        The target maps and the measurer need the labels in this form. Keys that only augmentation needs, and
+        any others that are not copied below, are dropped.
+        """
         polys = polys_of(sample)
         return {
             "image": sample["image"],

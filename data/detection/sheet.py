@@ -15,7 +15,7 @@ COLUMNS = 4
 
 
 class Overlay(NamedTuple):
-    """A colour that is laid over the pixels at which the sample's target map `key` has `value`."""
+    """A colour to blend over the pixels where the sample's target map `key` equals `value`."""
 
     key: str
     value: int
@@ -25,7 +25,7 @@ class Overlay(NamedTuple):
 
 OVERLAYS = (
     Overlay("thresh_mask", 1, (60, 60, 255), 0.25),  # Borders are red.
-    Overlay("gt", 1, (60, 220, 0), 0.6),  # Kernels are green.
+    Overlay("gt", 1, (60, 220, 0), 0.6),  # The shrunk text regions are green.
     Overlay("mask", 0, (128, 128, 128), 0.6),  # What the loss ignores is grey.
 )
 

@@ -28,7 +28,7 @@ class SurveyedDataset(Protocol):
 
 
 class LabelSurvey:
-    """What is found by decoding every image of a dataset and checking every polygon.
+    """The report of `labrig check --data`, made by decoding every image and checking every polygon.
 
     `errors` would stop a run, and `notes` are problems that would not.
     """
@@ -47,7 +47,7 @@ class LabelSurvey:
             self.errors.append("no region can be used; check the order and the units of the coordinates")
 
     def check_image(self, dataset: SurveyedDataset, index: int) -> None:
-        """Decode one image and count its regions. Note each unusable polygon, and measure the others."""
+        """Decode one image and count its regions. Note unusable polygons, and record the text heights."""
         path = Path(dataset.labels.images[index])
         label_file = dataset.labels.label_files[index]
         if read_header(path).is_turned:

@@ -22,7 +22,10 @@ from data.processes.uint8 import Uint8Process
 
 
 def margin(polygon: np.ndarray, shrink_ratio: float) -> float:
-    """Return how far a polygon is shrunk for its kernel and grown for its border: the DBNet paper's D."""
+    """Return the offset in pixels by which a polygon is shrunk or grown for DBNet's targets.
+
+    This is the paper's D = area × (1 − r²) / perimeter, where r is `shrink_ratio`.
+    """
     return area(polygon) * (1 - shrink_ratio**2) / max(perimeter(polygon), 1e-9)
 
 
@@ -35,9 +38,10 @@ def image_height_and_width(sample: Sample) -> tuple[int, int]:
 def clip_to_pixels(
     polygons: list[np.ndarray], ignore_tags: np.ndarray, width: int, height: int
 ) -> tuple[list[np.ndarray], np.ndarray]:
-    """Return the polygons cut to the pixels of an image, and an ignore tag for each of the resulting parts.
+    """Return the polygons clipped to an image, and an ignore tag for each resulting part.
 
-    A polygon that cannot be cut, or has no part on the image, is squeezed onto it and becomes ignored.
+    A polygon that cannot be clipped, or lies wholly outside the image, has its points clamped to the image
+    and is marked as ignored.
     """
     clipped_polygons = []
     clipped_tags = []
@@ -52,7 +56,7 @@ def clip_to_pixels(
 
 @dataclass
 class MakeSegDetectionData(Uint8Process):
-    """Add `gt`, a map of the shrunk polygons, and `mask`, which is 0 where the loss must not look.
+    """Add `gt`, a map of the shrunk polygons, and `mask`, which is 0 on the pixels that the loss ignores.
 
     Args:
         min_text_size: A polygon whose bounding box has a side under this many pixels is ignored.
@@ -65,9 +69,11 @@ class MakeSegDetectionData(Uint8Process):
     input_keys = ("polygons", "ignore_tags")
 
     def apply_uint8(self, sample: Sample) -> Sample:
-        """Return the sample with `gt` and `mask` added. A polygon that gives no kernel becomes ignored.
+        """Return the sample with the target `gt`, of shape (1, H, W), and the loss `mask`, of shape (H, W).
 
-        In training, the polygons are first cut at the image's edges.
+        `gt` is 1 on each kernel, which is a polygon after shrinking. A polygon that leaves no kernel is
+        marked as ignored, and `mask` is 0 on all ignored polygons. In training, the polygons are first
+        clipped to the image.
         """
         height, width = image_height_and_width(sample)
         polygons = [np.asarray(polygon, dtype=np.float64) for polygon in sample["polygons"]]
@@ -85,8 +91,8 @@ class MakeSegDetectionData(Uint8Process):
                 cv2.fillPoly(mask, [polygon.astype(np.int32)], (0,))
                 ignore_tags[index] = True
         if not is_training:
-            # Ignoring tiny text in validation changes scores. DB's published scores rely on it, so it stays,
-            # and the measurer reports this count.
+            # Ignoring tiny text in validation changes the scores. The DBNet authors' published scores rely on
+            # it, so labrig does the same, and the measurer reports this count.
             sample["newly_ignored"] = int(ignore_tags.sum() - np.sum(sample["ignore_tags"]))
         sample.update(
             polygons=polygons, ignore_tags=ignore_tags, gt=Uint8Array(gt[None]), mask=Uint8Array(mask)
@@ -94,7 +100,7 @@ class MakeSegDetectionData(Uint8Process):
         return sample
 
     def shrink(self, polygon: np.ndarray) -> list[np.ndarray]:
-        """Return the outlines of a polygon's kernel. It has none if it is too small or crosses itself."""
+        """Return the outlines of the shrunk polygon, or [] if the polygon is too small or self-intersects."""
         xs, ys = polygon.T.tolist()
         if min(max(xs) - min(xs), max(ys) - min(ys)) < self.min_text_size or area(polygon) < 1:
             return []
@@ -126,7 +132,7 @@ class MakeBorderMap(Uint8Process):
             yield Objection("thresh_min", "`thresh_min` is not below `thresh_max`", "try 0.3 and 0.7")
 
     def apply_uint8(self, sample: Sample) -> Sample:
-        """Return the sample with `thresh_map` and `thresh_mask` drawn for the polygons not ignored."""
+        """Add the threshold target `thresh_map` and its loss mask `thresh_mask`. Skip ignored polygons."""
         thresh_map = np.full(image_height_and_width(sample), self.thresh_min, dtype=np.float32)
         thresh_mask = np.zeros(thresh_map.shape, dtype=np.uint8)
         for polygon, is_ignored in zip(sample["polygons"], sample["ignore_tags"], strict=True):
@@ -136,10 +142,11 @@ class MakeBorderMap(Uint8Process):
         return sample
 
     def draw_border(self, polygon: np.ndarray, thresh_map: np.ndarray, thresh_mask: np.ndarray) -> None:
-        """Draw one polygon into both maps, in place.
+        """Draw one polygon into DBNet's threshold target and into its loss mask, in place.
 
-        `thresh_mask` gets 1 on the polygon grown by its margin. `thresh_map` gets `thresh_max` on the
-        outline, falling to `thresh_min` at the margin's distance, except where it is already higher.
+        `thresh_mask` is set to 1 on the polygon grown by its `margin`. `thresh_map` is set to `thresh_max` on
+        the outline, and falls linearly to `thresh_min` at that margin's distance from it. Where polygons
+        overlap, the higher value is kept.
         """
         distance = margin(polygon, self.shrink_ratio)
         if not distance or not (rings := offset(polygon, distance)):

@@ -1,4 +1,4 @@
-"""The recognition dataset for lines that are cut from the images of a detection dataset."""
+"""The recognition dataset for text lines that are cropped from the images of a detection dataset."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -21,21 +21,22 @@ from data.recognition.dataset import NO_TEXT, Height, LineDataset
 
 log = logging.getLogger("labrig")
 
-# A crop with jitter will be resampled again, so it keeps up to this many times a batch's height in pixels.
+# A crop with jitter will be resampled again, so it is stored at up to this multiple of the line height.
 JITTER_HEIGHT_FACTOR = 1.5
-# A box whose direction has a lower cosine than this with the page's is taken to start at the wrong corner.
+# A box is assumed to start at the wrong corner if the cosine between its direction and the page's text
+# direction is below this.
 OPPOSITE_COSINE = -0.7
 
 
 class StoredCrop(NamedTuple):
     """A line as CroppedLines keeps it in memory."""
 
-    pixels: np.ndarray  # They are grey.
-    margins: np.ndarray  # So many columns and rows on each side lie outside the label, to allow for jitter.
+    pixels: np.ndarray  # The image is greyscale.
+    margins: np.ndarray  # The numbers of extra columns and rows on each side of the label, for jitter.
 
 
 class CroppedLines(LineDataset):
-    """The labelled regions of a detection dataset, straightened. They are cut once, and kept in memory.
+    """The labelled regions of a detection dataset, straightened. They are cropped once, and kept in memory.
 
     Args:
         dataset: Any detection dataset with text, or a split or a join of some. Its `processes` are not run.
@@ -76,23 +77,27 @@ class CroppedLines(LineDataset):
         super().__init__(texts, names, widths, height, processes)
 
     def load(self, index: int, rng: np.random.Generator | None = None) -> Sample:
-        """Return a line before any data process: cut at its label, or with `rng` at edges moved at random."""
+        """Return a line's sample before any data process.
+
+        Without `rng`, the image is cropped exactly to the labelled box. With `rng`, each edge is jittered.
+        """
         pixels, margins = self.crops[index]
-        margin_shares = 1 if rng is None else rng.triangular(0, 1, 1.5, 4)
-        left, top, right, bottom = (np.tile(margins, 2) * margin_shares).round().astype(int)
+        # A factor of 1 trims a whole margin. Less moves the edge outwards, and more cuts into the box.
+        trim_factors = 1 if rng is None else rng.triangular(0, 1, 1.5, 4)
+        left, top, right, bottom = (np.tile(margins, 2) * trim_factors).round().astype(int)
         line = pixels[top : len(pixels) - bottom, left : pixels.shape[1] - right]
         return self.make_sample(index, cv2.cvtColor(line if line.size else pixels, cv2.COLOR_GRAY2BGR))
 
     def draw_sample(self, index: int, rng: np.random.Generator) -> Sample:
-        """Return a line with its edges jittered by `rng`, once it has passed through the data processes."""
+        """Return a line with its edges jittered by `rng`, and with the data processes applied."""
         return run_processes(self.processes, self.load(index, rng), rng)
 
 
 def cut_line(image: np.ndarray, outline: np.ndarray, height: int, jitter: float) -> tuple[StoredCrop, int]:
-    """Return a region as a level, grey crop, and the width that it has when it is scaled to `height`.
+    """Return a region as a straightened greyscale crop, and its width when it is scaled to `height`.
 
-    To save memory, the crop is scaled down to about `height`. With `jitter`, a four-cornered region is cut
-    with margins of that share of its height on every side.
+    To save memory, the crop is scaled down to about `height`. If `jitter` is not 0, a quadrilateral gets a
+    margin of `jitter` × its height on every side, so that its edges can be moved later.
     """
     pixels = to_grey(straighten_region(image, outline))
     crop_height, crop_width = pixels.shape
@@ -102,17 +107,17 @@ def cut_line(image: np.ndarray, outline: np.ndarray, height: int, jitter: float)
             pixels = resize_line(pixels, width, height)
         return StoredCrop(pixels, np.zeros(2)), width
     scale = min(JITTER_HEIGHT_FACTOR * height / crop_height, 1)
-    shares = jitter * crop_height / np.array([crop_width, crop_height])
-    pixels = to_grey(straighten_region(image, grow_box(outline, shares)))
+    margin_fractions = jitter * crop_height / np.array([crop_width, crop_height])
+    pixels = to_grey(straighten_region(image, grow_box(outline, margin_fractions)))
     pixels = resize_line(pixels, *(max(round(side * scale), 1) for side in pixels.shape[::-1]))
-    return StoredCrop(pixels, shares / (1 + 2 * shares) * pixels.shape[::-1]), width
+    return StoredCrop(pixels, margin_fractions / (1 + 2 * margin_fractions) * pixels.shape[::-1]), width
 
 
 def load_pages(dataset: Any) -> Iterator[Sample]:
-    """Yield each sample of a detection dataset, with `image`, `lines` and a `filename`.
+    """Yield each sample of a detection dataset with its `image`, its labels in `lines`, and a `filename`.
 
-    A built-in dataset gives it before any data process. A user's dataset gives it by index or, if that sample
-    has lost its `lines`, through a method `load(index)`. Any other dataset gets an InputError.
+    A built-in dataset is read without its data processes. A user's dataset is indexed, and if that sample
+    lacks `image` or `lines`, the dataset's `load(index)` is tried. Raise an InputError if neither gives them.
     """
     for index in range(len(dataset)):
         source, source_index = locate_innermost(dataset, index)
@@ -128,34 +133,36 @@ def load_pages(dataset: Any) -> Iterator[Sample]:
 
 
 def is_labelled_page(sample: Any) -> bool:
-    """Return whether a sample has an `image` and its `lines`, as a detection dataset first gives them."""
+    """Return whether a sample has an `image` and its labels in `lines`, as a raw detection sample does."""
     return isinstance(sample, dict) and sample.keys() >= {"image", "lines"}
 
 
-def grow_box(corners: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """Return a box's four corners, with each side moved outwards by `shares` of its width and height.
+def grow_box(corners: np.ndarray, margin_fractions: np.ndarray) -> np.ndarray:
+    """Return a box's four corners after each side is moved outwards.
 
-    The corners run clockwise from the top left.
+    `margin_fractions` has the horizontal margin as a fraction of the box's width, and the vertical margin as
+    a fraction of its height. The corners run clockwise from the top left.
     """
     top, bottom = corners[1] - corners[0], corners[2] - corners[3]
     left, right = corners[3] - corners[0], corners[2] - corners[1]
     return (
         corners
-        + shares[0] * np.array([-top, top, bottom, -bottom])
-        + shares[1] * np.array([-left, -right, right, left])
+        + margin_fractions[0] * np.array([-top, top, bottom, -bottom])
+        + margin_fractions[1] * np.array([-left, -right, right, left])
     )
 
 
 def outlines_from_top_left(regions: list[dict[str, Any]]) -> list[np.ndarray]:
     """Return the outline of each region of a page, with a box's corners clockwise from its text's top left.
 
-    People and tools start a box at any corner, and go either way round. A long box that is given clockwise
-    and starts along its length shows which way its text runs. Such boxes together give the page's direction.
-    Every other box, and any that runs against that direction, is reordered to follow it. Outlines that are
-    not boxes stay as they are.
+    Annotators start a box at any corner and go either way round, which would give rotated or mirrored crops.
+    A long box that is given clockwise and starts with a long side shows which way its text runs. Such boxes
+    together give the page's direction. Every other box, and any that runs against that direction, is
+    reordered to follow it. Outlines that are not boxes stay as they are.
     """
     outlines = [np.asarray(region["poly"], np.float32).reshape(-1, 2) for region in regions]
-    # The box of a narrow character or two is long too, but across its text, so it shows nothing.
+    # The box of one or two narrow characters may be taller than it is wide, so its long side does not show
+    # the text's direction.
     shows_direction = [
         len(region["text"]) > 2 and starts_along_length(outline)
         for region, outline in zip(regions, outlines, strict=True)
@@ -182,7 +189,10 @@ def reorder_corners(box: np.ndarray, direction: np.ndarray) -> np.ndarray:
 
 
 def starts_along_length(outline: np.ndarray) -> bool:
-    """Return whether an outline is a convex, clockwise box whose first side is over twice its second."""
+    """Return whether an outline is a convex, clockwise box whose first side is over twice its second.
+
+    The first side of such a box probably points in the reading direction of its text.
+    """
     if len(outline) != 4 or cv2.contourArea(outline, oriented=True) <= 0 or not cv2.isContourConvex(outline):
         return False
     return bool(np.linalg.norm(outline[1] - outline[0]) > 2 * np.linalg.norm(outline[2] - outline[1]))

@@ -22,7 +22,7 @@ log = logging.getLogger("labrig")
 
 Height = Annotated[int, Field(ge=16, le=256, multiple_of=8)]
 NO_TEXT = ("", "###")  # A line with one of these texts is left out of a dataset.
-# A batch's width is a multiple of this, since torch prepares its kernels anew for each shape that it meets.
+# A batch's width is a multiple of this, since torch prepares its kernels again for each new input shape.
 WIDTH_STEP = 16
 
 
@@ -38,7 +38,11 @@ class CollateLines(JoinableCollator):
     characters: Mapping[str, int]
 
     def __call__(self, samples: list[Sample]) -> dict[str, Any]:
-        """Return a batch of prepared lines as `image`, with each line's `width` before padding and `text`."""
+        """Return a batch whose `image` has the shape (N, 1, height, padded width).
+
+        Each line is resized and normalised. `width` has each line's width before padding, and `text` its
+        label.
+        """
         for sample in samples:
             if not (isinstance(sample["image"], np.ndarray) and sample["image"].dtype == np.uint8):
                 raise InputError("a line's processes must leave 8-bit pixels; remove NormalizeImage")
@@ -59,7 +63,8 @@ class CollateLines(JoinableCollator):
     def join(self, collators: Sequence[Any]) -> "CollateLines":
         """Return the collate function for a JoinedDataset, which counts the characters of all its datasets.
 
-        Raise an InputError unless `collators`, one from each dataset, are all for lines of one height.
+        `collators` has the collate function of each dataset. Raise an InputError unless they are all
+        CollateLines with the same height.
         """
         if not all(isinstance(collator, CollateLines) for collator in collators):
             raise InputError("lines can be joined only to lines; put a detection dataset in CroppedLines")
@@ -103,7 +108,11 @@ class LineDataset(ProcessedDataset):
 
 
 def warn_of_long_labels(texts: list[str], names: list[str], widths: list[int]) -> None:
-    """Warn of lines whose text needs more of a recogniser's frames than an image of their width gives."""
+    """Warn of lines whose text is too long for CTC, given the width of their image.
+
+    The recogniser outputs one frame (time step) per FRAME_WIDTH columns, and needs at least one frame per
+    character.
+    """
     long_labels = [
         f"{name}: {text!r}"
         for text, name, width in zip(texts, names, widths, strict=True)

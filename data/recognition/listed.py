@@ -1,4 +1,4 @@
-"""The recognition dataset for lines that are image files already."""
+"""The recognition dataset for text lines that are stored as separate image files."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -32,19 +32,19 @@ LIST_KEYS = ("format", "separator", "image_field", "text_field")
 class ListedLines(LineDataset):
     """Images of single lines, with their texts in one list or in a file beside each image.
 
-    Whatever is judged from the list, because its key is left out, is printed when the dataset is read.
+    A key that is left out is inferred from the list, and the choice is printed when the dataset is read.
 
     Args:
         annotations: A list of images' names and their texts: rows of plain text, CSV, JSON or JSON Lines.
-        image_dir: The folder where those names start. By default it is the list's folder. Without a list,
-            each image in it has its text in `<stem>.gt.txt` or `<stem>.txt`.
+        image_dir: The folder that those names are relative to. By default it is the list's folder. Without a
+            list, each image in it has its text in `<stem>.gt.txt` or `<stem>.txt`.
         encoding: The encoding of the list or of the text files.
         skip_unreadable: Leave out up to this many missing or damaged images.
         height: The height of a line in a batch.
         processes: The data processes that each sample passes through, in order.
         format: The format of the list. By default its suffix decides, and plain rows are `quoted_rows` if
             every text is in quotes.
-        separator: What divides the columns of plain rows or of a CSV. By default it is the one that follows
+        separator: What separates the columns of plain rows or of a CSV. By default it is the one that follows
             an image's name.
         image_field: The column or JSON key with an image's name. By default it is `filename` or the like.
         text_field: The column or JSON key with the text. By default it is `text` or the like.
@@ -66,7 +66,7 @@ class ListedLines(LineDataset):
         text_field: str | None = None,
         orientation: Orientation = "upright",
     ) -> None:
-        """Read all the texts and each image's header, and raise one InputError for all that is wrong."""
+        """Read all the texts and each image's header, and report all problems in one InputError."""
         problems: list[str] = []
         if annotations:
             folder = image_dir or annotations.parent
@@ -108,7 +108,7 @@ class ListedLines(LineDataset):
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-        """Yield an objection if no images are named, or if a key for reading a list can have no effect."""
+        """Yield a config error if no images are named, or if a list's options are set without a list."""
         list_keys = [key for key in LIST_KEYS if arguments.get(key)]
         if not (arguments.get("annotations") or arguments.get("image_dir")):
             yield Objection(None, "no images are named", "give `annotations` or `image_dir`")

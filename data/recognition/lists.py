@@ -25,8 +25,9 @@ SEPARATOR_CHARACTERS: dict[Separator, str] = {
     "space": " ",
 }
 SEPARATOR_NAMES = {character: name for name, character in SEPARATOR_CHARACTERS.items()}
-SEPARATORS = "\t,;|"  # A space is not among these, since it may also stand beside one of them.
-# These are the usual titles of the two columns. The first of each is labrig's own, and wins over the rest.
+SEPARATORS = "\t,;|"  # A space is not among these, since spaces may also surround one of them.
+# These are the usual titles of the two columns. The first of each is labrig's own, and has priority over the
+# rest.
 IMAGE_TITLES = ("filename", "file_name", "img_path", "image", "path", "file")
 TEXT_TITLES = ("text", "label", "words", "transcription")
 IMAGE_SUFFIX = "|".join(map(re.escape, sorted(IMAGE_SUFFIXES)))
@@ -34,7 +35,7 @@ IN_QUOTES = re.compile(r'\s*"(.*)"\s*')
 
 
 class Entry(NamedTuple):
-    """One line in a list: the name of its image, its text, and its place in the file, for messages."""
+    """One item of a label list: an image's name, its text, and its location in the file, for messages."""
 
     name: str
     text: str
@@ -42,7 +43,7 @@ class Entry(NamedTuple):
 
 
 class ListSettings(NamedTuple):
-    """The keys of ListedLines that say how to read a list. Each that is None is judged from the file."""
+    """The keys of ListedLines that say how to read a list. A key that is None is inferred from the file."""
 
     format: ListFormat | None = None
     separator: Separator | None = None
@@ -53,9 +54,10 @@ class ListSettings(NamedTuple):
 def read_list(
     file: Path, encoding: str, problems: list[str], settings: ListSettings | None = None
 ) -> list[Entry]:
-    """Return the entries of a list, and add a message to `problems` for each row that cannot be read.
+    """Return the entries of a file that lists images with their texts.
 
-    Whatever `settings` leaves open is judged from the file, and printed.
+    A message is added to `problems` for each row that cannot be read. Any setting that is None is inferred
+    from the file, and the choice is printed.
     """
     reader = ListReader(file, settings or ListSettings(), problems)
     try:
@@ -65,7 +67,7 @@ def read_list(
 
 
 class ListReader:
-    """The reader of one list of lines. It adds a message to `problems` for each row that it cannot read."""
+    """Reads one file that lists images with their texts, and reports unreadable rows in `problems`."""
 
     def __init__(self, file: Path, settings: ListSettings, problems: list[str]) -> None:
         self.file = file
@@ -74,7 +76,7 @@ class ListReader:
         self.defaults = DefaultChoices()
 
     def read(self, content: str) -> Iterator[Entry]:
-        """Return the entries in the list's text, in the declared format or else in that of its suffix."""
+        """Parse the file's `content` in the declared format, or else in the format its suffix implies."""
         list_format = self.settings.format or FORMATS_BY_SUFFIX.get(self.file.suffix.lower(), "rows")
         if list_format in ("rows", "quoted_rows"):
             self.refuse_keys(list_format, "image_field", "text_field")
@@ -87,7 +89,7 @@ class ListReader:
         return self.read_json(content) if list_format == "json" else self.read_json_lines(content)
 
     def refuse_keys(self, list_format: str, *keys: str) -> None:
-        """Raise an InputError if the user gave any of these keys, which mean nothing in `list_format`."""
+        """Raise an InputError if the user gave any of these keys, which do not apply to `list_format`."""
         for key in keys:
             if getattr(self.settings, key):
                 raise InputError(
@@ -95,8 +97,8 @@ class ListReader:
                     "remove it, or set `format`"
                 )
 
-    def filled_rows(self, content: str) -> Iterator[tuple[str, str]]:
-        """Yield the place and the stripped text of each row that has more than separators and spaces."""
+    def non_empty_rows(self, content: str) -> Iterator[tuple[str, str]]:
+        """Yield `("file:line", stripped row)` for each row that has more than separators and spaces."""
         for number, row in enumerate(content.split("\n"), 1):
             if row.strip(SEPARATORS + " "):
                 yield f"{self.file}:{number}", row.strip()
@@ -105,7 +107,7 @@ class ListReader:
         """Yield the entries of plain rows, in which the text is the rest of the row after an image's name.
 
         ICDAR's lists put every text in quotes, while in other lists quotes belong to the text. So unless
-        `format` settles it, quotes are removed only if every text has them.
+        `format` is set, quotes are removed only if every text has them.
         """
         entries = self.split_rows(content)
         if self.settings.format:
@@ -124,17 +126,18 @@ class ListReader:
                 yield Entry(name, text, place)
 
     def split_rows(self, content: str) -> list[Entry]:
-        """Return each plain row but a header, divided at the separator that follows its image's name."""
+        """Split each plain-text row into an image's name and the text after it. A header is skipped."""
         declared = self.settings.separator
         separator_pattern = re.escape(SEPARATOR_CHARACTERS[declared]) if declared else f"[{SEPARATORS}]| "
-        # Spaces may stand before a separator, but a declared space is the first one after the name.
+        # Spaces may precede a separator. If the separator is itself a space, it is the first one after the
+        # name.
         spaces = "" if declared == "space" else " *"
         row_pattern = re.compile(
             rf"(?P<name>[^\t]*?(?:{IMAGE_SUFFIX}))(?:{spaces}(?P<separator>{separator_pattern})|$)(?P<text>.*)",
             re.IGNORECASE,
         )
         entries = []
-        for index, (place, row) in enumerate(self.filled_rows(content)):
+        for index, (place, row) in enumerate(self.non_empty_rows(content)):
             if match := row_pattern.fullmatch(row):
                 entries.append(Entry(match["name"], match["text"], place))
                 if match["separator"] and not declared:
@@ -146,7 +149,7 @@ class ListReader:
         return entries
 
     def read_table(self, content: str) -> Iterator[Entry]:
-        """Yield the entries of a CSV, quoted as spreadsheets do. More than two columns need a header."""
+        """Yield the entries of a CSV file. Without a header, it must have two columns: image and text."""
         rows = self.split_table(content)
         header_place, header = rows[0] if rows else (str(self.file), [])
         if columns := self.find_columns(header, header_place):
@@ -172,7 +175,7 @@ class ListReader:
                 yield Entry(name.strip(), text, place)
 
     def split_table(self, content: str) -> list[tuple[str, list[str]]]:
-        """Return the place and the cells of each row of a CSV that is not empty.
+        """Return `("file:line", cells)` for each non-empty row of a CSV file.
 
         Raise an InputError for a quote that is not closed, since it would swallow the rows that follow.
         """
@@ -202,10 +205,11 @@ class ListReader:
         return rows
 
     def find_columns(self, titles: list[str], place: str) -> tuple[int, int] | None:
-        """Return the indices of the image's name and of the text among a header's titles or an object's keys.
+        """Return the indices of the image and text columns in `titles`, or None if either is missing.
 
-        None means that the usual titles are not both there. Raise an InputError if a declared title is
-        missing, or if several titles may be the text's and none of them is `text`.
+        `titles` is a CSV header or the keys of a JSON object, and `place` is its location for messages. Raise
+        an InputError if a declared `image_field` or `text_field` is missing, or if several titles could be
+        the text column and none of them is `text`.
         """
         image_field, text_field = self.settings.image_field, self.settings.text_field
         image_columns = columns_titled(titles, (image_field,) if image_field else IMAGE_TITLES)
@@ -232,7 +236,7 @@ class ListReader:
 
     def read_json_lines(self, content: str) -> Iterator[Entry]:
         """Yield the entry in each row of JSON Lines."""
-        for place, row in self.filled_rows(content):
+        for place, row in self.non_empty_rows(content):
             try:
                 yield self.entry_from_json(parse_json(row, place), place)
             except InputError as error:
@@ -241,8 +245,8 @@ class ListReader:
     def read_json(self, content: str) -> Iterator[Entry]:
         """Yield the entries of a JSON file.
 
-        It holds a list of objects, which MMOCR keeps under `data_list`, or docTR's one object from image
-        names to texts.
+        It holds a list of objects, which MMOCR keeps under `data_list`, or docTR's single object that maps
+        image names to texts.
         """
         document = parse_json(content, str(self.file))
         is_doctr = isinstance(document, dict) and "data_list" not in document
@@ -276,7 +280,10 @@ class ListReader:
 
 
 def make_json_entry(name: Any, text: Any, place: str) -> Entry:
-    """Return an entry from two JSON values, or raise an InputError unless both are texts. Null is no text."""
+    """Return an entry from two JSON values, or raise an InputError unless both are strings.
+
+    A null `text` is allowed, and becomes the empty string. `place` is the location for messages.
+    """
     if not (isinstance(name, str) and isinstance(text, str | None)):
         raise InputError(
             f"{place}: needs one `filename` and one `text`, or the keys that `image_field` and `text_field` "
@@ -286,7 +293,11 @@ def make_json_entry(name: Any, text: Any, place: str) -> Entry:
 
 
 def detect_table_separator(content: str) -> Separator:
-    """Return the name of a CSV's separator: the one after its first image's name, or else its first."""
+    """Return the name of a CSV file's separator, such as "tab".
+
+    It is the separator that follows the first image name, or else the first separator in the file, or else a
+    comma.
+    """
     match = re.search(rf'(?:{IMAGE_SUFFIX})"? *([{SEPARATORS}])', content, re.IGNORECASE)
     match = match or re.search(f"([{SEPARATORS}])", content)
     return SEPARATOR_NAMES[match[1]] if match else "comma"
@@ -309,9 +320,9 @@ def is_usual_header(cells: list[str]) -> bool:
 
 
 def parse_json(content: str, place: str) -> Any:
-    """Return the value of a JSON text, or raise an InputError that starts with `place`.
+    """Parse a JSON string, or raise an InputError that starts with `place`.
 
-    Numbers become texts, just as they were typed, since the label `1.50` is not the label `1.5`.
+    Numbers are kept as strings, exactly as they were typed, since the labels `1.50` and `1.5` differ.
     """
     try:
         return json.loads(content, parse_int=str, parse_float=str)

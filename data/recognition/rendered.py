@@ -1,4 +1,4 @@
-"""The recognition dataset for lines that are drawn from text, and so need no labelling."""
+"""The recognition dataset of synthetic lines, which are rendered from text and so need no labelling."""
 
 import logging
 import string
@@ -23,26 +23,28 @@ from data.recognition.typeface import PROBE_SIZE, Typeface, draw_glyph, needs_no
 
 log = logging.getLogger("labrig")
 
-MOST_WORDS = 5
-MOST_CHARACTERS = 40
-FONT_SIZES = (10, 11, 12, 13, 14, 16, 18, 20, 24, 28)  # The small ones give the shapes of coarse print.
+MAX_WORDS = 5
+MAX_CHARACTERS = 40
+FONT_SIZES = (10, 11, 12, 13, 14, 16, 18, 20, 24, 28)  # The small sizes imitate low-resolution print.
 SMALLEST_SIZE_BEYOND_ASCII = 16  # Other scripts have more detail, which a smaller size would lose.
 STRETCH_RANGE = (0.65, 1.25)
 LONGEST_COUNTED_PASSAGE = 10**6
 
 
 class RenderedLines(LineDataset):
-    """Lines of a few words each, in print of many sizes, weights and spacings. Training draws each anew.
+    """Synthetic lines of a few words each, rendered in a new random style whenever training loads them.
 
     Args:
         size: The number of lines.
         text: A file to take the words from.
         texts_of: A dataset of lines to take the words from. With neither, they are random letters and digits.
-        fonts: Font files. A line takes one that has all its characters. Pillow's own has little beyond ASCII.
-        made_up: The share of characters that are replaced by any other, which shows rare ones more often.
-        any_case: If the labels are all in one letter case, print the words in any case.
+        fonts: Font files. Each line uses a font that has all its characters. The default, Pillow's built-in
+            font, has little beyond ASCII.
+        made_up: The fraction of characters that are replaced by random ones, so that rare characters occur
+            more often.
+        any_case: If the labels are all in one letter case, render the words in a random letter case.
         encoding: The encoding of the file `text`.
-        seed: The texts depend on this alone; give validation another seed.
+        seed: The texts depend only on this seed; give validation another seed.
         height: The height of a line in a batch.
         processes: The data processes that each sample passes through, in order.
     """
@@ -60,7 +62,7 @@ class RenderedLines(LineDataset):
         height: Height = 32,
         processes: Sequence[Process] = (),
     ) -> None:
-        """Choose the text, the font and the width of every line. Its pixels are drawn when it is loaded."""
+        """Choose the text, the font and the width of every line. Rendering is left to `load`."""
         self.seed = seed
         self.height = height
         self.typefaces = [Typeface(file) for file in fonts] or [Typeface(None)]
@@ -74,21 +76,21 @@ class RenderedLines(LineDataset):
             passages = [make_up_passage(rng)]
         self.any_case = any_case and has_one_case("".join(passages))
         source = WordSource([clean_text(passage) for passage in passages], self.typefaces)
-        lines = [source.draw_line(made_up, rng) for _ in range(size)]
+        lines = [source.sample_line(made_up, rng) for _ in range(size)]
         texts = [line_text for line_text, _ in lines]
         self.typeface_indices = np.array([typeface_index for _, typeface_index in lines])
         widths = [
-            draw_width(line_text, self.typefaces[typeface_index], height, rng)
+            sample_width(line_text, self.typefaces[typeface_index], height, rng)
             for line_text, typeface_index in lines
         ]
         names = [f"line_{seed}_{index}" for index in range(size)]
         super().__init__(texts, names, widths, height, processes)
 
     def load(self, index: int, rng: np.random.Generator | None = None) -> Sample:
-        """Print a line in black on white, and return it with its text, before any data process.
+        """Render a line in black on white, and return it with its text, before any data process.
 
-        Its size, weight, margins and, with `any_case`, letter case are drawn from `rng`. Without one, they
-        depend on `seed` and `index` alone.
+        Its size, weight, margins and, with `any_case`, letter case are sampled from `rng`. Without `rng`,
+        they depend only on `seed` and `index`.
         """
         rng = rng or generator("line", self.seed, index)
         text = self.texts[index]
@@ -97,28 +99,28 @@ class RenderedLines(LineDataset):
             recased_text = (text, text.title(), text.lower(), text.title())[rng.integers(4)]
             if len(recased_text) == len(text) and all(map(typeface.has_character, recased_text)):
                 text = recased_text
-        ink = print_in_random_style(text, typeface, rng)
+        ink = render_in_random_style(text, typeface, rng)
         top, bottom, left, right = rng.integers(1, self.height // 5 + 1, 4)
         ink = resize_line(ink, max(self.lengths[index] - left - right, 2), self.height - top - bottom)
         line = 255 - cv2.copyMakeBorder(ink, top, bottom, left, right, cv2.BORDER_CONSTANT)
         return self.make_sample(index, cv2.cvtColor(line, cv2.COLOR_GRAY2BGR))
 
     def draw_sample(self, index: int, rng: np.random.Generator) -> Sample:
-        """Return a line printed in a style drawn from `rng`, once it has been through the data processes."""
+        """Return a line rendered in a style sampled from `rng`, with the data processes applied."""
         return run_processes(self.processes, self.load(index, rng), rng)
 
 
 class WordSource:
-    """A supply of short runs of words, taken at random from the passages that one of the fonts can print.
+    """Samples a few consecutive words at a time from the passages of text that some font can render.
 
-    A warning counts the passages that no font can print, and an InputError is raised if that is all of them.
+    A warning counts the passages that no font can render, and an InputError is raised if that is all of them.
     """
 
     def __init__(self, passages: list[str], typefaces: list[Typeface]) -> None:
         characters = "".join(sorted(set().union(*passages)))
         require_shaping(characters)
         self.alphabets = [set(filter(typeface.has_character, characters)) for typeface in typefaces]
-        # For each font, these characters may be put in the place of any other.
+        # For each font, random replacement characters are chosen from these.
         self.replacements = [
             sorted(filter(needs_no_shaping, alphabet - {" "})) for alphabet in self.alphabets
         ]
@@ -129,7 +131,7 @@ class WordSource:
             raise InputError(f"no line can be rendered: {advice}" if characters else "the text has no words")
         if unprintable_count := sum(map(bool, passages)) - len(self.passages):
             log.warning(f"{unprintable_count} lines of the text are not rendered: {advice}")
-        # A passage is drawn in proportion to its length.
+        # A passage is sampled in proportion to its length.
         self.passage_ends = np.cumsum(
             [min(len(passage), LONGEST_COUNTED_PASSAGE) for passage in self.passages]
         )
@@ -138,19 +140,19 @@ class WordSource:
         """Return the indices of the fonts that have every character of `text`."""
         return [index for index, alphabet in enumerate(self.alphabets) if alphabet.issuperset(text)]
 
-    def draw_line(self, made_up: float, rng: np.random.Generator) -> tuple[str, int]:
-        """Return a few neighbouring words from a random place, and the index of a font that can print them.
+    def sample_line(self, made_up: float, rng: np.random.Generator) -> tuple[str, int]:
+        """Return a few consecutive words from a random position, and the index of a font that has them.
 
-        Each character but the space is replaced by a random one with the chance `made_up`.
+        Each character other than a space is replaced by a random one with probability `made_up`.
         """
         passage_index = np.searchsorted(self.passage_ends, rng.integers(self.passage_ends[-1]), side="right")
         passage = self.passages[passage_index]
         position = int(rng.integers(len(passage)))
         # The line starts with the word at that position, or anywhere in a script that has no spaces.
-        earliest_start = max(position - MOST_CHARACTERS, 0)
+        earliest_start = max(position - MAX_CHARACTERS, 0)
         start = max(passage.rfind(" ", earliest_start, position) + 1, earliest_start)
-        words = passage[start : start + MOST_CHARACTERS].split()
-        text = " ".join(words[: rng.integers(1, MOST_WORDS + 1)])
+        words = passage[start : start + MAX_CHARACTERS].split()
+        text = " ".join(words[: rng.integers(1, MAX_WORDS + 1)])
         typeface_index = int(rng.choice(self.typefaces_for(text)))
         if all(map(needs_no_shaping, text)):
             replacements = self.replacements[typeface_index]
@@ -163,7 +165,7 @@ class WordSource:
 
 
 def has_one_case(text: str) -> bool:
-    """Return whether a text's letters are all capitals or all small, but for one slip in a thousand."""
+    """Return whether a text is all upper case or all lower case, allowing one exception in 1,000 letters."""
     upper_count = sum(map(str.isupper, text))
     lower_count = sum(map(str.islower, text))
     return min(upper_count, lower_count) <= 0.001 * max(upper_count, lower_count)
@@ -181,23 +183,24 @@ def labels_of(dataset: Any) -> list[str]:
 
 
 def make_up_passage(rng: np.random.Generator) -> str:
-    """Return 3,000 random words, which are of small letters, of capitals and of digits in turn."""
+    """Return 3,000 random words, which cycle through lower case, upper case and digits."""
     alphabets = (string.ascii_lowercase, string.ascii_uppercase, string.digits)
     words = ("".join(rng.choice(list(alphabets[index % 3]), rng.integers(1, 9))) for index in range(3000))
     return " ".join(words)
 
 
-def draw_width(text: str, typeface: Typeface, height: int, rng: np.random.Generator) -> int:
-    """Return a random width for a line of `text` that is `height` high, near the width the font gives it."""
+def sample_width(text: str, typeface: Typeface, height: int, rng: np.random.Generator) -> int:
+    """Return a random width in pixels for a line of `text` at `height`, near its width in the font."""
     natural_width = sum(draw_glyph(typeface, character).shape[1] for character in text)
     stretched_width = round(natural_width * rng.uniform(*STRETCH_RANGE) * 0.85) + PROBE_SIZE // 4
     return prepared_width(PROBE_SIZE, stretched_width, height)
 
 
-def print_in_random_style(text: str, typeface: Typeface, rng: np.random.Generator) -> np.ndarray:
-    """Return the ink of `text`, from 0 (none) to 255, in a random size, spacing, sharpness and weight.
+def render_in_random_style(text: str, typeface: Typeface, rng: np.random.Generator) -> np.ndarray:
+    """Render `text` as a mask from 0 to 255, in a random size, spacing, sharpness and weight.
 
-    The image is cut to the ink, but spans at least from the height of a capital down to the baseline.
+    The mask is cropped to the text, but always spans at least from the top of a capital letter to the
+    baseline.
     """
     size = FONT_SIZES[rng.integers(len(FONT_SIZES))]
     cell_width = None
@@ -209,6 +212,6 @@ def print_in_random_style(text: str, typeface: Typeface, rng: np.random.Generato
     left, top, width, height = cv2.boundingRect(ink)
     capital_top, baseline = round(0.8 * size), 3 * size // 2
     ink = ink[min(top, capital_top) : max(top + height, baseline), left : left + max(width, 1)]
-    if rng.random() < 0.3:  # Printing each dot twice makes the text bold.
+    if rng.random() < 0.3:  # Widening each stroke by a pixel makes the text bold.
         ink = cv2.dilate(np.pad(ink, ((0, 0), (0, 1))), np.ones((1, 2), np.uint8))
     return ink

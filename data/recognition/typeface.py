@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont, features
 
 from concern.errors import InputError
 
-NO_CHARACTER = "\U0010ffff"  # No font has this, so each draws its sign for a missing character.
+NO_CHARACTER = "\U0010ffff"  # No font has this, so each draws its missing-character glyph.
 PROBE_SIZE = 24  # Characters are looked for and measured at this font size.
 
 
@@ -20,36 +20,37 @@ class Typeface(NamedTuple):
 
     file: Path | None  # None is Pillow's built-in font, which has little more than ASCII.
     size: int = PROBE_SIZE
-    is_sharp: bool = False  # If so, it has only black and white dots, as a till's printer makes.
+    is_sharp: bool = False  # If so, it has only black and white dots, without anti-aliasing.
 
     def has_character(self, character: str) -> bool:
-        """Return whether the font draws this character as anything but its sign for a missing one."""
+        """Return whether the font has a glyph for this character, other than its missing-character box."""
         if character == " ":
             return True
         return not np.array_equal(draw_glyph(self, character), draw_glyph(self, NO_CHARACTER))
 
     def draw_text(self, text: str, cell_width: int | None = None) -> np.ndarray:
-        """Return the ink of a line, twice the font's size high, with its baseline three quarters down.
+        """Render a line of text as a greyscale mask, from 0 (background) to 255 (text).
 
-        With a `cell_width`, every character is that wide, unless the text is in a script that needs shaping.
+        The mask is twice as high as the font's size, with the baseline three quarters of the way down. With a
+        `cell_width`, every character is that many pixels wide, unless the script needs text shaping.
         """
         if not all(map(needs_no_shaping, text)):
             return draw_with_pillow(self, text)
-        # Joining cached characters is many times as quick as drawing the whole line.
+        # Concatenating cached glyphs is many times faster than drawing the whole line.
         return np.hstack([draw_glyph(self, character, cell_width) for character in text])
 
 
 def needs_no_shaping(character: str) -> bool:
-    """Return whether a character keeps its shape and its place whatever its neighbours are.
+    """Return whether a character can be drawn by itself, regardless of its neighbours.
 
-    Combining marks and the letters of right-to-left scripts do not.
+    Combining marks and the letters of right-to-left scripts cannot: they need text shaping.
     """
     is_mark = unicodedata.category(character).startswith("M")
     return not is_mark and unicodedata.bidirectional(character) not in ("R", "AL")
 
 
 def require_shaping(characters: str) -> None:
-    """Raise an InputError if any of the characters needs shaping, and this Pillow cannot shape text."""
+    """Raise an InputError if any of the characters needs text shaping, and Pillow lacks support for it."""
     shaped_characters = [character for character in characters if not needs_no_shaping(character)]
     if shaped_characters and not features.check("raqm"):
         raise InputError(
@@ -67,7 +68,7 @@ def load_font(file: Path | None, size: int) -> ImageFont.FreeTypeFont | ImageFon
 
 
 def draw_with_pillow(typeface: Typeface, text: str) -> np.ndarray:
-    """Return the ink of a text as Pillow lays it out, twice the font's size high and as wide as the text."""
+    """Render a text with Pillow as a mask from 0 to 255, twice as high as the font's size."""
     font = load_font(typeface.file, typeface.size)
     image = Image.new("L", (max(round(font.getlength(text)), 1), 2 * typeface.size))
     pen = ImageDraw.Draw(image)
@@ -78,7 +79,7 @@ def draw_with_pillow(typeface: Typeface, text: str) -> np.ndarray:
 
 @lru_cache(maxsize=2**16)
 def draw_glyph(typeface: Typeface, character: str, cell_width: int | None = None) -> np.ndarray:
-    """Return the ink of one character. With a `cell_width`, it is squeezed or centred to be that wide."""
+    """Render one character as a mask from 0 to 255, squeezed or centred to any `cell_width` in pixels."""
     ink = draw_with_pillow(typeface, character)
     if cell_width is None:
         return ink

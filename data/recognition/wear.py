@@ -1,4 +1,4 @@
-"""Augmentation for lines of text. The functions here take a grey uint8 line, and return a changed copy."""
+"""Augmentation for text lines. Each function takes a greyscale uint8 image, and returns a changed copy."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -20,11 +20,11 @@ class WearLine(SampleProcess):
     """Distort a line as printers, paper and scanners do. The result is grey, in three channels.
 
     Args:
-        stretch: The line's width is scaled by up to 1 + this, or by the inverse.
+        stretch: The line's width is scaled by a random factor from 1 / (1 + `stretch`) to 1 + `stretch`.
         slant: The most that its letters lean, in degrees.
-        p: The chance of each of these: a wavy baseline, thicker or thinner strokes, faded patches, a coarser
-            scan, blur and noise.
-        invert: The chance of light text on a dark ground.
+        p: The probability of each of these: a wavy baseline, thicker or thinner strokes, faded patches, a
+            coarser scan, blur and noise.
+        invert: The probability of light text on a dark background.
     """
 
     stretch: Fraction = 0.25
@@ -33,7 +33,7 @@ class WearLine(SampleProcess):
     invert: Fraction = 0.02
 
     def __call__(self, sample: Sample) -> Sample:
-        """Return the sample with its `image` distorted, and each kind of wear added with the chance `p`."""
+        """Distort the sample's `image`, and apply each effect, such as blur, with probability `p`."""
         rng = sample["rng"]
         line = self.distort(to_grey(pixels_of(sample, self)), rng)
         for add_wear in (change_stroke_width, fade, coarsen, blur, add_noise):
@@ -45,12 +45,12 @@ class WearLine(SampleProcess):
         return sample
 
     def distort(self, line: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Return a grey line stretched and slanted at random. With the chance `p` it is also made wavy."""
+        """Stretch and slant a greyscale line image at random, and with probability `p` make it wavy."""
         height, width = line.shape
         scale = (1 + self.stretch) ** rng.uniform(-1, 1)
         lean = np.tan(np.radians(self.slant) * rng.triangular(-1, 0, 1))
         new_width = min(max(round(width * scale), 1), LARGEST_SIDE)
-        # For each pixel of the result, these arrays give the place in `line` that it is taken from.
+        # For each pixel of the result, these arrays give its source coordinates in `line`.
         columns = (np.arange(new_width, dtype=np.float32) + 0.5) / scale - 0.5
         rows = np.arange(height, dtype=np.float32)[:, None]
         vertical_drift = np.zeros_like(columns)
@@ -64,14 +64,14 @@ class WearLine(SampleProcess):
 
 
 def change_stroke_width(line: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Return a grey line with its strokes made thicker or thinner, by up to a pixel on each side."""
+    """Return a greyscale line image with its strokes made thicker or thinner, by up to a pixel per side."""
     changed_line = cv2.erode(line, CROSS) if rng.random() < 0.5 else cv2.dilate(line, CROSS)
-    share = rng.uniform(0.3, 1) * min(len(line) / 40, 1)  # A whole pixel would wipe out small print.
-    return cv2.addWeighted(changed_line, share, line, 1 - share, 0)
+    blend = rng.uniform(0.3, 1) * min(len(line) / 40, 1)  # A whole pixel would wipe out small print.
+    return cv2.addWeighted(changed_line, blend, line, 1 - blend, 0)
 
 
 def fade(line: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Return a grey line with its ink faded in patches, or in upright streaks as from a thermal printer."""
+    """Return a greyscale line image faded in patches, or in vertical streaks as from a thermal printer."""
     height, width = line.shape
     patch_rows = int(rng.choice([1, 3, 8]))
     patch_columns = 2 + int(rng.uniform(1, 10) * width / height)
@@ -81,7 +81,7 @@ def fade(line: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def coarsen(line: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Return a grey line as a scan of low resolution would show it, by scaling it down and up again."""
+    """Scale a greyscale line image down and up again, to imitate a low-resolution scan."""
     height, width = line.shape
     coarse_height = min(int(rng.integers(13, 24)), height)
     coarse_line = resize_line(line, max(width * coarse_height // height, 1), coarse_height)
@@ -89,11 +89,11 @@ def coarsen(line: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def blur(line: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Return a grey line with a Gaussian blur whose sigma is a random, small share of its height."""
+    """Return a line image with a Gaussian blur, whose sigma is a small random fraction of its height."""
     return cv2.GaussianBlur(line, (0, 0), rng.uniform(0.01, 0.035) * len(line))
 
 
 def add_noise(line: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Return a grey line with Gaussian noise whose strength is a random share of the line's contrast."""
+    """Return a line image with Gaussian noise, whose strength is a random fraction of its contrast."""
     noise = rng.standard_normal(line.shape, np.float32) * np.float32(rng.uniform(0.02, 0.12) * np.ptp(line))
     return (line + noise).clip(0, 255).astype(np.uint8)

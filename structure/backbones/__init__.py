@@ -1,4 +1,4 @@
-"""Image backbones. Each returns a list of feature maps, and has their widths in `channels`.
+"""Image backbones. Each returns a list of feature maps, and has their channel counts in `channels`.
 
 Detection needs four feature maps, at strides 4, 8, 16 and 32. All backbones but PlainBackbone give those.
 """

@@ -1,8 +1,9 @@
 """Triton kernels that read a deformable convolution's taps, and that give the gradients without atomics.
 
-All tensors are dense, with the channels last. An offset map holds, for each output pixel, the (dy, dx) of its
-nine taps and then their nine mask logits. A sample is one tap of one output pixel. A sample's cell is the
-square between the four pixels that it reads, so an image has (height + 1) × (width + 1) cells.
+All tensors are contiguous, with the channels last. A tap is one of the nine positions that a 3 × 3 kernel
+reads. An offset map holds, for each output pixel, the (dy, dx) of its nine taps and then their nine mask
+logits. A sample is one tap of one output pixel. A sample's cell is the square between the four pixels that it
+reads, so an image has (height + 1) × (width + 1) cells.
 """
 
 # Triton reads a kernel's annotations, and takes none but constexpr.
@@ -19,7 +20,7 @@ from torch import Tensor
 READ_SAMPLES, READ_CHANNELS, READ_WARPS = 32, 64, 4
 STEER_SAMPLES, STEER_CHANNELS, STEER_WARPS = 32, 64, 4
 GATHER_PIXELS, GATHER_SAMPLES, GATHER_CHANNELS, GATHER_WARPS = 8, 4, 128, 4
-# Unless it is allowed this many, ptxas saves registers by waiting for one load before it starts the next.
+# With a lower register limit, ptxas saves registers by waiting for one load before it starts the next.
 REGISTERS = 168
 
 # Without `do_not_specialize`, Triton compiles a kernel again when a size is 1 or a multiple of 16.
@@ -28,10 +29,11 @@ kernel_for_any_size = triton.jit(do_not_specialize=["height", "width"])
 
 @triton.jit
 def samples_of_program(height, width, STRIDE: tl.constexpr, SAMPLES: tl.constexpr):
-    """Return the samples (taps of output pixels) that this Triton program handles, all in one output row.
+    """Return the block of samples that this Triton program handles, all in one row of the output.
 
-    The six results give, for each sample: its number, whether it lies within the row, its output pixel, its
-    tap from 0 to 8, and the y and x that it would read in the image if it were not moved.
+    A sample is one of the nine kernel positions (taps) of one output pixel. The six results give, for each
+    sample: its flat index, whether it is within the row's bounds, the flat index of its output pixel, its tap
+    from 0 to 8, and the y and x that it would read in the input without an offset.
     """
     rows, columns = (height - 1) // STRIDE + 1, (width - 1) // STRIDE + 1
     in_row = tl.program_id(0) * SAMPLES + tl.arange(0, SAMPLES)
@@ -43,10 +45,11 @@ def samples_of_program(height, width, STRIDE: tl.constexpr, SAMPLES: tl.constexp
 
 @triton.jit
 def moved(start, offset, size):
-    """Return the pixel at or before `start + offset` on one axis, and the fraction of a pixel beyond it.
+    """Split the coordinate `start + offset` into its floor and its fraction, for bilinear interpolation.
 
-    The pixel is -2 if the place is too far outside the image to touch it. An offset that is not finite counts
-    as such a place, and its fraction is NaN, which reaches the output.
+    `size` is the image's length along this axis. The floor is replaced by -2 if the coordinate is so far
+    outside the image that neither neighbouring pixel is inside. An offset that is not finite also gives -2,
+    and a NaN fraction, which propagates to the output.
     """
     whole = tl.floor(offset)
     before = start + whole
@@ -55,10 +58,14 @@ def moved(start, offset, size):
 
 @triton.jit
 def steered(offset_map, exists, tap, y, x, height, width):
-    """Load each sample's offsets and mask logit, and return where in the image the sample reads.
+    """Load the offsets and the mask logit of each sample, and return where in the input it interpolates.
 
-    The results are the row and column of the top left of its four pixels, how far down and to the right of
-    that pixel it lies, and its mask.
+    A sample is one kernel position, `tap`, of one output pixel. `offset_map` points to that pixel's 27
+    values: nine (dy, dx) pairs, and from index 18 nine mask logits. `y` and `x` are the position without an
+    offset, and `exists` is the bounds mask.
+
+    The results are the row and the column of the top-left pixel of the four to interpolate, the fractional
+    distances down and to the right of that pixel, and the sigmoid of the mask logit.
     """
     top, down = moved(y, tl.load(offset_map + 2 * tap, exists, 0.0).to(tl.float32), height)
     left, right = moved(x, tl.load(offset_map + 2 * tap + 1, exists, 0.0).to(tl.float32), width)
@@ -67,14 +74,20 @@ def steered(offset_map, exists, tap, y, x, height, width):
 
 @triton.jit
 def load_rows(table, row, wanted, channel, CHANNELS: tl.constexpr):
-    """Load rows of a table that is CHANNELS wide, as float32. A row that is not `wanted` gives zeros."""
+    """Load `table[row, channel]` as float32, from a table with CHANNELS columns.
+
+    The result is zero where the mask `wanted` is false, or where `channel` is out of range.
+    """
     places = table + tl.expand_dims(row, -1) * CHANNELS + channel
     return tl.load(places, tl.expand_dims(wanted, -1) & (channel < CHANNELS), 0.0).to(tl.float32)
 
 
 @triton.jit
 def load_corners(images, top, left, height, width, channel, CHANNELS: tl.constexpr):
-    """Load the four pixels around each sample, in row order. A pixel outside the image gives zeros."""
+    """Load the four pixels for bilinear interpolation: top left, top right, bottom left, bottom right.
+
+    `top` and `left` locate the first pixel for each sample. A pixel outside the image gives zeros.
+    """
     pixel = (tl.program_id(2).to(tl.int64) * height + top) * width + left
     has_top, has_bottom = top >= 0, (top >= -1) & (top + 1 < height)
     has_left, has_right = left >= 0, (left >= -1) & (left + 1 < width)
@@ -88,7 +101,10 @@ def load_corners(images, top, left, height, width, channel, CHANNELS: tl.constex
 
 @triton.jit
 def corner_shares(down, right, mask):
-    """Return the bilinear weights of the four pixels around a sample, in row order, times its mask."""
+    """Return the bilinear weights of the four pixels around a sample, in row-major order, times `mask`.
+
+    `down` and `right` are the sample's fractional distances from the top-left pixel.
+    """
     upper, lower = mask * (1 - down), mask * down
     return upper * (1 - right), upper * right, lower * (1 - right), lower * right
 
@@ -105,7 +121,12 @@ def read_kernel(
     BLOCK: tl.constexpr,
     SAMPLES: tl.constexpr,
 ):
-    """Fill `taps` with the images' values at each moved tap, interpolated bilinearly and masked."""
+    """Fill `taps` with the input's values at each offset kernel position, interpolated and masked.
+
+    This is the im2col step of a deformable convolution. `images` is [N, H, W, C], `offset_map` is
+    [N, rows, columns, 27], and `taps` is [N, rows, columns, 9 × C]. Each program handles SAMPLES kernel
+    positions, BLOCK channels at a time.
+    """
     sample, exists, pixel, tap, y, x = samples_of_program(height, width, STRIDE, SAMPLES)
     top, left, down, right, mask = steered(offset_map + pixel * 27, exists, tap, y, x, height, width)
     share_a, share_b, share_c, share_d = corner_shares(down[:, None], right[:, None], mask[:, None])
@@ -131,10 +152,12 @@ def steer_kernel(
     BLOCK: tl.constexpr,
     SAMPLES: tl.constexpr,
 ):
-    """Fill `offset_map_grad` with the gradient for each tap's two offsets and its mask logit.
+    """Fill `offset_map_grad` with the gradients of each kernel position's two offsets and mask logit.
 
-    For `gather_kernel`, it also fills `cells` with the square of pixels that each sample reads (-1 for none),
-    and `shares` with the weights of those four pixels.
+    `taps_grad` is the gradient of the output of `read_kernel`. A sample is one kernel position of one output
+    pixel, and interpolates the four input pixels a, b, c and d. For `gather_kernel`, this also fills `cells`
+    with the index of each sample's 2 × 2 square of pixels (-1 if it is outside the image), and `shares` with
+    the four interpolation weights.
     """
     sample, exists, pixel, tap, y, x = samples_of_program(height, width, STRIDE, SAMPLES)
     top, left, down, right, mask = steered(offset_map + pixel * 27, exists, tap, y, x, height, width)
@@ -167,9 +190,10 @@ def steer_kernel(
 
 @triton.jit
 def two_cells(starts, exists):
-    """Return the bounds of two neighbouring cells in the list of samples that is sorted by cell.
+    """Load three consecutive items of `starts`, which bound the samples of two neighbouring cells.
 
-    The results are where the first cell's samples start, where the second's start, and where those end.
+    A cell is a 2 × 2 square of input pixels, and the samples are sorted by the cell that they interpolate.
+    The results are the start of the first cell's samples, and the start and the end of the second cell's.
     """
     return tl.load(starts, exists, 0), tl.load(starts + 1, exists, 0), tl.load(starts + 2, exists, 0)
 
@@ -188,11 +212,12 @@ def gather_kernel(
     PIXELS: tl.constexpr,
     SAMPLES: tl.constexpr,
 ):
-    """Fill `images_grad`: each pixel sums the gradients of the samples that read it, times their weights.
+    """Fill `images_grad`: each input pixel sums the weighted gradients of the samples that read it.
 
-    Those are the samples in the two cells above the pixel, and then in the two below. `order` lists all
-    samples sorted by cell, and `starts` says where each cell's begin in it. The order of the sum is thus
-    fixed, which it would not be with atomic adds.
+    A sample is one kernel position of one output pixel. It interpolates a cell, which is a 2 × 2 square of
+    input pixels, with the four weights in `shares`. A pixel belongs to two cells above it and two below.
+    `order` lists all samples sorted by cell, and `starts` has the index in `order` of each cell's first
+    sample. So the sum has a deterministic order, which it would not have with atomic adds.
     """
     blocks: tl.constexpr = (CHANNELS + BLOCK - 1) // BLOCK
     channel = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
@@ -206,12 +231,12 @@ def gather_kernel(
 
     # With the pixels on the first axis, a pixel's samples stay in one thread's registers.
     total = tl.zeros([PIXELS, BLOCK], tl.float32)
-    # Each round takes several samples, so that their loads overlap.
+    # Each iteration takes several samples, so that their loads overlap.
     for first in range(0, tl.max(count), SAMPLES):
         turn = first + tl.arange(0, SAMPLES)[None, :]
         is_above, wanted = turn < count_above, turn < count
         rank = tl.where(is_above, above + turn, below + turn - count_above)
-        # To a sample that is above and to the left, this pixel is the last corner.
+        # For a sample in the cell above and to the left, this pixel is corner 3, the bottom right.
         corner = tl.where(is_above, 2 + (rank < above_right), rank < below_right)
         sample = tl.load(order + rank, wanted, 0)
         share = tl.load(shares + sample * 4 + corner, wanted, 0.0)
@@ -221,7 +246,11 @@ def gather_kernel(
 
 
 def read(images: Tensor, offset_map: Tensor, stride: int) -> Tensor:
-    """Launch `read_kernel`, and return the moved and masked taps, of shape [N, rows, columns, 9 × C]."""
+    """Launch `read_kernel`, the im2col step of a deformable convolution, and return its output.
+
+    `images` is [N, H, W, C], and `offset_map` is [N, rows, columns, 27]. The result is
+    [N, rows, columns, 9 × C]: the masked input values at each output pixel's nine offset kernel positions.
+    """
     count, height, width, channels = images.shape
     _, rows, columns, _ = offset_map.shape
     taps = images.new_empty(count, rows, columns, 9 * channels)
@@ -233,15 +262,17 @@ def read(images: Tensor, offset_map: Tensor, stride: int) -> Tensor:
 
 
 def gradients(taps_grad: Tensor, images: Tensor, offset_map: Tensor, stride: int) -> tuple[Tensor, Tensor]:
-    """Return the gradients for the images and the offset map, given the gradient of the taps.
+    """Return the gradients for `images` and `offset_map`, given the gradient of the output of `read`.
 
-    One kernel finds the offset map's gradient and the cell that each sample reads. The samples are then
-    sorted by cell, so that a second kernel can gather each pixel's gradient in a fixed order.
+    One kernel computes the offset map's gradient, and finds the cell (2 × 2 input pixels) that each sample
+    (one kernel position of one output pixel) interpolates. The samples are then sorted by cell, so that a
+    second kernel can sum each input pixel's gradient in a deterministic order.
     """
     count, height, width, channels = images.shape
     _, rows, columns, _ = offset_map.shape
     images_grad, offset_map_grad = images.new_empty(images.shape), offset_map.new_empty(offset_map.shape)
-    # int32 is enough: sort refuses more samples than it can count, and up to stride 2 there are fewer cells.
+    # int32 is enough: sort refuses more samples than int32 can index, and up to stride 2 there are fewer
+    # cells than samples.
     cells = images.new_empty(count * rows * columns * 9, dtype=torch.int32)
     shares = images.new_empty(len(cells), 4, dtype=torch.float32)
     tensors = images, offset_map, taps_grad, offset_map_grad, cells, shares

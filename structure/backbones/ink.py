@@ -12,15 +12,18 @@ LEAST_CONTRAST = 0.2  # Without this floor, the grain of blank paper would be ma
 
 
 def brightest_nearby(images: Tensor) -> Tensor:
-    """Return, for each cell of CELL × CELL pixels, the highest value in it and its eight neighbours."""
+    """Return the maximum of each cell of CELL × CELL pixels and its eight neighbouring cells.
+
+    `images` is (N, C, H, W), and the result is (N, C, H / CELL, W / CELL).
+    """
     return max_pool2d(max_pool2d(images, CELL), 3, stride=1, padding=1)
 
 
 def ink_of(images: Tensor) -> Tensor:
-    """Return how much ink each pixel has, judged against the paper and the ink around it.
+    """Return (N, C, H, W) page images with their local contrast normalised, so that text is positive.
 
-    The result is near 0 on paper of any shade, and towards 1 on the darkest ink nearby, even if that has
-    faded.
+    Each pixel is compared with the brightest and the darkest values nearby. The result is near 0 on paper of
+    any shade, and approaches 1 on the darkest ink nearby, even if that ink has faded.
     """
     paper, darkest = brightest_nearby(images), -brightest_nearby(-images)
     gain = 1 / ((paper - darkest).mean(1, keepdim=True) + LEAST_CONTRAST)
@@ -30,12 +33,12 @@ def ink_of(images: Tensor) -> Tensor:
 
 
 class InkBackbone(nn.Module):
-    """A small residual backbone that first evens out the paper's shade and the ink's contrast.
+    """A small residual backbone that first normalises the paper's shade and the ink's contrast.
 
     Its first convolution goes straight to stride 4.
 
     Args:
-        channels: The widths of the features at strides 4, 8, 16 and 32.
+        channels: The numbers of channels at strides 4, 8, 16 and 32.
     """
 
     def __init__(
@@ -56,7 +59,7 @@ class InkBackbone(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         """Return the feature maps at strides 4, 8, 16 and 32."""
-        # A CPU pools much faster in this layout.
+        # On a CPU, pooling is much faster in the channels-last format.
         features = [ink_of(images.contiguous(memory_format=torch.channels_last))]
         for stage in self.stages:
             features.append(stage(features[-1]))

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from structure.backbones.pretrained import load_weights
 
-# This is the paper's table. A row has a block's kernel size, expanded width and output width, whether it has
-# squeeze-excite, whether it uses hard swish, and its stride.
+# This is the paper's table. A row has a block's kernel size, expanded channels and output channels, whether
+# it has squeeze-excite, whether it uses hard swish, and its stride.
 BLOCKS = [
     (3, 16, 16, False, False, 1),
     (3, 64, 24, False, False, 2),
@@ -52,9 +52,10 @@ class SqueezeExcite(nn.Module):
 
 
 class InvertedResidual(nn.Module):
-    """A block that widens the channels, convolves each one separately, and narrows them again.
+    """MobileNet's block: a 1 × 1 expansion to `width` channels, a depthwise convolution and a projection.
 
-    Its input is added to its output if the two have the same shape.
+    Its input is added to its output if the two have the same shape. `excite` adds a squeeze-excite layer, and
+    `swish` selects hard swish instead of ReLU.
     """
 
     def __init__(
@@ -89,7 +90,7 @@ class mobilenet_v3_large(nn.Module):
     def __init__(self, pretrained: Literal[False] | Path = False) -> None:
         super().__init__()
         self.pretrained = pretrained
-        inputs = [16, *(block[2] for block in BLOCKS)]
+        inputs = [16, *(outputs for _, _, outputs, *_ in BLOCKS)]
         self.features = nn.Sequential(
             nn.Sequential(*conv_and_norm(3, 16, 3, stride=2), nn.Hardswish()),
             *(InvertedResidual(width, *block) for width, block in zip(inputs, BLOCKS, strict=False)),

@@ -21,7 +21,7 @@ class PlainBackbone(nn.Module):
     """A backbone for classifying small images: stages of two convolutions, at strides 1, 2, 4 and so on.
 
     Args:
-        channels: The width of each stage.
+        channels: The number of channels in each stage.
     """
 
     def __init__(

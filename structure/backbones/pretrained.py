@@ -27,10 +27,10 @@ def download(repository: str) -> Path:
 
 
 def load_weights(backbone: nn.Module, source: str | Path, optional: Collection[nn.Module] = ()) -> None:
-    """Load a backbone's weights from a file, or from the hub repository that a string names.
+    """Load a backbone's weights from a file if `source` is a Path, or else from that hub repository.
 
     The source may hold more than the backbone needs, such as a classifier. It may lack only the `optional`
-    layers, which a published classifier does not have. Batch norm's counts of batches are not loaded.
+    layers, which a published classifier does not have. Batch norm's `num_batches_tracked` is not loaded.
     """
     weights = read_state_dict(source if isinstance(source, Path) else download(source))
     optional_names = {name for name, layer in backbone.named_modules() if layer in optional}
@@ -39,11 +39,13 @@ def load_weights(backbone: nn.Module, source: str | Path, optional: Collection[n
         layer_name, _, key = name.rpartition(".")
         if key != "num_batches_tracked" and (name in weights or layer_name not in optional_names):
             shapes[name] = tensor.shape
-    misfits = [name for name, shape in shapes.items() if name not in weights or weights[name].shape != shape]
-    if misfits:
+    mismatches = [
+        name for name, shape in shapes.items() if name not in weights or weights[name].shape != shape
+    ]
+    if mismatches:
         raise InputError(
-            f"{source} does not fit {type(backbone).__name__}: {len(misfits)} tensors are missing or of "
-            f"another shape, such as {misfits[0]}"
+            f"{source} does not fit {type(backbone).__name__}: {len(mismatches)} tensors are missing or of "
+            f"another shape, such as {mismatches[0]}"
         )
     backbone.load_state_dict({name: weights[name] for name in shapes}, strict=False)
     log.info(f"{type(backbone).__name__} starts from {source}")

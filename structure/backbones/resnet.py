@@ -33,7 +33,8 @@ class Block(nn.Module):
     def make_deformable(self, strided_offsets: bool) -> None:
         """Make `conv2` deformable, by adding the layer that computes its offsets.
 
-        With `strided_offsets`, that layer has the stride of `conv2`. Without, it has stride 1, as in DB.
+        With `strided_offsets`, that layer has the stride of `conv2`. Otherwise it has stride 1, as in DB (the
+        DBNet authors' project).
         """
         self.conv2_offset = offset_conv(
             self.conv2.in_channels, self.conv2.stride[0] if strided_offsets else 1
@@ -102,7 +103,7 @@ class ResNet(nn.Module):
         self.layer1, self.layer2, self.layer3, self.layer4 = map(self.make_stage, range(4))
 
     def make_stage(self, index: int) -> nn.Sequential:
-        """Return the residual blocks of one of the four stages. Each stage but the first halves the size."""
+        """Return the residual blocks of stage `index`, from 0 to 3. Stages 1 to 3 halve the resolution."""
         width = 64 * 2**index
         inputs = self.channels[index - 1] if index else 64
         first = self.block(inputs, width, stride=2 if index else 1)
@@ -180,8 +181,9 @@ class deformable_resnet50(resnet50):
     """ResNet-50 with a deformable convolution in each block of its last three stages.
 
     Args:
-        strided_offsets: Compute a strided block's offsets at that block's stride. DB does not, so its
-            offsets land on the wrong pixels. Its checkpoints need false, and true is better for new models.
+        strided_offsets: Compute a strided block's offsets at that block's stride. DB (the DBNet authors'
+            project) does not, so its offsets apply to the wrong pixels. DB's checkpoints need false, and true
+            is better for new models.
     """
 
     def __init__(self, pretrained: bool | Path = True, strided_offsets: bool = False) -> None:

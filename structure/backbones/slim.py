@@ -12,7 +12,7 @@ class SlimBackbone(nn.Module):
     """A small backbone: two strided convolutions, and then one residual block for each further stride.
 
     Args:
-        channels: The widths of the features at strides 4, 8, 16 and 32.
+        channels: The numbers of channels at strides 4, 8, 16 and 32.
     """
 
     def __init__(

@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 
 @dataclass
 class ClassPredictions:
-    """The true class, the predicted class and the cross-entropy of each of some samples."""
+    """The true class, the predicted class and the cross-entropy of each sample in a batch or a set."""
 
     classes: list[str] | tuple[str, ...]  # These are the names of all classes.
     truths: np.ndarray
@@ -53,7 +53,10 @@ class ClassifierMeasurer:
     breakdown_title = "by class"
 
     def validate_measure(self, batch: Any, output: Tensor) -> ClassPredictions:
-        """Return the true and predicted classes of a batch. If it names no `classes`, they are numbered."""
+        """Return the true class, the predicted class and the loss of each sample, from a batch's logits.
+
+        If the batch has no `classes`, the class indices serve as names.
+        """
         if isinstance(batch, dict):
             labels, names = batch["label"], batch.get("classes")
         else:
@@ -81,5 +84,5 @@ class ClassifierMeasurer:
         }
 
     def sample_errors(self, raw: ClassPredictions) -> np.ndarray:
-        """Return the loss of each sample that is classified wrongly, and 0 for the others."""
+        """Return each sample's loss if it is misclassified, and otherwise 0, to rank the worst mistakes."""
         return raw.losses * (raw.truths != raw.predictions)

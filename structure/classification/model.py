@@ -18,7 +18,7 @@ class ClassifierModel(nn.Module):
     """An image classifier: a linear layer on the mean of a backbone's last feature map. It predicts logits.
 
     Args:
-        backbone: Returns a list of feature maps. It may list their widths as `channels`.
+        backbone: Returns a list of feature maps. It may list their channel counts as `channels`.
         classes: The number of classes.
         dropout: The rate of dropout before the linear layer.
         label_smoothing: The argument of that name for torch's cross-entropy.
@@ -38,13 +38,13 @@ class ClassifierModel(nn.Module):
         channels: Any = getattr(backbone, "channels", None)
         self.backbone = backbone
         self.dropout = nn.Dropout(dropout)
-        has_widths = isinstance(channels, Sequence) and len(channels) > 0
-        self.head = nn.Linear(channels[-1], classes) if has_widths else nn.LazyLinear(classes)
+        has_channel_counts = isinstance(channels, Sequence) and len(channels) > 0
+        self.head = nn.Linear(channels[-1], classes) if has_channel_counts else nn.LazyLinear(classes)
         self.label_smoothing = label_smoothing
         # This is a checksum of the class names that the model last trained on, or 0 before any training. With
-        # other names, the same numbers would silently mean other classes.
+        # other names, the same class indices would silently mean other classes.
         self.register_buffer("names_checksum", torch.tensor(0))
-        self.last_checked: tuple[Any, bool] | None = None  # This holds the class names and the mode.
+        self.last_checked: tuple[Any, bool] | None = None  # This is the last (class names, self.training).
 
     def forward(self, batch: dict[str, Any], training: bool = True) -> Any:
         """Return the logits of a batch of images, or in training `(loss, logits, metrics)`."""

@@ -17,7 +17,7 @@ TILE_SIDE = 128
 CAPTION_HEIGHT = 34
 CELL_SIDE = 44
 
-MOST_CLASSES = 25  # The confusion matrix shows no more than this.
+MAX_CLASSES = 25  # The confusion matrix shows at most this many classes.
 BLUE = (37, 99, 235)
 RED = (220, 38, 38)
 
@@ -45,7 +45,11 @@ class ClassifierVisualizer:
         return pictures
 
     def summarize(self, raws: list[Any], worst: list[Image.Image]) -> dict[str, Image.Image]:
-        """Return a sheet of the worst mistakes, if any, and with ClassifierMeasurer a confusion matrix."""
+        """Return a grid of the `worst` samples' pictures, if there are any, and a confusion matrix.
+
+        `raws` has the measurer's result for each batch. The matrix is drawn only if they come from
+        ClassifierMeasurer.
+        """
         pictures = {"worst_mistakes": tile_pictures(worst, 8)} if worst else {}
         if isinstance(raws[0], ClassPredictions):
             pictures["confusion_matrix"] = draw_confusion_matrix(ClassPredictions.concatenate(raws))
@@ -63,11 +67,11 @@ def make_thumbnail(pixels: np.ndarray) -> Image.Image:
 def draw_confusion_matrix(results: ClassPredictions) -> Image.Image:
     """Return a picture of the confusion matrix, with each class's recall and precision in the margins.
 
-    If there are more than MOST_CLASSES classes, it shows those with the lowest F1.
+    If there are more than MAX_CLASSES classes, it shows those with the lowest F1.
     """
     scores = results.scores_by_class()
     f1_scores = np.where(scores["samples"], scores["f1"], 2)  # This sorts classes without samples last.
-    shown_classes = np.sort(np.argsort(f1_scores, kind="stable")[:MOST_CLASSES])
+    shown_classes = np.sort(np.argsort(f1_scores, kind="stable")[:MAX_CLASSES])
     shown_count = len(shown_classes)
     names = [shorten(results.classes[number], 20) for number in shown_classes]
     name_width = round(max(map(font(13).getlength, names)))
@@ -81,14 +85,14 @@ def draw_confusion_matrix(results: ClassPredictions) -> Image.Image:
     pen.text((8, 8), title, "black", font(13))
 
     def write_in_cell(column: float, row: float, text: str, colour: Any = "black") -> None:
-        """Draw a text in the middle of a cell of the matrix, which may lie outside it, in a margin."""
+        """Draw text centred in a cell of the matrix. Indices outside the matrix address its margins."""
         centre = (left + (column + 0.5) * CELL_SIDE, top + (row + 0.5) * CELL_SIDE)
         pen.text(centre, text, colour, font(13), anchor="mm")
 
     for row, (number, name) in enumerate(zip(shown_classes, names, strict=True)):
         counts = np.bincount(results.predictions[results.truths == number], minlength=len(results.classes))
         for column, count in enumerate(counts[shown_classes]):
-            strength = (count / max(counts.sum(), 1)) ** 0.5  # The root makes even a few mistakes show.
+            strength = (count / max(counts.sum(), 1)) ** 0.5  # The root keeps small counts visible.
             corner = (left + column * CELL_SIDE, top + row * CELL_SIDE)
             fill = tint(BLUE if row == column else RED, strength)
             pen.rectangle((*corner, corner[0] + CELL_SIDE, corner[1] + CELL_SIDE), fill, "gainsboro")
@@ -105,7 +109,7 @@ def draw_confusion_matrix(results: ClassPredictions) -> Image.Image:
 
 
 def draw_column_heading(name: str, width: int) -> Image.Image:
-    """Return a picture of a class's name, turned upright if `width` pixels would not fit above a column."""
+    """Return a picture of a class's name, rotated by 90 degrees if `width` pixels are wider than a column."""
     heading, pen = blank(width + 2, 16)
     pen.text((0, 0), name, "black", font(13))
     return heading.rotate(90, expand=True) if width > CELL_SIDE else heading

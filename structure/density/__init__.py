@@ -1,6 +1,6 @@
-"""Models that draw points in the plane, judged against a known density.
+"""Generative models that sample 2D points, evaluated against a known density.
 
-Such a model's batch is the number of points to draw, and its prediction is a dict with those `points`.
+Such a model's batch is the number of points to sample, and its prediction is a dict with those `points`.
 """
 
 COMPONENTS = {

@@ -15,7 +15,7 @@ class HasLogProb(Protocol):
     """A density in the plane."""
 
     def log_prob(self, points: Tensor) -> Tensor:
-        """Return the log density at each point, from (count, 2) to (count,). It need not be normalised."""
+        """Return the log density, shape (count,), of points of shape (count, 2). It may be unnormalised."""
 
 
 Density = Annotated[HasLogProb, Role("density")]
@@ -31,7 +31,7 @@ def log_normal(offsets: Tensor, spread: float = 1) -> Tensor:
 
 @dataclass
 class SineRidge:
-    """A normal density along x, with y normal about a sine of x.
+    """A ridge along a sine curve: x is normally distributed, and y is normal around a sine of x.
 
     Args:
         length: The standard deviation along x.
@@ -54,7 +54,7 @@ class SineRidge:
 
 @dataclass
 class GaussianRing:
-    """Equal normal modes, spaced evenly on a circle.
+    """A mixture of equally weighted Gaussians, whose modes are spaced evenly on a circle.
 
     Args:
         modes: The number of modes.
@@ -72,11 +72,11 @@ class GaussianRing:
         return self.radius * torch.stack([angles.cos(), angles.sin()], 1)
 
     def log_prob(self, points: Tensor) -> Tensor:
-        """Return the log density at each point: the mean of the modes' densities, in logarithms."""
+        """Return the mixture's log density at each point of a tensor of shape (count, 2)."""
         offsets = points[:, None] - self.centres(points.device)
         return log_normal(offsets, self.spread).sum(2).logsumexp(1) - math.log(self.modes)
 
     def sample(self, count: int, device: torch.device) -> Tensor:
-        """Draw `count` points from the density, as a tensor of shape (count, 2)."""
+        """Sample `count` points from the density, as a tensor of shape (count, 2)."""
         centres = self.centres(device)[torch.randint(self.modes, (count,), device=device)]
         return centres + self.spread * torch.randn_like(centres)

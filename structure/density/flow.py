@@ -20,7 +20,7 @@ class Coupling(nn.Module):
         self.net = nn.Sequential(nn.Linear(1, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU(), last)
 
     def forward(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the transformed points, and for each the log of its scale, which is the log-determinant."""
+        """Return the transformed points, shape (count, 2), and the Jacobian's log-determinant for each."""
         fixed, moved = points.unbind(1)
         shift, raw_scale = self.net(fixed[:, None]).float().unbind(1)
         log_scale = raw_scale.tanh()
@@ -28,14 +28,15 @@ class Coupling(nn.Module):
 
 
 class CouplingFlow(nn.Module):
-    """A flow that learns a density from points that it draws, by the reverse KL divergence, with no data.
+    """A normalizing flow that learns a density from its own samples, by reverse KL divergence.
 
-    Its prediction has the `points` and their `log_weights`: the target's log density less the flow's.
+    It needs no data. Its prediction has the sampled `points` and their `log_weights`: the target's log
+    density minus the flow's.
 
     Args:
         target: The density to learn, which has `log_prob(points)`.
         layers: The number of coupling layers.
-        width: The hidden width of each coupling layer's perceptron.
+        width: The hidden width of each coupling layer's MLP.
     """
 
     def __init__(self, target: Density, layers: PositiveInt = 6, width: PositiveInt = 64) -> None:
@@ -44,7 +45,11 @@ class CouplingFlow(nn.Module):
         self.couplings = nn.ModuleList(Coupling(width) for _ in range(layers))
 
     def forward(self, batch: int, training: bool = True) -> Any:
-        """Draw `batch` points, and return the prediction; in training, return the loss and the prediction."""
+        """Sample `batch` points, and return the prediction, or `(loss, prediction)` in training.
+
+        The prediction is a dict with the `points`, shape (batch, 2), and their log importance weights,
+        `log_weights`. The loss is the reverse KL divergence, up to a constant.
+        """
         points = torch.randn(batch, 2, device=next(self.parameters()).device)
         log_prob = log_normal(points).sum(1)
         for coupling in self.couplings:

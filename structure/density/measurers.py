@@ -17,9 +17,9 @@ NEAR = 3  # A point is near a mode within this many standard deviations, which h
 class SampleSizeMeasurer:
     """Score a model's points by their importance weights, which its prediction has as `log_weights`.
 
-    `ess` is the effective sample size as a share of the points, and `kl` is the KL divergence. Neither shows
-    a part of the target that gets no points. `log_mass` does: it is 0 if a normalised target is covered, and
-    less if it is not.
+    `ess` is the effective sample size as a fraction of the points, and `kl` is the KL divergence. Neither
+    reveals a part of the target that gets no points. `log_mass` does: it is 0 if the points cover a
+    normalised target, and negative if they miss a part.
     """
 
     main_metric = "ess"
@@ -30,7 +30,11 @@ class SampleSizeMeasurer:
         return output["log_weights"].cpu().double()
 
     def gather_measure(self, raws: list[Tensor], logger: logging.Logger) -> dict[str, Tensor]:
-        """Return `ess`, `kl` and `log_mass`, computed from the log weights of all batches."""
+        """Return three scores from the log importance weights of all batches.
+
+        `ess` is the effective sample size as a fraction of the points, `kl` estimates the KL divergence, and
+        `log_mass` is the log of the mean weight.
+        """
         log_weights = torch.cat(raws)
         log_mass = log_weights.logsumexp(0) - math.log(len(log_weights))
         ess = 1 / (len(log_weights) * log_weights.softmax(0).square().sum())
@@ -41,12 +45,14 @@ class SampleSizeMeasurer:
 class ModeMeasurer:
     """Score how well a model's points cover the modes of a GaussianRing.
 
-    `near` is the share of points within three standard deviations of a mode, and `modes` is the number of
-    modes that are covered. `coverage` is like `near`, but counts no mode beyond its even share of all points.
+    `near` is the fraction of points within three standard deviations of a mode, and `modes` is the number of
+    modes that are covered. `coverage` is like `near`, but each mode contributes at most 1 / the number of
+    modes.
 
     Args:
         target: The density whose modes should be covered.
-        enough: A mode is covered if it gets this much of an even share of the points.
+        enough: A mode is covered if it gets at least this fraction of the points that an even split would
+            give it.
     """
 
     target: GaussianRing
@@ -56,15 +62,23 @@ class ModeMeasurer:
     higher_is_better: ClassVar = {"coverage": True, "modes": True, "near": True}
 
     def validate_measure(self, batch: Any, output: dict[str, Tensor]) -> Tensor:
-        """Return the index of the mode that each point is near, or the number of modes if it is near none."""
+        """Return the index of each point's nearest mode, or `target.modes` if no mode is near enough."""
         points = output["points"].float()
         distances, nearest = (points[:, None] - self.target.centres(points.device)).norm(dim=2).min(1)
         return nearest.where(distances <= NEAR * self.target.spread, self.target.modes).cpu()
 
     def gather_measure(self, raws: list[Tensor], logger: logging.Logger) -> dict[str, Tensor]:
-        """Return `coverage`, `modes` and `near`, computed from the mode indices of all batches."""
-        modes = torch.cat(raws)
-        even_share = 1 / self.target.modes
-        shares = modes.bincount(minlength=self.target.modes + 1)[:-1].double() / len(modes)
-        covered = (shares > 0) & (shares >= self.enough * even_share)
-        return {"coverage": shares.clamp(max=even_share).sum(), "modes": covered.sum(), "near": shares.sum()}
+        """Return three scores from the mode index of each point in all batches.
+
+        `near` is the fraction of points that are near any mode. `coverage` is the same, with each mode's
+        contribution capped at an even split. `modes` is the number of modes that get enough points.
+        """
+        mode_indices = torch.cat(raws)
+        even_fraction = 1 / self.target.modes
+        fractions = mode_indices.bincount(minlength=self.target.modes + 1)[:-1].double() / len(mode_indices)
+        is_covered = (fractions > 0) & (fractions >= self.enough * even_fraction)
+        return {
+            "coverage": fractions.clamp(max=even_fraction).sum(),
+            "modes": is_covered.sum(),
+            "near": fractions.sum(),
+        }

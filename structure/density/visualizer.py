@@ -1,4 +1,4 @@
-"""A picture of a model's points beside the density that they should follow."""
+"""A picture of a model's points next to the density that they should follow."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,12 +17,12 @@ INK = np.array([30, 64, 175])
 
 @dataclass
 class DensityVisualizer:
-    """Plot the target's density beside a histogram of the model's points.
+    """Plot the target's density next to a histogram of the model's points.
 
     Args:
         target: The density to show, which has `log_prob(points)`.
         reach: Both axes run from `-reach` to `reach`.
-        points: The number of points that the model draws.
+        points: The number of points that the model samples.
     """
 
     target: Density
@@ -30,7 +30,7 @@ class DensityVisualizer:
     points: PositiveInt = 50_000
 
     def plot(self, model: Any) -> dict[str, Image.Image]:
-        """Draw points from the model, and return one picture of the target beside their histogram."""
+        """Sample points from the model, and return a picture of the target next to their histogram."""
         points = model(self.points, training=False)["points"].float()
         edges = torch.linspace(-self.reach, self.reach, BINS + 1)
         middles = ((edges[1:] + edges[:-1]) / 2).to(points.device)
@@ -44,7 +44,7 @@ class DensityVisualizer:
 
 
 def draw_panel(title: str, density: np.ndarray) -> Image.Image:
-    """Return a titled heat map of `density`, which is indexed by x and then y, and is 1 at full colour."""
+    """Return a titled heat map of `density`, which is indexed [x, y]. A value of 1 gets the full colour."""
     strength = np.sqrt(density.clip(0, 1)).T[::-1, :, None]
     picture = Image.fromarray((255 + (INK - 255) * strength).astype(np.uint8))
     picture = picture.resize((SIDE, SIDE), Image.Resampling.NEAREST)

@@ -17,8 +17,8 @@ class ScaleFusion(nn.Module):
     """A layer that weights each of a feature pyramid's four maps, pixel by pixel, and concatenates them.
 
     Args:
-        inner_channels: The width of the four maps together.
-        kind: Whether the weights come from attention to pixels alone, or to channels too.
+        inner_channels: The total number of channels of the four maps.
+        kind: Whether the weights come from spatial attention alone, or from channel attention too.
     """
 
     def __init__(self, inner_channels: int, kind: AttentionType) -> None:
@@ -35,7 +35,10 @@ class ScaleFusion(nn.Module):
         self.attention_wise = nn.Sequential(conv(width, 4), nn.Sigmoid())
 
     def forward(self, maps: list[Tensor]) -> Tensor:
-        """Return the four maps joined along their channels, each multiplied by its weight at each pixel."""
+        """Multiply each of the four maps by its per-pixel attention weight, and concatenate them.
+
+        Each map is (N, inner_channels / 4, H, W), and the result is (N, inner_channels, H, W).
+        """
         x = self.conv(torch.cat(maps, dim=1))
         if self.channel_wise:
             x = x + self.channel_wise(x).sigmoid()

@@ -14,9 +14,10 @@ RENAMINGS = [
 
 
 def translate_db_weights(weights: dict[str, Any], model_state: dict[str, Any]) -> dict[str, Any]:
-    """Return the weights of a DB checkpoint under the names in `model_state`, the model's state dict.
+    """Rename the keys of a checkpoint from DB (the DBNet authors' project) to those of labrig's model.
 
-    Weights that do not all have DB's prefix are returned as they are.
+    `model_state` is the model's state dict. Layers that DB saves but never runs are dropped. If any key lacks
+    DB's prefix `model.`, the checkpoint is not DB's, and is returned unchanged.
     """
     if not all(map(DB_PREFIX.match, weights)):
         return weights

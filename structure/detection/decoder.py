@@ -17,7 +17,8 @@ InnerWidth = Annotated[int, Field(ge=4, multiple_of=4)]
 def make_head(inputs: int, width: int, bias: bool, initial_probability: float) -> nn.Sequential:
     """Return the layers that turn features at stride 4 into one channel of logits at the image's size.
 
-    Before training, the sigmoid of those logits is a flat map near `initial_probability`.
+    `inputs` and `width` are the numbers of input and hidden channels. Before training, the sigmoid of those
+    logits is a flat map near `initial_probability`.
     """
     hidden = nn.ConvTranspose2d(width, width, 2, stride=2)
     output = nn.ConvTranspose2d(width, 1, 2, stride=2)
@@ -40,10 +41,10 @@ def make_head(inputs: int, width: int, bias: bool, initial_probability: float) -
 
 
 def upsample(features: Tensor, factor: int) -> Tensor:
-    """Return a feature map enlarged by `factor`, with each pixel repeated."""
+    """Return an (N, C, H, W) feature map upsampled by `factor`, with nearest-neighbour interpolation."""
     if not torch.compiler.is_dynamo_compiling():
         return interpolate(features, scale_factor=factor)
-    # Under torch.compile, interpolate's gradient is a scatter, which is slow and sums in any order.
+    # Under torch.compile, interpolate's gradient is a scatter, which is slow and non-deterministic.
     # An export keeps interpolate, which ONNX Runtime runs faster than these reshapes, and also in int8.
     pixels = features.permute(0, 2, 3, 1)[:, :, None, :, None].expand(-1, -1, factor, -1, factor, -1)
     return pixels.flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
@@ -53,16 +54,16 @@ class SegDetector(nn.Module):
     """DBNet's decoder: a feature pyramid, with heads for the probability map and the threshold map.
 
     In training it returns a dict with the probability map `binary`. If it is adaptive, the dict also has the
-    threshold map `thresh`, and `thresh_binary`, which is `binary` softly cut at `thresh`. Outside training it
-    returns the probability map alone.
+    threshold map `thresh`, and `thresh_binary`, which is sigmoid(k × (`binary` − `thresh`)). Outside training
+    it returns the probability map alone.
 
     Args:
-        in_channels: The widths of the backbone's four features.
-        inner_channels: The width of the pyramid.
+        in_channels: The numbers of channels of the backbone's four feature maps.
+        inner_channels: The number of channels of the feature pyramid.
         k: The steepness of the differentiable binarization.
         bias: Give the pyramid's convolutions a bias.
         adaptive: Learn a threshold map too.
-        smooth: An option of DB's, which must be false.
+        smooth: An option of DB (the DBNet authors' project), which must be false.
         serial: Give the threshold head the probability map as a further input.
     """
 
@@ -92,9 +93,10 @@ class SegDetector(nn.Module):
             self.thresh = make_head(thresh_inputs, quarter, bias, initial_probability=0.5)
 
     def pyramid(self, features: list[Tensor]) -> list[Tensor]:
-        """Return a map at stride 4 for each of the backbone's features, from the coarsest to the finest.
+        """Run the feature pyramid's top-down path, and return its outputs from the coarsest to the finest.
 
-        Each feature is first added to the enlarged sum of all coarser ones.
+        `features` are the backbone's maps at strides 4, 8, 16 and 32. Each is projected, and added to the
+        upsampled sum of the coarser ones. Every output is upsampled to (N, inner_channels / 4, H / 4, W / 4).
         """
         maps = []
         merged = None
@@ -106,11 +108,15 @@ class SegDetector(nn.Module):
         return maps
 
     def fuse(self, maps: list[Tensor]) -> Tensor:
-        """Return the pyramid's maps as one, joined along their channels."""
+        """Concatenate the pyramid's maps along the channel axis. A subclass may weight them first."""
         return torch.cat(maps, dim=1)
 
     def forward(self, features: list[Tensor], training: bool = False) -> Tensor | dict[str, Tensor]:
-        """Return the probability map, or in training a dict of all the maps that the loss needs."""
+        """Return the text probability map, shape (N, 1, H, W), or in training a dict of maps for the loss.
+
+        The dict has the probability map as `binary`. An adaptive decoder adds the threshold map `thresh`, and
+        their differentiable binarization `thresh_binary`.
+        """
         fused = self.fuse(self.pyramid(features))
         binary = self.binarize(fused).float().sigmoid()  # k × (binary − thresh) needs full precision.
         if not training:
@@ -145,5 +151,5 @@ class SegSpatialScaleDetector(SegDetector):
         self.fusion = ScaleFusion(inner_channels, attention_type)
 
     def fuse(self, maps: list[Tensor]) -> Tensor:
-        """Return the pyramid's maps as one, each multiplied by a learnt weight at each pixel."""
+        """Concatenate the pyramid's maps, each multiplied by a learnt weight at each pixel."""
         return self.fusion(maps)

@@ -11,17 +11,18 @@ from typing import Any
 import numpy as np
 import shapely
 
-FEW_PAIRS = 400  # With up to this many pairs in an image, comparing them all is quicker than building a tree.
+MAX_BRUTE_FORCE_PAIRS = 400  # Up to this many pairs in an image, comparing all is faster than an R-tree.
 
 
 @dataclass(frozen=True)
 class Matching:
-    """The result of matching one image's detections with its truths.
+    """The result of matching one image's detections with its ground-truth regions (truths).
 
     Args:
         matched: The index of the truth and the index of the detection, for each pair that matches.
-        missed: The indices of the truths that count and have no match.
-        false: The indices of the detections that count and have no match.
+        missed: The indices of the truths that have no match, and are neither ignored nor invalid.
+        false: The indices of the false positives: valid detections that have no match, and do not lie in an
+            ignored truth.
         invalid: The number of truths and detections that cross themselves or have no area.
     """
 
@@ -34,8 +35,8 @@ class Matching:
 class PolygonArray:
     """The polygons of many images in one array, with their areas and bounding boxes.
 
-    Most of shapely's cost is for each call, and not for each polygon, so all images are handled at once.
-    `spans` has the slice of the arrays that belongs to each image.
+    shapely's overhead per call outweighs its cost per polygon, so all images are handled at once. `spans` has
+    the slice of the arrays that belongs to each image.
     """
 
     def __init__(self, outlines_by_image: Sequence[Sequence[Any]]) -> None:
@@ -48,16 +49,20 @@ class PolygonArray:
 
 
 def match(truths: Sequence[Any], ignored: Any, detections: Sequence[Any]) -> Matching:
-    """Return how one image's detections match its truths. `ignored` says which truths do not count."""
+    """Match one image's detected polygons with its ground-truth polygons, by the ICDAR 2015 protocol.
+
+    `ignored` has a flag for each of `truths`, which is true if it is left out of the score.
+    """
     return match_all([truths], [ignored], [detections])[0]
 
 
 def match_all(truths: Sequence[Any], ignored: Sequence[Any], detections: Sequence[Any]) -> list[Matching]:
-    """Return, for each image, how its detections match its truths. Each argument has an item for each image.
+    """Match detected polygons with ground-truth polygons by the ICDAR 2015 protocol, for many images.
 
-    A truth and a detection match if their IoU is above 0.5, and neither is in an earlier match. A detection
-    with more than half of its area in one ignored truth does not count. Nor does an invalid polygon, which
-    has no defined overlap.
+    Each argument, and the result, has an item for each image. `ignored` flags the truths that are left out of
+    the score. A truth and a detection match if their IoU is above 0.5, and neither is already matched. A
+    detection with more than half of its area inside one ignored truth is not scored. Nor is an invalid
+    polygon, whose overlap is undefined.
     """
     labels, regions = PolygonArray(truths), PolygonArray(detections)
     is_ignored = np.concatenate([np.asarray(flags, dtype=bool) for flags in ignored])
@@ -101,16 +106,17 @@ def match_all(truths: Sequence[Any], ignored: Sequence[Any], detections: Sequenc
 
 
 def near_pairs(labels: PolygonArray, regions: PolygonArray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the label's index and the region's index of each pair that is worth intersecting, as two arrays.
+    """Return the pairs of a label and a detected region that may overlap enough, as two index arrays.
 
-    The two of a pair are in the same image, and their bounding boxes share more than a quarter of the
-    region's area. No other pair can match, or put a region inside an ignored label.
+    This cheap filter spares most of the exact intersections. A pair is kept if both are in the same image,
+    and the overlap of their bounding boxes exceeds a quarter of the region's area. In any other pair, the
+    region can neither match the label nor lie mostly inside it.
     """
     pairs = []
     for label_span, region_span in zip(labels.spans, regions.spans, strict=True):
         label_count = label_span.stop - label_span.start
         region_count = region_span.stop - region_span.start
-        if label_count * region_count <= FEW_PAIRS:
+        if label_count * region_count <= MAX_BRUTE_FORCE_PAIRS:
             image_pairs = np.indices((label_count, region_count)).reshape(2, -1)
         else:
             image_pairs = shapely.STRtree(regions.polygons[region_span]).query(labels.polygons[label_span])
@@ -124,7 +130,7 @@ def near_pairs(labels: PolygonArray, regions: PolygonArray) -> tuple[np.ndarray,
 
 
 def best_overlap(truths: Sequence[Any], ignored: Any, detections: Sequence[Any]) -> float:
-    """Return the highest IoU of any of an image's detections with a truth that is not ignored, or else 0."""
+    """Return the highest IoU between an image's detections and its labels that are not ignored, or 0."""
     labels = to_shapely(truths)[~np.asarray(ignored, dtype=bool)]
     regions = to_shapely(detections)
     pair_labels, pair_regions = shapely.STRtree(regions).query(labels)

@@ -1,4 +1,4 @@
-"""Rewriting a trained detector so that it gives the same maps sooner. It can then not be trained further."""
+"""Rewriting a trained detector for faster inference. It gives the same maps, but cannot be trained again."""
 
 import copy
 from typing import cast
@@ -16,9 +16,10 @@ FOLDED_HEAD = [nn.Conv2d, nn.Identity, nn.ReLU, nn.ConvTranspose2d, nn.Identity,
 
 
 def speed_up(model: nn.Module) -> None:
-    """Fold a detector's batch norms and make its weights channels-last, in place.
+    """Fold a detector's batch norms and make its weights channels-last, in place, for faster inference.
 
-    A model with any code of the user's is left as it is.
+    A model that contains user-defined layers or hooks is left unchanged, since they may rely on the original
+    layers.
     """
     if has_only_known_layers(model):
         fold_norms(model)
@@ -28,7 +29,7 @@ def speed_up(model: nn.Module) -> None:
 def for_onnx(model: nn.Module) -> nn.Module:
     """Return a copy of a detector in the form that ONNX Runtime runs fastest.
 
-    A model with any code of the user's is returned as it is.
+    A model that contains user-defined layers or hooks is returned unchanged.
     """
     if not has_only_known_layers(model):
         return model
@@ -48,7 +49,7 @@ def fold_norms(model: nn.Module) -> None:
                 if folded_conv := fold_pair(module[index - 1], module[index]):
                     module[index - 1], module[index] = folded_conv, nn.Identity()
         elif isinstance(module, Block | ResNet):
-            # A deformable `conv2` is applied without a bias, so it cannot take on its norm.
+            # A deformable `conv2` is applied without a bias, so its batch norm cannot be folded into it.
             numbers = (1, 3) if hasattr(module, "conv2_offset") else (1, 2, 3)
             for number in numbers:
                 conv_name, norm_name = f"conv{number}", f"bn{number}"
@@ -60,7 +61,7 @@ def fold_norms(model: nn.Module) -> None:
 
 
 def fold_pair(conv: nn.Module | None, norm: nn.Module | None) -> nn.Module | None:
-    """Return one convolution that does what `conv` and then `norm` do, or None if there is no such layer."""
+    """Return one convolution that equals `conv` followed by `norm`, or None if they cannot be fused."""
     if not (isinstance(conv, nn.Conv2d | nn.ConvTranspose2d) and isinstance(norm, nn.BatchNorm2d)):
         return None
     if norm.training or norm.running_mean is None:  # The norm uses the statistics of each batch.
@@ -72,7 +73,7 @@ def fold_pair(conv: nn.Module | None, norm: nn.Module | None) -> nn.Module | Non
 
 
 def is_standard_folded_head(head: nn.Module) -> bool:
-    """Return whether a head has the layers that SegDetector gave it, with their batch norms folded."""
+    """Return whether a head is SegDetector's standard head, unmodified except for folded batch norms."""
     if not isinstance(head, nn.Sequential) or list(map(type, head)) != FOLDED_HEAD:
         return False
     return all(
@@ -86,16 +87,18 @@ def is_standard_folded_head(head: nn.Module) -> bool:
 
 
 def head_with_pixel_shuffle(head: nn.Sequential) -> nn.Sequential:
-    """Return a head that gives the same map as a folded head, but has no transposed convolutions.
+    """Return an equivalent of SegDetector's head, batch norms folded, without transposed convolutions.
 
     ONNX Runtime runs those slowly, and never in int8. A transposed convolution of size and stride 2 equals a
     1 × 1 convolution with a channel for each of its four pixels. So the whole head can stay at stride 4, and
     arrange its 16 channels as pixels at the end.
     """
+    # Items 3 and 6 of the head are its two transposed convolutions.
     first, second = (cast(nn.ConvTranspose2d, head[index]) for index in (3, 6))
     assert first.bias is not None and second.bias is not None
     identity = torch.eye(2)
-    # The first layer puts a pixel at (y, x), and the second puts one at (v, u) inside that pixel.
+    # (y, x) indexes the 2 × 2 block that the first layer makes of each pixel, and (v, u) the 2 × 2 block that
+    # the second layer makes of each of those.
     hidden_weight = first.weight.permute(2, 3, 1, 0).flatten(0, 2)
     output_weight = torch.einsum("cvu,yY,xX->yvxuYXc", second.weight[:, 0], identity, identity)
     return nn.Sequential(

@@ -1,4 +1,4 @@
-"""Telling whether a detector runs only labrig's and torch's code, so that its layers may be rewritten."""
+"""Checking whether a detector runs only labrig's and torch's code, so that its layers may be rewritten."""
 
 from torch import nn
 
@@ -36,9 +36,10 @@ KNOWN_LAYERS = {SegDetectorModel, *TORCH_LAYERS, *BACKBONE_LAYERS, *DECODER_LAYE
 
 
 def has_only_known_layers(model: nn.Module) -> bool:
-    """Return whether the model is a SegDetectorModel in which no code of the user's runs.
+    """Return whether the model is a SegDetectorModel that runs no user-defined code.
 
-    Such code may depend on a layer's weights, its output or a tensor's layout, which a rewrite changes.
+    Such code may depend on a layer's weights, its output or a tensor's layout, which optimisations such as
+    folding batch norms would change.
     """
     return type(model) is SegDetectorModel and all(map(is_known_layer, model.modules()))
 

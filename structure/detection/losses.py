@@ -35,20 +35,24 @@ def read_target(batch: dict[str, Any], key: str, like: Tensor) -> Tensor:
 
 @torch.no_grad()
 def weights_of_hardest(losses: Tensor, count: Tensor) -> Tensor:
-    """Return a weight for each loss, which is 1 for the `count` largest losses and 0 for the rest.
+    """Return weights for hard example mining: 1 for the `count` largest `losses`, and 0 for the rest.
 
-    Losses that are tied at the cutoff get equal fractions, so that the weights still add up to `count`.
+    Losses that are tied at the cutoff get equal fractional weights, so that the weights still add up to
+    `count`. `count` is a scalar tensor, and the result has the shape of `losses`.
     """
     flat_losses = losses.flatten()
-    position = (len(flat_losses) - count.long()).clamp(0, len(flat_losses) - 1)
+    cutoff_index = (len(flat_losses) - count.long()).clamp(0, len(flat_losses) - 1)
     if flat_losses.is_cpu:  # On a CPU, selection is many times faster than a sort.
-        cutoff = flat_losses.new_tensor(np.partition(flat_losses.numpy(), int(position))[int(position)])
-    else:  # With a sort, the count need not leave the device.
-        cutoff = flat_losses.sort().values.gather(0, position.view(1))
+        cutoff = flat_losses.new_tensor(
+            np.partition(flat_losses.numpy(), int(cutoff_index))[int(cutoff_index)]
+        )
+    else:  # Sorting avoids a GPU sync, which topk would need to get `count` as a Python number.
+        cutoff = flat_losses.sort().values.gather(0, cutoff_index.view(1))
+    # These masks are floats, 0 or 1, so that the weights can be computed in place.
     signs = (losses - cutoff).sign_()
-    is_above = signs.clamp(min=0)
-    is_tied = 1 - signs.abs_()
-    return is_above.add_(is_tied.mul_((count - is_above.sum()) / is_tied.sum()))
+    above_mask = signs.clamp(min=0)
+    tied_mask = 1 - signs.abs_()
+    return above_mask.add_(tied_mask.mul_((count - above_mask.sum()) / tied_mask.sum()))
 
 
 def balanced_cross_entropy(binary: Tensor, gt: Tensor, mask: Tensor, ratio: float, eps: float) -> Tensor:
@@ -58,7 +62,7 @@ def balanced_cross_entropy(binary: Tensor, gt: Tensor, mask: Tensor, ratio: floa
         binary: The predicted probability of text at each pixel.
         gt: The target, which is 1 on text and 0 on background.
         mask: The weight of each pixel, which is 0 where it is ignored.
-        ratio: The most background pixels that count for each text pixel.
+        ratio: The maximum number of background pixels per text pixel.
         eps: Keeps the loss of a batch without text finite.
     """
     positive = gt * mask
@@ -66,7 +70,7 @@ def balanced_cross_entropy(binary: Tensor, gt: Tensor, mask: Tensor, ratio: floa
     positive_count = positive.sum()
     negative_count = torch.minimum(negative.sum(), (positive_count * ratio).floor())
     # binary_cross_entropy raises an error for NaN, but a diverged model must show as a NaN loss. So NaN is
-    # taken out here, and the last term of the result brings it back.
+    # replaced here, and the `0 * …` term of the result propagates it again.
     losses = binary_cross_entropy(binary.nan_to_num(), gt, reduction="none")
     weights = weights_of_hardest(losses.detach() * negative, negative_count).mul_(negative).add_(positive)
     return (losses * weights).sum() / (positive_count + negative_count + eps) + 0 * binary.detach().sum()
@@ -82,8 +86,8 @@ class BalanceBCELoss(nn.Module):
     """Cross-entropy on the probability map, over the batch's text pixels and its hardest background pixels.
 
     Args:
-        negative_ratio: The most background pixels that count for each text pixel.
-        eps: Keeps a batch without text finite.
+        negative_ratio: The maximum number of background pixels per text pixel.
+        eps: Keeps the loss of a batch without text finite.
     """
 
     def __init__(self, negative_ratio: PositiveFloat = 3.0, eps: PositiveFloat = 1e-6) -> None:
@@ -92,7 +96,7 @@ class BalanceBCELoss(nn.Module):
         self.eps = eps
 
     def forward(self, pred: Maps, batch: dict[str, Any]) -> Maps:
-        """Return the term `bce`, from the decoder's map `binary` and the batch's targets."""
+        """Return the loss term `bce`, from the probability map `binary` and the batch's `gt` and `mask`."""
         binary = pred["binary"]
         gt, mask = read_target(batch, "gt", binary), read_target(batch, "mask", binary)
         return {"bce": balanced_cross_entropy(binary, gt, mask, self.negative_ratio, self.eps)}
@@ -102,7 +106,7 @@ class DiceLoss(nn.Module):
     """A loss of 1 minus the Dice overlap of the probability map with its target.
 
     Args:
-        eps: Keeps a batch without text finite.
+        eps: Keeps the loss of a batch without text finite.
     """
 
     def __init__(self, eps: PositiveFloat = 1e-6) -> None:
@@ -110,7 +114,7 @@ class DiceLoss(nn.Module):
         self.eps = eps
 
     def forward(self, pred: Maps, batch: dict[str, Any]) -> Maps:
-        """Return the term `dice`, from the decoder's map `binary` and the batch's targets."""
+        """Return the loss term `dice`, from the probability map `binary` and the batch's `gt` and `mask`."""
         binary = pred["binary"]
         gt, mask = read_target(batch, "gt", binary), read_target(batch, "mask", binary)
         return {"dice": dice_loss(binary, gt, mask, self.eps)}
@@ -120,7 +124,7 @@ class BCEDiceLoss(DiceLoss):
     """Cross-entropy over the whole probability map, plus Dice loss. `mask` weights each pixel in both.
 
     Args:
-        eps: Keeps a batch without text finite.
+        eps: Keeps the loss of a batch without text finite.
         bce_scale: The weight of the cross-entropy.
     """
 
@@ -129,7 +133,7 @@ class BCEDiceLoss(DiceLoss):
         self.bce_scale = bce_scale
 
     def forward(self, pred: Maps, batch: dict[str, Any]) -> Maps:
-        """Return the weighted terms `bce` and `dice`, from the map `binary` and the batch's targets."""
+        """Return the weighted loss terms `bce` and `dice`, from the probability map `binary`."""
         binary = pred["binary"]
         gt, mask = read_target(batch, "gt", binary), read_target(batch, "mask", binary)
         # binary_cross_entropy raises an error for NaN, so a diverged model shows in the Dice term instead.
@@ -143,7 +147,7 @@ class L1BalanceCELoss(nn.Module):
     For a decoder that is not adaptive it is the cross-entropy alone.
 
     Args:
-        eps: Keeps a batch without text finite.
+        eps: Keeps the loss of a batch without text finite.
         l1_scale: The weight of the L1 term.
         bce_scale: The weight of the cross-entropy.
     """
@@ -158,7 +162,10 @@ class L1BalanceCELoss(nn.Module):
         self.bce_scale = bce_scale
 
     def forward(self, pred: Maps, batch: dict[str, Any]) -> Maps:
-        """Return the weighted terms `bce`, `l1` and `dice`. Without a threshold map, return a plain `bce`."""
+        """Return DBNet's weighted loss terms `bce`, `l1` and `dice`, from the decoder's maps in `pred`.
+
+        If `pred` has no threshold map `thresh`, return only `bce`, without its weight.
+        """
         terms = self.cross_entropy(pred, batch)
         if "thresh" not in pred:
             return terms

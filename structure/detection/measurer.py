@@ -17,9 +17,10 @@ BREAKDOWN_THRESHOLDS = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 
 @dataclass
 class ImageResult:
-    """How the regions found in one image match its labels, with all that is needed to match them anew.
+    """How the regions found in one image match its labels, and the data to match them at other thresholds.
 
-    The candidates include the regions that fell under `box_thresh`, and `scores` has one for each.
+    `candidates` also includes the regions that scored below `box_thresh`, and `scores` has a score for each
+    candidate.
     """
 
     matching: Matching
@@ -31,7 +32,7 @@ class ImageResult:
     newly_ignored: int  # MakeSegDetectionData marked this many labels as ignored.
 
     def matching_at(self, box_thresh: float) -> Matching:
-        """Return the matching of the candidates whose score is at least `box_thresh`."""
+        """Match the labels again, with only the candidate regions that score at least `box_thresh`."""
         pairs = zip(self.candidates, self.scores, strict=True)
         return match(self.truths, self.ignored, [region for region, score in pairs if score >= box_thresh])
 
@@ -42,7 +43,8 @@ def match_batch(batch: dict[str, Any], output: Any) -> list[Matching]:
         raise InputError("scoring needs `polygons` in the batch; add MakeICDARData to the `processes`")
     if not isinstance(output, tuple | list):
         raise InputError("scoring needs regions, not maps; add `representer: SegDetectorRepresenter`")
-    return match_all(batch["polygons"], batch["ignore_tags"], output[0])
+    regions_by_image = output[0]  # The representer's output is (regions, scores).
+    return match_all(batch["polygons"], batch["ignore_tags"], regions_by_image)
 
 
 def counts_of(matchings: Iterable[Matching]) -> dict[str, int]:
@@ -77,7 +79,7 @@ class QuadMeasurer:
     protocol = "ICDAR 2015: one-to-one matches at IoU above 0.5"
 
     def validate_measure(self, batch: dict[str, Any], output: Any) -> list[ImageResult]:
-        """Return the result of each image, from the representer's regions and their scores."""
+        """Match each image's detected regions with its labels. `output` is `(regions, scores)`."""
         matchings = match_batch(batch, output)
         regions, scores = output.candidates if isinstance(output, Detections) else output
         box_thresh = output.box_thresh if isinstance(output, Detections) else None
@@ -89,7 +91,7 @@ class QuadMeasurer:
         ]
 
     def gather_measure(self, raws: list[list[ImageResult]], logger: logging.Logger) -> dict[str, float]:
-        """Return precision, recall and F-measure over all images, and log any cause for doubt."""
+        """Return precision, recall and F-measure over all images, and log what may distort them."""
         images = [image for batch in raws for image in batch]
         counts = counts_of(image.matching for image in images)
         if counts["invalid"]:
@@ -105,16 +107,20 @@ class QuadMeasurer:
         return rates(counts)
 
     def sample_errors(self, raw: list[ImageResult]) -> list[int] | None:
-        """Return the number of missed and false regions in each image.
+        """Return each image's number of missed labels plus false detections, to rank the worst images.
 
-        Return None if a subclass gave a raw result of another form.
+        Return None if `raw` is not a list of ImageResults, as when a subclass overrides `validate_measure`.
         """
         if not (isinstance(raw, list) and all(isinstance(image, ImageResult) for image in raw)):
             return None
         return [len(image.matching.missed) + len(image.matching.false) for image in raw]
 
     def breakdown(self, raws: list[list[ImageResult]]) -> dict[str, dict[str, float]]:
-        """Return the scores at other values of `box_thresh`. Picking one tunes it on the scored images."""
+        """Return precision, recall and F-measure at several values of `box_thresh`.
+
+        Choosing a value from this table tunes it on the scored images. The result is empty if the representer
+        does not report its `box_thresh`.
+        """
         images = [image for batch in raws for image in batch]
         if any(image.box_thresh is None for image in images):
             return {}

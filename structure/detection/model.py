@@ -11,7 +11,7 @@ from concern.errors import InputError
 from structure.detection.db_weights import translate_db_weights
 from structure.detection.losses import L1BalanceCELoss
 
-STRIDE = 32  # A backbone's coarsest feature has one value for this many pixels of a side.
+STRIDE = 32  # This is the stride of a backbone's coarsest feature map.
 
 
 def padded(images: torch.Tensor) -> torch.Tensor:
@@ -20,16 +20,19 @@ def padded(images: torch.Tensor) -> torch.Tensor:
     return pad(images, margins) if any(margins) else images
 
 
-def require_same_widths(backbone: nn.Module, decoder: nn.Module) -> None:
-    """Raise InputError if a backbone and a decoder both state their features' widths, and those differ."""
-    backbone_widths = getattr(backbone, "channels", None)
-    decoder_widths = getattr(decoder, "in_channels", None)
-    if not (isinstance(backbone_widths, tuple) and isinstance(decoder_widths, tuple)):
+def require_same_channels(backbone: nn.Module, decoder: nn.Module) -> None:
+    """Raise InputError if the backbone's `channels` differ from the decoder's `in_channels`.
+
+    Both attributes are optional, and are compared only if both are tuples.
+    """
+    backbone_channels = getattr(backbone, "channels", None)
+    decoder_channels = getattr(decoder, "in_channels", None)
+    if not (isinstance(backbone_channels, tuple) and isinstance(decoder_channels, tuple)):
         return
-    if backbone_widths != decoder_widths:
+    if backbone_channels != decoder_channels:
         raise InputError(
-            f"the decoder takes features of {list(decoder_widths)} channels; "
-            f"set its `in_channels` to the backbone's {list(backbone_widths)}"
+            f"the decoder takes features of {list(decoder_channels)} channels; "
+            f"set its `in_channels` to the backbone's {list(backbone_channels)}"
         )
 
 
@@ -37,8 +40,10 @@ class SegDetectorModel(nn.Module):
     """A text detector. Its prediction is a probability map of shape (N, 1, height, width).
 
     Args:
-        backbone: Returns features at strides 4, 8, 16 and 32. It may state their widths as `channels`.
-        decoder: Turns those features into maps. It may state the widths that it takes as `in_channels`.
+        backbone: Returns features at strides 4, 8, 16 and 32. It may state their channel counts as
+            `channels`.
+        decoder: Turns those features into maps. It may state the channel counts that it expects as
+            `in_channels`.
         loss: Compares the maps with the batch's targets; by default L1BalanceCELoss.
     """
 
@@ -51,17 +56,23 @@ class SegDetectorModel(nn.Module):
         loss: Annotated[nn.Module, Role("loss")] | None = None,
     ) -> None:
         super().__init__()
-        require_same_widths(backbone, decoder)
+        require_same_channels(backbone, decoder)
         self.backbone = backbone
         self.decoder = decoder
         self.loss = L1BalanceCELoss() if loss is None else loss
 
     def translate_weights(self, weights: dict[str, Any]) -> dict[str, Any]:
-        """Return the weights of a DB checkpoint under this model's names, and any others as they are."""
+        """Rename the keys of a checkpoint from DB (the DBNet authors' project) to this model's keys.
+
+        Any other state dict is returned unchanged.
+        """
         return translate_db_weights(weights, self.state_dict())
 
     def forward(self, batch: dict[str, Any], training: bool = True) -> Any:
-        """Return the probability maps of a batch, or in training the loss terms and a dict of all maps."""
+        """Return text probability maps of shape (N, 1, H, W), or in training `(loss terms, dict of maps)`.
+
+        If the images differ in size, `batch["unpadded"]` has each one's height and width before padding.
+        """
         images = batch["image"]
         height, width = images.shape[-2:]
         if "unpadded" in batch and not training:

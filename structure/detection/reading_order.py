@@ -10,7 +10,7 @@ from structure.detection.shapes import Shapes, weighted_median
 
 # A line of running text is at least this many times as long as it is high. Most cells of a table are not.
 PROSE_ASPECT_RATIO = 12
-FEWEST_COLUMN_LINES = 5  # It takes this many lines of running text to make a column.
+MIN_COLUMN_LINES = 5  # It takes this many lines of running text to make a column.
 
 
 def reading_order(regions: Sequence[np.ndarray]) -> list[int]:
@@ -21,7 +21,7 @@ def reading_order(regions: Sequence[np.ndarray]) -> list[int]:
 def reading_lines(regions: Sequence[np.ndarray]) -> list[list[int]]:
     """Return the indices of a page's regions as lines, from top to bottom, and each from left to right.
 
-    Columns of running text are read one after the other. Tables, forms and receipts are read across.
+    Columns of running text are read one after the other. Tables, forms and receipts are read row by row.
     """
     if len(regions) < 2:
         return [[index] for index in range(len(regions))]
@@ -40,14 +40,14 @@ def reading_lines(regions: Sequence[np.ndarray]) -> list[list[int]]:
 
 
 def page_skew(regions: Sequence[np.ndarray]) -> float:
-    """Return the degrees by which a page's lines of text slope clockwise, or 0 if it has no such lines."""
+    """Return the clockwise slope of a page's text lines in degrees, or 0 if none is roughly horizontal."""
     shapes = Shapes.of(regions)
     is_line = shapes.are_level_lines
     return weighted_median(shapes.angles[is_line], shapes.lengths[is_line]) if is_line.any() else 0.0
 
 
 class ColumnSplit(NamedTuple):
-    """One way to split some regions around two columns, as four masks over them, in reading order."""
+    """A split of a page's regions around two columns of text, as four boolean masks in reading order."""
 
     above: np.ndarray
     left: np.ndarray
@@ -56,7 +56,7 @@ class ColumnSplit(NamedTuple):
 
 
 class Layout:
-    """The bounding boxes of a page's regions, after the page was turned so that its lines are level.
+    """The bounding boxes of a page's regions, after deskewing the page so that its lines are horizontal.
 
     Its methods take a block, which is an array with the indices of some of those regions.
 
@@ -71,10 +71,10 @@ class Layout:
         self.is_prose = self.right - self.left >= PROSE_ASPECT_RATIO * self.height
 
     def group_into_lines(self, block: np.ndarray) -> list[list[int]]:
-        """Return a block's region indices as lines, from top to bottom, and each from left to right.
+        """Group the region indices in `block` into lines, from top to bottom, and each from left to right.
 
-        A region joins the line whose last region is nearest to its own height on the page, so a line may
-        bend as it does on a curled page.
+        Regions are visited from the left. Each joins the line whose last region is vertically nearest, or
+        starts a new line if none is near enough. So a line may bend, as it does on a curled page.
         """
         lines: list[list[int]] = []
         last_region_of_line = np.empty(len(block), int)
@@ -82,6 +82,7 @@ class Layout:
             line_ends = last_region_of_line[: len(lines)]
             distances = np.abs(self.middle[line_ends] - self.middle[index])
             heights = (self.height[line_ends] + self.height[index]) / 2
+            # A region that overlaps a line's end horizontally, at another height, belongs to another line.
             is_stacked = (self.right[line_ends] - self.left[index] > heights) & (distances > heights / 4)
             fitting_lines = np.flatnonzero((distances <= heights / 2) & ~is_stacked)
             if fitting_lines.size:
@@ -94,10 +95,10 @@ class Layout:
         return sorted(lines, key=lambda line: self.middle[line].mean())
 
     def split_at_gutter(self, block: np.ndarray) -> list[np.ndarray]:
-        """Split a block around its two largest columns, or return an empty list if it has no columns.
+        """Split the region indices in `block` at the gap between its two largest columns of text.
 
-        The result is four blocks: the regions above the columns, the left column, the right column, and the
-        regions below.
+        The result is four arrays of indices: the regions above the columns, the left column, the right
+        column, and the regions below. It is an empty list if the block has no columns.
         """
         best_split = max(
             self.column_splits(block), key=lambda split: (split.left | split.right).sum(), default=None
@@ -105,9 +106,12 @@ class Layout:
         return [] if best_split is None else [block[mask] for mask in best_split]
 
     def column_splits(self, block: np.ndarray) -> Iterator[ColumnSplit]:
-        """Yield a split of the block for each place where two columns of running text stand side by side."""
+        """Yield each way to split the region indices in `block` into two side-by-side columns of prose.
+
+        The candidates for the gutter, the gap between the columns, lie just left of each line of prose.
+        """
         prose = block[self.is_prose[block]]
-        if len(prose) < 2 * FEWEST_COLUMN_LINES:
+        if len(prose) < 2 * MIN_COLUMN_LINES:
             return
         middles = self.middle[block]
         for gutter in np.unique(np.floor(self.left[prose] - self.height[prose] / 4)):
@@ -115,7 +119,7 @@ class Layout:
             # Whatever crosses the gutter, such as a heading, ends one band of the page and starts the next.
             crossings = np.sort(middles[~is_left & ~is_right])
             bands = np.searchsorted(crossings, middles)
-            for band in np.flatnonzero(np.bincount(bands[is_left]) >= FEWEST_COLUMN_LINES):
+            for band in np.flatnonzero(np.bincount(bands[is_left]) >= MIN_COLUMN_LINES):
                 left = is_left & (bands == band)
                 right = ~is_left & is_right & (bands == band)
                 if self.is_column(block[left]) and self.is_column(block[right]):
@@ -123,5 +127,5 @@ class Layout:
                     yield ColumnSplit(above, left, right, ~(above | left | right))
 
     def is_column(self, block: np.ndarray) -> bool:
-        """Return whether a block has enough lines of running text for a column, and little else."""
-        return self.is_prose[block].sum() >= max(FEWEST_COLUMN_LINES, 2 / 3 * len(block))
+        """Return whether the regions in `block` are mostly lines of prose, and enough for a column."""
+        return self.is_prose[block].sum() >= max(MIN_COLUMN_LINES, 2 / 3 * len(block))

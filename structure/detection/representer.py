@@ -23,7 +23,8 @@ ImageRegions = tuple[list[np.ndarray], list[float]]  # These are the regions of 
 BatchRegions = tuple[list[list[np.ndarray]], list[list[float]]]  # These are the same for each of many images.
 
 # A kernel is a patch of text pixels in the map. The model is trained to mark each region shrunk to such a
-# patch, so a kernel is grown to give the region. These are the least thicknesses of the two, in pixels.
+# patch, so a kernel is grown to give the region. These are the minimum thicknesses of a kernel and of a
+# region, in pixels.
 SMALLEST_KERNEL = 3
 SMALLEST_REGION = 5
 
@@ -34,7 +35,7 @@ class Detections(tuple[list[list[np.ndarray]], list[list[float]]]):
     Args:
         pair: The regions and the scores.
         candidates: The same pair with the regions under `box_thresh` too; by default `pair` itself.
-        box_thresh: The least score of a region in `pair`, if that is known.
+        box_thresh: The minimum score of a region in `pair`, if that is known.
     """
 
     candidates: BatchRegions
@@ -59,7 +60,10 @@ def result_rows(regions: list[np.ndarray], scores: list[float]) -> str:
 
 
 def unpadded(batch: dict[str, Any], maps: Maps) -> list[np.ndarray]:
-    """Return a (channels, height, width) array for each image's map, without the padding of its batch."""
+    """Return each image's map as a (channels, height, width) array, cropped to its size before padding.
+
+    `batch["unpadded"]` has those sizes. The key is absent if the batch needed no padding.
+    """
     arrays = maps if isinstance(maps, np.ndarray) else maps.detach().float().cpu().numpy()
     sizes = batch.get("unpadded") or [arrays.shape[-2:]] * len(arrays)
     return [array[:, :height, :width] for array, (height, width) in zip(arrays, sizes, strict=True)]
@@ -73,12 +77,13 @@ class SegDetectorRepresenter:
 
     Args:
         thresh: The probability above which a pixel is text.
-        box_thresh: The least mean probability of a region.
-        max_candidates: The most regions in an image; the best-scoring are kept.
-        polygon: Return outlines in place of rotated rectangles.
+        box_thresh: The minimum mean probability of a region.
+        max_candidates: The maximum number of regions in an image; the best-scoring are kept.
+        polygon: Return outlines instead of rotated rectangles.
         grow_ratio: A region grows by this × area / perimeter; by default 1.5, or 2 for polygons.
         dest: Which of a model's maps to read, if it returns several.
-        shrink_ratio: In place of `grow_ratio`: undo the shrinking of MakeSegDetectionData at this ratio.
+        shrink_ratio: An alternative to `grow_ratio`: undo the shrinking of MakeSegDetectionData at this
+            ratio.
     """
 
     thresh: Fraction = 0.3
@@ -97,7 +102,7 @@ class SegDetectorRepresenter:
             raise InputError("give either `grow_ratio` or `shrink_ratio`")
 
     def chosen_maps(self, pred: Maps | dict[str, Maps]) -> Maps:
-        """Return the maps that `dest` names in a model's prediction. A lone tensor counts as `binary`."""
+        """Return `pred[self.dest]`. A prediction that is not a dict counts as the map `binary`."""
         maps = pred if isinstance(pred, dict) else {"binary": pred}
         if self.dest not in maps:
             raise InputError(f"`dest`: in evaluation the model gives only {', '.join(maps)}, not {self.dest}")
@@ -128,7 +133,7 @@ class SegDetectorRepresenter:
         """Return the regions in one probability map and their scores, including those under `box_thresh`.
 
         The regions are in the coordinates of an image of this `height` and `width`. If there are more than
-        `max_candidates`, only the best are returned.
+        `max_candidates` regions, only the best-scoring are returned.
         """
         contours, _ = cv2.findContours(self.kernels(probability), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
         # The outline of a hole winds the other way, so its signed area is positive.
@@ -153,10 +158,11 @@ class SegDetectorRepresenter:
         return (probability > self.thresh).view(np.uint8)
 
     def margin(self, kernel_area: float, kernel_perimeter: float) -> float:
-        """Return how far the outline of a patch of text pixels must move outward to give the whole region.
+        """Return how many pixels a kernel must grow on each side to cover its whole text region.
 
-        With `shrink_ratio`, this undoes the shrinking of the training targets. Without, it is DB's formula,
-        which at each `grow_ratio` is right for only one shape.
+        A kernel is the shrunk region that the model marks in its probability map. With `shrink_ratio`, the
+        result undoes the shrinking of the training targets. Otherwise it is the DBNet paper's `grow_ratio` ×
+        area / perimeter, which at a given `grow_ratio` is exact for only one aspect ratio.
         """
         if self.shrink_ratio:
             return shrink_distance(kernel_area, kernel_perimeter, self.shrink_ratio)
@@ -166,14 +172,16 @@ class SegDetectorRepresenter:
     def trace_boxes(self, contours: Sequence[np.ndarray], probability: np.ndarray) -> ImageRegions:
         """Return a grown, rotated rectangle for each contour that is not too thin, and the score of each.
 
-        A score is the mean probability inside the rectangle before it is grown.
+        A contour outlines a kernel, the shrunk text region that the model predicts, so its rectangle is grown
+        to the region's full size. A score is the mean probability inside the rectangle before it is grown.
         """
         kernel_boxes, grown_boxes = [], []
         for contour in contours:
             centre, (width, height), angle = cv2.minAreaRect(contour)
             if self.shrink_ratio:
-                # Undoing the shrinking magnifies a kernel's thickness, which its own area measures better
-                # than its rectangle's. A long line's kernel may be very thin, so none is dropped here.
+                # Undoing the shrinking magnifies any error in a kernel's thickness, and the contour's area
+                # measures that thickness better than the rectangle's area does. A long line's kernel may be
+                # very thin, so no kernel is dropped here.
                 kernel_area = cv2.contourArea(contour)
             elif min(width, height) >= SMALLEST_KERNEL:
                 kernel_area = width * height
@@ -196,7 +204,8 @@ class SegDetectorRepresenter:
     def trace_polygon(self, contour: np.ndarray, probability: np.ndarray) -> tuple[np.ndarray, float] | None:
         """Return a contour's outline, simplified and grown, and the mean probability inside before growing.
 
-        Return None if the simplified outline has fewer than four points, or the grown one is too thin.
+        The outline is grown because the model predicts shrunk regions. Return None if the simplified outline
+        has fewer than four points, or the grown one is too thin.
         """
         length = cv2.arcLength(contour, True)
         tolerance = 0.002 * length
@@ -221,7 +230,7 @@ def keep_flagged(items_by_image: list[list[Any]], flags_by_image: list[list[bool
 def means_inside(polygons: np.ndarray, probability: np.ndarray) -> list[float]:
     """Return the mean of a probability map inside each polygon of an array of shape (polygons, points, 2).
 
-    Most of NumPy's cost is for each call, so the bounds of all polygons are computed at once.
+    NumPy's overhead per call dominates, so the bounds of all polygons are computed at once.
     """
     last_pixel = (probability.shape[1] - 1, probability.shape[0] - 1)
     starts = np.floor(polygons.min(axis=1)).clip(0, last_pixel).astype(int)

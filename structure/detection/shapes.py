@@ -6,13 +6,12 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-LINE_ASPECT_RATIO = (
-    3  # A region that is this many times as long as it is thick shows which way its text runs.
-)
+# A region that is this many times as long as it is thick shows which way its text runs.
+LINE_ASPECT_RATIO = 3
 
 
 class Shapes(NamedTuple):
-    """The size and direction of the smallest rectangle around each of some regions.
+    """The size and direction of the smallest rotated rectangle around each of a page's regions.
 
     Args:
         lengths: The long side of each rectangle.
@@ -26,7 +25,7 @@ class Shapes(NamedTuple):
 
     @classmethod
     def of(cls, regions: Sequence[np.ndarray]) -> "Shapes":
-        """Return the shapes of these regions, each of which is an array of (x, y) points."""
+        """Measure the smallest rotated rectangle around each region, which is an array of (x, y) points."""
         rectangles = (cv2.minAreaRect(np.asarray(region, np.float32)) for region in regions)
         widths, heights, angles = np.reshape([(*sides, angle) for _, sides, angle in rectangles], (-1, 3)).T
         angles = np.where(widths >= heights, angles, angles + 90)

@@ -13,10 +13,10 @@ STRIDE = 4
 
 
 class UNetDecoder(nn.Module):
-    """A decoder that merges each feature into the next finer one, and gives only a probability map.
+    """A decoder that merges each feature map into the next finer one, and gives only a probability map.
 
     Args:
-        in_channels: The widths of the backbone's four features.
+        in_channels: The numbers of channels of the backbone's four feature maps.
     """
 
     def __init__(self, in_channels: Widths = (24, 48, 64, 96)) -> None:
@@ -31,13 +31,14 @@ class UNetDecoder(nn.Module):
         )
         self.logits = nn.Conv2d(in_channels[0], STRIDE**2, 1)
         assert self.logits.bias is not None
-        # With equal weights for the pixels of a cell, the map begins with no checkerboard and little text.
+        # Equal weights for the pixels of each 4 × 4 block avoid an initial checkerboard pattern. The negative
+        # bias makes the initial probability of text low.
         with torch.no_grad():
             self.logits.weight.copy_(self.logits.weight[:1].clone())
             self.logits.bias.fill_(-2)
 
     def forward(self, features: list[Tensor], training: bool = False) -> Tensor | dict[str, Tensor]:
-        """Return the probability map, which in training is the value of `binary` in a dict."""
+        """Return the text probability map, shape (N, 1, H, W), or in training `{"binary": map}`."""
         merged = features[-1]
         for level in reversed(range(len(self.mix))):
             merged = self.mix[level](features[level] + upsample(self.narrow[level](merged), 2))

@@ -20,10 +20,10 @@ LEGEND_HEIGHT = 26
 
 @dataclass
 class SegDetectorVisualizer:
-    """Draw each image with its matched, missed, false and ignored regions, beside its probability map.
+    """Draw each image with its matched, missed, false and ignored regions, next to its probability map.
 
     Args:
-        vis_num: The most pictures from one batch; by default all.
+        vis_num: The maximum number of pictures from one batch; by default all.
         eager_show: DB's switch for showing pictures in a window. labrig saves them instead.
     """
 
@@ -31,7 +31,11 @@ class SegDetectorVisualizer:
     eager_show: Annotated[bool, NoEffect("pictures are saved, not shown")] = False
 
     def visualize(self, batch: dict[str, Any], output: Detections, interested: Any) -> dict[str, np.ndarray]:
-        """Return a BGR picture for each image of a batch, under the stem of its file's name."""
+        """Return a BGR picture of each image's detections and labels, keyed by the stem of its file name.
+
+        `output` is the representer's `(regions, scores)`. `interested` is normally the model's probability
+        maps, each of which is then drawn next to its image.
+        """
         images = unpadded(batch, batch["image"])
         # A measurer of the user's own may pass on something other than the prediction.
         maps = unpadded(batch, interested) if hasattr(interested, "detach") else None

@@ -22,9 +22,9 @@ def continued(
 
 
 def printable(text: str) -> str:
-    """Return the text with U+FFFD in place of each unprintable character, apart from newlines and tabs.
+    """Return the text with each unprintable character, except newlines and tabs, replaced by U+FFFD.
 
-    A barely trained model writes any byte, and some bytes would be commands to the terminal.
+    A barely trained model writes any byte, and some bytes would be control codes for the terminal.
     """
     return "".join(
         character if character.isprintable() or character in "\n\t" else "\ufffd" for character in text

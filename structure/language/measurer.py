@@ -13,17 +13,23 @@ ASCII_VALUES = 128
 
 
 def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
-    """Return the cross-entropy of each target token in nats, with 0 for padding."""
+    """Return the cross-entropy of each target token in nats, with 0 for padding.
+
+    `logits` is (batch, length, vocabulary). `targets` and the result are (batch, length).
+    """
     return cross_entropy(logits.float().flatten(0, 1), targets.flatten(), reduction="none").view_as(targets)
 
 
 def starts_character(tokens: Tensor) -> Tensor:
-    """Return which tokens are the first byte of a UTF-8 character, and so no continuation byte or padding."""
+    """Return a mask of the tokens that are the first byte of a UTF-8 character.
+
+    Continuation bytes start with the bits 10, and padding is negative.
+    """
     return (tokens >= 0) & (tokens >> 6 != 0b10)
 
 
 def are_bytes(tokens: Tensor, vocabulary_size: int) -> bool:
-    """Return whether tokens can be bytes of UTF-8. A vocabulary without all bytes can hold only ASCII."""
+    """Return whether the tokens could be UTF-8 bytes. With a vocabulary under 256, they must be ASCII."""
     return bool((tokens < (BYTE_VALUES if vocabulary_size >= BYTE_VALUES else ASCII_VALUES)).all())
 
 
@@ -67,7 +73,7 @@ class LanguageMeasurer:
         if all(raw.are_bytes for raw in raws):
             scores["character_loss"] = nats / max(sum(raw.characters.sum() for raw in raws), 1)
         scores["sequence_loss"] = nats / sum(len(raw.nats) for raw in raws)
-        scores["perplexity"] = np.exp(min(loss, 700))  # A float could not hold much more.
+        scores["perplexity"] = np.exp(min(loss, 700))  # float64 overflows just above exp(709).
         return scores
 
     def sample_errors(self, raw: SequenceTotals) -> np.ndarray:

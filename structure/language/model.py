@@ -18,14 +18,15 @@ BYTE_VALUES = 256
 def apply_rotary_embedding(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Return queries or keys with each pair of features rotated by an angle that depends on the position.
 
-    A pair has one feature from each half of the last axis. `cos` and `sin` are those of the angles.
+    `heads` is (batch, heads, length, head width), and a pair has one feature from each half of its last axis.
+    `cos` and `sin` of the angles are (length, head width / 2).
     """
     first, second = heads.chunk(2, -1)
     return torch.cat([first * cos - second * sin, first * sin + second * cos], -1).to(heads.dtype)
 
 
 class TransformerBlock(nn.Module):
-    """A transformer layer: causal self-attention and then a perceptron, each with a residual connection."""
+    """A transformer layer: causal self-attention and then an MLP, each with a residual connection."""
 
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
@@ -41,7 +42,7 @@ class TransformerBlock(nn.Module):
         )
 
     def forward(self, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """Return the new states, of shape (batch, length, width). `cos` and `sin` encode the positions."""
+        """Return the new hidden states, (batch, length, width). `cos` and `sin` are the rotary embedding."""
         query, key, value = self.project(states).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         query = apply_rotary_embedding(query, cos, sin)
         key = apply_rotary_embedding(key, cos, sin)
@@ -54,15 +55,15 @@ class ByteTransformer(nn.Module):
     """A transformer that predicts each next byte of a text, as logits of shape (batch, length, 256).
 
     Args:
-        context: The most bytes that it reads at once.
+        context: The context length, in bytes.
         width: The number of features for each byte.
-        layers: The number of blocks, each with attention and a perceptron.
+        layers: The number of blocks, each with attention and an MLP.
         heads: The number of attention heads in each block.
-        dropout: The rate of dropout after each attention and perceptron.
+        dropout: The rate of dropout after each attention and MLP.
     """
 
     labrig_task = "language"
-    free_axes: ClassVar = {"tokens": {1: "length"}}  # An export takes windows of any length.
+    free_axes: ClassVar = {"tokens": {1: "length"}}  # The length axis is dynamic in an export.
 
     def __init__(
         self,
@@ -82,7 +83,7 @@ class ByteTransformer(nn.Module):
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-        """Yield an objection unless `width` gives each head an even number of features."""
+        """Yield a config error unless each head gets an even number of features, to rotate in pairs."""
         multiple = 2 * arguments.get("heads", 4)
         if arguments.get("width", 128) % multiple:
             yield Objection(
@@ -90,7 +91,7 @@ class ByteTransformer(nn.Module):
             )
 
     def forward(self, batch: dict[str, Tensor], training: bool = True) -> Any:
-        """Return the logits of the byte that follows each of the `tokens`, after the loss if training."""
+        """Return the next-byte logits, (batch, length, 256), or in training `(loss, logits)`."""
         tokens = batch["tokens"]
         if (length := tokens.shape[1]) > self.context:
             raise InputError(

@@ -35,7 +35,7 @@ class LanguageVisualizer:
     def plot(self, model: Any) -> dict[str, str]:
         """Return the prompt and the model's continuation of it, as the text `sample`.
 
-        The model must have the attribute `context`, which is the most bytes that it reads at once.
+        The model must have the attribute `context`, which is its context length in bytes.
         """
         start = self.prompt.encode()
         device = next(model.parameters()).device
@@ -43,7 +43,7 @@ class LanguageVisualizer:
         return {"sample": printable((start + continuation).decode(errors="replace"))}
 
     def visualize(self, batch: dict[str, Any], output: Tensor, interested: Any) -> dict[str, Image.Image]:
-        """Return a picture of each window of text in a batch, named after the byte at which it starts."""
+        """Return a picture of each sequence with its characters shaded by loss, named by its byte offset."""
         windows = zip(
             batch["start"].tolist(), batch["targets"], token_losses(output, batch["targets"]), strict=True
         )

@@ -36,10 +36,10 @@ def read_alphabet(path: Path) -> str:
     return "".join(sorted(characters | {" "}))
 
 
-def describe_counts(counts: Mapping[str, int], most: int = 12) -> str:
-    """Return the `most` commonest characters with their counts for a message, as in `'é' × 3, 'ß' × 1`."""
+def describe_counts(counts: Mapping[str, int], limit: int = 12) -> str:
+    """Return up to `limit` of the commonest characters with their counts, as in `'é' × 3, 'ß' × 1`."""
     commonest_first = sorted(counts, key=lambda character: (-counts[character], character))
-    parts = [f"{character!r} × {counts[character]}" for character in commonest_first[:most]]
-    if len(counts) > most:
+    parts = [f"{character!r} × {counts[character]}" for character in commonest_first[:limit]]
+    if len(counts) > limit:
         parts.append("…")
     return ", ".join(parts)

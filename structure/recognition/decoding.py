@@ -19,14 +19,15 @@ class Reading(NamedTuple):
 def decode(log_probabilities: np.ndarray, alphabet: Sequence[str]) -> Reading:
     """Return a line's text and score by greedy CTC decoding.
 
-    That takes the likeliest class of each frame, merges neighbouring frames of one class, and drops the
-    blanks. `log_probabilities` has the shape (frames, 1 + characters), with the blank as its first class.
+    That takes the likeliest class of each frame (time step), merges repeated classes, and drops the blanks.
+    `log_probabilities` has the shape (frames, 1 + characters), with the blank as its first class. The score
+    is the mean of each character's peak probability.
     """
     classes = log_probabilities.argmax(axis=1)
     run_starts = np.flatnonzero(np.diff(classes, prepend=-1))
     run_classes = classes[run_starts]
     run_peaks = np.maximum.reduceat(log_probabilities.max(axis=1), run_starts)
     is_character = run_classes > 0
-    text_from_the_left = "".join(alphabet[number - 1] for number in run_classes[is_character])
+    text_from_the_left = "".join(alphabet[class_index - 1] for class_index in run_classes[is_character])
     text = clean_text(reverse_right_to_left(text_from_the_left))
     return Reading(text, float(np.exp(run_peaks[is_character]).mean()) if text else 0.0)

@@ -12,10 +12,11 @@ RIGHT_TO_LEFT = re.compile(r"m*r(?:[^l]*r)?m*")
 
 
 def reverse_right_to_left(text: str) -> str:
-    """Return a text with its right-to-left stretches reversed, or all of it if most letters run that way.
+    """Return a text with its right-to-left stretches reversed, or all of it if it is mostly right-to-left.
 
-    That turns the stored order of the characters into their order on the page from the left. Doing it again
-    gives the stored order back. Numbers and left-to-right words inside a reversed stretch keep their order.
+    This converts the logical order of Arabic or Hebrew into the visual order from the left, in which CTC
+    reads an image. Applying it again restores the logical order. Numbers and left-to-right words inside a
+    reversed stretch keep their order.
     """
     kinds = "".join(LETTER_OF_CLASS.get(unicodedata.bidirectional(character), " ") for character in text)
     if "r" not in kinds:

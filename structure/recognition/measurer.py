@@ -13,19 +13,19 @@ from structure.recognition.alphabet import describe_counts
 
 
 class LineErrors(NamedTuple):
-    """The length of one line's label, and the edit distance of its reading, in characters and in words."""
+    """One line's label length, and the edit distance to the prediction, in characters and in words."""
 
     characters: int
     character_errors: int
     words: int
     word_errors: int
     unknown: str  # These are the label's characters that are outside the alphabet.
-    is_too_long: bool  # The label needs more frames than the model gives for its image.
+    is_too_long: bool  # The label needs more CTC time steps than the model outputs for its image.
 
 
 @dataclass(kw_only=True)
 class RecognitionMeasurer:
-    """Score read lines by their character and word error rates, and by the share that is exact.
+    """Score recognised lines by character and word error rate, and by the fraction that match exactly.
 
     The rates are taken over all lines together. It also counts the labels' characters outside the alphabet,
     and the labels too long for their image.
@@ -74,7 +74,7 @@ class RecognitionMeasurer:
         return errors
 
     def words_of(self, text: str) -> list[str]:
-        """Return the words of a text, normalised as they are compared."""
+        """Return the words of a text, normalised for comparison, and case-folded if `ignore_case` is set."""
         return clean_text(text.casefold() if self.ignore_case else text).split()
 
     def gather_measure(self, raws: list[list[LineErrors]], logger: logging.Logger) -> dict[str, float]:

@@ -24,7 +24,7 @@ log = logging.getLogger("labrig")
 class CharacterHead(LazyModuleMixin, nn.Module):
     """A linear layer with an output for CTC's blank and for each character, which also stores its alphabet.
 
-    It is lazy: it gets its size from `set_alphabet`, or from the weights that are loaded into it.
+    It is a lazy module: it gets its size from `set_alphabet`, or from the weights that are loaded into it.
     """
 
     weight: Any
@@ -41,7 +41,7 @@ class CharacterHead(LazyModuleMixin, nn.Module):
 
     @torch.no_grad()
     def set_alphabet(self, alphabet: str) -> None:
-        """Give the layer its size for this alphabet, with random weights, and store the alphabet."""
+        """Store the alphabet, and materialise random weights for CTC's blank and for each character."""
         self.weight.materialize((1 + len(alphabet), self.width))
         self.bias.materialize((1 + len(alphabet),))
         self.code_points.materialize((len(alphabet),))
@@ -55,7 +55,10 @@ class CharacterHead(LazyModuleMixin, nn.Module):
             raise InputError("the recogniser has no alphabet yet; train it, or name its weights")
 
     def forward(self, frames: Tensor) -> Tensor:
-        """Return the log-probabilities of the blank and of each character, for each frame."""
+        """Map features (batch, frames, width) to log-probabilities (batch, frames, 1 + characters).
+
+        A frame is one of CTC's time steps, and class 0 is its blank.
+        """
         return functional.linear(frames, self.weight, self.bias).float().log_softmax(-1)
 
 
@@ -67,7 +70,7 @@ class CTCRecognizer(nn.Module):
     Args:
         alphabet: A UTF-8 file of the characters to learn; by default those of the training labels.
         height: The height of a line in pixels. The datasets' `height` must be the same.
-        channels: The widths of the convolutions at a half, a quarter and an eighth of that height.
+        channels: The convolutions' numbers of channels at a half, a quarter and an eighth of that height.
         width: The number of features of a frame.
         layers: The number of blocks that mix each frame with its neighbours.
         dropout: The rate of dropout after the convolutions and in each block.
@@ -97,17 +100,19 @@ class CTCRecognizer(nn.Module):
         return "".join(map(chr, self.head.code_points.tolist()))
 
     def read(self, image: Tensor, frame_counts: Tensor | None = None) -> Tensor:
-        """Return the log-probabilities of prepared lines, of shape (batch, frames, 1 + characters).
+        """Return CTC's log-probabilities for a batch of lines, of shape (batch, frames, 1 + characters).
 
-        The first class is CTC's blank. `frame_counts` gives each line's length in frames, without padding.
+        `image` is (batch, 1, height, columns). A frame is one time step, which covers FRAME_WIDTH columns,
+        and class 0 is the blank. `frame_counts` gives each line's length in frames, without padding.
         """
         return self.head(self.network(image, frame_counts))
 
     def forward(self, batch: dict[str, Any], training: bool = True) -> Any:
         """Return the prediction for a batch of lines, or in training `(loss, prediction, metrics)`.
 
-        The prediction has the `log_probabilities`, each line's number of `frames`, and the `alphabet`. The
-        first training batch settles the alphabet.
+        The prediction has the `log_probabilities`, each line's number of CTC time steps as `frames`, and the
+        `alphabet`. A model without an alphabet gets one, and the size of its head, on the first training
+        batch.
         """
         image = batch["image"]
         frame_counts = batch["width"] // FRAME_WIDTH
@@ -128,7 +133,7 @@ class CTCRecognizer(nn.Module):
         return loss, pred, {"left_out": left_out}
 
     def choose_alphabet(self, batch: dict[str, Any]) -> str:
-        """Return the alphabet of an untrained model: its file's, or else the characters of the dataset."""
+        """Return a new model's alphabet: from the `alphabet` file, or else the dataset's characters."""
         if self.alphabet_file:
             return read_alphabet(self.alphabet_file)
         if "characters" not in batch:
@@ -136,7 +141,10 @@ class CTCRecognizer(nn.Module):
         return "".join(sorted({" ", *batch["characters"]}))
 
     def warn_of_unknown_characters(self, counts: dict[str, int], alphabet: str) -> None:
-        """Warn, once for each, of the characters in the training labels' `counts` that the alphabet lacks."""
+        """Warn of characters in the training labels that the alphabet lacks, only once for each character.
+
+        `counts` has the number of times that each character occurs in the labels.
+        """
         unknown_characters = counts.keys() - set(alphabet) - self.reported_characters
         if not unknown_characters:
             return
@@ -149,7 +157,7 @@ class CTCRecognizer(nn.Module):
         )
 
     def size_for(self, weights: dict[str, Any]) -> None:
-        """Give a model that has no alphabet yet the alphabet of these weights.
+        """Size the lazy output layer for the alphabet in the state dict `weights`, if it has none yet.
 
         labrig calls this before a resume, so that a run keeps its alphabet even if the labels have changed.
         """
@@ -157,11 +165,12 @@ class CTCRecognizer(nn.Module):
             self.head.set_alphabet("".join(map(chr, weights["head.code_points"].tolist())))
 
     def adapt_weights(self, weights: dict[str, Any]) -> dict[str, Any]:
-        """Return another recogniser's weights with their head fitted to this model's alphabet, to fine-tune.
+        """Return another recogniser's state dict with its head adapted to this alphabet, for fine-tuning.
 
         The blank, and each character that both alphabets have, keep what was learnt for them. Other
-        characters keep this model's initial weights. If the two heads differ in width, only the other
-        recogniser's alphabet is left out, so that it cannot replace this one.
+        characters keep this model's initial weights. If the two heads differ in their number of input
+        features, no rows can be copied. The weights are then returned without their alphabet, so that it
+        cannot overwrite this model's.
         """
         if "head.code_points" not in weights:
             return weights
@@ -184,22 +193,23 @@ class CTCRecognizer(nn.Module):
 def ctc_loss(
     log_probabilities: Tensor, frame_counts: list[int], texts: list[str], alphabet: str
 ) -> tuple[Tensor, float]:
-    """Return the CTC loss of a batch as a mean over its characters, and the share of lines that are left out.
+    """Return the CTC loss of a batch as a mean over its characters, and the fraction of lines left out.
 
-    A line is left out if it cannot be read: if its text has a character outside the alphabet, or needs more
-    frames than the line has.
+    `log_probabilities` is (batch, frames, 1 + characters), where a frame is a time step, and `frame_counts`
+    has each line's unpadded length. A line is left out if the model cannot output its text, because it has a
+    character outside the alphabet or needs more frames than the line has.
     """
-    class_of = {character: number for number, character in enumerate(alphabet, 1)}
+    class_of = {character: class_index for class_index, character in enumerate(alphabet, 1)}
     target_of_line = {
         line: [class_of[character] for character in text]
         for line, text in enumerate(map(reverse_right_to_left, texts))
         if class_of.keys() >= set(text) and frames_needed(text) <= frame_counts[line]
     }
-    left_out = 1 - len(target_of_line) / len(texts)
+    left_out_fraction = 1 - len(target_of_line) / len(texts)
     if not target_of_line:
-        return 0 * log_probabilities.sum(), left_out
-    joined_targets = [number for target in target_of_line.values() for number in target]
-    # The loss is computed on the CPU, since the gradient of CUDA's kernel does not repeat bit for bit.
+        return 0 * log_probabilities.sum(), left_out_fraction
+    joined_targets = [class_index for target in target_of_line.values() for class_index in target]
+    # The loss is computed on the CPU, since the backward pass of the CUDA kernel is not deterministic.
     total = functional.ctc_loss(
         log_probabilities.cpu()[list(target_of_line)].transpose(0, 1),
         torch.tensor(joined_targets, dtype=torch.int64),
@@ -207,4 +217,4 @@ def ctc_loss(
         torch.tensor([len(target) for target in target_of_line.values()]),
         reduction="sum",
     )
-    return total.to(log_probabilities.device) / max(len(joined_targets), 1), left_out
+    return total.to(log_probabilities.device) / max(len(joined_targets), 1), left_out_fraction

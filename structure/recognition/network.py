@@ -13,11 +13,12 @@ def conv_and_norm(inputs: int, outputs: int, stride: tuple[int, int] = (1, 1)) -
     return nn.Sequential(conv, nn.BatchNorm2d(outputs))
 
 
-def zero_padding(features: Tensor, frame_mask: Tensor | None) -> Tensor:
-    """Return the features of a batch of lines with zeros past the end of each line.
+def mask_padding(features: Tensor, frame_mask: Tensor | None) -> Tensor:
+    """Return features of shape (batch, channels, height, columns) with each line's padding set to zero.
 
-    A convolution then sees there what it would see if the line were alone. `frame_mask` has the shape (batch,
-    frames), and is true inside each line. It is None if no line is padded.
+    The next convolution then sees zeros past a line's end, just as it would if the line were not padded.
+    `frame_mask` is (batch, frames), where a frame is a group of columns, and is true inside each line. It is
+    None if no line is padded.
     """
     if frame_mask is None:
         return features
@@ -26,7 +27,7 @@ def zero_padding(features: Tensor, frame_mask: Tensor | None) -> Tensor:
 
 
 class ContextBlock(nn.Module):
-    """A residual block that mixes each frame with its neighbours, as in ConvNeXt (Liu et al., 2022)."""
+    """A residual block that mixes neighbouring time steps (frames), as in ConvNeXt (Liu et al., 2022)."""
 
     def __init__(self, width: int, dilation: int, dropout: float) -> None:
         super().__init__()
@@ -42,17 +43,20 @@ class ContextBlock(nn.Module):
         )
 
     def forward(self, frames: Tensor, frame_mask: Tensor | None) -> Tensor:
-        """Return the mixed frames, of shape (batch, frames, width). `frame_mask` is false on padding."""
-        row = zero_padding(frames.transpose(1, 2)[:, :, None], frame_mask)
+        """Apply a depthwise convolution along the line and an MLP, with a residual connection.
+
+        `frames` and the result are (batch, time steps, width). `frame_mask` is false on padded time steps.
+        """
+        row = mask_padding(frames.transpose(1, 2)[:, :, None], frame_mask)
         mixed = convolve_without_dilation(self.neighbours, row) if self.training else self.neighbours(row)
         return frames + self.perceptron(mixed[:, :, 0].transpose(1, 2))
 
 
 def convolve_without_dilation(layer: nn.Conv2d, row: Tensor) -> Tensor:
-    """Return what a dilated layer gives for a row of shape (batch, channels, 1, length), by a plain one.
+    """Return `layer(row)` for a dilated convolution, computed with an undilated one for speed.
 
-    With a dilation of n, the row is split into n rows that each hold every n-th frame. This is done because
-    on a CPU the gradient of a dilated convolution takes up to eight times as long.
+    `row` is (batch, channels, 1, length). With a dilation of n, it is split into n rows that each hold every
+    n-th column. On a CPU, the backward pass of a dilated convolution takes up to eight times as long.
     """
     batch_size, channels, _, length = row.shape
     dilation = layer.dilation[1]
@@ -65,7 +69,8 @@ def convolve_without_dilation(layer: nn.Conv2d, row: Tensor) -> Tensor:
 class LineNetwork(nn.Module):
     """A network that turns lines of shape (batch, 1, height, columns) into features (batch, frames, width).
 
-    The features of a frame depend on about a dozen characters around it.
+    A frame is a time step, which covers FRAME_WIDTH columns. Its features depend on about a dozen characters
+    around it.
     """
 
     def __init__(
@@ -87,10 +92,11 @@ class LineNetwork(nn.Module):
         self.norm = nn.LayerNorm(width)
 
     def forward(self, image: Tensor, frame_counts: Tensor | None = None) -> Tensor:
-        """Return the features of each frame of a batch of lines.
+        """Map line images (batch, 1, height, columns) to features (batch, frames, width).
 
-        `frame_counts` gives each line's length without padding. With it, a line's features are those that
-        the line would have alone.
+        A frame is a time step, which covers FRAME_WIDTH columns. `frame_counts` gives each line's length in
+        frames, without padding. If it is given, the padding is masked, so that in eval mode a line's features
+        do not depend on how much it was padded.
         """
         frame_mask = None
         if frame_counts is not None:
@@ -98,7 +104,7 @@ class LineNetwork(nn.Module):
             frame_mask = positions < frame_counts[:, None]
         features = image
         for layer in self.convolutions:
-            features = zero_padding(layer(features), frame_mask).relu_()
+            features = mask_padding(layer(features), frame_mask).relu_()
         frames = self.columns(features.permute(0, 3, 2, 1).flatten(2))
         for block in self.blocks:
             frames = block(frames, frame_mask)

@@ -7,11 +7,11 @@ from structure.recognition.decoding import Reading, decode
 
 
 class Readings(list[Reading]):
-    """The reading of each line in a batch, with what a measurer needs to say why a label could not be read.
+    """The text and score of each line in a batch, plus what a measurer needs to spot impossible labels.
 
     Args:
         alphabet: The characters that the model can read.
-        frame_counts: The number of frames that the model gave for each line.
+        frame_counts: The number of CTC time steps that the model output for each line.
     """
 
     def __init__(
@@ -23,7 +23,7 @@ class Readings(list[Reading]):
 
 
 class CTCRepresenter:
-    """Turn a recogniser's prediction into each line's `text` and `score`, by each frame's likeliest class."""
+    """Turn a recogniser's prediction into each line's `text` and `score`, by greedy CTC decoding."""
 
     labrig_task = "recognition"
 

@@ -1,4 +1,4 @@
-"""Pictures of lines with their label and their reading."""
+"""Pictures of lines with their label and their predicted text."""
 
 from collections.abc import Sequence
 from pathlib import Path, PurePath
@@ -18,10 +18,10 @@ RED = (220, 38, 38)
 
 
 class RecognitionVisualizer:
-    """Draw each line above its label and its reading, with what differs in red, and a sheet of the worst.
+    """Draw each line above its label and prediction, with differences in red, and a sheet of the worst.
 
     Args:
-        font_file: A font for the texts. Without one, characters outside ASCII are shown by their number.
+        font_file: A font for the texts. Without one, characters outside ASCII are shown as escape sequences.
     """
 
     def __init__(self, font_file: Path | None = None) -> None:
@@ -41,11 +41,11 @@ class RecognitionVisualizer:
         return pictures
 
     def summarize(self, raws: list[Any], worst: list[Image.Image]) -> dict[str, Image.Image]:
-        """Return one sheet with the pictures of the worst lines below each other, if there are any."""
+        """Return one picture that stacks the pictures of the `worst` lines, or nothing if there are none."""
         return {"worst_lines": tile_pictures(worst, 1)} if worst else {}
 
     def draw_line(self, line: np.ndarray, label: str, reading: str) -> Image.Image:
-        """Return a picture of a line's pixels above its label and its reading, with differences in red."""
+        """Draw a line's image above its label and the predicted text `reading`, with differences in red."""
         height, width = line.shape
         text_width = max(self.font.getlength(self.drawable_text(text)) for text in (label, reading))
         picture, pen = blank(INDENT + max(width, round(text_width)) + FONT_SIZE, height + 2 * ROW_HEIGHT + 4)
@@ -73,5 +73,5 @@ class RecognitionVisualizer:
             left = right
 
     def drawable_text(self, text: str) -> str:
-        """Return the text with each character outside ASCII as its number, unless a font was given."""
+        """Return the text with non-ASCII characters escaped, unless the user gave a font file."""
         return text if self.has_font_file else text.encode("ascii", "backslashreplace").decode()

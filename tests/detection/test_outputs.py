@@ -116,7 +116,7 @@ def test_any_text_after_any_outline_reads_back():
     regions = [Region(rng.integers(0, 99, (rng.integers(3, 8), 2)), 1, text) for text in texts]
     write(scan(), regions, "rows")
     Path("out/res_a.txt").rename("a.txt")
-    (found,) = LabelReader("utf-8", "any").folder(Path(), Path())
+    (found,) = LabelReader("utf-8", "any").read_folder(Path(), Path())
     expected = [(one.text, one.points.tolist()) for one in regions]
     assert [(one.text, one.polygon.tolist()) for one in found.regions] == expected
 

@@ -27,14 +27,15 @@ from data.detection.formats.regions import (
 
 DOCTR_KEYS = {"polygons", "typed_words"}
 PADDLE_IGNORED = ("*", IGNORED_TEXT)
-# A line of PaddleOCR's starts with an image's name. If that starts with a bracket, a tab and `[` follow it.
+# A PaddleOCR line starts with an image's name, and not with JSON's { or [. A name that itself starts with a
+# bracket is recognised by the tab and the `[` that follow it.
 PADDLE_START = re.compile(r"[\s,;]*+(?:[^{[]|[^\t\n\"]*\w\t\[)")
 LABELME_OUTLINES = ("polygon", "oriented_rectangle", "rotation")  # X-AnyLabeling writes the last of these.
 
 
 @dataclass
 class Annotations:
-    """A file of a whole dataset's labels. Iterating over it reads an ImageEntry for each image, once."""
+    """The content of a whole dataset's label file. It can be iterated once, for an ImageEntry per image."""
 
     format: LabelFormat | None  # This is None if the file is in no format that can be read.
     entries: Iterable[ImageEntry]
@@ -44,16 +45,17 @@ class Annotations:
 
 
 def is_paddle(text: str) -> bool:
-    """Return whether a file starts with an image's name, as PaddleOCR's do. Other formats start with JSON."""
+    """Return whether a file's text starts with an image name, as in PaddleOCR's format, rather than JSON."""
     return bool(PADDLE_START.match(text))
 
 
 def read_annotations(
     text: str, source: Path, problems: list[str], label_format: LabelFormat | None = None
 ) -> Annotations:
-    """Read the text of a COCO, MMOCR, docTR, JSON Lines or PaddleOCR file, and add its faults to `problems`.
+    """Parse the text of a COCO, MMOCR, docTR, JSON Lines or PaddleOCR file, which labels a whole dataset.
 
-    Without a `label_format`, the format is judged from how the text starts and from the keys of its JSON.
+    Errors are appended to `problems`, with the file's path `source`, instead of being raised. If
+    `label_format` is None, the format is inferred from the start of the text and from its JSON keys.
     """
     if label_format is None and is_paddle(text):
         label_format = "paddleocr"
@@ -97,14 +99,14 @@ def detect_json_format(document: Any) -> LabelFormat:
 def read_lines(
     text: str, parse_line: Callable[[str, int], ImageEntry], source: Path, problems: list[str]
 ) -> Iterator[ImageEntry]:
-    """Yield what `parse_line` makes of each line and its number, and add any bad line to `problems`."""
+    """Yield `parse_line(line, number)` for each non-empty line, and add any parse error to `problems`."""
     for number, line in numbered_lines(text):
         with collect_problems(problems, f"{source}:{number}", line):
             yield parse_line(line, number)
 
 
 def parse_json_line(line: str, line_number: int) -> ImageEntry:
-    """Return the image on one line of JSON Lines: an object with a `file_name` and its `annotations`."""
+    """Parse one line of JSON Lines: an object with an image's `file_name` and its `annotations`."""
     record = json.loads(line)
     regions = []
     for annotation in record["annotations"]:
@@ -114,7 +116,7 @@ def parse_json_line(line: str, line_number: int) -> ImageEntry:
 
 
 def parse_paddle_line(line: str, line_number: int) -> ImageEntry:
-    """Return the image on one of PaddleOCR's lines: its name, a tab, and a JSON list of its labels."""
+    """Parse one line of a PaddleOCR label file: an image's name, a tab, and a JSON list of its labels."""
     name, tab, labels_json = line.partition("\t")
     if not tab:
         raise ValueError("expected an image's name, a tab and a JSON list")
@@ -128,7 +130,7 @@ def parse_paddle_line(line: str, line_number: int) -> ImageEntry:
 
 
 def read_mmocr(document: Any, source: Path, problems: list[str]) -> Iterator[ImageEntry]:
-    """Yield each image in the `data_list` of MMOCR's JSON, and add any bad one to `problems`."""
+    """Yield an entry for each image in MMOCR's `data_list`, and report malformed records in `problems`."""
     with collect_problems(problems, source):
         for index, record in enumerate(document["data_list"]):
             with collect_problems(problems, f"{source}: data_list.{index}"):
@@ -139,7 +141,7 @@ def read_mmocr(document: Any, source: Path, problems: list[str]) -> Iterator[Ima
 
 
 def read_doctr(document: Any, source: Path, problems: list[str]) -> Iterator[ImageEntry]:
-    """Yield each image in docTR's object from image names to labels, and add any bad one to `problems`."""
+    """Yield an entry for each image in docTR's {name: labels} object, and report errors in `problems`."""
     with collect_problems(problems, source):
         for name, labels in document.items():
             with collect_problems(problems, f"{source}: {name}"):
@@ -150,7 +152,7 @@ def read_doctr(document: Any, source: Path, problems: list[str]) -> Iterator[Ima
 def doctr_regions(labels: dict[str, Any]) -> list[LabelledRegion]:
     """Return the regions in docTR's labels for one image.
 
-    Its OCR datasets have `typed_words`, with text. Its detection datasets have `polygons` without text,
+    docTR's OCR datasets have `typed_words`, with text. Its detection datasets have `polygons` without text,
     either in one list or in a list for each class.
     """
     if "typed_words" in labels:
@@ -170,7 +172,7 @@ def doctr_outline(numbers: Any) -> np.ndarray:
 
 
 def read_coco(document: Any, source: Path, problems: list[str]) -> Iterator[ImageEntry]:
-    """Yield each of COCO's `images` with the `annotations` that have its id, and add faults to `problems`."""
+    """Yield an entry for each of COCO's `images` with its `annotations`, and report errors in `problems`."""
     with collect_problems(problems, source):
         images_by_id: dict[str, tuple[str, StatedSize]] = {}
         for index, image in enumerate(document["images"]):
@@ -193,12 +195,12 @@ def read_coco(document: Any, source: Path, problems: list[str]) -> Iterator[Imag
 def regions_of(annotation: dict[str, Any], line: int = 0, *, box_is_corners: bool) -> list[LabelledRegion]:
     """Return the regions of one COCO annotation or MMOCR instance: its outline, or else its `bbox`.
 
-    An outline in several parts is joined into one region. If it is ignored, each part stays a region, since
-    what lies between the parts still counts.
+    An outline in several parts is merged into one region. The parts of an ignored annotation stay separate,
+    so that the area between them is not ignored too.
 
     Args:
         annotation: The JSON object.
-        line: Its line in the file, if the format has lines.
+        line: Its line number in the file, or 0 if the format is not line-based.
         box_is_corners: Whether `bbox` is two corners, as in MMOCR, or a corner and a size, as in COCO.
     """
     is_ignored = is_flag_set(annotation, "iscrowd") or is_flag_set(annotation, "ignore")
@@ -219,7 +221,7 @@ def regions_of(annotation: dict[str, Any], line: int = 0, *, box_is_corners: boo
 
 
 def annotation_text(annotation: dict[str, Any]) -> str:
-    """Return the first text in any of the usual text fields of a COCO or MMOCR annotation, or else ""."""
+    """Return the first non-empty text field of a COCO or MMOCR annotation, or "" if there is none."""
     for key in TEXT_KEYS:
         if text := as_text(annotation.get(key)):
             return text
@@ -227,7 +229,7 @@ def annotation_text(annotation: dict[str, Any]) -> str:
 
 
 def annotation_box(annotation: dict[str, Any], box_is_corners: bool) -> np.ndarray:
-    """Return the four corners of an annotation's `bbox`, turned by the `rotation` that CVAT may add.
+    """Return the four corners of an annotation's `bbox`, rotated by the `rotation` that CVAT may add.
 
     The last two numbers of `bbox` are the bottom right corner if `box_is_corners`, and otherwise the size.
     """
@@ -241,7 +243,7 @@ def annotation_box(annotation: dict[str, Any], box_is_corners: bool) -> np.ndarr
 
 
 def read_labelme(text: str, source: Path, problems: list[str]) -> tuple[list[LabelledRegion], StatedSize]:
-    """Return the regions in a LabelMe file and the image size that it states. Add faults to `problems`."""
+    """Return the regions in a LabelMe file and its stated image size, and report errors in `problems`."""
     regions = []
     size = None
     with collect_problems(problems, source):

@@ -34,21 +34,27 @@ class ReadContext:
     first_places: dict[str, object] = field(default_factory=dict)
 
     def record_format(self, label_format: LabelFormat) -> None:
-        """Note that a file is read in this format. It is printed later, unless the user gave `format`."""
+        """Record that a file is read in this format, so that it is printed if the user gave no `format`."""
         if self.format is None:
             self.defaults.record("format", label_format)
 
     def count_warning(self, subject: str, place: object) -> None:
-        """Count one case of `subject` at `place`. `log_messages` later gives one warning for all cases."""
+        """Count one occurrence of the warning `subject` at `place`, such as a file and a line.
+
+        `log_messages` later logs each subject once, so that a large dataset does not flood the log.
+        """
         self.count_message(logging.WARNING, subject, place)
 
     def count_message(self, level: int, subject: str, place: object) -> None:
-        """Count one case of `subject` at `place`. `log_messages` later logs all cases once, at `level`."""
+        """Count one occurrence of the message `subject` at `place`, such as a file and a line.
+
+        `log_messages` later logs each subject once, with its count, at the logging `level`.
+        """
         self.message_counts[level, subject] += 1
         self.first_places.setdefault(subject, place)
 
     def find_text_field(self, field_names: Iterable[str]) -> str | None:
-        """Return the name of the field that holds a region's text, or None if it has no such field.
+        """Return the name of the field that holds a region's text, or None if there is no such field.
 
         This is for formats whose users name the fields themselves. The field is the one that `text_field`
         names, or by default the first of TEXT_KEYS, in any letter case.
@@ -66,18 +72,21 @@ class ReadContext:
         return None
 
     def count_unread_field(self, name: str, place: object) -> None:
-        """Count a warning that the field `name` may hold text but is not read, unless `text_field` is set."""
+        """Count a warning that the field `name` is not read, though it may hold the text.
+
+        There is no warning if the user chose a field with `text_field`.
+        """
         if not self.text_field:
             subject = f"values of `{name}`, which are read as text only with `text_field: {name}`"
             self.count_warning(subject, place)
 
     def log_messages(self) -> None:
-        """Log one message for each subject that was counted, with its count and its first place."""
+        """Log one message for each subject that was counted, with its count and its first location."""
         for (level, subject), count in self.message_counts.items():
             log.log(level, f"{subject}: {count}, such as {self.first_places[subject]}")
 
     def check_text_field(self) -> None:
-        """Add a problem if `text_field` was given but no label has it. Call this when all have been read."""
+        """Add a problem if `text_field` was given but no label has it. Call this after reading."""
         if self.text_field and not self.find_text_field(list(self.field_names_seen)):
             names = ", ".join(sorted(self.field_names_seen))
             fix = f"choose from {names}" if names else "it is for Label Studio, CVAT and Pascal VOC"

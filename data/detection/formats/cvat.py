@@ -23,7 +23,7 @@ IGNORE_FLAGS = ("ignore", "difficult")
 
 
 def read_cvat(root: Element, context: ReadContext) -> Iterator[tuple[ImageEntry, str]]:
-    """Yield each image of a CVAT file, with the name of its subset, such as "train", or else with ""."""
+    """Yield `(entry, subset)` for each image of a CVAT file. A subset is a name like "train", or ""."""
     if (track := root.find("track")) is not None:
         context.problems.append(f"{place_of(track)}: tracks are not read; export as `CVAT for images`")
         return
@@ -50,8 +50,8 @@ def read_cvat(root: Element, context: ReadContext) -> Iterator[tuple[ImageEntry,
 def cvat_text(shape: Element, non_text_attributes: set[str], context: ReadContext) -> str:
     """Return the text of a CVAT shape: ### if it is marked as ignored, and "" if it has no text field.
 
-    In the last case, each filled attribute that might be the text is counted for a warning. That leaves out
-    `non_text_attributes`, which the file declares as checkboxes, numbers or choices.
+    If it has no text field, a warning is counted for each non-empty attribute that might be the text. There
+    is no warning for `non_text_attributes`, which the file declares as checkboxes, numbers or choices.
     """
     attributes = {child.attrib["name"]: (child.text or "").strip() for child in shape.iterfind("attribute")}
     flags = {name.lower(): value for name, value in attributes.items()}

@@ -9,18 +9,18 @@ TEXT_KEYS = ("text", "transcription", "utf8_string")  # A region's text is usual
 
 
 def size_in(record: Mapping[str, Any], keys: tuple[str, str] = ("width", "height")) -> StatedSize:
-    """Return the image's width and height from the two `keys` of a record. None means that one is absent."""
+    """Return the image's width and height from a record's two `keys`, or None if one is missing or 0."""
     width, height = (int(float(record.get(key) or 0)) for key in keys)
     return (width, height) if width and height else None
 
 
 def as_text(value: Any) -> str:
-    """Return a field's value as text without spaces around it. None becomes the empty text."""
+    """Return a field's value as a stripped string. None becomes "", the empty string."""
     return "" if value is None else str(value).strip()
 
 
 def is_flag_set(record: Mapping[str, Any], key: str) -> bool:
-    """Return whether the flag `key` of a record is true. A converter may have written it as text, as "0".
+    """Return whether the flag `key` of a record is true. It may be a string, such as "0" or "true".
 
     A missing flag is false, and a value that is neither true nor false raises a ValueError.
     """

@@ -45,7 +45,7 @@ class ChosenAnnotation(NamedTuple):
 
 
 def read_label_studio(text: str, source: Path, context: ReadContext) -> Iterator[ImageEntry]:
-    """Yield each labelled image in a Label Studio export, with coordinates in fractions of its sides."""
+    """Yield each labelled image in a Label Studio export, with coordinates relative to the image size."""
     with collect_problems(context.problems, source):
         tasks = json.loads(text)
         if not tasks or not all(isinstance(task, dict) for task in tasks):
@@ -62,17 +62,18 @@ def read_label_studio(text: str, source: Path, context: ReadContext) -> Iterator
 
 
 def place_of_task(task: Record, index: int, source: Path) -> str:
-    """Return how messages name a Label Studio task: by its file and id, or else by its index in the file."""
+    """Return a Label Studio task's location for messages: its file, and its id or else its index."""
     return f"{source}: task {task['id']}" if "id" in task else f"{source}: item {index}"
 
 
 def choose_full_annotations(
     tasks: list[Record], source: Path, context: ReadContext
 ) -> list[ChosenAnnotation]:
-    """Return one annotation for each task of a full JSON export: the ground truth, or else the newest.
+    """Return the annotation to read for each task (an image) of Label Studio's full JSON export.
 
-    Tasks without an annotation are left out, with a warning. Predictions are read only from a file that has
-    no annotation at all, since in any other file they are the labels that nobody has checked.
+    That is the annotation marked as ground truth, or else the newest. Tasks without an annotation are left
+    out, with a warning. Model predictions are read only if the file has no annotations at all, since
+    otherwise they are just the labels that nobody has checked.
     """
     list_key = "predictions"
     for key in ("annotations", "completions"):  # Early versions of Label Studio wrote the second name.
@@ -108,10 +109,10 @@ def is_submitted(annotation: Any) -> bool:
 def choose_min_annotations(
     records: list[Record], source: Path, context: ReadContext
 ) -> list[ChosenAnnotation]:
-    """Return the newest annotation of each task in a JSON-MIN export.
+    """Return the newest annotation of each task (an image) in Label Studio's JSON-MIN export.
 
-    JSON-MIN has a record for each annotation. A task without any has one bare record, which is left out with
-    a warning.
+    JSON-MIN has a record for each annotation. A task without annotations has one record without labels, which
+    is left out with a warning.
     """
     records_by_task: dict[tuple[str, ...], list[Record]] = defaultdict(list)
     for index, record in enumerate(records):
@@ -131,12 +132,12 @@ def choose_min_annotations(
 
 
 def last_change_of(annotation: Record) -> str:
-    """Return when an annotation was last changed, as ISO text that sorts by time, or "" if it is unknown."""
+    """Return when an annotation was last changed, as a sortable ISO timestamp, or "" if it is unknown."""
     return as_text(annotation.get("updated_at") or annotation.get("created_at"))
 
 
 def images_in(data: Record) -> dict[str, str]:
-    """Return the path of each image that a field of a Label Studio task names, by the field's key."""
+    """Return {field name: image path} for the fields of a Label Studio task that refer to images."""
     paths = {key: path_in_url(value) for key, value in data.items() if isinstance(value, str)}
     return {key: path for key, path in paths.items() if has_image_suffix(path)}
 
@@ -144,7 +145,7 @@ def images_in(data: Record) -> dict[str, str]:
 def only_image_in(data: Record) -> str:
     """Return the path of the image that a Label Studio task shows, or raise a ValueError if that is unclear.
 
-    Of several images, the one under a key that Label Studio's templates use is taken.
+    If the task has several images, the one under `image` or `ocr` is used, as in Label Studio's templates.
     """
     images = images_in(data)
     paths = set(images.values())
@@ -176,9 +177,10 @@ def has_image_suffix(path: str) -> bool:
 def read_full_regions(
     results: list[Record], place: str, context: ReadContext
 ) -> tuple[list[LabelledRegion], StatedSize]:
-    """Return the regions in the `result` list of a full JSON annotation, and the image size that it states.
+    """Return the regions in a Label Studio annotation's `result` list, and the stated image size.
 
-    A region's outline, its labels and its text are separate results that share an id.
+    A region's outline, its labels and its text are separate results with the same id. `place` names the file
+    and the task in warnings.
     """
     results_by_id: dict[object, list[Record]] = defaultdict(list)
     for index, result in enumerate(results):
@@ -202,9 +204,10 @@ def read_full_regions(
 
 
 def choose_text(texts_by_control: dict[str, Any], place: str, context: ReadContext) -> Any:
-    """Return what was typed into the text area that holds a region's text, or None if there is no such area.
+    """Return a region's text from Label Studio's text areas, or None if none of them qualifies.
 
-    That is the area which `text_field` names. By default it is one with a usual name, or else the only one.
+    `texts_by_control` maps each text area's name to what was typed into it. The area that `text_field` names
+    is used. By default it is an area with a usual name, such as `transcription`, or else the only area.
     """
     if control := context.find_text_field(texts_by_control):
         return texts_by_control[control]
@@ -220,11 +223,11 @@ def choose_text(texts_by_control: dict[str, Any], place: str, context: ReadConte
 def read_min_regions(
     record: Record, place: str, context: ReadContext
 ) -> tuple[list[LabelledRegion], StatedSize]:
-    """Return the regions in a JSON-MIN record, and the image size that it states.
+    """Return the regions in a record of Label Studio's JSON-MIN export, and the stated image size.
 
-    JSON-MIN has a list for each control and no ids. So shapes with the same geometry in different lists are
-    taken for one region, and only their order ties the texts to the regions. A ValueError is raised where
-    that order is not certain.
+    JSON-MIN has a list for each labelling widget, and no ids. So shapes with the same geometry in different
+    lists are treated as one region, and texts are matched to regions by their order alone. Raise a ValueError
+    if that order is ambiguous.
     """
     shape_lists = shape_lists_in(record)
     if not shape_lists:
@@ -257,21 +260,21 @@ def read_min_regions(
 
 
 def shape_lists_in(record: Record) -> list[list[Record]]:
-    """Return the lists of shapes in a JSON-MIN record, one for each control, without those of text areas."""
+    """Return the lists of drawn shapes in a JSON-MIN record, one per labelling widget except text areas."""
     lists = [value for value in record.values() if isinstance(value, list) and value]
     return [items for items in lists if all(is_shape(item) and "text" not in item for item in items)]
 
 
 def is_shape(value: Any) -> bool:
-    """Return whether a JSON value describes something that was drawn on the image."""
+    """Return whether a value in Label Studio's JSON is a drawn shape, such as a box or a polygon."""
     return isinstance(value, dict) and any(key in value for key in GEOMETRY_KEYS)
 
 
 def is_typed_text(value: Any) -> bool:
     """Return whether a field of a JSON-MIN record may hold what was typed into a text area.
 
-    That is one text which is no image's path, or a list with an item for each region. An item is a text, or
-    the region's whole shape if several texts were typed for it.
+    Such a field is either a string that is not an image path, or a list with an item for each region. An item
+    is a string, or the region's whole shape if several texts were typed for it.
     """
     if isinstance(value, list):
         return bool(value) and all(
@@ -281,10 +284,10 @@ def is_typed_text(value: Any) -> bool:
 
 
 def make_region(shapes: list[Record], typed_text: Any) -> LabelledRegion:
-    """Return one region from the shapes that Label Studio's controls give for it, and from its text.
+    """Build one region from its Label Studio shapes, one per labelling widget, and from its text.
 
-    `typed_text` is None, a text, a list of texts to join, or a shape that has such a list under `text`. The
-    region is ignored if any of its shapes has the label ###.
+    `typed_text` is None, a string, a list of strings to join, or a shape that has such a list under `text`.
+    The region is ignored if any of its shapes has the label ###.
     """
     if isinstance(typed_text, dict):
         typed_text = typed_text["text"]
@@ -308,7 +311,8 @@ def label_studio_outline(shape: Record) -> np.ndarray:
     x, y, width, height = (float(shape[key]) / 100 for key in ("x", "y", "width", "height"))
     box = rectangle(0, 0, width, height)
     if degrees := float(shape.get("rotation") or 0):
-        # The rectangle turns clockwise about its first corner. Its angles are right only in pixels.
+        # The rectangle rotates clockwise about its first corner. The rotation is done in pixels, because
+        # relative coordinates would skew it.
         size = size_in(shape, SIZE_KEYS)
         if not size:
             raise ValueError("a turned rectangle needs `original_width` and `original_height`")

@@ -26,17 +26,18 @@ class LayoutFormat:
     text_of: Callable[[Element], str]
 
 
-def read_page(root: Element, image: Path, source: Path, context: ReadContext) -> LabelledImage:
-    """Return `image` with the labels in its PAGE XML file, `source`, whose tree is `root`."""
+def read_page_xml(root: Element, image: Path, source: Path, context: ReadContext) -> LabelledImage:
+    """Return `image` with the labels from its PAGE XML file. `source` is the file, and `root` its tree."""
     page = only_page(root)
     size = size_in(page.attrib, ("imageWidth", "imageHeight"))
     return LabelledImage(image, source, regions_on(page, PAGE, context), size, "page")
 
 
 def read_alto(root: Element, image: Path, source: Path, context: ReadContext) -> LabelledImage:
-    """Return `image` with the labels in its ALTO file, `source`, whose tree is `root`.
+    """Return `image` with the labels from its ALTO file. `source` is the file, and `root` its tree.
 
-    Lengths on paper become fractions of the page, since an image seldom states its true resolution.
+    Coordinates in physical units become fractions of the page, since an image seldom states its true
+    resolution.
     """
     page = only_page(root)
     unit = root.findtext("Description/MeasurementUnit", "mm10").strip().lower()
@@ -61,10 +62,11 @@ def only_page(root: Element) -> Element:
 
 
 def regions_on(page: Element, layout: LayoutFormat, context: ReadContext) -> list[LabelledRegion]:
-    """Return a region for each block, line or word on a PAGE or ALTO page, as `context.level` asks.
+    """Return a region for each block, line or word on a PAGE or ALTO page, depending on `context.level`.
 
-    Text that is not divided down to that level becomes an ignored region, so that it is not learnt as
-    background. Raise a ValueError if the page has only other levels.
+    Text that is labelled only at a coarser level, such as a line without words, becomes an ignored region, so
+    that it is not learnt as background. Raise a ValueError if the page has elements of other levels, but none
+    of the requested level.
     """
     wanted_tag = layout.tags[context.level]
     levels_present = [level for level, tag in layout.tags.items() if page.find(f".//{tag}") is not None]
@@ -73,7 +75,7 @@ def regions_on(page: Element, layout: LayoutFormat, context: ReadContext) -> lis
     regions = []
 
     def add_regions_in(element: Element) -> None:
-        """Add the element as a region, or look among its children if it is only a container."""
+        """Append the text element to `regions`, or recurse into its children if it is a container."""
         if element.find(f".//{wanted_tag}") is not None or element.tag not in layout.tags.values():
             for child in element:
                 add_regions_in(child)
@@ -92,20 +94,20 @@ def regions_on(page: Element, layout: LayoutFormat, context: ReadContext) -> lis
 
 
 def parse_points(text: str) -> np.ndarray:
-    """Return the polygon in a text such as "1,2 3,4", whose numbers spaces, commas or brackets divide."""
+    """Parse a polygon such as "1,2 3,4", whose numbers are separated by spaces, commas or parentheses."""
     return polygon_of(re.findall(r"[^\s,()]+", text))
 
 
-def page_outline(element: Element) -> np.ndarray:
-    """Return the polygon in the <Coords> of a PAGE element."""
+def page_xml_outline(element: Element) -> np.ndarray:
+    """Return the polygon in the <Coords> of a PAGE XML element."""
     coords = require_child(element, "Coords")
     if points := coords.findall("Point"):  # PAGE listed its points as elements before its version of 2013.
         return polygon_of([(point.attrib["x"], point.attrib["y"]) for point in points])
     return parse_points(coords.attrib["points"])
 
 
-def page_text(element: Element) -> str:
-    """Return the text of a PAGE element. Of several transcriptions, the one with the lowest index counts.
+def page_xml_text(element: Element) -> str:
+    """Return the text of a PAGE XML element, from the transcription with the lowest `index`.
 
     An element without a transcription gets the joined texts of its lines, words or glyphs.
     """
@@ -114,7 +116,7 @@ def page_text(element: Element) -> str:
         text = main.findtext("Unicode") or main.findtext("PlainText") or ""
         if text.strip():
             return text
-    parts = [page_text(child).strip() for child in element if child.tag in ("TextLine", "Word", "Glyph")]
+    parts = [page_xml_text(child).strip() for child in element if child.tag in ("TextLine", "Word", "Glyph")]
     separator = "" if element.tag == "Word" else " "
     return separator.join(part for part in parts if part)
 
@@ -128,13 +130,13 @@ def alto_outline(element: Element) -> np.ndarray:
 
 
 def alto_text(element: Element) -> str:
-    """Return the text of an ALTO block, line or word. That of a line may start with a space."""
+    """Return the text of an ALTO block, line or word. A line's text may start with a space."""
     if element.tag == "TextBlock":
         lines = [alto_text(line).strip() for line in element.findall("TextLine")]
         return " ".join(line for line in lines if line)
     if element.tag == "String":
         return element.attrib["CONTENT"]
-    # Some tools mark no spaces with <SP>, and then every word is taken to follow one.
+    # Some tools write no <SP> elements for spaces. In that case a space is put before every word.
     before_word = " " if element.find("SP") is None else ""
     prefixes = {"String": before_word, "SP": " ", "HYP": ""}
     return "".join(
@@ -142,5 +144,7 @@ def alto_text(element: Element) -> str:
     )
 
 
-PAGE = LayoutFormat({"block": "TextRegion", "line": "TextLine", "word": "Word"}, page_outline, page_text)
+PAGE = LayoutFormat(
+    {"block": "TextRegion", "line": "TextLine", "word": "Word"}, page_xml_outline, page_xml_text
+)
 ALTO = LayoutFormat({"block": "TextBlock", "line": "TextLine", "word": "String"}, alto_outline, alto_text)

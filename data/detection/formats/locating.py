@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from data.files.images import visible_files
 
 PPOCRLABEL_FILES = ("label.txt", "cache.cach")
-MOST_PATH_PARTS = 50
+MAX_PATH_PARTS = 50
 UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # Label Studio puts this before the name of an uploaded file.
 
 
@@ -40,10 +40,11 @@ class ImageLocator:
         )
 
     def find_paddle(self, name: str) -> Path:
-        """Return the path of an image that one of PaddleOCR's lines names.
+        """Return the local path of an image that a PaddleOCR label file calls `name`.
 
-        PPOCRLabel starts each name with that of the images' folder, which may have been renamed since. That
-        first part is dropped only if it is the name of `image_dir`, or if PPOCRLabel saved the labels there.
+        The tool PPOCRLabel writes each name as `folder/file`, and the folder may have been renamed since. So
+        `file` alone is tried too, but only if `folder` is the name of `image_dir`, or if PPOCRLabel saved the
+        label file in `image_dir`.
         """
         path = as_posix_path(name)
         folder = self.image_dir.resolve()
@@ -57,10 +58,11 @@ class ImageLocator:
     def find_label_studio(self, name: str) -> Path:
         """Return the local path of an image, given its path on a Label Studio server.
 
-        The longest end of that path which exists here counts. An uploaded image is also found under the name
-        that it had before the upload; a ValueError is raised if several files may have been that upload.
+        The longest trailing part of that path that exists locally is used. An uploaded image is also found
+        under the name that it had before the upload. Raise a ValueError if several local files match that
+        name.
         """
-        parts = as_posix_path(name).parts[-MOST_PATH_PARTS:]
+        parts = as_posix_path(name).parts[-MAX_PATH_PARTS:]
         is_upload = "upload" in parts
         original_name = UPLOAD_PREFIX.sub("", parts[-1]) if is_upload else parts[-1]
         path_ends = [Path(*parts[start:]) for start in range(len(parts))]
@@ -75,7 +77,7 @@ class ImageLocator:
 
     @cached_property
     def files_by_upload_name(self) -> dict[str, list[Path]]:
-        """The local files, by the names that Label Studio would give them, which lack most punctuation."""
+        """The local files, by the name that Label Studio gives an upload: without most punctuation."""
         files = defaultdict(list)
         for folder in filter(Path.is_dir, self.search_folders):
             for file in visible_files(folder):
@@ -85,10 +87,10 @@ class ImageLocator:
 
 
 def as_posix_path(name: str) -> PurePosixPath:
-    """Return a name from a label file as a path, also if it was written with Windows's backslashes."""
+    """Return a name from a label file as a path, converting any Windows backslashes to slashes."""
     return PurePosixPath(name.replace("\\", "/"))
 
 
 def first_existing_file(candidates: list[Path]) -> Path:
-    """Return the first of the paths that is a file, or the very first if none is."""
+    """Return the first of the paths that is a file, or `candidates[0]` if none is."""
     return next(filter(isfile, candidates), candidates[0])

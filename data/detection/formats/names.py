@@ -1,4 +1,4 @@
-"""The names of the label formats, as the `format` key of ImageDataset takes them, and their files' names."""
+"""The names of the label formats, for the `format` key of ImageDataset, and their file name patterns."""
 
 from pathlib import Path
 from typing import Literal
@@ -19,8 +19,9 @@ XML_FILES = ("{name}.xml", "{stem}.xml")
 def label_file_patterns(label_format: LabelFormat | None) -> list[tuple[str, ...]]:
     """Return the names that an image's label file may have in a format, or in any format for None.
 
-    In each pattern, `{name}` and `{stem}` stand for those of the image. The patterns come in groups, in order
-    of preference. A name in another letter case ranks after the exact names of its group.
+    In each pattern, `{name}` is the image's file name, and `{stem}` is that name without its suffix. The
+    patterns come in groups, in order of preference. Within a group, exact matches are preferred to
+    case-insensitive ones.
     """
     if label_format is None:
         return [ROW_FILES + TD500_FILES + LABELME_FILES, XML_FILES]

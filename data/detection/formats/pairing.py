@@ -24,7 +24,7 @@ def default_label_dir(image_dir: Path, label_suffixes: Set[str]) -> Path:
     """Return the folder of the label files, for a dataset that names only its `image_dir`.
 
     That is `image_dir` itself, unless it has no file with any of `label_suffixes` and YOLO's folder exists:
-    the same path with `labels` in place of its last `images`.
+    the same path with its last `images` replaced by `labels`.
     """
     parts = image_dir.absolute().parts
     if "images" not in parts:
@@ -39,10 +39,10 @@ def default_label_dir(image_dir: Path, label_suffixes: Set[str]) -> Path:
 def pair_with_label_files(
     images: list[Path], label_dir: Path, label_format: LabelFormat | None
 ) -> tuple[list[FilePair], list[Path]]:
-    """Return the images that have a label file in `label_dir`, each with that file, and then all the rest.
+    """Return the (image, label file) pairs found in `label_dir`, and the images without a label file.
 
-    A label file has one of the names that are usual for `label_format`, in any letter case. A warning names
-    any label file that several images take.
+    A label file has one of the usual names for `label_format`, in any letter case. A warning names any label
+    file that matches several images.
     """
     files = visible_files(label_dir)
     files_by_name = {file.name.lower(): file for file in files} | {file.name: file for file in files}
@@ -61,7 +61,7 @@ def pair_with_label_files(
 def find_label_file(
     image: Path, files_by_name: dict[str, Path], pattern_groups: list[tuple[str, ...]]
 ) -> Path | None:
-    """Return the first file that a pattern names for this image, or None if there is none.
+    """Return the image's label file: the first that matches a pattern such as `gt_{stem}.txt`, or None.
 
     `files_by_name` has each file under both its exact and its lower-case name. Within a group of patterns,
     all the exact names are tried first.

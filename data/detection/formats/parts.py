@@ -26,6 +26,6 @@ def join_outlines(outlines: list[np.ndarray]) -> np.ndarray:
 def bridge_between(first: BaseGeometry, second: BaseGeometry) -> BaseGeometry:
     """Return a shape that spans the gap between two shapes: the convex hull of their facing ends."""
     thickness = max(2 * shape.area / shape.length for shape in (first, second))
-    # The tenth is added because the round corners of a buffer fall a little short.
+    # The extra 10% is needed because `buffer` approximates round corners from the inside.
     reach = 1.1 * first.distance(second) + thickness
     return shapely.union(first & second.buffer(reach), second & first.buffer(reach)).convex_hull

@@ -8,7 +8,7 @@ from pathlib import Path
 from concern.errors import InputError
 from data.detection.formats.annotations import read_labelme
 from data.detection.formats.context import ReadContext
-from data.detection.formats.layout import read_alto, read_page
+from data.detection.formats.layout import read_alto, read_page_xml
 from data.detection.formats.names import LabelFormat
 from data.detection.formats.pairing import FilePair
 from data.detection.formats.regions import (
@@ -38,17 +38,17 @@ from data.detection.formats.yolo import read_yolo
 log = logging.getLogger("labrig")
 
 XML_FORMATS_BY_ROOT: dict[str, LabelFormat] = {"annotation": "voc", "PcGts": "page", "alto": "alto"}
-XML_READERS = {"voc": read_voc, "page": read_page, "alto": read_alto}
+XML_READERS = {"voc": read_voc, "page": read_page_xml, "alto": read_alto}
 LARGEST_LABELME = 2**28  # LabelMe's file may have this many bytes, since it may embed its image.
 
 
 class PerImageReader:
-    """The reader of a set of images that have a label file each.
+    """Reads the labels of a dataset that has one label file per image.
 
     Args:
         pairs: Each image with its label file.
         encoding: The Python codec of the label files.
-        points: The user's `points` key.
+        points: The user's `points` key: the number of points in each row, "any", or None to infer it.
         context: The other settings, and where problems and warnings are collected.
     """
 
@@ -59,7 +59,10 @@ class PerImageReader:
         self.context = context
 
     def read_all(self) -> Iterator[LabelledImage]:
-        """Yield each image with its labels. One whose file cannot be read gets a problem and no regions."""
+        """Yield each image with its labels.
+
+        If a label file cannot be read, the error goes to `context.problems`, and the image has no regions.
+        """
         has_polygons = self.rows_have_polygons()
         for image, label_file in self.pairs:
             labelled_image = LabelledImage(image, label_file, [])
@@ -74,10 +77,10 @@ class PerImageReader:
         return any(map(is_yolo, self.texts_of_row_files()))
 
     def rows_have_polygons(self) -> bool:
-        """Return whether the files' rows, taken together, have more than four points.
+        """Return whether the dataset's coordinate rows are polygons of more than four points.
 
-        This reads every file, so the answer is simply no wherever it cannot matter. It also warns if the
-        rows seem to be polygons although the user declared `points: 4`.
+        Finding out means reading every label file, so return False at once if `points` or `format` makes the
+        answer irrelevant. Warn if the rows seem to be polygons although the user set `points: 4`.
         """
         if self.points not in (None, 4) or self.context.format not in (None, "rows"):
             return False
@@ -94,11 +97,14 @@ class PerImageReader:
         """Yield the text of each label file that may hold coordinate rows or YOLO's rows."""
         for _, label_file in self.pairs:
             if self.context.format or label_file.suffix.lower() in (".txt", ".csv"):
-                with suppress(InputError):  # `read_all` opens the file again, and reports its fault then.
+                with suppress(InputError):  # `read_all` opens the file again, and reports the error then.
                     yield read_text(label_file, self.encoding)
 
     def read_label_file(self, image: Path, label_file: Path, has_polygons: bool) -> LabelledImage:
-        """Return `image` with the labels in its file. `has_polygons` is what `rows_have_polygons` said."""
+        """Return `image` with the labels from its label file, in the declared or the detected format.
+
+        `has_polygons` says whether the dataset's coordinate rows, as a whole, have more than four points.
+        """
         suffix = label_file.suffix.lower()
         if suffix == ".xml":
             return self.read_xml_file(image, label_file)
@@ -121,9 +127,10 @@ class PerImageReader:
         return LabelledImage(image, label_file, regions, size, label_format, label_format == "yolo")
 
     def read_row_file(self, text: str, label_file: Path, has_polygons: bool) -> list[LabelledRegion]:
-        """Return the regions in a file of coordinate rows, and note each default that decided one.
+        """Return the regions in a file of `x1,y1,…,xn,yn,text` rows, and record what had to be inferred.
 
-        A variant of ### such as `Latin,###` marks a region as ignored, unless `ignore_text` is exactly ###.
+        `has_polygons` says whether the dataset's rows, as a whole, have more than four points. A variant of
+        ### such as `Latin,###` marks a region as ignored, unless `ignore_text` is exactly ###.
         """
         context = self.context
         regions = read_coordinate_rows(text, label_file, self.points, has_polygons, context.problems)
@@ -156,7 +163,7 @@ class PerImageReader:
 
 
 def detect_text_format(suffix: str, text: str) -> LabelFormat:
-    """Return the default format for one image's label file that is not XML, from its suffix and its text."""
+    """Infer the format of a per-image label file, other than XML, from its suffix and its text."""
     if suffix == ".json":
         return "labelme"
     if suffix == ".gt":

@@ -20,10 +20,10 @@ def find_ppocrlabel_file(folder: Path) -> Path | None:
 def read_unlisted_images(
     images: list[Path], label_file: Path, encoding: str, context: ReadContext
 ) -> Iterator[LabelledImage]:
-    """Yield those `images` that a person has checked in PPOCRLabel, as images without text.
+    """Yield, with no regions, those `images` that a person has marked as checked in the tool PPOCRLabel.
 
-    `images` are the ones for which `label_file` has no line. PPOCRLabel writes no line both for an image
-    without text and for one that nobody has looked at, so the unchecked ones are left out with a warning.
+    `images` are the ones for which `label_file` has no line. That may mean that an image has no text, or that
+    nobody has looked at it yet, so the unchecked images are left out with a warning.
     """
     state_file = label_file.with_name("fileState.txt")
     lines = numbered_lines(read_text(state_file, encoding)) if state_file.is_file() else []

@@ -26,7 +26,7 @@ StatedSize = tuple[int, int] | None
 
 @dataclass(frozen=True)
 class LabelledRegion:
-    """One true piece of text on an image: its outline as (x, y) points, and what it says."""
+    """One ground-truth text region of an image: its outline as (x, y) points, and its transcription."""
 
     polygon: np.ndarray
     text: str
@@ -34,7 +34,7 @@ class LabelledRegion:
 
 
 class ImageEntry(NamedTuple):
-    """What a file of a whole dataset's labels says about one image, which has yet to be found on disk."""
+    """One image's entry in a whole dataset's label file. Its `name` is not yet resolved to a path."""
 
     name: str
     regions: list[LabelledRegion]
@@ -49,7 +49,7 @@ class LabelledImage:
     source: Path  # The labels were read from this file.
     regions: list[LabelledRegion]
     size: StatedSize = None
-    format: LabelFormat | None = None  # The tool behind a format tells how a photo was shown for labelling.
+    format: LabelFormat | None = None  # This hints at whether the labelling tool applied EXIF rotations.
     is_relative: bool = False  # If so, the coordinates are fractions of the image's width and height.
 
     def in_pixels(self, width: int, height: int) -> "LabelledImage":
@@ -60,9 +60,9 @@ class LabelledImage:
         return replace(self, regions=regions, is_relative=False)
 
     def fits_size(self, width: int, height: int) -> bool:
-        """Return whether the labels were made for an image of this size, as far as they state one.
+        """Return whether this size matches the image size in the label file, or True if it states none.
 
-        Labels in fractions fit any image of the stated proportions.
+        Labels in relative coordinates fit any image with the stated aspect ratio.
         """
         if self.size and self.is_relative:
             return math.isclose(self.size[0] * height, self.size[1] * width, rel_tol=0.02)
@@ -80,12 +80,12 @@ def polygon_of(numbers: Any) -> np.ndarray:
 
 
 def rectangle(left: float, top: float, right: float, bottom: float) -> np.ndarray:
-    """Return the four corners of a level box, clockwise from its top left."""
+    """Return the four corners of an axis-aligned box, clockwise from its top left."""
     return polygon_of([left, top, right, top, right, bottom, left, bottom])
 
 
 def rotate_about_centre(polygon: np.ndarray, degrees: float) -> np.ndarray:
-    """Return a polygon turned clockwise about the mean of its points."""
+    """Return a polygon rotated clockwise about the mean of its points."""
     if not degrees:
         return polygon
     centre = polygon.mean(axis=0)
@@ -93,7 +93,7 @@ def rotate_about_centre(polygon: np.ndarray, degrees: float) -> np.ndarray:
 
 
 def read_text(file: Path, encoding: str, max_bytes: int = LARGEST_FILE) -> str:
-    """Return the text of a label file. By default it may be as large as the labels of one image.
+    """Return the text of a label file of at most `max_bytes`. The default limit suits a per-image file.
 
     A stray NUL character is allowed, since a file that is full of them fails when it is parsed.
     """
@@ -101,9 +101,10 @@ def read_text(file: Path, encoding: str, max_bytes: int = LARGEST_FILE) -> str:
 
 
 def numbered_lines(text: str) -> list[tuple[int, str]]:
-    """Return the stripped lines of a text, each after its line number.
+    """Return `(line number, stripped line)` for each line of a text, counting from 1.
 
-    Lines of nothing but spaces and separators are left out, as a spreadsheet writes such for an empty row.
+    Lines of only whitespace, commas and semicolons are skipped, since a spreadsheet writes empty rows that
+    way.
     """
     lines = enumerate(text.split("\n"), 1)
     return [(number, line.strip()) for number, line in lines if line.strip(",; \t\xa0\r\f\v")]

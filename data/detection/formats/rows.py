@@ -22,15 +22,16 @@ from data.detection.formats.regions import (
     rotate_about_centre,
 )
 
-# This is the `points` key: the number of points in every row, any number, or None to judge from the rows.
+# This is the `points` key: the number of points in every row, any number, or None to infer it from the rows.
 Points = int | Literal["any"] | None
 
-# If no more than this share of the rows have extra numbers, those numbers are probably text, not points.
-POLYGON_SHARE = 0.05
-# At least this share of the rows with extra numbers must have six points or more, which 12,50 cannot explain.
-SIX_POINT_SHARE = 0.1
-YOLO_OVERSHOOT = 0.5  # The corners of YOLO's turned boxes may lie this share of a side outside the image.
-YOLO_JUDGED_ROWS = 8
+# If no more than this fraction of the rows have extra numbers, those numbers are probably text, not points.
+POLYGON_FRACTION = 0.05
+# At least this fraction of the rows with extra numbers must have six points or more. A fifth point alone may
+# be a text such as 12,50.
+SIX_POINT_FRACTION = 0.1
+YOLO_OVERSHOOT = 0.5  # The corners of YOLO's rotated boxes may lie this fraction of a side outside the image.
+YOLO_INSPECTED_ROWS = 8
 
 NUMBER = re.compile(r'\s*("?)[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?\1\s*', re.ASCII)
 # A row's separator is whatever follows its first number.
@@ -44,7 +45,7 @@ QUOTED_CELL = re.compile(r'"((?:[^"]|"")*)"')
 
 
 class Row:
-    """One line of a label file, split into `fields`. `numbers` counts the numeric fields at its start."""
+    """One line of a label file, split into `fields`. `number_count` counts the leading numeric fields."""
 
     def __init__(self, line: str) -> None:
         match = SEPARATOR.match(line)
@@ -63,7 +64,10 @@ class Row:
 
     @property
     def ends_in_amount(self) -> bool:
-        """Whether all that follows the first four points is a grouped number, such as 12,500,000."""
+        """Whether the rest of the row, after four points, is one number with thousands separators.
+
+        An example is the text 12,500,000, which could be mistaken for more coordinates.
+        """
         return bool(GROUPED_NUMBER.fullmatch(self.separator.join(self.fields[8:])))
 
     def parse_numbers(self, count: int) -> list[float]:
@@ -71,9 +75,9 @@ class Row:
         return [float(field.replace('"', "")) for field in self.fields[:count]]
 
     def yolo_fractions(self) -> list[float] | None:
-        """Return the numbers after the first, if the row starts as YOLO's do, and otherwise None.
+        """Return the row's relative coordinates if it looks like a YOLO row, and otherwise None.
 
-        A YOLO row starts with a whole number for the class, and then four or more fractions of the image.
+        A YOLO row starts with an integer class, followed by four or more fractions of the image's size.
         """
         if self.number_count < 5:
             return None
@@ -86,7 +90,7 @@ class Row:
         return None
 
     def region(self, points: int, line: int = 0) -> LabelledRegion:
-        """Return the row as a region of so many `points`, whose text is the rest of the row.
+        """Return the row as a region: the first `points` coordinate pairs, and the rest as its text.
 
         `line` is the row's number in its file. Raise a ValueError if the row has too few numbers.
         """
@@ -104,12 +108,12 @@ class Row:
 
 
 def is_yolo(text: str) -> bool:
-    """Return whether a label file's text looks like YOLO's fractions, rather than like rows in pixels.
+    """Return whether a label file's text looks like YOLO's relative coordinates, rather than pixels.
 
-    The two kinds of file have the same names. Half of the first rows are enough, so that a bad row in a YOLO
-    file gets the error for YOLO.
+    The file name does not distinguish the two formats. It is enough if half of the first few rows look like
+    YOLO's, so that a YOLO file with a bad row still gets YOLO's error message.
     """
-    rows = [Row(line) for _, line in numbered_lines(text)[:YOLO_JUDGED_ROWS]]
+    rows = [Row(line) for _, line in numbered_lines(text)[:YOLO_INSPECTED_ROWS]]
     yolo_rows = sum(row.yolo_fractions() is not None for row in rows)
     return bool(rows) and 2 * yolo_rows >= len(rows)
 
@@ -123,8 +127,8 @@ def holds_polygons(texts: Iterable[str]) -> bool:
     """Return whether a dataset has polygons of more than four points, given the text of each label file.
 
     One row cannot show this, since the numbers after its fourth point may be the start of its text. So the
-    answer is yes if more than POLYGON_SHARE of all the rows have such numbers, unless nearly all of those
-    have just a fifth point, which may as well be an amount with a decimal comma.
+    answer is yes if more than POLYGON_FRACTION of all rows have such extra numbers. The exception is when
+    nearly all of those rows have just a fifth point, which could equally be a text such as 12,50.
     """
     row_count = 0
     long_row_count = 0
@@ -136,17 +140,17 @@ def holds_polygons(texts: Iterable[str]) -> bool:
             if row.has_extra_numbers and not row.ends_in_amount:
                 long_row_count += 1
                 six_point_row_count += row.number_count >= 12
-    has_many_long_rows = long_row_count > POLYGON_SHARE * row_count
-    return has_many_long_rows and six_point_row_count >= SIX_POINT_SHARE * long_row_count
+    has_many_long_rows = long_row_count > POLYGON_FRACTION * row_count
+    return has_many_long_rows and six_point_row_count >= SIX_POINT_FRACTION * long_row_count
 
 
 def read_rows(
     text: str, source: object, points: Points, polygons: bool, problems: list[str]
 ) -> list[LabelledRegion]:
-    """Return the regions in a truth or result file that is scored without its image.
+    """Return the regions in a ground-truth or result file, for scoring without the image.
 
-    The file holds coordinate rows or Total-Text's records. YOLO's rows are a problem, since their fractions
-    need the size of the image. The arguments are those of `read_coordinate_rows`.
+    The file holds coordinate rows or Total-Text's records. YOLO's rows are reported in `problems`, since
+    their relative coordinates need the size of the image. The arguments are those of `read_coordinate_rows`.
     """
     if is_total_text(text):
         return read_total_text(text, source, problems)
@@ -166,7 +170,7 @@ def read_coordinate_rows(
         text: The content of the file.
         source: The name of the file, for messages.
         points: The number of points in every row, "any", or None if the user did not say.
-        polygons: Whether the dataset as a whole has polygons, which counts where `points` is None.
+        polygons: Whether the dataset as a whole has polygons, which matters only if `points` is None.
         problems: The list to which a message is added for each row that cannot be read.
     """
     regions = []
@@ -183,7 +187,7 @@ def has_other_ignore_mark(region: LabelledRegion) -> bool:
 
 
 def as_ignored(region: LabelledRegion) -> LabelledRegion:
-    """Return the same outline as a region that training and scoring ignore."""
+    """Return a copy of the region with the text ###, so that training and scoring ignore it."""
     return replace(region, text=IGNORED_TEXT)
 
 
@@ -214,7 +218,7 @@ def read_total_text(text: str, source: object, problems: list[str]) -> list[Labe
 def read_td500(text: str, source: object, problems: list[str]) -> list[LabelledRegion]:
     """Return the regions in a file of MSRA-TD500's rows, and add any bad row to `problems`.
 
-    A row is `index difficult x y w h radians`: a rectangle that is turned about its centre. It has no text.
+    A row is `index difficult x y w h radians`: a rectangle that is rotated about its centre. It has no text.
     """
     regions = []
     for number, line in numbered_lines(text):
@@ -232,7 +236,8 @@ def read_td500(text: str, source: object, problems: list[str]) -> list[LabelledR
 def count_points(row: Row, points: Points, dataset_has_polygons: bool) -> int:
     """Return how many points a row has before its text, or raise a ValueError if that is unclear.
 
-    `points` is what the user declared. Without it, a row has four points, unless the dataset has polygons.
+    `points` is what the user declared: a number, "any" or None. With None, a row has four points, unless the
+    dataset as a whole has polygons.
     """
     if isinstance(points, int):
         return points
@@ -260,12 +265,18 @@ def count_points(row: Row, points: Points, dataset_has_polygons: bool) -> int:
 
 
 def has_stray_fifth_point(region: LabelledRegion) -> bool:
-    """Return whether a region without text ends in a far-off fifth point, as the text 12,50 would give."""
+    """Return whether a region has no text, and a fifth point far from the first four.
+
+    That suggests a quadrilateral whose text, such as 12,50, was misread as a point.
+    """
     return len(region.polygon) == 5 and not region.text and not is_compact(region.polygon)
 
 
 def is_compact(polygon: np.ndarray) -> bool:
-    """Return whether a polygon is at most twice as long as the shape that its first four points make."""
+    """Return whether a polygon's bounding box is at most twice as long as that of its first four points.
+
+    If it is longer, the later points are probably numbers from the row's text, and not coordinates.
+    """
     return bool(np.ptp(polygon, axis=0).max() <= 2 * np.ptp(polygon[:4], axis=0).max())
 
 

@@ -34,7 +34,7 @@ log = logging.getLogger("labrig")
 
 @dataclass
 class LabelReader:
-    """The reader of a dataset's labels, with a method for each way of naming the images.
+    """Reads a dataset's labels from a folder of images, a list of images, or one annotations file.
 
     Each method returns the images that it can read, and adds a message to `context.problems` for the rest.
     Missing images go to `missing_images` instead, since the dataset may be allowed to skip them.
@@ -45,10 +45,11 @@ class LabelReader:
     context: ReadContext = field(default_factory=ReadContext)
     missing_images: list[str] = field(default_factory=list)
 
-    def folder(self, image_dir: Path, label_dir: Path | None = None) -> Iterator[LabelledImage]:
+    def read_folder(self, image_dir: Path, label_dir: Path | None = None) -> Iterator[LabelledImage]:
         """Return all the images in a folder, each with the labels from its file in `label_dir`.
 
-        By default, a folder that has no such files but a Label.txt is read as PPOCRLabel's.
+        If no `format` is set, a folder with a Label.txt and no per-image label files is read as the output of
+        the tool PPOCRLabel.
         """
         label_format = self.context.format
         images = images_in(image_dir)
@@ -75,7 +76,7 @@ class LabelReader:
     def read_ppocrlabel(
         self, images: list[Path], image_dir: Path, label_dir: Path
     ) -> Iterator[LabelledImage]:
-        """Yield the images that PPOCRLabel's Label.txt lists, and then the checked ones that have no text."""
+        """Yield the images in PPOCRLabel's Label.txt, then those that were checked and have no text."""
         label_file = find_ppocrlabel_file(label_dir)
         if label_file is None:
             raise InputError(f"{label_dir.absolute()} has no Label.txt; export the labels in PPOCRLabel")
@@ -98,10 +99,11 @@ class LabelReader:
         yield from labelled_images
 
     def read_db_list(self, data_dir: Path, list_file: Path, split: str | None) -> Iterator[LabelledImage]:
-        """Return the images that a list names in DB's layout, with their labels.
+        """Return the images that `list_file` names, with their labels, in the folder layout of DB.
 
-        They lie in `<split>_images/` of `data_dir`, and their label files in `<split>_gts/`. By default, as
-        in DB, the split is `train` if the list has that word in its name, and otherwise `test`.
+        In DB (the DBNet authors' project), the images are in `<split>_images/` under `data_dir`, and their
+        label files in `<split>_gts/`. By default the split is `train` if the list's file name contains that
+        word, and otherwise `test`.
         """
         if not split:
             split = "train" if "train" in list_file.name.lower() else "test"
@@ -116,7 +118,10 @@ class LabelReader:
         return PerImageReader(pairs, self.encoding, self.points, self.context).read_all()
 
     def report_unlabelled(self, images: list[Path], label_dir: Path) -> None:
-        """Add a problem for each of `images`, which have no label file, or note that it is itself missing."""
+        """Record an error for each of `images`, for which no label file was found.
+
+        An image that does not exist goes to `missing_images` instead, since it may be skipped.
+        """
         patterns = tuple(chain(*label_file_patterns(self.context.format)))
         for image in images:
             if image.is_file():
@@ -129,7 +134,7 @@ class LabelReader:
                 self.missing_images.append(f"there is no image {image.absolute()}")
 
     def read_annotations_file(self, label_file: Path, image_dir: Path) -> Iterator[LabelledImage]:
-        """Yield the images in one file of a whole dataset's labels, whose names start from `image_dir`.
+        """Yield each image in a whole dataset's label file. Image paths are relative to `image_dir`.
 
         By default, a file named `.xml` is read as CVAT's, and any other as JSON or PaddleOCR's lines.
         """
@@ -174,7 +179,10 @@ class LabelReader:
     def read_label_studio_export(
         self, text: str, label_file: Path, locator: ImageLocator
     ) -> Iterator[LabelledImage]:
-        """Yield the images in Label Studio's export. Two that lead to one local file are a problem."""
+        """Yield the images in a Label Studio export, with their labels.
+
+        If two different images on the server resolve to the same local file, that is reported as a problem.
+        """
         self.context.record_format("label_studio")
         server_names: dict[Path, str] = {}
         for name, regions, size in read_label_studio(text, label_file, self.context):

@@ -16,7 +16,7 @@ from data.detection.formats.xml_tree import child_texts, collect_problems_at, li
 
 
 def read_voc(root: Element, image: Path, source: Path, context: ReadContext) -> LabelledImage:
-    """Return `image` with the labels in its Pascal VOC file, `source`, whose tree is `root`."""
+    """Return `image` with the labels from its Pascal VOC file. `source` is the file, `root` its tree."""
     regions = []
     for element in root.iter("object"):
         with collect_problems_at(element, context.problems):

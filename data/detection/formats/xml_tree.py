@@ -11,7 +11,7 @@ from data.detection.formats.regions import collect_problems
 from data.files.encodings import read_bytes, read_text
 
 LARGEST_XML_BYTES = 2**27
-MOST_LEVELS = 100
+MAX_DEPTH = 100
 
 
 class PlacedElement(Element):
@@ -22,10 +22,10 @@ class PlacedElement(Element):
 
 
 def read_xml(file: Path, encoding: str) -> Element:
-    """Return the root element of an XML file, or raise an InputError that gives the line of its fault.
+    """Return the root element of an XML file, or raise an InputError with the line of the error.
 
     Tags lose their namespace prefixes, which differ between a format's versions. If `encoding` is the
-    default, UTF-8, then the file's own declaration of its encoding counts.
+    default, UTF-8, the encoding that the file itself declares is used.
     """
     content: bytes | str
     if encoding in ("utf-8", "utf-8-sig"):
@@ -37,11 +37,11 @@ def read_xml(file: Path, encoding: str) -> Element:
     open_tags: list[str] = []
 
     def start_element(tag: str, attributes: dict[str, str]) -> None:
-        """Open an element in the tree, and give it the parser's present line."""
+        """Handle a start tag: open its element in the tree, and record its file and line number."""
         open_tags.append(tag.rpartition(":")[2])
         line = parser.CurrentLineNumber
-        if len(open_tags) > MOST_LEVELS:
-            raise InputError(f"{file}:{line}: nested past the limit of {MOST_LEVELS} levels")
+        if len(open_tags) > MAX_DEPTH:
+            raise InputError(f"{file}:{line}: nested past the limit of {MAX_DEPTH} levels")
         element = cast(PlacedElement, builder.start(open_tags[-1], attributes))
         element.file = file
         element.line = line
