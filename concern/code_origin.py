@@ -1,4 +1,4 @@
-"""Telling where a class or a file of code comes from: the user, labrig or another library."""
+"""Finding out whether a class or a source file belongs to the user, to labrig or to another library."""
 
 import sys
 import sysconfig
@@ -16,7 +16,7 @@ INSTALLATION_FOLDERS = {"site-packages", "dist-packages"}
 
 
 def is_library_instance(value: Any, module_name: str, class_name: str) -> bool:
-    """Return whether the value is an instance of a class of an optional library, without importing that.
+    """Return `isinstance(value, module_name.class_name)`, without importing that optional library.
 
     If the library's module has not been imported, no instance of the class can exist.
     """
@@ -32,7 +32,7 @@ def is_labrig_file(filename: str) -> bool:
 
 @cache
 def is_user_file(filename: str) -> bool:
-    """Return whether a file of code belongs neither to Python, nor to labrig, nor to an installed package."""
+    """Return whether a source file is outside the standard library, labrig and the installed packages."""
     path = Path(filename)
     if filename.startswith("<frozen") or path.is_relative_to(STANDARD_LIBRARY):
         return False
@@ -40,17 +40,17 @@ def is_user_file(filename: str) -> bool:
 
 
 def is_user_module(module: ModuleType | None) -> bool:
-    """Return whether the module was loaded from a file of the user's, or is that of a notebook's cells."""
+    """Return whether the module was loaded from a user's file, or is a notebook's `__main__`."""
     if filename := getattr(module, "__file__", None):
         return is_user_file(filename)
     return module is sys.modules["__main__"]
 
 
 def is_user_class(cls: type) -> bool:
-    """Return whether the class is defined in a file of the user's, or in a notebook."""
+    """Return whether the class is defined in one of the user's files, or in a notebook."""
     return is_user_module(sys.modules.get(cls.__module__))
 
 
 def is_labrig_class(cls: type) -> bool:
-    """Return whether labrig itself defines the class, which is not so for a user's subclass."""
+    """Return whether labrig itself defines the class. A user's subclass of a labrig class gives False."""
     return is_labrig_file(getattr(sys.modules.get(cls.__module__), "__file__", None) or "")

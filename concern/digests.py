@@ -1,4 +1,4 @@
-"""Digests: short numbers that tell whether two values are equal, also between processes and between runs."""
+"""Digests: checksums for comparing values by content, even across processes and runs."""
 
 import itertools
 import zlib
@@ -18,8 +18,8 @@ from concern.tensors import is_dense, raw_bytes
 
 MAX_DEPTH = 12
 
-# The objects that a thorough digest has met, by their ids, each with its digest. Holding an object keeps its
-# id from being used again.
+# A thorough digest caches `id(object): (object, digest)`. The reference to the object stops Python from
+# reusing its id.
 ObjectDigests = dict[int, tuple[Any, int]]
 
 
@@ -27,18 +27,22 @@ def digest(value: Any, *, thorough: bool = False) -> int:
     """Return a 32-bit checksum of a value, which is the same for equal content in every process.
 
     It covers scalars and the bytes of dense tensors and arrays, inside mappings, lists, tuples, sets and
-    dataclasses. A PIL image counts by its size, and any other object by the name of its class.
-    Checkpoints hold such digests of a stream's next samples, so their values must never change.
+    dataclasses. A PIL image contributes only its size, and any other object only the name of its class.
+    Checkpoints store such digests of an iterable dataset's next samples, so the algorithm must never change.
 
-    With `thorough`, it also covers shapes and dtypes, sparse tensors, an image's pixels, a generator's state
-    and the state of any other object, and a plain dict's order does not count. That takes longer and decodes
-    images. Compare a thorough digest only with another thorough one, and do not store it.
+    With `thorough`, it also covers shapes and dtypes, sparse tensors, an image's pixels, a random generator's
+    state and the state of any other object, and a plain dict's order does not count. That takes longer and
+    decodes images. Compare a thorough digest only with another thorough one, and do not store it.
     """
     return digest_to_depth(value, MAX_DEPTH, {} if thorough else None)
 
 
 def digest_to_depth(value: Any, depth: int, objects: ObjectDigests | None) -> int:
-    """Return the digest of the first `depth` levels of a value. It is thorough unless `objects` is None."""
+    """Return the digest of a value, ignoring whatever is nested more than `depth` levels deep.
+
+    `objects` is None for a quick digest. For a thorough one (see `digest`), it caches the digests of the
+    objects visited so far.
+    """
     is_thorough = objects is not None
     if isinstance(value, SCALAR_TYPES):
         return digest_of_repr(value)
@@ -60,7 +64,7 @@ def digest_to_depth(value: Any, depth: int, objects: ObjectDigests | None) -> in
     if objects is None:
         return digest_of_repr(type(value).__name__)  # The object's own `repr` may hold an address.
     if id(value) not in objects:
-        objects[id(value)] = value, 0  # This stands for the object where it refers to itself.
+        objects[id(value)] = value, 0  # If the object refers to itself, that reference gets the digest 0.
         state_digest = digest_to_depth(state_of(value), depth - 1, objects)
         objects[id(value)] = value, digest_of_repr((type(value).__name__, state_digest))
     return objects[id(value)][1]
@@ -76,7 +80,10 @@ def digest_of_pixels(image: Image.Image) -> int:
 
 
 def digest_of_array(array: torch.Tensor | np.ndarray, depth: int, objects: ObjectDigests | None) -> int:
-    """Return the thorough digest of a tensor or an array, which covers its dtype, shape and values."""
+    """Return the thorough digest of a tensor or an array, which covers its dtype, shape and values.
+
+    `depth` and `objects` are needed only for a NumPy array of Python objects. See `digest_to_depth`.
+    """
     if isinstance(array, np.ndarray) and array.dtype.hasobject:
         return digest_to_depth(array.tolist(), max(depth - 1, 0), objects)
     if isinstance(array, np.ndarray) or is_dense(array):
@@ -88,10 +95,10 @@ def digest_of_array(array: torch.Tensor | np.ndarray, depth: int, objects: Objec
 
 
 def state_of(value: Any) -> Any:
-    """Return the values that make up an object which is no container, for a thorough digest.
+    """Return the state from which a thorough digest is computed, for an object that is not a container.
 
-    They are what pickling would save. That reaches the state of objects written in C, such as dates, and
-    leaves out the caches and handles that a class excludes. Nothing is pickled or unpickled.
+    The state is what pickling would save. That includes the state of objects implemented in C, such as dates,
+    and omits the caches and handles that a class excludes. Nothing is pickled or unpickled.
     """
     if isinstance(value, (*GENERATOR_TYPES, itertools.count)):
         return generator_state(value)
@@ -99,9 +106,9 @@ def state_of(value: Any) -> Any:
         return value.__name__
     try:
         reduction = value.__reduce_ex__(2)
-    except Exception:  # A class may refuse with any error, as locks and open files do.
+    except Exception:  # An unpicklable object, such as a lock or an open file, may raise any error.
         return stored_attributes(value)
-    # A string names a global object. A tuple has a constructor, its arguments and then the state.
+    # The reduction is either the name of a global object, or `(constructor, arguments, state, ...)`.
     return reduction if isinstance(reduction, str) else reduction[1:3]
 
 
@@ -114,7 +121,7 @@ def array_bytes(array: torch.Tensor | np.ndarray) -> np.ndarray:
         if not is_dense(array):
             return np.zeros(0, np.uint8)
         row = array.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
-        # A lone value counts as contiguous whatever its stride, but `view` refuses any stride other than 1.
+        # A one-element tensor is contiguous whatever its stride, but `view` requires a stride of 1.
         if row.stride() != (1,):
             row = row.clone(memory_format=torch.contiguous_format)
         return row.view(torch.uint8).numpy()

@@ -21,7 +21,8 @@ class RunError(Exception):
 class TooLittleMemory(InputError, MemoryError):
     """The experiment's settings need more memory than the machine has.
 
-    It is a MemoryError too, so that a search and the batch-size finder know its cause by its type.
+    It is a MemoryError too, so that a hyperparameter search and the batch-size finder can recognise it as
+    running out of memory.
     """
 
 
@@ -37,7 +38,7 @@ def raise_together(heading: str, problems: Sequence[str]) -> None:
 
 @contextmanager
 def naming_file_in_errors(file: object) -> Iterator[None]:
-    """Add the file's name to any error that the block raises, unless its message has the name already.
+    """Add the name of `file` to any error raised in the block, unless the message already contains it.
 
     An InputError gets the name before its message, and any other error gets a note. Nothing is added if
     `file` is None or empty.
@@ -60,9 +61,10 @@ def nearest(word: str, names: Iterable[str]) -> str | None:
 
 
 def suggest(word: str, names: Iterable[str], otherwise: str = "") -> str:
-    """Return advice for an error message about a `word` that is none of the allowed `names`.
+    """Return the advice for an error message about a `word` that is not among the allowed `names`.
 
-    The advice is the nearest name. If no name is close, it is `otherwise`, or else a list of the names.
+    If a name is spelt similarly, the advice is "did you mean …?". If not, it is the text `otherwise`, or a
+    list of the names if `otherwise` is empty.
     """
     choices = list(names)
     if match := nearest(word, choices):
@@ -78,4 +80,7 @@ def suggest(word: str, names: Iterable[str], otherwise: str = "") -> str:
 
 
 class UndeclaredError(InputError):
-    """A fact that decides a result was not declared and cannot be observed. The message names its key."""
+    """A result depends on a fact that labrig cannot observe and that the user has not declared.
+
+    The message names the key with which to declare the fact.
+    """

@@ -30,11 +30,12 @@ PACKAGES = {
     "transformers": "transformers",
     "wandb": "wandb",
 }
+# An installation that only runs ONNX files may lack these dependencies.
 LEFT_OUT_FOR_ONNX = ("torch", "tensorboardX", "huggingface_hub", "safetensors", "rapidfuzz")
 
 
 def missing_library(name: str) -> tuple[str, str] | None:
-    """Return a problem and its fix, if the dotted `name` is in an optional library that is not installed.
+    """Return `(problem, fix)` texts if the dotted `name` belongs to an optional library that is missing.
 
     Return None if the library is installed, or is not one of `PACKAGES`.
     """
@@ -46,8 +47,8 @@ def missing_library(name: str) -> tuple[str, str] | None:
 
 def is_installed(library: str) -> bool:
     """Return whether a library can be imported, without importing it."""
-    # Python takes any folder of that name, such as the user's `datasets/` or `wandb/`, for a package. Unlike
-    # the library, such a package has no file.
+    # Python treats any folder of that name, such as the user's `datasets/` or `wandb/`, as a namespace
+    # package. Unlike the real library, a namespace package has no `__file__`.
     if library in sys.modules:
         return getattr(sys.modules[library], "__file__", None) is not None
     return getattr(importlib.util.find_spec(library), "origin", None) is not None
@@ -55,10 +56,10 @@ def is_installed(library: str) -> bool:
 
 @contextmanager
 def explaining_torch(subject: str) -> Iterator[None]:
-    """Turn the block's failure to import torch into an InputError which says that `subject` needs torch.
+    """If the block fails to import torch, raise an InputError which says that `subject` needs torch.
 
-    labrig requires torch, but it may have been installed without torch and the other libraries of
-    `LEFT_OUT_FOR_ONNX`, in order to run ONNX files alone.
+    labrig depends on torch, but a user who only runs ONNX files may have installed it with `--no-deps`. The
+    other libraries in `LEFT_OUT_FOR_ONNX` are then missing too, and get the same message.
     """
     try:
         yield
@@ -72,7 +73,10 @@ def explaining_torch(subject: str) -> Iterator[None]:
 
 
 def require(name: str) -> ModuleType:
-    """Import and return a module of an optional library, or raise an InputError with its install command."""
+    """Import and return a module of an optional library.
+
+    If the library is missing, raise an InputError that shows the command to install it.
+    """
     if complaint := missing_library(name):
         raise InputError("; ".join(complaint))
     return importlib.import_module(name)

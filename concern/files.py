@@ -11,6 +11,7 @@ from concern.errors import InputError
 
 PARTIAL_SUFFIX = ".partial"
 LONGEST_NAME = 200  # in bytes
+LONGEST_NUMBERED_STEM = 150  # in characters; a long stem is cut to leave room for a number such as `~2`
 
 
 @contextmanager
@@ -48,13 +49,16 @@ def sync_folder(folder: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Write text to a file as UTF-8, replacing the file whole or not at all."""
+    """Write text to a file as UTF-8, atomically: a crash leaves either the old file or the new one."""
     with atomically(path) as file:
         file.write(text.encode(errors="backslashreplace"))
 
 
 def make_folder(folder: Path, option: str) -> Path:
-    """Create and return a folder, or raise an InputError that names the `option` which chooses its place."""
+    """Create `folder`, with any missing parents, and return it.
+
+    If that fails, raise an InputError that suggests choosing another place with `option`, a flag or a key.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -83,9 +87,9 @@ class UniqueNames:
         count = self.counts[name.casefold()] = self.counts.get(name.casefold(), 0) + 1
         if count == 1:
             return name
-        return self(f"{safe_name(stem)[:150]}~{count}", suffix)
+        return self(f"{safe_name(stem)[:LONGEST_NUMBERED_STEM]}~{count}", suffix)
 
 
 def display_path(path: Path) -> str:
-    """Return a path as messages show it: relative to the working directory if it lies inside, else whole."""
+    """Return a path for a message: relative to the working directory if it is inside, else unchanged."""
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -21,7 +21,7 @@ def seconds_in(text: str) -> float:
         return 0
     total = 0.0
     for amount, unit in re.findall(AMOUNT, text):
-        singular = unit.removesuffix("s") if len(unit) > 2 else unit  # `ms` is no plural of `m`.
+        singular = unit.removesuffix("s") if len(unit) > 2 else unit  # `ms` is not the plural of `m`.
         if singular not in SECONDS:
             return 0
         total += float(amount) * SECONDS[singular]
@@ -29,13 +29,16 @@ def seconds_in(text: str) -> float:
 
 
 class Parsed:
-    """The base of the types that a user writes as a number or a short text, and that pydantic can check."""
+    """The base class for a setting that is parsed from a number or a short text, such as `2 epochs`.
+
+    pydantic validates an argument that is annotated with a subclass by calling the subclass's `parse`.
+    """
 
     description = ""
 
     @classmethod
     def parse(cls, value: Any) -> Self:
-        """Return the value that the user's number or text stands for, or raise a ValueError with advice."""
+        """Convert the user's number or text to an instance, or raise a ValueError that says what to write."""
         raise NotImplementedError
 
     @classmethod
@@ -60,7 +63,7 @@ class Duration(Parsed):
 
     @classmethod
     def parse(cls, value: Any) -> Self:
-        """Return the span for a number of seconds or for text such as `1h 30min`, or raise a ValueError."""
+        """Parse a number of seconds or a text such as `1h 30min`. Raise ValueError for anything else."""
         seconds = value if type(value) in (int, float) else seconds_in(str(value).strip().lower())
         if not 0 < seconds < 1e12:
             raise ValueError("write seconds, or text such as `45min`, `1h 30min` or `12:00:00`")
@@ -71,7 +74,7 @@ class Duration(Parsed):
 class Interval(Parsed):
     """How often something happens in a run: once in every `amount` steps, epochs or seconds.
 
-    With the unit `time`, it happens `amount` times in all, spread evenly over the run.
+    With the unit `time`, as in `20 times`, it happens `amount` times in all, spread evenly over the run.
     """
 
     amount: float
@@ -84,7 +87,7 @@ class Interval(Parsed):
 
     @classmethod
     def parse(cls, value: Any) -> Self:
-        """Return the interval for a number of steps or for text such as `2 epochs`, or raise a ValueError."""
+        """Parse a number of steps or a text such as `2 epochs`. Raise ValueError for anything else."""
         text = f"{value} steps" if type(value) is int else str(value).strip().lower()
         if seconds := seconds_in(text):
             return cls(seconds, "second")

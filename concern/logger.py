@@ -16,14 +16,14 @@ class Logger:
     """The settings for where runs are kept and how they report.
 
     Args:
-        log_dir: The save root, which is the folder that holds the runs.
+        log_dir: The folder in which the runs are saved, also called the save root.
         log_interval: How often the mean losses are recorded.
         level: The least severe message that the terminal shows.
         verbose: Also show the time of each phase of a step.
         tensorboard: Write curves and pictures to `summaries/`.
         wandb: Also log to Weights & Biases, with WandbWriter's defaults.
         writers: Further places to send the logged values to.
-        database_dir: DB's second folder for logs, which has no effect in labrig.
+        database_dir: Has no effect. It is accepted for the files of DB, the DBNet authors' project.
     """
 
     log_dir: Path = Path("workspace")
@@ -37,7 +37,7 @@ class Logger:
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-        """Yield a mistake for the check to report if `wandb` is on and its library is not installed."""
+        """Yield an Objection, which fails the config check, if `wandb` is true but is not installed."""
         if arguments.get("wandb"):
             for objection in WandbWriter.objections({}):
                 yield replace(objection, key="wandb")

@@ -1,4 +1,4 @@
-"""When Python collects garbage, and when glibc hands freed memory back to the system."""
+"""Controlling when Python collects garbage, and when glibc returns freed memory to the system."""
 
 import ctypes
 import gc
@@ -15,7 +15,8 @@ def set_malloc_limits(mmap_from: int, trim_from: int) -> None:
     """Set when glibc's malloc returns freed memory to the system. With another C library, do nothing.
 
     Args:
-        mmap_from: An allocation of this many bytes is returned as soon as it is freed. The limit is 32 MiB.
+        mmap_from: An allocation of at least this many bytes is returned as soon as it is freed. glibc accepts
+            values up to 32 MiB.
         trim_from: Free memory at the end of the heap is returned once it reaches this many bytes.
     """
     if platform.libc_ver()[0] == "glibc":
@@ -28,7 +29,7 @@ def set_malloc_limits(mmap_from: int, trim_from: int) -> None:
 def collector_paused() -> Iterator[None]:
     """Turn Python's garbage collector off for the block.
 
-    A large import makes a great many objects and no garbage, so collecting meanwhile only costs time.
+    A large import creates many objects but no garbage, so collections during the import only waste time.
     """
     was_enabled = gc.isenabled()
     gc.disable()

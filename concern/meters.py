@@ -32,7 +32,7 @@ class AverageMeter:
 class RunningMeans:
     """Several weighted means, each under a name.
 
-    Tensors stay on their device until `take` is called, so adding one does not wait for a GPU.
+    Tensors stay on their device until `take` is called, so `add` causes no GPU sync.
     """
 
     def __init__(self) -> None:
@@ -46,13 +46,13 @@ class RunningMeans:
         self.weights[name] = self.weights.get(name, 0) + weight
 
     def merge(self, state: dict[str, Any]) -> None:
-        """Add all that another RunningMeans has collected, given its `state_dict()`."""
+        """Add in the sums and weights of another RunningMeans, given as its `state_dict()`."""
         for name, total in state["sums"].items():
             self.sums[name] = self.sums.get(name, 0) + total
             self.weights[name] = self.weights.get(name, 0) + state["weights"][name]
 
     def take(self) -> dict[str, float]:
-        """Return each mean as a float, by name, and forget all values so that new means begin."""
+        """Return each mean as a float, by name, and reset all the means."""
         means = {name: float(total) / self.weights[name] for name, total in self.sums.items()}
         self.sums, self.weights = {}, {}
         return means
@@ -72,7 +72,7 @@ class PhaseTimer:
         self.mark = perf_counter()
 
     def restart(self) -> None:
-        """Forget the seconds so far, and measure the next lap from this moment."""
+        """Reset the totals of all phases, and start the next lap now."""
         self.seconds.clear()
         self.mark = perf_counter()
 

@@ -8,7 +8,8 @@ A container is a mapping, a list, a tuple or an instance of a dataclass. Any oth
     map_leaves(batch, lambda path, leaf: path[-1])  # {"x": "x", "names": [0, 1]}
     replace_at(batch, {("names",): Unreadable()})  # {"x": x, "names": <the placeholder>}
 
-`concern.tensors` has the same for tensors alone. `concern.attributes` looks inside any other object.
+`concern.tensors` has similar functions that visit only tensors. `concern.attributes` looks inside any other
+object.
 """
 
 import copy
@@ -27,7 +28,7 @@ def is_named_tuple(value: Any) -> bool:
 
 def named_children(value: Any) -> dict[Any, Any] | None:
     """Return the items of a mapping, a named tuple or a dataclass by name, or None for any other value."""
-    if isinstance(value, (dict, Mapping)):  # the check for a dict is much the faster one
+    if isinstance(value, (dict, Mapping)):  # The check for dict comes first because it is much faster.
         return dict(value.items())
     if is_named_tuple(value):
         return dict(zip(value._fields, value, strict=True))
@@ -44,7 +45,7 @@ def children_of(value: Any) -> dict[Any, Any] | None:
 
 
 def with_children(container: Any, children: dict[Any, Any]) -> Any:
-    """Return a container of the same type as `container`, with `children` in place of its values.
+    """Return a copy of `container`, of the same type, whose values are replaced by `children`.
 
     `children` has the keys that `children_of` gives. The original container is not changed.
     """
@@ -66,9 +67,10 @@ def with_children(container: Any, children: dict[Any, Any]) -> Any:
 
 
 def read_only_mapping_with(mapping: Any, items: dict[Any, Any]) -> Mapping[Any, Any]:
-    """Return a read-only mapping like `mapping` that holds `items`.
+    """Return a mapping of the same class as the read-only `mapping`, but with the values in `items`.
 
-    As in torch's collation, the result is a dict if the mapping's class cannot be built from one.
+    If no value differs, `mapping` itself is returned. As in torch's `default_collate`, the result is a dict
+    if the class cannot be built from one.
     """
     if all(map(operator.is_, mapping.values(), items.values())):
         return mapping
@@ -79,9 +81,10 @@ def read_only_mapping_with(mapping: Any, items: dict[Any, Any]) -> Mapping[Any, 
 
 
 def leaves(value: Any, is_leaf: IsLeaf | None = None, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    """Yield each leaf of a nested value after its path.
+    """Yield `(path, leaf)` for each leaf of a nested value. A leaf is any value but a container.
 
-    A container for which `is_leaf` is true counts as one leaf.
+    For example, `{"a": [x]}` gives `(("a", 0), x)`. A container for which `is_leaf` is true counts as one
+    leaf. `path` is put before every path.
     """
     children = None if is_leaf and is_leaf(value) else children_of(value)
     if children is None:
@@ -106,9 +109,10 @@ def map_leaves(
 
 
 def replace_at(value: Any, replacements: Mapping[KeyPath, Any], path: KeyPath = ()) -> Any:
-    """Return a copy of a nested value that holds each of `replacements` at its path.
+    """Return a copy of a nested value in which the value at each path of `replacements` is replaced.
 
-    A path may end at a leaf or at a whole container. All other containers are copied, and no leaf is.
+    A path, such as `("names", 0)`, may lead to a leaf or to a whole container. The other containers are
+    copied, but their leaves are not. The argument `path` is the path of `value` itself, for the recursion.
     """
     if path in replacements:
         return replacements[path]
@@ -120,7 +124,7 @@ def replace_at(value: Any, replacements: Mapping[KeyPath, Any], path: KeyPath = 
 
 
 class Unreadable:
-    """A placeholder that raises TypeError at any use, to find out whether a model reads a value of its batch.
+    """A placeholder that raises TypeError on any use, to detect whether a model reads a batch entry.
 
     `on_read` is called before the error is raised, so a use is noticed even if the model catches the error.
     `isinstance` counts as a use, so put the placeholder into a batch after all other work on the batch.

@@ -1,16 +1,16 @@
-"""Names that users of Lightning, transformers and Hydra write from habit, and labrig's in their place.
+"""Option names from Lightning, transformers and Hydra, with their equivalents in labrig.
 
-The tables word the hints in error messages.
+The tables are used for the hints in error messages.
 """
 
 
-def by_each_name(table: dict[str, str]) -> dict[str, str]:
+def expand_keys(table: dict[str, str]) -> dict[str, str]:
     """Expand a table whose keys list several names, separated by spaces, into one entry for each name."""
     return {name: value for names, value in table.items() for name in names.split()}
 
 
 # These map another tool's option to labrig's key, flag or command.
-SETTINGS = by_each_name(
+SETTINGS = expand_keys(
     {
         "max_epochs num_train_epochs": "train.epochs",
         "max_steps": "train.steps",
@@ -56,11 +56,11 @@ HYDRA_KEYS = {
 # These map Lightning's values of `precision` to labrig's.
 PRECISIONS = {"bf16-mixed": "bf16", "16-mixed": "fp16", "32-true": "fp32"}
 
-# Other tools take these for the newest checkpoint, which labrig calls `auto`.
+# In other tools these values mean the newest checkpoint, which labrig calls `auto`.
 NEWEST_CHECKPOINT = ("last", "last.ckpt", "latest", "true", "True")
 
 # These map the methods of other tools' callbacks to those of labrig's hooks.
-CALLBACK_METHODS = by_each_name(
+CALLBACK_METHODS = expand_keys(
     {
         "setup on_fit_start on_train_start on_train_begin on_init_end": "before_train",
         "on_train_epoch_start on_epoch_begin": "before_epoch",

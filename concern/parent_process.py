@@ -1,4 +1,4 @@
-"""Ending a process when the one that started it is signalled or killed."""
+"""Forwarding signals to a child process, and ending a child process when its parent dies."""
 
 import os
 import signal
@@ -11,20 +11,20 @@ PARENT_PID_VARIABLE = "LABRIG_PARENT"  # A labrig command that starts others put
 POLL_SECONDS = 0.1
 
 
-def pass_signal(child: int, number: int) -> None:
-    """Send signal `number` to the process whose id is `child`, unless that process has ended."""
-    # On Windows, Ctrl-C reaches the child through the console, and sending it would kill it before it saves.
-    if sys.platform == "win32" and number == signal.SIGINT:
+def pass_signal(child_pid: int, signal_number: int) -> None:
+    """Send a signal to a child process, unless that process has already ended."""
+    # On Windows the console already sends Ctrl-C to the child, and os.kill would end it before it can save.
+    if sys.platform == "win32" and signal_number == signal.SIGINT:
         return
     with suppress(ProcessLookupError):
-        os.kill(child, number)
+        os.kill(child_pid, signal_number)
 
 
-def exit_with_parent(parent: int) -> None:
-    """Start a thread that ends this process as soon as its parent, whose id is `parent`, has died."""
+def exit_with_parent(parent_pid: int) -> None:
+    """Start a thread that ends this process as soon as its parent dies. On Windows, do nothing."""
 
     def poll_parent() -> None:
-        while os.getppid() == parent:
+        while os.getppid() == parent_pid:
             time.sleep(POLL_SECONDS)
         os._exit(1)
 
@@ -35,5 +35,5 @@ def exit_with_parent(parent: int) -> None:
 
 def exit_with_launcher() -> None:
     """If another labrig command started this process, end this process when that command dies."""
-    if parent := os.environ.pop(PARENT_PID_VARIABLE, None):
-        exit_with_parent(int(parent))
+    if parent_pid := os.environ.pop(PARENT_PID_VARIABLE, None):
+        exit_with_parent(int(parent_pid))

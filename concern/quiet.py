@@ -9,8 +9,8 @@ from contextlib import ExitStack
 class IgnoringWarnings:
     """A context manager that hides Python's warnings, and that several threads may be inside at once.
 
-    Two threads whose `catch_warnings` blocks overlap can leave all warnings off for good. So the threads
-    share one such block, which the first to enter opens and the last to leave closes.
+    Two threads whose `catch_warnings` blocks overlap can leave all warnings off permanently. So the threads
+    share one such block, which is opened by the first thread to enter and closed by the last thread to leave.
     """
 
     def __init__(self) -> None:
@@ -21,7 +21,10 @@ class IgnoringWarnings:
             os.register_at_fork(after_in_child=self.forget_other_threads)
 
     def forget_other_threads(self) -> None:
-        """Turn warnings back on in a forked child, which lacks the threads that would have done so."""
+        """Reset the state in a forked child process, which turns warnings back on.
+
+        The threads that were inside the context do not exist in the child, so they would never leave it.
+        """
         self.lock = threading.Lock()
         self.open_blocks = 0
         self.stack.close()

@@ -20,16 +20,19 @@ from concern.snapshots import are_unchanged
 from concern.tensors import is_dense, is_identical
 
 MUTABLE_CONTAINERS = (dict, OrderedDict, defaultdict, Counter, list, set, deque)
-COPIED_PARAMETER_BYTES = 16 << 20
-SAMPLED_VALUES = 16  # of a parameter that is too large to copy
+COPIED_PARAMETER_BYTES = 16 << 20  # A snapshot copies at most this many bytes of parameters.
+SAMPLED_VALUES = 16  # A snapshot keeps this many values of a parameter that is too large to copy.
 
 
 @contextmanager
 def dry_running(parts: Sequence[Any], device: torch.device) -> Iterator[None]:
-    """Run the block without gradients, and then restore the parts of a model and the random generators.
+    """Run the block without gradients, and then restore the model's state and the random generators.
 
-    The block may set `training` of any module. Compiled code is run eagerly, since a compilation for a single
-    call would be slow, and would hide the operations from whoever observes them.
+    This lets labrig observe a forward pass without affecting the run. `parts` holds the model, or the objects
+    that it consists of. The block may switch any module between train and eval mode.
+
+    Compiled code runs eagerly, since compiling for a single call would be slow, and would hide the operations
+    from the observer.
     """
     snapshot = ModelSnapshot(parts)
     device_module = torch.get_device_module(device)
@@ -44,10 +47,11 @@ def dry_running(parts: Sequence[Any], device: torch.device) -> Iterator[None]:
 
 
 class ModelSnapshot:
-    """What a forward pass may change in a model's parts: attributes, containers, generators and tensors.
+    """A copy of the model state that a forward pass may change, for `restore` to put back.
 
-    A forward pass seldom writes to a parameter, and a large model has no room for a second copy. So only the
-    smallest parameters are copied, and of each other one a few values are kept to notice a change by.
+    It covers attributes, containers, random generators and tensors. A forward pass seldom writes to a
+    parameter, and a large model leaves no memory for a second copy. So only the smallest parameters are
+    copied. For each larger parameter, a few values are kept in order to detect a change.
     """
 
     def __init__(self, parts: Sequence[Any]) -> None:
@@ -59,30 +63,33 @@ class ModelSnapshot:
         self.restorers: list[Callable[[], Any]] = []
         self.sampled_parameters: list[tuple[Tensor, Tensor]] = []
         parameters = []
-        for _, value in walk_objects([("", root) for root in roots], self.held_by, max_depth=4):
+        for _, value in walk_objects([("", root) for root in roots], self.children_to_walk, max_depth=4):
             if not isinstance(value, Tensor):
                 self.remember_object(value)
-            elif isinstance(value, nn.Parameter) and is_plain(local_shard(value)):
+            elif isinstance(value, nn.Parameter) and is_plain_tensor(local_shard(value)):
                 parameters.append(local_shard(value))
-            elif is_plain(value):
+            elif is_plain_tensor(value):
                 self.restorers.append(partial(restore_tensor, value, value.detach().clone()))
         self.remember_parameters(parameters)
 
     def is_part_of_model(self, value: Any) -> bool:
-        """Return whether the value is a module, or of a class from the package of one of the model's parts.
+        """Return whether the value is an nn.Module, or its class comes from one of the model's packages.
 
-        Other objects, such as a writer with its thread or torch's state of sharding, must be left alone.
+        Other objects, such as a log writer with its thread or torch's sharding state, must not be restored.
         """
         return isinstance(value, nn.Module) or package_of(type(value)) in self.packages
 
-    def held_by(self, path: str, holder: Any) -> Iterable[PathAndValue]:
-        """Return the objects directly inside a container or a part of the model, for `walk_objects`."""
+    def children_to_walk(self, path: str, holder: Any) -> Iterable[PathAndValue]:
+        """Return the objects directly inside `holder` if it is a container or a part of the model.
+
+        `walk_objects` calls this method, and so does not descend into any other object.
+        """
         if type(holder) in (*MUTABLE_CONTAINERS, tuple) or self.is_part_of_model(holder):
             return held_objects(path, holder)
         return ()
 
     def remember_object(self, value: Any) -> None:
-        """Note how to restore a container's items, an object's attributes or a random generator's state."""
+        """Save a container's items, an object's attributes or a random generator's state for `restore`."""
         if type(value) in MUTABLE_CONTAINERS:
             self.restorers.append(partial(restore_container, value, copy.copy(value)))
         elif isinstance(value, torch.Generator | np.random.RandomState):
@@ -95,7 +102,10 @@ class ModelSnapshot:
             self.remember_object(vars(value))
 
     def remember_parameters(self, parameters: list[Tensor]) -> None:
-        """Copy the smallest parameters, up to COPIED_PARAMETER_BYTES in all, and sample the rest."""
+        """Copy the smallest parameters, up to COPIED_PARAMETER_BYTES in all.
+
+        For each remaining parameter, keep only the first few values, with which `restore` detects a change.
+        """
         total_bytes = 0
         for parameter in sorted(parameters, key=lambda parameter: parameter.nbytes):
             total_bytes += parameter.nbytes
@@ -105,14 +115,16 @@ class ModelSnapshot:
                 self.sampled_parameters.append((parameter, first_values(parameter)))
 
     def restore(self) -> None:
-        """Put everything back, unless a parameter that was not copied has changed.
+        """Restore the saved state, unless a parameter that was too large to copy has changed.
 
-        In that case only the modes are put back. A model that rescales or merges its weights notes that in an
-        attribute, which must go on agreeing with the weights.
+        In that case only the modules' `training` flags are restored. A model that rescales or merges its
+        weights records this in an attribute, and resetting the attribute without the weights would make the
+        two disagree.
         """
-        if all(
+        large_parameters_are_unchanged = all(
             is_identical(values, first_values(parameter)) for parameter, values in self.sampled_parameters
-        ):
+        )
+        if large_parameters_are_unchanged:
             for restore in self.restorers:
                 restore()
         for module, training in self.modes:
@@ -124,13 +136,13 @@ def package_of(cls: type) -> str:
     return str(cls.__module__).partition(".")[0]
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Return whether a tensor is dense and of no subclass, such as a quantized weight, but Parameter."""
+def is_plain_tensor(tensor: Tensor) -> bool:
+    """Return whether this is a dense Tensor or Parameter, and not a subclass such as a quantized weight."""
     return type(tensor) in (Tensor, nn.Parameter) and is_dense(tensor)
 
 
 def first_values(tensor: Tensor) -> Tensor:
-    """Return a copy of the first few values along the tensor's last axis."""
+    """Return a copy of the first few values of the tensor's first row, as a cheap way to detect changes."""
     row = torch.atleast_1d(tensor.detach())
     return row[(slice(1),) * (row.ndim - 1)][..., :SAMPLED_VALUES].clone()
 

@@ -1,4 +1,4 @@
-"""The methods that make a class a component of each role."""
+"""The protocols for each role of component (dataset, measurer, writer…): the methods that it needs."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -18,27 +18,29 @@ class Representer(Protocol):
     """A component that decodes predictions, such as a probability map into regions."""
 
     def represent(self, batch: Any, pred: Any) -> Any:
-        """Turn the model's prediction into the output that people care about."""
+        """Convert the model's raw prediction for a batch into the final output, such as boxes or labels."""
 
 
 class Measurer(Protocol):
     """A component that scores a model's outputs. It may also have these attributes:
 
-    - `main_metric` names the score that `best` follows. By default that is the first of `gather_measure`.
+    - `main_metric` names the score that selects the `best` checkpoint. By default it is the first score that
+      `gather_measure` returns.
     - `higher_is_better` is True or False for that score, or a dict of such values by the scores' names.
-    - `returns_interested` says that a tuple of two from `validate_measure` is `(raw, interested)`, of which
-      `interested` goes to the visualizer. By default only a subclass of DB's `Configurable` means that.
+    - `returns_interested` says that a pair returned by `validate_measure` is `(raw, interested)`, where
+      `interested` is extra data for the visualizer. It defaults to True only for a subclass of
+      `Configurable`, the base class from DB (the DBNet authors' project).
     """
 
     def validate_measure(self, batch: Any, output: Any) -> Any:
-        """Return one batch's raw result, which may be any value that can be pickled."""
+        """Measure one batch, and return any picklable result, which `gather_measure` later receives."""
 
     def gather_measure(self, raws: list[Any], logger: logging.Logger) -> Mapping[str, Any]:
-        """Turn the raw results of a whole set into floats or AverageMeters, by name."""
+        """Combine the `validate_measure` results of all batches into named floats or AverageMeters."""
 
 
 class Metric(Protocol):
-    """A measurer of another kind: a metric or a collection from torchmetrics."""
+    """A torchmetrics Metric or MetricCollection, which can be used instead of a Measurer."""
 
     def update(self, output: Any, target: Any, /) -> None: ...
 
@@ -53,7 +55,10 @@ class Visualizer(Protocol):
     """A component that draws a batch with its outputs."""
 
     def visualize(self, batch: Any, output: Any, interested: Any) -> Mapping[str, Any]:
-        """Return images or matplotlib figures by name. `interested` is the prediction, by default."""
+        """Return images or matplotlib figures of a batch and its output, by name.
+
+        `interested` is the model's raw prediction, unless the measurer returns other data for the visualizer.
+        """
 
 
 class Plotter(Protocol):
@@ -67,7 +72,7 @@ class LearningRate(Protocol):
     """A schedule of the learning rate."""
 
     def get_learning_rate(self, epoch: int, step: int) -> float:
-        """Return the rate for the update that follows `step` finished ones. Epochs count from 0."""
+        """Return the learning rate for the next update, after `step` updates. Epochs count from 0."""
 
 
 class Dataset(Protocol):
@@ -79,7 +84,7 @@ class Dataset(Protocol):
 
 
 class Stream(Protocol):
-    """A dataset that can only be read in order."""
+    """An iterable dataset, whose samples can only be read in order."""
 
     def __iter__(self) -> Iterator[Any]: ...
 
@@ -87,7 +92,8 @@ class Stream(Protocol):
 class IndexSampler(Protocol):
     """A source of a dataset's indices, or of lists of them.
 
-    Any stream has the same method, so this role cannot be told from a class and is not in ROLES.
+    An iterable dataset has the same method, so a class's methods do not identify it as a sampler. That is why
+    this role is not in ROLES.
     """
 
     def __iter__(self) -> Iterator[Any]: ...
@@ -116,7 +122,7 @@ class Writer(Protocol):
     """A destination for logged values, such as TensorBoard."""
 
     def write_scalars(self, split: str, step: int, values: Mapping[str, float]) -> None:
-        """Take the values of one row of metrics.jsonl."""
+        """Record one row of metrics.jsonl. `split` names the row's source, such as `train`."""
 
 
 class Stateful(Protocol):

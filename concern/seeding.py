@@ -1,4 +1,4 @@
-"""Seeds computed from the run's seed and a position in the run, so checkpoints need no generator state."""
+"""Seeds derived from the run's seed and a position in the run, so checkpoints need no RNG state."""
 
 import hashlib
 import random
@@ -21,7 +21,7 @@ def derive_seed(*position: int | str) -> int:
 
 
 def generator(*position: int | str) -> np.random.Generator:
-    """Return a new NumPy generator whose seed is derived from `position`, as by `derive_seed`."""
+    """Return a new NumPy random generator that is seeded with `derive_seed(*position)`."""
     return np.random.Generator(np.random.PCG64(derive_seed(*position)))
 
 
@@ -29,7 +29,7 @@ def generator(*position: int | str) -> np.random.Generator:
 def preserving_generators() -> Iterator[None]:
     """Restore the global CPU generators of Python, NumPy and torch when the block ends.
 
-    Seeding inside the block thus does not decide what the caller's code draws afterwards.
+    So reseeding or drawing inside the block does not affect the random numbers that are drawn afterwards.
     """
     python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
@@ -43,13 +43,13 @@ def preserving_generators() -> Iterator[None]:
 def seed_globals(*position: int | str, device: torch.device = CPU) -> None:
     """Reseed the global generators of Python, NumPy, torch and `device`.
 
-    The seed is derived from `position`, as by `derive_seed`.
+    The seed is a hash of `position`, which is, for example, the run's seed, `"step"` and the step's number.
     """
     seed = derive_seed(*position)
     # Python and NumPy share an algorithm, so with the same seed they could draw the same numbers.
     random.seed(seed)
     np.random.seed(seed >> 32)
-    # torch.manual_seed would visit every backend, which takes 80 times as long.
+    # torch.manual_seed would seed every device backend, which takes 80 times as long.
     torch.default_generator.manual_seed(seed)
     if device != CPU:
         torch.get_device_module(device).manual_seed(seed)

@@ -1,4 +1,4 @@
-"""Handling sharded tensors, of which each process holds a part.
+"""Handling sharded tensors (DTensors), of which each rank holds one shard.
 
 DTensor is slow to import, so it is imported only by the functions that make one.
 """
@@ -15,7 +15,7 @@ from concern.tensors import tensors_in
 
 
 def is_sharded(value: Any) -> bool:
-    """Return whether `value` is a DTensor. Nothing can be one before torch's module has been imported."""
+    """Return whether `value` is a DTensor, without the slow import of torch.distributed.tensor."""
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
@@ -25,7 +25,7 @@ def has_shards(value: Any) -> bool:
 
 
 def local_shard(tensor: Any) -> Tensor:
-    """Return this process's shard of a DTensor, which shares its memory.
+    """Return this rank's shard of a DTensor, as a view of the same memory.
 
     A plain tensor is returned as it is.
     """
@@ -38,13 +38,13 @@ def local_shard(tensor: Any) -> Tensor:
 def full_tensor(tensor: Any) -> Tensor:
     """Return the full tensor of a DTensor, detached. A plain tensor is returned as it is.
 
-    For a DTensor this gathers the shards, so every process must call it.
+    For a DTensor this gathers the shards, so every rank must call it.
     """
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor
 
 
 class UnreadTensor(ABC):
-    """A placeholder for a tensor in a sharded checkpoint, until it is known which part must be read."""
+    """A placeholder for a tensor in a sharded checkpoint, which is read once the needed shard is known."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -55,10 +55,10 @@ class UnreadTensor(ABC):
 
 
 def place_like(template: Any, saved: Any) -> Any:
-    """Return the value `saved` in the form in which this process holds `template`.
+    """Return the checkpoint value `saved`, sharded in the same way as the live tensor `template`.
 
-    If `template` is a DTensor of the same shape, the result is sharded in the same way. Otherwise a tensor is
-    returned whole, and any other value as it is.
+    That applies if `template` is a DTensor of the same shape. Otherwise a tensor is returned unsharded, and
+    is read from disk if it is an UnreadTensor. Any other value is returned unchanged.
     """
     is_tensor = isinstance(saved, Tensor | UnreadTensor)
     if is_tensor and is_sharded(template) and saved.shape == template.shape:
@@ -69,10 +69,10 @@ def place_like(template: Any, saved: Any) -> Any:
 
 
 def shard_of(saved: Tensor | UnreadTensor, mesh: Any, placements: Any) -> Tensor:
-    """Return the whole tensor `saved` as a DTensor with this mesh and these placements.
+    """Return the full tensor `saved` as a DTensor with this device mesh and these placements.
 
-    No message is sent, and no more of a file is read than this process's shard. A DTensor is returned as it
-    is.
+    Each rank extracts its own shard, so there is no communication, and only that shard of an UnreadTensor is
+    read from disk. A DTensor is returned unchanged.
     """
     from torch.distributed import tensor as dtensor
 
@@ -83,7 +83,7 @@ def shard_of(saved: Tensor | UnreadTensor, mesh: Any, placements: Any) -> Tensor
         return saved.read_into(shard)
     part = saved.detach()
     for axis, placement in enumerate(placements):
-        if placement.is_shard():  # It is cut as by torch.chunk, so the last ranks may get less, or nothing.
+        if placement.is_shard():  # As with torch.chunk, the last ranks may get fewer rows, or none.
             dim = placement.dim
             length = part.shape[dim]
             start = math.ceil(length / mesh.size(axis)) * mesh.get_local_rank(axis)
@@ -95,7 +95,8 @@ def shard_of(saved: Tensor | UnreadTensor, mesh: Any, placements: Any) -> Tensor
 def place_state_like(parameter: Any, saved: Any) -> Any:
     """Return an entry of an optimizer's saved state for `parameter`, sharded as the parameter is.
 
-    An entry of another shape, such as a statistic of each row, is not cut: every process gets all of it.
+    An entry whose shape differs from the parameter's, such as a per-row statistic, is not split: every rank
+    gets all of it.
     """
     if is_sharded(parameter) and isinstance(saved, UnreadTensor) and saved.shape != parameter.shape:
         from torch.distributed.tensor import Replicate

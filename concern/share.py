@@ -1,18 +1,19 @@
-"""A process's place in its group."""
+"""Dividing a batch among the ranks of a distributed run."""
 
 from typing import NamedTuple
 
 
 class Share(NamedTuple):
-    """This process's rank and the world size, which decide its part of each batch."""
+    """A rank and the world size, which together determine that rank's part of each batch."""
 
     rank: int = 0
     size: int = 1
 
     def of(self, samples: int) -> range:
-        """Return the positions that this rank takes in a batch of `samples` samples.
+        """Return the range of positions that this rank loads from a batch of `samples` samples.
 
-        If the batch does not divide evenly, the lowest ranks take one more each.
+        If the batch does not divide evenly, the lowest ranks get one extra sample each. For example,
+        `Share(rank=0, size=2).of(5)` is `range(0, 3)`.
         """
         if self.size == 1:
             return range(samples)

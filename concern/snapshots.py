@@ -1,8 +1,8 @@
-"""Comparing what an object holds with what it held earlier.
+"""Helpers for detecting whether an object's state has changed since an earlier snapshot.
 
-Three guards do that: for the workers' copies of a dataset, for a CUDA graph, and for a rehearsal. Each finds
-the objects with `concern.attributes`, keeps references to the small values and a `concern.digests.digest`
-of the large ones, and compares them later.
+Three safety checks use them: for the data workers' copies of a dataset, for a captured CUDA graph, and for
+`labrig check --rehearse`. Each finds the objects with `concern.attributes`, keeps references to the small
+values and a `concern.digests.digest` of the large ones, and compares them later.
 """
 
 import itertools
@@ -22,9 +22,9 @@ GLOBAL_GENERATORS = (random.seed.__self__, np.random.rand.__self__, torch.defaul
 
 
 def is_own_generator(value: Any) -> bool:
-    """Return whether the value is a random generator or an `itertools.count` whose state labrig does not set.
+    """Return whether the value is a random generator or `itertools.count` that labrig does not reseed.
 
-    `random.SystemRandom` has no state, and labrig reseeds the global generators.
+    That excludes the global generators, which labrig reseeds, and `random.SystemRandom`, which has no state.
     """
     if not isinstance(value, (*GENERATOR_TYPES, itertools.count)):
         return False
@@ -47,7 +47,7 @@ def generator_state(generator: Any) -> Any:
 
 
 def numpy_state_values(state: Any) -> Any:
-    """Return the state of a NumPy generator with tuples in place of its dicts, and bytes for its arrays."""
+    """Make a NumPy generator's state comparable with `==`: dicts become tuples, and arrays become bytes."""
     if isinstance(state, dict):
         return tuple(map(numpy_state_values, state.values()))
     return state.tobytes() if isinstance(state, np.ndarray) else state
@@ -56,8 +56,8 @@ def numpy_state_values(state: Any) -> Any:
 def is_unchanged(value: Any, earlier_value: Any) -> bool:
     """Return whether a value is the earlier object itself, or an equal scalar or tuple.
 
-    A hook may set an equal number again at each step, which is no change. Any other object that has been
-    replaced counts as changed, and what has changed inside an object is not looked at.
+    Scalars are compared by value because a hook may assign an equal number again at each step. Any other
+    object is compared by identity, so a replacement counts as a change, and a change in place does not.
     """
     if value is earlier_value:
         return True
@@ -69,10 +69,10 @@ def is_unchanged(value: Any, earlier_value: Any) -> bool:
 
 
 def are_unchanged(values: Collection[Any], earlier_values: Collection[Any]) -> bool:
-    """Return whether two sequences have the same length, and `is_unchanged` holds for each pair of items."""
+    """Return whether two sequences are equally long, and each item is unchanged (see `is_unchanged`)."""
     if len(values) != len(earlier_values):
         return False
-    # Comparing identities alone is much faster, and nearly always settles it.
+    # Comparing identities alone is much faster, and is nearly always enough.
     return all(map(operator.is_, values, earlier_values)) or all(map(is_unchanged, values, earlier_values))
 
 

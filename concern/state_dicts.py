@@ -16,14 +16,14 @@ class InvalidCheckpoint(InputError):
 
 
 class HoldsObjects(InvalidCheckpoint):
-    """torch's safe loader refuses something in the file."""
+    """The file contains objects that `torch.load(weights_only=True)` refuses to unpickle."""
 
 
 def load_tensors(path: Path, lazily: bool = False, checks: bool = True) -> Any:
-    """Return what torch.save or safetensors wrote into a file. Its first bytes tell which of them did.
+    """Load a file written by torch.save or by safetensors. The format is detected from the first bytes.
 
     Args:
-        lazily: Map the tensors into memory, so that each is read only when it is used.
+        lazily: Memory-map the tensors of a torch.save archive, so that each is read only when it is used.
         checks: Verify the checksums that torch.save writes.
     """
     if path.is_dir():
@@ -49,15 +49,20 @@ def load_tensors(path: Path, lazily: bool = False, checks: bool = True) -> Any:
 
 
 def load_pickled_tensors(path: Path, first_bytes: bytes, lazily: bool, checks: bool) -> Any:
-    """Return what torch.save wrote, as an archive or a plain pickle. The arguments are `load_tensors`'s.
+    """Load a file written by torch.save, in the zip format or the older pickle format.
 
-    Raise HoldsObjects if the file is sound, but has objects that are not safe to load.
+    Raise HoldsObjects if the file is intact, but contains objects that are not safe to load.
+
+    Args:
+        first_bytes: The start of the file, which distinguishes a pickle from a damaged file.
+        lazily: Memory-map the tensors, if the file is a zip archive.
+        checks: Verify the checksums, if the file is a zip archive.
     """
     is_archive = zipfile.is_zipfile(path)
     if is_archive and checks and not has_sound_checksums(path):
         raise zipfile.BadZipFile
     try:
-        if path.suffix == ".safetensors":  # Given that path, torch would go by its suffix.
+        if path.suffix == ".safetensors":  # Given this path, torch.load would assume the safetensors format.
             with path.open("rb") as file:
                 return torch.load(file, map_location="cpu", weights_only=True)
         return torch.load(path, map_location="cpu", weights_only=True, mmap=lazily and is_archive)
@@ -70,10 +75,13 @@ def load_pickled_tensors(path: Path, first_bytes: bytes, lazily: bool, checks: b
 
 
 def has_sound_checksums(file: Path | BinaryIO) -> bool:
-    """Return whether an archive from torch.save matches its checksums, which torch.load does not look at."""
+    """Return whether a torch.save archive matches its CRC checksums, which torch.load does not verify.
+
+    An archive that was saved without checksums counts as valid.
+    """
     try:
         with zipfile.ZipFile(file) as archive:
-            # torch can be told not to compute the checksums, and then writes zeros.
+            # If torch's option to compute checksums is off, it writes zeros instead.
             has_checksums = any(member.CRC for member in archive.infolist())
             return not has_checksums or archive.testzip() is None
     except (PermissionError, MemoryError):

@@ -25,7 +25,7 @@ def reopen_closed_stdio() -> None:
 def redirect_to_null(output: TextIO) -> None:
     """Redirect standard output or standard error to the null device, after a write to it has failed.
 
-    Otherwise every later flush would fail too, such as that before a fork or at the exit.
+    Otherwise every later flush would fail too, including the flushes before a fork and at exit.
     """
     with suppress(OSError, ValueError), open(os.devnull, "wb") as null:  # noqa: PTH123
         os.dup2(null.fileno(), output.fileno())

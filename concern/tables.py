@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    """Return rows of cells as aligned text, with the first column to the left and the rest to the right."""
+    """Return rows of cells as a text table. The first column is left-aligned, and the rest right-aligned."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows

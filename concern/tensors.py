@@ -12,7 +12,7 @@ from concern.seeding import CPU
 
 # A batch may list hundreds of values of these types, so they are recognised first.
 COMMON_LEAF_TYPES = frozenset({np.ndarray, str, int, float, bool, type(None)})
-INLINE_BYTES = 64 << 10  # CUDA copies this much from ordinary memory without waiting for the GPU.
+INLINE_BYTES = 64 << 10  # CUDA copies up to this many bytes from unpinned memory without a GPU sync.
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
@@ -39,7 +39,10 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> A
 
 
 def map_values(change: Callable[[Any], Any], state: Any) -> Any:
-    """Return a copy of a state in which `change` was applied to all but the dicts, lists and plain tuples."""
+    """Return a copy of a nested state dict in which each leaf is replaced by `change(leaf)`.
+
+    Only dicts, lists and plain tuples are descended into. Anything else, even a dataclass, is a leaf.
+    """
 
     def is_leaf(value: Any) -> bool:
         return not (isinstance(value, dict) or type(value) in (list, tuple))
@@ -67,7 +70,8 @@ def tensors_by_path(value: Any) -> dict[KeyPath, torch.Tensor]:
 def is_sequence_without_tensors(value: Any) -> bool:
     """Return whether the value is a list or an unnamed tuple with no tensor, such as a batch's file names.
 
-    Give this as `is_leaf` to treat such a list as one value, whose length may follow the batch size.
+    Use this as the `is_leaf` argument of `leaves` or `map_leaves` to treat such a list as a single value,
+    since its length may vary with the batch size.
     """
     return isinstance(value, (list, tuple)) and not is_named_tuple(value) and not tensors_in(value)
 
@@ -78,19 +82,19 @@ def bytes_in(value: Any) -> int:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    """Return the batch with its tensors on the device, and with floats in place of its uint8 images."""
+    """Move the batch's tensors to the device, and convert the images of a Uint8Batch to floats there."""
     if device != CPU:
         batch = map_tensors(batch, lambda tensor: move_tensor(tensor, device))
     return expand_to_floats(batch)
 
 
 def expand_to_floats(batch: Any) -> Any:
-    """Return the batch with floats in place of the compact forms in which its images and maps travel."""
+    """Convert the uint8 images and packed maps of a Uint8Batch to floats. Return other batches unchanged."""
     return to_float(batch) if type(batch) is Uint8Batch else batch
 
 
 def move_tensor(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Return the tensor on the device. A copy to a CUDA device does not wait for that device."""
+    """Return the tensor on the device. A copy to a CUDA device is non-blocking."""
     if device.type == "cuda":
         # A larger copy is asynchronous only from pinned memory. Workers' batches are pinned already.
         source = tensor.pin_memory() if host_bytes(tensor) > INLINE_BYTES else tensor
@@ -106,7 +110,8 @@ def host_bytes(tensor: torch.Tensor) -> int:
 def is_dense(tensor: torch.Tensor) -> bool:
     """Return whether the tensor keeps its values as an ordinary strided array in memory.
 
-    A sparse, quantized or nested tensor does not, nor does one on the meta device or of a lazy module.
+    The result is False for a sparse, quantized, nested or meta tensor, and for a lazy module's uninitialised
+    parameter.
     """
     is_special = tensor.is_quantized or tensor.is_nested or tensor.is_meta
     return tensor.layout == torch.strided and not (is_special or torch.nn.parameter.is_lazy(tensor))
@@ -122,7 +127,7 @@ def is_identical(tensor: torch.Tensor, candidate: Any) -> bool:
 
 
 def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a copy of the tensor's values as one row of bytes. A sparse tensor gives its indices too."""
+    """Return a copy of the tensor's data as a flat uint8 tensor, with the indices too if it is sparse."""
     tensor = tensor.detach()
     if tensor.is_quantized:
         return raw_bytes(tensor.dequantize())

@@ -1,4 +1,4 @@
-"""Advice for mistakes that are more than a misspelling. It words messages, and decides no result."""
+"""Hints for mistakes that are more than a misspelling. They affect only the text of error messages."""
 
 import inspect
 import re
@@ -36,8 +36,10 @@ def misplaced_key_hint(
     """Return advice for an unknown key that would be right in another place or spelling, or else None.
 
     Args:
-        call: The component that was given the key.
-        match: The component's own key that is spelt most like `key`, if any is close.
+        call: The constructor call that was given the key.
+        definitions: The names that the experiment defines under `define`.
+        origin: Where the key was written.
+        match: The component's parameter whose name is most similar to `key`, if any is close.
     """
     if "." in key:
         return "nest the keys; a dotted path works only in an override"
@@ -54,9 +56,10 @@ def misplaced_key_hint(
 
 
 def other_tools_key_hint(key: str, call: Call, registry: Registry) -> str | None:
-    """Return what labrig has in place of a key from Lightning, Hydra or the like, or else None.
+    """Return a hint with labrig's equivalent of a key from Lightning, Hydra or transformers, or None.
 
-    In a model or a dataset, a key such as `max_steps` says nothing about the run, so it gets no hint there.
+    A trainer option such as `max_steps` gets a hint only in labrig's own sections, such as `train`. Among the
+    arguments of a model or a dataset, it probably means something else.
     """
     is_section = call.path == ("trainer",) or (
         inspect.isclass(call.component) and registry.is_settings(call.component)
@@ -68,7 +71,7 @@ def other_tools_key_hint(key: str, call: Call, registry: Registry) -> str | None
 
 
 def hydra_override_hint(override: str, folders: Iterable[Path]) -> str | None:
-    """Return labrig's way to write a refused override that means something to Hydra, or else None.
+    """Return a hint on how to write a Hydra-style override, such as `+a=1` or `~a`, in labrig, or None.
 
     Args:
         folders: Where to look for a config group, such as `model/big.yaml` for `model=big`.
@@ -87,7 +90,7 @@ def hydra_override_hint(override: str, folders: Iterable[Path]) -> str | None:
 
 
 def sweep_hint(scalar: Scalar, path: KeyPath) -> str | None:
-    """Return advice to use `labrig sweep` if a flag or an override gives values with commas, or else None."""
+    """Return a hint to use `labrig sweep` if a flag or override has values like `1,2,3`, or else None."""
     source = scalar.origin.source
     if "," in scalar.text and (source.name == "flag" or (source.is_override and not scalar.quoted)):
         return f"give one value; for a run with each, use `labrig sweep FILE {'.'.join(path)}={scalar.text}`"
@@ -95,7 +98,10 @@ def sweep_hint(scalar: Scalar, path: KeyPath) -> str | None:
 
 
 def places_of(key: str, component: Component, path: KeyPath, depth: int) -> Iterator[KeyPath]:
-    """Yield the key paths at which `key` is a valid setting, in `component` or the sections inside it.
+    """Yield each key path at which `key` would be valid, in `component` or in the sections inside it.
+
+    The paths are suggested to a user who wrote the key at the wrong level, such as `epochs` for
+    `train.epochs`.
 
     Args:
         path: The key path of `component` itself.
@@ -106,17 +112,18 @@ def places_of(key: str, component: Component, path: KeyPath, depth: int) -> Iter
     for name, parameter in signature_of(component).parameters.items():
         if name == key:
             yield (*path, name)
-        for slot in (shape for shape in parameter.shapes if isinstance(shape, Slot)):
-            if slot.supplied and key in dict(slot.supplied.stricter):
+        for expected_type in (value_type for value_type in parameter.shapes if isinstance(value_type, Slot)):
+            if expected_type.supplied and key in dict(expected_type.supplied.annotation_overrides):
                 yield (*path, f"{name}_args", key)
-            elif inspect.isclass(slot.wanted) and not slot.role:
-                yield from places_of(key, slot.wanted, (*path, name), depth - 1)
+            elif inspect.isclass(expected_type.wanted) and not expected_type.role:
+                yield from places_of(key, expected_type.wanted, (*path, name), depth - 1)
 
 
 def torch_loader_as_dict(loader: Any) -> str:
-    """Return the source text of a dict of labrig's keys that gives the batches of a torch DataLoader.
+    """Return Python source for a dict of labrig's loader settings that matches a torch DataLoader.
 
-    The text refers to the DataLoader as `loader`.
+    labrig does not accept a torch DataLoader, so its error message shows this dict as the replacement. The
+    source refers to the DataLoader as `loader`.
     """
     keys: dict[str, Any] = {"dataset": "loader.dataset"}
     sampler_name = type(loader.sampler).__name__
@@ -126,7 +133,7 @@ def torch_loader_as_dict(loader: Any) -> str:
         keys |= {"batch_size": loader.batch_size or 1, "drop_last": loader.drop_last}
         if sampler_name == "SequentialSampler":
             keys["shuffle"] = "False"
-        # For a stream, torch uses a private placeholder as the sampler.
+        # For an iterable dataset, torch uses a private placeholder as the sampler.
         elif not sampler_name.startswith("_"):
             keys["sampler"] = "loader.sampler"
     if loader.batch_sampler is None:
@@ -139,7 +146,7 @@ def torch_loader_as_dict(loader: Any) -> str:
 
 
 def syntax_hint(scalar: Scalar) -> str | None:
-    """Return advice for a value written by a habit from Python, the shell or Lightning, or else None."""
+    """Return the fix for a common slip, such as `None`, `bf16-mixed` or `key:value`, or else None."""
     if scalar.text in ("None", "none"):
         return "write `null`"
     if scalar.text in PRECISIONS:

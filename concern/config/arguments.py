@@ -22,68 +22,80 @@ from concern.config.nodes import (
     is_null,
 )
 from concern.config.plan import Call
-from concern.config.shapes import ANYTHING, NULL, Shapes, Slot, in_words
+from concern.config.shapes import ANYTHING, NULL, AcceptedTypes, Slot, in_words
 from concern.config.signature import REQUIRED, Parameter, is_configurable, signature_of
-from concern.config.supplied import parameters_in_slot
+from concern.config.supplied import settable_parameters
 from concern.config.syntax import ARGUMENT_SUFFIXES, unescape_key
 from concern.errors import nearest, suggest
 
-# These are the keys, such as `model_args` or `model_kwargs`, that give a component's arguments from beside
-# it.
+# A file may give a component's arguments under a sibling key: `model_args` or `model_kwargs` for `model`.
+# These are the entries of such keys.
 ArgsEntries = tuple[Entry, ...]
-# This function checks one node against the shapes of its place, and returns the node's plan.
-CheckValue = Callable[[Node, Shapes, KeyPath, ArgsEntries], Any]
+# This is `Checker.check_value`, which checks a node against the accepted types and returns its checked value.
+CheckValue = Callable[[Node, AcceptedTypes, KeyPath, ArgsEntries], Any]
 
 
 @dataclass
 class WrittenArgument:
-    """An argument as it was written, with its key path and the mapping that holds it, if any."""
+    """An argument as written in the file, with its key path and the mapping that contains it, if any."""
 
     entry: Entry
     path: KeyPath
-    table: Table | None = None
+    mapping: Table | None = None
 
     def remove_from_tree(self) -> None:
-        """Delete the argument from its mapping, so that the saved config.yaml holds only what counts."""
-        if self.table:
-            self.table.entries.pop(self.entry.key.text, None)
+        """Delete the argument from its mapping, so that the saved config.yaml omits this unused value."""
+        if self.mapping:
+            self.mapping.entries.pop(self.entry.key.text, None)
 
 
-def is_unset(node: Node, shapes: Shapes) -> bool:
-    """Return whether `node` is a null that removes an inherited value, as opposed to the value None.
+def is_unset(node: Node, accepted_types: AcceptedTypes) -> bool:
+    """Return whether `node` is a `null` that removes an inherited value, rather than the value None.
 
-    It is the value None wherever `shapes` accept None.
+    If `accepted_types` allow None, a `null` always means the value None.
     """
-    return isinstance(node, Scalar) and node.removes_value and NULL not in shapes and ANYTHING not in shapes
+    return (
+        isinstance(node, Scalar)
+        and node.removes_value
+        and NULL not in accepted_types
+        and ANYTHING not in accepted_types
+    )
 
 
 class ArgumentChecker:
-    """Checks the arguments that were written for one component, and fills them into its Call.
+    """Checks the arguments written for one component against its constructor, and stores them in `call`.
 
-    They come from the component's own mapping, and from keys such as `model_args` that stand beside `model`.
+    The arguments come from the component's mapping, and from sibling keys such as `model_args` for `model`.
 
     Args:
-        check_value: Checks the value of one argument, and returns its plan.
-        slot: The place that the component fills, which may supply some of its arguments.
+        check_value: Checks one argument, and returns its checked value.
+        expected_type: The type of the parameter that receives the component. It says which arguments, if any,
+            labrig supplies itself.
     """
 
-    def __init__(self, context: CheckContext, check_value: CheckValue, call: Call, slot: Slot) -> None:
+    def __init__(
+        self, context: CheckContext, check_value: CheckValue, call: Call, expected_type: Slot
+    ) -> None:
         self.context = context
         self.check_value = check_value
         self.report = context.report
         self.call = call
         self.name = call.name
         self.signature = signature_of(call.component)
-        self.class_keys = ("class", "cls") if slot.role and slot.role.listed else ("class",)
-        self.supplied_keys = slot.supplied.names if slot.supplied else ()
-        self.parameters = parameters_in_slot(call.component, slot)
-        self.slot_keys = [key for key, parameter in self.parameters.items() if parameter.takes_component]
+        self.class_keys = ("class", "cls") if expected_type.accepts_db_forms else ("class",)
+        self.supplied_keys = expected_type.supplied.names if expected_type.supplied else ()
+        self.parameters = settable_parameters(call.component, expected_type)
+        self.component_keys = [key for key, parameter in self.parameters.items() if parameter.takes_component]
         self.arguments: dict[str, WrittenArgument] = {}
         # Another mistake, such as a misspelt key, already explains why these parameters are missing.
         self.explained_keys: set[str] = set()
 
     def check(self, node: Table, args_entries: ArgsEntries) -> None:
-        """Check the arguments in `node` and `args_entries`, report every mistake, and fill in the Call."""
+        """Check the component's arguments, report every mistake, and store the checked values in the Call.
+
+        The arguments are the keys of `node` and the contents of `args_entries`, the sibling keys such as
+        `model_args`.
+        """
         failure_count = self.report.failure_count
         self.collect_mapping(node, self.call.path)
         for entry in args_entries:
@@ -91,7 +103,7 @@ class ArgumentChecker:
         self.drop_keys_of_replaced_class(node)
         self.choose_among_alternatives()
         self.require_unless_replaced()
-        inner_args_entries = {key: self.pop_args_entries(key) for key in self.slot_keys}
+        inner_args_entries = {key: self.pop_args_entries(key) for key in self.component_keys}
         for key, argument in list(self.arguments.items()):
             parameter = self.parameters.get(key) or self.check_unknown_key(key, argument)
             if parameter is not None:
@@ -105,7 +117,12 @@ class ArgumentChecker:
     def check_argument(
         self, key: str, argument: WrittenArgument, parameter: Parameter, args_entries: ArgsEntries
     ) -> None:
-        """Check one argument's value, and store its plan in the Call unless a null has removed it."""
+        """Check one argument against its parameter's annotation, and store the checked value in the Call.
+
+        An optional argument that a `null` has removed is dropped, so that it gets its default. If the
+        argument is a component, `args_entries` are the sibling keys, such as `model_args`, with its
+        arguments.
+        """
         node = argument.entry.node
         if not parameter.is_required and is_unset(node, parameter.shapes):
             argument.remove_from_tree()
@@ -117,20 +134,24 @@ class ArgumentChecker:
             problem = f"`{key}` does nothing: {parameter.no_effect.reason}"
             self.report.warn(argument.entry.key.origin, argument.path, problem, "remove it")
 
-    def collect_mapping(self, table: Table, path: KeyPath) -> None:
-        """Collect the keys of `table` as arguments. `base_` counts as `base`, and `loss_class` as `loss`."""
-        for key, entry in list(table.entries.items()):
+    def collect_mapping(self, mapping: Table, path: KeyPath) -> None:
+        """Record each key of `mapping` as an argument of the component.
+
+        The escaped key `base_` means the parameter `base`. For a parameter that takes a component, such as
+        `loss`, `loss_class` is an alias.
+        """
+        for key, entry in list(mapping.entries.items()):
             if key in self.class_keys and path == self.call.path:
                 continue
             name = key if key in self.parameters else unescape_key(key)
-            if name not in self.parameters and name.removesuffix("_class") in self.slot_keys:
+            if name not in self.parameters and name.removesuffix("_class") in self.component_keys:
                 name = name.removesuffix("_class")
-            self.add_argument(name, WrittenArgument(entry, (*path, key), table))
+            self.add_argument(name, WrittenArgument(entry, (*path, key), mapping))
 
     def collect_args_entry(self, entry: Entry) -> None:
         """Collect the arguments under a key such as `model_args`, whose value is a mapping or a list.
 
-        An entry with an empty key holds the rest of DB's `[Name, args…]`.
+        For a component written as a list, `[Name, args…]`, the entry has an empty key and holds `args…`.
         """
         path = (*self.call.path[:-1], entry.key.text) if entry.key.text else self.call.path
         node = entry.node
@@ -153,7 +174,7 @@ class ArgumentChecker:
         """Collect the items of a list as the constructor's arguments, in the order of its parameters.
 
         Args:
-            first_position: The position that messages give to the first item.
+            first_position: The index of the first item in error messages. It is 1 for `[Name, args…]`.
         """
         names = [
             key
@@ -176,15 +197,16 @@ class ArgumentChecker:
             )
 
     def add_argument(self, name: str, argument: WrittenArgument) -> None:
-        """Record `argument` for the parameter `name`. If that has one already, the later source's wins."""
+        """Record `argument` for the parameter `name`. If it is given twice, the later source wins."""
         if name in self.arguments:
             argument = self.keep_later(self.arguments[name], argument)
         self.arguments[name] = argument
 
     def keep_later(self, first: WrittenArgument, second: WrittenArgument) -> WrittenArgument:
-        """Return whichever of two rival arguments has the later source, and remove the other from the tree.
+        """Return whichever of two conflicting arguments comes from the later file or override.
 
-        If both come from one file, they are reported as a clash.
+        The other argument is removed from the saved config. If both come from the same file, the conflict is
+        reported as a mistake.
         """
         earlier, later = sorted((first, second), key=lambda argument: argument.entry.priority)
         if earlier.entry.priority == later.entry.priority:
@@ -193,11 +215,12 @@ class ArgumentChecker:
         earlier.remove_from_tree()
         return later
 
-    def builtin_rule(self, name: str, default: Any) -> Any:
-        """Return the class attribute `name`, by which a built-in tells the check how its keys relate.
+    def builtin_class_attribute(self, name: str, default: Any) -> Any:
+        """Return the component's class attribute `name`, such as `alternatives`, or else `default`.
 
-        A class that derives from no built-in gets `default`, since its attribute of that name means something
-        else.
+        labrig's built-in components use such attributes to declare how their keys relate to each other. For a
+        class that does not derive from a built-in, the result is always `default`, since an attribute of that
+        name would mean something else.
         """
         rule = getattr(self.call.component, name, None)
         if rule is None or not self.context.registry.derives_from_builtin(self.call.component):
@@ -205,52 +228,56 @@ class ArgumentChecker:
         return rule
 
     def drop_keys_of_replaced_class(self, node: Table) -> None:
-        """Drop the inherited keys that only the class which this component replaces would accept.
+        """Drop inherited keys that applied to an implicit class which this component has replaced.
 
-        A component's `stands_in_for` is a class that an earlier file may have meant without naming it, as
-        MixedLoaders replaces a plain DataLoader.
+        For example, a base file describes a DataLoader without writing `class`, and a later file sets `class:
+        MixedLoaders`. The inherited keys that only DataLoader accepts are then dropped. MixedLoaders declares
+        this with the class attribute `stands_in_for = DataLoader`.
         """
-        replaced_class = self.builtin_rule("stands_in_for", None)
+        replaced_class = self.builtin_class_attribute("stands_in_for", None)
         if replaced_class and (class_entry := node.entries.get("class")):
             for key in signature_of(replaced_class).parameters.keys() - self.parameters.keys():
                 if key in self.arguments and self.arguments[key].entry.priority < class_entry.priority:
                     self.arguments.pop(key).remove_from_tree()
 
     def choose_among_alternatives(self) -> None:
-        """Keep only the later of two keys that exclude each other, such as `epochs` and `steps`.
+        """Of two mutually exclusive keys, such as `epochs` and `steps`, keep the one that was set later.
 
-        A component's `alternatives` names the two keys.
+        The component's class attribute `alternatives` names the two keys.
         """
-        keys = self.builtin_rule("alternatives", ())
-        rivals = [self.arguments[key] for key in keys if key in self.arguments]
-        if len(rivals) == 2 and not any(is_null(argument.entry.node) for argument in rivals):
-            winner = self.keep_later(*rivals)
-            losing_key = keys[1] if winner is rivals[0] else keys[0]
+        keys = self.builtin_class_attribute("alternatives", ())
+        conflicting = [self.arguments[key] for key in keys if key in self.arguments]
+        if len(conflicting) == 2 and not any(is_null(argument.entry.node) for argument in conflicting):
+            winner = self.keep_later(*conflicting)
+            losing_key = keys[1] if winner is conflicting[0] else keys[0]
             loser = self.arguments.pop(losing_key)
-            if losing_key in self.slot_keys and winner.entry.key.origin.source.is_override:
+            if losing_key in self.component_keys and winner.entry.key.origin.source.is_override:
                 problem = f"`{winner.path[-1]}` replaces the file's `{loser.path[-1]}`"
                 fix = f"to keep that, change its own arguments, under `{'.'.join(loser.path)}`"
                 self.report.warn(winner.entry.key.origin, winner.path, problem, fix)
 
     def require_unless_replaced(self) -> None:
-        """Make an optional parameter required if none of the keys that can replace it is given.
+        """Make an optional parameter required if none of its substitutes is given.
 
-        A component's `required_unless` maps such a parameter to those keys, which are its own or top-level
-        ones.
+        The component's class attribute `required_unless` lists them. For example,
+        `{"scheduler": ("trainer",)}` requires `scheduler` unless `trainer` is given, either in the same
+        component or at the top level.
         """
         root = self.context.definitions.get(ROOT)
         nodes = {key: entry.node for key, entry in root.entries.items()} if isinstance(root, Table) else {}
         nodes |= {key: argument.entry.node for key, argument in self.arguments.items()}
         present_keys = {key for key, node in nodes.items() if not is_null(node)}
-        for key, substitutes in self.builtin_rule("required_unless", {}).items():
+        for key, substitutes in self.builtin_class_attribute("required_unless", {}).items():
             if key in self.parameters and present_keys.isdisjoint(substitutes):
-                shapes = tuple(shape for shape in self.parameters[key].shapes if shape is not NULL)
-                self.parameters[key] = replace(self.parameters[key], shapes=shapes, default=REQUIRED)
+                accepted_types = tuple(
+                    value_type for value_type in self.parameters[key].shapes if value_type is not NULL
+                )
+                self.parameters[key] = replace(self.parameters[key], shapes=accepted_types, default=REQUIRED)
 
     def pop_args_entries(self, key: str) -> ArgsEntries:
-        """Remove and return the entries `KEY_args` and `KEY_kwargs`, which belong to the component `key`.
+        """Remove and return the entries `KEY_args` and `KEY_kwargs`, with arguments for the component `key`.
 
-        A mistake is reported if they are given and `key` names no class.
+        A mistake is reported if they are given while the optional `key` itself is missing.
         """
         names = [key + suffix for suffix in ARGUMENT_SUFFIXES if key + suffix not in self.parameters]
         arguments = [self.arguments.pop(name) for name in names if name in self.arguments]
@@ -260,9 +287,10 @@ class ArgumentChecker:
         return tuple(argument.entry for argument in arguments)
 
     def check_unknown_key(self, key: str, argument: WrittenArgument) -> Parameter | None:
-        """Handle a key that is no parameter: return a Parameter for any value if `**kwargs` takes it.
+        """Handle a key that matches none of the constructor's parameters.
 
-        Otherwise report the key as a mistake, and return None.
+        If the constructor takes `**kwargs`, return a Parameter that accepts any value. Otherwise, or if
+        labrig supplies that argument itself, report a mistake and return None.
         """
         origin = argument.entry.key.origin
         if key in self.supplied_keys:
@@ -282,7 +310,7 @@ class ArgumentChecker:
         return None
 
     def suggest_key(self, key: str, origin: Origin) -> tuple[str | None, str]:
-        """Return the key that an unknown `key` probably misspells, or None, and the fix to show for it."""
+        """Return the valid key that an unknown `key` probably misspells (or None), and the fix to show."""
         names = [*self.parameters]
         if not self.call.path:
             if not origin.source.is_override:
@@ -290,7 +318,7 @@ class ArgumentChecker:
             else:  # An override's path may start at a definition.
                 names += self.context.definitions.keys() - {ROOT}
         suffixes = [suffix for suffix in ("_args", "_class") if nearest(key[-len(suffix) :], [suffix])]
-        spellings = [slot + suffix for slot in self.slot_keys for suffix in suffixes]
+        spellings = [name + suffix for name in self.component_keys for suffix in suffixes]
         match = nearest(key, [*names, *spellings, "class", "base"])
         fix = f"did you mean `{match}`?" if match else suggest(key, names)
         if hint := other_tools_key_hint(key, self.call, self.context.registry):
@@ -302,7 +330,7 @@ class ArgumentChecker:
         return match, fix
 
     def check_misspelt_section(self, argument: WrittenArgument, parameter: Parameter) -> None:
-        """Check a section under a misspelt key as the one that was meant, to report its mistakes too."""
+        """Check the value of a misspelt key against the intended `parameter`, to report its mistakes too."""
         if isinstance(argument.entry.node, Table) and parameter.takes_component:
             self.check_value(argument.entry.node, parameter.shapes, argument.path, ())
 
@@ -314,7 +342,10 @@ class ArgumentChecker:
                 self.report.add_missing(self.call.origin, self.call.path, f"{self.name} needs `{key}`", fix)
 
     def report_objections(self) -> None:
-        """Call the component's static `objections` method, if it has one, and report what it yields."""
+        """Report the mistakes that the component's static `objections` method yields, if it has one.
+
+        A component defines that method to validate its arguments together before it is built.
+        """
         component: Any = self.call.component
         if not isinstance(inspect.getattr_static(component, "objections", None), staticmethod | classmethod):
             return
@@ -329,7 +360,10 @@ class ArgumentChecker:
                 self.report.add(origin, path, objection.problem, objection.fix)
 
     def pass_by_position(self) -> None:
-        """Make positional the Call's arguments that cannot be passed by name, and all those before them."""
+        """Move the arguments that must be positional from `call.arguments` to `call.positional`.
+
+        They are the positional-only arguments and `*args`, and every parameter before the last of those.
+        """
         arguments: dict[str, Any] = self.call.arguments
         keys = list(self.parameters)
         positional_indices = [

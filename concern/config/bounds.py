@@ -1,4 +1,4 @@
-"""Ranges for constructor annotations, beside those that pydantic names."""
+"""Numeric types with a valid range, for constructor annotations, in addition to pydantic's."""
 
 from typing import Annotated
 
@@ -7,5 +7,5 @@ from pydantic import Field
 LARGEST_SIDE = 32_000  # OpenCV's warps address pixels with 16-bit integers.
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
-Side = Annotated[int, Field(ge=1, le=LARGEST_SIDE)]
+Side = Annotated[int, Field(ge=1, le=LARGEST_SIDE)]  # an image's width or height, in pixels
 ShrinkRatio = Annotated[float, Field(gt=0, lt=1)]

@@ -20,7 +20,7 @@ FileOrDict = Path | Mapping[str, Any]
 
 
 def is_file(path: Path) -> bool:
-    """Return whether `path` is a file. A path that the system cannot look up is not one."""
+    """Return `path.is_file()`, or False if that raises an OSError."""
     try:
         return path.is_file()
     except OSError:  # The name is too long for the system, or a folder may not be entered.
@@ -28,14 +28,15 @@ def is_file(path: Path) -> bool:
 
 
 class Composition:
-    """The definitions and packages of some experiment files and of all that they import.
+    """The definitions and packages of some experiment files, and of all the files that they import.
 
-    Each definition is a stack of mappings that are still to be merged. Each file is laid over those before
-    it, and their top-level keys make up one more definition, `Experiment`.
+    A definition is a named entry under `define`. Each is kept as a stack of mappings (layers) that are merged
+    later, with later files overriding earlier ones. The files' top-level keys form one more definition,
+    `Experiment`.
 
     Args:
-        recipes: The files that can be imported by name alone.
-        is_settings: Returns whether a class is one of labrig's sections.
+        recipes: The experiment files that ship with labrig, which can be imported by name alone.
+        is_settings: Returns whether a class declares one of labrig's sections, such as `train`.
     """
 
     def __init__(
@@ -49,9 +50,9 @@ class Composition:
         self.report = report
         self.budget = Budget(report)
         self.python_reader = PythonReader(self.budget, is_settings)
-        documents = [self.read_named(file) for file in files]
-        self.named_sources = [source for source, _ in documents]  # Imported files are not among these.
-        start = Origin(self.named_sources[0])
+        documents = [self.read_top_level_file(file) for file in files]
+        self.top_level_sources = [source for source, _ in documents]  # Imported files are not among these.
+        start = Origin(self.top_level_sources[0])
         self.definitions = {ROOT: Layers(start, [Table(start)])}
         self.packages: list[Scalar] = []
         self.included_paths: set[Path | None] = set()
@@ -59,8 +60,8 @@ class Composition:
         for source, document in documents:
             self.include(source, document, [])
 
-    def read_named(self, file: FileOrDict) -> tuple[Source, Node]:
-        """Read a file or a dict that the user named, and return its source and its tree of nodes."""
+    def read_top_level_file(self, file: FileOrDict) -> tuple[Source, Node]:
+        """Read a file or dict that the user gave directly, and return its Source and its tree of nodes."""
         if isinstance(file, Mapping):
             source = dict_source("the dict")
             return source, self.python_reader.read(file, Origin(source))
@@ -68,7 +69,7 @@ class Composition:
         return source, read_file(source, self.budget)
 
     def assign_priority(self, source: Source) -> None:
-        """Give `source` a higher priority than every source before it."""
+        """Give `source` the highest priority so far, so that its values override those of earlier sources."""
         self.last_priority += 1
         source.priority = self.last_priority
 
@@ -94,8 +95,9 @@ class Composition:
     def follow_import(self, name: Scalar, importers: list[Source]) -> None:
         """Find the file that an `import` entry names, and include it unless it is included already.
 
-        The file is looked for beside the importing file, in the working directory, in the folders above the
-        importing file, and last among the recipes.
+        The file is looked for in the importing file's folder, in the working directory, in the folders above
+        the importing file, and last among the recipes that ship with labrig. `importers` is the chain of
+        importing files, with which cycles are detected.
         """
         relative_path = Path(name.text.replace("\\", "/"))
         folder = name.origin.source.folder
@@ -121,7 +123,7 @@ class Composition:
             self.report.add(name.origin, ("import",), f"the imports form a cycle: {cycle}", "remove one")
         elif len(importers) > limits.IMPORT_DEPTH:
             problem = f"imports nest more than {limits.IMPORT_DEPTH} deep"
-            raise self.report.past_limit(name.origin, ("import",), problem, "import the files side by side")
+            raise self.report.limit_error(name.origin, ("import",), problem, "import the files side by side")
         elif source.path not in self.included_paths:  # A second import would undo later files' changes.
             self.include(source, read_file(source, self.budget), importers)
 
@@ -151,9 +153,10 @@ class Composition:
                 self.report_unexpected(name, (*path, "name"), "a name", "use letters, digits, `_` and `-`")
 
     def define(self, name: Scalar, body: Table) -> None:
-        """Add a definition. It replaces an earlier one of the same name, unless its `base` is that name.
+        """Add a named definition, which replaces any earlier definition of the same name.
 
-        A definition named `Experiment` that has no `class` also extends the earlier one.
+        It extends the earlier definition instead if its `base` is that same name, or if it is named
+        `Experiment` and has no `class`.
         """
         base = body.get("base")
         extends = isinstance(base, Scalar) and base.text.removeprefix("^") == name.text
@@ -179,7 +182,7 @@ def as_list(node: Node | None) -> list[Node]:
 
 
 def sibling_files(path: Path) -> list[Path]:
-    """Return everything in the folder that holds `path`, or nothing if that folder cannot be listed."""
+    """List the files and folders in the parent folder of `path`. Return [] if that cannot be listed."""
     try:
         return list(path.parent.iterdir()) if path.name else []
     except (OSError, ValueError):

@@ -1,4 +1,4 @@
-"""DB's way to declare a component, for the classes that its users already have."""
+"""The component base class of DB (the DBNet authors' project), so that classes written for DB work."""
 
 import copy
 from typing import Any, ClassVar
@@ -18,7 +18,10 @@ class State:
 
 
 class Configurable:
-    """A component whose arguments are its `State` attributes. It also receives `cmd`, a dict of the flags."""
+    """A DB-style component, which declares its arguments as `State` class attributes.
+
+    Its constructor also receives `cmd`, a dict of the command-line flags.
+    """
 
     states: ClassVar[dict[str, State]] = {}
 
@@ -35,13 +38,13 @@ class Configurable:
         self.load_all(**kwargs)
 
     def load_all(self, **kwargs: Any) -> None:
-        """Set each state that has `autoload` to its value in `kwargs`, or else to its default."""
+        """Set each `State` attribute that has `autoload` to its value in `kwargs`, or else to its default."""
         for name, state in self.states.items():
             if state.autoload:
                 self.load(name, **kwargs)
 
     def load(self, state_name: str, /, **kwargs: Any) -> None:
-        """Set one state to its value in `kwargs`, or else to a copy of its default."""
+        """Set one `State` attribute to its value in `kwargs`, or else to a copy of its default."""
         value = kwargs[state_name] if state_name in kwargs else copy.copy(self.states[state_name].default)
         setattr(self, state_name, value)
 

@@ -16,8 +16,8 @@ class CheckContext:
         root: The class that the experiment's top-level keys describe.
         definitions: The resolved definitions, by name.
         used_definitions: The names of the definitions that the check has reached so far.
-        allows_incomplete: Whether required arguments may be missing. They may while the unused definitions
-            are checked, since those can be bases for others.
+        allows_incomplete: Whether required arguments may be missing. This is true while the unused
+            definitions are checked, since such a definition may only be a `base` for others.
     """
 
     root: type

@@ -30,10 +30,11 @@ class Document:
     """An experiment that has passed the check.
 
     Args:
+        plan: The tree of constructor calls that builds the experiment.
         definitions: The resolved definitions that are in use, by name.
         packages: The `package` entries, in a form that works from any folder.
         code: The user's Python files that were imported.
-        takes_flags: Whether any component is DB-style, and so receives the flags.
+        takes_flags: Whether any component is a Configurable that receives the command-line flags as `cmd`.
         overridden: The layers that overrides and flags added to each definition.
     """
 
@@ -46,25 +47,28 @@ class Document:
     overridden: dict[str, list[Node]]
 
     def tree(self) -> Table:
-        """Return the experiment as one mapping, without imports, `base` or `${}`, as for config.yaml."""
+        """Return the experiment as the mapping that config.yaml saves, without imports, `base` or `${}`."""
         origin = Origin(Source("resolved", ""))
         tree = Table(origin)
         if self.packages:
             tree.put("package", Items(origin, [Scalar(origin, name, quoted=True) for name in self.packages]))
-        tables = {name: node for name, node in self.definitions.items() if isinstance(node, Table)}
+        mappings = {name: node for name, node in self.definitions.items() if isinstance(node, Table)}
         definitions: list[Node] = []
-        for name, table in tables.items():
+        for name, mapping in mappings.items():
             if name != ROOT:
-                definition = Table(origin).put("name", Scalar(table.origin, name, quoted=True))
-                definition.entries |= table.entries
+                definition = Table(origin).put("name", Scalar(mapping.origin, name, quoted=True))
+                definition.entries |= mapping.entries
                 definitions.append(definition)
         if definitions:
             tree.put("define", Items(origin, definitions))
-        tree.entries |= tables[ROOT].entries
+        tree.entries |= mappings[ROOT].entries
         return tree
 
     def remember(self, *keys: str, text: str) -> None:
-        """Set the value at the path `keys` to `text` in the tree that is saved. The plan does not change."""
+        """Set the value at the key path `keys` to `text` in the config.yaml that will be saved.
+
+        The plan, from which this run's objects are built, does not change.
+        """
         node = self.definitions[ROOT]
         for key in keys[:-1]:
             assert isinstance(node, Table)
@@ -76,23 +80,25 @@ class Document:
         node.put(keys[-1], Scalar(node.origin, text, quoted=True))
 
     def forget(self, *keys: str) -> None:
-        """Leave the value at the path `keys` out of the tree that is saved. The plan keeps it.
+        """Omit the value at the key path `keys` from the config.yaml that will be saved.
 
-        Any mapping that held nothing else is left out too.
+        A mapping that becomes empty is omitted too. The plan, from which this run's objects are built, keeps
+        the value.
         """
         self.remove(self.definitions[ROOT], keys)
 
     def remove(self, node: Node | None, keys: KeyPath) -> bool:
         """Delete the value at the path `keys` below `node`, with the mappings that this leaves empty.
 
-        Return whether `node` is now an empty mapping that its parent should delete. A reference never is.
+        Return whether `node` is now an empty mapping that its parent should delete. A `^name` reference is
+        never deleted in this way.
         """
-        table = self.definitions[node.name] if isinstance(node, Reference) else node
-        if not isinstance(table, Table) or keys[0] not in table.entries:
+        mapping = self.definitions[node.name] if isinstance(node, Reference) else node
+        if not isinstance(mapping, Table) or keys[0] not in mapping.entries:
             return False
-        if len(keys) == 1 or self.remove(table.get(keys[0]), keys[1:]):
-            del table.entries[keys[0]]
-        return not table.entries and table is node
+        if len(keys) == 1 or self.remove(mapping.get(keys[0]), keys[1:]):
+            del mapping.entries[keys[0]]
+        return not mapping.entries and mapping is node
 
 
 def load_document(
@@ -104,38 +110,40 @@ def load_document(
     later_overrides: Sequence[Overrides] = (),
     relocations: Mapping[Path, Callable[[str], str]] | None = None,
 ) -> Document:
-    """Read and check files or dicts, each laid over those before it, and return the checked experiment.
+    """Read, merge and check experiment files or dicts, and return the checked experiment.
 
-    If it has mistakes, a ConfigError with all of them is raised.
+    Later files override earlier ones. If there are mistakes, one ConfigError lists them all.
 
     Args:
         root: The class that the top-level keys describe.
-        shorthands: Returns the overrides that flags stand for, which may depend on what the experiment holds.
+        overrides: `path=value` texts, or a dict of values by dotted path.
+        shorthands: Returns the overrides that command-line flags translate to. It receives a function that
+            looks up the experiment's value at a key path, since the translation may depend on such values.
         later_overrides: Sets of overrides that are applied after the flags, one set at a time.
-        relocations: For each file that was saved elsewhere, a function that gives the present place of a
-            path.
+        relocations: For each config.yaml of a run that may have been moved, a function that maps a path saved
+            in that file to its current location.
     """
     for file in files:
         if isinstance(file, Path):
             require_file(file)
     report = Report()
-    fields = signature_of(root).parameters
+    top_level_keys = signature_of(root).parameters
     composition = Composition(files, report, registry.recipes, registry.is_settings)
     for file, relocate in (relocations or {}).items():
         relocate_paths(composition, file.resolve(), relocate)
-    apply_overrides(composition, read_overrides(overrides, composition), fields)
+    apply_overrides(composition, read_overrides(overrides, composition), top_level_keys)
     is_same_class = partial(names_same_class, composition.packages, registry)
     if shorthands:
         with report.discarding_mistakes():
-            flags = list(shorthands(Resolver(composition, fields, is_same_class).peek))
-        apply_overrides(composition, flags, fields)
+            flags = list(shorthands(Resolver(composition, top_level_keys, is_same_class).peek))
+        apply_overrides(composition, flags, top_level_keys)
     for override_set in later_overrides:
-        apply_overrides(composition, read_overrides(override_set, composition), fields)
+        apply_overrides(composition, read_overrides(override_set, composition), top_level_keys)
     override_layers = {
         name: [layer for layer in definition.layers if layer.origin.source.is_override]
         for name, definition in composition.definitions.items()
     }
-    resolver = Resolver(composition, fields, is_same_class)
+    resolver = Resolver(composition, top_level_keys, is_same_class)
     definitions = resolver.resolve()
     for package in composition.packages:
         registry.add_package(package, report)
@@ -161,10 +169,10 @@ def load_document(
 
 
 def names_same_class(packages: list[Scalar], registry: Registry, first: Scalar, second: Scalar) -> bool:
-    """Return whether two names in an experiment stand for one class.
+    """Return whether two class names, such as `SGD` and `torch.optim.SGD`, refer to the same class.
 
-    Only two spellings with the same last part are looked up, for which the experiment's `packages` are
-    imported.
+    The names are looked up only if they differ but have the same last part. The lookup imports the
+    experiment's `packages`.
     """
     if first.text == second.text:
         return True
@@ -176,10 +184,10 @@ def names_same_class(packages: list[Scalar], registry: Registry, first: Scalar, 
 
 
 def with_hydra_hint(mistake: Mistake, folders: list[Path]) -> Mistake:
-    """Return `mistake` with a better fix if it is in an override written for Hydra, or else as it is.
+    """If `mistake` is in a Hydra-style override, return it with a fix that shows labrig's syntax.
 
-    This is done after the check, because `model=big` fails in several ways: `model` may be unknown, a section
-    or a definition.
+    Any other mistake is returned unchanged. This is done after the check, because `model=big` fails in
+    several ways: `model` may be unknown, a section or a definition.
     """
     source = mistake.origin.source
     hint = hydra_override_hint(source.text, folders) if source.is_override else None
@@ -187,7 +195,11 @@ def with_hydra_hint(mistake: Mistake, folders: list[Path]) -> Mistake:
 
 
 def relocate_paths(composition: Composition, file: Path, relocate: Callable[[str], str]) -> None:
-    """Pass each scalar that was written in `file` through `relocate`, in place, and warn if any changes."""
+    """Update the paths that were written in `file`, the config.yaml of a run that may have been moved.
+
+    The text of each scalar from that file is replaced, in place, by `relocate(text)`. A warning lists the
+    texts that changed.
+    """
     moved_paths: list[Scalar] = []
     queue: list[Node] = [*composition.packages, *composition.definitions.values()]
     visited: set[Node] = set()  # YAML's aliases share their nodes.
@@ -223,7 +235,7 @@ def read_overrides(overrides: Overrides, composition: Composition) -> list[Overr
 
 def require_file(path: Path) -> None:
     """Raise InputError, with a suggestion if there is one, unless `path` is a file."""
-    children = sibling_files(path / "runs")  # The siblings of any name within `path` are its children.
+    children = sibling_files(path / "runs")  # This lists the folder `path`; the name "runs" is arbitrary.
     if runs := sorted(child.name for child in children if child.name.startswith("version_")):
         raise InputError(
             f"{display_path(path)} is a folder of runs; name one, such as {display_path(path / runs[-1])}"
@@ -235,12 +247,13 @@ def require_file(path: Path) -> None:
 
 
 def warn_of_unused(composition: Composition, resolver: Resolver, used_names: set[str]) -> None:
-    """Warn of each unused definition that a named file or an override sets, and of an unused `load_root`.
+    """Warn about unused definitions, and about a `load_root` override that nothing uses.
 
-    The definitions of an imported file may go unused.
+    Only definitions that an override or a directly given file sets are reported. An imported file may define
+    more than the experiment uses.
     """
-    # The first of several named files is a base for the rest, as if they imported it.
-    variant_sources = composition.named_sources[1:] or composition.named_sources
+    # If several files are given, the first is a base for the rest, so it is treated like an imported file.
+    variant_sources = composition.top_level_sources[1:] or composition.top_level_sources
     for name, definition in composition.definitions.items():
         last_origin = definition.layers[-1].origin
         if name in used_names or name in resolver.used_definitions:

@@ -7,9 +7,10 @@ from concern.nested import leaves
 
 
 def flatten_settings(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """Yield the dotted path and the value of each setting in a loaded config.yaml, or in its part at `path`.
+    """Yield `(dotted path, value)` for each setting in a loaded config.yaml, such as `("train.epochs", 5)`.
 
-    The paths of a definition start with its name, as in an override. A list of plain values is one setting.
+    `path` is "" if `value` is the whole file, and otherwise the dotted path of `value`. The paths inside a
+    `define` entry start with the entry's name, as in an override. A list of scalars counts as one setting.
     """
     for keys, setting in leaves(value, is_setting, (path,) if path else ()):
         match keys:
@@ -21,7 +22,7 @@ def flatten_settings(value: Any, path: str) -> Iterator[tuple[str, Any]]:
 
 
 def is_setting(value: Any) -> bool:
-    """Return whether `value` is a single setting, which is anything but a mapping or a list of containers."""
+    """Return whether `value` is a single setting (a scalar or a flat list), not a dict or a nested list."""
     if isinstance(value, list):
         return not any(isinstance(item, dict | list) for item in value)
     return not isinstance(value, dict)

@@ -1,4 +1,4 @@
-"""Following the `**kwargs` of torchmetrics' classes, so that a misspelt key is found by the check."""
+"""Finding the keys that torchmetrics classes accept through `**kwargs`, so that a typo is reported."""
 
 import inspect
 import sys
@@ -23,15 +23,22 @@ def is_torchmetrics(component: Any) -> bool:
 
 
 def task_classes(wrapper: type) -> list[type]:
-    """Return the classes among which a torchmetrics wrapper such as `Accuracy` chooses by its `task`."""
+    """Return the classes that a torchmetrics wrapper such as `Accuracy` selects with its `task` argument.
+
+    For `Accuracy` they are BinaryAccuracy, MulticlassAccuracy and MultilabelAccuracy.
+    """
     module_members = vars(sys.modules[wrapper.__module__])
     names = [task + wrapper.__name__ for task in TASK_PREFIXES]
     return [module_members[name] for name in names if name in module_members]
 
 
 def keyword_receivers(component: Any) -> list[type] | None:
-    """Return the classes whose arguments the component's `**kwargs` may hold, or None if it may hold any."""
-    # PermutationInvariantTraining hands its keywords on to a function of the user's.
+    """Return the classes to which a torchmetrics class may forward its `**kwargs`.
+
+    They are its bases and its task-specific classes. The result is None if the accepted keys cannot be known,
+    as for any class from outside torchmetrics.
+    """
+    # PermutationInvariantTraining forwards its keywords to a user's function.
     if not is_torchmetrics(component) or "PermutationInvariantTraining" in component.__name__:
         return None
     bases = [base for cls in (component, *task_classes(component)) for base in cls.__mro__]

@@ -55,7 +55,7 @@ def read_json_or_toml(source: Source, file_format: str, budget: Budget) -> Node:
 
 
 class ScanError(Exception):
-    """The error that ends the scan at a token which cannot stand there."""
+    """Raised to stop the scan at an unexpected token. The real parser then reports the syntax error."""
 
 
 class OriginScanner:
@@ -76,7 +76,7 @@ class OriginScanner:
         self.advance()
 
     def to_node(self, value: Any, path: KeyPath, parent_origin: Origin | None = None) -> Node:
-        """Return the parsed `value` at `path` as a tree of nodes, with the origins that the scan found."""
+        """Convert the parsed `value` at `path` to nodes, with the lines and columns found by the scan."""
         origin = (
             self.value_origins.get(path) or self.key_origins.get(path) or parent_origin or Origin(self.source)
         )
@@ -87,13 +87,13 @@ class OriginScanner:
             )
         if not isinstance(value, dict):
             return to_scalar(value, origin)
-        table = Table(origin)
+        mapping = Table(origin)
         for key, item in value.items():
             item_path = (*path, key)
-            table.entries[key] = Entry(
+            mapping.entries[key] = Entry(
                 Scalar(self.key_origins.get(item_path, origin), key), self.to_node(item, item_path, origin)
             )
-        return table
+        return mapping
 
     def advance(self) -> None:
         """Move to the next token, which is empty at the end of the text."""
@@ -102,7 +102,7 @@ class OriginScanner:
         self.offset = match.start() if match else len(self.source.text)
 
     def accept(self, *tokens: str) -> bool:
-        """Skip any line ends, and return whether the current token is one of `tokens`. If so, skip it too."""
+        """Skip any newlines. Then, if the current token is one of `tokens`, consume it and return True."""
         while self.token.startswith("\n"):
             self.advance()
         if self.token not in tokens:
@@ -111,7 +111,7 @@ class OriginScanner:
         return True
 
     def current_origin(self) -> Origin:
-        """Skip any line ends, and return the place of the current token."""
+        """Skip any newlines, and return the line and column of the current token."""
         self.accept()
         line = bisect.bisect(self.line_starts, self.offset)
         return Origin(self.source, line, self.offset - self.line_starts[line - 1] + 1)
@@ -178,7 +178,8 @@ class OriginScanner:
     def record(self, path: KeyPath, key_origin: Origin, value_origin: Origin) -> None:
         """Record where the value at `path` starts, and report a duplicate if the path has a value already."""
         self.budget.spend(value_origin, len(path), path)
-        # Inside a repeated table every key would seem repeated too.
+        # Inside a duplicate table every key would look like a duplicate too. The comparison of lines skips a
+        # key whose earlier occurrence was in the first copy of the table.
         if (
             path in self.value_origins
             and self.key_origins[path].line >= self.key_origins.get(path[:-1], key_origin).line

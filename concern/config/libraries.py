@@ -1,4 +1,4 @@
-"""Recognising another library's classes by identity, without importing the library."""
+"""Recognising another library's classes without importing the library."""
 
 import sys
 from typing import Any
@@ -7,7 +7,8 @@ from typing import Any
 def imported_member(module: str, name: str) -> Any:
     """Return the attribute `name` of a module, or None if nothing has imported that module yet.
 
-    No value can be an instance or a subclass of a class whose module has not been imported.
+    This allows type checks without a slow import: if a class's module has not been imported, no instance or
+    subclass of that class can exist.
     """
     return getattr(sys.modules.get(module), name, None)
 

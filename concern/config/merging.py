@@ -1,4 +1,4 @@
-"""Merging a mapping (`over`) into the mapping or list that it inherits from (`under`)."""
+"""Merging a mapping (`overlay`) into the mapping or list that it overrides (`inherited`)."""
 
 import re
 from collections.abc import Callable
@@ -18,45 +18,48 @@ def is_blank(node: Node) -> bool:
     return isinstance(node, Scalar) and node.is_null and not node.text
 
 
-def stack_layers(under: Node, over: Node) -> Node:
-    """Return a node that stands for `over` laid over `under`. A null simply removes the value beneath it."""
-    if isinstance(over, Scalar) and over.is_null:
-        return replace(over, removes_value=True)
-    lower_layers = under.layers if isinstance(under, Layers) else [under]
-    return Layers(over.origin, [*lower_layers, over])
+def stack_layers(inherited: Node, overlay: Node) -> Node:
+    """Return a Layers node with `overlay` on top of `inherited`, for the Resolver to merge later.
+
+    If `overlay` is null, return a null that is marked as removing the inherited value.
+    """
+    if isinstance(overlay, Scalar) and overlay.is_null:
+        return replace(overlay, removes_value=True)
+    lower_layers = inherited.layers if isinstance(inherited, Layers) else [inherited]
+    return Layers(overlay.origin, [*lower_layers, overlay])
 
 
-def merge_tables(
-    under: Table,
-    over: Table,
+def merge_mappings(
+    inherited: Table,
+    overlay: Table,
     changes_class: Callable[[Node | None, Node | None], bool],
     path: KeyPath,
     report: Report,
 ) -> Table:
-    """Return the mapping `under` with the keys of `over` laid over it.
+    """Return a copy of the mapping `inherited` with the keys of `overlay` merged into it.
 
-    If `over` names another class, it replaces `under` altogether. If it changes the class of a key such as
-    `optimizer`, the inherited `optimizer_args` are dropped.
+    If `overlay` names another class, it replaces `inherited` altogether. If it changes the class of a key
+    such as `optimizer`, the inherited `optimizer_args` are dropped.
 
     Args:
         changes_class: Returns whether an old and a new value name different classes.
     """
-    if changes_class(under.get("class"), over.get("class")):
-        return over
-    # A description replaces the ready-made object.
-    if is_ready_made_record(under) and "class" in over.entries:
-        return over
-    entries = dict(under.entries)
-    for key, entry in over.entries.items():
+    if changes_class(inherited.get("class"), overlay.get("class")):
+        return overlay
+    # `inherited` is the saved record of an object built in Python. A mapping with a `class` replaces it.
+    if is_ready_made_record(inherited) and "class" in overlay.entries:
+        return overlay
+    entries = dict(inherited.entries)
+    for key, entry in overlay.entries.items():
         stem = key.removesuffix("_class")
         args_keys = [stem + suffix for suffix in ARGUMENT_SUFFIXES if stem + suffix in entries]
-        if args_keys and changes_class(under.get(stem) or under.get(stem + "_class"), entry.node):
+        if args_keys and changes_class(inherited.get(stem) or inherited.get(stem + "_class"), entry.node):
             if entry.key.origin.source.is_override:
                 problem = f"another `{key}` drops the file's `{args_keys[0]}`"
                 report.warn(entry.key.origin, (*path, key), problem, "give again any that should stay")
             for args_key in args_keys:
                 del entries[args_key]
-    for key, entry in over.entries.items():
+    for key, entry in overlay.entries.items():
         if key not in entries:
             entries[key] = entry
         elif is_blank(entry.node) and not is_blank(entries[key].node):
@@ -66,25 +69,28 @@ def merge_tables(
         else:
             entries[key] = Entry(entry.key, stack_layers(entries[key].node, entry.node))
     # The mapping keeps the origin where it was first written, since a missing argument belongs there.
-    return Table(under.origin if under.entries else over.origin, entries, under.overridden_scalar)
+    return Table(
+        inherited.origin if inherited.entries else overlay.origin, entries, inherited.overridden_scalar
+    )
 
 
-def patch_items(
-    under: Items, over: Table, class_name: Callable[[Node], str | None], path: KeyPath, report: Report
+def patch_list(
+    inherited: Items, overlay: Table, class_name: Callable[[Node], str | None], path: KeyPath, report: Report
 ) -> Node:
-    """Return the list `under` with the items changed that the keys of `over` name, by position or by class.
+    """Return a copy of the list `inherited` with the item changes that the mapping `overlay` describes.
 
-    Null removes an item, and the position after the last adds one.
+    Each key of `overlay` selects an item by its index or its class name, as in `{0: …}` or `{Resize: …}`. A
+    null value removes the item, and the index just past the end appends one.
 
     Args:
         class_name: Returns the name of an item's class, or None if the item names none.
     """
-    if changes_call_arguments(under, over, class_name):
-        name, arguments = under.items
-        return Items(under.origin, [name, stack_layers(arguments, over)])
-    items: dict[int, Node] = dict(enumerate(under.items))
+    if changes_call_arguments(inherited, overlay, class_name):
+        name, arguments = inherited.items
+        return Items(inherited.origin, [name, stack_layers(arguments, overlay)])
+    items: dict[int, Node] = dict(enumerate(inherited.items))
     length = len(items)
-    for key, entry in over.entries.items():
+    for key, entry in overlay.entries.items():
         if INDEX.fullmatch(key):
             index = int(key)
             if key.startswith("-"):
@@ -96,7 +102,7 @@ def patch_items(
             if index == length:
                 length += 1
         else:
-            names = [class_name(item) for item in under.items]
+            names = [class_name(item) for item in inherited.items]
             if names.count(key) != 1:
                 problem = f"the list has {names.count(key) or 'no'} items of class `{key}`"
                 other_names = [name for name in names if name and name != key]
@@ -110,24 +116,27 @@ def patch_items(
             items[index] = stack_layers(items[index], entry.node)
         else:
             items[index] = entry.node
-    return Items(under.origin, [items[index] for index in sorted(items)])
+    return Items(inherited.origin, [items[index] for index in sorted(items)])
 
 
-def changes_call_arguments(under: Items, over: Table, class_name: Callable[[Node], str | None]) -> bool:
-    """Return whether `under` is like DB's `[Resize, {height: 736}]`, and `over` changes those arguments.
+def changes_call_arguments(
+    inherited: Items, overlay: Table, class_name: Callable[[Node], str | None]
+) -> bool:
+    """Return whether `overlay` changes the arguments of a component written as `[Resize, {height: 736}]`.
 
-    The keys of `over` are arguments unless one is a position, or removes or changes the first item by its
-    name.
+    `inherited` must be a list of that form. The keys of `overlay` are then treated as arguments, like
+    `{height: 640}`. They select list items instead if one is an index, or is the class name with a null or a
+    mapping as its value. `class_name` returns the name of an item's class, if it has one.
     """
-    if [type(item) for item in under.items] not in ([Scalar, Table], [Scalar, Layers]):
+    if [type(item) for item in inherited.items] not in ([Scalar, Table], [Scalar, Layers]):
         return False
-    if any(INDEX.fullmatch(key) for key in over.entries):
+    if any(INDEX.fullmatch(key) for key in overlay.entries):
         return False
-    name, arguments = under.items
+    name, arguments = inherited.items
     if class_name(arguments) is not None:  # The list holds two components.
         return False
     key = class_name(name) or ""
-    change = over.get(key)
+    change = overlay.get(key)
     if change is None or (isinstance(arguments, Table) and key in arguments.entries):
         return True
     return not (is_null(change) or isinstance(change, Table))

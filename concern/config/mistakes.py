@@ -9,11 +9,12 @@ from concern.config.nodes import Broken, KeyPath, Origin
 from concern.errors import InputError
 
 SHOWN_COLUMNS = 100
+SHOWN_KEYS = 8  # A key path that exceeds a size limit is cut to this many keys.
 
 
 @dataclass(frozen=True)
 class Mistake:
-    """One thing that is wrong in an experiment: its place, its key path, the problem and how to fix it."""
+    """One error or warning about an experiment: its location, its key path, the problem and the fix."""
 
     origin: Origin
     path: KeyPath
@@ -41,7 +42,7 @@ class Mistake:
 
 
 def blank_unprintable(text: str) -> str:
-    """Return `text` with a space in place of each character that a terminal would not print."""
+    """Return `text` with each unprintable character replaced by a space."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 
@@ -63,7 +64,7 @@ class ConfigError(InputError):
 
 
 class Report:
-    """The mistakes and warnings that the stages have found in an experiment so far."""
+    """The mistakes and warnings found in an experiment so far, collected to be shown together."""
 
     def __init__(self) -> None:
         # The keys are the place and the problem, so that a repeated mistake is listed once.
@@ -73,9 +74,9 @@ class Report:
         self.is_incomplete = False  # If a file could not be read, whatever seems to be missing may be in it.
 
     def add(self, origin: Origin, path: KeyPath, problem: str, fix: str) -> Broken:
-        """Record a mistake, and return the `Broken` node that takes the wrong value's place.
+        """Record a mistake, and return a `Broken` node for the caller to use instead of the wrong value.
 
-        ConfigError is raised at once if the mistakes have reached their limit.
+        If the number of mistakes has reached its limit, ConfigError is raised immediately.
         """
         self.failure_count += 1
         self.mistakes.setdefault((origin, problem), Mistake(origin, path, problem, fix))
@@ -84,7 +85,7 @@ class Report:
         return Broken(origin)
 
     def add_missing(self, origin: Origin, path: KeyPath, problem: str, fix: str) -> Broken:
-        """Record that something is missing, and return the `Broken` node that takes its place.
+        """Record that something is missing, and return a `Broken` node as its placeholder.
 
         If a file could not be read, the failure is counted but not listed, since that file may hold what is
         missing.
@@ -98,9 +99,9 @@ class Report:
         """Record a warning, which does not fail the check."""
         self.warnings.setdefault((origin, problem), Mistake(origin, path, problem, fix))
 
-    def past_limit(self, origin: Origin, path: KeyPath, problem: str, fix: str) -> ConfigError:
-        """Record that a size limit is passed, and return the error with which to stop at once."""
-        self.add(origin, path[:8], problem, fix)
+    def limit_error(self, origin: Origin, path: KeyPath, problem: str, fix: str) -> ConfigError:
+        """Record that a size limit is exceeded, and return a ConfigError for the caller to raise."""
+        self.add(origin, path[:SHOWN_KEYS], problem, fix)
         return self.error()
 
     def error(self) -> ConfigError:
@@ -109,7 +110,10 @@ class Report:
 
     @contextmanager
     def discarding_mistakes(self) -> Iterator[None]:
-        """Forget, at the end of the block, the mistakes that were added within it."""
+        """Forget, at the end of the block, the mistakes that were added within it.
+
+        This lets a caller try something, such as one member of a union type, without reporting a failure.
+        """
         mistakes = dict(self.mistakes)
         failure_count = self.failure_count
         yield
@@ -118,19 +122,22 @@ class Report:
 
 
 class Budget:
-    """A count of the values that one stage has visited, which enforces the limits on size and depth."""
+    """A counter that enforces the limits on an experiment's size and depth, to stop a runaway file."""
 
     def __init__(self, report: Report) -> None:
         self.report = report
         self.value_count = 0
 
     def spend(self, origin: Origin, depth: int, path: KeyPath = (), values: int = 1) -> None:
-        """Count `values` more values at `depth`, and raise ConfigError if a limit is passed."""
+        """Add `values` to the count of values, and raise ConfigError if the count or `depth` is too large.
+
+        `origin` and `path` locate the current value for the error message.
+        """
         self.value_count += values
         if depth > limits.NESTING:
             problem = f"values nest or refer to each other more than {limits.NESTING} deep"
-            raise self.report.past_limit(origin, path, problem, "flatten them")
+            raise self.report.limit_error(origin, path, problem, "flatten them")
         if self.value_count > limits.VALUES:
             problem = f"the experiment expands to more than {limits.VALUES:,} values"
             fix = "keep bulk data in a file of its own, and look for aliases or references that multiply"
-            raise self.report.past_limit(origin, path, problem, fix)
+            raise self.report.limit_error(origin, path, problem, fix)

@@ -26,9 +26,9 @@ def module_file(name: str, folders: Iterable[Path]) -> Path | None:
 
 
 def import_root(file: Path) -> tuple[Path, list[str]]:
-    """Return the folder above the outermost package that holds `file`, and the module's name from there.
+    """Return the folder that must be on `sys.path` to import `file`, and the parts of its module name.
 
-    The name is a list of its dotted parts.
+    For `project/nets/resnet.py`, where `nets` is a package, they are `project` and `["nets", "resnet"]`.
     """
     root = file.parent
     parts = [] if file.stem == "__init__" else [file.stem]
@@ -39,7 +39,11 @@ def import_root(file: Path) -> tuple[Path, list[str]]:
 
 
 def import_file(file: Path) -> ModuleType:
-    """Import a file once, under its natural module name, or under an alias if that is taken, as `data` is."""
+    """Import a user's Python file once, and return its module.
+
+    The module gets its normal name if possible. If another module has that name, as labrig's `data` package
+    does for a user's `data.py`, it gets a unique alias.
+    """
     file = file.resolve()
     if file not in loaded_files:
         root, parts = import_root(file)
@@ -69,10 +73,11 @@ def import_as_alias(file: Path, parts: list[str]) -> ModuleType:
     """Import `file` under a module name made from a hash of its path.
 
     Args:
-        parts: The parts of the file's natural dotted name.
+        parts: The parts of the module name that the file would normally have.
     """
     name = ALIAS_PREFIX + hashlib.blake2b(bytes(file), digest_size=6).hexdigest()
-    # A file in a DB checkout's data/processes/ joins labrig's package, so that its relative imports work.
+    # A file from data/processes/ in a checkout of DB (the DBNet authors' project) is placed in labrig's
+    # package of that name, so that its relative imports work.
     if parts[:-1] == ["data", "processes"]:
         name = f"data.processes.{name}"
     spec = importlib.util.spec_from_file_location(name, file)

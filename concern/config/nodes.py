@@ -18,7 +18,7 @@ NOT_FINITE = re.compile(r"[-+]?\.(inf|nan)", re.IGNORECASE)
 
 @dataclass(eq=False)
 class Source:
-    """The text that nodes were read from: a file, a dict that stands for a file, or one override.
+    """The text that nodes were read from: a file, a dict given instead of a file, or one override.
 
     Args:
         name: What messages call the source.
@@ -50,7 +50,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Origin:
-    """A place in a source. Lines and columns count from 1."""
+    """The location where something was written: a source, with a line and a column that count from 1."""
 
     source: Source
     line: int = 1
@@ -74,10 +74,11 @@ class Scalar(Node):
     Whether `12e3` is a name or a number depends on the argument that it is given to.
 
     Args:
-        quoted: Whether it was written in quotes, which makes it text unless an annotation asks for more.
-        literal: Whether `^` and `$` in the text are plain characters.
+        quoted: Whether it was written in quotes, which makes it a string unless the annotation requires
+            another type.
+        literal: Whether `^` and `$` in the text are plain characters, and not references or placeholders.
         removes_value: Whether it is a null that overrides an inherited value.
-        filled_from: The places where the values of its placeholders were written.
+        filled_from: Where the values that filled its `${…}` placeholders were written.
         checked_value: The value that the check has converted the text to.
     """
 
@@ -90,7 +91,7 @@ class Scalar(Node):
 
     @property
     def natural_value(self) -> Any:
-        """The value that the text has where no annotation asks for a type."""
+        """The value that the text has without a type annotation: None, a bool, a number or a string."""
         return self.text if self.quoted else interpret(self.text)
 
     @property
@@ -100,7 +101,7 @@ class Scalar(Node):
 
 @dataclass(eq=False)
 class PythonObject(Scalar):
-    """A class, a function or a ready-made object that was given from Python.
+    """A class, a function or an already built object that was given through the Python API.
 
     Its text is the dotted name of the class or function.
 
@@ -137,7 +138,8 @@ class Table(Node):
     """A mapping from keys to nodes.
 
     Args:
-        overridden_scalar: The scalar that this mapping overrides, if any. It may name the mapping's class.
+        overridden_scalar: The scalar that this mapping overrides, if any. It may name the mapping's class, as
+            when `optimizer.lr=0.1` overrides `optimizer: Adam`.
     """
 
     entries: dict[str, Entry] = field(default_factory=dict)
@@ -148,25 +150,25 @@ class Table(Node):
         return self.entries[key].node if key in self.entries else None
 
     def put(self, key: str, node: Node) -> "Table":
-        """Set `key` to `node` in place, and return this table."""
+        """Set `key` to `node` in place, and return this mapping."""
         self.entries[key] = Entry(Scalar(node.origin, key), node)
         return self
 
     def without(self, *keys: str) -> "Table":
-        """Return a copy of this table that lacks the given keys."""
+        """Return a copy of this mapping that lacks the given keys."""
         return Table(self.origin, {key: entry for key, entry in self.entries.items() if key not in keys})
 
 
 @dataclass(eq=False)
 class Layers(Node):
-    """Values that are still to be merged, each over those before it."""
+    """A stack of values that are still to be merged. Later layers override earlier ones."""
 
     layers: list[Node]
 
 
 @dataclass(eq=False)
 class Reference(Node):
-    """A `^name`, which stands for the definition of that name."""
+    """A `^name`, which refers to the `define` entry of that name."""
 
     name: str
 
@@ -177,7 +179,7 @@ class Broken(Node):
 
 
 def interpret(text: str) -> Any:
-    """Return the None, bool, number or string that unquoted text stands for.
+    """Convert unquoted text to None, a bool, a number or a string.
 
     The rules are YAML's, except that `4e-4` is a number, `010` is ten, and dates and times are text.
     """
@@ -207,7 +209,7 @@ def to_scalar(value: Any, origin: Origin) -> Scalar:
 
 
 def describe(node: Node) -> str:
-    """Return a few words for a node, as they stand after "found" in a message."""
+    """Return a short description of a node, for a message such as "expected a number, found …"."""
     if isinstance(node, PythonObject):
         name = node.text.rpartition(".")[2]
         return f"`{name}`" if getattr(node.value, "__name__", None) == name else f"a ready-made {name}"

@@ -1,4 +1,4 @@
-"""Changes from the command line or from Python. Each is one more layer, as a variant file's values are."""
+"""Overrides from the command line or from Python. Each becomes one more layer on top of the files."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -8,7 +8,7 @@ from typing import Any
 from concern.config.compose import ROOT, Composition
 from concern.config.mistakes import Budget
 from concern.config.nodes import Entry, KeyPath, Node, Origin, Scalar, Source, Table, to_scalar
-from concern.config.python_reader import PythonReader, in_brief
+from concern.config.python_reader import PythonReader, short_repr
 from concern.config.yaml_reader import YamlReader
 
 
@@ -42,15 +42,16 @@ def python_override(key: str, value: Any, reader: PythonReader, source: str = "o
     Args:
         source: What messages call the override.
     """
-    origin = Origin(Source(source, f"{key}={in_brief(value)}"), 1, len(key) + 2)
+    origin = Origin(Source(source, f"{key}={short_repr(value)}"), 1, len(key) + 2)
     path = split_path(key)
     return Override(path, reader.read(value, origin, key=path[-1]))
 
 
 def flag_override(path: KeyPath, flag: str, value: Any) -> Override:
-    """Return the override that a command-line flag stands for.
+    """Return the override that sets `path` to the value of a command-line flag.
 
-    In its value, `^` and `$` are plain characters. The text is read as whatever type the setting needs.
+    In the value, `^` and `$` are plain characters. The check later converts it to the type that the setting
+    needs.
     """
     origin = Origin(Source("flag", f"{flag} {value}"), 1, len(flag) + 2)
     scalar = to_scalar(value, origin)
@@ -64,23 +65,29 @@ def split_path(key: str) -> KeyPath:
 
 
 def depth_of(override: Override) -> int:
-    """Return how deep the changed value lies. Changing `class` changes the mapping that holds it."""
+    """Return the nesting depth of the value that an override changes, for applying outer changes first.
+
+    An override of `class` counts as a change to the mapping that contains it.
+    """
     if override.path[-1] == "class":
         return len(override.path) - 1
     return len(override.path)
 
 
-def apply_overrides(composition: Composition, overrides: Iterable[Override], fields: Collection[str]) -> None:
+def apply_overrides(
+    composition: Composition, overrides: Iterable[Override], top_level_keys: Collection[str]
+) -> None:
     """Add each override to the composition, as the top layer of the definition that its path starts at.
 
     Args:
-        fields: The experiment's top-level keys.
+        top_level_keys: The experiment's top-level keys.
     """
-    # A changed class drops its arguments, so outer changes go first, in whatever order they were typed.
+    # Changing a class drops the old arguments. So outer overrides are applied first, regardless of the order
+    # in which they were typed.
     for override in sorted(overrides, key=depth_of):
         source = override.value.origin.source
         composition.assign_priority(source)
-        name, path = split_at_definition(override.path, composition.definitions, fields)
+        name, path = split_at_definition(override.path, composition.definitions, top_level_keys)
         node = override.value
         key_origin = Origin(source)
         composition.budget.spend(key_origin, len(path), path)
@@ -95,15 +102,17 @@ def apply_overrides(composition: Composition, overrides: Iterable[Override], fie
 
 
 def split_at_definition(
-    path: KeyPath, definitions: Collection[str], fields: Collection[str]
+    path: KeyPath, definitions: Collection[str], top_level_keys: Collection[str]
 ) -> tuple[str, KeyPath]:
     """Return the name of the definition that `path` starts at, and the rest of the path.
 
-    A top-level key in `fields` wins over a definition of the same name, unless the path starts with `define`.
-    The key `task` gives way, since it is a natural name for a definition and is seldom written.
+    A path that starts at no `define` entry belongs to ROOT, the experiment itself. If the first key is both a
+    top-level key and a definition's name, the top-level key wins, unless the path starts with `define`. The
+    exception is `task`: there the definition wins, since `task` is a natural name for one and the top-level
+    key is seldom written.
     """
     if path[0] == "define" and len(path) > 1 and path[1] in definitions:
         return path[1], path[2:]
-    if path[0] in definitions and (path[0] not in fields or path[0] == "task"):
+    if path[0] in definitions and (path[0] not in top_level_keys or path[0] == "task"):
         return path[0], path[1:]
     return ROOT, path

@@ -17,7 +17,7 @@ from concern.nested import leaves
 
 
 class WrittenPath(NamedTuple):
-    """An argument that is a path, or text that may be a path, with its node and its key path."""
+    """An argument that is, or may be, a file path, with where it was written, for error messages."""
 
     value: PurePath | str
     node: Scalar
@@ -25,7 +25,7 @@ class WrittenPath(NamedTuple):
 
     @property
     def origin(self) -> Origin:
-        """The place where the path was last set, which may be a value that a placeholder filled in."""
+        """Where the path was last set: in the argument itself, or in a value that a `${…}` filled in."""
         return max([self.node.origin, *self.node.filled_from], key=lambda origin: origin.source.priority)
 
     def __str__(self) -> str:
@@ -47,7 +47,10 @@ class WrittenPath(NamedTuple):
 
 
 def written_paths(value: Any, node: Node | None, keys: KeyPath) -> Iterator[WrittenPath]:
-    """Yield each path or non-empty text in an argument's `value`, which may be a list, with its node."""
+    """Yield each path or non-empty string in an argument's checked `value`, which may be a list.
+
+    `node` is the argument as written, and `keys` is its key path.
+    """
     if isinstance(value, PurePath | str) and value and isinstance(node, Scalar):
         yield WrittenPath(value, node, keys)
     elif isinstance(value, list | tuple) and isinstance(node, Items):
@@ -61,7 +64,7 @@ class Call:
 
     Args:
         path: The key path at which the component was written.
-        nodes: The arguments as they were written.
+        nodes: The arguments as they were written, with their locations for error messages.
         partial: Whether labrig supplies further arguments later, so that building gives a
             `functools.partial`.
         ready_made: The object itself, if Python code gave one. Nothing is then called.
@@ -87,12 +90,12 @@ class Call:
             return f"{owner.__name__}.{self.component.__name__}"
         return self.component.__name__
 
-    def blamed_paths(self, message: str) -> str:
-        """Return the places of the path arguments that probably caused an error, or "" if there are none.
+    def describe_suspect_paths(self, message: str) -> str:
+        """Return where the path arguments that probably caused an error were written, or "" for none.
 
-        They are the paths that the error's `message` names, or else those that a later file or an override
-        set. Without them, a component that is imported from a recipe would be known only by the recipe's
-        line.
+        The suspects are the paths that the error's `message` mentions, or else the paths that a later file or
+        an override set. Without this, an error in a component from an imported file would point only to that
+        file, and not to the line where the user set the path.
         """
         paths = [
             path
@@ -107,7 +110,7 @@ class Call:
             for path in paths
             if (isinstance(path.value, PurePath) or path in overridden_paths) and path.is_named_in(message)
         ]
-        # An error about `scans/labels` names `scans` too.
+        # A message about `scans/labels` also matches the path `scans`, so keep only the innermost paths.
         named_paths = [
             path for path in named_paths if not any(path.contains(inner_path) for inner_path in named_paths)
         ]
@@ -116,10 +119,10 @@ class Call:
         )
 
 
-def is_file_missed_by_library(error: Exception) -> bool:
-    """Return whether `error` is a FileNotFoundError that passed through installed code only.
+def is_missing_file_in_library(error: Exception) -> bool:
+    """Return whether `error` is a FileNotFoundError whose traceback has only library code below the caller.
 
-    Its traceback would then show the user nothing of their own.
+    Such a traceback would show none of the user's code, so a plain error message is more useful.
     """
     _, *files = (frame.f_code.co_filename for frame, _ in walk_tb(error.__traceback__))
     return isinstance(error, FileNotFoundError) and all(
@@ -134,7 +137,7 @@ class Construction:
 
     Args:
         before: Called just before each constructor, with the component's key path.
-        flags: The command's flags, which DB-style components receive as `cmd`.
+        flags: The command-line flags, which a Configurable receives as its argument `cmd`.
     """
 
     def __init__(self, before: Callable[[KeyPath], None], flags: dict[str, Any]) -> None:
@@ -143,7 +146,7 @@ class Construction:
         self.built: dict[Call, Any] = {}
 
     def build(self, plan: Any) -> Any:
-        """Return `plan` with each Call inside it replaced by its object, which is built if it is not yet."""
+        """Return `plan` with each Call inside it replaced by the built object. No Call is built twice."""
         if isinstance(plan, Call):
             if plan not in self.built:
                 self.built[plan] = self.construct(plan)
@@ -157,7 +160,8 @@ class Construction:
     def construct(self, call: Call) -> Any:
         """Build the arguments of `call`, and return the result of calling its component with them.
 
-        An error from the component gains the component's place in the experiment file.
+        A partial Call gives a `functools.partial` instead. If the component raises an error, its location in
+        the experiment file is added to that error.
         """
         if call.ready_made is not None:
             return call.ready_made
@@ -171,15 +175,19 @@ class Construction:
         try:
             return call.component(*positional, **arguments)
         except Exception as error:
-            if isinstance(error, InputError) or is_file_missed_by_library(error):
-                raise InputError(f"{call.blamed_paths(str(error)) or call}: {error}") from None
+            if isinstance(error, InputError) or is_missing_file_in_library(error):
+                raise InputError(f"{call.describe_suspect_paths(str(error)) or call}: {error}") from None
             error.add_note(f"while building {call}")
-            if culprits := call.blamed_paths(str(error)):
+            if culprits := call.describe_suspect_paths(str(error)):
                 error.add_note(f"with the path from {culprits}")
             raise
 
     def locate(self, error: BaseException) -> None:
-        """Add a note to `error` with the place of the innermost component whose method it passed through."""
+        """Add a note to `error` that says where in the experiment file the failing component was written.
+
+        That is the innermost built component with a method in the traceback. Nothing is added if there is
+        none, or if the error already has such a note.
+        """
         calls = {id(instance): call for call, instance in self.built.items()}
         innermost_call = None
         for frame, _ in walk_tb(error.__traceback__):
@@ -192,7 +200,7 @@ class Construction:
 
 
 def calls_in(plan: Any) -> Iterator[Call]:
-    """Yield every Call in `plan`, each before the Calls among its arguments."""
+    """Yield every Call in `plan` recursively. A Call comes before the Calls nested in its arguments."""
     for _, value in leaves(plan, is_leaf=lambda value: not isinstance(value, dict | list | tuple)):
         if isinstance(value, Call):
             yield value

@@ -1,4 +1,4 @@
-"""Reading Python values into nodes: a dict that stands for a file, and the values of overrides."""
+"""Reading Python values into nodes: a dict given instead of a file, and the values of overrides."""
 
 import dataclasses
 import inspect
@@ -15,8 +15,8 @@ class PythonReader:
     """Turns plain values into the nodes that a file would give, and anything else into a PythonObject.
 
     Args:
-        is_settings: Returns whether a class is one of labrig's sections. Commands read those without building
-            them, so an instance is taken apart into its arguments.
+        is_settings: Returns whether a class declares one of labrig's sections, such as `train`. Commands read
+            a section's values without building it, so an instance is converted to a mapping of its fields.
     """
 
     def __init__(self, budget: Budget, is_settings: Callable[[type], bool] = lambda cls: False) -> None:
@@ -27,8 +27,9 @@ class PythonReader:
         """Return `value` as a tree of nodes.
 
         Args:
-            depth: How deeply the value is nested, for the limit on that.
-            key: The key under which the value stands. A list under `dataset` stays one object.
+            depth: How deeply the value is nested, to enforce the nesting limit.
+            key: The value's key in its mapping. A list under `dataset` holds samples, so it is kept as one
+                object.
         """
         self.budget.spend(origin, depth)
         if is_plain_scalar(value):
@@ -36,28 +37,28 @@ class PythonReader:
         if dataclasses.is_dataclass(value) and self.is_settings(type(value)):
             value = {"class": type(value), **non_default_fields(value)}
         if isinstance(value, Mapping):
-            table = Table(origin)
+            mapping = Table(origin)
             for name, item in value.items():
                 key_origin, item_origin = add_dict_line(name, item, origin)
                 entry = Entry(to_scalar(name, key_origin), self.read(item, item_origin, depth + 1, name))
-                table.entries[entry.key.text] = entry
-            return table
+                mapping.entries[entry.key.text] = entry
+            return mapping
         # labrig's key `dataset` takes a list of samples as it is.
         if isinstance(value, list | tuple) and key != "dataset":
             item_key = "dataset" if key == "datasets" else None
-            items = [
-                self.read(item, add_dict_line(index, item, origin)[1], depth + 1, item_key)
-                for index, item in enumerate(value)
-            ]
+            items = []
+            for index, item in enumerate(value):
+                _, item_origin = add_dict_line(index, item, origin)
+                items.append(self.read(item, item_origin, depth + 1, item_key))
             return Items(origin, items)
         return PythonObject(origin, dotted_name(value), quoted=True, literal=True, value=value)
 
 
 def dict_source(name: str) -> Source:
-    """Return the Source for a dict that stands for a file.
+    """Return the Source for a dict given instead of a file.
 
-    A dict has no text. The source gets a line for each key as the dict is read, which a mistake can then
-    show.
+    A dict has no source text for an error message to quote. So `add_dict_line` adds a line for each key as
+    the dict is read.
     """
     return Source(name, "{…}", is_dict=True)
 
@@ -65,18 +66,19 @@ def dict_source(name: str) -> Source:
 def add_dict_line(key: Any, value: Any, parent: Origin) -> tuple[Origin, Origin]:
     """Add the line `key: value` to a dict's source, and return the origins of the key and of the value.
 
-    An override gets no further lines, so there both origins are `parent`.
+    Error messages quote this line, since a dict has no source text. If the source is an override, no line is
+    added, and both origins are `parent`.
     """
     source = parent.source
     if not source.is_dict:
         return parent, parent
-    source.lines.append(f"{key!r}: {in_brief(value)}")
+    source.lines.append(f"{key!r}: {short_repr(value)}")
     line = len(source.lines)
     return Origin(source, line), Origin(source, line, len(repr(key)) + 3)
 
 
-def in_brief(value: Any) -> str:
-    """Return a short text on one line that stands for `value` in a message."""
+def short_repr(value: Any) -> str:
+    """Return a short, one-line representation of `value` for an error message."""
     if is_plain_scalar(value):
         return " ".join(repr(value).splitlines())
     if isinstance(value, Mapping):
@@ -87,7 +89,7 @@ def in_brief(value: Any) -> str:
 
 
 def is_plain_scalar(value: Any) -> bool:
-    """Return whether `value` is None, a number, text, a path, or a single number of NumPy or torch."""
+    """Return whether `value` is None, a number, text, a path, or a 0-dimensional array or tensor."""
     if value is None or isinstance(value, int | float | str | PurePath):
         return True
     return getattr(value, "shape", None) == () and callable(getattr(value, "item", None))

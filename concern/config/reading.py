@@ -11,7 +11,10 @@ from concern.config.yaml_reader import YamlReader
 
 
 def file_source(path: Path) -> Source:
-    """Return a Source for a file that is not read yet, named from the working directory if it lies there."""
+    """Return an empty Source for a file that `read_file` will read.
+
+    Its name in messages is relative to the working directory if the file is inside that.
+    """
     path = path.resolve()
     here = Path.cwd().resolve()
     return Source(str(path.relative_to(here) if path.is_relative_to(here) else path), "", path)
@@ -32,7 +35,7 @@ def read_file(source: Source, budget: Budget) -> Node:
         if len(content) > limits.FILE_BYTES:
             problem = f"the file is larger than the limit of {limits.FILE_BYTES >> 20} MiB"
             return report.add(start, (), problem, "keep bulk data in a file of its own")
-        # YAML and JSON both allow UTF-16, and this tells it from UTF-8 as their standards do.
+        # YAML and JSON both allow UTF-16, so the encoding is detected as their standards describe.
         source.text = content.decode(json.detect_encoding(content)).replace("\r\n", "\n").replace("\r", "\n")
     except OSError as error:
         return report.add(start, (), f"cannot read the file: {error.strerror}", "check its permissions")

@@ -1,4 +1,4 @@
-"""Finding the class or function that a name in an experiment file stands for."""
+"""Finding the class or function that a name in an experiment file refers to."""
 
 import importlib
 import inspect
@@ -22,9 +22,9 @@ from concern.extras import missing_library
 from concern.files import display_path
 
 ENTRY_POINTS = "labrig.components"
-# In DB's files these name DB's own code, for which the built-ins stand.
+# Files from DB (the DBNet authors' project) list these modules of DB. labrig's built-ins replace them.
 DB_PACKAGES = {"experiment", "data", "data.processes", "structure.model", "decoders.seg_detector_loss"}
-# In some slots, the classes of one of these modules may be named without the module. See `Role.home`.
+# For some arguments, a class from one of these modules may be named without its module. See `Role.home`.
 HOME_MODULES = ("torch.optim", "torch.optim.lr_scheduler", "torch.nn", "torch.utils.data")
 
 Component = Callable[..., Any]
@@ -60,7 +60,7 @@ def is_defined_in(value: Any, module: ModuleType) -> bool:
 
 @contextmanager
 def noting_import_errors(name: Scalar) -> Iterator[None]:
-    """Note on any error from the block which name was being imported, and where it was written."""
+    """Add a note to any error from the block, with the `name` being imported and where it was written."""
     try:
         yield
     except Exception as error:
@@ -95,10 +95,10 @@ class Registry:
     def __init__(self, builtins: dict[str, Builtin], recipes: dict[str, Path]) -> None:
         self.recipes = recipes
         self.builtins = builtins
-        self.packages: dict[str, ModuleType] = {}  # Each key finds its module from any folder.
+        self.packages: dict[str, ModuleType] = {}  # The keys are absolute paths or installed modules' names.
         self.files: list[Path] = []  # These are the user's Python files that have been imported.
         self.is_incomplete = False  # If a package is missing, an unknown class may be in it.
-        self.builtins_only = False  # This is set for a file that must not make labrig import anything.
+        self.builtins_only = False  # This is set when a config must not cause any other code to be imported.
 
     def add_package(self, name: Scalar, report: Report) -> None:
         """Import the file, folder or module that a `package` entry names, so that its classes can be found.
@@ -148,16 +148,16 @@ class Registry:
     @cached_property
     def entry_points(self) -> dict[str, Any]:
         """The entry points of installed packages in the group `labrig.components`, by name."""
-        # Installing a package changes its folder's time.
+        # Installing a package changes the modification time of site-packages, which invalidates the cache.
         sites = [Path(folder) for folder in sys.path if str(folder).endswith("-packages")]
         change_times = tuple(site.stat().st_mtime_ns for site in sites if site.exists())
         return installed_components(tuple(sys.path), change_times)
 
     def find(self, name: Scalar, home: str | None = None) -> Component | None:
-        """Return the class or function that `name` stands for, or None if there is none.
+        """Return the class or function that `name` refers to, or None if there is none.
 
         Args:
-            home: A module, such as `torch.optim`, whose classes may be named here without it.
+            home: A module, such as `torch.optim`, whose classes may be named without the module prefix.
         """
         if self.builtins_only and name.text not in self.builtins:
             return None
@@ -170,8 +170,8 @@ class Registry:
     def find_plain(self, name: str, home: str | None = None) -> Any:
         """Return the component for a name without dots, or None if there is none.
 
-        The order is: what the user's packages define, entry points, built-ins, the module `home`, and last
-        what the user's packages only import.
+        The order is: what the user's packages define, entry points, built-ins, the module `home` (such as
+        `torch.optim`), and last what the user's packages only import.
         """
         members = [(getattr(module, name, None), module) for module in self.packages.values()]
         for member, module in members:
@@ -181,19 +181,19 @@ class Registry:
             return self.entry_points[name].load()
         if name in self.builtins:
             return getattr(importlib.import_module(self.builtins[name].module), name)
-        # What a package merely imports, such as torch's DataLoader, hides no built-in.
+        # What a package merely imports, such as torch's DataLoader, must not shadow a built-in.
         candidates = [member for member, _ in members]
         if home:
             candidates.insert(0, getattr(importlib.import_module(home), name, None))
         return next(filter(is_class_or_function, candidates), None)
 
     def find_dotted(self, name: Scalar) -> Any:
-        """Return what a name such as `torch.nn.Linear` or `nets.py:Net` stands for, or None."""
+        """Return what a name such as `torch.nn.Linear` or `nets.py:Net` refers to, or None."""
         owner, attribute = self.owner_of(name)
         return getattr(owner, attribute, None)
 
     def owner_of(self, name: Scalar) -> tuple[Any, str]:
-        """Return the module or class that holds what a dotted name stands for, and the attribute's name.
+        """Split a dotted name into its owner, an imported module or class, and the name of the attribute.
 
         The owner is a class for a name such as `AutoModel.from_pretrained`, and None if nothing is found.
         """
@@ -220,8 +220,8 @@ class Registry:
     def module_of(self, name: Scalar) -> tuple[ModuleType | None, str]:
         """Import the module of `module.Class` or `file.py:Class`, and return it with the class's name.
 
-        The module is None if it does not exist. For a user's file, `name.checked_value` is set to the
-        absolute form of the name.
+        The module is None if it does not exist. For a user's file, `name.checked_value` is set to
+        `/absolute/file.py:Class`, which is what config.yaml saves.
         """
         location, colon, attribute = name.text.rpartition(":")
         file: Path | None
@@ -238,9 +238,9 @@ class Registry:
         return self.load_file(file), attribute
 
     def is_same_class(self, first: Scalar, second: Scalar) -> bool:
-        """Return whether two names that end alike, such as `SGD` and `torch.optim.SGD`, find one class.
+        """Return whether two names, such as `SGD` and `torch.optim.SGD`, refer to the same class.
 
-        If either finds no class, they count as the same if one name is the end of the other.
+        If either name cannot be found, they count as the same if one is a dotted suffix of the other.
         """
         first_classes = self.possible_classes(first)
         second_classes = self.possible_classes(second)
@@ -250,16 +250,16 @@ class Registry:
         return f".{longer}".endswith(f".{shorter}")
 
     def possible_classes(self, name: Scalar) -> list[Component]:
-        """Return the components that `name` finds in one kind of slot or another."""
+        """Return every component that `name` could refer to, trying each of HOME_MODULES as its module."""
         components = []
-        with suppress(Exception):  # The class may be replaced because it cannot be imported here.
+        with suppress(Exception):  # The user may be overriding a class because it fails to import.
             for home in (None, *HOME_MODULES):
                 if component := self.find(replace(name), home):
                     components.append(component)
         return components
 
     def role_of(self, component: Component) -> str | None:
-        """Return the role of a built-in component, or None if `component` is not a built-in."""
+        """Return the role of a built-in component, such as "dataset", or None if it is not a built-in."""
         builtin = self.builtins.get(component.__name__)
         return builtin.role if builtin and builtin.module == component.__module__ else None
 
@@ -285,13 +285,21 @@ class Registry:
         return {name: self.find_plain(name) for name in self.names(None, None)}
 
     def names(self, role: str | None, home: str | None) -> list[str]:
-        """Return the names that could be meant in a slot of this role, or in any slot if `role` is None."""
+        """Return the component names that could be suggested for a misspelt class name.
+
+        Args:
+            role: Include only the built-ins of this role, such as "dataset". None includes them all.
+            home: Also include the classes of this module, such as `torch.optim`.
+        """
         builtins = [name for name, builtin in self.builtins.items() if role in (None, builtin.role)]
         home_classes = classes_of(importlib.import_module(home)) if home else []
         return [*self.user_components(), *self.entry_points, *builtins, *home_classes]
 
     def sibling_names(self, name: Scalar) -> list[str]:
-        """Return the dotted names of the other members of the module or class in which `name` was sought."""
+        """Return the dotted names of the public members of the module or class that should contain `name`.
+
+        They are the suggestions for a misspelt name such as `torch.nn.Linaer`.
+        """
         if self.builtins_only:
             return []
         owner, attribute = self.owner_of(name)
@@ -302,10 +310,11 @@ class Registry:
 
 
 def is_db_package(name: Scalar, report: Report) -> bool:
-    """Return whether a module name under `package` means DB's own code, for which the built-ins stand.
+    """Return whether a `package` entry names a module of DB, the DBNet authors' project.
 
-    DB's `data` and `training` are folders, so a user's `data.py` or `training.py` is not DB's. A warning is
-    given if another module of the user's is passed over, outside a checkout of DB or of labrig.
+    Such a module is not imported, since labrig's built-ins replace it. DB's `data` and `training` are
+    folders, so a user's `data.py` or `training.py` does not count. If any other file of the user's is skipped
+    because it has a DB name, a warning is added to `report`, except in a checkout of DB or of labrig.
     """
     if name.text not in DB_PACKAGES and name.text.partition(".")[0] != "training":
         return False
@@ -325,7 +334,7 @@ def is_db_package(name: Scalar, report: Report) -> bool:
 
 
 def search_folders(origin: Origin) -> list[Path]:
-    """Return the folders in which a module that is named at `origin` is looked for, in order."""
+    """Return the folders to search for a user's module: the experiment file's, then the working directory."""
     return [origin.source.folder, Path.cwd()]
 
 
@@ -340,7 +349,8 @@ def classes_of(module: ModuleType) -> list[str]:
 def installed_components(*cache_key: object) -> dict[str, Any]:
     """Return the entry points in the group `labrig.components`, cached until `cache_key` changes.
 
-    Reading every package's entry points is half of a check's time, and a sweep checks each of its points.
+    Reading every package's entry points takes half the time of a config check, and a sweep checks the config
+    of each of its runs.
     """
     from importlib.metadata import entry_points
 

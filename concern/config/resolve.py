@@ -11,7 +11,7 @@ from pathlib import Path
 
 from concern.config import limits, syntax
 from concern.config.compose import ROOT, Composition
-from concern.config.merging import merge_tables, patch_items
+from concern.config.merging import merge_mappings, patch_list
 from concern.config.mistakes import Budget
 from concern.config.nodes import (
     Broken,
@@ -36,19 +36,19 @@ class Resolver:
     """Turns the layered definitions of a composition into plain trees of nodes.
 
     Args:
-        fields: The experiment's top-level keys.
-        is_same_class: Returns whether two names stand for one class.
+        top_level_keys: The experiment's top-level keys.
+        is_same_class: Returns whether two names refer to the same class.
     """
 
     def __init__(
         self,
         composition: Composition,
-        fields: Collection[str],
+        top_level_keys: Collection[str],
         is_same_class: Callable[[Scalar, Scalar], bool],
     ) -> None:
         self.definitions = composition.definitions
         self.report = composition.report
-        self.fields = fields
+        self.top_level_keys = top_level_keys
         self.is_same_class = is_same_class
         self.expansion_budget = Budget(self.report)
         self.merge_budget = Budget(self.report)
@@ -66,10 +66,11 @@ class Resolver:
         """Return a fully resolved copy of `node` and of everything inside it.
 
         Args:
-            enclosing: The lists and mappings around the node, with their paths. To meet one again is a cycle.
+            enclosing: The lists and mappings that contain the node, with their paths. Reaching one of them
+                again means that there is a cycle.
         """
         self.expansion_budget.spend(node.origin, len(path), path)
-        resolved = self.resolve_top(node, path)
+        resolved = self.resolve_shallow(node, path)
         if resolved in enclosing:
             return self.report_cycle(node.origin, [enclosing[resolved], path, enclosing[resolved]])
         if not isinstance(resolved, Items | Table):
@@ -86,8 +87,8 @@ class Resolver:
         }
         return replace(resolved, entries=entries)
 
-    def resolve_top(self, node: Node, path: KeyPath) -> Node:
-        """Return `node` with its own layers, `base` or placeholders resolved, but its children as they are.
+    def resolve_shallow(self, node: Node, path: KeyPath) -> Node:
+        """Resolve the layers, `base` or placeholders of `node` itself, and leave its children unresolved.
 
         The result is cached. A node that is needed for its own resolution is reported as a cycle.
         """
@@ -120,20 +121,21 @@ class Resolver:
         )
 
     def merge_layers(self, layers: list[Node], path: KeyPath) -> Node:
-        """Return the result of laying each of `layers` over those before it."""
-        # Only a mapping without a `base` of its own merges; anything else hides what is beneath it.
+        """Merge `layers` into one node. Later layers override earlier ones."""
+        # Only a mapping without a `base` merges with the layers below it. Any other value replaces them, so
+        # merging starts at the last such value.
         start = len(layers) - 1
         while start and isinstance(top_layer := layers[start], Table) and "base" not in top_layer.entries:
             start -= 1
-        result = self.resolve_top(layers[start], path)
+        result = self.resolve_shallow(layers[start], path)
         for layer in layers[start + 1 :]:
             assert isinstance(layer, Table)
             result = self.merge_over(result, layer, path)
         return result
 
-    def merge_base(self, table: Table, path: KeyPath) -> Node:
-        """Return a mapping that has a `base` key, laid over the definition which that key names."""
-        base = table.entries["base"].node
+    def merge_base(self, mapping: Table, path: KeyPath) -> Node:
+        """Return the definition named by the mapping's `base` key, overridden by its other keys."""
+        base = mapping.entries["base"].node
         if not isinstance(base, Scalar):
             problem = f"expected the name of a definition, found {describe(base)}"
             return self.report.add(base.origin, (*path, "base"), problem, "write `base_` for an argument")
@@ -142,33 +144,36 @@ class Resolver:
             return Broken(base.origin)
         self.used_definitions.add(name)
         merged = self.merge_over(
-            self.resolve_top(self.definitions[name], definition_path(name)), table.without("base"), path
+            self.resolve_shallow(self.definitions[name], definition_path(name)), mapping.without("base"), path
         )
-        return replace(merged, origin=table.origin)
+        return replace(merged, origin=mapping.origin)
 
-    def merge_over(self, under: Node, over: Table, path: KeyPath) -> Node:
-        """Return the result of laying the mapping `over` over the resolved value `under`.
+    def merge_over(self, inherited: Node, overlay: Table, path: KeyPath) -> Node:
+        """Return the resolved value `inherited`, overridden by the mapping `overlay`.
 
-        A mapping is merged with it, and a list has items changed by it. Anything else is replaced.
+        If `inherited` is a mapping, the two are merged. If it is a list, `overlay` changes its items, unless
+        `overlay` has a `class`. Any other value is replaced.
         """
-        if isinstance(under, Reference) and "class" not in over.entries:
-            self.used_definitions.add(under.name)
-        under = self.dereference(under)
-        if isinstance(under, Table):
-            self.merge_budget.spend(over.origin, 0, path, values=len(under.entries) // 8)
-            return merge_tables(under, over, partial(self.changes_class, path=path), path, self.report)
-        if isinstance(under, Items) and "class" not in over.entries:
-            return patch_items(under, over, partial(self.class_name, path=path), path, self.report)
-        if isinstance(under, Scalar) and not under.is_null:
-            return replace(over, overridden_scalar=under)
-        return under if isinstance(under, Broken) else over
+        if isinstance(inherited, Reference) and "class" not in overlay.entries:
+            self.used_definitions.add(inherited.name)
+        inherited = self.dereference(inherited)
+        if isinstance(inherited, Table):
+            self.merge_budget.spend(overlay.origin, 0, path, values=len(inherited.entries) // 8)
+            return merge_mappings(
+                inherited, overlay, partial(self.changes_class, path=path), path, self.report
+            )
+        if isinstance(inherited, Items) and "class" not in overlay.entries:
+            return patch_list(inherited, overlay, partial(self.class_name, path=path), path, self.report)
+        if isinstance(inherited, Scalar) and not inherited.is_null:
+            return replace(overlay, overridden_scalar=inherited)
+        return inherited if isinstance(inherited, Broken) else overlay
 
     def dereference(self, node: Node) -> Node:
-        """Return the definition that a `^name` leads to, or `node` itself if it is no reference."""
+        """Return the definition that a `^name` refers to, or `node` itself if it is not a reference."""
         for _ in range(limits.NESTING):
             if not isinstance(node, Reference):
                 break
-            node = self.resolve_top(self.definitions[node.name], definition_path(node.name))
+            node = self.resolve_shallow(self.definitions[node.name], definition_path(node.name))
         return node
 
     def changes_class(self, old: Node | None, new: Node | None, path: KeyPath) -> bool:
@@ -187,25 +192,25 @@ class Resolver:
         return None if name is None else name.text
 
     def class_node(self, node: Node, path: KeyPath) -> Scalar | None:
-        """Return the scalar that names the class which `node` describes, or None if there is none.
+        """Return the scalar with the class name of the component `node`, or None if there is none.
 
         That is a mapping's `class` or `cls`, the first item of a list, or the node itself if it is a scalar.
         """
-        node = self.dereference(self.resolve_top(node, path))
+        node = self.dereference(self.resolve_shallow(node, path))
         name = None
         if isinstance(node, Table):
             name = node.get("class") or node.get("cls")
         elif isinstance(node, Items) and node.items:
             name = node.items[0]
         if name:
-            node = self.resolve_top(name, path)
+            node = self.resolve_shallow(name, path)
         return node if isinstance(node, Scalar) else None
 
     def check_defined(self, name: str, origin: Origin, path: KeyPath, other_fix: str) -> bool:
         """Return whether there is a definition called `name`, and report a mistake if there is none.
 
         Args:
-            other_fix: What the user might have meant, other than a definition.
+            other_fix: Advice to add to the message, in case the user did not mean a definition.
         """
         if name not in self.definitions:
             fix = suggest(name, self.definitions.keys() - {ROOT}, f"add it under `define`, or {other_fix}")
@@ -213,9 +218,10 @@ class Resolver:
         return name in self.definitions
 
     def resolve_scalar(self, scalar: Scalar, path: KeyPath) -> Node:
-        """Return what a scalar stands for: a reference, a `$Class` mapping, or text with placeholders filled.
+        """Resolve the special syntax in a scalar: `^name`, `$Class` and `${…}` placeholders.
 
-        A placeholder that is the whole text may stand for a list or a mapping.
+        `^name` becomes a Reference, and `$Class` becomes `{class: Class}`. A doubled `^` or `$` escapes them.
+        A placeholder that is the whole text is replaced by its value, which may be a list or a mapping.
         """
         text = scalar.text
         origin = scalar.origin
@@ -237,7 +243,7 @@ class Resolver:
     def interpolate(self, scalar: Scalar, path: KeyPath) -> Node:
         """Return a scalar with the placeholders inside its text filled in.
 
-        Just before a placeholder, each `$$` stands for a plain dollar.
+        Just before a placeholder, each `$$` is an escape for one literal `$`.
         """
         parts = syntax.PLACEHOLDER.split(scalar.text)
         filled_from: dict[Origin, None] = {}
@@ -257,7 +263,7 @@ class Resolver:
         self.character_count += sum(map(len, parts))
         if self.character_count > limits.TEXT_LENGTH:
             problem = f"`${{}}` puts together more than {limits.TEXT_LENGTH:,} characters"
-            raise self.report.past_limit(scalar.origin, path, problem, "look for text that multiplies")
+            raise self.report.limit_error(scalar.origin, path, problem, "look for text that multiplies")
         return Scalar(scalar.origin, "".join(parts), scalar.quoted, literal=True, filled_from=(*filled_from,))
 
     def placeholder_value(self, placeholder: str, origin: Origin, path: KeyPath) -> Node:
@@ -286,13 +292,13 @@ class Resolver:
         return Scalar(origin, str(absolute_path(folder)), quoted=True, literal=True, filled_from=filled_from)
 
     def peek(self, keys: KeyPath) -> Node | None:
-        """Return the experiment's value at a key path, resolved at its top level, or None if it has none."""
-        node = self.resolve_top(self.definitions[ROOT], ())
+        """Return the experiment's node at a key path, with its children unresolved, or else None."""
+        node = self.resolve_shallow(self.definitions[ROOT], ())
         for depth, key in enumerate(keys, 1):
             child = child_nodes(node).get(key)
             if child is None:
                 return None
-            node = self.dereference(self.resolve_top(child, keys[:depth]))
+            node = self.dereference(self.resolve_shallow(child, keys[:depth]))
         return node
 
     def look_up_path(self, keys: KeyPath, origin: Origin, path: KeyPath) -> Node:
@@ -302,10 +308,10 @@ class Resolver:
             keys: The path inside the placeholder. It starts at a top-level key or at a definition.
             path: The key path at which the placeholder was written.
         """
-        name, inner_keys = split_at_definition(keys, self.definitions, self.fields)
+        name, inner_keys = split_at_definition(keys, self.definitions, self.top_level_keys)
         self.used_definitions.add(name)
         walked_path = definition_path(name)
-        node = self.resolve_top(self.definitions[name], walked_path)
+        node = self.resolve_shallow(self.definitions[name], walked_path)
         for key in inner_keys:
             node = self.dereference(node)
             if isinstance(node, Broken):
@@ -321,7 +327,7 @@ class Resolver:
                 fix = placeholder_fix(".".join(keys), key, names, is_top_level=not walked_path)
                 return self.report.add_missing(origin, path, problem, fix)
             walked_path = (*walked_path, key)
-            node = self.resolve_top(children[key], walked_path)
+            node = self.resolve_shallow(children[key], walked_path)
         return node
 
 
@@ -350,5 +356,5 @@ def child_nodes(node: Node) -> dict[str, Node]:
 
 def absolute_path(text: str) -> Path:
     """Return the text as an absolute path, with `~` expanded and symbolic links left as they are."""
-    # Unlike Path's methods, these functions leave links alone and take any text.
+    # Unlike Path's methods, these functions leave links alone and accept any text.
     return Path(os.path.abspath(os.path.expanduser(text.replace("\0", ""))))  # noqa: PTH100, PTH111

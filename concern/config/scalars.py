@@ -1,4 +1,4 @@
-"""Reading a scalar as the type that its argument asks for."""
+"""Converting a scalar from an experiment file to the type that its parameter is annotated with."""
 
 import enum
 from collections.abc import Iterator
@@ -9,25 +9,26 @@ from pydantic import ValidationError
 
 from concern.config.nodes import Scalar, interpret
 from concern.config.resolve import absolute_path
-from concern.config.shapes import ScalarShape, Shape
+from concern.config.shapes import ScalarType, ValueType
 
 
 class ScalarMismatch(Exception):
-    """The error for a scalar that fits none of its shapes. Its message, if any, is a validator's."""
+    """A scalar matches none of the accepted types. The message, if any, comes from a pydantic validator."""
 
 
-def read_scalar(scalar: Scalar, shapes: tuple[Shape, ...]) -> Any:
-    """Return the first value that the scalar can mean and that one of `shapes` accepts.
+def read_scalar(scalar: Scalar, accepted_types: tuple[ValueType, ...]) -> Any:
+    """Convert a scalar's text to one of `accepted_types`, or raise ScalarMismatch.
 
-    The value is also stored as the scalar's `checked_value`. ScalarMismatch is raised if there is none.
+    The possible readings of the text are tried in order, so `1e3` can become 1000.0, 1000 or "1e3". The
+    result is also stored as the scalar's `checked_value`.
     """
     reason = ""
     for candidate in candidate_values(scalar):
-        for shape in shapes:
-            if not isinstance(shape, ScalarShape):
+        for value_type in accepted_types:
+            if not isinstance(value_type, ScalarType):
                 continue
             try:
-                scalar.checked_value = validate(candidate, shape)
+                scalar.checked_value = validate(candidate, value_type)
                 return scalar.checked_value
             except ValidationError as error:
                 details = error.errors()[0]
@@ -49,9 +50,9 @@ def candidate_values(scalar: Scalar) -> Iterator[Any]:
     yield scalar.text
 
 
-def validate(value: Any, shape: ScalarShape) -> Any:
-    """Return `value` as the type of `shape`, or raise ValidationError. A path is made absolute."""
-    if shape.kind is PurePath and isinstance(value, str) and value:
-        return shape.adapter.validate_python(absolute_path(value))
-    is_enum = isinstance(shape.kind, type) and issubclass(shape.kind, enum.Enum)
-    return shape.adapter.validate_python(value, strict=not is_enum)
+def validate(value: Any, value_type: ScalarType) -> Any:
+    """Validate and convert `value` with pydantic, or raise ValidationError. A path is made absolute."""
+    if value_type.kind is PurePath and isinstance(value, str) and value:
+        return value_type.adapter.validate_python(absolute_path(value))
+    is_enum = isinstance(value_type.kind, type) and issubclass(value_type.kind, enum.Enum)
+    return value_type.adapter.validate_python(value, strict=not is_enum)

@@ -1,4 +1,4 @@
-"""A JSON Schema for editors.
+"""Generating a JSON Schema of experiment files, with which editors complete and check keys.
 
 One file may be only part of an experiment, so the schema requires no key and allows unknown classes.
 """
@@ -9,18 +9,27 @@ from typing import Any
 
 from concern.config.nodes import DECIMAL
 from concern.config.registry import Component, Registry, classes_of
-from concern.config.shapes import NULL, ListShape, MappingShape, ScalarShape, Shape, Shapes, Slot, shapes_of
+from concern.config.shapes import (
+    NULL,
+    AcceptedTypes,
+    ListType,
+    MappingType,
+    ScalarType,
+    Slot,
+    ValueType,
+    parse_annotation,
+)
 from concern.config.signature import Parameter, argument_docs, signature_of, summary_of
-from concern.config.slot_fit import default_component, fits_slot
+from concern.config.slot_fit import default_component, matches_type
 from concern.config.syntax import ARGUMENT_SUFFIXES, RESERVED_KEY
 
 Schema = dict[str, Any]
 
 TEXT: Schema = {"type": "string"}
 NAMES: Schema = {"type": ["array", "string", "null"], "items": TEXT}
-# A reference, a placeholder, or the null that takes an inherited value away, may stand for any value.
+# Any value may be written as a `^name`, a `${…}` placeholder, or a null that removes an inherited value.
 ANY_VALUE_TEXT: Schema = {"type": ["string", "null"], "pattern": r"^\^|\$"}
-# YAML 1.1 takes 4e-4 for text.
+# YAML 1.1 parses 4e-4 as a string.
 NUMBER_AS_TEXT: Schema = {"type": "string", "pattern": f"^({DECIMAL.pattern})$"}
 
 
@@ -45,7 +54,8 @@ class SchemaWriter:
 
     def write(self, root: type) -> Schema:
         """Return the whole schema of a file whose top-level keys describe the class `root`."""
-        self.define(root)  # The root comes first, so that each class is first met in its slot.
+        # The root comes first, so that each class is first reached through a parameter that accepts it.
+        self.define(root)
         class_conditions = [
             if_key_equals("class", name, self.with_keys(component, {"name": TEXT}))
             for name, component in self.components.items()
@@ -76,11 +86,12 @@ class SchemaWriter:
             "properties": {key: schema_ref(name, "properties", key) for key in schema["properties"]} | keys,
         }
 
-    def define(self, component: Component, slot: Slot | None = None) -> str:
+    def define(self, component: Component, expected_type: Slot | None = None) -> str:
         """Add the schema of a component's keys to the definitions, once, and return its name there.
 
         Args:
-            slot: The place where the component is first met, which may supply or add keys.
+            expected_type: The type of the parameter through which the component is first reached. It may
+                remove keys that labrig supplies, such as an optimizer's `params`, and add others.
         """
         if component in self.names:
             return self.names[component]
@@ -90,10 +101,10 @@ class SchemaWriter:
         self.names[component] = name
         signature = signature_of(component)
         docs = argument_docs(component)
-        supplied = slot.supplied if slot else None
+        supplied = expected_type.supplied if expected_type else None
         supplied_keys = supplied.names if supplied and not supplied.if_missing else ()
         properties: Schema = {"class": TEXT, "base": TEXT}
-        if slot and slot.role and slot.role.listed:
+        if expected_type and expected_type.accepts_db_forms:
             properties["cls"] = TEXT
         conditions: list[Schema] = []
         for key, parameter in signature.parameters.items():
@@ -105,7 +116,7 @@ class SchemaWriter:
                 }
                 conditions += self.add_args_keys(key, parameter, properties)
         for key, annotation in supplied.extra if supplied else ():
-            properties.setdefault(key, self.union_schema(shapes_of(annotation)))
+            properties.setdefault(key, self.union_schema(parse_annotation(annotation)))
         schema = {"type": "object", "properties": properties, "additionalProperties": signature.open}
         schema["description"] = summary_of(component)
         if conditions:
@@ -114,90 +125,102 @@ class SchemaWriter:
         return name
 
     def add_args_keys(self, key: str, parameter: Parameter, properties: Schema) -> list[Schema]:
-        """Add `KEY_class` and `KEY_args` to `properties`, if the parameter `key` takes a component of a role.
+        """Add `KEY_class`, `KEY_args` and `KEY_kwargs` to the schema's `properties`, for the parameter `key`.
 
-        Return the conditions that say which arguments `KEY_args` may hold for each class.
+        Return the schema's conditions that say which arguments `KEY_args` may hold for each class. Nothing is
+        added unless the parameter takes a component with a role, such as an optimizer.
         """
-        slot = next((shape for shape in parameter.shapes if isinstance(shape, Slot)), None)
-        if slot is None or slot.role is None:
+        expected_type = next(
+            (value_type for value_type in parameter.shapes if isinstance(value_type, Slot)), None
+        )
+        if expected_type is None or expected_type.role is None:
             return []
-        properties[f"{key}_class"] = {**TEXT, "examples": list(self.choices(slot))}
+        properties[f"{key}_class"] = {**TEXT, "examples": list(self.choices(expected_type))}
         properties |= {
             key + suffix: {"type": ["object", "array", "string", "null"]} for suffix in ARGUMENT_SUFFIXES
         }
         conditions = []
-        for name, component in self.choices(slot).items():
-            arguments = {"if": {"type": "object"}, "then": schema_ref(self.define(component, slot))}
+        for name, component in self.choices(expected_type).items():
+            arguments = {"if": {"type": "object"}, "then": schema_ref(self.define(component, expected_type))}
             then = {"properties": {key + suffix: arguments for suffix in ARGUMENT_SUFFIXES}}
             conditions += [if_key_equals(key, name, then), if_key_equals(f"{key}_class", name, then)]
         return conditions
 
-    def choices(self, slot: Slot) -> dict[str, Component]:
-        """Return the classes that an editor should offer for `slot`, by name."""
-        role = slot.role.name if slot.role else "settings"
+    def choices(self, expected_type: Slot) -> dict[str, Component]:
+        """Return the classes that an editor should offer for a parameter of this type, by name."""
+        role = expected_type.role.name if expected_type.role else "settings"
         candidates = {
             name: component
             for name, component in self.components.items()
             if self.registry.role_of(component) in (None, role)
         }
-        if slot.role and slot.role.home:
-            home = importlib.import_module(slot.role.home)
-            names = [name for name in classes_of(home) if slot.supplied or name.lower().endswith(role)]
+        if expected_type.role and expected_type.role.home:
+            home = importlib.import_module(expected_type.role.home)
+            names = [
+                name for name in classes_of(home) if expected_type.supplied or name.lower().endswith(role)
+            ]
             candidates = {name: getattr(home, name) for name in names} | candidates
         return {
             name: component
             for name, component in candidates.items()
-            if inspect.isclass(component) and fits_slot(component, slot, self.registry)
+            if inspect.isclass(component) and matches_type(component, expected_type, self.registry)
         }
 
-    def union_schema(self, shapes: Shapes) -> Schema:
-        """Return the schema of a value that has any of `shapes`, or is a reference or a placeholder."""
-        slots = [shape for shape in shapes if isinstance(shape, Slot)]
+    def union_schema(self, accepted_types: AcceptedTypes) -> Schema:
+        """Return the JSON Schema that allows any of `accepted_types`, a `^name`, a `${…}` or null."""
+        component_types = [value_type for value_type in accepted_types if isinstance(value_type, Slot)]
         options = [
-            self.value_schema(shape) for shape in shapes if shape is not NULL and not isinstance(shape, Slot)
+            self.non_component_schema(value_type)
+            for value_type in accepted_types
+            if value_type is not NULL and not isinstance(value_type, Slot)
         ]
-        if slots:
-            options.append(self.component_schema(slots))
+        if component_types:
+            options.append(self.component_schema(component_types))
         return {"anyOf": [*options, schema_ref("stand-in")]}
 
-    def value_schema(self, shape: Shape) -> Schema:
-        """Return the schema of a scalar, list or mapping shape. Any other shape allows every value."""
-        if isinstance(shape, ScalarShape):
-            if shape.kind in (int, float):
-                return {"anyOf": [shape.schema, NUMBER_AS_TEXT]}
-            is_text = shape.schema.get("type") == "string" and not shape.schema.keys() & {"enum", "const"}
-            return {"type": ["string", "number", "boolean"]} if is_text else shape.schema
-        if isinstance(shape, ListShape):
-            items = [self.union_schema(item) for item in shape.items]
-            bounds = {"minItems": len(items), "maxItems": len(items)} if shape.has_fixed_length else {}
+    def non_component_schema(self, value_type: ValueType) -> Schema:
+        """Return the JSON Schema of a scalar, list or mapping type. Any other type allows every value."""
+        if isinstance(value_type, ScalarType):
+            if value_type.kind in (int, float):
+                return {"anyOf": [value_type.schema, NUMBER_AS_TEXT]}
+            is_text = value_type.schema.get("type") == "string" and not value_type.schema.keys() & {
+                "enum",
+                "const",
+            }
+            return {"type": ["string", "number", "boolean"]} if is_text else value_type.schema
+        if isinstance(value_type, ListType):
+            items = [self.union_schema(item) for item in value_type.items]
+            bounds = {"minItems": len(items), "maxItems": len(items)} if value_type.has_fixed_length else {}
             # A mapping changes items of an inherited list, by position or class.
             patch_keys = {"propertyNames": {"pattern": r"^(-?\d+|[A-Z]\w*)$"}}
             return {
                 "type": ["array", "object"],
-                "items": items if shape.has_fixed_length else items[0],
+                "items": items if value_type.has_fixed_length else items[0],
                 **bounds,
                 **patch_keys,
             }
-        if isinstance(shape, MappingShape):
-            return {"type": "object", "additionalProperties": self.union_schema(shape.values)}
+        if isinstance(value_type, MappingType):
+            return {"type": "object", "additionalProperties": self.union_schema(value_type.values)}
         return {}
 
-    def component_schema(self, slots: list[Slot]) -> Schema:
-        """Return the schema of a component in one of `slots`: a class's name, or a mapping of arguments."""
+    def component_schema(self, component_types: list[Slot]) -> Schema:
+        """Return the JSON Schema of a component of these types: a class name, or a mapping of arguments."""
         choices = {
-            name: (component, slot) for slot in slots for name, component in self.choices(slot).items()
+            name: (component, expected_type)
+            for expected_type in component_types
+            for name, component in self.choices(expected_type).items()
         }
-        allows_list = any(slot.role and slot.role.listed for slot in slots)
+        allows_list = any(expected_type.accepts_db_forms for expected_type in component_types)
         keys = ("class", "cls") if allows_list else ("class",)
         conditions = [
             if_key_equals(key, name, schema_ref(self.define(*choice)))
             for name, choice in choices.items()
             for key in keys
         ]
-        for slot in slots:
-            if default := default_component(slot, self.registry):
-                names_class = {"anyOf": [{"required": ["class"]}, {"required": ["base"]}]}
-                conditions.append({"if": names_class, "else": schema_ref(self.define(default))})
+        for expected_type in component_types:
+            if default := default_component(expected_type, self.registry):
+                has_class_or_base = {"anyOf": [{"required": ["class"]}, {"required": ["base"]}]}
+                conditions.append({"if": has_class_or_base, "else": schema_ref(self.define(default))})
                 break
         name = {**TEXT, "examples": list(choices)}
         mapping: Schema = {"type": "object", "properties": dict.fromkeys(keys, name)}

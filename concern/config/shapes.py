@@ -1,7 +1,7 @@
-"""Type annotations, simplified for the check, `labrig list` and the schema.
+"""Type annotations, parsed into a simple form for the config check, `labrig list` and the JSON Schema.
 
-An annotation becomes a tuple of shapes, one for each member of its union. A shape stands for a scalar, a
-list, a mapping, a slot for a component, or any value at all.
+An annotation becomes a tuple of ValueTypes, one for each member of its union. A ValueType describes a scalar,
+a list, a mapping, a component, or any value at all.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ from concern.config.libraries import imported_member
 from concern.config.slots import NoEffect, Role, Supplied, find_marker
 from concern.roles import ROLES
 
-NOUNS = {
+TYPE_WORDS = {
     type(None): "null",
     bool: "true or false",
     int: "a whole number",
@@ -32,7 +32,7 @@ NOUNS = {
     str: "text",
     PurePath: "a path",
 }
-BOUNDS = {
+BOUND_WORDS = {
     "minimum": "at least",
     "exclusiveMinimum": "above",
     "maximum": "at most",
@@ -43,26 +43,26 @@ SEQUENCES = (list, tuple, set, frozenset, abc.Sequence, abc.MutableSequence, abc
 MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
 
 
-class Shape:
-    """One kind of value that an argument accepts. Its `str` is the words for it in a message."""
+class ValueType:
+    """One type of value that a parameter accepts. Its `str` describes the type for error messages."""
 
 
-Shapes = tuple[Shape, ...]  # There is one shape for each member of an annotation's union.
+AcceptedTypes = tuple[ValueType, ...]  # There is one entry for each member of an annotation's union.
 
 
-class Anything(Shape):
-    """The shape of an argument without a usable annotation, which accepts any value."""
+class AnyType(ValueType):
+    """The type of a parameter without a usable annotation, which accepts any value."""
 
     def __str__(self) -> str:
         return "any value"
 
 
-ANYTHING = Anything()
+ANYTHING = AnyType()
 
 
 @dataclass(eq=False)
-class ScalarShape(Shape):
-    """The shape of a single value, such as a number, a path or a choice, which pydantic checks.
+class ScalarType(ValueType):
+    """The type of a single value, such as a number, a path or a choice, which pydantic checks.
 
     Args:
         kind: The plain type, such as `int`.
@@ -85,29 +85,30 @@ class ScalarShape(Shape):
 
     def __str__(self) -> str:
         """Return words for the accepted values, such as "a whole number (above 0)" or a list of choices."""
-        if self.kind not in NOUNS:
+        if self.kind not in TYPE_WORDS:
             choices = self.schema.get("enum", [])
             if not choices and "const" in self.schema:
                 choices = [self.schema["const"]]
             words = [f"`{str(choice).lower() if isinstance(choice, bool) else choice}`" for choice in choices]
             return " or ".join(words) or self.schema.get("description", "a value")
-        bounds = [f"{words} {self.schema[key]:g}" for key, words in BOUNDS.items() if key in self.schema]
-        noun = NOUNS[self.kind]
+        bounds = [f"{words} {self.schema[key]:g}" for key, words in BOUND_WORDS.items() if key in self.schema]
+        noun = TYPE_WORDS[self.kind]
         return f"{noun} ({', '.join(bounds)})" if bounds else noun
 
 
 @dataclass(eq=False)
-class ListShape(Shape):
-    """The shape of a list.
+class ListType(ValueType):
+    """The type of a value that a file writes as a list, such as `list[int]` or `tuple[int, int]`.
 
     Args:
-        items: The shapes of each position if the length is fixed. Otherwise its one entry holds for all
-            items.
-        container: What makes the argument's value from a list, such as `tuple` or `torch.tensor`.
+        items: The accepted types for each position if the length is fixed. Otherwise there is one entry,
+            which applies to all items.
+        container: The callable that converts the list to the argument's value, such as `tuple` or
+            `torch.tensor`.
         constraints: pydantic's constraints on the whole list, such as a minimum length.
     """
 
-    items: list[Shapes]
+    items: list[AcceptedTypes]
     has_fixed_length: bool
     container: Any
     constraints: tuple[Any, ...] = ()
@@ -121,11 +122,11 @@ class ListShape(Shape):
 
 
 @dataclass(eq=False)
-class MappingShape(Shape):
-    """The shape of a plain mapping, given by the shapes of its keys and of its values."""
+class MappingType(ValueType):
+    """The type of a plain dict, given by the accepted types of its keys and of its values."""
 
-    keys: Shapes
-    values: Shapes
+    keys: AcceptedTypes
+    values: AcceptedTypes
 
     def __str__(self) -> str:
         if self.values == (ANYTHING,):
@@ -134,11 +135,13 @@ class MappingShape(Shape):
 
 
 @dataclass(eq=False)
-class Slot(Shape):
-    """The shape of an argument that takes a component.
+class Slot(ValueType):
+    """The type of a parameter that takes a component: an object that the file describes by class and keys.
 
     Args:
         wanted: The base class or protocol that the component must have.
+        role: The kind of component, such as "optimizer" or "dataset", and how it may be written.
+        supplied: The arguments that labrig passes to the component later, such as an optimizer's `params`.
         takes_class: Whether the annotation is `type[X]`, so that the class itself is passed.
     """
 
@@ -155,12 +158,12 @@ class Slot(Shape):
 
     @property
     def topic(self) -> str:
-        """The word by which messages and `labrig list` know this slot: its role, or else its class's name."""
+        """The name of this type in messages and in `labrig list`: its role, or else its class's name."""
         return self.role.name if self.role else self.wanted.__name__
 
     @property
     def methods(self) -> list[str] | None:
-        """The methods that a protocol or a Callable requires, or None if the slot requires a base class."""
+        """The methods that the wanted protocol or Callable requires, or None if a base class is wanted."""
         if self.wanted is abc.Callable:  # type: ignore[comparison-overlap]
             return ["__call__"]
         if not is_protocol(self.wanted):
@@ -173,12 +176,20 @@ class Slot(Shape):
         ]
 
     def missing_methods(self, cls: type) -> list[str]:
-        """Return the methods that this slot requires and that the instances of `cls` would lack."""
-        # A class is always callable itself, so ask what its instances will have.
+        """Return the required methods that the instances of `cls` would lack.
+
+        If one method is enough, as for a hook, and `cls` has one, the list is empty.
+        """
+        # `hasattr(cls, "__call__")` is true for every class, so the methods are looked up along the MRO.
         owners = [base for base in cls.__mro__ if base is not self.wanted]
         missing = [name for name in self.methods or () if not any(name in vars(base) for base in owners)]
         has_some_method = missing != self.methods
         return [] if self.any_method_suffices and has_some_method else missing
+
+    @property
+    def accepts_db_forms(self) -> bool:
+        """Whether the component may also be written as `[Name, args…]` or `{cls: Name, …}`, as DB does."""
+        return self.role is not None and self.role.listed
 
     @property
     def any_method_suffices(self) -> bool:
@@ -186,7 +197,7 @@ class Slot(Shape):
         return getattr(self.wanted, "any_method_suffices", False)
 
 
-NULL = ScalarShape(type(None), None)
+NULL = ScalarType(type(None), None)
 
 
 def is_protocol(cls: type) -> bool:
@@ -196,8 +207,11 @@ def is_protocol(cls: type) -> bool:
     )
 
 
-def shapes_of(annotation: Any, metadata: tuple[Any, ...] = ()) -> Shapes:
-    """Return the shapes of an annotation, one for each member of its union.
+def parse_annotation(annotation: Any, metadata: tuple[Any, ...] = ()) -> AcceptedTypes:
+    """Return the types of value that a parameter's annotation accepts, one for each member of its union.
+
+    The config check validates the file's values against the result. For example, `int | list[int]` gives a
+    ScalarType and a ListType.
 
     Args:
         metadata: The markers and constraints of any `Annotated` around the annotation.
@@ -207,16 +221,21 @@ def shapes_of(annotation: Any, metadata: tuple[Any, ...] = ()) -> Shapes:
     if annotation in (None, type(None)):
         return (NULL,)
     if origin is Annotated:
-        return shapes_of(arguments[0], (*arguments[1:], *metadata))
+        return parse_annotation(arguments[0], (*arguments[1:], *metadata))
     if origin in (typing.Union, types.UnionType):
-        return tuple(shape for member in arguments for shape in shapes_of(member, metadata))
+        return tuple(value_type for member in arguments for value_type in parse_annotation(member, metadata))
     if underlying := getattr(annotation, "__supertype__", None) or getattr(annotation, "__value__", None):
-        return shapes_of(underlying, metadata)  # The annotation is a NewType or a `type` alias.
-    return (shape_of(annotation, origin or annotation, arguments, metadata),)
+        return parse_annotation(underlying, metadata)  # The annotation is a NewType or a `type` alias.
+    return (parse_non_union(annotation, origin or annotation, arguments, metadata),)
 
 
-def shape_of(annotation: Any, kind: Any, arguments: tuple[Any, ...], metadata: tuple[Any, ...]) -> Shape:
-    """Return the shape of an annotation that is no union.
+def parse_non_union(
+    annotation: Any, kind: Any, arguments: tuple[Any, ...], metadata: tuple[Any, ...]
+) -> ValueType:
+    """Return the ValueType for an annotation that is not a union, such as one member of a union.
+
+    `int` gives a ScalarType, `list[int]` a ListType and `dict[str, int]` a MappingType. Any other class, or
+    `type[X]`, gives a ComponentType. `Any`, and an annotation that is not understood, accept every value.
 
     Args:
         kind: The annotation without its type arguments, such as `list` for `list[int]`.
@@ -226,25 +245,25 @@ def shape_of(annotation: Any, kind: Any, arguments: tuple[Any, ...], metadata: t
     role = find_marker(Role, metadata)
     supplied = find_marker(Supplied, metadata)
     constraints = tuple(marker for marker in metadata if not isinstance(marker, Role | Supplied | NoEffect))
-    if getattr(kind, "__module__", "") == "torch" and (shape := torch_shape(kind)):
-        return shape
+    if getattr(kind, "__module__", "") == "torch" and (value_type := parse_torch_class(kind)):
+        return value_type
     if kind is os.PathLike:
-        return ScalarShape(PurePath, PurePath)
-    if kind is Literal or is_scalar_type(kind):
+        return ScalarType(PurePath, PurePath)
+    if kind is Literal or is_scalar_class(kind):
         full_annotation = Annotated[annotation, *constraints] if constraints else annotation
         is_path = kind is not Literal and issubclass(kind, PurePath)
-        return ScalarShape(PurePath if is_path else kind, full_annotation)
+        return ScalarType(PurePath if is_path else kind, full_annotation)
     if kind in SEQUENCES or kind is abc.Set:
         has_fixed_length = kind is tuple and bool(arguments) and arguments[-1] is not ...
         if has_fixed_length:
-            items = [shapes_of(item) for item in arguments]
+            items = [parse_annotation(item) for item in arguments]
         else:
-            items = [shapes_of(arguments[0] if arguments else Any)]
+            items = [parse_annotation(arguments[0] if arguments else Any)]
         container = kind if kind in (tuple, set, frozenset) else list
-        return ListShape(items, has_fixed_length, container, constraints)
+        return ListType(items, has_fixed_length, container, constraints)
     if kind in MAPPINGS or typing.is_typeddict(kind):
-        key_type, value_type = arguments if len(arguments) == 2 else (Any, Any)
-        return MappingShape(shapes_of(key_type), shapes_of(value_type))
+        key_annotation, value_annotation = arguments if len(arguments) == 2 else (Any, Any)
+        return MappingType(parse_annotation(key_annotation), parse_annotation(value_annotation))
     if kind is type or supplied:
         wanted_class: Any = object
         if arguments:
@@ -258,14 +277,15 @@ def shape_of(annotation: Any, kind: Any, arguments: tuple[Any, ...], metadata: t
     return Slot(kind, role)
 
 
-def torch_shape(kind: Any) -> Shape | None:
-    """Return the shape of torch's Tensor, dtype or device, or None for any other of its classes.
+def parse_torch_class(kind: Any) -> ValueType | None:
+    """Return the ValueType for the annotation torch.Tensor, torch.dtype or torch.device, or else None.
 
-    torch is imported already, since an annotation names one of its classes.
+    A file writes a tensor as a list, and a dtype or a device as a string. torch is imported already, since an
+    annotation names one of its classes.
     """
     torch = sys.modules["torch"]
     if kind is torch.Tensor:
-        return ListShape([(ANYTHING,)], has_fixed_length=False, container=torch.tensor)
+        return ListType([(ANYTHING,)], has_fixed_length=False, container=torch.tensor)
     if kind not in (torch.dtype, torch.device):
         return None
 
@@ -279,27 +299,30 @@ def torch_shape(kind: Any) -> Shape | None:
                 return value
         raise ValueError(f"write a {kind.__name__} such as `{'cpu' if kind is torch.device else 'float16'}`")
 
-    return ScalarShape(str, Annotated[str, AfterValidator(convert)])
+    return ScalarType(str, Annotated[str, AfterValidator(convert)])
 
 
-def is_scalar_type(kind: Any) -> bool:
+def is_scalar_class(kind: Any) -> bool:
     """Return whether a file writes a value of this class as one scalar, which pydantic can check."""
     if not inspect.isclass(kind) or BaseModel in kind.__mro__:
         return False
     return (
-        kind in NOUNS
+        kind in TYPE_WORDS
         or issubclass(kind, PurePath | enum.Enum)
         or hasattr(kind, "__get_pydantic_core_schema__")
     )
 
 
-def in_words(shapes: Shapes) -> str:
-    """Return words for what `shapes` accept, such as "text or a list". Null is named only if it is all."""
-    non_null_shapes = [shape for shape in shapes if shape is not NULL]
-    return " or ".join(dict.fromkeys(map(str, non_null_shapes or shapes)))
+def in_words(accepted_types: AcceptedTypes) -> str:
+    """Describe the accepted types for a message, as in "text or a list".
+
+    Null is mentioned only if nothing else is accepted.
+    """
+    non_null_types = [value_type for value_type in accepted_types if value_type is not NULL]
+    return " or ".join(dict.fromkeys(map(str, non_null_types or accepted_types)))
 
 
 def with_article(noun: str) -> str:
-    """Return `noun` after "a" or "an", with spaces in place of its underscores."""
+    """Return `noun` with "a" or "an" in front, and with its underscores replaced by spaces."""
     noun = noun.replace("_", " ")
     return f"an {noun}" if re.match("[aeiou]", noun, re.IGNORECASE) else f"a {noun}"

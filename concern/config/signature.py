@@ -1,4 +1,4 @@
-"""A component's constructor, read as its schema, and its docstring, read as its documentation."""
+"""Reading a component's accepted keys from its signature, and their descriptions from its docstring."""
 
 import enum
 import inspect
@@ -14,7 +14,7 @@ from concern.config.configurable import Configurable
 from concern.config.forwarding import POPPED_KEYWORDS, keyword_receivers
 from concern.config.libraries import imported_member
 from concern.config.registry import Component
-from concern.config.shapes import Shapes, Slot, shapes_of
+from concern.config.shapes import AcceptedTypes, Slot, parse_annotation
 from concern.config.slots import NoEffect, find_marker
 
 REQUIRED = inspect.Parameter.empty
@@ -26,12 +26,12 @@ class Parameter:
     """One parameter of a component's constructor.
 
     Args:
-        shapes: The types of value that its annotation accepts.
+        accepted_types: The types of value that its annotation accepts.
         kind: How it is passed, as one of the kinds of `inspect.Parameter`.
         no_effect: The marker of a parameter that is accepted but does nothing.
     """
 
-    shapes: Shapes
+    shapes: AcceptedTypes
     default: Any = REQUIRED
     kind: Any = inspect.Parameter.KEYWORD_ONLY
     no_effect: NoEffect | None = None
@@ -42,7 +42,7 @@ class Parameter:
 
     @property
     def takes_component(self) -> bool:
-        return any(isinstance(shape, Slot) for shape in self.shapes)
+        return any(isinstance(value_type, Slot) for value_type in self.shapes)
 
     def default_in_words(self) -> str:
         """Return the end of the parameter's line in `labrig list`: "; required", "; default 3" or nothing."""
@@ -71,7 +71,8 @@ class Signature:
 def signature_of(component: Component) -> Signature:
     """Return the keys that `component` accepts.
 
-    For a class of torchmetrics, `**kwargs` is replaced by the keys that it can hold.
+    For a torchmetrics class, `**kwargs` is replaced by the keys that it really accepts, so that a misspelt
+    key is reported.
     """
     signature = declared_signature(component)
     if signature.open and (receivers := keyword_receivers(component)):
@@ -81,12 +82,15 @@ def signature_of(component: Component) -> Signature:
                 if parameter.kind is not inspect.Parameter.VAR_POSITIONAL:
                     signature.parameters.setdefault(name, Parameter(parameter.shapes, None))
             for name, annotation in POPPED_KEYWORDS.get(receiver.__name__, {}).items():
-                signature.parameters.setdefault(name, Parameter(shapes_of(annotation), None))
+                signature.parameters.setdefault(name, Parameter(parse_annotation(annotation), None))
     return signature
 
 
 def declared_signature(component: Component) -> Signature:
-    """Return the parameters that a constructor or function declares, with a Configurable's states."""
+    """Return the parameters that a class's constructor or a function declares.
+
+    For a Configurable, its `State` attributes count as parameters too.
+    """
     signature = Signature()
     function = getattr(component, "__init__", None) if inspect.isclass(component) else component
     if takes_no_arguments(component, function):
@@ -102,17 +106,19 @@ def declared_signature(component: Component) -> Signature:
         if parameter.kind is parameter.VAR_KEYWORD:
             signature.open = True
         elif parameter.kind is parameter.VAR_POSITIONAL:
-            signature.parameters[name] = Parameter(shapes_of(list[annotation]), (), parameter.kind)  # type: ignore[valid-type]
+            signature.parameters[name] = Parameter(parse_annotation(list[annotation]), (), parameter.kind)  # type: ignore[valid-type]
         else:
-            shapes = shapes_of(annotation)
+            accepted_types = parse_annotation(annotation)
             if parameter.default is None:
-                shapes += shapes_of(None)
+                accepted_types += parse_annotation(None)
             no_effect = find_marker(NoEffect, getattr(annotation, "__metadata__", ()))
             signature.parameters[name] = Parameter(
-                tuple(dict.fromkeys(shapes)), parameter.default, parameter.kind, no_effect
+                tuple(dict.fromkeys(accepted_types)), parameter.default, parameter.kind, no_effect
             )
     if is_configurable(component):
-        states = {name: Parameter(shapes_of(Any), state.default) for name, state in component.states.items()}
+        states = {
+            name: Parameter(parse_annotation(Any), state.default) for name, state in component.states.items()
+        }
         named_parameters = {
             name: parameter
             for name, parameter in signature.parameters.items()
@@ -127,7 +133,7 @@ def declared_signature(component: Component) -> Signature:
 def takes_no_arguments(component: Component, constructor: Any) -> bool:
     """Return whether a class inherits the constructor of `object` or of nn.Module.
 
-    Those two declare `*args` and `**kwargs` only to refuse them.
+    Those two declare `*args` and `**kwargs` but raise an error if any are given.
     """
     if constructor is object.__init__:
         return component.__new__ is object.__new__
@@ -138,7 +144,8 @@ def takes_no_arguments(component: Component, constructor: Any) -> bool:
 def wraps_a_method(component: Component) -> bool:
     """Return whether `component` is a method that wraps another bound method.
 
-    The methods of transformers' Auto classes do. Following that wrapper would drop the first parameter twice.
+    The methods of transformers' Auto classes do. If `inspect.signature` followed such a wrapper, it would
+    drop the first parameter twice.
     """
     return inspect.ismethod(component) and inspect.ismethod(getattr(component, "__wrapped__", None))
 
@@ -148,13 +155,13 @@ def is_configurable(component: Component) -> typing.TypeGuard[type[Configurable]
 
 
 def takes_flags(component: Component) -> bool:
-    """Return whether `component` is a Configurable that accepts DB's `cmd` argument, a dict of the flags."""
-    is_open = signature_of(component).open
-    return is_configurable(component) and (is_open or "cmd" in inspect.signature(component).parameters)
+    """Return whether `component` is a Configurable that accepts `cmd`, a dict of the command-line flags."""
+    has_kwargs = signature_of(component).open
+    return is_configurable(component) and (has_kwargs or "cmd" in inspect.signature(component).parameters)
 
 
 def resolve_annotation(annotation: Any, module: str) -> Any:
-    """Return an annotation with any quoted names looked up in `module`. A missing or broken one is Any."""
+    """Evaluate any quoted names in an annotation in `module`. Return Any if it is missing or invalid."""
     if annotation is REQUIRED:
         return Any
     holder = types.SimpleNamespace(__annotations__={"value": annotation})

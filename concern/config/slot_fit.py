@@ -1,4 +1,4 @@
-"""Deciding whether a class suits a slot, and wording the message when it does not."""
+"""Checking whether a class is the kind of component that a parameter expects, and explaining why not."""
 
 import inspect
 import os
@@ -18,35 +18,39 @@ from concern.errors import nearest, suggest
 from concern.extras import missing_library
 from concern.roles import ROLES
 
-Complaint = tuple[str, str]  # These are the problem and its fix.
+ProblemAndFix = tuple[str, str]  # the two texts of a reported mistake
 
 TORCH_MODULE_HINTS = {
     "torch.nn": "did you mean `torch.nn.{}`?",
     "torch.optim.lr_scheduler": "name {} directly under `learning_rate`, or inside a SequentialLR there",
 }
-# Each hint is for a built-in of the first role that stands in a slot of the second role.
+# Each key is the role of the built-in that was given, and then the role that was expected.
 WRONG_ROLE_HINTS = {
     ("process", "device_process"): "it takes one sample, so list it under the dataset's `processes`",
     ("device_process", "process"): "it takes a whole batch, so list it under `train.device_processes`",
 }
 
 
-def fits_slot(component: Component, slot: Slot, registry: Registry) -> bool:
-    """Return whether `component` has the role, and the base class or methods, that `slot` requires."""
-    if not inspect.isclass(component) or slot.wanted is object:
+def matches_type(component: Component, expected_type: Slot, registry: Registry) -> bool:
+    """Return whether `component` has the role, and the base class or methods, of `expected_type`.
+
+    A role is a kind of component, such as "dataset". Only labrig's built-ins declare one.
+    """
+    if not inspect.isclass(component) or expected_type.wanted is object:
         return True  # What a function returns is known only once it has run.
     role = registry.role_of(component)
-    if role and slot.role and role != slot.role.name:
+    if role and expected_type.role and role != expected_type.role.name:
         return False
-    if slot.methods is None:
-        return slot.wanted in component.__mro__ or issubclass(component, slot.wanted)
-    return not slot.missing_methods(component)
+    if expected_type.methods is None:
+        return expected_type.wanted in component.__mro__ or issubclass(component, expected_type.wanted)
+    return not expected_type.missing_methods(component)
 
 
 def role_of(component: Component, registry: Registry) -> str | None:
     """Return the role under which messages and `labrig list` show a component, or None if it has none.
 
-    A built-in has a declared role. For another class, the role is the one that its bases and methods suggest.
+    A built-in has a declared role. For any other class, a role such as "model" or "dataset" is inferred from
+    its bases and methods.
     """
     if role := registry.role_of(component):
         return role
@@ -58,46 +62,50 @@ def role_of(component: Component, registry: Registry) -> str | None:
         if role := registry.role_of(base):
             return role
     for role, protocol in ROLES.items():
-        if fits_slot(component, Slot(protocol), registry):
+        if matches_type(component, Slot(protocol), registry):
             return role
     return None
 
 
-def slot_mismatch(component: Component, slot: Slot, registry: Registry) -> Complaint | None:
-    """Return the problem and its fix if `component` does not suit `slot`, and None if it does."""
-    if fits_slot(component, slot, registry):
+def type_mismatch(component: Component, expected_type: Slot, registry: Registry) -> ProblemAndFix | None:
+    """Return `(problem, fix)` texts if `component` does not match `expected_type`, or None if it does."""
+    if matches_type(component, expected_type, registry):
         return None
     assert inspect.isclass(component)
-    if complaint := torch_loader_complaint(component, slot):
+    if complaint := torch_loader_complaint(component, expected_type):
         return complaint
     name = component.__name__
     role = role_of(component, registry)
     verdict = f"is {with_article(role)}" if role and role != "settings" else "is not one"
-    home = slot.role.home if slot.role else None
+    home = expected_type.role.home if expected_type.role else None
     if registry.role_of(component) and hasattr(sys.modules.get(home or ""), name):
         fix = f"write `{home}.{name}` for torch's class of that name"
-    elif hint := WRONG_ROLE_HINTS.get((registry.role_of(component) or "", slot.topic)):
+    elif hint := WRONG_ROLE_HINTS.get((registry.role_of(component) or "", expected_type.topic)):
         fix = hint
     elif registry.role_of(component):
-        choices = suitable_names(slot, registry)
-        fix = f"choose from {', '.join(choices)}" if choices else f"name {slot}"
+        choices = suitable_names(expected_type, registry)
+        fix = f"choose from {', '.join(choices)}" if choices else f"name {expected_type}"
     elif component.__module__ == "torch.optim.lr_scheduler":
         fix = TORCH_MODULE_HINTS[component.__module__].format(name)
-    elif missing_methods := slot.missing_methods(component):
-        conjunction = " or " if slot.any_method_suffices else " and "
-        fix = f"name {slot}, or give {name} " + conjunction.join(f"`{method}`" for method in missing_methods)
+    elif missing_methods := expected_type.missing_methods(component):
+        conjunction = " or " if expected_type.any_method_suffices else " and "
+        fix = f"name {expected_type}, or give {name} " + conjunction.join(
+            f"`{method}`" for method in missing_methods
+        )
     else:
-        fix = f"name {slot}, or derive {name} from {slot.wanted.__name__}"
-    return f"expected {slot}, but {name} {verdict}", fix
+        fix = f"name {expected_type}, or derive {name} from {expected_type.wanted.__name__}"
+    return f"expected {expected_type}, but {name} {verdict}", fix
 
 
-def torch_loader_complaint(cls: type, slot: Slot, loader: Any = None) -> Complaint | None:
-    """Return the problem and its fix if `cls` is torch's DataLoader in the place of labrig's, or else None.
+def torch_loader_complaint(cls: type, expected_type: Slot, loader: Any = None) -> ProblemAndFix | None:
+    """Return `(problem, fix)` if `cls` is torch's DataLoader where labrig's is expected, or else None.
 
     Args:
         loader: The instance of `cls`, if Python code gave a ready-made one.
     """
-    if not (derives_from(cls, "torch.utils.data", "DataLoader") and slot.wanted.__name__ == "DataLoader"):
+    if not (
+        derives_from(cls, "torch.utils.data", "DataLoader") and expected_type.wanted.__name__ == "DataLoader"
+    ):
         return None
     problem = "labrig makes the batches itself, so that it can resume them, and takes no torch DataLoader"
     if loader is None:
@@ -105,21 +113,25 @@ def torch_loader_complaint(cls: type, slot: Slot, loader: Any = None) -> Complai
     return problem, f"give a dict of its arguments: {torch_loader_as_dict(loader)}"
 
 
-def suitable_names(slot: Slot, registry: Registry) -> list[str]:
-    """Return the names of up to twelve components that suit `slot`, starting with the user's."""
+def suitable_names(expected_type: Slot, registry: Registry) -> list[str]:
+    """Return up to twelve names of components to suggest for `expected_type`, with the user's first."""
     user_names = [
-        name for name, component in registry.user_components().items() if fits_slot(component, slot, registry)
+        name
+        for name, component in registry.user_components().items()
+        if matches_type(component, expected_type, registry)
     ]
-    role = slot.role.name if slot.role else None
+    role = expected_type.role.name if expected_type.role else None
     builtin_names = [
         name
         for name, builtin in registry.builtins.items()
-        if builtin.role == role or name == slot.wanted.__name__
+        if builtin.role == role or name == expected_type.wanted.__name__
     ]
     return [*user_names, *builtin_names][:12]
 
 
-def unknown_class(name: Scalar, slot: Slot, registry: Registry, definitions: Collection[str]) -> Complaint:
+def explain_unknown_class(
+    name: Scalar, expected_type: Slot, registry: Registry, definitions: Collection[str]
+) -> ProblemAndFix:
     """Return the problem and the most specific fix for a class name that the registry does not find."""
     problem = f"unknown class {describe(name)}"
     if hint := syntax_hint(name):
@@ -137,36 +149,43 @@ def unknown_class(name: Scalar, slot: Slot, registry: Registry, definitions: Col
             return problem, TORCH_MODULE_HINTS[module].format(last_part)
     if "." in name.text:
         return problem, suggest(name.text, registry.sibling_names(name), "check that its module is installed")
-    role = slot.role.name if slot.role else None
-    home = slot.role.home if slot.role else None
+    role = expected_type.role.name if expected_type.role else None
+    home = expected_type.role.home if expected_type.role else None
     if match := nearest(name.text, registry.names(role, home)):
         return problem, f"did you mean `{match}`?"
     fix = "add the file that defines it to `package`"
-    if role and (choices := suitable_names(slot, registry)):
+    if role and (choices := suitable_names(expected_type, registry)):
         fix = f"choose from {', '.join(choices)}, or {fix}"
     return problem, fix
 
 
 def missing_file_fix(file_path: str, folder: Path) -> str:
-    """Return advice for the `file_path` of a `file.py:Class` that does not exist when taken from `folder`."""
+    """Return advice for a `file.py:Class` whose `file_path` does not exist relative to `folder`.
+
+    `folder` is the experiment file's folder.
+    """
     if is_file(Path(file_path)):
         return f"the path starts at this file's folder, so write `{os.path.relpath(file_path, folder)}`"
     nearby_names = [file.name for file in sibling_files(folder / file_path) if file.suffix == ".py"]
     return suggest(Path(file_path).name, nearby_names, "give its path from this file's folder")
 
 
-def default_component(slot: Slot, registry: Registry) -> Component | None:
-    """Return the class that a mapping without `class` stands for in `slot`, or None if there is no default.
+def default_component(expected_type: Slot, registry: Registry) -> Component | None:
+    """Return the class to build when a component's mapping has no `class` key, or None if there is none.
 
-    The default is the one that the slot's role names, or else the slot's own class. A protocol, an abstract
-    class or one of torch's base classes is no default.
+    That is the default of the parameter's Role marker, or else the annotated class itself. A protocol, an
+    abstract class or one of torch's classes is never a default, nor is a class that declares only `**kwargs`.
     """
-    if slot.role and slot.role.default:
-        return registry.find_plain(slot.role.default)
-    is_abstract = slot.wanted is object or slot.methods is not None or inspect.isabstract(slot.wanted)
-    if is_abstract or slot.takes_class or is_from_torch(slot.wanted):
+    if expected_type.role and expected_type.role.default:
+        return registry.find_plain(expected_type.role.default)
+    is_abstract = (
+        expected_type.wanted is object
+        or expected_type.methods is not None
+        or inspect.isabstract(expected_type.wanted)
+    )
+    if is_abstract or expected_type.takes_class or is_from_torch(expected_type.wanted):
         return None
-    signature = signature_of(slot.wanted)
+    signature = signature_of(expected_type.wanted)
     if signature.open and not signature.parameters:
         return None
-    return slot.wanted
+    return expected_type.wanted

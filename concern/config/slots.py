@@ -1,4 +1,4 @@
-"""Markers for `Annotated` that tell the checker more about a constructor's argument than its type does."""
+"""Markers for `Annotated` that give the config check extra information about a constructor parameter."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,12 +9,14 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Role:
-    """A marker for an argument that takes a component of the role `name`.
+    """A marker for a parameter that takes a certain kind of component, such as an optimizer.
 
     Args:
-        default: The class that is meant when the file names none.
-        home: A module, such as `torch.optim`, whose classes may be named without it.
-        listed: Whether DB's `[Name, args…]` and `{cls: Name, …}` are accepted too.
+        name: The kind of component, as messages and `labrig list` show it.
+        default: The name of the class to use when the file names none.
+        home: A module, such as `torch.optim`, whose classes may be named without the module prefix.
+        listed: Whether the component may also be written as `[Name, args…]` or `{cls: Name, …}`, as in the
+            files of DB (the DBNet authors' project).
     """
 
     name: str
@@ -25,21 +27,27 @@ class Role:
 
 @dataclass(frozen=True)
 class Supplied:
-    """A marker for a `Callable[..., T]`: the file describes a T, but labrig passes some arguments later.
+    """A marker for a component that cannot be built until labrig supplies some of its arguments.
+
+    For example, the file gives an optimizer's `lr`, but its `params` exist only once the model is built. The
+    parameter is annotated as `Callable[..., T]`, and receives a `functools.partial` with the file's
+    arguments.
 
     Args:
-        names: The arguments that labrig passes, which the file may not give.
-        stricter: Annotations to use in place of the class's own, by argument. `tuple[X, ...]` takes the
-            length of the default.
-        unless_given: The arguments that labrig passes if the file leaves them out.
-        extra: Optional keys for labrig itself, with their annotations. A class's own argument of that name
-            wins.
-        nests: Whether a T among the arguments is described in the same way, without `extra`.
-        if_missing: Whether the file may give `names` too, and then describes an ordinary component.
+        names: The arguments that labrig passes, which the file must not give.
+        annotation_overrides: `(argument, annotation)` pairs that replace the class's annotations. `tuple[X,
+            ...]` means a tuple as long as the argument's default.
+        unless_given: The arguments that labrig passes only if the file leaves them out.
+        extra: `(key, annotation)` pairs for optional keys that labrig itself reads, such as a scheduler's
+            `interval`. If the class has a parameter of that name, the parameter wins.
+        nests: Whether this marker, without `extra`, also applies to a T nested in the arguments, such as the
+            schedulers inside a SequentialLR.
+        if_missing: Whether labrig supplies `names` only if they are missing. If the file gives all the
+            required ones, the component is built normally.
     """
 
     names: tuple[str, ...]
-    stricter: tuple[tuple[str, object], ...] = ()
+    annotation_overrides: tuple[tuple[str, object], ...] = ()
     unless_given: tuple[str, ...] = ()
     extra: tuple[tuple[str, object], ...] = ()
     nests: bool = False
@@ -48,10 +56,13 @@ class Supplied:
 
 @dataclass(frozen=True)
 class Objection:
-    """A mistake that a class's static `objections(arguments)` yields when arguments do not fit together.
+    """A mistake in a component's arguments, which the component's static `objections(arguments)` yields.
+
+    The config check calls that method, so the mistake is reported before anything is built.
 
     Args:
-        key: Where it is shown: an argument's name, a component among the arguments, or None for the whole.
+        key: What the message points to: an argument's name, the Call of a nested component, or None for the
+            component as a whole.
     """
 
     key: object
@@ -62,7 +73,10 @@ class Objection:
 
 @dataclass(frozen=True)
 class NoEffect:
-    """A marker for an argument that is accepted only for DB's files. Setting it warns with `reason`."""
+    """A marker for an ignored parameter, kept so that the files of DB (the DBNet authors' project) load.
+
+    Setting the parameter gives a warning that includes `reason`.
+    """
 
     reason: str
 

@@ -1,64 +1,73 @@
-"""Adjusting a component's parameters to a slot in which labrig supplies some of the arguments."""
+"""Adjusting a component's parameters when labrig supplies some arguments, such as `params`, itself."""
 
 from dataclasses import replace
 from types import GenericAlias
 from typing import Any, get_args
 
 from concern.config.registry import Component
-from concern.config.shapes import NULL, ListShape, Shape, Shapes, Slot, shapes_of
+from concern.config.shapes import NULL, AcceptedTypes, ListType, Slot, ValueType, parse_annotation
 from concern.config.signature import Parameter, signature_of
 
 
-def parameters_in_slot(component: Component, slot: Slot) -> dict[str, Parameter]:
-    """Return the parameters that a file may give to `component` in this slot, by name.
+def settable_parameters(component: Component, expected_type: Slot) -> dict[str, Parameter]:
+    """Return the parameters of `component` that an experiment file may set, by name.
 
-    They are the constructor's, changed as the slot's `Supplied` marker says, if it has one.
+    They are the constructor's parameters, adjusted by the `SuppliedArguments` marker of `expected_type`, if
+    it has one. For example, an optimizer's `params` is removed, since labrig passes that itself.
     """
     parameters = dict(signature_of(component).parameters)
-    supplied = slot.supplied
+    supplied = expected_type.supplied
     if supplied is None:
         return parameters
     for key in supplied.names:
         parameters.pop(key, None)
-    for key, annotation in supplied.stricter:
+    for key, annotation in supplied.annotation_overrides:
         if key in parameters:
             parameters[key] = with_annotation(parameters[key], annotation)
     for key, parameter in parameters.items():
         if key in supplied.unless_given and parameter.is_required:
             parameters[key] = replace(parameter, default=None)
         elif supplied.nests:
-            parameters[key] = replace(parameter, shapes=with_nested_slot(parameter.shapes, slot))
+            parameters[key] = replace(
+                parameter, shapes=propagate_supplied_arguments(parameter.shapes, expected_type)
+            )
     for key, annotation in supplied.extra:
-        parameters.setdefault(key, Parameter(shapes_of(annotation), default=None))
+        parameters.setdefault(key, Parameter(parse_annotation(annotation), default=None))
     return parameters
 
 
 def with_annotation(parameter: Parameter, annotation: Any) -> Parameter:
-    """Return `parameter` with the shapes of another annotation. If it accepted null, it still does.
+    """Return a copy of `parameter` with its annotation replaced. If it accepted null, it still does.
 
-    The annotation `tuple[X, ...]` takes the length of the parameter's default.
+    `tuple[X, ...]` is narrowed to the length of the parameter's default, such as two for Adam's `betas`.
     """
     if isinstance(parameter.default, tuple) and get_args(annotation)[1:] == (...,):
         annotation = GenericAlias(tuple, get_args(annotation)[:1] * len(parameter.default))
-    shapes = shapes_of(annotation)
+    accepted_types = parse_annotation(annotation)
     if NULL in parameter.shapes:
-        shapes += (NULL,)
-    return replace(parameter, shapes=shapes)
+        accepted_types += (NULL,)
+    return replace(parameter, shapes=accepted_types)
 
 
-def with_nested_slot(shapes: Shapes, outer_slot: Slot) -> Shapes:
-    """Return `shapes` with `outer_slot` in place of each slot for the same kind of component.
+def propagate_supplied_arguments(accepted_types: AcceptedTypes, outer_type: Slot) -> AcceptedTypes:
+    """Make labrig supply the same arguments to nested components as to the outer component.
 
-    So labrig also supplies the optimizer to the schedulers inside a SequentialLR, for example.
+    For example, the schedulers inside a SequentialLR need the optimizer too. The result is `accepted_types`
+    with `outer_type` replacing each type that describes the same kind of component, even inside lists.
     """
-    assert outer_slot.supplied
-    new_shapes: list[Shape] = []
-    for shape in shapes:
-        if isinstance(shape, ListShape):
-            shape = replace(shape, items=[with_nested_slot(item, outer_slot) for item in shape.items])
+    assert outer_type.supplied
+    new_types: list[ValueType] = []
+    for value_type in accepted_types:
+        if isinstance(value_type, ListType):
+            value_type = replace(
+                value_type,
+                items=[propagate_supplied_arguments(item, outer_type) for item in value_type.items],
+            )
         elif (
-            isinstance(shape, Slot) and not shape.takes_class and not outer_slot.missing_methods(shape.wanted)
+            isinstance(value_type, Slot)
+            and not value_type.takes_class
+            and not outer_type.missing_methods(value_type.wanted)
         ):
-            shape = replace(outer_slot, supplied=replace(outer_slot.supplied, extra=()))
-        new_shapes.append(shape)
-    return tuple(new_shapes)
+            value_type = replace(outer_type, supplied=replace(outer_type.supplied, extra=()))
+        new_types.append(value_type)
+    return tuple(new_types)

@@ -17,5 +17,5 @@ def escape(text: str) -> str:
 
 
 def unescape_key(key: str) -> str:
-    """Return the key that a written key stands for: `base_` means `base`, and `class_` means `class`."""
+    """Remove the `_` that escapes a reserved key: `base_` gives `base`, and `class_` gives `class`."""
     return key[:-1] if RESERVED_KEY.fullmatch(key) else key

@@ -11,8 +11,9 @@ class View:
     """The values of one section of a checked experiment, as attributes that mypy knows.
 
     A subclass names the dataclass that declares the section, and annotates the keys that it exposes. A key
-    that the file leaves out has that dataclass's default. The value of a component is its `Call`. A key that
-    is annotated with another View always holds a view of that class, even if the file has no such section.
+    that the file leaves out has that dataclass's default. A key that holds a component gives its `Call`, not
+    the built object. A key that is annotated with another View always holds a view of that class, even if the
+    file has no such section.
     """
 
     section: ClassVar[Any]
@@ -46,7 +47,10 @@ class View:
 
 
 def plain_default(field: dataclasses.Field[Any]) -> Any:
-    """Return a field's default. It is None where the field has none, or where it would be a component."""
+    """Return a dataclass field's default, or None if it has none.
+
+    A `default_factory` other than `dict` would build a component, so it is not called, and gives None too.
+    """
     if field.default_factory is dict:
         return {}
     return None if field.default is dataclasses.MISSING else field.default

@@ -15,7 +15,11 @@ PLAIN_TEXT = re.compile(r"[A-Za-z_/^][\w./^-]*", re.ASCII)
 
 
 def saved_value(scalar: Scalar) -> Any:
-    """Return the value to write for a scalar: its checked value if that is plain, or its natural value."""
+    """Return the Python value to write to config.yaml for a scalar.
+
+    That is the value that the check converted it to, if this is a bool, a number, a string or a path.
+    Otherwise it is the value that the text has without an annotation.
+    """
     value = scalar.checked_value
     if isinstance(value, PurePath):
         return str(value)
@@ -32,7 +36,7 @@ def scalar_yaml(value: Any) -> str:
 
 
 def written_form(node: Node) -> Node:
-    """Return the node that config.yaml shows in place of a Python object, and any other node as it is."""
+    """Return the node that config.yaml shows for a PythonObject. Return any other node unchanged."""
     return node.written_as if isinstance(node, PythonObject) and node.written_as else node
 
 
@@ -86,7 +90,10 @@ def key_yaml(key: Scalar) -> str:
 
 
 def describe_origins(node: Node) -> str:
-    """Return where a value was written. For a list on one line, each source of its items is named once."""
+    """Return where a value was written, such as `base.yaml:3:9`, for a comment in the YAML.
+
+    The items of a list may come from several files or overrides, and each of those is named once.
+    """
     items = node.items if isinstance(node, Items) else []
     origins = {part.origin.source: part.origin for part in [*reversed(items), node]}.values()
     places = [

@@ -96,14 +96,14 @@ class YamlReader:
         return documents[0] if documents else Table(Origin(self.source))
 
     def origin_of(self, mark: Any) -> Origin:
-        """Return the place in the source of a mark from PyYAML."""
+        """Convert a PyYAML position (a mark) to an Origin in this source."""
         return Origin(self.source, mark.line + 1, mark.column + 1 + self.start)
 
     def read_node(self, event: Any, path: KeyPath, values: int = 1) -> Node:
         """Return the node that starts with `event`, reading any further events that belong to it.
 
         Args:
-            values: How much the node counts towards the limit on values. A plain key counts as 0.
+            values: How many values the node adds to the count for the size limit. A scalar key adds 0.
         """
         origin = self.origin_of(event.start_mark)
         self.budget.spend(origin, len(path), path, values)
@@ -120,7 +120,7 @@ class YamlReader:
             children = enumerate(self.events_until(yaml.SequenceEndEvent))
             node = Items(origin, [self.read_node(child, (*path, str(index))) for index, child in children])
         else:
-            node = self.read_table(origin, path)
+            node = self.read_mapping(origin, path)
         if event.tag == SET_TAG and isinstance(node, Table):
             node = Items(origin, [entry.key for entry in node.entries.values()])
         elif event.tag in PAIRS_TAGS and isinstance(node, Items):
@@ -135,7 +135,10 @@ class YamlReader:
         return node
 
     def read_scalar(self, event: Any, origin: Origin, path: KeyPath) -> Node:
-        """Return the node for a scalar event. A tag such as `!!int` converts the text, or is a mistake."""
+        """Return the node for a scalar event. A tag such as `!!int` converts the text.
+
+        A mistake is reported if that conversion fails.
+        """
         if event.tag in VALUE_TAGS:
             try:
                 value = yaml.constructor.SafeConstructor().construct_object(
@@ -145,7 +148,7 @@ class YamlReader:
                 tag = event.tag.replace(TAG_PREFIX, "!!")
                 return self.report.add(origin, path, f"this value is no `{tag}`", "remove the tag")
             return to_scalar(value, origin)
-        # JSON writes an emoji as two escapes, each for half of it.
+        # JSON writes an emoji as two escapes, a surrogate pair. The round trip through UTF-16 joins them.
         text = event.value.encode("utf-16", "surrogatepass").decode("utf-16")
         is_text = event.tag in TEXT_TAGS if event.tag else bool(event.style)
         return Scalar(origin, text, quoted=is_text)
@@ -162,7 +165,7 @@ class YamlReader:
         while not isinstance(event := next(self.events), end):
             yield event
 
-    def read_table(self, origin: Origin, path: KeyPath) -> Table:
+    def read_mapping(self, origin: Origin, path: KeyPath) -> Table:
         """Read the events of a mapping that has just started, and return it with any `<<` merged in."""
         entries: dict[str, Entry] = {}
         inherited_entries: dict[str, Entry] = {}
@@ -182,7 +185,7 @@ class YamlReader:
         return Table(origin, inherited_entries | entries)
 
     def merged_entries(self, node: Node, path: KeyPath) -> dict[str, Entry]:
-        """Return the entries that the value of a `<<` key brings. Of several mappings, the first wins."""
+        """Return the entries that YAML's merge key `<<` adds. If mappings share a key, the first one wins."""
         entries: dict[str, Entry] = {}
         sources = node.items if isinstance(node, Items) else [node]
         for source in reversed(sources):

@@ -1,4 +1,4 @@
-"""Cutting a region out of an image and straightening it, so that a recogniser gets a level line of text."""
+"""Cutting a region out of an image and straightening it, so that a recogniser gets horizontal text."""
 
 import cv2
 import numpy as np
@@ -6,25 +6,26 @@ from numpy.polynomial import Polynomial
 
 from concern.imaging.geometry import area, clockwise
 
-# An outline is treated as straight if it fills this share of its smallest rectangle,
-STRAIGHT_AREA_SHARE = 0.75
+# An outline is treated as straight if it fills this fraction of its minimum-area rectangle,
+MIN_STRAIGHT_FILL_RATIO = 0.75
 # or if its length is less than this many times its thickness.
-SHORTEST_CURVE = 3
-OUTLINE_POINTS = 64  # How many evenly spaced points stand for an outline.
+MIN_CURVE_ASPECT_RATIO = 3
+OUTLINE_POINTS = 64  # An outline is resampled to this many evenly spaced points.
 CENTRE_LINE_POINTS = 32
 LARGEST_REMAP = 32_766  # OpenCV cannot remap an image with a longer side.
 
 
 def straighten_region(image: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """Return the part of `image` inside the outline `points` as a level rectangle, at the same resolution.
+    """Crop the polygon `points`, of shape (n, 2), out of `image`, and warp it to a horizontal rectangle.
 
-    Four points are taken as corners, clockwise from the text's top left. Any other outline is unrolled along
-    its centre line if it is curved, and is otherwise replaced by the smallest rectangle around it.
+    The crop keeps the image's resolution. Four points are treated as corners, clockwise from the text's top
+    left. Any other polygon is unrolled along its centre line if it is curved, and is otherwise replaced by
+    its minimum-area rectangle.
     """
     outline = np.asarray(points, np.float32)
     if len(outline) != 4:
         rectangle = clockwise(cv2.boxPoints(cv2.minAreaRect(outline))[None])[0]
-        if area(outline) < STRAIGHT_AREA_SHARE * area(rectangle):
+        if area(outline) < MIN_STRAIGHT_FILL_RATIO * area(rectangle):
             centre_line = find_centre_line(outline)
             if centre_line is not None:
                 return unroll_curved_region(image, outline, centre_line)
@@ -40,19 +41,19 @@ def straighten_region(image: np.ndarray, points: np.ndarray) -> np.ndarray:
 
 
 def find_centre_line(outline: np.ndarray) -> np.ndarray | None:
-    """Return points a pixel apart along the middle of a curved band of text, from left to right.
+    """Return the centre line of a curved text outline, as (x, y) points a pixel apart, from left to right.
 
-    The line goes on past both ends of the band. None means that the band is too short or too thin to have a
-    curve worth undoing.
+    The line extends beyond both ends of the outline. The result is None if the outline is too short or too
+    thin to be worth straightening.
     """
     middle = trace_middle(outline)
     length = np.abs(np.diff(middle)).sum()
     thickness = area(outline) / max(length, 1)
-    if length < SHORTEST_CURVE * thickness or thickness < 1:
+    if length < MIN_CURVE_ASPECT_RATIO * thickness or thickness < 1:
         return None
     if middle[0].real > middle[-1].real:
         middle = middle[::-1]
-    # Near an end of the band, the middle may veer into a corner, so the smooth curve is fitted to the rest.
+    # Near either end, the traced middle may veer into a corner, so the polynomial is fitted without the ends.
     progress = np.linspace(0, 1, CENTRE_LINE_POINTS)
     is_inner = np.abs(progress - 0.5) < 0.5 - 0.75 * thickness / length
     degree = min(int(length / thickness / 2) + 2, 7)
@@ -77,7 +78,10 @@ def trace_middle(outline: np.ndarray) -> np.ndarray:
     progress = np.linspace(0, 1, CENTRE_LINE_POINTS)
 
     def follow_ring(step_counts: np.ndarray) -> np.ndarray:
-        """Return a path for each start on the ring and each number of steps. Negative steps go backwards."""
+        """Return the path along the outline for every starting point and every one of `step_counts`.
+
+        A negative count goes backwards. The shape is (starts × counts, CENTRE_LINE_POINTS).
+        """
         paths = np.interp(starts + step_counts * progress, ring_indices, ring, period=OUTLINE_POINTS)
         return paths.reshape(-1, CENTRE_LINE_POINTS)
 
@@ -89,9 +93,12 @@ def trace_middle(outline: np.ndarray) -> np.ndarray:
 
 
 def unroll_curved_region(image: np.ndarray, outline: np.ndarray, centre_line: np.ndarray) -> np.ndarray:
-    """Return a level crop of a curved region. Each column is sampled at right angles to the centre line."""
+    """Return a straightened crop of a curved region.
+
+    Each column of the crop is sampled from the image at right angles to the centre line.
+    """
     downwards = to_unit_length(np.gradient(centre_line, axis=0)) @ [[0, 1], [-1, 0]]
-    # The crop spans the columns and rows on which the outline's points land.
+    # Each point of the outline is mapped to a column and a row of the crop, which must cover them all.
     edge = resample_path(np.concatenate([outline, outline[:1]]), 4 * OUTLINE_POINTS)
     columns = np.array([np.square(centre_line - point).sum(axis=1).argmin() for point in edge])
     rows = ((edge - centre_line[columns]) * downwards[columns]).sum(axis=1)

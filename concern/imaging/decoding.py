@@ -37,10 +37,11 @@ OPPOSITE_TAGS = {6: 8, 8: 6}
 def decode(encoded: bytes, upright: bool) -> np.ndarray | None:
     """Return the 8-bit BGR pixels of an image file's bytes, or None if OpenCV cannot decode them.
 
-    With `upright`, the image is turned as its orientation tag says. Transparent parts become white.
+    With `upright`, the image is rotated or flipped according to its EXIF orientation tag. Transparent parts
+    become white.
     """
     with Image.open(io.BytesIO(encoded)) as image:
-        # OpenCV is quicker than Pillow, but it drops transparency, and it always turns these three formats.
+        # OpenCV is quicker than Pillow, but it drops transparency, and it always rotates these three formats.
         if image.format not in ("PNG", "TIFF", "WEBP") and not image.has_transparency_data:
             flags = cv2.IMREAD_COLOR if upright else cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION
             return cv2.imdecode(np.frombuffer(encoded, np.uint8), flags)
@@ -50,33 +51,34 @@ def decode(encoded: bytes, upright: bool) -> np.ndarray | None:
 
 
 def decode_frame(image: Image.Image, encoded: Any, upright: bool) -> np.ndarray:
-    """Return the current frame of an open Pillow image as 8-bit BGR pixels.
+    """Return the current frame of an open Pillow image, such as one page of a TIFF, as 8-bit BGR pixels.
 
     Args:
         image: The open file, at the frame to decode.
-        encoded: The bytes of the whole file, or a memory map of them, for what Pillow decodes wrongly.
-        upright: Whether to turn the frame as its orientation tag says.
+        encoded: The bytes of the whole file, or a memory map of them. OpenCV decodes them in the cases that
+            Pillow gets wrong.
+        upright: Whether to apply the frame's orientation tag.
     """
     if image.format == "TIFF":
-        # Pillow turns a TIFF upright as it loads it, and then forgets the tag. So the tag is read first, and
-        # the turn is undone if the stored pixels are wanted.
+        # Pillow applies a TIFF's orientation tag while loading, and then deletes the tag. So the tag is read
+        # first, and without `upright` the opposite rotation is applied afterwards.
         tag = NOT_TURNED if upright else orientation_tag(image)
         tag = OPPOSITE_TAGS.get(tag, tag)
     else:
-        image.load()  # A PNG's tag may follow its pixels.
+        image.load()  # A PNG may store its orientation tag after its pixels.
         tag = orientation_tag(image) if upright else NOT_TURNED
     return turn_and_convert_to_bgr(flatten_on_white(image, encoded), tag)
 
 
 def turn_and_convert_to_bgr(rgb_image: Image.Image, tag: int) -> np.ndarray:
-    """Return an RGB Pillow image as a BGR array, turned as the value `tag` of an orientation tag says."""
+    """Rotate or flip an RGB Pillow image by the EXIF orientation value `tag`, and return a BGR array."""
     if tag in TURNS:
         rgb_image = rgb_image.transpose(TURNS[tag])
     return cv2.cvtColor(np.asarray(rgb_image), cv2.COLOR_RGB2BGR)
 
 
 def orientation_tag(image: Image.Image) -> int:
-    """Return the value of an image's EXIF or TIFF orientation tag, or 1 (not turned) if it has none.
+    """Return the value of an image's EXIF or TIFF orientation tag, or 1 (upright) if it has none.
 
     A damaged EXIF block is ignored, as image viewers ignore it.
     """
@@ -89,7 +91,10 @@ def orientation_tag(image: Image.Image) -> int:
 
 
 def flatten_on_white(image: Image.Image, encoded: bytes) -> Image.Image:
-    """Return the image in 8-bit RGB, with its transparent parts laid on white. `encoded` is its file."""
+    """Return the image in 8-bit RGB, composited on a white background if it has transparency.
+
+    `encoded` holds the bytes of the image's file, for the cases that Pillow decodes wrongly.
+    """
     colours = reduce_to_8_bits(image, encoded)
     if not image.has_transparency_data:
         return colours if colours.mode == "RGB" else colours.convert("RGB")
@@ -102,10 +107,11 @@ def flatten_on_white(image: Image.Image, encoded: bytes) -> Image.Image:
 
 
 def reduce_to_8_bits(image: Image.Image, encoded: bytes) -> Image.Image:
-    """Return an image that Pillow converts rightly to 8-bit RGB. `encoded` holds the bytes of its file.
+    """Reduce an image to 8 bits per channel in the cases where Pillow's `convert("RGB")` would be wrong.
 
-    Pillow scales 16-bit colour down by itself, so most images are returned as they are. But it misreads
-    16-bit colour that a TIFF stores in separate planes, and it clips grey of more than 8 bits to white.
+    Pillow scales 16-bit colour down correctly, so most images are returned unchanged. But it misreads 16-bit
+    colour that a TIFF stores in separate planes, and it clips greyscale of more than 8 bits to white.
+    `encoded` holds the bytes of the image's file.
     """
     tags = getattr(image, "tag_v2", {})
     if tags.get(PLANAR_CONFIGURATION) == SEPARATE_PLANES and tags.get(BITSPERSAMPLE) == (16, 16, 16):
@@ -128,9 +134,10 @@ def reduce_to_8_bits(image: Image.Image, encoded: bytes) -> Image.Image:
 
 
 def find_opaque_pixels(png: bytes, transparent_colour: Any) -> np.ndarray:
-    """Return a boolean mask of the pixels of a PNG file that differ from its one transparent colour.
+    """Return a boolean mask that is True where a PNG's pixels differ from its transparent colour.
 
-    Pillow makes this comparison rightly only at 8 bits a sample.
+    A PNG without an alpha channel may declare one colour as transparent. Pillow compares with that colour
+    correctly only at 8 bits per channel.
     """
     flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION
     pixels = cv2.imdecode(np.frombuffer(png, np.uint8), flags)

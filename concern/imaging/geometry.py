@@ -42,24 +42,25 @@ def offset(polygon: np.ndarray, distance: float) -> list[np.ndarray]:
 
 
 def shrink_distance(kernel_area: float, kernel_perimeter: float, shrink_ratio: float) -> float:
-    """Return the distance D by which a text region was shrunk, given the shrunk shape (its kernel).
+    """Return the distance D by which a text region was shrunk, given the shrunk polygon (the kernel).
 
-    DBNet shrinks a region by D = area × (1 − shrink_ratio²) / perimeter. A band with square ends, straight or
-    curved, has the area a + pD + 4D² and the perimeter p + 8D, where a and p are those of its kernel. So D is
-    the root of a quadratic.
+    Growing a predicted kernel by D recovers the region. DBNet shrinks a region by D = area × (1 −
+    shrink_ratio²) / perimeter. A straight or curved strip with square ends has the area a + pD + 4D² and the
+    perimeter p + 8D, where a and p are the kernel's area and perimeter. Substituting these gives a quadratic
+    equation in D.
     """
-    share = 1 - shrink_ratio**2
-    quadratic_term = 4 * (2 - share)
-    linear_term = (1 - share) * kernel_perimeter
-    discriminant = linear_term**2 + 4 * quadratic_term * share * kernel_area
+    area_factor = 1 - shrink_ratio**2
+    quadratic_term = 4 * (2 - area_factor)
+    linear_term = (1 - area_factor) * kernel_perimeter
+    discriminant = linear_term**2 + 4 * quadratic_term * area_factor * kernel_area
     return (math.sqrt(discriminant) - linear_term) / (2 * quadratic_term)
 
 
 def distance_to_outline(polygon: np.ndarray, xs: range, ys: range, reach: float = 1e9) -> np.ndarray:
     """Return the distance from each pixel of the grid `ys` × `xs` to the nearest edge of a polygon.
 
-    Each edge is compared only with the pixels within `reach` of it, which is much faster. So a distance
-    beyond `reach` may come out too large, or infinite.
+    Each edge is compared only with the pixels within the distance `reach` of that edge, which is much faster.
+    So a distance beyond `reach` may come out too large, or infinite.
     """
     squared_distances = np.full((len(ys), len(xs)), np.inf, dtype=np.float32)
     corners = polygon.tolist()
@@ -86,9 +87,9 @@ def distance_to_outline(polygon: np.ndarray, xs: range, ys: range, reach: float 
 
 
 def slice_within_reach(start: float, end: float, reach: float, origin: int) -> slice:
-    """Return the slice of a pixel axis that covers all within `reach` of the span from `start` to `end`.
+    """Return the slice of a pixel axis that covers the span from `start` to `end`, plus `reach` each side.
 
-    The axis has the coordinate `origin` at index 0. The two ends of the span may come in either order.
+    Index 0 of the axis has the coordinate `origin`. `start` may be greater than `end`.
     """
     first_index = int(min(start, end) - reach) - 1 - origin
     stop_index = int(max(start, end) + reach) + 2 - origin

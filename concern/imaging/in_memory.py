@@ -16,7 +16,7 @@ Channels = Literal["bgr", "rgb"]
 def from_pillow(image: Image.Image, upright: bool) -> np.ndarray:
     """Return a Pillow image as 8-bit BGR pixels, with transparent parts white.
 
-    With `upright`, the image is turned as its orientation tag says.
+    With `upright`, the image is rotated or flipped according to its EXIF orientation tag.
     """
     # A copy has no file format, so `flatten_on_white` will not look for the bytes of a file.
     rgb_image = flatten_on_white(image.copy(), b"")
@@ -49,7 +49,8 @@ def from_array(array: np.ndarray, channels: Channels) -> np.ndarray:
 def convert_to_uint8(pixels: np.ndarray) -> np.ndarray:
     """Return pixels of any numeric type as uint8, or raise an InputError if they are far out of range.
 
-    Floats run from 0 to 1 or from 0 to 255. uint16 runs to 65,535, unless all its values fit in 8 bits.
+    Floats may range from 0 to 1 or from 0 to 255. uint16 values are divided by 256, unless they all fit in 8
+    bits already.
     """
     kind = pixels.dtype.kind
     if pixels.dtype == np.uint8:
@@ -61,7 +62,7 @@ def convert_to_uint8(pixels: np.ndarray) -> np.ndarray:
     if kind == "u" and pixels.itemsize == 2 and highest > 255:
         return (pixels >> 8).astype(np.uint8)
     white = white_level(brightest_pixel)
-    # Resampling leaves the range a little on both sides. NaN fails both comparisons.
+    # Resampling can overshoot black and white a little, so there is a margin. NaN fails both comparisons.
     if not (-0.25 * white <= lowest and highest <= OVERSHOOT_FACTOR * white):
         raise InputError(
             f"the array's values run from {lowest:g} to {highest:g}; "

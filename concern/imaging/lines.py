@@ -6,20 +6,24 @@ from itertools import pairwise
 import cv2
 import numpy as np
 
-FRAME_WIDTH = 4  # A recogniser gives one output frame for this many columns of a prepared line.
+FRAME_WIDTH = 4  # Each output time step (frame) of a recogniser covers this many pixel columns.
 WIDEST_LINE = 16_384  # A wider line is squeezed to this many columns, which hold about 1,000 characters.
-# These grey levels are added to a line's contrast, so that the grain of blank paper is not taken for ink.
+# These grey levels are added to a line's contrast, so that the grain of blank paper is not amplified.
 CONTRAST_FLOOR = 8
 
 
 def prepared_width(crop_height: int, crop_width: int, height: int) -> int:
-    """Return the width of a crop once it is scaled to `height`: a whole number of frames, at least two."""
+    """Return the width in pixels that a line's crop gets when it is scaled to `height` for a recogniser.
+
+    The width is rounded to a multiple of FRAME_WIDTH, the columns for one output time step. It is at least
+    two time steps, and at most WIDEST_LINE.
+    """
     frames = round(crop_width * height / crop_height / FRAME_WIDTH)
     return min(max(frames, 2) * FRAME_WIDTH, WIDEST_LINE)
 
 
 def resize_line(image: np.ndarray, width: int, height: int) -> np.ndarray:
-    """Return a resized image. If it gets lower, its pixels are averaged, so that thin strokes survive."""
+    """Resize an image. If its height shrinks, pixels are averaged, so that thin strokes survive."""
     interpolation = cv2.INTER_AREA if height < image.shape[0] else cv2.INTER_LINEAR
     return cv2.resize(image, (width, height), interpolation=interpolation)
 
@@ -32,7 +36,8 @@ def to_grey(image: np.ndarray) -> np.ndarray:
 def prepare_line(crop: np.ndarray, height: int) -> np.ndarray:
     """Return an 8-bit BGR or grey crop as a recogniser's input: floats of shape (height, width).
 
-    The median grey is taken for the paper and becomes 0, darker ink is positive, and the contrast is evened.
+    The median grey level is assumed to be the paper and becomes 0, and darker ink becomes positive. The
+    values are divided by their standard deviation plus CONTRAST_FLOOR, which normalises the contrast.
     """
     grey = resize_line(to_grey(crop), prepared_width(crop.shape[0], crop.shape[1], height), height)
     median = np.searchsorted(np.bincount(grey.ravel()).cumsum(), grey.size / 2)
@@ -46,8 +51,8 @@ def clean_text(text: str) -> str:
 
 
 def frames_needed(text: str) -> int:
-    """Return the fewest frames in which CTC can spell `text`.
+    """Return the fewest time steps (frames) in which CTC can output `text`.
 
-    It takes a frame for each character, and a blank frame between two neighbours that are the same.
+    CTC needs one time step for each character, and a blank between two identical neighbouring characters.
     """
     return len(text) + sum(left == right for left, right in pairwise(text))

@@ -19,14 +19,14 @@ log = logging.getLogger("labrig")
 def as_rgb(name: str, picture: Any) -> np.ndarray:
     """Return a visualizer's figure, Pillow image, tensor or array as uint8 RGB of shape (height, width, 3).
 
-    An array is taken as BGR with channels last, as in OpenCV. A tensor is taken as RGB with channels first,
-    as in torch. `name` is the picture's key, for error messages.
+    An array is interpreted as BGR with channels last, as in OpenCV. A tensor is interpreted as RGB with
+    channels first, as in torch. `name` is the picture's key, for error messages.
     """
     if hasattr(picture, "savefig"):
         return render_figure(picture)
     if isinstance(picture, Image.Image):
         return np.asarray(picture.convert("RGB"))
-    torch = sys.modules.get("torch")  # It is not imported here, since an ONNX file runs without it.
+    torch = sys.modules.get("torch")  # It is not imported here, since ONNX prediction works without torch.
     if torch and isinstance(picture, torch.Tensor):
         tensor = picture.detach().cpu()
         pixels = (tensor.float() if tensor.is_floating_point() else tensor).numpy()
@@ -63,7 +63,10 @@ def render_figure(figure: Any) -> np.ndarray:
 
 
 def render_pictures(pictures: Any) -> dict[str, np.ndarray | str]:
-    """Return a visualizer's dict with each picture as an RGB array. Texts stay, and figures are closed."""
+    """Convert each picture in a visualizer's dict to an RGB array, and close any matplotlib figures.
+
+    Strings are kept unchanged.
+    """
     if not isinstance(pictures, Mapping):
         raise InputError(f"the visualizer returned {type(pictures).__name__}; it must return a dict")
     return {

@@ -28,7 +28,8 @@ def per_channel(*values: float) -> np.ndarray:
 
 
 NORMALIZATIONS = {
-    # DB subtracts these RGB means from B, G and R. That is a slip, but its trained weights depend on it.
+    # DB (the DBNet authors' project) subtracts these RGB means from B, G and R. That is a bug, but its
+    # trained weights depend on it.
     "db": Normalization(np.s_[:], per_channel(122.67891434, 116.66876762, 104.00698793), per_channel(255)),
     "imagenet": Normalization(
         np.s_[::-1], per_channel(123.675, 116.28, 103.53), per_channel(58.395, 57.12, 57.375)
@@ -37,19 +38,26 @@ NORMALIZATIONS = {
 
 
 def white_level(pixels: np.ndarray) -> int:
-    """Return the value that stands for white: 1 for booleans and for floats up to 1.5, and otherwise 255."""
+    """Return the pixel value of white: 1 for booleans and for floats that are all at most 1.5, else 255."""
     if pixels.dtype.kind in "bf" and not (pixels > OVERSHOOT_FACTOR).any():
         return 1
     return 255
 
 
 def normalize(image: np.ndarray, style: str) -> np.ndarray:
-    """Return a BGR image of shape (height, width, 3) as normalised float32 of shape (3, height, width)."""
+    """Return a BGR image of shape (height, width, 3) as normalised float32 of shape (3, height, width).
+
+    `style` is "db" or "imagenet", and selects the channel order, means and standard deviations.
+    """
     return normalize_all([image], style)[0]
 
 
 def normalize_all(images: Sequence[np.ndarray], style: str) -> np.ndarray:
-    """Return BGR images of one size as a normalised float32 batch of shape (count, 3, height, width)."""
+    """Return BGR images of one size as a normalised float32 batch of shape (count, 3, height, width).
+
+    `style` is "db" or "imagenet", and selects the channel order, means and standard deviations. Each image is
+    processed in horizontal strips that fit in the CPU's cache.
+    """
     import cv2  # It is imported here so that experiments without images start faster.
 
     channels, means, stds = NORMALIZATIONS[style]
@@ -72,16 +80,16 @@ def denormalize(planes: np.ndarray, style: str) -> np.ndarray:
     """Undo `normalize`: return floats of shape (3, height, width) as an 8-bit BGR image."""
     channels, means, stds = NORMALIZATIONS[style]
     pixels = (planes * stds + means)[channels].transpose(1, 2, 0)
-    # Values leave 0 to 255 only if the user normalised the image in another way. They are then scaled to fit.
+    # Values fall outside 0 to 255 only if the user normalised the image differently. They are scaled to fit.
     low, high = min(pixels.min(), 0), max(pixels.max(), 255)
     return ((pixels - low) * (255 / (high - low))).round().astype(np.uint8, order="C")
 
 
 def describe_style(style: str) -> dict[str, Any]:
-    """Return a style's `channels`, `mean` and `std` as plain values, for the metadata of an exported file."""
+    """Return a normalisation style's channel order, `mean` and `std`, for an exported file's metadata."""
 
     def as_three_floats(constants: np.ndarray) -> list[float]:
-        """Return a rounded constant for each colour channel, repeating one that all three share."""
+        """Return one rounded float for each colour channel. A single constant is repeated three times."""
         return [round(float(constant), 5) for constant in np.broadcast_to(constants.ravel(), 3)]
 
     channels, means, stds = NORMALIZATIONS[style]

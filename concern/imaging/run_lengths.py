@@ -1,4 +1,4 @@
-"""Run-length encoding of target maps that are mostly constant, so that a worker has less to send."""
+"""Run-length encoding of target maps that are mostly constant, so that data workers have less to send."""
 
 import math
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ ALIGNMENT = 64  # A decoded tensor starts at a multiple of this many floats.
 
 @dataclass
 class PackedMaps:
-    """The maps under several keys of a batch, run-length encoded into one tensor.
+    """Several of a batch's target maps, such as segmentation masks, run-length encoded into one tensor.
 
     They share one tensor because each tensor that a worker sends costs a handshake with the main process.
     """
@@ -24,9 +24,10 @@ class PackedMaps:
 
     @classmethod
     def of(cls, maps_by_key: dict[str, list[np.ndarray]]) -> "PackedMaps | None":
-        """Pack the maps of each key that is worth packing, or return None if no key is.
+        """Run-length encode the maps of each key for which that saves enough space (see `encode_maps`).
 
-        Each key has one map for each sample. The result's `shapes` says which keys were packed.
+        `maps_by_key` has one map per sample under each key. The result's `shapes` says which keys were
+        packed. If none was, the result is None.
         """
         all_runs: list[np.ndarray] = []
         shapes = {}
@@ -43,12 +44,12 @@ class PackedMaps:
         return replace(self, runs=self.runs.pin_memory())
 
     def to_float(self) -> dict[str, Tensor]:
-        """Decode the runs on their device, and return a float32 tensor of stacked maps for each key."""
+        """Decode the maps on their current device, and return a stacked float32 tensor for each key."""
         lengths, values = self.runs[0], self.runs[1].view(torch.float32)
         sizes = [math.prod(shape) for shape in self.shapes.values()]
         if values.is_cpu:
             flat = torch.from_numpy(np.repeat(values.numpy(), lengths.numpy()))
-        else:  # With `output_size`, the host need not wait for the device to add up the lengths.
+        else:  # Giving `output_size` avoids a GPU sync to add up the lengths.
             flat = values.repeat_interleave(lengths, output_size=sum(sizes))
         parts = zip(self.shapes.items(), flat.split(sizes), strict=True)
         return {key: make_independent(part).view(shape) for (key, shape), part in parts}
@@ -57,32 +58,37 @@ class PackedMaps:
 def make_independent(view: Tensor) -> Tensor:
     """Return a view of a larger tensor in a form that behaves like a newly allocated tensor.
 
-    It is copied if it is not aligned, since the order of a GPU's sums depends on alignment. Either way it
-    gets its own version counter, so that autograd does not object when a neighbouring view changes in place.
+    The view is copied if its memory is not aligned, since alignment affects the order, and so the rounding,
+    of a GPU's sums. Either way it gets its own version counter, so that autograd does not object when a
+    neighbouring view changes in place.
     """
     return view.clone() if view.storage_offset() % ALIGNMENT else view.data
 
 
 def encode_maps(maps: list[np.ndarray]) -> list[np.ndarray] | None:
-    """Return the runs of equal values in each map, or None if the maps are not worth packing.
+    """Return the run-length encoding of each map, or None if the maps are not worth encoding.
 
-    They are worth it if they are uint8 or float32, have one shape, and take under half the space as runs.
+    They are worth encoding if they are uint8 or float32, have the same shape, and shrink to under half their
+    size.
     """
     if not all(array.dtype in (np.uint8, np.float32) and array.shape == maps[0].shape for array in maps):
         return None
-    runs_left = sum(array.nbytes for array in maps) // (2 * RUN_BYTES)
+    remaining_run_budget = sum(array.nbytes for array in maps) // (2 * RUN_BYTES)
     encoded_maps = []
     for array in maps:
         runs = encode_runs(array.ravel())
-        runs_left -= runs.shape[1]
-        if runs_left <= 0:
+        remaining_run_budget -= runs.shape[1]
+        if remaining_run_budget <= 0:
             return None
         encoded_maps.append(runs)
     return encoded_maps
 
 
 def encode_runs(values: np.ndarray) -> np.ndarray:
-    """Run-length encode a flat array into two rows of int32: the lengths, and the bits of float32 values."""
+    """Run-length encode a flat array as an int32 array of shape (2, runs).
+
+    Row 0 holds the run lengths. Row 1 holds the values as float32, reinterpreted as int32.
+    """
     bits = values.view(f"u{values.itemsize}")  # Comparing bits keeps -0.0 apart from 0.0.
     is_start = np.empty(len(bits), bool)
     np.not_equal(bits[1:], bits[:-1], out=is_start[1:])

@@ -1,4 +1,4 @@
-"""Finding which frames of a TIFF are pages. The file holds no count: each frame points to the next."""
+"""Finding the pages among the images (frames) in a TIFF, in which each frame points to the next."""
 
 import struct
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any
 
 NEW_SUBFILE_TYPE = 254  # This tag says what kind of image a frame is.
-THUMBNAIL_OR_MASK = 0b101  # These bits of NEW_SUBFILE_TYPE mark a frame that is no page.
+THUMBNAIL_OR_MASK = 0b101  # These bits of NEW_SUBFILE_TYPE mark a frame that is not a page.
 SUBFILE_TYPE = 255  # This tag is the older way to say the same.
 REDUCED = 2  # This value of SUBFILE_TYPE marks a thumbnail.
 # Pillow raises any of these for a damaged file.
@@ -14,10 +14,11 @@ DAMAGE_ERRORS = (OSError, EOFError, ValueError, SyntaxError, TypeError, KeyError
 
 
 def page_frames(tiff: Any, include_missing: bool = False) -> Iterator[int]:
-    """Yield the index of each frame of an open TIFF that is a page, and not a thumbnail or a mask.
+    """Yield the Pillow frame index of each page in an open TIFF, skipping thumbnails and masks.
 
     No pixels are decoded, but the current frame of `tiff` changes. With `include_missing`, a last frame that
-    the file points to but does not hold is yielded too, so that reading it reports the damage.
+    a truncated file points to but does not contain is yielded too, so that the attempt to read it reports the
+    damage.
     """
     has_pages = False
     is_missing = False
@@ -28,7 +29,7 @@ def page_frames(tiff: Any, include_missing: bool = False) -> Iterator[int]:
             is_missing = bool(tiff.tag_v2.next)  # Pillow also stops where the pointer itself was cut off.
             break
         except DAMAGE_ERRORS:
-            # If Pillow reached the frame and read its tags, the frame is damaged but later ones may be sound.
+            # If Pillow reached the frame and read its tags, later frames may still be intact.
             is_missing = tiff.tell() != frame or not tiff.tag_v2
             if is_missing:
                 break

@@ -1,9 +1,9 @@
 """Batches whose images and masks stay uint8 until they are on the device.
 
-uint8 is a quarter of the size of float32, so there is less to copy from the workers and to the GPU.
-A data process wraps its result in a Uint8Array, `collate_uint8` joins those into a Uint8Stack, and
-`concern.tensors.to_device` moves the batch and then calls `to_float`. From a worker, maps that are mostly
-constant travel as PackedMaps, which are smaller still.
+uint8 is a quarter of the size of float32, so there is less to copy from the workers and to the GPU. A data
+process wraps its result in a Uint8Array, `collate_uint8` joins those into a Uint8Stack, and
+`concern.tensors.to_device` moves the batch and then calls `to_float`. A worker sends target maps that are
+mostly constant as run-length encoded PackedMaps, which are smaller still.
 """
 
 from collections.abc import Sequence
@@ -27,8 +27,8 @@ PACKED = "packed maps"
 class Uint8Stack:
     """The uint8 images or masks of one batch, which have one shape and one style of normalisation.
 
-    A worker stacks them, so that it sends one tensor. The main process keeps a list, which saves a copy,
-    since `to_float` stacks them anyway. Masks have no `style`.
+    In a data worker, `values` is one stacked tensor, so that only one tensor is sent. In the main process it
+    is a list, which saves a copy, since `to_float` stacks the values anyway. `style` is None for masks.
     """
 
     values: Tensor | list[Tensor]
@@ -36,7 +36,10 @@ class Uint8Stack:
 
     @classmethod
     def of(cls, items: Sequence[Any]) -> "Uint8Stack | None":
-        """Stack Uint8Arrays. Return None unless all `items` are such, in uint8 and of one shape and style."""
+        """Join Uint8Arrays into a Uint8Stack, or return None if `items` cannot be joined.
+
+        All items must be Uint8Arrays with uint8 values, the same shape and the same normalisation style.
+        """
         if not all(isinstance(item, Uint8Array) and item.values.dtype == np.uint8 for item in items):
             return None
         if len({(item.style, item.values.shape) for item in items}) > 1:
@@ -47,7 +50,7 @@ class Uint8Stack:
         return cls(values, items[0].style)
 
     def pin_memory(self) -> "Uint8Stack":
-        """Return a worker's stack in pinned memory, and a list as it is. torch's DataLoader calls this."""
+        """Return a copy in pinned memory, or `self` if `values` is a list. torch's DataLoader calls this."""
         return replace(self, values=self.values.pin_memory()) if isinstance(self.values, Tensor) else self
 
     def to_float(self) -> Tensor:
@@ -97,14 +100,16 @@ class Uint8Batch(dict[str, Any]):
 def collate_uint8(
     samples: list[dict[str, Any]], keys: Sequence[str], maps: Sequence[str] = ()
 ) -> dict[str, Any]:
-    """Join samples into a batch in which the values of `keys` stay compact where they can.
+    """Collate samples into a batch in which the values of `keys` stay uint8 or run-length encoded.
 
-    Every other key, and any that cannot stay compact, gets a list with its Uint8Arrays converted to floats.
+    Every other key gets a list of the samples' values, with any Uint8Array converted to floats. So does a key
+    whose values cannot stay compact, for example because their shapes differ.
 
     Args:
         samples: The samples of the batch.
         keys: The keys whose Uint8Arrays are to be joined into a Uint8Stack.
-        maps: Those of `keys` whose values are mostly constant, and which a worker may run-length encode.
+        maps: The subset of `keys` whose values are mostly constant. A data worker may run-length encode
+            these.
     """
     columns = {key: [sample[key] for sample in samples] for key in samples[0]}
     compact_values: dict[str, Any] = {}
@@ -121,10 +126,11 @@ def collate_uint8(
 
 
 def pack_maps(columns: dict[str, list[Any]]) -> PackedMaps | None:
-    """Run-length encode those columns of a batch that hold uint8 masks or float32 arrays.
+    """Run-length encode the entries of a batch that hold uint8 masks or float32 arrays.
 
-    Only these two kinds would otherwise arrive as float32, as decoded runs do. None means that no column
-    was worth packing.
+    `columns` maps each key to the list of the samples' values. Decoding always gives float32, so only values
+    that would reach the model as float32 anyway are encoded. The result is None if no entry is worth
+    encoding.
     """
     maps_by_key = {}
     for key, items in columns.items():

@@ -1,6 +1,6 @@
-"""One sample's image or mask, whose conversion to floats is put off.
+"""One sample's image or mask, whose conversion to floats is deferred.
 
-`uint8.py` has the same for whole batches. The two are apart because that file needs torch.
+`uint8.py` has the equivalent for whole batches. It is a separate module because it needs torch.
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,11 @@ from concern.imaging.pixels import normalize
 
 @dataclass
 class Uint8Array:
-    """A mask that is yet to be cast to float32 or, with a `style`, a BGR image yet to be normalised."""
+    """A sample's mask or BGR image that is kept as uint8 until `to_float` is called.
+
+    `style` names the normalisation for an image, such as "imagenet". It is None for a mask, which is only
+    cast.
+    """
 
     values: np.ndarray
     style: str | None = None
@@ -24,7 +28,7 @@ class Uint8Array:
         This is the form that a user's data process or collate function is given.
         """
         if self.style:
-            import torch  # It is imported here so that an ONNX file runs without it.
+            import torch  # It is imported here so that ONNX prediction works without torch.
 
             return torch.from_numpy(normalize(self.values, self.style))
         return self.values.astype(np.float32)

@@ -21,7 +21,7 @@ from concern.files import write_text
 
 log = logging.getLogger("labrig")
 
-# The id has a file and is not in a checkpoint, since a run may be killed before its first checkpoint.
+# The id is kept in a file rather than in checkpoints, since a run may be killed before its first checkpoint.
 ID_FILE = "mlflow_run_id"
 STATUSES = {"finished": "FINISHED", "stopped": "KILLED", "pruned": "KILLED"}
 LONGEST_KEY, LONGEST_VALUE = 240, 6000
@@ -53,7 +53,7 @@ class MLflowWriter:
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-        """Yield a mistake for the check to report if MLflow is not installed."""
+        """Yield an Objection, which fails the config check, if MLflow is not installed."""
         if missing := missing_library("mlflow"):
             yield Objection(None, *missing)
 
@@ -69,7 +69,8 @@ class MLflowWriter:
             self.run_id = run.info.run_id
             self.client.update_run(self.run_id, status="RUNNING")
             self.write_settings(run.data.params, step)
-            # MLflow cannot take back what an attempt logged beyond its last checkpoint.
+            # MLflow cannot delete the values that an interrupted run logged after its last checkpoint. They
+            # are read here so that the resumed run does not log those steps again.
             self.earlier_curves = {key: self.read_curve(key) for key in run.data.metrics}
         self.last_steps = {key: max(curve, default=-1) for key, curve in self.earlier_curves.items()}
 
@@ -101,7 +102,7 @@ class MLflowWriter:
             try:
                 return self.client.create_experiment(self.experiment_name)
             except self.mlflow.MlflowException as error:
-                if error.error_code != "RESOURCE_ALREADY_EXISTS":  # Another run may have been quicker.
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":  # Another run may have just created it.
                     raise
         return self.client.get_experiment_by_name(self.experiment_name).experiment_id
 
@@ -112,8 +113,8 @@ class MLflowWriter:
     def write_settings(self, logged_parameters: Mapping[str, str], step: int) -> None:
         """Send config.yaml to MLflow, and its settings as the run's parameters.
 
-        A parameter can never change in MLflow. So if the run has `logged_parameters` already, each setting
-        that differs from them becomes a tag, named after the `step` from which it holds.
+        MLflow's parameters are immutable. So if a resumed run already has `logged_parameters`, each changed
+        setting is logged as a tag instead, named `from step {step}/{key}`.
         """
         config_text = CREDENTIALS.sub("", (self.folder / "config.yaml").read_text(encoding="utf-8"))
         keys = LegalKeys()
@@ -139,7 +140,10 @@ class MLflowWriter:
         self.client.log_text(self.run_id, config_text, "config.yaml")
 
     def write_scalars(self, split: str, step: int, values: Mapping[str, float]) -> None:
-        """Log each value as `split/name`, unless an earlier attempt has logged that curve up to this step."""
+        """Log each value as `split/name`, unless MLflow already has that metric up to this step.
+
+        That happens when a resumed run repeats the steps after its last checkpoint.
+        """
         milliseconds = int(time.time() * 1000)
         points = []
         for name, value in values.items():
@@ -153,7 +157,7 @@ class MLflowWriter:
                 self.client.log_batch(self.run_id, metrics=points, synchronous=True)
 
     def warn_if_different(self, key: str, step: int, value: float) -> None:
-        """Warn, once in a run, if MLflow holds another value for this step from an earlier attempt."""
+        """Warn, only once, if a resumed run gets a different value than MLflow has for this step."""
         earlier_value = self.earlier_curves[key].get(step, value)
         if math.isfinite(value) and earlier_value != value and not self.has_warned:
             self.has_warned = True
@@ -174,7 +178,7 @@ class MLflowWriter:
             self.client.set_terminated(self.run_id, "FAILED")
 
     def close(self) -> None:
-        """End the MLflow run with the status in run.json, or as failed if that shows no regular end."""
+        """End the MLflow run with the status in run.json, or as failed if that is not in STATUSES."""
         status = None
         with suppress(OSError, ValueError):
             status = json.loads((self.folder / "run.json").read_bytes()).get("status")
@@ -198,14 +202,14 @@ class LegalKeys(dict[str, str]):
 
 
 def legal_key(name: str) -> str:
-    """Return the name with `_` for each character that MLflow refuses, or that would not do in a path."""
+    """Return the name with `_` replacing each character that is invalid in an MLflow key or in a path."""
     parts = re.sub(r"[^\w./ -]", "_", name)[:LONGEST_KEY].split("/")
     return "/".join(re.sub(r"^\.+|^$", "_", part) for part in parts)
 
 
 @contextmanager
 def explaining_errors(error_type: type[Exception], problem: str) -> Iterator[None]:
-    """Raise any error of the block again as `error_type`, with `problem` added and passwords removed."""
+    """Re-raise any error from the block as `error_type`, with `problem` added and URL credentials removed."""
     try:
         yield
     except Exception as error:  # A store's errors come from MLflow, its database or its file system.

@@ -13,8 +13,8 @@ from PIL import Image
 class TensorBoardWriter:
     """Write curves and pictures to a TensorBoard event file in the run's `summaries/` folder.
 
-    Each event is written at once. SummaryWriter is not used, since a kill loses its queue, and its `flush`
-    waits for the disk.
+    Each event is written immediately. SummaryWriter is not used, since its queued events are lost if the
+    process is killed, and its `flush` waits for the disk.
     """
 
     def open(self, folder: Path, step: int) -> None:
@@ -28,7 +28,7 @@ class TensorBoardWriter:
         name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{time.time_ns()}"
         self.file = (folder / "summaries" / name).open("wb")
         self.write_event(0, file_version="brain.Event:2")
-        # This makes TensorBoard forget what an earlier attempt logged beyond the step.
+        # This event makes TensorBoard discard whatever an interrupted run had logged after `step`.
         self.write_event(step + 1, session_log={"status": event_pb2.SessionLog.START})
 
     def write_event(self, step: int, **content: Any) -> None:

@@ -13,8 +13,8 @@ from concern.extras import missing_library, require
 class WandbWriter:
     """Send values, pictures and the configuration to Weights & Biases.
 
-    Each start of a run is one W&B run, in a group named after the run folder: W&B cannot take back the steps
-    that a killed attempt logged beyond its last checkpoint.
+    Each start or resume creates a new W&B run, because W&B cannot delete the steps that an interrupted run
+    logged after its last checkpoint. These W&B runs are grouped under the run folder's name.
 
     Args:
         project: The W&B project.
@@ -27,12 +27,12 @@ class WandbWriter:
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-        """Yield a mistake for the check to report if wandb is not installed."""
+        """Yield an Objection, which fails the config check, if wandb is not installed."""
         if missing := missing_library("wandb"):
             yield Objection(None, *missing)
 
     def open(self, folder: Path, step: int) -> None:
-        """Start a W&B run for this start of the labrig run, and send it the configuration."""
+        """Start a W&B run for a labrig run that starts or resumes at `step`, and send it config.yaml."""
         self.wandb = require("wandb")
         group = f"{folder.parent.name}/{folder.name}"
         self.run = self.wandb.init(
