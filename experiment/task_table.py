@@ -17,8 +17,8 @@ BUILT_IN_TASKS = {
     "classification": ("experiment.tasks.classification.task", "ImageClassification"),
     "language": ("experiment.tasks.language.task", "TextGeneration"),
 }
-# These built-in components and their subclasses tell an experiment's task if its model, representer and
-# measurer do not. They rank lower because a task from outside may well train on the same data.
+# These built-in components and their subclasses determine an experiment's task if its model, representer and
+# measurer declare none. They have lower priority because a third-party task may train on the same data.
 TASKS_OF_DATA_COMPONENTS = {
     "AugmentDetectionData": "detection",
     "MakeICDARData": "detection",
@@ -33,9 +33,9 @@ def built_in_task_classes() -> dict[str, type[Task]]:
 
 
 def installed_tasks() -> dict[str, "EntryPoint"]:
-    """Return the entry points of tasks by name, without importing them.
+    """Return the entry points of the tasks that installed packages offer, by name, without importing them.
 
-    They cannot replace a built-in task.
+    An entry point with the name of a built-in task is ignored.
     """
     from importlib.metadata import entry_points  # Importing it would slow down every `--help`.
 

@@ -1,4 +1,4 @@
-"""The command line. It imports nothing heavy until the arguments are understood, so help comes at once."""
+"""The command line. Nothing heavy is imported until the arguments are parsed, so `--help` is fast."""
 
 import argparse
 import gc
@@ -41,8 +41,8 @@ COMMANDS = {
 
 
 TASK_COMMANDS = ("predict", "export")  # Tasks add flags to these.
-MOST_PROCESSES = 256
-MOST_TRIALS = 10_000
+MAX_PROCESSES = 256
+MAX_TRIALS = 10_000
 OPERANDS = {
     "sweep": "FILE ... path=a,b ...",
     "search": "FILE ... path=RANGE ...",
@@ -50,19 +50,21 @@ OPERANDS = {
 }
 
 
-def whole_number_between(least: int, most: int) -> Callable[[str], int]:
-    """Return a `type` for argparse that takes a whole number from `least` to `most`."""
+def whole_number_between(minimum: int, maximum: int) -> Callable[[str], int]:
+    """Return an argparse `type` that accepts an integer from `minimum` to `maximum`, inclusive."""
 
     def whole_number(text: str) -> int:
-        if not (text.isdecimal() and least <= int(text) <= most):
-            raise argparse.ArgumentTypeError(f"expected a whole number from {least} to {most}, not `{text}`")
+        if not (text.isdecimal() and minimum <= int(text) <= maximum):
+            raise argparse.ArgumentTypeError(
+                f"expected a whole number from {minimum} to {maximum}, not `{text}`"
+            )
         return int(text)
 
     return whole_number
 
 
 def parser_for(command: str, program: str, with_installed_tasks: bool = False) -> argparse.ArgumentParser:
-    """Return the parser of a command, whose help calls it `program`.
+    """Return the argument parser of a command. `program` is the name in its help, such as `labrig train`.
 
     `with_installed_tasks` imports the tasks of other packages, to add their flags to `predict` and `export`.
     """
@@ -113,7 +115,7 @@ def parser_for(command: str, program: str, with_installed_tasks: bool = False) -
 
 
 def add_experiment_arguments(parser: argparse.ArgumentParser, command: str) -> None:
-    """Add the words and the flags of a command that takes experiment files and overrides."""
+    """Add the positional arguments and the flags of a command that takes experiment files and overrides."""
     add = parser.add_argument
     parser.usage = f"%(prog)s {OPERANDS.get(command, 'FILE ... [path=value ...]')} [options]"
     parser.epilog = "Flags take - and _ alike. A flag wins over path=value, and that over the file."
@@ -163,7 +165,7 @@ def add_eval_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_comparison_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add the flags that choose the form in which a command shows its comparison of runs."""
+    """Add the flags that choose the output format for a comparison of runs."""
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument("--json", action="store_true", help="print the comparison as JSON")
     formats.add_argument("--csv", action="store_true", help="print it as CSV, a row for each run")
@@ -178,7 +180,7 @@ def add_process_arguments(parser: argparse.ArgumentParser) -> None:
         "-g",
         "--num-gpus",
         "--nproc",
-        type=whole_number_between(0, MOST_PROCESSES),
+        type=whole_number_between(0, MAX_PROCESSES),
         metavar="N",
         help="processes to start (default: one for each GPU)",
     )
@@ -202,7 +204,7 @@ def add_tuning_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     add(
         "-j",
         "--jobs",
-        type=whole_number_between(1, MOST_PROCESSES),
+        type=whole_number_between(1, MAX_PROCESSES),
         default=1,
         metavar="N",
         help="runs to train at a time, each on its share of the GPUs or cores",
@@ -210,7 +212,7 @@ def add_tuning_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     if command == "search":
         add(
             "--trials",
-            type=whole_number_between(1, MOST_TRIALS),
+            type=whole_number_between(1, MAX_TRIALS),
             default=20,
             metavar="N",
             help="in all (default: 20)",
@@ -224,7 +226,7 @@ def add_tuning_arguments(parser: argparse.ArgumentParser, command: str) -> None:
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, command: str) -> None:
-    """Add the words of `predict` or `export`, and those of its flags that are for a model of any task."""
+    """Add the positional arguments of `predict` or `export`, and the flags that are common to all tasks."""
     add = parser.add_argument
     inputs = "[INPUT ...] " if command == "predict" else ""
     parser.usage = f"%(prog)s MODEL {inputs}[path=value ...] [options]"
@@ -252,7 +254,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, command: str) -> None:
         )
         add(
             "--num-workers",
-            type=whole_number_between(0, MOST_PROCESSES),
+            type=whole_number_between(0, MAX_PROCESSES),
             metavar="N",
             help="in place of the loader's",
         )
@@ -269,10 +271,10 @@ def overview() -> str:
 
 
 def parse(command: str, program: str, words: Sequence[str]) -> argparse.Namespace:
-    """Return the values of a command's words and flags. Raise InputError for a flag that it does not have.
+    """Parse a command's arguments (`words`). Raise InputError for an unknown flag, with a suggestion.
 
-    Other packages' tasks are imported only for `--help`, or for a flag that labrig itself does not know. So
-    whatever they import cannot slow down, or bring torch into, any other call.
+    The tasks of other packages are imported only for `--help`, or for a flag that labrig itself does not
+    know. Their imports, which may include torch, therefore do not slow down other calls.
     """
     words = [with_hyphens(word) for word in words]
     parser = parser_for(command, program, with_installed_tasks="-h" in words or "--help" in words)
@@ -282,14 +284,17 @@ def parse(command: str, program: str, words: Sequence[str]) -> argparse.Namespac
         arguments, unknown_words = parser.parse_known_intermixed_args(words)
     if unknown_words:
         word = unknown_words[0].partition("=")[0]
-        match = flag_meant(word, flags_in_help(parser)) if word.startswith("-") else None
+        match = suggest_flag(word, flags_in_help(parser)) if word.startswith("-") else None
         advice = f"did you mean {match}?" if match else f"see `{program} --help`"
         raise InputError(f"unknown argument {word}; {advice}")
     return arguments
 
 
 def with_hyphens(word: str) -> str:
-    """Return a word of the command line with `-` for each `_` in its name, if it is a long flag."""
+    """Return a command-line argument with `-` for `_` in a long flag's name, so that both spellings work.
+
+    For example, `--result_dir=my_runs` becomes `--result-dir=my_runs`.
+    """
     name, equals, value = word.partition("=")
     return name.replace("_", "-") + equals + value if name.startswith("--") else word
 
@@ -302,10 +307,11 @@ def flags_in_help(parser: argparse.ArgumentParser) -> list[str]:
     return re.findall(r"(?<!\S)--?[\w-]+", " ".join(spellings))
 
 
-def flag_meant(word: str, known_flags: Collection[str]) -> str | None:
-    """Return what the user may have meant by an unknown flag, or None if nothing is near.
+def suggest_flag(word: str, known_flags: Collection[str]) -> str | None:
+    """Return a suggestion for the unknown flag `word`, or None if there is none.
 
-    That is the nearest of the known flags, or what labrig has in place of another tool's option of that name.
+    For an option that is known from another tool, this is labrig's equivalent, such as `train.epochs=…` for
+    `--max_epochs`. Otherwise it is the most similar of the `known_flags`.
     """
     key = word.lstrip("-").rpartition(".")[2].replace("-", "_")
     equivalent = "--resume" if key == "weights" else SETTINGS.get(key)
@@ -317,9 +323,10 @@ def flag_meant(word: str, known_flags: Collection[str]) -> str | None:
 
 
 def run(words: Sequence[str], script: str | None) -> int:
-    """Run the command that the words name, and return its exit status.
+    """Parse the command-line arguments `words`, run the command, and return its exit status.
 
-    `script` is the command that train.py, eval.py or demo.py stands for. The words then name none.
+    The scripts train.py, eval.py and demo.py pass their command's name as `script`. Otherwise the first
+    argument names the command.
     """
     started = monotonic()
     exit_with_launcher()
@@ -345,7 +352,11 @@ def run(words: Sequence[str], script: str | None) -> int:
 
 
 def main(script: str | None = None) -> NoReturn:
-    """Run the command in sys.argv; `script` is the command that train.py, eval.py or demo.py stands for."""
+    """Run the command in sys.argv and exit. Expected errors are printed without a traceback.
+
+    The scripts train.py, eval.py and demo.py pass their command's name as `script`, since sys.argv then lacks
+    it.
+    """
     reopen_closed_stdio()
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):

@@ -1,4 +1,4 @@
-"""Making a Graph of any model, by running it on real batches and seeing which tensors it needs."""
+"""Building an exportable Graph of any model, by running it on real batches to see which tensors it needs."""
 
 import inspect
 import keyword
@@ -22,27 +22,27 @@ from structure.joined import Supervised
 
 BATCH_AXIS = "batch"
 
-# The size of an axis is either a number, or the index of an input with its axis that has the same size.
+# The size of an axis is either a constant, or a pair (input index, axis) that names the size to copy.
 SizeRule = int | tuple[int, int]
 
 
 class DryRun:
-    """One call of the original model, with a record of what it read and drew.
+    """One forward pass of the original model, with a record of the tensors it read and its random draws.
 
     Attributes:
         size: The number of samples in the batch.
         batch: The batch as it was before the call.
         tensors: The tensors of that batch, by path.
         outputs: The tensors of the prediction, by path.
-        needed_paths: The batch's tensors that the prediction depends on.
-        used_paths: The batch's tensors that the model used for anything at all.
-        draw_names: The name of the input that each random draw becomes.
-        draws: The values of those draws.
+        needed_paths: The paths of the batch's tensors that the prediction depends on.
+        used_paths: The paths of the batch's tensors that the model used for anything at all.
+        draw_names: For each call such as `torch.randn`, the name of the graph input that will replace it.
+        draws: The tensor that each of those calls returned.
     """
 
     def __init__(self, model: nn.Module, batch: Any, size: int) -> None:
         self.size = size
-        self.batch = map_tensors(batch, torch.clone)  # The labels may be the very tensor that is the input.
+        self.batch = map_tensors(batch, torch.clone)  # The input and the labels may be the same tensor.
         self.tensors = tensors_by_path(self.batch)
         batch_copy = map_tensors(self.batch, torch.clone)  # A model may change its batch.
         tracker = InputTracker(tensors_by_path(batch_copy))
@@ -56,9 +56,9 @@ class DryRun:
 
 
 def output_tensors(prediction: Any) -> dict[KeyPath, Tensor]:
-    """Return the tensors of a prediction by path.
+    """Return the tensors of a possibly nested prediction, by key path.
 
-    Raise InputError if it has none, or has other values too.
+    Raise InputError if it contains no tensor, or a value that is neither a tensor nor None.
     """
     for path, value in leaves(prediction):
         if not (value is None or isinstance(value, Tensor)):
@@ -72,15 +72,17 @@ def output_tensors(prediction: Any) -> dict[KeyPath, Tensor]:
 
 
 class TensorFunction(nn.Module):
-    """A module that puts its input tensors into a copy of an example batch, and calls the model on that.
+    """A wrapper that takes plain tensors, as an exporter requires, for a model that takes a nested batch.
+
+    It puts its input tensors into a copy of an example batch, and calls the model on that copy.
 
     Args:
-        model: Takes a batch.
-        example: A batch, which supplies everything that is no input.
+        model: The model to wrap.
+        example: A batch, which supplies every value that is not an input.
         input_paths: Where each input goes in the batch. Any further inputs replace the model's random draws.
         input_names: The names of all inputs, the draws included.
-        zero_shapes: The shape of each tensor that the model uses although its prediction does not depend on
-            it, such as the targets of a loss that is dropped. The model is given zeros for those.
+        zero_shapes: The shape of each tensor that the model uses but that does not affect its prediction,
+            such as the targets of a discarded loss. The model is given zeros for those tensors.
         output_names: The name of each tensor of the prediction, by its path.
     """
 
@@ -98,7 +100,7 @@ class TensorFunction(nn.Module):
         self.input_paths = input_paths
         self.zero_shapes = zero_shapes
         self.output_names = output_names
-        # As an attribute, the batch's tensors would count as the module's.
+        # The closure keeps the batch's tensors from being treated as the module's own state.
         self.get_example = lambda: example
 
         def forward(*tensors: Tensor) -> Any:
@@ -110,14 +112,18 @@ class TensorFunction(nn.Module):
         self.eval()
 
     def predict(self, tensors: Sequence[Tensor]) -> Any:
-        """Return the model's prediction if it is one tensor, and otherwise a dict of its tensors by name."""
+        """Run the model on the example batch, with `tensors` as its inputs followed by its random draws.
+
+        Return the prediction if it is one tensor, and otherwise a dict of its tensors by output name.
+        """
         example = self.get_example()
         draws = tensors[len(self.input_paths) :]
         replacements = {path: tensor.clone() for path, tensor in zip(self.input_paths, tensors, strict=False)}
         for path, rules in self.zero_shapes.items():
+            # A rule is a constant size, or the pair (input index, axis) whose size is copied.
             shape = [rule if isinstance(rule, int) else tensors[rule[0]].shape[rule[1]] for rule in rules]
             replacements[path] = tensors_by_path(example)[path].new_zeros(shape)
-        # The batch of a model that draws its own samples is their number.
+        # A model that generates from noise has no data, and its batch is just the number of samples.
         batch = draws[0].shape[0] if isinstance(example, int) else replace_at(example, replacements)
         with GivenDraws(draws) if draws else nullcontext():
             prediction = self.model(batch, training=False)
@@ -127,23 +133,32 @@ class TensorFunction(nn.Module):
 
 
 def signature_with(names: Iterable[str]) -> inspect.Signature:
-    """Return a signature with a parameter for each name, changed as far as Python's syntax requires."""
-    words = [re.sub(r"\W|^(?=\d)", "_", name) for name in names]
-    words = make_unique(f"{word}_" if keyword.iskeyword(word) or word == "self" else word for word in words)
+    """Return a function signature with a parameter for each name, changed into a unique Python identifier.
+
+    For example, `views.0` becomes `views_0`, and `class` becomes `class_`.
+    """
+    identifiers = [re.sub(r"\W|^(?=\d)", "_", name) for name in names]
+    identifiers = make_unique(
+        f"{identifier}_" if keyword.iskeyword(identifier) or identifier == "self" else identifier
+        for identifier in identifiers
+    )
     return inspect.Signature(
-        [inspect.Parameter(word, inspect.Parameter.POSITIONAL_OR_KEYWORD) for word in words]
+        [inspect.Parameter(identifier, inspect.Parameter.POSITIONAL_OR_KEYWORD) for identifier in identifiers]
     )
 
 
 def graph_from_batches(
     model: nn.Module, batches: Sequence[tuple[Any, int]], declared_axes: FreeAxes
 ) -> Graph:
-    """Return the graph of a model's prediction. An axis is free if its size differs among the batches.
+    """Return an exportable graph of a model, whose inputs are the batch's tensors that the prediction needs.
+
+    An axis is free (dynamic) if its size differs among the batches.
 
     Args:
-        model: Takes a batch.
+        model: The model, called as `model(batch, training=False)`.
         batches: Real batches, each with its number of samples. The first is traced.
-        declared_axes: Further free axes. One more batch is cut short along those, so that they differ too.
+        declared_axes: Further axes to make dynamic. An extra example is shortened along them, so that their
+            sizes differ too.
     """
     seed_globals("export")
     runs = [DryRun(model, batch, size) for batch, size in batches]
@@ -183,16 +198,19 @@ def graph_from_batches(
 
 
 def input_name(model: nn.Module, path: KeyPath) -> str:
-    """Return the name of the input at this path of a batch.
+    """Return the name of the graph input for the tensor at this key path of a batch.
 
-    The first of an `(input, target)` pair is `input`.
+    For example, `("image",)` gives `image`. The first item of an `(input, target)` pair is named `input`.
     """
     is_first_of_pair = isinstance(model, Supervised) and path[:1] == (0,)
     return name_for_path(path[1:] if is_first_of_pair else path, "input")
 
 
 def require_same_structure(runs: Sequence[DryRun], needed_paths: set[KeyPath]) -> None:
-    """Raise InputError unless all runs have the needed inputs, and the same outputs and random draws."""
+    """Raise InputError unless every dry run has the needed inputs, and the same outputs and random draws.
+
+    One exported graph must fit all batches, so only the tensors' sizes may vary, and not their number.
+    """
     for run in runs:
         is_like_first = run.draw_names == runs[0].draw_names and list(run.outputs) == list(runs[0].outputs)
         if not (is_like_first and needed_paths <= run.tensors.keys()):
@@ -203,17 +221,21 @@ def require_same_structure(runs: Sequence[DryRun], needed_paths: set[KeyPath]) -
 
 
 def sizes_by_axis(tensors: Iterable[Tensor]) -> list[tuple[int, ...]]:
-    """Return a tuple for each axis, with the size of that axis in each of the tensors."""
+    """Return a tuple for each axis, with the size of that axis in each of the tensors.
+
+    For example, tensors of shapes (2, 8) and (3, 8) give `[(2, 3), (8, 8)]`.
+    """
     return list(zip(*(tensor.shape for tensor in tensors), strict=False))
 
 
 def shape_rules(
     paths: set[KeyPath], runs: Sequence[DryRun], examples: Sequence[Example]
 ) -> dict[KeyPath, list[SizeRule]]:
-    """Return how the shapes of the batch's tensors at `paths` follow from those of the graph's inputs.
+    """Return, for each batch tensor at `paths`, how to compute its shape from those of the graph's inputs.
 
-    An axis whose size varies from run to run as an input's axis does is tied to that axis. Any other keeps
-    the size that it has in the first run.
+    These tensors are not inputs, so the graph must create zeros of the right shape for them. If an axis has
+    the same varying sizes across the runs as an input's axis, its rule is `(input index, axis)`. Otherwise
+    its rule is its size in the first run.
     """
     input_axes: dict[tuple[int, ...], SizeRule] = {}
     for index, name in enumerate(examples[0].inputs):
@@ -231,9 +253,10 @@ def shape_rules(
 def declared_lengths(
     batch: Any, paths: Mapping[str, KeyPath], declared_axes: FreeAxes
 ) -> set[tuple[int, int]]:
-    """Return each axis that is declared free, other than the batch's, with its length in this batch.
+    """Return `(axis, length in this batch)` for each axis that the user declared dynamic, except axis 0.
 
-    `paths` gives the place of each input in the batch, by the name that `declared_axes` uses.
+    `shorten` cuts these axes, to get an example in which their sizes differ. `paths` maps each input name in
+    `declared_axes` to its key path in the batch. Raise InputError for an axis that no input has.
     """
     tensors = tensors_by_path(batch)
     lengths = set()
@@ -249,8 +272,8 @@ def declared_lengths(
 def shorten(batch: Any, lengths: set[tuple[int, int]]) -> Any:
     """Return the batch with each tensor cut to about half along the axes that match `lengths`.
 
-    Each item of `lengths` is an axis and the length that it must have to be cut. Targets and masks have the
-    length of their inputs, so they are cut with them.
+    This makes an export example with other sizes. `lengths` has pairs `(axis, length)`, and a tensor is cut
+    if it has that length along that axis. Targets and masks are as long as their inputs, so they are cut too.
     """
 
     def cut(tensor: Tensor) -> Tensor:
@@ -265,9 +288,10 @@ def shorten(batch: Any, lengths: set[tuple[int, int]]) -> Any:
 def find_free_axes(
     examples: Sequence[Example], batch_sizes: Sequence[int], declared_axes: FreeAxes
 ) -> FreeAxes:
-    """Return a name for each axis whose size differs among the examples.
+    """Return the dynamic axes of each input and output, as `{tensor name: {axis: axis name}}`.
 
-    Axes that vary together share a name.
+    An axis is dynamic if its size differs among the examples. Axes whose sizes are equal in every example
+    share a name, which is `batch` if those sizes are the `batch_sizes`.
     """
     names_by_sizes = {tuple(batch_sizes): BATCH_AXIS}
     tensors = [example.inputs | example.outputs for example in examples]

@@ -8,7 +8,7 @@ from torch import Tensor
 from concern.errors import RunError
 from experiment.inference.graph import Graph
 
-RELATIVE_TOLERANCE = 1e-3  # This is relative to a value, or to the typical value of its tensor.
+RELATIVE_TOLERANCE = 1e-3  # This is relative to each value, and to the median magnitude in its tensor.
 
 RunGraph = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
@@ -16,7 +16,7 @@ RunGraph = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 def check_export(graph: Graph, run_exported: RunGraph) -> float:
     """Run an exported graph on all examples, and return its largest difference from the original's outputs.
 
-    Raise RunError if it fails on an example, or if a difference passes the graph's tolerance.
+    Raise RunError if it fails on an example, or if a difference exceeds the graph's tolerance.
     """
     largest_difference = 0.0
     for inputs, expected_outputs in graph.examples:
@@ -42,9 +42,10 @@ def check_export(graph: Graph, run_exported: RunGraph) -> float:
 
 
 def disagreement(output: Tensor, expected: Tensor, tolerance: float | None) -> str | None:
-    """Return how an output differs from the original's, as the end of a sentence, or None if they agree.
+    """Return a phrase for an error message that says how `output` differs from `expected`, or None if not.
 
-    `tolerance` is the largest difference that is allowed. If it is None, the limit is relative to the values.
+    `output` comes from the exported model, and `expected` from the original. `tolerance` is the maximum
+    absolute difference between floats. If it is None, the limit is relative to the size of the values.
     """
     if output.shape != expected.shape:
         return f"has the shape {tuple(output.shape)} and the original's {tuple(expected.shape)}"
@@ -54,7 +55,8 @@ def disagreement(output: Tensor, expected: Tensor, tolerance: float | None) -> s
     output, expected = output.double(), expected.double()
     if tolerance is None:
         magnitudes = expected[expected.isfinite() & (expected != 0)].abs()
-        typical = float(magnitudes.median()) if len(magnitudes) else 0  # The largest may be a mask's -1e9.
+        # The median is used because the largest magnitude may be a mask value such as -1e9.
+        typical = float(magnitudes.median()) if len(magnitudes) else 0
         agrees = torch.allclose(
             output, expected, relative_limit, relative_limit * typical + 1e-6, equal_nan=True
         )

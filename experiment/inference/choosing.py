@@ -1,4 +1,4 @@
-"""Choosing a model's task: by the key `task`, by its components' classes, or by an exported file's record."""
+"""Choosing a model's task, from the key `task`, its components' classes or an exported file's metadata."""
 
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -24,8 +24,8 @@ class ChosenTask(NamedTuple):
 def choose_task(source: ModelSource) -> ChosenTask | None:
     """Return the task of a model, or None if nothing declares one.
 
-    A file of weights can choose only a built-in task that works without an experiment. For any other task, a
-    checkpoint must lie in its run folder, whose experiment then decides.
+    A checkpoint or an exported file can itself select only a built-in task that works without an experiment.
+    For any other task, the checkpoint must be in its run folder, and that run's experiment decides.
     """
     if not source.is_experiment and (chosen := task_of_file(source)):
         return chosen
@@ -44,7 +44,7 @@ def choose_task(source: ModelSource) -> ChosenTask | None:
 
 
 def name_of_class(task_class: type) -> str:
-    """Return the name of the built-in task that a class is or extends, or else the class's own name."""
+    """Return the name of the built-in task that a class is or extends, or else the class's `__name__`."""
     for name, built_in_class in built_in_task_classes().items():
         if issubclass(task_class, built_in_class):
             return name
@@ -52,7 +52,7 @@ def name_of_class(task_class: type) -> str:
 
 
 def task_of_file(source: ModelSource) -> ChosenTask | None:
-    """Return the task that opens a checkpoint or an exported file without its experiment, or None."""
+    """Return the task that can open a checkpoint or an exported file without its experiment, or None."""
     if source.export and source.export.facts:
         return standalone_task(source.export.task_name)
     if source.onnx:
@@ -69,7 +69,7 @@ def standalone_task(name: Any) -> ChosenTask | None:
 
 
 def task_of_foreign_file(export: ExportedFile) -> ChosenTask:
-    """Return the built-in task that knows how to run another tool's ONNX file, or raise InputError."""
+    """Return the built-in task that can run an ONNX file that labrig did not write, or raise InputError."""
     for name in BUILT_IN_TASKS:
         task = load_task_class(name)()
         if isinstance(task, StandaloneTask) and task.can_open_foreign_file(export):
@@ -82,10 +82,10 @@ def task_of_foreign_file(export: ExportedFile) -> ChosenTask:
 
 
 def task_name_in_checkpoint(stored: StoredConfig) -> str | None:
-    """Return the task that a checkpoint's key `task`, or else its built-in model and representer, declare.
+    """Return the name of the task declared by the experiment stored in a checkpoint.
 
-    The result is None if they declare none or disagree. A class of the user's declares nothing here, since it
-    is not imported.
+    The key `task` decides, or else the `labrig_task` of the model and the representer. The result is None if
+    these two declare none or disagree. A user's class is not imported here, so it declares nothing.
     """
     try:
         declaration = stored.task_plan()

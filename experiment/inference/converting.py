@@ -18,33 +18,35 @@ from concern.tensors import bytes_in
 from experiment.inference.graph import Graph
 
 OPSET = 18
-UNLIMITED = 2**24  # A bound above this is torch's own, such as the largest index, and none of the model's.
-LARGEST_ONNX = 2**31 - 1  # This is protobuf's limit, in bytes.
+# A size bound above this comes from torch, such as its largest index, and not from the model.
+UNLIMITED = 2**24
+MAX_ONNX_BYTES = 2**31 - 1  # This is protobuf's limit, in bytes.
 
 
 def require_onnx_can_hold(graph: Graph) -> None:
     """Raise InputError if a library for ONNX is missing, or if the weights do not fit in one ONNX file."""
     for library in ("onnx", "onnxruntime", "onnxscript"):
         require(library)
-    if bytes_in([*graph.module.parameters(), *graph.module.buffers()]) > LARGEST_ONNX:
+    if bytes_in([*graph.module.parameters(), *graph.module.buffers()]) > MAX_ONNX_BYTES:
         raise InputError("the weights pass ONNX's limit of 2 GiB for a file; export to .pt2 or .safetensors")
 
 
 def trace_program(graph: Graph, with_free_sizes: bool = True) -> ExportedProgram:
-    """Return the graph as a torch.export program, or raise InputError if the model branches on values.
+    """Trace the graph with torch.export. Raise InputError if that fails, as on data-dependent control flow.
 
-    Without `with_free_sizes`, the program takes only the sizes of the first example.
+    If `with_free_sizes` is false, all shapes are static, and equal to those of the first example.
     """
     inputs = graph.examples[0].inputs
-    zeros = tuple(tensor.new_zeros(tensor.shape) for tensor in inputs.values())  # A .pt2 file keeps these.
+    # A .pt2 file stores its example inputs, so zeros are traced instead of real data.
+    zeros = tuple(tensor.new_zeros(tensor.shape) for tensor in inputs.values())
     shapes = dynamic_shapes(graph) if with_free_sizes else None
     with explaining_failure("torch.export cannot follow the model", ".safetensors"), torch.no_grad():
         return torch.export.export(graph.module, zeros, dynamic_shapes=shapes, strict=False)
 
 
 def dynamic_shapes(graph: Graph) -> tuple[dict[int, Any] | None, ...]:
-    """Return the free axes of each of the graph's inputs, in the form that torch.export takes."""
-    # torch takes a size of 1 for a constant, so no multiple may be less than twice its factor.
+    """Return the `dynamic_shapes` argument of `torch.export.export` for the graph's inputs."""
+    # torch treats a size of 1 as static, so a size that is a multiple of a factor starts at twice the factor.
     sizes = {name: factor * Dim(f"{name}_in_steps", min=2) for name, factor in graph.multiples.items()}
     return tuple(
         {axis: sizes.get(axis_name, Dim.DYNAMIC) for axis, axis_name in graph.free_axes[name].items()} or None
@@ -53,9 +55,10 @@ def dynamic_shapes(graph: Graph) -> tuple[dict[int, Any] | None, ...]:
 
 
 def largest_sizes(program: ExportedProgram, graph: Graph) -> dict[str, int]:
-    """Return the size of each free axis past which the model's code takes another course, if it has one.
+    """Return the maximum size of each dynamic axis for which torch.export found one, by axis name.
 
-    A program refuses larger sizes, but ONNX Runtime does not.
+    Above such a size, the model's code would take a branch that was not traced. The exported program refuses
+    larger inputs, but ONNX Runtime does not, so labrig stores and checks the limits.
     """
     bounds = {str(symbol): sizes.upper for symbol, sizes in program.range_constraints.items()}
     traced_values: dict[Any, Any] = {node.name: node.meta.get("val") for node in program.graph.nodes}
@@ -71,7 +74,8 @@ def largest_sizes(program: ExportedProgram, graph: Graph) -> dict[str, int]:
 def convert_to_onnx(program: ExportedProgram, graph: Graph, with_free_sizes: bool = True) -> Any:
     """Return the program as an `onnx.ModelProto`, with the graph's names for its inputs, outputs and axes.
 
-    `with_free_sizes` says how the program was traced. The file's sizes are free in either case.
+    `with_free_sizes` says whether the program was traced with dynamic shapes. The ONNX model has the graph's
+    dynamic axes in either case.
     """
     inputs, outputs = graph.examples[0]
     with explaining_failure("the model cannot be put in ONNX's terms", ".pt2 or .safetensors"):
@@ -87,7 +91,7 @@ def convert_to_onnx(program: ExportedProgram, graph: Graph, with_free_sizes: boo
             custom_translation_table=dict(graph.onnx_translations),
         )
         if not with_free_sizes:
-            free_the_sizes(converted.model.graph, graph)
+            make_axes_dynamic(converted.model.graph, graph)
         converted.optimize()
         proto = converted.model_proto
     for value in [*proto.graph.input, *proto.graph.output]:
@@ -102,22 +106,22 @@ def convert_to_onnx(program: ExportedProgram, graph: Graph, with_free_sizes: boo
     return proto
 
 
-def free_the_sizes(onnx_graph: Any, graph: Graph) -> None:
-    """Make an `onnxscript.ir.Graph` that was traced at one size declare the free axes of `graph`, in place.
+def make_axes_dynamic(onnx_graph: Any, graph: Graph) -> None:
+    """Give an `onnxscript.ir.Graph` that was traced with static shapes the dynamic axes of `graph`, in place.
 
-    The shapes of all inner values are forgotten, since the optimizer would take them for constants.
+    The shapes of all intermediate values are cleared, since the ONNX optimizer would treat them as constants.
     """
     for node in onnx_graph:
         for value in node.outputs:
             value.shape = None
     signature = graph.signature()
-    forms = signature["inputs"] | signature["outputs"]
+    specs = signature["inputs"] | signature["outputs"]
     for value in [*onnx_graph.inputs, *onnx_graph.outputs]:
-        value.shape = require("onnxscript").ir.Shape(forms[value.name]["shape"])
+        value.shape = require("onnxscript").ir.Shape(specs[value.name]["shape"])
 
 
 def serialize_program(program: ExportedProgram, extra_files: Mapping[str, str]) -> bytes:
-    """Return the content of a .pt2 file that holds the program and these texts, by their file names."""
+    """Return the bytes of a .pt2 file with the program and `extra_files`, which maps file names to text."""
     buffer = io.BytesIO()
     with explaining_failure("the program cannot be saved", ".safetensors"):
         torch.export.save(program, buffer, extra_files=dict(extra_files))
@@ -126,9 +130,10 @@ def serialize_program(program: ExportedProgram, extra_files: Mapping[str, str]) 
 
 @contextlib.contextmanager
 def explaining_failure(failure: str, other_formats: str) -> Iterator[None]:
-    """Silence torch's exporters, and turn an error of theirs into an InputError that starts with `failure`.
+    """Silence torch's exporters, and re-raise any error as an InputError that starts with `failure`.
 
-    They print pages about their own workings. The message keeps the cause and the line of the user's code.
+    The exporters print pages about their internals. The new message keeps only the cause and the line of the
+    user's code, and suggests exporting to `other_formats`.
     """
     disabled_level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
@@ -139,15 +144,18 @@ def explaining_failure(failure: str, other_formats: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise InputError(
-            f"{failure}, so nothing was written: {cause_of(error)}{place_of(error)}\n"
+            f"{failure}, so nothing was written: {failure_reason(error)}{failure_location(error)}\n"
             f"Change the model there, or export to {other_formats}"
         ) from None
     finally:
         logging.disable(disabled_level)
 
 
-def cause_of(error: BaseException) -> str:
-    """Return the start of the message of an exporter's innermost error, in plainer words if it is known."""
+def failure_reason(error: BaseException) -> str:
+    """Return a short reason why an export failed, from the first lines of the innermost exception.
+
+    Two common errors of torch.export are reworded in plainer terms.
+    """
     while error.__cause__:
         error = error.__cause__
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
@@ -160,8 +168,11 @@ def cause_of(error: BaseException) -> str:
     return cause or type(error).__name__
 
 
-def place_of(error: BaseException) -> str:
-    """Return a line that names the last place in the model's code that an error passed, or an empty text."""
+def failure_location(error: BaseException) -> str:
+    """Return a line for an error message with the innermost traceback frame that is in the model's code.
+
+    Frames in torch and in this package are skipped. The result is empty if no other frame remains.
+    """
     other_code = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<", contextlib.__file__)
     frames = [
         frame

@@ -22,8 +22,9 @@ Declaration = str | type[Task]  # This is a task's name, or its class.
 def declared_task(config: ExperimentConfig) -> Declaration | None:
     """Return the task that the experiment's components declare, or None if they declare none.
 
-    The builder, the model, the representer and the measurer declare it in the class attribute `labrig_task`.
-    If none does, the data of the usual loader may declare it. Failing that, the built model is looked at.
+    The builder, the model, the representer and the measurer can declare it in the class attribute
+    `labrig_task`. If none does, the built-in datasets and data processes of the default loader may imply it.
+    As a last resort, the model is built and inspected.
     """
     if declaration := agreed_task(structure_declarations(config)):
         return declaration
@@ -32,7 +33,7 @@ def declared_task(config: ExperimentConfig) -> Declaration | None:
     module = untrained_module(config)
     if declaration := agreed_task(class_declarations([type(module)])):
         return declaration
-    # A model with a `read_input` declares that its inputs are not prompts, but perhaps a captioner's images.
+    # A model with `read_input` takes inputs other than prompts, such as the images of a captioning model.
     return "language" if is_causal_transformer(module) and not hasattr(module, "read_input") else None
 
 
@@ -51,7 +52,7 @@ def structure_declarations(config: ExperimentConfig) -> dict[Any, Declaration]:
 def class_declarations(classes: Iterable[Any]) -> dict[Any, Declaration]:
     """Return the `labrig_task` of each class that has one, by class.
 
-    Raise InputError if one names no task.
+    Raise InputError if a `labrig_task` is neither a subclass of Task nor the name of a task.
     """
     declarations = {}
     for component in classes:
@@ -68,7 +69,10 @@ def class_declarations(classes: Iterable[Any]) -> dict[Any, Declaration]:
 
 
 def data_declarations(config: ExperimentConfig) -> dict[Any, Declaration]:
-    """Return the tasks that the usual loader's datasets and data processes declare, by built-in class."""
+    """Return the tasks that the default loader's datasets and data processes imply, by built-in class.
+
+    For example, ClassFolders or a subclass of it gives `{ClassFolders: "classification"}`.
+    """
     plans = []
     for dataset in datasets_in(choose_loader(config)):
         plans.append(dataset)
@@ -85,9 +89,9 @@ def data_declarations(config: ExperimentConfig) -> dict[Any, Declaration]:
 
 
 def agreed_task(declarations: dict[Any, Declaration]) -> Declaration | None:
-    """Return the one task that all these classes declare, or None if there are none.
+    """Return the task on which all `declarations` agree, or None if there are no declarations.
 
-    Raise if they disagree.
+    `declarations` maps a component's class to the task that it declares. Raise InputError if they disagree.
     """
     task_classes = {
         load_task_class(task) if isinstance(task, str) else task for task in declarations.values()
@@ -104,9 +108,9 @@ def agreed_task(declarations: dict[Any, Declaration]) -> Declaration | None:
 
 
 def untrained_module(config: ExperimentConfig) -> Any:
-    """Return the user's module as it is built, without its trained weights.
+    """Build and return the user's module without its trained weights, so that it can be inspected.
 
-    The built-in Builder holds its module, which is then not built a second time for the prediction.
+    The built-in Builder keeps its module, so prediction does not have to build the module a second time.
     """
     builder = config.settings.structure.builder
     if builder.component is Builder:
@@ -115,8 +119,8 @@ def untrained_module(config: ExperimentConfig) -> Any:
 
 
 def is_causal_transformer(module: Any) -> bool:
-    """Return whether a module is a model of transformers, with or without peft, that continues a prompt."""
-    # A module can be of these libraries only if they have been imported, which takes seconds.
+    """Return whether a module is a decoder-only generative model from transformers, with or without peft."""
+    # Importing these libraries takes seconds. If the module comes from one, it has been imported already.
     if "peft" in sys.modules and isinstance(module, sys.modules["peft"].PeftModel):
         module = module.get_base_model()
     if not (

@@ -1,4 +1,4 @@
-"""An exported file, as far as it can be known without torch."""
+"""Reading an exported file's metadata and opening its ONNX session, without importing torch."""
 
 import json
 from pathlib import Path
@@ -19,8 +19,8 @@ class ExportedFile:
 
     Attributes:
         entries: The file's metadata.
-        facts: The JSON object in the entry `labrig_model`, in today's layout. It is empty for another tool's
-            file.
+        facts: The JSON object in the metadata entry `labrig_model`, upgraded to the current format. It is
+            empty if another tool wrote the file.
         task_name: The task that the file records, or None. It is never used to import anything.
     """
 
@@ -40,6 +40,7 @@ class ExportedFile:
         self.sessions: dict[int, OnnxSession] = {}
 
     def read_entries(self) -> dict[str, str]:
+        """Return the file's metadata entries, or raise InputError if the file is unreadable or malformed."""
         try:
             return read_onnx_metadata(self.path) if self.is_onnx else read_safetensors_metadata(self.path)
         except OSError as error:
@@ -50,7 +51,11 @@ class ExportedFile:
             raise InputError(f"cannot read {display_path(self.path)} as safetensors: {error}") from None
 
     def read_facts(self) -> dict[str, Any]:
-        """Return the object in the entry `labrig_model`, or an empty dict for another tool's file."""
+        """Return the JSON object in the metadata entry `labrig_model`, upgraded to the current format.
+
+        The result is empty if another tool wrote the file. Raise InputError if the entry is damaged, or comes
+        from a newer labrig.
+        """
         facts = upgrade_facts(self.json_entry(FACTS_ENTRY), self.entries)
         if facts is None:
             return {}
@@ -73,7 +78,7 @@ class ExportedFile:
         return value
 
     def session(self, threads: int | None = None) -> OnnxSession:
-        """Return ONNX Runtime's session for the file. Each call uses `threads`, by default all there are."""
+        """Return a cached ONNX Runtime session with this many intra-op threads, by default one per core."""
         threads = threads or thread_count()
         if threads not in self.sessions:
             self.sessions[threads] = OnnxSession(self.path, threads=threads)
@@ -82,8 +87,9 @@ class ExportedFile:
     def require_task(self, name: str, noun: str) -> None:
         """Raise InputError unless labrig exported the file for the task `name`.
 
-        The message calls a model of that task `noun`. This is for a file that was given with `--resume`, and
-        so runs between an experiment's other parts.
+        This checks a file that was given with `--resume`, which runs with the experiment's preprocessing and
+        postprocessing and so must suit them. `noun` describes the task's model in the message, such as "a
+        detector".
         """
         if self.task_name != name:
             raise InputError(

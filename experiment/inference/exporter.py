@@ -1,4 +1,4 @@
-"""The one exporter. It writes a model of any task as ONNX, a torch.export program or safetensors."""
+"""Exporting a model of any task as ONNX, a torch.export program or safetensors."""
 
 import io
 import json
@@ -41,16 +41,19 @@ log = logging.getLogger("labrig")
 
 @dataclass
 class Exportable:
-    """A trained model, with all that its task tells the exporter about it.
+    """A trained model, with everything that its task provides to the exporter.
 
     Args:
         module: The user's trained module, whose state dict a safetensors file holds.
-        build_untrained: Builds that module afresh, to check that the state dict is enough to restore it.
-        make_graph: Makes what an ONNX or a .pt2 file holds.
+        build_untrained: Builds a new copy of the module, to check that the state dict is enough to restore
+            it.
+        make_graph: Returns the graph to trace for an ONNX or a .pt2 file.
         facts: Values for the JSON object in the metadata entry `labrig_model`.
-        entries: Further metadata entries. A .pt2 file has no entries, so it holds these among its facts.
-        quantize: Returns a changed copy of the `onnx.ModelProto`, once that has passed the check.
-        notes: Sentences to print after the inputs and outputs of a graph.
+        entries: Further metadata entries. A .pt2 file has no entries, so it stores these together with
+            `facts`.
+        quantize: Returns a quantised copy of the `onnx.ModelProto`. It is called after the float model has
+            been checked against the original.
+        notes: Sentences to print after the summary of the graph's inputs and outputs.
     """
 
     module: nn.Module
@@ -63,7 +66,7 @@ class Exportable:
 
 
 def write_export(model: Exportable, task_name: str | None, path: Path) -> None:
-    """Write the model in the format that the path's suffix names, if the result agrees with the model."""
+    """Export the model in the format of the path's suffix, writing it only if it matches the original."""
     facts = {"format": FORMAT, "task": task_name}
     if path.suffix == ".safetensors":
         content = safetensors_content(model, facts)
@@ -75,25 +78,34 @@ def write_export(model: Exportable, task_name: str | None, path: Path) -> None:
         file.write(content)
 
 
-def facts_as_json(own_facts: Mapping[str, Any], task_facts: Mapping[str, Any]) -> str:
-    """Return the text of the entry `labrig_model`. Raise InputError if the task's facts cannot go into it."""
-    if clashes := sorted(own_facts.keys() & task_facts.keys()):
+def facts_as_json(labrig_facts: Mapping[str, Any], task_facts: Mapping[str, Any]) -> str:
+    """Merge labrig's metadata and the task's into the JSON text of the entry `labrig_model`.
+
+    Raise InputError if the task uses one of labrig's keys, or a value that is not JSON-serialisable.
+    """
+    if clashes := sorted(labrig_facts.keys() & task_facts.keys()):
         raise InputError(
             f"the task's metadata has the key `{clashes[0]}`, which labrig uses itself; rename it"
         )
     try:
-        return json.dumps({**own_facts, **task_facts})
+        return json.dumps({**labrig_facts, **task_facts})
     except (TypeError, ValueError) as error:
         raise InputError(f"the task's metadata must be values for JSON: {error}") from None
 
 
 def graph_facts(graph: Graph, limits: Mapping[str, int]) -> dict[str, Any]:
-    """Return what the entry `labrig_model` says of a graph, given the largest size of each limited axis."""
+    """Return the metadata that describes a graph: its inputs, its outputs, its size limits and its `facts`.
+
+    `limits` has the maximum size of each dynamic axis that has one.
+    """
     return {**graph.signature(), "largest_sizes": limits, **graph.facts}
 
 
 def onnx_content(model: Exportable, facts: Mapping[str, Any], path: Path) -> bytes:
-    """Return the content of the model's ONNX file, and print its inputs, its outputs and the check."""
+    """Export the model to ONNX, check it against the original, print a summary, and return the file's bytes.
+
+    `facts` is labrig's part of the metadata. `path` only names the file in error messages.
+    """
     graph = model.make_graph()
     with without_collection():
         require_onnx_can_hold(graph)
@@ -107,7 +119,11 @@ def onnx_content(model: Exportable, facts: Mapping[str, Any], path: Path) -> byt
 
 
 def checked_onnx(graph: Graph, path: Path) -> tuple[Any, dict[str, int], float]:
-    """Return a graph's `onnx.ModelProto`, with the results of `largest_sizes` and `check_export` for it."""
+    """Convert a graph to ONNX, and check its outputs against the original model's.
+
+    Return the `onnx.ModelProto`, the maximum size of each limited axis, and the largest difference between
+    the outputs. `path` only names the file in error messages.
+    """
 
     def convert_and_check(with_free_sizes: bool) -> tuple[Any, dict[str, int], float]:
         program = trace_program(graph, with_free_sizes)
@@ -116,14 +132,18 @@ def checked_onnx(graph: Graph, path: Path) -> tuple[Any, dict[str, int], float]:
         return proto, largest_sizes(program, graph), check_export(graph, partial(run_on_tensors, session))
 
     if graph.has_no_size_logic:
-        # The quick trace fails its check if one of torch's layers, such as a pooling, has kept a size.
+        # A trace with static shapes is much faster. It fails the check if one of torch's layers, such as a
+        # pooling layer, has baked in a size, and the model is then traced with dynamic shapes.
         with suppress(InputError, RunError):
             return convert_and_check(with_free_sizes=False)
     return convert_and_check(with_free_sizes=True)
 
 
 def program_content(model: Exportable, facts: Mapping[str, Any]) -> bytes:
-    """Return the content of the model's .pt2 file, and print its inputs, its outputs and the check."""
+    """Export the model with torch.export, check it, print a summary, and return the .pt2 file's bytes.
+
+    `facts` is labrig's part of the metadata.
+    """
     graph = model.make_graph()
     with without_collection():
         program = trace_program(graph)
@@ -135,7 +155,10 @@ def program_content(model: Exportable, facts: Mapping[str, Any]) -> bytes:
 
 
 def check_program(graph: Graph, content: bytes) -> float:
-    """Load the content of a .pt2 file, and return the result of `check_export` for it."""
+    """Load the bytes of a .pt2 file, and return the program's largest difference from the original model.
+
+    The program is run on the graph's examples. Raise RunError if it fails or differs too much.
+    """
     with explaining_failure("the program cannot be saved", ".safetensors"):
         module = torch.export.load(io.BytesIO(content)).module()
 
@@ -148,27 +171,32 @@ def check_program(graph: Graph, content: bytes) -> float:
 
 
 def report(model: Exportable, graph: Graph, limits: Mapping[str, int], difference: float) -> None:
-    """Print a graph's inputs, outputs and largest difference, and warn of what it holds fixed or limits."""
+    """Print an exported graph's inputs and outputs, and its largest `difference` from the original model.
+
+    Also warn of the size `limits` of its dynamic axes, and of non-tensor values that tracing made constant.
+    """
     for axis, limit in limits.items():
         log.warning(f"the exported model is right only while `{axis}` is at most {limit}")
     for name, frozen in graph.facts.get("frozen", {}).items():
-        if name not in model.facts:  # A fact, such as a classifier's `classes`, belongs to the model.
+        # A value in the model's metadata, such as a classifier's `classes`, is meant to be constant.
+        if name not in model.facts:
             log.warning(
                 f"the model reads `{name}`, which is no tensor, so the file is right only while that is "
                 f"{reprlib.repr(frozen['value'])}; collate it as a tensor to make it an input"
             )
-    for side, forms in graph.signature().items():
-        for name, form in forms.items():
-            print(f"{side.removesuffix('s'):7}{name}: {form['dtype']} ({', '.join(map(str, form['shape']))})")
+    for kind, specs in graph.signature().items():
+        for name, spec in specs.items():
+            print(f"{kind.removesuffix('s'):7}{name}: {spec['dtype']} ({', '.join(map(str, spec['shape']))})")
     print(f"{graph.examples_in_words}, its outputs are within {difference:.1g} of the original's.")
     for note in model.notes:
         print(note)
 
 
 def safetensors_content(model: Exportable, facts: Mapping[str, Any]) -> bytes:
-    """Return the module's state dict as safetensors.
+    """Return the bytes of a safetensors file with the module's state dict and the metadata.
 
-    Raise RunError unless loading it makes a fresh module into the trained one.
+    Raise RunError if loading the file into a new module does not reproduce the trained one, as happens when
+    training has changed a non-persistent buffer.
     """
     state = model.module.state_dict()
     if unfit_names := [

@@ -1,4 +1,4 @@
-"""The values of a batch that are no tensors. A graph holds those that the model reads as they were traced."""
+"""Finding the non-tensor values in a batch that a model reads, which tracing freezes into constants."""
 
 import json
 from typing import Any
@@ -13,19 +13,23 @@ from experiment.inference.names import name_for_path
 
 
 def frozen_values(model: nn.Module, batch: Any) -> dict[str, dict[str, Any]]:
-    """Return the `key` and the `value` of each value of the batch that is no tensor and that the model reads.
+    """Return the non-tensor values in the batch that the model reads, and that tracing would make constant.
 
-    The model reads a value if it fails, or predicts otherwise, with a placeholder in that value's place.
+    An exported file is correct only for these values, so it records them as `{name: {"key": path, "value":
+    value}}`. A value counts as read if replacing it with a placeholder makes the model fail or changes its
+    prediction.
     """
 
     @torch.no_grad()
     def outputs_with(replacements: dict[KeyPath, Any]) -> dict[KeyPath, Tensor]:
+        """Return the model's output tensors for a copy of the batch with these values replaced."""
         seed_globals("export")
         return tensors_by_path(
             model(replace_at(map_tensors(batch, torch.clone), replacements), training=False)
         )
 
     def is_read(path: KeyPath) -> bool:
+        """Return whether the model fails, or predicts differently, with a placeholder at this path."""
         try:
             outputs = outputs_with({path: Unreadable()})
         except Exception:
@@ -42,7 +46,7 @@ def frozen_values(model: nn.Module, batch: Any) -> dict[str, dict[str, Any]]:
 
 
 def non_tensor_values(batch: Any) -> dict[KeyPath, Any]:
-    """Return the values inside a batch that are no tensors, by their paths.
+    """Return the non-tensor values inside a batch, by key path.
 
     A list without tensors counts as one value, since it may have an item for each sample.
     """
@@ -51,9 +55,9 @@ def non_tensor_values(batch: Any) -> dict[KeyPath, Any]:
 
 
 def value_summary(value: Any) -> Any:
-    """Return a value as JSON would hold it.
+    """Return a JSON-compatible form of a batch's value, to store at export and to compare with later batches.
 
-    A list of equal items keeps one, so the batch size does not matter.
+    A list of equal items is reduced to one item, so that the result does not depend on the batch size.
     """
 
     def as_json_value(item: Any) -> Any:

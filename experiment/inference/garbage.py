@@ -1,4 +1,4 @@
-"""Keeping Python's garbage collector away from the objects that last as long as a command."""
+"""Saving time by keeping Python's garbage collector from scanning long-lived objects."""
 
 import gc
 from collections.abc import Iterator
@@ -9,10 +9,10 @@ from concern.memory import collector_paused
 
 @contextmanager
 def without_collection() -> Iterator[None]:
-    """Turn the garbage collector off for the block, and then exempt all that exists from later collections.
+    """Pause the garbage collector in the block, and then exempt all existing objects from later collections.
 
-    A large import or a trace makes a great many objects, and every full collection would walk them again, as
-    would the one at the exit. Only commands use this, since a cycle among those objects is never freed.
+    A large import or a trace creates a great many objects, which every full collection would scan again,
+    including the one at exit. Only commands use this, since a cycle among those objects is never freed.
     """
     with collector_paused():
         yield

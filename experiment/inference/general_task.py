@@ -13,7 +13,7 @@ from experiment.task_table import BUILT_IN_TASKS
 
 
 class GeneralTask(Task):
-    """Predicts from the samples that the user's method `read_input(text)` makes of typed words."""
+    """The fallback task. The user's method `read_input(text)` turns each command-line input into a sample."""
 
     def predict(self, trained: TrainedModel, inputs: list[str], flags: Namespace) -> Iterator[InputResult]:
         assert isinstance(trained, LoadedModel)
@@ -32,9 +32,10 @@ class GeneralTask(Task):
 def predict_words(
     trained: LoadedModel, read_input: Any, words: list[str]
 ) -> Iterator[tuple[dict[str, Any], Any]]:
-    """Yield a record and the model's output for each word, which `read_input` makes into a sample.
+    """Yield `(record, output)` for each command-line input in `words`.
 
-    The output is that of a batch of this one sample.
+    The user's `read_input` turns the input into a sample, which is run as a batch of one. `output` is the
+    output for that batch, and `record` is the dict to write as a line of JSON.
     """
     make_records = RecordMaker(trained)
     for index, word in enumerate(words):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-# For each input and output, this holds the name of each axis whose size is free.
+# The free (dynamic) axes of each input and output, as `{tensor name: {axis: axis name}}`.
 FreeAxes = Mapping[str, Mapping[int, str]]
 
 
@@ -20,22 +20,23 @@ class Example(NamedTuple):
 
 @dataclass
 class Graph:
-    """What the exporter turns into an ONNX file or a torch.export program.
+    """A module with example inputs and dynamic axes, ready for export to ONNX or a torch.export program.
 
     Args:
-        module: Takes the inputs in order, and returns the only output or a dict of all.
-        examples: The first is traced, and the exported file must agree with all.
-        free_axes: The axes whose size may differ from the first example's.
-        examples_in_words: Starts the sentence that reports the check, as "On batches of 1, 2" does.
-        facts: Values for the file's metadata that only this graph has.
-        multiples: For a free axis by name, the number that its size is always a multiple of.
-        tolerance: The most by which an output may differ. By default, the limit is relative to the values.
-        floor: Outputs below this count as equal to it, as log-probabilities do where a class is impossible.
-        states_inner_shapes: Whether an ONNX file lists the shapes of the values inside the graph, which
-            decide some of ONNX Runtime's fusions.
-        onnx_translations: For each custom operator in the module, the function that writes it in ONNX.
-        has_no_size_logic: Whether the module's code is known to take the same course at every size. Its ONNX
-            file can then come from a trace at one size, which is several times as quick.
+        module: Takes the input tensors in order, and returns one tensor or a dict of tensors.
+        examples: The first is traced, and the exported file must reproduce the outputs of all.
+        free_axes: The dynamic axes of each input and output.
+        examples_in_words: The start of the sentence that reports the check, such as "On batches of 1, 2".
+        facts: Further values for the file's metadata.
+        multiples: By the name of a dynamic axis, the number that its size is always a multiple of.
+        tolerance: The maximum absolute error of an output. By default, the limit is relative to the values.
+        floor: Outputs are clamped to this minimum before they are compared, so that very low
+            log-probabilities need not match.
+        states_inner_shapes: Whether an ONNX file lists the shapes of intermediate values, which enable some
+            of ONNX Runtime's operator fusions.
+        onnx_translations: For each custom operator in the module, the function that translates it to ONNX.
+        has_no_size_logic: Whether the module's control flow is known not to depend on sizes. Its ONNX file
+            can then be traced with static shapes, which is several times faster.
     """
 
     module: nn.Module
@@ -51,13 +52,16 @@ class Graph:
     has_no_size_logic: bool = False
 
     def signature(self) -> dict[str, dict[str, dict[str, Any]]]:
-        """Return the `dtype` and `shape` of each of the `inputs` and `outputs`. A free size is its name."""
+        """Return the `dtype` and `shape` of each tensor by name, under the keys `inputs` and `outputs`.
+
+        A dynamic axis appears in a shape by its name, as in `["batch", 3, 32, 32]`.
+        """
         return {
-            side: {name: self.form_of(name, tensor) for name, tensor in tensors.items()}
-            for side, tensors in self.examples[0]._asdict().items()
+            kind: {name: self.tensor_spec(name, tensor) for name, tensor in tensors.items()}
+            for kind, tensors in self.examples[0]._asdict().items()
         }
 
-    def form_of(self, name: str, tensor: Tensor) -> dict[str, Any]:
+    def tensor_spec(self, name: str, tensor: Tensor) -> dict[str, Any]:
         """Return the `dtype` and `shape` of the input or output `name`, of which `tensor` is an example."""
         shape = [self.free_axes[name].get(axis, size) for axis, size in enumerate(tensor.shape)]
         return {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": shape}

@@ -12,10 +12,10 @@ from concern.files import atomically, display_path, make_folder
 def writing_lines(
     file: Path | None, before_replacing: Callable[[], None] = lambda: None
 ) -> Iterator[Callable[[str], None]]:
-    """Give a function that writes a line to the file, or to standard output if `file` is None.
+    """Provide a function that writes a line to `file`, or to standard output if `file` is None.
 
-    An earlier file is replaced only if the block ends without an error, and `before_replacing` is called
-    first.
+    An existing file is replaced only if the block ends without an error. `before_replacing` is called just
+    before the replacement.
     """
     if file is None:
         yield lambda line: print(line, end="")
@@ -25,7 +25,7 @@ def writing_lines(
 
     def write(line: str) -> None:
         with reporting_write_errors(file):
-            # The lone surrogates of a file name that is not UTF-8 become JSON's own escapes.
+            # A file name that is not UTF-8 contains lone surrogates, which become valid JSON escapes.
             opened_file.write(line.encode(errors="backslashreplace"))
 
     # The `yield` is outside `reporting_write_errors`, since the user's code may raise OSError too.

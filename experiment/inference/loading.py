@@ -1,4 +1,4 @@
-"""Finding the checkpoint and the loaders that a command means, and loading the checkpoint into its model."""
+"""Choosing the checkpoint and the loaders for a command, and loading the checkpoint into its model."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -25,9 +25,11 @@ BuildModel = Callable[[torch.device], nn.Module]  # It builds a fresh, untrained
 
 
 def choose_checkpoint(config: ExperimentConfig, preferred: tuple[str, ...]) -> Path:
-    """Return the weights that `resume` names, or else a checkpoint of the chosen run.
+    """Return the weights file that the setting `resume` names, or else a checkpoint of the experiment's run.
 
-    That checkpoint is the first of the names in `preferred` that the run has.
+    `preferred` lists checkpoint names, such as `("best", "final")`, and the first that exists is chosen. A
+    `resume` of `best` or `final`, or the saver's `best_only`, overrides that list. Raise InputError if there
+    is no run or no such checkpoint.
     """
     resume = config.settings.evaluation.resume or config.settings.validation.resume
     if isinstance(resume, Path) and not is_run(resume):
@@ -58,11 +60,11 @@ def choose_checkpoint(config: ExperimentConfig, preferred: tuple[str, ...]) -> P
 
 
 def choose_loaders(config: ExperimentConfig, name: str | None, needed: bool) -> Call | None:
-    """Return the plan of the section that `eval` scores: `evaluation`, or else `validation`.
+    """Return the plan of the section whose loaders `labrig eval` scores: `evaluation`, or else `validation`.
 
     A section counts only if it has loaders. With a `name`, the result is the section that has this loader,
-    with that loader alone. If neither section has any loader, the result is None, or an InputError if one is
-    `needed`.
+    without its other loaders. If neither section has any loader, raise InputError if `needed` is true, and
+    otherwise return None.
     """
     sections = [
         section.call
@@ -83,10 +85,10 @@ def choose_loaders(config: ExperimentConfig, name: str | None, needed: bool) -> 
 
 
 def choose_loader(config: ExperimentConfig, name: str | None = None) -> Call | None:
-    """Return the plan of the loader of this name, or else of the usual loader.
+    """Return the plan (the constructor call) of the loader with this name, or else of the default loader.
 
-    The usual loader is the first that `eval` scores, or else training's. It is None if the experiment has
-    none.
+    The default loader is the first under `evaluation`, or else the first under `validation`, or else the
+    training loader. The result is None if the experiment has no loader.
     """
     if section := choose_loaders(config, name, needed=name is not None):
         return next(iter(section.arguments["data_loaders"].values()))
@@ -94,14 +96,15 @@ def choose_loader(config: ExperimentConfig, name: str | None = None) -> Call | N
 
 
 def has_scored_loader(config: ExperimentConfig) -> bool:
-    """Return whether `evaluation` or `validation` has a loader. If not, the usual loader is training's."""
+    """Return whether `evaluation` or `validation` has a loader. If not, prediction uses training's."""
     return choose_loaders(config, None, needed=False) is not None
 
 
 def find_model(path: Path, experiment: Sequence[Given] | None = None) -> tuple[ExperimentConfig, Path]:
-    """Return the experiment and the checkpoint that a run folder or a checkpoint stands for.
+    """Return the experiment's config and the checkpoint's path, given a run folder or a checkpoint.
 
-    `experiment` names the files or dicts to use in place of the run's config.yaml.
+    A run folder gives its final checkpoint by default. `experiment` lists files or dicts to use instead of
+    the run's config.yaml.
     """
     path = path.absolute()
     if is_run(path):
@@ -118,7 +121,10 @@ def find_model(path: Path, experiment: Sequence[Given] | None = None) -> tuple[E
 
 
 def model_builder_for(plan: Call) -> BuildModel:
-    """Return a function that builds a model from the plan of a builder that came in a file of weights."""
+    """Return a function that builds an untrained model on a device, without an experiment.
+
+    `plan` is the constructor call of the model's builder, as stored in a checkpoint or an exported file.
+    """
 
     def build_model(device: torch.device) -> nn.Module:
         return builder_call(lone_construction().build(plan))(device)
@@ -127,7 +133,10 @@ def model_builder_for(plan: Call) -> BuildModel:
 
 
 def load_trained_model(build_model: BuildModel, checkpoint: Path, device: torch.device) -> nn.Module:
-    """Build a model, load the checkpoint into it, and return it in eval mode. No global generator changes."""
+    """Build a model, load the checkpoint into it, and return it in eval mode.
+
+    The state of the global random number generators is left unchanged.
+    """
     with preserving_generators():
         model = build_model(device)
     load_model(model, read_checkpoint(checkpoint), checkpoint)

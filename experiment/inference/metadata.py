@@ -1,4 +1,4 @@
-"""Reading the metadata of an ONNX or a safetensors file, without its weights and without any library."""
+"""Reading the metadata of an ONNX or a safetensors file, without loading its weights or any library."""
 
 import json
 import mmap
@@ -14,14 +14,15 @@ VARINT = 0
 LENGTH_DELIMITED = 2
 FIXED_LENGTHS = {1: 8, 5: 4}
 
-LARGEST_HEADER = 100_000_000  # This is safetensors' own limit, in bytes.
+MAX_HEADER_BYTES = 100_000_000  # This is safetensors' own limit, in bytes.
 
 
 def read_onnx_metadata(path: Path) -> dict[str, str]:
     """Return the metadata entries of an ONNX file, or raise ValueError if the file is not well formed.
 
-    ONNX Runtime gives the entries only after it has optimised the graph, and by then the task must have
-    chosen the session's threads. The `onnx` library is not part of the small install.
+    The protobuf is parsed by hand. ONNX Runtime gives the metadata only after it has created a session, but
+    the metadata decides how many threads that session gets. The `onnx` library is not part of the minimal
+    install.
     """
     entries = {}
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
@@ -33,11 +34,14 @@ def read_onnx_metadata(path: Path) -> dict[str, str]:
 
 
 def protobuf_fields(content: mmap.mmap, message: slice) -> Iterator[tuple[int, slice]]:
-    """Yield the number and the place of each field of a protobuf message that holds a string or a message."""
+    """Yield `(field number, byte range)` for each string or nested message in a protobuf message.
+
+    `message` is the message's byte range in `content`. Numeric fields are skipped.
+    """
     position = message.start
     while position < message.stop:
         tag, position = read_varint(content, position)
-        wire_type = tag & 7
+        wire_type = tag & 7  # The low three bits are the wire type, and the rest are the field number.
         if wire_type == VARINT:
             _, position = read_varint(content, position)
         elif wire_type in FIXED_LENGTHS:
@@ -53,7 +57,10 @@ def protobuf_fields(content: mmap.mmap, message: slice) -> Iterator[tuple[int, s
 
 
 def read_varint(content: mmap.mmap, position: int) -> tuple[int, int]:
-    """Return the protobuf integer that starts at `position`, and the position after it."""
+    """Return the variable-length protobuf integer that starts at `position`, and the position after it.
+
+    Each of its up to ten bytes carries seven bits, lowest first. The top bit is set if another byte follows.
+    """
     value = 0
     for index, byte in enumerate(content[position : position + 10]):
         value |= (byte & 0x7F) << (7 * index)
@@ -66,7 +73,7 @@ def read_safetensors_metadata(path: Path) -> dict[str, str]:
     """Return the metadata entries of a safetensors file, or raise ValueError if its header is malformed."""
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
-        if length > LARGEST_HEADER:
+        if length > MAX_HEADER_BYTES:
             raise ValueError("its header is too large")
         header = json.loads(file.read(length))
     entries = (header.get("__metadata__") or {}) if isinstance(header, dict) else None

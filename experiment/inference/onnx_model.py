@@ -1,4 +1,4 @@
-"""An ONNX file that `labrig export` traced from any model, run in that model's place."""
+"""Running an ONNX file from `labrig export` instead of the PyTorch model that it was traced from."""
 
 import reprlib
 from typing import Any
@@ -16,15 +16,15 @@ from experiment.inference.onnx_session import OnnxSession
 
 
 def run_on_tensors(session: OnnxSession, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Return the outputs of an ONNX graph by name, with tensors on both sides in place of arrays."""
+    """Run an ONNX session on CPU tensors by input name, and return tensors by output name."""
     arrays = session.run({name: tensor.numpy() for name, tensor in inputs.items()})
     return {name: torch.as_tensor(array) for name, array in arrays.items()}
 
 
 class OnnxModel:
-    """A function from a batch to the prediction.
+    """An exported ONNX file that is called like the original model, on a batch, to give a prediction.
 
-    The file's metadata ties its inputs and outputs to their keys.
+    The file's metadata maps each input to its key in the batch, and each output to its key in the prediction.
     """
 
     def __init__(self, export: ExportedFile) -> None:
@@ -38,11 +38,12 @@ class OnnxModel:
         self.require_frozen_values(batch)
         inputs = self.inputs_in(batch)
         sizes = self.free_sizes(batch, inputs)
+        # Export turned the model's calls of torch.randn and torch.rand into inputs, so they are drawn here.
         for name, kind in self.facts["draws"].items():
-            form = self.facts["inputs"][name]
-            shape = [size if isinstance(size, int) else sizes[size] for size in form["shape"]]
+            spec = self.facts["inputs"][name]
+            shape = [size if isinstance(size, int) else sizes[size] for size in spec["shape"]]
             draw = torch.randn if kind == "noise" else torch.rand
-            inputs[name] = draw(shape, dtype=getattr(torch, form["dtype"]))
+            inputs[name] = draw(shape, dtype=getattr(torch, spec["dtype"]))
         try:
             outputs = run_on_tensors(self.session, inputs)
         except Exception as error:  # ONNX Runtime's errors have no common base.
@@ -60,8 +61,13 @@ class OnnxModel:
         return inputs
 
     def free_sizes(self, batch: Any, inputs: dict[str, Tensor]) -> dict[str, int]:
-        """Return the size of each named axis in this batch. Raise InputError if one passes its limit."""
-        sizes = {"batch": batch} if isinstance(batch, int) else {}  # A model without data gets a number.
+        """Return the size of each dynamic axis in this batch, by axis name.
+
+        `inputs` are the batch's tensors that the graph reads. Raise InputError if a size exceeds the maximum
+        that was recorded at export.
+        """
+        # A model without data gets the number of samples as its batch.
+        sizes = {"batch": batch} if isinstance(batch, int) else {}
         for name, tensor in inputs.items():
             sizes |= dict(zip(self.facts["inputs"][name]["shape"], tensor.shape, strict=False))
         for axis, limit in self.facts["largest_sizes"].items():
@@ -70,7 +76,7 @@ class OnnxModel:
         return sizes
 
     def require_frozen_values(self, batch: Any) -> None:
-        """Raise InputError if the batch differs in a non-tensor value that the graph holds fixed."""
+        """Raise InputError if a non-tensor value in the batch differs from the one traced into the graph."""
         for name, frozen in self.facts["frozen"].items():
             value = value_summary(non_tensor_values(batch).get(tuple(frozen["key"])))
             if value != frozen["value"]:
@@ -82,7 +88,10 @@ class OnnxModel:
 
 
 def nest(tensors: dict[KeyPath, Tensor]) -> Any:
-    """Return dicts and tuples that hold each tensor at its path. A missing place in a tuple holds None."""
+    """Rebuild a nested prediction of dicts and tuples from its tensors by key path.
+
+    For example, `{("a", 0): x, ("a", 2): y}` gives `{"a": (x, None, y)}`.
+    """
     if () in tensors:
         return tensors[()]
     children = {}

@@ -16,12 +16,12 @@ FATAL_ONLY = 4  # At any other log level, ONNX Runtime would print each error as
 
 
 class OnnxSession:
-    """A session of ONNX Runtime. Threads may share one.
+    """An ONNX Runtime session on the CPU. It is safe to use from several threads.
 
     Args:
         path: The ONNX file, or only its name for messages if `content` is given.
-        content: The bytes of a graph that is in no file yet.
-        threads: The threads that each call uses; by default all there are.
+        content: The bytes of an ONNX model that has not been written to a file yet.
+        threads: The number of intra-op threads; by default one per core.
     """
 
     def __init__(self, path: Path, content: bytes | None = None, threads: int | None = None) -> None:
@@ -29,8 +29,8 @@ class OnnxSession:
         options = runtime.SessionOptions()
         options.log_severity_level = FATAL_ONLY
         options.intra_op_num_threads = threads or thread_count()
-        options.enable_mem_pattern = False  # A pattern would be planned and kept for each size of image.
-        # Spinning threads would keep the cores from decoding images and tracing regions.
+        options.enable_mem_pattern = False  # A memory plan would be made and kept for every image size.
+        # Busy-waiting threads would take CPU time from image decoding and postprocessing.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         try:
             self.session = runtime.InferenceSession(
@@ -60,15 +60,16 @@ class OnnxSession:
         return output
 
     def output_for_blank_image(self, height: int, width: int) -> np.ndarray | None:
-        """Return the output for one colour image of zeros, or None if the graph does not take such an image.
+        """Return the output for one three-channel image of zeros, or None if the graph cannot take it.
 
-        A side that the graph fixes has that length, in place of `height` or `width`.
+        This probe shows what kind of model another tool's file is. If the graph's height or width is static,
+        that size is used instead of the argument. The result is cached.
         """
         if len(self.inputs) != 1 or len(self.inputs[0].shape) != 4:
             return None
         if (height, width) not in self.blank_outputs:
             declared_sides = zip(self.inputs[0].shape[2:], (height, width), strict=True)
-            sides = [declared if is_fixed(declared) else side for declared, side in declared_sides]
+            sides = [declared if is_static(declared) else side for declared, side in declared_sides]
             try:
                 output = self.run_images(np.zeros((1, 3, *sides), np.float32))
             except InputError:
@@ -77,40 +78,40 @@ class OnnxSession:
         return self.blank_outputs[height, width]
 
     @property
-    def is_signed_by_paddle(self) -> bool:
+    def is_from_paddle(self) -> bool:
         """Whether the file says that PaddlePaddle's converter wrote it.
 
         Running a graph shows what it computes, but not how its images must be normalised. PaddleOCR's files
-        carry no settings, so this signature is all that tells them from another tool's files of the same
-        shapes.
+        carry no settings, so only their producer or graph name distinguishes them from other files with the
+        same shapes.
         """
         description = self.session.get_modelmeta()
         return "paddle" in f"{description.producer_name} {description.graph_name}".lower()
 
     @property
     def signature(self) -> str:
-        """The graph's inputs and outputs, as a clause for messages."""
+        """The graph's inputs and outputs for an error message, as in "it maps `x` (?, 3) to `y` (?, 10)"."""
         return f"it maps {describe_tensors(self.inputs)} to {describe_tensors(self.outputs)}"
 
 
 def thread_count() -> int:
-    """Return as many threads as torch would take.
+    """Return the default number of threads: `OMP_NUM_THREADS` as in torch, or else the available CPUs.
 
-    ONNX Runtime's own default overlooks a container's limit.
+    ONNX Runtime's own default ignores a container's CPU limit.
     """
     text = os.environ.get("OMP_NUM_THREADS", "")
     return int(text) if text.isdecimal() and int(text) else cv2.getNumberOfCPUs()
 
 
-def is_fixed(size: Any) -> bool:
-    """Return whether a size in a graph's shape is a number. A free size is a name, None or negative."""
+def is_static(size: Any) -> bool:
+    """Return whether a size in an ONNX shape is static. A dynamic size is a name, None or negative."""
     return isinstance(size, int) and size > 0
 
 
 def describe_tensors(tensors: list[Any]) -> str:
-    """Return the names and shapes of a graph's inputs or outputs in words, with `?` for each free size."""
+    """Return the names and shapes of a graph's inputs or outputs as text, with `?` for each dynamic size."""
     descriptions = []
     for tensor in tensors:
-        shape = ", ".join(str(size) if is_fixed(size) else "?" for size in tensor.shape or ())
+        shape = ", ".join(str(size) if is_static(size) else "?" for size in tensor.shape or ())
         descriptions.append(f"`{tensor.name}` ({shape})")
     return " and ".join(descriptions) or "nothing"

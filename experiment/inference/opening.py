@@ -1,4 +1,4 @@
-"""The one opener of whatever the user names as a model. For an ONNX file, it imports no torch."""
+"""Opening whatever the user names as a model. For an ONNX file, this does not import torch."""
 
 import importlib
 import os
@@ -24,13 +24,13 @@ if TYPE_CHECKING:
 class ModelSource:
     """Where a model comes from: an experiment, a run folder, a checkpoint or an exported file.
 
-    Each part is read when it is first asked for.
+    Each property is loaded on first use.
 
     Args:
         name: The path or the recipe's name, as the user gave it.
         overrides: Changes to the experiment, or to the settings that a file of weights carries.
-        shorthands: Gives the overrides that the command's flags stand for.
-        load_config: Loads the named experiment, for a command that lays several files over each other.
+        shorthands: Returns the overrides that the command's flags are short for.
+        load_config: Loads the experiment, for a command that merges several experiment files.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class ModelSource:
         self.shorthands = shorthands
         self.load_config = load_config
         self.is_experiment = is_experiment(name)
-        # Unlike pathlib, os.path takes a word of any length, such as a prompt.
+        # Unlike pathlib, os.path accepts a name of any length, such as a prompt given by mistake.
         if not (self.is_experiment or os.path.exists(absolute_path(name))):  # noqa: PTH110
             raise InputError(f"there is no model {absolute_path(name)}")
         if Path(name).suffix.lower() != ".onnx":
@@ -78,7 +78,7 @@ class ModelSource:
 
     @cached_property
     def config(self) -> "ExperimentConfig":
-        """The experiment that was named, or else that of the run folder in which the checkpoint lies.
+        """The experiment that the user named, or else the experiment of the checkpoint's run folder.
 
         An experiment names code to run, so it is never taken from inside a file of weights.
         """
@@ -97,7 +97,7 @@ class ModelSource:
 
     @cached_property
     def stored_config(self) -> StoredConfig:
-        """The experiment as the checkpoint records it, of which only built-in components can be used."""
+        """The experiment stored inside the checkpoint. Only its built-in components can be used."""
         from experiment.checkpoints.file import read_checkpoint
 
         config_text = None if self.export else read_checkpoint(self.weights, lazily=True).get("config")

@@ -1,8 +1,8 @@
-"""Finding out how an experiment's loader prepares an image, so that prediction can do the same to a file.
+"""Finding out how an experiment's loader preprocesses an image, so that prediction can do the same to a file.
 
-For built-in datasets, the checked plan says it all, and no data is opened. A dataset or a collator of the
-user's may do more than its `processes` show. It is therefore built, and its first sample is compared with
-what those processes alone make of the same image.
+For built-in datasets, the experiment's config is enough, and no data is opened. A user's dataset or collator
+may do more than its `processes` (its list of transforms). It is therefore built, and its first sample is
+compared with the result of running only those processes on the same image.
 """
 
 import copy
@@ -34,19 +34,20 @@ from experiment.inference.stored_config import settings_for
 
 log = logging.getLogger("labrig")
 
-# The mean difference that is allowed, as a share of the values' spread. Two JPEG decoders differ by less.
+# The maximum mean difference between two images that count as the same, as a fraction of the pixels' standard
+# deviation. Two JPEG decoders differ by less.
 DECODER_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True)
 class ImageInput:
-    """How one task hands an image to its model, when only built-in code is involved.
+    """How a built-in task turns a preprocessed image into a batch for its model.
 
     Args:
-        task_class: The name of the task's class, whose argument `processes` the messages suggest.
+        task_class: The name of the task's class. Error messages suggest setting its argument `processes`.
         collate: Joins processed samples into a batch that has an `image`.
-        labels: The other keys of a sample, with values for an image that has no labels.
-        crops_files: Whether a sample may show only a part of the file that its `filename` names.
+        labels: Placeholder values for the other keys of a sample, since an image to predict on has no labels.
+        crops_files: Whether a sample's image may be only a crop of the file that its `filename` names.
     """
 
     task_class: str
@@ -56,14 +57,15 @@ class ImageInput:
 
     @property
     def advice(self) -> str:
+        """The end of an error message, which tells the user how to declare the preprocessing."""
         return f"say how to prepare an image with `task: {{class: {self.task_class}, processes: […]}}`"
 
 
 def datasets_in(plan: Any) -> Iterator[Call]:
-    """Yield the datasets of a loader's plan, each before those that it wraps.
+    """Yield the constructor call of each dataset in a loader's plan, with wrappers before what they wrap.
 
-    The search ends at a dataset that has `processes`. A dataset inside that one, such as the pages from which
-    lines are cut, only supplies material.
+    The search does not go inside a dataset that has `processes`. A dataset in there, such as the pages from
+    which text lines are cropped, only supplies raw material.
     """
     if isinstance(plan, dict | list | tuple):
         for item in plan.values() if isinstance(plan, dict) else plan:
@@ -84,27 +86,34 @@ def is_subclass(component: Any, base: type) -> bool:
 
 
 def has_processes(dataset: Call) -> bool:
-    """Return whether a dataset passes its samples through `processes`, even if the file lists none."""
+    """Return whether a dataset's plan takes a list of transforms in `processes`, even an empty one."""
     lists_processes = isinstance(dataset.arguments.get("processes"), list | tuple)
     return lists_processes or is_subclass(dataset.component, ProcessedDataset)
 
 
 def planned_processes(datasets: Sequence[Call], image_input: ImageInput) -> list[Any] | None:
-    """Return the plans of the processes of the first dataset that has some, or None if no dataset has any."""
-    holders = [dataset for dataset in datasets if has_processes(dataset)]
-    if not holders:
+    """Return the plans of the `processes` of the first dataset that takes any, or None if no dataset does.
+
+    Prediction can preprocess an image in only one way, so warn if a later dataset has different processes.
+    """
+    processed_datasets = [dataset for dataset in datasets if has_processes(dataset)]
+    if not processed_datasets:
         return None
-    first, *later = [list(dataset.arguments.get("processes") or ()) for dataset in holders]
+    first, *later = [list(dataset.arguments.get("processes") or ()) for dataset in processed_datasets]
     if any(settings_for(processes) != settings_for(first) for processes in later):
+        origin = processed_datasets[0].origin
         log.warning(
-            f"the joined datasets have different `processes`, and those of the first ({holders[0].origin}) "
+            f"the joined datasets have different `processes`, and those of the first ({origin}) "
             f"are used; for others, {image_input.advice}"
         )
     return first
 
 
 def declared_processes(task: Any) -> list[Any] | None:
-    """Return the plans of the `processes` that the key `task` gives, or None if it gives none."""
+    """Return the plans of the `processes` under the experiment's key `task`, or None if it lists none.
+
+    `task` is that key's value. Users list processes there to say explicitly how to preprocess an image.
+    """
     processes = task.arguments.get("processes") if isinstance(task, Call) else None
     return None if processes is None else list(processes)
 
@@ -112,10 +121,11 @@ def declared_processes(task: Any) -> list[Any] | None:
 def loader_processes(
     config: ExperimentConfig, image_input: ImageInput, checks_collator: bool = True
 ) -> list[Any] | None:
-    """Return the plans of the usual loader's data processes, or None if its dataset has no `processes`.
+    """Return the plans of the data processes (transforms) that the default loader applies to an image.
 
-    Raise InputError if the user's dataset or collator is seen to change the image in some other way. A caller
-    that uses the loader's `collect_fn` itself turns `checks_collator` off.
+    The result is None if the loader's dataset has no `processes`. A user's dataset or collator is tested on
+    one sample, and InputError is raised if it changes the image in a way that the processes do not reproduce.
+    A caller that applies the loader's `collect_fn` itself passes `checks_collator=False`.
     """
     loader = choose_loader(config)
     datasets = list(datasets_in(loader))
@@ -141,56 +151,60 @@ def loader_processes(
         )
     if dry_run.processes is None:
         return None
+    # Map the process objects that the dataset really used back to their plans.
     plans = {id(built): plan for plan, built in config.construction.built.items()}
     return [plans.get(id(process)) or plan_of_object(process, datasets[0]) for process in dry_run.processes]
 
 
 def plan_of_object(process: Any, dataset: Call) -> Call:
-    """Return a plan for a data process that a dataset made itself, and that no experiment file names."""
+    """Wrap a data process that `dataset` created in its own code as a plan that builds to that object."""
     return Call(type(process), dataset.origin, dataset.path, ready_made=process)
 
 
 class DryRun:
-    """The loading of a dataset's first sample, with a record of what went into its processes.
+    """A test load of a dataset's first sample, to see whether its `processes` are all that changes an image.
 
     Attributes:
         processes: The built processes that the sample passed through, or None if the dataset has none.
-        raw_sample: The sample as the first process got it, or None if that could not be recorded.
-        sample: The sample as the dataset gave it.
-        batch: That sample as the loader's collator made it into a batch.
+        raw_sample: The sample before the first process, or None if it could not be recorded.
+        sample: The sample as the dataset returned it.
+        batch: The batch that the loader's collator made of that one sample.
     """
 
     def __init__(self, config: ExperimentConfig, datasets: Sequence[Call], collator: Any) -> None:
         build = config.construction.build
         dataset = build(datasets[0])
-        holder_plan = next(filter(has_processes, datasets), None)
-        holder = build(holder_plan) if holder_plan else dataset
-        if isinstance(holder, DatasetView):
-            holder, _ = locate_innermost(holder, 0)
+        processed_plan = next(filter(has_processes, datasets), None)
+        processed_dataset = build(processed_plan) if processed_plan else dataset
+        if isinstance(processed_dataset, DatasetView):
+            processed_dataset, _ = locate_innermost(processed_dataset, 0)
         self.raw_sample: Sample | None = None
         self.processes: Sequence[Any] | None
-        if isinstance(holder, ProcessedDataset):
-            processes = holder.processes
-            holder.processes = [self.record, *processes]
+        if isinstance(processed_dataset, ProcessedDataset):
+            processes = processed_dataset.processes
+            processed_dataset.processes = [self.record, *processes]
             try:
                 self.sample = first_sample(dataset)
             finally:
-                holder.processes = processes
+                processed_dataset.processes = processes
             self.processes = None if self.raw_sample is None else processes
         else:
             self.sample = first_sample(dataset)
-            self.processes = build(holder_plan.arguments["processes"]) if holder_plan else None
+            self.processes = build(processed_plan.arguments["processes"]) if processed_plan else None
         collate = build(collator) or getattr(dataset, "collate", None) or default_collate
         self.batch = to_device(collate([copy.copy(self.sample)]), CPU)
 
     def record(self, sample: Sample) -> Sample:
-        """Keep a copy of the sample. This is a data process that changes nothing."""
+        """Keep a copy of the raw sample, and return the sample. This is inserted as the first process."""
         self.raw_sample = copy.deepcopy(sample)
         seed_globals("dry run")  # A process may draw from the global generators.
         return sample
 
     def is_explained_by_processes(self, image_input: ImageInput) -> bool:
-        """Return whether the processes and the task's own collation give the image that the loader gave."""
+        """Return whether running just the processes and the task's collator reproduces the loader's image.
+
+        If not, the user's dataset or collator has a step that prediction would miss.
+        """
         loaded = image_in(self.batch)
         if not isinstance(loaded, torch.Tensor):
             return False
@@ -207,10 +221,11 @@ class DryRun:
         return False
 
     def starting_points(self, image_input: ImageInput) -> Iterator[tuple[Sample, Sequence[Any]]]:
-        """Yield the earliest forms of the sample that are known, each with the processes that come after it.
+        """Yield `(sample, processes still to run)` for each point from which to replay preprocessing.
 
-        The earliest is the image's file, read either way up. Without a file it is what the first process got,
-        and failing that the finished sample, with which only the collator can be checked.
+        The best starting point is the image file, read with and without its EXIF rotation. Without a file, it
+        is the sample recorded before the first process. Without that, it is the finished sample, so only the
+        collator is tested.
         """
         sample = self.raw_sample or self.sample
         if not isinstance(sample, Mapping):
@@ -226,7 +241,7 @@ class DryRun:
 
 
 def first_sample(dataset: Any) -> Any:
-    """Return the first sample of a dataset with indices or of a stream, drawn with fixed random numbers."""
+    """Return the first sample of a map-style or iterable dataset, after seeding the global generators."""
     seed_globals("dry run")
     return next(iter(dataset))
 
@@ -239,7 +254,7 @@ def image_in(sample_or_batch: Any) -> Any:
 
 
 def images_in_file(filename: Any) -> list[np.ndarray]:
-    """Return a file's image both upright and as stored, or an empty list if `filename` names no image."""
+    """Return a file's image with and without its EXIF rotation, or `[]` if it is not a readable image."""
     if not isinstance(filename, str | Path):
         return []
     try:
@@ -249,7 +264,7 @@ def images_in_file(filename: Any) -> list[np.ndarray]:
 
 
 def is_same_image(image: torch.Tensor, expected: torch.Tensor) -> bool:
-    """Return whether two prepared images differ by no more than two decoders of one file would make them."""
+    """Return whether two preprocessed images are equal, apart from the small differences between decoders."""
     if image.shape != expected.shape:
         return False
     difference = (image.double() - expected.double()).abs().mean()
@@ -259,10 +274,10 @@ def is_same_image(image: torch.Tensor, expected: torch.Tensor) -> bool:
 def require_built_in(
     processes: Sequence[Any], is_allowed: Callable[[Any], bool], image_input: ImageInput
 ) -> None:
-    """Raise InputError for a user's data process in training, unless `is_allowed` holds for its class.
+    """Raise InputError if the training loader's `processes` include a user's class that `is_allowed` rejects.
 
-    Without a validation loader, labrig leaves out training's augmentation. It cannot tell whether a process
-    of the user's is such augmentation, or a step that every image needs.
+    Without a validation loader, prediction uses the training processes minus their augmentation. labrig
+    cannot know whether a user's process is augmentation, or a step that every image needs.
     """
     for process in processes:
         component = component_of(process)
@@ -274,5 +289,5 @@ def require_built_in(
 
 
 def component_of(plan: Any) -> Any:
-    """Return the class or function that a process's plan stands for. A plain function is its own plan."""
+    """Return the class or function that a process's plan calls. A plain function is returned unchanged."""
     return plan.component if isinstance(plan, Call) else plan

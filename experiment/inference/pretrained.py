@@ -1,4 +1,4 @@
-"""Writing a model of transformers' or peft's as a folder of that library's own."""
+"""Exporting a transformers or peft model as a folder that `from_pretrained` opens."""
 
 import logging
 from pathlib import Path
@@ -23,9 +23,10 @@ OTHER_WEIGHTS = "other_weights.safetensors"
 
 
 def write_pretrained(config: ExperimentConfig, checkpoint: Path, folder: Path) -> None:
-    """Write the trained module with its own `save_pretrained`.
+    """Load the checkpoint into the experiment's model, and write it to `folder` with `save_pretrained`.
 
-    Of a peft model, that writes the adapter alone.
+    For a peft model, that writes only the adapter. Any trained weights that the adapter does not restore go
+    into a separate file, with a warning.
     """
     module: Any = load_trained(config, checkpoint, CPU)
     if not hasattr(module, "save_pretrained"):
@@ -49,9 +50,10 @@ def write_pretrained(config: ExperimentConfig, checkpoint: Path, folder: Path) -
 
 
 def weights_outside_the_adapter(trained: Any, config: ExperimentConfig, folder: Path) -> dict[str, Tensor]:
-    """Return the trained weights that the base model with the adapter in `folder` does not restore.
+    """Return the trained weights that the base model plus the peft adapter in `folder` do not restore.
 
-    That model is built with another seed, so weights that the base's files lack come out differently.
+    The base model is rebuilt with a different seed, so that randomly initialised weights, such as a new head,
+    are detected too. The result is empty if `trained` is not a peft model.
     """
     if not hasattr(trained, "get_base_model"):
         return {}
@@ -61,6 +63,6 @@ def weights_outside_the_adapter(trained: Any, config: ExperimentConfig, folder: 
     return {
         name: tensor.clone(memory_format=torch.contiguous_format)
         for name, tensor in trained.state_dict().items()
-        # peft keeps the first form of a module in `modules_to_save`, and never uses it.
+        # peft keeps an unused original copy of each module in `modules_to_save`.
         if not is_identical(tensor, rebuilt_state[name]) and ".original_module." not in name
     }

@@ -20,15 +20,15 @@ from experiment.inference.records import to_plain
 
 log = logging.getLogger("labrig")
 
-LARGEST_INLINE_ARRAY = 4096  # More numbers than this would be slow to write and to read as text.
+MAX_INLINE_ARRAY_SIZE = 4096  # More numbers than this would be slow to write and to read as text.
 
 
 class RecordEncoder:
-    """Turns records into lines of JSON.
+    """Turns records, which are dicts with one sample's results, into lines of JSON.
 
     Args:
         folder: Where large arrays are saved as `.npy` files. Without a folder, all arrays stay in the lines.
-        folder_name: What the lines call that folder, which is renamed when all is written.
+        folder_name: The folder's name in the lines. It is the final name, since `folder` is temporary.
     """
 
     def __init__(self, folder: Path | None = None, folder_name: str = "") -> None:
@@ -38,18 +38,19 @@ class RecordEncoder:
         self.has_warned = False
 
     def line(self, record: Mapping[str, Any]) -> str:
-        """Return the next line, with its line break."""
+        """Return a record as the next line of JSON, including the line break."""
         text = json.dumps(self.encode(to_plain(record), (), UniqueNames()), ensure_ascii=False)
         self.line_count += 1
         return text + "\n"
 
     def encode(self, value: Any, path: KeyPath, file_names: UniqueNames) -> Any:
-        """Return a value as JSON can hold it.
+        """Return a JSON-compatible form of the value at the key `path` of a record.
 
-        A large array is saved to a file, which the result names. NaN and infinity become None.
+        A large array is saved to a `.npy` file and replaced by a reference to it. `file_names` keeps the
+        names of those files unique. NaN and infinity become None, with one warning.
         """
         if isinstance(value, np.ndarray):
-            if self.folder and value.size > LARGEST_INLINE_ARRAY:
+            if self.folder and value.size > MAX_INLINE_ARRAY_SIZE:
                 name = file_names(f"{self.line_count}_{name_for_path(path, 'output')}", ".npy")
                 np.save(make_folder(self.folder, "--output") / name, value)
                 return {"npy": f"{self.folder_name}/{name}", "shape": value.shape, "dtype": value.dtype.name}
@@ -77,9 +78,10 @@ def arrays_folder(file: Path) -> Path:
 
 @contextmanager
 def writing_records(file: Path | None) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    """Give a function that writes a record to the file, or to standard output if `file` is None.
+    """Provide a function that writes a dict as a line of JSON to `file`, or to standard output for None.
 
-    An earlier file and its arrays are replaced only if the block ends without an error.
+    Large arrays go into a folder next to the file. An existing file and its arrays are replaced only if the
+    block ends without an error.
     """
     if file is None:
         encoder = RecordEncoder()
@@ -101,7 +103,8 @@ def writing_records(file: Path | None) -> Iterator[Callable[[Mapping[str, Any]],
 
     def replace_arrays() -> None:
         if arrays.exists():
-            file.unlink(missing_ok=True)  # A kill must not leave old lines beside new arrays.
+            # If the process is killed here, no old lines must point to new arrays.
+            file.unlink(missing_ok=True)
             shutil.rmtree(arrays)
         if new_arrays.exists():
             new_arrays.rename(arrays)

@@ -1,4 +1,4 @@
-"""Cutting the output for a batch into a record for each sample."""
+"""Splitting the output for a batch into one record (a dict of results) per sample."""
 
 from collections.abc import Mapping
 from pathlib import PurePath
@@ -20,16 +20,17 @@ RECORDS_ADVICE = "or give the representer or the model a method `records(batch, 
 
 
 class RecordMaker:
-    """Makes a record for each sample of a batch, with the user's method `records` or by cutting the output.
+    """Makes one dict of results per sample, with the user's method `records` or by splitting the output.
 
     Attributes:
-        batch_sizes: The sizes of the batches whose output was cut here, and not by the user's method.
+        batch_sizes: The sizes of the batches whose output this class split itself, without the user's method.
+        list_decisions: For each list in the output, by key path, the last answer of `is_list_of_batches`.
     """
 
     def __init__(self, trained: LoadedModel) -> None:
-        # The model's method knows the model's prediction, but not what a representer makes of it.
+        # With a representer, the model's `records` is not used, since it expects the raw prediction.
         self.users_method = getattr(trained.representer or trained.module, "records", None)
-        self.lists_hold_parts: dict[KeyPath, bool] = {}
+        self.list_decisions: dict[KeyPath, bool] = {}
         self.batch_sizes: set[int] = set()
 
     def __call__(self, batch: Any, output: Any, count: int) -> list[Record]:
@@ -48,16 +49,19 @@ class RecordMaker:
         return [to_plain(record) for record in records]
 
     def split(self, value: Any, count: int, path: KeyPath) -> list[Any]:
-        """Return each sample's share of the value at this path of the output.
+        """Split a value of the model's output along the batch dimension, into `count` per-sample values.
 
-        A dict or a tuple holds parts, each of which is split. An array or a list has a row for each sample.
+        Dicts, tuples and lists of batched tensors are split recursively. Any other array or list must have
+        one row per sample. `path` is the value's key path in the output.
         """
         if value is None:
             return [None] * count
         if (fields := named_children(value)) is not None:
             columns = {key: self.split(part, count, (*path, key)) for key, part in fields.items()}
             return [{key: column[row] for key, column in columns.items()} for row in range(count)]
-        if isinstance(value, tuple) or (isinstance(value, list) and self.holds_parts(value, count, path)):
+        if isinstance(value, tuple) or (
+            isinstance(value, list) and self.is_list_of_batches(value, count, path)
+        ):
             parts = [self.split(part, count, (*path, index)) for index, part in enumerate(value)]
             return [[part[row] for part in parts] for row in range(count)]
         if length_of(value) == count:
@@ -74,23 +78,24 @@ class RecordMaker:
             f"put the samples first, {RECORDS_ADVICE}"
         )
 
-    def holds_parts(self, items: list[Any], count: int, path: KeyPath) -> bool:
-        """Return whether a list holds tensors for the whole batch, rather than an item for each sample.
+    def is_list_of_batches(self, items: list[Any], count: int, path: KeyPath) -> bool:
+        """Return whether a list in the output has batched tensors, rather than one item per sample.
 
-        The outputs of several heads are such a list. A list of `count` tensors of `count` rows could be
-        either. An earlier batch of another size then decides, and without one this raises InputError.
+        The outputs of several heads are such a list. `count` is the batch size, and `path` is the list's key
+        path in the output. A list of `count` tensors with `count` rows each is ambiguous, so the answer for
+        an earlier batch is reused. Without an earlier answer, raise InputError, unless `count` is 1.
         """
-        could_hold_parts = bool(items) and all(
+        could_be_batches = bool(items) and all(
             isinstance(item, Tensor) and length_of(item) == count for item in items
         )
-        if not (could_hold_parts and len(items) == count):
-            self.lists_hold_parts[path] = could_hold_parts
-        elif count > 1 and path not in self.lists_hold_parts:
+        if not (could_be_batches and len(items) == count):
+            self.list_decisions[path] = could_be_batches
+        elif count > 1 and path not in self.list_decisions:
             raise InputError(
                 f"`{name_for_path(path, 'output')}` lists {count} tensors of {count} rows, so either could "
                 f"be the samples; choose another --batch-size, {RECORDS_ADVICE}"
             )
-        return self.lists_hold_parts.get(path, False)
+        return self.list_decisions.get(path, False)
 
 
 def length_of(value: Any) -> int | None:
@@ -100,7 +105,11 @@ def length_of(value: Any) -> int | None:
 
 
 def to_plain(value: Any) -> Any:
-    """Return a nested value as Python's own values and NumPy's real arrays, which any process can be sent."""
+    """Convert a nested value to built-in Python types and real NumPy arrays, which can be sent between ranks.
+
+    Tensors move to the CPU, and complex numbers get a last axis of (real, imaginary). Raise InputError for a
+    type that cannot be written as JSON.
+    """
     if isinstance(value, Tensor):
         tensor = value.detach().cpu().to_dense()
         value = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()

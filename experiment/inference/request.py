@@ -8,11 +8,11 @@ from experiment.inference.opening import ModelSource
 
 @dataclass
 class Request:
-    """The words and flags of one command.
+    """The parsed command line of `labrig predict` or `labrig export`.
 
     Args:
-        source: The model that the first words name, with the overrides.
-        inputs: The later words that are no overrides.
+        source: The model that the first arguments name, with the overrides.
+        inputs: The remaining positional arguments that are not overrides, such as image paths.
         flags: The values of all flags, those of the task included.
     """
 

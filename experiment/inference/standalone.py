@@ -15,9 +15,10 @@ if TYPE_CHECKING:
 
 
 class StandaloneTask(Task, ABC):
-    """A task that opens its models itself, and exports a graph with inputs and outputs of its own.
+    """A built-in task whose checkpoints and exported files can predict without their experiment.
 
-    Its ONNX files run without torch. This class is not part of the public interface.
+    It loads its models itself, defines the graph to export, and runs its ONNX files without torch. This class
+    is not part of the public interface.
     """
 
     @abstractmethod
@@ -26,7 +27,7 @@ class StandaloneTask(Task, ABC):
 
     @abstractmethod
     def run_predict(self, request: "Request") -> None:
-        """Do all of `labrig predict` for the request's inputs, the writing of the results included."""
+        """Run `labrig predict` on the request's inputs, and write the results."""
 
     @abstractmethod
     def prepare_export(self, request: "Request", output: Path) -> "Exportable":
@@ -34,7 +35,8 @@ class StandaloneTask(Task, ABC):
 
     @abstractmethod
     def open_for_loader(self, source: "ModelSource") -> Callable[[Any], Any] | None:
-        """Prepare `labrig predict --data` for a source whose weights are an exported file.
+        """Check the source's exported file against its experiment, before `labrig predict --data` runs it.
 
-        For an ONNX file, return a function from a batch to the model's prediction. Otherwise return None.
+        For an ONNX file, return a function that maps a loader's batch to the model's prediction. For a
+        safetensors file, return None, since its weights are loaded into the PyTorch model.
         """

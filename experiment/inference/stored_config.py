@@ -1,6 +1,6 @@
-"""Settings that travel inside a checkpoint or an exported file. They may name only built-in components.
+"""Settings that are stored inside a checkpoint or an exported file. They may name only built-in components.
 
-A file of weights may come from anyone, so nothing that it names is imported.
+A weights file may come from anyone, so no code that it names is imported.
 """
 
 import ast
@@ -30,9 +30,10 @@ from experiment.task import Task
 
 log = logging.getLogger("labrig")
 
-Shorthands = Callable[[Peek], Iterable[Override]]  # It gives the overrides that a command's flags stand for.
+# It returns the overrides that a command's flags are short for.
+Shorthands = Callable[[Peek], Iterable[Override]]
 
-LARGEST_PACKAGE_FILE = 16 << 20
+MAX_PACKAGE_BYTES = 16 << 20
 
 
 @dataclass(kw_only=True)
@@ -43,9 +44,9 @@ class StoredStructure:
 
 @dataclass(kw_only=True)
 class StoredSettings:
-    """The keys that prediction can take from a file of weights.
+    """The schema of the top-level keys that prediction can read from a weights file.
 
-    It is their root, as Experiment is a file's.
+    It has the role that Experiment has for an experiment file.
     """
 
     structure: StoredStructure | None = None
@@ -73,14 +74,18 @@ def check_stored_settings(
     users_names: Collection[str] = (),
     root: type = StoredSettings,
 ) -> dict[str, Any]:
-    """Check settings that came in a file of weights, and return the plan for each of their keys.
+    """Validate settings from a weights file, and return the plan (the constructor calls) for each key.
+
+    Raise NeedsExperiment if they are not valid with built-in components alone, or ConfigError if only the
+    user's overrides are at fault.
 
     Args:
         settings: Values for the keys that `root` declares.
         file: The file of weights, for messages.
         overrides: The user's changes to the settings.
-        shorthands: Gives the overrides that the command's flags stand for.
-        users_names: Names that stood for the user's classes in the experiment, even if a built-in has them.
+        shorthands: Returns the overrides that the command's flags are short for.
+        users_names: The names of the user's classes in the original experiment. A built-in component with
+            such a name is not used, since it would be the wrong class.
         root: The dataclass that declares the keys.
     """
     registry = new_registry()
@@ -95,14 +100,15 @@ def check_stored_settings(
 
 
 def lone_construction() -> Construction:
-    """Return what builds the plans that came in a file of weights, with no experiment's seed or flags."""
+    """Return a Construction that builds objects from a weights file's plans, with no seeding and no flags."""
     return Construction(lambda path: None, {})
 
 
 def settings_for(plan: Any) -> Any:
-    """Return plain values that describe a checked plan, for an exported file to carry.
+    """Convert a plan (a tree of constructor calls) back into plain YAML values, to store in an exported file.
 
-    For built-in components, `check_stored_settings` turns those values into the same plan again.
+    A call becomes `{"class": name, **arguments}`, or just the name if it has no arguments. For built-in
+    components, `check_stored_settings` turns the result into the same plan again.
     """
     if isinstance(plan, Call):
         name = stored_name(plan.component, plan.name)
@@ -121,31 +127,36 @@ def settings_for(plan: Any) -> Any:
 
 
 def argument_settings(call: Call) -> dict[str, Any]:
-    """Return plain values for the arguments of a call.
+    """Return the arguments of a constructor call as plain YAML values.
 
-    A class that its argument's type settles is left out.
+    A nested component gets no `class` key if the parameter's type annotation already names exactly that
+    class.
     """
     parameters = signature_of(call.component).parameters
     settings = {}
     for key, value in call.arguments.items():
-        shapes = parameters[key].shapes if key in parameters else ()
-        implied_classes = [shape.wanted for shape in shapes if isinstance(shape, Slot)]
+        accepted_types = parameters[key].shapes if key in parameters else ()
+        implied_classes = [accepted.wanted for accepted in accepted_types if isinstance(accepted, Slot)]
         is_implied = isinstance(value, Call) and value.component in implied_classes
         settings[key] = argument_settings(value) if is_implied else settings_for(value)
     return settings
 
 
 def stored_name(component: Any, name: str) -> str:
-    """Return a component's name, with its module in front if a different, built-in class has that name."""
+    """Return the name under which a component is stored in an exported file.
+
+    A user's class with the name of a built-in one is prefixed with its module, so that the two are not
+    confused.
+    """
     if name in built_in_components() and not is_built_in(component):
         return f"{component.__module__}.{name}"
     return name
 
 
 class StoredConfig:
-    """The resolved experiment that a checkpoint records.
+    """The resolved experiment that is stored inside a checkpoint.
 
-    Its parts are checked one by one, as they are needed.
+    Each part is validated only when it is needed, so a user's class in another part does no harm.
 
     Args:
         config_text: The experiment as YAML.
@@ -158,7 +169,7 @@ class StoredConfig:
             self.tree = inline_references(yaml.safe_load(config_text))
             self.packages = [str(package) for package in self.tree.get("package", ())]
             self.structure = dict(self.tree["structure"])
-            self.loader, self.is_training_loader = usual_loader(self.tree)
+            self.loader, self.is_training_loader = default_loader(self.tree)
         except (yaml.YAMLError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise InputError(
                 f"the experiment in {display_path(file)} is damaged; name its experiment file, "
@@ -168,11 +179,14 @@ class StoredConfig:
         self.users_names = {name for names in self.names_by_package.values() for name in names or ()}
 
     def check(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """Check some of this experiment's settings, and return the plan for each of their keys."""
+        """Validate some of this experiment's settings, and return the plan of calls for each key."""
         return check_stored_settings(settings, self.file, users_names=self.users_names)
 
     def structure_settings(self, *roles: str) -> dict[str, Any]:
-        """Return the keys of `structure` for these roles, with their companions such as `builder_args`."""
+        """Return the settings under `structure` for these roles.
+
+        For example, the role "builder" selects both `builder` and `builder_args`.
+        """
         return {key: value for key, value in self.structure.items() if key.startswith(roles) and value}
 
     def structure_plan(self, role: str) -> Call | None:
@@ -188,12 +202,16 @@ class StoredConfig:
         return self.check({"task": task})["task"]
 
     def loader_plans(self) -> dict[str, Any]:
-        """Return the plans of the `dataset` and any `collect_fn` of the loader that prediction follows."""
+        """Return the plans of the default loader's `dataset` and, if it has one, its `collect_fn`."""
         keys = [key for key in self.loader if key.startswith(("dataset", "collect_fn")) and self.loader[key]]
         return self.check({key: self.loader[key] for key in keys})
 
     def warn_of_unread_packages(self) -> None:
-        """Warn of each `package` whose file is not here, since it may have hidden a built-in class."""
+        """Warn of each `package` (the user's code) that the experiment lists but that cannot be read here.
+
+        It may have defined a class with a built-in name, in which case the built-in class would be the wrong
+        one.
+        """
         for package, names in self.names_by_package.items():
             if names is None:
                 log.warning(
@@ -204,7 +222,10 @@ class StoredConfig:
 
 
 def inline_references(experiment: dict[str, Any]) -> dict[str, Any]:
-    """Return a resolved experiment in which each `^name` is replaced by its definition."""
+    """Return a resolved experiment in which each reference `^name` is replaced by its entry under `define`.
+
+    The key `define` is removed from the argument. Raise InputError if the result would be too large.
+    """
     definitions = {definition.pop("name"): definition for definition in experiment.pop("define", ())}
     visits = count()
 
@@ -221,10 +242,11 @@ def inline_references(experiment: dict[str, Any]) -> dict[str, Any]:
     return inline(experiment)
 
 
-def usual_loader(experiment: dict[str, Any]) -> tuple[dict[str, Any], bool]:
-    """Return the settings of the usual loader, and whether that loader is training's.
+def default_loader(experiment: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+    """Return the settings of the loader that prediction imitates, and whether it is the training loader.
 
-    The usual loader is the first that `eval` scores, or else training's.
+    It is the first loader under `evaluation`, or else the first under `validation`, or else the training
+    loader.
     """
     for section in ("evaluation", "validation"):
         if loaders := (experiment.get(section) or {}).get("data_loaders"):
@@ -235,11 +257,11 @@ def usual_loader(experiment: dict[str, Any]) -> tuple[dict[str, Any], bool]:
 def names_defined_in(file: Path) -> set[str] | None:
     """Return the names of a Python file's classes and functions, or None if the file is unreadable.
 
-    The file is parsed, and not run. In an experiment, a class of the user's wins over a built-in class of the
-    same name. These names keep a checkpoint from being opened with the built-in class instead.
+    The file is parsed, but not run. In an experiment, a user's class takes precedence over a built-in class
+    of the same name. Knowing these names prevents opening a checkpoint with the built-in class by mistake.
     """
     try:
-        if not (file.suffix == ".py" and file.is_file()) or file.stat().st_size > LARGEST_PACKAGE_FILE:
+        if not (file.suffix == ".py" and file.is_file()) or file.stat().st_size > MAX_PACKAGE_BYTES:
             return None
         module = ast.parse(file.read_bytes())
     except (OSError, SyntaxError, ValueError, RecursionError):

@@ -11,7 +11,7 @@ from experiment.task_table import built_in_task_classes, installed_tasks, load_t
 
 
 def task_classes(with_installed: bool) -> list[type[Task]]:
-    """Return the classes of the built-in tasks and, if asked, of the installed tasks that can be imported."""
+    """Return the built-in task classes, plus the importable ones of other packages if `with_installed`."""
     classes = list(built_in_task_classes().values())
     for name in installed_tasks() if with_installed else ():
         try:
@@ -22,10 +22,10 @@ def task_classes(with_installed: bool) -> list[type[Task]]:
 
 
 def add_task_options(parser: ArgumentParser, command: str, with_installed: bool) -> None:
-    """Add a group of flags for each task. Tasks may share a flag, and the first of them describes it.
+    """Add each task's flags for `command` to the parser. Of tasks that share a flag, the first defines it.
 
-    The parser's results get the attribute `task_options`, with the title of the first task that has each
-    flag.
+    The parsed arguments get the attribute `task_options`, which maps each flag's name to that task's title
+    and its Option. `with_installed` includes the tasks of other packages.
     """
     owners: dict[str, tuple[str, Option]] = {}
     for task_class in task_classes(with_installed):
@@ -42,7 +42,7 @@ def add_task_options(parser: ArgumentParser, command: str, with_installed: bool)
 
 
 def defaults_of(options: Iterable[Option]) -> dict[str, tuple[str, object]]:
-    """Return for each flag's name the key under which argparse stores its value, and its default value."""
+    """Return `{flag name: (argparse dest, default value)}` for these options."""
     parser = ArgumentParser(add_help=False)
     keys = {option.name: parser.add_argument(option.name, **option.keywords).dest for option in options}
     defaults = parser.parse_args([])
@@ -50,7 +50,10 @@ def defaults_of(options: Iterable[Option]) -> dict[str, tuple[str, object]]:
 
 
 def refuse_other_options(task: Task | None, command: str, arguments: Namespace) -> None:
-    """Raise InputError if a flag of another task than `task` was given, since it would do nothing."""
+    """Raise InputError if the user gave a flag that belongs only to other tasks, since it would be ignored.
+
+    If `task` is None, the flags of all tasks are refused.
+    """
     allowed = {option.name for option in task.options.get(command, ())} if task else set()
     defaults = defaults_of(option for _, option in arguments.task_options.values())
     for name, (title, _) in arguments.task_options.items():
@@ -64,9 +67,10 @@ def refuse_other_options(task: Task | None, command: str, arguments: Namespace) 
 
 
 def flags_for_task(task: Task, command: str, arguments: Namespace) -> Namespace:
-    """Return the command's flags for a task, with the defaults of those of its flags that the parser lacked.
+    """Return the parsed flags to pass to a task, adding defaults for its flags that the parser did not have.
 
-    Raise InputError if a flag of another task was given, or if this task gives a flag a second meaning.
+    Raise InputError if the user gave another task's flag, or if one of this task's flags clashes with an
+    existing flag.
     """
     refuse_other_options(task, command, arguments)
     values = dict(vars(arguments))
@@ -88,6 +92,6 @@ def flags_for_task(task: Task, command: str, arguments: Namespace) -> Namespace:
 
 
 def are_alike(options: Sequence[Option]) -> bool:
-    """Return whether argparse would read these flags in the same way. Their help may differ."""
+    """Return whether argparse would parse these flags in the same way. Their help texts may differ."""
     meanings = [option.keywords | {"help": None, "metavar": None} for option in options]
     return all(meaning == meanings[0] for meaning in meanings)

@@ -1,4 +1,4 @@
-"""Learning which tensors a model reads and what it draws at random, by following its calls to torch."""
+"""Finding which tensors a model reads and which random numbers it draws, by intercepting its torch calls."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -17,26 +17,29 @@ DRAW_NAMES: dict[Any, str] = {
     torch.rand: "uniform_noise",
     torch.rand_like: "uniform_noise",
 }
-# These functions and methods of torch hand a tensor's values to Python, where they cannot be followed.
+# These functions and methods return a tensor's values to Python, where they can no longer be tracked.
 FUNCTIONS_TO_PYTHON = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"} | {
     f"__{name}__" for name in ("bool", "int", "float", "index", "array", "contains")
 }
 
 
 class InputTracker(TorchFunctionMode):
-    """A context that records which of a batch's tensors each result of torch was computed from.
+    """A context manager that records which of a batch's tensors each torch result was computed from.
 
-    It goes by a tensor's memory, so views and changes in place count too.
+    The exporter uses this to choose a graph's inputs. Tensors are identified by their storage, so views and
+    in-place changes are tracked too.
 
     Attributes:
-        used_paths: The batch's tensors that any call used, if only for a shape or for a loss that is dropped.
-        paths_read_by_python: The batch's tensors whose values, or values computed from them, left torch.
-        draws: The name and the values of each random draw, in order.
+        used_paths: The key paths of the batch's tensors that any call used, even just for a shape or for a
+            discarded loss.
+        paths_read_by_python: The key paths of the batch's tensors whose values, or values computed from them,
+            were read by a call such as `item()`.
+        draws: The graph input's name and the returned tensor of each call such as `torch.randn`, in order.
     """
 
     def __init__(self, tensors: Mapping[KeyPath, Tensor]) -> None:
         super().__init__()
-        self.sources_by_memory = {memory_of(tensor): {path} for path, tensor in tensors.items()}
+        self.sources_by_memory = {storage_key(tensor): {path} for path, tensor in tensors.items()}
         self.used_paths: set[KeyPath] = set()
         self.paths_read_by_python: set[KeyPath] = set()
         self.draws: list[tuple[str, Tensor]] = []
@@ -44,8 +47,9 @@ class InputTracker(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        """Run one torch call, and mark its results as depending on its arguments' batch tensors."""
         sources = self.sources_of([args, kwargs])
-        argument_memories = set(map(memory_of, tensors_by_path([args, kwargs]).values()))
+        argument_memories = set(map(storage_key, tensors_by_path([args, kwargs]).values()))
         self.used_paths |= sources
         result = func(*args, **kwargs or {})
         name = getattr(func, "__name__", "")
@@ -53,27 +57,31 @@ class InputTracker(TorchFunctionMode):
             self.paths_read_by_python |= sources
         if func in DRAW_NAMES:
             self.draws.append((DRAW_NAMES[func], result.clone()))
+        # `x[index] = value` returns nothing, and changes its first argument.
         for tensor in tensors_by_path(args[0] if name == "__setitem__" else result).values():
-            if memory_of(tensor) in argument_memories:
-                self.sources_by_memory[memory_of(tensor)] = self.sources_of(tensor) | sources
-            else:  # The memory is fresh, though a tensor that has been freed may have had its address.
-                self.sources_by_memory[memory_of(tensor)] = set(sources)
+            if storage_key(tensor) in argument_memories:
+                self.sources_by_memory[storage_key(tensor)] = self.sources_of(tensor) | sources
+            else:  # The storage is new, so any entry for its address belongs to a freed tensor.
+                self.sources_by_memory[storage_key(tensor)] = set(sources)
         return result
 
     def sources_of(self, value: Any) -> set[KeyPath]:
-        """Return the paths of the batch's tensors that went into any tensor inside this value."""
+        """Return the key paths of the batch's tensors from which any tensor inside `value` was computed."""
         tensors = tensors_by_path(value).values()
-        return {path for tensor in tensors for path in self.sources_by_memory.get(memory_of(tensor), ())}
+        return {path for tensor in tensors for path in self.sources_by_memory.get(storage_key(tensor), ())}
 
 
-def memory_of(tensor: Tensor) -> int:
-    """Return a number that a tensor shares with its views: its storage's address, or else its own id."""
+def storage_key(tensor: Tensor) -> int:
+    """Return a key that a tensor shares with its views: its storage's address, or its `id` if it has none."""
     address = tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
     return address or id(tensor)
 
 
 class GivenDraws(TorchFunctionMode):
-    """A context in which a model's random draws return these tensors, in turn."""
+    """A context manager in which calls such as `torch.randn` return the given tensors, in order.
+
+    The exporter uses this to turn a model's random draws into inputs of the graph.
+    """
 
     def __init__(self, draws: Sequence[Tensor]) -> None:
         super().__init__()

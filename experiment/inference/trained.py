@@ -1,4 +1,4 @@
-"""A trained model with those parts of its experiment that prediction and export ask for, and no others."""
+"""A trained model, with only those parts of its experiment that prediction and export need."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -29,7 +29,7 @@ from structure.joined import users_module
 class LoadedModel:
     """An experiment's model with its trained weights. It is the `TrainedModel` that a task is given.
 
-    If the weights are an ONNX file of `labrig export`'s, that file computes in the model's place, on the CPU.
+    If the weights are an ONNX file from `labrig export`, that file runs instead of the model, on the CPU.
 
     Args:
         source: An experiment, or a checkpoint in its run folder.
@@ -48,26 +48,31 @@ class LoadedModel:
 
     @cached_property
     def model(self) -> nn.Module:
-        """The builder's model in eval mode, with the validated weights, which EMA may have averaged."""
+        """The model in eval mode, with the weights that validation used, which may be an EMA."""
         checkpoint = None if self.run_onnx else read_checkpoint(self.source.weights)
         model = self.config.model_from(self.build(self.config.settings.structure.builder), self.device)
         if checkpoint is None:
-            # The ONNX file has the weights. The model's methods must fail rather than use untrained ones.
+            # The weights are in the ONNX file. On the meta device, the model fails instead of using untrained
+            # ones.
             return switch_to_eval_mode(model.to("meta"))
         load_model(model, checkpoint, self.source.weights)
         return switch_to_eval_mode(model)
 
     @property
     def module(self) -> nn.Module:
-        """The user's module, without the loss that the builder may have joined to it."""
+        """The user's module, without the wrapper that the builder may have added to compute the loss."""
         return users_module(self.model)
 
     @cached_property
     def representer(self) -> Any:
+        """The experiment's representer, which postprocesses the model's prediction, or None."""
         return self.build(self.config.settings.structure.representer)
 
     def input_reader(self) -> Callable[[str], Any] | None:
-        """Return the method `read_input` of the representer, the module or the dataset, or else None."""
+        """Return the user's method `read_input`, which turns a command-line input into a sample, or None.
+
+        It is looked for on the representer, the module and the default loader's datasets, in that order.
+        """
         parts: list[Any] = [self.representer, self.module]
         for part in parts:
             if hasattr(part, "read_input"):
@@ -78,20 +83,20 @@ class LoadedModel:
         return None
 
     def loader(self, name: str | None = None) -> DataLoader:
-        """Return the loader of this name, or the usual one, changed to give each sample once and in order."""
+        """Return the named loader, or the default one, set to give each sample once and in order."""
         loader = self.build(choose_loader(self.config, name))
         require_loader(loader, f"data_loaders.{name}" if name else "data_loaders")
         if not isinstance(loader, DataLoader):
             raise InputError("this needs samples; add a loader under `validation.data_loaders`")
         unset_keys: dict[str, Any] = dict.fromkeys(("weights", "sampler", "batch_sampler", "shuffle_buffer"))
         if not loader.splits_by_rank and loader.split_stream:
-            # Parts that workers read side by side would come in another order.
+            # If workers read parts of an iterable dataset in parallel, its order would change.
             unset_keys["split_stream"] = None
         return replace(loader, shuffle=False, drop_last=False, **unset_keys)
 
     @cached_property
     def collate(self) -> Collator:
-        """The usual loader's way to make a batch. The dataset is opened only if it has a `collate` itself."""
+        """The default loader's collate function. The dataset is built only if it has its own `collate`."""
         loader = choose_loader(self.config)
         if loader and (collator := loader.arguments.get("collect_fn")):
             return self.build(collator)
@@ -108,9 +113,10 @@ class LoadedModel:
 
     @torch.no_grad()
     def run_batch(self, collated: Any, index: int = 0) -> tuple[Any, Any]:
-        """Return the batch on the device, and its output: the representer's, or else the model's prediction.
+        """Run the model and any representer on a collated batch, and return `(batch on device, output)`.
 
-        The random numbers and the precision are those of validation's batch number `index`.
+        It uses validation's precision, and the random seed that validation uses for the batch with this
+        `index`.
         """
         batch = to_device(collated, self.device)
         # Building the model draws random numbers too, so it comes before the seeding.

@@ -1,6 +1,7 @@
-"""Brings the metadata of exported files to today's layout. It imports no torch.
+"""Upgrading the metadata of exported files to the current format. This does not import torch.
 
-Today, every file has the entry `labrig_model`: a JSON object with a `format` and the name of its `task`.
+In the current format, every file has the entry `labrig_model`: a JSON object with a `format` and the name of
+its `task`.
 
 In format 1, no file names its task. A detector's ONNX and safetensors files have the entry `labrig_spec` and
 no `labrig_model`. A recogniser's ONNX file has the entry `labrig_recognizer` and no `labrig_model`.
@@ -13,7 +14,10 @@ FORMAT = 2
 
 
 def upgrade_facts(facts: dict[str, Any] | None, entries: Mapping[str, str]) -> dict[str, Any] | None:
-    """Return the object that `labrig_model` would hold today, or None if labrig did not write the file.
+    """Return an exported file's `labrig_model` object in the current format, or None for another tool's file.
+
+    An old file does not name its task, so the task is inferred from the keys that the file has. An object in
+    any format other than 1 is returned unchanged.
 
     Args:
         facts: The object in the file's entry `labrig_model`, or None if it has no such entry.
@@ -27,7 +31,7 @@ def upgrade_facts(facts: dict[str, Any] | None, entries: Mapping[str, str]) -> d
         return None
     if facts.get("format") != 1:
         return facts
-    # In format 1, only these two tasks added facts of their own.
+    # In format 1, only these two tasks added keys of their own.
     if "preparation" in facts:
         return facts | {"format": FORMAT, "task": "classification"}
     if "alphabet" in facts:

@@ -1,1 +1,1 @@
-"""A folder for each built-in task, and the document reader above detection and recognition."""
+"""A package for each built-in task, and the document reader, which combines detection and recognition."""

@@ -39,7 +39,10 @@ def export_file(request: Request, output: Path) -> None:
 
 
 def prepare_general_export(trained: LoadedModel, task: Task, flags: Namespace) -> Exportable:
-    """Return what the exporter needs for a model whose graph is found by running it on a loader's batches."""
+    """Return what the exporter needs for a model whose task does not define its own graph.
+
+    The graph's inputs and dynamic axes are found by running the model on a loader's batches.
+    """
     config = trained.config
 
     def make_graph() -> Graph:
@@ -59,20 +62,21 @@ def prepare_general_export(trained: LoadedModel, task: Task, flags: Namespace) -
 
 
 def declared_axes(trained: LoadedModel, batch: Any) -> FreeAxes:
-    """Return the axes that are free even if all examples agree in them, from the module's `free_axes`.
+    """Return the axes to export as dynamic even if their size is the same in all example batches.
 
-    For a model that is called with keywords, the default is the length of `input_ids`.
+    The user declares them in the module's attribute `free_axes`. For a model that is called with keyword
+    arguments, as in transformers, the default is the sequence length of `input_ids`.
     """
     if free_axes := getattr(trained.module, "free_axes", None):
         return free_axes
     if isinstance(trained.model, Keywords) and "input_ids" in batch and batch["input_ids"].ndim == 2:
-        return {"input_ids": {1: "length"}}  # The masks are cut short with the tokens, and so are free too.
+        return {"input_ids": {1: "length"}}  # Masks of the same length become dynamic too.
     return {}
 
 
 def is_called_with_keywords(source: ModelSource) -> bool:
-    """Return whether the experiment's builder has `call: keywords`, as models of transformers need."""
-    # A checkpoint that works alone is not of that kind, and its run's code must not be imported to find out.
+    """Return whether the experiment's builder has `call: keywords`, which transformers models need."""
+    # A file that opens without its experiment is never such a model, so its run's code must not be imported.
     if not source.is_experiment and (source.export or task_of_file(source)):
         return False
     builder = source.config.settings.structure.builder

@@ -29,9 +29,10 @@ from experiment.workflows.context import locating_errors, torch_settings
 
 
 def predict_inputs(task: Task, request: Request) -> None:
-    """Write the records that a task gives for the request's inputs, to `--output` or to standard output.
+    """Run the task on the request's inputs, and write JSON Lines to `--output` or standard output.
 
-    Inputs that the task could not read are reported at the end, once the others' results are safe.
+    Unreadable inputs are reported together in one InputError, after the other inputs' results have been
+    written.
     """
     config, flags = request.source.config, request.flags
     failures = []
@@ -65,9 +66,10 @@ def predict_loader(
     batch_size: int | None = None,
     num_workers: int | None = None,
 ) -> None:
-    """Write a line to `file` for each sample of the loader `name`, in the dataset's order.
+    """Run the model on the loader `name`, and write a line of JSON per sample to `file`, in dataset order.
 
-    Several processes take whole batches in turn, and the main one writes the records of each round in order.
+    With several ranks, whole batches are dealt out round-robin, and rank 0 gathers and writes the results.
+    `batch_size` and `num_workers` override the loader's settings.
     """
     config = source.config
     with locating_errors(config), join_group(device_name) as (group, device), torch_settings(config, None):
@@ -90,10 +92,10 @@ def predict_loader(
                 closing(feed.first_epoch_sharded(group.share)) as batches,
                 progress_bar(feed.samples, name, "sample") as bar,
             ):
-                for turn, batch in enumerate(batches):
+                for round_index, batch in enumerate(batches):
                     records = []
-                    if batch:
-                        index = turn * group.size + group.rank
+                    if batch:  # In the last round, some ranks may get no batch.
+                        index = round_index * group.size + group.rank
                         records = make_records(*trained.run_batch(batch.content, index), len(batch.samples))
                     for record in chain.from_iterable(group.gather(records)):
                         write({"index": written, **record})
@@ -108,7 +110,7 @@ def predict_loader(
 
 
 def load_for_loader(source: ModelSource, device: torch.device) -> LoadedModel:
-    """Return the model for `predict --data`. Its task matters only if the weights are an exported file."""
+    """Return the trained model for `predict --data`. A built-in task may open an exported file itself."""
     chosen = choose_task(source) if source.export else None
     if chosen and isinstance(chosen.task, StandaloneTask):
         return LoadedModel(source, device, chosen.task.open_for_loader(source))
@@ -116,12 +118,13 @@ def load_for_loader(source: ModelSource, device: torch.device) -> LoadedModel:
 
 
 def try_another_batch_size(trained: LoadedModel, loader: DataLoader, make_records: RecordMaker) -> None:
-    """Raise InputError if all batches had one size, and the output for another size cannot be cut up.
+    """Check that the output really has one row per sample, by running one more batch of a different size.
 
-    A part of the output that is not per sample may have had as many rows as every batch by chance.
+    If all batches had the same size, a part of the output that is not per sample may have matched that size
+    by chance. `make_records` raises InputError if it cannot split the new output.
     """
     sizes = make_records.batch_sizes - {1}
-    if len(sizes) != 1 or is_stream(type(loader.dataset)):  # A stream may not be able to start again.
+    if len(sizes) != 1 or is_stream(type(loader.dataset)):  # An iterable dataset may not be able to restart.
         return
     resized = replace(loader, batch_size=3 if sizes == {2} else min(sizes) - 1, num_workers=0)
     try:
@@ -131,6 +134,6 @@ def try_another_batch_size(trained: LoadedModel, loader: DataLoader, make_record
         ):
             batch = next(batches)
             result = trained.run_batch(batch.content)
-    except Exception:  # The model need not take any other size.
+    except Exception:  # The model is not required to accept other batch sizes.
         return
     make_records(*result, len(batch.samples))

@@ -37,7 +37,7 @@ def run(arguments: Namespace) -> int:
 
 
 def write_file(request: Request, output: Path) -> None:
-    """Export the model to `output`. A failure to write that file gets a message in place of a traceback."""
+    """Export the model to `output`. An OSError about that file becomes an InputError, without a traceback."""
     make_folder(output.parent, "--output")
     try:
         export_file(request, output)

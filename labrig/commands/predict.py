@@ -1,6 +1,6 @@
 """`labrig predict`.
 
-Only the branches that need torch import it, since a task may run an ONNX file without.
+Only the branches that need torch import it, since a task may run an ONNX file without torch.
 """
 
 from argparse import Namespace
@@ -26,13 +26,13 @@ def run(arguments: Namespace) -> int:
             return predict_data(request)
         terminal.take_backlog()
         refuse_loader_flags(arguments)
-        with explaining_words(request):
+        with hinting_at_input_flag(request):
             predict_inputs(request)
     return 0
 
 
 def refuse_loader_flags(arguments: Namespace) -> None:
-    """Raise InputError if a flag was given that does something only with `--data`."""
+    """Raise InputError for any flag that requires `--data`. This is called when `--data` is absent."""
     if (arguments.num_gpus or 0) > 1:
         raise InputError("--num-gpus goes with --data")
     if arguments.batch_size is not None:
@@ -42,7 +42,7 @@ def refuse_loader_flags(arguments: Namespace) -> None:
 
 
 def predict_inputs(request: Request) -> None:
-    """Have the model's task predict from the inputs on the command line."""
+    """Choose the model's task, and run its prediction on the inputs from the command line."""
     if chosen := choose_task(request.source):
         task = chosen.task
     else:
@@ -59,8 +59,12 @@ def predict_inputs(request: Request) -> None:
 
 
 @contextmanager
-def explaining_words(request: Request) -> Iterator[None]:
-    """Add a hint to an InputError if an input may have been taken for an override or an experiment."""
+def hinting_at_input_flag(request: Request) -> Iterator[None]:
+    """Add a hint to an InputError if an input may have been mistaken for an override or an experiment.
+
+    For example, the prompt `x=1` is parsed as an override. The hint names the task's flag for passing an
+    input explicitly, such as `--prompt`.
+    """
     try:
         yield
     except InputError as error:
@@ -82,7 +86,11 @@ def explaining_words(request: Request) -> Iterator[None]:
 
 
 def input_option_of(arguments: Namespace) -> Option | None:
-    """Return the flag with which the task of the model in `arguments` takes an input, or else None."""
+    """Return the flag, such as `--prompt`, that passes an input explicitly to the model's task.
+
+    `arguments` names the model. The result is None if its task has no such flag, or if the model cannot be
+    opened.
+    """
     with suppress(InputError):
         if chosen := choose_task(read_request(arguments, takes_inputs=True).source):
             return chosen.task.input_option
@@ -99,7 +107,7 @@ def predict_data(request: Request) -> int:
         raise InputError(f"give either --data or inputs such as `{request.inputs[0]}`, not both")
     refuse_other_options(None, "predict", arguments)
     config = source.config
-    _ = source.export  # Missing or unfit weights are reported once, before any process starts.
+    _ = source.export  # This reports missing or unusable weights once, before any subprocess starts.
     if (status := start_processes(config, arguments, device=arguments.device)) is not None:
         return status
     file = absolute_path(arguments.output or "predictions.jsonl")

@@ -1,6 +1,6 @@
-"""Turning the words of `labrig predict` and `labrig export` into a Request.
+"""Turning the command line of `labrig predict` and `labrig export` into a Request.
 
-For an ONNX file it imports no torch.
+For an ONNX file, this does not import torch.
 """
 
 import os
@@ -25,10 +25,10 @@ if TYPE_CHECKING:
 
 
 def read_request(arguments: Namespace, takes_inputs: bool) -> Request:
-    """Return what a command's words ask for.
+    """Split the positional arguments of `predict` or `export` into the model, the overrides and the inputs.
 
-    They are a model, or experiment files that are laid over each other. Overrides follow, and so do inputs if
-    the command `takes_inputs`.
+    The first arguments name a model, or experiment files to merge. The rest are `path=value` overrides and,
+    if `takes_inputs` is true, inputs such as image paths.
     """
     files, words = list(arguments.config or ()), list(arguments.words)
     if not (files or words):
@@ -43,21 +43,22 @@ def read_request(arguments: Namespace, takes_inputs: bool) -> Request:
     load = None
     if is_experiment(files[0]):
         load = partial(load_config, Namespace(**vars(arguments) | {"config": files, "words": overrides}))
-    elif idle_flags := [flag.long for flag in flag_values if flag not in flags.OUTPUT]:
-        if not os.path.exists(absolute_path(files[0])):  # noqa: PTH110 - Unlike pathlib, it takes a word of any length.
+    elif experiment_flags := [flag.long for flag in flag_values if flag not in flags.OUTPUT]:
+        if not os.path.exists(absolute_path(files[0])):  # noqa: PTH110 - pathlib fails on very long names.
             raise InputError(f"there is no run folder or experiment file {files[0]}")
-        raise InputError(f"{idle_flags[0]} goes with an experiment file, but {files[0]} is a model")
+        raise InputError(f"{experiment_flags[0]} goes with an experiment file, but {files[0]} is a model")
     elif len(files) > 1:
         raise InputError(f"name {files[1]} first, and give {files[0]} with --resume")
-    with without_collection():  # The source imports torch if it needs that, and none of the user's code yet.
+    with without_collection():  # ModelSource may import torch, but none of the user's code yet.
         source = ModelSource(files[0], overrides, shorthands, load)
     return Request(source, inputs, arguments)
 
 
 def is_override(word: str) -> bool:
-    """Return whether a word is `path=value`.
+    """Return whether a command-line argument is an override of the form `path=value`.
 
-    A file's name is not, nor is a text with a space before its first `=`.
+    The name of an existing file or folder is not an override, nor is a text with a space before its first
+    `=`.
     """
     return bool(re.match(r"\S*=", word)) and not is_file(Path(word)) and not os.path.isdir(word)  # noqa: PTH112
 

@@ -18,7 +18,7 @@ from experiment.tasks.documents.scoring import score_files
 
 def run(arguments: Namespace) -> int:
     truth = Path(arguments.truth).expanduser()
-    if is_run(truth) or not truth.is_dir():  # A folder of truths may have a recipe's name.
+    if is_run(truth) or not truth.is_dir():  # A folder of ground truth wins over a recipe of the same name.
         truth = locate(arguments.truth)
     is_experiment = truth.suffix.lower() in EXPERIMENT_SUFFIXES
     with console("info"):
@@ -42,7 +42,7 @@ def text_rules(arguments: Namespace) -> TextRules | None:
 
 
 def score_results(arguments: Namespace) -> Scores:
-    """Return the scores of a folder or a zip file of results against one of truths."""
+    """Score a folder or zip file of detection results against a folder or zip file of ground truth."""
     if arguments.results.lower().endswith(".onnx") or arguments.overrides or arguments.data:
         raise InputError(
             f"{arguments.truth} is not an experiment, so name just a folder or zip file of results after it; "

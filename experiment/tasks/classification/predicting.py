@@ -1,4 +1,4 @@
-"""Classifying image files, each prepared as validation prepares its own images."""
+"""Classifying image files, with the same preprocessing as in validation."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice
@@ -28,9 +28,11 @@ def classify_inputs(
     declared_processes: Sequence[Process] | None,
     declared_names: Sequence[str] | None,
 ) -> Iterator[InputResult]:
-    """Yield the record of each image that the inputs name, and then an error for each that could not be read.
+    """Yield a dict of results for each image in `inputs`, and then an InputError for each unreadable one.
 
-    If neither the task nor a built-in dataset says how to prepare an image, the user's `read_input` does.
+    `declared_processes` and `declared_names` are the task's `processes` and `classes`, if the user set them.
+    If neither those processes nor a built-in dataset says how to preprocess an image, the user's method
+    `read_input` is used where there is one.
     """
     if not inputs:
         raise nothing_to_predict(trained.config)
@@ -41,7 +43,7 @@ def classify_inputs(
             yield record | (rank_classes(output[0], classes) if is_logits(trained, output) else {})
         return
     paths = find_images(inputs)
-    # Only with a built-in dataset is the loader's `collect_fn` known to take the samples that labrig makes.
+    # The loader's `collect_fn` is known to accept labrig's samples only if the dataset is a built-in one.
     loader = choose_loader(trained.config)
     has_collator = bool(loader and loader.arguments.get("collect_fn") and built_in_dataset(trained))
     preparation = find_preparation(trained, declared_processes, checks_collator=not has_collator)
@@ -69,14 +71,14 @@ def classify_inputs(
 
 
 def group_into_batches(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
-    """Yield the samples in order, in lists of up to BATCH_SIZE neighbours whose images have one size."""
+    """Yield the samples in order, in lists of up to BATCH_SIZE consecutive samples of one image size."""
     for _, same_size_samples in groupby(samples, lambda sample: sample["image"].shape):
         while batch := list(islice(same_size_samples, BATCH_SIZE)):
             yield batch
 
 
 def batch_for(trained: LoadedModel, samples: list[Sample], classes: tuple[str, ...]) -> Any:
-    """Return the samples as the batch that the model takes.
+    """Collate the samples into the kind of batch that the model takes.
 
     That is a dict, or an `(input, target)` pair if the builder has a `loss`.
     """
@@ -89,14 +91,14 @@ def batch_for(trained: LoadedModel, samples: list[Sample], classes: tuple[str, .
 
 
 def is_logits(trained: LoadedModel, output: Any) -> bool:
-    """Return whether an output is a row of logits for each sample, which no representer has changed."""
+    """Return whether `output` counts as raw logits: a (batch, classes) tensor, with no representer in use."""
     return not trained.representer and isinstance(output, Tensor) and output.ndim == 2
 
 
 def rank_classes(logits: Tensor, classes: tuple[str, ...]) -> dict[str, Any]:
-    """Return one sample's likeliest `class`, its `probability`, and all `probabilities` from the highest.
+    """Return one sample's most likely `class`, its `probability`, and all `probabilities`, highest first.
 
-    Without names, the classes go by their numbers.
+    `classes` has the class names. If it is empty, the class indices are used as names.
     """
     probabilities = logits.float().softmax(0).tolist()
     if classes and len(classes) != len(probabilities):

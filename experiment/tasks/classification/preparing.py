@@ -1,4 +1,4 @@
-"""How a classifier's validation dataset prepares an image, and what it calls the classes."""
+"""Finding a classifier's image preprocessing and class names, by default from its validation dataset."""
 
 import logging
 from collections.abc import Sequence
@@ -33,10 +33,10 @@ IMAGE_INPUT = ImageInput("ImageClassification", collate, {"label": 0, "classes":
 
 @dataclass
 class Preparation:
-    """The way from an image file to a sample.
+    """The preprocessing that turns an image file into a classifier's sample.
 
     Args:
-        processes: What the sample passes through.
+        processes: The transforms to apply to the sample.
         size: The width and height to which the image is stretched first, or None to leave its size.
         orientation: Whether the file's EXIF rotation is applied.
     """
@@ -56,7 +56,11 @@ class Preparation:
         return run_processes(self.processes, sample, generator(0))
 
     def description(self) -> dict[str, Any] | None:
-        """Return the preparation as plain settings for an export, or None if only code can say it."""
+        """Return the resizing and the normalisation as JSON values, for an exported file's metadata.
+
+        The result is None unless the processes are just NormalizeImage, or ResizeToFill and then
+        NormalizeImage.
+        """
         processes: Sequence[Any] = self.processes
         process_classes = [type(process) for process in processes]
         if process_classes == [NormalizeImage]:
@@ -70,7 +74,7 @@ class Preparation:
 
 
 def built_in_dataset(trained: LoadedModel) -> Call | None:
-    """Return the plan of the usual loader's ClassFolders or IdxImages, subclasses included, or None."""
+    """Return the plan of the default loader's ClassFolders or IdxImages dataset (or a subclass), or None."""
     for dataset in datasets_in(choose_loader(trained.config)):
         if is_subclass(dataset.component, ClassFolders) or is_subclass(dataset.component, IdxImages):
             return dataset
@@ -80,11 +84,10 @@ def built_in_dataset(trained: LoadedModel) -> Call | None:
 def find_preparation(
     trained: LoadedModel, declared_processes: Sequence[Process] | None, checks_collator: bool = True
 ) -> Preparation:
-    """Return the preparation that the task declares, or else the usual loader's.
+    """Return the image preprocessing: the task's `declared_processes`, or else the default loader's.
 
-    Raise InputError without either.
-
-    With `checks_collator`, a `collect_fn` of the user's that changes the images is refused too.
+    Raise InputError if there are neither. With `checks_collator`, also raise if a user's `collect_fn` changes
+    the images.
     """
     if declared_processes is not None:
         return Preparation(declared_processes)
@@ -105,12 +108,12 @@ def find_preparation(
     except InputError as error:
         log.warning(f"images keep their size, since the dataset cannot be read: {error}")
         return Preparation(processes)
-    # All IDX images have one size, so their processes need not resize.
+    # All images of an IDX dataset, such as MNIST, have one size, so its processes may lack a resizing step.
     return Preparation(processes, size=(pixels.shape[2], pixels.shape[1]))
 
 
 def find_class_names(trained: LoadedModel, declared_names: Sequence[str] | None) -> tuple[str, ...]:
-    """Return the names of the classes: the task's, an ONNX file's or the dataset's.
+    """Return the class names: the task's `declared_names`, or else an ONNX file's, or else the dataset's.
 
     If none of those has any, warn and return an empty tuple.
     """
@@ -130,7 +133,7 @@ def find_class_names(trained: LoadedModel, declared_names: Sequence[str] | None)
 
 
 def dataset_class_names(trained: LoadedModel) -> Sequence[Any]:
-    """Return the `classes` of the usual loader's dataset, or an empty list if it does not name them."""
+    """Return the `classes` of the default loader's dataset, or an empty list if it does not name them."""
     dataset = built_in_dataset(trained)
     if dataset and is_built_in(dataset.component):
         if names := dataset.arguments.get("classes"):
@@ -147,10 +150,10 @@ def dataset_class_names(trained: LoadedModel) -> Sequence[Any]:
 def export_facts(
     trained: LoadedModel, declared_processes: Sequence[Process] | None, declared_names: Sequence[str] | None
 ) -> dict[str, Any]:
-    """Return the facts of an exported classifier: its `preparation` of an image, and its `classes`."""
+    """Return an exported classifier's metadata: its image preprocessing (`preparation`) and `classes`."""
     try:
         description = find_preparation(trained, declared_processes).description()
-    except InputError:  # The file is of use without this, as the user knows how to prepare the images.
+    except InputError:  # The file is still useful to a user who knows how to preprocess the images.
         description = None
     if description is None:
         log.warning(

@@ -14,7 +14,7 @@ class ImageClassification(Task):
     """Gives the class of each image file, for a model that predicts a logit for each class.
 
     Args:
-        processes: What an 8-bit BGR image passes through; by default the validation dataset's.
+        processes: The transforms for an 8-bit BGR image; by default the validation dataset's.
         classes: The name of each class, in the logits' order; by default the validation dataset's.
     """
 

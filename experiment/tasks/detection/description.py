@@ -16,9 +16,10 @@ NO_RESIZING = {"width": None, "height": None, "short_side": None, "factor": 1, "
 
 
 def describe(detector: Detector) -> dict[str, Any]:
-    """Return the sections `resize`, `input` and `regions` for a detector.
+    """Return a detector's preprocessing and postprocessing as JSON values, for programs other than labrig.
 
-    A section is None where only code can say what is done, as with a process of the user's or a subclass.
+    The sections are `resize`, `input` (normalisation and padding) and `regions` (postprocessing). A section
+    is None if plain settings cannot describe it, as with a user's process or subclass.
     """
     steps: list[Any] = [
         process for process in detector.processes if type(process) not in (MakeICDARData, FilterKeys)
@@ -35,9 +36,9 @@ def describe(detector: Detector) -> dict[str, Any]:
 
 
 def resize_section(resizers: list[AugmentDetectionData]) -> dict[str, Any] | None:
-    """Return the section `resize` for these processes.
+    """Return the `resize` section of an exported detector's metadata, which says how these processes resize.
 
-    The result is None if they resize more than once, or by no plain rule.
+    The result is None if they resize more than once, or in a way that the section's keys cannot describe.
     """
     augmenters = [augmenter for resizer in resizers for augmenter in resizer.augmenters]
     rule: dict[str, Any] | None = None
@@ -49,13 +50,17 @@ def resize_section(resizers: list[AugmentDetectionData]) -> dict[str, Any] | Non
 
 
 def resize_rule(augmenter: Any, keep_ratio: bool) -> dict[str, Any] | None:
-    """Return the keys of the section `resize` that an augmenter sets, or None if no keys can describe it."""
+    """Return how an augmenter resizes, such as `{"width": 640, "height": 480}`, for export metadata.
+
+    `keep_ratio` is the setting of the AugmentDetectionData that contains the augmenter. The result is None if
+    the resizing cannot be described by such keys.
+    """
     if type(augmenter) is ShortSide and not keep_ratio:
         return {"short_side": augmenter.size, "round_up_to": STRIDE}
     if type(augmenter) is not Resize:
         return None
     size = augmenter.size
-    if isinstance(size, int | float) and size < 16:  # Resize takes such a number for a factor.
+    if isinstance(size, int | float) and size < 16:  # Resize treats such a number as a scale factor.
         return None if keep_ratio else {"factor": size}
     match (size.width, size.height) if isinstance(size, Size) else (size, size):
         case _, int(height) if keep_ratio:
@@ -72,11 +77,15 @@ def resize_rule(augmenter: Any, keep_ratio: bool) -> dict[str, Any] | None:
 
 
 def regions_section(representer: Any) -> dict[str, Any] | None:
-    """Return the section `regions`, or None unless the representer is exactly the built-in one."""
+    """Return the `regions` section of a detector's export metadata, which says how a map becomes regions.
+
+    The result is None unless the representer is exactly the built-in SegDetectorRepresenter.
+    """
     if type(representer) is not SegDetectorRepresenter:
         return None
     names = ("thresh", "box_thresh", "max_candidates", "polygon", "shrink_ratio")
     return {name: getattr(representer, name) for name in names} | {
+        # The margin for an area and a perimeter of 1 is the grow ratio, with its default applied.
         "grow_ratio": None if representer.shrink_ratio else representer.margin(1, 1),
         "smallest_kernel": 0 if representer.shrink_ratio or representer.polygon else SMALLEST_KERNEL,
         "smallest_region": SMALLEST_REGION,

@@ -1,4 +1,4 @@
-"""What every kind of detector does to turn BGR images into regions. Nothing here needs torch."""
+"""The base class of text detectors, which turn BGR images into regions. Nothing here needs torch."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -20,7 +20,7 @@ from structure.detection.representer import SegDetectorRepresenter
 
 Size = tuple[int, int]  # The width comes first, and then the height.
 
-BATCH_PIXELS = 4_000_000  # The most pixels in one input of the model. Larger images go one at a time.
+BATCH_PIXELS = 4_000_000  # This is the maximum number of pixels in a batch. A larger image is run alone.
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,13 +28,13 @@ class Region:
     """A piece of text on an image.
 
     Args:
-        points: Its outline, as whole (x, y) pixels of shape (n, 2). A box's run clockwise from the top left
-            of its text.
+        points: Its outline, as integer (x, y) pixels of shape (n, 2). The corners of a box run clockwise from
+            the top left of its text.
         score: The mean probability of text inside it.
         text: What it says, or None without a recogniser.
         text_score: The recogniser's confidence in `text`, from 0 to 1.
-        rotation: The degrees by which its page was turned clockwise to be read: 0, 90, 180 or 270. `points`
-            are on the page as it was given.
+        rotation: The degrees by which its page was rotated clockwise to be read: 0, 90, 180 or 270. `points`
+            refer to the original, unrotated page.
     """
 
     points: np.ndarray
@@ -53,7 +53,10 @@ class Region:
 
 
 class Detector(ABC):
-    """A model with its preprocessing and its representer. Threads may share one."""
+    """A text detection model with its preprocessing and postprocessing. It is thread-safe.
+
+    `processes` prepare an image, and `representer` turns the model's probability map into regions.
+    """
 
     def __init__(self, processes: Sequence[Process], representer: Any) -> None:
         self.processes = processes
@@ -62,7 +65,7 @@ class Detector(ABC):
         self.processes_lock = threading.Lock()  # A user's process may keep state.
 
     def size_for(self, width: int, height: int) -> Size:
-        """Return the size at which the model sees an image of this size, unless `find` is given another."""
+        """Return the (width, height) to which preprocessing resizes an image of this size."""
         blank = np.broadcast_to(np.uint8(0), (height, width, 3))
         sample: Sample = {"image": blank, "lines": [], "rng": np.random.default_rng(0)}
         for process in self.processes:
@@ -74,18 +77,18 @@ class Detector(ABC):
     def find(
         self, images: Sequence[np.ndarray], sizes: Sequence[Size | None] = (), names: Sequence[str] = ()
     ) -> list[list[Region]]:
-        """Return the regions of each image, in that image's own coordinates.
+        """Detect the text regions in each image, and return them in that image's original coordinates.
 
         Args:
-            images: 8-bit BGR.
-            sizes: For each image, the size to which it is stretched for the model, in place of `size_for`'s.
-            names: The `filename` that the processes are given.
+            images: 8-bit BGR arrays.
+            sizes: For each image, a (width, height) to stretch it to, instead of the usual resizing.
+            names: For each image, the `filename` to put in its sample.
         """
         count = len(images)
         jobs = zip(images, sizes or [None] * count, names or [""] * count, strict=True)
         samples = [self.prepare(*job) for job in jobs]
         regions: list[list[Region]] = [[] for _ in samples]
-        for indices in group_into_batches([shape_of(sample) for sample in samples]):
+        for indices in group_into_batches([image_shape(sample) for sample in samples]):
             outlines_by_image, scores_by_image = self.run([samples[index] for index in indices])
             for index, outlines, scores in zip(indices, outlines_by_image, scores_by_image, strict=True):
                 regions[index] = [
@@ -95,9 +98,10 @@ class Detector(ABC):
         return regions
 
     def prepare(self, image: np.ndarray, size: Size | None = None, name: str = "") -> Sample:
-        """Return the sample that the processes make of an 8-bit BGR image whose file is called `name`.
+        """Preprocess an 8-bit BGR image into a sample for the model. `name` is the image's file name.
 
-        With a `size`, the image is stretched to that in place of the processes' own resizing.
+        With a `size` (width, height), the image is stretched to that size, and the resizing processes are
+        skipped.
         """
         processes = self.processes
         sample: Sample = {"image": image, "filename": name, "data_id": name, "lines": []}
@@ -116,49 +120,58 @@ class Detector(ABC):
 
     @abstractmethod
     def run(self, samples: list[Sample]) -> Any:
-        """Return two lists for prepared samples of one size: each image's outlines, and their scores."""
+        """Run the model and the representer on preprocessed samples of one size.
+
+        Return `(outlines per image, scores per image)`.
+        """
 
     @abstractmethod
     def map_of(self, sample: Sample) -> np.ndarray:
-        """Return the probability map that the representer would trace for a prepared sample."""
+        """Run the model on one preprocessed sample, and return its 2-D map of text probabilities."""
 
     def can_tile(self) -> bool:
-        """Return whether an image can be run in tiles, as `probability` and `trace` together equal `find`.
+        """Return whether large images can be run in tiles.
 
-        That is unknown with a process or a `represent` of the user's, and false if a process sets a size of
-        its own.
+        Tiling calls `probability` and then `trace`, which together must give the same result as `find`. That
+        cannot be assumed with a user's process or `represent` method. It is false if a process resizes the
+        image to a size of its own.
         """
         has_built_in_tracing = type(self.representer).represent is SegDetectorRepresenter.represent
         if not (self.has_built_in_processes and has_built_in_tracing):
             return False
-        return {64, 96} <= set(shape_of(self.prepare(np.zeros((64, 96, 3), np.uint8), (96, 64))))
+        # A test image must keep its size. The set allows for channels first or channels last.
+        return {64, 96} <= set(image_shape(self.prepare(np.zeros((64, 96, 3), np.uint8), (96, 64))))
 
     def probability(self, pixels: np.ndarray) -> np.ndarray:
-        """Return the probability map of 8-bit BGR pixels, which the model sees at their own size."""
+        """Return the text probability of each pixel of an 8-bit BGR image, without resizing the image."""
         size = (pixels.shape[1], pixels.shape[0])
         probability = self.map_of(self.prepare(pixels, size))
         return probability if probability.shape == pixels.shape[:2] else cv2.resize(probability, size)
 
     def trace(self, probability: np.ndarray, height: int, width: int) -> list[Region]:
-        """Return the regions in a probability map, in the coordinates of an image of this size."""
+        """Return the regions in a probability map that score at least `box_thresh`.
+
+        Their coordinates are scaled to an image of this `height` and `width`.
+        """
         candidates = zip(*self.representer.find(probability, height, width), strict=True)
         return [Region(points, score) for points, score in candidates if score >= self.representer.box_thresh]
 
 
-def shape_of(sample: Sample) -> tuple[int, ...]:
+def image_shape(sample: Sample) -> tuple[int, ...]:
     """Return the shape of a prepared sample's image, which is an array, a tensor or a Uint8Array."""
     image = sample["image"]
     return tuple(image.values.shape if isinstance(image, Uint8Array) else image.shape)
 
 
 def group_into_batches(shapes: Sequence[tuple[int, ...]]) -> Iterator[list[int]]:
-    """Yield the indices of images that can go through the model together, given the shape of each.
+    """Yield lists of the indices of images that can form a batch, given the shape of each image.
 
-    Only images of one shape go together, since padding would change their maps.
+    Only images of the same shape are batched, since padding would change their probability maps. A batch has
+    at most BATCH_PIXELS pixels, or else one image.
     """
     indices_by_shape = defaultdict(list)
     for index, shape in enumerate(shapes):
         indices_by_shape[shape].append(index)
     for shape, indices in indices_by_shape.items():
-        batch_size = max(3 * BATCH_PIXELS // int(np.prod(shape)), 1)
+        batch_size = max(3 * BATCH_PIXELS // int(np.prod(shape)), 1)  # A shape includes three channels.
         yield from (indices[start : start + batch_size] for start in range(0, len(indices), batch_size))

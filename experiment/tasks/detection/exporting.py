@@ -40,15 +40,15 @@ from structure.joined import users_module
 log = logging.getLogger("labrig")
 
 IMAGE_SHAPES = ((2, 3, 128, 192), (1, 3, 96, 160), (3, 3, 224, 64))  # The first is traced.
-# A .pt2 program refuses a side of one stride. ONNX Runtime does not, so it must be right there too.
+# A .pt2 program refuses a side as short as STRIDE. ONNX Runtime accepts one, so ONNX is checked there too.
 NARROW_SHAPE = (1, 3, STRIDE, 2 * STRIDE)
 TOLERANCE = 1e-3
 CALIBRATION_IMAGES = 16
-NOTABLE_COST = 0.01  # This much of the F-measure may be lost to int8 without a warning.
+MAX_F_MEASURE_LOSS = 0.01  # A warning is given if int8 lowers the F-measure by more than this.
 
 
 def prepare_export(request: Request, output: Path) -> Exportable:
-    """Return the request's detector for the exporter, with the metadata that lets the file predict alone."""
+    """Load the request's text detector for the exporter, with metadata to predict without the experiment."""
     source, flags = request.source, request.flags
     is_onnx = output.suffix == ".onnx"
     if flags.int8 and not is_onnx:
@@ -74,9 +74,9 @@ def prepare_export(request: Request, output: Path) -> Exportable:
 
 
 def description_entry(detector: Detector) -> dict[str, str]:
-    """Return the metadata entry that tells other programs how to use the file.
+    """Return the metadata entry that explains a detector's pre- and postprocessing to other programs.
 
-    Warn of any part that it cannot tell.
+    Warn of any section that cannot be described with plain settings.
     """
     description = describe(detector)
     if null_sections := [f"`{name}`" for name, section in description.items() if section is None]:
@@ -89,7 +89,7 @@ def description_entry(detector: Detector) -> dict[str, str]:
 
 
 class ImageToMap(nn.Module):
-    """A detector's model as a function from normalised images to their probability maps."""
+    """An exportable wrapper from normalised images (batch, 3, H, W) to probability maps (batch, 1, H, W)."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -101,7 +101,11 @@ class ImageToMap(nn.Module):
 
 @torch.no_grad()
 def detector_graph(model: nn.Module, is_onnx: bool) -> Graph:
-    """Return the graph from `image` to `probability`, for images whose sides are multiples of the stride."""
+    """Return a detector's graph from `image` to `probability`, with a dynamic batch size, height and width.
+
+    The height and the width must be multiples of STRIDE. For ONNX, a model made only of known layers is first
+    rewritten into an equivalent form that exports and runs faster.
+    """
     rng = torch.Generator().manual_seed(0)
     examples = []
     for shape in (*IMAGE_SHAPES, NARROW_SHAPE) if is_onnx else IMAGE_SHAPES:
@@ -125,9 +129,9 @@ def detector_graph(model: nn.Module, is_onnx: bool) -> Graph:
 
 
 def predict_map(model: nn.Module, image: Tensor) -> Tensor:
-    """Return the model's prediction for a batch of images.
+    """Return the model's probability maps for a batch of images, as the reference for checking an export.
 
-    Raise InputError unless that is one map of their size.
+    Raise InputError unless the model needs only `image`, and returns one (batch, 1, height, width) tensor.
     """
     refusal = (
         "a detector exports to .onnx or .pt2 only if it makes one map of the shape (batch, 1, height, "
@@ -145,25 +149,31 @@ def predict_map(model: nn.Module, image: Tensor) -> Tensor:
 def quantize_and_score(
     source: ModelSource, plan: DetectorPlan, images: LabelledImages, output: Path, proto: Any
 ) -> Any:
-    """Return a detector's ONNX graph in int8, and print its scores on the images before and after."""
+    """Quantise a detector's `onnx.ModelProto` to int8, and print its scores on `images` before and after.
+
+    A few of the images are also used for calibration. `output` only names the file in error messages.
+    """
 
     def detector_for(proto: Any) -> TorchDetector:
+        """Return a detector that runs this ONNX model, with the plan's preprocessing and postprocessing."""
         return TorchDetector(
             partial(maps_for_batch, OnnxSession(output, proto.SerializeToString())), plan, source
         )
 
     def print_scores(label: str, detector: TorchDetector) -> float:
+        """Score the detector on all images, print the scores after `label`, and return the F-measure."""
         truths, results = images.transcribe(
             lambda image, name: detector.find([image], names=[name])[0], label
         )
         scores = score_outlines(truths, results)
-        rates = "  ".join(f"{name} {scores[name]:.4f}" for name in ("precision", "recall", "fmeasure"))
-        print(f"{label:9}{rates}", flush=True)
+        columns = "  ".join(f"{name} {scores[name]:.4f}" for name in ("precision", "recall", "fmeasure"))
+        print(f"{label:9}{columns}", flush=True)
         return scores["fmeasure"]
 
     float_detector = detector_for(proto)
 
     def graph_input(index: int) -> np.ndarray:
+        """Return the image at `index` as a preprocessed, padded batch of one, for calibration."""
         sample = images[index]
         prepared = float_detector.prepare(sample["image"], name=sample["filename"])
         return padded(float_detector.batch_of([prepared])["image"]).numpy()
@@ -173,6 +183,6 @@ def quantize_and_score(
     float_score = print_scores("float32", float_detector)
     int8_proto = quantize(proto, lambda: map(graph_input, indices))
     cost = float_score - print_scores("int8", detector_for(int8_proto))
-    if cost > NOTABLE_COST:
+    if cost > MAX_F_MEASURE_LOSS:
         log.warning(f"int8 costs this model {cost:.3f} of its F-measure; consider exporting without --int8")
     return int8_proto

@@ -12,10 +12,10 @@ import numpy as np
 from concern.extras import require
 from experiment.inference.onnx_session import OnnxSession
 
-# These operators may lie between two convolutions and stay in 8 bits. Each has the number of its first inputs
-# that are features, or None if all are.
+# These operators can stay in 8 bits between two convolutions. The value is the number of leading inputs that
+# are feature maps, or None if all inputs are.
 BETWEEN_CONVOLUTIONS = {"Relu": 1, "MaxPool": 1, "Resize": 1, "Add": 2, "Concat": None}
-LARGEST_WEIGHT = 64  # This is the limit under ONNX Runtime's `reduce_range`.
+MAX_QUANTIZED_WEIGHT = 64  # This is the limit under ONNX Runtime's `reduce_range`.
 
 
 class CalibrationReader:
@@ -31,7 +31,8 @@ class CalibrationReader:
 def quantize(graph: Any, images: Callable[[], Iterable[np.ndarray]]) -> Any:
     """Return a copy of an `onnx.ModelProto` whose convolutions run in 8 bits.
 
-    Each call of `images` gives inputs of the graph, from which each activation's mean and range are taken.
+    `images` returns the calibration inputs, and is called twice: once for the activations' means, which
+    correct the biases, and once for their ranges.
     """
     onnx, tools = require("onnx"), require("onnxruntime.quantization")
     with tempfile.TemporaryDirectory() as folder:
@@ -49,18 +50,18 @@ def quantize(graph: Any, images: Callable[[], Iterable[np.ndarray]]) -> Any:
             activation_type=tools.QuantType.QUInt8,
             weight_type=tools.QuantType.QInt8,
             per_channel=True,
-            # Without VNNI, x86 adds pairs of products in 16 bits, which weights of all 8 bits would overflow.
+            # Without VNNI, x86 sums pairs of products in 16 bits, which full 8-bit weights would overflow.
             reduce_range=True,
-            # A range is the mean of the images' extremes, so that one odd image does not coarsen all steps.
+            # Average each range over the images, so that one outlier does not make the quantisation coarser.
             extra_options={"CalibMovingAverage": True},
         )
         return onnx.load(result)
 
 
 def feature_nodes(graph: Any) -> list[str]:
-    """Return the names of the nodes to quantise: convolutions, and operators that join their features.
+    """Return the names of the ONNX nodes to quantise: convolutions, and simple operators on their outputs.
 
-    Other sums, such as the places that a deformable layer reads, need floats.
+    Other arithmetic, such as the sampling positions of a deformable convolution, must stay in floating point.
     """
     features: set[str] = set()
     names = []
@@ -76,14 +77,15 @@ def feature_nodes(graph: Any) -> list[str]:
 
 
 def correct_biases(model: Any, images: Iterable[np.ndarray]) -> None:
-    """Subtract from each convolution's bias, in place, what the rounding of its weights will add on average.
+    """Adjust each convolution's bias in an ONNX model, in place, to cancel its mean quantisation error.
 
-    On blank paper the errors do not cancel, and all kernels would grow or shrink together. This is the bias
-    correction of Nagel et al., 2019.
+    This is the bias correction of Nagel et al., 2019. On blank paper the rounding errors do not average out,
+    so without it all detected text areas would grow or shrink together. `images` are calibration inputs.
     """
     arrays = require("onnx").numpy_helper
     constants = {constant.name: constant for constant in model.graph.initializer}
     uses = Counter(name for node in model.graph.node for name in node.input)
+    # These are the names (input, weight, bias) of each convolution whose weight and bias are not shared.
     layers = [
         node.input
         for node in model.graph.node
@@ -94,15 +96,16 @@ def correct_biases(model: Any, images: Iterable[np.ndarray]) -> None:
     means = channel_means(model, sorted({source for source, _, _ in layers}), images)
     for source, weight_name, bias_name in layers:
         weight, bias = (arrays.to_array(constants[name]) for name in (weight_name, bias_name))
-        step = np.maximum(np.abs(weight).max(axis=(1, 2, 3), keepdims=True) / LARGEST_WEIGHT, 1e-30)
+        step = np.maximum(np.abs(weight).max(axis=(1, 2, 3), keepdims=True) / MAX_QUANTIZED_WEIGHT, 1e-30)
         error = ((weight / step).round() * step - weight).sum(axis=(2, 3))
+        # The shape is (groups, input channels per group).
         groups = means[source].reshape(-1, weight.shape[1])
         shift = (error * groups.repeat(len(weight) // len(groups), axis=0)).sum(axis=1)
         constants[bias_name].CopyFrom(arrays.from_array((bias - shift).astype(np.float32), bias_name))
 
 
 def channel_means(model: Any, tensors: list[str], images: Iterable[np.ndarray]) -> dict[str, np.ndarray]:
-    """Return the mean of each channel of these named tensors of the graph, over all the images' pixels."""
+    """Run an ONNX model on the images, and return the per-channel mean of each activation in `tensors`."""
     if not tensors:
         return {}
     helper = require("onnx").helper

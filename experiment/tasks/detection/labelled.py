@@ -21,9 +21,9 @@ FindRegions = Callable[[np.ndarray, str], list[Region]]  # It takes a BGR image 
 
 
 class LabelledImages:
-    """The images and labels of a loader's dataset, as they are before its processes.
+    """The raw images and labels of a loader's dataset, before any preprocessing.
 
-    The loader is the one called `name`, or else the first that `eval` scores.
+    The loader is the one called `name`, or else the first under `evaluation` or `validation`.
     """
 
     def __init__(self, config: ExperimentConfig, name: str | None = None) -> None:
@@ -40,8 +40,8 @@ class LabelledImages:
     def __getitem__(self, index: int) -> Sample:
         """Return a sample with an 8-bit BGR `image`, its labelled `lines` and a `filename`.
 
-        A built-in dataset gives it before any data process. A user's dataset gives it by index or, if that
-        sample has been processed, through a method `load(index)`.
+        A built-in dataset provides the raw sample through `load(index)`. A user's dataset is indexed first,
+        and its `load(index)` is used only if that sample is already preprocessed.
         """
         dataset, index = locate_innermost(self.dataset, index)
         sample: Any
@@ -59,9 +59,9 @@ class LabelledImages:
         return {"filename": "", **sample}
 
     def transcribe(self, find: FindRegions, label: str = "") -> tuple[list[Transcript], list[Transcript]]:
-        """Run `find` on every image, and return the labelled regions of each and the regions that were found.
+        """Run the detection function `find` on every image, and return `(ground truth, detections)`.
 
-        `label` is shown beside the progress bar.
+        Both lists have one Transcript (outlines and texts) per image. `label` is the progress bar's caption.
         """
         truths, results = [], []
         with progress_bar(len(self), label, "image") as bar:
@@ -82,7 +82,7 @@ class LabelledImages:
 
 
 def is_unprocessed(sample: Any) -> bool:
-    """Return whether a sample has an 8-bit `image` and its `lines`, and no process has added `polys`."""
+    """Return whether a detection sample is still raw, with an 8-bit `image` and `lines` but no `polys`."""
     if not isinstance(sample, dict) or "lines" not in sample or "polys" in sample:
         return False
     image = sample.get("image")

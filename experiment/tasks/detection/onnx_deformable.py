@@ -1,7 +1,7 @@
-"""A deformable convolution in the form that exports quickly to ONNX.
+"""A deformable convolution in a form that exports quickly to ONNX.
 
-torch.export takes seconds to follow the dozens of small operators that place one layer's taps. So it is shown
-a single operator in their place, and the converter is told what that operator is in ONNX's terms.
+torch.export takes seconds to trace the dozens of small operators that compute one layer's taps (its sampling
+positions). They are therefore wrapped in one custom operator, which has a hand-written ONNX translation.
 """
 
 from typing import Any
@@ -10,32 +10,36 @@ import torch
 from torch import Tensor, nn
 
 from concern.extras import require
-from structure.backbones.deformable import TAPS, output_sides, read_taps
+from structure.backbones.deformable import TAPS, output_size, read_taps
 from structure.backbones.resnet import Block
 
-# These are the rows, and then the columns, of the nine taps, counted from the kernel's middle.
-TAP_PLACES = ([tap // 3 - 1.0 for tap in range(TAPS)], [tap % 3 - 1.0 for tap in range(TAPS)])
+# These are the row offsets, and then the column offsets, of the nine taps from the kernel's centre.
+TAP_OFFSETS = ([tap // 3 - 1.0 for tap in range(TAPS)], [tap % 3 - 1.0 for tap in range(TAPS)])
 
 
 @torch.library.custom_op("labrig::read_taps", mutates_args=())
 def read_taps_operator(x: Tensor, offset_map: Tensor, stride: int) -> Tensor:
-    """Do what `read_taps` does, as one operator that torch.export does not look into."""
+    """Sample `x` for a deformable convolution, as one operator that is opaque to torch.export."""
     return read_taps(x, offset_map, stride)
 
 
 @read_taps_operator.register_fake
 def empty_taps(x: Tensor, offset_map: Tensor, stride: int) -> Tensor:
     """Return an empty tensor with the shape of the result of `read_taps`, which is all that tracing needs."""
-    return x.new_empty(x.shape[0], x.shape[1] * TAPS, *output_sides(x, stride))
+    return x.new_empty(x.shape[0], x.shape[1] * TAPS, *output_size(x, stride))
 
 
 def read_taps_in_onnx(x: Any, offset_map: Any, stride: int) -> Any:
-    """Add the ONNX operators that do what `read_taps` does at any input size, and return their result."""
+    """Emit the ONNX operators for `read_taps`, which samples `x` for a 3 × 3 deformable convolution.
+
+    `x` is (batch, channels, height, width), and the result is (batch, channels * 9, rows, columns). The batch
+    size, the height and the width may be dynamic.
+    """
     op = require("onnxscript").opset18
     rows, columns = ((op.Shape(x, start=axis, end=axis + 1) - 1) / stride + 1 for axis in (2, 3))
 
     def reshape(value: Any, *sizes: Any) -> Any:
-        """Return the value with this shape, in which a size of 0 keeps that of the same axis."""
+        """Emit a Reshape to `sizes`, which are integers or ONNX values. A 0 keeps the input's size there."""
         parts = [op.Constant(value_ints=[size]) if isinstance(size, int) else size for size in sizes]
         return op.Reshape(value, op.Concat(*parts, axis=0))
 
@@ -48,12 +52,15 @@ def read_taps_in_onnx(x: Any, offset_map: Any, stride: int) -> Any:
     mask = op.Sigmoid(reshape(logits, 0, 1, -1, columns))
 
     def grid_coordinates(axis: int) -> Any:
-        """Return the place of each moved tap, from −1 to 1: its y for axis 0, and its x for axis 1."""
+        """Return GridSample's y (axis 0) or x (axis 1) of each sampling position, in the range −1 to 1.
+
+        The shape is (batch, 9, rows, columns, 1).
+        """
         side = op.Cast(op.Gather(op.Shape(x), 2 + axis), to=require("onnx").TensorProto.FLOAT)
-        pixel_places = op.Reshape(op.Range(0.0, side, float(stride)), [-1, 1] if axis == 0 else [1, -1])
-        tap_places = op.Reshape(TAP_PLACES[axis], [TAPS, 1, 1])
-        places = pixel_places + tap_places + op.Gather(offsets, axis, axis=2)
-        return op.Unsqueeze((places * 2.0 + 1.0) / side - 1.0, [-1])
+        pixel_positions = op.Reshape(op.Range(0.0, side, float(stride)), [-1, 1] if axis == 0 else [1, -1])
+        tap_offsets = op.Reshape(TAP_OFFSETS[axis], [TAPS, 1, 1])
+        positions = pixel_positions + tap_offsets + op.Gather(offsets, axis, axis=2)
+        return op.Unsqueeze((positions * 2.0 + 1.0) / side - 1.0, [-1])
 
     grid = reshape(op.Concat(grid_coordinates(1), grid_coordinates(0), axis=-1), 0, -1, columns, 2)
     taps = op.GridSample(x, grid, align_corners=0, mode="bilinear", padding_mode="zeros") * mask
@@ -64,7 +71,7 @@ ONNX_TRANSLATIONS = {torch.ops.labrig.read_taps.default: read_taps_in_onnx}
 
 
 class ExportedDeformableConv(nn.Module):
-    """A block's deformable `conv2` with the layer for its offsets, computed through `read_taps_operator`."""
+    """An export-only replacement for a ResNet block's deformable `conv2` and its offset layer."""
 
     def __init__(self, block: Block) -> None:
         super().__init__()
@@ -77,7 +84,7 @@ class ExportedDeformableConv(nn.Module):
 
 
 def replace_deformable_convs(model: nn.Module) -> None:
-    """Put an ExportedDeformableConv in the place of each deformable convolution of a model's ResNet."""
+    """Replace the deformable convolutions of the model's ResNet with ExportedDeformableConv, in place."""
     for block in list(model.modules()):
         if isinstance(block, Block) and hasattr(block, "conv2_offset"):
             block.register_module("conv2", ExportedDeformableConv(block))

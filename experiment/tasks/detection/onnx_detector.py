@@ -16,10 +16,10 @@ from experiment.tasks.detection.detector import Detector, Size
 
 
 def probability_maps(session: OnnxSession, images: np.ndarray) -> np.ndarray:
-    """Return a detector's maps for normalised images of shape (batch, 3, height, width), whatever their size.
+    """Run an ONNX detector on normalised images (batch, 3, height, width), and return its probability maps.
 
-    The graph takes only sides that are multiples of the stride, so the images are padded and the maps cut
-    back.
+    The graph needs sides that are multiples of STRIDE, so the images are padded, and the maps are cropped
+    back to (batch, 1, height, width).
     """
     height, width = images.shape[-2:]
     if height % STRIDE or width % STRIDE:
@@ -28,10 +28,10 @@ def probability_maps(session: OnnxSession, images: np.ndarray) -> np.ndarray:
 
 
 class OnnxDetector(Detector):
-    """A detector that labrig exported, and whose processes and representer are all built in."""
+    """A text detector that runs an ONNX file without torch. Its processes and representer are built in."""
 
     def __init__(self, session: OnnxSession, processes: Sequence[Process], representer: Any) -> None:
-        # MakeICDARData only arranges labels, and after NormalizeImage it would be handed a tensor.
+        # MakeICDARData only rearranges labels, and after NormalizeImage it would be given a torch tensor.
         super().__init__(
             [process for process in processes if not isinstance(process, MakeICDARData)], representer
         )
@@ -48,7 +48,11 @@ class OnnxDetector(Detector):
         return probability_maps(self.session, self.normalize([sample["image"]]))[0, 0]
 
     def normalize(self, images: list[Any]) -> np.ndarray:
-        """Return the graph's input for the images of prepared samples, which are still 8-bit."""
+        """Return the preprocessed images as one normalised float batch for the ONNX graph.
+
+        NormalizeImage leaves the pixels as 8-bit values, and only attaches the `style` of normalisation,
+        which is applied here.
+        """
         if not (isinstance(images[0], Uint8Array) and images[0].style):
             raise InputError("the images are not normalised; end `processes` with NormalizeImage")
         return normalize_all([image.values for image in images], images[0].style)

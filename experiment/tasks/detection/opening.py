@@ -1,4 +1,4 @@
-"""Choosing the kind of detector for a source. Only the kinds that need torch import it."""
+"""Opening a text detector from any kind of model file. torch is imported only if the file needs it."""
 
 import logging
 from typing import Any
@@ -16,7 +16,11 @@ log = logging.getLogger("labrig")
 
 
 def open_detector(source: ModelSource, short_side: Any = None, device: str = "auto") -> Detector:
-    """Return the detector in a source. A `short_side` replaces the detector's own way to resize an image."""
+    """Load the text detector from a labrig model or a PaddleOCR ONNX file.
+
+    With `short_side`, each image's shorter side is scaled to that length, instead of the detector's own
+    resizing.
+    """
     if source.is_experiment or not source.onnx:
         from experiment.tasks.detection.torch_detector import open_torch_detector
 

@@ -1,4 +1,4 @@
-"""PaddleOCR's DB detectors as ONNX files, with the settings that RapidOCR 1.4 runs them with."""
+"""PaddleOCR's DBNet text detectors as ONNX files, with the settings that RapidOCR 1.4 runs them with."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from concern.errors import InputError
 from concern.files import display_path
 from concern.roles import Process, Sample
 from data.detection.augmenters import STRIDE, limit_enlargement
-from experiment.inference.onnx_session import OnnxSession, is_fixed
+from experiment.inference.onnx_session import OnnxSession, is_static
 from experiment.tasks.detection.detector import Size
 from experiment.tasks.detection.onnx_detector import OnnxDetector
 from structure.detection.representer import SegDetectorRepresenter
@@ -32,7 +32,7 @@ SHORTEST_SIDE = 736
 
 def is_paddle_detector(session: OnnxSession) -> bool:
     """Return whether a graph is from PaddlePaddle's converter, and gives one probability map for an image."""
-    if not session.is_signed_by_paddle:
+    if not session.is_from_paddle:
         return False
     output = session.output_for_blank_image(STRIDE, 2 * STRIDE)
     return output is not None and output.ndim == 4 and output.shape[1] == 1 and are_probabilities(output)
@@ -44,24 +44,31 @@ def are_probabilities(values: np.ndarray) -> bool:
 
 
 class DilatingRepresenter(SegDetectorRepresenter):
-    """A representer that widens the kernels by one pixel before it traces them, as RapidOCR does."""
+    """A representer that dilates the text mask by one pixel before finding contours, as RapidOCR does."""
 
     def kernels(self, probability: np.ndarray) -> np.ndarray:
         return cv2.dilate(super().kernels(probability), np.ones((2, 2), np.uint8))
 
 
 class PaddleDetector(OnnxDetector):
-    """A detector of PaddleOCR's. It has `processes` only if the user has chosen another way to resize."""
+    """A text detector that runs a PaddleOCR ONNX file.
+
+    It has `processes` only if the user has overridden its resizing.
+    """
 
     def __init__(self, session: OnnxSession, processes: Sequence[Process], representer: Any) -> None:
-        if any(map(is_fixed, session.inputs[0].shape[2:])):
+        if any(map(is_static, session.inputs[0].shape[2:])):
             raise InputError(
                 f"{display_path(session.path)} takes images of one size only; convert it with free sizes"
             )
         super().__init__(session, processes, DilatingRepresenter(**vars(representer)))
 
     def size_for(self, width: int, height: int) -> Size:
-        """Return the size at which the model sees an image: reduced if large, and then enlarged if small."""
+        """Return the (width, height) to which an image of this size is resized, by default as RapidOCR does.
+
+        The longer side is first reduced to at most LONGEST_SIDE, and the shorter side is then enlarged
+        towards SHORTEST_SIDE. Both sides are rounded to multiples of STRIDE.
+        """
         if self.processes:
             return super().size_for(width, height)
         size = (width, height)
@@ -74,7 +81,7 @@ class PaddleDetector(OnnxDetector):
         return super().prepare(image, size or self.size_for(image.shape[1], image.shape[0]), name)
 
     def normalize(self, images: list[Any]) -> np.ndarray:
-        """Return the graph's input for 8-bit images: BGR, from −1 to 1."""
+        """Return 8-bit BGR images as a float batch (batch, 3, height, width) in the range −1 to 1."""
         return cv2.dnn.blobFromImages(images, 1 / 127.5, mean=(127.5,) * 3)
 
 

@@ -1,4 +1,4 @@
-"""Finding a detector's plan in an experiment, in a checkpoint or in a safetensors file."""
+"""Finding how to build a detector's parts, from an experiment, a checkpoint or a safetensors file."""
 
 import logging
 from dataclasses import replace
@@ -31,15 +31,16 @@ log = logging.getLogger("labrig")
 
 IMAGE_INPUT = ImageInput("TextDetection", collate, {"lines": [], "filename": "", "data_id": ""})
 DEFAULT_SHORT_SIDE = 736
-# These change no image, and only training needs their maps.
+# These processes only create training targets, and leave the image unchanged.
 TARGET_MAKERS = (MakeSegDetectionData, MakeBorderMap)
 
 
 def find_plan(source: ModelSource, short_side: Any = None) -> DetectorPlan:
-    """Return the plan of the detector in any source but a lone ONNX file.
+    """Return how to build a detector's model, preprocessing and representer.
 
-    A `short_side` replaces the detector's own way to resize an image. An experiment takes only the weights
-    from an exported file, so a warning says where that file's settings differ.
+    The source is an experiment, a checkpoint or a safetensors file. `short_side` overrides the detector's own
+    resizing. If an experiment is given with an exported file, only that file's weights are used, and a
+    warning lists the settings in which they differ.
     """
     if source.is_experiment:
         plan = plan_from_experiment(source).with_short_side(short_side)
@@ -62,6 +63,11 @@ def find_plan(source: ModelSource, short_side: Any = None) -> DetectorPlan:
 
 
 def plan_from_experiment(source: ModelSource) -> DetectorPlan:
+    """Return how to build an experiment's detector.
+
+    The preprocessing is the `processes` under the key `task`, or else the part of the default loader's
+    processes that prediction needs.
+    """
     config = source.config
     structure = config.settings.structure
     representer = require_representer(structure.representer)
@@ -74,7 +80,7 @@ def plan_from_experiment(source: ModelSource) -> DetectorPlan:
 
 
 def plan_from_checkpoint(source: ModelSource) -> DetectorPlan:
-    """Return the plan in the experiment that a checkpoint records, whose parts must all be built in."""
+    """Return how to build a detector from the experiment stored in a checkpoint, with built-in parts only."""
     stored = source.stored_config
     representer = require_representer(stored.structure_plan("representer"))
     processes = declared_processes(stored.task_plan())
@@ -83,7 +89,7 @@ def plan_from_checkpoint(source: ModelSource) -> DetectorPlan:
         plan = DetectorPlan(None, representer, require_processes(planned_processes(datasets, IMAGE_INPUT)))
         processes = list(for_prediction(plan, stored.is_training_loader).processes)
     stored.warn_of_unread_packages()
-    # The user's overrides apply to the spec, as they do for an exported file.
+    # Going through a spec applies the user's overrides in the same way as for an exported file.
     spec = {
         "structure": stored.structure_settings("builder", "representer"),
         "processes": settings_for(processes),
@@ -109,9 +115,10 @@ def require_processes(processes: list[Any] | None) -> list[Any]:
 
 
 def for_prediction(plan: DetectorPlan, is_from_training: bool) -> DetectorPlan:
-    """Return the plan with only those of a loader's processes that prediction needs.
+    """Return the detector's plan without the data processes that only training needs.
 
-    Of training's processes, only the normalisation is kept, and the image is resized to a default size.
+    From a validation loader, only the processes that create targets are dropped. From a training loader
+    (`is_from_training`), only the normalisation is kept, and images are resized to DEFAULT_SHORT_SIDE.
     """
     if not is_from_training:
         processes = [process for process in plan.processes if component_of(process) not in TARGET_MAKERS]

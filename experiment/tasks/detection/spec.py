@@ -1,4 +1,4 @@
-"""The part of an experiment that a detector needs to predict, and its form in an exported file."""
+"""The settings that a detector needs for prediction, and the YAML spec that stores them in an export."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -43,12 +43,12 @@ class Spec:
 
 @dataclass(frozen=True)
 class DetectorPlan:
-    """The checked plans of a detector's parts.
+    """The validated constructor calls of a detector's parts, from which those parts can be built.
 
     Args:
-        builder: Builds the model. It is None for an ONNX file, which needs none.
+        builder: Builds the model. It is None for an ONNX file, which needs no PyTorch model.
         representer: Turns the model's map into regions.
-        processes: Prepare an image, in order.
+        processes: The transforms that preprocess an image, in order.
     """
 
     builder: Call | None
@@ -56,21 +56,21 @@ class DetectorPlan:
     processes: Sequence[Any]
 
     def build_parts(self, construction: Construction | None = None) -> tuple[list[Process], Any]:
-        """Return the built processes and the built representer.
+        """Build and return `(processes, representer)`, the detector's preprocessing and postprocessing.
 
-        An experiment gives its own `construction`.
+        Pass an experiment's `construction` to build them with that experiment's seed and flags.
         """
         construction = construction or lone_construction()
         return construction.build(list(self.processes)), construction.build(self.representer)
 
     def metadata(self) -> dict[str, str]:
-        """Return the metadata entries in which an exported file carries this plan."""
+        """Return the metadata entries that store this plan as YAML in an exported file."""
         structure = {"builder": settings_for(self.builder), "representer": settings_for(self.representer)}
         spec = {"structure": structure, "processes": settings_for(self.processes)}
         return {FORMAT_ENTRY: SPEC_FORMAT, SPEC_ENTRY: yaml.safe_dump(spec, sort_keys=False)}
 
     def with_short_side(self, side: Any) -> "DetectorPlan":
-        """Return a plan that scales an image's shorter side to `side`, or this plan if `side` is None."""
+        """Return a copy that resizes an image's shorter side to `side`, or this plan if `side` is None."""
         if side is None:
             return self
         try:
@@ -89,10 +89,10 @@ class DetectorPlan:
 
 
 def is_resizer(process: Any) -> bool:
-    """Return whether a process's plan is that of an AugmentDetectionData, which a forced size replaces.
+    """Return whether a planned process is an AugmentDetectionData, which `--image-short-side` replaces.
 
-    Raise InputError for a subclass that changes what it does to a sample, since replacing it would drop that
-    too.
+    Raise InputError for a subclass that overrides `compose` or `__call__`, since replacing it would silently
+    drop that custom behaviour.
     """
     component = getattr(process, "component", None)
     if not (isinstance(component, type) and issubclass(component, AugmentDetectionData)):
@@ -111,9 +111,10 @@ def is_resizer(process: Any) -> bool:
 def plan_from_spec(
     spec: dict[str, Any], source: ModelSource, users_names: Collection[str] = ()
 ) -> DetectorPlan:
-    """Check a spec that came in the source's file, with the source's overrides, and return its plan.
+    """Validate a weights file's detector settings (`spec`) with the user's overrides, and return the plan.
 
-    `users_names` are names that stood for the user's classes in the experiment, even if a built-in has them.
+    `users_names` are the names of the user's classes in the original experiment. A built-in component with
+    such a name is not used, since it would be the wrong class.
     """
     plans = check_stored_settings(
         spec, source.weights, source.overrides, source.shorthands, users_names, Spec
@@ -123,7 +124,10 @@ def plan_from_spec(
 
 
 def read_spec(export: ExportedFile, with_builder: bool) -> dict[str, Any]:
-    """Return the spec in the metadata of a detector that labrig exported, with or without its builder."""
+    """Return the settings (`structure` and `processes`) stored in the metadata of an exported detector.
+
+    The model's builder is included only if `with_builder` is true, since an ONNX file needs none.
+    """
     if export.entries.get(FORMAT_ENTRY, SPEC_FORMAT) != SPEC_FORMAT:
         raise export.newer_error()
     roles = ("builder", "representer") if with_builder else ("representer",)
@@ -139,7 +143,10 @@ def read_spec(export: ExportedFile, with_builder: bool) -> dict[str, Any]:
 
 
 def differences(export: ExportedFile, plan: DetectorPlan) -> list[str]:
-    """Return in words how an exported file's representer and processes differ from those of a plan."""
+    """Return phrases for a warning that say how an exported detector's settings differ from those in `plan`.
+
+    The representer and the processes are compared. An example is "`thresh` 0.3, not 0.5".
+    """
     spec = read_spec(export, with_builder=False)
     try:
         structure = check_stored_settings({"structure": spec["structure"]}, export.path)["structure"]
@@ -162,12 +169,16 @@ def differences(export: ExportedFile, plan: DetectorPlan) -> list[str]:
 
 
 def as_mapping(component: Any) -> dict[str, Any]:
-    """Return a component's settings as a mapping, even if they are only the name of its class."""
+    """Return a component's settings as a dict, expanding a bare class name to `{"class": name}`."""
     return component if isinstance(component, dict) else {"class": component}
 
 
 def canonical_process(settings: Any, export: ExportedFile) -> Any:
-    """Return a built-in process's settings in the spelling of `settings_for`, so they can be compared."""
+    """Return the settings of an exported file's data process in the canonical form of `settings_for`.
+
+    Equivalent spellings then compare equal. A user's process cannot be validated here, so it is only
+    shortened to its class name if it has no arguments.
+    """
     try:
         return settings_for(check_stored_settings({"processes": [settings]}, export.path)["processes"][0])
     except NeedsExperiment:

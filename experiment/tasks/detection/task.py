@@ -26,7 +26,7 @@ EXPORT_OPTIONS = [
 
 
 class DetectorTask(StandaloneTask):
-    """All of the task `detection` but its prediction from images, which the document reader adds."""
+    """The part of the task `detection` that opens and exports models. TextDetection adds prediction."""
 
     title = "text detectors"
 

@@ -35,8 +35,9 @@ class TorchDetector(Detector):
     Args:
         predict: Returns the model's prediction for a batch.
         plan: Has the processes and the representer.
-        source: Where the plan came from. An experiment builds the parts itself, with its seed and its flags.
-        device: Where `predict` wants its batch.
+        source: Where the plan came from. If it is an experiment, the parts are built with its seed and its
+            flags.
+        device: The device to which each batch is moved for `predict`.
     """
 
     def __init__(
@@ -78,7 +79,10 @@ class TorchDetector(Detector):
 
 
 def open_torch_detector(source: ModelSource, short_side: Any, device_name: str) -> TorchDetector:
-    """Return the detector of any source but a lone ONNX file. Its model is rewritten for speed."""
+    """Load a detector from an experiment, a checkpoint or a safetensors file, and optimise it for inference.
+
+    An experiment's weights may also be an ONNX file. `short_side` overrides the detector's own resizing.
+    """
     with preserving_generators():
         plan = find_plan(source, short_side)
     if source.onnx:
@@ -90,7 +94,7 @@ def open_torch_detector(source: ModelSource, short_side: Any, device_name: str) 
 
 
 def model_builder(source: ModelSource, plan: DetectorPlan) -> BuildModel:
-    """Return a function that builds the detector's model afresh, without its trained weights."""
+    """Return a function that builds the detector's model on a device, without its trained weights."""
     if source.is_experiment:
         return source.config.build_model_alone
     assert plan.builder
@@ -98,21 +102,30 @@ def model_builder(source: ModelSource, plan: DetectorPlan) -> BuildModel:
 
 
 def load_detector_model(source: ModelSource, plan: DetectorPlan, device: torch.device) -> nn.Module:
-    """Return the detector's model as it was trained, in eval mode."""
+    """Build the detector's model, load its trained weights, and return it in eval mode."""
     return load_trained_model(model_builder(source, plan), source.weights, device)
 
 
 def open_for_loader(source: ModelSource) -> Callable[[Any], Any] | None:
-    """Warn if an exported file's settings are not the experiment's. For an ONNX file, return what runs it."""
+    """Return a function that runs the source's ONNX detector on a loader's batch, for `predict --data`.
+
+    The result is None if the weights are not an ONNX file. In either case, warn if the exported file's
+    settings differ from the experiment's.
+    """
     if source.onnx:
         source.onnx.require_task(TASK_NAME, "a detector")
-    with suppress(InputError):  # The loader prepares its own images, so labrig need not know how.
+    # `find_plan` is called only for its warning. Its errors do not matter, since the loader does the
+    # preprocessing.
+    with suppress(InputError):
         find_plan(source)
     return partial(maps_for_batch, source.onnx.session()) if source.onnx else None
 
 
 def maps_for_batch(session: OnnxSession, batch: dict[str, Any]) -> torch.Tensor:
-    """Return what a detector's model would predict for a batch, computed by its ONNX file."""
+    """Run an ONNX detector on a loader's batch, and return probability maps (batch, 1, height, width).
+
+    If the batch is padded, `batch["unpadded"]` has the height and the width of each image before padding.
+    """
     images = batch["image"].numpy()
     if "unpadded" not in batch:
         return torch.from_numpy(probability_maps(session, images))

@@ -18,11 +18,14 @@ from experiment.tasks.documents.predictor import Predictor
 
 log = logging.getLogger("labrig")
 
-MOST_LISTED = 9
+MAX_LISTED_NAMES = 9
 
 
 def predict_documents(request: Request) -> None:
-    """Write the results for each input image or document, and at the end report the unreadable ones."""
+    """Run `labrig predict` with a text detector, and write result files for each input image or document.
+
+    Unreadable inputs are reported together at the end, in one InputError.
+    """
     flags = request.flags
     if flags.output:
         raise InputError("for text detectors, --output goes with --data; see `labrig predict --help`")
@@ -58,11 +61,12 @@ def predict_documents(request: Request) -> None:
 
 
 def load_predictor(request: Request) -> Predictor:
-    """Return a Predictor with the request's detector, and the recogniser and settings of its flags."""
+    """Return a Predictor for the request's detector, with the recogniser and settings from the flags."""
     flags = request.flags
     detector = open_detector(request.source, flags.image_short_side, flags.device)
     if getattr(detector.representer, "dest", "binary") != "binary":
-        # If the model has no such map, the error must come now, so that no image is blamed for it.
+        # `dest` selects one of the model's output maps. Try a blank image, so that a wrong `dest` fails now
+        # and is not blamed on an input image.
         detector.find([np.zeros((64, 64, 3), np.uint8)])
     return Predictor(
         detector,
@@ -77,7 +81,7 @@ def load_predictor(request: Request) -> Predictor:
 
 
 def warn_of_earlier_files(results: ResultFolder, files: list[Path]) -> None:
-    """Warn of what an earlier run left for these input files, and of labels that were not replaced."""
+    """Warn of stale results from an earlier run on these inputs, and of existing labels that were kept."""
     if stale_names := results.stale_names(files):
         log.warning(
             f"{display_path(results.folder)} still holds what an earlier run wrote for these images, "
@@ -94,5 +98,5 @@ def warn_of_earlier_files(results: ResultFolder, files: list[Path]) -> None:
 
 def short_list(names: list[str]) -> str:
     """Return the first few names with commas between them, and an ellipsis if there are more."""
-    text = ", ".join(names[:MOST_LISTED])
-    return f"{text}, …" if len(names) > MOST_LISTED else text
+    text = ", ".join(names[:MAX_LISTED_NAMES])
+    return f"{text}, …" if len(names) > MAX_LISTED_NAMES else text

@@ -1,4 +1,4 @@
-"""Scoring the regions that were found and read against the labelled ones, by outline and by text."""
+"""Scoring detection and recognition together, by comparing outlines and texts with the ground truth."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,16 +12,16 @@ from structure.detection.measurer import counts_of, rates
 
 @dataclass(frozen=True)
 class TextRules:
-    """The differences between two texts that do not count.
+    """Which differences to ignore when a recognised text is compared with the ground truth.
 
-    Accents are always composed, and a run of spaces is one.
+    Accents are always normalised to composed characters, and consecutive spaces count as one.
     """
 
     ignore_case: bool = False
     ignore_spaces: bool = False
 
     def normalize(self, text: str) -> str:
-        """Return the form of a text in which it is compared."""
+        """Return the text without the differences that these rules ignore, ready for comparison."""
         text = clean_text(text.casefold() if self.ignore_case else text)
         return text.replace(" ", "") if self.ignore_spaces else text
 
@@ -34,19 +34,20 @@ class TextRules:
 def score_transcripts(
     truths: Sequence[Transcript], results: Sequence[Transcript], rules: TextRules | None
 ) -> Scores:
-    """Return the scores of the outlines alone or, with `rules`, end to end.
+    """Score the detections (`results`) against the ground truth, and add the number of `images`.
 
-    They include the number of `images`.
+    Without `rules`, only outlines are compared. With `rules`, the texts must match too.
     """
     scores = score_end_to_end(truths, results, rules) if rules else score_outlines(truths, results)
     return {**scores, "images": len(truths)}
 
 
 def score_end_to_end(truths: Sequence[Transcript], results: Sequence[Transcript], rules: TextRules) -> Scores:
-    """Return the precision, recall, F-measure and counts over all images, judging outlines and texts.
+    """Return precision, recall, F-measure and counts over all images, where outline and text must match.
 
-    Regions are paired by their outlines. A pair whose texts differ is then both a miss and a false region. A
-    truth without text is set aside as `###` is, since nothing says what would be right there.
+    Regions are paired by their outlines. A pair whose texts differ counts as both a false negative and a
+    false positive. A ground-truth region without text is ignored, like one marked `###`, since its correct
+    text is unknown.
     """
     without_text = sum(not text.strip() for truth in truths for text in truth.texts)
     ignored = [[text.strip() in ("", IGNORED_TEXT) for text in truth.texts] for truth in truths]

@@ -1,4 +1,4 @@
-"""Finding the regions on pages: at the right scale, in reading order, and with a warning where one is due."""
+"""Detecting the regions on pages, at a scale that suits their text and in reading order."""
 
 import logging
 import math
@@ -23,13 +23,14 @@ from structure.detection.reading_order import reading_order
 
 log = logging.getLogger("labrig")
 
-LARGEST_PASS = 4_200_000  # An input of the model with more pixels than this is cut into tiles.
+LARGEST_PASS = 4_200_000  # A model input with more pixels than this is split into tiles.
 
 
 class RegionFinder:
-    """Runs a detector on pages. Threads may share one.
+    """Runs a text detector on pages. It is thread-safe.
 
-    Without `rescale`, every image is resized as the detector's processes say, whatever the size of its text.
+    With `rescale`, a page is run again at another scale if its text is too small or too large for the model.
+    Otherwise every image is resized as in validation.
     """
 
     def __init__(self, detector: Detector, rescale: bool) -> None:
@@ -45,34 +46,35 @@ class RegionFinder:
     ) -> list[list[Region]]:
         """Return the regions of each 8-bit BGR image in reading order.
 
-        `names` are the files' names, or empty.
+        `names` are the file names for warnings, and may be empty strings.
         """
         results = []
         for image, name, first_pass in zip(images, names, self.first_passes(images, names), strict=True):
             regions = self.ordered_regions(image, first_pass)
-            self.warn_of_pixels(image, name or "the image", first_pass.scale)
+            self.warn_if_dark_or_shrunk(image, name or "the image", first_pass.scale)
             if warn_if_sideways:
                 self.warn_if_sideways(image, name or "the image", regions)
             results.append(regions)
         return results
 
     def find_quietly(self, image: np.ndarray, name: str) -> list[Region]:
-        """Return one image's regions as `find` does, but with no warning, for a page that was seen before."""
+        """Return one image's regions as `find` does, but without warnings, for a rotated copy of a page."""
         return self.ordered_regions(image, *self.first_passes([image], [name]))
 
     def ordered_regions(self, image: np.ndarray, first_pass: DetectorPass) -> list[Region]:
         """Return an image's regions in reading order, from its first pass or from a better scale.
 
-        Another scale is tried only with `rescale`.
+        `first_pass` is the detector's run at validation's scale. Another scale is tried only if
+        `self.rescale` is set.
         """
         regions = self.rescaled_regions(image, first_pass) if self.rescale else first_pass.regions
         return [regions[index] for index in reading_order([region.points for region in regions])]
 
     def first_passes(self, images: Sequence[np.ndarray], names: Sequence[str]) -> list[DetectorPass]:
-        """Return a pass over each image at validation's scale.
+        """Return a DetectorPass (one run of the detector) for each image, at the scale that validation uses.
 
-        The passes that are sure to be needed are run here, in batches. Any other runs when its regions are
-        asked for.
+        Most passes are run here, in batches. A pass is left to run lazily if it needs tiles, or if it
+        enlarges the image so much that rescaling may not use it.
         """
         passes, batched_indices = [], []
         for index, (image, name) in enumerate(zip(images, names, strict=True)):
@@ -96,9 +98,10 @@ class RegionFinder:
         return self.detector.find([image], names=[name])[0]
 
     def rescaled_regions(self, image: np.ndarray, first_pass: DetectorPass) -> list[Region]:
-        """Return an image's regions at the scale that suits its text.
+        """Return an image's regions, detected at another scale if `first_pass` does not suit its text.
 
-        If the sizes of text that the detector finds cannot be measured, they are those of the first pass.
+        If the range of text heights that the detector handles cannot be measured, the regions of `first_pass`
+        are returned.
         """
         legibility = self.legibility()
         if legibility is None:
@@ -106,9 +109,9 @@ class RegionFinder:
         return regions_at_best_scale(self.detector, image, first_pass, legibility)
 
     def legibility(self) -> Legibility | None:
-        """Return the sizes of text that the detector finds, or None if they cannot be measured.
+        """Return the range of text heights that the detector handles well, or None if it cannot be measured.
 
-        This measures once.
+        It is measured on the first call, and then cached.
         """
         with self.legibility_lock:
             if self.can_tile and not self.is_measured:
@@ -116,8 +119,11 @@ class RegionFinder:
                 self.is_measured = True
             return self.measured_legibility
 
-    def warn_of_pixels(self, image: np.ndarray, name: str, scale: float) -> None:
-        """Warn if the image is almost black, or if `scale` reduces it much and rescaling is impossible."""
+    def warn_if_dark_or_shrunk(self, image: np.ndarray, name: str, scale: float) -> None:
+        """Warn if the image is almost black, or if shrinking it by `scale` may have lost small text.
+
+        The second warning is given only if rescaling is on but does not work with this detector.
+        """
         warn_if_dark(image, name)
         if self.rescale and scale < MUCH_REDUCED and not self.legibility():
             log.warning(
@@ -126,15 +132,15 @@ class RegionFinder:
             )
 
     def warn_if_sideways(self, image: np.ndarray, name: str, regions: list[Region]) -> None:
-        """Warn if the detector finds clearly more lines than `regions` with the page turned by 90 degrees."""
+        """Warn if the page, rotated by 90 degrees, has clearly more text lines than `regions` has."""
         find_outlines = partial(self.rescaled_outlines, name=name)
         if not is_sideways(image, [region.points for region in regions], find_outlines):
             return
-        # A size that was forced may be all that hid the lines.
+        # Without rescaling, the lines may have been missed only because of the scale, so test again with it.
         if self.rescale or is_sideways(image, find_outlines(image), find_outlines):
             log.warning(f"{name} seems to lie on its side, so its regions are unreliable; turn it upright")
 
     def rescaled_outlines(self, image: np.ndarray, name: str) -> list[np.ndarray]:
-        """Return an image's outlines at the scale that suits its text, even without `rescale`."""
+        """Return the outlines detected at the scale that suits an image's text, even if `rescale` is off."""
         (first_pass,) = self.first_passes([image], [name])
         return [region.points for region in self.rescaled_regions(image, first_pass)]

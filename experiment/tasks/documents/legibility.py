@@ -1,4 +1,4 @@
-"""The sizes of text that a detector can find, learnt by showing it the same words at each size."""
+"""Measuring which text heights a detector handles, by running it on the same words at several font sizes."""
 
 import math
 from collections.abc import Sequence
@@ -12,22 +12,22 @@ from structure.detection.shapes import Shapes
 
 WORDS = ("Overnight", "2041.38", "HARBOUR")  # Each gets a line, which suits detectors of words and of lines.
 SIZES = (8, 11, 16, 23, 32, 45, 64, 90)
-HALF_STEP = 2**0.25  # This factor leads half way from one of those sizes to the next.
-LEAST_OVERLAP = 0.5  # A word counts as found at this intersection over union.
-# A size is good, or usable, if its overlap is at least this share of the overlap at the model's best size.
-GOOD = 0.9
-USABLE = 0.7
+HALF_STEP = 2**0.25  # Each size is about √2 times the previous one, so this factor is half a step.
+MIN_IOU = 0.5  # Words count as found from this mean IoU (intersection over union).
+# A font size is good, or usable, if its IoU is at least this fraction of the IoU at the model's best size.
+GOOD_IOU_FRACTION = 0.9
+USABLE_IOU_FRACTION = 0.7
 
 
 @dataclass(frozen=True)
 class Legibility:
-    """The heights of text that a detector finds well, as heights of regions in the model's input.
+    """The range of text heights that a detector handles well, in pixels of the model's input.
 
     Args:
-        least: The least height at which it does well.
-        best: The height in the middle of those at which it does well.
-        most: The greatest height at which it does well.
-        most_usable: The greatest height at which it still finds text whole.
+        least: The minimum height at which it does well.
+        best: The geometric middle of the heights at which it does well.
+        most: The maximum height at which it does well.
+        most_usable: The maximum height at which it still finds words whole, and not in fragments.
     """
 
     least: float
@@ -37,14 +37,18 @@ class Legibility:
 
 
 def measure_legibility(detector: Detector) -> Legibility | None:
-    """Return the heights of text that a detector finds well, or None if it finds printed words at no size."""
+    """Return the range of text heights that a detector handles well, by testing it on rendered words.
+
+    The result is None if it does not find the words at any font size.
+    """
     overlaps, heights = np.array([try_size(detector, size) for size in SIZES]).T
-    if overlaps.max() < LEAST_OVERLAP:
+    if overlaps.max() < MIN_IOU:
         return None
-    good = np.flatnonzero(overlaps >= GOOD * overlaps.max())
-    usable = np.flatnonzero(overlaps >= USABLE * overlaps.max())
+    good = np.flatnonzero(overlaps >= GOOD_IOU_FRACTION * overlaps.max())
+    usable = np.flatnonzero(overlaps >= USABLE_IOU_FRACTION * overlaps.max())
 
     def height_above(index: int) -> float:
+        """Return the text height half-way to the next font size, or infinity for the largest size tested."""
         return math.inf if index == len(SIZES) - 1 else heights[index] * HALF_STEP
 
     return Legibility(
@@ -56,7 +60,11 @@ def measure_legibility(detector: Detector) -> Legibility | None:
 
 
 def try_size(detector: Detector, size: int) -> tuple[float, float]:
-    """Print the words at this size, and return the mean overlap and mean height of the regions found."""
+    """Render a few words at this font size, run the detector, and return `(mean IoU, mean detected height)`.
+
+    Each word is compared with the detected region that overlaps it most. Both values are 0 if nothing is
+    detected.
+    """
     sheet, pen = blank(7 * size, round(1.6 * size * len(WORDS)) + size)
     word_boxes = []
     for line, word in enumerate(WORDS):
@@ -77,7 +85,7 @@ def try_size(detector: Detector, size: int) -> tuple[float, float]:
 def box_overlaps(
     first_boxes: Sequence[Sequence[float]], second_boxes: Sequence[Sequence[float]]
 ) -> np.ndarray:
-    """Return the intersection over union of each first box with each second.
+    """Return the matrix of IoUs between each of `first_boxes` (rows) and each of `second_boxes` (columns).
 
     A box is (left, top, right, bottom).
     """

@@ -11,8 +11,8 @@ from experiment.tasks.documents.turning import crop_of, rotation_of
 class PredictedPage:
     """One page of a document, with its pixels and its regions.
 
-    It is read and searched when those are first asked for, so a damaged page spoils no other. `number` counts
-    from 1.
+    The pixels are read, and the text is detected, on first access, so a damaged page does not affect the
+    others. `number` is the page number, from 1.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class PredictedPage:
 
     @property
     def rotation(self) -> int:
-        """The degrees by which `image` was turned clockwise to be read: 0, 90, 180 or 270."""
+        """The degrees by which `image` was rotated clockwise to be read: 0, 90, 180 or 270."""
         return rotation_of(self.regions)
 
     def crops(self) -> list[np.ndarray]:

@@ -17,7 +17,7 @@ Item = TypeVar("Item")
 
 @dataclass
 class Outcome:
-    """What came of predicting on some files.
+    """A summary of predicting on a list of files.
 
     Args:
         written: The number of images and pages whose results were written.
@@ -31,9 +31,10 @@ class Outcome:
 
 
 def predict_files(predictor: Predictor, files: list[Path], results: ResultFolder) -> Outcome:
-    """Write each page's results as soon as it is done.
+    """Run the predictor on every page of the files, and write each page's results as soon as it is done.
 
-    While the model has one page, a thread reads the next, and another writes the one before.
+    While the model runs on one page, one thread reads the next page, and another writes the previous page's
+    results. Unreadable files and pages are listed in the returned Outcome.
     """
     outcome = Outcome()
     with (
@@ -44,6 +45,7 @@ def predict_files(predictor: Predictor, files: list[Path], results: ResultFolder
     ):
 
         def all_pages() -> Iterator[Page]:
+            """Yield the pages of all files, recording the files that cannot be opened."""
             for path in files:
                 try:
                     pages = pages_of(path, predictor.orientation, predictor.dpi)
@@ -51,13 +53,13 @@ def predict_files(predictor: Predictor, files: list[Path], results: ResultFolder
                     outcome.failures.append(str(error))
                     bar.update()
                 else:
-                    bar.total = (bar.total or 0) + len(pages) - 1
+                    bar.total = (bar.total or 0) + len(pages) - 1  # The bar counted this file as one page.
                     outcome.has_pdf |= any(page.dpi for page in pages)
                     yield from pages
 
         loads = ((page, reader.submit(page.read)) for page in all_pages())
         writing = None
-        for page, loading in one_ahead(loads):
+        for page, loading in prefetch_one(loads):
             bar.update()
             try:
                 image = loading.result()
@@ -74,8 +76,12 @@ def predict_files(predictor: Predictor, files: list[Path], results: ResultFolder
     return outcome
 
 
-def one_ahead(items: Iterable[Item]) -> Iterator[Item]:
-    """Yield each item only once the next has been taken, so that the work of making the next has begun."""
+def prefetch_one(items: Iterable[Item]) -> Iterator[Item]:
+    """Yield the items in order, always fetching one item ahead.
+
+    If fetching an item starts background work, such as reading a page, that work overlaps with the caller's
+    work on the previous item.
+    """
     waiting: list[Item] = []
     for item in items:
         yield from waiting

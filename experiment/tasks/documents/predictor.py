@@ -41,22 +41,23 @@ Picture = str | os.PathLike[str] | np.ndarray | Image.Image
 
 
 class Predictor:
-    """A trained text detector. Call it on an image for its regions, or on a list for a list of those.
+    """A trained text detector. Call it on an image for its regions, or on a list for each image's regions.
 
-    An image is a path, a Pillow image or an array. Threads may share one Predictor.
+    An image is a path, a Pillow image or an array. A Predictor is safe to use from several threads.
 
     Args:
         model: An exported file, a checkpoint, a run folder or an experiment. An ONNX file needs no torch.
         overrides: As for `load`, such as `{"structure.representer.box_thresh": 0.7}`.
-        recognizer: A model that gives each region its `text`: of the same kinds, or PaddleOCR's ONNX file.
-        dictionary: The file of characters for a PaddleOCR recogniser that does not hold its own.
-        turn: With a recogniser, turn a page that lies on its side or upside down before it is read.
-        short_side: Resize by the shorter side, in place of validation's way.
-        rescale: Resize an image anew if validation's way does not suit the size of its text.
-        dpi: The resolution at which a PDF's pages are drawn, and so the unit of their regions.
+        recognizer: A model that gives each region its `text`. It is named like `model`, or is a PaddleOCR
+            ONNX file.
+        dictionary: The file of characters for a PaddleOCR recogniser that does not include them.
+        turn: With a recogniser, rotate a page that is sideways or upside down before it is read.
+        short_side: Scale the shorter side to this length, instead of resizing as in validation.
+        rescale: Try another scale if validation's resizing does not suit the size of an image's text.
+        dpi: The resolution at which a PDF's pages are rendered, and so the unit of their coordinates.
         channels: The order of an array's colours: `bgr` as OpenCV reads them, or `rgb`.
         orientation: `upright` applies the EXIF rotation of a file or a Pillow image; `stored` does not.
-        batch_size: The most images of a list that are decoded and run at once.
+        batch_size: The maximum number of a list's images that are decoded and run at once.
         device: As for training. ONNX files run on the CPU.
     """
 
@@ -88,7 +89,7 @@ class Predictor:
         if not isinstance(model, str | os.PathLike | Detector):
             raise InputError(f"`model` is the path of a file or a run folder, not {type(model).__name__}")
         if not isinstance(model, Detector):
-            name = os.path.expanduser(model)  # noqa: PTH111 - A Path would drop the `./` that tells a file from a recipe.
+            name = os.path.expanduser(model)  # noqa: PTH111 - A Path would drop the `./` that marks a file name.
             source = ModelSource(name, [overrides] if isinstance(overrides, str) else overrides)
             model = open_detector(source, short_side, str(device))
         self.detector = model
@@ -128,14 +129,14 @@ class Predictor:
         return (PredictedPage(page.number or 1, page.read, partial(self.find_on, page)) for page in pages)
 
     def find_on(self, page: Page | str, image: np.ndarray) -> list[Region]:
-        """Return the regions on the pixels of one page. Errors and warnings name that page."""
+        """Return the regions in `image`, the pixels of `page`. Errors and warnings name that page."""
         with naming_file_in_errors(page):
             return self.find([image], [str(page)])[0]
 
     def find(self, images: list[np.ndarray], names: list[str]) -> list[list[Region]]:
         """Return the regions of each 8-bit BGR image, with their text if there is a recogniser.
 
-        Every image passes through here. `names` are the files' names, or empty texts.
+        Every image passes through here. `names` are the file names for messages, and may be empty strings.
         """
         return (self.reader or self.finder).find(images, names)
 
@@ -165,7 +166,10 @@ class Predictor:
         raise InputError(f"an image is a path, a NumPy array or a Pillow image, not {type(image).__name__}")
 
     def read_frame(self, image: Image.Image, frame: int) -> np.ndarray:
-        """Return the 8-bit BGR pixels of one frame of a Pillow image, and leave the image where it was."""
+        """Return the 8-bit BGR pixels of one frame (such as a TIFF page) of a Pillow image.
+
+        The image's current frame is restored afterwards.
+        """
         with keeping_frame(image):
             if frame != image.tell():
                 image.seek(frame)
@@ -182,7 +186,10 @@ def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
 def recognizer_for(
     model: str | os.PathLike[str] | Recognizer | None, dictionary: str | os.PathLike[str] | None, device: str
 ) -> Recognizer | None:
-    """Return the recogniser that Predictor's `recognizer` and `dictionary` name, or None without one."""
+    """Load the recogniser for Predictor's arguments `recognizer` (here `model`) and `dictionary`.
+
+    None, or an already loaded Recognizer, is returned unchanged.
+    """
     if dictionary is not None and not isinstance(model, str | os.PathLike):
         raise InputError(
             "--dictionary (`dictionary`) goes with --recognizer (`recognizer`); name the model too"
@@ -198,13 +205,13 @@ def recognizer_for(
 
 
 def name_of(image: Image.Image) -> Path:
-    """Return what messages call a Pillow image: its file, if it came from one."""
+    """Return the name of a Pillow image for messages: its file's path, if it came from a file."""
     return Path(getattr(image, "filename", "") or "the Pillow image")
 
 
 @contextmanager
 def keeping_frame(image: Image.Image) -> Iterator[None]:
-    """Put the caller's Pillow image back at its present frame after the block, and name it in any error."""
+    """Restore a multi-page Pillow image's current frame after the block, and name the image in any error."""
     with reporting_image_errors(name_of(image)):
         frame = image.tell()
         try:

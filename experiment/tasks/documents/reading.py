@@ -1,4 +1,4 @@
-"""Finding and reading the text on pages, each of which is turned upright first."""
+"""Detecting and recognising the text on pages, after rotating each page upright."""
 
 import logging
 from collections.abc import Sequence
@@ -17,9 +17,10 @@ log = logging.getLogger("labrig")
 
 
 class PageReader:
-    """Gives each region of a page its text.
+    """Detects the regions on a page, and recognises the text of each.
 
-    Threads may share one. Without `turn`, a page is read as it is given.
+    With `turn`, a sideways or upside-down page is rotated upright first. It is safe to use from several
+    threads.
     """
 
     def __init__(self, finder: RegionFinder, recognizer: Recognizer, turn: bool) -> None:
@@ -30,23 +31,23 @@ class PageReader:
     def find(self, images: Sequence[np.ndarray], names: Sequence[str]) -> list[list[Region]]:
         """Return the regions of each 8-bit BGR image with their text.
 
-        `names` are the files' names, or empty.
+        `names` are the file names for warnings, and may be empty strings.
         """
         regions_by_image = self.finder.find(images, names, warn_if_sideways=not self.turn)
         return [self.read_page(*page) for page in zip(images, names, regions_by_image, strict=True)]
 
     def read_page(self, image: np.ndarray, name: str, regions: list[Region]) -> list[Region]:
-        """Return a page's regions with their text, given those that were found on the page as it lies.
+        """Recognise the text of the `regions` detected on `image`, and return regions with that text.
 
-        If the page has to be turned, its regions are found anew, and their points are turned back onto
-        `image`.
+        If the page has to be rotated, its regions are detected again, and their points are mapped back to the
+        coordinates of `image`.
         """
         page = TurnedPage(image, 0, regions)
         if self.turn:
             page = turn_upright(page, partial(self.turn_page, image, name), self.recognizer)
         lines = [straighten_region(page.image, region.points) for region in page.regions]
         for number, line in enumerate(lines, 1):
-            if doubt := self.recognizer.doubt_about(line):
+            if doubt := self.recognizer.width_warning(line):
                 log.warning(f"region {number} of {name or 'the image'} {doubt}")
         turn_back = partial(turn_points, shape=page.image.shape, degrees=-page.rotation)
         return [
@@ -55,6 +56,6 @@ class PageReader:
         ]
 
     def turn_page(self, image: np.ndarray, name: str, rotation: int) -> TurnedPage:
-        """Return an image turned clockwise by `rotation` degrees, with the regions that are found on it."""
+        """Rotate an image clockwise by `rotation` degrees, and return it with its newly detected regions."""
         pixels = turn_image(image, rotation)
         return TurnedPage(pixels, rotation, self.finder.find_quietly(pixels, name))

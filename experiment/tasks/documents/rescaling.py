@@ -1,8 +1,8 @@
 """Choosing an image's scale by the size of its text.
 
-Text that is too small for a model gives thin regions or none, which says to enlarge the image. Text that is
-too large gives fragments of any size, which say nothing. So the size is always sought from a coarse scale
-upwards.
+Text that is too small for a model gives thin regions or none, which shows that the image must be enlarged.
+Text that is too large gives fragments of any size, which show nothing. So the search always starts at a small
+scale and works upwards.
 """
 
 import math
@@ -16,19 +16,20 @@ from experiment.tasks.documents.legibility import Legibility
 from experiment.tasks.documents.tiling import detect_in_tiles, largest_scale
 from structure.detection.shapes import Shapes, weighted_median
 
-ORDINARY_SCALES = (0.6, 2.0)  # Between these scales, validation's resizing neither hides nor invents much.
-MUCH_REDUCED = 0.25  # Below this scale, a lone region may be a whole paragraph.
-MANY_LINES = 8  # So many lines are no accident.
-SAME_SIZE = 1.3  # Two heights or scales within this ratio count as the same.
-COARSEST_SIDE = 24  # The search starts with the shorter side at this many pixels, about one line of text.
-MOST_ENLARGED = 4.0
+# Resizing by a factor in this range seldom loses text or causes false detections.
+ORDINARY_SCALES = (0.6, 2.0)
+MUCH_REDUCED = 0.25  # Below this scale, a single region may be a whole paragraph.
+MANY_LINES = 8  # This many detected lines are unlikely to be false detections.
+SAME_SIZE_RATIO = 1.3  # Two heights or scales within this ratio count as the same.
+START_SIDE = 24  # The search starts with the shorter side at this many pixels, about one line of text.
+MAX_ENLARGEMENT = 4.0
 
 
 class DetectorPass:
-    """One pass of a detector over an image at one scale. It runs when its regions are first asked for.
+    """One run of a detector on an image resized by `scale`. It runs when its regions are first accessed.
 
-    The results are kept by hand, since `cached_property` would make all threads wait for one lock in Python
-    3.11.
+    The results are cached by hand, since in Python 3.11 `cached_property` would make all threads wait for one
+    lock.
     """
 
     def __init__(self, scale: float, detect: Callable[[], list[Region]]) -> None:
@@ -39,7 +40,7 @@ class DetectorPass:
 
     @classmethod
     def at_scale(cls, detector: Detector, image: np.ndarray, scale: float) -> "DetectorPass":
-        """Return a pass over the image with both sides multiplied by `scale`."""
+        """Return a lazy run of the detector on the image, with both sides multiplied by `scale`."""
         height, width = (max(round(side * scale), 1) for side in image.shape[:2])
         return cls(scale, partial(detect_in_tiles, detector, image, (width, height)))
 
@@ -58,20 +59,21 @@ class DetectorPass:
 
     @property
     def text_height(self) -> float:
-        """The typical height of the text in the image's own pixels, or 0 if the pass found none.
+        """The typical height of the detected text in pixels of the original image, or 0 if none was found.
 
-        Long regions count for more, so specks do not decide.
+        It is a median weighted by the regions' lengths, so that specks have little effect.
         """
         shapes = self.shapes
-        # A lone upright line is more likely a whole column of text, run together.
+        # Unless there are many lines, a vertical line is probably a whole column of text merged into one
+        # region.
         is_counted = ~shapes.are_lines | shapes.are_level_lines | self.has_many_lines
         if not is_counted.any():
             return 0.0
         return weighted_median(shapes.thicknesses[is_counted], shapes.lengths[is_counted])
 
     @property
-    def seen_height(self) -> float:
-        """The typical height of the text in the pixels that the model was given."""
+    def input_text_height(self) -> float:
+        """The typical height of the detected text in pixels of the model's input, that is, after resizing."""
         return self.text_height * self.scale
 
     @property
@@ -82,64 +84,68 @@ class DetectorPass:
 def regions_at_best_scale(
     detector: Detector, image: np.ndarray, first_pass: DetectorPass, legibility: Legibility
 ) -> list[Region]:
-    """Return an image's regions at a scale that suits its text.
+    """Return an image's regions, detected at a scale that gives its text a height the model handles well.
 
-    They are those of the first pass, at validation's scale, unless that scale does not suit the text.
+    `first_pass` is the detector's run at validation's scale, and `legibility` is the range of good heights.
+    If the first pass looks doubtful, the text's true height is measured at increasing scales. The first pass
+    is kept unless that height shows its scale to be unsuitable.
     """
-    if first_pass.scale > ORDINARY_SCALES[1] or first_pass.seen_height > legibility.most_usable:
-        coarsest_scale = min(COARSEST_SIDE / min(image.shape[:2]), first_pass.scale)
-        start = DetectorPass.at_scale(detector, image, coarsest_scale)
+    if first_pass.scale > ORDINARY_SCALES[1] or first_pass.input_text_height > legibility.most_usable:
+        start_scale = min(START_SIDE / min(image.shape[:2]), first_pass.scale)
+        start = DetectorPass.at_scale(detector, image, start_scale)
     elif may_hide_text(first_pass, legibility):
         start = first_pass
     else:
         return first_pass.regions
     legible_pass = enlarge_until_legible(
-        detector, image, start, legibility, finest_scale=max(first_pass.scale, 1)
+        detector, image, start, legibility, max_scale=max(first_pass.scale, 1)
     )
     if not legible_pass or legibility.least <= legible_pass.text_height * first_pass.scale <= legibility.most:
         return first_pass.regions
     best_scale = legibility.best / legible_pass.text_height
-    scale = min(best_scale, max(MOST_ENLARGED, first_pass.scale), largest_scale(image))
+    scale = min(best_scale, max(MAX_ENLARGEMENT, first_pass.scale), largest_scale(image))
     if is_about_equal(scale, legible_pass.scale):
         return legible_pass.regions
     return DetectorPass.at_scale(detector, image, scale).regions
 
 
 def may_hide_text(detector_pass: DetectorPass, legibility: Legibility) -> bool:
-    """Return whether a pass reduced the image so far that its text may have been too small to find."""
+    """Return whether a run of the detector shrank the image so much that small text may have been missed."""
     if detector_pass.scale >= ORDINARY_SCALES[0]:
         return False
     is_doubtful = detector_pass.scale < MUCH_REDUCED and not detector_pass.has_many_lines
-    return detector_pass.seen_height < legibility.least or is_doubtful
+    return detector_pass.input_text_height < legibility.least or is_doubtful
 
 
 def enlarge_until_legible(
-    detector: Detector, image: np.ndarray, start: DetectorPass, legibility: Legibility, finest_scale: float
+    detector: Detector, image: np.ndarray, start: DetectorPass, legibility: Legibility, max_scale: float
 ) -> DetectorPass | None:
-    """Run the detector at ever larger scales, and return the first pass that shows the text's true height.
+    """Run the detector at increasing scales, and return the first run that reliably shows the text height.
 
-    A pass shows it if it finds many lines, or the same height as the pass before. The result is None if none
-    does.
+    The scales go from that of `start` up to `max_scale`. A run is reliable if it finds many lines, or
+    about the same height as the previous run. Its text must also be large enough for the model, unless the
+    scale cannot grow further. The result is None if no run qualifies.
     """
-    finest_scale = min(finest_scale, largest_scale(image))
+    max_scale = min(max_scale, largest_scale(image))
     current = start
     earlier_height = 0.0
     while True:
         is_reliable = current.has_many_lines or is_about_equal(current.text_height, earlier_height)
-        if is_reliable and current.seen_height >= legibility.least:
+        if is_reliable and current.input_text_height >= legibility.least:
             return current
-        # Any text would have left some trace at half of the finest scale.
-        if current.scale >= (finest_scale if current.text_height else finest_scale / 2):
+        # If nothing is detected at half of the largest scale, there is no text to find.
+        if current.scale >= (max_scale if current.text_height else max_scale / 2):
             return current if is_reliable else None
-        is_too_small = 0 < current.seen_height < legibility.least
-        step = min(max(legibility.best / current.seen_height, math.sqrt(2)), 3) if is_too_small else 2
+        is_too_small = 0 < current.input_text_height < legibility.least
+        # Aim for the best height with a step from √2 to 3 if the text is too small, and otherwise double.
+        step = min(max(legibility.best / current.input_text_height, math.sqrt(2)), 3) if is_too_small else 2
         earlier_height = current.text_height
-        current = DetectorPass.at_scale(detector, image, min(current.scale * step, finest_scale))
+        current = DetectorPass.at_scale(detector, image, min(current.scale * step, max_scale))
 
 
 def is_about_equal(first: float, second: float) -> bool:
-    """Return whether two heights or scales are within the ratio SAME_SIZE of each other.
+    """Return whether the larger of two heights or scales is less than SAME_SIZE_RATIO times the smaller.
 
-    Zero equals nothing.
+    The result is false if either is zero.
     """
-    return max(first, second) < SAME_SIZE * min(first, second)
+    return max(first, second) < SAME_SIZE_RATIO * min(first, second)

@@ -1,4 +1,4 @@
-"""Scoring result files against truth files, in the ICDAR competition's format."""
+"""Scoring result files against ground-truth files, in the ICDAR competition's format."""
 
 import logging
 import re
@@ -16,7 +16,7 @@ from experiment.tasks.documents.end_to_end import TextRules, score_transcripts
 
 log = logging.getLogger("labrig")
 
-LARGEST_ARCHIVE = 2**30  # This counts a zip file's bytes once it is unpacked.
+MAX_ARCHIVE_BYTES = 2**30  # This counts a zip file's bytes once it is unpacked.
 SCORE_OR_NOTHING = re.compile(r"(0\.\d{3,}|1\.0{3,})?")
 IMAGE_NAME = re.compile(
     r"(?:poly_gt_|gt_|res_)?(.*?)(?:\.(?:jpe?g|png|bmp|tiff?|webp))?\.(?:txt|csv)", re.I | re.S
@@ -26,9 +26,10 @@ IMAGE_NAME = re.compile(
 def score_files(
     truth: Path, results: Path, points: Points, encoding: str, rules: TextRules | None = None
 ) -> Scores:
-    """Return the scores of the result files in one folder or zip file against the truth files in another.
+    """Score the result files in one folder or zip file against the ground-truth files in another.
 
-    An image without a result file has no detections. With `rules`, the texts are compared too.
+    An image without a result file has no detections. `points` is the number of points in each ground-truth
+    row, or "any", or None to infer it. With `rules`, the texts are compared too.
     """
     truth_files, result_files = files_by_image(truth, encoding), files_by_image(results, encoding)
     if all(Path(name).name.startswith("res_") for name, _ in truth_files.values()):
@@ -63,10 +64,11 @@ def transcript_of(rows: list[LabelledRegion]) -> Transcript:
 
 
 def points_before_text(file_texts: list[str], truth_points: Points) -> Points:
-    """Return the `points` with which to read result rows that end in a text.
+    """Return how many points to expect in result rows of the form `x1,y1,…,text`: 4, "any" or None.
 
-    A text such as 12,50 looks like one more point, so the results are polygons only if most rows are long.
-    Otherwise the truths' setting holds if it can, and None has a row that could be either refused.
+    A text such as 12,50 looks like one more point. So the answer is "any" if most rows in `file_texts` have
+    numbers for more than four points. Otherwise it is the ground truth's setting if that is 4 or "any". None
+    makes the reader refuse an ambiguous row.
     """
     rows = [Row(line) for text in file_texts for _, line in numbered_lines(text)]
     if sum(row.has_extra_numbers for row in rows) > len(rows) / 2:
@@ -75,7 +77,10 @@ def points_before_text(file_texts: list[str], truth_points: Points) -> Points:
 
 
 def refuse_results_without_text(texts: list[str], results: Path) -> None:
-    """Raise InputError if every result row ends in a score or in nothing, and so has no text to compare."""
+    """Raise InputError if no result row has a recognised text, which end-to-end scoring needs.
+
+    `texts` has what follows the coordinates in each row. A detector alone writes a score there, or nothing.
+    """
     if texts and all(map(SCORE_OR_NOTHING.fullmatch, texts)):
         raise InputError(
             f"the rows in {results} have no text after their coordinates; "
@@ -84,7 +89,10 @@ def refuse_results_without_text(texts: list[str], results: Path) -> None:
 
 
 def files_by_image(place: Path, encoding: str) -> dict[str, tuple[str, str]]:
-    """Return the name and the text of each file of rows in a folder or a zip file, by its image's stem."""
+    """Return `{image stem: (file name, content)}` for the label or result files in a folder or a zip file.
+
+    For example, `gt_img1.txt` and `res_img1.txt` both have the image stem `img1`.
+    """
     files: dict[str, tuple[str, str]] = {}
     for name, text in texts_in(place, encoding):
         image = IMAGE_NAME.sub(r"\1", PurePosixPath(name.replace("\\", "/")).name)
@@ -97,7 +105,7 @@ def files_by_image(place: Path, encoding: str) -> dict[str, tuple[str, str]]:
 
 
 def texts_in(place: Path, encoding: str) -> Iterator[tuple[str, str]]:
-    """Yield the name and the text of each file of rows in a folder or a zip file."""
+    """Yield `(file name, content)` for each .txt or .csv file in a folder or a zip file."""
     if place.is_dir():
         files = [file for file in visible_files(place) if IMAGE_NAME.fullmatch(file.name)]
         yield from ((str(file), read_text(file, encoding)) for file in files)
@@ -108,8 +116,8 @@ def texts_in(place: Path, encoding: str) -> Iterator[tuple[str, str]]:
                 member for member in archive.infolist() if is_rows_file(PurePosixPath(member.filename).name)
             ]
             sizes = [member.file_size for member in members]  # zipfile never unpacks more than these.
-            if sum(sizes) > LARGEST_ARCHIVE or max(sizes, default=0) > LARGEST_FILE:
-                limits = f"{LARGEST_ARCHIVE >> 30} GiB, or {LARGEST_FILE >> 20} MiB for a file"
+            if sum(sizes) > MAX_ARCHIVE_BYTES or max(sizes, default=0) > LARGEST_FILE:
+                limits = f"{MAX_ARCHIVE_BYTES >> 30} GiB, or {LARGEST_FILE >> 20} MiB for a file"
                 raise InputError(f"{place} unpacks to more than the limit of {limits}")
             for member in members:
                 name = f"{place}/{member.filename}"
@@ -123,5 +131,5 @@ def texts_in(place: Path, encoding: str) -> Iterator[tuple[str, str]]:
 
 
 def is_rows_file(name: str) -> bool:
-    """Return whether a file has the name of a truth or a result, and is not hidden."""
+    """Return whether a file name is that of ground truth or results: a .txt or .csv that is not hidden."""
     return bool(IMAGE_NAME.fullmatch(name)) and not name.startswith(".")

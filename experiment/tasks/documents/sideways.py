@@ -1,18 +1,19 @@
-"""Noticing a page that lies on its side, without a recogniser."""
+"""Detecting that a page is sideways, without a recogniser."""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from experiment.tasks.documents.tiling import FAINTEST_INK
+from experiment.tasks.documents.tiling import MIN_INK_CONTRAST
 from structure.detection.shapes import Shapes
 
-# A line is long at this many times its thickness. A model seldom finds one across sideways text.
-LONG_LINE = 5
-FEWEST_LINES = 4
-CLEARLY_MORE = 1.3
-# On a page, at least this share of the pixels lies within so many grey levels.
-PAPER_SHARE = 0.6
+# A line counts as long above this ratio of length to thickness. Sideways text seldom gives a long horizontal
+# line.
+LONG_LINE_RATIO = 5
+MIN_LINES = 4
+CLEARLY_MORE_RATIO = 1.3
+# On paper, at least PAPER_FRACTION of the pixels lie within a range of PAPER_TONES grey levels.
+PAPER_FRACTION = 0.6
 PAPER_TONES = 48
 SAMPLES_PER_SIDE = 64
 
@@ -22,32 +23,37 @@ def is_sideways(
     outlines: Sequence[np.ndarray],
     find_outlines: Callable[[np.ndarray], Sequence[np.ndarray]],
 ) -> bool:
-    """Return whether a page shows clearly more long lines once it is turned by 90 degrees.
+    """Return whether a page has clearly more long horizontal lines of text once it is rotated by 90 degrees.
 
-    `outlines` are the regions of the page as it lies, and `find_outlines` finds those of the turned page.
-    Only a page on which few long, level lines were found is tried in that way.
+    `outlines` are the regions detected on the page as it is, and `find_outlines` runs the detector on an
+    image. That second run is skipped if most regions are already long horizontal lines, or if the image
+    neither has vertical lines nor looks like printed paper.
     """
     shapes = Shapes.of(outlines)
-    level_lengths = long_line_lengths(shapes, level=True)
-    if level_lengths.sum() > shapes.lengths.sum() / 2:
+    horizontal_lengths = long_line_lengths(shapes, horizontal=True)
+    if horizontal_lengths.sum() > shapes.lengths.sum() / 2:
         return False
-    has_upright_lines = len(long_line_lengths(shapes, level=False)) >= FEWEST_LINES
-    if not (has_upright_lines or (looks_like_paper(image) and np.ptp(image) > FAINTEST_INK)):
+    has_vertical_lines = len(long_line_lengths(shapes, horizontal=False)) >= MIN_LINES
+    if not (has_vertical_lines or (looks_like_paper(image) and np.ptp(image) > MIN_INK_CONTRAST)):
         return False
     turned_shapes = Shapes.of(find_outlines(np.ascontiguousarray(np.rot90(image))))
-    turned_lengths = long_line_lengths(turned_shapes, level=True)
-    return len(turned_lengths) >= FEWEST_LINES and turned_lengths.sum() > CLEARLY_MORE * level_lengths.sum()
+    turned_lengths = long_line_lengths(turned_shapes, horizontal=True)
+    return (
+        len(turned_lengths) >= MIN_LINES
+        and turned_lengths.sum() > CLEARLY_MORE_RATIO * horizontal_lengths.sum()
+    )
 
 
-def long_line_lengths(shapes: Shapes, level: bool) -> np.ndarray:
-    """Return the lengths of the long lines within 45 degrees of level or, without `level`, of upright."""
-    is_long = shapes.lengths > LONG_LINE * shapes.thicknesses
-    return shapes.lengths[is_long & ((np.abs(shapes.angles) <= 45) == level)]
+def long_line_lengths(shapes: Shapes, horizontal: bool) -> np.ndarray:
+    """Return the lengths of the long, thin regions that are roughly horizontal, or else roughly vertical."""
+    is_long = shapes.lengths > LONG_LINE_RATIO * shapes.thicknesses
+    return shapes.lengths[is_long & ((np.abs(shapes.angles) <= 45) == horizontal)]
 
 
 def looks_like_paper(image: np.ndarray) -> bool:
-    """Return whether most of an image has nearly one tone, and that tone is light."""
+    """Return whether most pixels of an image have nearly the same light shade, like a page's background."""
     row_step, column_step = (max(side // SAMPLES_PER_SIDE, 1) for side in image.shape[:2])
     tones = np.sort(image[::row_step, ::column_step].min(axis=2), axis=None)
-    count = int(PAPER_SHARE * len(tones))
+    count = int(PAPER_FRACTION * len(tones))
+    # In the sorted tones, values that are `count` apart span PAPER_FRACTION of the pixels.
     return bool((tones[count:] - tones[: len(tones) - count]).min() <= PAPER_TONES and tones[count] > 127)

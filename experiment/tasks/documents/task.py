@@ -45,10 +45,10 @@ PREDICT_OPTIONS = [
 
 @dataclass
 class TextDetection(DetectorTask):
-    """Finds the regions of text in images and documents, and with a recogniser reads them.
+    """Finds the regions of text in images and documents, and reads them if a recogniser is given.
 
     Args:
-        processes: What an 8-bit BGR image passes through; by default the validation dataset's.
+        processes: The transforms for an 8-bit BGR image; by default the validation dataset's.
     """
 
     processes: Sequence[Process] | None = None

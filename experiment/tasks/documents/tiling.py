@@ -1,6 +1,6 @@
-"""Detecting in bounded memory.
+"""Running a detector on a large image in tiles, to limit memory use.
 
-The tiles' maps are joined before regions are traced, so no seam cuts a region.
+The tiles' probability maps are joined before regions are extracted, so no region is split at a tile's border.
 """
 
 import math
@@ -14,44 +14,54 @@ from experiment.tasks.detection.detector import Detector, Region, Size
 
 TILE = 1024  # This is the side of the part of a tile's map that is kept.
 CONTEXT = 128  # The network sees this many more pixels on each side of that part.
-LARGEST_MAP = 64_000_000  # This counts pixels.
-FAINTEST_INK = 16  # An area that varies by fewer grey levels is blank.
+MAX_MAP_PIXELS = 64_000_000  # This counts pixels.
+MIN_INK_CONTRAST = 16  # An area that varies by fewer grey levels is blank.
 
 
 def largest_scale(image: np.ndarray) -> float:
-    """Return the scale at which the image's map would have LARGEST_MAP pixels."""
-    return math.sqrt(LARGEST_MAP / (image.shape[0] * image.shape[1]))
+    """Return the maximum factor by which an image may be resized, so that its probability map fits in memory.
+
+    At that scale the map has MAX_MAP_PIXELS pixels.
+    """
+    return math.sqrt(MAX_MAP_PIXELS / (image.shape[0] * image.shape[1]))
 
 
 def detect_in_tiles(detector: Detector, image: np.ndarray, size: Size) -> list[Region]:
-    """Return an image's regions in its own coordinates, found in tiles with the image stretched to `size`."""
+    """Resize an image to `size` (width, height), run the detector in tiles, and return the regions.
+
+    The regions are in the coordinates of the original image.
+    """
     height, width = image.shape[:2]
-    # Validation resizes linearly, but that would skip pixels of an image that is reduced to less than half.
+    # Validation resizes bilinearly, but that would skip pixels if the image shrinks to less than half.
     interpolation = cv2.INTER_AREA if size[1] < height / 2 else cv2.INTER_LINEAR
     pixels = cv2.resize(image, size, interpolation=interpolation)
     return detector.trace(tiled_map(detector, pixels), height, width)
 
 
 def tiled_map(detector: Detector, pixels: np.ndarray) -> np.ndarray:
-    """Return the probability map of 8-bit BGR pixels, computed tile by tile. Blank paper gets zeros."""
+    """Return the text probability map of an 8-bit BGR image, computed tile by tile.
+
+    Blank areas are skipped and get zeros. The model sees each tile with CONTEXT extra pixels on every side.
+    """
     probability = np.zeros(pixels.shape[:2], np.float32)
     for rows, columns in product(*map(tile_spans, probability.shape)):
         if not (inked_area := inked_part(pixels, rows, columns)):
             continue
-        seen_area = tuple(slice(max(span.start - CONTEXT, 0), span.stop + CONTEXT) for span in inked_area)
-        inked_within_seen = tuple(
+        input_area = tuple(slice(max(span.start - CONTEXT, 0), span.stop + CONTEXT) for span in inked_area)
+        inked_within_input = tuple(
             slice(inner.start - outer.start, inner.stop - outer.start)
-            for inner, outer in zip(inked_area, seen_area, strict=True)
+            for inner, outer in zip(inked_area, input_area, strict=True)
         )
-        seen_map = detector.probability(np.ascontiguousarray(pixels[seen_area]))
-        probability[inked_area] = seen_map[inked_within_seen]
+        input_map = detector.probability(np.ascontiguousarray(pixels[input_area]))
+        probability[inked_area] = input_map[inked_within_input]
     return probability
 
 
 def tile_spans(length: int) -> list[slice]:
-    """Return spans of about equal length that cover one side of an image.
+    """Return the slices, of about equal length, that split one side of an image into tiles.
 
-    They start on the network's grid, so that each tile computes what one large pass would.
+    Each starts at a multiple of the network's stride, so that a tile gives the same result as the whole image
+    would.
     """
     count = 1 if length <= TILE + 2 * CONTEXT else math.ceil(length / TILE)  # A lone tile needs no context.
     starts = [index * length // count // STRIDE * STRIDE for index in range(count)]
@@ -59,18 +69,23 @@ def tile_spans(length: int) -> list[slice]:
 
 
 def inked_part(pixels: np.ndarray, rows: slice, columns: slice) -> tuple[slice, slice] | None:
-    """Return the rows and the columns of a tile without its blank margins, or None if all of it is blank."""
+    """Return the row and column slices of the tile `pixels[rows, columns]` without its blank margins.
+
+    A pixel is blank if its colour is close to that of the tile's top left pixel. The result is None if the
+    whole tile is blank.
+    """
     tile = pixels[rows, columns]
     paper = tile[0, 0].astype(float)
-    is_paper = cv2.inRange(tile, paper - FAINTEST_INK, paper + FAINTEST_INK)
+    is_paper = cv2.inRange(tile, paper - MIN_INK_CONTRAST, paper + MIN_INK_CONTRAST)
     left, top, width, height = cv2.boundingRect(cv2.bitwise_not(is_paper))
     return (span_around_ink(rows, top, height), span_around_ink(columns, left, width)) if width else None
 
 
 def span_around_ink(span: slice, offset: int, length: int) -> slice:
-    """Return the part of a tile's span that holds ink of this `length` at this `offset`, with a margin.
+    """Narrow a tile's slice along one axis to the part that has ink (non-blank pixels), plus a margin.
 
-    The margin is room for a region to reach past its ink, as it does across a space between words.
+    The ink starts `offset` pixels into `span`, and is `length` pixels long. The margin lets a region extend
+    beyond its ink, as it does across a space between words. The start stays aligned to the network's stride.
     """
     start = span.start + max(offset - CONTEXT // 2, 0) // STRIDE * STRIDE
     return slice(start, min(span.start + offset + length + CONTEXT // 2, span.stop))

@@ -1,4 +1,4 @@
-"""Turning a page and its points clockwise, by 0, 90, 180 or 270 degrees."""
+"""Rotating a page and its points clockwise, by 0, 90, 180 or 270 degrees."""
 
 from collections.abc import Sequence
 
@@ -12,12 +12,15 @@ ROTATIONS = {90: cv2.ROTATE_90_CLOCKWISE, 180: cv2.ROTATE_180, 270: cv2.ROTATE_9
 
 
 def turn_image(image: np.ndarray, degrees: int) -> np.ndarray:
-    """Return the image turned clockwise by a multiple of 90 degrees."""
+    """Return the image rotated clockwise by a multiple of 90 degrees."""
     return cv2.rotate(image, ROTATIONS[degrees % 360]) if degrees % 360 else image
 
 
 def turn_points(points: np.ndarray, shape: Sequence[int], degrees: int) -> np.ndarray:
-    """Return where (x, y) points lie once their image, which has this `shape` now, is turned clockwise."""
+    """Return the new positions of (x, y) points when their image is rotated clockwise by `degrees`.
+
+    `shape` is the image's shape before the rotation, and `degrees` is a multiple of 90.
+    """
     height, width = shape[:2]
     for _ in range(degrees // 90 % 4):
         points = np.stack([height - points[:, 1], points[:, 0]], axis=1)
@@ -26,13 +29,13 @@ def turn_points(points: np.ndarray, shape: Sequence[int], degrees: int) -> np.nd
 
 
 def rotation_of(regions: Sequence[Region]) -> int:
-    """Return the degrees by which the page of these regions was turned to be read, or 0 without regions."""
+    """Return the degrees by which these regions' page was rotated for reading, or 0 without regions."""
     return regions[0].rotation if regions else 0
 
 
 def crop_of(image: np.ndarray, region: Region) -> np.ndarray:
     """Return a region's pixels, straightened and upright."""
-    if len(region.points) == 4 or not region.rotation:  # A box's corners tell which way is up.
+    if len(region.points) == 4 or not region.rotation:  # The order of a box's corners shows which way is up.
         return straighten_region(image, region.points)
     points = turn_points(region.points, image.shape, region.rotation)
     return straighten_region(turn_image(image, region.rotation), points)

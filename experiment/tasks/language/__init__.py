@@ -1,1 +1,1 @@
-"""The task of language models: going on from a prompt."""
+"""The task of language models: continuing a prompt."""

@@ -1,4 +1,4 @@
-"""Going on from prompts, with a model of bytes or a causal model of transformers."""
+"""Continuing prompts, with a byte-level model or a causal language model from transformers."""
 
 import logging
 import math
@@ -26,14 +26,14 @@ DEFAULT_TEMPERATURE = 0.8
 
 
 def continue_prompts(trained: LoadedModel, prompts: list[str], flags: Namespace) -> Iterator[dict[str, str]]:
-    """Yield each prompt with its continuation for `--output`, or without that flag print them as text."""
+    """Generate a continuation of each prompt. With `--output` yield it as a dict, and otherwise print it."""
     length = DEFAULT_LENGTH if flags.length is None else flags.length
     temperature = DEFAULT_TEMPERATURE if flags.temperature is None else flags.temperature
     if not (prompts and all(prompts)):
         raise InputError("give a text to go on from, or name a loader with --data")
     if length < 1 or not 0 <= temperature < math.inf:
         raise InputError("--length must be at least 1, and --temperature at least 0")
-    generate = generate_tokens if is_causal_transformer(trained.module) else generate_bytes
+    generate = continue_with_tokens if is_causal_transformer(trained.module) else continue_with_bytes
     for index, prompt in enumerate(prompts):
         continuation = generate(trained, prompt, length, temperature, index)
         if flags.output:
@@ -43,10 +43,9 @@ def continue_prompts(trained: LoadedModel, prompts: list[str], flags: Namespace)
 
 
 def byte_context(trained: LoadedModel) -> int:
-    """Return the most bytes that the model reads at once, or raise InputError if it is no model of bytes.
+    """Return the context length of a byte-level model, or raise InputError if the model is not byte-level.
 
-    A model of the user's that is scored on TextWindows reads bytes, and is given as many as one of those
-    windows.
+    A user's model counts as byte-level if its dataset is TextWindows, and its context is the window length.
     """
     if isinstance(trained.module, ByteTransformer):
         return trained.module.context
@@ -60,22 +59,30 @@ def byte_context(trained: LoadedModel) -> int:
 
 
 @torch.no_grad()
-def generate_bytes(trained: LoadedModel, prompt: str, length: int, temperature: float, index: int) -> str:
-    """Return the text of the `length` bytes that the model adds to the prompt with this index."""
+def continue_with_bytes(
+    trained: LoadedModel, prompt: str, length: int, temperature: float, index: int
+) -> str:
+    """Return the text of the `length` bytes that a byte-level model generates after the prompt.
+
+    `index` is the prompt's position among the prompts, and seeds the sampling.
+    """
     context = byte_context(trained)
-    start = prompt.encode(errors="surrogateescape")
-    if len(start) > context:
-        log.warning(f"the model reads only the last {context} of the prompt's {len(start)} bytes")
+    prompt_bytes = prompt.encode(errors="surrogateescape")
+    if len(prompt_bytes) > context:
+        log.warning(f"the model reads only the last {context} of the prompt's {len(prompt_bytes)} bytes")
 
     def model(batch: Any, training: bool) -> Any:
+        """Call the trained model or its ONNX file, with the signature that generation expects."""
         return trained.predict(batch)
 
     seed_globals(trained.config.seed, "prompt", index, device=trained.device)
-    return continued(model, start, context, length, temperature, trained.device).decode(errors="replace")
+    return continued(model, prompt_bytes, context, length, temperature, trained.device).decode(
+        errors="replace"
+    )
 
 
 def find_tokenizer(trained: LoadedModel) -> Any:
-    """Return the first `tokenizer` that any part of the usual loader is given, or raise InputError."""
+    """Build the first `tokenizer` argument anywhere in the default loader's config, or raise InputError."""
     for plan in calls_in(choose_loader(trained.config)):
         if tokenizer := plan.arguments.get("tokenizer"):
             return trained.build(tokenizer)
@@ -83,10 +90,13 @@ def find_tokenizer(trained: LoadedModel) -> Any:
 
 
 @torch.no_grad()
-def generate_tokens(trained: LoadedModel, prompt: str, length: int, temperature: float, index: int) -> str:
+def continue_with_tokens(
+    trained: LoadedModel, prompt: str, length: int, temperature: float, index: int
+) -> str:
     """Return the text of up to `length` tokens that transformers' `generate` adds to a prompt.
 
-    `index` is the prompt's number, from which the random draws are seeded.
+    `index` is the prompt's position among the prompts, and seeds the sampling. A `temperature` of 0 means
+    greedy decoding.
     """
     if trained.source.onnx:
         raise InputError("transformers generates with the model itself; use its checkpoint, not an ONNX file")

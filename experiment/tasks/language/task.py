@@ -1,4 +1,4 @@
-"""The task of going on from a prompt. `--help` imports this file, so it imports torch only inside methods."""
+"""The task of continuing a prompt. `--help` imports this file, so it imports torch only inside methods."""
 
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ PROMPT = Option("--prompt", action="append", metavar="TEXT", help="for a text th
 
 
 class TextGeneration(Task):
-    """Goes on from prompts, with a model of bytes or a causal model of transformers."""
+    """Continues prompts, with a byte-level model or a causal language model from transformers."""
 
     title = "language models"
     input_option = PROMPT

@@ -26,14 +26,16 @@ from structure.recognition.representer import CTCRepresenter
 
 log = logging.getLogger("labrig")
 
-LINES_AND_FRAMES = ((2, 16), (1, 2), (3, 37), (1, 300))  # The first is traced.
-# The tolerance is for log-probabilities, which show a fault even where the blank is all but certain.
+# These are the batch size and the number of output frames (time steps) of each example. The first is traced.
+LINES_AND_FRAMES = ((2, 16), (1, 2), (3, 37), (1, 300))
+# The tolerance applies to log-probabilities, which reveal an error even where the CTC blank is almost
+# certain.
 TOLERANCE = 1e-3
-IMPOSSIBLE = -20  # All classes below this log-probability are equally unlikely.
+MIN_LOG_PROBABILITY = -20  # Log-probabilities below this count as equal when an export is checked.
 
 
 def prepare_export(request: Request, output: Path) -> Exportable:
-    """Return the request's recogniser for the exporter, with its alphabet and its height as metadata."""
+    """Load the request's text recogniser for the exporter, with its alphabet and line height as metadata."""
     source = request.source
     if request.flags.data:
         raise InputError("a recogniser's graph needs no examples; leave --data out")
@@ -66,7 +68,10 @@ def prepare_export(request: Request, output: Path) -> Exportable:
 
 
 class LineToFrames(nn.Module):
-    """A recogniser's module as a function from prepared lines to the log-probabilities of their frames."""
+    """A wrapper whose `forward` is a recogniser's `read`, so that it can be exported.
+
+    It maps line images (batch, 1, height, width) to CTC log-probabilities (batch, frames, 1 + characters).
+    """
 
     def __init__(self, module: Any) -> None:
         super().__init__()
@@ -78,7 +83,7 @@ class LineToFrames(nn.Module):
 
 @torch.no_grad()
 def recognizer_graph(module: Any) -> Graph:
-    """Return the graph from `image` to `log_probabilities`, for any number of lines of any one width."""
+    """Return a recogniser's graph from `image` to `log_probabilities`, with dynamic batch size and width."""
     rng = torch.Generator().manual_seed(0)
     examples = []
     for lines, frames in LINES_AND_FRAMES:
@@ -90,7 +95,8 @@ def recognizer_graph(module: Any) -> Graph:
         {"image": {0: "batch", 3: "width"}, "log_probabilities": {0: "batch", 1: "frames"}},
         f"At {len(examples) - 1} other widths",
         tolerance=TOLERANCE,
-        floor=IMPOSSIBLE,
-        # Given the shapes, ONNX Runtime fuses the last sum and norm into a kernel that is slower on a CPU.
+        floor=MIN_LOG_PROBABILITY,
+        # With those shapes, ONNX Runtime fuses the last addition and norm into a kernel that is slower on a
+        # CPU.
         states_inner_shapes=False,
     )

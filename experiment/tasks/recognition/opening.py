@@ -1,4 +1,4 @@
-"""Choosing the kind of recogniser for a source. Only the kinds that need torch import it."""
+"""Opening a text recogniser from any kind of model file. torch is imported only if the file needs it."""
 
 from pathlib import Path
 
@@ -13,10 +13,14 @@ from experiment.tasks.recognition.recognizer import Recognizer
 
 
 def open_recognizer(source: ModelSource, dictionary: Path | None = None, device: str = "auto") -> Recognizer:
-    """Return the recogniser in a source. `dictionary` lists the characters of one of PaddleOCR's."""
+    """Load the text recogniser from a labrig model or a PaddleOCR ONNX file.
+
+    `dictionary` is the file that lists the characters of a PaddleOCR recogniser.
+    """
     export = None if source.is_experiment else source.onnx
     if export and export.task_name != TASK_NAME:
-        session = export.session(threads=1)  # A line is too small to share out, so each thread reads its own.
+        # One line is too small for intra-op parallelism, so several lines are read in parallel instead.
+        session = export.session(threads=1)
         if is_paddle_recognizer(session):
             return PaddleRecognizer(export, dictionary)
         raise InputError(

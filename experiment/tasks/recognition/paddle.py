@@ -10,57 +10,61 @@ from concern.errors import InputError
 from concern.files import display_path
 from concern.imaging.lines import WIDEST_LINE
 from experiment.inference.exported import ExportedFile
-from experiment.inference.onnx_session import OnnxSession, is_fixed, thread_count
+from experiment.inference.onnx_session import OnnxSession, is_static, thread_count
 from experiment.tasks.recognition.recognizer import Recognizer
 
-DEFAULT_HEIGHT = 48  # This holds since PP-OCRv3. Earlier files fix their own height.
-NARROWEST = 320  # The models are trained on lines that are padded to this width.
-LEAST_PROBABILITY = 1e-30
-LARGEST_DICTIONARY = 16 << 20
+DEFAULT_HEIGHT = 48  # This is the line height since PP-OCRv3. Earlier files have a static height.
+MIN_WIDTH = 320  # The models are trained on lines that are padded to this width.
+LOG_EPSILON = 1e-30
+MAX_DICTIONARY_BYTES = 16 << 20
 
 
 def is_paddle_recognizer(session: OnnxSession) -> bool:
-    """Return whether a graph is from PaddlePaddle's converter, and gives probabilities for each frame."""
-    if not session.is_signed_by_paddle:
+    """Return whether an ONNX graph is a PaddleOCR text recogniser.
+
+    It must come from PaddlePaddle's converter, and return probabilities of shape (batch, frames, classes).
+    """
+    if not session.is_from_paddle:
         return False
-    output = session.output_for_blank_image(DEFAULT_HEIGHT, NARROWEST)
+    output = session.output_for_blank_image(DEFAULT_HEIGHT, MIN_WIDTH)
     return output is not None and output.ndim == 3 and np.allclose(output.sum(axis=2), 1, atol=1e-2)
 
 
 class PaddleRecognizer(Recognizer):
-    """A recogniser of PaddleOCR's.
+    """A text recogniser that runs a PaddleOCR ONNX file.
 
-    Its characters come from the `dictionary` file, or else from its metadata.
+    Its characters come from the `dictionary` file, or else from the ONNX file's metadata.
     """
 
     def __init__(self, export: ExportedFile, dictionary: Path | None) -> None:
         self.session = export.session(threads=1)
         height, width = self.session.inputs[0].shape[2:]
-        if is_fixed(width):
+        if is_static(width):
             raise InputError(
                 f"{display_path(export.path)} takes lines of one width only; convert it with a free width"
             )
-        frames = self.session.output_for_blank_image(DEFAULT_HEIGHT, NARROWEST)
+        frames = self.session.output_for_blank_image(DEFAULT_HEIGHT, MIN_WIDTH)
         assert frames is not None
-        alphabet = read_alphabet(export, dictionary, frames.shape[2] - 1)
-        super().__init__(alphabet, height if is_fixed(height) else DEFAULT_HEIGHT, thread_count())
+        alphabet = read_alphabet(export, dictionary, frames.shape[2] - 1)  # One class is the CTC blank.
+        super().__init__(alphabet, height if is_static(height) else DEFAULT_HEIGHT, thread_count())
 
     def log_probabilities(self, line: np.ndarray) -> np.ndarray:
-        """Return the log-probabilities of a line's frames.
+        """Return the CTC log-probabilities for an 8-bit BGR image of a text line, as (frames, classes).
 
-        The graph takes the line as BGR from −1 to 1, with zeros after a short one.
+        The line is resized to the model's height, scaled to the range −1 to 1, and zero-padded on the right
+        if it is narrow.
         """
         width = min(math.ceil(self.height * line.shape[1] / line.shape[0]), WIDEST_LINE)
         pixels = cv2.dnn.blobFromImage(line, 1 / 127.5, (width, self.height), (127.5,) * 3)
-        padding = [(0, 0), (0, 0), (0, 0), (0, max(NARROWEST - width, 0))]
+        padding = [(0, 0), (0, 0), (0, 0), (0, max(MIN_WIDTH - width, 0))]
         (probabilities,) = self.session.run_images(np.pad(pixels, padding))
-        return np.log(probabilities + LEAST_PROBABILITY)
+        return np.log(probabilities + LOG_EPSILON)
 
 
 def read_alphabet(export: ExportedFile, dictionary: Path | None, count: int) -> list[str]:
-    """Return the `count` characters that a model tells apart, from a dictionary or else its metadata.
+    """Return a PaddleOCR model's `count` characters, from the `dictionary` file or else the model's metadata.
 
-    A dictionary has a character on each line. Most models add the space after those.
+    A dictionary has one character per line. Most models have one more class, which is the space.
     """
     origin = display_path(dictionary) if dictionary else "its metadata `character`"
     text = read_dictionary(dictionary) if dictionary else export.entries.get("character", "")
@@ -69,7 +73,7 @@ def read_alphabet(export: ExportedFile, dictionary: Path | None, count: int) -> 
             f"{display_path(export.path)} does not hold its alphabet; name the dictionary that it was "
             "trained with, such as ppocr_keys_v1.txt, with --dictionary (`dictionary`)"
         )
-    # Any other kind of line break may be one of the characters.
+    # `splitlines` would be wrong, since any other kind of line break may be one of the characters.
     characters = text.replace("\r\n", "\n").removesuffix("\n").split("\n")
     if count not in (len(characters), len(characters) + 1):
         raise InputError(
@@ -82,9 +86,9 @@ def read_alphabet(export: ExportedFile, dictionary: Path | None, count: int) -> 
 
 def read_dictionary(path: Path) -> str:
     try:
-        if path.stat().st_size > LARGEST_DICTIONARY:
+        if path.stat().st_size > MAX_DICTIONARY_BYTES:
             raise InputError(
-                f"{display_path(path)} passes a dictionary's limit of {LARGEST_DICTIONARY >> 20} MiB"
+                f"{display_path(path)} passes a dictionary's limit of {MAX_DICTIONARY_BYTES >> 20} MiB"
             )
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Finding a recogniser's model, and what its lines pass through, in an experiment or in a lone checkpoint."""
+"""Finding a recogniser's model and preprocessing, in an experiment or in a checkpoint without one."""
 
 from typing import Any
 
@@ -26,8 +26,10 @@ AUGMENTATIONS = (WearLine, ColorJitter, RandomBlur, JitterGeometry)
 
 
 def model_builder(source: ModelSource) -> BuildModel:
-    """Return a function that builds the recogniser's model afresh, without its trained weights."""
-    if source.has_config or source.export:  # An exported file holds no model, and `config` says so.
+    """Return a function that builds the recogniser's model on a device, without its trained weights."""
+    # An exported file does not describe its model. Without an experiment, `source.config` raises the right
+    # error.
+    if source.has_config or source.export:
         return source.config.build_model_alone
     try:
         builder = source.stored_config.structure_plan("builder")
@@ -43,9 +45,10 @@ def model_builder(source: ModelSource) -> BuildModel:
 
 
 def line_processes(source: ModelSource, height: int) -> list[Any]:
-    """Return the plans of the processes that a line passes through before it is scaled to `height`.
+    """Return the plans of the transforms to apply to a text line's image before it is scaled to `height`.
 
-    They are those that the key `task` lists, or else the usual loader's, less the built-in augmentation.
+    They are the `processes` under the key `task`, or else the default loader's without the built-in
+    augmentations.
     """
     image_input = ImageInput(
         "TextRecognition", CollateLines(height, {}), {"text": "", "filename": ""}, crops_files=True
@@ -68,10 +71,10 @@ def line_processes(source: ModelSource, height: int) -> list[Any]:
 
 
 def stored_processes(stored: StoredConfig, image_input: ImageInput) -> list[Any]:
-    """Return the plans of the processes in the loader that a checkpoint records. All must be built in.
+    """Return the plans of the processes of the loader stored in a checkpoint. All must be built in.
 
-    A recogniser prepares its lines itself, so a dataset of the user's that lists no `processes` is no
-    obstacle.
+    A recogniser resizes and normalises its lines itself, so a user's dataset is fine if it lists no
+    `processes`.
     """
     if not any("processes" in path for path, _ in leaves(stored.loader)):
         return []

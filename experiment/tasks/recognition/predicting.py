@@ -22,12 +22,15 @@ from experiment.tasks.recognition.recognizer import Recognizer
 log = logging.getLogger("labrig")
 
 LINES_AT_ONCE = 32
-# An image that is higher than this many pixels, and than half its width, is more likely a page than a line.
-TALLEST_LINE = 500
+# An image is probably a page if its height exceeds both this many pixels and half its width.
+MAX_LINE_HEIGHT = 500
 
 
 def predict_lines(request: Request) -> None:
-    """Write each input image's `filename`, `text` and `score`, and at the end report the unreadable ones."""
+    """Read the text of each input image, and write its `filename`, `text` and `score` as a line of JSON.
+
+    Unreadable images are reported together at the end, in one InputError.
+    """
     flags = request.flags
     if not request.inputs:
         raise InputError("name images of single lines after the recogniser, or a loader with --data")
@@ -46,7 +49,10 @@ def predict_lines(request: Request) -> None:
 
 
 def refuse_settings(source: ModelSource) -> None:
-    """Raise InputError if an override, or a flag that stands for one, was given with a file of weights."""
+    """Raise InputError if overrides, or flags that are short for them, come with a recogniser's weights file.
+
+    Without its experiment, a recogniser has no settings to override.
+    """
     if source.is_experiment:
         return
     names = list(source.overrides)
@@ -59,7 +65,10 @@ def refuse_settings(source: ModelSource) -> None:
 def readable_lines(
     paths: list[Path], recognizer: Recognizer, failures: list[str]
 ) -> Iterator[tuple[Path, np.ndarray]]:
-    """Yield each readable file with its 8-bit BGR pixels, and add the error of any other to `failures`."""
+    """Yield `(path, 8-bit BGR pixels)` for each image of a text line. Append read errors to `failures`.
+
+    Warn of an image that is nearly black, looks like a whole page, or is too wide for the recogniser.
+    """
     for path in paths:
         try:
             read_header(path)  # This refuses a PDF, and a file of several pages.
@@ -68,11 +77,11 @@ def readable_lines(
             failures.append(str(error))
             continue
         warn_if_dark(line, path)
-        if len(line) > max(TALLEST_LINE, line.shape[1] / 2):
+        if len(line) > max(MAX_LINE_HEIGHT, line.shape[1] / 2):
             log.warning(
                 f"{path} looks like a page, but is read as one line; "
                 "for pages, run `labrig predict DETECTOR FILES --recognizer MODEL`"
             )
-        elif doubt := recognizer.doubt_about(line):
+        elif doubt := recognizer.width_warning(line):
             log.warning(f"{path} {doubt}")
         yield path, line

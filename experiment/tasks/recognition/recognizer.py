@@ -1,4 +1,4 @@
-"""What every kind of recogniser does to turn the pixels of lines into their text.
+"""The base class of text recognisers, which turn images of single lines into text.
 
 Nothing here needs torch.
 """
@@ -14,12 +14,12 @@ from structure.recognition.decoding import Reading, decode
 
 
 class Recognizer(ABC):
-    """A model with its alphabet and its way to prepare a line. Threads may share one.
+    """A CTC text recognition model, with its alphabet and preprocessing. It is thread-safe.
 
     Args:
-        alphabet: The character of each class after the blank.
+        alphabet: The character of each class after the CTC blank, which is class 0.
         height: The height in pixels to which a line is scaled.
-        threads: How many lines are read at once.
+        threads: How many lines are read in parallel.
     """
 
     def __init__(self, alphabet: Sequence[str], height: int, threads: int = 1) -> None:
@@ -28,9 +28,9 @@ class Recognizer(ABC):
         self.threads = threads
 
     def read(self, lines: Sequence[np.ndarray]) -> list[Reading]:
-        """Return the text and the score of each 8-bit BGR line.
+        """Return the text and the confidence score for each 8-bit BGR image of a text line.
 
-        Each line goes through the model alone, so that no other line can change its text.
+        The lines are not batched, so that a line's result never depends on the other lines.
         """
         if self.threads == 1 or len(lines) < 2:
             return [self.read_line(line) for line in lines]
@@ -40,8 +40,11 @@ class Recognizer(ABC):
     def read_line(self, line: np.ndarray) -> Reading:
         return decode(self.log_probabilities(line), self.alphabet)
 
-    def doubt_about(self, line: np.ndarray) -> str | None:
-        """Return why a line's text may be wrong, as the end of a sentence about the line, or else None."""
+    def width_warning(self, line: np.ndarray) -> str | None:
+        """Return a warning if a line's image is so wide that it is squeezed for the model, or else None.
+
+        The warning has no subject, so that the caller can put the line's name in front.
+        """
         if line.shape[1] * self.height <= WIDEST_LINE * line.shape[0]:
             return None
         return (
@@ -50,4 +53,7 @@ class Recognizer(ABC):
 
     @abstractmethod
     def log_probabilities(self, line: np.ndarray) -> np.ndarray:
-        """Return an 8-bit BGR line's log-probabilities, as (frames, 1 + characters) with the blank first."""
+        """Return the CTC log-probabilities for an 8-bit BGR image of a text line.
+
+        The shape is (frames, 1 + characters), where a frame is a time step and class 0 is the blank.
+        """

@@ -26,7 +26,7 @@ class TextRecognition(StandaloneTask):
     """Reads the text of images that each show one line.
 
     Args:
-        processes: What an 8-bit BGR line passes through; by default the validation dataset's, less
+        processes: The transforms for an 8-bit BGR line; by default the validation dataset's, without
             augmentation.
     """
 

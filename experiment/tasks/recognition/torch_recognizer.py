@@ -48,7 +48,10 @@ class TorchRecognizer(Recognizer):
 
 
 class ProcessingRecognizer(Recognizer):
-    """Another recogniser between an experiment's data processes and its representer, as in validation."""
+    """A wrapper that adds an experiment's data processes before a recogniser, and its representer after it.
+
+    Lines are then preprocessed and decoded as they are in validation.
+    """
 
     def __init__(
         self, recognizer: Recognizer, processes: Sequence[Process], representer: CTCRepresenter
@@ -68,6 +71,7 @@ class ProcessingRecognizer(Recognizer):
         return self.recognizer.log_probabilities(image)
 
     def read_line(self, line: np.ndarray) -> Reading:
+        """Return a line's text and score, decoded by the experiment's representer as a batch of one."""
         frames = torch.from_numpy(self.log_probabilities(line))
         prediction = {
             "log_probabilities": frames[None],
@@ -79,7 +83,10 @@ class ProcessingRecognizer(Recognizer):
 
 
 def open_torch_recognizer(source: ModelSource, device_name: str) -> Recognizer:
-    """Return the recogniser of any source but a lone ONNX file, with its processes and representer."""
+    """Load a recogniser from an experiment or a checkpoint, together with its preprocessing and its decoder.
+
+    The experiment's weights may be an ONNX file. An ONNX file without an experiment is not handled here.
+    """
     recognizer: Recognizer
     if source.onnx:
         source.onnx.require_task(TASK_NAME, "a recogniser")
@@ -98,10 +105,10 @@ def open_torch_recognizer(source: ModelSource, device_name: str) -> Recognizer:
 
 
 def users_representer(source: ModelSource) -> CTCRepresenter | None:
-    """Return the experiment's representer if it is a subclass of CTCRepresenter, and otherwise None.
+    """Return the experiment's custom decoder (its representer) if it subclasses CTCRepresenter, or None.
 
-    Only such a subclass is known to take CTCRecognizer's prediction and to give a text and a score for each
-    line.
+    Only such a subclass is known to take CTCRecognizer's prediction and to return a text and a score for each
+    line. Any other representer is ignored with a warning.
     """
     plan = source.config.settings.structure.representer if source.has_config else None
     if plan is None or plan.component is CTCRepresenter:
@@ -118,7 +125,7 @@ def users_representer(source: ModelSource) -> CTCRepresenter | None:
 def load_recognizer_module(source: ModelSource, device: torch.device) -> Any:
     """Return the source's trained module in eval mode.
 
-    Raise InputError if it lacks what a recogniser must have.
+    Raise InputError if it lacks `read`, `alphabet` or `height`, which a text recogniser must have.
     """
     module = users_module(load_trained_model(model_builder(source), source.weights, device))
     if not all(hasattr(module, name) for name in ("read", "alphabet", "height")):
@@ -130,7 +137,10 @@ def load_recognizer_module(source: ModelSource, device: torch.device) -> Any:
 
 
 def open_for_loader(source: ModelSource) -> Callable[[Any], Any] | None:
-    """Return what runs the source's ONNX file in CTCRecognizer's place, or None without such a file."""
+    """Return a function that runs the source's ONNX recogniser on a loader's batch, for `predict --data`.
+
+    The result is None if the weights are not an ONNX file.
+    """
     if not source.onnx:
         return None
     source.onnx.require_task(TASK_NAME, "a recogniser")
@@ -138,7 +148,7 @@ def open_for_loader(source: ModelSource) -> Callable[[Any], Any] | None:
 
 
 def predict_batch(recognizer: OnnxRecognizer, batch: dict[str, Any]) -> dict[str, Any]:
-    """Return what CTCRecognizer would predict for a batch, computed by its ONNX file."""
+    """Run an ONNX recogniser on a padded batch of lines, and return a prediction like CTCRecognizer's."""
     # Each line is run alone, since padding would change its last frames.
     lines = [
         torch.from_numpy(recognizer.session.run_images(image[None, :, :, :width])[0])

@@ -1,4 +1,4 @@
-"""What `labrig predict --format` writes. `--help` imports this file, so it stays light."""
+"""The output formats of `labrig predict --format`. `--help` imports this file, so it imports nothing."""
 
 # These formats have a folder each. Only the writers that are asked for are imported, by module and class.
 WRITERS = {

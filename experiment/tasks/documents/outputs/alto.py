@@ -1,4 +1,4 @@
-"""ALTO 4, with a file for each page."""
+"""Writing OCR results as ALTO 4 XML, with a file for each page."""
 
 import zlib
 from pathlib import Path
@@ -15,9 +15,10 @@ NAMESPACE = "http://www.loc.gov/standards/alto/ns-v4#"
 
 
 class AltoWriter(Writer):
-    """Writes a file for each page.
+    """Writes an ALTO XML file for each page.
 
-    People correct ALTO files too, so each ends in a checksum, and is replaced only while that checksum holds.
+    People correct ALTO files by hand. So each file ends in a checksum, and is overwritten only if that
+    checksum shows it to be unedited.
     """
 
     def write(self, result: PageResult) -> None:
@@ -35,7 +36,7 @@ class AltoWriter(Writer):
 
 
 def checksum_comment(content: bytes) -> bytes:
-    """Return the XML comment that ends a file with this content. All such comments have one length."""
+    """Return the XML comment with the checksum of `content`, which ends the file. Its length is constant."""
     return f"<!-- CRC-32 as labrig wrote it: {zlib.crc32(content):08x} -->\n".encode()
 
 
@@ -61,7 +62,7 @@ def description_element(result: PageResult) -> Element:
 
 
 def page_element(result: PageResult) -> Element:
-    """Return the `Page` element, with a `TextBlock` for each line of regions that stand side by side."""
+    """Return ALTO's `Page` element, with a `TextBlock` for each row of side-by-side regions."""
     width, height = result.size
     number = result.page.number or 1
     page = Element("Page", ID="page", PHYSICAL_IMG_NR=str(number), WIDTH=str(width), HEIGHT=str(height))
@@ -76,7 +77,7 @@ def page_element(result: PageResult) -> Element:
 
 
 def line_element(region: Region, name: str) -> Element:
-    """Return a region's `TextLine`, with the id `name`, the outline and a `String` for each word."""
+    """Return ALTO's `TextLine` for a region, with the id `name`, the outline and a `String` for each word."""
     line_box = Box.around([region.points])
     line = Element("TextLine", position(line_box), ID=name)
     points = " ".join(f"{x},{y}" for x, y in region.points.tolist())
@@ -91,6 +92,6 @@ def line_element(region: Region, name: str) -> Element:
 
 
 def position(box: Box) -> dict[str, str]:
-    """Return ALTO's attributes for the place and the size of a box."""
+    """Return ALTO's attributes for the position and the size of a box."""
     width, height = box.right - box.left, box.bottom - box.top
     return {"HPOS": str(box.left), "VPOS": str(box.top), "WIDTH": str(width), "HEIGHT": str(height)}

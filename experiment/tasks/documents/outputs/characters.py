@@ -1,4 +1,4 @@
-"""Replacing the characters that an alphabet or a file's name may hold, but that a format cannot."""
+"""Replacing characters that may occur in recognised text or a file name, but that output formats forbid."""
 
 import re
 
@@ -9,6 +9,6 @@ UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 def printable(text: str | None) -> str:
     """Return a text as one line that XML and HTML allow.
 
-    Tabs and line breaks become spaces, other control characters become U+FFFD, and spaces at the ends go.
+    Tabs and line breaks become spaces, other control characters become U+FFFD, and the ends are stripped.
     """
     return UNPRINTABLE.sub("\ufffd", BREAKS.sub(" ", text or "")).strip()

@@ -24,11 +24,14 @@ log = logging.getLogger("labrig")
 
 CROP_NAME = re.compile(r"\d{4,}\.png")
 RESULT_NAME = re.compile(r"(res_.*?)(?:\.txt|\.json|\.png|_crops)")
-LONGEST_STEM = 180  # So many bytes leave room in a file's name for the page's number.
+LONGEST_STEM = 180  # This many bytes leave room in a file name for the page number.
 
 
 def formats_in(flags: Sequence[str], has_text: bool) -> list[str]:
-    """Return the formats that the values of `--format` name, each once, or `rows` if they name none."""
+    """Return the distinct formats in the comma-separated values of `--format`, or by default `["rows"]`.
+
+    `has_text` says whether a recogniser is used, which the format `text` requires.
+    """
     names = [name.strip().lower() for flag in flags for name in flag.split(",")]
     for name in names:
         if name not in FORMATS:
@@ -45,7 +48,7 @@ def make_writer(format_name: str, folder: Path) -> Writer:
 
 
 class ResultFolder:
-    """Writes the files of each page. The files of a whole document are complete when the `with` block ends.
+    """Writes each page's result files. Files for a whole document are complete when the `with` block ends.
 
     Args:
         folder: Where the files go.
@@ -105,9 +108,9 @@ class ResultFolder:
             )
 
     def name_for(self, page: Page) -> str:
-        """Return a name for a page's files that no other page has.
+        """Return a unique name for a page's result files, such as `res_scan` or `res_report_p2`.
 
-        Warn if it is not the one that is expected.
+        Warn if the name had to be changed, because it was taken or is not a portable file name.
         """
         stem = f"{short_stem(page.path)}_p{page.number}" if page.number else f"res_{page.path.stem}"
         name = self.page_names(stem, "")
@@ -122,15 +125,16 @@ class ResultFolder:
 
     @property
     def suffix(self) -> str:
-        """The suffix by which a warning names a page's results."""
+        """The file suffix to show in a warning about a page's results."""
         if "rows" in self.formats:
             return ".txt"
         return ".json" if "json" in self.formats else ".*"
 
     def document_of(self, page: Page) -> str:
-        """Return the name for the files of a page's document.
+        """Return the unique name of a page's document, for the formats that write one file per document.
 
-        It is new unless the page follows one of its file.
+        A page keeps the previous page's document name if it is a later page of the same file. Otherwise it
+        starts a new document.
         """
         previous = self.previous_page
         self.previous_page = page
@@ -142,12 +146,12 @@ class ResultFolder:
         return self.document
 
     def claim_path(self, name: str) -> Path:
-        """Return the path of a file in the folder, and note that this run writes it."""
+        """Return the path of a file in the folder, and record that this run writes that file."""
         self.written_names.add(name)
         return self.folder / name
 
     def stale_names(self, files: list[Path]) -> list[str]:
-        """Return the names of an earlier run's results for these input files that were not replaced."""
+        """Return the names of an earlier run's results for these inputs that this run did not overwrite."""
         stems = set(map(short_stem, files))
         return [
             entry.name
@@ -159,22 +163,23 @@ class ResultFolder:
 
 
 def short_stem(path: Path) -> str:
-    """Return `res_` and an input file's stem, safe on any system and with room for a page's number."""
+    """Return `res_` plus an input file's stem, as a portable file name that leaves room for a page number."""
     return safe_name(f"res_{path.stem}").encode()[:LONGEST_STEM].decode(errors="ignore")
 
 
 def label_stem(name: str) -> str:
-    """Return the name of a page's results without `res_`, since labels have their image's name.
+    """Return a page's result name without the prefix `res_`, since label files are named after their image.
 
-    The prefix stays before a dot or a space, as a file that starts with one would not be read back.
+    The prefix is kept before a dot or a space, since a file whose name starts with one would not be read
+    back.
     """
     return re.sub(r"^res_(?![.\s])", "", name)
 
 
 def write_crops(folder: Path, image: np.ndarray, regions: list[Region]) -> None:
-    """Write each region's pixels to a file that is named after its row, from 1.
+    """Write each region's pixels to `0001.png`, `0002.png` and so on, in the order of the result file's rows.
 
-    The crops of an earlier run are removed, as they would match no row.
+    The crops of an earlier run are removed, since they would not match the new rows.
     """
     for old_file in make_folder(folder, "--result-dir").iterdir():
         if CROP_NAME.fullmatch(old_file.name):

@@ -1,4 +1,4 @@
-"""hOCR 1.2, with a file for each document. It is both HTML and XML, as Tesseract's is."""
+"""Writing OCR results as hOCR 1.2, a file per document. Like Tesseract's, each is both HTML and XML."""
 
 import os
 import re
@@ -28,12 +28,13 @@ HEAD = """\
 </head>
 <body>
 """
-# These characters would end a property or its string, or are no text. hOCR has no escapes, but takes a URL's.
+# These characters would end a property or its string, or are not printable. hOCR has no escape syntax of its
+# own, so they are percent-encoded as in a URL.
 UNSAFE_IN_PATH = re.compile(r'[%";\\\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]')
 
 
 class HocrWriter(Writer):
-    """Adds each page to its document's file, which appears when the document is whole."""
+    """Appends each page to its document's hOCR file, which appears only when the document is complete."""
 
     document = ""
 
@@ -50,7 +51,7 @@ class HocrWriter(Writer):
 
 @contextmanager
 def hocr_file(path: Path, title: str) -> Iterator[BinaryIO]:
-    """Give a file that holds the head of an hOCR document, and end that document after the block."""
+    """Open an hOCR file and write its header. After the block, write the closing tags and save it."""
     with atomically(path) as file:
         file.write(HEAD.format(title=escape(printable(title)), version=__version__).encode())
         yield file
@@ -58,7 +59,7 @@ def hocr_file(path: Path, title: str) -> Iterator[BinaryIO]:
 
 
 def page_element(result: PageResult) -> Element:
-    """Return a page's `ocr_page`, with an `ocr_par` for each line of regions and an id on every element."""
+    """Return hOCR's `ocr_page` element, with an `ocr_par` per row of regions and an id on every element."""
     number = result.page.number or 1
     dpi = result.page.dpi
     image = UNSAFE_IN_PATH.sub(lambda match: quote(os.fsencode(match[0])), result.page.path.as_posix())

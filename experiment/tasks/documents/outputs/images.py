@@ -1,4 +1,4 @@
-"""The image that goes with a page's pre-labels."""
+"""Saving a page's image next to its pre-labels, which are predictions to be corrected in a labelling tool."""
 
 from pathlib import Path
 
@@ -14,10 +14,10 @@ SUFFIXES = {"JPEG": ".jpg", "MPO": ".jpg", "PNG": ".png"}  # Every labelling too
 
 
 def save_image(result: PageResult, folder: Path) -> str | None:
-    """Put the page's image into `folder`, and return its file's name.
+    """Save the page's image in `folder` for a labelling tool, and return the file's name.
 
-    If a different image has that name, which may have labels of its own, nothing is written and the result is
-    None.
+    If a different image already has that name, it may have labels of its own. Nothing is then written, and
+    the result is None.
     """
     suffix, content = encode_image(result)
     path = folder / f"{result.stem}{suffix}"
@@ -29,10 +29,10 @@ def save_image(result: PageResult, folder: Path) -> str | None:
 
 
 def encode_image(result: PageResult) -> tuple[str, bytes]:
-    """Return the suffix and the content of an image file for the page.
+    """Return `(suffix, bytes)` of an image file that shows the page in a labelling tool.
 
-    That is the original file if all tools show it alike, and otherwise the pixels that the model saw. Tools
-    differ on EXIF rotations, transparency and 16 bits.
+    The original file is used if all tools display it in the same way. They differ on EXIF rotation,
+    transparency and 16-bit images, so in other cases the pixels that the model saw are encoded.
     """
     page = result.page
     suffix = ".png"

@@ -30,9 +30,9 @@ LIST_END = b"\n]\n"
 
 
 class LabelStudioWriter(Writer):
-    """Adds each page that the folder does not have yet, as an image and as one of Label Studio's tasks.
+    """Adds each page that is not yet in the folder, as an image and a Label Studio task with predictions.
 
-    A later run writes another file of tasks, for its new images only, so that none is imported twice.
+    A later run writes a separate task file for its new images only, so that no image is imported twice.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -49,7 +49,8 @@ class LabelStudioWriter(Writer):
             return
         if not (config := self.folder / "config.xml").exists():
             write_text(config, CONFIG)
-        # The path starts above the results, so that one server on any machine can show several runs.
+        # The path is relative to the parent of the results folder, so one server on any machine can show
+        # several runs.
         place = (self.images / image).relative_to(self.folder.parent.parent).as_posix()
         prediction: dict[str, Any] = {"model_version": "labrig", "result": list(entries_of(result))}
         if scores := [entry["score"] for entry in prediction["result"]]:
@@ -59,9 +60,9 @@ class LabelStudioWriter(Writer):
 
 
 def entries_of(result: PageResult) -> Iterator[dict[str, Any]]:
-    """Yield the entries of a page's prediction: each region's outline, label and any text, with one id.
+    """Yield a page's Label Studio entries: each region's outline, label and any text, which share an id.
 
-    Label Studio takes points in percent of the image's sides.
+    Label Studio expects points as percentages of the image's width and height.
     """
     width, height = result.size
     for number, region in enumerate(result.regions, 1):
@@ -85,9 +86,9 @@ def entries_of(result: PageResult) -> Iterator[dict[str, Any]]:
 
 
 def append_task(path: Path, task: dict[str, Any]) -> None:
-    """Add a task to a file's JSON list.
+    """Append a Label Studio task to the JSON list in a file, creating the file if necessary.
 
-    The list is whole after each task, so a run that is stopped loses none.
+    The file is valid JSON after each call, so an interrupted run loses no tasks.
     """
     entry = json.dumps(task, ensure_ascii=False).encode() + LIST_END
     if not path.exists():

@@ -11,7 +11,7 @@ VERSION = "5.0.0"  # The files have the layout of this version of LabelMe.
 
 
 class LabelMeWriter(Writer):
-    """Adds each page that the folder has no labels for yet. A shape's label is its text."""
+    """Writes an image and a LabelMe file for each page that has none yet. A polygon's label is its text."""
 
     def write(self, result: PageResult) -> None:
         path = self.folder / f"{result.stem}.json"

@@ -16,7 +16,7 @@ from structure.detection.representer import clockwise
 
 
 class Box(NamedTuple):
-    """An upright rectangle, in whole pixels."""
+    """An axis-aligned rectangle, in integer pixels."""
 
     left: int
     top: int
@@ -33,7 +33,7 @@ class Box(NamedTuple):
 def lines_of(result: PageResult) -> list[list[Region]]:
     """Return the page's lines in reading order.
 
-    A line is the regions that stand side by side on the upright page.
+    Each line is a list of the regions that are side by side when the page is upright.
     """
     upright = [turn_points(region.points, result.image.shape, region.rotation) for region in result.regions]
     return [[result.regions[index] for index in line] for line in reading_lines(upright)]
@@ -42,11 +42,11 @@ def lines_of(result: PageResult) -> list[list[Region]]:
 def words_of(region: Region) -> Iterator[tuple[str, Box]]:
     """Yield each word of a region's text with its box.
 
-    The boxes are estimates: each character takes an equal share of the region's length.
+    The boxes are estimates, which assume that all characters are equally wide.
     """
     text = printable(region.text)
     corners = corners_of(region)
-    starts, ends = corners[[0, 3]], corners[[1, 2]]
+    starts, ends = corners[[0, 3]], corners[[1, 2]]  # These are the left edge and the right edge of the text.
     for word in re.finditer(r"[^ ]+", text):
         sides = np.concatenate([starts + (ends - starts) * place / len(text) for place in word.span()])
         yield word[0], Box.around([sides.clip(region.points.min(axis=0), region.points.max(axis=0))])

@@ -1,7 +1,7 @@
 """Pre-labels for PPOCRLabel: a folder of images, with a line of labels for each.
 
 That tool keeps a model's labels in Cache.cach. It rewrites Label.txt with only the images that a person has
-checked, so pre-labels that were there alone would be lost when it first closes.
+checked, so pre-labels stored only in Label.txt would be lost when the tool first closes.
 """
 
 import json
@@ -31,7 +31,7 @@ class PPOCRLabelWriter(Writer):
         labels = ", ".join(map(label_json, result.regions))
         line = f"{self.folder.name}/{image}\t[{labels}]\n"
         append_line(self.folder / CACHE, line)
-        # Once the tool has opened the folder, Label.txt is the tool's.
+        # Once PPOCRLabel has opened the folder, it manages Label.txt itself.
         if not (self.folder / STATES).exists():
             append_line(self.folder / LABELS, line)
 
@@ -45,14 +45,14 @@ def label_json(region: Region) -> str:
 def as_json_string(text: str) -> str:
     """Return a text as a JSON string in which the first letter of each `true`, `false` and `null` is escaped.
 
-    PPOCRLabel turns those words into Python's, even inside a text.
+    PPOCRLabel replaces those words with `True`, `False` and `None`, even inside a string.
     """
     string = json.dumps(text, ensure_ascii=False)
     return JSON_WORDS.sub(lambda word: f"\\u{ord(word[0][0]):04x}{word[0][1:]}", string)
 
 
 def stems_in(path: Path) -> set[str]:
-    """Return the stems of the images that a file of labels has a line for. The file need not exist."""
+    """Return the stems of the images listed in a PPOCRLabel label file, which need not exist."""
     if not path.exists():
         return set()
     with path.open(encoding="utf-8", errors="replace") as lines:
@@ -60,7 +60,7 @@ def stems_in(path: Path) -> set[str]:
 
 
 def append_line(path: Path, line: str) -> None:
-    """Add a line to a file, after a line break if an editor has left the last line without one."""
+    """Append a line to a file. If the file's last line lacks its line break, add that first."""
     with path.open("a+b") as file:
         file.seek(max(file.tell() - 1, 0))
         if file.read(1) not in (b"", b"\n"):

@@ -12,9 +12,9 @@ from structure.detection.representer import result_rows
 
 
 def as_rows(regions: list[Region], has_text: bool) -> str:
-    """Return a row for each region: its coordinates and then its score.
+    """Return the content of a page's result file, with a row `x1,y1,…,score` for each region.
 
-    With `has_text`, the text takes the score's place, as in the ICDAR competition's end-to-end results.
+    With `has_text`, the recognised text replaces the score, as in the ICDAR competition's end-to-end results.
     """
     if has_text:
         return "".join(f"{row_with_text(region)}\n" for region in regions)
@@ -22,9 +22,10 @@ def as_rows(regions: list[Region], has_text: bool) -> str:
 
 
 def row_with_text(region: Region) -> str:
-    """Return a region's coordinates and its text as one row.
+    """Return a region as the row `x1,y1,…,text`.
 
-    The text is bare, as in label files. It is quoted only if it would be misread, as 12,50 is for a point.
+    As in label files, the text is not normally quoted. It is quoted only if it would be misread, as 12,50
+    would be mistaken for another point.
     """
     coordinates = ",".join(map(str, region.points.ravel().tolist()))
     text = printable(region.text)
@@ -38,7 +39,8 @@ def row_with_text(region: Region) -> str:
 def as_json(result: PageResult, has_text: bool) -> str:
     """Return the content of a page's JSON file.
 
-    Only a document's page has `page`, and only a PDF's has `dpi`.
+    The key `page` is present only for a page of a document, and `dpi` only for a PDF. `has_text` says whether
+    a recogniser was used, which adds the page's `rotation`.
     """
     page = result.page
     width, height = result.size

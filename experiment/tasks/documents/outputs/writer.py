@@ -18,8 +18,8 @@ class PageResult:
         page: Where the page came from.
         image: Its 8-bit BGR pixels, on which the regions lie.
         regions: In reading order.
-        stem: The name for this page's files, which no other page of the run has.
-        document: The name for the files that hold all pages of its document, which no other document has.
+        stem: The name for this page's files, unique within the run.
+        document: The name for the files that contain all pages of its document, unique within the run.
     """
 
     page: Page
@@ -35,10 +35,10 @@ class PageResult:
 
 
 class Writer:
-    """Writes one format, in a folder of its own. Pages come in order, less any that could not be read.
+    """The base class that writes one format into its own folder. Readable pages arrive in order.
 
     Attributes:
-        open_files: The files of the present document, which the caller closes at the end.
+        open_files: The open files of the current document, which the caller closes at the end.
         skipped_pages: The stems of the pages that were not written, since that might undo a person's
             corrections.
     """
@@ -49,4 +49,5 @@ class Writer:
         self.skipped_pages: list[str] = []
 
     def write(self, result: PageResult) -> None:
+        """Write one page's results in this format."""
         raise NotImplementedError
