@@ -17,7 +17,7 @@ import labrig
 from concern.tensors import to_device
 from experiment.config import ExperimentConfig
 from structure.detection.icdar import match
-from structure.detection.measurer import counts_of, rates
+from structure.detection.measurer import count_matches, scores_from_counts
 from structure.detection.representer import SegDetectorRepresenter
 
 HEIGHTS = (736, 896, 1024, 1152)
@@ -60,7 +60,7 @@ def scores_at(growth: dict[str, Any], thresh: float) -> list[float]:
             match(labels["polygons"], labels["ignore_tags"], [*compress(regions, np.array(scores) >= least)])
             for regions, scores, labels in candidates
         ]
-        return rates(counts_of(matchings))["fmeasure"]
+        return scores_from_counts(count_matches(matchings))["fmeasure"]
 
     return list(map(fmeasure, BOX_THRESHES))
 

@@ -55,7 +55,7 @@ def is_installed(library: str) -> bool:
 
 
 @contextmanager
-def explaining_torch(subject: str) -> Iterator[None]:
+def explaining_missing_torch(subject: str) -> Iterator[None]:
     """If the block fails to import torch, raise an InputError which says that `subject` needs torch.
 
     labrig depends on torch, but a user who only runs ONNX files may have installed it with `--no-deps`. The

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from concern.config.slots import NoEffect, Objection
+from concern.config.markers import NoEffect, Objection
 from concern.interval import Interval
 from concern.roles import Writer
 from concern.writers import TensorBoardWriter, WandbWriter

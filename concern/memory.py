@@ -38,3 +38,15 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """Pause the garbage collector in the block, and then exempt all existing objects from later collections.
+
+    A large import or a trace creates a great many objects, which every full collection would scan again,
+    including the one at exit. Only commands use this, since a cycle among those objects is never freed.
+    """
+    with collector_paused():
+        yield
+        gc.freeze()

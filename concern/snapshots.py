@@ -21,7 +21,7 @@ GENERATOR_TYPES = (random.Random, np.random.Generator, np.random.RandomState, to
 GLOBAL_GENERATORS = (random.seed.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
 
 
-def is_own_generator(value: Any) -> bool:
+def is_unmanaged_generator(value: Any) -> bool:
     """Return whether the value is a random generator or `itertools.count` that labrig does not reseed.
 
     That excludes the global generators, which labrig reseeds, and `random.SystemRandom`, which has no state.

@@ -59,7 +59,7 @@ def load_pickled_tensors(path: Path, first_bytes: bytes, lazily: bool, checks: b
         checks: Verify the checksums, if the file is a zip archive.
     """
     is_archive = zipfile.is_zipfile(path)
-    if is_archive and checks and not has_sound_checksums(path):
+    if is_archive and checks and not has_valid_checksums(path):
         raise zipfile.BadZipFile
     try:
         if path.suffix == ".safetensors":  # Given this path, torch.load would assume the safetensors format.
@@ -74,7 +74,7 @@ def load_pickled_tensors(path: Path, first_bytes: bytes, lazily: bool, checks: b
         ) from None
 
 
-def has_sound_checksums(file: Path | BinaryIO) -> bool:
+def has_valid_checksums(file: Path | BinaryIO) -> bool:
     """Return whether a torch.save archive matches its CRC checksums, which torch.load does not verify.
 
     An archive that was saved without checksums counts as valid.

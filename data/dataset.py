@@ -1,7 +1,8 @@
 """The base of the built-in datasets, whose samples pass through a list of data processes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -45,3 +46,17 @@ class ProcessedDataset(ABC):
         if type(self).draw_sample is not ProcessedDataset.draw_sample:  # A subclass's override must run.
             return self.draw_sample(index, rng)
         return run_processes(self.processes, self.load(index), rng)
+
+
+def load_unprocessed(dataset: Any, index: int, is_unprocessed: Callable[[Any], bool]) -> Any:
+    """Return a dataset's sample as it is before any data process, or None if the dataset cannot give that.
+
+    A built-in dataset loads it without its processes. A user's dataset is indexed, and its `load(index)` is
+    called only if `is_unprocessed` rejects that sample, since a method of that name may do something else.
+    """
+    if isinstance(dataset, ProcessedDataset):
+        return dataset.load(index)
+    sample = dataset[index]
+    if is_unprocessed(sample):
+        return sample
+    return dataset.load(index) if hasattr(dataset, "load") else None

@@ -64,6 +64,11 @@ class ReadsInputs(Protocol):
         """Turn a command-line argument of `labrig predict RUN`, such as a path, into a sample."""
 
 
+class LoadsUnprocessed(Protocol):
+    def load(self, index: int) -> Any:
+        """Return a detection sample before its data processes, for scoring and for cutting out its lines."""
+
+
 class Surveys(Protocol):
     def survey(self, dataset: Any) -> Any:
         """Read every sample of `dataset` for `labrig check --data`, and return a report.

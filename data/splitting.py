@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field, NonNegativeInt
 
+from concern.config.markers import Objection
 from concern.config.plan import Call, calls_in
-from concern.config.slots import Objection
 from concern.errors import InputError
 from concern.roles import Dataset
 from concern.seeding import generator

@@ -33,10 +33,10 @@ from experiment.settings_view import ExperimentView
 # These flags choose the run or checkpoint that a single command continues, so config.yaml omits them.
 ONE_TIME_FLAGS = ("resume", "version")
 
-Given = str | Path | Mapping[str, Any]  # This is a file, a run folder, a recipe's name, or a dict.
+ExperimentSource = str | Path | Mapping[str, Any]  # This is a file, a run folder, a recipe's name, or a dict.
 
 
-def locate_sources(source: Given | Sequence[Given]) -> list[FileOrDict]:
+def locate_sources(source: ExperimentSource | Sequence[ExperimentSource]) -> list[FileOrDict]:
     """Return an experiment's sources as a list of dicts and absolute paths of files."""
     sources = [source] if isinstance(source, str | Path | Mapping) else source
     if not sources:
@@ -88,7 +88,7 @@ class ExperimentConfig:
 
     def __init__(
         self,
-        source: Given | Sequence[Given],
+        source: ExperimentSource | Sequence[ExperimentSource],
         overrides: Overrides = (),
         shorthands: Callable[[Peek], Iterable[Override]] | None = None,
         flags: Mapping[str, Any] | None = None,

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, NonNegativeInt, PositiveInt
 
-from concern.config.slots import Objection, Role
+from concern.config.markers import Objection, Role
 from concern.errors import suggest
 from concern.files import safe_name
 from concern.interval import Duration

@@ -59,9 +59,9 @@ def __getattr__(name: str) -> Any:
     """Import and return a public name when it is first used."""
     if name not in _MODULES:
         raise AttributeError(f"module 'labrig' has no attribute {name!r}")
-    from concern.extras import explaining_torch
+    from concern.extras import explaining_missing_torch
 
-    with explaining_torch(f"labrig.{name}"):
+    with explaining_missing_torch(f"labrig.{name}"):
         return getattr(importlib.import_module(_MODULES[name]), name)
 
 

@@ -1,7 +1,6 @@
 """The command line. Nothing heavy is imported until the arguments are parsed, so `--help` is fast."""
 
 import argparse
-import gc
 import importlib
 import re
 import signal
@@ -13,14 +12,14 @@ from typing import NoReturn
 
 from concern import __version__
 from concern.errors import InputError, RunError, nearest, suggest
-from concern.extras import explaining_torch
+from concern.extras import explaining_missing_torch
 from concern.other_tools import SETTINGS
 from concern.parent_process import exit_with_launcher
 from concern.stdio import print_message, redirect_to_null, reopen_closed_stdio
 from experiment.distributed import BASE_PORT
 from experiment.inference.task_flags import add_task_options
 from labrig import flags
-from labrig.db_flags import add_idle_flags, report_idle_flags
+from labrig.db_flags import add_ignored_flags, report_ignored_flags
 
 COMMANDS = {
     "train": "train an experiment, or resume its run",
@@ -99,7 +98,7 @@ def parser_for(command: str, program: str, with_installed_tasks: bool = False) -
     if command in ("train", "eval", "predict", "sweep", "search", "check"):
         add_process_arguments(parser)
     if command in ("train", "eval", "predict"):
-        add_idle_flags(parser)
+        add_ignored_flags(parser)
     if command == "check":
         add("--data", action="store_true", help="also read every image and label, and draw a contact sheet")
         add("--rehearse", action="store_true", help="also train a few steps, and test that a resume is exact")
@@ -341,13 +340,12 @@ def run(words: Sequence[str], script: str | None) -> int:
     if command not in COMMANDS:
         raise InputError(f"unknown command `{command}`; {suggest(command, COMMANDS)}")
     arguments = parse(command, Path(sys.argv[0]).name if script else f"labrig {command}", rest)
-    report_idle_flags(arguments)
+    report_ignored_flags(arguments)
     arguments.started = started
-    # Importing torch makes a great many objects and no garbage; collecting meanwhile only costs time.
-    gc.disable()
-    module = importlib.import_module(f"labrig.commands.{command}")
-    gc.freeze()
-    gc.enable()
+    from concern.memory import without_collection  # `--help` is quicker without this import.
+
+    with without_collection():  # Most commands import torch.
+        module = importlib.import_module(f"labrig.commands.{command}")
     return module.run(arguments)
 
 
@@ -362,7 +360,7 @@ def main(script: str | None = None) -> NoReturn:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     try:
-        with explaining_torch("this"):
+        with explaining_missing_torch("this"):
             status = run(sys.argv[1:], script)
         sys.stdout.flush()
     except (InputError, RunError) as error:

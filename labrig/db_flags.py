@@ -18,7 +18,7 @@ REASONS_BY_IGNORED_FLAG = {
 FLAGS_WITH_INT_VALUE = ("--max-size", "--local-rank")
 
 
-def add_idle_flags(parser: argparse.ArgumentParser) -> None:
+def add_ignored_flags(parser: argparse.ArgumentParser) -> None:
     """Make the parser accept the flags of DB (the DBNet authors' project) that labrig ignores.
 
     DB's command lines then run unchanged. The flags are hidden from `--help`.
@@ -32,7 +32,7 @@ def add_idle_flags(parser: argparse.ArgumentParser) -> None:
             )
 
 
-def report_idle_flags(arguments: argparse.Namespace) -> None:
+def report_ignored_flags(arguments: argparse.Namespace) -> None:
     """Print a note for each given flag that labrig accepts only because DB (the DBNet project) has it.
 
     Only local rank 0 prints. Raise an InputError if --local-rank is above 0 but no launcher such as torchrun

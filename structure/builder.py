@@ -9,7 +9,7 @@ import torch
 from pydantic import NonNegativeInt
 from torch import nn
 
-from concern.config.slots import Objection, Role
+from concern.config.markers import Objection, Role
 from concern.errors import suggest
 from structure.joined import Supervised, is_torch_loss
 from structure.keywords import Keywords

@@ -53,14 +53,16 @@ class LabelTrace(TorchFunctionMode):
         and assignment into other tensors.
         """
         kwargs = kwargs or {}
+        if func in CROSS_ENTROPIES:
+            arguments = inspect.signature(func).bind(*args, **kwargs)
+            arguments.apply_defaults()
+            require_valid_targets(arguments.arguments)
         result = func(*args, **kwargs)
         if not any(id(argument) in self.derived for _, argument in leaves((args, kwargs))):
             return result
         output = args[0] if func is Tensor.__setitem__ else result
         self.derived.update({id(value): value for _, value in leaves(output) if is_integer_tensor(value)})
         if func in CROSS_ENTROPIES:
-            arguments = inspect.signature(func).bind(*args, **kwargs)
-            arguments.apply_defaults()
             self.note_cross_entropy(arguments.arguments, result)
         elif func in CTC_LOSSES:
             self.reaches_ctc = True
@@ -79,6 +81,19 @@ class LabelTrace(TorchFunctionMode):
         self.cross_entropies.append(
             CrossEntropyCall(targets[is_target], losses[is_target], arguments["ignore_index"], is_mean)
         )
+
+
+def require_valid_targets(arguments: dict[str, Any]) -> None:
+    """Raise an IndexError if a cross-entropy call with these arguments has a target that is not a class.
+
+    A synthetic label can be one. On a GPU, torch would end the process for it with a device-side assert.
+    """
+    logits, targets = arguments["input"], arguments["target"]
+    if is_integer_tensor(targets):
+        class_count = logits.shape[1] if logits.ndim > 1 else len(logits)
+        is_invalid = (targets != arguments["ignore_index"]) & ((targets < 0) | (targets >= class_count))
+        if is_invalid.any():
+            raise IndexError(f"the label {targets[is_invalid][0].item()} is not one of {class_count} classes")
 
 
 def is_integer_tensor(value: Any) -> bool:

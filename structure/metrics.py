@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from concern.config.forwarding import is_torchmetrics
+from concern.config.markers import Objection
 from concern.config.plan import Call
-from concern.config.slots import Objection
 
 NEEDED_BY_TASK = {"multiclass": "num_classes", "multilabel": "num_labels"}
 # If the first parameter of a metric's `update` has one of these names, the metric does not compare a

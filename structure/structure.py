@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from concern.config.slots import Objection, Role
+from concern.config.markers import Objection, Role
 from concern.roles import Measurer, Metric, ModelBuilder, Plotter, Representer, Visualizer
 from structure.metrics import metric_objections
 

@@ -10,8 +10,8 @@ from concern.config.compose import is_file
 from concern.config.nodes import KeyPath, Origin, Scalar
 from concern.config.plan import Call
 from concern.config.registry import Component, Registry
-from concern.config.shapes import Slot
 from concern.config.signature import signature_of
+from concern.config.value_types import ComponentType
 from concern.files import display_path
 from concern.other_tools import HYDRA_KEYS, PRECISIONS, SETTINGS
 
@@ -49,7 +49,7 @@ def misplaced_key_hint(
         return "write `data_loader`, for several as `{class: MixedLoaders, loaders: …}` or with ZippedLoaders"
     if key in definitions and not call.path and not origin.source.is_override:
         return f"change a definition under `define`, as `{{name: {key}, base: {key}, …}}`"
-    paths = sorted(places_of(key, call.component, call.path, depth=3), key=len)
+    paths = sorted(paths_accepting_key(key, call.component, call.path, depth=3), key=len)
     if paths and not (match and match.startswith(key)):
         return f"did you mean `{'.'.join(paths[0])}`?"
     return None
@@ -97,7 +97,7 @@ def sweep_hint(scalar: Scalar, path: KeyPath) -> str | None:
     return None
 
 
-def places_of(key: str, component: Component, path: KeyPath, depth: int) -> Iterator[KeyPath]:
+def paths_accepting_key(key: str, component: Component, path: KeyPath, depth: int) -> Iterator[KeyPath]:
     """Yield each key path at which `key` would be valid, in `component` or in the sections inside it.
 
     The paths are suggested to a user who wrote the key at the wrong level, such as `epochs` for
@@ -112,11 +112,13 @@ def places_of(key: str, component: Component, path: KeyPath, depth: int) -> Iter
     for name, parameter in signature_of(component).parameters.items():
         if name == key:
             yield (*path, name)
-        for expected_type in (value_type for value_type in parameter.shapes if isinstance(value_type, Slot)):
+        for expected_type in (
+            value_type for value_type in parameter.accepted_types if isinstance(value_type, ComponentType)
+        ):
             if expected_type.supplied and key in dict(expected_type.supplied.annotation_overrides):
                 yield (*path, f"{name}_args", key)
             elif inspect.isclass(expected_type.wanted) and not expected_type.role:
-                yield from places_of(key, expected_type.wanted, (*path, name), depth - 1)
+                yield from paths_accepting_key(key, expected_type.wanted, (*path, name), depth - 1)
 
 
 def torch_loader_as_dict(loader: Any) -> str:

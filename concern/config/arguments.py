@@ -11,21 +11,21 @@ from concern.config.context import CheckContext
 from concern.config.nodes import (
     Broken,
     Entry,
-    Items,
     KeyPath,
+    ListNode,
+    MappingNode,
     Node,
     Origin,
     Reference,
     Scalar,
-    Table,
     describe,
     is_null,
 )
 from concern.config.plan import Call
-from concern.config.shapes import ANYTHING, NULL, AcceptedTypes, Slot, in_words
 from concern.config.signature import REQUIRED, Parameter, is_configurable, signature_of
 from concern.config.supplied import settable_parameters
 from concern.config.syntax import ARGUMENT_SUFFIXES, unescape_key
+from concern.config.value_types import ANYTHING, NULL, AcceptedTypes, ComponentType, describe_types
 from concern.errors import nearest, suggest
 
 # A file may give a component's arguments under a sibling key: `model_args` or `model_kwargs` for `model`.
@@ -41,7 +41,7 @@ class WrittenArgument:
 
     entry: Entry
     path: KeyPath
-    mapping: Table | None = None
+    mapping: MappingNode | None = None
 
     def remove_from_tree(self) -> None:
         """Delete the argument from its mapping, so that the saved config.yaml omits this unused value."""
@@ -74,7 +74,7 @@ class ArgumentChecker:
     """
 
     def __init__(
-        self, context: CheckContext, check_value: CheckValue, call: Call, expected_type: Slot
+        self, context: CheckContext, check_value: CheckValue, call: Call, expected_type: ComponentType
     ) -> None:
         self.context = context
         self.check_value = check_value
@@ -90,7 +90,7 @@ class ArgumentChecker:
         # Another mistake, such as a misspelt key, already explains why these parameters are missing.
         self.explained_keys: set[str] = set()
 
-    def check(self, node: Table, args_entries: ArgsEntries) -> None:
+    def check(self, node: MappingNode, args_entries: ArgsEntries) -> None:
         """Check the component's arguments, report every mistake, and store the checked values in the Call.
 
         The arguments are the keys of `node` and the contents of `args_entries`, the sibling keys such as
@@ -124,17 +124,17 @@ class ArgumentChecker:
         arguments.
         """
         node = argument.entry.node
-        if not parameter.is_required and is_unset(node, parameter.shapes):
+        if not parameter.is_required and is_unset(node, parameter.accepted_types):
             argument.remove_from_tree()
             return
-        plan = self.check_value(node, parameter.shapes, argument.path, args_entries)
+        plan = self.check_value(node, parameter.accepted_types, argument.path, args_entries)
         self.call.arguments[key] = plan
         self.call.nodes[key] = node
         if parameter.no_effect and plan:
             problem = f"`{key}` does nothing: {parameter.no_effect.reason}"
             self.report.warn(argument.entry.key.origin, argument.path, problem, "remove it")
 
-    def collect_mapping(self, mapping: Table, path: KeyPath) -> None:
+    def collect_mapping(self, mapping: MappingNode, path: KeyPath) -> None:
         """Record each key of `mapping` as an argument of the component.
 
         The escaped key `base_` means the parameter `base`. For a parameter that takes a component, such as
@@ -158,9 +158,9 @@ class ArgumentChecker:
         if isinstance(node, Reference):
             self.context.used_definitions.add(node.name)
             node = self.context.definitions[node.name]
-        if isinstance(node, Table):
+        if isinstance(node, MappingNode):
             self.collect_mapping(node, path)
-        elif isinstance(node, Items):
+        elif isinstance(node, ListNode):
             self.collect_positional(node, path, first_position=0 if entry.key.text else 1)
         elif isinstance(node, Broken):
             self.explained_keys.update(self.parameters)
@@ -170,7 +170,7 @@ class ArgumentChecker:
             problem = f"expected the arguments of {self.name}, found {describe(node)}"
             self.report.add(node.origin, path, problem, "write them as `{name: value}`")
 
-    def collect_positional(self, node: Items, path: KeyPath, first_position: int) -> None:
+    def collect_positional(self, node: ListNode, path: KeyPath, first_position: int) -> None:
         """Collect the items of a list as the constructor's arguments, in the order of its parameters.
 
         Args:
@@ -189,7 +189,7 @@ class ArgumentChecker:
             key = Scalar(item.origin, names[index])
             if self.parameters[key.text].kind is inspect.Parameter.VAR_POSITIONAL:
                 self.add_argument(
-                    key.text, WrittenArgument(Entry(key, Items(item.origin, node.items[index:])), path)
+                    key.text, WrittenArgument(Entry(key, ListNode(item.origin, node.items[index:])), path)
                 )
                 return
             self.add_argument(
@@ -227,7 +227,7 @@ class ArgumentChecker:
             return default
         return rule
 
-    def drop_keys_of_replaced_class(self, node: Table) -> None:
+    def drop_keys_of_replaced_class(self, node: MappingNode) -> None:
         """Drop inherited keys that applied to an implicit class which this component has replaced.
 
         For example, a base file describes a DataLoader without writing `class`, and a later file sets `class:
@@ -264,15 +264,19 @@ class ArgumentChecker:
         component or at the top level.
         """
         root = self.context.definitions.get(ROOT)
-        nodes = {key: entry.node for key, entry in root.entries.items()} if isinstance(root, Table) else {}
+        nodes = (
+            {key: entry.node for key, entry in root.entries.items()} if isinstance(root, MappingNode) else {}
+        )
         nodes |= {key: argument.entry.node for key, argument in self.arguments.items()}
         present_keys = {key for key, node in nodes.items() if not is_null(node)}
         for key, substitutes in self.builtin_class_attribute("required_unless", {}).items():
             if key in self.parameters and present_keys.isdisjoint(substitutes):
                 accepted_types = tuple(
-                    value_type for value_type in self.parameters[key].shapes if value_type is not NULL
+                    value_type for value_type in self.parameters[key].accepted_types if value_type is not NULL
                 )
-                self.parameters[key] = replace(self.parameters[key], shapes=accepted_types, default=REQUIRED)
+                self.parameters[key] = replace(
+                    self.parameters[key], accepted_types=accepted_types, default=REQUIRED
+                )
 
     def pop_args_entries(self, key: str) -> ArgsEntries:
         """Remove and return the entries `KEY_args` and `KEY_kwargs`, with arguments for the component `key`.
@@ -331,14 +335,14 @@ class ArgumentChecker:
 
     def check_misspelt_section(self, argument: WrittenArgument, parameter: Parameter) -> None:
         """Check the value of a misspelt key against the intended `parameter`, to report its mistakes too."""
-        if isinstance(argument.entry.node, Table) and parameter.takes_component:
-            self.check_value(argument.entry.node, parameter.shapes, argument.path, ())
+        if isinstance(argument.entry.node, MappingNode) and parameter.takes_component:
+            self.check_value(argument.entry.node, parameter.accepted_types, argument.path, ())
 
     def report_missing(self) -> None:
         """Report each required parameter that has no argument, unless another mistake explains that."""
         for key, parameter in self.parameters.items():
             if parameter.is_required and key not in self.arguments and key not in self.explained_keys:
-                fix = f"add `{key}`: {in_words(parameter.shapes)}"
+                fix = f"add `{key}`: {describe_types(parameter.accepted_types)}"
                 self.report.add_missing(self.call.origin, self.call.path, f"{self.name} needs `{key}`", fix)
 
     def report_objections(self) -> None:

@@ -11,19 +11,25 @@ from pydantic import TypeAdapter, ValidationError
 
 from concern.config.advice import sweep_hint, syntax_hint
 from concern.config.arguments import ArgsEntries, ArgumentChecker, is_unset
+from concern.config.component_match import (
+    default_component,
+    explain_unknown_class,
+    torch_loader_complaint,
+    type_mismatch,
+)
 from concern.config.compose import ROOT
 from concern.config.context import CheckContext
 from concern.config.mistakes import Budget
 from concern.config.nodes import (
     Broken,
     Entry,
-    Items,
     KeyPath,
+    ListNode,
+    MappingNode,
     Node,
     PythonObject,
     Reference,
     Scalar,
-    Table,
     describe,
     is_null,
 )
@@ -33,31 +39,25 @@ from concern.config.ready_made import as_plain_value, is_accepted, is_ready_made
 from concern.config.registry import Component
 from concern.config.resolve import definition_path
 from concern.config.scalars import ScalarMismatch, read_scalar
-from concern.config.shapes import (
+from concern.config.signature import signature_of
+from concern.config.syntax import unescape_key
+from concern.config.value_types import (
     ANYTHING,
     NULL,
     AcceptedTypes,
+    ComponentType,
     ListType,
     MappingType,
     ScalarType,
-    Slot,
-    in_words,
+    describe_types,
 )
-from concern.config.signature import signature_of
-from concern.config.slot_fit import (
-    default_component,
-    explain_unknown_class,
-    torch_loader_complaint,
-    type_mismatch,
-)
-from concern.config.syntax import unescape_key
 from concern.errors import nearest
 from concern.interval import Interval
 from concern.other_tools import HYDRA_KEYS
 
 ANY_LIST = ListType([(ANYTHING,)], has_fixed_length=False, container=list)
 ANY_MAPPING = MappingType((ANYTHING,), (ANYTHING,))
-ANY_COMPONENT = Slot(object)
+ANY_COMPONENT = ComponentType(object)
 
 
 class Checker:
@@ -85,7 +85,7 @@ class Checker:
     def check_experiment(self) -> Any:
         """Check the top-level keys and everything they refer to, and return the tree of constructor calls."""
         self.open_definitions = [ROOT]
-        return self.check_value(self.definitions[ROOT], (Slot(self.context.root),), ())
+        return self.check_value(self.definitions[ROOT], (ComponentType(self.context.root),), ())
 
     def check_unused_definitions(self) -> None:
         """Report the mistakes, other than missing arguments, in the unused `define` entries."""
@@ -117,9 +117,9 @@ class Checker:
                 return self.check_python_object(node, accepted_types, path, args_entries)
             if isinstance(node, Scalar):
                 return self.check_scalar(node, accepted_types, path, args_entries)
-            if isinstance(node, Items):
+            if isinstance(node, ListNode):
                 return self.check_list(node, accepted_types, path)
-            assert isinstance(node, Table)
+            assert isinstance(node, MappingNode)
             return self.check_mapping(node, accepted_types, path, args_entries)
         finally:
             self.depth -= 1
@@ -136,17 +136,19 @@ class Checker:
             return self.report.add(node.origin, path, f"the references form a cycle: {cycle}", "remove one")
         self.context.used_definitions.add(node.name)
         definition = self.definitions[node.name]
-        if isinstance(definition, Table) and not self.check_definition_fits(
+        if isinstance(definition, MappingNode) and not self.check_definition_fits(
             definition, accepted_types, node, path
         ):
             self.context.used_definitions.discard(node.name)  # Its own arguments are still to be checked.
             return Broken(node.origin)
         self.open_definitions.append(node.name)
         try:
-            if args_entries and isinstance(definition, Table):  # Extra arguments give a separate object.
+            if args_entries and isinstance(
+                definition, MappingNode
+            ):  # Extra arguments give a separate object.
                 replaced_keys: list[str] = []
                 for entry in args_entries:
-                    if isinstance(entry.node, Table):
+                    if isinstance(entry.node, MappingNode):
                         replaced_keys += entry.node.entries
                 return self.check_value(
                     definition.without(*replaced_keys), accepted_types, path, args_entries
@@ -156,7 +158,7 @@ class Checker:
             self.open_definitions.pop()
 
     def check_definition_fits(
-        self, definition: Table, accepted_types: AcceptedTypes, reference: Reference, path: KeyPath
+        self, definition: MappingNode, accepted_types: AcceptedTypes, reference: Reference, path: KeyPath
     ) -> bool:
         """Return whether the definition that a `^name` refers to matches one of `accepted_types`.
 
@@ -164,7 +166,7 @@ class Checker:
         """
         if ANYTHING in accepted_types:
             return True
-        component_types = select_types(Slot, accepted_types)
+        component_types = select_types(ComponentType, accepted_types)
         name = definition.get("class")
         if not component_types and (name or not select_types(MappingType, accepted_types)):
             self.report_unexpected(reference, accepted_types, path)
@@ -192,13 +194,13 @@ class Checker:
         except ScalarMismatch as reason:
             if not select_types(ListType, accepted_types) and (fix := sweep_hint(node, path)):
                 return self.report_unexpected(node, accepted_types, path, fix)
-            component_types = select_types(Slot, accepted_types)
+            component_types = select_types(ComponentType, accepted_types)
             may_be_class_name = isinstance(node.natural_value, str) and bool(component_types)
             if may_be_class_name and (
                 self.registry.find(node, home_module(component_types)) or not scalar_types(accepted_types)
             ):
                 return self.check_component(
-                    node, Table(node.origin), component_types, path, args_entries, is_bare_name=True
+                    node, MappingNode(node.origin), component_types, path, args_entries, is_bare_name=True
                 )
             return self.report_unexpected(node, accepted_types, path, str(reason))
         if node.text == "1.0" and value == Interval(1):  # In Lightning, this means one epoch.
@@ -215,10 +217,10 @@ class Checker:
         checked again.
         """
         value = node.value
-        component_types = select_types(Slot, accepted_types)
+        component_types = select_types(ComponentType, accepted_types)
         if is_class_or_function(value) and component_types:  # A class is treated like its name in a file.
             return self.check_component(
-                node, Table(node.origin), component_types, path, args_entries, is_bare_name=True
+                node, MappingNode(node.origin), component_types, path, args_entries, is_bare_name=True
             )
         if arguments := [entry for entry in args_entries if not is_null(entry.node)]:
             return self.report_already_built(node, arguments[0].key, path)
@@ -237,7 +239,7 @@ class Checker:
     def report_wrong_object(self, node: PythonObject, accepted_types: AcceptedTypes, path: KeyPath) -> Broken:
         """Report that an object given from Python has the wrong type, with the most specific advice."""
         value = node.value
-        component_types = select_types(Slot, accepted_types)
+        component_types = select_types(ComponentType, accepted_types)
         if not component_types:
             return self.report_unexpected(node, accepted_types, path)
         if complaint := torch_loader_complaint(type(value), component_types[0], value):
@@ -260,20 +262,20 @@ class Checker:
             culprit.origin, path, problem, "pass them where the object is made, or give its class"
         )
 
-    def check_list(self, node: Items, accepted_types: AcceptedTypes, path: KeyPath) -> Any:
+    def check_list(self, node: ListNode, accepted_types: AcceptedTypes, path: KeyPath) -> Any:
         """Check a list against the first list type in `accepted_types` that fits, and return its value.
 
         Where a component may be written as `[Name, args…]`, the list is checked as that component instead.
         """
         component_types = [
             expected_type
-            for expected_type in select_types(Slot, accepted_types)
+            for expected_type in select_types(ComponentType, accepted_types)
             if expected_type.accepts_db_forms
         ]
         if node.items and component_types:  # The list is a component, `[Name, args…]`.
-            arguments = Entry(Scalar(node.origin, ""), Items(node.origin, node.items[1:]))
+            arguments = Entry(Scalar(node.origin, ""), ListNode(node.origin, node.items[1:]))
             return self.check_component(
-                node.items[0], Table(node.origin), component_types, path, (arguments,)
+                node.items[0], MappingNode(node.origin), component_types, path, (arguments,)
             )
         list_types = [ANY_LIST] if ANYTHING in accepted_types else select_types(ListType, accepted_types)
         candidates = [
@@ -292,7 +294,7 @@ class Checker:
                         return plan
         return self.check_list_as(node, candidates[0], path)
 
-    def check_list_as(self, node: Items, value_type: ListType, path: KeyPath) -> Any:
+    def check_list_as(self, node: ListNode, value_type: ListType, path: KeyPath) -> Any:
         """Check a list's items against one list type, and return them in its container, such as a tuple."""
         plans = [
             self.check_value(
@@ -315,7 +317,7 @@ class Checker:
             )
 
     def check_mapping(
-        self, node: Table, accepted_types: AcceptedTypes, path: KeyPath, args_entries: ArgsEntries
+        self, node: MappingNode, accepted_types: AcceptedTypes, path: KeyPath, args_entries: ArgsEntries
     ) -> Any:
         """Check a mapping as a plain dict or as a component's arguments, and return the dict or the Call.
 
@@ -332,7 +334,7 @@ class Checker:
         ):
             return self.report_already_built(overridden, node, path)
         component_types = (
-            [ANY_COMPONENT] if ANYTHING in accepted_types else select_types(Slot, accepted_types)
+            [ANY_COMPONENT] if ANYTHING in accepted_types else select_types(ComponentType, accepted_types)
         )
         mapping_types = (
             [ANY_MAPPING] if ANYTHING in accepted_types else select_types(MappingType, accepted_types)
@@ -351,7 +353,7 @@ class Checker:
             and self.registry.find(node.overridden_scalar, home_module(component_types))
         ):
             name = node.overridden_scalar
-            node.entries = Table(node.origin).put("class", name).entries | node.entries
+            node.entries = MappingNode(node.origin).put("class", name).entries | node.entries
         if name is not None:
             return self.check_component(name, node, component_types, path, args_entries)
         for expected_type in component_types:
@@ -359,7 +361,7 @@ class Checker:
                 return self.check_call(component, node, expected_type, path, args_entries)
         return self.report_missing_class(node, accepted_types, path)
 
-    def report_missing_class(self, node: Table, accepted_types: AcceptedTypes, path: KeyPath) -> Broken:
+    def report_missing_class(self, node: MappingNode, accepted_types: AcceptedTypes, path: KeyPath) -> Broken:
         """Report that a component's mapping has no `class` key, where there is no default class."""
         if misspelt_key := nearest("class", node.entries):
             key = node.entries[misspelt_key].key
@@ -370,10 +372,10 @@ class Checker:
         if len(path) == 1 and path[0] in self.definitions:
             fix += f", or `base: {path[0]}` to extend an earlier definition"
         return self.report.add_missing(
-            node.origin, path, f"expected {in_words(accepted_types)}, but no `class` is named", fix
+            node.origin, path, f"expected {describe_types(accepted_types)}, but no `class` is named", fix
         )
 
-    def check_plain_dict(self, node: Table, value_type: MappingType, path: KeyPath) -> dict[Any, Any]:
+    def check_plain_dict(self, node: MappingNode, value_type: MappingType, path: KeyPath) -> dict[Any, Any]:
         """Check a mapping's keys and values, and return a dict. An entry that a `null` removes is deleted."""
         plan = {}
         for key, entry in list(node.entries.items()):
@@ -389,8 +391,8 @@ class Checker:
     def check_component(
         self,
         name: Node,
-        node: Table,
-        component_types: list[Slot],
+        node: MappingNode,
+        component_types: list[ComponentType],
         path: KeyPath,
         args_entries: ArgsEntries,
         is_bare_name: bool = False,
@@ -426,7 +428,9 @@ class Checker:
             return component
         return self.check_call(component, node, expected_type, path, args_entries)
 
-    def find_component(self, name: Node, component_types: list[Slot], path: KeyPath) -> Component | None:
+    def find_component(
+        self, name: Node, component_types: list[ComponentType], path: KeyPath
+    ) -> Component | None:
         """Return the class or function that `name` refers to, or report a mistake and return None."""
         if isinstance(name, PythonObject):
             if not is_class_or_function(name.value):
@@ -450,8 +454,8 @@ class Checker:
         return component
 
     def choose_component_type(
-        self, component: Component, component_types: list[Slot], name_node: Node, path: KeyPath
-    ) -> Slot | None:
+        self, component: Component, component_types: list[ComponentType], name_node: Node, path: KeyPath
+    ) -> ComponentType | None:
         """Return the type in `component_types` that `component` matches. If none does, report that.
 
         The result is then None. The mistake points to `name_node`, where the component was named.
@@ -475,7 +479,12 @@ class Checker:
         return matching_types[0]
 
     def check_call(
-        self, component: Component, node: Table, expected_type: Slot, path: KeyPath, args_entries: ArgsEntries
+        self,
+        component: Component,
+        node: MappingNode,
+        expected_type: ComponentType,
+        path: KeyPath,
+        args_entries: ArgsEntries,
     ) -> Call:
         """Check the arguments in `node` against the signature of `component`, and return the Call.
 
@@ -502,7 +511,7 @@ class Checker:
         self, node: Node, accepted_types: AcceptedTypes, path: KeyPath, fix: str = ""
     ) -> Broken:
         """Report that `node` matches none of `accepted_types`. If `fix` is empty, a fix is suggested."""
-        expected = in_words(accepted_types)
+        expected = describe_types(accepted_types)
         if fix and isinstance(node, Scalar):  # The caller knows the specific reason, such as a validator's.
             return self.report.add(node.origin, path, f"{describe(node)} is not allowed here", fix)
         if isinstance(node, Scalar):
@@ -524,11 +533,11 @@ def scalar_fix(node: Scalar, accepted_types: AcceptedTypes) -> str:
     if match := nearest(node.text, choices):
         return f"did you mean `{match}`?"
     if not scalar_types(accepted_types):
-        if component_types := select_types(Slot, accepted_types):
+        if component_types := select_types(ComponentType, accepted_types):
             return f"give a class or a mapping of its arguments; see `labrig list {component_types[0].topic}`"
         if select_types(ListType, accepted_types):
             return "write a list in brackets: `[first, second]`"
-    return f"give {in_words(accepted_types)}"
+    return f"give {describe_types(accepted_types)}"
 
 
 def select_types(kind: Any, accepted_types: AcceptedTypes) -> list[Any]:
@@ -541,7 +550,7 @@ def scalar_types(accepted_types: AcceptedTypes) -> list[ScalarType]:
     return [value_type for value_type in select_types(ScalarType, accepted_types) if value_type is not NULL]
 
 
-def home_module(component_types: list[Slot]) -> str | None:
+def home_module(component_types: list[ComponentType]) -> str | None:
     """Return the module, such as `torch.optim`, whose classes may be named without a prefix, or None."""
     return next(
         (

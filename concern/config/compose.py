@@ -7,7 +7,18 @@ from typing import Any
 
 from concern.config import limits
 from concern.config.mistakes import Budget, Report
-from concern.config.nodes import Broken, Items, Layers, Node, Origin, Scalar, Source, Table, describe, is_null
+from concern.config.nodes import (
+    Broken,
+    Layers,
+    ListNode,
+    MappingNode,
+    Node,
+    Origin,
+    Scalar,
+    Source,
+    describe,
+    is_null,
+)
 from concern.config.python_reader import PythonReader, dict_source
 from concern.config.reading import file_source, read_file
 from concern.errors import suggest
@@ -53,7 +64,7 @@ class Composition:
         documents = [self.read_top_level_file(file) for file in files]
         self.top_level_sources = [source for source, _ in documents]  # Imported files are not among these.
         start = Origin(self.top_level_sources[0])
-        self.definitions = {ROOT: Layers(start, [Table(start)])}
+        self.definitions = {ROOT: Layers(start, [MappingNode(start)])}
         self.packages: list[Scalar] = []
         self.included_paths: set[Path | None] = set()
         self.last_priority = 0
@@ -79,7 +90,7 @@ class Composition:
         Args:
             importers: The chain of files whose imports led to this file, the outermost first.
         """
-        if isinstance(document, Table):
+        if isinstance(document, MappingNode):
             for name in self.names_under(document, "import"):
                 self.follow_import(name, [*importers, source])
             self.packages += self.names_under(document, "package")
@@ -127,7 +138,7 @@ class Composition:
         elif source.path not in self.included_paths:  # A second import would undo later files' changes.
             self.include(source, read_file(source, self.budget), importers)
 
-    def names_under(self, document: Table, section: str) -> list[Scalar]:
+    def names_under(self, document: MappingNode, section: str) -> list[Scalar]:
         """Return the names that a file lists under `import` or `package`, and report any other value."""
         names = []
         for node in as_list(document.get(section)):
@@ -141,8 +152,8 @@ class Composition:
         """Add each item of a file's `define` list as a definition, and report those without a valid name."""
         for index, node in enumerate(nodes):
             path = ("define", str(index))
-            name = node.get("name") if isinstance(node, Table) else None
-            if not isinstance(node, Table):
+            name = node.get("name") if isinstance(node, MappingNode) else None
+            if not isinstance(node, MappingNode):
                 self.report_unexpected(node, path, "a mapping with a `name`", "write `- {name: …, class: …}`")
             elif name is None:
                 self.report.is_incomplete = True
@@ -152,7 +163,7 @@ class Composition:
             else:
                 self.report_unexpected(name, (*path, "name"), "a name", "use letters, digits, `_` and `-`")
 
-    def define(self, name: Scalar, body: Table) -> None:
+    def define(self, name: Scalar, body: MappingNode) -> None:
         """Add a named definition, which replaces any earlier definition of the same name.
 
         It extends the earlier definition instead if its `base` is that same name, or if it is named
@@ -178,7 +189,7 @@ def as_list(node: Node | None) -> list[Node]:
     """Return the items of a list node. Any other value counts as a list of one, and null as empty."""
     if node is None or is_null(node):
         return []
-    return node.items if isinstance(node, Items) else [node]
+    return node.items if isinstance(node, ListNode) else [node]
 
 
 def sibling_files(path: Path) -> list[Path]:

@@ -12,7 +12,17 @@ from concern.config.check import Checker
 from concern.config.compose import ROOT, Composition, FileOrDict, is_file, sibling_files
 from concern.config.context import CheckContext
 from concern.config.mistakes import ConfigError, Mistake, Report
-from concern.config.nodes import Items, KeyPath, Layers, Node, Origin, Reference, Scalar, Source, Table
+from concern.config.nodes import (
+    KeyPath,
+    Layers,
+    ListNode,
+    MappingNode,
+    Node,
+    Origin,
+    Reference,
+    Scalar,
+    Source,
+)
 from concern.config.overrides import Override, apply_overrides, parse_override, python_override
 from concern.config.plan import Call
 from concern.config.registry import Registry
@@ -46,21 +56,23 @@ class Document:
     takes_flags: bool
     overridden: dict[str, list[Node]]
 
-    def tree(self) -> Table:
+    def tree(self) -> MappingNode:
         """Return the experiment as the mapping that config.yaml saves, without imports, `base` or `${}`."""
         origin = Origin(Source("resolved", ""))
-        tree = Table(origin)
+        tree = MappingNode(origin)
         if self.packages:
-            tree.put("package", Items(origin, [Scalar(origin, name, quoted=True) for name in self.packages]))
-        mappings = {name: node for name, node in self.definitions.items() if isinstance(node, Table)}
+            tree.put(
+                "package", ListNode(origin, [Scalar(origin, name, quoted=True) for name in self.packages])
+            )
+        mappings = {name: node for name, node in self.definitions.items() if isinstance(node, MappingNode)}
         definitions: list[Node] = []
         for name, mapping in mappings.items():
             if name != ROOT:
-                definition = Table(origin).put("name", Scalar(mapping.origin, name, quoted=True))
+                definition = MappingNode(origin).put("name", Scalar(mapping.origin, name, quoted=True))
                 definition.entries |= mapping.entries
                 definitions.append(definition)
         if definitions:
-            tree.put("define", Items(origin, definitions))
+            tree.put("define", ListNode(origin, definitions))
         tree.entries |= mappings[ROOT].entries
         return tree
 
@@ -71,12 +83,12 @@ class Document:
         """
         node = self.definitions[ROOT]
         for key in keys[:-1]:
-            assert isinstance(node, Table)
-            if not isinstance(node.get(key), Table | Reference):
-                node.put(key, Table(node.origin))
+            assert isinstance(node, MappingNode)
+            if not isinstance(node.get(key), MappingNode | Reference):
+                node.put(key, MappingNode(node.origin))
             child = node.entries[key].node
             node = self.definitions[child.name] if isinstance(child, Reference) else child
-        assert isinstance(node, Table)
+        assert isinstance(node, MappingNode)
         node.put(keys[-1], Scalar(node.origin, text, quoted=True))
 
     def forget(self, *keys: str) -> None:
@@ -94,7 +106,7 @@ class Document:
         never deleted in this way.
         """
         mapping = self.definitions[node.name] if isinstance(node, Reference) else node
-        if not isinstance(mapping, Table) or keys[0] not in mapping.entries:
+        if not isinstance(mapping, MappingNode) or keys[0] not in mapping.entries:
             return False
         if len(keys) == 1 or self.remove(mapping.get(keys[0]), keys[1:]):
             del mapping.entries[keys[0]]
@@ -209,9 +221,9 @@ def relocate_paths(composition: Composition, file: Path, relocate: Callable[[str
         visited.add(node)
         if isinstance(node, Layers):
             queue += node.layers
-        elif isinstance(node, Items):
+        elif isinstance(node, ListNode):
             queue += node.items
-        elif isinstance(node, Table):
+        elif isinstance(node, MappingNode):
             queue += [entry.node for entry in node.entries.values()]
         elif (
             isinstance(node, Scalar)
@@ -260,7 +272,7 @@ def warn_of_unused(composition: Composition, resolver: Resolver, used_names: set
             continue
         # A definition without a class may be there just to hold YAML anchors.
         has_class = any(
-            isinstance(layer, Table) and layer.entries.keys() & {"class", "base"}
+            isinstance(layer, MappingNode) and layer.entries.keys() & {"class", "base"}
             for layer in definition.layers
         )
         if last_origin.source.is_override or (has_class and last_origin.source in variant_sources):

@@ -10,7 +10,18 @@ import re
 from typing import Any
 
 from concern.config.mistakes import Budget
-from concern.config.nodes import Broken, Entry, Items, KeyPath, Node, Origin, Scalar, Source, Table, to_scalar
+from concern.config.nodes import (
+    Broken,
+    Entry,
+    KeyPath,
+    ListNode,
+    MappingNode,
+    Node,
+    Origin,
+    Scalar,
+    Source,
+    to_scalar,
+)
 from concern.config.yaml_reader import report_duplicate
 
 TOKEN = re.compile(
@@ -29,7 +40,7 @@ def read_json_or_toml(source: Source, file_format: str, budget: Budget) -> Node:
     import anyconfig  # Its search for plugins is slow, and most experiments are YAML.
 
     if not source.text.strip():
-        return Table(Origin(source))
+        return MappingNode(Origin(source))
     scanner = OriginScanner(source, budget)
     failure_count = budget.report.failure_count
     with contextlib.suppress(ScanError):  # The parser will say what is wrong.
@@ -82,12 +93,12 @@ class OriginScanner:
         )
         self.budget.spend(origin, len(path), path, values=0)
         if isinstance(value, list):
-            return Items(
+            return ListNode(
                 origin, [self.to_node(item, (*path, str(index)), origin) for index, item in enumerate(value)]
             )
         if not isinstance(value, dict):
             return to_scalar(value, origin)
-        mapping = Table(origin)
+        mapping = MappingNode(origin)
         for key, item in value.items():
             item_path = (*path, key)
             mapping.entries[key] = Entry(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from concern.config.mistakes import Report
-from concern.config.nodes import Entry, Items, KeyPath, Layers, Node, Scalar, Table, is_null
+from concern.config.nodes import Entry, KeyPath, Layers, ListNode, MappingNode, Node, Scalar, is_null
 from concern.config.ready_made import is_ready_made_record
 from concern.config.syntax import ARGUMENT_SUFFIXES
 from concern.errors import suggest
@@ -30,12 +30,12 @@ def stack_layers(inherited: Node, overlay: Node) -> Node:
 
 
 def merge_mappings(
-    inherited: Table,
-    overlay: Table,
+    inherited: MappingNode,
+    overlay: MappingNode,
     changes_class: Callable[[Node | None, Node | None], bool],
     path: KeyPath,
     report: Report,
-) -> Table:
+) -> MappingNode:
     """Return a copy of the mapping `inherited` with the keys of `overlay` merged into it.
 
     If `overlay` names another class, it replaces `inherited` altogether. If it changes the class of a key
@@ -69,13 +69,17 @@ def merge_mappings(
         else:
             entries[key] = Entry(entry.key, stack_layers(entries[key].node, entry.node))
     # The mapping keeps the origin where it was first written, since a missing argument belongs there.
-    return Table(
+    return MappingNode(
         inherited.origin if inherited.entries else overlay.origin, entries, inherited.overridden_scalar
     )
 
 
 def patch_list(
-    inherited: Items, overlay: Table, class_name: Callable[[Node], str | None], path: KeyPath, report: Report
+    inherited: ListNode,
+    overlay: MappingNode,
+    class_name: Callable[[Node], str | None],
+    path: KeyPath,
+    report: Report,
 ) -> Node:
     """Return a copy of the list `inherited` with the item changes that the mapping `overlay` describes.
 
@@ -87,7 +91,7 @@ def patch_list(
     """
     if changes_call_arguments(inherited, overlay, class_name):
         name, arguments = inherited.items
-        return Items(inherited.origin, [name, stack_layers(arguments, overlay)])
+        return ListNode(inherited.origin, [name, stack_layers(arguments, overlay)])
     items: dict[int, Node] = dict(enumerate(inherited.items))
     length = len(items)
     for key, entry in overlay.entries.items():
@@ -116,11 +120,11 @@ def patch_list(
             items[index] = stack_layers(items[index], entry.node)
         else:
             items[index] = entry.node
-    return Items(inherited.origin, [items[index] for index in sorted(items)])
+    return ListNode(inherited.origin, [items[index] for index in sorted(items)])
 
 
 def changes_call_arguments(
-    inherited: Items, overlay: Table, class_name: Callable[[Node], str | None]
+    inherited: ListNode, overlay: MappingNode, class_name: Callable[[Node], str | None]
 ) -> bool:
     """Return whether `overlay` changes the arguments of a component written as `[Resize, {height: 736}]`.
 
@@ -128,7 +132,7 @@ def changes_call_arguments(
     `{height: 640}`. They select list items instead if one is an index, or is the class name with a null or a
     mapping as its value. `class_name` returns the name of an item's class, if it has one.
     """
-    if [type(item) for item in inherited.items] not in ([Scalar, Table], [Scalar, Layers]):
+    if [type(item) for item in inherited.items] not in ([Scalar, MappingNode], [Scalar, Layers]):
         return False
     if any(INDEX.fullmatch(key) for key in overlay.entries):
         return False
@@ -137,6 +141,6 @@ def changes_call_arguments(
         return False
     key = class_name(name) or ""
     change = overlay.get(key)
-    if change is None or (isinstance(arguments, Table) and key in arguments.entries):
+    if change is None or (isinstance(arguments, MappingNode) and key in arguments.entries):
         return True
-    return not (is_null(change) or isinstance(change, Table))
+    return not (is_null(change) or isinstance(change, MappingNode))

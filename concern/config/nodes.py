@@ -114,7 +114,7 @@ class PythonObject(Scalar):
 
 
 @dataclass(eq=False)
-class Items(Node):
+class ListNode(Node):
     """A list of nodes."""
 
     items: list[Node] = field(default_factory=list)
@@ -134,7 +134,7 @@ class Entry:
 
 
 @dataclass(eq=False)
-class Table(Node):
+class MappingNode(Node):
     """A mapping from keys to nodes.
 
     Args:
@@ -149,14 +149,16 @@ class Table(Node):
         """Return the node under `key`, or None if there is no such key."""
         return self.entries[key].node if key in self.entries else None
 
-    def put(self, key: str, node: Node) -> "Table":
+    def put(self, key: str, node: Node) -> "MappingNode":
         """Set `key` to `node` in place, and return this mapping."""
         self.entries[key] = Entry(Scalar(node.origin, key), node)
         return self
 
-    def without(self, *keys: str) -> "Table":
+    def without(self, *keys: str) -> "MappingNode":
         """Return a copy of this mapping that lacks the given keys."""
-        return Table(self.origin, {key: entry for key, entry in self.entries.items() if key not in keys})
+        return MappingNode(
+            self.origin, {key: entry for key, entry in self.entries.items() if key not in keys}
+        )
 
 
 @dataclass(eq=False)
@@ -220,7 +222,7 @@ def describe(node: Node) -> str:
             return "empty text"
         text = node.text if len(node.text) <= 60 else node.text[:57] + "…"
         return f"`{text}`"
-    if isinstance(node, Items):
+    if isinstance(node, ListNode):
         return f"a list of {len(node.items)}"
     if isinstance(node, Reference):
         return f"`^{node.name}`"

@@ -7,7 +7,7 @@ from typing import Any
 
 from concern.config.compose import ROOT, Composition
 from concern.config.mistakes import Budget
-from concern.config.nodes import Entry, KeyPath, Node, Origin, Scalar, Source, Table, to_scalar
+from concern.config.nodes import Entry, KeyPath, MappingNode, Node, Origin, Scalar, Source, to_scalar
 from concern.config.python_reader import PythonReader, short_repr
 from concern.config.yaml_reader import YamlReader
 
@@ -97,7 +97,7 @@ def apply_overrides(
             if source.name == "override":
                 column = 1 + sum(len(outer_key) + 1 for outer_key in override.path[:index])
                 key_origin = Origin(source, 1, column)
-            node = Table(key_origin, {key: Entry(Scalar(key_origin, key), node)})
+            node = MappingNode(key_origin, {key: Entry(Scalar(key_origin, key), node)})
         composition.definitions[name].layers.append(node)
 
 

@@ -9,7 +9,7 @@ from pathlib import PurePath
 from traceback import walk_tb
 from typing import Any, NamedTuple
 
-from concern.config.nodes import Items, KeyPath, Node, Origin, Scalar
+from concern.config.nodes import KeyPath, ListNode, Node, Origin, Scalar
 from concern.config.registry import Component
 from concern.config.signature import takes_flags
 from concern.errors import InputError
@@ -53,7 +53,7 @@ def written_paths(value: Any, node: Node | None, keys: KeyPath) -> Iterator[Writ
     """
     if isinstance(value, PurePath | str) and value and isinstance(node, Scalar):
         yield WrittenPath(value, node, keys)
-    elif isinstance(value, list | tuple) and isinstance(node, Items):
+    elif isinstance(value, list | tuple) and isinstance(node, ListNode):
         for index, (item, item_node) in enumerate(zip(value, node.items, strict=False)):
             yield from written_paths(item, item_node, (*keys, str(index)))
 

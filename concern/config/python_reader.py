@@ -8,7 +8,7 @@ from pathlib import PurePath
 from typing import Any
 
 from concern.config.mistakes import Budget
-from concern.config.nodes import Entry, Items, Node, Origin, PythonObject, Source, Table, to_scalar
+from concern.config.nodes import Entry, ListNode, MappingNode, Node, Origin, PythonObject, Source, to_scalar
 
 
 class PythonReader:
@@ -37,7 +37,7 @@ class PythonReader:
         if dataclasses.is_dataclass(value) and self.is_settings(type(value)):
             value = {"class": type(value), **non_default_fields(value)}
         if isinstance(value, Mapping):
-            mapping = Table(origin)
+            mapping = MappingNode(origin)
             for name, item in value.items():
                 key_origin, item_origin = add_dict_line(name, item, origin)
                 entry = Entry(to_scalar(name, key_origin), self.read(item, item_origin, depth + 1, name))
@@ -50,7 +50,7 @@ class PythonReader:
             for index, item in enumerate(value):
                 _, item_origin = add_dict_line(index, item, origin)
                 items.append(self.read(item, item_origin, depth + 1, item_key))
-            return Items(origin, items)
+            return ListNode(origin, items)
         return PythonObject(origin, dotted_name(value), quoted=True, literal=True, value=value)
 
 

@@ -10,8 +10,8 @@ from contextlib import suppress
 from typing import Any
 
 from concern.config.libraries import derives_from, imported_member, is_from_torch
-from concern.config.nodes import Node, PythonObject, Table, to_scalar
-from concern.config.shapes import ANYTHING, ListType, Slot, ValueType
+from concern.config.nodes import MappingNode, Node, PythonObject, to_scalar
+from concern.config.value_types import ANYTHING, ComponentType, ListType, ValueType
 from concern.interval import Parsed
 
 RECORD_KEYS = {"class", "ready_made", "fingerprint"}
@@ -22,7 +22,7 @@ def is_accepted(value: Any, value_type: ValueType) -> bool:
     if isinstance(value_type, ListType):
         wants_tensor = value_type.container is imported_member("torch", "tensor")
         return wants_tensor and derives_from(type(value), "torch", "Tensor")
-    if not isinstance(value_type, Slot) or value_type.takes_class:
+    if not isinstance(value_type, ComponentType) or value_type.takes_class:
         return value_type is ANYTHING
     if value_type.methods is None:
         return isinstance(value, value_type.wanted) or (value_type.supplied is not None and callable(value))
@@ -50,10 +50,10 @@ def as_plain_value(value: Any) -> Any:
     return None
 
 
-def ready_made_record(node: PythonObject) -> Table:
+def ready_made_record(node: PythonObject) -> MappingNode:
     """Return the mapping that config.yaml stores for an object built in Python: its class and fingerprint."""
     values = {"class": node.text, "ready_made": True, "fingerprint": fingerprint(node.value)}
-    mapping = Table(node.origin)
+    mapping = MappingNode(node.origin)
     for key, value in values.items():
         mapping.put(key, to_scalar(value, node.origin))
     return mapping
@@ -61,7 +61,7 @@ def ready_made_record(node: PythonObject) -> Table:
 
 def is_ready_made_record(node: Node) -> bool:
     """Return whether `node` is the mapping that a saved config.yaml has for an object built in Python."""
-    return isinstance(node, Table) and node.entries.keys() >= RECORD_KEYS
+    return isinstance(node, MappingNode) and node.entries.keys() >= RECORD_KEYS
 
 
 def fingerprint(value: Any) -> str:

@@ -16,14 +16,14 @@ from concern.config.mistakes import Budget
 from concern.config.nodes import (
     Broken,
     Entry,
-    Items,
     KeyPath,
     Layers,
+    ListNode,
+    MappingNode,
     Node,
     Origin,
     Reference,
     Scalar,
-    Table,
     describe,
 )
 from concern.config.overrides import split_at_definition, split_path
@@ -73,14 +73,14 @@ class Resolver:
         resolved = self.resolve_shallow(node, path)
         if resolved in enclosing:
             return self.report_cycle(node.origin, [enclosing[resolved], path, enclosing[resolved]])
-        if not isinstance(resolved, Items | Table):
+        if not isinstance(resolved, ListNode | MappingNode):
             return replace(resolved)
         enclosing = {**enclosing, resolved: path}
-        if isinstance(resolved, Items):
+        if isinstance(resolved, ListNode):
             items = [
                 self.expand(item, (*path, str(index)), enclosing) for index, item in enumerate(resolved.items)
             ]
-            return Items(resolved.origin, items)
+            return ListNode(resolved.origin, items)
         entries = {
             key: Entry(replace(entry.key), self.expand(entry.node, (*path, key), enclosing))
             for key, entry in resolved.entries.items()
@@ -98,14 +98,14 @@ class Resolver:
             nodes = list(self.in_progress)
             paths = list(self.in_progress.values())[nodes.index(node) :]
             last_node = nodes[-1]
-            culprit = last_node.get("base") if isinstance(last_node, Table) else None
+            culprit = last_node.get("base") if isinstance(last_node, MappingNode) else None
             return self.report_cycle((culprit or last_node).origin, [*dict.fromkeys(paths), paths[0]])
         self.in_progress[node] = path
         self.merge_budget.spend(node.origin, len(self.in_progress) // 2, path, values=0)
         result = node
         if isinstance(node, Layers):
             result = self.merge_layers(node.layers, path)
-        elif isinstance(node, Table) and "base" in node.entries:
+        elif isinstance(node, MappingNode) and "base" in node.entries:
             result = self.merge_base(node, path)
         elif isinstance(node, Scalar) and not node.literal:
             result = self.resolve_scalar(node, path)
@@ -125,15 +125,17 @@ class Resolver:
         # Only a mapping without a `base` merges with the layers below it. Any other value replaces them, so
         # merging starts at the last such value.
         start = len(layers) - 1
-        while start and isinstance(top_layer := layers[start], Table) and "base" not in top_layer.entries:
+        while (
+            start and isinstance(top_layer := layers[start], MappingNode) and "base" not in top_layer.entries
+        ):
             start -= 1
         result = self.resolve_shallow(layers[start], path)
         for layer in layers[start + 1 :]:
-            assert isinstance(layer, Table)
+            assert isinstance(layer, MappingNode)
             result = self.merge_over(result, layer, path)
         return result
 
-    def merge_base(self, mapping: Table, path: KeyPath) -> Node:
+    def merge_base(self, mapping: MappingNode, path: KeyPath) -> Node:
         """Return the definition named by the mapping's `base` key, overridden by its other keys."""
         base = mapping.entries["base"].node
         if not isinstance(base, Scalar):
@@ -148,7 +150,7 @@ class Resolver:
         )
         return replace(merged, origin=mapping.origin)
 
-    def merge_over(self, inherited: Node, overlay: Table, path: KeyPath) -> Node:
+    def merge_over(self, inherited: Node, overlay: MappingNode, path: KeyPath) -> Node:
         """Return the resolved value `inherited`, overridden by the mapping `overlay`.
 
         If `inherited` is a mapping, the two are merged. If it is a list, `overlay` changes its items, unless
@@ -157,12 +159,12 @@ class Resolver:
         if isinstance(inherited, Reference) and "class" not in overlay.entries:
             self.used_definitions.add(inherited.name)
         inherited = self.dereference(inherited)
-        if isinstance(inherited, Table):
+        if isinstance(inherited, MappingNode):
             self.merge_budget.spend(overlay.origin, 0, path, values=len(inherited.entries) // 8)
             return merge_mappings(
                 inherited, overlay, partial(self.changes_class, path=path), path, self.report
             )
-        if isinstance(inherited, Items) and "class" not in overlay.entries:
+        if isinstance(inherited, ListNode) and "class" not in overlay.entries:
             return patch_list(inherited, overlay, partial(self.class_name, path=path), path, self.report)
         if isinstance(inherited, Scalar) and not inherited.is_null:
             return replace(overlay, overridden_scalar=inherited)
@@ -198,9 +200,9 @@ class Resolver:
         """
         node = self.dereference(self.resolve_shallow(node, path))
         name = None
-        if isinstance(node, Table):
+        if isinstance(node, MappingNode):
             name = node.get("class") or node.get("cls")
-        elif isinstance(node, Items) and node.items:
+        elif isinstance(node, ListNode) and node.items:
             name = node.items[0]
         if name:
             node = self.resolve_shallow(name, path)
@@ -230,7 +232,7 @@ class Resolver:
             if len(marks) > 1:
                 return Scalar(origin, text[1:], quoted=True, literal=True)
             if marks == "$":
-                return Table(origin).put("class", Scalar(origin, name))
+                return MappingNode(origin).put("class", Scalar(origin, name))
             is_defined = self.check_defined(name, origin, path, f"write `^{text}` for text")
             return Reference(origin, name) if is_defined else Broken(origin)
         if (placeholder := syntax.PLACEHOLDER.fullmatch(text)) and placeholder[1] == "$":
@@ -347,9 +349,9 @@ def definition_path(name: str) -> KeyPath:
 
 def child_nodes(node: Node) -> dict[str, Node]:
     """Return a mapping's values by key, or a list's items by position as text. A scalar has none."""
-    if isinstance(node, Table):
+    if isinstance(node, MappingNode):
         return {key: entry.node for key, entry in node.entries.items()}
-    if isinstance(node, Items):
+    if isinstance(node, ListNode):
         return {str(index): item for index, item in enumerate(node.items)}
     return {}
 

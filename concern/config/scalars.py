@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from concern.config.nodes import Scalar, interpret
 from concern.config.resolve import absolute_path
-from concern.config.shapes import ScalarType, ValueType
+from concern.config.value_types import ScalarType, ValueType
 
 
 class ScalarMismatch(Exception):

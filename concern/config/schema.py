@@ -7,21 +7,21 @@ import importlib
 import inspect
 from typing import Any
 
+from concern.config.component_match import default_component, matches_type
 from concern.config.nodes import DECIMAL
 from concern.config.registry import Component, Registry, classes_of
-from concern.config.shapes import (
+from concern.config.signature import Parameter, argument_docs, signature_of, summary_of
+from concern.config.syntax import ARGUMENT_SUFFIXES, RESERVED_KEY
+from concern.config.value_types import (
     NULL,
     AcceptedTypes,
+    ComponentType,
     ListType,
     MappingType,
     ScalarType,
-    Slot,
     ValueType,
     parse_annotation,
 )
-from concern.config.signature import Parameter, argument_docs, signature_of, summary_of
-from concern.config.slot_fit import default_component, matches_type
-from concern.config.syntax import ARGUMENT_SUFFIXES, RESERVED_KEY
 
 Schema = dict[str, Any]
 
@@ -86,7 +86,7 @@ class SchemaWriter:
             "properties": {key: schema_ref(name, "properties", key) for key in schema["properties"]} | keys,
         }
 
-    def define(self, component: Component, expected_type: Slot | None = None) -> str:
+    def define(self, component: Component, expected_type: ComponentType | None = None) -> str:
         """Add the schema of a component's keys to the definitions, once, and return its name there.
 
         Args:
@@ -111,7 +111,7 @@ class SchemaWriter:
             if key not in supplied_keys:
                 written_key = f"{key}_" if RESERVED_KEY.fullmatch(f"{key}_") else key
                 properties[written_key] = {
-                    **self.union_schema(parameter.shapes),
+                    **self.union_schema(parameter.accepted_types),
                     "description": docs.get(key, ""),
                 }
                 conditions += self.add_args_keys(key, parameter, properties)
@@ -131,7 +131,8 @@ class SchemaWriter:
         added unless the parameter takes a component with a role, such as an optimizer.
         """
         expected_type = next(
-            (value_type for value_type in parameter.shapes if isinstance(value_type, Slot)), None
+            (value_type for value_type in parameter.accepted_types if isinstance(value_type, ComponentType)),
+            None,
         )
         if expected_type is None or expected_type.role is None:
             return []
@@ -146,7 +147,7 @@ class SchemaWriter:
             conditions += [if_key_equals(key, name, then), if_key_equals(f"{key}_class", name, then)]
         return conditions
 
-    def choices(self, expected_type: Slot) -> dict[str, Component]:
+    def choices(self, expected_type: ComponentType) -> dict[str, Component]:
         """Return the classes that an editor should offer for a parameter of this type, by name."""
         role = expected_type.role.name if expected_type.role else "settings"
         candidates = {
@@ -168,11 +169,13 @@ class SchemaWriter:
 
     def union_schema(self, accepted_types: AcceptedTypes) -> Schema:
         """Return the JSON Schema that allows any of `accepted_types`, a `^name`, a `${…}` or null."""
-        component_types = [value_type for value_type in accepted_types if isinstance(value_type, Slot)]
+        component_types = [
+            value_type for value_type in accepted_types if isinstance(value_type, ComponentType)
+        ]
         options = [
             self.non_component_schema(value_type)
             for value_type in accepted_types
-            if value_type is not NULL and not isinstance(value_type, Slot)
+            if value_type is not NULL and not isinstance(value_type, ComponentType)
         ]
         if component_types:
             options.append(self.component_schema(component_types))
@@ -203,7 +206,7 @@ class SchemaWriter:
             return {"type": "object", "additionalProperties": self.union_schema(value_type.values)}
         return {}
 
-    def component_schema(self, component_types: list[Slot]) -> Schema:
+    def component_schema(self, component_types: list[ComponentType]) -> Schema:
         """Return the JSON Schema of a component of these types: a class name, or a mapping of arguments."""
         choices = {
             name: (component, expected_type)

@@ -13,9 +13,9 @@ from typing import Any
 from concern.config.configurable import Configurable
 from concern.config.forwarding import POPPED_KEYWORDS, keyword_receivers
 from concern.config.libraries import imported_member
+from concern.config.markers import NoEffect, find_marker
 from concern.config.registry import Component
-from concern.config.shapes import AcceptedTypes, Slot, parse_annotation
-from concern.config.slots import NoEffect, find_marker
+from concern.config.value_types import AcceptedTypes, ComponentType, parse_annotation
 
 REQUIRED = inspect.Parameter.empty
 DOCUMENTED_ARGUMENT = re.compile(r"^ {4}(\w+)(?: \([^\n]*?\))?:\s+(.*(?:\n {5,}.*)*)", re.MULTILINE)
@@ -31,7 +31,7 @@ class Parameter:
         no_effect: The marker of a parameter that is accepted but does nothing.
     """
 
-    shapes: AcceptedTypes
+    accepted_types: AcceptedTypes
     default: Any = REQUIRED
     kind: Any = inspect.Parameter.KEYWORD_ONLY
     no_effect: NoEffect | None = None
@@ -42,7 +42,7 @@ class Parameter:
 
     @property
     def takes_component(self) -> bool:
-        return any(isinstance(value_type, Slot) for value_type in self.shapes)
+        return any(isinstance(value_type, ComponentType) for value_type in self.accepted_types)
 
     def default_in_words(self) -> str:
         """Return the end of the parameter's line in `labrig list`: "; required", "; default 3" or nothing."""
@@ -80,7 +80,7 @@ def signature_of(component: Component) -> Signature:
         for receiver in receivers:
             for name, parameter in declared_signature(receiver).parameters.items():
                 if parameter.kind is not inspect.Parameter.VAR_POSITIONAL:
-                    signature.parameters.setdefault(name, Parameter(parameter.shapes, None))
+                    signature.parameters.setdefault(name, Parameter(parameter.accepted_types, None))
             for name, annotation in POPPED_KEYWORDS.get(receiver.__name__, {}).items():
                 signature.parameters.setdefault(name, Parameter(parse_annotation(annotation), None))
     return signature

@@ -5,11 +5,18 @@ from types import GenericAlias
 from typing import Any, get_args
 
 from concern.config.registry import Component
-from concern.config.shapes import NULL, AcceptedTypes, ListType, Slot, ValueType, parse_annotation
 from concern.config.signature import Parameter, signature_of
+from concern.config.value_types import (
+    NULL,
+    AcceptedTypes,
+    ComponentType,
+    ListType,
+    ValueType,
+    parse_annotation,
+)
 
 
-def settable_parameters(component: Component, expected_type: Slot) -> dict[str, Parameter]:
+def settable_parameters(component: Component, expected_type: ComponentType) -> dict[str, Parameter]:
     """Return the parameters of `component` that an experiment file may set, by name.
 
     They are the constructor's parameters, adjusted by the `SuppliedArguments` marker of `expected_type`, if
@@ -29,7 +36,8 @@ def settable_parameters(component: Component, expected_type: Slot) -> dict[str, 
             parameters[key] = replace(parameter, default=None)
         elif supplied.nests:
             parameters[key] = replace(
-                parameter, shapes=propagate_supplied_arguments(parameter.shapes, expected_type)
+                parameter,
+                accepted_types=propagate_supplied_arguments(parameter.accepted_types, expected_type),
             )
     for key, annotation in supplied.extra:
         parameters.setdefault(key, Parameter(parse_annotation(annotation), default=None))
@@ -44,12 +52,12 @@ def with_annotation(parameter: Parameter, annotation: Any) -> Parameter:
     if isinstance(parameter.default, tuple) and get_args(annotation)[1:] == (...,):
         annotation = GenericAlias(tuple, get_args(annotation)[:1] * len(parameter.default))
     accepted_types = parse_annotation(annotation)
-    if NULL in parameter.shapes:
+    if NULL in parameter.accepted_types:
         accepted_types += (NULL,)
-    return replace(parameter, shapes=accepted_types)
+    return replace(parameter, accepted_types=accepted_types)
 
 
-def propagate_supplied_arguments(accepted_types: AcceptedTypes, outer_type: Slot) -> AcceptedTypes:
+def propagate_supplied_arguments(accepted_types: AcceptedTypes, outer_type: ComponentType) -> AcceptedTypes:
     """Make labrig supply the same arguments to nested components as to the outer component.
 
     For example, the schedulers inside a SequentialLR need the optimizer too. The result is `accepted_types`
@@ -64,7 +72,7 @@ def propagate_supplied_arguments(accepted_types: AcceptedTypes, outer_type: Slot
                 items=[propagate_supplied_arguments(item, outer_type) for item in value_type.items],
             )
         elif (
-            isinstance(value_type, Slot)
+            isinstance(value_type, ComponentType)
             and not value_type.takes_class
             and not outer_type.missing_methods(value_type.wanted)
         ):

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from concern.config import syntax
-from concern.config.nodes import Items, Node, PythonObject, Reference, Scalar, Table, interpret
+from concern.config.nodes import ListNode, MappingNode, Node, PythonObject, Reference, Scalar, interpret
 
 PLAIN_TEXT = re.compile(r"[A-Za-z_/^][\w./^-]*", re.ASCII)
 
@@ -50,11 +50,11 @@ def inline_yaml(node: Node) -> str | None:
     if isinstance(node, Scalar):
         value = saved_value(node)
         return scalar_yaml(syntax.escape(value) if isinstance(value, str) else value)
-    if isinstance(node, Items) and all(
+    if isinstance(node, ListNode) and all(
         isinstance(written_form(item), Scalar | Reference) for item in node.items
     ):
         return "[" + ", ".join(str(inline_yaml(written_form(item))) for item in node.items) + "]"
-    return "{}" if isinstance(node, Table) and not node.entries else None
+    return "{}" if isinstance(node, MappingNode) and not node.entries else None
 
 
 def yaml_lines(node: Node, shows_origins: bool) -> Iterator[str]:
@@ -63,10 +63,10 @@ def yaml_lines(node: Node, shows_origins: bool) -> Iterator[str]:
     Args:
         shows_origins: Whether each value gets a comment that says where it was written.
     """
-    if isinstance(node, Items):
+    if isinstance(node, ListNode):
         children = [("-", written_form(item)) for item in node.items]
     else:
-        assert isinstance(node, Table)
+        assert isinstance(node, MappingNode)
         children = [(f"{key_yaml(entry.key)}:", written_form(entry.node)) for entry in node.entries.values()]
     for label, child in children:
         if (text := inline_yaml(child)) is not None:
@@ -94,7 +94,7 @@ def describe_origins(node: Node) -> str:
 
     The items of a list may come from several files or overrides, and each of those is named once.
     """
-    items = node.items if isinstance(node, Items) else []
+    items = node.items if isinstance(node, ListNode) else []
     origins = {part.origin.source: part.origin for part in [*reversed(items), node]}.values()
     places = [
         str(origin) if origin.source.path else f"{origin} {origin.source.text}".strip() for origin in origins
@@ -102,6 +102,6 @@ def describe_origins(node: Node) -> str:
     return " ".join(", ".join(places).split())
 
 
-def as_yaml(document: Table, origins: bool = False) -> str:
+def as_yaml(document: MappingNode, origins: bool = False) -> str:
     """Return `document` as YAML text. With `origins`, a comment says where each value was written."""
     return "".join(line + "\n" for line in yaml_lines(document, origins))

@@ -14,13 +14,13 @@ from concern.config.mistakes import Budget, Report
 from concern.config.nodes import (
     Broken,
     Entry,
-    Items,
     KeyPath,
+    ListNode,
+    MappingNode,
     Node,
     Origin,
     Scalar,
     Source,
-    Table,
     is_null,
     to_scalar,
 )
@@ -93,7 +93,7 @@ class YamlReader:
         documents = [node for node in documents if not is_null(node)]
         if len(documents) > 1:
             self.report.add(documents[1].origin, (), "a second document starts here", "remove the `---`")
-        return documents[0] if documents else Table(Origin(self.source))
+        return documents[0] if documents else MappingNode(Origin(self.source))
 
     def origin_of(self, mark: Any) -> Origin:
         """Convert a PyYAML position (a mark) to an Origin in this source."""
@@ -118,13 +118,13 @@ class YamlReader:
             node = self.read_scalar(event, origin, path)
         elif isinstance(event, yaml.SequenceStartEvent):
             children = enumerate(self.events_until(yaml.SequenceEndEvent))
-            node = Items(origin, [self.read_node(child, (*path, str(index))) for index, child in children])
+            node = ListNode(origin, [self.read_node(child, (*path, str(index))) for index, child in children])
         else:
             node = self.read_mapping(origin, path)
-        if event.tag == SET_TAG and isinstance(node, Table):
-            node = Items(origin, [entry.key for entry in node.entries.values()])
-        elif event.tag in PAIRS_TAGS and isinstance(node, Items):
-            node = Items(origin, [self.to_pair(item, path) for item in node.items])
+        if event.tag == SET_TAG and isinstance(node, MappingNode):
+            node = ListNode(origin, [entry.key for entry in node.entries.values()])
+        elif event.tag in PAIRS_TAGS and isinstance(node, ListNode):
+            node = ListNode(origin, [self.to_pair(item, path) for item in node.items])
         elif event.tag not in ALLOWED_TAGS:
             tag = event.tag.replace(TAG_PREFIX, "!!")
             node = self.report.add(
@@ -155,9 +155,9 @@ class YamlReader:
 
     def to_pair(self, node: Node, path: KeyPath) -> Node:
         """Return an item of an `!!omap` or `!!pairs`, which has one key, as the list `[key, value]`."""
-        if isinstance(node, Table) and len(node.entries) == 1:
+        if isinstance(node, MappingNode) and len(node.entries) == 1:
             (entry,) = node.entries.values()
-            return Items(node.origin, [entry.key, entry.node])
+            return ListNode(node.origin, [entry.key, entry.node])
         return self.report.add(node.origin, path, "expected one `key: value`", "remove the list's tag")
 
     def events_until(self, end: type) -> Iterator[Any]:
@@ -165,7 +165,7 @@ class YamlReader:
         while not isinstance(event := next(self.events), end):
             yield event
 
-    def read_mapping(self, origin: Origin, path: KeyPath) -> Table:
+    def read_mapping(self, origin: Origin, path: KeyPath) -> MappingNode:
         """Read the events of a mapping that has just started, and return it with any `<<` merged in."""
         entries: dict[str, Entry] = {}
         inherited_entries: dict[str, Entry] = {}
@@ -182,14 +182,14 @@ class YamlReader:
                 report_duplicate(self.report, key.origin, entries[key.text].key.origin, (*path, key.text))
             else:
                 entries[key.text] = Entry(key, node)
-        return Table(origin, inherited_entries | entries)
+        return MappingNode(origin, inherited_entries | entries)
 
     def merged_entries(self, node: Node, path: KeyPath) -> dict[str, Entry]:
         """Return the entries that YAML's merge key `<<` adds. If mappings share a key, the first one wins."""
         entries: dict[str, Entry] = {}
-        sources = node.items if isinstance(node, Items) else [node]
+        sources = node.items if isinstance(node, ListNode) else [node]
         for source in reversed(sources):
-            if isinstance(source, Table):
+            if isinstance(source, MappingNode):
                 self.budget.spend(node.origin, len(path), path, values=len(source.entries))
                 entries |= source.entries
             elif not isinstance(source, Broken):

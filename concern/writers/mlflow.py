@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 from concern.config.flattening import flatten_settings
-from concern.config.slots import Objection
+from concern.config.markers import Objection
 from concern.errors import InputError, RunError
 from concern.extras import missing_library, require
 from concern.files import write_text

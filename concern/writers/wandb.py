@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from concern.config.slots import Objection
+from concern.config.markers import Objection
 from concern.extras import missing_library, require
 
 

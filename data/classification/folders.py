@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from pydantic import NonNegativeInt
 
-from concern.config.slots import Objection
+from concern.config.markers import Objection
 from concern.errors import InputError, raise_together, suggest
 from concern.roles import Process, Sample
 from data.classification.dataset import LabelledImages

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from concern.config.slots import Objection, Role
+from concern.config.markers import Objection, Role
 from concern.roles import Sample
 from data.detection.augmenters import (
     Augmenter,

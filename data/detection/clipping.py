@@ -1,7 +1,6 @@
 """Clipping polygons at the edges of an image. Clamping their corners instead would distort tilted text."""
 
 import numpy as np
-import shapely
 
 from concern.roles import Sample
 from data.detection.sample import Poly, as_points, polys_of
@@ -15,6 +14,8 @@ def clip_polygon(polygon: np.ndarray, width: float, height: float) -> list[np.nd
     """
     if len(polygon) < 3 or (polygon.min() >= 0 and (polygon <= (width, height)).all()):
         return [polygon]
+    import shapely  # Prediction clips nothing, and should not wait for this import.
+
     shape = shapely.Polygon(polygon)
     if not shape.is_valid:
         return None

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 import numpy as np
 from pydantic import Field, NonNegativeInt
 
-from concern.config.slots import Objection
+from concern.config.markers import Objection
 from concern.errors import InputError, raise_together
 from concern.roles import Process, Sample
 from data.dataset import ProcessedDataset

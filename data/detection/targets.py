@@ -13,7 +13,7 @@ import shapely
 from pydantic import NonNegativeFloat
 
 from concern.config.bounds import Fraction, ShrinkRatio
-from concern.config.slots import Objection
+from concern.config.markers import Objection
 from concern.imaging.geometry import area, distance_to_outline, offset, perimeter
 from concern.imaging.uint8_array import Uint8Array, unwrap
 from concern.roles import Sample

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from pydantic import PositiveInt
 
-from concern.config.slots import Objection
+from concern.config.markers import Objection
 from concern.errors import InputError, suggest
 from concern.roles import Dataset
 from data.dataset_interface import lengths_of, loads_batches

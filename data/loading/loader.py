@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from concern.config.slots import Objection, Role, Supplied
+from concern.config.markers import Objection, Role, SuppliedArguments
 from concern.errors import InputError, suggest
 from concern.roles import Collator, Dataset, IndexSampler, Stream
 from concern.seeding import derive_seed
@@ -36,7 +36,7 @@ from data.loading.workers import Workers
 AnySampler = Annotated[
     Callable[..., IndexSampler],
     Role("sampler", home="torch.utils.data"),
-    Supplied(("data_source", "dataset"), if_missing=True),
+    SuppliedArguments(("data_source", "dataset"), if_missing=True),
 ]
 KEYS_THAT_NEED_INDICES = ("weights", "sampler", "batch_sampler")
 # This maps each kind of sampler to the settings that would have no effect if it were given.

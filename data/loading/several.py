@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from concern.config.slots import Objection
+from concern.config.markers import Objection
 from concern.errors import InputError, suggest
 from concern.imaging.uint8 import Uint8Batch
 from concern.seeding import derive_seed, generator

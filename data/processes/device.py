@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from concern.config.slots import Objection
+from concern.config.markers import Objection
 from concern.errors import InputError
 from concern.roles import DeviceProcess
 from data.processes.base import SampleProcess

@@ -15,7 +15,7 @@ from concern.imaging.geometry import clockwise
 from concern.imaging.lines import clean_text, prepared_width, resize_line, to_grey
 from concern.roles import Dataset, Process, Sample
 from data.combined import locate_innermost
-from data.dataset import ProcessedDataset
+from data.dataset import load_unprocessed
 from data.processes.running import run_processes
 from data.recognition.dataset import NO_TEXT, Height, LineDataset
 
@@ -121,12 +121,7 @@ def load_pages(dataset: Any) -> Iterator[Sample]:
     """
     for index in range(len(dataset)):
         source, source_index = locate_innermost(dataset, index)
-        if isinstance(source, ProcessedDataset):
-            page = source.load(source_index)
-        else:
-            page = source[source_index]
-            if not is_labelled_page(page) and hasattr(source, "load"):
-                page = source.load(source_index)
+        page = load_unprocessed(source, source_index, is_labelled_page)
         if not is_labelled_page(page):
             raise InputError(f"CroppedLines needs a detection dataset, which {type(source).__name__} is not")
         yield {"filename": f"image {index}"} | page

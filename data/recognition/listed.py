@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import NonNegativeInt
 
-from concern.config.slots import Objection
+from concern.config.markers import Objection
 from concern.errors import InputError, raise_together
 from concern.imaging.lines import clean_text, prepared_width
 from concern.roles import Process, Sample

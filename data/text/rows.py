@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import PositiveInt
 
-from concern.config.slots import Role
+from concern.config.markers import Role
 from concern.errors import InputError, suggest
 from concern.roles import Stream
 from data.files.defaults import DefaultChoices

@@ -10,7 +10,7 @@ import torch
 from pydantic import PositiveInt
 
 from concern.config.bounds import Fraction
-from concern.config.slots import Objection
+from concern.config.markers import Objection
 from concern.errors import InputError
 from data.files.encodings import Encoding, python_encoding, read_text
 

@@ -31,7 +31,7 @@ def periodic_checkpoints(folder: Path) -> dict[Path, int]:
     return dict(sorted(steps.items(), key=lambda item: item[1]))
 
 
-def processes_of(checkpoint: dict[str, Any]) -> int:
+def saved_world_size(checkpoint: dict[str, Any]) -> int:
     """Return the world size of the run that saved the checkpoint.
 
     The key `other_processes` lists the states of ranks 1 and up, and is absent if there was one process.

@@ -9,9 +9,9 @@ from torch import nn
 from concern.files import display_path
 from experiment.checkpoints.frozen import differing_weights, left_out_weights
 from experiment.checkpoints.values import from_storable
-from experiment.model.buffers import have_same_form, named_buffers, set_buffers
+from experiment.model.buffers import have_same_metadata, named_buffers, set_buffers
 from experiment.model.prefixes import without_prefix
-from experiment.model.weights import as_held_by, first_few, load_exactly, load_what_fits
+from experiment.model.weights import first_few, load_strictly, load_what_fits, shard_like_model
 
 log = logging.getLogger("labrig")
 
@@ -29,7 +29,7 @@ def weights_for(model: nn.Module, checkpoint: dict[str, Any], path: Path) -> dic
     """
     if checkpoint.get("foreign"):
         return without_prefix(model, checkpoint["model"], path)
-    return as_held_by(model, from_storable(checkpoint["model"]))
+    return shard_like_model(model, from_storable(checkpoint["model"]))
 
 
 def load_model(model: nn.Module, checkpoint: dict[str, Any], path: Path) -> None:
@@ -40,7 +40,7 @@ def load_model(model: nn.Module, checkpoint: dict[str, Any], path: Path) -> None
     set_buffers(model, checkpoint["buffers"])
     weights = weights_for(model, checkpoint, path)
     weights.update(left_out_weights(model, checkpoint, path))
-    load_exactly(model, weights, path)
+    load_strictly(model, weights, path)
 
 
 def load_for_fine_tuning(model: nn.Module, checkpoint: dict[str, Any], path: Path) -> None:
@@ -49,7 +49,7 @@ def load_for_fine_tuning(model: nn.Module, checkpoint: dict[str, Any], path: Pat
     fitting_buffers = {
         name: saved_buffer
         for name, saved_buffer in checkpoint["buffers"].items()
-        if have_same_form(buffers.get(name), saved_buffer["value"])
+        if have_same_metadata(buffers.get(name), saved_buffer["value"])
     }
     set_buffers(model, fitting_buffers)
     if names := differing_weights(model, checkpoint["left_out"]):

@@ -19,7 +19,7 @@ from concern.errors import InputError, RunError
 from concern.files import display_path
 from concern.nested import KeyPath, map_leaves
 from concern.shards import UnreadTensor
-from concern.state_dicts import InvalidCheckpoint, has_sound_checksums
+from concern.state_dicts import InvalidCheckpoint, has_valid_checksums
 from experiment.checkpoints.shard_metadata import (
     METADATA_FILE,
     Chunk,
@@ -49,7 +49,7 @@ def with_unread_tensors(index: dict[str, Any], folder: Path, checks: bool) -> di
     try:
         records = read_metadata(shard_folder, index["metadata_checksum"])
         chunks = [chunk for record in records.values() for chunk in record.chunks.values()]
-        if checks and not all(has_sound_checksums(read_chunk(shard_folder, chunk)) for chunk in chunks):
+        if checks and not all(has_valid_checksums(read_chunk(shard_folder, chunk)) for chunk in chunks):
             raise damage
     except PermissionError as error:
         raise RunError(f"cannot read {display_path(Path(error.filename))}: {error.strerror}") from None

@@ -14,7 +14,7 @@ from concern.meters import RunningMeans
 from concern.roles import Stateful
 from concern.shards import UnreadTensor, is_sharded, place_like, shard_of
 from concern.tensors import map_values
-from experiment.checkpoints.file import FORMAT, processes_of
+from experiment.checkpoints.file import FORMAT, saved_world_size
 from experiment.checkpoints.frozen import FrozenWeights
 from experiment.checkpoints.loading import load_model
 from experiment.checkpoints.values import from_storable, to_storable
@@ -143,7 +143,7 @@ def fit_to_process_count(checkpoint: dict[str, Any], count: int) -> dict[str, An
     If the world size has changed, every rank gets the state of rank 0. The training metrics that the ranks
     had accumulated but not yet logged, under `tally`, are merged and given to rank 0.
     """
-    if processes_of(checkpoint) == count:
+    if saved_world_size(checkpoint) == count:
         return checkpoint
     unlogged_means = RunningMeans()
     for process_state in (checkpoint, *checkpoint.get("other_processes", ())):

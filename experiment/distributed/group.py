@@ -104,7 +104,7 @@ class Group:
         dist.all_gather(rows, torch.tensor(numbers), self.channel)
         return [row.tolist() for row in rows]
 
-    def first_vote(self, value: T | None) -> T | None:
+    def first_not_none(self, value: T | None) -> T | None:
         """Return, on every rank, the first of the ranks' `value`s that is not None, or None if all are.
 
         The ranks use this to agree on a reason to stop that only some of them have, such as a signal.

@@ -109,7 +109,7 @@ class Parallelism:
     def end_update(self) -> None:
         """Forget the state of the current update, after the optimizer has taken its step or skipped it."""
 
-    def sync_and_vote(self, model: nn.Module, stop_request: T | None) -> list[T]:
+    def sync_buffers_and_stop_requests(self, model: nn.Module, stop_request: T | None) -> list[T]:
         """After a step, broadcast the model's buffers from rank 0, and return all ranks' requests to stop.
 
         `stop_request` is this rank's reason to end the run, or None if it has none. Requests that are None
@@ -223,7 +223,7 @@ class Replicas(Parallelism):
         """Forget which optimizer's gradients were summed."""
         self.reduced_optimizer = None
 
-    def sync_and_vote(self, model: nn.Module, stop_request: T | None) -> list[T]:
+    def sync_buffers_and_stop_requests(self, model: nn.Module, stop_request: T | None) -> list[T]:
         """Broadcast the model's buffers from rank 0, and return the ranks' non-None stop requests."""
         return self.group.broadcast_and_gather(self.shared_buffers(), stop_request)
 

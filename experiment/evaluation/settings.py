@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from concern.config.slots import Objection
+from concern.config.markers import Objection
 from concern.interval import Interval
 from data.loading.loader import DataLoader, require_loader
 

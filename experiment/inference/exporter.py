@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from concern.errors import InputError, RunError
 from concern.extras import require
 from concern.files import atomically
+from concern.memory import without_collection
 from concern.tensors import is_identical
 from experiment.inference.checking import check_export
 from experiment.inference.converting import (
@@ -29,7 +30,6 @@ from experiment.inference.converting import (
     trace_program,
 )
 from experiment.inference.exported import FACTS_ENTRY
-from experiment.inference.garbage import without_collection
 from experiment.inference.graph import Graph
 from experiment.inference.onnx_model import run_on_tensors
 from experiment.inference.onnx_session import OnnxSession

@@ -13,7 +13,7 @@ from concern.files import display_path
 from concern.seeding import preserving_generators
 from experiment.checkpoints.file import newest_first, read_checkpoint
 from experiment.checkpoints.loading import load_model
-from experiment.config import ExperimentConfig, Given
+from experiment.config import ExperimentConfig, ExperimentSource
 from experiment.inference.stored_config import lone_construction
 from experiment.model.db_calls import builder_call
 from experiment.model.modes import switch_to_eval_mode
@@ -100,7 +100,9 @@ def has_scored_loader(config: ExperimentConfig) -> bool:
     return choose_loaders(config, None, needed=False) is not None
 
 
-def find_model(path: Path, experiment: Sequence[Given] | None = None) -> tuple[ExperimentConfig, Path]:
+def find_model(
+    path: Path, experiment: Sequence[ExperimentSource] | None = None
+) -> tuple[ExperimentConfig, Path]:
     """Return the experiment's config and the checkpoint's path, given a run folder or a checkpoint.
 
     A run folder gives its final checkpoint by default. `experiment` lists files or dicts to use instead of

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from concern.config.document import Overrides
 from concern.config.resolve import absolute_path
 from concern.errors import InputError
-from concern.extras import explaining_torch
+from concern.extras import explaining_missing_torch
 from concern.files import display_path
 from experiment.catalogue import is_experiment
 from experiment.inference.exported import EXPORT_SUFFIXES, ExportedFile
@@ -49,7 +49,7 @@ class ModelSource:
         if not (self.is_experiment or os.path.exists(absolute_path(name))):  # noqa: PTH110
             raise InputError(f"there is no model {absolute_path(name)}")
         if Path(name).suffix.lower() != ".onnx":
-            with explaining_torch(f"{name} is not an ONNX file, so it"):
+            with explaining_missing_torch(f"{name} is not an ONNX file, so it"):
                 importlib.import_module("torch")
 
     @cached_property

@@ -15,13 +15,13 @@ import yaml
 
 from concern.config import limits
 from concern.config.document import Overrides, Peek, load_document
+from concern.config.markers import Role
 from concern.config.mistakes import ConfigError
 from concern.config.overrides import Override
 from concern.config.plan import Call, Construction
-from concern.config.shapes import Slot
 from concern.config.signature import signature_of
-from concern.config.slots import Role
 from concern.config.syntax import REFERENCE, escape
+from concern.config.value_types import ComponentType
 from concern.errors import InputError
 from concern.files import display_path
 from concern.roles import Collator, Dataset, ModelBuilder, Process, Representer
@@ -135,8 +135,10 @@ def argument_settings(call: Call) -> dict[str, Any]:
     parameters = signature_of(call.component).parameters
     settings = {}
     for key, value in call.arguments.items():
-        accepted_types = parameters[key].shapes if key in parameters else ()
-        implied_classes = [accepted.wanted for accepted in accepted_types if isinstance(accepted, Slot)]
+        accepted_types = parameters[key].accepted_types if key in parameters else ()
+        implied_classes = [
+            accepted.wanted for accepted in accepted_types if isinstance(accepted, ComponentType)
+        ]
         is_implied = isinstance(value, Call) and value.component in implied_classes
         settings[key] = argument_settings(value) if is_implied else settings_for(value)
     return settings

@@ -18,7 +18,7 @@ def persistent_ids(model: nn.Module) -> set[int]:
     return set(map(id, model.state_dict(keep_vars=True).values()))
 
 
-def have_same_form(first: Tensor | None, second: Tensor | None) -> bool:
+def have_same_metadata(first: Tensor | None, second: Tensor | None) -> bool:
     """Return whether both are tensors, and have the same shape, dtype and layout."""
     if first is None or second is None:
         return False
@@ -61,7 +61,7 @@ class ChangedBuffers:
         recorded copy is not a meta tensor.
         """
         built_buffer = self.as_built.get(name)
-        if built_buffer is None or not have_same_form(built_buffer, buffer):
+        if built_buffer is None or not have_same_metadata(built_buffer, buffer):
             return False
         return built_buffer.is_meta or is_identical(built_buffer, buffer)
 
@@ -98,7 +98,7 @@ def set_buffers(model: nn.Module, changes: dict[str, Any]) -> None:
         if (
             current_buffer is not None
             and current_buffer.layout == torch.strided
-            and have_same_form(current_buffer, value)
+            and have_same_metadata(current_buffer, value)
         ):
             current_buffer.detach().copy_(value)  # This is in place, since other modules may share it.
             continue

@@ -89,7 +89,7 @@ def storage_of(value: Any) -> Any:
     return id(value) if isinstance(value, Tensor) else object()
 
 
-def as_held_by(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
+def shard_like_model(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
     """Return full weights converted for the model's `load_state_dict`, by sharding them as the model is.
 
     For a sharded parameter, each rank keeps only its own shard of the weight. Other weights are unchanged.
@@ -112,7 +112,7 @@ def load_pretrained(model: nn.Module) -> None:
             module.load_pretrained()
 
 
-def load_exactly(model: nn.Module, weights: dict[str, Any], path: Path) -> None:
+def load_strictly(model: nn.Module, weights: dict[str, Any], path: Path) -> None:
     """Load `weights` into the model strictly: raise an InputError if any name or shape does not match.
 
     `path` is the file that the weights were read from, and is used only in the error message.
@@ -125,7 +125,7 @@ def load_exactly(model: nn.Module, weights: dict[str, Any], path: Path) -> None:
             "\n  ".join([f"the weights in {display_path(path)} do not fit this model:", *misfits])
             + f"\n{advice}"
         )
-    model.load_state_dict(as_held_by(model, weights))
+    model.load_state_dict(shard_like_model(model, weights))
 
 
 def load_what_fits(model: nn.Module, weights: dict[str, Any], path: Path) -> None:
@@ -142,7 +142,7 @@ def load_what_fits(model: nn.Module, weights: dict[str, Any], path: Path) -> Non
         raise InputError(
             "\n  ".join([f"none of the weights in {display_path(path)} fits this model:", *misfits])
         )
-    model.load_state_dict(as_held_by(model, {name: weights[name] for name in fitting}), strict=False)
+    model.load_state_dict(shard_like_model(model, {name: weights[name] for name in fitting}), strict=False)
     heading = (
         f"loaded {len(fitting)} of {len(model.state_dict())} tensors from {display_path(path)}: "
         f"{first_few(fitting)}"

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 
-from concern.config.slots import Objection
+from concern.config.markers import Objection
 from concern.errors import suggest
 from experiment.optim.learning_rates import Schedule, ScheduleDefaults
 from experiment.optim.scheduler_factories import default_interval, with_length

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from concern.config.slots import Objection
+from concern.config.markers import Objection
 from concern.errors import InputError
 from concern.roles import LearningRate
 from experiment.run.scores import PlateauCounter, Scores

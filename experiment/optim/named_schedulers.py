@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Protocol
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from concern.config.slots import Role, Supplied
+from concern.config.markers import Role, SuppliedArguments
 from concern.errors import InputError
 from experiment.optim.closures import can_be_called
 from experiment.optim.errors import OptimizerError
@@ -48,7 +48,9 @@ class Scheduler(Protocol):
 NamedScheduler = Annotated[
     Callable[..., Scheduler],
     Role("torch_scheduler", home="torch.optim.lr_scheduler"),
-    Supplied(("optimizer",), ANNOTATIONS, unless_given=RUN_LENGTH_ARGUMENTS, extra=LABRIG_KEYS, nests=True),
+    SuppliedArguments(
+        ("optimizer",), ANNOTATIONS, unless_given=RUN_LENGTH_ARGUMENTS, extra=LABRIG_KEYS, nests=True
+    ),
 ]
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from concern.config.bounds import Fraction
-from concern.config.slots import Objection, Role, Supplied
+from concern.config.markers import Objection, Role, SuppliedArguments
 from concern.errors import InputError, suggest
 from concern.roles import LearningRate
 from experiment.model.parameters import matching_names, sparse_parameters
@@ -47,7 +47,9 @@ class OptimizerSettings:
 
     optimizer: (
         Annotated[
-            Callable[..., Optimizer], Role("optimizer", home="torch.optim"), Supplied(("params",), RANGES)
+            Callable[..., Optimizer],
+            Role("optimizer", home="torch.optim"),
+            SuppliedArguments(("params",), RANGES),
         ]
         | None
     ) = None

@@ -81,9 +81,9 @@ class RecordingLoop(TrainingLoop):
             is_due = {"log": True, "validate": step % 2 == 0, "plot": step == 2}
             self.progress.pending = [action for action in self.timetable.intervals if is_due.get(action)]
 
-    def do_pending_duties(self) -> None:
+    def do_pending_actions(self) -> None:
         """Run the periodic actions that are due, such as logging, and stop if this is `last_step`."""
-        super().do_pending_duties()
+        super().do_pending_actions()
         if self.progress.step == self.last_step:
             self.stop()
 

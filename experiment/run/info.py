@@ -4,14 +4,20 @@ import json
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, FiniteFloat, ValidationError
+from pydantic import BaseModel, ConfigDict, FiniteFloat, ValidationError
 
 from experiment.migrations.runs import NewerRunInfo, upgrade_run_info
 
 INFO_FILE = "run.json"
 
 
-class BestInfo(BaseModel):
+class LazyModel(BaseModel):
+    """A model whose validator is built on its first use, since many commands read no run.json."""
+
+    model_config = ConfigDict(defer_build=True)
+
+
+class BestInfo(LazyModel):
     """The key `best` of run.json: the best validation score so far."""
 
     metric: str
@@ -20,14 +26,14 @@ class BestInfo(BaseModel):
     step: int
 
 
-class ResumeInfo(BaseModel):
+class ResumeInfo(LazyModel):
     """An item under the key `resumed` of run.json: one later start of the run."""
 
     step: int
     working_directory: str = ""
 
 
-class RunInfo(BaseModel):
+class RunInfo(LazyModel):
     """The keys of run.json that labrig reads back. This only checks their types, and any may be missing."""
 
     status: Literal["running", "finished", "stopped", "pruned", "failed"] = "running"

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from concern.config.slots import Objection
+from concern.config.markers import Objection
 
 Strategy = Literal["full", "hybrid"]
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from concern.config.slots import Objection
+from concern.config.markers import Objection
 from concern.errors import InputError, suggest
 
 

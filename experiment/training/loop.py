@@ -44,14 +44,14 @@ class TrainingLoop:
 
     def train(self) -> None:
         """Take steps until the run's length is reached, and save the final checkpoint."""
-        self.do_pending_duties()  # A resumed run may have been stopped before it had done them all.
+        self.do_pending_actions()  # A resumed run may have been stopped before it had done them all.
         while not self.length.is_over(self.progress):
             self.stopper.check()
             self.epochs.begin_if_due()
             batches = self.batches.fetch()
             with self.checkpointer.unsafe_to_save:
                 self.step(batches)
-            self.do_pending_duties()
+            self.do_pending_actions()
         self.log()
         self.checkpointer.save_final()
 
@@ -71,10 +71,10 @@ class TrainingLoop:
         self.hooks.call("after_step")
         self.epochs.end_if_due()
         self.stopper.sync_processes()
-        self.timetable.add_due_duties()
+        self.timetable.add_due_actions()
         self.logger.bar.update()
 
-    def do_pending_duties(self) -> None:
+    def do_pending_actions(self) -> None:
         """Run the periodic actions that are due: log, plot, validate and save, in that order.
 
         An action stays in `progress.pending` until it is done, so a resumed run finishes an interrupted one.

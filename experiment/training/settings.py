@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 
-from concern.config.slots import Objection
+from concern.config.markers import Objection
 from concern.interval import Duration, Interval
 from concern.roles import DeviceProcess
 from data.loading.loader import DataLoader, require_loader

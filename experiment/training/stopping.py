@@ -90,7 +90,7 @@ class Stopper:
         self.group.heartbeat.step = self.progress.step
         all_reasons, self.all_reasons = self.all_reasons, None
         if all_reasons is None:
-            reason = self.group.first_vote(self.local_reason())
+            reason = self.group.first_not_none(self.local_reason())
         else:
             reason = next((reasons.stopped_by for reasons in all_reasons if reasons.stopped_by), None)
         if reason:
@@ -105,7 +105,7 @@ class Stopper:
         if self.group.size == 1:
             return
         reasons = StopReasons(self.progress.ended_by, self.local_reason())
-        self.all_reasons = self.parallelism.sync_and_vote(
+        self.all_reasons = self.parallelism.sync_buffers_and_stop_requests(
             self.model, None if reasons == (None, None) else reasons
         )
         for reasons in self.all_reasons:
@@ -115,7 +115,7 @@ class Stopper:
 
     def agree_on_end(self) -> None:
         """End the run in all processes if a hook has ended it in any one."""
-        self.progress.ended_by = self.group.first_vote(self.progress.ended_by)
+        self.progress.ended_by = self.group.first_not_none(self.progress.ended_by)
 
     def local_reason(self) -> str | None:
         """Return this process's reason to stop, or None.

@@ -43,7 +43,7 @@ class Timetable:
         # Before the last step, an action can be due only at a step that is a multiple of this.
         self.stride = math.gcd(*(int(every.amount) if every.unit == "step" else 1 for every in periodic))
 
-    def fit_resumed_duties(self) -> None:
+    def fit_resumed_actions(self) -> None:
         """On a resume, adapt the checkpoint's pending periodic actions to the current experiment file.
 
         Drop the actions that the run no longer has. If the run is already at its end, as when it has been
@@ -55,7 +55,7 @@ class Timetable:
         if lacks_last_validation and "validate" in self.intervals and "validate" not in progress.pending:
             progress.pending.append("validate")
 
-    def add_due_duties(self) -> None:
+    def add_due_actions(self) -> None:
         """Set `progress.pending` to the periodic actions that are due after the step that has just run."""
         is_last = self.length.is_over(self.progress)
         if self.progress.step % self.stride and not is_last:

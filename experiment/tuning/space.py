@@ -177,7 +177,7 @@ def read_dimension(typed_override: str, path: str, text: str) -> Dimension | Non
         return Dimension(typed_override, path, kind, read_bounds(kind, match["rest"]))
     if text.lstrip().startswith(("[", "{")) and INNER_RANGE.search(text):
         raise RangeError(
-            "a range cannot stand match a list or a mapping",
+            "a range cannot stand inside a list or a mapping",
             f"give it its own path, as `{path}.0` or `{path}.lr`",
         )
     choices = split_values(text)

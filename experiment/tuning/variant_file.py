@@ -9,7 +9,7 @@ import yaml
 
 from concern.config.compose import ROOT
 from concern.config.mistakes import ConfigError
-from concern.config.nodes import Items, Node, Scalar, Table, interpret
+from concern.config.nodes import ListNode, MappingNode, Node, Scalar, interpret
 from concern.config.syntax import escape
 from concern.files import write_text
 from experiment.catalogue import RECIPES
@@ -70,9 +70,9 @@ def import_path(file: Path, folder: Path) -> str:
 
 def as_plain_data(node: Node) -> Any:
     """Convert an override's parsed value to dicts, lists and scalars, ready to be written to a YAML file."""
-    if isinstance(node, Table):
+    if isinstance(node, MappingNode):
         return {key: as_plain_data(entry.node) for key, entry in node.entries.items()}
-    if isinstance(node, Items):
+    if isinstance(node, ListNode):
         return [as_plain_data(item) for item in node.items]
     assert isinstance(node, Scalar)
     if not node.literal:

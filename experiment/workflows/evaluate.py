@@ -13,7 +13,7 @@ from torch import nn
 from concern.config.plan import Call
 from concern.errors import InputError
 from concern.files import display_path, make_folder, write_text
-from experiment.checkpoints.file import processes_of
+from experiment.checkpoints.file import saved_world_size
 from experiment.checkpoints.loading import load_model
 from experiment.config import ExperimentConfig
 from experiment.distributed.group import Group
@@ -76,7 +76,7 @@ def evaluate(
         outputs = Outputs(
             pictures, results=result_dir, worst=result_dir / WORST if result_dir else None, detailed=True
         )
-        threads = checkpoint.get("threads") if group.size <= processes_of(checkpoint) else None
+        threads = checkpoint.get("threads") if group.size <= saved_world_size(checkpoint) else None
         with torch_settings(config, threads):
             experiment, model, parallelism = build_for_scoring(config, section, group, device)
             load_model(model, checkpoint, path)

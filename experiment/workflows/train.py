@@ -11,7 +11,7 @@ import torch
 
 from concern.files import display_path
 from concern.tables import table
-from experiment.checkpoints.file import newest_first, processes_of
+from experiment.checkpoints.file import newest_first, saved_world_size
 from experiment.config import ExperimentConfig
 from experiment.model.modes import switch_to_eval_mode
 from experiment.model.parameters import parameter_rows
@@ -50,7 +50,9 @@ def train(
         group, device = stack.enter_context(joining_group(config))
         start = find_start(config, group, stack)
         # Reuse the checkpoint's thread count, unless a different number of processes now share the cores.
-        threads = start.checkpoint.get("threads") if processes_of(start.checkpoint) == group.size else None
+        threads = (
+            start.checkpoint.get("threads") if saved_world_size(start.checkpoint) == group.size else None
+        )
         stack.enter_context(torch_settings(config, threads))
 
         setup = build_setup(config, start, group, device, stack)

@@ -15,7 +15,7 @@ from concern.seeding import CPU, seed_globals
 from data.processes.device import DeviceProcesses
 from experiment.checkpoints.checkpointer import Checkpointer
 from experiment.checkpoints.components import stateful_components
-from experiment.checkpoints.file import processes_of, write_checkpoint
+from experiment.checkpoints.file import saved_world_size, write_checkpoint
 from experiment.checkpoints.state import TrainingState
 from experiment.config import ExperimentConfig
 from experiment.evaluation.measurers import is_metric
@@ -328,7 +328,7 @@ def restore(state: TrainingState, start: Start, setup: Setup) -> None:
     assert start.path
     state.load_state_dict(start.checkpoint, start.path)
     log.info(f"resuming from {display_path(start.path)} at step {state.progress.step}")
-    if (before := processes_of(start.checkpoint)) != setup.group.size:
+    if (before := saved_world_size(start.checkpoint)) != setup.group.size:
         log.info(f"the number of processes changes from {before} to {setup.group.size}")
     if changes := differences(start.checkpoint["config"], state.config_text):
         log.info("\n  ".join(["the experiment has changed since; the current values win:", *changes]))

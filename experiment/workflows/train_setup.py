@@ -17,7 +17,7 @@ from concern.tensors import to_device
 from data.loading.feeds import Feed, Resumed
 from data.loading.sampler import Position
 from data.processes.device import DeviceProcesses
-from experiment.checkpoints.file import processes_of
+from experiment.checkpoints.file import saved_world_size
 from experiment.checkpoints.frozen import FrozenWeights
 from experiment.checkpoints.loading import load_for_fine_tuning, model_part, weights_for
 from experiment.checkpoints.values import from_storable
@@ -32,7 +32,7 @@ from experiment.model.buffers import ChangedBuffers
 from experiment.model.forward import evaluating
 from experiment.model.layout import to_channels_last
 from experiment.model.modes import prepare_for_training
-from experiment.model.weights import load_exactly, load_pretrained
+from experiment.model.weights import load_pretrained, load_strictly
 from experiment.run.progress import Progress
 from experiment.training.length import RunLength, steps_in_epoch
 from experiment.training.settings import TrainSettings
@@ -98,7 +98,7 @@ def build_setup(
     resumed = None
     if resumed_progress:
         stream_state = from_storable(start.checkpoint["stream"])
-        resumed = Resumed(stream_state, resumed_progress.position, processes_of(start.checkpoint))
+        resumed = Resumed(stream_state, resumed_progress.position, saved_world_size(start.checkpoint))
     feed = settings.data_loader.feed(config.seed, True, device.type == "cuda", max_batches, group, resumed)
     stack.callback(feed.close)
 
@@ -120,7 +120,7 @@ def build_setup(
     if start.is_resume:
         if length.is_longer_than(start.checkpoint["length"]):
             progress.ended_by = None  # A run that had ended early goes on if its length was raised.
-        timetable.fit_resumed_duties()
+        timetable.fit_resumed_actions()
         if max_batches and not start.run and length.is_over(progress):
             raise InputError("a debug or fast run ends before that checkpoint's step; give it as --weights")
     elif length.is_over(progress):
@@ -213,7 +213,7 @@ def load_initial_weights(
     weights are loaded, for fine-tuning.
     """
     if start.path:
-        load_exactly(model, weights_for(model, start.checkpoint, start.path), start.path)
+        load_strictly(model, weights_for(model, start.checkpoint, start.path), start.path)
         # The run's config.yaml omits `resume`, so record the file under `weights` to keep the run repeatable.
         config.document.remember("train", "checkpoint", "weights", text=str(start.path))
         epoch = settings.checkpoint.start_epoch

@@ -4,11 +4,11 @@ import textwrap
 from argparse import Namespace
 from collections import defaultdict
 
+from concern.config.component_match import displayed_role
 from concern.config.nodes import Origin, Scalar, Source
 from concern.config.registry import Component, Registry
-from concern.config.shapes import in_words
 from concern.config.signature import argument_docs, signature_of, summary_of
-from concern.config.slot_fit import role_of
+from concern.config.value_types import describe_types
 from concern.errors import InputError, suggest
 from labrig.commands.shared import registry_for
 
@@ -24,7 +24,7 @@ def run(arguments: Namespace) -> int:
     components = registry.all_components()
     by_role: dict[str, dict[str, Component]] = defaultdict(dict)
     for name, component in components.items():
-        by_role[role_of(component, registry) or "other"][name] = component
+        by_role[displayed_role(component, registry) or "other"][name] = component
     if topic is None:
         print("\n\n".join(f"{role}\n{summary_lines(by_role[role])}" for role in sorted(by_role)))
         print("\n`labrig list ROLE` or `labrig list CLASS` shows the arguments.")
@@ -55,13 +55,13 @@ def summary_lines(components: dict[str, Component]) -> str:
 
 def describe(name: str, component: Component, registry: Registry) -> str:
     """Return a component's role and docstring, and the type, default and meaning of each of its arguments."""
-    role = role_of(component, registry)
+    role = displayed_role(component, registry)
     signature = signature_of(component)
     docs = argument_docs(component)
     heading = f"{name} ({role})" if role else name
     lines = [heading, textwrap.indent(summary_of(component), "  ")]
     for key, parameter in signature.parameters.items():
-        lines.append(f"    {key}: {in_words(parameter.shapes)}{parameter.default_in_words()}")
+        lines.append(f"    {key}: {describe_types(parameter.accepted_types)}{parameter.default_in_words()}")
         lines += textwrap.wrap(docs.get(key, ""), WIDTH, initial_indent=" " * 8, subsequent_indent=" " * 8)
     if signature.open:  # The component takes **kwargs.
         lines.append("    and any other key")

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 from concern.config.compose import is_file
 from concern.config.resolve import absolute_path
 from concern.errors import InputError
+from concern.memory import without_collection
 from experiment.catalogue import is_experiment
-from experiment.inference.garbage import without_collection
 from experiment.inference.opening import ModelSource
 from experiment.inference.request import Request
 from experiment.run.console import log

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from concern.config.bounds import Fraction
-from concern.config.slots import Role
+from concern.config.markers import Role
 from concern.errors import InputError
 
 

@@ -8,7 +8,7 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from concern.config.slots import Role
+from concern.config.markers import Role
 
 
 class HasLogProb(Protocol):

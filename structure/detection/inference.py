@@ -26,7 +26,7 @@ def speed_up(model: nn.Module) -> None:
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def for_onnx(model: nn.Module) -> nn.Module:
+def rewrite_for_onnx(model: nn.Module) -> nn.Module:
     """Return a copy of a detector in the form that ONNX Runtime runs fastest.
 
     A model that contains user-defined layers or hooks is returned unchanged.

@@ -47,7 +47,7 @@ def match_batch(batch: dict[str, Any], output: Any) -> list[Matching]:
     return match_all(batch["polygons"], batch["ignore_tags"], regions_by_image)
 
 
-def counts_of(matchings: Iterable[Matching]) -> dict[str, int]:
+def count_matches(matchings: Iterable[Matching]) -> dict[str, int]:
     """Return the numbers of `matched` pairs, `detections`, `truths` and `invalid` polygons in all images."""
     counts = dict.fromkeys(("matched", "detections", "truths", "invalid"), 0)
     for image in matchings:
@@ -58,7 +58,7 @@ def counts_of(matchings: Iterable[Matching]) -> dict[str, int]:
     return counts
 
 
-def rates(counts: dict[str, int]) -> dict[str, float]:
+def scores_from_counts(counts: dict[str, int]) -> dict[str, float]:
     """Return `precision`, `recall` and `fmeasure` from the counts `matched`, `detections` and `truths`."""
     matched, detections, truths = counts["matched"], counts["detections"], counts["truths"]
     return {
@@ -93,7 +93,7 @@ class QuadMeasurer:
     def gather_measure(self, raws: list[list[ImageResult]], logger: logging.Logger) -> dict[str, float]:
         """Return precision, recall and F-measure over all images, and log what may distort them."""
         images = [image for batch in raws for image in batch]
-        counts = counts_of(image.matching for image in images)
+        counts = count_matches(image.matching for image in images)
         if counts["invalid"]:
             logger.warning(
                 f"{counts['invalid']} polygons cross themselves or have no area, and were not scored"
@@ -102,9 +102,9 @@ class QuadMeasurer:
             logger.info(
                 f"MakeSegDetectionData marked {count} more regions as ignored, which changes the score"
             )
-        if rates(counts)["fmeasure"] < NEAR_ZERO:
+        if scores_from_counts(counts)["fmeasure"] < NEAR_ZERO:
             logger.warning(explain_low_score(images, counts))
-        return rates(counts)
+        return scores_from_counts(counts)
 
     def sample_errors(self, raw: list[ImageResult]) -> list[int] | None:
         """Return each image's number of missed labels plus false detections, to rank the worst images.
@@ -125,7 +125,9 @@ class QuadMeasurer:
         if any(image.box_thresh is None for image in images):
             return {}
         return {
-            f"box_thresh {threshold}": rates(counts_of(image.matching_at(threshold) for image in images))
+            f"box_thresh {threshold}": scores_from_counts(
+                count_matches(image.matching_at(threshold) for image in images)
+            )
             for threshold in BREAKDOWN_THRESHOLDS
         }
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn.functional import pad
 
-from concern.config.slots import Role
+from concern.config.markers import Role
 from concern.errors import InputError
 from structure.detection.db_weights import translate_db_weights
 from structure.detection.losses import L1BalanceCELoss
@@ -14,7 +14,7 @@ from structure.detection.losses import L1BalanceCELoss
 STRIDE = 32  # This is the stride of a backbone's coarsest feature map.
 
 
-def padded(images: torch.Tensor) -> torch.Tensor:
+def pad_to_stride(images: torch.Tensor) -> torch.Tensor:
     """Return the images padded with zeros at the right and bottom, up to a multiple of STRIDE."""
     margins = (0, -images.shape[-1] % STRIDE, 0, -images.shape[-2] % STRIDE)
     return pad(images, margins) if any(margins) else images
@@ -82,7 +82,7 @@ class SegDetectorModel(nn.Module):
                 batch_of_one = {"image": images[index : index + 1, :, :rows, :columns]}
                 maps[index, :, :rows, :columns] = self(batch_of_one, training=False)[0]
             return maps
-        maps = self.decoder(self.backbone(padded(images)), training=training)
+        maps = self.decoder(self.backbone(pad_to_stride(images)), training=training)
         if not training:
             return maps[..., :height, :width]
         maps = {name: padded_map[..., :height, :width] for name, padded_map in maps.items()}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from concern.imaging.geometry import rotation, transform
-from structure.detection.shapes import Shapes, weighted_median
+from structure.detection.shapes import RegionGeometry, weighted_median
 
 # A line of running text is at least this many times as long as it is high. Most cells of a table are not.
 PROSE_ASPECT_RATIO = 12
@@ -41,7 +41,7 @@ def reading_lines(regions: Sequence[np.ndarray]) -> list[list[int]]:
 
 def page_skew(regions: Sequence[np.ndarray]) -> float:
     """Return the clockwise slope of a page's text lines in degrees, or 0 if none is roughly horizontal."""
-    shapes = Shapes.of(regions)
+    shapes = RegionGeometry.of(regions)
     is_line = shapes.are_level_lines
     return weighted_median(shapes.angles[is_line], shapes.lengths[is_line]) if is_line.any() else 0.0
 

@@ -59,7 +59,7 @@ def result_rows(regions: list[np.ndarray], scores: list[float]) -> str:
     return "".join(rows)
 
 
-def unpadded(batch: dict[str, Any], maps: Maps) -> list[np.ndarray]:
+def crop_padding(batch: dict[str, Any], maps: Maps) -> list[np.ndarray]:
     """Return each image's map as a (channels, height, width) array, cropped to its size before padding.
 
     `batch["unpadded"]` has those sizes. The key is absent if the batch needed no padding.
@@ -110,7 +110,7 @@ class SegDetectorRepresenter:
 
     def represent(self, batch: dict[str, Any], pred: Maps | dict[str, Maps]) -> Detections:
         """Return the regions of each image that score at least `box_thresh`, and their scores."""
-        maps_and_shapes = zip(unpadded(batch, self.chosen_maps(pred)), batch["shape"], strict=True)
+        maps_and_shapes = zip(crop_padding(batch, self.chosen_maps(pred)), batch["shape"], strict=True)
         results = [self.find(image_map[0], *map(int, shape)) for image_map, shape in maps_and_shapes]
         regions = [image_regions for image_regions, _ in results]
         scores = [image_scores for _, image_scores in results]

@@ -10,7 +10,7 @@ import numpy as np
 LINE_ASPECT_RATIO = 3
 
 
-class Shapes(NamedTuple):
+class RegionGeometry(NamedTuple):
     """The size and direction of the smallest rotated rectangle around each of a page's regions.
 
     Args:
@@ -24,7 +24,7 @@ class Shapes(NamedTuple):
     angles: np.ndarray
 
     @classmethod
-    def of(cls, regions: Sequence[np.ndarray]) -> "Shapes":
+    def of(cls, regions: Sequence[np.ndarray]) -> "RegionGeometry":
         """Measure the smallest rotated rectangle around each region, which is an array of (x, y) points."""
         rectangles = (cv2.minAreaRect(np.asarray(region, np.float32)) for region in regions)
         widths, heights, angles = np.reshape([(*sides, angle) for _, sides, angle in rectangles], (-1, 3)).T

@@ -8,10 +8,10 @@ import cv2
 import numpy as np
 from pydantic import PositiveInt
 
-from concern.config.slots import NoEffect
+from concern.config.markers import NoEffect
 from concern.imaging.pixels import denormalize
 from structure.detection.measurer import match_batch
-from structure.detection.representer import Detections, unpadded
+from structure.detection.representer import Detections, crop_padding
 
 # These are green, orange, magenta and grey, as BGR.
 COLOURS = {"matched": (90, 175, 0), "missed": (0, 150, 255), "false": (230, 40, 230), "ignored": (150,) * 3}
@@ -36,9 +36,9 @@ class SegDetectorVisualizer:
         `output` is the representer's `(regions, scores)`. `interested` is normally the model's probability
         maps, each of which is then drawn next to its image.
         """
-        images = unpadded(batch, batch["image"])
+        images = crop_padding(batch, batch["image"])
         # A measurer of the user's own may pass on something other than the prediction.
-        maps = unpadded(batch, interested) if hasattr(interested, "detach") else None
+        maps = crop_padding(batch, interested) if hasattr(interested, "detach") else None
         pictures = {}
         for index, matching in enumerate(match_batch(batch, output)[: self.vis_num]):
             truths, regions = batch["polygons"][index], output[0][index]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 
-def continued(
+def generate_bytes(
     model: Any, start: bytes, context: int, length: int, temperature: float, device: torch.device
 ) -> bytes:
     """Return `length` bytes that the model generates after the bytes `start`, sampled one at a time.
@@ -21,7 +21,7 @@ def continued(
     return bytes(tokens[0, len(start) :].tolist())
 
 
-def printable(text: str) -> str:
+def replace_unprintable(text: str) -> str:
     """Return the text with each unprintable character, except newlines and tabs, replaced by U+FFFD.
 
     A barely trained model writes any byte, and some bytes would be control codes for the terminal.

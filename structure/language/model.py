@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from concern.config.bounds import Fraction
-from concern.config.slots import Objection
+from concern.config.markers import Objection
 from concern.errors import InputError
 
 BYTE_VALUES = 256

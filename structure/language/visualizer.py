@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from concern.imaging.drawing import blank, font, tint
-from structure.language.generating import continued, printable
+from structure.language.generating import generate_bytes, replace_unprintable
 from structure.language.measurer import token_losses
 
 COLUMNS = 32  # A picture has this many characters in each row.
@@ -39,8 +39,8 @@ class LanguageVisualizer:
         """
         start = self.prompt.encode()
         device = next(model.parameters()).device
-        continuation = continued(model, start, model.context, self.length, self.temperature, device)
-        return {"sample": printable((start + continuation).decode(errors="replace"))}
+        continuation = generate_bytes(model, start, model.context, self.length, self.temperature, device)
+        return {"sample": replace_unprintable((start + continuation).decode(errors="replace"))}
 
     def visualize(self, batch: dict[str, Any], output: Tensor, interested: Any) -> dict[str, Image.Image]:
         """Return a picture of each sequence with its characters shaded by loss, named by its byte offset."""

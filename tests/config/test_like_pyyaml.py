@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from concern.config.mistakes import Budget, Report
-from concern.config.nodes import Items, Source, Table
+from concern.config.nodes import ListNode, MappingNode, Source
 from concern.config.yaml_reader import YamlReader
 
 SCALARS = [
@@ -48,9 +48,9 @@ def read(text):
 
 
 def plain(node):
-    if isinstance(node, Table):
+    if isinstance(node, MappingNode):
         return {key: plain(entry.node) for key, entry in node.entries.items()}
-    return list(map(plain, node.items)) if isinstance(node, Items) else node.natural_value
+    return list(map(plain, node.items)) if isinstance(node, ListNode) else node.natural_value
 
 
 class Author:

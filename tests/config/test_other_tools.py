@@ -2,7 +2,7 @@
 
 import pytest
 
-from concern.config.advice import places_of
+from concern.config.advice import paths_accepting_key
 from concern.other_tools import CALLBACK_METHODS, SETTINGS
 from experiment.config import ExperimentConfig
 from experiment.experiment import Experiment
@@ -36,7 +36,7 @@ def test_a_habit_is_answered_with_our_spelling(project, override, fix):
 
 def test_the_hints_name_what_exists():
     for path in (tuple(ours.split(".")) for ours in SETTINGS.values() if "." in ours):
-        assert path in places_of(path[-1], Experiment, (), depth=3)
+        assert path in paths_accepting_key(path[-1], Experiment, (), depth=3)
     assert set(CALLBACK_METHODS.values()) == {*POINTS, "state_dict", "load_state_dict"}
 
 

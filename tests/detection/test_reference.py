@@ -12,7 +12,7 @@ import torch
 
 from data.detection.targets import MakeBorderMap, MakeSegDetectionData
 from data.processes.normalize import NormalizeImage
-from experiment.model.weights import load_exactly
+from experiment.model.weights import load_strictly
 from structure.backbones import resnet
 from structure.backbones.mobilenet import mobilenet_v3_large
 from structure.detection.decoder import SegDetector, SegSpatialScaleDetector
@@ -72,7 +72,7 @@ def test_model(shared, name):
     backbone, attention = MODELS[name][0](), MODELS[name][1]
     decoder = partial(SegSpatialScaleDetector, attention_type=attention) if attention else SegDetector
     model = SegDetectorModel(backbone, decoder(backbone.channels, adaptive=True, k=50)).eval()
-    load_exactly(model, theirs, folder)
+    load_strictly(model, theirs, folder)
     image = NormalizeImage()({"image": cv2.imread(str(folder / "input.png"))})["image"]
     with torch.no_grad():
         found = model({"image": image[None]}, training=False).numpy()

@@ -8,7 +8,7 @@ from concern.config.registry import Builtin
 from experiment.catalogue import built_in_components
 from structure.backbones.slim import SlimBackbone
 from structure.detection.decoder import SegDetector
-from structure.detection.inference import for_onnx, speed_up
+from structure.detection.inference import rewrite_for_onnx, speed_up
 from structure.detection.known_layers import KNOWN_LAYERS
 from structure.detection.model import SegDetectorModel
 
@@ -82,13 +82,13 @@ def test_a_detector_that_the_user_changed_keeps_its_maps(change):
     model = small_detector()
     change(model)
     maps = model(BATCH, training=False)
-    torch.testing.assert_close(for_onnx(model)(BATCH, training=False), maps, rtol=0, atol=1e-5)
+    torch.testing.assert_close(rewrite_for_onnx(model)(BATCH, training=False), maps, rtol=0, atol=1e-5)
     speed_up(model)
     torch.testing.assert_close(model(BATCH, training=False), maps, rtol=0, atol=1e-5)
 
 
 def test_an_unchanged_detector_loses_its_norms_and_transposed_convolutions():
-    layers = set(map(type, for_onnx(small_detector()).modules()))
+    layers = set(map(type, rewrite_for_onnx(small_detector()).modules()))
     assert nn.PixelShuffle in layers and not layers & {nn.BatchNorm2d, nn.ConvTranspose2d}
 
 

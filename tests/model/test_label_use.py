@@ -10,6 +10,7 @@ from torch.nn import functional
 import labrig
 from concern.seeding import CPU
 from structure.builder import Builder
+from structure.label_trace import LabelTrace
 from tests.distributed.support import assert_close_weights, job, run, together
 from tests.support import add_parts, only_mistake, rows, variant
 
@@ -273,3 +274,9 @@ def test_a_method_named_like_pefts_does_not_decide_which_keys_are_passed():
 )
 def test_a_declaration_that_nothing_would_read_is_refused(project, key):
     assert "remove it" in only_mistake("points.yaml", f"structure.{key}")
+
+
+def test_a_label_that_is_no_class_is_refused_before_torch_sees_it():
+    labels = torch.tensor([0, CLASSES])
+    with pytest.raises(IndexError, match=f"the label {CLASSES} is not one of"), LabelTrace(labels):
+        functional.cross_entropy(torch.zeros(2, CLASSES), labels)

@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import Literal
 
 import numpy as np
-import shapely
 
 from data.detection.formats.regions import (
     IGNORED_TEXT,
@@ -282,6 +281,8 @@ def is_compact(polygon: np.ndarray) -> bool:
 
 def continues_outline(row: Row) -> bool:
     """Return whether the numbers after a row's fourth point extend it to a plausible polygon."""
+    import shapely  # Prediction imports this module to write rows, and should not wait for this import.
+
     if any(re.match(r"0\d", field) for field in row.fields[8 : row.number_count // 2 * 2]):
         return False  # Nobody writes a coordinate as 007.
     polygon = row.region(row.number_count // 2).polygon

@@ -9,7 +9,7 @@ from typing import Any
 
 from concern.attributes import FEW_ITEMS, global_names, is_dunder, nested_code, stored_attributes
 from concern.code_origin import is_user_class, is_user_file, is_user_module
-from concern.snapshots import is_constant, is_own_generator
+from concern.snapshots import is_constant, is_unmanaged_generator
 from data.loading.changes.parts import Part, object_parts
 
 # A worker calls these methods to read a dataset, or to apply a transform or a collator.
@@ -58,7 +58,7 @@ def namespace_parts(path: str, namespace: Mapping[str, Any], names: Iterable[str
     if names:
         yield Part(path, "global", None, partial(read_variables_and_fields, namespace, names))
     for name in names:
-        if is_own_generator(namespace[name]):
+        if is_unmanaged_generator(namespace[name]):
             yield from object_parts(name, namespace[name])
 
 

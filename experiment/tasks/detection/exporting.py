@@ -32,9 +32,9 @@ from experiment.tasks.detection.torch_detector import (
     maps_for_batch,
     model_builder,
 )
-from structure.detection.inference import for_onnx
+from structure.detection.inference import rewrite_for_onnx
 from structure.detection.known_layers import has_only_known_layers
-from structure.detection.model import STRIDE, padded
+from structure.detection.model import STRIDE, pad_to_stride
 from structure.joined import users_module
 
 log = logging.getLogger("labrig")
@@ -114,7 +114,7 @@ def detector_graph(model: nn.Module, is_onnx: bool) -> Graph:
     axes = {0: "batch", 2: "height", 3: "width"}
     is_rewritten = is_onnx and has_only_known_layers(model)
     if is_rewritten:
-        model = for_onnx(model)
+        model = rewrite_for_onnx(model)
         replace_deformable_convs(model)
     return Graph(
         ImageToMap(model).eval(),
@@ -176,7 +176,7 @@ def quantize_and_score(
         """Return the image at `index` as a preprocessed, padded batch of one, for calibration."""
         sample = images[index]
         prepared = float_detector.prepare(sample["image"], name=sample["filename"])
-        return padded(float_detector.batch_of([prepared])["image"]).numpy()
+        return pad_to_stride(float_detector.batch_of([prepared])["image"]).numpy()
 
     indices = np.linspace(0, len(images) - 1, min(len(images), CALIBRATION_IMAGES)).astype(int).tolist()
     print(f"Calibrating on {len(indices)} images of `{images.name}`, and scoring all {len(images)}:")

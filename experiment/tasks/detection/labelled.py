@@ -8,7 +8,7 @@ import numpy as np
 from concern.errors import InputError, naming_file_in_errors
 from concern.roles import Sample
 from data.combined import locate_innermost
-from data.dataset import ProcessedDataset
+from data.dataset import load_unprocessed
 from data.detection.formats.regions import IGNORED_TEXT
 from data.detection.sample import polys_of
 from experiment.config import ExperimentConfig
@@ -44,13 +44,7 @@ class LabelledImages:
         and its `load(index)` is used only if that sample is already preprocessed.
         """
         dataset, index = locate_innermost(self.dataset, index)
-        sample: Any
-        if isinstance(dataset, ProcessedDataset):
-            sample = dataset.load(index)
-        else:
-            sample = dataset[index]
-            if not is_unprocessed(sample):
-                sample = dataset.load(index) if hasattr(dataset, "load") else None
+        sample = load_unprocessed(dataset, index, is_unprocessed)
         if not (isinstance(sample, dict) and {"image", "lines"} <= sample.keys()):
             raise InputError(
                 f"the dataset of `{self.name}` must have a `load(index)` that returns `image` and `lines`, "

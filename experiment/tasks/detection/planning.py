@@ -130,7 +130,7 @@ def for_prediction(plan: DetectorPlan, is_from_training: bool) -> DetectorPlan:
     require_built_in(plan.processes, is_normalization, IMAGE_INPUT)
     log.info(
         "The experiment has no validation loader, so an image's short side is scaled to "
-        f"{DEFAULT_SHORT_SIDE}, unless --image-short-side gives another size."
+        f"--image-short-side, which is {DEFAULT_SHORT_SIDE} by default."
     )
     arranging = Call(MakeICDARData, plan.representer.origin, ("processes",))
     normalizing = [process for process in plan.processes if is_normalization(component_of(process))]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from data.detection.formats.regions import IGNORED_TEXT
 from structure.detection.icdar import match_all
-from structure.detection.measurer import counts_of, rates
+from structure.detection.measurer import count_matches, scores_from_counts
 
 Scores = dict[str, Any]  # The values are numbers, or words that say how texts were compared.
 
@@ -30,5 +30,5 @@ def match_transcripts(
 def score_outlines(truths: Sequence[Transcript], results: Sequence[Transcript]) -> Scores:
     """Return the detection precision, recall, F-measure and counts over all images, ignoring the texts."""
     ignored = [[text == IGNORED_TEXT for text in truth.texts] for truth in truths]
-    counts = counts_of(match_transcripts(truths, ignored, results))
-    return {**rates(counts), **counts}
+    counts = count_matches(match_transcripts(truths, ignored, results))
+    return {**scores_from_counts(counts), **counts}

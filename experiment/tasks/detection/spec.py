@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
+from concern.config.markers import Role
 from concern.config.plan import Call, Construction
-from concern.config.slots import Role
 from concern.errors import InputError
 from concern.roles import ModelBuilder, Process, Representer
 from data.detection.augment import AugmentDetectionData

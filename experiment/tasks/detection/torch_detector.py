@@ -26,7 +26,7 @@ from experiment.tasks.detection.onnx_detector import probability_maps
 from experiment.tasks.detection.planning import find_plan
 from experiment.tasks.detection.spec import DetectorPlan
 from structure.detection.inference import speed_up
-from structure.detection.representer import unpadded
+from structure.detection.representer import crop_padding
 
 
 class TorchDetector(Detector):
@@ -75,7 +75,7 @@ class TorchDetector(Detector):
         batch = self.batch_of([sample])
         with self.model_lock:
             prediction = self.predict(batch)
-        return unpadded(batch, self.representer.chosen_maps(prediction))[0][0]
+        return crop_padding(batch, self.representer.chosen_maps(prediction))[0][0]
 
 
 def open_torch_detector(source: ModelSource, short_side: Any, device_name: str) -> TorchDetector:

@@ -7,7 +7,7 @@ from concern.errors import InputError
 from concern.imaging.lines import clean_text
 from data.detection.formats.regions import IGNORED_TEXT
 from experiment.tasks.detection.scoring import Scores, Transcript, match_transcripts, score_outlines
-from structure.detection.measurer import counts_of, rates
+from structure.detection.measurer import count_matches, scores_from_counts
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def score_end_to_end(truths: Sequence[Transcript], results: Sequence[Transcript]
     if without_text and all(map(all, ignored)):
         raise InputError("no truth has a text to compare with; transcribe them, or leave --end-to-end out")
     matchings = match_transcripts(truths, ignored, results)
-    counts = counts_of(matchings)
+    counts = count_matches(matchings)
     read_rightly = sum(
         rules.normalize(truth.texts[label_index]) == rules.normalize(result.texts[region_index])
         for matching, truth, result in zip(matchings, truths, results, strict=True)
@@ -62,4 +62,4 @@ def score_end_to_end(truths: Sequence[Transcript], results: Sequence[Transcript]
     )
     misread = counts["matched"] - read_rightly
     counts |= {"matched": read_rightly, "misread": misread, "truths_without_text": without_text}
-    return {**rates(counts), **rules.in_words(), **counts}
+    return {**scores_from_counts(counts), **rules.in_words(), **counts}

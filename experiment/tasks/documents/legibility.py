@@ -8,7 +8,7 @@ import numpy as np
 
 from concern.imaging.drawing import blank, font
 from experiment.tasks.detection.detector import Detector
-from structure.detection.shapes import Shapes
+from structure.detection.shapes import RegionGeometry
 
 WORDS = ("Overnight", "2041.38", "HARBOUR")  # Each gets a line, which suits detectors of words and of lines.
 SIZES = (8, 11, 16, 23, 32, 45, 64, 90)
@@ -79,7 +79,7 @@ def try_size(detector: Detector, size: int) -> tuple[float, float]:
         word_boxes, [(*outline.min(axis=0), *outline.max(axis=0)) for outline in outlines]
     )
     matched_outlines = [outlines[index] for index in overlaps.argmax(axis=1)]
-    return float(overlaps.max(axis=1).mean()), float(Shapes.of(matched_outlines).thicknesses.mean())
+    return float(overlaps.max(axis=1).mean()), float(RegionGeometry.of(matched_outlines).thicknesses.mean())
 
 
 def box_overlaps(

@@ -14,7 +14,7 @@ import numpy as np
 from experiment.tasks.detection.detector import Detector, Region
 from experiment.tasks.documents.legibility import Legibility
 from experiment.tasks.documents.tiling import detect_in_tiles, largest_scale
-from structure.detection.shapes import Shapes, weighted_median
+from structure.detection.shapes import RegionGeometry, weighted_median
 
 # Resizing by a factor in this range seldom loses text or causes false detections.
 ORDINARY_SCALES = (0.6, 2.0)
@@ -36,7 +36,7 @@ class DetectorPass:
         self.scale = scale
         self.detect = detect
         self._regions: list[Region] | None = None
-        self._shapes: Shapes | None = None
+        self._shapes: RegionGeometry | None = None
 
     @classmethod
     def at_scale(cls, detector: Detector, image: np.ndarray, scale: float) -> "DetectorPass":
@@ -51,10 +51,10 @@ class DetectorPass:
         return self._regions
 
     @property
-    def shapes(self) -> Shapes:
+    def shapes(self) -> RegionGeometry:
         """The lengths, thicknesses and angles of the regions."""
         if self._shapes is None:
-            self._shapes = Shapes.of([region.points for region in self.regions])
+            self._shapes = RegionGeometry.of([region.points for region in self.regions])
         return self._shapes
 
     @property

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from experiment.tasks.documents.tiling import MIN_INK_CONTRAST
-from structure.detection.shapes import Shapes
+from structure.detection.shapes import RegionGeometry
 
 # A line counts as long above this ratio of length to thickness. Sideways text seldom gives a long horizontal
 # line.
@@ -29,14 +29,14 @@ def is_sideways(
     image. That second run is skipped if most regions are already long horizontal lines, or if the image
     neither has vertical lines nor looks like printed paper.
     """
-    shapes = Shapes.of(outlines)
+    shapes = RegionGeometry.of(outlines)
     horizontal_lengths = long_line_lengths(shapes, horizontal=True)
     if horizontal_lengths.sum() > shapes.lengths.sum() / 2:
         return False
     has_vertical_lines = len(long_line_lengths(shapes, horizontal=False)) >= MIN_LINES
     if not (has_vertical_lines or (looks_like_paper(image) and np.ptp(image) > MIN_INK_CONTRAST)):
         return False
-    turned_shapes = Shapes.of(find_outlines(np.ascontiguousarray(np.rot90(image))))
+    turned_shapes = RegionGeometry.of(find_outlines(np.ascontiguousarray(np.rot90(image))))
     turned_lengths = long_line_lengths(turned_shapes, horizontal=True)
     return (
         len(turned_lengths) >= MIN_LINES
@@ -44,7 +44,7 @@ def is_sideways(
     )
 
 
-def long_line_lengths(shapes: Shapes, horizontal: bool) -> np.ndarray:
+def long_line_lengths(shapes: RegionGeometry, horizontal: bool) -> np.ndarray:
     """Return the lengths of the long, thin regions that are roughly horizontal, or else roughly vertical."""
     is_long = shapes.lengths > LONG_LINE_RATIO * shapes.thicknesses
     return shapes.lengths[is_long & ((np.abs(shapes.angles) <= 45) == horizontal)]

@@ -56,7 +56,7 @@ class TextDetection(DetectorTask):
     options: ClassVar[Mapping[str, Sequence[Option]]] = {"predict": PREDICT_OPTIONS, "export": EXPORT_OPTIONS}
 
     def run_predict(self, request: "Request") -> None:
-        from experiment.inference.garbage import without_collection
+        from concern.memory import without_collection
 
         with without_collection():
             from experiment.tasks.documents.command import predict_documents

@@ -12,7 +12,7 @@ import numpy as np
 from concern.imaging.crops import straighten_region
 from experiment.tasks.detection.detector import Region
 from experiment.tasks.recognition.recognizer import Recognizer
-from structure.detection.shapes import Shapes
+from structure.detection.shapes import RegionGeometry
 
 LINES_TO_CONFIRM = 3  # This many lines are enough to confirm that a page is already upright.
 LINES_TO_TURN = 10  # This many lines are read before a page is rotated.
@@ -32,7 +32,7 @@ class TurnedPage:
         self.image = image
         self.rotation = rotation
         self.regions = regions
-        self.shapes = Shapes.of([region.points for region in regions])
+        self.shapes = RegionGeometry.of([region.points for region in regions])
 
     @property
     def is_mostly_horizontal(self) -> bool:

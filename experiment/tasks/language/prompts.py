@@ -16,7 +16,7 @@ from experiment.inference.declarations import is_causal_transformer
 from experiment.inference.loading import choose_loader
 from experiment.inference.preparation import datasets_in, is_subclass
 from experiment.inference.trained import LoadedModel
-from structure.language.generating import continued, printable
+from structure.language.generating import generate_bytes, replace_unprintable
 from structure.language.model import ByteTransformer
 
 log = logging.getLogger("labrig")
@@ -39,7 +39,7 @@ def continue_prompts(trained: LoadedModel, prompts: list[str], flags: Namespace)
         if flags.output:
             yield {"prompt": prompt, "continuation": continuation}
         else:
-            print(printable(prompt + continuation))
+            print(replace_unprintable(prompt + continuation))
 
 
 def byte_context(trained: LoadedModel) -> int:
@@ -76,7 +76,7 @@ def continue_with_bytes(
         return trained.predict(batch)
 
     seed_globals(trained.config.seed, "prompt", index, device=trained.device)
-    return continued(model, prompt_bytes, context, length, temperature, trained.device).decode(
+    return generate_bytes(model, prompt_bytes, context, length, temperature, trained.device).decode(
         errors="replace"
     )
 

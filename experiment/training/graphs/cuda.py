@@ -1,6 +1,5 @@
 """The calls to CUDA that capturing a graph needs."""
 
-import gc
 import logging
 import threading
 import warnings
@@ -127,15 +126,3 @@ def capturer_for(device: torch.device) -> Capturer | None:
         return Capturer(device)
     log.info(f"`cuda_graph` is ignored, as the device is {device.type}")
     return None
-
-
-@contextmanager
-def no_garbage_collection() -> Iterator[None]:
-    """Pause the garbage collector, which might free an old graph. CUDA forbids that during a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

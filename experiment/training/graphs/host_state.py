@@ -24,7 +24,13 @@ from concern.attributes import PathAndValue, walk_objects
 from concern.code_origin import is_library_instance, is_user_module
 from concern.digests import digest
 from concern.errors import InputError
-from concern.snapshots import GENERATOR_TYPES, are_unchanged, generator_state, is_own_generator, is_unchanged
+from concern.snapshots import (
+    GENERATOR_TYPES,
+    are_unchanged,
+    generator_state,
+    is_unchanged,
+    is_unmanaged_generator,
+)
 from concern.tensors import is_dense
 from experiment.optim.joint import JointOptimizer
 from experiment.run.progress import Progress
@@ -125,7 +131,7 @@ class HostSnapshot:
         elif isinstance(value, Tensor | np.ndarray):
             if value.nbytes <= MAX_ARRAY_BYTES:
                 self.readers.append(ValueReader(path, [""], lambda: [digest(value)]))
-        elif is_own_generator(value):
+        elif is_unmanaged_generator(value):
             self.readers.append(ValueReader(path, [""], lambda: [generator_state(value)]))
         elif isinstance(value, CONTAINER_TYPES) and value:
             self.readers.append(ValueReader(path, [""], lambda: [len(value)]))

@@ -12,8 +12,8 @@ from concern.config.compose import is_file, sibling_files
 from concern.config.libraries import derives_from, imported_member, is_from_torch
 from concern.config.nodes import Scalar, describe
 from concern.config.registry import Component, Registry
-from concern.config.shapes import Slot, with_article
 from concern.config.signature import signature_of
+from concern.config.value_types import ComponentType, with_article
 from concern.errors import nearest, suggest
 from concern.extras import missing_library
 from concern.roles import ROLES
@@ -31,7 +31,7 @@ WRONG_ROLE_HINTS = {
 }
 
 
-def matches_type(component: Component, expected_type: Slot, registry: Registry) -> bool:
+def matches_type(component: Component, expected_type: ComponentType, registry: Registry) -> bool:
     """Return whether `component` has the role, and the base class or methods, of `expected_type`.
 
     A role is a kind of component, such as "dataset". Only labrig's built-ins declare one.
@@ -46,7 +46,7 @@ def matches_type(component: Component, expected_type: Slot, registry: Registry) 
     return not expected_type.missing_methods(component)
 
 
-def role_of(component: Component, registry: Registry) -> str | None:
+def displayed_role(component: Component, registry: Registry) -> str | None:
     """Return the role under which messages and `labrig list` show a component, or None if it has none.
 
     A built-in has a declared role. For any other class, a role such as "model" or "dataset" is inferred from
@@ -62,12 +62,14 @@ def role_of(component: Component, registry: Registry) -> str | None:
         if role := registry.role_of(base):
             return role
     for role, protocol in ROLES.items():
-        if matches_type(component, Slot(protocol), registry):
+        if matches_type(component, ComponentType(protocol), registry):
             return role
     return None
 
 
-def type_mismatch(component: Component, expected_type: Slot, registry: Registry) -> ProblemAndFix | None:
+def type_mismatch(
+    component: Component, expected_type: ComponentType, registry: Registry
+) -> ProblemAndFix | None:
     """Return `(problem, fix)` texts if `component` does not match `expected_type`, or None if it does."""
     if matches_type(component, expected_type, registry):
         return None
@@ -75,7 +77,7 @@ def type_mismatch(component: Component, expected_type: Slot, registry: Registry)
     if complaint := torch_loader_complaint(component, expected_type):
         return complaint
     name = component.__name__
-    role = role_of(component, registry)
+    role = displayed_role(component, registry)
     verdict = f"is {with_article(role)}" if role and role != "settings" else "is not one"
     home = expected_type.role.home if expected_type.role else None
     if registry.role_of(component) and hasattr(sys.modules.get(home or ""), name):
@@ -97,7 +99,9 @@ def type_mismatch(component: Component, expected_type: Slot, registry: Registry)
     return f"expected {expected_type}, but {name} {verdict}", fix
 
 
-def torch_loader_complaint(cls: type, expected_type: Slot, loader: Any = None) -> ProblemAndFix | None:
+def torch_loader_complaint(
+    cls: type, expected_type: ComponentType, loader: Any = None
+) -> ProblemAndFix | None:
     """Return `(problem, fix)` if `cls` is torch's DataLoader where labrig's is expected, or else None.
 
     Args:
@@ -113,7 +117,7 @@ def torch_loader_complaint(cls: type, expected_type: Slot, loader: Any = None) -
     return problem, f"give a dict of its arguments: {torch_loader_as_dict(loader)}"
 
 
-def suitable_names(expected_type: Slot, registry: Registry) -> list[str]:
+def suitable_names(expected_type: ComponentType, registry: Registry) -> list[str]:
     """Return up to twelve names of components to suggest for `expected_type`, with the user's first."""
     user_names = [
         name
@@ -130,7 +134,7 @@ def suitable_names(expected_type: Slot, registry: Registry) -> list[str]:
 
 
 def explain_unknown_class(
-    name: Scalar, expected_type: Slot, registry: Registry, definitions: Collection[str]
+    name: Scalar, expected_type: ComponentType, registry: Registry, definitions: Collection[str]
 ) -> ProblemAndFix:
     """Return the problem and the most specific fix for a class name that the registry does not find."""
     problem = f"unknown class {describe(name)}"
@@ -170,7 +174,7 @@ def missing_file_fix(file_path: str, folder: Path) -> str:
     return suggest(Path(file_path).name, nearby_names, "give its path from this file's folder")
 
 
-def default_component(expected_type: Slot, registry: Registry) -> Component | None:
+def default_component(expected_type: ComponentType, registry: Registry) -> Component | None:
     """Return the class to build when a component's mapping has no `class` key, or None if there is none.
 
     That is the default of the parameter's Role marker, or else the annotated class itself. A protocol, an

@@ -26,7 +26,7 @@ class Role:
 
 
 @dataclass(frozen=True)
-class Supplied:
+class SuppliedArguments:
     """A marker for a component that cannot be built until labrig supplies some of its arguments.
 
     For example, the file gives an optimizer's `lr`, but its `params` exist only once the model is built. The

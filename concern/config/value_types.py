@@ -21,7 +21,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, TypeAdapter
 
 from concern.config.libraries import imported_member
-from concern.config.slots import NoEffect, Role, Supplied, find_marker
+from concern.config.markers import NoEffect, Role, SuppliedArguments, find_marker
 from concern.roles import ROLES
 
 TYPE_WORDS = {
@@ -114,7 +114,7 @@ class ListType(ValueType):
     constraints: tuple[Any, ...] = ()
 
     def __str__(self) -> str:
-        kinds = list(dict.fromkeys(map(in_words, self.items)))
+        kinds = list(dict.fromkeys(map(describe_types, self.items)))
         text = f"a list of {len(self.items)}" if self.has_fixed_length else "a list"
         if len(kinds) == 1 and kinds[0] != str(ANYTHING):
             text += f", each {kinds[0]}"
@@ -131,11 +131,11 @@ class MappingType(ValueType):
     def __str__(self) -> str:
         if self.values == (ANYTHING,):
             return "a mapping"
-        return f"a mapping to {in_words(self.values)}"
+        return f"a mapping to {describe_types(self.values)}"
 
 
 @dataclass(eq=False)
-class Slot(ValueType):
+class ComponentType(ValueType):
     """The type of a parameter that takes a component: an object that the file describes by class and keys.
 
     Args:
@@ -147,7 +147,7 @@ class Slot(ValueType):
 
     wanted: type
     role: Role | None = None
-    supplied: Supplied | None = None
+    supplied: SuppliedArguments | None = None
     takes_class: bool = False
 
     def __str__(self) -> str:
@@ -243,8 +243,10 @@ def parse_non_union(
         metadata: The markers and constraints of any `Annotated` around the annotation.
     """
     role = find_marker(Role, metadata)
-    supplied = find_marker(Supplied, metadata)
-    constraints = tuple(marker for marker in metadata if not isinstance(marker, Role | Supplied | NoEffect))
+    supplied = find_marker(SuppliedArguments, metadata)
+    constraints = tuple(
+        marker for marker in metadata if not isinstance(marker, Role | SuppliedArguments | NoEffect)
+    )
     if getattr(kind, "__module__", "") == "torch" and (value_type := parse_torch_class(kind)):
         return value_type
     if kind is os.PathLike:
@@ -269,12 +271,14 @@ def parse_non_union(
         if arguments:
             wanted_class = typing.get_origin(arguments[-1]) or arguments[-1]
         is_known_class = inspect.isclass(wanted_class) and wanted_class not in (Any, types.UnionType)
-        return Slot(wanted_class if is_known_class else object, role, supplied, takes_class=kind is type)
+        return ComponentType(
+            wanted_class if is_known_class else object, role, supplied, takes_class=kind is type
+        )
     if kind in (Any, object) or not inspect.isclass(kind):
         return ANYTHING
     if role is None:
         role = next((Role(name) for name, protocol in ROLES.items() if protocol is kind), None)
-    return Slot(kind, role)
+    return ComponentType(kind, role)
 
 
 def parse_torch_class(kind: Any) -> ValueType | None:
@@ -313,7 +317,7 @@ def is_scalar_class(kind: Any) -> bool:
     )
 
 
-def in_words(accepted_types: AcceptedTypes) -> str:
+def describe_types(accepted_types: AcceptedTypes) -> str:
     """Describe the accepted types for a message, as in "text or a list".
 
     Null is mentioned only if nothing else is accepted.
