@@ -100,7 +100,7 @@ class Capturer:
         try:
             with (
                 warnings.catch_warnings(),
-                no_garbage_collection(),
+                collector_paused(),  # A collection might free an old graph, which CUDA forbids in a capture.
                 torch.cuda.stream(self.stream),
                 capturing,
             ):
