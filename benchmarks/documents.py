@@ -88,7 +88,7 @@ def f_measure(predictor: Predictor, items: Iterable[Labelled]) -> float:
     for image, boxes in items:
         result = match(boxes, [False] * len(boxes), [region.points for region in predictor(image)])
         matched += len(result.matched)
-        mistakes += len(result.missed) + len(result.false)
+        mistakes += len(result.missed) + len(result.false_positives)
     return 2 * matched / (2 * matched + mistakes)
 
 

@@ -10,8 +10,8 @@ from typing import BinaryIO
 from concern.errors import InputError
 
 PARTIAL_SUFFIX = ".partial"
-LONGEST_NAME = 200  # in bytes
-LONGEST_NUMBERED_STEM = 150  # in characters; a long stem is cut to leave room for a number such as `~2`
+MAX_NAME_BYTES = 200
+MAX_NUMBERED_STEM_CHARACTERS = 150  # A longer stem is cut to leave room for a number such as `~2`.
 
 
 @contextmanager
@@ -69,9 +69,13 @@ def make_folder(folder: Path, option: str) -> Path:
 
 
 def safe_name(text: object) -> str:
-    """Return a user's text as one file name that is legal on any system and stays inside its folder."""
+    """Return a user's string as a single file name that stays inside its folder.
+
+    Characters that Linux or Windows forbids, and a leading dot, become `_`. A long name is cut. Names that
+    Windows reserves, such as `CON`, are not changed.
+    """
     name = re.sub(r'[\x00-\x1f<>:"/\\|?*]', "_", str(text))
-    name = name.encode(errors="replace")[:LONGEST_NAME].decode(errors="ignore")
+    name = name.encode(errors="replace")[:MAX_NAME_BYTES].decode(errors="ignore")
     return re.sub(r"^\.", "_", name) or "_"
 
 
@@ -87,7 +91,7 @@ class UniqueNames:
         count = self.counts[name.casefold()] = self.counts.get(name.casefold(), 0) + 1
         if count == 1:
             return name
-        return self(f"{safe_name(stem)[:LONGEST_NUMBERED_STEM]}~{count}", suffix)
+        return self(f"{safe_name(stem)[:MAX_NUMBERED_STEM_CHARACTERS]}~{count}", suffix)
 
 
 def display_path(path: Path) -> str:

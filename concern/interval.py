@@ -63,7 +63,7 @@ class Duration(Parsed):
 
     @classmethod
     def parse(cls, value: Any) -> Self:
-        """Parse a number of seconds or a text such as `1h 30min`. Raise ValueError for anything else."""
+        """Parse a number of seconds or a string such as `1h 30min`. Raise ValueError for anything else."""
         seconds = value if type(value) in (int, float) else seconds_in(str(value).strip().lower())
         if not 0 < seconds < 1e12:
             raise ValueError("write seconds, or text such as `45min`, `1h 30min` or `12:00:00`")
@@ -87,7 +87,7 @@ class Interval(Parsed):
 
     @classmethod
     def parse(cls, value: Any) -> Self:
-        """Parse a number of steps or a text such as `2 epochs`. Raise ValueError for anything else."""
+        """Parse a number of steps or a string such as `2 epochs`. Raise ValueError for anything else."""
         text = f"{value} steps" if type(value) is int else str(value).strip().lower()
         if seconds := seconds_in(text):
             return cls(seconds, "second")

@@ -68,6 +68,7 @@ class PhaseTimer:
     """A stopwatch that adds up the seconds spent in each phase of a step, such as `data` or `forward`."""
 
     def __init__(self) -> None:
+        """Start the stopwatch, with no seconds counted for any phase."""
         self.seconds: dict[str, float] = defaultdict(float)
         self.mark = perf_counter()
 

@@ -99,7 +99,8 @@ def map_leaves(
 ) -> Any:
     """Return a copy of a nested value in which each leaf is replaced by `change(path, leaf)`.
 
-    A container for which `is_leaf` is true counts as one leaf.
+    `path` is the leaf's key path, such as `("a", 0)`. A container for which `is_leaf` is true counts as one
+    leaf.
     """
     children = None if is_leaf and is_leaf(value) else children_of(value)
     if children is None:
@@ -131,6 +132,7 @@ class Unreadable:
     """
 
     def __init__(self, on_read: Callable[[], None] = lambda: None) -> None:
+        """Store the function to call when the placeholder is used, just before it raises TypeError."""
         object.__setattr__(self, "on_read", on_read)
 
     def fail(self, *arguments: Any) -> NoReturn:

@@ -14,6 +14,7 @@ class IgnoringWarnings:
     """
 
     def __init__(self) -> None:
+        """Start with no thread inside the context, and arrange for a forked child to forget other threads."""
         self.lock = threading.Lock()
         self.open_blocks = 0
         self.stack = ExitStack()

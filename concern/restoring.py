@@ -55,6 +55,10 @@ class ModelSnapshot:
     """
 
     def __init__(self, parts: Sequence[Any]) -> None:
+        """Record the state that a forward pass may change, so that `restore` can put it back.
+
+        `parts` holds the model, or the objects that it consists of.
+        """
         modules = [module for part in parts if isinstance(part, nn.Module) for module in part.modules()]
         roots = [*modules, *(part for part in parts if not isinstance(part, nn.Module))]
         self.modes = [(module, module.training) for module in modules]

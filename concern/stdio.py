@@ -19,6 +19,7 @@ def reopen_closed_stdio() -> None:
     for name in ("stdout", "stderr"):
         output = getattr(sys, name)
         if output is None or getattr(output, "closed", False):
+            # The file replaces a standard stream, so it stays open for the life of the process.
             setattr(sys, name, open(os.devnull, "w", encoding="utf-8", errors="replace"))  # noqa: PTH123, SIM115
 
 
@@ -27,7 +28,7 @@ def redirect_to_null(output: TextIO) -> None:
 
     Otherwise every later flush would fail too, including the flushes before a fork and at exit.
     """
-    with suppress(OSError, ValueError), open(os.devnull, "wb") as null:  # noqa: PTH123
+    with suppress(OSError, ValueError), open(os.devnull, "wb") as null:  # noqa: PTH123 - devnull is a string.
         os.dup2(null.fileno(), output.fileno())
 
 

@@ -20,6 +20,7 @@ class DatasetView(ABC):
     """
 
     def __init__(self, datasets: Sequence[Any]) -> None:
+        """Wrap `datasets`, and adopt the collate function of the first one."""
         self.datasets = datasets
         self.collate: Any = collate_of(datasets[0])
 
@@ -94,6 +95,7 @@ class JoinedDataset(DatasetView):
     """
 
     def __init__(self, datasets: Annotated[Sequence[Dataset], Field(min_length=1)]) -> None:
+        """Concatenate the datasets, and combine their collate functions if those support it."""
         super().__init__(datasets)
         self.starts = [0, *accumulate(map(len, datasets))]
         if isinstance(self.collate, JoinableCollator):

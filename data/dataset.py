@@ -20,6 +20,7 @@ class ProcessedDataset(ABC):
     """
 
     def __init__(self, processes: Sequence[Process]) -> None:
+        """Store the data processes (transforms) that each sample passes through, in order."""
         self.processes = processes
 
     @abstractmethod

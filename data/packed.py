@@ -12,6 +12,7 @@ class PackedStrings:
     """
 
     def __init__(self, texts: Iterable[str] = ()) -> None:
+        """Store the strings one after another in a single buffer."""
         self.content = bytearray()
         self.ends = array("q", [0])  # String i is the bytes from ends[i] up to ends[i + 1].
         for text in texts:

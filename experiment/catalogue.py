@@ -12,7 +12,7 @@ from experiment.task_table import BUILT_IN_TASKS
 
 RECIPES = Path(__file__).resolve().parent.parent / "experiments"
 EXPERIMENT_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
-LONGEST_FILE_NAME = 255
+MAX_FILE_NAME_CHARACTERS = 255
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -50,7 +50,7 @@ def locate(file: str | Path) -> Path:
     if str(file) in recipes and not path.is_file() and not is_run(path):
         return recipes[str(file)]
     # The argument may be a language model's prompt, and pathlib raises an error for too long a file name.
-    if len(str(file)) < LONGEST_FILE_NAME and is_run(path):
+    if len(str(file)) < MAX_FILE_NAME_CHARACTERS and is_run(path):
         return path / "config.yaml"
     return path
 

@@ -72,7 +72,7 @@ class ExperimentConfig:
     Args:
         source: A dict, an experiment file, a run folder or a recipe's name. A list of those is merged, and
             later items override earlier ones.
-        overrides: Values that replace those of the source, as `path=value` texts or as a dict.
+        overrides: Values that replace those of the source, as strings like `train.epochs=5` or as a dict.
         shorthands: A function that turns the command-line flags into overrides.
         flags: The same flags as plain values, for components written for DB (the DBNet authors' project).
         later_overrides: The overrides that `with_overrides` added, which win over all others.
@@ -94,6 +94,11 @@ class ExperimentConfig:
         flags: Mapping[str, Any] | None = None,
         later_overrides: Sequence[Overrides] = (),
     ) -> None:
+        """Read and check an experiment, without building any component. Raise an error if it has mistakes.
+
+        `source` is a dict, a file, a run folder or a recipe's name, or a list of those to merge. The class's
+        docstring explains the other arguments.
+        """
         sources = locate_sources(source)
         self.arguments = (sources, overrides, shorthands, flags)
         self.later_overrides = later_overrides

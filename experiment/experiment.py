@@ -25,7 +25,7 @@ from structure.structure import Structure
 
 
 def check_folder_name(text: str) -> str:
-    """Return the text if it can name a folder on any system, and otherwise raise ValueError."""
+    """Return `text` if `safe_name` leaves it unchanged as a folder's name, and otherwise raise ValueError."""
     if safe_name(text) != text:
         raise ValueError(f"it names a folder, so use a name such as `{safe_name(text)}`")
     return text

@@ -21,6 +21,7 @@ class Option:
     """
 
     def __init__(self, name: str, **keywords: Any) -> None:
+        """Declare a command-line flag such as `--prompt`, with the keywords of argparse's `add_argument`."""
         # The command line turns `_` into `-` in every flag before parsing.
         self.name = name.replace("_", "-")
         self.keywords: dict[str, Any] = keywords | {"required": False}

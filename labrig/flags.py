@@ -71,7 +71,7 @@ class Flag:
 
 
 def keys_at(peek: "Peek", *path: str) -> list[str]:
-    """Return the keys of the experiment's mapping at this path, or an empty list if no mapping is there.
+    """Return the keys of the experiment's mapping at this key path, or an empty list if there is none.
 
     `peek(path)` returns the experiment's YAML node at a path, or None.
     """
@@ -79,7 +79,7 @@ def keys_at(peek: "Peek", *path: str) -> list[str]:
 
 
 def paths_in_scored_loaders(key: str, peek: "Peek") -> list[tuple[str, ...]]:
-    """Return the path of `key` in each loader of `validation` and `evaluation`, so a flag can set them.
+    """Return the key path of `key` in each loader of `validation` and `evaluation`, for a flag to set.
 
     An example is `("validation", "data_loaders", "dev", "batch_size")`. `peek(path)` returns the experiment's
     YAML node at a path, or None.
@@ -93,7 +93,7 @@ def paths_in_scored_loaders(key: str, peek: "Peek") -> list[tuple[str, ...]]:
 
 
 def paths_in_all_loaders(key: str, peek: "Peek") -> list[tuple[str, ...]]:
-    """Return the path of `key` in every data loader of the experiment, for a flag such as --num-workers.
+    """Return the key path of `key` in every loader of the experiment, for a flag such as --num-workers.
 
     `peek(path)` returns the experiment's YAML node at a path, or None.
     """
@@ -101,7 +101,7 @@ def paths_in_all_loaders(key: str, peek: "Peek") -> list[tuple[str, ...]]:
 
 
 def paths_in_scored_sections(key: str, peek: "Peek") -> list[tuple[str, ...]]:
-    """Return the path of `key` in the sections `validation` and `evaluation`, for a flag such as --visualize.
+    """Return the key path of `key` in `validation` and `evaluation`, for a flag such as --visualize.
 
     A section that the experiment lacks is left out, but if it lacks both, the path in `validation` is
     returned. `peek(path)` returns the experiment's YAML node at a path, or None.
@@ -169,7 +169,7 @@ def given_flags(flags: list[Flag], arguments: argparse.Namespace) -> dict[Flag, 
 def overrides_for(values: dict[Flag, Any], peek: "Peek") -> Iterator["Override"]:
     """Yield the overrides that these flags, with their values, are shorthands for.
 
-    Some flags' paths depend on the experiment. `peek(path)` returns its YAML node at a path, or None.
+    Some flags' key paths depend on the experiment. `peek(path)` returns its YAML node at a path, or None.
     """
     from concern.config.overrides import flag_override  # `--help` imports this file, and must stay quick.
 

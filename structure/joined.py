@@ -33,6 +33,11 @@ class Joined(nn.Module):
     def __init__(
         self, module: nn.Module, loss: Callable[..., Any] | None, declared: DeclaredLabelUse
     ) -> None:
+        """Wrap a user's module and an optional `loss` as one model.
+
+        `declared` holds what the experiment file says about how the loss uses the labels, such as
+        `label_shift`.
+        """
         super().__init__()
         self.module = module
         self._loss = loss
@@ -111,7 +116,8 @@ class Joined(nn.Module):
 
         For example, a causal language model's output is compared with the labels shifted by one. The first
         call may run the model to observe this. Raise UndeclaredError if the model computes its own loss, and
-        the alignment is neither declared nor observable.
+        the alignment is neither declared nor observable. `has_representer` says that a representer (decoder)
+        converts the output before the metric gets it.
         """
         labels, shift = self.labels_of(batch), self.declared.label_shift
         if not isinstance(labels, Tensor) or labels.ndim < 2:

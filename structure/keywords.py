@@ -32,6 +32,11 @@ class Keywords(Joined):
         inputs: Mapping[str, str],
         declared: DeclaredLabelUse,
     ) -> None:
+        """Wrap a module that takes a dict batch as keywords, and find out which keywords it accepts.
+
+        `inputs` gives the batch's key for each argument. `declared` holds what the experiment file says about
+        how the loss uses the labels.
+        """
         super().__init__(module, loss, declared)
         self.inputs = inputs
         base = without_adapters(module)
@@ -90,7 +95,8 @@ class Keywords(Joined):
         """Return the loss and the logits among the items that a module returned. Either may be None.
 
         The loss is the first scalar tensor, and the logits are the first other item that is not None. They
-        may come in either order.
+        may come in either order. `was_given_labels` says whether the module was called with labels, and so
+        may have returned a loss.
         """
         scalars = [item for item in output if is_scalar_tensor(item)]
         other_items = [item for item in output if item is not None and not is_scalar_tensor(item)]

@@ -54,6 +54,10 @@ class LabelObserver:
     """
 
     def __init__(self, run: RunWithLabels, labels: Tensor, declared: DeclaredLabelUse) -> None:
+        """Run the model once on the batch's real `labels`, as the baseline for probing its loss.
+
+        `run` takes labels and returns the loss and the logits. `declared` holds what the user has set.
+        """
         self.run = run
         self.declared = declared
         self.first_pass = self.forward(labels)

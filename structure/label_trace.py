@@ -38,6 +38,7 @@ class LabelTrace(TorchFunctionMode):
     """
 
     def __init__(self, labels: Tensor) -> None:
+        """Prepare to record the torch calls that use `labels`, or integer tensors derived from them."""
         super().__init__()
         self.derived = {id(labels): labels}  # Keeping each tensor alive stops its id from being reused.
         self.cross_entropies: list[CrossEntropyCall] = []

@@ -76,6 +76,11 @@ class ArgumentChecker:
     def __init__(
         self, context: CheckContext, check_value: CheckValue, call: Call, expected_type: ComponentType
     ) -> None:
+        """Prepare to check one component's arguments against its constructor. The results go into `call`.
+
+        `check_value` checks one argument. `expected_type` is the type of the parameter that receives the
+        component, and says which arguments labrig supplies itself.
+        """
         self.context = context
         self.check_value = check_value
         self.report = context.report

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-LARGEST_SIDE = 32_000  # OpenCV's warps address pixels with 16-bit integers.
+MAX_IMAGE_SIDE = 32_000  # OpenCV's warps address pixels with 16-bit integers.
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
-Side = Annotated[int, Field(ge=1, le=LARGEST_SIDE)]  # an image's width or height, in pixels
+Side = Annotated[int, Field(ge=1, le=MAX_IMAGE_SIDE)]  # an image's width or height, in pixels
 ShrinkRatio = Annotated[float, Field(gt=0, lt=1)]

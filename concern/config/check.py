@@ -72,6 +72,7 @@ class Checker:
     """
 
     def __init__(self, context: CheckContext) -> None:
+        """Prepare to validate one experiment. `context` has its definitions and collects its mistakes."""
         self.context = context
         self.definitions = context.definitions
         self.registry = context.registry

@@ -57,6 +57,11 @@ class Composition:
         recipes: Mapping[str, Path],
         is_settings: Callable[[type], bool],
     ) -> None:
+        """Read the experiment `files` and all that they import, and add any mistakes to `report`.
+
+        `recipes` are the files that can be imported by name alone. `is_settings` returns whether a class
+        declares one of labrig's sections, such as `train`.
+        """
         self.recipes = recipes
         self.report = report
         self.budget = Budget(report)

@@ -13,6 +13,7 @@ class State:
     """
 
     def __init__(self, autoload: bool = True, default: Any = None) -> None:
+        """Declare an argument of a Configurable. With `autoload`, `load_all` sets it from the file."""
         self.autoload = autoload
         self.default = default
 
@@ -35,6 +36,7 @@ class Configurable:
         }
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Set the `State` attributes from `kwargs` or their defaults. Positional arguments are ignored."""
         self.load_all(**kwargs)
 
     def load_all(self, **kwargs: Any) -> None:

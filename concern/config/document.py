@@ -100,7 +100,7 @@ class Document:
         self.remove(self.definitions[ROOT], keys)
 
     def remove(self, node: Node | None, keys: KeyPath) -> bool:
-        """Delete the value at the path `keys` below `node`, with the mappings that this leaves empty.
+        """Delete the value at the key path `keys` below `node`, with the mappings that this leaves empty.
 
         Return whether `node` is now an empty mapping that its parent should delete. A `^name` reference is
         never deleted in this way.
@@ -128,7 +128,7 @@ def load_document(
 
     Args:
         root: The class that the top-level keys describe.
-        overrides: `path=value` texts, or a dict of values by dotted path.
+        overrides: Strings such as `train.epochs=5`, or a dict of values by dotted key.
         shorthands: Returns the overrides that command-line flags translate to. It receives a function that
             looks up the experiment's value at a key path, since the translation may depend on such values.
         later_overrides: Sets of overrides that are applied after the flags, one set at a time.
@@ -239,7 +239,10 @@ def relocate_paths(composition: Composition, file: Path, relocate: Callable[[str
 
 
 def read_overrides(overrides: Overrides, composition: Composition) -> list[Override]:
-    """Parse overrides given as `path=value` texts or as a dict. A malformed text is reported and left out."""
+    """Parse overrides given as strings such as `train.epochs=5`, or as a dict.
+
+    A malformed string is reported and left out.
+    """
     if isinstance(overrides, Mapping):
         return [python_override(key, value, composition.python_reader) for key, value in overrides.items()]
     return [override for text in overrides if (override := parse_override(text, composition.budget))]

@@ -76,6 +76,7 @@ class OriginScanner:
     """
 
     def __init__(self, source: Source, budget: Budget) -> None:
+        """Start at the first token of a JSON or TOML file. `budget` limits the file's size and depth."""
         self.source = source
         self.budget = budget
         self.line_starts = [0, *(match.end() for match in re.finditer("\n", source.text))]
@@ -87,7 +88,7 @@ class OriginScanner:
         self.advance()
 
     def to_node(self, value: Any, path: KeyPath, parent_origin: Origin | None = None) -> Node:
-        """Convert the parsed `value` at `path` to nodes, with the lines and columns found by the scan."""
+        """Convert the parsed `value` at the key path `path` to nodes, with the scanned lines and columns."""
         origin = (
             self.value_origins.get(path) or self.key_origins.get(path) or parent_origin or Origin(self.source)
         )
@@ -168,7 +169,7 @@ class OriginScanner:
         self.scan_value(path, origin)
 
     def scan_value(self, path: KeyPath, key_origin: Origin) -> None:
-        """Scan the value at `path`, with everything inside it, and record where each part starts."""
+        """Scan the value at the key path `path`, and record where it and each of its parts starts."""
         self.record(path, key_origin, self.current_origin())
         if self.accept("{"):
             while not self.accept("}"):
@@ -187,7 +188,7 @@ class OriginScanner:
                 self.advance()
 
     def record(self, path: KeyPath, key_origin: Origin, value_origin: Origin) -> None:
-        """Record where the value at `path` starts, and report a duplicate if the path has a value already."""
+        """Record where the value at the key path `path` starts, and report it if it is a duplicate."""
         self.budget.spend(value_origin, len(path), path)
         # Inside a duplicate table every key would look like a duplicate too. The comparison of lines skips a
         # key whose earlier occurrence was in the first copy of the table.

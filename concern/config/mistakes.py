@@ -50,6 +50,7 @@ class ConfigError(InputError):
     """The error that lists every mistake in an experiment, in the order of the files and their lines."""
 
     def __init__(self, mistakes: list[Mistake]) -> None:
+        """Store an experiment's mistakes, sorted by file, line and column."""
         self.mistakes = sorted(
             mistakes,
             key=lambda mistake: (mistake.origin.source.priority, mistake.origin.line, mistake.origin.column),
@@ -125,13 +126,14 @@ class Budget:
     """A counter that enforces the limits on an experiment's size and depth, to stop a runaway file."""
 
     def __init__(self, report: Report) -> None:
+        """Start counting an experiment's values. Exceeding a limit is added to `report` as a mistake."""
         self.report = report
         self.value_count = 0
 
     def spend(self, origin: Origin, depth: int, path: KeyPath = (), values: int = 1) -> None:
         """Add `values` to the count of values, and raise ConfigError if the count or `depth` is too large.
 
-        `origin` and `path` locate the current value for the error message.
+        `origin` and the key path `path` locate the current value for the error message.
         """
         self.value_count += values
         if depth > limits.NESTING:

@@ -21,7 +21,7 @@ class Override:
 
 
 def parse_override(text: str, budget: Budget) -> Override | None:
-    """Parse the text `path=value`, or report a mistake and return None if it has another form.
+    """Parse an override such as `train.epochs=5`, or report a mistake and return None if it has another form.
 
     The value is read as YAML if it opens with a bracket or a quote.
     """
@@ -48,7 +48,7 @@ def python_override(key: str, value: Any, reader: PythonReader, source: str = "o
 
 
 def flag_override(path: KeyPath, flag: str, value: Any) -> Override:
-    """Return the override that sets `path` to the value of a command-line flag.
+    """Return the override that sets the key at `path` to the value of a command-line flag.
 
     In the value, `^` and `$` are plain characters. The check later converts it to the type that the setting
     needs.
@@ -104,7 +104,7 @@ def apply_overrides(
 def split_at_definition(
     path: KeyPath, definitions: Collection[str], top_level_keys: Collection[str]
 ) -> tuple[str, KeyPath]:
-    """Return the name of the definition that `path` starts at, and the rest of the path.
+    """Return the name of the definition that the key path `path` starts at, and the rest of the path.
 
     A path that starts at no `define` entry belongs to ROOT, the experiment itself. If the first key is both a
     top-level key and a definition's name, the top-level key wins, unless the path starts with `define`. The

@@ -38,7 +38,7 @@ class WrittenPath(NamedTuple):
         return f"{place}: {'.'.join(self.keys)}"
 
     def is_named_in(self, text: str) -> bool:
-        """Return whether `text` contains the path, and not merely as a part of a longer name."""
+        """Return whether `text` contains the file path, and not merely as a part of a longer name."""
         return bool(re.search(rf"(?<![\w.-]){re.escape(str(self.value))}(?![\w-])", text))
 
     def contains(self, inner_path: "WrittenPath") -> bool:
@@ -91,7 +91,7 @@ class Call:
         return self.component.__name__
 
     def describe_suspect_paths(self, message: str) -> str:
-        """Return where the path arguments that probably caused an error were written, or "" for none.
+        """Return where the file paths that probably caused an error were written, or "" for none.
 
         The suspects are the paths that the error's `message` mentions, or else the paths that a later file or
         an override set. Without this, an error in a component from an imported file would point only to that
@@ -141,6 +141,10 @@ class Construction:
     """
 
     def __init__(self, before: Callable[[KeyPath], None], flags: dict[str, Any]) -> None:
+        """Prepare to build components. `before` is called with each one's key path, just before it is built.
+
+        `flags` are the command-line flags, which a Configurable receives as its argument `cmd`.
+        """
         self.before = before
         self.flags = flags
         self.built: dict[Call, Any] = {}

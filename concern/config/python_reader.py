@@ -20,6 +20,10 @@ class PythonReader:
     """
 
     def __init__(self, budget: Budget, is_settings: Callable[[type], bool] = lambda cls: False) -> None:
+        """Prepare to convert Python values to config nodes, within the size limits of `budget`.
+
+        `is_settings` returns whether a class declares one of labrig's sections, such as `train`.
+        """
         self.budget = budget
         self.is_settings = is_settings
 

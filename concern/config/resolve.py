@@ -46,6 +46,7 @@ class Resolver:
         top_level_keys: Collection[str],
         is_same_class: Callable[[Scalar, Scalar], bool],
     ) -> None:
+        """Prepare to merge the definitions of `composition`, and to fill in their `base` and `${…}`."""
         self.definitions = composition.definitions
         self.report = composition.report
         self.top_level_keys = top_level_keys
@@ -114,7 +115,7 @@ class Resolver:
         return result
 
     def report_cycle(self, origin: Origin, paths: list[KeyPath]) -> Broken:
-        """Report that the values at `paths` depend on each other in a circle."""
+        """Report that the values at these key paths depend on each other in a circle."""
         names = " → ".join(".".join(path) or ROOT for path in paths)
         return self.report.add(
             origin, paths[-2], f"these form a cycle: {names}", "give one a value of its own"
@@ -334,7 +335,11 @@ class Resolver:
 
 
 def placeholder_fix(dotted_path: str, key: str, known_keys: list[str], is_top_level: bool) -> str:
-    """Return advice for the placeholder `${dotted_path}`, whose `key` is not among `known_keys`."""
+    """Return advice for the placeholder `${dotted_path}`, whose `key` is not among `known_keys`.
+
+    `is_top_level` says that `key` is the placeholder's first key. In capitals, it is then probably meant as
+    an environment variable.
+    """
     if dotted_path.startswith("oc.env:"):  # This is OmegaConf's spelling.
         return f"write `${{{dotted_path.removeprefix('oc.')}}}`"
     if key.isupper() and is_top_level:
@@ -357,6 +362,7 @@ def child_nodes(node: Node) -> dict[str, Node]:
 
 
 def absolute_path(text: str) -> Path:
-    """Return the text as an absolute path, with `~` expanded and symbolic links left as they are."""
-    # Unlike Path's methods, these functions leave links alone and accept any text.
+    """Return a string as an absolute file path, with `~` expanded and symbolic links left as they are."""
+    # NUL is removed since no path may contain it, and system calls would raise ValueError. os.path is used
+    # since Path.resolve would follow links, and Path.expanduser raises an error for an unknown `~user`.
     return Path(os.path.abspath(os.path.expanduser(text.replace("\0", ""))))  # noqa: PTH100, PTH111

@@ -47,6 +47,7 @@ class SchemaWriter:
     """Makes the JSON Schema of experiment files, for the components that a registry knows."""
 
     def __init__(self, registry: Registry) -> None:
+        """Prepare to write the JSON Schema of experiment files, for all components in `registry`."""
         self.registry = registry
         self.components = registry.all_components()
         self.definitions: dict[str, Schema] = {"stand-in": ANY_VALUE_TEXT}

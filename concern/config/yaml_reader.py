@@ -47,7 +47,7 @@ ALLOWED_TAGS = {
 
 
 def report_duplicate(report: Report, origin: Origin, first_origin: Origin, path: KeyPath) -> None:
-    """Report that the last key of `path` is written at `origin`, and also at `first_origin`."""
+    """Report that the last key of the key path `path` is written at `origin`, and also at `first_origin`."""
     problem = f"`{path[-1]}` is written twice, on lines {first_origin.line} and {origin.line}"
     report.add(origin, path, problem, "keep one of them")
 
@@ -60,6 +60,7 @@ class YamlReader:
     """
 
     def __init__(self, source: Source, budget: Budget, start: int = 0) -> None:
+        """Prepare to parse `source` from the character offset `start`, within the limits of `budget`."""
         self.source = source
         self.budget = budget
         self.report = budget.report

@@ -12,7 +12,7 @@ MIN_STRAIGHT_FILL_RATIO = 0.75
 MIN_CURVE_ASPECT_RATIO = 3
 OUTLINE_POINTS = 64  # An outline is resampled to this many evenly spaced points.
 CENTRE_LINE_POINTS = 32
-LARGEST_REMAP = 32_766  # OpenCV cannot remap an image with a longer side.
+MAX_REMAP_SIDE = 32_766  # OpenCV cannot remap an image with a longer side.
 
 
 def straighten_region(image: np.ndarray, points: np.ndarray) -> np.ndarray:
@@ -63,7 +63,7 @@ def find_centre_line(outline: np.ndarray) -> np.ndarray | None:
     start = curve[0] + extension * to_unit_length(curve[0] - curve[1])
     end = curve[-1] + extension * to_unit_length(curve[-1] - curve[-2])
     centre_line = np.vstack([start, curve, end])
-    return resample_path(centre_line, min(round(distances_along(centre_line)[-1]) + 1, LARGEST_REMAP))
+    return resample_path(centre_line, min(round(distances_along(centre_line)[-1]) + 1, MAX_REMAP_SIDE))
 
 
 def trace_middle(outline: np.ndarray) -> np.ndarray:

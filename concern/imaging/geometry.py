@@ -41,18 +41,18 @@ def offset(polygon: np.ndarray, distance: float) -> list[np.ndarray]:
     return [np.array(ring, dtype=np.int32) for ring in clipper.Execute(distance)]
 
 
-def shrink_distance(kernel_area: float, kernel_perimeter: float, shrink_ratio: float) -> float:
-    """Return the distance D by which a text region was shrunk, given the shrunk polygon (the kernel).
+def shrink_distance(shrunk_area: float, shrunk_perimeter: float, shrink_ratio: float) -> float:
+    """Return the distance D by which a text region was shrunk, given the area and perimeter of the result.
 
-    Growing a predicted kernel by D recovers the region. DBNet shrinks a region by D = area × (1 −
-    shrink_ratio²) / perimeter. A straight or curved strip with square ends has the area a + pD + 4D² and the
-    perimeter p + 8D, where a and p are the kernel's area and perimeter. Substituting these gives a quadratic
-    equation in D.
+    DBNet predicts each text region shrunk by D = area × (1 − shrink_ratio²) / perimeter, so growing its
+    prediction by D recovers the region. A straight or curved strip with square ends has the area a + pD + 4D²
+    and the perimeter p + 8D, where a and p are the shrunk area and perimeter. Substituting these gives a
+    quadratic equation in D.
     """
     area_factor = 1 - shrink_ratio**2
     quadratic_term = 4 * (2 - area_factor)
-    linear_term = (1 - area_factor) * kernel_perimeter
-    discriminant = linear_term**2 + 4 * quadratic_term * area_factor * kernel_area
+    linear_term = (1 - area_factor) * shrunk_perimeter
+    discriminant = linear_term**2 + 4 * quadratic_term * area_factor * shrunk_area
     return (math.sqrt(discriminant) - linear_term) / (2 * quadratic_term)
 
 

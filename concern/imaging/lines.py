@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 FRAME_WIDTH = 4  # Each output time step (frame) of a recogniser covers this many pixel columns.
-WIDEST_LINE = 16_384  # A wider line is squeezed to this many columns, which hold about 1,000 characters.
+MAX_LINE_WIDTH = 16_384  # A wider line is squeezed to this many columns, which hold about 1,000 characters.
 # These grey levels are added to a line's contrast, so that the grain of blank paper is not amplified.
 CONTRAST_FLOOR = 8
 
@@ -16,10 +16,10 @@ def prepared_width(crop_height: int, crop_width: int, height: int) -> int:
     """Return the width in pixels that a line's crop gets when it is scaled to `height` for a recogniser.
 
     The width is rounded to a multiple of FRAME_WIDTH, the columns for one output time step. It is at least
-    two time steps, and at most WIDEST_LINE.
+    two time steps, and at most MAX_LINE_WIDTH.
     """
-    frames = round(crop_width * height / crop_height / FRAME_WIDTH)
-    return min(max(frames, 2) * FRAME_WIDTH, WIDEST_LINE)
+    frame_count = round(crop_width * height / crop_height / FRAME_WIDTH)
+    return min(max(frame_count, 2) * FRAME_WIDTH, MAX_LINE_WIDTH)
 
 
 def resize_line(image: np.ndarray, width: int, height: int) -> np.ndarray:

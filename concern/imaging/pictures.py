@@ -82,6 +82,7 @@ class PictureFolder:
     """
 
     def __init__(self, folder: Path, limit: int | None = None) -> None:
+        """Prepare to save at most `limit` files into `folder`, or any number if `limit` is None."""
         self.folder = folder
         self.limit = limit
         self.files: list[Path] = []

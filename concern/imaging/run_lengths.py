@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-LONGEST_RUN = 2048  # A GPU gives each run to one warp, so a longer run would keep the other warps waiting.
+MAX_RUN_LENGTH = 2048  # A GPU gives each run to one warp, so a longer run would keep the other warps waiting.
 RUN_BYTES = 8  # A run is an int32 length and a float32 value.
 ALIGNMENT = 64  # A decoded tensor starts at a multiple of this many floats.
 
@@ -92,7 +92,7 @@ def encode_runs(values: np.ndarray) -> np.ndarray:
     bits = values.view(f"u{values.itemsize}")  # Comparing bits keeps -0.0 apart from 0.0.
     is_start = np.empty(len(bits), bool)
     np.not_equal(bits[1:], bits[:-1], out=is_start[1:])
-    is_start[::LONGEST_RUN] = True
+    is_start[::MAX_RUN_LENGTH] = True
     starts = np.flatnonzero(is_start)
     runs = np.empty((2, len(starts)), np.int32)
     runs[0, :-1] = starts[1:] - starts[:-1]

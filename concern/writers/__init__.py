@@ -3,7 +3,7 @@
 A writer needs only `write_scalars(split, step, values)`. It may also have these methods:
 
 - `open(folder, step)` gets the run folder and the step that the run starts from.
-- `write_picture(split, step, file)` gets a picture, or a text, that the run has saved.
+- `write_picture(split, step, file)` gets a picture, or a text file, that the run has saved.
 - `fail()` is called before `close()` if the run fails. If the failure is in another rank, `fail()` is called
   from a thread, and no call follows it.
 - `close()` is called at the end.

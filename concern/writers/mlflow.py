@@ -24,7 +24,7 @@ log = logging.getLogger("labrig")
 # The id is kept in a file rather than in checkpoints, since a run may be killed before its first checkpoint.
 ID_FILE = "mlflow_run_id"
 STATUSES = {"finished": "FINISHED", "stopped": "KILLED", "pruned": "KILLED"}
-LONGEST_KEY, LONGEST_VALUE = 240, 6000
+MAX_KEY_CHARACTERS, MAX_VALUE_CHARACTERS = 240, 6000
 CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
 
 
@@ -119,7 +119,7 @@ class MLflowWriter:
         config_text = CREDENTIALS.sub("", (self.folder / "config.yaml").read_text(encoding="utf-8"))
         keys = LegalKeys()
         settings = {
-            keys[path]: str(value)[:LONGEST_VALUE]
+            keys[path]: str(value)[:MAX_VALUE_CHARACTERS]
             for path, value in flatten_settings(yaml.safe_load(config_text), "")
         }
         entities = self.mlflow.entities
@@ -128,7 +128,7 @@ class MLflowWriter:
             new_parameters = []
             for key, value in (dict.fromkeys(logged_parameters, "(not set)") | settings).items():
                 if logged_parameters.get(key) != value:
-                    tags[f"from step {step}/{key}"[:LONGEST_KEY]] = value
+                    tags[f"from step {step}/{key}"[:MAX_KEY_CHARACTERS]] = value
         else:
             new_parameters = [entities.Param(key, value) for key, value in settings.items()]
         self.client.log_batch(
@@ -203,7 +203,7 @@ class LegalKeys(dict[str, str]):
 
 def legal_key(name: str) -> str:
     """Return the name with `_` replacing each character that is invalid in an MLflow key or in a path."""
-    parts = re.sub(r"[^\w./ -]", "_", name)[:LONGEST_KEY].split("/")
+    parts = re.sub(r"[^\w./ -]", "_", name)[:MAX_KEY_CHARACTERS].split("/")
     return "/".join(re.sub(r"^\.+|^$", "_", part) for part in parts)
 
 

@@ -43,6 +43,7 @@ class LabelledImages(ProcessedDataset, ListsValues):
     collate = staticmethod(collate)
 
     def __init__(self, labels: np.ndarray, classes: Sequence[str], processes: Sequence[Process]) -> None:
+        """Store the labels, which are indices into the names `classes`, and each sample's transforms."""
         super().__init__(processes)
         self.labels = labels
         self.classes = tuple(classes)

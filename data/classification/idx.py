@@ -15,8 +15,8 @@ from data.classification.dataset import LabelledImages
 
 DTYPES_BY_CODE = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 GZIP_MARK = b"\x1f\x8b"
-LARGEST_BYTES = 16 << 30
-MOST_CLASSES = 100_000
+MAX_IDX_BYTES = 16 << 30
+MAX_CLASSES = 100_000
 CHUNK_BYTES = 64 << 20
 
 
@@ -41,8 +41,8 @@ def read_idx(path: Path) -> np.ndarray:
             dtype = np.dtype(DTYPES_BY_CODE[header[2]])
             shape = [int.from_bytes(file.read(4)) for _ in range(header[3])]
             size = math.prod(shape) * dtype.itemsize
-            if size > LARGEST_BYTES:
-                raise InputError(f"{path} claims {size:,} bytes, past the limit of {LARGEST_BYTES >> 30} GiB")
+            if size > MAX_IDX_BYTES:
+                raise InputError(f"{path} claims {size:,} bytes, past the limit of {MAX_IDX_BYTES >> 30} GiB")
             # Reading in chunks keeps a damaged header from allocating all the memory that it claims.
             content = bytearray()
             while len(content) <= size and (chunk := file.read(min(size + 1, CHUNK_BYTES))):
@@ -81,7 +81,7 @@ class IdxImages(LabelledImages):
             raise InputError(f"{images} holds {pixels.dtype.name} of shape {pixels.shape}, not images{hint}")
         if numbers.shape != pixels.shape[:1] or numbers.dtype.kind == "f":
             raise InputError(f"{labels} must hold a whole number for each of the {len(pixels)} images")
-        class_limit = len(classes) if classes else MOST_CLASSES
+        class_limit = len(classes) if classes else MAX_CLASSES
         if numbers.min() < 0 or int(numbers.max()) >= class_limit:
             fix = "; give `classes` a name for each" if classes else ""
             raise InputError(

@@ -36,6 +36,11 @@ class AugmentDetectionData(Geometric):
         only_resize: bool = False,
         keep_ratio: bool = False,
     ) -> None:
+        """Store the augmenters to apply in order.
+
+        `only_resize` leaves the polygons in the original image's coordinates, as validation needs.
+        `keep_ratio` then computes the new width from the new height.
+        """
         self.augmenters = augmenter_args
         self.only_resize = only_resize
         self.keep_ratio = keep_ratio

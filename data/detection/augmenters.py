@@ -12,17 +12,17 @@ from typing import Annotated, Literal, NamedTuple, Protocol
 import numpy as np
 from pydantic import Field, PositiveFloat
 
-from concern.config.bounds import LARGEST_SIDE, Fraction, Side
+from concern.config.bounds import MAX_IMAGE_SIDE, Fraction, Side
 from concern.imaging.geometry import rotation, scaling, shearing, translation
 
 STRIDE = 32  # The sides of a detector's input are multiples of this.
-LONGEST_ENLARGED = 8192  # Without this limit in pixels, a thin strip would be enlarged until memory runs out.
+MAX_ENLARGED_SIDE = 8192  # Without this limit in pixels, enlarging a thin strip could exhaust the memory.
 MIN_PIXELS = 16  # Resize reads a number below this as a scale factor, and any other as a size in pixels.
 
 Amount = float | tuple[float, float]
 Factor = Annotated[float, Field(gt=0, lt=MIN_PIXELS)]
 Sigma = Annotated[float, Field(ge=0, le=100)]
-Pixels = Annotated[int, Field(ge=MIN_PIXELS, le=LARGEST_SIDE)]
+Pixels = Annotated[int, Field(ge=MIN_PIXELS, le=MAX_IMAGE_SIDE)]
 Length = Side | tuple[Side, Side] | Literal["keep", "keep-aspect-ratio"]
 
 
@@ -56,10 +56,10 @@ def resize_to(width: int, height: int, new_width: float, new_height: float) -> M
 def limit_enlargement(width: int, height: int, new_width: float, new_height: float) -> tuple[float, float]:
     """Return `new_width` and `new_height`, reduced in proportion if they would enlarge the image too much.
 
-    The long side is capped at LONGEST_ENLARGED pixels, or at its original length if that is greater. Without
+    The long side is capped at MAX_ENLARGED_SIDE pixels, or at its original length if that is greater. Without
     the cap, resizing a thin strip by its short side could exhaust the memory.
     """
-    excess = max(new_width, new_height) / max(LONGEST_ENLARGED, width, height)
+    excess = max(new_width, new_height) / max(MAX_ENLARGED_SIDE, width, height)
     return (new_width / excess, new_height / excess) if excess > 1 else (new_width, new_height)
 
 

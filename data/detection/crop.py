@@ -84,6 +84,7 @@ class RandomWindow(Geometric):
     """
 
     def __init__(self, size: tuple[Side, Side], on_text: Fraction = 0.9) -> None:
+        """Store the window's (width, height), and `on_text`, the fraction of windows placed over text."""
         self.size = size
         self.on_text = on_text
 

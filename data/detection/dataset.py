@@ -105,7 +105,7 @@ class ImageDataset(ProcessedDataset):
         self.labels = Labels(image_check.keep_readable(chain(*parts)))
         self.orientations = image_check.choose_orientations(context.defaults)
         self.ignore_text = ignore_text
-        # DB's conversions of TD500 and TR400 end each row with an ignore flag instead of a text.
+        # DB's conversions of TD500 and TR400 end each row with an ignore flag instead of its text.
         if ignore_text is None and db_lists and self.labels.has_only_texts("0", "1"):
             self.ignore_text = "1"
             context.defaults.record("ignore_text", '"1"')
@@ -182,7 +182,10 @@ def as_paths(paths: Path | Sequence[Path]) -> list[Path]:
 
 
 def format_objections(label_format: str, has_annotations: bool, has_data_dir: bool) -> Iterator[Objection]:
-    """Yield a config error if ImageDataset's `format` conflicts with `annotations` or `data_dir`."""
+    """Yield a config error if ImageDataset's `format` conflicts with `annotations` or `data_dir`.
+
+    `has_annotations` and `has_data_dir` say whether the user set those two keys.
+    """
     single_file_formats = get_args(AnnotationsFormat)
     is_single_file = label_format in single_file_formats
     if has_data_dir and (is_single_file or label_format == "ppocrlabel"):

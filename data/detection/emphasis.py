@@ -39,7 +39,7 @@ class EmphasizeMask(Uint8Process):
 
     def apply_uint8(self, sample: Sample) -> Sample:
         """Return the sample with its `mask` multiplied by the weights of short regions and of gaps."""
-        kernels = unwrap(sample["gt"])[0]
+        shrunk_text = unwrap(sample["gt"])[0]
         mask = unwrap(sample["mask"])
         weights = np.ones(mask.shape, dtype=np.float32)
         for polygon, is_ignored in zip(sample["polygons"], sample["ignore_tags"], strict=True):
@@ -48,7 +48,7 @@ class EmphasizeMask(Uint8Process):
         # A morphological closing with a horizontal bar fills the gaps. A bar of even length would also shift
         # the map.
         bar = np.ones((1, self.widest_gap // 2 * 2 + 1), dtype=np.uint8)
-        weights[cv2.morphologyEx(kernels, cv2.MORPH_CLOSE, bar) > kernels] = self.gap
+        weights[cv2.morphologyEx(shrunk_text, cv2.MORPH_CLOSE, bar) > shrunk_text] = self.gap
         sample["mask"] = weights * mask
         return sample
 

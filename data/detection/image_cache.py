@@ -21,6 +21,7 @@ class ImageCache:
     """
 
     def __init__(self, sizes: Sequence[tuple[int, int]]) -> None:
+        """Reserve shared memory for decoded BGR images, given each one's (width, height)."""
         self.sizes = np.array(sizes, np.int64)
         # The memory starts with a flag byte for each image, which is set once all its pixels are written.
         byte_counts = (3 * width * height for width, height in sizes)

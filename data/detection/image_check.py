@@ -23,6 +23,7 @@ class ImageCheck:
     """
 
     def __init__(self, orientation: Orientation | None) -> None:
+        """Prepare to check images. `orientation` says if EXIF rotations apply, or is None to infer that."""
         self.orientation_chooser = OrientationChooser(orientation)
         self.headers: list[Header] = []
         self.read_errors: list[str] = []

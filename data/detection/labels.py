@@ -19,6 +19,7 @@ class Labels:
     """
 
     def __init__(self, labelled_images: Iterable[LabelledImage]) -> None:
+        """Pack the images' paths and labelled regions into flat arrays, which forked workers can share."""
         self.images = PackedStrings()
         self.label_files = PackedStrings()
         self.region_ends = array("q", [0])

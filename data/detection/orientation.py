@@ -38,6 +38,7 @@ class OrientationChooser:
     """
 
     def __init__(self, declared: Orientation | None) -> None:
+        """Start with no images. `declared` is the user's choice on EXIF rotation, or None to infer it."""
         self.declared = declared
         self.is_upright = bytearray()
         self.proven_orientations: set[Orientation] = set()  # Each is the only fit for some photo's labels.

@@ -44,6 +44,7 @@ class RenderedWords(ProcessedDataset):
         seed: int = 0,
         processes: Sequence[Process] = (),
     ) -> None:
+        """Describe a synthetic dataset of `size` pages, each `page_size` (width, height) pixels."""
         super().__init__(processes)
         self.size = size
         self.page_size = page_size

@@ -34,6 +34,7 @@ class LabelSurvey:
     """
 
     def __init__(self, dataset: SurveyedDataset) -> None:
+        """Check every image and label of `dataset`, and collect the findings for `labrig check --data`."""
         self.errors: list[str] = []
         self.notes: list[str] = []
         self.counts: Counter[str] = Counter()

@@ -84,9 +84,9 @@ class MakeSegDetectionData(Uint8Process):
         gt = np.zeros((height, width), dtype=np.uint8)
         mask = np.ones((height, width), dtype=np.uint8)
         for index, polygon in enumerate(polygons):
-            kernels = [] if ignore_tags[index] else self.shrink(polygon)
-            if kernels:
-                cv2.fillPoly(gt, kernels, (1,))
+            shrunk_polygons = [] if ignore_tags[index] else self.shrink(polygon)
+            if shrunk_polygons:
+                cv2.fillPoly(gt, shrunk_polygons, (1,))
             else:
                 cv2.fillPoly(mask, [polygon.astype(np.int32)], (0,))
                 ignore_tags[index] = True

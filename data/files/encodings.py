@@ -11,7 +11,7 @@ from pydantic import AfterValidator
 from concern.errors import InputError
 
 GIB = 2**30
-LARGEST_TEXT_BYTES = 4 * GIB
+MAX_TEXT_BYTES = 4 * GIB
 
 
 def python_encoding(name: str) -> str:
@@ -29,7 +29,7 @@ def python_encoding(name: str) -> str:
 Encoding = Annotated[str, AfterValidator(python_encoding)]
 
 
-def read_text(file: Path, encoding: str, max_bytes: int = LARGEST_TEXT_BYTES, allow_nul: bool = False) -> str:
+def read_text(file: Path, encoding: str, max_bytes: int = MAX_TEXT_BYTES, allow_nul: bool = False) -> str:
     """Return a file's text, or raise an InputError if it is missing, too large or in another encoding.
 
     UTF-16 that is read as UTF-8 may decode without an error, but is then full of NUL characters. So a NUL is

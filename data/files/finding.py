@@ -30,6 +30,7 @@ def find_images(arguments: Sequence[str], suffixes: Set[str] = IMAGE_SUFFIXES) -
 
 def find_matching_images(pattern: str, suffixes: Set[str]) -> list[Path]:
     """Return the sorted files with `suffixes` that match a glob pattern. Raise an InputError if none do."""
+    # Unlike Path.glob, glob.glob accepts an absolute pattern.
     paths = [Path(name) for name in sorted(glob.glob(pattern, recursive=True))]  # noqa: PTH207
     images = [path for path in paths if path.suffix.lower() in suffixes]
     if not images:

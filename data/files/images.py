@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 from PIL.TiffImagePlugin import IMAGELENGTH, IMAGEWIDTH
 
-from concern.config.bounds import LARGEST_SIDE
+from concern.config.bounds import MAX_IMAGE_SIDE
 from concern.errors import InputError
 from concern.imaging.decoding import TURNS, decode, orientation_tag
 from concern.imaging.tiff import DAMAGE_ERRORS, page_frames
@@ -25,8 +25,8 @@ Orientation = Literal["stored", "upright"]
 
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp"}
 UNSUPPORTED_SUFFIXES = {".heic", ".heif", ".avif", ".gif", ".pdf", ".jp2"}
-LARGEST_PIXELS = 150_000_000
-LIMITS = f"{LARGEST_PIXELS // 10**6} megapixels, or {LARGEST_SIDE:,} pixels a side"
+MAX_IMAGE_PIXELS = 150_000_000
+LIMITS = f"{MAX_IMAGE_PIXELS // 10**6} megapixels, or {MAX_IMAGE_SIDE:,} pixels a side"
 TOO_LARGE = f"passes the limit of {LIMITS}; scale it down"
 # JPEG is not among these, since its further frames are previews or depth maps.
 ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")
@@ -36,7 +36,7 @@ QUARTER_TURN_TAGS = (5, 6, 7, 8)  # These values of the orientation tag swap the
 # A complete file of each of these formats has this end marker within its last END_BYTES bytes.
 END_MARKS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND"}
 END_BYTES = 64
-LARGEST_EXIF_BYTES = 2**16
+MAX_EXIF_BYTES = 2**16
 
 
 class Header(NamedTuple):
@@ -61,7 +61,7 @@ class Header(NamedTuple):
 
 def is_too_large(width: float, height: float) -> bool:
     """Return whether an image of this size exceeds the limit on its area or on a side."""
-    return width * height > LARGEST_PIXELS or max(width, height) > LARGEST_SIDE
+    return width * height > MAX_IMAGE_PIXELS or max(width, height) > MAX_IMAGE_SIDE
 
 
 def read_header(path: Path) -> Header:
@@ -78,7 +78,7 @@ def read_header(path: Path) -> Header:
         if is_too_large(*image.size):
             raise InputError(f"{path} {TOO_LARGE}")
         is_png = image.format == "PNG"
-        tail_length = END_BYTES + LARGEST_EXIF_BYTES if is_png else END_BYTES
+        tail_length = END_BYTES + MAX_EXIF_BYTES if is_png else END_BYTES
         file.seek(max(path.stat().st_size - tail_length, 0))
         tail = file.read()
         may_be_truncated = END_MARKS.get(str(image.format), b"") not in tail[-END_BYTES:]
@@ -180,7 +180,7 @@ def skip_or_refuse(image_errors: list[str], max_skipped: int) -> list[str]:
     as one error. Otherwise log a warning about the skipped images, and return an empty list.
     """
     if len(image_errors) > max_skipped:
-        advice = f"{len(image_errors)} images cannot be read: mend them, or allow that with `skip_unreadable`"
+        advice = f"{len(image_errors)} images cannot be read: fix them, or allow that with `skip_unreadable`"
         return [advice, *image_errors]
     if image_errors:
         log.warning("\n  ".join([f"skipping {len(image_errors)} images:", *image_errors]))

@@ -27,9 +27,9 @@ from data.files.images import (
 )
 
 DOCUMENT_SUFFIXES = IMAGE_SUFFIXES | {".pdf"}
-MOST_PAGES = 5_000
+MAX_PAGES = 5_000
 DEFAULT_DPI = 300
-LOWEST_DPI, HIGHEST_DPI = 10, 2400
+MIN_DPI, MAX_DPI = 10, 2400
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def frames_of(image: Image.Image, name: object) -> list[int]:
     all_frames = page_frames(image, include_missing=True) if image.format == "TIFF" else [0]
     frames = []
     has_warned = False
-    for frame in islice(all_frames, MOST_PAGES + 1):
+    for frame in islice(all_frames, MAX_PAGES + 1):
         frames.append(frame)
         if not has_warned:
             has_warned = warn_if_stretched(image, name)
@@ -90,8 +90,8 @@ def frames_of(image: Image.Image, name: object) -> list[int]:
 
 def check_dpi(dpi: float) -> None:
     """Raise an InputError unless `dpi` is a resolution at which a PDF may be rendered."""
-    if not (isinstance(dpi, int | float) and LOWEST_DPI <= dpi <= HIGHEST_DPI):
-        raise InputError(f"the dpi must be a number from {LOWEST_DPI} to {HIGHEST_DPI}, not {dpi!r}")
+    if not (isinstance(dpi, int | float) and MIN_DPI <= dpi <= MAX_DPI):
+        raise InputError(f"the dpi must be a number from {MIN_DPI} to {MAX_DPI}, not {dpi!r}")
 
 
 def is_pdf(path: Path) -> bool:
@@ -102,8 +102,8 @@ def is_pdf(path: Path) -> bool:
 
 def require_few_enough_pages(name: object, page_count: int) -> None:
     """Raise an InputError if the file called `name` has more pages than the limit."""
-    if page_count > MOST_PAGES:
-        raise InputError(f"{name} passes the limit of {MOST_PAGES:,} pages; split it")
+    if page_count > MAX_PAGES:
+        raise InputError(f"{name} passes the limit of {MAX_PAGES:,} pages; split it")
 
 
 def check_and_read_image(path: Path, orientation: Orientation) -> np.ndarray:

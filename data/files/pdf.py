@@ -12,7 +12,7 @@ import numpy as np
 
 from concern.errors import InputError, naming_file_in_errors
 from concern.extras import require
-from data.files.images import LARGEST_PIXELS, LARGEST_SIDE, LIMITS, is_too_large
+from data.files.images import LIMITS, MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE, is_too_large
 
 log = logging.getLogger("labrig")
 
@@ -81,8 +81,8 @@ def refuse_if_too_large(name: str, width_points: float, height_points: float, dp
     width_inches, height_inches = width_points / POINTS_PER_INCH, height_points / POINTS_PER_INCH
     if is_too_large(width_inches * dpi, height_inches * dpi):
         highest_dpi = min(
-            math.sqrt(LARGEST_PIXELS / (width_inches * height_inches)),
-            LARGEST_SIDE / max(width_inches, height_inches),
+            math.sqrt(MAX_IMAGE_PIXELS / (width_inches * height_inches)),
+            MAX_IMAGE_SIDE / max(width_inches, height_inches),
         )
         raise InputError(
             f"at {dpi:g} dpi, {name} passes the limit of {LIMITS}; "

@@ -144,14 +144,14 @@ class Feed(ABC):
         """
         return None
 
-    def load_state_dict(self, state: Any) -> None:  # noqa: B027
+    def load_state_dict(self, state: Any) -> None:  # noqa: B027 - Overriding this is optional.
         """Restore a state from `state_at`, to resume. A state saved by another kind of feed is ignored."""
 
     def dataset_feeds(self) -> list["DatasetFeed"]:
         """Return the underlying feeds that each read one dataset. With several loaders there are several."""
         return []
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:  # noqa: B027 - Overriding this is optional.
         """Shut down any worker processes."""
 
 
@@ -217,6 +217,7 @@ class BatchSizeFeed(Feed):
         """Yield batches without end, whose content is the number of samples for this rank to generate.
 
         `share` gives the rank and the world size. A rank whose part of the batch is empty still gets 1.
+        `by_epoch` has no effect, since the one epoch never ends.
         """
         local_size = len(share.of(self.batch_size) or PLACEHOLDER_SAMPLE)
         for sample in count(start.sample, self.batch_size):

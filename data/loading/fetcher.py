@@ -80,6 +80,7 @@ class EpochSetter:
     """
 
     def __init__(self, dataset: Any, seeds: tuple[int, str]) -> None:
+        """Find the datasets that have `set_epoch`. `seeds` is the run's seed and "train" or "validation"."""
         self.datasets = outermost_with_method("set_epoch", dataset)
         self.seeds = seeds
         self.epoch: int | None = None  # the epoch that was set last

@@ -33,6 +33,10 @@ class IndexedFeed(DatasetFeed):
     def __init__(
         self, order: Order, fetcher: Fetcher, workers: Workers | None, training: Feed | None = None
     ) -> None:
+        """Supply batches whose indices come from `order`, loaded by `workers` or else in this process.
+
+        For validation, `training` is the source of the training batches, which is paused meanwhile.
+        """
         self.order = order
         self.fetcher = fetcher
         self.epochs = fetcher.epochs
@@ -45,6 +49,7 @@ class IndexedFeed(DatasetFeed):
         ]
 
     def batches_left(self, sample: int = 0) -> int | None:
+        """Return how many batches an epoch has left after its first `sample` samples, or None if unknown."""
         return self.order.batches_left(sample)
 
     def all_epochs(self, start: Position, share: Share = Share(), by_epoch: bool = False) -> Iterator[Batch]:

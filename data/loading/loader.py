@@ -238,7 +238,7 @@ class DataLoader:
         """Build the sample order of a map-style dataset, for a loader that has no sampler.
 
         The order is sequential, shuffled or weighted. Raise an InputError if `drop_last` would leave no
-        batch.
+        batch. `training` is the default of `shuffle`.
         """
         dataset: Any = self.dataset
         size = len(dataset)

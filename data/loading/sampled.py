@@ -38,7 +38,7 @@ def build_sampler(sampler: Any, dataset: Any, seed: int, training: bool) -> Any:
 
     If `sampler` is a `functools.partial`, the arguments that it lacks are filled in: the dataset, a seed,
     `shuffle` and so on. Raise an InputError if the sampler shards by rank (`num_replicas` above 1), because
-    labrig splits each batch among the ranks itself.
+    labrig splits each batch among the ranks itself. `training` is the value that a missing `shuffle` gets.
     """
     if isinstance(sampler, functools.partial):
         defaults = {"data_source": dataset, "dataset": dataset, "num_replicas": 1, "rank": 0}
@@ -80,11 +80,12 @@ class SampledOrder:
     peers: Peers
 
     def __post_init__(self) -> None:
+        """Record the sampler's name and length, and whether it has a `state_dict`."""
         self.name = type(self.sampler).__name__
         self.size = len(self.dataset)
         self.is_stateful = has_state(self.sampler)
         self.latest_draw: EpochDraw | None = None  # A resume restores this from the checkpoint.
-        seed_globals(*self.seeds, "sampler")
+        seed_globals(*self.seeds, "sampler")  # The sampler's `__len__` may draw random numbers.
         self.length = length_if_known(self.sampler)
 
     def samples(self) -> int | None:
@@ -269,6 +270,7 @@ class FixedOrder:
     """The order of a sampler's epoch 0, stored so that every validation gets the same batches."""
 
     def __init__(self, order: SampledOrder) -> None:
+        """Draw the batches of epoch 0 from `order` once, so that every validation can reuse them."""
         self.size = order.size
         self.requests = list(order.epoch(Position()))
 
@@ -276,6 +278,7 @@ class FixedOrder:
         return sum(len(request.indices) for request in self.requests)
 
     def batches_left(self, sample: int) -> int:
+        """Return how many batches an epoch has left after its first `sample` samples."""
         return sum(request.position.sample >= sample for request in self.requests)
 
     def epoch(self, position: Position, share: Share = Share()) -> Iterator[BatchRequest]:

@@ -77,6 +77,7 @@ class SeededOrder:
         return min(self.size, len(self.batch_starts()) * self.batch_size)
 
     def batches_left(self, sample: int) -> int:
+        """Return how many batches an epoch has left after its first `sample` samples."""
         return len(self.batch_starts(sample))
 
     def epoch(self, position: Position, share: Share = Share()) -> Iterator[BatchRequest]:

@@ -41,6 +41,7 @@ class SeveralLoaders(ABC):
     stands_in_for = DataLoader
 
     def __post_init__(self) -> None:
+        """Raise an InputError if any of `loaders` is a torch DataLoader, which labrig could not resume."""
         for name, loader in self.loaders.items():
             require_loader(loader, f"loaders.{name}")
 
@@ -255,6 +256,7 @@ class SeveralFeed(Feed):
     def __init__(
         self, loaders: SeveralLoaders, feeds: dict[str, Feed], seed: int, max_batches: int | None
     ) -> None:
+        """Combine `feeds`, the batch source of each loader, into epochs of at most `max_batches` batches."""
         self.loaders = loaders
         self.feeds = feeds
         self.seed = seed

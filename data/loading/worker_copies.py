@@ -22,6 +22,7 @@ class WorkerCopies:
     """
 
     def __init__(self, fetcher: Fetcher, is_forked: bool) -> None:
+        """Start tracking changes to the dataset of `fetcher`. `is_forked` says if workers start by `fork`."""
         self.fetcher = fetcher
         self.is_forked = is_forked
         self.snapshot = DatasetSnapshot()

@@ -48,6 +48,7 @@ class WorkerLoader:
         pin_memory: bool,
         sampler: Iterable[Any] | None = None,
     ) -> None:
+        """Build a torch DataLoader with persistent workers, for a dataset whose items are whole batches."""
         self.context = RecordingContext(start_method)
         self.loader = torch.utils.data.DataLoader(
             dataset,

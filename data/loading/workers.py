@@ -154,6 +154,7 @@ class BatchDataset(torch.utils.data.Dataset[Any]):
     """
 
     def __init__(self, fetcher: Fetcher, batches_in_flight: int) -> None:
+        """Wrap `fetcher` for torch's workers. `batches_in_flight` batches may be in shared memory at once."""
         self.fetcher = fetcher
         self.batches_in_flight = batches_in_flight
         self.free_bytes = shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else None

@@ -27,6 +27,8 @@ class ColourSpace:
     """
 
     def __init__(self, style: str, device: torch.device) -> None:
+        """Put on `device` the colour constants for images normalised in `style`, such as `imagenet`."""
+
         def to_tensor(values: np.ndarray) -> Tensor:
             """Return an array as a float32 tensor on `device`."""
             return torch.tensor(values.tolist(), dtype=torch.float32, device=device)
@@ -42,9 +44,9 @@ class ColourSpace:
         self.grey_axis_cross = to_tensor(GREY_AXIS_CROSS[channels, channels])
 
     def is_in_range(self, images: Tensor) -> bool:
-        """Return whether normalised `images` of shape (N, 3, H, W) came from pixels of about 0 to 255.
+        """Return whether undoing the normalisation of `images`, (N, 3, H, W), gives pixels of about 0 to 255.
 
-        If they did not, the images were normalised in some other way.
+        False shows that the images were normalised in some other way. True does not prove the opposite.
         """
         slack = OVERSHOOT / self.stds[..., None]
         return not ((images < self.black - slack) | (images > self.white + slack)).any()
@@ -67,6 +69,7 @@ class BatchColorJitter:
     hue: Annotated[float, Field(ge=0, le=0.5)] = 0.0
 
     def __post_init__(self) -> None:
+        """Start an empty cache of colour constants, by normalisation style and device."""
         self.colour_spaces: dict[tuple[str, torch.device], ColourSpace] = {}
 
     def __call__(self, batch: Any) -> Any:

@@ -21,6 +21,7 @@ class DeviceProcesses:
     """
 
     def __init__(self, processes: Sequence[DeviceProcess], device: torch.device) -> None:
+        """Store the batch transforms, and move any that is an `nn.Module` to `device`."""
         self.processes = [
             process.to(device) if isinstance(process, torch.nn.Module) else process for process in processes
         ]

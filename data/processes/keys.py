@@ -18,6 +18,7 @@ class FilterKeys(Uint8Process):
     alternatives = ("required", "superfluous")
 
     def __init__(self, required: Sequence[str] = (), superfluous: Sequence[str] = ()) -> None:
+        """Store which of a sample's keys to keep (`required`) and which to drop (`superfluous`)."""
         self.required = required
         self.superfluous = superfluous
 

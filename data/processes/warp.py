@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from concern.config.bounds import LARGEST_SIDE
+from concern.config.bounds import MAX_IMAGE_SIDE
 from concern.errors import InputError
 from concern.imaging.geometry import scaling, translation
 from concern.roles import Sample
@@ -51,8 +51,8 @@ class Warp:
     def resample(self) -> np.ndarray:
         """Apply the pending affine transform, but not the blur. Areas outside the source are black."""
         size = (self.width, self.height)
-        if max(size) > LARGEST_SIDE:
-            raise InputError(f"an image was resized to {size}; no side may pass {LARGEST_SIDE} pixels")
+        if max(size) > MAX_IMAGE_SIDE:
+            raise InputError(f"an image was resized to {size}; no side may pass {MAX_IMAGE_SIDE} pixels")
         plain_resize = scaling(self.width / self.pixels.shape[1], self.height / self.pixels.shape[0])
         if np.abs(self.matrix - plain_resize).max() < 1e-9:
             return cv2.resize(self.pixels, size)

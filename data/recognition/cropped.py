@@ -53,7 +53,7 @@ class CroppedLines(LineDataset):
         height: Height = 32,
         processes: Sequence[Process] = (),
     ) -> None:
-        """Load every page of `dataset`, and cut out each region that has a text other than ###."""
+        """Load every page of `dataset`, and cut out each region that has a transcription other than ###."""
         self.crops: list[StoredCrop] = []
         texts, names, widths = [], [], []
         textless_count = 0

@@ -92,6 +92,11 @@ class LineDataset(ProcessedDataset):
     def __init__(
         self, texts: list[str], names: list[str], widths: list[int], height: int, processes: Sequence[Process]
     ) -> None:
+        """Store each text line's label and name, and warn of labels that are too long for their images.
+
+        `widths` are the lines' widths in pixels once they are scaled to `height`. `processes` are the
+        transforms of each sample.
+        """
         super().__init__(processes)
         self.texts = PackedStrings(texts)
         self.names = PackedStrings(names)
@@ -121,6 +126,6 @@ def warn_of_long_labels(texts: list[str], names: list[str], widths: list[int]) -
     if long_labels:
         heading = (
             f"{len(long_labels)} of {len(texts)} labels are too long for their image, so they cannot be "
-            "learnt or read; mend them, or raise `height` if the print is very narrow:"
+            "learnt or read; fix them, or raise `height` if the print is very narrow:"
         )
         log.warning("\n  ".join([heading, *long_labels[:5]]))

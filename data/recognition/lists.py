@@ -190,7 +190,7 @@ class ListReader:
             strict=True,
         )
         row_start = re.compile(rf"(?:{IMAGE_SUFFIX})[{SEPARATORS}]")
-        advice = "mend its quotes, or set `format: rows` if they belong to the text"
+        advice = "fix its quotes, or set `format: rows` if they belong to the text"
         rows = []
         place = f"{self.file}:1"
         try:

@@ -26,9 +26,9 @@ log = logging.getLogger("labrig")
 MAX_WORDS = 5
 MAX_CHARACTERS = 40
 FONT_SIZES = (10, 11, 12, 13, 14, 16, 18, 20, 24, 28)  # The small sizes imitate low-resolution print.
-SMALLEST_SIZE_BEYOND_ASCII = 16  # Other scripts have more detail, which a smaller size would lose.
+MIN_NON_ASCII_FONT_SIZE = 16  # Other scripts have more detail, which a smaller size would lose.
 STRETCH_RANGE = (0.65, 1.25)
-LONGEST_COUNTED_PASSAGE = 10**6
+MAX_PASSAGE_WEIGHT = 10**6  # A passage's sampling weight is its number of characters, up to this.
 
 
 class RenderedLines(LineDataset):
@@ -117,6 +117,10 @@ class WordSource:
     """
 
     def __init__(self, passages: list[str], typefaces: list[Typeface]) -> None:
+        """Keep the passages of text that some font can render, and warn of the others.
+
+        Raise an InputError if no passage can be rendered.
+        """
         characters = "".join(sorted(set().union(*passages)))
         require_shaping(characters)
         self.alphabets = [set(filter(typeface.has_character, characters)) for typeface in typefaces]
@@ -132,9 +136,7 @@ class WordSource:
         if unprintable_count := sum(map(bool, passages)) - len(self.passages):
             log.warning(f"{unprintable_count} lines of the text are not rendered: {advice}")
         # A passage is sampled in proportion to its length.
-        self.passage_ends = np.cumsum(
-            [min(len(passage), LONGEST_COUNTED_PASSAGE) for passage in self.passages]
-        )
+        self.passage_ends = np.cumsum([min(len(passage), MAX_PASSAGE_WEIGHT) for passage in self.passages])
 
     def typefaces_for(self, text: str) -> list[int]:
         """Return the indices of the fonts that have every character of `text`."""
@@ -165,7 +167,7 @@ class WordSource:
 
 
 def has_one_case(text: str) -> bool:
-    """Return whether a text is all upper case or all lower case, allowing one exception in 1,000 letters."""
+    """Return whether `text` is all upper case or all lower case, allowing one exception in 1,000 letters."""
     upper_count = sum(map(str.isupper, text))
     lower_count = sum(map(str.islower, text))
     return min(upper_count, lower_count) <= 0.001 * max(upper_count, lower_count)
@@ -205,7 +207,7 @@ def render_in_random_style(text: str, typeface: Typeface, rng: np.random.Generat
     size = FONT_SIZES[rng.integers(len(FONT_SIZES))]
     cell_width = None
     if not text.isascii():
-        size = max(size, SMALLEST_SIZE_BEYOND_ASCII)
+        size = max(size, MIN_NON_ASCII_FONT_SIZE)
     elif rng.random() < 0.7:  # This imitates monospaced print.
         cell_width = round(size * rng.uniform(0.55, 0.72))
     ink = typeface._replace(size=size, is_sharp=rng.random() < 0.6).draw_text(text, cell_width)

@@ -68,7 +68,7 @@ def load_font(file: Path | None, size: int) -> ImageFont.FreeTypeFont | ImageFon
 
 
 def draw_with_pillow(typeface: Typeface, text: str) -> np.ndarray:
-    """Render a text with Pillow as a mask from 0 to 255, twice as high as the font's size."""
+    """Render a string with Pillow as a mask from 0 to 255, twice as high as the font's size."""
     font = load_font(typeface.file, typeface.size)
     image = Image.new("L", (max(round(font.getlength(text)), 1), 2 * typeface.size))
     pen = ImageDraw.Draw(image)

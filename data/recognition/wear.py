@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from pydantic import Field
 
-from concern.config.bounds import LARGEST_SIDE, Fraction
+from concern.config.bounds import MAX_IMAGE_SIDE, Fraction
 from concern.imaging.lines import resize_line, to_grey
 from concern.roles import Sample
 from data.processes.base import SampleProcess, pixels_of
@@ -49,7 +49,7 @@ class WearLine(SampleProcess):
         height, width = line.shape
         scale = (1 + self.stretch) ** rng.uniform(-1, 1)
         lean = np.tan(np.radians(self.slant) * rng.triangular(-1, 0, 1))
-        new_width = min(max(round(width * scale), 1), LARGEST_SIDE)
+        new_width = min(max(round(width * scale), 1), MAX_IMAGE_SIDE)
         # For each pixel of the result, these arrays give its source coordinates in `line`.
         columns = (np.arange(new_width, dtype=np.float32) + 0.5) / scale - 0.5
         rows = np.arange(height, dtype=np.float32)[:, None]

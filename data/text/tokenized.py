@@ -71,7 +71,7 @@ class TokenWindows:
 
 
 def split_into_chunks(text: str) -> Iterator[str]:
-    """Yield a text in chunks of at most CHUNK_CHARACTERS, cut at line ends where it has any.
+    """Yield the text in chunks of at most CHUNK_CHARACTERS, cut at line ends where it has any.
 
     A cut elsewhere might split a word, and so change its tokens.
     """

@@ -59,6 +59,10 @@ class Checkpointer:
         write_file: Callable[[dict[str, Any], Path], None],
         after_write: Callable[[dict[str, Any]], None],
     ) -> None:
+        """Prepare to save checkpoints of `state` into the run folder, from a background thread.
+
+        `write_file` writes a checkpoint to a path, and `after_write` is called once it is on disk.
+        """
         self.state = state
         self.progress = state.progress
         self.group = state.parallelism.group
@@ -176,7 +180,10 @@ class Checkpointer:
         self.last_save_seconds = perf_counter() - started
 
     def prune(self, saved_step: int) -> None:
-        """Remove old periodic checkpoints, keeping the newest `keep_last`, or just one with `best_only`."""
+        """Remove old periodic checkpoints, keeping the newest `keep_last`, or just one with `best_only`.
+
+        `saved_step` is the step of the checkpoint that was just saved.
+        """
         keep_count = 1 if self.settings.best_only else self.settings.keep_last
         if keep_count is None:
             return

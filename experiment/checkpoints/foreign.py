@@ -110,6 +110,7 @@ class Archive:
     """A zip file written by torch.save, with the pickle in `data.pkl` and each storage's bytes in `data/`."""
 
     def __init__(self, file: zipfile.ZipFile, path: Path) -> None:
+        """Wrap a zip file written by `torch.save`. Raise an error if its byte order is not this machine's."""
         self.file = file
         self.path = path
         self.folder = file.namelist()[0].partition("/")[0]

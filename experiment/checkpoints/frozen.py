@@ -57,6 +57,10 @@ class FrozenWeights:
     """
 
     def __init__(self, model: nn.Module, leaves_out: bool) -> None:
+        """Record the checksums of a newly built model's weights, if checkpoints may leave out frozen ones.
+
+        `leaves_out` is the setting `trainable_only`.
+        """
         self.model = model
         parameters = plain_parameters(model) if leaves_out else {}
         self.built_checksums = {name: checksum(parameter) for name, parameter in parameters.items()}

@@ -62,6 +62,7 @@ class ModelSaver:
     signal_path: str | None = None
 
     def __post_init__(self) -> None:
+        """Start with no best validation score."""
         self.best = BestScore()
 
     @property

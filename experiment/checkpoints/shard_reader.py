@@ -93,6 +93,7 @@ class StoredTensor(UnreadTensor):
     record: TensorRecord
 
     def __post_init__(self) -> None:
+        """Take the tensor's shape and dtype from `record`, its entry in the sharded checkpoint's metadata."""
         self.shape, self.dtype = self.record.shape, self.record.dtype
 
     def read_into(self, target: Tensor) -> Tensor:

@@ -28,6 +28,7 @@ class ShardWriter:
     """
 
     def __init__(self, group: Group) -> None:
+        """Create a Gloo process group for writing checkpoints, with the ranks of `group`."""
         # The writer runs in a background thread during training, so it needs its own process group.
         self.group = Group(group.rank, group.size, dist.new_group(backend="gloo", timeout=MESSAGE_TIMEOUT))
 

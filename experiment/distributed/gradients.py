@@ -25,6 +25,7 @@ class Bucket:
     """
 
     def __init__(self, parameters: list[nn.Parameter]) -> None:
+        """Allocate one flat buffer for the all-reduce, and a view into it for each parameter's gradient."""
         self.parameters = parameters
         sizes = [parameter.numel() for parameter in parameters]
         self.flat = parameters[0].new_zeros(sum(sizes) + len(sizes) + 1)
@@ -74,6 +75,7 @@ class GradientReducer:
     """
 
     def __init__(self, parameters: list[nn.Parameter], sparse_parameters: set[Tensor]) -> None:
+        """Group the parameters into buckets, and register the hooks that all-reduce them during backward."""
         self.parameters = parameters
         self.sparse_parameters = sparse_parameters
         self.buckets = [Bucket(members) for members in split_into_buckets(parameters[::-1])]

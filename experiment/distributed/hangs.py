@@ -43,6 +43,10 @@ class HangDetector:
     """
 
     def __init__(self, watchdog: Watchdog, heartbeat: Heartbeat, timeout: float | None) -> None:
+        """Prepare to detect a hang of the calling thread. The run ends after `timeout` seconds of one.
+
+        With a `timeout` of None, a hang is only logged.
+        """
         self.watchdog = watchdog
         self.heartbeat = heartbeat
         self.timeout = timeout

@@ -106,7 +106,8 @@ def warning_of_long_wait(message: str) -> Iterator[None]:
 def open_shared_store(rank: int, uses_slurm: bool, advice: str) -> "dist.Store":
     """Return the TCPStore at MASTER_ADDR:MASTER_PORT, which rank 0 hosts unless the launcher does.
 
-    `advice` ends the message of the RunError that is raised if the connection fails.
+    `advice` ends the message of the RunError that is raised if the connection fails. `uses_slurm` says that
+    the ranks are SLURM's tasks, with no launcher such as torchrun.
     """
     try:
         if not uses_slurm:

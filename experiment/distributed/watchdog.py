@@ -35,6 +35,10 @@ class Watchdog:
     """
 
     def __init__(self, rank: int, size: int, store: "dist.Store | None") -> None:
+        """Create, without starting them, the threads that end this process if another rank fails.
+
+        `size` is the world size. `store` is the process group's store, or None for a single process.
+        """
         self.rank = rank
         self.size = size
         self.store = store

@@ -44,6 +44,10 @@ class BatchScorer:
         flags: dict[str, Any],
         device: torch.device,
     ) -> None:
+        """Prepare to score batches with the representer (decoder) and the measurer of `structure`.
+
+        With `reports_loss`, the model's loss is computed too. `flags` are the command-line flags.
+        """
         self.structure = structure
         self.reports_loss = reports_loss
         self.seed = seed
@@ -62,6 +66,7 @@ class BatchScorer:
         """Return the object that scores one pass over a loader, or None if the experiment has no measurer.
 
         A torchmetrics metric is wrapped in a new MetricPass. Any other measurer is returned as it is.
+        `is_main` is true on rank 0, which updates the metric for all ranks.
         """
         measurer = self.structure.measurer
         return MetricPass(measurer, self.metric_inputs, device, is_main) if is_metric(measurer) else measurer

@@ -48,6 +48,10 @@ class LoaderPass:
     """
 
     def __init__(self, name: str, subfolder: str, measurer: Any, outputs: Outputs) -> None:
+        """Start collecting the results of one validation pass over the loader called `name`.
+
+        Its files go into `subfolder`, inside each folder of `outputs`.
+        """
         self.name = name
         self.subfolder = subfolder
         self.measurer = measurer
@@ -114,6 +118,10 @@ class Evaluator:
         parallelism: Parallelism,
         training_feed: Feed | None = None,
     ) -> None:
+        """Build a feed (source of batches) for each validation loader in `settings`, and the batch scorer.
+
+        `max_batches` limits each loader in a debug run. `training_feed` is paused during a validation.
+        """
         self.structure = structure
         self.settings = settings
         self.device = device

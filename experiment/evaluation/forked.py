@@ -55,6 +55,7 @@ def answer_and_exit(work: Callable[[], Any], sender: Connection) -> NoReturn:
     """In the forked process: send the result of the work, and end without any of the parent's clean-up."""
     try:
         logging.disable()
+        # The output is discarded until this process exits, so the file is never closed.
         sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115, PTH123
         torch.set_num_threads(1)  # The parent's thread pool does not exist here.
         try:

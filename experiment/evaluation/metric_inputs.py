@@ -30,6 +30,7 @@ class MetricInputs:
     """Turns batches and outputs into the arguments of a metric's `update`."""
 
     def __init__(self, structure: Structure) -> None:
+        """Record how the experiment says a torchmetrics metric finds its target and its class axis."""
         self.target_key = structure.target
         self.declared_class_axis = structure.class_axis
         self.has_representer = structure.representer is not None

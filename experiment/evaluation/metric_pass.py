@@ -49,6 +49,10 @@ class MetricPass:
     """
 
     def __init__(self, measurer: Any, inputs: MetricInputs, device: torch.device, is_main: bool) -> None:
+        """Copy the torchmetrics metrics in `measurer` to `device`, for one validation pass.
+
+        `is_main` is true on rank 0, which updates the metrics for all ranks.
+        """
         self.measurer = measurer
         self.inputs = inputs
         self.is_main = is_main

@@ -29,6 +29,7 @@ class RawResults:
     """
 
     def __init__(self, measurer: Any, has_visualizer: bool) -> None:
+        """Work out whether the measurer returns a second, `interested` value, meant for a visualizer."""
         self.measurer = measurer
         self.has_visualizer = has_visualizer
         declaration = getattr(measurer, "returns_interested", None)

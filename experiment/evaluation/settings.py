@@ -37,6 +37,7 @@ class ValidationSettings:
     resume: Literal["final", "best"] | Path | None = None
 
     def __post_init__(self) -> None:
+        """Raise an InputError if any of `data_loaders` is a torch DataLoader instead of labrig's."""
         for name, loader in self.data_loaders.items():
             require_loader(loader, f"data_loaders.{name}")
 

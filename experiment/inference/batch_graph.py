@@ -41,6 +41,7 @@ class DryRun:
     """
 
     def __init__(self, model: nn.Module, batch: Any, size: int) -> None:
+        """Run the model on a batch of `size` samples, recording the tensors it reads and its random draws."""
         self.size = size
         self.batch = map_tensors(batch, torch.clone)  # The input and the labels may be the same tensor.
         self.tensors = tensors_by_path(self.batch)
@@ -95,6 +96,11 @@ class TensorFunction(nn.Module):
         zero_shapes: Mapping[KeyPath, Sequence[SizeRule]],
         output_names: Mapping[KeyPath, str],
     ) -> None:
+        """Wrap a model that takes a nested batch, so that an exporter can call it with plain tensors.
+
+        Each tensor goes into a copy of the batch `example`, at its key path in `input_paths`. The class's
+        docstring explains the other arguments.
+        """
         super().__init__()
         self.model = model
         self.input_paths = input_paths
@@ -233,9 +239,9 @@ def shape_rules(
 ) -> dict[KeyPath, list[SizeRule]]:
     """Return, for each batch tensor at `paths`, how to compute its shape from those of the graph's inputs.
 
-    These tensors are not inputs, so the graph must create zeros of the right shape for them. If an axis has
-    the same varying sizes across the runs as an input's axis, its rule is `(input index, axis)`. Otherwise
-    its rule is its size in the first run.
+    `paths` are key paths within the batch. These tensors are not inputs, so the graph must create zeros of
+    the right shape for them. If an axis has the same varying sizes across the runs as an input's axis, its
+    rule is `(input index, axis)`. Otherwise its rule is its size in the first run.
     """
     input_axes: dict[tuple[int, ...], SizeRule] = {}
     for index, name in enumerate(examples[0].inputs):

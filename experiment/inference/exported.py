@@ -25,6 +25,7 @@ class ExportedFile:
     """
 
     def __init__(self, path: Path) -> None:
+        """Read the metadata of an ONNX or safetensors file. A `.pt2` file is refused."""
         if path.suffix.lower() == ".pt2":
             raise InputError(
                 f"opening {display_path(path)} could run any code, so labrig does not; "

@@ -66,7 +66,7 @@ class Exportable:
 
 
 def write_export(model: Exportable, task_name: str | None, path: Path) -> None:
-    """Export the model in the format of the path's suffix, writing it only if it matches the original."""
+    """Export the model in the format of the file's suffix, writing it only if it matches the original."""
     facts = {"format": FORMAT, "task": task_name}
     if path.suffix == ".safetensors":
         content = safetensors_content(model, facts)
@@ -126,6 +126,10 @@ def checked_onnx(graph: Graph, path: Path) -> tuple[Any, dict[str, int], float]:
     """
 
     def convert_and_check(with_free_sizes: bool) -> tuple[Any, dict[str, int], float]:
+        """Trace, convert and check the graph, with dynamic shapes if `with_free_sizes` and else static ones.
+
+        Return the ONNX model, the maximum size of each limited axis, and the largest error in its outputs.
+        """
         program = trace_program(graph, with_free_sizes)
         proto = convert_to_onnx(program, graph, with_free_sizes)
         session = OnnxSession(path, proto.SerializeToString())

@@ -29,7 +29,7 @@ def frozen_values(model: nn.Module, batch: Any) -> dict[str, dict[str, Any]]:
         )
 
     def is_read(path: KeyPath) -> bool:
-        """Return whether the model fails, or predicts differently, with a placeholder at this path."""
+        """Return whether the model fails, or predicts differently, with a placeholder at this key path."""
         try:
             outputs = outputs_with({path: Unreadable()})
         except Exception:

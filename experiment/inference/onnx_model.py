@@ -28,6 +28,7 @@ class OnnxModel:
     """
 
     def __init__(self, export: ExportedFile) -> None:
+        """Open an exported ONNX file. Raise InputError unless it records which batch keys it reads."""
         self.name = display_path(export.path)
         self.session = export.session()
         self.facts = export.facts

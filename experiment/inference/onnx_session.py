@@ -25,6 +25,7 @@ class OnnxSession:
     """
 
     def __init__(self, path: Path, content: bytes | None = None, threads: int | None = None) -> None:
+        """Start an ONNX Runtime session on the CPU, from the bytes `content` or else from the file `path`."""
         runtime = require("onnxruntime")
         options = runtime.SessionOptions()
         options.log_severity_level = FATAL_ONLY

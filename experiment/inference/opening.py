@@ -40,6 +40,10 @@ class ModelSource:
         shorthands: Shorthands | None = None,
         load_config: "Callable[[], ExperimentConfig] | None" = None,
     ) -> None:
+        """Check that `name`, a file path or a recipe's name, exists, and import torch unless it is ONNX.
+
+        Nothing is loaded yet. The class's docstring explains the other arguments.
+        """
         self.name = name
         self.overrides = overrides
         self.shorthands = shorthands

@@ -172,6 +172,7 @@ class DryRun:
     """
 
     def __init__(self, config: ExperimentConfig, datasets: Sequence[Call], collator: Any) -> None:
+        """Load and collate a dataset's first sample, recording it before and after its transforms."""
         build = config.construction.build
         dataset = build(datasets[0])
         processed_plan = next(filter(has_processes, datasets), None)

@@ -32,6 +32,10 @@ class RecordEncoder:
     """
 
     def __init__(self, folder: Path | None = None, folder_name: str = "") -> None:
+        """Prepare to write results as JSON lines. Large arrays go to `.npy` files in `folder`, if given.
+
+        `folder_name` is that folder's final name, by which the lines refer to the files.
+        """
         self.folder = folder
         self.folder_name = folder_name
         self.line_count = 0

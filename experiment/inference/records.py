@@ -28,6 +28,7 @@ class RecordMaker:
     """
 
     def __init__(self, trained: LoadedModel) -> None:
+        """Look up the user's `records` method, if there is one, which splits a batch's output by sample."""
         # With a representer, the model's `records` is not used, since it expects the raw prediction.
         self.users_method = getattr(trained.representer or trained.module, "records", None)
         self.list_decisions: dict[KeyPath, bool] = {}

@@ -166,6 +166,7 @@ class StoredConfig:
     """
 
     def __init__(self, config_text: str, file: Path) -> None:
+        """Parse the experiment's YAML that the checkpoint `file` holds. Raise InputError if it is damaged."""
         self.file = file
         try:
             self.tree = inline_references(yaml.safe_load(config_text))

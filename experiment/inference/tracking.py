@@ -38,6 +38,7 @@ class InputTracker(TorchFunctionMode):
     """
 
     def __init__(self, tensors: Mapping[KeyPath, Tensor]) -> None:
+        """Prepare to track what is computed from a batch's `tensors`, which are given by their key paths."""
         super().__init__()
         self.sources_by_memory = {storage_key(tensor): {path} for path, tensor in tensors.items()}
         self.used_paths: set[KeyPath] = set()
@@ -84,6 +85,7 @@ class GivenDraws(TorchFunctionMode):
     """
 
     def __init__(self, draws: Sequence[Tensor]) -> None:
+        """Store the tensors that calls such as `torch.randn` will return, in order."""
         super().__init__()
         self.draws = list(draws)
 

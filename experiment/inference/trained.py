@@ -40,6 +40,10 @@ class LoadedModel:
     def __init__(
         self, source: ModelSource, device: torch.device = CPU, run_onnx: Callable[[Any], Any] | None = None
     ) -> None:
+        """Prepare to run the model of `source` on `device`, or on the CPU if its weights are an ONNX file.
+
+        `run_onnx` computes a batch's prediction, if the caller has already opened that file in its own way.
+        """
         self.source = source
         self.config = source.config
         self.build = self.config.construction.build

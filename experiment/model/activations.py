@@ -63,6 +63,7 @@ class TemporaryBuffers:
     """
 
     def __init__(self, buffers: Buffers) -> None:
+        """Store the tensors whose copies replace the layers' buffers inside the context."""
         self.buffers = buffers
         self.current_buffers: Buffers = {}
 

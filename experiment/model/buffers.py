@@ -34,6 +34,7 @@ class ChangedBuffers:
     """
 
     def __init__(self, model: nn.Module) -> None:
+        """Record the model's buffers as they were built, to find out later which ones have changed."""
         self.model = model
         persistent = persistent_ids(model)
         self.as_built = {

@@ -60,6 +60,11 @@ class FrozenPart:
     """
 
     def __init__(self, model: nn.Module, pattern: str, frozen_modules: list[nn.Module]) -> None:
+        """Collect the frozen parameters and modules that `pattern`, a key of `train.unfreeze`, matches.
+
+        `frozen_modules` are in eval mode only because they are frozen. Raise InputError if nothing frozen
+        matches.
+        """
         parameters = dict(model.named_parameters(remove_duplicate=False))
         modules = {
             users_name(model, name): module for name, module in model.named_modules(remove_duplicate=False)
@@ -159,6 +164,7 @@ class ChangedModes:
     """
 
     def __init__(self, model: nn.Module) -> None:
+        """Record which parameters are frozen and which modules are in eval mode, to detect later changes."""
         self.model = model
         self.at_start = self.modes()
 

@@ -86,16 +86,16 @@ def sparse_parameters(model: nn.Module) -> set[Tensor]:
     return sparse - dense
 
 
-def parameter_rows(model: nn.Module, most: int = 20) -> list[list[str]]:
+def parameter_rows(model: nn.Module, max_modules: int = 20) -> list[list[str]]:
     """Return the rows of a table with the total and trainable parameter counts of each top-level module.
 
-    Any modules after the first `most` share one row.
+    Any modules after the first `max_modules` share one row.
     """
     total: Counter[str] = Counter()
     trained: Counter[str] = Counter()
     for name, parameter in model.named_parameters():
         module = name.partition(".")[0]
-        if module not in total and len(total) >= most:
+        if module not in total and len(total) >= max_modules:
             module = "(others)"
         total[module] += parameter.numel()
         if parameter.requires_grad:

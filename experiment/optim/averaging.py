@@ -18,6 +18,7 @@ class WeightAverage:
     """
 
     def __init__(self, model: nn.Module, decay: float | None) -> None:
+        """Prepare an exponential moving average of the model's weights. A `decay` of None disables it."""
         self.model = model
         self.decay = decay
         self.values: dict[str, Tensor] = {}

@@ -21,6 +21,7 @@ class AddedGroups:
     """The parameter groups that were added to one optimizer during the run."""
 
     def __init__(self, optimizer: Optimizer, scheduler: OptimizerScheduler) -> None:
+        """Record the optimizer's initial group count, and the frozen parameters that may join it later."""
         self.optimizer = optimizer
         self.scheduler = scheduler
         self.built_count = len(optimizer.param_groups)

@@ -16,6 +16,7 @@ class JointOptimizer:
     """
 
     def __init__(self, by_name: dict[str, Optimizer]) -> None:
+        """Combine optimizers into one update. Refuse any that needs a closure or shares parameters."""
         self.joined = list(by_name.values())
         for member in self.joined:
             if needs_closure(member):

@@ -65,6 +65,10 @@ class PlateauScheduler(ReplayedSchedule):
     """
 
     def __init__(self, replay: SchedulerReplay, monitor: str | None) -> None:
+        """Prepare to step a scheduler such as ReduceLROnPlateau with the validation score `monitor`.
+
+        With None, the score is the one that selects the `best` checkpoint.
+        """
         super().__init__(replay)
         self.factory_without_mode = replay.factory
         self.monitor = monitor

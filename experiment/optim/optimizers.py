@@ -42,6 +42,10 @@ class Optimizers:
         epochs: int | None,
         steps: int | None,
     ) -> None:
+        """Record each optimizer's initial options, and build the learning-rate schedules.
+
+        `epochs` and `steps` are the run's length, each None if it is unknown.
+        """
         self.by_name = by_name
         self.model = model
         self.parameter_names = {parameter: name for name, parameter in model.named_parameters()}

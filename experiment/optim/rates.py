@@ -38,6 +38,7 @@ class ScaledSchedule:
     """
 
     def __init__(self, schedule: LearningRate, base_lr: float) -> None:
+        """Wrap a schedule that gives a single rate. Each group's is scaled by its initial lr / `base_lr`."""
         self.schedule = schedule
         self.base_lr = base_lr
         innermost_schedule = with_inner_schedules(schedule)[-1]
@@ -81,6 +82,11 @@ class RateDriver:
         epochs: int | None,
         steps: int | None,
     ) -> None:
+        """Build the learning-rate schedule of each optimizer.
+
+        `configured` has each parameter group's initial options, by the optimizer's name. `epochs` and `steps`
+        are the run's length, each None if it is unknown.
+        """
         self.optimizers = optimizers
         self.configured = configured
         self.epochs, self.steps = epochs, steps

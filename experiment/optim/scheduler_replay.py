@@ -31,6 +31,7 @@ class StandInGroup(dict[str, Any]):
     """
 
     def __init__(self, options: Options) -> None:
+        """Make a parameter group with a copy of a real group's `options` and one dummy parameter."""
         super().__init__(copy.deepcopy(options), params=[torch.zeros(1)])
         self.options = options
         self.scheduled_keys = {"lr"}
@@ -60,6 +61,10 @@ class SchedulerReplay:
     """
 
     def __init__(self, factory: Factory, configured: list[Options], defaults: Options) -> None:
+        """Build a torch-style scheduler with `factory`, on a dummy optimizer that mirrors the real one.
+
+        `configured` has each real parameter group's initial options, and `defaults` are the real optimizer's.
+        """
         self.name = factory.func.__name__
         self.configured = configured
         self.defaults = defaults
@@ -137,6 +142,11 @@ class TimedScheduler(ReplayedSchedule):
         epochs: int | None,
         steps: int | None,
     ) -> None:
+        """Store how often a torch scheduler is stepped, and warn if that does not suit the run's length.
+
+        `is_default` is true if the user did not set `interval`. `epochs` and `steps` are the run's length,
+        each None if it is unknown.
+        """
         super().__init__(replay)
         self.interval = interval
         if is_default:

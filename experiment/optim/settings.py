@@ -78,6 +78,7 @@ class OptimizerSettings:
             )
 
     def __post_init__(self) -> None:
+        """Start with no record of which optimizer was created for which module."""
         self.whole_model: nn.Module | None = None
         self.made_for: dict[Optimizer, nn.Module] = {}  # the module that each optimizer was created for
 
@@ -220,6 +221,7 @@ class OptimizerScheduler(OptimizerSettings):
     required_unless: ClassVar = {"optimizer": ("parts", "trainer")}
 
     def __post_init__(self) -> None:
+        """Start with no optimizers built for `parts`, the parts of the model that have their own."""
         super().__post_init__()
         self.made_for_parts: dict[str, Optimizer] = {}
 

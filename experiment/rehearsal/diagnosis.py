@@ -196,7 +196,10 @@ def describe_lost_state(before: Attribute, after: Attribute | None) -> str:
 
 
 def general_cause(rehearsal: Rehearsal, stage: Stage, is_after_resume: bool, config: ExperimentConfig) -> str:
-    """Return a line with the usual causes of a difference at `stage`, for when no attribute explains it."""
+    """Return a line with the usual causes of a difference at `stage`, for when no attribute explains it.
+
+    `is_after_resume` says that the difference appeared after resuming, and not in a plain repeat of the run.
+    """
     component = config.settings.at_path(stage.component_key) or config.settings.structure.builder
     repeat = rehearsal.resumed if is_after_resume else rehearsal.stopped
     if stage is BATCH and repeat.worker_count != rehearsal.straight.worker_count:

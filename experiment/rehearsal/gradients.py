@@ -14,6 +14,7 @@ class GradientRecorder:
     """
 
     def __init__(self, model: nn.Module) -> None:
+        """Register a hook on each trainable parameter, to record which ones get a nonzero gradient."""
         self.trainable = {
             name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad
         }

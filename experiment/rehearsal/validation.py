@@ -60,7 +60,7 @@ def evaluator_with_another_seed(setup: Setup, evaluator: Evaluator) -> Evaluator
 
 
 def describe_differences(scores: Scores, other_scores: Scores) -> str:
-    """Return a text that lists both values of each score that differs. It is empty if none does."""
+    """Return a string that lists both values of each score that differs. It is empty if none does."""
     return ", ".join(
         f"{loader}/{name} {format_score(value)} and {format_score(other_scores[loader].get(name))}"
         for loader, metrics in scores.items()

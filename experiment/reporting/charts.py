@@ -13,7 +13,7 @@ MAX_POINTS = 400
 MAX_DOTS = 40
 COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#db2777", "#0891b2")
 LOG_RANGE = 30  # Values that span this factor get a logarithmic axis.
-LARGEST_VALUE = 1e100  # Larger values are clipped to this, so that differences between them stay finite.
+MAX_PLOTTED_VALUE = 1e100  # Larger values are clipped to this, so that differences between them stay finite.
 
 Curve = list[tuple[int, float]]  # Each point is a step and its value.
 
@@ -24,7 +24,7 @@ def thin_curve(curve: Curve, max_points: int = MAX_POINTS) -> np.ndarray:
     The curve is cut into equal segments, and the lowest and highest point of each are kept, so that spikes
     stay visible. The first and last points are kept too.
     """
-    points = np.array(curve, dtype=np.float64).clip(-LARGEST_VALUE, LARGEST_VALUE)
+    points = np.array(curve, dtype=np.float64).clip(-MAX_PLOTTED_VALUE, MAX_PLOTTED_VALUE)
     if len(points) <= max_points:
         return points
     indices = {0, len(points) - 1}
@@ -50,6 +50,10 @@ class Axis:
     def __init__(
         self, low: float, high: float, pixels: tuple[int, int], is_log: bool = False, has_margin: bool = True
     ) -> None:
+        """Map the values from `low` to `high` onto the range `pixels`, logarithmically if `is_log`.
+
+        `has_margin` widens the range of values a little, so that no point lies on the chart's edge.
+        """
         self.pixels = pixels
         self.is_log = is_log
         low, high = self.scale(low), self.scale(high)
@@ -71,7 +75,10 @@ class Axis:
         return round(self.pixels[0] + (self.pixels[1] - self.pixels[0]) * fraction, 1)
 
     def ticks(self, min_gap: float = 0) -> list[float]:
-        """Return the round values at which the axis is labelled: powers of ten, if it is logarithmic."""
+        """Return the round values at which the axis is labelled: powers of ten, if it is logarithmic.
+
+        On a linear axis, neighbouring values are at least `min_gap` apart.
+        """
         if self.is_log:
             return [10.0**power for power in nice_ticks(self.low, self.high, 1)]
         return nice_ticks(self.low, self.high, min_gap)

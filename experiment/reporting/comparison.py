@@ -41,6 +41,7 @@ class Comparison:
     """
 
     def __init__(self, folders: Iterable[Path]) -> None:
+        """Read the runs in `folders`, find the settings in which they differ, and sort them by score."""
         unique_folders = {folder.resolve(): folder for folder in folders}.values()
         runs = [Run(folder) for folder in unique_folders]
         self.metric, self.mode = common_best_score(runs)
@@ -134,7 +135,7 @@ class Comparison:
 
     @property
     def setting_headings(self) -> dict[str, str]:
-        """The column heading of each differing setting, by path.
+        """The column heading of each differing setting, by its dotted key path.
 
         It is a short name such as `lr`, or the whole path if more than MAX_COLUMNS settings differ.
         """
@@ -267,5 +268,5 @@ def mean_cell(group: dict[str, Any], score_name: str) -> str:
 
 
 def setting_cells(settings: dict[str, Any], paths: Sequence[str]) -> list[str]:
-    """Return the text of the setting at each path, with `-` for one that is not set."""
+    """Return the text of the setting at each dotted key path, with `-` for one that is not set."""
     return [setting_text(settings[path]) if path in settings else UNSET for path in paths]

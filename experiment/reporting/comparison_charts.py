@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from experiment.reporting.charts import (
-    LARGEST_VALUE,
+    MAX_PLOTTED_VALUE,
     X_PIXELS,
     Y_PIXELS,
     Axis,
@@ -91,7 +91,7 @@ def scatter_chart(
     `styles`, `settings` and `scores` have one item per run. A setting's value is a number or a string. The
     first run's dot is drawn on top.
     """
-    values = np.array(scores, dtype=np.float64).clip(-LARGEST_VALUE, LARGEST_VALUE)
+    values = np.array(scores, dtype=np.float64).clip(-MAX_PLOTTED_VALUE, MAX_PLOTTED_VALUE)
     y, caption = value_axis(values, values[:1])
     pixels, labels = place_numbers(settings) if all(map(is_number, settings)) else place_categories(settings)
     dots = [

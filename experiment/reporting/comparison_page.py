@@ -9,7 +9,7 @@ from concern.extras import missing_library
 from concern.files import write_text
 from concern.tables import format_score
 from experiment.reporting.cells import UNSET, printable, setting_text
-from experiment.reporting.charts import COLOURS, LARGEST_VALUE, Curve
+from experiment.reporting.charts import COLOURS, MAX_PLOTTED_VALUE, Curve
 from experiment.reporting.comparison import Comparison
 from experiment.reporting.comparison_charts import RunStyle, curves_chart, scatter_chart
 from experiment.reporting.importance import MIN_RUNS, setting_importances
@@ -36,6 +36,7 @@ class ComparisonPage:
     """
 
     def __init__(self, comparison: Comparison) -> None:
+        """Prepare the HTML page of a comparison of runs, and choose each run's style in the charts."""
         self.comparison = comparison
         self.summaries = comparison.summaries
         self.run_names = comparison.run_names
@@ -128,7 +129,7 @@ class ComparisonPage:
         return html_note(remark) + self.legend_html() + charts_html
 
     def setting_columns(self, indices: list[int]) -> dict[str, list[Any]]:
-        """Return `{path: [value in each run]}` for the settings in which the runs at `indices` differ.
+        """Return `{dotted key: [value in each run]}` for the settings in which the runs at `indices` differ.
 
         Each value is a number or a string, ready for plotting.
         """
@@ -188,13 +189,13 @@ class ComparisonPage:
         """
         score = self.best_scores[index]
         if score is None:
-            return -LARGEST_VALUE
-        return max(score if self.comparison.mode == "max" else -score, -LARGEST_VALUE)
+            return -MAX_PLOTTED_VALUE
+        return max(score if self.comparison.mode == "max" else -score, -MAX_PLOTTED_VALUE)
 
 
 def as_number_or_text(value: Any) -> Any:
     """Return a setting's value for plotting: unchanged if it is a number that fits an axis, or as text."""
-    if is_number(value) and abs(value) < LARGEST_VALUE:
+    if is_number(value) and abs(value) < MAX_PLOTTED_VALUE:
         return value
     return printable(setting_text(value))
 

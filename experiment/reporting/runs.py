@@ -22,7 +22,7 @@ log = logging.getLogger("labrig")
 
 # PyYAML parses some numbers with an exponent, such as 1e-3, as strings.
 NUMBER_WITH_EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?e[-+]?\d+", re.IGNORECASE | re.ASCII)
-LARGEST_NUMBER = 1e300
+MAX_SETTING_MAGNITUDE = 1e300
 
 Values = dict[str, float | None]  # A value that is NaN or infinite is stored as None.
 
@@ -100,6 +100,7 @@ class Run:
     """
 
     def __init__(self, folder: Path) -> None:
+        """Read a run folder's run.json and metrics.jsonl, and work out the run's status and latest step."""
         self.folder = folder
         self.info, problem = inspect_info(folder)
         if problem:
@@ -136,7 +137,7 @@ class Run:
 
     @cached_property
     def fold_paths(self) -> list[str]:
-        """The paths of the settings that choose the cross-validation fold which this run holds out."""
+        """The dotted keys of the settings that choose the cross-validation fold which this run holds out."""
         paths = self.info.get("fold_settings")
         return paths if isinstance(paths, list) else fold_paths_of_old_run(self.settings)
 
@@ -185,10 +186,10 @@ def normalize_value(value: Any) -> Any:
     if isinstance(value, list):
         return [normalize_value(item) for item in value]
     if isinstance(value, str):
-        is_float = NUMBER_WITH_EXPONENT.fullmatch(value) and abs(float(value)) < LARGEST_NUMBER
+        is_float = NUMBER_WITH_EXPONENT.fullmatch(value) and abs(float(value)) < MAX_SETTING_MAGNITUDE
         return float(value) if is_float else value
     if value is None or isinstance(value, bool | int):
         return value
-    if isinstance(value, float) and abs(value) < LARGEST_NUMBER:
+    if isinstance(value, float) and abs(value) < MAX_SETTING_MAGNITUDE:
         return value
     return str(value)

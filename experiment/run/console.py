@@ -23,6 +23,7 @@ class Console(logging.Handler):
     """
 
     def __init__(self, level: str) -> None:
+        """Create a log handler that shows messages from `level` up, such as "info"."""
         super().__init__()
         self.shown_level = logging.getLevelNamesMapping()[level.upper()]
         self.backlog: list[logging.LogRecord] | None = []

@@ -44,7 +44,7 @@ def settings_of(config_text: str, relocate: Callable[[str], str] = str) -> dict[
 
 
 def essential_settings(config_text: str, relocate: Callable[[str], str] = str) -> list[tuple[str, str]]:
-    """Return the path and value of each setting that can change a result, sorted by path.
+    """Return the dotted key and the value of each setting that can change a result, sorted by key.
 
     Two experiments count as the same if these lists are equal. `relocate` is applied to every string value,
     and may replace the path of a file that has moved.
@@ -66,7 +66,7 @@ def is_incidental(path: str, settings: Mapping[str, Any]) -> bool:
 
 
 def paths_of_use(path: str, settings: Mapping[str, Any]) -> Iterator[str]:
-    """Yield the paths at which a setting takes effect.
+    """Yield the key paths at which a setting takes effect.
 
     A setting of a definition, such as `loader.batch_size`, takes effect wherever `^loader` refers to the
     definition, as in `train.data_loader.batch_size`. Any other setting takes effect at its own path.
@@ -82,7 +82,7 @@ def paths_of_use(path: str, settings: Mapping[str, Any]) -> Iterator[str]:
 
 
 def differences(old_config_text: str, new_config_text: str) -> list[str]:
-    """Return a line `path: old → new` for each setting that differs between two resolved experiments."""
+    """Return a line `dotted.key: old → new` for each setting that differs between two experiments."""
     before, after = settings_of(old_config_text), settings_of(new_config_text)
     return [
         f"{path}: {before.get(path, '(not set)')} → {after.get(path, '(not set)')}"

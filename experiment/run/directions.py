@@ -21,7 +21,7 @@ HIGHER_IS_BETTER = """
     accuracy acc f1 fmeasure fscore hmean precision recall sensitivity specificity exactmatch mcc r2
     auc auroc rocauc auprc ap map iou miou dice jaccard bleu rouge rougel meteor chrf psnr ssim ndcg mrr
     likelihood loglikelihood elbo reward
-""".split()  # noqa: SIM905
+""".split()  # noqa: SIM905 - a list would take a line for each name
 # These words say what a metric is taken over, and never change its direction.
 SPLITS_AND_AVERAGES = {
     *("train", "val", "valid", "validation", "dev", "test", "eval"),

@@ -120,6 +120,10 @@ class RunFolder:
     """
 
     def __init__(self, path: Path, new_folders: Sequence[Path] = ()) -> None:
+        """Lock the run folder at `path`, and read its run.json. Raise InputError if either fails.
+
+        `new_folders` are the folders that were just made for this run, the innermost first.
+        """
         self.path = path
         self.new_folders = new_folders
         self.lock: BinaryIO | None

@@ -11,7 +11,7 @@ from experiment.run.folder import VERSION, is_run, saved_value, versions
 from experiment.run.info import read_info
 from experiment.run.metrics import METRICS_FILE
 
-LONGEST_NAME = 120  # This is in bytes, and leaves room for a tag in the folder's name.
+MAX_EXPERIMENT_NAME_BYTES = 120  # This leaves room for a tag in the folder's name.
 
 
 def run_of_config_file(file: Path) -> Path | None:
@@ -44,10 +44,10 @@ def default_name(files: Sequence[Path], recipes_folder: Path) -> str:
         base_folder = next(folder for folder in folders if file.is_relative_to(folder))
         parts.append("-".join(file.relative_to(base_folder).with_suffix("").parts))
     name = "+".join(map(safe_name, parts)).encode()
-    if len(name) <= LONGEST_NAME:
+    if len(name) <= MAX_EXPERIMENT_NAME_BYTES:
         return name.decode()
     digest = hashlib.blake2b(name, digest_size=4).hexdigest()
-    return f"{name[:LONGEST_NAME].decode(errors='ignore')}+{digest}"
+    return f"{name[:MAX_EXPERIMENT_NAME_BYTES].decode(errors='ignore')}+{digest}"
 
 
 @dataclass(kw_only=True)
@@ -73,6 +73,7 @@ class RunLocator:
     source_runs: Sequence[Path]
 
     def __post_init__(self) -> None:
+        """Find the run folder that the user named directly, if any."""
         self.named_run = self.find_named_run()
 
     def find_named_run(self) -> Path | None:

@@ -77,10 +77,12 @@ def is_number(value: Any) -> bool:
 def read_rows(folder: Path) -> list[Row]:
     """Return the rows of a run's metrics.jsonl. Invalid lines are left out, with a warning."""
     lines = read_lines(folder)
-    if bad_numbers := [number for number, (line, row) in enumerate(lines, 1) if row is None and line.strip()]:
-        more = f", as are {len(bad_numbers) - 1} more" if len(bad_numbers) > 1 else ""
-        place = f"{display_path(folder / METRICS_FILE)}:{bad_numbers[0]}"
-        log.warning(f"{place} is not a row of metrics and is left out{more}; mend or remove that line")
+    if bad_line_numbers := [
+        number for number, (line, row) in enumerate(lines, 1) if row is None and line.strip()
+    ]:
+        more = f", as are {len(bad_line_numbers) - 1} more" if len(bad_line_numbers) > 1 else ""
+        place = f"{display_path(folder / METRICS_FILE)}:{bad_line_numbers[0]}"
+        log.warning(f"{place} is not a row of metrics and is left out{more}; fix or remove that line")
     return [row for _, row in lines if row]
 
 

@@ -18,6 +18,7 @@ class Relocation:
     """
 
     def __init__(self, run: Path) -> None:
+        """Read where the run in the folder `run` was started and saved, to detect a moved project."""
         info = read_info(run)
         starts = reversed([info, *info.get("resumed", [])])
         self.old_projects = [
@@ -27,7 +28,7 @@ class Relocation:
         self.save_root = run.parent.parent
 
     def __call__(self, text: str) -> str:
-        """Return where a saved path is now. Other text, and a path that has not moved, stays as it is."""
+        """Return where a saved file path is now. Any other string, or an unmoved path, stays as it is."""
         file, separator, class_name = text.partition(".py:")  # A class may be named as `/nets.py:Net`.
         if not Path(file).is_absolute():
             return text
@@ -74,7 +75,7 @@ def has_settings_of(run: Path, config_text: str, but: str | None = None) -> bool
     """
 
     def compared_settings(text: str, relocate: Callable[[str], str] = str) -> list[tuple[str, str]]:
-        """Return the (path, value) pairs of an experiment's YAML that affect results, except for `but`."""
+        """Return the (dotted key, value) pairs of an experiment's YAML that affect results, except `but`."""
         return [(path, value) for path, value in essential_settings(text, relocate) if path != but]
 
     saved_text = saved_config(run)

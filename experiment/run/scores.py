@@ -106,6 +106,7 @@ class PlateauCounter:
     min_delta: NonNegativeFloat = 0
 
     def __post_init__(self) -> None:
+        """Start with no best validation score."""
         self.best = BestScore()
 
     def count_plateau(self, scores: Scores, step: int, run_best: BestScore) -> int:

@@ -52,7 +52,7 @@ def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def is_worth_gathering(module: nn.Module) -> bool:
-    """Return whether `module` is worth its own all-gather as an FSDP unit.
+    """Return whether `module` is worth its own all-gather as a separate FSDP module.
 
     It must have a `forward`, and be either a large single layer or a module with submodules and parameters.
     """
@@ -71,6 +71,7 @@ class ReferenceCounts:
     """The number of paths by which a model reaches each parameter and module. Tied weights have several."""
 
     def __init__(self, model: nn.Module) -> None:
+        """Count under how many names each parameter and module is in the model. Tied weights have several."""
         self.parameters = count_paths_to_parameters(model)
         self.modules = Counter(module for _, module in model.named_modules(remove_duplicate=False))
 

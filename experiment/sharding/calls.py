@@ -17,7 +17,7 @@ from experiment.distributed.group import Group
 from experiment.model.parameters import users_name
 from experiment.sharding.gradients import GradientHooks
 from experiment.sharding.order import BlockOrderCheck, ShardServer
-from experiment.sharding.units import ShardedParameter, sharded_parameters_of, units_in
+from experiment.sharding.units import ShardedParameter, fsdp_modules_in, sharded_parameters_of
 from structure.joined import users_module
 
 T = TypeVar("T")
@@ -43,11 +43,16 @@ class ShardedCalls:
     def __init__(
         self, root: Any, group: Group, autocast: AbstractContextManager[Any], gradient_hooks: GradientHooks
     ) -> None:
+        """Wrap the methods of a sharded model, so that every call goes through `root`, FSDP's root module.
+
+        `autocast` is the context for a call that the training loop did not make. `gradient_hooks` scale this
+        rank's gradients.
+        """
         model = root.model
         self.root = root
         self.autocast = autocast
         self.gradient_hooks = gradient_hooks
-        self.blocks = units_in(model)
+        self.blocks = fsdp_modules_in(model)
         self.block_parameters = [list(sharded_parameters_of(block)) for block in self.blocks]
         self.root_parameters = list(sharded_parameters_of(root))
         self.names = {
@@ -258,7 +263,7 @@ def extra_public_methods(block: nn.Module) -> list[str]:
 def clone_views(output: Any) -> Any:
     """Return `output` with each tensor cloned that is a view and requires a gradient.
 
-    FSDP puts hooks on a unit's outputs. A view that is then changed in place would lose its hook.
+    FSDP puts hooks on a sharded module's outputs. A view that is then changed in place would lose its hook.
     """
 
     def is_view(tensor: Tensor) -> bool:

@@ -22,6 +22,7 @@ class GradientHooks:
     """
 
     def __init__(self, weight: Callable[[], float]) -> None:
+        """Store `weight`, a function that returns the factor by which this rank's gradients are scaled."""
         self.weight = weight
         self.hooked_shards: set[Tensor] = set()
         self.used_shards: set[Tensor] = set()  # This process has had a gradient for these parameters.
@@ -29,8 +30,8 @@ class GradientHooks:
     def attach(self, parameters: Iterable[ShardedParameter]) -> None:
         """Put a hook on each of these gathered parameters that is trained and has no hook yet.
 
-        This is called whenever a unit is gathered, since a frozen parameter cannot be given a hook, and may
-        be unfrozen later.
+        This is called whenever an FSDP module's parameters are gathered, since a frozen parameter cannot be
+        given a hook, and may be unfrozen later.
         """
         for parameter in parameters:
             if parameter.shard not in self.hooked_shards and parameter.gathered.requires_grad:

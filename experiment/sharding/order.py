@@ -30,6 +30,7 @@ class BlockOrderCheck:
     """
 
     def __init__(self, names: list[str], group: Group) -> None:
+        """Prepare to check that all ranks run the FSDP-sharded blocks, called `names`, in the same order."""
         self.names = names
         self.group = group
         self.checked_passes_left = CHECKED_PASSES

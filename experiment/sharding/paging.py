@@ -36,6 +36,7 @@ class Paging(TorchFunctionMode):
     """
 
     def __init__(self) -> None:
+        """Prepare to move large CPU tensors into memory-mapped files, and raise the limit on open files."""
         super().__init__()
         self.maps: WeakValueDictionary[int, mmap.mmap] = WeakValueDictionary()  # The keys are addresses.
         self.has_room = True

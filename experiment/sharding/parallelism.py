@@ -38,6 +38,7 @@ class ShardedParallelism(Replicas):
     def __init__(
         self, group: Group, sync_batch_norm: bool, settings: Sharding, device: torch.device, precision: str
     ) -> None:
+        """Prepare for FSDP training. Weights are gathered in `precision` only with `mixed_precision` set."""
         super().__init__(group, sync_batch_norm)
         self.settings = settings
         self.device = device

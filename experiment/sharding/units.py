@@ -1,4 +1,4 @@
-"""Applying `fully_shard`. A unit is a module whose parameters FSDP gathers together: a block, or the root."""
+"""Applying `fully_shard`. Each FSDP module, a block or the root, gathers its parameters together."""
 
 import logging
 from collections import Counter
@@ -27,7 +27,7 @@ MMAP_THRESHOLD_BYTES = 4 << 20  # On a CPU, an allocation this large returns to 
 
 
 class Root(nn.Module):
-    """FSDP's outermost unit, which holds the model's parameters that are in no block.
+    """The outermost FSDP module, which holds the model's parameters that are in no block.
 
     Any function that uses the model, such as a GAN's loss, can be run as its forward pass.
     """
@@ -43,7 +43,7 @@ class Root(nn.Module):
 class ShardedParameter(NamedTuple):
     """A sharded parameter, with the module that holds it and its name there.
 
-    While the module's unit runs, FSDP puts the gathered parameter under that name instead of `shard`.
+    While the enclosing FSDP module runs, the gathered parameter is under that name instead of `shard`.
     """
 
     module: nn.Module
@@ -52,7 +52,7 @@ class ShardedParameter(NamedTuple):
 
     @property
     def gathered(self) -> nn.Parameter:
-        """The whole parameter. It is available only while its unit runs."""
+        """The whole, all-gathered parameter. It exists only while the enclosing FSDP module runs."""
         return getattr(self.module, self.name)
 
 
@@ -76,12 +76,12 @@ def shard_model(
     root = Root(model)
     scalars = {parameter for parameter in model.parameters() if not parameter.ndim}  # FSDP cannot shard them.
     policy = MixedPrecisionPolicy(dtype, torch.float32 if dtype else None)
-    for unit in (*blocks, root):
-        for parameter in unit.parameters():
+    for fsdp_module in (*blocks, root):
+        for parameter in fsdp_module.parameters():
             if not (is_sharded(parameter) or parameter.is_contiguous()):
                 parameter.data = parameter.data.contiguous()
-        fully_shard(unit, mesh=mesh, mp_policy=policy, ignored_params=scalars)
-    configure_units(root)
+        fully_shard(fsdp_module, mesh=mesh, mp_policy=policy, ignored_params=scalars)
+    configure_fsdp_modules(root)
     # The copies must agree, but a constructor need not draw the same weights in each process.
     if mesh.ndim > 1:
         for parameter in filter(is_sharded, model.parameters()):
@@ -109,24 +109,24 @@ def choose_mesh_and_blocks(
     return mesh, blocks
 
 
-def configure_units(root: nn.Module) -> None:
-    """Set how each of FSDP's units reduces its gradients, and when it frees its gathered weights."""
-    for unit in units_in(root):
+def configure_fsdp_modules(root: nn.Module) -> None:
+    """Set how each FSDP module reduces its gradients, and when it frees its gathered weights."""
+    for fsdp_module in fsdp_modules_in(root):
         # Each process has weighted its loss by its fraction of the samples, so sum instead of averaging.
-        unit.set_gradient_divide_factor(1.0)
-        unit.set_force_sum_reduction_for_comms(True)
+        fsdp_module.set_gradient_divide_factor(1.0)
+        fsdp_module.set_force_sum_reduction_for_comms(True)
         # Another process may have used a parameter that this process did not.
-        unit.set_reduce_scatter_unused_params(True, recurse=False)
-        if unit is not root and len(units_in(unit)) > 1:
+        fsdp_module.set_reduce_scatter_unused_params(True, recurse=False)
+        if fsdp_module is not root and len(fsdp_modules_in(fsdp_module)) > 1:
             # Otherwise a block with inner blocks could not be gathered for another process while it runs
             # here.
-            unit.set_reshard_after_forward(True, recurse=False)
+            fsdp_module.set_reshard_after_forward(True, recurse=False)
 
 
 def describe_sharding(model: nn.Module, mesh: DeviceMesh) -> str:
     """Return the log's line that says how many ways the model is sharded, and what its blocks are."""
     copies = f", in {mesh.size(0)} copies" if mesh.ndim > 1 else ""
-    class_counts = Counter(map(class_name, units_in(model)))
+    class_counts = Counter(map(class_name, fsdp_modules_in(model)))
     blocks = ", ".join(f"{count} × {name}" for name, count in class_counts.items()) or "none"
     return f"the model is sharded {mesh.size(-1)} ways{copies}; its blocks: {blocks}"
 
@@ -138,10 +138,10 @@ def require_shardable(model: nn.Module, group: Group) -> None:
         raise InputError(
             f"`{names[parameter]}` has a sparse gradient, which cannot be sharded; set sparse=False"
         )
-    parameters_in_units = {parameter for unit in units_in(model) for parameter in unit.parameters()}
+    fsdp_parameters = {parameter for module in fsdp_modules_in(model) for parameter in module.parameters()}
     for parameter in filter(is_sharded, names):
         sharded_dimension_count = sum(not placement.is_replicate() for placement in parameter.placements)
-        is_plain_fsdp = parameter in parameters_in_units and sharded_dimension_count == 1
+        is_plain_fsdp = parameter in fsdp_parameters and sharded_dimension_count == 1
         if not is_plain_fsdp or parameter.device_mesh.size() != group.size:
             raise InputError(
                 f"`{names[parameter]}` is distributed otherwise than by `fully_shard` over all processes. "
@@ -160,13 +160,13 @@ def warn_of_large_root(model: nn.Module, blocks: list[nn.Module]) -> None:
         )
 
 
-def units_in(module: nn.Module) -> list[Any]:
+def fsdp_modules_in(module: nn.Module) -> list[Any]:
     """Return the modules within `module`, itself included, to which `fully_shard` has been applied."""
     return [submodule for submodule in module.modules() if isinstance(submodule, FSDPModule)]
 
 
 def sharded_parameters_of(module: nn.Module) -> Iterator[ShardedParameter]:
-    """Yield the sharded parameters of `module` and its submodules, except those of an FSDP unit inside it."""
+    """Yield the sharded parameters of `module` and its submodules, except those of inner FSDP modules."""
     for name, parameter in module.named_parameters(recurse=False):
         if is_sharded(parameter):
             yield ShardedParameter(module, name, parameter)

@@ -22,6 +22,11 @@ class StepBatches:
     def __init__(
         self, feed: Feed, start: Position, share: Share, accumulate: int, timer: PhaseTimer, by_epoch: bool
     ) -> None:
+        """Prepare to fetch `accumulate` batches for each training step from `feed`, beginning at `start`.
+
+        `share` selects this rank's part of each batch. With `by_epoch`, nothing is prefetched across the end
+        of an epoch.
+        """
         self.feed = feed
         self.batches = feed.all_epochs(start, share, by_epoch)
         self.accumulate = accumulate

@@ -21,6 +21,7 @@ class DeviceInputs:
     def __init__(
         self, device: torch.device, processes: DeviceProcesses, seeds: Seeds, progress: Progress
     ) -> None:
+        """Prepare to move batches to `device`, and to apply the batch transforms `processes` there."""
         self.device = device
         self.processes = processes
         self.seeds = seeds

@@ -82,6 +82,10 @@ class DeviceStep:
         timer: PhaseTimer,
         after_backward: Callable[[], None] | None = None,
     ) -> None:
+        """Set up autocast, gradient scaling and clipping for the optimizer updates of `model`.
+
+        `after_backward` is called when the gradients are complete, before they are clipped.
+        """
         self.clip_norm = settings.clip_norm
         self.skips_non_finite = settings.non_finite_limit is not None
         self.autocast = autocast(device, precision)
@@ -238,6 +242,7 @@ class NormStatistics:
     """
 
     def __init__(self, model: nn.Module) -> None:
+        """Collect the running statistics of the model's norm layers, grouped by dtype and device."""
         groups: dict[tuple[Any, ...], list[Tensor]] = {}
         for module in model.modules():
             if getattr(module, "track_running_stats", False):

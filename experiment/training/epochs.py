@@ -35,6 +35,11 @@ class Epochs:
         seeds: Seeds,
         unsafe_to_save: AbstractContextManager[None],
     ) -> None:
+        """Prepare to call the hooks' `before_epoch` and `after_epoch`, from the position in `progress`.
+
+        `feed` supplies the training batches. An error inside the context `unsafe_to_save` saves no
+        checkpoint.
+        """
         self.progress = progress
         self.dataset = dataset
         self.hooks = hooks

@@ -25,6 +25,7 @@ class LabelCheck:
     def __init__(
         self, checks: list[Callable[[Any], Any]], updater: Updater, parallelism: Parallelism, precision: str
     ) -> None:
+        """Store `checks`, functions that run at the first step to see how the loss uses its labels."""
         self.checks = checks
         self.updater = updater
         self.parallelism = parallelism

@@ -30,6 +30,10 @@ class RunLength:
     def __init__(
         self, feed: Feed, settings: TrainSettings, progress: Progress, max_steps: int | None
     ) -> None:
+        """Compute the run's length in both steps and epochs, from whichever of them `settings` gives.
+
+        `feed` supplies the training batches, and `max_steps` is a further limit for a debug run.
+        """
         self.samples_in_epoch = feed.samples
         self.epoch_limit = None if settings.steps else settings.epochs
         self.step_limit = min(filter(None, (settings.steps, max_steps)), default=None)

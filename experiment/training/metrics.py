@@ -47,6 +47,7 @@ class StepMetrics:
     """
 
     def __init__(self, non_finite_limit: int | None, device: torch.device, group: Group) -> None:
+        """Start with no values. The run fails after `non_finite_limit` non-finite updates in a row."""
         self.non_finite_limit = non_finite_limit
         self.reads_at_once = device.type == "cpu"
         self.group = group

@@ -66,6 +66,7 @@ class Monitors:
     """
 
     def __init__(self, validation: Evaluator, best: Follower, others: list[Follower]) -> None:
+        """Store what monitors validation scores: the `best` checkpoint, and `others` such as schedulers."""
         self.validation = validation
         self.measurer = validation.structure.measurer
         self.best = best

@@ -12,6 +12,7 @@ class Seeds:
     """Seeds the global generators of Python, NumPy and torch wherever the loop may use random numbers."""
 
     def __init__(self, seed: int, rank: int, device: torch.device) -> None:
+        """Store the run's seed. Each rank gets its own stream of random numbers for the training steps."""
         self.seed = seed
         self.step_stream = f"step of process {rank}" if rank else "step"
         self.rank = rank

@@ -86,6 +86,7 @@ class TrainSettings:
     required_unless: ClassVar = {"scheduler": ("trainer",)}
 
     def __post_init__(self) -> None:
+        """Raise an InputError if `data_loader` is a torch DataLoader, which labrig could not resume."""
         require_loader(self.data_loader, "data_loader")
 
     @staticmethod

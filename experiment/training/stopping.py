@@ -64,6 +64,11 @@ class Stopper:
         parallelism: Parallelism,
         feeds: Sequence[Feed] = (),
     ) -> None:
+        """Prepare to stop all ranks at the same step, in time to save before `deadline` if there is one.
+
+        `deadline` is a time of `time.monotonic`, and `seconds_to_save` estimates how long a save takes.
+        `feeds` are the sources of batches, which a stop may have to interrupt.
+        """
         self.deadline = deadline
         self.seconds_to_save = seconds_to_save
         self.progress = progress

@@ -29,6 +29,10 @@ class Timetable:
         length: RunLength,
         group: Group,
     ) -> None:
+        """Prepare to schedule periodic actions, such as `log` and `save`, at their `intervals`.
+
+        No validation is due up to the step `validate_after`, unless the run ends there.
+        """
         self.intervals = intervals
         self.validate_after = validate_after
         self.progress = progress

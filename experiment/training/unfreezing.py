@@ -22,7 +22,7 @@ class Unfreezing:
 
     Args:
         moments: The value of `train.unfreeze`, which maps each name pattern to a number of steps or epochs.
-        held: The modules that are in eval mode only because they are frozen.
+        frozen_modules: The modules that are in eval mode only because they are frozen.
     """
 
     def __init__(
@@ -33,6 +33,11 @@ class Unfreezing:
         progress: Progress,
         length: RunLength,
     ) -> None:
+        """Find the frozen parts that `train.unfreeze` names, and report all its mistakes in one InputError.
+
+        `moments` maps each name pattern to the number of steps or epochs after which that part starts to
+        train.
+        """
         self.moments = moments
         self.progress = progress
         self.length = length

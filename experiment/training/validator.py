@@ -104,6 +104,7 @@ class Validator:
 
         `path` is the checkpoint's file, for error messages.
         """
+        # A checkpoint holds only the buffers that had changed by its step, so undo any later changes first.
         self.buffers.reset()
         # A checkpoint may leave out frozen weights. If those have been trained since, their earlier values
         # must come from a newly built model.

@@ -18,7 +18,7 @@ from experiment.workflows.train_setup import Setup
 
 BATCH_SIZE_PATH = "train.data_loader.batch_size"
 STEPS_PER_SIZE = 3  # The optimizer's state takes memory only from the second step on.
-LARGEST_SIZE = 2**16
+MAX_BATCH_SIZE = 2**16
 BISECTION_TOLERANCE = 1.1  # The bisection ends when its upper bound is within this factor of its lower bound.
 SAFETY_FACTOR = 0.9  # This leaves room for later batches that need more, and for validating and saving.
 
@@ -59,7 +59,7 @@ def find_size_limit(config: ExperimentConfig) -> SizeLimit:
     """Return the largest training batch size that fits in memory, for `labrig find batch-size`.
 
     Starting from the configured batch size, the size is doubled until memory runs out, and the limit is then
-    found by bisection. No size above the number of samples in an epoch, or above LARGEST_SIZE, is suggested.
+    found by bisection. No size above the number of samples in an epoch or above MAX_BATCH_SIZE is suggested.
     """
     config.require_training()
     for key in ("loaders", "batch_sampler"):
@@ -67,18 +67,18 @@ def find_size_limit(config: ExperimentConfig) -> SizeLimit:
             raise InputError(
                 f"with `{key}`, `{BATCH_SIZE_PATH}` does not set the size; try sizes with --fast-dev-run"
             )
-    size = min(config.settings.train.data_loader.batch_size, LARGEST_SIZE)
-    ceiling = LARGEST_SIZE
+    size = min(config.settings.train.data_loader.batch_size, MAX_BATCH_SIZE)
+    ceiling = MAX_BATCH_SIZE
     largest_fitting = 0
     smallest_failing = None
     while True:
         is_first = largest_fitting == 0 and smallest_failing is None
         if batch := try_size_in_new_process(config, size, shows_warnings=is_first):
             largest_fitting = batch.size
-            ceiling = min(batch.epoch_samples or LARGEST_SIZE, LARGEST_SIZE)
+            ceiling = min(batch.epoch_samples or MAX_BATCH_SIZE, MAX_BATCH_SIZE)
             if largest_fitting >= ceiling:
                 reason = (
-                    "it is the largest that is tried" if ceiling == LARGEST_SIZE else "it is all the data"
+                    "it is the largest that is tried" if ceiling == MAX_BATCH_SIZE else "it is all the data"
                 )
                 return SizeLimit(largest_fitting, reason)
         else:

@@ -113,7 +113,12 @@ class JobProcess:
     """
 
     def __init__(self, command: list[str], job: Job, resources: JobResources, is_alone: bool) -> None:
+        """Start the subprocess that trains `job`. Its output is captured unless `is_alone`.
+
+        `command` is the start of its command line, and `is_alone` says that jobs run one at a time.
+        """
         self.job = job
+        # The file must stay open while the subprocess writes to it, so no `with` block is used.
         self.output = None if is_alone else tempfile.TemporaryFile()  # noqa: SIM115
         command_line = [*command, *resources.flags, *job.arguments]
         if job.resumes:
@@ -162,6 +167,10 @@ class JobRunner:
     """
 
     def __init__(self, command: list[str], allocations: Sequence[JobResources]) -> None:
+        """Prepare to run one job at a time on each of `allocations`, and install the stop signals' handlers.
+
+        `command` is the start of every job's command line.
+        """
         self.command = command
         self.allocations = allocations
         self.running: dict[int, JobProcess] = {}  # The keys are indices into `allocations`.

@@ -72,6 +72,10 @@ class RateSetter:
     """
 
     def __init__(self, optimizers: Optimizers, marker_rate: float) -> None:
+        """Prepare a learning-rate range test of the groups whose configured rate is `marker_rate`.
+
+        Raise InputError if no parameter group has that rate.
+        """
         self.optimizers = optimizers
         self.marker_rate = marker_rate
         self.rate = 0.0
@@ -124,7 +128,7 @@ def train_with_rising_rate(marker_rate: float, setup: Setup, loop: TrainingLoop)
             break
     if len(losses) < START_STEPS:
         raise InputError(
-            "the loss is not finite or runs away even at the lowest rates, so no rate can mend it"
+            "the loss is not finite or runs away even at the lowest rates, so no rate can fix it"
         )
     return LossCurve(np.array(rates), np.array(losses))
 
@@ -133,6 +137,7 @@ class WeightSnapshot:
     """A copy, on the CPU, of a model's trainable parameters and buffers, from which they can be restored."""
 
     def __init__(self, model: nn.Module) -> None:
+        """Copy the model's trainable parameters and its buffers to the CPU."""
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.copies = [
             (tensor, tensor.detach().to("cpu", copy=True)) for tensor in [*trained, *model.buffers()]

@@ -25,6 +25,7 @@ class MemoryMonitor:
     """
 
     def __init__(self) -> None:
+        """Record how many processes Linux has killed for lack of memory so far, to notice new kills."""
         self.earlier_kills = self.latest_kills = count_oom_kills()
         self.counted_at = monotonic()
 

@@ -44,6 +44,11 @@ class Search:
     def __init__(
         self, checked: CheckedSearch, trial_count: int, storage_url: str | None, may_prune: bool
     ) -> None:
+        """Open or create the Optuna study of a search with at most `trial_count` trials.
+
+        The study is in the database `storage_url`, or else in the search's folder. With `may_prune`, poor
+        trials are stopped early.
+        """
         self.checked = checked
         self.storage_url = storage_url
         self.may_prune = may_prune

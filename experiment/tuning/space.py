@@ -25,7 +25,7 @@ FIXES_BY_RANGE_NAME = {
 }
 # This matches a range inside a list or a mapping, as in `[1, int(2,8)]`.
 INNER_RANGE = re.compile(rf"[\[,:]\s*({'|'.join(RANGE_KINDS)})\(")
-LARGEST_BOUND = 10**15  # Optuna stores whole numbers as floats, which are exact only up to about here.
+MAX_RANGE_BOUND = 10**15  # Optuna stores whole numbers as floats, which are exact only up to about here.
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Dimension:
         return min(max(round(value, 3 - math.floor(math.log10(scale))), low), high)
 
     def override(self, value: Any) -> str:
-        """Return the `path=value` override that sets this setting to one value."""
+        """Return the override that sets this setting to one value, such as `train.epochs=5`."""
         return f"{self.path}={value}"
 
     def offset_of(self, value: Any) -> int:
@@ -117,6 +117,7 @@ class Space:
     """
 
     def __init__(self, overrides: Sequence[str]) -> None:
+        """Sort a search's command-line overrides into searched ranges, fixed values and mistakes."""
         self.dimensions: list[Dimension] = []
         self.fixed_overrides: list[str] = []
         self.mistakes: list[Mistake] = []
@@ -144,7 +145,7 @@ class Space:
 
     @property
     def first_values(self) -> dict[str, Any]:
-        """The lower bound or first choice of each searched setting, by path."""
+        """The lower bound or first choice of each searched setting, by its dotted key."""
         return {dimension.path: dimension.values[0] for dimension in self.dimensions}
 
     def overrides(self, values: dict[str, Any]) -> list[str]:
@@ -206,9 +207,9 @@ def read_bounds(kind: str, text: str) -> tuple[Any, Any]:
     for bound, bound_text in zip(bounds, match.groups(), strict=True):
         if type(bound) not in (int, float):
             raise RangeError(f"`{bound_text.strip()}` is not a number", "write one such as 16, 0.5 or 1e-3")
-        if not abs(bound) <= LARGEST_BOUND:
+        if not abs(bound) <= MAX_RANGE_BOUND:
             raise RangeError(
-                f"`{bound_text.strip()}` is too large", f"keep the bounds within ±{LARGEST_BOUND:.0e}"
+                f"`{bound_text.strip()}` is too large", f"keep the bounds within ±{MAX_RANGE_BOUND:.0e}"
             )
         if kind.endswith("int") and bound % 1:
             raise RangeError(

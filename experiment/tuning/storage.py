@@ -41,7 +41,7 @@ def open_journal(file: Path) -> BaseStorage:
         if isinstance(error, json.JSONDecodeError):
             cause = f"the line {error.doc[:60]!r} is not one JSON object"
         raise InputError(
-            f"{display_path(file)} is damaged: {cause}. Mend or restore it, "
+            f"{display_path(file)} is damaged: {cause}. Repair or restore it, "
             "or give a --tag to start another search"
         ) from None
 

@@ -32,6 +32,7 @@ class Study:
     """
 
     def __init__(self, search_folder: Path, storage_url: str | None) -> None:
+        """Open or create a search's Optuna study, in the database `storage_url` or else in its folder."""
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self.storage = open_storage(search_folder, storage_url)
         self.study = optuna.create_study(
@@ -117,7 +118,7 @@ def distribution_of(dimension: Dimension) -> BaseDistribution:
 def choose_values(
     dimensions: Sequence[Dimension], earlier_trials: list[FrozenTrial], seed: int
 ) -> dict[str, Any]:
-    """Sample a new trial's value for each searched setting, by path, with Optuna's TPE sampler.
+    """Sample a new trial's value for each searched setting, by dotted key, with Optuna's TPE sampler.
 
     The sampler learns from `earlier_trials`. If it draws the same values as an earlier trial, it draws again,
     since training is deterministic and a repeat would give an identical result. The number of draws is

@@ -58,6 +58,7 @@ class PruningHook:
     """
 
     def __init__(self, study: "Study", assignment: TrialAssignment, loop: TrainingLoop) -> None:
+        """Prepare to report a trial's scores to `study`, and look up whether it was already pruned."""
         self.study = study
         self.assignment = assignment
         self.loop = loop

@@ -43,6 +43,10 @@ class TrialLocks:
     """
 
     def __init__(self, study: Study, folder: Path, has_all_runs: bool) -> None:
+        """Make the folder for the trials' lock files, inside the search's `folder`.
+
+        `has_all_runs` is false if some trials may have run on other machines.
+        """
         self.study = study
         self.has_all_runs = has_all_runs
         self.folder = make_folder(folder / LOCKS_FOLDER, "--save-root")

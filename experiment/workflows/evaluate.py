@@ -112,7 +112,8 @@ def evaluate(
 def require_work(section: Call | None, visualizer_class: Any, visualize: bool) -> None:
     """Raise an InputError if pictures are wanted without a visualizer, or there is nothing to do.
 
-    `section` is the config's section with the loaders to score, or None if there are no loaders.
+    `section` is the config's section with the loaders to score, or None if there are no loaders. `visualize`
+    says whether pictures are wanted.
     """
     if visualize and visualizer_class is None:
         raise InputError("--visualize needs a visualizer; add `structure.visualizer`")

@@ -17,7 +17,7 @@ from labrig.commands.shared import load_config, print_config_if_asked
 
 
 def run(arguments: Namespace) -> int:
-    """Run `labrig find lr` or `labrig find batch-size`, and print the suggested `path=value` overrides."""
+    """Run `labrig find lr` or `labrig find batch-size`, and print the suggestion as `key=value` overrides."""
     finders = {"lr": find_rate, "batch-size": find_batch_size}
     first_word, *arguments.words = arguments.words or [""]
     subject = first_word.lower().replace("_", "-").replace("learning-rate", "lr")

@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 def read_request(arguments: Namespace, takes_inputs: bool) -> Request:
     """Split the positional arguments of `predict` or `export` into the model, the overrides and the inputs.
 
-    The first arguments name a model, or experiment files to merge. The rest are `path=value` overrides and,
-    if `takes_inputs` is true, inputs such as image paths.
+    The first arguments name a model, or experiment files to merge. The rest are overrides such as
+    `train.epochs=5` and, if `takes_inputs` is true, inputs such as image paths.
     """
     files, words = list(arguments.config or ()), list(arguments.words)
     if not (files or words):
@@ -55,11 +55,12 @@ def read_request(arguments: Namespace, takes_inputs: bool) -> Request:
 
 
 def is_override(word: str) -> bool:
-    """Return whether a command-line argument is an override of the form `path=value`.
+    """Return whether a command-line argument overrides a setting, as `train.epochs=5` does.
 
-    The name of an existing file or folder is not an override, nor is a text with a space before its first
+    The name of an existing file or folder is not an override, nor is a string with a space before its first
     `=`.
     """
+    # Unlike Path.is_dir, os.path.isdir accepts a string of any length, such as a language model's prompt.
     return bool(re.match(r"\S*=", word)) and not is_file(Path(word)) and not os.path.isdir(word)  # noqa: PTH112
 
 

@@ -37,7 +37,7 @@ def load_config(arguments: Namespace, flags: list[Flag]) -> ExperimentConfig:
 
 
 def files_and_overrides(arguments: Namespace) -> tuple[list[str], list[str]]:
-    """Return a command's positional arguments split into (experiment files, `path=value` overrides)."""
+    """Return a command's positional arguments split into (experiment files, `dotted.key=value` overrides)."""
     files = list(arguments.config or ())
     overrides: list[str] = []
     for word in arguments.words:

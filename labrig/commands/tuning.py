@@ -20,6 +20,7 @@ class TuningCommand:
     """
 
     def __init__(self, arguments: Namespace, name: str) -> None:
+        """Check and split the arguments of a `sweep` or `search` command. `name` says which one it is."""
         if is_launched():
             raise InputError(
                 f"a {name} starts its own processes; leave out the launcher, and give --num-gpus. "

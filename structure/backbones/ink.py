@@ -8,7 +8,7 @@ from torch.nn.functional import interpolate, max_pool2d
 from structure.backbones.resnet import BasicBlock
 
 CELL = 16  # This is a cell's side in pixels. Paper and ink are measured over 3 × 3 cells.
-LEAST_CONTRAST = 0.2  # Without this floor, the grain of blank paper would be made as strong as ink.
+MIN_CONTRAST = 0.2  # Without this floor, the grain of blank paper would be made as strong as ink.
 
 
 def brightest_nearby(images: Tensor) -> Tensor:
@@ -26,7 +26,7 @@ def ink_of(images: Tensor) -> Tensor:
     any shade, and approaches 1 on the darkest ink nearby, even if that ink has faded.
     """
     paper, darkest = brightest_nearby(images), -brightest_nearby(-images)
-    gain = 1 / ((paper - darkest).mean(1, keepdim=True) + LEAST_CONTRAST)
+    gain = 1 / ((paper - darkest).mean(1, keepdim=True) + MIN_CONTRAST)
     paper = interpolate(paper, scale_factor=CELL, mode="bilinear")
     gain = interpolate(gain, scale_factor=CELL, mode="bilinear")
     return (paper - images) * gain
@@ -44,6 +44,7 @@ class InkBackbone(nn.Module):
     def __init__(
         self, channels: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt] = (24, 48, 64, 96)
     ) -> None:
+        """Build a backbone of four stages, with these numbers of channels at strides 4, 8, 16 and 32."""
         super().__init__()
         self.channels = tuple(channels)
         first, second, third, fourth = channels

@@ -42,6 +42,7 @@ class SqueezeExcite(nn.Module):
     """A layer that scales each channel by a gate, which it computes from the means of all channels."""
 
     def __init__(self, width: int) -> None:
+        """Build a squeeze-excite gate for `width` channels."""
         super().__init__()
         squeeze, excite = nn.Linear(width, width // 4, bias=False), nn.Linear(width // 4, width, bias=False)
         self.fc = nn.Sequential(squeeze, nn.ReLU(), excite, nn.Hardsigmoid())
@@ -61,6 +62,11 @@ class InvertedResidual(nn.Module):
     def __init__(
         self, inputs: int, kernel: int, width: int, outputs: int, excite: bool, swish: bool, stride: int
     ) -> None:
+        """Build a MobileNet block that expands `inputs` channels to `width`, and projects them to `outputs`.
+
+        `kernel` is the depthwise convolution's kernel size. `excite` adds a squeeze-excite layer, and `swish`
+        selects hard swish instead of ReLU.
+        """
         super().__init__()
         activation = nn.Hardswish if swish else nn.ReLU
         self.residual = stride == 1 and inputs == outputs
@@ -88,6 +94,7 @@ class mobilenet_v3_large(nn.Module):
     channels = (24, 40, 112, 960)
 
     def __init__(self, pretrained: Literal[False] | Path = False) -> None:
+        """Build MobileNetV3-large without its classifier. `pretrained` is a file of weights, or False."""
         super().__init__()
         self.pretrained = pretrained
         inputs = [16, *(outputs for _, _, outputs, *_ in BLOCKS)]

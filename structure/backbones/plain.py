@@ -27,6 +27,7 @@ class PlainBackbone(nn.Module):
     def __init__(
         self, channels: Annotated[Sequence[PositiveInt], Field(min_length=1)] = (16, 32, 64)
     ) -> None:
+        """Build a stage of two convolutions for each of `channels`, with max pooling between the stages."""
         super().__init__()
         self.channels = tuple(channels)
         self.stages = nn.ModuleList(

@@ -53,6 +53,7 @@ class BasicBlock(Block):
     expansion = 1
 
     def __init__(self, inputs: int, width: int, stride: int) -> None:
+        """Build a residual block from `inputs` channels to `width` channels."""
         super().__init__()
         self.conv1, self.bn1 = conv(inputs, width, 3, stride), nn.BatchNorm2d(width)
         self.conv2, self.bn2 = conv(width, width, 3), nn.BatchNorm2d(width)
@@ -70,6 +71,7 @@ class Bottleneck(Block):
     expansion = 4
 
     def __init__(self, inputs: int, width: int, stride: int) -> None:
+        """Build a residual block from `inputs` channels, through `width`, to `width` × `expansion`."""
         super().__init__()
         outputs = width * self.expansion
         self.conv1, self.bn1 = conv(inputs, width, 1), nn.BatchNorm2d(width)
@@ -96,6 +98,7 @@ class ResNet(nn.Module):
     hub_name: str
 
     def __init__(self, pretrained: bool | Path = True) -> None:
+        """Build the stem and four stages. `pretrained` is True for ImageNet weights, a file, or False."""
         super().__init__()
         self.pretrained = pretrained
         self.conv1, self.bn1 = conv(3, 64, 7, stride=2), nn.BatchNorm2d(64)
@@ -120,7 +123,11 @@ class ResNet(nn.Module):
         load_weights(self, source, optional=offset_layers)
 
     def make_deformable(self, strided_offsets: bool) -> None:
-        """Make the second convolution deformable in each block of the last three stages."""
+        """Make the second convolution deformable in each block of the last three stages.
+
+        With `strided_offsets`, a strided block computes its sampling offsets at its own stride. Otherwise it
+        computes them at stride 1, as DBNet's original code does.
+        """
         for stage in (self.layer2, self.layer3, self.layer4):
             for block in stage:
                 assert isinstance(block, Block)
@@ -173,6 +180,7 @@ class deformable_resnet18(resnet18):
     """ResNet-18 with a deformable convolution in each block of its last three stages."""
 
     def __init__(self, pretrained: bool | Path = True) -> None:
+        """Build ResNet-18, and make the convolutions `conv2` of its last three stages deformable."""
         super().__init__(pretrained)
         self.make_deformable(strided_offsets=True)
 
@@ -187,5 +195,10 @@ class deformable_resnet50(resnet50):
     """
 
     def __init__(self, pretrained: bool | Path = True, strided_offsets: bool = False) -> None:
+        """Build ResNet-50, and make the convolutions `conv2` of its last three stages deformable.
+
+        `strided_offsets` computes a strided block's offsets at its stride. Checkpoints from DBNet's original
+        code need false.
+        """
         super().__init__(pretrained)
         self.make_deformable(strided_offsets)

@@ -18,6 +18,7 @@ class SlimBackbone(nn.Module):
     def __init__(
         self, channels: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt] = (16, 32, 48, 64)
     ) -> None:
+        """Build a backbone of four stages, with these numbers of channels at strides 4, 8, 16 and 32."""
         super().__init__()
         self.channels = tuple(channels)
         half = (channels[0] + 1) // 2

@@ -34,6 +34,7 @@ class ClassifierModel(nn.Module):
         dropout: Fraction = 0,
         label_smoothing: Fraction = 0,
     ) -> None:
+        """Put a linear layer with `classes` outputs on a backbone. It is lazy if the channels are unknown."""
         super().__init__()
         channels: Any = getattr(backbone, "channels", None)
         self.backbone = backbone

@@ -13,6 +13,7 @@ class Coupling(nn.Module):
     """A layer that scales and shifts one coordinate by a function of the other, and swaps the two."""
 
     def __init__(self, width: int) -> None:
+        """Build a flow layer's MLP, which maps one coordinate to a scale and a shift via `width` units."""
         super().__init__()
         last = nn.Linear(width, 2)
         nn.init.zeros_(last.weight)  # The flow thus starts as a standard normal.
@@ -40,6 +41,7 @@ class CouplingFlow(nn.Module):
     """
 
     def __init__(self, target: Density, layers: PositiveInt = 6, width: PositiveInt = 64) -> None:
+        """Build a normalizing flow for the density `target`, with `layers` MLPs of hidden `width`."""
         super().__init__()
         self.target = target
         self.couplings = nn.ModuleList(Coupling(width) for _ in range(layers))

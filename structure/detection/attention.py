@@ -22,6 +22,10 @@ class ScaleFusion(nn.Module):
     """
 
     def __init__(self, inner_channels: int, kind: AttentionType) -> None:
+        """Build DBNet++'s attention over four pyramid maps, which have `inner_channels` channels in total.
+
+        `kind` says whether channel attention is added to the spatial attention.
+        """
         super().__init__()
         width = inner_channels // 4
         self.conv = nn.Conv2d(inner_channels, width, 3, padding=1)

@@ -18,7 +18,7 @@ def make_head(inputs: int, width: int, bias: bool, initial_probability: float) -
     """Return the layers that turn features at stride 4 into one channel of logits at the image's size.
 
     `inputs` and `width` are the numbers of input and hidden channels. Before training, the sigmoid of those
-    logits is a flat map near `initial_probability`.
+    logits is a flat map near `initial_probability`. `bias` gives the first convolution a bias.
     """
     hidden = nn.ConvTranspose2d(width, width, 2, stride=2)
     output = nn.ConvTranspose2d(width, 1, 2, stride=2)
@@ -77,6 +77,11 @@ class SegDetector(nn.Module):
         smooth: Literal[False] = False,
         serial: bool = False,
     ) -> None:
+        """Build DBNet's feature pyramid and probability head, and with `adaptive` its threshold head too.
+
+        `k` is the steepness of the differentiable binarization. `serial` also gives the probability map to
+        the threshold head. `smooth` is accepted only for the files of DBNet's original code.
+        """
         super().__init__()
         self.in_channels = tuple(in_channels)
         self.k = k
@@ -147,6 +152,7 @@ class SegSpatialScaleDetector(SegDetector):
         serial: bool = False,
         attention_type: AttentionType = "scale_spatial",
     ) -> None:
+        """Build SegDetector from the same arguments, and add DBNet++'s attention over the scales."""
         super().__init__(in_channels, inner_channels, k, bias, adaptive, smooth, serial)
         self.fusion = ScaleFusion(inner_channels, attention_type)
 

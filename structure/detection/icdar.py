@@ -21,14 +21,14 @@ class Matching:
     Args:
         matched: The index of the truth and the index of the detection, for each pair that matches.
         missed: The indices of the truths that have no match, and are neither ignored nor invalid.
-        false: The indices of the false positives: valid detections that have no match, and do not lie in an
-            ignored truth.
+        false_positives: The indices of the valid detections that have no match, and do not lie in an ignored
+            truth.
         invalid: The number of truths and detections that cross themselves or have no area.
     """
 
     matched: list[tuple[int, int]]
     missed: list[int]
-    false: list[int]
+    false_positives: list[int]
     invalid: int
 
 
@@ -40,6 +40,7 @@ class PolygonArray:
     """
 
     def __init__(self, outlines_by_image: Sequence[Sequence[Any]]) -> None:
+        """Convert the outlines of all images to one flat array of shapely polygons, and measure them."""
         self.polygons = to_shapely(list(chain.from_iterable(outlines_by_image)))
         self.is_valid = shapely.is_geometry(self.polygons)
         self.areas = shapely.area(self.polygons)
@@ -56,77 +57,81 @@ def match(truths: Sequence[Any], ignored: Any, detections: Sequence[Any]) -> Mat
     return match_all([truths], [ignored], [detections])[0]
 
 
-def match_all(truths: Sequence[Any], ignored: Sequence[Any], detections: Sequence[Any]) -> list[Matching]:
+def match_all(
+    truths_by_image: Sequence[Any], ignored_by_image: Sequence[Any], detections_by_image: Sequence[Any]
+) -> list[Matching]:
     """Match detected polygons with ground-truth polygons by the ICDAR 2015 protocol, for many images.
 
-    Each argument, and the result, has an item for each image. `ignored` flags the truths that are left out of
-    the score. A truth and a detection match if their IoU is above 0.5, and neither is already matched. A
-    detection with more than half of its area inside one ignored truth is not scored. Nor is an invalid
-    polygon, whose overlap is undefined.
+    Each argument, and the result, has an item for each image. `ignored_by_image` flags the truths that are
+    left out of the score. A truth and a detection match if their IoU is above 0.5, and neither is already
+    matched. A detection with more than half of its area inside one ignored truth is not scored. Nor is an
+    invalid polygon, whose overlap is undefined.
     """
-    labels, regions = PolygonArray(truths), PolygonArray(detections)
-    is_ignored = np.concatenate([np.asarray(flags, dtype=bool) for flags in ignored])
+    truths, detections = PolygonArray(truths_by_image), PolygonArray(detections_by_image)
+    is_ignored = np.concatenate([np.asarray(flags, dtype=bool) for flags in ignored_by_image])
 
-    # These arrays have an item for each pair of a label and a region that lie near each other.
-    pair_labels, pair_regions = near_pairs(labels, regions)
+    # These arrays have an item for each pair of a truth and a detection that lie near each other.
+    pair_truths, pair_detections = near_pairs(truths, detections)
     overlaps = shapely.area(
-        shapely.intersection(labels.polygons[pair_labels], regions.polygons[pair_regions])
+        shapely.intersection(truths.polygons[pair_truths], detections.polygons[pair_detections])
     )
-    region_areas = regions.areas[pair_regions]
-    unions = labels.areas[pair_labels] + region_areas - overlaps
+    detection_areas = detections.areas[pair_detections]
+    unions = truths.areas[pair_truths] + detection_areas - overlaps
 
-    is_counted = regions.is_valid.copy()
-    is_counted[pair_regions[is_ignored[pair_labels] & (overlaps > region_areas / 2)]] = False
-    may_match = ~is_ignored[pair_labels] & is_counted[pair_regions] & (overlaps > unions / 2)
+    is_counted = detections.is_valid.copy()
+    is_counted[pair_detections[is_ignored[pair_truths] & (overlaps > detection_areas / 2)]] = False
+    may_match = ~is_ignored[pair_truths] & is_counted[pair_detections] & (overlaps > unions / 2)
 
-    is_missed = (labels.is_valid & ~is_ignored).tolist()
-    is_false = is_counted.tolist()
-    region_of_label = {}
-    pairs = zip(pair_labels[may_match].tolist(), pair_regions[may_match].tolist(), strict=True)
-    for label, region in sorted(pairs):
-        if is_missed[label] and is_false[region]:
-            is_missed[label] = is_false[region] = False
-            region_of_label[label] = region
+    is_missed = (truths.is_valid & ~is_ignored).tolist()
+    is_false_positive = is_counted.tolist()
+    detection_of_truth = {}
+    pairs = zip(pair_truths[may_match].tolist(), pair_detections[may_match].tolist(), strict=True)
+    for truth, detection in sorted(pairs):
+        if is_missed[truth] and is_false_positive[detection]:
+            is_missed[truth] = is_false_positive[detection] = False
+            detection_of_truth[truth] = detection
 
-    is_invalid_label = (~labels.is_valid & ~is_ignored).tolist()
-    is_invalid_region = (~regions.is_valid).tolist()
+    is_invalid_truth = (~truths.is_valid & ~is_ignored).tolist()
+    is_invalid_detection = (~detections.is_valid).tolist()
     return [
         Matching(
             matched=[
-                (label - label_span.start, region_of_label[label] - region_span.start)
-                for label in range(label_span.start, label_span.stop)
-                if label in region_of_label
+                (truth - truth_span.start, detection_of_truth[truth] - detection_span.start)
+                for truth in range(truth_span.start, truth_span.stop)
+                if truth in detection_of_truth
             ],
-            missed=[index for index, flag in enumerate(is_missed[label_span]) if flag],
-            false=[index for index, flag in enumerate(is_false[region_span]) if flag],
-            invalid=sum(is_invalid_label[label_span]) + sum(is_invalid_region[region_span]),
+            missed=[index for index, flag in enumerate(is_missed[truth_span]) if flag],
+            false_positives=[index for index, flag in enumerate(is_false_positive[detection_span]) if flag],
+            invalid=sum(is_invalid_truth[truth_span]) + sum(is_invalid_detection[detection_span]),
         )
-        for label_span, region_span in zip(labels.spans, regions.spans, strict=True)
+        for truth_span, detection_span in zip(truths.spans, detections.spans, strict=True)
     ]
 
 
-def near_pairs(labels: PolygonArray, regions: PolygonArray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the pairs of a label and a detected region that may overlap enough, as two index arrays.
+def near_pairs(truths: PolygonArray, detections: PolygonArray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the pairs of a true and a detected polygon that may overlap enough, as two index arrays.
 
     This cheap filter spares most of the exact intersections. A pair is kept if both are in the same image,
-    and the overlap of their bounding boxes exceeds a quarter of the region's area. In any other pair, the
-    region can neither match the label nor lie mostly inside it.
+    and the overlap of their bounding boxes exceeds a quarter of the detection's area. In any other pair, the
+    detection can neither match the truth nor lie mostly inside it.
     """
     pairs = []
-    for label_span, region_span in zip(labels.spans, regions.spans, strict=True):
-        label_count = label_span.stop - label_span.start
-        region_count = region_span.stop - region_span.start
-        if label_count * region_count <= MAX_BRUTE_FORCE_PAIRS:
-            image_pairs = np.indices((label_count, region_count)).reshape(2, -1)
+    for truth_span, detection_span in zip(truths.spans, detections.spans, strict=True):
+        truth_count = truth_span.stop - truth_span.start
+        detection_count = detection_span.stop - detection_span.start
+        if truth_count * detection_count <= MAX_BRUTE_FORCE_PAIRS:
+            image_pairs = np.indices((truth_count, detection_count)).reshape(2, -1)
         else:
-            image_pairs = shapely.STRtree(regions.polygons[region_span]).query(labels.polygons[label_span])
-        pairs.append(np.add(image_pairs, [[label_span.start], [region_span.start]]))
-    pair_labels, pair_regions = np.hstack(pairs)
-    label_boxes, region_boxes = labels.boxes[pair_labels], regions.boxes[pair_regions]
-    overlap_starts = np.maximum(label_boxes[:, :2], region_boxes[:, :2])
-    overlap_ends = np.minimum(label_boxes[:, 2:], region_boxes[:, 2:])
-    is_near = (overlap_ends - overlap_starts).clip(0).prod(1) > regions.areas[pair_regions] / 4
-    return pair_labels[is_near], pair_regions[is_near]
+            image_pairs = shapely.STRtree(detections.polygons[detection_span]).query(
+                truths.polygons[truth_span]
+            )
+        pairs.append(np.add(image_pairs, [[truth_span.start], [detection_span.start]]))
+    pair_truths, pair_detections = np.hstack(pairs)
+    truth_boxes, detection_boxes = truths.boxes[pair_truths], detections.boxes[pair_detections]
+    overlap_starts = np.maximum(truth_boxes[:, :2], detection_boxes[:, :2])
+    overlap_ends = np.minimum(truth_boxes[:, 2:], detection_boxes[:, 2:])
+    is_near = (overlap_ends - overlap_starts).clip(0).prod(1) > detections.areas[pair_detections] / 4
+    return pair_truths[is_near], pair_detections[is_near]
 
 
 def best_overlap(truths: Sequence[Any], ignored: Any, detections: Sequence[Any]) -> float:

@@ -91,6 +91,7 @@ class BalanceBCELoss(nn.Module):
     """
 
     def __init__(self, negative_ratio: PositiveFloat = 3.0, eps: PositiveFloat = 1e-6) -> None:
+        """Store the maximum ratio of background to text pixels. `eps` keeps the loss finite without text."""
         super().__init__()
         self.negative_ratio = negative_ratio
         self.eps = eps
@@ -110,6 +111,7 @@ class DiceLoss(nn.Module):
     """
 
     def __init__(self, eps: PositiveFloat = 1e-6) -> None:
+        """Store `eps`, which keeps the Dice loss of a batch without text from dividing by zero."""
         super().__init__()
         self.eps = eps
 
@@ -129,6 +131,7 @@ class BCEDiceLoss(DiceLoss):
     """
 
     def __init__(self, eps: PositiveFloat = 1e-6, bce_scale: NonNegativeFloat = 3) -> None:
+        """Store the cross-entropy's weight. `eps` keeps the loss of a batch without text finite."""
         super().__init__(eps)
         self.bce_scale = bce_scale
 
@@ -155,6 +158,7 @@ class L1BalanceCELoss(nn.Module):
     def __init__(
         self, eps: PositiveFloat = 1e-6, l1_scale: NonNegativeFloat = 10, bce_scale: NonNegativeFloat = 5
     ) -> None:
+        """Store the weights of the L1 and cross-entropy terms. `eps` keeps the loss finite without text."""
         super().__init__()
         self.cross_entropy = BalanceBCELoss(eps=eps)
         self.eps = eps

@@ -52,7 +52,7 @@ def count_matches(matchings: Iterable[Matching]) -> dict[str, int]:
     counts = dict.fromkeys(("matched", "detections", "truths", "invalid"), 0)
     for image in matchings:
         counts["matched"] += len(image.matched)
-        counts["detections"] += len(image.matched) + len(image.false)
+        counts["detections"] += len(image.matched) + len(image.false_positives)
         counts["truths"] += len(image.matched) + len(image.missed)
         counts["invalid"] += image.invalid
     return counts
@@ -113,7 +113,7 @@ class QuadMeasurer:
         """
         if not (isinstance(raw, list) and all(isinstance(image, ImageResult) for image in raw)):
             return None
-        return [len(image.matching.missed) + len(image.matching.false) for image in raw]
+        return [len(image.matching.missed) + len(image.matching.false_positives) for image in raw]
 
     def breakdown(self, raws: list[list[ImageResult]]) -> dict[str, dict[str, float]]:
         """Return precision, recall and F-measure at several values of `box_thresh`.

@@ -41,9 +41,9 @@ def reading_lines(regions: Sequence[np.ndarray]) -> list[list[int]]:
 
 def page_skew(regions: Sequence[np.ndarray]) -> float:
     """Return the clockwise slope of a page's text lines in degrees, or 0 if none is roughly horizontal."""
-    shapes = RegionGeometry.of(regions)
-    is_line = shapes.are_level_lines
-    return weighted_median(shapes.angles[is_line], shapes.lengths[is_line]) if is_line.any() else 0.0
+    geometry = RegionGeometry.of(regions)
+    is_line = geometry.are_level_lines
+    return weighted_median(geometry.angles[is_line], geometry.lengths[is_line]) if is_line.any() else 0.0
 
 
 class ColumnSplit(NamedTuple):
@@ -65,6 +65,7 @@ class Layout:
     """
 
     def __init__(self, boxes: np.ndarray) -> None:
+        """Measure a page's text regions from `boxes`, which has a row (left, top, right, bottom) for each."""
         self.left, top, self.right, bottom = boxes.T
         self.middle = (top + bottom) / 2
         self.height = bottom - top

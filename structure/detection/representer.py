@@ -25,8 +25,8 @@ BatchRegions = tuple[list[list[np.ndarray]], list[list[float]]]  # These are the
 # A kernel is a patch of text pixels in the map. The model is trained to mark each region shrunk to such a
 # patch, so a kernel is grown to give the region. These are the minimum thicknesses of a kernel and of a
 # region, in pixels.
-SMALLEST_KERNEL = 3
-SMALLEST_REGION = 5
+MIN_KERNEL_THICKNESS = 3
+MIN_REGION_THICKNESS = 5
 
 
 class Detections(tuple[list[list[np.ndarray]], list[list[float]]]):
@@ -98,6 +98,7 @@ class SegDetectorRepresenter:
     alternatives = ("grow_ratio", "shrink_ratio")
 
     def __post_init__(self) -> None:
+        """Raise InputError if both ways of growing a shrunk text region to its full size are set."""
         if self.grow_ratio and self.shrink_ratio:
             raise InputError("give either `grow_ratio` or `shrink_ratio`")
 
@@ -135,11 +136,12 @@ class SegDetectorRepresenter:
         The regions are in the coordinates of an image of this `height` and `width`. If there are more than
         `max_candidates` regions, only the best-scoring are returned.
         """
-        contours, _ = cv2.findContours(self.kernels(probability), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
+        contours, _ = cv2.findContours(self.text_mask(probability), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
         # The outline of a hole winds the other way, so its signed area is positive.
         contours = [contour for contour in contours if cv2.contourArea(contour, oriented=True) <= 0]
         trace = self.trace_polygons if self.polygon else self.trace_boxes
         regions, scores = trace(contours, probability)
+        # Regions under `box_thresh` are usually dropped later, so only losing better ones is worth a warning.
         if (count := sum(score >= self.box_thresh for score in scores)) > self.max_candidates:
             log.warning(f"kept the best {self.max_candidates} of {count} regions; raise `max_candidates`")
         if len(scores) > self.max_candidates:
@@ -153,21 +155,21 @@ class SegDetectorRepresenter:
         ends = list(accumulate(map(len, regions)))
         return [points[start:end] for start, end in pairwise([0, *ends])], scores
 
-    def kernels(self, probability: np.ndarray) -> np.ndarray:
+    def text_mask(self, probability: np.ndarray) -> np.ndarray:
         """Return an 8-bit mask of the pixels whose probability of being text is above `thresh`."""
         return (probability > self.thresh).view(np.uint8)
 
-    def margin(self, kernel_area: float, kernel_perimeter: float) -> float:
-        """Return how many pixels a kernel must grow on each side to cover its whole text region.
+    def margin(self, shrunk_area: float, shrunk_perimeter: float) -> float:
+        """Return how many pixels a predicted text region must grow on each side to reach its full size.
 
-        A kernel is the shrunk region that the model marks in its probability map. With `shrink_ratio`, the
-        result undoes the shrinking of the training targets. Otherwise it is the DBNet paper's `grow_ratio` ×
-        area / perimeter, which at a given `grow_ratio` is exact for only one aspect ratio.
+        DBNet marks each region shrunk in its probability map. With `shrink_ratio`, the result undoes the
+        shrinking of the training targets. Otherwise it is the DBNet paper's `grow_ratio` × area / perimeter,
+        which at a given `grow_ratio` is exact for only one aspect ratio.
         """
         if self.shrink_ratio:
-            return shrink_distance(kernel_area, kernel_perimeter, self.shrink_ratio)
+            return shrink_distance(shrunk_area, shrunk_perimeter, self.shrink_ratio)
         default_ratio = 2.0 if self.polygon else 1.5
-        return (self.grow_ratio or default_ratio) * kernel_area / kernel_perimeter
+        return (self.grow_ratio or default_ratio) * shrunk_area / shrunk_perimeter
 
     def trace_boxes(self, contours: Sequence[np.ndarray], probability: np.ndarray) -> ImageRegions:
         """Return a grown, rotated rectangle for each contour that is not too thin, and the score of each.
@@ -175,26 +177,26 @@ class SegDetectorRepresenter:
         A contour outlines a kernel, the shrunk text region that the model predicts, so its rectangle is grown
         to the region's full size. A score is the mean probability inside the rectangle before it is grown.
         """
-        kernel_boxes, grown_boxes = [], []
+        shrunk_boxes, grown_boxes = [], []
         for contour in contours:
             centre, (width, height), angle = cv2.minAreaRect(contour)
             if self.shrink_ratio:
                 # Undoing the shrinking magnifies any error in a kernel's thickness, and the contour's area
                 # measures that thickness better than the rectangle's area does. A long line's kernel may be
                 # very thin, so no kernel is dropped here.
-                kernel_area = cv2.contourArea(contour)
-            elif min(width, height) >= SMALLEST_KERNEL:
-                kernel_area = width * height
+                shrunk_area = cv2.contourArea(contour)
+            elif min(width, height) >= MIN_KERNEL_THICKNESS:
+                shrunk_area = width * height
             else:
                 continue
-            growth = 2 * self.margin(kernel_area, 2 * (width + height))
-            if min(width, height) + growth >= SMALLEST_REGION:
-                kernel_boxes.append(cv2.boxPoints((centre, (width, height), angle)))
+            growth = 2 * self.margin(shrunk_area, 2 * (width + height))
+            if min(width, height) + growth >= MIN_REGION_THICKNESS:
+                shrunk_boxes.append(cv2.boxPoints((centre, (width, height), angle)))
                 grown_boxes.append(cv2.boxPoints((centre, (width + growth, height + growth), angle)))
         if not grown_boxes:
             return [], []
         regions = list(clockwise(np.array(grown_boxes, dtype=np.float64)))
-        return regions, means_inside(np.array(kernel_boxes), probability)
+        return regions, means_inside(np.array(shrunk_boxes), probability)
 
     def trace_polygons(self, contours: Sequence[np.ndarray], probability: np.ndarray) -> ImageRegions:
         """Return a grown outline for each contour that is not too small, and the score of each."""
@@ -210,14 +212,14 @@ class SegDetectorRepresenter:
         length = cv2.arcLength(contour, True)
         tolerance = 0.002 * length
         if self.shrink_ratio and length:
-            # Without this limit, a long and thin kernel would be simplified to a line.
+            # Without this limit, a long and thin outline would be simplified to a line.
             tolerance = min(tolerance, cv2.contourArea(contour) / length / 2)
         points = cv2.approxPolyDP(contour, tolerance, True).reshape(-1, 2)
         if len(points) < 4:
             return None
         rings = offset(points, self.margin(area(points), perimeter(points)))
         outline = max(rings, key=area, default=None)  # Any smaller rings are holes.
-        if outline is None or min(cv2.minAreaRect(outline)[1]) < SMALLEST_REGION:
+        if outline is None or min(cv2.minAreaRect(outline)[1]) < MIN_REGION_THICKNESS:
             return None
         return outline, means_inside(points[None], probability)[0]
 

@@ -20,6 +20,7 @@ class UNetDecoder(nn.Module):
     """
 
     def __init__(self, in_channels: Widths = (24, 48, 64, 96)) -> None:
+        """Build a U-Net decoder for four feature maps with these numbers of channels, the finest first."""
         super().__init__()
         self.in_channels = tuple(in_channels)
         self.narrow = nn.ModuleList(

@@ -45,7 +45,7 @@ class SegDetectorVisualizer:
             groups = {
                 "matched": [regions[number] for _, number in matching.matched],
                 "missed": [truths[number] for number in matching.missed],
-                "false": [regions[number] for number in matching.false],
+                "false": [regions[number] for number in matching.false_positives],
                 "ignored": [truths[number] for number in np.flatnonzero(batch["ignore_tags"][index])],
             }
             style = batch["normalization"][index] if "normalization" in batch else "db"

@@ -29,6 +29,7 @@ class TransformerBlock(nn.Module):
     """A transformer layer: causal self-attention and then an MLP, each with a residual connection."""
 
     def __init__(self, width: int, heads: int, dropout: float) -> None:
+        """Build a pre-norm transformer layer with `width` features and `heads` attention heads."""
         super().__init__()
         self.heads = heads
         self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width, bias=False))
@@ -73,6 +74,7 @@ class ByteTransformer(nn.Module):
         heads: PositiveInt = 4,
         dropout: Fraction = 0,
     ) -> None:
+        """Build a byte-level transformer of `layers` blocks with `width` features, for `context` bytes."""
         super().__init__()
         self.context = context
         self.head_width = width // heads

@@ -15,7 +15,7 @@ from structure.language.measurer import token_losses
 
 COLUMNS = 32  # A picture has this many characters in each row.
 CELL_WIDTH, CELL_HEIGHT = 12, 22
-REDDEST_LOSS = 8  # A character with a loss of this many nats gets the deepest shade.
+MAX_SHADED_LOSS = 8  # A character with a loss of this many nats gets the deepest shade.
 
 
 @dataclass
@@ -76,7 +76,7 @@ def draw_shaded_text(tokens: list[int], losses: list[float]) -> Image.Image:
     picture, pen = blank(COLUMNS * CELL_WIDTH, row_count * CELL_HEIGHT)
     for index, (character, loss) in enumerate(characters):
         left, top = index % COLUMNS * CELL_WIDTH, index // COLUMNS * CELL_HEIGHT
-        shade = tint((248, 90, 90), loss / REDDEST_LOSS)
+        shade = tint((248, 90, 90), loss / MAX_SHADED_LOSS)
         pen.rectangle((left, top, left + CELL_WIDTH, top + CELL_HEIGHT), shade)
         symbol = character if character.isprintable() else "/"
         pen.text((left + CELL_WIDTH / 2, top + 16), symbol, "black", font(14), anchor="ms")

@@ -7,7 +7,7 @@ from pathlib import Path
 from concern.errors import InputError
 from concern.files import display_path
 
-LARGEST_FILE = 2**20  # This is in bytes. All of Unicode's letters take about half of it.
+MAX_ALPHABET_BYTES = 2**20  # All of Unicode's letters take about half of this.
 
 
 def read_alphabet(path: Path) -> str:
@@ -16,7 +16,7 @@ def read_alphabet(path: Path) -> str:
     Raise InputError if the file cannot be read, is too large, has another encoding or is empty.
     """
     try:
-        if path.stat().st_size > LARGEST_FILE:
+        if path.stat().st_size > MAX_ALPHABET_BYTES:
             raise InputError(
                 f"the alphabet {display_path(path)} passes the limit of 1 MiB; list each character once"
             )

@@ -74,7 +74,7 @@ class RecognitionMeasurer:
         return errors
 
     def words_of(self, text: str) -> list[str]:
-        """Return the words of a text, normalised for comparison, and case-folded if `ignore_case` is set."""
+        """Return the words of `text`, normalised for comparison, and case-folded if `ignore_case` is set."""
         return clean_text(text.casefold() if self.ignore_case else text).split()
 
     def gather_measure(self, raws: list[list[LineErrors]], logger: logging.Logger) -> dict[str, float]:

@@ -32,6 +32,7 @@ class CharacterHead(LazyModuleMixin, nn.Module):
     code_points: Any
 
     def __init__(self, width: int) -> None:
+        """Create a lazy linear layer on `width` features. Its size is set once the alphabet is known."""
         super().__init__()
         self.width = width
         self.weight = nn.UninitializedParameter()
@@ -54,12 +55,12 @@ class CharacterHead(LazyModuleMixin, nn.Module):
         if self.has_uninitialized_params():
             raise InputError("the recogniser has no alphabet yet; train it, or name its weights")
 
-    def forward(self, frames: Tensor) -> Tensor:
+    def forward(self, features: Tensor) -> Tensor:
         """Map features (batch, frames, width) to log-probabilities (batch, frames, 1 + characters).
 
         A frame is one of CTC's time steps, and class 0 is its blank.
         """
-        return functional.linear(frames, self.weight, self.bias).float().log_softmax(-1)
+        return functional.linear(features, self.weight, self.bias).float().log_softmax(-1)
 
 
 class CTCRecognizer(nn.Module):
@@ -87,6 +88,10 @@ class CTCRecognizer(nn.Module):
         layers: NonNegativeInt = 3,
         dropout: Fraction = 0.1,
     ) -> None:
+        """Build a CTC recogniser for lines `height` pixels high, with `width` features per time step.
+
+        `alphabet` is a file of the characters to learn. By default they are those of the training labels.
+        """
         super().__init__()
         self.alphabet_file = alphabet
         self.height = height

@@ -30,6 +30,7 @@ class ContextBlock(nn.Module):
     """A residual block that mixes neighbouring time steps (frames), as in ConvNeXt (Liu et al., 2022)."""
 
     def __init__(self, width: int, dilation: int, dropout: float) -> None:
+        """Build a depthwise convolution over seven time steps, and an MLP, each for `width` features."""
         super().__init__()
         self.neighbours = nn.Conv2d(
             width, width, (1, 7), padding=(0, 3 * dilation), dilation=(1, dilation), groups=width
@@ -42,14 +43,14 @@ class ContextBlock(nn.Module):
             nn.Dropout(dropout),
         )
 
-    def forward(self, frames: Tensor, frame_mask: Tensor | None) -> Tensor:
+    def forward(self, features: Tensor, frame_mask: Tensor | None) -> Tensor:
         """Apply a depthwise convolution along the line and an MLP, with a residual connection.
 
-        `frames` and the result are (batch, time steps, width). `frame_mask` is false on padded time steps.
+        `features` and the result are (batch, time steps, width). `frame_mask` is false on padded time steps.
         """
-        row = mask_padding(frames.transpose(1, 2)[:, :, None], frame_mask)
+        row = mask_padding(features.transpose(1, 2)[:, :, None], frame_mask)
         mixed = convolve_without_dilation(self.neighbours, row) if self.training else self.neighbours(row)
-        return frames + self.perceptron(mixed[:, :, 0].transpose(1, 2))
+        return features + self.perceptron(mixed[:, :, 0].transpose(1, 2))
 
 
 def convolve_without_dilation(layer: nn.Conv2d, row: Tensor) -> Tensor:
@@ -76,6 +77,7 @@ class LineNetwork(nn.Module):
     def __init__(
         self, height: int, channels: tuple[int, int, int], width: int, layers: int, dropout: float
     ) -> None:
+        """Build the convolutions for lines `height` pixels high, then `layers` blocks of `width` features."""
         super().__init__()
         first, second, third = channels
         self.convolutions = nn.ModuleList(
@@ -105,7 +107,7 @@ class LineNetwork(nn.Module):
         features = image
         for layer in self.convolutions:
             features = mask_padding(layer(features), frame_mask).relu_()
-        frames = self.columns(features.permute(0, 3, 2, 1).flatten(2))
+        sequence = self.columns(features.permute(0, 3, 2, 1).flatten(2))
         for block in self.blocks:
-            frames = block(frames, frame_mask)
-        return self.norm(frames)
+            sequence = block(sequence, frame_mask)
+        return self.norm(sequence)

@@ -17,6 +17,7 @@ class Readings(list[Reading]):
     def __init__(
         self, readings: Iterable[Reading] = (), alphabet: str = "", frame_counts: Sequence[int] = ()
     ) -> None:
+        """Store the readings of a batch's lines. `frame_counts` is each line's number of CTC time steps."""
         super().__init__(readings)
         self.alphabet = alphabet
         self.frame_counts = frame_counts

@@ -25,6 +25,7 @@ class RecognitionVisualizer:
     """
 
     def __init__(self, font_file: Path | None = None) -> None:
+        """Load the font for drawing labels and predictions: `font_file`, or else the default font."""
         self.has_font_file = font_file is not None
         try:
             self.font = ImageFont.truetype(font_file, FONT_SIZE) if font_file else font(FONT_SIZE)
@@ -61,7 +62,7 @@ class RecognitionVisualizer:
     def draw_text_row(
         self, pen: ImageDraw.ImageDraw, top: int, title: str, parts: list[tuple[str, bool]]
     ) -> None:
-        """Draw a title and then a text's parts. A part is `(text, is_same)`, and is red unless `is_same`."""
+        """Draw a title and then a line's parts. A part is `(text, is_same)`, and is red unless `is_same`."""
         pen.text((2, top + 2), title, "grey", font(13))
         left: float = INDENT
         for part, is_same in parts:

@@ -56,7 +56,7 @@ def printed(width, height, lines, size=20, corner=(10, 10)):
 
 def finds_all(predictor, image, boxes):
     result = match(boxes, [False] * len(boxes), [region.points for region in predictor(image)])
-    return result.matched == [(index, index) for index in range(len(boxes))] and not result.false
+    return result.matched == [(index, index) for index in range(len(boxes))] and not result.false_positives
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_tiles_give_the_map_of_one_pass(seed, monkeypatch):
 def test_a_stored_model_finds_the_same_regions_by_way_of_tiles(model, monkeypatch):
     predictor = labrig.Predictor(STORED / model, rescale=False)
     whole = predictor(STORED / "page.png")
-    monkeypatch.setattr(finding, "LARGEST_PASS", 0)
+    monkeypatch.setattr(finding, "MAX_UNTILED_PIXELS", 0)
     monkeypatch.setattr(predictor.detector, "run", None)
     tiled = predictor(STORED / "page.png")
     assert whole and np.allclose([one.points for one in tiled], [one.points for one in whole], atol=1)

@@ -148,7 +148,12 @@ def test_matching_follows_the_protocol():
     bow_tie = np.array([[0, 20], [10, 30], [10, 20], [0, 30]])
     found = [box(0, 0, 10, 9), box(0, 0, 10, 10), box(20, 0, 30, 5), box(42, 2, 50, 8), bow_tie]
     matching = match(truths, [False, False, True], found)
-    assert (matching.matched, matching.missed, matching.false, matching.invalid) == ([(0, 0)], [1], [1, 2], 1)
+    assert (matching.matched, matching.missed, matching.false_positives, matching.invalid) == (
+        [(0, 0)],
+        [1],
+        [1, 2],
+        1,
+    )
 
 
 def test_the_best_regions_are_kept_and_mapped_to_the_original(caplog):

@@ -100,7 +100,7 @@ def test_limits_are_told_before_anything_is_drawn(monkeypatch):
     (poster,) = pages_of(save_pdf("poster.pdf", [shade(0, (100, 100))], dpi=1))
     with pytest.raises(InputError, match=r"page 1 of poster\.pdf passes the limit .* dpi to 122 or less"):
         poster.read()
-    monkeypatch.setattr(pages, "MOST_PAGES", 2)
+    monkeypatch.setattr(pages, "MAX_PAGES", 2)
     for path in save_pdf("a.pdf", [shade(0)] * 3), save_tiff("a.tif", [(shade(0), {})] * 3):
         with pytest.raises(InputError, match="limit of 2 pages"):
             pages_of(path)

@@ -87,7 +87,7 @@ def test_a_table_gives_back_what_was_written_to_it(tmp_path_factory, texts, sepa
         ("list.txt", "a.png\tone\t0.9", "list.txt:1: more than two columns"),
         ("list.csv", "filename,words\na.png,1,50", "list.csv:2: more than 2 columns"),
         ("list.csv", 'a.png,"one\nd.png,two"', "list.csv:1: a text in quotes runs on"),
-        ("list.csv", 'a.png,one\nd.png,"A" grade', "list.csv:2: .*mend its quotes"),
+        ("list.csv", 'a.png,one\nd.png,"A" grade', "list.csv:2: .*fix its quotes"),
         ("list.jsonl", '{"filename": "a.png"}', "list.jsonl:1: needs one `filename` and one `text`"),
         ("list.json", "[" * 100_000, "nested too deeply"),
         ("list.txt", "a.png\t###", "no image with a text"),

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from concern.errors import InputError
-from concern.imaging.lines import WIDEST_LINE, prepare_line
+from concern.imaging.lines import MAX_LINE_WIDTH, prepare_line
 from data.recognition.dataset import CollateLines
 from structure.recognition.alphabet import read_alphabet
 from structure.recognition.decoding import decode
@@ -38,7 +38,7 @@ def test_a_line_reads_the_same_alone_and_beside_a_wider_one():
 @given(st.integers(1, 200), st.integers(1, 3000), st.integers(0, 255))
 def test_any_crop_is_prepared_and_blank_paper_is_zero(height, width, tone):
     line = prepare_line(np.full((height, width, 3), tone, np.uint8), 32)
-    assert line.shape[0] == 32 and 8 <= line.shape[1] <= WIDEST_LINE and line.shape[1] % 4 == 0
+    assert line.shape[0] == 32 and 8 <= line.shape[1] <= MAX_LINE_WIDTH and line.shape[1] % 4 == 0
     assert not line.any()
 
 

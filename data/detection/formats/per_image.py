@@ -13,7 +13,7 @@ from data.detection.formats.names import LabelFormat
 from data.detection.formats.pairing import FilePair
 from data.detection.formats.regions import (
     IGNORED_TEXT,
-    LARGEST_FILE,
+    MAX_LABEL_FILE_BYTES,
     LabelledImage,
     LabelledRegion,
     collect_problems,
@@ -39,7 +39,7 @@ log = logging.getLogger("labrig")
 
 XML_FORMATS_BY_ROOT: dict[str, LabelFormat] = {"annotation": "voc", "PcGts": "page", "alto": "alto"}
 XML_READERS = {"voc": read_voc, "page": read_page_xml, "alto": read_alto}
-LARGEST_LABELME = 2**28  # LabelMe's file may have this many bytes, since it may embed its image.
+MAX_LABELME_BYTES = 2**28  # LabelMe's file may have this many bytes, since it may embed its image.
 
 
 class PerImageReader:
@@ -53,6 +53,7 @@ class PerImageReader:
     """
 
     def __init__(self, pairs: list[FilePair], encoding: str, points: Points, context: ReadContext) -> None:
+        """Store `pairs`, each an image and its label file. `points` is the number of points per row."""
         self.pairs = pairs
         self.encoding = encoding
         self.points = points
@@ -108,7 +109,9 @@ class PerImageReader:
         suffix = label_file.suffix.lower()
         if suffix == ".xml":
             return self.read_xml_file(image, label_file)
-        text = read_text(label_file, self.encoding, LARGEST_LABELME if suffix == ".json" else LARGEST_FILE)
+        text = read_text(
+            label_file, self.encoding, MAX_LABELME_BYTES if suffix == ".json" else MAX_LABEL_FILE_BYTES
+        )
         label_format = self.context.format or detect_text_format(suffix, text)
         if text.strip():  # An empty file means the same in every format.
             self.context.record_format(label_format)

@@ -16,9 +16,9 @@ from data.detection.formats.names import LabelFormat
 from data.files import encodings
 
 IGNORED_TEXT = "###"  # A region with this text counts neither as text nor as background.
-LARGEST_FILE = 16 * 2**20  # The label file of one image may have this many bytes.
-LARGEST_ANNOTATIONS = 2**31  # A file with the labels of a whole dataset may have this many bytes.
-LARGEST_COORDINATE = 1e6
+MAX_LABEL_FILE_BYTES = 16 * 2**20  # The label file of one image may have this many bytes.
+MAX_ANNOTATIONS_BYTES = 2**31  # A file with the labels of a whole dataset may have this many bytes.
+MAX_COORDINATE_PIXELS = 1e6
 
 # This is the width and height that the labels say their image has, or None if they do not say.
 StatedSize = tuple[int, int] | None
@@ -74,8 +74,8 @@ def polygon_of(numbers: Any) -> np.ndarray:
     polygon = np.array(numbers, dtype=np.float64)
     if not polygon.size or polygon.size % 2:
         raise ValueError(f"expected pairs of coordinates, found {polygon.size} numbers")
-    if not np.abs(polygon).max() <= LARGEST_COORDINATE:  # NaN fails this comparison too.
-        raise ValueError(f"a coordinate is not a number within {LARGEST_COORDINATE:.0f} pixels")
+    if not np.abs(polygon).max() <= MAX_COORDINATE_PIXELS:  # NaN fails this comparison too.
+        raise ValueError(f"a coordinate is not a number within {MAX_COORDINATE_PIXELS:.0f} pixels")
     return polygon.reshape(-1, 2)
 
 
@@ -92,7 +92,7 @@ def rotate_about_centre(polygon: np.ndarray, degrees: float) -> np.ndarray:
     return polygon_of(transform(polygon - centre, rotation(degrees)) + centre)
 
 
-def read_text(file: Path, encoding: str, max_bytes: int = LARGEST_FILE) -> str:
+def read_text(file: Path, encoding: str, max_bytes: int = MAX_LABEL_FILE_BYTES) -> str:
     """Return the text of a label file of at most `max_bytes`. The default limit suits a per-image file.
 
     A stray NUL character is allowed, since a file that is full of them fails when it is parsed.
@@ -101,7 +101,7 @@ def read_text(file: Path, encoding: str, max_bytes: int = LARGEST_FILE) -> str:
 
 
 def numbered_lines(text: str) -> list[tuple[int, str]]:
-    """Return `(line number, stripped line)` for each line of a text, counting from 1.
+    """Return `(line number, stripped line)` for each line of `text`, counting from 1.
 
     Lines of only whitespace, commas and semicolons are skipped, since a spreadsheet writes empty rows that
     way.

@@ -47,6 +47,7 @@ class Row:
     """One line of a label file, split into `fields`. `number_count` counts the leading numeric fields."""
 
     def __init__(self, line: str) -> None:
+        """Split a label file's line at its separator, and count how many of its first fields are numbers."""
         match = SEPARATOR.match(line)
         self.separator = (match[1] or match[2]) if match else ","
         self.fields = line.split(None if self.separator == " " else self.separator)

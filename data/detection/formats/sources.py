@@ -19,7 +19,7 @@ from data.detection.formats.pairing import FilePair, default_label_dir, label_na
 from data.detection.formats.per_image import PerImageReader
 from data.detection.formats.ppocrlabel import find_ppocrlabel_file, read_unlisted_images
 from data.detection.formats.regions import (
-    LARGEST_ANNOTATIONS,
+    MAX_ANNOTATIONS_BYTES,
     LabelledImage,
     collect_problems,
     numbered_lines,
@@ -81,7 +81,7 @@ class LabelReader:
         if label_file is None:
             raise InputError(f"{label_dir.absolute()} has no Label.txt; export the labels in PPOCRLabel")
         self.context.record_format("ppocrlabel")
-        text = read_text(label_file, self.encoding, LARGEST_ANNOTATIONS)
+        text = read_text(label_file, self.encoding, MAX_ANNOTATIONS_BYTES)
         locator = ImageLocator(image_dir, label_file)
         entries = read_annotations(text, label_file, self.context.problems, "paddleocr")
         labelled_images = [
@@ -108,7 +108,7 @@ class LabelReader:
         if not split:
             split = "train" if "train" in list_file.name.lower() else "test"
             self.context.defaults.record("split", split)
-        lines = numbered_lines(read_text(list_file, self.encoding, LARGEST_ANNOTATIONS))
+        lines = numbered_lines(read_text(list_file, self.encoding, MAX_ANNOTATIONS_BYTES))
         if not lines:
             raise InputError(f"{list_file.absolute()} names no images")
         images = [data_dir / f"{split}_images" / name.replace("\\", "/") for _, name in lines]
@@ -162,7 +162,7 @@ class LabelReader:
 
         By default, a JSON list is read as Label Studio's export.
         """
-        text = read_text(label_file, self.encoding, LARGEST_ANNOTATIONS)
+        text = read_text(label_file, self.encoding, MAX_ANNOTATIONS_BYTES)
         label_format = self.context.format
         if label_format is None and re.match(r"\s*\[", text) and not is_paddle(text):
             label_format = "label_studio"

@@ -10,7 +10,7 @@ from concern.errors import InputError
 from data.detection.formats.regions import collect_problems
 from data.files.encodings import read_bytes, read_text
 
-LARGEST_XML_BYTES = 2**27
+MAX_XML_BYTES = 2**27
 MAX_DEPTH = 100
 
 
@@ -29,9 +29,9 @@ def read_xml(file: Path, encoding: str) -> Element:
     """
     content: bytes | str
     if encoding in ("utf-8", "utf-8-sig"):
-        content = read_bytes(file, LARGEST_XML_BYTES)
+        content = read_bytes(file, MAX_XML_BYTES)
     else:
-        content = read_text(file, encoding, LARGEST_XML_BYTES)
+        content = read_text(file, encoding, MAX_XML_BYTES)
     parser = expat.ParserCreate()
     builder = TreeBuilder(element_factory=PlacedElement)
     open_tags: list[str] = []
@@ -47,7 +47,10 @@ def read_xml(file: Path, encoding: str) -> Element:
         element.line = line
 
     def refuse_dtd(name: str, system_id: str | None, public_id: str | None, has_definitions: bool) -> None:
-        """Raise an InputError for a DOCTYPE that names a DTD or defines entities."""
+        """Raise an InputError for a DOCTYPE that names a DTD or defines entities.
+
+        The XML parser calls this. `has_definitions` says that the DOCTYPE has declarations of its own.
+        """
         if system_id or has_definitions:
             raise InputError(
                 f"{file}:{parser.CurrentLineNumber}: DTDs and entities are not read; "

@@ -34,6 +34,10 @@ class DatasetSnapshot:
     """
 
     def __init__(self, dataset: Any = None, collate: Any = None, thorough: bool = False) -> None:
+        """Record the current state of a dataset and its collate function, to detect changes later.
+
+        With `thorough`, also record the arrays and lists that are too large to compare before each batch.
+        """
         # Each part is kept with the value that it has at this moment.
         self.small_parts: list[tuple[Part, Any]] = []
         self.large_parts: list[tuple[Part, Any]] = []
@@ -81,5 +85,8 @@ def dataset_parts(dataset: Any, collate: Any) -> Iterator[Part]:
 
 
 def compared_objects(path: str, holder: Any) -> Iterable[PathAndValue]:
-    """Return `(path, value)` for each attribute or item of `holder` that should be checked for changes."""
+    """Return `(path, value)` for each attribute or item of `holder` that should be checked for changes.
+
+    A path is an expression for messages, such as `dataset.transforms[0]`.
+    """
     return without_exempt(holder, direct_children(path, holder))

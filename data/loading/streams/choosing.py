@@ -241,6 +241,7 @@ class UndecidedFeed(Feed):
     """
 
     def __init__(self, factory: StreamFeedFactory) -> None:
+        """Start by reading the iterable dataset whole, until its first batch shows whether to split it."""
         self.factory = factory
         # With a single rank, the worker that reads the whole stream can itself detect `get_worker_info`.
         # A stream that never calls it then needs no dry run, which could consume one-off samples.
@@ -271,6 +272,7 @@ class UndecidedFeed(Feed):
         yield from self.feed.all_epochs(start, share, by_epoch)
 
     def batches_left(self, sample: int = 0) -> int | None:
+        """Return how many batches an epoch has left after its first `sample` samples, or None if unknown."""
         return None if self.samples is None else self.feed.batches_left(sample)
 
     def first_epoch(self) -> Generator[Batch, None, None]:

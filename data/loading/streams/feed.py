@@ -59,6 +59,11 @@ class StreamFeed(DatasetFeed):
     def __init__(
         self, reader: StreamReader, training: Feed | None = None, check_samples: SampleCheck | None = None
     ) -> None:
+        """Prepare to read the batches of an iterable dataset (a stream) in this process.
+
+        For validation, `training` is the source of the training batches, which must not be disturbed.
+        `check_samples` is called with the checksums of each pass's first samples.
+        """
         self.reader = reader
         self.dataset = reader.dataset
         self.name = reader.name

@@ -32,6 +32,7 @@ class StreamOpener:
     """Opens an iterable dataset for each epoch: at its beginning, or at a checkpoint's position."""
 
     def __init__(self, reader: StreamReader, states: StreamStates, epochs: EpochSetter) -> None:
+        """Prepare to open an iterable dataset (a stream) for each epoch, or at a checkpoint's position."""
         self.reader = reader
         self.states = states
         self.epochs = epochs

@@ -42,6 +42,11 @@ class SplitFeed(WorkerFeed):
     def __init__(
         self, reader: StreamReader, start_method: str, pin: bool, split: Split, peers: Peers, is_trusted: bool
     ) -> None:
+        """Prepare to read an iterable dataset in parts, divided among ranks and workers as `split` says.
+
+        `pin` pins the batches' memory, and `peers` is the process group. Unless `is_trusted`, the parts are
+        checked for starting with the same samples.
+        """
         super().__init__(reader, start_method, pin)
         self.split = split
         self.peers = peers

@@ -100,6 +100,7 @@ class StreamWorker:
     """
 
     def __init__(self, part: StreamPart, start_method: str, pin: bool) -> None:
+        """Set up one worker to read `part` of an iterable dataset. `pin` pins the batches' memory."""
         self.is_waiting = False
         self.loader = WorkerLoader(part, 1, start_method, pin)
 

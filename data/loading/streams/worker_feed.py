@@ -35,6 +35,11 @@ class WorkerFeed(DatasetFeed):
         check_samples: SampleCheck | None = None,
         detects_worker_info: bool = False,
     ) -> None:
+        """Prepare to read a whole iterable dataset in one worker. `pin` pins the batches' memory.
+
+        `training` and `check_samples` are as for StreamFeed. With `detects_worker_info`, a call of
+        `get_worker_info` during the first batch raises AskedForWorkerInfo.
+        """
         self.reader = reader
         self.start_method = start_method
         self.pin = pin
@@ -50,6 +55,7 @@ class WorkerFeed(DatasetFeed):
         self.state: Any = None
 
     def batches_left(self, sample: int = 0) -> int | None:
+        """Return how many batches an epoch has left after its first `sample` samples, or None if unknown."""
         return None if self.samples is None else self.in_process.batches_left(sample)
 
     def all_epochs(self, start: Position, share: Share = Share(), by_epoch: bool = False) -> Iterator[Batch]:

@@ -4,12 +4,12 @@ from typing import Any
 
 from concern.imaging.pixels import describe_style
 from data.detection.augment import AugmentDetectionData
-from data.detection.augmenters import LONGEST_ENLARGED, STRIDE, Resize, ShortSide, Size
+from data.detection.augmenters import MAX_ENLARGED_SIDE, STRIDE, Resize, ShortSide, Size
 from data.detection.sample import MakeICDARData
 from data.processes.keys import FilterKeys
 from data.processes.normalize import NormalizeImage
 from experiment.tasks.detection.detector import Detector
-from structure.detection.representer import SMALLEST_KERNEL, SMALLEST_REGION, SegDetectorRepresenter
+from structure.detection.representer import MIN_KERNEL_THICKNESS, MIN_REGION_THICKNESS, SegDetectorRepresenter
 
 DESCRIPTION_ENTRY = "labrig_detector"
 NO_RESIZING = {"width": None, "height": None, "short_side": None, "factor": 1, "round_up_to": 1}
@@ -46,7 +46,7 @@ def resize_section(resizers: list[AugmentDetectionData]) -> dict[str, Any] | Non
         rule = {}
     elif len(augmenters) == len(resizers) == 1:
         rule = resize_rule(augmenters[0], resizers[0].keep_ratio)
-    return None if rule is None else NO_RESIZING | rule | {"longest_enlarged": LONGEST_ENLARGED}
+    return None if rule is None else NO_RESIZING | rule | {"longest_enlarged": MAX_ENLARGED_SIDE}
 
 
 def resize_rule(augmenter: Any, keep_ratio: bool) -> dict[str, Any] | None:
@@ -87,6 +87,6 @@ def regions_section(representer: Any) -> dict[str, Any] | None:
     return {name: getattr(representer, name) for name in names} | {
         # The margin for an area and a perimeter of 1 is the grow ratio, with its default applied.
         "grow_ratio": None if representer.shrink_ratio else representer.margin(1, 1),
-        "smallest_kernel": 0 if representer.shrink_ratio or representer.polygon else SMALLEST_KERNEL,
-        "smallest_region": SMALLEST_REGION,
+        "smallest_kernel": 0 if representer.shrink_ratio or representer.polygon else MIN_KERNEL_THICKNESS,
+        "smallest_region": MIN_REGION_THICKNESS,
     }

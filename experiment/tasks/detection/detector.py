@@ -59,6 +59,7 @@ class Detector(ABC):
     """
 
     def __init__(self, processes: Sequence[Process], representer: Any) -> None:
+        """Store a text detector's image transforms, and the representer that turns its map into regions."""
         self.processes = processes
         self.representer = representer
         self.has_built_in_processes = all(is_built_in(type(process)) for process in processes)
@@ -115,7 +116,7 @@ class Detector(ABC):
             }
         elif not self.has_built_in_processes:
             sample["image"] = image.copy()  # A user's process may draw on the image.
-        with self.processes_lock:
+        with self.processes_lock:  # A user's transform may keep state, so one thread runs it at a time.
             return run_processes(processes, sample, np.random.default_rng(0))
 
     @abstractmethod

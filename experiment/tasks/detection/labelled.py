@@ -27,6 +27,7 @@ class LabelledImages:
     """
 
     def __init__(self, config: ExperimentConfig, name: str | None = None) -> None:
+        """Build the dataset of the loader called `name`, or else of the first loader that is scored."""
         if not (section := choose_loaders(config, name, needed=name is not None)):
             raise InputError(f"{config.title} has no labelled images to score; add `validation.data_loaders`")
         self.name, loader = next(iter(section.arguments["data_loaders"].items()))

@@ -74,6 +74,7 @@ class ExportedDeformableConv(nn.Module):
     """An export-only replacement for a ResNet block's deformable `conv2` and its offset layer."""
 
     def __init__(self, block: Block) -> None:
+        """Take over a block's deformable `conv2`, with its weight reshaped for a 1 × 1 convolution."""
         super().__init__()
         self.offset_conv = block.conv2_offset
         self.stride = block.conv2.stride[0]

@@ -26,8 +26,8 @@ PADDLE_SPEC = {
     },
     "processes": [],
 }
-LONGEST_SIDE = 2000
-SHORTEST_SIDE = 736
+MAX_LONG_SIDE = 2000
+MIN_SHORT_SIDE = 736
 
 
 def is_paddle_detector(session: OnnxSession) -> bool:
@@ -46,8 +46,9 @@ def are_probabilities(values: np.ndarray) -> bool:
 class DilatingRepresenter(SegDetectorRepresenter):
     """A representer that dilates the text mask by one pixel before finding contours, as RapidOCR does."""
 
-    def kernels(self, probability: np.ndarray) -> np.ndarray:
-        return cv2.dilate(super().kernels(probability), np.ones((2, 2), np.uint8))
+    def text_mask(self, probability: np.ndarray) -> np.ndarray:
+        """Return an 8-bit mask of the text pixels, dilated by one pixel as PaddleOCR does."""
+        return cv2.dilate(super().text_mask(probability), np.ones((2, 2), np.uint8))
 
 
 class PaddleDetector(OnnxDetector):
@@ -57,6 +58,7 @@ class PaddleDetector(OnnxDetector):
     """
 
     def __init__(self, session: OnnxSession, processes: Sequence[Process], representer: Any) -> None:
+        """Wrap a PaddleOCR detector. Raise InputError if its ONNX file has a static height or width."""
         if any(map(is_static, session.inputs[0].shape[2:])):
             raise InputError(
                 f"{display_path(session.path)} takes images of one size only; convert it with free sizes"
@@ -66,15 +68,15 @@ class PaddleDetector(OnnxDetector):
     def size_for(self, width: int, height: int) -> Size:
         """Return the (width, height) to which an image of this size is resized, by default as RapidOCR does.
 
-        The longer side is first reduced to at most LONGEST_SIDE, and the shorter side is then enlarged
-        towards SHORTEST_SIDE. Both sides are rounded to multiples of STRIDE.
+        The longer side is first reduced to at most MAX_LONG_SIDE, and the shorter side is then enlarged
+        towards MIN_SHORT_SIDE. Both sides are rounded to multiples of STRIDE.
         """
         if self.processes:
             return super().size_for(width, height)
         size = (width, height)
-        if max(size) > LONGEST_SIDE:
-            size = scale_to_stride(size, LONGEST_SIDE / max(size))
-        enlarged = scale_to_stride(size, max(SHORTEST_SIDE / min(size), 1))
+        if max(size) > MAX_LONG_SIDE:
+            size = scale_to_stride(size, MAX_LONG_SIDE / max(size))
+        enlarged = scale_to_stride(size, max(MIN_SHORT_SIDE / min(size), 1))
         return scale_to_stride(limit_enlargement(width, height, *enlarged), 1)
 
     def prepare(self, image: np.ndarray, size: Size | None = None, name: str = "") -> Sample:

@@ -47,6 +47,7 @@ class TorchDetector(Detector):
         source: ModelSource,
         device: torch.device = CPU,
     ) -> None:
+        """Build the transforms and the postprocessing in `plan`, around `predict`, which runs a batch."""
         config = source.config if source.is_experiment else None
         with preserving_generators():
             super().__init__(*plan.build_parts(config.construction if config else None))
@@ -65,7 +66,7 @@ class TorchDetector(Detector):
     @torch.no_grad()
     def run(self, samples: list[Sample]) -> Any:
         batch = self.batch_of(samples)
-        with self.model_lock:
+        with self.model_lock:  # A user's model may keep state, so one thread runs it at a time.
             prediction = self.predict(batch)
         with self.representer_lock:
             return self.represent(batch, prediction)
@@ -73,7 +74,7 @@ class TorchDetector(Detector):
     @torch.no_grad()
     def map_of(self, sample: Sample) -> np.ndarray:
         batch = self.batch_of([sample])
-        with self.model_lock:
+        with self.model_lock:  # A user's model may keep state, so one thread runs it at a time.
             prediction = self.predict(batch)
         return crop_padding(batch, self.representer.chosen_maps(prediction))[0][0]
 

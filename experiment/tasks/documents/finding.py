@@ -23,7 +23,7 @@ from structure.detection.reading_order import reading_order
 
 log = logging.getLogger("labrig")
 
-LARGEST_PASS = 4_200_000  # A model input with more pixels than this is split into tiles.
+MAX_UNTILED_PIXELS = 4_200_000  # A model input with more pixels than this is split into tiles.
 
 
 class RegionFinder:
@@ -34,6 +34,7 @@ class RegionFinder:
     """
 
     def __init__(self, detector: Detector, rescale: bool) -> None:
+        """Store a text detector. With `rescale`, a page whose text size does not suit it is run again."""
         self.detector = detector
         self.rescale = rescale
         self.can_tile = detector.can_tile()
@@ -46,7 +47,8 @@ class RegionFinder:
     ) -> list[list[Region]]:
         """Return the regions of each 8-bit BGR image in reading order.
 
-        `names` are the file names for warnings, and may be empty strings.
+        `names` are the file names for warnings, and may be empty strings. With `warn_if_sideways`, a page
+        that seems to lie on its side gets a warning.
         """
         results = []
         for image, name, first_pass in zip(images, names, self.first_passes(images, names), strict=True):
@@ -81,7 +83,7 @@ class RegionFinder:
             height, width = image.shape[:2]
             size = self.detector.size_for(width, height)
             scale = size[1] / height
-            if self.can_tile and math.prod(size) > LARGEST_PASS:
+            if self.can_tile and math.prod(size) > MAX_UNTILED_PIXELS:
                 passes.append(DetectorPass(scale, partial(detect_in_tiles, self.detector, image, size)))
                 continue
             passes.append(DetectorPass(scale, partial(self.detect_whole, image, name)))
@@ -113,7 +115,7 @@ class RegionFinder:
 
         It is measured on the first call, and then cached.
         """
-        with self.legibility_lock:
+        with self.legibility_lock:  # Other threads wait for the result instead of measuring it again.
             if self.can_tile and not self.is_measured:
                 self.measured_legibility = measure_legibility(self.detector)
                 self.is_measured = True

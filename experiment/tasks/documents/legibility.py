@@ -24,16 +24,16 @@ class Legibility:
     """The range of text heights that a detector handles well, in pixels of the model's input.
 
     Args:
-        least: The minimum height at which it does well.
+        min_height: The minimum height at which it does well.
         best: The geometric middle of the heights at which it does well.
-        most: The maximum height at which it does well.
-        most_usable: The maximum height at which it still finds words whole, and not in fragments.
+        max_height: The maximum height at which it does well.
+        max_usable_height: The maximum height at which it still finds words whole, and not in fragments.
     """
 
-    least: float
+    min_height: float
     best: float
-    most: float
-    most_usable: float
+    max_height: float
+    max_usable_height: float
 
 
 def measure_legibility(detector: Detector) -> Legibility | None:
@@ -52,10 +52,10 @@ def measure_legibility(detector: Detector) -> Legibility | None:
         return math.inf if index == len(SIZES) - 1 else heights[index] * HALF_STEP
 
     return Legibility(
-        least=heights[good[0]] / HALF_STEP,
+        min_height=heights[good[0]] / HALF_STEP,
         best=math.sqrt(heights[good[0]] * heights[good[-1]]),
-        most=height_above(good[-1]),
-        most_usable=height_above(usable[-1]),
+        max_height=height_above(good[-1]),
+        max_usable_height=height_above(usable[-1]),
     )
 
 

@@ -18,6 +18,7 @@ class PredictedPage:
     def __init__(
         self, number: int, read: Callable[[], np.ndarray], find: Callable[[np.ndarray], list[Region]]
     ) -> None:
+        """Describe page `number`, from 1. On first use, `read` loads it and `find` detects its text."""
         self.number = number
         self._read = read
         self._find = find

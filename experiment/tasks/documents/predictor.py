@@ -12,13 +12,13 @@ from typing import get_args, overload
 import numpy as np
 from PIL import Image
 
-from concern.config.bounds import LARGEST_SIDE
+from concern.config.bounds import MAX_IMAGE_SIDE
 from concern.config.document import Overrides
 from concern.config.resolve import absolute_path
 from concern.errors import InputError, naming_file_in_errors
 from concern.imaging.in_memory import Channels, from_array, from_pillow
 from data.files.images import (
-    LARGEST_PIXELS,
+    MAX_IMAGE_PIXELS,
     TOO_LARGE,
     Orientation,
     reporting_image_errors,
@@ -77,6 +77,10 @@ class Predictor:
         batch_size: int = 8,
         device: str = "auto",
     ) -> None:
+        """Check the arguments, and open the text detector `model` and any `recognizer`.
+
+        The class's docstring explains each argument.
+        """
         require_choice("channels", channels, get_args(Channels))
         require_choice("orientation", orientation, get_args(Orientation))
         if not (isinstance(batch_size, int) and batch_size > 0):
@@ -223,5 +227,5 @@ def keeping_frame(image: Image.Image) -> Iterator[None]:
 
 def require_size_within_limits(*sides: int) -> None:
     """Raise InputError if an image with these two sides has too many pixels, or too long a side."""
-    if sides[0] * sides[1] > LARGEST_PIXELS or max(sides) > LARGEST_SIDE:
+    if sides[0] * sides[1] > MAX_IMAGE_PIXELS or max(sides) > MAX_IMAGE_SIDE:
         raise InputError(f"the image {TOO_LARGE}")

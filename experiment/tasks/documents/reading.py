@@ -24,6 +24,7 @@ class PageReader:
     """
 
     def __init__(self, finder: RegionFinder, recognizer: Recognizer, turn: bool) -> None:
+        """Combine a text detector and a recogniser. With `turn`, each page is rotated upright first."""
         self.finder = finder
         self.recognizer = recognizer
         self.turn = turn

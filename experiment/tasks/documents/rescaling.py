@@ -33,10 +33,11 @@ class DetectorPass:
     """
 
     def __init__(self, scale: float, detect: Callable[[], list[Region]]) -> None:
+        """Store `detect`, which runs a text detector on the image resized by the factor `scale`."""
         self.scale = scale
         self.detect = detect
         self._regions: list[Region] | None = None
-        self._shapes: RegionGeometry | None = None
+        self._geometry: RegionGeometry | None = None
 
     @classmethod
     def at_scale(cls, detector: Detector, image: np.ndarray, scale: float) -> "DetectorPass":
@@ -51,11 +52,11 @@ class DetectorPass:
         return self._regions
 
     @property
-    def shapes(self) -> RegionGeometry:
+    def geometry(self) -> RegionGeometry:
         """The lengths, thicknesses and angles of the regions."""
-        if self._shapes is None:
-            self._shapes = RegionGeometry.of([region.points for region in self.regions])
-        return self._shapes
+        if self._geometry is None:
+            self._geometry = RegionGeometry.of([region.points for region in self.regions])
+        return self._geometry
 
     @property
     def text_height(self) -> float:
@@ -63,13 +64,13 @@ class DetectorPass:
 
         It is a median weighted by the regions' lengths, so that specks have little effect.
         """
-        shapes = self.shapes
+        geometry = self.geometry
         # Unless there are many lines, a vertical line is probably a whole column of text merged into one
         # region.
-        is_counted = ~shapes.are_lines | shapes.are_level_lines | self.has_many_lines
+        is_counted = ~geometry.are_lines | geometry.are_level_lines | self.has_many_lines
         if not is_counted.any():
             return 0.0
-        return weighted_median(shapes.thicknesses[is_counted], shapes.lengths[is_counted])
+        return weighted_median(geometry.thicknesses[is_counted], geometry.lengths[is_counted])
 
     @property
     def input_text_height(self) -> float:
@@ -78,7 +79,7 @@ class DetectorPass:
 
     @property
     def has_many_lines(self) -> bool:
-        return self.shapes.are_lines.sum() >= MANY_LINES
+        return self.geometry.are_lines.sum() >= MANY_LINES
 
 
 def regions_at_best_scale(
@@ -90,7 +91,7 @@ def regions_at_best_scale(
     If the first pass looks doubtful, the text's true height is measured at increasing scales. The first pass
     is kept unless that height shows its scale to be unsuitable.
     """
-    if first_pass.scale > ORDINARY_SCALES[1] or first_pass.input_text_height > legibility.most_usable:
+    if first_pass.scale > ORDINARY_SCALES[1] or first_pass.input_text_height > legibility.max_usable_height:
         start_scale = min(START_SIDE / min(image.shape[:2]), first_pass.scale)
         start = DetectorPass.at_scale(detector, image, start_scale)
     elif may_hide_text(first_pass, legibility):
@@ -100,7 +101,10 @@ def regions_at_best_scale(
     legible_pass = enlarge_until_legible(
         detector, image, start, legibility, max_scale=max(first_pass.scale, 1)
     )
-    if not legible_pass or legibility.least <= legible_pass.text_height * first_pass.scale <= legibility.most:
+    if (
+        not legible_pass
+        or legibility.min_height <= legible_pass.text_height * first_pass.scale <= legibility.max_height
+    ):
         return first_pass.regions
     best_scale = legibility.best / legible_pass.text_height
     scale = min(best_scale, max(MAX_ENLARGEMENT, first_pass.scale), largest_scale(image))
@@ -114,7 +118,7 @@ def may_hide_text(detector_pass: DetectorPass, legibility: Legibility) -> bool:
     if detector_pass.scale >= ORDINARY_SCALES[0]:
         return False
     is_doubtful = detector_pass.scale < MUCH_REDUCED and not detector_pass.has_many_lines
-    return detector_pass.input_text_height < legibility.least or is_doubtful
+    return detector_pass.input_text_height < legibility.min_height or is_doubtful
 
 
 def enlarge_until_legible(
@@ -131,12 +135,12 @@ def enlarge_until_legible(
     earlier_height = 0.0
     while True:
         is_reliable = current.has_many_lines or is_about_equal(current.text_height, earlier_height)
-        if is_reliable and current.input_text_height >= legibility.least:
+        if is_reliable and current.input_text_height >= legibility.min_height:
             return current
         # If nothing is detected at half of the largest scale, there is no text to find.
         if current.scale >= (max_scale if current.text_height else max_scale / 2):
             return current if is_reliable else None
-        is_too_small = 0 < current.input_text_height < legibility.least
+        is_too_small = 0 < current.input_text_height < legibility.min_height
         # Aim for the best height with a step from √2 to 3 if the text is too small, and otherwise double.
         step = min(max(legibility.best / current.input_text_height, math.sqrt(2)), 3) if is_too_small else 2
         earlier_height = current.text_height

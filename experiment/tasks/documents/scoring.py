@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from concern.errors import InputError, raise_together
-from data.detection.formats.regions import LARGEST_FILE, LabelledRegion, numbered_lines, read_text
+from data.detection.formats.regions import MAX_LABEL_FILE_BYTES, LabelledRegion, numbered_lines, read_text
 from data.detection.formats.rows import Points, Row, holds_polygons, read_rows
 from data.files.images import visible_files
 from experiment.tasks.detection.scoring import Scores, Transcript
@@ -116,8 +116,8 @@ def texts_in(place: Path, encoding: str) -> Iterator[tuple[str, str]]:
                 member for member in archive.infolist() if is_rows_file(PurePosixPath(member.filename).name)
             ]
             sizes = [member.file_size for member in members]  # zipfile never unpacks more than these.
-            if sum(sizes) > MAX_ARCHIVE_BYTES or max(sizes, default=0) > LARGEST_FILE:
-                limits = f"{MAX_ARCHIVE_BYTES >> 30} GiB, or {LARGEST_FILE >> 20} MiB for a file"
+            if sum(sizes) > MAX_ARCHIVE_BYTES or max(sizes, default=0) > MAX_LABEL_FILE_BYTES:
+                limits = f"{MAX_ARCHIVE_BYTES >> 30} GiB, or {MAX_LABEL_FILE_BYTES >> 20} MiB for a file"
                 raise InputError(f"{place} unpacks to more than the limit of {limits}")
             for member in members:
                 name = f"{place}/{member.filename}"

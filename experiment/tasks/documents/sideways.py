@@ -29,25 +29,28 @@ def is_sideways(
     image. That second run is skipped if most regions are already long horizontal lines, or if the image
     neither has vertical lines nor looks like printed paper.
     """
-    shapes = RegionGeometry.of(outlines)
-    horizontal_lengths = long_line_lengths(shapes, horizontal=True)
-    if horizontal_lengths.sum() > shapes.lengths.sum() / 2:
+    geometry = RegionGeometry.of(outlines)
+    horizontal_lengths = long_line_lengths(geometry, horizontal=True)
+    if horizontal_lengths.sum() > geometry.lengths.sum() / 2:
         return False
-    has_vertical_lines = len(long_line_lengths(shapes, horizontal=False)) >= MIN_LINES
+    has_vertical_lines = len(long_line_lengths(geometry, horizontal=False)) >= MIN_LINES
     if not (has_vertical_lines or (looks_like_paper(image) and np.ptp(image) > MIN_INK_CONTRAST)):
         return False
-    turned_shapes = RegionGeometry.of(find_outlines(np.ascontiguousarray(np.rot90(image))))
-    turned_lengths = long_line_lengths(turned_shapes, horizontal=True)
+    turned_geometry = RegionGeometry.of(find_outlines(np.ascontiguousarray(np.rot90(image))))
+    turned_lengths = long_line_lengths(turned_geometry, horizontal=True)
     return (
         len(turned_lengths) >= MIN_LINES
         and turned_lengths.sum() > CLEARLY_MORE_RATIO * horizontal_lengths.sum()
     )
 
 
-def long_line_lengths(shapes: RegionGeometry, horizontal: bool) -> np.ndarray:
-    """Return the lengths of the long, thin regions that are roughly horizontal, or else roughly vertical."""
-    is_long = shapes.lengths > LONG_LINE_RATIO * shapes.thicknesses
-    return shapes.lengths[is_long & ((np.abs(shapes.angles) <= 45) == horizontal)]
+def long_line_lengths(geometry: RegionGeometry, horizontal: bool) -> np.ndarray:
+    """Return the lengths of the long, thin regions that run in one direction.
+
+    They are the roughly horizontal regions if `horizontal` is true, and otherwise the roughly vertical ones.
+    """
+    is_long = geometry.lengths > LONG_LINE_RATIO * geometry.thicknesses
+    return geometry.lengths[is_long & ((np.abs(geometry.angles) <= 45) == horizontal)]
 
 
 def looks_like_paper(image: np.ndarray) -> bool:

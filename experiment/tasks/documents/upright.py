@@ -29,23 +29,24 @@ class TurnedPage:
     """A page image that has been rotated clockwise by `rotation` degrees, with the regions detected on it."""
 
     def __init__(self, image: np.ndarray, rotation: int, regions: list[Region]) -> None:
+        """Store a page image, already rotated clockwise by `rotation` degrees, and the text regions on it."""
         self.image = image
         self.rotation = rotation
         self.regions = regions
-        self.shapes = RegionGeometry.of([region.points for region in regions])
+        self.geometry = RegionGeometry.of([region.points for region in regions])
 
     @property
     def is_mostly_horizontal(self) -> bool:
         """Whether horizontal lines make up more than half of the total length of the regions."""
-        return self.shapes.lengths[self.shapes.are_level_lines].sum() > self.shapes.lengths.sum() / 2
+        return self.geometry.lengths[self.geometry.are_level_lines].sum() > self.geometry.lengths.sum() / 2
 
     def read_both_ways(self, recognizer: Recognizer, count: int) -> tuple[float, float]:
         """Read the `count` longest horizontal lines, both as they are and upside down.
 
         Return the number of confidently read characters for each of the two orientations, in that order.
         """
-        longest_first = np.argsort(-self.shapes.lengths, kind="stable")
-        indices = longest_first[np.abs(self.shapes.angles[longest_first]) <= 45][:count]
+        longest_first = np.argsort(-self.geometry.lengths, kind="stable")
+        indices = longest_first[np.abs(self.geometry.angles[longest_first]) <= 45][:count]
         lines = (straighten_region(self.image, self.regions[index].points) for index in indices)
         # Only the start of each line is read, to save time.
         parts = [line[:, : MAX_ASPECT_RATIO * len(line)] for line in lines]

@@ -86,8 +86,8 @@ def recognizer_graph(module: Any) -> Graph:
     """Return a recogniser's graph from `image` to `log_probabilities`, with dynamic batch size and width."""
     rng = torch.Generator().manual_seed(0)
     examples = []
-    for lines, frames in LINES_AND_FRAMES:
-        image = torch.randn(lines, 1, module.height, frames * FRAME_WIDTH, generator=rng)
+    for line_count, frame_count in LINES_AND_FRAMES:
+        image = torch.randn(line_count, 1, module.height, frame_count * FRAME_WIDTH, generator=rng)
         examples.append(Example({"image": image}, {"log_probabilities": module.read(image.clone())}))
     return Graph(
         LineToFrames(module).eval(),

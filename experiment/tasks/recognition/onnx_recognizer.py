@@ -18,6 +18,7 @@ class OnnxRecognizer(Recognizer):
     """
 
     def __init__(self, export: ExportedFile) -> None:
+        """Open a text recogniser's ONNX file. Raise InputError if its metadata does not match its graph."""
         settings = export.json_entry(RECOGNIZER_ENTRY) or {}
         if settings.get("format", RECOGNIZER_FORMAT) != RECOGNIZER_FORMAT:
             raise export.newer_error()

@@ -8,7 +8,7 @@ import numpy as np
 
 from concern.errors import InputError
 from concern.files import display_path
-from concern.imaging.lines import WIDEST_LINE
+from concern.imaging.lines import MAX_LINE_WIDTH
 from experiment.inference.exported import ExportedFile
 from experiment.inference.onnx_session import OnnxSession, is_static, thread_count
 from experiment.tasks.recognition.recognizer import Recognizer
@@ -37,15 +37,17 @@ class PaddleRecognizer(Recognizer):
     """
 
     def __init__(self, export: ExportedFile, dictionary: Path | None) -> None:
+        """Open a PaddleOCR recogniser, with its characters from the `dictionary` file or its own metadata."""
         self.session = export.session(threads=1)
         height, width = self.session.inputs[0].shape[2:]
         if is_static(width):
             raise InputError(
                 f"{display_path(export.path)} takes lines of one width only; convert it with a free width"
             )
-        frames = self.session.output_for_blank_image(DEFAULT_HEIGHT, MIN_WIDTH)
-        assert frames is not None
-        alphabet = read_alphabet(export, dictionary, frames.shape[2] - 1)  # One class is the CTC blank.
+        test_output = self.session.output_for_blank_image(DEFAULT_HEIGHT, MIN_WIDTH)
+        assert test_output is not None
+        character_count = test_output.shape[2] - 1  # One class is the CTC blank.
+        alphabet = read_alphabet(export, dictionary, character_count)
         super().__init__(alphabet, height if is_static(height) else DEFAULT_HEIGHT, thread_count())
 
     def log_probabilities(self, line: np.ndarray) -> np.ndarray:
@@ -54,7 +56,7 @@ class PaddleRecognizer(Recognizer):
         The line is resized to the model's height, scaled to the range −1 to 1, and zero-padded on the right
         if it is narrow.
         """
-        width = min(math.ceil(self.height * line.shape[1] / line.shape[0]), WIDEST_LINE)
+        width = min(math.ceil(self.height * line.shape[1] / line.shape[0]), MAX_LINE_WIDTH)
         pixels = cv2.dnn.blobFromImage(line, 1 / 127.5, (width, self.height), (127.5,) * 3)
         padding = [(0, 0), (0, 0), (0, 0), (0, max(MIN_WIDTH - width, 0))]
         (probabilities,) = self.session.run_images(np.pad(pixels, padding))

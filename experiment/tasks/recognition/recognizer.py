@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from concern.imaging.lines import WIDEST_LINE
+from concern.imaging.lines import MAX_LINE_WIDTH
 from structure.recognition.decoding import Reading, decode
 
 
@@ -23,6 +23,7 @@ class Recognizer(ABC):
     """
 
     def __init__(self, alphabet: Sequence[str], height: int, threads: int = 1) -> None:
+        """Store a text recogniser's characters, its line height in pixels, and how many lines run at once."""
         self.alphabet = alphabet
         self.height = height
         self.threads = threads
@@ -33,11 +34,12 @@ class Recognizer(ABC):
         The lines are not batched, so that a line's result never depends on the other lines.
         """
         if self.threads == 1 or len(lines) < 2:
-            return [self.read_line(line) for line in lines]
+            return [self.read_line_image(line) for line in lines]
         with ThreadPoolExecutor(self.threads) as pool:
-            return list(pool.map(self.read_line, lines))
+            return list(pool.map(self.read_line_image, lines))
 
-    def read_line(self, line: np.ndarray) -> Reading:
+    def read_line_image(self, line: np.ndarray) -> Reading:
+        """Return the text and the confidence score for an 8-bit BGR image of one text line."""
         return decode(self.log_probabilities(line), self.alphabet)
 
     def width_warning(self, line: np.ndarray) -> str | None:
@@ -45,11 +47,10 @@ class Recognizer(ABC):
 
         The warning has no subject, so that the caller can put the line's name in front.
         """
-        if line.shape[1] * self.height <= WIDEST_LINE * line.shape[0]:
+        if line.shape[1] * self.height <= MAX_LINE_WIDTH * line.shape[0]:
             return None
-        return (
-            f"is over {WIDEST_LINE // self.height} times as long as it is high, so it is squeezed to be read"
-        )
+        max_ratio = MAX_LINE_WIDTH // self.height
+        return f"is over {max_ratio} times as long as it is high, so it is squeezed to be read"
 
     @abstractmethod
     def log_probabilities(self, line: np.ndarray) -> np.ndarray:

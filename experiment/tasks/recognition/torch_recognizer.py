@@ -43,7 +43,7 @@ class TorchRecognizer(Recognizer):
     @torch.no_grad()
     def log_probabilities(self, line: np.ndarray) -> np.ndarray:
         image = torch.from_numpy(prepare_line(line, self.height)).to(self.device)
-        with self.lock:
+        with self.lock:  # A user's model may keep state, so one thread runs it at a time.
             return self.module.read(image[None, None])[0].cpu().numpy()
 
 
@@ -64,22 +64,24 @@ class ProcessingRecognizer(Recognizer):
 
     def log_probabilities(self, line: np.ndarray) -> np.ndarray:
         sample = {"image": line.copy(), "text": "", "filename": ""}  # A user's process may draw on the image.
-        with self.lock:
+        with self.lock:  # A user's transform may keep state, so one thread runs it at a time.
             image = run_processes(self.processes, sample, np.random.default_rng(0))["image"]
         if not (isinstance(image, np.ndarray) and image.dtype == np.uint8):
             raise InputError("a line's processes must leave 8-bit pixels; remove NormalizeImage")
         return self.recognizer.log_probabilities(image)
 
-    def read_line(self, line: np.ndarray) -> Reading:
-        """Return a line's text and score, decoded by the experiment's representer as a batch of one."""
-        frames = torch.from_numpy(self.log_probabilities(line))
+    def read_line_image(self, line: np.ndarray) -> Reading:
+        """Return the text and score for an image of a text line, decoded by the experiment's representer."""
+        log_probabilities = torch.from_numpy(self.log_probabilities(line))
         prediction = {
-            "log_probabilities": frames[None],
-            "frames": torch.tensor([len(frames)]),
+            "log_probabilities": log_probabilities[None],
+            "frames": torch.tensor([len(log_probabilities)]),  # the line's number of CTC time steps
             "alphabet": self.alphabet,
         }
-        with self.lock:
-            return Reading(*self.representer.represent({"text": [""], "filename": [""]}, prediction)[0])
+        # A representer expects a labelled batch, as in validation, so it gets one with a blank label.
+        dummy_batch = {"text": [""], "filename": [""]}
+        with self.lock:  # A user's representer may keep state, so one thread runs it at a time.
+            return Reading(*self.representer.represent(dummy_batch, prediction)[0])
 
 
 def open_torch_recognizer(source: ModelSource, device_name: str) -> Recognizer:

@@ -71,7 +71,8 @@ def readers_of(path: str, value: Any) -> Iterator[ValueReader]:
 def dict_reader(path: str, items: dict[Any, Any]) -> ValueReader:
     """Return a reader for a dict's values.
 
-    If the dict is one of nn.Module's own, paths are shortened: `model.head`, not `model._modules['head']`.
+    If the dict is one of nn.Module's own, the names in messages are shortened: `model.head`, not
+    `model._modules['head']`.
     """
     labels = [key if isinstance(key, SCALAR_TYPES) else index for index, key in enumerate(dict.keys(items))]
     read = partial(dict.values, items)

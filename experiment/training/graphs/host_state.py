@@ -77,6 +77,10 @@ class HostSnapshot:
     """
 
     def __init__(self, roots: dict[str, Any], device: torch.device, ignored: Any = None) -> None:
+        """Record all Python values reachable from `roots`, to detect later that a CUDA graph is stale.
+
+        The values of tensors on `device` are not recorded, and the object `ignored` is not traversed.
+        """
         self.device = device
         self.root_ids = set(map(id, roots.values()))
         self.readers: list[ValueReader] = []
@@ -108,7 +112,7 @@ class HostSnapshot:
         return id(value) in self.root_ids or not is_exempt(value)
 
     def children_of(self, path: str, value: Any) -> Iterator[PathAndValue]:
-        """Yield the path and value of everything directly inside an object, and then the object's class."""
+        """Yield the attribute path and value of all that is directly inside an object, then of its class."""
         if self.should_traverse(value):
             for reader in readers_of(path, value):
                 yield from zip(
@@ -162,7 +166,7 @@ class HostSnapshot:
         return next(itertools.compress(paths, map(operator.ne, tensor_metadata, self.tensor_metadata)))
 
     def path_of_changed_value(self) -> str:
-        """Return the path of the first value that differs from the snapshot, for a message.
+        """Return the attribute path of the first value that differs from the snapshot, for a message.
 
         This is the slow search that `find_change` runs after its fast comparison has found a difference.
         """

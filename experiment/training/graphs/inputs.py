@@ -30,6 +30,11 @@ class StepInputs:
     """
 
     def __init__(self, batches: list[Any], read_paths: set[KeyPath]) -> None:
+        """Split a step's batches into their tensors and a cache key for CUDA graphs.
+
+        `read_paths` are the key paths, within a batch, of the non-tensor values that the model is known to
+        read.
+        """
         self.batches = batches
         self.read_paths = read_paths
         # Each tensor is listed once, with the number and then the path of the first leaf that holds it.

@@ -29,6 +29,10 @@ class Replayer(Generic[T]):
     def __init__(
         self, capturer: Capturer, pool: MemoryPool, roots: dict[str, Any], on_giving_up: Callable[[str], None]
     ) -> None:
+        """Prepare to capture a function as a CUDA graph, which is dropped if anything in `roots` changes.
+
+        `on_giving_up` is called with the reason if the function has failed too often, and stays eager.
+        """
         self.capturer = capturer
         self.pool = pool
         self.roots = roots

@@ -30,6 +30,7 @@ class GraphedStep:
     """
 
     def __init__(self, step: DeviceStep, model: nn.Module, capturer: Capturer) -> None:
+        """Wrap an eager training `step`, to capture and replay it as CUDA graphs."""
         require_countable_hooks()
         self.context = GraphContext(step, model, capturer)
         self.scaler = step.scaler
@@ -105,6 +106,7 @@ class GraphedAverage(WeightAverage):
     """A WeightAverage whose update is replayed from a graph, or runs eagerly if it cannot be captured."""
 
     def __init__(self, model: nn.Module, decay: float, capturer: Capturer) -> None:
+        """Prepare a moving average of the model's weights, whose update is replayed from a CUDA graph."""
         super().__init__(model, decay)
         self.replayer: Replayer[None] = Replayer(
             capturer, MemoryPool(), {"average": self}, lambda reason: None

@@ -92,6 +92,7 @@ class StepGraphs:
     def __init__(
         self, context: GraphContext, pool: MemoryPool, optimizer: Optimizer, compute_loss: ComputeLoss
     ) -> None:
+        """Prepare the CUDA graphs for one optimizer, loss function and set of input shapes."""
         self.context = context
         self.pool = pool
         self.optimizer = optimizer

@@ -7,7 +7,7 @@ UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
 def printable(text: str | None) -> str:
-    """Return a text as one line that XML and HTML allow.
+    """Return `text` as one line that XML and HTML allow.
 
     Tabs and line breaks become spaces, other control characters become U+FFFD, and the ends are stripped.
     """

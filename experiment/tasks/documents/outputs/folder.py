@@ -24,7 +24,7 @@ log = logging.getLogger("labrig")
 
 CROP_NAME = re.compile(r"\d{4,}\.png")
 RESULT_NAME = re.compile(r"(res_.*?)(?:\.txt|\.json|\.png|_crops)")
-LONGEST_STEM = 180  # This many bytes leave room in a file name for the page number.
+MAX_STEM_BYTES = 180  # This many bytes leave room in a file name for the page number.
 
 
 def formats_in(flags: Sequence[str], has_text: bool) -> list[str]:
@@ -67,6 +67,11 @@ class ResultFolder:
         overlays: bool = False,
         crops: bool = False,
     ) -> None:
+        """Prepare to write each page's results into `folder`, in each of `formats`.
+
+        `has_text` says that a recogniser has read the regions. `overlays` also writes each image with its
+        regions drawn, and `crops` each region's pixels.
+        """
         self.folder = folder
         self.formats = formats
         self.has_text = has_text
@@ -164,7 +169,7 @@ class ResultFolder:
 
 def short_stem(path: Path) -> str:
     """Return `res_` plus an input file's stem, as a portable file name that leaves room for a page number."""
-    return safe_name(f"res_{path.stem}").encode()[:LONGEST_STEM].decode(errors="ignore")
+    return safe_name(f"res_{path.stem}").encode()[:MAX_STEM_BYTES].decode(errors="ignore")
 
 
 def label_stem(name: str) -> str:

@@ -36,6 +36,7 @@ class LabelStudioWriter(Writer):
     """
 
     def __init__(self, folder: Path) -> None:
+        """Record which images the folder has already, and choose an unused name for the task file."""
         super().__init__(folder)
         self.images = folder / "images"
         self.earlier_stems = {image.stem for image in self.images.glob("*")}

@@ -21,6 +21,7 @@ class PPOCRLabelWriter(Writer):
     """Adds each page that the folder has no labels for yet, as an image and a line of labels."""
 
     def __init__(self, folder: Path) -> None:
+        """Record which images have labels in the folder already, so that those are not overwritten."""
         super().__init__(folder)
         self.labelled_stems = {stem for name in (CACHE, LABELS) for stem in stems_in(folder / name)}
 
@@ -43,7 +44,7 @@ def label_json(region: Region) -> str:
 
 
 def as_json_string(text: str) -> str:
-    """Return a text as a JSON string in which the first letter of each `true`, `false` and `null` is escaped.
+    """Return `text` as a JSON string in which the first letter of each `true`, `false` and `null` is escaped.
 
     PPOCRLabel replaces those words with `True`, `False` and `None`, even inside a string.
     """
