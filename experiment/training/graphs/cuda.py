@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from concern.errors import InputError
+from concern.memory import collector_paused
 from experiment.training.graphs.source_lines import describe_capture_error
 
 log = logging.getLogger("labrig")
