@@ -50,7 +50,10 @@ class Builder:
         for key in ("loss_over", "ignore_index"):
             if arguments.get(key) is not None and (loss or not call):
                 problem = f"`{key}` describes the loss that a model gives with `call: keywords`"
-                yield Objection(key, problem, "remove it; a `loss_count` method can count for any loss")
+                fix = (
+                    "remove it; to say what another loss averages over, give the model a `loss_count` method"
+                )
+                yield Objection(key, problem, fix)
         if not (loss or call):
             yield from objections_to_model_without_loss(arguments["model"].component)
             if arguments.get("label_shift") is not None:

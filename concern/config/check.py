@@ -186,7 +186,8 @@ class Checker:
         """Convert a scalar to one of `accepted_types`, and return the value.
 
         If that fails and a component is accepted, the scalar is treated as a class name, as in
-        `optimizer: Adam`.
+        `optimizer: Adam`, and `args_entries` holds its arguments from a key such as `optimizer_args`. A
+        value like `1,2` that fits no type gets a hint that only `labrig sweep` takes several values.
         """
         if ANYTHING in accepted_types:
             return node.natural_value

@@ -173,7 +173,10 @@ class DatasetFeed(Feed):
             self.epochs.set(epoch)
 
     def paused(self) -> AbstractContextManager[None]:
-        """Return a context manager to enter while other code, such as a validation, uses the dataset."""
+        """Return a context manager to enter while other code, such as a validation, uses the dataset.
+
+        A feed whose workers copied a stream overrides this, to ignore what that code changes in the stream.
+        """
         return nullcontext()
 
     def is_safe_to_interrupt(self) -> bool:

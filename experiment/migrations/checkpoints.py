@@ -68,8 +68,9 @@ def upgrade_layout_1(checkpoint: dict[str, Any]) -> None:
 def record_added_groups(optimizer_state: dict[str, Any], requires_grad: dict[str, bool]) -> None:
     """Upgrade a layout 1 optimizer state: list under `added` the parameter groups that a hook added.
 
-    They are the groups beyond those under `configured`. The hook had unfrozen their parameters, which layout
-    1 did not record, so each parameter's name is also set to True in the dict `requires_grad`.
+    `configured` has each group's options before any schedule, and in layout 1 lacks the added groups. The
+    user's hook had unfrozen their parameters, which layout 1 did not record, so each parameter's name is also
+    set to True in the dict `requires_grad`.
     """
     built_count = len(optimizer_state["configured"])
     added_options = [

@@ -232,6 +232,7 @@ class ShardedCalls:
         if not self.order_check.checked_passes_left:
             return
         for parameter in parameters:
+            # This cuts the gathered weight in the way that the stored shard was cut.
             current_shard = local_shard(place_like(parameter.shard, parameter.gathered))
             if not is_identical(current_shard, local_shard(parameter.shard).to(current_shard)):
                 raise InputError(

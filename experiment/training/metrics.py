@@ -57,13 +57,17 @@ class StepMetrics:
         self.streaks: dict[str, int] = {}  # This counts each optimizer's skipped updates in a row.
 
     def add(self, update: Update) -> None:
-        """Record an update: read its values at once on the CPU, or else queue it to avoid a GPU sync."""
+        """Record an optimizer update's loss and metrics.
+
+        When training on a CPU, they are read immediately. On a GPU the update is queued, to avoid a sync.
+        """
         if self.reads_at_once:
             self.read(update)
             return
         # The model may go on writing to a tensor that it gave as a metric.
         output = update.output._replace(values=map_tensors(update.output.values, Tensor.clone))
         self.unread.append(update._replace(output=output))
+        # `skipped` is a bool only if the host has synced already, so reporting the skip now costs nothing.
         if len(self.unread) >= MAX_QUEUED_UPDATES or output.skipped is True:
             self.read_queue()
 
