@@ -8,7 +8,7 @@ from typing import Any
 
 from concern.config.registry import Builtin, Registry, catalogue
 from experiment.run.folder import is_run, is_sharded_checkpoint
-from experiment.task_table import BUILT_IN_TASKS
+from experiment.task_table import BUILT_IN_TASKS, load_task_class, task_names
 
 RECIPES = Path(__file__).resolve().parent.parent / "experiments"
 EXPERIMENT_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
@@ -39,8 +39,8 @@ def is_built_in(component: Any) -> bool:
 
 
 def new_registry() -> Registry:
-    """Return a registry that knows the built-in components and the recipes, and none of the user's code."""
-    return Registry(dict(built_in_components()), shipped_recipes())
+    """Return a registry that knows the built-in components, the recipes and the tasks, but no user's file."""
+    return Registry(dict(built_in_components()), shipped_recipes(), task_names, load_task_class)
 
 
 def locate(file: str | Path) -> Path:

@@ -1,6 +1,7 @@
 """The tasks by name: the built-in ones from a table, and others from installed packages' entry points."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
 from concern.errors import InputError, suggest
@@ -9,7 +10,6 @@ from experiment.task import Task
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
-ENTRY_POINT_GROUP = "labrig.tasks"
 # Each task's module and class. A detector predicts through the document reader, so its class is there.
 BUILT_IN_TASKS = {
     "detection": ("experiment.tasks.documents.task", "TextDetection"),
@@ -37,16 +37,41 @@ def installed_tasks() -> dict[str, "EntryPoint"]:
 
     An entry point with the name of a built-in task is ignored.
     """
-    from importlib.metadata import entry_points  # Importing it would slow down every `--help`.
+    # `labrig --help` imports this file, and must not import the package `concern.config`.
+    from concern.config.entry_points import TASKS_GROUP, installed_entry_points
 
-    points = entry_points(group=ENTRY_POINT_GROUP)
-    return {point.name: point for point in points if point.name not in BUILT_IN_TASKS}
+    points = installed_entry_points(TASKS_GROUP)
+    return {name: point for name, point in points.items() if name not in BUILT_IN_TASKS}
+
+
+def installed_task_classes() -> dict[str, type[Task]]:
+    """Import and return the installed tasks' classes by name. A faulty task is left out, with a warning."""
+    classes = {}
+    for name in installed_tasks():
+        try:
+            classes[name] = load_task_class(name)
+        except InputError as error:  # One broken package must not hide the other packages' tasks.
+            print(f"warning: {error}", file=sys.stderr)
+    return classes
+
+
+def task_names() -> list[str]:
+    """Return the names of the built-in and the installed tasks, without importing any."""
+    return [*BUILT_IN_TASKS, *installed_tasks()]
+
+
+def installed_name_of(task_class: type) -> str | None:
+    """Return the name of the entry point that offers this task's class, or None. Nothing is imported."""
+    for name, point in installed_tasks().items():
+        if getattr(sys.modules.get(point.module), point.attr or "", None) is task_class:
+            return name
+    return None
 
 
 def check_task_name(name: str) -> str:
     """Return the name if a built-in or an installed task has it, and otherwise raise ValueError."""
     if name not in BUILT_IN_TASKS and name not in installed_tasks():
-        advice = suggest(name, [*BUILT_IN_TASKS, *installed_tasks()])
+        advice = suggest(name, task_names())
         raise ValueError(f"there is no task `{name}` and no such class in `package`; {advice}")
     return name
 

@@ -446,7 +446,12 @@ class Checker:
                 problem = f"expected the name of a class, found {describe(name)}"
                 self.report.add(name.origin, path, problem, "write an argument called `class` as `class_`")
             return None
-        component = self.registry.find(name, home_module(component_types))
+        # Where no task fits, a word such as `detection` is more likely a definition that lacks its `^`.
+        may_be_task = any(
+            expected.wanted is object or expected.topic == "task" for expected in component_types
+        )
+        find = self.registry.find if may_be_task else self.registry.find_by_class_name
+        component = find(name, home_module(component_types))
         if component is None and not self.registry.is_incomplete:
             self.report.add_missing(
                 name.origin,

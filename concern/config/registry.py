@@ -3,16 +3,16 @@
 import importlib
 import inspect
 import pkgutil
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from concern.config.compose import is_file, sibling_files
+from concern.config.entry_points import COMPONENTS_GROUP, installed_entry_points
 from concern.config.mistakes import Report
 from concern.config.modules import import_file, module_file
 from concern.config.nodes import Origin, PythonObject, Scalar
@@ -21,7 +21,6 @@ from concern.errors import suggest
 from concern.extras import missing_library
 from concern.files import display_path
 
-ENTRY_POINTS = "labrig.components"
 # Files from DB (the DBNet authors' project) list these modules of DB. labrig's built-ins replace them.
 DB_PACKAGES = {"experiment", "data", "data.processes", "structure.model", "decoders.seg_detector_loss"}
 # For some arguments, a class from one of these modules may be named without its module. See `Role.home`.
@@ -86,15 +85,25 @@ class Registry:
     """The components that an experiment can name.
 
     A name is looked up in the user's packages, the latest first, then in entry points, then among the
-    built-ins.
+    built-ins. Failing those, it may be the name of a task, such as `classification`.
 
     Args:
         recipes: The shipped experiment files, which a file may import by name.
+        task_names: Returns the names of the built-in and the installed tasks.
+        load_task: Imports and returns the class of the task with one of those names.
     """
 
-    def __init__(self, builtins: dict[str, Builtin], recipes: dict[str, Path]) -> None:
+    def __init__(
+        self,
+        builtins: dict[str, Builtin],
+        recipes: dict[str, Path],
+        task_names: Callable[[], list[str]],
+        load_task: Callable[[str], Component],
+    ) -> None:
         self.recipes = recipes
         self.builtins = builtins
+        self.task_names = task_names
+        self.load_task = load_task
         self.packages: dict[str, ModuleType] = {}  # The keys are absolute paths or installed modules' names.
         self.files: list[Path] = []  # These are the user's Python files that have been imported.
         self.is_incomplete = False  # If a package is missing, an unknown class may be in it.
@@ -148,17 +157,24 @@ class Registry:
     @cached_property
     def entry_points(self) -> dict[str, Any]:
         """The entry points of installed packages in the group `labrig.components`, by name."""
-        # Installing a package changes the modification time of site-packages, which invalidates the cache.
-        sites = [Path(folder) for folder in sys.path if str(folder).endswith("-packages")]
-        change_times = tuple(site.stat().st_mtime_ns for site in sites if site.exists())
-        return installed_components(tuple(sys.path), change_times)
+        return installed_entry_points(COMPONENTS_GROUP)
 
     def find(self, name: Scalar, home: str | None = None) -> Component | None:
         """Return the class or function that `name` refers to, or None if there is none.
 
+        A task's name, such as `classification`, refers to the task's class, unless a class or a function has
+        that name itself.
+
         Args:
             home: A module, such as `torch.optim`, whose classes may be named without the module prefix.
         """
+        component = self.find_by_class_name(name, home)
+        if component is None and name.text in self.task_names():
+            return self.load_task(name.text)
+        return component
+
+    def find_by_class_name(self, name: Scalar, home: str | None = None) -> Component | None:
+        """Return the class or function called `name`, or None. Unlike `find`, this ignores tasks' names."""
         if self.builtins_only and name.text not in self.builtins:
             return None
         if isinstance(name, PythonObject):
@@ -211,7 +227,7 @@ class Registry:
             if module is not None and (hasattr(module, attribute) or not inspect.isclass(namesake)):
                 return module, attribute
         class_name = Scalar(name.origin, owner_text)
-        owner = self.find(class_name)
+        owner = self.find_by_class_name(class_name)
         if not inspect.isclass(owner):
             return self.module_of(name)
         name.checked_value = f"{class_name.checked_value}.{attribute}" if class_name.checked_value else None
@@ -293,7 +309,8 @@ class Registry:
         """
         builtins = [name for name, builtin in self.builtins.items() if role in (None, builtin.role)]
         home_classes = classes_of(importlib.import_module(home)) if home else []
-        return [*self.user_components(), *self.entry_points, *builtins, *home_classes]
+        task_names = self.task_names() if role == "task" else []
+        return [*self.user_components(), *self.entry_points, *builtins, *home_classes, *task_names]
 
     def sibling_names(self, name: Scalar) -> list[str]:
         """Return the dotted names of the public members of the module or class that should contain `name`.
@@ -343,15 +360,3 @@ def classes_of(module: ModuleType) -> list[str]:
     return [
         name for name, member in vars(module).items() if inspect.isclass(member) and not name.startswith("_")
     ]
-
-
-@lru_cache(1)
-def installed_components(*cache_key: object) -> dict[str, Any]:
-    """Return the entry points in the group `labrig.components`, cached until `cache_key` changes.
-
-    Reading every package's entry points takes half the time of a config check, and a sweep checks the config
-    of each of its runs.
-    """
-    from importlib.metadata import entry_points
-
-    return {point.name: point for point in entry_points(group=ENTRY_POINTS)}

@@ -11,7 +11,7 @@ from experiment.inference.opening import ModelSource
 from experiment.inference.standalone import StandaloneTask
 from experiment.inference.stored_config import NeedsExperiment, StoredConfig
 from experiment.task import Task
-from experiment.task_table import BUILT_IN_TASKS, built_in_task_classes, load_task_class
+from experiment.task_table import BUILT_IN_TASKS, built_in_task_classes, installed_name_of, load_task_class
 
 
 class ChosenTask(NamedTuple):
@@ -40,7 +40,7 @@ def choose_task(source: ModelSource) -> ChosenTask | None:
     task = config.construction.build(declaration) if isinstance(declaration, Call) else declaration()
     if not isinstance(task, Task):
         raise InputError(f"`task` must be a labrig.Task, not a {type(task).__name__}")
-    return ChosenTask(name_of_class(type(task)), task)
+    return ChosenTask(installed_name_of(type(task)) or name_of_class(type(task)), task)
 
 
 def name_of_class(task_class: type) -> str:

@@ -27,6 +27,7 @@ from concern.files import display_path
 from concern.roles import Collator, Dataset, ModelBuilder, Process, Representer
 from experiment.catalogue import built_in_components, is_built_in, new_registry
 from experiment.task import Task
+from experiment.task_table import BUILT_IN_TASKS
 
 log = logging.getLogger("labrig")
 
@@ -90,6 +91,7 @@ def check_stored_settings(
     """
     registry = new_registry()
     registry.builtins = {name: place for name, place in registry.builtins.items() if name not in users_names}
+    registry.task_names = lambda: [name for name in BUILT_IN_TASKS if name not in users_names]
     registry.builtins_only = True
     try:
         return load_document([settings], root, registry, overrides, shorthands).plan.arguments

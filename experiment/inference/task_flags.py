@@ -1,24 +1,18 @@
 """The flags that tasks add to `labrig predict` and `labrig export`."""
 
 import argparse
-import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Sequence
 
 from concern.errors import InputError
 from experiment.task import Option, Task
-from experiment.task_table import built_in_task_classes, installed_tasks, load_task_class
+from experiment.task_table import built_in_task_classes, installed_task_classes
 
 
 def task_classes(with_installed: bool) -> list[type[Task]]:
     """Return the built-in task classes, plus the importable ones of other packages if `with_installed`."""
-    classes = list(built_in_task_classes().values())
-    for name in installed_tasks() if with_installed else ():
-        try:
-            classes.append(load_task_class(name))
-        except InputError as error:  # One broken package must not hide the flags of the others.
-            print(f"warning: {error}", file=sys.stderr)
-    return classes
+    installed_classes = installed_task_classes() if with_installed else {}
+    return [*built_in_task_classes().values(), *installed_classes.values()]
 
 
 def add_task_options(parser: ArgumentParser, command: str, with_installed: bool) -> None:

@@ -1,5 +1,6 @@
 """`labrig list`: show the components that an experiment can name, and their arguments."""
 
+import inspect
 import textwrap
 from argparse import Namespace
 from collections import defaultdict
@@ -10,6 +11,8 @@ from concern.config.registry import Component, Registry
 from concern.config.signature import argument_docs, signature_of, summary_of
 from concern.config.value_types import describe_types
 from concern.errors import InputError, suggest
+from experiment.task import Task
+from experiment.task_table import installed_task_classes
 from labrig.commands.shared import registry_for
 
 WIDTH = 110
@@ -21,15 +24,17 @@ def run(arguments: Namespace) -> int:
     The command's `topic` is a role or a class.
     """
     registry, topic = registry_for(arguments.config), arguments.topic
+    role = (topic or "").lower().replace("-", "_").replace(" ", "_")
     components = registry.all_components()
+    if topic is None or role == "task":  # Importing other packages' tasks may be slow.
+        components |= {name: cls for name, cls in installed_task_classes().items() if name not in components}
     by_role: dict[str, dict[str, Component]] = defaultdict(dict)
     for name, component in components.items():
-        by_role[displayed_role(component, registry) or "other"][name] = component
+        by_role[listed_role(component, registry) or "other"][name] = component
     if topic is None:
         print("\n\n".join(f"{role}\n{summary_lines(by_role[role])}" for role in sorted(by_role)))
         print("\n`labrig list ROLE` or `labrig list CLASS` shows the arguments.")
         return 0
-    role = topic.lower().replace("-", "_").replace(" ", "_")
     if topic not in components and role in by_role:
         print("\n\n".join(describe(name, component, registry) for name, component in by_role[role].items()))
     elif named_component := find_component(topic, registry):
@@ -39,6 +44,13 @@ def run(arguments: Namespace) -> int:
             f"there is no role or class `{topic}`; {suggest(topic, [*sorted(by_role), *components])}"
         )
     return 0
+
+
+def listed_role(component: Component, registry: Registry) -> str | None:
+    """Return the role, such as "dataset" or "task", that a component is listed under, or None."""
+    if inspect.isclass(component) and issubclass(component, Task):
+        return "task"
+    return displayed_role(component, registry)
 
 
 def find_component(topic: str, registry: Registry) -> Component | None:
@@ -55,7 +67,7 @@ def summary_lines(components: dict[str, Component]) -> str:
 
 def describe(name: str, component: Component, registry: Registry) -> str:
     """Return a component's role and docstring, and the type, default and meaning of each of its arguments."""
-    role = displayed_role(component, registry)
+    role = listed_role(component, registry)
     signature = signature_of(component)
     docs = argument_docs(component)
     heading = f"{name} ({role})" if role else name

@@ -283,6 +283,12 @@ def test_a_detector_refuses_to_drop_what_a_subclass_does(stored):
         detector("define: [{name: unseen_data, class: InvertingWords, size: 1, processes: [NormalizeImage]}]")
 
 
+def test_a_checkpoint_alone_knows_a_built_in_task_that_has_its_name_under_class(stored):
+    config = ExperimentConfig(changed("reader", "task: {class: recognition}")[0]).yaml()
+    torch.save(checkpoint("reader.checkpoint") | {"config": config}, "new.checkpoint")
+    assert predict("new.checkpoint", "line.png")[0]["text"] == ANSWERS["reader.onnx line.png"][0]["text"]
+
+
 def test_the_users_namesake_of_a_built_in_process_is_run_and_never_replaced_by_it(stored):
     expected = detector("")("page.png")
     write(

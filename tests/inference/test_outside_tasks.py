@@ -146,7 +146,32 @@ def test_the_check_knows_the_tasks(project):
     assert labrig.load("points.yaml", ["task=language"]).config["task"] == "language"
 
 
-@pytest.mark.parametrize("task", ["marking", "marker.Marking", "marker:Marking", {"class": "marker.Marking"}])
+def test_a_tasks_name_is_no_class_where_a_task_does_not_fit(project):
+    write("named.yaml", "import: [points.yaml]\ndefine: [{name: language, class: torch.nn.ReLU}]")
+    assert "write `^language`" in only_mistake("named.yaml", "structure.builder.model=language")
+
+
+def test_a_tasks_name_takes_arguments_under_class_and_is_listed(project, tmp_path, monkeypatch, capsys):
+    site = install(tmp_path / "site", "named_sides", TASK, "sides = named_sides:Sides\nodd = gone:Odd")
+    monkeypatch.syspath_prepend(site)
+    train(*SHORT, "train.scheduler.optimizer=Adam")
+    assert "named_sides" not in sys.modules
+    for words in (["task={class: sides, names: [west, east]}"], ["task=sides", "task.names=[west, east]"]):
+        labrig_("export", RUN, *words, "-o", "model.safetensors")
+        assert {"task": "sides", "sides": ["west", "east"]}.items() <= facts_of("model.safetensors").items()
+    assert "did you mean `sides`?" in only_mistake("points.yaml", "task={class: sidse}")
+    assert "did you mean `names`?" in only_mistake("points.yaml", "task={class: sides, nmes: [a, b]}")
+    capsys.readouterr()
+    labrig_("list", "task")
+    printed = capsys.readouterr()
+    assert re.search(r"TextGeneration \(task\).*\nsides \(task\).* names: ", printed.out, re.DOTALL)
+    assert "cannot import the installed task `odd`" in printed.err
+
+
+@pytest.mark.parametrize(
+    "task",
+    ["marking", "marker.Marking", "marker:Marking", {"class": "marker.Marking"}, {"class": "marking"}],
+)
 def test_a_file_of_weights_cannot_have_its_task_imported(project, tmp_path, monkeypatch, task):
     code = "open('imported', 'w')\nfrom labrig import Task as Marking"
     monkeypatch.syspath_prepend(install(tmp_path / "site", "marker", code, "marking = marker:Marking"))
