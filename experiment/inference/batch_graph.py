@@ -166,6 +166,9 @@ def graph_from_batches(
         declared_axes: Further axes to make dynamic. An extra example is shortened along them, so that their
             sizes differ too.
     """
+    if isinstance(model, Supervised):
+        # An input without a target gets the key path that it has in a pair, so the file fits both forms.
+        batches = [([batch] if isinstance(batch, Tensor) else batch, size) for batch, size in batches]
     seed_globals("export")
     runs = [DryRun(model, batch, size) for batch, size in batches]
     first_run = runs[0]

@@ -54,6 +54,8 @@ class OnnxModel:
     def inputs_in(self, batch: Any) -> dict[str, Tensor]:
         """Return the batch's tensors that the graph reads, by the names of its inputs."""
         tensors = tensors_by_path(batch)
+        if isinstance(batch, Tensor):  # This is the input of an `(input, target)` pair, without a target.
+            tensors[(0,)] = batch
         inputs = {}
         for name, path in self.facts["batch_keys"].items():
             if tuple(path) not in tensors:

@@ -70,6 +70,26 @@ def test_data_without_targets_gives_the_models_own_outputs(project):
     torch.testing.assert_close(found, result.module(torch.arange(10.0).view(5, 2)))
 
 
+def test_an_onnx_file_takes_an_input_with_or_without_its_target_whichever_it_was_exported_from(project):
+    labrig_("new", "first")
+    add_parts("""
+        class Bare(torch.utils.data.TensorDataset):
+            def __init__(self):
+                super().__init__(torch.arange(10.0).view(5, 2))
+
+            def __getitem__(self, index):
+                return self.tensors[0][index]
+    """)
+    run = train("train.epochs=1", "spirals.size=32", file="first/experiment.yaml").folder
+    bare = "evaluation.data_loaders.bare={dataset: 'parts.py:Bare', batch_size: 2}"
+    for exported_from, loader in (("dev", "bare"), ("bare", "dev")):
+        labrig_("export", run, bare, "--data", exported_from, "-o", "model.onnx")
+        labrig_("predict", run, bare, "--data", loader)
+        expected = np.array([record["output"] for record in records()])
+        labrig_("predict", run, bare, "--data", loader, "--resume", "model.onnx")
+        assert np.array([record["output"] for record in records()]) == pytest.approx(expected, abs=1e-4)
+
+
 def predict_with(expression, *flags):
     add_parts(f"""
         class Own:
