@@ -146,6 +146,9 @@ def test_a_users_model_reads_its_own_inputs_and_writes_its_own_records(project, 
     """)
     model = train(*SHORT, "structure.builder.model={class: Reading, width: 4}").model
     capsys.readouterr()
+    with pytest.raises(labrig.InputError, match=r"1 of 2 inputs .*\n  what: ValueError: .* \(parts.py:\d+\)"):
+        labrig_("predict", RUN, "what", "1,2")
+    assert json.loads(capsys.readouterr().out)["input"] == "1,2"
     labrig_("predict", RUN, "1,2")
     expected = model({"x": torch.tensor([[1.0, 2]])}, training=False)[0, 0].item()
     assert json.loads(capsys.readouterr().out) == {"input": "1,2", "first": expected}

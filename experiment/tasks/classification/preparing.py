@@ -4,12 +4,13 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 
 from concern.config.plan import Call
 from concern.errors import InputError
+from concern.files import display_path
 from concern.imaging.pixels import describe_style
 from concern.roles import Process, Sample
 from concern.seeding import generator
@@ -112,24 +113,33 @@ def find_preparation(
     return Preparation(processes, size=(pixels.shape[2], pixels.shape[1]))
 
 
-def find_class_names(trained: LoadedModel, declared_names: Sequence[str] | None) -> tuple[str, ...]:
+class ClassNames(NamedTuple):
+    """A classifier's class names, which may be empty, and their `source` in words for an error message."""
+
+    names: tuple[str, ...]
+    source: str
+
+
+def find_class_names(trained: LoadedModel, declared_names: Sequence[str] | None) -> ClassNames:
     """Return the class names: the task's `declared_names`, or else an ONNX file's, or else the dataset's.
 
-    If none of those has any, warn and return an empty tuple.
+    If none of those has any, warn and return no names.
     """
+    if declared_names:
+        return ClassNames(tuple(declared_names), "`task.classes`")
     onnx = trained.source.onnx
-    if names := declared_names or (onnx.facts.get("classes") if onnx else None):
-        return tuple(names)
+    if onnx and (names := onnx.facts.get("classes")):
+        return ClassNames(tuple(names), f"the metadata of {display_path(onnx.path)}")
     try:
         names = dataset_class_names(trained)
     except (InputError, OSError) as error:
         log.warning(f"classes go by their numbers, since the dataset cannot be read: {error}")
-        return ()
+        return ClassNames((), "the dataset")
     if not names:
         log.warning(
-            "classes go by their numbers; name them with `task: {class: ImageClassification, classes: […]}`"
+            "classes go by their numbers; name them with `task: {class: classification, classes: […]}`"
         )
-    return tuple(map(str, names))
+    return ClassNames(tuple(map(str, names)), "the dataset")
 
 
 def dataset_class_names(trained: LoadedModel) -> Sequence[Any]:
@@ -161,6 +171,6 @@ def export_facts(
             "what validation's `processes` do"
         )
     facts: dict[str, Any] = {"preparation": description}
-    if names := find_class_names(trained, declared_names):
+    if names := find_class_names(trained, declared_names).names:
         facts["classes"] = names
     return facts
