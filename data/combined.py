@@ -2,7 +2,7 @@
 
 import bisect
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Annotated, Any
 
@@ -10,7 +10,8 @@ import numpy as np
 from pydantic import Field
 
 from concern.roles import Collator, Dataset
-from data.dataset_interface import collate_of, draws_samples, draws_uint8_samples, lengths_of
+from data.dataset_interface import collate_of, lengths_of
+from data.drawing import draw_function, loader_generator
 
 
 class DatasetView(ABC):
@@ -50,20 +51,23 @@ class DatasetView(ABC):
         return self.gather(lengths_by_dataset)
 
     def __getitem__(self, index: int) -> Any:
+        """Return the sample at `index`, with the loader's generator if a subclass's method is loading it."""
+        if rng := loader_generator.get():
+            return self.draw_sample(index, rng)
         dataset, inner_index = self.locate(index)
         return dataset[inner_index]
 
     def draw_sample(self, index: int, rng: np.random.Generator) -> Any:
         """Return the sample at `index` from its inner dataset, with `rng` if that has `draw_sample`."""
         dataset, inner_index = self.locate(index)
-        return dataset.draw_sample(inner_index, rng) if draws_samples(dataset) else dataset[inner_index]
+        return draw_function(dataset)(inner_index, rng)
 
     def draw_uint8_sample(self, index: int, rng: np.random.Generator) -> Any:
         """Return a sample as `draw_sample` does, but keep its pixels in uint8 if its dataset can."""
+        if type(self).draw_sample is not DatasetView.draw_sample:  # A subclass's override must run.
+            return self.draw_sample(index, rng)
         dataset, inner_index = self.locate(index)
-        if draws_uint8_samples(dataset):
-            return dataset.draw_uint8_sample(inner_index, rng)
-        return self.draw_sample(index, rng)
+        return draw_function(dataset, keeps_uint8=True)(inner_index, rng)
 
 
 def locate_innermost(dataset: Any, index: int) -> tuple[Any, int]:
@@ -74,6 +78,18 @@ def locate_innermost(dataset: Any, index: int) -> tuple[Any, int]:
     while isinstance(dataset, DatasetView):
         dataset, index = dataset.locate(index)
     return dataset, index
+
+
+def innermost_datasets(dataset: Any) -> Iterator[Any]:
+    """Yield the underlying datasets of `dataset`, recursively unwrapping concatenations and splits.
+
+    A plain dataset yields itself, and None yields nothing.
+    """
+    if isinstance(dataset, DatasetView):
+        for inner in dataset.datasets:
+            yield from innermost_datasets(inner)
+    elif dataset is not None:
+        yield dataset
 
 
 class JoinableCollator(ABC):

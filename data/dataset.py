@@ -9,6 +9,7 @@ import numpy as np
 from concern.imaging.uint8_array import with_floats
 from concern.roles import Process, Sample
 from concern.seeding import generator
+from data.drawing import loader_generator
 from data.processes.running import run_processes
 
 
@@ -31,8 +32,12 @@ class ProcessedDataset(ABC):
         """Return the raw sample at `index`, before any data process has transformed it."""
 
     def __getitem__(self, index: int) -> Sample:
-        """Return a processed sample. Its random augmentation is seeded from `index` alone."""
-        return self.draw_sample(range(len(self))[index], generator(index))
+        """Return a processed sample.
+
+        Its random augmentation is seeded from `index` alone, unless a loader calls this method through a
+        subclass's `__getitem__`. The loader's generator is then used.
+        """
+        return self.draw_sample(range(len(self))[index], loader_generator.get() or generator(index))
 
     def draw_sample(self, index: int, rng: np.random.Generator) -> Sample:
         """Load a sample and apply the data processes, which take their random numbers from `rng`."""

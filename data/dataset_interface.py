@@ -39,7 +39,10 @@ class LoadsBatches(Protocol):
 
 class DrawsSamples(Protocol):
     def draw_sample(self, index: int, rng: np.random.Generator) -> Any:
-        """Return a sample, taking any random numbers from `rng`. The loader prefers this to indexing."""
+        """Return a sample, taking any random numbers from `rng`.
+
+        The loader prefers this to indexing, unless a subclass overrides only `__getitem__`.
+        """
 
 
 class DrawsUint8Samples(DrawsSamples, Protocol):

@@ -134,6 +134,13 @@ def test_eval_builds_no_training_data(project):
     assert json.loads(Path("results/scores.json").read_text())["checkpoint"] == str(trained.checkpoint)
 
 
+def test_the_check_of_data_counts_one_sample_in_the_singular(project):
+    report = command(
+        "check", "points.yaml", "--data", "points.size=1", "train.data_loader.batch_size=1"
+    ).stdout
+    assert "  1 sample, all loaded" in report
+
+
 def test_help_does_not_import_torch():
     imported = command("-X", "importtime", "-m", "labrig", "train", "--help", program=[sys.executable]).stderr
     assert "labrig.flags" in imported

@@ -2,21 +2,21 @@
 
 import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 
 from concern.config.modules import import_file, loaded_files
 from concern.errors import InputError
 from concern.roles import Collator
 from concern.seeding import generator, seed_globals
-from data.dataset_interface import draws_samples, draws_uint8_samples
+from data.dataset_interface import draws_samples
+from data.drawing import draw_function
 from data.loading.contents import outermost_with_method
 from data.loading.sampler import BatchRequest
 
@@ -145,14 +145,12 @@ class Fetcher:
             reraise_with_note(f"collating samples {', '.join(map(str, indices))} of {name}", error)
 
     def draw_into(self, samples: list[Any], indices: list[int], epoch: int, start: int) -> None:
-        """Load `indices` with the dataset's `draw_sample`, giving each sample its own seeded generator.
+        """Load `indices` from a dataset that has `draw_sample`, giving each sample its own seeded generator.
 
         The results are appended to `samples`, so that after an error the caller can see which sample failed.
         `start` is the offset of the first sample within the epoch.
         """
-        draw: Callable[[int, np.random.Generator], Any] = self.dataset.draw_sample
-        if getattr(self.collate, "accepts_uint8", False) and draws_uint8_samples(self.dataset):
-            draw = self.dataset.draw_uint8_sample
+        draw = draw_function(self.dataset, keeps_uint8=getattr(self.collate, "accepts_uint8", False))
         for position, index in enumerate(indices, start):
             # A repeated sample should be augmented differently each time, so it is seeded by position.
             key = position if self.with_replacement else index

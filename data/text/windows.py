@@ -12,6 +12,7 @@ from pydantic import PositiveInt
 from concern.config.bounds import Fraction
 from concern.config.markers import Objection
 from concern.errors import InputError
+from data.drawing import loader_generator
 from data.files.encodings import Encoding, python_encoding, read_text
 
 NO_TARGET = -100  # This is the default `ignore_index` of torch's cross_entropy.
@@ -56,7 +57,12 @@ class TextWindows:
         return math.ceil((len(self.tokens) - 1) / self.length)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        """Return window number `index`, which starts where the one before it ended."""
+        """Return window number `index`, which starts where the one before it ended.
+
+        If a loader calls this through a subclass's `__getitem__`, `anywhere` applies as in `draw_sample`.
+        """
+        if self.anywhere and (rng := loader_generator.get()):
+            return self.draw_sample(index, rng)
         return self.window_at(range(len(self))[index] * self.length)
 
     def draw_sample(self, index: int, rng: np.random.Generator) -> dict[str, Any]:

@@ -11,8 +11,9 @@ from concern.errors import InputError
 from concern.files import display_path, make_folder
 from concern.imaging.pictures import PictureFolder
 from concern.seeding import generator
-from data.combined import DatasetView
+from data.combined import DatasetView, innermost_datasets
 from data.dataset_interface import has_contact_sheet, has_survey
+from data.drawing import draw_function
 from data.loading.loader import DataLoader, require_loader
 from data.loading.sampler import Position
 from data.loading.several import SeveralLoaders
@@ -73,15 +74,16 @@ class DataCheck:
             self.failed |= bool(survey.errors)
             yield from [*survey.summary(), *survey.notes, *(f"error: {error}" for error in survey.errors)]
         if isinstance(loader.dataset, DatasetView):
-            yield f"this loader takes {len(loader.dataset)} samples"
+            yield f"this loader takes {count_samples(len(loader.dataset))}"
         with closing(replace(loader, num_workers=0, weights=None).feed(self.config.seed, training)) as feed:
             # A survey has read every sample already, and a stream may never end.
             if feed.samples is None or all(map(has_survey, datasets)):
                 first = next(feed.all_epochs(Position()))
                 if datasets and feed.samples is None:
-                    yield f"it has no length; a first batch of {first.total} samples loaded"
+                    yield f"it has no length; a first batch of {count_samples(first.total)} loaded"
             else:
-                yield f"{sum(len(batch.samples) for batch in feed.first_epoch())} samples, all loaded"
+                count = sum(len(batch.samples) for batch in feed.first_epoch())
+                yield f"{count_samples(count)}, all loaded"
         if training and datasets and has_contact_sheet(datasets[0]):
             sheet = self.write_sheet(loader.dataset, datasets[0].contact_sheet)
             yield f"contact sheet: {display_path(sheet)}"
@@ -91,19 +93,11 @@ class DataCheck:
         rng = generator(self.config.seed, "sheet")
         indices = rng.choice(len(dataset), SHEET_SAMPLES, replace=len(dataset) < SHEET_SAMPLES)
         saved_pictures = PictureFolder(make_folder(self.config.home, "--save-root"))
-        saved_pictures.add(
-            {"contact_sheet": draw([dataset.draw_sample(int(index), rng) for index in indices])}
-        )
+        draw_sample = draw_function(dataset)
+        saved_pictures.add({"contact_sheet": draw([draw_sample(int(index), rng) for index in indices])})
         return saved_pictures.files[0]
 
 
-def innermost_datasets(dataset: Any) -> Iterator[Any]:
-    """Yield the underlying datasets of `dataset`, recursively unwrapping concatenations and splits.
-
-    A plain dataset yields itself, and None yields nothing.
-    """
-    if isinstance(dataset, DatasetView):
-        for inner in dataset.datasets:
-            yield from innermost_datasets(inner)
-    elif dataset is not None:
-        yield dataset
+def count_samples(count: int) -> str:
+    """Return a number of samples in words, such as "1 sample" or "12 samples"."""
+    return "1 sample" if count == 1 else f"{count} samples"
