@@ -1,5 +1,6 @@
 """Splitting the output for a batch into one record (a dict of results) per sample."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
@@ -12,6 +13,8 @@ from concern.errors import InputError
 from concern.nested import KeyPath, named_children
 from experiment.inference.names import name_for_path
 from experiment.inference.trained import LoadedModel
+
+log = logging.getLogger("labrig")
 
 Record = dict[str, Any]
 
@@ -27,8 +30,12 @@ class RecordMaker:
         list_decisions: For each list in the output, by key path, the last answer of `is_list_of_batches`.
     """
 
-    def __init__(self, trained: LoadedModel) -> None:
-        """Look up the user's `records` method, if there is one, which splits a batch's output by sample."""
+    def __init__(self, trained: LoadedModel, class_names: tuple[str, ...] = ()) -> None:
+        """Look up the user's `records` method, if there is one, which splits a batch's output by sample.
+
+        A classifier's `class_names` reach that method as the batch's `classes`.
+        """
+        self.class_names = class_names
         # With a representer, the model's `records` is not used, since it expects the raw prediction.
         self.users_method = getattr(trained.representer or trained.module, "records", None)
         self.list_decisions: dict[KeyPath, bool] = {}
@@ -37,7 +44,7 @@ class RecordMaker:
     def __call__(self, batch: Any, output: Any, count: int) -> list[Record]:
         """Return the records of a batch of `count` samples, with any `filename` and `id` of each sample."""
         if self.users_method:
-            records = list(self.users_method(batch, output))
+            records = list(self.users_method(self.with_class_names(batch, output), output))
             if len(records) != count or not all(isinstance(record, Mapping) for record in records):
                 raise InputError(f"`records` must give a dict for each of the batch's {count} samples")
         else:
@@ -48,6 +55,24 @@ class RecordMaker:
             if length_of(values) == count:
                 records = [{key: value, **record} for value, record in zip(values, records, strict=True)]
         return [to_plain(record) for record in records]
+
+    def with_class_names(self, batch: Any, output: Any) -> Any:
+        """Return a dict batch with `class_names` as its `classes`, if `output` has a logit for each name.
+
+        Any other batch is returned unchanged. A wrong number of names gets one warning.
+        """
+        has_logits = isinstance(output, Tensor) and output.ndim == 2
+        if not (self.class_names and has_logits and isinstance(batch, dict)):
+            return batch
+        if len(self.class_names) != output.shape[1]:
+            log.warning(
+                f"the class names are not used, since the model has {output.shape[1]} classes and `classes` "
+                f"names {len(self.class_names)}; list one name for each with "
+                "`task: {class: classification, classes: […]}`"
+            )
+            self.class_names = ()
+            return batch
+        return batch | {"classes": self.class_names}
 
     def split(self, value: Any, count: int, path: KeyPath) -> list[Any]:
         """Split a value of the model's output along the batch dimension, into `count` per-sample values.

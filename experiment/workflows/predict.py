@@ -8,9 +8,11 @@ from pathlib import Path
 
 import torch
 
+from concern.config.plan import Call
 from concern.config.resolve import absolute_path
 from concern.errors import InputError, raise_together
 from concern.files import display_path
+from data.combined import innermost_datasets
 from data.dataset_interface import is_stream
 from data.loading.loader import DataLoader
 from experiment.distributed.devices import choose_device
@@ -78,7 +80,7 @@ def predict_loader(
         with writing_records(file) if group.is_main else nullcontext(print) as write:
             with group.main_process_first():
                 loader = trained.loader(name)
-                make_records = RecordMaker(trained)
+                make_records = RecordMaker(trained, class_names_for(trained, loader))
             if group.size > 1 and loader.splits_by_rank:
                 raise InputError(
                     f"{type(loader.dataset).__name__} splits itself among processes, so its samples would "
@@ -115,6 +117,24 @@ def load_for_loader(source: ModelSource, device: torch.device) -> LoadedModel:
     if chosen and isinstance(chosen.task, StandaloneTask):
         return LoadedModel(source, device, chosen.task.open_for_loader(source))
     return LoadedModel(source, device)
+
+
+def class_names_for(trained: LoadedModel, loader: DataLoader) -> tuple[str, ...]:
+    """Return the `classes` under the experiment's key `task`, or else those of the loader's dataset.
+
+    The result is empty if the model's class does not declare that it is a classifier, if a representer
+    decodes its output, or if joined datasets have different `classes`.
+    """
+    if getattr(trained.module, "labrig_task", None) != "classification" or trained.representer:
+        return ()
+    task = trained.config.settings.task
+    if isinstance(task, Call) and (declared_names := task.arguments.get("classes")):
+        return tuple(declared_names)
+    distinct_names = set()
+    for dataset in innermost_datasets(loader.dataset):
+        names = getattr(dataset, "classes", None)
+        distinct_names.add(tuple(map(str, names)) if isinstance(names, list | tuple) else ())
+    return distinct_names.pop() if len(distinct_names) == 1 else ()
 
 
 def try_another_batch_size(trained: LoadedModel, loader: DataLoader, make_records: RecordMaker) -> None:

@@ -81,6 +81,37 @@ def test_a_grey_model_is_told_of_three_channels_and_takes_the_pages_grey_process
         assert result["probabilities"] == pytest.approx(row["probabilities"], abs=1e-5)
 
 
+def test_a_loaders_samples_get_the_class_names_of_their_dataset_or_of_the_task(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write(
+        "shades.py",
+        """
+        import torch
+
+        class Shades(list):
+            classes = ["dark", "light"]
+
+            def __init__(self):
+                super().__init__({"image": torch.full((3, 16, 16), n / 1), "label": n} for n in [0, 1] * 2)
+        """,
+    )
+    experiment = """
+        package: [./shades.py]
+        structure: {builder: {model: {class: ClassifierModel, backbone: PlainBackbone, classes: 2}}}
+        train: {data_loader: {dataset: Shades, batch_size: 4}, scheduler: {optimizer: SGD}, steps: 1}
+        validation: {data_loaders: {dev: {dataset: {class: JoinedDataset, datasets: [Shades, Shades]}}}}
+    """
+    run = labrig.load(write("shades.yaml", experiment)).train().folder
+    for words, names in (
+        ([], ["dark", "light"]),
+        (["task={class: classification, classes: [night, day]}"], ["night", "day"]),
+        (["task={class: classification, classes: [a, b, c]}"], ["0", "1"]),
+    ):
+        results = predict(run, "--data", "dev", *words)
+        assert [result["class"] for result in results] == [names[np.argmax(row["output"])] for row in results]
+    assert capsys.readouterr().err.count("the model has 2 classes and `classes` names 3") == 1
+
+
 def test_a_wrong_number_of_class_names_is_blamed_on_their_source(run):
     with pytest.raises(labrig.InputError, match=r"has 10 classes, but `task\.classes` names 2"):
         predict(run, "scans", "task={class: classification, classes: [a, b]}")
