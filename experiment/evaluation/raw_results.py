@@ -10,6 +10,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
 from concern.config.configurable import Configurable
 from concern.errors import UndeclaredError
 from concern.nested import Unreadable
@@ -72,10 +75,11 @@ class RawResults:
     def expects_first_item(self, first: Any, second: Any) -> bool:
         """Return whether `gather_measure` seems to expect only `first` as a batch's result, not the pair.
 
-        It must work on `first` alone, and also show one of three signs: it fails on the pair; it never reads
-        `second`, and there is a visualizer that `second` could be meant for; or it treats the two items as if
-        they were two batches. This calls `gather_measure` several times, which may change the measurer's
-        state, so it must run in a forked subprocess.
+        It must work on `first` alone, and also show one of four signs: it fails on the pair; it never reads
+        `second`, and there is a visualizer that `second` could be meant for; it scores the pair differently,
+        and `first` did not work merely by accident; or it treats the two items as if they were two batches.
+        This calls `gather_measure` several times, which may change the measurer's state, so it must run in a
+        forked subprocess.
         """
         first_scores, pair_scores = self.scores_of(first), self.scores_of((first, second))
         if first_scores is None or pair_scores is None:
@@ -83,11 +87,29 @@ class RawResults:
         if self.has_visualizer and self.scores_of((first, Unreadable())) == first_scores:
             return True
         pooled_names = {name for name in pair_scores if not are_close(pair_scores, first_scores, name)}
+        if pooled_names and not self.works_by_accident(first, second, first_scores):
+            return True
         # With a single comparison, a ratio such as an accuracy could agree by chance.
         for pair in ((first, second), (first, first), (second, second)):
             as_one_batch, as_two_batches = self.scores_of(pair), self.scores_of(*pair)
             pooled_names = {name for name in pooled_names if are_close(as_one_batch, as_two_batches, name)}
         return bool(pooled_names)
+
+    def works_by_accident(self, first: Any, second: Any, first_scores: dict[str, float]) -> bool:
+        """Return whether `gather_measure` accepts `first` alone only by taking two samples for the pair.
+
+        That happens to `(predictions, targets)` if it reads `raw[0]` and `raw[1]`. `first` must look like a
+        value for each sample: an array of more than two, or a sequence of the same type and length as
+        `second`. And its first two entries alone must give `first_scores`, the scores of all of it.
+        """
+        is_array = isinstance(first, Tensor | np.ndarray) and first.ndim > 0
+        if not (is_array or isinstance(first, list | tuple)):
+            return False
+        with suppress(TypeError):  # `second` may be an array without axes.
+            if (is_array and len(first) > 2) or (type(second) is type(first) and len(second) == len(first)):
+                scores = self.scores_of(first[:2])
+                return all(are_close(scores, first_scores, name) for name in first_scores)
+        return False
 
     def scores_of(self, *raws: Any) -> dict[str, float] | None:
         """Return the scores that `gather_measure` gives for these raw results, or None if it fails."""
@@ -100,4 +122,6 @@ def are_close(scores: dict[str, float] | None, other_scores: dict[str, float] | 
     """Return whether two sets of scores both have the score `name`, and agree on it up to rounding error."""
     if not (scores and other_scores and name in scores and name in other_scores):
         return False
+    if math.isnan(scores[name]) and math.isnan(other_scores[name]):
+        return True
     return math.isclose(scores[name], other_scores[name], rel_tol=1e-5)

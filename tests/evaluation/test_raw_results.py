@@ -41,6 +41,24 @@ class IgnoresRaws(WithInterested):
         return {"mae": len(raws)}
 
 
+class NestedPair:
+    """Given whole tuples, it would broadcast the second item against the first, and halve the error."""
+
+    def validate_measure(self, batch, output):
+        return [output.numpy(), batch[1].numpy()], output.numpy()
+
+    def gather_measure(self, raws, logger):
+        return {"mae": np.mean([np.abs(predictions - targets).mean() for predictions, targets in raws])}
+
+
+class SumsItsRaws:
+    def validate_measure(self, batch, output):
+        return (output - batch[1]).abs().numpy(), output.numpy()
+
+    def gather_measure(self, raws, logger):
+        return {"mae": np.mean([np.sum(raw) / len(INPUTS) for raw in raws])}
+
+
 class Declared(WithInterested):
     returns_interested = True
 
@@ -89,8 +107,21 @@ def test_a_declared_second_item_goes_to_the_visualizer(project, measurer):
     assert visualizer.interested == 100
 
 
+def test_a_nested_pair_gives_the_true_error_once_it_is_declared(project):
+    measurer = NestedPair()
+    measurer.returns_interested = True
+    assert train(measurer).scores["dev"]["mae"] == pytest.approx(TRUE_ERROR)
+
+
 @pytest.mark.parametrize(
-    ("measurer", "visualizer"), [(WithInterested, None), (FailsOnTuples, None), (IgnoresRaws, Keeping)]
+    ("measurer", "visualizer"),
+    [
+        (WithInterested, None),
+        (FailsOnTuples, None),
+        (IgnoresRaws, Keeping),
+        (NestedPair, None),
+        (SumsItsRaws, None),
+    ],
 )
 def test_an_undeclared_second_item_is_refused_before_the_first_step(project, measurer, visualizer):
     with pytest.raises(labrig.InputError, match="`returns_interested = True`"):
