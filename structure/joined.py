@@ -100,11 +100,29 @@ class Joined(nn.Module):
     def require_count(self, batch: Any) -> None:
         """Raise UndeclaredError if `loss_count` would fail for batches like this one.
 
-        It fails if it needs to know how the loss pairs outputs with labels, and that is neither declared nor
-        observable. This check may run the model once.
+        It fails if it needs to know how the loss pairs outputs with labels or what the loss is a mean over,
+        and that is neither declared nor observable. This check may run the model in a dry run.
         """
         if use := self.prepare_count(batch):
-            self.require_pairing(use)
+            self.require_countable(use)
+
+    def require_countable(self, use: LabelUse) -> None:
+        """Raise UndeclaredError if it is not known which items the loss is a mean over."""
+        self.require_pairing(use)
+        if not use.is_count_known:
+            raise UndeclaredError(
+                f"labrig cannot observe what the loss of {type(self.module).__name__} is a mean over: in a "
+                "dry run, no count of labels or samples made the losses of two batches give the loss of both "
+                "together. Give the model a method `loss_count(batch)` that returns the loss's denominator, "
+                "or set `structure.builder.loss_over` to `samples` or `labels` to weight batches by those"
+            )
+
+    def verify_count(self, use: LabelUse, observer: LabelObserver, batch: Any) -> LabelUse:
+        """Return `use`, corrected if a dry run on parts of the batch shows that its count is wrong.
+
+        This base class counts without `use`, and so returns it unchanged.
+        """
+        return use
 
     @property
     def has_torch_cross_entropy(self) -> bool:
@@ -193,7 +211,11 @@ class Joined(nn.Module):
                 for module in self.module.modules():
                     module.training = False
                 observer = LabelObserver(run, labels, self.declared)
-            return observer.label_use()
+            use = observer.label_use()
+            declared_use = with_declarations(use, self.declared, labels)
+            verified_use = self.verify_count(declared_use, observer, batch)
+            # The log reports the result as observed, so it holds the builder's keys only if they were tested.
+            return use if verified_use is declared_use else verified_use
 
     def note_once(self, message: str) -> None:
         """Log a message about a default that is in use, the first time only.

@@ -4,12 +4,17 @@ import inspect
 import logging
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from concern.errors import InputError, suggest
+from concern.seeding import seed_globals
+from structure.count_check import MAX_SAMPLES, CountCheck, is_divisible
 from structure.joined import Joined, cross_entropy_count
+from structure.label_observer import Inconclusive, LabelObserver
 from structure.label_trace import is_integer_tensor
 from structure.label_use import DeclaredLabelUse, LabelUse
 
@@ -173,9 +178,44 @@ class Keywords(Joined):
         of the module, or if the count does not depend on the labels.
         """
         labels = self.labels_of(batch)
-        if self._loss or getattr(self.module, "loss_count", None) or not self.counts_by_use(labels):
+        if self.is_counted_elsewhere or not self.counts_by_use(labels):
             return None
         return self.label_use(batch, labels)
+
+    @property
+    def is_counted_elsewhere(self) -> bool:
+        """Whether the builder's `loss` or the module's `loss_count` settles the count without a dry run."""
+        return bool(self._loss or getattr(self.module, "loss_count", None))
+
+    def verify_count(self, use: LabelUse, observer: LabelObserver, batch: Any) -> LabelUse:
+        """Return `use`, corrected if a dry run on parts of the batch shows that its count is wrong.
+
+        The caller must restore the model afterwards. `use` is returned unchanged if the user declared the
+        count, and for a CTC loss. If the test is impossible, the result has `is_count_untested`.
+        """
+        is_declared = self.is_counted_elsewhere or self.declared.loss_over
+        if is_declared or not use.is_pairing_known or observer.first_pass.trace.reaches_ctc:
+            return use
+        keywords = self.keywords(batch)
+        name, labels = self.labels_name(keywords), observer.first_pass.labels
+        if self.accepted_names is not None:
+            keywords = {key: value for key, value in keywords.items() if key in self.accepted_names}
+
+        def run(part: dict[str, Any], seed: int) -> Any:
+            """Return the module's loss for these keyword arguments."""
+            seed_globals("labels", seed, device=labels.device)
+            return self.call_module(part)[0]
+
+        if name in keywords and labels.ndim and is_divisible(keywords, len(labels)):
+            with suppress(Inconclusive):
+                return CountCheck(run, keywords, name, observer, use, row=0).verified_use()
+            # Attention layers may apply dropout themselves, and a mask may leave a sample without targets.
+            for module in self.module.modules():
+                module.training = False
+            for row in range(min(len(labels), MAX_SAMPLES)):
+                with suppress(Inconclusive):
+                    return CountCheck(run, keywords, name, observer, use, row).verified_use()
+        return replace(use, is_count_untested=True)
 
     def counts_by_use(self, labels: Any) -> bool:
         """Return whether counting these labels requires knowing how the module's own loss uses them.
@@ -197,7 +237,13 @@ class Keywords(Joined):
         if not self.counts_by_use(labels):
             return None
         use = self.label_use(batch, labels)
-        self.require_pairing(use)
+        self.require_countable(use)
+        if use.is_count_untested and use.loss_over:
+            self.note_once(
+                f"batches are weighted by their {use.loss_over}, which a dry run could not verify; if the "
+                "loss is a mean over something else, set the builder's `loss_over` or give the model a "
+                "`loss_count`"
+            )
         if use.loss_over == "samples":
             return None
         if use.loss_over is None:
@@ -205,7 +251,7 @@ class Keywords(Joined):
                 f"batches are weighted by their labels other than {use.ignored_values[0]}; if the loss is a "
                 "mean over something else, set the builder's `loss_over` or `ignore_index`"
             )
-        return use.count_targets(labels)
+        return use.count_targets(labels, self.keywords(batch))
 
 
 def is_scalar_tensor(value: Any) -> bool:

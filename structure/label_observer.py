@@ -11,6 +11,7 @@ model's code, and not on the batch or on how far the model has been trained.
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
@@ -179,7 +180,12 @@ class LabelObserver:
         ((pairing, call),) = matches.items()
         use = LabelUse(pairing=pairing if self.is_sequence or pairing.shift else None)
         if call.is_mean:
-            return replace(use, loss_over="labels", ignored_values=self.ignored_label_values(call))
+            return replace(
+                use,
+                loss_over="labels",
+                ignored_values=self.ignored_label_values(call),
+                class_weights=None if call.class_weights is None else self.first_pass.trace.class_weights,
+            )
         return self.with_averaging(replace(use, ignored_values=(call.ignore_index,)))
 
     def matching_calls(self, forward_pass: ForwardPass) -> dict[Pairing, CrossEntropyCall]:
@@ -235,11 +241,27 @@ class LabelObserver:
 
         This is the fallback for losses whose calls of torch's cross-entropy, if any, give no answer.
         """
-        try:
-            pairing = self.pairing_by_relabelling()
-        except Inconclusive:
-            return LabelUse(is_pairing_known=False)
-        return self.with_averaging(LabelUse(pairing=pairing))
+        for find_pairing in (self.pairing_by_relabelling, self.pairing_by_selected_losses):
+            with suppress(Inconclusive):
+                return self.with_averaging(LabelUse(pairing=find_pairing()))
+        return LabelUse(is_pairing_known=False)
+
+    def pairing_by_selected_losses(self) -> Pairing:
+        """Return the only alignment whose per-label losses include all those of a traced cross-entropy.
+
+        This finds the alignment of a loss that masks most of its labels with another tensor of the batch.
+        Raise Inconclusive unless exactly one candidate fits.
+        """
+        forward_pass = self.forward_synthetic(self.random_labels())
+        calls = [call for call in forward_pass.trace.cross_entropies if len(call.losses)]
+        pairings = []
+        for pairing in self.candidates():
+            losses = paired_losses(pairing, forward_pass)
+            if any(torch.isin(call.losses.to(losses.device), losses).all() for call in calls):
+                pairings.append(pairing)
+        if len(pairings) != 1:
+            raise Inconclusive
+        return pairings[0]
 
     def pairing_by_relabelling(self) -> Pairing:
         """Return the alignment of outputs with labels whose cross-entropy best tracks the model's loss.
@@ -299,6 +321,46 @@ class LabelObserver:
         classes = self.usable_classes()
         logits = paired_logits(pairing, forward_pass).to(classes.device)[..., classes]
         return classes[logits.argmax(-1)], classes[logits.argmin(-1)]
+
+    def contrasting_labels(self, pairing: Pairing | None, row: int) -> tuple[Tensor, Tensor, bool]:
+        """Return two sets of labels for the sample at `row`, whose losses differ as much as possible.
+
+        The first has the likeliest classes and the second the least likely, and both have a batch axis of
+        size 1. The third item says that the logits favour no class. The first and the last class are then
+        used, as they are if the logits cannot be aligned with the labels.
+        """
+        labels, logits = self.first_pass.labels[row : row + 1], self.first_pass.logits
+        scores = None  # It has the classes on its last axis.
+        if self.is_sequence and pairing and pairing.fits(pairing.positions_of(logits), labels.shape[1]):
+            scores = paired_logits(pairing, self.first_pass)[row]
+        elif self.has_classes_on_axis_1():
+            scores = logits[row].reshape(logits.shape[1], -1).float().mean(1)[None]
+        classes = torch.arange(2 if scores is None else scores.shape[-1], device=labels.device)
+        weights = self.first_pass.trace.class_weights
+        is_usable = ~torch.isin(classes, classes.new_tensor(self.special_values()))
+        if weights is not None and len(weights) >= len(classes):
+            is_usable &= weights[: len(classes)].to(labels.device) > 0
+        if is_usable.sum() > 1:
+            classes = classes[is_usable]
+        likeliest, least_likely = (labels.new_full(labels.shape, int(label)) for label in classes[[-1, 0]])
+        if scores is None:
+            return likeliest, least_likely, isinstance(logits, Tensor) and not logits.any()
+        scores = scores.to(labels.device)[..., classes]
+        if torch.equal(scores.amax(-1), scores.amin(-1)):
+            return likeliest, least_likely, True
+        # One row of scores stands for all the labels. Otherwise the skipped labels have no scores.
+        start = -len(scores) if len(scores) > 1 else 0
+        likeliest.view(-1)[start:] = classes[scores.argmax(-1)]
+        least_likely.view(-1)[start:] = classes[scores.argmin(-1)]
+        return likeliest, least_likely, False
+
+    def has_classes_on_axis_1(self) -> bool:
+        """Return whether the logits are a classifier's, or have the shape (batch, classes, height, width)."""
+        labels, logits = self.first_pass.labels, self.first_pass.logits
+        if not isinstance(logits, Tensor) or (labels.ndim, logits.ndim) not in ((1, 2), (3, 4)):
+            return False
+        is_channels_last = labels.ndim == 3 and logits.shape[:3] == labels.shape
+        return len(logits) == len(labels) and logits.shape[1] > 1 and not is_channels_last
 
     def uses_first_label(self, base: ForwardPass) -> bool:
         """Return whether changing the first label of each sequence changes the loss of the pass `base`.

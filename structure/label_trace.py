@@ -26,6 +26,7 @@ class CrossEntropyCall:
     losses: Tensor  # each target's plain cross-entropy, with no smoothing or class weight
     ignore_index: int
     is_mean: bool
+    class_weights: Tensor | None = None
 
 
 class LabelTrace(TorchFunctionMode):
@@ -35,6 +36,9 @@ class LabelTrace(TorchFunctionMode):
         cross_entropies: The calls of `cross_entropy` and `nll_loss` that took them as targets.
         reaches_ctc: Whether a CTC loss took them.
         compared_values: The numbers that they were compared with, as in `labels != pad_id`.
+        class_weights: The first vector of floats that they looked up, as a cross-entropy's `weight` or as in
+            `weights[labels]`. It is None if there was none.
+        may_be_indices: Whether a call other than a cross-entropy may have used them as indices.
     """
 
     def __init__(self, labels: Tensor) -> None:
@@ -44,6 +48,8 @@ class LabelTrace(TorchFunctionMode):
         self.cross_entropies: list[CrossEntropyCall] = []
         self.reaches_ctc = False
         self.compared_values: list[int] = []
+        self.class_weights: Tensor | None = None
+        self.may_be_indices = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -61,6 +67,10 @@ class LabelTrace(TorchFunctionMode):
         result = func(*args, **kwargs)
         if not any(id(argument) in self.derived for _, argument in leaves((args, kwargs))):
             return result
+        if func in (functional.one_hot, torch.bincount, Tensor.bincount):
+            self.may_be_indices = True
+        elif func not in CROSS_ENTROPIES:
+            self.may_be_indices |= any(self.may_be_table(argument) for _, argument in leaves((args, kwargs)))
         output = args[0] if func is Tensor.__setitem__ else result
         self.derived.update({id(value): value for _, value in leaves(output) if is_integer_tensor(value)})
         if func in CROSS_ENTROPIES:
@@ -69,7 +79,21 @@ class LabelTrace(TorchFunctionMode):
             self.reaches_ctc = True
         elif func in COMPARISONS and type(args[-1]) is int and args[-1] not in self.compared_values:
             self.compared_values.append(args[-1])
+        elif func is Tensor.__getitem__ and id(args[1]) in self.derived:
+            self.note_class_weights(args[0])
         return result
+
+    def may_be_table(self, argument: Any) -> bool:
+        """Return whether a call's argument is a tensor that the labels could index, as in `gather`."""
+        return (
+            isinstance(argument, Tensor) and id(argument) not in self.derived and argument.dtype != torch.bool
+        )
+
+    def note_class_weights(self, table: Tensor | None) -> None:
+        """Record a tensor that the labels index as the class weights, if it is the first vector of floats."""
+        if self.class_weights is None and table is not None and table.ndim == 1 and table.is_floating_point():
+            # A buffer is not copied, so that the count follows later changes. A parameter may be resharded.
+            self.class_weights = table.detach().clone() if isinstance(table, torch.nn.Parameter) else table
 
     def note_cross_entropy(self, arguments: dict[str, Any], result: Tensor) -> None:
         """Record a cross-entropy call, with its per-target losses, if its target derives from the labels."""
@@ -79,8 +103,11 @@ class LabelTrace(TorchFunctionMode):
         is_target = targets != arguments["ignore_index"]
         losses = token_losses(logits.movedim(1, -1), targets)
         is_mean = arguments["reduction"] == "mean" and not result.ndim
+        self.note_class_weights(arguments["weight"])
         self.cross_entropies.append(
-            CrossEntropyCall(targets[is_target], losses[is_target], arguments["ignore_index"], is_mean)
+            CrossEntropyCall(
+                targets[is_target], losses[is_target], arguments["ignore_index"], is_mean, arguments["weight"]
+            )
         )
 
 

@@ -1,8 +1,10 @@
 """How a model's loss uses integer labels: which output each is paired with, and which of them count."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 NO_TARGET = -100  # This is the default `ignore_index` of torch's cross-entropy.
@@ -63,6 +65,35 @@ class Pairing:
         return output.narrow(self.position_axis(output), first_position, max(label_length - self.skipped, 0))
 
 
+@dataclass(frozen=True)
+class Mask:
+    """A tensor of the batch that selects or weights the labels, with a value for each label or each sample.
+
+    Args:
+        key: The model's keyword argument that holds the tensor.
+        is_inverted: Whether the labels count where the tensor is zero, as with a padding mask.
+        follows_outputs: For a loss that shifts, whether each value belongs to the output at its position,
+            and not to the label there.
+    """
+
+    key: str
+    is_inverted: bool = False
+    follows_outputs: bool = False
+
+    def weights(self, values: Tensor, labels: Tensor, skipped: int) -> Tensor:
+        """Return the weight that the mask's `values` give to each label after the first `skipped`."""
+        if self.is_inverted:
+            values = values == 0
+        elif not values.is_floating_point():
+            values = values != 0
+        if values.numel() != labels.numel():
+            return values.reshape(-1, *[1] * (labels.ndim - 1))
+        values = values.reshape(labels.shape)
+        if not skipped:
+            return values
+        return values[:, :-skipped] if self.follows_outputs else values[:, skipped:]
+
+
 @dataclass(frozen=True, kw_only=True)
 class LabelUse:
     """All that is known of how a loss uses its labels.
@@ -72,21 +103,38 @@ class LabelUse:
         is_pairing_known: False if the labels may be paired with positions, but labrig could not find out how.
         loss_over: What the loss is a mean over, or None if that was not found.
         ignored_values: The label values that the loss ignores, such as -100.
+        mask: The batch's tensor that selects or weights the labels in the mean, if there is one.
+        class_weights: The weight of each class, if the loss divides by the sum of its labels' weights.
+        is_count_known: False if a dry run showed that the loss is a mean over nothing that labrig can count.
+        is_count_untested: True if no dry run could test the count: the batch cannot be split into samples,
+            the model fails on one sample, or its loss is random even in eval mode.
     """
 
     pairing: Pairing | None = None
     is_pairing_known: bool = True
     loss_over: LossOver | None = None
     ignored_values: tuple[int, ...] = (NO_TARGET,)
+    mask: Mask | None = None
+    class_weights: Tensor | None = None
+    is_count_known: bool = True
+    is_count_untested: bool = False
 
-    def count_targets(self, labels: Tensor) -> Tensor:
-        """Return the number of labels that are neither skipped nor ignored."""
-        if self.pairing and self.pairing.skipped:
-            labels = labels[:, self.pairing.skipped :]
-        is_target = labels != self.ignored_values[0]
-        for value in self.ignored_values[1:]:
-            is_target &= labels != value
-        return is_target.sum()
+    def count_targets(self, labels: Tensor, keywords: Mapping[str, Any]) -> Tensor:
+        """Return the number of labels that are not skipped, ignored or masked, or the sum of their weights.
+
+        `keywords` holds the model's arguments for the batch, among which the mask is looked up.
+        """
+        skipped = self.pairing.skipped if self.pairing else 0
+        targets = labels[:, skipped:] if skipped else labels
+        weights = torch.ones_like(targets, dtype=torch.bool)
+        for value in self.ignored_values:
+            weights &= targets != value
+        if self.class_weights is not None:
+            classes = targets.long().clamp(0, len(self.class_weights) - 1)
+            weights = weights * self.class_weights.to(labels.device, torch.float32)[classes]
+        if self.mask and (values := keywords.get(self.mask.key)) is not None:
+            weights = weights * self.mask.weights(values, labels, skipped)
+        return weights.sum(dtype=torch.float32 if weights.is_floating_point() else None)
 
     def description(self) -> str:
         """Describe the known facts for the log, in words that follow "the loss".
@@ -98,10 +146,16 @@ class LabelUse:
             facts.append(f"shifts the labels by {self.pairing.shift}")
         elif self.pairing:
             facts.append("does not shift the labels")
-        if self.loss_over == "labels":
-            facts.append(
-                f"is a mean over the labels other than {' and '.join(map(str, self.ignored_values))}"
+        if self.is_count_known and self.loss_over == "labels":
+            ignored = " and ".join(map(str, self.ignored_values))
+            mean = (
+                f"is a mean over the labels other than {ignored}" if ignored else "is a mean over all labels"
             )
-        elif self.loss_over == "samples":
+            if self.mask:
+                mean += f", masked by `{self.mask.key}`"
+            if self.class_weights is not None:
+                mean += ", with class weights"
+            facts.append(mean)
+        elif self.is_count_known and self.loss_over == "samples":
             facts.append("is a mean over the samples")
         return ", and ".join(facts)

@@ -1,0 +1,337 @@
+"""Verifying what a model's loss is a mean over, by running the model on samples alone and together.
+
+A count is right if the losses of two batches, weighted by their counts, give the loss of both as one batch.
+The first of the two is always one sample, which is run with its likeliest and with its least likely labels.
+Only the difference between those two losses is compared, so a term that does not depend on the labels, such
+as a router's balancing loss, drops out. The second batch is varied in each way that could change its count.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from itertools import combinations, product
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from structure.label_observer import Inconclusive, LabelObserver
+from structure.label_trace import LabelTrace, is_integer_tensor
+from structure.label_use import LabelUse, Mask
+
+Batch = dict[str, Any]  # the keyword arguments of the model
+RunWithSeed = Callable[[Batch, int], Any]  # Returns the model's loss for a batch, after seeding any noise.
+
+TOLERANCE = 0.02  # A count may mispredict the change in a loss by this fraction.
+MAX_SAMPLES = 4  # No pass has more samples than this.
+MAX_IGNORED_VALUES = 4
+MIN_GAIN = 1.4  # Leaving out half of a sample's labels doubles the weight of the rest in that sample's mean.
+LOG_SOFTMAXES = (functional.log_softmax, torch.log_softmax, Tensor.log_softmax)
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A batch that was joined to the first sample, and how the joint loss responded to that sample's labels.
+
+    Args:
+        loss: The loss of `batch` alone. It is 0 unless class weights are in question, since it cancels out.
+        change: The joint loss with the sample's least likely labels, minus that with its likeliest.
+    """
+
+    batch: Batch
+    loss: float
+    change: float
+
+
+class CountCheck:
+    """Tests the count that a LabelObserver concluded, and looks for another if that count is wrong.
+
+    Args:
+        batch: The batch that the observer ran on.
+        labels_name: The key of the labels in `batch`.
+        use: The observer's conclusion, combined with the builder's keys.
+        row: The index of the sample whose labels are changed.
+    """
+
+    def __init__(
+        self,
+        run: RunWithSeed,
+        batch: Batch,
+        labels_name: str,
+        observer: LabelObserver,
+        use: LabelUse,
+        row: int,
+    ) -> None:
+        """Run the sample at `row` alone, with its likeliest labels and with its least likely.
+
+        Raise Inconclusive if the two losses do not differ, or if they depend on random numbers.
+        """
+        self.run = run
+        self.batch = batch
+        self.labels_name = labels_name
+        self.observer = observer
+        self.use = use
+        self.row = row
+        self.class_weights = observer.first_pass.trace.class_weights
+        likeliest, least_likely, self.needs_tilt = observer.contrasting_labels(use.pairing, row)
+        sample = rows_of(batch, slice(row, row + 1))
+        self.samples = [sample | {labels_name: labels} for labels in (likeliest, least_likely)]
+        self.epsilon = torch.finfo(torch.float32).eps  # `loss_of` raises this for a loss in half precision.
+        self.losses = [self.loss_of(sample) for sample in self.samples]
+        self.change = self.losses[1] - self.losses[0]
+        self.rounding = 4 * self.epsilon * max(map(abs, self.losses))
+        logits = observer.first_pass.logits
+        if isinstance(logits, Tensor) and logits.is_floating_point() and logits.ndim:
+            # Half-precision logits differ a little from one batch size to another.
+            magnitude = max(
+                abs(self.change), logits[row : row + 1].abs().float().mean().nan_to_num(0, 0).item()
+            )
+            self.rounding += 2 * torch.finfo(logits.dtype).eps * magnitude
+        if abs(self.change) <= 4 * self.rounding:
+            raise Inconclusive
+        if abs(self.loss_of(self.samples[1], seed=1) - self.losses[1]) > self.rounding:
+            raise Inconclusive
+
+    def loss_of(self, batch: Batch, seed: int = 0) -> float:
+        """Return the model's loss for a copy of the batch. Raise Inconclusive if it has no finite loss."""
+        batch = {key: value.clone() if isinstance(value, Tensor) else value for key, value in batch.items()}
+        try:
+            # The trace refuses a label that is no class, for which a GPU would end the process.
+            with LabelTrace(batch[self.labels_name]), TiltedLogits() if self.needs_tilt else nullcontext():
+                loss = self.run(batch, seed)
+            self.epsilon = max(self.epsilon, torch.finfo(loss.dtype).eps)
+            value = loss.float().mean().item()
+        except Exception as error:
+            raise Inconclusive from error
+        if not math.isfinite(value):
+            raise Inconclusive
+        return value
+
+    def verified_use(self) -> LabelUse:
+        """Return the LabelUse whose count predicts the loss of every joined batch.
+
+        The observer's conclusion is kept if it does, and also for a loss that sums over the samples, where no
+        count would. If no candidate fits, the result has `is_count_known=False`. Raise Inconclusive if the
+        model fails on every joined batch.
+        """
+        variants = list(self.variants_of_sample())
+        probes = []
+        for batch in (self.real_samples(), *variants):
+            with suppress(Inconclusive):
+                probes.append(self.probe(batch))
+        if not probes:
+            raise Inconclusive
+        if all(abs(probe.change / self.change - 1) <= TOLERANCE for probe in probes):
+            return self.use
+        use = self.use
+        if self.error_of(use, probes) > TOLERANCE:
+            use = min(self.candidates(), key=lambda candidate: round(self.error_of(candidate, probes), 4))
+        if self.error_of(use, probes) > TOLERANCE:
+            return replace(self.use, is_count_known=False)
+        # Joined samples have one length, so a mean over all positions looks like a mean over the samples.
+        by_samples = LabelUse(pairing=use.pairing, loss_over="samples")
+        may_be_by_samples = use.loss_over != "samples" and self.error_of(by_samples, probes) <= TOLERANCE
+        if may_be_by_samples and any(map(self.is_averaged_within_sample, variants)):
+            return by_samples
+        return use
+
+    def probe(self, batch: Batch) -> Probe:
+        """Join `batch` to the first sample, and measure how the loss responds to that sample's labels."""
+        low, high = (self.loss_of(join_batches(sample, batch)) for sample in self.samples)
+        loss = 0.0
+        if self.class_weights is not None:
+            with suppress(Inconclusive):  # A batch without targets has no loss, and no weight either.
+                loss = self.loss_of(batch)
+        return Probe(batch, loss, high - low)
+
+    def error_of(self, use: LabelUse, probes: list[Probe]) -> float:
+        """Return the largest relative error, beyond rounding, with which a count predicts the probes."""
+        sample_counts = [self.count_of(use, sample) for sample in self.samples]
+        if not all(count > 0 for count in sample_counts):
+            return math.inf
+        errors = []
+        for probe in probes:
+            probe_count = self.count_of(use, probe.batch)
+            if not probe_count >= 0:
+                return math.inf
+            low, high = (
+                (count * loss + probe_count * probe.loss) / (count + probe_count)
+                for count, loss in zip(sample_counts, self.losses, strict=True)
+            )
+            miss = max(abs(high - low - probe.change) - self.rounding, 0)
+            errors.append(miss / max(abs(probe.change), self.rounding))
+        return max(errors)
+
+    def count_of(self, use: LabelUse, batch: Batch) -> float:
+        """Return the number of items that the batch's loss is a mean over, according to `use`."""
+        labels = batch[self.labels_name]
+        return len(labels) if use.loss_over == "samples" else float(use.count_targets(labels, batch))
+
+    def real_samples(self) -> Batch:
+        """Return a few other samples of the batch, unchanged, or its only sample.
+
+        They show a count that depends on the data in a way that no variant imitates.
+        """
+        start = self.row + 1 if self.row + 1 < len(self.batch[self.labels_name]) else 0
+        return rows_of(self.batch, slice(start, start + MAX_SAMPLES - 1))
+
+    def variants_of_sample(self) -> Iterator[Batch]:
+        """Yield copies of the first sample, each changed in one way that may change its count.
+
+        Half of the labels get a value that may be ignored, or another tensor is thinned as a mask would be,
+        or all labels get the class with the lowest or the highest weight.
+        """
+        sample = self.samples[0]
+        labels = sample[self.labels_name]
+        for value in self.values_to_ignore():
+            masked = labels.flatten().clone()
+            masked[(len(masked) + 1) // 2 if len(masked) > 1 else 0 :] = value
+            yield sample | {self.labels_name: masked.view(labels.shape)}
+        for key in self.possible_masks():
+            yield sample | {key: thin_out(sample[key])}
+        if self.class_weights is not None:
+            for label in (self.class_weights.argmin(), self.class_weights.argmax()):
+                yield sample | {self.labels_name: torch.full_like(labels, int(label))}
+
+    def values_to_ignore(self) -> list[int]:
+        """Return the label values that the loss may ignore, and that the labels' type can hold."""
+        labels, trace = self.batch[self.labels_name], self.observer.first_pass.trace
+        limits = torch.iinfo(labels.dtype)
+        values = [value for value in self.observer.values_to_mask_with() if limits.min <= value <= limits.max]
+        if trace.may_be_indices and not labels.is_cpu:
+            # A GPU ends the process for an index that is out of range, so the model must know the value.
+            values = [value for value in values if value in trace.compared_values or value in labels]
+        return values[:MAX_IGNORED_VALUES]
+
+    def possible_masks(self) -> list[str]:
+        """Return the keys of the batch's tensors that are small enough to mask or weight the labels."""
+        labels = self.batch[self.labels_name]
+        return [
+            key
+            for key, value in self.batch.items()
+            if key != self.labels_name
+            and isinstance(value, Tensor)
+            and value.ndim
+            and (value.ndim <= labels.ndim or value.numel() == labels.numel())
+        ]
+
+    def candidates(self) -> Iterator[LabelUse]:
+        """Yield every count that labrig can compute for this batch, the simplest first."""
+        labels, pairing = self.batch[self.labels_name], self.use.pairing
+        masks: list[Mask | None] = [None]
+        for key in self.possible_masks():
+            if self.batch[key].numel() in (labels.numel(), len(labels)):
+                alignments = (False, True) if pairing and pairing.skipped else (False,)
+                masks += [Mask(key, *options) for options in product((False, True), alignments)]
+        weights = [None] if self.class_weights is None else [None, self.class_weights]
+        values = self.values_to_ignore()
+        untried_values = tuple(value for value in self.use.ignored_values if value not in values)
+        # A value on which the model failed stays ignored too, so the largest sets come first.
+        subsets = [subset for size in range(len(values), -1, -1) for subset in combinations(values, size)]
+        for mask, class_weights, ignored_values in product(masks, weights, subsets):
+            yield LabelUse(
+                pairing=pairing,
+                loss_over="labels",
+                ignored_values=ignored_values + untried_values,
+                mask=mask,
+                class_weights=class_weights,
+            )
+        yield LabelUse(pairing=pairing, loss_over="samples")
+
+    def is_averaged_within_sample(self, variant: Batch) -> bool:
+        """Return whether a variant of the first sample gives its remaining labels more weight in the loss.
+
+        The remaining labels are those at the positions that the variant left unchanged.
+        """
+        sample, labels = self.samples[0], self.samples[0][self.labels_name]
+        (key,) = (key for key in sample if variant[key] is not sample[key])
+        if variant[key].numel() != labels.numel():
+            return False
+        is_unchanged = (variant[key] == sample[key]).reshape(labels.shape)
+
+        def change_in(batch: Batch) -> float:
+            """Return how far the loss moves if the remaining labels become the least likely."""
+            relabelled = self.samples[1][self.labels_name].where(is_unchanged, batch[self.labels_name])
+            return abs(self.loss_of(batch | {self.labels_name: relabelled}) - self.loss_of(batch))
+
+        try:
+            return change_in(variant) > MIN_GAIN * change_in(sample) + self.rounding
+        except Inconclusive:
+            return False
+
+
+class TiltedLogits(TorchFunctionMode):
+    """A context that adds a ramp over the classes to the input of each cross-entropy and log-softmax.
+
+    A model whose last layer starts at zero has the same loss for all labels, which any count would predict.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if args and (func is functional.cross_entropy or func in LOG_SOFTMAXES):
+            logits = args[0]
+            if func in LOG_SOFTMAXES:
+                axis = args[1] if len(args) > 1 else kwargs.get("dim")
+            else:
+                axis = min(1, logits.ndim - 1)
+            ramp = torch.ones_like(logits).cumsum(axis, dtype=torch.float32) / logits.shape[axis]
+            args = (logits + (4 * ramp).to(logits.dtype), *args[1:])
+        return func(*args, **kwargs)
+
+
+def is_divisible(batch: Batch, size: int) -> bool:
+    """Return whether each value of the batch is a constant, or has one entry for each of `size` samples.
+
+    Any other batch, such as one of packed sequences with their offsets, cannot be split or joined.
+    """
+    for value in batch.values():
+        if isinstance(value, list | tuple) or (isinstance(value, Tensor) and value.ndim):
+            if len(value) != size:
+                return False
+        elif not isinstance(value, Tensor | int | float | str | None):
+            return False
+    return True
+
+
+def rows_of(batch: Batch, rows: slice) -> Batch:
+    """Return the batch of only these samples."""
+    return {key: value[rows] if has_rows(value) else value for key, value in batch.items()}
+
+
+def join_batches(first: Batch, second: Batch) -> Batch:
+    """Return one batch with the samples of `first`, and then those of `second`."""
+    joined = dict(first)
+    for key, value in first.items():
+        if has_rows(value):
+            joined[key] = (
+                torch.cat([value, second[key]]) if isinstance(value, Tensor) else value + second[key]
+            )
+    return joined
+
+
+def has_rows(value: Any) -> bool:
+    """Return whether a batch's value has an entry for each sample, and is not a constant."""
+    return isinstance(value, list | tuple) or (isinstance(value, Tensor) and value.ndim > 0)
+
+
+def thin_out(values: Tensor) -> Tensor:
+    """Return one sample's tensor, changed so that it would count other labels if it were a mask or a weight.
+
+    A single number is halved, and otherwise the second half of the nonzero entries becomes zero. A tensor of
+    nearly all zeros may mark the padding, so its second half becomes one. Integers never grow, since they may
+    be indices.
+    """
+    flat = values.flatten().clone()
+    is_nonzero = flat != 0
+    if not is_integer_tensor(flat) and is_nonzero.float().mean() < 0.1:
+        flat[len(flat) // 2 :] = 1
+    elif len(flat) == 1:
+        flat = (flat / 2).to(flat.dtype) if flat.dtype != torch.bool else ~flat
+    else:
+        flat[is_nonzero.cumsum(0) > (is_nonzero.sum() + 1) // 2] = 0
+    return flat.view(values.shape)
