@@ -20,7 +20,8 @@ def upgrade_stream_state(state: Any, is_bare: bool) -> Any:
         stored["epoch_was_set"] = not stored.pop("is_bare")
     elif kind == "labrig.split_stream":
         places = [upgrade_process(*process) for process in stored["places"]]
-        stored = {"split": stored["split"], "places": places}
+        shares_opening_seed = is_assumed_endless = False
+        stored = {"split": (*stored["split"], shares_opening_seed, is_assumed_endless), "places": places}
     elif kind == "labrig.loaders":
         stored = {
             name: loader | {"state": upgrade_stream_state(loader["state"], is_bare=False)}

@@ -1,8 +1,10 @@
 import logging
 import os
 import random
+from itertools import chain, count, islice
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import ChainDataset, IterableDataset, get_worker_info
@@ -124,16 +126,117 @@ def test_a_stream_is_split_however_it_comes_to_ask():
     assert split_of(loader(Indirect())).workers == 2
 
 
-def test_no_sample_is_lost_to_observing_a_stream_that_can_be_read_once(tmp_path):
+@pytest.mark.parametrize("choose", [list, own_part])
+def test_no_sample_is_lost_to_observing_a_stream_that_can_be_read_once(tmp_path, choose):
     class Spool(IterableDataset):
         def __iter__(self):
-            for file in sorted(tmp_path.iterdir()):
-                file.unlink()
-                yield int(file.name)
+            for number in choose(range(6)):
+                (tmp_path / str(number)).unlink()
+                yield number
 
     for number in range(6):
         (tmp_path / str(number)).touch()
-    assert read(loader(Spool()), 2)[0] == [[0, 1, 2], [3, 4, 5]]
+    assert sorted(flat(read(loader(Spool()), 2)[0])) == list(range(6))
+
+
+class Made(IterableDataset):
+    """The samples that a function makes of the worker's id and the number of workers."""
+
+    def __init__(self, make):
+        self.make = make
+
+    def __iter__(self):
+        info = get_worker_info()
+        yield from self.make(info.id, info.num_workers) if info else self.make(0, 1)
+
+
+def shuffled(size):
+    return random.sample(range(size), size)
+
+
+@pytest.mark.parametrize("setting", [None, "by_worker"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda part, parts: shuffled(16)[part::parts],
+        lambda part, parts: islice(torch.randperm(16).tolist(), part, None, parts),
+        lambda part, parts: np.array_split(np.random.permutation(16), parts)[part].tolist(),
+        lambda part, parts: [item for place, item in enumerate(shuffled(16)) if place % parts == part],
+    ],
+    ids=["slice", "islice", "array_split", "remainder"],
+)
+def test_a_stream_that_shuffles_before_it_takes_its_part_gives_each_sample_once(make, setting, caplog):
+    def make_loader():
+        return loader(Made(make), size=4, split_stream=setting)
+
+    first, second = assert_resumes(make_loader, 8, caplog, at=[3])
+    assert sorted(flat(first)) == sorted(flat(second)) == list(range(16)) and first != second
+    assert split_of(make_loader()).workers == 2
+
+
+def test_a_stream_that_shuffles_in_set_epoch_gives_each_sample_once():
+    class Reshuffled(IterableDataset):
+        def set_epoch(self, epoch):
+            self.order = shuffled(16)
+
+        def __iter__(self):
+            return iter(own_part(self.order))
+
+    assert sorted(flat(read(loader(Reshuffled(), size=4), 4)[0])) == list(range(16))
+
+
+def test_the_workers_of_a_declared_stream_draw_other_random_samples():
+    def from_own_generator(part, parts):
+        generator = random.Random(random.random())
+        return (generator.random() for _ in count())
+
+    assert len(set(flat(read(loader(Made(from_own_generator), split_stream="by_worker"), 4)[0]))) == 12
+
+
+def test_printing_the_number_of_workers_does_not_split_a_stream():
+    def announced(part, parts):
+        print("worker %d of %d" % (part, parts), f"{parts:02}", parts > 1)  # noqa: UP031
+        return shuffled(16)
+
+    assert sorted(flat(read(loader(Made(announced), size=4), 4)[0])) == list(range(16))
+    assert split_of(loader(Made(announced))) is None
+
+
+def with_undivided_tail(size):
+    return Made(lambda part, parts: chain(range(part, size, parts), range(size, size + 8)))
+
+
+def test_a_short_stream_that_divides_only_some_of_its_samples_is_read_whole():
+    assert flat(read(loader(with_undivided_tail(16), size=4), 7)[0]) == [*range(24), *range(4)]
+
+
+def test_a_long_stream_that_divides_only_some_of_its_samples_stops_in_its_first_epoch():
+    with pytest.raises(labrig.InputError, match=r"end Made with the same samples.*`split_stream: false`"):
+        read(loader(with_undivided_tail(400), size=8), 52)
+
+
+def test_parts_that_end_with_the_same_padding_stay_split():
+    padded = Made(lambda part, parts: [*range(1 + part, 13, parts), 0, 0])
+    assert split_of(loader(padded)).workers == 2
+
+
+def with_noise(numbers):
+    return Made(lambda part, parts: (number + random.Random(part).random() for number in numbers()))
+
+
+@pytest.mark.parametrize("size, steps", [(16, 1), (200, 50)], ids=["short", "long"])
+def test_a_finite_stream_that_uses_the_id_only_as_a_seed_must_be_declared(size, steps):
+    stream = with_noise(lambda: range(size))
+    with pytest.raises(labrig.InputError, match="does not divide them by the number of workers"):
+        read(loader(stream, size=8), steps)
+    batches = read(loader(stream, size=8, split_stream=False), size // 8)[0]
+    assert list(map(int, flat(batches))) == list(range(size))
+
+
+def test_an_endless_stream_that_uses_the_id_as_a_seed_is_split_and_says_so(caplog):
+    caplog.set_level(logging.INFO, "labrig")
+    assert len(set(flat(read(loader(with_noise(count)), 4)[0]))) == 12
+    assert "read as an endless random stream" in caplog.text
 
 
 def test_a_checkpoint_from_before_the_first_batch_leaves_the_split_open():
@@ -215,6 +318,14 @@ STREAMS = """
             worker, workers = super().part()
             return int(os.environ["RANK"]) * workers + worker, 2 * workers
 
+    class ShuffledByRank(Parted):
+        def __iter__(self):
+            return (self.points[index] for index in torch.randperm(64).tolist()[int(os.environ["RANK"]) :: 2])
+
+    class ByRankAfterSilence(Parted):
+        def __iter__(self):
+            return (self.points[index] for index in ([0] * 32 + [*range(32)])[int(os.environ["RANK"]) :: 2])
+
     class GridWorld(Parted):
         world_size = 8
         def part(self): return 0, self.world_size // 8
@@ -260,6 +371,7 @@ def test_processes_read_parts_of_a_stream_and_share_a_samplers_batches(project):
             "structure.builder.model={class: Seen, width: 4}",
         ),
         job("by_rank", *by_rank, "train.epochs=1"),
+        job("shuffled", *by_rank, "points={class: ShuffledByRank, log: shuffled}", "train.epochs=1"),
         job("both", *both, "train.epochs=1"),
         job("grid", "points={class: GridWorld}", "train.epochs=1"),
         job("sampled", *sampled),
@@ -269,7 +381,8 @@ def test_processes_read_parts_of_a_stream_and_share_a_samplers_batches(project):
         job("resumed", *hard, AUTO),
         job("stopped", *hard, stop_at=2),
     )
-    assert sorted(map(int, Path("by_rank").read_text().split())) == list(range(64))
+    for name in ("by_rank", "shuffled"):
+        assert sorted(map(int, Path(name).read_text().split())) == list(range(64))
     for name, dry_run_samples in [("once", 16), ("both", 32)]:  # Dry runs load the first samples again.
         loaded = sorted(map(int, Path(name).read_text().split()))
         assert set(loaded) == set(range(64))
@@ -294,8 +407,9 @@ def test_processes_read_parts_of_a_stream_and_share_a_samplers_batches(project):
         ["points={class: ByRank}"],
         ["points={class: ByRankAndWorker}", "train.data_loader={num_workers: 2, split_stream: true}"],
         ["validation.data_loaders.dev.dataset=ByRank"],
+        ["points={class: ByRankAfterSilence}"],
     ],
-    ids=["training", "also by worker", "validation"],
+    ids=["training", "also by worker", "validation", "equal at first"],
 )
 def test_a_stream_that_differs_between_processes_stops_the_run_before_its_first_step(project, words):
     add_parts(STREAMS)

@@ -4,21 +4,23 @@ A stream is split only if the user says that it can be, or if it is seen to shar
 """
 
 import logging
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
-from typing import Any
 
 from concern.errors import InputError
-from data.loading.contents import iterators_in
-from data.loading.feeds import Batch, DatasetFeed, Feed, Peers, Resumed
-from data.loading.sampler import Position, Share
+from data.dataset_interface import length_if_known
+from data.loading.contents import is_hugging_face_stream, iterators_in
+from data.loading.feeds import DatasetFeed, Feed, Peers, Resumed
+from data.loading.sampler import Position
 from data.loading.streams.dry_run import DryRun
 from data.loading.streams.feed import StreamFeed
+from data.loading.streams.overlap import FullOverlapCheck, OverlapCheck, undivided_stream_error
 from data.loading.streams.reader import StreamReader
 from data.loading.streams.split import (
+    NO_LIMIT,
     NOT_SPLITTABLE,
+    PartLimit,
     Split,
     SplitSetting,
     choose_split,
@@ -29,8 +31,8 @@ from data.loading.streams.split import (
 )
 from data.loading.streams.split_feed import SplitFeed
 from data.loading.streams.state import SPLIT_KEY, UNREAD_KEY
+from data.loading.streams.undecided_feed import UndecidedFeed
 from data.loading.streams.worker_feed import WorkerFeed
-from data.loading.streams.worker_info import AskedForWorkerInfo
 
 log = logging.getLogger("labrig")
 
@@ -70,11 +72,17 @@ class StreamFeedFactory:
         return self.processes > 1 and not self.by_rank and self.setting in (None, True)
 
     @property
-    def must_compare_workers(self) -> bool:
-        """Whether to check that two workers really get different samples before splitting the dataset.
+    def is_split_by_declaration(self) -> bool:
+        """Whether the user has declared that their own code, rather than Hugging Face's, takes the parts."""
+        is_declared = self.is_declared_by_worker or self.by_rank
+        return is_declared and not holds_hugging_face_stream(self.reader.dataset)
+
+    @property
+    def must_observe_workers(self) -> bool:
+        """Whether to observe that the dataset really divides its samples among workers before splitting it.
 
         This is needed when the only evidence of sharding is a call of `get_worker_info`. A dataset may make
-        that call just to log a message, and then give the same samples to every worker.
+        that call just to log a message or to seed a generator, and then go through all its samples.
         """
         return not (self.is_declared_by_worker or holds_hugging_face_stream(self.reader.dataset))
 
@@ -102,10 +110,11 @@ class StreamFeedFactory:
         The dataset is split among workers only if `split_stream` asks for that, so that by default no score
         depends on `num_workers`. `training` is the training feed, or None outside of a training run.
         """
-        if self.is_declared_by_worker and (split := self.observe_split(epoch=0)):
-            return self.split_feed(split)
-        if self.by_rank:
-            return self.split_feed(Split(1, self.processes, by_rank=True))
+        split = self.observe_split(epoch=0) if self.is_declared_by_worker else None
+        if split is None and self.by_rank:
+            split = Split(1, self.processes, by_rank=True)
+        if split:
+            return self.split_feed(split._replace(shares_opening_seed=self.is_split_by_declaration))
         if training and self.must_compare_processes:
             # The feed also compares the ranks, but only at the first validation. This fails before training.
             self.require_same_in_all_processes(
@@ -120,7 +129,13 @@ class StreamFeedFactory:
         """
         may_split = self.by_rank or self.setting is not False
         if may_split and max(self.workers, 1) * self.processes > 1:
-            return UndecidedFeed(self)
+            # With a single rank, the worker that reads the whole stream can itself detect `get_worker_info`.
+            # A stream that never calls it then needs no dry run, which could consume one-off samples.
+            detects_worker_info = self.processes == 1 and self.must_observe_workers
+            whole_feed = self.whole_feed(detects_worker_info=detects_worker_info)
+            return UndecidedFeed(
+                self.reader, whole_feed, detects_worker_info, self.feeds_to_try, self.by_rank
+            )
         return self.whole_feed()
 
     def for_split_checkpoint(self, saved: Split, position: Position) -> Feed:
@@ -181,15 +196,41 @@ class StreamFeedFactory:
 
     def split_feed(self, split: Split) -> SplitFeed:
         """Build a feed in which each worker reads its own shard of the iterable dataset."""
-        is_trusted = split.by_rank or not self.must_compare_workers
-        return SplitFeed(self.reader, self.start_method, self.pin, split, self.peers, is_trusted)
+        is_trusted = (
+            split.by_rank or self.is_declared_by_worker or is_hugging_face_stream(self.reader.dataset)
+        )
+        check = None
+        if not is_trusted:
+            local_batch_size = max(self.reader.batch_size // self.processes, 1)
+            check = FullOverlapCheck(self.reader.name, self.peers, local_batch_size, split.is_assumed_endless)
+        return SplitFeed(self.reader, self.start_method, self.pin, split, self.peers, check)
+
+    def feeds_to_try(self, epoch: int) -> Iterator[DatasetFeed]:
+        """Yield the feeds that could read the iterable dataset from the start of `epoch`, the best first.
+
+        Each but the last may raise PartsOverlap instead of its first batch. All ranks must call this.
+        """
+        split = self.observe_split(epoch)
+        if split is None:
+            yield self.whole_feed()
+        elif self.is_split_by_declaration:
+            # No dry run has shown whether the dataset shuffles before it takes its part, so its parts are
+            # opened with one seed. If they then begin alike, the dataset makes its samples from that seed.
+            shared = split._replace(shares_opening_seed=True)
+            check = OverlapCheck(self.reader.name, self.peers)
+            yield SplitFeed(self.reader, self.start_method, self.pin, shared, self.peers, check)
+            yield self.split_feed(split)
+        else:
+            yield self.split_feed(split)
+            log.info(f"reading {self.reader.name} whole, as its parts repeat each other's samples")
+            yield self.whole_feed()
 
     def observe_split(self, epoch: int) -> Split | None:
         """Work out how to split the iterable dataset among workers. Return None if it must be read whole.
 
-        Unless `split_stream` settles it, throwaway workers read the first batch of `epoch`. That shows
-        whether the dataset calls `get_worker_info`, and whether two workers then get different samples. Raise
-        an InputError if the ranks unexpectedly get different samples. All ranks must call this.
+        Unless `split_stream` settles it, throwaway workers start to read `epoch`. That shows whether the
+        dataset calls `get_worker_info`, and what it does with the answer. Raise an InputError if the ranks
+        unexpectedly get different samples. All ranks must call this.
         """
         if self.by_rank and (self.workers <= 1 or self.setting is False):
             return Split(1, self.processes, by_rank=True)
@@ -200,18 +241,42 @@ class StreamFeedFactory:
             limit = observed_limit(dataset, dry_run.asks_for_worker_info)
         limit = min(self.peers.all_gather(limit))
 
-        if limit.parts == 1:
-            if self.must_compare_processes:
-                self.require_same_in_all_processes(dry_run.first_samples(part=None))
-        elif self.must_compare_processes or self.must_compare_workers:
-            first_part = dry_run.first_samples(part=(0, 2))  # This reads as worker 0 of 2.
-            if self.must_compare_processes:
-                self.require_same_in_all_processes(first_part)
-            if self.must_compare_workers:
-                are_alike = first_part is not None and first_part == dry_run.first_samples(part=(1, 2))
-                if any(self.peers.all_gather(are_alike)):
-                    limit = NOT_SPLITTABLE
+        if self.must_compare_processes:
+            part = (0, 2) if limit.parts > 1 else None  # A splittable dataset is read as worker 0 of 2.
+            self.require_same_in_all_processes(dry_run.first_samples(part))
+        if limit.parts > 1 and self.must_observe_workers:
+            return self.observe_division(dry_run)
+        return self.split_within(limit)
+
+    def split_within(self, limit: PartLimit) -> Split | None:
+        """Return the split into as many parts as the workers and `limit` allow, or None for a single part."""
         return choose_split(limit, self.reader.name, self.workers, self.processes, self.by_rank)
+
+    def observe_division(self, dry_run: DryRun) -> Split | None:
+        """Work out how to split an iterable dataset that calls `get_worker_info`. None means not at all.
+
+        Raise an InputError if the dataset is finite and depends on the worker's `id` without using the number
+        of workers, since each worker may then repeat the same data. All ranks must call this.
+        """
+        use = dry_run.use_of_worker_count(worker_id=0)
+        are_alike = (
+            use.digests is not None and use.digests == dry_run.use_of_worker_count(worker_id=1).digests
+        )
+        if any(self.peers.all_gather(are_alike)):
+            return self.split_within(NOT_SPLITTABLE)
+        split = self.split_within(NO_LIMIT)
+        if split is None or self.by_rank:
+            return split
+        uses = self.peers.all_gather(use)
+        if all(use.is_used for use in uses):
+            return split._replace(shares_opening_seed=any(use.is_after_draws for use in uses))
+        if length_if_known(self.reader.dataset) is not None:
+            raise undivided_stream_error(self.reader.name)
+        log.info(
+            f"{self.reader.name} gives each worker other samples without dividing them by `num_workers`, so "
+            "by default it is read as an endless random stream; `split_stream` overrides that"
+        )
+        return split._replace(is_assumed_endless=True)
 
     def require_same_in_all_processes(self, digests: list[int] | None) -> None:
         """Raise an InputError if the ranks read different samples from the iterable dataset.
@@ -231,69 +296,3 @@ class StreamFeedFactory:
                 "labrig seeds. If any samples will do, as from an endless random stream, set `split_stream` "
                 "to `by_worker` or `false`"
             )
-
-
-class UndecidedFeed(Feed):
-    """A training feed that decides at the first batch whether to split its iterable dataset among workers.
-
-    It waits until then because hooks may still have to prepare the dataset. Every call is delegated to
-    `self.feed`, which reads the dataset whole unless it is replaced by a feed that splits it.
-    """
-
-    def __init__(self, factory: StreamFeedFactory) -> None:
-        """Start by reading the iterable dataset whole, until its first batch shows whether to split it."""
-        self.factory = factory
-        # With a single rank, the worker that reads the whole stream can itself detect `get_worker_info`.
-        # A stream that never calls it then needs no dry run, which could consume one-off samples.
-        self.detects_while_reading = factory.processes == 1 and factory.must_compare_workers
-        self.feed = factory.whole_feed(detects_worker_info=self.detects_while_reading)
-        self.samples = None if factory.by_rank else self.feed.samples
-        self.streams = self.feed.streams
-
-    def all_epochs(self, start: Position, share: Share = Share(), by_epoch: bool = False) -> Iterator[Batch]:
-        """Decide whether to split the iterable dataset among workers, and then yield its batches forever.
-
-        Where possible, this starts by reading the dataset whole, and starts over only if the dataset calls
-        `get_worker_info` during its first batch. The arguments are passed on to the chosen feed.
-        """
-        if self.detects_while_reading:
-            batches = self.feed.all_epochs(start, share, by_epoch)
-            try:
-                first = next(batches)
-            except AskedForWorkerInfo:
-                self.feed.close()
-            else:
-                yield from chain([first], batches)
-                return
-        with self.feed.loading():
-            split = self.factory.observe_split(start.epoch)
-        if split:
-            self.feed = self.factory.split_feed(split)
-        yield from self.feed.all_epochs(start, share, by_epoch)
-
-    def batches_left(self, sample: int = 0) -> int | None:
-        """Return how many batches an epoch has left after its first `sample` samples, or None if unknown."""
-        return None if self.samples is None else self.feed.batches_left(sample)
-
-    def first_epoch(self) -> Generator[Batch, None, None]:
-        return self.feed.first_epoch()
-
-    def snapshot(self) -> Any:
-        return self.feed.snapshot()
-
-    def state_at(self, snapshot: Any) -> Any:
-        """Return the data-loading state for a checkpoint, as of an earlier `snapshot()`.
-
-        `snapshot` is None if no batch has been read. The state then records that the split is still
-        undecided.
-        """
-        if snapshot is None:
-            # Saving the stream's state anyway makes a state that cannot be saved fail early.
-            return {UNREAD_KEY: StreamFeed(self.factory.reader).state_at(None)}
-        return self.feed.state_at(snapshot)
-
-    def dataset_feeds(self) -> list[DatasetFeed]:
-        return [self.feed]
-
-    def close(self) -> None:
-        self.feed.close()

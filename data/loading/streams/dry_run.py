@@ -10,9 +10,12 @@ from typing import Any
 
 from data.loading.contents import iterators_in
 from data.loading.sampler import Position
-from data.loading.streams.reader import StreamReader
+from data.loading.streams.reader import COMPARED_SAMPLES, StreamReader
 from data.loading.streams.worker import StreamPart, StreamWorker
+from data.loading.streams.worker_count import WorkerCountObserver, WorkerCountUse
 from data.loading.streams.worker_info import AskedForWorkerInfo
+from data.loading.worker_processes import WorkerLoader
+from data.loading.workers import STUCK_SECONDS
 
 log = logging.getLogger("labrig")
 
@@ -44,7 +47,26 @@ class DryRun:
 
         `part` is the `(id, num_workers)` for `get_worker_info` to report, or None to read the dataset whole.
         """
-        return self.read(self.reader.dataset, part, detects_worker_info=False)
+        digests = self.read(self.reader.dataset, part, detects_worker_info=False)
+        if digests and len(set(digests)) == 1:  # One repeated sample, such as silence, tells nothing apart.
+            longer_run = replace(self, reader=replace(self.reader, batch_size=COMPARED_SAMPLES))
+            return longer_run.read(self.reader.dataset, part, detects_worker_info=False)
+        return digests
+
+    def use_of_worker_count(self, worker_id: int) -> WorkerCountUse:
+        """Return what the dataset does with `num_workers` when it is started as worker `worker_id` of two.
+
+        A dataset that computes with the number is stopped there, so it normally consumes no sample.
+        """
+        if iterators_in(self.reader.dataset):  # It cannot be observed, for the reason given in `read`.
+            return WorkerCountUse(is_used=True, is_after_draws=False, digests=None)
+        observer = WorkerCountObserver(self.reader, self.epoch, worker_id)
+        loader = WorkerLoader(observer, 1, self.start_method, pin_memory=False)
+        try:
+            use: WorkerCountUse = next(loader.start_pass())
+        finally:
+            loader.stop(STUCK_SECONDS)
+        return use
 
     def read(self, stream: Any, part: tuple[int, int] | None, detects_worker_info: bool) -> list[int] | None:
         """Read an iterable dataset's first batch in a throwaway worker, and return its samples' checksums.

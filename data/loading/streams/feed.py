@@ -70,7 +70,7 @@ class StreamFeed(DatasetFeed):
         self.streams = [reader.dataset]
         self.training = training
         self.check_samples = check_samples
-        self.epochs = EpochSetter(reader.dataset, reader.seeds)
+        self.epochs = EpochSetter(reader.dataset, reader.opening_seeds or reader.seeds)
         self.states = StreamStates(reader.dataset)
         self.opener = StreamOpener(reader, self.states, self.epochs)
         # This is a SavedStream until a resumed run starts reading, and None while a batch is being read.

@@ -4,7 +4,7 @@ import logging
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from concern.digests import digest
@@ -57,6 +57,8 @@ class StreamReader:
     seeds: tuple[int, str]  # the run's seed, and a label such as "train" or "validation"
     max_samples: float  # the most samples in one pass, or infinity
     is_part: bool = False  # whether this reads one worker's part of the stream, which may be empty
+    # These replace `seeds` up to an epoch's first sample, if all parts must draw the same numbers first.
+    opening_seeds: tuple[int, str] | None = None
     has_warned_of_length: bool = False
 
     @property
@@ -73,6 +75,9 @@ class StreamReader:
         epoch = start.epoch
         sample = 0 if replay else start.sample
         iterator = self.open(epoch)
+        if self.opening_seeds and not sample:
+            with one_thread():  # A generator runs none of its code before its first sample is requested.
+                iterator = chain(self.next_samples(iterator, 0, 1), iterator)
         while sample < self.max_samples:
             is_replaying = sample < start.sample
             size = min(self.batch_size, start.sample - sample) if is_replaying else self.batch_size
@@ -89,7 +94,7 @@ class StreamReader:
     def open(self, epoch: int) -> Iterator[Any]:
         """Seed the global random generators for `epoch`, and return a new iterator over the dataset."""
         source = copy_stages(self.dataset) if is_hugging_face_stream(self.dataset) else self.dataset
-        seed_globals(*self.seeds, "open", epoch)
+        seed_globals(*(self.opening_seeds or self.seeds), "open", epoch)
         try:
             with one_thread():
                 iterator = iter(source)

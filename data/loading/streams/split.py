@@ -21,6 +21,10 @@ class Split(NamedTuple):
     workers: int  # the number of workers per rank
     processes: int  # the world size
     by_rank: bool  # whether the dataset shards itself by rank
+    # If this is set, all parts draw the same global random numbers up to each epoch's first sample. A dataset
+    # that shuffles its files and then takes a slice of them needs that, or the slices would overlap.
+    shares_opening_seed: bool = False
+    is_assumed_endless: bool = False  # whether the split is only right if the dataset never ends
 
     def part(self, worker: int, rank: int) -> tuple[int, int]:
         """Return the `(id, num_workers)` that `get_worker_info` should report in this worker of this rank.

@@ -11,6 +11,7 @@ from concern.seeding import seed_globals
 from data.loading.feeds import Batch, EpochLength, Peers, batch_at
 from data.loading.fetcher import one_thread
 from data.loading.sampler import Position, Share
+from data.loading.streams.overlap import OverlapCheck
 from data.loading.streams.reader import StreamReader
 from data.loading.streams.split import Split
 from data.loading.streams.state import SPLIT_KEY
@@ -35,22 +36,27 @@ class SplitFeed(WorkerFeed):
     Args:
         split: How the dataset is divided among ranks and workers.
         peers: The distributed process group.
-        is_trusted: Whether the parts are known to differ. If not, it is an error for two workers to start
-            with the same samples.
+        overlap_check: Checks during training that the parts do not repeat each other's samples.
     """
 
     def __init__(
-        self, reader: StreamReader, start_method: str, pin: bool, split: Split, peers: Peers, is_trusted: bool
+        self,
+        reader: StreamReader,
+        start_method: str,
+        pin: bool,
+        split: Split,
+        peers: Peers,
+        overlap_check: OverlapCheck | None,
     ) -> None:
         """Prepare to read an iterable dataset in parts, divided among ranks and workers as `split` says.
 
-        `pin` pins the batches' memory, and `peers` is the process group. Unless `is_trusted`, the parts are
-        checked for starting with the same samples.
+        `pin` pins the batches' memory, and `peers` is the process group. `overlap_check`, if there is one,
+        checks that the parts do not repeat each other's samples.
         """
         super().__init__(reader, start_method, pin)
         self.split = split
         self.peers = peers
-        self.must_compare_parts = not is_trusted
+        self.overlap_check = overlap_check
         self.latest_snapshot: SplitSnapshot | None = None
         if split.processes > 1:  # A rank that runs out of data early makes the remaining batches smaller.
             self.epoch_length = EpochLength.ESTIMATED
@@ -66,6 +72,8 @@ class SplitFeed(WorkerFeed):
         rank = self.peers.share.rank
         seeds = seed, f"{purpose}, worker {worker} of process {rank}"
         reader = replace(self.reader, batch_size=batch_size, drop_last=False, seeds=seeds, is_part=True)
+        if self.split.shares_opening_seed:
+            reader.opening_seeds = self.reader.seeds
         return self.start_worker(StreamPart(reader, start, state, part=self.split.part(worker, rank)))
 
     def batches_round_robin(self, workers: list[int], first: int) -> Iterator[tuple[int, WorkerBatch]]:
@@ -141,9 +149,8 @@ class SplitFeed(WorkerFeed):
         parts = list(snapshot.parts)
         unfinished = [worker for worker, (position, _) in enumerate(parts) if position.epoch == epoch]
         worker_batches = self.batches_round_robin(unfinished, snapshot.next_worker)
-        if self.must_compare_parts:
-            self.must_compare_parts = False
-            worker_batches = self.refusing_equal_parts(worker_batches, len(unfinished))
+        if self.overlap_check:
+            worker_batches = self.overlap_check.start_epoch(worker_batches, len(unfinished))
         short_batches: dict[int, WorkerBatch] = {}
         full = full_batches(worker_batches, short_batches)
         while True:
@@ -156,6 +163,8 @@ class SplitFeed(WorkerFeed):
                 snapshot = snapshot._replace(parts=tuple(parts), next_worker=worker + 1)
             yield batch, snapshot
             sample = batch.after.sample
+        if self.overlap_check:
+            self.overlap_check.end_epoch()
 
         local_leftovers = [
             item for worker in sorted(short_batches) for item in short_batches[worker].leftover
@@ -194,27 +203,6 @@ class SplitFeed(WorkerFeed):
         first = position.sample + sum(sizes[: share.rank])
         after = Position(position.epoch, position.sample + sum(sizes))
         return Batch(content, range(first, first + sizes[share.rank]), sum(sizes), position.epoch, after)
-
-    def refusing_equal_parts(
-        self, worker_batches: Iterator[tuple[int, WorkerBatch]], worker_count: int
-    ) -> Iterator[tuple[int, WorkerBatch]]:
-        """Pass on `(worker, batch)` pairs, after checking that no two workers start with the same samples.
-
-        The first batch of each of this rank's workers is compared, across all ranks. A match means that the
-        dataset may not really shard itself and would repeat samples, so an InputError is raised.
-        """
-        first_round = [pair for _, pair in zip(range(worker_count), worker_batches, strict=False)]
-        local_beginnings = [
-            tuple(worker_batch.digests) for _, worker_batch in first_round if worker_batch.digests
-        ]
-        beginnings = list(chain.from_iterable(self.peers.all_gather(local_beginnings)))
-        if len(set(beginnings)) < len(beginnings):
-            raise InputError(
-                f"two workers begin {self.reader.name} with the same samples. If each does take a part of "
-                "its own, by the `id` of `get_worker_info()`, set `split_stream: by_worker`; otherwise start "
-                "a run with `split_stream: false`"
-            )
-        yield from chain(first_round, worker_batches)
 
     def collate_leftovers(self, samples: list[Any], position: Position, share: Share) -> Batch:
         """Collate a batch of the samples that were left over at the ends of the workers' parts.

@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from logging.handlers import BufferingHandler
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from concern.digests import digest
 from concern.errors import InputError
 from data.loading.feeds import Batch
 from data.loading.fetcher import reduce_with_users_files
@@ -34,6 +36,7 @@ class WorkerBatch(NamedTuple):
     state: Any  # the stream's state after this batch, in the form that a checkpoint stores
     leftover: list[Any]  # the samples themselves, if a part ended with too few for a full batch
     digests: list[int]  # checksums of the first samples, if this is the worker's first batch of an epoch
+    last_digests: list[int]  # checksums of a part's last samples, if this is its last batch of an epoch
 
 
 @dataclass
@@ -71,13 +74,16 @@ class StreamPart(torch.utils.data.IterableDataset[Any]):
         """Yield the batches of the dataset's next epoch, each with the state needed to resume after it."""
         feed = self.feed = self.feed or self.open()
         start, self.start = self.start, Position(self.start.epoch + 1)
+        last_samples: deque[Any] = deque(maxlen=COMPARED_SAMPLES if self.part else 0)
         for batch, is_last in feed.read_epoch(start, self.share, feed.open_for_training):
+            last_samples.extend(batch.samples)
             is_leftover = self.part and len(batch.samples) < self.reader.batch_size
             yield WorkerBatch(
                 as_batch(batch, is_last, self.share),
                 feed.state_at(feed.snapshot(), COMPARED_SAMPLES),
                 batch.samples if is_leftover else [],
                 thorough_digests(batch) if batch.position == start else [],
+                [digest(sample, thorough=True) for sample in last_samples] if is_last else [],
             )
 
     def open(self) -> StreamFeed:

@@ -26,7 +26,7 @@ def no_worker_info() -> None:
     """Return None, as `get_worker_info` does in the main process. This replaces it to hide a worker."""
 
 
-def set_worker_info(reader: StreamReader, part: tuple[int, int] | None) -> None:
+def set_worker_info(reader: StreamReader, part: tuple[int, Any] | None) -> None:
     """Make torch's `get_worker_info()` in this worker report `part`, a pair `(id, num_workers)`.
 
     The iterable dataset chooses its shard from those values. torch would count only the workers of one loader
@@ -36,13 +36,8 @@ def set_worker_info(reader: StreamReader, part: tuple[int, int] | None) -> None:
     The dataset then shuffles just as it would without workers.
     """
     worker_id, worker_count = part or (0, 1)
-    fields = {
-        "id": worker_id,
-        "num_workers": worker_count,
-        "seed": derive_seed(*reader.seeds)
-        >> 1,  # The shift makes it fit in an int64, as torch's own seed does.
-        "dataset": reader.dataset,
-    }
+    seed = derive_seed(*reader.seeds) >> 1  # The shift makes it fit in an int64, as torch's own seed does.
+    fields = {"id": worker_id, "num_workers": worker_count, "seed": seed, "dataset": reader.dataset}
     for name, value in fields.items():
         object.__setattr__(ORIGINAL_GET_WORKER_INFO(), name, value)  # torch's WorkerInfo is read-only.
     if part is None:

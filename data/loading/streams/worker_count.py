@@ -1,0 +1,132 @@
+"""Observing whether a stream (iterable dataset) divides its samples by `get_worker_info().num_workers`.
+
+A call of `get_worker_info` does not show that, since a stream may make the call only to seed a generator or
+to log a message. But no stream can divide its samples without computing with the number of workers.
+"""
+
+import logging
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import torch
+
+from concern.digests import digest
+from concern.seeding import seed_globals
+from data.loading.contents import outermost_with_method
+from data.loading.fetcher import reduce_with_users_files
+from data.loading.streams.reader import StreamReader
+from data.loading.streams.worker_info import set_worker_info
+
+log = logging.getLogger("labrig")
+
+PRETENDED_WORKERS = 2
+
+
+class WorkerCountUse(NamedTuple):
+    """What an iterable dataset did with `num_workers` before it had made its first batch."""
+
+    is_used: bool  # whether it computed with the number
+    is_after_draws: bool  # whether it had drawn from a global random generator by then
+    digests: list[int] | None  # checksums of the batch's samples, or None if the batch was not completed
+
+
+class UsedWorkerCount(BaseException):
+    """Stops a dataset that computes with an ObservedWorkerCount, before the dataset consumes any sample.
+
+    It derives from BaseException, so that an `except Exception` in the dataset does not catch it.
+    """
+
+
+class ObservedWorkerCount:
+    """A stand-in for `num_workers`, which records when an iterable dataset first computes with it.
+
+    It compares and prints like the number 2. It is no subclass of `int`, since Python would use such a value
+    in a slice or a range without calling any of its methods.
+    """
+
+    def __init__(self) -> None:
+        self.generators_at_start = digest_of_global_generators()
+        self.is_used = False
+        self.is_after_draws = False
+
+    def record_use(self) -> None:
+        if not self.is_used:
+            self.is_used = True
+            self.is_after_draws = digest_of_global_generators() != self.generators_at_start
+
+    def stop_dataset(self, *operands: Any) -> NoReturn:
+        """Record that the dataset computes with the number of workers, and raise UsedWorkerCount."""
+        self.record_use()
+        raise UsedWorkerCount
+
+    __index__ = __float__ = __neg__ = stop_dataset
+    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __divmod__ = stop_dataset
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rdivmod__ = stop_dataset
+
+    def __int__(self) -> int:
+        """Record a use, but let the dataset go on, since `"%d"` in a mere log message calls this too."""
+        self.record_use()
+        return PRETENDED_WORKERS
+
+    def __eq__(self, other: object) -> bool:
+        return other == PRETENDED_WORKERS
+
+    def __hash__(self) -> int:
+        return hash(PRETENDED_WORKERS)
+
+    def __lt__(self, other: int) -> bool:
+        return other > PRETENDED_WORKERS
+
+    def __le__(self, other: int) -> bool:
+        return other >= PRETENDED_WORKERS
+
+    def __gt__(self, other: int) -> bool:
+        return other < PRETENDED_WORKERS
+
+    def __ge__(self, other: int) -> bool:
+        return other <= PRETENDED_WORKERS
+
+    def __repr__(self) -> str:
+        return repr(PRETENDED_WORKERS)
+
+    def __format__(self, specification: str) -> str:
+        return format(PRETENDED_WORKERS, specification)
+
+
+@dataclass
+class WorkerCountObserver(torch.utils.data.IterableDataset[WorkerCountUse]):
+    """Starts an iterable dataset in a throwaway worker, as worker `worker_id` of an ObservedWorkerCount."""
+
+    reader: StreamReader
+    epoch: int
+    worker_id: int
+
+    def __iter__(self) -> Iterator[WorkerCountUse]:
+        """In the worker, try to read the dataset's first batch, and yield what it did with `num_workers`."""
+        seed_globals(*self.reader.seeds, "open", self.epoch)
+        worker_count = ObservedWorkerCount()
+        set_worker_info(self.reader, (self.worker_id, worker_count))
+        digests = None
+        try:
+            for dataset in outermost_with_method("set_epoch", self.reader.dataset):
+                dataset.set_epoch(self.epoch)
+            samples = islice(self.reader.dataset, self.reader.batch_size)
+            digests = [digest(sample, thorough=True) for sample in samples]
+        except (UsedWorkerCount, Exception) as error:
+            # Some code rejects the stand-in with an error of its own, as `itertools.islice` does. If the
+            # dataset is broken instead, the real reading will say so.
+            log.debug(f"{self.reader.name} stopped at the number of workers: {error!r}")
+            worker_count.record_use()
+        yield WorkerCountUse(worker_count.is_used, worker_count.is_after_draws, digests)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reduce_with_users_files(self)
+
+
+def digest_of_global_generators() -> int:
+    """Return a checksum of the states of the global random generators of Python, NumPy and torch."""
+    return digest((random.getstate(), np.random.get_state(), torch.get_rng_state()))
