@@ -54,24 +54,47 @@ def is_ranked_by_slurm() -> bool:
     task_count = int(slurm["WORLD_SIZE"])
     if has_launcher_inside_task(environment, task_count):
         return False
-    return int(environment["WORLD_SIZE"]) in (1, task_count)
+    world_size = int(environment["WORLD_SIZE"])
+    # A WORLD_SIZE of 1 that was set inside the task may be meant to keep the tasks apart, or may come from a
+    # container image. `require_one_launcher` refuses it.
+    return world_size == task_count or (world_size == 1 and "WORLD_SIZE" not in set_inside_task(environment))
+
+
+def set_inside_task(environment: Mapping[str, str]) -> set[str]:
+    """Return the names of the launcher's variables that were set or changed after this SLURM task started.
+
+    The rest were inherited from the shell that ran `srun`. The set is empty if /proc does not show the task.
+    """
+    initial = read_task_environment(environment)
+    if initial is None:
+        return set()
+    return {
+        name for name in LAUNCHER_VARIABLES if name in environment and environment[name] != initial.get(name)
+    }
 
 
 def has_launcher_inside_task(environment: Mapping[str, str], task_count: int) -> bool:
-    """Return whether a launcher inside this SLURM task set RANK and related variables, as in `srun torchrun`.
+    """Return whether a launcher inside this SLURM task gave this process its rank, as in `srun torchrun`.
 
-    Otherwise they were inherited from the shell that ran `srun`. `task_count` is the number of SLURM tasks.
+    A script that only sets LOCAL_RANK or MASTER_PORT is no launcher, since an inherited RANK is then still
+    the same in every task. `task_count` is the number of SLURM tasks.
     """
-    initial = read_task_environment(environment)
-    if initial is not None:
-        return any(environment.get(name) != initial.get(name) for name in LAUNCHER_VARIABLES)
-    # /proc does not show the task, as in a container. Only a launcher can start more processes than there
-    # are tasks.
-    return "TORCHELASTIC_RUN_ID" in environment or int(environment["WORLD_SIZE"]) > task_count
+    world_size = int(environment["WORLD_SIZE"])
+    if read_task_environment(environment) is None:
+        # /proc does not show the task, as in a container. Only a launcher can start more processes than there
+        # are tasks.
+        return "TORCHELASTIC_RUN_ID" in environment or world_size > task_count
+    names = set_inside_task(environment)
+    if names & {"TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE"}:
+        return True
+    if world_size == 1:
+        return False
+    # A launcher's first process has RANK=0, which looks inherited if the task inherited that value too.
+    return "RANK" in names or ("WORLD_SIZE" in names and world_size != task_count)
 
 
 def require_one_launcher() -> None:
-    """Raise InputError if srun's variables and an inherited WORLD_SIZE describe different groups."""
+    """Raise InputError if a WORLD_SIZE that no launcher set contradicts the number of srun's tasks."""
     environment = unreserved_environment()
     slurm = slurm_variables(environment)
     if not slurm or is_ranked_by_slurm() or has_launcher_inside_task(environment, int(slurm["WORLD_SIZE"])):
@@ -154,10 +177,18 @@ def declared_local_rank() -> int | None:
     is_slurm_task = slurm.get("RANK") == str(current_rank().rank)
     if is_slurm_task and is_ranked_by_slurm():  # An inherited LOCAL_RANK would be the same in every task.
         return int(slurm["LOCAL_RANK"])
+    if is_slurm_task and has_inherited_local_rank(environment):
+        return int(slurm["LOCAL_RANK"])
     for name in ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"):
         if name in environment:
             return int(environment[name])
     return int(slurm["LOCAL_RANK"]) if is_slurm_task else None
+
+
+def has_inherited_local_rank(environment: Mapping[str, str]) -> bool:
+    """Return whether a script inside this SLURM task set RANK, but left an inherited LOCAL_RANK."""
+    names = set_inside_task(environment)
+    return "LOCAL_RANK" in environment and "RANK" in names and not names & set(OPTIONAL_VARIABLES)
 
 
 def local_rank() -> int:

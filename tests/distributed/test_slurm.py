@@ -173,6 +173,38 @@ def test_a_launcher_inside_a_task_gives_the_ranks():
     assert rank_in_task(slurm_task(1) | MEETING, line) == FIRST_OF_TWO
 
 
+@pytest.mark.parametrize(
+    ("inherited_size", "exported"),
+    [
+        ("1", "LOCAL_RANK=1"),
+        ("2", "LOCAL_RANK=1"),
+        ("1", "MASTER_PORT=2"),
+        ("1", "RANK=1"),
+        ("1", "WORLD_SIZE=2"),
+        ("2", "RANK=1"),
+    ],
+)
+def test_a_script_that_sets_only_some_variables_leaves_the_rest_to_slurm(inherited_size, exported):
+    inherited = MEETING | {"RANK": "0", "WORLD_SIZE": inherited_size, "LOCAL_RANK": "0"}
+    assert rank_in_task(slurm_task(1) | inherited, exported + " {}; true") == [1, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("exported", "expected"), [("WORLD_SIZE=4", [0, 4, 0]), ("TORCHELASTIC_RUN_ID=inner", FIRST_OF_TWO)]
+)
+def test_a_launchers_first_process_keeps_a_rank_that_the_task_inherited_too(exported, expected):
+    inherited = MEETING | {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
+    assert rank_in_task(slurm_task(1) | inherited, exported + " {}; true") == expected
+
+
+def test_a_world_size_of_1_that_is_set_inside_a_task_is_refused(monkeypatch):
+    # /proc shows the variables that this process started with, so these count as set inside the task.
+    task = slurm_task(1, TASK_PID=os.getpid())
+    set_variables(monkeypatch, task | MEETING | {"RANK": "0", "WORLD_SIZE": "1"})
+    with pytest.raises(InputError, match=r"srun started 2 tasks, but WORLD_SIZE is 1.*LABRIG_IGNORE_SLURM=1"):
+        train()
+
+
 def test_an_inherited_world_size_that_contradicts_srun_is_refused(monkeypatch):
     set_variables(monkeypatch, slurm_task(0, tasks=4) | MEETING | {"RANK": "0", "WORLD_SIZE": "2"})
     with pytest.raises(InputError, match=r"srun started 4 tasks, but WORLD_SIZE is 2.*LABRIG_IGNORE_SLURM=1"):
