@@ -151,7 +151,7 @@ class IndexedFeed(DatasetFeed):
         Without workers, a half-loaded batch may already have advanced an object in the dataset that has a
         `state_dict`. Workers change only their own copies of the dataset.
         """
-        if self.workers:
+        if self.workers and self.workers.copies.can_be_renewed:
             return True
         return not any(
             hasattr(type(value), "state_dict") for _, value in reachable_objects(self.fetcher.dataset)

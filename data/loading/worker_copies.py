@@ -2,7 +2,10 @@
 
 import logging
 
-from data.loading.changes.parts import Change
+import numpy as np
+import torch
+
+from data.loading.changes.parts import BUFFER_TYPES, Change
 from data.loading.changes.snapshot import DatasetSnapshot
 from data.loading.fetcher import Fetcher
 
@@ -18,13 +21,14 @@ class WorkerCopies:
     """Tracks whether the workers' copies of a dataset still match the dataset in the main process.
 
     A hook may change the dataset during training, and the workers must then be restarted. This class detects
-    that, and warns about changes that a restart cannot pass on.
+    that, and also the changes that a restart cannot pass on.
     """
 
     def __init__(self, fetcher: Fetcher, is_forked: bool) -> None:
         """Start tracking changes to the dataset of `fetcher`. `is_forked` says if workers start by `fork`."""
         self.fetcher = fetcher
         self.is_forked = is_forked
+        self.can_be_renewed = True  # This is False once a change was made that new workers would miss too.
         self.snapshot = DatasetSnapshot()
         self.paths_written_by_workers: set[str] = set()
         self.batches_since_start = 0
@@ -45,13 +49,7 @@ class WorkerCopies:
         changes = self.made_in_main_process(self.snapshot.changes())
         if not changes and not (thorough and self.check_large_parts()):
             return False
-        for change in changes:
-            if change.kind == "global" and not self.is_forked:
-                self.warn_once(
-                    "global",
-                    f"{change.path} changed, but only forked workers see a class's or a module's variable; "
-                    "keep it in the dataset itself, or use `num_workers: 0`",
-                )
+        self.note_global_changes(changes)
         self.early_restarts = self.early_restarts + 1 if self.batches_since_start <= FEW_BATCHES else 0
         if changes and self.early_restarts > FEW_RESTARTS and self.fetcher.split == "train":
             self.warn_once(
@@ -62,12 +60,27 @@ class WorkerCopies:
         self.batches_since_start = 0
         return True
 
+    def note_global_changes(self, changes: list[Change]) -> None:
+        """Clear `can_be_renewed` and warn, if a class or module variable changed and workers are not forked.
+
+        Such workers import the user's modules afresh, so only the main process can load the right batches.
+        """
+        for change in changes:
+            if change.kind == "global" and not self.is_forked:
+                self.can_be_renewed = False
+                self.warn_once(
+                    "global",
+                    f"{change.path} changed, but only forked workers see a class's or a module's variable, "
+                    "so loading goes on without workers; keep the value in the dataset itself",
+                )
+
     def check_large_parts(self) -> bool:
         """Return whether a large array or list in the dataset has changed since the workers copied it.
 
         Those are compared only between epochs, so for training data this warns that the change was seen late.
         """
         changes = self.made_in_main_process(self.snapshot.changes_in_large_parts())
+        self.note_global_changes(changes)
         if changes and self.fetcher.split == "train":  # Nothing changes within a pass of validation.
             self.warn_once(
                 "large",
@@ -90,7 +103,7 @@ class WorkerCopies:
         return [
             change
             for change in changes
-            if change.kind != "values" or change.path not in self.paths_written_by_workers
+            if change.path not in self.paths_written_by_workers or not is_change_of_values(change)
         ]
 
     def record_batch(self, changed_paths: list[str], progress_paths: list[str]) -> None:
@@ -117,3 +130,10 @@ class WorkerCopies:
         if topic not in self.warned_topics:
             self.warned_topics.add(topic)
             log.warning(message)
+
+
+def is_change_of_values(change: Change) -> bool:
+    """Return whether the change is to the contents of an array or the like, which workers may share."""
+    if change.kind == "global":
+        return isinstance(change.owner, (torch.Tensor, np.ndarray, *BUFFER_TYPES))
+    return change.kind == "values"

@@ -14,7 +14,7 @@ import torch
 from concern.errors import InputError, TooLittleMemory
 from concern.tensors import bytes_in
 from data.loading.changes.snapshot import DatasetSnapshot
-from data.loading.fetcher import Fetcher
+from data.loading.fetcher import Fetcher, one_thread
 from data.loading.sampler import BatchRequest
 from data.loading.worker_copies import WorkerCopies
 from data.loading.worker_processes import (
@@ -68,7 +68,8 @@ class Workers:
         """Yield `(request, batch)` for each request, with the workers prefetching the batches.
 
         If the dataset has changed in the main process, the prefetched batches are discarded, and new workers
-        load them again. Workers that die along with their fork server are replaced, but only once.
+        load them again. Workers that die along with their fork server are replaced, but only once. If new
+        workers would miss the change too, the batches are loaded in this process from then on.
         """
         self.answers = None
         starts_epoch = True
@@ -76,6 +77,11 @@ class Workers:
             self.is_waiting = True
             if self.loader is not None and self.copies.are_stale(thorough=starts_epoch):
                 self.stop(RESTART_SECONDS)
+            if not self.copies.can_be_renewed:
+                with one_thread():
+                    batch = self.fetcher(request)
+                yield request, batch
+                continue
             try:
                 if self.answers is None:
                     requests, later_requests = tee(requests)

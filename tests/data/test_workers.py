@@ -338,7 +338,7 @@ class Strided(torch.utils.data.IterableDataset):
     [
         (Indirect, lambda patch: patch.setattr(Indirect, "_bias", 1), "Indirect._bias"),
         (Indirect, lambda patch: patch.setattr(Indirect, "bounds", (1, 99)), "Indirect.bounds"),
-        (Indirect, lambda patch: patch.setitem(Indirect.table, "scale", 2), "Indirect.table.scale"),
+        (Indirect, lambda patch: patch.setitem(Indirect.table, "scale", 2), "Indirect.table"),
         (Indirect, lambda patch: patch.setitem(globals(), "STRIDE", 2), f"{__name__}.STRIDE"),
         (Strided, lambda patch: patch.setitem(globals(), "STRIDE", 2), f"{__name__}.STRIDE"),
     ],

@@ -1,9 +1,10 @@
 """A snapshot of a dataset, with which later changes to the dataset can be detected."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
-from concern.attributes import PathAndValue
+from concern.attributes import PathAndValue, walk_objects
 from data.loading.changes.parts import PART_COST, QUICK_BUDGET, Change, Part, object_parts, state_part
 from data.loading.changes.transformers_parts import (
     is_rust_tokenizer,
@@ -12,8 +13,9 @@ from data.loading.changes.transformers_parts import (
     tokenizer_parts,
     without_exempt,
 )
-from data.loading.changes.variables import variable_parts
+from data.loading.changes.variables import VariableSearch
 from data.loading.contents import (
+    MAX_OBJECTS,
     direct_children,
     is_hugging_face_stream,
     outermost_with_method,
@@ -70,18 +72,36 @@ def dataset_parts(dataset: Any, collate: Any) -> Iterator[Part]:
     # A Hugging Face stream's state changes in each pass but does not affect the next, so it is not compared.
     if not is_hugging_face_stream(dataset):
         yield from map(state_part, outermost_with_method("state_dict", dataset))
-    objects = []
-    for path, value in reachable_objects(dataset, collate, held_by=compared_objects):
-        if is_hugging_face_stream(value):
-            continue
-        objects.append(value)
-        if is_transformers_tokenizer(value):
-            yield from tokenizer_parts(path, value)
-        elif is_rust_tokenizer(value):
-            yield from rust_tokenizer_parts(path, value)
-        else:
-            yield from object_parts(path, value)
-    yield from variable_parts(objects)
+    objects = list(reachable_objects(dataset, collate, held_by=compared_objects))
+    for path, value in objects:
+        yield from parts_of(path, value)
+    visited = {id(value) for _, value in objects}
+    values = [value for _, value in objects if not is_hugging_face_stream(value)]
+    search = VariableSearch(values, walk=partial(unvisited_objects, visited))
+    yield from search.parts()
+    for path, value in search.objects:
+        yield from (part._replace(is_global=True) for part in parts_of(path, value))
+
+
+def parts_of(path: str, value: Any) -> Iterable[Part]:
+    """Return the Parts that detect changes in one object, not counting the objects that it holds."""
+    if is_hugging_face_stream(value):
+        return ()
+    if is_transformers_tokenizer(value):
+        return tokenizer_parts(path, value)
+    if is_rust_tokenizer(value):
+        return rust_tokenizer_parts(path, value)
+    return object_parts(path, value)
+
+
+def unvisited_objects(visited: set[int], variables: list[PathAndValue]) -> Iterator[PathAndValue]:
+    """Yield `(path, object)` for the values of class or module variables, and for the objects inside them.
+
+    An object whose id is in `visited` is skipped, and the id of each other object is added to that set.
+    """
+    roots = {id(value): (path, value) for path, value in variables if id(value) not in visited}
+    # The dataset's attributes may have used up MAX_OBJECTS, so the variables get as many again.
+    return walk_objects(roots.values(), compared_objects, max_objects=2 * MAX_OBJECTS, visited=visited)
 
 
 def compared_objects(path: str, holder: Any) -> Iterable[PathAndValue]:

@@ -1,61 +1,182 @@
 """Finding the class variables and module globals that a dataset reads, to check them for changes."""
 
-import inspect
 import logging
-from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache, partial
+from collections.abc import Callable, Iterator, Mapping
+from enum import Enum
+from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
-from concern.attributes import FEW_ITEMS, global_names, is_dunder, nested_code, stored_attributes
+from concern.attributes import FEW_ITEMS, PathAndValue, global_names, is_dunder, stored_attributes
 from concern.code_origin import is_user_class, is_user_file, is_user_module
 from concern.snapshots import is_constant, is_unmanaged_generator
-from data.loading.changes.parts import Part, object_parts
-
-# A worker calls these methods to read a dataset, or to apply a transform or a collator.
-LOADING_METHODS = (
-    *("__getitem__", "__getitems__", "__iter__", "__next__", "__call__"),
-    *("draw_sample", "set_epoch"),
+from data.loading.changes.loading_code import (
+    function_behind,
+    is_user_function,
+    loading_methods,
+    methods_named,
+    names_in,
 )
+from data.loading.changes.parts import CONTAINER_TYPES, Part, object_parts, values_of
+
+CONSTRUCTOR_METHODS = ("__init__", "__post_init__")
+
+Walk = Callable[[list[PathAndValue]], Iterator[PathAndValue]]
 
 
-def variable_parts(objects: list[Any]) -> Iterator[Part]:
-    """Yield the Parts that detect changes in the class variables and globals that a dataset may read.
+class VariableSearch:
+    """A search for the class variables and globals that loading may read, and for the objects inside them.
 
-    `objects` are the dataset and everything inside it, such as its transforms. If a hook changes one of these
-    variables, the workers' copies become stale.
+    A variable may hold an object or a class whose methods read further variables, so the search goes on until
+    it finds nothing new. It follows only the variables of the user's classes and modules.
+
+    A method or a module's member counts as used if its name occurs in code that may run. That may find more
+    than loading really uses, which only means that more variables are checked.
+
+    Args:
+        objects: The dataset and everything inside it, such as its transforms.
+        walk: Given `(path, value)` for some variables, yields the objects in them that were not met before.
     """
-    classes = list(dict.fromkeys(map(type, objects)))
-    classes_with_bases = dict.fromkeys(base for cls in classes for base in cls.__mro__)
-    for cls in classes_with_bases:
-        yield from class_parts(cls)
-    functions = [value for value in objects if isinstance(value, FunctionType)]
-    functions += [method for cls in classes for method in loading_methods(cls)]
-    for namespace, names in used_globals(functions):
-        yield from namespace_parts(namespace.get("__name__", "globals"), namespace, names)
+
+    def __init__(self, objects: list[Any], walk: Walk) -> None:
+        self.objects: list[PathAndValue] = []  # These are the objects that only a variable leads to.
+        self.classes: dict[type, None] = {}
+        self.instantiated_classes: set[type] = set()
+        self.dataset_classes = {base for value in objects for base in type(value).__mro__}
+        self.modules: dict[ModuleType, None] = {}
+        self.functions: set[FunctionType] = set()
+        self.used_names: dict[str, None] = {}
+        self.globals: dict[int, tuple[dict[str, Any], list[str]]] = {}
+        self.unvisited: list[PathAndValue] = []
+        for value in objects:
+            self.add_class(type(value))
+            self.add_object(value)
+        while True:
+            counts_before = len(self.functions), len(self.classes), len(self.modules)
+            self.follow_used_names()
+            counts = len(self.functions), len(self.classes), len(self.modules)
+            if counts == counts_before and not self.unvisited:
+                break
+            variables, self.unvisited = self.unvisited, []
+            for path, value in walk(variables):
+                self.objects.append((path, value))
+                self.add_object(value)
+
+    def parts(self) -> Iterator[Part]:
+        """Yield the Parts that detect when one of the variables is assigned another value."""
+        for cls in self.classes:
+            variables = vars(cls)
+            if is_user_class(cls):
+                # All variables are compared, since a new one may hide a variable of a base class.
+                yield Part(cls.__name__, "global", None, variables.copy)  # type: ignore[attr-defined]
+            elif cls in self.dataset_classes:
+                # Only constants are compared, since a library's other variables may be caches and registries.
+                names = [name for name in variables if not is_dunder(name) and is_constant(variables[name])]
+                if names:
+                    yield Part(cls.__name__, "global", None, partial(read_variables, variables, names))
+        for namespace, names in self.globals.values():
+            yield from module_parts(namespace, names)
+
+    def add_object(self, value: Any) -> None:
+        """Add the object if it is a function, and add the user's classes and modules that it refers to.
+
+        Those are the object's type, and any in an attribute or an item, as in `self.cfg = CFG`.
+        """
+        if isinstance(value, FunctionType):
+            self.add_function(value)
+        self.instantiated_classes.add(type(value))
+        members = [type(value), *stored_attributes(value).values()]
+        if isinstance(value, CONTAINER_TYPES) and len(value) <= FEW_ITEMS:
+            members += values_of(value)
+        for member in members:
+            self.add_class_or_module(member)
+
+    def add_class_or_module(self, value: Any) -> None:
+        """Add the value to the search if it is one of the user's classes or modules."""
+        if isinstance(value, type) and is_user_class(value):
+            self.add_class(value)
+        elif isinstance(value, ModuleType) and is_user_module(value):
+            self.modules[value] = None
+
+    def add_class(self, cls: type) -> None:
+        """Add a class and its bases, and follow the variables of those that the user wrote."""
+        for base in cls.__mro__:
+            if base in self.classes:
+                continue
+            self.classes[base] = None
+            # An Enum's variables are its members and the caches of the enum module.
+            if is_user_class(base) and not issubclass(base, Enum):
+                for name, value in list(vars(base).items()):
+                    if not is_dunder(name):
+                        self.add_variable(f"{base.__name__}.{name}", value)
+
+    def add_function(self, function: FunctionType) -> None:
+        """Add a function that may run while a sample is loaded, and the globals that it uses."""
+        if function in self.functions:
+            return
+        self.functions.add(function)
+        self.used_names |= {name: None for name in names_in(function) if not is_dunder(name)}
+        for name in global_names(function):
+            self.add_global(function.__globals__, name)
+
+    def add_global(self, namespace: dict[str, Any], name: str) -> None:
+        """Add the variable `name` of a module's namespace, and follow it if the module is the user's."""
+        _, names = self.globals.setdefault(id(namespace), (namespace, []))
+        if name in names:
+            return
+        names.append(name)
+        function = function_behind(namespace[name])
+        if function and is_user_function(function):
+            self.add_function(function)
+        if is_user_namespace(namespace):
+            self.add_variable(name, namespace[name])
+
+    def add_variable(self, path: str, value: Any) -> None:
+        """Queue the value of a user's variable for the walk, unless it holds nothing that could change."""
+        if isinstance(value, staticmethod | classmethod):
+            value = value.__func__
+        if isinstance(value, type | ModuleType):
+            self.add_class_or_module(value)
+        elif isinstance(value, FunctionType):
+            # A method that calls `super()` has its class in its closure, which is no data.
+            if is_user_function(value) and set(value.__code__.co_freevars) - {"__class__"}:
+                self.unvisited.append((path, value))
+        elif not (is_constant(value) or isinstance(value, property | logging.Logger)):
+            self.unvisited.append((path, value))
+
+    def follow_used_names(self) -> None:
+        """Add the known classes' methods and the known modules' members that loading may use."""
+        for cls in list(self.classes):
+            for method in loading_methods(cls):
+                self.add_function(method)
+            names = list(self.used_names)
+            # A class that has no instance yet may get one for each sample.
+            if not any(cls in known.__mro__ for known in self.instantiated_classes):
+                names += CONSTRUCTOR_METHODS
+            for method in filter(is_user_function, methods_named(cls, names)):
+                self.add_function(method)
+        for module in list(self.modules):
+            for name in [name for name in self.used_names if name in vars(module)]:
+                self.add_global(vars(module), name)
 
 
-def class_parts(cls: type) -> Iterator[Part]:
-    """Yield the Parts that detect changes in the variables of one class, not including inherited ones.
+def is_user_namespace(namespace: Mapping[str, Any]) -> bool:
+    """Return whether the globals are those of a user's file, or of a notebook, which has no file."""
+    return is_user_file(namespace.get("__file__") or "")
 
-    For a library's class, only immutable values are checked, since the others may be caches and registries.
+
+def module_parts(namespace: Mapping[str, Any], names: list[str]) -> Iterator[Part]:
+    """Yield the Parts that detect changes in the variables `names` of a module's namespace.
+
+    The objects in a library's variables are not walked. So for those, the Parts also cover the fields of a
+    small object and the state of a random generator.
     """
-    variables = vars(cls)
-    names = [name for name in variables if not is_dunder(name)]
-    if is_user_class(cls):
-        yield from namespace_parts(cls.__name__, variables, names)
-    elif constants := [name for name in names if is_constant(variables[name])]:
-        yield Part(cls.__name__, "global", None, partial(read_variables, variables, constants))
-
-
-def namespace_parts(path: str, namespace: Mapping[str, Any], names: Iterable[str]) -> Iterator[Part]:
-    """Yield the Parts that detect changes in the variables `names` of a class's or a module's namespace.
-
-    One Part covers all the variables that hold data rather than code, and each random generator among them
-    gets another for its state. `path` is the name of the class or module, for messages.
-    """
-    names = [name for name in names if is_data(namespace[name])]
-    if names:
+    path = namespace.get("__name__", "globals")
+    if is_user_namespace(namespace):
+        if names := [name for name in names if not isinstance(namespace[name], ModuleType)]:
+            yield Part(path, "global", None, partial(read_variables, namespace, names))
+        return
+    if names := [name for name in names if is_data(namespace[name])]:
         yield Part(path, "global", None, partial(read_variables_and_fields, namespace, names))
     for name in names:
         if is_unmanaged_generator(namespace[name]):
@@ -85,74 +206,3 @@ def read_variables_and_fields(namespace: Mapping[str, Any], names: list[str]) ->
             if len(fields) <= FEW_ITEMS:
                 values |= {f"{name}.{key}": field for key, field in fields.items()}
     return values
-
-
-@lru_cache(256)
-def loading_methods(cls: type) -> list[FunctionType]:
-    """Return the methods of a dataset's or a transform's class that may run while a sample is loaded.
-
-    Those are `__getitem__` and the other `LOADING_METHODS`, and the user's methods that they call, however
-    indirectly. The globals that these methods use are checked for changes.
-
-    A method counts as called if its name occurs in the code of a caller. That may find more methods than
-    really run, which only means that more variables are checked.
-    """
-    methods = []
-    names = list(LOADING_METHODS)
-    for name in names:  # The list grows as the loop meets further names.
-        for base in cls.__mro__:
-            method = function_behind(vars(base).get(name))
-            if method is None:
-                continue
-            if name in LOADING_METHODS or is_user_file(method.__code__.co_filename):
-                methods.append(method)
-            names += [called for called in names_in(method) if called not in names]
-    return methods
-
-
-def function_behind(member: Any) -> FunctionType | None:
-    """Unwrap a method, a property or a decorated function to its plain function. Otherwise return None."""
-    if isinstance(member, property):
-        member = member.fget
-    elif isinstance(member, staticmethod | classmethod):
-        member = member.__func__
-    if isinstance(member, FunctionType):
-        member = inspect.unwrap(member)
-    return member if isinstance(member, FunctionType) else None
-
-
-def names_in(function: FunctionType) -> list[str]:
-    """Return the names of the attributes and the globals that occur in a function's code, each once."""
-    return list(dict.fromkeys(name for code in nested_code(function.__code__) for name in code.co_names))
-
-
-def used_globals(functions: list[FunctionType]) -> Iterable[tuple[dict[str, Any], list[str]]]:
-    """Find the module globals that the functions use, and return `(module namespace, names)` per module.
-
-    The search follows calls to other functions in the user's files. It also finds a variable that is read
-    from another of the user's modules, as in `config.SIZE`.
-    """
-    used: dict[int, tuple[dict[str, Any], list[str]]] = {}
-    functions = list(dict.fromkeys(functions))
-    for function in functions:  # The list grows as the loop meets further functions.
-        for namespace, name in globals_of(function):
-            _, names = used.setdefault(id(namespace), (namespace, []))
-            if name in names:
-                continue
-            names.append(name)
-            called = function_behind(namespace[name])
-            if called and is_user_file(called.__code__.co_filename):
-                functions.append(called)
-    return used.values()
-
-
-def globals_of(function: FunctionType) -> Iterator[tuple[dict[str, Any], str]]:
-    """Yield `(module namespace, name)` for each global that the function uses, without following calls.
-
-    For a user's module that the function refers to, as in `config.SIZE`, the member `SIZE` is yielded too.
-    """
-    for name in global_names(function):
-        yield function.__globals__, name
-        value = function.__globals__[name]
-        if isinstance(value, ModuleType) and is_user_module(value):
-            yield from ((vars(value), member) for member in names_in(function) if member in vars(value))
