@@ -26,6 +26,7 @@ Batch = dict[str, Any]  # the keyword arguments of the model
 RunWithSeed = Callable[[Batch, int], Any]  # Returns the model's loss for a batch, after seeding any noise.
 
 TOLERANCE = 0.02  # A count may mispredict the change in a loss by this fraction.
+HALF_PRECISION_TOLERANCE = 0.25  # In half precision, only a larger error proves that no count fits.
 MAX_SAMPLES = 4  # No pass has more samples than this.
 MAX_IGNORED_VALUES = 4
 MIN_GAIN = 1.4  # Leaving out half of a sample's labels doubles the weight of the rest in that sample's mean.
@@ -84,7 +85,10 @@ class CountCheck:
         self.change = self.losses[1] - self.losses[0]
         self.rounding = 4 * self.epsilon * max(map(abs, self.losses))
         logits = observer.first_pass.logits
+        self.refusal_tolerance = TOLERANCE
         if isinstance(logits, Tensor) and logits.is_floating_point() and logits.ndim:
+            if logits.element_size() < 4:
+                self.refusal_tolerance = HALF_PRECISION_TOLERANCE
             # Half-precision logits differ a little from one batch size to another.
             magnitude = max(
                 abs(self.change), logits[row : row + 1].abs().float().mean().nan_to_num(0, 0).item()
@@ -111,6 +115,21 @@ class CountCheck:
         return value
 
     def verified_use(self) -> LabelUse:
+        """Return the LabelUse with a tested count. Raise Inconclusive if no test is possible.
+
+        The pairing of outputs with labels matters to the count only if the loss skips the first labels. So an
+        unknown pairing is no obstacle if a count fits and the first label is a target.
+        """
+        use = self.best_fitting_use()
+        if use.is_count_known and self.use.loss_over is None and self.is_summed_within_sample():
+            use = LabelUse(pairing=use.pairing, loss_over="samples")
+        if self.use.is_pairing_known:
+            return use
+        if not (use.is_count_known and self.is_first_label_a_target()):
+            return self.use
+        return replace(use, is_pairing_known=False, count_needs_pairing=False)
+
+    def best_fitting_use(self) -> LabelUse:
         """Return the LabelUse whose count predicts the loss of every joined batch.
 
         The observer's conclusion is kept if it does, and also for a loss that sums over the samples, where no
@@ -130,6 +149,10 @@ class CountCheck:
         if self.error_of(use, probes) > TOLERANCE:
             use = min(self.candidates(), key=lambda candidate: round(self.error_of(candidate, probes), 4))
         if self.error_of(use, probes) > TOLERANCE:
+            # A sum of several tasks' means has one count as long as no label is ignored.
+            realistic_probes = [probe for probe in probes if not self.has_unseen_ignored_value(probe.batch)]
+            if realistic_probes and self.error_of(self.use, realistic_probes) <= self.refusal_tolerance:
+                return replace(self.use, is_count_untested=True)
             return replace(self.use, is_count_known=False)
         # Joined samples have one length, so a mean over all positions looks like a mean over the samples.
         by_samples = LabelUse(pairing=use.pairing, loss_over="samples")
@@ -206,6 +229,11 @@ class CountCheck:
             values = [value for value in values if value in trace.compared_values or value in labels]
         return values[:MAX_IGNORED_VALUES]
 
+    def has_unseen_ignored_value(self, batch: Batch) -> bool:
+        """Return whether the batch's labels hold a value that may be ignored, and no real label has."""
+        labels, real_labels = batch[self.labels_name], self.batch[self.labels_name]
+        return any(value in labels and value not in real_labels for value in self.values_to_ignore())
+
     def possible_masks(self) -> list[str]:
         """Return the keys of the batch's tensors that are small enough to mask or weight the labels."""
         labels = self.batch[self.labels_name]
@@ -259,6 +287,43 @@ class CountCheck:
 
         try:
             return change_in(variant) > MIN_GAIN * change_in(sample) + self.rounding
+        except Inconclusive:
+            return False
+
+    def is_first_label_a_target(self) -> bool:
+        """Return whether the loss depends on the first label, and its cross-entropies cover all labels.
+
+        A decoder that is fed its own labels depends on the first even though it does not predict it.
+        """
+        labels, calls = self.batch[self.labels_name], self.observer.first_pass.trace.cross_entropies
+        if calls and sum(len(call.targets) for call in calls) < (labels != calls[0].ignore_index).sum():
+            return False
+        changed_labels = self.samples[0][self.labels_name].clone()
+        changed_labels[:, 0] = self.samples[1][self.labels_name][:, 0]
+        return self.loss_of(self.samples[0] | {self.labels_name: changed_labels}) != self.losses[0]
+
+    def is_summed_within_sample(self) -> bool:
+        """Return whether the loss grows with the length of a sequence, as a CRF's does and a mean does not.
+
+        The sample's first position is repeated to its full length, and to half of that. The answer is False
+        for a model that takes labels of only one length, where positions and samples weight batches alike.
+        """
+        sample = self.samples[1]
+        shape = sample[self.labels_name].shape
+        if len(shape) != 2 or shape[1] < 2:
+            return False
+
+        def loss_at(length: int) -> float:
+            """Return the loss of the sample's first position, repeated `length` times."""
+            sequences = {
+                key: value[:, :1].repeat_interleave(length, 1)
+                for key, value in sample.items()
+                if isinstance(value, Tensor) and value.shape[:2] == shape
+            }
+            return self.loss_of(sample | sequences)
+
+        try:
+            return loss_at(shape[1]) > MIN_GAIN * loss_at(shape[1] // 2) > 0
         except Inconclusive:
             return False
 

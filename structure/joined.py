@@ -108,7 +108,8 @@ class Joined(nn.Module):
 
     def require_countable(self, use: LabelUse) -> None:
         """Raise UndeclaredError if it is not known which items the loss is a mean over."""
-        self.require_pairing(use)
+        if use.count_needs_pairing:
+            self.require_pairing(use)
         if not use.is_count_known:
             raise UndeclaredError(
                 f"labrig cannot observe what the loss of {type(self.module).__name__} is a mean over: in a "

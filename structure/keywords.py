@@ -194,7 +194,7 @@ class Keywords(Joined):
         count, and for a CTC loss. If the test is impossible, the result has `is_count_untested`.
         """
         is_declared = self.is_counted_elsewhere or self.declared.loss_over
-        if is_declared or not use.is_pairing_known or observer.first_pass.trace.reaches_ctc:
+        if is_declared or observer.first_pass.trace.reaches_ctc:
             return use
         keywords = self.keywords(batch)
         name, labels = self.labels_name(keywords), observer.first_pass.labels

@@ -101,17 +101,20 @@ class LabelUse:
     Args:
         pairing: None if the labels are not paired with the positions of a sequence.
         is_pairing_known: False if the labels may be paired with positions, but labrig could not find out how.
+        count_needs_pairing: False if a dry run found the count although the pairing is unknown.
         loss_over: What the loss is a mean over, or None if that was not found.
         ignored_values: The label values that the loss ignores, such as -100.
         mask: The batch's tensor that selects or weights the labels in the mean, if there is one.
         class_weights: The weight of each class, if the loss divides by the sum of its labels' weights.
         is_count_known: False if a dry run showed that the loss is a mean over nothing that labrig can count.
         is_count_untested: True if no dry run could test the count: the batch cannot be split into samples,
-            the model fails on one sample, or its loss is random even in eval mode.
+            the model fails on one sample, or its loss is random even in eval mode. It is also True if a count
+            fits only roughly in half precision, or only while no label is ignored, as none was in the batch.
     """
 
     pairing: Pairing | None = None
     is_pairing_known: bool = True
+    count_needs_pairing: bool = True
     loss_over: LossOver | None = None
     ignored_values: tuple[int, ...] = (NO_TARGET,)
     mask: Mask | None = None

@@ -166,3 +166,67 @@ def test_the_trace_notices_labels_that_serve_as_indices():
         with LabelTrace(labels) as trace:
             Model(compute_loss)(IDS, labels, MASK)
         assert trace.may_be_indices == may_be_indices
+
+
+def two_tasks(logits, labels, _):
+    return entropy(logits[:, 0], labels[:, 0]) + entropy(logits[:, 1], labels[:, 1])
+
+
+def chain_losses(logits, labels):
+    """Return each sequence's negative log-likelihood under a CRF whose transitions are all alike."""
+    return (logits.logsumexp(2) - logits.gather(2, labels[..., None])[..., 0]).sum(1)
+
+
+class WithoutLogits(Model):
+    def forward(self, ids, labels, extra):
+        return {"loss": super().forward(ids, labels, extra)["loss"]}
+
+
+@pytest.mark.parametrize(
+    ("compute_loss", "counts"),
+    [
+        (two_tasks, None),
+        (lambda x, y, _: chain_losses(x, y).mean(), [None, None]),
+        (lambda x, y, _: chain_losses(x, y).sum() / y.numel(), [32, 12]),
+    ],
+    ids=["two tasks", "sums within samples", "mean over positions"],
+)
+def test_a_count_that_does_not_depend_on_the_pairing_needs_no_key(project, compute_loss, counts):
+    labels = TARGETS if counts else TARGETS[:, :2]
+    whole = train(WithoutLogits(compute_loss), labels, MASK, batch_size=4, validates=False)
+    in_parts = train(WithoutLogits(compute_loss), labels, MASK, accumulate=4)
+    torch.testing.assert_close(in_parts.module.state_dict(), whole.module.state_dict())
+    batch = batch_of(labels, MASK)
+    with pytest.raises(labrig.InputError, match="label_shift"):
+        in_parts.model.pairing(batch, has_representer=False)
+    if counts:
+        shorter_batch = {key: value[:, :3] for key, value in batch.items()}
+        assert [in_parts.model.loss_count(batch), in_parts.model.loss_count(shorter_batch)] == counts
+
+
+@pytest.mark.parametrize(
+    ("compute_loss", "labels"),
+    [
+        (lambda x, y, _: chain_losses(x[:, :-1], y[:, 1:]).mean() / (LENGTH - 1), TARGETS),
+        (two_tasks, torch.tensor([[1, 2], [3, -100], [-100, 4], [5, -100]])),
+    ],
+    ids=["shifted", "two tasks with missing labels"],
+)
+def test_an_unknown_pairing_stops_the_run_if_no_count_is_certain(compute_loss, labels):
+    model = Builder(WithoutLogits(compute_loss), call="keywords").build(CPU)
+    with pytest.raises(labrig.InputError, match="label_shift"):
+        model.require_count(batch_of(labels, MASK))
+
+
+def test_half_precision_logits_that_vary_with_the_batch_size_do_not_stop_the_run():
+    class Rounding(Model):
+        def forward(self, ids, labels, extra):
+            logits = (self.table(ids) * (0.88 if len(ids) > 2 else 1)).bfloat16()
+            return {"loss": entropy(logits.float(), labels), "logits": logits}
+
+    assert Builder(Rounding(None), call="keywords").build(CPU).loss_count(batch_of(PADDED, MASK)) == 18
+
+
+def test_a_sum_within_each_sequence_is_a_mean_over_samples():
+    module = Model(lambda x, y, _: chain_losses(x, y.clamp(min=0)).mean())
+    assert Builder(module, call="keywords").build(CPU).loss_count(batch_of(TARGETS, MASK)) is None

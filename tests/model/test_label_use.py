@@ -204,7 +204,7 @@ def test_several_processes_observe_alike_with_or_without_sharding(project):
 
 
 def test_a_pairing_that_cannot_be_observed_must_be_declared_if_it_matters(project):
-    module = Tagger(reversed_by_hand)
+    module = Tagger(lambda logits, labels: reversed_by_hand(logits[:, :-1], labels[:, 1:]))
     before = copy.deepcopy(module.state_dict())
     with pytest.raises(labrig.InputError, match=r"`structure\.builder\.label_shift`"):
         train(module, validation=True)
