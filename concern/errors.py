@@ -18,6 +18,20 @@ class RunError(Exception):
     """
 
 
+class WriteError(RunError, OSError):
+    """An output could not be written. It is an OSError too, with the `errno` and `strerror` of `cause`."""
+
+    def __init__(self, output: str, cause: OSError) -> None:
+        OSError.__init__(self, cause.errno, cause.strerror or str(cause), output)
+
+    def __str__(self) -> str:
+        return f"could not write {self.filename}: {self.strerror}"
+
+    def __reduce__(self) -> tuple[type, tuple[str, OSError]]:
+        """Let pickle send the error to another process."""
+        return type(self), (self.filename, OSError(self.errno, self.strerror))
+
+
 class TooLittleMemory(InputError, MemoryError):
     """The experiment's settings need more memory than the machine has.
 

@@ -1,38 +1,285 @@
-"""Writing files safely, and making names for files and for messages."""
+"""Writing files and folders whole or not at all, and making names for files and for messages.
 
+An output is written under a hidden temporary name, and then renamed. A full disk, a kill or a second command
+therefore leaves either the old output or a whole new one.
+"""
+
+import errno
+import io
+import json
 import os
 import re
+import shutil
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from concern.errors import InputError
+from concern.errors import InputError, WriteError
+
+if sys.platform != "win32":
+    import fcntl
 
 PARTIAL_SUFFIX = ".partial"
+FILE_LIST = ".labrig-files"  # In a folder that `replacing_folder` wrote, this file lists the other files.
 MAX_NAME_BYTES = 200
 MAX_NUMBERED_STEM_CHARACTERS = 150  # A longer stem is cut to leave room for a number such as `~2`.
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+AT_FDCWD, RENAME_EXCHANGE = -100, 2  # These are arguments of Linux's `renameat2`.
 
 
 @contextmanager
-def atomically(path: Path, move: Callable[[Path, Path], object] = Path.replace) -> Iterator[BinaryIO]:
+def reporting_write_errors(path: Path) -> Iterator[None]:
+    """Turn an OSError inside the block into a WriteError that names the output `path`."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise WriteError(display_path(path), error) from None
+
+
+class OutputFile(io.FileIO):
+    """An open file whose failed writes raise a WriteError that names the output `path`.
+
+    Other OSErrors, which the user's code may raise while the file is open, thus keep their traceback.
+    """
+
+    def __init__(self, partial: Path, path: Path) -> None:
+        super().__init__(partial, "w")
+        self.path = path
+
+    def write(self, content: Any) -> int:
+        with reporting_write_errors(self.path):
+            return super().write(content)
+
+
+@contextmanager
+def atomically(
+    path: Path, move: Callable[[Path, Path], object] = Path.replace, *, sync: bool = True
+) -> Iterator[BinaryIO]:
     """Yield a file to write to, which replaces `path` only when the block ends without an error.
 
-    A kill or a power cut thus leaves either the old file or the new one. `move` is called with the temporary
-    path and `path` to put the finished file in place.
+    A failed write raises WriteError. Of two commands that write the same path, the later to finish wins.
+
+    Args:
+        move: Is called with the temporary path and `path`, to put the finished file in place.
+        sync: Wait until the file is on the disk, so that it also survives a power cut. That is too slow for
+            a command that writes thousands of small files.
     """
-    partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
-    try:
-        with partial.open("wb") as file:
+    with claiming_temporary_file(path) as partial:
+        with reporting_write_errors(path):
+            file = io.BufferedWriter(OutputFile(partial, path))
+        try:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        move(partial, path)
-    except BaseException:
-        with suppress(OSError):
+            with reporting_write_errors(path):
+                file.flush()
+                if sync:
+                    os.fsync(file.fileno())
+                file.close()
+                copy_permissions(path, partial)
+                move(partial, path)
+        finally:
+            with suppress(OSError):
+                file.close()
+    if sync:
+        sync_folder(path.parent)
+
+
+def write_bytes(path: Path, content: bytes, *, sync: bool = True) -> None:
+    """Replace a file's content, whole or not at all. `sync` is as in `atomically`."""
+    with atomically(path, sync=sync) as file:
+        file.write(content)
+
+
+def write_text(path: Path, text: str, *, sync: bool = True) -> None:
+    """Replace a file's content with text in UTF-8, whole or not at all. `sync` is as in `atomically`."""
+    write_bytes(path, text.encode(errors="backslashreplace"), sync=sync)
+
+
+@contextmanager
+def claiming_temporary_file(path: Path) -> Iterator[Path]:
+    """Yield a new, empty, hidden file beside `path` that no other command uses, and remove it afterwards.
+
+    The file is locked during the block. A file of that name without a lock was thus left by a command that
+    was killed, and is removed. If another command has the name, a number is added.
+    """
+    stem = os.fsencode(path.name)[:MAX_NAME_BYTES].decode(errors="ignore")
+    with reporting_write_errors(path):
+        for number in count(1):
+            suffix = PARTIAL_SUFFIX if number == 1 else f".{number}{PARTIAL_SUFFIX}"
+            partial = path.with_name(f".{stem}{suffix}")
+            remove_if_abandoned(partial)
+            try:
+                claim = partial.open("xb", buffering=0)
+            except FileExistsError:
+                continue
+            lock_if_possible(claim, wait=True)
+            if is_named(claim, partial):  # Before the lock, another command may have taken it for abandoned.
+                break
+            claim.close()
+    if sys.platform == "win32":  # Windows cannot rename a file that is open.
+        claim.close()
+    with claim:
+        try:
+            yield partial
+        finally:
+            with suppress(OSError):
+                if claim.closed or is_named(claim, partial):  # After a rename, the name may be another's.
+                    partial.unlink()
+
+
+def remove_if_abandoned(partial: Path) -> None:
+    """Remove a temporary file if it is certain that no running command has its lock."""
+    with suppress(OSError), partial.open("r+b", buffering=0) as file:
+        if lock_if_possible(file, wait=False) and is_named(file, partial):
             partial.unlink()
-        raise
-    sync_folder(path.parent)
+
+
+def lock_if_possible(file: io.FileIO, wait: bool) -> bool:
+    """Lock an open file until it is closed. Return False if it is locked, or if the system has no locks."""
+    if sys.platform == "win32":
+        return False
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True
+
+
+def is_named(file: io.FileIO, path: Path) -> bool:
+    """Return whether `path` still leads to the open `file`."""
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+def copy_permissions(old: Path, new: Path) -> None:
+    """Give a new output the permissions of the one that it replaces, if any, so a private one stays so."""
+    with suppress(OSError):
+        if old.is_dir() == new.is_dir():
+            shutil.copymode(old, new)
+
+
+@contextmanager
+def replacing_folder(
+    path: Path, option: str = "--output", is_output: Callable[[Path], bool] | None = None
+) -> Iterator[Path]:
+    """Yield an empty hidden folder beside `path`, which replaces `path` if the block ends without an error.
+
+    An InputError is raised, before the block and again after it, if that would delete a file that labrig did
+    not write. To know those files, labrig lists its own in the new folder. A lack of room raises WriteError.
+
+    Args:
+        option: The flag or key with which the user can choose another place.
+        is_output: Says whether a file that is not listed may be deleted too, such as one of a folder that
+            has no list.
+    """
+    require_replaceable(path, option, is_output)
+    folder = path.resolve()  # A link stays, and the folder that it leads to is replaced.
+    make_folder(folder.parent, option)
+    with claiming_temporary_file(folder) as claim, ExitStack() as cleanup:
+        new, old = (claim.with_suffix(f".{age}{PARTIAL_SUFFIX}") for age in ("new", "old"))
+        with reporting_write_errors(path):
+            if old.exists() and not folder.exists():  # A command was killed in `swap_in_folder`.
+                old.rename(folder)
+            for leftover in (new, old):
+                shutil.rmtree(leftover, ignore_errors=True)
+            new.mkdir()
+        cleanup.callback(shutil.rmtree, new, ignore_errors=True)
+        try:
+            yield new
+        except Exception as error:
+            if cause := find_lack_of_room(error):
+                raise WriteError(display_path(path), cause) from None
+            raise
+        require_replaceable(path, option, is_output)
+        with reporting_write_errors(path):
+            names = files_in(new)
+            for name in names:
+                with (new / name).open("r+b" if sys.platform == "win32" else "rb") as file:
+                    os.fsync(file.fileno())
+            write_text(new / FILE_LIST, json.dumps(names) + "\n")
+            copy_permissions(folder, new)
+            swap_in_folder(new, folder, old)
+    sync_folder(folder.parent)
+
+
+def require_replaceable(path: Path, option: str, is_output: Callable[[Path], bool] | None = None) -> None:
+    """Raise InputError unless `replacing_folder` may replace `path`. The arguments are the same."""
+    shown = display_path(path)
+    with reporting_write_errors(path):
+        if not path.exists():
+            return
+        if not path.is_dir():
+            raise InputError(f"{shown} is a file, and not a folder; choose another {option}")
+        try:
+            listed_names = {FILE_LIST, *json.loads((path / FILE_LIST).read_bytes())}
+        except (FileNotFoundError, ValueError, TypeError):
+            listed_names = {FILE_LIST}
+        for name in files_in(path):
+            if name not in listed_names and not (is_output and is_output(path / name)):
+                raise InputError(
+                    f"{shown} already holds other files than labrig's, such as `{name}`, and would be "
+                    f"replaced whole; move them away, or choose another {option}"
+                )
+        if os.path.ismount(path.resolve()) or Path.cwd().is_relative_to(path.resolve()):
+            raise InputError(
+                f"{shown} is a mount point or the working directory, so it cannot be replaced whole; "
+                f"give {option} a folder inside it"
+            )
+
+
+def files_in(folder: Path) -> list[str]:
+    """Return the sorted relative paths of the files and links in a folder, at any depth."""
+    entries = (entry for entry in folder.rglob("*") if entry.is_symlink() or not entry.is_dir())
+    return sorted(entry.relative_to(folder).as_posix() for entry in entries)
+
+
+def find_lack_of_room(error: BaseException | None) -> OSError | None:
+    """Return the OSError of a full disk or quota that led to `error`, or None if there was none."""
+    while error:
+        if isinstance(error, OSError) and error.errno in NO_ROOM:
+            return error
+        # Libraries in Rust, such as safetensors and tokenizers, give the number only in their message.
+        if (match := re.search(r"\(os error (\d+)\)", str(error))) and int(match[1]) in NO_ROOM:
+            return OSError(int(match[1]), os.strerror(int(match[1])))
+        error = error.__context__
+    return None
+
+
+def swap_in_folder(new: Path, path: Path, old: Path) -> None:
+    """Give the folder `new` the name `path`. The folder that had the name is removed, or left as `new`.
+
+    Where the system cannot exchange two folders in one step, the earlier folder first moves to `old`.
+    """
+    with suppress(OSError):
+        new.rename(path)  # This works unless a folder with files is there.
+        return
+    if exchange(new, path):
+        return
+    path.rename(old)
+    try:
+        new.rename(path)
+    finally:
+        if not path.exists():
+            old.rename(path)
+        shutil.rmtree(old, ignore_errors=True)
+
+
+def exchange(first: Path, second: Path) -> bool:
+    """Exchange the names of two folders in one step, and return whether the system could do so."""
+    if sys.platform != "linux":
+        return False
+    import ctypes  # Few commands need this import.
+
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    if rename is None:
+        return False
+    return rename(AT_FDCWD, os.fsencode(first), AT_FDCWD, os.fsencode(second), RENAME_EXCHANGE) == 0
 
 
 def sync_folder(folder: Path) -> None:
@@ -46,12 +293,6 @@ def sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-def write_text(path: Path, text: str) -> None:
-    """Write text to a file as UTF-8, atomically: a crash leaves either the old file or the new one."""
-    with atomically(path) as file:
-        file.write(text.encode(errors="backslashreplace"))
 
 
 def make_folder(folder: Path, option: str) -> Path:
@@ -88,10 +329,10 @@ class UniqueNames:
     def __call__(self, stem: str, suffix: str) -> str:
         """Return a safe file name. A repeat gets a number, as in `page~2.txt`; letter case is ignored."""
         name = safe_name(stem) + suffix
-        count = self.counts[name.casefold()] = self.counts.get(name.casefold(), 0) + 1
-        if count == 1:
+        number = self.counts[name.casefold()] = self.counts.get(name.casefold(), 0) + 1
+        if number == 1:
             return name
-        return self(f"{safe_name(stem)[:MAX_NUMBERED_STEM_CHARACTERS]}~{count}", suffix)
+        return self(f"{safe_name(stem)[:MAX_NUMBERED_STEM_CHARACTERS]}~{number}", suffix)
 
 
 def display_path(path: Path) -> str:
