@@ -57,9 +57,25 @@ class HasLengths(Protocol):
 
 
 class HasClasses(Protocol):
-    """A classifier's dataset that names its classes, in the order of their numbers, for `labrig predict`."""
+    """A classifier's dataset that names its classes, in the order of their numbers."""
 
     classes: Sequence[str]
+
+
+class DeclaresFingerprint(Protocol):
+    def data_fingerprint(self) -> Any:
+        """Return a value that stands for the data, so that labrig need not look into the dataset.
+
+        That is a text such as a version, a number, an array, a path, a dataset, or a list or a dict of those.
+        The path of a file or folder stands for its contents. A list with an item for each sample lets labrig
+        recognise single samples.
+        """
+
+
+class LeavesOutRows(Protocol):
+    """A dataset that has no sample for some rows of its file. It gives the reason by each row's place."""
+
+    left_out_rows: dict[int, str]
 
 
 class ReadsInputs(Protocol):
@@ -125,6 +141,11 @@ def has_epochs(value: Any) -> TypeGuard[HasEpochs]:
 def has_state(value: Any) -> TypeGuard[Stateful]:
     """Return whether a dataset or a sampler has a state that checkpoints can save and restore."""
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def declares_fingerprint(dataset: Any) -> TypeGuard[DeclaresFingerprint]:
+    """Return whether the dataset's class has `data_fingerprint`. A wrapper's `__getattr__` does not count."""
+    return hasattr(type(dataset), "data_fingerprint")
 
 
 def draws_samples(dataset: Any) -> TypeGuard[DrawsSamples]:

@@ -1,7 +1,8 @@
 """Holding out a part of a dataset, or one of several folds."""
 
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field, NonNegativeInt
@@ -18,6 +19,20 @@ from data.sample_values import Key, encode_sample_values
 FOLD_AND_GROUPING_KEYS = ("folds", "fold", "stratify_by", "group_by")
 # These arguments of SplitDataset, shown with their defaults, decide which samples are held out.
 SPLIT_DEFAULTS = dict.fromkeys(FOLD_AND_GROUPING_KEYS) | {"seed": 0, "held_out": 0.1}
+
+
+class Sides(NamedTuple):
+    """For each sample of a dataset that is split, whether it is held out and whether it is in the rest."""
+
+    held_out: np.ndarray
+    rest: np.ndarray
+
+
+# While the datasets of an existing run are built, this is a function that returns the sides which a split had
+# in that run. It takes the split and the group of each sample, if there are groups.
+earlier_members: ContextVar[Callable[[Any, np.ndarray | None], Sides] | None] = ContextVar(
+    "earlier_members", default=None
+)
 
 
 class SplitDataset(DatasetView):
@@ -59,8 +74,8 @@ class SplitDataset(DatasetView):
             classes = np.zeros(size, int)
         else:
             classes = encode_sample_values(dataset, stratify_by, "stratify_by")
-        if group_by is not None:
-            groups = encode_sample_values(dataset, group_by, "group_by")
+        groups = None if group_by is None else encode_sample_values(dataset, group_by, "group_by")
+        if groups is not None:
             fractions = np.full(folds, 1 / folds) if folds else np.array([held_out, 1 - held_out])
             is_held_out = assign_groups_to_parts(groups, classes, fractions, rng) == (fold or 0)
         else:
@@ -69,7 +84,19 @@ class SplitDataset(DatasetView):
             positions = held_out_positions(size, held_out, folds, fold, is_stratified=stratify_by is not None)
             is_held_out = np.zeros(size, bool)
             is_held_out[order[positions]] = True
-        self.indices = np.flatnonzero(is_held_out if part == "held_out" else ~is_held_out)
+        self.part = part
+        self.settings = {
+            "folds": folds,
+            "fold": fold,
+            "stratify_by": stratify_by,
+            "group_by": group_by,
+            "seed": seed,
+            "held_out": held_out,
+        }
+        self.sides = Sides(is_held_out, ~is_held_out)
+        if keep_members := earlier_members.get():
+            self.sides = keep_members(self, groups)
+        self.indices = np.flatnonzero(self.sides.held_out if part == "held_out" else self.sides.rest)
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:

@@ -13,6 +13,10 @@ from concern.errors import suggest
 from concern.files import safe_name
 from concern.interval import Duration
 from concern.logger import Logger
+from data.classes import match_classes, unite_classes
+from data.loading.loader import DataLoader
+from data.loading.several import SeveralLoaders
+from data.loading.stream_cuts import keep_cuts_apart
 from data.splitting import split_objections
 from experiment.distributed.devices import validate_device_name
 from experiment.evaluation.settings import ValidationSettings
@@ -91,6 +95,40 @@ class Experiment:
     fast_dev_run: bool = False
     cmd: dict[str, Any] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        """Make the scored datasets agree with the training data on class numbers and on a stream's cut."""
+        if self.train is None:
+            return
+        loaders = self.loaders()
+        training = {name: loader for name, loader in loaders.items() if is_training(name)}
+        scored = {name: loader for name, loader in loaders.items() if not is_training(name)}
+        datasets = {name: loader.dataset for name, loader in training.items()}
+        has_named_batches = getattr(self.train.data_loader, "named", True)
+        if not has_named_batches:  # The model cannot tell the loaders' batches apart.
+            unite_classes(datasets.values())
+        numberings = [unite_classes([dataset]) for dataset in datasets.values()]
+        for name, loader in scored.items():
+            match_classes(loader.dataset, numberings, name)
+        keep_cuts_apart(training, scored)
+
+    def loaders(self) -> dict[str, DataLoader]:
+        """Return each built loader that has a dataset, by a name such as `train` or `validation.dev`.
+
+        Several training loaders have names such as `train.real`.
+        """
+        loaders: dict[str, Any] = {}
+        if self.train and isinstance(self.train.data_loader, DataLoader | SeveralLoaders):
+            for name, loader in self.train.data_loader.by_name().items():
+                loaders[f"train.{name}" if name else "train"] = loader
+        for title, section in (("validation", self.validation), ("evaluation", self.evaluation)):
+            for name, loader in section.data_loaders.items() if section else ():
+                loaders[f"{title}.{name}"] = loader
+        return {
+            name: loader
+            for name, loader in loaders.items()
+            if isinstance(loader, DataLoader) and loader.dataset is not None
+        }
+
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
         """Yield an objection for each conflict between sections of the experiment file."""
@@ -107,6 +145,11 @@ class Experiment:
         if self.fast_dev_run:
             return 1
         return 2 if self.debug else None
+
+
+def is_training(loader_name: str) -> bool:
+    """Return whether a name from `Experiment.loaders` is that of a training loader."""
+    return loader_name.partition(".")[0] == "train"
 
 
 def value_at(arguments: dict[str, Any], first_key: str, *inner_keys: str) -> Any:

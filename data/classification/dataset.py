@@ -9,6 +9,7 @@ import torch
 from concern.errors import InputError
 from concern.imaging.uint8 import collate_uint8
 from concern.roles import Process, Sample
+from data.classes import RenumbersClasses
 from data.dataset import ProcessedDataset
 from data.sample_values import Key, ListsValues
 
@@ -37,7 +38,7 @@ def collate(samples: list[Sample]) -> dict[str, Any]:
 collate.accepts_uint8 = True  # type: ignore[attr-defined]
 
 
-class LabelledImages(ProcessedDataset, ListsValues):
+class LabelledImages(ProcessedDataset, ListsValues, RenumbersClasses):
     """The base of image classification datasets. `labels` has each image's index into the names `classes`."""
 
     collate = staticmethod(collate)
@@ -58,6 +59,17 @@ class LabelledImages(ProcessedDataset, ListsValues):
     def known_values(self, key: Key) -> list[Any] | None:
         """Return all samples' labels without loading any image, or None if `key` is not "label"."""
         return self.labels.tolist() if key == "label" else None
+
+    def class_names(self) -> list[bytes]:
+        """Return the name of each sample's class, for a fingerprint that does not depend on their numbers."""
+        names = [name.encode(errors="surrogatepass") for name in self.classes]
+        return [names[label] for label in self.labels.tolist()]
+
+    def renumber_classes(self, classes: Sequence[str]) -> None:
+        """Number the classes as in `classes`, which has all of this dataset's names."""
+        numbers = {name: number for number, name in enumerate(classes)}
+        self.labels = np.array([numbers[name] for name in self.classes], np.int64)[self.labels]
+        self.classes = tuple(classes)
 
     @property
     def balanced(self) -> np.ndarray:

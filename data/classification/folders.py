@@ -1,6 +1,7 @@
 """The classification dataset that has a folder of images for each class."""
 
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -54,7 +55,9 @@ class ClassFolders(LabelledImages):
             for name in folder_names
             if name not in class_numbers
         ]
-        files, labels, image_errors = [], [], []
+        files: list[str] = []
+        labels = []
+        left_out_rows: dict[int, str] = {}
         rotated_count = 0
         for name in folder_names:
             if name not in class_numbers:
@@ -68,15 +71,16 @@ class ClassFolders(LabelledImages):
                 try:
                     rotated_count += read_header(image).is_turned
                 except InputError as error:
-                    image_errors.append(str(error))
+                    left_out_rows[len(files) + len(left_out_rows)] = str(error)
                     continue
                 files.append(f"{name}/{image.name}")
                 labels.append(class_numbers[name])
-        problems += skip_or_refuse(image_errors, skip_unreadable)
+        problems += skip_or_refuse(list(left_out_rows.values()), skip_unreadable)
         raise_together("the dataset has problems:", problems)
         log_rotated_images(folder, rotated_count, orientation)
         super().__init__(np.array(labels, dtype=np.int64), list(class_numbers), processes)
         self.folder = folder
+        self.left_out_rows = left_out_rows
         self.orientation = orientation
         # With a list instead of an array, reference counting would make forked workers copy every string.
         self.files = np.array(files)
@@ -87,6 +91,13 @@ class ClassFolders(LabelledImages):
         names = arguments.get("classes") or ()
         if len(set(names)) < len(names):
             yield Objection("classes", "a class is named twice", "name each once")
+
+    def data_fingerprint(self) -> dict[str, Any]:
+        folder = self.folder.absolute()
+        return {
+            "images": [f"{folder}{os.sep}{file}" for file in self.files.tolist()],
+            "classes": self.class_names(),
+        }
 
     def load(self, index: int) -> Sample:
         """Read an image from its file, and return it with its label, before any data process."""

@@ -5,6 +5,7 @@ import math
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -91,6 +92,10 @@ class IdxImages(LabelledImages):
         names = classes or [str(number) for number in range(int(numbers.max()) + 1)]
         super().__init__(numbers.astype(np.int64), names, processes)
         self.pixels = pixels
+        self.file_labels = self.labels  # These stay as they are if the classes are renumbered.
+
+    def data_fingerprint(self) -> dict[str, Any]:
+        return {"images": self.pixels, "labels": self.file_labels}
 
     def load(self, index: int) -> Sample:
         """Return an image as BGR with its label, before any data process."""

@@ -27,6 +27,7 @@ from data.detection.sheet import contact_sheet
 from data.detection.survey import LabelSurvey
 from data.files.encodings import Encoding, python_encoding
 from data.files.images import Orientation, read_image
+from data.fingerprints.keys import as_keys, key_of_bytes
 
 # These data processes return a new image, and never modify their input image in place.
 RESAMPLING_PROCESSES = (AugmentDetectionData, RandomCropData, RandomWindow)
@@ -103,6 +104,7 @@ class ImageDataset(ProcessedDataset):
 
         image_check = ImageCheck(orientation)
         self.labels = Labels(image_check.keep_readable(chain(*parts)))
+        self.left_out_rows = image_check.read_errors
         self.orientations = image_check.choose_orientations(context.defaults)
         self.ignore_text = ignore_text
         # DB's conversions of TD500 and TR400 end each row with an ignore flag instead of its text.
@@ -139,6 +141,14 @@ class ImageDataset(ProcessedDataset):
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def data_fingerprint(self) -> dict[str, Any]:
+        indices = range(len(self))
+        return {
+            "images": [self.labels.images[index] for index in indices],
+            "labels": as_keys(key_of_bytes(self.labels.as_bytes(index)) for index in indices),
+            "ignore_text": self.ignore_text,
+        }
 
     def regions(self, index: int) -> list[LabelledRegion]:
         """Return an image's labelled regions, with those whose text is `ignore_text` marked as ignored."""

@@ -26,7 +26,7 @@ class ImageCheck:
         """Prepare to check images. `orientation` says if EXIF rotations apply, or is None to infer that."""
         self.orientation_chooser = OrientationChooser(orientation)
         self.headers: list[Header] = []
-        self.read_errors: list[str] = []
+        self.read_errors: dict[int, str] = {}  # A key is the place of the image among all that are checked.
         self.size_mismatches: list[str] = []
 
     def keep_readable(self, labelled_images: Iterable[LabelledImage]) -> Iterator[LabelledImage]:
@@ -39,7 +39,7 @@ class ImageCheck:
             try:
                 header = read_header(labelled_image.image)
             except InputError as error:
-                self.read_errors.append(str(error))
+                self.read_errors[len(self.headers) + len(self.read_errors)] = str(error)
                 continue
             self.headers.append(header)
             width, height = header.size(self.orientation_chooser.add(labelled_image, header))
@@ -79,7 +79,7 @@ class ImageCheck:
                 f"images whose size is not their labels': {len(self.size_mismatches)}; "
                 f"{self.size_mismatches[0]}"
             )
-        image_errors = missing_images + self.read_errors
+        image_errors = [*missing_images, *self.read_errors.values()]
         if image_errors and not self.headers:
             return ["no image can be read: `image_dir` must be where their names start", *image_errors]
         return skip_or_refuse(image_errors, max_skipped)

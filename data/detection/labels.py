@@ -49,6 +49,13 @@ class Labels:
             regions.append(LabelledRegion(polygon, self.texts[index], self.line_numbers[index]))
         return regions
 
+    def as_bytes(self, image_index: int) -> bytes:
+        """Return the outlines and texts of one image's regions as bytes, which differ if any label does."""
+        first, last = self.region_ends[image_index], self.region_ends[image_index + 1]
+        coordinates = self.coordinates[self.coordinate_ends[first] : self.coordinate_ends[last]]
+        texts = [self.texts[index] for index in range(first, last)]
+        return coordinates.tobytes() + ascii(texts).encode()
+
     def has_only_texts(self, *texts: str) -> bool:
         """Return whether the dataset has at least one region, and every region's text is one of `texts`."""
         region_count = len(self.texts)

@@ -1,7 +1,7 @@
 """A detection dataset that renders synthetic pages, and so needs no files."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import cv2
 import numpy as np
@@ -9,8 +9,8 @@ from pydantic import Field, PositiveInt
 
 from concern.imaging.geometry import rotation, transform, translation
 from concern.roles import Process, Sample
-from concern.seeding import generator
-from data.dataset import ProcessedDataset
+from concern.seeding import derive_seed, generator
+from data.dataset import GeneratedDataset, ProcessedDataset
 from data.detection.collation import collate
 from data.detection.sheet import contact_sheet
 
@@ -24,7 +24,7 @@ CONSONANTS, VOWELS = "bcdfghklmnprstvz", "aeiou"
 PageSide = Annotated[int, Field(ge=64, le=4096)]
 
 
-class RenderedWords(ProcessedDataset):
+class RenderedWords(ProcessedDataset, GeneratedDataset):
     """Synthetic pages of random, tilted words on coloured backgrounds with stray lines and circles.
 
     Args:
@@ -52,6 +52,12 @@ class RenderedWords(ProcessedDataset):
 
     def __len__(self) -> int:
         return self.size
+
+    def data_fingerprint(self) -> dict[str, Any]:
+        pages = np.column_stack(
+            [np.full(self.size, derive_seed("words", self.seed) >> 1), np.arange(self.size)]
+        )
+        return {"pages": pages, "width": self.page_size[0], "height": self.page_size[1]}
 
     def load(self, index: int) -> Sample:
         """Render a page with words at random positions, and return it with their labels in `lines`."""

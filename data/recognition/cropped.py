@@ -16,6 +16,7 @@ from concern.imaging.lines import clean_text, prepared_width, resize_line, to_gr
 from concern.roles import Dataset, Process, Sample
 from data.combined import locate_innermost
 from data.dataset import load_unprocessed
+from data.fingerprints.keys import as_keys, key_of_bytes
 from data.processes.running import run_processes
 from data.recognition.dataset import NO_TEXT, Height, LineDataset
 
@@ -26,6 +27,7 @@ JITTER_HEIGHT_FACTOR = 1.5
 # A box is assumed to start at the wrong corner if the cosine between its direction and the page's text
 # direction is below this.
 OPPOSITE_COSINE = -0.7
+HASHED_ROW_STEP = 8
 
 
 class StoredCrop(NamedTuple):
@@ -56,8 +58,11 @@ class CroppedLines(LineDataset):
         """Load every page of `dataset`, and cut out each region that has a transcription other than ###."""
         self.crops: list[StoredCrop] = []
         texts, names, widths = [], [], []
+        region_keys = []
         textless_count = 0
         for page in load_pages(dataset):
+            # A page is hashed by some of its rows, and the crops not at all, since `jitter` changes them.
+            page_key = key_of_bytes(np.ascontiguousarray(page["image"][::HASHED_ROW_STEP]))
             outlines = outlines_from_top_left(page["lines"])
             for number, (line, outline) in enumerate(zip(page["lines"], outlines, strict=True), 1):
                 text = clean_text(line["text"])
@@ -67,6 +72,7 @@ class CroppedLines(LineDataset):
                     continue
                 crop, width = cut_line(page["image"], outline, height, jitter)
                 self.crops.append(crop)
+                region_keys.append((page_key, key_of_bytes(outline.tobytes())))
                 texts.append(text)
                 names.append(f"{page['filename']} (region {number})")
                 widths.append(width)
@@ -75,6 +81,10 @@ class CroppedLines(LineDataset):
         if textless_count:
             log.warning(f"{textless_count} regions have no text, and are left out of the lines")
         super().__init__(texts, names, widths, height, processes)
+        self.region_keys = np.array(region_keys, np.uint64)
+
+    def data_fingerprint(self) -> dict[str, Any]:
+        return {"regions": self.region_keys, "texts": as_keys(map(key_of_bytes, self.encoded_texts()))}
 
     def load(self, index: int, rng: np.random.Generator | None = None) -> Sample:
         """Return a line's sample before any data process.

@@ -107,6 +107,10 @@ class LineDataset(ProcessedDataset):
     def __len__(self) -> int:
         return len(self.texts)
 
+    def encoded_texts(self) -> list[bytes]:
+        """Return each line's text for a fingerprint, as bytes so that none is taken for a file's name."""
+        return [self.texts[index].encode(errors="surrogatepass") for index in range(len(self))]
+
     def make_sample(self, index: int, image: np.ndarray) -> Sample:
         """Return the sample at `index`, given its BGR image."""
         return {"image": image, "text": self.texts[index], "filename": self.names[index]}

@@ -78,17 +78,20 @@ class ListedLines(LineDataset):
         texts, names, widths = [], [], []
         image_errors, textless_places = [], []
         rotated_count = 0
-        for entry in entries:
+        self.left_out_rows: dict[int, str] = {}
+        for row, entry in enumerate(entries):
             text = clean_text(entry.text)
             if not text:
                 textless_places.append(entry.place)
             if text in NO_TEXT:
+                self.left_out_rows[row] = f"its text is {text or 'empty'}"
                 continue
             path = folder / entry.name.replace("\\", "/")
             try:
                 header = read_header(path)
             except InputError as error:
                 image_errors.append(f"{entry.place}: {error}")
+                self.left_out_rows[row] = str(error)
                 continue
             image_width, image_height = header.size(orientation)
             rotated_count += header.is_turned
@@ -102,6 +105,8 @@ class ListedLines(LineDataset):
             log.warning(
                 f"{len(textless_places)} images have no text and are left out; see {textless_places[0]}"
             )
+        if ignored_count := len(self.left_out_rows) - len(textless_places) - len(image_errors):
+            log.info(f"{ignored_count} images have the text ### and are left out")
         log_rotated_images(annotations or folder, rotated_count, orientation)
         super().__init__(texts, names, widths, height, processes)
         self.orientation = orientation
@@ -115,6 +120,9 @@ class ListedLines(LineDataset):
         elif list_keys and not arguments.get("annotations"):
             key = list_keys[0]
             yield Objection(key, f"`{key}` says how to read a list", "name the list as `annotations`")
+
+    def data_fingerprint(self) -> dict[str, Any]:
+        return {"images": [self.names[index] for index in range(len(self))], "texts": self.encoded_texts()}
 
     def load(self, index: int) -> Sample:
         """Read a line's image from its file, and return it with its text, before any data process."""

@@ -16,6 +16,7 @@ from concern.imaging.lines import clean_text, prepared_width, resize_line
 from concern.roles import Dataset, Process, Sample
 from concern.seeding import generator
 from data.combined import locate_innermost
+from data.dataset import GeneratedDataset
 from data.files.encodings import Encoding, python_encoding, read_text
 from data.processes.running import run_processes
 from data.recognition.dataset import Height, LineDataset
@@ -31,7 +32,7 @@ STRETCH_RANGE = (0.65, 1.25)
 MAX_PASSAGE_WEIGHT = 10**6  # A passage's sampling weight is its number of characters, up to this.
 
 
-class RenderedLines(LineDataset):
+class RenderedLines(LineDataset, GeneratedDataset):
     """Synthetic lines of a few words each, rendered in a new random style whenever training loads them.
 
     Args:
@@ -85,6 +86,10 @@ class RenderedLines(LineDataset):
         ]
         names = [f"line_{seed}_{index}" for index in range(size)]
         super().__init__(texts, names, widths, height, processes)
+
+    def data_fingerprint(self) -> dict[str, Any]:
+        lines = [(self.seed, index, text) for index, text in enumerate(self.encoded_texts())]
+        return {"lines": lines, **{f"font {number}": face.file for number, face in enumerate(self.typefaces)}}
 
     def load(self, index: int, rng: np.random.Generator | None = None) -> Sample:
         """Render a line in black on white, and return it with its text, before any data process.

@@ -1,9 +1,12 @@
 """Tokenizing the text columns of a Hugging Face dataset."""
 
+import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Annotated, Any
 
+import numpy as np
 from pydantic import PositiveInt
 
 from concern.config.markers import Role
@@ -11,7 +14,13 @@ from concern.errors import InputError, suggest
 from concern.roles import Stream
 from data.files.defaults import DefaultChoices
 from data.loading.hugging_face import copy_stages, is_hugging_face_instance, refuse_several_splits
+from data.row_origin import RowOrigin, SkippedRow
 
+log = logging.getLogger("labrig")
+
+# These columns exist only while a dataset is tokenized: a row's index in its source, and whether it was cut.
+ROW_COLUMN, CUT_COLUMN = "labrig_row", "labrig_is_cut"
+NO_TOKENS = "it has no tokens"
 LABEL_COLUMNS = ("label", "labels")  # transformers' models and collators look for labels under these names.
 
 
@@ -27,6 +36,8 @@ def tokenize_rows(
     label_names: Sequence[str] | None = None,
 ) -> Any:
     """Return a Hugging Face dataset with its text replaced by tokens. Rows without a token are dropped.
+
+    The log counts the rows that are dropped or cut.
 
     Args:
         dataset: What `datasets.load_dataset` or `datasets.load_from_disk` gives, indexed or streaming.
@@ -72,7 +83,7 @@ def tokenize_rows(
     for column in source_columns.values():
         require_column(column, columns, "label" if column == label else "keep")
 
-    batch_arguments = {
+    batch_arguments: dict[str, Any] = {
         "tokenizer": tokenizer,
         "text_columns": text_columns,
         "max_length": max_length,
@@ -80,14 +91,101 @@ def tokenize_rows(
         "label_numbers": {name: number for number, name in enumerate(label_names or ())},
     }
     dropped_columns = [column for column in columns if source_columns.get(column) != column]
-    options = {}
-    if is_hugging_face_instance(rows, "Dataset"):
-        # Errors give row numbers only for a map-style dataset. In a stream, each worker would count from 0.
-        # `try_original_type` would cast the new label numbers back to the label column's original type.
-        options = {"with_indices": True, "try_original_type": not label}
-    return rows.map(
-        tokenize_batch, batched=True, remove_columns=dropped_columns, fn_kwargs=batch_arguments, **options
+    tokenize = partial(tokenize_batch, **batch_arguments)
+    tally = RowTally(max_length, length_limit(tokenizer, max_length))
+    classes = tuple(label_names or ())
+    if is_hugging_face_instance(rows, "IterableDataset"):
+        result = rows.map(
+            partial(tokenize_streamed, tokenize, tally), batched=True, remove_columns=dropped_columns
+        )
+        RowOrigin(rows, None, partial(find_skipped_in_stream, rows, tokenize), classes).attach_to(result)
+        return result
+
+    # `try_original_type` would cast the new label numbers back to the label column's original type.
+    result = rows.map(
+        tokenize_batch,
+        batched=True,
+        remove_columns=dropped_columns,
+        fn_kwargs=batch_arguments,
+        with_indices=True,
+        try_original_type=not label,
     )
+    if not len(result):
+        raise InputError(f"no row has a token in the column `{text}`")
+    kept_rows = result.data.column(ROW_COLUMN).to_numpy()
+    tally.add(len(rows), len(kept_rows), int(result.data.column(CUT_COLUMN).to_numpy().sum()))
+    tally.log_counts("rows")
+    result = result.remove_columns([ROW_COLUMN, CUT_COLUMN])
+    RowOrigin(rows, kept_rows, partial(rows_other_than, kept_rows, len(rows)), classes).attach_to(result)
+    return result
+
+
+class RowTally:
+    """Counts the rows that tokenizing drops or cuts.
+
+    Args:
+        max_length: The key `max_length` of `tokenize_rows`.
+        limit: The number of tokens to which a row is cut, whether the user or the tokenizer sets it.
+    """
+
+    def __init__(self, max_length: int | None, limit: float) -> None:
+        self.max_length = max_length
+        self.limit = limit
+        self.rows = self.dropped = self.cut = 0
+        self.rows_at_last_log = 0
+
+    def add(self, rows: int, kept: int, cut: int) -> None:
+        """Count `rows` more rows, of which `kept` have tokens and `cut` were too long."""
+        self.rows += rows
+        self.dropped += rows - kept
+        self.cut += cut
+
+    def log_counts(self, noun: str) -> None:
+        """Log how many rows were dropped and cut, if any. `noun` says what the counted rows are."""
+        if self.dropped or self.cut:
+            self.rows_at_last_log = self.rows
+        total = f"{self.rows:,} {noun}"
+        if self.dropped:
+            log.info(f"tokenize_rows dropped {self.dropped:,} of {total}, which have no tokens")
+        message = f"tokenize_rows cut {self.cut:,} of {total} to {self.limit} tokens"
+        if self.cut and self.max_length:
+            log.info(f"{message}, which is `max_length`")
+        elif self.cut:
+            log.warning(f"{message}, which is the tokenizer's limit; set `max_length` to choose the length")
+
+
+def length_limit(tokenizer: Any, max_length: int | None) -> float:
+    """Return the number of tokens to which the tokenizer cuts a row, which is infinite if it has no limit."""
+    return max_length or getattr(tokenizer, "model_max_length", math.inf)
+
+
+def tokenize_streamed(tokenize: Callable[..., Any], tally: RowTally, rows: Any) -> dict[str, list[Any]]:
+    """Tokenize a batch of a stream's rows, and log the tally whenever ten times as many have been read.
+
+    Errors give no row numbers, since each worker would count from 0.
+    """
+    count = len(next(iter(rows.values())))
+    result = tokenize(rows)
+    tally.add(count, len(result.pop(ROW_COLUMN)), sum(result.pop(CUT_COLUMN)))
+    if tally.rows >= 10 * tally.rows_at_last_log:
+        tally.log_counts("rows read so far")
+    return result
+
+
+def rows_other_than(kept_rows: np.ndarray, count: int) -> Iterator[SkippedRow]:
+    """Yield each of `count` rows that is not among `kept_rows`."""
+    for row in np.setdiff1d(np.arange(count), kept_rows).tolist():
+        yield row, NO_TOKENS
+
+
+def find_skipped_in_stream(stream: Any, tokenize: Callable[..., Any]) -> Iterator[SkippedRow]:
+    """Yield each row of a stream that has no tokens, by reading a copy of the stream."""
+    start = 0
+    for rows in copy_stages(stream).iter(batch_size=1000):
+        count = len(next(iter(rows.values())))
+        for row, reason in rows_other_than(np.array(tokenize(rows)[ROW_COLUMN]), count):
+            yield start + row, reason
+        start += count
 
 
 def require_column(column: str, columns: list[str], argument: str) -> None:
@@ -108,7 +206,8 @@ def tokenize_batch(
 ) -> dict[str, list[Any]]:
     """Tokenize a batch of rows for `datasets`' `map`, and convert its labels to numbers.
 
-    The result has a list of values for each column. Rows that give no token are dropped.
+    The result has a list of values for each column. Rows that give no token are dropped. ROW_COLUMN has
+    the index of each remaining row, and CUT_COLUMN says whether it was cut.
 
     Args:
         rows: The batch, as a list of values for each column.
@@ -140,9 +239,30 @@ def tokenize_batch(
             result[name] = convert_column(column, lambda value: convert_label(value, label_numbers))
         else:
             result[name] = rows[column]
-    result |= dict(tokenizer(**texts, truncation=True, max_length=max_length))
+    tokens = dict(tokenizer(**texts, truncation=True, max_length=max_length))
+    result |= tokens
+    result[ROW_COLUMN] = list(indices or range(len(tokens["input_ids"])))
+    result[CUT_COLUMN] = find_cut_rows(tokenizer, texts, tokens, length_limit(tokenizer, max_length))
     filled_positions = [position for position, ids in enumerate(result["input_ids"]) if ids]
     return {name: [values[position] for position in filled_positions] for name, values in result.items()}
+
+
+def find_cut_rows(
+    tokenizer: Callable[..., Any], texts: dict[str, list[str]], tokens: dict[str, Any], limit: float
+) -> list[bool]:
+    """Return for each row whether its `tokens` lack the end of its `texts`.
+
+    A row that has exactly `limit` tokens may be whole, so those rows are tokenized again without a limit.
+    """
+    names = [name for name in ("input_ids", "labels") if name in tokens]
+    is_cut = [False] * len(tokens["input_ids"])
+    full_rows = [row for row in range(len(is_cut)) if any(len(tokens[name][row]) >= limit for name in names)]
+    if full_rows:
+        full_texts = {argument: [values[row] for row in full_rows] for argument, values in texts.items()}
+        whole = tokenizer(**full_texts, truncation=False, verbose=False)
+        for position, row in enumerate(full_rows):
+            is_cut[row] = any(len(whole[name][position]) > len(tokens[name][row]) for name in names)
+    return is_cut
 
 
 def require_text(value: Any) -> str:

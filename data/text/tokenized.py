@@ -1,5 +1,6 @@
 """A text file as windows of a pretrained tokenizer's tokens."""
 
+import hashlib
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -50,9 +51,14 @@ class TokenWindows:
             raise InputError(f"{file} has {len(text)} characters, too few for the span {list(span)}")
         self.tokens = np.concatenate(token_chunks)
         self.length = length
+        self.text_digest = hashlib.sha256(text[start:end].encode()).hexdigest()
 
     def __len__(self) -> int:
         return math.ceil((len(self.tokens) - 1) / (self.length - 1))
+
+    def data_fingerprint(self) -> str:
+        """Return a hash of the text, so that runs with different tokenizers have the same data."""
+        return self.text_digest
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         """Return a window's `input_ids` and `labels`, both of shape (length,).

@@ -1,5 +1,6 @@
 """A text file as windows of tokens. A token is a byte of UTF-8, so no vocabulary is needed for any text."""
 
+import hashlib
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -55,6 +56,9 @@ class TextWindows:
 
     def __len__(self) -> int:
         return math.ceil((len(self.tokens) - 1) / self.length)
+
+    def data_fingerprint(self) -> str:
+        return hashlib.sha256(self.tokens.data).hexdigest()
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         """Return window number `index`, which starts where the one before it ended.

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from concern.errors import UndeclaredError
+from concern.forked import run_in_fork
 from concern.restoring import dry_running
 from concern.seeding import CPU
 from concern.tensors import map_tensors, to_device
@@ -18,7 +19,6 @@ from data.dataset_interface import is_stream
 from data.loading.contents import iterators_in
 from experiment.evaluation.batch_scorer import BatchScorer
 from experiment.evaluation.evaluator import Evaluator
-from experiment.evaluation.forked import run_in_fork
 from experiment.evaluation.measurers import is_metric
 from experiment.evaluation.metric_inputs import class_count
 from experiment.evaluation.metric_pass import MetricPass

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from concern.config.configurable import Configurable
 from concern.errors import UndeclaredError
+from concern.forked import run_in_fork
 from concern.nested import Unreadable
 from concern.tensors import map_tensors
-from experiment.evaluation.forked import run_in_fork
 from experiment.evaluation.values import as_floats
 
 log = logging.getLogger("labrig")

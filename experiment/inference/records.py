@@ -1,7 +1,7 @@
 """Splitting the output for a batch into one record (a dict of results) per sample."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from concern.errors import InputError
 from concern.nested import KeyPath, named_children
+from data.row_origin import skipped_rows
 from experiment.inference.names import name_for_path
 from experiment.inference.trained import LoadedModel
 
@@ -122,6 +123,37 @@ class RecordMaker:
                 f"be the samples; choose another --batch-size, {RECORDS_ADVICE}"
             )
         return self.list_decisions.get(path, False)
+
+
+class RowWriter:
+    """Writes the records of a dataset's samples, each with the `index` of its row in the dataset's file.
+
+    A row that the dataset left out gets a record with the reason under `skipped`, so that line n of the
+    output belongs to row n of the file.
+
+    Args:
+        write: Writes one record.
+        dataset: The dataset whose samples are predicted, in order.
+    """
+
+    def __init__(self, write: Callable[[Record], object], dataset: Any) -> None:
+        self.write = write
+        self.skipped = skipped_rows(dataset)
+        self.next_skipped = next(self.skipped, None)
+        self.row = 0
+
+    def __call__(self, record: Record) -> None:
+        """Write the record of the next sample."""
+        self.write_skipped()
+        self.write({"index": self.row, **record})
+        self.row += 1
+
+    def write_skipped(self) -> None:
+        """Write a record for each left-out row before the next sample. Call this after the last one too."""
+        while self.next_skipped and self.next_skipped[0] == self.row:
+            self.write({"index": self.row, "skipped": self.next_skipped[1]})
+            self.row += 1
+            self.next_skipped = next(self.skipped, None)
 
 
 def length_of(value: Any) -> int | None:

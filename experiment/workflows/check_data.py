@@ -18,8 +18,10 @@ from data.loading.loader import DataLoader, require_loader
 from data.loading.sampler import Position
 from data.loading.several import SeveralLoaders
 from experiment.config import ExperimentConfig
+from experiment.workflows.run_data import RunData
 
 SHEET_SAMPLES = 16
+DATA_SECTIONS = ("train", "validation", "evaluation")
 
 
 class DataCheck:
@@ -40,6 +42,22 @@ class DataCheck:
             except InputError as error:
                 self.failed = True
                 yield f"  error: {error}"
+        if not self.failed:
+            try:
+                yield from self.compare_loaders()
+            except InputError as error:
+                self.failed = True
+                yield f"error: {error}"
+
+    def compare_loaders(self) -> Iterator[str]:
+        """Yield a line for each scored loader that says how many of its samples are in the training data."""
+        plan = self.config.document.plan
+        sections = {key: value for key, value in plan.arguments.items() if key in DATA_SECTIONS}
+        experiment = self.config.construction.build(replace(plan, arguments={**sections, "structure": None}))
+        data = RunData(self.config, experiment)
+        data.require_separate()
+        for name, overlap in data.overlaps().items():
+            yield f"{name}: {overlap}"
 
     def loaders(self) -> Iterator[tuple[str, Call]]:
         """Yield a title and the constructor call of each loader in the experiment."""
