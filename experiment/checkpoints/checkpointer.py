@@ -15,6 +15,7 @@ from experiment.checkpoints.folders import remove_checkpoint
 from experiment.checkpoints.settings import ModelSaver
 from experiment.checkpoints.snapshots import Snapshots
 from experiment.checkpoints.state import TrainingState
+from experiment.model.weights import require_restorable
 from experiment.run.directions import Mode
 from experiment.run.folder import RunFolder
 from experiment.run.scores import Scores
@@ -82,6 +83,7 @@ class Checkpointer:
         self.last_save_seconds = ASSUMED_SECONDS_PER_BYTE * bytes_in(
             map_tensors(state.state_dict(), local_shard)
         )
+        require_restorable(state.model)
 
     def update_best(self, scores: Scores, metric: str, declared_modes: dict[str, Mode]) -> None:
         """Compare a validation's scores with the best so far. If better, the next save writes `best` too.

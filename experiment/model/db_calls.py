@@ -8,7 +8,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from torch import nn
+
 from experiment.distributed.ranks import local_rank
+from experiment.model.quantized import keep_weights_as_quantized
 
 
 def bind_accepted(method: Callable[..., Any], **options: Any) -> Callable[..., Any]:
@@ -23,7 +26,15 @@ def builder_call(builder: Any) -> Callable[..., Any]:
     A builder written for DB (the DBNet authors' project) also gets `local_rank` and `distributed=False`,
     since labrig handles distributed training itself.
     """
-    return bind_accepted(builder.build, distributed=False, local_rank=local_rank())
+    build = bind_accepted(builder.build, distributed=False, local_rank=local_rank())
+
+    def build_model(device: Any) -> Any:
+        model = build(device)
+        if isinstance(model, nn.Module):
+            keep_weights_as_quantized(model)
+        return model
+
+    return build_model
 
 
 def output_call(method: Callable[..., Any], representer: Any, flags: dict[str, Any]) -> Callable[..., Any]:

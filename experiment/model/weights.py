@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from concern.digests import digest
 from concern.errors import InputError
 from concern.files import display_path
+from concern.seeding import preserving_generators
 from concern.shards import place_like
-from structure.joined import users_module
+from experiment.model.quantized import load_quantization, quantization_names, quantize_like_model
+from structure.joined import Joined, users_module
 
 log = logging.getLogger("labrig")
 
@@ -125,7 +128,59 @@ def load_strictly(model: nn.Module, weights: dict[str, Any], path: Path) -> None
             "\n  ".join([f"the weights in {display_path(path)} do not fit this model:", *misfits])
             + f"\n{advice}"
         )
-    model.load_state_dict(shard_like_model(model, weights))
+    load_state(model, shard_like_model(model, weights))
+
+
+def load_state(model: nn.Module, weights: dict[str, Any]) -> list[str]:
+    """Load the entries of a state dict into the model, with the scales of any quantised weights.
+
+    Return the names that the model's own `state_dict` has, but that it does not take back. Raise InputError
+    if the model's value of such an entry is not the saved one.
+    """
+    weights = load_quantization(model, weights)
+    result = model.load_state_dict(weights, strict=False)
+    prefix = "module." if isinstance(model, Joined) else ""
+    refused_names = [name.removeprefix(prefix) for name in getattr(result, "unexpected_keys", ())]
+    state = model.state_dict() if refused_names else {}
+    if lost_names := [
+        name
+        for name in refused_names
+        if digest(weights.get(name), thorough=True) != digest(state.get(name), thorough=True)
+    ]:
+        raise InputError(f"the model's `load_state_dict` does not take {first_few(lost_names)} back")
+    return refused_names
+
+
+def require_restorable(model: nn.Module) -> None:
+    """Raise InputError if the model's state dict has entries that its `load_state_dict` does not take back.
+
+    Such a model would train, but no checkpoint could restore it. To find out, the model is given its own
+    state, unless each entry is a parameter, a buffer, a quantised weight's scales or a module's extra state.
+    """
+    state = model.state_dict(keep_vars=True)
+    ordinary_ids = set(map(id, [*model.parameters(), *model.buffers()]))
+    unusual_names = {name for name, value in state.items() if id(value) not in ordinary_ids}
+    if unusual_names:
+        unusual_names -= quantization_names(model) | extra_state_names(model, unusual_names)
+    if not unusual_names:
+        return
+    with preserving_generators():
+        names = load_state(model, model.state_dict())
+    if names:
+        raise InputError(
+            f"the model's `state_dict` has {first_few(names)}, which its `load_state_dict` does not take "
+            "back, so no checkpoint could be opened. Make each a buffer, or give its module both "
+            "`get_extra_state` and `set_extra_state`"
+        )
+
+
+def extra_state_names(model: nn.Module, names: set[str]) -> set[str]:
+    """Return those of the state dict's `names` that `get_extra_state` gave, if all of them can be set."""
+    for module_class in {type(module) for module in model.modules()}:
+        has_getter = module_class.get_extra_state is not nn.Module.get_extra_state
+        if has_getter and module_class.set_extra_state is nn.Module.set_extra_state:
+            return set()
+    return {name for name in names if name.endswith("extra_state")}
 
 
 def load_what_fits(model: nn.Module, weights: dict[str, Any], path: Path) -> None:
@@ -137,12 +192,13 @@ def load_what_fits(model: nn.Module, weights: dict[str, Any], path: Path) -> Non
     weights = translate_weights(model, weights)
     if adapt := getattr(users_module(model), "adapt_weights", None):  # It may resize a layer's rows.
         weights = adapt(weights)
+    weights = quantize_like_model(model, weights)
     fitting, misfits = compare_weights(model, weights)
     if all(name.endswith("num_batches_tracked") for name in fitting):
         raise InputError(
             "\n  ".join([f"none of the weights in {display_path(path)} fits this model:", *misfits])
         )
-    model.load_state_dict(shard_like_model(model, {name: weights[name] for name in fitting}), strict=False)
+    load_state(model, shard_like_model(model, {name: weights[name] for name in fitting}))
     heading = (
         f"loaded {len(fitting)} of {len(model.state_dict())} tensors from {display_path(path)}: "
         f"{first_few(fitting)}"

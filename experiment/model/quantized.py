@@ -1,0 +1,101 @@
+"""Saving and loading a model with bitsandbytes' quantised layers, as in QLoRA.
+
+The state dict of a 4-bit layer has the packed weight, and its scales under keys that extend the weight's,
+such as `weight.absmax`. The layer's own `load_state_dict` takes only the weight back.
+"""
+
+import copy
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from concern.code_origin import is_library_instance
+
+LIBRARY = "bitsandbytes.nn"
+
+
+def packed_weights(model: nn.Module) -> dict[str, Any]:
+    """Return the model's 4-bit weights that have been quantised, by their keys in the state dict."""
+    if LIBRARY not in sys.modules:
+        return {}
+    return {
+        name: value
+        for name, value in model.state_dict(keep_vars=True).items()
+        if is_library_instance(value, LIBRARY, "Params4bit") and value.quant_state
+    }
+
+
+def scale_keys(name: str, weight: Any) -> list[str]:
+    """Return the keys under which a state dict has the scales of the 4-bit `weight`, whose key is `name`."""
+    return [f"{name}.{key}" for key in weight.quant_state.as_dict(packed=True)]
+
+
+def quantization_names(model: nn.Module) -> set[str]:
+    """Return the keys of the scales of all the model's 4-bit weights."""
+    return {key for name, weight in packed_weights(model).items() for key in scale_keys(name, weight)}
+
+
+def layers_of(model: nn.Module, class_name: str) -> Iterator[Any]:
+    """Yield the model's layers of one of bitsandbytes' classes."""
+    if LIBRARY in sys.modules:
+        yield from (module for module in model.modules() if is_library_instance(module, LIBRARY, class_name))
+
+
+def keep_weights_as_quantized(model: nn.Module) -> None:
+    """Stop the model's 4-bit layers from repacking their weights at their first prediction on some CPUs.
+
+    The repacking rounds the scales to bfloat16 for good, so a validation would change the model in training.
+    """
+    for layer in layers_of(model, "Linear4bit"):
+        layer.support_avx512bf16_for_cpu = False
+
+
+def load_quantization(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
+    """Give the model's 4-bit weights their saved scales, and return what is left for `load_state_dict`.
+
+    The scales of a newly built model will not do, since another device may have quantised it differently.
+    """
+    for layer in layers_of(model, "Linear8bitLt"):
+        if layer.weight.SCB is None:  # The first forward pass moves the scales from where loading puts them.
+            layer.weight.SCB = layer.state.SCB
+    remaining_weights = copy.copy(weights)  # This keeps any `_metadata`.
+    for name, weight in packed_weights(model).items():
+        keys = scale_keys(name, weight)
+        scales = {key: remaining_weights.pop(key).clone() for key in keys if key in weights}
+        if name in weights and len(scales) == len(keys):
+            weight.quant_state = type(weight.quant_state).from_dict(scales, weight.device)
+            if weight.module is not None:
+                weight.module.quant_state = weight.quant_state
+        else:
+            remaining_weights.pop(name, None)  # Packed numbers mean nothing with other scales.
+    return remaining_weights
+
+
+def quantize_like_model(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
+    """Return saved weights in which those that the model holds in 4 bits are quantised as the model's are.
+
+    A model that was trained in full can thus be the base of a QLoRA run.
+    """
+    converted_weights = copy.copy(weights)  # This keeps any `_metadata`.
+    layers = {id(layer.weight): layer for layer in layers_of(model, "Linear4bit")}
+    conv_class = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+    for name, weight in packed_weights(model).items():
+        state, values = weight.quant_state, weights.get(name)
+        if values is None or not values.is_floating_point():
+            continue
+        # GPT-2's Conv1D keeps its weight transposed. transformers notes which class each layer replaced.
+        if conv_class and getattr(layers.get(id(weight)), "source_cls", None) is conv_class:
+            values = values.T
+        if values.shape == state.shape:
+            converted_weights[name], new_state = sys.modules["bitsandbytes.functional"].quantize_4bit(
+                values.to(weight.device, state.dtype).contiguous(),
+                blocksize=state.blocksize,
+                compress_statistics=state.nested,
+                quant_type=state.quant_type,
+                quant_storage=weight.quant_storage,
+            )
+            scales = new_state.as_dict(packed=True)
+            converted_weights.update({f"{name}.{key}": value for key, value in scales.items()})
+    return converted_weights
