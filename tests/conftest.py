@@ -1,10 +1,12 @@
 import os
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from experiment.inference import new_process
 from tests.support import FIXTURES, SHARED, train
 
 settings.register_profile(
@@ -42,3 +44,16 @@ def stopped_at(project, monkeypatch):
         return result
 
     return run
+
+
+@pytest.fixture(scope="session")
+def lasting_process():
+    with new_process.new_process() as process:
+        yield process
+
+
+@pytest.fixture
+def shared_process(lasting_process, monkeypatch):
+    """Exports are opened in one process for all tests, since its imports take seconds. It has no labrig."""
+    borrowed = SimpleNamespace(call=lasting_process.call, close=lambda: None)
+    monkeypatch.setattr(new_process, "NewProcess", lambda *libraries: borrowed)

@@ -18,7 +18,7 @@ def check_export(graph: Graph, run_exported: RunGraph) -> float:
 
     Raise RunError if it fails on an example, or if a difference exceeds the graph's tolerance.
     """
-    largest_difference = 0.0
+    largest = 0.0
     for inputs, expected_outputs in graph.examples:
         shapes = ", ".join(f"`{name}` of {tuple(tensor.shape)}" for name, tensor in inputs.items())
         try:
@@ -35,10 +35,14 @@ def check_export(graph: Graph, run_exported: RunGraph) -> float:
                     "mode, the model may draw random numbers, keep state between calls, branch on a size, "
                     "or read a part of the batch that is no tensor"
                 )
-            differences = (output.double() - expected.double()).abs().nan_to_num(0, 0, 0)
-            if differences.numel():
-                largest_difference = max(largest_difference, float(differences.max()))
-    return largest_difference
+            largest = max(largest, largest_difference(output, expected))
+    return largest
+
+
+def largest_difference(output: Tensor, expected: Tensor) -> float:
+    """Return the largest finite absolute difference between two tensors of one shape, or else 0."""
+    differences = (output.double() - expected.double()).abs().nan_to_num(0, 0, 0)
+    return float(differences.max()) if differences.numel() else 0.0
 
 
 def disagreement(output: Tensor, expected: Tensor, tolerance: float | None) -> str | None:

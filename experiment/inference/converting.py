@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import sys
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch.export import Dim, ExportedProgram
 
+from concern.code_origin import is_labrig_file, is_user_file
 from concern.errors import InputError
 from concern.extras import require
 from concern.tensors import bytes_in
@@ -69,6 +71,19 @@ def largest_sizes(program: ExportedProgram, graph: Graph) -> dict[str, int]:
             if bound < UNLIMITED:
                 limits[axis_name] = int(bound)
     return limits
+
+
+def operator_libraries(program: ExportedProgram) -> list[str]:
+    """Return the installed libraries, such as torchvision, whose custom operators the program calls.
+
+    A library registers its operators under its own name, and must be imported before the program is loaded.
+    """
+    graphs = [module.graph for module in program.graph_module.modules() if hasattr(module, "graph")]
+    namespaces = {getattr(node.target, "namespace", "") for graph in graphs for node in graph.nodes}  # type: ignore[union-attr]
+    files = {name: getattr(sys.modules.get(name), "__file__", None) for name in namespaces}
+    return sorted(
+        name for name, file in files.items() if file and not (is_user_file(file) or is_labrig_file(file))
+    )
 
 
 def convert_to_onnx(program: ExportedProgram, graph: Graph, with_free_sizes: bool = True) -> Any:
@@ -135,10 +150,8 @@ def explaining_failure(failure: str, other_formats: str) -> Iterator[None]:
     The exporters print pages about their internals. The new message keeps only the cause and the line of the
     user's code, and suggests exporting to `other_formats`.
     """
-    disabled_level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+        with silenced():
             yield
     except InputError:
         raise
@@ -147,6 +160,16 @@ def explaining_failure(failure: str, other_formats: str) -> Iterator[None]:
             f"{failure}, so nothing was written: {failure_reason(error)}{failure_location(error)}\n"
             f"Change the model there, or export to {other_formats}"
         ) from None
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """Hide all log messages, warnings and progress bars inside the block."""
+    disabled_level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
     finally:
         logging.disable(disabled_level)
 

@@ -1,13 +1,11 @@
 """Exporting a model of any task as ONNX, a torch.export program or safetensors."""
 
-import io
 import json
 import logging
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,16 +23,17 @@ from experiment.inference.converting import (
     convert_to_onnx,
     explaining_failure,
     largest_sizes,
+    operator_libraries,
     require_onnx_can_hold,
     serialize_program,
     trace_program,
 )
 from experiment.inference.exported import FACTS_ENTRY
 from experiment.inference.graph import Graph
-from experiment.inference.onnx_model import run_on_tensors
-from experiment.inference.onnx_session import OnnxSession
+from experiment.inference.new_process import NewProcess, new_process
+from experiment.inference.onnx_session import thread_count
 from experiment.migrations.exports import FORMAT
-from experiment.model.weights import first_few
+from experiment.model.weights import first_few, load_state
 
 log = logging.getLogger("labrig")
 
@@ -67,28 +66,35 @@ class Exportable:
 
 def write_export(model: Exportable, task_name: str | None, path: Path) -> None:
     """Export the model in the format of the file's suffix, writing it only if it matches the original."""
-    facts = {"format": FORMAT, "task": task_name}
+    facts = labrig_facts(task_name)
     if path.suffix == ".safetensors":
         content = safetensors_content(model, facts)
     elif path.suffix == ".onnx":
-        content = onnx_content(model, facts, path)
+        with new_process("onnxruntime") as process:
+            content = onnx_content(model, facts, process)
     else:
-        content = program_content(model, facts)
+        with new_process("torch", "torch.fx.experimental.symbolic_shapes") as process:
+            content = program_content(model, facts, process)
     with atomically(path) as file:
         file.write(content)
 
 
-def facts_as_json(labrig_facts: Mapping[str, Any], task_facts: Mapping[str, Any]) -> str:
+def labrig_facts(task_name: str | None) -> dict[str, Any]:
+    """Return the metadata that every export has."""
+    return {"format": FORMAT, "task": task_name}
+
+
+def facts_as_json(facts: Mapping[str, Any], task_facts: Mapping[str, Any]) -> str:
     """Merge labrig's metadata and the task's into the JSON text of the entry `labrig_model`.
 
     Raise InputError if the task uses one of labrig's keys, or a value that is not JSON-serialisable.
     """
-    if clashes := sorted(labrig_facts.keys() & task_facts.keys()):
+    if clashes := sorted(facts.keys() & task_facts.keys()):
         raise InputError(
             f"the task's metadata has the key `{clashes[0]}`, which labrig uses itself; rename it"
         )
     try:
-        return json.dumps({**labrig_facts, **task_facts})
+        return json.dumps({**facts, **task_facts})
     except (TypeError, ValueError) as error:
         raise InputError(f"the task's metadata must be values for JSON: {error}") from None
 
@@ -101,15 +107,15 @@ def graph_facts(graph: Graph, limits: Mapping[str, int]) -> dict[str, Any]:
     return {**graph.signature(), "largest_sizes": limits, **graph.facts}
 
 
-def onnx_content(model: Exportable, facts: Mapping[str, Any], path: Path) -> bytes:
+def onnx_content(model: Exportable, facts: Mapping[str, Any], process: NewProcess) -> bytes:
     """Export the model to ONNX, check it against the original, print a summary, and return the file's bytes.
 
-    `facts` is labrig's part of the metadata. `path` only names the file in error messages.
+    `facts` is labrig's part of the metadata. The check runs in `process`.
     """
     graph = model.make_graph()
     with without_collection():
         require_onnx_can_hold(graph)
-        proto, limits, difference = checked_onnx(graph, path)
+        proto, limits, difference = checked_onnx(graph, process)
     entries = {FACTS_ENTRY: facts_as_json({**facts, **graph_facts(graph, limits)}, model.facts)}
     report(model, graph, limits, difference)
     if model.quantize:
@@ -118,12 +124,16 @@ def onnx_content(model: Exportable, facts: Mapping[str, Any], path: Path) -> byt
     return proto.SerializeToString()
 
 
-def checked_onnx(graph: Graph, path: Path) -> tuple[Any, dict[str, int], float]:
+def checked_onnx(graph: Graph, process: NewProcess) -> tuple[Any, dict[str, int], float]:
     """Convert a graph to ONNX, and check its outputs against the original model's.
 
     Return the `onnx.ModelProto`, the maximum size of each limited axis, and the largest difference between
-    the outputs. `path` only names the file in error messages.
+    the outputs. The ONNX model is run in `process`.
     """
+
+    def run_onnx(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        arrays = process.call("run", {name: tensor.numpy() for name, tensor in inputs.items()})
+        return {name: torch.as_tensor(array) for name, array in arrays.items()}
 
     def convert_and_check(with_free_sizes: bool) -> tuple[Any, dict[str, int], float]:
         """Trace, convert and check the graph, with dynamic shapes if `with_free_sizes` and else static ones.
@@ -132,8 +142,9 @@ def checked_onnx(graph: Graph, path: Path) -> tuple[Any, dict[str, int], float]:
         """
         program = trace_program(graph, with_free_sizes)
         proto = convert_to_onnx(program, graph, with_free_sizes)
-        session = OnnxSession(path, proto.SerializeToString())
-        return proto, largest_sizes(program, graph), check_export(graph, partial(run_on_tensors, session))
+        with explaining_failure("ONNX Runtime cannot open the model", ".pt2 or .safetensors"):
+            process.call("open_onnx", proto.SerializeToString(), thread_count())
+        return proto, largest_sizes(program, graph), check_export(graph, run_onnx)
 
     if graph.has_no_size_logic:
         # A trace with static shapes is much faster. It fails the check if one of torch's layers, such as a
@@ -143,10 +154,10 @@ def checked_onnx(graph: Graph, path: Path) -> tuple[Any, dict[str, int], float]:
     return convert_and_check(with_free_sizes=True)
 
 
-def program_content(model: Exportable, facts: Mapping[str, Any]) -> bytes:
+def program_content(model: Exportable, facts: Mapping[str, Any], process: NewProcess) -> bytes:
     """Export the model with torch.export, check it, print a summary, and return the .pt2 file's bytes.
 
-    `facts` is labrig's part of the metadata.
+    `facts` is labrig's part of the metadata. The check runs in `process`.
     """
     graph = model.make_graph()
     with without_collection():
@@ -154,21 +165,24 @@ def program_content(model: Exportable, facts: Mapping[str, Any]) -> bytes:
         limits = largest_sizes(program, graph)
         text = facts_as_json({**facts, **graph_facts(graph, limits)}, {**model.facts, **model.entries})
         content = serialize_program(program, {f"{FACTS_ENTRY}.json": text})
-        report(model, graph, limits, check_program(graph, content))
+        libraries = operator_libraries(program)
+        report(model, graph, limits, check_program(graph, content, libraries, process))
+    for library in libraries:
+        print(f"It has operators of {library}, so import that before `torch.export.load`.")
     return content
 
 
-def check_program(graph: Graph, content: bytes) -> float:
-    """Load the bytes of a .pt2 file, and return the program's largest difference from the original model.
+def check_program(graph: Graph, content: bytes, libraries: Sequence[str], process: NewProcess) -> float:
+    """Load the bytes of a .pt2 file in `process`, and return its largest difference from the original model.
 
-    The program is run on the graph's examples. Raise RunError if it fails or differs too much.
+    The process imports only torch and the `libraries`, and runs the program on the graph's examples. Raise
+    RunError if it fails or differs too much.
     """
-    with explaining_failure("the program cannot be saved", ".safetensors"):
-        module = torch.export.load(io.BytesIO(content)).module()
+    with explaining_failure("the program does not open without the experiment's code", ".safetensors"):
+        process.call("open_program", content, libraries)
 
-    @torch.no_grad()
     def run_program(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        result = module(*inputs.values())
+        result = process.call("run", inputs)
         return result if isinstance(result, dict) else dict.fromkeys(graph.examples[0].outputs, result)
 
     return check_export(graph, run_program)
@@ -214,7 +228,7 @@ def safetensors_content(model: Exportable, facts: Mapping[str, Any]) -> bytes:
     entries = {"format": "pt", FACTS_ENTRY: facts_as_json(facts, model.facts), **model.entries}
     content = safetensors.torch.save(tensors, entries)
     fresh_module = model.build_untrained()
-    fresh_module.load_state_dict(safetensors.torch.load(content))
+    load_state(fresh_module, safetensors.torch.load(content))
     restored = fresh_module.state_dict() | dict(fresh_module.named_buffers())
     expected = state | dict(model.module.named_buffers())
     if lost_names := [

@@ -1,68 +1,244 @@
 """Exporting a transformers or peft model as a folder that `from_pretrained` opens."""
 
+import json
 import logging
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors.torch import save_file
-from torch import Tensor
+from huggingface_hub import try_to_load_from_cache
 
+from concern.code_origin import is_library_instance
+from concern.config.plan import calls_in
 from concern.errors import InputError
-from concern.files import display_path, make_folder
-from concern.seeding import CPU
-from concern.tensors import is_identical
-from experiment.config import ExperimentConfig
-from experiment.inference.loading import load_trained
-from experiment.model.weights import first_few
-from structure.joined import users_module
+from concern.files import display_path, replacing_folder
+from concern.seeding import CPU, seed_globals
+from concern.tensors import to_device
+from experiment.inference import adapters
+from experiment.inference.class_names import name_classes, names_in_data
+from experiment.inference.converting import silenced
+from experiment.inference.examples import copy_sample, first_samples
+from experiment.inference.exported import FACTS_ENTRY
+from experiment.inference.folder_check import FolderCheck
+from experiment.inference.loading import choose_loader
+from experiment.inference.new_process import NewProcess
+from experiment.inference.preprocessors import (
+    find_preprocessors,
+    image_processors_for,
+    kind_of,
+    published_preprocessors,
+)
+from experiment.inference.trained import LoadedModel
+from experiment.migrations.exports import is_from_unlisted_export
+from structure.keywords import without_adapters
 
 log = logging.getLogger("labrig")
 
-OTHER_WEIGHTS = "other_weights.safetensors"
+BASE_FOLDER = "base"
+# Each example is a batch of one, since two kernels for attention may give other values for padding.
+EXAMPLE_COUNT = 3
 
 
-def write_pretrained(config: ExperimentConfig, checkpoint: Path, folder: Path) -> None:
-    """Load the checkpoint into the experiment's model, and write it to `folder` with `save_pretrained`.
+@dataclass
+class Origin:
+    """Where a model was loaded from: an absolute folder, or a hub repository and its commit.
 
-    For a peft model, that writes only the adapter. Any trained weights that the adapter does not restore go
-    into a separate file, with a warning.
+    The name is empty for a model that was made from a config.
     """
-    module: Any = load_trained(config, checkpoint, CPU)
+
+    name: str
+    revision: str | None = None
+
+
+def write_pretrained(
+    trained: LoadedModel, path: Path, loader_name: str | None, facts_text: str, process: NewProcess
+) -> None:
+    """Replace the folder `path` with the model and all that its library needs to give the run's answers.
+
+    That is the weights or the adapter, the tokenizer or processor, the class names, the generation settings
+    and, if no published model is the adapter's base, that base. The folder is checked before it replaces any.
+
+    Args:
+        loader_name: The loader that gives the examples and the tokenizer, or None for the default one.
+        facts_text: The JSON object `labrig_model`, with the metadata of labrig and of the model's task.
+        process: The new process that opens the folder.
+    """
+    model = saveable_model(trained.module)
+    base: Any = without_adapters(model)
+    origin = origin_of(trained, base)
+    require_unused(trained, origin, path)
+    facts = json.loads(facts_text)
+    with replacing_folder(path, is_output=is_from_unlisted_export) as folder:
+        examples = example_keywords(trained, loader_name)
+        preprocessors = choose_preprocessors(trained, loader_name, facts, origin)
+        check = FolderCheck(model, preprocessors, examples)
+        candidates = [
+            facts.get("classes", ()),
+            *names_in_data(trained, choose_loader(trained.config, loader_name)),
+        ]
+        candidates = [names for names in candidates if check.may_have_classes(len(names))]
+        class_names = name_classes(trained, getattr(base, "config", None), candidates)
+        has_own_base = False
+        if base is model:
+            save_model(model, preprocessors, folder)
+        else:
+            has_own_base = save_with_base(model, preprocessors, origin, folder)
+        (folder / f"{FACTS_ENTRY}.json").write_text(facts_text)
+        summary = check.run(folder, process)
+        if has_own_base:
+            adapters.name_base(folder, path / BASE_FOLDER)
+    parts = ["the model" if base is model else "the adapter"]
+    parts += [f"its {kind_of(preprocessor)}" for preprocessor in preprocessors]
+    if class_names:
+        parts.append(f"the names of its {len(class_names)} classes")
+    print(f"The folder has {' and '.join(parts)}.")
+    if base is not model:
+        print(f"Its base is {display_path(path / BASE_FOLDER) if has_own_base else origin.name}.")
+    print(summary)
+
+
+def saveable_model(module: Any) -> Any:
+    """Return the object whose `save_pretrained` the module offers, which differs for a compiled module."""
     if not hasattr(module, "save_pretrained"):
         raise InputError(
             f"{type(module).__name__} has no `save_pretrained` to write a folder with; "
             "give --output a name that ends in .onnx, .pt2 or .safetensors"
         )
-    try:
-        module.save_pretrained(make_folder(folder, "--output"))
-        if other_weights := weights_outside_the_adapter(module, config, folder):
-            save_file(other_weights, folder / OTHER_WEIGHTS)
-            log.warning(
-                f"the adapter alone is not the trained model: {first_few(list(other_weights))} came at "
-                f"random or changed in training. After `PeftModel.from_pretrained`, load its {OTHER_WEIGHTS} "
-                "with `load_state_dict(…, strict=False)`. To avoid this, list them in `modules_to_save`"
+    return getattr(module.save_pretrained, "__self__", module)
+
+
+def origin_of(trained: LoadedModel, model: Any) -> Origin:
+    """Return where `from_pretrained` loaded a model from, in a form that holds in any folder and later on."""
+    name = str(getattr(model, "name_or_path", None) or "")
+    if not name or Path(name).exists():
+        return Origin(name and str(Path(name).absolute()))
+    revision = None
+    for call in calls_in(trained.config.settings.structure.builder):
+        if any(
+            isinstance(value, str) and value == name for value in [*call.positional, *call.arguments.values()]
+        ):
+            revision = call.arguments.get("revision", revision)
+    with suppress(ValueError):  # The name is not that of a repository.
+        if isinstance(file := try_to_load_from_cache(name, "config.json", revision=revision), str):
+            revision = Path(file).parent.name  # The cache has a folder for each commit.
+    return Origin(name, revision)
+
+
+def require_unused(trained: LoadedModel, origin: Origin, path: Path) -> None:
+    """Raise InputError if the run's model is built from the folder `path`, which the export would replace."""
+    values: list[Any] = [origin.name]
+    for call in calls_in(trained.config.settings.structure.builder):
+        values += [*call.positional, *call.arguments.values()]
+    for value in values:
+        # Unlike pathlib, os.path accepts a text of any length.
+        is_path = isinstance(value, str | Path) and os.path.exists(value)  # noqa: PTH110
+        if is_path and Path(value).resolve().is_relative_to(path.resolve()):
+            raise InputError(
+                f"the run's model is built from {display_path(path)}, so it could not be opened again if "
+                "that were replaced; choose another --output"
             )
-        else:
-            (folder / OTHER_WEIGHTS).unlink(missing_ok=True)  # An earlier export may have left one.
-    except OSError as error:
-        raise InputError(f"cannot write {display_path(folder)}: {error.strerror}") from None
 
 
-def weights_outside_the_adapter(trained: Any, config: ExperimentConfig, folder: Path) -> dict[str, Tensor]:
-    """Return the trained weights that the base model plus the peft adapter in `folder` do not restore.
+def example_keywords(trained: LoadedModel, loader_name: str | None) -> list[dict[str, Any]]:
+    """Return the keyword arguments with which validation calls the module, for a loader's first samples.
 
-    The base model is rebuilt with a different seed, so that randomly initialised weights, such as a new head,
-    are detected too. The result is empty if `trained` is not a peft model.
+    If the default loader's data cannot be read, as on another machine, warn and return no examples.
     """
-    if not hasattr(trained, "get_base_model"):
-        return {}
-    rebuilt: Any = users_module(config.with_overrides({"seed": config.seed + 1}).build_model_alone(CPU))
-    rebuilt.load_adapter(folder, rebuilt.active_adapter)
-    rebuilt_state = rebuilt.state_dict()
-    return {
-        name: tensor.clone(memory_format=torch.contiguous_format)
-        for name, tensor in trained.state_dict().items()
-        # peft keeps an unused original copy of each module in `modules_to_save`.
-        if not is_identical(tensor, rebuilt_state[name]) and ".original_module." not in name
-    }
+    model: Any = trained.model
+    try:
+        loader = trained.loader(loader_name)
+        samples = first_samples(loader, trained.config.seed, EXAMPLE_COUNT)
+    except (InputError, OSError) as error:
+        if loader_name:
+            raise
+        log.warning(f"the folder gets nothing from the data, and is not tried on samples: {error}")
+        return []
+    seed_globals("export")
+    examples = []
+    for sample in samples:
+        keywords = model.keywords(to_device(loader.collate([copy_sample(sample)]), CPU), needs_labels=False)
+        if trained.config.settings.structure.builder.arguments.get("loss"):
+            keywords.pop("labels", None)
+        examples.append(model.constants | model.only_accepted(keywords))
+    return examples
+
+
+def choose_preprocessors(
+    trained: LoadedModel, loader_name: str | None, facts: Mapping[str, Any], origin: Origin
+) -> list[Any]:
+    """Return the tokenizer and processors to export.
+
+    They are the experiment's, or else one that does an image classifier's `preparation` in `facts`. If the
+    data was prepared elsewhere, they are those that came with the pretrained model, and that is logged.
+    """
+    if not is_library_instance(
+        without_adapters(saveable_model(trained.module)), "transformers", "PreTrainedModel"
+    ):
+        return []
+    if preprocessors := find_preprocessors(trained, choose_loader(trained.config, loader_name)):
+        return preprocessors
+    if "preparation" in facts:
+        with silenced():
+            preprocessors = image_processors_for(facts["preparation"])
+        if not preprocessors:
+            log.warning(
+                "the folder gets no image processor, since none does what validation's `processes` do; "
+                "your program must prepare the images itself"
+            )
+        return preprocessors
+    with silenced():
+        preprocessors = published_preprocessors(origin.name, origin.revision) if origin.name else []
+    advice = "to export yours, make it an argument or an attribute of the dataset or the `collect_fn`"
+    if preprocessors:
+        log.info(f"the experiment has no tokenizer or processor, so that of {origin.name} is taken; {advice}")
+    else:
+        log.warning(f"the folder gets no tokenizer or processor, since the experiment has none; {advice}")
+    return preprocessors
+
+
+def save_model(model: Any, preprocessors: Sequence[Any], folder: Path) -> None:
+    """Write a model that has no PeftModel around it into `folder`, with its preprocessors."""
+    generation = getattr(model, "generation_config", None)
+    if generation:
+        # transformers loads settings that contradict each other, such as a temperature without sampling, but
+        # refuses to save a model that has them. So they are written separately.
+        model.generation_config = type(generation)()
+    model.save_pretrained(folder)
+    if generation:
+        model.generation_config = generation
+    save_companions(model, preprocessors, folder)
+
+
+def save_companions(model: Any, preprocessors: Sequence[Any], folder: Path) -> None:
+    """Write a model's generation settings, if it has any, and its preprocessors into `folder`."""
+    if generation := getattr(model, "generation_config", None):
+        generation.to_json_file(folder / "generation_config.json")
+    for preprocessor in preprocessors:
+        preprocessor.save_pretrained(folder)
+
+
+def save_with_base(model: Any, preprocessors: Sequence[Any], origin: Origin, folder: Path) -> bool:
+    """Write a PeftModel's adapter into `folder`, and return whether its base had to be written too.
+
+    That is needed if the model at `origin` is not the base that training used. The adapter is then taken out
+    of `model`.
+    """
+    adapters.save_adapters(model, folder)
+    save_companions(model.get_base_model(), preprocessors, folder)
+    adapters.name_base(folder, origin.name, origin.revision)
+    difference = adapters.difference_from_base(model, folder, origin.name, origin.revision, preprocessors)
+    if not difference:
+        return False
+    log.info(f"the adapter's base is exported too, since {difference}")
+    base = adapters.remove_adapters(model)
+    if not hasattr(base, "save_pretrained"):
+        raise InputError(
+            f"the adapter's base, a {type(base).__name__}, has no `save_pretrained`; "
+            "give --output a name that ends in .onnx, .pt2 or .safetensors"
+        )
+    save_model(base, preprocessors, folder / BASE_FOLDER)
+    adapters.name_base(folder, folder / BASE_FOLDER, is_final=True)
+    return True

@@ -7,10 +7,24 @@ In format 1, no file names its task. A detector's ONNX and safetensors files hav
 no `labrig_model`. A recogniser's ONNX file has the entry `labrig_recognizer` and no `labrig_model`.
 """
 
+import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 FORMAT = 2
+# These are all the files that a folder of transformers or peft had before such folders listed their files.
+UNLISTED_FOLDER_FILES = re.compile(
+    r"(adapter_|generation_)?config\.json|README\.md|model\.safetensors\.index\.json"
+    r"|(adapter_model|other_weights|model(-\d+-of-\d+)?)\.safetensors"
+)
+
+
+def is_from_unlisted_export(file: Path) -> bool:
+    """Return whether a file may belong to a folder that was exported without a list of its files."""
+    is_in_model_folder = any(file.with_name(name).exists() for name in ("config.json", "adapter_config.json"))
+    has_weights = any(file.parent.glob("*model*.safetensors"))
+    return is_in_model_folder and has_weights and bool(UNLISTED_FOLDER_FILES.fullmatch(file.name))
 
 
 def upgrade_facts(facts: dict[str, Any] | None, entries: Mapping[str, str]) -> dict[str, Any] | None:

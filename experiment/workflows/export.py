@@ -10,9 +10,11 @@ from concern.seeding import CPU
 from experiment.inference.batch_graph import graph_from_batches
 from experiment.inference.choosing import choose_task, task_of_file
 from experiment.inference.examples import example_batches
-from experiment.inference.exporter import Exportable, write_export
+from experiment.inference.exporter import Exportable, facts_as_json, labrig_facts, write_export
 from experiment.inference.graph import FreeAxes, Graph
+from experiment.inference.new_process import new_process
 from experiment.inference.opening import ModelSource
+from experiment.inference.pretrained import write_pretrained
 from experiment.inference.request import Request
 from experiment.inference.standalone import StandaloneTask
 from experiment.inference.task_flags import flags_for_task
@@ -36,6 +38,17 @@ def export_file(request: Request, output: Path) -> None:
         return
     with locating_errors(source.config):
         write_export(prepare_general_export(LoadedModel(source), task, flags), task_name, output)
+
+
+def export_folder(request: Request, output: Path) -> None:
+    """Write the request's model as a folder in the format of transformers or peft."""
+    source = request.source
+    with new_process("transformers.modeling_utils", "peft") as process, locating_errors(source.config):
+        task_name, task = choose_task(source) or (None, Task())
+        flags = flags_for_task(task, "export", request.flags)
+        trained = LoadedModel(source)
+        facts = facts_as_json(labrig_facts(task_name), task.export_metadata(trained, flags))
+        write_pretrained(trained, output, flags.data, facts, process)
 
 
 def prepare_general_export(trained: LoadedModel, task: Task, flags: Namespace) -> Exportable:

@@ -10,7 +10,8 @@ import labrig
 from labrig.cli import run
 from tests.support import AUTO, assert_same_run, checkpoint, column, only_mistake, write
 
-pytestmark = pytest.mark.xdist_group("hub")  # they take seconds to import
+# They take seconds to import.
+pytestmark = [pytest.mark.xdist_group("hub"), pytest.mark.usefixtures("shared_process")]
 
 RUN = Path("workspace/tiny/version_0")
 TINY = """
@@ -79,7 +80,7 @@ def test_the_trained_module_comes_back_from_the_result_the_run_and_the_exported_
     assert torch.equal(labrig.load_model("alone", "tiny.yaml")(tokens).logits, expected)
     export(result.checkpoint)
     assert torch.equal(peft.PeftModel.from_pretrained(base, "adapter")(tokens).logits, expected)
-    assert not Path("adapter/other_weights.safetensors").exists()
+    assert not Path("adapter/base").exists()
 
 
 def test_a_causal_model_goes_on_from_a_prompt_as_its_own_generate_does(tiny, capsys):
@@ -88,22 +89,6 @@ def test_a_causal_model_goes_on_from_a_prompt_as_its_own_generate_does(tiny, cap
     capsys.readouterr()
     assert run(["predict", str(RUN), "1 4 9", "--length", "5", "--temperature", "0"], None) == 0
     assert capsys.readouterr().out.split() == list(map(str, expected.tolist()))
-
-
-def test_weights_that_an_adapter_lacks_are_exported_beside_it(tiny, capsys):
-    import peft
-    import transformers
-    from safetensors.torch import load_file
-
-    # The files have two layers, so the third is random. The last norm layer is trained with the adapters.
-    result = tiny("pretrained.n_layer=3", "train.unfreeze={'*.ln_f': 1}").train()
-    export(result.folder)
-    assert "the adapter alone is not the trained model" in capsys.readouterr().err
-    base, tokens = transformers.AutoModelForCausalLM.from_pretrained("gpt", n_layer=3), torch.arange(10)[None]
-    loaded = peft.PeftModel.from_pretrained(base, "adapter")
-    assert not torch.equal(loaded(tokens).logits, result.module(tokens).logits)
-    loaded.load_state_dict(load_file("adapter/other_weights.safetensors"), strict=False)
-    assert torch.equal(loaded(tokens).logits, result.module(tokens).logits)
 
 
 def test_losses_over_padded_sequences_are_those_of_transformers_trainer(project):

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -8,8 +9,9 @@ import torch
 from safetensors.torch import load_file
 
 import labrig
-from experiment.inference import exporter
+from experiment.inference import exporter, outside
 from experiment.inference.graph import Example, Graph
+from experiment.inference.new_process import NewProcess, OutsideError
 from experiment.tasks.detection import exporting
 from structure.backbones.slim import SlimBackbone
 from structure.detection.model import SegDetectorModel
@@ -17,7 +19,8 @@ from structure.detection.unet import UNetDecoder
 from tests.inference.support import export_graph, labrig_, records, tiny_language
 from tests.support import ROOT, RUN, add_parts, train
 
-pytestmark = pytest.mark.xdist_group("export")  # torch's exporters take seconds to import
+# torch's exporters take seconds to import.
+pytestmark = [pytest.mark.xdist_group("export"), pytest.mark.usefixtures("shared_process")]
 
 SHORT = "train.epochs=1", "points.size=16"
 
@@ -230,3 +233,28 @@ def test_weights_alone_are_refused_if_a_buffer_outside_them_was_trained(project)
     with pytest.raises(labrig.RunError, match=r"would differ in .?seen"):
         labrig_("export", RUN, "-o", "model.safetensors")
     assert not Path("model.safetensors").exists()
+
+
+def test_a_program_that_opens_only_beside_the_users_code_is_not_written(project):
+    add_parts("""
+        @torch.library.custom_op("own::halve", mutates_args=())
+        def halve(x: torch.Tensor) -> torch.Tensor:
+            return x / 2
+
+        halve.register_fake(torch.empty_like)
+    """)
+    train_with("return halve(logits)")
+    with pytest.raises(labrig.InputError, match=r"does not open without the experiment's code"):
+        labrig_("export", RUN, "-o", "model.pt2")
+    assert not Path("model.pt2").exists()
+
+
+def test_the_new_process_imports_nothing_of_labrig_and_its_end_is_an_error():
+    imported = re.findall(r"^\s*(?:from|import) (\w+)", Path(outside.__file__).read_text(), re.MULTILINE)
+    assert "torch" in imported and not {"labrig", "experiment", "structure", "data", "concern"} & set(
+        imported
+    )
+    process = NewProcess()
+    process.process.kill()
+    with pytest.raises(OutsideError, match="ended with the status"):
+        process.call("run", {})

@@ -1,0 +1,131 @@
+"""Comparing an exported folder of transformers or peft with the trained model that it came from."""
+
+import logging
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from concern.code_origin import is_user_class
+from concern.errors import RunError
+from concern.nested import leaves
+from experiment.inference.checking import disagreement, largest_difference
+from experiment.inference.converting import silenced
+from experiment.inference.new_process import NewProcess, OutsideError
+from experiment.inference.outside import Opener, answers_of, behaviour_of
+from experiment.inference.preprocessors import kind_of, tokenizer_among
+from structure.keywords import without_adapters
+
+log = logging.getLogger("labrig")
+
+PLAIN_TEXT = " An Example, with 12 words… and é.\n"
+
+
+class FolderCheck:
+    """The trained model's answers to some examples, which an exported folder must reproduce.
+
+    Args:
+        model: The trained model. It is run at once, and may be changed afterwards.
+        preprocessors: The tokenizer and processors that the folder will have.
+        examples: The keyword arguments of some calls of the model.
+    """
+
+    def __init__(
+        self, model: Any, preprocessors: Sequence[Any], examples: Sequence[Mapping[str, Any]]
+    ) -> None:
+        base = without_adapters(model)
+        self.model_class = type(base)
+        self.adapter_name = None if base is model else "default"
+        self.preprocessors = preprocessors
+        self.examples = examples
+        self.answers = answers_of(model, examples)
+
+    def may_have_classes(self, count: int) -> bool:
+        """Return whether the model's logits, as far as the examples show them, fit this number of classes."""
+        # The classes are along the last axis, or along axis 1 in segmentation.
+        logits = self.answers[0].get("logits") if self.answers else None
+        return not self.answers or (logits is not None and (logits.ndim == 1 or count in logits.shape[1:]))
+
+    def run(self, folder: Path, process: NewProcess) -> str:
+        """Open and run the folder, and return a sentence on the result. Raise RunError if it differs."""
+        try:
+            difference = self.compare_model(folder, process)
+            self.compare_preprocessors(folder, process)
+        except OutsideError as error:
+            raise RunError(f"the exported folder does not open, so nothing was written: {error}") from None
+        where = "In a new process"
+        if is_user_class(self.model_class):
+            where = f"Opened with the class {self.model_class.__name__}, which its users need too"
+        if not self.examples:
+            return f"{where}, it loads."
+        count = len(self.examples)
+        return f"{where}, its outputs for {count} samples are within {difference:.1g} of the original's."
+
+    def compare_model(self, folder: Path, process: NewProcess) -> float:
+        """Return the largest difference of the folder's answers, or raise RunError if it is too large."""
+        arguments = (self.model_class, str(folder), self.adapter_name, self.examples)
+        exported_answers = call_outside(process, "run_pretrained", *arguments)
+        largest = 0.0
+        for outputs, expected_outputs in zip(exported_answers, self.answers, strict=True):
+            for name, expected in expected_outputs.items():
+                problem = disagreement(outputs[name], expected, None) if name in outputs else "is missing"
+                if problem:
+                    raise RunError(
+                        f"the exported model's `{name}` {problem}, so nothing was written. The run's model "
+                        "has something that `save_pretrained` does not write, such as a replaced layer, a "
+                        "hook or a second active adapter; export to .onnx, .pt2 or .safetensors"
+                    )
+                largest = max(largest, largest_difference(outputs[name], expected))
+        return largest
+
+    def compare_preprocessors(self, folder: Path, process: NewProcess) -> None:
+        """Raise an error unless the folder's preprocessors open, and its tokenizer works like the run's."""
+        for preprocessor in self.preprocessors:
+            if kind_of(preprocessor) != "tokenizer":
+                call_outside(process, "open_processor", type(preprocessor), str(folder))
+        tokenizer = tokenizer_among(self.preprocessors)
+        if tokenizer is None:
+            return
+        texts = [PLAIN_TEXT, *self.example_texts(tokenizer)]
+        expected = behaviour_of(tokenizer, texts)
+        own_class = type(tokenizer)
+        if not (is_user_class(own_class) or is_user_class(self.model_class)):
+            auto_class = sys.modules["transformers"].AutoTokenizer
+            try:
+                if call_outside(process, "run_tokenizer", auto_class, str(folder), texts) == expected:
+                    return
+            except OutsideError:
+                pass
+            # For some types of model, AutoTokenizer overrules the class that the folder names.
+            log.warning(
+                f"open the folder's tokenizer with `{own_class.__name__}.from_pretrained`, and pass it to "
+                "any pipeline; for this type of model, AutoTokenizer makes another"
+            )
+        behaviour = call_outside(process, "run_tokenizer", own_class, str(folder), texts)
+        if names := [name for name in expected if behaviour[name] != expected[name]]:
+            raise RunError(
+                f"the exported tokenizer differs from the run's in its {' and '.join(names)}, so nothing was "
+                "written; give such settings to its `from_pretrained`, and do not assign them afterwards"
+            )
+
+    def example_texts(self, tokenizer: Any) -> list[str]:
+        """Return the texts that the examples' `input_ids` stand for."""
+        rows = [example["input_ids"].flatten() for example in self.examples if "input_ids" in example]
+        return [tokenizer.decode(row[row < len(tokenizer)], skip_special_tokens=True) for row in rows]
+
+
+def call_outside(process: NewProcess, method: str, target_class: type, *arguments: Any) -> Any:
+    """Call a method of `Opener` that opens a folder with `target_class`, or raise OutsideError.
+
+    The call is made in the new process if that can be done without the user's code, and otherwise here.
+    """
+    needs_users_code = is_user_class(target_class) or any(
+        is_user_class(type(value)) for _, value in leaves(arguments)
+    )
+    if not needs_users_code:
+        return process.call(method, target_class, *arguments)
+    try:
+        with silenced():
+            return getattr(Opener(), method)(target_class, *arguments)
+    except Exception as error:
+        raise OutsideError(f"{type(error).__name__}: {error}") from None
