@@ -1,23 +1,25 @@
 """Loading and checking an experiment, from which each command builds only the components that it needs."""
 
+import logging
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, chdir, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import nn
 
 from concern.config.compose import FileOrDict
 from concern.config.document import Document, Overrides, Peek, load_document
-from concern.config.mistakes import Budget, Report
+from concern.config.mistakes import Budget, ConfigError, Report
 from concern.config.nodes import KeyPath
 from concern.config.overrides import Override, python_override
 from concern.config.plan import Construction
 from concern.config.python_reader import PythonReader
+from concern.config.saved_code import SavedCode
 from concern.config.writing import as_yaml
 from concern.errors import InputError
 from concern.files import display_path
@@ -26,9 +28,16 @@ from experiment.catalogue import RECIPES, locate, new_registry
 from experiment.experiment import Experiment
 from experiment.model.db_calls import builder_call
 from experiment.model.layout import to_channels_last
+from experiment.provenance.hub import HubRevisions
+from experiment.provenance.libraries import library_versions
+from experiment.provenance.record import MadeFrom, records_of
+from experiment.provenance.run_code import CURRENT_CODE_ADVICE, CodeChoice, RunCode
+from experiment.provenance.sources import Sources
 from experiment.run.home import RunLocator, default_name, run_of_config_file
-from experiment.run.moving import Relocation
+from experiment.run.moving import Relocation, anchor_new_paths
 from experiment.settings_view import ExperimentView
+
+log = logging.getLogger("labrig")
 
 # These flags choose the run or checkpoint that a single command continues, so config.yaml omits them.
 ONE_TIME_FLAGS = ("resume", "version")
@@ -76,6 +85,9 @@ class ExperimentConfig:
         shorthands: A function that turns the command-line flags into overrides.
         flags: The same flags as plain values, for components written for DB (the DBNet authors' project).
         later_overrides: The overrides that `with_overrides` added, which win over all others.
+        code_choice: Whether to run a run's `saved` code or the `current` files. None lets the command decide.
+        run_code: The start of a run whose code and hub revisions to use. The default is the last start of the
+            run that is given as a source, if one is.
 
     Attributes:
         files: The experiment files among the sources.
@@ -83,6 +95,9 @@ class ExperimentConfig:
         settings: A typed view of the checked values.
         code: The user's Python files, which a run saves.
         folder: The folder of the user's project, in which a run looks for a git repository.
+        working_directory: Where relative paths start, if that is not the present working directory. For a run
+            that is given as a source, it is the folder in which the run was trained.
+        hub: The repositories of the Hugging Face hub that the experiment loads from.
         construction: Builds components on request, and caches them.
     """
 
@@ -93,12 +108,16 @@ class ExperimentConfig:
         shorthands: Callable[[Peek], Iterable[Override]] | None = None,
         flags: Mapping[str, Any] | None = None,
         later_overrides: Sequence[Overrides] = (),
+        code_choice: CodeChoice | None = None,
+        run_code: RunCode | None = None,
     ) -> None:
         """Read and check an experiment, without building any component. Raise an error if it has mistakes.
 
         `source` is a dict, a file, a run folder or a recipe's name, or a list of those to merge. The class's
         docstring explains the other arguments.
         """
+        if code_choice not in (None, *get_args(CodeChoice)):
+            raise InputError(f'`code` is "saved" or "current", not {code_choice!r}')
         sources = locate_sources(source)
         self.arguments = (sources, overrides, shorthands, flags)
         self.later_overrides = later_overrides
@@ -106,7 +125,18 @@ class ExperimentConfig:
         self.title = " + ".join(map(display_path, self.files)) or "the experiment"
 
         runs_by_file = {file: run for file in self.files if (run := run_of_config_file(file))}
+        source_run = next(reversed(runs_by_file.values()), None)
+        if source_run and not run_code:
+            run_code = RunCode.find(source_run, records_of(source_run)[-1])
+        self.code_choice = code_choice
+        self.run_code = run_code
         self.document = self.check(runs_by_file)
+        self.hub = HubRevisions(self.document.plan)
+        self.hub.pin(run_code.made_from.hub if run_code else None)
+        project = Relocation(source_run).project() if source_run else None
+        self.working_directory = project if project and not project.samefile(".") else None
+        if self.working_directory:
+            anchor_new_paths(self.document.plan, runs_by_file)
         self.settings = ExperimentView(self.document.plan)
         self.seed: int = self.settings.seed
         self.flags = {**self.settings.cmd, **(flags or {})}
@@ -120,6 +150,11 @@ class ExperimentConfig:
         self.name: str = self.settings.name or default_name(self.files or script_files, RECIPES)
         self.runs = self.new_run_locator(list(runs_by_file.values()))
 
+    @property
+    def saved_code(self) -> SavedCode | None:
+        """The run's copy of the code that this experiment imports, or None if it imports today's files."""
+        return self.run_code.saved if self.run_code and self.code_choice != "current" else None
+
     def check(self, runs_by_file: Mapping[Path, Path]) -> Document:
         """Read the sources with all overrides, and return the checked document, or raise ConfigError.
 
@@ -128,9 +163,23 @@ class ExperimentConfig:
         """
         sources, overrides, shorthands, _ = self.arguments
         relocations = {file: Relocation(run) for file, run in runs_by_file.items()}
-        document = load_document(
-            sources, Experiment, new_registry(), overrides, shorthands, self.later_overrides, relocations
-        )
+        registry = new_registry()
+        registry.saved_code = self.saved_code
+        try:
+            document = load_document(
+                sources, Experiment, registry, overrides, shorthands, self.later_overrides, relocations
+            )
+        except Exception as error:
+            if not (self.run_code and self.run_code.edited and self.run_code.saved):
+                raise
+            if self.saved_code:
+                hint = f"{self.run_code.describe_edits()}, so its saved code was used; {CURRENT_CODE_ADVICE}"
+            else:
+                hint = f"{self.run_code.describe_edits()}; to run the code that it saved, add --code saved"
+            if isinstance(error, ConfigError):
+                raise InputError(f"{error}\n{hint}") from None
+            error.add_note(hint)
+            raise
         # These keys apply only to the current command, so the saved config.yaml omits them.
         document.forget("version")
         document.forget("train", "checkpoint", "resume")
@@ -146,7 +195,7 @@ class ExperimentConfig:
             written_name=self.settings.name,
             tag=self.settings.tag,
             debug=self.settings.debug,
-            save_root=self.settings.logger.log_dir,
+            save_root=self.settings.logger.log_dir.absolute(),
             written_save_root=self.settings.logger.written_value("log_dir"),
             version=self.settings.version,
             source_runs=source_runs,
@@ -161,7 +210,35 @@ class ExperimentConfig:
 
         A subprocess, such as that of a dry run, calls the function to get a config of its own.
         """
-        return partial(ExperimentConfig, *self.arguments, [*self.later_overrides, overrides])
+        later_overrides = [*self.later_overrides, overrides]
+        return partial(ExperimentConfig, *self.arguments, later_overrides, self.code_choice, self.run_code)
+
+    def with_code(self, choice: CodeChoice | None, run_code: RunCode | None) -> "ExperimentConfig":
+        """Return the same experiment with the hub revisions of `run_code`, and the code that `choice` says.
+
+        The experiment is read and checked again only if that changes the code that it imports.
+        """
+        saved_code = run_code.saved if run_code and choice != "current" else None
+        if saved_code != self.saved_code:
+            return ExperimentConfig(*self.arguments, self.later_overrides, choice, run_code)
+        self.hub.pin(run_code.made_from.hub if run_code else None)
+        return self
+
+    def sources(self) -> Sources:
+        """Return the user's code that this experiment runs."""
+        return Sources(self.code, self.document.plan, self.folder, self.saved_code)
+
+    def made_from(self, sources: Sources, model: nn.Module) -> MadeFrom:
+        """Return the record of the code, libraries and hub revisions that the built experiment uses."""
+        return MadeFrom(
+            code=sources.record(),
+            libraries=library_versions(sources.libraries),
+            hub=self.hub.in_use([*self.components(), *model.modules()]),
+        )
+
+    def in_working_directory(self) -> AbstractContextManager[Any]:
+        """Return a context in which the relative paths of a run lead to the files that it was trained on."""
+        return chdir(self.working_directory) if self.working_directory else nullcontext()
 
     def require_training(self) -> None:
         """Raise InputError if the experiment has no `train` section."""
@@ -238,7 +315,7 @@ class ExperimentConfig:
 
         Its cache is empty, and it seeds the generators for each component from that component's key path.
         """
-        return Construction(self.seed_for, self.flags)
+        return Construction(self.seed_for, self.flags, self.in_working_directory)
 
     def build(
         self, around_builder: AbstractContextManager[Any] | None = None, /, **replacements: Any
@@ -282,11 +359,14 @@ class ExperimentConfig:
         The model is converted to the channels-last layout if the experiment sets `channels_last`.
         """
         seed_globals(self.seed, "model", device=device)
-        model = builder_call(builder)(device)
+        with self.in_working_directory():
+            model = builder_call(builder)(device)
         if not isinstance(model, nn.Module):
             raise InputError(
                 f"the builder's build() returned {type(model).__name__}; it must return the model"
             )
+        for message in self.hub.unmet([*self.components(), *model.modules()]):
+            log.warning(message)
         if self.settings.channels_last:
             to_channels_last(model)
         return model

@@ -10,6 +10,7 @@ import yaml
 
 from experiment.config import ExperimentConfig
 from experiment.inference.loading import find_model, load_trained
+from experiment.provenance.run_code import CodeChoice
 from experiment.workflows.evaluate import evaluate
 from experiment.workflows.result import Result
 from experiment.workflows.train import train
@@ -55,7 +56,10 @@ class LoadedExperiment:
 
 
 def load(
-    file: FileOrDict | Sequence[FileOrDict], overrides: Mapping[str, Any] | Sequence[str] = ()
+    file: FileOrDict | Sequence[FileOrDict],
+    overrides: Mapping[str, Any] | Sequence[str] = (),
+    *,
+    code: CodeChoice | None = None,
 ) -> LoadedExperiment:
     """Read and check an experiment, or raise an InputError with all its mistakes.
 
@@ -64,10 +68,11 @@ def load(
             dict, any component may be a class or an already built object. Several of these in a list are
             merged, and later ones override earlier ones.
         overrides: `{"train.epochs": 5}` or `["train.epochs=5"]`.
+        code: "saved" for the code that a run saved, or "current" for today's files. By default, scoring and
+            repeating a run use its saved code, and a resume uses today's.
     """
-    return LoadedExperiment(
-        ExperimentConfig(as_layers(file), [overrides] if isinstance(overrides, str) else overrides)
-    )
+    overrides = [overrides] if isinstance(overrides, str) else overrides
+    return LoadedExperiment(ExperimentConfig(as_layers(file), overrides, code_choice=code))
 
 
 def as_layers(source: FileOrDict | Sequence[FileOrDict]) -> list[str | Mapping[str, Any]]:
@@ -80,6 +85,8 @@ def load_model(
     path: str | os.PathLike[str],
     experiment: FileOrDict | Sequence[FileOrDict] | None = None,
     device: str | torch.device = "cpu",
+    *,
+    code: CodeChoice | None = None,
 ) -> torch.nn.Module:
     """Build a trained model and return it, as your own `nn.Module` with its weights loaded, in eval mode.
 
@@ -88,6 +95,7 @@ def load_model(
             is loaded.
         experiment: The experiment that describes the model, in any form that `load` accepts. The default is
             the run's config.yaml.
+        code: "current" builds the model with today's files, and not with the code that the run saved.
     """
     source = None if experiment is None else as_layers(experiment)
-    return load_trained(*find_model(Path(path).expanduser(), source), torch.device(device))
+    return load_trained(*find_model(Path(path).expanduser(), source, code), torch.device(device))

@@ -99,6 +99,12 @@ def parser_for(command: str, program: str, with_installed_tasks: bool = False) -
         add_process_arguments(parser)
     if command in ("train", "eval", "predict"):
         add_ignored_flags(parser)
+    if command in ("train", "eval", "check", *TASK_COMMANDS):
+        add(
+            "--code",
+            choices=("saved", "current"),
+            help="run the code that a run saved, or today's files (default: saved, but current for a resume)",
+        )
     if command == "check":
         add("--data", action="store_true", help="also read every image and label, and draw a contact sheet")
         add("--rehearse", action="store_true", help="also train a few steps, and test that a resume is exact")

@@ -4,6 +4,7 @@ import functools
 import re
 import sysconfig
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from traceback import walk_tb
@@ -138,15 +139,22 @@ class Construction:
     Args:
         before: Called just before each constructor, with the component's key path.
         flags: The command-line flags, which a Configurable receives as its argument `cmd`.
+        around: Returns a context manager for each constructor to run in.
     """
 
-    def __init__(self, before: Callable[[KeyPath], None], flags: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        before: Callable[[KeyPath], None],
+        flags: dict[str, Any],
+        around: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    ) -> None:
         """Prepare to build components. `before` is called with each one's key path, just before it is built.
 
         `flags` are the command-line flags, which a Configurable receives as its argument `cmd`.
         """
         self.before = before
         self.flags = flags
+        self.around = around
         self.built: dict[Call, Any] = {}
 
     def build(self, plan: Any) -> Any:
@@ -177,7 +185,8 @@ class Construction:
             return functools.partial(call.component, *positional, **arguments)
         self.before(call.path)
         try:
-            return call.component(*positional, **arguments)
+            with self.around():
+                return call.component(*positional, **arguments)
         except Exception as error:
             if isinstance(error, InputError) or is_missing_file_in_library(error):
                 raise InputError(f"{call.describe_suspect_paths(str(error)) or call}: {error}") from None

@@ -14,9 +14,10 @@ from typing import Any
 from concern.config.compose import is_file, sibling_files
 from concern.config.entry_points import COMPONENTS_GROUP, installed_entry_points
 from concern.config.mistakes import Report
-from concern.config.modules import import_file, module_file
+from concern.config.modules import forget_if_edited, import_file, import_root, module_file
 from concern.config.nodes import Origin, PythonObject, Scalar
 from concern.config.python_reader import is_class_or_function
+from concern.config.saved_code import SavedCode
 from concern.errors import suggest
 from concern.extras import missing_library
 from concern.files import display_path
@@ -69,12 +70,12 @@ def noting_import_errors(name: Scalar) -> Iterator[None]:
         raise
 
 
-def import_if_present(name: str) -> ModuleType | None:
-    """Import and return the module `name`, or return None if there is no such module."""
+def import_if_present(name: str, saved_code: SavedCode | None = None) -> ModuleType | None:
+    """Import and return the module `name`, from `saved_code` if it is there, or None if there is none."""
     if not all(map(str.isidentifier, name.split("."))):
         return None
     try:
-        return importlib.import_module(name)
+        return (saved_code or importlib).import_module(name)
     except ModuleNotFoundError as error:
         if f"{name}.".startswith(f"{error.name}."):
             return None
@@ -108,6 +109,7 @@ class Registry:
         self.files: list[Path] = []  # These are the user's Python files that have been imported.
         self.is_incomplete = False  # If a package is missing, an unknown class may be in it.
         self.builtins_only = False  # This is set when a config must not cause any other code to be imported.
+        self.saved_code: SavedCode | None = None  # A run's copies are imported in place of the user's files.
 
     def add_package(self, name: Scalar, report: Report) -> None:
         """Import the file, folder or module that a `package` entry names, so that its classes can be found.
@@ -123,7 +125,7 @@ class Registry:
             candidates = [path / "__init__.py"]
             if text.endswith(".py"):
                 candidates.append(path)
-            file = next(filter(is_file, candidates), None)
+            file = next(filter(self.has_file, candidates), None)
         else:
             file = module_file(text, search_folders(name.origin))
         module = None
@@ -131,7 +133,7 @@ class Registry:
             if file:
                 module = self.load_file(file)
             elif not is_path:
-                module = import_if_present(text)
+                module = import_if_present(text, self.saved_code)
         if module:
             key = str(file.resolve()) if file else text
             earlier_packages = {
@@ -148,10 +150,20 @@ class Registry:
         )
         report.add(name.origin, ("package",), *(missing_library(text) or (problem, fix)))
 
+    def has_file(self, file: Path) -> bool:
+        """Return whether one of the user's Python files exists, in the project or in the saved code."""
+        return is_file(file) or bool(self.saved_code and self.saved_code.name_of(file))
+
     def load_file(self, file: Path) -> ModuleType:
-        """Import one of the user's Python files, and record it among `files`."""
-        if file.resolve() not in self.files:
-            self.files.append(file.resolve())
+        """Import one of the user's Python files, or its saved copy, and record it among `files`."""
+        file = file.resolve()
+        is_new = file not in self.files
+        if is_new:
+            self.files.append(file)
+        if self.saved_code and (name := self.saved_code.name_of(file)):
+            return self.saved_code.import_file(name)
+        if is_new:
+            forget_if_edited(import_root(file)[0])
         return import_file(file)
 
     @cached_property
@@ -243,13 +255,13 @@ class Registry:
         file: Path | None
         if colon:
             file = name.origin.source.folder / location
-            if not (location.endswith(".py") and is_file(file)):
+            if not (location.endswith(".py") and self.has_file(file)):
                 return None, attribute
         else:
             location, _, attribute = name.text.rpartition(".")
             file = module_file(location, search_folders(name.origin))
             if file is None:
-                return import_if_present(location), attribute
+                return import_if_present(location, self.saved_code), attribute
         name.checked_value = f"{file.resolve()}:{attribute}"  # The saved file then works from any folder.
         return self.load_file(file), attribute
 

@@ -14,9 +14,11 @@ from concern.seeding import preserving_generators
 from experiment.checkpoints.file import newest_first, read_checkpoint
 from experiment.checkpoints.loading import load_model
 from experiment.config import ExperimentConfig, ExperimentSource
+from experiment.inference.run_code import code_of_checkpoint, with_run_code
 from experiment.inference.stored_config import lone_construction
 from experiment.model.db_calls import builder_call
 from experiment.model.modes import switch_to_eval_mode
+from experiment.provenance.run_code import CodeChoice
 from experiment.run.folder import is_run, may_be_checkpoint, model_folder, run_of
 from experiment.run.info import read_info
 from structure.joined import users_module
@@ -101,25 +103,25 @@ def has_scored_loader(config: ExperimentConfig) -> bool:
 
 
 def find_model(
-    path: Path, experiment: Sequence[ExperimentSource] | None = None
+    path: Path, experiment: Sequence[ExperimentSource] | None = None, code: CodeChoice | None = None
 ) -> tuple[ExperimentConfig, Path]:
     """Return the experiment's config and the checkpoint's path, given a run folder or a checkpoint.
 
     A run folder gives its final checkpoint by default. `experiment` lists files or dicts to use instead of
-    the run's config.yaml.
+    the run's config.yaml. The config has the code that wrote the checkpoint, unless `code` is "current".
     """
     path = path.absolute()
     if is_run(path):
-        config = ExperimentConfig(
-            path if experiment is None else experiment, {"evaluation.resume": str(path)}
-        )
-        return config, choose_checkpoint(config, ("final",))
+        source = path if experiment is None else experiment
+        config = ExperimentConfig(source, {"evaluation.resume": str(path)}, code_choice=code)
+        checkpoint = choose_checkpoint(config, ("final",))
+        return with_run_code(config, code_of_checkpoint(checkpoint)), checkpoint
     if not may_be_checkpoint(path):
         raise InputError(f"there is no run folder or checkpoint {path}")
-    if not (source := run_of(path) if experiment is None else experiment):
+    if not (files := run_of(path) if experiment is None else experiment):
         # An experiment names code to run, so it is never taken from inside a file of weights.
         raise InputError(f"{display_path(path)} lies in no run folder; name its experiment file too")
-    return ExperimentConfig(source), path
+    return with_run_code(ExperimentConfig(files, code_choice=code), code_of_checkpoint(path)), path
 
 
 def model_builder_for(plan: Call) -> BuildModel:

@@ -19,6 +19,7 @@ from experiment.run.folder import run_of
 
 if TYPE_CHECKING:
     from experiment.config import ExperimentConfig
+    from experiment.provenance.run_code import CodeChoice
 
 
 class ModelSource:
@@ -31,6 +32,7 @@ class ModelSource:
         overrides: Changes to the experiment, or to the settings that a file of weights carries.
         shorthands: Returns the overrides that the command's flags are short for.
         load_config: Loads the experiment, for a command that merges several experiment files.
+        code: Whether to run the code that the run `saved`, as by default, or the `current` files.
     """
 
     def __init__(
@@ -39,6 +41,7 @@ class ModelSource:
         overrides: Overrides = (),
         shorthands: Shorthands | None = None,
         load_config: "Callable[[], ExperimentConfig] | None" = None,
+        code: "CodeChoice | None" = None,
     ) -> None:
         """Check that `name`, a file path or a recipe's name, exists, and import torch unless it is ONNX.
 
@@ -48,6 +51,7 @@ class ModelSource:
         self.overrides = overrides
         self.shorthands = shorthands
         self.load_config = load_config
+        self.code = code
         self.is_experiment = is_experiment(name)
         # Unlike pathlib, os.path accepts a name of any length, such as a prompt given by mistake.
         if not (self.is_experiment or os.path.exists(absolute_path(name))):  # noqa: PTH110
@@ -63,7 +67,7 @@ class ModelSource:
             return absolute_path(self.name)
         from experiment.inference.loading import choose_checkpoint
 
-        return choose_checkpoint(self.config, ("final",))
+        return choose_checkpoint(self.named_config, ("final",))
 
     @cached_property
     def export(self) -> ExportedFile | None:
@@ -82,6 +86,18 @@ class ModelSource:
 
     @cached_property
     def config(self) -> "ExperimentConfig":
+        """The model's experiment, with the code and the hub revisions that its weights were trained with."""
+        from experiment.inference.run_code import code_of_checkpoint, with_run_code
+
+        config = self.named_config
+        try:
+            run_code = code_of_checkpoint(self.weights)
+        except InputError:  # Missing or damaged weights are reported when they are needed.
+            return config
+        return with_run_code(config, run_code)
+
+    @cached_property
+    def named_config(self) -> "ExperimentConfig":
         """The experiment that the user named, or else the experiment of the checkpoint's run folder.
 
         An experiment names code to run, so it is never taken from inside a file of weights.
@@ -97,7 +113,7 @@ class ModelSource:
 
         experiment = self.name if self.is_experiment else run_of(self.weights)
         assert experiment
-        return ExperimentConfig(experiment, self.overrides, self.shorthands)
+        return ExperimentConfig(experiment, self.overrides, self.shorthands, code_choice=self.code)
 
     @cached_property
     def stored_config(self) -> StoredConfig:

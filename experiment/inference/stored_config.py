@@ -26,6 +26,8 @@ from concern.errors import InputError
 from concern.files import display_path
 from concern.roles import Collator, Dataset, ModelBuilder, Process, Representer
 from experiment.catalogue import built_in_components, is_built_in, new_registry
+from experiment.provenance.code_folder import copies_of
+from experiment.run.folder import run_of
 from experiment.task import Task
 from experiment.task_table import BUILT_IN_TASKS
 
@@ -180,7 +182,7 @@ class StoredConfig:
                 f"the experiment in {display_path(file)} is damaged; name its experiment file, "
                 "and it with --resume"
             ) from None
-        self.names_by_package = {package: names_defined_in(Path(package)) for package in self.packages}
+        self.names_by_package = {package: names_in_package(package, file) for package in self.packages}
         self.users_names = {name for names in self.names_by_package.values() for name in names or ()}
 
     def check(self, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -257,6 +259,17 @@ def default_loader(experiment: dict[str, Any]) -> tuple[dict[str, Any], bool]:
         if loaders := (experiment.get(section) or {}).get("data_loaders"):
             return dict(next(iter(loaders.values()))), False
     return dict((experiment.get("train") or {}).get("data_loader") or {}), True
+
+
+def names_in_package(package: str, checkpoint: Path) -> set[str] | None:
+    """Return the names that a `package` file defined for a checkpoint, or None if it cannot be read.
+
+    The copies in the checkpoint's run folder tell, or else the file as it is today.
+    """
+    run = run_of(checkpoint)
+    copies = copies_of(run, Path(package)) if run else []
+    name_sets = [names for file in copies or [Path(package)] if (names := names_defined_in(file)) is not None]
+    return set().union(*name_sets) if name_sets else None
 
 
 def names_defined_in(file: Path) -> set[str] | None:

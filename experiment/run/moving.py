@@ -1,9 +1,15 @@
 """Making the absolute paths in a run's config.yaml follow a project that was moved or copied."""
 
 import os
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterator
+from glob import glob
 from pathlib import Path
 
+import yaml
+
+from concern.config.plan import Call, calls_in, written_paths
+from concern.nested import leaves
 from experiment.run.differences import essential_settings
 from experiment.run.folder import saved_config, saved_value
 from experiment.run.info import read_info
@@ -19,6 +25,7 @@ class Relocation:
 
     def __init__(self, run: Path) -> None:
         """Read where the run in the folder `run` was started and saved, to detect a moved project."""
+        self.run = run
         info = read_info(run)
         starts = reversed([info, *info.get("resumed", [])])
         self.old_projects = [
@@ -36,6 +43,24 @@ class Relocation:
             if os.path.exists(path):  # noqa: PTH110 - Path.exists raises an error for text that is too long.
                 return f"{path}:{class_name}" if separator else str(path)
         return text
+
+    def project(self) -> Path | None:
+        """Return where the working directory of the run's last start is now, or None if it is gone.
+
+        The folder around a moved save root is the project only if a file that the run names came along.
+        """
+        if not self.old_projects:
+            return None
+        old_project = self.old_projects[0]
+        if new_project := self.find_new_project(old_project):
+            command = read_info(self.run).get("command", [])
+            for text in (*command, *absolute_paths_in(saved_config(self.run))):
+                path = old_project / text
+                if old_project not in path.parents or path.is_relative_to(old_project / self.old_save_root):
+                    continue
+                if os.path.isfile(new_project / path.relative_to(old_project)):  # noqa: PTH113
+                    return new_project
+        return old_project if os.path.isdir(old_project) else None  # noqa: PTH112 - Path may raise an error.
 
     def candidates_for(self, path: Path) -> Iterator[Path]:
         """Yield the places to which a path inside an old project may have moved, the likeliest first.
@@ -65,6 +90,36 @@ class Relocation:
             if folder / path_to_root == self.save_root:
                 return folder
         return None
+
+
+def absolute_paths_in(config_text: str) -> list[str]:
+    """Return the absolute paths in an experiment's YAML. A class such as `/nets.py:Net` gives its file."""
+    texts = [value for _, value in leaves(yaml.safe_load(config_text)) if isinstance(value, str)]
+    return [re.sub(r"\.py:[\w.]+$", ".py", text) for text in texts if Path(text).is_absolute()]
+
+
+def anchor_new_paths(plan: Call, run_configs: Collection[Path]) -> None:
+    """Make absolute each string in the plan that names a file from here, unless a run's config.yaml has it.
+
+    A run is built in its own working directory, but what the user adds now starts at the present one. A bare
+    word that names a folder stays as it is, since it may as well be a value such as `train`.
+    """
+    saved_files = {file.resolve() for file in run_configs}
+    for call in calls_in(plan):
+        for key, value in call.arguments.items():
+            for path in written_paths(value, call.nodes.get(key), ()):
+                text = path.value
+                if not isinstance(text, str) or path.origin.source.path in saved_files:
+                    continue
+                if not (os.path.isfile(text) or ("/" in text and glob(text))):  # noqa: PTH113, PTH207
+                    continue
+                path.node.checked_value = absolute = str(Path(text).absolute())
+                if isinstance(value, str):
+                    call.arguments[key] = absolute
+                else:
+                    value = call.arguments[key] = type(value)(
+                        absolute if item == text else item for item in value
+                    )
 
 
 def has_settings_of(run: Path, config_text: str, but: str | None = None) -> bool:

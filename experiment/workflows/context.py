@@ -39,12 +39,26 @@ def locating_errors(config: ExperimentConfig) -> Iterator[None]:
         raise
     except Exception as error:
         config.construction.locate(error)
+        if isinstance(error, OSError):
+            for repository, commit in config.hub.pinned.items():
+                note = f"the run needs revision {commit} of {repository}; set its `revision` to use another"
+                if note not in getattr(error, "__notes__", ()):
+                    error.add_note(note)
         # The text decides only whether a hint is added. The error is raised either way.
         if "env:// rendezvous" in str(error) and not is_launched():
             error.add_note(
                 "one process has no group; call `fully_shard` only if `torch.distributed.is_initialized()`"
             )
         raise
+
+
+@contextmanager
+def in_run_directory(config: ExperimentConfig) -> Iterator[None]:
+    """Work in the folder in which the experiment's run was trained during the block, and log that."""
+    if config.working_directory:
+        log.info(f"relative paths start at {config.working_directory}, where the run was trained")
+    with config.in_working_directory():
+        yield
 
 
 @contextmanager

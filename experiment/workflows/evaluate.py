@@ -22,12 +22,13 @@ from experiment.evaluation.outputs import Outputs
 from experiment.evaluation.plots import plot
 from experiment.experiment import Experiment
 from experiment.inference.loading import choose_checkpoint, choose_loaders
+from experiment.inference.run_code import code_of_checkpoint, with_run_code
 from experiment.model.modes import switch_to_eval_mode
 from experiment.run.differences import differences
 from experiment.run.folder import INDEX, WORST, run_of
 from experiment.run.metrics import as_json
 from experiment.run.scores import Scores
-from experiment.workflows.context import showing_messages, torch_settings
+from experiment.workflows.context import in_run_directory, locating_errors, showing_messages, torch_settings
 from experiment.workflows.evaluators import make_evaluator
 from experiment.workflows.parallel import joining_group, paging_for, read_checkpoint_in_all, sharding_for
 from experiment.workflows.result import Result
@@ -67,6 +68,8 @@ def evaluate(
             lambda: choose_checkpoint(config, ("best", "final") if sample else ("final",))
         )
         checkpoint = read_checkpoint_in_all(path, config, group)
+        config = with_run_code(config, group.run_on_main(lambda: code_of_checkpoint(path)))
+        section = choose_loaders(config, data, needed=not sample)  # The plan is new if the code is.
         if sample:
             result_dir = (run_of(path) or Path.cwd()) / "sample"
             if not hasattr(visualizer, "plot"):
@@ -77,7 +80,7 @@ def evaluate(
             pictures, results=result_dir, worst=result_dir / WORST if result_dir else None, detailed=True
         )
         threads = checkpoint.get("threads") if group.size <= saved_world_size(checkpoint) else None
-        with torch_settings(config, threads):
+        with locating_errors(config), torch_settings(config, threads), in_run_directory(config):
             experiment, model, parallelism = build_for_scoring(config, section, group, device)
             load_model(model, checkpoint, path)
             parallelism.prepare_model(model)

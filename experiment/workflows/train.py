@@ -21,11 +21,12 @@ from experiment.run.metrics import as_json
 from experiment.run.scores import Scores
 from experiment.training.loop import TrainingLoop
 from experiment.training.stopping import PRUNED, TIME_LIMIT, Stopped
-from experiment.workflows.context import showing_messages, torch_settings
+from experiment.workflows.context import in_run_directory, locating_errors, showing_messages, torch_settings
 from experiment.workflows.parallel import joining_group
 from experiment.workflows.result import Result
 from experiment.workflows.train_folder import open_folder, write_start
 from experiment.workflows.train_loop import build_loop
+from experiment.workflows.train_record import with_training_code
 from experiment.workflows.train_setup import Setup, build_setup, has_finished
 from experiment.workflows.train_start import find_start
 
@@ -49,6 +50,9 @@ def train(
     with showing_messages(config) as console, ExitStack() as stack:
         group, device = stack.enter_context(joining_group(config))
         start = find_start(config, group, stack)
+        config = with_training_code(config, start, group)
+        stack.enter_context(locating_errors(config))
+        stack.enter_context(in_run_directory(config))
         # Reuse the checkpoint's thread count, unless a different number of processes now share the cores.
         threads = (
             start.checkpoint.get("threads") if saved_world_size(start.checkpoint) == group.size else None

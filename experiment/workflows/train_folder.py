@@ -17,13 +17,15 @@ from experiment.checkpoints.folders import copy_checkpoint, move_checkpoint, rem
 from experiment.checkpoints.settings import ModelSaver
 from experiment.config import ExperimentConfig
 from experiment.distributed.group import Group
+from experiment.provenance.record import RECORD_KEY
+from experiment.provenance.start import describe_start
 from experiment.reporting.status import utc_timestamp
 from experiment.run.folder import RunFolder, model_folder, run_of
 from experiment.run.info import INFO_FILE, inspect_info
 from experiment.run.metrics import METRICS_FILE, Row, history_until, read_lines
-from experiment.run.provenance import describe_start, save_code
 from experiment.run.scores import BestScore
 from experiment.workflows.folds import folds_of
+from experiment.workflows.train_record import set_best_aside, write_code
 from experiment.workflows.train_setup import Setup
 from experiment.workflows.train_start import Start
 
@@ -131,9 +133,12 @@ def write_description(run: RunFolder, start: Start, setup: Setup) -> None:
     info = describe_start(setup.device, config.folder) | {
         "processes": setup.group.size,
         "started": utc_timestamp(),
+        **setup.made_from.as_entry(),
     }
     if start.is_resume:
         resume_info = {**info, "from": str(start.path), "step": step}
+        if "started" in run.info:  # What the first start did not record stays unknown.
+            info = {key: value for key, value in info.items() if key not in ("host", "user", RECORD_KEY)}
         info = info | run.info | {"resumed": [*run.info.get("resumed", []), resume_info]}
     info |= {"status": "running", "pid": os.getpid(), "seed": config.seed, "error": None}
     info |= {
@@ -141,9 +146,9 @@ def write_description(run: RunFolder, start: Start, setup: Setup) -> None:
         "step": step,
         "fold_settings": list(folds_of(config)),
     }
+    write_code(run.path, start, setup)
     run.update_info(**info)
     write_text(run.path / "config.yaml", config.yaml())
-    save_code(run.path / "code", config.code, config.folder)
 
 
 def carry_over_checkpoints(run: RunFolder, start: Start, setup: Setup) -> None:
@@ -161,6 +166,7 @@ def carry_over_checkpoints(run: RunFolder, start: Start, setup: Setup) -> None:
     elif (folder / "final").exists() and not setup.length.is_over(progress) and not start.skipped:
         move_checkpoint(folder / "final", folder / periodic_name(progress.epoch, progress.step))
     forget_best_if_lost(folder / "best", saver)
+    set_best_aside(folder / "best", start, setup)
 
 
 def copy_best(source: Path, run: Path, saver: ModelSaver) -> None:

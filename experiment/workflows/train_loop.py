@@ -25,6 +25,7 @@ from experiment.optim.averaging import WeightAverage
 from experiment.optim.errors import OptimizerError
 from experiment.optim.named_schedulers import PlateauScheduler
 from experiment.optim.optimizers import Optimizers
+from experiment.provenance.record import MadeFrom
 from experiment.reporting.status import RunStatus
 from experiment.run.differences import differences
 from experiment.run.folder import RunFolder
@@ -155,13 +156,18 @@ def build_updater(setup: Setup, seeds: Seeds) -> tuple[Updater, WeightAverage]:
 
 
 def choose_writer(setup: Setup, run: RunFolder, stack: ExitStack) -> Callable[[dict[str, Any], Path], None]:
-    """Return the function that writes a checkpoint: as one file, or as a folder if the model is sharded."""
-    if not setup.parallelism.is_sharded:
-        return write_checkpoint
-    from experiment.checkpoints.sharded import ShardWriter
+    """Return the function that writes a checkpoint: as one file, or as a folder if the model is sharded.
 
-    require_shared_folder(run.path, setup.group)
-    return stack.enter_context(closing(ShardWriter(setup.group)))
+    It adds the record of this start, by which later commands find the code that wrote the checkpoint.
+    """
+    write: Callable[[dict[str, Any], Path], None] = write_checkpoint
+    if setup.parallelism.is_sharded:
+        from experiment.checkpoints.sharded import ShardWriter
+
+        require_shared_folder(run.path, setup.group)
+        write = stack.enter_context(closing(ShardWriter(setup.group)))
+    record = setup.made_from.as_entry()
+    return lambda checkpoint, path: write(checkpoint | record, path)
 
 
 def with_cuda_graphs(setup: Setup, step: DeviceStep, average: WeightAverage) -> tuple[Step, WeightAverage]:
@@ -332,5 +338,7 @@ def restore(state: TrainingState, start: Start, setup: Setup) -> None:
         log.info(f"the number of processes changes from {before} to {setup.group.size}")
     if changes := differences(start.checkpoint["config"], state.config_text):
         log.info("\n  ".join(["the experiment has changed since; the current values win:", *changes]))
+    if changes := setup.made_from.changes_since(MadeFrom.read(start.checkpoint)):
+        log.warning("\n  ".join(["the run goes on with these changes to what it was made from:", *changes]))
     if setup.settings.checkpoint.start_epoch or setup.settings.checkpoint.start_iter:
         log.info("the checkpoint has its own position, so `start_epoch` and `start_iter` do not apply")

@@ -33,6 +33,8 @@ from experiment.model.forward import evaluating
 from experiment.model.layout import to_channels_last
 from experiment.model.modes import prepare_for_training
 from experiment.model.weights import load_pretrained, load_strictly
+from experiment.provenance.record import MadeFrom
+from experiment.provenance.sources import Sources
 from experiment.run.progress import Progress
 from experiment.training.length import RunLength, steps_in_epoch
 from experiment.training.settings import TrainSettings
@@ -66,6 +68,8 @@ class Setup:
     length: RunLength
     timetable: Timetable
     timer: PhaseTimer
+    sources: Sources
+    made_from: MadeFrom
 
 
 def build_setup(
@@ -127,6 +131,7 @@ def build_setup(
         raise InputError(
             "`start_epoch` or `start_iter` is at or past the end of the run, so there is no step to take"
         )
+    sources = config.sources()
     return Setup(
         config=config,
         experiment=experiment,
@@ -145,6 +150,8 @@ def build_setup(
         length=length,
         timetable=timetable,
         timer=PhaseTimer(),
+        sources=sources,
+        made_from=config.made_from(sources, model),
     )
 
 

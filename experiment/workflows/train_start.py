@@ -16,11 +16,12 @@ from experiment.checkpoints.file import newest_first, read_checkpoint
 from experiment.checkpoints.folders import put_back_displaced
 from experiment.config import ExperimentConfig
 from experiment.distributed.group import Group
+from experiment.provenance.record import MadeFrom, records_of
+from experiment.provenance.run_code import inferred_code
 from experiment.run.folder import RunFolder, is_run, model_folder, run_of, versions
 from experiment.run.info import read_info
 from experiment.run.metrics import read_lines
 from experiment.run.moving import has_settings_of
-from experiment.run.provenance import edited_since
 from experiment.workflows.parallel import map_checkpoint, will_shard
 
 log = logging.getLogger("labrig")
@@ -145,9 +146,10 @@ def find_unfinished_run(config: ExperimentConfig) -> Path | None:
         if version in (None, number) and has_settings_of(run, config_text):
             if not is_run(run) or read_info(run).get("status") == "finished":
                 return None
-            if edited_files := edited_since(run / "code", config.code):
+            earlier = MadeFrom(code=records_of(run)[-1].code or inferred_code(run))
+            if edited_files := MadeFrom(code=config.sources().record()).edited_files(earlier):
                 log.warning(
-                    f"{edited_files[0].name} was edited after {display_path(run)} stopped, "
+                    f"{edited_files[0]} was edited after {display_path(run)} stopped, "
                     "so a new version starts; "
                     'to go on with that run instead, set `train.checkpoint.resume` to "auto"'
                 )

@@ -50,7 +50,7 @@ def read_request(arguments: Namespace, takes_inputs: bool) -> Request:
     elif len(files) > 1:
         raise InputError(f"name {files[1]} first, and give {files[0]} with --resume")
     with without_collection():  # ModelSource may import torch, but none of the user's code yet.
-        source = ModelSource(files[0], overrides, shorthands, load)
+        source = ModelSource(files[0], overrides, shorthands, load, arguments.code)
     return Request(source, inputs, arguments)
 
 

@@ -22,6 +22,7 @@ from experiment.catalogue import is_experiment, locate, new_registry
 from experiment.config import ExperimentConfig
 from experiment.distributed.launcher import START_TIME_VARIABLE, launch, process_count
 from experiment.distributed.ranks import current_rank, is_launched
+from experiment.provenance.run_code import CodeChoice
 from experiment.run.folder import is_sharded_checkpoint
 from experiment.workflows.context import showing_messages
 from labrig.commands.schedule_flags import flags_for_schedule
@@ -31,8 +32,9 @@ from labrig.flags import Flag, given_flags, overrides_for
 def load_config(arguments: Namespace, flags: list[Flag]) -> ExperimentConfig:
     """Return the checked experiment that a command's files, overrides and `flags` describe."""
     files, overrides = files_and_overrides(arguments)
+    flag_values = given_flags(flags, arguments)
     return load_config_from(
-        files, overrides, given_flags(flags, arguments), shows_notes=current_rank().rank == 0
+        files, overrides, flag_values, current_rank().rank == 0, getattr(arguments, "code", None)
     )
 
 
@@ -64,13 +66,17 @@ def is_weights_file(path: str) -> bool:
 
 
 def load_config_from(
-    files: list[str], overrides: list[str], flag_values: dict[Flag, Any], shows_notes: bool = False
+    files: list[str],
+    overrides: list[str],
+    flag_values: dict[Flag, Any],
+    shows_notes: bool = False,
+    code: CodeChoice | None = None,
 ) -> ExperimentConfig:
     """Return the checked experiment in these files, with the overrides and then the flags applied.
 
     --lr and --epochs may also have to set a key of the learning-rate schedule, such as OneCycleLR's `max_lr`.
     The schedule's class is known only once the experiment is loaded, so in that case it is loaded a second
-    time. With `shows_notes`, a note is printed for each such key.
+    time. With `shows_notes`, a note is printed for each such key. `code` is the value of --code.
     """
 
     # Components written for DB (the DBNet authors' project) receive the flags as their `cmd` argument, in
@@ -79,7 +85,7 @@ def load_config_from(
 
     def load(values: dict[Flag, Any]) -> ExperimentConfig:
         """Return the checked experiment with these flags applied."""
-        return ExperimentConfig(files, overrides, partial(overrides_for, values), cmd)
+        return ExperimentConfig(files, overrides, partial(overrides_for, values), cmd, code_choice=code)
 
     config = load(flag_values)
     schedule_values = flags_for_schedule(config, flag_values, load)

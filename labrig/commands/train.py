@@ -20,6 +20,8 @@ from labrig.commands.shared import command_line, load_config, print_config_if_as
 
 def run(arguments: Namespace) -> int:
     """Train or resume the experiment, or with --sample score and plot a checkpoint, and print the outcome."""
+    if arguments.resume and not arguments.sample:  # This spares a resume from importing the saved code first.
+        arguments.code = arguments.code or "current"
     config = load_config_for_sampling(arguments) if arguments.sample else load_config(arguments, flags.TRAIN)
     if print_config_if_asked(config, arguments):
         return 0
@@ -81,6 +83,8 @@ def resume_command(config: ExperimentConfig, result: Result) -> str:
             resume_flags = ["--resume", "auto", "--version", version[1]]
         else:  # The run was moved or renamed, so --version would select a different run.
             resume_flags = ["--resume", display_path(result.folder)]
+        if config.saved_code and not (config.code_choice or config.settings.train.checkpoint.resume):
+            resume_flags += ["--code", "saved"]
         if is_under_torchrun():
             return f"start torchrun again, with {' '.join(resume_flags)}"
         if words[-len(resume_flags) :] != resume_flags:

@@ -1,0 +1,89 @@
+"""Giving an experiment the code that a checkpoint was trained with."""
+
+import logging
+import sys
+from pathlib import Path
+
+from concern.config.saved_code import is_saved_module
+from concern.errors import InputError
+from concern.files import display_path
+from experiment.checkpoints.file import read_checkpoint
+from experiment.config import ExperimentConfig
+from experiment.inference.exported import EXPORT_SUFFIXES
+from experiment.provenance.libraries import library_versions
+from experiment.provenance.record import MadeFrom, records_of
+from experiment.provenance.run_code import CURRENT_CODE_ADVICE, RunCode
+from experiment.provenance.sources import definitions_in
+from experiment.run.folder import run_of
+
+log = logging.getLogger("labrig")
+
+
+def code_of_checkpoint(path: Path) -> RunCode | None:
+    """Return the start of a run that wrote these weights, or None if they lie in no run folder.
+
+    A file of weights alone does not say, and is taken to be from the run's last start.
+    """
+    run = run_of(path)
+    if run is None:
+        return None
+    checkpoint = {} if path.suffix.lower() in EXPORT_SUFFIXES else read_checkpoint(path, lazily=True)
+    return RunCode.find(run, MadeFrom.read(checkpoint) if "config" in checkpoint else records_of(run)[-1])
+
+
+def with_run_code(config: ExperimentConfig, run_code: RunCode | None) -> ExperimentConfig:
+    """Return the experiment with the code and hub revisions of a run, and log how today's differ.
+
+    With no `run_code`, those of the run that the experiment was read from are used, if there is one.
+    """
+    run_code = run_code or config.run_code
+    if run_code is None:
+        return config
+    choice = config.code_choice
+    if choice is None and not is_run_of(config, run_code.run):
+        require_choice(config, run_code)
+        return config.with_code("current", run_code)
+    if choice != "current":
+        run_code.require_copy()
+    config = config.with_code(choice, run_code)
+    if run_code.edited:
+        log_edits(config, run_code)
+    libraries = run_code.made_from.libraries or {}
+    if changes := MadeFrom(libraries=library_versions(libraries)).changes_since(run_code.made_from):
+        log.info("\n  ".join(["libraries have changed since the run was trained:", *changes]))
+    return config
+
+
+def is_run_of(config: ExperimentConfig, run: Path) -> bool:
+    """Return whether the user named this run as the experiment, or it is among the experiment's versions."""
+    named_runs = [source_run.resolve() for source_run in config.runs.source_runs]
+    return run.resolve() in named_runs or run.parent.resolve() == config.searched_home.resolve()
+
+
+def require_choice(config: ExperimentConfig, run_code: RunCode) -> None:
+    """Raise InputError if weights from another experiment's run were trained with other code.
+
+    Weights may come from anyone, so the code beside them is not run unless the user asks for that.
+    """
+    if names := MadeFrom(code=config.sources().record()).edited_files(run_code.made_from):
+        raise InputError(
+            f"{display_path(run_code.run)} was trained with different code in {', '.join(names)}; to run the "
+            f"code that it saved, name that run instead of {config.title}; {CURRENT_CODE_ADVICE}"
+        )
+
+
+def log_edits(config: ExperimentConfig, run_code: RunCode) -> None:
+    """Warn that files were edited since the run, and say which version of them the experiment runs."""
+    saved_code = config.saved_code
+    if saved_code is None:
+        log.warning(
+            f"{run_code.describe_edits()}; today's code is used, so results may differ from the run's"
+        )
+        return
+    log.warning(f"{run_code.describe_edits()}; the run's saved code is used; {CURRENT_CODE_ADVICE}")
+    for definition in definitions_in(config.document.plan):
+        file = getattr(sys.modules.get(definition.__module__), "__file__", None)
+        if not file or is_saved_module(definition.__module__):
+            continue
+        if saved_code.name_of(Path(file)) in run_code.edited:
+            log.warning(f"{definition.__name__} was given from Python, so it is today's and not the run's")

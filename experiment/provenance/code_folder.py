@@ -1,0 +1,60 @@
+"""The copies of the user's code in a run folder: `code/`, and `code_<digest>/` for each later version."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from concern.files import atomically
+from experiment.provenance.record import Code
+
+FIRST_FOLDER = "code"
+
+
+def later_folder(run: Path, code: Code) -> Path:
+    """Return the folder for a version of the code that differs from the run's first."""
+    return run / f"{FIRST_FOLDER}_{code.digest[:12]}"
+
+
+def save_code(run: Path, code: Code, contents: Mapping[str, bytes]) -> Path:
+    """Write the files that `code` lists into the run, unless they are there, and return their folder."""
+    if saved := read_code(run, code):
+        folder = saved[0]
+        folder.mkdir(exist_ok=True)
+        return folder
+    folder = later_folder(run, code) if (run / FIRST_FOLDER).exists() else run / FIRST_FOLDER
+    for name, content in contents.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with atomically(folder / name) as file:
+            file.write(content)
+    return folder
+
+
+def read_code(run: Path, code: Code) -> tuple[Path, dict[str, bytes]] | None:
+    """Return the run's folder with the files that `code` lists, and their contents by name.
+
+    Return None if a file is missing or was edited there.
+    """
+    for folder in (run / FIRST_FOLDER, later_folder(run, code)):
+        contents = {name: read_if_unchanged(folder / name, digest) for name, digest in code.files.items()}
+        if None not in contents.values():
+            return folder, {name: content or b"" for name, content in contents.items()}
+    return None
+
+
+def read_if_unchanged(file: Path, digest: str) -> bytes | None:
+    """Return a file's content if it has this SHA-256, or None if it has another or cannot be read."""
+    try:
+        content = file.read_bytes()
+    except (OSError, ValueError):
+        return None
+    return content if hashlib.sha256(content).hexdigest() == digest else None
+
+
+def copies_of(run: Path, file: Path) -> list[Path]:
+    """Return the run's copies of one of the project's files, from all its starts."""
+    return [
+        copy
+        for folder in run.glob(f"{FIRST_FOLDER}*")
+        for copy in folder.rglob("*.py")
+        if file.as_posix().endswith(f"/{copy.relative_to(folder).as_posix()}")
+    ]

@@ -1,0 +1,103 @@
+"""The record `made_from`, which run.json holds for each start of a run, and each checkpoint for its own."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from experiment.run.info import read_info
+
+RECORD_KEY = "made_from"
+
+
+@dataclass(frozen=True)
+class Code:
+    """The user's Python files. A file is named by how it is imported, as `nets/resnet.py` is.
+
+    Args:
+        digest: A hash of `files`, which does not depend on where the project lies.
+        files: The SHA-256 of each file, by name.
+        paths: The absolute path of each file, by name. A notebook's classes have none.
+    """
+
+    digest: str
+    files: dict[str, str]
+    paths: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MadeFrom:
+    """What one start of a run was made from. A part that is None was not recorded, and never differs.
+
+    Args:
+        libraries: The version of each distribution that the experiment uses, by name.
+        hub: The commit of each repository of the Hugging Face hub, by the name that `hub.py` gives it.
+        data: A description of each loader's data with its `digest`, by a name such as `validation.dev`.
+        parent: A description of the checkpoint whose weights the run started from.
+    """
+
+    code: Code | None = None
+    libraries: dict[str, str] | None = None
+    hub: dict[str, str] | None = None
+    data: dict[str, dict[str, Any]] | None = None
+    parent: dict[str, Any] | None = None
+
+    @classmethod
+    def read(cls, holder: Mapping[str, Any]) -> "MadeFrom":
+        """Return the record in a checkpoint, a run.json or an entry of its `resumed`, less damaged parts."""
+        stored = holder.get(RECORD_KEY)
+        parts = {}
+        for name, value in stored.items() if isinstance(stored, dict) else ():
+            with suppress(ValidationError, AttributeError):  # A later release may have further parts.
+                parts[name] = getattr(validator().validate_python({name: value}), name)
+        return cls(**parts)
+
+    def as_entry(self) -> dict[str, Any]:
+        """Return `{"made_from": …}` in plain values, to merge into a run.json or a checkpoint."""
+        return {RECORD_KEY: {name: part for name, part in asdict(self).items() if part is not None}}
+
+    def edited_files(self, earlier: "MadeFrom") -> list[str]:
+        """Return the names of the Python files that both records have, with different contents.
+
+        A file that only one record has does not count. Either the file that imports it was edited too, or a
+        setting names it, and settings are compared apart.
+        """
+        return list(changed_values(earlier.code and earlier.code.files, self.code and self.code.files))
+
+    def changes_since(self, earlier: "MadeFrom") -> list[str]:
+        """Return a line for each thing that differs from the earlier record, such as `torch: 2.6 → 2.7`."""
+        lines = [f"{name} was edited" for name in self.edited_files(earlier)]
+        for name, (old, new) in changed_values(earlier.libraries, self.libraries).items():
+            lines.append(f"{name}: {old} → {new}")
+        for name, (old, new) in changed_values(earlier.hub_commits(), self.hub_commits()).items():
+            lines.append(f"{name} on the hub: {old} → {new}")
+        return lines
+
+    def hub_commits(self) -> dict[str, str]:
+        """Return the commit of each hub repository, whichever branch or tag it was asked for by."""
+        return {name.partition("@")[0]: commit for name, commit in (self.hub or {}).items()}
+
+
+@cache
+def validator() -> TypeAdapter[MadeFrom]:
+    """Return the validator of a stored record. It is built on first use, since a new run reads none."""
+    return TypeAdapter(MadeFrom)
+
+
+def changed_values(
+    old: Mapping[str, str] | None, new: Mapping[str, str] | None
+) -> dict[str, tuple[str, str]]:
+    """Return `(old value, new value)` for each key that both mappings have, with different values."""
+    if not (old and new):
+        return {}
+    return {key: (old[key], value) for key, value in new.items() if old.get(key, value) != value}
+
+
+def records_of(run: Path) -> list[MadeFrom]:
+    """Return the record of each start of the run in this folder, the first start first."""
+    info = read_info(run)
+    return [MadeFrom.read(start) for start in (info, *info.get("resumed", []))]

@@ -1,0 +1,77 @@
+"""Recording the circumstances of a run's start: the command, the machine, the user and the git checkout."""
+
+import getpass
+import platform
+import subprocess
+import sys
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from concern import __version__
+from concern.files import UniqueNames
+from data.loading.worker_processes import usable_cores
+
+LIBRARIES = ("numpy", "opencv-python-headless")
+
+
+def run_git(folder: Path, *arguments: str) -> bytes | None:
+    """Return the output of a git command in `folder`, or None if it fails, as it does outside a checkout."""
+    try:
+        process = subprocess.run(["git", *arguments], cwd=folder, capture_output=True, timeout=20, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return process.stdout
+
+
+def describe_start(device: torch.device, source: Path) -> dict[str, Any]:
+    """Return the command, library versions, git commit, machine and user that run.json records at each start.
+
+    The git commit is that of the checkout which contains the folder `source`.
+    """
+    versions = {"labrig": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    for library in LIBRARIES:
+        try:
+            versions[library] = version(library)
+        except PackageNotFoundError:
+            continue
+    hardware = {
+        "system": f"{platform.system()} {platform.release()}",
+        "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+        "cores": usable_cores(),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else str(device),
+    }
+    commit = run_git(source, "rev-parse", "HEAD")
+    return {
+        "command": list(map(str, sys.argv)),
+        "working_directory": str(Path.cwd()),
+        "host": platform.node(),
+        "user": user_name(),
+        "versions": versions,
+        "git_commit": commit.decode().strip() if commit else None,
+        "hardware": hardware,
+        "threads": torch.get_num_threads(),
+    }
+
+
+def user_name() -> str | None:
+    """Return the user's login name, or None if there is none, as in some containers."""
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError, ImportError):
+        return None
+
+
+def save_uncommitted_changes(folder: Path, source: Path) -> None:
+    """Write the changes that git has not committed in the checkout of `source` into `folder`.
+
+    If they differ from those of an earlier start, they get a numbered file beside the earlier one.
+    """
+    if diff := run_git(source, "diff", "--no-ext-diff", "--no-textconv", "HEAD"):
+        next_name = UniqueNames()  # Each call with the same name gives it the next number.
+        file = folder / next_name("uncommitted", ".diff")
+        while file.exists() and file.read_bytes() != diff:
+            file = folder / next_name("uncommitted", ".diff")
+        file.write_bytes(diff)

@@ -1,0 +1,66 @@
+"""Choosing the code that a run trains with, saving it, and keeping `best` apart from changed code."""
+
+import logging
+from pathlib import Path
+
+from concern.files import display_path
+from experiment.checkpoints.folders import copy_checkpoint, move_checkpoint
+from experiment.config import ExperimentConfig
+from experiment.distributed.group import Group
+from experiment.inference.run_code import code_of_checkpoint, with_run_code
+from experiment.provenance.code_folder import read_code, save_code
+from experiment.provenance.record import MadeFrom
+from experiment.provenance.start import save_uncommitted_changes
+from experiment.run.folder import run_of
+from experiment.run.scores import BestScore
+from experiment.workflows.train_setup import Setup
+from experiment.workflows.train_start import Start
+
+log = logging.getLogger("labrig")
+
+
+def with_training_code(config: ExperimentConfig, start: Start, group: Group) -> ExperimentConfig:
+    """Return the experiment with the code and the hub revisions to train with.
+
+    A resume takes today's code, and a repeat of a run takes the code that the run saved, unless the user
+    chooses otherwise. Both keep the run's hub revisions.
+    """
+    if not (start.is_resume and (path := start.path)):
+        return with_run_code(config, None)
+    if config.code_choice == "saved":
+        return with_run_code(config, group.run_on_main(lambda: code_of_checkpoint(path)))
+    config = config.with_code("current", config.run_code)
+    config.hub.pin(MadeFrom.read(start.checkpoint).hub)
+    return config
+
+
+def write_code(run: Path, start: Start, setup: Setup) -> None:
+    """Save this start's code in the run, and that of the resumed checkpoint if it lies in another run."""
+    assert setup.made_from.code
+    folder = save_code(run, setup.made_from.code, setup.sources.contents)
+    if not setup.config.saved_code:
+        save_uncommitted_changes(folder, setup.config.folder)
+    source_run = run_of(start.path) if start.path and not start.run else None
+    earlier_code = MadeFrom.read(start.checkpoint).code
+    if source_run and earlier_code and (copy := read_code(source_run, earlier_code)):
+        save_code(run, earlier_code, copy[1])  # The copy of `best` needs it.
+
+
+def set_best_aside(best: Path, start: Start, setup: Setup) -> None:
+    """Let `best` start afresh if the code was edited, and keep the earlier one under another name.
+
+    Scores of different code cannot be ranked, and the final evaluation would run old weights with new code.
+    """
+    saver = setup.settings.model_saver
+    edited_files = setup.made_from.edited_files(MadeFrom.read(start.checkpoint))
+    if saver.best.step is None or not edited_files:
+        return
+    earlier_best = best.with_name(f"best_of_step_{saver.best.step}")
+    # The checkpoint that the run resumes from stays, in case the run is killed before its next save.
+    keep = copy_checkpoint if best == start.path else move_checkpoint
+    keep(best, earlier_best)
+    log.warning(
+        f"`best` starts afresh, since {', '.join(edited_files)} changed; the best checkpoint of the earlier "
+        f"code, with {saver.best.metric} {saver.best.value:.4g}, is kept as {display_path(earlier_best)}"
+    )
+    saver.best = BestScore(saver.best.metric, saver.best.mode)
