@@ -451,7 +451,7 @@ class Checker:
             expected.wanted is object or expected.topic == "task" for expected in component_types
         )
         find = self.registry.find if may_be_task else self.registry.find_by_class_name
-        component = find(name, home_module(component_types))
+        component = find(name, home_module(component_types)) or self.registry.find_added_since(name)
         if component is None and not self.registry.is_incomplete:
             self.report.add_missing(
                 name.origin,

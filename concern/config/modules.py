@@ -96,9 +96,9 @@ def source_in_use(file: Path, name: str) -> bytes:
     """
     module_name = name.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
     module = loaded_files.get(file)
-    for candidate in (sys.modules.get(module_name), sys.modules["__main__"]):
-        if not module and Path(getattr(candidate, "__file__", None) or "").resolve() == file:
-            module = candidate
+    namesake = sys.modules.get(module_name)
+    if not module and Path(getattr(namesake, "__file__", None) or "").resolve() == file:
+        module = namesake
     spec = module.__spec__ if module else None
     seen_spec, source = seen_sources.get(file, (None, None))
     is_reloaded = seen_spec is not None and seen_spec is not spec

@@ -195,6 +195,20 @@ class Registry:
             component = self.find_dotted(name) if "." in name.text else self.find_plain(name.text, home)
         return component if is_class_or_function(component) else None
 
+    def find_added_since(self, name: Scalar) -> Component | None:
+        """Return a class or function that the saved code lacks but today's files have, or else None.
+
+        So a run can be scored on a dataset, or with a measurer, that was written after it was trained.
+        """
+        if self.saved_code is None:
+            return None
+        today = Registry(self.builtins, self.recipes, self.task_names, self.load_task)
+        for key, module in self.packages.items():
+            file = Path(getattr(module, "__file__", None) or "")
+            if self.saved_code.name_of(file) and is_file(file):
+                today.packages[key] = today.load_file(file)
+        return today.find_by_class_name(name)
+
     def find_plain(self, name: str, home: str | None = None) -> Any:
         """Return the component for a name without dots, or None if there is none.
 

@@ -87,9 +87,9 @@ class ModelSource:
     @cached_property
     def config(self) -> "ExperimentConfig":
         """The model's experiment, with the code and the hub revisions that its weights were trained with."""
+        config = self.named_config
         from experiment.inference.run_code import code_of_checkpoint, with_run_code
 
-        config = self.named_config
         try:
             run_code = code_of_checkpoint(self.weights)
         except InputError:  # Missing or damaged weights are reported when they are needed.

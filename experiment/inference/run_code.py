@@ -74,16 +74,28 @@ def require_choice(config: ExperimentConfig, run_code: RunCode) -> None:
 
 def log_edits(config: ExperimentConfig, run_code: RunCode) -> None:
     """Warn that files were edited since the run, and say which version of them the experiment runs."""
-    saved_code = config.saved_code
-    if saved_code is None:
+    if config.saved_code is None:
         log.warning(
             f"{run_code.describe_edits()}; today's code is used, so results may differ from the run's"
         )
         return
     log.warning(f"{run_code.describe_edits()}; the run's saved code is used; {CURRENT_CODE_ADVICE}")
+    if names := unsaved_definitions(config):
+        log.warning(f"today's code is used for {', '.join(names)}, which the run's saved code cannot supply")
+
+
+def unsaved_definitions(config: ExperimentConfig) -> list[str]:
+    """Return the names of the classes and functions that come from edited files in spite of saved code.
+
+    They were written after the run was trained, or were given as Python objects.
+    """
+    if not (config.saved_code and config.run_code):
+        return []
+    names = []
     for definition in definitions_in(config.document.plan):
         file = getattr(sys.modules.get(definition.__module__), "__file__", None)
         if not file or is_saved_module(definition.__module__):
             continue
-        if saved_code.name_of(Path(file)) in run_code.edited:
-            log.warning(f"{definition.__name__} was given from Python, so it is today's and not the run's")
+        if config.saved_code.name_of(Path(file)) in config.run_code.edited:
+            names.append(definition.__name__)
+    return names

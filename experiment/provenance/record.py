@@ -66,7 +66,7 @@ class MadeFrom:
         A file that only one record has does not count. Either the file that imports it was edited too, or a
         setting names it, and settings are compared apart.
         """
-        return list(changed_values(earlier.code and earlier.code.files, self.code and self.code.files))
+        return list(changed_values(earlier.code.files, self.code.files)) if earlier.code and self.code else []
 
     def changes_since(self, earlier: "MadeFrom") -> list[str]:
         """Return a line for each thing that differs from the earlier record, such as `torch: 2.6 → 2.7`."""

@@ -3,13 +3,15 @@
 import logging
 from pathlib import Path
 
+from concern.errors import InputError
 from concern.files import display_path
 from experiment.checkpoints.folders import copy_checkpoint, move_checkpoint
 from experiment.config import ExperimentConfig
 from experiment.distributed.group import Group
-from experiment.inference.run_code import code_of_checkpoint, with_run_code
+from experiment.inference.run_code import code_of_checkpoint, unsaved_definitions, with_run_code
 from experiment.provenance.code_folder import read_code, save_code
 from experiment.provenance.record import MadeFrom
+from experiment.provenance.run_code import CURRENT_CODE_ADVICE
 from experiment.provenance.start import save_uncommitted_changes
 from experiment.run.folder import run_of
 from experiment.run.scores import BestScore
@@ -26,11 +28,16 @@ def with_training_code(config: ExperimentConfig, start: Start, group: Group) -> 
     chooses otherwise. Both keep the run's hub revisions.
     """
     if not (start.is_resume and (path := start.path)):
-        return with_run_code(config, None)
-    if config.code_choice == "saved":
-        return with_run_code(config, group.run_on_main(lambda: code_of_checkpoint(path)))
-    config = config.with_code("current", config.run_code)
-    config.hub.pin(MadeFrom.read(start.checkpoint).hub)
+        config = with_run_code(config, None)
+    elif config.code_choice == "saved":
+        config = with_run_code(config, group.run_on_main(lambda: code_of_checkpoint(path)))
+    else:
+        config = config.with_code("current", config.run_code)
+        config.hub.pin(MadeFrom.read(start.checkpoint).hub)
+    if names := unsaved_definitions(config):
+        raise InputError(
+            f"a run cannot train with both saved code and today's {', '.join(names)}; {CURRENT_CODE_ADVICE}"
+        )
     return config
 
 

@@ -224,11 +224,22 @@ def test_a_resume_can_keep_the_saved_code():
     assert same(weights(RUN), weights(straight))
 
 
+def test_a_class_that_was_added_since_scores_the_saved_model(capsys):
+    scores = train().scores
+    edit("model.py")
+    edit("model.py", "class Net", "class Test(Data): pass\nclass Net")
+    assert score("e.yaml", "validation.data_loaders.dev.dataset=Test") == scores
+    assert "today's code is used for Test" in capsys.readouterr().err
+
+
 def test_what_the_saved_code_cannot_do_is_refused_with_the_way_out():
     train()
     edit("model.py", "class Net", "class Test(Data): pass\nclass Net")
-    with pytest.raises(labrig.InputError, match=r"(?s)Test.*model\.py has changed.*--code current"):
-        score("e.yaml", "validation.data_loaders.dev.dataset=Test")
+    edit("model.py", "__init__(self):", "__init__(self, width: int = 1):")
+    with pytest.raises(labrig.InputError, match=r"(?s)width.*model\.py has changed.*--code current"):
+        score("e.yaml", "structure.builder.model.width=1")
+    with pytest.raises(labrig.InputError, match="both saved code and today's Test"):
+        train("train.data_loader.dataset=Test", file=RUN)
     with pytest.raises(labrig.InputError, match=r"different code in model\.py"):
         score("e.yaml", "name=other", f"evaluation.resume={RUN}")
     (RUN / "code/late.py").write_text("SHIFT = 1")
@@ -236,7 +247,7 @@ def test_what_the_saved_code_cannot_do_is_refused_with_the_way_out():
         score(RUN)
 
 
-def test_a_run_without_a_record_uses_the_code_that_it_has(caplog):
+def test_a_run_without_a_record_uses_the_code_that_it_has():
     scores = train().scores
     drop_record(RUN)
     (RUN / "code/late.py").unlink()  # Earlier releases missed an import that had not run yet.
