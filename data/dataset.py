@@ -54,12 +54,6 @@ class ProcessedDataset(ABC):
         return run_processes(self.processes, self.load(index), rng)
 
 
-class GeneratedDataset:
-    """The base of the built-in datasets that make up their samples from a `seed`."""
-
-    seed: int
-
-
 def load_unprocessed(dataset: Any, index: int, is_unprocessed: Callable[[Any], bool]) -> Any:
     """Return a dataset's sample as it is before any data process, or None if the dataset cannot give that.
 

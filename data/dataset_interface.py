@@ -101,6 +101,12 @@ class DrawsContactSheet(Protocol):
         """Return one picture of these training samples, for `labrig check --data`."""
 
 
+class GeneratedDataset:
+    """The base of the built-in datasets that make up their samples from a `seed`."""
+
+    seed: int
+
+
 def is_stream(dataset_class: type) -> bool:
     """Return whether this is an iterable dataset class (a stream) rather than a map-style one."""
     if issubclass(dataset_class, torch.utils.data.IterableDataset):

@@ -10,7 +10,8 @@ from pydantic import Field, PositiveInt
 from concern.imaging.geometry import rotation, transform, translation
 from concern.roles import Process, Sample
 from concern.seeding import derive_seed, generator
-from data.dataset import GeneratedDataset, ProcessedDataset
+from data.dataset import ProcessedDataset
+from data.dataset_interface import GeneratedDataset
 from data.detection.collation import collate
 from data.detection.sheet import contact_sheet
 

@@ -16,7 +16,7 @@ from concern.imaging.lines import clean_text, prepared_width, resize_line
 from concern.roles import Dataset, Process, Sample
 from concern.seeding import generator
 from data.combined import locate_innermost
-from data.dataset import GeneratedDataset
+from data.dataset_interface import GeneratedDataset
 from data.files.encodings import Encoding, python_encoding, read_text
 from data.processes.running import run_processes
 from data.recognition.dataset import Height, LineDataset

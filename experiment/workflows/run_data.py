@@ -13,7 +13,7 @@ from concern.errors import InputError
 from concern.files import atomically, display_path
 from concern.nested import leaves
 from data.classes import match_classes, unite_classes
-from data.dataset import GeneratedDataset
+from data.dataset_interface import GeneratedDataset
 from data.fingerprints.changes import describe_change
 from data.fingerprints.fingerprint import Fingerprint, concatenate
 from data.fingerprints.manifest import Manifest
