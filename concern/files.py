@@ -12,7 +12,7 @@ import re
 import shutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -24,6 +24,8 @@ if sys.platform != "win32":
 
 PARTIAL_SUFFIX = ".partial"
 FILE_LIST = ".labrig-files"  # In a folder that `replacing_folder` wrote, this file lists the other files.
+FOLDER_LOCK = ".labrig-lock"
+FILE_MANAGERS_FILES = (".DS_Store", "Thumbs.db")  # Looking at a folder makes these.
 MAX_NAME_BYTES = 200
 MAX_NUMBERED_STEM_CHARACTERS = 150  # A longer stem is cut to leave room for a number such as `~2`.
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -47,8 +49,9 @@ class OutputFile(io.FileIO):
     Other OSErrors, which the user's code may raise while the file is open, thus keep their traceback.
     """
 
-    def __init__(self, partial: Path, path: Path) -> None:
-        super().__init__(partial, "w")
+    def __init__(self, destination: Path, path: Path) -> None:
+        with reporting_write_errors(path):
+            super().__init__(destination, "w")
         self.path = path
 
     def write(self, content: Any) -> int:
@@ -69,9 +72,12 @@ def atomically(
         sync: Wait until the file is on the disk, so that it also survives a power cut. That is too slow for
             a command that writes thousands of small files.
     """
+    if is_device(path):
+        with io.BufferedWriter(OutputFile(path, path)) as device:
+            yield device
+        return
     with claiming_temporary_file(path) as partial:
-        with reporting_write_errors(path):
-            file = io.BufferedWriter(OutputFile(partial, path))
+        file = io.BufferedWriter(OutputFile(partial, path))
         try:
             yield file
             with reporting_write_errors(path):
@@ -88,6 +94,14 @@ def atomically(
         sync_folder(path.parent)
 
 
+def is_device(path: Path) -> bool:
+    """Return whether a path is such as `/dev/stdout` or a pipe, which must be written to and not replaced."""
+    try:
+        return path.parent.as_posix() in ("/dev", "/dev/fd") or path.is_fifo() or path.is_char_device()
+    except OSError:
+        return False
+
+
 def write_bytes(path: Path, content: bytes, *, sync: bool = True) -> None:
     """Replace a file's content, whole or not at all. `sync` is as in `atomically`."""
     with atomically(path, sync=sync) as file:
@@ -97,6 +111,45 @@ def write_bytes(path: Path, content: bytes, *, sync: bool = True) -> None:
 def write_text(path: Path, text: str, *, sync: bool = True) -> None:
     """Replace a file's content with text in UTF-8, whole or not at all. `sync` is as in `atomically`."""
     write_bytes(path, text.encode(errors="backslashreplace"), sync=sync)
+
+
+def append_bytes(path: Path, content: bytes, old_ending: bytes = b"") -> None:
+    """Add `content` to a file, in place of its `old_ending`. A failed write leaves the file as it was.
+
+    This is for a list that is too long to be rewritten for each entry. The caller must keep other writers
+    out, and must expect that a kill can cut the last entry short.
+    """
+    if not path.exists():
+        write_bytes(path, content, sync=False)
+        return
+    with reporting_write_errors(path), path.open("r+b", buffering=0) as file:
+        start = file.seek(-len(old_ending), os.SEEK_END)
+        try:
+            while content:
+                content = content[file.write(content) :]
+        except BaseException:
+            file.truncate(start + len(old_ending))
+            file.seek(start)
+            file.write(old_ending)
+            raise
+
+
+@contextmanager
+def locking(folder: Path, before_waiting: Callable[[], object] = lambda: None) -> Iterator[None]:
+    """Keep other commands that lock this folder waiting during the block, if the system has locks."""
+    path = folder / FOLDER_LOCK
+    while True:
+        with reporting_write_errors(folder):
+            file = path.open("ab", buffering=0)
+        with file:
+            if lock_if_possible(file, before_waiting) and not is_named(file, path):
+                continue  # The command that had the lock has removed its file.
+            try:
+                yield
+            finally:
+                with suppress(OSError):
+                    path.unlink()
+            return
 
 
 @contextmanager
@@ -116,7 +169,7 @@ def claiming_temporary_file(path: Path) -> Iterator[Path]:
                 claim = partial.open("xb", buffering=0)
             except FileExistsError:
                 continue
-            lock_if_possible(claim, wait=True)
+            lock_if_possible(claim, before_waiting=lambda: None)
             if is_named(claim, partial):  # Before the lock, another command may have taken it for abandoned.
                 break
             claim.close()
@@ -134,16 +187,24 @@ def claiming_temporary_file(path: Path) -> Iterator[Path]:
 def remove_if_abandoned(partial: Path) -> None:
     """Remove a temporary file if it is certain that no running command has its lock."""
     with suppress(OSError), partial.open("r+b", buffering=0) as file:
-        if lock_if_possible(file, wait=False) and is_named(file, partial):
+        if lock_if_possible(file) and is_named(file, partial):
             partial.unlink()
 
 
-def lock_if_possible(file: io.FileIO, wait: bool) -> bool:
-    """Lock an open file until it is closed. Return False if it is locked, or if the system has no locks."""
+def lock_if_possible(file: io.FileIO, before_waiting: Callable[[], object] | None = None) -> bool:
+    """Lock an open file until it is closed, and return whether that was done. Some systems have no locks.
+
+    If another command has the lock, call `before_waiting` and wait, or give up if that is None.
+    """
     if sys.platform == "win32":
         return False
     try:
-        fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        if before_waiting is None:
+            return False
+        before_waiting()
+        fcntl.flock(file, fcntl.LOCK_EX)
     except OSError:
         return False
     return True
@@ -179,17 +240,7 @@ def replacing_folder(
             has no list.
     """
     require_replaceable(path, option, is_output)
-    folder = path.resolve()  # A link stays, and the folder that it leads to is replaced.
-    make_folder(folder.parent, option)
-    with claiming_temporary_file(folder) as claim, ExitStack() as cleanup:
-        new, old = (claim.with_suffix(f".{age}{PARTIAL_SUFFIX}") for age in ("new", "old"))
-        with reporting_write_errors(path):
-            if old.exists() and not folder.exists():  # A command was killed in `swap_in_folder`.
-                old.rename(folder)
-            for leftover in (new, old):
-                shutil.rmtree(leftover, ignore_errors=True)
-            new.mkdir()
-        cleanup.callback(shutil.rmtree, new, ignore_errors=True)
+    with staging_folder(path, option) as new:
         try:
             yield new
         except Exception as error:
@@ -203,9 +254,37 @@ def replacing_folder(
                 with (new / name).open("r+b" if sys.platform == "win32" else "rb") as file:
                     os.fsync(file.fileno())
             write_text(new / FILE_LIST, json.dumps(names) + "\n")
-            copy_permissions(folder, new)
-            swap_in_folder(new, folder, old)
-    sync_folder(folder.parent)
+        with locking(new.parent):
+            swap_in_folder(new, path)
+    sync_folder(new.parent)
+
+
+@contextmanager
+def staging_folder(path: Path, option: str) -> Iterator[Path]:
+    """Yield an empty hidden folder that `swap_in_folder` can put in place of `path`, and tidy up afterwards.
+
+    What a killed command left beside `path` is removed first.
+    """
+    folder = path.resolve()  # A link stays, and the folder that it leads to is replaced.
+    make_folder(folder.parent, option)
+    with claiming_temporary_file(folder) as claim:
+        new = claim.with_suffix(f".new{PARTIAL_SUFFIX}")
+        old = displaced_by(new)
+        with reporting_write_errors(path):
+            if old.exists() and not folder.exists():  # A command was killed in `swap_in_folder`.
+                old.rename(folder)
+            for leftover in (new, old):
+                shutil.rmtree(leftover, ignore_errors=True)
+            new.mkdir()
+        try:
+            yield new
+        finally:
+            shutil.rmtree(new, ignore_errors=True)
+
+
+def displaced_by(new: Path) -> Path:
+    """Return the hidden name that an old folder has while the staging folder `new` takes its place."""
+    return new.with_suffix(f".old{PARTIAL_SUFFIX}")
 
 
 def require_replaceable(path: Path, option: str, is_output: Callable[[Path], bool] | None = None) -> None:
@@ -221,7 +300,9 @@ def require_replaceable(path: Path, option: str, is_output: Callable[[Path], boo
         except (FileNotFoundError, ValueError, TypeError):
             listed_names = {FILE_LIST}
         for name in files_in(path):
-            if name not in listed_names and not (is_output and is_output(path / name)):
+            if name in listed_names or Path(name).name in FILE_MANAGERS_FILES:
+                continue
+            if not (is_output and is_output(path / name)):
                 raise InputError(
                     f"{shown} already holds other files than labrig's, such as `{name}`, and would be "
                     f"replaced whole; move them away, or choose another {option}"
@@ -251,23 +332,23 @@ def find_lack_of_room(error: BaseException | None) -> OSError | None:
     return None
 
 
-def swap_in_folder(new: Path, path: Path, old: Path) -> None:
-    """Give the folder `new` the name `path`. The folder that had the name is removed, or left as `new`.
+def swap_in_folder(new: Path, path: Path) -> None:
+    """Put the folder `new`, from `staging_folder`, in place of `path`, whose files are then lost.
 
-    Where the system cannot exchange two folders in one step, the earlier folder first moves to `old`.
+    Where the system cannot exchange two folders in one step, the earlier folder first moves aside. The
+    caller should be `locking` the parent of `path`, so that no other command swaps meanwhile.
     """
-    with suppress(OSError):
-        new.rename(path)  # This works unless a folder with files is there.
-        return
-    if exchange(new, path):
-        return
-    path.rename(old)
-    try:
-        new.rename(path)
-    finally:
-        if not path.exists():
-            old.rename(path)
-        shutil.rmtree(old, ignore_errors=True)
+    folder, old = path.resolve(), displaced_by(new)
+    with reporting_write_errors(path):
+        copy_permissions(folder, new)
+        if not folder.exists():
+            new.rename(folder)
+        elif not exchange(new, folder):
+            folder.rename(old)
+            try:
+                new.rename(folder)
+            finally:
+                old.rename(new if folder.exists() else folder)
 
 
 def exchange(first: Path, second: Path) -> bool:

@@ -1,5 +1,6 @@
 """Opening files of tensors without unpickling any object."""
 
+import errno
 import pickle
 import zipfile
 from pathlib import Path
@@ -8,6 +9,12 @@ from typing import Any, BinaryIO
 import torch
 
 from concern.errors import InputError
+from concern.file_kinds import (
+    describe_model_folder,
+    describe_other_archive,
+    describe_other_file,
+    is_whole_safetensors,
+)
 from concern.files import display_path
 
 
@@ -26,13 +33,8 @@ def load_tensors(path: Path, lazily: bool = False, checks: bool = True) -> Any:
         lazily: Memory-map the tensors of a torch.save archive, so that each is read only when it is used.
         checks: Verify the checksums that torch.save writes.
     """
-    if path.is_dir():
-        raise InputError(
-            f"there is no checkpoint {path.absolute()}, which is a folder; name one such as model/final in it"
-        )
-    if not path.is_file():
-        raise InputError(f"there is no checkpoint {path.absolute()}")
     try:
+        require_file(path)
         with path.open("rb") as file:
             first_bytes = file.read(9)
         if first_bytes[8:] == b"{":  # A safetensors file begins with the length of its JSON header.
@@ -40,12 +42,49 @@ def load_tensors(path: Path, lazily: bool = False, checks: bool = True) -> Any:
 
             return load_file(path)
         return load_pickled_tensors(path, first_bytes, lazily, checks)
-    except PermissionError as error:
-        raise InputError(f"cannot read {display_path(path)}: {error.strerror}") from None
-    except (HoldsObjects, ImportError, MemoryError):
+    except (InputError, ImportError, MemoryError):
         raise
-    except Exception:  # Damage can show as almost any error.
-        raise InvalidCheckpoint(f"{display_path(path)} is truncated, damaged or not a checkpoint") from None
+    except Exception as error:  # Damage can show as almost any error.
+        raise explain_failure(path, error) from None
+
+
+def require_file(path: Path) -> None:
+    """Raise InputError, which says what `path` is instead, unless it is a file."""
+    if path.is_dir():
+        if description := describe_model_folder(path):
+            raise InputError(f"{display_path(path)} {description}")
+        raise InputError(
+            f"there is no checkpoint {path.absolute()}, which is a folder; name one such as model/final in it"
+        )
+    if not path.is_file():
+        link = f"; it is a link to {path.readlink()}, which is missing" if path.is_symlink() else ""
+        raise InputError(f"there is no checkpoint {path.absolute()}{link}")
+
+
+def explain_failure(path: Path, error: Exception) -> InputError:
+    """Return the error for a file whose loading raised `error`. It speaks of damage only as a last resort."""
+    shown = display_path(path)
+    if is_system_error(error):
+        return InputError(f"cannot read {shown}: {getattr(error, 'strerror', error)}")
+    try:
+        if is_whole_safetensors(path) or (isinstance(error, RuntimeError) and has_valid_checksums(path)):
+            reason = str(error).strip().partition("\n")[0]
+            return InvalidCheckpoint(
+                f"{shown} is whole, but cannot be loaded, and may need a newer torch or safetensors: {reason}"
+            )
+        if description := describe_other_file(path):
+            return InvalidCheckpoint(f"{shown} {description}")
+    except OSError as read_error:
+        return InputError(f"cannot read {shown}: {read_error.strerror}")
+    return InvalidCheckpoint(f"{shown} is truncated, damaged or not a checkpoint")
+
+
+def is_system_error(error: Exception) -> bool:
+    """Return whether the system failed to read a file, which says nothing about the file's content.
+
+    EINVAL does not count, since a damaged offset makes a reader seek before the file's start.
+    """
+    return isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
 
 
 def load_pickled_tensors(path: Path, first_bytes: bytes, lazily: bool, checks: bool) -> Any:
@@ -59,6 +98,8 @@ def load_pickled_tensors(path: Path, first_bytes: bytes, lazily: bool, checks: b
         checks: Verify the checksums, if the file is a zip archive.
     """
     is_archive = zipfile.is_zipfile(path)
+    if is_archive and (description := describe_other_archive(path)):
+        raise InvalidCheckpoint(f"{display_path(path)} {description}")
     if is_archive and checks and not has_valid_checksums(path):
         raise zipfile.BadZipFile
     try:
@@ -84,9 +125,9 @@ def has_valid_checksums(file: Path | BinaryIO) -> bool:
             # If torch's option to compute checksums is off, it writes zeros instead.
             has_checksums = any(member.CRC for member in archive.infolist())
             return not has_checksums or archive.testzip() is None
-    except (PermissionError, MemoryError):
-        raise
-    except Exception:  # Damage can show as almost any error.
+    except Exception as error:  # Damage can show as almost any error.
+        if isinstance(error, MemoryError) or is_system_error(error):
+            raise
         return False
 
 

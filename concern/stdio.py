@@ -5,6 +5,8 @@ import sys
 from contextlib import suppress
 from typing import TextIO
 
+from concern.errors import WriteError
+
 
 def reopen_closed_stdio() -> None:
     """Connect standard input, output and error to the null device if they are closed.
@@ -30,6 +32,17 @@ def redirect_to_null(output: TextIO) -> None:
     """
     with suppress(OSError, ValueError), open(os.devnull, "wb") as null:  # noqa: PTH123 - devnull is a string.
         os.dup2(null.fileno(), output.fileno())
+
+
+def print_result(text: str, end: str = "\n") -> None:
+    """Print a command's result to standard output. Raise WriteError if that leads to a full disk."""
+    try:
+        print(text, end=end, flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        redirect_to_null(sys.stdout)
+        raise WriteError("to standard output", error) from None
 
 
 def print_message(text: str) -> None:

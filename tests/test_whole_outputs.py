@@ -1,6 +1,7 @@
 """Files and folders are replaced whole or not at all."""
 
 import errno
+import json
 import os
 import pickle
 import resource
@@ -8,6 +9,8 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -16,6 +19,9 @@ from safetensors.numpy import save_file
 from concern import files
 from concern.errors import InputError, WriteError
 from concern.files import FILE_LIST, atomically, replacing_folder, write_text
+from concern.imaging.pictures import PictureFolder
+from experiment.inference.record_files import writing_records
+from labrig.cli import run
 
 
 @contextmanager
@@ -24,7 +30,8 @@ def full_disk(size):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     try:
-        yield
+        with patch("sys.dont_write_bytecode", True):  # An import would leave a truncated .pyc file.
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
@@ -134,3 +141,57 @@ def test_a_full_disk_keeps_the_old_folder(tmp_path):
     with refusal, full_disk(100), replacing_folder(tmp_path / "out") as folder:
         save_file({"weight": np.zeros(1000)}, folder / "model.safetensors")
     assert contents(tmp_path) == {"out/a": "old"}
+
+
+def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with os.fdopen(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        write_text(tmp_path / "pipe", "text")
+        assert reader.read() == "text"
+
+
+def test_predictions_keep_their_own_arrays(tmp_path, any_system):
+    file = tmp_path / "p.jsonl"
+
+    def values():
+        records = map(json.loads, file.read_text().splitlines())
+        return [(record["n"], np.load(tmp_path / record["x"]["npy"])[0]) for record in records]
+
+    with writing_records(file) as slow:
+        slow({"n": 1, "x": np.full(5000, 1)})
+        with writing_records(file) as quick:
+            for _ in range(3):
+                quick({"n": 2, "x": np.full(5000, 2)})
+        assert values() == [(2, 2)] * 3
+    with pytest.raises(WriteError, match="File too large"), full_disk(1000), writing_records(file) as write:
+        write({"n": 3, "x": np.full(5000, 3)})
+    assert values() == [(1, 1)]
+    assert files.files_in(tmp_path) == ["p.jsonl", "p_arrays/0_x.npy"]
+    with writing_records(file) as write:
+        write({"n": 4})
+    assert list(tmp_path.iterdir()) == [file]
+
+
+def test_a_full_disk_leaves_no_half_picture(tmp_path):
+    with pytest.raises(WriteError, match="File too large"), full_disk(20):
+        PictureFolder(tmp_path).add({"picture": np.zeros((9, 9, 3), np.uint8)})
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("words", ["new .", "schema -o schema.json"])
+def test_a_command_on_a_full_disk_leaves_nothing(tmp_path, monkeypatch, words):
+    from labrig.commands.new import FILES, TEMPLATE
+
+    monkeypatch.chdir(tmp_path)
+    room = max((TEMPLATE / name).stat().st_size for name in FILES) - 1
+    with pytest.raises(InputError, match="File too large"), full_disk(room):
+        run(words.split(), None)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_result_that_is_redirected_to_a_full_disk_gets_a_message(tmp_path, monkeypatch):
+    with Path(tmp_path, "out").open("w") as file:
+        monkeypatch.setattr(sys, "stdout", file)
+        refusal = pytest.raises(WriteError, match="standard output: File too large")
+        with refusal, full_disk(5), writing_records(None) as write:
+            write({"output": 1})

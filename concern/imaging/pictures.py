@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from concern.errors import InputError
-from concern.files import UniqueNames
+from concern.files import UniqueNames, atomically, reporting_write_errors
 from concern.imaging.pixels import white_level
 
 log = logging.getLogger("labrig")
@@ -102,12 +102,14 @@ class PictureFolder:
         for name, content in rendered.items():
             if self.is_full:
                 return
-            self.folder.mkdir(parents=True, exist_ok=True)
+            with reporting_write_errors(self.folder):
+                self.folder.mkdir(parents=True, exist_ok=True)
             path = self.folder / self.unique_name(name, ".txt" if isinstance(content, str) else ".png")
-            if isinstance(content, str):
-                path.write_text(content, encoding="utf-8", errors="replace")
-            else:
-                Image.fromarray(content).save(path, compress_level=1)
+            with atomically(path, sync=False) as file:
+                if isinstance(content, str):
+                    file.write(content.encode(errors="replace"))
+                else:
+                    Image.fromarray(content).save(file, "png", compress_level=1)
             self.files.append(path)
 
     def log_texts(self) -> None:

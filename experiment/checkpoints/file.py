@@ -16,6 +16,7 @@ from experiment.run.folder import INDEX, is_sharded_checkpoint
 
 FORMAT = 1
 SHARDED_FORMAT = 2
+READ_ATTEMPTS = 5
 PERIODIC = re.compile(r"model_epoch_\d+_minibatch_(\d+)")
 
 
@@ -59,7 +60,8 @@ def could_not_write(path: Path, error: BaseException) -> RunError:
 def read_checkpoint(path: Path, lazily: bool = False, checks: bool | None = None) -> dict[str, Any]:
     """Read a checkpoint file or a sharded checkpoint's folder, and return it as a dict in the current layout.
 
-    A state dict or another program's checkpoint is accepted too. The result then has only the weights.
+    A state dict or another program's checkpoint is accepted too. The result then has only the weights. If a
+    running training replaces the checkpoint meanwhile, the new one is read.
 
     Args:
         lazily: Read each tensor from disk only when it is used. Sharded tensors are always read lazily, and
@@ -68,6 +70,39 @@ def read_checkpoint(path: Path, lazily: bool = False, checks: bool | None = None
     """
     if checks is None:
         checks = not lazily
+    for _ in range(READ_ATTEMPTS):
+        # Reading opens the path several times, so its outcome counts only if the file stayed the same.
+        identity = file_identity(path)
+        try:
+            checkpoint = read_unchanging_checkpoint(path, lazily, checks)
+        except (InputError, RunError):
+            if file_identity(path) == identity:
+                raise
+        except OSError as error:
+            if file_identity(path) == identity:
+                raise InputError(f"cannot read {display_path(path)}: {error.strerror}") from None
+        else:
+            if file_identity(path) == identity:
+                return checkpoint
+        if not path.exists():
+            raise InputError(
+                f"{display_path(path)} was removed while it was read, as when a run prunes its old "
+                "checkpoints; name a newer one"
+            )
+    raise RunError(f"{display_path(path)} was replaced each time that it was read; try again")
+
+
+def file_identity(path: Path) -> tuple[int, int, int] | None:
+    """Return a value that changes when the checkpoint is replaced, or None if it has no file to look at."""
+    try:
+        status = (path / INDEX if path.is_dir() else path).stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns, status.st_size
+
+
+def read_unchanging_checkpoint(path: Path, lazily: bool, checks: bool) -> dict[str, Any]:
+    """Do the work of `read_checkpoint`, assuming that nothing replaces the checkpoint meanwhile."""
     if is_sharded_checkpoint(path) and not (path / INDEX).exists():
         raise InvalidCheckpoint(f"{display_path(path)} is not whole: its file `{INDEX}` is missing")
     file = path / INDEX if (path / INDEX).is_file() else path
@@ -126,8 +161,11 @@ def newest_first(folder: Path, skipped: list[str] | None = None) -> dict[Path, i
         try:
             if path.exists():
                 steps[path] = read_checkpoint(path, lazily=True)["progress"]["step"]
-        except (InvalidCheckpoint, KeyError):
+        except InvalidCheckpoint as error:
             if skipped is not None:
-                skipped.append(f"{display_path(path)} is truncated, damaged or not a checkpoint")
+                skipped.append(str(error))
+        except KeyError:
+            if skipped is not None:
+                skipped.append(f"{display_path(path)} holds weights alone, and no state of a training")
     steps |= periodic_checkpoints(folder)
     return dict(sorted(steps.items(), key=lambda item: (-item[1], item[0].name != "final")))

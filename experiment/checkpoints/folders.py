@@ -8,7 +8,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from concern.files import PARTIAL_SUFFIX, atomically, sync_folder
+from concern.files import PARTIAL_SUFFIX, atomically, files_in, reporting_write_errors, sync_folder
 from experiment.run.folder import INDEX
 
 DISPLACED = ".displaced"
@@ -35,7 +35,8 @@ def commit_folder(staged: Path, path: Path) -> None:
     (staged / INDEX).replace(path / INDEX)
     sync_folder(path)
     for folder in (*old_shard_folders, staged):
-        shutil.rmtree(folder)
+        # On NFS, a file that a reader has open keeps its folder. The next save then removes that folder.
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def move_checkpoint(source: Path, path: Path) -> None:
@@ -69,7 +70,15 @@ def put_back_displaced(folder: Path) -> None:
 def copy_checkpoint(source: Path, path: Path) -> None:
     """Copy the checkpoint `source` to `path`, so that an incomplete copy never appears at `path`."""
     if source.is_dir():
-        commit_folder(shutil.copytree(source, staging_place(path)), path)
+        staged = staging_place(path)
+        with reporting_write_errors(path):
+            try:
+                for name in files_in(source):
+                    (staged / name).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(source / name, staged / name)
+                commit_folder(staged, path)
+            finally:
+                remove_checkpoint(staged)
         return
     with atomically(path) as copy, source.open("rb") as original:
         shutil.copyfileobj(original, copy)

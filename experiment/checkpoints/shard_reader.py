@@ -1,5 +1,6 @@
 """Reading a sharded checkpoint's tensors, without running any code that it names."""
 
+import errno
 import io
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -19,7 +20,7 @@ from concern.errors import InputError, RunError
 from concern.files import display_path
 from concern.nested import KeyPath, map_leaves
 from concern.shards import UnreadTensor
-from concern.state_dicts import InvalidCheckpoint, has_valid_checksums
+from concern.state_dicts import InvalidCheckpoint, has_valid_checksums, is_system_error
 from experiment.checkpoints.shard_metadata import (
     METADATA_FILE,
     Chunk,
@@ -51,12 +52,14 @@ def with_unread_tensors(index: dict[str, Any], folder: Path, checks: bool) -> di
         chunks = [chunk for record in records.values() for chunk in record.chunks.values()]
         if checks and not all(has_valid_checksums(read_chunk(shard_folder, chunk)) for chunk in chunks):
             raise damage
-    except PermissionError as error:
-        raise RunError(f"cannot read {display_path(Path(error.filename))}: {error.strerror}") from None
     except FileNotFoundError as error:
         missing_name = Path(error.filename).name
         raise InvalidCheckpoint(f"{display_path(folder)} is not whole: {missing_name} is missing") from None
-    except (DamagedMetadata, OSError):
+    except (DamagedMetadata, OSError) as error:
+        if isinstance(error, OSError) and is_system_error(error):
+            raise RunError(
+                f"cannot read {display_path(Path(error.filename or folder))}: {error.strerror}"
+            ) from None
         raise damage from None
     except UnknownMetadata as error:
         # An InvalidCheckpoint would make a resume skip this checkpoint and fall back to an older one.
@@ -121,8 +124,10 @@ class StoredTensor(UnreadTensor):
         """Return the values of one chunk, read with torch's safe loader."""
         try:
             return torch.load(read_chunk(self.shard_folder, chunk), map_location="cpu", weights_only=True)
-        except FileNotFoundError:
+        except OSError as error:
             checkpoint = display_path(self.shard_folder.parent)
+            if error.errno not in (errno.ENOENT, errno.ESTALE):
+                raise RunError(f"cannot read {checkpoint}: {error.strerror}") from None
             raise RunError(f"{checkpoint} was replaced while it was read; try again") from None
 
 

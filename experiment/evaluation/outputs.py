@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from concern.errors import InputError
-from concern.files import UniqueNames, safe_name
+from concern.files import UniqueNames, reporting_write_errors, safe_name, write_text
 from concern.imaging.pictures import PictureFolder
 from experiment.run.scores import Scores
 
@@ -78,16 +78,18 @@ def worst_samples(errors_by_batch: Iterable[Any], indices_by_batch: list[Any], c
 
 def prepare_worst_folder(folder: Path) -> PictureFolder:
     """Return the folder for the worst samples' pictures, after removing those of an earlier pass."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for file in [*folder.glob("worst_*.png"), *folder.glob("worst_*.txt")]:
-        file.unlink()
+    with reporting_write_errors(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in [*folder.glob("worst_*.png"), *folder.glob("worst_*.txt")]:
+            file.unlink(missing_ok=True)
     return PictureFolder(folder)
 
 
 def write_results(files: list[tuple[str, str]], folder: Path, names: UniqueNames) -> None:
     """Write each `(name, text)` into the folder, under a safe name that no earlier file of the pass has."""
-    folder.mkdir(parents=True, exist_ok=True)
+    with reporting_write_errors(folder):
+        folder.mkdir(parents=True, exist_ok=True)
     for name, text in files:
         stem, dot, suffix = name.rpartition(".")
         unique_name = names(stem, dot + safe_name(suffix)) if dot else names(name, "")
-        (folder / unique_name).write_text(text, encoding="utf-8")
+        write_text(folder / unique_name, text, sync=False)

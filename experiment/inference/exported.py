@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from concern.errors import InputError
+from concern.file_kinds import PLACEHOLDERS, describe_start
 from concern.files import display_path
 from experiment.inference.metadata import read_onnx_metadata, read_safetensors_metadata
 from experiment.inference.onnx_session import OnnxSession, thread_count
@@ -47,6 +48,8 @@ class ExportedFile:
         except OSError as error:
             raise InputError(f"cannot read {display_path(self.path)}: {error.strerror}") from None
         except (ValueError, RecursionError) as error:
+            if description := describe_start(self.path, PLACEHOLDERS):
+                raise InputError(f"{display_path(self.path)} {description}") from None
             if self.is_onnx:
                 raise InputError(f"cannot run {display_path(self.path)} as ONNX: {error}") from None
             raise InputError(f"cannot read {display_path(self.path)} as safetensors: {error}") from None

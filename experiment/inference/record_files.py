@@ -1,20 +1,26 @@
 """Writing records as JSON Lines, with their large arrays in `.npy` files beside them."""
 
+import io
 import json
 import logging
 import math
-import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from concern.errors import InputError
-from concern.files import PARTIAL_SUFFIX, UniqueNames, display_path, make_folder
+from concern.files import (
+    UniqueNames,
+    locking,
+    reporting_write_errors,
+    require_replaceable,
+    staging_folder,
+    swap_in_folder,
+)
 from concern.nested import KeyPath
-from experiment.inference.json_lines import reporting_write_errors, require_jsonl_name, writing_lines
+from experiment.inference.json_lines import require_jsonl_name, writing_lines
 from experiment.inference.names import name_for_path
 from experiment.inference.records import to_plain
 
@@ -56,7 +62,10 @@ class RecordEncoder:
         if isinstance(value, np.ndarray):
             if self.folder and value.size > MAX_INLINE_ARRAY_SIZE:
                 name = file_names(f"{self.line_count}_{name_for_path(path, 'output')}", ".npy")
-                np.save(make_folder(self.folder, "--output") / name, value)
+                content = io.BytesIO()  # Writing to a file itself, NumPy would not say why a write failed.
+                np.save(content, value)
+                with reporting_write_errors(Path(self.folder_name, name)):
+                    (self.folder / name).write_bytes(content.getbuffer())
                 return {"npy": f"{self.folder_name}/{name}", "shape": value.shape, "dtype": value.dtype.name}
             return (
                 value.tolist() if np.isfinite(value).all() else self.encode(value.tolist(), path, file_names)
@@ -81,7 +90,7 @@ def arrays_folder(file: Path) -> Path:
 
 
 @contextmanager
-def writing_records(file: Path | None) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+def writing_records(file: Path | None) -> Iterator[Callable[[Mapping[str, Any]], object]]:
     """Provide a function that writes a dict as a line of JSON to `file`, or to standard output for None.
 
     Large arrays go into a folder next to the file. An existing file and its arrays are replaced only if the
@@ -89,35 +98,30 @@ def writing_records(file: Path | None) -> Iterator[Callable[[Mapping[str, Any]],
     """
     if file is None:
         encoder = RecordEncoder()
-        yield lambda record: print(encoder.line(record), end="")
+        with writing_lines(None) as write_line:
+            yield lambda record: write_line(encoder.line(record))
         return
     require_jsonl_name(file)
     arrays = arrays_folder(file)
-    if arrays.exists() and not (arrays.is_dir() and all(map(is_saved_array, arrays.iterdir()))):
-        raise InputError(
-            f"{display_path(arrays)} holds other files, and would be replaced; choose another --output"
-        )
-    new_arrays = make_folder(file.parent, "--output") / f".{arrays.name}{PARTIAL_SUFFIX}"
-    shutil.rmtree(new_arrays, ignore_errors=True)
-    encoder = RecordEncoder(new_arrays, arrays.name)
+    require_replaceable(arrays, "--output", is_saved_array)
 
-    def write(record: Mapping[str, Any]) -> None:
-        with reporting_write_errors(file):
-            write_line(encoder.line(record))
+    def move_with_arrays(new_file: Path, _: Path) -> None:
+        with locking(file.parent):
+            require_replaceable(arrays, "--output", is_saved_array)
+            if arrays.exists():
+                # If the process is killed here, no old lines must point to new arrays.
+                file.unlink(missing_ok=True)
+            swap_in_folder(new_arrays, arrays)
+            new_file.replace(file)
+            with suppress(OSError):
+                arrays.rmdir()  # This removes the folder only if it is empty.
 
-    def replace_arrays() -> None:
-        if arrays.exists():
-            # If the process is killed here, no old lines must point to new arrays.
-            file.unlink(missing_ok=True)
-            shutil.rmtree(arrays)
-        if new_arrays.exists():
-            new_arrays.rename(arrays)
-
-    try:
-        with writing_lines(file, replace_arrays) as write_line:
-            yield write
-    finally:
-        shutil.rmtree(new_arrays, ignore_errors=True)
+    with (
+        staging_folder(arrays, "--output") as new_arrays,
+        writing_lines(file, move_with_arrays) as write_line,
+    ):
+        encoder = RecordEncoder(new_arrays, arrays.name)
+        yield lambda record: write_line(encoder.line(record))
 
 
 def is_saved_array(file: Path) -> bool:

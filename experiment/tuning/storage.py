@@ -11,8 +11,8 @@ from optuna.storages import BaseStorage, JournalStorage, RDBStorage
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
-from concern.errors import InputError, RunError
-from concern.files import display_path, make_folder
+from concern.errors import InputError, RunError, WriteError
+from concern.files import NO_ROOM, display_path, make_folder
 from concern.stdio import print_message
 
 JOURNAL = "optuna.log"
@@ -94,13 +94,17 @@ def open_database(url: str) -> BaseStorage:
 
 @contextmanager
 def explaining_storage_errors() -> Iterator[None]:
-    """Turn a database's error in the block into a RunError, which is shown without a traceback."""
+    """Turn a database's error or a full disk in the block into a RunError, which gets no traceback."""
     try:
         yield
     except (SQLAlchemyError, StorageInternalError) as error:
         raise RunError(
             f"the search's database failed: {describe_cause(error)}. The same command goes on"
         ) from None
+    except OSError as error:
+        if isinstance(error, WriteError) or error.errno not in NO_ROOM:
+            raise
+        raise RunError(f"could not record the search: {error.strerror}. The same command goes on") from None
 
 
 def describe_cause(error: BaseException) -> str:

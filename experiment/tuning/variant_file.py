@@ -1,7 +1,7 @@
 """Saving an experiment as a small file, such as `best.yaml`, that imports the original and adds overrides."""
 
 import os
-from contextlib import suppress
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from concern.config.compose import ROOT
 from concern.config.mistakes import ConfigError
 from concern.config.nodes import ListNode, MappingNode, Node, Scalar, interpret
 from concern.config.syntax import escape
-from concern.files import write_text
+from concern.files import reporting_write_errors, write_text
 from experiment.catalogue import RECIPES
 from experiment.config import ExperimentConfig
 from experiment.run.differences import essential_settings
@@ -27,11 +27,25 @@ def write_variant(config: ExperimentConfig, file: Path, comment: str) -> None:
     config = config.with_overrides({"name": f"{config.name}_best"})
     heading = f"# {comment}\n"
     content = variant_content(config, file.parent)
-    write_text(file, heading + yaml.safe_dump(content, sort_keys=False, allow_unicode=True))
-    with suppress(ConfigError):
-        if essential_settings(ExperimentConfig(file).yaml()) == essential_settings(config.yaml()):
-            return
-    write_text(file, heading + config.yaml())
+    text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+    # The draft lies beside `file`, since its imports are relative.
+    with (
+        reporting_write_errors(file),
+        tempfile.NamedTemporaryFile(dir=file.parent, prefix=".", suffix=".yaml") as draft,
+    ):
+        draft.write(text.encode(errors="backslashreplace"))
+        draft.flush()
+        if not has_settings_of(Path(draft.name), config):
+            text = config.yaml()
+    write_text(file, heading + text)
+
+
+def has_settings_of(file: Path, config: ExperimentConfig) -> bool:
+    """Return whether an experiment file passes the check, and gives the same settings as `config`."""
+    try:
+        return essential_settings(ExperimentConfig(file).yaml()) == essential_settings(config.yaml())
+    except ConfigError:
+        return False
 
 
 def variant_content(config: ExperimentConfig, folder: Path) -> dict[str, Any]:

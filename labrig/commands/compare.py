@@ -6,7 +6,7 @@ from pathlib import Path
 
 from concern.errors import InputError
 from concern.files import display_path, make_folder
-from concern.stdio import print_message
+from concern.stdio import print_message, print_result
 from experiment.reporting.comparison import Comparison
 from experiment.reporting.comparison_page import write_comparison
 from experiment.reporting.runs import find_runs
@@ -28,11 +28,11 @@ def show_comparison(runs: Iterable[Path], arguments: Namespace, page: Path | Non
     with console("info"):
         comparison = Comparison(runs)
     if arguments.json:
-        print(comparison.as_json())
+        print_result(comparison.as_json())
     elif arguments.csv:
-        print(comparison.as_csv())
+        print_result(comparison.as_csv())
     else:
-        print(comparison.as_text())
+        print_result(comparison.as_text())
     if page:
         write_comparison(comparison, page, page.parent.name)
     if arguments.html:

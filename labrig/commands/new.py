@@ -1,12 +1,12 @@
 """`labrig new`: write a small working experiment to start from."""
 
 import shlex
-import shutil
 from argparse import Namespace
+from contextlib import ExitStack
 from pathlib import Path
 
 from concern.errors import InputError
-from concern.files import make_folder
+from concern.files import atomically, make_folder
 
 TEMPLATE = Path(__file__).resolve().parent.parent / "template"
 FILES = ("experiment.yaml", "parts.py")
@@ -19,8 +19,11 @@ def run(arguments: Namespace) -> int:
         raise InputError(f"this would overwrite {' and '.join(existing_files)}; choose another folder")
     make_folder(folder, "another DIR")
     try:
-        for name in FILES:
-            shutil.copyfile(TEMPLATE / name, folder / name)
+        with ExitStack() as new_files:  # Neither file appears until both are written.
+            for name in FILES:
+                file = new_files.enter_context(atomically(folder / name))
+                file.write((TEMPLATE / name).read_bytes())
+                file.flush()
     except OSError as error:
         raise InputError(f"cannot write in {folder}: {error.strerror}") from None
     print(f"Wrote {folder / FILES[0]} and {folder / FILES[1]}")

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from concern.config.schema import SchemaWriter
 from concern.errors import InputError
+from concern.files import is_device, write_text
+from concern.stdio import print_result
 from experiment.experiment import Experiment
 from labrig.commands.shared import registry_for
 
@@ -14,10 +16,11 @@ def run(arguments: Namespace) -> int:
     """Write the schema to the file that --output names, or else to standard output."""
     text = json.dumps(SchemaWriter(registry_for(arguments.config)).write(Experiment), indent=1) + "\n"
     if arguments.output is None:
-        print(text, end="")
+        print_result(text, end="")
         return 0
+    file = Path(arguments.output).expanduser()
     try:
-        Path(arguments.output).write_text(text, encoding="utf-8")
+        write_text(file if is_device(file) else file.resolve(), text)
     except OSError as error:
         raise InputError(f"cannot write {arguments.output}: {error.strerror}") from None
     print(f"Wrote {arguments.output}. Start an experiment with:")

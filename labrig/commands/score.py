@@ -5,6 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from concern.errors import InputError
+from concern.stdio import print_result
 from concern.tables import format_score, table
 from data.detection.formats.rows import Points
 from data.files.encodings import python_encoding
@@ -27,7 +28,7 @@ def run(arguments: Namespace) -> int:
         [name.replace("_", " "), format_score(value) if isinstance(value, float) else str(value)]
         for name, value in scores.items()
     ]
-    print(json.dumps(scores) if arguments.json else table(rows))
+    print_result(json.dumps(scores) if arguments.json else table(rows))
     return 0
 
 

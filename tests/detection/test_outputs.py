@@ -3,6 +3,7 @@
 import ast
 import json
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from html.parser import HTMLParser
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,7 +15,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from concern.errors import InputError
+from concern.errors import InputError, WriteError
 from concern.imaging.geometry import rotation, transform
 from data.detection.dataset import ImageDataset
 from data.detection.formats.sources import LabelReader
@@ -27,6 +28,7 @@ from experiment.tasks.documents.outputs.layout import Box, words_of
 from experiment.tasks.documents.scoring import score_files
 from experiment.tasks.documents.turning import turn_points
 from tests.support import ROOT, command
+from tests.test_whole_outputs import full_disk
 
 MODEL = ROOT / "tests/stored/format_1/detector/model.onnx"
 WIDTH, HEIGHT = 300, 700
@@ -239,11 +241,14 @@ def test_a_second_run_adds_new_images_and_undoes_no_correction():
     Path("out/ppocrlabel/fileState.txt").write_text("ppocrlabel/a.jpg\t1\n")
     for file in ("alto/a.xml", "labelme/a.json", "ppocrlabel/Label.txt", "label-studio/tasks.json"):
         Path("out", file).write_bytes(Path("out", file).read_bytes().replace(b"wrong", b"right"))
-    before = {file: file.read_bytes() for file in Path("out").rglob("*.*")}
+    before = {file: file.read_bytes() for file in Path("out").glob("*/**/*.*")}
 
+    results = write(scan("a.jpg", seed=1), [region("again")], *formats)
+    assert [writer.skipped_pages for writer in results.writers] == [["a"]] * 4
+    Path("out/.labrig-inputs").unlink()  # Without this record, only the name tells the images apart.
     results = write(scan("a.png", seed=1), [region("again")], *formats)
     assert [writer.skipped_pages for writer in results.writers] == [["a"]] * 4
-    assert {file: file.read_bytes() for file in Path("out").rglob("*.*")} == before
+    assert {file: file.read_bytes() for file in Path("out").glob("*/**/*.*")} == before
 
     write(scan("b.jpg"), [region("new")], *formats)
     assert [file.name for file in before if file.read_bytes() != before[file]] == ["Cache.cach"]
@@ -253,6 +258,94 @@ def test_a_second_run_adds_new_images_and_undoes_no_correction():
 
     write(Path("b.jpg"), [region("newer")], "alto")
     assert "newer" in Path("out/alto/b.xml").read_text()
+
+
+def test_each_input_keeps_its_own_results_in_later_commands():
+    def texts():
+        return {file.stem: file.read_text() for file in Path("out/text").iterdir()}
+
+    for seed, folder in enumerate("abc"):
+        Path(folder).mkdir()
+        write(scan(f"{folder}/p.png", seed), [region(folder)], "text", "rows", "labelme")
+    assert texts() == {"res_p": "a\n", "res_p~2": "b\n", "res_p~3": "c\n"}
+    assert len(list(Path("out/labelme").glob("*.json"))) == 3
+    with Path("out/.labrig-inputs").open("a") as record:
+        record.write('["page", "cut sh')
+    results = write(scan("b/p.png", seed=9), [region("edited")], "text", "rows")
+    assert not results.stale_names([Path("b/p.png")])
+    Path("c").rename("d")
+    write(Path("d/p.png"), [region("moved")], "text", "rows")
+    assert texts() == {"res_p": "a\n", "res_p~2": "edited\n", "res_p~3": "moved\n"}
+    assert Path("out/res_p~2.txt").read_text().endswith(",edited\n")
+
+
+def test_two_commands_at_once_give_different_inputs_different_names():
+    image = np.zeros((40, 300, 3), np.uint8)
+    with ResultFolder(Path("out"), ["json"]) as first, ResultFolder(Path("out"), ["json"]) as second:
+        for results, name in ((first, "a/p.png"), (second, "b/p.png"), (first, "c/p.png")):
+            results.write(Page(Path(name), None, list), image, [])
+    assert len({json.loads(file.read_text())["image"] for file in Path("out").glob("*.json")}) == 3
+
+
+def write_six_pages(kind):
+    with ResultFolder(Path("out").absolute(), [kind], has_text=True) as results:
+        for name in "abcdef":
+            results.write(Page(Path(f"{name}.pdf"), 1, list), np.zeros((8, 8, 3), np.uint8), column("x" * 9))
+
+
+def listed_images(kind):
+    """The images' names in each list of pre-labels, all of which must parse."""
+    if kind == "label-studio":
+        tasks = [task for file in Path("out", kind).glob("tasks*") for task in json.loads(file.read_bytes())]
+        return [sorted(Path(task["data"]["ocr"]).name for task in tasks)]
+    files = [Path("out", kind, name).read_text().splitlines() for name in ("Cache.cach", "Label.txt")]
+    return [
+        [Path(line.split("\t")[0]).name for line in lines if json.loads(line.split("\t")[1])]
+        for lines in files
+    ]
+
+
+@pytest.mark.parametrize(("kind", "room"), [("label-studio", 25_000), ("ppocrlabel", 3000)])
+@pytest.mark.parametrize("mishap", ["full disk", "kill in an entry", "kill after an entry"])
+def test_the_same_command_completes_interrupted_pre_labels(kind, room, mishap):
+    if mishap == "full disk":
+        with pytest.raises(WriteError, match="File too large"), full_disk(room):
+            write_six_pages(kind)
+        assert all(0 < len(names) < 6 for names in listed_images(kind))
+    else:
+        write_six_pages(kind)
+        if kind == "label-studio":
+            Path("out/label-studio/images/f_p1.png").unlink()
+        else:
+            labels = Path("out/ppocrlabel/Label.txt")
+            labels.write_text("".join(labels.read_text().splitlines(keepends=True)[:-1]))
+        if mishap == "kill in an entry":
+            file = Path("out", kind, "tasks.json" if kind == "label-studio" else "Cache.cach")
+            file.write_bytes(file.read_bytes()[:-50])
+    write_six_pages(kind)
+    images = sorted(image.name for image in Path("out").rglob("*.png"))
+    assert len(images) == 6 and all(names == images for names in listed_images(kind))
+
+
+def test_a_second_command_waits_for_a_list_of_pre_labels():
+    with ThreadPoolExecutor(2) as commands:
+        list(commands.map(write_six_pages, ["ppocrlabel"] * 2))
+    assert [len(names) for names in listed_images("ppocrlabel")] == [6, 6]
+
+
+@pytest.mark.parametrize("kind", ["rows", "json", "text", "hocr", "alto", "crops", "overlays"])
+def test_a_full_disk_keeps_a_pages_earlier_results(kind):
+    def write_page(regions):
+        options = {kind: True} if kind in ("crops", "overlays") else {}
+        with ResultFolder(Path("out"), [kind], has_text=True, **options) as results:
+            results.write(page, page.read(), regions)
+
+    (page,) = pages_of(scan())
+    write_page(column(["old", "old"]))
+    before = {file: file.read_bytes() for file in Path("out").rglob("*.*")}
+    with pytest.raises(WriteError, match=r"could not write out/.*: File too large"), full_disk(20):
+        write_page(column(["new" * 20]))
+    assert {file: file.read_bytes() for file in Path("out").rglob("*.*")} == before
 
 
 def test_another_image_of_the_same_name_is_not_replaced():
@@ -280,5 +373,5 @@ def test_the_command_writes_several_formats_and_tells_what_it_kept():
     assert "were kept: a_p1;" in done.stderr
     assert {file.relative_to("demo_results").as_posix() for file in Path("demo_results").rglob("*.*")} == {
         *("res_a_p1.json", "res_a_p2.json", "hocr/res_a.hocr", "alto/a_p1.xml", "alto/a_p2.xml"),
-        *("labelme/a_p1.json", "labelme/a_p2.json", "labelme/a_p2.png"),
+        *("labelme/a_p1.json", "labelme/a_p2.json", "labelme/a_p2.png", ".labrig-inputs"),
     }

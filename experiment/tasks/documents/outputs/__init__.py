@@ -9,4 +9,6 @@ WRITERS = {
     "labelme": ("labelme", "LabelMeWriter"),
     "ppocrlabel": ("ppocrlabel", "PPOCRLabelWriter"),
 }
+# These formats add to one list for all pages, so only one command at a time may write each of them.
+LISTING_FORMATS = ("label-studio", "ppocrlabel")
 FORMATS = ("rows", "json", *WRITERS)

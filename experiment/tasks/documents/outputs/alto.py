@@ -5,7 +5,7 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from concern import __version__
-from concern.files import atomically
+from concern.files import write_bytes
 from experiment.tasks.detection.detector import Region
 from experiment.tasks.documents.outputs.characters import printable
 from experiment.tasks.documents.outputs.layout import Box, lines_of, words_of
@@ -31,8 +31,7 @@ class AltoWriter(Writer):
         SubElement(root, "Layout").append(page_element(result))
         indent(root, " ")
         content = tostring(root, "UTF-8", xml_declaration=True) + b"\n"
-        with atomically(path) as file:
-            file.write(content + checksum_comment(content))
+        write_bytes(path, content + checksum_comment(content))
 
 
 def checksum_comment(content: bytes) -> bytes:

@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,10 +13,22 @@ import cv2
 import numpy as np
 
 from concern.errors import InputError
-from concern.files import UniqueNames, make_folder, safe_name
+from concern.files import (
+    display_path,
+    locking,
+    make_folder,
+    reporting_write_errors,
+    require_replaceable,
+    safe_name,
+    staging_folder,
+    swap_in_folder,
+    write_bytes,
+    write_text,
+)
 from data.files.pages import Page
 from experiment.tasks.detection.detector import Region
-from experiment.tasks.documents.outputs import FORMATS, WRITERS
+from experiment.tasks.documents.outputs import FORMATS, LISTING_FORMATS, WRITERS
+from experiment.tasks.documents.outputs.names import ResultNames
 from experiment.tasks.documents.outputs.records import as_json, as_rows
 from experiment.tasks.documents.outputs.writer import PageResult, Writer
 from experiment.tasks.documents.turning import crop_of
@@ -77,17 +90,28 @@ class ResultFolder:
         self.has_text = has_text
         self.overlays = overlays
         self.crops = crops
-        self.writers = [make_writer(name, folder / name) for name in formats if name in WRITERS]
-        self.page_names = UniqueNames()
-        self.document_names = UniqueNames()
+        self.writers: list[Writer] = []
+        self.names = ResultNames(folder)
         self.written_names: set[str] = set()
         self.previous_page: Page | None = None
         self.document = ""
         self.open_files = ExitStack()
 
     def __enter__(self) -> Self:
-        for writer in self.writers:
-            self.open_files.enter_context(writer.open_files)
+        """Wait for any other command that adds to the same lists of pre-labels, and then make the writers."""
+        with ExitStack() as stack:
+            for name in LISTING_FORMATS:
+                if name in self.formats:
+                    folder = make_folder(self.folder / name, "--result-dir")
+                    message = f"waiting for another command that is writing to {display_path(folder)}"
+                    stack.enter_context(locking(folder, partial(log.warning, message)))
+            with reporting_write_errors(self.folder):
+                self.writers = [
+                    make_writer(name, self.folder / name) for name in self.formats if name in WRITERS
+                ]
+            for writer in self.writers:
+                stack.enter_context(writer.open_files)
+            self.open_files = stack.pop_all()
         return self
 
     def __exit__(self, *error: Any) -> None:
@@ -100,17 +124,16 @@ class ResultFolder:
         result = PageResult(page, image, regions, label_stem(name), self.document_of(page))
         for writer in self.writers:
             make_folder(writer.folder, "--result-dir")
-            writer.write(result)
+            with reporting_write_errors(writer.folder):
+                writer.write(result)
         if self.crops:
             write_crops(self.claim_path(f"{name}_crops"), image, regions)
         if self.overlays:
-            write_png(self.claim_path(f"{name}.png"), draw_outlines(image, regions))
+            write_bytes(self.claim_path(f"{name}.png"), as_png(draw_outlines(image, regions)), sync=False)
         if "rows" in self.formats:
-            self.claim_path(f"{name}.txt").write_text(as_rows(regions, self.has_text), "utf-8")
+            write_text(self.claim_path(f"{name}.txt"), as_rows(regions, self.has_text), sync=False)
         if "json" in self.formats:  # A byte of the path that is not UTF-8 becomes one of JSON's escapes.
-            self.claim_path(f"{name}.json").write_text(
-                as_json(result, self.has_text), "utf-8", "backslashreplace"
-            )
+            write_text(self.claim_path(f"{name}.json"), as_json(result, self.has_text), sync=False)
 
     def name_for(self, page: Page) -> str:
         """Return a unique name for a page's result files, such as `res_scan` or `res_report_p2`.
@@ -118,7 +141,7 @@ class ResultFolder:
         Warn if the name had to be changed, because it was taken or is not a portable file name.
         """
         stem = f"{short_stem(page.path)}_p{page.number}" if page.number else f"res_{page.path.stem}"
-        name = self.page_names(stem, "")
+        name = self.names.claim("page", stem, page.path)
         if not name.endswith(page.stem):
             reason = (
                 "its name does not suit every system"
@@ -144,7 +167,7 @@ class ResultFolder:
         previous = self.previous_page
         self.previous_page = page
         if not (previous and previous.path == page.path and (previous.number or 1) < (page.number or 1)):
-            name = self.document_names(short_stem(page.path), "")
+            name = self.names.claim("document", short_stem(page.path), page.path)
             self.document = name.removeprefix("res_")
             if name != short_stem(page.path) and {"text", "hocr"} & set(self.formats):
                 log.warning(f"the text of {page.path} is in {name}.*, as another file has its name")
@@ -158,12 +181,14 @@ class ResultFolder:
     def stale_names(self, files: list[Path]) -> list[str]:
         """Return the names of an earlier run's results for these inputs that this run did not overwrite."""
         stems = set(map(short_stem, files))
+        paths = {str(file.resolve()) for file in files}
         return [
             entry.name
             for entry in sorted(self.folder.glob("res_*"))
             if entry.name not in self.written_names
             and (match := RESULT_NAME.fullmatch(entry.name))
             and stems & {match[1], re.sub(r"_p\d+$", "", match[1])}
+            and not self.names.is_of_other_input(match[1], paths)
         ]
 
 
@@ -184,17 +209,18 @@ def label_stem(name: str) -> str:
 def write_crops(folder: Path, image: np.ndarray, regions: list[Region]) -> None:
     """Write each region's pixels to `0001.png`, `0002.png` and so on, in the order of the result file's rows.
 
-    The crops of an earlier run are removed, since they would not match the new rows.
+    The folder is replaced whole, since the crops of an earlier run would not match the new rows.
     """
-    for old_file in make_folder(folder, "--result-dir").iterdir():
-        if CROP_NAME.fullmatch(old_file.name):
-            old_file.unlink()
-    for row, region in enumerate(regions, 1):
-        write_png(folder / f"{row:04}.png", crop_of(image, region))
+    require_replaceable(folder, "--result-dir", lambda file: bool(CROP_NAME.fullmatch(file.name)))
+    with staging_folder(folder, "--result-dir") as new_folder, reporting_write_errors(folder):
+        for row, region in enumerate(regions, 1):
+            (new_folder / f"{row:04}.png").write_bytes(as_png(crop_of(image, region)))
+        with locking(new_folder.parent):
+            swap_in_folder(new_folder, folder)
 
 
-def write_png(path: Path, image: np.ndarray) -> None:
-    path.write_bytes(cv2.imencode(".png", image)[1].tobytes())  # cv2.imwrite would fail silently.
+def as_png(image: np.ndarray) -> bytes:
+    return cv2.imencode(".png", image)[1].tobytes()
 
 
 def draw_outlines(image: np.ndarray, regions: list[Region]) -> np.ndarray:

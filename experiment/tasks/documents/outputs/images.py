@@ -1,5 +1,7 @@
 """Saving a page's image next to its pre-labels, which are predictions to be corrected in a labelling tool."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import cv2
@@ -13,19 +15,28 @@ from experiment.tasks.documents.outputs.writer import PageResult
 SUFFIXES = {"JPEG": ".jpg", "MPO": ".jpg", "PNG": ".png"}  # Every labelling tool shows these formats.
 
 
-def save_image(result: PageResult, folder: Path) -> str | None:
-    """Save the page's image in `folder` for a labelling tool, and return the file's name.
+@contextmanager
+def saving_image(result: PageResult, folder: Path) -> Iterator[str | None]:
+    """Yield the file name of the page's image in `folder`. The image appears when the block ends.
 
     If a different image already has that name, it may have labels of its own. Nothing is then written, and
-    the result is None.
+    None is yielded.
     """
     suffix, content = encode_image(result)
     path = folder / f"{result.stem}{suffix}"
     if path.exists():
-        return path.name if path.read_bytes() == content else None
+        yield path.name if path.read_bytes() == content else None
+        return
     with atomically(path) as file:
         file.write(content)
-    return path.name
+        file.flush()
+        yield path.name
+
+
+def save_image(result: PageResult, folder: Path) -> str | None:
+    """Save the page's image in `folder` at once, and return what `saving_image` yields."""
+    with saving_image(result, folder) as name:
+        return name
 
 
 def encode_image(result: PageResult) -> tuple[str, bytes]:

@@ -5,9 +5,12 @@ checked, so pre-labels stored only in Label.txt would be lost when the tool firs
 """
 
 import json
+import os
 import re
+from collections import deque
 from pathlib import Path
 
+from concern.files import append_bytes, write_bytes
 from experiment.tasks.detection.detector import Region
 from experiment.tasks.documents.outputs.characters import printable
 from experiment.tasks.documents.outputs.images import save_image
@@ -23,7 +26,17 @@ class PPOCRLabelWriter(Writer):
     def __init__(self, folder: Path) -> None:
         """Record which images have labels in the folder already, so that those are not overwritten."""
         super().__init__(folder)
+        for name in (CACHE, LABELS):
+            drop_cut_line(folder / name)
         self.labelled_stems = {stem for name in (CACHE, LABELS) for stem in stems_in(folder / name)}
+        if not (folder / STATES).exists():
+            self.complete_labels()
+
+    def complete_labels(self) -> None:
+        """Add the cache's last line to Label.txt, if a command ended after it wrote the line to the cache."""
+        line = last_line(self.folder / CACHE).decode(errors="replace")
+        if line.strip() and stem_of(line) not in stems_in(self.folder / LABELS):
+            append_line(self.folder / LABELS, line.rstrip("\n") + "\n")
 
     def write(self, result: PageResult) -> None:
         if result.stem in self.labelled_stems or not (image := save_image(result, self.folder)):
@@ -57,13 +70,38 @@ def stems_in(path: Path) -> set[str]:
     if not path.exists():
         return set()
     with path.open(encoding="utf-8", errors="replace") as lines:
-        return {Path(line.partition("\t")[0]).stem for line in lines}
+        return set(map(stem_of, lines))
+
+
+def stem_of(line: str) -> str:
+    """Return the stem of the image that a line of a PPOCRLabel label file is about."""
+    return Path(line.partition("\t")[0]).stem
+
+
+def last_line(path: Path) -> bytes:
+    """Return a file's last line, with any line break. The result is empty if there is no such file."""
+    if not path.exists():
+        return b""
+    with path.open("rb") as lines:
+        return b"".join(deque(lines, maxlen=1))
+
+
+def drop_cut_line(path: Path) -> None:
+    """Remove a label file's last line if a kill cut it short, so that its image is labelled again."""
+    line = last_line(path)
+    if not line.strip() or line.endswith(b"\n"):
+        return
+    try:
+        json.loads(line.partition(b"\t")[2])
+    except ValueError:
+        write_bytes(path, path.read_bytes().removesuffix(line))
 
 
 def append_line(path: Path, line: str) -> None:
     """Append a line to a file. If the file's last line lacks its line break, add that first."""
-    with path.open("a+b") as file:
-        file.seek(max(file.tell() - 1, 0))
-        if file.read(1) not in (b"", b"\n"):
-            line = f"\n{line}"
-        file.write(line.encode())
+    if path.exists() and path.stat().st_size:
+        with path.open("rb") as file:
+            file.seek(-1, os.SEEK_END)
+            if file.read() != b"\n":
+                line = f"\n{line}"
+    append_bytes(path, line.encode())

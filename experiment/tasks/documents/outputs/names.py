@@ -1,0 +1,101 @@
+"""Naming results so that no input's results replace those of another, in this command or an earlier one."""
+
+import hashlib
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from concern.files import UniqueNames, append_bytes, locking, reporting_write_errors
+
+RECORD = ".labrig-inputs"  # Each line is a NameRecord, as a JSON list.
+
+
+class NameRecord(NamedTuple):
+    """The input file that a name of results belongs to."""
+
+    kind: str  # Names for a "page" and names for a "document" do not clash.
+    stem: str  # This is the name that was wanted.
+    name: str
+    path: str
+    digest: str
+
+
+class ResultNames:
+    """The names in a result folder, with the input that each belongs to, as a hidden file there lists them.
+
+    An input gets its earlier name again if it has the same path, or the same content, as after a move.
+    Commands that write into the folder at the same time see each other's names.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.file = folder / RECORD
+        self.bytes_read = 0
+        self.has_whole_last_line = True
+        self.owners: dict[tuple[str, str], NameRecord] = {}  # The keys are a kind and a name in lower case.
+        self.records_by_input: dict[tuple[str, str, str], list[NameRecord]] = {}
+        self.used_names: set[tuple[str, str]] = set()
+        self.new_names = {"page": UniqueNames(), "document": UniqueNames()}
+        self.latest_digest = ("", "")  # This is a path with its digest, kept for a document's next pages.
+
+    def claim(self, kind: str, stem: str, source: Path) -> str:
+        """Return the name for the results of `source`: `stem`, with a number if another input has that."""
+        path = str(source.resolve())
+        if self.latest_digest[0] != path:
+            self.latest_digest = (path, content_digest(source))
+        digest = self.latest_digest[1]
+        with reporting_write_errors(self.file), locking(self.file.parent):
+            self.read_new_records()
+            name = self.earlier_name(kind, stem, path, digest) or self.free_name(kind, stem)
+            record = NameRecord(kind, stem, name, path, digest)
+            if self.owners.get((kind, name.casefold())) != record:
+                line_break = "" if self.has_whole_last_line else "\n"
+                append_bytes(self.file, f"{line_break}{json.dumps(record)}\n".encode())
+        self.used_names.add((kind, name.casefold()))
+        return name
+
+    def read_new_records(self) -> None:
+        """Read the lines that were added since the last call. A line that a kill cut short is left out."""
+        with suppress(FileNotFoundError), self.file.open("rb") as file:
+            file.seek(self.bytes_read)
+            for line in file:
+                self.bytes_read += len(line)
+                self.has_whole_last_line = line.endswith(b"\n")
+                with suppress(ValueError, TypeError):
+                    record = NameRecord(*map(str, json.loads(line)))
+                    self.owners[record.kind, record.name.casefold()] = record
+                    for identity in (record.path, record.digest):
+                        self.records_by_input.setdefault((record.kind, record.stem, identity), []).append(
+                            record
+                        )
+
+    def earlier_name(self, kind: str, stem: str, path: str, digest: str) -> str | None:
+        """Return the name that an input with this path or digest has, unless this command has used it."""
+        for identity in filter(None, (path, digest)):
+            for record in self.records_by_input.get((kind, stem, identity), ()):
+                key = (kind, record.name.casefold())
+                is_plain_name = Path(record.name).name == record.name
+                if self.owners[key] == record and key not in self.used_names and is_plain_name:
+                    return record.name
+        return None
+
+    def free_name(self, kind: str, stem: str) -> str:
+        """Return the first of `stem`, `stem~2` and so on that belongs to no input."""
+        while True:
+            name = self.new_names[kind](stem, "")
+            if (kind, name.casefold()) not in self.owners:
+                return name
+
+    def is_of_other_input(self, name: str, paths: set[str]) -> bool:
+        """Return whether a page's name belongs to a file that is not among the resolved `paths`."""
+        owner = self.owners.get(("page", name.casefold()))
+        return owner is not None and owner.path not in paths
+
+
+def content_digest(path: Path) -> str:
+    """Return a short digest of a file's content, or an empty string if the file is gone."""
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+    except OSError:
+        return ""
