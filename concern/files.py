@@ -37,7 +37,7 @@ def reporting_write_errors(path: Path) -> Iterator[None]:
     """Turn an OSError inside the block into a WriteError that names the output `path`."""
     try:
         yield
-    except BrokenPipeError:
+    except (BrokenPipeError, WriteError):
         raise
     except OSError as error:
         raise WriteError(display_path(path), error) from None

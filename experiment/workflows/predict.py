@@ -12,6 +12,7 @@ from concern.config.plan import Call
 from concern.config.resolve import absolute_path
 from concern.errors import InputError, raise_together
 from concern.files import display_path
+from concern.stdio import print_result
 from data.combined import innermost_datasets
 from data.dataset_interface import is_stream
 from data.loading.loader import DataLoader
@@ -108,7 +109,7 @@ def predict_loader(
         if group.is_main:
             arrays = arrays_folder(file)
             remark = f", and their large arrays to {display_path(arrays)}" if arrays.exists() else ""
-            print(f"Wrote the outputs of {written} samples to {display_path(file)}{remark}")
+            print_result(f"Wrote the outputs of {written} samples to {display_path(file)}{remark}")
 
 
 def load_for_loader(source: ModelSource, device: torch.device) -> LoadedModel:

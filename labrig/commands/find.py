@@ -6,7 +6,7 @@ Only the overrides go to standard output, so that `labrig train FILE $(labrig fi
 from argparse import Namespace
 
 from concern.errors import InputError, RunError, suggest
-from concern.stdio import print_message
+from concern.stdio import print_message, print_result
 from experiment.config import ExperimentConfig
 from experiment.distributed.launcher import process_count
 from experiment.distributed.ranks import is_launched
@@ -29,7 +29,7 @@ def run(arguments: Namespace) -> int:
         raise InputError("a finder starts afresh; give the checkpoint as --weights")
     config = load_config(arguments, flags.TRAIN)
     if not print_config_if_asked(config, arguments):
-        print(finders[subject](config))
+        print_result(finders[subject](config))
     return 0
 
 

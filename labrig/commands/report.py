@@ -5,6 +5,7 @@ from pathlib import Path
 
 from concern.errors import InputError
 from concern.files import display_path
+from concern.stdio import print_result
 from experiment.reporting.page import write_report
 from experiment.reporting.runs import find_runs
 from experiment.run.console import console
@@ -22,7 +23,7 @@ def run(arguments: Namespace) -> int:
         file = Path(arguments.output).expanduser() if arguments.output else folder / "report.html"
         try:
             with console("info"):
-                print(display_path(write_report(folder, file)))
+                print_result(display_path(write_report(folder, file)))
         except OSError as error:
             raise InputError(
                 f"cannot write {file}: {error.strerror}; choose another file with --output"

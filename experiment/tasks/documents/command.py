@@ -8,6 +8,7 @@ import numpy as np
 from concern.config.resolve import absolute_path
 from concern.errors import InputError, raise_together
 from concern.files import display_path
+from concern.stdio import print_result
 from data.files.finding import find_images
 from data.files.pages import DEFAULT_DPI, DOCUMENT_SUFFIXES
 from experiment.inference.request import Request
@@ -53,7 +54,7 @@ def predict_documents(request: Request) -> None:
     if outcome.written:
         has_kept_labels = any(writer.skipped_pages for writer in results.writers)
         exception = ", except for the labels that were kept" if has_kept_labels else ""
-        print(
+        print_result(
             f"Wrote the results of {outcome.written} of {total} images to "
             f"{display_path(results.folder)}{exception}"
         )
