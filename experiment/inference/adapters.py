@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
+
 from concern.tensors import is_identical
 from experiment.inference.converting import silenced
 from experiment.inference.outside import open_pretrained
@@ -47,6 +49,22 @@ def name_base(folder: Path, name: str | Path, revision: str | None = None, is_fi
         file.write_text(json.dumps(settings, indent=2, sort_keys=True))
 
 
+def embed_base(folder: Path, base_folder: Path) -> None:
+    """Make transformers open the adapter in `folder` on the base in its subfolder, wherever both are moved.
+
+    transformers ignores the base that an adapter names if the adapter's folder is a complete model. So the
+    folder gets the base's config, and an index of weights that leads into the subfolder.
+    """
+    weight_map: dict[str, str] = {}
+    for file in sorted(base_folder.glob("*.safetensors")):
+        with safe_open(file, "pt") as weights:
+            weight_map |= dict.fromkeys(weights.keys(), file.relative_to(folder).as_posix())
+    if weight_map and (base_folder / "config.json").exists():
+        shutil.copy(base_folder / "config.json", folder)
+        index = {"metadata": {}, "weight_map": weight_map}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
 def difference_from_base(
     model: Any, folder: Path, name: str, revision: str | None, preprocessors: Sequence[Any]
 ) -> str | None:
@@ -72,19 +90,24 @@ def difference_from_base(
         return f"the adapter does not open on {name} as it is ({type(error).__name__})"
     if settings := sorted(set(differing_settings(base, reopened.get_base_model()))):
         return f"it differs from {name} in {first_few(settings)}"
-    state = model.state_dict()
-    if weights := [
-        key
-        for key, tensor in reopened.state_dict().items()
-        # peft keeps an unused original copy of each module in `modules_to_save`.
-        if ".original_module." not in key and not is_identical(tensor, state.get(key))
-    ]:
-        return f"it differs from {name} in {first_few(weights)}"
+    if weights := differing_weights(model, reopened):
+        return f"it differs from {name} in {len(weights)} of its weights, such as {weights[0]}"
     # A pipeline takes the tokenizer from the base's folder, and not from the adapter's.
     tokenizer = tokenizer_among(preprocessors)
     if tokenizer and not (published_tokenizer and published_tokenizer.get_vocab() == tokenizer.get_vocab()):
         return f"{name} does not have the run's tokenizer"
     return None
+
+
+def differing_weights(trained: Any, reopened: Any) -> list[str]:
+    """Return the keys of the state dict in which a reopened PeftModel differs from the trained one."""
+    state = trained.state_dict()
+    return [
+        key
+        for key, tensor in reopened.state_dict().items()
+        # peft keeps an unused original copy of each module in `modules_to_save`.
+        if ".original_module." not in key and not is_identical(tensor, state.get(key))
+    ]
 
 
 def differing_settings(first_model: Any, second_model: Any) -> Iterator[str]:

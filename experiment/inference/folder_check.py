@@ -48,23 +48,23 @@ class FolderCheck:
 
     def run(self, folder: Path, process: NewProcess) -> str:
         """Open and run the folder, and return a sentence on the result. Raise RunError if it differs."""
+        arguments = (self.model_class, str(folder), self.adapter_name, self.examples)
         try:
-            difference = self.compare_model(folder, process)
+            answers = call_outside(process, "run_pretrained", *arguments)
             self.compare_preprocessors(folder, process)
         except OutsideError as error:
             raise RunError(f"the exported folder does not open, so nothing was written: {error}") from None
-        where = "In a new process"
-        if is_user_class(self.model_class):
-            where = f"Opened with the class {self.model_class.__name__}, which its users need too"
-        if not self.examples:
-            return f"{where}, it loads."
-        count = len(self.examples)
-        return f"{where}, its outputs for {count} samples are within {difference:.1g} of the original's."
+        return self.compare_answers(answers, needs_class=is_user_class(self.model_class))
 
-    def compare_model(self, folder: Path, process: NewProcess) -> float:
-        """Return the largest difference of the folder's answers, or raise RunError if it is too large."""
-        arguments = (self.model_class, str(folder), self.adapter_name, self.examples)
-        exported_answers = call_outside(process, "run_pretrained", *arguments)
+    def run_opened(self, model: Any) -> str:
+        """Do as `run` does, for a folder that was opened in this process as `model`."""
+        return self.compare_answers(answers_of(model, self.examples), needs_class=True)
+
+    def compare_answers(self, exported_answers: Sequence[Mapping[str, Any]], needs_class: bool) -> str:
+        """Return a sentence on how close the folder's answers are, or raise RunError if they differ.
+
+        `needs_class` says that the folder could be opened only with a class from the experiment's code.
+        """
         largest = 0.0
         for outputs, expected_outputs in zip(exported_answers, self.answers, strict=True):
             for name, expected in expected_outputs.items():
@@ -73,10 +73,17 @@ class FolderCheck:
                     raise RunError(
                         f"the exported model's `{name}` {problem}, so nothing was written. The run's model "
                         "has something that `save_pretrained` does not write, such as a replaced layer, a "
-                        "hook or a second active adapter; export to .onnx, .pt2 or .safetensors"
+                        "hook, a second active adapter, or a changed base under `add_adapter` (use "
+                        "`peft.get_peft_model`); export to .onnx, .pt2 or .safetensors"
                     )
                 largest = max(largest, largest_difference(outputs[name], expected))
-        return largest
+        where = "In a new process"
+        if needs_class:
+            where = f"Opened with the class {self.model_class.__name__}, which its users need too"
+        if not self.examples:
+            return f"{where}, it loads."
+        count = len(self.examples)
+        return f"{where}, its outputs for {count} samples are within {largest:.1g} of the original's."
 
     def compare_preprocessors(self, folder: Path, process: NewProcess) -> None:
         """Raise an error unless the folder's preprocessors open, and its tokenizer works like the run's."""

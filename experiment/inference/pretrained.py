@@ -10,13 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
+from safetensors.torch import save_file
+from torch.optim.swa_utils import AveragedModel
 
 from concern.code_origin import is_library_instance
 from concern.config.plan import calls_in
+from concern.digests import digest
 from concern.errors import InputError
 from concern.files import display_path, replacing_folder
 from concern.seeding import CPU, seed_globals
 from concern.tensors import to_device
+from experiment.config import ExperimentConfig
 from experiment.inference import adapters
 from experiment.inference.class_names import name_classes, names_in_data
 from experiment.inference.converting import silenced
@@ -33,11 +37,13 @@ from experiment.inference.preprocessors import (
 )
 from experiment.inference.trained import LoadedModel
 from experiment.migrations.exports import is_from_unlisted_export
+from experiment.model.weights import first_few, load_state
+from structure.joined import users_module
 from structure.keywords import without_adapters
 
 log = logging.getLogger("labrig")
 
-BASE_FOLDER = "base"
+OTHER_WEIGHTS = "other_weights.safetensors"
 # Each example is a batch of one, since two kernels for attention may give other values for padding.
 EXAMPLE_COUNT = 3
 
@@ -81,27 +87,31 @@ def write_pretrained(
         ]
         candidates = [names for names in candidates if check.may_have_classes(len(names))]
         class_names = name_classes(trained, getattr(base, "config", None), candidates)
-        has_own_base = False
+        (folder / f"{FACTS_ENTRY}.json").write_text(facts_text)
         if base is model:
             save_model(model, preprocessors, folder)
+            adapters.name_base(folder, origin.name, origin.revision)  # transformers can hold adapters too.
+            summary = check.run(folder, process)
+        elif hasattr(base, "from_pretrained"):
+            base_name = save_with_base(model, preprocessors, origin, folder)
+            summary = check.run(folder, process)
+            if base_name:
+                adapters.name_base(folder, path / base_name)
+            summary += f" Its base is {display_path(path / base_name) if base_name else origin.name}."
         else:
-            has_own_base = save_with_base(model, preprocessors, origin, folder)
-        (folder / f"{FACTS_ENTRY}.json").write_text(facts_text)
-        summary = check.run(folder, process)
-        if has_own_base:
-            adapters.name_base(folder, path / BASE_FOLDER)
+            summary = check.run_opened(save_without_base(trained.config, model, folder))
     parts = ["the model" if base is model else "the adapter"]
     parts += [f"its {kind_of(preprocessor)}" for preprocessor in preprocessors]
     if class_names:
         parts.append(f"the names of its {len(class_names)} classes")
     print(f"The folder has {' and '.join(parts)}.")
-    if base is not model:
-        print(f"Its base is {display_path(path / BASE_FOLDER) if has_own_base else origin.name}.")
     print(summary)
 
 
 def saveable_model(module: Any) -> Any:
-    """Return the object whose `save_pretrained` the module offers, which differs for a compiled module."""
+    """Return the object whose `save_pretrained` the module offers, which differs for a wrapper."""
+    if isinstance(module, AveragedModel):
+        module = module.module
     if not hasattr(module, "save_pretrained"):
         raise InputError(
             f"{type(module).__name__} has no `save_pretrained` to write a folder with; "
@@ -220,25 +230,46 @@ def save_companions(model: Any, preprocessors: Sequence[Any], folder: Path) -> N
         preprocessor.save_pretrained(folder)
 
 
-def save_with_base(model: Any, preprocessors: Sequence[Any], origin: Origin, folder: Path) -> bool:
-    """Write a PeftModel's adapter into `folder`, and return whether its base had to be written too.
+def save_with_base(model: Any, preprocessors: Sequence[Any], origin: Origin, folder: Path) -> str | None:
+    """Write a PeftModel's adapter into `folder`, and return the name of its base's subfolder, or None.
 
-    That is needed if the model at `origin` is not the base that training used. The adapter is then taken out
-    of `model`.
+    The base is written only if the model at `origin` is not the one that training used. The adapter is then
+    taken out of `model`.
     """
     adapters.save_adapters(model, folder)
     save_companions(model.get_base_model(), preprocessors, folder)
     adapters.name_base(folder, origin.name, origin.revision)
     difference = adapters.difference_from_base(model, folder, origin.name, origin.revision, preprocessors)
     if not difference:
-        return False
+        return None
     log.info(f"the adapter's base is exported too, since {difference}")
     base = adapters.remove_adapters(model)
-    if not hasattr(base, "save_pretrained"):
-        raise InputError(
-            f"the adapter's base, a {type(base).__name__}, has no `save_pretrained`; "
-            "give --output a name that ends in .onnx, .pt2 or .safetensors"
+    # peft finds a base by its absolute path. With the checksum in it, a copy of this folder can never be
+    # opened on another base that was exported to the same place later.
+    name = f"base-{digest([base.state_dict(), str(getattr(base, 'config', ''))]):08x}"
+    save_model(base, preprocessors, folder / name)
+    adapters.name_base(folder, folder / name, is_final=True)
+    adapters.embed_base(folder, folder / name)
+    return name
+
+
+def save_without_base(config: ExperimentConfig, model: Any, folder: Path) -> Any:
+    """Write the adapter of a PeftModel whose base only the user's code can build, and return it reopened.
+
+    Any trained weights that a new base and the adapter do not restore go into a separate file, with a
+    warning. That base is built with another seed, so that randomly initialised weights are found too.
+    """
+    adapters.save_adapters(model, folder)
+    reopened: Any = users_module(config.with_overrides({"seed": config.seed + 1}).build_model_alone(CPU))
+    reopened.load_adapter(folder, model.active_adapters[0])
+    state = model.state_dict()
+    weights = {name: state[name].contiguous().clone() for name in adapters.differing_weights(model, reopened)}
+    if weights:
+        save_file(weights, folder / OTHER_WEIGHTS)
+        load_state(reopened, weights)
+        log.warning(
+            f"the adapter alone is not the trained model: {first_few(list(weights))} came at random or "
+            f"changed in training. After `PeftModel.from_pretrained`, load its {OTHER_WEIGHTS} with "
+            "`load_state_dict(…, strict=False)`. To avoid this, list them in `modules_to_save`"
         )
-    save_model(base, preprocessors, folder / BASE_FOLDER)
-    adapters.name_base(folder, folder / BASE_FOLDER, is_final=True)
-    return True
+    return reopened.eval()

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from concern.errors import InputError
 from concern.seeding import CPU
 from experiment.inference.batch_graph import graph_from_batches
 from experiment.inference.choosing import choose_task, task_of_file
@@ -29,8 +28,6 @@ from structure.keywords import Keywords
 def export_file(request: Request, output: Path) -> None:
     """Write the request's model as ONNX, a torch.export program or safetensors, by the output's suffix."""
     source = request.source
-    if source.onnx:
-        raise InputError("that model is already ONNX; export from its checkpoint")
     task_name, task = choose_task(source) or (None, Task())
     flags = flags_for_task(task, "export", request.flags)
     if isinstance(task, StandaloneTask):

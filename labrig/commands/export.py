@@ -15,6 +15,8 @@ def run(arguments: Namespace) -> int:
     request = read_request(arguments, takes_inputs=False)
     source = request.source
     with console("info"):
+        if source.onnx:
+            raise InputError("that model is already ONNX; export from its checkpoint")
         output = absolute_path(
             arguments.output or ("exported" if is_called_with_keywords(source) else "model.onnx")
         )

@@ -80,7 +80,7 @@ def test_the_trained_module_comes_back_from_the_result_the_run_and_the_exported_
     assert torch.equal(labrig.load_model("alone", "tiny.yaml")(tokens).logits, expected)
     export(result.checkpoint)
     assert torch.equal(peft.PeftModel.from_pretrained(base, "adapter")(tokens).logits, expected)
-    assert not Path("adapter/base").exists()
+    assert not list(Path("adapter").glob("base-*"))
 
 
 def test_a_causal_model_goes_on_from_a_prompt_as_its_own_generate_does(tiny, capsys):

@@ -78,7 +78,7 @@ def test_a_pipeline_reads_and_names_as_the_run_did(classifier, overrides):
 
     export(classifier(*overrides))
     shutil.rmtree("gpt")
-    pipeline = transformers.pipeline("text-classification", "out")
+    pipeline = transformers.pipeline("text-classification", str(Path("out").rename("moved")))
     assert [row["label"] for row in pipeline(["13", "1 2", "6 7 8"])] == ["large", "small", "middle"]
     assert pipeline.tokenizer.pad_token == "15"
 
@@ -170,7 +170,7 @@ def test_an_adapter_names_the_base_that_it_was_trained_on(tiny, overrides, needs
     result = tiny(*SHORT, *overrides).train()
     export(result)
     base = json.loads(Path("out/adapter_config.json").read_text())["base_model_name_or_path"]
-    assert base == str(Path("out/base" if needs_base else "gpt").absolute())
+    assert [Path(base)] == list(Path.cwd().glob("out/base-*" if needs_base else "gpt"))
     assert ("newer" in Path("out/tokenizer.json").read_text()) == ("resized" in overrides[0])
     assert_opens_as(result.module)
 
@@ -182,7 +182,17 @@ def test_an_adapter_on_an_earlier_run_and_then_a_full_model_each_replace_the_fol
     for result in (second, first):
         export(result)
         assert_opens_as(result.module)
-    assert not list(Path("out").glob("adapter*")) and not Path("out/base").exists()
+    assert not list(Path("out").glob("adapter*")) and not list(Path("out").glob("base-*"))
+
+
+def test_a_moved_adapter_is_never_opened_on_a_later_exports_base(tiny):
+    import peft
+
+    export(tiny(*SHORT, "pretrained.n_layer=3").train())
+    Path("out").rename("moved")
+    export(tiny(*SHORT, "pretrained.n_layer=3", "seed=1").train())
+    with pytest.raises(OSError, match="base-"):
+        peft.AutoPeftModelForCausalLM.from_pretrained("moved")
 
 
 def test_generation_settings_are_kept_even_if_transformers_would_not_save_them(tiny):
@@ -223,6 +233,44 @@ def test_a_users_subclass_is_opened_as_itself_and_is_named(tiny, capsys):
     """)
     export(tiny(*SHORT, "structure.builder.model={class: doubled}").train())
     assert "class Doubled, which its users need too" in capsys.readouterr().out
+
+
+def test_an_adapter_on_the_users_own_module_has_the_weights_that_it_lacks_beside_it(tiny, capsys):
+    import peft
+    from safetensors.torch import load_file
+
+    add_parts("""
+        class Bigrams(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.table, self.head = torch.nn.Embedding(16, 8), torch.nn.Linear(8, 16)
+
+            def forward(self, input_ids):
+                return {"logits": self.head(self.table(input_ids)).transpose(1, 2)}
+    """)
+    own = "structure.builder.model.model={class: Bigrams}", "structure.builder.loss=CrossEntropyLoss"
+    module = tiny(*SHORT, *own, "lora.task_type=null", "lora.target_modules=[head]").train().module
+    labrig_("export", RUN, "-o", "out")
+    assert "the adapter alone is not the trained model" in capsys.readouterr().err
+    opened = peft.PeftModel.from_pretrained(type(module.get_base_model())(), "out")
+    assert not torch.equal(opened(TOKENS)["logits"], module(TOKENS)["logits"])
+    opened.load_state_dict(load_file("out/other_weights.safetensors"), strict=False)
+    assert torch.equal(opened(TOKENS)["logits"], module(TOKENS)["logits"])
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    ["torch.optim.swa_utils.AveragedModel, model: ^pretrained", "adapted, model: ^pretrained, config: ^lora"],
+)
+def test_an_averaged_model_and_an_adapter_that_transformers_holds(tiny, wrapper):
+    add_parts("""
+        def adapted(model, config) -> torch.nn.Module:
+            model.add_adapter(config)
+            return model
+    """)
+    result = tiny(*SHORT, f"structure.builder.model={{class: {wrapper}}}").train()
+    export(result)
+    assert_opens_as(result.module)
 
 
 def test_only_an_earlier_export_is_replaced(tiny):
