@@ -58,7 +58,8 @@ class MadeFrom:
 
     def as_entry(self) -> dict[str, Any]:
         """Return `{"made_from": …}` in plain values, to merge into a run.json or a checkpoint."""
-        return {RECORD_KEY: {name: part for name, part in asdict(self).items() if part is not None}}
+        parts = {name: part for name, part in asdict(self).items() if part is not None}
+        return {RECORD_KEY: parts | {"parent": self.parent}}
 
     def edited_files(self, earlier: "MadeFrom") -> list[str]:
         """Return the names of the Python files that both records have, with different contents.
@@ -67,6 +68,14 @@ class MadeFrom:
         setting names it, and settings are compared apart.
         """
         return list(changed_values(earlier.code.files, self.code.files)) if earlier.code and self.code else []
+
+    def changed_data(self, earlier: "MadeFrom") -> list[str]:
+        """Return the names of the loaders whose data both records know, with different digests."""
+        return list(changed_values(earlier.data_digests(), self.data_digests()))
+
+    def data_digests(self) -> dict[str, str]:
+        """Return the digest of each loader whose data is known, by the loader's name."""
+        return {name: entry["digest"] for name, entry in (self.data or {}).items() if entry.get("digest")}
 
     def changes_since(self, earlier: "MadeFrom") -> list[str]:
         """Return a line for each thing that differs from the earlier record, such as `torch: 2.6 → 2.7`."""

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from concern.errors import InputError
-from concern.files import PARTIAL_SUFFIX, atomically, display_path, write_text
+from concern.files import PARTIAL_SUFFIX, atomically, display_path, write_bytes, write_text
 from experiment.checkpoints.file import newest_first, periodic_name, read_checkpoint
 from experiment.checkpoints.folders import copy_checkpoint, move_checkpoint, remove_checkpoint
 from experiment.checkpoints.settings import ModelSaver
@@ -20,11 +19,12 @@ from experiment.distributed.group import Group
 from experiment.provenance.record import RECORD_KEY
 from experiment.provenance.start import describe_start
 from experiment.reporting.status import utc_timestamp
-from experiment.run.folder import RunFolder, model_folder, run_of
+from experiment.run.folder import RunFolder, model_folder
 from experiment.run.info import INFO_FILE, inspect_info
 from experiment.run.metrics import METRICS_FILE, Row, history_until, read_lines
 from experiment.run.scores import BestScore
 from experiment.workflows.folds import folds_of
+from experiment.workflows.run_data import write_manifest
 from experiment.workflows.train_record import set_best_aside, write_code
 from experiment.workflows.train_setup import Setup
 from experiment.workflows.train_start import Start
@@ -85,8 +85,8 @@ def create_folder(config: ExperimentConfig, version: int | None, stack: ExitStac
 def write_start(run: RunFolder, start: Start, setup: Setup) -> None:
     """Prepare the run folder for the first step.
 
-    This writes run.json, config.yaml and code/. On a resume, it also makes metrics.jsonl, `best` and `final`
-    consistent with the checkpoint.
+    This writes run.json, config.yaml, data.npz and code/. On a resume, it also makes metrics.jsonl, `best`
+    and `final` consistent with the checkpoint.
     """
     saver = setup.settings.model_saver
     if setup.group.is_main:
@@ -118,14 +118,15 @@ def keep_damaged_info(run: Path) -> None:
     file = run / INFO_FILE
     _, problem = inspect_info(run)
     if problem and file.is_file():
-        copy = shutil.copyfile(file, run / f"{INFO_FILE}.damaged")
+        copy = run / f"{INFO_FILE}.damaged"
+        write_bytes(copy, file.read_bytes())
         log.warning(
             f"{display_path(file)} {problem}; it is written anew, and the old one is kept as {copy.name}"
         )
 
 
 def write_description(run: RunFolder, start: Start, setup: Setup) -> None:
-    """Write run.json, config.yaml and code/.
+    """Write run.json, config.yaml, data.npz and code/.
 
     On a resume, run.json keeps the facts of the first start, and lists those of this start under `resumed`.
     """
@@ -147,6 +148,8 @@ def write_description(run: RunFolder, start: Start, setup: Setup) -> None:
         "fold_settings": list(folds_of(config)),
     }
     write_code(run.path, start, setup)
+    assert setup.data.manifest
+    write_manifest(run.path, setup.data.manifest)
     run.update_info(**info)
     write_text(run.path / "config.yaml", config.yaml())
 
@@ -157,11 +160,10 @@ def carry_over_checkpoints(run: RunFolder, start: Start, setup: Setup) -> None:
     If the run resumes into a new version, it gets a copy of the original run's `best`. If a finished run is
     extended, its `final` is renamed to a periodic checkpoint.
     """
-    assert start.path
     saver, progress = setup.settings.model_saver, setup.progress
     folder = run.path / saver.dir_path
     if not start.run:
-        if source := run_of(start.path):
+        if source := start.source_run:
             copy_best(source, run.path, saver)
     elif (folder / "final").exists() and not setup.length.is_over(progress) and not start.skipped:
         move_checkpoint(folder / "final", folder / periodic_name(progress.epoch, progress.step))
@@ -197,11 +199,9 @@ def write_history(run: RunFolder, start: Start) -> None:
     The resumed run logs the later rows again.
     """
     history = b""
-    if start.is_resume and start.path:
-        source_run = start.run.path if start.run else run_of(start.path)
-        if source_run:
-            is_earlier = partial(was_logged_before, start.checkpoint)
-            history = history_until(source_run, is_earlier, start.checkpoint["metrics_bytes"])
+    if source_run := start.source_run:
+        is_earlier = partial(was_logged_before, start.checkpoint)
+        history = history_until(source_run, is_earlier, start.checkpoint["metrics_bytes"])
     with atomically(run.path / METRICS_FILE) as file:
         file.write(history)
 

@@ -338,7 +338,9 @@ def restore(state: TrainingState, start: Start, setup: Setup) -> None:
         log.info(f"the number of processes changes from {before} to {setup.group.size}")
     if changes := differences(start.checkpoint["config"], state.config_text):
         log.info("\n  ".join(["the experiment has changed since; the current values win:", *changes]))
-    if changes := setup.made_from.changes_since(MadeFrom.read(start.checkpoint)):
+    changes = setup.made_from.changes_since(MadeFrom.read(start.checkpoint))
+    changes += [f"the data of {name}: {change}" for name, change in setup.data.changes.items()]
+    if changes:
         log.warning("\n  ".join(["the run goes on with these changes to what it was made from:", *changes]))
     if setup.settings.checkpoint.start_epoch or setup.settings.checkpoint.start_iter:
         log.info("the checkpoint has its own position, so `start_epoch` and `start_iter` do not apply")

@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -41,6 +41,8 @@ from experiment.training.settings import TrainSettings
 from experiment.training.timetable import Timetable
 from experiment.workflows.evaluators import make_evaluator
 from experiment.workflows.parallel import choose_parallelism, paging_for, read_checkpoint_in_all
+from experiment.workflows.run_data import RunData, read_manifest, splitting_as_in
+from experiment.workflows.train_data import StartData, inspect_data
 from experiment.workflows.train_start import Start
 from structure.joined import users_module
 
@@ -69,6 +71,7 @@ class Setup:
     timetable: Timetable
     timer: PhaseTimer
     sources: Sources
+    data: StartData
     made_from: MadeFrom
 
 
@@ -82,8 +85,10 @@ def build_setup(
     sections = {"validation": config.settings.validation, "evaluation": config.settings.evaluation}
     disabled = [name for name, section in sections.items() if not section.enabled]
     paging = paging_for(config, group)
-    with group.main_process_first():
+    earlier = group.run_on_main(lambda: read_manifest(start.source_run))
+    with group.main_process_first(), splitting_as_in(earlier):
         experiment = config.build(paging, **dict.fromkeys(disabled, None))
+    data = inspect_data(RunData(config, experiment), earlier, start, group)
     settings, max_batches = experiment.train, experiment.max_batches
     assert settings
 
@@ -151,7 +156,8 @@ def build_setup(
         timetable=timetable,
         timer=PhaseTimer(),
         sources=sources,
-        made_from=config.made_from(sources, model),
+        data=data,
+        made_from=replace(config.made_from(sources, model), data=data.record),
     )
 
 

@@ -50,6 +50,13 @@ class Start:
         """Whether there is a full checkpoint, as opposed to none or a plain state dict."""
         return "progress" in self.checkpoint
 
+    @property
+    def source_run(self) -> Path | None:
+        """The folder of the run whose checkpoint is resumed, or None if there is no such run."""
+        if not (self.is_resume and self.path):
+            return None
+        return self.run.path if self.run else run_of(self.path)
+
 
 def find_start(config: ExperimentConfig, group: Group, stack: ExitStack) -> Start:
     """Return what the run starts from (a checkpoint, a run folder, or nothing), the same in every process.

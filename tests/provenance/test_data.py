@@ -1,0 +1,113 @@
+"""A run records its data, and a resume says what has changed in it."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import labrig
+from concern.errors import InputError
+from experiment.provenance.record import MadeFrom, records_of
+from experiment.workflows.run_data import read_manifest
+from tests.support import AUTO, checkpoint, command, log, write
+
+RUN = Path("workspace/e/version_0")
+PARTS = """
+    from pathlib import Path
+
+    import torch
+
+    class Rows:
+        def __init__(self, file: str):
+            self.rows = [tuple(map(float, line.split())) for line in Path(file).read_text().splitlines()]
+        def __len__(self):
+            return len(self.rows)
+        def __getitem__(self, index):
+            return tuple(torch.tensor([value]) for value in self.rows[index])
+
+    class Line(torch.nn.Linear):
+        def __init__(self):
+            super().__init__(1, 1)
+"""
+EXPERIMENT = """
+    package: [./rows.py]
+    structure: {builder: {model: Line, loss: MSELoss}}
+    train:
+      data_loader: {dataset: {class: Rows, file: train.txt}, batch_size: 10}
+      scheduler: {optimizer: SGD, optimizer_args: {lr: 0.05}}
+      epochs: 2
+    validation:
+      data_loaders: {dev: {dataset: {class: Rows, file: dev.txt}, batch_size: 8}}
+      interval: 1 epoch
+"""
+
+
+def write_rows(name, numbers, shift=0):
+    write(name, "".join(f"{number / 32} {number / 16 + shift}\n" for number in numbers))
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write("rows.py", PARTS)
+    write("e.yaml", EXPERIMENT)
+    write_rows("train.txt", range(20))
+    write_rows("dev.txt", range(17, 37))
+
+
+def train(*overrides):
+    return labrig.load("e.yaml", overrides).train()
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_run_records_its_data_and_a_resume_says_what_changed(processes):
+    command("train", "e.yaml", "--nproc", processes)
+    first = json.loads((RUN / "run.json").read_text())["made_from"]["data"]
+    assert first["train"]["samples"] == 20
+    assert first["validation.dev"]["in_training"] == {"count": 3, "exact": True}
+    assert "validation.dev: 3 of" in log(RUN)
+    assert MadeFrom.read(checkpoint(RUN / "model/final")).data == first
+
+    write_rows("train.txt", range(22))
+    command("train", "e.yaml", "--nproc", processes, "--resume", "auto", "--epochs", 3)
+    assert "the data of train: it has 22 samples and had 20" in log(RUN)
+    assert "the data of validation" not in log(RUN)
+    before, after = records_of(RUN)
+    assert before.data == first and after.changed_data(before) == ["train"]
+    assert read_manifest(RUN).loaders["train"].digest == after.data["train"]["digest"]
+
+
+def split(part, seed=0):
+    whole = {"class": "Rows", "file": "train.txt"}
+    return {"class": "SplitDataset", "dataset": whole, "part": part, "held_out": 0.25, "seed": seed}
+
+
+def test_a_resume_keeps_the_members_of_a_split_that_has_grown():
+    sides = {
+        "train.data_loader.dataset": split("rest"),
+        "validation.data_loaders.dev.dataset": split("held_out"),
+    }
+    labrig.load("e.yaml", sides).train()
+    write_rows("train.txt", range(-20, 20))
+    labrig.load("e.yaml", sides | {"train.checkpoint.resume": "auto", "train.epochs": 3}).train()
+    before, after = records_of(RUN)
+    assert after.data["validation.dev"] == before.data["validation.dev"]
+    assert after.data["train"]["samples"] == 35
+
+
+def test_sides_of_two_splits_are_refused():
+    sides = {
+        "train.data_loader.dataset": split("rest"),
+        "validation.data_loaders.dev.dataset": split("held_out", seed=1),
+    }
+    with pytest.raises(InputError, match="`seed`"):
+        labrig.load("e.yaml", sides).train()
+    assert not RUN.exists()
+
+
+def test_a_change_is_told_from_the_checkpoint_and_not_from_a_later_start():
+    train("train.model_saver.save_interval=2")
+    write_rows("train.txt", range(22))
+    train(AUTO, "train.epochs=3")
+    again = train(f"train.checkpoint.resume={RUN}/model/model_epoch_0_minibatch_2")
+    assert "the data of train: its contents changed" in log(again.folder)
