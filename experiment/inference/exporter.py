@@ -17,6 +17,7 @@ from concern.errors import InputError, RunError
 from concern.extras import require
 from concern.files import atomically
 from concern.memory import without_collection
+from concern.stdio import print_result
 from concern.tensors import is_identical
 from experiment.inference.checking import check_export
 from experiment.inference.converting import (
@@ -168,7 +169,7 @@ def program_content(model: Exportable, facts: Mapping[str, Any], process: NewPro
         libraries = operator_libraries(program)
         report(model, graph, limits, check_program(graph, content, libraries, process))
     for library in libraries:
-        print(f"It has operators of {library}, so import that before `torch.export.load`.")
+        print_result(f"It has operators of {library}, so import that before `torch.export.load`.")
     return content
 
 
@@ -204,10 +205,12 @@ def report(model: Exportable, graph: Graph, limits: Mapping[str, int], differenc
             )
     for kind, specs in graph.signature().items():
         for name, spec in specs.items():
-            print(f"{kind.removesuffix('s'):7}{name}: {spec['dtype']} ({', '.join(map(str, spec['shape']))})")
-    print(f"{graph.examples_in_words}, its outputs are within {difference:.1g} of the original's.")
+            print_result(
+                f"{kind.removesuffix('s'):7}{name}: {spec['dtype']} ({', '.join(map(str, spec['shape']))})"
+            )
+    print_result(f"{graph.examples_in_words}, its outputs are within {difference:.1g} of the original's.")
     for note in model.notes:
-        print(note)
+        print_result(note)
 
 
 def safetensors_content(model: Exportable, facts: Mapping[str, Any]) -> bytes:

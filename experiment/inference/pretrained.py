@@ -4,12 +4,10 @@ import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
 from safetensors.torch import save_file
 from torch.optim.swa_utils import AveragedModel
 
@@ -19,6 +17,7 @@ from concern.digests import digest
 from concern.errors import InputError
 from concern.files import display_path, replacing_folder
 from concern.seeding import CPU, seed_globals
+from concern.stdio import print_result
 from concern.tensors import to_device
 from experiment.config import ExperimentConfig
 from experiment.inference import adapters
@@ -38,6 +37,7 @@ from experiment.inference.preprocessors import (
 from experiment.inference.trained import LoadedModel
 from experiment.migrations.exports import is_from_unlisted_export
 from experiment.model.weights import first_few, load_state
+from experiment.provenance.hub import Repository, repository_of
 from structure.joined import users_module
 from structure.keywords import without_adapters
 
@@ -60,7 +60,12 @@ class Origin:
 
 
 def write_pretrained(
-    trained: LoadedModel, path: Path, loader_name: str | None, facts_text: str, process: NewProcess
+    trained: LoadedModel,
+    path: Path,
+    loader_name: str | None,
+    facts_text: str,
+    trained_classes: Sequence[Sequence[str]],
+    process: NewProcess,
 ) -> None:
     """Replace the folder `path` with the model and all that its library needs to give the run's answers.
 
@@ -70,6 +75,7 @@ def write_pretrained(
     Args:
         loader_name: The loader that gives the examples and the tokenizer, or None for the default one.
         facts_text: The JSON object `labrig_model`, with the metadata of labrig and of the model's task.
+        trained_classes: The class names of each training loader, as the run recorded them.
         process: The new process that opens the folder.
     """
     model = saveable_model(trained.module)
@@ -83,6 +89,7 @@ def write_pretrained(
         check = FolderCheck(model, preprocessors, examples)
         candidates = [
             facts.get("classes", ()),
+            *trained_classes,
             *names_in_data(trained, choose_loader(trained.config, loader_name)),
         ]
         candidates = [names for names in candidates if check.may_have_classes(len(names))]
@@ -104,8 +111,8 @@ def write_pretrained(
     parts += [f"its {kind_of(preprocessor)}" for preprocessor in preprocessors]
     if class_names:
         parts.append(f"the names of its {len(class_names)} classes")
-    print(f"The folder has {' and '.join(parts)}.")
-    print(summary)
+    print_result(f"The folder has {' and '.join(parts)}.")
+    print_result(summary)
 
 
 def saveable_model(module: Any) -> Any:
@@ -125,16 +132,10 @@ def origin_of(trained: LoadedModel, model: Any) -> Origin:
     name = str(getattr(model, "name_or_path", None) or "")
     if not name or Path(name).exists():
         return Origin(name and str(Path(name).absolute()))
-    revision = None
     for call in calls_in(trained.config.settings.structure.builder):
-        if any(
-            isinstance(value, str) and value == name for value in [*call.positional, *call.arguments.values()]
-        ):
-            revision = call.arguments.get("revision", revision)
-    with suppress(ValueError):  # The name is not that of a repository.
-        if isinstance(file := try_to_load_from_cache(name, "config.json", revision=revision), str):
-            revision = Path(file).parent.name  # The cache has a folder for each commit.
-    return Origin(name, revision)
+        if (repository := repository_of(call)) and repository.name == name:
+            return Origin(name, repository.cached_commit() or repository.revision)
+    return Origin(name, Repository(name).cached_commit())
 
 
 def require_unused(trained: LoadedModel, origin: Origin, path: Path) -> None:

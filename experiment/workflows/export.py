@@ -18,8 +18,10 @@ from experiment.inference.request import Request
 from experiment.inference.standalone import StandaloneTask
 from experiment.inference.task_flags import flags_for_task
 from experiment.inference.trained import LoadedModel
+from experiment.run.folder import run_of
 from experiment.task import Task
-from experiment.workflows.context import locating_errors
+from experiment.workflows.context import in_run_directory, locating_errors
+from experiment.workflows.run_data import read_manifest
 from structure.builder import Builder
 from structure.joined import users_module
 from structure.keywords import Keywords
@@ -33,19 +35,24 @@ def export_file(request: Request, output: Path) -> None:
     if isinstance(task, StandaloneTask):
         write_export(task.prepare_export(replace(request, flags=flags), output), task_name, output)
         return
-    with locating_errors(source.config):
+    with in_run_directory(source.config), locating_errors(source.config):
         write_export(prepare_general_export(LoadedModel(source), task, flags), task_name, output)
 
 
 def export_folder(request: Request, output: Path) -> None:
     """Write the request's model as a folder in the format of transformers or peft."""
     source = request.source
-    with new_process("transformers.modeling_utils", "peft") as process, locating_errors(source.config):
+    with (
+        new_process("transformers.modeling_utils", "peft") as process,
+        in_run_directory(source.config),
+        locating_errors(source.config),
+    ):
         task_name, task = choose_task(source) or (None, Task())
         flags = flags_for_task(task, "export", request.flags)
         trained = LoadedModel(source)
         facts = facts_as_json(labrig_facts(task_name), task.export_metadata(trained, flags))
-        write_pretrained(trained, output, flags.data, facts, process)
+        manifest = read_manifest(run_of(source.weights))
+        write_pretrained(trained, output, flags.data, facts, manifest.classes if manifest else [], process)
 
 
 def prepare_general_export(trained: LoadedModel, task: Task, flags: Namespace) -> Exportable:

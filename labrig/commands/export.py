@@ -5,6 +5,7 @@ from argparse import Namespace
 from concern.config.resolve import absolute_path
 from concern.errors import InputError
 from concern.files import display_path, make_folder
+from concern.stdio import print_result
 from experiment.inference.exported import EXPORT_SUFFIXES
 from experiment.run.console import console
 from experiment.workflows.export import export_file, export_folder, is_called_with_keywords
@@ -25,10 +26,10 @@ def run(arguments: Namespace) -> int:
         if output.suffix in EXPORT_SUFFIXES:
             make_folder(output.parent, "--output")
             export_file(request, output)
-            print(f"Wrote {display_path(output)}")
+            print_result(f"Wrote {display_path(output)}")
         elif is_called_with_keywords(source):
             export_folder(request, output)
-            print(f"Wrote {display_path(output)}, which `from_pretrained` opens")
+            print_result(f"Wrote {display_path(output)}, which `from_pretrained` opens")
         else:
             raise InputError(f"--output must end in .onnx, .pt2 or .safetensors, not `{output.name}`")
     return 0

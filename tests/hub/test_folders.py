@@ -195,6 +195,14 @@ def test_a_moved_adapter_is_never_opened_on_a_later_exports_base(tiny):
         peft.AutoPeftModelForCausalLM.from_pretrained("moved")
 
 
+def test_a_run_is_exported_from_another_folder_with_its_own_base(tiny, monkeypatch):
+    result, base = tiny(*SHORT).train(), Path("gpt").absolute()
+    write("elsewhere/gpt/config.json", "{}")
+    monkeypatch.chdir("elsewhere")
+    export(result)
+    assert json.loads(Path("out/adapter_config.json").read_text())["base_model_name_or_path"] == str(base)
+
+
 def test_generation_settings_are_kept_even_if_transformers_would_not_save_them(tiny):
     import transformers
 

@@ -62,7 +62,7 @@ def prepare_export(request: Request, output: Path) -> Exportable:
         entries |= description_entry(TorchDetector(partial(model, training=False), plan, source))
     quantize_graph = None
     if flags.int8:
-        config = source.config if source.is_experiment else find_model(source.weights)[0]
+        config = source.config if source.is_experiment else find_model(source.weights, code=source.code)[0]
         quantize_graph = partial(quantize_and_score, source, plan, LabelledImages(config, flags.data), output)
     return Exportable(
         module=users_module(model),
