@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import torch
 
 from concern.config.modules import import_file, loaded_files
+from concern.config.saved_code import SavedCode, installed_copies
 from concern.errors import InputError
 from concern.roles import Collator
 from concern.seeding import generator, seed_globals
@@ -168,14 +169,26 @@ def reduce_with_users_files(instance: Any) -> tuple[Any, ...]:
     it runs any user code, and the main process never blocks on the pipe while that code runs.
     """
     fields = bytes(ForkingPickler.dumps(vars(instance)))
-    return unpickle_after_importing, (type(instance), list(loaded_files), fields)
+    return unpickle_after_importing, (
+        type(instance),
+        list(loaded_files),
+        list(installed_copies.values()),
+        fields,
+    )
 
 
-def unpickle_after_importing(dataclass_type: type, files: list[Path], fields: bytes) -> Any:
-    """Import the user's files in a worker, and then rebuild the dataclass that the main process sent."""
+def unpickle_after_importing(
+    dataclass_type: type, files: list[Path], copies: list[SavedCode], fields: bytes
+) -> Any:
+    """Import the user's files in a worker, and then rebuild the dataclass that the main process sent.
+
+    `copies` are the runs' saved code that the main process has imported.
+    """
     for file in files:
         if file.exists():
             import_file(file)
+    for saved_code in copies:
+        saved_code.install()
     return dataclass_type(**pickle.loads(fields))
 
 

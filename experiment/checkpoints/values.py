@@ -6,7 +6,9 @@ A value of any other type is stored as the tuple `(TAG, kind, *parts)`, which ca
 import copy
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from enum import Enum
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
@@ -14,6 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from concern.config.modules import ALIAS_PREFIX, import_root, loaded_files
+from concern.config.saved_code import SAVED_PREFIX, SavedCode, installed_copies, is_saved_module
 from concern.errors import InputError
 
 TAG = "labrig.type"
@@ -21,6 +25,8 @@ ARRAY = "numpy.ndarray"  # A numeric array is stored as the dict `{ARRAY: tensor
 PLAIN_TYPES = {bool, int, float, complex, str, type(None), torch.dtype, torch.device, torch.Size}
 # A defaultdict can be stored if one of these makes its default values.
 FACTORIES = {kind.__name__: kind for kind in (bool, int, float, str, list, tuple, set, dict, deque, Counter)}
+
+preferred_code: ContextVar[SavedCode | None] = ContextVar("preferred_code", default=None)
 
 
 def to_storable(value: Any, where: str) -> Any:
@@ -77,7 +83,7 @@ def take_apart(value: Any) -> tuple[Any, ...] | None:
         return "numpy.ndarray", value.dtype.str, value.tobytes(), value.shape
     if is_enum_or_named_tuple(kind) and find_imported_class(kind.__module__, kind.__qualname__) is kind:
         content = value.value if isinstance(value, Enum) else tuple(value)
-        return "class", kind.__module__, kind.__qualname__, content
+        return "class", kind.__module__, kind.__qualname__, content, ordinary_name(kind.__module__)
     return None
 
 
@@ -99,12 +105,57 @@ def find_imported_class(module: str, qualified_name: str) -> Any:
     return owner
 
 
-def rebuild_instance(module: str, name: str, content: Any) -> Any:
+def ordinary_name(module: str) -> str:
+    """Return the name that an `import` statement would give an imported module.
+
+    That differs from `module` for a run's saved code, and for a user's file whose name was taken.
+    """
+    if module.startswith(SAVED_PREFIX):
+        return module.partition(".")[2]
+    if module.startswith(ALIAS_PREFIX):
+        return ".".join(import_root(Path(sys.modules[module].__file__ or ""))[1])
+    return module
+
+
+def modules_standing_for(module: str, import_name: str) -> Iterator[str]:
+    """Yield the names that a stored class's module may have in this process, the likeliest first.
+
+    One command may run the project's files where another ran a saved copy. `module` is the name that the
+    module had, and `import_name` is its `ordinary_name`.
+    """
+    if saved_code := preferred_code.get():
+        yield f"{saved_code.package}.{import_name}"
+    if not is_saved_module(module):
+        yield module
+    for file, users_module in reversed(loaded_files.items()):
+        if ".".join(import_root(file)[1]) == import_name:
+            yield users_module.__name__
+    yield module
+    yield import_name
+    for package in reversed(installed_copies):
+        yield f"{package}.{import_name}"
+
+
+def rebuild_instance(module: str, name: str, content: Any, import_name: str | None = None) -> Any:
     """Rebuild a stored enum member or named tuple from its class's module and name, and its content."""
-    kind = find_imported_class(module, name)
-    if not is_enum_or_named_tuple(kind):
-        raise InputError(f"the checkpoint holds a {name}, but `{module}` no longer defines it; put it back")
-    return kind(content) if issubclass(kind, Enum) else kind._make(content)
+    for candidate in modules_standing_for(module, import_name or module):
+        kind = find_imported_class(candidate, name)
+        if is_enum_or_named_tuple(kind):
+            return kind(content) if issubclass(kind, Enum) else kind._make(content)
+    raise InputError(f"the checkpoint holds a {name}, but `{module}` no longer defines it; put it back")
+
+
+@contextmanager
+def preferring_classes_of(saved_code: SavedCode | None) -> Iterator[None]:
+    """Take stored enums and named tuples from a run's saved code in the block, and not from today's files.
+
+    Both may be imported, and a member of one version's enum does not equal that of the other.
+    """
+    token = preferred_code.set(saved_code)
+    try:
+        yield
+    finally:
+        preferred_code.reset(token)
 
 
 BUILDERS: dict[str, Callable[..., Any]] = {

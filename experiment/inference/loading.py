@@ -3,17 +3,21 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from concern.config.plan import Call
 from concern.errors import InputError, suggest
+from concern.file_kinds import describe_model_folder
 from concern.files import display_path
 from concern.seeding import preserving_generators
 from experiment.checkpoints.file import newest_first, read_checkpoint
 from experiment.checkpoints.loading import load_model
+from experiment.checkpoints.values import preferring_classes_of
 from experiment.config import ExperimentConfig, ExperimentSource
+from experiment.inference.overrides import ONLY_IN_TRAINING, TRAINING_SETTINGS, Unread, with_chosen_weights
 from experiment.inference.run_code import code_of_checkpoint, with_run_code
 from experiment.inference.stored_config import lone_construction
 from experiment.model.db_calls import builder_call
@@ -97,6 +101,24 @@ def choose_loader(config: ExperimentConfig, name: str | None = None) -> Call | N
     return config.settings.train.data_loader.call
 
 
+def unread_settings(config: ExperimentConfig, loader_name: str | None) -> Unread:
+    """Return the settings that a command ignores if it trains nothing and has `loader_name` as --data."""
+    section = choose_loaders(config, loader_name, needed=False)
+    if section is None:
+        return {**TRAINING_SETTINGS, "train.data_loader": None}
+    if section.arguments["data_loaders"].items() <= config.settings.evaluation.data_loaders.items():
+        used, unused = "evaluation", "validation"
+    else:
+        used, unused = "validation", "evaluation"
+    reason = f"this command uses the loaders of `{used}`"
+    unread = {**TRAINING_SETTINGS, unused: reason, f"{unused}.resume": None}
+    unread |= {f"{used}.{key}": ONLY_IN_TRAINING for key in ("interval", "exempt", "enabled")}
+    if loader_name is None:
+        return unread | {f"{unused}.data_loaders": f"{reason}; choose another with --data"}
+    # The user has chosen a loader, and can mistake only its namesake for it.
+    return unread | {f"{unused}.data_loaders": None, f"{unused}.data_loaders.{loader_name}": reason}
+
+
 def has_scored_loader(config: ExperimentConfig) -> bool:
     """Return whether `evaluation` or `validation` has a loader. If not, prediction uses training's."""
     return choose_loaders(config, None, needed=False) is not None
@@ -117,6 +139,8 @@ def find_model(
         checkpoint = choose_checkpoint(config, ("final",))
         return with_run_code(config, code_of_checkpoint(checkpoint)), checkpoint
     if not may_be_checkpoint(path):
+        if description := describe_model_folder(path):
+            raise InputError(f"{display_path(path)} {description}")
         raise InputError(f"there is no run folder or checkpoint {path}")
     if not (files := run_of(path) if experiment is None else experiment):
         # An experiment names code to run, so it is never taken from inside a file of weights.
@@ -136,17 +160,29 @@ def model_builder_for(plan: Call) -> BuildModel:
     return build_model
 
 
-def load_trained_model(build_model: BuildModel, checkpoint: Path, device: torch.device) -> nn.Module:
+def load_weights(model: nn.Module, checkpoint: dict[str, Any], path: Path, config: ExperimentConfig) -> None:
+    """Load the checkpoint at `path` into the experiment's model, averaged unless `config` says otherwise."""
+    with preferring_classes_of(config.saved_code):
+        load_model(model, with_chosen_weights(checkpoint, path, config), path)
+
+
+def load_trained_model(
+    build_model: BuildModel, checkpoint: Path, device: torch.device, config: ExperimentConfig | None = None
+) -> nn.Module:
     """Build a model, load the checkpoint into it, and return it in eval mode.
 
-    The state of the global random number generators is left unchanged.
+    The state of the global random number generators is left unchanged. `config` is the experiment that
+    the model is built from, if it is built from one.
     """
     with preserving_generators():
         model = build_model(device)
-    load_model(model, read_checkpoint(checkpoint), checkpoint)
+    if config:
+        load_weights(model, read_checkpoint(checkpoint), checkpoint, config)
+    else:
+        load_model(model, read_checkpoint(checkpoint), checkpoint)
     return switch_to_eval_mode(model)
 
 
 def load_trained(config: ExperimentConfig, checkpoint: Path, device: torch.device) -> nn.Module:
     """Return the user's module of an experiment with the checkpoint's weights, in eval mode."""
-    return users_module(load_trained_model(config.build_model_alone, checkpoint, device))
+    return users_module(load_trained_model(config.build_model_alone, checkpoint, device, config))

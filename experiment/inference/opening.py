@@ -33,6 +33,7 @@ class ModelSource:
         shorthands: Returns the overrides that the command's flags are short for.
         load_config: Loads the experiment, for a command that merges several experiment files.
         code: Whether to run the code that the run `saved`, as by default, or the `current` files.
+        check_config: Is called with this source and its config once that is loaded, and may raise an error.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class ModelSource:
         shorthands: Shorthands | None = None,
         load_config: "Callable[[], ExperimentConfig] | None" = None,
         code: "CodeChoice | None" = None,
+        check_config: "Callable[[ModelSource, ExperimentConfig], None] | None" = None,
     ) -> None:
         """Check that `name`, a file path or a recipe's name, exists, and import torch unless it is ONNX.
 
@@ -52,6 +54,7 @@ class ModelSource:
         self.shorthands = shorthands
         self.load_config = load_config
         self.code = code
+        self.check_config = check_config
         self.is_experiment = is_experiment(name)
         # Unlike pathlib, os.path accepts a name of any length, such as a prompt given by mistake.
         if not (self.is_experiment or os.path.exists(absolute_path(name))):  # noqa: PTH110
@@ -94,7 +97,10 @@ class ModelSource:
             run_code = code_of_checkpoint(self.weights)
         except InputError:  # Missing or damaged weights are reported when they are needed.
             return config
-        return with_run_code(config, run_code)
+        config = with_run_code(config, run_code)
+        if self.check_config:
+            self.check_config(self, config)
+        return config
 
     @cached_property
     def named_config(self) -> "ExperimentConfig":

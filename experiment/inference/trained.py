@@ -15,8 +15,7 @@ from concern.tensors import to_device
 from data.loading.fetcher import default_collate
 from data.loading.loader import DataLoader, require_loader
 from experiment.checkpoints.file import read_checkpoint
-from experiment.checkpoints.loading import load_model
-from experiment.inference.loading import choose_loader
+from experiment.inference.loading import choose_loader, load_weights
 from experiment.inference.onnx_model import OnnxModel
 from experiment.inference.opening import ModelSource
 from experiment.inference.preparation import datasets_in
@@ -52,14 +51,14 @@ class LoadedModel:
 
     @cached_property
     def model(self) -> nn.Module:
-        """The model in eval mode, with the weights that validation used, which may be an EMA."""
+        """The model in eval mode, by default with the weights that validation used, which may be an EMA."""
         checkpoint = None if self.run_onnx else read_checkpoint(self.source.weights)
         model = self.config.model_from(self.build(self.config.settings.structure.builder), self.device)
         if checkpoint is None:
             # The weights are in the ONNX file. On the meta device, the model fails instead of using untrained
             # ones.
             return switch_to_eval_mode(model.to("meta"))
-        load_model(model, checkpoint, self.source.weights)
+        load_weights(model, checkpoint, self.source.weights, self.config)
         return switch_to_eval_mode(model)
 
     @property

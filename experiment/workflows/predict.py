@@ -1,7 +1,7 @@
 """`labrig predict`: writing a trained model's output for each sample of a loader, or for a task's inputs."""
 
 from collections.abc import Mapping
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -18,17 +18,23 @@ from data.dataset_interface import is_stream
 from data.loading.loader import DataLoader
 from experiment.distributed.devices import choose_device
 from experiment.distributed.joining import join_group
+from experiment.evaluation.settings import ValidationSettings
+from experiment.experiment import Experiment
 from experiment.inference.choosing import choose_task
 from experiment.inference.loading import choose_loader
 from experiment.inference.opening import ModelSource
 from experiment.inference.record_files import arrays_folder, writing_records
-from experiment.inference.records import RecordMaker
+from experiment.inference.records import RecordMaker, RowWriter
 from experiment.inference.request import Request
 from experiment.inference.standalone import StandaloneTask
 from experiment.inference.trained import LoadedModel
 from experiment.run.console import progress_bar
+from experiment.run.folder import run_of
 from experiment.task import Task
-from experiment.workflows.context import locating_errors, torch_settings
+from experiment.workflows.context import in_run_directory, locating_errors, torch_settings
+from experiment.workflows.run_data import RunData, read_manifest, splitting_as_in
+from experiment.workflows.score_record import check_data
+from structure.structure import Structure
 
 
 def predict_inputs(task: Task, request: Request) -> None:
@@ -78,9 +84,12 @@ def predict_loader(
     with locating_errors(config), join_group(device_name) as (group, device), torch_settings(config, None):
         choose_loader(config, name)  # This reports a wrong name before anything is built.
         trained = load_for_loader(source, device)
-        with writing_records(file) if group.is_main else nullcontext(print) as write:
+        with (
+            writing_records(file) if group.is_main else nullcontext(print) as write,
+            in_run_directory(config),
+        ):
             with group.main_process_first():
-                loader = trained.loader(name)
+                loader = loader_as_in_run(trained, name, group.is_main)
                 make_records = RecordMaker(trained, class_names_for(trained, loader))
             if group.size > 1 and loader.splits_by_rank:
                 raise InputError(
@@ -89,6 +98,7 @@ def predict_loader(
                 )
             workers = loader.num_workers if num_workers is None else num_workers
             loader = replace(loader, batch_size=batch_size or loader.batch_size, num_workers=workers)
+            rows = RowWriter(write, loader.dataset)
             written = 0
             with (
                 closing(loader.feed(config.seed, False, trained.device.type == "cuda", None, group)) as feed,
@@ -101,10 +111,11 @@ def predict_loader(
                         index = round_index * group.size + group.rank
                         records = make_records(*trained.run_batch(batch.content, index), len(batch.samples))
                     for record in chain.from_iterable(group.gather(records)):
-                        write({"index": written, **record})
+                        rows(record)
                         written += 1
                         bar.update()
             if group.is_main:
+                rows.write_skipped()
                 try_another_batch_size(trained, loader, make_records)
         if group.is_main:
             arrays = arrays_folder(file)
@@ -120,8 +131,40 @@ def load_for_loader(source: ModelSource, device: torch.device) -> LoadedModel:
     return LoadedModel(source, device)
 
 
+def loader_as_in_run(trained: LoadedModel, name: str, logs_changes: bool) -> DataLoader:
+    """Return the loader of this name, with the splits and the class numbers of the model's run.
+
+    With `logs_changes`, say how the data has changed if the run has scored a loader of this name.
+    """
+    manifest = read_manifest(run_of(trained.source.weights))
+    with splitting_as_in(manifest):
+        loader = trained.loader(name)
+    if manifest is None:
+        return loader
+    experiment = Experiment(
+        structure=Structure(builder=trained.build(trained.config.settings.structure.builder)),
+        evaluation=ValidationSettings(data_loaders={name: loader}),
+    )
+    data = RunData(trained.config, experiment)
+    with suppress(InputError):  # No label is scored here, so the data may have classes that the run lacks.
+        data.use_classes_of(manifest)
+    if logs_changes and manifest.loaders.keys() & {f"validation.{name}", f"evaluation.{name}"}:
+        check_data(data, manifest)
+    return loader
+
+
+def trained_class_names(trained: LoadedModel) -> tuple[str, ...]:
+    """Return the names of the classes that the model's run was trained on, or none if that is not recorded.
+
+    A scored dataset is a poorer source, since it may lack a class.
+    """
+    manifest = read_manifest(run_of(trained.source.weights))
+    numberings = set(map(tuple, manifest.classes)) if manifest else set()
+    return numberings.pop() if len(numberings) == 1 else ()
+
+
 def class_names_for(trained: LoadedModel, loader: DataLoader) -> tuple[str, ...]:
-    """Return the `classes` under the experiment's key `task`, or else those of the loader's dataset.
+    """Return the `classes` under the experiment's key `task`, or else the run's, or else the loader's.
 
     The result is empty if the model's class does not declare that it is a classifier, if a representer
     decodes its output, or if joined datasets have different `classes`.
@@ -131,6 +174,8 @@ def class_names_for(trained: LoadedModel, loader: DataLoader) -> tuple[str, ...]
     task = trained.config.settings.task
     if isinstance(task, Call) and (declared_names := task.arguments.get("classes")):
         return tuple(declared_names)
+    if trained_names := trained_class_names(trained):
+        return trained_names
     distinct_names = set()
     for dataset in innermost_datasets(loader.dataset):
         names = getattr(dataset, "classes", None)

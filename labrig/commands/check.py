@@ -3,6 +3,7 @@
 from argparse import Namespace
 
 from concern.errors import InputError
+from concern.stdio import print_result
 from experiment.rehearsal.rehearse import rehearse
 from experiment.workflows.check_data import DataCheck
 from experiment.workflows.context import showing_messages
@@ -21,15 +22,15 @@ def run(arguments: Namespace) -> int:
         return 0
     with showing_messages(config):
         ending = "; now its data:" if arguments.data else ""
-        print(f"{config.title} has no mistakes{ending}")
+        print_result(f"{config.title} has no mistakes{ending}")
         if arguments.data:
             check = DataCheck(config)
             for line in check.lines():
-                print(line, flush=True)
+                print_result(line)
             if check.failed:
                 raise InputError("the data has errors, listed above")
         if arguments.rehearse:
-            print("rehearsing, in a temporary folder:", flush=True)
+            print_result("rehearsing, in a temporary folder:")
             for line in rehearse(config):
-                print(f"  {line}", flush=True)
+                print_result(f"  {line}")
     return 0

@@ -11,6 +11,7 @@ from concern.config.registry import Component, Registry
 from concern.config.signature import argument_docs, signature_of, summary_of
 from concern.config.value_types import describe_types
 from concern.errors import InputError, suggest
+from concern.stdio import print_result
 from experiment.task import Task
 from experiment.task_table import installed_task_classes
 from labrig.commands.shared import registry_for
@@ -32,13 +33,15 @@ def run(arguments: Namespace) -> int:
     for name, component in components.items():
         by_role[listed_role(component, registry) or "other"][name] = component
     if topic is None:
-        print("\n\n".join(f"{role}\n{summary_lines(by_role[role])}" for role in sorted(by_role)))
-        print("\n`labrig list ROLE` or `labrig list CLASS` shows the arguments.")
+        print_result("\n\n".join(f"{role}\n{summary_lines(by_role[role])}" for role in sorted(by_role)))
+        print_result("\n`labrig list ROLE` or `labrig list CLASS` shows the arguments.")
         return 0
     if topic not in components and role in by_role:
-        print("\n\n".join(describe(name, component, registry) for name, component in by_role[role].items()))
+        print_result(
+            "\n\n".join(describe(name, component, registry) for name, component in by_role[role].items())
+        )
     elif named_component := find_component(topic, registry):
-        print(describe(topic, named_component, registry))
+        print_result(describe(topic, named_component, registry))
     else:
         raise InputError(
             f"there is no role or class `{topic}`; {suggest(topic, [*sorted(by_role), *components])}"

@@ -18,6 +18,7 @@ from experiment.catalogue import is_experiment
 from experiment.inference.opening import ModelSource
 from experiment.inference.request import Request
 from experiment.run.console import log
+from experiment.run.folder import CHECKPOINT_NAMES, is_run, may_be_checkpoint, run_of
 from labrig import flags
 
 if TYPE_CHECKING:
@@ -36,6 +37,13 @@ def read_request(arguments: Namespace, takes_inputs: bool) -> Request:
     files = files or [words.pop(0)]
     while words and is_experiment(words[0]) and not (takes_inputs and Path(words[0]).is_dir()):
         files.append(words.pop(0))
+    for word in words:
+        if is_trained_model(word):
+            command = "predict" if takes_inputs else "export"
+            raise InputError(
+                f"`{command}` takes one model, but {word} is a run or a checkpoint too; give each run a "
+                "command of its own, or choose an experiment's weights with --resume"
+            )
     overrides = [word for word in words if is_override(word) or not takes_inputs]
     inputs = [word for word in words if word not in overrides]
     flag_values = flags.given_flags(flags.PREDICT, arguments)
@@ -49,9 +57,28 @@ def read_request(arguments: Namespace, takes_inputs: bool) -> Request:
         raise InputError(f"{experiment_flags[0]} goes with an experiment file, but {files[0]} is a model")
     elif len(files) > 1:
         raise InputError(f"name {files[1]} first, and give {files[0]} with --resume")
+    check = partial(check_overrides, arguments.data, takes_inputs)
     with without_collection():  # ModelSource may import torch, but none of the user's code yet.
-        source = ModelSource(files[0], overrides, shorthands, load, arguments.code)
+        source = ModelSource(files[0], overrides, shorthands, load, arguments.code, check)
     return Request(source, inputs, arguments)
+
+
+def is_trained_model(word: str) -> bool:
+    """Return whether a command-line argument names a run folder, or one of a run's checkpoints."""
+    if not os.path.exists(word):  # noqa: PTH110 - pathlib fails on very long names.
+        return False
+    path = Path(word).absolute()
+    has_checkpoint_name = any(map(path.match, CHECKPOINT_NAMES))
+    return is_run(path) or (has_checkpoint_name and may_be_checkpoint(path) and run_of(path) is not None)
+
+
+def check_overrides(
+    loader_name: str | None, is_predict: bool, source: ModelSource, config: "ExperimentConfig"
+) -> None:
+    """Call `shared.require_overrides_to_act`, which needs torch and so is imported only for an experiment."""
+    from labrig.commands import shared
+
+    shared.require_overrides_to_act(source, config, loader_name, is_predict)
 
 
 def is_override(word: str) -> bool:

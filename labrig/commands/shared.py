@@ -17,13 +17,18 @@ from concern.config.nodes import interpret
 from concern.config.registry import Registry
 from concern.errors import InputError
 from concern.files import display_path
-from concern.stdio import print_message
+from concern.stdio import print_message, print_result
 from experiment.catalogue import is_experiment, locate, new_registry
+from experiment.checkpoints.file import read_checkpoint
 from experiment.config import ExperimentConfig
 from experiment.distributed.launcher import START_TIME_VARIABLE, launch, process_count
 from experiment.distributed.ranks import current_rank, is_launched
+from experiment.inference.loading import unread_settings
+from experiment.inference.opening import ModelSource
+from experiment.inference.overrides import require_effect, require_raw_weights
 from experiment.provenance.run_code import CodeChoice
-from experiment.run.folder import is_sharded_checkpoint
+from experiment.run.folder import is_run, is_sharded_checkpoint
+from experiment.run.home import run_of_config_file
 from experiment.workflows.context import showing_messages
 from labrig.commands.schedule_flags import flags_for_schedule
 from labrig.flags import Flag, given_flags, overrides_for
@@ -32,6 +37,7 @@ from labrig.flags import Flag, given_flags, overrides_for
 def load_config(arguments: Namespace, flags: list[Flag]) -> ExperimentConfig:
     """Return the checked experiment that a command's files, overrides and `flags` describe."""
     files, overrides = files_and_overrides(arguments)
+    refuse_runs_after_resume(files, arguments.resume)
     flag_values = given_flags(flags, arguments)
     return load_config_from(
         files, overrides, flag_values, current_rank().rank == 0, getattr(arguments, "code", None)
@@ -58,6 +64,26 @@ def files_and_overrides(arguments: Namespace) -> tuple[list[str], list[str]]:
     return files, overrides
 
 
+def runs_among(files: list[str]) -> dict[str, Path]:
+    """Return the run folder of each of a command's files that is one, or is the config.yaml in one."""
+    return {file: run for file in files if (run := run_of_config_file(locate(file).absolute()))}
+
+
+def refuse_runs_after_resume(files: list[str], resume: str | None) -> None:
+    """Raise InputError for `FILE --resume RUN RUN`, as a shell pattern gives, since --resume takes one run.
+
+    The second run would be taken for settings to lay over the file.
+    """
+    if not (resume and is_run(Path(resume))):
+        return
+    for file, run in runs_among(files[1:]).items():
+        if not run.samefile(resume):
+            raise InputError(
+                f"--resume takes one run, but both {resume} and {file} are given; "
+                "to score several runs, name them without --resume"
+            )
+
+
 def is_weights_file(path: str) -> bool:
     """Return whether a path is a checkpoint or a file of weights, and so cannot be an experiment file."""
     return (
@@ -78,7 +104,12 @@ def load_config_from(
     The schedule's class is known only once the experiment is loaded, so in that case it is loaded a second
     time. With `shows_notes`, a note is printed for each such key. `code` is the value of --code.
     """
-
+    if len(runs := runs_among(files)) > 1:  # Each has every setting, so merging them would leave the last.
+        first, second, *_ = runs
+        raise InputError(
+            f"this takes one run, but {len(runs)} are given, such as {first} and {second}; give each run a "
+            "command of its own. Only `eval` and `compare` take several"
+        )
     # Components written for DB (the DBNet authors' project) receive the flags as their `cmd` argument, in
     # which they expect numbers and not strings.
     cmd = {flag.key: interpret(value) if flag.takes_number else value for flag, value in flag_values.items()}
@@ -95,6 +126,28 @@ def load_config_from(
         for flag in schedule_values:
             print_message(f"note: {flag.long} also sets `{flag.paths}`")
     return load(flag_values | schedule_values)
+
+
+def require_overrides_to_act(
+    source: ModelSource, config: ExperimentConfig, loader_name: str | None, is_predict: bool
+) -> None:
+    """Raise InputError for an override that `predict`, or else `export`, would ignore.
+
+    `config` is the experiment of the model `source`, and `loader_name` is the value of --data.
+    """
+    if source.export:
+        require_raw_weights({}, source.weights, config)
+    if not source.overrides:
+        return
+    unread = dict(unread_settings(config, loader_name))
+    if is_predict:
+        unread["device"] = "choose the device with --device"
+    else:
+        unread["precision"] = "a model is exported in the precision of its weights"
+    if source.onnx:
+        unread |= dict.fromkeys(("structure.builder", "precision"), "the ONNX file holds the whole model")
+    checkpoint = {} if source.export else read_checkpoint(source.weights, lazily=True)
+    require_effect(config, checkpoint, source.weights, unread)
 
 
 def start_processes(
@@ -131,7 +184,7 @@ def print_config_if_asked(config: ExperimentConfig, arguments: Namespace) -> boo
     if not (arguments.print_config_only or arguments.origins):
         return False
     with showing_messages(config):
-        print(config.yaml(arguments.origins), end="")
+        print_result(config.yaml(arguments.origins), end="")
     return True
 
 

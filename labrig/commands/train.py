@@ -35,7 +35,7 @@ def run(arguments: Namespace) -> int:
     if (status := start_processes(config, arguments, max_processes)) is not None:
         return status
     if arguments.sample:
-        result = evaluate(config, sample=True)
+        result: Result = evaluate(config, sample=True)
     elif assignment := pop_trial_assignment():  # The search prints how its trial ended.
         return exit_status(train_trial(config, arguments.started, assignment))
     else:

@@ -224,6 +224,7 @@ def test_scores_and_files_are_the_same_however_the_samples_are_dealt(size):
     def outcome(count):
         folder = Path(f"scored/{count}_{size}")
         files = {str(one.relative_to(folder)): one.read_bytes() for one in folder.rglob("*.*")}
+        assert {*json.loads(files.pop(".labrig-results"))} == files.keys()
         return json.loads(files.pop("scores.json"))["scores"], files
 
     scores, files = outcome(1)

@@ -115,5 +115,8 @@ def test_a_loaders_samples_get_the_class_names_of_their_dataset_or_of_the_task(t
 def test_a_wrong_number_of_class_names_is_blamed_on_their_source(run):
     with pytest.raises(labrig.InputError, match=r"has 10 classes, but `task\.classes` names 2"):
         predict(run, "scans", "task={class: classification, classes: [a, b]}")
+    results = predict(run, "scans", "task=classification", "train.data_loader.dataset=Fewer")
+    assert results == predict(run, "scans", "task=classification")
+    (run / "data.npz").unlink()  # Without its record of the training data, a run has only today's names.
     with pytest.raises(labrig.InputError, match="has 10 classes, but the dataset names 1"):
         predict(run, "scans", "task=classification", "train.data_loader.dataset=Fewer")

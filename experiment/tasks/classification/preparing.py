@@ -26,6 +26,7 @@ from experiment.catalogue import is_built_in
 from experiment.inference.loading import choose_loader
 from experiment.inference.preparation import ImageInput, datasets_in, is_subclass, loader_processes
 from experiment.inference.trained import LoadedModel
+from experiment.workflows.predict import trained_class_names
 
 log = logging.getLogger("labrig")
 
@@ -121,7 +122,7 @@ class ClassNames(NamedTuple):
 
 
 def find_class_names(trained: LoadedModel, declared_names: Sequence[str] | None) -> ClassNames:
-    """Return the class names: the task's `declared_names`, or else an ONNX file's, or else the dataset's.
+    """Return the class names: the task's `declared_names`, or else an ONNX file's, a run's or a dataset's.
 
     If none of those has any, warn and return no names.
     """
@@ -130,6 +131,8 @@ def find_class_names(trained: LoadedModel, declared_names: Sequence[str] | None)
     onnx = trained.source.onnx
     if onnx and (names := onnx.facts.get("classes")):
         return ClassNames(tuple(names), f"the metadata of {display_path(onnx.path)}")
+    if names := trained_class_names(trained):
+        return ClassNames(names, "the training data")
     try:
         names = dataset_class_names(trained)
     except (InputError, OSError) as error:

@@ -15,7 +15,7 @@ class ImageClassification(Task):
 
     Args:
         processes: The transforms for an 8-bit BGR image; by default the validation dataset's.
-        classes: The name of each class, in the logits' order; by default the validation dataset's.
+        classes: The name of each class, in the logits' order; by default the training dataset's.
     """
 
     processes: Sequence[Process] | None = None

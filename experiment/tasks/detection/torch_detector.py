@@ -104,7 +104,8 @@ def model_builder(source: ModelSource, plan: DetectorPlan) -> BuildModel:
 
 def load_detector_model(source: ModelSource, plan: DetectorPlan, device: torch.device) -> nn.Module:
     """Build the detector's model, load its trained weights, and return it in eval mode."""
-    return load_trained_model(model_builder(source, plan), source.weights, device)
+    config = source.config if source.is_experiment else None
+    return load_trained_model(model_builder(source, plan), source.weights, device, config)
 
 
 def open_for_loader(source: ModelSource) -> Callable[[Any], Any] | None:

@@ -11,6 +11,7 @@ import torch
 from concern.config.plan import calls_in
 from concern.errors import InputError
 from concern.seeding import seed_globals
+from concern.stdio import print_result
 from data.text.windows import TextWindows
 from experiment.inference.declarations import is_causal_transformer
 from experiment.inference.loading import choose_loader
@@ -39,7 +40,7 @@ def continue_prompts(trained: LoadedModel, prompts: list[str], flags: Namespace)
         if flags.output:
             yield {"prompt": prompt, "continuation": continuation}
         else:
-            print(replace_unprintable(prompt + continuation))
+            print_result(replace_unprintable(prompt + continuation))
 
 
 def byte_context(trained: LoadedModel) -> int:

@@ -129,7 +129,8 @@ def load_recognizer_module(source: ModelSource, device: torch.device) -> Any:
 
     Raise InputError if it lacks `read`, `alphabet` or `height`, which a text recogniser must have.
     """
-    module = users_module(load_trained_model(model_builder(source), source.weights, device))
+    config = source.config if source.is_experiment else None
+    module = users_module(load_trained_model(model_builder(source), source.weights, device, config))
     if not all(hasattr(module, name) for name in ("read", "alphabet", "height")):
         raise InputError(
             f"{display_path(source.weights)} is no text recogniser: {type(module).__name__} lacks "

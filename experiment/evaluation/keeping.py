@@ -1,0 +1,82 @@
+"""Keeping what an evaluation gave: its record in the run's folder, and its files in the result folder."""
+
+import json
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from concern.files import (
+    display_path,
+    files_in,
+    locking,
+    make_folder,
+    reporting_write_errors,
+    staging_folder,
+    write_text,
+)
+
+log = logging.getLogger("labrig")
+
+EVALS_FOLDER = "evals"
+SCORES_FILE = "scores.json"
+RESULT_LIST = ".labrig-results"  # In a result folder, this file lists those of the last evaluation.
+
+
+def keep_with_run(run: Path, record_text: str) -> Path | None:
+    """Write an evaluation's record as the run's next `evals/N.json`, and return that file.
+
+    If the run's folder cannot be written, as another user's cannot, warn and return None.
+    """
+    folder = run / EVALS_FOLDER
+    try:
+        folder.mkdir(exist_ok=True)
+        with locking(folder):
+            numbers = [int(file.stem) for file in folder.glob("*.json") if file.stem.isdecimal()]
+            file = folder / f"{max(numbers, default=-1) + 1}.json"
+            write_text(file, record_text)
+    except OSError as error:
+        log.warning(f"the scores are not kept in {display_path(run)}: {error.strerror or error}")
+        return None
+    return file
+
+
+@contextmanager
+def replacing_results(folder: Path) -> Iterator[Path]:
+    """Yield an empty hidden folder, whose files replace an earlier evaluation's in `folder` after the block.
+
+    The folder is not exchanged whole, since users keep files of their own in one called `results`. Instead,
+    scores.json is the first file to go and the last to come, so it never lies beside another evaluation's.
+    """
+    make_folder(folder, "--result-dir")
+    with staging_folder(folder / RESULT_LIST, "--result-dir") as new_folder:
+        yield new_folder
+        with locking(folder), reporting_write_errors(folder):
+            old_names = listed_results(folder)
+            new_names = sorted(files_in(new_folder), key=lambda name: name == SCORES_FILE)
+            # After a kill from here on, the next evaluation must remove the files of both.
+            write_text(folder / RESULT_LIST, json.dumps([*old_names, *new_names]) + "\n")
+            for name in (SCORES_FILE, *old_names):
+                remove_result(folder, name)
+            for name in new_names:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(new_folder / name, folder / name)  # A subfolder may be a link to another disk.
+            write_text(folder / RESULT_LIST, json.dumps(new_names) + "\n")
+
+
+def listed_results(folder: Path) -> list[str]:
+    """Return the relative paths of the files that the last evaluation wrote inside this folder."""
+    try:
+        paths = [Path(name) for name in json.loads((folder / RESULT_LIST).read_bytes())]
+    except (FileNotFoundError, ValueError, TypeError):
+        return []
+    return [path.as_posix() for path in paths if path.name and not path.anchor and ".." not in path.parts]
+
+
+def remove_result(folder: Path, name: str) -> None:
+    """Remove a file from the result folder, and the subfolders that this leaves empty."""
+    (folder / name).unlink(missing_ok=True)
+    with suppress(OSError):
+        for subfolder in Path(name).parents[:-1]:
+            (folder / subfolder).rmdir()
