@@ -29,6 +29,9 @@ FILE_MANAGERS_FILES = (".DS_Store", "Thumbs.db")  # Looking at a folder makes th
 MAX_NAME_BYTES = 200
 MAX_NUMBERED_STEM_CHARACTERS = 150  # A longer stem is cut to leave room for a number such as `~2`.
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+URL_START = re.compile(
+    r"(\w+::)*(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+):/"
+)  # One letter would be a Windows drive.
 AT_FDCWD, RENAME_EXCHANGE = -100, 2  # These are arguments of Linux's `renameat2`.
 
 
@@ -76,6 +79,7 @@ def atomically(
         with io.BufferedWriter(OutputFile(path, path)) as device:
             yield device
         return
+    require_local(path)
     with claiming_temporary_file(path) as partial:
         file = io.BufferedWriter(OutputFile(partial, path))
         try:
@@ -289,6 +293,7 @@ def displaced_by(new: Path) -> Path:
 
 def require_replaceable(path: Path, option: str, is_output: Callable[[Path], bool] | None = None) -> None:
     """Raise InputError unless `replacing_folder` may replace `path`. The arguments are the same."""
+    require_local(path)
     shown = display_path(path)
     with reporting_write_errors(path):
         if not path.exists():
@@ -381,6 +386,7 @@ def make_folder(folder: Path, option: str) -> Path:
 
     If that fails, raise an InputError that suggests choosing another place with `option`, a flag or a key.
     """
+    require_local(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -388,6 +394,24 @@ def make_folder(folder: Path, option: str) -> Path:
             f"cannot create {folder}: {error.strerror}; choose another place with {option}"
         ) from None
     return folder
+
+
+def url_scheme(text: str) -> str | None:
+    """Return the scheme of a URL, such as `s3`, or None for other text. A Path leaves one `/` of the two."""
+    match = URL_START.match(text)
+    return match["scheme"] if match else None
+
+
+def require_local(path: Path) -> None:
+    """Raise InputError if an output's path was made from a URL, and would need a new folder such as `s3:`."""
+    if ":" not in str(path):
+        return
+    for folder in (path, *path.parents):
+        if (scheme := url_scheme(f"{folder.name}/")) and not os.path.lexists(folder):
+            raise InputError(
+                f"labrig does not write to a URL such as `{scheme}://…`; "
+                "give a local path, and copy the output afterwards"
+            )
 
 
 def safe_name(text: object) -> str:

@@ -23,6 +23,7 @@ from concern.config.saved_code import SavedCode
 from concern.config.writing import as_yaml
 from concern.errors import InputError
 from concern.files import display_path
+from concern.masking import masking_output
 from concern.seeding import seed_globals
 from experiment.catalogue import RECIPES, locate, new_registry
 from experiment.experiment import Experiment
@@ -166,9 +167,10 @@ class ExperimentConfig:
         registry = new_registry()
         registry.saved_code = self.saved_code
         try:
-            document = load_document(
-                sources, Experiment, registry, overrides, shorthands, self.later_overrides, relocations
-            )
+            with masking_output():  # The check imports the user's code.
+                document = load_document(
+                    sources, Experiment, registry, overrides, shorthands, self.later_overrides, relocations
+                )
         except Exception as error:
             if not (self.run_code and self.run_code.edited and self.run_code.saved):
                 raise
@@ -241,9 +243,10 @@ class ExperimentConfig:
         return chdir(self.working_directory) if self.working_directory else nullcontext()
 
     def require_training(self) -> None:
-        """Raise InputError if the experiment has no `train` section."""
+        """Raise InputError if the experiment has no `train` section, or the environment lacks a secret."""
         if self.settings.train.call is None:
             raise InputError(f"{self.title} has no `train` section")
+        self.document.require_secrets()
 
     @property
     def home(self) -> Path:

@@ -4,6 +4,7 @@ The check reports every mistake and returns a plan: plain values, with a Call fo
 """
 
 import inspect
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -19,7 +20,7 @@ from concern.config.component_match import (
 )
 from concern.config.compose import ROOT
 from concern.config.context import CheckContext
-from concern.config.mistakes import Budget
+from concern.config.mistakes import Budget, Mistake
 from concern.config.nodes import (
     Broken,
     Entry,
@@ -30,6 +31,7 @@ from concern.config.nodes import (
     PythonObject,
     Reference,
     Scalar,
+    SecretText,
     describe,
     is_null,
 )
@@ -116,6 +118,8 @@ class Checker:
                 return self.check_reference(node, accepted_types, path, args_entries)
             if isinstance(node, PythonObject):
                 return self.check_python_object(node, accepted_types, path, args_entries)
+            if isinstance(node, Scalar) and node.stored_text:
+                return self.check_secret(node, accepted_types, path, args_entries)
             if isinstance(node, Scalar):
                 return self.check_scalar(node, accepted_types, path, args_entries)
             if isinstance(node, ListNode):
@@ -208,6 +212,31 @@ class Checker:
         if node.text == "1.0" and value == Interval(1):  # In Lightning, this means one epoch.
             self.report.warn(node.origin, path, "`1.0` means every step", "write `1 epoch`, or `1 step`")
         return value
+
+    def check_secret(
+        self, node: Scalar, accepted_types: AcceptedTypes, path: KeyPath, args_entries: ArgsEntries
+    ) -> Any:
+        """Check a scalar that holds a secret, and return its value. A string becomes a SecretText.
+
+        A string may lack its secret until its component is built. For any other type, that is a mistake now.
+        """
+        missing = [
+            Mistake(
+                node.origin, path, f"the environment variable `{name}` is not set", "set it to the secret"
+            )
+            for name in node.unset_variables
+        ]
+        with self.report.discarding_mistakes() if missing else nullcontext():
+            value = self.check_scalar(node, accepted_types, path, args_entries)
+        if type(value) is not str:
+            return (
+                self.report.add(node.origin, path, missing[0].problem, missing[0].fix) if missing else value
+            )
+        self.context.missing_secrets += missing
+        secret = SecretText(value)
+        secret.stored_text = str(node.stored_text)
+        secret.unset_variables = node.unset_variables
+        return secret
 
     def check_python_object(
         self, node: PythonObject, accepted_types: AcceptedTypes, path: KeyPath, args_entries: ArgsEntries

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from concern.config.compose import ROOT
-from concern.config.mistakes import Report
+from concern.config.mistakes import Mistake, Report
 from concern.config.nodes import Node
 from concern.config.registry import Registry
 
@@ -18,6 +18,7 @@ class CheckContext:
         used_definitions: The names of the definitions that the check has reached so far.
         allows_incomplete: Whether required arguments may be missing. This is true while the unused
             definitions are checked, since such a definition may only be a `base` for others.
+        missing_secrets: The values that need a secret which the environment lacks.
     """
 
     root: type
@@ -26,3 +27,4 @@ class CheckContext:
     report: Report
     used_definitions: set[str] = field(default_factory=lambda: {ROOT})
     allows_incomplete: bool = False
+    missing_secrets: list[Mistake] = field(default_factory=list)

@@ -26,10 +26,13 @@ from concern.config.nodes import (
 from concern.config.overrides import Override, apply_overrides, parse_override, python_override
 from concern.config.plan import Call
 from concern.config.registry import Registry
-from concern.config.resolve import Resolver
+from concern.config.resolve import Resolver, definition_path
+from concern.config.secret_values import SecretFinder
 from concern.config.signature import signature_of, takes_flags
 from concern.errors import InputError, nearest
+from concern.file_kinds import describe_model_folder
 from concern.files import display_path
+from concern.masking import remember_environment
 
 Peek = Callable[[KeyPath], Node | None]
 Overrides = Sequence[str] | Mapping[str, Any]
@@ -45,7 +48,8 @@ class Document:
         packages: The `package` entries, in a form that works from any folder.
         code: The user's Python files that were imported.
         takes_flags: Whether any component is a Configurable that receives the command-line flags as `cmd`.
-        overridden: The layers that overrides and flags added to each definition.
+        overridden: The layers that overrides and flags added to each definition, without their secrets.
+        missing_secrets: The values that need a secret which the environment lacks.
     """
 
     plan: Call
@@ -55,6 +59,12 @@ class Document:
     warnings: list[Mistake]
     takes_flags: bool
     overridden: dict[str, list[Node]]
+    missing_secrets: list[Mistake]
+
+    def require_secrets(self) -> None:
+        """Raise ConfigError if the environment lacks any secret, for a command that needs them all."""
+        if self.missing_secrets:
+            raise ConfigError(self.missing_secrets)
 
     def tree(self) -> MappingNode:
         """Return the experiment as the mapping that config.yaml saves, without imports, `base` or `${}`."""
@@ -151,32 +161,48 @@ def load_document(
         apply_overrides(composition, flags, top_level_keys)
     for override_set in later_overrides:
         apply_overrides(composition, read_overrides(override_set, composition), top_level_keys)
-    override_layers = {
-        name: [layer for layer in definition.layers if layer.origin.source.is_override]
-        for name, definition in composition.definitions.items()
-    }
     resolver = Resolver(composition, top_level_keys, is_same_class)
     definitions = resolver.resolve()
+    secrets = SecretFinder({definition_path(name): tree for name, tree in definitions.items()}, report)
+    secrets.mark_secrets()
+    override_layers = {
+        name: [
+            secrets.without_secrets(layer, definition_path(name))
+            for layer in definition.layers
+            if layer.origin.source.is_override
+        ]
+        for name, definition in composition.definitions.items()
+    }
     for package in composition.packages:
         registry.add_package(package, report)
+    remember_environment()  # A package may have set variables, as from a `.env` file.
 
     context = CheckContext(root, definitions, registry, report)
     checker = Checker(context)
     plan = checker.check_experiment()
-    # Checking the unused definitions adds to both of these, so they are copied first.
+    # Checking the unused definitions adds to all of these, so they are copied first.
     used_names = set(context.used_definitions)
     calls = list(checker.calls.values())
+    missing_secrets = list(dict.fromkeys(context.missing_secrets))
     checker.check_unused_definitions()
     if report.mistakes:
         folders = [Path.cwd(), *(file.parent for file in files if isinstance(file, Path))]
-        raise ConfigError([with_hydra_hint(mistake, folders) for mistake in report.mistakes.values()])
+        mistakes = [*report.mistakes.values(), *missing_secrets]
+        raise ConfigError([with_hydra_hint(mistake, folders) for mistake in mistakes])
     warn_of_unused(composition, resolver, context.used_definitions)
     used_definitions = {name: node for name, node in definitions.items() if name in used_names}
     has_db_components = any(takes_flags(call.component) for call in calls)
     warnings = list(report.warnings.values())
     packages = list(reversed(registry.packages))
     return Document(
-        plan, used_definitions, packages, registry.files, warnings, has_db_components, override_layers
+        plan,
+        used_definitions,
+        packages,
+        registry.files,
+        warnings,
+        has_db_components,
+        override_layers,
+        missing_secrets,
     )
 
 
@@ -256,6 +282,8 @@ def require_file(path: Path) -> None:
             f"{display_path(path)} is a folder of runs; name one, such as {display_path(path / runs[-1])}"
         )
     if not is_file(path):
+        if children and (description := describe_model_folder(path)):
+            raise InputError(f"{display_path(path)} {description}")
         match = nearest(path.name, [file.name for file in sibling_files(path) if is_file(file)])
         hint = f"; did you mean {display_path(path.with_name(match))}?" if match else ""
         raise InputError(f"there is no experiment file {path.absolute()}{hint}")

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from concern.config import limits
 from concern.config.nodes import Broken, KeyPath, Origin
 from concern.errors import InputError
+from concern.masking import mask, mask_source, replace_spans
+from concern.secrets import random_spans
 
 SHOWN_COLUMNS = 100
 SHOWN_KEYS = 8  # A key path that exceeds a size limit is cut to this many keys.
@@ -24,21 +26,29 @@ class Mistake:
     def __str__(self) -> str:
         """Return four lines: the place and the problem, the source line, a caret under it, and the fix."""
         source = self.origin.source
-        column = self.origin.column - 1
-        start = max(column - SHOWN_COLUMNS // 2, 0) if column >= SHOWN_COLUMNS else 0
         line = source.lines[self.origin.line - 1] if self.origin.line <= len(source.lines) else ""
+        column = self.origin.column - 1
+        column += len(mask_line(line[:column])) - len(line[:column])
+        line = mask_line(line)
+        start = max(column - SHOWN_COLUMNS // 2, 0) if column >= SHOWN_COLUMNS else 0
         gutter = f"{self.origin.line:>5}" if source.path else " " * 5
         heading = ": ".join(part for part in (str(self.origin), ".".join(self.path), self.problem) if part)
         fix = self.fix
         if "\xa0" in line:
             fix += "; this line has a no-break space, so retype its spaces"
         lines = [
-            heading,
+            mask(heading),
             f"{gutter} | {line[start : start + SHOWN_COLUMNS + 20]}",
             f"{' ' * len(gutter)} | {' ' * (column - start)}^",
-            f"  fix: {fix}",
+            f"  fix: {mask(fix)}",
         ]
         return "\n".join(blank_unprintable(line).rstrip() for line in lines)
+
+
+def mask_line(line: str) -> str:
+    """Return a line of an experiment without secrets. Its key may be misspelt, so random text goes too."""
+    line = mask_source(line)
+    return replace_spans(line, random_spans(line))
 
 
 def blank_unprintable(text: str) -> str:

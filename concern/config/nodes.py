@@ -7,6 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from concern.masking import mask
+
 KeyPath = tuple[str, ...]
 
 NULLS = {"", "~", "null", "Null", "NULL"}
@@ -60,6 +62,37 @@ class Origin:
         return f"{self.source.name}:{self.line}:{self.column}" if self.source.path else self.source.name
 
 
+@dataclass(frozen=True)
+class Variable:
+    """An environment variable whose value is a part of a scalar's text.
+
+    Args:
+        span: Where that part starts and ends.
+        is_secret: Whether the variable is known to be a secret, whatever its value.
+        is_set: False for a secret that the environment lacks. The text then has its placeholder.
+    """
+
+    name: str
+    span: tuple[int, int]
+    is_secret: bool = False
+    is_set: bool = True
+
+    def overlaps(self, span: tuple[int, int]) -> bool:
+        return self.span[0] < span[1] and span[0] < self.span[1]
+
+
+class SecretText(str):
+    """A string in the plan that holds a secret. A component receives it as a plain string.
+
+    Attributes:
+        stored_text: What a file may hold instead, with placeholders for the secrets.
+        unset_variables: The environment variables that the string needs but lacks.
+    """
+
+    stored_text: str
+    unset_variables: list[str]
+
+
 @dataclass(eq=False)
 class Node:
     """One value of an experiment, as it was written."""
@@ -80,6 +113,8 @@ class Scalar(Node):
         removes_value: Whether it is a null that overrides an inherited value.
         filled_from: Where the values that filled its `${…}` placeholders were written.
         checked_value: The value that the check has converted the text to.
+        variables: The environment variables that filled its placeholders.
+        stored_text: If it holds a secret, the text to store and show, with a placeholder for that secret.
     """
 
     text: str
@@ -88,6 +123,13 @@ class Scalar(Node):
     removes_value: bool = False
     filled_from: tuple[Origin, ...] = ()
     checked_value: Any = None
+    variables: tuple[Variable, ...] = ()
+    stored_text: str | None = None
+
+    @property
+    def unset_variables(self) -> list[str]:
+        """The names of the secret variables that the text needs, but the environment lacks."""
+        return [variable.name for variable in self.variables if not variable.is_set]
 
     @property
     def natural_value(self) -> Any:
@@ -207,7 +249,8 @@ def to_scalar(value: Any, origin: Origin) -> Scalar:
         return Scalar(origin, "true" if value else "false")
     if isinstance(value, int | float):
         return Scalar(origin, str(value).replace("inf", ".inf").replace("nan", ".nan"))
-    return Scalar(origin, str(value), quoted=True)
+    stored_text = value.stored_text if isinstance(value, SecretText) else None
+    return Scalar(origin, str(value), quoted=True, stored_text=stored_text)
 
 
 def describe(node: Node) -> str:
@@ -220,8 +263,8 @@ def describe(node: Node) -> str:
             return "nothing"
         if not node.text:
             return "empty text"
-        text = node.text if len(node.text) <= 60 else node.text[:57] + "…"
-        return f"`{text}`"
+        text = node.stored_text or mask(node.text)
+        return f"`{text}`" if len(text) <= 60 else f"`{text[:57]}…`"
     if isinstance(node, ListNode):
         return f"a list of {len(node.items)}"
     if isinstance(node, Reference):

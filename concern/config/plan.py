@@ -10,10 +10,11 @@ from pathlib import PurePath
 from traceback import walk_tb
 from typing import Any, NamedTuple
 
-from concern.config.nodes import KeyPath, ListNode, Node, Origin, Scalar
+from concern.config.nodes import KeyPath, ListNode, Node, Origin, Scalar, SecretText
 from concern.config.registry import Component
 from concern.config.signature import takes_flags
 from concern.errors import InputError
+from concern.masking import mask_error, mask_source
 from concern.nested import leaves
 
 
@@ -34,7 +35,7 @@ class WrittenPath(NamedTuple):
         place = str(self.origin)
         if self.origin != self.node.origin:
             if self.origin.source.is_override:
-                place += f" {self.origin.source.text}"
+                place += f" {mask_source(self.origin.source.text)}"
             place += f", through {self.node.origin}"
         return f"{place}: {'.'.join(self.keys)}"
 
@@ -133,6 +134,19 @@ def is_missing_file_in_library(error: Exception) -> bool:
     )
 
 
+def require_secrets(call: Call) -> None:
+    """Raise InputError if an argument of `call` needs a secret that the environment lacks."""
+    for _, value in leaves([call.arguments, call.positional], is_leaf=is_plan_leaf):
+        if isinstance(value, SecretText) and value.unset_variables:
+            name = value.unset_variables[0]
+            raise InputError(f"{call} needs a secret; set the environment variable `{name}`")
+
+
+def is_plan_leaf(value: Any) -> bool:
+    """Return whether a value in a plan is a Call or a single value, and not a container of those."""
+    return not isinstance(value, dict | list | tuple)
+
+
 class Construction:
     """Builds objects from a plan. Each Call is made once, so a definition is one object wherever it is used.
 
@@ -167,6 +181,8 @@ class Construction:
             return {key: self.build(value) for key, value in plan.items()}
         if type(plan) in (list, tuple, set, frozenset):
             return type(plan)(map(self.build, plan))
+        if isinstance(plan, SecretText):
+            return str(plan)
         return plan
 
     def construct(self, call: Call) -> Any:
@@ -177,6 +193,7 @@ class Construction:
         """
         if call.ready_made is not None:
             return call.ready_made
+        require_secrets(call)
         positional = self.build(call.positional)
         arguments = self.build(call.arguments)
         if takes_flags(call.component):
@@ -188,6 +205,7 @@ class Construction:
             with self.around():
                 return call.component(*positional, **arguments)
         except Exception as error:
+            mask_error(error)
             if isinstance(error, InputError) or is_missing_file_in_library(error):
                 raise InputError(f"{call.describe_suspect_paths(str(error)) or call}: {error}") from None
             error.add_note(f"while building {call}")
@@ -214,7 +232,7 @@ class Construction:
 
 def calls_in(plan: Any) -> Iterator[Call]:
     """Yield every Call in `plan` recursively. A Call comes before the Calls nested in its arguments."""
-    for _, value in leaves(plan, is_leaf=lambda value: not isinstance(value, dict | list | tuple)):
+    for _, value in leaves(plan, is_leaf=is_plan_leaf):
         if isinstance(value, Call):
             yield value
             yield from calls_in([value.arguments, value.positional])

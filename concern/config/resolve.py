@@ -24,12 +24,17 @@ from concern.config.nodes import (
     Origin,
     Reference,
     Scalar,
+    Variable,
     describe,
 )
 from concern.config.overrides import split_at_definition, split_path
+from concern.config.secret_values import key_of
+from concern.config.secret_values import placeholder as secret_placeholder
 from concern.errors import suggest
+from concern.secrets import is_secret, is_secret_variable
 
 DEFAULT_LOAD_ROOT = "datasets"
+ANY_SECRET = "a secret"  # This stands for an unknown value, so that a name alone is judged.
 
 
 class Resolver:
@@ -250,6 +255,7 @@ class Resolver:
         """
         parts = syntax.PLACEHOLDER.split(scalar.text)
         filled_from: dict[Origin, None] = {}
+        variables = []
         # The split repeats three parts: plain text, a run of dollars, and the placeholder after them.
         for index in range(1, len(parts), 3):
             plain_dollars, is_placeholder = divmod(len(parts[index]), 2)
@@ -262,12 +268,17 @@ class Resolver:
                     problem = f"`${parts[index + 1]}` is {describe(value)}, which cannot be part of a text"
                     return self.report.add(scalar.origin, path, problem, "name a single value")
                 parts[index + 1] = value.text
+                for variable in value.variables:
+                    offset = sum(map(len, parts[: index + 1]))
+                    start, end = variable.span
+                    variables.append(replace(variable, span=(start + offset, end + offset)))
                 filled_from |= dict.fromkeys([value.origin, *value.filled_from])
         self.character_count += sum(map(len, parts))
         if self.character_count > limits.TEXT_LENGTH:
             problem = f"`${{}}` puts together more than {limits.TEXT_LENGTH:,} characters"
             raise self.report.limit_error(scalar.origin, path, problem, "look for text that multiplies")
-        return Scalar(scalar.origin, "".join(parts), scalar.quoted, literal=True, filled_from=(*filled_from,))
+        result = Scalar(scalar.origin, "".join(parts), scalar.quoted, literal=True)
+        return replace(result, filled_from=(*filled_from,), variables=(*variables,))
 
     def placeholder_value(self, placeholder: str, origin: Origin, path: KeyPath) -> Node:
         """Return the value of one placeholder, given without its first `$`, such as `{env:HOME}`."""
@@ -278,13 +289,27 @@ class Resolver:
                 origin, path, "this `${` is not closed", "add `}`, or write `$${` for text"
             )
         content = placeholder[1:-1].strip()
-        if not content.startswith("env:"):
-            return self.look_up_path(split_path(content), origin, path)
-        name, has_default, default = (part.strip() for part in content.removeprefix("env:").partition(","))
-        if name not in os.environ and not has_default:
+        if content.startswith(("env:", "secret:")):
+            return self.variable_value(content, origin, path)
+        return self.look_up_path(split_path(content), origin, path)
+
+    def variable_value(self, content: str, origin: Origin, path: KeyPath) -> Node:
+        """Return the value of a placeholder whose content is such as `env:NAME,default` or `secret:NAME`.
+
+        A missing secret is no mistake yet, since the command may not build the component that takes it.
+        """
+        kind, _, rest = content.partition(":")
+        name, has_default, default = (part.strip() for part in rest.partition(","))
+        if name in os.environ or has_default:
+            text = os.environ.get(name, default)
+            variable = Variable(name, (0, len(text)), is_secret=kind == "secret")
+        elif kind == "secret" or is_secret_variable(name, ANY_SECRET) or is_secret(key_of(path), ANY_SECRET):
+            text = secret_placeholder(name)
+            variable = Variable(name, (0, len(text)), is_secret=True, is_set=False)
+        else:
             fix = f"set it, or give a default: `${{env:{name},value}}`"
             return self.report.add(origin, path, f"the environment variable `{name}` is not set", fix)
-        return Scalar(origin, os.environ.get(name, default), literal=True)
+        return Scalar(origin, text, literal=True, variables=(variable,))
 
     def load_root(self, origin: Origin) -> Scalar:
         """Return the value of `$load_root$`, which is the absolute path of the `load_root` setting."""

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from concern.config.nodes import Scalar, interpret
 from concern.config.resolve import absolute_path
 from concern.config.value_types import ScalarType, ValueType
+from concern.files import url_scheme
 
 
 class ScalarMismatch(Exception):
@@ -26,6 +27,9 @@ def read_scalar(scalar: Scalar, accepted_types: tuple[ValueType, ...]) -> Any:
     for candidate in candidate_values(scalar):
         for value_type in accepted_types:
             if not isinstance(value_type, ScalarType):
+                continue
+            if value_type.kind is PurePath and (scheme := url_scheme(scalar.text)):
+                reason = f"give a local path; labrig does not read or write at a URL such as `{scheme}://…`"
                 continue
             try:
                 scalar.checked_value = validate(candidate, value_type)

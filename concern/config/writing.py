@@ -10,6 +10,7 @@ import yaml
 
 from concern.config import syntax
 from concern.config.nodes import ListNode, MappingNode, Node, PythonObject, Reference, Scalar, interpret
+from concern.masking import mask_source
 
 PLAIN_TEXT = re.compile(r"[A-Za-z_/^][\w./^-]*", re.ASCII)
 
@@ -47,6 +48,8 @@ def inline_yaml(node: Node) -> str | None:
     """
     if isinstance(node, Reference):
         return f"^{node.name}"
+    if isinstance(node, Scalar) and node.stored_text:
+        return scalar_yaml(node.stored_text)
     if isinstance(node, Scalar):
         value = saved_value(node)
         return scalar_yaml(syntax.escape(value) if isinstance(value, str) else value)
@@ -97,7 +100,8 @@ def describe_origins(node: Node) -> str:
     items = node.items if isinstance(node, ListNode) else []
     origins = {part.origin.source: part.origin for part in [*reversed(items), node]}.values()
     places = [
-        str(origin) if origin.source.path else f"{origin} {origin.source.text}".strip() for origin in origins
+        str(origin) if origin.source.path else f"{origin} {mask_source(origin.source.text)}".strip()
+        for origin in origins
     ]
     return " ".join(", ".join(places).split())
 

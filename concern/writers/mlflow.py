@@ -18,6 +18,7 @@ from concern.config.markers import Objection
 from concern.errors import InputError, RunError
 from concern.extras import missing_library, require
 from concern.files import write_text
+from concern.masking import mask
 
 log = logging.getLogger("labrig")
 
@@ -25,7 +26,6 @@ log = logging.getLogger("labrig")
 ID_FILE = "mlflow_run_id"
 STATUSES = {"finished": "FINISHED", "stopped": "KILLED", "pruned": "KILLED"}
 MAX_KEY_CHARACTERS, MAX_VALUE_CHARACTERS = 240, 6000
-CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
 
 
 class MLflowWriter:
@@ -92,7 +92,7 @@ class MLflowWriter:
     def start_new_run(self) -> Any:
         """Create and return an MLflow run, and keep its id in the run folder for a resume."""
         name = self.run_name or f"{self.folder.parent.name}/{self.folder.name}"
-        run = self.client.create_run(self.find_or_create_experiment(), run_name=name)
+        run = self.client.create_run(self.find_or_create_experiment(), run_name=mask(name))
         write_text(self.folder / ID_FILE, run.info.run_id + "\n")
         return run
 
@@ -116,7 +116,7 @@ class MLflowWriter:
         MLflow's parameters are immutable. So if a resumed run already has `logged_parameters`, each changed
         setting is logged as a tag instead, named `from step {step}/{key}`.
         """
-        config_text = CREDENTIALS.sub("", (self.folder / "config.yaml").read_text(encoding="utf-8"))
+        config_text = (self.folder / "config.yaml").read_text(encoding="utf-8")
         keys = LegalKeys()
         settings = {
             keys[path]: str(value)[:MAX_VALUE_CHARACTERS]
@@ -134,7 +134,7 @@ class MLflowWriter:
         self.client.log_batch(
             self.run_id,
             params=new_parameters,
-            tags=[entities.RunTag(key, value) for key, value in tags.items()],
+            tags=[entities.RunTag(key, mask(value)) for key, value in tags.items()],
             synchronous=True,
         )
         self.client.log_text(self.run_id, config_text, "config.yaml")
@@ -209,8 +209,8 @@ def legal_key(name: str) -> str:
 
 @contextmanager
 def explaining_errors(error_type: type[Exception], problem: str) -> Iterator[None]:
-    """Re-raise any error from the block as `error_type`, with `problem` added and URL credentials removed."""
+    """Re-raise any error from the block as `error_type`, with `problem` added and any secrets masked."""
     try:
         yield
     except Exception as error:  # A store's errors come from MLflow, its database or its file system.
-        raise error_type(CREDENTIALS.sub("", f"MLflowWriter {problem}: {error}")) from None
+        raise error_type(mask(f"MLflowWriter {problem}: {error}")) from None

@@ -1,5 +1,8 @@
 """A writer for Weights & Biases."""
 
+import re
+import subprocess
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,6 +11,7 @@ import yaml
 
 from concern.config.markers import Objection
 from concern.extras import missing_library, require
+from concern.masking import mask_command, mask_stdio
 
 
 class WandbWriter:
@@ -35,14 +39,22 @@ class WandbWriter:
         """Start a W&B run for a labrig run that starts or resumes at `step`, and send it config.yaml."""
         self.wandb = require("wandb")
         group = f"{folder.parent.name}/{folder.name}"
-        self.run = self.wandb.init(
-            project=self.project,
-            entity=self.entity,
-            group=group,
-            name=f"{group} from step {step}" if step else group,
-            dir=folder,
-            config=yaml.safe_load((folder / "config.yaml").read_bytes()),
-        )
+        command, sys.argv = sys.argv, mask_command(sys.argv)  # W&B records the command line.
+        try:
+            self.run = self.wandb.init(
+                project=self.project,
+                entity=self.entity,
+                group=group,
+                name=f"{group} from step {step}" if step else group,
+                dir=folder,
+                config=yaml.safe_load((folder / "config.yaml").read_bytes()),
+                save_code=False,  # W&B would upload git's diff as it is, with any secrets.
+                settings=git_remote_settings(),
+            )
+        finally:
+            sys.argv = command
+        # W&B records what is printed, so secrets must be masked before its own wrapper of the streams.
+        self.masking = mask_stdio()
 
     def write_scalars(self, split: str, step: int, values: Mapping[str, float]) -> None:
         """Log each value as `split/name`."""
@@ -62,4 +74,19 @@ class WandbWriter:
 
     def close(self) -> None:
         """End the W&B run."""
-        self.run.finish()
+        with self.masking:
+            self.run.finish()
+
+
+def git_remote_settings() -> dict[str, str]:
+    """Return the W&B setting that names the git remote without its login, or nothing if it has no login.
+
+    W&B drops a password itself, but keeps the user's name, which may be a token.
+    """
+    try:
+        command = ["git", "config", "--get", "remote.origin.url"]
+        url = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout.strip()
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return {}
+    public_url = re.sub(r"(?<=://)[^/]*@", "", url)
+    return {} if public_url == url else {"git_remote_url": public_url}

@@ -17,6 +17,7 @@ from concern.config import limits
 from concern.config.document import Overrides, Peek, load_document
 from concern.config.markers import Role
 from concern.config.mistakes import ConfigError
+from concern.config.nodes import SecretText
 from concern.config.overrides import Override
 from concern.config.plan import Call, Construction
 from concern.config.signature import signature_of
@@ -123,6 +124,8 @@ def settings_for(plan: Any) -> Any:
         return {key: settings_for(value) for key, value in plan.items()}
     if isinstance(plan, list | tuple | set | frozenset):
         return [settings_for(item) for item in plan]
+    if isinstance(plan, SecretText):
+        return plan.stored_text
     if isinstance(plan, str | PurePath):
         return escape(str(plan))
     if plan is None or type(plan) in (bool, int, float):

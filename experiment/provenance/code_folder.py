@@ -1,11 +1,15 @@
 """The copies of the user's code in a run folder: `code/`, and `code_<digest>/` for each later version."""
 
 import hashlib
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 
 from concern.files import atomically
+from concern.masking import mask_source
 from experiment.provenance.record import Code
+
+log = logging.getLogger("labrig")
 
 FIRST_FOLDER = "code"
 
@@ -23,6 +27,11 @@ def save_code(run: Path, code: Code, contents: Mapping[str, bytes]) -> Path:
         return folder
     folder = later_folder(run, code) if (run / FIRST_FOLDER).exists() else run / FIRST_FOLDER
     for name, content in contents.items():
+        if mask_source(text := content.decode(errors="replace"), only_quoted=True) != text:
+            log.warning(
+                f"{name} seems to hold a secret, and the run saves your code as it is; "
+                "take the secret from the environment"
+            )
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         with atomically(folder / name) as file:
             file.write(content)

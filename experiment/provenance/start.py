@@ -2,6 +2,7 @@
 
 import getpass
 import platform
+import re
 import subprocess
 import sys
 from importlib.metadata import PackageNotFoundError, version
@@ -11,10 +12,16 @@ from typing import Any
 import torch
 
 from concern import __version__
-from concern.files import UniqueNames
+from concern.files import UniqueNames, write_bytes
+from concern.masking import mask_source
 from data.loading.worker_processes import usable_cores
 
 LIBRARIES = ("numpy", "opencv-python-headless")
+SECRET_FILES = (
+    *(".env*", "*.env", ".netrc", ".pgpass", ".pypirc", ".git-credentials", "*.pem", "*.key", "id_rsa"),
+    *("id_ed25519", "credentials", "credentials.*", "secrets.*", "secrets/**", "token", "token.txt"),
+)
+CODE_PATCH = re.compile(r'diff --git .*\.(py|ipynb)"?\n')
 
 
 def run_git(folder: Path, *arguments: str) -> bytes | None:
@@ -67,11 +74,21 @@ def user_name() -> str | None:
 def save_uncommitted_changes(folder: Path, source: Path) -> None:
     """Write the changes that git has not committed in the checkout of `source` into `folder`.
 
-    If they differ from those of an earlier start, they get a numbered file beside the earlier one.
+    If they differ from those of an earlier start, they get a numbered file beside the earlier one. Files of
+    secrets are left out, and the secrets in other files are masked.
     """
-    if diff := run_git(source, "diff", "--no-ext-diff", "--no-textconv", "HEAD"):
+    excluded = [f":(top,exclude,glob,icase)**/{pattern}" for pattern in SECRET_FILES]
+    if diff := run_git(source, "diff", "--no-ext-diff", "--no-textconv", "HEAD", "--", ":(top)", *excluded):
+        diff = mask_diff(diff)
         next_name = UniqueNames()  # Each call with the same name gives it the next number.
         file = folder / next_name("uncommitted", ".diff")
         while file.exists() and file.read_bytes() != diff:
             file = folder / next_name("uncommitted", ".diff")
-        file.write_bytes(diff)
+        write_bytes(file, diff)
+
+
+def mask_diff(diff: bytes) -> bytes:
+    """Return the output of `git diff` with its secrets masked, and every other byte as it is."""
+    patches = re.split(r"(?m)^(?=diff --git )", diff.decode(errors="surrogateescape"))
+    masked_patches = [mask_source(patch, only_quoted=bool(CODE_PATCH.match(patch))) for patch in patches]
+    return "".join(masked_patches).encode(errors="surrogateescape")

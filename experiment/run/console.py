@@ -8,6 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from concern.masking import masking_output
 from concern.stdio import redirect_to_null, reopen_closed_stdio
 from experiment.distributed.ranks import current_rank
 
@@ -60,14 +61,18 @@ class Console(logging.Handler):
 
 @contextmanager
 def console(level: str) -> Iterator[Console]:
-    """Inside the block, print labrig's messages of this level and above. Yield the handler that does so."""
+    """Inside the block, print labrig's messages of this level and above. Yield the handler that does so.
+
+    Secrets are masked in all that the block prints, and in an error that it raises.
+    """
     reopen_closed_stdio()
     handler = Console(level)
     log.setLevel(min(handler.shown_level, logging.INFO))
     log.propagate = False
     log.addHandler(handler)
     try:
-        yield handler
+        with masking_output():
+            yield handler
     finally:
         log.removeHandler(handler)
         log.propagate = True

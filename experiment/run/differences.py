@@ -7,6 +7,8 @@ from typing import Any
 import yaml
 
 from concern.config.flattening import flatten_settings
+from concern.config.secret_values import SECRET_PLACEHOLDER, hide_stored_secrets
+from concern.masking import MASK
 
 # The command-line flags that labrig copies into `cmd`, for components written for DB (the DBNet authors'
 # project). A flag that affects results also sets another key, which is compared instead.
@@ -38,9 +40,8 @@ def settings_of(config_text: str, relocate: Callable[[str], str] = str) -> dict[
             return list(map(relocate_value, value))
         return relocate(value) if isinstance(value, str) else value
 
-    return {
-        path: str(relocate_value(value)) for path, value in flatten_settings(yaml.safe_load(config_text), "")
-    }
+    experiment = hide_stored_secrets(yaml.safe_load(config_text))
+    return {path: str(relocate_value(value)) for path, value in flatten_settings(experiment, "")}
 
 
 def essential_settings(config_text: str, relocate: Callable[[str], str] = str) -> list[tuple[str, str]]:
@@ -84,6 +85,14 @@ def paths_of_use(path: str, settings: Mapping[str, Any]) -> Iterator[str]:
 def differences(old_config_text: str, new_config_text: str) -> list[str]:
     """Return a line `dotted.key: old → new` for each setting that differs between two experiments."""
     before, after = settings_of(old_config_text), settings_of(new_config_text)
+    for path, value in after.items():
+        # The earlier value was most likely the secret itself.
+        if (
+            SECRET_PLACEHOLDER.search(value)
+            and path in before
+            and not SECRET_PLACEHOLDER.search(before[path])
+        ):
+            before[path] = MASK
     return [
         f"{path}: {before.get(path, '(not set)')} → {after.get(path, '(not set)')}"
         for path in before | after

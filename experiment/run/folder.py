@@ -12,11 +12,12 @@ from typing import Any, BinaryIO
 
 import yaml
 
+from concern.config.secret_values import hide_stored_secrets
 from concern.errors import InputError, RunError
 from concern.files import display_path, make_folder, write_text
 from experiment.migrations.runs import RUN_INFO_FORMAT
 from experiment.run.differences import settings_of
-from experiment.run.info import INFO_FILE, read_info
+from experiment.run.info import INFO_FILE, read_info, without_secrets
 from experiment.run.lock import LOCK_FILE, TAKEN, lock
 from experiment.run.metrics import METRICS_FILE
 
@@ -57,10 +58,13 @@ def may_be_checkpoint(path: Path) -> bool:
 
 
 def saved_config(run: Path) -> str:
-    """Return the text of a run's config.yaml, or an empty string if that is missing or damaged."""
+    """Return the text of a run's config.yaml without secrets, or "" if that is missing or damaged."""
     try:
         text = (run / "config.yaml").read_bytes().decode("utf-8-sig")
-        return text if isinstance(yaml.safe_load(text), dict) else ""
+        if not isinstance(experiment := yaml.safe_load(text), dict):
+            return ""
+        hidden = hide_stored_secrets(experiment)
+        return text if hidden == experiment else yaml.safe_dump(hidden, sort_keys=False)
     except (OSError, ValueError, RecursionError, yaml.YAMLError):
         return ""
 
@@ -206,7 +210,7 @@ class RunFolder:
 
     def update_info(self, **values: Any) -> None:
         """Set these keys of `info`, and write it to run.json if this process holds the lock."""
-        self.info = {"format": RUN_INFO_FORMAT, **self.info, **values}
+        self.info = {"format": RUN_INFO_FORMAT, **self.info, **without_secrets(values)}
         if self.is_held:
             write_text(self.path / INFO_FILE, json.dumps(self.info, indent=2) + "\n")
 

@@ -1,11 +1,15 @@
 """Reading run.json, which may have been damaged or edited."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
+import yaml
 from pydantic import BaseModel, ConfigDict, FiniteFloat, ValidationError
 
+from concern.config.secret_values import hide_stored_secrets
+from concern.masking import mask, mask_command
 from experiment.migrations.runs import NewerRunInfo, upgrade_run_info
 
 INFO_FILE = "run.json"
@@ -65,6 +69,9 @@ def inspect_info(folder: Path, refuse_newer: bool = False) -> tuple[dict[str, An
         return {}, f"is not valid JSON: {error}"
     if not isinstance(info, dict):
         return {}, "holds no JSON object"
+    if info.get("error"):  # It may quote a secret that an earlier release has stored in config.yaml.
+        with suppress(OSError, ValueError, RecursionError, yaml.YAMLError):
+            hide_stored_secrets(yaml.safe_load((folder / "config.yaml").read_bytes()))
     try:
         info = upgrade_run_info(info, file)
         RunInfo.model_validate(info, strict=True)
@@ -75,8 +82,22 @@ def inspect_info(folder: Path, refuse_newer: bool = False) -> tuple[dict[str, An
     except ValidationError as error:
         wrong_keys = dict.fromkeys(str(mistake["loc"][0]) for mistake in error.errors())
         valid_values = {key: value for key, value in info.items() if key not in wrong_keys}
-        return valid_values, f"has a wrong value for {', '.join(f'`{key}`' for key in wrong_keys)}"
-    return info, None
+        return without_secrets(
+            valid_values
+        ), f"has a wrong value for {', '.join(f'`{key}`' for key in wrong_keys)}"
+    return without_secrets(info), None
+
+
+def without_secrets(info: dict[str, Any]) -> dict[str, Any]:
+    """Return the values of a run.json, or of an entry of its `resumed`, with any secrets masked."""
+    masked = dict(info)
+    if isinstance(info.get("command"), list):
+        masked["command"] = mask_command(map(str, info["command"]))
+    if isinstance(info.get("error"), str):
+        masked["error"] = mask(info["error"])
+    if isinstance(starts := info.get("resumed"), list):
+        masked["resumed"] = [without_secrets(start) if isinstance(start, dict) else start for start in starts]
+    return masked
 
 
 def read_info(folder: Path, refuse_newer: bool = False) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 from concern.imaging.pictures import PictureFolder
+from concern.masking import mask
 from concern.meters import PhaseTimer
 from concern.roles import Writer
 from concern.tables import format_metrics
@@ -151,6 +152,10 @@ class RunLogger:
 
 class LogFile(logging.FileHandler):
     """The handler that writes output.log."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        """Return the text of a message and its traceback, with any secrets masked."""
+        return mask(super().format(record))
 
     def handleError(self, record: logging.LogRecord) -> None:
         """Ignore a failed write. A full disk is reported by the save that fails, and not at each message."""

@@ -9,6 +9,7 @@ from pathlib import Path
 import yaml
 
 from concern.config.plan import Call, calls_in, written_paths
+from concern.config.secret_values import SECRET_PLACEHOLDER
 from concern.nested import leaves
 from experiment.run.differences import essential_settings
 from experiment.run.folder import saved_config, saved_value
@@ -126,12 +127,13 @@ def has_settings_of(run: Path, config_text: str, but: str | None = None) -> bool
     """Return whether the run in the folder `run` has the same settings as the YAML in `config_text`.
 
     Paths that differ only because the project was moved count as equal. Settings that change no result are
-    ignored, and so is the setting at the dotted path `but`.
+    ignored, and so are the setting at the dotted path `but` and the variables that secrets come from.
     """
 
     def compared_settings(text: str, relocate: Callable[[str], str] = str) -> list[tuple[str, str]]:
         """Return the (dotted key, value) pairs of an experiment's YAML that affect results, except `but`."""
-        return [(path, value) for path, value in essential_settings(text, relocate) if path != but]
+        settings = essential_settings(text, relocate)
+        return [(path, SECRET_PLACEHOLDER.sub("", value)) for path, value in settings if path != but]
 
     saved_text = saved_config(run)
     if not saved_text:

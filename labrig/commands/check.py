@@ -20,6 +20,7 @@ def run(arguments: Namespace) -> int:
     config = load_config(arguments, flags.TRAIN)
     if print_config_if_asked(config, arguments):
         return 0
+    config.document.require_secrets()
     with showing_messages(config):
         ending = "; now its data:" if arguments.data else ""
         print_result(f"{config.title} has no mistakes{ending}")

@@ -4,10 +4,11 @@ import sys
 from argparse import Namespace
 
 from concern.errors import InputError
+from concern.masking import mask_command
 from experiment.config import ExperimentConfig
 from experiment.distributed.ranks import is_launched
 from experiment.tuning.jobs import JobRunner, divide_machine
-from experiment.tuning.values import RANGE_START
+from experiment.tuning.values import RANGE_START, split_values
 from labrig import flags
 from labrig.commands.shared import files_and_overrides, load_config_from
 
@@ -34,6 +35,13 @@ class TuningCommand:
                 path = ".".join(flag.paths_in(lambda keys: None)[0])
                 raise InputError(f"{flag.long} takes one value; to {name} it, write {path}={value}")
         self.files, self.overrides = files_and_overrides(arguments)
+        for override, masked in zip(self.overrides, mask_command(self.overrides), strict=True):
+            path, _, text = override.partition("=")
+            if masked != override and len(split_values(text)) > 1:
+                raise InputError(
+                    f"the values of `{path}` hold a secret, and a {name} stores its values; "
+                    "write each secret as '${secret:NAME}', and set that environment variable"
+                )
 
     def load_config(self, overrides: list[str]) -> ExperimentConfig:
         """Return the checked experiment of one run: the command's files and flags, with these overrides."""
