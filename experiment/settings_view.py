@@ -48,6 +48,7 @@ class SchedulerView(View, section=OptimizerScheduler):
 
 class CheckpointView(View, section=Checkpoint):
     resume: Literal["auto"] | Path | None
+    weights: Path | None
 
 
 class ModelSaverView(View, section=ModelSaver):

@@ -44,7 +44,9 @@ class LoadedExperiment:
         result_dir: str | os.PathLike[str] | None = None,
         visualize: bool = False,
     ) -> Result:
-        """Score a checkpoint as `labrig eval` does. Files are written only with a `result_dir`.
+        """Score a checkpoint as `labrig eval` does, and keep the scores with its run.
+
+        Result files are written only with a `result_dir`.
 
         Args:
             data: The name of the only loader to score, as with --data.

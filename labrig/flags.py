@@ -20,6 +20,22 @@ PathFinder = Callable[["Peek"], list[tuple[str, ...]]]
 SCORED_SECTIONS = ("validation", "evaluation")
 
 
+class StoreSingle(argparse.Action):
+    """The action of a flag that names one model, and must not silently drop another."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        value: Any,
+        name: str | None = None,
+    ) -> None:
+        """Store the flag's value, or end with an error if the flag already has another."""
+        if (earlier := getattr(namespace, self.dest, None)) not in (None, value):
+            parser.error(f"{name} takes one value, and was given {earlier} and {value}")
+        setattr(namespace, self.dest, value)
+
+
 @dataclass(frozen=True)
 class Flag:
     """A command-line flag that is a shorthand for one or more overrides.
@@ -29,12 +45,14 @@ class Flag:
         paths: The dotted path that it sets, or a function that finds its paths in the experiment.
         help: Its line in `--help`.
         metavar: The name of its value in `--help`. A flag with none is boolean, and has a `--no-` form.
+        is_single: Whether a second, different value is a mistake. Otherwise the last value wins.
     """
 
     names: str
     paths: str | PathFinder
     help: str
     metavar: str | None = None
+    is_single: bool = False
 
     @property
     def long(self) -> str:
@@ -65,7 +83,8 @@ class Flag:
         """Add the flag to a command's parser. Its parsed value is None if it is not given."""
         names = self.names.split()
         if self.metavar:
-            parser.add_argument(*names, dest=self.key, help=self.help, metavar=self.metavar)
+            action = StoreSingle if self.is_single else "store"
+            parser.add_argument(*names, dest=self.key, help=self.help, metavar=self.metavar, action=action)
         else:
             parser.add_argument(*names, dest=self.key, help=self.help, action=argparse.BooleanOptionalAction)
 
@@ -132,7 +151,13 @@ COMMON = [
 ]
 TRAIN = [
     Flag("--resume", "train.checkpoint.resume", "auto, a checkpoint or a run folder", "FROM"),
-    Flag("--weights", "train.checkpoint.weights", "fine-tune these weights in a new run", "FILE"),
+    Flag(
+        "--weights",
+        "train.checkpoint.weights",
+        "start a new run from this run or file",
+        "FROM",
+        is_single=True,
+    ),
     Flag("--epochs", "train.epochs", "the length of the run", "N"),
     Flag("--steps", "train.steps", "the length in steps", "N"),
     Flag("--lr", "train.scheduler.optimizer_args.lr", "the learning rate", "RATE"),
@@ -151,7 +176,13 @@ TRAIN = [
     *COMMON,
 ]
 EVAL = [
-    Flag("--resume", "evaluation.resume", "final (the default), best, a checkpoint or a run folder", "FROM"),
+    Flag(
+        "--resume",
+        "evaluation.resume",
+        "final (the default), best, a checkpoint or a run folder",
+        "FROM",
+        is_single=True,
+    ),
     Flag("-b --batch-size", partial(paths_in_scored_loaders, "batch_size"), "samples in a batch", "N"),
     Flag("--num-workers", partial(paths_in_scored_loaders, "num_workers"), "for every loader", "N"),
     *COMMON,

@@ -15,6 +15,7 @@ from experiment.checkpoints.folders import remove_checkpoint
 from experiment.checkpoints.settings import ModelSaver
 from experiment.checkpoints.snapshots import Snapshots
 from experiment.checkpoints.state import TrainingState
+from experiment.checkpoints.weights_only import without_training_state
 from experiment.model.weights import require_restorable
 from experiment.run.directions import Mode
 from experiment.run.folder import RunFolder
@@ -146,7 +147,8 @@ class Checkpointer:
             names.append(name)
         with self.unsafe_to_save:  # `save_before_exit` then does not retry a save that failed.
             if names:
-                self.saved_step = self.progress.step
+                if name or not self.settings.weights_only:  # No run can go on from the weights alone.
+                    self.saved_step = self.progress.step
                 if checkpoint := self.state.state_dict():
                     self.start_writing(checkpoint | {"metrics_bytes": self.run.metrics_size()}, names)
             if wait:
@@ -175,7 +177,10 @@ class Checkpointer:
         if self.group.is_main:
             self.run.sync_metrics()  # A power cut must not lose the rows logged before the checkpoint.
         for name in names:
-            self.write_file(checkpoint, self.folder / name)
+            is_reduced = self.settings.weights_only and name in ("best", "final")
+            self.write_file(
+                without_training_state(checkpoint) if is_reduced else checkpoint, self.folder / name
+            )
         if self.group.is_main:
             self.prune(checkpoint["progress"]["step"])
             self.after_write(checkpoint)

@@ -25,7 +25,8 @@ class Checkpoint:
 
     Args:
         resume: `auto` for the newest run, or a checkpoint or run folder.
-        weights: A checkpoint, Lightning's too, or a state dict to fine-tune; matching weights are loaded.
+        weights: A run folder, a checkpoint, Lightning's too, or a state dict to start from. The weights
+            that fit are loaded.
         start_epoch: The epoch to count from when there is no position to resume.
         start_iter: The step to count from when there is no position to resume.
     """
@@ -49,6 +50,7 @@ class ModelSaver:
         mode: Whether `max` or `min` is better. It is needed unless the measurer says or labrig knows.
         best_only: Keep only `best`. A stopped run also keeps a checkpoint to resume from, until it finishes.
         trainable_only: Leave out frozen weights that are still as the builder made them.
+        weights_only: Keep only the weights in `best` and `final`. A resume needs a periodic checkpoint.
         signal_path: Creating this file, in the run folder or the working directory, asks for a save.
     """
 
@@ -59,6 +61,7 @@ class ModelSaver:
     mode: Mode | None = None
     best_only: bool = False
     trainable_only: bool = False
+    weights_only: bool = False
     signal_path: str | None = None
 
     def __post_init__(self) -> None:

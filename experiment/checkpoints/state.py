@@ -18,6 +18,7 @@ from experiment.checkpoints.file import FORMAT, saved_world_size
 from experiment.checkpoints.frozen import FrozenWeights
 from experiment.checkpoints.loading import load_model
 from experiment.checkpoints.values import from_storable, to_storable
+from experiment.checkpoints.weights_only import is_weights_only
 from experiment.distributed.parallelism import Parallelism
 from experiment.migrations.checkpoints import LAYOUT
 from experiment.model.buffers import ChangedBuffers, set_buffers
@@ -97,6 +98,11 @@ class TrainingState:
 
         The progress is not restored here. It is needed sooner, and comes from `Progress.from_checkpoint`.
         """
+        if is_weights_only(checkpoint):  # The run takes no more steps.
+            load_model(self.model, checkpoint, path)
+            self.average.restart()
+            self.components["ModelSaver"].load_state_dict(checkpoint["components"]["ModelSaver"])
+            return
         state = self.parallelism.scatter_state(fit_to_process_count(checkpoint, self.parallelism.group.size))
         load_model(self.model, checkpoint, path)
         if "trained_model" in state:  # The run had `ema`, so the weights just loaded are the averaged ones.

@@ -102,6 +102,10 @@ class PlateauScheduler(ReplayedSchedule):
             log.info(f"{self.name} follows the {direction} {metric}{remark}")
         self.record["scores"].append(float(scores[loader][name]))
 
+    def forget_scores(self) -> None:
+        """Keep the present rates, and compare no later score with an earlier one."""
+        self.record["scores"].append(None)
+
     def load_record(self, record: dict[str, Any]) -> None:
         """Replace the history of validation scores, and rebuild the scheduler with that history's `mode`."""
         self.record = record

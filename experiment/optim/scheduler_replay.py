@@ -69,14 +69,14 @@ class SchedulerReplay:
         self.configured = configured
         self.defaults = defaults
         self.wanted_count = 0
-        self.scores: Sequence[float] | None = None
+        self.scores: Sequence[float | None] | None = None
         self.restart(factory)
 
     def restart(self, factory: Factory) -> None:
         """Rebuild the scheduler at step 0, on a new dummy optimizer with the real groups' initial options."""
         self.factory = factory
         self.groups = [StandInGroup(options) for options in self.configured]
-        optimizer = StandInOptimizer(list(self.groups), dict(self.defaults))
+        self.optimizer = optimizer = StandInOptimizer(list(self.groups), dict(self.defaults))
         try:
             self.scheduler = create_scheduler(factory, optimizer)
         except (ValueError, TypeError, KeyError, ArithmeticError) as error:
@@ -88,10 +88,11 @@ class SchedulerReplay:
         self.step_count = 0
         self.cycle_length = self.scheduler.total_steps if isinstance(self.scheduler, OneCycleLR) else None
 
-    def seek(self, step_count: int, scores: Sequence[float] | None = None) -> None:
+    def seek(self, step_count: int, scores: Sequence[float | None] | None = None) -> None:
         """Set how many times the scheduler should have been stepped. The next call of `group` steps it.
 
-        For a plateau scheduler, `scores` has the validation score to pass to each call of `step`.
+        For a plateau scheduler, `scores` has the validation score to pass to each call of `step`. A None
+        among them replaces the scheduler by a new one, which starts from the rates reached so far.
         """
         if self.cycle_length:
             step_count = min(step_count, self.cycle_length - 1)  # OneCycleLR refuses to go past its end.
@@ -106,6 +107,8 @@ class SchedulerReplay:
         while self.step_count < self.wanted_count:
             if self.scores is None:
                 self.scheduler.step()
+            elif self.scores[self.step_count] is None:
+                self.scheduler = create_scheduler(self.factory, self.optimizer)
             else:
                 self.scheduler.step(self.scores[self.step_count])
             self.step_count += 1

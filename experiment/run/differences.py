@@ -1,5 +1,6 @@
 """Comparing resolved experiments, setting by setting."""
 
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -80,6 +81,32 @@ def paths_of_use(path: str, settings: Mapping[str, Any]) -> Iterator[str]:
         # Leaving the reference out ends the search even in an edited file whose references form a cycle.
         other_settings = {place: value for place, value in settings.items() if place != referring_path}
         yield from paths_of_use(f"{referring_path}.{inner_path}", other_settings)
+
+
+def changed_settings(
+    old_config_text: str, new_config_text: str, relocate: Callable[[str], str] | None = None
+) -> list[str]:
+    """Return the key paths at which changed settings take effect, without those that change no result.
+
+    A project may be moved, so a path has changed only if `relocate`, which gives the present place of an old
+    path, does not explain it. Without `relocate`, no path counts, and a fingerprint must judge its files.
+    """
+    before, after = settings_of(old_config_text), settings_of(new_config_text)
+    relocated = settings_of(old_config_text, relocate) if relocate else before
+    paths: list[str] = []
+    for path in before | after:
+        old, new = before.get(path), after.get(path)
+        if new in (old, relocated.get(path)) or (not relocate and old and new and is_file_path(old, new)):
+            continue
+        settings = after if path in after else before
+        if not is_incidental(path, settings):
+            paths += paths_of_use(path, settings)
+    return paths
+
+
+def is_file_path(old: str, new: str) -> bool:
+    """Return whether a setting that changed from `old` to `new` is a path, or a list of paths."""
+    return os.path.exists(new) or all(value.lstrip("['").startswith("/") for value in (old, new))  # noqa: PTH110
 
 
 def differences(old_config_text: str, new_config_text: str) -> list[str]:

@@ -49,6 +49,10 @@ def locating_errors(config: ExperimentConfig) -> Iterator[None]:
             error.add_note(
                 "one process has no group; call `fully_shard` only if `torch.distributed.is_initialized()`"
             )
+        if "only Tensors of floating point dtype can require gradients" in str(error):
+            error.add_note(
+                "a quantised layer cannot be trained; list a new head under `llm_int8_skip_modules`"
+            )
         raise
 
 

@@ -27,7 +27,7 @@ from experiment.workflows.result import Result
 from experiment.workflows.train_folder import open_folder, write_start
 from experiment.workflows.train_loop import build_loop
 from experiment.workflows.train_record import with_training_code
-from experiment.workflows.train_setup import Setup, build_setup, has_finished
+from experiment.workflows.train_setup import Setup, build_setup, has_finished, require_training_state
 from experiment.workflows.train_start import find_start
 
 log = logging.getLogger("labrig")
@@ -61,6 +61,8 @@ def train(
 
         setup = build_setup(config, start, group, device, stack)
         is_finished = has_finished(start, setup)
+        if not is_finished:
+            require_training_state(start, setup)
         with open_folder(config, start, group, is_finished, stack) as run:
             status = RunStatus(run, setup.timer)
             loop = adapt(setup, build_loop(setup, start, run, status, started, stack))

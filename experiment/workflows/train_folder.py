@@ -25,7 +25,8 @@ from experiment.run.metrics import METRICS_FILE, Row, history_until, read_lines
 from experiment.run.scores import BestScore
 from experiment.workflows.folds import folds_of
 from experiment.workflows.run_data import write_manifest
-from experiment.workflows.train_record import set_best_aside, write_code
+from experiment.workflows.train_record import write_code
+from experiment.workflows.train_scores import set_best_aside
 from experiment.workflows.train_setup import Setup
 from experiment.workflows.train_start import Start
 
@@ -136,6 +137,8 @@ def write_description(run: RunFolder, start: Start, setup: Setup) -> None:
         "started": utc_timestamp(),
         **setup.made_from.as_entry(),
     }
+    if not start.is_resume:
+        info |= start.objects
     if start.is_resume:
         resume_info = {**info, "from": str(start.path), "step": step}
         if "started" in run.info:  # What the first start did not record stays unknown.
@@ -166,7 +169,11 @@ def carry_over_checkpoints(run: RunFolder, start: Start, setup: Setup) -> None:
         if source := start.source_run:
             copy_best(source, run.path, saver)
     elif (folder / "final").exists() and not setup.length.is_over(progress) and not start.skipped:
-        move_checkpoint(folder / "final", folder / periodic_name(progress.epoch, progress.step))
+        periodic = folder / periodic_name(progress.epoch, progress.step)
+        if start.path == periodic:  # With `weights_only`, this one has more than `final` does.
+            remove_checkpoint(folder / "final")
+        else:
+            move_checkpoint(folder / "final", periodic)
     forget_best_if_lost(folder / "best", saver)
     set_best_aside(folder / "best", start, setup)
 

@@ -47,6 +47,7 @@ from experiment.training.unfreezing import Unfreezing
 from experiment.training.updater import Updater
 from experiment.training.validator import Validator
 from experiment.workflows.parallel import require_shared_folder
+from experiment.workflows.train_scores import forget_plateaus
 from experiment.workflows.train_setup import Setup
 from experiment.workflows.train_start import Start
 from structure.joined import Joined
@@ -100,6 +101,7 @@ def build_loop(
     )
     if start.is_resume:
         restore(state, start, setup)
+        forget_plateaus(hooks.hooks, start, setup)
 
     checkpointer = Checkpointer(
         state, settings.model_saver, run, timer, choose_writer(setup, run, stack), status.record_checkpoint

@@ -1,11 +1,8 @@
-"""Choosing the code that a run trains with, saving it, and keeping `best` apart from changed code."""
+"""Choosing the code that a run trains with, and saving it."""
 
-import logging
 from pathlib import Path
 
 from concern.errors import InputError
-from concern.files import display_path
-from experiment.checkpoints.folders import copy_checkpoint, move_checkpoint
 from experiment.config import ExperimentConfig
 from experiment.distributed.group import Group
 from experiment.inference.run_code import code_of_checkpoint, unsaved_definitions, with_run_code
@@ -14,11 +11,8 @@ from experiment.provenance.record import MadeFrom
 from experiment.provenance.run_code import CURRENT_CODE_ADVICE
 from experiment.provenance.start import save_uncommitted_changes
 from experiment.run.folder import run_of
-from experiment.run.scores import BestScore
 from experiment.workflows.train_setup import Setup
 from experiment.workflows.train_start import Start
-
-log = logging.getLogger("labrig")
 
 
 def with_training_code(config: ExperimentConfig, start: Start, group: Group) -> ExperimentConfig:
@@ -51,23 +45,3 @@ def write_code(run: Path, start: Start, setup: Setup) -> None:
     earlier_code = MadeFrom.read(start.checkpoint).code
     if source_run and earlier_code and (copy := read_code(source_run, earlier_code)):
         save_code(run, earlier_code, copy[1])  # The copy of `best` needs it.
-
-
-def set_best_aside(best: Path, start: Start, setup: Setup) -> None:
-    """Let `best` start afresh if the code was edited, and keep the earlier one under another name.
-
-    Scores of different code cannot be ranked, and the final evaluation would run old weights with new code.
-    """
-    saver = setup.settings.model_saver
-    edited_files = setup.made_from.edited_files(MadeFrom.read(start.checkpoint))
-    if saver.best.step is None or not edited_files:
-        return
-    earlier_best = best.with_name(f"best_of_step_{saver.best.step}")
-    # The checkpoint that the run resumes from stays, in case the run is killed before its next save.
-    keep = copy_checkpoint if best == start.path else move_checkpoint
-    keep(best, earlier_best)
-    log.warning(
-        f"`best` starts afresh, since {', '.join(edited_files)} changed; the best checkpoint of the earlier "
-        f"code, with {saver.best.metric} {saver.best.value:.4g}, is kept as {display_path(earlier_best)}"
-    )
-    saver.best = BestScore(saver.best.metric, saver.best.mode)

@@ -17,10 +17,11 @@ from concern.tensors import to_device
 from data.loading.feeds import Feed, Resumed
 from data.loading.sampler import Position
 from data.processes.device import DeviceProcesses
-from experiment.checkpoints.file import saved_world_size
+from experiment.checkpoints.file import periodic_checkpoints, saved_world_size
 from experiment.checkpoints.frozen import FrozenWeights
-from experiment.checkpoints.loading import load_for_fine_tuning, model_part, weights_for
+from experiment.checkpoints.loading import weights_for
 from experiment.checkpoints.values import from_storable
+from experiment.checkpoints.weights_only import is_weights_only
 from experiment.config import ExperimentConfig
 from experiment.distributed.group import Group
 from experiment.distributed.parallelism import Parallelism
@@ -40,9 +41,10 @@ from experiment.training.length import RunLength, steps_in_epoch
 from experiment.training.settings import TrainSettings
 from experiment.training.timetable import Timetable
 from experiment.workflows.evaluators import make_evaluator
-from experiment.workflows.parallel import choose_parallelism, paging_for, read_checkpoint_in_all
+from experiment.workflows.parallel import choose_parallelism, paging_for
 from experiment.workflows.run_data import RunData, read_manifest, splitting_as_in
 from experiment.workflows.train_data import StartData, inspect_data
+from experiment.workflows.train_parent import describe_parent, load_parent
 from experiment.workflows.train_start import Start
 from structure.joined import users_module
 
@@ -95,8 +97,10 @@ def build_setup(
     model, buffers, frozen = build_model(config, experiment, start, group, device, paging)
     parallelism = choose_parallelism(config, model, group, device)
     parallelism.shard_model(model)
-    if not start.is_resume:
-        load_initial_weights(model, config, settings, start, group)
+    if start.is_resume:
+        parent = MadeFrom.read(start.checkpoint).parent
+    else:
+        parent = load_initial_weights(model, config, settings, start, group)
     frozen_modules = prepare_for_training(model, settings.frozen)
     stack.enter_context(activation_checkpointing(model, settings.activation_checkpointing))
     parallelism.prepare_model(model)
@@ -105,7 +109,7 @@ def build_setup(
 
     resumed_progress = Progress.from_checkpoint(start.checkpoint) if start.is_resume else None
     resumed = None
-    if resumed_progress:
+    if resumed_progress and not is_weights_only(start.checkpoint):
         stream_state = from_storable(start.checkpoint["stream"])
         resumed = Resumed(stream_state, resumed_progress.position, saved_world_size(start.checkpoint))
     feed = settings.data_loader.feed(config.seed, True, device.type == "cuda", max_batches, group, resumed)
@@ -157,7 +161,7 @@ def build_setup(
         timer=PhaseTimer(),
         sources=sources,
         data=data,
-        made_from=replace(config.made_from(sources, model), data=data.record),
+        made_from=replace(config.made_from(sources, model), data=data.record, parent=parent),
     )
 
 
@@ -219,11 +223,11 @@ def materialize(model: nn.Module, seed: int, settings: TrainSettings, device: to
 
 def load_initial_weights(
     model: nn.Module, config: ExperimentConfig, settings: TrainSettings, start: Start, group: Group
-) -> None:
-    """Load a new run's initial weights, if the experiment names any.
+) -> dict[str, Any] | None:
+    """Load a new run's initial weights, if the experiment names any, and return the record of their file.
 
-    A plain state dict under `resume` is loaded strictly. From a file under `weights`, only the matching
-    weights are loaded, for fine-tuning.
+    A plain state dict under `resume` is loaded strictly. From a file or a run under `weights`, only the
+    matching weights are loaded, for fine-tuning.
     """
     if start.path:
         load_strictly(model, weights_for(model, start.checkpoint, start.path), start.path)
@@ -233,8 +237,10 @@ def load_initial_weights(
         log.info(
             f"{display_path(start.path)} holds weights alone; training starts from them at epoch {epoch}"
         )
-    elif path := settings.checkpoint.weights:
-        load_for_fine_tuning(model, read_checkpoint_in_all(path, config, group, model_part), path)
+        return describe_parent(start.path, start.checkpoint, config, group)
+    if source := settings.checkpoint.weights:
+        return load_parent(model, source, config, group)
+    return None
 
 
 def first_progress(settings: TrainSettings, feed: Feed) -> Progress:
@@ -258,7 +264,8 @@ def periodic_action_intervals(
         intervals["plot"] = settings.plot_interval or validation_interval
     if validation:
         intervals["validate"] = validation_interval
-    if not (validation and settings.model_saver.best_only):
+    # With `best_only`, a run resumes from `best`, unless that lacks the state for it.
+    if not (validation and settings.model_saver.best_only) or settings.model_saver.weights_only:
         intervals["save"] = settings.model_saver.save_interval
     return intervals
 
@@ -272,3 +279,21 @@ def has_finished(start: Start, setup: Setup) -> bool:
     # With `best_only`, the checkpoint that is left may be from before the last step.
     has_best = start.checkpoint["components"]["ModelSaver"]["record"]["step"] is not None
     return setup.length.is_over(setup.progress) or (setup.settings.model_saver.best_only and has_best)
+
+
+def require_training_state(start: Start, setup: Setup) -> None:
+    """Raise InputError if a run would go on from a checkpoint that was saved with `weights_only`.
+
+    A run that has no step left, and only its final evaluation to do, needs no more than the weights.
+    """
+    if not (start.path and is_weights_only(start.checkpoint)):
+        return
+    if setup.length.is_over(setup.progress) and setup.settings.model_saver.weights_only:
+        return
+    advice = "to start a new run from its weights, give it as --weights"
+    if periodic := periodic_checkpoints(start.path.parent):
+        advice += f"; to go on from the newest whole one, give --resume {display_path(list(periodic)[-1])}"
+    raise InputError(
+        f"{display_path(start.path)} was saved with `weights_only`, so it lacks the optimizer's state that "
+        f"more steps need; {advice}"
+    )

@@ -12,17 +12,17 @@ from concern.errors import InputError
 from concern.files import display_path
 from concern.other_tools import NEWEST_CHECKPOINT
 from concern.state_dicts import InvalidCheckpoint
-from experiment.checkpoints.file import newest_first, read_checkpoint
+from experiment.checkpoints.file import newest_first, periodic_checkpoints, read_checkpoint
 from experiment.checkpoints.folders import put_back_displaced
+from experiment.checkpoints.weights_only import is_weights_only
 from experiment.config import ExperimentConfig
 from experiment.distributed.group import Group
-from experiment.provenance.record import MadeFrom, records_of
-from experiment.provenance.run_code import inferred_code
+from experiment.provenance.objects import GivenObjects, describing_objects
 from experiment.run.folder import RunFolder, is_run, model_folder, run_of, versions
 from experiment.run.info import read_info
 from experiment.run.metrics import read_lines
-from experiment.run.moving import has_settings_of
 from experiment.workflows.parallel import map_checkpoint, will_shard
+from experiment.workflows.train_matching import RunMatcher
 
 log = logging.getLogger("labrig")
 
@@ -38,16 +38,18 @@ class Start:
         path: The checkpoint or state dict to start from.
         checkpoint: The content of that file.
         skipped: For each newer checkpoint that could not be read, a message that says why.
+        objects: What run.json records of the objects that a script gave to the experiment.
     """
 
     run: RunFolder | None = None
     path: Path | None = None
     checkpoint: dict[str, Any] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)
+    objects: dict[str, Any] = field(default_factory=dict)
 
     @property
     def is_resume(self) -> bool:
-        """Whether there is a full checkpoint, as opposed to none or a plain state dict."""
+        """Whether there is a checkpoint of a run, as opposed to none or a plain state dict."""
         return "progress" in self.checkpoint
 
     @property
@@ -65,10 +67,12 @@ def find_start(config: ExperimentConfig, group: Group, stack: ExitStack) -> Star
     process may hold a whole checkpoint, so the main process only verifies the file, and each process then
     opens it lazily.
     """
+    objects = stack.enter_context(describing_objects(config.document.plan))
 
     def choose_on_main(read: Reader) -> Start:
         """Choose what the run starts from, opening checkpoints with `read`. Only rank 0 calls this."""
-        start = choose_start(config, read, stack)
+        start = choose_start(config, objects, read, stack)
+        start.objects = objects.as_entry()
         restore_lost_status(start)
         return start
 
@@ -88,19 +92,22 @@ def restore_lost_status(start: Start) -> None:
         start.run.info["status"] = "finished"
 
 
-def choose_start(config: ExperimentConfig, read: Reader, stack: ExitStack) -> Start:
+def choose_start(config: ExperimentConfig, objects: GivenObjects, read: Reader, stack: ExitStack) -> Start:
     """Return the start that `train.checkpoint.resume` asks for, with its checkpoint opened by `read`.
 
     A run folder that is to be continued stays locked until `stack` closes.
     """
     resume = config.settings.train.checkpoint.resume
     if config.resumes_by_itself:
-        resume = find_unfinished_run(config)
+        resume = RunMatcher(config, objects).find_unfinished_run()
     if resume is None:
         return Start()
     if resume != "auto" and not is_run(resume):
         return start_from_checkpoint(resume, config, read, stack)
-    run = config.chosen_run() if resume == "auto" else resume
+    if resume != "auto":
+        return start_from_run(resume, config, read, stack)
+    is_from_script = not config.files or objects.descriptions
+    run = RunMatcher(config, objects).find_run() if is_from_script else config.chosen_run()
     if run is None:
         log.info(f"no run to resume in {display_path(config.home)}; starting afresh")
         return Start()
@@ -117,12 +124,16 @@ def start_from_run(run: Path, config: ExperimentConfig, read: Reader, stack: Exi
     start = Start(None if config.settings.fast_dev_run else lock_folder(run, stack))
     if start.run:
         put_back_displaced(checkpoints_of(run, config))
-    for path in newest_first(checkpoints_of(run, config), start.skipped):
+    steps = newest_first(checkpoints_of(run, config), start.skipped)
+    for path in steps:
         try:
-            start.path, start.checkpoint = path, read(path)
-            break
+            checkpoint = read(path)
         except InvalidCheckpoint as damage:
             start.skipped.append(str(damage))
+            continue
+        if not is_weights_only(checkpoint) or is_end_of_run(path, steps[path], run):
+            start.path, start.checkpoint = path, checkpoint
+            break
     if start.skipped and not start.checkpoint:
         advice = "Nothing was changed. Restore one, or leave out --resume to start a new version."
         raise InputError(
@@ -131,41 +142,26 @@ def start_from_run(run: Path, config: ExperimentConfig, read: Reader, stack: Exi
     for reason in start.skipped:
         log.warning(f"skipped a checkpoint: {reason}")
     if not start.checkpoint:
-        log.info(f"{display_path(run)} has no checkpoint; starting afresh")
+        lack = "only a checkpoint without an optimizer's state" if steps else "no checkpoint"
+        log.info(f"{display_path(run)} has {lack}; starting afresh")
         status = read_info(run).get("status")
         may_have_finished = status == "finished" or (status is None and read_lines(run))
-        return Start(None if may_have_finished else start.run)
+        return Start(None if may_have_finished or steps else start.run)
     return start
+
+
+def is_end_of_run(path: Path, step: int, run: Path) -> bool:
+    """Return whether a checkpoint of weights alone, from this step, is the best that is left of a run's end.
+
+    No step can follow such a checkpoint. A run that is still under way goes on from a periodic one instead.
+    """
+    has_ended = path.name == "final" or read_info(run).get("status") == "finished"
+    return has_ended and step not in periodic_checkpoints(path.parent).values()
 
 
 def checkpoints_of(run: Path, config: ExperimentConfig) -> Path:
     """Return the folder that holds a run's checkpoints."""
     return model_folder(run, config.settings.train.model_saver.dir_path)
-
-
-def find_unfinished_run(config: ExperimentConfig) -> Path | None:
-    """Return the newest run with the same settings as `config`, for a script that resumes by itself.
-
-    Return None if there is no such run, if it has finished, or if the user's code was edited since.
-    """
-    config_text, version = config.yaml(), config.settings.version
-    for number, run in reversed(versions(config.home).items()):
-        if version in (None, number) and has_settings_of(run, config_text):
-            if not is_run(run) or read_info(run).get("status") == "finished":
-                return None
-            earlier = MadeFrom(code=records_of(run)[-1].code or inferred_code(run))
-            if edited_files := MadeFrom(code=config.sources().record()).edited_files(earlier):
-                log.warning(
-                    f"{edited_files[0]} was edited after {display_path(run)} stopped, "
-                    "so a new version starts; "
-                    'to go on with that run instead, set `train.checkpoint.resume` to "auto"'
-                )
-                return None
-            log.info(
-                f"{display_path(run)} is unfinished; to start afresh, set `train.checkpoint.resume` to None"
-            )
-            return run
-    return None
 
 
 def start_from_checkpoint(path: Path, config: ExperimentConfig, read: Reader, stack: ExitStack) -> Start:

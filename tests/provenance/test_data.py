@@ -9,7 +9,7 @@ import labrig
 from concern.errors import InputError
 from experiment.provenance.record import MadeFrom, records_of
 from experiment.workflows.run_data import read_manifest
-from tests.support import AUTO, checkpoint, command, log, write
+from tests.support import AUTO, checkpoint, column, command, log, saved, write
 
 RUN = Path("workspace/e/version_0")
 PARTS = """
@@ -111,3 +111,68 @@ def test_a_change_is_told_from_the_checkpoint_and_not_from_a_later_start():
     train(AUTO, "train.epochs=3")
     again = train(f"train.checkpoint.resume={RUN}/model/model_epoch_0_minibatch_2")
     assert "the data of train: its contents changed" in log(again.folder)
+
+
+def best_of(run):
+    return json.loads((run / "run.json").read_text())["best"]
+
+
+@pytest.mark.parametrize("change", ["file", "setting", "after a start without validation"])
+def test_best_starts_afresh_on_other_validation_data(change):
+    train()
+    overrides = []
+    if change == "setting":
+        write_rows("hard.txt", range(17, 37), shift=50)
+        overrides = ["validation.data_loaders.dev.dataset.file=hard.txt"]
+    else:
+        write_rows("dev.txt", range(17, 37), shift=50)
+    if change.startswith("after"):
+        train(AUTO, "train.epochs=3", "validation.enabled=false")
+    result = train(AUTO, "train.epochs=5", *overrides)
+    assert best_of(RUN)["value"] == min(loss for loss in column(result, "loss", "dev") if loss > 1000)
+    assert checkpoint(RUN / "model/best")["progress"]["step"] == 10
+    assert checkpoint(RUN / "model/best_of_step_4")["scores"]["dev"]["loss"] < 1000
+
+
+def test_best_stays_if_the_validation_data_only_moves_or_other_data_changes():
+    train()
+    before = best_of(RUN)
+    Path("dev.txt").rename("moved.txt")
+    write_rows("train.txt", range(20), shift=50)
+    dev = "validation.data_loaders.dev"
+    train(AUTO, "train.epochs=3", f"{dev}.dataset.file=moved.txt", f"{dev}.batch_size=4")
+    assert best_of(RUN) == before and not any(name.startswith("best_of") for name in saved(RUN))
+
+
+def test_best_starts_afresh_if_a_setting_changes_data_that_has_no_fingerprint():
+    with Path("rows.py").open("a") as file:
+        file.write("class Flow(torch.utils.data.IterableDataset):\n")
+        file.write("    def __init__(self, shift: int = 0): self.shift = shift\n")
+        file.write("    def __iter__(self): yield torch.ones(1), torch.ones(1) * 2 + self.shift\n")
+    train("validation.data_loaders.dev.dataset={class: Flow}")
+    train(AUTO, "train.epochs=3", "validation.data_loaders.dev.dataset={class: Flow, shift: 50}")
+    assert best_of(RUN)["step"] == 6
+
+
+def test_early_stopping_does_not_compare_with_other_validation_data():
+    train("train.early_stopping={patience: 1}")
+    write_rows("dev.txt", range(17, 37), shift=50)
+    result = train(AUTO, "train.epochs=4", "train.early_stopping={patience: 1}")
+    assert (result.step, result.stopped_by) == (8, None)
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        "{class: ReduceOnPlateau, patience: 2, factor: 0.5, min_delta: 1000}",
+        "{class: ReduceLROnPlateau, patience: 1, factor: 0.5, threshold: 1000, threshold_mode: abs}",
+    ],
+)
+def test_a_plateau_schedule_keeps_its_rate_and_counts_afresh_on_other_validation_data(schedule):
+    """No gain counts here, so the rate is halved at the third validation, and then at every second."""
+    settings = [f"train.scheduler.learning_rate={schedule}", "logger.log_interval=2"]
+    train(*settings, "train.epochs=4")
+    write_rows("dev.txt", range(17, 37), shift=1)
+    train(AUTO, *settings, "train.epochs=6")
+    result = train(AUTO, *settings, "train.epochs=8")
+    assert column(result, "lr") == pytest.approx([0.05] * 3 + [0.025] * 4 + [0.0125])

@@ -1,0 +1,139 @@
+"""Moving weights into and out of a model that has peft's adapters, such as LoRA."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from concern.code_origin import is_library_instance
+from concern.errors import InputError
+from concern.shards import place_like
+from experiment.model.quantized import packed_weights
+from structure.joined import users_module
+
+# peft puts these parts into the keys of a state dict.
+WRAPPER_PART = re.compile(r"(?<![^.])(base_layer|original_module|modules_to_save\.[^.]+)\.")
+MODEL_PREFIX = re.compile(r"(?<![^.])base_model\.model\.")
+ADAPTER_KEY = re.compile(r"(^|\.)(base_layer|modules_to_save|prompt_encoder)\.")
+# These values of `init_lora_weights` move a part of the base's weights into the adapter.
+BASE_CHANGING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+def tuner_layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Yield the name and the module of each layer that peft has given an adapter."""
+    for name, module in users_module(model).named_modules():
+        if is_library_instance(module, "peft.tuners.tuners_utils", "BaseTunerLayer"):
+            yield name, module
+
+
+def peft_configs(model: nn.Module) -> list[Any]:
+    """Return the config of each adapter of the model."""
+    return [
+        config
+        for module in model.modules()
+        if isinstance(configs := vars(module).get("peft_config", None) or peft_model_configs(module), dict)
+        for config in configs.values()
+    ]
+
+
+def peft_model_configs(module: Any) -> dict[str, Any] | None:
+    """Return a PeftModel's configs by adapter name, or None for any other module."""
+    return module.peft_config if is_library_instance(module, "peft", "PeftModel") else None
+
+
+def has_peft_layers(model: nn.Module) -> bool:
+    return any(tuner_layers(model))
+
+
+def unwrapped_names(model: nn.Module) -> dict[str, list[str]]:
+    """Return, for each key of a peft model's state dict, its names in a model without that layer's wrapper.
+
+    The last name is the one without any part of peft's. An adapter's own weights have no such names. The
+    result is empty for a model without adapters.
+    """
+    layer_names = {name for name, _ in tuner_layers(model)}
+    if not layer_names:
+        return {}
+    names = {}
+    for key in model.state_dict():
+        name = WRAPPER_PART.sub("", key)
+        is_adapter = name == key and not layer_names.isdisjoint(owners_of(key))
+        names[key] = [] if is_adapter else [name, MODEL_PREFIX.sub("", name)]
+    return names
+
+
+def owners_of(key: str) -> list[str]:
+    """Return the names of all the modules that a key of a state dict lies in."""
+    return [key[: dot.start()] for dot in re.finditer(r"\.", key)]
+
+
+def adapter_keys(saved_keys: list[str]) -> list[str]:
+    """Return those keys of a saved state dict that lie in a layer which peft wrapped or added."""
+    layers = {key[: match.start()] for key in saved_keys if (match := ADAPTER_KEY.search(key))}
+    return [key for key in saved_keys if ADAPTER_KEY.search(key) or not layers.isdisjoint(owners_of(key))]
+
+
+def merged_weights(model: nn.Module) -> dict[str, Any]:
+    """Merge the active adapters into the model's weights, and return its state dict without peft's parts.
+
+    Raise InputError if no weights without adapters compute what the model does.
+    """
+    if any(config.is_prompt_learning for config in peft_configs(model)):
+        raise InputError("a learnt prompt is no change of the weights")
+    if packed_weights(model):
+        raise InputError("merging would round the adapters to 4 bits")
+    for _, layer in list(tuner_layers(model)):
+        try:
+            layer.merge()
+        except NotImplementedError:
+            raise InputError(f"peft cannot merge its {type(layer).__name__}") from None
+    state, names = model.state_dict(), unwrapped_names(model)
+    weights = {names[key][-1]: value for key, value in state.items() if names[key]}
+    for name, module in users_module(model).named_modules():
+        if is_library_instance(module, "peft.utils", "ModulesToSaveWrapper"):  # The active copy was trained.
+            trained = module.unload_and_optionally_merge_module(True, False, None)
+            weights |= trained.state_dict(prefix=MODEL_PREFIX.sub("", f"{name}."))
+    return weights
+
+
+def with_neutral_adapters(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
+    """Return the weights to load so that the model's new adapters change nothing of the loaded base.
+
+    DoRA's magnitudes start as the norms of the base's weights, so they must follow those. Raise InputError if
+    the adapters were made from the weights that are to be replaced.
+    """
+    magnitudes = {}
+    replaces_base = False
+    for name, layer in tuner_layers(model):
+        base = weights.get(f"{name}.base_layer.weight")
+        if base is None or any(
+            f"{name}.lora_A.{adapter}.weight" in weights for adapter in adapters_of(layer)
+        ):
+            continue
+        replaces_base = True
+        for adapter, dora in dict(getattr(layer, "lora_magnitude_vector", {})).items():
+            values = place_like(None, base).float()
+            if layer.fan_in_fan_out or isinstance(layer.get_base_layer(), nn.Embedding):
+                values = values.T
+            norms = torch.linalg.norm(values.flatten(1), dim=1)
+            magnitudes[f"{name}.lora_magnitude_vector.{adapter}.weight"] = norms.view(dora.weight.shape)
+    if replaces_base:
+        require_plain_initialisation(model)
+    return magnitudes | weights if magnitudes else weights
+
+
+def adapters_of(layer: Any) -> list[str]:
+    """Return the names of a layer's LoRA adapters."""
+    return list(getattr(layer, "lora_A", ()))
+
+
+def require_plain_initialisation(model: nn.Module) -> None:
+    """Raise InputError if an adapter of the model was initialised from the weights of its base."""
+    for config in peft_configs(model):
+        if str(method := getattr(config, "init_lora_weights", "")).lower().startswith(BASE_CHANGING_INITS):
+            raise InputError(
+                f"`init_lora_weights: {method}` makes the adapters from the weights that `--weights` would "
+                "replace; export the earlier model as a folder, and name that folder as the base instead"
+            )

@@ -1,0 +1,73 @@
+"""Keeping a resumed run from comparing its scores with those of other code or other validation data."""
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from concern.files import display_path
+from experiment.checkpoints.folders import copy_checkpoint, move_checkpoint
+from experiment.optim.named_schedulers import PlateauScheduler
+from experiment.provenance.record import MadeFrom
+from experiment.run.differences import changed_settings
+from experiment.run.scores import BestScore, PlateauCounter
+from experiment.workflows.train_setup import Setup
+from experiment.workflows.train_start import Start
+
+log = logging.getLogger("labrig")
+
+SAMPLE_KEYS = ("dataset", "collect_fn", "sampler", "batch_sampler")  # These decide what a loader gives.
+
+
+def reason_to_forget(metric: str | None, start: Start, setup: Setup) -> str | None:
+    """Return why the checkpoint's values of `loader/metric` cannot be compared with new ones, or None."""
+    if metric is None:
+        return None
+    if edited_files := setup.made_from.edited_files(MadeFrom.read(start.checkpoint)):
+        return f"{', '.join(edited_files)} changed"
+    for loader in setup.config.settings.validation.data_loaders:
+        if not metric.startswith(f"{loader}/"):
+            continue
+        if f"validation.{loader}" in setup.data.changes:
+            return f"the data of validation.{loader} changed"
+        # A fingerprint leaves out the data processes, and some data has none.
+        prefixes = tuple(f"validation.data_loaders.{loader}.{key}." for key in SAMPLE_KEYS)
+        for path in changed_settings(start.checkpoint["config"], setup.config.yaml()):
+            if f"{path}.".startswith(prefixes):
+                return f"`{path}` changed"
+    return None
+
+
+def forget_plateaus(hooks: Iterable[Any], start: Start, setup: Setup) -> None:
+    """Make early stopping and plateau schedules count afresh if their scores are no longer comparable.
+
+    A learning rate that has been lowered stays so.
+    """
+    for hook in hooks:
+        if isinstance(hook, PlateauCounter) and (reason := reason_to_forget(hook.best.metric, start, setup)):
+            hook.best = BestScore(hook.best.metric, hook.best.mode)
+            log.info(f"{type(hook).__name__} forgets its best score, since {reason}")
+        elif isinstance(hook, PlateauScheduler) and (
+            reason := reason_to_forget(hook.record["metric"], start, setup)
+        ):
+            hook.forget_scores()
+            log.info(f"{hook.name} forgets its best score, since {reason}")
+
+
+def set_best_aside(best: Path, start: Start, setup: Setup) -> None:
+    """Let `best` start afresh if its score is no longer comparable, and rename the earlier one.
+
+    Otherwise the final evaluation would also run old weights with new code.
+    """
+    saver = setup.settings.model_saver
+    if saver.best.step is None or not (reason := reason_to_forget(saver.best.metric, start, setup)):
+        return
+    earlier_best = best.with_name(f"best_of_step_{saver.best.step}")
+    # The checkpoint that the run resumes from stays, in case the run is killed before its next save.
+    keep = copy_checkpoint if best == start.path else move_checkpoint
+    keep(best, earlier_best)
+    log.warning(
+        f"`best` starts afresh, since {reason}; the earlier one, with {saver.best.metric} "
+        f"{saver.best.value:.4g}, is kept as {display_path(earlier_best)}"
+    )
+    saver.best = BestScore(saver.best.metric, saver.best.mode)
