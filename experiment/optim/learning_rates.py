@@ -216,6 +216,14 @@ class ReduceOnPlateau(Schedule, PlateauCounter):
 
     reductions = 0
 
+    def bind(self, defaults: ScheduleDefaults) -> None:
+        """Take the optimizer's rate if needed, and raise InputError if `min_lr` would overrule the rate."""
+        super().bind(defaults)
+        if self.lr and self.min_lr > self.lr:
+            raise InputError(
+                f"ReduceOnPlateau's `min_lr` of {self.min_lr} would overrule the rate of {self.lr}; lower it"
+            )
+
     def after_validation(self, trainer: Any, scores: Scores) -> None:
         """Lower the rate if this validation is the last of `patience` in a row without improvement."""
         if self.count_plateau(scores, trainer.step, trainer.settings.model_saver.best) >= self.patience:

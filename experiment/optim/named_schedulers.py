@@ -8,7 +8,7 @@ from itertools import combinations
 from typing import Annotated, Any, Literal, Protocol
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from concern.config.markers import Role, SuppliedArguments
 from concern.errors import InputError
@@ -20,6 +20,7 @@ from experiment.optim.scheduler_factories import (
     default_interval,
     factories_in,
     lacks_mode,
+    makes_instance_of,
     signature_of,
     with_length,
     with_mode,
@@ -136,6 +137,7 @@ def build_named_scheduler(
     factory = with_length(factory, steps if interval == "step" else epochs)
     replay = SchedulerReplay(factory, configured, optimizer.defaults)
     warn_of_swapped_groups(factory, [options["lr"] for options in configured])
+    require_rate_for_each_group(factory, [options["lr"] for options in configured])
     if is_stepped_with_scores(replay, declared_interval):
         if declared_interval is None:
             log.info(f"{replay.name} moves on with each validation")
@@ -172,6 +174,17 @@ def is_stepped_with_scores(replay: SchedulerReplay, declared_interval: str | Non
             f"{name}'s `step` needs an argument; if that is a score, set `interval: validation`"
         )
     return False
+
+
+def require_rate_for_each_group(factory: Factory, group_rates: list[float]) -> None:
+    """Raise OptimizerError if OneCycleLR or CyclicLR would give one rate to groups whose rates differ."""
+    if not makes_instance_of(factory, OneCycleLR, CyclicLR) or len(set(group_rates)) < 2:
+        return
+    if not any(isinstance(factory.keywords.get(key), list | tuple) for key in RATE_LIST_ARGUMENTS):
+        raise OptimizerError(
+            f"{factory.func.__name__} would give every group the same rate, and not {group_rates}; give its "
+            "`max_lr` a list, with the parameters in no group first, and then the `parameter_groups`"
+        )
 
 
 def warn_of_swapped_groups(factory: Factory, group_rates: list[float]) -> None:

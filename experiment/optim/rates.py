@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from concern.roles import LearningRate
 from experiment.optim.db_learning_rate import BuiltinLearningRate
-from experiment.optim.errors import errors_under
+from experiment.optim.errors import OptimizerError, errors_under
 from experiment.optim.learning_rates import Schedule, ScheduleDefaults, with_inner_schedules
 from experiment.optim.named_schedulers import PlateauScheduler, build_named_scheduler
 from experiment.optim.scheduler_replay import Options
@@ -140,8 +140,9 @@ class RateDriver:
         if settings.learning_rate and main_names:
             schedules |= self.build_schedules_of(settings, main_names)
         elif settings.learning_rate:
-            log.warning(
-                "every optimizer has a schedule of its own, so `scheduler.learning_rate` does nothing"
+            raise OptimizerError(
+                "every optimizer has a schedule of its own, so `learning_rate` would do nothing; "
+                "remove it, or set it to null"
             )
         for name, part in scheduled_parts.items():
             with errors_under("parts", name):

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from concern.config.bounds import Fraction
 from concern.config.markers import Objection, Role, SuppliedArguments
+from concern.config.plan import Call
 from concern.errors import InputError, suggest
 from concern.roles import LearningRate
 from experiment.model.parameters import matching_names, sparse_parameters
@@ -19,6 +20,7 @@ from experiment.optim.dry_run import dry_run_optimizer
 from experiment.optim.errors import OptimizerError, errors_under
 from experiment.optim.kernels import choose_kernels
 from experiment.optim.named_schedulers import NamedScheduler
+from experiment.optim.own_rates import overruled_settings
 
 log = logging.getLogger("labrig")
 
@@ -61,8 +63,11 @@ class OptimizerSettings:
         """Yield an objection for each key in an optimizer's settings that could have no effect.
 
         That happens if there is no `optimizer`, or if the optimizer or the scheduler is "ready-made": passed
-        from Python as an instance instead of a class.
+        from Python as an instance instead of a class. It also happens if the schedule overrules the key.
         """
+        optimizer, learning_rate = arguments.get("optimizer"), arguments.get("learning_rate")
+        if isinstance(optimizer, Call) and isinstance(learning_rate, Call):
+            yield from overruled_settings(optimizer, learning_rate)
         if isinstance(getattr(arguments.get("optimizer"), "ready_made", None), Optimizer):
             for key in ("parameter_groups", "parts", "parameters"):
                 if arguments.get(key):
@@ -220,6 +225,22 @@ class OptimizerScheduler(OptimizerSettings):
 
     required_unless: ClassVar = {"optimizer": ("parts", "trainer")}
 
+    @staticmethod
+    def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
+        """Yield an objection for each key without effect, also in a part that follows the main schedule."""
+        yield from OptimizerSettings.objections(arguments)
+        schedule = arguments.get("learning_rate")
+        if not isinstance(schedule, Call):
+            return
+        parts = [part.arguments for part in (arguments.get("parts") or {}).values()]
+        followers = [part.get("optimizer") for part in parts if not part.get("learning_rate")]
+        # labrig's schedules keep the ratios between the optimizers' rates, and overrule only the first rate.
+        if not schedule.partial:
+            followers = [] if arguments.get("optimizer") else followers[:1]
+        for optimizer in followers:
+            if isinstance(optimizer, Call):
+                yield from overruled_settings(optimizer, schedule)
+
     def __post_init__(self) -> None:
         """Start with no optimizers built for `parts`, the parts of the model that have their own."""
         super().__post_init__()
@@ -257,8 +278,9 @@ class OptimizerScheduler(OptimizerSettings):
                 )
             return {}
         if not rest:
-            log.warning("`parts` take every parameter, so `scheduler.optimizer` does nothing")
-            return {}
+            raise OptimizerError(
+                "`parts` take every parameter, so `optimizer` would do nothing; remove it, or set it to null"
+            )
         self.require_groups_among(rest, model)
         # If all of the rest is frozen, it still gets an optimizer, since a hook may unfreeze it.
         optimizer = self.build_optimizer(trained_parameters or rest, model)

@@ -13,8 +13,8 @@ from concern.config.signature import takes_flags
 from concern.errors import InputError
 from experiment.config import ExperimentConfig
 from experiment.optim.learning_rates import DecayLearningRate
+from experiment.optim.own_rates import builds_subclass_of
 from experiment.tuning.rate_settings import (
-    builds_subclass_of,
     describe_ignored_rate,
     is_optimizer_rate_ignored,
     schedule_calls,
