@@ -82,7 +82,7 @@ def parser_for(command: str, program: str, with_installed_tasks: bool = False) -
         add("run", metavar="RUN", help="a run folder, or a folder of them")
         add("-o", "--output", metavar="FILE", help="where to write it (default: report.html in the run)")
     elif command == "compare":
-        add("runs", nargs="+", metavar="RUN", help="run folders, or folders of them")
+        add_selection_arguments(parser)
     elif command == "list":
         add("topic", nargs="?", metavar="ROLE | CLASS", help="such as dataset, or DataLoader")
         add_config(parser, "include this experiment's packages")
@@ -167,6 +167,29 @@ def add_eval_arguments(parser: argparse.ArgumentParser) -> None:
     add("--speed", action="store_true", help="report samples a second")
     add("--visualize", action="store_true", help="save every picture there too")
     add("--json", action="store_true", help="print the scores as JSON")
+
+
+def add_selection_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `compare` that choose its runs and its columns."""
+    parser.epilog = (
+        "A KEY is date, user, host, commit, status, step, a setting such as lr, or a score such as dev/loss. "
+        "A DATE is like 2025-03-14, '14 March', yesterday, monday or 3d."
+    )
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="run folders, or folders of them")
+    for names, metavar, purpose in (
+        ("--where --filter", "CONDITION", "only runs with KEY=a,b, 'KEY!=a' or 'KEY<1'; may be repeated"),
+        ("--show --columns", "KEY,...", "add these columns, such as date,user"),
+        ("--status", "STATUS", "only runs with this status, such as finished"),
+        ("--user", "NAME", "only the runs of this user"),
+        ("--host", "NAME", "only the runs on this machine"),
+        ("--commit", "HASH", "only the runs of this git commit"),
+        ("--date", "DATE", "only runs that started on this date"),
+        ("--since", "DATE", "only runs that started on it or later"),
+        ("--until", "DATE", "only runs that started on it or earlier"),
+        ("--after", "DATE", "only runs that started later"),
+        ("--before", "DATE", "only runs that started earlier"),
+    ):
+        parser.add_argument(*names.split(), action="append", default=[], metavar=metavar, help=purpose)
 
 
 def add_comparison_arguments(parser: argparse.ArgumentParser) -> None:

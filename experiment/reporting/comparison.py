@@ -6,6 +6,7 @@ import json
 import math
 import statistics
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from concern.files import display_path
 from concern.tables import format_score, table
 from experiment.reporting.cells import UNSET, csv_cell, printable, setting_text, short_names
 from experiment.reporting.runs import Run, Values
+from experiment.reporting.selection import find_key, select_runs
+from experiment.reporting.versions import Versions
 from experiment.run.differences import is_incidental
 
 # These settings only determine a run's folder, which the table already shows as the run's name.
@@ -27,6 +30,7 @@ class Comparison:
     """Several runs, with the settings that differ among them and all of their scores.
 
     If all runs select their best checkpoint by the same score and mode, they are sorted with the best first.
+    Runs whose validation data differs are sorted in separate rankings, the latest run's ranking first.
 
     Attributes:
         metric: That score, as `loader/metric`, or None if the runs have no common one.
@@ -37,37 +41,87 @@ class Comparison:
         fold_paths: Those of `setting_paths` that choose a cross-validation fold.
         grouping_paths: Those of `setting_paths` that can change a result, apart from the seed and the folds.
             Runs that agree on these settings are repeats of one experiment, and are averaged.
+        versions: The code and the data that differ.
+        rankings: The runs, in lists of those that were scored on the same validation data.
+        fact_names: The facts, such as `user`, that were asked for as columns.
         score_names: The names of all scores that any run has.
     """
 
-    def __init__(self, folders: Iterable[Path]) -> None:
-        """Read the runs in `folders`, find the settings in which they differ, and sort them by score."""
+    def __init__(
+        self, folders: Iterable[Path], conditions: Sequence[str] = (), shown_names: Sequence[str] = ()
+    ) -> None:
+        """Read the runs in `folders`, find what differs among them, and sort them by score.
+
+        Only the runs that meet all `conditions`, such as `lr<0.01`, are kept. The facts and settings in
+        `shown_names` get a column even if they do not differ.
+        """
         unique_folders = {folder.resolve(): folder for folder in folders}.values()
-        runs = [Run(folder) for folder in unique_folders]
+        all_runs = [Run(folder) for folder in unique_folders]
+        shown = list(dict.fromkeys(find_key(name, all_runs) for name in shown_names))
+        runs = select_runs(all_runs, conditions)
         self.metric, self.mode = common_best_score(runs)
-        self.setting_paths = differing_paths(runs)
-        self.fold_paths = [path for path in self.setting_paths if any(path in run.fold_paths for run in runs)]
-        self.grouping_paths = [
-            path
-            for path in self.setting_paths
-            if path not in ("seed", *self.fold_paths) and can_change_result(path, runs)
+        varying_paths = differing_paths(runs)
+        self.setting_paths = list(
+            dict.fromkeys([*varying_paths, *(key.name for key in shown if key.kind == "setting")])
+        )
+        self.fact_names = [
+            key.name for key in shown if key.kind == "fact" and key.name not in ("status", "step")
         ]
-        self.runs = sorted(runs, key=lambda run: self.sort_key(self.summarize(run)["scores"]))
-        self.summaries = [self.summarize(run) for run in self.runs]
+        self.fold_paths = [path for path in varying_paths if any(path in run.fold_paths for run in runs)]
+        self.has_several_seeds = "seed" in varying_paths
+        repeat_paths = {"seed", *self.fold_paths}
+        for path in varying_paths:
+            if all(path in run.seed_paths for run in runs if path in run.settings):
+                repeat_paths.add(path)
+        self.grouping_paths = [
+            path for path in varying_paths if path not in repeat_paths and can_change_result(path, runs)
+        ]
+        self.versions = Versions(runs)
+        self.rankings = self.rank(runs)
+        self.runs = [run for ranking in self.rankings for run in ranking]
+        self.summaries = [
+            self.summarize(run, number) for number, ranking in enumerate(self.rankings) for run in ranking
+        ]
         self.score_names = all_keys(summary["scores"] for summary in self.summaries)
 
-    def summarize(self, run: Run) -> dict[str, Any]:
-        """Return a run's folder, status, step, differing settings, and best, last and evaluation scores."""
-        scores = {f"best {run.best['metric']}": run.best["value"]} if run.best else {}
-        scores |= run.validation_scores()
-        scores |= {f"evaluation {name}": value for name, value in run.evaluation_scores.items()}
+    def rank(self, runs: list[Run]) -> list[list[Run]]:
+        """Divide the runs by the data that `self.metric` was measured on, and sort each part by it."""
+        contents = self.versions.contents.get(f"validation.{str(self.metric).partition('/')[0]}", {})
+        rankings: dict[str | None, list[Run]] = {}
+        for run in sorted(runs, key=lambda run: self.sort_key(run.scores)):
+            rankings.setdefault(contents.get(run), []).append(run)
+        return sorted(
+            rankings.values(),
+            key=lambda ranking: max((str(run.starts[-1].get("started", "")), run.folder) for run in ranking),
+            reverse=True,
+        )
+
+    def summarize(self, run: Run, ranking: int) -> dict[str, Any]:
+        """Return what `--json` prints for a run. `ranking` is the index of its list in `self.rankings`."""
         return {
             "run": display_path(run.folder),
             "status": run.status,
             "step": run.step,
+            **{name: fact_text(run.facts[name]) for name in self.fact_names},
             "settings": {path: run.settings[path] for path in self.setting_paths if path in run.settings},
-            "scores": scores,
+            **self.version_entries(self.versions.labels_of(run), ranking),
+            "scores": run.scores,
         }
+
+    def version_entries(self, labels: dict[str, str], ranking: int) -> dict[str, Any]:
+        """Return the keys `made_from` and `ranking` for `--json`, each only if it differs among the runs."""
+        entries: dict[str, Any] = {"made_from": labels} if self.versions.columns else {}
+        return entries | ({"ranking": ranking} if len(self.rankings) > 1 else {})
+
+    @property
+    def notes(self) -> list[str]:
+        """Sentences that say which code and data differ, and how that affects the order."""
+        if len(self.rankings) < 2:
+            return self.versions.notes
+        return [
+            *self.versions.notes,
+            "Scores on different validation data do not compare, so each is ranked apart.",
+        ]
 
     def sort_key(self, scores: Values) -> tuple[bool, float]:
         """Return a key that sorts runs by their best `self.metric`, best first. Runs without it go last."""
@@ -79,8 +133,8 @@ class Comparison:
     def group_repeats(self) -> dict[str, dict[Repeat, Values]]:
         """Group the finished runs that differ only in their seed or cross-validation fold, for averaging.
 
-        Return `{the group's settings as JSON: {(seed, folds): the run's scores}}`. If several runs of a group
-        have the same seed and folds, only one counts, since they are not independent samples.
+        Return `{settings and versions as JSON: {(seed, folds): the run's scores}}`. If several runs
+        of a group have the same seed and folds, only one counts, since they are not independent samples.
         """
         groups: dict[str, dict[Repeat, Values]] = {}
         for summary in sorted(self.summaries, key=lambda summary: summary["run"]):
@@ -89,7 +143,10 @@ class Comparison:
             settings = summary["settings"]
             shared_settings = {path: settings[path] for path in self.grouping_paths if path in settings}
             repeat = settings.get("seed"), tuple(settings.get(path) for path in self.fold_paths)
-            groups.setdefault(json.dumps(shared_settings), {})[repeat] = summary["scores"]
+            versions = self.version_entries(summary.get("made_from", {}), summary.get("ranking", 0))
+            groups.setdefault(json.dumps({"settings": shared_settings, **versions}), {})[repeat] = summary[
+                "scores"
+            ]
         return groups
 
     def repeat_statistics(self) -> list[dict[str, Any]]:
@@ -102,24 +159,37 @@ class Comparison:
         if all(len(repeats) == 1 for repeats in groups.values()):
             return []
         results = []
-        for settings_json, repeats in groups.items():
-            result = {"settings": json.loads(settings_json), "seeds": len({seed for seed, _ in repeats})}
+        for group_json, repeats in groups.items():
+            result = json.loads(group_json) | {"seeds": len({seed for seed, _ in repeats})}
             if self.fold_paths:
                 result["folds"] = len({folds for _, folds in repeats})
             results.append(result | mean_and_deviation(list(repeats.values())))
-        return sorted(results, key=lambda result: self.sort_key(result["mean"]))
+        return sorted(results, key=lambda result: (result.get("ranking", 0), self.sort_key(result["mean"])))
 
     def as_json(self) -> str:
         """Return what `compare --json` prints: the runs, and the statistics over seeds and folds."""
-        return json.dumps({"runs": self.summaries, "over_seeds": self.repeat_statistics()}, indent=2)
+        content = {"runs": self.summaries, "over_seeds": self.repeat_statistics()}
+        return json.dumps(content | ({"notes": self.notes} if self.notes else {}), indent=2)
 
     def as_csv(self) -> str:
         """Return a CSV row for each run. A score that is not finite is `nan`, and a missing one is empty."""
-        rows: list[list[Any]] = [["run", "status", "step", *self.setting_paths, *self.score_names]]
+        rows: list[list[Any]] = [
+            [
+                "run",
+                "status",
+                "step",
+                *self.fact_names,
+                *self.setting_paths,
+                *self.versions.columns,
+                *self.score_names,
+            ]
+        ]
         for summary in self.summaries:
             scores = {name: math.nan if value is None else value for name, value in summary["scores"].items()}
             row = [summary["run"], summary["status"], summary["step"]]
+            row += [summary[name] for name in self.fact_names]
             row += [summary["settings"].get(path) for path in self.setting_paths]
+            row += [summary["made_from"].get(heading) for heading in self.versions.columns]
             row += [scores.get(name) for name in self.score_names]
             rows.append(row)
         text = io.StringIO()
@@ -127,10 +197,12 @@ class Comparison:
         return text.getvalue().removesuffix("\n")
 
     def as_text(self) -> str:
-        """Return the table of runs for a terminal, followed by any table of means over seeds and folds."""
+        """Return the table of runs for a terminal, followed by any table of means and any notes."""
         tables = [terminal_table(self.run_rows())]
         if rows := self.statistics_rows():
             tables.append(f"{self.statistics_title}:\n{terminal_table(rows)}")
+        if self.notes:
+            tables.append("\n".join(map(printable, self.notes)))
         return "\n\n".join(tables)
 
     @property
@@ -154,11 +226,14 @@ class Comparison:
 
     def run_rows(self) -> list[list[str]]:
         """Return the cells of the table of runs: a row of headings, and then a row for each run."""
-        rows = [["run", "status", "step", *self.setting_headings.values(), *self.score_names]]
+        headings = [*self.fact_names, *self.setting_headings.values(), *self.versions.columns]
+        rows = [["run", "status", "step", *headings, *self.score_names]]
         for run_name, summary in zip(self.run_names, self.summaries, strict=True):
             scores = summary["scores"]
             row = [run_name, summary["status"], str(summary["step"])]
+            row += [fact_cell(name, summary[name]) for name in self.fact_names]
             row += setting_cells(summary["settings"], self.setting_paths)
+            row += setting_cells(summary.get("made_from", {}), self.versions.columns)
             row += [format_score(scores[name]) if name in scores else UNSET for name in self.score_names]
             rows.append(row)
         return rows
@@ -168,7 +243,7 @@ class Comparison:
         """What the scores of repeated runs are averaged over: `seeds`, cross-validation `folds`, or both."""
         if not self.fold_paths:
             return ["seeds"]
-        return ["seeds", "folds"] if "seed" in self.setting_paths else ["folds"]
+        return ["seeds", "folds"] if self.has_several_seeds else ["folds"]
 
     @property
     def statistics_title(self) -> str:
@@ -187,11 +262,12 @@ class Comparison:
         groups = self.repeat_statistics()
         if not groups:
             return []
-        headings = self.setting_headings
-        rows = [[*self.repeat_kinds, *(headings[path] for path in self.grouping_paths), *self.score_names]]
+        headings = [self.setting_headings[path] for path in self.grouping_paths]
+        rows = [[*self.repeat_kinds, *headings, *self.versions.columns, *self.score_names]]
         for group in groups:
             row = [str(group[kind]) for kind in self.repeat_kinds]
             row += setting_cells(group["settings"], self.grouping_paths)
+            row += setting_cells(group.get("made_from", {}), self.versions.columns)
             row += [mean_cell(group, name) for name in self.score_names]
             rows.append(row)
         return rows
@@ -267,6 +343,21 @@ def mean_cell(group: dict[str, Any], score_name: str) -> str:
     return format_score(mean) if deviation is None else f"{format_score(mean)} ± {format_score(deviation)}"
 
 
-def setting_cells(settings: dict[str, Any], paths: Sequence[str]) -> list[str]:
+def fact_text(values: list[Any]) -> str | None:
+    """Return a run's values of a fact such as `user` as one text, or None if it has none."""
+    texts = [value.astimezone().isoformat() if isinstance(value, datetime) else value for value in values]
+    return ",".join(texts) or None
+
+
+def fact_cell(name: str, text: str | None) -> str:
+    """Return a table's cell for a fact: a date to the minute, a short commit, or else the text."""
+    if text is None:
+        return UNSET
+    if name == "date":
+        return f"{datetime.fromisoformat(text):%Y-%m-%d %H:%M}"
+    return ",".join(commit[:7] for commit in text.split(",")) if name == "commit" else text
+
+
+def setting_cells(settings: dict[str, Any], paths: Iterable[str]) -> list[str]:
     """Return the text of the setting at each dotted key path, with `-` for one that is not set."""
     return [setting_text(settings[path]) if path in settings else UNSET for path in paths]

@@ -41,8 +41,13 @@ class ComparisonPage:
         self.summaries = comparison.summaries
         self.run_names = comparison.run_names
         self.setting_headings = comparison.setting_headings
-        # These are the values that the runs are sorted by, with None for a run that has no such score.
-        self.best_scores = [summary["scores"].get(f"best {comparison.metric}") for summary in self.summaries]
+        # These are the values that the runs are sorted by, with None for a run that has no such score. Only
+        # the first ranking counts, since the scores of the others were measured on other data.
+        self.ranked_count = len(comparison.rankings[0])
+        self.best_scores: list[Any] = [
+            run.scores.get(f"best {comparison.metric}") if index < self.ranked_count else None
+            for index, run in enumerate(comparison.runs)
+        ]
         self.has_colour_for_each_run = len(self.summaries) <= len(COLOURS)
         self.styles = [self.style_of(index) for index in range(len(self.summaries))]
 
@@ -77,16 +82,23 @@ class ComparisonPage:
     def setting_labels(self, index: int) -> list[str]:
         """Return the settings of the run at `index` as `name=value`, for those that differ among the runs.
 
-        At most MAX_SETTINGS are returned.
+        At most MAX_SETTINGS are returned, followed by the versions of any code and data that differ.
         """
         settings = list(self.summaries[index]["settings"].items())[:MAX_SETTINGS]
-        return [printable(f"{self.setting_headings[path]}={setting_text(value)}") for path, value in settings]
+        labels = [f"{self.setting_headings[path]}={setting_text(value)}" for path, value in settings]
+        labels += [f"{name}={digest}" for name, digest in self.summaries[index].get("made_from", {}).items()]
+        return list(map(printable, labels))
 
     def opening_html(self) -> str:
         """Return the page's first lines: the count of runs by status, and the best run with its settings."""
         statuses = Counter(summary["status"] for summary in self.summaries)
         counts = ", ".join(f"{count:,} {status}" for status, count in statuses.most_common())
         html = f"<p>Runs: {escape(counts)}.</p>"
+        html += "".join(f"<p>{escape(note)}</p>" for note in self.comparison.notes)
+        if len(self.comparison.rankings) > 1:
+            html += html_note(
+                "The best run, and the score against the settings, are for the latest run's validation data."
+            )
         if self.best_scores[0] is None:
             return html + html_note(
                 "These runs do not all follow one score, or none has any, so they have no order."
@@ -140,6 +152,10 @@ class ComparisonPage:
             ]
             if len(set(values)) > 1:
                 columns[path] = values
+        for heading in self.comparison.versions.columns:
+            labels = [self.summaries[index]["made_from"].get(heading, UNSET) for index in indices]
+            if len(set(labels)) > 1:
+                columns[heading] = labels
         return columns
 
     def scatter_charts_html(self) -> str:
@@ -151,7 +167,7 @@ class ComparisonPage:
         styles = [self.styles[index] for index in indices]
         scores = [self.best_scores[index] for index in indices]
         charts = [
-            scatter_chart(self.setting_headings[path], styles, values, scores)
+            scatter_chart(self.setting_headings.get(path, path), styles, values, scores)
             for path, values in list(columns.items())[:MAX_SETTINGS]
         ]
         remark = f"Each run's best {self.comparison.metric}. One that ended early had less time to reach it."
@@ -167,7 +183,7 @@ class ComparisonPage:
         """
         indices = [
             index
-            for index, summary in enumerate(self.summaries)
+            for index, summary in enumerate(self.summaries[: self.ranked_count])
             if self.best_scores[index] is not None or summary["status"] == "failed"
         ]
         columns = self.setting_columns(indices)

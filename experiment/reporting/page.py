@@ -12,6 +12,7 @@ from concern.tables import format_score
 from experiment.reporting.charts import COLOURS, Curve, line_chart
 from experiment.reporting.gallery import latest_galleries
 from experiment.reporting.markup import fraction_cells, html_document, html_note, html_table
+from experiment.reporting.record_section import record_html
 from experiment.reporting.runs import Run
 from experiment.run.folder import WORST
 
@@ -37,6 +38,7 @@ def report_html(run: Run) -> str:
         or html_note(NO_WORST_SAMPLES),
         "Latest pictures": latest_galleries(run.folder, "visualize", run.step),
         "Where the time went": times_html(run),
+        "Made from": record_html(run),
         "Configuration": provenance_html(run) + f"<p></p><pre>{escape(run.config_text)}</pre>",
     }
     return html_document(run.name, status_html(run), sections)
@@ -128,12 +130,14 @@ def times_html(run: Run) -> str:
 
 
 def provenance_html(run: Run) -> str:
-    """Return a table of how the run was started: its command, time, commit, hardware and versions."""
+    """Return a table of how the run was started: its command, time, user, commit, hardware and versions."""
     info = run.info
     entries = {
         "command": shlex.join(info.get("command", [])),
         "started": info.get("started"),
         "resumed at steps": ", ".join(str(start["step"]) for start in info.get("resumed", [])),
+        "user": ", ".join(run.facts["user"]),
+        "host": ", ".join(run.facts["host"]),
         "git commit": info.get("git_commit"),
         "processes": info.get("processes"),
     }

@@ -3,6 +3,8 @@
 import logging
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from concern.config.flattening import flatten_settings
 from concern.errors import InputError
 from concern.files import display_path
 from experiment.migrations.folds import fold_paths_of_old_run
+from experiment.provenance.differences import Basis
 from experiment.run.folder import is_run, saved_config, versions
 from experiment.run.info import INFO_FILE, inspect_info
 from experiment.run.lock import is_free
@@ -23,6 +26,7 @@ log = logging.getLogger("labrig")
 # PyYAML parses some numbers with an exponent, such as 1e-3, as strings.
 NUMBER_WITH_EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?e[-+]?\d+", re.IGNORECASE | re.ASCII)
 MAX_SETTING_MAGNITUDE = 1e300
+FACTS = ("date", "user", "host", "commit", "status", "step")
 
 Values = dict[str, float | None]  # A value that is NaN or infinite is stored as None.
 
@@ -140,6 +144,41 @@ class Run:
         """The dotted keys of the settings that choose the cross-validation fold which this run holds out."""
         paths = self.info.get("fold_settings")
         return paths if isinstance(paths, list) else fold_paths_of_old_run(self.settings)
+
+    @property
+    def starts(self) -> list[dict[str, Any]]:
+        """What run.json says of the run's first start, and of each resume."""
+        return [self.info, *self.info.get("resumed", [])]
+
+    @cached_property
+    def facts(self) -> dict[str, list[Any]]:
+        """The distinct values of each of FACTS over all starts. The date is the first start's local time."""
+        facts: dict[str, list[Any]] = {"date": [], "status": [self.status], "step": [self.step]}
+        with suppress(ValueError, OverflowError):
+            facts["date"] = [
+                datetime.fromisoformat(str(self.info.get("started"))).astimezone().replace(tzinfo=None)
+            ]
+        for name, key in (("user", "user"), ("host", "host"), ("commit", "git_commit")):
+            facts[name] = list(dict.fromkeys(str(start[key]) for start in self.starts if start.get(key)))
+        return facts
+
+    @cached_property
+    def basis(self) -> Basis:
+        """The code and the data that the run's best, last and evaluation scores were made from."""
+        steps = [row["step"] for row in self.rows if is_validation(row)][-1:]
+        return Basis.of_scores(self.folder, self.info, [*steps, self.best["step"]] if self.best else steps)
+
+    @cached_property
+    def seed_paths(self) -> list[str]:
+        """The dotted keys of the datasets' settings that were written as `${seed}`."""
+        return [path for version in self.basis.data.values() for path in version.seed_settings]
+
+    @cached_property
+    def scores(self) -> Values:
+        """The best, last and evaluation scores, by the names of their columns in a comparison."""
+        scores = {f"best {self.best['metric']}": self.best["value"]} if self.best else {}
+        scores |= self.validation_scores()
+        return scores | {f"evaluation {name}": value for name, value in self.evaluation_scores.items()}
 
     def validation_scores(self, step: int | None = None) -> Values:
         """Return the validation scores at `step`, or the latest if it is None, keyed by `loader/metric`."""

@@ -59,10 +59,13 @@ class Search:
         # An error says nothing about a trial's settings, so the trial is retried when the search is rerun.
         self.trials_with_errors: list[int] = []
         self.stopped_trials: list[int] = []
+        self.changes: list[str] = []  # These are the files and data that a trial found changed.
         self.kill_counts: Counter[tuple[int, int]] = Counter()  # The keys are (trial number, saved step).
 
     def next_job(self) -> Job | None:
         """Lock the next trial that needs training and return its job, or return None if there is none."""
+        if self.changes:
+            return None
         checked = self.checked
         excluded = self.trials_with_errors + self.stopped_trials
         while trial_lock := self.locks.lock_next_trial(self.trial_count, excluded):
@@ -86,6 +89,8 @@ class Search:
 
     def record_exit(self, trial_lock: TrialLock, exit_status: int) -> bool:
         """Record how a trial's process ended, unlock the trial, and return whether it had an error."""
+        if changes := self.study.trial(trial_lock.number).user_attrs.get("changes"):
+            self.changes = changes
         if not self.record_if_ended(trial_lock.number):
             self.record_interruption(trial_lock.number, exit_status)
         trial_lock.release()

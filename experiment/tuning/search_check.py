@@ -3,17 +3,23 @@
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from concern.config.mistakes import ConfigError, Mistake
 from concern.config.plan import calls_in
 from concern.errors import InputError
+from concern.files import display_path
+from concern.stdio import print_message
 from experiment.catalogue import RECIPES
 from experiment.config import ExperimentConfig
 from experiment.migrations.searches import settings_in_old_digest
+from experiment.provenance.record import records_of
 from experiment.run.differences import essential_settings, settings_of
-from experiment.run.folder import saved_config
+from experiment.run.folder import is_run, saved_config
+from experiment.tuning.changes import ChangeFinder
 from experiment.tuning.rate_settings import (
     OPTIMIZER_RATE_PATH,
     SCHEDULE_PATH,
@@ -195,6 +201,26 @@ def find_search_folder(space: Space, first_config: ExperimentConfig) -> Path:
     if not folder.exists() and has_trial_with(old_folder, set(settings) - set(old_settings)):
         return old_folder
     return folder
+
+
+def with_current_folder(checked: CheckedSearch) -> CheckedSearch:
+    """Return the search with a folder whose trials were made from today's code and data, or with a new one.
+
+    The folders after the first have a number, as in `flow_search_1a2b3c4d_2`. One run speaks for a folder,
+    since a trial does not start if its code or data differs from that of the others.
+    """
+    finder, folder, reason = ChangeFinder(), checked.folder, None
+    for number in count(2):
+        runs = [run for run in sorted(folder.glob("*/version_*")) if is_run(run)]
+        run = next((run for run in runs if records_of(run)[-1].code), None)
+        changes = run and finder.changes_since(run, partial(ExperimentConfig, run, code_choice="current"))
+        if not changes:
+            break
+        reason = f"{', '.join(changes)} changed after the search in {display_path(folder)}"
+        folder = checked.folder.with_name(f"{checked.folder.name}_{number}")
+    if reason and not folder.exists():
+        print_message(f"{reason}, so its trials are not used.")
+    return replace(checked, folder=folder)
 
 
 def has_trial_with(folder: Path, settings: set[tuple[str, str]]) -> bool:

@@ -5,22 +5,24 @@ import hashlib
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
 from pathlib import Path
 
 from concern.config.mistakes import ConfigError
 from concern.errors import InputError
-from concern.files import safe_name
+from concern.files import display_path, safe_name
 from concern.stdio import print_message
 from experiment.config import ExperimentConfig
 from experiment.reporting.cells import short_names
-from experiment.run.differences import essential_settings
-from experiment.run.folder import newest_version, versions
+from experiment.run.differences import essential_settings, settings_of
+from experiment.run.folder import versions
 from experiment.run.info import read_info
 from experiment.run.moving import has_settings_of
+from experiment.tuning.changes import ChangeFinder
 from experiment.tuning.jobs import Job, was_stopped_by_signal
+from experiment.tuning.rate_settings import OPTIMIZER_RATE_PATH, is_optimizer_rate_ignored
 from experiment.tuning.values import RANGE_KINDS, RANGE_START, split_values
 
 MAX_POINTS = 1000
@@ -35,17 +37,20 @@ class Point:
         overrides: The `path=value` overrides of the point's run.
         tag: The --tag of that run.
         home: The folder that contains its `version_N` run folders.
+        outdated_runs: The runs there that the sweep passes over, with what has changed since each.
     """
 
     label: str
     overrides: list[str]
     tag: str
     home: Path
+    outdated_runs: dict[Path, list[str]] = field(default_factory=dict)
 
     @property
     def run(self) -> Path | None:
-        """The point's newest run folder, or None if it has not started."""
-        return newest_version(self.home)
+        """The point's newest run folder that is not outdated, or None if there is none."""
+        runs = [run for run in versions(self.home).values() if run not in self.outdated_runs]
+        return runs[-1] if runs else None
 
     @property
     def status(self) -> str | None:
@@ -93,7 +98,9 @@ def check_sweep(
     """
     points = []
     label_by_config_text: dict[str, str] = {}
+    label_by_other_settings: dict[str, str] = {}
     labels_by_mistake: dict[str, list[str]] = {}
+    is_rate_swept = any(override.startswith(f"{OPTIMIZER_RATE_PATH}=") for override in overrides)
     for label, point_overrides in combinations(overrides):
         try:
             config = load_config(point_overrides)
@@ -109,6 +116,8 @@ def check_sweep(
                 "is a value repeated, or does a flag win over the swept setting?"
             )
         label_by_config_text[config_text] = label
+        if is_rate_swept:
+            require_rate_to_matter(config, label, label_by_other_settings)
         tag = point_tag(config, config_text, label)
         points.append(Point(label, point_overrides, tag, config.home_for(tag)))
     if labels_by_mistake:
@@ -118,6 +127,31 @@ def check_sweep(
             paragraphs.append(f"{mistake_text}\n  at: {labels[0]}{more}")
         raise InputError("\n\n".join(paragraphs))
     return points
+
+
+def require_rate_to_matter(config: ExperimentConfig, label: str, label_by_settings: dict[str, str]) -> None:
+    """Raise an InputError if a point differs from an earlier one only in a rate that the schedule ignores.
+
+    `label_by_settings` has the labels of the earlier points by their other settings, and gains this one.
+    """
+    settings = settings_of(config.yaml())
+    settings.pop(OPTIMIZER_RATE_PATH, None)
+    earlier_label = label_by_settings.setdefault(repr(settings), label)
+    if earlier_label != label and is_optimizer_rate_ignored(config):
+        raise InputError(
+            f"the points {earlier_label} and {label} would train alike, since the schedule has a rate of its "
+            "own; sweep that rate instead"
+        )
+
+
+def find_outdated_runs(points: list[Point], load_config: Callable[[list[str]], ExperimentConfig]) -> None:
+    """Fill in each point's `outdated_runs`, from its newest run back to one of today's code and data."""
+    finder = ChangeFinder()
+    for point in points:
+        while point.run and (
+            changes := finder.changes_since(point.run, partial(load_config, point.overrides))
+        ):
+            point.outdated_runs[point.run] = changes
 
 
 def point_tag(config: ExperimentConfig, config_text: str, label: str) -> str:
@@ -179,6 +213,13 @@ class Sweep:
                 continue
             print_message(heading)
             arguments = [*point.overrides, f"--tag={point.tag}"]
+            if point.outdated_runs and point.run:
+                arguments.append(f"--version={point.run.name.removeprefix('version_')}")
+            elif point.outdated_runs:
+                run, changes = next(iter(point.outdated_runs.items()))
+                print_message(
+                    f"{', '.join(changes)} changed after {display_path(run)}, so a new version starts"
+                )
             return Job(
                 point.label, arguments, partial(self.record_exit, point), resumes=point.run is not None
             )

@@ -2,11 +2,15 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from concern.errors import InputError
 from experiment.config import ExperimentConfig
+from experiment.provenance.differences import Basis
+from experiment.provenance.record import RECORD_KEY, MadeFrom
+from experiment.run.differences import essential_settings
 from experiment.run.metrics import is_validation, read_rows
 from experiment.run.scores import Scores, find_score
 from experiment.training.loop import TrainingLoop
@@ -14,6 +18,7 @@ from experiment.training.metrics import Diverged
 from experiment.training.stopping import PRUNED
 from experiment.training.trainer import Trainer
 from experiment.tuning.memory import MemoryMonitor
+from experiment.workflows.data_origin import is_location
 from experiment.workflows.result import Result
 from experiment.workflows.train import train
 from experiment.workflows.train_setup import Setup
@@ -110,6 +115,33 @@ def as_higher_is_better(score: float, mode: str | None) -> float:
     return -score if mode == "min" else score
 
 
+def require_same_basis(study: "Study", number: int, setup: Setup) -> None:
+    """Store what trial `number` is made from, or raise an InputError if an earlier trial's record differs.
+
+    The sampler, the pruner and the choice of the best trial all take a trial's score for the effect of its
+    settings. The records are in the study, since the other trials' runs may be on other machines.
+    """
+    from experiment.tuning.search_check import as_portable_path  # Only a trial needs this import.
+
+    basis = Basis.of_start(setup.made_from)
+    settings = essential_settings(setup.config.yaml(), as_portable_path)
+    sources = [[path, value] for path, value in settings if is_location(value)]
+    sources += [["hub", name] for name in sorted(setup.made_from.hub or {})]
+    # A search may choose among training files or initial weights, which are then meant to differ.
+    validation_data = {name: data for name, data in basis.data.items() if name.startswith("validation.")}
+    fixed_basis = replace(basis, hub={}, parent={}, data=validation_data)
+    changes: list[str] = []
+    for trial in study.trials():
+        compared_basis = basis if trial.user_attrs.get("sources") == sources else fixed_basis
+        earlier_basis = Basis.of_start(MadeFrom.read(trial.user_attrs))
+        changes += [name for name in compared_basis.changes_since(earlier_basis) if name not in changes]
+    study.set_attribute(number, "changes", changes)
+    if changes:
+        raise InputError(f"{', '.join(changes)} changed after the search's earlier trials")
+    study.set_attribute(number, "sources", sources)
+    study.set_attribute(number, RECORD_KEY, setup.made_from.as_entry()[RECORD_KEY])
+
+
 def train_trial(config: ExperimentConfig, started: float, assignment: TrialAssignment) -> Result:
     """Train one trial of a search, as `train` does, while reporting its validation scores to the study.
 
@@ -131,6 +163,7 @@ def train_trial(config: ExperimentConfig, started: float, assignment: TrialAssig
     def add_hooks(setup: Setup, loop: TrainingLoop) -> TrainingLoop:
         """Add the hook that recognises out-of-memory errors and, on rank 0, the pruning hook."""
         loop.hooks.add(memory_monitor)
+        setup.group.run_on_main(lambda: require_same_basis(open_study(), assignment.number, setup))
         if setup.group.is_main:
             loop.hooks.add(PruningHook(open_study(), assignment, loop))
         return loop

@@ -24,6 +24,7 @@ from data.loading.contents import wrapped_datasets
 from data.splitting import SplitDataset
 from experiment.config import ExperimentConfig
 from experiment.experiment import Experiment, is_training
+from experiment.workflows.data_origin import describe_origin
 
 log = logging.getLogger("labrig")
 
@@ -42,6 +43,7 @@ class RunData:
 
     def __init__(self, config: ExperimentConfig, experiment: Experiment) -> None:
         self.datasets = {name: loader.dataset for name, loader in experiment.loaders().items()}
+        self.config = config
         self.built = config.construction.built
         self.calls = {id(component): call for call, component in self.built.items()}
         self.fingerprint = Fingerprinter({key: names_in(call) for key, call in self.calls.items()})
@@ -67,6 +69,8 @@ class RunData:
     def record(self, earlier: Manifest | None = None) -> dict[str, dict[str, Any]]:
         """Return `made_from.data` for run.json. `earlier` is as for `overlaps`."""
         record = {name: fingerprint.record() for name, fingerprint in self.manifest.loaders.items()}
+        for name, dataset in self.datasets.items():
+            record[name]["origin"] = describe_origin(self.config, dataset, self.parts_of, self.fingerprint)
         for name, overlap in self.overlaps(earlier).items():
             record[name]["in_training"] = overlap.record()
         return record

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from concern.extras import require
 from concern.files import display_path
 from concern.stdio import print_message
-from experiment.tuning.search_check import check_search
+from experiment.tuning.search_check import check_search, with_current_folder
 from experiment.tuning.variant_file import write_variant
 from labrig.commands.compare import show_comparison
 from labrig.commands.shared import command_line, print_config_if_asked
@@ -28,7 +28,6 @@ def run(arguments: Namespace) -> int:
     """Check the ranges, start or resume the search, print its outcome, and return the exit status."""
     command = TuningCommand(arguments, "search")
     checked = check_search(command.overrides, command.load_config)
-    runner = command.create_job_runner(checked.first_config, int(min(arguments.trials, checked.space.size)))
     if print_config_if_asked(checked.first_config, arguments):
         return 0
     require("optuna")
@@ -37,6 +36,8 @@ def run(arguments: Namespace) -> int:
 
     for warning in checked.first_config.document.warnings:
         print_message(f"warning: {warning}")
+    checked = with_current_folder(checked)
+    runner = command.create_job_runner(checked.first_config, int(min(arguments.trials, checked.space.size)))
     with explaining_storage_errors():
         search = Search(checked, arguments.trials, arguments.storage, arguments.prune)
         if search.trial_count < arguments.trials:
@@ -95,6 +96,12 @@ def report_outcome(search: "Search", arguments: Namespace) -> int:
         write_best_settings(search, best_trial)
     if runs:
         print_message(f"{'Page:':12}{display_path(page)}")
+    if search.changes:
+        print_message(
+            f"\nerror: the search stopped, since {', '.join(search.changes)} changed between its trials. "
+            "Undo that and run the same command to go on, or give a --tag to start another search."
+        )
+        return 1
     if search.trials_with_errors:
         numbers = ", ".join(map(str, sorted(search.trials_with_errors)))
         print_message(

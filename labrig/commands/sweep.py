@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from concern.stdio import print_message
-from experiment.tuning.sweep import Sweep, check_sweep
+from experiment.tuning.sweep import Sweep, check_sweep, find_outdated_runs
 from labrig.commands.compare import show_comparison
 from labrig.commands.tuning import TuningCommand
 
@@ -12,13 +12,14 @@ def run(arguments: Namespace) -> int:
     """Train each unfinished combination of the swept values, and compare the runs. Return 1 if any failed."""
     command = TuningCommand(arguments, "sweep")
     points = check_sweep(command.overrides, command.load_config)
-    unfinished_count = sum(point.status != "finished" for point in points)
-    runner = command.create_job_runner(command.load_config(points[0].overrides), unfinished_count)
     if arguments.print_config_only or arguments.origins:
         for point in points:
             config_text = command.load_config(point.overrides).yaml(arguments.origins)
             print(f"--- # {point.label}\n{config_text}", end="")
         return 0
+    find_outdated_runs(points, command.load_config)
+    unfinished_count = sum(point.status != "finished" for point in points)
+    runner = command.create_job_runner(command.load_config(points[0].overrides), unfinished_count)
     sweep = Sweep(points)
     runner.run(sweep)
     if runner.stop_signal:

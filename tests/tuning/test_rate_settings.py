@@ -9,9 +9,10 @@ from concern.errors import InputError
 from experiment.config import ExperimentConfig
 from experiment.tuning.learning_rate import rate_paths
 from experiment.tuning.search_check import check_search
+from experiment.tuning.sweep import check_sweep
 from labrig import flags
 from labrig.commands.shared import load_config_from
-from tests.support import add_parts, column, command, rows, train
+from tests.support import add_parts, column, command, only_mistake, rows, train, variant, write
 
 RATE, SCHEDULE = "train.scheduler.optimizer_args.lr", "train.scheduler.learning_rate"
 PARTS = """
@@ -108,3 +109,59 @@ def test_epochs_of_an_unknown_schedule_follow_the_flag_only_if_they_were_the_run
 def test_an_experiment_with_flags_can_be_sent_to_a_finders_process():
     config = with_flags("{class: Halving, epochs: 3}", lr=0.02, num_workers=0, visualize="false")
     assert pickle.loads(pickle.dumps(config.loader_with({})))().yaml() == config.yaml()
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        "{class: CosineLearningRate, lr: 0.01}",
+        "{class: LinearWarmup, steps: 2, origin_lr: {class: CosineLearningRate, lr: 0.01}}",
+        "{class: OneCycleLR, max_lr: 0.01}",
+        "{class: Fixed, max_lr: 0.01}",
+    ],
+)
+def test_a_rate_that_is_laid_over_a_schedule_with_its_own_is_refused(schedule):
+    file = variant(f"train: {{scheduler: {{learning_rate: {schedule}}}}}")
+    advice = [f"{path}=0.5" for path in rate_paths(ExperimentConfig(file))]
+    assert len(advice) == 2 and ExperimentConfig(file, advice)
+    assert advice[1].removesuffix("=0.5") in only_mistake(file, advice[0])
+    later = write("later.yaml", "{import: [variant.yaml], train: {scheduler: {optimizer_args: {lr: 0.5}}}}")
+    assert "`lr` from later.yaml:1" in only_mistake(later)
+
+
+def test_no_sweep_trains_at_rates_that_are_overruled():
+    def sweep(*words):
+        return check_sweep([f"{RATE}=0.1,0.01", *words], lambda words: ExperimentConfig("points.yaml", words))
+
+    assert len(sweep(f"{SCHEDULE}=CosineLearningRate")) == 2
+    with pytest.raises(InputError, match="the schedule has a rate of its own"):
+        sweep(f"{SCHEDULE}=Peak")
+    with pytest.raises(InputError, match="would train alike"):
+        sweep(f"{SCHEDULE}={{class: PiecewiseConstantLearningRate, boundaries: [2], values: [0.1, 0.01]}}")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (
+            "optimizer_args: {momentum: 0.5}, learning_rate: {class: OneCycleLR, max_lr: 1}",
+            "cycles the momentum",
+        ),
+        ("parameter_groups: {first: {lr: 1}}, learning_rate: {class: OneCycleLR, max_lr: 1}", "same rate"),
+        ("learning_rate: {class: ReduceOnPlateau, min_lr: 1}", "would overrule the rate"),
+        ("parts: {all: {parameters: ['*'], optimizer: Adam}}", "`optimizer` would do nothing"),
+        (
+            "learning_rate: {class: OneCycleLR, max_lr: 1}, "
+            "parts: {a: {parameters: [first], optimizer: SGD, optimizer_args: {lr: 0.5}}}",
+            "a rate of its own",
+        ),
+        (
+            "learning_rate: CosineLearningRate, optimizer: null, optimizer_args: null, "
+            "parts: {all: {parameters: ['*'], optimizer: Adam, learning_rate: ConstantLearningRate}}",
+            "`learning_rate` would do nothing",
+        ),
+    ],
+)
+def test_other_settings_without_effect_are_refused(settings, message):
+    with pytest.raises(InputError, match=message):
+        train(f"train.scheduler={{{settings}}}")

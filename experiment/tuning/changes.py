@@ -1,0 +1,64 @@
+"""Finding out whether the code or the data has changed since an earlier run of a sweep or a search."""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from concern.files import display_path
+from concern.stdio import print_message
+from experiment.config import ExperimentConfig
+from experiment.provenance.differences import Basis
+from experiment.provenance.record import MadeFrom
+from experiment.run.folder import saved_config
+from experiment.run.info import read_info
+from experiment.run.moving import absolute_paths_in
+from experiment.workflows.run_data import RunData, read_manifest, splitting_as_in
+
+DATA_SECTIONS = ("train", "validation", "evaluation")
+
+
+class ChangeFinder:
+    """Compares runs with today's code and data. Data that several runs share is read only once."""
+
+    def __init__(self) -> None:
+        self.data_records: dict[str, dict[str, dict[str, Any]] | None] = {}
+
+    def changes_since(self, run: Path, load_config: Callable[[], ExperimentConfig]) -> list[str]:
+        """Return the names of the files and the data that differ from what a run's last start recorded.
+
+        `load_config` returns the run's experiment with today's code. If that or its data cannot be opened,
+        nothing is known to have changed.
+        """
+        info = read_info(run)
+        earlier = MadeFrom.read([info, *info.get("resumed", [])][-1])
+        if not (earlier.code or earlier.data):
+            return []
+        try:
+            config = load_config()
+            present = MadeFrom(code=config.sources().record())
+            if earlier.data and not present.edited_files(earlier):
+                present = replace(present, data=self.present_data(run, config, earlier))
+        except Exception as error:  # A run that trains on this data reports the error in full.
+            print_message(
+                f"warning: cannot tell whether the data of {display_path(run)} has changed: {error}"
+            )
+            return []
+        return list(Basis.of_start(present).changes_since(Basis.of_start(earlier)))
+
+    def present_data(
+        self, run: Path, config: ExperimentConfig, earlier: MadeFrom
+    ) -> dict[str, dict[str, Any]] | None:
+        """Return the `made_from.data` that the run would record if it were resumed now."""
+        key = json.dumps([earlier.data, absolute_paths_in(saved_config(run))])
+        if key not in self.data_records:
+            self.data_records[key] = None  # If the data cannot be opened, it is not tried again.
+            plan = config.document.plan
+            sections = {name: plan.arguments[name] for name in DATA_SECTIONS if name in plan.arguments}
+            with config.in_working_directory(), splitting_as_in(read_manifest(run)):
+                experiment = config.construction.build(
+                    replace(plan, arguments={**sections, "structure": None})
+                )
+                self.data_records[key] = RunData(config, experiment).record()
+        return self.data_records[key]
