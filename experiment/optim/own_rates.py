@@ -167,13 +167,15 @@ def overruled_settings(optimizer: Call, schedule: Call) -> Iterator[Objection]:
 def is_laid_over(optimizer: Call, key: str, schedules: list[Call]) -> bool:
     """Return whether an override set the optimizer's argument `key`, or a later file than the schedules'.
 
-    A flag does not count, since `--lr` goes on to set the schedule's rate too.
+    A flag does not count, since `--lr` goes on to set the schedule's rate too. Overrides that give a
+    whole optimizer and a whole schedule count as one file.
     """
     if key not in optimizer.nodes or key not in optimizer.arguments:
         return False
     source = last_origin(optimizer.nodes[key]).source
     if source.is_override:
-        return source.name != "flag"
+        is_set_alone = source.text.partition("=")[0].endswith(f".{key}")
+        return source.name != "flag" and (is_set_alone or not schedules[0].origin.source.is_override)
     origins = [
         origin for call in schedules for origin in (call.origin, *map(last_origin, call.nodes.values()))
     ]

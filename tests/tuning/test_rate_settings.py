@@ -140,21 +140,21 @@ def test_no_sweep_trains_at_rates_that_are_overruled():
         sweep(f"{SCHEDULE}={{class: PiecewiseConstantLearningRate, boundaries: [2], values: [0.1, 0.01]}}")
 
 
+def test_a_momentum_or_a_parts_rate_that_the_schedule_overrules_is_refused():
+    cycle = f"{SCHEDULE}={{class: OneCycleLR, max_lr: 1}}"
+    momentum = "train.scheduler.optimizer_args.momentum=0.5"
+    assert "cycles the momentum" in only_mistake("points.yaml", cycle, momentum)
+    assert ExperimentConfig("points.yaml", [cycle, momentum, f"{SCHEDULE}.cycle_momentum=false"])
+    file = variant("train: {scheduler: {parts: {a: {parameters: [first], optimizer: SGD}}}}")
+    assert "a rate of its own" in only_mistake(file, cycle, "train.scheduler.parts.a.optimizer_args.lr=0.5")
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (
-            "optimizer_args: {momentum: 0.5}, learning_rate: {class: OneCycleLR, max_lr: 1}",
-            "cycles the momentum",
-        ),
         ("parameter_groups: {first: {lr: 1}}, learning_rate: {class: OneCycleLR, max_lr: 1}", "same rate"),
         ("learning_rate: {class: ReduceOnPlateau, min_lr: 1}", "would overrule the rate"),
         ("parts: {all: {parameters: ['*'], optimizer: Adam}}", "`optimizer` would do nothing"),
-        (
-            "learning_rate: {class: OneCycleLR, max_lr: 1}, "
-            "parts: {a: {parameters: [first], optimizer: SGD, optimizer_args: {lr: 0.5}}}",
-            "a rate of its own",
-        ),
         (
             "learning_rate: CosineLearningRate, optimizer: null, optimizer_args: null, "
             "parts: {all: {parameters: ['*'], optimizer: Adam, learning_rate: ConstantLearningRate}}",
