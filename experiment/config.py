@@ -17,7 +17,6 @@ from concern.config.document import Document, Overrides, Peek, load_document
 from concern.config.mistakes import Budget, ConfigError, Report
 from concern.config.nodes import KeyPath
 from concern.config.overrides import Override, python_override
-from concern.config.plan import Construction
 from concern.config.python_reader import PythonReader
 from concern.config.saved_code import SavedCode
 from concern.config.writing import as_yaml
@@ -31,6 +30,7 @@ from experiment.model.db_calls import builder_call
 from experiment.model.layout import to_channels_last
 from experiment.provenance.hub import HubRevisions
 from experiment.provenance.libraries import library_versions
+from experiment.provenance.random_calls import ObservedConstruction
 from experiment.provenance.record import MadeFrom, records_of
 from experiment.provenance.run_code import CURRENT_CODE_ADVICE, CodeChoice, RunCode
 from experiment.provenance.sources import Sources
@@ -313,12 +313,12 @@ class ExperimentConfig:
             path = ("validation", *path[1:])
         seed_globals(self.seed, "build", *path)
 
-    def new_construction(self) -> Construction:
+    def new_construction(self) -> ObservedConstruction:
         """Return a new Construction, the object that builds components on request and caches them.
 
         Its cache is empty, and it seeds the generators for each component from that component's key path.
         """
-        return Construction(self.seed_for, self.flags, self.in_working_directory)
+        return ObservedConstruction(self.seed_for, self.flags, self.in_working_directory)
 
     def build(
         self, around_builder: AbstractContextManager[Any] | None = None, /, **replacements: Any

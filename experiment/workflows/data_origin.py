@@ -30,7 +30,7 @@ def describe_origin(
 
     settings = [(call.name, plain_arguments(call, [*seed_settings, *folds])) for call in calls]
     origin: dict[str, Any] = {"settings": digest_of(settings)}
-    if seed_settings or not fingerprint(dataset).files:  # Data without files is taken to be generated.
+    if seed_settings or config.construction.random_calls.intersection(calls):
         origin["seed"] = config.seed
         origin["files"] = digest_of(fingerprint(dataset).files.values())
     if seed_settings:

@@ -13,9 +13,15 @@ from tests.support import AUTO, add_parts, command, train, write
 DEV, TRAINING = "validation.data_loaders.dev.dataset", "train.data_loader.dataset"
 TABLE = """
     class Table(Points):
-        def __init__(self, file: Path, limit: int = 100):
+        def __init__(self, file: Path, limit: int = 100, noise: float = 0.0):
             rows = torch.tensor(np.loadtxt(file)).float()[:limit]
             self.x, self.y = rows[:, :2], rows[:, 2].long()
+            if noise:
+                self.x = self.x + noise * torch.randn_like(self.x)
+
+    class Hidden(Table):
+        def __init__(self):
+            super().__init__(Path("dev.txt"))
 
     class Drawn(Points):
         def __init__(self, seed: int):
@@ -65,10 +71,11 @@ def seed_counts():
     return sorted(group["seeds"] for group in compared().repeat_statistics())
 
 
-def test_scores_on_changed_validation_data_are_neither_averaged_nor_ranked_together():
+@pytest.mark.parametrize("dataset", [[], [f"{DEV}.noise=0.1"], [f"{DEV}={{class: Hidden}}"]])
+def test_scores_on_changed_validation_data_are_neither_averaged_nor_ranked_together(dataset):
     for seed in range(4):
         write_table("dev.txt", 0.2 if seed < 2 else 0.3)
-        run(f"seed={seed}")
+        run(f"seed={seed}", *dataset)
     assert (rankings(), seed_counts()) == ([[2, 3], [0, 1]], [2, 2])
     comparison = compared()
     for output in (comparison.as_text(), ComparisonPage(comparison).html("runs"), comparison.as_json()):
