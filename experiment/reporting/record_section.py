@@ -28,8 +28,9 @@ def record_html(run: Run) -> str:
     }
     for name, entry in (record.data or {}).items():
         lines_by_heading[f"data {name}"] = describe_data(entry)
-    parent = next((earlier.parent for earlier in records if earlier.parent), {})
-    lines_by_heading["parent"] = [f"{key} {value}" for key, value in parent.items() if value is not None]
+    lines_by_heading["parent"] = describe_parent(
+        next((start.parent for start in records if start.parent), None)
+    )
     for start, earlier, later in zip(run.starts[1:], records, records[1:], strict=False):
         changes = [*Basis.of_start(later).changes_since(Basis.of_start(earlier))]
         lines_by_heading.setdefault(f"changed at step {start['step']:,}", []).extend(changes)
@@ -37,6 +38,15 @@ def record_html(run: Run) -> str:
         [heading, "<br>".join(map(escape, lines))] for heading, lines in lines_by_heading.items() if lines
     ]
     return html_table([], rows, "text") if rows else ""
+
+
+def describe_parent(parent: Any) -> list[str]:
+    """Return a line for the checkpoint that a run started from, and one for each of its own ancestors."""
+    if not isinstance(parent, dict):
+        return []
+    step = "" if parent.get("step") is None else f" at step {parent['step']}"
+    line = f"{parent.get('path')}{step}, digest {str(parent.get('sha256'))[:DIGEST_LENGTH]}"
+    return [line, *describe_parent(parent.get("parent"))]
 
 
 def describe_data(entry: Mapping[str, Any]) -> list[str]:

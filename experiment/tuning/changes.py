@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,19 @@ from experiment.provenance.differences import Basis
 from experiment.provenance.record import MadeFrom
 from experiment.run.folder import saved_config
 from experiment.run.info import read_info
-from experiment.run.moving import absolute_paths_in
+from experiment.run.moving import Relocation, absolute_paths_in
 from experiment.workflows.run_data import RunData, read_manifest, splitting_as_in
+from experiment.workflows.train_parent import sha256_of
 
 DATA_SECTIONS = ("train", "validation", "evaluation")
 
 
 class ChangeFinder:
-    """Compares runs with today's code and data. Data that several runs share is read only once."""
+    """Compares runs with today's code, data and initial weights. Shared data is read only once."""
 
     def __init__(self) -> None:
         self.data_records: dict[str, dict[str, dict[str, Any]] | None] = {}
+        self.digest_of = cache(sha256_of)
 
     def changes_since(self, run: Path, load_config: Callable[[], ExperimentConfig]) -> list[str]:
         """Return the names of the files and the data that differ from what a run's last start recorded.
@@ -38,6 +41,8 @@ class ChangeFinder:
         try:
             config = load_config()
             present = MadeFrom(code=config.sources().record())
+            if earlier.parent and (weights := Path(Relocation(run)(earlier.parent["path"]))).exists():
+                present = replace(present, parent={"sha256": self.digest_of(weights)})
             if earlier.data and not present.edited_files(earlier):
                 present = replace(present, data=self.present_data(run, config, earlier))
         except Exception as error:  # A run that trains on this data reports the error in full.

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from experiment.config import ExperimentConfig
 from experiment.reporting.comparison import Comparison
 from experiment.reporting.comparison_page import ComparisonPage
 from experiment.reporting.runs import find_runs
+from experiment.tuning.changes import ChangeFinder
 from tests.support import AUTO, add_parts, command, train, write
 
 DEV, TRAINING = "validation.data_loaders.dev.dataset", "train.data_loader.dataset"
@@ -158,6 +160,23 @@ def test_the_report_shows_the_record():
     assert f"parts.py {record['code']['files']['parts.py'][:12]}" in section
     assert f"samples 8, files 1, digest {record['data']['train']['digest'][:12]}" in section
     assert "3 of its 3 samples are in the training data" in section
+    assert f"{parent} at step 2, digest {record['parent']['sha256'][:12]}" in section
+
+
+def test_changed_initial_weights_or_code_are_found():
+    weights = Path("weights")
+    weights.write_bytes(run().checkpoint.read_bytes())
+    folder = run("train.checkpoint.weights=weights").folder
+
+    def changes():
+        return ChangeFinder().changes_since(folder, lambda: ExperimentConfig(folder, code_choice="current"))
+
+    assert changes() == []
+    weights.write_bytes(run("seed=1").checkpoint.read_bytes())
+    run("train.checkpoint.weights=weights")
+    assert "parent" in compared().versions.columns
+    add_parts("EDITED = True")
+    assert changes() == ["parts.py", "the initial weights"]
 
 
 def test_a_sweep_trains_afresh_after_a_change_and_goes_back_when_it_is_undone():
