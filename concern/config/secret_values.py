@@ -67,7 +67,9 @@ class SecretFinder:
 
     def __init__(self, trees: Mapping[KeyPath, Node], report: Report) -> None:
         self.report = report
-        self.scalars = [item for path, tree in trees.items() for item in scalars_in(tree, path)]
+        # The experiment comes last, so that a secret is named after its definition and not after a copy.
+        roots = sorted(trees, key=lambda path: not path)
+        self.scalars = [item for path in roots for item in scalars_in(trees[path], path)]
         self.not_secret = {scalar.text for path, scalar in self.scalars if path[:1] == (NOT_SECRET_KEY,)}
         self.secret_variables: set[str] = set()
         self.names = SecretNames()

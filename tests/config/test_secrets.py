@@ -127,6 +127,7 @@ def test_copies_of_a_secret_are_hidden_and_equal_words_are_not():
         define:
           - {name: points, class: Remote, size: 16, password: &p train, alias: *p, split: train,
              text: "is ${points.password}"}
+        validation: {data_loaders: {dev: {dataset: {base: points}}}}
         """,
     )
     stored = yaml.safe_load(ExperimentConfig("copies.yaml").yaml())["define"][0]
