@@ -126,7 +126,13 @@ class ExperimentConfig:
         self.title = " + ".join(map(display_path, self.files)) or "the experiment"
 
         runs_by_file = {file: run for file in self.files if (run := run_of_config_file(file))}
-        source_run = next(reversed(runs_by_file.values()), None)
+        if len(runs_by_file) > 1:  # Each has every setting, so merging them would leave the last.
+            first, second, *_ = map(display_path, runs_by_file.values())
+            raise InputError(
+                f"this takes one run, but {len(runs_by_file)} are given, such as {first} and {second}; "
+                "give each run a command of its own. Only `eval` and `compare` take several"
+            )
+        source_run = next(iter(runs_by_file.values()), None)
         if source_run and not run_code:
             run_code = RunCode.find(source_run, records_of(source_run)[-1])
         self.code_choice = code_choice

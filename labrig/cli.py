@@ -371,8 +371,11 @@ def run(words: Sequence[str], script: str | None) -> int:
     arguments = parse(command, Path(sys.argv[0]).name if script else f"labrig {command}", rest)
     report_ignored_flags(arguments)
     arguments.started = started
-    from concern.memory import without_collection  # `--help` is quicker without this import.
+    # `--help` is quicker without these imports.
+    from concern.masking import mask_stdio
+    from concern.memory import without_collection
 
+    mask_stdio()  # This is never undone, since Python prints a traceback after `main` has ended.
     with without_collection():  # Most commands import torch.
         module = importlib.import_module(f"labrig.commands.{command}")
     return module.run(arguments)

@@ -98,6 +98,8 @@ def changed_settings(
         old, new = before.get(path), after.get(path)
         if new in (old, relocated.get(path)) or (not relocate and old and new and is_file_path(old, new)):
             continue
+        if old and new and SECRET_PLACEHOLDER.sub("", old) == SECRET_PLACEHOLDER.sub("", new):
+            continue  # Only the variable that a secret comes from has changed.
         settings = after if path in after else before
         if not is_incidental(path, settings):
             paths += paths_of_use(path, settings)

@@ -104,12 +104,6 @@ def load_config_from(
     The schedule's class is known only once the experiment is loaded, so in that case it is loaded a second
     time. With `shows_notes`, a note is printed for each such key. `code` is the value of --code.
     """
-    if len(runs := runs_among(files)) > 1:  # Each has every setting, so merging them would leave the last.
-        first, second, *_ = runs
-        raise InputError(
-            f"this takes one run, but {len(runs)} are given, such as {first} and {second}; give each run a "
-            "command of its own. Only `eval` and `compare` take several"
-        )
     # Components written for DB (the DBNet authors' project) receive the flags as their `cmd` argument, in
     # which they expect numbers and not strings.
     cmd = {flag.key: interpret(value) if flag.takes_number else value for flag, value in flag_values.items()}

@@ -6,6 +6,7 @@ from argparse import Namespace
 from dataclasses import replace
 
 from concern.files import display_path
+from concern.masking import mask_command
 from concern.tables import score_table
 from experiment.config import ExperimentConfig
 from experiment.distributed.ranks import current_rank, is_under_torchrun
@@ -89,7 +90,7 @@ def resume_command(config: ExperimentConfig, result: Result) -> str:
             return f"start torchrun again, with {' '.join(resume_flags)}"
         if words[-len(resume_flags) :] != resume_flags:
             words += resume_flags
-    return command_line("train", *words)
+    return command_line("train", *mask_command(words))
 
 
 def closing_summary(config: ExperimentConfig, result: Result) -> str:

@@ -1,6 +1,7 @@
 """Secrets reach the components that take them, and no file or message. All the secrets here are made up."""
 
 import json
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -15,6 +16,7 @@ from concern.errors import InputError
 from experiment.config import ExperimentConfig
 from experiment.inference.stored_config import settings_for
 from experiment.provenance.record import records_of
+from experiment.run.differences import changed_settings
 from experiment.tuning.variant_file import write_variant
 from tests.support import AUTO, RUN, add_parts, command, log, only_mistake, train, variant, write
 
@@ -146,7 +148,7 @@ def test_a_resume_takes_the_secret_again_and_only_what_builds_it_needs_it(monkey
     assert train(*overrides, AUTO, "train.epochs=2", file="remote.yaml").step == 4
     assert "points.fold: 1 → 2" in log(run) and "points.token" not in log(run)
     first, second = records_of(run)
-    assert first.data == second.data
+    assert first.data["train"]["digest"] == second.data["train"]["digest"]
 
     monkeypatch.delenv("STORE_TOKEN")
     monkeypatch.delenv("FOLD")
@@ -160,6 +162,11 @@ def test_a_resume_takes_the_secret_again_and_only_what_builds_it_needs_it(monkey
     assert "connecting with {'token': '***'" in printed.out
     assert MARK not in printed.out + printed.err
     assert files_with() == []
+
+
+def test_moving_a_secret_to_another_variable_changes_no_setting():
+    old, new = (f"seed: 0\ncmd: {{token: '{token}'}}" for token in (SECRET, "${secret:A}"))
+    assert changed_settings(old, new.replace("0", "1")) == ["seed"]
 
 
 def test_a_failure_shows_no_secret(monkeypatch):
@@ -192,6 +199,17 @@ def test_a_mistake_shows_no_secret(monkeypatch, text):
     monkeypatch.setenv("A_TOKEN", f"{MARK}-a")
     message = only_mistake(variant(text))
     assert MARK not in message and RANDOM not in message
+
+
+def test_the_printed_resume_command_names_the_variable(monkeypatch):
+    monkeypatch.setenv("STOP_AT", "1")
+    done = command("train", "remote.yaml", f"points.token={SECRET}", "hooks=[Interrupt]", status=138)
+    assert MARK not in done.stdout + done.stderr and files_with() == []
+    words = shlex.split(done.stdout.partition("To resume: ")[2])[1:]
+    assert "`LABRIG_POINTS_TOKEN` is not set" in command(*words, status=2).stderr
+    monkeypatch.setenv("LABRIG_POINTS_TOKEN", SECRET)
+    resumed = command(*words).stderr
+    assert "at step 1" in resumed and "has changed" not in resumed
 
 
 def test_exports_and_the_best_file_of_a_search_have_placeholders():

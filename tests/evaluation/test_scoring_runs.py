@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 import labrig
-from concern.errors import WriteError
+from concern.errors import InputError, WriteError
 from tests.inference.support import labrig_
 from tests.support import RUN, add_parts, checkpoint, command, same, train, write
 from tests.test_whole_outputs import full_disk
@@ -113,6 +113,8 @@ def test_the_table_shows_unlike_code_and_data_and_names_a_run_without_weights(ca
 
 
 def test_no_command_reduces_several_runs_to_one(two_runs):
+    with pytest.raises(InputError, match="takes one run"):
+        labrig.load([RUN, OTHER])
     for words, message in [
         (["train", RUN, OTHER], "takes one run"),
         (["check", RUN / "config.yaml", OTHER], "takes one run"),
