@@ -42,6 +42,7 @@ log = logging.getLogger("labrig")
 
 # These flags choose the run or checkpoint that a single command continues, so config.yaml omits them.
 ONE_TIME_FLAGS = ("resume", "version")
+DATA_SECTIONS = ("train", "validation", "evaluation")
 
 ExperimentSource = str | Path | Mapping[str, Any]  # This is a file, a run folder, a recipe's name, or a dict.
 
@@ -52,6 +53,16 @@ def locate_sources(source: ExperimentSource | Sequence[ExperimentSource]) -> lis
     if not sources:
         raise InputError("the list of experiment files is empty")
     return [item if isinstance(item, Mapping) else locate(item).absolute() for item in sources]
+
+
+def refuse_several_runs(runs: Sequence[Path]) -> None:
+    """Raise InputError for several runs. Each has every setting, so merging them would keep only the last."""
+    if len(runs) > 1:
+        first, second = map(display_path, runs[:2])
+        raise InputError(
+            f"this takes one run, but {len(runs)} are given, such as {first} and {second}; give each run a "
+            "command of its own. Only `eval` and `compare` take several"
+        )
 
 
 def running_script() -> Path | None:
@@ -126,12 +137,7 @@ class ExperimentConfig:
         self.title = " + ".join(map(display_path, self.files)) or "the experiment"
 
         runs_by_file = {file: run for file in self.files if (run := run_of_config_file(file))}
-        if len(runs_by_file) > 1:  # Each has every setting, so merging them would leave the last.
-            first, second, *_ = map(display_path, runs_by_file.values())
-            raise InputError(
-                f"this takes one run, but {len(runs_by_file)} are given, such as {first} and {second}; "
-                "give each run a command of its own. Only `eval` and `compare` take several"
-            )
+        refuse_several_runs(list(runs_by_file.values()))
         source_run = next(iter(runs_by_file.values()), None)
         if source_run and not run_code:
             run_code = RunCode.find(source_run, records_of(source_run)[-1])
@@ -357,6 +363,12 @@ class ExperimentConfig:
         """Return a fresh, untrained model. No data is opened, unless the model itself refers to some."""
         builder = self.new_construction().build(self.settings.structure.builder)
         return self.model_from(builder, device)
+
+    def build_data_alone(self) -> Experiment:
+        """Return an experiment that has only the sections with loaders. Datasets that exist are reused."""
+        plan = self.document.plan
+        sections = {name: plan.arguments[name] for name in DATA_SECTIONS if name in plan.arguments}
+        return self.construction.build(replace(plan, arguments={**sections, "structure": None}))
 
     def build_model(self, experiment: Experiment, device: torch.device) -> nn.Module:
         """Return the model of an experiment that `build` returned, on the device."""

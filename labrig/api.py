@@ -46,7 +46,7 @@ class LoadedExperiment:
     ) -> Result:
         """Score a checkpoint as `labrig eval` does, and keep the scores with its run.
 
-        Result files are written only with a `result_dir`.
+        The scores are kept with the run. Result files are written only with a `result_dir`.
 
         Args:
             data: The name of the only loader to score, as with --data.

@@ -26,7 +26,7 @@ COMMANDS = {
     "eval": "score a checkpoint",
     "predict": "run a trained model on a loader's samples, or on inputs such as images",
     "score": "score detection result files against truth files",
-    "export": "write a trained model as ONNX, a torch.export program or safetensors",
+    "export": "write a trained model as ONNX, torch.export, safetensors or a transformers folder",
     "check": "report every mistake in an experiment, building nothing",
     "sweep": "train a grid of settings, given as path=a,b, and compare the runs",
     "search": "look for the best settings in ranges, given as path=log(a,b), stopping poor trials early",

@@ -18,8 +18,6 @@ from experiment.run.moving import Relocation, absolute_paths_in
 from experiment.workflows.run_data import RunData, read_manifest, splitting_as_in
 from experiment.workflows.train_parent import sha256_of
 
-DATA_SECTIONS = ("train", "validation", "evaluation")
-
 
 class ChangeFinder:
     """Compares runs with today's code, data and initial weights. Shared data is read only once."""
@@ -59,11 +57,6 @@ class ChangeFinder:
         key = json.dumps([earlier.data, absolute_paths_in(saved_config(run))])
         if key not in self.data_records:
             self.data_records[key] = None  # If the data cannot be opened, it is not tried again.
-            plan = config.document.plan
-            sections = {name: plan.arguments[name] for name in DATA_SECTIONS if name in plan.arguments}
             with config.in_working_directory(), splitting_as_in(read_manifest(run)):
-                experiment = config.construction.build(
-                    replace(plan, arguments={**sections, "structure": None})
-                )
-                self.data_records[key] = RunData(config, experiment).record()
+                self.data_records[key] = RunData(config, config.build_data_alone()).record()
         return self.data_records[key]

@@ -21,7 +21,6 @@ from experiment.config import ExperimentConfig
 from experiment.workflows.run_data import RunData
 
 SHEET_SAMPLES = 16
-DATA_SECTIONS = ("train", "validation", "evaluation")
 
 
 class DataCheck:
@@ -51,10 +50,7 @@ class DataCheck:
 
     def compare_loaders(self) -> Iterator[str]:
         """Yield a line for each scored loader that says how many of its samples are in the training data."""
-        plan = self.config.document.plan
-        sections = {key: value for key, value in plan.arguments.items() if key in DATA_SECTIONS}
-        experiment = self.config.construction.build(replace(plan, arguments={**sections, "structure": None}))
-        data = RunData(self.config, experiment)
+        data = RunData(self.config, self.config.build_data_alone())
         data.require_separate()
         for name, overlap in data.overlaps().items():
             yield f"{name}: {overlap}"
