@@ -14,20 +14,23 @@ from typing import Any, NoReturn, TypeVar
 import torch
 
 from concern.errors import UndeclaredError
+from concern.isolation import isolate
 
 T = TypeVar("T")
 
 TIMEOUT_SECONDS = 30
+CAN_FORK = sys.platform == "linux"
 
 
-def run_in_fork(work: Callable[[], T]) -> T | None:
+def run_in_fork(work: Callable[[], T], timeout: float = TIMEOUT_SECONDS, isolated: bool = False) -> T | None:
     """Call `work` in a forked subprocess, and return its result, or None if it fails or times out.
 
     The fork keeps the work from changing any object in this process. An UndeclaredError from the work is
     re-raised here. The work cannot use a GPU, and what it prints or logs is dropped. Only Linux forks safely,
-    so on any other system the result is None.
+    so on any other system the result is None. Work that is `isolated` fails if it would write to a file or
+    to shared memory, or use a connection of this process.
     """
-    if sys.platform != "linux":
+    if not CAN_FORK:
         return None
     receiver, sender = Pipe(duplex=False)
     with receiver:
@@ -37,9 +40,9 @@ def run_in_fork(work: Callable[[], T]) -> T | None:
             except OSError:
                 return None
             if not child:
-                answer_and_exit(work, sender)
+                answer_and_exit(work, sender, isolated)
         try:
-            result = pickle.loads(receiver.recv_bytes()) if receiver.poll(TIMEOUT_SECONDS) else None
+            result = pickle.loads(receiver.recv_bytes()) if receiver.poll(timeout) else None
         except Exception:  # The child has ended without an answer, or with one that cannot be read here.
             result = None
         finally:
@@ -51,13 +54,15 @@ def run_in_fork(work: Callable[[], T]) -> T | None:
     return result
 
 
-def answer_and_exit(work: Callable[[], Any], sender: Connection) -> NoReturn:
+def answer_and_exit(work: Callable[[], Any], sender: Connection, isolated: bool) -> NoReturn:
     """In the forked process: send the result of the work, and end without any of the parent's clean-up."""
     try:
         logging.disable()
         # The output is discarded until this process exits, so the file is never closed.
         sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115, PTH123
         torch.set_num_threads(1)  # The parent's thread pool does not exist here.
+        if isolated:
+            isolate(kept_descriptor=sender.fileno())
         try:
             result = work()
         except UndeclaredError as error:

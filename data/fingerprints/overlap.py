@@ -47,7 +47,7 @@ def count_overlap(training: Fingerprint, scored: Fingerprint) -> Overlap:
         and scored.inputs is not None
         and training.input_kinds & scored.input_kinds
     ):
-        count = np.count_nonzero(are_among(scored.inputs, training.inputs) & (scored.inputs != 0))
+        count = int(np.count_nonzero(are_among(scored.inputs, training.inputs) & (scored.inputs != 0)))
         # Large files have other keys if different amounts of them were read.
         is_read_alike = training.file_limit == scored.file_limit or not (
             training.is_partial or scored.is_partial
@@ -58,5 +58,5 @@ def count_overlap(training: Fingerprint, scored: Fingerprint) -> Overlap:
             and scored.has_all_inputs
             and len(training.input_kinds | scored.input_kinds) == 1
         )
-        return Overlap(int(count), scored.samples, is_exact or count == scored.samples)
+        return Overlap(count, scored.samples, is_exact or count == scored.samples)
     return Overlap(None, scored.samples)

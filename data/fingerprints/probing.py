@@ -1,11 +1,10 @@
 """Loading some samples of a user's dataset in a forked process, to see their values and their files.
 
-The fork keeps the dataset's caches, counters and random generators as they are.
+The fork keeps the dataset's caches, counters and random generators as they are, in memory and on disk.
 """
 
 import os
 import sys
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,7 +15,7 @@ from typing import Any
 from PIL import Image
 
 from concern.code_origin import is_user_file
-from concern.forked import run_in_fork
+from concern.forked import CAN_FORK, run_in_fork
 from concern.nested import leaves
 from concern.seeding import generator, seed_globals
 from data.drawing import draw_function
@@ -42,35 +41,32 @@ class Probe:
         keys: For each loaded index, the key of the sample's values that are not random.
         opened: For each loaded index, the files that Python opened to read.
         has_random_values: Whether some value of a sample differed between two loads.
-        is_too_slow: Whether loading took too long to finish. `keys` then depends on the machine's speed.
+        has_failed: Whether loading took too long, raised an error or would have written something. Another
+            start may fare otherwise, such as once a cache is filled.
     """
 
     keys: dict[int, int] = field(default_factory=dict)
     opened: dict[int, list[str]] = field(default_factory=dict)
     has_random_values: bool = False
-    is_too_slow: bool = False
+    has_failed: bool = False
 
 
 def probe_samples(dataset: Any, count: int) -> Probe:
     """Load up to `count` samples of a map-style dataset. The result is empty if that is not possible."""
-    if iterators_in(dataset):  # A fork shares the position of an open file with its parent.
+    if not CAN_FORK or iterators_in(dataset):  # Samples that come from an iterator have no fixed index.
         return Probe()
-    return run_in_fork(partial(load_samples, dataset, count)) or Probe()
+    probe = run_in_fork(partial(load_samples, dataset, count), MAX_SECONDS, isolated=True)
+    return probe or Probe(has_failed=True)
 
 
 def load_samples(dataset: Any, count: int) -> Probe:
     """In the forked process: load samples, and watch which files that opens."""
     opened: list[str] = []
-    written: set[str] = set()
 
     def watch(event: str, arguments: tuple[Any, ...]) -> None:
         """Note each file that is opened. Python calls this for every audit event."""
         if event == "open" and not isinstance(arguments[0], int):
-            path = os.path.abspath(os.fsdecode(arguments[0]))  # noqa: PTH100
-            if arguments[2] & (os.O_WRONLY | os.O_CREAT):
-                written.add(path)
-            else:
-                opened.append(path)
+            opened.append(os.path.abspath(os.fsdecode(arguments[0])))  # noqa: PTH100
 
     EpochSetter(dataset, (0, "fingerprint")).set(0)
     sys.addaudithook(watch)
@@ -83,21 +79,18 @@ def load_samples(dataset: Any, count: int) -> Probe:
         keys = {name: key_of(reader.plain(value, [])) for name, value in fields_of(sample).items()}
         return keys, sum(size_of(value) for _, value in leaves(sample))
 
-    probe, deadline = Probe(), time.monotonic() + MAX_SECONDS
+    probe = Probe()
     samples: dict[int, dict[str, int]] = {}
     random_fields: set[str] = set()
     total_bytes = 0
     for index in indices_to_load(len(dataset), count):
         opened.clear()
         samples[index], size = load(index, attempt=0)
-        probe.opened[index] = [path for path in opened if path not in written and is_data_file(path)]
+        probe.opened[index] = list(filter(is_data_file, opened))
         if len(samples) <= REPEATED_SAMPLES:
             random_fields |= {name for name, _ in samples[index].items() ^ load(index, attempt=1)[0].items()}
         total_bytes += size
         if total_bytes > MAX_BYTES and len(samples) >= MIN_SAMPLES:
-            break
-        if time.monotonic() > deadline:
-            probe.is_too_slow = True
             break
     probe.has_random_values = bool(random_fields)
     for index, keys in samples.items():

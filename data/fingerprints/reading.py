@@ -34,6 +34,8 @@ log = logging.getLogger("labrig")
 # sample, if it holds or names other data, and if its samples are all that there is to see.
 SAMPLES_IF_LISTED, SAMPLES_IF_HELD, SAMPLES_IF_GENERATED = 8, 256, 2048
 
+LOADING_FAILED = "loading its samples is slow, writes something, or fails in a separate process"
+
 Names = Sequence[str | PurePath]
 
 
@@ -70,11 +72,8 @@ class Fingerprinter:
         except Exception as error:  # A dataset may hold any object, and must train all the same.
             if declares_fingerprint(dataset):
                 raise
-            log.warning(
-                f"the data of {type(dataset).__name__} has no fingerprint ({error!r:.200}); "
-                "give the class a method `data_fingerprint`"
-            )
-            return Fingerprint(samples=None if is_stream(type(dataset)) else len(dataset), is_known=False)
+            samples = None if is_stream(type(dataset)) else len(dataset)
+            return as_unknown(Fingerprint(samples=samples), dataset, f"{error!r:.200}")
 
     def take(self, dataset: Any) -> Fingerprint:
         """Read a dataset in the way that suits its kind."""
@@ -135,13 +134,16 @@ class Fingerprinter:
             return parts.fingerprint()
         names_paths = bool(held.files or held.data_folders or parts.paths)
         if parts.lists_samples:
-            if names_paths or not parts.has_inputs_in_memory:
-                parts.add_opened(probe_samples(dataset, SAMPLES_IF_LISTED))
-            return parts.fingerprint(sources=held.files)
+            if parts.has_inputs_in_memory and not names_paths:
+                return parts.fingerprint(sources=held.files)
+            probe = probe_samples(dataset, SAMPLES_IF_LISTED)
+            parts.add_opened(probe)
+            fingerprint = parts.fingerprint(sources=held.files)
+            return as_unknown(fingerprint, dataset, LOADING_FAILED) if probe.has_failed else fingerprint
 
         probe = probe_samples(dataset, SAMPLES_IF_HELD if names_paths or held.bulk else SAMPLES_IF_GENERATED)
-        if probe.is_too_slow:
-            return Fingerprint(samples=samples, is_known=False)
+        if probe.has_failed:
+            return as_unknown(Fingerprint(samples=samples), dataset, LOADING_FAILED)
         if len(probe.keys) == samples and not probe.has_random_values:
             parts = Parts(samples, parts.files)  # The samples say everything, whatever else is held.
             parts.add_samples(probe)
@@ -161,3 +163,12 @@ class Fingerprinter:
             parts.add_bulk(reader, values)
         parts.inner = [self(dataset) for dataset in held.datasets]
         return parts
+
+
+def as_unknown(fingerprint: Fingerprint, dataset: Any, reason: str) -> Fingerprint:
+    """Return the fingerprint without a digest, and warn that a change of the dataset will go unnoticed."""
+    log.warning(
+        f"the data of {type(dataset).__name__} has no fingerprint ({reason}); "
+        "give the class a method `data_fingerprint`"
+    )
+    return replace(fingerprint, is_known=False)

@@ -1,5 +1,9 @@
+import json
+import os
 import random
 import shutil
+import socket
+import time
 from pathlib import Path
 
 import cv2
@@ -10,7 +14,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from data.classification.folders import ClassFolders
 from data.detection.dataset import ImageDataset
-from data.fingerprints import files
+from data.fingerprints import files, probing
 from data.fingerprints.changes import describe_change
 from data.fingerprints.manifest import Manifest
 from data.fingerprints.overlap import count_overlap
@@ -165,6 +169,64 @@ def test_generated_samples_are_compared_and_a_sample_is_called_a_sample():
         "exact": False,
     }
     assert count_overlap(training, take(TensorDataset(torch.rand(9, 3)))).count is None
+
+
+def test_an_overlap_among_some_of_the_samples_can_be_stored():
+    overlap = count_overlap(take(Generated(10**5, 0)), take(Generated(10, 1)))
+    assert json.dumps(overlap.record()) == '{"count": 0, "exact": false}'
+
+
+class Acting(Generated):
+    def __init__(self, action):
+        super().__init__(SIZE, 0)
+        self.action = action
+
+    def __getitem__(self, index):
+        self.action()
+        return super().__getitem__(index)
+
+
+def test_loading_for_a_fingerprint_changes_nothing_outside_the_fork(folder, monkeypatch):
+    monkeypatch.setattr(probing, "MAX_SECONDS", 1)
+    mapped = np.memmap("mapped", "uint8", "w+", shape=4)
+    shared = torch.zeros(4).share_memory_()
+    descriptor = os.open(folder / "0.txt", os.O_RDWR)
+    client, server = socket.socketpair()
+    actions = [
+        lambda: np.save("cached.npy", np.ones(2)),
+        lambda: torch.save(1, "cached.pt"),
+        lambda: cv2.imwrite("cached.png", np.ones((2, 2), np.uint8)),
+        lambda: (folder / "1.txt").unlink(missing_ok=True),
+        lambda: os.write(descriptor, b"x"),
+        lambda: mapped.fill(1),
+        lambda: shared.fill_(1),
+        lambda: client.send(b"x"),
+        lambda: time.sleep(20),
+    ]
+    with client, server:
+        assert [take(Acting(action)).digest for action in actions] == [None] * len(actions)
+        client.send(b"first")
+        assert server.recv(5) == b"first"
+    assert take(Acting(lambda: (os.read(descriptor, 1), mapped.sum(), shared.sum()))).digest
+    assert os.read(descriptor, 4) == b"2,2,"
+    os.close(descriptor)
+    assert not (list(Path().glob("cached*")) or mapped.any() or shared.any())
+    assert (folder / "1.txt").exists()
+
+
+def test_a_cache_on_disk_that_a_run_has_filled_is_no_change(folder):
+    class Caching(Named):
+        def __getitem__(self, index):
+            cached = Path("cache_of_samples", f"{index}.cached")
+            if not cached.exists():
+                cached.write_text(super().__getitem__(index))
+            return cached.read_text()
+
+    Path("cache_of_samples").mkdir()
+    before = take(Caching(folder))
+    list(Caching(folder))
+    assert describe_change(before, take(Caching(folder))) is None
+    assert count_overlap(before, take(Caching(folder))).count == SIZE
 
 
 def test_duplicates_are_counted_whatever_their_labels_and_names(folder):
