@@ -172,10 +172,11 @@ def add_eval_arguments(parser: argparse.ArgumentParser) -> None:
 def add_selection_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the arguments of `compare` that choose its runs and its columns."""
     parser.epilog = (
-        "A KEY is date, user, host, commit, status, step, a setting such as lr, or a score such as dev/loss. "
-        "A DATE is like 2025-03-14, '14 March', yesterday, monday or 3d."
+        "A KEY is date, user, host, commit, code, hub, parent, status, step, a setting such as lr, or a "
+        "score such as dev/loss. A DATE is like 2025-03-14, '14 March', yesterday, monday or 3d."
     )
     parser.add_argument("runs", nargs="+", metavar="RUN", help="run folders, or folders of them")
+    parser.add_argument("--evals", action="store_true", help="use the scores of each run's newest `eval`")
     for names, metavar, purpose in (
         ("--where --filter", "CONDITION", "only runs with KEY=a,b, 'KEY!=a' or 'KEY<1'; may be repeated"),
         ("--show --columns", "KEY,...", "add these columns, such as date,user"),

@@ -16,10 +16,10 @@ from concern.files import (
     staging_folder,
     write_text,
 )
+from experiment.run.folder import EVALS_FOLDER
 
 log = logging.getLogger("labrig")
 
-EVALS_FOLDER = "evals"
 SCORES_FILE = "scores.json"
 RESULT_LIST = ".labrig-results"  # In a result folder, this file lists those of the last evaluation.
 

@@ -13,6 +13,8 @@ from typing import Any
 from concern.files import display_path
 from concern.tables import format_score, table
 from experiment.reporting.cells import UNSET, csv_cell, printable, setting_text, short_names
+from experiment.reporting.digests import DIGEST_NAMES
+from experiment.reporting.evals import EvaluatedRun, eval_notes
 from experiment.reporting.runs import Run, Values
 from experiment.reporting.selection import find_key, select_runs
 from experiment.reporting.versions import Versions
@@ -35,6 +37,8 @@ class Comparison:
     Attributes:
         metric: That score, as `loader/metric`, or None if the runs have no common one.
         mode: `max` or `min`, for whether a higher or a lower value of that score is better.
+        ranking_score: The column of that score.
+        eval_notes: Sentences on evals that are missing or not shown, even of runs that are left out.
         runs: The runs, as read from their folders.
         summaries: For each of `runs`, the dict that `--json` prints.
         setting_paths: The dotted paths of the settings that differ.
@@ -48,24 +52,36 @@ class Comparison:
     """
 
     def __init__(
-        self, folders: Iterable[Path], conditions: Sequence[str] = (), shown_names: Sequence[str] = ()
+        self,
+        folders: Iterable[Path],
+        conditions: Sequence[str] = (),
+        shown_names: Sequence[str] = (),
+        uses_evals: bool = False,
     ) -> None:
         """Read the runs in `folders`, find what differs among them, and sort them by score.
 
         Only the runs that meet all `conditions`, such as `lr<0.01`, are kept. The facts and settings in
-        `shown_names` get a column even if they do not differ.
+        `shown_names` get a column even if they do not differ. With `uses_evals`, the scores are those of
+        each run's newest eval.
         """
         unique_folders = {folder.resolve(): folder for folder in folders}.values()
-        all_runs = [Run(folder) for folder in unique_folders]
+        self.uses_evals = uses_evals
+        run_class = EvaluatedRun if uses_evals else Run
+        all_runs = [run_class(folder) for folder in unique_folders]
+        self.eval_notes = list(eval_notes(all_runs))
         shown = list(dict.fromkeys(find_key(name, all_runs) for name in shown_names))
         runs = select_runs(all_runs, conditions)
         self.metric, self.mode = common_best_score(runs)
+        self.ranking_score = f"{run_class.best_prefix}{self.metric}"
+        self.versions = Versions(runs)
         varying_paths = differing_paths(runs)
         self.setting_paths = list(
             dict.fromkeys([*varying_paths, *(key.name for key in shown if key.kind == "setting")])
         )
         self.fact_names = [
-            key.name for key in shown if key.kind == "fact" and key.name not in ("status", "step")
+            key.name
+            for key in shown
+            if key.kind == "fact" and key.name not in ("status", "step", *self.versions.columns)
         ]
         self.fold_paths = [path for path in varying_paths if any(path in run.fold_paths for run in runs)]
         self.has_several_seeds = "seed" in varying_paths
@@ -76,17 +92,16 @@ class Comparison:
         self.grouping_paths = [
             path for path in varying_paths if path not in repeat_paths and can_change_result(path, runs)
         ]
-        self.versions = Versions(runs)
-        self.rankings = self.rank(runs)
+        self.rankings = self.rank(runs, run_class.ranked_section)
         self.runs = [run for ranking in self.rankings for run in ranking]
         self.summaries = [
             self.summarize(run, number) for number, ranking in enumerate(self.rankings) for run in ranking
         ]
         self.score_names = all_keys(summary["scores"] for summary in self.summaries)
 
-    def rank(self, runs: list[Run]) -> list[list[Run]]:
+    def rank(self, runs: list[Run], section: str) -> list[list[Run]]:
         """Divide the runs by the data that `self.metric` was measured on, and sort each part by it."""
-        contents = self.versions.contents.get(f"validation.{str(self.metric).partition('/')[0]}", {})
+        contents = self.versions.contents.get(f"{section}.{str(self.metric).partition('/')[0]}", {})
         rankings: dict[str | None, list[Run]] = {}
         for run in sorted(runs, key=lambda run: self.sort_key(run.scores)):
             rankings.setdefault(contents.get(run), []).append(run)
@@ -117,15 +132,16 @@ class Comparison:
     def notes(self) -> list[str]:
         """Sentences that say which code and data differ, and how that affects the order."""
         if len(self.rankings) < 2:
-            return self.versions.notes
+            return [*self.versions.notes, *self.eval_notes]
         return [
             *self.versions.notes,
             "Scores on different validation data do not compare, so each is ranked apart.",
+            *self.eval_notes,
         ]
 
     def sort_key(self, scores: Values) -> tuple[bool, float]:
         """Return a key that sorts runs by their best `self.metric`, best first. Runs without it go last."""
-        value = scores.get(f"best {self.metric}")
+        value = scores.get(self.ranking_score)
         if value is None:
             return True, 0
         return False, -value if self.mode == "max" else value
@@ -138,7 +154,7 @@ class Comparison:
         """
         groups: dict[str, dict[Repeat, Values]] = {}
         for summary in sorted(self.summaries, key=lambda summary: summary["run"]):
-            if summary["status"] != "finished":
+            if summary["status"] != "finished" or (self.uses_evals and not summary["scores"]):
                 continue
             settings = summary["settings"]
             shared_settings = {path: settings[path] for path in self.grouping_paths if path in settings}
@@ -350,12 +366,12 @@ def fact_text(values: list[Any]) -> str | None:
 
 
 def fact_cell(name: str, text: str | None) -> str:
-    """Return a table's cell for a fact: a date to the minute, a short commit, or else the text."""
+    """Return a table's cell for a fact: a date to the minute, a short hash, or else the text."""
     if text is None:
         return UNSET
     if name == "date":
         return f"{datetime.fromisoformat(text):%Y-%m-%d %H:%M}"
-    return ",".join(commit[:7] for commit in text.split(",")) if name == "commit" else text
+    return ",".join(commit[:7] for commit in text.split(",")) if name in ("commit", *DIGEST_NAMES) else text
 
 
 def setting_cells(settings: dict[str, Any], paths: Iterable[str]) -> list[str]:

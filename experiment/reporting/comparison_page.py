@@ -45,7 +45,7 @@ class ComparisonPage:
         # the first ranking counts, since the scores of the others were measured on other data.
         self.ranked_count = len(comparison.rankings[0])
         self.best_scores: list[Any] = [
-            run.scores.get(f"best {comparison.metric}") if index < self.ranked_count else None
+            run.scores.get(comparison.ranking_score) if index < self.ranked_count else None
             for index, run in enumerate(comparison.runs)
         ]
         self.has_colour_for_each_run = len(self.summaries) <= len(COLOURS)
@@ -71,7 +71,7 @@ class ComparisonPage:
         summary, score = self.summaries[index], self.best_scores[index]
         lines = [f"{self.run_names[index]}: {summary['status']} at step {summary['step']:,}"]
         if score is not None:
-            lines.append(f"best {self.comparison.metric}: {format_score(score)}")
+            lines.append(f"{self.comparison.ranking_score}: {format_score(score)}")
         tooltip = "\n".join([*lines, *self.setting_labels(index)])
         if self.has_colour_for_each_run:
             return RunStyle(tooltip, COLOURS[index], is_bold=True)
@@ -170,7 +170,9 @@ class ComparisonPage:
             scatter_chart(self.setting_headings.get(path, path), styles, values, scores)
             for path, values in list(columns.items())[:MAX_SETTINGS]
         ]
-        remark = f"Each run's best {self.comparison.metric}. One that ended early had less time to reach it."
+        remark = (
+            f"Each run's {self.comparison.ranking_score}. One that ended early had less time to reach it."
+        )
         if len(columns) > MAX_SETTINGS:
             remark += f" These are the first {MAX_SETTINGS} of {len(columns)} settings."
         return f'{html_note(remark)}<div class="charts">{"".join(charts)}</div>'

@@ -16,6 +16,7 @@ from concern.errors import InputError
 from concern.files import display_path
 from experiment.migrations.folds import fold_paths_of_old_run
 from experiment.provenance.differences import Basis
+from experiment.reporting.digests import DIGEST_NAMES, digests_of
 from experiment.run.folder import is_run, saved_config, versions
 from experiment.run.info import INFO_FILE, inspect_info
 from experiment.run.lock import is_free
@@ -26,7 +27,7 @@ log = logging.getLogger("labrig")
 # PyYAML parses some numbers with an exponent, such as 1e-3, as strings.
 NUMBER_WITH_EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?e[-+]?\d+", re.IGNORECASE | re.ASCII)
 MAX_SETTING_MAGNITUDE = 1e300
-FACTS = ("date", "user", "host", "commit", "status", "step")
+FACTS = ("date", "user", "host", "commit", "status", "step", *DIGEST_NAMES)
 
 Values = dict[str, float | None]  # A value that is NaN or infinite is stored as None.
 
@@ -101,7 +102,12 @@ class Run:
         rows: The rows of metrics.jsonl.
         status: The status in run.json, or `killed` if that is `running` but no process has the folder locked.
         step: The latest step that was logged or saved.
+        best_prefix: What precedes the name of the metric in that of the score by which runs are ranked.
+        ranked_section: The section whose data that score was measured on.
     """
+
+    best_prefix = "best "
+    ranked_section = "validation"
 
     def __init__(self, folder: Path) -> None:
         """Read a run folder's run.json and metrics.jsonl, and work out the run's status and latest step."""
@@ -133,11 +139,7 @@ class Run:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """Each value of config.yaml by dotted path, normalised so that equivalent forms compare equal."""
-        tree = yaml.safe_load(self.config_text) or {}
-        # A component may be written as `X` or as `{class: X}`, which must count as the same setting.
-        return {
-            path.removesuffix(".class"): normalize_value(value) for path, value in flatten_settings(tree, "")
-        }
+        return settings_in(self.config_text)
 
     @cached_property
     def fold_paths(self) -> list[str]:
@@ -160,7 +162,7 @@ class Run:
             ]
         for name, key in (("user", "user"), ("host", "host"), ("commit", "git_commit")):
             facts[name] = list(dict.fromkeys(str(start[key]) for start in self.starts if start.get(key)))
-        return facts
+        return facts | {name: digests_of(self.basis, name) for name in DIGEST_NAMES}
 
     @cached_property
     def basis(self) -> Basis:
@@ -210,6 +212,13 @@ class Run:
             for name, value in logged_values(row).items():
                 if value is not None:
                     yield row["split"], name, row["step"], value
+
+
+def settings_in(config_text: str) -> dict[str, Any]:
+    """Return each value of a resolved experiment by its dotted path, normalised."""
+    tree = yaml.safe_load(config_text) or {}
+    # A component may be written as `X` or as `{class: X}`, which must count as the same setting.
+    return {path.removesuffix(".class"): normalize_value(value) for path, value in flatten_settings(tree, "")}
 
 
 def values_by_full_name(rows: list[Row]) -> Values:

@@ -10,8 +10,11 @@ from typing import Any
 
 from concern.config.nodes import interpret
 from concern.errors import InputError, suggest
+from concern.tables import format_score
+from experiment.provenance.differences import THEN
 from experiment.reporting.cells import setting_text
 from experiment.reporting.dates import parse_period
+from experiment.reporting.digests import DIGEST_NAMES
 from experiment.reporting.runs import FACTS, Run
 from experiment.run.metrics import is_number
 
@@ -123,12 +126,14 @@ class Condition:
             return by_sign.get(
                 self.sign, start <= value < end if start < end else value.date() == start.date()
             )
-        if self.sign in ORDERS:
-            return is_number(value) and ORDERS[self.sign](value, interpret(wanted))
-        if self.key == Key("fact", "commit"):
-            return value.startswith(wanted.lower())
         if is_number(value) and is_number(number := interpret(wanted)):
-            return value == number or (self.key.kind == "score" and round(value, 4) == number)
+            if self.key.kind == "score" and float(format_score(value)) == number:
+                value = number  # A score equals the number that the table shows for it.
+            return ORDERS.get(self.sign, operator.eq)(value, number)
+        if self.sign in ORDERS:
+            return False
+        if self.key.kind == "fact" and self.key.name in ("commit", *DIGEST_NAMES):
+            return value.startswith(wanted.lower().rpartition(THEN)[2])
         if isinstance(value, str):
             return value == wanted or fnmatchcase(value, wanted.strip("\"'"))
         if isinstance(value, list):

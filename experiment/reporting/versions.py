@@ -1,10 +1,10 @@
 """Naming the versions of the code and the data among compared runs, wherever those differ."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from experiment.provenance.differences import THEN, DataVersion
+from experiment.reporting.digests import digests_of
 from experiment.reporting.runs import Run
 
 LABEL_LENGTH = 7
@@ -27,35 +27,28 @@ class Versions:
         self.contents: dict[str, Labels] = {}
         self.notes: list[str] = []
         runs = sorted(runs, key=lambda run: (str(run.info.get("started")), run.folder))
-        self.add_digests("code", "The code differs in", {run: run.basis.code for run in runs})
-        self.add_digests("hub", "The hub's revision differs for", {run: run.basis.hub for run in runs})
-        self.add_digests("parent", "The runs started from different", {run: run.basis.parent for run in runs})
+        self.add_digests("code", "The code differs in", runs)
+        self.add_digests("hub", "The hub's revision differs for", runs)
+        self.add_digests("parent", "The runs started from different", runs)
         for name in dict.fromkeys(name for run in runs for name in run.basis.data):
             self.add_data(name, {run: run.basis.data[name] for run in runs if name in run.basis.data})
         for name, versions in differing_values([run.basis.libraries for run in runs]).items():
             self.notes.append(f"The runs used different versions of {name}: {', '.join(versions)}.")
         if any(THEN in label for labels in self.columns.values() for label in labels.values()):
-            self.notes.append(f"old{THEN}new marks a run that was resumed after a change.")
+            self.notes.append(f"old{THEN}new marks a run that was resumed or scored after a change.")
 
     def labels_of(self, run: Run) -> dict[str, str]:
         """Return a run's hash in each column in which it has one."""
         return {heading: labels[run] for heading, labels in self.columns.items() if run in labels}
 
-    def add_digests(self, heading: str, note: str, digests: Mapping[Run, Mapping[str, str]]) -> None:
+    def add_digests(self, heading: str, note: str, runs: Sequence[Run]) -> None:
         """Add a column if the runs have different digests under one name. `note` precedes those names."""
-        if not (names := differing_values(list(digests.values()))):
+        if not (names := differing_values([getattr(run.basis, heading) for run in runs])):
             return
         self.notes.append(f"{note} {', '.join(names)}.")
-        self.columns[heading] = {}
-        for run, digest_by_name in digests.items():
-            chains = [digest_by_name[name].split(THEN) for name in sorted(names) if name in digest_by_name]
-            if not chains:
-                continue
-            stages = [
-                [chain[min(stage, len(chain) - 1)] for chain in chains]
-                for stage in range(max(map(len, chains)))
-            ]
-            self.columns[heading][run] = shorten(THEN.join(map(combine, stages)))
+        self.columns[heading] = {
+            run: shorten(THEN.join(digests)) for run in runs if (digests := digests_of(run.basis, heading))
+        }
 
     def add_data(self, name: str, versions: Mapping[Run, DataVersion]) -> None:
         """Add a column for the loader `name` if its data differs by more than the seed or the fold."""
@@ -102,11 +95,6 @@ def differing_values(mappings: Sequence[Mapping[str, str]]) -> dict[str, list[st
         for name, chain in mapping.items():
             values[name] += [value for value in chain.split(THEN) if value not in values[name]]
     return {name: distinct_values for name, distinct_values in values.items() if len(distinct_values) > 1}
-
-
-def combine(digests: list[str]) -> str:
-    """Return one digest that stands for several."""
-    return digests[0] if len(digests) == 1 else hashlib.sha256(repr(digests).encode()).hexdigest()
 
 
 def shorten(chain: str) -> str:

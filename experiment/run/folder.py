@@ -25,6 +25,7 @@ log = logging.getLogger("labrig")
 
 CHECKPOINT_NAMES = ("final", "best", "model_epoch_*")
 INDEX = "checkpoint"  # This file, in the folder of a sharded checkpoint, holds all but the shards.
+EVALS_FOLDER = "evals"  # This folder holds the record of each `labrig eval`.
 WORST = "worst"  # This folder holds the pictures of the samples with the largest errors.
 VERSION = re.compile(r"version_(\d+)", re.ASCII)
 

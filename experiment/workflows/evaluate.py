@@ -110,7 +110,7 @@ def evaluate(
                 )
                 load_weights(model, checkpoint, path, config)
                 conditions = group.run_on_main(
-                    lambda: describe_conditions(config, experiment, model, data_record)
+                    lambda: describe_conditions(config, experiment, model, data_record, checkpoint)
                 )
                 parallelism.prepare_model(model)
                 step = identity["step"]

@@ -13,6 +13,7 @@ from data.fingerprints.manifest import Manifest
 from experiment.config import ExperimentConfig
 from experiment.experiment import Experiment
 from experiment.inference.overrides import overridden_values
+from experiment.provenance.record import MadeFrom
 from experiment.provenance.start import user_name
 from experiment.reporting.status import utc_timestamp
 from experiment.run.folder import INDEX
@@ -43,15 +44,20 @@ def check_data(data: RunData, manifest: Manifest | None) -> dict[str, dict[str, 
 
 
 def describe_conditions(
-    config: ExperimentConfig, experiment: Experiment, model: nn.Module, data_record: dict[str, Any]
+    config: ExperimentConfig,
+    experiment: Experiment,
+    model: nn.Module,
+    data_record: dict[str, Any],
+    checkpoint: dict[str, Any],
 ) -> dict[str, Any]:
     """Return the facts about a score other than its checkpoint. `data_record` is from `check_data`.
 
     They include the measurer's protocol, and the representer's settings with the defaults that the experiment
-    file omits.
+    file omits. The parent is that of the run which saved the `checkpoint`.
     """
     structure = experiment.structure
     settings = getattr(structure.representer, "__dict__", {})
+    made_from = config.made_from(config.sources(), model)
     return {
         "protocol": str(getattr(structure.measurer, "protocol", type(structure.measurer).__name__)),
         "representer": {
@@ -61,6 +67,6 @@ def describe_conditions(
         "host": platform.node(),
         "user": user_name(),
         "overrides": overridden_values(config),
-        **replace(config.made_from(config.sources(), model), data=data_record).as_entry(),
+        **replace(made_from, data=data_record, parent=MadeFrom.read(checkpoint).parent).as_entry(),
         "config": config.yaml(),
     }

@@ -42,9 +42,9 @@ def run(arguments: Namespace) -> int:
             )
     shown_names = [name.strip() for names in arguments.show for name in names.split(",")]
     with console("info"):
-        comparison = Comparison(folders, conditions, shown_names)
+        comparison = Comparison(folders, conditions, shown_names, arguments.evals)
     if not comparison.runs:
-        print_message(f"No run has {' and '.join(conditions)}.")
+        print_message("\n".join([f"No run has {' and '.join(conditions)}.", *comparison.eval_notes]))
     print_comparison(comparison, arguments)
     return 0
 

@@ -147,7 +147,8 @@ def describe_unlike_runs(records: Mapping[str, dict[str, Any]]) -> Iterator[str]
                 runs_by_digest[f"the data of `{loader.partition('.')[2]}`"][data["digest"]].append(name)
     for subject, groups in runs_by_digest.items():
         if len(groups) > 1:
-            yield f"{subject} differs between {' and '.join(', '.join(names) for names in groups.values())}"
+            sides = [f"({', '.join(names)})" if len(names) > 1 else names[0] for names in groups.values()]
+            yield f"{subject} differs between {' and '.join(sides)}"
 
 
 def print_breakdowns(config: ExperimentConfig, result: Result) -> None:
