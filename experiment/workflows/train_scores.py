@@ -1,5 +1,6 @@
 """Keeping a resumed run from comparing its scores with those of other code or other validation data."""
 
+import ast
 import logging
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from concern.files import display_path
 from experiment.checkpoints.folders import copy_checkpoint, move_checkpoint
 from experiment.optim.named_schedulers import PlateauScheduler
+from experiment.provenance.code_folder import read_code
 from experiment.provenance.record import MadeFrom
 from experiment.run.differences import changed_settings
 from experiment.run.scores import BestScore, PlateauCounter
@@ -23,7 +25,7 @@ def reason_to_forget(metric: str | None, start: Start, setup: Setup) -> str | No
     """Return why the checkpoint's values of `loader/metric` cannot be compared with new ones, or None."""
     if metric is None:
         return None
-    if edited_files := setup.made_from.edited_files(MadeFrom.read(start.checkpoint)):
+    if edited_files := files_with_other_code(start, setup):
         return f"{', '.join(edited_files)} changed"
     for loader in setup.config.settings.validation.data_loaders:
         if not metric.startswith(f"{loader}/"):
@@ -36,6 +38,24 @@ def reason_to_forget(metric: str | None, start: Start, setup: Setup) -> str | No
             if f"{path}.".startswith(prefixes):
                 return f"`{path}` changed"
     return None
+
+
+def files_with_other_code(start: Start, setup: Setup) -> list[str]:
+    """Return the names of the files that were edited since the checkpoint, beyond comments and layout."""
+    earlier = MadeFrom.read(start.checkpoint)
+    names = setup.made_from.edited_files(earlier)
+    if names and earlier.code and start.source_run and (copy := read_code(start.source_run, earlier.code)):
+        _, old_contents = copy
+        return [name for name in names if not is_same_code(old_contents[name], setup.sources.contents[name])]
+    return names
+
+
+def is_same_code(old_source: bytes, new_source: bytes) -> bool:
+    """Return whether two sources have the same syntax tree."""
+    try:
+        return ast.dump(ast.parse(old_source)) == ast.dump(ast.parse(new_source))
+    except (SyntaxError, ValueError, RecursionError):  # A notebook's methods are saved with their indents.
+        return False
 
 
 def forget_plateaus(hooks: Iterable[Any], start: Start, setup: Setup) -> None:

@@ -216,6 +216,14 @@ def test_a_resume_takes_todays_code_and_each_checkpoint_keeps_its_own():
     assert branch.name == "version_1" and (branch / "code/by_name.py").read_text() == "FACTOR = 3"
 
 
+def test_a_new_comment_does_not_restart_best():
+    train()
+    edit("late.py", "SHIFT = 0.5", "# Added to each output.\nSHIFT = (0.5)\n")
+    train(AUTO, "train.epochs=3")
+    assert "late.py was edited" in log(RUN)
+    assert saved(RUN) == ["best", "final", "model_epoch_1_minibatch_4"]
+
+
 def test_a_resume_can_keep_the_saved_code():
     straight = train("train.epochs=3", "name=straight").folder
     train()
