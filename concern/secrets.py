@@ -20,7 +20,10 @@ VOCABULARY_TOKEN_NAME = re.compile(
 SECRET_VARIABLE_NAME = re.compile(r"_(pass|pw|pat|key)$")
 IDENTIFIER_NAME = re.compile(r"(^|_)(class|name|tag|id|revision|commit|sha|hash|digest|checksum)$")
 
-NO_VALUE = re.compile(r"|~|null|none|true|false|yes|no|on|off|0|1|basic|bearer|digest|oauth2?|\*+|\$\{.*\}|\^[\w-]+", re.IGNORECASE)
+NO_VALUE = re.compile(
+    r"|~|null|none|true|false|yes|no|on|off|0|1|basic|bearer|digest|oauth2?|\*+|\$\{.*\}|\^[\w-]+",
+    re.IGNORECASE,
+)
 VOCABULARY_TOKEN = re.compile(r".{0,3}|[a-z]{4,5}|[-+]?[\d.]{1,9}|\s*[<\[].*[>\]]\s*", re.DOTALL)
 MIN_RANDOM_LENGTH = 16
 MAX_RANDOM_WORD_LENGTH = 3  # On average, letter case or digits cut a random text into words this short.

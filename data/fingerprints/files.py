@@ -177,10 +177,18 @@ def common_folder(paths: Iterable[str]) -> str:
 
 
 def files_below(folder: str) -> Iterator[str]:
-    """Yield the files at any depth in a folder, apart from hidden ones, Python's caches and run folders."""
+    """Yield the files at any depth in a folder, apart from hidden ones, Python's caches and labrig's own.
+
+    Those are the run folders, and the files that a search or a sweep keeps two levels above its runs.
+    """
+    names_by_folder: dict[str, list[str]] = {}
     for parent, folders, names in os.walk(folder):
         if "run.json" in names and "config.yaml" in names:
             folders.clear()
+            if (workspace := Path(parent).parent.parent) != Path(folder):
+                names_by_folder.pop(str(workspace), None)
             continue
         folders[:] = [name for name in folders if not name.startswith((".", "__pycache__"))]
+        names_by_folder[parent] = names
+    for parent, names in names_by_folder.items():
         yield from (os.path.join(parent, name) for name in names if not name.startswith("."))

@@ -147,14 +147,14 @@ def starts_of(
     checkpoint of another run, the starts of that run come first. `later_runs` are the runs that led here.
     """
     resumes = info.get("resumed", [])
-    starts = [(-1, MadeFrom.read(info))]
+    starts = [(-1, MadeFrom.read(info).with_code_of(run))]
     if resumes and resumes[0].get("started") == info.get("started"):
         source = run_of(Path(str(resumes[0].get("from"))))
         if source and source.resolve() not in (followed_runs := [*later_runs, run.resolve()]):
             starts = starts_of(source, read_info(source), followed_runs)
     for resume in resumes:
         starts = [start for start in starts if start[0] < resume["step"]]
-        starts.append((resume["step"], MadeFrom.read(resume)))
+        starts.append((resume["step"], MadeFrom.read(resume).with_code_of(run)))
     return starts
 
 

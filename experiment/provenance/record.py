@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from experiment.migrations.runs import infer_code_record
 from experiment.run.info import read_info
 
 RECORD_KEY = "made_from"
@@ -60,6 +61,10 @@ class MadeFrom:
         """Return `{"made_from": …}` in plain values, to merge into a run.json or a checkpoint."""
         parts = {name: part for name, part in asdict(self).items() if part is not None}
         return {RECORD_KEY: parts | {"parent": self.parent}}
+
+    def with_code_of(self, run: Path | None) -> "MadeFrom":
+        """Return the record, with the digests of the files that `run` saved if no code was recorded."""
+        return self if self.code or run is None else replace(self, code=Code(**infer_code_record(run, [])))
 
     def edited_files(self, earlier: "MadeFrom") -> list[str]:
         """Return the names of the Python files that both records have, with different contents.

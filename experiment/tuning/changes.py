@@ -11,9 +11,8 @@ from concern.files import display_path
 from concern.stdio import print_message
 from experiment.config import ExperimentConfig
 from experiment.provenance.differences import Basis
-from experiment.provenance.record import MadeFrom
+from experiment.provenance.record import MadeFrom, records_of
 from experiment.run.folder import saved_config
-from experiment.run.info import read_info
 from experiment.run.moving import Relocation, absolute_paths_in
 from experiment.workflows.run_data import RunData, read_manifest, splitting_as_in
 from experiment.workflows.train_parent import sha256_of
@@ -32,10 +31,7 @@ class ChangeFinder:
         `load_config` returns the run's experiment with today's code. If that or its data cannot be opened,
         nothing is known to have changed.
         """
-        info = read_info(run)
-        earlier = MadeFrom.read([info, *info.get("resumed", [])][-1])
-        if not (earlier.code or earlier.data):
-            return []
+        earlier = records_of(run)[-1].with_code_of(run)
         try:
             config = load_config()
             present = MadeFrom(code=config.sources().record())

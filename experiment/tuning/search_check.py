@@ -212,7 +212,7 @@ def with_current_folder(checked: CheckedSearch) -> CheckedSearch:
     finder, folder, reason = ChangeFinder(), checked.folder, None
     for number in count(2):
         runs = [run for run in sorted(folder.glob("*/version_*")) if is_run(run)]
-        run = next((run for run in runs if records_of(run)[-1].code), None)
+        run = max(runs, key=lambda run: bool(records_of(run)[-1].code), default=None)
         changes = run and finder.changes_since(run, partial(ExperimentConfig, run, code_choice="current"))
         if not changes:
             break

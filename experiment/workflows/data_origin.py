@@ -3,10 +3,12 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator
+from enum import Enum
 from typing import Any
 
 from concern.config.nodes import Scalar
 from concern.config.plan import Call, calls_in
+from concern.config.python_reader import is_class_or_function
 from concern.nested import leaves
 from data.fingerprints.reading import Fingerprinter
 from data.splitting import SplitDataset
@@ -53,7 +55,7 @@ def is_seed(config: ExperimentConfig, call: Call, key: str) -> bool:
 
 
 def plain_arguments(call: Call, excluded: list[tuple[Call, str]]) -> list[str]:
-    """Return a call's numbers, truth values and words with their keys, less the `excluded` arguments.
+    """Return a call's numbers, words, enums and functions with their keys, less the `excluded` arguments.
 
     Paths and URLs are left out. They name other data, whereas a setting gives another view of the same data.
     A subclass of str, as a secret is, is left out too.
@@ -61,9 +63,11 @@ def plain_arguments(call: Call, excluded: list[tuple[Call, str]]) -> list[str]:
     arguments = {key: value for key, value in call.arguments.items() if (call, key) not in excluded}
     values = leaves([arguments, call.positional], lambda value: not isinstance(value, dict | list | tuple))
     return sorted(
-        repr((keys, value))
+        repr((keys, value.__qualname__ if is_class_or_function(value) else value))
         for keys, value in values
-        if isinstance(value, int | float) or (type(value) is str and not is_location(value))
+        if isinstance(value, int | float | Enum)
+        or is_class_or_function(value)
+        or (type(value) is str and not is_location(value))
     )
 
 

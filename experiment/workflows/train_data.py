@@ -1,13 +1,21 @@
 """The data of one start of a training run: checking it, and finding what has changed since the checkpoint."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
+from concern.files import display_path
+from data.fingerprints.fingerprint import concatenate
 from data.fingerprints.manifest import Manifest
+from data.fingerprints.overlap import count_overlap
 from experiment.distributed.group import Group
+from experiment.experiment import is_training
 from experiment.provenance.record import MadeFrom, records_of
-from experiment.workflows.run_data import RunData
+from experiment.run.folder import is_run, run_of
+from experiment.workflows.run_data import RunData, read_manifest
 from experiment.workflows.train_start import Start
+
+log = logging.getLogger("labrig")
 
 
 @dataclass(frozen=True)
@@ -39,10 +47,25 @@ def inspect_data(data: RunData, earlier: Manifest | None, start: Start, group: G
         if not start.is_resume:
             data.require_separate()
         data.log_overlaps()
+        log_overlaps_with_parent(data, start)
         return data.record(), describe_changes(data, earlier, start) if start.is_resume else {}
 
     record, changes = group.run_on_main(inspect_on_main)
     return StartData(record, changes, data.manifest if group.is_main else None)
+
+
+def log_overlaps_with_parent(data: RunData, start: Start) -> None:
+    """Log how many samples of each scored loader the run that gives the initial weights was trained on."""
+    weights = None if start.is_resume else start.path or data.config.settings.train.checkpoint.weights
+    parent = weights and (weights if is_run(weights) else run_of(weights))
+    if not (parent and (manifest := read_manifest(parent))):
+        return
+    parts = [fingerprint for name, fingerprint in manifest.loaders.items() if is_training(name)]
+    training, counted = parts[0] if len(parts) == 1 else concatenate(parts), data.overlaps()
+    for name in data.scored_names:
+        overlap = count_overlap(training, data.read_like(training, name))
+        if overlap.count and overlap != counted.get(name):
+            log.warning(f"{name}, compared with the parent run {display_path(parent)}: {overlap}")
 
 
 def describe_changes(data: RunData, earlier: Manifest | None, start: Start) -> dict[str, str]:

@@ -8,7 +8,6 @@ from concern.files import display_path
 from experiment.config import ExperimentConfig
 from experiment.provenance.objects import GivenObjects
 from experiment.provenance.record import MadeFrom, records_of
-from experiment.provenance.run_code import inferred_code
 from experiment.run.differences import changed_settings
 from experiment.run.folder import is_run, saved_config, versions
 from experiment.run.info import read_info
@@ -44,7 +43,7 @@ class RunMatcher:
         run = self.best_match(runs) if any(map(is_unfinished, runs)) else None
         if not (run and is_unfinished(run)):
             return None
-        earlier = MadeFrom(code=records_of(run)[-1].code or inferred_code(run))
+        earlier = records_of(run)[-1].with_code_of(run)
         if edited_files := MadeFrom(code=self.config.sources().record()).edited_files(earlier):
             log.warning(
                 f"{edited_files[0]} was edited after {display_path(run)} stopped, so a new version starts; "

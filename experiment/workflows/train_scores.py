@@ -19,6 +19,8 @@ from experiment.workflows.train_start import Start
 log = logging.getLogger("labrig")
 
 SAMPLE_KEYS = ("dataset", "collect_fn", "sampler", "batch_sampler")  # These decide what a loader gives.
+LOSS_SETTINGS = ("structure.builder.loss.",)
+MEASURING_SETTINGS = ("structure.measurer.", "structure.representer.")
 
 
 def reason_to_forget(metric: str | None, start: Start, setup: Setup) -> str | None:
@@ -34,6 +36,7 @@ def reason_to_forget(metric: str | None, start: Start, setup: Setup) -> str | No
             return f"the data of validation.{loader} changed"
         # A fingerprint leaves out the data processes, and some data has none.
         prefixes = tuple(f"validation.data_loaders.{loader}.{key}." for key in SAMPLE_KEYS)
+        prefixes += LOSS_SETTINGS if metric == f"{loader}/loss" else MEASURING_SETTINGS
         for path in changed_settings(start.checkpoint["config"], setup.config.yaml()):
             if f"{path}.".startswith(prefixes):
                 return f"`{path}` changed"
@@ -42,7 +45,7 @@ def reason_to_forget(metric: str | None, start: Start, setup: Setup) -> str | No
 
 def files_with_other_code(start: Start, setup: Setup) -> list[str]:
     """Return the names of the files that were edited since the checkpoint, beyond comments and layout."""
-    earlier = MadeFrom.read(start.checkpoint)
+    earlier = MadeFrom.read(start.checkpoint).with_code_of(start.source_run)
     names = setup.made_from.edited_files(earlier)
     if names and earlier.code and start.source_run and (copy := read_code(start.source_run, earlier.code)):
         _, old_contents = copy

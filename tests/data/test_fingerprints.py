@@ -253,6 +253,16 @@ def test_a_declared_fingerprint_replaces_looking_into_the_dataset(folder):
     assert take(Declared(folder)).digest != digest
 
 
+def test_the_runs_and_searches_inside_a_data_folder_are_no_data(folder):
+    before = sorted(files.files_below(str(folder)))
+    for run in ("e/version_0", "workspace/search/trial_0/version_0"):
+        (folder / run).mkdir(parents=True)
+        for name in ("run.json", "config.yaml"):
+            (folder / run / name).touch()
+    (folder / "workspace/search/best.yaml").touch()
+    assert sorted(files.files_below(str(folder))) == before
+
+
 def test_a_stream_that_shows_nothing_has_no_digest():
     assert take(iter(range(3))).record() == {"digest": None, "samples": None}
 

@@ -16,7 +16,9 @@ import pytest
 import torch
 
 import labrig
+from experiment.config import ExperimentConfig
 from experiment.provenance.record import MadeFrom, records_of
+from experiment.tuning.changes import ChangeFinder
 from tests.support import AUTO, assert_same_run, checkpoint, command, log, same, saved, weights, write
 
 RUN = Path("workspace/e/version_0")
@@ -265,6 +267,18 @@ def test_a_run_without_a_record_uses_the_code_that_it_has():
     first, second = records_of(RUN)
     assert first == MadeFrom() and second.code and "was edited" not in log(RUN)
     assert score(RUN, f"evaluation.resume={RUN}/model/model_epoch_1_minibatch_4") == scores
+
+
+def test_edits_since_a_run_without_a_record_keep_scores_apart():
+    train()
+    drop_record(RUN)
+    assert ChangeFinder().changes_since(RUN, lambda: ExperimentConfig("e.yaml")) == []
+    edit("late.py")
+    assert ChangeFinder().changes_since(RUN, lambda: ExperimentConfig("e.yaml")) == ["late.py"]
+    train("seed=1")
+    assert "The code differs in late.py" in command("compare", RUN.parent).stdout
+    train(f"train.checkpoint.resume={RUN}", "train.epochs=3")
+    assert "best_of_step_4" in saved(RUN)
 
 
 def test_a_notebooks_classes_are_saved(monkeypatch):

@@ -7,12 +7,15 @@ import pytest
 
 import labrig
 from concern.errors import InputError
+from experiment.provenance.differences import Basis
 from experiment.provenance.record import MadeFrom, records_of
 from experiment.workflows.run_data import read_manifest
 from tests.support import AUTO, checkpoint, column, command, log, saved, write
 
 RUN = Path("workspace/e/version_0")
 PARTS = """
+    import enum
+    from collections.abc import Callable
     from pathlib import Path
 
     import torch
@@ -24,6 +27,24 @@ PARTS = """
             return len(self.rows)
         def __getitem__(self, index):
             return tuple(torch.tensor([value]) for value in self.rows[index])
+
+    Sign = enum.Enum("Sign", {"PLUS": 1, "MINUS": -1})
+    def half(value): return value / 2
+    def twice(value): return value * 2
+
+    class Changed(Rows):
+        def __init__(self, file: str, function: Callable, sign: Sign):
+            super().__init__(file)
+            self.rows = [(function(x), y * sign.value) for x, y in self.rows]
+
+    class Scaled:
+        higher_is_better = False
+        def __init__(self, scale: float):
+            self.scale = scale
+        def validate_measure(self, batch, output):
+            return (output - batch[1]).abs().sum().item()
+        def gather_measure(self, raws, logger):
+            return {"error": self.scale * sum(raws)}
 
     class Line(torch.nn.Linear):
         def __init__(self):
@@ -132,6 +153,35 @@ def test_best_starts_afresh_on_other_validation_data(change):
     assert best_of(RUN)["value"] == min(loss for loss in column(result, "loss", "dev") if loss > 1000)
     assert checkpoint(RUN / "model/best")["progress"]["step"] == 10
     assert checkpoint(RUN / "model/best_of_step_4")["scores"]["dev"]["loss"] < 1000
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ([], "structure.builder.loss=L1Loss"),
+        (["structure.measurer={class: Scaled, scale: 1}"], "structure.measurer.scale=-1"),
+    ],
+)
+def test_best_starts_afresh_if_the_score_is_measured_otherwise(before, after):
+    train(*before)
+    train(*before, after, AUTO, "train.epochs=3")
+    assert "best_of_step_4" in saved(RUN)
+
+
+def test_validation_samples_that_the_parent_trained_on_are_counted():
+    train()
+    write_rows("train.txt", range(50, 70))
+    child = train(f"train.checkpoint.weights={RUN}").folder
+    assert f"compared with the parent run {RUN}: 3 of its 20 samples are in" in log(child)
+
+
+def test_a_function_or_an_enum_is_a_setting_that_explains_other_data():
+    dataset = "train.data_loader.dataset={class: Changed, file: train.txt, function: %s, sign: %s}"
+    runs = [train(dataset % values).folder for values in (("half", 1), ("twice", 1), ("half", -1))]
+    first, *others = (Basis.of_start(records_of(run)[0]) for run in runs)
+    for other in others:
+        assert other.data["train"].digest != first.data["train"].digest
+        assert not list(other.changes_since(first))
 
 
 def test_best_stays_if_the_validation_data_only_moves_or_other_data_changes():
