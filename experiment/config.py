@@ -30,6 +30,7 @@ from experiment.model.db_calls import builder_call
 from experiment.model.layout import to_channels_last
 from experiment.provenance.hub import HubRevisions
 from experiment.provenance.libraries import library_versions
+from experiment.provenance.local_files import LocalFiles
 from experiment.provenance.random_calls import ObservedConstruction
 from experiment.provenance.record import MadeFrom, records_of
 from experiment.provenance.run_code import CURRENT_CODE_ADVICE, CodeChoice, RunCode
@@ -110,6 +111,7 @@ class ExperimentConfig:
         working_directory: Where relative paths start, if that is not the present working directory. For a run
             that is given as a source, it is the folder in which the run was trained.
         hub: The repositories of the Hugging Face hub that the experiment loads from.
+        local_files: The files and folders that the model and the tokenizers are built from.
         construction: Builds components on request, and caches them.
     """
 
@@ -145,12 +147,16 @@ class ExperimentConfig:
         self.run_code = run_code
         self.document = self.check(runs_by_file)
         self.hub = HubRevisions(self.document.plan)
-        self.hub.pin(run_code.made_from.hub if run_code else None)
         project = Relocation(source_run).project() if source_run else None
         self.working_directory = project if project and not project.samefile(".") else None
         if self.working_directory:
             anchor_new_paths(self.document.plan, runs_by_file)
         self.settings = ExperimentView(self.document.plan)
+        old_projects = Relocation(source_run).old_projects if source_run else []
+        self.local_files = LocalFiles(
+            self.document.plan, self.settings.structure.builder, [self.working_directory, *old_projects]
+        )
+        self.pin(run_code, code_choice)
         self.seed: int = self.settings.seed
         self.flags = {**self.settings.cmd, **(flags or {})}
         self.construction = self.new_construction()
@@ -235,19 +241,26 @@ class ExperimentConfig:
         saved_code = run_code.saved if run_code and choice != "current" else None
         if saved_code != self.saved_code:
             return ExperimentConfig(*self.arguments, self.later_overrides, choice, run_code)
-        self.hub.pin(run_code.made_from.hub if run_code else None)
+        self.pin(run_code, choice)
         return self
+
+    def pin(self, run_code: RunCode | None, choice: CodeChoice | None) -> None:
+        """Make the plan load a run's hub revisions and, unless `choice` is "current", its tokenizers."""
+        made_from = run_code.made_from if run_code else MadeFrom()
+        self.hub.pin(made_from.hub)
+        self.local_files.pin(run_code.run if run_code and choice != "current" else None, made_from)
 
     def sources(self) -> Sources:
         """Return the user's code that this experiment runs."""
         return Sources(self.code, self.document.plan, self.folder, self.saved_code)
 
     def made_from(self, sources: Sources, model: nn.Module) -> MadeFrom:
-        """Return the record of the code, libraries and hub revisions that the built experiment uses."""
+        """Return the record of the code, libraries, hub revisions and files that the experiment uses."""
         return MadeFrom(
             code=sources.record(),
             libraries=library_versions(sources.libraries),
             hub=self.hub.in_use([*self.components(), *model.modules()]),
+            **self.local_files.record(),
         )
 
     def in_working_directory(self) -> AbstractContextManager[Any]:

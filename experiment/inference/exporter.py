@@ -65,9 +65,11 @@ class Exportable:
     notes: Sequence[str] = ()
 
 
-def write_export(model: Exportable, task_name: str | None, path: Path) -> None:
+def write_export(
+    model: Exportable, task_name: str | None, path: Path, origin: Mapping[str, Any] | None = None
+) -> None:
     """Export the model in the format of the file's suffix, writing it only if it matches the original."""
-    facts = labrig_facts(task_name)
+    facts = labrig_facts(task_name, origin)
     if path.suffix == ".safetensors":
         content = safetensors_content(model, facts)
     elif path.suffix == ".onnx":
@@ -80,9 +82,9 @@ def write_export(model: Exportable, task_name: str | None, path: Path) -> None:
         file.write(content)
 
 
-def labrig_facts(task_name: str | None) -> dict[str, Any]:
-    """Return the metadata that every export has."""
-    return {"format": FORMAT, "task": task_name}
+def labrig_facts(task_name: str | None, origin: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return the metadata that every export has. `origin` describes the checkpoint that it is made from."""
+    return {"format": FORMAT, "task": task_name, "exported_from": origin}
 
 
 def facts_as_json(facts: Mapping[str, Any], task_facts: Mapping[str, Any]) -> str:

@@ -13,6 +13,7 @@ from concern.config.plan import Call, calls_in
 from concern.errors import InputError
 from experiment.inference.outside import behaviour_of
 from experiment.inference.trained import LoadedModel
+from experiment.provenance.local_files import TOKENIZER_NAME, tokenizer_calls
 
 # transformers' base classes, each with its name in messages. A processor holds some of the others.
 KINDS = {
@@ -41,18 +42,33 @@ def find_preprocessors(trained: LoadedModel, loader: Call | None) -> list[Any]:
 
     They are looked for by type, in the objects of the loader. If those hold none, the search goes on in the
     other built components, and then in the global variables of the user's files that define the loader's.
+    Raise InputError if the loader has one that cannot be built.
     """
     calls = list(calls_in(loader))
-    loader_parts = []
+    loader_parts, errors = [], {}
     for call in calls:
-        with suppress(InputError, OSError):  # The data may be on another machine, unlike the tokenizer.
+        try:
             loader_parts.append(trained.build(call))
+        except (InputError, OSError) as error:  # The data may be on another machine, unlike the tokenizer.
+            errors[call] = error
+    refuse_unbuilt(tokenizer_calls(loader), errors)
     modules = [sys.modules.get(getattr(call.component, "__module__", "")) for call in calls]
     variables = [value for module in filter(is_user_module, modules) for value in vars(module).values()]
     for roots in (loader_parts, trained.config.components(), variables):
         if preprocessors := preprocessors_in(roots):
             return preprocessors
+    refuse_unbuilt([call for call in calls if any(map(TOKENIZER_NAME.search, call.arguments))], errors)
     return []
+
+
+def refuse_unbuilt(calls: Iterable[Call], errors: Mapping[Call, Exception]) -> None:
+    """Raise InputError if one of these calls, which make or hold a preprocessor, is among the `errors`."""
+    for call in calls:
+        if call in errors:
+            raise InputError(
+                f"the folder needs the experiment's tokenizer or processor, but {call} cannot be built: "
+                f"{errors[call]}"
+            )
 
 
 def preprocessors_in(roots: Iterable[Any]) -> list[Any]:

@@ -42,10 +42,13 @@ def with_run_code(config: ExperimentConfig, run_code: RunCode | None) -> Experim
     choice = config.code_choice
     if choice is None and not is_run_of(config, run_code.run):
         require_choice(config, run_code)
-        return config.with_code("current", run_code)
+        config = config.with_code("current", run_code)
+        config.local_files.report(run_code.run, run_code.made_from, needs_copies=False)
+        return config
     if choice != "current":
         run_code.require_copy()
     config = config.with_code(choice, run_code)
+    config.local_files.report(run_code.run, run_code.made_from, needs_copies=choice != "current")
     if run_code.edited:
         log_edits(config, run_code)
     libraries = run_code.made_from.libraries or {}

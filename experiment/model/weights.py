@@ -203,4 +203,24 @@ def load_what_fits(model: nn.Module, weights: dict[str, Any], path: Path) -> Non
         f"loaded {len(fitting)} of {len(model.state_dict())} tensors from {display_path(path)}: "
         f"{first_few(fitting)}"
     )
+    reshaped_names = sorted(model.state_dict().keys() & weights.keys() - set(fitting))
+    shape_misfit = misfits.pop(0) if reshaped_names else None
     log.info("\n  ".join([heading, *misfits]))
+    if shape_misfit:
+        message = (
+            f"{display_path(path)} has {shape_misfit}; these are not loaded, and start as they were built"
+        )
+        if names := frozen_among(model, reshaped_names):
+            message += f"\n  Training will never change {first_few(names)}, which the model has frozen"
+        log.warning(message)
+
+
+def frozen_among(model: nn.Module, names: list[str]) -> list[str]:
+    """Return those names of the state dict that are frozen parameters, less peft's unused copy of a head."""
+    state = model.state_dict(keep_vars=True)
+    return [
+        name
+        for name in names
+        if isinstance(state[name], nn.Parameter)
+        and not (state[name].requires_grad or "original_module" in name.split("."))
+    ]

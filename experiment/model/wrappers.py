@@ -20,6 +20,7 @@ log = logging.getLogger("labrig")
 
 MAX_PREFIX_PARTS = 3
 Shape = tuple[int, ...] | None
+ANY_SHAPE = (-1,)
 
 
 def with_model_names(model: nn.Module, weights: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -39,7 +40,7 @@ def with_model_names(model: nn.Module, weights: dict[str, Any], path: Path) -> d
     unmoved = places.assign(shapes, "", "")
     moves = {prefixes: places.assign(shapes, *prefixes) for prefixes in places.likely_moves(shapes)}
     moves = {prefixes: sources for prefixes, sources in moves.items() if len(sources) > len(unmoved)}
-    sources = unmoved
+    sources, old, new = unmoved, "", ""
     if moves:
         most = max(map(len, moves.values()))
         (old, new), *rivals = sorted(prefixes for prefixes in moves if len(moves[prefixes]) == most)
@@ -50,6 +51,9 @@ def with_model_names(model: nn.Module, weights: dict[str, Any], path: Path) -> d
     if all(key == name for key, name in sources.items()):
         return weights
     places.require_one_place_each(sources, path)
+    # A weight of another shape is renamed too, so that it is reported as that.
+    unused_names = shapes.keys() - sources.values() - places.shapes.keys()
+    sources = places.assign({name: ANY_SHAPE for name in shapes if name in unused_names}, old, new) | sources
     used_names = set(sources.values())
     renamed = {name: value for name, value in translated.items() if name not in used_names}
     return renamed | {key: translated[name] for key, name in sources.items()}
@@ -88,6 +92,10 @@ class Places:
         elif len(owner) >= 2 and not owner[-1].isdigit():  # A member of a Sequential is not wrapped by it.
             yield ".".join([*owner[:-1], leaf])
 
+    def fits(self, key: str, shape: Shape) -> bool:
+        """Return whether a saved weight of this shape can be loaded under a key of the model."""
+        return shape == ANY_SHAPE or self.shapes[key] in (None, shape)
+
     def assign(self, shapes: Mapping[str, Shape], old: str, new: str) -> dict[str, str]:
         """Return the saved name for each key that gets a weight, if the prefix `old` becomes `new`."""
         sources: dict[str, str] = {}
@@ -96,11 +104,11 @@ class Places:
                 continue
             moved_name = new + name.removeprefix(old)
             if moved_name in self.shapes:
-                if self.shapes[moved_name] in (None, shape):
+                if self.fits(moved_name, shape):
                     sources[moved_name] = name
                 continue
             for key in self.keys_by_name.get(moved_name, ()):
-                if self.shapes[key] in (None, shape):
+                if self.fits(key, shape):
                     sources.setdefault(key, name)
         return sources
 

@@ -1,7 +1,7 @@
 """Telling whether the scores of two runs were made from the same code and data."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +74,7 @@ class Basis:
         parent: The digest of the checkpoint that the run started from, under the name `weights`.
         libraries: The version of each library, by name.
         data: The data of each loader, by a name such as `validation.dev`.
+        files: The digest of each local file or folder of the model and its tokenizers, by its path.
     """
 
     code: dict[str, str]
@@ -81,6 +82,7 @@ class Basis:
     parent: dict[str, str]
     libraries: dict[str, str]
     data: dict[str, DataVersion]
+    files: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of_start(cls, record: MadeFrom) -> "Basis":
@@ -93,6 +95,7 @@ class Basis:
             {"weights": str(parent_digest)} if parent_digest else {},
             record.libraries or {},
             {name: version for name, version in versions.items() if version},
+            record.local_files(),
         )
 
     @classmethod
@@ -124,11 +127,13 @@ class Basis:
             chain_by_name([basis.parent for basis in trainers]),
             chain_by_name([basis.libraries for basis in trainers]),
             data,
+            chain_by_name([basis.files for basis in trainers]),
         )
 
     def changes_since(self, earlier: "Basis") -> Iterator[str]:
         """Yield a name for each thing, apart from the libraries, that differs from the earlier basis."""
         yield from changed_values(earlier.code, self.code)
+        yield from changed_values(earlier.files, self.files)
         for name in changed_values(earlier.hub, self.hub):
             yield f"{name} on the hub"
         if changed_values(earlier.parent, self.parent):

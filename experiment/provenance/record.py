@@ -37,6 +37,8 @@ class MadeFrom:
     Args:
         libraries: The version of each distribution that the experiment uses, by name.
         hub: The commit of each repository of the Hugging Face hub, by the name that `hub.py` gives it.
+        tokenizers: The digest of each local file or folder of a tokenizer that the run keeps, by its path.
+        files: The digest of each other local file or folder that the model is built from, by its path.
         data: A description of each loader's data with its `digest`, by a name such as `validation.dev`.
         parent: A description of the checkpoint whose weights the run started from.
     """
@@ -44,6 +46,8 @@ class MadeFrom:
     code: Code | None = None
     libraries: dict[str, str] | None = None
     hub: dict[str, str] | None = None
+    tokenizers: dict[str, str] | None = None
+    files: dict[str, str] | None = None
     data: dict[str, dict[str, Any]] | None = None
     parent: dict[str, Any] | None = None
 
@@ -89,7 +93,12 @@ class MadeFrom:
             lines.append(f"{name}: {old} → {new}")
         for name, (old, new) in changed_values(earlier.hub_commits(), self.hub_commits()).items():
             lines.append(f"{name} on the hub: {old} → {new}")
+        lines += [f"{name} has changed" for name in changed_values(earlier.local_files(), self.local_files())]
         return lines
+
+    def local_files(self) -> dict[str, str]:
+        """Return the digest of each local file or folder of the model and its tokenizers, by its path."""
+        return (self.tokenizers or {}) | (self.files or {})
 
     def hub_commits(self) -> dict[str, str]:
         """Return the commit of each hub repository, whichever branch or tag it was asked for by."""

@@ -29,6 +29,7 @@ class Versions:
         runs = sorted(runs, key=lambda run: (str(run.info.get("started")), run.folder))
         self.add_digests("code", "The code differs in", runs)
         self.add_digests("hub", "The hub's revision differs for", runs)
+        self.add_digests("files", "The contents differ for", runs)
         self.add_digests("parent", "The runs started from different", runs)
         for name in dict.fromkeys(name for run in runs for name in run.basis.data):
             self.add_data(name, {run: run.basis.data[name] for run in runs if name in run.basis.data})

@@ -34,7 +34,7 @@ class ChangeFinder:
         earlier = records_of(run)[-1].with_code_of(run)
         try:
             config = load_config()
-            present = MadeFrom(code=config.sources().record())
+            present = MadeFrom(code=config.sources().record(), **config.local_files.record())
             if earlier.parent and (weights := Path(Relocation(run)(earlier.parent["path"]))).exists():
                 present = replace(present, parent={"sha256": self.digest_of(weights)})
             if earlier.data and not present.edited_files(earlier):

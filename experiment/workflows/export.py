@@ -1,11 +1,14 @@
 """`labrig export`: finding the model's task, and handing the model to the exporter."""
 
+import logging
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from concern.files import display_path
 from concern.seeding import CPU
+from experiment.checkpoints.file import read_checkpoint
 from experiment.inference.batch_graph import graph_from_batches
 from experiment.inference.choosing import choose_task, task_of_file
 from experiment.inference.examples import example_batches
@@ -22,9 +25,12 @@ from experiment.run.folder import run_of
 from experiment.task import Task
 from experiment.workflows.context import in_run_directory, locating_errors
 from experiment.workflows.run_data import read_manifest
+from experiment.workflows.score_record import describe_checkpoint
 from structure.builder import Builder
 from structure.joined import users_module
 from structure.keywords import Keywords
+
+log = logging.getLogger("labrig")
 
 
 def export_file(request: Request, output: Path) -> None:
@@ -33,10 +39,12 @@ def export_file(request: Request, output: Path) -> None:
     task_name, task = choose_task(source) or (None, Task())
     flags = flags_for_task(task, "export", request.flags)
     if isinstance(task, StandaloneTask):
-        write_export(task.prepare_export(replace(request, flags=flags), output), task_name, output)
+        model = task.prepare_export(replace(request, flags=flags), output)
+        write_export(model, task_name, output, announce_origin(source))
         return
     with in_run_directory(source.config), locating_errors(source.config):
-        write_export(prepare_general_export(LoadedModel(source), task, flags), task_name, output)
+        model = prepare_general_export(LoadedModel(source), task, flags)
+        write_export(model, task_name, output, announce_origin(source))
 
 
 def export_folder(request: Request, output: Path) -> None:
@@ -50,9 +58,21 @@ def export_folder(request: Request, output: Path) -> None:
         task_name, task = choose_task(source) or (None, Task())
         flags = flags_for_task(task, "export", request.flags)
         trained = LoadedModel(source)
-        facts = facts_as_json(labrig_facts(task_name), task.export_metadata(trained, flags))
+        facts = facts_as_json(
+            labrig_facts(task_name, announce_origin(source)), task.export_metadata(trained, flags)
+        )
         manifest = read_manifest(run_of(source.weights))
         write_pretrained(trained, output, flags.data, facts, manifest.classes if manifest else [], process)
+
+
+def announce_origin(source: ModelSource) -> dict[str, Any]:
+    """Log which weights are exported, and return `exported_from`. That holds no path of this machine."""
+    path, run = source.weights, run_of(source.weights)
+    facts = describe_checkpoint({} if source.export else read_checkpoint(path, lazily=True), path)
+    log.info(
+        f"exporting {display_path(path)}" + ("" if facts["step"] is None else f", of step {facts['step']}")
+    )
+    return {"run": "/".join(run.resolve().parts[-2:]) if run else None, **facts, "checkpoint": path.name}
 
 
 def prepare_general_export(trained: LoadedModel, task: Task, flags: Namespace) -> Exportable:

@@ -21,6 +21,7 @@ from experiment.model.peft_layers import adapter_keys, merged_weights, with_neut
 from experiment.model.prefixes import without_prefix
 from experiment.model.weights import known_shape
 from experiment.model.wrappers import with_model_names
+from experiment.provenance.parent_settings import differences_from_parent
 from experiment.provenance.record import RECORD_KEY, MadeFrom
 from experiment.run.differences import changed_settings
 from experiment.run.folder import INDEX, is_run, model_folder, run_of
@@ -52,7 +53,23 @@ def load_parent(model: nn.Module, source: Path, config: ExperimentConfig, group:
             checkpoint |= with_frozen_weights(path)
     weights = with_neutral_adapters(model, with_model_names(model, checkpoint["model"], path))
     load_for_fine_tuning(model, checkpoint | {"model": weights}, path)
+    warn_of_differences(path, checkpoint, config)
     return parent
+
+
+def warn_of_differences(path: Path, checkpoint: dict[str, Any], config: ExperimentConfig) -> None:
+    """Warn if the parent's model or tokenizer had other settings, or its tokenizer had other files."""
+    lines = differences_from_parent(checkpoint["config"], config.yaml()) if checkpoint.get("config") else []
+    if old := MadeFrom.read(checkpoint).tokenizers:
+        new = config.local_files.record().get("tokenizers", {})
+        lines += [
+            f"the files of {name} are not those of the parent's {name if name in old else ', '.join(old)}"
+            for name, digest in new.items()
+            if digest not in old.values()
+        ]
+    if lines:
+        heading = f"{display_path(path)} was trained with another model or tokenizer (parent → this run):"
+        log.warning("\n  ".join([heading, *lines]))
 
 
 def checkpoint_of(source: Path) -> Path:

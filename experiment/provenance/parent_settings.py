@@ -1,0 +1,45 @@
+"""Comparing the settings of a run's model and tokenizer with those of the run that gave it its weights."""
+
+from experiment.provenance.local_files import TOKENIZER_NAME
+from experiment.run.differences import paths_of_use, settings_of
+
+
+def differences_from_parent(parent_config: str, config: str) -> list[str]:
+    """Return a line such as `GPT2Config.n_head: 2 → 4` for each setting that differs from the parent's.
+
+    The child may wrap the model or give it another head, so components are paired by class and not by place.
+    """
+    before, after = arguments_by_class(parent_config), arguments_by_class(config)
+    lines = []
+    for name in after:
+        if len(before.get(name, ())) == len(after[name]):
+            for old, new in zip(before[name], after[name], strict=True):
+                lines += [
+                    f"{name}.{key}: {old.get(key, '(not set)')} → {new.get(key, '(not set)')}"
+                    for key in old | new
+                    if old.get(key) != new.get(key)
+                ]
+    old_names, new_names = (sorted(filter(TOKENIZER_NAME.search, names)) for names in (before, after))
+    if old_names and new_names and not set(old_names) & set(new_names):
+        lines.append(f"{', '.join(old_names)} → {', '.join(new_names)}")
+    return lines
+
+
+def arguments_by_class(config: str) -> dict[str, list[dict[str, str]]]:
+    """Return the plain arguments of each component of an experiment's model and tokenizers, by class name."""
+    settings = settings_of(config)
+    places = [path.removesuffix("class") for path in settings if path.endswith(".class")]
+    components: dict[str, list[dict[str, str]]] = {}
+    for place in places:
+        name = settings[f"{place}class"].rpartition(".py:")[2]
+        uses = paths_of_use(f"{place}class", settings)
+        if TOKENIZER_NAME.search(name) or any(use.startswith("structure.builder.model") for use in uses):
+            inner_places = tuple(inner for inner in places if inner.startswith(place) and inner != place)
+            arguments = {
+                path.removeprefix(place): value
+                for path, value in settings.items()
+                if path.startswith(place) and not path.startswith(inner_places) and not value.startswith("^")
+            }
+            del arguments["class"]
+            components.setdefault(name, []).append(arguments)
+    return components
