@@ -22,9 +22,11 @@ class WriteError(RunError, OSError):
     """An output could not be written. It is an OSError too, with the `errno` and `strerror` of `cause`."""
 
     def __init__(self, output: str, cause: OSError) -> None:
+        """Wrap the OSError `cause`, which occurred while writing. `output` names the file for the message."""
         OSError.__init__(self, cause.errno, cause.strerror or str(cause), output)
 
     def __str__(self) -> str:
+        """Return a message such as "could not write scores.json: No space left on device"."""
         return f"could not write {self.filename}: {self.strerror}"
 
     def __reduce__(self) -> tuple[type, tuple[str, OSError]]:

@@ -1,6 +1,6 @@
-"""Telling what a file or folder is, when it was given as weights but cannot be opened as such.
+"""Identifying a file or folder that was given as weights, but cannot be loaded as weights.
 
-These guesses only word a message. They keep a sound file from being called damaged.
+These guesses only affect an error message. They prevent an intact file from being reported as damaged.
 """
 
 import json
@@ -51,7 +51,11 @@ def describe_start(path: Path, descriptions: dict[bytes, str]) -> str | None:
 
 
 def describe_other_file(path: Path) -> str | None:
-    """Return what a file is and what to do, to follow its name. Return None if it may be damaged weights."""
+    """Return the end of an error message for a file that is not weights, such as "is a GGUF file; …".
+
+    The caller puts the file's name in front. Return None if the format is not recognised, in which case the
+    file may be damaged weights.
+    """
     if description := describe_start(path, PLACEHOLDERS | OTHER_FORMATS):
         return description
     if path.suffix.lower() in TEXT_SUFFIXES or is_json(path):
@@ -82,7 +86,7 @@ def is_whole_safetensors(path: Path) -> bool:
 
 
 def is_one_pickle(path: Path) -> bool:
-    """Return whether a file is exactly one pickle. Its instructions are parsed, and none is carried out."""
+    """Return whether a file is exactly one pickle. Its opcodes are only parsed, so no code is run."""
     with suppress(ValueError, MemoryError), path.open("rb") as file:
         instruction_names = [instruction.name for instruction, _, _ in pickletools.genops(file)]
         return instruction_names[0] == "PROTO" and not file.read(1)
@@ -90,10 +94,13 @@ def is_one_pickle(path: Path) -> bool:
 
 
 def describe_other_archive(path: Path) -> str | None:
-    """Return what a zip file is and what to do, to follow its name. Return None if torch.save wrote it."""
+    """Return the end of an error message for a zip file that is not weights, such as "is a Keras model; …".
+
+    The caller puts the file's name in front. Return None if torch.save wrote the file.
+    """
     with zipfile.ZipFile(path) as archive:
         names = archive.namelist()
-    inner_names = {name.partition("/")[2] or name for name in names}  # torch puts all in one folder.
+    inner_names = {name.partition("/")[2] or name for name in names}  # torch adds a top folder.
     if inner_names & {"archive_format", "serialized_exported_program.json"}:
         return f"is a program from torch.export (.pt2), and opening it could run any code; {NAME_ORIGINAL}"
     if "constants.pkl" in inner_names:
@@ -111,7 +118,11 @@ def describe_other_archive(path: Path) -> str | None:
 
 
 def describe_model_folder(folder: Path) -> str | None:
-    """Return what another library's folder of weights is and what to do, to follow its name, or None."""
+    """Return the end of an error message for another library's model folder, given instead of a checkpoint.
+
+    The text says what the folder is and what to do, and the caller puts the folder's name in front. Return
+    None if the folder is not recognised.
+    """
     if (folder / "adapter_config.json").is_file():
         return (
             "is the folder of a peft adapter, and not a checkpoint; "

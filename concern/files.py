@@ -53,11 +53,13 @@ class OutputFile(io.FileIO):
     """
 
     def __init__(self, destination: Path, path: Path) -> None:
+        """Open `destination`, usually a temporary file, for writing. Errors name the final `path` instead."""
         with reporting_write_errors(path):
             super().__init__(destination, "w")
         self.path = path
 
     def write(self, content: Any) -> int:
+        """Write bytes to the file. On failure, raise a WriteError that names the final output path."""
         with reporting_write_errors(self.path):
             return super().write(content)
 
@@ -99,7 +101,7 @@ def atomically(
 
 
 def is_device(path: Path) -> bool:
-    """Return whether a path is such as `/dev/stdout` or a pipe, which must be written to and not replaced."""
+    """Return whether a path is a device or a pipe, such as `/dev/stdout`, which cannot be replaced."""
     try:
         return path.parent.as_posix() in ("/dev", "/dev/fd") or path.is_fifo() or path.is_char_device()
     except OSError:
@@ -107,18 +109,18 @@ def is_device(path: Path) -> bool:
 
 
 def write_bytes(path: Path, content: bytes, *, sync: bool = True) -> None:
-    """Replace a file's content, whole or not at all. `sync` is as in `atomically`."""
+    """Write a file atomically. With `sync`, also wait until it is on the disk."""
     with atomically(path, sync=sync) as file:
         file.write(content)
 
 
 def write_text(path: Path, text: str, *, sync: bool = True) -> None:
-    """Replace a file's content with text in UTF-8, whole or not at all. `sync` is as in `atomically`."""
+    """Write a UTF-8 text file atomically. With `sync`, also wait until it is on the disk."""
     write_bytes(path, text.encode(errors="backslashreplace"), sync=sync)
 
 
 def append_bytes(path: Path, content: bytes, old_ending: bytes = b"") -> None:
-    """Add `content` to a file, in place of its `old_ending`. A failed write leaves the file as it was.
+    """Append `content` to a file, overwriting its last bytes, `old_ending`. A failed write is undone.
 
     This is for a list that is too long to be rewritten for each entry. The caller must keep other writers
     out, and must expect that a kill can cut the last entry short.
@@ -140,7 +142,10 @@ def append_bytes(path: Path, content: bytes, old_ending: bytes = b"") -> None:
 
 @contextmanager
 def locking(folder: Path, before_waiting: Callable[[], object] = lambda: None) -> Iterator[None]:
-    """Keep other commands that lock this folder waiting during the block, if the system has locks."""
+    """Hold an exclusive lock on a folder during the block, if the system supports file locks.
+
+    If another command has the lock, call `before_waiting`, and wait for it.
+    """
     path = folder / FOLDER_LOCK
     while True:
         with reporting_write_errors(folder):
@@ -174,7 +179,7 @@ def claiming_temporary_file(path: Path) -> Iterator[Path]:
             except FileExistsError:
                 continue
             lock_if_possible(claim, before_waiting=lambda: None)
-            if is_named(claim, partial):  # Before the lock, another command may have taken it for abandoned.
+            if is_named(claim, partial):  # Another command may have removed it before it was locked.
                 break
             claim.close()
     if sys.platform == "win32":  # Windows cannot rename a file that is open.
@@ -184,7 +189,7 @@ def claiming_temporary_file(path: Path) -> Iterator[Path]:
             yield partial
         finally:
             with suppress(OSError):
-                if claim.closed or is_named(claim, partial):  # After a rename, the name may be another's.
+                if claim.closed or is_named(claim, partial):  # Another command may have reused the name.
                     partial.unlink()
 
 
@@ -236,12 +241,12 @@ def replacing_folder(
     """Yield an empty hidden folder beside `path`, which replaces `path` if the block ends without an error.
 
     An InputError is raised, before the block and again after it, if that would delete a file that labrig did
-    not write. To know those files, labrig lists its own in the new folder. A lack of room raises WriteError.
+    not write. To know those files, labrig lists its own in the new folder. A full disk raises WriteError.
 
     Args:
         option: The flag or key with which the user can choose another place.
-        is_output: Says whether a file that is not listed may be deleted too, such as one of a folder that
-            has no list.
+        is_output: Says whether a file that is not listed may be deleted too, such as one of a folder that has
+            no list.
     """
     require_replaceable(path, option, is_output)
     with staging_folder(path, option) as new:
@@ -265,9 +270,10 @@ def replacing_folder(
 
 @contextmanager
 def staging_folder(path: Path, option: str) -> Iterator[Path]:
-    """Yield an empty hidden folder that `swap_in_folder` can put in place of `path`, and tidy up afterwards.
+    """Yield an empty hidden folder in which to build a replacement for `path`, and remove it afterwards.
 
-    What a killed command left beside `path` is removed first.
+    `swap_in_folder` moves it into place. Temporary folders that a killed command left next to `path` are
+    removed first. `option` is the flag or key that an error message suggests changing.
     """
     folder = path.resolve()  # A link stays, and the folder that it leads to is replaced.
     make_folder(folder.parent, option)
@@ -287,12 +293,17 @@ def staging_folder(path: Path, option: str) -> Iterator[Path]:
 
 
 def displaced_by(new: Path) -> Path:
-    """Return the hidden name that an old folder has while the staging folder `new` takes its place."""
+    """Return the hidden path to which an old folder is moved while the staging folder `new` replaces it."""
     return new.with_suffix(f".old{PARTIAL_SUFFIX}")
 
 
 def require_replaceable(path: Path, option: str, is_output: Callable[[Path], bool] | None = None) -> None:
-    """Raise InputError unless `replacing_folder` may replace `path`. The arguments are the same."""
+    """Raise InputError unless `path` is missing, or is a folder that labrig may replace with a new output.
+
+    The folder may contain only files that labrig listed as its own, or that `is_output` accepts. It must not
+    be a mount point or contain the working directory. `option` is the flag or key that the message suggests
+    changing.
+    """
     require_local(path)
     shown = display_path(path)
     with reporting_write_errors(path):
@@ -397,7 +408,10 @@ def make_folder(folder: Path, option: str) -> Path:
 
 
 def url_scheme(text: str) -> str | None:
-    """Return the scheme of a URL, such as `s3`, or None for other text. A Path leaves one `/` of the two."""
+    """Return the scheme of a URL, such as `s3`, or None for other text.
+
+    A single slash is enough, since pathlib turns `s3://bucket` into `s3:/bucket`.
+    """
     match = URL_START.match(text)
     return match["scheme"] if match else None
 

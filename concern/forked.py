@@ -1,4 +1,4 @@
-"""Running a user's code in a forked process that is then thrown away, so that it changes nothing here."""
+"""Running a user's code in a throwaway forked process, so that it changes nothing in the calling process."""
 
 import logging
 import os
@@ -55,7 +55,10 @@ def run_in_fork(work: Callable[[], T], timeout: float = TIMEOUT_SECONDS, isolate
 
 
 def answer_and_exit(work: Callable[[], Any], sender: Connection, isolated: bool) -> NoReturn:
-    """In the forked process: send the result of the work, and end without any of the parent's clean-up."""
+    """In a forked child, call `work`, send its result to the parent, and exit without any clean-up.
+
+    With `isolated`, the child is first prevented from writing to files and shared memory.
+    """
     try:
         logging.disable()
         # The output is discarded until this process exits, so the file is never closed.

@@ -1,6 +1,6 @@
 """Keeping a forked process on Linux from changing what it shares with its parent, such as a cache on disk.
 
-This guards against accidents, and is no sandbox: a library in C can still create a file.
+This guards against accidents, but it is not a sandbox: a library in C can still create a file.
 """
 
 import ctypes
@@ -16,7 +16,10 @@ import torch
 
 
 def isolate(kept_descriptor: int) -> None:
-    """Make this forked process fail or end where it would change anything outside itself."""
+    """Make this forked process fail or exit whenever it would write to a file or to shared memory.
+
+    Its inherited connections are cut too, except for `kept_descriptor`, the pipe that carries its result.
+    """
     import resource  # Windows has no such module.
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -35,7 +38,11 @@ def isolate(kept_descriptor: int) -> None:
 
 
 def detach_descriptor(descriptor: int) -> None:
-    """Replace an open file by a read-only one with a position of its own, and anything else by /dev/null."""
+    """Stop a forked process from affecting its parent through an inherited file descriptor.
+
+    A regular file is reopened read-only, with its own offset. A folder is left alone. Anything else, such as
+    a socket, is replaced by /dev/null.
+    """
     link = Path(f"/proc/self/fd/{descriptor}")
     if link.is_dir():
         return

@@ -24,14 +24,17 @@ ASSIGNMENT = re.compile(
     re.VERBOSE,
 )
 
-# These are the secrets that this process has met, each with the environment variable that stands for it.
+# These are the secrets that this process has met, each with the name of its environment variable.
 variables_by_secret: dict[str, str] = {}
 patterns_by_spelling: dict[str, re.Pattern[str]] = {}
-public_values: set[str] = set()  # The user has declared that these are no secrets, whatever they look like.
+public_values: set[str] = set()  # The user has declared that these values are not secrets.
 
 
 def remember(secret: str, variable: str) -> None:
-    """Mask `secret` from now on, also where it is escaped or where only the password in it is shown."""
+    """Register a secret, so that it is masked in output from now on. `variable` is its environment variable.
+
+    Its URL-encoded and escaped forms are masked too, as are each of its lines and any password inside it.
+    """
     variables_by_secret[secret] = variable
     parts = [secret, *secret.splitlines(), *(secret[slice(*span)] for span in embedded_secrets(secret))]
     for part in map(str.strip, parts):
@@ -52,20 +55,23 @@ def remember(secret: str, variable: str) -> None:
 
 
 def remember_environment() -> None:
-    """Remember the secrets in the environment, since the user's code or a library may read them itself."""
+    """Register the secrets in environment variables for masking, since any code may read and print them."""
     for name, value in os.environ.items():
         if value not in variables_by_secret and is_secret_variable(name, value):
             remember(value, name)
 
 
 def remembered_spans(text: str) -> list[Span]:
-    """Return the positions of the remembered secrets in `text`."""
+    """Return the `(start, end)` in `text` of each secret that `remember` has registered."""
     patterns = [pattern for spelling, pattern in list(patterns_by_spelling.items()) if spelling in text]
     return [match.span() for pattern in patterns for match in pattern.finditer(text)]
 
 
 def assigned_spans(text: str, only_quoted: bool = False) -> Iterator[Span]:
-    """Yield the position of each value that `text` assigns to the name of a secret, as in `token: abc`."""
+    """Yield the `(start, end)` of each value that `text` assigns to a secret's name, as in `token: abc`.
+
+    With `only_quoted`, only values in quotes count.
+    """
     for match in ASSIGNMENT.finditer(text):
         kind = str(match.lastgroup)
         name, value = match["name"], match[kind]
@@ -78,24 +84,24 @@ def assigned_spans(text: str, only_quoted: bool = False) -> Iterator[Span]:
 def replace_spans(
     text: str, spans: Iterable[Span], replacement: Callable[[str], str] = lambda _: MASK
 ) -> str:
-    """Return `text` with `replacement(part)` in place of the part at each of the spans."""
+    """Return `text` with each `(start, end)` span replaced by `replacement(its text)`, by default `***`."""
     for start, end in reversed(joined(list(spans))):
         text = text[:start] + replacement(text[start:end]) + text[end:]
     return text
 
 
 def mask_remembered(text: str) -> str:
-    """Return `text` with `***` for each remembered secret."""
+    """Return `text` with `***` instead of each secret that `remember` has registered."""
     return replace_spans(text, remembered_spans(text))
 
 
 def mask(text: str) -> str:
-    """Return a message with `***` for each remembered secret, and for each that shows by its form."""
+    """Return a message with `***` instead of each secret that is registered or has a recognisable format."""
     return replace_spans(text, [*remembered_spans(text), *embedded_secrets(text)])
 
 
 def mask_source(text: str, only_quoted: bool = False) -> str:
-    """Return lines of a file with `***` for each secret, including a value that has the name of one.
+    """Return source lines with `***` instead of each secret, including values such as `token: abc`.
 
     `only_quoted` is for program code, in which a value without quotes is an expression.
     """
@@ -105,13 +111,15 @@ def mask_source(text: str, only_quoted: bool = False) -> str:
 def mask_command(words: Iterable[str]) -> list[str]:
     """Return a command line with a placeholder such as `${secret:NAME}` for each secret in it.
 
-    The command can then be pasted, and takes the secret from the environment, or else names the variable.
+    If the result is run again, it reads the secret from the environment, or reports the missing variable.
     """
 
     def placeholder(secret: str) -> str:
+        """Return `${secret:NAME}`, with the name of the secret's environment variable or a default name."""
         return f"${{secret:{variables_by_secret.get(secret, UNNAMED_VARIABLE)}}}"
 
     def mask_word(word: str) -> str:
+        """Return one command-line argument, such as `token=abc`, with placeholders for its secrets."""
         key, equals, value = word.partition("=")
         if equals and value in variables_by_secret and is_secret(key, value):
             return key + equals + placeholder(value)
@@ -146,7 +154,7 @@ def mask_error(error: BaseException) -> None:
 
 
 def mask_texts(values: Iterable[Any]) -> list[Any] | None:
-    """Return the values with each string masked, or None if none of them holds a secret."""
+    """Return the values with `***` for the secrets in each string, or None if there are no secrets."""
     originals = list(values)
     masked = [mask(value) if isinstance(value, str) else value for value in originals]
     is_changed = any(isinstance(old, str) and old != new for old, new in zip(originals, masked, strict=True))
@@ -156,8 +164,9 @@ def mask_texts(values: Iterable[Any]) -> list[Any] | None:
 def mask_stdio() -> ExitStack:
     """Mask the secrets in all that Python code prints, until the returned context is closed.
 
-    The streams keep their identity, so the log handlers that libraries have already made are covered too.
-    Standard output carries results, which may look like anything, so it loses only the remembered secrets.
+    Only the `write` methods of stdout and stderr are replaced, so the log handlers that libraries have
+    already made are covered too. Standard output carries results, which may look like anything, so only
+    registered secrets are masked there.
     """
     remember_environment()
     stack = ExitStack()
@@ -169,19 +178,21 @@ def mask_stdio() -> ExitStack:
 
 
 class MaskedWrite:
-    """A replacement for a stream's `write` method, which masks the text first."""
+    """A replacement for the `write` method of stdout or stderr, which masks secrets before writing."""
 
     def __init__(self, stream: Any, mask_text: Callable[[str], str]) -> None:
+        """Wrap the `write` method of stdout or stderr. `mask_text` returns a text with its secrets masked."""
         self.stream = stream
-        self.write = stream.write
+        self.write = stream.write  # This is the original method, which receives the masked text.
         self.mask_text = mask_text
 
     def __call__(self, text: Any) -> int:
+        """Write `text` to the stream with its secrets masked, and return the length of the original text."""
         self.write(self.mask_text(text) if isinstance(text, str) else text)
         return len(text)
 
     def remove(self) -> None:
-        """Give the stream its earlier method back. If a library has wrapped this one, only stop masking."""
+        """Stop masking secrets, and restore the stream's original `write` unless a library has wrapped it."""
         self.mask_text = str
         if self.stream.write is self:
             self.stream.write = self.write

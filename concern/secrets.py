@@ -1,4 +1,4 @@
-"""Telling which values are secrets, such as tokens and passwords, from their names and their form."""
+"""Recognising secrets, such as tokens and passwords, by their names and their format."""
 
 import os
 import re
@@ -26,10 +26,10 @@ NO_VALUE = re.compile(
 )
 VOCABULARY_TOKEN = re.compile(r".{0,3}|[a-z]{4,5}|[-+]?[\d.]{1,9}|\s*[<\[].*[>\]]\s*", re.DOTALL)
 MIN_RANDOM_LENGTH = 16
-MAX_RANDOM_WORD_LENGTH = 3  # On average, letter case or digits cut a random text into words this short.
+MAX_RANDOM_WORD_LENGTH = 3  # Split at case changes and digits, random text has "words" this short on average.
 WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
 
-# A port is no password. A password may hold `@`, or else `/`.
+# This matches `://user:password@`, but not a port number. A password may contain `@` or `/`, but not both.
 URL_LOGIN = re.compile(r"://(?P<user>[^\s/:@]*):(?!\d+[/?#])(?P<password>[^\s/]+|[^\s@]+)@")
 SECRET_FORMS = re.compile(
     r"https?://([^\s/:@]+):?@"
@@ -43,12 +43,15 @@ URL_SECRET_PARAMETER = re.compile(r"(^|_)(sig|signature|pwd)$")
 
 
 def as_words(name: str) -> str:
-    """Return a name in small letters with `_` between its words, as `x_api_key` for `X-ApiKey`."""
+    """Return a name in snake case, such as `x_api_key` for `X-ApiKey`."""
     return re.sub(r"(?<=[a-z])(?=[A-Z])|\W+", "_", name).lower().strip("_")
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Return whether a key or a variable of this name says that its value is a secret."""
+    """Return whether `value` is a secret, judging by the `name` of its key or variable, such as `api_key`.
+
+    A tokenizer's token (`pad_token`), a value such as `none` or `true`, and an existing path are not secrets.
+    """
     words = as_words(name)
     if TOKEN_NAME.search(words):
         if VOCABULARY_TOKEN_NAME.search(words) or VOCABULARY_TOKEN.fullmatch(value):
@@ -59,9 +62,9 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def is_secret_variable(name: str, value: str) -> bool:
-    """Return whether an environment variable's name says that it is a secret.
+    """Return whether an environment variable's value is a secret, judging mainly by the variable's name.
 
-    More names count than for a key, since `DB_PASS` is a password and `forward_pass` is none.
+    More names count than for a config key, since `DB_PASS` is a password but `forward_pass` is not.
     """
     if match := SECRET_VARIABLE_NAME.search(as_words(name)):
         is_column_name = match[1] == "key" and re.fullmatch(r"[a-z_.]+\d?", value)
@@ -71,30 +74,33 @@ def is_secret_variable(name: str, value: str) -> bool:
 
 
 def is_existing_path(text: str) -> bool:
-    """Return whether `text` names a file, or a folder by a path with a `/`. A secret may be in that file."""
+    """Return whether `text` is the path of an existing file, or of an existing folder if it has a `/`.
+
+    Such a value is not itself a secret, although the file may contain one.
+    """
     exists = os.path.exists if "/" in text else os.path.isfile
     return "\0" not in text and exists(os.path.expanduser(text))  # noqa: PTH111 - Path may raise an error.
 
 
 def names_identifier(name: str) -> bool:
-    """Return whether a key or a variable of this name holds an identifier, which may look random."""
+    """Return whether a name, such as `commit` or `run_id`, is that of a random-looking but public value."""
     return bool(IDENTIFIER_NAME.search(as_words(name)))
 
 
 def looks_random(text: str) -> bool:
-    """Return whether `text` has a long run of random letters or digits, and is no file path."""
+    """Return whether `text` may be a secret, since it has a long random-looking part and is not a path."""
     return any(random_spans(text)) and not (text.startswith(("/", "~", ".")) or is_existing_path(text))
 
 
 def random_spans(text: str) -> Iterator[Span]:
-    """Yield the position of each long run of letters and digits that is not made of words."""
-    for run in re.finditer(rf"[A-Za-z0-9]{{{MIN_RANDOM_LENGTH},}}", text):
-        if len(run[0]) <= MAX_RANDOM_WORD_LENGTH * len(WORD.findall(run[0])):
-            yield run.span()
+    """Yield the `(start, end)` of each long string of letters and digits in `text` that is not words."""
+    for match in re.finditer(rf"[A-Za-z0-9]{{{MIN_RANDOM_LENGTH},}}", text):
+        if len(match[0]) <= MAX_RANDOM_WORD_LENGTH * len(WORD.findall(match[0])):
+            yield match.span()
 
 
 def embedded_secrets(text: str) -> list[Span]:
-    """Return the positions of the secrets that show by their form, such as the password of a URL."""
+    """Return the `(start, end)` of each secret in `text` with a known format, such as a URL's password."""
     spans = [match.span(match.lastindex or 0) for match in SECRET_FORMS.finditer(text)]
     for login in URL_LOGIN.finditer(text):
         spans.append(login.span("password"))
@@ -109,12 +115,12 @@ def embedded_secrets(text: str) -> list[Span]:
 
 
 def is_placeholder(text: str) -> bool:
-    """Return whether `text` only stands for a secret, as `${secret:NAME}` and `***` do."""
+    """Return whether `text` is only a placeholder for a secret, such as `${secret:NAME}` or `***`."""
     return bool(re.fullmatch(r"\$\{[^{},]*\}|\*+", text))
 
 
 def joined(spans: list[Span]) -> list[Span]:
-    """Return the spans in order, with those that overlap made into one."""
+    """Return `(start, end)` spans sorted, with overlapping spans merged and empty ones dropped."""
     result: list[Span] = []
     for start, end in sorted(spans):
         if result and start < result[-1][1]:

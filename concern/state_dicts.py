@@ -49,7 +49,7 @@ def load_tensors(path: Path, lazily: bool = False, checks: bool = True) -> Any:
 
 
 def require_file(path: Path) -> None:
-    """Raise InputError, which says what `path` is instead, unless it is a file."""
+    """Raise InputError if a checkpoint's `path` is not a file. The message says what it is instead."""
     if path.is_dir():
         if description := describe_model_folder(path):
             raise InputError(f"{display_path(path)} {description}")
@@ -62,7 +62,10 @@ def require_file(path: Path) -> None:
 
 
 def explain_failure(path: Path, error: Exception) -> InputError:
-    """Return the error for a file whose loading raised `error`. It speaks of damage only as a last resort."""
+    """Return an InputError that explains why loading a checkpoint raised `error`.
+
+    The file is called damaged only if no other explanation fits.
+    """
     shown = display_path(path)
     if is_system_error(error):
         return InputError(f"cannot read {shown}: {getattr(error, 'strerror', error)}")

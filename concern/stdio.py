@@ -35,7 +35,7 @@ def redirect_to_null(output: TextIO) -> None:
 
 
 def print_result(text: str, end: str = "\n") -> None:
-    """Print a command's result to standard output. Raise WriteError if that leads to a full disk."""
+    """Print a command's result to standard output. Raise WriteError if that fails, as on a full disk."""
     try:
         print(text, end=end, flush=True)
     except BrokenPipeError:

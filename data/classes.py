@@ -20,11 +20,11 @@ class RenumbersClasses(ABC):
 
     @abstractmethod
     def renumber_classes(self, classes: Sequence[str]) -> None:
-        """Number the classes as in `classes`, which has all of this dataset's names."""
+        """Renumber the labels, so that each is its class's index in `classes`, a superset of the names."""
 
 
 def classes_of(dataset: Any) -> Names:
-    """Return the names of a dataset's classes in the order of their numbers, or none if it has no names."""
+    """Return a dataset's class names in the order of their label numbers, or () if it has no names."""
     origin = origin_of(dataset)
     if origin and origin.classes:
         return origin.classes
@@ -42,9 +42,10 @@ def datasets_with_classes(dataset: Any) -> list[Any]:
 
 
 def unite_classes(datasets: Iterable[Any]) -> Names:
-    """Give datasets that are trained on together one numbering of their classes, and return its names.
+    """Make the training datasets use the same label number for each class, and return the class names.
 
-    That is the numbering of a dataset that has all the classes, or else the sorted names.
+    The names are in label order. That is the order of a dataset that has all the classes, or else sorted
+    order.
     """
     named = [inner for dataset in datasets for inner in datasets_with_classes(dataset)]
     numberings = [classes_of(dataset) for dataset in named]
@@ -61,10 +62,11 @@ def unite_classes(datasets: Iterable[Any]) -> Names:
 
 
 def match_classes(dataset: Any, numberings: Sequence[Sequence[str]], loader_name: str) -> None:
-    """Number the classes of a scored dataset as training does, or raise an InputError if that is impossible.
+    """Make a validation or test set use the training data's label numbers, or raise an InputError.
 
-    `numberings` has the names of each training loader. A dataset that shares no name with any of them is left
-    alone, since it has classes of another kind, as the people in a test of face recognition are.
+    `numberings` has each training loader's class names, in label order. A dataset that shares no name with
+    any of them is left alone. It has classes of another kind, such as the unseen people in a test of face
+    recognition.
     """
     for inner in datasets_with_classes(dataset):
         names = classes_of(inner)
@@ -76,7 +78,11 @@ def match_classes(dataset: Any, numberings: Sequence[Sequence[str]], loader_name
 
 
 def use_numbering(dataset: Any, training_names: Names, loader_name: str) -> None:
-    """Give a dataset's classes their numbers in `training_names`, or raise an InputError if it cannot."""
+    """Make each of a dataset's labels the index of its class in `training_names`.
+
+    Only built-in datasets can be renumbered. Raise an InputError, which names `loader_name`, if the numbers
+    disagree and cannot be changed.
+    """
     names = classes_of(dataset)
     numbers_agree = all(name == other for name, other in zip(names, training_names, strict=False))
     unknown_names = [name for name in names if name not in training_names]

@@ -64,16 +64,16 @@ class HasClasses(Protocol):
 
 class DeclaresFingerprint(Protocol):
     def data_fingerprint(self) -> Any:
-        """Return a value that stands for the data, so that labrig need not look into the dataset.
+        """Return a value that labrig hashes to identify the data, instead of inspecting the dataset.
 
         That is a text such as a version, a number, an array, a path, a dataset, or a list or a dict of those.
-        The path of a file or folder stands for its contents. A list with an item for each sample lets labrig
-        recognise single samples.
+        For the path of a file or folder, its contents are hashed. A list with an item for each sample lets
+        labrig recognise single samples.
         """
 
 
 class LeavesOutRows(Protocol):
-    """A dataset that has no sample for some rows of its file. It gives the reason by each row's place."""
+    """A dataset that skips some rows of its file. `left_out_rows` has the reason for each, by row index."""
 
     left_out_rows: dict[int, str]
 

@@ -45,7 +45,7 @@ def overrides_only_getitem(dataset_class: Any) -> bool:
 
 
 def index_with_generator(dataset: Any, index: int, rng: np.random.Generator) -> Any:
-    """Return `dataset[index]`, while built-in datasets take their random numbers from `rng`."""
+    """Return `dataset[index]`, and make any built-in dataset that this calls use `rng` for randomness."""
     token = loader_generator.set(rng)
     try:
         return dataset[index]

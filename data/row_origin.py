@@ -1,4 +1,4 @@
-"""Where the samples of a dataset are in its file, if some of the file's rows were left out."""
+"""Mapping a dataset's samples back to the rows of its file, when some rows were left out."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -30,15 +30,16 @@ class RowOrigin:
     classes: tuple[str, ...]
 
     def attach_to(self, dataset: Any) -> None:
+        """Store this record of the untokenized rows on the tokenized `dataset`, for `origin_of` to find."""
         setattr(dataset, ATTRIBUTE, self)
 
     def __deepcopy__(self, memo: Any) -> Self:
-        """Return this object itself, since the library copies a dataset for each change of its format."""
+        """Return this object uncopied, since Hugging Face deep-copies a dataset at each change of format."""
         return self
 
 
 def origin_of(dataset: Any) -> RowOrigin | None:
-    """Return the origin of a dataset that `tokenize_rows` made, or None for any other dataset."""
+    """Return the record of the untokenized rows of a dataset that `tokenize_rows` made, or else None."""
     origin = getattr(dataset, "__dict__", {}).get(ATTRIBUTE)
     # The result of `filter` is a copy of the dataset with all its attributes, but with other rows.
     if origin and origin.kept_rows is not None and len(origin.kept_rows) != len(dataset):
@@ -47,9 +48,9 @@ def origin_of(dataset: Any) -> RowOrigin | None:
 
 
 def skipped_rows(dataset: Any) -> Iterator[SkippedRow]:
-    """Yield each row of the dataset's file that has no sample, in order.
+    """Yield `(row index, reason)` for each row of a dataset's file that was left out, in order.
 
-    The rows of joined datasets are counted on from one file to the next.
+    In a concatenation of datasets, the row indices continue from one file to the next.
     """
     if origin := origin_of(dataset):
         yield from origin.find_skipped()

@@ -22,7 +22,7 @@ SPLIT_DEFAULTS = dict.fromkeys(FOLD_AND_GROUPING_KEYS) | {"seed": 0, "held_out":
 
 
 class Sides(NamedTuple):
-    """For each sample of a dataset that is split, whether it is held out and whether it is in the rest."""
+    """Two boolean masks over a dataset that is split: the held-out samples, and the rest."""
 
     held_out: np.ndarray
     rest: np.ndarray

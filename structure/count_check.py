@@ -1,9 +1,12 @@
 """Verifying what a model's loss is a mean over, by running the model on samples alone and together.
 
-A count is right if the losses of two batches, weighted by their counts, give the loss of both as one batch.
-The first of the two is always one sample, which is run with its likeliest and with its least likely labels.
-Only the difference between those two losses is compared, so a term that does not depend on the labels, such
-as a router's balancing loss, drops out. The second batch is varied in each way that could change its count.
+A batch's "count" is the denominator of its mean loss, such as its number of labels that are not ignored. A
+count is right if the losses of two batches, weighted by their counts, give the loss of both as one batch.
+
+The first batch is always one sample, the test sample, which is run with its likeliest and with its least
+likely labels. Only the difference between those two losses is compared, so a term that does not depend on the
+labels, such as a router's balancing loss, drops out. The second batch is varied in each way that could change
+its count.
 """
 
 import math
@@ -35,11 +38,13 @@ LOG_SOFTMAXES = (functional.log_softmax, torch.log_softmax, Tensor.log_softmax)
 
 @dataclass(frozen=True)
 class Probe:
-    """A batch that was joined to the first sample, and how the joint loss responded to that sample's labels.
+    """One measurement of a loss: how it responds to the test sample's labels when `batch` is appended.
 
     Args:
-        loss: The loss of `batch` alone. It is 0 unless class weights are in question, since it cancels out.
-        change: The joint loss with the sample's least likely labels, minus that with its likeliest.
+        loss: The loss of `batch` alone. It cancels out unless the loss has class weights, so it is otherwise
+            left at 0.
+        change: The loss of the combined batch with the test sample's least likely labels, minus that with its
+            likeliest labels.
     """
 
     batch: Batch
@@ -48,13 +53,14 @@ class Probe:
 
 
 class CountCheck:
-    """Tests the count that a LabelObserver concluded, and looks for another if that count is wrong.
+    """Tests a hypothesis about the denominator (count) of a mean loss, and seeks another if it is wrong.
 
     Args:
         batch: The batch that the observer ran on.
         labels_name: The key of the labels in `batch`.
-        use: The observer's conclusion, combined with the builder's keys.
-        row: The index of the sample whose labels are changed.
+        use: The hypothesis: the observer's conclusion, combined with the builder's keys.
+        row: The index in `batch` of the test sample, whose labels are changed.
+        run: Returns the model's loss, given a batch and a random seed.
     """
 
     def __init__(
@@ -66,7 +72,7 @@ class CountCheck:
         use: LabelUse,
         row: int,
     ) -> None:
-        """Run the sample at `row` alone, with its likeliest labels and with its least likely.
+        """Measure the loss of the test sample at `row`, with its likeliest and its least likely labels.
 
         Raise Inconclusive if the two losses do not differ, or if they depend on random numbers.
         """
@@ -103,7 +109,7 @@ class CountCheck:
         """Return the model's loss for a copy of the batch. Raise Inconclusive if it has no finite loss."""
         batch = {key: value.clone() if isinstance(value, Tensor) else value for key, value in batch.items()}
         try:
-            # The trace refuses a label that is no class, for which a GPU would end the process.
+            # LabelTrace raises an error for an out-of-range label, which on a GPU would end the process.
             with LabelTrace(batch[self.labels_name]), TiltedLogits() if self.needs_tilt else nullcontext():
                 loss = self.run(batch, seed)
             self.epsilon = max(self.epsilon, torch.finfo(loss.dtype).eps)
@@ -115,10 +121,11 @@ class CountCheck:
         return value
 
     def verified_use(self) -> LabelUse:
-        """Return the LabelUse with a tested count. Raise Inconclusive if no test is possible.
+        """Return how the loss uses its labels, with the denominator of its mean verified by dry runs.
 
-        The pairing of outputs with labels matters to the count only if the loss skips the first labels. So an
-        unknown pairing is no obstacle if a count fits and the first label is a target.
+        Raise Inconclusive if no test is possible. The alignment (pairing) of outputs with labels affects the
+        denominator only if the loss skips the first labels. So an unknown alignment does not matter if a
+        denominator fits and the first label is a target.
         """
         use = self.best_fitting_use()
         if use.is_count_known and self.use.loss_over is None and self.is_summed_within_sample():
@@ -130,11 +137,11 @@ class CountCheck:
         return replace(use, is_pairing_known=False, count_needs_pairing=False)
 
     def best_fitting_use(self) -> LabelUse:
-        """Return the LabelUse whose count predicts the loss of every joined batch.
+        """Return the hypothesis about the loss's denominator that predicts the losses of combined batches.
 
-        The observer's conclusion is kept if it does, and also for a loss that sums over the samples, where no
-        count would. If no candidate fits, the result has `is_count_known=False`. Raise Inconclusive if the
-        model fails on every joined batch.
+        The initial hypothesis, `self.use`, is kept if it fits. It is also kept for a loss that sums over the
+        samples, where no denominator would fit. If no candidate fits, the result has `is_count_known=False`.
+        Raise Inconclusive if the model fails on every combined batch.
         """
         variants = list(self.variants_of_sample())
         probes = []
@@ -162,7 +169,7 @@ class CountCheck:
         return use
 
     def probe(self, batch: Batch) -> Probe:
-        """Join `batch` to the first sample, and measure how the loss responds to that sample's labels."""
+        """Append `batch` to the test sample, and measure how the loss responds to that sample's labels."""
         low, high = (self.loss_of(join_batches(sample, batch)) for sample in self.samples)
         loss = 0.0
         if self.class_weights is not None:
@@ -171,7 +178,10 @@ class CountCheck:
         return Probe(batch, loss, high - low)
 
     def error_of(self, use: LabelUse, probes: list[Probe]) -> float:
-        """Return the largest relative error, beyond rounding, with which a count predicts the probes."""
+        """Return how badly the hypothesis `use` about the loss's denominator predicts the measured `probes`.
+
+        That is the largest relative error beyond rounding, or infinity if a denominator is impossible.
+        """
         sample_counts = [self.count_of(use, sample) for sample in self.samples]
         if not all(count > 0 for count in sample_counts):
             return math.inf
@@ -194,18 +204,19 @@ class CountCheck:
         return len(labels) if use.loss_over == "samples" else float(use.count_targets(labels, batch))
 
     def real_samples(self) -> Batch:
-        """Return a few other samples of the batch, unchanged, or its only sample.
+        """Return a few unchanged samples of the batch to append to the test sample.
 
-        They show a count that depends on the data in a way that no variant imitates.
+        They reveal a loss whose denominator depends on the data in a way that no artificial variant imitates.
+        If the batch has only the test sample, that is returned.
         """
         start = self.row + 1 if self.row + 1 < len(self.batch[self.labels_name]) else 0
         return rows_of(self.batch, slice(start, start + MAX_SAMPLES - 1))
 
     def variants_of_sample(self) -> Iterator[Batch]:
-        """Yield copies of the first sample, each changed in one way that may change its count.
+        """Yield copies of the test sample, each changed in one way that may change the loss's denominator.
 
-        Half of the labels get a value that may be ignored, or another tensor is thinned as a mask would be,
-        or all labels get the class with the lowest or the highest weight.
+        Half of the labels get a value that may be ignored, or half of a possible mask is zeroed, or all
+        labels get the class with the lowest or the highest weight.
         """
         sample = self.samples[0]
         labels = sample[self.labels_name]
@@ -220,17 +231,18 @@ class CountCheck:
                 yield sample | {self.labels_name: torch.full_like(labels, int(label))}
 
     def values_to_ignore(self) -> list[int]:
-        """Return the label values that the loss may ignore, and that the labels' type can hold."""
+        """Return the label values that the loss may ignore, such as -100, if they fit the labels' dtype."""
         labels, trace = self.batch[self.labels_name], self.observer.first_pass.trace
         limits = torch.iinfo(labels.dtype)
         values = [value for value in self.observer.values_to_mask_with() if limits.min <= value <= limits.max]
         if trace.may_be_indices and not labels.is_cpu:
-            # A GPU ends the process for an index that is out of range, so the model must know the value.
+            # A GPU ends the process for an index that is out of range, so try only values that the model
+            # compares the labels with, or that occur in the real labels.
             values = [value for value in values if value in trace.compared_values or value in labels]
         return values[:MAX_IGNORED_VALUES]
 
     def has_unseen_ignored_value(self, batch: Batch) -> bool:
-        """Return whether the batch's labels hold a value that may be ignored, and no real label has."""
+        """Return whether `batch` has an ignorable label value, such as -100, that the real batch lacks."""
         labels, real_labels = batch[self.labels_name], self.batch[self.labels_name]
         return any(value in labels and value not in real_labels for value in self.values_to_ignore())
 
@@ -247,7 +259,11 @@ class CountCheck:
         ]
 
     def candidates(self) -> Iterator[LabelUse]:
-        """Yield every count that labrig can compute for this batch, the simplest first."""
+        """Yield each hypothesis about the loss's denominator that labrig can compute, the simplest first.
+
+        They are the combinations of a mask, class weights and ignored label values, and lastly the number of
+        samples.
+        """
         labels, pairing = self.batch[self.labels_name], self.use.pairing
         masks: list[Mask | None] = [None]
         for key in self.possible_masks():
@@ -270,9 +286,10 @@ class CountCheck:
         yield LabelUse(pairing=pairing, loss_over="samples")
 
     def is_averaged_within_sample(self, variant: Batch) -> bool:
-        """Return whether a variant of the first sample gives its remaining labels more weight in the loss.
+        """Return whether the loss is averaged within each sample, judging by a partly masked test sample.
 
-        The remaining labels are those at the positions that the variant left unchanged.
+        `variant` is the test sample with some positions masked or ignored. With such a loss, the labels at
+        its unchanged positions gain weight.
         """
         sample, labels = self.samples[0], self.samples[0][self.labels_name]
         (key,) = (key for key in sample if variant[key] is not sample[key])
@@ -291,9 +308,11 @@ class CountCheck:
             return False
 
     def is_first_label_a_target(self) -> bool:
-        """Return whether the loss depends on the first label, and its cross-entropies cover all labels.
+        """Return whether the loss scores the first label of each sequence, rather than skipping it.
 
-        A decoder that is fed its own labels depends on the first even though it does not predict it.
+        The loss must depend on that label, and its cross-entropy calls must cover all labels. The first
+        condition is not enough, since a decoder that is fed its own labels depends on the first without
+        predicting it.
         """
         labels, calls = self.batch[self.labels_name], self.observer.first_pass.trace.cross_entropies
         if calls and sum(len(call.targets) for call in calls) < (labels != calls[0].ignore_index).sum():
@@ -305,8 +324,9 @@ class CountCheck:
     def is_summed_within_sample(self) -> bool:
         """Return whether the loss grows with the length of a sequence, as a CRF's does and a mean does not.
 
-        The sample's first position is repeated to its full length, and to half of that. The answer is False
-        for a model that takes labels of only one length, where positions and samples weight batches alike.
+        The test sample's first position is repeated to its full length, and to half of that. The answer is
+        False for a model that takes labels of only one length, where positions and samples weight batches
+        alike.
         """
         sample = self.samples[1]
         shape = sample[self.labels_name].shape
@@ -331,12 +351,14 @@ class CountCheck:
 class TiltedLogits(TorchFunctionMode):
     """A context that adds a ramp over the classes to the input of each cross-entropy and log-softmax.
 
-    A model whose last layer starts at zero has the same loss for all labels, which any count would predict.
+    A model whose last layer starts at zero has the same loss for all labels. The ramp makes the loss depend
+    on the labels, so that the denominator of its mean can be measured.
     """
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        """Call `func`. For a cross-entropy or log-softmax, first add a ramp up to 4 along the class axis."""
         kwargs = kwargs or {}
         if args and (func is functional.cross_entropy or func in LOG_SOFTMAXES):
             logits = args[0]
@@ -364,7 +386,7 @@ def is_divisible(batch: Batch, size: int) -> bool:
 
 
 def rows_of(batch: Batch, rows: slice) -> Batch:
-    """Return the batch of only these samples."""
+    """Return a batch with only the samples in the slice `rows`. Constants in the batch are kept."""
     return {key: value[rows] if has_rows(value) else value for key, value in batch.items()}
 
 
@@ -385,11 +407,11 @@ def has_rows(value: Any) -> bool:
 
 
 def thin_out(values: Tensor) -> Tensor:
-    """Return one sample's tensor, changed so that it would count other labels if it were a mask or a weight.
+    """Return a sample's tensor with some values changed, to test whether it masks or weights the loss.
 
-    A single number is halved, and otherwise the second half of the nonzero entries becomes zero. A tensor of
-    nearly all zeros may mark the padding, so its second half becomes one. Integers never grow, since they may
-    be indices.
+    A single number is halved, and otherwise the second half of the nonzero entries becomes zero. A float or
+    bool tensor of nearly all zeros may mark the padding, so its second half becomes one. Integers never grow,
+    since they may be indices.
     """
     flat = values.flatten().clone()
     is_nonzero = flat != 0

@@ -119,9 +119,9 @@ class Joined(nn.Module):
             )
 
     def verify_count(self, use: LabelUse, observer: LabelObserver, batch: Any) -> LabelUse:
-        """Return `use`, corrected if a dry run on parts of the batch shows that its count is wrong.
+        """Return `use`, which says what the loss is a mean over, corrected if a dry run shows it wrong.
 
-        This base class counts without `use`, and so returns it unchanged.
+        This base class does not need `use` to count a batch's items, and so returns it unchanged.
         """
         return use
 

@@ -184,14 +184,15 @@ class Keywords(Joined):
 
     @property
     def is_counted_elsewhere(self) -> bool:
-        """Whether the builder's `loss` or the module's `loss_count` settles the count without a dry run."""
+        """Whether the loss's denominator is known without a dry run, from `loss` or a `loss_count` method."""
         return bool(self._loss or getattr(self.module, "loss_count", None))
 
     def verify_count(self, use: LabelUse, observer: LabelObserver, batch: Any) -> LabelUse:
-        """Return `use`, corrected if a dry run on parts of the batch shows that its count is wrong.
+        """Return `use`, which says what the loss is a mean over, corrected if a dry run shows it wrong.
 
         The caller must restore the model afterwards. `use` is returned unchanged if the user declared the
-        count, and for a CTC loss. If the test is impossible, the result has `is_count_untested`.
+        loss's denominator (count), and for a CTC loss. If the test is impossible, the result has
+        `is_count_untested`.
         """
         is_declared = self.is_counted_elsewhere or self.declared.loss_over
         if is_declared or observer.first_pass.trace.reaches_ctc:

@@ -247,10 +247,11 @@ class LabelObserver:
         return LabelUse(is_pairing_known=False)
 
     def pairing_by_selected_losses(self) -> Pairing:
-        """Return the only alignment whose per-label losses include all those of a traced cross-entropy.
+        """Find how outputs align with labels, by matching per-label losses with the model's cross-entropy.
 
-        This finds the alignment of a loss that masks most of its labels with another tensor of the batch.
-        Raise Inconclusive unless exactly one candidate fits.
+        An alignment fits if its per-label losses include all those of a traced cross-entropy call. This works
+        even for a loss that masks most of its labels with another tensor of the batch. Raise Inconclusive
+        unless exactly one candidate fits.
         """
         forward_pass = self.forward_synthetic(self.random_labels())
         calls = [call for call in forward_pass.trace.cross_entropies if len(call.losses)]
@@ -326,8 +327,8 @@ class LabelObserver:
         """Return two sets of labels for the sample at `row`, whose losses differ as much as possible.
 
         The first has the likeliest classes and the second the least likely, and both have a batch axis of
-        size 1. The third item says that the logits favour no class. The first and the last class are then
-        used, as they are if the logits cannot be aligned with the labels.
+        size 1. The third item is True if the logits favour no class. In that case, or if the logits cannot be
+        aligned with the labels, the last and the first class are used instead.
         """
         labels, logits = self.first_pass.labels[row : row + 1], self.first_pass.logits
         scores = None  # It has the classes on its last axis.
@@ -348,7 +349,8 @@ class LabelObserver:
         scores = scores.to(labels.device)[..., classes]
         if torch.equal(scores.amax(-1), scores.amin(-1)):
             return likeliest, least_likely, True
-        # One row of scores stands for all the labels. Otherwise the skipped labels have no scores.
+        # A single row of scores applies to every label. Several rows belong to the last labels, since a loss
+        # that shifts has no scores for the first ones.
         start = -len(scores) if len(scores) > 1 else 0
         likeliest.view(-1)[start:] = classes[scores.argmax(-1)]
         least_likely.view(-1)[start:] = classes[scores.argmin(-1)]

@@ -90,9 +90,13 @@ class LabelTrace(TorchFunctionMode):
         )
 
     def note_class_weights(self, table: Tensor | None) -> None:
-        """Record a tensor that the labels index as the class weights, if it is the first vector of floats."""
+        """Record `table`, which the labels index, as the loss's class weights if it is a vector of floats.
+
+        Only the first such tensor is kept.
+        """
         if self.class_weights is None and table is not None and table.ndim == 1 and table.is_floating_point():
-            # A buffer is not copied, so that the count follows later changes. A parameter may be resharded.
+            # A buffer is not copied, so that later changes to it are seen. A parameter is copied, since it
+            # may be resharded.
             self.class_weights = table.detach().clone() if isinstance(table, torch.nn.Parameter) else table
 
     def note_cross_entropy(self, arguments: dict[str, Any], result: Tensor) -> None:

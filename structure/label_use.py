@@ -81,7 +81,11 @@ class Mask:
     follows_outputs: bool = False
 
     def weights(self, values: Tensor, labels: Tensor, skipped: int) -> Tensor:
-        """Return the weight that the mask's `values` give to each label after the first `skipped`."""
+        """Return the weight in the loss that the mask tensor `values` gives to each label.
+
+        The result broadcasts to `labels[:, skipped:]`, where `skipped` is the number of leading labels that a
+        shifting loss leaves out.
+        """
         if self.is_inverted:
             values = values == 0
         elif not values.is_floating_point():

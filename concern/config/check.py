@@ -216,9 +216,10 @@ class Checker:
     def check_secret(
         self, node: Scalar, accepted_types: AcceptedTypes, path: KeyPath, args_entries: ArgsEntries
     ) -> Any:
-        """Check a scalar that holds a secret, and return its value. A string becomes a SecretText.
+        """Check a config scalar that contains a secret, and return its value. A string becomes a SecretText.
 
-        A string may lack its secret until its component is built. For any other type, that is a mistake now.
+        If the secret's environment variable is unset, a string fails only when its component is built. For
+        any other type, the mistake is reported now.
         """
         missing = [
             Mistake(

@@ -14,7 +14,8 @@ TASKS_GROUP = "labrig.tasks"
 
 def installed_entry_points(group: str) -> dict[str, "EntryPoint"]:
     """Return the entry points in COMPONENTS_GROUP or TASKS_GROUP by name, without importing their modules."""
-    # Installing a package changes the modification time of site-packages, which invalidates the cache.
+    # `read_entry_points` caches its result by these arguments. Installing a package changes the modification
+    # time of site-packages, which invalidates that cache.
     sites = [Path(folder) for folder in sys.path if str(folder).endswith("-packages")]
     change_times = tuple(site.stat().st_mtime_ns for site in sites if site.exists())
     return read_entry_points(tuple(sys.path), change_times)[group]

@@ -46,7 +46,10 @@ class Mistake:
 
 
 def mask_line(line: str) -> str:
-    """Return a line of an experiment without secrets. Its key may be misspelt, so random text goes too."""
+    """Return a line of an experiment file with `***` for its secrets, to quote in an error message.
+
+    Any random-looking text is masked too, since a secret's key may be misspelt.
+    """
     line = mask_source(line)
     return replace_spans(line, random_spans(line))
 

@@ -78,6 +78,7 @@ class Variable:
     is_set: bool = True
 
     def overlaps(self, span: tuple[int, int]) -> bool:
+        """Return whether this variable's part of the scalar's text overlaps the `(start, end)` span."""
         return self.span[0] < span[1] and span[0] < self.span[1]
 
 

@@ -143,7 +143,7 @@ def require_secrets(call: Call) -> None:
 
 
 def is_plan_leaf(value: Any) -> bool:
-    """Return whether a value in a plan is a Call or a single value, and not a container of those."""
+    """Return whether a value in a plan (the tree of constructor calls) is not a dict, a list or a tuple."""
     return not isinstance(value, dict | list | tuple)
 
 

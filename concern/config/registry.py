@@ -71,7 +71,10 @@ def noting_import_errors(name: Scalar) -> Iterator[None]:
 
 
 def import_if_present(name: str, saved_code: SavedCode | None = None) -> ModuleType | None:
-    """Import and return the module `name`, from `saved_code` if it is there, or None if there is none."""
+    """Import and return the module `name`, or return None if there is no such module.
+
+    If a run's `saved_code` has the module, that version is imported.
+    """
     if not all(map(str.isidentifier, name.split("."))):
         return None
     try:
@@ -151,7 +154,7 @@ class Registry:
         report.add(name.origin, ("package",), *(missing_library(text) or (problem, fix)))
 
     def has_file(self, file: Path) -> bool:
-        """Return whether one of the user's Python files exists, in the project or in the saved code."""
+        """Return whether one of the user's Python files exists, on disk or in the code that a run saved."""
         return is_file(file) or bool(self.saved_code and self.saved_code.name_of(file))
 
     def load_file(self, file: Path) -> ModuleType:
@@ -196,9 +199,9 @@ class Registry:
         return component if is_class_or_function(component) else None
 
     def find_added_since(self, name: Scalar) -> Component | None:
-        """Return a class or function that the saved code lacks but today's files have, or else None.
+        """Look for a class or function in the present version of the files that a run saved, or return None.
 
-        So a run can be scored on a dataset, or with a measurer, that was written after it was trained.
+        A run can thus be scored with a dataset or a metric that was written after it was trained.
         """
         if self.saved_code is None:
             return None

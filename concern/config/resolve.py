@@ -34,7 +34,7 @@ from concern.errors import suggest
 from concern.secrets import is_secret, is_secret_variable
 
 DEFAULT_LOAD_ROOT = "datasets"
-ANY_SECRET = "a secret"  # This stands for an unknown value, so that a name alone is judged.
+ANY_SECRET = "a secret"  # This dummy value lets `is_secret` judge an unset variable by its name alone.
 
 
 class Resolver:
@@ -294,9 +294,9 @@ class Resolver:
         return self.look_up_path(split_path(content), origin, path)
 
     def variable_value(self, content: str, origin: Origin, path: KeyPath) -> Node:
-        """Return the value of a placeholder whose content is such as `env:NAME,default` or `secret:NAME`.
+        """Return the value of a `${…}` whose `content` is `env:NAME`, `env:NAME,default` or `secret:NAME`.
 
-        A missing secret is no mistake yet, since the command may not build the component that takes it.
+        An unset secret is not yet a mistake, since the command may not build the component that needs it.
         """
         kind, _, rest = content.partition(":")
         name, has_default, default = (part.strip() for part in rest.partition(","))

@@ -1,7 +1,7 @@
-"""Importing the copy of the user's code that a run saved, beside any other version of the same modules.
+"""Importing the copy of the user's code that a run saved, alongside any other version of the same modules.
 
-The copy's modules are placed in a package with a unique name, and get an `__import__` of their own that leads
-there. So an import inside a function finds the right version too, however late it runs.
+The copy's modules are placed in a package with a unique name, and get their own `__import__`, which imports
+from that package. So an import inside a function finds the right version too, however late it runs.
 """
 
 import builtins
@@ -41,8 +41,8 @@ class SavedCode:
     Args:
         folder: Where the copy lies, for tracebacks.
         contents: The content of each file, by a name such as `nets/resnet.py`.
-        paths: Where each file's place in the project is today. That becomes its module's `__file__`, so that
-            the code finds the files beside it.
+        paths: The present path of each file in the user's project. That becomes its module's `__file__`, so
+            that the code finds the files next to it.
         old_paths: Where each file was when the run was trained.
     """
 
@@ -53,18 +53,18 @@ class SavedCode:
 
     @cached_property
     def package(self) -> str:
-        """The name of the package that holds the copy's modules."""
+        """The unique name of the package under which a run's saved modules are imported."""
         identity = repr((self.contents, self.paths)).encode()
         return SAVED_PREFIX + hashlib.blake2b(identity, digest_size=6).hexdigest()
 
     @cached_property
     def files_by_module(self) -> dict[str, str]:
-        """The name of each file, by the full name of its module."""
+        """The name of each saved file, such as `nets/resnet.py`, by the full name of its module."""
         return {self.module_name(name): name for name in self.paths}
 
     @cached_property
     def project_folders(self) -> dict[str, list[str]]:
-        """The project's folders for each of the copy's packages, where modules that it lacks are sought."""
+        """For each saved package, the project's folders to search for modules that the run did not save."""
         folders: dict[str, list[str]] = {}
         for name, path in self.paths.items():
             packages = [self.package, *name.split("/")[:-1]]
@@ -73,14 +73,16 @@ class SavedCode:
         return {package: list(dict.fromkeys(paths)) for package, paths in folders.items()}
 
     def module_name(self, name: str) -> str:
-        """Return the full name of the module for a file such as `nets/resnet.py`."""
+        """Return the full module name under which a saved file, such as `nets/resnet.py`, is imported."""
         parts = name.removesuffix(".py").removesuffix("/__init__").replace(".", "_").split("/")
-        if parts[:-1] == DB_PROCESSES:  # Its relative imports must lead into labrig's package of that name.
+        # A file from data/processes/ of DB (the DBNet authors' project) is placed in labrig's package of that
+        # name, so that its relative imports work.
+        if parts[:-1] == DB_PROCESSES:
             return ".".join([*DB_PROCESSES, f"{self.package}_{parts[-1]}"])
         return ".".join([self.package, *parts])
 
     def name_of(self, file: Path) -> str | None:
-        """Return the name under which the copy has a file of the project, or None if it lacks the file."""
+        """Return the name under which the run saved a file of the user's project, or None if it did not."""
         spellings = (file, file.resolve())
         for paths in (self.paths, self.old_paths):
             for name, path in paths.items():
@@ -89,7 +91,11 @@ class SavedCode:
         return None
 
     def has(self, module: str) -> bool:
-        """Return whether the dotted name belongs to the project. An installed package of that name wins."""
+        """Return whether a dotted module name belongs to the user's project, whose code the run saved.
+
+        Project modules that were not saved count too. The answer is False if an installed package has the
+        same top-level name.
+        """
         top_name = module.partition(".")[0]
         if top_name not in self.is_local:
             full_name = f"{self.package}.{top_name}"
@@ -105,11 +111,14 @@ class SavedCode:
 
     @cached_property
     def is_local(self) -> dict[str, bool]:
-        """The answers of `has` so far, since an import inside `forward` asks at every step."""
+        """The cached results of `has` by top-level name, since an import in `forward` runs at every step."""
         return {}
 
     def install(self) -> None:
-        """Let Python find the copy's modules. A spawned process must call this before it unpickles them."""
+        """Register the import hooks for a run's saved modules, and mark this copy as the one used last.
+
+        A spawned process must call this before it unpickles objects from those modules.
+        """
         if self.package not in installed_copies:
             sys.meta_path.insert(0, self)
         installed_copies[self.package] = installed_copies.pop(self.package, self)
@@ -117,12 +126,12 @@ class SavedCode:
             sys.meta_path.append(PlainNames)
 
     def import_file(self, name: str) -> ModuleType:
-        """Import the copy of a file such as `nets/resnet.py`."""
+        """Import the run's saved version of a file such as `nets/resnet.py`."""
         self.install()
         return importlib.import_module(self.module_name(name))
 
     def import_module(self, name: str, package: str | None = None) -> ModuleType:
-        """Act as `importlib.import_module`, but take the project's modules from the copy."""
+        """Act as `importlib.import_module`, but import the project's modules from the run's saved code."""
         if package and not is_saved_module(package) and self.has(package):
             package = f"{self.package}.{package}"
         if name.startswith(".") or not self.has(name):
@@ -142,7 +151,7 @@ class SavedCode:
         fromlist: Sequence[str] | None = (),
         level: int = 0,
     ) -> Any:
-        """Act as `__import__` for the copy's modules."""
+        """Act as `__import__` in a run's saved modules, so that they import each other's saved version."""
         top_name = name.partition(".")[0]
         # Python's C code, such as pickle's, passes an empty list, and then expects the name in `sys.modules`.
         if level or fromlist == [] or not self.has(name):
@@ -152,7 +161,11 @@ class SavedCode:
         return module if fromlist else sys.modules[f"{self.package}.{top_name}"]
 
     def find_spec(self, module: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        """Return the spec of one of the copy's modules, or None for any other. Python's import calls this."""
+        """Return the import spec of a module in the saved code's package, or None for any other module.
+
+        Python's import system calls this. If the run did not save the module, the project's present file is
+        used, with a warning.
+        """
         if module in self.files_by_module or module in self.project_folders:
             spec = ModuleSpec(module, self)  # type: ignore[arg-type]
             spec.submodule_search_locations = self.project_folders.get(module)
@@ -169,7 +182,7 @@ class SavedCode:
         """Leave it to Python to create the empty module."""
 
     def exec_module(self, module: ModuleType) -> None:
-        """Run a module's source, with imports that lead into the copy."""
+        """Execute a saved module's source, with an `__import__` that prefers the run's saved modules."""
         if name := self.files_by_module.get(module.__name__):
             source, source_file = self.contents[name], str(self.folder / name)
             module.__file__ = str(self.paths[name]) if self.paths[name].parent.is_dir() else source_file
@@ -184,25 +197,27 @@ class SavedCode:
 
 
 class RedirectedImportlib(ModuleType):
-    """What `import importlib` gives to saved code: the same, but `import_module` leads into the copy."""
+    """The `importlib` that a run's saved code gets, whose `import_module` prefers the saved modules."""
 
     def __init__(self, code: SavedCode) -> None:
+        """Imitate `importlib`, with an `import_module` that imports from the run's saved `code`."""
         super().__init__(importlib.__name__)
         self.import_module = code.import_module
 
     def __getattr__(self, name: str) -> Any:
+        """Forward every other attribute to the real `importlib`."""
         return getattr(importlib, name)
 
 
 class PlainNames:
-    """The last finder that Python asks. It offers the saved modules under their ordinary names.
+    """An import finder of last resort, which offers a run's saved modules under their ordinary names.
 
-    A pickled dataset or torch.compile asks for such a name from outside the saved code.
+    Unpickling a dataset, or torch.compile, may import such a name from outside the saved code.
     """
 
     @classmethod
     def find_spec(cls, module: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        """Return a spec for the module of this name in the copy that was used last, or None."""
+        """Return an import spec for `module` if the saved code that was used last has it, or else None."""
         for code in list(installed_copies.values())[-1:]:
             full_name = f"{code.package}.{module}"
             if full_name in code.files_by_module or full_name in code.project_folders:
@@ -215,7 +230,10 @@ class PlainNames:
 
     @staticmethod
     def exec_module(module: ModuleType) -> None:
-        """Give the empty module the saved module's members, and no folder that today's files could be in."""
+        """Make an empty module forward its attributes to the run's saved module of the same name.
+
+        Its `__path__` is empty, so that no submodule is imported from the project's present files.
+        """
         assert module.__spec__
         saved_module = importlib.import_module(module.__spec__.loader_state)
         vars(module).update(__path__=[], __getattr__=lambda name: getattr(saved_module, name))

@@ -1,4 +1,4 @@
-"""Finding the secrets in an experiment, and giving each the placeholder that is stored in its place."""
+"""Finding the secrets in an experiment, such as passwords, so that a run stores placeholders instead."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -25,30 +25,37 @@ SECRET_PLACEHOLDER = re.compile(r"\$\{secret:[^{}]*\}")
 
 
 def placeholder(variable: str) -> str:
-    """Return the text that stands for the secret in this environment variable."""
+    """Return `${secret:VARIABLE}`, which is stored instead of the secret in this environment variable."""
     return f"${{secret:{variable}}}"
 
 
 def key_of(path: KeyPath) -> str:
-    """Return the key that names the value at `path`. For an item of a list, that is the list's key."""
+    """Return the last key of a config path, skipping list indices: `tokens` for `("data", "tokens", "0")`."""
     return next((key for key in reversed(path) if not key.isdigit()), "")
 
 
 def secret_spans(text: str, path: KeyPath) -> list[Span]:
-    """Return the positions of the secrets in the value at `path`, judging by its key and its form."""
+    """Return the `(start, end)` of each secret in the config value `text`, whose key path is `path`.
+
+    The whole value is a secret if its key says so. Otherwise secrets are recognised by their format.
+    """
     return [(0, len(text))] if is_secret(key_of(path), text) else embedded_secrets(text)
 
 
 def is_exempt(path: KeyPath, not_secret: Collection[str]) -> bool:
-    """Return whether the list `not_secret` has the key, or the dotted path, of the value at `path`."""
+    """Return whether the user's `not_secret` list names the config value at `path`, by key or dotted path."""
     return key_of(path) in not_secret or ".".join(path) in not_secret
 
 
 class SecretNames(dict[str, str]):
-    """The environment variable that stands for each secret that was written out in one experiment."""
+    """Maps each secret that is written literally in an experiment to the name of an environment variable."""
 
     def variable_for(self, secret: str, path: KeyPath) -> str:
-        """Return the variable of a secret. A new secret is named after `path`, as `LABRIG_SPIRALS_TOKEN`."""
+        """Return the name of the environment variable from which later commands read a literal secret.
+
+        A new secret is named after its key path, as in `LABRIG_SPIRALS_TOKEN`, and is masked in all output
+        from then on.
+        """
         if secret not in self:
             name = re.sub(r"[^A-Z0-9]", "_", "_".join(("LABRIG", *path)).upper())
             while name in self.values():
@@ -59,13 +66,16 @@ class SecretNames(dict[str, str]):
 
 
 class SecretFinder:
-    """Finds the secrets in resolved definitions, and gives each scalar that holds one its `stored_text`.
+    """Finds the secrets in an experiment, and gives each scalar with one a `stored_text` without it.
 
     Args:
-        trees: The definitions, by the key path at which each starts. The experiment's own path is empty.
+        trees: The experiment's resolved definitions, by the key path at which each starts. The experiment's
+            own path is empty.
+        report: Receives the warnings and mistakes.
     """
 
     def __init__(self, trees: Mapping[KeyPath, Node], report: Report) -> None:
+        """Collect the scalars of the config `trees`, which `mark_secrets` will search for secrets."""
         self.report = report
         # The experiment comes last, so that a secret is named after its definition and not after a copy.
         roots = sorted(trees, key=lambda path: not path)
@@ -73,11 +83,11 @@ class SecretFinder:
         self.not_secret = {scalar.text for path, scalar in self.scalars if path[:1] == (NOT_SECRET_KEY,)}
         self.secret_variables: set[str] = set()
         self.names = SecretNames()
-        # A secret is also hidden in each copy that `${…}` or an alias has made, which shares an origin.
+        # A secret is also hidden in each copy made by `${…}` or a YAML alias. Copies share their origin.
         self.secrets_by_origin: dict[Origin, list[str]] = {}
 
     def mark_secrets(self) -> None:
-        """Set `stored_text` on each scalar that holds a secret, and mask those secrets in all output."""
+        """Find the config's secrets, mask them in output, and set `stored_text` on scalars that have one."""
         for path, scalar in self.scalars:
             self.secret_variables.update(variable.name for variable in scalar.variables if variable.is_secret)
             if is_exempt(path, self.not_secret):
@@ -89,7 +99,10 @@ class SecretFinder:
                 self.mark(path, scalar)
 
     def find_secrets(self, path: KeyPath, scalar: Scalar) -> None:
-        """Note which of a scalar's variables are secrets, and which parts of its written text are."""
+        """Record the secrets in one config scalar, whether literal or from environment variables.
+
+        Warn about a literal secret, and about a variable that counts as secret only because it looks random.
+        """
         for span in secret_spans(scalar.text, path):
             variables = [variable for variable in scalar.variables if variable.overlaps(span)]
             self.secret_variables.update(variable.name for variable in variables)
@@ -110,12 +123,15 @@ class SecretFinder:
                 )
 
     def warn(self, path: KeyPath, scalar: Scalar, variable: str, fix: str) -> None:
-        """Say that a value is taken for a secret, and which variable later commands take it from."""
+        """Warn that a config value is treated as a secret, which later commands will read from `variable`."""
         problem = f"this is taken for a secret, so a run stores `{placeholder(variable)}` in its place"
         self.report.warn(scalar.origin, path, problem, f"{fix}, or add `{NOT_SECRET_KEY}: [{key_of(path)}]`")
 
     def mark(self, path: KeyPath, scalar: Scalar) -> None:
-        """Set the scalar's `stored_text` if it holds one of the secrets that were found."""
+        """If a config scalar contains known secrets, set its `stored_text` to have placeholders instead.
+
+        A secret in the run's `name` or `tag` is reported as a mistake, since those name the run's folder.
+        """
         secrets = [variable for variable in scalar.variables if variable.is_secret]
         if not is_exempt(path, self.not_secret):
             secrets = [variable for variable in scalar.variables if variable.name in self.secret_variables]
@@ -134,7 +150,7 @@ class SecretFinder:
             )
 
     def written_secrets(self, scalar: Scalar, path: KeyPath) -> list[Variable]:
-        """Return the secrets in a scalar that were written out, as if each had come from its variable."""
+        """Return the literal secrets in a config scalar, each as if it came from an environment variable."""
         text = scalar.text
         spans = [span for span in secret_spans(text, path) if text[slice(*span)] in self.names]
         for origin in (scalar.origin, *scalar.filled_from):
@@ -160,7 +176,10 @@ class SecretFinder:
 
 
 def scalars_in(node: Node, path: KeyPath) -> Iterator[tuple[KeyPath, Scalar]]:
-    """Yield each scalar in a resolved tree with its key path, except for objects given from Python."""
+    """Yield `(key path, scalar)` for each leaf of a config tree, whose root `node` is at `path`.
+
+    Objects that were passed in through the Python API are skipped.
+    """
     if isinstance(node, ListNode):
         for index, item in enumerate(node.items):
             yield from scalars_in(item, (*path, str(index)))
@@ -172,9 +191,9 @@ def scalars_in(node: Node, path: KeyPath) -> Iterator[tuple[KeyPath, Scalar]]:
 
 
 def with_placeholders(text: str, secrets: list[Variable], escapes: bool = True) -> str:
-    """Return `text` as a file would have it, with a placeholder for each secret.
+    """Return a config value as it is stored, with `${secret:NAME}` instead of each of its `secrets`.
 
-    `escapes` says that a `$` in the rest of the text is a plain character.
+    With `escapes`, any other `${…}` in the text is escaped, so that it is read back as plain text.
     """
     stored_text, position = "", 0
     for variable in sorted(secrets, key=lambda variable: (variable.span[0], -variable.span[1])):
@@ -201,6 +220,7 @@ def hide_stored_secrets(experiment: Any) -> Any:
     names = SecretNames()
 
     def hide(keys: tuple[Any, ...], value: Any) -> Any:
+        """Return the config value at the path `keys`, with a placeholder for each secret in it."""
         if type(value) not in (str, int) or SECRET_PLACEHOLDER.search(text := str(value)):
             return value
         path = tuple(map(str, keys))

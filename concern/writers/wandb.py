@@ -79,9 +79,9 @@ class WandbWriter:
 
 
 def git_remote_settings() -> dict[str, str]:
-    """Return the W&B setting that names the git remote without its login, or nothing if it has no login.
+    """Return W&B settings with the git remote's URL stripped of its login, or {} if it has no login.
 
-    W&B drops a password itself, but keeps the user's name, which may be a token.
+    W&B removes a password itself, but keeps the user name, which may be a token.
     """
     try:
         command = ["git", "config", "--get", "remote.origin.url"]

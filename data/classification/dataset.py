@@ -61,12 +61,12 @@ class LabelledImages(ProcessedDataset, ListsValues, RenumbersClasses):
         return self.labels.tolist() if key == "label" else None
 
     def class_names(self) -> list[bytes]:
-        """Return the name of each sample's class, for a fingerprint that does not depend on their numbers."""
+        """Return each sample's class name, for a dataset fingerprint that is independent of label numbers."""
         names = [name.encode(errors="surrogatepass") for name in self.classes]
         return [names[label] for label in self.labels.tolist()]
 
     def renumber_classes(self, classes: Sequence[str]) -> None:
-        """Number the classes as in `classes`, which has all of this dataset's names."""
+        """Renumber the labels, so that each is its class's index in `classes`, a superset of the names."""
         numbers = {name: number for number, name in enumerate(classes)}
         self.labels = np.array([numbers[name] for name in self.classes], np.int64)[self.labels]
         self.classes = tuple(classes)

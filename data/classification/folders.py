@@ -93,6 +93,7 @@ class ClassFolders(LabelledImages):
             yield Objection("classes", "a class is named twice", "name each once")
 
     def data_fingerprint(self) -> dict[str, Any]:
+        """Return the values to hash to detect a change of the data: each sample's file and class name."""
         folder = self.folder.absolute()
         return {
             "images": [f"{folder}{os.sep}{file}" for file in self.files.tolist()],

@@ -95,6 +95,7 @@ class IdxImages(LabelledImages):
         self.file_labels = self.labels  # These stay as they are if the classes are renumbered.
 
     def data_fingerprint(self) -> dict[str, Any]:
+        """Return the values to hash to detect a change of the data: the pixels and the file's labels."""
         return {"images": self.pixels, "labels": self.file_labels}
 
     def load(self, index: int) -> Sample:

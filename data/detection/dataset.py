@@ -143,6 +143,7 @@ class ImageDataset(ProcessedDataset):
         return len(self.labels)
 
     def data_fingerprint(self) -> dict[str, Any]:
+        """Return the values to hash to detect a change of the data: images, labels and `ignore_text`."""
         indices = range(len(self))
         return {
             "images": [self.labels.images[index] for index in indices],

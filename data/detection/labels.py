@@ -50,7 +50,7 @@ class Labels:
         return regions
 
     def as_bytes(self, image_index: int) -> bytes:
-        """Return the outlines and texts of one image's regions as bytes, which differ if any label does."""
+        """Return the outlines and texts of one image's regions as bytes, for the dataset's fingerprint."""
         first, last = self.region_ends[image_index], self.region_ends[image_index + 1]
         coordinates = self.coordinates[self.coordinate_ends[first] : self.coordinate_ends[last]]
         texts = [self.texts[index] for index in range(first, last)]

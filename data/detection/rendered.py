@@ -55,6 +55,7 @@ class RenderedWords(ProcessedDataset, GeneratedDataset):
         return self.size
 
     def data_fingerprint(self) -> dict[str, Any]:
+        """Return the values to hash to identify the data: each page's seed and index, and the page size."""
         pages = np.column_stack(
             [np.full(self.size, derive_seed("words", self.seed) >> 1), np.arange(self.size)]
         )

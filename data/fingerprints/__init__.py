@@ -1,1 +1,5 @@
-"""Fingerprints of datasets: what a dataset contains, how that has changed, and what two datasets share."""
+"""Fingerprints of datasets: hashes that show whether the data has changed, and what two datasets share.
+
+In the names of this package, a "key" is a 64-bit hash, and a "column" is a list or an array whose items are
+hashed one by one.
+"""

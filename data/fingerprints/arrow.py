@@ -12,7 +12,10 @@ ROWS_PER_BATCH = 2048
 
 
 def read_table(dataset: Any, reader: ColumnReader) -> list[Column]:
-    """Return a Column for each column of a Hugging Face Dataset. Of a huge one, only some rows count."""
+    """Hash each column of a Hugging Face Dataset row by row, for the dataset's fingerprint.
+
+    If a column is huge, only some evenly spaced rows of it are hashed.
+    """
     table = dataset.with_format("arrow")
     columns = []
     for name in sorted(dataset.column_names):
@@ -22,18 +25,22 @@ def read_table(dataset: Any, reader: ColumnReader) -> list[Column]:
         if is_partial:
             count = min(PARTIAL_ITEMS, MAX_BYTES // 8 * len(dataset) // max(size, 1) + 1)
             rows = rows.select(spread(len(dataset), count), keep_in_memory=True)
-        parts = [read_values(batch[name].combine_chunks(), reader) for batch in rows.iter(ROWS_PER_BATCH)]
-        column = Column(np.concatenate([part.keys for part in parts]), is_partial=is_partial)
-        for number, part in enumerate(parts):
-            column.is_content |= part.is_content
-            column.paths += part.paths
-            column.path_rows += [number * ROWS_PER_BATCH + row for row in part.path_rows]
+        batch_columns = [
+            read_values(batch[name].combine_chunks(), reader) for batch in rows.iter(ROWS_PER_BATCH)
+        ]
+        column = Column(
+            np.concatenate([batch_column.keys for batch_column in batch_columns]), is_partial=is_partial
+        )
+        for number, batch_column in enumerate(batch_columns):
+            column.is_content |= batch_column.is_content
+            column.paths += batch_column.paths
+            column.path_rows += [number * ROWS_PER_BATCH + row for row in batch_column.path_rows]
         columns.append(column)
     return columns
 
 
 def read_values(values: Any, reader: ColumnReader) -> Column:
-    """Return the Column of an Arrow array."""
+    """Return a Column with the hash of each item of an Arrow array, and the files that the items name."""
     import pyarrow as pa  # type: ignore[import-untyped]
 
     if (keys := keys_of_numbers(values)) is not None:
@@ -41,15 +48,19 @@ def read_values(values: Any, reader: ColumnReader) -> Column:
         return Column(keys, is_content=not is_label)
     items = values.to_pylist()
     if pa.types.is_struct(values.type) and {field.name for field in values.type} == {"bytes", "path"}:
-        # This is how the library stores an image or a sound: either its bytes, or else its file's path.
+        # Hugging Face stores an image or a sound either as bytes or as the path of its file.
         items = [item and (key_of_bytes(item["bytes"]) if item["bytes"] else item["path"]) for item in items]
     column = reader.read_items(items)
-    column.is_content = True  # The table has the whole sample, so even a single word is not just its name.
+    # The table contains whole samples, so even a single word is real data and not merely a sample's id.
+    column.is_content = True
     return column
 
 
 def keys_of_numbers(values: Any) -> Keys | None:
-    """Return a key for each item of an Arrow array of numbers or nested lists of them, or else None."""
+    """Return a hash for each item of an Arrow array of numbers, or of nested lists of numbers.
+
+    This is the fast, vectorised path. Return None if the array is empty, has nulls or has another type.
+    """
     import pyarrow as pa
 
     kind = values.type

@@ -9,7 +9,7 @@ NAMED_FILES = 3
 
 
 def describe_change(earlier: Fingerprint, present: Fingerprint) -> str | None:
-    """Return what differs, such as "2 of 100 samples changed; changed file: dev.csv".
+    """Describe how a dataset has changed between two fingerprints, as in "changed file: dev.csv".
 
     Return None if the data is the same, or if either fingerprint is unknown.
     """
@@ -21,7 +21,10 @@ def describe_change(earlier: Fingerprint, present: Fingerprint) -> str | None:
 
 
 def sample_changes(earlier: Fingerprint, present: Fingerprint) -> list[str]:
-    """Return a phrase about the samples that were added, removed or changed, or none if that is unknown."""
+    """Return phrases that say how a dataset's length changed, and how many samples are new or changed.
+
+    A phrase is left out if there is no such change, or if the fingerprints cannot show it.
+    """
     phrases = []
     if earlier.samples != present.samples and None not in (earlier.samples, present.samples):
         phrases.append(f"it has {present.samples:,} samples and had {earlier.samples:,}")
@@ -34,19 +37,19 @@ def sample_changes(earlier: Fingerprint, present: Fingerprint) -> list[str]:
 
 
 def file_changes(earlier: Fingerprint, present: Fingerprint) -> list[str]:
-    """Return a phrase each for the files that were changed, added and removed."""
+    """Return up to three phrases, which name the data files that were changed, added and removed."""
     if earlier.file_limit != present.file_limit and (earlier.is_partial or present.is_partial):
-        return []  # The keys of large files differ if different amounts of them were read.
+        return []  # The hashes of large files differ if different amounts of them were read.
     before, after = relative_keys(earlier), relative_keys(present)
-    keys_before, keys_after = set(before.values()), set(after.values())
+    hashes_before, hashes_after = set(before.values()), set(after.values())
     names_by_kind = {
         "changed": [name for name in after if name in before and after[name] != before[name]],
         "new": [name for name in after if name not in before],
         "missing": [name for name in before if name not in after],
     }
-    if not before.keys() & after.keys():  # The common folder has changed, so only the contents tell.
-        names_by_kind["new"] = [name for name in after if after[name] not in keys_before]
-        names_by_kind["missing"] = [name for name in before if before[name] not in keys_after]
+    if not before.keys() & after.keys():  # No path is in both, so the files are matched by their hashes.
+        names_by_kind["new"] = [name for name in after if after[name] not in hashes_before]
+        names_by_kind["missing"] = [name for name in before if before[name] not in hashes_after]
     phrases = []
     for kind, names in names_by_kind.items():
         if len(names) == 1:
@@ -58,6 +61,9 @@ def file_changes(earlier: Fingerprint, present: Fingerprint) -> list[str]:
 
 
 def relative_keys(fingerprint: Fingerprint) -> dict[str, int]:
-    """Return the key of each file by its path below the folder of all the files, which survives a move."""
+    """Return the hash of each data file, by its path relative to the files' common folder.
+
+    Those paths stay the same if the whole dataset is moved.
+    """
     start = len(common_folder(fingerprint.files))
     return {path[start:]: key for path, key in fingerprint.files.items()}

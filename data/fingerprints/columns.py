@@ -1,4 +1,4 @@
-"""Hashing the values that a dataset holds in memory, and the files that those values name."""
+"""Hashing the lists and arrays that a dataset has in memory, and the files that their items name."""
 
 import enum
 import os
@@ -22,19 +22,19 @@ from data.fingerprints.keys import Keys, as_keys, key_of, key_of_bytes, row_keys
 
 MAX_BYTES = 512 << 20  # Only a part of a larger array is read, since it may be mapped from a file.
 MAX_ITEMS = 1_000_000  # Only a part of a longer list is read.
-PARTIAL_BYTES, PARTIAL_ITEMS = 32 << 20, 20_000
-MAX_DEPTH = 8
-MAX_NAME_LENGTH = 1024
-FILE_TRIALS = 32  # A list is taken to name no files if this many of its items, evenly spaced, name none.
+PARTIAL_BYTES, PARTIAL_ITEMS = 32 << 20, 20_000  # These limit the size of the part that is read.
+MAX_DEPTH = 8  # Values that are nested more deeply are ignored.
+MAX_NAME_LENGTH = 1024  # A string of this length or more is never treated as a path.
+FILE_TRIALS = 32  # This many evenly spaced items of a list are tested, to see whether it has file paths.
 
 
 @dataclass
 class Column:
-    """The keys of the items of one list or array.
+    """The hashes of the items of one list or array in a dataset.
 
     Attributes:
-        keys: A key for each item, without the files that the item names.
-        is_content: Whether the items are more than numbers or names of samples or classes.
+        keys: The hash of each item. It does not cover the files that the item names.
+        is_content: Whether the items look like real sample data, rather than ids or class labels.
         is_partial: Whether `keys` covers only some of the items.
         paths: The files that the items name.
         path_rows: For each of `paths`, the index of the item that names it.
@@ -47,9 +47,10 @@ class Column:
     path_rows: list[int] = field(default_factory=list)
 
     def file_keys(self, files: DataFiles, with_names: bool) -> Keys:
-        """Return a key for the files of each item, which `files` has read. An item without files gets 0.
+        """Return, for each item, one hash of all the files that the item names, or 0 if it names none.
 
-        With `with_names`, a file's path below the folder of all the files counts too.
+        `files` must have hashed those files already. With `with_names`, each file's path relative to the
+        files' common folder is hashed too.
         """
         keys = as_keys(files.keys[path] for path in self.paths)
         if with_names:
@@ -61,7 +62,7 @@ class Column:
 
 
 class ColumnReader:
-    """Turns lists and arrays into Columns.
+    """Hashes the items of a dataset's lists and arrays, and returns a Column of hashes for each.
 
     Args:
         files: Collects the files that the values name.
@@ -69,11 +70,15 @@ class ColumnReader:
     """
 
     def __init__(self, files: DataFiles, folders: Sequence[str] = ()) -> None:
+        """Prepare to hash lists and arrays. The files that they name, in `folders`, are added to `files`."""
         self.files = files
         self.folders = folders
 
     def read(self, values: Any) -> Column:
-        """Return the Column of a list, an array, a tensor, a table of pandas, or the items of a dict."""
+        """Return a Column with the hash of each item of a list, set, dict, array, tensor or pandas table.
+
+        If there are very many items, only some evenly spaced ones are hashed.
+        """
         if isinstance(values, Mapping):
             values = list(values.items())
         elif isinstance(values, Set):
@@ -94,7 +99,10 @@ class ColumnReader:
         return column
 
     def read_items(self, items: Sequence[Any]) -> Column:
-        """Return the Column of a list of any Python values."""
+        """Return a Column with the hash of each Python value in a list, and the files that they name.
+
+        Looking up a path is slow, so files are looked for only if a few trial items name some.
+        """
         if all(type(item) is int and abs(item) < 1 << 63 for item in items):
             return Column(scramble(np.array(items, np.int64)))
         trial_items = [items[index] for index in spread(len(items), FILE_TRIALS)]
@@ -110,9 +118,10 @@ class ColumnReader:
         return Column(as_keys(keys), any(map(is_content, trial_items)), paths=paths, path_rows=path_rows)
 
     def plain(self, value: Any, paths: list[str] | None, depth: int = MAX_DEPTH) -> Any:
-        """Return a value whose `repr` shows the content of `value`, and is the same on every machine.
+        """Convert any value to plain Python data, whose `repr` can be hashed alike on every machine.
 
-        A name of a file is left out, and the file is appended to `paths`, unless that is None.
+        Unless `paths` is None, the path of an existing file is appended to it and replaced by "file", so that
+        moving the data changes no hash. Containers nested more than `depth` levels deep become None.
         """
         if isinstance(value, str | PurePath):
             text = str(value)
@@ -139,7 +148,11 @@ class ColumnReader:
 
 
 def content_of(value: Any) -> Any:
-    """Return simpler values that stand for an object other than a container, or None if it is not data."""
+    """Return simple values to hash instead of an object such as a tensor, an image or a dataclass.
+
+    A tensor, for example, gives its shape and a hash of its bytes. Return None for an object that is not
+    data, such as a function.
+    """
     if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.dtype.kind in "OU"):
         return value.tolist()
     if isinstance(value, torch.Tensor) and not is_dense(value):
@@ -157,19 +170,26 @@ def content_of(value: Any) -> Any:
 
 
 def is_record(value: Any) -> bool:
-    """Return whether a value is a dataclass or an object of the user's class, other than a transform."""
+    """Return whether a value's attributes are data to hash in a dataset's fingerprint.
+
+    That is true of a dataclass or an object of the user's class, unless it is callable, as a transform is.
+    """
     return not callable(value) and (is_dataclass(value) or is_user_class(type(value)))
 
 
 def is_content(item: Any) -> bool:
-    """Return whether an item of a list is more than a number or a name, such as `0017` or `cat`."""
+    """Return whether an item of a dataset's list looks like real sample data, rather than an id or a label.
+
+    Only real data can identify a sample in another dataset. A sentence, a float or an array is real data. A
+    single word (`0017`, `cat`), an integer, a path, a callable and None are not.
+    """
     if isinstance(item, str):
         return len(item.split(maxsplit=1)) > 1
     return not (item is None or isinstance(item, int | np.integer | PurePath) or callable(item))
 
 
 def some_rows(array: Any) -> Any:
-    """Return evenly spaced rows of an array that is too large to read whole."""
+    """Return evenly spaced rows of an array that is too large to hash whole."""
     return array[spread(len(array), min(PARTIAL_BYTES * len(array) // array.nbytes + 1, PARTIAL_ITEMS))]
 
 
@@ -181,14 +201,17 @@ def is_numeric_array(value: Any) -> bool:
 
 
 def read_whole_array(array: np.ndarray | torch.Tensor) -> Column:
-    """Return a Column with one key for all of a numeric array."""
+    """Return a Column with a single hash for a whole numeric array. Of a huge one, only some rows count."""
     is_partial = array.nbytes > MAX_BYTES
     key = key_of((*array.shape, content_of(some_rows(array) if is_partial else array)))
     return Column(as_keys([key]), is_partial=is_partial)
 
 
 def read_array(array: np.ndarray | torch.Tensor) -> Column:
-    """Return the Column of the rows of an array of numbers or of a dense tensor."""
+    """Return a Column with the hash of each row of a numeric array or dense tensor.
+
+    If the array is huge, only some evenly spaced rows are hashed.
+    """
     is_partial = array.nbytes > MAX_BYTES or len(array) > MAX_KEYED_SAMPLES
     if is_partial:
         array = some_rows(array)

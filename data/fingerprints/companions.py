@@ -1,4 +1,4 @@
-"""Inferring all the files that a dataset reads from those that a few of its samples opened."""
+"""Inferring all the files that a dataset reads, from the files that it opened to load a few samples."""
 
 import os
 from collections import defaultdict
@@ -8,15 +8,17 @@ from data.fingerprints.files import common_folder, files_below
 
 
 def files_like_opened(opened: dict[int, list[str]], samples: int, listed: list[str]) -> list[str]:
-    """Return the files that the loaded samples opened, and those that the other samples would open.
+    """Estimate which files a dataset reads, given the files that it opened to load a few samples.
 
-    Those are the files with the same suffix, below the folder that holds the opened ones.
+    The result has the opened files, and all files with the same suffix below their common folder. That folder
+    is not searched if every sample opened the same files, or if it lies above the working folder.
 
     Args:
-        opened: The files that each loaded sample opened, by its index.
+        opened: For each loaded sample's index, the files that were opened to load it.
         samples: The number of samples in the dataset.
-        listed: The files that the dataset lists for its samples. If the opened files are named after those,
-            as a label file is after its image, then files with other names are left out.
+        listed: The files that the dataset lists for its samples, which are not returned. If the opened files
+            are named after those, as a label file is after its image, then files with other names are left
+            out.
     """
     paths = set().union(*opened.values()) - set(listed)
     if len(opened) == samples:

@@ -1,4 +1,4 @@
-"""Hashing the contents of a dataset's files, with a cache that spares reading them again."""
+"""Hashing a dataset's files, with a cache on disk so that unchanged files need not be read again."""
 
 import hashlib
 import logging
@@ -23,7 +23,7 @@ from data.fingerprints.keys import key_of, row_keys
 log = logging.getLogger("labrig")
 
 READ_BUDGET = 2 << 30  # About this many bytes of one dataset's files are read at most.
-SMALLEST_LIMIT = 4096
+SMALLEST_LIMIT = 4096  # The number of bytes to read per file is never set lower than this.
 BLOCKS = 16  # A file that is not read whole is read in this many evenly spaced blocks.
 CHUNK_BYTES = 1 << 20
 FILES_PER_THREAD_JOB = 64
@@ -32,26 +32,32 @@ THREADS = 8
 FEW_FILES, FEW_BYTES = 256, 16 << 20
 MANY_FILES, MANY_BYTES = 20_000, 512 << 20  # The log explains the wait if more than this must be read.
 SPARE_CACHE_ENTRIES = 500_000
-# A file that is written twice within one tick of the file system's clock keeps its times, so a file is cached
-# only once it has been left alone for this long.
+# A file that is written twice within one tick of the file system's clock keeps its timestamps. So a file's
+# hash is cached only once the file has been unchanged for this long.
 SETTLING_NANOSECONDS = 2 * 10**9
 
 
 class DataFiles:
-    """The files that a dataset is found to use, which are collected first and then hashed together.
+    """The files that a dataset uses. `find` collects them, and `read` then hashes them all together.
 
-    Args:
-        limit: The most bytes to read of one file. By default `read` chooses it, to keep to READ_BUDGET.
+    Attributes:
+        limit: The most bytes to read of one file. By default `read` chooses it, to stay within READ_BUDGET.
+        stats: The `os.stat` result of each file that was found, by its absolute path.
+        keys: The hash of each file that was read, by its absolute path.
     """
 
     def __init__(self, limit: int | None = None) -> None:
+        """Start an empty collection of data files. At most `limit` bytes of each file will be hashed."""
         self.limit = limit
         self.stats: dict[str, os.stat_result] = {}
         self.keys: dict[str, int] = {}
         self.working_folder = os.getcwd()
 
     def find(self, name: str, folders: Iterable[str] = ()) -> str | None:
-        """Return the absolute path of the file `name`, in one of `folders` or the working one, or None."""
+        """Look for the file `name` in `folders` and then in the working folder, and remember its `stat`.
+
+        Return the file's absolute path, or None if there is no such file.
+        """
         for folder in (*folders, self.working_folder):
             path = name if os.path.isabs(name) else f"{folder}{os.sep}{name}"
             if f"{os.sep}." in path:
@@ -68,29 +74,34 @@ class DataFiles:
         return None
 
     def read(self, paths: Iterable[str]) -> None:
-        """Put the key of each of these files into `keys`. The paths are results of `find`."""
+        """Hash these data files, and store the hashes in `self.keys`. The paths must come from `find`.
+
+        Unless there is little to read, a cache on disk supplies the hashes of files that have not changed.
+        """
         stats = {path: self.stats[path] for path in paths}
         if not stats:
             return
         sizes = np.array([status.st_size for status in stats.values()])
         self.limit = self.limit or limit_for(sizes)
-        amounts = np.minimum(sizes, self.limit)
-        if len(stats) < FEW_FILES and amounts.sum() < FEW_BYTES:
+        bytes_to_read = np.minimum(sizes, self.limit)
+        if len(stats) < FEW_FILES and bytes_to_read.sum() < FEW_BYTES:
             self.keys.update({path: key_of_file(path, self.limit) for path in stats})
             return
         states = [(s.st_ino % (1 << 63), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats.values()]
-        state_keys = row_keys(np.column_stack([np.array(states, np.int64), amounts])).tolist()
-        # Some file systems have no inode numbers, so the path is a part of the entry too.
-        entries = {path: key_of(path) ^ key for path, key in zip(stats, state_keys, strict=True)}
+        stat_hashes = row_keys(np.column_stack([np.array(states, np.int64), bytes_to_read])).tolist()
+        # Some file systems have no inode numbers, so a file's id in the cache depends on its path too.
+        cache_ids = {path: key_of(path) ^ key for path, key in zip(stats, stat_hashes, strict=True)}
         cache = KeyCache(common_folder(stats))
-        unread = [path for path, entry in entries.items() if entry not in cache.keys]
+        unread = [path for path, cache_id in cache_ids.items() if cache_id not in cache.keys]
         if len(unread) > MANY_FILES or sum(min(stats[p].st_size, self.limit) for p in unread) > MANY_BYTES:
             log.info(f"reading {len(unread):,} data files for their fingerprint; later starts skip this")
         settled_before = time.time_ns() - SETTLING_NANOSECONDS
-        new_keys = dict(zip(unread, keys_of_files(unread, self.limit), strict=True))
-        self.keys.update({path: cache.keys.get(entry, 0) for path, entry in entries.items()} | new_keys)
+        new_hashes = dict(zip(unread, keys_of_files(unread, self.limit), strict=True))
+        self.keys.update(
+            {path: cache.keys.get(cache_id, 0) for path, cache_id in cache_ids.items()} | new_hashes
+        )
         settled = [path for path in unread if stats[path].st_ctime_ns < settled_before]
-        cache.add({entries[path]: new_keys[path] for path in settled}, room=len(stats))
+        cache.add({cache_ids[path]: new_hashes[path] for path in settled}, room=len(stats))
 
     @property
     def is_partial(self) -> bool:
@@ -99,13 +110,14 @@ class DataFiles:
 
 
 class KeyCache:
-    """The keys of the files that have been read below one folder, by a hash of each file's path and `stat`.
+    """A cache on disk of the hashes of one folder's files. Its index is a hash of a file's path and `stat`.
 
     It is kept in the user's cache folder, since data is often read-only. A cache that cannot be read or
     written only costs time.
     """
 
     def __init__(self, folder: str) -> None:
+        """Load the cached hashes of the files below `folder`, or start empty if there are none."""
         root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         self.file = Path(root, "labrig", "files", f"{key_of(folder):016x}.npy")
         self.keys: dict[int, int] = {}
@@ -114,7 +126,11 @@ class KeyCache:
             self.keys = dict(zip(entries, keys, strict=True))
 
     def add(self, new_keys: dict[int, int], room: int) -> None:
-        """Store more keys. The oldest are dropped if there are far more than the dataset's `room` files."""
+        """Add file hashes to the cache, and save it to disk.
+
+        `room` is the number of files in the dataset. If the cache has far more entries than that, the oldest
+        are not saved.
+        """
         if not new_keys:
             return
         self.keys |= new_keys
@@ -126,9 +142,9 @@ class KeyCache:
 
 
 def limit_for(sizes: np.ndarray) -> int:
-    """Return the most bytes to read of each file, so that files of these sizes keep to READ_BUDGET.
+    """Return the most bytes to hash per file, so that files of these sizes total about READ_BUDGET at most.
 
-    Small files, such as those of labels, are thus read whole even beside terabytes of images.
+    Small files, such as label files, are thus read whole even in a dataset with terabytes of images.
     """
     limit = READ_BUDGET
     while limit > SMALLEST_LIMIT and np.minimum(sizes, limit).sum() > READ_BUDGET:
@@ -137,17 +153,21 @@ def limit_for(sizes: np.ndarray) -> int:
 
 
 def keys_of_files(paths: list[str], limit: int) -> list[int]:
-    """Return the key of each file. Several threads read, which hides the delays of a network's disk."""
+    """Return the hash of each file's bytes, reading at most `limit` bytes per file.
+
+    Several threads do the reading, which hides the latency of a network file system.
+    """
     jobs = [paths[at : at + FILES_PER_THREAD_JOB] for at in range(0, len(paths), FILES_PER_THREAD_JOB)]
-    read = partial(key_of_file, limit=limit)
+    hash_file = partial(key_of_file, limit=limit)
     with ThreadPoolExecutor(THREADS) as pool:
-        return [key for keys in pool.map(lambda job: list(map(read, job)), jobs) for key in keys]
+        return [key for keys in pool.map(lambda job: list(map(hash_file, job)), jobs) for key in keys]
 
 
 def key_of_file(path: str, limit: int) -> int:
-    """Return the key of a file's content, or 0 if it cannot be read.
+    """Return a 64-bit hash of a file's bytes, or 0 if the file cannot be read.
 
-    Of a file with more than `limit` bytes, only the size and that many bytes in evenly spaced blocks count.
+    If the file has more than `limit` bytes, only its size and `limit` bytes in evenly spaced blocks are
+    hashed.
     """
     digest = hashlib.sha256()
     try:
@@ -177,9 +197,9 @@ def common_folder(paths: Iterable[str]) -> str:
 
 
 def files_below(folder: str) -> Iterator[str]:
-    """Yield the files at any depth in a folder, apart from hidden ones, Python's caches and labrig's own.
+    """Yield the files at any depth in a folder, except hidden files, `__pycache__` and labrig's outputs.
 
-    Those are the run folders, and the files that a search or a sweep keeps two levels above its runs.
+    The outputs are run folders, and the files that a search or a sweep keeps two levels above its runs.
     """
     names_by_folder: dict[str, list[str]] = {}
     for parent, folders, names in os.walk(folder):

@@ -1,4 +1,4 @@
-"""The fingerprint of one dataset, and the fingerprints of its parts and of several datasets together."""
+"""The fingerprint of a dataset, and how to derive that of a subset or a concatenation."""
 
 import hashlib
 from collections.abc import Sequence
@@ -10,21 +10,22 @@ import numpy as np
 
 from data.fingerprints.keys import Keys, key_of, key_of_set, scramble
 
-MAX_KEYED_SAMPLES = 5_000_000  # A longer dataset has no key for each sample.
+MAX_KEYED_SAMPLES = 5_000_000  # A longer dataset gets no per-sample hashes.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Fingerprint:
-    """What a dataset contains, as hashes.
+    """Hashes of a dataset's data, which show whether it has changed or shares samples with another dataset.
 
     Args:
         samples: The number of samples, or None for a stream.
-        rows: A key for each sample with its label, or None if the data cannot be divided by sample.
-        inputs: A key for each sample without its label, by which the sample is recognised in other datasets.
-            It is 0 for a sample that was not looked at, and the whole is None if none was.
-        input_kinds: What `inputs` were made from, such as "files". Different kinds never match.
-        rest: The key of all the data that `rows` does not cover.
-        files: The key of each file's content, by the file's absolute path.
+        rows: A hash of each sample with its label, or None if the data cannot be divided by sample.
+        inputs: A hash of each sample without its label, by which the sample is recognised in other datasets.
+            An entry is 0 for a sample that was not hashed, and `inputs` is None if no sample was.
+        input_kinds: What was hashed for `inputs`: "files", "values" in memory, or loaded "samples". Hashes of
+            different kinds never match.
+        rest: One hash of all the data that `rows` does not cover.
+        files: The hash of each data file, by the file's absolute path.
         file_limit: The most bytes that were read of one file.
         is_known: Whether anything could be learnt of the data.
         is_partial: Whether only a part of the data was read.
@@ -53,11 +54,11 @@ class Fingerprint:
 
     @property
     def has_all_inputs(self) -> bool:
-        """Whether every sample can be recognised."""
+        """Whether every sample has a hash in `inputs`, by which it can be recognised in another dataset."""
         return self.inputs is not None and bool(self.inputs.all())
 
     def record(self) -> dict[str, Any]:
-        """Return the values that run.json has for this dataset."""
+        """Return the summary of this fingerprint that is stored in run.json."""
         record: dict[str, Any] = {"digest": self.digest, "samples": self.samples}
         if self.files:
             record["files"] = len(self.files)
@@ -66,7 +67,7 @@ class Fingerprint:
         return record
 
     def select(self, indices: Sequence[int] | np.ndarray) -> "Fingerprint":
-        """Return the fingerprint of the dataset that has only the samples at these indices."""
+        """Return the fingerprint of a subset of this dataset, which has the samples at these indices."""
         indices = np.asarray(indices, np.int64)
         return replace(
             self,
@@ -77,7 +78,7 @@ class Fingerprint:
 
 
 def concatenate(parts: Sequence[Fingerprint]) -> Fingerprint:
-    """Return the fingerprint of several datasets, one after another."""
+    """Return the fingerprint of a concatenation of datasets, given the fingerprint of each in `parts`."""
     lengths = [part.samples for part in parts if part.samples is not None]
     samples = sum(lengths) if len(lengths) == len(parts) else None
     whole = Fingerprint(

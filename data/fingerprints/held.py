@@ -1,4 +1,4 @@
-"""Finding the data, the files and the inner datasets among the values that a dataset holds."""
+"""Searching a dataset's attributes for the data, the files and the inner datasets to fingerprint."""
 
 import array
 import io
@@ -17,27 +17,28 @@ from concern.code_origin import is_labrig_class, is_library_instance, is_user_cl
 from data.fingerprints.columns import MAX_DEPTH, MAX_NAME_LENGTH, is_record
 from data.loading.hugging_face import is_hugging_face_instance
 
-FEW_VALUES = (
-    16  # A shorter list holds settings, such as a mean colour, unless it has an item for each sample.
-)
+# A shorter list is treated as settings, such as a mean colour, unless it has an item for each sample.
+FEW_VALUES = 16
 
 # For each dataset, by its id, these are the attributes that were empty when the dataset was first seen.
 empty_attributes: dict[int, set[str]] = {}
 
 
 class HeldValues:
-    """The values inside a dataset, sorted by kind. Transforms and random generators are left out.
+    """The values in a dataset's attributes, grouped by how its fingerprint treats them.
+
+    Transforms and random generators are left out.
 
     Attributes:
         columns: The lists and arrays that have an item for each sample.
         bulk: The other long lists, arrays and dicts.
         datasets: The inner datasets.
-        files, folders: The existing paths that single values name.
-        settings: The single numbers and texts.
+        files, folders: The existing paths that are named outside of `columns` and `bulk`.
+        settings: The remaining numbers, strings and small arrays.
     """
 
     def __init__(self, samples: int | None) -> None:
-        """Prepare to sort the values of a dataset with this many `samples`, or with None for a stream."""
+        """Prepare to classify a dataset's values. `samples` is its length, or None if it is iterable."""
         self.samples = samples
         self.columns: list[Any] = []
         self.bulk: list[Any] = []
@@ -48,11 +49,15 @@ class HeldValues:
         self.visited: dict[int, Any] = {}
 
     def add_all(self, values: Iterable[Any], depth: int = MAX_DEPTH) -> None:
+        """Classify each of these values of a dataset, searching inside them down to `depth` levels."""
         for value in values:
             self.add(value, depth)
 
     def add(self, value: Any, depth: int = MAX_DEPTH) -> None:
-        """Sort one value, or the values inside it down to `depth` levels."""
+        """Classify one of a dataset's values for its fingerprint: as data, a path, a dataset or a setting.
+
+        Containers and objects are searched down to `depth` levels, each only once.
+        """
         if isinstance(value, str | PurePath):
             self.add_text(str(value))
         elif value is None or isinstance(value, int | float | np.generic):
@@ -62,7 +67,10 @@ class HeldValues:
             self.add_object(value, depth)
 
     def add_object(self, value: Any, depth: int) -> None:
-        """Sort a value that is not a single number or text."""
+        """Classify a dataset's value that is not a number or a string, such as an array or an open file.
+
+        Its members are searched down to `depth` levels. An object that is not data is ignored.
+        """
         if isinstance(value, bytes | bytearray | array.array):
             value = np.asarray(memoryview(value))
         if is_dataset(value):
@@ -77,7 +85,7 @@ class HeldValues:
             self.add_all(stored_attributes(value).values(), depth - 1)
 
     def add_table(self, table: Any) -> None:
-        """Sort an array, a tensor or a table of pandas."""
+        """Classify a dataset's array, tensor or pandas table as per-sample data, other data or a setting."""
         size = int(np.prod(table.shape))
         if size and table.ndim and len(table) == self.samples:
             self.columns.append(table)
@@ -87,7 +95,10 @@ class HeldValues:
             self.settings.append(table)
 
     def add_container(self, container: Any, depth: int) -> None:
-        """Sort a list, a set or a dict if it is data, and otherwise the values inside it."""
+        """Classify a dataset's long list, set or dict as data, which is per-sample if its length matches.
+
+        If the container is short or contains datasets, its items are classified one by one instead.
+        """
         has_all_samples = bool(container) and len(container) == self.samples
         items = container.values() if isinstance(container, Mapping) else container
         is_long = has_all_samples or len(container) >= FEW_VALUES
@@ -99,7 +110,7 @@ class HeldValues:
             self.bulk.append(container)
 
     def add_text(self, text: str) -> None:
-        """Sort a text, which may be a path, a setting or a whole corpus."""
+        """Classify a dataset's string as a corpus (if it is long), a file, a folder or a setting."""
         if len(text) >= MAX_NAME_LENGTH:
             self.bulk.append([text])
         elif os.path.isfile(text):  # noqa: PTH113 - Path's method raises an error for an overlong name.
@@ -111,14 +122,15 @@ class HeldValues:
 
     @property
     def data_folders(self) -> list[str]:
-        """The named folders, without any that holds the whole project."""
+        """The folders that the dataset names, except for the working folder and the folders above it."""
         return [folder for folder in dict.fromkeys(self.folders) if not Path.cwd().is_relative_to(folder)]
 
 
 def data_attributes(dataset: Any) -> dict[str, Any]:
-    """Return a dataset's attributes, without those that were empty when this function first saw the dataset.
+    """Return the attributes to fingerprint: all but those that were empty when the dataset was first seen.
 
-    Those are caches, which a run fills. A notebook may give the same object to a second run.
+    The empty ones are assumed to be caches. A run fills them, which must not change the fingerprint if a
+    notebook gives the same dataset object to a second run.
     """
     attributes = stored_attributes(dataset)
     empty_names = empty_attributes.get(id(dataset))
@@ -146,7 +158,7 @@ def is_table(value: Any) -> bool:
 
 
 def is_dataset(value: Any) -> bool:
-    """Return whether a value is a dataset of torch or Hugging Face, or a map-style one of any user."""
+    """Return whether a value is a torch or Hugging Face dataset, or a map-style one of the user or labrig."""
     if isinstance(value, torch.utils.data.Dataset):
         return True
     if is_hugging_face_instance(value, "Dataset", "IterableDataset"):

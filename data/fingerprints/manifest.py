@@ -18,11 +18,11 @@ FORMAT = 1
 
 @dataclass
 class Manifest:
-    """The data of a run.
+    """The record of a run's data, with which later commands detect changes and reproduce its splits.
 
     Args:
         loaders: The fingerprint of each loader's dataset, by the loader's name.
-        splits: The members of each SplitDataset.
+        splits: For each SplitDataset, which samples were held out.
         classes: For each training loader that has classes, their names in the order of their numbers.
     """
 
@@ -31,18 +31,18 @@ class Manifest:
     classes: list[list[str]] = field(default_factory=list)
 
     def to_bytes(self) -> bytes:
-        """Return the manifest as a NumPy `.npz` file, whose array `index` is JSON that names the others."""
+        """Serialise the manifest as an `.npz` file. Its array `index` is JSON that refers to the others."""
         arrays: dict[str, Any] = {}
 
         def store(array: np.ndarray | None) -> str | None:
-            """Add an array to the file, and return its name."""
+            """Add an array to the `.npz` file's arrays, and return its name there. None is passed through."""
             if array is None:
                 return None
             arrays[name := str(len(arrays))] = array
             return name
 
         def describe(fingerprint: Fingerprint) -> dict[str, Any]:
-            """Return a fingerprint as JSON values."""
+            """Return a fingerprint as JSON values, with its arrays stored separately and named there."""
             return {field.name: getattr(fingerprint, field.name) for field in fields(fingerprint)} | {
                 "rows": store(fingerprint.rows),
                 "inputs": store(fingerprint.inputs),
@@ -65,7 +65,7 @@ class Manifest:
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "Manifest":
-        """Return the manifest that `to_bytes` stored. Raise ValueError if the content is something else."""
+        """Parse the bytes that `to_bytes` returned. Raise ValueError if they are not a readable manifest."""
         try:
             with np.load(io.BytesIO(content)) as file:
                 arrays = dict(file)
@@ -76,7 +76,7 @@ class Manifest:
             raise ValueError("a later release wrote it")
 
         def restore(values: dict[str, Any]) -> Fingerprint:
-            """Return the fingerprint that these JSON values describe."""
+            """Rebuild a fingerprint from its JSON values, which name its arrays in the `.npz` file."""
             paths, keys = values["files"]
             values["rows"], values["inputs"] = arrays.get(values["rows"]), arrays.get(values["inputs"])
             values["input_kinds"] = frozenset(values["input_kinds"])

@@ -11,11 +11,11 @@ from data.fingerprints.keys import are_among
 
 @dataclass(frozen=True)
 class Overlap:
-    """How many samples of a scored dataset are in the training data.
+    """How many samples of a validation or test set are also in the training data.
 
     Args:
-        count: The number that were found, or None if the datasets cannot be compared.
-        samples: The number of samples in the scored dataset, or None for a stream.
+        count: The number of shared samples that were found, or None if they cannot be counted.
+        samples: The length of the validation or test set, or None for an iterable dataset.
         is_exact: Whether all the samples of both datasets were compared. Otherwise there may be more.
     """
 
@@ -24,10 +24,11 @@ class Overlap:
     is_exact: bool = False
 
     def record(self) -> dict[str, Any]:
-        """Return the values that run.json has for this overlap."""
+        """Return the summary of this overlap with the training data that is stored in run.json."""
         return {"count": self.count, "exact": self.is_exact}
 
     def __str__(self) -> str:
+        """Describe a validation or test set's overlap with the training data, for a message."""
         if self.count is None:
             if self.is_exact:
                 return "it is the same stream as the training data"
@@ -39,7 +40,7 @@ class Overlap:
 
 
 def count_overlap(training: Fingerprint, scored: Fingerprint) -> Overlap:
-    """Return how many samples of `scored` are in `training`, whatever their labels are."""
+    """Count the samples of a validation or test set, `scored`, that are in `training`, ignoring labels."""
     if scored is training:
         return Overlap(scored.samples, scored.samples, is_exact=True)
     if (
@@ -48,7 +49,7 @@ def count_overlap(training: Fingerprint, scored: Fingerprint) -> Overlap:
         and training.input_kinds & scored.input_kinds
     ):
         count = int(np.count_nonzero(are_among(scored.inputs, training.inputs) & (scored.inputs != 0)))
-        # Large files have other keys if different amounts of them were read.
+        # Large files have different hashes if different amounts of them were read.
         is_read_alike = training.file_limit == scored.file_limit or not (
             training.is_partial or scored.is_partial
         )

@@ -1,6 +1,7 @@
-"""Loading some samples of a user's dataset in a forked process, to see their values and their files.
+"""Loading some samples of a user's dataset in a dry run, to hash them and see which files they come from.
 
-The fork keeps the dataset's caches, counters and random generators as they are, in memory and on disk.
+The dry run is in a forked process, so it leaves the dataset's caches, counters and random generators
+unchanged, in memory and on disk.
 """
 
 import os
@@ -35,14 +36,14 @@ CODE_SUFFIXES = (".py", ".pyc", ".so")
 
 @dataclass
 class Probe:
-    """What loading some samples showed.
+    """The result of a dry run that loaded some samples of a dataset, for its fingerprint.
 
     Attributes:
-        keys: For each loaded index, the key of the sample's values that are not random.
+        keys: For each loaded index, a hash of those values of the sample that are not random.
         opened: For each loaded index, the files that Python opened to read.
         has_random_values: Whether some value of a sample differed between two loads.
-        has_failed: Whether loading took too long, raised an error or would have written something. Another
-            start may fare otherwise, such as once a cache is filled.
+        has_failed: Whether loading took too long, raised an error or would have written something. It may
+            succeed in a later run, for example once the dataset's cache is filled.
     """
 
     keys: dict[int, int] = field(default_factory=dict)
@@ -52,7 +53,10 @@ class Probe:
 
 
 def probe_samples(dataset: Any, count: int) -> Probe:
-    """Load up to `count` samples of a map-style dataset. The result is empty if that is not possible."""
+    """Load and hash up to `count` samples of a map-style dataset, in a forked process.
+
+    The result is empty if that is not possible.
+    """
     if not CAN_FORK or iterators_in(dataset):  # Samples that come from an iterator have no fixed index.
         return Probe()
     probe = run_in_fork(partial(load_samples, dataset, count), MAX_SECONDS, isolated=True)
@@ -60,7 +64,11 @@ def probe_samples(dataset: Any, count: int) -> Probe:
 
 
 def load_samples(dataset: Any, count: int) -> Probe:
-    """In the forked process: load samples, and watch which files that opens."""
+    """Load and hash up to `count` samples, and record which files are opened for each.
+
+    The first samples are loaded twice with different seeds, to find the random values and leave them out of
+    the hashes. This must run in a throwaway process, since an audit hook cannot be removed.
+    """
     opened: list[str] = []
 
     def watch(event: str, arguments: tuple[Any, ...]) -> None:
@@ -73,7 +81,10 @@ def load_samples(dataset: Any, count: int) -> Probe:
     draw, reader = draw_function(dataset), ColumnReader(DataFiles())
 
     def load(index: int, attempt: int) -> tuple[dict[str, int], int]:
-        """Return the key of each value in a sample, and the sample's size in bytes."""
+        """Load a sample, and return the hash of each of its values by name, and its size in bytes.
+
+        `attempt` varies the random seed.
+        """
         seed_globals("fingerprint", attempt, index)
         sample = draw(index, generator("fingerprint", attempt, index))
         keys = {name: key_of(reader.plain(value, [])) for name, value in fields_of(sample).items()}
@@ -99,16 +110,18 @@ def load_samples(dataset: Any, count: int) -> Probe:
 
 
 def indices_to_load(size: int, count: int) -> list[int]:
-    """Return up to `count` indices below `size`, of which any first few lie all over the dataset.
+    """Choose up to `count` indices in `range(size)` to load for a dataset's fingerprint.
 
-    Half of them are the first indices, since two datasets of different lengths may well begin alike.
+    They alternate between 0, 1, 2… and shuffled, evenly spaced indices. The low indices are there since two
+    datasets of different lengths may well begin alike. The shuffle covers the whole dataset even if loading
+    stops early.
     """
     spaced = generator("fingerprint").permutation(spread(size, count)).tolist()
     return list(dict.fromkeys(chain.from_iterable(enumerate(spaced))))[:count]
 
 
 def fields_of(sample: Any) -> dict[str, Any]:
-    """Return the values of a sample that is a dict or a tuple by name, or else the whole sample."""
+    """Return a sample's values by name: a dict's keys, a tuple's positions, or "0" for anything else."""
     if isinstance(sample, Mapping):
         return {str(name): value for name, value in sample.items()}
     return {

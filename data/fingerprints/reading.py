@@ -1,4 +1,4 @@
-"""Taking the fingerprint of any dataset, without changing the dataset or any random generator."""
+"""Computing the fingerprint of any dataset, without changing the dataset or any random generator."""
 
 import logging
 from collections.abc import Sequence
@@ -30,8 +30,8 @@ from data.row_origin import origin_of
 
 log = logging.getLogger("labrig")
 
-# These are the numbers of samples to load from a dataset that does not declare its data: if it lists each
-# sample, if it holds or names other data, and if its samples are all that there is to see.
+# These are the numbers of samples to load from a dataset that has no `data_fingerprint` method: if it lists
+# each sample's data or file, if it has other data or paths, and if it has neither.
 SAMPLES_IF_LISTED, SAMPLES_IF_HELD, SAMPLES_IF_GENERATED = 8, 256, 2048
 
 LOADING_FAILED = "loading its samples is slow, writes something, or fails in a separate process"
@@ -40,7 +40,7 @@ Names = Sequence[str | PurePath]
 
 
 class Fingerprinter:
-    """Takes fingerprints, and reads each dataset only once even if several loaders share it.
+    """Computes the fingerprints (hashes of the data) of datasets, once for each even if loaders share it.
 
     Args:
         names: The texts and paths among the arguments of each dataset's constructor, by the dataset's id.
@@ -48,25 +48,36 @@ class Fingerprinter:
     """
 
     def __init__(self, names: dict[int, Names] | None = None, file_limit: int | None = None) -> None:
+        """Start with an empty cache of dataset fingerprints.
+
+        `names` has the strings and paths that each dataset was constructed with, by the dataset's id. At most
+        `file_limit` bytes of each file are hashed.
+        """
         self.names = names or {}
         self.file_limit = file_limit
-        self.taken: dict[int, tuple[Any, Fingerprint]] = {}  # Holding a dataset keeps its id from reuse.
+        self.taken: dict[int, tuple[Any, Fingerprint]] = {}  # The reference stops reuse of a dataset's id.
 
     def __call__(self, dataset: Any) -> Fingerprint:
-        """Return the fingerprint of a dataset."""
+        """Return a dataset's fingerprint, which is computed on the first call and then cached."""
         if id(dataset) not in self.taken:
-            # A dataset that holds itself finds this entry, which ends the recursion.
+            # A dataset that refers to itself finds this entry, which ends the recursion.
             self.taken[id(dataset)] = dataset, Fingerprint(samples=None)
             with preserving_generators():
                 self.taken[id(dataset)] = dataset, self.try_to_take(dataset)
         return self.taken[id(dataset)][1]
 
     def with_limit(self, file_limit: int | None) -> "Fingerprinter":
-        """Return a Fingerprinter that reads this much of each file, so that its keys match earlier ones."""
+        """Return a new Fingerprinter that hashes at most `file_limit` bytes of each file.
+
+        Hashes of large files can be compared with an earlier run's only if the limit is the same.
+        """
         return Fingerprinter(self.names, file_limit)
 
     def try_to_take(self, dataset: Any) -> Fingerprint:
-        """Return a dataset's fingerprint, which is unknown if the dataset holds something unreadable."""
+        """Compute a dataset's fingerprint. If that fails, warn and return one that is marked as unknown.
+
+        The error is raised instead if the dataset has its own `data_fingerprint` method.
+        """
         try:
             return self.take(dataset)
         except Exception as error:  # A dataset may hold any object, and must train all the same.
@@ -76,32 +87,37 @@ class Fingerprinter:
             return as_unknown(Fingerprint(samples=samples), dataset, f"{error!r:.200}")
 
     def take(self, dataset: Any) -> Fingerprint:
-        """Read a dataset in the way that suits its kind."""
+        """Compute a dataset's fingerprint (the hashes of its data), in the way that suits its kind.
+
+        An inner dataset's fingerprint comes from `self(inner)`, which caches it.
+        """
         samples = None if is_stream(type(dataset)) else len(dataset)
         if samples == 0:
             return Fingerprint(samples=0)
         if declares_fingerprint(dataset):
             return self.of_declared(dataset.data_fingerprint(), samples)
-        if origin := origin_of(dataset):
+        if origin := origin_of(dataset):  # A tokenized dataset is identified by its untokenized rows.
             source = self(origin.source)
             return source if origin.kept_rows is None else source.select(origin.kept_rows)
         if wrapped := wrapped_datasets(dataset):
             return self.of_wrapper(dataset, wrapped)
         if is_hugging_face_stream(dataset):
+            # Hash the stream's source files and settings, and then its calls of `take` and `skip`.
             source = self.of_declared(dict(enumerate(source_values(dataset))), None)
             return replace(source, rest=key_of((source.rest, cuts_of(dataset))))
         if is_hugging_face_instance(dataset, "Dataset"):
-            parts = Parts(len(dataset), DataFiles(self.file_limit))
-            parts.columns = read_table(dataset, ColumnReader(parts.files))
-            return parts.fingerprint(has_whole_samples=True)
+            # Hash every column of the dataset's Arrow table.
+            collector = Parts(len(dataset), DataFiles(self.file_limit))
+            collector.columns = read_table(dataset, ColumnReader(collector.files))
+            return collector.fingerprint(has_whole_samples=True)
         return self.of_undeclared(dataset, samples)
 
     def of_wrapper(self, dataset: Any, wrapped: list[Any]) -> Fingerprint:
-        """Return the fingerprint of a dataset that joins the `wrapped` datasets, or takes a part of them."""
+        """Return the fingerprint of a dataset that is a concatenation or a subset of the `wrapped` ones."""
         if isinstance(dataset, Subset):
             return self(dataset.dataset).select(np.asarray(dataset.indices))
-        parts = [self(inner) for inner in wrapped]
-        whole = parts[0] if len(parts) == 1 else concatenate(parts)
+        fingerprints = [self(inner) for inner in wrapped]
+        whole = fingerprints[0] if len(fingerprints) == 1 else concatenate(fingerprints)
         if isinstance(dataset, JoinedDataset) or not hasattr(dataset, "locate"):
             return whole
         starts = dict(zip(map(id, wrapped), np.cumsum([0, *map(len, wrapped)]).tolist(), strict=False))
@@ -109,53 +125,69 @@ class Fingerprinter:
         return whole.select([starts[id(inner)] + index for inner, index in places])
 
     def of_declared(self, value: Any, samples: int | None) -> Fingerprint:
-        """Return the fingerprint of the data that `value` stands for, as `data_fingerprint` returns it."""
-        held = HeldValues(samples)
-        held.add_all(value.values() if isinstance(value, dict) else [value])
-        parts = self.parts_of(held, folders=())
-        parts.add_named(held)
-        if held.settings:
-            parts.other_keys.append(key_of(ColumnReader(parts.files).plain(held.settings, None)))
-        return parts.fingerprint(has_whole_samples=True)
+        """Return a dataset's fingerprint, given the `value` that its `data_fingerprint` method returned.
+
+        `samples` is the dataset's length, or None for an iterable dataset.
+        """
+        contents = HeldValues(samples)
+        contents.add_all(value.values() if isinstance(value, dict) else [value])
+        collector = self.parts_of(contents, folders=())
+        collector.add_named(contents)
+        if contents.settings:
+            collector.other_keys.append(key_of(ColumnReader(collector.files).plain(contents.settings, None)))
+        return collector.fingerprint(has_whole_samples=True)
 
     def of_undeclared(self, dataset: Any, samples: int | None) -> Fingerprint:
-        """Return the fingerprint of a user's dataset, from what it holds and what loading samples shows."""
-        held = HeldValues(samples)
+        """Return the fingerprint of a user's dataset that has no `data_fingerprint` method.
+
+        It is made from the data and the paths in the dataset's attributes. Where those may not cover
+        everything, some samples are loaded in a forked process, to hash them or the files that they open.
+        `samples` is the dataset's length, or None for an iterable dataset, from which nothing is loaded.
+        """
+        contents = HeldValues(samples)
         if isinstance(dataset, Sequence | np.ndarray | Tensor) and not is_user_class(type(dataset)):
-            held.add(dataset)
+            contents.add(dataset)
         else:
-            held.add_all(data_attributes(dataset).values())
-        held.add_all(self.names.get(id(dataset), ()))
-        parts = self.parts_of(held, held.folders)
-        parts.names_count = True
+            contents.add_all(data_attributes(dataset).values())
+        contents.add_all(self.names.get(id(dataset), ()))
+        collector = self.parts_of(contents, contents.folders)
+        collector.names_count = True
         if samples is None:
-            if not parts.paths:
-                parts.add_named(held)
-            return parts.fingerprint()
-        names_paths = bool(held.files or held.data_folders or parts.paths)
-        if parts.lists_samples:
-            if parts.has_inputs_in_memory and not names_paths:
-                return parts.fingerprint(sources=held.files)
+            if not collector.paths:
+                collector.add_named(contents)
+            return collector.fingerprint()
+        has_paths = bool(contents.files or contents.data_folders or collector.paths)
+        if collector.lists_samples:
+            if collector.has_inputs_in_memory and not has_paths:
+                return collector.fingerprint(sources=contents.files)
             probe = probe_samples(dataset, SAMPLES_IF_LISTED)
-            parts.add_opened(probe)
-            fingerprint = parts.fingerprint(sources=held.files)
+            collector.add_opened(probe)
+            fingerprint = collector.fingerprint(sources=contents.files)
             return as_unknown(fingerprint, dataset, LOADING_FAILED) if probe.has_failed else fingerprint
 
-        probe = probe_samples(dataset, SAMPLES_IF_HELD if names_paths or held.bulk else SAMPLES_IF_GENERATED)
+        probe = probe_samples(
+            dataset, SAMPLES_IF_HELD if has_paths or contents.bulk else SAMPLES_IF_GENERATED
+        )
         if probe.has_failed:
             return as_unknown(Fingerprint(samples=samples), dataset, LOADING_FAILED)
         if len(probe.keys) == samples and not probe.has_random_values:
-            parts = Parts(samples, parts.files)  # The samples say everything, whatever else is held.
-            parts.add_samples(probe)
-            return parts.fingerprint(sources=[*held.files, *chain.from_iterable(probe.opened.values())])
-        parts.add_samples(probe)
-        parts.add_opened(probe)
-        if not parts.paths:
-            parts.add_named(held)
-        return parts.fingerprint()
+            # Every sample was loaded and hashed, so the dataset's attributes do not matter.
+            collector = Parts(samples, collector.files)
+            collector.add_samples(probe)
+            return collector.fingerprint(
+                sources=[*contents.files, *chain.from_iterable(probe.opened.values())]
+            )
+        collector.add_samples(probe)
+        collector.add_opened(probe)
+        if not collector.paths:
+            collector.add_named(contents)
+        return collector.fingerprint()
 
     def parts_of(self, held: HeldValues, folders: Sequence[str]) -> Parts:
-        """Hash the lists, arrays and inner datasets among `held`. File names may be relative to `folders`."""
+        """Start a fingerprint by hashing the lists, arrays and inner datasets that were found in a dataset.
+
+        `held` has those values. File names in them may be relative to `folders`.
+        """
         parts = Parts(held.samples, DataFiles(self.file_limit))
         reader = ColumnReader(parts.files, folders)
         parts.columns = [reader.read(values) for values in held.columns]

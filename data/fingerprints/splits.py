@@ -1,4 +1,7 @@
-"""Keeping the two sides of a SplitDataset apart: within one run, and after its dataset has changed."""
+"""Keeping a SplitDataset's held-out samples out of training, within a run and after its data has changed.
+
+A split has two sides: the held-out samples, and the rest, which are normally trained on.
+"""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -19,12 +22,12 @@ log = logging.getLogger("labrig")
 
 @dataclass(frozen=True)
 class SplitRecord:
-    """Which samples were on each side of a split.
+    """A run's record of which samples a SplitDataset held out.
 
     Args:
         settings: The split's settings as text, by which it is found again.
         whole: The fingerprint of the dataset that was split.
-        sides: The side of each of that dataset's samples.
+        sides: Two boolean masks over that dataset: the held-out samples, and the rest.
     """
 
     settings: str
@@ -33,12 +36,13 @@ class SplitRecord:
 
 
 def record_split(split: SplitDataset, fingerprint: Fingerprinter) -> SplitRecord:
+    """Return a record of which samples `split` holds out, so that later commands can hold out the same."""
     return SplitRecord(repr(split.settings), fingerprint(split.datasets[0]), split.sides)
 
 
 @contextmanager
 def keeping_members(records: Sequence[SplitRecord]) -> Iterator[None]:
-    """Make each SplitDataset that is built in the block hold out the samples that it did in `records`."""
+    """Make each SplitDataset that is built in the block hold out the same samples as in a run's `records`."""
     token = earlier_members.set(partial(sides_as_recorded, records, {}))
     try:
         yield
@@ -52,9 +56,15 @@ def sides_as_recorded(
     split: SplitDataset,
     groups: np.ndarray | None,
 ) -> Sides:
-    """Return the sides that a split had in `records`, or its own if it is not among them.
+    """Return masks of the held-out and the other samples, which reproduce an earlier run's split.
 
-    `fingerprinters` is a cache, by the limit on reading files. `groups` has the group of each sample, if any.
+    Samples are recognised by their hashes, so the dataset may have been reordered or edited since. If none of
+    the run's `records` matches `split`, its new random masks are returned. Raise an InputError if the
+    dataset's length has changed and its samples cannot be recognised.
+
+    Args:
+        fingerprinters: A cache of Fingerprinters, by the most bytes that they read of a file.
+        groups: The group of each sample, if the split has `group_by`.
     """
     candidates = []
     for record in records:
@@ -75,7 +85,7 @@ def sides_as_recorded(
                 "and they cannot be told apart, so the held-out part would have samples that were trained "
                 "on; restore the data, or give the dataset a `data_fingerprint` that lists its samples"
             )
-        # The samples are taken to be in their places. An edited label must not move them to the other side.
+        # Assume that the order is unchanged. An edited label must not move a sample across the split.
         return same_length[0].sides if len(same_length) == 1 else split.sides
     assert earlier.inputs is not None and present.inputs is not None
     if np.array_equal(earlier.inputs, present.inputs):
@@ -88,9 +98,11 @@ def sides_as_recorded(
 def sides_after_change(
     record: SplitRecord, inputs: Keys, groups: np.ndarray | None, is_logged: bool
 ) -> Sides:
-    """Return sides in which only recorded held-out samples are held out, and new samples join the rest.
+    """Return masks of the held-out and the other samples, for a split whose dataset has changed.
 
-    `inputs` has the key of each present sample. A new sample of a held-out group is on neither side.
+    Only samples that `record` held out are held out, and new samples join the other side. `inputs` has the
+    hash of each present sample, and `groups` its `group_by` group, if any. A new sample of a held-out group
+    is in neither mask.
     """
     earlier_inputs = record.whole.inputs
     assert earlier_inputs is not None
@@ -109,12 +121,12 @@ def sides_after_change(
 
 
 def are_comparable(first: Fingerprint, second: Fingerprint) -> bool:
-    """Return whether each sample of one dataset can be looked for in the other."""
+    """Return whether two fingerprints have per-sample hashes of the same kind for all their samples."""
     return first.has_all_inputs and second.has_all_inputs and first.input_kinds == second.input_kinds
 
 
 def likeness(first: Fingerprint, second: Fingerprint) -> float:
-    """Return the fraction of the larger dataset's samples that both have, or 0 if that is unknown."""
+    """Return the fraction of the larger dataset's samples that are in both datasets, or 0 if unknown."""
     if first.inputs is None or second.inputs is None or not are_comparable(first, second):
         return 0
     shared = min(np.isin(first.inputs, second.inputs).sum(), np.isin(second.inputs, first.inputs).sum())
@@ -124,9 +136,10 @@ def likeness(first: Fingerprint, second: Fingerprint) -> float:
 def require_separate_sides(
     trained: SplitDataset, scored: SplitDataset, loader_name: str, fingerprint: Fingerprinter
 ) -> None:
-    """Raise an InputError if opposite sides of a split of the same data share samples.
+    """Raise an InputError if a training split and a validation or test split of the same data overlap.
 
-    A sample that the data itself has twice may be on both sides.
+    That happens if they have different seeds, for example. A sample that occurs twice in the data may be in
+    both. `loader_name` names the loader of `scored`, for the message.
     """
     if trained.part == scored.part or scored.datasets[0] is trained:
         return
@@ -137,9 +150,10 @@ def require_separate_sides(
         shared_count = len(np.intersect1d(trained.indices, scored.indices))
     elif likeness(first, second) > 0.5 and second.digest != fingerprint(trained).digest:
         assert first.inputs is not None and second.inputs is not None
-        keys, numbers = np.unique(np.concatenate([first.inputs, second.inputs]), return_inverse=True)
+        # Count how much more often each sample occurs in the two splits together than in the data.
+        hashes, numbers = np.unique(np.concatenate([first.inputs, second.inputs]), return_inverse=True)
         in_first, in_second = np.split(numbers, [len(first.inputs)])
-        count = partial(np.bincount, minlength=len(keys))
+        count = partial(np.bincount, minlength=len(hashes))
         on_sides = count(in_first[trained.indices]) + count(in_second[scored.indices])
         shared_count = (on_sides - np.maximum(count(in_first), count(in_second))).clip(min=0).sum()
     else:

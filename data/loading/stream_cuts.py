@@ -1,6 +1,7 @@
-"""Keeping apart the rows that `take` and `skip` cut from one Hugging Face stream.
+"""Preventing overlap between training and validation data that are taken from one Hugging Face stream.
 
-Like hugging_face.py, this looks at the private stages (source, map, shuffle…) of such a stream.
+A "cut" is a call of the stream's `take` or `skip`. Like hugging_face.py, this module looks at the private
+stages (source, map, shuffle…) of such a stream.
 """
 
 import copy
@@ -16,7 +17,7 @@ from data.loading.hugging_face import STAGES_MODULE, is_hugging_face_instance, s
 
 
 def cut_stages(stream: Any) -> list[Any]:
-    """Return the stages that `take` and `skip` added to a stream."""
+    """Return the stages (internal iterables) that `take` and `skip` added to a Hugging Face stream."""
     class_names = ("TakeExamplesIterable", "SkipExamplesIterable")
     return [
         stage
@@ -26,13 +27,19 @@ def cut_stages(stream: Any) -> list[Any]:
 
 
 def shuffles_before_cuts(stream: Any) -> list[Any]:
-    """Return the random stages, such as `shuffle`, whose order decides which rows a later cut gets."""
+    """Return a Hugging Face stream's random stages, such as `shuffle`, that precede a `take` or `skip`.
+
+    Those stages decide which rows the `take` or `skip` selects.
+    """
     stages = {id(stage): stage for cut in cut_stages(stream) for stage in stages_of(cut)}
     return [stage for stage in stages.values() if hasattr(stage, "shift_rngs")]
 
 
 def order_before_cuts(stream: Any) -> list[Any]:
-    """Return values that are equal for two streams if their rows are shuffled alike before they are cut."""
+    """Return the random state and buffer size of each shuffle before a stream's `take` or `skip`.
+
+    Two Hugging Face streams with equal results are shuffled alike up to that point.
+    """
     return [
         (stage.generator.bit_generator.state, getattr(stage, "buffer_size", None))
         for stage in shuffles_before_cuts(stream)
@@ -40,20 +47,23 @@ def order_before_cuts(stream: Any) -> list[Any]:
 
 
 def cuts_of(stream: Any) -> list[Any]:
-    """Return values that say which of its source's rows a stream keeps, as far as `take` and `skip` do."""
+    """Describe which rows a Hugging Face stream's `take` and `skip` select, for the stream's fingerprint.
+
+    The result has the kind and the count of each such call, and the state of the shuffles before them.
+    """
     return [*((type(stage).__name__, stage.n) for stage in cut_stages(stream)), *order_before_cuts(stream)]
 
 
 def source_values(stream: Any) -> list[Any]:
-    """Return the files, addresses, tables and settings from which a stream's sources read their rows."""
+    """Return the files, URLs, tables and settings from which a Hugging Face stream reads its rows."""
     values = flatten([vars(stage).get("kwargs", {}) for stage in stages_of(stream)])
-    # A shuffle reorders the files, which is no change of the data.
+    # A shuffle reorders the files, which does not change the data, so the strings are sorted.
     texts = sorted(str(value) for value in values if isinstance(value, str))
     return [*texts, *(value for value in values if not isinstance(value, str))]
 
 
 def flatten(value: Any) -> list[Any]:
-    """Return the values inside nested lists and dicts, and inside the library's lazy lists of files."""
+    """Return the values inside nested lists and dicts, and inside Hugging Face's lazy lists of files."""
     if is_hugging_face_instance(value, "TrackedIterableFromGenerator", module="datasets.utils.track"):
         value = value.args
     if isinstance(value, dict):
@@ -64,18 +74,20 @@ def flatten(value: Any) -> list[Any]:
 
 
 def keep_cuts_apart(training: Mapping[str, Any], scored: Mapping[str, Any]) -> None:
-    """Make sure that a training stream and a scored one which are cut from the same source share no row.
+    """Ensure that training shares no rows with validation or test data from the same Hugging Face stream.
 
-    Raise an InputError if that cannot be arranged. Both arguments are DataLoaders by name.
+    This concerns streams that are divided with `take` and `skip`. A shuffle before those calls is made to
+    repeat its order in every epoch. Raise an InputError if the streams would still overlap. Both arguments
+    are DataLoaders by name.
     """
-    for (name, loader, stream), (other_name, other_loader, other) in product(
+    for (name, loader, stream), (other_name, other_loader, other_stream) in product(
         cut_streams(training), cut_streams(scored)
     ):
         source = source_identity(stream)
-        if stream is other or source != source_identity(other):
+        if stream is other_stream or source != source_identity(other_stream):
             continue
         # A generator without arguments has an empty identity, so its streams are not known to be related.
-        if source and order_before_cuts(stream) != order_before_cuts(other):
+        if source and order_before_cuts(stream) != order_before_cuts(other_stream):
             raise InputError(
                 f"{name} and {other_name} are shuffled differently before their `skip` and `take`, so they "
                 "share rows; cut both from one shuffled stream, or shuffle after the cut"
@@ -89,7 +101,7 @@ def keep_cuts_apart(training: Mapping[str, Any], scored: Mapping[str, Any]) -> N
 
 
 def cut_streams(loaders: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
-    """Return the loader's name, the loader and the stream, for each stream with `take` or `skip`."""
+    """Return `(loader's name, loader, stream)` for each Hugging Face stream that uses `take` or `skip`."""
     if "datasets" not in sys.modules:
         return []
     return [
@@ -101,7 +113,7 @@ def cut_streams(loaders: Mapping[str, Any]) -> list[tuple[str, Any, Any]]:
 
 
 def source_identity(stream: Any) -> set[Any]:
-    """Return values that are equal for two streams that read the same files or tables."""
+    """Return a set that is equal for two Hugging Face streams if they read the same files or tables."""
     identity: set[Any] = set()
     for value in source_values(stream):
         if is_hugging_face_instance(value, "Dataset"):
@@ -114,12 +126,16 @@ def source_identity(stream: Any) -> set[Any]:
 def fix_order_before_cuts(stream: Any) -> None:
     """Make the shuffles before a stream's `take` or `skip` give the order of epoch 0 in every epoch.
 
-    The library reseeds them for each epoch, so `skip` would leave out other rows than `take` gave.
+    Hugging Face reseeds them for each epoch. The rows that training skips would then differ from the rows
+    that validation takes.
     """
     for stage in shuffles_before_cuts(stream):
         stage.shift_rngs = partial(copy_without_reseeding, stage)
 
 
 def copy_without_reseeding(stage: Any, value: int) -> Any:
-    """Return a copy of a stage. It replaces the stage's `shift_rngs`, whose `value` is the epoch."""
+    """Return a copy of a Hugging Face stream's shuffle stage, with the same seed.
+
+    This replaces the stage's method `shift_rngs`, which would reseed it. `value`, the epoch, is ignored.
+    """
     return copy.copy(stage)

@@ -61,9 +61,10 @@ class WorkerCopies:
         return True
 
     def note_global_changes(self, changes: list[Change]) -> None:
-        """Clear `can_be_renewed` and warn, if a class or module variable changed and workers are not forked.
+        """Warn and give up on loader workers, if a class or module variable changed and they are not forked.
 
-        Such workers import the user's modules afresh, so only the main process can load the right batches.
+        Spawned workers import the user's modules afresh and so miss the change, even after a restart.
+        Clearing `can_be_renewed` makes the main process load the batches.
         """
         for change in changes:
             if change.kind == "global" and not self.is_forked:

@@ -27,7 +27,7 @@ JITTER_HEIGHT_FACTOR = 1.5
 # A box is assumed to start at the wrong corner if the cosine between its direction and the page's text
 # direction is below this.
 OPPOSITE_COSINE = -0.7
-HASHED_ROW_STEP = 8
+HASHED_ROW_STEP = 8  # The dataset's fingerprint covers one in this many pixel rows of a page.
 
 
 class StoredCrop(NamedTuple):
@@ -84,6 +84,7 @@ class CroppedLines(LineDataset):
         self.region_keys = np.array(region_keys, np.uint64)
 
     def data_fingerprint(self) -> dict[str, Any]:
+        """Return the values that identify the data: hashes of each line's page, outline and text."""
         return {"regions": self.region_keys, "texts": as_keys(map(key_of_bytes, self.encoded_texts()))}
 
     def load(self, index: int, rng: np.random.Generator | None = None) -> Sample:

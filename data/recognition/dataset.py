@@ -108,7 +108,7 @@ class LineDataset(ProcessedDataset):
         return len(self.texts)
 
     def encoded_texts(self) -> list[bytes]:
-        """Return each line's text for a fingerprint, as bytes so that none is taken for a file's name."""
+        """Return each line's text for the dataset's fingerprint, as bytes so that none is read as a path."""
         return [self.texts[index].encode(errors="surrogatepass") for index in range(len(self))]
 
     def make_sample(self, index: int, image: np.ndarray) -> Sample:

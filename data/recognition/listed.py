@@ -122,6 +122,7 @@ class ListedLines(LineDataset):
             yield Objection(key, f"`{key}` says how to read a list", "name the list as `annotations`")
 
     def data_fingerprint(self) -> dict[str, Any]:
+        """Return the values to hash to detect a change of the data: each line's image file and text."""
         return {"images": [self.names[index] for index in range(len(self))], "texts": self.encoded_texts()}
 
     def load(self, index: int) -> Sample:

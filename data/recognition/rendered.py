@@ -88,6 +88,7 @@ class RenderedLines(LineDataset, GeneratedDataset):
         super().__init__(texts, names, widths, height, processes)
 
     def data_fingerprint(self) -> dict[str, Any]:
+        """Return the values to hash to identify the data: each line's seed, index and text, and the fonts."""
         lines = [(self.seed, index, text) for index, text in enumerate(self.encoded_texts())]
         return {"lines": lines, **{f"font {number}": face.file for number, face in enumerate(self.typefaces)}}
 

@@ -121,7 +121,7 @@ def tokenize_rows(
 
 
 class RowTally:
-    """Counts the rows that tokenizing drops or cuts.
+    """Counts the rows that tokenizing drops as empty or truncates, for the log.
 
     Args:
         max_length: The key `max_length` of `tokenize_rows`.
@@ -129,19 +129,20 @@ class RowTally:
     """
 
     def __init__(self, max_length: int | None, limit: float) -> None:
+        """Start counting dropped and truncated rows. `limit` is `max_length` or the tokenizer's limit."""
         self.max_length = max_length
         self.limit = limit
         self.rows = self.dropped = self.cut = 0
         self.rows_at_last_log = 0
 
     def add(self, rows: int, kept: int, cut: int) -> None:
-        """Count `rows` more rows, of which `kept` have tokens and `cut` were too long."""
+        """Count `rows` more tokenized rows, of which `kept` have tokens and `cut` were truncated."""
         self.rows += rows
         self.dropped += rows - kept
         self.cut += cut
 
     def log_counts(self, noun: str) -> None:
-        """Log how many rows were dropped and cut, if any. `noun` says what the counted rows are."""
+        """Log how many rows were dropped or truncated, if any. `noun` is such as "rows read so far"."""
         if self.dropped or self.cut:
             self.rows_at_last_log = self.rows
         total = f"{self.rows:,} {noun}"
@@ -155,14 +156,15 @@ class RowTally:
 
 
 def length_limit(tokenizer: Any, max_length: int | None) -> float:
-    """Return the number of tokens to which the tokenizer cuts a row, which is infinite if it has no limit."""
+    """Return the number of tokens to which a row is truncated, or infinity if there is no limit."""
     return max_length or getattr(tokenizer, "model_max_length", math.inf)
 
 
 def tokenize_streamed(tokenize: Callable[..., Any], tally: RowTally, rows: Any) -> dict[str, list[Any]]:
-    """Tokenize a batch of a stream's rows, and log the tally whenever ten times as many have been read.
+    """Tokenize a batch of a streaming dataset's rows, and count the dropped and truncated ones in `tally`.
 
-    Errors give no row numbers, since each worker would count from 0.
+    The counts are logged each time the number of rows read has grown tenfold. Errors give no row numbers,
+    since each worker would count from 0.
     """
     count = len(next(iter(rows.values())))
     result = tokenize(rows)
@@ -173,13 +175,16 @@ def tokenize_streamed(tokenize: Callable[..., Any], tally: RowTally, rows: Any) 
 
 
 def rows_other_than(kept_rows: np.ndarray, count: int) -> Iterator[SkippedRow]:
-    """Yield each of `count` rows that is not among `kept_rows`."""
+    """Yield `(row index, reason)` for each of `count` rows that tokenizing dropped: all but `kept_rows`."""
     for row in np.setdiff1d(np.arange(count), kept_rows).tolist():
         yield row, NO_TOKENS
 
 
 def find_skipped_in_stream(stream: Any, tokenize: Callable[..., Any]) -> Iterator[SkippedRow]:
-    """Yield each row of a stream that has no tokens, by reading a copy of the stream."""
+    """Yield `(row index, reason)` for each row of a Hugging Face stream that gives no tokens.
+
+    A copy of the stream is read and tokenized to find them.
+    """
     start = 0
     for rows in copy_stages(stream).iter(batch_size=1000):
         count = len(next(iter(rows.values())))
@@ -250,7 +255,7 @@ def tokenize_batch(
 def find_cut_rows(
     tokenizer: Callable[..., Any], texts: dict[str, list[str]], tokens: dict[str, Any], limit: float
 ) -> list[bool]:
-    """Return for each row whether its `tokens` lack the end of its `texts`.
+    """Return for each row whether the tokenizer truncated its `texts` to make its `tokens`.
 
     A row that has exactly `limit` tokens may be whole, so those rows are tokenized again without a limit.
     """

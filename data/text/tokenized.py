@@ -57,7 +57,7 @@ class TokenWindows:
         return math.ceil((len(self.tokens) - 1) / (self.length - 1))
 
     def data_fingerprint(self) -> str:
-        """Return a hash of the text, so that runs with different tokenizers have the same data."""
+        """Return a hash of the untokenized text, which identifies the data whatever the tokenizer is."""
         return self.text_digest
 
     def __getitem__(self, index: int) -> dict[str, Any]:

@@ -58,6 +58,7 @@ class TextWindows:
         return math.ceil((len(self.tokens) - 1) / self.length)
 
     def data_fingerprint(self) -> str:
+        """Return a hash of the text's bytes, by which a later command detects that the data has changed."""
         return hashlib.sha256(self.tokens.data).hexdigest()
 
     def __getitem__(self, index: int) -> dict[str, Any]:

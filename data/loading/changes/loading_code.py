@@ -47,6 +47,7 @@ def methods_named(cls: type, names: Iterable[str]) -> list[FunctionType]:
 
 
 def is_user_function(function: FunctionType) -> bool:
+    """Return whether a function is defined in the user's code, rather than in a library."""
     return is_user_file(function.__code__.co_filename)
 
 

@@ -84,7 +84,7 @@ def dataset_parts(dataset: Any, collate: Any) -> Iterator[Part]:
 
 
 def parts_of(path: str, value: Any) -> Iterable[Part]:
-    """Return the Parts that detect changes in one object, not counting the objects that it holds."""
+    """Return the change detectors (Parts) for one object in a dataset, but not for the objects inside it."""
     if is_hugging_face_stream(value):
         return ()
     if is_transformers_tokenizer(value):

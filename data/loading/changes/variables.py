@@ -39,6 +39,7 @@ class VariableSearch:
     """
 
     def __init__(self, objects: list[Any], walk: Walk) -> None:
+        """Find the class variables and globals that `objects`, a dataset and its members, may read."""
         self.objects: list[PathAndValue] = []  # These are the objects that only a variable leads to.
         self.classes: dict[type, None] = {}
         self.instantiated_classes: set[type] = set()
@@ -63,7 +64,7 @@ class VariableSearch:
                 self.add_object(value)
 
     def parts(self) -> Iterator[Part]:
-        """Yield the Parts that detect when one of the variables is assigned another value."""
+        """Yield change detectors (Parts) that notice when a found class variable or global is reassigned."""
         for cls in self.classes:
             variables = vars(cls)
             if is_user_class(cls):
@@ -78,9 +79,10 @@ class VariableSearch:
             yield from module_parts(namespace, names)
 
     def add_object(self, value: Any) -> None:
-        """Add the object if it is a function, and add the user's classes and modules that it refers to.
+        """Extend the search for variables that a dataset reads to the code that this object refers to.
 
-        Those are the object's type, and any in an attribute or an item, as in `self.cfg = CFG`.
+        That is the object itself if it is a function, and the user's classes and modules among its type, its
+        attributes and its items, as in `self.cfg = CFG`.
         """
         if isinstance(value, FunctionType):
             self.add_function(value)
@@ -92,14 +94,14 @@ class VariableSearch:
             self.add_class_or_module(member)
 
     def add_class_or_module(self, value: Any) -> None:
-        """Add the value to the search if it is one of the user's classes or modules."""
+        """Include a value in the search for a dataset's variables, if it is a user's class or module."""
         if isinstance(value, type) and is_user_class(value):
             self.add_class(value)
         elif isinstance(value, ModuleType) and is_user_module(value):
             self.modules[value] = None
 
     def add_class(self, cls: type) -> None:
-        """Add a class and its bases, and follow the variables of those that the user wrote."""
+        """Add a class and its bases to those checked for changes, and queue the user's class variables."""
         for base in cls.__mro__:
             if base in self.classes:
                 continue
@@ -111,7 +113,7 @@ class VariableSearch:
                         self.add_variable(f"{base.__name__}.{name}", value)
 
     def add_function(self, function: FunctionType) -> None:
-        """Add a function that may run while a sample is loaded, and the globals that it uses."""
+        """Record a function that may run while a sample is loaded, so that its globals are checked."""
         if function in self.functions:
             return
         self.functions.add(function)
@@ -120,7 +122,10 @@ class VariableSearch:
             self.add_global(function.__globals__, name)
 
     def add_global(self, namespace: dict[str, Any], name: str) -> None:
-        """Add the variable `name` of a module's namespace, and follow it if the module is the user's."""
+        """Record that loading may read the global `name` of a module, so that it is checked for changes.
+
+        If it is the user's function, or is in the user's module, its value is searched too.
+        """
         _, names = self.globals.setdefault(id(namespace), (namespace, []))
         if name in names:
             return
@@ -132,20 +137,23 @@ class VariableSearch:
             self.add_variable(name, namespace[name])
 
     def add_variable(self, path: str, value: Any) -> None:
-        """Queue the value of a user's variable for the walk, unless it holds nothing that could change."""
+        """Queue the value of a class variable or a global, to be searched for objects that may change."""
         if isinstance(value, staticmethod | classmethod):
             value = value.__func__
         if isinstance(value, type | ModuleType):
             self.add_class_or_module(value)
         elif isinstance(value, FunctionType):
-            # A method that calls `super()` has its class in its closure, which is no data.
+            # A method that calls `super()` has its class in its closure, which is not data.
             if is_user_function(value) and set(value.__code__.co_freevars) - {"__class__"}:
                 self.unvisited.append((path, value))
         elif not (is_constant(value) or isinstance(value, property | logging.Logger)):
             self.unvisited.append((path, value))
 
     def follow_used_names(self) -> None:
-        """Add the known classes' methods and the known modules' members that loading may use."""
+        """Extend the search for variables to the methods and module members that loading code may use.
+
+        They are those of the classes and modules found so far whose names occur in the code found so far.
+        """
         for cls in list(self.classes):
             for method in loading_methods(cls):
                 self.add_function(method)
@@ -166,7 +174,7 @@ def is_user_namespace(namespace: Mapping[str, Any]) -> bool:
 
 
 def module_parts(namespace: Mapping[str, Any], names: list[str]) -> Iterator[Part]:
-    """Yield the Parts that detect changes in the variables `names` of a module's namespace.
+    """Yield change detectors (Parts) for the globals `names` of a module, which a dataset reads.
 
     The objects in a library's variables are not walked. So for those, the Parts also cover the fields of a
     small object and the state of a random generator.

@@ -73,7 +73,7 @@ class StreamFeedFactory:
 
     @property
     def is_split_by_declaration(self) -> bool:
-        """Whether the user has declared that their own code, rather than Hugging Face's, takes the parts."""
+        """Whether the user has declared that their own code, not Hugging Face's, shards the dataset."""
         is_declared = self.is_declared_by_worker or self.by_rank
         return is_declared and not holds_hugging_face_stream(self.reader.dataset)
 
@@ -206,16 +206,18 @@ class StreamFeedFactory:
         return SplitFeed(self.reader, self.start_method, self.pin, split, self.peers, check)
 
     def feeds_to_try(self, epoch: int) -> Iterator[DatasetFeed]:
-        """Yield the feeds that could read the iterable dataset from the start of `epoch`, the best first.
+        """Yield the feeds (sources of batches) that could read the iterable dataset, the best first.
 
-        Each but the last may raise PartsOverlap instead of its first batch. All ranks must call this.
+        They start at `epoch`. Each but the last may raise PartsOverlap instead of giving its first batch, if
+        the workers' shards overlap. All ranks must call this.
         """
         split = self.observe_split(epoch)
         if split is None:
             yield self.whole_feed()
         elif self.is_split_by_declaration:
-            # No dry run has shown whether the dataset shuffles before it takes its part, so its parts are
-            # opened with one seed. If they then begin alike, the dataset makes its samples from that seed.
+            # No dry run has shown whether the dataset shuffles before it takes its shard, so all workers
+            # start with one seed. If they then begin alike, the dataset generates its samples from that seed,
+            # and the next feed gives each worker its own.
             shared = split._replace(shares_opening_seed=True)
             check = OverlapCheck(self.reader.name, self.peers)
             yield SplitFeed(self.reader, self.start_method, self.pin, shared, self.peers, check)
@@ -249,14 +251,15 @@ class StreamFeedFactory:
         return self.split_within(limit)
 
     def split_within(self, limit: PartLimit) -> Split | None:
-        """Return the split into as many parts as the workers and `limit` allow, or None for a single part."""
+        """Return how to shard the dataset among as many workers as `limit` allows, or None for one shard."""
         return choose_split(limit, self.reader.name, self.workers, self.processes, self.by_rank)
 
     def observe_division(self, dry_run: DryRun) -> Split | None:
-        """Work out how to split an iterable dataset that calls `get_worker_info`. None means not at all.
+        """Decide by dry runs how to shard an iterable dataset that calls `get_worker_info`, or return None.
 
-        Raise an InputError if the dataset is finite and depends on the worker's `id` without using the number
-        of workers, since each worker may then repeat the same data. All ranks must call this.
+        None means that it is read unsharded. Raise an InputError if the dataset is finite and depends on the
+        worker's `id` without using the number of workers, since each worker may then repeat the same data.
+        All ranks must call this.
         """
         use = dry_run.use_of_worker_count(worker_id=0)
         are_alike = (

@@ -48,7 +48,7 @@ class DryRun:
         `part` is the `(id, num_workers)` for `get_worker_info` to report, or None to read the dataset whole.
         """
         digests = self.read(self.reader.dataset, part, detects_worker_info=False)
-        if digests and len(set(digests)) == 1:  # One repeated sample, such as silence, tells nothing apart.
+        if digests and len(set(digests)) == 1:  # Identical samples, such as silence, reveal nothing.
             longer_run = replace(self, reader=replace(self.reader, batch_size=COMPARED_SAMPLES))
             return longer_run.read(self.reader.dataset, part, detects_worker_info=False)
         return digests

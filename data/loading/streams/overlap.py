@@ -1,4 +1,4 @@
-"""Checking that the parts of a split stream (iterable dataset) do not repeat each other's samples."""
+"""Checking that the workers' shards (parts) of an iterable dataset do not repeat each other's samples."""
 
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -13,13 +13,13 @@ MAX_BATCHES_AHEAD = 16
 
 
 class PartsOverlap(InputError):
-    """Two workers gave the same samples. Before a run's first batch, the stream can still be read whole."""
+    """Two workers gave the same samples. Before the first batch, a run can fall back to not sharding."""
 
 
 class OverlapCheck:
-    """Compares how the parts of an iterable dataset begin. This base class compares only the first sample.
+    """Checks that the workers' shards of an iterable dataset do not begin with the same sample.
 
-    All ranks must make the same calls, since the parts of all ranks are compared.
+    All ranks must make the same calls, since the shards of all ranks are compared.
 
     Args:
         name: The dataset's name, for error messages.
@@ -29,6 +29,7 @@ class OverlapCheck:
     compared_samples = 1
 
     def __init__(self, name: str, peers: Peers) -> None:
+        """Prepare to check the workers' shards of the dataset `name`, across the process group `peers`."""
         self.name = name
         self.peers = peers
         self.has_compared_beginnings = False
@@ -54,7 +55,7 @@ class OverlapCheck:
         return chain(first_round, worker_batches)
 
     def end_epoch(self) -> None:
-        """Check an epoch of which every part has been read to its end. This base class checks nothing."""
+        """Check for overlap once every worker's shard has been read to its end. This base class does not."""
 
     def overlap_error(self, verb: str) -> PartsOverlap:
         """Return the error for workers that "begin" or "end" with the same samples, as `verb` says."""
@@ -66,10 +67,11 @@ class OverlapCheck:
 
 
 class FullOverlapCheck(OverlapCheck):
-    """Compares how the parts of an iterable dataset begin and end, if the user has not vouched for them.
+    """Checks that the workers' shards of an iterable dataset neither begin nor end with the same samples.
 
-    A dataset may divide only some of its samples among the workers, and then append others undivided. Such
-    parts begin differently, but end alike.
+    It is used unless the user has declared that the dataset shards itself. A dataset may divide only some of
+    its samples among the workers, and then append others undivided. Such shards begin differently, but end
+    alike.
 
     Args:
         batch_size: The size of a worker's batches.
@@ -79,6 +81,11 @@ class FullOverlapCheck(OverlapCheck):
     compared_samples = COMPARED_SAMPLES
 
     def __init__(self, name: str, peers: Peers, batch_size: int, must_be_endless: bool) -> None:
+        """Prepare to compare how the workers' shards of the iterable dataset `name` begin and end.
+
+        `peers` is the process group, and `batch_size` is one worker's. With `must_be_endless`, it is an error
+        for the dataset to end.
+        """
         super().__init__(name, peers)
         self.batches_ahead = min(COMPARED_SAMPLES // batch_size + 1, MAX_BATCHES_AHEAD)
         self.must_be_endless = must_be_endless
@@ -88,7 +95,7 @@ class FullOverlapCheck(OverlapCheck):
     def start_epoch(
         self, worker_batches: Iterator[tuple[int, WorkerBatch]], worker_count: int
     ) -> Iterator[tuple[int, WorkerBatch]]:
-        """Return an epoch's `(worker, batch)` pairs unchanged, or raise PartsOverlap if the parts overlap.
+        """Return an epoch's `(worker, batch)` pairs unchanged. Raise PartsOverlap if the shards overlap.
 
         The first epoch is read a little ahead, so that a short dataset's endings are compared before any
         batch is trained on. `worker_count` is the number of this rank's workers.
@@ -115,7 +122,7 @@ class FullOverlapCheck(OverlapCheck):
             yield worker, worker_batch
 
     def end_epoch(self) -> None:
-        """Raise an InputError if all parts ended with the same sample, or if they should not have ended.
+        """Raise an InputError if all workers' shards ended with the same sample, or were assumed endless.
 
         The endings are compared in one epoch only, since sooner or later they could be equal by chance.
         """
@@ -127,7 +134,7 @@ class FullOverlapCheck(OverlapCheck):
         if len(endings) < 2:
             return
         self.has_compared_endings = True
-        # If samples repeat even within a part, as padding does, then equal endings mean nothing.
+        # If samples repeat even within a shard, as padding does, then equal endings mean nothing.
         are_samples_distinct = all(len(set(ending)) == len(ending) for ending in endings)
         last_samples = {ending[-1] for ending in endings}
         if are_samples_distinct and len(last_samples) == 1:

@@ -14,13 +14,13 @@ from data.loading.streams.worker_info import AskedForWorkerInfo
 
 
 class UndecidedFeed(Feed):
-    """A training feed that decides at the first batch whether to split its iterable dataset among workers.
+    """A source of training batches that decides at the first batch whether to shard its iterable dataset.
 
     It waits until then because hooks may still have to prepare the dataset. Every call is delegated to
-    `self.feed`, which is the feed that was tried last.
+    `self.feed`, which is the feed (source of batches) that was tried last.
 
     Args:
-        whole_feed: The feed that reads the dataset whole, which serves until the decision.
+        whole_feed: The feed that reads the dataset without sharding it. It is used until the decision.
         detects_worker_info: Whether `whole_feed` raises AskedForWorkerInfo if the dataset may shard itself.
             If so, it is tried before any other feed.
         feeds_to_try: Takes the first epoch's number, and yields the other feeds to try, in order.
@@ -35,6 +35,7 @@ class UndecidedFeed(Feed):
         feeds_to_try: Callable[[int], Iterator[DatasetFeed]],
         by_rank: bool,
     ) -> None:
+        """Start with `whole_feed`, which reads the iterable dataset unsharded, until the first batch."""
         self.reader = reader
         self.feed = whole_feed
         self.detects_worker_info = detects_worker_info
@@ -43,9 +44,11 @@ class UndecidedFeed(Feed):
         self.streams = whole_feed.streams
 
     def all_epochs(self, start: Position, share: Share = Share(), by_epoch: bool = False) -> Iterator[Batch]:
-        """Find the first feed that can give a batch of the iterable dataset, and yield its batches forever.
+        """Yield training batches forever, from the first way of reading the iterable dataset that works.
 
-        The arguments are passed on to that feed.
+        Each candidate feed (source of batches) is asked for a batch. It is dropped if its workers' shards
+        overlap, or if it reads the dataset unsharded and the dataset calls `get_worker_info`. The arguments
+        are passed on to the feed.
         """
         for feed in self.candidates(start.epoch):
             self.feed = feed
@@ -59,7 +62,10 @@ class UndecidedFeed(Feed):
                 return
 
     def candidates(self, epoch: int) -> Iterator[DatasetFeed]:
-        """Yield the feeds to try for reading `epoch`. No dry run is made unless its result is needed."""
+        """Yield the feeds (sources of batches) to try for reading the iterable dataset from `epoch` on.
+
+        They are made lazily, so that no dry run of the dataset happens unless its result is needed.
+        """
         if self.detects_worker_info:
             yield self.feed
         yield from self.feed.while_loading(self.feeds_to_try(epoch))
@@ -69,24 +75,28 @@ class UndecidedFeed(Feed):
         return None if self.samples is None else self.feed.batches_left(sample)
 
     def first_epoch(self) -> Generator[Batch, None, None]:
+        """Return the batches of epoch 0, from the feed (source of batches) that is currently chosen."""
         return self.feed.first_epoch()
 
     def snapshot(self) -> Any:
+        """Return a marker of how far the data has been read, which `state_at` turns into saved state."""
         return self.feed.snapshot()
 
     def state_at(self, snapshot: Any) -> Any:
         """Return the data-loading state for a checkpoint, as of an earlier `snapshot()`.
 
-        `snapshot` is None if no batch has been read. The state then records that the split is still
-        undecided.
+        `snapshot` is None if no batch has been read. The state then records that it is still undecided
+        whether to shard the iterable dataset among workers.
         """
         if snapshot is None:
-            # Saving the stream's state anyway makes a state that cannot be saved fail early.
+            # Include the dataset's own state anyway, so that the run fails early if that cannot be saved.
             return {UNREAD_KEY: StreamFeed(self.reader).state_at(None)}
         return self.feed.state_at(snapshot)
 
     def dataset_feeds(self) -> list[DatasetFeed]:
+        """Return a list of the one underlying feed (source of batches) that is currently chosen."""
         return [self.feed]
 
     def close(self) -> None:
+        """Shut down any worker processes that load the data."""
         self.feed.close()

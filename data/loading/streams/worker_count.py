@@ -23,7 +23,7 @@ from data.loading.streams.worker_info import set_worker_info
 
 log = logging.getLogger("labrig")
 
-PRETENDED_WORKERS = 2
+PRETENDED_WORKERS = 2  # In the dry run, `get_worker_info()` tells the dataset that there are this many.
 
 
 class WorkerCountUse(NamedTuple):
@@ -44,16 +44,18 @@ class UsedWorkerCount(BaseException):
 class ObservedWorkerCount:
     """A stand-in for `num_workers`, which records when an iterable dataset first computes with it.
 
-    It compares and prints like the number 2. It is no subclass of `int`, since Python would use such a value
-    in a slice or a range without calling any of its methods.
+    It compares and prints like the number 2. It is not a subclass of `int`, since Python would use such a
+    value in a slice or a range without calling any of its methods.
     """
 
     def __init__(self) -> None:
+        """Create a stand-in for `num_workers`, and note the random state, to detect later random draws."""
         self.generators_at_start = digest_of_global_generators()
         self.is_used = False
         self.is_after_draws = False
 
     def record_use(self) -> None:
+        """Record the dataset's first use of `num_workers`, and whether it drew random numbers before that."""
         if not self.is_used:
             self.is_used = True
             self.is_after_draws = digest_of_global_generators() != self.generators_at_start
@@ -68,38 +70,53 @@ class ObservedWorkerCount:
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rdivmod__ = stop_dataset
 
     def __int__(self) -> int:
-        """Record a use, but let the dataset go on, since `"%d"` in a mere log message calls this too."""
+        """Record that the dataset used `num_workers`, and return the number that this stand-in imitates.
+
+        The dataset is not stopped, since `"%d"` in a mere log message calls this too.
+        """
         self.record_use()
         return PRETENDED_WORKERS
 
     def __eq__(self, other: object) -> bool:
+        """Answer `num_workers == other` for a dataset in a dry run, as if there were two workers."""
         return other == PRETENDED_WORKERS
 
     def __hash__(self) -> int:
+        """Hash like the number that this stand-in for `num_workers` imitates."""
         return hash(PRETENDED_WORKERS)
 
     def __lt__(self, other: int) -> bool:
+        """Answer `num_workers < other` for a dataset in a dry run, as if there were two workers."""
         return other > PRETENDED_WORKERS
 
     def __le__(self, other: int) -> bool:
+        """Answer `num_workers <= other` for a dataset in a dry run, as if there were two workers."""
         return other >= PRETENDED_WORKERS
 
     def __gt__(self, other: int) -> bool:
+        """Answer `num_workers > other` for a dataset in a dry run, as if there were two workers."""
         return other < PRETENDED_WORKERS
 
     def __ge__(self, other: int) -> bool:
+        """Answer `num_workers >= other` for a dataset in a dry run, as if there were two workers."""
         return other <= PRETENDED_WORKERS
 
     def __repr__(self) -> str:
+        """Print like the number that this stand-in for `num_workers` imitates, as in a dataset's log."""
         return repr(PRETENDED_WORKERS)
 
     def __format__(self, specification: str) -> str:
+        """Format like the number that this stand-in for `num_workers` imitates, as in an f-string."""
         return format(PRETENDED_WORKERS, specification)
 
 
 @dataclass
 class WorkerCountObserver(torch.utils.data.IterableDataset[WorkerCountUse]):
-    """Starts an iterable dataset in a throwaway worker, as worker `worker_id` of an ObservedWorkerCount."""
+    """Runs an iterable dataset in a throwaway worker, to see whether it computes with `num_workers`.
+
+    `get_worker_info()` gives the dataset `worker_id` as its `id`, and an ObservedWorkerCount as
+    `num_workers`.
+    """
 
     reader: StreamReader
     epoch: int
@@ -124,6 +141,7 @@ class WorkerCountObserver(torch.utils.data.IterableDataset[WorkerCountUse]):
         yield WorkerCountUse(worker_count.is_used, worker_count.is_after_draws, digests)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle this object so that a spawned worker can import the user's files before it unpickles it."""
         return reduce_with_users_files(self)
 
 
