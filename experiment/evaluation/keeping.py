@@ -1,4 +1,4 @@
-"""Keeping what an evaluation gave: its record in the run's folder, and its files in the result folder."""
+"""Saving an evaluation's output: its record in the run's folder, and its files in the result folder."""
 
 import json
 import logging
@@ -21,13 +21,13 @@ from experiment.run.folder import EVALS_FOLDER
 log = logging.getLogger("labrig")
 
 SCORES_FILE = "scores.json"
-RESULT_LIST = ".labrig-results"  # In a result folder, this file lists those of the last evaluation.
+RESULT_LIST = ".labrig-results"  # This file in a result folder lists the files of the last evaluation.
 
 
 def keep_with_run(run: Path, record_text: str) -> Path | None:
-    """Write an evaluation's record as the run's next `evals/N.json`, and return that file.
+    """Write an evaluation's JSON record as the run's next `evals/N.json`, and return that file's path.
 
-    If the run's folder cannot be written, as another user's cannot, warn and return None.
+    If the run's folder cannot be written, for example because it is another user's, warn and return None.
     """
     folder = run / EVALS_FOLDER
     try:
@@ -44,10 +44,11 @@ def keep_with_run(run: Path, record_text: str) -> Path | None:
 
 @contextmanager
 def replacing_results(folder: Path) -> Iterator[Path]:
-    """Yield an empty hidden folder, whose files replace an earlier evaluation's in `folder` after the block.
+    """Yield an empty hidden folder for an evaluation's result files, and move them into `folder` afterwards.
 
-    The folder is not exchanged whole, since users keep files of their own in one called `results`. Instead,
-    scores.json is the first file to go and the last to come, so it never lies beside another evaluation's.
+    The earlier evaluation's files are removed. `folder` is not replaced as a whole, since users keep their
+    own files in a folder called `results`. Instead, scores.json is removed first and moved in last, so it is
+    never in the folder together with another evaluation's files.
     """
     make_folder(folder, "--result-dir")
     with staging_folder(folder / RESULT_LIST, "--result-dir") as new_folder:
@@ -55,7 +56,7 @@ def replacing_results(folder: Path) -> Iterator[Path]:
         with locking(folder), reporting_write_errors(folder):
             old_names = listed_results(folder)
             new_names = sorted(files_in(new_folder), key=lambda name: name == SCORES_FILE)
-            # After a kill from here on, the next evaluation must remove the files of both.
+            # If this process is killed below, the next evaluation must remove both the old and the new files.
             write_text(folder / RESULT_LIST, json.dumps([*old_names, *new_names]) + "\n")
             for name in (SCORES_FILE, *old_names):
                 remove_result(folder, name)
@@ -66,7 +67,10 @@ def replacing_results(folder: Path) -> Iterator[Path]:
 
 
 def listed_results(folder: Path) -> list[str]:
-    """Return the relative paths of the files that the last evaluation wrote inside this folder."""
+    """Return the relative paths of the files that the last evaluation wrote inside this folder.
+
+    The result is empty if the list of them is missing or damaged. Paths that point outside are ignored.
+    """
     try:
         paths = [Path(name) for name in json.loads((folder / RESULT_LIST).read_bytes())]
     except (FileNotFoundError, ValueError, TypeError):

@@ -1,4 +1,4 @@
-"""Writing a peft adapter so that it names its true base: the model that it was trained on."""
+"""Exporting a peft adapter so that it refers to the very base model that it was trained on."""
 
 import json
 import shutil
@@ -23,7 +23,7 @@ IDLE_SETTINGS = ("transformers_version", "architectures", "use_cache")
 def save_adapters(model: Any, folder: Path) -> None:
     """Write a PeftModel's active adapter into `folder`, and each other adapter into a subfolder of its name.
 
-    peft itself puts only an adapter named `default` at the top, where `from_pretrained` looks.
+    peft itself puts only an adapter named `default` directly in the folder, where `from_pretrained` looks.
     """
     for name in model.peft_config:
         destination = folder if name == model.active_adapters[0] else folder / name
@@ -35,10 +35,10 @@ def save_adapters(model: Any, folder: Path) -> None:
 
 
 def name_base(folder: Path, name: str | Path, revision: str | None = None, is_final: bool = False) -> None:
-    """Make each adapter in `folder` name this base model.
+    """Set the base model's name (or path) and revision in the config file of each adapter below `folder`.
 
-    `is_final` says that the base has the weights that training used. An initialisation that changes those
-    weights, such as PiSSA's, must then not run again when the adapter is opened.
+    `is_final` says that this base already has the weights that training used. An adapter initialisation that
+    changes the base's weights, such as PiSSA's, must then not run again when the adapter is loaded.
     """
     for file in folder.rglob(CONFIG_FILE):
         settings = json.loads(file.read_text()) | {"base_model_name_or_path": str(name), "revision": revision}
@@ -50,10 +50,11 @@ def name_base(folder: Path, name: str | Path, revision: str | None = None, is_fi
 
 
 def embed_base(folder: Path, base_folder: Path) -> None:
-    """Make transformers open the adapter in `folder` on the base in its subfolder, wherever both are moved.
+    """Make transformers load the adapter in `folder` onto the base model in its subfolder `base_folder`.
 
-    transformers ignores the base that an adapter names if the adapter's folder is a complete model. So the
-    folder gets the base's config, and an index of weights that leads into the subfolder.
+    This works even after `folder` is moved. transformers ignores the base model that an adapter names if the
+    adapter's folder looks like a complete model. So `folder` gets a copy of the base's config, and a weight
+    index that points to the files in the subfolder.
     """
     weight_map: dict[str, str] = {}
     for file in sorted(base_folder.glob("*.safetensors")):
@@ -68,17 +69,19 @@ def embed_base(folder: Path, base_folder: Path) -> None:
 def difference_from_base(
     model: Any, folder: Path, name: str, revision: str | None, preprocessors: Sequence[Any]
 ) -> str | None:
-    """Return why the adapter in `folder` on the published base `name` is not the trained `model`, or None.
+    """Return why loading the adapter in `folder` onto the published base does not reproduce `model`.
 
-    The base is opened with no further argument, as the adapter's user will open it. The result is a phrase
-    for a message.
+    The result is a phrase for a message, or None if the trained PeftModel `model` is reproduced. The export
+    uses it to decide whether to include the base model too. `name` and `revision` identify the published
+    base, which is loaded with default arguments, as the adapter's user will load it. `preprocessors` are the
+    run's tokenizer and processors.
     """
     base = model.get_base_model()
     if not name:
         return "it was not loaded from files"
     try:
         with silenced():
-            # Without its quantisation, a large base might not fit in memory, so that is compared first.
+            # Quantisation is compared before loading, since a large base might not fit in memory without it.
             published_config = type(base.config).from_pretrained(name, revision=revision)
             if hasattr(base.config, "quantization_config") != hasattr(
                 published_config, "quantization_config"
@@ -86,7 +89,7 @@ def difference_from_base(
                 return f"it is quantised differently from {name}"
             reopened = open_pretrained(type(base), str(folder), model.active_adapters[0])
             published_tokenizer = tokenizer_among(published_preprocessors(name, revision))
-    except Exception as error:  # A head or an embedding of another size shows as any kind of error.
+    except Exception as error:  # A head or an embedding of another size can raise any kind of error.
         return f"the adapter does not open on {name} as it is ({type(error).__name__})"
     if settings := sorted(set(differing_settings(base, reopened.get_base_model()))):
         return f"it differs from {name} in {first_few(settings)}"
@@ -100,7 +103,7 @@ def difference_from_base(
 
 
 def differing_weights(trained: Any, reopened: Any) -> list[str]:
-    """Return the keys of the state dict in which a reopened PeftModel differs from the trained one."""
+    """Return the state dict keys whose tensors differ between a trained PeftModel and its reloaded export."""
     state = trained.state_dict()
     return [
         key
@@ -119,7 +122,11 @@ def differing_settings(first_model: Any, second_model: Any) -> Iterator[str]:
 
 
 def effective_settings(settings: Any) -> Any:
-    """Return a transformers config's dict without the entries that only record where it came from."""
+    """Return a transformers config's dict without the entries that do not affect the model's outputs.
+
+    Nested dicts are filtered too, and tuples become lists, so that a config equals its saved and reloaded
+    copy.
+    """
     if not isinstance(settings, dict):
         return list(settings) if isinstance(settings, tuple) else settings
     return {
@@ -127,18 +134,19 @@ def effective_settings(settings: Any) -> Any:
         for key, value in settings.items()
         if not str(key).startswith("_")
         and key not in IDLE_SETTINGS
-        # A classifier notes this default when it first gets labels.
+        # A classifier writes this default into its config when it is first called with labels.
         and (key, value) != ("problem_type", "single_label_classification")
     }
 
 
 def remove_adapters(model: Any) -> Any:
-    """Take all adapters out of a PeftModel, in place, and return its base model."""
+    """Remove all adapters from a PeftModel, in place and without merging them, and return its base model."""
     import peft
 
     base = model.get_base_model()
     for name, module in list(base.named_modules(remove_duplicate=False)):
-        if isinstance(module, peft.utils.ModulesToSaveWrapper):  # The adapter has the trained copy.
+        # The trained copy of such a module belongs to the adapter, so the base gets the original back.
+        if isinstance(module, peft.utils.ModulesToSaveWrapper):
             parent, _, child = name.rpartition(".")
             setattr(base.get_submodule(parent), child, module.original_module)
     return base if model.active_peft_config.is_prompt_learning else model.unload()

@@ -10,10 +10,11 @@ LABEL_COLUMNS = ("labels", "label")
 
 
 def names_in_data(trained: LoadedModel, loader: Call | None) -> Iterator[Sequence[Any]]:
-    """Yield each list of class names that the loader's datasets have, the outermost dataset's first.
+    """Yield each list of class names that a loader's datasets have, starting with the outermost dataset.
 
-    Names come from the argument `label_names`, from a dataset's `classes`, or from the ClassLabel feature of
-    a Hugging Face dataset's label column. Only the datasets that are built already are looked at.
+    `loader` is the loader's constructor call in the config. Names come from the argument `label_names`, from
+    a dataset's `classes`, or from the ClassLabel feature of a Hugging Face dataset's label column. No dataset
+    is built for this, so only those that are already built are inspected.
     """
     built = trained.config.construction.built
     inputs = trained.config.settings.structure.builder.arguments.get("inputs") or {}
@@ -31,16 +32,17 @@ def names_in_data(trained: LoadedModel, loader: Call | None) -> Iterator[Sequenc
 
 
 def name_classes(trained: LoadedModel, model_config: Any, candidates: Sequence[Sequence[Any]]) -> list[str]:
-    """Put the first of the `candidates` with a name for each class into the model's config, and return it.
+    """Set `id2label` and `label2id` in a transformers config to the data's class names, and return the names.
 
-    An `id2label` in the experiment file stays, unless it has the data's names in another order, since the
-    model has learnt the data's order. The result is empty if the config was left as it is.
+    `candidates` are lists of class names, and the first with one name for each of the model's classes is
+    used. An `id2label` that the experiment file sets is kept, unless it has the same names in another order,
+    since the model has learnt the data's order. The result is empty if the config was not changed.
     """
     old_names = list((getattr(model_config, "id2label", None) or {}).values())
-    fitting = [list(map(str, names)) for names in candidates if names and len(names) == len(old_names)]
-    if not fitting:
+    complete_lists = [list(map(str, names)) for names in candidates if names and len(names) == len(old_names)]
+    if not complete_lists:
         return []
-    names = fitting[0]
+    names = complete_lists[0]
     calls = calls_in(trained.config.settings.structure.builder)
     if any(call.arguments.get("id2label") for call in calls) and set(names) != set(old_names):
         return []

@@ -1,4 +1,4 @@
-"""Comparing an exported folder of transformers or peft with the trained model that it came from."""
+"""Checking that an exported transformers or peft folder behaves like the trained model that it came from."""
 
 import logging
 import sys
@@ -22,17 +22,18 @@ PLAIN_TEXT = " An Example, with 12 words… and é.\n"
 
 
 class FolderCheck:
-    """The trained model's answers to some examples, which an exported folder must reproduce.
+    """A check that an exported folder reproduces the trained model's outputs ("answers") for some examples.
 
     Args:
-        model: The trained model. It is run at once, and may be changed afterwards.
+        model: The trained model. The constructor runs it, so the export may modify it afterwards.
         preprocessors: The tokenizer and processors that the folder will have.
-        examples: The keyword arguments of some calls of the model.
+        examples: For each example, the keyword arguments to call the model with.
     """
 
     def __init__(
         self, model: Any, preprocessors: Sequence[Any], examples: Sequence[Mapping[str, Any]]
     ) -> None:
+        """Run the trained model on the examples, and keep its outputs to compare the export's with."""
         base = without_adapters(model)
         self.model_class = type(base)
         self.adapter_name = None if base is model else "default"
@@ -41,13 +42,17 @@ class FolderCheck:
         self.answers = answers_of(model, examples)
 
     def may_have_classes(self, count: int) -> bool:
-        """Return whether the model's logits, as far as the examples show them, fit this number of classes."""
+        """Return whether the shape of the model's logits allows `count` classes, or True with no examples."""
         # The classes are along the last axis, or along axis 1 in segmentation.
         logits = self.answers[0].get("logits") if self.answers else None
         return not self.answers or (logits is not None and (logits.ndim == 1 or count in logits.shape[1:]))
 
     def run(self, folder: Path, process: NewProcess) -> str:
-        """Open and run the folder, and return a sentence on the result. Raise RunError if it differs."""
+        """Load the exported folder, run it on the examples, and return a sentence that reports the result.
+
+        Raise RunError if the folder does not load, or if its outputs or its tokenizer differ from the trained
+        model's. It is loaded in the subprocess `process`, unless that would need the user's code.
+        """
         arguments = (self.model_class, str(folder), self.adapter_name, self.examples)
         try:
             answers = call_outside(process, "run_pretrained", *arguments)
@@ -57,11 +62,11 @@ class FolderCheck:
         return self.compare_answers(answers, needs_class=is_user_class(self.model_class))
 
     def run_opened(self, model: Any) -> str:
-        """Do as `run` does, for a folder that was opened in this process as `model`."""
+        """Check the outputs of `model`, an export reloaded in this process, and return a summary sentence."""
         return self.compare_answers(answers_of(model, self.examples), needs_class=True)
 
     def compare_answers(self, exported_answers: Sequence[Mapping[str, Any]], needs_class: bool) -> str:
-        """Return a sentence on how close the folder's answers are, or raise RunError if they differ.
+        """Return a sentence on how close the export's outputs are, or raise RunError if they differ too much.
 
         `needs_class` says that the folder could be opened only with a class from the experiment's code.
         """
@@ -86,7 +91,10 @@ class FolderCheck:
         return f"{where}, its outputs for {count} samples are within {largest:.1g} of the original's."
 
     def compare_preprocessors(self, folder: Path, process: NewProcess) -> None:
-        """Raise an error unless the folder's preprocessors open, and its tokenizer works like the run's."""
+        """Raise an error unless the exported preprocessors load, and the tokenizer behaves like the run's.
+
+        Only warn if the tokenizer's own class loads it correctly, but AutoTokenizer does not.
+        """
         for preprocessor in self.preprocessors:
             if kind_of(preprocessor) != "tokenizer":
                 call_outside(process, "open_processor", type(preprocessor), str(folder))
@@ -95,8 +103,8 @@ class FolderCheck:
             return
         texts = [PLAIN_TEXT, *self.example_texts(tokenizer)]
         expected = behaviour_of(tokenizer, texts)
-        own_class = type(tokenizer)
-        if not (is_user_class(own_class) or is_user_class(self.model_class)):
+        run_class = type(tokenizer)
+        if not (is_user_class(run_class) or is_user_class(self.model_class)):
             auto_class = sys.modules["transformers"].AutoTokenizer
             try:
                 if call_outside(process, "run_tokenizer", auto_class, str(folder), texts) == expected:
@@ -105,10 +113,10 @@ class FolderCheck:
                 pass
             # For some types of model, AutoTokenizer overrules the class that the folder names.
             log.warning(
-                f"open the folder's tokenizer with `{own_class.__name__}.from_pretrained`, and pass it to "
+                f"open the folder's tokenizer with `{run_class.__name__}.from_pretrained`, and pass it to "
                 "any pipeline; for this type of model, AutoTokenizer makes another"
             )
-        behaviour = call_outside(process, "run_tokenizer", own_class, str(folder), texts)
+        behaviour = call_outside(process, "run_tokenizer", run_class, str(folder), texts)
         if names := [name for name in expected if behaviour[name] != expected[name]]:
             raise RunError(
                 f"the exported tokenizer differs from the run's in its {' and '.join(names)}, so nothing was "
@@ -116,15 +124,17 @@ class FolderCheck:
             )
 
     def example_texts(self, tokenizer: Any) -> list[str]:
-        """Return the texts that the examples' `input_ids` stand for."""
+        """Decode the examples' `input_ids` into texts, on which two tokenizers can be compared."""
         rows = [example["input_ids"].flatten() for example in self.examples if "input_ids" in example]
         return [tokenizer.decode(row[row < len(tokenizer)], skip_special_tokens=True) for row in rows]
 
 
 def call_outside(process: NewProcess, method: str, target_class: type, *arguments: Any) -> Any:
-    """Call a method of `Opener` that opens a folder with `target_class`, or raise OutsideError.
+    """Call the `Opener` method named `method`, which loads an exported folder with `target_class`.
 
-    The call is made in the new process if that can be done without the user's code, and otherwise here.
+    Return its result, or raise OutsideError if it fails. The method runs in the subprocess `process`, which
+    does not have the user's code. So if the class or an argument needs that code, the method runs in this
+    process instead.
     """
     needs_users_code = is_user_class(target_class) or any(
         is_user_class(type(value)) for _, value in leaves(arguments)

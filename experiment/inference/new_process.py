@@ -1,6 +1,7 @@
-"""A new Python process that opens an export without labrig and without the user's code.
+"""A Python subprocess that loads an export without labrig and without the user's code, to check it.
 
-In the exporting process, a file could open only because of what that process has imported or changed.
+In the exporting process, a broken export might still load, thanks to what that process has imported or
+patched.
 """
 
 import os
@@ -17,26 +18,27 @@ MAX_MESSAGE_CHARACTERS = 600
 
 
 class OutsideError(Exception):
-    """A request to the new process failed there, or the process ended."""
+    """Loading or running an export for a check failed, or the subprocess that was doing so ended."""
 
 
 class NewProcess:
-    """A process that runs `outside.py`. It imports `libraries` at once, while this process goes on."""
+    """A subprocess that runs `outside.py`, which loads and runs exported models on request."""
 
     def __init__(self, *libraries: str) -> None:
+        """Start the subprocess without waiting for it. It imports the `libraries` right away."""
         self.process = subprocess.Popen(
             # With -P, modules in the script's folder cannot hide those of a library.
             [sys.executable, "-P", outside.__file__, *libraries],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},  # The answers to compare with come from the CPU.
+            env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},  # The reference outputs come from the CPU too.
         )
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Call a method of `outside.Opener` in the process, and return its result or raise OutsideError."""
+        """Call a method of `outside.Opener` in the subprocess. Return its result, or raise OutsideError."""
         assert self.process.stdin and self.process.stdout
-        # The request is pickled twice, so that the process reads all of it even if it cannot unpickle it.
+        # The request is pickled twice, so that the subprocess reads all of it even if unpickling fails.
         request = pickle.dumps((method, arguments))
         try:
             pickle.dump(request, self.process.stdin)
@@ -50,6 +52,7 @@ class NewProcess:
         return result
 
     def close(self) -> None:
+        """Kill the subprocess, close its pipes, and wait for it to exit."""
         self.process.kill()
         with suppress(OSError), self.process:  # Leaving the block closes the pipes, and waits.
             pass
@@ -57,7 +60,10 @@ class NewProcess:
 
 @contextmanager
 def new_process(*libraries: str) -> Iterator[NewProcess]:
-    """Yield a NewProcess, and end it afterwards. Start it before slow work, which then hides its imports."""
+    """Yield a subprocess for checking exports, which imports `libraries`, and kill it after the block.
+
+    Enter the block before any slow work, so that the subprocess's imports overlap with that work.
+    """
     process = NewProcess(*libraries)
     try:
         yield process

@@ -34,9 +34,10 @@ def open_pretrained(model_class: Any, folder: str, adapter_name: str | None) -> 
 
 
 def answers_of(model: Any, examples: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Call a model with each dict of keyword arguments, and return each output's tensors by name.
+    """Call a model with each example's keyword arguments, and return the output tensors of each by name.
 
-    Of a very large tensor, only evenly spaced values are returned.
+    The results serve to compare an export with the trained model. A very large tensor is therefore reduced to
+    evenly spaced values.
     """
     import torch
 
@@ -48,7 +49,7 @@ def answers_of(model: Any, examples: Sequence[Mapping[str, Any]]) -> list[dict[s
     for keywords in examples:
         torch.manual_seed(0)  # Some models, such as masked autoencoders, draw random numbers in eval mode.
         with torch.no_grad():
-            output = model(**pickle.loads(pickle.dumps(keywords)))  # A model may change its arguments.
+            output = model(**pickle.loads(pickle.dumps(keywords)))  # It gets a copy, which it may modify.
         if not isinstance(output, Mapping):
             output = dict(enumerate(output if isinstance(output, tuple | list) else [output]))
         tensors = {str(name): value for name, value in output.items() if isinstance(value, torch.Tensor)}
@@ -60,7 +61,7 @@ def answers_of(model: Any, examples: Sequence[Mapping[str, Any]]) -> list[dict[s
 
 
 def behaviour_of(tokenizer: Any, texts: Sequence[str]) -> dict[str, Any]:
-    """Return what a tokenizer does, as values that are equal for two tokenizers that work alike."""
+    """Return a tokenizer's token ids for `texts`, its vocabulary and its settings, for comparison."""
     return {
         "tokens": [list(tokenizer(text)["input_ids"]) for text in texts],
         "vocabulary": tokenizer.get_vocab(),
@@ -71,10 +72,13 @@ def behaviour_of(tokenizer: Any, texts: Sequence[str]) -> dict[str, Any]:
 
 
 class Opener:
-    """The requests that the new process answers. It keeps the graph that it opened last, for `run`."""
+    """The operations that the checking subprocess offers: loading and running each kind of export.
+
+    `open_onnx` and `open_program` keep the loaded model as `graph`, which `run` then calls.
+    """
 
     def open_onnx(self, content: bytes, threads: int) -> None:
-        """Open the bytes of an ONNX file. `run` then takes and returns NumPy arrays."""
+        """Load an ONNX model from its file's bytes. `run` then takes and returns NumPy arrays."""
         runtime = importlib.import_module("onnxruntime")
         options = runtime.SessionOptions()
         options.log_severity_level = FATAL_ONLY
@@ -84,7 +88,7 @@ class Opener:
         self.graph = lambda inputs: dict(zip(names, session.run(None, inputs), strict=True))
 
     def open_program(self, content: bytes, libraries: Sequence[str]) -> None:
-        """Open the bytes of a .pt2 file, after importing the `libraries` that define its custom operators."""
+        """Load a .pt2 file from its bytes, after importing the `libraries` with its custom operators."""
         import torch
 
         for library in libraries:
@@ -93,32 +97,34 @@ class Opener:
         self.graph = torch.no_grad()(lambda inputs: module(*inputs.values()))
 
     def run(self, inputs: dict[str, Any]) -> Any:
-        """Return the open graph's outputs for these inputs by name."""
+        """Return the outputs, for these named inputs, of the ONNX or .pt2 model that was loaded last."""
         return self.graph(inputs)
 
     def run_pretrained(
         self, model_class: Any, folder: str, adapter_name: str | None, examples: Sequence[Mapping[str, Any]]
     ) -> list[dict[str, Any]]:
-        """Open a folder as `open_pretrained` does, and return the model's answers to the examples."""
+        """Load the model in a `save_pretrained` folder, and return its output tensors for each example."""
         return answers_of(open_pretrained(model_class, folder, adapter_name), examples)
 
     def run_tokenizer(self, tokenizer_class: Any, folder: str, texts: Sequence[str]) -> dict[str, Any]:
-        """Open the tokenizer in a folder, and return what it does with the texts."""
+        """Load a folder's tokenizer, and return its token ids for `texts`, its vocabulary and settings."""
         return behaviour_of(tokenizer_class.from_pretrained(folder), texts)
 
     def open_processor(self, processor_class: Any, folder: str) -> None:
-        """Open the processor, image processor or feature extractor in a folder."""
+        """Check that a folder's processor, image processor or feature extractor loads without an error."""
         processor_class.from_pretrained(folder)
 
 
 def serve(libraries: Sequence[str]) -> None:
-    """Answer each pickled `(method of Opener, arguments)` on standard input with `(result, error message)`.
+    """Run the checking subprocess's main loop, which answers the parent's requests until the parent ends.
 
-    The `libraries` are imported first, while the parent process is still preparing the export.
+    Each request on standard input is a pickled `(name of an Opener method, arguments)`, and each reply on
+    standard output is a pickled `(result, error message)`. The `libraries` are imported first, while the
+    parent process is still preparing the export.
     """
     replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # What a library prints must not get into the replies.
-    gc.disable()  # Collections take a good part of the time of large imports.
+    os.dup2(2, 1)  # Redirect stdout to stderr, so that what a library prints cannot corrupt the replies.
+    gc.disable()  # Garbage collection takes a good part of the time of large imports.
     for library in libraries:
         with suppress(ImportError):  # The request that needs the library reports this.
             importlib.import_module(library)

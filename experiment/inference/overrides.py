@@ -20,8 +20,8 @@ from experiment.run.home import run_of_config_file
 
 log = logging.getLogger("labrig")
 
-# For each dotted path, this says why a command does not read the settings there, or None if it does read
-# them. The longest path that leads to a setting decides.
+# This maps a dotted path to the reason why a command ignores the settings under it, or to None if the command
+# does read them. If several paths are prefixes of a setting's path, the longest one applies.
 Unread = Mapping[str, str | None]
 
 ONLY_IN_TRAINING = "only training uses it; name the run that was trained with that value, or leave it out"
@@ -41,10 +41,11 @@ TRAINING_SETTINGS: Unread = {
 def require_effect(
     config: ExperimentConfig, checkpoint: Mapping[str, Any], path: Path, unread: Unread
 ) -> None:
-    """Raise InputError for an override of a setting that the command does not read.
+    """Raise InputError if an override changes a setting that the command, such as `eval`, does not read.
 
-    Its user would take the results for those of the new value. An override that repeats what the weights at
-    `path` were trained with misleads nobody, and nor does one that only removes something.
+    The user would otherwise believe that the results reflect the new value. An override is accepted if it
+    repeats the value that the `checkpoint` (read from `path`) was trained with, or only sets null or an empty
+    list. `unread` maps the dotted paths that the command ignores to the reasons.
     """
     overrides = [
         (name, ".".join(keys), node)
@@ -55,8 +56,10 @@ def require_effect(
         return
     settings = settings_of(config.yaml())
     run = run_of(path)
-    # A run that was resumed has the settings of its last start, and its older checkpoints have their own.
-    trained = [settings_of(text) for text in (checkpoint.get("config"), run and saved_config(run)) if text]
+    # Both count: a resumed run's config.yaml has its latest settings, and an older checkpoint has its own.
+    training_settings = [
+        settings_of(text) for text in (checkpoint.get("config"), run and saved_config(run)) if text
+    ]
     read_sources = sources_read(config.document, unread)
     for name, key, node in overrides:
         # config.yaml omits this setting, so it cannot be compared.
@@ -64,17 +67,23 @@ def require_effect(
             raise InputError(f"`{key}` has no effect here: {USE_RESUME}")
         if node.origin.source.priority in read_sources or is_incidental(key, settings):
             continue
-        if any(settings_under(key, settings) == settings_under(key, earlier) for earlier in trained):
+        if any(
+            settings_under(key, settings) == settings_under(key, earlier) for earlier in training_settings
+        ):
             continue
         if name == ROOT:
             if reason := reason_unread(key, unread):
                 raise InputError(f"`{key}` has no effect here: {reason}")
-        elif name in config.document.definitions:  # The check has warned of a definition that nothing uses.
+        # If nothing at all uses the definition, the config check has already warned about it.
+        elif name in config.document.definitions:
             log.warning(f"`{key}` has no effect here, since this command does not use `{name}`")
 
 
 def overrides_in(document: Document) -> Iterator[tuple[str, KeyPath, Node]]:
-    """Yield `(definition's name, key path, value)` for each setting that an override or a flag gives."""
+    """Yield `(definition's name, key path, value node)` for each setting that an override or a flag sets.
+
+    A definition is a named part of the experiment file that `^name` refers to. The experiment itself is ROOT.
+    """
     for name, layers in document.overridden.items():
         for layer in layers:
             for keys, node in settings_in(layer, () if name == ROOT else (name,)):
@@ -82,7 +91,7 @@ def overrides_in(document: Document) -> Iterator[tuple[str, KeyPath, Node]]:
 
 
 def settings_in(node: Node, keys: KeyPath) -> Iterator[tuple[KeyPath, Node]]:
-    """Yield the key path and the node of each value in nested mappings. `keys` is the path of `node`."""
+    """Yield `(key path, node)` for each leaf value in nested YAML mappings. `keys` is the path of `node`."""
     if isinstance(node, MappingNode):
         for key, entry in node.entries.items():
             yield from settings_in(entry.node, (*keys, key))
@@ -91,25 +100,30 @@ def settings_in(node: Node, keys: KeyPath) -> Iterator[tuple[KeyPath, Node]]:
 
 
 def is_empty(node: Node) -> bool:
-    """Return whether the value is null or an empty list."""
+    """Return whether a YAML node is null or an empty list."""
     return (isinstance(node, Scalar) and node.is_null) or (isinstance(node, ListNode) and not node.items)
 
 
 def settings_under(key: str, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return those of the settings, by dotted path, that are at `key` or inside it."""
+    """Return the entries of a flat dict of settings whose dotted path is `key` or starts with `key.`."""
     return {path: value for path, value in settings.items() if f"{path}.".startswith(f"{key}.")}
 
 
 def reason_unread(key: str, unread: Unread) -> str | None:
-    """Return why a command does not read the setting at this dotted path, or None if it does."""
+    """Return why a command ignores the setting at the dotted path `key`, or None if the command reads it.
+
+    `unread` maps dotted paths to such reasons, and the longest path that is a prefix of `key` applies.
+    """
     paths = [path for path in unread if f"{key}.".startswith(f"{path}.")]
     return unread[max(paths, key=len)] if paths else None
 
 
 def sources_read(document: Document, unread: Unread) -> set[int]:
-    """Return the priority of each file and override that gave a value to a setting that the command reads.
+    """Return the files and overrides that supplied a value to some setting that the command reads.
 
-    A value may get there through a `^name`, a `base` or a `${…}`.
+    Each is identified by its priority, which is its position in the order in which they are applied. A value
+    also counts if it reaches such a setting indirectly, through a `^name`, a `base` or a `${…}`. `unread`
+    says which dotted paths the command ignores.
     """
     priorities = set()
     visited = set()
@@ -142,9 +156,11 @@ def overridden_values(config: ExperimentConfig) -> dict[str, Any]:
 
 
 def asks_for_raw_weights(config: ExperimentConfig) -> bool:
-    """Return whether `train.ema` is set to null by an override, or by a file that is laid over a run.
+    """Return whether the user asks for the raw weights instead of their moving average (EMA).
 
-    A file that merely has no `ema` does not ask, since the run may have got its own from an override.
+    The user does so by setting `train.ema` to null, in an override or in a file that is applied on top of a
+    run's config.yaml. A file that merely omits `ema` does not count, since the run may have been trained with
+    `ema` from an override.
     """
     node: Node | None = config.document.definitions[ROOT]
     for key in ("train", "ema"):
@@ -160,7 +176,7 @@ def asks_for_raw_weights(config: ExperimentConfig) -> bool:
 
 
 def require_raw_weights(checkpoint: Mapping[str, Any], path: Path, config: ExperimentConfig) -> None:
-    """Raise InputError if the user asks for the weights from before averaging, and the file may lack them."""
+    """Raise InputError if the user asks for the raw weights, but the checkpoint may hold only their EMA."""
     if "trained_model" in checkpoint or not asks_for_raw_weights(config):
         return
     if "config" not in checkpoint or settings_of(checkpoint["config"]).get("train.ema", "None") != "None":
@@ -171,7 +187,7 @@ def require_raw_weights(checkpoint: Mapping[str, Any], path: Path, config: Exper
 
 
 def with_chosen_weights(checkpoint: dict[str, Any], path: Path, config: ExperimentConfig) -> dict[str, Any]:
-    """Return the checkpoint, with the weights from before averaging as `model` if the user wants them."""
+    """Return the checkpoint, with the raw weights as `model` instead of the EMA if the user wants them."""
     require_raw_weights(checkpoint, path, config)
     if not ("trained_model" in checkpoint and asks_for_raw_weights(config)):
         return checkpoint

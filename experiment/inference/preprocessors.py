@@ -15,7 +15,8 @@ from experiment.inference.outside import behaviour_of
 from experiment.inference.trained import LoadedModel
 from experiment.provenance.local_files import TOKENIZER_NAME, tokenizer_calls
 
-# transformers' base classes, each with its name in messages. A processor holds some of the others.
+# These are transformers' base classes of preprocessors, each with its name in messages. A processor combines
+# several of the other kinds.
 KINDS = {
     "PreTrainedTokenizerBase": "tokenizer",
     "ImageProcessingMixin": "image processor",
@@ -26,11 +27,11 @@ KINDS = {
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json")
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 MAX_SEARCHED_OBJECTS = 20_000
-BILINEAR = 2  # This is Pillow's number for the filter.
+BILINEAR = 2  # This is the value of Pillow's `Resampling.BILINEAR`.
 
 
 def kind_of(value: Any) -> str | None:
-    """Return which of the KINDS of preprocessor a value is, such as "tokenizer", or None if it is none."""
+    """Return which kind of transformers preprocessor a value is, such as "tokenizer", or None if not one."""
     for class_name, kind in KINDS.items():
         if is_library_instance(value, "transformers", class_name):
             return kind
@@ -38,18 +39,19 @@ def kind_of(value: Any) -> str | None:
 
 
 def find_preprocessors(trained: LoadedModel, loader: Call | None) -> list[Any]:
-    """Return the tokenizer and processors that the experiment uses, at most one of each kind.
+    """Return the tokenizer and processors that the experiment uses, at most one of each kind, for export.
 
-    They are looked for by type, in the objects of the loader. If those hold none, the search goes on in the
-    other built components, and then in the global variables of the user's files that define the loader's.
-    Raise InputError if the loader has one that cannot be built.
+    `loader` is a data loader's constructor call in the config. The objects that it builds are searched first,
+    by type. If they hold no preprocessor, the other built components are searched, and then the global
+    variables of the user's modules that define the loader's components. Raise InputError if the loader has a
+    preprocessor that cannot be built.
     """
     calls = list(calls_in(loader))
     loader_parts, errors = [], {}
     for call in calls:
         try:
             loader_parts.append(trained.build(call))
-        except (InputError, OSError) as error:  # The data may be on another machine, unlike the tokenizer.
+        except (InputError, OSError) as error:  # A dataset may be missing here, and is not needed for this.
             errors[call] = error
     refuse_unbuilt(tokenizer_calls(loader), errors)
     modules = [sys.modules.get(getattr(call.component, "__module__", "")) for call in calls]
@@ -62,7 +64,10 @@ def find_preprocessors(trained: LoadedModel, loader: Call | None) -> list[Any]:
 
 
 def refuse_unbuilt(calls: Iterable[Call], errors: Mapping[Call, Exception]) -> None:
-    """Raise InputError if one of these calls, which make or hold a preprocessor, is among the `errors`."""
+    """Raise InputError if one of these constructor calls, which make or hold a preprocessor, has failed.
+
+    `errors` maps each call that failed to its exception.
+    """
     for call in calls:
         if call in errors:
             raise InputError(
@@ -72,12 +77,14 @@ def refuse_unbuilt(calls: Iterable[Call], errors: Mapping[Call, Exception]) -> N
 
 
 def preprocessors_in(roots: Iterable[Any]) -> list[Any]:
-    """Return one preprocessor of each kind that the `roots` are or hold, in the order of KINDS.
+    """Return one tokenizer or processor of each kind among the objects `roots` and all that they contain.
 
-    Raise InputError if two of a kind differ, since a folder can hold only one.
+    The result is in the order of KINDS. Raise InputError if two of the same kind differ, since an exported
+    folder can hold only one.
     """
 
     def held_by(path: str, parent: Any) -> Iterable[PathAndValue]:
+        """Return the children of `parent` to search. Preprocessors, modules and classes are not entered."""
         is_leaf = kind_of(parent) or isinstance(parent, torch.nn.Module | type | type(sys))
         return () if is_leaf else held_objects(path, parent)
 
@@ -102,7 +109,7 @@ def settings_of(preprocessor: Any) -> Any:
 
 
 def tokenizer_among(preprocessors: Iterable[Any]) -> Any:
-    """Return the tokenizer that is one of the preprocessors or a part of one, or None."""
+    """Return the first tokenizer among the preprocessors, looking inside processors too, or None."""
     for preprocessor in preprocessors:
         tokenizer = getattr(preprocessor, "tokenizer", preprocessor)
         if kind_of(tokenizer) == "tokenizer":
@@ -115,6 +122,7 @@ def published_preprocessors(name: str, revision: str | None) -> list[Any]:
     import transformers
 
     def has_file(file_name: str) -> bool:
+        """Return whether the model's folder or hub repository has this file."""
         try:
             return bool(transformers.utils.cached_file(name, file_name, revision=revision))
         except (OSError, ValueError):
@@ -126,15 +134,17 @@ def published_preprocessors(name: str, revision: str | None) -> list[Any]:
     else:
         loaders = ["AutoImageProcessor", "AutoFeatureExtractor"] if has_processor else []
     for loader in loaders:
-        with suppress(Exception):  # A wrong kind of loader, or a missing library, shows as any error.
+        with suppress(Exception):  # A wrong Auto class or a missing library can raise any kind of error.
             return [getattr(transformers, loader).from_pretrained(name, revision=revision)]
     return []
 
 
 def image_processors_for(preparation: Mapping[str, Any] | None) -> list[Any]:
-    """Return a list with an image processor that does what a classifier's `preparation` describes.
+    """Return a list with one transformers image processor that does an image classifier's preprocessing.
 
-    The list is empty if transformers has no such processor.
+    `preparation` describes that preprocessing: the size, the channel order, and `mean` and `std` on a scale
+    of 0 to 255. Its `resize` is "fill" for scaling the shorter side and then cropping the centre. The list is
+    empty if `preparation` is None, or if transformers has no equivalent processor.
     """
     import transformers
 

@@ -1,4 +1,4 @@
-"""Giving an experiment the code that a checkpoint was trained with."""
+"""Making an experiment run the version of the user's code that a checkpoint was trained with."""
 
 import logging
 import sys
@@ -20,9 +20,10 @@ log = logging.getLogger("labrig")
 
 
 def code_of_checkpoint(path: Path) -> RunCode | None:
-    """Return the start of a run that wrote these weights, or None if they lie in no run folder.
+    """Return the user's code that the checkpoint at `path` was trained with, or None outside a run folder.
 
-    A file of weights alone does not say, and is taken to be from the run's last start.
+    The code can change each time that a run is resumed. A plain weights file does not record its code, so the
+    code of the run's latest launch is assumed.
     """
     run = run_of(path)
     if run is None:
@@ -32,9 +33,11 @@ def code_of_checkpoint(path: Path) -> RunCode | None:
 
 
 def with_run_code(config: ExperimentConfig, run_code: RunCode | None) -> ExperimentConfig:
-    """Return the experiment with the code and hub revisions of a run, and log how today's differ.
+    """Return the config set up to use a run's code and hub revisions, and log what has changed since the run.
 
-    With no `run_code`, those of the run that the experiment was read from are used, if there is one.
+    If `run_code` is None, the run is the one that the config was read from, if any. Today's code is used
+    instead if the user chose `--code current`, or if the run belongs to another experiment and the user made
+    no choice.
     """
     run_code = run_code or config.run_code
     if run_code is None:
@@ -58,15 +61,16 @@ def with_run_code(config: ExperimentConfig, run_code: RunCode | None) -> Experim
 
 
 def is_run_of(config: ExperimentConfig, run: Path) -> bool:
-    """Return whether the user named this run as the experiment, or it is among the experiment's versions."""
+    """Return whether the user named this run as the experiment, or it is one of the experiment's own runs."""
     named_runs = [source_run.resolve() for source_run in config.runs.source_runs]
     return run.resolve() in named_runs or run.parent.resolve() == config.searched_home.resolve()
 
 
 def require_choice(config: ExperimentConfig, run_code: RunCode) -> None:
-    """Raise InputError if weights from another experiment's run were trained with other code.
+    """Raise InputError if weights from another experiment's run were trained with code unlike today's.
 
-    Weights may come from anyone, so the code beside them is not run unless the user asks for that.
+    The user must then choose which code to run. Weights may come from anyone, so the code that was saved with
+    them is never run unless the user asks for that.
     """
     if names := MadeFrom(code=config.sources().record()).edited_files(run_code.made_from):
         raise InputError(
@@ -88,9 +92,10 @@ def log_edits(config: ExperimentConfig, run_code: RunCode) -> None:
 
 
 def unsaved_definitions(config: ExperimentConfig) -> list[str]:
-    """Return the names of the classes and functions that come from edited files in spite of saved code.
+    """Return the names of the classes and functions that use today's edited code although saved code is used.
 
-    They were written after the run was trained, or were given as Python objects.
+    The run's saved code cannot supply them, because they were written after the run was trained, or were
+    passed to the experiment as Python objects.
     """
     if not (config.saved_code and config.run_code):
         return []

@@ -13,7 +13,7 @@ from concern.shards import place_like
 from experiment.model.quantized import packed_weights
 from structure.joined import users_module
 
-# peft puts these parts into the keys of a state dict.
+# These patterns match the name segments that peft inserts into the keys of a state dict.
 WRAPPER_PART = re.compile(r"(?<![^.])(base_layer|original_module|modules_to_save\.[^.]+)\.")
 MODEL_PREFIX = re.compile(r"(?<![^.])base_model\.model\.")
 ADAPTER_KEY = re.compile(r"(^|\.)(base_layer|modules_to_save|prompt_encoder)\.")
@@ -44,14 +44,17 @@ def peft_model_configs(module: Any) -> dict[str, Any] | None:
 
 
 def has_peft_layers(model: nn.Module) -> bool:
+    """Return whether peft has added an adapter to any layer of the model."""
     return any(tuner_layers(model))
 
 
 def unwrapped_names(model: nn.Module) -> dict[str, list[str]]:
-    """Return, for each key of a peft model's state dict, its names in a model without that layer's wrapper.
+    """Map each state dict key of a peft model to the names that the weight would have without peft.
 
-    The last name is the one without any part of peft's. An adapter's own weights have no such names. The
-    result is empty for a model without adapters.
+    For example, `base_model.model.fc.base_layer.weight` maps to
+    `["base_model.model.fc.weight", "fc.weight"]`: first without the layer's wrapper, and then also without
+    the PeftModel's prefix. An adapter's own weights map to an empty list. The result is empty for a model
+    without adapters.
     """
     layer_names = {name for name, _ in tuner_layers(model)}
     if not layer_names:
@@ -65,20 +68,21 @@ def unwrapped_names(model: nn.Module) -> dict[str, list[str]]:
 
 
 def owners_of(key: str) -> list[str]:
-    """Return the names of all the modules that a key of a state dict lies in."""
+    """Return the names of the modules that contain a state dict key: `a.b.weight` gives `a` and `a.b`."""
     return [key[: dot.start()] for dot in re.finditer(r"\.", key)]
 
 
 def adapter_keys(saved_keys: list[str]) -> list[str]:
-    """Return those keys of a saved state dict that lie in a layer which peft wrapped or added."""
+    """Return the keys of a saved state dict that belong to a layer which peft wrapped or added."""
     layers = {key[: match.start()] for key in saved_keys if (match := ADAPTER_KEY.search(key))}
     return [key for key in saved_keys if ADAPTER_KEY.search(key) or not layers.isdisjoint(owners_of(key))]
 
 
 def merged_weights(model: nn.Module) -> dict[str, Any]:
-    """Merge the active adapters into the model's weights, and return its state dict without peft's parts.
+    """Merge the active peft adapters into the model, in place, and return its state dict under plain names.
 
-    Raise InputError if no weights without adapters compute what the model does.
+    The result loads into the same model without peft. Raise InputError if the adapters cannot be merged
+    without changing what the model computes.
     """
     if any(config.is_prompt_learning for config in peft_configs(model)):
         raise InputError("a learnt prompt is no change of the weights")
@@ -92,29 +96,31 @@ def merged_weights(model: nn.Module) -> dict[str, Any]:
     state, names = model.state_dict(), unwrapped_names(model)
     weights = {names[key][-1]: value for key, value in state.items() if names[key]}
     for name, module in users_module(model).named_modules():
-        if is_library_instance(module, "peft.utils", "ModulesToSaveWrapper"):  # The active copy was trained.
+        # This wrapper holds both the original module and a trained copy. The copy's weights are wanted.
+        if is_library_instance(module, "peft.utils", "ModulesToSaveWrapper"):
             trained = module.unload_and_optionally_merge_module(True, False, None)
             weights |= trained.state_dict(prefix=MODEL_PREFIX.sub("", f"{name}."))
     return weights
 
 
 def with_neutral_adapters(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
-    """Return the weights to load so that the model's new adapters change nothing of the loaded base.
+    """Return `weights`, completed so that the model's untrained adapters have no effect once they are loaded.
 
-    DoRA's magnitudes start as the norms of the base's weights, so they must follow those. Raise InputError if
-    the adapters were made from the weights that are to be replaced.
+    This is for fine-tuning with new adapters from saved base weights. DoRA's magnitudes are initialised to
+    the norms of the base weights, so they are recomputed here from the weights to be loaded. Raise InputError
+    if the adapters were initialised from the base weights that loading will replace, as PiSSA's are.
     """
     magnitudes = {}
     replaces_base = False
     for name, layer in tuner_layers(model):
-        base = weights.get(f"{name}.base_layer.weight")
-        if base is None or any(
+        base_weight = weights.get(f"{name}.base_layer.weight")
+        if base_weight is None or any(
             f"{name}.lora_A.{adapter}.weight" in weights for adapter in adapters_of(layer)
         ):
             continue
         replaces_base = True
         for adapter, dora in dict(getattr(layer, "lora_magnitude_vector", {})).items():
-            values = place_like(None, base).float()
+            values = place_like(None, base_weight).float()
             if layer.fan_in_fan_out or isinstance(layer.get_base_layer(), nn.Embedding):
                 values = values.T
             norms = torch.linalg.norm(values.flatten(1), dim=1)
@@ -130,7 +136,10 @@ def adapters_of(layer: Any) -> list[str]:
 
 
 def require_plain_initialisation(model: nn.Module) -> None:
-    """Raise InputError if an adapter of the model was initialised from the weights of its base."""
+    """Raise InputError if an adapter of the model was initialised from the weights of its base.
+
+    Such an adapter, as with PiSSA, is valid only with those weights, so other base weights cannot be loaded.
+    """
     for config in peft_configs(model):
         if str(method := getattr(config, "init_lora_weights", "")).lower().startswith(BASE_CHANGING_INITS):
             raise InputError(

@@ -1,7 +1,7 @@
 """Saving and loading a model with bitsandbytes' quantised layers, as in QLoRA.
 
-The state dict of a 4-bit layer has the packed weight, and its scales under keys that extend the weight's,
-such as `weight.absmax`. The layer's own `load_state_dict` takes only the weight back.
+A 4-bit layer's state dict has the packed weight under `weight`, and its quantisation scales under keys such
+as `weight.absmax`. The layer's own `load_state_dict` restores the weight but not the scales.
 """
 
 import copy
@@ -38,7 +38,7 @@ def quantization_names(model: nn.Module) -> set[str]:
 
 
 def layers_of(model: nn.Module, class_name: str) -> Iterator[Any]:
-    """Yield the model's layers of one of bitsandbytes' classes."""
+    """Yield the model's layers that are instances of the bitsandbytes class named `class_name`."""
     if LIBRARY in sys.modules:
         yield from (module for module in model.modules() if is_library_instance(module, LIBRARY, class_name))
 
@@ -46,19 +46,21 @@ def layers_of(model: nn.Module, class_name: str) -> Iterator[Any]:
 def keep_weights_as_quantized(model: nn.Module) -> None:
     """Stop the model's 4-bit layers from repacking their weights at their first prediction on some CPUs.
 
-    The repacking rounds the scales to bfloat16 for good, so a validation would change the model in training.
+    The repacking rounds the scales to bfloat16 permanently, so validating would change the trained model.
     """
     for layer in layers_of(model, "Linear4bit"):
         layer.support_avx512bf16_for_cpu = False
 
 
 def load_quantization(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
-    """Give the model's 4-bit weights their saved scales, and return what is left for `load_state_dict`.
+    """Load the saved scales of the model's 4-bit weights, and return the other entries for `load_state_dict`.
 
-    The scales of a newly built model will not do, since another device may have quantised it differently.
+    A newly built model's own scales cannot be kept, since the saved weights may have been quantised
+    differently, on another device. A 4-bit weight whose scales were not saved is dropped from the result.
     """
     for layer in layers_of(model, "Linear8bitLt"):
-        if layer.weight.SCB is None:  # The first forward pass moves the scales from where loading puts them.
+        # Loading needs an 8-bit layer's scales in `weight.SCB`, but its first forward pass moves them away.
+        if layer.weight.SCB is None:
             layer.weight.SCB = layer.state.SCB
     remaining_weights = copy.copy(weights)  # This keeps any `_metadata`.
     for name, weight in packed_weights(model).items():
@@ -69,14 +71,14 @@ def load_quantization(model: nn.Module, weights: dict[str, Any]) -> dict[str, An
             if weight.module is not None:
                 weight.module.quant_state = weight.quant_state
         else:
-            remaining_weights.pop(name, None)  # Packed numbers mean nothing with other scales.
+            remaining_weights.pop(name, None)  # Packed values are meaningless without their own scales.
     return remaining_weights
 
 
 def quantize_like_model(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
-    """Return saved weights in which those that the model holds in 4 bits are quantised as the model's are.
+    """Return the saved weights, with each float tensor quantised to 4 bits if the model's own weight is.
 
-    A model that was trained in full can thus be the base of a QLoRA run.
+    A model that was trained without quantisation can thus be the base of a QLoRA run.
     """
     converted_weights = copy.copy(weights)  # This keeps any `_metadata`.
     layers = {id(layer.weight): layer for layer in layers_of(model, "Linear4bit")}

@@ -1,4 +1,4 @@
-"""Giving saved weights the names that they have in a model which wraps them, or which they wrapped."""
+"""Renaming saved weights for fine-tuning, when only one of the two models wraps a module in another."""
 
 import logging
 from collections import Counter, defaultdict
@@ -24,11 +24,13 @@ ANY_SHAPE = (-1,)
 
 
 def with_model_names(model: nn.Module, weights: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Return the saved weights, and each also under the name that it has inside the model's wrappers.
+    """Return the saved weights, renamed to match the model's keys where a wrapper module makes them differ.
 
-    A wrapper may be around the whole model, as `backbone.` in `backbone.fc.weight` is, or around one layer,
-    as `base.` in `fc.base.weight` is. The saved weights may also come from a wrapper that the model lacks.
-    `path` is their file, for messages. A model with `adapt_weights` names the weights itself.
+    The model may wrap the whole saved model, so that `fc.weight` becomes `backbone.fc.weight`, or one layer,
+    so that it becomes `fc.base.weight`. The saved names may also have a wrapper's prefix that the model
+    lacks. Raise InputError if two renamings fit equally well. `path` is the weights' file, for messages. A
+    model with an `adapt_weights` method and no peft layers does its own renaming, so nothing is renamed for
+    it.
     """
     if hasattr(users_module(model), "adapt_weights") and not has_peft_layers(model):
         return weights
@@ -37,23 +39,31 @@ def with_model_names(model: nn.Module, weights: dict[str, Any], path: Path) -> d
     shapes = {str(name): known_shape(value) for name, value in translated.items()}
     if all(name in shapes for name in places.shapes):
         return weights
-    unmoved = places.assign(shapes, "", "")
+    # A "move" replaces one prefix of the saved names with another. "Sources" map model keys to saved names.
+    unmoved_sources = places.assign(shapes, "", "")
     moves = {prefixes: places.assign(shapes, *prefixes) for prefixes in places.likely_moves(shapes)}
-    moves = {prefixes: sources for prefixes, sources in moves.items() if len(sources) > len(unmoved)}
-    sources, old, new = unmoved, "", ""
+    moves = {prefixes: sources for prefixes, sources in moves.items() if len(sources) > len(unmoved_sources)}
+    sources, old_prefix, new_prefix = unmoved_sources, "", ""
     if moves:
-        most = max(map(len, moves.values()))
-        (old, new), *rivals = sorted(prefixes for prefixes in moves if len(moves[prefixes]) == most)
-        sources = moves[old, new]
-        if other := next((rival for rival in rivals if moves[rival] != sources), None):
-            raise ambiguous(path, f"`{old}*` as `{new}*`", f"`{other[0]}*` as `{other[1]}*`")
-        log.info(f"`{old}*` in {display_path(path)} is loaded as `{new}*`")
+        most_matches = max(map(len, moves.values()))
+        (old_prefix, new_prefix), *rivals = sorted(
+            prefixes for prefixes in moves if len(moves[prefixes]) == most_matches
+        )
+        sources = moves[old_prefix, new_prefix]
+        if rival_move := next((rival for rival in rivals if moves[rival] != sources), None):
+            raise ambiguous(
+                path, f"`{old_prefix}*` as `{new_prefix}*`", f"`{rival_move[0]}*` as `{rival_move[1]}*`"
+            )
+        log.info(f"`{old_prefix}*` in {display_path(path)} is loaded as `{new_prefix}*`")
     if all(key == name for key, name in sources.items()):
         return weights
     places.require_one_place_each(sources, path)
-    # A weight of another shape is renamed too, so that it is reported as that.
+    # A weight of the wrong shape is renamed too, so that loading reports its shape and not a missing key.
     unused_names = shapes.keys() - sources.values() - places.shapes.keys()
-    sources = places.assign({name: ANY_SHAPE for name in shapes if name in unused_names}, old, new) | sources
+    sources = (
+        places.assign({name: ANY_SHAPE for name in shapes if name in unused_names}, old_prefix, new_prefix)
+        | sources
+    )
     used_names = set(sources.values())
     renamed = {name: value for name, value in translated.items() if name not in used_names}
     return renamed | {key: translated[name] for key, name in sources.items()}
@@ -68,9 +78,10 @@ def ambiguous(path: Path, first: str, second: str) -> InputError:
 
 
 class Places:
-    """The keys of a model's state dict, by the names that saved weights may have for them."""
+    """An index of a model's state dict keys, by each name that a saved weight could have for the key."""
 
     def __init__(self, model: nn.Module) -> None:
+        """Record each key's shape (None accepts any shape), and index the keys by their possible names."""
         self.shapes = {key: known_shape(value) for key, value in model.state_dict().items()}
         self.shapes |= dict.fromkeys(packed_weights(model))  # These are quantised as they are loaded.
         self.peft_names = unwrapped_names(model)
@@ -80,7 +91,10 @@ class Places:
                 self.keys_by_name[name].append(key)
 
     def names_of(self, key: str) -> Iterator[str]:
-        """Yield the names that a key of the model would have with and without the wrapper of its layer."""
+        """Yield a state dict key, and then the names that it would have if its layer were not wrapped.
+
+        For example, `fc.base.weight` and `fc.parametrizations.weight.original` both also yield `fc.weight`.
+        """
         yield key
         if key in self.peft_names:
             yield from self.peft_names[key]
@@ -89,7 +103,7 @@ class Places:
         *owner, leaf = plain_key.split(".")
         if len(owner) >= 2 and (owner[-2], leaf) == ("parametrizations", "original"):
             yield ".".join([*owner[:-2], owner[-1]])
-        elif len(owner) >= 2 and not owner[-1].isdigit():  # A member of a Sequential is not wrapped by it.
+        elif len(owner) >= 2 and not owner[-1].isdigit():  # A Sequential does not count as a wrapper.
             yield ".".join([*owner[:-1], leaf])
 
     def fits(self, key: str, shape: Shape) -> bool:
@@ -97,7 +111,11 @@ class Places:
         return shape == ANY_SHAPE or self.shapes[key] in (None, shape)
 
     def assign(self, shapes: Mapping[str, Shape], old: str, new: str) -> dict[str, str]:
-        """Return the saved name for each key that gets a weight, if the prefix `old` becomes `new`."""
+        """Match saved weights to the model's keys, after replacing the prefix `old` of their names by `new`.
+
+        `shapes` has each saved weight's shape by its name. Return `{model's key: saved name}` for the weights
+        whose name and shape match.
+        """
         sources: dict[str, str] = {}
         for name, shape in shapes.items():
             if not name.startswith(old):
@@ -113,9 +131,10 @@ class Places:
         return sources
 
     def likely_moves(self, shapes: Mapping[str, Shape]) -> list[tuple[str, str]]:
-        """Return each `(old prefix, new prefix)` that places most of the saved weights, or fills most keys.
+        """Return the `(old prefix, new prefix)` replacements that could make saved names match the model's.
 
-        Fewer could match by chance.
+        `shapes` has each saved weight's shape by its name. A replacement must match more than half of the
+        saved weights or of the model's keys, since fewer could match by chance.
         """
         prefixes_by_rest = defaultdict(list)
         for name, keys in self.keys_by_name.items():
@@ -129,7 +148,10 @@ class Places:
         return [move for move, count in counts.items() if 2 * count > min(len(shapes), len(self.shapes))]
 
     def require_one_place_each(self, sources: Mapping[str, str], path: Path) -> None:
-        """Raise InputError if a saved weight fits several modules of a wrapper that is not peft's."""
+        """Raise InputError if one saved weight was matched to several of the model's keys, other than peft's.
+
+        `sources` maps the model's keys to saved names, and `path` is the weights' file, for the message.
+        """
         keys_by_source: dict[str, str] = {}
         for key, name in sources.items():
             if key not in self.peft_names and keys_by_source.setdefault(name, key) != key:
@@ -137,7 +159,10 @@ class Places:
 
 
 def splits_of(name: str) -> Iterator[tuple[str, str]]:
-    """Yield `(prefix, rest)` for each short prefix of a dotted name, the empty one first."""
+    """Yield each way to cut a dotted name into `(prefix, rest)`, with up to MAX_PREFIX_PARTS in the prefix.
+
+    For example, `a.b.c` gives `("", "a.b.c")`, `("a.", "b.c")` and `("a.b.", "c")`.
+    """
     parts = name.split(".")
     for count in range(min(len(parts), MAX_PREFIX_PARTS + 1)):
         yield "".join(f"{part}." for part in parts[:count]), ".".join(parts[count:])

@@ -1,4 +1,4 @@
-"""Finding out whether a schedule has a rate of its own, which overrules that of the optimizer."""
+"""Finding out whether a schedule sets its own learning rate, and so ignores the optimizer's `lr`."""
 
 import logging
 from collections.abc import Iterator
@@ -135,11 +135,11 @@ def own_rate_paths(schedule: Call | None, schedule_path: str) -> list[str]:
 
 
 def overruled_settings(optimizer: Call, schedule: Call) -> Iterator[Objection]:
-    """Yield an objection if the optimizer is given a rate or a momentum that the schedule would overrule.
+    """Yield a config error if the user sets an optimizer's `lr` or `momentum` that the schedule would ignore.
 
-    A value that comes from the same file as the schedule, or from a file that it imports, is accepted: many
-    files give both, and the schedule is plainly meant. A value that an override or a later file lays over the
-    schedule is meant to change the run.
+    The arguments are constructor calls in the config. A value that comes from the same file as the schedule,
+    or from a file that it imports, is accepted: many files give both, and the schedule is clearly meant to
+    win. But a value from an override or a later file is meant to change the run, and would silently fail to.
     """
     path = ".".join(schedule.path)
     calls = list(nested_schedules(schedule, path).values())
@@ -165,10 +165,11 @@ def overruled_settings(optimizer: Call, schedule: Call) -> Iterator[Objection]:
 
 
 def is_laid_over(optimizer: Call, key: str, schedules: list[Call]) -> bool:
-    """Return whether an override set the optimizer's argument `key`, or a later file than the schedules'.
+    """Return whether the optimizer's argument `key` was set on top of the config that defines the schedules.
 
-    A flag does not count, since `--lr` goes on to set the schedule's rate too. Overrides that give a
-    whole optimizer and a whole schedule count as one file.
+    That is so if an override set it, or a file that is applied after all of the schedules' files. A flag does
+    not count, since `--lr` sets the schedule's rate too. Overrides that give a whole optimizer and a whole
+    schedule count as one file.
     """
     if key not in optimizer.nodes or key not in optimizer.arguments:
         return False
@@ -194,13 +195,16 @@ def place_of(call: Call, key: str) -> str:
 
 
 def is_rate_overruled(rate: Any, schedule: Call) -> bool:
-    """Return whether a schedule ignores the optimizer's `lr`, and was not given the same `rate` itself."""
+    """Return whether the schedule would make the optimizer's `lr`, whose value is `rate`, have no effect.
+
+    The result is False if the same value is among the schedule's own arguments.
+    """
     for call in calls_in(schedule):
         if hasattr(call.component, "before_train"):  # As a hook, it can read the optimizer's rate.
             return False
         if any(isinstance(value, int | float) and value == rate for _, value in leaves(call.arguments)):
             return False
-    # If the schedule cannot be built, the run reports that with its place.
+    # If the schedule cannot be built, the run reports that later, with its location in the experiment file.
     with preserving_generators(), suppress(Exception):
         return ignores_optimizer_rate(schedule, Construction(lambda path: None, {}))
     return False

@@ -15,12 +15,16 @@ FIRST_FOLDER = "code"
 
 
 def later_folder(run: Path, code: Code) -> Path:
-    """Return the folder for a version of the code that differs from the run's first."""
+    """Return the run's folder `code_<digest>`, for code that was edited after the run's first launch."""
     return run / f"{FIRST_FOLDER}_{code.digest[:12]}"
 
 
 def save_code(run: Path, code: Code, contents: Mapping[str, bytes]) -> Path:
-    """Write the files that `code` lists into the run, unless they are there, and return their folder."""
+    """Copy the user's Python files into the run folder, unless this version is there. Return their folder.
+
+    `code` lists the files with their hashes, and `contents` has their bytes by name. Warn if a file seems to
+    contain a secret.
+    """
     if saved := read_code(run, code):
         folder = saved[0]
         folder.mkdir(exist_ok=True)
@@ -39,9 +43,9 @@ def save_code(run: Path, code: Code, contents: Mapping[str, bytes]) -> Path:
 
 
 def read_code(run: Path, code: Code) -> tuple[Path, dict[str, bytes]] | None:
-    """Return the run's folder with the files that `code` lists, and their contents by name.
+    """Return `(folder, bytes by file name)` for the run's saved copy of the Python files that `code` lists.
 
-    Return None if a file is missing or was edited there.
+    Return None if the copy of any file is missing or was edited.
     """
     for folder in (run / FIRST_FOLDER, later_folder(run, code)):
         contents = {name: read_if_unchanged(folder / name, digest) for name, digest in code.files.items()}
@@ -51,7 +55,7 @@ def read_code(run: Path, code: Code) -> tuple[Path, dict[str, bytes]] | None:
 
 
 def read_if_unchanged(file: Path, digest: str) -> bytes | None:
-    """Return a file's content if it has this SHA-256, or None if it has another or cannot be read."""
+    """Return a file's bytes if their SHA-256 is `digest`, or None if it differs or the file is unreadable."""
     try:
         content = file.read_bytes()
     except (OSError, ValueError):
@@ -60,7 +64,7 @@ def read_if_unchanged(file: Path, digest: str) -> bytes | None:
 
 
 def copies_of(run: Path, file: Path) -> list[Path]:
-    """Return the run's copies of one of the project's files, from all its starts."""
+    """Return the paths of all the versions of the user's Python file `file` that the run has saved."""
     return [
         copy
         for folder in run.glob(f"{FIRST_FOLDER}*")

@@ -1,4 +1,4 @@
-"""The revisions of the Hugging Face hub's models, tokenizers and datasets: noting them, and pinning them."""
+"""Recording which commits of Hugging Face hub repositories a run loads, and loading the same ones later."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,7 +11,8 @@ from concern.config.plan import Call, calls_in
 
 COMMIT = re.compile("[0-9a-f]{40}")
 REPOSITORY = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
-# For each library, these are the argument that names a repository in its loading functions, and its type.
+# For each library, this maps the arguments that name a repository in its loading functions to the kind of
+# repository.
 REPOSITORY_ARGUMENTS = {
     "transformers": {"pretrained_model_name_or_path": "model", "pretrained_model_name": "model"},
     "diffusers": {"pretrained_model_name_or_path": "model"},
@@ -22,7 +23,7 @@ REPOSITORY_ARGUMENTS = {
 
 @dataclass(frozen=True)
 class Repository:
-    """A repository of the hub as an experiment asks for it, perhaps by a branch, a tag or a commit."""
+    """A Hugging Face hub repository that an experiment loads. `revision` is a branch, a tag or a commit."""
 
     name: str
     kind: str = "model"
@@ -36,7 +37,10 @@ class Repository:
         return f"{name}@{self.revision}" if self.revision else name
 
     def cached_commit(self) -> str | None:
-        """Return the commit that the last download resolved to, or None if the name is not from the hub."""
+        """Return the commit that the revision points to in the local hub cache, or None if that is unknown.
+
+        The result is also None if the name is a local path and not a hub repository.
+        """
         cache = self.cache or imported_member("huggingface_hub.constants", "HF_HUB_CACHE")
         if not (cache and REPOSITORY.fullmatch(self.name)) or Path(self.name).exists():
             return None
@@ -50,14 +54,21 @@ class Repository:
 
 
 class HubRevisions:
-    """The repositories that an experiment's plan loads from, and the commits that they are pinned to."""
+    """The Hugging Face hub repositories that an experiment loads, and the commits that they are pinned to."""
 
     def __init__(self, plan: Call) -> None:
-        self.repositories = {call: found for call in calls_in(plan) if (found := repository_of(call))}
+        """Find the repositories that are named in `plan`, the experiment's tree of constructor calls."""
+        self.repositories = {
+            call: repository for call in calls_in(plan) if (repository := repository_of(call))
+        }
         self.recorded: dict[str, str] = {}
 
     def pin(self, recorded: Mapping[str, str] | None) -> None:
-        """Make the plan's calls load the commits that a run recorded. config.yaml does not change."""
+        """Set the `revision` argument of each loading call to the commit that an earlier run recorded.
+
+        `recorded` has the commits by repository. A repository without one gets back the revision that the
+        experiment gives. config.yaml does not change.
+        """
         self.recorded = dict(recorded or {})
         for call, repository in self.repositories.items():
             if revision := self.recorded.get(repository.key, repository.revision):
@@ -67,12 +78,16 @@ class HubRevisions:
 
     @property
     def pinned(self) -> dict[str, str]:
-        """The recorded commit of each repository that the plan names."""
+        """The pinned commit of each repository that the experiment's config names."""
         keys = {repository.key for repository in self.repositories.values()}
         return {key: commit for key, commit in self.recorded.items() if key in keys}
 
     def in_use(self, built_objects: Iterable[Any]) -> dict[str, str]:
-        """Return the commit of each repository that the plan, or one of the built objects, has loaded."""
+        """Return the commit of each hub repository that the experiment has loaded, for the run's record.
+
+        Besides those named in the config, `built_objects` are searched for models and tokenizers that the
+        user's own code loaded.
+        """
         planned_names = {repository.name for repository in self.repositories.values()}
         repositories = list(self.repositories.values())
         repositories += [
@@ -82,7 +97,10 @@ class HubRevisions:
         return {key: commit for key, commit in sorted(commits.items()) if commit}
 
     def unmet(self, built_objects: Iterable[Any]) -> list[str]:
-        """Return a message for each repository that the user's own code loaded at an unrecorded commit."""
+        """Return a warning for each repository that was loaded at another commit than the run recorded.
+
+        This happens if the user's own code calls `from_pretrained`, since labrig cannot pin that call.
+        """
         if not self.recorded:
             return []
         return [
@@ -94,7 +112,7 @@ class HubRevisions:
 
 
 def repository_of(call: Call) -> Repository | None:
-    """Return the repository that a call of a Hugging Face library's loading function names, or None."""
+    """Return the hub repository that a call in the config loads, as `from_pretrained` does, or else None."""
     library = str(getattr(call.component, "__module__", "")).partition(".")[0]
     if isinstance(call.component, type):  # A class, such as a config, only stores its arguments.
         return None
@@ -107,7 +125,7 @@ def repository_of(call: Call) -> Repository | None:
 
 
 def loaded_names(built_objects: Iterable[Any]) -> Iterator[str]:
-    """Yield the source of each model or tokenizer of transformers among the objects and their attributes."""
+    """Yield `name_or_path` of each transformers model or tokenizer among the objects or their attributes."""
     classes = (
         imported_member("transformers.modeling_utils", "PreTrainedModel"),
         imported_member("transformers.tokenization_utils_base", "PreTrainedTokenizerBase"),

@@ -12,7 +12,7 @@ from concern.config.modules import find_module, location_of
 
 
 def library_versions(modules: Iterable[str]) -> dict[str, str]:
-    """Return the version of each distribution that provides one of these top-level modules, by its name."""
+    """Return `{distribution's name: version}` for the distributions that provide these top-level modules."""
     return dict(sorted(filter(None, map(distribution_of, set(modules)))))
 
 

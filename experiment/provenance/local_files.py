@@ -1,6 +1,6 @@
-"""The local files that a model or a tokenizer is built from: their digests, and a run's copies."""
+"""Hashing the local files that a model or a tokenizer is built from, and copying tokenizers into the run."""
 
-# Unlike pathlib, os.path accepts a text of any length.
+# Unlike pathlib, os.path accepts a string of any length.
 # ruff: noqa: PTH100, PTH110, PTH112
 
 import hashlib
@@ -24,9 +24,10 @@ log = logging.getLogger("labrig")
 
 COPIES_FOLDER = "tokenizers"
 MAX_COPY_BYTES = 128 << 20
-# A wrong match costs only a copy, which stands in for nothing but the same files.
+# A false match is harmless: it costs a needless copy, which only ever replaces the files it was copied from.
 TOKENIZER_NAME = re.compile(r"tokeni[sz]er|(?<!pre)(?<!post)processor|feature_?extractor|vocab", re.I)
-# A bare word such as `train` may be a folder's name by chance, so its argument must be named like a path.
+# A bare word such as `train` may be a folder's name by chance. It counts as a path only if the name of its
+# argument matches this pattern.
 PATH_NAME = re.compile(r"path|dir|folder|root|model|name|weights|checkpoint|pretrained|file|^$")
 OUTPUT_NAME = re.compile(r"(^|_)(cache|out|output|save|log|logs|offload)(_|$)")
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".gguf", ".onnx", ".ot")
@@ -34,12 +35,13 @@ WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgp
 
 @dataclass
 class Argument:
-    """A text or a path in a call's arguments, which may name a local file or folder.
+    """A string or a path among a component's arguments, which may name a local file or folder.
 
     Args:
-        holder: The dict or list in which it has the key `key`. It holds the path of a copy, if one is used.
+        holder: The dict or list that contains the value. `holder[key]` is overwritten to load a run's copy.
         written: The value that the experiment gives.
-        skips_weights: Whether a folder's weights do not count, as for a tokenizer of transformers.
+        is_tokenizer: Whether the value names a tokenizer or a processor, or is an argument of one.
+        skips_weights: Whether to ignore weight files in the folder, as for a tokenizer of transformers.
     """
 
     holder: Any
@@ -49,7 +51,10 @@ class Argument:
     skips_weights: bool
 
     def files(self, path: Path) -> dict[str, str]:
-        """Return the files that count if the argument leads to `path`, by their names within it."""
+        """Return the files to hash or copy at `path`, as `{name relative to path: full path}`.
+
+        If `path` is a single file, its name is "". If it does not exist, the result is empty.
+        """
         if not os.path.isdir(path):
             return {"": str(path)} if os.path.exists(path) else {}
         return {
@@ -63,42 +68,59 @@ class LocalFiles:
     """The files and folders that the arguments of an experiment's model, tokenizers and processors name.
 
     Args:
-        projects: The folder in which relative paths start, if it is not the working directory, and then the
-            earlier places of that folder.
+        plan: The experiment's tree of constructor calls.
+        builder: The part of that tree which builds the model.
+        projects: First the project's folder, against which relative paths are resolved, or None for the
+            working directory. Then the earlier locations of that folder, if it was moved.
     """
 
     def __init__(self, plan: Call, builder: Any, projects: Sequence[Path | None]) -> None:
+        """Find the arguments that may be paths. No file is read yet."""
         self.projects = projects
         self.arguments = list(find_arguments(plan, builder))
 
     def locate(self, value: str | PurePath) -> Path:
-        """Return the absolute path that an argument's value leads to."""
+        """Return a path argument as an absolute path. A relative one starts in the project's folder."""
         return Path(os.path.abspath(Path(self.projects[0] or "", value)))
 
     def name_of(self, argument: Argument) -> str:
-        """Return an argument's name in the record, which is its path, from the project's folder if inside."""
+        """Return the path under which a run records an argument: relative to the project if inside it."""
         path = self.locate(argument.written)
         folders = [self.locate(""), *filter(None, self.projects)]
-        inside = (path.relative_to(folder) for folder in folders if path.is_relative_to(folder))
-        return next(inside, path).as_posix()
+        relative_paths = (path.relative_to(folder) for folder in folders if path.is_relative_to(folder))
+        return next(relative_paths, path).as_posix()
 
     def files_in_use(self, argument: Argument) -> dict[str, str]:
-        """Return the files that an argument now leads to. The project's own folder has too much else."""
+        """Return the files that a path argument currently points to, which may be a run's copies.
+
+        The result is empty for the project's folder or one above it, since those hold too many unrelated
+        files.
+        """
         path = self.locate(argument.holder[argument.key])
         return {} if self.locate("").is_relative_to(path) else argument.files(path)
 
     def record(self) -> dict[str, Any]:
-        """Return the parts `tokenizers`, which a run keeps copies of, and `files` of a `MadeFrom`."""
+        """Return the hash of each local file or folder by its path, as keyword arguments for `MadeFrom`.
+
+        Tokenizers that are small enough to copy into the run are under `tokenizers`, and the rest under
+        `files`.
+        """
         parts: dict[str, dict[str, str]] = {}
         for argument in self.arguments:
             if files := self.files_in_use(argument):
-                is_kept = argument.is_tokenizer and sum(map(os.path.getsize, files.values())) < MAX_COPY_BYTES
-                part = parts.setdefault("tokenizers" if is_kept else "files", {})
+                is_copied = (
+                    argument.is_tokenizer and sum(map(os.path.getsize, files.values())) < MAX_COPY_BYTES
+                )
+                part = parts.setdefault("tokenizers" if is_copied else "files", {})
                 part.setdefault(self.name_of(argument), digest_of(files))
         return parts
 
     def save(self, run: Path, made_from: MadeFrom) -> None:
-        """Copy into the run the tokenizers that `made_from` lists, unless they are there."""
+        """Copy the files of each tokenizer that the record `made_from` lists into the run folder.
+
+        A tokenizer is skipped if the run already has an intact copy, or if its files have changed since they
+        were recorded.
+        """
         for argument, name, digest in self.recorded(made_from.tokenizers, are_tokenizers=True):
             copy, files = copy_path(run, name, digest), self.files_in_use(argument)
             if digest_of(argument.files(copy)) == digest or digest_of(files) != digest:
@@ -111,19 +133,26 @@ class LocalFiles:
     def recorded(
         self, digests: Mapping[str, str] | None, are_tokenizers: bool = False
     ) -> Iterator[tuple[Argument, str, str]]:
-        """Yield `(argument, name, digest)` for each argument that a part of a record has."""
+        """Yield `(argument, recorded path, recorded hash)` for each path argument that `digests` lists.
+
+        `digests` has a run's hashes by path. With `are_tokenizers`, only tokenizers' arguments are yielded.
+        """
         for argument in self.arguments if digests else ():
             digest = (digests or {}).get(name := self.name_of(argument))
             if digest and (argument.is_tokenizer or not are_tokenizers):
                 yield argument, name, digest
 
     def change_of(self, argument: Argument, digest: str) -> str | None:
-        """Return words for how today's files of an argument differ from the recorded ones, or None."""
+        """Return "has changed" or "has gone" if an argument's files do not hash to `digest`, else None."""
         files = argument.files(self.locate(argument.written))
         return None if digest_of(files) == digest else "has changed" if files else "has gone"
 
     def pin(self, run: Path | None, made_from: MadeFrom) -> None:
-        """Make the plan load the run's copy of each tokenizer that has changed. With no `run`, undo that."""
+        """Point the path of each tokenizer that has changed since `run` was trained to that run's copy.
+
+        `made_from` has the hashes that the run recorded. If `run` is None, the experiment's own paths are
+        restored.
+        """
         for argument in self.arguments:
             argument.holder[argument.key] = argument.written
         for argument, name, digest in self.recorded(made_from.tokenizers, are_tokenizers=True):
@@ -150,29 +179,36 @@ class LocalFiles:
             else:
                 messages.append(f"{name} {change} {since}, so results may differ from the run's")
         for argument, name, digest in self.recorded(made_from.files):
-            is_kept = argument.is_tokenizer and name in (made_from.tokenizers or {})
-            if not is_kept and (change := self.change_of(argument, digest)):
+            is_copied = argument.is_tokenizer and name in (made_from.tokenizers or {})
+            if not is_copied and (change := self.change_of(argument, digest)):
                 messages.append(f"{name} {change} {since}, so results may differ from the run's")
         for message in dict.fromkeys(messages):
             log.warning(message)
 
 
 def copy_path(run: Path, name: str, digest: str) -> Path:
-    """Return where a run keeps a tokenizer's file or folder. Its last name stays, as loaders may read it."""
+    """Return the path of a run's copy of a tokenizer's file or folder, `tokenizers/<digest>/<base name>`.
+
+    The base name of the original is kept, since the code that loads it may depend on that name.
+    """
     return run / COPIES_FOLDER / digest / PurePath(name).name
 
 
 def digest_of(files: Mapping[str, str]) -> str:
-    """Return a hash of the names and the contents of the files that `Argument.files` gave."""
+    """Return one hash of the names and the contents of some files, given as `{relative name: path}`."""
     reader = DataFiles()
     paths = {name: path for name, file in files.items() if (path := reader.find(file))}
     reader.read(paths.values())
-    keys = [(name, reader.keys[path]) for name, path in paths.items()]
-    return hashlib.sha256(repr(keys).encode()).hexdigest()[:16]
+    hashes = [(name, reader.keys[path]) for name, path in paths.items()]
+    return hashlib.sha256(repr(hashes).encode()).hexdigest()[:16]
 
 
 def tokenizer_calls(plan: Any) -> list[Call]:
-    """Return the calls that make a tokenizer, a processor or a vocabulary, by their names or their use."""
+    """Return the constructor calls in the config that seem to make a tokenizer, a processor or a vocabulary.
+
+    A call is recognised by the name of its class or function, or by the name of the argument that it is
+    passed as.
+    """
     calls = []
     for call in calls_in(plan):
         if TOKENIZER_NAME.search(getattr(call.component, "__name__", "") and call.name):
@@ -186,7 +222,11 @@ def tokenizer_calls(plan: Any) -> list[Call]:
 
 
 def find_arguments(plan: Call, builder: Any) -> Iterator[Argument]:
-    """Yield the arguments of the model and the tokenizers that may be paths. Datasets have fingerprints."""
+    """Yield the arguments of the model and the tokenizers that may be paths of input files.
+
+    `plan` is the experiment's tree of constructor calls, and `builder` is the part that builds the model. The
+    arguments of datasets are skipped, since their files are covered by the data's fingerprints.
+    """
     calls = dict.fromkeys(calls_in(plan))
     tokenizers = set(tokenizer_calls(plan))
     model_calls = set(calls_in(builder)) - set(calls_in([call.arguments.get("dataset") for call in calls]))
@@ -203,7 +243,11 @@ def find_arguments(plan: Call, builder: Any) -> Iterator[Argument]:
 
 
 def texts_in(holder: Any, name: str) -> Iterator[tuple[Any, Any, str]]:
-    """Yield `(holder, key, argument's name)` for each text or path in nested dicts and lists."""
+    """Yield `(container, key, argument's name)` for each string or path in nested dicts and lists.
+
+    The value is `container[key]`. The argument's name is the nearest dict key above the value, or else
+    `name`. Secrets and empty strings are skipped.
+    """
     for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
         inner_name = key if isinstance(key, str) else name
         if type(value) in (dict, list):

@@ -1,7 +1,7 @@
-"""Describing the objects that a script gives to an experiment, to tell its runs apart.
+"""Hashing the Python objects that a script passes to an experiment, to distinguish the script's runs.
 
-config.yaml has little more than such an object's class. The models of a loop over seeds, or its datasets with
-different strengths of noise, differ only in what is described here.
+config.yaml records little more than such an object's class. The models of a loop over seeds, or datasets with
+different strengths of noise, differ only in these hashes.
 """
 
 import weakref
@@ -24,18 +24,19 @@ from concern.nested import leaves
 OBJECTS_KEY = "objects"  # This is the key in run.json.
 SAMPLED_TENSORS, SAMPLED_VALUES = 32, 4096
 MAX_OBJECTS = 20_000
-# torch seeds itself with 64 random bits, and so does labrig. The seeds that people choose are smaller.
+# torch seeds itself with 64 random bits, and so does labrig. A seed below this limit was chosen by a person.
 CHOSEN_SEEDS = 2**32
 
 
 @dataclass(frozen=True)
 class Description:
-    """Hashes of one object.
+    """Hashes that identify an object which a script passed to an experiment, such as a model or a dataset.
 
     Args:
-        options: The hash of its public numbers and texts.
-        weights: For a module, the hashes of some of its tensors: first as they are, and then as they were
-            before each run of this process that trained the module, the latest run first.
+        options: The hash of the object's public numbers and strings, or of an array's values.
+        weights: For a module, lists with the hashes of some of its tensors. The first list is for its current
+            weights. One more follows for the weights before each run that trained it in this process, the
+            latest run first.
     """
 
     options: int
@@ -48,35 +49,40 @@ used_objects: dict[int, tuple[Description, Description]] = {}
 
 @dataclass(frozen=True)
 class GivenObjects:
-    """The descriptions of an experiment's objects by key path, and whether the script has seeded torch."""
+    """The hashes of the objects that a script passed to an experiment, by their dotted paths in the config.
+
+    `is_seeded` says whether the script has seeded torch.
+    """
 
     descriptions: dict[str, Description]
     is_seeded: bool
 
     def as_entry(self) -> dict[str, Any]:
-        """Return what run.json holds of the objects, which is nothing if there are none."""
+        """Return the objects' hashes as an entry to merge into run.json, or `{}` if there are none."""
         if not self.descriptions:
             return {}
         hashes = {path: [item.options, *item.weights[0]] for path, item in self.descriptions.items()}
         return {OBJECTS_KEY: {"seeded": self.is_seeded, "hashes": hashes}}
 
     def differing(self, info: dict[str, Any]) -> list[str]:
-        """Return the key paths of the objects that are not those of the run with this run.json.
+        """Return the dotted paths of the objects whose hashes differ from those in `info`, a run's run.json.
 
-        If torch was not seeded, either then or now, a model has other weights at each start, so its weights
-        do not count.
+        Weights are compared only if torch was seeded for that run or is seeded now. Otherwise a model has
+        different initial weights each time that the script runs.
         """
-        weights_count = self.is_seeded or info.get(OBJECTS_KEY, {}).get("seeded")
+        compares_weights = self.is_seeded or info.get(OBJECTS_KEY, {}).get("seeded")
         return [
             path
             for path, description, (options, *weights) in self.pairs(info)
-            if options != description.options or (weights_count and weights not in description.weights)
+            if options != description.options or (compares_weights and weights not in description.weights)
         ]
 
     def likeness(self, info: dict[str, Any]) -> tuple[int, int]:
-        """Return a key that is larger, the more the objects are like those of the run with this run.json.
+        """Return a sort key for how well the objects match those recorded in `info`, a run's run.json.
 
-        It is the number of equal hashes, and then minus the number of trainings since the weights had them.
+        Larger is better. The first item is the number of equal hashes. The second breaks ties in favour of
+        the latest run: it is minus the number of times that the modules were trained since they had the
+        recorded weights.
         """
         equal_count = recency = 0
         for _, description, (options, *weights) in self.pairs(info):
@@ -86,7 +92,10 @@ class GivenObjects:
         return equal_count, recency
 
     def pairs(self, info: dict[str, Any]) -> Iterator[tuple[str, Description, list[int]]]:
-        """Yield the key path, description and recorded hashes of each object that a run.json has too."""
+        """Yield `(dotted path, current hashes, recorded hashes)` for each object in run.json (`info`).
+
+        An object that the script no longer passes is skipped.
+        """
         for path, hashes in info.get(OBJECTS_KEY, {}).get("hashes", {}).items():
             if path in self.descriptions:
                 yield path, self.descriptions[path], hashes
@@ -94,10 +103,10 @@ class GivenObjects:
 
 @contextmanager
 def describing_objects(plan: Call) -> Iterator[GivenObjects]:
-    """Yield the descriptions of the plan's objects, for a block that trains with them.
+    """Yield the hashes of the Python objects in an experiment's `plan`, around a block that trains with them.
 
-    Training changes the objects, and a notebook gives them again to go on. So each is remembered as the block
-    leaves it, and is later recognised in that state.
+    Training modifies the objects, and a notebook may pass them again to continue the run. So each object is
+    hashed again after the block, which lets a later call recognise it as the same object.
     """
     objects = dict(objects_in(plan))
     descriptions = {path: describe_with_history(value) for path, value in objects.items()}
@@ -112,7 +121,11 @@ def describing_objects(plan: Call) -> Iterator[GivenObjects]:
 
 
 def objects_in(plan: Call) -> Iterator[tuple[str, Any]]:
-    """Yield the key path and the value of each built component, function and array in a plan."""
+    """Yield `(dotted path, object)` for each Python object that a script put into the experiment's config.
+
+    These are already built components, modules, functions and arrays. `plan` is the config's tree of
+    constructor calls.
+    """
     for call in calls_in(plan):
         if call.ready_made is not None:
             yield ".".join(call.path), call.ready_made
@@ -124,7 +137,11 @@ def objects_in(plan: Call) -> Iterator[tuple[str, Any]]:
 
 
 def describe_with_history(value: Any) -> Description:
-    """Return an object's description, in which what earlier runs did to the object does not count."""
+    """Return an object's hashes, allowing for the changes that earlier runs in this process made to it.
+
+    If the object is still as such a run left it, it gets the `options` hash from before that run, and the
+    earlier hashes of its weights are appended. It then still matches the record of that run.
+    """
     present = describe(value)
     if id(value) not in used_objects:
         return present
@@ -137,7 +154,10 @@ def describe_with_history(value: Any) -> Description:
 
 
 def describe(value: Any) -> Description:
-    """Return the description of an object as it is now."""
+    """Return hashes of an object's public numbers and strings, and of a sample of its weights if it has any.
+
+    For a tensor or an array, a sample of its values is hashed instead.
+    """
     if isinstance(value, Tensor | np.ndarray):
         return Description(hash_of_sample(value), [[]])
     options = {
@@ -146,7 +166,7 @@ def describe(value: Any) -> Description:
             [("", value)], public_objects, max_depth=4, max_objects=MAX_OBJECTS, restart_depth_at=nn.Module
         )
         for path, option in public_objects(*parent)
-        # A path may be another at each start, and the fingerprints cover what its files hold.
+        # Paths are skipped: they may differ at each launch, and the data's fingerprints cover their files.
         if isinstance(option, int | float) or (isinstance(option, str) and "/" not in option)
     }
     tensors = [*value.parameters(), *value.buffers()] if isinstance(value, nn.Module) else []
@@ -167,7 +187,11 @@ def public_objects(path: str, parent: Any) -> Iterator[tuple[str, Any]]:
 
 
 def hash_of_sample(array: Tensor | np.ndarray) -> int:
-    """Return a hash of some evenly spaced values of an array, or 0 if it has no ordinary values."""
+    """Return a hash of some evenly spaced values of an array or tensor.
+
+    The result is 0 for a tensor that cannot be read so: a sparse, nested or meta tensor, or one of a
+    subclass.
+    """
     if isinstance(array, Tensor):
         is_ordinary = type(array) in (Tensor, nn.Parameter) and array.layout == torch.strided
         if not is_ordinary or array.is_meta or array.is_nested:

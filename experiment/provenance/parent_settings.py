@@ -5,9 +5,11 @@ from experiment.run.differences import paths_of_use, settings_of
 
 
 def differences_from_parent(parent_config: str, config: str) -> list[str]:
-    """Return a line such as `GPT2Config.n_head: 2 → 4` for each setting that differs from the parent's.
+    """Return a line such as `GPT2Config.n_head: 2 → 4` for each model or tokenizer setting that was changed.
 
-    The child may wrap the model or give it another head, so components are paired by class and not by place.
+    The arguments are the YAML texts of two runs. The parent is the run whose weights the other starts from.
+    The new run may wrap the model or give it another head, so components are paired by class and not by their
+    position in the config.
     """
     before, after = arguments_by_class(parent_config), arguments_by_class(config)
     lines = []
@@ -26,19 +28,27 @@ def differences_from_parent(parent_config: str, config: str) -> list[str]:
 
 
 def arguments_by_class(config: str) -> dict[str, list[dict[str, str]]]:
-    """Return the plain arguments of each component of an experiment's model and tokenizers, by class name."""
+    """Return the arguments of the model's and the tokenizers' components in an experiment's YAML text.
+
+    Each class name maps to a list with one dict of arguments for each use of the class. Arguments that are
+    themselves components, or `^name` references, are left out.
+    """
     settings = settings_of(config)
-    places = [path.removesuffix("class") for path in settings if path.endswith(".class")]
+    prefixes = [path.removesuffix("class") for path in settings if path.endswith(".class")]
     components: dict[str, list[dict[str, str]]] = {}
-    for place in places:
-        name = settings[f"{place}class"].rpartition(".py:")[2]
-        uses = paths_of_use(f"{place}class", settings)
+    for prefix in prefixes:
+        name = settings[f"{prefix}class"].rpartition(".py:")[2]
+        uses = paths_of_use(f"{prefix}class", settings)
         if TOKENIZER_NAME.search(name) or any(use.startswith("structure.builder.model") for use in uses):
-            inner_places = tuple(inner for inner in places if inner.startswith(place) and inner != place)
+            inner_prefixes = tuple(
+                inner for inner in prefixes if inner.startswith(prefix) and inner != prefix
+            )
             arguments = {
-                path.removeprefix(place): value
+                path.removeprefix(prefix): value
                 for path, value in settings.items()
-                if path.startswith(place) and not path.startswith(inner_places) and not value.startswith("^")
+                if path.startswith(prefix)
+                and not path.startswith(inner_prefixes)
+                and not value.startswith("^")
             }
             del arguments["class"]
             components.setdefault(name, []).append(arguments)

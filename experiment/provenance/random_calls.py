@@ -11,12 +11,14 @@ from concern.config.plan import Call, Construction
 
 
 class ObservedConstruction(Construction):
-    """A Construction that lists in `random_calls` the constructors which drew from a global generator.
+    """A builder of components that collects in `random_calls` the constructors which drew random numbers.
 
-    A dataset that is made in this way differs from seed to seed, without anyone having changed the data.
+    Only the global generators are observed. A dataset whose constructor draws from them differs from seed to
+    seed, without anyone having changed the data.
     """
 
     def __init__(self, *arguments: Any) -> None:
+        """Take the arguments of Construction, and extend its seeding callback to record generator states."""
         super().__init__(*arguments)
         self.random_calls: set[Call] = set()
         self.seed_for, self.before = self.before, self.seed_and_take_snapshot
@@ -36,7 +38,7 @@ class ObservedConstruction(Construction):
 
 
 def generator_states() -> tuple[Any, ...]:
-    """Return the states of the global CPU generators of Python, NumPy and torch, in a form that compares."""
+    """Return the states of Python's, NumPy's and torch's global CPU generators, comparable with `==`."""
     numpy_state: Any = np.random.get_state()
     _, numpy_keys, numpy_position, *_ = numpy_state
     return random.getstate(), numpy_keys.tobytes(), numpy_position, torch.get_rng_state().numpy().tobytes()

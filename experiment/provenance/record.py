@@ -1,4 +1,8 @@
-"""The record `made_from`, which run.json holds for each start of a run, and each checkpoint for its own."""
+"""The record `made_from`, which says what code, data, libraries and initial weights a run used.
+
+run.json has one for each start of the run, that is, for its first launch and for each resume. A checkpoint
+has the record of the start that saved it.
+"""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -17,10 +21,10 @@ RECORD_KEY = "made_from"
 
 @dataclass(frozen=True)
 class Code:
-    """The user's Python files. A file is named by how it is imported, as `nets/resnet.py` is.
+    """The hashes of the user's Python files. A file's name is its import path, such as `nets/resnet.py`.
 
     Args:
-        digest: A hash of `files`, which does not depend on where the project lies.
+        digest: A hash of `files`, which does not depend on the project's location.
         files: The SHA-256 of each file, by name.
         paths: The absolute path of each file, by name. A notebook's classes have none.
     """
@@ -32,7 +36,9 @@ class Code:
 
 @dataclass(frozen=True, kw_only=True)
 class MadeFrom:
-    """What one start of a run was made from. A part that is None was not recorded, and never differs.
+    """The code, libraries, data and initial weights that one launch (or resume) of a run used.
+
+    A field that is None was not recorded, and is skipped when two records are compared.
 
     Args:
         libraries: The version of each distribution that the experiment uses, by name.
@@ -53,11 +59,14 @@ class MadeFrom:
 
     @classmethod
     def read(cls, holder: Mapping[str, Any]) -> "MadeFrom":
-        """Return the record in a checkpoint, a run.json or an entry of its `resumed`, less damaged parts."""
+        """Parse the `made_from` key of `holder`: a checkpoint, a run.json, or an entry of its `resumed` list.
+
+        Fields that are damaged or unknown are skipped.
+        """
         stored = holder.get(RECORD_KEY)
         parts = {}
         for name, value in stored.items() if isinstance(stored, dict) else ():
-            with suppress(ValidationError, AttributeError):  # A later release may have further parts.
+            with suppress(ValidationError, AttributeError):  # A later release may have more fields.
                 parts[name] = getattr(validator().validate_python({name: value}), name)
         return cls(**parts)
 
@@ -67,27 +76,30 @@ class MadeFrom:
         return {RECORD_KEY: parts | {"parent": self.parent}}
 
     def with_code_of(self, run: Path | None) -> "MadeFrom":
-        """Return the record, with the digests of the files that `run` saved if no code was recorded."""
+        """Return this record, filling in a missing `code` by hashing the files that the folder `run` saved.
+
+        Runs of earlier releases saved their code, but did not record its hashes.
+        """
         return self if self.code or run is None else replace(self, code=Code(**infer_code_record(run, [])))
 
     def edited_files(self, earlier: "MadeFrom") -> list[str]:
         """Return the names of the Python files that both records have, with different contents.
 
         A file that only one record has does not count. Either the file that imports it was edited too, or a
-        setting names it, and settings are compared apart.
+        setting names it, and settings are compared separately.
         """
         return list(changed_values(earlier.code.files, self.code.files)) if earlier.code and self.code else []
 
     def changed_data(self, earlier: "MadeFrom") -> list[str]:
-        """Return the names of the loaders whose data both records know, with different digests."""
+        """Return the names of the loaders whose data hash is in both records, and differs between them."""
         return list(changed_values(earlier.data_digests(), self.data_digests()))
 
     def data_digests(self) -> dict[str, str]:
-        """Return the digest of each loader whose data is known, by the loader's name."""
+        """Return the hash of each loader's data by the loader's name, skipping data that has no hash."""
         return {name: entry["digest"] for name, entry in (self.data or {}).items() if entry.get("digest")}
 
     def changes_since(self, earlier: "MadeFrom") -> list[str]:
-        """Return a line for each thing that differs from the earlier record, such as `torch: 2.6 → 2.7`."""
+        """Return a line such as `torch: 2.6 → 2.7` for each file, library or hub commit that has changed."""
         lines = [f"{name} was edited" for name in self.edited_files(earlier)]
         for name, (old, new) in changed_values(earlier.libraries, self.libraries).items():
             lines.append(f"{name}: {old} → {new}")
@@ -101,13 +113,13 @@ class MadeFrom:
         return (self.tokenizers or {}) | (self.files or {})
 
     def hub_commits(self) -> dict[str, str]:
-        """Return the commit of each hub repository, whichever branch or tag it was asked for by."""
+        """Return the commit of each hub repository by its name, without any `@branch` or `@tag` suffix."""
         return {name.partition("@")[0]: commit for name, commit in (self.hub or {}).items()}
 
 
 @cache
 def validator() -> TypeAdapter[MadeFrom]:
-    """Return the validator of a stored record. It is built on first use, since a new run reads none."""
+    """Return the pydantic validator for MadeFrom. It is built lazily, since a new run reads no record."""
     return TypeAdapter(MadeFrom)
 
 
@@ -121,6 +133,6 @@ def changed_values(
 
 
 def records_of(run: Path) -> list[MadeFrom]:
-    """Return the record of each start of the run in this folder, the first start first."""
+    """Return a run's `made_from` records: that of its first launch, and then one for each resume."""
     info = read_info(run)
     return [MadeFrom.read(start) for start in (info, *info.get("resumed", []))]

@@ -1,4 +1,4 @@
-"""The code that a run was trained with, set against the files that its project has today."""
+"""Comparing the code that a run was trained with to the files that its project has today."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,12 +20,15 @@ CURRENT_CODE_ADVICE = 'to run today\'s code, add --code current, or `code="curre
 
 @dataclass(frozen=True)
 class RunCode:
-    """One start of a run, as a later command finds it.
+    """The user's code that one launch (or resume) of a run used, and how today's files compare with it.
 
     Args:
-        edited: The names of the start's Python files that the project has since changed or lost.
-        saved: The run's copy of the code. It is None if the copy is lost, or if importing the project's files
-            gives the same code, since their classes are then those that the user's own imports give.
+        run: The run's folder.
+        made_from: What that launch recorded, including the hashes of its Python files.
+        edited: The names of those files that have since been changed or deleted in the project.
+        saved: The run's copy of the code, to import instead of the project's files. It is None if the copy is
+            lost. It is also None if the project's files are the same, so that labrig and the user's own
+            imports get the same class objects.
     """
 
     run: Path
@@ -35,7 +38,7 @@ class RunCode:
 
     @classmethod
     def find(cls, run: Path, made_from: MadeFrom) -> "RunCode":
-        """Compare the code of the start that `made_from` describes with the project's files."""
+        """Compare the code that `made_from` records with today's files, and find the run's copy if needed."""
         code = made_from.code or inferred_code(run)
         relocate = Relocation(run)
         paths = {name: Path(relocate(path)) for name, path in code.paths.items() if name in code.files}
@@ -50,7 +53,7 @@ class RunCode:
         return cls(run, made_from, edited, SavedCode(folder, contents, paths, old_paths))
 
     def describe_edits(self) -> str:
-        """Return the start of a message that names the edited files."""
+        """Return a clause for messages, such as "net.py has changed since <run> was trained"."""
         verb = "has" if len(self.edited) == 1 else "have"
         return f"{', '.join(self.edited)} {verb} changed since {display_path(self.run)} was trained"
 
@@ -64,5 +67,8 @@ class RunCode:
 
 
 def inferred_code(run: Path) -> Code:
-    """Return the code of a run that has no record of it. The digest is empty if the run had several."""
+    """Return the hashes of the code that a run saved, for a run of an earlier release, which recorded none.
+
+    The overall `digest` is empty if the run saved several versions of a file.
+    """
     return Code(**infer_code_record(run, absolute_paths_in(saved_config(run))))

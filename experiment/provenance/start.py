@@ -1,4 +1,4 @@
-"""Recording the circumstances of a run's start: the command, the machine, the user and the git checkout."""
+"""Recording how a run was launched or resumed: the command, the machine, the user and the git checkout."""
 
 import getpass
 import platform
@@ -34,9 +34,10 @@ def run_git(folder: Path, *arguments: str) -> bytes | None:
 
 
 def describe_start(device: torch.device, source: Path) -> dict[str, Any]:
-    """Return the command, library versions, git commit, machine and user that run.json records at each start.
+    """Return the command, library versions, git commit, machine and user, for run.json.
 
-    The git commit is that of the checkout which contains the folder `source`.
+    They are recorded when a run is launched, and again at each resume. The git commit is that of the checkout
+    which contains the folder `source`.
     """
     versions = {"labrig": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     for library in LIBRARIES:
@@ -72,10 +73,10 @@ def user_name() -> str | None:
 
 
 def save_uncommitted_changes(folder: Path, source: Path) -> None:
-    """Write the changes that git has not committed in the checkout of `source` into `folder`.
+    """Write `git diff HEAD` of the checkout that contains `source` to `uncommitted.diff` in `folder`.
 
-    If they differ from those of an earlier start, they get a numbered file beside the earlier one. Files of
-    secrets are left out, and the secrets in other files are masked.
+    If an earlier launch of the run saved a different diff, the new one gets a numbered name. Files that
+    usually hold secrets, such as `.env`, are left out, and secrets in other files are masked.
     """
     excluded = [f":(top,exclude,glob,icase)**/{pattern}" for pattern in SECRET_FILES]
     if diff := run_git(source, "diff", "--no-ext-diff", "--no-textconv", "HEAD", "--", ":(top)", *excluded):

@@ -28,7 +28,8 @@ Period = tuple[datetime, datetime]  # These are the first moment of a period, an
 def parse_period(text: str, now: datetime) -> Period:
     """Return the period that `text` names, in local time like `now`. Raise an InputError if it names none.
 
-    A day lasts until midnight, and a month until the next. An age such as `3d` is a single moment.
+    The period is `(start, end)`, and covers the whole day, month or year that is named. An age such as `3d`
+    is a single moment, so its start and end are equal.
     """
     words = " ".join(text.lower().replace(",", " ").split())
     try:
@@ -44,7 +45,7 @@ def parse_period(text: str, now: datetime) -> Period:
 
 
 def parse_age(words: str, now: datetime) -> Period | None:
-    """Return the moment that `3d`, `2 hours ago` or `last week` names, or None for any other text."""
+    """Return `(moment, moment)` for a text such as `3d`, `2 hours ago` or `last week`, or None for others."""
     if match := AGE.fullmatch(words):
         for unit, days in DAYS_BY_UNIT.items():
             if unit.startswith(match["unit"]):
@@ -54,14 +55,17 @@ def parse_age(words: str, now: datetime) -> Period | None:
 
 
 def parse_days(words: str, now: datetime) -> Period | None:
-    """Return the day, month or year that the words name, or None. Without a year, it is the latest such."""
+    """Return `(start, end)` of the day, month or year that `words` names, or None if it names none.
+
+    A date without a year, such as `14 march` or `monday`, means its most recent occurrence.
+    """
     today = now.replace(hour=0, minute=0, second=0, microsecond=0)
-    ages = {"today": 0, "yesterday": 1}
+    days_ago = {"today": 0, "yesterday": 1}
     for number, weekday in enumerate(WEEKDAYS):
-        ages[weekday] = ages[weekday[:3]] = (today.weekday() - number) % 7
-        ages[f"last {weekday}"] = ages[weekday] or 7
-    if words in ages:
-        return today - ages[words] * DAY, today - (ages[words] - 1) * DAY
+        days_ago[weekday] = days_ago[weekday[:3]] = (today.weekday() - number) % 7
+        days_ago[f"last {weekday}"] = days_ago[weekday] or 7
+    if words in days_ago:
+        return today - days_ago[words] * DAY, today - (days_ago[words] - 1) * DAY
     if year := parse_with(words, ("%Y",)):
         return year, year.replace(year=year.year + 1)
     for text in (words, f"{words} {now.year}", f"{words} {now.year - 1}"):
@@ -73,7 +77,10 @@ def parse_days(words: str, now: datetime) -> Period | None:
 
 
 def parse_time(words: str, now: datetime) -> Period | None:
-    """Return the minute or second that `yesterday 09:30` names, or None. A time alone is today's."""
+    """Return `(start, end)` of the minute or second that a text such as `yesterday 09:30` names, or None.
+
+    A time without a day means today.
+    """
     match = TIME.search(words)
     if not (match and (day := parse_days(words[: match.start()] or "today", now))):
         return None
@@ -82,7 +89,7 @@ def parse_time(words: str, now: datetime) -> Period | None:
 
 
 def parse_with(text: str, formats: tuple[str, ...]) -> datetime | None:
-    """Return the date that the first fitting of these `strptime` formats reads, or None if none fits."""
+    """Parse `text` with the first of these `strptime` formats that matches, or return None if none does."""
     for date_format in formats:
         try:
             return datetime.strptime(text, date_format)

@@ -1,4 +1,4 @@
-"""Reading the scores that `labrig eval` kept in a run, to compare them in place of those of training."""
+"""Reading the scores that `labrig eval` saved in a run, to compare runs by them instead of by training's."""
 
 import json
 import logging
@@ -22,14 +22,14 @@ from experiment.run.metrics import is_number
 
 log = logging.getLogger("labrig")
 
-# If an experiment file is scored, its values under these keys only find the run or say how to train one.
+# These keys of an experiment file only locate the run or configure training, so they do not affect an eval.
 TRAINING_KEYS = ("train", "seed", "name", "tag", "cmd", "package")
 MAX_NAMED_RUNS = 3
 
 
 @dataclass(frozen=True)
 class KeptEval:
-    """The parts of a file `evals/N.json` that a comparison uses."""
+    """A saved result of `labrig eval`: the fields of a run's `evals/N.json` that comparing runs needs."""
 
     scores: dict[str, dict[str, Any]]
     step: int | None
@@ -51,28 +51,36 @@ class KeptEval:
 
 
 def newest_eval(run: Run) -> KeptEval | None:
-    """Return the run's newest eval, unless the run was resumed after it. A damaged one gets a warning."""
+    """Return the newest result that `labrig eval` saved in the run, or None if there is none.
+
+    The result is also None if the run was resumed afterwards and is now at another step, or, with a warning,
+    if the file is damaged.
+    """
     files = [file for file in (run.folder / EVALS_FOLDER).glob("*.json") if file.stem.isdecimal()]
     if not files:
         return None
     file = max(files, key=lambda file: int(file.stem))
     try:
-        kept = TypeAdapter(KeptEval).validate_python(json.loads(file.read_bytes()))
-        settings_in(kept.config)
+        evaluation = TypeAdapter(KeptEval).validate_python(json.loads(file.read_bytes()))
+        settings_in(evaluation.config)
     except (OSError, ValueError, yaml.YAMLError):
         log.warning(f"{display_path(file)} cannot be read; the run is shown without it")
         return None
-    is_outdated = kept.date < str(run.starts[-1].get("started", "")) and kept.step != run.step
-    return None if is_outdated else kept
+    is_outdated = evaluation.date < str(run.starts[-1].get("started", "")) and evaluation.step != run.step
+    return None if is_outdated else evaluation
 
 
 class EvaluatedRun(Run):
-    """A run with the scores and the step of its newest eval. It has no scores if it has no eval."""
+    """A run whose scores and step are those of its newest `labrig eval`, for `labrig compare --evals`.
+
+    It has no scores if it was never evaluated.
+    """
 
     best_prefix = ""
     ranked_section = "evaluation"
 
     def __init__(self, folder: Path) -> None:
+        """Read the run as training left it into `trained`, and its newest saved eval, if any, into `kept`."""
         super().__init__(folder)
         self.trained = Run(folder)
         self.kept = newest_eval(self.trained)
@@ -86,7 +94,11 @@ class EvaluatedRun(Run):
 
     @property
     def best(self) -> dict[str, Any] | None:
-        """The `metric` and `mode` to rank by: those that pick `best`, on another loader if need be."""
+        """The `metric` and `mode` (min or max) to rank runs by, or None if the eval has no such metric.
+
+        They are those by which training chose its best checkpoint. If the eval did not score that loader, the
+        same metric of another loader is used.
+        """
         if not (best := self.trained.best):
             return None
         metric = best["metric"].partition("/")[2]
@@ -98,26 +110,33 @@ class EvaluatedRun(Run):
     @cached_property
     def settings(self) -> dict[str, Any]:
         """The run's settings, and under `eval.` the checkpoint and each setting that the eval changed."""
-        trained = self.trained.settings
+        run_settings = self.trained.settings
         if not self.kept:
-            return trained
-        used = settings_in(self.kept.config)
-        given = {path: value for path, value in used.items() if path.partition(".")[0] not in TRAINING_KEYS}
-        given |= {path: normalize_value(value) for path, value in self.kept.overrides.items()}
+            return run_settings
+        eval_settings = settings_in(self.kept.config)
+        candidates = {
+            path: value
+            for path, value in eval_settings.items()
+            if path.partition(".")[0] not in TRAINING_KEYS
+        }
+        candidates |= {path: normalize_value(value) for path, value in self.kept.overrides.items()}
         changed = {
             f"eval.{path}": "null" if value is None else value  # None would equal a setting that is left out.
-            for path, value in given.items()
-            if value != trained.get(path)
+            for path, value in candidates.items()
+            if value != run_settings.get(path)
             and path not in ("evaluation.resume", "name", "tag")
             and not path.startswith("cmd.")
-            and not is_incidental(path, used)
+            and not is_incidental(path, eval_settings)
         }
         # PureWindowsPath splits at both kinds of slash.
-        return trained | changed | {"eval.checkpoint": PureWindowsPath(self.kept.checkpoint).name}
+        return run_settings | changed | {"eval.checkpoint": PureWindowsPath(self.kept.checkpoint).name}
 
     @cached_property
     def basis(self) -> Basis:
-        """What the weights were trained with, followed by the eval's code and data."""
+        """The hashes of the code and data behind the eval's scores, from both training and the eval.
+
+        Code, a hub commit or a library that changed between the two is given as `old→new`.
+        """
         trained = self.trained.basis
         data = {name: version for name, version in trained.data.items() if name == "train"}
         if not self.kept:
@@ -138,14 +157,14 @@ class EvaluatedRun(Run):
 
 
 def followed_by(earlier: dict[str, str], later: dict[str, str]) -> dict[str, str]:
-    """Merge two mappings of digests. A name whose digest has changed gets `old→new`."""
+    """Merge two dicts of hashes by name. A name whose hash differs in `later` gets both, as `old→new`."""
     return earlier | {
         name: chain([*earlier.get(name, digest).split(THEN), digest]) for name, digest in later.items()
     }
 
 
 def eval_notes(runs: Sequence[Run]) -> Iterator[str]:
-    """Yield a sentence on the runs that lack the eval that was asked for, or have one that is not shown."""
+    """Yield notes for a comparison table, on runs whose `labrig eval` scores are missing or are not shown."""
     if unscored := [run for run in runs if isinstance(run, EvaluatedRun) and not run.kept]:
         yield f"`labrig eval` has not scored {list_runs(unscored)} since training."
     if rescored := [run for run in runs if not isinstance(run, EvaluatedRun) and has_other_scores(run)]:
@@ -153,14 +172,14 @@ def eval_notes(runs: Sequence[Run]) -> Iterator[str]:
 
 
 def has_other_scores(run: Run) -> bool:
-    """Return whether the run's newest eval has a score that the run's row in the table does not show."""
-    if not (kept := newest_eval(run)):
+    """Return whether the run's newest `labrig eval` has a score that is not among those from training."""
+    if not (evaluation := newest_eval(run)):
         return False
     shown = {(name.removeprefix("evaluation "), format_score(value)) for name, value in run.scores.items()}
-    return any((name, format_score(value)) not in shown for name, value in kept.values.items())
+    return any((name, format_score(value)) not in shown for name, value in evaluation.values.items())
 
 
 def list_runs(runs: Sequence[Run]) -> str:
-    """Return the names of the first few runs, and the number of the others."""
+    """Return the first few runs' names for a message, as in "a, b, c and 2 more"."""
     names = ", ".join(run.name for run in runs[:MAX_NAMED_RUNS])
     return names if len(runs) <= MAX_NAMED_RUNS else f"{names} and {len(runs) - MAX_NAMED_RUNS} more"

@@ -14,9 +14,10 @@ DIGEST_LENGTH = 12
 
 
 def record_html(run: Run) -> str:
-    """Return a table of the code, libraries, hub revisions, data and parent, or "" if none is recorded.
+    """Return an HTML table of a run's code, libraries, hub revisions, data and initial weights.
 
-    The table is that of the last start, and names what each resume changed.
+    The table shows the run's latest launch, and lists what changed at each resume. The result is "" if the
+    run recorded none of this.
     """
     records = [MadeFrom.read(start) for start in run.starts]
     record = records[-1]
@@ -41,7 +42,10 @@ def record_html(run: Run) -> str:
 
 
 def describe_parent(parent: Any) -> list[str]:
-    """Return a line for the checkpoint that a run started from, and one for each of its own ancestors."""
+    """Return a line for the checkpoint that gave a run its initial weights, and one for each ancestor of it.
+
+    `parent` is run.json's `made_from.parent`, which nests the checkpoint's own parent in the same form.
+    """
     if not isinstance(parent, dict):
         return []
     step = "" if parent.get("step") is None else f" at step {parent['step']}"
@@ -50,7 +54,10 @@ def describe_parent(parent: Any) -> list[str]:
 
 
 def describe_data(entry: Mapping[str, Any]) -> list[str]:
-    """Return the lines for an entry of `made_from.data`: its size, digest and overlap with training."""
+    """Return report lines on one loader's data: its size, its hash, and its overlap with the training data.
+
+    `entry` is the loader's entry in run.json's `made_from.data`.
+    """
     facts = [f"{unit} {entry[unit]:,}" for unit in ("samples", "files") if isinstance(entry.get(unit), int)]
     facts.append(
         f"digest {str(entry['digest'])[:DIGEST_LENGTH]}" if entry.get("digest") else "no fingerprint"

@@ -1,4 +1,4 @@
-"""Choosing runs by conditions such as `lr<0.01` or `user=ann`, and finding what a typed key refers to."""
+"""Filtering runs by conditions such as `lr<0.01` or `user=ann`, and resolving the names in them."""
 
 import operator
 import re
@@ -27,18 +27,21 @@ STATUSES = ("running", "finished", "stopped", "pruned", "failed", "killed", "unk
 
 @dataclass(frozen=True)
 class Key:
-    """Something that a run may have a value for.
+    """A property by which runs can be filtered or shown: a piece of metadata, a setting or a score.
 
     Args:
-        kind: `fact` for the likes of `user` and `status`, or else `setting` or `score`.
-        name: The fact's name, the setting's dotted path, or the score's column.
+        kind: `fact` for metadata such as `user` and `status`, or else `setting` or `score`.
+        name: The fact's name, the setting's dotted path, or the score's column heading.
     """
 
     kind: str
     name: str
 
     def values_in(self, run: Run) -> list[Any]:
-        """Return the run's value in a list, which is empty if it has none. A resume may add a second user."""
+        """Return a list of the run's values for this property, which is empty if the run has none.
+
+        Only metadata can have several values, as `user` does if another user resumed the run.
+        """
         if self.kind == "fact":
             return run.facts[self.name]
         values = run.settings if self.kind == "setting" else run.scores
@@ -46,10 +49,11 @@ class Key:
 
 
 def find_key(word: str, runs: Sequence[Run]) -> Key:
-    """Return the fact, setting or score of these runs that `word` names, or raise an InputError.
+    """Return the metadata field, setting or score of these runs that the user's `word` names.
 
-    The end of a name is enough, as `lr` or `accuracy`. If that fits several settings, it means the one that
-    differs among the runs, as it does in the table's headings.
+    The end of a name is enough, such as `lr` or `accuracy`. If that matches several settings, it means the
+    one that differs among the runs, as it does in the table's headings. Raise an InputError if `word` is
+    unknown or ambiguous.
     """
     if word in FACTS:
         return Key("fact", word)
@@ -73,7 +77,11 @@ def find_key(word: str, runs: Sequence[Run]) -> Key:
 
 
 def spellings_of(key: Key) -> list[str]:
-    """Return the ways to name a setting or a score. `best dev/loss` is also `best loss` and `best`."""
+    """Return the full and the short names by which a user may refer to a setting or a score.
+
+    A setting may be named by any tail of its dotted path. The score `best dev/loss` is also `best loss` and
+    `best`.
+    """
     if key.kind == "setting":
         parts = key.name.split(".")
         return [".".join(parts[start:]) for start in range(len(parts))]
@@ -113,13 +121,18 @@ class Condition:
                     raise InputError(f"`{status}` is no status; {suggest(status, STATUSES)}")
 
     def holds_for(self, run: Run) -> bool:
-        """Return whether a run passes. One that has no value for the key passes only a test with `!=`."""
+        """Return whether a run meets the condition. A run with no value for the key meets only a `!=` one."""
         values = self.key.values_in(run)
         is_match = any(self.matches(value, wanted) for value in values for wanted in self.wanted)
         return not is_match if self.sign == "!=" else is_match
 
     def matches(self, value: Any, wanted: Any) -> bool:
-        """Return whether a run's value is in the wanted order to a typed value, or else equals it."""
+        """Return whether a run's `value` compares to the user's value `wanted` as the operator requires.
+
+        `!=` is treated as `=` here, and the caller negates the result. For a date, `wanted` is a period
+        `(start, end)`. Otherwise it is text, which may be a glob pattern for a string, or the beginning of a
+        hash.
+        """
         if isinstance(value, datetime):
             start, end = wanted
             by_sign = {"<": value < start, "<=": value < end, ">": value >= end, ">=": value >= start}
@@ -142,6 +155,6 @@ class Condition:
 
 
 def select_runs(runs: Sequence[Run], texts: Sequence[str]) -> list[Run]:
-    """Return the runs that meet all of these conditions."""
+    """Return the runs that meet all the conditions in `texts`, such as `lr<0.01` and `user=ann`."""
     conditions = [Condition(text, runs) for text in texts]
     return [run for run in runs if all(condition.holds_for(run) for condition in conditions)]

@@ -1,4 +1,4 @@
-"""Naming the versions of the code and the data among compared runs, wherever those differ."""
+"""Labelling compared runs with short hashes of their code and data, wherever those differ among the runs."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -8,21 +8,23 @@ from experiment.reporting.digests import digests_of
 from experiment.reporting.runs import Run
 
 LABEL_LENGTH = 7
-Labels = dict[Run, str]  # A run that did not record the thing has no label.
+Labels = dict[Run, str]  # This is one column's short hash for each run that recorded one.
 
 
 class Versions:
-    """What differs among some runs, apart from their settings.
+    """The differences in code, data, libraries and initial weights among the runs of a comparison table.
 
     Attributes:
-        columns: For each thing that differs, such as `code` or `data train`, a short hash for each run. Runs
-            share a mean only if they have the same hashes.
-        contents: For each loader whose data was changed, a short hash for each run. Unlike in `columns`, the
-            hash is the same for runs whose data differs only by the dataset's settings.
+        columns: For each column that differs, such as `code` or `data train`, a short hash for each run. Runs
+            are averaged together only if they have the same hashes.
+        contents: For each loader whose data itself was changed, a short hash for each run. Unlike in
+            `columns`, the hash is the same for runs whose data differs only because of the dataset's
+            settings.
         notes: A sentence for each difference.
     """
 
     def __init__(self, runs: Sequence[Run]) -> None:
+        """Compare what the runs recorded, and make a column or a note for each difference."""
         self.columns: dict[str, Labels] = {}
         self.contents: dict[str, Labels] = {}
         self.notes: list[str] = []
@@ -39,11 +41,15 @@ class Versions:
             self.notes.append(f"old{THEN}new marks a run that was resumed or scored after a change.")
 
     def labels_of(self, run: Run) -> dict[str, str]:
-        """Return a run's hash in each column in which it has one."""
+        """Return a run's short hashes by column heading, skipping the columns in which it has none."""
         return {heading: labels[run] for heading, labels in self.columns.items() if run in labels}
 
     def add_digests(self, heading: str, note: str, runs: Sequence[Run]) -> None:
-        """Add a column if the runs have different digests under one name. `note` precedes those names."""
+        """Add a column of hashes and a note, if the runs differ in their code, hub commits or the like.
+
+        `heading` is both the column's heading and the field of `Run.basis` to compare. `note` is the
+        beginning of the note's sentence, which the names of the differing items complete.
+        """
         if not (names := differing_values([getattr(run.basis, heading) for run in runs])):
             return
         self.notes.append(f"{note} {', '.join(names)}.")
@@ -52,7 +58,7 @@ class Versions:
         }
 
     def add_data(self, name: str, versions: Mapping[Run, DataVersion]) -> None:
-        """Add a column for the loader `name` if its data differs by more than the seed or the fold."""
+        """Add a column of hashes for the loader `name`, if the runs' data differs beyond the seed or fold."""
         contents, labels = label_data(list(dict.fromkeys(versions.values())))
         if len(set(labels.values())) == 1 and THEN not in next(iter(labels.values())):
             return
@@ -65,12 +71,13 @@ class Versions:
 
 
 def label_data(versions: Sequence[DataVersion]) -> tuple[dict[DataVersion, str], dict[DataVersion, str]]:
-    """Return two short hashes for each version of a loader's data, given with the earliest first.
+    """Group the versions of one loader's data, and return two dicts that label each with a short hash.
 
-    The first hash is shared by versions that do not conflict. The second is shared only by those of them that
-    differ in nothing but the seed or the fold.
+    `versions` has the earliest first. In the first dict, versions share a hash if dataset settings, the seed
+    or the fold explain their differences, so that the underlying data may be the same. In the second dict,
+    they share a hash only if their samples are equal, or differ because of the seed or the fold alone.
     """
-    families: list[list[DataVersion]] = []
+    families: list[list[DataVersion]] = []  # The versions in a family may have the same underlying data.
     contents: dict[DataVersion, str] = {}
     labels: dict[DataVersion, str] = {}
     for version in versions:
@@ -78,7 +85,7 @@ def label_data(versions: Sequence[DataVersion]) -> tuple[dict[DataVersion, str],
         if not candidates:
             families.append([])
             candidates = families[-1:]
-        # Unless the samples say where it belongs, a run goes with the latest runs before it.
+        # Prefer a family that has the very same samples. Otherwise join the newest compatible family.
         matches = [family for family in candidates if version.digest in [member.digest for member in family]]
         family = (matches or candidates)[-1]
         relatives = [member for member in family if member.digest == version.digest]
@@ -90,7 +97,10 @@ def label_data(versions: Sequence[DataVersion]) -> tuple[dict[DataVersion, str],
 
 
 def differing_values(mappings: Sequence[Mapping[str, str]]) -> dict[str, list[str]]:
-    """Return the distinct values of each name that has several, among the mappings or within an `old→new`."""
+    """Return the distinct values of each name that has more than one value across the dicts.
+
+    A value of the form `old→new`, which marks a change during a run, counts as two values.
+    """
     values: dict[str, list[str]] = defaultdict(list)
     for mapping in mappings:
         for name, chain in mapping.items():
@@ -99,5 +109,5 @@ def differing_values(mappings: Sequence[Mapping[str, str]]) -> dict[str, list[st
 
 
 def shorten(chain: str) -> str:
-    """Return a digest, or each digest of `old→new`, cut to the length that a table shows."""
+    """Abbreviate a hash, or each hash in `old→new`, to the length that a table shows."""
     return THEN.join(digest[:LABEL_LENGTH] for digest in chain.split(THEN))

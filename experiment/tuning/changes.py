@@ -19,17 +19,18 @@ from experiment.workflows.train_parent import sha256_of
 
 
 class ChangeFinder:
-    """Compares runs with today's code, data and initial weights. Shared data is read only once."""
+    """Finds what has changed in the code, data and initial weights since the runs of a sweep or a search."""
 
     def __init__(self) -> None:
+        """Create empty caches, so that data and weight files that several runs share are hashed only once."""
         self.data_records: dict[str, dict[str, dict[str, Any]] | None] = {}
         self.digest_of = cache(sha256_of)
 
     def changes_since(self, run: Path, load_config: Callable[[], ExperimentConfig]) -> list[str]:
-        """Return the names of the files and the data that differ from what a run's last start recorded.
+        """Return the names of the files and the datasets that have changed since a run was last launched.
 
-        `load_config` returns the run's experiment with today's code. If that or its data cannot be opened,
-        nothing is known to have changed.
+        `load_config` returns the run's config with today's code. If the config or its data cannot be loaded,
+        print a warning and return an empty list.
         """
         earlier = records_of(run)[-1].with_code_of(run)
         try:
@@ -49,10 +50,14 @@ class ChangeFinder:
     def present_data(
         self, run: Path, config: ExperimentConfig, earlier: MadeFrom
     ) -> dict[str, dict[str, Any]] | None:
-        """Return the `made_from.data` that the run would record if it were resumed now."""
-        key = json.dumps([earlier.data, absolute_paths_in(saved_config(run))])
-        if key not in self.data_records:
-            self.data_records[key] = None  # If the data cannot be opened, it is not tried again.
+        """Return the hashes of a run's data as it is today, in the form of run.json's `made_from.data`.
+
+        The result is cached, and shared by runs with the same recorded data (in `earlier`) and the same
+        paths. It is None if an earlier attempt to open that data failed.
+        """
+        cache_key = json.dumps([earlier.data, absolute_paths_in(saved_config(run))])
+        if cache_key not in self.data_records:
+            self.data_records[cache_key] = None  # If the data cannot be opened, it is not tried again.
             with config.in_working_directory(), splitting_as_in(read_manifest(run)):
-                self.data_records[key] = RunData(config, config.build_data_alone()).record()
-        return self.data_records[key]
+                self.data_records[cache_key] = RunData(config, config.build_data_alone()).record()
+        return self.data_records[cache_key]

@@ -18,9 +18,12 @@ from experiment.config import ExperimentConfig
 def describe_origin(
     config: ExperimentConfig, dataset: Any, parts_of: Callable[..., Iterator[Any]], fingerprint: Fingerprinter
 ) -> dict[str, Any]:
-    """Return the key `origin` of a loader's entry in `made_from.data`. `DataVersion` explains its keys.
+    """Return the facts that can explain why a dataset differs between runs: its settings, seed and folds.
 
-    `parts_of(dataset)` yields a dataset and what it was built from.
+    Comparing runs needs them to distinguish such differences from a change to the data itself. They are
+    stored as `origin` in the loader's entry of `made_from.data`, and `DataVersion` explains the keys.
+    `parts_of(dataset)` yields a dataset and the objects that it was built from, and `fingerprint(dataset)`
+    hashes a dataset.
     """
     part_ids = set(map(id, parts_of(dataset, enters_splits=True)))
     roots = [call for call, component in config.construction.built.items() if id(component) in part_ids]
@@ -49,16 +52,17 @@ def describe_origin(
 
 
 def is_seed(config: ExperimentConfig, call: Call, key: str) -> bool:
-    """Return whether an argument of a call was filled in from the experiment's `seed`."""
+    """Return whether the argument `key` of a constructor call in the config took its value from `${seed}`."""
     node, seed = call.nodes.get(key), config.document.plan.nodes.get("seed")
     return isinstance(node, Scalar) and seed is not None and seed.origin in node.filled_from
 
 
 def plain_arguments(call: Call, excluded: list[tuple[Call, str]]) -> list[str]:
-    """Return a call's numbers, words, enums and functions with their keys, less the `excluded` arguments.
+    """Return a constructor call's simple arguments as sorted strings, to hash a dataset's settings.
 
-    Paths and URLs are left out. They name other data, whereas a setting gives another view of the same data.
-    A subclass of str, as a secret is, is left out too.
+    Numbers, strings, enums, classes and functions are included, except for the `(call, key)` pairs in
+    `excluded`. Paths and URLs are left out: they select other data, whereas a setting gives another view of
+    the same data. Subclasses of str, such as secrets, are left out too.
     """
     arguments = {key: value for key, value in call.arguments.items() if (call, key) not in excluded}
     values = leaves([arguments, call.positional], lambda value: not isinstance(value, dict | list | tuple))
@@ -72,7 +76,7 @@ def plain_arguments(call: Call, excluded: list[tuple[Call, str]]) -> list[str]:
 
 
 def is_location(value: str) -> bool:
-    """Return whether a text is a URL, or the path of an existing file or folder."""
+    """Return whether a string is a URL, or the path of an existing file or folder."""
     return "://" in value or os.path.exists(value)  # noqa: PTH110 - pathlib fails on very long names.
 
 

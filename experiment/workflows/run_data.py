@@ -1,4 +1,4 @@
-"""Recording and checking the data of a run: its fingerprints, its splits and its overlap with training."""
+"""Recording and checking a run's data: its fingerprints (hashes), splits and overlap with training."""
 
 import logging
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ MANIFEST_FILE = "data.npz"
 
 
 class RunData:
-    """The datasets of a built experiment. Each is read when it is first needed, and only once.
+    """Hashes and checks the datasets of a built experiment. Each is read once, when it is first needed.
 
     Use it before the first batch is loaded, and before `config` builds anything else.
 
@@ -42,6 +42,7 @@ class RunData:
     """
 
     def __init__(self, config: ExperimentConfig, experiment: Experiment) -> None:
+        """Collect the datasets by loader name, and the constructor calls that built them. No data is read."""
         self.datasets = {name: loader.dataset for name, loader in experiment.loaders().items()}
         self.config = config
         self.built = config.construction.built
@@ -52,7 +53,7 @@ class RunData:
 
     @cached_property
     def manifest(self) -> Manifest:
-        """The fingerprints, the members of the splits and the class names, for a run to keep."""
+        """The datasets' fingerprints, the splits' members and the class names, to save as data.npz."""
         splits = {
             id(part): part
             for dataset in self.datasets.values()
@@ -67,7 +68,10 @@ class RunData:
         )
 
     def record(self, earlier: Manifest | None = None) -> dict[str, dict[str, Any]]:
-        """Return `made_from.data` for run.json. `earlier` is as for `overlaps`."""
+        """Return each loader's data hash, origin and overlap with training, for run.json's `made_from.data`.
+
+        If no training data is built, the overlap is counted against `earlier`, the scored run's manifest.
+        """
         record = {name: fingerprint.record() for name, fingerprint in self.manifest.loaders.items()}
         for name, dataset in self.datasets.items():
             record[name]["origin"] = describe_origin(self.config, dataset, self.parts_of, self.fingerprint)
@@ -76,9 +80,10 @@ class RunData:
         return record
 
     def overlaps(self, earlier: Manifest | None = None) -> dict[str, Overlap]:
-        """Return how many samples of each scored loader are in the training data, by the loader's name.
+        """Return how many samples of each validation or evaluation loader are also in the training data.
 
-        If no training data is built, the `earlier` manifest of the run that is scored stands for it.
+        The keys are the loaders' names. If no training data is built, as in `labrig eval`, its fingerprints
+        are taken from `earlier`, the saved manifest of the run that is scored.
         """
         loaders = (earlier if earlier and not self.training_names else self.manifest).loaders
         parts = [fingerprint for name, fingerprint in loaders.items() if is_training(name)]
@@ -88,20 +93,28 @@ class RunData:
         return {name: count_overlap(training, self.read_like(training, name)) for name in self.scored_names}
 
     def read_like(self, other: Fingerprint, name: str) -> Fingerprint:
-        """Return a loader's fingerprint, with no more of each file read than for the fingerprint `other`."""
+        """Return the fingerprint of the loader `name`, in a form that can be compared with `other`.
+
+        Large files are hashed only in part. If `other` was made with a lower limit on the bytes read from
+        each file, the loader's data is hashed again with that limit, so that equal files get equal hashes.
+        """
         fingerprint = self.manifest.loaders[name]
         if other.is_partial and other.file_limit and other.file_limit < (fingerprint.file_limit or 0):
             return self.fingerprint.with_limit(other.file_limit)(self.datasets[name])
         return fingerprint
 
     def log_overlaps(self, earlier: Manifest | None = None) -> None:
-        """Log the count for each scored loader that has training samples. `earlier` is as for `overlaps`."""
+        """Log, for each validation or evaluation loader, how many of its samples are in the training data.
+
+        Loaders without any overlap are not logged. If no training data is built, the overlap is counted
+        against `earlier`, the scored run's manifest.
+        """
         for name, overlap in self.overlaps(earlier).items():
             if overlap.count or (overlap.count is None and overlap.is_exact):
                 log.info(f"{name}: {overlap}")
 
     def changes_since(self, earlier: Manifest) -> dict[str, str]:
-        """Return what has changed in each loader's data, in words, by the names of the changed loaders."""
+        """Describe the change in each loader's data since the `earlier` manifest, omitting unchanged ones."""
         changes = {}
         for name, fingerprint in self.manifest.loaders.items():
             # `labrig eval` scores the validation loaders under `evaluation` if there are no others.
@@ -118,17 +131,20 @@ class RunData:
             match_classes(dataset, earlier.classes, name)
 
     def require_separate(self) -> None:
-        """Raise an InputError if a split or a generator of labrig would put scored samples into training."""
-        trained = [part for name in self.training_names for part in self.parts_of(self.datasets[name])]
+        """Raise an InputError if a SplitDataset or GeneratedDataset leaks held-out samples into training."""
+        training_parts = [part for name in self.training_names for part in self.parts_of(self.datasets[name])]
         for name in self.scored_names:
-            for first, second in product(trained, self.parts_of(self.datasets[name])):
+            for first, second in product(training_parts, self.parts_of(self.datasets[name])):
                 if isinstance(first, SplitDataset) and isinstance(second, SplitDataset):
                     require_separate_sides(first, second, name, self.fingerprint)
                 elif isinstance(first, GeneratedDataset) and isinstance(second, GeneratedDataset):
                     self.require_other_seed(first, second, name)
 
     def require_other_seed(self, trained: GeneratedDataset, scored: GeneratedDataset, name: str) -> None:
-        """Raise an InputError if two generated datasets have one seed, and so make the same samples."""
+        """Raise an InputError if two generated datasets have the same seed, and so share samples.
+
+        `trained` is a training dataset, and `scored` belongs to the validation or evaluation loader `name`.
+        """
         if trained is scored or trained.seed != scored.seed:
             return
         overlap = count_overlap(self.fingerprint(trained), self.fingerprint(scored))
@@ -139,7 +155,10 @@ class RunData:
             )
 
     def parts_of(self, dataset: Any, enters_splits: bool = False) -> Iterator[Any]:
-        """Yield a dataset and what it was built from. A split is looked into only with `enters_splits`."""
+        """Yield a dataset and, recursively, the datasets it wraps or the components it was built from.
+
+        The dataset inside a SplitDataset is included only with `enters_splits`.
+        """
         yield dataset
         if isinstance(dataset, SplitDataset) and not enters_splits:
             return
@@ -155,7 +174,7 @@ class RunData:
 
 
 def argument_values(call: Call) -> list[Any]:
-    """Return the values in a call's arguments, without looking into the calls among them."""
+    """Return a constructor call's argument values, flattening containers but not entering inner calls."""
     values = leaves(
         [call.arguments, call.positional], lambda value: not isinstance(value, dict | list | tuple)
     )
@@ -163,18 +182,18 @@ def argument_values(call: Call) -> list[Any]:
 
 
 def names_in(call: Call) -> list[str | PurePath]:
-    """Return the texts and paths in a call's arguments, any of which may name a file or a folder."""
+    """Return the strings and paths in a constructor call's arguments, which may name files or folders."""
     return [value for value in argument_values(call) if isinstance(value, str | PurePath)]
 
 
 def write_manifest(run: Path, manifest: Manifest) -> None:
-    """Save the manifest in a run's folder."""
+    """Save the manifest, which has the fingerprints of a run's data, as data.npz in the run's folder."""
     with atomically(run / MANIFEST_FILE) as file:
         file.write(manifest.to_bytes())
 
 
 def read_manifest(run: Path | None) -> Manifest | None:
-    """Return the manifest in a run's folder, or None if there is no run or it has no manifest."""
+    """Return the data fingerprints that a run saved in data.npz, or None without a run or that file."""
     if run is None or not (run / MANIFEST_FILE).is_file():
         return None
     try:
@@ -187,5 +206,8 @@ def read_manifest(run: Path | None) -> Manifest | None:
 
 
 def splitting_as_in(earlier: Manifest | None) -> AbstractContextManager[None]:
-    """Return a context in which each SplitDataset that is built keeps the members that it had in a run."""
+    """Return a context in which new SplitDatasets keep each sample on the side where an earlier run had it.
+
+    `earlier` is that run's manifest of its data. If it is None, the context does nothing.
+    """
     return keeping_members(earlier.splits) if earlier else nullcontext()

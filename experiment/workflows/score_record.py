@@ -1,4 +1,4 @@
-"""Describing all that a score came from, so that it can be traced and repeated."""
+"""Recording the checkpoint, data, code and settings behind a score, so that it can be traced and repeated."""
 
 import hashlib
 import logging
@@ -30,9 +30,11 @@ def describe_checkpoint(checkpoint: dict[str, Any], path: Path) -> dict[str, Any
 
 
 def check_data(data: RunData, manifest: Manifest | None) -> dict[str, dict[str, Any]]:
-    """Log how the scored data has changed since a run, and how much of it was trained on. Return its record.
+    """Return the record of the data being scored, and log how it compares with the trained run's data.
 
-    `manifest` is the run's, if it has one. A loader whose data has changed has the words under `changed`.
+    `manifest` has the fingerprints that the run saved, if any. The log says which loaders' data has changed
+    since, and how many of their samples were trained on. A changed loader's entry in the record describes the
+    change under `changed`.
     """
     record = data.record(manifest)
     if manifest:
@@ -50,10 +52,11 @@ def describe_conditions(
     data_record: dict[str, Any],
     checkpoint: dict[str, Any],
 ) -> dict[str, Any]:
-    """Return the facts about a score other than its checkpoint. `data_record` is from `check_data`.
+    """Return how a score was produced, for its record: the code, data, settings, date, host and user.
 
-    They include the measurer's protocol, and the representer's settings with the defaults that the experiment
-    file omits. The parent is that of the run which saved the `checkpoint`.
+    This includes the protocol of the measurer (which computes the metrics), and the settings of the
+    representer (which post-processes outputs), with the defaults that the experiment file omits.
+    `data_record` comes from `check_data`. `checkpoint` supplies only the record of its run's initial weights.
     """
     structure = experiment.structure
     settings = getattr(structure.representer, "__dict__", {})

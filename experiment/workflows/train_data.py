@@ -1,4 +1,4 @@
-"""The data of one start of a training run: checking it, and finding what has changed since the checkpoint."""
+"""Checking the data when training starts or resumes, and finding what has changed since the checkpoint."""
 
 import logging
 from dataclasses import dataclass
@@ -20,12 +20,12 @@ log = logging.getLogger("labrig")
 
 @dataclass(frozen=True)
 class StartData:
-    """What one start of a run knows of its data.
+    """The result of inspecting the data when a run is launched or resumed.
 
     Args:
-        record: The part `data` of `made_from`.
-        changes: What has changed since the resumed checkpoint, in words, by the names of the changed loaders.
-        manifest: The manifest to keep in the run. Only the main process has it.
+        record: Each loader's data hash and related facts, for run.json's `made_from.data`.
+        changes: For each loader whose data changed since the resumed checkpoint, a description of the change.
+        manifest: The full fingerprints, to save in the run's folder. Only the main process has them.
     """
 
     record: dict[str, dict[str, Any]]
@@ -34,16 +34,17 @@ class StartData:
 
 
 def inspect_data(data: RunData, earlier: Manifest | None, start: Start, group: Group) -> StartData:
-    """Take the fingerprints of the data on the main process, and log its overlap with the training data.
+    """Hash the datasets before training, and log how many held-out samples are also in the training data.
 
-    A new run is refused if one of labrig's splits or generators causes an overlap. `earlier` is the manifest
-    of the run that is resumed, if there is one.
+    The main process does the work and broadcasts the result. A new run is refused if one of labrig's splits
+    or generated datasets causes an overlap. `earlier` has the saved fingerprints and class names of the run
+    that is resumed, if there is one.
     """
     if earlier:
         data.use_classes_of(earlier)
 
     def inspect_on_main() -> tuple[dict[str, dict[str, Any]], dict[str, str]]:
-        """Return the record of the data, and its changes."""
+        """Check the data on rank 0. Return its record for run.json, and its changes since the checkpoint."""
         if not start.is_resume:
             data.require_separate()
         data.log_overlaps()
@@ -55,33 +56,37 @@ def inspect_data(data: RunData, earlier: Manifest | None, start: Start, group: G
 
 
 def log_overlaps_with_parent(data: RunData, start: Start) -> None:
-    """Log how many samples of each scored loader the run that gives the initial weights was trained on."""
+    """Warn if validation or evaluation samples were in the training data of the run being fine-tuned from.
+
+    An overlap is not repeated if it equals the overlap with this run's own training data.
+    """
     weights = None if start.is_resume else start.path or data.config.settings.train.checkpoint.weights
     parent = weights and (weights if is_run(weights) else run_of(weights))
     if not (parent and (manifest := read_manifest(parent))):
         return
     parts = [fingerprint for name, fingerprint in manifest.loaders.items() if is_training(name)]
-    training, counted = parts[0] if len(parts) == 1 else concatenate(parts), data.overlaps()
+    training, own_overlaps = parts[0] if len(parts) == 1 else concatenate(parts), data.overlaps()
     for name in data.scored_names:
         overlap = count_overlap(training, data.read_like(training, name))
-        if overlap.count and overlap != counted.get(name):
+        if overlap.count and overlap != own_overlaps.get(name):
             log.warning(f"{name}, compared with the parent run {display_path(parent)}: {overlap}")
 
 
 def describe_changes(data: RunData, earlier: Manifest | None, start: Start) -> dict[str, str]:
-    """Return how each changed loader differs from the data that the resumed checkpoint was made with.
+    """Return a description of the change for each loader whose data differs from the resumed checkpoint's.
 
-    The checkpoint's digests decide. The manifest is that of the run's last start, which may have come after
-    the checkpoint, so it supplies the words only where it has the checkpoint's digest.
+    The hashes in the checkpoint decide whether the data has changed. `earlier`, the run's saved manifest, can
+    say in detail how. But it is from the run's latest launch, which may have come after the checkpoint, so it
+    is used only for loaders whose hash in it equals the checkpoint's.
     """
     recorded: dict[str, dict[str, Any]] = {}
-    # A start with --no-validate has no record of the validation data, so an earlier start supplies it.
+    # A launch with --no-validate does not record the validation data, so an earlier launch's record is used.
     for record in [*(records_of(run) if (run := start.source_run) else ()), MadeFrom.read(start.checkpoint)]:
         recorded |= record.data or {}
-    words = data.changes_since(earlier) if earlier else {}
+    descriptions = data.changes_since(earlier) if earlier else {}
     changes = {}
     for name in MadeFrom(data=data.record()).changed_data(MadeFrom(data=recorded)):
         before = earlier.loaders.get(name) if earlier else None
         is_described = before is not None and before.digest == recorded[name]["digest"]
-        changes[name] = words[name] if is_described else "its contents changed"
+        changes[name] = descriptions[name] if is_described else "its contents changed"
     return changes

@@ -1,4 +1,4 @@
-"""Finding the run that a script continues: the one with its data and its model."""
+"""Finding the earlier run that a Python script should resume: the one with the same data and model."""
 
 import logging
 from functools import cached_property
@@ -18,22 +18,24 @@ log = logging.getLogger("labrig")
 
 MODEL_SETTINGS = ("structure.builder.model.", "seed.")
 PARENT_SETTING = "train.checkpoint.weights"
-# These objects commonly differ between a run's starts, so they only choose among runs that match otherwise.
+# These objects often differ when a run is resumed, so they only break ties among runs that match otherwise.
 OBSERVERS = ("hooks", "logger")
 
 
 class RunMatcher:
-    """Compares an experiment from a script, with the `objects` that the script built, to its earlier runs."""
+    """Compares an experiment from a Python script with its earlier runs, to find the one to resume."""
 
     def __init__(self, config: ExperimentConfig, objects: GivenObjects) -> None:
+        """Keep the config, and the hashes (`objects`) of the Python objects that the script passed in it."""
         self.config = config
         self.objects = objects
         self.config_text = config.yaml()
 
     def find_unfinished_run(self) -> Path | None:
-        """Return the run with the same settings, data and model, for a script that resumes by itself.
+        """Return the unfinished run with the same settings, data and model, to resume it automatically.
 
-        Return None if there is no such run, if it has finished, or if the user's code was edited since.
+        This is for a script that is simply run again. Return None if there is no such run, if the best match
+        has finished, or if the user's code was edited since.
         """
         runs = [
             run
@@ -56,16 +58,16 @@ class RunMatcher:
     def find_run(self) -> Path | None:
         """Return the run that `resume: auto` continues, whose other settings may differ, or None.
 
-        A run that the user chose by its version or its folder is taken as it is.
+        A run that the user chose by its version or its folder is returned without any comparison.
         """
         if self.config.settings.version is not None or self.config.named_run:
             return self.config.chosen_run()
         return self.best_match(list(versions(self.config.searched_home).values()))
 
     def best_match(self, runs: list[Path]) -> Path | None:
-        """Return the run that is most like the experiment, of those with its data and model, or None.
+        """Return the most similar of the runs that have this experiment's data and model, or None.
 
-        `runs` has the oldest first, and the newest wins a tie.
+        `runs` has the oldest first, and the newest wins a tie. If none matches, warn how the newest differs.
         """
         differences = {run: self.difference(run) for run in reversed(runs)}
         if matches := [run for run, difference in differences.items() if not difference]:
@@ -78,18 +80,18 @@ class RunMatcher:
         return None
 
     def likeness(self, run: Path) -> tuple[int, ...]:
-        """Return a key that is larger, the more a run's settings and objects are like the experiment's."""
+        """Return a sort key that is larger the better a run's settings and objects match the experiment's."""
         return has_settings_of(run, self.config_text), *self.objects.likeness(read_info(run))
 
     def difference(self, run: Path) -> str | None:
-        """Return the name of something in which a run's model or data differs, or None if nothing does."""
+        """Return a phrase that names a way in which a run's model or data differs, or None if both match."""
         saved_text = saved_config(run)
-        settings = changed_settings(saved_text, self.config_text, Relocation(run)) if saved_text else []
-        for path in settings:
+        changed_paths = changed_settings(saved_text, self.config_text, Relocation(run)) if saved_text else []
+        for path in changed_paths:
             if f"{path}.".startswith(MODEL_SETTINGS):
                 return f"`{path}`"
-        # A resume does not read the parent, and so need not name it again.
-        if PARENT_SETTING in settings and self.config.settings.train.checkpoint.weights:
+        # A resume does not load the initial weights, so omitting their setting is not a difference.
+        if PARENT_SETTING in changed_paths and self.config.settings.train.checkpoint.weights:
             return f"`{PARENT_SETTING}`"
         for path in self.objects.differing(read_info(run)):
             if not path.startswith(OBSERVERS):
@@ -97,16 +99,16 @@ class RunMatcher:
         record = records_of(run)[-1]
         if record.data and (names := self.data.changed_data(record)):
             return f"the data of {names[0]}"
-        # Data without a fingerprint is known only by its settings.
+        # Data that could not be hashed can be compared only by its settings.
         if not record.data or len(record.data_digests()) < len(record.data):
-            for path in settings:
+            for path in changed_paths:
                 if "dataset" in path.split("."):
                     return f"`{path}`"
         return None
 
     @cached_property
     def data(self) -> MadeFrom:
-        """The record of the experiment's data. The datasets are built for it, and the model is not."""
+        """The hashes of the experiment's data. Computing them builds the datasets, but not the model."""
         settings = self.config.settings
         sections = {"validation": settings.validation, "evaluation": settings.evaluation}
         skipped = [name for name, section in sections.items() if not section.enabled]
@@ -115,4 +117,5 @@ class RunMatcher:
 
 
 def is_unfinished(run: Path) -> bool:
+    """Return whether the folder holds a run whose status is anything other than "finished"."""
     return is_run(run) and read_info(run).get("status") != "finished"

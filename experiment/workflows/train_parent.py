@@ -1,4 +1,4 @@
-"""Starting a run from the model of another, its parent, and recording which that was."""
+"""Initialising a run's model with the weights of an earlier run, its "parent", and recording their source."""
 
 import hashlib
 import logging
@@ -34,16 +34,20 @@ ADAPTER_SCALES = {"lora_alpha", "alpha_pattern", "use_rslora"}  # These scale an
 
 
 def load_parent(model: nn.Module, source: Path, config: ExperimentConfig, group: Group) -> dict[str, Any]:
-    """Load into the model the weights that fit it, from a file or a run folder. Return `made_from.parent`."""
+    """Initialise the model for fine-tuning with the weights that fit it, from a checkpoint or a run folder.
+
+    The "parent" is the model in `source`. Return its path, step and hash, for run.json's `made_from.parent`.
+    """
     path = group.run_on_main(lambda: checkpoint_of(source))
     checkpoint = read_checkpoint_in_all(path, config, group, parent_part)
     parent = describe_parent(path, checkpoint, config, group)
-    # Building the parent runs its code, which must not happen unasked for a stranger's file.
+    # Building the parent's model executes its run's code, which may be a stranger's. So that is allowed only
+    # if the user named the run's folder, or the run is stored alongside this project's own runs.
     run = run_of(path)
     may_build = run is not None and (
         path != source or run.resolve().is_relative_to(config.home.parent.resolve())
     )
-    if checkpoint.get("foreign"):
+    if checkpoint.get("foreign"):  # The file is a plain state dict, and not a checkpoint of labrig.
         checkpoint["model"] = without_prefix(model, checkpoint["model"], path)
     else:
         checkpoint["model"] = from_storable(checkpoint["model"])
@@ -58,9 +62,9 @@ def load_parent(model: nn.Module, source: Path, config: ExperimentConfig, group:
 
 
 def warn_of_differences(path: Path, checkpoint: dict[str, Any], config: ExperimentConfig) -> None:
-    """Warn if the parent's model or tokenizer had other settings, or its tokenizer had other files."""
+    """Warn if the checkpoint being fine-tuned from had other model settings or another tokenizer."""
     lines = differences_from_parent(checkpoint["config"], config.yaml()) if checkpoint.get("config") else []
-    if old := MadeFrom.read(checkpoint).tokenizers:
+    if old := MadeFrom.read(checkpoint).tokenizers:  # Both `old` and `new` map paths to hashes.
         new = config.local_files.record().get("tokenizers", {})
         lines += [
             f"the files of {name} are not those of the parent's {name if name in old else ', '.join(old)}"
@@ -73,7 +77,11 @@ def warn_of_differences(path: Path, checkpoint: dict[str, Any], config: Experime
 
 
 def checkpoint_of(source: Path) -> Path:
-    """Return a run folder's `final`, or its `best` if it has finished with only that. A file is returned."""
+    """Return the checkpoint to fine-tune from, given a run folder or the path of a checkpoint itself.
+
+    For a run folder it is `final`, or `best` if the run has finished without a `final`. Raise InputError if
+    neither applies.
+    """
     if not is_run(source):
         return source
     folder, status = model_folder(source), read_info(source).get("status", "unknown")
@@ -87,15 +95,19 @@ def checkpoint_of(source: Path) -> Path:
 
 
 def parent_part(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Return the part of a checkpoint that a new run needs, to send less to other processes."""
-    described = {key: checkpoint[key] for key in ("config", "progress", RECORD_KEY) if key in checkpoint}
-    return model_part(checkpoint) | described
+    """Return only the entries of a checkpoint that fine-tuning needs, so that less is sent to other ranks."""
+    metadata = {key: checkpoint[key] for key in ("config", "progress", RECORD_KEY) if key in checkpoint}
+    return model_part(checkpoint) | metadata
 
 
 def describe_parent(
     path: Path, checkpoint: dict[str, Any], config: ExperimentConfig, group: Group
 ) -> dict[str, Any]:
-    """Return `made_from.parent` for the checkpoint at `path`. Warn if a repeated run had another parent."""
+    """Return the path, step, hash and ancestry of the checkpoint that gives a run its initial weights.
+
+    The result is run.json's `made_from.parent`. If this run repeats an earlier one, warn if the file at
+    `path` has changed since that run loaded it.
+    """
     parent = {
         "path": str(path.absolute()),
         "step": checkpoint.get("progress", {}).get("step"),
@@ -115,7 +127,10 @@ def sha256_of(path: Path) -> str:
 
 
 def needs_merging(model: nn.Module, checkpoint: dict[str, Any], config: ExperimentConfig) -> bool:
-    """Return whether the checkpoint has adapters of peft that the model cannot take over as they are."""
+    """Return whether a checkpoint's peft adapters must be merged into its weights before `model` loads them.
+
+    That is so if the model lacks those adapters, or has them with other shapes or another scaling.
+    """
     weights = checkpoint["model"]
     keys = adapter_keys([*weights, *checkpoint["left_out"]])
     if not keys:
@@ -128,7 +143,7 @@ def needs_merging(model: nn.Module, checkpoint: dict[str, Any], config: Experime
             fits = key in state and (
                 key not in weights or known_shape(weights[key]) == known_shape(state[key])
             )
-        # A head of another size is left out, as it is without adapters.
+        # A head of another size needs no merging: loading skips it, as it does without adapters.
         if not fits and not (key in state and {"modules_to_save", "original_module"} & set(key.split("."))):
             return True
     settings = changed_settings(checkpoint["config"], config.yaml())
@@ -142,7 +157,11 @@ def build_parent(path: Path) -> nn.Module:
 
 
 def merge_parent(path: Path, may_build: bool) -> dict[str, Any]:
-    """Return the weights of the parent's model, with its adapters merged into them."""
+    """Return the state dict of the checkpoint at `path`, with its peft adapters merged into the base weights.
+
+    Merging requires building the checkpoint's model, which executes the code of its run. `may_build` says
+    whether that is allowed. Raise InputError if it is not, or if the adapters cannot be merged.
+    """
     try:
         if not may_build:
             raise InputError("that needs the model of its run, so name the run's folder")
@@ -157,9 +176,10 @@ def merge_parent(path: Path, may_build: bool) -> dict[str, Any]:
 
 
 def with_frozen_weights(path: Path) -> dict[str, Any]:
-    """Return the entries that complete a checkpoint which `trainable_only` left frozen weights out of.
+    """Return checkpoint entries with the complete weights, for a checkpoint saved with `trainable_only`.
 
-    The result is empty if the parent's model cannot be built. Loading then names the weights that it lacks.
+    The checkpoint at `path` omits the frozen weights, so its run's model is built to recover them. If that
+    fails, warn and return `{}`. Loading then reports the missing weights.
     """
     try:
         return {"model": build_parent(path).state_dict(), "left_out": {}}

@@ -18,10 +18,11 @@ from experiment.workflows.train_start import Start
 
 
 def with_training_code(config: ExperimentConfig, start: Start, group: Group) -> ExperimentConfig:
-    """Return the experiment with the code and the hub revisions to train with.
+    """Return the config set up with the version of the user's code, and the hub revisions, to train with.
 
-    A resume takes today's code, and a repeat of a run takes the code that the run saved, unless the user
-    chooses otherwise. Both keep the run's hub revisions, and its tokenizers unless the user chooses today's.
+    By default, resuming a run uses today's code, and repeating a run uses the code that it saved. `--code`
+    overrides that. Both keep the run's hub revisions, and they keep its tokenizers unless the user chooses
+    `--code current`.
     """
     if not (start.is_resume and (path := start.path)):
         config = with_run_code(config, None)
@@ -33,7 +34,7 @@ def with_training_code(config: ExperimentConfig, start: Start, group: Group) -> 
         made_from, run = MadeFrom.read(start.checkpoint), run_of(path)
         config.hub.pin(made_from.hub)
         config.local_files.pin(run if keeps_tokenizers else None, made_from)
-        if run and keeps_tokenizers:  # The resume itself lists the changes that it goes on with.
+        if run and keeps_tokenizers:  # Only tokenizers are reported here; resuming reports other changes.
             config.local_files.report(run, MadeFrom(tokenizers=made_from.tokenizers), needs_copies=True)
     if names := unsaved_definitions(config):
         raise InputError(
@@ -43,7 +44,10 @@ def with_training_code(config: ExperimentConfig, start: Start, group: Group) -> 
 
 
 def write_code(run: Path, start: Start, setup: Setup) -> None:
-    """Save this start's code and tokenizers in the run, and those of a checkpoint from another run."""
+    """Save the user's current code, uncommitted git changes and tokenizers in the run's folder.
+
+    If this run resumes from another run's checkpoint, that run's saved code and tokenizers are copied too.
+    """
     assert setup.made_from.code
     folder = save_code(run, setup.made_from.code, setup.sources.contents)
     if not setup.config.saved_code:
@@ -54,4 +58,4 @@ def write_code(run: Path, start: Start, setup: Setup) -> None:
     setup.config.local_files.save(run, setup.made_from)
     earlier_code = MadeFrom.read(start.checkpoint).code
     if source_run and earlier_code and (copy := read_code(source_run, earlier_code)):
-        save_code(run, earlier_code, copy[1])  # The copy of `best` needs it.
+        save_code(run, earlier_code, copy[1])  # The `best` checkpoint copied from that run needs its code.

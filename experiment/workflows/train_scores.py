@@ -1,4 +1,4 @@
-"""Keeping a resumed run from comparing its scores with those of other code or other validation data."""
+"""Resetting a resumed run's best scores if its code or validation data has changed since the checkpoint."""
 
 import ast
 import logging
@@ -24,7 +24,11 @@ MEASURING_SETTINGS = ("structure.measurer.", "structure.representer.")
 
 
 def reason_to_forget(metric: str | None, start: Start, setup: Setup) -> str | None:
-    """Return why the checkpoint's values of `loader/metric` cannot be compared with new ones, or None."""
+    """Return why a resumed checkpoint's scores cannot be compared with new ones, or None if they can.
+
+    `metric` has the form `loader/metric`. The reason is a phrase such as "net.py changed". It names a change
+    in the code, in that loader's data, or in the settings that compute the metric.
+    """
     if metric is None:
         return None
     if edited_files := files_with_other_code(start, setup):
@@ -34,7 +38,7 @@ def reason_to_forget(metric: str | None, start: Start, setup: Setup) -> str | No
             continue
         if f"validation.{loader}" in setup.data.changes:
             return f"the data of validation.{loader} changed"
-        # A fingerprint leaves out the data processes, and some data has none.
+        # Settings are compared too: the data's hash ignores its transforms, and some data has no hash.
         prefixes = tuple(f"validation.data_loaders.{loader}.{key}." for key in SAMPLE_KEYS)
         prefixes += LOSS_SETTINGS if metric == f"{loader}/loss" else MEASURING_SETTINGS
         for path in changed_settings(start.checkpoint["config"], setup.config.yaml()):
@@ -44,7 +48,10 @@ def reason_to_forget(metric: str | None, start: Start, setup: Setup) -> str | No
 
 
 def files_with_other_code(start: Start, setup: Setup) -> list[str]:
-    """Return the names of the files that were edited since the checkpoint, beyond comments and layout."""
+    """Return the names of the user's Python files that were edited since the resumed checkpoint was saved.
+
+    Edits to comments and formatting alone are ignored, if the run still has its copy to compare with.
+    """
     earlier = MadeFrom.read(start.checkpoint).with_code_of(start.source_run)
     names = setup.made_from.edited_files(earlier)
     if names and earlier.code and start.source_run and (copy := read_code(start.source_run, earlier.code)):
@@ -54,17 +61,17 @@ def files_with_other_code(start: Start, setup: Setup) -> list[str]:
 
 
 def is_same_code(old_source: bytes, new_source: bytes) -> bool:
-    """Return whether two sources have the same syntax tree."""
+    """Return whether two Python sources both parse, and differ at most in comments and formatting."""
     try:
         return ast.dump(ast.parse(old_source)) == ast.dump(ast.parse(new_source))
-    except (SyntaxError, ValueError, RecursionError):  # A notebook's methods are saved with their indents.
+    except (SyntaxError, ValueError, RecursionError):  # A notebook's methods are saved still indented.
         return False
 
 
 def forget_plateaus(hooks: Iterable[Any], start: Start, setup: Setup) -> None:
-    """Make early stopping and plateau schedules count afresh if their scores are no longer comparable.
+    """On a resume, reset early stopping and plateau schedulers whose old scores are no longer comparable.
 
-    A learning rate that has been lowered stays so.
+    A learning rate that has already been lowered is not raised again.
     """
     for hook in hooks:
         if isinstance(hook, PlateauCounter) and (reason := reason_to_forget(hook.best.metric, start, setup)):
@@ -78,17 +85,19 @@ def forget_plateaus(hooks: Iterable[Any], start: Start, setup: Setup) -> None:
 
 
 def set_best_aside(best: Path, start: Start, setup: Setup) -> None:
-    """Let `best` start afresh if its score is no longer comparable, and rename the earlier one.
+    """On a resume, reset the best score and rename the checkpoint `best`, if new scores are not comparable.
 
-    Otherwise the final evaluation would also run old weights with new code.
+    That is so if the code, the validation data or the metric's settings have changed. The checkpoint is kept
+    as `best_of_step_N`. Left as `best`, it could also make the final evaluation run old weights with new
+    code.
     """
     saver = setup.settings.model_saver
     if saver.best.step is None or not (reason := reason_to_forget(saver.best.metric, start, setup)):
         return
     earlier_best = best.with_name(f"best_of_step_{saver.best.step}")
     # The checkpoint that the run resumes from stays, in case the run is killed before its next save.
-    keep = copy_checkpoint if best == start.path else move_checkpoint
-    keep(best, earlier_best)
+    copy_or_move = copy_checkpoint if best == start.path else move_checkpoint
+    copy_or_move(best, earlier_best)
     log.warning(
         f"`best` starts afresh, since {reason}; the earlier one, with {saver.best.metric} "
         f"{saver.best.value:.4g}, is kept as {display_path(earlier_best)}"

@@ -1,4 +1,4 @@
-"""Naming results so that no input's results replace those of another, in this command or an earlier one."""
+"""Naming result files so that one input's results never overwrite another's, even across commands."""
 
 import hashlib
 import json
@@ -12,23 +12,24 @@ RECORD = ".labrig-inputs"  # Each line is a NameRecord, as a JSON list.
 
 
 class NameRecord(NamedTuple):
-    """The input file that a name of results belongs to."""
+    """A record of which input file a name in the result folder belongs to."""
 
     kind: str  # Names for a "page" and names for a "document" do not clash.
-    stem: str  # This is the name that was wanted.
-    name: str
-    path: str
-    digest: str
+    stem: str  # This is the preferred name.
+    name: str  # This is the name that was assigned: the stem, with a number if the stem was taken.
+    path: str  # This is the input file's resolved path.
+    digest: str  # This is the hash of the input file's bytes.
 
 
 class ResultNames:
-    """The names in a result folder, with the input that each belongs to, as a hidden file there lists them.
+    """Assigns each input file a unique name for its results, and records it in a hidden file in the folder.
 
-    An input gets its earlier name again if it has the same path, or the same content, as after a move.
-    Commands that write into the folder at the same time see each other's names.
+    An input gets its earlier name again if it has the same path, or the same bytes, as it does after being
+    moved. Commands that write into the folder at the same time see each other's names.
     """
 
     def __init__(self, folder: Path) -> None:
+        """Prepare to assign names in the result folder `folder`. Its record of names is not read yet."""
         self.file = folder / RECORD
         self.bytes_read = 0
         self.has_whole_last_line = True
@@ -36,10 +37,14 @@ class ResultNames:
         self.records_by_input: dict[tuple[str, str, str], list[NameRecord]] = {}
         self.used_names: set[tuple[str, str]] = set()
         self.new_names = {"page": UniqueNames(), "document": UniqueNames()}
-        self.latest_digest = ("", "")  # This is a path with its digest, kept for a document's next pages.
+        self.latest_digest = ("", "")  # This caches the last `(path, hash)`, for a document's later pages.
 
     def claim(self, kind: str, stem: str, source: Path) -> str:
-        """Return the name for the results of `source`: `stem`, with a number if another input has that."""
+        """Reserve and return a name for the results of the input file `source`.
+
+        The name is `stem`, with a number added if that belongs to another input. `kind` is "page" or
+        "document", and each kind has its own set of names.
+        """
         path = str(source.resolve())
         if self.latest_digest[0] != path:
             self.latest_digest = (path, content_digest(source))
@@ -55,7 +60,10 @@ class ResultNames:
         return name
 
     def read_new_records(self) -> None:
-        """Read the lines that were added since the last call. A line that a kill cut short is left out."""
+        """Load the name assignments that any command has appended to the record file since the last call.
+
+        A damaged line, such as one that a killed process left incomplete, is skipped.
+        """
         with suppress(FileNotFoundError), self.file.open("rb") as file:
             file.seek(self.bytes_read)
             for line in file:
@@ -70,7 +78,10 @@ class ResultNames:
                         )
 
     def earlier_name(self, kind: str, stem: str, path: str, digest: str) -> str | None:
-        """Return the name that an input with this path or digest has, unless this command has used it."""
+        """Return the result name that was assigned earlier to an input with this path or file hash, or None.
+
+        A name is not reused if this command has already used it, or if it now belongs to another input.
+        """
         for identity in filter(None, (path, digest)):
             for record in self.records_by_input.get((kind, stem, identity), ()):
                 key = (kind, record.name.casefold())
@@ -87,13 +98,16 @@ class ResultNames:
                 return name
 
     def is_of_other_input(self, name: str, paths: set[str]) -> bool:
-        """Return whether a page's name belongs to a file that is not among the resolved `paths`."""
+        """Return whether the page results called `name` belong to an input file that is not among `paths`.
+
+        `paths` must be resolved. The result is False if no input is recorded for the name.
+        """
         owner = self.owners.get(("page", name.casefold()))
         return owner is not None and owner.path not in paths
 
 
 def content_digest(path: Path) -> str:
-    """Return a short digest of a file's content, or an empty string if the file is gone."""
+    """Return a shortened SHA-256 of a file's bytes, or an empty string if the file cannot be read."""
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()[:32]
