@@ -184,12 +184,20 @@ def unpickle_after_importing(
 
     `copies` are the runs' saved code that the main process has imported.
     """
+    import_errors = []
     for file in files:
-        if file.exists():
+        try:
             import_file(file)
+        except Exception as error:  # A file of an earlier experiment may since have been deleted or edited.
+            import_errors.append(error)
     for saved_code in copies:
         saved_code.install()
-    return dataclass_type(**pickle.loads(fields))
+    try:
+        return dataclass_type(**pickle.loads(fields))
+    except Exception as error:
+        if import_errors:
+            raise import_errors[-1] from error
+        raise
 
 
 def disable_opencv_threads() -> None:

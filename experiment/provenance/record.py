@@ -4,6 +4,8 @@ run.json has one for each start of the run, that is, for its first launch and fo
 has the record of the start that saved it.
 """
 
+import hashlib
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -17,6 +19,11 @@ from experiment.migrations.runs import infer_code_record
 from experiment.run.info import read_info
 
 RECORD_KEY = "made_from"
+
+
+def combine_digests(digests: Mapping[str, str]) -> str:
+    """Return one SHA-256 that stands for several named digests, such as those of a project's files."""
+    return hashlib.sha256(json.dumps(digests).encode()).hexdigest()
 
 
 @dataclass(frozen=True)

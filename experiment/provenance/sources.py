@@ -3,7 +3,6 @@
 import ast
 import hashlib
 import inspect
-import json
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -28,7 +27,7 @@ from concern.config.saved_code import SavedCode, is_saved_module
 from concern.files import safe_name
 from concern.nested import leaves
 from experiment.provenance.libraries import distribution_of
-from experiment.provenance.record import Code
+from experiment.provenance.record import Code, combine_digests
 
 
 class Sources:
@@ -75,7 +74,7 @@ class Sources:
         """Return the digests and the paths of the files."""
         files = {name: hashlib.sha256(content).hexdigest() for name, content in sorted(self.contents.items())}
         paths = {name: str(path) for name, path in sorted(self.paths.items())}
-        return Code(hashlib.sha256(json.dumps(files).encode()).hexdigest(), files, paths)
+        return Code(combine_digests(files), files, paths)
 
     def add_named_file(self, file: Path) -> None:
         """Add a file that is known by its path, with the packages that it lies in."""

@@ -1,12 +1,9 @@
-"""The hashes by which a comparison names a run's code, hub revisions and parent."""
-
-import hashlib
-import json
-from collections.abc import Mapping
+"""The hashes by which a comparison names a run's code, hub revisions, local model files and parent."""
 
 from experiment.provenance.differences import THEN, Basis
+from experiment.provenance.record import combine_digests
 
-DIGEST_NAMES = ("code", "hub", "parent")
+DIGEST_NAMES = ("code", "hub", "files", "parent")
 
 
 def digests_of(basis: Basis, name: str) -> list[str]:
@@ -21,9 +18,4 @@ def digests_of(basis: Basis, name: str) -> list[str]:
     ]
     if name != "code" and len(chains) == 1:
         return [digest for state in states for digest in state.values()]
-    return [combine(state) for state in states]
-
-
-def combine(digests: Mapping[str, str]) -> str:
-    """Return one digest that stands for several."""
-    return hashlib.sha256(json.dumps(digests).encode()).hexdigest()
+    return [combine_digests(state) for state in states]

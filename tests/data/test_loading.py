@@ -39,6 +39,14 @@ def test_workers_change_no_bit(project):
     assert train(*NOISY, "seed=1").history != alone.history
 
 
+def test_a_spawned_worker_needs_no_file_of_an_earlier_experiment(project):
+    (project / "earlier.py").write_text("VALUE = 1")
+    (project / "earlier.yaml").write_text("import: [points.yaml]\npackage: [./earlier.py]")
+    labrig.load("earlier.yaml")
+    (project / "earlier.py").write_text("raise OSError('edited since')")
+    assert train("train.steps=1", "train.data_loader={num_workers: 1, start_method: spawn}").step == 1
+
+
 def test_each_epoch_draws_afresh_from_the_same_workers():
     feed = DataLoader(dataset=Draws(), batch_size=4, num_workers=1).feed(0, training=True)
     batches = feed.all_epochs(Position())

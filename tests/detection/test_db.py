@@ -59,7 +59,8 @@ def test_dbs_three_scripts_run_with_its_flags(project, shared, data):
     image = shared / "data/icdar2015/test_images/img_1.jpg"
     flags = f"--resume {final} --image_path {image} --image_short_side 96 --visualize"
     command(file, *flags.split(), program=script("demo.py"))
-    assert sorted(one.name for one in Path("demo_results").iterdir()) == ["res_img_1.png", "res_img_1.txt"]
+    names = sorted(one.name for one in Path("demo_results").iterdir())
+    assert names == [".labrig-inputs", "res_img_1.png", "res_img_1.txt"]
 
 
 def test_a_db_checkpoint_is_scored_without_fetching_weights(project, shared):

@@ -100,7 +100,8 @@ def test_predict_needs_only_the_checkpoint_and_survives_a_bad_image(project, res
     Path("model").write_bytes(result.checkpoint.read_bytes())
     assert "bad.jpg is damaged" in command("predict", "model", "pages", "--visualize", status=2).stderr
     assert sorted(file.name for file in Path("demo_results").iterdir()) == [
-        f"res_a.{index}.{kind}" for index in (0, 1) for kind in ("png", "txt")
+        ".labrig-inputs",
+        *(f"res_a.{index}.{kind}" for index in (0, 1) for kind in ("png", "txt")),
     ]
     scored = command("score", "pages", "demo_results", "--json")
     assert json.loads(scored.stdout)["fmeasure"] > 0.7 and "as with --points 4" in scored.stderr

@@ -230,7 +230,7 @@ def test_a_detector_gives_the_regions_that_eval_writes_in_reading_order_from_its
         order = reading_order(rows[:, :8].reshape(-1, 4, 2))
         assert order != sorted(order) and np.array(found) == pytest.approx(rows[order], abs=1e-4)
     expected = [region["points"] for one in records() for region in one["regions"]]
-    labrig_("predict", *words, "--data", loader, "--resume", stored / "detector/model.onnx")
+    labrig_("predict", words[0], words[-1], "--data", loader, "--resume", stored / "detector/model.onnx")
     assert [region["points"] for one in records() for region in one["regions"]] == expected
     for file in ("model.onnx", "model.safetensors"):
         labrig_(

@@ -136,10 +136,9 @@ def test_a_classifier_shows_its_classes_and_worst_mistakes():
     assert {"confusion_matrix.png", "worst_mistakes.png"} <= {one.name for one in result.pictures.iterdir()}
 
 
-def test_other_class_names_are_refused_rather_than_renumbered():
-    names = "val_data.classes=[red, green, blue]"
-    with pytest.raises(labrig.InputError, match="not those that the model trained on"):
-        labrig.load(run("image_folders"), [names]).evaluate()
+def test_classes_are_numbered_by_their_names_and_an_unknown_one_is_refused():
+    reordered = labrig.load(run("image_folders"), ["val_data.classes=[red, green, blue]"]).evaluate()
+    assert reordered.scores == labrig.load(run("image_folders")).evaluate().scores
     with pytest.raises(labrig.InputError, match="the model has 3 classes and the dataset 4"):
         labrig.load(run("image_folders"), ["val_data.classes=[blue, green, red, teal]"]).evaluate()
 
