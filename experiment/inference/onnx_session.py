@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 
 from concern.errors import InputError
@@ -100,6 +99,8 @@ def thread_count() -> int:
 
     ONNX Runtime's own default ignores a container's CPU limit.
     """
+    import cv2  # Training imports this module, and would otherwise start later for OpenCV's sake.
+
     text = os.environ.get("OMP_NUM_THREADS", "")
     return int(text) if text.isdecimal() and int(text) else cv2.getNumberOfCPUs()
 

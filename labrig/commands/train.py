@@ -5,8 +5,11 @@ import sys
 from argparse import Namespace
 from dataclasses import replace
 
+import torch
+
 from concern.files import display_path
 from concern.masking import mask_command
+from concern.memory import without_collection
 from concern.tables import score_table
 from experiment.config import ExperimentConfig
 from experiment.distributed.ranks import current_rank, is_under_torchrun
@@ -35,6 +38,10 @@ def run(arguments: Namespace) -> int:
         max_processes = None
     if (status := start_processes(config, arguments, max_processes)) is not None:
         return status
+    with without_collection():
+        # torch imports its whole compiler for the first optimizer. Doing that before any component is built
+        # lets the garbage collector skip those objects for good.
+        torch.optim.SGD([torch.zeros(1)])
     if arguments.sample:
         result: Result = evaluate(config, sample=True)
     elif assignment := pop_trial_assignment():  # The search prints how its trial ended.
