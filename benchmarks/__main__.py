@@ -20,6 +20,7 @@ USUAL = [
     "resume",
     "memory",
     "labels",
+    "fingerprints",
     "int8",
 ]
 # These take long, or need a GPU or further packages.

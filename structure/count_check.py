@@ -169,7 +169,11 @@ class CountCheck:
         return use
 
     def probe(self, batch: Batch) -> Probe:
-        """Append `batch` to the test sample, and measure how the loss responds to that sample's labels."""
+        """Measure how much weight one sample keeps in the loss when `batch` is appended to it.
+
+        `self.samples` holds that sample twice: with its likeliest labels, and with its least likely. The more
+        items the loss counts in `batch`, the smaller is the difference between the two joint losses.
+        """
         low, high = (self.loss_of(join_batches(sample, batch)) for sample in self.samples)
         loss = 0.0
         if self.class_weights is not None:

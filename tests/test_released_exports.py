@@ -76,7 +76,7 @@ def test_a_program_still_loads_and_todays_is_called_and_described_as_it_was(name
     (released, released_facts), (program, facts) = load_program(f"{name}.pt2"), load_program("today.pt2")
     inputs = torch.rand(shape)
     torch.testing.assert_close(program(inputs), released(inputs))
-    assert facts.keys() == released_facts.keys() | {"task"}
+    assert facts.keys() == released_facts.keys() | {"task", "exported_from"}
     assert (facts["inputs"], facts["outputs"]) == (released_facts["inputs"], released_facts["outputs"])
 
 

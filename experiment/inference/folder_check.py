@@ -62,7 +62,11 @@ class FolderCheck:
         return self.compare_answers(answers, needs_class=is_user_class(self.model_class))
 
     def run_opened(self, model: Any) -> str:
-        """Check the outputs of `model`, an export reloaded in this process, and return a summary sentence."""
+        """Compare the outputs of `model` with the trained model's, and return a sentence on the result.
+
+        `model` is an export that only a Python class from the experiment's code can open, so it was reloaded
+        in this process instead of a new one.
+        """
         return self.compare_answers(answers_of(model, self.examples), needs_class=True)
 
     def compare_answers(self, exported_answers: Sequence[Mapping[str, Any]], needs_class: bool) -> str:

@@ -111,7 +111,7 @@ def test_a_stream_is_not_read_early_and_its_run_is_saved_at_the_first_validation
 
 def test_a_resumed_run_goes_on_in_the_direction_of_its_checkpoint(measurer, stopped_at):
     stopping = "train.early_stopping={patience: 5, monitor: cost}"
-    stopped_at(25, measurer("higher: {score: false, cost: false}"), stopping)
+    stopped_at(25, measurer(), stopping, "train.early_stopping.mode=min", "train.model_saver.mode=min")
     train(measurer(), stopping, AUTO)
     assert best_step() == 40
     assert "afresh" not in log()
