@@ -25,6 +25,8 @@ MAX_ITEMS = 1_000_000  # Only a part of a longer list is read.
 PARTIAL_BYTES, PARTIAL_ITEMS = 32 << 20, 20_000  # These limit the size of the part that is read.
 MAX_DEPTH = 8  # Values that are nested more deeply are ignored.
 MAX_NAME_LENGTH = 1024  # A string of this length or more is never treated as a path.
+FILE_MARK = "file"  # This is hashed instead of the path of a file, whose contents are hashed separately.
+FILE_MARK_KEY = key_of(FILE_MARK)
 FILE_TRIALS = 32  # This many evenly spaced items of a list are tested, to see whether it has file paths.
 
 
@@ -113,22 +115,24 @@ class ColumnReader:
         path_rows: list[int] = []
         paths: list[str] = []
         for row, item in enumerate(items):
-            keys.append(key_of(self.plain(item, paths if trial_paths else None)))
-            path_rows += [row] * (len(paths) - len(path_rows))
+            value = self.plain(item, paths if trial_paths else None)
+            keys.append(FILE_MARK_KEY if value is FILE_MARK else key_of(value))
+            while len(path_rows) < len(paths):
+                path_rows.append(row)
         return Column(as_keys(keys), any(map(is_content, trial_items)), paths=paths, path_rows=path_rows)
 
     def plain(self, value: Any, paths: list[str] | None, depth: int = MAX_DEPTH) -> Any:
         """Convert any value to plain Python data, whose `repr` can be hashed alike on every machine.
 
-        Unless `paths` is None, the path of an existing file is appended to it and replaced by "file", so that
-        moving the data changes no hash. Containers nested more than `depth` levels deep become None.
+        Unless `paths` is None, the path of an existing file is appended to it and replaced by FILE_MARK, so
+        that moving the data changes no hash. Containers nested more than `depth` levels deep become None.
         """
         if isinstance(value, str | PurePath):
             text = str(value)
             if paths is not None and len(text) < MAX_NAME_LENGTH:
                 if path := self.files.find(text, self.folders):
                     paths.append(path)
-                    return "file"
+                    return FILE_MARK
                 if os.path.isabs(text) and os.path.isdir(text):  # noqa: PTH112, PTH117
                     return "folder"
             return text

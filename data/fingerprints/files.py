@@ -5,6 +5,7 @@ import logging
 import os
 import stat
 import time
+import zlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -58,8 +59,9 @@ class DataFiles:
 
         Return the file's absolute path, or None if there is no such file.
         """
+        is_absolute = name.startswith(os.sep) or os.path.isabs(name)  # The first test is much quicker.
         for folder in (*folders, self.working_folder):
-            path = name if os.path.isabs(name) else f"{folder}{os.sep}{name}"
+            path = name if is_absolute else f"{folder}{os.sep}{name}"
             if f"{os.sep}." in path:
                 path = os.path.normpath(path)
             if path in self.stats:
@@ -88,9 +90,10 @@ class DataFiles:
             self.keys.update({path: key_of_file(path, self.limit) for path in stats})
             return
         states = [(s.st_ino % (1 << 63), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats.values()]
-        stat_hashes = row_keys(np.column_stack([np.array(states, np.int64), bytes_to_read])).tolist()
+        stat_hashes = row_keys(np.column_stack([np.array(states, np.int64), bytes_to_read]))
         # Some file systems have no inode numbers, so a file's id in the cache depends on its path too.
-        cache_ids = {path: key_of(path) ^ key for path, key in zip(stats, stat_hashes, strict=True)}
+        path_hashes = [zlib.crc32(path.encode(errors="surrogatepass")) for path in stats]
+        cache_ids = dict(zip(stats, (stat_hashes ^ np.array(path_hashes, np.uint64)).tolist(), strict=True))
         cache = KeyCache(common_folder(stats))
         unread = [path for path, cache_id in cache_ids.items() if cache_id not in cache.keys]
         if len(unread) > MANY_FILES or sum(min(stats[p].st_size, self.limit) for p in unread) > MANY_BYTES:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from concern.code_origin import is_user_class
+from concern.memory import collector_paused
 from concern.seeding import preserving_generators
 from data.combined import JoinedDataset
 from data.dataset_interface import declares_fingerprint, is_stream
@@ -62,7 +63,8 @@ class Fingerprinter:
         if id(dataset) not in self.taken:
             # A dataset that refers to itself finds this entry, which ends the recursion.
             self.taken[id(dataset)] = dataset, Fingerprint(samples=None)
-            with preserving_generators():
+            # Listing many files makes many objects, which the garbage collector would scan again and again.
+            with preserving_generators(), collector_paused():
                 self.taken[id(dataset)] = dataset, self.try_to_take(dataset)
         return self.taken[id(dataset)][1]
 
