@@ -4,6 +4,7 @@ import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,19 +26,30 @@ def generator(*position: int | str) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(derive_seed(*position)))
 
 
+def generator_states() -> tuple[Any, ...]:
+    """Return the states of the global CPU generators of Python, NumPy and torch."""
+    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+
+def set_generator_states(states: tuple[Any, ...]) -> None:
+    """Restore the global CPU generators to what `generator_states` returned."""
+    python_state, numpy_state, torch_state = states
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)
+    torch.set_rng_state(torch_state)
+
+
 @contextmanager
 def preserving_generators() -> Iterator[None]:
     """Restore the global CPU generators of Python, NumPy and torch when the block ends.
 
     So reseeding or drawing inside the block does not affect the random numbers that are drawn afterwards.
     """
-    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    states = generator_states()
     try:
         yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        torch.set_rng_state(torch_state)
+        set_generator_states(states)
 
 
 def seed_globals(*position: int | str, device: torch.device = CPU) -> None:

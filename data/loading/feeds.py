@@ -21,6 +21,12 @@ class Batch(NamedTuple):
     total: int  # the number of samples over all ranks
     epoch: int
     after: Position  # where the next batch starts
+    may_end_epoch: bool = False  # whether `after` only assumes that the epoch goes on; see `Feed.read_ahead`
+
+
+def with_known_end(batch: Batch, is_last: bool) -> Batch:
+    """Return the batch with its final `after`, now that it is known whether it is the last of its epoch."""
+    return batch._replace(after=Position(batch.epoch + 1) if is_last else batch.after, may_end_epoch=False)
 
 
 def batch_at(
@@ -89,6 +95,7 @@ class Feed(ABC):
     samples: int | None = None  # the number of samples in an epoch, if it is known
     epoch_length = EpochLength.DECLARED
     has_indices = False  # whether the dataset is map-style, so that `batch_of_sample` works
+    holds_model = False  # whether a stream's samples or a sampler's order may come from the trained model
     streams: Sequence[Any] = ()  # the iterable datasets whose state is saved with this feed's state
 
     def batches_left(self, sample: int = 0) -> int | None:
@@ -104,6 +111,14 @@ class Feed(ABC):
             share: This process's rank and the world size, which select its part of each batch.
             by_epoch: Do not prefetch across the end of an epoch, since a hook may change the dataset there.
         """
+
+    def read_ahead(self, batch: Batch) -> Batch:
+        """Return the latest batch of `all_epochs`, which `may_end_epoch`, with its final `after`.
+
+        Only an attempt to read the next batch shows whether a stream has ended. That batch may be made by the
+        model, so the loop calls this after the update. Without the call, the next batch is read when needed.
+        """
+        return batch
 
     @abstractmethod
     def first_epoch(self) -> Generator[Batch, None, None]:

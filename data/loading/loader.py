@@ -1,5 +1,6 @@
 """The `data_loader` settings of an experiment file, from which a feed (source of batches) is built."""
 
+import logging
 import math
 import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
@@ -26,12 +27,16 @@ from data.loading.hugging_face import (
     refuse_several_splits,
 )
 from data.loading.indexed import IndexedFeed
+from data.loading.model_sampler import StepwiseFeed, StepwiseOrder
+from data.loading.model_use import path_to_model
 from data.loading.sampled import FixedOrder, SampledFeed, SampledOrder, build_sampler
 from data.loading.sampler import SeededOrder
 from data.loading.streams.reader import StreamReader
 from data.loading.streams.split import SplitSetting, splits_by_rank
 from data.loading.worker_processes import default_start_method
 from data.loading.workers import Workers
+
+log = logging.getLogger("labrig")
 
 AnySampler = Annotated[
     Callable[..., IndexSampler],
@@ -172,17 +177,30 @@ class DataLoader:
             return factory.for_training(resumed) if training else factory.for_validation(training_feed)
 
         fetcher = self.fetcher(seeds)
-        workers = Workers(fetcher, self.num_workers, self.start_method, pin) if self.num_workers else None
         if self.sampler is None and self.batch_sampler is None:
             order = self.seeded_order(seed, training, drop_last, max_batches)
-            return IndexedFeed(order, fetcher, workers, training_feed)
+            return IndexedFeed(order, fetcher, self.workers(fetcher, pin), training_feed)
         batch_size = None if self.sampler is None else self.batch_size
         sampler = self.batch_sampler if self.sampler is None else self.sampler
         sampler = build_sampler(sampler, self.dataset, seed, training)
-        sampled = SampledOrder(sampler, self.dataset, batch_size, drop_last, seeds, max_batches, peers)
+        arguments = sampler, self.dataset, batch_size, drop_last, seeds, max_batches, peers
+        if training and (path := path_to_model(sampler)):
+            if self.num_workers:
+                log.info(f"{path} is the model that is trained, so the batches are loaded without workers")
+            return StepwiseFeed(StepwiseOrder(*arguments), fetcher, None)
+        sampled, workers = SampledOrder(*arguments), self.workers(fetcher, pin)
         if training:
             return SampledFeed(sampled, fetcher, workers)
         return IndexedFeed(FixedOrder(sampled), fetcher, workers, training_feed)
+
+    def workers(self, fetcher: Fetcher, pin: bool) -> Workers | None:
+        """Return the workers for a map-style dataset, or None if it has none or holds the trained model."""
+        if not self.num_workers:
+            return None
+        if path := path_to_model(fetcher.dataset, fetcher.collate):
+            log.info(f"{path} is the model that is trained, so the batches are loaded without workers")
+            return None
+        return Workers(fetcher, self.num_workers, self.start_method, pin)
 
     def refuse_unsuitable(self, dataset: Any) -> None:
         """Raise an InputError if the dataset is unusable, or if this loader's settings do not apply to it.

@@ -130,16 +130,26 @@ class SampledOrder:
         between ranks. `share` says which rank's part of each batch to load.
         """
         epoch, current_state = position.epoch, self.sampler_state()
-        earlier = self.latest_draw if self.latest_draw and self.latest_draw.epoch == epoch else None
-        if earlier:
-            self.load_sampler_state(earlier.state_before)
-        self.seed_epoch(epoch)
+        earlier = self.start_epoch(epoch)
         chunks = self.draw(epoch)
         first_chunk = next(chunks, [])
         digest = zlib.crc32(repr(first_chunk).encode())
         self.latest_draw = EpochDraw(epoch, earlier.state_before if earlier else current_state, digest)
         if earlier and self.length is not None:
             self.load_sampler_state(current_state)  # A hook may have changed it since the earlier draw.
+        self.check_order(digest, earlier)
+        return self.requests(chain(first_chunk, chain.from_iterable(chunks)), position, share)
+
+    def start_epoch(self, epoch: int) -> EpochDraw | None:
+        """Seed the sampler for an epoch. If a resumed run has begun it, rewind, and return that draw."""
+        earlier = self.latest_draw if self.latest_draw and self.latest_draw.epoch == epoch else None
+        if earlier:
+            self.load_sampler_state(earlier.state_before)
+        self.seed_epoch(epoch)
+        return earlier
+
+    def check_order(self, digest: int, earlier: EpochDraw | None) -> None:
+        """Compare the checksum of the drawn indices with that before a resume, and with the other ranks'."""
         if earlier and earlier.digest != digest:
             log.warning(
                 f"{self.name} does not give the order that it gave before the stop, so this run differs from "
@@ -150,7 +160,6 @@ class SampledOrder:
                 f"{self.name} gives each process another order, but labrig splits each batch among them "
                 "itself; make it give all the samples, and draw from the global generators"
             )
-        return self.requests(chain(first_chunk, chain.from_iterable(chunks)), position, share)
 
     def replay(self, epochs: range) -> None:
         """On resume, run the sampler through the finished `epochs` again, to rebuild its internal state.
@@ -200,14 +209,18 @@ class SampledOrder:
         chunk_size = DRAWN_AT_ONCE if self.length is None else None
         for number in count():
             seed_globals(*self.seeds, "sampler", epoch, number)
-            try:
-                with one_thread():
-                    chunk = list(map(as_python_value, islice(items, chunk_size)))
-            except Exception as error:
-                reraise_with_note(f"drawing epoch {epoch} from {self.name}", error)
+            chunk = self.next_items(items, chunk_size, epoch)
             if not chunk:
                 return
             yield chunk
+
+    def next_items(self, items: Iterator[Any], size: int | None, epoch: int) -> list[Any]:
+        """Return the sampler's next `size` items, or all that are left if `size` is None."""
+        try:
+            with one_thread():
+                return list(map(as_python_value, islice(items, size)))
+        except Exception as error:
+            reraise_with_note(f"drawing epoch {epoch} from {self.name}", error)
 
     def requests(self, items: Iterator[Any], start: Position, share: Share) -> Iterator[BatchRequest]:
         """Turn `items`, the sampler's output for an epoch, into a request for each batch from `start` on.
@@ -221,10 +234,11 @@ class SampledOrder:
             yield BatchRequest(Position(start.epoch, sample), indices, is_last, share)
             sample += len(indices)
         if not sample:
-            fix = (
-                "lower `batch_size`, or set `drop_last: false`" if self.batch_size else "check its arguments"
-            )
-            raise InputError(f"{self.name} gave no batch in epoch {start.epoch}; {fix}")
+            raise self.empty_epoch_error(start.epoch)
+
+    def empty_epoch_error(self, epoch: int) -> InputError:
+        fix = "lower `batch_size`, or set `drop_last: false`" if self.batch_size else "check its arguments"
+        return InputError(f"{self.name} gave no batch in epoch {epoch}; {fix}")
 
     def batches(self, items: Iterator[Any], skipped: int) -> Iterator[list[Any]]:
         """Yield the indices of each batch, leaving out the first `skipped` samples, as a resume needs.

@@ -15,7 +15,7 @@ from concern.errors import InputError, suggest
 from concern.imaging.uint8 import Uint8Batch
 from concern.seeding import derive_seed, generator
 from data.loading.contents import is_hugging_face_stream
-from data.loading.feeds import SINGLE_PROCESS, Batch, DatasetFeed, Feed, Peers, Resumed
+from data.loading.feeds import SINGLE_PROCESS, Batch, DatasetFeed, Feed, Peers, Resumed, with_known_end
 from data.loading.loader import DataLoader, require_loader
 from data.loading.sampler import Position, Share
 from data.loading.sharing import objects_with_epochs
@@ -264,6 +264,8 @@ class SeveralFeed(Feed):
         self.samples = min(filter(None, (loaders.epoch_length(self.lengths), max_batches)), default=None)
         self.streams = [stream for feed in feeds.values() for stream in feed.streams]
         self.snapshots = {name: LoaderSnapshot(Position(), feed.snapshot()) for name, feed in feeds.items()}
+        self.position = Position()  # where the latest combined batch starts
+        self.batches: dict[str, Batch] = {}  # the loaders' batches that it is made of
 
     def batches_left(self, sample: int = 0) -> int | None:
         """Return the number of batches left in the epoch, or None if unknown. `sample` counts batches here.
@@ -284,7 +286,7 @@ class SeveralFeed(Feed):
         """Yield the combined batches of epoch 0."""
         for batch in self.all_epochs(Position()):
             yield batch
-            if batch.after.epoch:
+            if (self.read_ahead(batch) if batch.may_end_epoch else batch).after.epoch:
                 return
 
     def all_epochs(self, start: Position, share: Share = Share(), by_epoch: bool = False) -> Iterator[Batch]:
@@ -297,22 +299,55 @@ class SeveralFeed(Feed):
         sources = {
             name: feed.all_epochs(self.snapshots[name].position, share) for name, feed in self.feeds.items()
         }
-        position = start
+        self.position = start
         while True:
-            names = self.loaders.choose(self.lengths, self.seed, position)
-            batches = {name: next(sources[name]) for name in names}
-            snapshots = dict(self.snapshots)  # The training loop keeps the old dict, so it is copied.
-            for name, batch in batches.items():
-                has_finished = snapshots[name].has_finished or batch.after.epoch > batch.epoch
-                snapshots[name] = LoaderSnapshot(batch.after, self.feeds[name].snapshot(), has_finished)
-            epoch, batches_done = position.epoch, position.sample + 1
-            if self.is_epoch_over(batches_done, snapshots):
-                position = Position(epoch + 1)
-                snapshots = {name: state._replace(has_finished=False) for name, state in snapshots.items()}
+            names = self.loaders.choose(self.lengths, self.seed, self.position)
+            self.batches = {name: next(sources[name]) for name in names}
+            epoch, batches_done = self.position
+            batch = self.join(self.batches, epoch, Position(epoch, batches_done + 1))
+            if any(inner.may_end_epoch for inner in self.batches.values()):
+                yield batch._replace(may_end_epoch=True)
+                if self.batches:
+                    self.read_ahead(batch)
             else:
-                position = Position(epoch, batches_done)
-            self.snapshots = snapshots
-            yield self.join(batches, epoch, position)
+                yield self.advance(batch)
+
+    def read_ahead(self, batch: Batch) -> Batch:
+        """Let the loaders of the latest batch read ahead, and return that batch with its final `after`.
+
+        A loader that holds the model does not, if other loaders may be chosen before its next turn, since
+        their steps would make its batch stale. Its next turn then shows whether its pass had ended.
+        """
+        may_wait = len(self.batches) < len(self.feeds)
+        try:
+            for name, inner in self.batches.items():
+                feed = self.feeds[name]
+                if inner.may_end_epoch and not (may_wait and feed.holds_model):
+                    self.batches[name] = feed.read_ahead(inner)
+        except BaseException:
+            self.note_positions()
+            raise
+        return self.advance(batch)
+
+    def note_positions(self) -> None:
+        """Update `self.snapshots` for the loaders of the latest batch."""
+        snapshots = dict(self.snapshots)  # The training loop keeps the old dict, so it is copied.
+        for name, batch in self.batches.items():
+            has_finished = snapshots[name].has_finished or batch.after.epoch > snapshots[name].position.epoch
+            snapshots[name] = LoaderSnapshot(batch.after, self.feeds[name].snapshot(), has_finished)
+        self.snapshots, self.batches = snapshots, {}
+
+    def advance(self, batch: Batch) -> Batch:
+        """Move the position past the latest combined batch, and return that batch with its final `after`."""
+        self.note_positions()
+        is_last = self.is_epoch_over(batch.after.sample, self.snapshots)
+        if is_last:
+            self.snapshots = {
+                name: state._replace(has_finished=False) for name, state in self.snapshots.items()
+            }
+        batch = with_known_end(batch, is_last)
+        self.position = batch.after
+        return batch
 
     def is_epoch_over(self, batches_done: int, snapshots: dict[str, LoaderSnapshot]) -> bool:
         """Return whether the training epoch is over after `batches_done` batches.

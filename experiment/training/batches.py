@@ -1,10 +1,13 @@
 """Fetching the training batches, one step at a time."""
 
+from contextlib import nullcontext
 from typing import Any
 
 from concern.meters import PhaseTimer
+from concern.seeding import preserving_generators
 from data.loading.feeds import Batch, Feed
 from data.loading.sampler import Position, Share
+from experiment.training.stopping import Stopped
 
 
 class StepBatches:
@@ -31,20 +34,47 @@ class StepBatches:
         self.batches = feed.all_epochs(start, share, by_epoch)
         self.accumulate = accumulate
         self.timer = timer
+        # The hooks' `after_epoch` draws its random numbers from where the step left the generators.
+        self.around_reading_ahead = preserving_generators if by_epoch else nullcontext
+        self.undecided: Batch | None = None  # the step's last batch, if it `may_end_epoch`
+        self.failure: BaseException | None = None  # the error of `read_ahead`, for `fetch` to raise
         # A fetch can fail between two batches of a step, so a snapshot is taken only after the last of them.
         self.snapshot = feed.snapshot()
 
     def fetch(self) -> list[Batch]:
         """Return the next step's `accumulate` batches. The last step of an epoch may get fewer."""
+        if self.failure:
+            raise self.failure
         self.timer.lap("other")
-        batches = []
+        batches: list[Batch] = []
         for batch in self.batches:
-            batches.append(batch)
-            if len(batches) == self.accumulate or batch.after.epoch > batch.epoch:
+            is_full = len(batches) + 1 == self.accumulate
+            batches.append(self.feed.read_ahead(batch) if batch.may_end_epoch and not is_full else batch)
+            if is_full or batches[-1].after.epoch > batch.epoch:
                 break
-        self.snapshot = self.feed.snapshot()
+        if batches[-1].may_end_epoch:
+            self.undecided = batches[-1]
+        else:
+            self.snapshot = self.feed.snapshot()
         self.timer.lap("data")
         return batches
+
+    def read_ahead(self, batch: Batch) -> Position:
+        """After a step whose last `batch` is `undecided`, read the next one, and return where that starts.
+
+        If reading fails or is interrupted, the step is finished all the same, so that it can be saved, and
+        the next `fetch` raises the error.
+        """
+        self.undecided = None
+        self.timer.lap("other")
+        try:
+            with self.around_reading_ahead():
+                batch = self.feed.read_ahead(batch)
+        except (Exception, Stopped) as error:
+            self.failure = error
+        self.snapshot = self.feed.snapshot()
+        self.timer.lap("data")
+        return batch.after
 
     def state_dict(self) -> Any:
         """Return the state of the data source as it was after the last complete `fetch`."""

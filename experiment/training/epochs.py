@@ -5,9 +5,10 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from data.dataset_interface import has_state
-from data.loading.feeds import EpochLength, Feed
+from data.loading.feeds import EpochLength
 from data.loading.sampler import Position
 from experiment.run.progress import Progress
+from experiment.training.batches import StepBatches
 from experiment.training.hooks import Hooks
 from experiment.training.seeds import Seeds
 
@@ -21,7 +22,7 @@ class Epochs:
     `before_epoch` for it again.
 
     Args:
-        feed: The source of the training batches.
+        batches: Fetches the training batches.
         unsafe_to_save: A context that marks the run's state as inconsistent, so that an error inside it saves
             no checkpoint.
     """
@@ -29,7 +30,7 @@ class Epochs:
     def __init__(
         self,
         progress: Progress,
-        feed: Feed,
+        batches: StepBatches,
         dataset: Any,
         hooks: Hooks,
         seeds: Seeds,
@@ -37,15 +38,16 @@ class Epochs:
     ) -> None:
         """Prepare to call the hooks' `before_epoch` and `after_epoch`, from the position in `progress`.
 
-        `feed` supplies the training batches. An error inside the context `unsafe_to_save` saves no
-        checkpoint.
+        An error inside the context `unsafe_to_save` saves no checkpoint.
         """
         self.progress = progress
+        self.batches = batches
         self.dataset = dataset
         self.hooks = hooks
         self.seeds = seeds
         self.unsafe_to_save = unsafe_to_save
         # With a larger batch size, a resumed run may find no batch left in its epoch.
+        feed = batches.feed
         is_counted = feed.epoch_length is EpochLength.COUNTED
         self.is_used_up = is_counted and feed.batches_left(progress.position.sample) == 0
         # On a resume, a hook's `before_train` can redo the changes that its `before_epoch` had made.
@@ -72,7 +74,12 @@ class Epochs:
                 self.call_before_epoch()
 
     def end_if_due(self) -> None:
-        """Call the hooks' `after_epoch` if the step that has just been taken was the epoch's last."""
+        """Call the hooks' `after_epoch` if the step that has just been taken was the epoch's last.
+
+        A stream shows that only by being read on. That is done here, so that it sees the updated model.
+        """
+        if self.batches.undecided:
+            self.progress.position = self.batches.read_ahead(self.batches.undecided)
         if self.progress.position.epoch > self.progress.epoch:
             self.hooks.call("after_epoch")
 

@@ -127,7 +127,7 @@ def build_loop(
         length=setup.length,
         timetable=setup.timetable,
         batches=batches,
-        epochs=Epochs(progress, setup.feed, dataset, hooks, seeds, checkpointer.unsafe_to_save),
+        epochs=Epochs(progress, batches, dataset, hooks, seeds, checkpointer.unsafe_to_save),
         seeds=seeds,
         trainer=experiment.trainer,
         updater=updater,

@@ -15,6 +15,7 @@ from concern.meters import PhaseTimer
 from concern.seeding import seed_globals
 from concern.tensors import to_device
 from data.loading.feeds import Feed, Resumed
+from data.loading.model_use import feeding
 from data.loading.sampler import Position
 from data.processes.device import DeviceProcesses
 from experiment.checkpoints.file import periodic_checkpoints, saved_world_size
@@ -112,8 +113,6 @@ def build_setup(
     if resumed_progress and not is_weights_only(start.checkpoint):
         stream_state = from_storable(start.checkpoint["stream"])
         resumed = Resumed(stream_state, resumed_progress.position, saved_world_size(start.checkpoint))
-    feed = settings.data_loader.feed(config.seed, True, device.type == "cuda", max_batches, group, resumed)
-    stack.callback(feed.close)
 
     def open_evaluator(section: ValidationSettings | None) -> Evaluator | None:
         """Return an evaluator for the section, which `stack` will close, or None if it has no loaders."""
@@ -121,7 +120,11 @@ def build_setup(
             return None
         return stack.enter_context(closing(make_evaluator(experiment, section, device, parallelism, feed)))
 
-    validation, evaluation = open_evaluator(experiment.validation), open_evaluator(experiment.evaluation)
+    with feeding(model):
+        pin = device.type == "cuda"
+        feed = settings.data_loader.feed(config.seed, True, pin, max_batches, group, resumed)
+        stack.callback(feed.close)
+        validation, evaluation = open_evaluator(experiment.validation), open_evaluator(experiment.evaluation)
 
     progress = resumed_progress or first_progress(settings, feed)
     max_steps = 2 * max_batches if max_batches else None  # A debug run continues past an epoch's end.

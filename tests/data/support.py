@@ -25,6 +25,7 @@ def read(loader, steps, saved=None, seed=0, after_step=lambda step: None):
         for step, batch in zip(range(first + 1, steps + 1), feed.all_epochs(position), strict=False):
             contents.append(batch.content)
             after_step(step)
+            batch = feed.read_ahead(batch) if batch.may_end_epoch else batch
             checkpoints.append((step, batch.after, through_file(feed.state_at(feed.snapshot()))))
     return contents, checkpoints
 

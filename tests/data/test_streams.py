@@ -36,6 +36,7 @@ def run(dataset, steps, saved=None, hook=lambda dataset, step: None):
     for step, batch in zip(range(first + 1, steps + 1), feed.all_epochs(position), strict=False):
         contents.append(batch.content)
         hook(dataset, step)
+        batch = feed.read_ahead(batch)
         checkpoints.append((step, batch.after, through_file(feed.state_at(feed.snapshot()))))
     return contents, checkpoints
 
@@ -265,7 +266,7 @@ def interleave(training, validation, every):
     feed, other = feed_of(training), feed_of(validation, training=False)
     other.training, batches, passes = feed, [], []
     for step, batch in zip(range(1, 16), feed.all_epochs(Position()), strict=False):
-        batches.append(batch.content)
+        batches.append(feed.read_ahead(batch).content)
         if step % every == 0:
             passes.append([sample for one in other.first_epoch() for sample in one.content])
     return batches, passes
@@ -347,6 +348,6 @@ def test_a_shared_stream_is_refused_also_if_its_position_moves_along_with_an_obj
     loader = DataLoader(dataset=Keeping(), batch_size=3, collect_fn=list)
     training = loader.feed(0, True)
     batches = training.all_epochs(Position())
-    next(batches)
+    training.read_ahead(next(batches))
     with pytest.raises(labrig.InputError, match=r"only one place \(Keeping\.at\)"):
         list(loader.feed(0, False, training_feed=training).first_epoch())

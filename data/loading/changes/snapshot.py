@@ -72,15 +72,20 @@ def dataset_parts(dataset: Any, collate: Any) -> Iterator[Part]:
     # A Hugging Face stream's state changes in each pass but does not affect the next, so it is not compared.
     if not is_hugging_face_stream(dataset):
         yield from map(state_part, outermost_with_method("state_dict", dataset))
-    objects = list(reachable_objects(dataset, collate, held_by=compared_objects))
+    objects, search = search_from(dataset, collate)
     for path, value in objects:
         yield from parts_of(path, value)
-    visited = {id(value) for _, value in objects}
-    values = [value for _, value in objects if not is_hugging_face_stream(value)]
-    search = VariableSearch(values, walk=partial(unvisited_objects, visited))
     yield from search.parts()
     for path, value in search.objects:
         yield from (part._replace(is_global=True) for part in parts_of(path, value))
+
+
+def search_from(*roots: Any) -> tuple[list[PathAndValue], VariableSearch]:
+    """Return the objects that the roots' attributes lead to, and the search for the variables they read."""
+    objects = list(reachable_objects(*roots, held_by=compared_objects))
+    visited = {id(value) for _, value in objects}
+    values = [value for _, value in objects if not is_hugging_face_stream(value)]
+    return objects, VariableSearch(values, walk=partial(unvisited_objects, visited))
 
 
 def parts_of(path: str, value: Any) -> Iterable[Part]:

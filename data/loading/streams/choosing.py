@@ -5,13 +5,14 @@ A stream is split only if the user says that it can be, or if it is seen to shar
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from concern.errors import InputError
 from data.dataset_interface import length_if_known
 from data.loading.contents import is_hugging_face_stream, iterators_in
 from data.loading.feeds import DatasetFeed, Feed, Peers, Resumed
+from data.loading.model_use import path_to_model
 from data.loading.sampler import Position
 from data.loading.streams.dry_run import DryRun
 from data.loading.streams.feed import StreamFeed
@@ -93,9 +94,11 @@ class StreamFeedFactory:
         among workers decides the order of samples, so a resumed run keeps the checkpoint's split where it
         can.
         """
-        if resumed is None or UNREAD_KEY in (resumed.state or {}):
+        state = (resumed and resumed.state) or {}
+        if SPLIT_KEY not in state and (path := path_to_model(self.reader.dataset, self.reader.collate)):
+            return self.for_data_of_model(path)
+        if resumed is None or UNREAD_KEY in state:
             return self.for_new_epoch()
-        state = resumed.state or {}
         if SPLIT_KEY in state:
             return self.for_split_checkpoint(Split(*state[SPLIT_KEY]["split"]), resumed.position)
         if self.by_rank:
@@ -103,6 +106,23 @@ class StreamFeedFactory:
         if self.setting is not False and max(self.workers, 1) * self.processes > 1:
             log.info(f"this run began with {self.reader.name} unsplit, and keeps it so")
         return self.whole_feed(compares_processes=resumed.processes != self.processes)
+
+    def for_data_of_model(self, path: str) -> Feed:
+        """Build the training feed for a stream that holds the model, at `path`. It has no workers.
+
+        Raise an InputError if the stream shards itself by rank, since only workers read such parts.
+        """
+        if self.by_rank:
+            raise InputError(
+                f"{path} is the model that is trained, but a stream that is split by rank is read by "
+                "workers, whose copy of the model would be stale; let every process make all the samples, "
+                "and set `split_stream: false`"
+            )
+        if self.workers:
+            log.info(f"{path} is the model that is trained, so {self.reader.name} is read without workers")
+        feed = replace(self, workers=0).whole_feed()
+        feed.holds_model = True
+        return feed
 
     def for_validation(self, training: Feed | None) -> Feed:
         """Build the feed that supplies validation batches from the iterable dataset.

@@ -11,7 +11,7 @@ from data.dataset_interface import length_if_known
 from data.loading.changes.parts import Change
 from data.loading.changes.snapshot import DatasetSnapshot
 from data.loading.contents import iterators_in, reachable_objects
-from data.loading.feeds import Batch, DatasetFeed, Feed, batch_at
+from data.loading.feeds import Batch, DatasetFeed, Feed, batch_at, with_known_end
 from data.loading.fetcher import EpochSetter
 from data.loading.sampler import Position, Share
 from data.loading.sharing import in_first_epoch
@@ -41,11 +41,17 @@ class StreamSnapshot(NamedTuple):
     epoch_start: list[Any] | None
     drifts_from: int | None
     epoch_was_set: bool
-    ahead: StreamBatch | None  # the next batch, which has been read already, or None at an epoch's end
+    # This is the next batch, which has no samples while it is unread, or None at an epoch's end.
+    ahead: StreamBatch | None
+
+
+UNREAD = StreamBatch(Position(), [], None)
 
 
 class StreamFeed(DatasetFeed):
-    """Reads an iterable dataset in this process, one batch ahead so as to know where an epoch ends.
+    """Reads an iterable dataset in this process.
+
+    To know where an epoch ends, each batch is read before it is needed, but only after the step before it.
 
     In a distributed run, every rank reads the whole dataset and keeps its own part of each batch.
 
@@ -73,8 +79,10 @@ class StreamFeed(DatasetFeed):
         self.epochs = EpochSetter(reader.dataset, reader.opening_seeds or reader.seeds)
         self.states = StreamStates(reader.dataset)
         self.opener = StreamOpener(reader, self.states, self.epochs)
-        # This is a SavedStream until a resumed run starts reading, and None while a batch is being read.
+        # This is a SavedStream until a resumed run starts reading, and None until the next is taken.
         self.latest_snapshot: StreamSnapshot | SavedStream | None = None
+        self.remaining: Iterator[StreamBatch] = iter(())  # the unread batches of the current pass
+        self.ahead: StreamBatch | None = None  # the next batch, as in a StreamSnapshot
         # This is the number of samples in the first validation, and the checksums of its first samples.
         self.first_pass: tuple[int, list[int]] | None = None
         self.has_warned = False
@@ -93,12 +101,21 @@ class StreamFeed(DatasetFeed):
     def all_epochs(self, start: Position, share: Share = Share(), by_epoch: bool = False) -> Iterator[Batch]:
         """Yield training batches from `start` on, without end. `share` selects this rank's part of each.
 
-        `by_epoch` is ignored, since this feed never reads ahead into the next epoch.
+        Each batch `may_end_epoch`. `by_epoch` is ignored, since this feed never reads into the next epoch.
         """
         for epoch in count(start.epoch):
-            batches = self.read_epoch(max(start, Position(epoch)), share, self.open_for_training)
-            for batch, is_last in self.while_loading(batches):
-                yield as_batch(batch, is_last, share)
+            batches = self.read_on_demand(max(start, Position(epoch)), share, self.open_for_training)
+            for batch in self.while_loading(batches):
+                yield as_batch(batch, False, share)._replace(may_end_epoch=True)
+
+    def read_ahead(self, batch: Batch) -> Batch:
+        """Read the next batch, and return `batch` with the true position of what follows it.
+
+        If reading fails, `snapshot` still gives the position after `batch`, for a last checkpoint.
+        """
+        with self.loading():
+            self.read_next()
+        return with_known_end(batch, is_last=self.ahead is None)
 
     def first_epoch(self) -> Generator[Batch, None, None]:
         """Yield the batches of epoch 0 for a validation, and then rewind the iterable dataset.
@@ -155,7 +172,15 @@ class StreamFeed(DatasetFeed):
     def read_epoch(
         self, start: Position, share: Share, open_pass: Callable[[Position, Share], OpenPass]
     ) -> Iterator[tuple[StreamBatch, bool]]:
-        """Yield `(batch, is_last)` for each batch of an epoch, reading one batch ahead to know the last.
+        """Yield `(batch, is_last)` for each batch of `read_on_demand`, reading ahead to know the last."""
+        for batch in self.read_on_demand(start, share, open_pass):
+            self.read_next()
+            yield batch, self.ahead is None
+
+    def read_on_demand(
+        self, start: Position, share: Share, open_pass: Callable[[Position, Share], OpenPass]
+    ) -> Iterator[StreamBatch]:
+        """Yield the batches of an epoch. None is read before it is asked for, here or by `read_next`.
 
         `self.latest_snapshot` is updated for each batch, so that a checkpoint can resume after that batch.
 
@@ -164,26 +189,35 @@ class StreamFeed(DatasetFeed):
             share: This process's rank and the world size, which select its part of each batch.
             open_pass: Opens the iterable dataset at `start`, and returns its first batch and the rest.
         """
-        ahead, rest = open_pass(start, share)
+        self.ahead, self.remaining = open_pass(start, share)
         if self.check_samples:
-            self.check_samples(thorough_digests(ahead))
-        if ahead is None and not (start.sample or self.reader.is_part):
+            self.check_samples(thorough_digests(self.ahead))
+        if self.ahead is None and not (start.sample or self.reader.is_part):
             raise InputError(
                 f"{self.name} gave no batch of {self.reader.batch_size} in epoch {start.epoch}; "
                 "its __iter__ must start again once it is used up, and no other loader may use up its source"
             )
+        while self.ahead:
+            batch, self.ahead = self.ahead, UNREAD
+            self.latest_snapshot = None
+            yield batch
+            if self.ahead is UNREAD:
+                self.read_next()
+
+    def read_next(self) -> None:
+        """Read the next batch of the pass into `self.ahead`, and take the snapshot for a checkpoint."""
+        state = self.states.copy_states() if self.states.stateful_streams else None
+        self.latest_snapshot = self.snapshot_with(state)
+        self.ahead = next(self.remaining, None)
+        if self.ahead is None:
+            state = self.states.copy_states()
+            self.opener.end_epoch()
+        self.latest_snapshot = self.snapshot_with(state)
+
+    def snapshot_with(self, state: list[Any] | None) -> StreamSnapshot:
+        """Return the snapshot of the position before `self.ahead`, where the dataset had this `state`."""
         opener = self.opener
-        while ahead:
-            batch, self.latest_snapshot = ahead, None
-            state = self.states.copy_states() if self.states.stateful_streams else None
-            ahead = next(rest, None)
-            if not ahead:
-                state = self.states.copy_states()
-                opener.end_epoch()
-            self.latest_snapshot = StreamSnapshot(
-                state, opener.epoch_start, opener.drifts_from, opener.epoch_was_set, ahead
-            )
-            yield batch, not ahead
+        return StreamSnapshot(state, opener.epoch_start, opener.drifts_from, opener.epoch_was_set, self.ahead)
 
     def compare_with_first_pass(self, total: int, digests: list[int]) -> None:
         """Check that this validation read the same samples from the iterable dataset as the first did.
@@ -229,7 +263,7 @@ class StreamFeed(DatasetFeed):
         A loaded checkpoint does not count if the dataset has no state, since its epoch will be replayed
         anyway.
         """
-        snapshot = self.latest_snapshot
+        snapshot = self.snapshot()
         will_replay = isinstance(snapshot, SavedStream) and not self.states.stateful_streams
         return bool(snapshot and snapshot.ahead) and not will_replay
 
@@ -248,6 +282,9 @@ class StreamFeed(DatasetFeed):
             log.warning(message)
 
     def snapshot(self) -> StreamSnapshot | SavedStream | None:
+        """Return the position after the latest batch, whether or not the next one has been read."""
+        if self.latest_snapshot is None and self.ahead is UNREAD:
+            self.latest_snapshot = self.snapshot_with(self.states.copy_states())
         return self.latest_snapshot
 
     def state_at(
@@ -264,7 +301,8 @@ class StreamFeed(DatasetFeed):
             # No step was taken yet. Saving the state anyway makes a state that cannot be saved fail early.
             return SavedStream(self.states.initial_states).for_checkpoint()
         # If the snapshot is not the latest, a fetch was interrupted, and the current state is of no use.
-        latest = self.states.copy_states() if snapshot is self.latest_snapshot else None
+        is_current = snapshot is self.latest_snapshot and snapshot.ahead is not UNREAD
+        latest = self.states.copy_states() if is_current else None
         if snapshot.ahead is None:
             return SavedStream(latest or snapshot.state, drifts_from=snapshot.drifts_from).for_checkpoint()
         return SavedStream(

@@ -70,6 +70,9 @@ class UndecidedFeed(Feed):
             yield self.feed
         yield from self.feed.while_loading(self.feeds_to_try(epoch))
 
+    def read_ahead(self, batch: Batch) -> Batch:
+        return self.feed.read_ahead(batch)
+
     def batches_left(self, sample: int = 0) -> int | None:
         """Return how many batches an epoch has left after its first `sample` samples, or None if unknown."""
         return None if self.samples is None else self.feed.batches_left(sample)

@@ -5,17 +5,15 @@ to log a message. But no stream can divide its samples without computing with th
 """
 
 import logging
-import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple, NoReturn
 
-import numpy as np
 import torch
 
 from concern.digests import digest
-from concern.seeding import seed_globals
+from concern.seeding import generator_states, seed_globals
 from data.loading.contents import outermost_with_method
 from data.loading.fetcher import reduce_with_users_files
 from data.loading.streams.reader import StreamReader
@@ -50,7 +48,7 @@ class ObservedWorkerCount:
 
     def __init__(self) -> None:
         """Create a stand-in for `num_workers`, and note the random state, to detect later random draws."""
-        self.generators_at_start = digest_of_global_generators()
+        self.generators_at_start = digest(generator_states())
         self.is_used = False
         self.is_after_draws = False
 
@@ -58,7 +56,7 @@ class ObservedWorkerCount:
         """Record the dataset's first use of `num_workers`, and whether it drew random numbers before that."""
         if not self.is_used:
             self.is_used = True
-            self.is_after_draws = digest_of_global_generators() != self.generators_at_start
+            self.is_after_draws = digest(generator_states()) != self.generators_at_start
 
     def stop_dataset(self, *operands: Any) -> NoReturn:
         """Record that the dataset computes with the number of workers, and raise UsedWorkerCount."""
@@ -143,8 +141,3 @@ class WorkerCountObserver(torch.utils.data.IterableDataset[WorkerCountUse]):
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle this object so that a spawned worker can import the user's files before it unpickles it."""
         return reduce_with_users_files(self)
-
-
-def digest_of_global_generators() -> int:
-    """Return a checksum of the states of the global random generators of Python, NumPy and torch."""
-    return digest((random.getstate(), np.random.get_state(), torch.get_rng_state()))
