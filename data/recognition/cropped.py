@@ -1,9 +1,9 @@
 """The recognition dataset for text lines that are cropped from the images of a detection dataset."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import compress
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import cv2
 import numpy as np
@@ -11,22 +11,23 @@ from pydantic import Field
 
 from concern.errors import InputError
 from concern.imaging.crops import straighten_region
-from concern.imaging.geometry import clockwise
 from concern.imaging.lines import clean_text, prepared_width, resize_line, to_grey
 from concern.roles import Dataset, Process, Sample
 from data.combined import locate_innermost
 from data.dataset import load_unprocessed
+from data.files.defaults import DefaultChoices
 from data.fingerprints.keys import as_keys, key_of_bytes
 from data.processes.running import run_processes
+from data.recognition.corners import keeps_corner_order, outlines_from_top_left
 from data.recognition.dataset import NO_TEXT, Height, LineDataset
 
 log = logging.getLogger("labrig")
 
 # A crop with jitter will be resampled again, so it is stored at up to this multiple of the line height.
 JITTER_HEIGHT_FACTOR = 1.5
-# A box is assumed to start at the wrong corner if the cosine between its direction and the page's text
-# direction is below this.
-OPPOSITE_COSINE = -0.7
+# A dataset's boxes start at their text's top left if at most this fraction of the long ones plainly do not.
+MAX_DISORDERED_FRACTION = 0.02
+CLASS_NAMES = {"text", "word", "line", "textline", "text_line"}  # Labelling tools give regions such classes.
 HASHED_ROW_STEP = 8  # The dataset's fingerprint covers one in this many pixel rows of a page.
 
 
@@ -46,6 +47,8 @@ class CroppedLines(LineDataset):
             by at most half of that. This prepares a recogniser for a detector's boxes.
         height: The height of a line in a batch.
         processes: The data processes that each sample passes through, in order.
+        corners: `from_top_left` if each box is given clockwise from the top left of its text, however that
+            is turned, or `any` if a box may start anywhere. By default the dataset's long boxes decide.
     """
 
     def __init__(
@@ -54,30 +57,45 @@ class CroppedLines(LineDataset):
         jitter: Annotated[float, Field(ge=0, le=0.5)] = 0,
         height: Height = 32,
         processes: Sequence[Process] = (),
+        *,
+        corners: Literal["from_top_left", "any"] | None = None,
     ) -> None:
         """Load every page of `dataset`, and cut out each region that has a transcription other than ###."""
         self.crops: list[StoredCrop] = []
         texts, names, widths = [], [], []
         region_keys = []
         textless_count = 0
+        order_counts: Counter[bool | None] = Counter()
+        # Where the two values of `corners` give different crops, this has the one for `from_top_left`.
+        turned_lines = {}
         for page in load_pages(dataset):
             # A page is hashed by some of its rows, and the crops not at all, since `jitter` changes them.
             page_key = key_of_bytes(np.ascontiguousarray(page["image"][::HASHED_ROW_STEP]))
-            outlines = outlines_from_top_left(page["lines"])
-            for number, (line, outline) in enumerate(zip(page["lines"], outlines, strict=True), 1):
+            image, lines = page["image"], page["lines"]
+            outlines = outlines_from_top_left(lines, trusts_corners=corners == "from_top_left")
+            own_outlines = outlines if corners else outlines_from_top_left(lines, trusts_corners=True)
+            for number, (line, outline, own_outline) in enumerate(
+                zip(lines, outlines, own_outlines, strict=True), 1
+            ):
                 text = clean_text(line["text"])
                 if not text:
                     textless_count += 1
                 if text in NO_TEXT:
                     continue
-                crop, width = cut_line(page["image"], outline, height, jitter)
+                order_counts[keeps_corner_order(line)] += 1
+                if not np.array_equal(outline, own_outline):
+                    own_key = (page_key, key_of_bytes(own_outline.tobytes()))
+                    turned_lines[len(texts)] = (*cut_line(image, own_outline, height, jitter), own_key)
+                crop, width = cut_line(image, outline, height, jitter)
                 self.crops.append(crop)
                 region_keys.append((page_key, key_of_bytes(outline.tobytes())))
                 texts.append(text)
                 names.append(f"{page['filename']} (region {number})")
                 widths.append(width)
-        if not texts:
-            raise InputError("no region of the dataset has a text; recognition needs transcribed labels")
+        require_transcriptions(texts)
+        if turned_lines and choose_corners(order_counts) == "from_top_left":
+            for index, turned_line in turned_lines.items():
+                self.crops[index], widths[index], region_keys[index] = turned_line
         if textless_count:
             log.warning(f"{textless_count} regions have no text, and are left out of the lines")
         super().__init__(texts, names, widths, height, processes)
@@ -102,6 +120,25 @@ class CroppedLines(LineDataset):
     def draw_sample(self, index: int, rng: np.random.Generator) -> Sample:
         """Return a line with its edges jittered by `rng`, and with the data processes applied."""
         return run_processes(self.processes, self.load(index, rng), rng)
+
+
+def require_transcriptions(texts: list[str]) -> None:
+    """Raise an InputError if there are no texts, or if they are all the name of a class, such as "text"."""
+    advice = "recognition needs transcribed labels. If they are in another field, name it as `text_field`"
+    if not texts:
+        raise InputError(f"no region of the dataset has a text; {advice}")
+    if len(texts) > 1 and len(set(texts)) == 1 and texts[0].lower() in CLASS_NAMES:
+        raise InputError(f"every region of the dataset has the text {texts[0]!r}; {advice}")
+
+
+def choose_corners(order_counts: Counter[bool | None]) -> str:
+    """Return and print the default of `corners`, given the count of each result of `keeps_corner_order`."""
+    is_ordered = order_counts[False] < MAX_DISORDERED_FRACTION * (order_counts[True] + order_counts[False])
+    corners = "from_top_left" if is_ordered else "any"
+    defaults = DefaultChoices()
+    defaults.record("corners", corners)
+    defaults.announce("the dataset of CroppedLines")
+    return corners
 
 
 def cut_line(image: np.ndarray, outline: np.ndarray, height: int, jitter: float) -> tuple[StoredCrop, int]:
@@ -156,54 +193,3 @@ def grow_box(corners: np.ndarray, margin_fractions: np.ndarray) -> np.ndarray:
         + margin_fractions[0] * np.array([-top, top, bottom, -bottom])
         + margin_fractions[1] * np.array([-left, -right, right, left])
     )
-
-
-def outlines_from_top_left(regions: list[dict[str, Any]]) -> list[np.ndarray]:
-    """Return the outline of each region of a page, with a box's corners clockwise from its text's top left.
-
-    Annotators start a box at any corner and go either way round, which would give rotated or mirrored crops.
-    A long box that is given clockwise and starts with a long side shows which way its text runs. Such boxes
-    together give the page's direction. Every other box, and any that runs against that direction, is
-    reordered to follow it. Outlines that are not boxes stay as they are.
-    """
-    outlines = [np.asarray(region["poly"], np.float32).reshape(-1, 2) for region in regions]
-    # The box of one or two narrow characters may be taller than it is wide, so its long side does not show
-    # the text's direction.
-    shows_direction = [
-        len(region["text"]) > 2 and starts_along_length(outline)
-        for region, outline in zip(regions, outlines, strict=True)
-    ]
-    directions = [outline[1] - outline[0] for outline in compress(outlines, shows_direction)]
-    page_direction = np.sum(directions, axis=0) if directions else np.array([1, 0])
-    ordered_outlines = []
-    for outline, has_direction in zip(outlines, shows_direction, strict=True):
-        is_in_order = has_direction and cosine(outline[1] - outline[0], page_direction) > OPPOSITE_COSINE
-        if len(outline) == 4 and not is_in_order:
-            outline = reorder_corners(outline, page_direction)
-        ordered_outlines.append(outline)
-    return ordered_outlines
-
-
-def reorder_corners(box: np.ndarray, direction: np.ndarray) -> np.ndarray:
-    """Return a box's four corners clockwise, starting with the side that is closest to `direction`."""
-    corners = box if cv2.isContourConvex(box) else clockwise(box[None])[0]
-    if cv2.contourArea(corners, oriented=True) <= 0:
-        corners = corners[::-1]
-    sides = np.roll(corners, -1, axis=0) - corners
-    first_index = np.argmax([cosine(side, direction) for side in sides])
-    return np.roll(corners, -first_index, axis=0)
-
-
-def starts_along_length(outline: np.ndarray) -> bool:
-    """Return whether an outline is a convex, clockwise box whose first side is over twice its second.
-
-    The first side of such a box probably points in the reading direction of its text.
-    """
-    if len(outline) != 4 or cv2.contourArea(outline, oriented=True) <= 0 or not cv2.isContourConvex(outline):
-        return False
-    return bool(np.linalg.norm(outline[1] - outline[0]) > 2 * np.linalg.norm(outline[2] - outline[1]))
-
-
-def cosine(first: np.ndarray, second: np.ndarray) -> float:
-    """Return the cosine of the angle between two vectors, or 0 if either has no length."""
-    return float(first @ second / max(np.linalg.norm(first) * np.linalg.norm(second), 1e-9))

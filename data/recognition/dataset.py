@@ -12,6 +12,7 @@ import torch
 from pydantic import Field
 
 from concern.errors import InputError
+from concern.imaging.direction import printed_order
 from concern.imaging.lines import FRAME_WIDTH, frames_needed, prepare_line
 from concern.roles import Process, Sample
 from data.combined import JoinableCollator
@@ -30,8 +31,8 @@ WIDTH_STEP = 16
 class CollateLines(JoinableCollator):
     """The collate function for lines of text, which scales them to `height` and pads them to one width.
 
-    `characters` counts each character in the whole dataset. Every batch carries it, so that the model can
-    take its alphabet from the first batch.
+    `characters` counts each printed character in the whole dataset. Every batch carries it, so that the model
+    can take its alphabet from the first batch.
     """
 
     height: int
@@ -101,7 +102,7 @@ class LineDataset(ProcessedDataset):
         self.texts = PackedStrings(texts)
         self.names = PackedStrings(names)
         self.lengths = np.array(widths)
-        self.collate = CollateLines(height, dict(Counter("".join(texts))))
+        self.collate = CollateLines(height, dict(Counter("".join(map(printed_order, texts)))))
         warn_of_long_labels(texts, names, widths)
 
     def __len__(self) -> int:

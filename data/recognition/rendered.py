@@ -1,6 +1,5 @@
 """The recognition dataset of synthetic lines, which are rendered from text and so need no labelling."""
 
-import logging
 import string
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,19 +16,16 @@ from concern.roles import Dataset, Process, Sample
 from concern.seeding import generator
 from data.combined import locate_innermost
 from data.dataset_interface import GeneratedDataset
+from data.files.defaults import DefaultChoices
 from data.files.encodings import Encoding, python_encoding, read_text
 from data.processes.running import run_processes
 from data.recognition.dataset import Height, LineDataset
-from data.recognition.typeface import PROBE_SIZE, Typeface, draw_glyph, needs_no_shaping, require_shaping
+from data.recognition.typeface import PROBE_SIZE, Typeface, draw_glyph
+from data.recognition.words import WordSource, is_word_list
 
-log = logging.getLogger("labrig")
-
-MAX_WORDS = 5
-MAX_CHARACTERS = 40
 FONT_SIZES = (10, 11, 12, 13, 14, 16, 18, 20, 24, 28)  # The small sizes imitate low-resolution print.
 MIN_NON_ASCII_FONT_SIZE = 16  # Other scripts have more detail, which a smaller size would lose.
 STRETCH_RANGE = (0.65, 1.25)
-MAX_PASSAGE_WEIGHT = 10**6  # A passage's sampling weight is its number of characters, up to this.
 
 
 class RenderedLines(LineDataset, GeneratedDataset):
@@ -48,6 +44,8 @@ class RenderedLines(LineDataset, GeneratedDataset):
         seed: The texts depend only on this seed; give validation another seed.
         height: The height of a line in a batch.
         processes: The data processes that each sample passes through, in order.
+        join_words: Whether a line joins random rows of `text`, with spaces. By default it does if the file is
+            a list with a word in each row.
     """
 
     def __init__(
@@ -62,6 +60,8 @@ class RenderedLines(LineDataset, GeneratedDataset):
         seed: int = 0,
         height: Height = 32,
         processes: Sequence[Process] = (),
+        *,
+        join_words: bool | None = None,
     ) -> None:
         """Choose the text, the font and the width of every line. Rendering is left to `load`."""
         self.seed = seed
@@ -71,12 +71,17 @@ class RenderedLines(LineDataset, GeneratedDataset):
         passages = []
         if text is not None:
             passages += read_text(text, python_encoding(encoding)).split("\n")
+            if join_words is None and is_word_list(passages):
+                join_words = True
+                defaults = DefaultChoices()
+                defaults.record("join_words", "true")
+                defaults.announce(text)
         if texts_of is not None:
             passages += labels_of(texts_of)
         if text is None and texts_of is None:
             passages = [make_up_passage(rng)]
         self.any_case = any_case and has_one_case("".join(passages))
-        source = WordSource([clean_text(passage) for passage in passages], self.typefaces)
+        source = WordSource([clean_text(passage) for passage in passages], self.typefaces, bool(join_words))
         lines = [source.sample_line(made_up, rng) for _ in range(size)]
         texts = [line_text for line_text, _ in lines]
         self.typeface_indices = np.array([typeface_index for _, typeface_index in lines])
@@ -114,62 +119,6 @@ class RenderedLines(LineDataset, GeneratedDataset):
     def draw_sample(self, index: int, rng: np.random.Generator) -> Sample:
         """Return a line rendered in a style sampled from `rng`, with the data processes applied."""
         return run_processes(self.processes, self.load(index, rng), rng)
-
-
-class WordSource:
-    """Samples a few consecutive words at a time from the passages of text that some font can render.
-
-    A warning counts the passages that no font can render, and an InputError is raised if that is all of them.
-    """
-
-    def __init__(self, passages: list[str], typefaces: list[Typeface]) -> None:
-        """Keep the passages of text that some font can render, and warn of the others.
-
-        Raise an InputError if no passage can be rendered.
-        """
-        characters = "".join(sorted(set().union(*passages)))
-        require_shaping(characters)
-        self.alphabets = [set(filter(typeface.has_character, characters)) for typeface in typefaces]
-        # For each font, random replacement characters are chosen from these.
-        self.replacements = [
-            sorted(filter(needs_no_shaping, alphabet - {" "})) for alphabet in self.alphabets
-        ]
-        self.passages = [passage for passage in passages if passage and self.typefaces_for(passage)]
-        missing_characters = "".join(sorted(set(characters).difference(*self.alphabets)))
-        advice = f"no one font has all their characters, such as {missing_characters[:20]!r}; add to `fonts`"
-        if not self.passages:
-            raise InputError(f"no line can be rendered: {advice}" if characters else "the text has no words")
-        if unprintable_count := sum(map(bool, passages)) - len(self.passages):
-            log.warning(f"{unprintable_count} lines of the text are not rendered: {advice}")
-        # A passage is sampled in proportion to its length.
-        self.passage_ends = np.cumsum([min(len(passage), MAX_PASSAGE_WEIGHT) for passage in self.passages])
-
-    def typefaces_for(self, text: str) -> list[int]:
-        """Return the indices of the fonts that have every character of `text`."""
-        return [index for index, alphabet in enumerate(self.alphabets) if alphabet.issuperset(text)]
-
-    def sample_line(self, made_up: float, rng: np.random.Generator) -> tuple[str, int]:
-        """Return a few consecutive words from a random position, and the index of a font that has them.
-
-        Each character other than a space is replaced by a random one with probability `made_up`.
-        """
-        passage_index = np.searchsorted(self.passage_ends, rng.integers(self.passage_ends[-1]), side="right")
-        passage = self.passages[passage_index]
-        position = int(rng.integers(len(passage)))
-        # The line starts with the word at that position, or anywhere in a script that has no spaces.
-        earliest_start = max(position - MAX_CHARACTERS, 0)
-        start = max(passage.rfind(" ", earliest_start, position) + 1, earliest_start)
-        words = passage[start : start + MAX_CHARACTERS].split()
-        text = " ".join(words[: rng.integers(1, MAX_WORDS + 1)])
-        typeface_index = int(rng.choice(self.typefaces_for(text)))
-        if all(map(needs_no_shaping, text)):
-            replacements = self.replacements[typeface_index]
-            characters = list(text)
-            for index, draw in enumerate(rng.random(len(text))):
-                if text[index] != " " and draw < made_up:
-                    characters[index] = replacements[rng.integers(len(replacements))]
-            text = "".join(characters)
-        return text, typeface_index
 
 
 def has_one_case(text: str) -> bool:

@@ -10,8 +10,10 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont, features
 
 from concern.errors import InputError
+from concern.imaging.direction import has_right_to_left, runs_right_to_left
 
 NO_CHARACTER = "\U0010ffff"  # No font has this, so each draws its missing-character glyph.
+JOINERS = "\u200c\u200d"  # These have no ink, but show in the shapes of their neighbours, as in Persian.
 PROBE_SIZE = 24  # Characters are looked for and measured at this font size.
 
 
@@ -23,10 +25,15 @@ class Typeface(NamedTuple):
     is_sharp: bool = False  # If so, it has only black and white dots, without anti-aliasing.
 
     def has_character(self, character: str) -> bool:
-        """Return whether the font has a glyph for this character, other than its missing-character box."""
-        if character == " ":
+        """Return whether the font draws this character with ink, and not as its missing-character box."""
+        if character == " " or character in JOINERS:
             return True
-        return not np.array_equal(draw_glyph(self, character), draw_glyph(self, NO_CHARACTER))
+        try:
+            # The mask also covers ink outside the character's own width, which is where an accent lies.
+            has_ink = bool(load_font(self.file, self.size).getmask(character).getbbox())
+        except ValueError:  # Shaping leaves no glyph of an invisible character, if the font has no space.
+            return False
+        return has_ink and not np.array_equal(draw_glyph(self, character), draw_glyph(self, NO_CHARACTER))
 
     def draw_text(self, text: str, cell_width: int | None = None) -> np.ndarray:
         """Render a line of text as a greyscale mask, from 0 (background) to 255 (text).
@@ -34,7 +41,7 @@ class Typeface(NamedTuple):
         The mask is twice as high as the font's size, with the baseline three quarters of the way down. With a
         `cell_width`, every character is that many pixels wide, unless the script needs text shaping.
         """
-        if not all(map(needs_no_shaping, text)):
+        if has_right_to_left(text) or not all(map(needs_no_shaping, text)):
             return draw_with_pillow(self, text)
         # Concatenating cached glyphs is many times faster than drawing the whole line.
         return np.hstack([draw_glyph(self, character, cell_width) for character in text])
@@ -43,15 +50,19 @@ class Typeface(NamedTuple):
 def needs_no_shaping(character: str) -> bool:
     """Return whether a character can be drawn by itself, regardless of its neighbours.
 
-    Combining marks and the letters of right-to-left scripts cannot: they need text shaping.
+    Combining marks, joiners and the letters of right-to-left scripts cannot: they need text shaping.
     """
-    is_mark = unicodedata.category(character).startswith("M")
+    is_mark = unicodedata.category(character).startswith("M") or character in JOINERS
     return not is_mark and unicodedata.bidirectional(character) not in ("R", "AL")
 
 
 def require_shaping(characters: str) -> None:
     """Raise an InputError if any of the characters needs text shaping, and Pillow lacks support for it."""
-    shaped_characters = [character for character in characters if not needs_no_shaping(character)]
+    shaped_characters = [
+        character
+        for character in characters
+        if has_right_to_left(character) or not needs_no_shaping(character)
+    ]
     if shaped_characters and not features.check("raqm"):
         raise InputError(
             f"Pillow needs the library FriBiDi to lay out text with {shaped_characters[0]!r}; install it"
@@ -73,7 +84,10 @@ def draw_with_pillow(typeface: Typeface, text: str) -> np.ndarray:
     image = Image.new("L", (max(round(font.getlength(text)), 1), 2 * typeface.size))
     pen = ImageDraw.Draw(image)
     pen.fontmode = "1" if typeface.is_sharp else "L"
-    pen.text((0, 3 * typeface.size // 2), text, 255, font, anchor="ls")
+    # The direction is the one for which the recogniser's targets are ordered.
+    direction = "rtl" if runs_right_to_left(text) else None
+    if text != " ":  # A font without a space would draw its missing-character box.
+        pen.text((0, 3 * typeface.size // 2), text, 255, font, anchor="ls", direction=direction)
     return np.asarray(image)
 
 

@@ -61,6 +61,12 @@ def load_parent(model: nn.Module, source: Path, config: ExperimentConfig, group:
     return parent
 
 
+def parent_weights(source: Path, config: ExperimentConfig, group: Group) -> dict[str, Any]:
+    """Return the state dict to fine-tune from as it was saved, given a checkpoint or a run folder."""
+    path = group.run_on_main(lambda: checkpoint_of(source))
+    return read_checkpoint_in_all(path, config, group, model_part)["model"]
+
+
 def warn_of_differences(path: Path, checkpoint: dict[str, Any], config: ExperimentConfig) -> None:
     """Warn if the checkpoint being fine-tuned from had other model settings or another tokenizer."""
     lines = differences_from_parent(checkpoint["config"], config.yaml()) if checkpoint.get("config") else []

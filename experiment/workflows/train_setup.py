@@ -45,7 +45,7 @@ from experiment.workflows.evaluators import make_evaluator
 from experiment.workflows.parallel import choose_parallelism, paging_for
 from experiment.workflows.run_data import RunData, read_manifest, splitting_as_in
 from experiment.workflows.train_data import StartData, inspect_data
-from experiment.workflows.train_parent import describe_parent, load_parent
+from experiment.workflows.train_parent import describe_parent, load_parent, parent_weights
 from experiment.workflows.train_start import Start
 from structure.joined import users_module
 
@@ -194,6 +194,9 @@ def build_model(
         model = config.build_model(experiment, device)
     if start.is_resume and (size_for := getattr(users_module(model), "size_for", None)):
         size_for(start.checkpoint["model"])
+    source = None if start.is_resume else start.path or settings.checkpoint.weights
+    if source and (inherit_from := getattr(users_module(model), "inherit_from", None)):
+        inherit_from(parent_weights(source, config, group))
     if is_lazy(model):
         materialize(model.to(device) if paging else model, config.seed, settings, device)
     with paging or nullcontext():

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from concern.imaging.direction import spoken_order
 from concern.imaging.lines import clean_text
-from structure.recognition.direction import reverse_right_to_left
 
 
 class Reading(NamedTuple):
@@ -29,5 +29,5 @@ def decode(log_probabilities: np.ndarray, alphabet: Sequence[str]) -> Reading:
     run_peaks = np.maximum.reduceat(log_probabilities.max(axis=1), run_starts)
     is_character = run_classes > 0
     text_from_the_left = "".join(alphabet[class_index - 1] for class_index in run_classes[is_character])
-    text = clean_text(reverse_right_to_left(text_from_the_left))
+    text = clean_text(spoken_order(text_from_the_left))
     return Reading(text, float(np.exp(run_peaks[is_character]).mean()) if text else 0.0)

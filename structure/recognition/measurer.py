@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from rapidfuzz.distance import Levenshtein
 
+from concern.imaging.direction import printed_order, without_controls
 from concern.imaging.lines import clean_text, frames_needed
 from structure.recognition.alphabet import describe_counts
 
@@ -60,7 +61,8 @@ class RecognitionMeasurer:
         for index, (label, reading) in enumerate(zip(batch["text"], output, strict=True)):
             true_words = self.words_of(label)
             read_words = self.words_of(getattr(reading, "text", reading))
-            unknown = [character for character in label if character not in alphabet] if alphabet else []
+            target = printed_order(label)
+            unknown = [character for character in target if character not in alphabet] if alphabet else []
             errors.append(
                 LineErrors(
                     characters=len(space.join(true_words)),
@@ -68,14 +70,14 @@ class RecognitionMeasurer:
                     words=len(true_words),
                     word_errors=Levenshtein.distance(true_words, read_words),
                     unknown="".join(unknown),
-                    is_too_long=frames_needed(label) > frame_counts[index] if frame_counts else False,
+                    is_too_long=frames_needed(target) > frame_counts[index] if frame_counts else False,
                 )
             )
         return errors
 
     def words_of(self, text: str) -> list[str]:
         """Return the words of `text`, normalised for comparison, and case-folded if `ignore_case` is set."""
-        return clean_text(text.casefold() if self.ignore_case else text).split()
+        return clean_text(without_controls(text.casefold() if self.ignore_case else text)).split()
 
     def gather_measure(self, raws: list[list[LineErrors]], logger: logging.Logger) -> dict[str, float]:
         """Return the scores over all lines, and log any characters that the alphabet lacks."""

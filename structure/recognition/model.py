@@ -12,10 +12,10 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from concern.config.bounds import Fraction
 from concern.errors import InputError
+from concern.imaging.direction import printed_order
 from concern.imaging.lines import FRAME_WIDTH, frames_needed
 from concern.shards import full_tensor
 from structure.recognition.alphabet import describe_counts, read_alphabet
-from structure.recognition.direction import reverse_right_to_left
 from structure.recognition.network import LineNetwork
 
 log = logging.getLogger("labrig")
@@ -69,7 +69,8 @@ class CTCRecognizer(nn.Module):
     It cuts the line into frames, which are slices a few pixels wide, and scores each character in each frame.
 
     Args:
-        alphabet: A UTF-8 file of the characters to learn; by default those of the training labels.
+        alphabet: A UTF-8 file of the characters to learn; by default those of the training labels, and
+            those of the recogniser that is fine-tuned.
         height: The height of a line in pixels. The datasets' `height` must be the same.
         channels: The convolutions' numbers of channels at a half, a quarter and an eighth of that height.
         width: The number of features of a frame.
@@ -98,6 +99,7 @@ class CTCRecognizer(nn.Module):
         self.network = LineNetwork(height, channels, width, layers, dropout)
         self.head = CharacterHead(width)
         self.reported_characters: set[str] = set()
+        self.inherited_characters = ""
 
     @property
     def alphabet(self) -> str:
@@ -138,12 +140,12 @@ class CTCRecognizer(nn.Module):
         return loss, pred, {"left_out": left_out}
 
     def choose_alphabet(self, batch: dict[str, Any]) -> str:
-        """Return a new model's alphabet: from the `alphabet` file, or else the dataset's characters."""
+        """Return a new model's alphabet: the `alphabet` file, or the dataset's and inherited characters."""
         if self.alphabet_file:
             return read_alphabet(self.alphabet_file)
         if "characters" not in batch:
             raise InputError("this dataset does not list its characters; give the recogniser an `alphabet`")
-        return "".join(sorted({" ", *batch["characters"]}))
+        return "".join(sorted({" ", *batch["characters"], *self.inherited_characters}))
 
     def warn_of_unknown_characters(self, counts: dict[str, int], alphabet: str) -> None:
         """Warn of characters in the training labels that the alphabet lacks, only once for each character.
@@ -168,6 +170,15 @@ class CTCRecognizer(nn.Module):
         """
         if "head.code_points" in weights and self.head.has_uninitialized_params():
             self.head.set_alphabet("".join(map(chr, weights["head.code_points"].tolist())))
+
+    def inherit_from(self, weights: dict[str, Any]) -> None:
+        """Note the alphabet in the state dict `weights`, so that fine-tuning keeps all its characters.
+
+        labrig calls this before the first batch sizes the output layer.
+        """
+        for name, value in weights.items():
+            if name.endswith("head.code_points"):  # A wrapper may have put a prefix before the name.
+                self.inherited_characters = "".join(map(chr, value.tolist()))
 
     def adapt_weights(self, weights: dict[str, Any]) -> dict[str, Any]:
         """Return another recogniser's state dict with its head adapted to this alphabet, for fine-tuning.
@@ -207,7 +218,7 @@ def ctc_loss(
     class_of = {character: class_index for class_index, character in enumerate(alphabet, 1)}
     target_of_line = {
         line: [class_of[character] for character in text]
-        for line, text in enumerate(map(reverse_right_to_left, texts))
+        for line, text in enumerate(map(printed_order, texts))
         if class_of.keys() >= set(text) and frames_needed(text) <= frame_counts[line]
     }
     left_out_fraction = 1 - len(target_of_line) / len(texts)

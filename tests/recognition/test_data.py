@@ -18,7 +18,8 @@ from concern.imaging.geometry import rotation, transform
 from concern.imaging.lines import clean_text, prepare_line
 from data.combined import JoinedDataset
 from data.loading.length_batches import LengthBatches
-from data.recognition.cropped import CroppedLines, outlines_from_top_left
+from data.recognition.corners import outlines_from_top_left
+from data.recognition.cropped import CroppedLines
 from data.recognition.listed import ListedLines
 from data.recognition.lists import read_list
 from data.recognition.rendered import RenderedLines
@@ -220,7 +221,7 @@ def test_rendered_lines_use_only_fonts_that_have_their_characters(tmp_path, capl
         for word in sample["text"].split()
     }
     assert words == {"да", "нет", "אבג", "דה", "plain", "words"}
-    assert "1 lines of the text are not rendered" in caplog.text and "漢" in caplog.text
+    assert "2 words of the text are not rendered" in caplog.text and "漢" in caplog.text
     with pytest.raises(InputError, match="add to `fonts`"):
         RenderedLines(1, write(tmp_path / "text.txt", "да нет"))
 

@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from concern.errors import InputError
+from concern.imaging.direction import printed_order, spoken_order
 from concern.imaging.lines import MAX_LINE_WIDTH, prepare_line
 from data.recognition.dataset import CollateLines
 from structure.recognition.alphabet import read_alphabet
 from structure.recognition.decoding import decode
-from structure.recognition.direction import reverse_right_to_left
 from structure.recognition.measurer import RecognitionMeasurer
 from structure.recognition.model import CTCRecognizer, ctc_loss
 
@@ -67,15 +67,47 @@ def test_decoding_joins_repeats_and_drops_blanks(path):
         ("אבג 12.50 דה", "הד 12.50 גבא"),
         ("see אבג again", "see גבא again"),
         ("אבגדה ok וז", "זו ok הדגבא"),
+        ("אבגדה Nova 15 וז", "זו Nova 15 הדגבא"),
+        ("אב iPhone Pro גד", "דג iPhone Pro בא"),
+        ("Nova אבגדה 25%", "25% הדגבא Nova"),
+        ("אב (גד) ה", "ה (דג) בא"),
+        ("אבג (ok).", ".(ok) גבא"),
+        ("א\u05b8ב", "ב\u05b8א"),
+        ("رقم AB-1234 هو", "وه AB-1234 مقر"),
+        ("رقم 10-20", "20-10 مقر"),
+        ("10-20 رقم", "مقر 10-20"),
+        ("رقم 25% هو A1 في 3-4", "4-3 يف A1 وه %25 مقر"),
+        ("١٢ ٣٤", "٣٤ ١٢"),
     ],
 )
 def test_right_to_left_text_is_learnt_in_the_order_on_the_page(stored, from_the_left):
-    assert reverse_right_to_left(stored) == from_the_left
+    assert printed_order(stored) == from_the_left
+    alphabet = sorted(set(from_the_left))
+    path = [one for character in from_the_left for one in (1 + alphabet.index(character), 0)]
+    frames = np.log(np.eye(1 + len(alphabet))[path] + 1e-9)
+    assert decode(frames, alphabet).text == stored
+    loss, _ = ctc_loss(torch.from_numpy(frames)[None], [len(path)], [stored], "".join(alphabet))
+    assert loss < 1e-3
 
 
-@given(st.text("ab אב12.,-\u05b8عر٣", max_size=14))
-def test_the_order_on_the_page_gives_the_stored_one_back(text):
-    assert reverse_right_to_left(reverse_right_to_left(text)) == text
+def test_invisible_direction_marks_order_a_label_but_are_neither_learnt_nor_scored():
+    label = "אב \u202a+1 23\u202c\u200f"
+    assert printed_order(label) == "+1 23 בא"
+    (errors,) = RecognitionMeasurer().validate_measure({"text": [label]}, ["אב +1 23"])
+    assert (errors.characters, errors.character_errors) == (8, 0)
+
+
+WORDS = ["אב", "א\u05b8ב", "عر", "عر،"]
+INSERTS = ["", "ab", "a1", "ab 12", "a-12", "12", "1.2", "1-2", "2%", "٣٤", "(ab)", "(12)", "(אב)", "-"]
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(WORDS), st.sampled_from(INSERTS)), min_size=1, max_size=4),
+    st.sampled_from(INSERTS),
+)
+def test_the_order_on_the_page_gives_the_stored_one_back(pairs, start):
+    text = " ".join(filter(None, [start, *(word for pair in pairs for word in pair)]))
+    assert spoken_order(printed_order(text)) == text
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def test_characters_outside_a_given_alphabet_are_reported(project):
     assert 0 < result.history[0]["left_out"] < 1
 
 
-def test_fine_tuning_on_more_characters_keeps_what_was_learnt_for_the_others(trained, project):
+def test_fine_tuning_on_other_characters_keeps_all_that_was_learnt(trained, project):
     write_experiment()
     write("words.txt", "a0\nЖ\n")
     start = trained[1] / "model/final"
@@ -109,8 +109,8 @@ def test_fine_tuning_on_more_characters_keeps_what_was_learnt_for_the_others(tra
         "train", "lines.yaml", "--weights", start, "train.steps=1", "train.scheduler.optimizer_args.lr=1e-9"
     )
     before, after = checkpoint(start)["model"], weights("workspace/lines/version_0")
-    assert alphabet_of(after) == " 0aЖ"
-    torch.testing.assert_close(after["head.weight"][[0, 1, 2, 4]], before["head.weight"][[0, 1, 2, 3]])
+    assert alphabet_of(after) == " 0aЖאב"
+    torch.testing.assert_close(after["head.weight"][[0, 1, 2, 4, 5, 6]], before["head.weight"])
 
 
 def test_a_resume_never_gives_a_learnt_class_to_another_character(project):
