@@ -1,6 +1,7 @@
 """Reading text and label files, with a limit on their size and plain messages for what goes wrong."""
 
 import codecs
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,13 @@ from concern.errors import InputError
 
 GIB = 2**30
 MAX_TEXT_BYTES = 4 * GIB
+# Excel's "Unicode Text" and the output of Windows PowerShell start with the mark of UTF-16.
+CODECS_BY_MARK = {
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 
 
 def python_encoding(name: str) -> str:
@@ -29,20 +37,37 @@ def python_encoding(name: str) -> str:
 Encoding = Annotated[str, AfterValidator(python_encoding)]
 
 
-def read_text(file: Path, encoding: str, max_bytes: int = MAX_TEXT_BYTES, allow_nul: bool = False) -> str:
+def marked_encoding(file: Path) -> str | None:
+    """Return the codec that a file declares by its byte order mark, or None if it has no such mark."""
+    with file.open("rb") as stream:
+        start = stream.read(4)
+    return next((codec for mark, codec in CODECS_BY_MARK.items() if start.startswith(mark)), None)
+
+
+def read_text(
+    file: Path,
+    encoding: str,
+    max_bytes: int = MAX_TEXT_BYTES,
+    allow_nul: bool = False,
+    limit: int | None = None,
+) -> str:
     """Return a file's text, or raise an InputError if it is missing, too large or in another encoding.
 
-    UTF-16 that is read as UTF-8 may decode without an error, but is then full of NUL characters. So a NUL is
-    treated as a wrong encoding, unless `allow_nul` is set.
+    A byte order mark overrules `encoding`. UTF-16 without that mark may decode as UTF-8 without an error, but
+    is then full of NUL characters. So a NUL is treated as a wrong encoding, unless `allow_nul` is set. With
+    `limit`, only that many characters are read, from a file of any size.
     """
+    advice = "give its `encoding`, such as utf-16 or cp1252"
     try:
-        with checking_file(file, max_bytes):
-            text = file.read_text(encoding)
+        with checking_file(file, math.inf if limit else max_bytes):
+            encoding = marked_encoding(file) or encoding
+            with file.open(encoding=encoding) as stream:
+                text = stream.read(limit)
     except UnicodeError:
-        text = None
-    if text is None or (not allow_nul and "\0" in text):
-        name = encoding.removesuffix("-sig")
-        raise InputError(f"{file} is not {name} text; give its `encoding`, such as utf-16 or cp1252")
+        raise InputError(f"{file} is not {encoding.removesuffix('-sig')} text; {advice}") from None
+    if not allow_nul and "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(f"{file}:{line} has a NUL character; remove that from the file, or {advice}")
     return text
 
 
@@ -53,12 +78,12 @@ def read_bytes(file: Path, max_bytes: int) -> bytes:
 
 
 @contextmanager
-def checking_file(file: Path, max_bytes: int) -> Iterator[None]:
+def checking_file(file: Path, max_bytes: float) -> Iterator[None]:
     """Refuse a file of more than `max_bytes`, and turn an OSError in the `with` block into an InputError."""
     try:
         if file.stat().st_size > max_bytes:
             if max_bytes < GIB:
-                raise InputError(f"{file} is larger than the limit of {max_bytes >> 20} MiB")
+                raise InputError(f"{file} is larger than the limit of {max_bytes // 2**20} MiB")
             raise InputError(
                 f"{file} passes the limit of {max_bytes // GIB} GiB; split it, and join the datasets"
             )

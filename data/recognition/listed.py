@@ -22,7 +22,8 @@ from data.files.images import (
     visible_files,
 )
 from data.recognition.dataset import NO_TEXT, Height, LineDataset
-from data.recognition.lists import Entry, ListFormat, ListSettings, Separator, read_list
+from data.recognition.list_rows import Entry, ListFormat, Separator
+from data.recognition.lists import ListSettings, read_list
 
 log = logging.getLogger("labrig")
 
@@ -42,8 +43,8 @@ class ListedLines(LineDataset):
         skip_unreadable: Leave out up to this many missing or damaged images.
         height: The height of a line in a batch.
         processes: The data processes that each sample passes through, in order.
-        format: The format of the list. By default its suffix decides, and plain rows are `quoted_rows` if
-            every text is in quotes.
+        format: The format of the list. By default its suffix decides. Plain rows are `quoted_rows` if
+            every text is in quotes, and `csv` if they are quoted as spreadsheets do.
         separator: What separates the columns of plain rows or of a CSV. By default it is the one that follows
             an image's name.
         image_field: The column or JSON key with an image's name. By default it is `filename` or the like.

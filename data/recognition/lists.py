@@ -1,45 +1,42 @@
 """Reading the files that list images of lines, each with its text: plain rows, CSV, JSON and JSON Lines."""
 
-import csv
-import io
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from concern.errors import InputError, suggest
 from data.files.defaults import DefaultChoices
 from data.files.encodings import read_text
 from data.files.images import IMAGE_SUFFIXES
-
-ListFormat = Literal["rows", "quoted_rows", "csv", "json", "jsonl"]
-Separator = Literal["tab", "comma", "semicolon", "bar", "space"]
+from data.files.tables import (
+    SEPARATORS,
+    TEXT_TITLES,
+    QuoteError,
+    TableRow,
+    find_layout,
+    find_overlong_rows,
+    normalize_title,
+    split_rows,
+    take_separator_line,
+)
+from data.recognition.list_rows import (
+    IMAGE_SUFFIX,
+    IMAGE_TITLES,
+    IN_QUOTES,
+    SEPARATOR_CHARACTERS,
+    SEPARATOR_NAMES,
+    Entry,
+    ListFormat,
+    PlainRows,
+    Separator,
+    columns_titled,
+    count_rows_above_list,
+    non_empty_lines,
+)
 
 FORMATS_BY_SUFFIX: dict[str, ListFormat] = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "jsonl"}
-SEPARATOR_CHARACTERS: dict[Separator, str] = {
-    "tab": "\t",
-    "comma": ",",
-    "semicolon": ";",
-    "bar": "|",
-    "space": " ",
-}
-SEPARATOR_NAMES = {character: name for name, character in SEPARATOR_CHARACTERS.items()}
-SEPARATORS = "\t,;|"  # A space is not among these, since spaces may also surround one of them.
-# These are the usual titles of the two columns. The first of each is labrig's own, and has priority over the
-# rest.
-IMAGE_TITLES = ("filename", "file_name", "img_path", "image", "path", "file")
-TEXT_TITLES = ("text", "label", "words", "transcription")
-IMAGE_SUFFIX = "|".join(map(re.escape, sorted(IMAGE_SUFFIXES)))
-IN_QUOTES = re.compile(r'\s*"(.*)"\s*')
-
-
-class Entry(NamedTuple):
-    """One item of a label list: an image's name, its text, and its location in the file, for messages."""
-
-    name: str
-    text: str
-    place: str
 
 
 class ListSettings(NamedTuple):
@@ -74,19 +71,25 @@ class ListReader:
         self.settings = settings
         self.problems = problems
         self.defaults = DefaultChoices()
+        self.separator = SEPARATOR_CHARACTERS[settings.separator] if settings.separator else None
 
     def read(self, content: str) -> Iterator[Entry]:
         """Parse the file's `content` in the declared format, or else in the format its suffix implies."""
+        if not content.strip():
+            raise InputError(f"{self.file} is empty; list each image with its text")
+        stated_separator, content = take_separator_line(content)
+        self.separator = self.separator or stated_separator
         list_format = self.settings.format or FORMATS_BY_SUFFIX.get(self.file.suffix.lower(), "rows")
         if list_format in ("rows", "quoted_rows"):
-            self.refuse_keys(list_format, "image_field", "text_field")
             return self.read_rows(content)
         if self.settings.format is None:
             self.defaults.record("format", list_format)
         if list_format == "csv":
             return self.read_table(content)
         self.refuse_keys(list_format, "separator")
-        return self.read_json(content) if list_format == "json" else self.read_json_lines(content)
+        # A file that is named .jsonl may still hold one list.
+        is_document = list_format == "json" or content.lstrip().startswith("[")
+        return self.read_json(content) if is_document else self.read_json_lines(content)
 
     def refuse_keys(self, list_format: str, *keys: str) -> None:
         """Raise an InputError if the user gave any of these keys, which do not apply to `list_format`."""
@@ -97,26 +100,26 @@ class ListReader:
                     "remove it, or set `format`"
                 )
 
-    def non_empty_rows(self, content: str) -> Iterator[tuple[str, str]]:
-        """Yield `("file:line", stripped row)` for each row that has more than separators and spaces."""
-        for number, row in enumerate(content.split("\n"), 1):
-            if row.strip(SEPARATORS + " "):
-                yield f"{self.file}:{number}", row.strip()
-
     def read_rows(self, content: str) -> Iterator[Entry]:
         """Yield the entries of plain rows, in which the text is the rest of the row after an image's name.
 
-        ICDAR's lists put every text in quotes, while in other lists quotes belong to the text. So unless
-        `format` is set, quotes are removed only if every text has them.
+        Unless `format` is set, the rows show whether their quotes belong to the texts, and whether they are
+        really a table that a spreadsheet has saved.
         """
-        entries = self.split_rows(content)
-        if self.settings.format:
-            are_quoted = self.settings.format == "quoted_rows"
-        else:
-            are_quoted = bool(entries) and all(IN_QUOTES.fullmatch(entry.text) for entry in entries)
-            self.defaults.record("format", "quoted_rows" if are_quoted else "rows")
-        for name, text, place in entries:
-            if are_quoted and (quoted := IN_QUOTES.fullmatch(text)):
+        rows = PlainRows(content, self.file, self.separator)
+        list_format = self.settings.format or rows.infer_format()
+        if list_format == "csv":
+            self.defaults.record("format", list_format)
+            yield from self.read_table(content)
+            return
+        self.refuse_keys(list_format, "image_field", "text_field")
+        if rows.separator and not self.settings.separator:
+            self.defaults.record("separator", SEPARATOR_NAMES[rows.separator])
+        if not self.settings.format:
+            self.defaults.record("format", list_format)
+        self.problems += rows.problems
+        for name, text, place in rows.entries:
+            if list_format == "quoted_rows" and (quoted := IN_QUOTES.fullmatch(text)):
                 text = re.sub(r'\\(["\\])', r"\1", quoted[1])
             if "\t" in text.strip():
                 self.problems.append(
@@ -125,48 +128,28 @@ class ListReader:
             else:
                 yield Entry(name, text, place)
 
-    def split_rows(self, content: str) -> list[Entry]:
-        """Split each plain-text row into an image's name and the text after it. A header is skipped."""
-        declared = self.settings.separator
-        separator_pattern = re.escape(SEPARATOR_CHARACTERS[declared]) if declared else f"[{SEPARATORS}]| "
-        # Spaces may precede a separator. If the separator is itself a space, it is the first one after the
-        # name.
-        spaces = "" if declared == "space" else " *"
-        row_pattern = re.compile(
-            rf"(?P<name>[^\t]*?(?:{IMAGE_SUFFIX}))(?:{spaces}(?P<separator>{separator_pattern})|$)(?P<text>.*)",
-            re.IGNORECASE,
-        )
-        entries = []
-        for index, (place, row) in enumerate(self.non_empty_rows(content)):
-            if match := row_pattern.fullmatch(row):
-                entries.append(Entry(match["name"], match["text"], place))
-                if match["separator"] and not declared:
-                    self.defaults.record("separator", SEPARATOR_NAMES[match["separator"]])
-            elif index > 0 or not is_usual_header(re.split(f"[{SEPARATORS} ]+", row)):
-                self.problems.append(
-                    f"{place}: a row is an image's name with its suffix, a {declared or 'tab'} and the text"
-                )
-        return entries
-
     def read_table(self, content: str) -> Iterator[Entry]:
         """Yield the entries of a CSV file. Without a header, it must have two columns: image and text."""
-        rows = self.split_table(content)
-        header_place, header = rows[0] if rows else (str(self.file), [])
-        if columns := self.find_columns(header, header_place):
-            column_count = max(index for index, title in enumerate(header) if title.strip()) + 1
-            rows = rows[1:]
-        else:
-            columns = (0, 1)
-            column_count = 2
-        for place, cells in rows:
+        separator = self.separator or detect_table_separator(content)
+        if not self.settings.separator:
+            self.defaults.record("separator", SEPARATOR_NAMES.get(separator, separator))
+        rows = self.split_table(content, separator)
+        columns, column_count = (0, 1), 2
+        if rows and (titled_columns := self.find_columns(rows[0].cells, f"{self.file}:{rows[0].line}")):
+            columns, column_count = titled_columns, rows.pop(0).width
+        elif all(list(map(is_image_name, row.cells[:2])) == [False, True] for row in rows):
+            columns = (1, 0)
+        overlong_lines = {row.line for row in find_overlong_rows(rows, column_count, separator)}
+        for line, cells in rows:
+            place = f"{self.file}:{line}"
             padded_cells = cells + [""] * column_count
             name, text = (padded_cells[column] for column in columns)
-            if Path(name.strip()).suffix.lower() not in IMAGE_SUFFIXES:
+            if not is_image_name(name):
                 self.problems.append(
-                    f"{place}: {name[:60]!r} is no image's name; a header, if any, is the first row and has "
+                    f"{place}: {name[:60]!r} is no image's name; a header, if any, has "
                     "the columns `filename` and `text`, or those that `image_field` and `text_field` name"
                 )
-            elif any(cell.strip() for cell in cells[column_count:]):
+            elif line in overlong_lines:
                 self.problems.append(
                     f"{place}: more than {column_count} columns; put the text in quotes, or set "
                     "`format: rows` if each text is the rest of its row"
@@ -174,35 +157,23 @@ class ListReader:
             else:
                 yield Entry(name.strip(), text, place)
 
-    def split_table(self, content: str) -> list[tuple[str, list[str]]]:
-        """Return `("file:line", cells)` for each non-empty row of a CSV file.
+    def split_table(self, content: str, separator: str) -> list[TableRow]:
+        """Return the non-empty rows of a CSV file, from its header or else from its first image.
 
         Raise an InputError for a quote that is not closed, since it would swallow the rows that follow.
         """
-        separator = self.settings.separator
-        if separator is None:
-            separator = detect_table_separator(content)
-            self.defaults.record("separator", separator)
-        reader = csv.reader(
-            io.StringIO(content),
-            delimiter=SEPARATOR_CHARACTERS[separator],
-            skipinitialspace=True,
-            strict=True,
-        )
         row_start = re.compile(rf"(?:{IMAGE_SUFFIX})[{SEPARATORS}]")
-        advice = "fix its quotes, or set `format: rows` if they belong to the text"
         rows = []
-        place = f"{self.file}:1"
         try:
-            for cells in reader:
-                if any(row_start.search(cell.partition("\n")[2]) for cell in cells):
-                    raise InputError(f"{place}: a text in quotes runs on over other rows; {advice}")
-                if any(cell.strip() for cell in cells):
-                    rows.append((place, cells))
-                place = f"{self.file}:{reader.line_num + 1}"
-        except csv.Error as error:
-            raise InputError(f"{place}: {error}; {advice}") from None
-        return rows
+            for row in split_rows(content, self.file, separator):
+                if any(row_start.search(cell.partition("\n")[2]) for cell in row.cells):
+                    raise QuoteError(f"{self.file}:{row.line}: a text in quotes runs on over other rows")
+                if row.width:
+                    rows.append(row)
+        except QuoteError as error:
+            advice = "fix its quotes, or set `format: rows` if they belong to the text"
+            raise InputError(f"{error}; {advice}") from None
+        return rows[count_rows_above_list(rows, separator) :]
 
     def find_columns(self, titles: list[str], place: str) -> tuple[int, int] | None:
         """Return the indices of the image and text columns in `titles`, or None if either is missing.
@@ -236,7 +207,8 @@ class ListReader:
 
     def read_json_lines(self, content: str) -> Iterator[Entry]:
         """Yield the entry in each row of JSON Lines."""
-        for place, row in self.non_empty_rows(content):
+        for line, row in non_empty_lines(content):
+            place = f"{self.file}:{line}"
             try:
                 yield self.entry_from_json(parse_json(row, place), place)
             except InputError as error:
@@ -292,31 +264,19 @@ def make_json_entry(name: Any, text: Any, place: str) -> Entry:
     return Entry(name, text or "", place)
 
 
-def detect_table_separator(content: str) -> Separator:
-    """Return the name of a CSV file's separator, such as "tab".
+def is_image_name(cell: str) -> bool:
+    """Return whether a cell ends in the suffix of an image file."""
+    return Path(cell.strip()).suffix.lower() in IMAGE_SUFFIXES
 
-    It is the separator that follows the first image name, or else the first separator in the file, or else a
-    comma.
+
+def detect_table_separator(content: str) -> str:
+    """Return the separator of a CSV file that lists images.
+
+    It is the separator that follows the first image name. If the names end their rows, it is the one that
+    fits the table best.
     """
     match = re.search(rf'(?:{IMAGE_SUFFIX})"? *([{SEPARATORS}])', content, re.IGNORECASE)
-    match = match or re.search(f"([{SEPARATORS}])", content)
-    return SEPARATOR_NAMES[match[1]] if match else "comma"
-
-
-def normalize_title(title: str) -> str:
-    """Return a column's title in lower case, with underscores for its inner spaces."""
-    return title.strip().lower().replace(" ", "_")
-
-
-def columns_titled(titles: list[str], wanted_titles: tuple[str, ...]) -> list[int]:
-    """Return the index in `titles` of each of `wanted_titles` that is there, whatever its letter case."""
-    present = [normalize_title(title) for title in titles]
-    return [present.index(title) for title in map(normalize_title, wanted_titles) if title in present]
-
-
-def is_usual_header(cells: list[str]) -> bool:
-    """Return whether a row has one of the usual titles for an image's name, and one for its text."""
-    return bool(columns_titled(cells, IMAGE_TITLES) and columns_titled(cells, TEXT_TITLES))
+    return match[1] if match else find_layout(content)[0]
 
 
 def parse_json(content: str, place: str) -> Any:

@@ -20,6 +20,9 @@ from data.detection.formats.regions import (
     rectangle,
     rotate_about_centre,
 )
+from data.detection.formats.row_tables import table_lines
+from data.files.table_columns import UNCLEAR_NUMBER
+from data.files.tables import QUOTED_CELL
 
 # This is the `points` key: the number of points in every row, any number, or None to infer it from the rows.
 Points = int | Literal["any"] | None
@@ -32,15 +35,17 @@ SIX_POINT_FRACTION = 0.1
 YOLO_OVERSHOOT = 0.5  # The corners of YOLO's rotated boxes may lie this fraction of a side outside the image.
 YOLO_INSPECTED_ROWS = 8
 
-NUMBER = re.compile(r'\s*("?)[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?\1\s*', re.ASCII)
+# A comma in a field is a decimal comma, unless quotes show that the field is a text such as "12,50".
+NUMBER = re.compile(r'\s*(?:("?)[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?\1|[-+]?\d+,\d+)\s*', re.ASCII)
 # A row's separator is whatever follows its first number.
 SEPARATOR = re.compile(r'"?[-+.\d]+"?(?: *([,;\t])|( ))')
+# A first number with a decimal comma is followed by a semicolon or a tab, and then by another number.
+DECIMAL_COMMA_START = re.compile(r"-?\d+,\d+ *([;\t]) *-?\d")
 GROUPED_NUMBER = re.compile(r"\s*-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?([^,\d][^,]*)?", re.ASCII)
 # Datasets write ### in quotes, after another field such as MLT's script, or after CTW1500's four marks.
 IGNORE_MARK = re.compile(r'(\w+, *)?"?#{3,}"?[,; ]*')
 TOTAL_TEXT = re.compile(r"x:\s*\[\[([^]]*)\]\],\s*y:\s*\[\[([^]]*)\]\]")
 QUOTED_WORD = re.compile(r"""(['"])(.*)\1""")
-QUOTED_CELL = re.compile(r'"((?:[^"]|"")*)"')
 
 
 class Row:
@@ -48,12 +53,14 @@ class Row:
 
     def __init__(self, line: str) -> None:
         """Split a label file's line at its separator, and count how many of its first fields are numbers."""
-        match = SEPARATOR.match(line)
+        match = DECIMAL_COMMA_START.match(line) or SEPARATOR.match(line)
         self.separator = (match[1] or match[2]) if match else ","
         self.fields = line.split(None if self.separator == " " else self.separator)
         self.number_count = len(self.fields)
         for index, field in enumerate(self.fields):
-            if not NUMBER.fullmatch(field):
+            # Between spaces, the words of a text are fields too, so 12,50 is a number only among the first.
+            is_amount = self.separator == " " and index >= 8 and "," in field and "," not in self.fields[1]
+            if is_amount or not NUMBER.fullmatch(field):
                 self.number_count = index
                 break
 
@@ -70,9 +77,35 @@ class Row:
         """
         return bool(GROUPED_NUMBER.fullmatch(self.separator.join(self.fields[8:])))
 
+    @property
+    def ends_in_cents(self) -> bool:
+        """Whether the numbers after four points are a price such as 12,00, as no coordinate is 00 or 05."""
+        has_zero = [bool(re.fullmatch(r"0\d", field.strip())) for field in self.fields[:10]]
+        return self.number_count == 10 and has_zero[9] and not any(has_zero[:8])
+
     def parse_numbers(self, count: int) -> list[float]:
         """Return the first `count` fields as floats, without any quotes that a spreadsheet has added."""
-        return [float(field.replace('"', "")) for field in self.fields[:count]]
+        return [float(field.replace('"', "").replace(",", ".")) for field in self.fields[:count]]
+
+    def refuse_unclear_commas(self, points: Points) -> None:
+        """Raise a ValueError if the commas in the row's first numbers may be no decimal commas.
+
+        They may also separate thousands, or the x and y of a point. `points` is the user's key.
+        """
+        fields = self.fields[: min(self.number_count, 8)]
+        numbers = [field for field in fields if "," in field]
+        if not numbers:
+            return
+        may_be_thousands = self.separator != ";" and all(map(UNCLEAR_NUMBER.fullmatch, numbers))
+        if may_be_thousands or any("." in field for field in fields):
+            raise ValueError(
+                "a comma or a point may separate thousands here; write the numbers without those"
+            )
+        if points is None and len(numbers) == len(fields):
+            raise ValueError(
+                "each comma may come before decimals or between x and y; set `points` if these are decimal "
+                "commas, or else put one kind of separator between all numbers"
+            )
 
     def yolo_fractions(self) -> list[float] | None:
         """Return the row's relative coordinates if it looks like a YOLO row, and otherwise None.
@@ -101,10 +134,18 @@ class Row:
             )
         polygon = polygon_of(self.parse_numbers(2 * points))
         text = self.separator.join(self.fields[2 * points :]).strip()
-        # A spreadsheet quotes either every field, or those that hold the separator. Other quotes are text.
-        if (quoted := QUOTED_CELL.fullmatch(text)) and (self.separator in text or '"' in self.fields[0]):
+        if (quoted := QUOTED_CELL.fullmatch(text)) and self.would_be_quoted(quoted[1]):
             text = quoted[1].replace('""', '"')
         return LabelledRegion(polygon, text, line)
+
+    def would_be_quoted(self, text: str) -> bool:
+        """Return whether a spreadsheet would have put this row's `text` in quotes. Other quotes are text.
+
+        It quotes either every field, or those that hold the separator, a quote or a line break. Between
+        tabs, Excel also quotes a field that holds a comma.
+        """
+        marks = '"\n' + ("\t," if self.separator == "\t" else self.separator)
+        return '"' in self.fields[0] or any(mark in text for mark in marks)
 
 
 def is_yolo(text: str) -> bool:
@@ -113,7 +154,7 @@ def is_yolo(text: str) -> bool:
     The file name does not distinguish the two formats. It is enough if half of the first few rows look like
     YOLO's, so that a YOLO file with a bad row still gets YOLO's error message.
     """
-    rows = [Row(line) for _, line in numbered_lines(text)[:YOLO_INSPECTED_ROWS]]
+    rows = [Row(line) for _, line in table_lines(text)[:YOLO_INSPECTED_ROWS]]
     yolo_rows = sum(row.yolo_fractions() is not None for row in rows)
     return bool(rows) and 2 * yolo_rows >= len(rows)
 
@@ -134,7 +175,7 @@ def holds_polygons(texts: Iterable[str]) -> bool:
     long_row_count = 0
     six_point_row_count = 0
     for text in texts:
-        for _, line in numbered_lines(text):
+        for _, line in table_lines(text):
             row = Row(line)
             row_count += 1
             if row.has_extra_numbers and not row.ends_in_amount:
@@ -174,9 +215,10 @@ def read_coordinate_rows(
         problems: The list to which a message is added for each row that cannot be read.
     """
     regions = []
-    for number, line in numbered_lines(text):
+    for number, line in table_lines(text):
         with collect_problems(problems, f"{source}:{number}", line):
             row = Row(line)
+            row.refuse_unclear_commas(points)
             regions.append(row.region(count_points(row, points, polygons), number))
     return regions
 
@@ -245,8 +287,8 @@ def count_points(row: Row, points: Points, dataset_has_polygons: bool) -> int:
         return row.number_count // 2
     if dataset_has_polygons:
         text_is_amount = row.has_extra_numbers and row.ends_in_amount and not continues_outline(row)
-        return 4 if text_is_amount else row.number_count // 2
-    if row.has_extra_numbers and not row.ends_in_amount:
+        return 4 if text_is_amount or row.ends_in_cents else row.number_count // 2
+    if row.has_extra_numbers and not (row.ends_in_amount or row.ends_in_cents):
         raise ValueError(
             "this is either a polygon or a quadrilateral whose text starts with numbers; "
             "set `points` to `any` or `4`"
@@ -259,17 +301,18 @@ def count_points(row: Row, points: Points, dataset_has_polygons: bool) -> int:
         raise ValueError("expected 8 coordinates at the start of the row; remove any heading or comment")
     if row.number_count < 8:
         raise ValueError(
-            f"expected 8 coordinates, found {row.number_count}; correct the row, or set `points` to `any`"
+            f"expected 8 coordinates, found {row.number_count}; write each as a plain number such as 1200.5, "
+            "or set `points` to `any`"
         )
     return 4
 
 
 def has_stray_fifth_point(region: LabelledRegion) -> bool:
-    """Return whether a region has no text, and a fifth point far from the first four.
+    """Return whether a region has a fifth point far from the first four.
 
-    That suggests a quadrilateral whose text, such as 12,50, was misread as a point.
+    That suggests a quadrilateral whose text, such as 12,50 or 12,50,EUR, was misread as a point.
     """
-    return len(region.polygon) == 5 and not region.text and not is_compact(region.polygon)
+    return len(region.polygon) == 5 and not is_compact(region.polygon)
 
 
 def is_compact(polygon: np.ndarray) -> bool:
