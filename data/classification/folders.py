@@ -14,12 +14,14 @@ from concern.errors import InputError, raise_together, suggest
 from concern.roles import Process, Sample
 from data.classification.dataset import LabelledImages
 from data.files.images import (
+    IMAGE_SUFFIXES,
     Orientation,
     images_in,
     log_rotated_images,
     read_header,
     read_image,
     skip_or_refuse,
+    visible_files,
 )
 
 log = logging.getLogger("labrig")
@@ -37,6 +39,8 @@ class ClassFolders(LabelledImages):
             the folders' names, sorted.
         orientation: `upright` applies EXIF rotations, and `stored` does not.
         skip_unreadable: Leave out up to this many damaged images.
+        subfolders: Whether the images in the subfolders of a class's folder belong to that class. It is
+            needed only if there are such images.
     """
 
     def __init__(
@@ -46,6 +50,7 @@ class ClassFolders(LabelledImages):
         classes: Sequence[str] | None = None,
         orientation: Orientation = "upright",
         skip_unreadable: NonNegativeInt = 0,
+        subfolders: bool | None = None,
     ) -> None:
         """List the images and check each one's header. Report all problems together in one InputError."""
         folder_names = class_folders(folder)
@@ -63,7 +68,7 @@ class ClassFolders(LabelledImages):
             if name not in class_numbers:
                 continue
             try:
-                images = images_in(folder / name)
+                images = images_of_class(folder / name, subfolders)
             except InputError as error:
                 problems.append(str(error))
                 continue
@@ -73,7 +78,7 @@ class ClassFolders(LabelledImages):
                 except InputError as error:
                     left_out_rows[len(files) + len(left_out_rows)] = str(error)
                     continue
-                files.append(f"{name}/{image.name}")
+                files.append(image.relative_to(folder).as_posix())
                 labels.append(class_numbers[name])
         problems += skip_or_refuse(list(left_out_rows.values()), skip_unreadable)
         raise_together("the dataset has problems:", problems)
@@ -104,6 +109,28 @@ class ClassFolders(LabelledImages):
         """Read an image from its file, and return it with its label, before any data process."""
         file = self.folder / str(self.files[index])
         return self.make_sample(index, read_image(file, self.orientation), str(file))
+
+
+def images_of_class(folder: Path, subfolders: bool | None) -> list[Path]:
+    """Return the sorted images in a class's folder, with those at any depth below it if `subfolders`.
+
+    If there are such images and `subfolders` is None, raise an InputError, since they may be samples, rejects
+    or the folders of other classes.
+    """
+    inner_images = sorted(
+        path
+        for path in folder.glob("*/**/*")
+        if path.suffix.lower() in IMAGE_SUFFIXES
+        and not any(part.startswith(HIDDEN_PREFIXES) for part in path.relative_to(folder).parts)
+    )
+    if not inner_images or subfolders is False:
+        return images_in(folder)
+    if subfolders is None:
+        raise InputError(
+            f"{folder} has images in subfolders, such as {inner_images[0]}; set `subfolders` to `true` if "
+            f"they are of the class {folder.name}, or to `false` to leave them out, or correct `folder`"
+        )
+    return [path for path in visible_files(folder) if path.suffix.lower() in IMAGE_SUFFIXES] + inner_images
 
 
 def class_folders(folder: Path) -> list[str]:

@@ -1,5 +1,6 @@
 """The dataset of images on disk with polygon labels."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -29,6 +30,8 @@ from data.files.encodings import Encoding, python_encoding
 from data.files.images import Orientation, read_image
 from data.fingerprints.keys import as_keys, key_of_bytes
 
+log = logging.getLogger("labrig")
+
 # These data processes return a new image, and never modify their input image in place.
 RESAMPLING_PROCESSES = (AugmentDetectionData, RandomCropData, RandomWindow)
 
@@ -53,13 +56,15 @@ class ImageDataset(ProcessedDataset):
             "train", and otherwise `test`.
         points: The number of points in every row, or `any`. By default it is inferred from all the rows.
         level: Which elements of PAGE and ALTO files are the regions.
-        text_field: The attribute or text area that holds the text, in Label Studio, CVAT and Pascal VOC.
+        text_field: The field, attribute or text area of a label that holds its text.
         ignore_text: Another text that marks a region as ignored. By default it is `1` in DB's layout if every
             text is 0 or 1. Give `###` to turn that off, and to keep rows whose text only resembles ###, such
             as `####`.
         encoding: The encoding of the label and list files.
         orientation: `upright` applies EXIF rotations, and `stored` does not. By default it is inferred from
             the labels and their format.
+        scale_labels: Whether to scale labels that state another size than their image has. By default they
+            are scaled if both sizes have the same proportions.
         skip_unreadable: Leave out up to this many missing or damaged images.
         cache: Keep decoded images in memory, which forked workers share.
     """
@@ -85,6 +90,7 @@ class ImageDataset(ProcessedDataset):
         ignore_text: str | None = None,
         encoding: Encoding = "utf-8",
         orientation: Orientation | None = None,
+        scale_labels: bool | None = None,
         skip_unreadable: NonNegativeInt = 0,
         cache: bool = False,
     ) -> None:
@@ -102,10 +108,12 @@ class ImageDataset(ProcessedDataset):
         elif image_dir:
             parts.append(sources.read_folder(image_dir, label_dir))
 
-        image_check = ImageCheck(orientation)
+        image_check = ImageCheck(orientation, scale_labels, context.defaults)
         self.labels = Labels(image_check.keep_readable(chain(*parts)))
+        if self.labels.untangle_boxes():
+            log.info("the boxes list their corners row by row, so the last two of each are swapped")
         self.left_out_rows = image_check.read_errors
-        self.orientations = image_check.choose_orientations(context.defaults)
+        self.orientations = image_check.choose_orientations()
         self.ignore_text = ignore_text
         # DB's conversions of TD500 and TR400 end each row with an ignore flag instead of its text.
         if ignore_text is None and db_lists and self.labels.has_only_texts("0", "1"):

@@ -8,6 +8,8 @@ import numpy as np
 from data.detection.formats.regions import LabelledImage, LabelledRegion
 from data.packed import PackedStrings
 
+SAMPLED_BOXES = 100  # This many boxes show in which order a dataset lists its corners.
+
 
 class Labels:
     """The paths of a dataset's images and their labelled regions, packed into flat arrays.
@@ -36,6 +38,30 @@ class Labels:
                 self.texts.append(region.text)
                 self.line_numbers.append(region.line)
             self.region_ends.append(len(self.line_numbers))
+
+    def untangle_boxes(self) -> bool:
+        """Swap the last two corners of each box that crosses itself, if most boxes do. Return True if so.
+
+        Such a dataset lists the corners row by row: top left, top right, bottom left and bottom right. A
+        single crossed box is a slip instead, which `labrig check --data` names.
+        """
+        coordinates = np.frombuffer(self.coordinates, np.float32)
+        ends = np.frombuffer(self.coordinate_ends, np.int64)
+        starts = ends[:-1][np.diff(ends) == 8]
+
+        def is_crossed(box_starts: np.ndarray) -> np.ndarray:
+            """Return whether each box is convex once its last two corners are swapped."""
+            corners = coordinates[box_starts[:, None] + [0, 1, 2, 3, 6, 7, 4, 5]].reshape(-1, 4, 2) @ (1, 1j)
+            sides = np.roll(corners, -1, axis=1) - corners
+            turns = (sides.conj() * np.roll(sides, -1, axis=1)).imag
+            return np.abs(np.sign(turns).sum(axis=1)) == 4
+
+        sampled_starts = starts[:SAMPLED_BOXES]
+        if is_crossed(sampled_starts).sum() <= max(len(sampled_starts) / 2, 1):
+            return False
+        crossed_starts = starts[is_crossed(starts)][:, None]
+        coordinates[crossed_starts + np.arange(4, 8)] = coordinates[crossed_starts + np.array([6, 7, 4, 5])]
+        return True
 
     def __len__(self) -> int:
         return len(self.images)

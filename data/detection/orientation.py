@@ -1,6 +1,5 @@
 """Deciding whether labels were drawn on a photo's stored pixels, or after its EXIF rotation was applied."""
 
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,12 +8,15 @@ import numpy as np
 from data.detection.formats.regions import LabelledImage
 from data.files.images import Header, Orientation
 
-log = logging.getLogger("labrig")
-
 BOTH_ORIENTATIONS: tuple[Orientation, ...] = ("stored", "upright")
 OVERSHOOT = 1.05  # Labels often extend slightly beyond an image's edge, so sizes get this tolerance.
-# The tools that write these formats show photos upright. The benchmarks were labelled on the stored pixels.
-USUALLY_UPRIGHT_FORMATS = ("paddleocr", "cvat", "voc")
+# The tools that write these formats show photos this way. Other formats come from tools of both kinds.
+USUAL_ORIENTATIONS: dict[str | None, Orientation] = {
+    "paddleocr": "upright",
+    "cvat": "upright",
+    "voc": "upright",
+    "doctr": "stored",
+}
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class OrientationChooser:
         self.is_upright = bytearray()
         self.proven_orientations: set[Orientation] = set()  # Each is the only fit for some photo's labels.
         self.unproven_images: dict[int, Path] = {}  # The labels of these photos fit either way.
+        self.doubtful_images: list[Path] = []  # Nor does the format of these unproven photos settle it.
 
     def add(self, labelled_image: LabelledImage, header: Header) -> Orientation:
         """Add the next image, and return its orientation. `choose_all` may revise an ambiguous one."""
@@ -66,17 +69,20 @@ class OrientationChooser:
         proven_orientation = find_proven_orientation(labelled_image, header)
         # OpenCV and Pillow always rotate a TIFF, so tools that are built on them show it upright.
         # Relative coordinates fit either way, and both Label Studio and YOLO's loader rotate photos.
-        if labelled_image.format == "labelme" or labelled_image.is_relative or header.format == "TIFF":
+        is_rotated_by_tool = labelled_image.is_relative and labelled_image.format != "doctr"
+        if labelled_image.format == "labelme" or is_rotated_by_tool or header.format == "TIFF":
             return proven_orientation or "upright"
         if proven_orientation:
             self.proven_orientations.add(proven_orientation)
             return proven_orientation
         if labelled_image.regions:
             self.unproven_images[len(self.is_upright)] = labelled_image.image
-        return "upright" if labelled_image.format in USUALLY_UPRIGHT_FORMATS else "stored"
+            if labelled_image.format not in USUAL_ORIENTATIONS:
+                self.doubtful_images.append(labelled_image.image)
+        return USUAL_ORIENTATIONS.get(labelled_image.format, "stored")
 
     def choose_all(self) -> Orientations:
-        """Return the final orientation of every image, and warn of photos whose labels fit either way.
+        """Return the final orientation of every image.
 
         If all photos with unambiguous labels have the same orientation, the ambiguous photos get it too.
         """
@@ -84,15 +90,17 @@ class OrientationChooser:
         if len(self.proven_orientations) == 1:
             for index in self.unproven_images:
                 is_upright[index] = "upright" in self.proven_orientations
-        orientations = Orientations(bytes(is_upright))
-        if self.unproven_images:
-            index = min(self.unproven_images)
-            log.warning(
-                "images with an EXIF rotation, whose labels may be for either way up: "
-                f"{len(self.unproven_images)}; {self.unproven_images[index]} is read {orientations[index]}. "
-                "Set `orientation` to `stored` or `upright`"
-            )
-        return orientations
+        return Orientations(bytes(is_upright))
+
+    def problems(self) -> list[str]:
+        """Return a message if nothing shows which way up some photos were labelled, and otherwise none."""
+        if not self.doubtful_images or len(self.proven_orientations) == 1:
+            return []
+        return [
+            "images with an EXIF rotation, whose labels may be for either way up: "
+            f"{len(self.doubtful_images)}, such as {self.doubtful_images[0]}. Set `orientation` to `upright` "
+            "if they were labelled as a viewer shows them, and otherwise to `stored`"
+        ]
 
 
 def find_proven_orientation(labelled_image: LabelledImage, header: Header) -> Orientation | None:
@@ -107,7 +115,7 @@ def find_proven_orientation(labelled_image: LabelledImage, header: Header) -> Or
     ]
     if stated_size and not matching_size:
         return None  # The image was resized after it was labelled.
-    extent = np.max([(0, 0), *(region.polygon.max(axis=0) for region in labelled_image.regions)], axis=0)
+    extent = labelled_image.extent()
     fitting_labels = [
         orientation
         for orientation in BOTH_ORIENTATIONS

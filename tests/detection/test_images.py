@@ -149,28 +149,26 @@ def test_a_stated_size_settles_it(tmp_path, caplog, form, size, way):
     assert not warnings(caplog)
 
 
-@pytest.mark.parametrize(
-    ("form", "suffix", "way", "warns"),
-    [
-        ("paddle", "jpg", "upright", True),
-        ("lines", "jpg", "stored", True),
-        ("rows", "jpg", "stored", True),
-        ("rows", "tif", "upright", False),
-        ("labelme", "jpg", "upright", False),
-    ],
-)
-def test_in_doubt_each_format_follows_its_tools(tmp_path, caplog, form, suffix, way, warns):
-    assert ways_read(tmp_path, form, ["either"], suffix=suffix) == [way]
-    assert (f"0.jpg is read {way}. Set `orientation`" in caplog.text) == warns
+@pytest.mark.parametrize(("form", "suffix"), [("paddle", "jpg"), ("rows", "tif"), ("labelme", "jpg")])
+def test_in_doubt_each_format_follows_its_tools(tmp_path, form, suffix):
+    assert ways_read(tmp_path, form, ["either"], suffix=suffix) == ["upright"]
+
+
+@pytest.mark.parametrize("form", ["lines", "rows"])
+def test_a_photo_that_nothing_settles_needs_an_orientation(tmp_path, form):
+    with pytest.raises(InputError, match=r"0\.jpg\. Set `orientation`"):
+        ways_read(tmp_path, form, ["either"])
+    assert ways_read(tmp_path, form, ["either"], orientation="upright") == ["upright"]
+    assert ways_read(tmp_path, form, ["either", "upright"]) == ["upright"] * 2
 
 
 def test_a_photo_in_doubt_follows_the_others(tmp_path):
     assert ways_read(tmp_path, "paddle", ["either", "stored"]) == ["stored", "stored"]
 
 
-def test_an_orientation_against_the_stated_size_gets_a_warning(tmp_path, caplog):
-    ways_read(tmp_path, "lines", ["either"], (100, 200), orientation="stored")
-    assert "is 200 × 100, but labelled at 100 × 200" in caplog.text
+def test_an_orientation_against_the_stated_size_is_refused(tmp_path):
+    with pytest.raises(InputError, match="is 200 × 100, but labelled at 100 × 200"):
+        ways_read(tmp_path, "lines", ["either"], (100, 200), orientation="stored")
 
 
 def test_the_benchmarks_rotated_photos_are_read_as_stored(shared, caplog):

@@ -190,7 +190,7 @@ def test_label_studios_text_area_may_have_any_name(caplog):
     tasks = [task("a.png", {"result": entries + results("two", field="remark")})]
     assert read_tasks(tasks)["a.png"] == [(BOX, "")] and "`text_field: says`" in caplog.text
     assert read_tasks(tasks, text_field="remark")["a.png"] == [(BOX, "two")]
-    with pytest.raises(InputError, match="`text_field` said; choose from remark, says"):
+    with pytest.raises(InputError, match="`text_field` said; choose from label, remark, says"):
         read_tasks(tasks, text_field="said")
     with pytest.raises(InputError, match=r"task 7: key points"):
         read_tasks([task("a.png", {"result": results("a", {"x": 1, "y": 1, "width": 1})}, id=7)])
@@ -238,7 +238,11 @@ def test_voc():
 
 
 def test_a_label_file_of_rows_comes_before_xml():
-    assert read({"a.png": None, "a.xml": VOC, "a.TXT": ""}) == {"a.png": []}
+    assert read({"a.png": None, "a.xml": VOC, "a.TXT": "20,10,120,10,120,30,20,30,a"}) == {
+        "a.png": [(BOX, "a")]
+    }
+    with pytest.raises(InputError, match=r"as a\.TXT says, but a\.xml has labels .*`format`"):
+        read({"a.TXT": ""})
 
 
 def test_page_at_each_level(caplog):
@@ -260,14 +264,14 @@ def test_altos_units(unit, scale, caplog):
     assert not warnings(caplog)
 
 
-def test_altos_outlines_spaces_and_pages(caplog):
+def test_altos_outlines_spaces_and_pages():
     shape = '<Shape><Polygon POINTS="20 10 120 10 120 30"/></Shape>'
     words = f'<String CONTENT="a">{shape}</String><String CONTENT=",">{shape}</String>'
     content = alto(inside=f'{shape}{words}<SP/><String CONTENT="b">{shape}</String>')
     assert read_xml(content) == [(TRIANGLE, "a, b")]
     assert [text for _, text in read_xml(content, level="word")] == ["a", ",", "b"]
-    read_xml(alto("mm10").replace('WIDTH="200"', 'WIDTH="300"'))
-    assert "labelled at 300 × 100" in caplog.text
+    with pytest.raises(InputError, match="labelled at 300 × 100"):
+        read_xml(alto("mm10").replace('WIDTH="200"', 'WIDTH="300"'))
     with pytest.raises(InputError, match="needs its WIDTH and HEIGHT"):
         read_xml(alto("mm10").replace('WIDTH="200"', ""))
     with pytest.raises(InputError, match="one <Page>, found 2"):
@@ -370,6 +374,8 @@ def test_a_stray_fifth_point_among_polygons_is_refused_until_it_is_settled():
 def is_placed(problem, label_file):
     """Return whether a message starts with the label file, or tells of an image that the damage renamed."""
     if problem == "no image can be read: `image_dir` must be where their names start":
+        return True
+    if problem.startswith("images whose size is not their labels': 1; a.png"):
         return True
     renamed_image = re.fullmatch(r"there is no image (.*)|cannot read (.*): Is a directory", problem)
     return problem.startswith(f"{label_file}:") or bool(renamed_image and not problem.endswith("/a.png"))

@@ -70,9 +70,13 @@ def test_what_looks_wrong_is_not_passed_over(tmp_path, caplog):
     }
     files = {"a.png": None, "a.json": json.dumps(shapes), "sub/b.png": None, "c.heic": ""}
     ImageDataset(
-        image_dir=folder_of(tmp_path / "one", files | {"d.png": None, "d.txt": f"{HEXAGON},x"}), points=4
+        image_dir=folder_of(tmp_path / "one", files | {"d.png": None, "d.txt": f"{HEXAGON},x"}),
+        points=4,
+        scale_labels=False,
     )
-    assert all(words in caplog.text for words in ("labelled at 640 × 480", "c.heic, sub", "`points: 4`"))
+    assert all(words in caplog.text for words in ("c.heic, sub", "`points: 4`"))
+    with pytest.raises(InputError, match=r"labelled at 640 × 480\. Set `scale_labels`"):
+        ImageDataset(image_dir=tmp_path / "one")
     with pytest.raises(InputError, match="from 0 to 1"):
         read(tmp_path, "0.1,0.1,0.5,0.1,0.5,0.2,0.1,0.2,x")
 
@@ -279,9 +283,10 @@ def test_datasets_join_and_split():
 
 
 @pytest.mark.parametrize(("other", "label"), [("a.jpg", "a.txt"), ("gt_a.png", "gt_a.txt")])
-def test_images_that_take_one_label_file_are_named(tmp_path, caplog, other, label):
-    ImageDataset(image_dir=folder_of(tmp_path, {"a.png": None, other: None, label: f"{QUAD},x"}))
-    told = caplog.text.replace(f"{tmp_path}/", "")
+def test_images_that_take_one_label_file_are_refused(tmp_path, other, label):
+    with pytest.raises(InputError) as error:
+        ImageDataset(image_dir=folder_of(tmp_path, {"a.png": None, other: None, label: f"{QUAD},x"}))
+    told = str(error.value).replace(f"{tmp_path}/", "")
     assert f"{' and '.join(sorted(['a.png', other]))} both take {label}" in told
 
 
@@ -291,14 +296,13 @@ def test_an_image_listed_twice_shares_its_labels_with_no_other(tmp_path, caplog)
     assert not warnings(caplog)
 
 
-def test_entries_that_share_an_id_or_an_image_are_named(tmp_path, caplog):
+def test_entries_may_share_an_image_but_not_an_id(tmp_path):
     coco = {"images": [{"id": 1, "file_name": name} for name in ("a.png", "b.png")], "annotations": []}
     folder_of(tmp_path, {"a.png": None, "[b].png": None, "coco.json": json.dumps(coco)})
     with pytest.raises(InputError, match=r"images\.1: a\.png and b\.png both have the id 1"):
         ImageDataset(annotations=tmp_path / "coco.json")
     folder_of(tmp_path, {"Label.txt": "[b].png\t[]\na.png\t[]\na.png\t[]"})
-    ImageDataset(annotations=tmp_path / "Label.txt")
-    assert "several entries" in caplog.text and "a.png" in caplog.text
+    assert len(ImageDataset(annotations=tmp_path / "Label.txt")) == 3
 
 
 def test_a_text_in_json_may_be_null_or_have_spaces_around_it():

@@ -14,7 +14,8 @@ from data.dataset import run_processes
 from data.detection.augment import AugmentDetectionData
 from data.detection.augmenters import Affine, Resize, ShortSide, Size
 from data.detection.crop import RandomCropData, RandomWindow
-from data.detection.formats.annotations import read_annotations, read_labelme
+from data.detection.formats.annotations import read_annotations
+from data.detection.formats.labelme import read_labelme
 from data.detection.sample import MakeICDARData
 from data.detection.targets import MakeSegDetectionData, margin
 from experiment.config import ExperimentConfig

@@ -148,3 +148,14 @@ def test_the_sample_size_and_the_modes_of_known_draws():
     points = torch.cat([ring.centres("cpu")[:3].repeat(2, 1), torch.zeros(2, 2)])
     scores = measurer.gather_measure([measurer.validate_measure(8, {"points": points})], LOG)
     assert {name: float(one) for name, one in scores.items()} == {"coverage": 3 / 8, "modes": 3, "near": 0.75}
+
+
+def test_images_in_the_subfolders_of_a_class_are_not_lost(tmp_path):
+    for name in ("cat/a.png", "cat/may/1/b.png", "cat/.cache/c.png", "dog/d.png"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        cv2.imwrite(str(tmp_path / name), np.zeros((4, 4), np.uint8))
+    with pytest.raises(InputError, match=r"b\.png; set `subfolders`"):
+        ClassFolders(tmp_path)
+    dataset = ClassFolders(tmp_path, subfolders=True)
+    assert [sample["label"] for sample in dataset] == [0, 0, 1]
+    assert len(ClassFolders(tmp_path, subfolders=False)) == 2

@@ -1,16 +1,17 @@
-"""Labels in JSON: COCO, MMOCR, docTR, JSON Lines and PaddleOCR for a dataset, and LabelMe for one image."""
+"""The labels of a whole dataset in JSON: COCO, MMOCR, docTR, JSON Lines and PaddleOCR."""
 
 import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from data.detection.formats.fields import TEXT_KEYS, as_text, is_flag_set, size_in
+from data.detection.formats.fields import TEXT_KEYS, TextReader, as_text, is_flag_set, size_in, usual_text
 from data.detection.formats.names import LabelFormat
 from data.detection.formats.parts import join_outlines
 from data.detection.formats.regions import (
@@ -30,7 +31,6 @@ PADDLE_IGNORED = ("*", IGNORED_TEXT)
 # A PaddleOCR line starts with an image's name, and not with JSON's { or [. A name that itself starts with a
 # bracket is recognised by the tab and the `[` that follow it.
 PADDLE_START = re.compile(r"[\s,;]*+(?:[^{[]|[^\t\n\"]*\w\t\[)")
-LABELME_OUTLINES = ("polygon", "oriented_rectangle", "rotation")  # X-AnyLabeling writes the last of these.
 
 
 @dataclass
@@ -50,12 +50,17 @@ def is_paddle(text: str) -> bool:
 
 
 def read_annotations(
-    text: str, source: Path, problems: list[str], label_format: LabelFormat | None = None
+    text: str,
+    source: Path,
+    problems: list[str],
+    label_format: LabelFormat | None = None,
+    text_in: TextReader = usual_text,
 ) -> Annotations:
     """Parse the text of a COCO, MMOCR, docTR, JSON Lines or PaddleOCR file, which labels a whole dataset.
 
     Errors are appended to `problems`, with the file's path `source`, instead of being raised. If
     `label_format` is None, the format is inferred from the start of the text and from its JSON keys.
+    `text_in` gives a region's text from its fields.
     """
     if label_format is None and is_paddle(text):
         label_format = "paddleocr"
@@ -76,8 +81,9 @@ def read_annotations(
     if label_format is None:
         return Annotations(None, ())
     if label_format in LINE_PARSERS:
-        return Annotations(label_format, read_lines(text, LINE_PARSERS[label_format], source, problems))
-    return Annotations(label_format, DOCUMENT_READERS[label_format](document, source, problems))
+        parse_line = partial(LINE_PARSERS[label_format], text_in=text_in)
+        return Annotations(label_format, read_lines(text, parse_line, source, problems))
+    return Annotations(label_format, DOCUMENT_READERS[label_format](document, source, problems, text_in))
 
 
 def detect_json_format(document: Any) -> LabelFormat:
@@ -105,51 +111,52 @@ def read_lines(
             yield parse_line(line, number)
 
 
-def parse_json_line(line: str, line_number: int) -> ImageEntry:
+def parse_json_line(line: str, line_number: int, text_in: TextReader) -> ImageEntry:
     """Parse one line of JSON Lines: an object with an image's `file_name` and its `annotations`."""
     record = json.loads(line)
     regions = []
     for annotation in record["annotations"]:
         # A line may hold COCO's annotations or MMOCR's instances, and only MMOCR's have a `bbox_label`.
-        regions += regions_of(annotation, line_number, box_is_corners="bbox_label" in annotation)
+        regions += regions_of(annotation, text_in, line_number, box_is_corners="bbox_label" in annotation)
     return ImageEntry(str(record["file_name"]), regions, size_in(record))
 
 
-def parse_paddle_line(line: str, line_number: int) -> ImageEntry:
+def parse_paddle_line(line: str, line_number: int, text_in: TextReader) -> ImageEntry:
     """Parse one line of a PaddleOCR label file: an image's name, a tab, and a JSON list of its labels."""
     name, tab, labels_json = line.partition("\t")
     if not tab:
         raise ValueError("expected an image's name, a tab and a JSON list")
     regions = []
     for label in json.loads(labels_json):
-        text = as_text(label["transcription"])
-        if text in PADDLE_IGNORED or is_flag_set(label, "difficult"):
+        text = text_in(label, ("transcription", *TEXT_KEYS))
+        marks = (text, as_text(label.get("transcription")))
+        if any(mark in PADDLE_IGNORED for mark in marks) or is_flag_set(label, "difficult"):
             text = IGNORED_TEXT
         regions.append(LabelledRegion(polygon_of(label["points"]), text, line_number))
     return ImageEntry(name.strip(), regions, None)
 
 
-def read_mmocr(document: Any, source: Path, problems: list[str]) -> Iterator[ImageEntry]:
+def read_mmocr(document: Any, source: Path, problems: list[str], text_in: TextReader) -> Iterator[ImageEntry]:
     """Yield an entry for each image in MMOCR's `data_list`, and report malformed records in `problems`."""
     with collect_problems(problems, source):
         for index, record in enumerate(document["data_list"]):
             with collect_problems(problems, f"{source}: data_list.{index}"):
                 regions = []
                 for instance in record["instances"]:
-                    regions += regions_of(instance, box_is_corners=True)
+                    regions += regions_of(instance, text_in, box_is_corners=True)
                 yield ImageEntry(str(record["img_path"]), regions, size_in(record))
 
 
-def read_doctr(document: Any, source: Path, problems: list[str]) -> Iterator[ImageEntry]:
+def read_doctr(document: Any, source: Path, problems: list[str], text_in: TextReader) -> Iterator[ImageEntry]:
     """Yield an entry for each image in docTR's {name: labels} object, and report errors in `problems`."""
     with collect_problems(problems, source):
         for name, labels in document.items():
             with collect_problems(problems, f"{source}: {name}"):
                 # No size is stated, since docTR itself ignores `img_dimensions`.
-                yield ImageEntry(name, doctr_regions(labels), None)
+                yield ImageEntry(name, doctr_regions(labels, text_in), None)
 
 
-def doctr_regions(labels: dict[str, Any]) -> list[LabelledRegion]:
+def doctr_regions(labels: dict[str, Any], text_in: TextReader) -> list[LabelledRegion]:
     """Return the regions in docTR's labels for one image.
 
     docTR's OCR datasets have `typed_words`, with text. Its detection datasets have `polygons` without text,
@@ -157,7 +164,7 @@ def doctr_regions(labels: dict[str, Any]) -> list[LabelledRegion]:
     """
     if "typed_words" in labels:
         return [
-            LabelledRegion(doctr_outline(word["geometry"][:4]), as_text(word["value"]))
+            LabelledRegion(doctr_outline(word["geometry"][:4]), text_in(word, ("value",)))
             for word in labels["typed_words"]
         ]
     polygons = labels["polygons"]
@@ -171,7 +178,7 @@ def doctr_outline(numbers: Any) -> np.ndarray:
     return rectangle(*points.ravel()) if len(points) == 2 else points
 
 
-def read_coco(document: Any, source: Path, problems: list[str]) -> Iterator[ImageEntry]:
+def read_coco(document: Any, source: Path, problems: list[str], text_in: TextReader) -> Iterator[ImageEntry]:
     """Yield an entry for each of COCO's `images` with its `annotations`, and report errors in `problems`."""
     with collect_problems(problems, source):
         images_by_id: dict[str, tuple[str, StatedSize]] = {}
@@ -187,12 +194,14 @@ def read_coco(document: Any, source: Path, problems: list[str]) -> Iterator[Imag
                 image_id = str(annotation["image_id"])
                 if image_id not in images_by_id:
                     raise ValueError(f"no image has the id {annotation['image_id']!r}")
-                regions_by_id[image_id] += regions_of(annotation, box_is_corners=False)
+                regions_by_id[image_id] += regions_of(annotation, text_in, box_is_corners=False)
         for image_id, (name, size) in images_by_id.items():
             yield ImageEntry(name, regions_by_id[image_id], size)
 
 
-def regions_of(annotation: dict[str, Any], line: int = 0, *, box_is_corners: bool) -> list[LabelledRegion]:
+def regions_of(
+    annotation: dict[str, Any], text_in: TextReader, line: int = 0, *, box_is_corners: bool
+) -> list[LabelledRegion]:
     """Return the regions of one COCO annotation or MMOCR instance: its outline, or else its `bbox`.
 
     An outline in several parts is merged into one region. The parts of an ignored annotation stay separate,
@@ -200,11 +209,12 @@ def regions_of(annotation: dict[str, Any], line: int = 0, *, box_is_corners: boo
 
     Args:
         annotation: The JSON object.
+        text_in: Gives the text, from the annotation's fields.
         line: Its line number in the file, or 0 if the format is not line-based.
         box_is_corners: Whether `bbox` is two corners, as in MMOCR, or a corner and a size, as in COCO.
     """
     is_ignored = is_flag_set(annotation, "iscrowd") or is_flag_set(annotation, "ignore")
-    text = IGNORED_TEXT if is_ignored else annotation_text(annotation)
+    text = IGNORED_TEXT if is_ignored else text_in(annotation_fields(annotation), TEXT_KEYS)
     outlines = annotation.get("polygon") or annotation.get("segmentation")
     is_mask = isinstance(outlines, dict)
     if is_mask and not is_ignored:
@@ -220,12 +230,13 @@ def regions_of(annotation: dict[str, Any], line: int = 0, *, box_is_corners: boo
     return [LabelledRegion(part, text, line) for part in parts]
 
 
-def annotation_text(annotation: dict[str, Any]) -> str:
-    """Return the first non-empty text field of a COCO or MMOCR annotation, or "" if there is none."""
-    for key in TEXT_KEYS:
-        if text := as_text(annotation.get(key)):
-            return text
-    return ""
+def annotation_fields(annotation: dict[str, Any]) -> dict[str, Any]:
+    """Return an annotation's fields, with those that CVAT and COCO Annotator keep in an inner object."""
+    fields = annotation
+    for key in ("attributes", "metadata"):
+        if isinstance(inner_fields := annotation.get(key), dict):
+            fields = {name.lower(): value for name, value in inner_fields.items()} | fields
+    return fields
 
 
 def annotation_box(annotation: dict[str, Any], box_is_corners: bool) -> np.ndarray:
@@ -240,31 +251,6 @@ def annotation_box(annotation: dict[str, Any], box_is_corners: bool) -> np.ndarr
     bottom_right = second_pair if box_is_corners else top_left + second_pair
     degrees = float((annotation.get("attributes") or {}).get("rotation") or 0)
     return rotate_about_centre(rectangle(*top_left, *bottom_right), degrees)
-
-
-def read_labelme(text: str, source: Path, problems: list[str]) -> tuple[list[LabelledRegion], StatedSize]:
-    """Return the regions in a LabelMe file and its stated image size, and report errors in `problems`."""
-    regions = []
-    size = None
-    with collect_problems(problems, source):
-        document = json.loads(text)
-        size = size_in(document, ("imageWidth", "imageHeight"))
-        for index, shape in enumerate(document["shapes"]):
-            with collect_problems(problems, f"{source}: shapes.{index}"):
-                regions.append(labelme_region(shape))
-    return regions, size
-
-
-def labelme_region(shape: dict[str, Any]) -> LabelledRegion:
-    """Return one of LabelMe's shapes as a region whose text is the shape's `label`, or raise a ValueError."""
-    points = polygon_of(shape["points"])
-    shape_type = shape.get("shape_type") or "polygon"
-    if shape_type == "rectangle":
-        points = rectangle(*np.min(points, axis=0), *np.max(points, axis=0))
-    elif shape_type not in LABELME_OUTLINES:
-        raise ValueError(f"a {shape_type} is not a region; draw a polygon or a rectangle")
-    text = IGNORED_TEXT if is_flag_set(shape, "difficult") else as_text(shape.get("label"))
-    return LabelledRegion(points, text)
 
 
 LINE_PARSERS = {"jsonl": parse_json_line, "paddleocr": parse_paddle_line}

@@ -2,11 +2,11 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-from data.detection.formats.fields import TEXT_KEYS
+from data.detection.formats.fields import TEXT_KEYS, as_text, usual_text
 from data.detection.formats.names import LabelFormat
 from data.files.defaults import DefaultChoices
 
@@ -71,6 +71,15 @@ class ReadContext:
                 return names_by_lower_case[key]
         return None
 
+    def text_in(self, fields: Mapping[str, Any], usual_keys: tuple[str, ...]) -> str:
+        """Return the text in a JSON label's `text_field`, or by default in the first of `usual_keys`."""
+        if self.ignore_text and as_text(fields.get("label")) == self.ignore_text:
+            return self.ignore_text  # LabelMe's class marks the region, whichever field has its text.
+        if not self.text_field:
+            return usual_text(fields, usual_keys)
+        name = self.find_text_field(fields)
+        return as_text(fields[name]) if name else ""
+
     def count_unread_field(self, name: str, place: object) -> None:
         """Count a warning that the field `name` is not read, though it may hold the text.
 
@@ -89,5 +98,5 @@ class ReadContext:
         """Add a problem if `text_field` was given but no label has it. Call this after reading."""
         if self.text_field and not self.find_text_field(list(self.field_names_seen)):
             names = ", ".join(sorted(self.field_names_seen))
-            fix = f"choose from {names}" if names else "it is for Label Studio, CVAT and Pascal VOC"
+            fix = f"choose from {names}" if names else "remove it, since these labels have no named fields"
             self.problems.append(f"no label has the `text_field` {self.text_field}; {fix}")

@@ -1,11 +1,22 @@
 """Reading single fields of a JSON object or an XML element, in the spellings that labelling tools use."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from data.detection.formats.regions import StatedSize
 
 TEXT_KEYS = ("text", "transcription", "utf8_string")  # A region's text is usually in one of these fields.
+
+# This returns a region's text, given its fields and the names of those that usually hold the text.
+TextReader = Callable[[Mapping[str, Any], tuple[str, ...]], str]
+
+
+def usual_text(fields: Mapping[str, Any], keys: tuple[str, ...]) -> str:
+    """Return the text in the first of the fields `keys` that has any, or "" if none has."""
+    for key in keys:
+        if text := as_text(fields.get(key)):
+            return text
+    return ""
 
 
 def size_in(record: Mapping[str, Any], keys: tuple[str, str] = ("width", "height")) -> StatedSize:

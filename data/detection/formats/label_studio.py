@@ -196,11 +196,25 @@ def read_full_regions(
             if "text" in result["value"]
         }
         if shapes:
+            if context.text_field:
+                texts_by_control = other_texts_in(shapes) | texts_by_control
             size = size_in(shapes[0], SIZE_KEYS)
             regions.append(make_region(shapes, choose_text(texts_by_control, place, context)))
         elif texts_by_control:
             context.count_warning("texts that belong to no region, and are left out", place)
     return regions, size
+
+
+def other_texts_in(shapes: list[Record]) -> dict[str, Any]:
+    """Return the texts of a region that only `text_field` can choose: its note `meta`, and its classes."""
+    texts = {}
+    for shape in shapes:
+        if note := (shape.get("meta") or {}).get("text"):
+            texts["meta"] = note
+        for key in LABEL_KEYS:
+            if shape.get(key):
+                texts[shape.get("from_name", key)] = shape[key]
+    return texts
 
 
 def choose_text(texts_by_control: dict[str, Any], place: str, context: ReadContext) -> Any:

@@ -1,16 +1,12 @@
 """Finding the label file of each image, in the formats that have a file for each."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Set
 from pathlib import Path
 from typing import NamedTuple
 
-from concern.errors import LISTED_PROBLEMS
 from data.detection.formats.names import LabelFormat, label_file_patterns
 from data.files.images import visible_files
-
-log = logging.getLogger("labrig")
 
 
 class FilePair(NamedTuple):
@@ -37,12 +33,12 @@ def default_label_dir(image_dir: Path, label_suffixes: Set[str]) -> Path:
 
 
 def pair_with_label_files(
-    images: list[Path], label_dir: Path, label_format: LabelFormat | None
+    images: list[Path], label_dir: Path, label_format: LabelFormat | None, problems: list[str]
 ) -> tuple[list[FilePair], list[Path]]:
     """Return the (image, label file) pairs found in `label_dir`, and the images without a label file.
 
-    A label file has one of the usual names for `label_format`, in any letter case. A warning names any label
-    file that matches several images.
+    A label file has one of the usual names for `label_format`, in any letter case. A message is added to
+    `problems` for a label file that matches several images.
     """
     files = visible_files(label_dir)
     files_by_name = {file.name.lower(): file for file in files} | {file.name: file for file in files}
@@ -54,7 +50,7 @@ def pair_with_label_files(
             pairs.append(FilePair(image, label_file))
         else:
             unlabelled_images.append(image)
-    warn_of_shared_labels(pairs)
+    problems += describe_shared_labels(pairs)
     return pairs, unlabelled_images
 
 
@@ -79,8 +75,8 @@ def label_names_for(image: Path, patterns: tuple[str, ...]) -> list[str]:
     return [pattern.format(name=image.name, stem=image.stem) for pattern in patterns]
 
 
-def warn_of_shared_labels(pairs: list[FilePair]) -> None:
-    """Warn of each label file that belongs to several images, as `a.txt` does to `a.jpg` and `a.png`."""
+def describe_shared_labels(pairs: list[FilePair]) -> list[str]:
+    """Return a message for each label file of several images, as `a.txt` is of `a.jpg` and `a.png`."""
     images_by_label_file: dict[Path, set[Path]] = defaultdict(set)
     for image, label_file in pairs:
         images_by_label_file[label_file].add(image)
@@ -88,7 +84,6 @@ def warn_of_shared_labels(pairs: list[FilePair]) -> None:
     for label_file, images in images_by_label_file.items():
         if len(images) > 1:
             names = " and ".join(map(str, sorted(images)))
-            clashes.append(f"{names} {'both' if len(images) == 2 else 'all'} take {label_file}")
-    if clashes:
-        heading = f"label files that several images take: {len(clashes)}; rename the images, or remove copies"
-        log.warning("\n  ".join([heading, *clashes[:LISTED_PROBLEMS]]))
+            quantifier = "both" if len(images) == 2 else "all"
+            clashes.append(f"{names} {quantifier} take {label_file}; rename the images, or remove copies")
+    return clashes

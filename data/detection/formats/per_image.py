@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from concern.errors import InputError
-from data.detection.formats.annotations import read_labelme
 from data.detection.formats.context import ReadContext
+from data.detection.formats.labelme import choose_text_key, read_labelme
 from data.detection.formats.layout import read_alto, read_page_xml
 from data.detection.formats.names import LabelFormat
 from data.detection.formats.pairing import FilePair
@@ -101,6 +102,22 @@ class PerImageReader:
                 with suppress(InputError):  # `read_all` opens the file again, and reports the error then.
                     yield read_text(label_file, self.encoding)
 
+    @cached_property
+    def labelme_text_key(self) -> str:
+        """The field of a LabelMe shape that holds its text. All the files decide, unless the user has."""
+        if self.context.text_field:
+            return self.context.text_field
+        key = choose_text_key(self.texts_of_labelme_files())
+        self.context.defaults.record("text_field", key)
+        return key
+
+    def texts_of_labelme_files(self) -> Iterator[str]:
+        """Yield the text of each label file that is LabelMe's."""
+        for _, label_file in self.pairs:
+            if label_file.suffix.lower() == ".json":
+                with suppress(InputError):  # `read_all` opens the file again, and reports the error then.
+                    yield read_text(label_file, self.encoding, MAX_LABELME_BYTES)
+
     def read_label_file(self, image: Path, label_file: Path, has_polygons: bool) -> LabelledImage:
         """Return `image` with the labels from its label file, in the declared or the detected format.
 
@@ -118,7 +135,9 @@ class PerImageReader:
         problems = self.context.problems
         size = None
         if label_format == "labelme":
-            regions, size = read_labelme(text, label_file, problems)
+            regions, size = read_labelme(
+                text, label_file, problems, self.labelme_text_key, self.context.text_in
+            )
         elif label_format == "td500":
             regions = read_td500(text, label_file, problems)
         elif label_format == "yolo":

@@ -19,6 +19,7 @@ IGNORED_TEXT = "###"  # A region with this text counts neither as text nor as ba
 MAX_LABEL_FILE_BYTES = 16 * 2**20  # The label file of one image may have this many bytes.
 MAX_ANNOTATIONS_BYTES = 2**31  # A file with the labels of a whole dataset may have this many bytes.
 MAX_COORDINATE_PIXELS = 1e6
+SIZE_TOLERANCE_PIXELS = 2  # Tools round an image's size differently, as when they render a PDF.
 
 # This is the width and height that the labels say their image has, or None if they do not say.
 StatedSize = tuple[int, int] | None
@@ -59,14 +60,31 @@ class LabelledImage:
         regions = [replace(region, polygon=region.polygon * (width, height)) for region in self.regions]
         return replace(self, regions=regions, is_relative=False)
 
+    def as_fractions(self) -> "LabelledImage":
+        """Return these labels with their coordinates as fractions of the size that they state, if any."""
+        if self.is_relative or not self.size:
+            return self
+        regions = [replace(region, polygon=region.polygon / self.size) for region in self.regions]
+        return replace(self, regions=regions, is_relative=True)
+
     def fits_size(self, width: int, height: int) -> bool:
         """Return whether this size matches the image size in the label file, or True if it states none.
 
         Labels in relative coordinates fit any image with the stated aspect ratio.
         """
-        if self.size and self.is_relative:
-            return math.isclose(self.size[0] * height, self.size[1] * width, rel_tol=0.02)
-        return self.size in (None, (width, height))
+        if not self.size:
+            return True
+        if self.is_relative:
+            return self.fits_aspect_ratio(width, height)
+        return max(abs(self.size[0] - width), abs(self.size[1] - height)) <= SIZE_TOLERANCE_PIXELS
+
+    def fits_aspect_ratio(self, width: int, height: int) -> bool:
+        """Return whether this size has the proportions of the size in the label file, if it states one."""
+        return not self.size or math.isclose(self.size[0] * height, self.size[1] * width, rel_tol=0.02)
+
+    def extent(self) -> np.ndarray:
+        """Return the largest x and the largest y of all the regions, or zeros if there are none."""
+        return np.max([(0, 0), *(region.polygon.max(axis=0) for region in self.regions)], axis=0)
 
 
 def polygon_of(numbers: Any) -> np.ndarray:

@@ -1,8 +1,6 @@
 """The three ways in which a dataset names its images: a folder, DB's list, or one file of all labels."""
 
-import logging
 import re
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain
@@ -14,22 +12,23 @@ from data.detection.formats.context import ReadContext
 from data.detection.formats.cvat import read_cvat
 from data.detection.formats.label_studio import read_label_studio
 from data.detection.formats.locating import ImageLocator
-from data.detection.formats.names import LabelFormat, label_file_patterns, label_file_suffixes
-from data.detection.formats.pairing import FilePair, default_label_dir, label_names_for, pair_with_label_files
+from data.detection.formats.names import label_file_patterns, label_file_suffixes
+from data.detection.formats.pairing import default_label_dir, label_names_for, pair_with_label_files
 from data.detection.formats.per_image import PerImageReader
 from data.detection.formats.ppocrlabel import find_ppocrlabel_file, read_unlisted_images
 from data.detection.formats.regions import (
     MAX_ANNOTATIONS_BYTES,
     LabelledImage,
+    LabelledRegion,
     collect_problems,
     numbered_lines,
     read_text,
 )
+from data.detection.formats.repeats import join_repeated_images
 from data.detection.formats.rows import Points
+from data.detection.formats.unpaired import find_lost_images
 from data.detection.formats.xml_tree import place_of, read_xml
-from data.files.images import images_in, visible_files
-
-log = logging.getLogger("labrig")
+from data.files.images import images_in
 
 
 @dataclass
@@ -59,11 +58,13 @@ class LabelReader:
                 self.context.defaults.record("label_dir", label_dir)
         if label_format == "ppocrlabel":
             return self.read_ppocrlabel(images, image_dir, label_dir)
-        pairs, unlabelled_images = pair_with_label_files(images, label_dir, label_format)
+        pairs, unlabelled_images = pair_with_label_files(
+            images, label_dir, label_format, self.context.problems
+        )
         if label_format is None and not pairs and find_ppocrlabel_file(label_dir):
             return self.read_ppocrlabel(images, image_dir, label_dir)
-        warn_of_unread_label_files(label_dir, pairs, label_format)
         reader = PerImageReader(pairs, self.encoding, self.points, self.context)
+        self.missing_images += find_lost_images(reader, image_dir, label_dir)
         if unlabelled_images and reader.has_yolo_files():
             for image in unlabelled_images:
                 subject = "images without a label file, which in YOLO's format have no text"
@@ -83,14 +84,14 @@ class LabelReader:
         self.context.record_format("ppocrlabel")
         text = read_text(label_file, self.encoding, MAX_ANNOTATIONS_BYTES)
         locator = ImageLocator(image_dir, label_file)
-        entries = read_annotations(text, label_file, self.context.problems, "paddleocr")
+        entries = read_annotations(text, label_file, self.context.problems, "paddleocr", self.context.text_in)
         labelled_images = [
             LabelledImage(locator.find_paddle(name), label_file, regions, size, "paddleocr")
             for name, regions, size in entries
         ]
-        entry_counts = Counter(labelled_image.image for labelled_image in labelled_images)
-        warn_of_repeated_images(entry_counts, label_file)
-        unlisted_images = [image for image in images if image not in entry_counts]
+        labelled_images = join_repeated_images(labelled_images, self.context.problems)
+        listed_images = {labelled_image.image for labelled_image in labelled_images}
+        unlisted_images = [image for image in images if image not in listed_images]
         labelled_images += read_unlisted_images(unlisted_images, label_file, self.encoding, self.context)
         if not labelled_images:
             self.context.problems.append(
@@ -113,7 +114,9 @@ class LabelReader:
             raise InputError(f"{list_file.absolute()} names no images")
         images = [data_dir / f"{split}_images" / name.replace("\\", "/") for _, name in lines]
         label_dir = data_dir / f"{split}_gts"
-        pairs, unlabelled_images = pair_with_label_files(images, label_dir, self.context.format)
+        pairs, unlabelled_images = pair_with_label_files(
+            images, label_dir, self.context.format, self.context.problems
+        )
         self.report_unlabelled(unlabelled_images, label_dir)
         return PerImageReader(pairs, self.encoding, self.points, self.context).read_all()
 
@@ -141,11 +144,8 @@ class LabelReader:
         label_format = self.context.format
         is_cvat = label_format == "cvat" or (label_format is None and label_file.suffix.lower() == ".xml")
         read_file = self.read_cvat_file if is_cvat else self.read_json_file
-        entry_counts: Counter[Path] = Counter()
-        for labelled_image in read_file(label_file, ImageLocator(image_dir, label_file)):
-            entry_counts[labelled_image.image] += 1
-            yield labelled_image
-        warn_of_repeated_images(entry_counts, label_file)
+        entries = read_file(label_file, ImageLocator(image_dir, label_file))
+        yield from join_repeated_images(entries, self.context.problems)
 
     def read_cvat_file(self, label_file: Path, locator: ImageLocator) -> Iterator[LabelledImage]:
         """Yield the images in CVAT's XML file, or raise an InputError if it is XML of another kind."""
@@ -169,12 +169,16 @@ class LabelReader:
         if label_format == "label_studio":
             yield from self.read_label_studio_export(text, label_file, locator)
             return
-        annotations = read_annotations(text, label_file, self.context.problems, label_format)
+        annotations = read_annotations(
+            text, label_file, self.context.problems, label_format, self.context.text_in
+        )
         if annotations.format:
             self.context.record_format(annotations.format)
         find_image = locator.find_paddle if annotations.format == "paddleocr" else locator.find_exported
         for name, regions, size in annotations:
-            yield LabelledImage(find_image(name), label_file, regions, size, annotations.format)
+            # docTR takes both pixels and fractions of the image.
+            is_relative = annotations.format == "doctr" and has_fractions(regions)
+            yield LabelledImage(find_image(name), label_file, regions, size, annotations.format, is_relative)
 
     def read_label_studio_export(
         self, text: str, label_file: Path, locator: ImageLocator
@@ -194,24 +198,6 @@ class LabelReader:
                 yield LabelledImage(image, label_file, regions, size, "label_studio", is_relative=True)
 
 
-def warn_of_unread_label_files(
-    label_dir: Path, pairs: list[FilePair], label_format: LabelFormat | None
-) -> None:
-    """Warn if `label_dir` has files with the format's suffixes that belong to none of the images."""
-    suffixes = label_file_suffixes(label_format)
-    label_files = {file for file in visible_files(label_dir) if file.suffix.lower() in suffixes}
-    # YOLO's tools list the names of the classes in classes.txt.
-    unread_files = label_files - {pair.label_file for pair in pairs} - {label_dir / "classes.txt"}
-    if unread_files:
-        reason = "no image has their name, or it has another label file"
-        log.warning(f"label files not read, since {reason}: {len(unread_files)}, such as {min(unread_files)}")
-
-
-def warn_of_repeated_images(entry_counts: Counter[Path], label_file: Path) -> None:
-    """Warn if any image has several entries in `label_file`, given the number of entries for each image."""
-    repeated_images = [image for image, count in entry_counts.items() if count > 1]
-    if repeated_images:
-        log.warning(
-            f"images with several entries in {label_file}, each of which is a sample with only its own "
-            f"labels: {len(repeated_images)}, such as {repeated_images[0]}"
-        )
+def has_fractions(regions: list[LabelledRegion]) -> bool:
+    """Return whether there are regions, and all coordinates are fractions. One may overshoot the edge."""
+    return bool(regions) and all(region.polygon.max() < 2 for region in regions)
