@@ -22,6 +22,8 @@ class Structure:
             only `labels`, `label` or `target`, or what `call: keywords` passes as `labels`.
         class_axis: For torchmetrics, the output's axis that holds the classes, if the shapes leave that
             ambiguous.
+        logits: For torchmetrics, whether the output holds logits, and not probabilities. By default it does
+            if the loss takes it as logits, or if any value of a loader lies outside 0 to 1.
     """
 
     builder: Annotated[ModelBuilder, Role("builder", default="Builder")]
@@ -30,13 +32,14 @@ class Structure:
     visualizer: Visualizer | Annotated[Plotter, Role("visualizer")] | None = None
     target: str | None = None
     class_axis: Literal[1, -1] | None = None
+    logits: bool | None = None
 
     @staticmethod
     def objections(arguments: dict[str, Any]) -> Iterator[Objection]:
-        """Yield config errors for a torchmetrics measurer, and for `target` or `class_axis` without one."""
+        """Yield config errors for a torchmetrics measurer, and for the keys that only such a one uses."""
         measurer = arguments.get("measurer")
         yield from metric_objections(measurer)
         if measurer is None or hasattr(getattr(measurer, "component", None), "gather_measure"):
-            for key in ("target", "class_axis"):
+            for key in ("target", "class_axis", "logits"):
                 if arguments.get(key) is not None:
                     yield Objection(key, f"`{key}` is for a measurer from torchmetrics", "remove it")

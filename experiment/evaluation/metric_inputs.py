@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from concern.errors import InputError, UndeclaredError, suggest
 from concern.tensors import is_identical
+from experiment.evaluation.logits import has_no_probabilities, is_trained_as_logits, normalizer_of
 from structure.joined import Joined, is_pair
 from structure.label_use import NO_TARGET, Pairing
 from structure.structure import Structure
@@ -24,6 +25,7 @@ class OutputAndTarget(NamedTuple):
     output: Any
     target: Any
     class_axis: int | None  # the output's axis that holds the classes, if the settings or the loss show it
+    is_logits: bool = False  # whether the settings or the loss show that the output holds logits
 
 
 class MetricInputs:
@@ -36,6 +38,11 @@ class MetricInputs:
         self.has_representer = structure.representer is not None
         self.earlier_class_axis: int | None = None  # of the latest output whose shape left no doubt
         self.has_printed_key = False
+        self.declared_logits = structure.logits
+        parts = structure.measurer.modules() if isinstance(structure.measurer, nn.Module) else ()
+        self.may_take_logits = any(map(normalizer_of, parts))
+        self.observed_logits: bool | None = None  # whether the loss takes the output as logits, once observed
+        self.has_printed_probabilities = False
 
     def pairing(self, model: nn.Module, batch: Any) -> Pairing | None:
         """Return how the model's loss aligns output positions with target positions, such as by a shift of 1.
@@ -57,14 +64,38 @@ class MetricInputs:
         """
         target, pairing = self.target_of(model, batch), self.pairing(model, batch)
         class_axis = self.declared_class_axis or self.class_axis_of_loss(model, pairing)
+        is_logits = self.is_known_as_logits(model, batch, output)
         if pairing is None or not isinstance(output, Tensor) or output.ndim < 2:
-            return OutputAndTarget(output, target, class_axis)
+            return OutputAndTarget(output, target, class_axis, is_logits)
         length, positions = target.shape[1], pairing.positions_of(output)
         model_positions = pairing.positions_of(pred) if isinstance(pred, Tensor) else length
         # If the output has neither the prediction's length nor the target's, the representer has aligned it.
         if positions in (model_positions, length) and pairing.fits(positions, length):
             output = pairing.paired_output(output, length).contiguous()
-        return OutputAndTarget(output, target[:, pairing.skipped :].contiguous(), class_axis)
+        return OutputAndTarget(output, target[:, pairing.skipped :].contiguous(), class_axis, is_logits)
+
+    def is_known_as_logits(self, model: nn.Module, batch: Any, output: Any) -> bool:
+        """Return whether `structure.logits` or the model's loss shows that the output holds logits.
+
+        The loss is observed once, in a dry run, and only if an output's values could be probabilities.
+        """
+        if self.declared_logits is not None:
+            return self.declared_logits
+        is_floats = isinstance(output, Tensor) and output.is_floating_point()
+        if self.has_representer or not (self.may_take_logits and is_floats and isinstance(model, Joined)):
+            return False
+        if self.observed_logits is None and not has_no_probabilities(output):
+            self.observed_logits = is_trained_as_logits(model, batch, output.device)
+        return bool(self.observed_logits)
+
+    def note_probabilities(self) -> None:
+        """Log, the first time only, that the output is taken for probabilities by default."""
+        if self.declared_logits is None and not self.has_printed_probabilities:
+            self.has_printed_probabilities = True
+            log.info(
+                "the metrics take the output for probabilities, since all its values lie between 0 and 1; "
+                "`structure.logits: true` says that it holds logits"
+            )
 
     def class_axis_of_loss(self, model: nn.Module, pairing: Pairing | None) -> int | None:
         """Return the axis of the output that the model's loss treats as the classes, or None if unknown."""

@@ -17,6 +17,7 @@ from torch import Tensor
 from concern.config.forwarding import is_torchmetrics
 from concern.errors import InputError
 from concern.tables import score_table
+from experiment.evaluation.logits import guard_logits, may_change_output
 from experiment.evaluation.measurers import is_classwise, is_confusion_matrix, members_of
 from experiment.evaluation.metric_inputs import MetricInputs, OutputAndTarget
 from experiment.evaluation.values import as_floats
@@ -29,12 +30,18 @@ MAX_LOGGED_CELLS = 2500  # of the tables that each validation writes to output.l
 
 @dataclass
 class MetricMessage:
-    """What a non-main process sends to the main process for one batch."""
+    """What a non-main process sends to the main process for one batch.
 
-    sums: dict[str, Any] = field(
-        default_factory=dict
-    )  # the batch's state, for each metric with additive state
-    inputs: OutputAndTarget | None = None  # for the other metrics, if there are any
+    Args:
+        sums: The batch's state, for each metric with additive state.
+        logit_sums: The state that the batch gives as logits, for each metric whose entry in `sums` takes it
+            for probabilities.
+        inputs: The batch's output and target, if any metric's state is not additive.
+    """
+
+    sums: dict[str, Any] = field(default_factory=dict)
+    logit_sums: dict[str, Any] = field(default_factory=dict)
+    inputs: OutputAndTarget | None = None
 
 
 class MetricPass:
@@ -59,6 +66,8 @@ class MetricPass:
         # Each metric is updated separately, since a MetricCollection would merge metrics into one compute
         # group if their states happen to agree after the first batch.
         self.metrics = {name: fresh_copy(metric, device) for name, metric in members_of(measurer).items()}
+        forbids_logits = inputs.declared_logits is False
+        self.guards = {name: guard_logits(metric, forbids_logits) for name, metric in self.metrics.items()}
         self.modes: dict[str, Mode] = {}
         self.tables: Scores = {}
 
@@ -71,14 +80,25 @@ class MetricPass:
         message = MetricMessage()
         for name, metric in self.metrics.items():
             if self.is_main:
-                self.update(metric, inputs)
+                self.update(name, inputs)
             elif has_additive_state(metric):  # The state is far smaller than a language model's logits.
                 metric.reset()
-                self.update(metric, inputs)
+                if (for_logits := self.copy_for_logits(name)) is not None:
+                    for_logits.reset()
+                self.update(name, inputs)
                 message.sums[name] = metric.metric_state
+                if (for_logits := self.copy_for_logits(name)) is not None:
+                    message.logit_sums[name] = for_logits.metric_state
             else:
                 message.inputs = inputs
         return None if self.is_main else message
+
+    def copy_for_logits(self, name: str) -> Any:
+        """Return the copy of an additive metric that takes the output for logits, or None if it has none.
+
+        A metric has such a copy for as long as it takes the output for probabilities.
+        """
+        return self.guards[name][0].for_logits if self.guards[name] else None
 
     def receive(self, message: MetricMessage | None) -> None:
         """On the main process, update the metrics with a batch that another rank has measured.
@@ -88,14 +108,32 @@ class MetricPass:
         """
         if message is None:
             return
-        for name, metric in self.metrics.items():
+        for name in self.metrics:
             if name in message.sums:
-                metric.merge_state(message.sums[name])
+                self.merge(name, message.sums[name], message.logit_sums.get(name))
             elif message.inputs:
-                self.update(metric, message.inputs)
+                self.update(name, message.inputs)
 
-    def update(self, metric: Any, inputs: OutputAndTarget) -> None:
+    def merge(self, name: str, sums: Any, logit_sums: Any) -> None:
+        """Add to an additive metric the state of a batch that another rank has measured.
+
+        If `logit_sums` is not None, it is the batch's state as logits, and `sums` its state as probabilities.
+        """
+        if logit_sums is None:
+            for guard in self.guards[name]:
+                guard.take_as_logits()
+        elif (for_logits := self.copy_for_logits(name)) is None:
+            sums = logit_sums
+        else:
+            for_logits.merge_state(logit_sums)
+        self.metrics[name].merge_state(sums)
+
+    def update(self, name: str, inputs: OutputAndTarget) -> None:
         """Update one metric, and turn torchmetrics' complaints about the inputs into an InputError."""
+        metric = self.metrics[name]
+        if inputs.is_logits and not may_change_output(metric):
+            for guard in self.guards[name]:
+                guard.take_as_logits()
         try:
             metric.update(*self.inputs.arguments_for(metric, inputs))
         except (ValueError, RuntimeError, TypeError, AttributeError, IndexError) as error:
@@ -113,6 +151,9 @@ class MetricPass:
         A result that is a matrix goes into `tables`, and a confusion matrix also gives the score
         `<name>_diagonal`. `raws` is unused, and is there to match the interface of other measurers.
         """
+        guards = [guard for metric_guards in self.guards.values() for guard in metric_guards]
+        if any(guard.has_floats and guard.for_logits is not None for guard in guards):
+            self.inputs.note_probabilities()
         scores: dict[str, float] = {}
         for name, value, metric in self.results():
             is_higher_better = getattr(metric, "higher_is_better", None)

@@ -1,0 +1,101 @@
+"""A torchmetrics score is that of the whole loader, whether the model gives logits or probabilities."""
+
+import copy
+import inspect
+import logging
+
+import pytest
+import torch
+from torch import nn
+from torchmetrics import classification, wrappers
+
+import labrig
+from concern.seeding import CPU
+from experiment.evaluation.metric_inputs import MetricInputs, OutputAndTarget
+from experiment.evaluation.metric_pass import MetricPass
+from structure.structure import Structure
+from tests.hub.test_torchmetrics import scored
+
+pytestmark = pytest.mark.xdist_group("hub")
+
+ARGUMENTS = {"num_classes": 3, "num_labels": 3}
+ARGUMENTS |= {f"min_{name}": 0.5 for name in ("precision", "recall", "sensitivity", "specificity")}
+
+
+def samples_for(task):
+    """Logits of which the first and the last could be probabilities, and their targets."""
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.rand((10,) if task == "Binary" else (10, 3), generator=generator)
+    logits[3:6] = 6 * logits[3:6] - 4
+    if task == "Multiclass":
+        return logits, torch.arange(10) % 3
+    return logits, (torch.arange(logits.numel()) % 2).view(logits.shape)
+
+
+def in_batches(metric, output, target, size, ranks=1):
+    """Each batch's result is copied, as it is between processes."""
+    inputs = MetricInputs(Structure(builder=None, measurer=metric))
+    passes = [MetricPass(metric, inputs, CPU, is_main=rank == 0) for rank in range(ranks)]
+    for index, batch in enumerate(zip(output.split(size), target.split(size), strict=True)):
+        passes[0].receive(copy.deepcopy(passes[index % ranks].measure(OutputAndTarget(*batch, None))))
+    return passes[0].gather_measure([], logging.getLogger("labrig"))
+
+
+def metrics_for(task):
+    for name in dir(classification):
+        if name.startswith(task) and not name.endswith(("Curve", "Fairness", "Rates", task + "ROC")):
+            cls = getattr(classification, name)
+            parameters = inspect.signature(cls).parameters
+            arguments = {key: value for key, value in ARGUMENTS.items() if key in parameters}
+            if task != "Binary" and "At" in name:  # These give a pair of vectors, which is no score.
+                continue
+            yield cls(**arguments, **({"beta": 2.0} if "beta" in parameters else {}))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("task", ["Binary", "Multilabel", "Multiclass"])
+def test_no_metric_depends_on_the_batch_size_or_on_the_processes(task):
+    logits, target = samples_for(task)
+    probabilities = logits.softmax(1) if task == "Multiclass" else logits.sigmoid()
+    metrics = list(metrics_for(task))
+    assert len(metrics) > 12
+    for metric in metrics:
+        expected = in_batches(metric, probabilities, target, 10)
+        for output, size, ranks in [(logits, 1, 1), (logits, 1, 3), (logits, 3, 2), (probabilities, 3, 2)]:
+            assert in_batches(metric, output, target, size, ranks) == pytest.approx(expected, abs=1e-5), (
+                metric
+            )
+
+
+def test_wrappers_and_ignored_positions():
+    logits, target = samples_for("Multilabel")
+    accuracy = classification.MultilabelAccuracy(3, average=None)
+    each_column = wrappers.MultioutputWrapper(classification.BinaryAccuracy(), 3)
+    for metric in (wrappers.ClasswiseWrapper(accuracy), each_column, 1 - accuracy):
+        assert in_batches(metric, logits, target, 1) == in_batches(metric, logits.sigmoid(), target, 10)
+    padded = torch.tensor([[0.2, -9.0], [0.7, 0.1]]), torch.tensor([[0, -100], [1, 0]])
+    assert in_batches(classification.BinaryAccuracy(ignore_index=-100), *padded, 1) == {"accuracy": 1}
+
+
+class Scaled(nn.Module):
+    def __init__(self, eval_sigmoid=False):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(()))
+        self.eval_sigmoid = eval_sigmoid
+
+    def forward(self, x):
+        return (x * self.scale).sigmoid() if self.eval_sigmoid and not self.training else x * self.scale
+
+
+def test_the_loss_or_the_key_settles_outputs_that_all_lie_between_0_and_1(project):
+    def accuracy(model, values, loss, **structure):
+        samples = [(torch.tensor(value), torch.tensor(float(value > 0))) for value in values]
+        return scored(model, samples, classification.BinaryAccuracy(), structure, loss=loss)["accuracy"]
+
+    small = [0.1, 0.2, 0.3, 0.9]
+    assert accuracy(Scaled(), small, "BCEWithLogitsLoss") == 1
+    assert accuracy(Scaled(), small, "BCELoss") == 0.25
+    assert accuracy(Scaled(), small, "MSELoss", logits=True) == 1
+    assert accuracy(Scaled(eval_sigmoid=True), [-2.0, -0.1, 0.1, 3.0], "BCEWithLogitsLoss") == 1
+    with pytest.raises(labrig.InputError, match=r"`structure\.logits` is false"):
+        accuracy(Scaled(), [-2.0, 0.1, 0.2, 0.3], "MSELoss", logits=False)
