@@ -5,13 +5,14 @@ trial's values depend only on the stored study, the seed and the trial's number,
 and resumed chooses the same values.
 """
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
-from optuna.pruners import MedianPruner, PercentilePruner
+from optuna.pruners import PercentilePruner
 from optuna.samplers import RandomSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
@@ -20,7 +21,7 @@ from experiment.tuning.space import Dimension
 from experiment.tuning.storage import open_storage
 
 RANDOM_TRIAL_COUNT = 10  # This many trials are random, before the sampler learns from the scores.
-MIN_TRIALS_BEFORE_PRUNING = 5  # This many trials must have finished before any is pruned.
+MIN_TRIALS_BEFORE_PRUNING = 5  # A trial is pruned only by comparison with at least this many others.
 MAX_DUPLICATE_DRAWS = 4  # After this many draws of already tried values, a random sampler takes over.
 
 
@@ -92,13 +93,17 @@ class Study:
         time that a trial is checked for pruning (`is_first_check`), it must reach their median. After that it
         need only reach their worst score. Scores are noisy, so even a good trial would sooner or later be
         pruned if it had to reach the median at every validation.
+
+        Trials may differ in length, so only those count that have a score at this validation.
         """
         trial = self.trial(number)
         if trial.last_step != validation_number:  # A resumed trial is repeating an earlier validation.
             return False
-        if is_first_check:
-            return bool(MedianPruner(MIN_TRIALS_BEFORE_PRUNING).prune(self.study, trial))
-        return bool(PercentilePruner(100, MIN_TRIALS_BEFORE_PRUNING).prune(self.study, trial))
+        finished_trials = self.study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
+        scores = [rival.intermediate_values.get(validation_number, math.nan) for rival in finished_trials]
+        if sum(map(math.isfinite, scores)) < MIN_TRIALS_BEFORE_PRUNING:
+            return False
+        return bool(PercentilePruner(50 if is_first_check else 100).prune(self.study, trial))
 
     def end_trial(self, number: int, state: TrialState, value: float | None = None) -> None:
         """Mark a trial as complete with its score, or as pruned or failed."""

@@ -333,3 +333,16 @@ def test_a_search_whose_old_name_left_out_a_users_argument_goes_on_only_with_tha
         old_folder = finish(search_with(3)).checked.folder
     assert search_with(3).checked.folder == old_folder and search_with(3).next_job() is None
     assert search_with(5).checked.folder != old_folder
+
+
+@pytest.mark.parametrize(("long_trials", "is_pruned"), [(1, False), (2, False), (5, True)])
+def test_a_trial_is_pruned_only_against_five_that_ran_as_far(project, long_trials, is_pruned):
+    trials = study.Study(project, None)
+    curves = [[0.1, 0.2]] * 4 + [[0.7, 0.8, 0.9]] * long_trials + [[0.4, 0.5, 0.6]]
+    for number, curve in enumerate(curves):
+        trials.add_trial()
+        for validation, score in enumerate(curve, 1):
+            trials.report_validation(number, validation, score)
+        if number < len(curves) - 1:
+            trials.end_trial(number, TrialState.COMPLETE, curve[-1])
+    assert trials.should_prune(number, 3, True) == trials.should_prune(number, 3, False) == is_pruned
